@@ -1,0 +1,39 @@
+"""Builds the optional CPU kernels, once for each instruction set. All else is in pyproject.toml."""
+
+import platform
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+KERNELS = Path("src/shardwise/kernels")
+VARIANTS = {"baseline": []}
+if platform.machine().lower() in ("x86_64", "amd64"):
+    VARIANTS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+    VARIANTS["avx512"] = ["-mavx512f", "-mavx512vl", "-mavx512dq", "-mfma", "-mf16c"]
+
+
+class BuildVariants(build_ext):
+    def build_extensions(self):
+        self.parallel = None  # the variants compile the same files to the same object names
+        super().build_extensions()
+
+
+def variant(name, flags):
+    return Extension(
+        f"shardwise.kernels._{name}",
+        sources=sorted(map(str, KERNELS.glob("*.c"))),
+        depends=sorted(map(str, KERNELS.glob("*.h"))),
+        extra_compile_args=["-O2", "-g0", "-ffp-contract=fast", *flags],
+        libraries=["m"],
+        optional=True,
+        py_limited_api=True,  # they use no Python API at all; this gives one file name for all versions
+    )
+
+
+setup(
+    ext_modules=[] if sys.platform == "win32" else [variant(*item) for item in VARIANTS.items()],
+    cmdclass={"build_ext": BuildVariants},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

@@ -1,0 +1,1 @@
+"""Puts a plan, a layout and a task together."""

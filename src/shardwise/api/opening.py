@@ -1,0 +1,108 @@
+"""From a model's name and options to everything that planning needs, without reading a weight."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from shardwise import hardware
+from shardwise.checkpoint.folder import ModelFolder
+from shardwise.errors import ShardwiseError
+from shardwise.hardware import HOST, Hardware
+from shardwise.kernels.library import library
+from shardwise.model import blueprint as blueprints
+from shardwise.model.blueprint import Blueprint
+from shardwise.model.internals import Tokenizer
+from shardwise.model.root import Root
+from shardwise.model.tokenizer import load_tokenizer
+from shardwise.options.base import parse
+from shardwise.options.model import ModelOptions
+from shardwise.planning.costs import Subject
+from shardwise.planning.device_map import places_of, read_device_map
+from shardwise.planning.placement import Places
+from shardwise.planning.plan import DISK, Plan
+from shardwise.planning.planner import make_plan, refusal
+from shardwise.planning.workload import Workload
+
+
+def model_options(values: Mapping[str, Any]) -> tuple[ModelOptions, Tokenizer | None]:
+    """The options, and apart from them a tokenizer that the caller built."""
+    tokenizer = values.get("tokenizer")
+    if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
+        return parse(ModelOptions, values), None
+    return parse(ModelOptions, {**values, "tokenizer": None}), tokenizer
+
+
+def open_model(
+    model: Any, options: ModelOptions, tokenizer: Tokenizer | None = None
+) -> tuple[Blueprint, Tokenizer]:
+    hardware.follow_cpu_quota()
+    if isinstance(model, str | os.PathLike):
+        name = os.path.expanduser(model)  # noqa: PTH111 (a hub name is not a path)
+        blueprint = blueprints.from_folder(ModelFolder(name, options.revision), options.trust_remote_code)
+    else:
+        blueprint, name = blueprints.from_model(model), model.name_or_path
+    if tokenizer is None:
+        if not (options.tokenizer or name):
+            raise ShardwiseError(
+                "This model was built in memory, so it has no tokenizer. Pass one as tokenizer=."
+            )
+        revision = None if options.tokenizer else options.revision
+        tokenizer = load_tokenizer(options.tokenizer or name, revision, options.trust_remote_code)
+    return blueprint, tokenizer
+
+
+def arithmetic_dtype(options: ModelOptions, devices: list[str]) -> torch.dtype:
+    if options.dtype != "auto":
+        dtype: torch.dtype = getattr(torch, options.dtype)
+        return dtype
+    return torch.bfloat16 if all(map(hardware.supports_bfloat16, devices)) else torch.float32
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a model may run: the devices, their budgets and any map that the user fixed."""
+
+    options: ModelOptions
+    stores: Mapping[str, str] | None
+
+    @classmethod
+    def of(cls, blueprint: Blueprint, options: ModelOptions) -> "Site":
+        if options.device_map in ("auto", None):
+            return cls(options, None)
+        return cls(options, read_device_map(options.device_map, blueprint.skeleton(), blueprint.sources))
+
+    def survey(self) -> Hardware:
+        mapped = None
+        if self.stores is not None:
+            mapped = [store for store in dict.fromkeys(self.stores.values()) if store not in (HOST, DISK)]
+        return hardware.survey(self.options.device, self.options.budgets(), mapped)
+
+
+class Planner:
+    """Plans jobs for one model. Made once all else is in memory, as it measures what the process holds."""
+
+    def __init__(self, name: str, root: Root, dtype: torch.dtype, site: Site) -> None:
+        self.subject = Subject(name, root.anatomy, root.fast, dtype, has_kernels=library() is not None)
+        self.hardware = site.survey()
+        self._fixed = (
+            None if site.stores is None else places_of(site.stores, root.anatomy, self.hardware.compute)
+        )
+
+    def plan(
+        self, workload: Workload, current: Places | None = None, held: Mapping[str, int] | None = None
+    ) -> Plan:
+        """`held` is memory that unfinished work still has on each device."""
+        machine = replace(self.hardware, held=held or {})
+        plan = make_plan(self.subject, machine, workload, self._fixed, current)
+        if not plan.fits:
+            raise DoesNotFit(refusal(plan, self.subject, machine, workload, self._fixed), plan)
+        return plan
+
+
+class DoesNotFit(ShardwiseError):
+    def __init__(self, message: str, plan: Plan) -> None:
+        super().__init__(message)
+        self.plan = plan

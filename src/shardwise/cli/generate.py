@@ -1,0 +1,88 @@
+"""`shardwise generate`."""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+from shardwise.cli.job import job, open_for
+from shardwise.data.prompt_files import read_prompts
+from shardwise.data.tokens import Prompt
+from shardwise.errors import ShardwiseError, first_line
+from shardwise.generation.loop import Completion
+from shardwise.options.base import parse
+from shardwise.options.generation import GenerationOptions
+from shardwise.options.model import ModelOptions
+
+if TYPE_CHECKING:
+    from shardwise.cli.commands import Reporting
+
+
+def run(
+    model: str,
+    given: Sequence[str],
+    input_file: Path | None,
+    output_file: Path | None,
+    encoding: str,
+    search: GenerationOptions,
+    loading: ModelOptions,
+    reporting: "Reporting",
+) -> None:
+    options = parse(GenerationOptions, asdict(search))
+    prompts: list[Prompt] = [*given, *(read_prompts(input_file, encoding) if input_file else ())]
+    if not prompts and not reporting.dry_run:
+        raise ShardwiseError(
+            'There is no prompt. Give one after the model, "" for none, or a file with --input.'
+        )
+    if output_file:
+        _check_output(output_file, input_file)
+    with job(reporting) as announce, ExitStack() as files:
+        lm = open_for(model, loading, announce)
+        one_text = len(prompts) == 1 and lm._settings(options).config.num_return_sequences == 1
+        if one_text and not (reporting.json or output_file):
+            for piece in lm.stream(prompts[0], **asdict(options)):
+                print(piece, end="", flush=True)
+            print()
+            return
+        for index, completions in _in_order(lm._complete(prompts or [""], options)):
+            if index == 0:  # only now, so that a refused job leaves an earlier file as it was
+                out = (
+                    files.enter_context(output_file.open("w", encoding="utf-8"))
+                    if output_file
+                    else sys.stdout
+                )
+            _write(out, prompts[index], completions, as_json=reporting.json or output_file is not None)
+
+
+def _check_output(output: Path, input_file: Path | None) -> None:
+    if input_file and input_file.exists() and output.exists() and output.samefile(input_file):
+        raise ShardwiseError(f"--output would replace the prompts in {output}. Name another file.")
+    try:
+        existed = output.exists()
+        output.open("a").close()
+        if not existed:
+            output.unlink()
+    except OSError as error:
+        raise ShardwiseError(
+            f"{output} cannot be written: {first_line(error)}. Name another --output."
+        ) from error
+
+
+def _in_order(results: Iterator[tuple[int, list[Completion]]]) -> Iterator[tuple[int, list[Completion]]]:
+    waiting, due = {}, 0
+    for index, completions in results:
+        waiting[index] = completions
+        while due in waiting:
+            yield due, waiting.pop(due)
+            due += 1
+
+
+def _write(out: IO[str], prompt: Prompt, completions: list[Completion], *, as_json: bool) -> None:
+    if as_json:
+        line = json.dumps({"prompt": prompt, "completions": [asdict(each) for each in completions]})
+    else:
+        line = "\n".join([f">>> {prompt}", *(each.text for each in completions), ""])
+    print(line, file=out, flush=True)

@@ -1,0 +1,1 @@
+"""Likelihoods and perplexity, for any layout."""

@@ -1,0 +1,40 @@
+"""The likelihood of examples' targets."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from shardwise.model.examples import IGNORED, Example
+from shardwise.model.runner import Runner
+
+
+@dataclass(frozen=True)
+class Score:
+    logprob: float
+    """Of the whole continuation."""
+    is_greedy: bool
+    """Whether greedy decoding would produce it."""
+
+
+def continuation_example(context: Sequence[int], target: Sequence[int], encoder_decoder: bool) -> Example:
+    if encoder_decoder:
+        return Example(context, target)
+    return Example([*context, *target], [IGNORED] * len(context) + list(target))
+
+
+def score_all(runner: Runner, examples: Sequence[Example]) -> Iterator[tuple[int, Score]]:
+    """Each example's index and score, pass by pass."""
+    counts = [example.targets(runner.anatomy.is_encoder_decoder) for example in examples]
+    yield from ((index, Score(0.0, True)) for index, count in enumerate(counts) if not count)
+    wanted = [index for index, count in enumerate(counts) if count]
+    for group in runner.passes([examples[index] for index in wanted]):
+        indices = [wanted[at] for at in group]
+        batch = [examples[index] for index in indices]
+        with torch.no_grad():
+            scores = runner.score(batch)
+        logprobs = scores.logprobs.tolist()
+        if not all(map(math.isfinite, logprobs)):
+            raise runner.non_finite(batch)
+        yield from zip(indices, map(Score, logprobs, scores.greedy.tolist()), strict=True)

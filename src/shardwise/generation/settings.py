@@ -1,0 +1,120 @@
+"""Joins the options given with the model's own generation settings, as transformers does."""
+
+import copy
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from shardwise.errors import ShardwiseError
+from shardwise.model import internals
+from shardwise.model.anatomy import Anatomy
+from shardwise.options.base import flag
+from shardwise.options.generation import GenerationOptions
+
+logger = logging.getLogger(__name__)
+
+_NOT_IN_CONFIG = ("stop", "seed", "batch_size")
+# Settings that would need another kind of search, with the values at which they do nothing.
+_UNSUPPORTED = {
+    "guidance_scale": 1,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0,
+    "dola_layers": None,
+    "force_words_ids": None,
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """One prompt, checked against the model's limits."""
+
+    prompt: Sequence[int]
+    start: Sequence[int]
+    """What the decoder holds before the first new token."""
+    new_tokens: int
+
+
+class Settings:
+    def __init__(
+        self, defaults: Any, options: GenerationOptions, model: internals.Model, anatomy: Anatomy
+    ) -> None:
+        self._model, self._anatomy = model, anatomy
+        self._has_max_length = defaults.max_length is not None
+        self.config = config = internals.with_library_defaults(defaults)
+        for name, value in asdict(options).items():
+            if value is not None and name not in _NOT_IN_CONFIG:
+                setattr(config, name, value)
+        own_stops = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings
+        self.stop: Sequence[str] = options.stop or own_stops or ()
+        ends = config.eos_token_id
+        self.end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends or ())
+        self.seed, self.batch_size = options.seed, options.batch_size
+        self.rows: int = config.num_beams if config.num_beams > 1 else config.num_return_sequences
+        self._check(options)
+
+    def _check(self, options: GenerationOptions) -> None:
+        config = self.config
+        for name, idle in _UNSUPPORTED.items():
+            if getattr(config, name, None) not in (None, idle):
+                raise ShardwiseError(
+                    f"The model sets {name}, which is not supported. Remove it from generation_config.json."
+                )
+        if config.num_return_sequences > config.num_beams and (config.num_beams > 1 or not config.do_sample):
+            raise ShardwiseError(
+                f"--num-return-sequences is {config.num_return_sequences}, and --num-beams only {config.num_beams}.\n"
+                "Raise --num-beams, or use --do-sample with one beam."
+            )
+        if config.do_sample and config.temperature == 0:
+            raise ShardwiseError(
+                "Sampling needs a --temperature above 0. For the likeliest tokens, use --no-do-sample."
+            )
+        idle_options = [flag(name) for name in ("temperature", "top_k", "top_p") if getattr(options, name)]
+        if idle_options and not config.do_sample:
+            logger.warning("Without --do-sample, there is no effect from %s.", " or ".join(idle_options))
+
+    @property
+    def decoder_start(self) -> int | None:
+        if not self._anatomy.is_encoder_decoder:
+            return None
+        known = (self.config.decoder_start_token_id, self.config.bos_token_id)
+        start = next((token for token in known if token is not None), None)
+        if start is None:
+            raise ShardwiseError("The model has no decoder_start_token_id. Add it to generation_config.json.")
+        return int(start)
+
+    def request(self, prompt: Sequence[int]) -> Request:
+        config, context = self.config, self._anatomy.context
+        start = prompt if self.decoder_start is None else [self.decoder_start]
+        if context is not None and len(prompt) + (start is prompt) > context:
+            raise ShardwiseError(
+                f"A prompt has {len(prompt)} tokens, and the model's context holds {context}, new tokens included.\n"
+                "Shorten the prompt."
+            )
+        new_tokens = config.max_new_tokens
+        if new_tokens is None:
+            new_tokens = config.max_length - len(start) * self._has_max_length
+            new_tokens = new_tokens if context is None else min(new_tokens, context - len(start))
+        if new_tokens < 1:
+            raise ShardwiseError(
+                f"A prompt has {len(start)} tokens, and the model's max_length is {config.max_length}.\n"
+                "Give --max-new-tokens."
+            )
+        if context is not None and len(start) + new_tokens > context:
+            raise ShardwiseError(
+                f"{len(start)} prompt tokens and {new_tokens} new ones make {len(start) + new_tokens}, "
+                f"and the model's context holds {context}.\n"
+                f"Lower --max-new-tokens to {context - len(start)}, or shorten the prompt."
+            )
+        return Request(prompt, start, new_tokens)
+
+    def processors(self, request: Request) -> Any:
+        """transformers' logits processors, set up for this prompt alone."""
+        config = copy.copy(self.config)
+        config.max_length = len(request.start) + request.new_tokens
+        if config.min_new_tokens is not None:
+            config.min_length = len(request.start) + config.min_new_tokens
+        prompt = torch.tensor([request.prompt])
+        return internals.logits_processors(self._model, config, len(request.start), prompt, self.end_tokens)

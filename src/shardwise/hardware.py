@@ -1,0 +1,200 @@
+"""The devices of this machine, and how much of their memory a job may use."""
+
+import ctypes
+import math
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import permutations
+from pathlib import Path
+
+import psutil
+import torch
+
+from shardwise.errors import ShardwiseError
+from shardwise.sizes import GIB, KIB, MIB, parse_size
+
+HOST = "cpu"
+UNLIMITED = 1 << 60
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUP = Path("/proc/self/cgroup")
+_DRIVER_RESERVE = 512 * MIB  # kernels and libraries that a GPU loads outside PyTorch's allocator
+
+
+@dataclass(frozen=True)
+class Hardware:
+    budgets: Mapping[str, int]
+    """Bytes allowed on the host and on each accelerator in use."""
+    runtime: int
+    """What this process holds on the host before any weight is read."""
+    held: Mapping[str, int] = field(default_factory=dict)
+    """What else is on each device: a job's inputs, or the cache of a paused stream."""
+
+    @property
+    def compute(self) -> list[str]:
+        """The devices that do arithmetic."""
+        return [name for name in self.budgets if name != HOST] or [HOST]
+
+
+def device_name(name: str | int) -> str:
+    """The full name of a device: `0` and `cuda` both give `cuda:0`."""
+    text = str(name).strip().lower()
+    if text.isdigit():
+        accelerator = torch.accelerator.current_accelerator()
+        text = f"{accelerator.type if accelerator else 'cuda'}:{text}"
+    try:
+        device = torch.device(text)
+    except RuntimeError:
+        raise ShardwiseError(f"'{name}' is not a device. Write it as cpu, cuda:0, mps or 0.") from None
+    return HOST if device.type == HOST else f"{device.type}:{device.index or 0}"
+
+
+def accelerators() -> list[str]:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return []
+    count = torch.get_device_module(accelerator).device_count()
+    return [f"{accelerator.type}:{index}" for index in range(count)]
+
+
+def survey(device: str | None, max_memory: Mapping[str, str | int], mapped: Sequence[str] | None) -> Hardware:
+    """The budgets that the options give. `mapped` holds the devices that a device map names."""
+    given = {device_name(name): parse_size(size) for name, size in max_memory.items()}
+    named = [name for name in given if name != HOST]
+    if device is not None:
+        chosen = [device_name(device)]
+    elif mapped is not None:
+        chosen = list(mapped)
+    else:
+        chosen = [name for name in named if given[name]] if named else accelerators()
+    chosen = [name for name in chosen if name != HOST]
+    for name in chosen:
+        if name not in accelerators():
+            raise ShardwiseError(
+                f"There is no device {name} here. Use one of: {', '.join([HOST, *accelerators()])}."
+            )
+    runtime = resident_memory()
+    spare = free_host_memory() * 19 // 20
+    budgets = {}
+    for name in chosen:
+        budgets[name] = given[name] if name in given else _free_device_memory(name)
+        if _shares_host_memory(name):
+            if name not in given:
+                budgets[name] = min(budgets[name], max(spare - GIB, spare // 2))
+            spare = max(spare - budgets[name], 0)
+    budgets[HOST] = given.get(HOST, runtime + spare)
+    return Hardware(budgets, runtime)
+
+
+def _free_device_memory(name: str) -> int:
+    try:
+        free, _ = torch.accelerator.get_memory_info(name)
+    except (RuntimeError, NotImplementedError):
+        return UNLIMITED  # the device offers no memory query
+    return max(free + torch.accelerator.memory_reserved(name) - _DRIVER_RESERVE, 0)
+
+
+def _shares_host_memory(name: str) -> bool:
+    properties = getattr(torch.get_device_module(torch.device(name)), "get_device_properties", None)
+    return name.startswith("mps") or bool(properties and getattr(properties(name), "is_integrated", False))
+
+
+def supports_bfloat16(name: str) -> bool:
+    query = getattr(torch.get_device_module(torch.device(name)), "is_bf16_supported", None)
+    return name != HOST and query is not None and bool(query(including_emulation=False))
+
+
+def check_links(devices: Sequence[str]) -> None:
+    """Send a pattern over each link. Some boards deliver zeros from one GPU to another, silently."""
+    pattern = torch.arange(1, 257, dtype=torch.float32)
+    for sender, receiver in permutations(devices, 2):
+        if not torch.equal(pattern.to(sender).to(receiver).cpu(), pattern):
+            raise ShardwiseError(
+                f"A test copy from {sender} to {receiver} arrived damaged, so that link is faulty.\n"
+                "Turn off IOMMU or PCIe ACS in the firmware, or use one device with --device."
+            )
+
+
+def _control_groups() -> Iterator[Path]:
+    """Each folder whose limits may bind this process, in either version of cgroups."""
+    if not _OWN_CGROUP.exists():
+        return
+    for line in _OWN_CGROUP.read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        own = Path(path.lstrip("/"))
+        yield from (_CGROUPS / controllers / part for part in (own, *own.parents))
+
+
+def _numbers(*files: Path) -> list[int]:
+    """The numbers in these files; none if one is absent or says `max`."""
+    with suppress(OSError, ValueError):
+        return [int(word) for file in files for word in file.read_text().split()]
+    return []
+
+
+def free_host_memory() -> int:
+    """Free memory inside any container limit. Page cache counts as free, as the kernel reclaims it."""
+    free = psutil.virtual_memory().available
+    for group in _control_groups():
+        new = _numbers(group / "memory.max", group / "memory.current")
+        old = _numbers(group / "memory.limit_in_bytes", group / "memory.usage_in_bytes")
+        if new or old:
+            limit, used = new or old
+            stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            prefix = "" if new else "total_"
+            cache = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+            free = min(free, limit - used + cache)
+    return max(free, 0)
+
+
+def follow_cpu_quota() -> None:
+    """Run no more threads than a container's quota pays for, unless the user chose a number."""
+    if "OMP_NUM_THREADS" in os.environ:
+        return
+    for group in _control_groups():
+        quota = _numbers(group / "cpu.max") or _numbers(
+            group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"
+        )
+        if quota and 0 < (cores := math.ceil(quota[0] / quota[1])) < torch.get_num_threads():
+            torch.set_num_threads(cores)
+
+
+def release_memory() -> None:
+    """Hand back what the allocators hold and no tensor uses."""
+    if trim := _glibc("malloc_trim"):
+        trim(0)
+    with suppress(RuntimeError, NotImplementedError):
+        if accelerators():
+            torch.accelerator.empty_cache()
+
+
+def resident_memory() -> int:
+    release_memory()
+    return psutil.Process().memory_info().rss
+
+
+def peak_memory(name: str) -> int | None:
+    """The most that this process has held on a device, if the device can tell."""
+    if name != HOST:
+        with suppress(RuntimeError, NotImplementedError):
+            return torch.accelerator.max_memory_reserved(name)
+        return None
+    if sys.platform == "linux":  # getrusage would include what the parent held before exec
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * KIB
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def tune_allocator(*, frugal: bool) -> None:
+    """Make glibc return freed tensors to the system at once, or keep their pages, which is faster."""
+    if mallopt := _glibc("mallopt"):
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(mmap_threshold, 128 * KIB if frugal else 32 * MIB)
+        mallopt(trim_threshold, MIB if frugal else 256 * MIB)
+
+
+def _glibc(function: str) -> "ctypes._NamedFuncPointer | None":
+    return getattr(ctypes.CDLL(None), function, None) if sys.platform == "linux" else None

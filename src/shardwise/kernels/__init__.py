@@ -1,0 +1,1 @@
+"""Optional C kernels for the CPU, each behind one typed function that has a plain torch twin."""

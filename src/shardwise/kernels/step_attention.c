@@ -1,0 +1,92 @@
+// Attention for one new token in each row. Rows share stored keys and values: a table gives, for each
+// row and position, the slot to read, so beams need no copy of their history.
+#include <math.h>
+
+#include "vector.h"
+
+#define SPAN 64 // positions scored between two updates of the running softmax
+
+struct attention {
+    const float *query;         // [rows, heads, size]
+    const float *keys, *values; // [pools, key_heads, capacity, size]
+    const int64_t *pools;       // [rows]
+    const int64_t *slots;       // [rows, length]
+    const float *bias;          // [rows, heads, length] with the strides below, or null
+    float *out;                 // [rows, heads, size]
+    int64_t rows, heads, key_heads, size, capacity, length, bias_row_stride, bias_head_stride;
+    float scale;
+};
+
+INLINE float dot(const float *a, const float *b, int64_t size) {
+    floats sums = {0};
+    int64_t i = 0;
+    for (; i + LANES <= size; i += LANES) sums += load(a + i, FLOAT32) * load(b + i, FLOAT32);
+    float sum = sum_lanes(sums);
+    for (; i < size; i++) sum += a[i] * b[i];
+    return sum;
+}
+
+// out = out * keep + sum of weights[j] * values[slots[j]], for `width` vectors of a head.
+INLINE void mix(int width, float *out, float keep, const float *weights, const float *values,
+                const int64_t *slots, int64_t count, int64_t size) {
+    floats sums[4];
+    UNROLL for (int c = 0; c < width; c++) sums[c] = load(out + c * LANES, FLOAT32) * keep;
+    for (int64_t j = 0; j < count; j++)
+        UNROLL for (int c = 0; c < width; c++)
+            sums[c] += weights[j] * load(values + slots[j] * size + c * LANES, FLOAT32);
+    UNROLL for (int c = 0; c < width; c++) *(floats *)(out + c * LANES) = sums[c];
+}
+
+static void attend(const struct attention *a, int64_t row, int64_t head) {
+    int64_t size = a->size;
+    int64_t pool = (a->pools[row] * a->key_heads + head / (a->heads / a->key_heads)) * a->capacity * size;
+    const float *query = a->query + (row * a->heads + head) * size;
+    const float *keys = a->keys + pool, *values = a->values + pool;
+    const float *bias = a->bias ? a->bias + row * a->bias_row_stride + head * a->bias_head_stride : NULL;
+    float *out = a->out + (row * a->heads + head) * size;
+    float highest = -0x1p127f, total = 0;
+    memset(out, 0, size * sizeof(float));
+
+    for (int64_t start = 0; start < a->length; start += SPAN) {
+        const int64_t *slots = a->slots + row * a->length + start;
+        int64_t count = MIN(SPAN, a->length - start);
+        float weights[SPAN], before = highest;
+        for (int64_t j = 0; j < count; j++) {
+            for (int64_t i = 0; i < size; i += 16) __builtin_prefetch(values + slots[j] * size + i, 0, 2);
+            weights[j] = dot(query, keys + slots[j] * size, size) * a->scale + (bias ? bias[start + j] : 0);
+            if (weights[j] > highest) highest = weights[j];
+        }
+        for (int64_t j = count; j < SPAN; j++) weights[j] = -INFINITY;
+        floats totals = {0};
+        for (int64_t j = 0; j < SPAN; j += LANES)
+            totals += *(floats *)(weights + j) = exp_negative(load(weights + j, FLOAT32) - highest);
+        float keep = expf(before - highest);
+        total = total * keep + sum_lanes(totals);
+
+        int64_t i = 0;
+        for (; i + 4 * LANES <= size; i += 4 * LANES) mix(4, out + i, keep, weights, values + i, slots, count, size);
+        for (; i + LANES <= size; i += LANES) mix(1, out + i, keep, weights, values + i, slots, count, size);
+        for (; i < size; i++) {
+            out[i] *= keep;
+            for (int64_t j = 0; j < count; j++) out[i] += weights[j] * values[slots[j] * size + i];
+        }
+    }
+    for (int64_t i = 0; i < size; i++) out[i] /= total;
+}
+
+// Rows vary fastest, so that beams find their shared history in the core's cache.
+static void attention_work(const void *job, int64_t part, int64_t parts) {
+    const struct attention *a = job;
+    int64_t tasks = a->rows * a->heads;
+    for (int64_t task = tasks * part / parts; task < tasks * (part + 1) / parts; task++)
+        attend(a, task % a->rows, task / a->rows);
+}
+
+void step_attention(const float *query, const float *keys, const float *values, const int64_t *pools,
+                    const int64_t *slots, const float *bias, float *out, int64_t rows, int64_t heads,
+                    int64_t key_heads, int64_t size, int64_t capacity, int64_t length,
+                    int64_t bias_row_stride, int64_t bias_head_stride, int64_t threads, float scale) {
+    struct attention a = {query, keys, values, pools, slots, bias, out, rows, heads, key_heads, size,
+                          capacity, length, bias_row_stride, bias_head_stride, scale};
+    run_in_parallel(attention_work, &a, threads);
+}

@@ -1,0 +1,90 @@
+// What the kernels share: a vector of floats as wide as the build's instruction set, and torch's threads.
+#pragma once
+#include <stdint.h>
+#include <string.h>
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX2__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+// Weights are read where a file has them, so nothing here assumes alignment.
+typedef float floats __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
+typedef int32_t ints __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
+typedef uint32_t words __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
+typedef uint16_t halves __attribute__((vector_size(LANES * 2), aligned(1), may_alias));
+
+enum dtype { FLOAT32, FLOAT16, BFLOAT16 };
+
+INLINE int64_t size_of(enum dtype dtype) { return dtype == FLOAT32 ? 4 : 2; }
+
+INLINE floats broadcast(float value) { return value - (floats){0}; }
+
+INLINE floats choose(ints condition, floats yes, floats no) {
+    return (floats)((condition & (ints)yes) | (~condition & (ints)no));
+}
+
+// LANES stored numbers, widened to float32.
+INLINE floats load(const void *from, enum dtype dtype) {
+    if (dtype == FLOAT32) return *(const floats *)from;
+#if LANES == 16
+    __m256i raw = _mm256_loadu_si256(from);
+    if (dtype == FLOAT16) return (floats)_mm512_cvtph_ps(raw);
+    return (floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(raw), 16);
+#elif LANES == 8
+    __m128i raw = _mm_loadu_si128(from);
+    if (dtype == FLOAT16) return (floats)_mm256_cvtph_ps(raw);
+    return (floats)_mm256_slli_epi32(_mm256_cvtepu16_epi32(raw), 16);
+#else
+    words raw = __builtin_convertvector(*(const halves *)from, words);
+    if (dtype == BFLOAT16) return (floats)(raw << 16);
+    // Line the fields up with float32's. Multiplying corrects the exponent's bias, for subnormals too.
+    words magnitude = (words)((floats)((raw & 0x7fff) << 13) * 0x1p112f);
+    words not_finite = (words)((raw & 0x7c00) == 0x7c00) & 0x7f800000;
+    return (floats)(magnitude | not_finite | (raw & 0x8000) << 16);
+#endif
+}
+
+// Fewer than LANES numbers, then zeros. It reads nothing past them: a mapping may end there.
+INLINE floats load_part(const void *from, enum dtype dtype, int64_t count) {
+    floats padded = {0};
+    memcpy(&padded, from, count * size_of(dtype));
+    return load(&padded, dtype);
+}
+
+INLINE float sum_lanes(floats all) {
+#if LANES == 16
+    return _mm512_reduce_add_ps((__m512)all);
+#elif LANES == 8
+    __m128 four = _mm256_castps256_ps128((__m256)all) + _mm256_extractf128_ps((__m256)all, 1);
+    return (four[0] + four[2]) + (four[1] + four[3]);
+#else
+    return (all[0] + all[2]) + (all[1] + all[3]);
+#endif
+}
+
+// e^x for x <= 0, to float32's precision. It is 0 where e^x would be subnormal.
+INLINE floats exp_negative(floats x) {
+    // x = n ln 2 + r. Adding 1.5 * 2^23 rounds n to an integer and leaves it in the low bits.
+    floats shifted = x * 1.44269504f + 0x1.8p23f;
+    floats n = shifted - 0x1.8p23f;
+    floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    floats series = broadcast(1.f);
+    UNROLL for (int term = 7; term > 0; term--) series = series * (r * (1.f / term)) + 1.f;
+    floats two_to_n = (floats)(((words)shifted + 127) << 23);
+    return choose(x < -87.f, (floats){0}, series * two_to_n);
+}
+
+// Calls `work` once on each of torch's threads, which does its own part of the job.
+typedef void (*work_function)(const void *job, int64_t part, int64_t parts);
+void run_in_parallel(work_function work, const void *job, int threads);

@@ -1,0 +1,65 @@
+"""A model in one process: resident, split over devices, streamed, or any mixture of those."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+
+import torch
+from torch import nn
+
+from shardwise import hardware
+from shardwise.checkpoint.sources import TensorSource
+from shardwise.layouts import split, stream
+from shardwise.model.root import Root
+from shardwise.planning.plan import Place, Plan
+
+
+class LocalLayout:
+    def __init__(self, root: Root, sources: Mapping[str, TensorSource]) -> None:
+        self.root, self._sources = root, sources
+        self.places: dict[str, Place] = {}
+        """By unit, as they are now."""
+        self._widened = False
+        self._hooks = ExitStack()
+        self._load_buffers()
+
+    def follow(self, plan: Plan) -> None:
+        """Move whatever is not yet where the plan has it."""
+        model, widen = self.root.model, plan.method.widen
+        if widen != self._widened:
+            self.places, self._widened = {}, widen
+        moving = [
+            unit for unit in self.root.anatomy.units if self.places.get(unit.name) != plan.places[unit.name]
+        ]
+        hardware.tune_allocator(frugal=plan.frugal or bool(moving))
+        if not moving:
+            return
+        devices = {name: torch.device(place.computes) for name, place in plan.places.items()}
+        hardware.check_links(sorted({place.computes for place in plan.places.values()}))
+        for unit in moving:  # all make room before any is read
+            self.places.pop(unit.name, None)
+            for weight in unit.weights:
+                stream.assign(model, weight, torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+        hardware.release_memory()
+        for unit in moving:
+            place = plan.places[unit.name]
+            for weight in unit.weights:
+                source = self._sources[weight.names[0]]
+                stream.assign(model, weight, stream.fetch(model, weight, source, place, widen=widen))
+            self.places[unit.name] = place
+        self._move_buffers(devices)
+        self.root.home = devices[next(unit.name for unit in self.root.anatomy.units if not unit.loose)]
+        self._hooks.close()
+        self._hooks = split.connect(self.root, devices)
+        hardware.tune_allocator(frugal=plan.frugal)
+
+    def _load_buffers(self) -> None:
+        for name, buffer in self.root.model.named_buffers():
+            if name in self._sources:
+                buffer.copy_(self._sources[name].read())
+
+    def _move_buffers(self, devices: Mapping[str, torch.device]) -> None:
+        model: nn.Module = self.root.model
+        for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+            device = next(device for part, device in devices.items() if f"{name}.".startswith(f"{part}."))
+            owner, _, attribute = name.rpartition(".")
+            model.get_submodule(owner)._buffers[attribute] = buffer.to(device)

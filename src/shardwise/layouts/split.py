@@ -1,0 +1,43 @@
+"""Runs a model whose blocks are on several devices: every tensor argument follows a block to its device."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from shardwise.model.root import Root
+
+
+def connect(root: Root, devices: Mapping[str, torch.device]) -> ExitStack:
+    """Hook the modules named in `devices`. Closing the result unhooks them."""
+    hooks = ExitStack()
+    if len(set(devices.values())) == 1:
+        return hooks
+    modules = dict(root.model.named_modules(remove_duplicate=False))
+    blocks = [(unit.stack, name) for unit in root.anatomy.blocks for name in unit.modules]
+    # A block hands straight on to the next. Anything else returns to the model's own code, which is at home.
+    stays = {name for _, name in blocks} - set(dict(blocks).values()) | {root.anatomy.head}
+    for name, device in devices.items():
+        if name in modules:
+            hooks.enter_context(
+                modules[name].register_forward_pre_hook(partial(_enter, device), with_kwargs=True)
+            )
+            if name not in stays and device != root.home:
+                hooks.enter_context(modules[name].register_forward_hook(partial(_leave, root.home)))
+    return hooks
+
+
+def _moved(device: torch.device, values: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), values)
+
+
+def _enter(device: torch.device, _module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return _moved(device, (args, kwargs))
+
+
+def _leave(device: torch.device, _module: nn.Module, _args: Any, output: Any) -> Any:
+    return _moved(device, output)

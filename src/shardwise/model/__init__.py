@@ -1,0 +1,1 @@
+"""Runs a transformers model: its anatomy, its linear layers, attention, the cache and the loss."""

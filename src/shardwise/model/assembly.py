@@ -1,0 +1,26 @@
+"""Builds the root module for a blueprint, with every fast path that the architecture is right with."""
+
+import torch
+
+from shardwise.model import internals
+from shardwise.model.activations import fuse_activations
+from shardwise.model.anatomy import find_anatomy
+from shardwise.model.attention import use_shared_attention
+from shardwise.model.blueprint import Blueprint
+from shardwise.model.linear import use_sourced_linears
+from shardwise.model.probe import probe
+from shardwise.model.root import Root
+
+
+def assemble(blueprint: Blueprint, dtype: torch.dtype) -> Root:
+    """It has no weights until a layout gives it some."""
+    model = blueprint.skeleton(dtype)
+    anatomy = find_anatomy(model, blueprint.sources)
+    fast = probe(blueprint, anatomy)
+    use_sourced_linears(model)
+    fuse_activations(model)
+    if fast.attention:
+        use_shared_attention(model)
+    else:
+        internals.use_attention(model, "eager")
+    return Root(model, anatomy, fast).eval()

@@ -1,0 +1,122 @@
+"""The attention function that transformers' models call. All sharing of tokens happens in here."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from shardwise.kernels.step_attention import plain_step_attention, step_attention
+from shardwise.model import internals
+from shardwise.model.cache import SharedLayer
+from shardwise.model.forest import Forest
+from shardwise.model.masks import Mask
+
+# Models pass these along, and they either leave attention as it is or are already in the mask.
+_HARMLESS = frozenset(
+    {
+        *("cache_position", "encoder_attention_mask", "encoder_hidden_states", "position_ids"),
+        *("output_attentions", "output_hidden_states", "output_router_logits", "sliding_window", "use_cache"),
+    }
+)
+
+
+def use_shared_attention(model: internals.Model) -> None:
+    internals.register_attention(attend, Mask)
+    internals.use_attention(model, internals.ATTENTION)
+
+
+@dataclass(frozen=True)
+class _Settings:
+    scale: float
+    softcap: float | None
+    dropout: float
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Mask | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    position_bias: Tensor | None = None,
+    softcap: float | None = None,
+    is_causal: bool | None = None,
+    forest: Forest | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """From [rows, heads, tokens, size] to [rows, tokens, heads, size]."""
+    for name, setting in others.items():
+        if setting is not None and name not in _HARMLESS:
+            raise NotImplementedError(f"attention has the unknown argument {name}")
+    settings = _Settings(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout)
+    if forest is not None:
+        assert attention_mask is not None and position_bias is None
+        return _over_forest(query, key, value, attention_mask, forest, settings), None
+    sees = None if attention_mask is None else attention_mask.dense(query.device)
+    if layer := getattr(key, "layer", None):
+        return _one_step(query, layer, _additive(sees, position_bias, query), settings), None
+    if attention_mask is not None:
+        is_causal = attention_mask.causal
+    elif is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    causal = bool(is_causal) and sees is None and query.shape[2] > 1
+    return _softmax_attention(query, key, value, sees, causal, position_bias, settings).contiguous(), None
+
+
+def _additive(sees: Tensor | None, bias: Tensor | None, like: Tensor) -> Tensor | None:
+    if sees is None:
+        return bias
+    # Not -inf: a padding token sees nothing, and must still come out finite.
+    return torch.where(
+        sees, like.new_zeros(()) if bias is None else bias.to(like.dtype), torch.finfo(like.dtype).min
+    )
+
+
+def _one_step(query: Tensor, layer: SharedLayer, bias: Tensor | None, settings: _Settings) -> Tensor:
+    arguments = query[:, :, 0], *layer.stored(), None if bias is None else bias[:, :, 0], settings.scale
+    if settings.softcap is None:
+        return step_attention(*arguments)[:, None]
+    return plain_step_attention(*arguments, settings.softcap)[:, None]
+
+
+def _over_forest(
+    query: Tensor, key: Tensor, value: Tensor, mask: Mask, forest: Forest, settings: _Settings
+) -> Tensor:
+    sizes = [span.size for span in forest.spans]
+    own = zip(query.split(sizes, 2), key.split(sizes, 2), value.split(sizes, 2), strict=True)
+    outputs = []
+    for (queries, keys, values), (seen, sees) in zip(own, mask.over(forest, query.device), strict=True):
+        if seen is not None:
+            keys, values = key.index_select(2, seen), value.index_select(2, seen)
+        outputs.append(_softmax_attention(queries, keys, values, sees, sees is None, None, settings))
+    return torch.cat(outputs, 1)
+
+
+def _softmax_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sees: Tensor | None,
+    causal: bool,
+    bias: Tensor | None,
+    settings: _Settings,
+) -> Tensor:
+    if (group := query.shape[1] // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    if causal and (bias is not None or settings.softcap is not None):
+        sees = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).tril()
+        causal = False
+    bias = _additive(sees, bias, query)
+    if settings.softcap is None:
+        out = functional.scaled_dot_product_attention(
+            query, key, value, bias, settings.dropout, is_causal=causal, scale=settings.scale
+        )
+    else:
+        scores = settings.softcap * torch.tanh(query @ key.mT * (settings.scale / settings.softcap))
+        weights = (scores if bias is None else scores + bias).softmax(-1, dtype=torch.float32)
+        out = functional.dropout(weights.to(value.dtype), settings.dropout) @ value
+    return out.transpose(1, 2)

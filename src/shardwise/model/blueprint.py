@@ -1,0 +1,125 @@
+"""All that is needed to build a model in any layout: its class, its config and a source for each tensor."""
+
+import copy
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, GenerationConfig
+
+from shardwise.checkpoint.folder import ModelFolder
+from shardwise.checkpoint.sources import MemoryTensor, TensorSource
+from shardwise.errors import ShardwiseError, first_line
+from shardwise.model import internals
+from shardwise.model.internals import Config, Model
+from shardwise.model.matching import match_tensors
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    name: str
+    model_class: Any
+    config: Config
+    generation_config: Any
+    sources: Mapping[str, TensorSource]
+    """By the model's own names. Names that share a source are tied."""
+
+    def skeleton(self, dtype: torch.dtype = torch.float32) -> Model:
+        """A new model without weights, tied as the checkpoint is."""
+        model = internals.build_empty(self.model_class, self.config, dtype)
+        made: dict[TensorSource, nn.Parameter] = {}
+        for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+            owner, _, attribute = name.rpartition(".")
+            fresh = nn.Parameter(torch.empty_like(parameter), requires_grad=False)
+            setattr(model.get_submodule(owner), attribute, made.setdefault(self.sources[name], fresh))
+        return model
+
+
+def from_folder(folder: ModelFolder, trust_remote_code: bool = False) -> Blueprint:
+    settings, config = _read_config(folder, trust_remote_code)
+    model_class = internals.model_class_for(config, folder.name, folder.revision, trust_remote_code)
+    if model_class is None:
+        raise ShardwiseError(
+            f"{folder.name} is a {config.model_type} model, which transformers cannot generate text with.\n"
+            "Use a causal or encoder-decoder language model, or pass --trust-remote-code if it has its own code."
+        )
+    model = internals.build_empty(model_class, config, torch.float32)
+    own_head = settings.get("tie_word_embeddings") is False
+    sources = match_tensors(model, folder.tensors(), folder.name, own_head=own_head)
+    return Blueprint(folder.name, model_class, config, _generation_config(folder, settings), sources)
+
+
+def from_model(built: Model) -> Blueprint:
+    """A model that the caller built. Its tensors are only read."""
+    if not (hasattr(built, "_from_config") and built.can_generate()):
+        raise ShardwiseError(
+            f"A {type(built).__name__} is not a language model.\n"
+            "Give a hub name, a folder, or a transformers model that has a language-model head."
+        )
+    _refuse_quantised(type(built).__name__, built.config.to_dict())
+    name = built.name_or_path or type(built).__name__
+    wrapped: dict[int, TensorSource] = {}
+    stored = {}
+    for key, tensor in built.state_dict(keep_vars=True).items():
+        if tensor.is_meta:
+            raise ShardwiseError(
+                f"{key} of this model is not in memory. Give the model's name or folder instead."
+            )
+        stored[key] = wrapped.setdefault(id(tensor), MemoryTensor(tensor))
+    model_class = type(built)
+    config = copy.deepcopy(built.config)
+    sources = match_tensors(
+        internals.build_empty(model_class, config, torch.float32), stored, name, own_head=False
+    )
+    return Blueprint(name, model_class, config, copy.deepcopy(built.generation_config), sources)
+
+
+def _read_config(folder: ModelFolder, trust_remote_code: bool) -> tuple[dict[str, Any], Config]:
+    settings = read_json(folder, "config.json")
+    if settings is None:
+        raise ShardwiseError(f"{folder.name} has no config.json. Give a model in the Hugging Face format.")
+    _refuse_quantised(folder.name, settings)
+    try:
+        config = AutoConfig.from_pretrained(
+            folder.name, revision=folder.revision, trust_remote_code=trust_remote_code
+        )
+    except Exception as error:  # configs validate themselves, with errors of many classes
+        needs_trust = "auto_map" in settings and not trust_remote_code
+        remedy = "It has its own code: pass --trust-remote-code if you trust it." if needs_trust else ""
+        raise ShardwiseError(
+            f"transformers cannot read the config of {folder.name}: {first_line(error)}.\n"
+            + (remedy or "Correct config.json, or upgrade transformers if the model is newer.")
+        ) from error
+    return settings, config
+
+
+def _refuse_quantised(name: str, settings: Mapping[str, Any]) -> None:
+    if quantisation := settings.get("quantization_config"):
+        raise ShardwiseError(
+            f"{name} is quantised with {quantisation.get('quant_method', 'bitsandbytes')}, which is not supported.\n"
+            "Use the float32, float16 or bfloat16 checkpoint that it was made from."
+        )
+
+
+def _generation_config(folder: ModelFolder, model_settings: dict[str, Any]) -> Any:
+    settings = read_json(folder, "generation_config.json")
+    try:
+        if settings is None:
+            return GenerationConfig.from_model_config(dict(model_settings))
+        return GenerationConfig.from_dict(settings)
+    except (TypeError, ValueError) as error:
+        raise ShardwiseError(
+            f"The generation settings of {folder.name} are not valid: {first_line(error)}.\n"
+            "Correct generation_config.json."
+        ) from error
+
+
+def read_json(folder: ModelFolder, filename: str) -> dict[str, Any] | None:
+    path = folder.find(filename)
+    try:
+        return dict(json.loads(path.read_bytes())) if path else None
+    except (TypeError, ValueError) as error:
+        raise ShardwiseError(f"{path} is not a JSON object ({first_line(error)}). Fetch it again.") from error

@@ -1,0 +1,101 @@
+"""A key-value cache that stores each prompt once for all its beams, and is never copied to reorder them.
+
+Each prompt has a pool of slots. A small table says, for each row and position, which slot holds it.
+The model sees ordinary rows of the logical length; only attention looks at the table.
+"""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicLayer
+
+from shardwise.checkpoint.sources import host_zeros
+from shardwise.kernels.step_attention import Ancestry
+
+
+class Table:
+    """The ancestry that all layers of one cache share."""
+
+    def __init__(self, prompts: int, capacity: int) -> None:
+        self.prompts, self.capacity = prompts, capacity
+        self.ancestry: Ancestry | None = None
+        """None while the prompts are being read, with one row each and slots in order."""
+
+    def end_prompts(self, length: int) -> None:
+        self.ancestry = Ancestry(torch.arange(self.prompts), torch.arange(length).repeat(self.prompts, 1))
+
+    def select(self, rows: Tensor) -> None:
+        assert self.ancestry is not None
+        self.ancestry = Ancestry(self.ancestry.pools[rows], self.ancestry.slots[rows])
+
+    def extend(self) -> None:
+        """Give each row one more slot: the lowest that no living row reads, so dead branches are reused."""
+        assert self.ancestry is not None
+        pools, slots = self.ancestry.pools.numpy(), self.ancestry.slots.numpy()
+        taken = np.zeros((self.prompts, self.capacity), bool)
+        taken[pools[:, None], slots] = True
+        new = np.argsort(taken, axis=1, kind="stable")[pools, self.ancestry.lanes]
+        assert not taken[pools, new].any(), "the cache is full"
+        self.ancestry = Ancestry(self.ancestry.pools, torch.from_numpy(np.column_stack([slots, new])))
+
+
+class SharedLayer(DynamicLayer):  # type: ignore[misc]
+    """One block's keys and values, as [prompts, heads, capacity, size]."""
+
+    def __init__(self, table: Table) -> None:
+        super().__init__()
+        self._table = table
+        self._length = 0
+        self._pools: list[Tensor] = []
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        states, device = (key_states, value_states), key_states.device
+        if not self._pools:
+            self._pools, self.is_initialized = [self._allocate(like) for like in states], True
+        elif self._pools[0].device != device:  # the block was moved while a stream was paused
+            self._pools = [pool.to(device) for pool in self._pools]
+        start, self._length = self._length, self._length + key_states.shape[2]
+        if self._table.ancestry is None:
+            for pool, new in zip(self._pools, states, strict=True):
+                pool[:, :, start : self._length] = new
+            return self._pools[0][:, :, : self._length], self._pools[1][:, :, : self._length]
+        pools, _, slots = self._table.ancestry.on(device)
+        for pool, new in zip(self._pools, states, strict=True):
+            pool[pools, :, slots[:, -1]] = new[:, :, 0].to(pool.dtype)
+        stand_in = self.stand_in()
+        return stand_in, stand_in
+
+    def _allocate(self, like: Tensor) -> Tensor:
+        shape = (self._table.prompts, like.shape[1], self._table.capacity, like.shape[3])
+        return host_zeros(shape, like.dtype) if like.is_cpu else like.new_zeros(shape)
+
+    def stand_in(self) -> Tensor:
+        """What the model carries to attention. It is NaN, so that computing with it cannot go unseen."""
+        keys, _, ancestry = self.stored()
+        stand_in = keys.new_full((), torch.nan).expand(
+            len(ancestry.pools), keys.shape[1], self._length, keys.shape[3]
+        )
+        stand_in.layer = self  # type: ignore[attr-defined]
+        return stand_in
+
+    def stored(self) -> tuple[Tensor, Tensor, Ancestry]:
+        assert self._table.ancestry is not None
+        return self._pools[0], self._pools[1], self._table.ancestry
+
+    def get_seq_length(self) -> int:
+        return self._length
+
+    def _read(self) -> Tensor | None:
+        # Cross-attention reads these attributes instead of calling update.
+        return self.stand_in() if self._pools else None
+
+    keys = values = property(_read, lambda self, _: None)
+
+
+def shared_cache(table: Table) -> Cache:
+    return Cache(layer_class_to_replicate=partial(SharedLayer, table))

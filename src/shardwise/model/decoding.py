@@ -1,0 +1,161 @@
+"""A decoding in progress: `start`, then `select` rows and `step` in turn.
+
+Each call gives the next token's logits as [rows, vocabulary], in float32 on the host.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
+
+from shardwise.model import internals
+from shardwise.model.cache import Table, shared_cache
+from shardwise.model.root import Root
+from shardwise.model.scoring import pad
+
+
+class Decoding(ABC):
+    def __init__(self, root: Root, call: Callable[..., Any]) -> None:
+        self._root, self._call = root, call
+        self._cache_name = internals.cache_argument(root.model)
+        self._ids_name = "decoder_input_ids" if root.anatomy.is_encoder_decoder else "input_ids"
+        self._last_only = {"logits_to_keep": 1} if internals.accepts(root.model, "logits_to_keep") else {}
+
+    @abstractmethod
+    def start(self, prompts: Sequence[Sequence[int]], first_token: int | None) -> Tensor:
+        """Read the prompts, one row each. An encoder-decoder model's decoder begins with `first_token`."""
+
+    @abstractmethod
+    def select(self, rows: Sequence[int]) -> None:
+        """Go on with these rows, in this order. A row may be repeated or left out."""
+
+    @abstractmethod
+    def step(self, tokens: Sequence[int]) -> Tensor:
+        """Add one token to each row."""
+
+    def _forward(self, **inputs: Any) -> Any:
+        home = self._root.home
+        inputs = {
+            name: value.to(home) if isinstance(value, Tensor) else value for name, value in inputs.items()
+        }
+        with torch.no_grad():
+            self._root.forget_lengths()
+            return self._call(lambda root: root.model(**inputs, **self._last_only))
+
+    @staticmethod
+    def _logits(outputs: Any) -> Tensor:
+        logits: Tensor = outputs.logits[:, -1].to("cpu", torch.float32)
+        return logits
+
+
+class SharedDecoding(Decoding):
+    """Over the shared cache. Causal prompts are padded on the left, and read `chunk` tokens at a time."""
+
+    def __init__(self, root: Root, call: Callable[..., Any], new_slots: int, chunk: int) -> None:
+        super().__init__(root, call)
+        self._new_slots, self._chunk = new_slots, chunk
+
+    def start(self, prompts: Sequence[Sequence[int]], first_token: int | None) -> Tensor:
+        ids, mask = pad(prompts, "left" if first_token is None else "right")
+        count, length = ids.shape
+        self._padding = None if mask.all() else mask
+        self._lengths = mask.sum(1, keepdim=True)
+        self._own = Table(count, (length if first_token is None else 1) + self._new_slots)
+        self._cache = shared_cache(self._own)
+        self._cross = None
+        if first_token is None:
+            outputs = self._read_prompts(ids, mask)
+            self._own.end_prompts(length)
+        else:
+            self._cross = Table(count, length)
+            self._cache = EncoderDecoderCache(self._cache, shared_cache(self._cross))
+            first = torch.full((count, 1), first_token)
+            outputs = self._advance(input_ids=ids, attention_mask=self._padding, decoder_input_ids=first)
+            self._own.end_prompts(1)
+            self._cross.end_prompts(length)
+        return self._logits(outputs)
+
+    def _read_prompts(self, ids: Tensor, mask: Tensor) -> Any:
+        count, length = ids.shape
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        size = length if length > self._root.anatomy.steady_length else max(self._chunk // count, 1)
+        for stop in range(length % size or size, length + 1, size):
+            chunk = slice(max(stop - size, 0), stop)
+            seen = None if self._padding is None else mask[:, :stop]
+            outputs = self._advance(
+                input_ids=ids[:, chunk], position_ids=positions[:, chunk], attention_mask=seen
+            )
+        return outputs
+
+    def select(self, rows: Sequence[int]) -> None:
+        index = torch.tensor(rows)
+        self._own.select(index)
+        if self._cross is not None:
+            self._cross.select(index)
+        self._lengths = self._lengths[index]
+        self._padding = None if self._padding is None else self._padding[index]
+
+    def step(self, tokens: Sequence[int]) -> Tensor:
+        ids = torch.tensor(tokens)[:, None]
+        self._own.extend()
+        if self._cross is not None:
+            # The keys and values made from the encoder's output are stored, so only its length matters.
+            encoded = BaseModelOutput(torch.empty(len(ids), self._cross.capacity, 0, device=self._root.home))
+            outputs = self._advance(
+                decoder_input_ids=ids, encoder_outputs=encoded, attention_mask=self._padding
+            )
+            return self._logits(outputs)
+        if self._padding is not None:
+            self._padding = torch.cat([self._padding, torch.ones_like(ids)], 1)
+        positions, self._lengths = self._lengths, self._lengths + 1
+        return self._logits(
+            self._advance(input_ids=ids, position_ids=positions, attention_mask=self._padding)
+        )
+
+    def _advance(self, **inputs: Any) -> Any:
+        return self._forward(**inputs, **{str(self._cache_name): self._cache}, use_cache=True)
+
+
+class PlainDecoding(Decoding):
+    """Over the model's own cache, or with none if it cannot be reordered. Prompts have one length."""
+
+    def start(self, prompts: Sequence[Sequence[int]], first_token: int | None) -> Tensor:
+        self._ids = torch.tensor(prompts)
+        self._encoded: Tensor | None = None
+        self._cache = None
+        if first_token is not None:
+            source, self._ids = self._ids.to(self._root.home), torch.full((len(prompts), 1), first_token)
+            with torch.no_grad():
+                self._encoded = self._call(lambda root: root.model.get_encoder()(input_ids=source)[0])
+        return self._advance()
+
+    def select(self, rows: Sequence[int]) -> None:
+        if list(rows) == list(range(len(self._ids))):
+            return
+        index = torch.tensor(rows)
+        self._ids = self._ids[index]
+        if self._encoded is not None:
+            self._encoded = self._encoded.index_select(0, index.to(self._encoded.device))
+        if self._cache is not None:
+            self._cache.reorder_cache(index)  # it moves the index to each layer's device
+
+    def step(self, tokens: Sequence[int]) -> Tensor:
+        self._ids = torch.cat([self._ids, torch.tensor(tokens)[:, None]], 1)
+        return self._advance()
+
+    def _advance(self) -> Tensor:
+        inputs: dict[str, Any] = {self._ids_name: self._ids, "use_cache": self._cache_name is not None}
+        if self._cache is not None:
+            inputs |= {self._ids_name: self._ids[:, -1:], str(self._cache_name): self._cache}
+            if self._encoded is None and internals.accepts(self._root.model, "position_ids"):
+                inputs["position_ids"] = torch.full((len(self._ids), 1), self._ids.shape[1] - 1)
+        if self._encoded is not None:
+            inputs["encoder_outputs"] = BaseModelOutput(self._encoded)
+        outputs = self._forward(**inputs)
+        kept = outputs.get(self._cache_name)
+        self._cache = kept if internals.is_reorderable(kept) else None
+        return self._logits(outputs)

@@ -1,0 +1,95 @@
+"""A model as the tasks see it. Nothing here tells them how it is laid out."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from shardwise.errors import ShardwiseError
+from shardwise.model.decoding import Decoding, PlainDecoding, SharedDecoding
+from shardwise.model.examples import Example, Scores
+from shardwise.model.forest import shared_length
+from shardwise.model.overflow import explain_non_finite
+from shardwise.model.root import Root
+from shardwise.model.scoring import score_examples
+
+
+@dataclass(frozen=True)
+class Piece:
+    """How much work fits at once."""
+
+    tokens: int
+    """In one pass through the model."""
+    prompts: int = 1
+    """Decoded together."""
+
+
+class Runner:
+    def __init__(self, root: Root, piece: Piece, call: Callable[..., Any] | None = None) -> None:
+        """`call` is the root inside an engine's wrapper, if it has one."""
+        self._root, self._piece, self._call = root, piece, call or root
+        self.anatomy = root.anatomy
+
+    def score(self, examples: Sequence[Example]) -> Scores:
+        """One pass, with gradients if they are on. `passes` says which examples fit in one."""
+        scores: Scores = self._call(partial(score_examples, examples))
+        return scores
+
+    def passes(self, examples: Sequence[Example]) -> Iterator[list[int]]:
+        """The indices of all examples, in groups that fit a pass and waste little of it."""
+        paired = self.anatomy.is_encoder_decoder
+        packing = self._root.fast.packing
+        sharing = packing and not self._root.training
+        if sharing:
+            order = sorted(range(len(examples)), key=lambda index: list(examples[index].input_ids))
+        else:
+            order = sorted(range(len(examples)), key=lambda index: -examples[index].length(paired))
+        group: list[int] = []
+        packed = inputs = outputs = 0
+        for index in order:
+            example = examples[index]
+            size, target = len(example.input_ids), len(example.labels) if paired else 0
+            if size > self.anatomy.steady_length:
+                yield [index]
+                continue
+            shared = (
+                shared_length(examples[group[-1]].input_ids[:-1], example.input_ids)
+                if sharing and group
+                else 0
+            )
+            padded = (len(group) + 1) * (max(inputs, size) + max(outputs, target))
+            if group and (packed + size - shared if packing else padded) > self._piece.tokens:
+                yield group
+                group, packed, inputs, outputs, shared = [], 0, 0, 0, 0
+            group.append(index)
+            packed, inputs, outputs = packed + size - shared, max(inputs, size), max(outputs, target)
+        if group:
+            yield group
+
+    def decodings(
+        self, lengths: Sequence[int], new_tokens: Sequence[int], width: int
+    ) -> Iterator[tuple[list[int], Decoding]]:
+        """Groups of prompts that fit together, each with a decoding for up to `width` rows a prompt."""
+        groups: list[list[int]] = []
+
+        def kind(index: int) -> object:  # only prompts of one kind share a batch
+            steady = lengths[index] + new_tokens[index] <= self.anatomy.steady_length
+            return None if self._root.fast.attention and steady else lengths[index]
+
+        for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+            if not groups or len(groups[-1]) == self._piece.prompts or kind(groups[-1][0]) != kind(index):
+                groups.append([])
+            groups[-1].append(index)
+        for group in groups:
+            if self._root.fast.attention:
+                new_slots = width * max(new_tokens[index] for index in group)
+                yield group, SharedDecoding(self._root, self._call, new_slots, self._piece.tokens)
+            else:
+                yield group, PlainDecoding(self._root, self._call)
+
+    def non_finite(self, examples: Sequence[Example]) -> ShardwiseError:
+        """The error for examples that gave NaN or infinity. It runs them again to find the first bad module."""
+        with torch.no_grad():
+            return explain_non_finite(self._root, lambda: self.score(examples))

@@ -1,0 +1,49 @@
+"""The options of generation. Those left out come from the model's generation_config.json."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from annotated_types import Ge, Gt, Le, Lt
+from pydantic import FiniteFloat
+
+from shardwise.errors import ShardwiseError
+from shardwise.options.base import Count, Natural, Texts
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationOptions:
+    max_new_tokens: Count | None = None
+    """The most tokens to add. Default: the model's, or 20."""
+    min_new_tokens: Natural | None = None
+    """Allow no end token before this many. Default: the model's, or 0."""
+    num_beams: Count | None = None
+    """Beams to search with. Default: the model's, or 1."""
+    num_return_sequences: Count | None = None
+    """Completions for each prompt. Default: the model's, or 1."""
+    length_penalty: FiniteFloat | None = None
+    """A beam's score is divided by its length to this power. Default: the model's, or 1."""
+    early_stopping: bool | Literal["never"] | None = None
+    """true ends a beam search once enough beams have ended; false, once better ones are unlikely;
+    never, once they are impossible. Default: the model's, or false."""
+    do_sample: bool | None = None
+    """Sample instead of taking the likeliest token. Default: the model's, or false."""
+    temperature: Annotated[FiniteFloat, Ge(0)] | None = None
+    """Divides the logits when sampling. Default: the model's, or 1."""
+    top_k: Natural | None = None
+    """Sample among this many tokens; 0 for all. Default: the model's, or 50."""
+    top_p: Annotated[float, Gt(0), Le(1)] | None = None
+    """Sample among the tokens that make up this much probability. Default: the model's, or 1."""
+    repetition_penalty: Annotated[FiniteFloat, Gt(0)] | None = None
+    """Above 1, makes tokens that already occurred less likely. Default: the model's, or 1."""
+    no_repeat_ngram_size: Natural | None = None
+    """Never repeat this many tokens in a row. Default: the model's, or 0."""
+    stop: Texts = ()
+    """End a completion at this text, which is left out of it. Repeatable."""
+    seed: Annotated[int, Ge(0), Lt(2**63)] | None = None
+    """Makes sampling repeatable. Default: drawn from torch's generator."""
+    batch_size: Count | None = None
+    """The most prompts to decode together. Default: as many as fit and help."""
+
+    def __post_init__(self) -> None:
+        if "" in self.stop:
+            raise ShardwiseError("--stop cannot be empty. Give the text at which to stop.")

@@ -1,0 +1,1 @@
+"""Decides where each weight lives and how large each piece of work is. It allocates nothing."""

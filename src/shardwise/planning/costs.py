@@ -1,0 +1,176 @@
+"""Upper bounds on the memory that a piece of work needs, from the shapes of the model's own modules."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from shardwise.checkpoint.sources import HUGE_PAGE, TILE_BYTES
+from shardwise.hardware import HOST
+from shardwise.model.anatomy import Anatomy, Unit, Weight
+from shardwise.model.loss import chunk_tokens
+from shardwise.model.root import FastPaths
+from shardwise.planning.plan import Method
+from shardwise.planning.workload import Generating, Training, Workload
+from shardwise.sizes import MIB
+
+FLOAT = 4
+_LIBRARY_CODE = 56 * MIB  # pages of torch's libraries that the first real pass touches
+_TRAINING_CODE = 32 * MIB
+_BLAS_WORKSPACE = 128 * MIB  # CUDA's, with the allocator's partly used segments
+_MOMENTS = {"adamw": 2, "adafactor": 0, "sgd": 0}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model, as far as planning needs to know it."""
+
+    name: str
+    anatomy: Anatomy
+    fast: FastPaths
+    dtype: torch.dtype
+    has_kernels: bool
+
+
+@dataclass(frozen=True)
+class Costs:
+    subject: Subject
+    workload: Workload
+    method: Method
+
+    def matrices(self, unit: Unit, device: str, *, resident: bool = True) -> int:
+        """The bytes of a unit that could be streamed, if they are stored on this device."""
+        total = 0
+        for weight in unit.weights:
+            dtype = weight.held_dtype(self.method.widen and resident)
+            borrowed = weight.on_host and device == HOST and dtype == weight.stored_dtype
+            total += weight.count * dtype.itemsize if weight.streamable and not borrowed else 0
+        return total
+
+    def of_unit(self, unit: Unit) -> Counter[str]:
+        """What a unit keeps on the device where it computes, even if it is streamed."""
+        bill = Counter(weights=unit.buffer_bytes)
+        for weight in unit.weights:
+            if not weight.streamable:
+                bill["weights"] += weight.count * weight.dtype.itemsize
+            if weight.trained and isinstance(self.workload, Training):
+                bill["gradients"] += weight.count * FLOAT
+                bill["optimizer"] += _optimizer_bytes(weight, self.workload.optimizer)
+        if unit.stack is not None and isinstance(self.workload, Generating):
+            bill["cache"] = self._cache(unit, self.workload) * len(unit.modules)
+        elif unit.stack is not None and isinstance(self.workload, Training):
+            kept = (
+                self._anatomy.width * FLOAT * self._tokens if self.method.checkpointing else self._saved(unit)
+            )
+            bill["activations"] = kept * len(unit.modules)
+        if unit is self._head:
+            bill["logits"] = self._logits()
+        return bill
+
+    def of_device(self, device: str) -> Counter[str]:
+        """What a device that computes needs in passing, whichever blocks it has."""
+        tile = min(TILE_BYTES, self._largest(tiled=True))
+        buffers = 2 * tile + 2 * self._largest(tiled=False) + _BLAS_WORKSPACE * device.startswith("cuda")
+        bill = Counter(activations=self._passing(), buffers=buffers)
+        if isinstance(self.workload, Training):
+            # A weight's gradient exists twice while it is added to the sum, and a tied one three times.
+            trained = [weight for weight in self._anatomy.weights if weight.trained]
+            bill["gradients"] = max(weight.count * FLOAT * min(len(weight.names), 2) for weight in trained)
+        return bill
+
+    def of_host(self, runtime: int, *, computes: bool) -> Counter[str]:
+        bill = Counter(runtime=runtime + _LIBRARY_CODE + _TRAINING_CODE * isinstance(self.workload, Training))
+        bill["buffers"] = 2 * HUGE_PAGE + max(weight.overhead for weight in self._anatomy.weights)
+        if not computes:
+            bill["buffers"] += 2 * min(TILE_BYTES, self._largest(tiled=True))
+        if isinstance(self.workload, Generating):
+            # All rows' logits for two steps, and the copies that sorting and sampling make for one prompt.
+            rows = (2 * self.method.piece.prompts + 10) * self.workload.rows
+            bill["logits"] = rows * self._anatomy.vocabulary * FLOAT
+        return bill
+
+    @property
+    def _anatomy(self) -> Anatomy:
+        return self.subject.anatomy
+
+    @cached_property
+    def _head(self) -> Unit:
+        name = f"{self._anatomy.head}."
+        units = self._anatomy.units
+        return next(
+            (u for u in units if any(name.startswith(f"{module}.") for module in u.modules)), units[-1]
+        )
+
+    @cached_property
+    def _tokens(self) -> int:
+        rows = self.method.piece.prompts * self.workload.rows if isinstance(self.workload, Generating) else 0
+        return max(self.method.piece.tokens, rows)
+
+    @cached_property
+    def _keys(self) -> int:
+        """The most that one token attends to."""
+        work = self.workload
+        return work.length + work.new_tokens if isinstance(work, Generating) else work.length
+
+    def _largest(self, *, tiled: bool) -> int:
+        weights = self._anatomy.weights
+        return max((w.count * FLOAT for w in weights if w.tiled == tiled and len(w.shape) > 1), default=0)
+
+    def _cache(self, unit: Unit, work: Generating) -> int:
+        if self._anatomy.in_encoder(unit):
+            return 0
+        shared = self.subject.fast.attention
+        slots = (1 if shared else work.rows) * (work.length + 1) + work.rows * work.new_tokens
+        width = (
+            self._anatomy.key_value_width
+            if shared
+            else max(self._anatomy.key_value_width, 2 * self._anatomy.width)
+        )
+        return self.method.piece.prompts * slots * width * self.subject.dtype.itemsize
+
+    def _scores(self) -> int:
+        """For one token in one block: attention's weights, where no fused kernel avoids them."""
+        work, heads = self.workload, self._anatomy.heads
+        unfused = (
+            not self.subject.fast.attention or self._anatomy.is_encoder_decoder or not self.subject.fast.head
+        )
+        if unfused or (isinstance(work, Training) and work.attention_dropout):
+            return self._keys * (4 * heads + 12) * FLOAT
+        return self._keys * 2 * FLOAT
+
+    def _passing(self) -> int:
+        """One block's temporaries, and what the model holds around its blocks."""
+        blocks = self._anatomy.blocks or self._anatomy.units
+        widest = max(max(weight.shape) for unit in blocks for weight in unit.weights if weight.shape)
+        total = self._tokens * ((3 * widest + 10 * self._anatomy.width) * FLOAT + self._scores())
+        if isinstance(self.workload, Generating):
+            # Grouped heads are repeated for a prompt, and the plain cache copies a layer to grow it.
+            rows = self.method.piece.prompts * self.workload.rows
+            copies = self.method.piece.prompts if self.subject.fast.attention else rows
+            total += copies * self._keys * 2 * self._anatomy.width * FLOAT
+            total += rows * self._keys * self.workload.rows * self._anatomy.heads * 3 * FLOAT
+        if self.method.checkpointing:
+            total += max(self._saved(unit) for unit in blocks)
+        return total
+
+    def _saved(self, unit: Unit) -> int:
+        """What one block keeps for backward: at most the input and output of each of its matrices."""
+        numbers = sum(sum(weight.shape[-2:]) for weight in unit.weights if len(weight.shape) > 1)
+        return self._tokens * ((numbers + 6 * self._anatomy.width) * FLOAT + self._scores())
+
+    def _logits(self) -> int:
+        row = self._anatomy.vocabulary * FLOAT
+        if isinstance(self.workload, Generating):
+            return 2 * self.method.piece.prompts * self.workload.rows * row
+        if not self.subject.fast.head:
+            return (6 if isinstance(self.workload, Training) else 4) * self._tokens * row
+        copies = 1 if self.subject.dtype == torch.float32 else 2
+        return (copies * min(chunk_tokens(self._anatomy.vocabulary), self._tokens) * row * 3) // 2
+
+
+def _optimizer_bytes(weight: Weight, optimizer: str) -> int:
+    if optimizer == "adafactor":  # one number for each row and each column
+        return FLOAT * (math.prod(weight.shape[:-2]) * sum(weight.shape[-2:]) if weight.shape else 1)
+    return _MOMENTS[optimizer] * weight.count * FLOAT

@@ -1,0 +1,117 @@
+"""Reads a user's device map, in Accelerate's form or in that of `parallelize()`."""
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from shardwise.checkpoint.sources import TensorSource
+from shardwise.errors import ShardwiseError, did_you_mean, first_line, some_of
+from shardwise.hardware import HOST, device_name
+from shardwise.model.anatomy import Anatomy, Unit, find_anatomy
+from shardwise.model.internals import Model
+from shardwise.planning.placement import Places
+from shardwise.planning.plan import DISK, Place
+
+logger = logging.getLogger(__name__)
+
+
+def read_device_map(
+    given: str | Path | Mapping[Any, Any], model: Model, sources: Mapping[str, TensorSource]
+) -> dict[str, str]:
+    """Where each unit is stored."""
+    anatomy = find_anatomy(model, sources)
+    names = [*dict(model.named_modules(remove_duplicate=False)), *dict(model.named_buffers()), *sources]
+    entries = list(given.items()) if isinstance(given, Mapping) else _read_file(Path(given))
+    if entries and all(isinstance(value, list | tuple | range) for _, value in entries):
+        return _from_block_numbers(entries, anatomy)
+    stores: dict[str, str] = {}
+    for key, value in entries:
+        if key not in names:
+            raise ShardwiseError(
+                f"The device map names '{key}', which this model does not have.{did_you_mean(str(key), names)}"
+            )
+        if key in stores:
+            raise ShardwiseError(f"The device map names {key} twice. Give it one device.")
+        stores[key] = DISK if value == DISK else device_name(value)
+    found = {unit.name: _store_of(unit, stores) for unit in anatomy.units}
+    if missing := [unit.name for unit in anatomy.units if unit.weights and found[unit.name] is None]:
+        raise ShardwiseError(
+            f"The device map leaves out {some_of(missing)}. Give each a device, cpu or disk."
+        )
+    first = next(store for store in found.values() if store)
+    return {name: store or first for name, store in found.items()}
+
+
+def _read_file(path: Path) -> list[tuple[Any, Any]]:
+    try:
+        entries = json.loads(path.read_bytes(), object_pairs_hook=tuple)  # keeps a key that is repeated
+    except (OSError, ValueError) as error:
+        raise ShardwiseError(
+            f"The device map {path} cannot be read: {first_line(error)}.\nGive auto, or a JSON file."
+        ) from error
+    if not isinstance(entries, tuple):
+        raise ShardwiseError(
+            f'{path} is not a device map. Write one like {{"transformer.h.3": "disk", ...}}.'
+        )
+    return list(entries)
+
+
+def _within(name: str, key: str) -> bool:
+    return key in ("", name) or name.startswith(f"{key}.")
+
+
+def _store_of(unit: Unit, stores: Mapping[str, str]) -> str | None:
+    """The most specific key wins. Tied modules follow the first, as they are one storage."""
+    chosen = []
+    for module in unit.modules:
+        inside = [name for weight in unit.weights for name in weight.names if _within(name, module)]
+        keys = [
+            max((key for key in stores if _within(name, key)), key=len, default=None)
+            for name in inside or [module]
+        ]
+        found = {None if key is None else stores[key] for key in keys}
+        if len(found) > 1:
+            raise ShardwiseError(
+                f"The device map cuts {module} into parts, or leaves a part out. Give all of it one device."
+            )
+        chosen += [store for store in found if store is not None]
+    if len(set(chosen)) > 1:
+        logger.warning(
+            "%s share a weight, so they are kept together on %s.", some_of(unit.modules, 4), chosen[0]
+        )
+    return chosen[0] if chosen else None
+
+
+def _from_block_numbers(entries: list[tuple[Any, Any]], anatomy: Anatomy) -> dict[str, str]:
+    numbers = {unit.name: int(unit.name.rpartition(".")[2]) for unit in anatomy.blocks}
+    stores: dict[int, str] = {}
+    for device, blocks in entries:
+        for block in blocks:
+            if type(block) is not int or block not in numbers.values():
+                raise ShardwiseError(
+                    f"The device map names block {block!r}, and this model has blocks 0 to {max(numbers.values())}."
+                )
+            if block in stores:
+                raise ShardwiseError(f"The device map names block {block} twice. Give it one device.")
+            stores[block] = DISK if device == DISK else device_name(device)
+    if missing := sorted(set(numbers.values()) - set(stores)):
+        raise ShardwiseError(f"The device map leaves out block {some_of(missing)}. Give each block a device.")
+    return {unit.name: stores[numbers.get(unit.name, 0)] for unit in anatomy.units}
+
+
+def places_of(stores: Mapping[str, str], anatomy: Anatomy, devices: list[str]) -> Places:
+    """As in Accelerate, what is stored on the host or on disk computes on an accelerator, if there is one."""
+    if foreign := {store for store in stores.values() if store not in (*devices, HOST, DISK)}:
+        raise ShardwiseError(
+            f"The device map uses {some_of(foreign)}, which --device rules out. Drop one of them."
+        )
+    places: dict[str, Place] = {}
+    device = next((store for store in stores.values() if store in devices), devices[0])
+    for unit in anatomy.units:
+        store = stores[unit.name]
+        device = store if store in devices else device
+        places[unit.name] = Place(store, device)
+    home = places[next(unit.name for unit in anatomy.units if not unit.loose)].computes
+    return places | {unit.name: Place(home, home) for unit in anatomy.units if unit.loose}

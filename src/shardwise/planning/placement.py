@@ -1,0 +1,101 @@
+"""Puts units on devices: what fits stays, and the rest is streamed from the host or from disk."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from shardwise.hardware import HOST, Hardware
+from shardwise.model.anatomy import Unit
+from shardwise.planning.costs import Costs
+from shardwise.planning.plan import DISK, Place
+
+Places = Mapping[str, Place]
+"""By unit name."""
+
+_FRAGMENTATION = 1.08  # an accelerator's budget is for what its allocator reserves, not what tensors use
+
+
+def bill(costs: Costs, hardware: Hardware, places: Places) -> dict[str, Counter[str]]:
+    """What each device holds at its fullest."""
+    computing = {place.computes for place in places.values()}
+    bills = {
+        device: costs.of_device(device) if device in computing else Counter() for device in hardware.budgets
+    }
+    bills[HOST].update(costs.of_host(hardware.runtime, computes=HOST in computing))
+    for unit in costs.subject.anatomy.units:
+        place = places[unit.name]
+        bills[place.computes].update(costs.of_unit(unit))
+        if place.stored != DISK:
+            bills[place.stored]["weights"] += costs.matrices(unit, place.stored, resident=not place.streamed)
+    for device, size in hardware.held.items():
+        bills[device]["inputs"] = size
+    for device in computing - {HOST}:
+        bills[device]["allocator"] = int(bills[device].total() * (_FRAGMENTATION - 1))
+    return {device: +items for device, items in bills.items()}
+
+
+def place(costs: Costs, hardware: Hardware) -> Places:
+    units = costs.subject.anatomy.units
+    computes = _share_out(costs, hardware)
+    places = {unit.name: Place(DISK, computes[unit.name]) for unit in units}
+    room = {device: _usable(hardware, device) for device in hardware.budgets}
+    for device, items in bill(costs, hardware, places).items():
+        room[device] -= items.total() - items["allocator"]
+    for unit in sorted(units, key=lambda unit: unit.lookup_only):  # an embedding is the cheapest to stream
+        device = computes[unit.name]
+        for store in dict.fromkeys((device, HOST)):
+            size = costs.matrices(unit, store, resident=store == device)
+            if size <= max(room[store], 0):
+                room[store] -= size
+                places[unit.name] = Place(store, device)
+                break
+    return places
+
+
+def _usable(hardware: Hardware, device: str) -> int:
+    return hardware.budgets[device] if device == HOST else int(hardware.budgets[device] / _FRAGMENTATION)
+
+
+def _share_out(costs: Costs, hardware: Hardware) -> dict[str, str]:
+    """A run of blocks for each device, in the order in which they compute."""
+    anatomy, devices = costs.subject.anatomy, hardware.compute
+    if len(devices) == 1:
+        return {unit.name: devices[0] for unit in anatomy.units}
+    head = [unit for unit in anatomy.units if unit.modules == (anatomy.head,)]
+    around = [unit for unit in anatomy.units if unit.stack is None and unit not in head]
+    runs = [around, *([unit] for unit in (*anatomy.blocks, *head))]
+    room = [max(_usable(hardware, device) - costs.of_device(device).total(), 0) for device in devices]
+
+    def size(run: list[Unit], resident: bool) -> int:
+        return sum(costs.of_unit(unit).total() + resident * costs.matrices(unit, devices[0]) for unit in run)
+
+    chosen = _fill([size(run, True) for run in runs], room)
+    if chosen is None:
+        # Something streams. Give each device blocks in proportion to its room, so that all of it is used.
+        sizes = [size(run, True) for run in runs]
+        slack = max(sizes) // 2
+        shares = [sum(sizes) * each // max(sum(room), 1) + slack for each in room]
+        chosen = _fill(sizes, shares)
+        least = [size(run, False) for run in runs]
+        if chosen is None or not _holds(least, chosen, room):
+            chosen = _fill(least, room) or chosen or [0] * len(runs)
+    return {unit.name: devices[index] for run, index in zip(runs, chosen, strict=True) for unit in run}
+
+
+def _fill(sizes: list[int], room: list[int]) -> list[int] | None:
+    """The index of the device for each size, filling one after another; None if they do not all fit."""
+    chosen, device, used = [], 0, 0
+    for size in sizes:
+        while used + size > room[device]:
+            device, used = device + 1, 0
+            if device == len(room):
+                return None
+        used += size
+        chosen.append(device)
+    return chosen
+
+
+def _holds(sizes: list[int], chosen: list[int], room: list[int]) -> bool:
+    used = Counter[int]()
+    for size, device in zip(sizes, chosen, strict=True):
+        used[device] += size
+    return all(used[device] <= room[device] for device in used)

@@ -1,0 +1,77 @@
+"""A plan: where each part of a model is stored and computes, and what each device then holds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardwise.model.runner import Piece
+from shardwise.sizes import format_size
+
+DISK = "disk"
+
+
+@dataclass(frozen=True)
+class Place:
+    stored: str
+    computes: str
+
+    @property
+    def streamed(self) -> bool:
+        return self.stored != self.computes
+
+
+@dataclass(frozen=True)
+class Method:
+    """How a job is run. None of this changes its result."""
+
+    piece: Piece
+    checkpointing: bool = False
+    widen: bool = False
+    """Hold resident weights in the arithmetic's dtype even if the file's is narrower."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Its public face is `fits`, `parameters`, `strategy`, `peak_bytes` and `device_map`."""
+
+    parameters: int
+    places: Mapping[str, Place]
+    """By module name."""
+    method: Method
+    bills: Mapping[str, Mapping[str, int]]
+    """For each device, bytes by purpose."""
+    budgets: Mapping[str, int]
+    seconds: float
+    """A rough cost, good only for comparing plans."""
+    frugal: bool = True
+    """Whether freed memory must go back to the system at once."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def peak_bytes(self) -> dict[str, int]:
+        return {device: sum(bill.values()) for device, bill in self.bills.items()}
+
+    @property
+    def fits(self) -> bool:
+        return all(peak <= self.budgets[device] for device, peak in self.peak_bytes.items())
+
+    @property
+    def device_map(self) -> dict[str, str]:
+        """In Accelerate's form."""
+        return {name: place.stored for name, place in self.places.items()}
+
+    @property
+    def strategy(self) -> str:
+        split = len({place.computes for place in self.places.values()}) > 1
+        streamed = any(place.streamed for place in self.places.values())
+        return "+".join(["split"] * split + ["streamed"] * streamed) or "resident"
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            name: getattr(self, name)
+            for name in ("fits", "parameters", "strategy", "peak_bytes", "device_map")
+        }
+
+    def __repr__(self) -> str:
+        peaks = ", ".join(f"{format_size(peak)} on {device}" for device, peak in self.peak_bytes.items())
+        return f"Plan({self.strategy}, {peaks})"

@@ -1,0 +1,142 @@
+"""Chooses, among the ways to run a job, the fastest that fits."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from shardwise.hardware import HOST, Hardware
+from shardwise.model.runner import Piece
+from shardwise.planning.costs import Costs, Subject
+from shardwise.planning.placement import Places, bill, place
+from shardwise.planning.plan import Method, Plan
+from shardwise.planning.timing import rough_seconds
+from shardwise.planning.workload import Generating, Scoring, Training, Workload
+from shardwise.sizes import KIB, MIB, format_size
+
+_MOST_TOKENS = 16384
+_FEWEST_TOKENS = 8
+_MOST_ROWS = 256
+_AS_FAST = 1.04  # within this of the fastest plan, the smallest is taken
+_WORTH_MOVING = 1.15
+_TRANSIENT = ("activations", "logits", "buffers", "gradients")
+
+
+def make_plan(
+    subject: Subject,
+    hardware: Hardware,
+    workload: Workload,
+    fixed: Places | None = None,
+    current: Places | None = None,
+) -> Plan:
+    """The plan for a job; if none fits, the nearest. `current` places are kept unless moving pays."""
+    methods = list(_methods(subject, hardware, workload))
+    plans = [_plan(Costs(subject, workload, method), hardware, fixed) for method in methods]
+    best = _fastest(plans)
+    if best is None:
+        return min(
+            plans, key=lambda plan: sum(max(peak - plan.budgets[d], 0) for d, peak in plan.peak_bytes.items())
+        )
+    if current is not None and any(best.places[name] != spot for name, spot in current.items()):
+        kept = _fastest([_plan(Costs(subject, workload, method), hardware, current) for method in methods])
+        best = kept if kept is not None and kept.seconds <= best.seconds * _WORTH_MOVING else best
+    return _with_allocator(best)
+
+
+def _fastest(plans: list[Plan]) -> Plan | None:
+    """The plans come smallest first."""
+    fitting = [plan for plan in plans if plan.fits]
+    least = min((plan.seconds for plan in fitting), default=0)
+    return next((plan for plan in fitting if plan.seconds <= least * _AS_FAST), None)
+
+
+def _doublings(first: int, last: int) -> list[int]:
+    return [*(first << n for n in range(max(math.ceil(math.log2(last / first)), 0))), max(first, last)]
+
+
+def _methods(subject: Subject, hardware: Hardware, work: Workload) -> Iterator[Method]:
+    # The C kernel reads narrow weights faster than wide ones. Everything else would widen them in each pass.
+    narrow = isinstance(work, Training) or (subject.has_kernels and hardware.compute == [HOST])
+    for widen in (False,) if narrow else (True, False):
+        if isinstance(work, Generating):
+            yield from (Method(piece, widen=widen) for piece in _decoding_pieces(subject, work))
+        elif isinstance(work, Scoring):
+            most = min(work.tokens, work.batch_size * work.length if work.batch_size else _MOST_TOKENS)
+            yield from (Method(Piece(tokens), widen=widen) for tokens in _doublings(work.length, most))
+        else:
+            sizes = _doublings(work.length, min(work.tokens, _MOST_TOKENS))
+            if work.micro_batch_tokens:
+                sizes = [max(min(work.micro_batch_tokens, work.tokens), work.length)]
+            for checkpointing in (False, True) if work.checkpointing is None else (work.checkpointing,):
+                yield from (Method(Piece(tokens), checkpointing) for tokens in sizes)
+
+
+def _decoding_pieces(subject: Subject, work: Generating) -> Iterator[Piece]:
+    anatomy = subject.anatomy
+    in_chunks = (
+        subject.fast.attention and not anatomy.is_encoder_decoder and work.length <= anatomy.steady_length
+    )
+    for prompts in _doublings(1, min(work.prompts, work.batch_size or max(_MOST_ROWS // work.rows, 1))):
+        whole = prompts * work.length
+        fewest = min(max(prompts, _FEWEST_TOKENS), whole) if in_chunks else whole
+        yield from (Piece(tokens, prompts) for tokens in _doublings(fewest, min(whole, _MOST_TOKENS)))
+
+
+def _plan(costs: Costs, hardware: Hardware, fixed: Places | None) -> Plan:
+    places = place(costs, hardware) if fixed is None else fixed
+    subject = costs.subject
+    notes = []
+    if hardware.compute == [HOST] and not subject.has_kernels:
+        notes.append(
+            "The C kernels are not in use, so decoding is slower. Reinstall with a C compiler present."
+        )
+    if not subject.fast.attention:
+        notes.append("This architecture takes the plain path: transformers' own attention and cache.")
+    return Plan(
+        parameters=subject.anatomy.parameters,
+        places={module: places[unit.name] for unit in subject.anatomy.units for module in unit.modules},
+        method=costs.method,
+        bills=bill(costs, hardware, places),
+        budgets=hardware.budgets,
+        seconds=rough_seconds(costs, places),
+        notes=tuple(notes),
+    )
+
+
+def _with_allocator(plan: Plan) -> Plan:
+    """Where there is room, let the host's allocator keep freed pages, which is faster than faulting them in."""
+    host = plan.bills[HOST]
+    slack = sum(host.get(item, 0) for item in _TRANSIENT) + 64 * MIB
+    roomy = replace(plan, bills={**plan.bills, HOST: {**host, "allocator": slack}}, frugal=False)
+    return roomy if roomy.fits else plan
+
+
+def refusal(
+    plan: Plan, subject: Subject, hardware: Hardware, workload: Workload, fixed: Places | None
+) -> str:
+    """Says what is short, and gives budgets that are known to work."""
+    budgets, trial = dict(hardware.budgets), plan
+    while not trial.fits:
+        for device, peak in trial.peak_bytes.items():
+            if peak > budgets[device]:
+                step = 16 * MIB if peak > 64 * MIB else KIB
+                budgets[device] = (peak // step + 1 + (device == HOST)) * step  # the runtime varies a little
+        trial = make_plan(subject, replace(hardware, budgets=budgets), workload, fixed)
+    raised = {device: size for device, size in budgets.items() if size != hardware.budgets[device]}
+    short = [
+        f"{format_size(peak)} on {device} for this job, and the budget is {format_size(plan.budgets[device])}"
+        for device, peak in plan.peak_bytes.items()
+        if peak > plan.budgets[device]
+    ]
+    flags = " ".join(
+        f"--max-memory {device}=" + (f"{size // KIB}KiB" if size % MIB else f"{size // MIB}MiB")
+        for device, size in raised.items()
+    )
+    return f"{subject.name} needs {'; and '.join(short)}.\nRaise it with {flags}, or {_smaller_job(workload, fixed)}."
+
+
+def _smaller_job(work: Workload, fixed: Places | None) -> str:
+    if fixed is not None:
+        return "move blocks to disk in the device map"
+    if isinstance(work, Generating):
+        return "lower --num-beams" if work.rows > 1 else "shorten the prompt or lower --max-new-tokens"
+    return "lower --max-length"

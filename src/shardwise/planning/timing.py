@@ -1,0 +1,43 @@
+"""A rough time for a job, from round figures for typical hardware. It only ranks plans."""
+
+import math
+
+from shardwise.hardware import HOST
+from shardwise.planning.costs import Costs
+from shardwise.planning.placement import Places
+from shardwise.planning.plan import DISK, Place
+from shardwise.planning.workload import Generating, Training
+
+_HOST_FLOPS, _ACCELERATOR_FLOPS = 2e11, 5e13
+_BLOCK_SECONDS = 3e-4  # of Python, in each pass
+
+
+def _bytes_per_second(place: Place) -> float:
+    if place.stored == DISK:
+        return 5e9
+    if place.streamed:
+        return 1e10
+    return 2.5e10 if place.computes == HOST else 1e12
+
+
+def rough_seconds(costs: Costs, places: Places) -> float:
+    work, method, anatomy = costs.workload, costs.method, costs.subject.anatomy
+    on_host = all(place.computes == HOST for place in places.values())
+    read = [unit for unit in anatomy.units if not unit.lookup_only]
+    a_pass = _BLOCK_SECONDS * len(anatomy.blocks)
+    for unit in read:
+        place = places[unit.name]
+        for weight in unit.weights:
+            held = weight.held_dtype(method.widen and not place.streamed)
+            # Without the C kernel, a narrow weight is written out wide and read again in every pass.
+            widening = 5 if held != weight.dtype and not (on_host and costs.subject.has_kernels) else 1
+            a_pass += weight.count * held.itemsize * widening / _bytes_per_second(place)
+    flops = 2 * sum(weight.count for unit in read for weight in unit.weights)
+    a_token = flops / (_HOST_FLOPS if on_host else _ACCELERATOR_FLOPS)
+    if isinstance(work, Generating):
+        batches = math.ceil(work.prompts / method.piece.prompts)
+        chunks = math.ceil(method.piece.prompts * work.length / method.piece.tokens)
+        tokens = work.prompts * (work.length + work.rows * work.new_tokens)
+        return batches * (chunks + work.new_tokens) * a_pass + tokens * a_token
+    repeats = 3 + method.checkpointing if isinstance(work, Training) else 1
+    return repeats * (math.ceil(work.tokens / method.piece.tokens) * a_pass + work.tokens * a_token)

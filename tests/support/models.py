@@ -1,0 +1,95 @@
+"""Tiny random checkpoints, in which every tensor, position and mask matters."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+END = 1
+VOCABULARY = 270  # 258 tokens and some spare rows
+
+_COMMON = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4, "max_position_embeddings": 96}
+_GROUPED = _COMMON | {"intermediate_size": 48, "num_key_value_heads": 2}
+_T5 = {"d_model": 32, "num_layers": 3, "num_heads": 4, "d_kv": 12, "d_ff": 48, "decoder_start_token_id": 0}
+
+FAMILIES = {
+    "gpt2": ("gpt2", _COMMON),
+    "cerebras-gpt": ("gpt2", _COMMON | {"activation_function": "gelu", "n_inner": 48}),
+    "gptj": ("gptj", _COMMON | {"rotary_dim": 4}),
+    "neox": ("gpt_neox", _COMMON | {"intermediate_size": 48}),
+    "opt": ("opt", _COMMON | {"ffn_dim": 48, "word_embed_proj_dim": 16}),
+    "llama": ("llama", _GROUPED),
+    "t5": ("t5", _T5),
+    "flan-t5": ("t5", _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+}
+OTHERS = {
+    "gpt2-unscaled": ("gpt2", _COMMON | {"scale_attn_weights": False}),
+    "gpt2-scaled-by-depth": ("gpt2", _COMMON | {"scale_attn_by_inverse_layer_idx": True}),
+    "mistral-window": ("mistral", _GROUPED | {"sliding_window": 5}),
+    "gemma2-soft-caps": (
+        "gemma2",
+        _GROUPED
+        | {"head_dim": 8, "sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 4.0},
+    ),
+    "llama-dynamic-rope": (
+        "llama",
+        _GROUPED
+        | {
+            "max_position_embeddings": 16,
+            "rope_parameters": {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0},
+        },
+    ),
+    "cohere-logit-scale": ("cohere", _GROUPED | {"logit_scale": 0.5}),
+    "mixtral": ("mixtral", _GROUPED | {"num_local_experts": 4}),
+    "bloom": ("bloom", {"hidden_size": 32, "n_layer": 3, "n_head": 4}),
+    "falcon-alibi": ("falcon", _COMMON | {"alibi": True}),
+    "gpt-neo": ("gpt_neo", _COMMON | {"attention_types": [[["global", "local"], 2]], "window_size": 5}),
+    "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 3, "state_size": 4}),
+    "bart": (
+        "bart",
+        _COMMON
+        | {"decoder_layers": 2, "decoder_attention_heads": 4, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48},
+    ),
+}
+
+
+def byte_tokenizer():
+    alphabet = ["<pad>", "<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|endoftext|>", pad_token="<pad>"
+    )
+
+
+def _auto_class(config):
+    return (
+        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    )
+
+
+def build(name, **changes):
+    kind, settings = (FAMILIES | OTHERS)[name]
+    tokens = {"vocab_size": VOCABULARY, "bos_token_id": END, "eos_token_id": END, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(kind, **tokens | settings | changes)
+    model = _auto_class(config).from_config(config).eval()
+    if name == "flan-t5":
+        model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.lm_head.weight))
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for key, parameter in model.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            parameter.copy_(0.2 * noise + (parameter.ndim == 1 and key.endswith("weight")))
+    return model
+
+
+def save(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def reference(folder, dtype=torch.float32):
+    """Plain transformers on one device."""
+    auto = _auto_class(transformers.AutoConfig.from_pretrained(folder))
+    return auto.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
