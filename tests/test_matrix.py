@@ -1,5 +1,6 @@
 """Family x layout x task, each cell against plain transformers on one device."""
 
+import peft
 import pytest
 import torch
 
@@ -17,7 +18,22 @@ def scoring(folder, options, scratch):
     oracle.assert_scores_alike(shardwise.load(folder, **options), models.reference(folder))
 
 
-TASKS = [generating, scoring]
+def training(folder, options, scratch):
+    """In full where the weights stay on their devices, and otherwise an adapter on the streamed base."""
+    model = models.reference(folder)
+    examples = oracle.uneven_examples(model.config.is_encoder_decoder)
+    settings = {"model": folder, "data": examples, "micro_batch_tokens": 70, **oracle.SGD, **options}
+    if {"disk", "cpu"} & set(options["device_map"].values()) - {options["device"]}:
+        settings |= {"lora_rank": 4, "lora_alpha": 32, "gradient_checkpointing": "on"}
+        settings["lora_target_modules"] = "in_proj" if model.config.model_type == "mamba" else None
+        untrained = shardwise.train(**settings | {"learning_rate": 0, "max_steps": 1}, output_dir=scratch / "start")
+        model = peft.PeftModel.from_pretrained(
+            model, untrained.output_dir / "adapter", is_trainable=True, torch_device="cpu"
+        )
+    oracle.assert_run_matches(shardwise.train(**settings, output_dir=scratch / "run"), model, examples)
+
+
+TASKS = [generating, scoring, training]
 
 
 def assert_cell_matches(task, folder, layout, scratch, *devices):

@@ -72,9 +72,7 @@ def survey(device: str | None, max_memory: Mapping[str, str | int], mapped: Sequ
     chosen = [name for name in chosen if name != HOST]
     for name in chosen:
         if name not in accelerators():
-            raise ShardwiseError(
-                f"There is no device {name} here. Use one of: {', '.join([HOST, *accelerators()])}."
-            )
+            raise ShardwiseError(f"There is no device {name} here. Use one of: {', '.join([HOST, *accelerators()])}.")
     runtime = resident_memory()
     spare = free_host_memory() * 19 // 20
     budgets = {}
@@ -154,9 +152,7 @@ def follow_cpu_quota() -> None:
     if "OMP_NUM_THREADS" in os.environ:
         return
     for group in _control_groups():
-        quota = _numbers(group / "cpu.max") or _numbers(
-            group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"
-        )
+        quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
         if quota and 0 < (cores := math.ceil(quota[0] / quota[1])) < torch.get_num_threads():
             torch.set_num_threads(cores)
 

@@ -18,7 +18,7 @@ Advance = Callable[[int, str], None]
 
 
 @contextmanager
-def progress(label: str, total: int, done: int = 0) -> Iterator[Advance]:
+def progress(label: str, total: int | None, done: int = 0) -> Iterator[Advance]:
     """Silent unless the `shardwise` logger is at INFO, as it is on the command line."""
     console = Console(stderr=True)
     if not (console.is_terminal and logger.isEnabledFor(logging.INFO)):
@@ -26,15 +26,13 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Advance]:
         return
     remark = TextColumn("{task.fields[remark]}", markup=False)
     columns = (TextColumn(label), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), remark)
-    bar = Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, speed_estimate_period=600
-    )
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False, speed_estimate_period=600)
     with bar:
         task = bar.add_task(label, total=total, completed=done, remark="")
         yield lambda count, text: bar.update(task, advance=count, remark=text)
 
 
-def _plain_lines(label: str, total: int, before: int) -> Advance:
+def _plain_lines(label: str, total: int | None, before: int) -> Advance:
     started = shown = time.monotonic()
     done = before
 
@@ -42,8 +40,9 @@ def _plain_lines(label: str, total: int, before: int) -> Advance:
         nonlocal done, shown
         done, now = done + count, time.monotonic()
         if now - shown >= _SECONDS_BETWEEN_LINES and done > before:
-            left = timedelta(seconds=round((now - started) / (done - before) * (total - done)))
-            logger.info("%s", f"{label} {done}/{total}, {left} left. {remark}".rstrip())
+            left = timedelta(seconds=round((now - started) / (done - before) * ((total or done) - done)))
+            state = f"{done}" if total is None else f"{done}/{total}, {left} left"
+            logger.info("%s", f"{label} {state}. {remark}".rstrip())
             shown = now
 
     return advance

@@ -27,8 +27,7 @@ OTHERS = {
     "mistral-window": ("mistral", _GROUPED | {"sliding_window": 5}),
     "gemma2-soft-caps": (
         "gemma2",
-        _GROUPED
-        | {"head_dim": 8, "sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 4.0},
+        _GROUPED | {"head_dim": 8, "sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 4.0},
     ),
     "llama-dynamic-rope": (
         "llama",
@@ -46,8 +45,7 @@ OTHERS = {
     "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 3, "state_size": 4}),
     "bart": (
         "bart",
-        _COMMON
-        | {"decoder_layers": 2, "decoder_attention_heads": 4, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48},
+        _COMMON | {"decoder_layers": 2, "decoder_attention_heads": 4, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48},
     ),
 }
 
@@ -57,15 +55,11 @@ def byte_tokenizer():
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<|endoftext|>", pad_token="<pad>"
-    )
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>", pad_token="<pad>")
 
 
 def _auto_class(config):
-    return (
-        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    )
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 
 def build(name, **changes):

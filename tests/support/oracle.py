@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from tests.support.models import byte_tokenizer
+from tests.support.models import byte_tokenizer, reference
 
 PROMPTS = ["The sky above the port", "Hi", "A longer prompt, to need padding"]
 PAIRS = [("The sky is", " blue"), ("The sky is", " grey and low"), ("A", "n other beginning altogether")]
@@ -26,13 +26,9 @@ def generate(model, prompt, seed=None, **options):
     ends = model.generation_config.eos_token_id
     ends = ends if isinstance(ends, list) else [ends]
     results = []
-    for row, sequence in enumerate(
-        out.sequences[:, 1 if model.config.is_encoder_decoder else ids.shape[1] :].tolist()
-    ):
+    for row, sequence in enumerate(out.sequences[:, 1 if model.config.is_encoder_decoder else ids.shape[1] :].tolist()):
         length = next((at + 1 for at, token in enumerate(sequence) if token in ends), len(sequence))
-        results.append(
-            (sequence[:length], out.sequences_scores[row].item() if "sequences_scores" in out else None)
-        )
+        results.append((sequence[:length], out.sequences_scores[row].item() if "sequences_scores" in out else None))
     return results
 
 
@@ -44,9 +40,7 @@ def assert_generates_alike(lm, model, prompts=PROMPTS, **options):
         expected = generate(model, prompt, **options)
         assert [each.token_ids for each in completions] == [tokens for tokens, _ in expected]
         if expected[0][1] is not None:
-            assert [each.score for each in completions] == pytest.approx(
-                [score for _, score in expected], abs=1e-4
-            )
+            assert [each.score for each in completions] == pytest.approx([score for _, score in expected], abs=1e-4)
 
 
 def logprob(model, context, continuation):
@@ -67,6 +61,55 @@ def assert_scores_alike(lm, model, pairs=PAIRS, tolerance=5e-4):
 def assert_same_weights(found, expected, tolerance=1e-5):
     assert found.keys() == expected.keys() and found
     for name, tensor in found.items():
-        torch.testing.assert_close(
-            tensor, expected[name], atol=tolerance, rtol=0, msg=lambda m, n=name: f"{n}: {m}"
-        )
+        torch.testing.assert_close(tensor, expected[name], atol=tolerance, rtol=0, msg=lambda m, n=name: f"{n}: {m}")
+
+
+def sgd_steps(model, examples, steps, learning_rate, max_grad_norm=0.0):
+    """A hand-written loop on the model's own loss, with every example in each step. Returns losses and norms."""
+    model.eval()
+    skip = 0 if model.config.is_encoder_decoder else 1
+    counts = [sum(label != -100 for label in example["labels"][skip:]) for example in examples]
+    optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], lr=learning_rate)
+    history = []
+    for _ in range(steps):
+        total = 0.0
+        for example, count in zip(examples, counts, strict=True):
+            loss = model(**{key: torch.tensor([ids]) for key, ids in example.items()}).loss * count / sum(counts)
+            loss.backward()
+            total += loss.item()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_grad_norm or float("inf"))
+        optimizer.step()
+        optimizer.zero_grad()
+        history.append((total, norm.item()))
+    return history
+
+
+def uneven_examples(paired, lengths=(5, 40, 9, 23, 3)):
+    generator = torch.Generator().manual_seed(1)
+    examples = []
+    for length in lengths:
+        ids, other = torch.randint(2, 258, (2, length), generator=generator).tolist()
+        labels = other[: length // 2 + 1] if paired else [-100] * (length // 3) + ids[length // 3 :]
+        examples.append({"input_ids": ids, "labels": labels})
+    return examples
+
+
+SGD = {
+    "optimizer": "sgd",
+    "learning_rate": 0.05,
+    "lr_scheduler_type": "constant",
+    "dropout": 0.0,
+    "max_steps": 2,
+}
+
+
+def assert_run_matches(run, model, examples, max_grad_norm=1.0):
+    """A run with the SGD settings, against the same steps taken here on a plain or PEFT model."""
+    before = copy.deepcopy(model.state_dict())
+    history = sgd_steps(model, examples, SGD["max_steps"], SGD["learning_rate"], max_grad_norm)
+    assert [(line["loss"], line["grad_norm"]) for line in run.metrics] == [
+        pytest.approx(each, rel=2e-4) for each in history
+    ]
+    assert max((tensor - before[name]).abs().max() for name, tensor in model.state_dict().items()) > 1e-3
+    plain = model.merge_and_unload() if hasattr(model, "merge_and_unload") else model
+    assert_same_weights(reference(run.output_dir / "model").state_dict(), plain.state_dict())

@@ -27,9 +27,7 @@ class Memory:
 
     def take(self, size):
         if self.live + size > self.capacity:
-            raise torch.OutOfMemoryError(
-                f"{size} bytes asked for, with {self.live} of {self.capacity} in use"
-            )
+            raise torch.OutOfMemoryError(f"{size} bytes asked for, with {self.live} of {self.capacity} in use")
         self.live += size
         self.peak = max(self.peak, self.live)
 
@@ -99,9 +97,7 @@ def _common_device(operation, arguments, written):
     devices = {tensor.device for tensor in written}
     for argument, value in arguments.items():
         indices = argument == "indices" and name in _INDEXING
-        devices |= {
-            t.device for t in _tensors(value) if not (t.is_cpu and (indices or (scalars_ok and not t.ndim)))
-        }
+        devices |= {t.device for t in _tensors(value) if not (t.is_cpu and (indices or (scalars_ok and not t.ndim)))}
     if len(devices) > 1:
         raise RuntimeError(f"Expected all tensors to be on the same device in {operation}, found {devices}")
     return arguments.get("device") or devices.pop()
@@ -119,16 +115,12 @@ def _simulate(operation, *args, **kwargs):
     if kwargs.get("device"):
         kwargs["device"] = torch.device("cpu")
     # A number that torch wrapped as a tensor arrives unwrapped, and needs the overload that takes numbers.
-    unwrapped = any(
-        str(a.type) == "Tensor" and isinstance(arguments.get(a.name), int | float) for a in schema
-    )
+    unwrapped = any(str(a.type) == "Tensor" and isinstance(arguments.get(a.name), int | float) for a in schema)
     result = (operation.overloadpacket if unwrapped else operation)(*args, **kwargs)
     for tensor in written:  # it may have been resized
         _bind(tensor, hosts[tensor])
     originals = {host: tensor for tensor, host in hosts.items()}
-    return tree_map_only(
-        torch.Tensor, lambda t: originals[t] if t in originals else _to_device(t, device), result
-    )
+    return tree_map_only(torch.Tensor, lambda t: originals[t] if t in originals else _to_device(t, device), result)
 
 
 def _copy(source, target, non_blocking=False):

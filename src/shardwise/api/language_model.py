@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-from shardwise.api.opening import Planner, Site, arithmetic_dtype, model_options, open_model
+from shardwise.api.data import length_limit
+from shardwise.api.opening import Opened, Planner, Site, arithmetic_dtype, model_options, open_model
 from shardwise.data import tokens
 from shardwise.data.tokens import Prompt
 from shardwise.errors import ShardwiseError
@@ -16,9 +17,7 @@ from shardwise.generation.loop import Completion, Generator, seeds_for
 from shardwise.generation.settings import Request, Settings
 from shardwise.layouts.local import LocalLayout
 from shardwise.model.assembly import assemble
-from shardwise.model.blueprint import Blueprint
 from shardwise.model.examples import Example
-from shardwise.model.internals import Tokenizer
 from shardwise.model.runner import Runner
 from shardwise.options.base import parse
 from shardwise.options.evaluation import WindowOptions
@@ -39,7 +38,7 @@ def load(model: Any, **options: Any) -> "LanguageModel":
     `device_map` and `tokenizer`.
     """
     settings, tokenizer = model_options(options)
-    lm = LanguageModel(*open_model(model, settings, tokenizer), settings)
+    lm = LanguageModel(open_model(model, settings, tokenizer), settings)
     lm._runner(Generating(length=8, new_tokens=8))  # a small job; larger ones are planned as they come
     return lm
 
@@ -52,14 +51,13 @@ class LanguageModel:
 
     def __init__(
         self,
-        blueprint: Blueprint,
-        tokenizer: Tokenizer,
+        opened: Opened,
         options: ModelOptions,
         on_plan: Callable[[Plan], None] | None = None,
     ) -> None:
+        blueprint, self.tokenizer = opened.blueprint, opened.tokenizer
         site = Site.of(blueprint, options)
         dtype = arithmetic_dtype(options, site.survey().compute)
-        self.tokenizer = tokenizer
         self._blueprint, self._on_plan = blueprint, on_plan
         self._root = assemble(blueprint, dtype)
         self._layout = LocalLayout(self._root, blueprint.sources)
@@ -76,9 +74,7 @@ class LanguageModel:
         """Pieces of text as they come. Joined, they are the text that `generate` gives."""
         settings = self._settings(parse(GenerationOptions, options))
         if settings.config.num_return_sequences > 1:
-            raise ShardwiseError(
-                "A stream has one completion. Use generate for num_return_sequences above 1."
-            )
+            raise ShardwiseError("A stream has one completion. Use generate for num_return_sequences above 1.")
         return self._stream(self._request(prompt, settings), settings)
 
     def score(self, pairs: Iterable[tuple[str | Sequence[int], str | Sequence[int]]]) -> list[Score]:
@@ -86,9 +82,7 @@ class LanguageModel:
         found = dict(self._score([self._pair(pair) for pair in pairs]))
         return [found[index] for index in range(len(found))]
 
-    def perplexity(
-        self, text: str, *, max_length: int | None = None, stride: int | None = None
-    ) -> Perplexity:
+    def perplexity(self, text: str, *, max_length: int | None = None, stride: int | None = None) -> Perplexity:
         """In windows of `max_length` tokens, one every `stride`."""
         if not isinstance(text, str):
             raise ShardwiseError(f"perplexity takes the text itself, not a {type(text).__name__}.")
@@ -130,10 +124,7 @@ class LanguageModel:
             max(each.new_tokens for each in requests),
         )
         workload = Generating(length, new_tokens, len(requests), settings.rows, settings.batch_size)
-        ids = sum(
-            len(each.prompt) + 16 + each.new_tokens * settings.config.num_return_sequences
-            for each in requests
-        )
+        ids = sum(len(each.prompt) + 16 + each.new_tokens * settings.config.num_return_sequences for each in requests)
         return Generator(self._runner(workload, 48 * ids), self.tokenizer, settings)
 
     def _complete(
@@ -159,9 +150,7 @@ class LanguageModel:
 
     def _pair(self, pair: Any) -> Example:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise ShardwiseError(
-                f"{pair!r:.60} is not a pair. Give a list such as [('The sky is', ' blue')]."
-            )
+            raise ShardwiseError(f"{pair!r:.60} is not a pair. Give a list such as [('The sky is', ' blue')].")
         context, continuation = pair
         paired, limit = self._root.anatomy.is_encoder_decoder, self._root.anatomy.context
         if isinstance(context, str) and isinstance(continuation, str) and not paired:
@@ -181,27 +170,14 @@ class LanguageModel:
     def _score(self, examples: Sequence[Example]) -> Iterator[tuple[int, Score]]:
         lengths = [example.length(self._root.anatomy.is_encoder_decoder) for example in examples]
         if lengths:
-            yield from score_all(
-                self._runner(Scoring(max(lengths), sum(lengths)), 48 * sum(lengths)), examples
-            )
-
-    def _window(self, max_length: int | None) -> int:
-        anatomy = self._root.anatomy
-        if max_length is None:
-            usual = _ENCODER_DECODER_WINDOW if anatomy.is_encoder_decoder else _DEFAULT_WINDOW
-            return min(anatomy.context or usual, usual)
-        if anatomy.context is not None and max_length > anatomy.context:
-            raise ShardwiseError(
-                f"--max-length is {max_length}, and the model's context holds {anatomy.context}. Lower it."
-            )
-        return max_length
+            yield from score_all(self._runner(Scoring(max(lengths), sum(lengths)), 48 * sum(lengths)), examples)
 
     def _perplexity(self, chunks: Iterable[str], options: WindowOptions) -> Perplexity:
-        length = self._window(options.max_length)
+        anatomy = self._root.anatomy
+        usual = _ENCODER_DECODER_WINDOW if anatomy.is_encoder_decoder else _DEFAULT_WINDOW
+        length = length_limit(anatomy, options.max_length, usual)
         before, after = tokens.added_around(self.tokenizer)
-        ids = array(
-            "i", chain(before, chain.from_iterable(tokens.encode_long(self.tokenizer, chunks)), after)
-        )
+        ids = array("i", chain(before, chain.from_iterable(tokens.encode_long(self.tokenizer, chunks)), after))
         windows = Windows(len(self._checked(ids)), length, options.stride or length)
         runner = self._runner(
             Scoring(min(length, len(ids)), windows.passed), 24 * min(len(ids), 1 << 19) + 8 * len(ids)
@@ -209,7 +185,7 @@ class LanguageModel:
         return perplexity(runner, ids, windows)
 
 
-def _as_prompts(prompts: Any) -> Sequence[Prompt]:
+def _as_prompts(prompts: Any) -> list[Any]:
     """One prompt of any kind counts as a list of one."""
     prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
     if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):

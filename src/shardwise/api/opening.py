@@ -1,7 +1,7 @@
 """From a model's name and options to everything that planning needs, without reading a weight."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,9 +12,9 @@ from shardwise.checkpoint.folder import ModelFolder
 from shardwise.errors import ShardwiseError
 from shardwise.hardware import HOST, Hardware
 from shardwise.kernels.library import library
-from shardwise.model import blueprint as blueprints
-from shardwise.model.blueprint import Blueprint
+from shardwise.model.blueprint import Blueprint, from_model
 from shardwise.model.internals import Tokenizer
+from shardwise.model.resolving import resolve
 from shardwise.model.root import Root
 from shardwise.model.tokenizer import load_tokenizer
 from shardwise.options.base import parse
@@ -35,23 +35,31 @@ def model_options(values: Mapping[str, Any]) -> tuple[ModelOptions, Tokenizer | 
     return parse(ModelOptions, {**values, "tokenizer": None}), tokenizer
 
 
+@dataclass(frozen=True)
+class Opened:
+    blueprint: Blueprint
+    tokenizer: Tokenizer
+    folders: Sequence[ModelFolder]
+    """Those that the weights are read from."""
+
+
 def open_model(
-    model: Any, options: ModelOptions, tokenizer: Tokenizer | None = None
-) -> tuple[Blueprint, Tokenizer]:
+    model: Any, options: ModelOptions, tokenizer: Tokenizer | None = None, *, weights: bool = True
+) -> Opened:
     hardware.follow_cpu_quota()
     if isinstance(model, str | os.PathLike):
         name = os.path.expanduser(model)  # noqa: PTH111 (a hub name is not a path)
-        blueprint = blueprints.from_folder(ModelFolder(name, options.revision), options.trust_remote_code)
+        blueprint, folders = resolve(ModelFolder(name, options.revision), options.trust_remote_code, weights)
+        holders = [folder for folder in folders[:-1] if folder.find("tokenizer_config.json")] + folders[-1:]
     else:
-        blueprint, name = blueprints.from_model(model), model.name_or_path
+        blueprint, folders = from_model(model), []
+        holders = [ModelFolder(model.name_or_path)] if model.name_or_path else []
     if tokenizer is None:
-        if not (options.tokenizer or name):
-            raise ShardwiseError(
-                "This model was built in memory, so it has no tokenizer. Pass one as tokenizer=."
-            )
-        revision = None if options.tokenizer else options.revision
-        tokenizer = load_tokenizer(options.tokenizer or name, revision, options.trust_remote_code)
-    return blueprint, tokenizer
+        holders = [ModelFolder(options.tokenizer)] if options.tokenizer else holders
+        if not holders:
+            raise ShardwiseError("This model was built in memory, so it has no tokenizer. Pass one as tokenizer=.")
+        tokenizer = load_tokenizer(holders[0].name, holders[0].revision, options.trust_remote_code)
+    return Opened(blueprint, tokenizer, folders)
 
 
 def arithmetic_dtype(options: ModelOptions, devices: list[str]) -> torch.dtype:
@@ -87,13 +95,9 @@ class Planner:
     def __init__(self, name: str, root: Root, dtype: torch.dtype, site: Site) -> None:
         self.subject = Subject(name, root.anatomy, root.fast, dtype, has_kernels=library() is not None)
         self.hardware = site.survey()
-        self._fixed = (
-            None if site.stores is None else places_of(site.stores, root.anatomy, self.hardware.compute)
-        )
+        self._fixed = None if site.stores is None else places_of(site.stores, root.anatomy, self.hardware.compute)
 
-    def plan(
-        self, workload: Workload, current: Places | None = None, held: Mapping[str, int] | None = None
-    ) -> Plan:
+    def plan(self, workload: Workload, current: Places | None = None, held: Mapping[str, int] | None = None) -> Plan:
         """`held` is memory that unfinished work still has on each device."""
         machine = replace(self.hardware, held=held or {})
         plan = make_plan(self.subject, machine, workload, self._fixed, current)

@@ -37,9 +37,7 @@ class ModelFolder:
         if Path(self.name).is_dir():
             return path if (path := Path(self.name, filename)).is_file() else None
         if Path(self.name).exists():
-            raise ShardwiseError(
-                f"{self.name} is a file. Give the folder that holds the model's config.json."
-            )
+            raise ShardwiseError(f"{self.name} is a file. Give the folder that holds the model's config.json.")
         try:
             found = cached_file(
                 self.name, filename, revision=self.revision, _raise_exceptions_for_missing_entries=False
@@ -80,18 +78,14 @@ def read_weight_file(path: Path) -> dict[str, TensorSource]:
     try:
         with path.open("rb") as stream:
             if stream.read(23) == b"version https://git-lfs":
-                raise ShardwiseError(
-                    f"{path} is a Git LFS pointer, not weights. Fetch them with: git lfs pull"
-                )
-        return read_safetensors(path) if path.suffix == ".safetensors" else read_torch_file(path)
+                raise ShardwiseError(f"{path} is a Git LFS pointer, not weights. Fetch them with: git lfs pull")
+        return read_torch_file(path) if path.suffix == ".bin" else read_safetensors(path)
     except _DAMAGE as error:
         raise _damaged(path, error) from error
 
 
 def _damaged(path: Path, error: Exception) -> ShardwiseError:
-    return ShardwiseError(
-        f"{path} is truncated or damaged ({first_line(error)}).\nDownload or copy it again."
-    )
+    return ShardwiseError(f"{path} is truncated or damaged ({first_line(error)}).\nDownload or copy it again.")
 
 
 def write_weights(folder: Path, tensors: Mapping[str, TensorSource], dtype: torch.dtype | None) -> None:

@@ -40,9 +40,7 @@ def read_safetensors(path: Path) -> dict[str, TensorSource]:
                 f"{path} stores {key} as {entry['dtype']}, a quantised type that is not supported.\n"
                 "Use the model's float32, float16 or bfloat16 checkpoint."
             )
-        tensors[key] = FileTensor(
-            file, start + entry["data_offsets"][0], entry["shape"], _DTYPES[entry["dtype"]]
-        )
+        tensors[key] = FileTensor(file, start + entry["data_offsets"][0], entry["shape"], _DTYPES[entry["dtype"]])
     return tensors
 
 
@@ -50,9 +48,7 @@ def saved_dtype(source: TensorSource, dtype: torch.dtype | None) -> torch.dtype:
     return dtype if dtype is not None and source.dtype.is_floating_point else source.dtype
 
 
-def write_safetensors(
-    path: Path, tensors: Mapping[str, TensorSource], dtype: torch.dtype | None = None
-) -> None:
+def write_safetensors(path: Path, tensors: Mapping[str, TensorSource], dtype: torch.dtype | None = None) -> None:
     """Write the tensors in the order given. With `dtype`, floating-point ones are converted to it."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0

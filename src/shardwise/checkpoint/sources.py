@@ -58,6 +58,11 @@ class TensorSource(ABC):
         """Bytes held beyond the rows themselves while they are fetched."""
         return 0
 
+    @property
+    def has_numbers(self) -> bool:
+        """False for a tensor that is known only from a config."""
+        return True
+
     def tiles(self) -> Iterator[tuple[int, Tensor]]:
         """Each tile of rows, with the index of its first."""
         # Sized for their widest use, as float32, and evened out so that the last is not a sliver.
@@ -129,8 +134,12 @@ class MemoryTensor(TensorSource):
         super().__init__(tensor.shape, tensor.dtype)
         self.tensor = tensor.detach()
 
+    @property
+    def has_numbers(self) -> bool:
+        return not self.tensor.is_meta
+
     def rows(self, start: int, stop: int) -> Tensor:
-        return torch.atleast_1d(self.tensor)[start:stop]
+        return (self.tensor if self.shape else self.tensor[None])[start:stop]
 
     def gather(self, indices: Sequence[int]) -> Tensor:
         return self.tensor.index_select(0, torch.tensor(indices, dtype=torch.long, device=self.tensor.device))
@@ -165,9 +174,7 @@ def transposed(source: TensorSource) -> TensorSource:
 class Computed(TensorSource):
     """A tensor that can only be made whole, such as experts that are stored apart and used stacked."""
 
-    def __init__(
-        self, shape: Sequence[int], dtype: torch.dtype, compute: Callable[[], Tensor], overhead: int
-    ) -> None:
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, compute: Callable[[], Tensor], overhead: int) -> None:
         super().__init__(shape, dtype)
         self._compute, self._overhead = compute, overhead
 
@@ -186,7 +193,7 @@ class Computed(TensorSource):
 
 
 def same_numbers(one: TensorSource, other: TensorSource) -> bool:
-    if one is other or one.shape != other.shape:
+    if one is other or one.shape != other.shape or not (one.has_numbers and other.has_numbers):
         return one is other
     pairs = zip(one.tiles(), other.tiles(), strict=True)
     return all(torch.equal(a.cpu(), b.to("cpu", a.dtype)) for (_, a), (_, b) in pairs)

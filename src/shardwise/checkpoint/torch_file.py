@@ -22,6 +22,9 @@ class _Index(Unpickler):
         super().__init__(stream, encoding="utf-8")
         self.storages: dict[str, torch.UntypedStorage] = {}
 
+    def next_object(self) -> Any:
+        return self.load()  # type: ignore[no-untyped-call]
+
     def persistent_load(self, pid: tuple[Any, ...]) -> torch.TypedStorage:
         _, kind, key, _, count, *_ = pid
         dtype = getattr(kind, "dtype", torch.uint8)
@@ -54,7 +57,7 @@ def _index_zip(stream: IO[bytes]) -> tuple[object, _Index, dict[str, int]]:
     with zipfile.ZipFile(stream) as archive:
         entries = {PurePosixPath(entry.filename).name: entry for entry in archive.infolist()}
         index = _Index(archive.open(entries["data.pkl"]))
-        saved = index.load()
+        saved = index.next_object()
     offsets = {}
     for key in index.storages:
         if entries[key].compress_type != zipfile.ZIP_STORED:
@@ -68,9 +71,9 @@ def _index_zip(stream: IO[bytes]) -> tuple[object, _Index, dict[str, int]]:
 def _index_older(stream: IO[bytes]) -> tuple[object, _Index, dict[str, int]]:
     # Five pickles, then each storage behind its 8-byte length, in the order that the last pickle lists.
     for _ in ("magic number", "protocol", "system"):
-        _Index(stream).load()
+        _Index(stream).next_object()
     index = _Index(stream)
-    saved, keys = index.load(), _Index(stream).load()
+    saved, keys = index.next_object(), _Index(stream).next_object()
     offsets, position = {}, stream.tell()
     for key in keys:
         offsets[key] = position + 8
@@ -85,6 +88,4 @@ def _source(file: OpenFile, offset: int, like: Tensor) -> TensorSource:
         return Transposed(FileTensor(file, offset, like.T.shape, like.dtype))
     count = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
     span = FileTensor(file, offset, [count], like.dtype)
-    return Computed(
-        like.shape, like.dtype, lambda: span.read().as_strided(like.shape, like.stride()), span.nbytes
-    )
+    return Computed(like.shape, like.dtype, lambda: span.read().as_strided(like.shape, like.stride()), span.nbytes)

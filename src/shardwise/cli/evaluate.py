@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from shardwise.cli.job import job, open_for
 from shardwise.data.text_files import read_chunks
-from shardwise.options.base import parse
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.model import ModelOptions
 
@@ -19,11 +18,10 @@ def run(
     model: str,
     text: Path,
     encoding: str,
-    windows: WindowOptions,
+    options: WindowOptions,
     loading: ModelOptions,
     reporting: "Reporting",
 ) -> None:
-    options = parse(WindowOptions, asdict(windows))
     next(read_chunks(text, encoding), None)  # a bad file is refused before the model is fetched
     with job(reporting) as announce:
         found = open_for(model, loading, announce)._perplexity(read_chunks(text, encoding), options)

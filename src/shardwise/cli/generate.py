@@ -13,7 +13,6 @@ from shardwise.data.prompt_files import read_prompts
 from shardwise.data.tokens import Prompt
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.generation.loop import Completion
-from shardwise.options.base import parse
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
 
@@ -27,16 +26,13 @@ def run(
     input_file: Path | None,
     output_file: Path | None,
     encoding: str,
-    search: GenerationOptions,
+    options: GenerationOptions,
     loading: ModelOptions,
     reporting: "Reporting",
 ) -> None:
-    options = parse(GenerationOptions, asdict(search))
     prompts: list[Prompt] = [*given, *(read_prompts(input_file, encoding) if input_file else ())]
     if not prompts and not reporting.dry_run:
-        raise ShardwiseError(
-            'There is no prompt. Give one after the model, "" for none, or a file with --input.'
-        )
+        raise ShardwiseError('There is no prompt. Give one after the model, "" for none, or a file with --input.')
     if output_file:
         _check_output(output_file, input_file)
     with job(reporting) as announce, ExitStack() as files:
@@ -49,11 +45,7 @@ def run(
             return
         for index, completions in _in_order(lm._complete(prompts or [""], options)):
             if index == 0:  # only now, so that a refused job leaves an earlier file as it was
-                out = (
-                    files.enter_context(output_file.open("w", encoding="utf-8"))
-                    if output_file
-                    else sys.stdout
-                )
+                out = files.enter_context(output_file.open("w", encoding="utf-8")) if output_file else sys.stdout
             _write(out, prompts[index], completions, as_json=reporting.json or output_file is not None)
 
 
@@ -66,9 +58,7 @@ def _check_output(output: Path, input_file: Path | None) -> None:
         if not existed:
             output.unlink()
     except OSError as error:
-        raise ShardwiseError(
-            f"{output} cannot be written: {first_line(error)}. Name another --output."
-        ) from error
+        raise ShardwiseError(f"{output} cannot be written: {first_line(error)}. Name another --output.") from error
 
 
 def _in_order(results: Iterator[tuple[int, list[Completion]]]) -> Iterator[tuple[int, list[Completion]]]:

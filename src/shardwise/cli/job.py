@@ -5,14 +5,12 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from shardwise.api.language_model import LanguageModel
 from shardwise.api.opening import DoesNotFit, open_model
 from shardwise.cli.plan_view import show_plan
 from shardwise.hardware import peak_memory
-from shardwise.options.base import parse
 from shardwise.options.model import ModelOptions
 from shardwise.planning.plan import Plan
 from shardwise.sizes import format_size
@@ -61,6 +59,5 @@ def job(reporting: "Reporting") -> Iterator[Callable[[Plan], None]]:
             logger.info("Peak memory on %s: %s measured, %s planned, %s allowed.", device, *sizes)
 
 
-def open_for(model: str, loading: ModelOptions, announce: Callable[[Plan], None]) -> LanguageModel:
-    options = parse(ModelOptions, asdict(loading))
-    return LanguageModel(*open_model(model, options), options, announce)
+def open_for(model: str, options: ModelOptions, announce: Callable[[Plan], None]) -> LanguageModel:
+    return LanguageModel(open_model(model, options), options, announce)

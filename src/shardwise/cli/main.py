@@ -11,7 +11,7 @@ from cyclopts import CycloptsError
 from shardwise.cli.commands import app
 from shardwise.errors import ShardwiseError
 
-MENDABLE, INTERRUPTED = 2, 130
+FAILED, MENDABLE = 1, 2
 
 
 def main() -> None:
@@ -41,7 +41,7 @@ def run(arguments: Sequence[str]) -> int:
         return MENDABLE
     except KeyboardInterrupt as stop:
         print(str(stop) or "Interrupted.", file=sys.stderr)
-        return INTERRUPTED
+        return FAILED
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)

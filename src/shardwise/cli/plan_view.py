@@ -16,9 +16,7 @@ _BAR = 30
 def show_plan(plan: Plan, stream: IO[str]) -> None:
     console = Console(file=stream, markup=False, highlight=False, emoji=False)
     verdict = "" if plan.fits else ", does not fit"
-    console.print(
-        f"Plan: {plan.strategy}{verdict}. {plan.parameters:,} parameters, {_pieces(plan)}.", style="bold"
-    )
+    console.print(f"Plan: {plan.strategy}{verdict}. {plan.parameters:,} parameters, {_pieces(plan)}.", style="bold")
     table = Table.grid(padding=(0, 2), pad_edge=True)
     full, empty = "█░" if console.encoding.startswith("utf") else "#."
     for device, peak in plan.peak_bytes.items():

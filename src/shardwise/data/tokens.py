@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
-import jinja2
-
-from shardwise.errors import ShardwiseError, first_line
+from shardwise.data.chat import ChatFormat
+from shardwise.data.forms import message_of
+from shardwise.data.rows import BadRow
+from shardwise.errors import ShardwiseError
 from shardwise.model.forest import shared_length
 from shardwise.model.internals import Tokenizer
 
@@ -54,10 +56,7 @@ def encode_long(tokenizer: Tokenizer, chunks: Iterable[str]) -> Iterator[list[in
             ids = encode(tokenizer, lead + text[:cut])
             next_lead = text[cut - _OVERLAP : cut]
             lead_ids = encode(tokenizer, next_lead)
-            if (
-                ids == whole[: len(ids)]
-                and encode(tokenizer, next_lead + text[cut:]) == lead_ids + whole[len(ids) :]
-            ):
+            if ids == whole[: len(ids)] and encode(tokenizer, next_lead + text[cut:]) == lead_ids + whole[len(ids) :]:
                 yield ids[skip:]
                 lead, text, skip = next_lead, text[cut:], len(lead_ids)
                 break
@@ -88,17 +87,15 @@ def encode_prompt(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
     if isinstance(items, Sequence) and all(isinstance(item, Integral) for item in items):
         return [int(item) for item in items]
     if not (isinstance(items, Sequence) and all(isinstance(item, Mapping) for item in items)):
-        raise ShardwiseError(
-            f"{prompt!r:.60} is not a prompt. Give a string, token ids or a list of messages."
-        )
+        raise ShardwiseError(f"{prompt!r:.60} is not a prompt. Give a string, token ids or a list of messages.")
     if not tokenizer.chat_template:
         raise ShardwiseError("This model has no chat template, so it cannot take messages. Give a string.")
+    form = ChatFormat(tokenizer)
     try:
-        return encode(
-            tokenizer, tokenizer.apply_chat_template(items, tokenize=False, add_generation_prompt=True)
-        )
-    except jinja2.TemplateError as error:
-        raise ShardwiseError(f"The chat template refuses these messages: {first_line(error)}.") from error
+        messages = [replace(message_of(item), supervised=False) for item in items]
+        return form.tokens(form.render(messages, generation_prompt=True, strict=False))[0]
+    except BadRow as error:
+        raise ShardwiseError(f"A prompt cannot be used: {error}.") from error
 
 
 def encode_pair(tokenizer: Tokenizer, context: str, continuation: str) -> tuple[list[int], list[int]]:

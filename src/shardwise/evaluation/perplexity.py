@@ -37,9 +37,7 @@ class Windows:
 
     def __post_init__(self) -> None:
         if self.total < 2:
-            raise ShardwiseError(
-                f"The text has {self.total} tokens, and perplexity needs two. Give more text."
-            )
+            raise ShardwiseError(f"The text has {self.total} tokens, and perplexity needs two. Give more text.")
         if self.stride > self.length:
             raise ShardwiseError(
                 f"--stride {self.stride} is longer than the window of {self.length}, so text would be skipped.\n"
@@ -65,9 +63,7 @@ def perplexity(runner: Runner, ids: Sequence[int], windows: Windows) -> Perplexi
     logprob, tokens, remaining = 0.0, 0, iter(windows)
     with progress("Windows", sum(1 for _ in windows)) as advance:
         while some := list(islice(remaining, max(_TOKENS_AT_HAND // windows.length, 1))):
-            examples = [
-                continuation_example(ids[start:first], ids[first:end], paired) for start, first, end in some
-            ]
+            examples = [continuation_example(ids[start:first], ids[first:end], paired) for start, first, end in some]
             for index, score in score_all(runner, examples):
                 logprob, tokens = logprob + score.logprob, tokens + examples[index].targets(paired)
                 advance(1, f"perplexity {Perplexity.of(logprob, tokens).perplexity:.2f}")

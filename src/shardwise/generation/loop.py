@@ -32,9 +32,7 @@ class Generator:
     def __init__(self, runner: Runner, tokenizer: Tokenizer, settings: Settings) -> None:
         self._runner, self._tokenizer, self._settings = runner, tokenizer, settings
 
-    def complete(
-        self, requests: Sequence[Request], seeds: Sequence[int]
-    ) -> Iterator[tuple[int, list[Completion]]]:
+    def complete(self, requests: Sequence[Request], seeds: Sequence[int]) -> Iterator[tuple[int, list[Completion]]]:
         """Each request's index and completions, batch by batch."""
         for group, decoding in self._decodings(requests):
             searches = [self._search(requests[index], seeds[index]) for index in group]
@@ -66,9 +64,7 @@ class Generator:
             for search in searches:
                 rows = slice(first, first + len(search.rows))
                 if not totals[rows].isfinite().all():
-                    raise self._runner.non_finite(
-                        [self._example(search.request, row) for row in search.rows[:1]]
-                    )
+                    raise self._runner.non_finite([self._example(search.request, row) for row in search.rows[:1]])
                 parents += [first + parent for parent in search.advance(logits[rows], totals[rows])]
                 first = rows.stop
             yield

@@ -38,9 +38,7 @@ class Request:
 
 
 class Settings:
-    def __init__(
-        self, defaults: Any, options: GenerationOptions, model: internals.Model, anatomy: Anatomy
-    ) -> None:
+    def __init__(self, defaults: Any, options: GenerationOptions, model: internals.Model, anatomy: Anatomy) -> None:
         self._model, self._anatomy = model, anatomy
         self._has_max_length = defaults.max_length is not None
         self.config = config = internals.with_library_defaults(defaults)

@@ -20,9 +20,7 @@ class Transcript:
 
     def _decode(self, tokens: Sequence[int]) -> str:
         known = [token for token in tokens if token < self._known]  # an embedding may have spare rows
-        return str(
-            self._tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        )
+        return str(self._tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     def _pending_text(self) -> str:
         before, after = self._decode(self._settled), self._decode(self._settled + self._pending)

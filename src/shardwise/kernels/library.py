@@ -38,9 +38,7 @@ def _open(name: str) -> ctypes.CDLL | None:
     kernels = ctypes.CDLL(str(_file(name)))
     for function, (pointers, integers, floats) in _SIGNATURES.items():
         kernel = getattr(kernels, function)
-        kernel.argtypes = (
-            [ctypes.c_void_p] * pointers + [ctypes.c_int64] * integers + [ctypes.c_float] * floats
-        )
+        kernel.argtypes = [ctypes.c_void_p] * pointers + [ctypes.c_int64] * integers + [ctypes.c_float] * floats
         kernel.restype = None
     kernels.use_thread_pool(*(getattr(torch_library, function) for function in _POOL_FUNCTIONS))
     return kernels

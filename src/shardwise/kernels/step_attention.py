@@ -90,7 +90,7 @@ def plain_step_attention(
     softcap: float | None = None,
 ) -> Tensor:
     """The rows of one pool become the queries of one attention over all its slots, under a mask."""
-    rows, heads, size = query.shape
+    rows, heads, _ = query.shape
     pools, lanes, slots = ancestry.on(query.device)
     (count, used), width, key_heads = ancestry.extent, max(ancestry.lanes) + 1, keys.shape[1]
 

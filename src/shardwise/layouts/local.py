@@ -27,9 +27,7 @@ class LocalLayout:
         model, widen = self.root.model, plan.method.widen
         if widen != self._widened:
             self.places, self._widened = {}, widen
-        moving = [
-            unit for unit in self.root.anatomy.units if self.places.get(unit.name) != plan.places[unit.name]
-        ]
+        moving = [unit for unit in self.root.anatomy.units if self.places.get(unit.name) != plan.places[unit.name]]
         hardware.tune_allocator(frugal=plan.frugal or bool(moving))
         if not moving:
             return

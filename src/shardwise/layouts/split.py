@@ -23,9 +23,7 @@ def connect(root: Root, devices: Mapping[str, torch.device]) -> ExitStack:
     stays = {name for _, name in blocks} - set(dict(blocks).values()) | {root.anatomy.head}
     for name, device in devices.items():
         if name in modules:
-            hooks.enter_context(
-                modules[name].register_forward_pre_hook(partial(_enter, device), with_kwargs=True)
-            )
+            hooks.enter_context(modules[name].register_forward_pre_hook(partial(_enter, device), with_kwargs=True))
             if name not in stays and device != root.home:
                 hooks.enter_context(modules[name].register_forward_hook(partial(_leave, root.home)))
     return hooks

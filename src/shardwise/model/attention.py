@@ -53,6 +53,8 @@ def attend(
         if setting is not None and name not in _HARMLESS:
             raise NotImplementedError(f"attention has the unknown argument {name}")
     settings = _Settings(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout)
+    if query.dtype != value.dtype:  # under autocast, rotary tables widen the queries and keys
+        query, key = query.to(value.dtype), key.to(value.dtype)
     if forest is not None:
         assert attention_mask is not None and position_bias is None
         return _over_forest(query, key, value, attention_mask, forest, settings), None
@@ -71,9 +73,7 @@ def _additive(sees: Tensor | None, bias: Tensor | None, like: Tensor) -> Tensor 
     if sees is None:
         return bias
     # Not -inf: a padding token sees nothing, and must still come out finite.
-    return torch.where(
-        sees, like.new_zeros(()) if bias is None else bias.to(like.dtype), torch.finfo(like.dtype).min
-    )
+    return torch.where(sees, like.new_zeros(()) if bias is None else bias.to(like.dtype), torch.finfo(like.dtype).min)
 
 
 def _one_step(query: Tensor, layer: SharedLayer, bias: Tensor | None, settings: _Settings) -> Tensor:
@@ -83,9 +83,7 @@ def _one_step(query: Tensor, layer: SharedLayer, bias: Tensor | None, settings: 
     return plain_step_attention(*arguments, settings.softcap)[:, None]
 
 
-def _over_forest(
-    query: Tensor, key: Tensor, value: Tensor, mask: Mask, forest: Forest, settings: _Settings
-) -> Tensor:
+def _over_forest(query: Tensor, key: Tensor, value: Tensor, mask: Mask, forest: Forest, settings: _Settings) -> Tensor:
     sizes = [span.size for span in forest.spans]
     own = zip(query.split(sizes, 2), key.split(sizes, 2), value.split(sizes, 2), strict=True)
     outputs = []

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from shardwise.checkpoint.sources import MemoryTensor, TensorSource
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.model import internals
 from shardwise.model.internals import Config, Model
-from shardwise.model.matching import match_tensors
+from shardwise.model.matching import declared_tensors, match_tensors
 
 
 @dataclass(frozen=True)
@@ -26,19 +26,30 @@ class Blueprint:
     generation_config: Any
     sources: Mapping[str, TensorSource]
     """By the model's own names. Names that share a source are tied."""
+    adapt: Callable[[Model], None] | None = None
+    """Adds layers, such as LoRA's, to each new skeleton."""
+    trained: frozenset[str] = frozenset()
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> Model:
         """A new model without weights, tied as the checkpoint is."""
         model = internals.build_empty(self.model_class, self.config, dtype)
+        if self.adapt is not None:
+            self.adapt(model)
         made: dict[TensorSource, nn.Parameter] = {}
         for name, parameter in list(model.named_parameters(remove_duplicate=False)):
             owner, _, attribute = name.rpartition(".")
-            fresh = nn.Parameter(torch.empty_like(parameter), requires_grad=False)
+            fresh = nn.Parameter(torch.empty_like(parameter), requires_grad=name in self.trained)
             setattr(model.get_submodule(owner), attribute, made.setdefault(self.sources[name], fresh))
         return model
 
+    def trainable(self) -> frozenset[str]:
+        """All parameters but those that the architecture fixes, such as sinusoidal positions."""
+        model = internals.build_empty(self.model_class, self.config, torch.float32)
+        return frozenset(name for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad)
 
-def from_folder(folder: ModelFolder, trust_remote_code: bool = False) -> Blueprint:
+
+def from_folder(folder: ModelFolder, trust_remote_code: bool = False, *, weights: bool = True) -> Blueprint:
+    """Without `weights` it needs only the config, and the sources have shapes but no numbers."""
     settings, config = _read_config(folder, trust_remote_code)
     model_class = internals.model_class_for(config, folder.name, folder.revision, trust_remote_code)
     if model_class is None:
@@ -48,8 +59,12 @@ def from_folder(folder: ModelFolder, trust_remote_code: bool = False) -> Bluepri
         )
     model = internals.build_empty(model_class, config, torch.float32)
     own_head = settings.get("tie_word_embeddings") is False
-    sources = match_tensors(model, folder.tensors(), folder.name, own_head=own_head)
-    return Blueprint(folder.name, model_class, config, _generation_config(folder, settings), sources)
+    if weights:
+        sources = match_tensors(model, folder.tensors(), folder.name, own_head=own_head)
+    else:
+        sources = declared_tensors(model, config.dtype or torch.float32, own_head=own_head)
+    generation_config = read_generation_config(folder, settings)
+    return Blueprint(folder.name, model_class, config, generation_config, sources)
 
 
 def from_model(built: Model) -> Blueprint:
@@ -65,15 +80,11 @@ def from_model(built: Model) -> Blueprint:
     stored = {}
     for key, tensor in built.state_dict(keep_vars=True).items():
         if tensor.is_meta:
-            raise ShardwiseError(
-                f"{key} of this model is not in memory. Give the model's name or folder instead."
-            )
+            raise ShardwiseError(f"{key} of this model is not in memory. Give the model's name or folder instead.")
         stored[key] = wrapped.setdefault(id(tensor), MemoryTensor(tensor))
     model_class = type(built)
     config = copy.deepcopy(built.config)
-    sources = match_tensors(
-        internals.build_empty(model_class, config, torch.float32), stored, name, own_head=False
-    )
+    sources = match_tensors(internals.build_empty(model_class, config, torch.float32), stored, name, own_head=False)
     return Blueprint(name, model_class, config, copy.deepcopy(built.generation_config), sources)
 
 
@@ -83,9 +94,7 @@ def _read_config(folder: ModelFolder, trust_remote_code: bool) -> tuple[dict[str
         raise ShardwiseError(f"{folder.name} has no config.json. Give a model in the Hugging Face format.")
     _refuse_quantised(folder.name, settings)
     try:
-        config = AutoConfig.from_pretrained(
-            folder.name, revision=folder.revision, trust_remote_code=trust_remote_code
-        )
+        config = AutoConfig.from_pretrained(folder.name, revision=folder.revision, trust_remote_code=trust_remote_code)
     except Exception as error:  # configs validate themselves, with errors of many classes
         needs_trust = "auto_map" in settings and not trust_remote_code
         remedy = "It has its own code: pass --trust-remote-code if you trust it." if needs_trust else ""
@@ -104,11 +113,12 @@ def _refuse_quantised(name: str, settings: Mapping[str, Any]) -> None:
         )
 
 
-def _generation_config(folder: ModelFolder, model_settings: dict[str, Any]) -> Any:
+def read_generation_config(folder: ModelFolder, model_settings: dict[str, Any] | None = None) -> Any:
+    """Older models keep these settings in config.json. None, if there are neither."""
     settings = read_json(folder, "generation_config.json")
     try:
         if settings is None:
-            return GenerationConfig.from_model_config(dict(model_settings))
+            return model_settings and GenerationConfig.from_model_config(dict(model_settings))
         return GenerationConfig.from_dict(settings)
     except (TypeError, ValueError) as error:
         raise ShardwiseError(

@@ -51,9 +51,7 @@ class SharedLayer(DynamicLayer):  # type: ignore[misc]
         self._length = 0
         self._pools: list[Tensor] = []
 
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         states, device = (key_states, value_states), key_states.device
         if not self._pools:
             self._pools, self.is_initialized = [self._allocate(like) for like in states], True
@@ -77,9 +75,7 @@ class SharedLayer(DynamicLayer):  # type: ignore[misc]
     def stand_in(self) -> Tensor:
         """What the model carries to attention. It is NaN, so that computing with it cannot go unseen."""
         keys, _, ancestry = self.stored()
-        stand_in = keys.new_full((), torch.nan).expand(
-            len(ancestry.pools), keys.shape[1], self._length, keys.shape[3]
-        )
+        stand_in = keys.new_full((), torch.nan).expand(len(ancestry.pools), keys.shape[1], self._length, keys.shape[3])
         stand_in.layer = self  # type: ignore[attr-defined]
         return stand_in
 

@@ -39,9 +39,7 @@ class Decoding(ABC):
 
     def _forward(self, **inputs: Any) -> Any:
         home = self._root.home
-        inputs = {
-            name: value.to(home) if isinstance(value, Tensor) else value for name, value in inputs.items()
-        }
+        inputs = {name: value.to(home) if isinstance(value, Tensor) else value for name, value in inputs.items()}
         with torch.no_grad():
             self._root.forget_lengths()
             return self._call(lambda root: root.model(**inputs, **self._last_only))
@@ -86,9 +84,7 @@ class SharedDecoding(Decoding):
         for stop in range(length % size or size, length + 1, size):
             chunk = slice(max(stop - size, 0), stop)
             seen = None if self._padding is None else mask[:, :stop]
-            outputs = self._advance(
-                input_ids=ids[:, chunk], position_ids=positions[:, chunk], attention_mask=seen
-            )
+            outputs = self._advance(input_ids=ids[:, chunk], position_ids=positions[:, chunk], attention_mask=seen)
         return outputs
 
     def select(self, rows: Sequence[int]) -> None:
@@ -105,16 +101,12 @@ class SharedDecoding(Decoding):
         if self._cross is not None:
             # The keys and values made from the encoder's output are stored, so only its length matters.
             encoded = BaseModelOutput(torch.empty(len(ids), self._cross.capacity, 0, device=self._root.home))
-            outputs = self._advance(
-                decoder_input_ids=ids, encoder_outputs=encoded, attention_mask=self._padding
-            )
+            outputs = self._advance(decoder_input_ids=ids, encoder_outputs=encoded, attention_mask=self._padding)
             return self._logits(outputs)
         if self._padding is not None:
             self._padding = torch.cat([self._padding, torch.ones_like(ids)], 1)
         positions, self._lengths = self._lengths, self._lengths + 1
-        return self._logits(
-            self._advance(input_ids=ids, position_ids=positions, attention_mask=self._padding)
-        )
+        return self._logits(self._advance(input_ids=ids, position_ids=positions, attention_mask=self._padding))
 
     def _advance(self, **inputs: Any) -> Any:
         return self._forward(**inputs, **{str(self._cache_name): self._cache}, use_cache=True)

@@ -33,16 +33,12 @@ class Forest:
 
 
 def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
-    return next(
-        (i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other))
-    )
+    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
 def plant(sequences: Sequence[Sequence[int]], *, share: bool) -> Forest:
     """In sorted order the tokens form trees, depth first, so each token's descendants follow it."""
-    order = (
-        sorted(range(len(sequences)), key=lambda i: list(sequences[i])) if share else range(len(sequences))
-    )
+    order = sorted(range(len(sequences)), key=lambda i: list(sequences[i])) if share else range(len(sequences))
     tokens: list[int] = []
     positions: list[int] = []
     paths = {}

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ def build_empty(model_class: Any, config: Config, dtype: torch.dtype) -> Model:
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         with initialization.no_init_weights():
             model = model_class._from_config(copy.deepcopy(config), dtype=dtype)
         model.tie_weights()
@@ -45,9 +46,7 @@ def model_class_for(config: Config, name: str, revision: str | None, trust_remot
     auto = seq2seq if config.is_encoder_decoder else causal
     remote = getattr(config, "auto_map", {}).get(auto.__name__)
     if remote and trust_remote_code:
-        return transformers.dynamic_module_utils.get_class_from_dynamic_module(
-            remote, name, revision=revision
-        )
+        return transformers.dynamic_module_utils.get_class_from_dynamic_module(remote, name, revision=revision)
     return auto._model_mapping.get(type(config), None)
 
 
@@ -78,12 +77,12 @@ def is_plain_causal(rule: object) -> bool:
 
 
 @cache
-def _arguments(model_class: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(model_class.forward).parameters)
+def _arguments(forward: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)
 
 
 def accepts(model: Model, argument: str) -> bool:
-    return argument in _arguments(type(model))
+    return argument in _arguments(type(model).forward)
 
 
 def cache_argument(model: Model) -> str | None:
@@ -134,9 +133,7 @@ def translate_keys(model: Model, keys: Iterable[str]) -> tuple[dict[str, str], l
         elif pattern is None:
             names[key] = name
         else:
-            conversions.setdefault(name, Conversion(by_pattern[pattern], name, [])).keys.append(
-                (key, pattern)
-            )
+            conversions.setdefault(name, Conversion(by_pattern[pattern], name, [])).keys.append((key, pattern))
     return names, list(conversions.values())
 
 
@@ -146,6 +143,11 @@ def stored_keys(model: Model, names: Sequence[str]) -> dict[str, str]:
     reverted = core_model_loading.revert_weight_conversion(model, {name: state[name] for name in names})
     renamed = {id(tensor): key for key, tensor in reverted.items()}
     return {name: renamed.get(id(state[name]), name) for name in names}
+
+
+def save_own_code(model: Model, folder: Path) -> None:
+    if type(model).__module__.startswith("transformers_modules"):
+        transformers.dynamic_module_utils.custom_object_save(model, folder)
 
 
 def may_be_unused(model: Model, name: str) -> bool:
@@ -164,11 +166,7 @@ def with_library_defaults(generation_config: Any) -> Any:
     return filled
 
 
-def logits_processors(
-    model: Model, config: Any, start: int, prompt: Tensor, end_tokens: Sequence[int]
-) -> Any:
+def logits_processors(model: Model, config: Any, start: int, prompt: Tensor, end_tokens: Sequence[int]) -> Any:
     """The processors that `generate` would use for one prompt whose decoder holds `start` tokens."""
     config._eos_token_tensor = torch.tensor(end_tokens) if end_tokens else None
-    return model._get_logits_processor(
-        config, input_ids_seq_length=start, encoder_input_ids=prompt, device="cpu"
-    )
+    return model._get_logits_processor(config, input_ids_seq_length=start, encoder_input_ids=prompt, device="cpu")

@@ -23,13 +23,11 @@ class LazyWeight(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, source: TensorSource, dtype: torch.dtype, device: str | torch.device) -> "LazyWeight":
-        weight: LazyWeight = Tensor._make_wrapper_subclass(
-            cls, source.shape, dtype=dtype, device=torch.device(device)
-        )
+        weight: LazyWeight = Tensor._make_wrapper_subclass(cls, source.shape, dtype=dtype, device=torch.device(device))
         weight.source = source
         return weight
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, **_: Any) -> str:
         return f"LazyWeight({tuple(self.shape)}, {self.dtype}, {self.device})"
 
     @classmethod
@@ -47,7 +45,5 @@ class LazyWeight(Tensor):
             return weight.source.gather([args[2] % len(weight)])[0].to(weight.device, weight.dtype)
         if isinstance(weight, cls) and operation._schema.is_mutable:
             raise RuntimeError(f"{operation} would change a weight that is only read")
-        args, kwargs = tree_map_only(
-            cls, lambda lazy: lazy.source.read(lazy.dtype, lazy.device), (args, kwargs)
-        )
+        args, kwargs = tree_map_only(cls, lambda lazy: lazy.source.read(lazy.dtype, lazy.device), (args, kwargs))
         return operation(*args, **(kwargs or {}))

@@ -11,6 +11,8 @@ from shardwise.checkpoint.sources import MemoryTensor, TensorSource, Transposed
 from shardwise.kernels.linear import linear, reads_in_place
 from shardwise.model.lazy_weight import LazyWeight
 
+_BAND_NUMBERS = 1 << 20
+
 
 class SourcedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
@@ -41,7 +43,7 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None, *, inputs_first: boo
     if not torch.is_grad_enabled():
         return multiply(x, weight, bias, inputs_first=inputs_first)
     if x.is_cpu or isinstance(weight, LazyWeight):
-        y: Tensor = _Projection.apply(x, weight, bias, inputs_first)
+        y: Tensor = _Projection.apply(x, weight, bias, inputs_first)  # type: ignore[no-untyped-call]
         return y
     return functional.linear(x, weight.T if inputs_first else weight, bias)
 
@@ -53,9 +55,13 @@ def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, *, inputs_first: bo
     source = weight.source
     if isinstance(source, Transposed):
         source, inputs_first = source.stored, not inputs_first
-    if isinstance(source, MemoryTensor) and reads_in_place(x, source.tensor):
+    if isinstance(source, MemoryTensor) and _usable_whole(x, source.tensor):
         return linear(x, source.tensor.T if inputs_first else source.tensor, bias)
     return _sum_over_tiles(x, source, bias) if inputs_first else _side_by_side(x, source, bias)
+
+
+def _usable_whole(x: Tensor, weight: Tensor) -> bool:
+    return reads_in_place(x, weight) or (weight.dtype, weight.device) == (x.dtype, x.device)
 
 
 def _side_by_side(x: Tensor, source: TensorSource, bias: Tensor | None) -> Tensor:
@@ -81,6 +87,13 @@ def _sum_over_tiles(x: Tensor, source: TensorSource, bias: Tensor | None) -> Ten
 def outer_product(left: Tensor, right: Tensor) -> Tensor:
     """The sum over all rows of `left[row, :, None] * right[row, None, :]`: a weight's gradient."""
     return linear(left.flatten(0, -2).T, right.flatten(0, -2).T)
+
+
+def add_outer_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """In bands, so that no second matrix of the total's size is made."""
+    rows = max(_BAND_NUMBERS // total.shape[1], 1)
+    for first in range(0, len(total), rows):
+        total[first : first + rows] += outer_product(left[..., first : first + rows], right)
 
 
 class _Projection(torch.autograd.Function):

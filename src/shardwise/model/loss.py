@@ -1,11 +1,13 @@
 """The head and the cross-entropy, a chunk of tokens at a time, so that all logits never exist at once."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise.model.linear import autocast_input, multiply, outer_product
+from shardwise.model.linear import add_outer_product, autocast_input, multiply
+from shardwise.model.new_rows import new_logits
 from shardwise.sizes import MIB
 
 _CHUNK_BYTES = 32 * MIB
@@ -18,17 +20,26 @@ def chunk_tokens(vocabulary: int) -> int:
 def head_scores(head: nn.Linear, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The summed loss, and for each token its log-probability and whether it was the likeliest."""
     hidden = autocast_input(hidden)
+    columns, new = new_logits(head, hidden)
     if torch.is_grad_enabled():
-        loss, logprobs = _HeadLoss.apply(hidden, head.weight, head.bias, labels)
+        loss, logprobs = _HeadLoss.apply(hidden, head.weight, head.bias, new, columns, labels)  # type: ignore[no-untyped-call]
         return loss, logprobs, torch.zeros_like(labels, dtype=torch.bool)
-    size = chunk_tokens(head.out_features)
-    chunks = []
-    for states, wanted in zip(hidden.split(size), labels.split(size), strict=True):
-        logits = multiply(states, head.weight, head.bias, inputs_first=False).float()
-        chunks.append(_softmax_in_place(logits, wanted))
+    logprobs, greedy = (
+        torch.empty_like(labels, dtype=torch.float32),
+        torch.empty_like(labels, dtype=torch.bool),
+    )
+    for chunk in _chunks(len(labels), head.out_features):
+        logits = multiply(hidden[chunk], head.weight, head.bias, inputs_first=False).float()
+        if new is not None:
+            logits[:, columns] = new[chunk]
+        logprobs[chunk], greedy[chunk] = _softmax_in_place(logits, labels[chunk])
         del logits
-    logprobs, greedy = (torch.cat(parts) for parts in zip(*chunks, strict=True))
     return -logprobs.sum(), logprobs, greedy
+
+
+def _chunks(tokens: int, vocabulary: int) -> list[slice]:
+    size = math.ceil(tokens / math.ceil(tokens / chunk_tokens(vocabulary))) if tokens else 1
+    return [slice(start, start + size) for start in range(0, tokens, size)]
 
 
 def logit_scores(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -46,39 +57,47 @@ def _softmax_in_place(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class _HeadLoss(torch.autograd.Function):
-    """Works out the gradients along with the loss, while each chunk's probabilities are at hand."""
+    """Works out the gradients along with the loss, while each chunk's probabilities are at hand.
+
+    `new` holds logits that replace those in `columns`.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        new: Tensor | None,
+        columns: slice,
+        labels: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        _, wants_weight, wants_bias, _ = ctx.needs_input_grad
-        vocabulary, size = len(weight), chunk_tokens(len(weight))
         to_hidden = torch.empty_like(hidden, dtype=torch.float32)
-        to_weight = to_hidden.new_zeros(weight.shape) if wants_weight else None
-        to_bias = to_hidden.new_zeros(vocabulary) if wants_bias else None
+        to_weight = to_hidden.new_zeros(weight.shape) if ctx.needs_input_grad[1] else None
+        to_bias = to_hidden.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
+        to_new = None if new is None else to_hidden.new_empty(new.shape)
         logprobs = to_hidden.new_empty(len(labels))
-        rows = max(_CHUNK_BYTES // 8 // (4 * hidden.shape[1]), 1)
-        for start in range(0, len(labels), size):
-            chunk = slice(start, start + size)
+        for chunk in _chunks(len(labels), len(weight)):
             grad = multiply(hidden[chunk], weight, bias, inputs_first=False).float()
+            if new is not None:
+                grad[:, columns] = new[chunk]
             logprobs[chunk], _ = _softmax_in_place(grad, labels[chunk])
             grad.scatter_add_(1, labels[chunk, None], grad.new_full((len(grad), 1), -1.0))
+            if to_new is not None:
+                to_new[chunk] = grad[:, columns]
+                grad[:, columns] = 0
             if to_bias is not None:
                 to_bias += grad.sum(0)
             grad = grad.to(hidden.dtype)
             to_hidden[chunk] = multiply(grad, weight, None, inputs_first=True)
             if to_weight is not None:
-                for first in range(0, vocabulary, rows):  # in bands, so that no second whole one is made
-                    to_weight[first : first + rows] += outer_product(
-                        grad[:, first : first + rows], hidden[chunk]
-                    )
+                add_outer_product(to_weight, grad, hidden[chunk])
             del grad
-        ctx.gradients = to_hidden, to_weight, to_bias
+        ctx.gradients = to_hidden, to_weight, to_bias, to_new
         ctx.mark_non_differentiable(logprobs)
         return -logprobs.sum(), logprobs
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None
+        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None

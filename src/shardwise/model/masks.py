@@ -34,8 +34,7 @@ class Mask:
         """For each span, its keys (None: its own tokens) and who sees which (None: plain causal)."""
         if device not in self._spans:
             self._spans[device] = [
-                (None if span.keys is None else span.keys.to(device), self._sees(span, device))
-                for span in forest.spans
+                (None if span.keys is None else span.keys.to(device), self._sees(span, device)) for span in forest.spans
             ]
         return self._spans[device]
 

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shardwise.checkpoint.sources import Computed, TensorSource, same_numbers
+from shardwise.checkpoint.sources import Computed, MemoryTensor, TensorSource, same_numbers
 from shardwise.errors import ShardwiseError, some_of
 from shardwise.model import internals
 from shardwise.model.internals import Model
@@ -30,18 +30,12 @@ def match_tensors(
     found = _translate(model, {_WRAPPERS.sub("", key): source for key, source in stored.items()})
     buffers = dict(model.named_buffers())
     extra = [name for name in found if name not in state and name not in buffers]
-    extra = [
-        name for name in extra if not (_OLD_BUFFERS.search(name) or internals.may_be_unused(model, name))
-    ]
+    extra = [name for name in extra if not (_OLD_BUFFERS.search(name) or internals.may_be_unused(model, name))]
     found = {name: source for name, source in found.items() if name in state}
     for name, source in found.items():
         _check_tensor(label, name, source, state[name])
 
-    ties = defaultdict(list)
-    for name, tensor in state.items():
-        is_head = own_head and model.get_submodule(name.rpartition(".")[0]) is model.get_output_embeddings()
-        ties[name if is_head and name.endswith(".weight") else id(tensor)].append(name)
-    for names in ties.values():
+    for names in _ties(model, own_head):
         # The file decides: T5's config says "tied" even for Flan-T5, which stores a head of its own.
         first = next((found[name] for name in names if name in found), None)
         if first is not None:
@@ -61,6 +55,25 @@ def match_tensors(
             "Use the config.json that it was saved with, or remove those tensors if they are not needed."
         )
     return {name: found[name] for name in state if name in found}
+
+
+def declared_tensors(model: Model, dtype: torch.dtype, *, own_head: bool) -> dict[str, TensorSource]:
+    """What a checkpoint of this model would hold, without the numbers."""
+    state = model.state_dict()
+    sources: dict[str, TensorSource] = {}
+    for names in _ties(model, own_head):
+        like = state[names[0]]
+        empty = torch.empty(like.shape, dtype=dtype if like.is_floating_point() else like.dtype, device="meta")
+        sources |= dict.fromkeys(names, MemoryTensor(empty))
+    return sources
+
+
+def _ties(model: Model, own_head: bool) -> list[list[str]]:
+    ties = defaultdict(list)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        is_head = own_head and model.get_submodule(name.rpartition(".")[0]) is model.get_output_embeddings()
+        ties[name if is_head and name.endswith(".weight") else id(tensor)].append(name)
+    return list(ties.values())
 
 
 def _translate(model: Model, stored: Mapping[str, TensorSource]) -> dict[str, TensorSource]:

@@ -95,9 +95,7 @@ class _Trials:
         return type(head) is nn.Linear and len(outputs) == 1 and torch.equal(outputs[0], logits)
 
     def scoring(self, fast: FastPaths) -> bool:
-        return _close(
-            score_examples(self._examples, Root(self._twin, self._anatomy, fast)).logprobs, self._scores
-        )
+        return _close(score_examples(self._examples, Root(self._twin, self._anatomy, fast)).logprobs, self._scores)
 
     def decoding(self) -> bool:
         root = Root(self._twin, self._anatomy, FastPaths(attention=True))

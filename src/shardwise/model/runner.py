@@ -54,11 +54,7 @@ class Runner:
             if size > self.anatomy.steady_length:
                 yield [index]
                 continue
-            shared = (
-                shared_length(examples[group[-1]].input_ids[:-1], example.input_ids)
-                if sharing and group
-                else 0
-            )
+            shared = shared_length(examples[group[-1]].input_ids[:-1], example.input_ids) if sharing and group else 0
             padded = (len(group) + 1) * (max(inputs, size) + max(outputs, target))
             if group and (packed + size - shared if packing else padded) > self._piece.tokens:
                 yield group

@@ -32,13 +32,8 @@ def score_examples(examples: Sequence[Example], root: Root) -> Scores:
     all_labels = torch.cat(labels)
     supervised = all_labels != IGNORED
     owners = torch.repeat_interleave(torch.tensor([len(each) for each in labels]))[supervised]
-    inputs = {
-        name: value.to(root.home) if isinstance(value, Tensor) else value
-        for name, value in work.inputs.items()
-    }
-    loss, logprobs, greedy = _run(
-        root, inputs, torch.cat(list(work.places))[supervised], all_labels[supervised]
-    )
+    inputs = {name: value.to(root.home) if isinstance(value, Tensor) else value for name, value in work.inputs.items()}
+    loss, logprobs, greedy = _run(root, inputs, torch.cat(list(work.places))[supervised], all_labels[supervised])
     zeros = torch.zeros(len(examples), dtype=torch.float64)
     misses = zeros.index_add(0, owners, (~greedy.cpu()).double())
     return Scores(loss, zeros.index_add(0, owners, logprobs.cpu().double()), misses == 0)
@@ -75,9 +70,7 @@ def _places(lengths: Sequence[int], row_length: int) -> list[Tensor]:
 def _packed(examples: Sequence[Example], root: Root) -> _Pass:
     # The last token predicts nothing, but it does count where positions scale with the length.
     steady = root.anatomy.steady_length
-    sequences = [
-        each.input_ids[:-1] if 1 < len(each.input_ids) <= steady else each.input_ids for each in examples
-    ]
+    sequences = [each.input_ids[:-1] if 1 < len(each.input_ids) <= steady else each.input_ids for each in examples]
     forest = plant(sequences, share=not root.training)  # with dropout, equal beginnings differ
     inputs = {
         "input_ids": forest.tokens[None],
@@ -85,9 +78,7 @@ def _packed(examples: Sequence[Example], root: Root) -> _Pass:
         "attention_mask": torch.ones_like(forest.tokens)[None],  # or transformers looks for packing itself
         "forest": forest,
     }
-    return _Pass(
-        inputs, [path[: len(each.input_ids) - 1] for path, each in zip(forest.paths, examples, strict=True)]
-    )
+    return _Pass(inputs, [path[: len(each.input_ids) - 1] for path, each in zip(forest.paths, examples, strict=True)])
 
 
 def _padded(examples: Sequence[Example]) -> _Pass:

@@ -31,9 +31,7 @@ def load_tokenizer(name: str, revision: str | None = None, trust_remote_code: bo
 def _load(name: str, revision: str | None, trust_remote_code: bool) -> Tokenizer:
     remedy = "Name a folder or hub model that has one with --tokenizer."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            name, revision=revision, trust_remote_code=trust_remote_code
-        )
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
     except Exception as error:  # the tokenizers library raises plain Exception
         raise ShardwiseError(f"{name} has no usable tokenizer ({first_line(error)}).\n{remedy}") from error
     # Without any files, transformers makes a tokenizer that knows only its special tokens.

@@ -57,9 +57,7 @@ def build_twin(blueprint: Blueprint, anatomy: Anatomy) -> Model:
 def _shrink(config: Config, *, uniform: bool) -> None:
     settings = dict(vars(config))
     depth = getattr(config, "num_hidden_layers", None)
-    per_block = {
-        name: value for name, value in settings.items() if isinstance(value, list) and len(value) == depth
-    }
+    per_block = {name: value for name, value in settings.items() if isinstance(value, list) and len(value) == depth}
     uniform = uniform and all(value.count(value[0]) == len(value) for value in per_block.values())
     grouped = getattr(config, "num_key_value_heads", None) != getattr(config, "num_attention_heads", None)
     for name, value in settings.items():

@@ -1,14 +1,15 @@
 """Checks the values of any group of options, wherever they came from."""
 
+import codecs
 import os
 from collections.abc import Mapping
 from dataclasses import fields
 from functools import cache
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from annotated_types import Ge
 from cyclopts import Parameter
-from pydantic import BeforeValidator, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BeforeValidator, TypeAdapter, ValidationError
 
 from shardwise.errors import ShardwiseError, did_you_mean
 
@@ -24,10 +25,43 @@ def as_tuple(value: object) -> object:
     return (value,) if isinstance(value, str | os.PathLike) else value
 
 
+def as_words(value: Any) -> object:
+    """Several values, given apart or joined by commas."""
+    parts = value if isinstance(value, list | tuple | set) else [] if value is None else [value]
+    words = (word for part in parts for word in (part.split(",") if isinstance(part, str) else [part]))
+    return [word.strip() if isinstance(word, str) else word for word in words if word != ""]
+
+
+def as_dtype_name(value: object) -> object:
+    return str(value).removeprefix("torch.")
+
+
+def known_encoding(name: str) -> str:
+    try:
+        codecs.lookup(name)
+    except LookupError:
+        raise ValueError("Name an encoding that Python knows, such as utf-8, cp1252 or utf-16") from None
+    return name
+
+
 Count = Annotated[int, Ge(1)]
 Natural = Annotated[int, Ge(0)]
 Location = Annotated[str, BeforeValidator(_path_as_text)]
+Encoding = Annotated[str, AfterValidator(known_encoding)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(as_tuple), Parameter(allow_leading_hyphen=True)]
+Words = Annotated[tuple[str, ...], BeforeValidator(as_words), Parameter(consume_multiple=True)]
+
+
+class Given:
+    """Remembers which options were given, so that only those override a recipe's."""
+
+    def __new__(cls, **given: Any) -> Self:
+        options = super().__new__(cls)
+        vars(options)["_given"] = given
+        return options
+
+    def given(self) -> dict[str, Any]:
+        return dict(vars(self)["_given"])
 
 
 def flag(name: str) -> str:
@@ -55,4 +89,12 @@ def parse(group: type[Options], values: Mapping[str, Any]) -> Options:
         problem = error.errors()[0]
         name, reason = str(problem["loc"][0]), problem["msg"].removeprefix("Value error, ")
         raise ShardwiseError(f"{name} ({flag(name)}) cannot be {values[name]!r}. {reason}.") from None
+    for name, value in values.items():
+        if isinstance(value, bool) and not isinstance(getattr(options, name), bool):
+            raise ShardwiseError(f"{name} ({flag(name)}) cannot be {value}. It is not a switch.")
     return options
+
+
+def checked(options: Options) -> Options:
+    """For a group that the command line built, which has the right types and nothing more."""
+    return parse(type(options), {name: getattr(options, name) for name in names_of(options)})

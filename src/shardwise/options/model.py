@@ -7,24 +7,16 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter
 from pydantic import BeforeValidator
 
-from shardwise.options.base import Location, as_tuple
+from shardwise.options.base import Given, Location, as_dtype_name, as_tuple
 from shardwise.sizes import parse_size
 
 
 def _as_pairs(value: object) -> object:
-    return (
-        [f"{device}={size}" for device, size in value.items()]
-        if isinstance(value, Mapping)
-        else as_tuple(value)
-    )
+    return [f"{device}={size}" for device, size in value.items()] if isinstance(value, Mapping) else as_tuple(value)
 
 
 def _as_name(value: object) -> object:
     return None if value is None else str(value)
-
-
-def _as_dtype_name(value: object) -> object:
-    return str(value).removeprefix("torch.")
 
 
 def _check_pair(pair: object) -> object:
@@ -34,7 +26,7 @@ def _check_pair(pair: object) -> object:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions:
+class ModelOptions(Given):
     tokenizer: Location | None = None
     """A folder or hub name to take the tokenizer from. Default: the model's."""
     revision: str | None = None
@@ -43,9 +35,7 @@ class ModelOptions:
     """Run the code that comes with the model."""
     device: Annotated[str | None, BeforeValidator(_as_name)] = None
     """Use only this device for arithmetic: cpu, cuda:1, mps. Default: every accelerator there is."""
-    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_as_dtype_name)] = (
-        "auto"
-    )
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(as_dtype_name)] = "auto"
     """The precision of the arithmetic. auto is bfloat16 on a GPU that has it, and otherwise float32."""
     max_memory: Annotated[
         tuple[Annotated[str, BeforeValidator(_check_pair)], ...],
@@ -53,9 +43,7 @@ class ModelOptions:
         Parameter(metavar="DEVICE=SIZE"),
     ] = ()
     """A budget, such as cpu=4GiB, cuda:0=20GiB or 0=20GB. Repeatable. Default: what is free."""
-    device_map: Annotated[
-        Any, Parameter(converter=lambda _, tokens: tokens[0].value, metavar="auto|FILE")
-    ] = "auto"
+    device_map: Annotated[Any, Parameter(converter=lambda _, tokens: tokens[0].value, metavar="auto|FILE")] = "auto"
     """A JSON file with an Accelerate or parallelize() map, or auto to plan one."""
 
     def budgets(self) -> dict[str, str | int]:

@@ -61,9 +61,7 @@ class Costs:
         if unit.stack is not None and isinstance(self.workload, Generating):
             bill["cache"] = self._cache(unit, self.workload) * len(unit.modules)
         elif unit.stack is not None and isinstance(self.workload, Training):
-            kept = (
-                self._anatomy.width * FLOAT * self._tokens if self.method.checkpointing else self._saved(unit)
-            )
+            kept = self._anatomy.width * FLOAT * self._tokens if self.method.checkpointing else self._saved(unit)
             bill["activations"] = kept * len(unit.modules)
         if unit is self._head:
             bill["logits"] = self._logits()
@@ -99,9 +97,7 @@ class Costs:
     def _head(self) -> Unit:
         name = f"{self._anatomy.head}."
         units = self._anatomy.units
-        return next(
-            (u for u in units if any(name.startswith(f"{module}.") for module in u.modules)), units[-1]
-        )
+        return next((u for u in units if any(name.startswith(f"{module}.") for module in u.modules)), units[-1])
 
     @cached_property
     def _tokens(self) -> int:
@@ -123,19 +119,13 @@ class Costs:
             return 0
         shared = self.subject.fast.attention
         slots = (1 if shared else work.rows) * (work.length + 1) + work.rows * work.new_tokens
-        width = (
-            self._anatomy.key_value_width
-            if shared
-            else max(self._anatomy.key_value_width, 2 * self._anatomy.width)
-        )
+        width = self._anatomy.key_value_width if shared else max(self._anatomy.key_value_width, 2 * self._anatomy.width)
         return self.method.piece.prompts * slots * width * self.subject.dtype.itemsize
 
     def _scores(self) -> int:
         """For one token in one block: attention's weights, where no fused kernel avoids them."""
         work, heads = self.workload, self._anatomy.heads
-        unfused = (
-            not self.subject.fast.attention or self._anatomy.is_encoder_decoder or not self.subject.fast.head
-        )
+        unfused = not self.subject.fast.attention or self._anatomy.is_encoder_decoder or not self.subject.fast.head
         if unfused or (isinstance(work, Training) and work.attention_dropout):
             return self._keys * (4 * heads + 12) * FLOAT
         return self._keys * 2 * FLOAT

@@ -37,9 +37,7 @@ def read_device_map(
         stores[key] = DISK if value == DISK else device_name(value)
     found = {unit.name: _store_of(unit, stores) for unit in anatomy.units}
     if missing := [unit.name for unit in anatomy.units if unit.weights and found[unit.name] is None]:
-        raise ShardwiseError(
-            f"The device map leaves out {some_of(missing)}. Give each a device, cpu or disk."
-        )
+        raise ShardwiseError(f"The device map leaves out {some_of(missing)}. Give each a device, cpu or disk.")
     first = next(store for store in found.values() if store)
     return {name: store or first for name, store in found.items()}
 
@@ -52,9 +50,7 @@ def _read_file(path: Path) -> list[tuple[Any, Any]]:
             f"The device map {path} cannot be read: {first_line(error)}.\nGive auto, or a JSON file."
         ) from error
     if not isinstance(entries, tuple):
-        raise ShardwiseError(
-            f'{path} is not a device map. Write one like {{"transformer.h.3": "disk", ...}}.'
-        )
+        raise ShardwiseError(f'{path} is not a device map. Write one like {{"transformer.h.3": "disk", ...}}.')
     return list(entries)
 
 
@@ -68,8 +64,7 @@ def _store_of(unit: Unit, stores: Mapping[str, str]) -> str | None:
     for module in unit.modules:
         inside = [name for weight in unit.weights for name in weight.names if _within(name, module)]
         keys = [
-            max((key for key in stores if _within(name, key)), key=len, default=None)
-            for name in inside or [module]
+            max((key for key in stores if _within(name, key)), key=len, default=None) for name in inside or [module]
         ]
         found = {None if key is None else stores[key] for key in keys}
         if len(found) > 1:
@@ -78,9 +73,7 @@ def _store_of(unit: Unit, stores: Mapping[str, str]) -> str | None:
             )
         chosen += [store for store in found if store is not None]
     if len(set(chosen)) > 1:
-        logger.warning(
-            "%s share a weight, so they are kept together on %s.", some_of(unit.modules, 4), chosen[0]
-        )
+        logger.warning("%s share a weight, so they are kept together on %s.", some_of(unit.modules, 4), chosen[0])
     return chosen[0] if chosen else None
 
 
@@ -104,9 +97,7 @@ def _from_block_numbers(entries: list[tuple[Any, Any]], anatomy: Anatomy) -> dic
 def places_of(stores: Mapping[str, str], anatomy: Anatomy, devices: list[str]) -> Places:
     """As in Accelerate, what is stored on the host or on disk computes on an accelerator, if there is one."""
     if foreign := {store for store in stores.values() if store not in (*devices, HOST, DISK)}:
-        raise ShardwiseError(
-            f"The device map uses {some_of(foreign)}, which --device rules out. Drop one of them."
-        )
+        raise ShardwiseError(f"The device map uses {some_of(foreign)}, which --device rules out. Drop one of them.")
     places: dict[str, Place] = {}
     device = next((store for store in stores.values() if store in devices), devices[0])
     for unit in anatomy.units:

@@ -17,9 +17,7 @@ _FRAGMENTATION = 1.08  # an accelerator's budget is for what its allocator reser
 def bill(costs: Costs, hardware: Hardware, places: Places) -> dict[str, Counter[str]]:
     """What each device holds at its fullest."""
     computing = {place.computes for place in places.values()}
-    bills = {
-        device: costs.of_device(device) if device in computing else Counter() for device in hardware.budgets
-    }
+    bills = {device: costs.of_device(device) if device in computing else Counter() for device in hardware.budgets}
     bills[HOST].update(costs.of_host(hardware.runtime, computes=HOST in computing))
     for unit in costs.subject.anatomy.units:
         place = places[unit.name]

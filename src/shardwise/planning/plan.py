@@ -67,10 +67,7 @@ class Plan:
         return "+".join(["split"] * split + ["streamed"] * streamed) or "resident"
 
     def summary(self) -> dict[str, Any]:
-        return {
-            name: getattr(self, name)
-            for name in ("fits", "parameters", "strategy", "peak_bytes", "device_map")
-        }
+        return {name: getattr(self, name) for name in ("fits", "parameters", "strategy", "peak_bytes", "device_map")}
 
     def __repr__(self) -> str:
         peaks = ", ".join(f"{format_size(peak)} on {device}" for device, peak in self.peak_bytes.items())

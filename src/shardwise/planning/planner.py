@@ -33,9 +33,7 @@ def make_plan(
     plans = [_plan(Costs(subject, workload, method), hardware, fixed) for method in methods]
     best = _fastest(plans)
     if best is None:
-        return min(
-            plans, key=lambda plan: sum(max(peak - plan.budgets[d], 0) for d, peak in plan.peak_bytes.items())
-        )
+        return min(plans, key=lambda plan: sum(max(peak - plan.budgets[d], 0) for d, peak in plan.peak_bytes.items()))
     if current is not None and any(best.places[name] != spot for name, spot in current.items()):
         kept = _fastest([_plan(Costs(subject, workload, method), hardware, current) for method in methods])
         best = kept if kept is not None and kept.seconds <= best.seconds * _WORTH_MOVING else best
@@ -72,9 +70,7 @@ def _methods(subject: Subject, hardware: Hardware, work: Workload) -> Iterator[M
 
 def _decoding_pieces(subject: Subject, work: Generating) -> Iterator[Piece]:
     anatomy = subject.anatomy
-    in_chunks = (
-        subject.fast.attention and not anatomy.is_encoder_decoder and work.length <= anatomy.steady_length
-    )
+    in_chunks = subject.fast.attention and not anatomy.is_encoder_decoder and work.length <= anatomy.steady_length
     for prompts in _doublings(1, min(work.prompts, work.batch_size or max(_MOST_ROWS // work.rows, 1))):
         whole = prompts * work.length
         fewest = min(max(prompts, _FEWEST_TOKENS), whole) if in_chunks else whole
@@ -86,9 +82,7 @@ def _plan(costs: Costs, hardware: Hardware, fixed: Places | None) -> Plan:
     subject = costs.subject
     notes = []
     if hardware.compute == [HOST] and not subject.has_kernels:
-        notes.append(
-            "The C kernels are not in use, so decoding is slower. Reinstall with a C compiler present."
-        )
+        notes.append("The C kernels are not in use, so decoding is slower. Reinstall with a C compiler present.")
     if not subject.fast.attention:
         notes.append("This architecture takes the plain path: transformers' own attention and cache.")
     return Plan(
@@ -110,9 +104,7 @@ def _with_allocator(plan: Plan) -> Plan:
     return roomy if roomy.fits else plan
 
 
-def refusal(
-    plan: Plan, subject: Subject, hardware: Hardware, workload: Workload, fixed: Places | None
-) -> str:
+def refusal(plan: Plan, subject: Subject, hardware: Hardware, workload: Workload, fixed: Places | None) -> str:
     """Says what is short, and gives budgets that are known to work."""
     budgets, trial = dict(hardware.budgets), plan
     while not trial.fits:
@@ -139,4 +131,6 @@ def _smaller_job(work: Workload, fixed: Places | None) -> str:
         return "move blocks to disk in the device map"
     if isinstance(work, Generating):
         return "lower --num-beams" if work.rows > 1 else "shorten the prompt or lower --max-new-tokens"
+    if isinstance(work, Training) and not work.lora:
+        return "train an adapter with --lora-rank 16"
     return "lower --max-length"

@@ -33,6 +33,7 @@ class Training:
     """None leaves it to the plan."""
     micro_batch_tokens: int | None = None
     attention_dropout: bool = False
+    lora: bool = False
 
 
 Workload = Generating | Scoring | Training

@@ -1,0 +1,30 @@
+"""Times shardwise beside its peers, and fails if their outputs differ."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import decoding, race
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of data files that docs/performance.md lists")
+    parser.add_argument("only", nargs="*", help="run only the workloads whose names start with one of these")
+    parser.add_argument("--model", default="openai-community/gpt2", help="in place of gpt2")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--peers", nargs="*", default=["ctranslate2"], help="the optional ones to include")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        races = decoding.races(options, Path(scratch))
+        chosen = [each for name, each in races.items() if name.startswith(tuple(options.only) or "")]
+        if not chosen:
+            parser.error(f"the workloads are: {', '.join(races)}")
+        agreed = [race.report(each, race.run(each, options.repeats)) for each in chosen]
+    return 0 if all(agreed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,123 @@
+"""Generation, resident beside transformers and CTranslate2, and streamed beside Accelerate."""
+
+import os
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from benchmarks.race import Race
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    text: Path
+    device: str
+    prompts: int
+    length: int
+    beams: int
+    new_tokens: int = 64
+
+    def ids(self, tokenizer):
+        ids = tokenizer.encode(
+            self.text.read_text()[1000:][: 8 * self.prompts * self.length], add_special_tokens=False, verbose=False
+        )
+        return [ids[at * self.length :][: self.length] for at in range(self.prompts)]
+
+    @property
+    def options(self):
+        """Every contender makes the same number of tokens."""
+        return {"num_beams": self.beams, "min_new_tokens": self.new_tokens, "max_new_tokens": self.new_tokens}
+
+    def __str__(self):
+        search = f"{self.beams} beams" if self.beams > 1 else "greedy"
+        return f"{self.model}, {self.prompts} x {self.length} tokens in, {self.new_tokens} out, {search}"
+
+
+def with_shardwise(job, **loading):
+    import shardwise
+
+    lm = shardwise.load(job.model, device=job.device, dtype="float32", **loading)
+    prompts = job.ids(lm.tokenizer)
+    return lambda: [found[0].token_ids for found in lm.generate(prompts, **job.options)]
+
+
+def with_transformers(job, **loading):
+    import torch
+    import transformers
+
+    paired = transformers.AutoConfig.from_pretrained(job.model).is_encoder_decoder
+    auto = transformers.AutoModelForSeq2SeqLM if paired else transformers.AutoModelForCausalLM
+    model = auto.from_pretrained(job.model, dtype=torch.float32, **loading or {"device_map": job.device})
+    ids = torch.tensor(job.ids(transformers.AutoTokenizer.from_pretrained(job.model)), device=job.device)
+    return lambda: model.generate(ids, attention_mask=torch.ones_like(ids), **job.options)[
+        :, -job.new_tokens :
+    ].tolist()
+
+
+def with_ctranslate2(job, scratch):
+    import subprocess
+    import sys
+
+    import ctranslate2
+    import torch
+    import transformers
+
+    folder = scratch / f"ctranslate2-{Path(job.model).name}"
+    if not folder.exists():  # in another process, so that converting is not in the peak
+        converter = [sys.executable, "-m", "ctranslate2.converters.transformers", "--quantization", "float32"]
+        subprocess.run([*converter, "--model", job.model, "--output_dir", folder], check=True, capture_output=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
+    prompts = [tokenizer.convert_ids_to_tokens(ids) for ids in job.ids(tokenizer)]
+    loading = {"device": job.device.split(":")[0], "compute_type": "float32", "intra_threads": torch.get_num_threads()}
+    if transformers.AutoConfig.from_pretrained(job.model).is_encoder_decoder:
+        translator = ctranslate2.Translator(str(folder), **loading)
+        lengths = {"min_decoding_length": job.new_tokens, "max_decoding_length": job.new_tokens}
+        translate = partial(translator.translate_batch, prompts, beam_size=job.beams, **lengths)
+        return lambda: [tokenizer.convert_tokens_to_ids(found.hypotheses[0]) for found in translate()]
+    generator = ctranslate2.Generator(str(folder), **loading)
+    options = {"min_length": job.new_tokens, "max_length": job.new_tokens, "include_prompt_in_result": False}
+    return lambda: [
+        found.sequences_ids[0] for found in generator.generate_batch(prompts, beam_size=job.beams, **options)
+    ]
+
+
+def resident(job, scratch, peers):
+    contenders = {"shardwise": partial(with_shardwise, job), "transformers": partial(with_transformers, job)}
+    if "ctranslate2" in peers:
+        contenders["CTranslate2"] = partial(with_ctranslate2, job, scratch)
+    return Race(str(job), contenders)
+
+
+def _drop_from_page_cache(model, offload):
+    from transformers.utils import cached_file
+
+    for path in (Path(cached_file(model, "model.safetensors")), *offload.glob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def streamed(job, scratch, *, cold=False):
+    offload = scratch / "offload"
+    ours = partial(with_shardwise, job, max_memory={"cpu": "1GiB"})
+    theirs = partial(with_transformers, job, device_map="auto", max_memory={"cpu": "600MB"}, offload_folder=offload)
+    title = f"{job}, in cpu=1GiB" + (", starting out of the page cache" if cold else "")
+    before = partial(_drop_from_page_cache, job.model, offload) if cold else None
+    return Race(title, {"shardwise": ours, "Accelerate, 600MB": theirs}, before_each=before)
+
+
+def races(options, scratch):
+    job = partial(Job, text=options.data / "wikitext2_test.txt", device=options.device)
+    causal = partial(job, options.model)
+    large = partial(job, "EleutherAI/pythia-410m", prompts=1, length=32, new_tokens=24)
+    return {
+        "decode-long-beams": resident(causal(prompts=1, length=512, beams=4), scratch, options.peers),
+        "decode-batch-beams": resident(causal(prompts=4, length=128, beams=4), scratch, options.peers),
+        "decode-batch-greedy": resident(causal(prompts=8, length=64, beams=1), scratch, options.peers),
+        "decode-single": resident(causal(prompts=1, length=32, beams=1), scratch, options.peers),
+        "t5-beams": resident(job("google-t5/t5-small", prompts=1, length=256, beams=4), scratch, options.peers),
+        "stream-greedy": streamed(large(beams=1), scratch),
+        "stream-beams": streamed(large(beams=4), scratch),
+        "stream-cold": streamed(large(beams=1), scratch, cold=True),
+    }

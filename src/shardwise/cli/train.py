@@ -1,0 +1,26 @@
+"""`shardwise train`."""
+
+import json
+import logging
+from typing import TYPE_CHECKING
+
+from shardwise.api.training import run_training
+from shardwise.cli.job import job
+from shardwise.group import Group
+from shardwise.options.training import TrainOptions
+
+if TYPE_CHECKING:
+    from shardwise.cli.commands import Reporting
+
+logger = logging.getLogger(__name__)
+
+
+def run(options: TrainOptions, reporting: "Reporting") -> None:
+    with job(reporting) as announce:
+        finished = run_training(options, None, announce, Group())
+        latest = {name: value for line in finished.metrics for name, value in line.items()}
+        if reporting.json:
+            print(json.dumps({"output_dir": str(finished.output_dir), **latest}))
+        else:
+            losses = "".join(f", {name} {latest[name]:.4f}" for name in ("loss", "eval_loss") if name in latest)
+            print(f"Trained to step {latest.get('step', 0)}{losses}. The result is in {finished.output_dir}.")

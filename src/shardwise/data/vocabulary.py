@@ -1,0 +1,67 @@
+"""Gives a tokenizer the template and special tokens that the options and the data call for."""
+
+import copy
+import logging
+from pathlib import Path
+
+from shardwise.data.chat import ChatFormat
+from shardwise.data.text_files import read_chunks
+from shardwise.data.tokens import added_around
+from shardwise.errors import ShardwiseError
+from shardwise.model.internals import Tokenizer
+from shardwise.options.data import ReadingOptions
+
+logger = logging.getLogger(__name__)
+
+_OASST_TOKENS = ("<|prompter|>", "<|assistant|>", "<|system|>")
+_OASST_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|' + ('prompter' if message.role == 'user' else message.role) + '|>' + message.content + eos_token }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+
+class Vocabulary:
+    """With `borrowed`, the tokenizer is the caller's, and a copy is changed instead."""
+
+    def __init__(self, tokenizer: Tokenizer, options: ReadingOptions, *, borrowed: bool = False) -> None:
+        self.tokenizer = copy.deepcopy(tokenizer) if borrowed else tokenizer
+        self._known = len(tokenizer)
+        self._chat: ChatFormat | None = None
+        named = {"eos_token": options.eos_token, "pad_token": options.pad_token}
+        self.tokenizer.add_special_tokens({name: token for name, token in named.items() if token})
+        self._add(options.additional_special_tokens)
+        if self.tokenizer.eos_token is None:
+            raise ShardwiseError("The tokenizer has no end token. Name one with --eos-token.")
+        if options.chat_template == "oasst":
+            self._use_oasst()
+        elif options.chat_template != "auto":
+            self.tokenizer.chat_template = "".join(read_chunks(Path(options.chat_template), options.encoding))
+
+    def _add(self, tokens: tuple[str, ...]) -> None:
+        self.tokenizer.add_tokens(list(tokens), special_tokens=True)
+
+    def _use_oasst(self) -> None:
+        self._add(_OASST_TOKENS)
+        starts = added_around(self.tokenizer)[0] == [self.tokenizer.bos_token_id]
+        self.tokenizer.chat_template = "{{ bos_token }}" * starts + _OASST_TEMPLATE
+
+    def chat(self) -> ChatFormat:
+        """A model with no template gets one only now, so that other data adds no tokens."""
+        if self._chat is None:
+            if not self.tokenizer.chat_template:
+                logger.info("The model has no chat template, so chats use Open-Assistant's.")
+                self._use_oasst()
+            self._chat = ChatFormat(self.tokenizer)
+        return self._chat
+
+    @property
+    def new_ids(self) -> range:
+        return range(self._known, len(self.tokenizer))
+
+    @property
+    def end_ids(self) -> list[int]:
+        """Every token that training teaches the model to stop with."""
+        seen = sorted(self._chat.end_tokens) if self._chat else []
+        return list(dict.fromkeys(self.tokenizer.convert_tokens_to_ids([self.tokenizer.eos_token, *seen])))

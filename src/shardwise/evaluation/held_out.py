@@ -1,0 +1,29 @@
+"""The loss on the supervised tokens of data that training could read."""
+
+from collections.abc import Sequence
+
+from shardwise.data.sources import Source
+from shardwise.evaluation.likelihood import score_all
+from shardwise.evaluation.perplexity import Perplexity
+from shardwise.group import Group
+from shardwise.model.runner import Runner
+from shardwise.progress import progress
+
+TOKENS_AT_HAND = 1 << 16
+
+
+def source_losses(runner: Runner, sources: Sequence[Source], group: Group) -> tuple[Perplexity, dict[str, Perplexity]]:
+    """Over all sources, and for each. The processes share out the examples."""
+    totals = {}
+    with progress("Evaluating", sum(len(source.examples) for source in sources)) as advance:
+        for source in sources:
+            store, logprob = source.examples, 0.0
+            size = group.size * max(TOKENS_AT_HAND // store.longest, 1)
+            for start in range(0, len(store), size):
+                mine = range(start + group.rank, min(start + size, len(store)), group.size)
+                for _, score in score_all(runner, [store[index] for index in mine]):
+                    logprob += score.logprob
+                    advance(group.size, source.name)
+            totals[source.name] = sum(group.gather(logprob))
+    overall = Perplexity.of(sum(totals.values()), sum(source.examples.targets for source in sources))
+    return overall, {source.name: Perplexity.of(totals[source.name], source.examples.targets) for source in sources}

@@ -1,0 +1,84 @@
+"""Changes to a blueprint before training: its dropout, and rows for new tokens."""
+
+import copy
+import re
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from shardwise.checkpoint.derived import WithRows
+from shardwise.checkpoint.sources import MemoryTensor, TensorSource
+from shardwise.errors import ShardwiseError
+from shardwise.model.blueprint import Blueprint
+from shardwise.model.internals import Config, Model
+
+_DROPOUT = re.compile(r"dropout|pdrop|layerdrop")
+_SPREAD = 0.01  # of new rows around the mean, relative to the old rows' spread
+
+
+def dropout_rates(config: Config) -> dict[str, float]:
+    settings = vars(config.get_text_config(decoder=not config.is_encoder_decoder) if config.sub_configs else config)
+    return {name: rate for name, rate in settings.items() if _DROPOUT.search(name) and type(rate) in (int, float)}
+
+
+def with_dropout(blueprint: Blueprint, rate: float) -> Blueprint:
+    config = copy.deepcopy(blueprint.config)
+    for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
+        for name in dropout_rates(part):
+            if hasattr(part, name):
+                setattr(part, name, rate)
+    return replace(blueprint, config=config)
+
+
+def token_matrices(model: Model) -> list[str]:
+    """The names of the embeddings and the head, which have a row for each token."""
+    weights = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+    return [name for name, weight in model.named_parameters(remove_duplicate=False) if weight in weights]
+
+
+def resized(config: Config, rows: int) -> Config:
+    config = copy.deepcopy(config)
+    (config.get_text_config(decoder=True) if config.sub_configs else config).vocab_size = rows
+    return config
+
+
+def with_tokens(blueprint: Blueprint, ids: range, seed: int) -> Blueprint:
+    """Their rows start near the mean. Spare rows are used first, and the embedding is never shrunk."""
+    model = blueprint.skeleton()
+    names = token_matrices(model)
+    rows = blueprint.sources[names[0]].length
+    if not ids:
+        return blueprint
+    if ids.start > rows:
+        raise ShardwiseError(
+            f"The tokenizer has {ids.start} tokens, and the model only {rows}. Use the model's own --tokenizer."
+        )
+    generator = torch.Generator().manual_seed(seed)
+    grown = {
+        source: WithRows(source, ids.start, _near_mean(source, ids, generator), source.dtype)
+        for source in dict.fromkeys(blueprint.sources[name] for name in names)
+    }
+    sources = {name: grown.get(source, source) for name, source in blueprint.sources.items()}
+    larger = replace(blueprint, config=resized(blueprint.config, max(rows, ids.stop)), sources=sources)
+    for name, tensor in larger.skeleton().state_dict().items():  # a bias on the logits grows too
+        if name in sources and sources[name].shape != tensor.shape:
+            sources[name] = _padded(sources[name], tensor.shape[-1])
+    return larger
+
+
+def _near_mean(source: TensorSource, ids: range, generator: torch.Generator) -> Tensor:
+    total, squares = torch.zeros(2, source.shape[1], dtype=torch.float64)
+    for start, tile in source.tiles():
+        used = tile[: max(ids.start - start, 0)].to("cpu", torch.float32)
+        total += used.sum(0)
+        squares += used.square().sum(0)
+    mean = total / ids.start
+    spread = (squares / ids.start - mean.square()).clamp(min=0).sqrt()
+    return torch.addcmul(mean, spread, torch.randn(len(ids), len(mean), generator=generator), value=_SPREAD).float()
+
+
+def _padded(bias: TensorSource, length: int) -> TensorSource:
+    values = bias.read()
+    extra = values.mean(-1, keepdim=True).expand(*values.shape[:-1], length - values.shape[-1])
+    return MemoryTensor(torch.cat([values, extra], -1))

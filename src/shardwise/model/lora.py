@@ -1,0 +1,159 @@
+"""Adds PEFT's LoRA layers to a blueprint, and names what they learn as PEFT's files do."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from shardwise.checkpoint.derived import WithRows
+from shardwise.checkpoint.sources import MemoryTensor, TensorSource
+from shardwise.errors import ShardwiseError, did_you_mean, first_line
+from shardwise.model.adapters import PREFIX, Adapter
+from shardwise.model.anatomy import find_anatomy
+from shardwise.model.blueprint import Blueprint
+from shardwise.model.edits import token_matrices
+from shardwise.model.internals import Model
+from shardwise.model.new_rows import NEW_ROWS, attach_new_rows
+from shardwise.options.training import LoraOptions
+
+
+@dataclass(frozen=True)
+class Lora:
+    blueprint: Blueprint
+    """With the new layers in it, and only what LoRA trains unfrozen."""
+    config: Any
+    new_ids: range
+    grown: Mapping[str, TensorSource]
+    """Frozen tensors that new tokens made longer, such as the head's bias."""
+
+    def adapter(self, trained: Mapping[str, TensorSource]) -> Adapter:
+        """New tokens' rows are saved inside their whole matrix, as PEFT's `save_embedding_layers` does."""
+        tensors = {PREFIX + name: source for name, source in self.grown.items()}
+        for name, source in trained.items():
+            if name.endswith(NEW_ROWS):
+                source = WithRows(
+                    self.blueprint.sources[_matrix_of(name)], self.new_ids.start, source.read(), torch.float32
+                )
+            tensors[_key(name)] = source
+        settings = {
+            key: sorted(value) if isinstance(value, set) else value for key, value in self.config.to_dict().items()
+        }
+        return Adapter(self.blueprint.name, settings | {"inference_mode": True}, tensors)
+
+    def resumed(self, adapter: Adapter) -> Blueprint:
+        sources, learned = self.blueprint.sources, {}
+        for name in self.blueprint.trained:
+            if saved := adapter.tensors.get(_key(name)):
+                learned[sources[name]] = MemoryTensor(saved.gather(self.new_ids)) if name.endswith(NEW_ROWS) else saved
+        return replace(self.blueprint, sources={name: learned.get(source, source) for name, source in sources.items()})
+
+
+def _matrix_of(name: str) -> str:
+    return name.replace(NEW_ROWS, "weight")
+
+
+def _key(name: str) -> str:
+    return PREFIX + _matrix_of(name).replace(".default.", ".")
+
+
+def add_lora(
+    base: Blueprint, options: LoraOptions, new_ids: range, seed: int, base_name: str, revision: str | None
+) -> Lora:
+    import peft
+
+    plain = base.skeleton()
+    in_full = _matching(plain, options.lora_modules_to_save, "--lora-modules-to-save")
+    whole = {source for name, source in base.sources.items() if name.startswith(tuple(f"{m}." for m in in_full))}
+    targets = [
+        name
+        for name in _targets(plain, base, options.lora_target_modules)
+        if base.sources[f"{name}.weight"] not in whole
+    ]
+    with_rows = [name for name in token_matrices(plain) if new_ids and base.sources[name] not in whole]
+    shared = {
+        name.rpartition(".")[0]
+        for name, source in base.sources.items()
+        if list(base.sources.values()).count(source) > 1
+    }
+    config = peft.LoraConfig(
+        task_type="SEQ_2_SEQ_LM" if base.config.is_encoder_decoder else "CAUSAL_LM",
+        base_model_name_or_path=base_name,
+        revision=revision,
+        r=options.lora_rank,
+        lora_alpha=options.lora_alpha,
+        lora_dropout=options.lora_dropout,
+        target_modules=_shortest(targets, plain),
+        fan_in_fan_out=any(isinstance(plain.get_submodule(name), Conv1D) for name in targets),
+    )
+
+    def adapt(model: Model) -> None:
+        try:
+            peft.inject_adapter_in_model(copy.deepcopy(config), model)
+        except ValueError as error:
+            raise ShardwiseError(
+                f"PEFT cannot adapt this model: {first_line(error)}.\nChoose other --lora-target-modules."
+            ) from error
+        for name in with_rows:
+            attach_new_rows(model.get_submodule(name.rpartition(".")[0]), new_ids)
+
+    adapt(plain)
+    sources, generator = dict[str, TensorSource](), torch.Generator().manual_seed(seed)
+    rows = {
+        source: MemoryTensor(source.gather(new_ids).float()) for source in {base.sources[name] for name in with_rows}
+    }
+    for name, tensor in plain.state_dict().items():
+        if ".lora_" in name:  # PEFT's starting values, from a generator of our own so that all ranks agree
+            bound = 1 / math.sqrt(tensor.shape[1]) if ".lora_A." in name else 0
+            sources[name] = MemoryTensor(torch.empty(tensor.shape).uniform_(-bound, bound, generator=generator))
+        elif name.endswith(NEW_ROWS):
+            sources[name] = rows[base.sources[_matrix_of(name)]]
+        elif source := base.sources.get(name.replace(".base_layer.", ".")):
+            sources[name] = source
+    old = set(base.sources.values()) - whole
+    trained = frozenset(name for name, source in sources.items() if source not in old)
+    # PEFT would untie a module that it saves, so tied ones are left out here and loaded in place.
+    saved = replace(config, modules_to_save=[name for name in in_full if name not in shared] or None)
+    rows_in_all = base.sources[token_matrices(plain)[0]].length
+    grown = {
+        name: source
+        for name, source in base.sources.items()
+        if new_ids and name.endswith("bias") and source.shape[-1] == rows_in_all
+    }
+    return Lora(replace(base, sources=sources, adapt=adapt, trained=trained), saved, new_ids, grown)
+
+
+def _matching(model: Model, endings: Sequence[str], option: str) -> list[str]:
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    for ending in endings:
+        if not any(f".{name}".endswith(f".{ending}") for name in names):
+            known = sorted({name.rpartition(".")[2] for name in names if hasattr(model.get_submodule(name), "weight")})
+            raise ShardwiseError(
+                f"{option} names {ending}, which this model lacks.{did_you_mean(ending, known)} It has: "
+                f"{', '.join(known)}."
+            )
+    return [name for name in names if f".{name}".endswith(tuple(f".{ending}" for ending in endings))]
+
+
+def _targets(model: Model, base: Blueprint, endings: Sequence[str]) -> list[str]:
+    blocks = tuple(f"{unit.name}." for unit in find_anatomy(model, base.sources).blocks)
+    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
+    if tuple(endings) in ((), ("all-linear",)):
+        return [name for name in linear if name.startswith(blocks)]
+    targets = _matching(model, endings, "--lora-target-modules")
+    if unfit := [name for name in targets if name not in linear or f"{name}.weight" in token_matrices(model)]:
+        raise ShardwiseError(
+            f"--lora-target-modules names {unfit[0]}, which is an embedding, the head or not a linear layer.\n"
+            "Train it in full with --lora-modules-to-save."
+        )
+    return targets
+
+
+def _shortest(targets: list[str], model: Model) -> list[str]:
+    """The last parts of the names, if those pick out the same modules."""
+    endings = sorted({name.rpartition(".")[2] for name in targets})
+    return endings if set(_matching(model, endings, "")) == set(targets) else targets

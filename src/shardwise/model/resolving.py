@@ -1,0 +1,49 @@
+"""What a model's name stands for: a model, an adapter on another, or the folder of a training run."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from shardwise.checkpoint.folder import ModelFolder
+from shardwise.checkpoint.training_state import checkpoints_in
+from shardwise.errors import ShardwiseError
+from shardwise.model.adapters import merged, read_adapter
+from shardwise.model.blueprint import Blueprint, from_folder, read_generation_config
+
+
+def resolve(
+    folder: ModelFolder, trust_remote_code: bool, weights: bool = True, seen: tuple[str, ...] = ()
+) -> tuple[Blueprint, list[ModelFolder]]:
+    """The blueprint, and the folders that it is read from, an adapter's before its base's."""
+    folder = _inside_run(folder)
+    adapter = None if folder.find("config.json") else read_adapter(folder)
+    if adapter is None:
+        return from_folder(folder, trust_remote_code, weights=weights), [folder]
+    base_name = adapter.config.get("base_model_name_or_path")
+    if not base_name or base_name in seen:
+        raise ShardwiseError(
+            f"{folder.name} is an adapter that names no base. Set base_model_name_or_path in its adapter_config.json."
+        )
+    try:
+        base, folders = resolve(
+            ModelFolder(base_name, adapter.config.get("revision")),
+            trust_remote_code,
+            weights,
+            (*seen, base_name),
+        )
+    except ShardwiseError as error:
+        raise ShardwiseError(
+            f"{folder.name} is an adapter, and its adapter_config.json names {base_name} as the base.\n{error}"
+        ) from error
+    generation_config = read_generation_config(folder) or base.generation_config
+    return replace(merged(base, adapter), generation_config=generation_config), [folder, *folders]
+
+
+def _inside_run(folder: ModelFolder) -> ModelFolder:
+    run = Path(folder.name)
+    if not (run / "run.json").is_file():
+        return folder
+    results = (run / "model", run / "adapter", *reversed(checkpoints_in(run / "checkpoints").values()))
+    result = next((path for path in results if path.is_dir()), None)
+    if result is None:
+        raise ShardwiseError(f"The run in {run} has saved no model or checkpoint yet. Finish it with --resume.")
+    return ModelFolder(str(result))

@@ -1,0 +1,90 @@
+"""The options that turn files into examples."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from annotated_types import Ge, Gt, Lt
+from cyclopts import Parameter
+from pydantic import BeforeValidator, FiniteFloat
+
+from shardwise.errors import ShardwiseError
+from shardwise.options.base import Count, Encoding, Given, Location, Words, as_words
+
+
+def _as_sources(value: Any) -> object:
+    """A path, a `datasets` object or a list of rows is one source. A list of those is several."""
+    if value is None:
+        return ()
+    several = isinstance(value, list | tuple) and not any(isinstance(item, Mapping) for item in value[:1])
+    return tuple(value) if several else (value,)
+
+
+def _as_mappings(value: object) -> object:
+    return [f"{role}={column}" for role, column in value.items()] if isinstance(value, Mapping) else as_words(value)
+
+
+Sources = Annotated[
+    tuple[Any, ...],
+    BeforeValidator(_as_sources),
+    Parameter(
+        converter=lambda _, tokens: tuple(token.value for token in tokens),
+        consume_multiple=True,
+        metavar="FILE",
+    ),
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingOptions(Given):
+    dataset_text_field: str | None = None
+    """Train on this column as plain text."""
+    columns: Annotated[tuple[str, ...], BeforeValidator(_as_mappings)] = ()
+    """Other names for columns: prompt=question,completion=answer."""
+    encoding: Encoding = "utf-8"
+    """Of text files."""
+    skip_bad_rows: bool = False
+    """Count rows that cannot be read, and go on."""
+    chat_template: Location = "auto"
+    """auto (the model's own, or else oasst), oasst, or a Jinja file."""
+    additional_special_tokens: Words = ()
+    """Tokens to add to the vocabulary."""
+    eos_token: str | None = None
+    """The end token. Default: the tokenizer's."""
+    pad_token: str | None = None
+    """The padding token to save with the model. Default: the tokenizer's."""
+    max_length: Annotated[int, Ge(2)] | None = None
+    """The most tokens in an example. Default: the model's context, up to 1024."""
+    oasst_top_k: Count = 1
+    """How many of the best-ranked replies to follow in an Open-Assistant tree."""
+    oasst_lang: Words = ()
+    """Keep Open-Assistant trees in these languages: en,de. Default: all."""
+
+    def column_names(self) -> dict[str, str]:
+        """From each role to the column that holds it."""
+        if malformed := [pair for pair in self.columns if "=" not in pair]:
+            raise ShardwiseError(
+                f"--columns cannot take '{malformed[0]}'. Write it as prompt=question,completion=answer."
+            )
+        names = {role.strip().lower(): column for role, column in (pair.split("=", 1) for pair in self.columns)}
+        return names | ({"text": self.dataset_text_field} if self.dataset_text_field else {})
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions(Given):
+    data: Sources = ()
+    """A file, folder or glob to train on. Each is one source. Repeatable."""
+    dataset_name: Location | None = None
+    """A data set on the hub, as one more source."""
+    dataset_config: str | None = None
+    """Its configuration."""
+    data_weights: Annotated[
+        tuple[Annotated[FiniteFloat, Gt(0)], ...],
+        BeforeValidator(as_words),
+        Parameter(converter=lambda _, tokens: tuple(token.value for token in tokens), metavar="3,1"),
+    ] = ()
+    """Each source's share of the examples. Default: each example once in an epoch."""
+    eval_data: Sources = ()
+    """A file, folder or glob to evaluate on. Repeatable."""
+    validation_split_percentage: Annotated[float, Ge(0), Lt(100)] = 0
+    """Hold out this much of each source for evaluation."""

@@ -1,0 +1,144 @@
+"""Recipes: training options in a YAML file, our own or the user's."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shardwise.errors import ShardwiseError, did_you_mean
+from shardwise.options.base import names_of, parse
+from shardwise.options.training import FamiliarOptions, TrainOptions
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+RECIPE_FILE = "recipe.yaml"
+_SHIPPED = Path(__file__).parent.parent / "recipes"
+_SYNONYMS = {
+    "lora_r": "lora_rank",
+    "optim": "optimizer",
+    "activation_checkpointing": "gradient_checkpointing",
+}
+_ONE_TIME = ("resume", "resume_from_checkpoint", "overwrite_output_dir")
+_PATHS = (
+    "model",
+    "tokenizer",
+    "data",
+    "eval_data",
+    "chat_template",
+    "device_map",
+    "output_dir",
+    "dataset_name",
+)
+# Giving one option of a group on the command line sets aside all that the recipe has of it.
+_RIVALS = (
+    ("data", "dataset_name", "dataset_config"),
+    ("max_steps", "num_train_epochs"),
+)
+
+
+def shipped_recipes() -> list[str]:
+    return sorted(path.stem for path in _SHIPPED.glob("*.yaml"))
+
+
+def read_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
+    path = _SHIPPED / f"{name}.yaml" if name in shipped_recipes() and not Path(name).is_file() else Path(name)
+    if not path.is_file():
+        raise ShardwiseError(
+            f"There is no recipe {name}.{did_you_mean(str(name), shipped_recipes())}\n"
+            f"Give a YAML file or one of: {', '.join(shipped_recipes())}. A model goes after --model."
+        )
+    try:
+        text = path.read_bytes()
+        values, tree = yaml.safe_load(text), yaml.compose(text)
+    except (OSError, yaml.YAMLError) as error:
+        raise ShardwiseError(f"{path} is not valid YAML. Correct it:\n{error}") from error
+    if tree is None or not isinstance(values, dict):
+        raise ShardwiseError(f"{path} is not a recipe. Write one `option: value` on each line.")
+    keys = [_plain(key.value) for key, _ in tree.value]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise ShardwiseError(f"{path} sets {repeated[0]} twice. Remove one.")
+    values = {_plain(key): value for key, value in values.items()}
+    if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise ShardwiseError(f"{path} has format version {version}, which is newer than this shardwise. Upgrade it.")
+    return values
+
+
+def _plain(key: object) -> str:
+    name = str(key).strip().lower().removeprefix("--").replace("-", "_")
+    return _SYNONYMS.get(name, name)
+
+
+def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> TrainOptions:
+    """The recipe's options, overridden by those given."""
+    given = _translated({_plain(key): value for key, value in given.items()})
+    if recipe is None and given.get("resume") and given.get("output_dir") and "model" not in given:
+        recipe = Path(given["output_dir"], RECIPE_FILE)
+    values = _translated(read_recipe(recipe)) if recipe else {}
+    for rivals in _RIVALS:
+        if any(name in given for name in rivals if name != "dataset_config"):
+            values = {name: value for name, value in values.items() if name not in rivals}
+    options = parse(TrainOptions, values | given)
+    for name, present in (("model", options.model is not None), ("output-dir", options.output_dir)):
+        if not present:
+            raise ShardwiseError(f"Training needs --{name}. Give it, or a recipe that has it.")
+    if not (options.data or options.dataset_name):
+        raise ShardwiseError("There is nothing to train on. Give --data or --dataset-name.")
+    if options.load_best_model_at_end and not (options.eval_data or options.validation_split_percentage):
+        raise ShardwiseError("--load-best-model-at-end needs --eval-data or --validation-split-percentage.")
+    usual_rate = 2e-4 if options.lora_rank else 5e-5
+    return replace(
+        options,
+        learning_rate=usual_rate if options.learning_rate is None else options.learning_rate,
+        lora_alpha=options.lora_alpha or 2.0 * options.lora_rank or None,
+    )
+
+
+def _translated(values: dict[str, Any]) -> dict[str, Any]:
+    familiar = parse(FamiliarOptions, {name: values.pop(name) for name in names_of(FamiliarOptions) if name in values})
+    if "no_merge" in values:
+        values["merge"] = not values.pop("no_merge")
+    if familiar.bf16 or familiar.fp16:
+        dtype = "bfloat16" if familiar.bf16 else "float16"
+        if (familiar.bf16 and familiar.fp16) or values.setdefault("dtype", dtype) != dtype:
+            raise ShardwiseError("--bf16, --fp16 and --dtype disagree. Give one of them.")
+    if familiar.per_device_train_batch_size or familiar.gradient_accumulation_steps:
+        if "batch_size" in values:
+            raise ShardwiseError(
+                "--batch-size is the whole step, so it leaves no room for --per-device-train-batch-size or "
+                "--gradient-accumulation-steps. Give one or the other."
+            )
+        factors = (familiar.per_device_train_batch_size or 8, familiar.gradient_accumulation_steps or 1)
+        values["batch_size"] = factors[0] * factors[1]
+        logger.warning(
+            "%d examples a device in %d accumulation steps is --batch-size %d.",
+            *factors,
+            values["batch_size"],
+        )
+    return values
+
+
+def as_recipe(options: TrainOptions) -> dict[str, Any]:
+    """Every setting as plain values. Paths are absolute, and an object in memory is only named."""
+    values: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    for name in ("model", *names_of(options)):
+        if name not in _ONE_TIME:
+            values[name] = _plain_value(getattr(options, name), is_path=name in _PATHS)
+    return values
+
+
+def _plain_value(value: Any, *, is_path: bool) -> Any:
+    if isinstance(value, tuple):
+        return [_plain_value(item, is_path=is_path) for item in value]
+    if isinstance(value, dict):
+        return {str(key): list(to) if isinstance(to, list | tuple | range) else str(to) for key, to in value.items()}
+    if isinstance(value, str | os.PathLike):
+        local = is_path and value not in ("auto", "oasst") and (Path(value).exists() or "*" in str(value))
+        return str(Path(value).absolute()) if local else str(value)
+    if value is None or isinstance(value, int | float):
+        return value
+    return getattr(value, "name_or_path", None) or f"<{type(value).__name__} in memory>"

@@ -1,0 +1,140 @@
+"""The options of training."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, Gt, Lt
+from cyclopts import Parameter
+from pydantic import BeforeValidator, FiniteFloat
+
+from shardwise.options.base import Count, Given, Location, Natural, Words, as_dtype_name, as_words
+from shardwise.options.data import ReadingOptions, SourceOptions
+from shardwise.options.model import ModelOptions
+
+Fraction = Annotated[float, Ge(0), Lt(1)]
+Amount = Annotated[FiniteFloat, Ge(0)]
+SaveDtype = Annotated[Literal["float32", "bfloat16", "float16"], BeforeValidator(as_dtype_name)]
+Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt", "polynomial"]
+_AS_TYPED = Parameter(converter=lambda _, tokens: tokens[0].value)
+
+
+def _as_optimizer(name: object) -> object:
+    return {"adamw_torch": "adamw", "adamw_torch_fused": "adamw"}.get(str(name), name)
+
+
+def _as_trackers(value: Any) -> object:
+    return () if value in ("none", ("none",), ["none"]) else as_words(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerOptions(Given):
+    batch_size: Count = 8
+    """Examples in one optimizer step, over all processes."""
+    max_steps: Count | None = None
+    """Train for this many steps. Default: as many as the epochs take."""
+    num_train_epochs: Annotated[FiniteFloat, Gt(0)] = 1
+    """Passes over the data."""
+    learning_rate: Amount | None = None
+    """Default: 5e-5, or 2e-4 with LoRA."""
+    lr_scheduler_type: Schedule = "linear"
+    """As in transformers."""
+    warmup_steps: Natural = 0
+    """Steps over which the learning rate rises from zero."""
+    optimizer: Annotated[
+        Literal["adamw", "adafactor", "sgd"],
+        BeforeValidator(_as_optimizer),
+        _AS_TYPED,
+        Parameter(alias="--optim"),
+    ] = "adamw"
+    """sgd has no momentum."""
+    adam_beta1: Fraction = 0.9
+    """AdamW's decay of the mean gradient."""
+    adam_beta2: Fraction = 0.999
+    """AdamW's decay of the mean squared gradient."""
+    weight_decay: Amount = 0
+    """For matrices; biases and norms have none."""
+    max_grad_norm: Amount = 1
+    """Clip the gradient to this norm; 0 turns clipping off."""
+    dropout: Fraction | None = None
+    """Overrides every dropout rate of the model. Default: the model's own."""
+    seed: Annotated[int, Ge(0), Lt(2**63)] = 42
+    """Decides the order of the data, dropout and new weights."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraOptions(Given):
+    lora_rank: Annotated[Natural, Parameter(alias="--lora-r")] = 0
+    """Train a LoRA adapter of this rank; 0 trains every weight."""
+    lora_alpha: Annotated[FiniteFloat, Gt(0)] | None = None
+    """The adapter is scaled by alpha / rank. Default: twice the rank."""
+    lora_dropout: Fraction = 0
+    """On the adapter's input."""
+    lora_target_modules: Words = ()
+    """The layers to adapt: q_proj,v_proj. Default: every linear layer in the blocks."""
+    lora_modules_to_save: Words = ()
+    """Modules to train in full beside the adapter."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(Given):
+    output_dir: Location | None = None
+    """The folder for this run."""
+    save_dtype: SaveDtype = "float32"
+    """Of the weights in model/."""
+    merge: bool = True
+    """With LoRA, write the merged model as well as the adapter."""
+    save_steps: Natural = 500
+    """Save a checkpoint this often, and at the end; 0 saves one only when interrupted."""
+    save_total_limit: Count = 2
+    """Keep this many checkpoints, and the best if it is to be loaded."""
+    eval_steps: Count | None = None
+    """Evaluate this often. Default: only at the end."""
+    eval_on_start: bool = False
+    """Also evaluate before the first step."""
+    load_best_model_at_end: bool = False
+    """Export the step with the lowest evaluation loss."""
+    overwrite_output_dir: bool = False
+    """Replace a run that is in the folder."""
+    resume: bool = False
+    """Continue from the folder's latest checkpoint, if it has one."""
+    resume_from_checkpoint: Location | None = None
+    """Continue from this checkpoint."""
+    report_to: Annotated[
+        tuple[Literal["tensorboard", "wandb"], ...],
+        BeforeValidator(_as_trackers),
+        Parameter(converter=lambda _, tokens: tuple(token.value for token in tokens)),
+    ] = ()
+    """Also send the metrics here."""
+    run_name: str | None = None
+    """For trackers. Default: the folder's name."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeedOptions(Given):
+    gradient_checkpointing: Annotated[
+        bool | Literal["auto", "on", "off"], Parameter(alias="--activation-checkpointing")
+    ] = "auto"
+    """Recompute activations instead of keeping them. auto does so if it is needed or faster."""
+    micro_batch_tokens: Count | None = None
+    """Tokens in one pass; an example is never cut. Default: planned."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FamiliarOptions(Given):
+    """Other tools' spellings, which become our options."""
+
+    bf16: bool = False
+    """The same as --dtype bfloat16."""
+    fp16: bool = False
+    """The same as --dtype float16."""
+    per_device_train_batch_size: Count | None = None
+    """Multiplied by the processes and accumulation steps, it gives --batch-size."""
+    gradient_accumulation_steps: Count | None = None
+    """See --per-device-train-batch-size."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(
+    ModelOptions, SpeedOptions, RunOptions, LoraOptions, OptimizerOptions, ReadingOptions, SourceOptions
+):
+    model: Any = None

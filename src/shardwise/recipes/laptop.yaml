@@ -1,0 +1,10 @@
+# A LoRA adapter for a small chat model, which trains on a CPU. Give chats, pairs or text with --data.
+format_version: 1
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+output_dir: runs/laptop
+max_length: 512
+batch_size: 4
+num_train_epochs: 1
+learning_rate: 3e-4
+lora_rank: 16
+save_steps: 50

@@ -1,0 +1,27 @@
+"""What the training loop needs from a layout, and what it remembers from step to step."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from shardwise.checkpoint.sources import TensorSource
+from shardwise.model.examples import Example
+
+
+class Engine(Protocol):
+    def step(self, examples: Sequence[Example], tokens: int, learning_rate: float) -> tuple[list[float], float]: ...
+
+    def weights(self) -> Mapping[str, TensorSource]: ...
+
+    def state(self) -> Mapping[str, TensorSource]: ...
+
+    def while_gathering(self, write: Callable[[], None] | None) -> None: ...
+
+
+@dataclass(frozen=True)
+class Position:
+    """The place in the data, the learning rate and the random numbers all follow from the step."""
+
+    step: int = 0
+    best_step: int | None = None
+    best_loss: float | None = None

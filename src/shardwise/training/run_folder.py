@@ -1,0 +1,163 @@
+"""A run's output folder: who may write to it, and where a resumed run starts."""
+
+import fcntl
+import json
+import logging
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shardwise.checkpoint import atomic
+from shardwise.checkpoint.training_state import Checkpoint, DamagedCheckpoint, checkpoints_in, open_checkpoint
+from shardwise.errors import ShardwiseError, some_of
+from shardwise.options.recipes import RECIPE_FILE
+from shardwise.options.training import RunOptions
+from shardwise.training.metrics import METRICS_FILE, read_metrics
+from shardwise.training.resuming import Identity
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_RUN_FILE = "run.json"
+_RESULTS = ("model", "adapter", "report.html")
+_OURS = (*_RESULTS, "checkpoints", "tensorboard", "wandb", METRICS_FILE, _RUN_FILE)
+
+
+class RunFolder:
+    def __init__(self, options: RunOptions) -> None:
+        assert options.output_dir is not None
+        self.path = Path(options.output_dir).expanduser()
+        self.checkpoints = self.path / "checkpoints"
+        self._options = options
+        given = options.resume_from_checkpoint
+        self._given = Path(given).expanduser() if given else None
+        own = self._given is not None and self._given.resolve().parent == self.checkpoints.resolve()
+        self._continues = own or (options.resume and self._given is None)
+        self._record = self._read_record() if self._continues else {}
+        self.id: str = self._record.get("id") or uuid.uuid4().hex[:12]
+
+    def _read_record(self) -> dict[str, Any]:
+        try:
+            record = dict(json.loads((self.path / _RUN_FILE).read_bytes()))
+        except (OSError, ValueError):
+            return {}
+        if (version := record.get("format_version")) != FORMAT_VERSION:
+            raise ShardwiseError(
+                f"{self.path} has format version {version}, which is newer than this shardwise. Upgrade it."
+            )
+        return record
+
+    @property
+    def scratch(self) -> Path | None:
+        """A folder on the same disk for unnamed files. The system's own may be held in memory."""
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.is_dir())
+        return nearest if os.access(nearest, os.W_OK) else None
+
+    def check_free(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise ShardwiseError(f"{self.path} is a file. Give a folder as --output-dir.")
+        taken = [name for name in _OURS if (self.path / name).exists()]
+        resumable = self._continues and (self._record or checkpoints_in(self.checkpoints))
+        if taken and not (resumable or self._options.overwrite_output_dir):
+            raise ShardwiseError(
+                f"{self.path} holds another run ({some_of(taken)}).\n"
+                "Continue it with --resume, replace it with --overwrite-output-dir, or choose another --output-dir."
+            )
+
+    def check_inputs(self, inputs: Iterable[object]) -> None:
+        """Refuse to replace anything that the run reads."""
+        ours = [(self.path / name).resolve() for name in _OURS]
+        inputs = [*inputs, *([] if self._continues else [self._given])]
+        for path in (Path(each).expanduser() for each in inputs if isinstance(each, str | os.PathLike)):
+            if path.exists() and any(path.resolve().is_relative_to(each) for each in ours):
+                raise ShardwiseError(
+                    f"This run reads {path}, which its own output would replace. Choose another --output-dir."
+                )
+
+    def is_finished(self, identity: Identity) -> bool:
+        if not self._record.get("finished") or self._given is not None:
+            return False
+        changes = identity.changes_from(Identity(**self._record["identity"]))
+        if changes and not checkpoints_in(self.checkpoints):
+            raise ShardwiseError(
+                f"The run in {self.path} is finished and kept no checkpoint, but {changes[0]}.\n"
+                "Choose another --output-dir."
+            )
+        return not changes
+
+    def resume_point(self) -> Checkpoint | None:
+        """The checkpoint asked for, or the latest that is whole."""
+        if self._given is not None:
+            try:
+                return open_checkpoint(self._given)
+            except DamagedCheckpoint as error:
+                raise ShardwiseError(f"{error}\nGive another folder from a run's checkpoints/.") from error
+        candidates = list(checkpoints_in(self.checkpoints).values()) if self._continues else []
+        for path in reversed(candidates):
+            try:
+                return open_checkpoint(path)
+            except DamagedCheckpoint as error:
+                if path == candidates[0]:
+                    raise ShardwiseError(
+                        f"{error} No earlier checkpoint is left.\n"
+                        "Restore the file, or start again with --overwrite-output-dir."
+                    ) from error
+                logger.warning("%s Going back to the checkpoint before.", error)
+        return None
+
+    @contextmanager
+    def claimed(self, identity: Identity, start: Checkpoint | None) -> Iterator[None]:
+        """Makes the folder this run's, as it was at the start. Leaving without an error marks it finished."""
+        with atomic.writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = os.open(self.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ShardwiseError(
+                    f"Another run is writing to {self.path}. Stop it, or choose another --output-dir."
+                ) from None
+            except OSError:
+                logger.debug("This file system has no locks.")
+            with atomic.writing(self.path):
+                self._rewind(identity, start)
+            yield
+            self._write_record(identity, finished=True)
+        finally:
+            os.close(lock)
+
+    def _rewind(self, identity: Identity, start: Checkpoint | None) -> None:
+        step = start.state["step"] if start else 0
+        earlier = read_metrics(start.path.parent.parent / METRICS_FILE) if start else []
+        for name in () if self._continues else _OURS:
+            atomic.remove(self.path / name)
+        self._write_record(identity, finished=False)
+        for later, path in checkpoints_in(self.checkpoints).items():
+            if later > step:
+                aside = path.with_name(f"superseded-{path.name}")
+                atomic.remove(aside)
+                path.rename(aside)
+        atomic.write_text(
+            self.path / RECIPE_FILE,
+            yaml.safe_dump(dict(identity.settings), sort_keys=False, allow_unicode=True),
+        )
+        atomic.write_text(
+            self.path / METRICS_FILE,
+            "".join(json.dumps(line) + "\n" for line in earlier if line["step"] <= step),
+        )
+
+    def _write_record(self, identity: Identity, *, finished: bool) -> None:
+        record = {
+            "format_version": FORMAT_VERSION,
+            "id": self.id,
+            "finished": finished,
+            "identity": asdict(identity),
+        }
+        atomic.write_text(self.path / _RUN_FILE, json.dumps(record, indent=2))

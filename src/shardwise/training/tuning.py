@@ -1,0 +1,103 @@
+"""What a run trains, and how its trained weights become a model or an adapter."""
+
+import copy
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from shardwise.checkpoint.folder import ModelFolder
+from shardwise.checkpoint.sources import TensorSource
+from shardwise.data.vocabulary import Vocabulary
+from shardwise.model import edits
+from shardwise.model.adapters import Adapter, merged, read_adapter
+from shardwise.model.blueprint import Blueprint
+from shardwise.model.export import write_adapter, write_model
+from shardwise.model.lora import add_lora
+from shardwise.model.matching import match_tensors
+from shardwise.options.training import TrainOptions
+
+Weights = Mapping[str, TensorSource]
+
+
+class Tuning:
+    def __init__(
+        self, base: Blueprint, origin: ModelFolder | None, vocabulary: Vocabulary, options: TrainOptions
+    ) -> None:
+        self.fingerprint = _fingerprint(base)
+        self._tokenizer, self._dropout = vocabulary.tokenizer, options.dropout
+        self._base = _with_end_tokens(edits.with_tokens(base, vocabulary.new_ids, options.seed), vocabulary, options)
+        self._lora = None
+        if options.lora_rank:
+            name = (
+                ""
+                if origin is None
+                else str(Path(origin.name).resolve())
+                if Path(origin.name).exists()
+                else origin.name
+            )
+            self._lora = add_lora(self._base, options, vocabulary.new_ids, options.seed, name, options.revision)
+
+    def blueprint(self, checkpoint: Path | None) -> Blueprint:
+        """The model to train, with a checkpoint's weights if there is one."""
+        if self._lora is not None:
+            start = self._lora.resumed(self._adapter_in(checkpoint)) if checkpoint else self._lora.blueprint
+        else:
+            start = self._model_in(checkpoint) if checkpoint else self._base
+            start = replace(start, trained=start.trainable())
+        return start if self._dropout is None else edits.with_dropout(start, self._dropout)
+
+    def save(self, folder: Path, trained: Weights) -> None:
+        """At full precision, as an adapter if that is what is trained."""
+        if self._lora is not None:
+            write_adapter(folder, self._lora.adapter(trained), self._base.generation_config, self._tokenizer)
+        else:
+            write_model(folder, self._with(trained), self._tokenizer, torch.float32)
+
+    def result(self, trained: Weights | Path) -> tuple[Blueprint, Adapter | None]:
+        """The finished model, and its adapter, from the weights in training or from a checkpoint."""
+        if self._lora is None:
+            return self._model_in(trained) if isinstance(trained, Path) else self._with(trained), None
+        adapter = self._adapter_in(trained) if isinstance(trained, Path) else self._lora.adapter(trained)
+        return merged(self._base, adapter), adapter
+
+    def _with(self, trained: Weights) -> Blueprint:
+        learned = {self._base.sources[name]: source for name, source in trained.items()}
+        return replace(self._base, sources={name: learned.get(old, old) for name, old in self._base.sources.items()})
+
+    def _model_in(self, checkpoint: Path) -> Blueprint:
+        stored = ModelFolder(str(checkpoint)).tensors()
+        return replace(
+            self._base, sources=match_tensors(self._base.skeleton(), stored, str(checkpoint), own_head=False)
+        )
+
+    @staticmethod
+    def _adapter_in(checkpoint: Path) -> Adapter:
+        adapter = read_adapter(ModelFolder(str(checkpoint)))
+        assert adapter is not None, "the settings of a LoRA run were checked against the checkpoint's"
+        return adapter
+
+
+def _with_end_tokens(blueprint: Blueprint, vocabulary: Vocabulary, options: TrainOptions) -> Blueprint:
+    """So that the trained model stops by itself wherever it is loaded."""
+    config, generation = copy.deepcopy((blueprint.config, blueprint.generation_config))
+    own = generation.eos_token_id
+    ends = list(dict.fromkeys([*vocabulary.end_ids, *([own] if isinstance(own, int) else own or ())]))
+    generation.eos_token_id = ends if len(ends) > 1 else ends[0]
+    if options.eos_token:
+        config.eos_token_id = ends[0]
+    if options.pad_token:
+        generation.pad_token_id = vocabulary.tokenizer.pad_token_id
+    return replace(blueprint, config=config, generation_config=generation)
+
+
+def _fingerprint(blueprint: Blueprint) -> str:
+    """Tells one model from another, wherever it has been moved, from every shape and some of the numbers."""
+    sources = sorted(blueprint.sources.items())
+    digest = hashlib.blake2b(repr([source.shape for _, source in sources]).encode(), digest_size=16)
+    for _, source in sources:
+        if source.length and not source.overhead:
+            digest.update(source.rows(0, 1).flatten()[:64].to("cpu", torch.float32).numpy().tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,62 @@
+import shutil
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardwise.kernels import library
+from shardwise.kernels.linear import linear
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def misaligned(tensor):
+    """The same numbers at an odd address, as a file may hold them."""
+    raw = bytearray(b"\0" + tensor.flatten().clone().view(torch.uint8).numpy().tobytes())
+    return torch.frombuffer(raw, dtype=tensor.dtype, offset=1).view(tensor.shape)
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="no compiler")
+def test_installing_builds_the_kernels():
+    assert "baseline" in library.usable_variants()
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(
+    rows=st.integers(1, 40),
+    inputs=st.integers(1, 150),
+    outputs=st.integers(1, 250),
+    dtype=st.sampled_from(DTYPES),
+    order=st.sampled_from(["out-in", "in-out", "strided"]),
+    biased=st.booleans(),
+    threads=st.integers(1, 3),
+)
+def test_equals_torch(variant, rows, inputs, outputs, dtype, order, biased, threads):
+    torch.manual_seed(0)
+    x, weight = torch.randn(inputs, rows).T, torch.randn(outputs, inputs).to(dtype)
+    bias = torch.randn(outputs) if biased else None
+    stored = {
+        "out-in": misaligned(weight),
+        "in-out": misaligned(weight.T).T,
+        "strided": weight.repeat_interleave(2, 1)[:, ::2],
+    }
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    found = linear(x, stored[order], bias)
+    torch.set_num_threads(before)
+    torch.testing.assert_close(found, torch.nn.functional.linear(x, weight.float(), bias), atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("inputs_first", [False, True])
+def test_every_half_precision_number_widens_exactly(variant, dtype, inputs_first):
+    numbers = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    weight = torch.stack([numbers, torch.zeros_like(numbers)], 1)
+    found = linear(torch.ones(1, 2), weight.T.contiguous().T if inputs_first else weight)
+    torch.testing.assert_close(found[0], numbers.float(), atol=0, rtol=0, equal_nan=True)
+
+
+def test_shapes_are_checked(variant):
+    with pytest.raises(ValueError, match="cannot multiply"):
+        linear(torch.ones(2, 3), torch.ones(4, 5))

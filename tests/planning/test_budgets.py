@@ -1,0 +1,111 @@
+import gc
+import json
+import random
+import re
+
+import pytest
+import torch
+
+import shardwise
+from shardwise import ShardwiseError
+from shardwise.checkpoint.sources import FileTensor
+from shardwise.kernels.step_attention import Ancestry
+from shardwise.sizes import MIB, parse_size
+from tests.support import layouts, models, oracle
+from tests.support.processes import measured
+
+
+def test_a_budget_too_small_is_refused_before_any_weight_is_read(checkpoint, monkeypatch):
+    monkeypatch.setattr(FileTensor, "rows", lambda *_: pytest.fail("a weight was read"))
+    with pytest.raises(
+        ShardwiseError, match=r"needs \d+ MiB on cpu .* budget is 100 MiB.\nRaise it with --max-memory cpu="
+    ):
+        shardwise.load(checkpoint("gpt2"), max_memory={"cpu": "100MiB"})
+
+
+@pytest.mark.hub
+def test_the_smallest_budget_offered_works_and_holds_for_the_whole_process():
+    job = ["generate", "EleutherAI/pythia-160m", "The sky above the port was", "--device", "cpu", "--json"]
+    job += ["--num-beams", "4", "--max-new-tokens", "12"]
+    refused = measured(*job, "--max-memory", "cpu=100MiB")
+    assert refused.status == 2
+    budget = re.search(r"--max-memory cpu=(\w+)", refused.errors)[1]
+    run = measured(*job, "--max-memory", f"cpu={budget}")
+    assert "Plan: streamed" in run.errors
+    assert 200 * MIB < run.peak <= parse_size(budget)
+    prompt = [510, 8467, 1840, 253, 2245, 369]
+    expected = oracle.generate(models.reference("EleutherAI/pythia-160m"), prompt, num_beams=4, max_new_tokens=12)
+    assert json.loads(run.output)["completions"][0]["token_ids"] == expected[0][0]
+
+
+def strategy_within(folder, budgets, job):
+    """Runs a job on devices that fail past their budget."""
+    from tests.support import simulated
+
+    gc.collect()
+    simulated.reset(budgets)
+    try:
+        lm = shardwise.load(folder, max_memory=budgets)
+        oracle.assert_generates_alike(lm, models.reference(folder), **job)
+        plan = lm.plan
+        oracle.assert_scores_alike(lm, models.reference(folder))
+    except ShardwiseError as error:
+        offered = {device: parse_size(size) for device, size in re.findall(r"--max-memory (sim:\d)=(\w+)", str(error))}
+        assert offered, error
+    else:
+        return plan.strategy, set(plan.device_map.values())
+    finally:
+        lm = None
+        simulated.reset()
+    return strategy_within(folder, budgets | offered, job)
+
+
+@pytest.mark.parametrize(
+    ("budgets", "expected"),
+    [
+        ({"sim:1": 2 * MIB, "sim:2": 2 * MIB}, ("resident", {"sim:1"})),
+        ({"sim:0": 300_000, "sim:1": 300_000}, ("split", {"sim:0", "sim:1"})),
+        ({"sim:3": 300_000}, ("streamed", {"sim:3", "cpu"})),
+    ],
+)
+def test_what_fits_stays_and_the_rest_is_streamed(simulator, checkpoint, budgets, expected):
+    assert simulator(strategy_within, checkpoint("gpt2"), budgets, {"prompts": ["Hi"], "max_new_tokens": 3}) == expected
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_plan_that_fits_never_runs_out_of_memory(simulator, checkpoint, seed):
+    chance = random.Random(seed)
+    budgets = {f"sim:{at}": chance.randrange(60_000, 500_000) for at in range(chance.randint(1, 3))}
+    job = {"num_beams": chance.randint(1, 4), "max_new_tokens": chance.randint(1, 6)}
+    strategy, _ = simulator(strategy_within, checkpoint(chance.choice([*models.FAMILIES, "bloom"])), budgets, job)
+    assert strategy in ("resident", "split", "streamed", "split+streamed")
+
+
+def with_planted_fault(folder, fault):
+    options = layouts.options_for("split", models.reference(folder), "sim:0", "sim:1")
+    with pytest.MonkeyPatch.context() as patch:
+        if fault == "beam index":
+            first = torch.device("sim:0")
+            patch.setattr(
+                Ancestry,
+                "on",
+                lambda self, device, real=Ancestry.on: real(self, first if device.type == "sim" else device),
+            )
+        else:
+
+            def to(tensor, *args, real=torch.Tensor.to, **kwargs):
+                moved = real(tensor, *args, **kwargs)
+                return moved * 0 if (str(tensor.device), str(moved.device)) == ("sim:1", "sim:0") else moved
+
+            patch.setattr(torch.Tensor, "to", to)
+        shardwise.load(folder, **options).generate("Hi", num_beams=2, max_new_tokens=3)
+
+
+def test_a_beam_index_on_the_wrong_device_is_noticed(simulator, checkpoint):
+    with pytest.raises(RuntimeError, match="same device"):
+        simulator(with_planted_fault, checkpoint("gpt2"), "beam index")
+
+
+def test_a_faulty_link_is_found_first(simulator, checkpoint):
+    with pytest.raises(ShardwiseError, match="from sim:1 to sim:0 arrived damaged"):
+        simulator(with_planted_fault, checkpoint("gpt2"), "link")
