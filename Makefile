@@ -6,7 +6,7 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/shardwise
 .PHONY: test lint demo
 
 test: lint
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -19,6 +19,8 @@ _HOMES = {"load": "shardwise.api.language_model", "train": "shardwise.api.traini
 
 
 def __getattr__(name: str) -> Any:
+    if name == "harness":
+        return import_module("shardwise.harness")
     if name not in _HOMES:
         raise AttributeError(f"module 'shardwise' has no attribute '{name}'")
     return getattr(import_module(_HOMES[name]), name)

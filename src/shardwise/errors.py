@@ -38,3 +38,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs {module}, which cannot be imported ({first_line(error)}).\n"
             f"Install shardwise's '{extra}' extra: run pip install \".[{extra}]\" in its folder."
         ) from error
+
+
+class ReportedError(RuntimeError):
+    """Another process failed. The message says which and why, so a traceback here would add nothing."""

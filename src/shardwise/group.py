@@ -1,11 +1,15 @@
 """The processes that share a job. With one process, every operation is trivial."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 from torch import distributed
 
 Value = TypeVar("Value")
+
+_BETWEEN_EXCHANGES = 64
 
 
 @dataclass(frozen=True)
@@ -13,7 +17,12 @@ class Group:
     rank: int = 0
     size: int = 1
     handle: Any = None
-    """A process group on the host, for small Python values."""
+    """A process group on the host, for small Python values. None if no other process is running."""
+    local_rank: int = 0
+    local_size: int = 1
+    """The processes on this machine."""
+    launcher_bytes: int = 0
+    """Host memory that the process which started them holds."""
 
     @property
     def leads(self) -> bool:
@@ -22,7 +31,7 @@ class Group:
     def gather(self, value: Value) -> list[Value]:
         """Every process's value, in rank order, on every process."""
         values = [value] * self.size
-        if self.size > 1:
+        if self.handle is not None:
             distributed.all_gather_object(values, value, group=self.handle)
         return values
 
@@ -34,3 +43,16 @@ class Group:
 
     def wait(self) -> None:
         self.gather(None)
+
+    def share(self, count: int, run: int = 1) -> Sequence[int]:
+        """This process's indices, dealt out in runs of up to `run` neighbours."""
+        run = max(min(run, count // self.size), 1)
+        return [index for index in range(count) if index // run % self.size == self.rank]
+
+    def pooled(self, results: Iterable[Value]) -> Iterator[Value]:
+        """Every process's results, on every process, soon after they come."""
+        mine = iter(results)
+        if self.handle is None:
+            yield from mine
+        while any(parts := self.gather(list(islice(mine, _BETWEEN_EXCHANGES)))):
+            yield from chain.from_iterable(parts)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import permutations
 from pathlib import Path
 
@@ -31,11 +32,27 @@ class Hardware:
     """What this process holds on the host before any weight is read."""
     held: Mapping[str, int] = field(default_factory=dict)
     """What else is on each device: a job's inputs, or the cache of a paused stream."""
+    processes: int = 1
+    """Those on this machine. Each has the same needs, and its own run of the accelerators."""
+    rank: int = 0
+    launcher: int = 0
+    """What the process that started them holds on the host."""
 
-    @property
+    def _accelerators_of(self, rank: int) -> list[str]:
+        every = [name for name in self.budgets if name != HOST]
+        share = max(len(every) // self.processes, 1)
+        return every[rank * share :][:share] or every[:1]  # Slurm may show each task only its own
+
+    @cached_property
     def compute(self) -> list[str]:
-        """The devices that do arithmetic."""
-        return [name for name in self.budgets if name != HOST] or [HOST]
+        """The devices on which this process does arithmetic."""
+        return self._accelerators_of(self.rank) or [HOST]
+
+    def counterparts(self, device: str) -> list[str]:
+        """The device that plays this one's part in each process."""
+        if device not in self.compute:
+            return [device]
+        return [self._accelerators_of(rank)[self.compute.index(device)] for rank in range(self.processes)]
 
 
 def device_name(name: str | int) -> str:
@@ -102,6 +119,12 @@ def _shares_host_memory(name: str) -> bool:
 def supports_bfloat16(name: str) -> bool:
     query = getattr(torch.get_device_module(torch.device(name)), "is_bf16_supported", None)
     return name != HOST and query is not None and bool(query(including_emulation=False))
+
+
+def make_current(name: str) -> None:
+    """Collectives and kernels that name no device use this one."""
+    if name.startswith("cuda"):
+        torch.accelerator.set_device_index(name)
 
 
 def check_links(devices: Sequence[str]) -> None:

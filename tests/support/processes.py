@@ -27,3 +27,10 @@ def measured(*arguments):
         command = [sys.executable, "-c", _METER, meter.name, *COMMAND, *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, timeout=600)
         return Finished(done.returncode, done.stdout, done.stderr, int(Path(meter.name).read_text()) * 1024)
+
+
+def failing(group, error):
+    """A job for the launcher, in a module that its ranks can import quickly."""
+    if group.rank == 1:
+        raise error
+    group.wait()

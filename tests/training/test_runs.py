@@ -260,7 +260,12 @@ def test_every_shipped_recipe_runs(name, tmp_path):
         [oasst_tree(letter) for letter in "abc"] if "oasst" in name else [{"text": "words " * at} for at in (1, 2, 3)]
     )
     run = shardwise.train(
-        name, model=models.save(model, tmp_path / "base"), data=data, output_dir=tmp_path / "run", max_steps=2
+        name,
+        model=models.save(model, tmp_path / "base"),
+        data=data,
+        output_dir=tmp_path / "run",
+        max_steps=2,
+        processes=1,
     )
     assert [line["step"] for line in run.metrics if "loss" in line] == [1, 2]
     assert yaml.safe_load((tmp_path / "run/recipe.yaml").read_text())["learning_rate"] == float(

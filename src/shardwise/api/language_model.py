@@ -1,8 +1,9 @@
 """`load`, and the model that it returns."""
 
 from array import array
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -12,9 +13,10 @@ from shardwise.data import tokens
 from shardwise.data.tokens import Prompt
 from shardwise.errors import ShardwiseError
 from shardwise.evaluation.likelihood import Score, continuation_example, score_all
-from shardwise.evaluation.perplexity import Perplexity, Windows, perplexity
+from shardwise.evaluation.perplexity import TextPerplexity, Windows, perplexity
 from shardwise.generation.loop import Completion, Generator, seeds_for
 from shardwise.generation.settings import Request, Settings
+from shardwise.group import Group
 from shardwise.layouts.local import LocalLayout
 from shardwise.model.assembly import assemble
 from shardwise.model.examples import Example
@@ -54,14 +56,16 @@ class LanguageModel:
         opened: Opened,
         options: ModelOptions,
         on_plan: Callable[[Plan], None] | None = None,
+        group: Group | None = None,
     ) -> None:
         blueprint, self.tokenizer = opened.blueprint, opened.tokenizer
-        site = Site.of(blueprint, options)
+        self._group = group or Group()
+        site = Site.of(blueprint, options, self._group)
         dtype = arithmetic_dtype(options, site.survey().compute)
         self._blueprint, self._on_plan = blueprint, on_plan
         self._root = assemble(blueprint, dtype)
         self._layout = LocalLayout(self._root, blueprint.sources)
-        self._planner = Planner(blueprint.name, self._root, dtype, site)
+        self._site, self._dtype = site, dtype
         self._paused = Counter[str]()
         """The caches of streams that have not ended, by device."""
 
@@ -82,11 +86,24 @@ class LanguageModel:
         found = dict(self._score([self._pair(pair) for pair in pairs]))
         return [found[index] for index in range(len(found))]
 
-    def perplexity(self, text: str, *, max_length: int | None = None, stride: int | None = None) -> Perplexity:
+    def perplexity(self, text: str, *, max_length: int | None = None, stride: int | None = None) -> TextPerplexity:
         """In windows of `max_length` tokens, one every `stride`."""
         if not isinstance(text, str):
             raise ShardwiseError(f"perplexity takes the text itself, not a {type(text).__name__}.")
         return self._perplexity([text], parse(WindowOptions, {"max_length": max_length, "stride": stride}))
+
+    @cached_property
+    def _planner(self) -> Planner:
+        return Planner(self._blueprint.name, self._root, self._dtype, self._site)
+
+    def _directed(self, method: str, *arguments: Any) -> Iterator[Any]:
+        """Run a method that shares out its work, with the other processes in `_serve`."""
+        self._group.from_leader((method, arguments))
+        yield from getattr(self, method)(*arguments)
+
+    def _serve(self) -> None:
+        while order := self._group.from_leader(tuple[Any, ...]()):
+            deque(getattr(self, order[0])(*order[1]), maxlen=0)
 
     def _runner(self, workload: Workload, extra: int = 0) -> Runner:
         """`extra` is host memory that the call's own inputs and results take."""
@@ -123,7 +140,9 @@ class LanguageModel:
             max(len(each.prompt) for each in requests),
             max(each.new_tokens for each in requests),
         )
-        workload = Generating(length, new_tokens, len(requests), settings.rows, settings.batch_size)
+        workload = Generating(
+            length, new_tokens, -(-len(requests) // self._group.size), settings.rows, settings.batch_size
+        )
         ids = sum(len(each.prompt) + 16 + each.new_tokens * settings.config.num_return_sequences for each in requests)
         return Generator(self._runner(workload, 48 * ids), self.tokenizer, settings)
 
@@ -131,11 +150,18 @@ class LanguageModel:
         self, prompts: Sequence[Prompt], options: GenerationOptions
     ) -> Iterator[tuple[int, list[Completion]]]:
         settings = self._settings(options)
-        requests = [self._request(prompt, settings) for prompt in prompts]
+        return self._answer([self._request(prompt, settings) for prompt in prompts], options)
+
+    def _answer(
+        self, requests: Sequence[Request], options: GenerationOptions
+    ) -> Iterator[tuple[int, list[Completion]]]:
         if requests:
+            settings = self._settings(options)
             generator = self._generator(requests, settings)
             with progress("Prompts", len(requests)) as advance:
-                for result in generator.complete(requests, seeds_for(requests, settings)):
+                mine, seeds = self._group.share(len(requests)), seeds_for(requests, settings)
+                found = generator.complete([requests[index] for index in mine], [seeds[index] for index in mine])
+                for result in self._group.pooled((mine[at], completions) for at, completions in found):
                     advance(1, "")
                     yield result
 
@@ -167,22 +193,32 @@ class LanguageModel:
             )
         return example
 
-    def _score(self, examples: Sequence[Example]) -> Iterator[tuple[int, Score]]:
+    def _score(self, examples: Sequence[Example], batch_size: int | None = None) -> Iterator[tuple[int, Score]]:
         lengths = [example.length(self._root.anatomy.is_encoder_decoder) for example in examples]
         if lengths:
-            yield from score_all(self._runner(Scoring(max(lengths), sum(lengths)), 48 * sum(lengths)), examples)
+            runner = self._runner(Scoring(max(lengths), sum(lengths), batch_size), 48 * sum(lengths))
+            mine = self._group.share(len(examples), run=64)  # neighbours tend to share their beginning
+            found = score_all(runner, [examples[index] for index in mine])
+            yield from self._group.pooled((mine[at], score) for at, score in found)
 
-    def _perplexity(self, chunks: Iterable[str], options: WindowOptions) -> Perplexity:
+    def _perplexity(self, chunks: Iterable[str], options: WindowOptions) -> TextPerplexity:
         anatomy = self._root.anatomy
         usual = _ENCODER_DECODER_WINDOW if anatomy.is_encoder_decoder else _DEFAULT_WINDOW
         length = length_limit(anatomy, options.max_length, usual)
         before, after = tokens.added_around(self.tokenizer)
-        ids = array("i", chain(before, chain.from_iterable(tokens.encode_long(self.tokenizer, chunks)), after))
+        sizes = []
+
+        def measured(chunk: str) -> str:
+            sizes.append(len(chunk.encode(errors="replace")))
+            return chunk
+
+        pieces = tokens.encode_long(self.tokenizer, map(measured, chunks))
+        ids = array("i", chain(before, chain.from_iterable(pieces), after))
         windows = Windows(len(self._checked(ids)), length, options.stride or length)
         runner = self._runner(
             Scoring(min(length, len(ids)), windows.passed), 24 * min(len(ids), 1 << 19) + 8 * len(ids)
         )
-        return perplexity(runner, ids, windows)
+        return TextPerplexity.over(perplexity(runner, ids, windows, self._group), sum(sizes))
 
 
 def _as_prompts(prompts: Any) -> list[Any]:

@@ -10,8 +10,10 @@ import torch
 from shardwise import hardware
 from shardwise.checkpoint.folder import ModelFolder
 from shardwise.errors import ShardwiseError
+from shardwise.group import Group
 from shardwise.hardware import HOST, Hardware
 from shardwise.kernels.library import library
+from shardwise.model.adapters import merged, read_adapter
 from shardwise.model.blueprint import Blueprint, from_model
 from shardwise.model.internals import Tokenizer
 from shardwise.model.resolving import resolve
@@ -62,6 +64,16 @@ def open_model(
     return Opened(blueprint, tokenizer, folders)
 
 
+def with_adapter(opened: Opened, name: str) -> Opened:
+    """An adapter on this base, whichever base its own config names. Its tokenizer wins if it has one."""
+    folder = ModelFolder(name)
+    adapter = read_adapter(folder)
+    if adapter is None:
+        raise ShardwiseError(f"{name} has no adapter_config.json. Give a PEFT adapter.")
+    tokenizer = load_tokenizer(name) if folder.find("tokenizer_config.json") else opened.tokenizer
+    return Opened(merged(opened.blueprint, adapter), tokenizer, [folder, *opened.folders])
+
+
 def arithmetic_dtype(options: ModelOptions, devices: list[str]) -> torch.dtype:
     if options.dtype != "auto":
         dtype: torch.dtype = getattr(torch, options.dtype)
@@ -75,18 +87,33 @@ class Site:
 
     options: ModelOptions
     stores: Mapping[str, str] | None
+    group: Group
 
     @classmethod
-    def of(cls, blueprint: Blueprint, options: ModelOptions) -> "Site":
+    def of(cls, blueprint: Blueprint, options: ModelOptions, group: Group) -> "Site":
         if options.device_map in ("auto", None):
-            return cls(options, None)
-        return cls(options, read_device_map(options.device_map, blueprint.skeleton(), blueprint.sources))
+            return cls(options, None, group)
+        return cls(options, read_device_map(options.device_map, blueprint.skeleton(), blueprint.sources), group)
 
     def survey(self) -> Hardware:
         mapped = None
         if self.stores is not None:
             mapped = [store for store in dict.fromkeys(self.stores.values()) if store not in (HOST, DISK)]
-        return hardware.survey(self.options.device, self.options.budgets(), mapped)
+        given, group = self.options.budgets(), self.group
+        alone = hardware.survey(self.options.device, given, mapped)
+        count = len(alone.budgets) - 1
+        if 0 < count < group.local_size and (count > 1 or group.launcher_bytes):
+            raise ShardwiseError(
+                f"{group.local_size} processes on this machine need an accelerator each, and there are {count}.\n"
+                "Lower --processes, or use --device cpu."
+            )
+        # All plan from the same figures, so that they choose the same plan.
+        runtime, budgets = max(group.gather(alone.runtime)), dict(alone.budgets)
+        if HOST not in map(hardware.device_name, given):
+            budgets[HOST] += (group.local_size - 1) * runtime + group.launcher_bytes
+        least = [min(sizes) for sizes in zip(*group.gather(list(budgets.values())), strict=True)]
+        budgets = dict(zip(budgets, least, strict=True))
+        return Hardware(budgets, runtime, {}, group.local_size, group.local_rank, group.launcher_bytes)
 
 
 class Planner:

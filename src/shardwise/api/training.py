@@ -9,24 +9,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from shardwise.api.data import TrainingData, encoder_for, training_data
-from shardwise.api.opening import Planner, Site, arithmetic_dtype, open_model
+from shardwise.api.engines import build_engine
+from shardwise.api.opening import open_model
 from shardwise.checkpoint.training_state import Checkpoint, checkpoint_path
+from shardwise.errors import ShardwiseError
 from shardwise.evaluation.held_out import source_losses
 from shardwise.group import Group
-from shardwise.layouts.checkpointing import checkpoint_blocks
 from shardwise.layouts.engine import Engine
-from shardwise.layouts.local import LocalLayout
-from shardwise.model.assembly import assemble
-from shardwise.model.blueprint import Blueprint
-from shardwise.model.edits import dropout_rates
 from shardwise.model.internals import Tokenizer
 from shardwise.options.recipes import as_recipe, train_options
 from shardwise.options.training import TrainOptions
 from shardwise.planning.plan import Plan
-from shardwise.planning.workload import Training
+from shardwise.processes import launcher
+from shardwise.processes.job import Job
 from shardwise.training.interfaces import Position
 from shardwise.training.loop import Loop
 from shardwise.training.metrics import METRICS_FILE, Line, import_trackers, read_metrics, recording
@@ -53,11 +49,17 @@ def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> Run:
     """
     named = isinstance(options.get("tokenizer"), str | os.PathLike)
     tokenizer = None if named else options.pop("tokenizer", None)
-    return run_training(train_options(recipe, options), tokenizer, lambda plan: None, Group())
+    settings = train_options(recipe, options)
+    job = Job(f"{__name__}:run_training", (settings, tokenizer), settings.logs, settings.strategy == "deepspeed")
+    run: Run = launcher.run(job, settings.processes)
+    return run
 
 
 def run_training(
-    options: TrainOptions, tokenizer: Tokenizer | None, on_plan: Callable[[Plan], None], group: Group
+    group: Group,
+    options: TrainOptions,
+    tokenizer: Tokenizer | None,
+    on_plan: Callable[[Plan], None] = lambda plan: None,
 ) -> Run:
     """Everything that can be refused is, before the output folder is touched."""
     folder = RunFolder(options)
@@ -71,13 +73,19 @@ def run_training(
     tuning = Tuning(opened.blueprint, next(iter(opened.folders), None), encoder.vocabulary, options)
     fingerprints = {source.name: source.examples.fingerprint for source in data.mixture.sources}
     identity = Identity(as_recipe(options), tuning.fingerprint, fingerprints)
-    if folder.is_finished(identity):
+    if len(set(map(repr, group.gather((identity.model, identity.data))))) > 1:
+        raise ShardwiseError("The processes read different models or data. Give every machine the same files.")
+    if group.from_leader(folder.is_finished(identity)):
         logger.info("The run in %s is finished already.", folder.path)
         return Run(folder.path, read_metrics(folder.path / METRICS_FILE))
 
     start = group.from_leader(folder.resume_point() if group.leads else None)
+    if start is not None and not start.path.exists():
+        raise ShardwiseError(f"{start.path} is not on this machine. Put --output-dir on storage that all share.")
     position = _position(start, identity, folder)
-    engine = _engine(tuning.blueprint(start.path if start else None), data, options, on_plan, group)
+    longest = max(source.examples.longest for source in (*data.mixture.sources, *data.held_out))
+    blueprint = tuning.blueprint(start.path if start else None)
+    engine = build_engine(blueprint, options, longest, min(options.batch_size, data.mixture.size), on_plan, group)
     if start is not None:
         engine.restore(start.optimizer())
     saver = Saver(folder, tuning, encoder.vocabulary, identity, options, group)
@@ -101,42 +109,6 @@ def _position(start: Checkpoint | None, identity: Identity, folder: RunFolder) -
     logger.info("Resuming after step %d.", step)
     has_best = best is not None and checkpoint_path(folder.checkpoints, best).exists()
     return Position(step, best, start.state["best_loss"]) if has_best else Position(step)
-
-
-def _workload(blueprint: Blueprint, data: TrainingData, options: TrainOptions, group: Group) -> Training:
-    longest = max(source.examples.longest for source in (*data.mixture.sources, *data.held_out))
-    examples = -(-min(options.batch_size, data.mixture.size) // group.size)
-    rates = dropout_rates(blueprint.config)
-    return Training(
-        length=longest,
-        tokens=examples * longest,
-        optimizer=options.optimizer,
-        checkpointing={"auto": None, "on": True, "off": False, True: True, False: False}[
-            options.gradient_checkpointing
-        ],
-        micro_batch_tokens=options.micro_batch_tokens,
-        attention_dropout=any(rate for name, rate in rates.items() if name.startswith("att")),
-        lora=options.lora_rank > 0,
-    )
-
-
-def _engine(
-    blueprint: Blueprint,
-    data: TrainingData,
-    options: TrainOptions,
-    on_plan: Callable[[Plan], None],
-    group: Group,
-) -> Engine:
-    site = Site.of(blueprint, options)
-    dtype = arithmetic_dtype(options, site.survey().compute)
-    root = assemble(blueprint, torch.float32)
-    root.autocast = None if dtype == torch.float32 else dtype
-    plan = Planner(blueprint.name, root, dtype, site).plan(_workload(blueprint, data, options, group))
-    on_plan(plan)
-    LocalLayout(root, blueprint.sources).follow(plan)
-    if plan.method.checkpointing:
-        checkpoint_blocks(root)
-    return Engine(root, plan.method.piece, options, group)
 
 
 def _evaluate(engine: Engine, data: TrainingData, group: Group) -> dict[str, float]:

@@ -71,6 +71,10 @@ class TensorSource(ABC):
         for start in range(0, self.length, step):
             yield start, self.rows(start, min(start + step, self.length))
 
+    def part(self, start: int, stop: int) -> "TensorSource":
+        """Some of the rows, still unread."""
+        return _Part(self, start, stop)
+
     def gather(self, indices: Sequence[int]) -> Tensor:
         first = self.rows(0, 0)
         return torch.cat([first, *(self.rows(index, index + 1) for index in indices)])
@@ -86,6 +90,15 @@ class TensorSource(ABC):
     def _fill(self, whole: Tensor) -> None:
         for start, tile in self.tiles():
             whole[start : start + len(tile)].copy_(tile)
+
+
+class _Part(TensorSource):
+    def __init__(self, whole: TensorSource, start: int, stop: int) -> None:
+        super().__init__((stop - start, *whole.shape[1:]), whole.dtype)
+        self._whole, self._start = whole, start
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        return self._whole.rows(self._start + start, self._start + stop)
 
 
 class OpenFile:

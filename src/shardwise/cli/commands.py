@@ -10,7 +10,7 @@ from shardwise import __version__
 from shardwise.errors import ShardwiseError
 from shardwise.options.base import checked, known_encoding
 from shardwise.options.data import ReadingOptions, SourceOptions
-from shardwise.options.evaluation import WindowOptions
+from shardwise.options.evaluation import TaskOptions, WindowOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
 from shardwise.options.recipes import train_options
@@ -56,7 +56,25 @@ Reading = Annotated[ReadingOptions, _under("Reading data", 2)]
 Codec = Annotated[str, Parameter(validator=lambda _, name: known_encoding(name))]
 Loading = Annotated[ModelOptions, _under("Model and memory", 8)]
 Output = Annotated[Reporting, _under("Output", 9)]
+Processes = Annotated[
+    int, Parameter(help="Share the work among this many on this machine.", validator=validators.Number(gte=1))
+]
 _LOADING, _OUTPUT = ModelOptions(), Reporting()
+
+
+def _start(
+    function: str,
+    arguments: tuple[object, ...],
+    processes: int,
+    reporting: Reporting,
+    logs: Path | None = None,
+    needs_group: bool = False,
+) -> None:
+    from shardwise.processes import launcher
+    from shardwise.processes.job import Job
+
+    job = Job(f"shardwise.cli.{function}", (*arguments, reporting), None if reporting.dry_run else logs, needs_group)
+    launcher.run(job, processes, rehearse=reporting.dry_run)
 
 
 @app.command
@@ -66,6 +84,7 @@ def generate(
     input: Annotated[Path | None, Parameter(allow_leading_hyphen=True)] = None,
     output: Path | None = None,
     encoding: Codec = "utf-8",
+    processes: Processes = 1,
     search: Annotated[GenerationOptions, _under("Search", 1)] = GenerationOptions(),
     loading: Loading = _LOADING,
     reporting: Output = _OUTPUT,
@@ -80,32 +99,50 @@ def generate(
         output: Write the results to this file, as JSON Lines.
         encoding: Of the input file.
     """
-    from shardwise.cli.generate import run
+    if not (prompt or input or reporting.dry_run):
+        raise ShardwiseError('There is no prompt. Give one after the model, "" for none, or a file with --input.')
+    from shardwise.cli.generate import gather_prompts
 
-    run(model, prompt, input, output, encoding, checked(search), checked(loading), reporting)
+    prompts = gather_prompts(prompt, input, output, encoding)
+    if not (prompts or reporting.dry_run):
+        raise ShardwiseError(f"{input} holds no prompt. Put one on each line.")
+    _start("generate:run", (model, prompts, output, checked(search), checked(loading)), processes, reporting)
 
 
 @app.command(name="eval")
 def evaluate(
     model: Model,
     *,
-    text: Path,
-    encoding: Codec = "utf-8",
-    windows: Annotated[WindowOptions, _under("Windows", 1)] = WindowOptions(),
+    text: Path | None = None,
+    stride: int | None = None,
+    data: Annotated[tuple[str, ...], Parameter(consume_multiple=True, metavar="FILE")] = (),
+    processes: Processes = 1,
+    harness: Annotated[TaskOptions, _under("Harness", 1)] = TaskOptions(),
+    reading: Reading = ReadingOptions(),
     loading: Loading = _LOADING,
     reporting: Output = _OUTPUT,
 ) -> None:
-    """Measure a model's perplexity.
+    """Measure perplexity on a text, the loss on training data, or lm-evaluation-harness tasks.
 
     Example: shardwise eval openai-community/gpt2 --text book.txt --stride 512
 
     Args:
-        text: A plain text file.
-        encoding: Of the file.
+        text: A plain text file, scored in windows of --max-length tokens (default: the context, up to 2048).
+        stride: Tokens from one window's start to the next. Default: the window's length.
+        data: Files that training could read. Each gets its own loss.
     """
-    from shardwise.cli.evaluate import run
-
-    run(model, text, encoding, checked(windows), checked(loading), reporting)
+    harness, reading, loading = checked(harness), checked(reading), checked(loading)
+    if sum(map(bool, (text, data, harness.tasks))) != 1:
+        raise ShardwiseError("Give exactly one of --text, --data and --tasks.")
+    if stride is not None and not text:
+        raise ShardwiseError("--stride applies only to --text. Leave it out.")
+    if text:
+        windows = checked(WindowOptions(max_length=reading.max_length, stride=stride))
+        _start("evaluate:on_text", (model, text, reading.encoding, windows, loading), processes, reporting)
+    elif data:
+        _start("evaluate:on_data", (model, data, reading, loading), processes, reporting)
+    else:
+        _start("tasks:run", (model, harness, reading.max_length, loading), processes, reporting)
 
 
 @app.command
@@ -134,9 +171,7 @@ def train(
     groups = (sources, reading, optimizer, lora, saving, speed, familiar, loading)
     given = {name: value for group in groups for name, value in group.given().items()}
     options = train_options(recipe, given | ({"model": model} if model else {}))
-    from shardwise.cli.train import run
-
-    run(options, reporting)
+    _start("train:run", (options,), options.processes, reporting, options.logs, options.strategy == "deepspeed")
 
 
 @app.command

@@ -1,20 +1,37 @@
-"""`shardwise eval`."""
+"""`shardwise eval --text` and `--data`."""
 
 import json
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from shardwise.api.data import encoder_for
+from shardwise.api.language_model import LanguageModel
+from shardwise.api.opening import open_model
 from shardwise.cli.job import job, open_for
+from shardwise.data.sources import read_sources
 from shardwise.data.text_files import read_chunks
+from shardwise.evaluation.held_out import TOKENS_AT_HAND, source_losses
+from shardwise.evaluation.perplexity import Perplexity
+from shardwise.group import Group
+from shardwise.model.edits import with_tokens
+from shardwise.options.data import ReadingOptions
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.model import ModelOptions
+from shardwise.options.training import OptimizerOptions
+from shardwise.planning.workload import Scoring
 
 if TYPE_CHECKING:
     from shardwise.cli.commands import Reporting
 
 
-def run(
+def _line(found: Perplexity) -> str:
+    return f"perplexity {found.perplexity:.3f}, loss {found.loss:.4f}, {found.tokens:,} tokens"
+
+
+def on_text(
+    group: Group,
     model: str,
     text: Path,
     encoding: str,
@@ -23,7 +40,33 @@ def run(
     reporting: "Reporting",
 ) -> None:
     next(read_chunks(text, encoding), None)  # a bad file is refused before the model is fetched
-    with job(reporting) as announce:
-        found = open_for(model, loading, announce)._perplexity(read_chunks(text, encoding), options)
-        line = f"perplexity {found.perplexity:.3f}, loss {found.loss:.4f}, {found.tokens:,} tokens"
-        print(json.dumps(asdict(found)) if reporting.json else line)
+    with job(reporting, group) as announce:
+        found = open_for(model, loading, announce, group)._perplexity(read_chunks(text, encoding), options)
+        print(
+            json.dumps(asdict(found)) if reporting.json else f"{_line(found)}, {found.bits_per_byte:.4f} bits per byte"
+        )
+
+
+def on_data(
+    group: Group,
+    model: str,
+    files: Sequence[str],
+    reading: ReadingOptions,
+    loading: ModelOptions,
+    reporting: "Reporting",
+) -> None:
+    opened = open_model(model, loading)
+    encoder = encoder_for(opened, reading)
+    sources = read_sources(files, reading, encoder)
+    # A template's new tokens get the rows that training would start them with.
+    opened = replace(
+        opened, blueprint=with_tokens(opened.blueprint, encoder.vocabulary.new_ids, OptimizerOptions().seed)
+    )
+    work = Scoring(max(each.examples.longest for each in sources), sum(each.examples.tokens for each in sources))
+    with job(reporting, group) as announce:
+        runner = LanguageModel(opened, loading, announce, group)._runner(work, 96 * TOKENS_AT_HAND)
+        overall, each = source_losses(runner, sources, group)
+        if reporting.json:
+            print(json.dumps(asdict(overall) | {"sources": {name: asdict(found) for name, found in each.items()}}))
+        else:
+            print(_line(overall), *(f"  {name}: {_line(found)}" for name, found in each.items()), sep="\n")

@@ -13,6 +13,7 @@ from shardwise.data.prompt_files import read_prompts
 from shardwise.data.tokens import Prompt
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.generation.loop import Completion
+from shardwise.group import Group
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
 
@@ -21,32 +22,37 @@ if TYPE_CHECKING:
 
 
 def run(
+    group: Group,
     model: str,
-    given: Sequence[str],
-    input_file: Path | None,
+    prompts: Sequence[Prompt],
     output_file: Path | None,
-    encoding: str,
     options: GenerationOptions,
     loading: ModelOptions,
     reporting: "Reporting",
 ) -> None:
-    prompts: list[Prompt] = [*given, *(read_prompts(input_file, encoding) if input_file else ())]
-    if not prompts and not reporting.dry_run:
-        raise ShardwiseError('There is no prompt. Give one after the model, "" for none, or a file with --input.')
-    if output_file:
-        _check_output(output_file, input_file)
-    with job(reporting) as announce, ExitStack() as files:
-        lm = open_for(model, loading, announce)
+    with job(reporting, group) as announce, ExitStack() as files:
+        lm = open_for(model, loading, announce, group)
         one_text = len(prompts) == 1 and lm._settings(options).config.num_return_sequences == 1
-        if one_text and not (reporting.json or output_file):
+        if one_text and group.size == 1 and not (reporting.json or output_file):
             for piece in lm.stream(prompts[0], **asdict(options)):
                 print(piece, end="", flush=True)
             print()
             return
         for index, completions in _in_order(lm._complete(prompts or [""], options)):
+            if not group.leads:
+                continue
             if index == 0:  # only now, so that a refused job leaves an earlier file as it was
                 out = files.enter_context(output_file.open("w", encoding="utf-8")) if output_file else sys.stdout
             _write(out, prompts[index], completions, as_json=reporting.json or output_file is not None)
+
+
+def gather_prompts(
+    given: Sequence[str], input_file: Path | None, output_file: Path | None, encoding: str
+) -> list[Prompt]:
+    """Before any other process starts, as only this one has standard input."""
+    if output_file:
+        _check_output(output_file, input_file)
+    return [*given, *(read_prompts(input_file, encoding) if input_file else ())]
 
 
 def _check_output(output: Path, input_file: Path | None) -> None:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from shardwise.api.language_model import LanguageModel
 from shardwise.api.opening import DoesNotFit, open_model
 from shardwise.cli.plan_view import show_plan
-from shardwise.hardware import peak_memory
+from shardwise.group import Group
+from shardwise.hardware import HOST, peak_memory
 from shardwise.options.model import ModelOptions
 from shardwise.planning.plan import Plan
 from shardwise.sizes import format_size
@@ -26,15 +27,16 @@ class _DryRunOver(Exception):
 
 
 @contextmanager
-def job(reporting: "Reporting") -> Iterator[Callable[[Plan], None]]:
+def job(reporting: "Reporting", group: Group) -> Iterator[Callable[[Plan], None]]:
     """Gives the function to call with each plan, before any weight is read for it."""
     plans: list[Plan] = []
+    output = sys.stdout
 
     def show_dry_run(plan: Plan) -> None:
         if reporting.json:
-            print(json.dumps(plan.summary()))
+            print(json.dumps(plan.summary()), file=output)
         else:
-            show_plan(plan, sys.stdout)
+            show_plan(plan, output)
 
     def announce(plan: Plan) -> None:
         if reporting.dry_run:
@@ -52,12 +54,20 @@ def job(reporting: "Reporting") -> Iterator[Callable[[Plan], None]]:
         if reporting.dry_run:
             show_dry_run(error.plan)
         raise
-    for device, budget in plans[-1].budgets.items() if plans else ():
-        if (peak := peak_memory(device)) is not None:
-            planned = max(plan.peak_bytes[device] for plan in plans)
-            sizes = map(format_size, (peak, planned, budget))
-            logger.info("Peak memory on %s: %s measured, %s planned, %s allowed.", device, *sizes)
+    if plans:
+        _report_peaks(plans, group)
 
 
-def open_for(model: str, options: ModelOptions, announce: Callable[[Plan], None]) -> LanguageModel:
-    return LanguageModel(open_model(model, options), options, announce)
+def _report_peaks(plans: list[Plan], group: Group) -> None:
+    budgets = plans[-1].budgets
+    here = group.gather({device: peak_memory(device) or 0 for device in budgets})[: group.local_size]
+    for device, budget in budgets.items():
+        peaks = [each.get(device, 0) for each in here]
+        if total := sum(peaks) + group.launcher_bytes * (device == HOST):
+            sizes = map(format_size, (total, max(plan.peak_bytes[device] for plan in plans), budget))
+            each = f" By rank: {', '.join(map(format_size, peaks))}." if device == HOST and group.size > 1 else ""
+            logger.info("Peak memory on %s: %s measured, %s planned, %s allowed.%s", device, *sizes, each)
+
+
+def open_for(model: str, options: ModelOptions, announce: Callable[[Plan], None], group: Group) -> LanguageModel:
+    return LanguageModel(open_model(model, options), options, announce, group)

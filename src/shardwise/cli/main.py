@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from cyclopts import CycloptsError
 
 from shardwise.cli.commands import app
-from shardwise.errors import ShardwiseError
+from shardwise.errors import ReportedError, ShardwiseError
 
 FAILED, MENDABLE = 1, 2
 
@@ -36,9 +36,10 @@ def run(arguments: Sequence[str]) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except ShardwiseError as error:
-        print(traceback.format_exc() if debug else error, file=sys.stderr)
-        return MENDABLE
+    except (ShardwiseError, ReportedError) as error:
+        if str(error):  # or else another rank has said it
+            print(traceback.format_exc() if debug else error, file=sys.stderr)
+        return MENDABLE if isinstance(error, ShardwiseError) else FAILED
     except KeyboardInterrupt as stop:
         print(str(stop) or "Interrupted.", file=sys.stderr)
         return FAILED

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def run(options: TrainOptions, reporting: "Reporting") -> None:
-    with job(reporting) as announce:
-        finished = run_training(options, None, announce, Group())
+def run(group: Group, options: TrainOptions, reporting: "Reporting") -> None:
+    with job(reporting, group) as announce:
+        finished = run_training(group, options, None, announce)
         latest = {name: value for line in finished.metrics for name, value in line.items()}
         if reporting.json:
             print(json.dumps({"output_dir": str(finished.output_dir), **latest}))

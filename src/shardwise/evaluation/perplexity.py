@@ -7,6 +7,7 @@ from itertools import islice
 
 from shardwise.errors import ShardwiseError
 from shardwise.evaluation.likelihood import continuation_example, score_all
+from shardwise.group import Group
 from shardwise.model.runner import Runner
 from shardwise.progress import progress
 
@@ -25,6 +26,16 @@ class Perplexity:
     def of(cls, logprob: float, tokens: int) -> "Perplexity":
         loss = -logprob / tokens
         return cls(math.exp(loss) if loss < 700 else math.inf, loss, tokens)
+
+
+@dataclass(frozen=True)
+class TextPerplexity(Perplexity):
+    bits_per_byte: float
+    """The summed loss in bits, over the whole text's length in UTF-8."""
+
+    @classmethod
+    def over(cls, found: Perplexity, size: int) -> "TextPerplexity":
+        return cls(found.perplexity, found.loss, found.tokens, found.loss * found.tokens / math.log(2) / size)
 
 
 @dataclass(frozen=True)
@@ -58,13 +69,14 @@ class Windows:
         return sum(end - start for start, _, end in self)
 
 
-def perplexity(runner: Runner, ids: Sequence[int], windows: Windows) -> Perplexity:
+def perplexity(runner: Runner, ids: Sequence[int], windows: Windows, group: Group) -> Perplexity:
+    """The processes share out the windows."""
     paired = runner.anatomy.is_encoder_decoder
-    logprob, tokens, remaining = 0.0, 0, iter(windows)
+    logprob, tokens, remaining = 0.0, 0, islice(windows, group.rank, None, group.size)
     with progress("Windows", sum(1 for _ in windows)) as advance:
         while some := list(islice(remaining, max(_TOKENS_AT_HAND // windows.length, 1))):
             examples = [continuation_example(ids[start:first], ids[first:end], paired) for start, first, end in some]
             for index, score in score_all(runner, examples):
                 logprob, tokens = logprob + score.logprob, tokens + examples[index].targets(paired)
-                advance(1, f"perplexity {Perplexity.of(logprob, tokens).perplexity:.2f}")
-    return Perplexity.of(logprob, tokens)
+                advance(group.size, f"perplexity {Perplexity.of(logprob, tokens).perplexity:.2f}")
+    return Perplexity.of(sum(group.gather(logprob)), sum(group.gather(tokens)))

@@ -18,9 +18,9 @@ class Transcript:
         self._text = ""
         self._given = 0
 
-    def _decode(self, tokens: Sequence[int]) -> str:
+    def _decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
         known = [token for token in tokens if token < self._known]  # an embedding may have spare rows
-        return str(self._tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        return str(self._tokenizer.decode(known, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
 
     def _pending_text(self) -> str:
         before, after = self._decode(self._settled), self._decode(self._settled + self._pending)
@@ -52,5 +52,7 @@ class Transcript:
             return False
         recent = max(len(stop.encode()) for stop in self._stop) + _CONTEXT
         context = self._settled if len(tokens) <= recent else []
-        text = self._decode([*context, *tokens[-recent:]]).removeprefix(self._decode(context))
+        text = self._decode([*context, *tokens[-recent:]], special=True).removeprefix(
+            self._decode(context, special=True)
+        )
         return any(stop in text for stop in self._stop)

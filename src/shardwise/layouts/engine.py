@@ -53,14 +53,9 @@ class Engine:
             while True:
                 logprobs = self._accumulate(examples, self._scale / tokens)
                 self._check_finite(examples, logprobs)
-                norm = self._gradient_norm() / self._scale
-                if math.isfinite(norm):
+                if math.isfinite(norm := self._apply(learning_rate)):
                     break
                 self._lower_scale()  # and run the step again, so that no example is skipped
-            limit = self._options.max_grad_norm
-            for group in self._optimizer.param_groups:
-                group["lr"] = learning_rate
-            self._update((min(limit / (norm + 1e-6), 1.0) if limit else 1.0) / self._scale)
         finally:
             self._root.eval()
         self._steady_steps += 1
@@ -70,12 +65,11 @@ class Engine:
 
     def weights(self) -> dict[str, TensorSource]:
         """The trained ones. Read them only inside `while_gathering`."""
-        return {name: self._whole(parameter) for name, parameter in self._parameters.items()}
+        return {name: self._whole(name, parameter) for name, parameter in self._parameters.items()}
 
     def state(self) -> dict[str, TensorSource]:
         """The optimizer's, to be read as the weights are."""
-        state = {key: self._whole(value) for key, value in self._optimizer_state().items()}
-        return state | {
+        return self._optimizer_state() | {
             "loss_scale": MemoryTensor(torch.tensor([self._scale, self._steady_steps], dtype=torch.float64))
         }
 
@@ -139,18 +133,25 @@ class Engine:
     def _discard_gradients(self) -> None:
         self._optimizer.zero_grad()
 
-    def _update(self, factor: float) -> None:
-        """Take a step along the gradient times `factor`."""
-        for gradient in self._gradients().values() if factor != 1 else ():
-            gradient.mul_(factor)
-        self._optimizer.step()
-        self._discard_gradients()
+    def _apply(self, learning_rate: float) -> float:
+        """Clip the gradient and step along it, unless its norm, which is returned, is not finite."""
+        norm, limit = self._gradient_norm() / self._scale, self._options.max_grad_norm
+        if math.isfinite(norm):
+            factor = (min(limit / (norm + 1e-6), 1.0) if limit else 1.0) / self._scale
+            for gradient in self._gradients().values() if factor != 1 else ():
+                gradient.mul_(factor)
+            for group in self._optimizer.param_groups:
+                group["lr"] = learning_rate
+            self._optimizer.step()
+            self._discard_gradients()
+        return norm
 
-    def _whole(self, tensor: Tensor) -> TensorSource:
+    def _whole(self, key: str, tensor: Tensor) -> TensorSource:
         return MemoryTensor(tensor)
 
-    def _optimizer_state(self) -> dict[str, Tensor]:
-        return optimizers.state_of(self._optimizer, self._parameters)
+    def _optimizer_state(self) -> dict[str, TensorSource]:
+        state = optimizers.state_of(self._optimizer, self._parameters)
+        return {key: self._whole(key, value) for key, value in state.items()}
 
     def _restore_optimizer(self, state: Mapping[str, TensorSource]) -> None:
         optimizers.restore_state(

@@ -20,7 +20,6 @@ class LocalLayout:
         """By unit, as they are now."""
         self._widened = False
         self._hooks = ExitStack()
-        self._load_buffers()
 
     def follow(self, plan: Plan) -> None:
         """Move whatever is not yet where the plan has it."""
@@ -44,20 +43,18 @@ class LocalLayout:
                 source = self._sources[weight.names[0]]
                 stream.assign(model, weight, stream.fetch(model, weight, source, place, widen=widen))
             self.places[unit.name] = place
-        self._move_buffers(devices)
+        settle_buffers(self.root, self._sources, devices)
         self.root.home = devices[next(unit.name for unit in self.root.anatomy.units if not unit.loose)]
         self._hooks.close()
         self._hooks = split.connect(self.root, devices)
         hardware.tune_allocator(frugal=plan.frugal)
 
-    def _load_buffers(self) -> None:
-        for name, buffer in self.root.model.named_buffers():
-            if name in self._sources:
-                buffer.copy_(self._sources[name].read())
 
-    def _move_buffers(self, devices: Mapping[str, torch.device]) -> None:
-        model: nn.Module = self.root.model
-        for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-            device = next(device for part, device in devices.items() if f"{name}.".startswith(f"{part}."))
-            owner, _, attribute = name.rpartition(".")
-            model.get_submodule(owner)._buffers[attribute] = buffer.to(device)
+def settle_buffers(root: Root, sources: Mapping[str, TensorSource], devices: Mapping[str, torch.device]) -> None:
+    """Read those that the checkpoint has, and put each on the device of the module that it is in."""
+    model: nn.Module = root.model
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        device = next(device for part, device in devices.items() if f"{name}.".startswith(f"{part}."))
+        owner, _, attribute = name.rpartition(".")
+        settled = sources[name].read(buffer.dtype, device) if name in sources else buffer.to(device)
+        model.get_submodule(owner)._buffers[attribute] = settled

@@ -62,6 +62,11 @@ class Unit:
     def name(self) -> str:
         return self.modules[0]
 
+    @property
+    def gathered_alone(self) -> bool:
+        """Whether an engine that shards weights can gather these just for this module's own forward."""
+        return len(self.modules) == 1 and not self.loose and (self.stack is not None or self.lookup_only)
+
 
 @dataclass(frozen=True)
 class Anatomy:

@@ -27,7 +27,7 @@ class LazyWeight(Tensor):
         weight.source = source
         return weight
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"LazyWeight({tuple(self.shape)}, {self.dtype}, {self.device})"
 
     @classmethod

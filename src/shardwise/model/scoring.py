@@ -28,7 +28,7 @@ def score_examples(examples: Sequence[Example], root: Root) -> Scores:
         work = _encoder_decoder(examples, labels, root)
     else:
         labels = [torch.tensor(example.labels[1:], dtype=torch.long) for example in examples]
-        work = _packed(examples, root) if root.fast.packing else _padded(examples)
+        work = _packed(examples, root) if root.fast.packing else _padded(examples, root)
     all_labels = torch.cat(labels)
     supervised = all_labels != IGNORED
     owners = torch.repeat_interleave(torch.tensor([len(each) for each in labels]))[supervised]
@@ -67,10 +67,14 @@ def _places(lengths: Sequence[int], row_length: int) -> list[Tensor]:
     return [torch.arange(length) + row * row_length for row, length in enumerate(lengths)]
 
 
+def _read(example: Example, root: Root) -> Sequence[int]:
+    """The last token predicts nothing, but it does count where positions scale with the length."""
+    ids = example.input_ids
+    return ids[:-1] if 1 < len(ids) <= root.anatomy.steady_length else ids
+
+
 def _packed(examples: Sequence[Example], root: Root) -> _Pass:
-    # The last token predicts nothing, but it does count where positions scale with the length.
-    steady = root.anatomy.steady_length
-    sequences = [each.input_ids[:-1] if 1 < len(each.input_ids) <= steady else each.input_ids for each in examples]
+    sequences = [_read(example, root) for example in examples]
     forest = plant(sequences, share=not root.training)  # with dropout, equal beginnings differ
     inputs = {
         "input_ids": forest.tokens[None],
@@ -81,8 +85,8 @@ def _packed(examples: Sequence[Example], root: Root) -> _Pass:
     return _Pass(inputs, [path[: len(each.input_ids) - 1] for path, each in zip(forest.paths, examples, strict=True)])
 
 
-def _padded(examples: Sequence[Example]) -> _Pass:
-    ids, mask = pad([example.input_ids for example in examples])
+def _padded(examples: Sequence[Example], root: Root) -> _Pass:
+    ids, mask = pad([_read(example, root) for example in examples])
     places = _places([len(example.input_ids) - 1 for example in examples], ids.shape[1])
     return _Pass({"input_ids": ids, "attention_mask": mask}, places)
 

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from annotated_types import Ge
+from annotated_types import Ge, Gt
+from pydantic import Field
 
-from shardwise.options.base import Count
+from shardwise.options.base import Count, Given, Natural, Words
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,3 +15,35 @@ class WindowOptions:
     """Tokens in a window. Default: the model's context, up to 2048; 512 for encoder-decoder models."""
     stride: Count | None = None
     """Tokens from one window's start to the next. Default: the window's length."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskOptions(Given):
+    tasks: Words = ()
+    """Tasks of lm-evaluation-harness: arc_easy,lambada_openai."""
+    num_fewshot: Natural | None = None
+    """Examples before each question. Default: the task's."""
+    limit: Annotated[float, Gt(0)] | None = None
+    """Documents of each task, or below 1 their share. Default: all."""
+    include_path: str | None = None
+    """A folder of your own task files."""
+    batch_size: Annotated[str, Field(pattern=r"^(auto.*|[1-9]\d*)$")] | None = None
+    """The most requests in one pass. Default: as many as fit and help."""
+    apply_chat_template: bool = False
+    """Put each question to the model as a chat."""
+    fewshot_as_multiturn: bool = True
+    """In a chat, give each example turns of its own."""
+    system_instruction: str | None = None
+    """Text to put before each question."""
+    gen_kwargs: str = ""
+    """Overrides for tasks that generate: max_gen_toks=64,temperature=0.7."""
+    log_samples: bool = False
+    """Keep every request and answer, in --output-path or in the JSON."""
+    output_path: str | None = None
+    """Save the harness's result files here."""
+    use_cache: str | None = None
+    """Keep answers in this database as they come, so that an interrupted run goes on where it was."""
+    bootstrap_iters: Natural = 100_000
+    """For standard errors; 0 leaves them out."""
+    confirm_run_unsafe_code: bool = False
+    """Allow tasks that run the code which the model writes."""

@@ -1,6 +1,7 @@
 """Recipes: training options in a YAML file, our own or the user's."""
 
 import logging
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,7 +12,9 @@ import yaml
 
 from shardwise.errors import ShardwiseError, did_you_mean
 from shardwise.options.base import names_of, parse
-from shardwise.options.training import FamiliarOptions, TrainOptions
+from shardwise.options.deepspeed import with_config
+from shardwise.options.launch import total_processes
+from shardwise.options.training import FamiliarOptions, SpeedOptions, TrainOptions
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +36,7 @@ _PATHS = (
     "device_map",
     "output_dir",
     "dataset_name",
+    "deepspeed",
 )
 # Giving one option of a group on the command line sets aside all that the recipe has of it.
 _RIVALS = (
@@ -75,14 +79,18 @@ def _plain(key: object) -> str:
 
 def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> TrainOptions:
     """The recipe's options, overridden by those given."""
-    given = _translated({_plain(key): value for key, value in given.items()})
+    given = {_plain(key): value for key, value in given.items()}
     if recipe is None and given.get("resume") and given.get("output_dir") and "model" not in given:
         recipe = Path(given["output_dir"], RECIPE_FILE)
-    values = _translated(read_recipe(recipe)) if recipe else {}
+    values = read_recipe(recipe) if recipe else {}
+    requested = parse(SpeedOptions, {"processes": (values | given).get("processes", 1)}).processes
+    processes = total_processes(requested)
+    values, given = _translated(values, processes), _translated(given, processes)
     for rivals in _RIVALS:
         if any(name in given for name in rivals if name != "dataset_config"):
             values = {name: value for name, value in values.items() if name not in rivals}
-    options = parse(TrainOptions, values | given)
+    values |= given
+    options = parse(TrainOptions, with_config(values, processes) if values.get("deepspeed") else values)
     for name, present in (("model", options.model is not None), ("output-dir", options.output_dir)):
         if not present:
             raise ShardwiseError(f"Training needs --{name}. Give it, or a recipe that has it.")
@@ -98,7 +106,7 @@ def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any
     )
 
 
-def _translated(values: dict[str, Any]) -> dict[str, Any]:
+def _translated(values: dict[str, Any], processes: int) -> dict[str, Any]:
     familiar = parse(FamiliarOptions, {name: values.pop(name) for name in names_of(FamiliarOptions) if name in values})
     if "no_merge" in values:
         values["merge"] = not values.pop("no_merge")
@@ -112,10 +120,10 @@ def _translated(values: dict[str, Any]) -> dict[str, Any]:
                 "--batch-size is the whole step, so it leaves no room for --per-device-train-batch-size or "
                 "--gradient-accumulation-steps. Give one or the other."
             )
-        factors = (familiar.per_device_train_batch_size or 8, familiar.gradient_accumulation_steps or 1)
-        values["batch_size"] = factors[0] * factors[1]
+        factors = (familiar.per_device_train_batch_size or 8, familiar.gradient_accumulation_steps or 1, processes)
+        values["batch_size"] = math.prod(factors)
         logger.warning(
-            "%d examples a device in %d accumulation steps is --batch-size %d.",
+            "%d examples a device, %d accumulation steps and %d processes make --batch-size %d.",
             *factors,
             values["batch_size"],
         )

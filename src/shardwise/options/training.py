@@ -1,6 +1,7 @@
 """The options of training."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Lt
@@ -117,6 +118,12 @@ class SpeedOptions(Given):
     """Recompute activations instead of keeping them. auto does so if it is needed or faster."""
     micro_batch_tokens: Count | None = None
     """Tokens in one pass; an example is never cut. Default: planned."""
+    processes: Count = 1
+    """How many to start on this machine. Under torchrun or srun, the environment decides."""
+    strategy: Literal["auto", "ddp", "fsdp", "deepspeed"] = "auto"
+    """How the processes share the model. auto takes the fastest that fits."""
+    deepspeed: Location | None = None
+    """A DeepSpeed config file. Default, with --strategy deepspeed: ZeRO stage 2."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,3 +145,8 @@ class TrainOptions(
     ModelOptions, SpeedOptions, RunOptions, LoraOptions, OptimizerOptions, ReadingOptions, SourceOptions
 ):
     model: Any = None
+
+    @property
+    def logs(self) -> Path:
+        """Where each rank's log goes, when there are several."""
+        return Path(self.output_dir or "").expanduser() / "logs"

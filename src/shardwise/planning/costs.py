@@ -20,6 +20,8 @@ FLOAT = 4
 _LIBRARY_CODE = 56 * MIB  # pages of torch's libraries that the first real pass touches
 _TRAINING_CODE = 32 * MIB
 _BLAS_WORKSPACE = 128 * MIB  # CUDA's, with the allocator's partly used segments
+_DIVIDED_FROM = {"optimizer": 1, "gradients": 2, "weights": 3}  # the stage
+_ENGINE_CODE = {"ddp": 32 * MIB, "fsdp": 48 * MIB, "deepspeed": 160 * MIB}
 _MOMENTS = {"adamw": 2, "adafactor": 0, "sgd": 0}
 
 
@@ -43,21 +45,38 @@ class Costs:
     def matrices(self, unit: Unit, device: str, *, resident: bool = True) -> int:
         """The bytes of a unit that could be streamed, if they are stored on this device."""
         total = 0
-        for weight in unit.weights:
+        for weight in unit.weights if not self.method.sharding.stage else ():
             dtype = weight.held_dtype(self.method.widen and resident)
             borrowed = weight.on_host and device == HOST and dtype == weight.stored_dtype
             total += weight.count * dtype.itemsize if weight.streamable and not borrowed else 0
         return total
 
-    def of_unit(self, unit: Unit) -> Counter[str]:
-        """What a unit keeps on the device where it computes, even if it is streamed."""
-        bill = Counter(weights=unit.buffer_bytes)
+    def divided(self, unit: Unit) -> Counter[str]:
+        """One process's share of what the processes divide among them."""
+        stage = self.method.sharding.stage
+        return Counter(
+            {item: size // self._processes for item, size in self._state(unit).items() if stage >= _DIVIDED_FROM[item]}
+        )
+
+    def _state(self, unit: Unit) -> Counter[str]:
+        sharding, state = self.method.sharding, Counter[str]()
         for weight in unit.weights:
-            if not weight.streamable:
-                bill["weights"] += weight.count * weight.dtype.itemsize
+            if sharding.stage or not weight.streamable:
+                state["weights"] += weight.count * weight.held_dtype(widen=sharding.engine == "deepspeed").itemsize
             if weight.trained and isinstance(self.workload, Training):
-                bill["gradients"] += weight.count * FLOAT
-                bill["optimizer"] += _optimizer_bytes(weight, self.workload.optimizer)
+                size, moments = weight.count * FLOAT, _optimizer_bytes(weight, self.workload.optimizer)
+                state["gradients"] += size
+                # DDP's first gradients stand beside its buckets. DeepSpeed copies its share of weights and gradients.
+                state["optimizer"] += {"ddp": max(moments, size), "deepspeed": moments + 2 * size}.get(
+                    sharding.engine, moments
+                )
+        return state
+
+    def of_unit(self, unit: Unit) -> Counter[str]:
+        """What a unit keeps on the device where it computes, even if it is streamed, less what is divided."""
+        stage = self.method.sharding.stage
+        bill = Counter({item: size for item, size in self._state(unit).items() if stage < _DIVIDED_FROM[item]})
+        bill["weights"] += unit.buffer_bytes
         if unit.stack is not None and isinstance(self.workload, Generating):
             bill["cache"] = self._cache(unit, self.workload) * len(unit.modules)
         elif unit.stack is not None and isinstance(self.workload, Training):
@@ -76,10 +95,31 @@ class Costs:
             # A weight's gradient exists twice while it is added to the sum, and a tied one three times.
             trained = [weight for weight in self._anatomy.weights if weight.trained]
             bill["gradients"] = max(weight.count * FLOAT * min(len(weight.names), 2) for weight in trained)
+            bill["communication"] = self._communication()
         return bill
+
+    def _communication(self) -> int:
+        """Gathered weights, whole gradients, and the flat copies in which both travel."""
+        sharding, units = self.method.sharding, self._anatomy.units
+        if not sharding.stage:
+            return 0
+
+        def size(unit: Unit, trained: bool) -> int:
+            return sum(weight.count * FLOAT for weight in unit.weights if weight.trained or not trained)
+
+        def peak(trained: bool) -> int:
+            largest = max((size(unit, trained) for unit in units if unit.gathered_alone), default=0)
+            return largest + sum(size(unit, trained) for unit in units if not unit.gathered_alone)
+
+        return sharding.buffer_bytes + 2 * peak(trained=False) * (sharding.stage == 3) + 2 * peak(trained=True)
+
+    @property
+    def _processes(self) -> int:
+        return self.workload.processes if isinstance(self.workload, Training) else 1
 
     def of_host(self, runtime: int, *, computes: bool) -> Counter[str]:
         bill = Counter(runtime=runtime + _LIBRARY_CODE + _TRAINING_CODE * isinstance(self.workload, Training))
+        bill["runtime"] += _ENGINE_CODE.get(self.method.sharding.engine, 0)
         bill["buffers"] = 2 * HUGE_PAGE + max(weight.overhead for weight in self._anatomy.weights)
         if not computes:
             bill["buffers"] += 2 * min(TILE_BYTES, self._largest(tiled=True))

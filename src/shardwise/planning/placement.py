@@ -22,12 +22,17 @@ def bill(costs: Costs, hardware: Hardware, places: Places) -> dict[str, Counter[
     for unit in costs.subject.anatomy.units:
         place = places[unit.name]
         bills[place.computes].update(costs.of_unit(unit))
+        bills[HOST if costs.method.sharding.offload else place.computes].update(costs.divided(unit))
         if place.stored != DISK:
             bills[place.stored]["weights"] += costs.matrices(unit, place.stored, resident=not place.streamed)
     for device, size in hardware.held.items():
         bills[device]["inputs"] = size
     for device in computing - {HOST}:
         bills[device]["allocator"] = int(bills[device].total() * (_FRAGMENTATION - 1))
+    for device in hardware.compute if hardware.compute != [HOST] else ():
+        bills |= dict.fromkeys(hardware.counterparts(device), bills[device])
+    bills[HOST] = Counter({item: size * hardware.processes for item, size in bills[HOST].items()})
+    bills[HOST]["runtime"] += hardware.launcher
     return {device: +items for device, items in bills.items()}
 
 
@@ -41,7 +46,7 @@ def place(costs: Costs, hardware: Hardware) -> Places:
     for unit in sorted(units, key=lambda unit: unit.lookup_only):  # an embedding is the cheapest to stream
         device = computes[unit.name]
         for store in dict.fromkeys((device, HOST)):
-            size = costs.matrices(unit, store, resident=store == device)
+            size = costs.matrices(unit, store, resident=store == device) * (hardware.processes if store == HOST else 1)
             if size <= max(room[store], 0):
                 room[store] -= size
                 places[unit.name] = Place(store, device)
@@ -50,13 +55,17 @@ def place(costs: Costs, hardware: Hardware) -> Places:
 
 
 def _usable(hardware: Hardware, device: str) -> int:
-    return hardware.budgets[device] if device == HOST else int(hardware.budgets[device] / _FRAGMENTATION)
+    return (
+        hardware.budgets[device]
+        if device == HOST
+        else int(min(hardware.budgets[each] for each in hardware.counterparts(device)) / _FRAGMENTATION)
+    )
 
 
 def _share_out(costs: Costs, hardware: Hardware) -> dict[str, str]:
     """A run of blocks for each device, in the order in which they compute."""
     anatomy, devices = costs.subject.anatomy, hardware.compute
-    if len(devices) == 1:
+    if len(devices) == 1 or costs.method.sharding.stage:
         return {unit.name: devices[0] for unit in anatomy.units}
     head = [unit for unit in anatomy.units if unit.modules == (anatomy.head,)]
     around = [unit for unit in anatomy.units if unit.stack is None and unit not in head]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwise.model.runner import Piece
+from shardwise.planning.workload import SINGLE, Sharding
 from shardwise.sizes import format_size
 
 DISK = "disk"
@@ -28,6 +29,7 @@ class Method:
     checkpointing: bool = False
     widen: bool = False
     """Hold resident weights in the arithmetic's dtype even if the file's is narrower."""
+    sharding: Sharding = SINGLE
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,14 @@ class Plan:
         return {name: place.stored for name, place in self.places.items()}
 
     @property
+    def home(self) -> str:
+        """The first device that computes."""
+        return next(iter(self.places.values())).computes
+
+    @property
     def strategy(self) -> str:
+        if self.method.sharding != SINGLE:
+            return self.method.sharding.engine
         split = len({place.computes for place in self.places.values()}) > 1
         streamed = any(place.streamed for place in self.places.values())
         return "+".join(["split"] * split + ["streamed"] * streamed) or "resident"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 from shardwise.hardware import HOST, Hardware
 from shardwise.model.runner import Piece
@@ -10,7 +11,7 @@ from shardwise.planning.costs import Costs, Subject
 from shardwise.planning.placement import Places, bill, place
 from shardwise.planning.plan import Method, Plan
 from shardwise.planning.timing import rough_seconds
-from shardwise.planning.workload import Generating, Scoring, Training, Workload
+from shardwise.planning.workload import FSDP_OFFLOADED, Generating, Scoring, Training, Workload
 from shardwise.sizes import KIB, MIB, format_size
 
 _MOST_TOKENS = 16384
@@ -64,8 +65,10 @@ def _methods(subject: Subject, hardware: Hardware, work: Workload) -> Iterator[M
             sizes = _doublings(work.length, min(work.tokens, _MOST_TOKENS))
             if work.micro_batch_tokens:
                 sizes = [max(min(work.micro_batch_tokens, work.tokens), work.length)]
-            for checkpointing in (False, True) if work.checkpointing is None else (work.checkpointing,):
-                yield from (Method(Piece(tokens), checkpointing) for tokens in sizes)
+            switches = (False, True) if work.checkpointing is None else (work.checkpointing,)
+            usable = [each for each in work.shardings if each != FSDP_OFFLOADED or hardware.compute != [HOST]]
+            for sharding, checkpointing, tokens in product(usable, switches, sizes):
+                yield Method(Piece(tokens), checkpointing, sharding=sharding)
 
 
 def _decoding_pieces(subject: Subject, work: Generating) -> Iterator[Piece]:
@@ -101,7 +104,8 @@ def _with_allocator(plan: Plan) -> Plan:
     host = plan.bills[HOST]
     slack = sum(host.get(item, 0) for item in _TRANSIENT) + 64 * MIB
     roomy = replace(plan, bills={**plan.bills, HOST: {**host, "allocator": slack}}, frugal=False)
-    return roomy if roomy.fits else plan
+    # Sharding is chosen to save memory, and its large passing buffers would leave the heap full of holes.
+    return roomy if roomy.fits and not plan.method.sharding.stage else plan
 
 
 def refusal(plan: Plan, subject: Subject, hardware: Hardware, workload: Workload, fixed: Places | None) -> str:

@@ -9,6 +9,7 @@ from shardwise.planning.plan import DISK, Place
 from shardwise.planning.workload import Generating, Training
 
 _HOST_FLOPS, _ACCELERATOR_FLOPS = 2e11, 5e13
+_HOST_LINK, _ACCELERATOR_LINK = 1e9, 4e10  # bytes a second between processes
 _BLOCK_SECONDS = 3e-4  # of Python, in each pass
 
 
@@ -39,5 +40,13 @@ def rough_seconds(costs: Costs, places: Places) -> float:
         chunks = math.ceil(method.piece.prompts * work.length / method.piece.tokens)
         tokens = work.prompts * (work.length + work.rows * work.new_tokens)
         return batches * (chunks + work.new_tokens) * a_pass + tokens * a_token
-    repeats = 3 + method.checkpointing if isinstance(work, Training) else 1
-    return repeats * (math.ceil(work.tokens / method.piece.tokens) * a_pass + work.tokens * a_token)
+    passes = math.ceil(work.tokens / method.piece.tokens)
+    if not isinstance(work, Training):
+        return passes * a_pass + work.tokens * a_token
+    sharding = method.sharding
+    trained = sum(4 * weight.count for weight in anatomy.weights if weight.trained)
+    sent = 2 * trained * (work.processes > 1)
+    if sharding.stage == 3:  # the weights travel for forward and for backward, and the gradients once
+        sent = passes * (8 * anatomy.parameters + trained) * (1 + 3 * sharding.offload)
+    link = _HOST_LINK if on_host else _ACCELERATOR_LINK
+    return (3 + method.checkpointing) * (passes * a_pass + work.tokens * a_token) + sent / link

@@ -24,16 +24,35 @@ class Scoring:
 
 
 @dataclass(frozen=True)
+class Sharding:
+    """How the processes divide the state of training."""
+
+    engine: str
+    stage: int = 0
+    """As in ZeRO: from 1 the optimizer's state is divided, from 2 the gradients, and at 3 the weights."""
+    offload: bool = False
+    """Whether the divided state is kept on the host."""
+    buffer_bytes: int = 0
+
+
+SINGLE, DDP = Sharding("single"), Sharding("ddp")
+FSDP, FSDP_OFFLOADED = Sharding("fsdp", 3), Sharding("fsdp", 3, offload=True)
+
+
+@dataclass(frozen=True)
 class Training:
     length: int
     tokens: int
-    """In one optimizer step, at most."""
+    """For one process in one optimizer step, at most."""
     optimizer: str = "adamw"
     checkpointing: bool | None = None
     """None leaves it to the plan."""
     micro_batch_tokens: int | None = None
     attention_dropout: bool = False
     lora: bool = False
+    processes: int = 1
+    shardings: tuple[Sharding, ...] = (SINGLE,)
+    """Those to choose from."""
 
 
 Workload = Generating | Scoring | Training

@@ -1,0 +1,113 @@
+"""Plans a training job, and lays the model out with the engine that the plan chose."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from shardwise import hardware
+from shardwise.api.opening import Planner, Site, arithmetic_dtype
+from shardwise.errors import ShardwiseError
+from shardwise.group import Group
+from shardwise.layouts.checkpointing import checkpoint_blocks
+from shardwise.layouts.engine import Engine
+from shardwise.layouts.local import LocalLayout
+from shardwise.model.assembly import assemble
+from shardwise.model.blueprint import Blueprint
+from shardwise.model.edits import dropout_rates
+from shardwise.model.root import Root
+from shardwise.options.deepspeed import read_config
+from shardwise.options.training import TrainOptions
+from shardwise.planning.plan import Plan
+from shardwise.planning.workload import DDP, FSDP, FSDP_OFFLOADED, SINGLE, Sharding, Training
+
+_BUCKETS = ("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size")
+
+
+def zero_settings(options: TrainOptions, width: int) -> dict[str, Any]:
+    """Buckets that the file leaves open follow the model's width, as in transformers. DeepSpeed's take gigabytes."""
+    given: dict[str, Any] = read_config(options.deepspeed).get("zero_optimization", {})
+    return dict.fromkeys(_BUCKETS, width * width) | {"stage3_param_persistence_threshold": 10 * width} | given
+
+
+def shardings(options: TrainOptions, group: Group, width: int) -> tuple[Sharding, ...]:
+    """Those that the options leave the plan to choose from."""
+    if options.strategy == "deepspeed":
+        zero = zero_settings(options, width)
+        stage = zero.get("stage", 0)
+        offload = zero.get("offload_optimizer", {}).get("device", "none") != "none" or zero.get("cpu_offload", False)
+        buffers = 4 * sum(int(float(zero[name])) for name in _BUCKETS[: 1 + (stage == 3) * 2])
+        chosen: tuple[Sharding, ...] = (Sharding("deepspeed", stage, offload, buffers) if stage else DDP,)
+    else:
+        chosen = {"auto": (DDP, FSDP, FSDP_OFFLOADED), "ddp": (DDP,), "fsdp": (FSDP, FSDP_OFFLOADED)}[options.strategy]
+    if group.size == 1 and not (options.strategy == "deepspeed" and chosen != (DDP,)):
+        return (SINGLE,)
+    if options.optimizer == "adafactor" or options.device_map not in ("auto", None):
+        if DDP not in chosen:
+            raise ShardwiseError(
+                f"--strategy {options.strategy} cuts every weight up, which rules out Adafactor and a device map.\n"
+                "Use --strategy ddp, or drop those options."
+            )
+        return (DDP,)
+    return chosen
+
+
+def workload(
+    blueprint: Blueprint, root: Root, options: TrainOptions, length: int, examples: int, group: Group
+) -> Training:
+    """`examples` in a step, of up to `length` tokens."""
+    switch = {"auto": None, "on": True, "off": False, True: True, False: False}[options.gradient_checkpointing]
+    return Training(
+        length=length,
+        tokens=-(-examples // group.size) * length,
+        optimizer=options.optimizer,
+        checkpointing=switch,
+        micro_batch_tokens=options.micro_batch_tokens,
+        attention_dropout=any(rate for name, rate in dropout_rates(blueprint.config).items() if name.startswith("att")),
+        lora=options.lora_rank > 0,
+        processes=group.size,
+        shardings=shardings(options, group, root.anatomy.width),
+    )
+
+
+def build_engine(
+    blueprint: Blueprint,
+    options: TrainOptions,
+    length: int,
+    examples: int,
+    on_plan: Callable[[Plan], None],
+    group: Group,
+) -> Engine:
+    site = Site.of(blueprint, options, group)
+    dtype = arithmetic_dtype(options, site.survey().compute)
+    root = assemble(blueprint, torch.float32)
+    root.autocast = None if dtype == torch.float32 else dtype
+    work = workload(blueprint, root, options, length, examples, group)
+    plan = Planner(blueprint.name, root, dtype, site).plan(work)
+    on_plan(plan)
+    if plan.method.checkpointing:
+        checkpoint_blocks(root)
+    hardware.make_current(plan.home)
+    hardware.tune_allocator(frugal=True)
+    engine = _engine(root, blueprint.sources, plan, options, group)
+    hardware.tune_allocator(frugal=plan.frugal)
+    return engine
+
+
+def _engine(root: Root, sources: Mapping[str, Any], plan: Plan, options: TrainOptions, group: Group) -> Engine:
+    """Each engine is imported only if used, as some take seconds."""
+    name = plan.method.sharding.engine
+    if name == "fsdp":
+        from shardwise.layouts.fsdp import FsdpEngine
+
+        return FsdpEngine(root, sources, plan, options, group)
+    if name == "deepspeed":
+        from shardwise.layouts.zero import ZeroEngine
+
+        return ZeroEngine(root, sources, plan, options, group, zero_settings(options, root.anatomy.width))
+    LocalLayout(root, sources).follow(plan)
+    if name == "ddp":
+        from shardwise.layouts.ddp import DdpEngine
+
+        return DdpEngine(root, plan.method.piece, options, group)
+    return Engine(root, plan.method.piece, options, group)

@@ -1,0 +1,198 @@
+"""A back end for lm-evaluation-harness. Importing this module registers it under the name `shardwise`."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import jinja2
+
+from shardwise import hardware
+from shardwise.api.language_model import LanguageModel
+from shardwise.api.opening import model_options, open_model, with_adapter
+from shardwise.errors import ShardwiseError, import_extra
+from shardwise.evaluation.likelihood import Score, continuation_example
+from shardwise.generation.settings import Request
+from shardwise.options.base import parse
+from shardwise.options.generation import GenerationOptions
+from shardwise.progress import progress
+
+import_extra("lm_eval.models", "harness")  # first, or registering ours would hide the harness's own
+
+from lm_eval import utils  # noqa: E402
+from lm_eval.api.model import TemplateLM  # noqa: E402
+from lm_eval.api.registry import register_model  # noqa: E402
+from lm_eval.models import utils as model_utils  # noqa: E402
+
+__all__ = ["ShardwiseLM"]
+
+logger = logging.getLogger(__name__)
+
+_NEW_TOKENS = 256
+# The `hf` back end's arguments that only tune what the plan decides here.
+_WITHOUT_EFFECT = (
+    "backend",
+    "logits_cache",
+    "max_batch_size",
+    "offload_folder",
+    "parallelize",
+    "truncation",
+    "use_fast_tokenizer",
+    "attn_implementation",
+)
+
+
+@register_model("shardwise")
+class ShardwiseLM(TemplateLM):  # type: ignore[misc]
+    """Takes the options of `shardwise.load`, and the `hf` back end's common `model_args`."""
+
+    def __init__(
+        self,
+        pretrained: Any,
+        *,
+        peft: str | None = None,
+        batch_size: int | str | None = None,
+        max_length: int | None = None,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        think_end_token: str | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if not isinstance(pretrained, LanguageModel):
+            settings, tokenizer = model_options(_loading_options(options))
+            opened = open_model(pretrained, settings, tokenizer)
+            pretrained = LanguageModel(with_adapter(opened, peft) if peft else opened, settings)
+        self._lm: LanguageModel = pretrained  # its weights are read at the first request, once the tasks are in memory
+        self.tokenizer, self.config = self._lm.tokenizer, self._lm._blueprint.config
+        self.backend = "seq2seq" if self.config.is_encoder_decoder else "causal"
+        self.max_length = int(max_length or model_utils.resolve_max_length(self.config, self.tokenizer))
+        self._batch_size = None if batch_size is None or str(batch_size).startswith("auto") else int(batch_size)
+        self._think_end_token, self._add_special = think_end_token, add_bos_token is not False
+        self._template_arguments = {"enable_thinking": enable_thinking} if enable_thinking is not None else {}
+        self._template_arguments |= chat_template_args or {}
+        known = (prefix_token_id, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id)
+        self._prefix = next(token for token in known if token is not None)
+        if add_bos_token:
+            self.tokenizer.add_bos_token = True
+        self._encode = lru_cache(4)(self.tokenizer.encode)  # each choice asks for its question again
+
+    @property
+    def eot_token_id(self) -> int:
+        return int(self.tokenizer.eos_token_id)
+
+    @property
+    def prefix_token_id(self) -> int:
+        return int(self._prefix)
+
+    @property
+    def tokenizer_name(self) -> str:
+        return str(self.tokenizer.name_or_path).replace("/", "__")
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if add_special_tokens is None:
+            add_special_tokens = self._add_special and not string.startswith(self.tokenizer.decode(self._prefix))
+        return list(self._encode(string, add_special_tokens=add_special_tokens, verbose=False))
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        if not self.tokenizer.chat_template:
+            raise ShardwiseError("This model has no chat template. Leave out --apply-chat-template.")
+        how = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
+        how |= {"tokenize": False, **self._template_arguments}
+        try:
+            return str(self.tokenizer.apply_chat_template(chat_history, **how))
+        except jinja2.TemplateError:
+            logger.warning("The chat template refuses the system message, so it is left out, as in the hf back end.")
+            return str(self.tokenizer.apply_chat_template([m for m in chat_history if m["role"] != "system"], **how))
+
+    def _scores(self, pairs: Sequence[tuple[list[int], list[int]]]) -> Iterator[tuple[int, Score]]:
+        """What does not fit is cut from the left, as the `hf` back end cuts it."""
+        examples = []
+        for context, target in pairs:
+            if len(target) > self.max_length:
+                raise ShardwiseError(
+                    f"A continuation has {len(target)} tokens, and max_length is {self.max_length}. Raise it."
+                )
+            paired = self.backend == "seq2seq"
+            room = self.max_length if paired else self.max_length + 1 - len(target)  # the last token is not read
+            examples.append(continuation_example(self._lm._checked(context[-room:] or [self._prefix]), target, paired))
+        with progress("Requests", len(examples)) as advance:
+            for result in self._lm._directed("_score", examples, self._batch_size):
+                advance(1, "")
+                yield result
+
+    def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
+        answers = {}
+        for index, score in self._scores([(context, target) for _, context, target in requests]):
+            answers[index] = (score.logprob, score.is_greedy)
+            self.cache_hook.add_partial("loglikelihood", requests[index][0], answers[index])
+        return [answers[index] for index in range(len(requests))]
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
+        windows: list[tuple[list[int], list[int]]] = []
+        owners, left = [], []
+        for index, request in enumerate(requests):
+            own = list(
+                utils.get_rolling_token_windows(self.tok_encode(request.args[0]), self._prefix, self.max_length, 1)
+            )
+            windows += map(utils.make_disjoint_window, own)
+            owners += [index] * len(own)
+            left.append(len(own))
+        totals = [0.0] * len(requests)
+        for at, score in self._scores(windows):
+            index = owners[at]
+            totals[index] += score.logprob
+            left[index] -= 1
+            if not left[index]:
+                self.cache_hook.add_partial("loglikelihood_rolling", requests[index].args, totals[index])
+        return totals
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        alike: dict[str, list[int]] = {}
+        for index, request in enumerate(requests):
+            alike.setdefault(repr(sorted(request.args[1].items())), []).append(index)
+        answers = {}
+        for indices in alike.values():
+            options = self._generation_options(requests[indices[0]].args[1])
+            prompts = [self._request(requests[index].args[0], options) for index in indices]
+            for at, completions in self._lm._directed("_answer", prompts, options):
+                text = self.tokenizer.decode(completions[0].token_ids, skip_special_tokens=True)
+                answers[indices[at]] = model_utils.postprocess_generated_text(
+                    text, list(options.stop), self._think_end_token
+                )
+                self.cache_hook.add_partial("generate_until", requests[indices[at]].args, answers[indices[at]])
+        return [answers[index] for index in range(len(requests))]
+
+    def _generation_options(self, given: dict[str, Any]) -> GenerationOptions:
+        values = dict(model_utils.normalize_gen_kwargs(given, _NEW_TOKENS))
+        stop = [
+            each for each in model_utils.handle_stop_sequences(values.pop("until"), self.tokenizer.eos_token) if each
+        ]
+        values["max_new_tokens"] = values.pop("max_gen_toks")
+        return replace(parse(GenerationOptions, values), stop=tuple(stop), batch_size=self._batch_size)
+
+    def _request(self, context: str, options: GenerationOptions) -> Request:
+        assert options.max_new_tokens is not None
+        ids, new_tokens = self.tok_encode(context) or [self._prefix], options.max_new_tokens
+        if self.backend == "seq2seq":
+            # The `hf` back end adds the context's length to the decoder's limit too, and scores depend on that.
+            ids = ids[-self.max_length :]
+            new_tokens = min(new_tokens + len(ids), self._lm._root.anatomy.context or 1 << 30) - 1
+        elif new_tokens < self.max_length:
+            ids = ids[new_tokens - self.max_length :]
+        return self._lm._request(ids, self._lm._settings(replace(options, max_new_tokens=new_tokens)))
+
+
+def _loading_options(given: dict[str, Any]) -> dict[str, Any]:
+    options = {name: value for name, value in given.items() if name not in _WITHOUT_EFFECT and value is not None}
+    budgets = {"cpu": options.pop("max_cpu_memory")} if "max_cpu_memory" in options else {}
+    if "max_memory_per_gpu" in options:
+        budgets |= dict.fromkeys(hardware.accelerators(), options.pop("max_memory_per_gpu"))
+    if given.get("parallelize"):
+        options.pop("device", None)
+    if options.get("dtype") in ("float", "half"):
+        options["dtype"] = {"float": "float32", "half": "float16"}[options["dtype"]]
+    return {"max_memory": budgets} | options

@@ -1,0 +1,35 @@
+"""Every process holds the whole model, laid out as it would be alone, and gradients are summed."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from shardwise.group import Group
+from shardwise.layouts.engine import Engine
+from shardwise.model.root import Root
+from shardwise.model.runner import Piece
+from shardwise.options.training import OptimizerOptions
+
+
+class DdpEngine(Engine):
+    def __init__(self, root: Root, piece: Piece, options: OptimizerOptions, group: Group) -> None:
+        # All read the same files, so nothing is sent at the start, and a streamed weight could not be.
+        untouched = [
+            name for name, parameter in root.named_parameters(remove_duplicate=False) if not parameter.requires_grad
+        ]
+        untouched += [name for name, _ in root.named_buffers(remove_duplicate=False)]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(root, untouched)
+        self._wrapper = DistributedDataParallel(
+            root, init_sync=False, find_unused_parameters=True, gradient_as_bucket_view=True
+        )
+        super().__init__(root, piece, options, group, self._wrapper)
+
+    def _accumulating(self, *, last: bool) -> AbstractContextManager[object]:
+        return nullcontext() if last else self._wrapper.no_sync()
+
+    def _backward(self, loss: Tensor) -> None:
+        super()._backward(loss * self._group.size)  # DDP averages
+
+    def _discard_gradients(self) -> None:
+        self._optimizer.zero_grad(set_to_none=False)  # they are views of DDP's buckets

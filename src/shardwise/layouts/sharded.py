@@ -1,0 +1,61 @@
+"""What engines that cut the model up have in common: no process can compute or save without the others."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.checkpoint.sources import Computed, TensorSource
+from shardwise.group import Group
+from shardwise.layouts.engine import IDLE, Engine
+from shardwise.model.examples import Example, Scores
+from shardwise.model.root import Root
+from shardwise.model.runner import Piece, Runner
+from shardwise.options.training import OptimizerOptions
+
+
+class LockstepRunner(Runner):
+    """A process that runs out of examples makes idle passes until all have."""
+
+    def __init__(self, root: Root, piece: Piece, call: Callable[..., Any] | None, group: Group) -> None:
+        super().__init__(root, piece, call)
+        self._group = group
+
+    def score(self, examples: Sequence[Example]) -> Scores:
+        self._group.any(True)
+        return super().score(examples)
+
+    def passes(self, examples: Sequence[Example]) -> Iterator[list[int]]:
+        yield from super().passes(examples)
+        while self._group.any(False):
+            with torch.no_grad():
+                super().score(IDLE)
+
+
+class ShardedEngine(Engine):
+    def __init__(
+        self, root: Root, piece: Piece, options: OptimizerOptions, group: Group, call: Callable[..., Any] | None = None
+    ) -> None:
+        super().__init__(root, piece, options, group, call)
+        self.runner = LockstepRunner(root, piece, call, group)
+        self._gathers: dict[str, Callable[[], Tensor]] = {}
+
+    def _gathered(self, key: str, shape: Sequence[int], gather: Callable[[], Tensor]) -> TensorSource:
+        """A source that, read by the writer, has every process gather this one tensor."""
+        self._gathers[key] = gather
+        return Computed(shape, torch.float32, partial(self._request, key), overhead=0)
+
+    def _request(self, key: str) -> Tensor:
+        return self._gathers[self._group.from_leader(key)]()
+
+    def while_gathering(self, write: Callable[[], None] | None) -> None:
+        if write is not None:
+            write()
+        while key := self._group.from_leader(""):
+            self._gathers[key]()
+        self._gathers.clear()
+
+    def _backward(self, loss: Tensor) -> None:
+        super()._backward(loss * self._group.size)  # the engines average

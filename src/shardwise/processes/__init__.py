@@ -1,0 +1,1 @@
+"""Starts the processes of a job, and joins them into a group."""

@@ -1,0 +1,130 @@
+"""One rank of a job: it joins the group, keeps its own log, and reports a failure only if it is the first."""
+
+import logging
+import os
+import pickle
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import distributed
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
+
+from shardwise.checkpoint.atomic import writing
+from shardwise.errors import ReportedError, ShardwiseError
+from shardwise.group import Group
+from shardwise.hardware import accelerators
+from shardwise.options.launch import Seat, given_seat, name_the_meeting_point
+from shardwise.processes.job import Failure, Job
+
+JOB_FILE, OUTCOME_FILE, FAILURE_FILE = "job", "outcome", "failure"
+# A rank may wait as long as another needs to tokenize or save. A dead one is noticed without a timeout.
+_PATIENCE = timedelta(days=30)
+
+
+def under_other_launcher(job: Job, seat: Seat) -> Any:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        _end_with(os.getppid())
+    name_the_meeting_point()
+    if distributed.is_initialized():  # by the caller, or by an earlier job of this process
+        return job.run(_group(seat, 0))
+    store, _, _ = next(rendezvous("env://", seat.rank, seat.size, timeout=timedelta(minutes=30)))
+    store = PrefixStore(f"shardwise/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    try:
+        return _take_part(job, seat, store, 0)
+    except (Exception, KeyboardInterrupt) as error:
+        if _is_first_failure(store):
+            raise Failure.of(error, seat.rank, job).error() from error
+        time.sleep(1)  # or the launcher may end the first before it has spoken
+        raise (ShardwiseError if isinstance(error, ShardwiseError) else ReportedError)() from None
+
+
+def _under_our_launcher(folder: Path, launcher: int, launcher_bytes: int) -> None:
+    _end_with(launcher)
+    seat, store = given_seat() or Seat(0, 1, 0, ""), FileStore(str(folder / "store"))
+    job: Job = pickle.loads((folder / JOB_FILE).read_bytes())
+    try:
+        outcome = _take_part(job, seat, store, launcher_bytes)
+        if seat.rank == 0:
+            (folder / OUTCOME_FILE).write_bytes(pickle.dumps(outcome))
+    except (Exception, KeyboardInterrupt) as error:
+        if _is_first_failure(store):
+            (folder / FAILURE_FILE).write_bytes(pickle.dumps(Failure.of(error, seat.rank, job)))
+        else:
+            time.sleep(10)  # the launcher ends this rank once the first has reported
+        os._exit(1)
+    os._exit(0)  # the engines' own clean-up can wait for ranks that have gone
+
+
+def _is_first_failure(store: Store) -> bool:
+    with suppress(distributed.DistError):  # the store went with the rank that failed first
+        return store.add("failures", 1) == 1
+    return False
+
+
+def _end_with(parent: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _take_part(job: Job, seat: Seat, store: Store, launcher_bytes: int) -> Any:
+    with _own_log(job, seat.rank):
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and accelerators() else "gloo"
+        distributed.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.size, timeout=_PATIENCE)
+        group = _group(seat, launcher_bytes)
+        outcome = job.run(group)
+        group.wait()
+        return outcome
+
+
+def _group(seat: Seat, launcher_bytes: int) -> Group:
+    handle = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+    neighbours = Group(seat.rank, seat.size, handle).gather(seat.node).count(seat.node)
+    return Group(seat.rank, seat.size, handle, seat.local_rank, neighbours, launcher_bytes)
+
+
+@contextmanager
+def _own_log(job: Job, rank: int) -> Iterator[None]:
+    """Everything that libraries print goes to the log. Only the first rank's own words reach the user too."""
+    path = job.log_of(rank) or Path(os.devnull)
+    logger = logging.getLogger("shardwise")
+    with ExitStack() as stack:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            log = stack.enter_context(path.open("a", buffering=1, encoding="utf-8"))
+        redirects: dict[int, Callable[[Any], Any]] = {1: redirect_stdout, 2: redirect_stderr}
+        for descriptor, redirect in redirects.items():
+            users = stack.enter_context(os.fdopen(os.dup(descriptor), "w", buffering=1))
+            stack.callback(os.dup2, users.fileno(), descriptor)
+            os.dup2(log.fileno(), descriptor)
+            stack.enter_context(redirect(users if rank == 0 else log))
+        stack.callback(setattr, logger, "handlers", logger.handlers)
+        stack.callback(logger.setLevel, logger.level)
+        logger.handlers = [logging.StreamHandler(log)]
+        logger.handlers[0].setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        logger.setLevel(min(job.log_level, logging.INFO))
+        if rank == 0:
+            logger.addHandler(logging.StreamHandler(sys.stderr))
+            logger.handlers[1].setLevel(job.log_level)
+        logger.handlers[0].handle(logging.makeLogRecord({"msg": f"Rank {rank} is process {os.getpid()}."}))
+        try:
+            yield
+        except BaseException:
+            traceback.print_exc(file=log)
+            raise
+
+
+if __name__ == "__main__":
+    _under_our_launcher(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
