@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import decoding, race
+from benchmarks import decoding, harness, race, training
 
 
 def main():
@@ -16,9 +16,12 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peers", nargs="*", default=["ctranslate2"], help="the optional ones to include")
+    parser.add_argument("--batch-sizes", type=int, nargs="*", help="those to try for the harness's hf back end")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        races = decoding.races(options, Path(scratch))
+        races = {}
+        for kind in (decoding, harness, training):
+            races |= kind.races(options, Path(scratch))
         chosen = [each for name, each in races.items() if name.startswith(tuple(options.only) or "")]
         if not chosen:
             parser.error(f"the workloads are: {', '.join(races)}")

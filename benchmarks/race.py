@@ -16,6 +16,8 @@ class Race:
     """Ours first. Each loads its model, and returns a function that does the work and gives its output."""
     agree: Callable = lambda ours, theirs: ours == theirs
     before_each: Callable | None = None
+    warm_ups: int = 1
+    """Untimed turns first. With none, the contenders warm themselves up."""
 
 
 @dataclass
@@ -69,7 +71,7 @@ def _answer(pipe):
     return answer
 
 
-def run(race, repeats, warm_ups=1):
+def run(race, repeats):
     context = multiprocessing.get_context("spawn")
     results, pipes, processes = {}, {}, []
     try:
@@ -79,14 +81,14 @@ def run(race, repeats, warm_ups=1):
             processes[-1].start()
             theirs.close()
             results[name] = Result(load_seconds=_answer(pipes[name]))
-        for turn in range(warm_ups + repeats):
+        for turn in range(race.warm_ups + repeats):
             for name, result in results.items():
                 time.sleep(0.3)  # until the last contender's threads have stopped spinning
                 if race.before_each:
                     race.before_each()
                 pipes[name].send(True)
                 seconds, result.peak, result.output = _answer(pipes[name])
-                result.seconds += [seconds] * (turn >= warm_ups)
+                result.seconds += [seconds] * (turn >= race.warm_ups)
     finally:
         for process in processes:
             process.kill()

@@ -9,13 +9,18 @@ from typing import TYPE_CHECKING, Any
 from shardwise.errors import ShardwiseError
 
 if TYPE_CHECKING:
+    from shardwise.api.forecasting import plan
     from shardwise.api.language_model import load
     from shardwise.api.training import train
 
 __version__ = "0.1.0"
-__all__ = ["ShardwiseError", "load", "train"]
+__all__ = ["ShardwiseError", "load", "plan", "train"]
 
-_HOMES = {"load": "shardwise.api.language_model", "train": "shardwise.api.training"}
+_HOMES = {
+    "load": "shardwise.api.language_model",
+    "plan": "shardwise.api.forecasting",
+    "train": "shardwise.api.training",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,6 +9,9 @@ from types import ModuleType
 class ShardwiseError(Exception):
     """Bad input, or a job that does not fit. The message gives the cause and the remedy."""
 
+    fixes: tuple[str, ...] = ()
+    """Flags, any one set of which would make the same command work."""
+
 
 def some_of(names: Iterable[object], most: int = 3) -> str:
     """The first few names, and how many more there are."""

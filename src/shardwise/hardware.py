@@ -76,8 +76,17 @@ def accelerators() -> list[str]:
     return [f"{accelerator.type}:{index}" for index in range(count)]
 
 
-def survey(device: str | None, max_memory: Mapping[str, str | int], mapped: Sequence[str] | None) -> Hardware:
-    """The budgets that the options give. `mapped` holds the devices that a device map names."""
+def survey(
+    device: str | None,
+    max_memory: Mapping[str, str | int],
+    mapped: Sequence[str] | None,
+    imagined: Mapping[str, int] | None = None,
+) -> Hardware:
+    """The budgets that the options give.
+
+    `mapped` holds the devices that a device map names, and `imagined` the accelerators of another machine.
+    """
+    present = list(imagined) if imagined else accelerators()
     given = {device_name(name): parse_size(size) for name, size in max_memory.items()}
     named = [name for name in given if name != HOST]
     if device is not None:
@@ -85,12 +94,19 @@ def survey(device: str | None, max_memory: Mapping[str, str | int], mapped: Sequ
     elif mapped is not None:
         chosen = list(mapped)
     else:
-        chosen = [name for name in named if given[name]] if named else accelerators()
+        chosen = [name for name in named if given[name]] if named else present
     chosen = [name for name in chosen if name != HOST]
     for name in chosen:
-        if name not in accelerators():
-            raise ShardwiseError(f"There is no device {name} here. Use one of: {', '.join([HOST, *accelerators()])}.")
+        if name not in present:
+            raise ShardwiseError(f"There is no device {name} here. Use one of: {', '.join([HOST, *present])}.")
     runtime = resident_memory()
+    if imagined:
+        return Hardware(
+            {name: imagined[name] for name in chosen}
+            | {HOST: UNLIMITED}
+            | {name: given[name] for name in given if name in (*chosen, HOST)},
+            runtime,
+        )
     spare = free_host_memory() * 19 // 20
     budgets = {}
     for name in chosen:

@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 
 from shardwise import hardware
+from shardwise.api.data import length_limit
 from shardwise.api.language_model import LanguageModel
 from shardwise.api.opening import model_options, open_model, with_adapter
 from shardwise.errors import ShardwiseError, import_extra
@@ -70,6 +71,8 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
         self.tokenizer, self.config = self._lm.tokenizer, self._lm._blueprint.config
         self.backend = "seq2seq" if self.config.is_encoder_decoder else "causal"
         self.max_length = int(max_length or model_utils.resolve_max_length(self.config, self.tokenizer))
+        if max_length:
+            length_limit(self._lm._root.anatomy, self.max_length, self.max_length)
         self._batch_size = None if batch_size is None or str(batch_size).startswith("auto") else int(batch_size)
         self._think_end_token, self._add_special = think_end_token, add_bos_token is not False
         self._template_arguments = {"enable_thinking": enable_thinking} if enable_thinking is not None else {}

@@ -87,3 +87,10 @@ def test_what_a_user_can_mend_exits_with_2_and_no_traceback(command, checkpoint,
 
 def test_debug_shows_the_traceback(command):
     assert "Traceback" in command("generate", "/no/such/folder", "Hi", "--debug")[2]
+
+
+def test_a_switch_takes_the_word_after_it(command, checkpoint):
+    assert (
+        command("generate", checkpoint("gpt2"), "Hi", "--do_sample", "False")[1]
+        == command("generate", checkpoint("gpt2"), "Hi")[1]
+    )

@@ -15,7 +15,11 @@ def read():
     def call(source, tokenizer=None, paired=False, **values):
         options = parse(ReadingOptions, values)
         vocabulary = Vocabulary(tokenizer or models.byte_tokenizer(), options)
-        encoder = Encoder(vocabulary, Shape(options.max_length or 400, paired, models.VOCABULARY), options.encoding)
+        encoder = Encoder(
+            vocabulary,
+            Shape(options.max_length or 400, paired, max(models.VOCABULARY, len(vocabulary.tokenizer))),
+            options.encoding,
+        )
         (found,) = read_sources([source], options, encoder)
         assert found.tally.read == found.tally.used + found.tally.dropped.total()
         vars(found)["shown"] = [_show(vocabulary.tokenizer, example, paired) for example in found.examples]

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import os
 
 import datasets
 import pyarrow
@@ -191,3 +192,25 @@ def test_a_row_past_the_limit_is_refused(read, tmp_path, name, frame):
     (tmp_path / name).write_text(frame % ("x" * (ROW_LIMIT + 1)))
     with pytest.raises(ShardwiseError, match="limit"):
         read(tmp_path / name)
+
+
+def test_a_line_inside_a_cell_is_never_the_header(read, tmp_path):
+    (tmp_path / "a.csv").write_text('text\nfirst\n"Fields:\nprompt, completion\n| Input | Output | System |"\n')
+    assert read(tmp_path / "a.csv").shown == ["{first$}", "{Fields:\nprompt, completion\n| Input | Output | System |$}"]
+
+
+def test_a_frame_and_harmless_extra_columns(read):
+    rows = [{"instruction": "a", "output": "b", "story": "x", "system_id": 1}]
+    assert read(datasets.Dataset.from_list(rows).to_pandas()).shown == ["<|prompter|>a$<|assistant|>{b$}"]
+
+
+def test_what_could_be_misread_is_refused(read, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    unclear = {
+        "pipe": tmp_path / "pipe",
+        "is a list": [{"text": ["a", "b"]}],
+        "episode_done": [{"text": "a", "labels": "pos"}] * 2,
+    }
+    for message, source in unclear.items():
+        with pytest.raises(ShardwiseError, match=message):
+            read(source)

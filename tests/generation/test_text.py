@@ -71,3 +71,9 @@ def test_stop_strings_end_where_transformers_ends(beams):
     assert found.token_ids == expected[0, 4:].tolist()
     assert found.finish_reason == "stop"
     assert lm.tokenizer.decode(found.token_ids).removeprefix(found.text).startswith(("nd h", "."))
+
+
+def test_a_prompt_that_ends_in_byte_tokens_does_not_spoil_the_text():
+    tokenizer = llama_tokenizer()
+    prompt, whole = tokenizer.encode("a日本"), tokenizer.encode("a日本語a")
+    assert "".join(pieces_of(tokenizer, prompt, whole[len(prompt) :])) == "語a"

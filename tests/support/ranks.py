@@ -36,7 +36,7 @@ def standing_ranks(size, folder):
             pipe.send((function, options))
         results = []
         for pipe, _ in pipes:
-            assert pipe.poll(120 if not results else 20), f"a rank hangs, after {results}"
+            assert pipe.poll(120 if not results else 10), f"a rank hangs, after {results}"
             results.append(pipe.recv())
         for result in results:
             if isinstance(result, BaseException):

@@ -143,6 +143,7 @@ def test_each_difference_is_applied_or_refused_by_name(job, checkpoint, tmp_path
     refused = {
         "--batch-size was 3": {"batch_size": 4},
         "--lora-rank": {"lora_rank": 2},
+        "vocabulary": {"additional_special_tokens": "<new>"},
         "--model": {"model": models.save(other, tmp_path / "other")},
         "template": {"chat_template": tmp_path / "t.jinja"},
     }
@@ -164,6 +165,10 @@ def test_a_folder_that_holds_a_run_is_kept_unless_told(job, tmp_path):
     assert shardwise.train(**job, resume=True).metrics == first.metrics
     with pytest.raises(ShardwiseError, match="--overwrite-output-dir"):
         shardwise.train(**job)
+    with pytest.raises(ShardwiseError, match="holds a model"):
+        shardwise.train(**job | {"output_dir": job["model"]})
+    with pytest.raises(ShardwiseError, match="past the 3"):
+        shardwise.train(**job | {"max_steps": 3}, resume=True)
     for model in ("run", "run/model", "run/checkpoints/step-000006"):
         with pytest.raises(ShardwiseError, match="its own output would replace"):
             shardwise.train(**job | {"model": tmp_path / model}, overwrite_output_dir=True)
@@ -272,3 +277,19 @@ def test_every_shipped_recipe_runs(name, tmp_path):
         read_recipe(name)["learning_rate"]
     )
     assert models.reference(tmp_path / "run/model").num_parameters() == model.num_parameters()
+
+
+def test_weights_that_the_last_step_ruined_are_neither_saved_nor_exported(job, tmp_path):
+    with pytest.raises(ShardwiseError, match="step 1: the loss is not finite"):
+        shardwise.train(**job | {"optimizer": "sgd", "learning_rate": 1e30, "max_grad_norm": 0, "max_steps": 1})
+    assert not {"model", "checkpoints"} & {path.name for path in (tmp_path / "run").iterdir()}
+
+
+def test_a_users_recipe_in_the_output_folder_is_kept_and_its_batch_factors_combine(job, tmp_path):
+    del job["batch_size"]
+    text = yaml.safe_dump(job | {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "max_steps": 1})
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/recipe.yaml").write_text(text)
+    shardwise.train(tmp_path / "run/recipe.yaml", gradient_accumulation_steps=3)
+    assert (tmp_path / "run/recipe.original.yaml").read_text() == text
+    assert read_recipe(tmp_path / "run/recipe.yaml")["batch_size"] == 6

@@ -8,6 +8,8 @@ import transformers
 import shardwise
 from shardwise import ShardwiseError
 from shardwise.layouts.engine import Engine
+from shardwise.model.blueprint import from_model
+from shardwise.model.edits import with_dropout
 from tests.support import layouts, models, oracle
 
 CPU = {"device": "cpu", "save_steps": 0}
@@ -115,7 +117,7 @@ def test_checkpointing_with_dropout_gives_the_same_steps_and_keeps_less(tmp_path
         kept.append(0)
 
         def count(tensor):
-            kept[-1] += tensor.numel()
+            kept[-1] += tensor.numel() * (not tensor.is_meta)  # planning traces a pass too
             return tensor.detach()
 
         options = (
@@ -287,3 +289,17 @@ def test_adapters_that_peft_saved_work_as_models(checkpoint, command, tmp_path, 
     oracle.assert_same_weights(
         models.reference(tmp_path / "plain").state_dict(), adapted.merge_and_unload().state_dict()
     )
+
+
+def test_dropout_never_turns_on_the_skipping_of_blocks():
+    config = with_dropout(from_model(models.build("opt")), 0.2).config
+    assert (config.dropout, config.attention_dropout, config.layerdrop) == (0.2, 0.2, 0)
+
+
+def test_attention_with_dropout_in_blocks_equals_attention_without(tmp_path):
+    folder = models.save(models.build("gpt2", max_position_embeddings=400), tmp_path / "base")
+    examples = oracle.uneven_examples(False, (300, 5))
+    run = shardwise.train(
+        model=folder, data=examples, output_dir=tmp_path / "run", **oracle.SGD | {"dropout": 1e-9}, **CPU
+    )
+    oracle.assert_run_matches(run, models.reference(folder), examples)

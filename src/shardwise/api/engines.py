@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from shardwise import hardware
-from shardwise.api.opening import Planner, Site, arithmetic_dtype
+from shardwise.api.opening import Site, arithmetic_dtype
+from shardwise.api.planning import Planner
 from shardwise.errors import ShardwiseError
 from shardwise.group import Group
+from shardwise.layouts.alone import LoneEngine
 from shardwise.layouts.checkpointing import checkpoint_blocks
 from shardwise.layouts.engine import Engine
 from shardwise.layouts.local import LocalLayout
@@ -30,10 +32,10 @@ def zero_settings(options: TrainOptions, width: int) -> dict[str, Any]:
     return dict.fromkeys(_BUCKETS, width * width) | {"stage3_param_persistence_threshold": 10 * width} | given
 
 
-def shardings(options: TrainOptions, group: Group, width: int) -> tuple[Sharding, ...]:
+def shardings(options: TrainOptions, group: Group, root: Root) -> tuple[Sharding, ...]:
     """Those that the options leave the plan to choose from."""
     if options.strategy == "deepspeed":
-        zero = zero_settings(options, width)
+        zero = zero_settings(options, root.anatomy.width)
         stage = zero.get("stage", 0)
         offload = zero.get("offload_optimizer", {}).get("device", "none") != "none" or zero.get("cpu_offload", False)
         buffers = 4 * sum(int(float(zero[name])) for name in _BUCKETS[: 1 + (stage == 3) * 2])
@@ -42,19 +44,19 @@ def shardings(options: TrainOptions, group: Group, width: int) -> tuple[Sharding
         chosen = {"auto": (DDP, FSDP, FSDP_OFFLOADED), "ddp": (DDP,), "fsdp": (FSDP, FSDP_OFFLOADED)}[options.strategy]
     if group.size == 1 and not (options.strategy == "deepspeed" and chosen != (DDP,)):
         return (SINGLE,)
-    if options.optimizer == "adafactor" or options.device_map not in ("auto", None):
+    skips_blocks = any(rate for name, rate in dropout_rates(root.model.config).items() if name.endswith("layerdrop"))
+    if skips_blocks or options.optimizer == "adafactor" or options.device_map not in ("auto", None):
         if DDP not in chosen:
             raise ShardwiseError(
-                f"--strategy {options.strategy} cuts every weight up, which rules out Adafactor and a device map.\n"
-                "Use --strategy ddp, or drop those options."
+                f"--strategy {options.strategy} cuts every weight up, which rules out Adafactor, a device map and "
+                "LayerDrop.\n"
+                "Use --strategy ddp, or do without them (--dropout 0 turns LayerDrop off)."
             )
         return (DDP,)
     return chosen
 
 
-def workload(
-    blueprint: Blueprint, root: Root, options: TrainOptions, length: int, examples: int, group: Group
-) -> Training:
+def workload(root: Root, options: TrainOptions, length: int, examples: int, group: Group) -> Training:
     """`examples` in a step, of up to `length` tokens."""
     switch = {"auto": None, "on": True, "off": False, True: True, False: False}[options.gradient_checkpointing]
     return Training(
@@ -63,10 +65,9 @@ def workload(
         optimizer=options.optimizer,
         checkpointing=switch,
         micro_batch_tokens=options.micro_batch_tokens,
-        attention_dropout=any(rate for name, rate in dropout_rates(blueprint.config).items() if name.startswith("att")),
         lora=options.lora_rank > 0,
         processes=group.size,
-        shardings=shardings(options, group, root.anatomy.width),
+        shardings=shardings(options, group, root),
     )
 
 
@@ -82,8 +83,8 @@ def build_engine(
     dtype = arithmetic_dtype(options, site.survey().compute)
     root = assemble(blueprint, torch.float32)
     root.autocast = None if dtype == torch.float32 else dtype
-    work = workload(blueprint, root, options, length, examples, group)
-    plan = Planner(blueprint.name, root, dtype, site).plan(work)
+    work = workload(root, options, length, examples, group)
+    plan = Planner(blueprint, root, dtype, site).plan(work)
     on_plan(plan)
     if plan.method.checkpointing:
         checkpoint_blocks(root)
@@ -110,4 +111,4 @@ def _engine(root: Root, sources: Mapping[str, Any], plan: Plan, options: TrainOp
         from shardwise.layouts.ddp import DdpEngine
 
         return DdpEngine(root, plan.method.piece, options, group)
-    return Engine(root, plan.method.piece, options, group)
+    return LoneEngine(root, plan.method, options)

@@ -1,14 +1,19 @@
 """`load`, and the model that it returns."""
 
+import logging
 from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import chain
 from typing import Any
 
+import torch
+
 from shardwise.api.data import length_limit
-from shardwise.api.opening import Opened, Planner, Site, arithmetic_dtype, model_options, open_model
+from shardwise.api.opening import Opened, Site, arithmetic_dtype, model_options, open_model
+from shardwise.api.planning import Planner
 from shardwise.data import tokens
 from shardwise.data.tokens import Prompt
 from shardwise.errors import ShardwiseError
@@ -20,7 +25,7 @@ from shardwise.group import Group
 from shardwise.layouts.local import LocalLayout
 from shardwise.model.assembly import assemble
 from shardwise.model.examples import Example
-from shardwise.model.runner import Runner
+from shardwise.model.runner import Piece, Runner
 from shardwise.options.base import parse
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
@@ -28,6 +33,8 @@ from shardwise.options.model import ModelOptions
 from shardwise.planning.plan import Plan
 from shardwise.planning.workload import Generating, Scoring, Workload
 from shardwise.progress import progress
+
+logger = logging.getLogger(__name__)
 
 _DEFAULT_WINDOW = 2048
 _ENCODER_DECODER_WINDOW = 512
@@ -57,10 +64,12 @@ class LanguageModel:
         options: ModelOptions,
         on_plan: Callable[[Plan], None] | None = None,
         group: Group | None = None,
+        *,
+        always_trace: bool = False,
     ) -> None:
         blueprint, self.tokenizer = opened.blueprint, opened.tokenizer
         self._group = group or Group()
-        site = Site.of(blueprint, options, self._group)
+        site = Site.of(blueprint, options, self._group, always_trace=always_trace)
         dtype = arithmetic_dtype(options, site.survey().compute)
         self._blueprint, self._on_plan = blueprint, on_plan
         self._root = assemble(blueprint, dtype)
@@ -94,7 +103,7 @@ class LanguageModel:
 
     @cached_property
     def _planner(self) -> Planner:
-        return Planner(self._blueprint.name, self._root, self._dtype, self._site)
+        return Planner(self._blueprint, self._root, self._dtype, self._site)
 
     def _directed(self, method: str, *arguments: Any) -> Iterator[Any]:
         """Run a method that shares out its work, with the other processes in `_serve`."""
@@ -107,13 +116,25 @@ class LanguageModel:
 
     def _runner(self, workload: Workload, extra: int = 0) -> Runner:
         """`extra` is host memory that the call's own inputs and results take."""
-        placed = self._layout.places if len(self._layout.places) == len(self._root.anatomy.units) else None
-        plan = self._planner.plan(workload, placed, self._paused + Counter(cpu=extra))
-        if self._on_plan is not None:
-            self._on_plan(plan)
-        self._layout.follow(plan)
-        self.plan = plan
-        return Runner(self._root, plan.method.piece)
+        layout, held = self._layout, self._paused + Counter(cpu=extra)
+
+        def arrange() -> Piece:
+            whole = len(layout.places) == len(self._root.anatomy.units)
+            plan = self._planner.plan(workload, layout.places if whole else None, held)
+            if self._on_plan is not None:
+                self._on_plan(plan)
+            self.plan = plan
+            with suppress(torch.OutOfMemoryError):
+                layout.follow(plan)
+                return plan.method.piece
+            return make_room()
+
+        def make_room() -> Piece:
+            logger.warning("An accelerator ran out of memory. Planning again with less.")
+            self._planner.tighten(self.plan)
+            return arrange()
+
+        return Runner(self._root, arrange(), make_room=make_room)
 
     def _settings(self, options: GenerationOptions) -> Settings:
         return Settings(self._blueprint.generation_config, options, self._root.model, self._root.anatomy)

@@ -1,8 +1,9 @@
 """From a model's name and options to everything that planning needs, without reading a weight."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,21 +13,15 @@ from shardwise.checkpoint.folder import ModelFolder
 from shardwise.errors import ShardwiseError
 from shardwise.group import Group
 from shardwise.hardware import HOST, Hardware
-from shardwise.kernels.library import library
 from shardwise.model.adapters import merged, read_adapter
 from shardwise.model.blueprint import Blueprint, from_model
 from shardwise.model.internals import Tokenizer
 from shardwise.model.resolving import resolve
-from shardwise.model.root import Root
 from shardwise.model.tokenizer import load_tokenizer
 from shardwise.options.base import parse
 from shardwise.options.model import ModelOptions
-from shardwise.planning.costs import Subject
-from shardwise.planning.device_map import places_of, read_device_map
-from shardwise.planning.placement import Places
-from shardwise.planning.plan import DISK, Plan
-from shardwise.planning.planner import make_plan, refusal
-from shardwise.planning.workload import Workload
+from shardwise.planning.device_map import read_device_map
+from shardwise.planning.plan import DISK
 
 
 def model_options(values: Mapping[str, Any]) -> tuple[ModelOptions, Tokenizer | None]:
@@ -88,19 +83,26 @@ class Site:
     options: ModelOptions
     stores: Mapping[str, str] | None
     group: Group
+    always_trace: bool = False
+    """Even for a job that plainly has room."""
+    imagined: Mapping[str, int] | None = None
+    """The accelerators of another machine, to plan for instead of this one."""
 
     @classmethod
-    def of(cls, blueprint: Blueprint, options: ModelOptions, group: Group) -> "Site":
+    def of(cls, blueprint: Blueprint, options: ModelOptions, group: Group, *, always_trace: bool = False) -> "Site":
         if options.device_map in ("auto", None):
-            return cls(options, None, group)
-        return cls(options, read_device_map(options.device_map, blueprint.skeleton(), blueprint.sources), group)
+            return cls(options, None, group, always_trace)
+        given = options.device_map
+        if isinstance(given, torch.device | int) or re.fullmatch(r"cpu|mps|cuda(:\d+)?", str(given)):
+            given = {"": given}  # as transformers reads it
+        return cls(options, read_device_map(given, blueprint.skeleton(), blueprint.sources), group, always_trace)
 
     def survey(self) -> Hardware:
         mapped = None
         if self.stores is not None:
             mapped = [store for store in dict.fromkeys(self.stores.values()) if store not in (HOST, DISK)]
         given, group = self.options.budgets(), self.group
-        alone = hardware.survey(self.options.device, given, mapped)
+        alone = hardware.survey(self.options.device, given, mapped, self.imagined)
         count = len(alone.budgets) - 1
         if 0 < count < group.local_size and (count > 1 or group.launcher_bytes):
             raise ShardwiseError(
@@ -114,26 +116,3 @@ class Site:
         least = [min(sizes) for sizes in zip(*group.gather(list(budgets.values())), strict=True)]
         budgets = dict(zip(budgets, least, strict=True))
         return Hardware(budgets, runtime, {}, group.local_size, group.local_rank, group.launcher_bytes)
-
-
-class Planner:
-    """Plans jobs for one model. Made once all else is in memory, as it measures what the process holds."""
-
-    def __init__(self, name: str, root: Root, dtype: torch.dtype, site: Site) -> None:
-        self.subject = Subject(name, root.anatomy, root.fast, dtype, has_kernels=library() is not None)
-        self.hardware = site.survey()
-        self._fixed = None if site.stores is None else places_of(site.stores, root.anatomy, self.hardware.compute)
-
-    def plan(self, workload: Workload, current: Places | None = None, held: Mapping[str, int] | None = None) -> Plan:
-        """`held` is memory that unfinished work still has on each device."""
-        machine = replace(self.hardware, held=held or {})
-        plan = make_plan(self.subject, machine, workload, self._fixed, current)
-        if not plan.fits:
-            raise DoesNotFit(refusal(plan, self.subject, machine, workload, self._fixed), plan)
-        return plan
-
-
-class DoesNotFit(ShardwiseError):
-    def __init__(self, message: str, plan: Plan) -> None:
-        super().__init__(message)
-        self.plan = plan

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from shardwise.api.data import TrainingData, encoder_for, training_data
 from shardwise.api.engines import build_engine
 from shardwise.api.opening import open_model
@@ -29,6 +31,7 @@ from shardwise.training.metrics import METRICS_FILE, Line, import_trackers, read
 from shardwise.training.resuming import Identity
 from shardwise.training.run_folder import RunFolder
 from shardwise.training.saving import Saver
+from shardwise.training.schedule import total_steps
 from shardwise.training.tuning import Tuning
 
 logger = logging.getLogger(__name__)
@@ -55,6 +58,7 @@ def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> Run:
     return run
 
 
+@torch.enable_grad()
 def run_training(
     group: Group,
     options: TrainOptions,
@@ -70,9 +74,12 @@ def run_training(
     encoder = encoder_for(opened, options, borrowed=tokenizer is not None)
     options = replace(options, max_length=encoder.shape.max_length)
     data = training_data(encoder, options, folder.scratch)
-    tuning = Tuning(opened.blueprint, next(iter(opened.folders), None), encoder.vocabulary, options)
+    tuning = Tuning(opened.blueprint, opened.folders, encoder.vocabulary, options)
     fingerprints = {source.name: source.examples.fingerprint for source in data.mixture.sources}
-    identity = Identity(as_recipe(options), tuning.fingerprint, fingerprints)
+    held_out = [source.examples.fingerprint for source in data.held_out]
+    identity = Identity(
+        as_recipe(options), tuning.fingerprint, fingerprints, held_out, len(encoder.vocabulary.tokenizer)
+    )
     if len(set(map(repr, group.gather((identity.model, identity.data))))) > 1:
         raise ShardwiseError("The processes read different models or data. Give every machine the same files.")
     if group.from_leader(folder.is_finished(identity)):
@@ -83,6 +90,8 @@ def run_training(
     if start is not None and not start.path.exists():
         raise ShardwiseError(f"{start.path} is not on this machine. Put --output-dir on storage that all share.")
     position = _position(start, identity, folder)
+    if position.step > (total := total_steps(options, data.mixture.steps_in_epoch)):
+        raise ShardwiseError(f"The run is at step {position.step}, past the {total} now asked for. Raise --max-steps.")
     longest = max(source.examples.longest for source in (*data.mixture.sources, *data.held_out))
     blueprint = tuning.blueprint(start.path if start else None)
     engine = build_engine(blueprint, options, longest, min(options.batch_size, data.mixture.size), on_plan, group)

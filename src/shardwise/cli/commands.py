@@ -8,11 +8,12 @@ from cyclopts import App, Group, Parameter, validators
 
 from shardwise import __version__
 from shardwise.errors import ShardwiseError
-from shardwise.options.base import checked, known_encoding
+from shardwise.options.base import checked, flag, known_encoding, parse
 from shardwise.options.data import ReadingOptions, SourceOptions
 from shardwise.options.evaluation import TaskOptions, WindowOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
+from shardwise.options.planning import JobOptions, PlanOptions
 from shardwise.options.recipes import train_options
 from shardwise.options.training import (
     FamiliarOptions,
@@ -26,7 +27,7 @@ app = App(
     name="shardwise",
     help="Fine-tune, evaluate and generate with language models that do not fit on one device.",
     version=__version__,
-    default_parameter=Parameter(negative_iterable=(), json_list=False, json_dict=False),
+    default_parameter=Parameter(negative_iterable=(), json_list=False, json_dict=False, allow_repeating=True),
     help_format="plaintext",
     print_error=False,
     exit_on_error=False,
@@ -131,6 +132,8 @@ def evaluate(
         stride: Tokens from one window's start to the next. Default: the window's length.
         data: Files that training could read. Each gets its own loss.
     """
+    if not harness.tasks and (idle := [name for name in harness.given() if name != "batch_size"]):
+        raise ShardwiseError(f"{flag(idle[0])} applies only to --tasks. Leave it out.")
     harness, reading, loading = checked(harness), checked(reading), checked(loading)
     if sum(map(bool, (text, data, harness.tasks))) != 1:
         raise ShardwiseError("Give exactly one of --text, --data and --tasks.")
@@ -201,8 +204,7 @@ def data(
 @app.command
 def export(
     model: Model,
-    output_dir: Path,
-    *,
+    *output_dir: Path,
     save_dtype: Literal["float32", "bfloat16", "float16"] = "float32",
     loading: Loading = _LOADING,
     reporting: Output = _OUTPUT,
@@ -215,6 +217,37 @@ def export(
         output_dir: A new or empty folder.
         save_dtype: Of the weights written.
     """
+    if len(output_dir) != 1:
+        raise ShardwiseError("Give one folder to write to: shardwise export MODEL OUTPUT_DIR")
     from shardwise.cli.export import run
 
-    run(model, output_dir, save_dtype, checked(loading), reporting)
+    run(model, output_dir[0], save_dtype, checked(loading), reporting)
+
+
+@app.command
+def plan(
+    model: Model,
+    *,
+    work: Annotated[JobOptions, _under("The job", 1)] = JobOptions(),
+    loading: Loading = _LOADING,
+    reporting: Output = _OUTPUT,
+) -> None:
+    """Forecast a job's memory and layout from the model's config alone, for this machine or another.
+
+    Example: shardwise plan EleutherAI/gpt-neox-20b --task train --hardware 8x80GiB
+    """
+    options = parse(PlanOptions, work.given() | loading.given())
+    from shardwise.cli.plan import run
+
+    run(model, options, reporting)
+
+
+@app.command
+def verify(model: Model, *, loading: Loading = _LOADING, reporting: Output = _OUTPUT) -> None:
+    """Compare logits, beams and a gradient in the chosen layout with a plain run of transformers.
+
+    Example: shardwise verify EleutherAI/pythia-410m --max-memory cpu=1GiB
+    """
+    from shardwise.cli.verify import run
+
+    run(model, checked(loading), reporting)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shardwise.api.data import encoder_for
-from shardwise.api.language_model import LanguageModel
 from shardwise.api.opening import open_model
 from shardwise.cli.job import job, open_for
 from shardwise.data.sources import read_sources
@@ -41,7 +40,7 @@ def on_text(
 ) -> None:
     next(read_chunks(text, encoding), None)  # a bad file is refused before the model is fetched
     with job(reporting, group) as announce:
-        found = open_for(model, loading, announce, group)._perplexity(read_chunks(text, encoding), options)
+        found = open_for(model, loading, announce, group, reporting)._perplexity(read_chunks(text, encoding), options)
         print(
             json.dumps(asdict(found)) if reporting.json else f"{_line(found)}, {found.bits_per_byte:.4f} bits per byte"
         )
@@ -64,7 +63,7 @@ def on_data(
     )
     work = Scoring(max(each.examples.longest for each in sources), sum(each.examples.tokens for each in sources))
     with job(reporting, group) as announce:
-        runner = LanguageModel(opened, loading, announce, group)._runner(work, 96 * TOKENS_AT_HAND)
+        runner = open_for(opened, loading, announce, group, reporting)._runner(work, 96 * TOKENS_AT_HAND)
         overall, each = source_losses(runner, sources, group)
         if reporting.json:
             print(json.dumps(asdict(overall) | {"sources": {name: asdict(found) for name, found in each.items()}}))

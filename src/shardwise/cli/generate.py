@@ -31,7 +31,7 @@ def run(
     reporting: "Reporting",
 ) -> None:
     with job(reporting, group) as announce, ExitStack() as files:
-        lm = open_for(model, loading, announce, group)
+        lm = open_for(model, loading, announce, group, reporting)
         one_text = len(prompts) == 1 and lm._settings(options).config.num_return_sequences == 1
         if one_text and group.size == 1 and not (reporting.json or output_file):
             for piece in lm.stream(prompts[0], **asdict(options)):

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from shardwise.api.language_model import LanguageModel
-from shardwise.api.opening import DoesNotFit, open_model
+from shardwise.api.opening import Opened, open_model
+from shardwise.api.planning import DoesNotFit
 from shardwise.cli.plan_view import show_plan
 from shardwise.group import Group
 from shardwise.hardware import HOST, peak_memory
@@ -27,7 +28,7 @@ class _DryRunOver(Exception):
 
 
 @contextmanager
-def job(reporting: "Reporting", group: Group) -> Iterator[Callable[[Plan], None]]:
+def job(reporting: "Reporting", group: Group, *, forecast: bool = True) -> Iterator[Callable[[Plan], None]]:
     """Gives the function to call with each plan, before any weight is read for it."""
     plans: list[Plan] = []
     output = sys.stdout
@@ -36,7 +37,7 @@ def job(reporting: "Reporting", group: Group) -> Iterator[Callable[[Plan], None]
         if reporting.json:
             print(json.dumps(plan.summary()), file=output)
         else:
-            show_plan(plan, output)
+            show_plan(plan, output, reasons=True)
 
     def announce(plan: Plan) -> None:
         if reporting.dry_run:
@@ -55,19 +56,23 @@ def job(reporting: "Reporting", group: Group) -> Iterator[Callable[[Plan], None]
             show_dry_run(error.plan)
         raise
     if plans:
-        _report_peaks(plans, group)
+        _report_peaks(plans, group, forecast and all(plan.traced for plan in plans))
 
 
-def _report_peaks(plans: list[Plan], group: Group) -> None:
+def _report_peaks(plans: list[Plan], group: Group, forecast: bool) -> None:
     budgets = plans[-1].budgets
     here = group.gather({device: peak_memory(device) or 0 for device in budgets})[: group.local_size]
     for device, budget in budgets.items():
         peaks = [each.get(device, 0) for each in here]
         if total := sum(peaks) + group.launcher_bytes * (device == HOST):
-            sizes = map(format_size, (total, max(plan.peak_bytes[device] for plan in plans), budget))
+            figures = [f"{format_size(total)} measured"]
+            figures += [f"{format_size(max(plan.peak_bytes[device] for plan in plans))} forecast"] * forecast
             each = f" By rank: {', '.join(map(format_size, peaks))}." if device == HOST and group.size > 1 else ""
-            logger.info("Peak memory on %s: %s measured, %s planned, %s allowed.%s", device, *sizes, each)
+            logger.info("Peak memory on %s: %s, %s allowed.%s", device, ", ".join(figures), format_size(budget), each)
 
 
-def open_for(model: str, options: ModelOptions, announce: Callable[[Plan], None], group: Group) -> LanguageModel:
-    return LanguageModel(open_model(model, options), options, announce, group)
+def open_for(
+    model: str | Opened, options: ModelOptions, announce: Callable[[Plan], None], group: Group, reporting: "Reporting"
+) -> LanguageModel:
+    opened = model if isinstance(model, Opened) else open_model(model, options)
+    return LanguageModel(opened, options, announce, group, always_trace=reporting.dry_run)

@@ -4,40 +4,66 @@ from itertools import groupby
 from typing import IO
 
 from rich.console import Console
-from rich.table import Table
+from rich.text import Text
 
 from shardwise.hardware import UNLIMITED
 from shardwise.planning.plan import Place, Plan
 from shardwise.sizes import format_size
 
-_BAR = 30
+_BAR = 40
+_COLOURS = {
+    "weights": "blue",
+    "gradients": "cyan",
+    "optimizer": "magenta",
+    "activations": "green",
+    "cache": "yellow",
+    "logits": "red",
+}
 
 
-def show_plan(plan: Plan, stream: IO[str]) -> None:
-    console = Console(file=stream, markup=False, highlight=False, emoji=False)
-    verdict = "" if plan.fits else ", does not fit"
-    console.print(f"Plan: {plan.strategy}{verdict}. {plan.parameters:,} parameters, {_pieces(plan)}.", style="bold")
-    table = Table.grid(padding=(0, 2), pad_edge=True)
-    full, empty = "█░" if console.encoding.startswith("utf") else "#."
-    for device, peak in plan.peak_bytes.items():
-        budget = plan.budgets[device]
-        filled = min(round(_BAR * peak / max(budget, 1)), _BAR)
-        limit = f" of {format_size(budget)}" if budget < UNLIMITED else ""
-        table.add_row(device, f"{full * filled}{empty * (_BAR - filled)} {format_size(peak)}{limit}")
+def show_plan(plan: Plan, stream: IO[str], *, reasons: bool = False) -> None:
+    console = Console(file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    piece = plan.method.piece
+    at_once = f"{piece.tokens} tokens a pass" + f", {piece.prompts} prompts at once" * (piece.prompts > 1)
+    verdict = "" if plan.fits else ", which does not fit"
+    console.print(f"Plan: {plan.kind}{verdict}. {plan.parameters:,} parameters, up to {at_once}.", style="bold")
+    rows: list[tuple[str, Text]] = []
+    for _, alike in groupby(plan.bills, lambda device: (plan.bills[device], plan.budgets[device])):
+        device, *others = alike
         items = sorted(plan.bills[device].items(), key=lambda item: -item[1])
-        table.add_row("", ", ".join(f"{name} {format_size(size)}" for name, size in items), style="dim")
+        rows.append(
+            (
+                device + (f"-{others[-1].partition(':')[2]}" if others else ""),
+                _bar(items, plan.budgets[device], console),
+            )
+        )
+        rows.append(
+            (
+                "",
+                Text(", ").join(Text(f"{name} {format_size(size)}", _COLOURS.get(name, "dim")) for name, size in items),
+            )
+        )
     for place in dict.fromkeys(plan.places.values()):
-        table.add_row(_label(place), _ranges([name for name, spot in plan.places.items() if spot == place]))
-    console.print(table)
+        label = "sharded" if plan.method.sharding.stage == 3 else _label(place)
+        rows.append((label, Text(_ranges([name for name, spot in plan.places.items() if spot == place]))))
+    rows += [("rejected", Text(reason)) for reason in plan.rejected if reasons]
+    margin = max(len(label) for label, _ in rows) + 4
+    for label, text in rows:
+        for number, line in enumerate(text.wrap(console, max(console.width - margin, _BAR))):
+            line.rstrip()
+            console.print(Text(f"  {'' if number else label}".ljust(margin)) + line)
     for note in plan.notes:
         console.print(note)
 
 
-def _pieces(plan: Plan) -> str:
-    piece = plan.method.piece
-    parts = [f"up to {piece.tokens} tokens a pass"]
-    parts += [f"{piece.prompts} prompts at once"] * (piece.prompts > 1)
-    return ", ".join(parts + ["gradient checkpointing"] * plan.method.checkpointing)
+def _bar(items: list[tuple[str, int]], budget: int, console: Console) -> Text:
+    full, empty = "█░" if console.encoding.startswith("utf") else "#."
+    peak, known = sum(size for _, size in items), budget < UNLIMITED // 2
+    bar, total = Text(), 0
+    for name, size in items:
+        total += size
+        bar.append(full * (round(_BAR * total / max(budget * known, peak, 1)) - len(bar)), _COLOURS.get(name, "white"))
+    return bar + f"{empty * (_BAR - len(bar))} {format_size(peak)}" + (f" of {format_size(budget)}" if known else "")
 
 
 def _label(place: Place) -> str:

@@ -6,6 +6,9 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import jinja2
+
+from shardwise.checkpoint.atomic import writing
 from shardwise.cli.job import job, open_for
 from shardwise.errors import ShardwiseError, did_you_mean, first_line, import_extra
 from shardwise.group import Group
@@ -27,12 +30,12 @@ def run(
     """The first process runs the harness, and the others only take their share of its requests."""
     with job(reporting, group) as announce:
         if not group.leads:
-            open_for(model, loading, announce, group)._serve()
+            open_for(model, loading, announce, group, reporting)._serve()
             return
         manager = _task_manager(options)
         from shardwise.harness import ShardwiseLM
 
-        lm = open_for(model, loading, announce, group)
+        lm = open_for(model, loading, announce, group, reporting)
         with redirect_stdout(sys.stderr):  # the harness prints as it works
             results = _evaluate(
                 ShardwiseLM(lm, batch_size=options.batch_size, max_length=max_length), model, manager, options
@@ -48,6 +51,10 @@ def run(
 def _task_manager(options: TaskOptions) -> Any:
     if options.include_path and not Path(options.include_path).is_dir():
         raise ShardwiseError(f"--include-path {options.include_path} is not a folder. Give one that holds task files.")
+    if options.output_path:
+        path = Path(options.output_path)
+        with writing(path):
+            (path.parent if path.suffix == ".json" else path).mkdir(parents=True, exist_ok=True)
     manager = import_extra("lm_eval.tasks", "harness").TaskManager(include_path=options.include_path)
     for task in options.tasks:
         if not (manager.match_tasks([task]) or Path(task).is_file()):
@@ -82,9 +89,9 @@ def _evaluate(lm: Any, model: str, manager: Any, options: TaskOptions) -> Any:
             bootstrap_iters=options.bootstrap_iters,
             confirm_run_unsafe_code=options.confirm_run_unsafe_code,
         )
-    except (OSError, json.JSONDecodeError) as error:
+    except (OSError, ValueError, jinja2.TemplateError) as error:
         raise ShardwiseError(
-            f"The harness could not get what a task needs: {first_line(error)}.\nCheck the task's data and options."
+            f"The harness could not run a task: {first_line(error)}.\nCheck the task's data and options."
         ) from error
     if options.output_path:
         samples = results.pop("samples", None)

@@ -55,6 +55,8 @@ def name_of(source: Any) -> str:
         return Path(source.name).name
     if not isinstance(source, str | os.PathLike):
         return "data"
+    if any(len(part) > 255 or "\n" in part for part in Path(source).parts):
+        raise ShardwiseError(f"{source!r:.40} is not a path. Give texts as rows, such as [{{'text': ...}}].")
     path = Path(source)
     if not path.exists() and glob.has_magic(str(path)):
         path = next(parent for parent in path.parents if not glob.has_magic(str(parent)))
@@ -66,12 +68,7 @@ def name_of(source: Any) -> str:
 def files_of(source: str | os.PathLike[str]) -> list[Path]:
     path = Path(source).expanduser()
     if path.is_dir():
-        visible = (file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts))
-        files = [
-            f
-            for f in visible
-            if kind_of(f) in _READ_IN_FOLDERS and not f.name.lower().startswith(("readme", "license"))
-        ]
+        files = [file for file in path.rglob("*") if _is_data(file, path)]
     else:
         files = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     if not (files := sorted(file for file in files if not file.is_dir())):
@@ -82,12 +79,23 @@ def files_of(source: str | os.PathLike[str]) -> list[Path]:
     return files
 
 
+def _is_data(file: Path, folder: Path) -> bool:
+    """Not hidden, not a notice, and not part of a training run that was put in the folder."""
+    inside = file.relative_to(folder)
+    if kind_of(file) not in _READ_IN_FOLDERS or file.stem.lower() in ("readme", "license"):
+        return False
+    in_run = any((folder / parent / "run.json").exists() for parent in inside.parents[:-1])
+    return not in_run and not any(part.startswith(".") for part in inside.parts)
+
+
 def parts_of(source: Any, encoding: str, known: Callable[[str], bool]) -> Iterator[TextFile | Iterator[Row]]:
     """One part for each file. `known` says whether a column's name means something."""
     if isinstance(source, str | os.PathLike):
         yield from (read_file(path, encoding, known) for path in files_of(source))
     elif isinstance(source, HubDataset):
         yield _numbered(source.name, _from_hub(source))
+    elif hasattr(source, "itertuples"):  # a pandas frame, which iterates over its column names
+        yield _numbered("data", source.to_dict("records"))
     elif isinstance(source, Mapping) and "train" in source:  # a DatasetDict
         yield _numbered("data", source["train"])
     elif isinstance(source, Iterable) and not isinstance(source, Mapping):

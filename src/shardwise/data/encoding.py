@@ -11,6 +11,7 @@ from shardwise.data.forms import Chat, PaddedExample, Pair, Record, Text
 from shardwise.data.rows import BadRow, Message
 from shardwise.data.text_files import read_chunks
 from shardwise.data.vocabulary import Vocabulary
+from shardwise.errors import ShardwiseError
 from shardwise.model.examples import IGNORED, Example
 from shardwise.model.forest import shared_length
 
@@ -122,7 +123,7 @@ class Encoder:
         target = self._tokenizer.encode(
             reply.content[: self._most], add_special_tokens=False, split_special_tokens=True, verbose=False
         )
-        return Example(ids[-self.shape.max_length - 1 :], [*self._before, *target, self._end])
+        return Example(ids[-self.shape.max_length :], [*self._before, *target, self._end])
 
     def _given(self, example: Example) -> Example:
         ids, labels = example.input_ids, example.labels
@@ -137,7 +138,12 @@ class Encoder:
         return Example(ids, labels if ids else [])
 
     def shortened(self, example: Example) -> Example:
-        limit = self.shape.max_length
+        limit, highest = self.shape.max_length, max(max(example.input_ids, default=0), max(example.labels, default=0))
+        if highest >= self.shape.vocabulary and highest not in self.vocabulary.new_ids:
+            raise ShardwiseError(
+                f"The token id {highest} is outside the model's {self.shape.vocabulary} tokens. Use its own "
+                "--tokenizer."
+            )
         if max(len(example.input_ids), len(example.labels)) <= limit:
             return example
         return Example(example.input_ids[:limit], example.labels[:limit])

@@ -108,7 +108,8 @@ class Recogniser:
             if self._columns.keys() == {"text"} and form != "text":
                 continue
             lacking = [key for key in required + optional if key not in names]
-            slips = {key: near[0] for key in lacking if (near := get_close_matches(key, strange, 1, 0.8))}
+            near = ((key, word) for key in lacking for word in get_close_matches(key, strange, 1, 0.8))
+            slips = {key: word for key, word in near if abs(len(key) - len(word)) < 2}
             if all(key in names or key in slips for key in required):
                 if slips and form != "dialogue":  # `label` is a common column beside `text`
                     key, slip = next(iter(slips.items()))
@@ -126,6 +127,8 @@ class Recogniser:
 def record_of(form: str, row: Mapping[str, Any]) -> Record:
     """For the forms in which one row is one record."""
     if form == "text":
+        if isinstance(row["text"], list):
+            raise BadRow("its text is a list. Give each text a row of its own")
         return Text(_text(row["text"], "text"))
     if form == "tokens":
         return _tokens(row)

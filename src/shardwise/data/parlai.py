@@ -6,6 +6,9 @@ from typing import Any
 
 from shardwise.data.rows import BadRow, Message, Row
 from shardwise.data.text_files import bounded_lines, open_text
+from shardwise.errors import ShardwiseError
+
+_MOST_UNMARKED = 1000
 
 
 def is_dialogue_file(path: Path, encoding: str) -> bool:
@@ -23,7 +26,7 @@ def dialogue_rows(path: Path, encoding: str) -> Iterator[Row]:
 
 
 def _fields(line: str) -> dict[str, Any] | BadRow:
-    row: dict[str, Any] = {"labels": []}
+    row: dict[str, Any] = {"labels": [], "episode_done": False}
     for field in filter(str.strip, line.split("\t")):
         name, colon, value = field.partition(":")
         if not colon:
@@ -39,12 +42,21 @@ def _unescaped(value: str) -> str:
     return value.replace("\\n", "\n").replace("\\t", "\t").replace("__PIPE__", "|")
 
 
+def unmarked(where: str) -> ShardwiseError:
+    return ShardwiseError(
+        f"{where}: rows have text and labels but no episode_done, so they may be one dialogue or separate rows.\n"
+        "Add episode_done, or use --columns prompt=text,completion=labels, or --dataset-text-field text."
+    )
+
+
 class Episode:
     """Collects turns until one says that the episode is done."""
 
     def __init__(self, where: str) -> None:
         self.where = where
         self.rows = 0
+        self.marked = False
+        """Whether any row has said if the episode is done."""
         self.messages: list[Message] = []
 
     def add(self, row: Mapping[str, Any]) -> bool:
@@ -59,4 +71,7 @@ class Episode:
         if label:
             self.messages.append(Message("assistant", label, supervised=True))
         self.rows += 1
+        self.marked = self.marked or "episode_done" in row
+        if self.rows > _MOST_UNMARKED and not self.marked:
+            raise unmarked(self.where)
         return str(row.get("episode_done")).strip().lower() in ("true", "1")

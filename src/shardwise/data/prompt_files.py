@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.data.containers import TextFile, read_file
+from shardwise.data.forms import parsed
 from shardwise.data.rows import BadRow, Row
 from shardwise.data.text_files import bounded_lines, open_text
 from shardwise.data.tokens import Prompt
@@ -33,7 +34,11 @@ def _prompt(row: Row) -> Prompt:
     value: Any = row.value
     if isinstance(value, Mapping):
         fields = {str(key).strip().lower(): item for key, item in value.items() if item is not None}
-        value = next((fields[key] for key in _KEYS if key in fields), None)
+        key = next((key for key in _KEYS if key in fields), "")
+        try:
+            value = parsed(fields[key], key) if key in ("messages", "input_ids") else fields.get(key)
+        except BadRow as error:
+            value = error
     if not isinstance(value, str | list):
         cause = value if isinstance(value, BadRow) else f"it has none of the keys {', '.join(_KEYS)}"
         raise ShardwiseError(f"{row.where}: {cause}.\nCorrect it, or put one prompt on each line of a .txt file.")

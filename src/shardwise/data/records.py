@@ -9,7 +9,7 @@ from typing import Any
 from shardwise.data.containers import TextFile, parts_of
 from shardwise.data.forms import Chat, Recogniser, Record, message_of, parsed, record_of
 from shardwise.data.open_assistant import FlatMessages, Node, paths_through
-from shardwise.data.parlai import Episode
+from shardwise.data.parlai import Episode, unmarked
 from shardwise.data.rows import BadRow, Row
 from shardwise.errors import ShardwiseError
 from shardwise.options.data import ReadingOptions
@@ -77,7 +77,7 @@ def _unwrapped(rows: Iterable[Row], recogniser: Recogniser) -> Iterator[Row]:
 def _from_rows(
     rows: Iterable[Row], recogniser: Recogniser, options: ReadingOptions, tally: Tally, flat: "_Flat"
 ) -> Iterator[Entry]:
-    episode = None
+    episode, marked = None, False
     for where, value in rows:
         tally.read += 1
         try:
@@ -86,7 +86,7 @@ def _from_rows(
                 episode = episode or Episode(where)
                 if episode.add(row):
                     yield Entry(episode.where, [Chat(episode.messages)], episode.rows)
-                    episode = None
+                    episode, marked = None, True
             elif form == "message":
                 flat.add(where, row)
             elif form == "tree":
@@ -99,6 +99,8 @@ def _from_rows(
         except BadRow as error:
             tally.bad(where, error)
     if episode is not None and episode.rows:
+        if episode.rows > 1 and not (marked or episode.marked):
+            raise unmarked(episode.where)
         yield Entry(episode.where, [Chat(episode.messages)], episode.rows)
 
 

@@ -1,11 +1,13 @@
 """Reads a source into a store of examples, and reports what became of its rows."""
 
 import logging
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardwise.checkpoint.atomic import writing
 from shardwise.data.containers import TextFile, name_of
 from shardwise.data.encoding import Encoder
 from shardwise.data.forms import Pair, Text
@@ -72,7 +74,7 @@ def read_sources(
 
 def _read_source(name: str, given: Any, options: ReadingOptions, encoder: Encoder, folder: Path | None) -> Source:
     source = Source(name, ExampleStore(encoder.shape.encoder_decoder, folder), Tally(options.skip_bad_rows))
-    with progress("Rows", None) as advance:
+    with writing(folder or Path(tempfile.gettempdir())), progress("Rows", None) as advance:
         for batch in _batches(read_entries(given, options, source.tally)):
             encoder.prepare(record for entry in batch for record in entry.records)
             for entry in batch:
@@ -81,6 +83,7 @@ def _read_source(name: str, given: Any, options: ReadingOptions, encoder: Encode
                 except BadRow as error:
                     source.tally.bad(entry.where, error, entry.rows)
             advance(sum(entry.rows for entry in batch), name)
+        source.examples.flush()
     if not len(source.examples):
         remedy = "Raise --max-length." if _CUT_AWAY in source.tally.dropped else "Check the file, or leave it out."
         raise ShardwiseError(f"{source.summary()}\nSo {name} has nothing to learn from. {remedy}")

@@ -47,11 +47,14 @@ class ExampleStore:
         self.longest, self.tokens = max(self.longest, length), self.tokens + length
         self.targets += example.targets(self._encoder_decoder)
 
+    def flush(self) -> None:
+        self._tokens.flush()
+        self._index.flush()
+
     def _read(self, index: int) -> tuple[Example, bytes, int, int]:
         if not 0 <= index < self._count:
             raise IndexError(index)
-        self._tokens.flush()
-        self._index.flush()
+        self.flush()
         offset, inputs, labels, group = _ENTRY.unpack(os.pread(self._index.fileno(), _ENTRY.size, index * _ENTRY.size))
         raw = os.pread(self._tokens.fileno(), 4 * (inputs + labels), offset)
         ids = array("i", raw).tolist()

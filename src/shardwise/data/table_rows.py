@@ -48,6 +48,8 @@ def _find_header(lines: Sequence[str], usual: str, known: Callable[[str], bool])
                 cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), []) if cell.strip()]
                 names = len({cell.lower() for cell in cells if known(cell)})
                 candidates.append(((names, bool(cells), -number, len(cells)), delimiter, number))
+        if line.count('"') % 2 or any(rank[0] > 1 for rank, _, _ in candidates):
+            break  # what follows is inside a cell, or under the header
     return max(candidates, key=lambda candidate: candidate[0])[1:] if candidates else (usual, 0)
 
 

@@ -17,6 +17,8 @@ _CHUNK = 1 << 16
 @contextmanager
 def open_text(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
     """Line ends become \\n, a byte-order mark is dropped, and `.gz` is unpacked."""
+    if path.exists() and not path.is_file():  # a pipe cannot be read twice, and its kind is found by a first look
+        raise ShardwiseError(f"{path} is a folder or a pipe, not a file. Save the text to a file, and give that.")
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding

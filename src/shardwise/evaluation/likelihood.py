@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -28,7 +29,14 @@ def score_all(runner: Runner, examples: Sequence[Example]) -> Iterator[tuple[int
     """Each example's index and score, pass by pass."""
     counts = [example.targets(runner.anatomy.is_encoder_decoder) for example in examples]
     yield from ((index, Score(0.0, True)) for index, count in enumerate(counts) if not count)
-    wanted = [index for index, count in enumerate(counts) if count]
+    if not any(counts):
+        yield from _score_some(runner, examples, [])  # other processes may need this one's idle passes
+    yield from runner.persisting(
+        (index for index, count in enumerate(counts) if count), partial(_score_some, runner, examples)
+    )
+
+
+def _score_some(runner: Runner, examples: Sequence[Example], wanted: list[int]) -> Iterator[tuple[int, Score]]:
     for group in runner.passes([examples[index] for index in wanted]):
         indices = [wanted[at] for at in group]
         batch = [examples[index] for index in indices]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -34,7 +35,13 @@ class Generator:
 
     def complete(self, requests: Sequence[Request], seeds: Sequence[int]) -> Iterator[tuple[int, list[Completion]]]:
         """Each request's index and completions, batch by batch."""
-        for group, decoding in self._decodings(requests):
+        return self._runner.persisting(range(len(requests)), partial(self._complete_some, requests, seeds))
+
+    def _complete_some(
+        self, requests: Sequence[Request], seeds: Sequence[int], wanted: list[int]
+    ) -> Iterator[tuple[int, list[Completion]]]:
+        for places, decoding in self._decodings([requests[index] for index in wanted]):
+            group = [wanted[at] for at in places]
             searches = [self._search(requests[index], seeds[index]) for index in group]
             for _ in self._decode(decoding, searches):
                 pass
@@ -44,14 +51,21 @@ class Generator:
 
     def stream(self, request: Request, seed: int) -> Iterator[str]:
         """Pieces of the best completion. Beam search gives one piece, as any beam may yet win."""
-        search, transcript = self._search(request, seed), self._transcript(request)
-        _, decoding = next(self._decodings([request]))
-        for _ in self._decode(decoding, [search]):
-            if isinstance(search, Sampling):
-                self._write(transcript, search.latest[0].tokens[-1:])
-                yield from filter(None, [transcript.take()])
-        if isinstance(search, BeamSearch):
-            self._write(transcript, search.results()[0].tokens)
+        transcript = self._transcript(request)
+
+        def attempt(places: list[int]) -> Iterator[tuple[int, Sequence[int]]]:
+            """The tokens at each place. After a retry, the same seed gives the earlier ones again."""
+            search, due = self._search(request, seed), places[0]
+            for _ in self._decode(next(self._decodings([request]))[1], [search]):
+                if isinstance(search, Sampling) and len(tokens := search.latest[0].tokens) > due:
+                    yield due, tokens[-1:]
+                    due += 1
+            rest = search.results()[0].tokens[due:]
+            yield from ((place, rest if place == due else ()) for place in range(due, request.new_tokens))
+
+        for _, tokens in self._runner.persisting(range(request.new_tokens), attempt):
+            self._write(transcript, tokens)
+            yield from filter(None, [transcript.take()] if tokens else [])
         yield from filter(None, [transcript.take(final=True)])
 
     def _decode(self, decoding: Decoding, searches: list[Search]) -> Iterator[None]:

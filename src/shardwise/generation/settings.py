@@ -65,7 +65,7 @@ class Settings:
                 f"--num-return-sequences is {config.num_return_sequences}, and --num-beams only {config.num_beams}.\n"
                 "Raise --num-beams, or use --do-sample with one beam."
             )
-        if config.do_sample and config.temperature == 0:
+        if config.do_sample and config.temperature < 1e-6:
             raise ShardwiseError(
                 "Sampling needs a --temperature above 0. For the likeliest tokens, use --no-do-sample."
             )

@@ -13,7 +13,9 @@ class Transcript:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str]) -> None:
         self._tokenizer, self._stop, self._known = tokenizer, stop, len(tokenizer)
-        self._settled = list(prompt[-_CONTEXT:])
+        # With byte tokens, a context that starts inside a character would spoil the characters after it.
+        tails = [list(prompt[-size:]) for size in range(_CONTEXT, _CONTEXT + 4)]
+        self._settled = next((tail for tail in tails if not self._decode(tail).startswith(_INCOMPLETE)), tails[0])
         self._pending: list[int] = []
         self._text = ""
         self._given = 0

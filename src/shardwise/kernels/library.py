@@ -9,7 +9,7 @@ import torch
 
 _POOL_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 # How many pointers, integers and floats each kernel takes, in that order.
-_SIGNATURES = {"use_thread_pool": (3, 0, 0), "few_rows": (4, 6, 0), "step_attention": (7, 9, 1)}
+_SIGNATURES = {"use_thread_pool": (3, 0, 0), "few_rows": (4, 6, 0), "step_attention": (7, 9, 1), "dropout": (2, 4, 1)}
 
 
 def usable_variants() -> list[str]:

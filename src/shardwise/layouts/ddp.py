@@ -30,6 +30,3 @@ class DdpEngine(Engine):
 
     def _backward(self, loss: Tensor) -> None:
         super()._backward(loss * self._group.size)  # DDP averages
-
-    def _discard_gradients(self) -> None:
-        self._optimizer.zero_grad(set_to_none=False)  # they are views of DDP's buckets

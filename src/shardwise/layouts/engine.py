@@ -63,6 +63,11 @@ class Engine:
             self._scale *= 2
         return logprobs, norm
 
+    def check(self, example: Example) -> None:
+        """Raise if the weights, as the last step left them, no longer give a finite loss."""
+        with torch.no_grad():
+            self._check_finite([example], self._learner.score([example]).logprobs.tolist())
+
     def weights(self) -> dict[str, TensorSource]:
         """The trained ones. Read them only inside `while_gathering`."""
         return {name: self._whole(name, parameter) for name, parameter in self._parameters.items()}
@@ -131,7 +136,7 @@ class Engine:
         return float(nn.utils.get_total_norm(list(self._gradients().values())))
 
     def _discard_gradients(self) -> None:
-        self._optimizer.zero_grad()
+        self._optimizer.zero_grad(set_to_none=False)  # fresh memory is slow to touch
 
     def _apply(self, learning_rate: float) -> float:
         """Clip the gradient and step along it, unless its norm, which is returned, is not finite."""

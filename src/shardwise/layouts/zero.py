@@ -53,7 +53,7 @@ class ZeroEngine(ShardedEngine):
     ) -> None:
         self._group, root.home = group, torch.device(plan.home)
         self._deepspeed = _import_deepspeed(root.home, group)
-        self._stage = zero.get("stage", 0)
+        self._stage, self._linked = zero.get("stage", 0), False
         config = {
             "zero_optimization": dict(zero),
             "train_micro_batch_size_per_gpu": 1,
@@ -113,7 +113,12 @@ class ZeroEngine(ShardedEngine):
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
         self._engine.step()
-        return math.inf if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
+        zero = self._engine.optimizer
+        if self._stage < 3 and not (self._linked or zero.overflow):
+            # DeepSpeed links names to the optimizer's state when only the first parameter group has any.
+            zero._hp_optimizer_states_linked, self._linked = False, True
+            zero._lazy_init_hp_params_optimizer_state()
+        return math.inf if zero.overflow else float(self._engine.get_global_grad_norm())
 
     def weights(self) -> dict[str, TensorSource]:
         read = self._deepspeed.utils.safe_get_full_fp32_param

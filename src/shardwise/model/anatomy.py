@@ -78,6 +78,7 @@ class Anatomy:
     heads: int
     key_value_width: int
     """Numbers that one block caches for one token."""
+    experts_per_token: int
     context: int | None
     """The most tokens that the model can see, if it has a limit."""
     steady_length: float
@@ -121,6 +122,7 @@ def find_anatomy(model: Model, sources: Mapping[str, TensorSource]) -> Anatomy:
         width=width,
         heads=heads,
         key_value_width=2 * key_heads * head_size,
+        experts_per_token=getattr(config, "num_experts_per_tok", None) or 1,
         context=context,
         steady_length=steady_length,
     )

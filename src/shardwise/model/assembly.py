@@ -7,18 +7,20 @@ from shardwise.model.activations import fuse_activations
 from shardwise.model.anatomy import find_anatomy
 from shardwise.model.attention import use_shared_attention
 from shardwise.model.blueprint import Blueprint
+from shardwise.model.dropout import use_cheap_dropout
 from shardwise.model.linear import use_sourced_linears
 from shardwise.model.probe import probe
-from shardwise.model.root import Root
+from shardwise.model.root import FastPaths, Root
 
 
-def assemble(blueprint: Blueprint, dtype: torch.dtype) -> Root:
+def assemble(blueprint: Blueprint, dtype: torch.dtype, fast: FastPaths | None = None) -> Root:
     """It has no weights until a layout gives it some."""
     model = blueprint.skeleton(dtype)
     anatomy = find_anatomy(model, blueprint.sources)
-    fast = probe(blueprint, anatomy)
+    fast = fast or probe(blueprint, anatomy)
     use_sourced_linears(model)
     fuse_activations(model)
+    use_cheap_dropout(model)
     if fast.attention:
         use_shared_attention(model)
     else:

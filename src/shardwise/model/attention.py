@@ -10,9 +10,11 @@ from torch.nn import functional
 from shardwise.kernels.step_attention import plain_step_attention, step_attention
 from shardwise.model import internals
 from shardwise.model.cache import SharedLayer
+from shardwise.model.dropout import dropout
 from shardwise.model.forest import Forest
 from shardwise.model.masks import Mask
 
+_BLOCK = 128
 # Models pass these along, and they either leave attention as it is or are already in the mask.
 _HARMLESS = frozenset(
     {
@@ -105,16 +107,35 @@ def _softmax_attention(
 ) -> Tensor:
     if (group := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
-    if causal and (bias is not None or settings.softcap is not None):
+    on_host = query.is_cpu or query.is_meta
+    spelt_out = settings.softcap is not None or (settings.dropout > 0 and on_host)  # a CPU's kernel has no dropout
+    if causal and spelt_out and bias is None:
+        return _causal_in_blocks(query, key, value, settings)
+    if causal and bias is not None:
         sees = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).tril()
         causal = False
     bias = _additive(sees, bias, query)
-    if settings.softcap is None:
-        out = functional.scaled_dot_product_attention(
-            query, key, value, bias, settings.dropout, is_causal=causal, scale=settings.scale
-        )
-    else:
-        scores = settings.softcap * torch.tanh(query @ key.mT * (settings.scale / settings.softcap))
-        weights = (scores if bias is None else scores + bias).softmax(-1, dtype=torch.float32)
-        out = functional.dropout(weights.to(value.dtype), settings.dropout) @ value
+    if spelt_out:
+        return _spelt_out(query * settings.scale, key, value, bias, settings)
+    out = functional.scaled_dot_product_attention(
+        query, key, value, bias, settings.dropout, is_causal=causal, scale=settings.scale
+    )
     return out.transpose(1, 2)
+
+
+def _spelt_out(scaled_query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, settings: _Settings) -> Tensor:
+    scores = scaled_query @ key.mT
+    if settings.softcap is not None:
+        scores = settings.softcap * torch.tanh(scores / settings.softcap)
+    weights = (scores if bias is None else scores.add_(bias)).softmax(-1, dtype=torch.float32)
+    return (dropout(weights, settings.dropout).to(value.dtype) @ value).transpose(1, 2)
+
+
+def _causal_in_blocks(query: Tensor, key: Tensor, value: Tensor, settings: _Settings) -> Tensor:
+    """Each block of queries meets only the keys up to its end, which nearly halves the work and the memory."""
+    key, value, outputs, stop = key.contiguous(), value.contiguous(), [], 0
+    for queries in (query * settings.scale).split(_BLOCK, 2):
+        start, stop = stop, stop + queries.shape[2]
+        future = queries.new_full((stop - start, stop), -torch.inf).triu_(start + 1)
+        outputs.append(_spelt_out(queries, key[:, :, :stop], value[:, :, :stop], future, settings))
+    return torch.cat(outputs, 1)

@@ -69,10 +69,10 @@ def from_folder(folder: ModelFolder, trust_remote_code: bool = False, *, weights
 
 def from_model(built: Model) -> Blueprint:
     """A model that the caller built. Its tensors are only read."""
-    if not (hasattr(built, "_from_config") and built.can_generate()):
+    if not (hasattr(type(built), "_from_config") and built.can_generate()):
         raise ShardwiseError(
-            f"A {type(built).__name__} is not a language model.\n"
-            "Give a hub name, a folder, or a transformers model that has a language-model head."
+            f"A {type(built).__name__} is not a plain transformers language model.\n"
+            "Give a hub name, a model's or an adapter's folder, or a transformers model that has a language-model head."
         )
     _refuse_quantised(type(built).__name__, built.config.to_dict())
     name = built.name_or_path or type(built).__name__

@@ -26,7 +26,7 @@ def with_dropout(blueprint: Blueprint, rate: float) -> Blueprint:
     config = copy.deepcopy(blueprint.config)
     for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
         for name in dropout_rates(part):
-            if hasattr(part, name):
+            if hasattr(part, name) and not (rate and name.endswith("layerdrop")):  # that skips whole blocks
                 setattr(part, name, rate)
     return replace(blueprint, config=config)
 

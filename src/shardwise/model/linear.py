@@ -34,7 +34,7 @@ def use_sourced_linears(model: nn.Module) -> None:
 
 
 def autocast_input(x: Tensor) -> Tensor:
-    kind = "cpu" if x.is_cpu else x.device.type
+    kind = "cpu" if x.is_cpu or x.is_meta else x.device.type
     return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
 
 
@@ -89,11 +89,11 @@ def outer_product(left: Tensor, right: Tensor) -> Tensor:
     return linear(left.flatten(0, -2).T, right.flatten(0, -2).T)
 
 
-def add_outer_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_outer_product(total: Tensor, left: Tensor, right: Tensor, factor: float) -> None:
     """In bands, so that no second matrix of the total's size is made."""
     rows = max(_BAND_NUMBERS // total.shape[1], 1)
     for first in range(0, len(total), rows):
-        total[first : first + rows] += outer_product(left[..., first : first + rows], right)
+        total[first : first + rows].add_(outer_product(left[..., first : first + rows], right), alpha=factor)
 
 
 class _Projection(torch.autograd.Function):

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from shardwise.checkpoint.derived import WithRows
-from shardwise.checkpoint.sources import MemoryTensor, TensorSource
+from shardwise.checkpoint.sources import Computed, MemoryTensor, TensorSource
 from shardwise.errors import ShardwiseError, did_you_mean, first_line
 from shardwise.model.adapters import PREFIX, Adapter
 from shardwise.model.anatomy import find_anatomy
@@ -102,14 +103,14 @@ def add_lora(
             attach_new_rows(model.get_submodule(name.rpartition(".")[0]), new_ids)
 
     adapt(plain)
-    sources, generator = dict[str, TensorSource](), torch.Generator().manual_seed(seed)
+    sources: dict[str, TensorSource] = {}
     rows = {
         source: MemoryTensor(source.gather(new_ids).float()) for source in {base.sources[name] for name in with_rows}
     }
     for name, tensor in plain.state_dict().items():
-        if ".lora_" in name:  # PEFT's starting values, from a generator of our own so that all ranks agree
-            bound = 1 / math.sqrt(tensor.shape[1]) if ".lora_A." in name else 0
-            sources[name] = MemoryTensor(torch.empty(tensor.shape).uniform_(-bound, bound, generator=generator))
+        if ".lora_" in name:
+            start = partial(_starting_values, tensor.shape, ".lora_A." in name, seed * 100_003 + len(sources))
+            sources[name] = Computed(tensor.shape, torch.float32, start, overhead=0)
         elif name.endswith(NEW_ROWS):
             sources[name] = rows[base.sources[_matrix_of(name)]]
         elif source := base.sources.get(name.replace(".base_layer.", ".")):
@@ -125,6 +126,12 @@ def add_lora(
         if new_ids and name.endswith("bias") and source.shape[-1] == rows_in_all
     }
     return Lora(replace(base, sources=sources, adapt=adapt, trained=trained), saved, new_ids, grown)
+
+
+def _starting_values(shape: torch.Size, random: bool, seed: int) -> torch.Tensor:
+    """PEFT's, from a generator of our own so that all processes agree."""
+    bound = 1 / math.sqrt(shape[1]) if random else 0
+    return torch.empty(shape).uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed % 2**63))
 
 
 def _matching(model: Model, endings: Sequence[str], option: str) -> list[str]:

@@ -17,12 +17,12 @@ def chunk_tokens(vocabulary: int) -> int:
     return max(_CHUNK_BYTES // (4 * vocabulary), 64)
 
 
-def head_scores(head: nn.Linear, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def head_scores(head: nn.Linear, hidden: Tensor, labels: Tensor, factor: float | None) -> tuple[Tensor, Tensor, Tensor]:
     """The summed loss, and for each token its log-probability and whether it was the likeliest."""
     hidden = autocast_input(hidden)
     columns, new = new_logits(head, hidden)
     if torch.is_grad_enabled():
-        loss, logprobs = _HeadLoss.apply(hidden, head.weight, head.bias, new, columns, labels)  # type: ignore[no-untyped-call]
+        loss, logprobs = _HeadLoss.apply(hidden, head.weight, head.bias, new, columns, labels, factor)  # type: ignore[no-untyped-call]
         return loss, logprobs, torch.zeros_like(labels, dtype=torch.bool)
     logprobs, greedy = (
         torch.empty_like(labels, dtype=torch.float32),
@@ -59,7 +59,7 @@ def _softmax_in_place(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 class _HeadLoss(torch.autograd.Function):
     """Works out the gradients along with the loss, while each chunk's probabilities are at hand.
 
-    `new` holds logits that replace those in `columns`.
+    `new` holds logits that replace those in `columns`. For `factor`, see `Root.head_gradient_factor`.
     """
 
     @staticmethod
@@ -71,9 +71,12 @@ class _HeadLoss(torch.autograd.Function):
         new: Tensor | None,
         columns: slice,
         labels: Tensor,
+        factor: float | None,
     ) -> tuple[Tensor, Tensor]:
         to_hidden = torch.empty_like(hidden, dtype=torch.float32)
-        to_weight = to_hidden.new_zeros(weight.shape) if ctx.needs_input_grad[1] else None
+        to_weight = None
+        if ctx.needs_input_grad[1]:
+            to_weight = to_hidden.new_zeros(weight.shape) if factor is None else weight.grad
         to_bias = to_hidden.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
         to_new = None if new is None else to_hidden.new_empty(new.shape)
         logprobs = to_hidden.new_empty(len(labels))
@@ -91,13 +94,13 @@ class _HeadLoss(torch.autograd.Function):
             grad = grad.to(hidden.dtype)
             to_hidden[chunk] = multiply(grad, weight, None, inputs_first=True)
             if to_weight is not None:
-                add_outer_product(to_weight, grad, hidden[chunk])
+                add_outer_product(to_weight, grad, hidden[chunk], 1.0 if factor is None else factor)
             del grad
-        ctx.gradients = to_hidden, to_weight, to_bias, to_new
+        ctx.gradients = to_hidden, to_weight if factor is None else None, to_bias, to_new
         ctx.mark_non_differentiable(logprobs)
         return -logprobs.sum(), logprobs
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None
+        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None, None

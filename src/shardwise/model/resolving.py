@@ -15,7 +15,7 @@ def resolve(
 ) -> tuple[Blueprint, list[ModelFolder]]:
     """The blueprint, and the folders that it is read from, an adapter's before its base's."""
     folder = _inside_run(folder)
-    adapter = None if folder.find("config.json") else read_adapter(folder)
+    adapter = read_adapter(folder) if Path(folder.name).is_dir() or not folder.find("config.json") else None
     if adapter is None:
         return from_folder(folder, trust_remote_code, weights=weights), [folder]
     base_name = adapter.config.get("base_model_name_or_path")

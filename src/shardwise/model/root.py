@@ -30,6 +30,8 @@ class Root(nn.Module):
         self.home = torch.device("cpu")
         """Where inputs go, and where the model's code between its blocks computes."""
         self.autocast: torch.dtype | None = None
+        self.head_gradient_factor: float | None = None
+        """If set, the loss adds the head's gradient, times this, straight to the sum, and autograd does not."""
         self._rotaries = [module for module in model.modules() if hasattr(module, "original_max_seq_len")]
 
     def forward(self, work: Callable[["Root"], Any]) -> Any:

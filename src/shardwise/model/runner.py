@@ -1,9 +1,9 @@
 """A model as the tasks see it. Nothing here tells them how it is laid out."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,6 +14,8 @@ from shardwise.model.forest import shared_length
 from shardwise.model.overflow import explain_non_finite
 from shardwise.model.root import Root
 from shardwise.model.scoring import score_examples
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,15 @@ class Piece:
 
 
 class Runner:
-    def __init__(self, root: Root, piece: Piece, call: Callable[..., Any] | None = None) -> None:
-        """`call` is the root inside an engine's wrapper, if it has one."""
+    def __init__(
+        self,
+        root: Root,
+        piece: Piece,
+        call: Callable[..., Any] | None = None,
+        make_room: Callable[[], Piece] | None = None,
+    ) -> None:
+        """`call` is the root inside an engine's wrapper, if it has one. `make_room` plans for less memory."""
+        self._make_room = make_room
         self._root, self._piece, self._call = root, piece, call or root
         self.anatomy = root.anatomy
 
@@ -84,6 +93,22 @@ class Runner:
                 yield group, SharedDecoding(self._root, self._call, new_slots, self._piece.tokens)
             else:
                 yield group, PlainDecoding(self._root, self._call)
+
+    def persisting(
+        self, indices: Iterable[int], attempt: Callable[[list[int]], Iterable[tuple[int, Result]]]
+    ) -> Iterator[tuple[int, Result]]:
+        """The results of `attempt`. If an accelerator runs out of memory, it is given what is left, with more room."""
+        left = dict.fromkeys(indices)
+        while left:
+            try:
+                for index, result in attempt(list(left)):
+                    del left[index]
+                    yield index, result
+            except torch.OutOfMemoryError:
+                if self._make_room is None:
+                    raise
+            if left and self._make_room:  # only out here has the failed pass let go of its tensors
+                self._piece = self._make_room()
 
     def non_finite(self, examples: Sequence[Example]) -> ShardwiseError:
         """The error for examples that gave NaN or infinity. It runs them again to find the first bad module."""

@@ -53,7 +53,8 @@ def _run(root: Root, inputs: dict[str, Any], places: Tensor, labels: Tensor) -> 
     with head.register_forward_pre_hook(take):
         root.model(**inputs, use_cache=False)
     hidden = taken.pop()
-    return head_scores(head, hidden.index_select(0, places.to(hidden.device)), labels.to(hidden.device))
+    hidden = hidden.index_select(0, places.to(hidden.device))
+    return head_scores(head, hidden, labels.to(hidden.device), root.head_gradient_factor)
 
 
 def pad(sequences: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor, Tensor]:

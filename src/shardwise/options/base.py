@@ -1,6 +1,5 @@
 """Checks the values of any group of options, wherever they came from."""
 
-import codecs
 import os
 from collections.abc import Mapping
 from dataclasses import fields
@@ -38,7 +37,7 @@ def as_dtype_name(value: object) -> object:
 
 def known_encoding(name: str) -> str:
     try:
-        codecs.lookup(name)
+        "a".encode(name)
     except LookupError:
         raise ValueError("Name an encoding that Python knows, such as utf-8, cp1252 or utf-16") from None
     return name

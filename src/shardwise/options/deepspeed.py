@@ -82,6 +82,10 @@ def with_config(values: Mapping[str, Any], processes: int) -> dict[str, Any]:
     if merged.get("strategy", "auto") not in ("auto", "deepspeed"):
         raise ShardwiseError(f"--deepspeed contradicts --strategy {merged['strategy']}. Drop one of them.")
     config = dict(_flattened(read_config(path)))
+    if "scheduler.params.total_num_steps" in config and "num_train_epochs" in merged and not merged.get("max_steps"):
+        raise ShardwiseError(
+            f'{path} sets scheduler.params.total_num_steps, and this run counts epochs. Make it "auto".'
+        )
     for key, option, value in _implied(config, processes, path):
         if merged.get(option) in (None, "auto"):
             merged[option] = value

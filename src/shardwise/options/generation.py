@@ -20,7 +20,7 @@ class GenerationOptions:
     """Beams to search with. Default: the model's, or 1."""
     num_return_sequences: Count | None = None
     """Completions for each prompt. Default: the model's, or 1."""
-    length_penalty: FiniteFloat | None = None
+    length_penalty: Annotated[float, Ge(-20), Le(20)] | None = None
     """A beam's score is divided by its length to this power. Default: the model's, or 1."""
     early_stopping: bool | Literal["never"] | None = None
     """true ends a beam search once enough beams have ended; false, once better ones are unlikely;

@@ -85,6 +85,9 @@ def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any
     values = read_recipe(recipe) if recipe else {}
     requested = parse(SpeedOptions, {"processes": (values | given).get("processes", 1)}).processes
     processes = total_processes(requested)
+    factors = ("per_device_train_batch_size", "gradient_accumulation_steps")
+    if any(name in given for name in factors):  # one may be in the recipe, and the other given
+        given = {name: values.pop(name) for name in factors if name in values} | given
     values, given = _translated(values, processes), _translated(given, processes)
     for rivals in _RIVALS:
         if any(name in given for name in rivals if name != "dataset_config"):

@@ -1,7 +1,8 @@
-"""Upper bounds on the memory that a piece of work needs, from the shapes of the model's own modules."""
+"""The memory that a piece of work needs, item by item."""
 
 import math
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,18 +11,20 @@ import torch
 from shardwise.checkpoint.sources import HUGE_PAGE, TILE_BYTES
 from shardwise.hardware import HOST
 from shardwise.model.anatomy import Anatomy, Unit, Weight
+from shardwise.model.footprint import Footprint
 from shardwise.model.loss import chunk_tokens
 from shardwise.model.root import FastPaths
 from shardwise.planning.plan import Method
-from shardwise.planning.workload import Generating, Training, Workload
+from shardwise.planning.workload import SINGLE, Generating, Training, Workload
 from shardwise.sizes import MIB
 
 FLOAT = 4
-_LIBRARY_CODE = 56 * MIB  # pages of torch's libraries that the first real pass touches
-_TRAINING_CODE = 32 * MIB
+_CUDA_LIBRARIES = 1024 * MIB  # on the host
+_LIBRARY_CODE = 40 * MIB  # pages of torch's libraries that the first real pass touches
+_TRAINING_CODE = 24 * MIB
 _BLAS_WORKSPACE = 128 * MIB  # CUDA's, with the allocator's partly used segments
 _DIVIDED_FROM = {"optimizer": 1, "gradients": 2, "weights": 3}  # the stage
-_ENGINE_CODE = {"ddp": 32 * MIB, "fsdp": 48 * MIB, "deepspeed": 160 * MIB}
+_ENGINE_CODE = {"ddp": 8 * MIB, "fsdp": 8 * MIB, "deepspeed": 160 * MIB}
 _MOMENTS = {"adamw": 2, "adafactor": 0, "sgd": 0}
 
 
@@ -39,6 +42,7 @@ class Subject:
 @dataclass(frozen=True)
 class Costs:
     subject: Subject
+    footprint: Footprint
     workload: Workload
     method: Method
 
@@ -92,11 +96,25 @@ class Costs:
         buffers = 2 * tile + 2 * self._largest(tiled=False) + _BLAS_WORKSPACE * device.startswith("cuda")
         bill = Counter(activations=self._passing(), buffers=buffers)
         if isinstance(self.workload, Training):
-            # A weight's gradient exists twice while it is added to the sum, and a tied one three times.
-            trained = [weight for weight in self._anatomy.weights if weight.trained]
-            bill["gradients"] = max(weight.count * FLOAT * min(len(weight.names), 2) for weight in trained)
+            bill["gradients"] = max(
+                (self._passing_gradient(weight, device) for weight in self._anatomy.weights), default=0
+            )
             bill["communication"] = self._communication()
         return bill
+
+    def _passing_gradient(self, weight: Weight, device: str) -> int:
+        """What exists beside a weight's summed gradient while one more is added, or the optimizer updates it."""
+        assert isinstance(self.workload, Training)
+        size = weight.count * FLOAT * weight.trained
+        if self.workload.optimizer == "adafactor":
+            return 3 * size
+        if self.method.sharding == SINGLE and device == HOST:  # the head adds in place, and an embedding only some rows
+            return (
+                min(size, TILE_BYTES)
+                if self._anatomy.vocabulary in weight.shape and self.subject.fast.head
+                else 2 * size
+            )
+        return 2 * size if len(weight.names) > 1 or self.method.sharding == SINGLE else size
 
     def _communication(self) -> int:
         """Gathered weights, whole gradients, and the flat copies in which both travel."""
@@ -111,17 +129,22 @@ class Costs:
             largest = max((size(unit, trained) for unit in units if unit.gathered_alone), default=0)
             return largest + sum(size(unit, trained) for unit in units if not unit.gathered_alone)
 
-        return sharding.buffer_bytes + 2 * peak(trained=False) * (sharding.stage == 3) + 2 * peak(trained=True)
+        gathered, whole_gradients = peak(trained=False) * (sharding.stage == 3), peak(trained=True)
+        together = sum(size(unit, False) for unit in units if not unit.gathered_alone)
+        travelling = max(together, *(size(unit, False) for unit in units))
+        return sharding.buffer_bytes + gathered + whole_gradients + travelling
 
     @property
     def _processes(self) -> int:
         return self.workload.processes if isinstance(self.workload, Training) else 1
 
-    def of_host(self, runtime: int, *, computes: bool) -> Counter[str]:
+    def of_host(self, runtime: int, devices: Collection[str]) -> Counter[str]:
         bill = Counter(runtime=runtime + _LIBRARY_CODE + _TRAINING_CODE * isinstance(self.workload, Training))
         bill["runtime"] += _ENGINE_CODE.get(self.method.sharding.engine, 0)
         bill["buffers"] = 2 * HUGE_PAGE + max(weight.overhead for weight in self._anatomy.weights)
-        if not computes:
+        if any(device.startswith("cuda") for device in devices):
+            bill["runtime"] += _CUDA_LIBRARIES
+        if HOST not in devices:
             bill["buffers"] += 2 * min(TILE_BYTES, self._largest(tiled=True))
         if isinstance(self.workload, Generating):
             # All rows' logits for two steps, and the copies that sorting and sampling make for one prompt.
@@ -162,33 +185,25 @@ class Costs:
         width = self._anatomy.key_value_width if shared else max(self._anatomy.key_value_width, 2 * self._anatomy.width)
         return self.method.piece.prompts * slots * width * self.subject.dtype.itemsize
 
-    def _scores(self) -> int:
-        """For one token in one block: attention's weights, where no fused kernel avoids them."""
-        work, heads = self.workload, self._anatomy.heads
-        unfused = not self.subject.fast.attention or self._anatomy.is_encoder_decoder or not self.subject.fast.head
-        if unfused or (isinstance(work, Training) and work.attention_dropout):
-            return self._keys * (4 * heads + 12) * FLOAT
-        return self._keys * 2 * FLOAT
-
     def _passing(self) -> int:
         """One block's temporaries, and what the model holds around its blocks."""
-        blocks = self._anatomy.blocks or self._anatomy.units
-        widest = max(max(weight.shape) for unit in blocks for weight in unit.weights if weight.shape)
-        total = self._tokens * ((3 * widest + 10 * self._anatomy.width) * FLOAT + self._scores())
-        if isinstance(self.workload, Generating):
+        work, anatomy = self.workload, self._anatomy
+        total = self._tokens * (self.footprint.passing + self._keys * 2)  # masks are not in the trace
+        if isinstance(work, Generating):
+            total += self._tokens * self._keys * FLOAT
             # Grouped heads are repeated for a prompt, and the plain cache copies a layer to grow it.
-            rows = self.method.piece.prompts * self.workload.rows
+            rows = self.method.piece.prompts * work.rows
             copies = self.method.piece.prompts if self.subject.fast.attention else rows
-            total += copies * self._keys * 2 * self._anatomy.width * FLOAT
-            total += rows * self._keys * self.workload.rows * self._anatomy.heads * 3 * FLOAT
+            total += copies * self._keys * 2 * anatomy.width * FLOAT
+            total += rows * self._keys * work.rows * anatomy.heads * 3 * FLOAT
         if self.method.checkpointing:
-            total += max(self._saved(unit) for unit in blocks)
+            total += max(map(self._saved, anatomy.blocks), default=0)
         return total
 
     def _saved(self, unit: Unit) -> int:
-        """What one block keeps for backward: at most the input and output of each of its matrices."""
-        numbers = sum(sum(weight.shape[-2:]) for weight in unit.weights if len(weight.shape) > 1)
-        return self._tokens * ((numbers + 6 * self._anatomy.width) * FLOAT + self._scores())
+        # A trace in half precision misses the float32 copies that autocast keeps of norms and the residual.
+        widened = 3 * self._anatomy.width * FLOAT * (self.subject.dtype != torch.float32)
+        return self._tokens * (self.footprint.kept.get(unit.stack, 0) + widened)
 
     def _logits(self) -> int:
         row = self._anatomy.vocabulary * FLOAT
@@ -197,7 +212,7 @@ class Costs:
         if not self.subject.fast.head:
             return (6 if isinstance(self.workload, Training) else 4) * self._tokens * row
         copies = 1 if self.subject.dtype == torch.float32 else 2
-        return (copies * min(chunk_tokens(self._anatomy.vocabulary), self._tokens) * row * 3) // 2
+        return (copies * min(chunk_tokens(self._anatomy.vocabulary), self._tokens) * row * 5) // 4
 
 
 def _optimizer_bytes(weight: Weight, optimizer: str) -> int:

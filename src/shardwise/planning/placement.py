@@ -18,7 +18,7 @@ def bill(costs: Costs, hardware: Hardware, places: Places) -> dict[str, Counter[
     """What each device holds at its fullest."""
     computing = {place.computes for place in places.values()}
     bills = {device: costs.of_device(device) if device in computing else Counter() for device in hardware.budgets}
-    bills[HOST].update(costs.of_host(hardware.runtime, computes=HOST in computing))
+    bills[HOST].update(costs.of_host(hardware.runtime, computing))
     for unit in costs.subject.anatomy.units:
         place = places[unit.name]
         bills[place.computes].update(costs.of_unit(unit))

@@ -45,9 +45,13 @@ class Plan:
     budgets: Mapping[str, int]
     seconds: float
     """A rough cost, good only for comparing plans."""
+    traced: bool
+    """Whether the activations were traced, rather than bounded generously."""
     frugal: bool = True
     """Whether freed memory must go back to the system at once."""
     notes: tuple[str, ...] = ()
+    rejected: tuple[str, ...] = ()
+    """Why each other kind of plan lost."""
 
     @property
     def peak_bytes(self) -> dict[str, int]:
@@ -74,6 +78,20 @@ class Plan:
         split = len({place.computes for place in self.places.values()}) > 1
         streamed = any(place.streamed for place in self.places.values())
         return "+".join(["split"] * split + ["streamed"] * streamed) or "resident"
+
+    @property
+    def kind(self) -> str:
+        extras = ["offload"] * self.method.sharding.offload + ["gradient checkpointing"] * self.method.checkpointing
+        return f"{self.strategy} with {' and '.join(extras)}" if extras else self.strategy
+
+    @property
+    def has_room_to_spare(self) -> bool:
+        """So much that a closer forecast would not change it."""
+        spare = all(
+            peak + 4 * self.bills[device].get("activations", 0) <= self.budgets[device]
+            for device, peak in self.peak_bytes.items()
+        )
+        return spare and not self.frugal and self.strategy == "resident"
 
     def summary(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("fits", "parameters", "strategy", "peak_bytes", "device_map")}

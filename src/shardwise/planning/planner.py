@@ -6,39 +6,48 @@ from dataclasses import replace
 from itertools import product
 
 from shardwise.hardware import HOST, Hardware
+from shardwise.model.footprint import Footprint
 from shardwise.model.runner import Piece
+from shardwise.planning.advice import shortfall
 from shardwise.planning.costs import Costs, Subject
 from shardwise.planning.placement import Places, bill, place
-from shardwise.planning.plan import Method, Plan
+from shardwise.planning.plan import Method, Place, Plan
 from shardwise.planning.timing import rough_seconds
 from shardwise.planning.workload import FSDP_OFFLOADED, Generating, Scoring, Training, Workload
-from shardwise.sizes import KIB, MIB, format_size
+from shardwise.sizes import MIB
 
 _MOST_TOKENS = 16384
 _FEWEST_TOKENS = 8
 _MOST_ROWS = 256
 _AS_FAST = 1.04  # within this of the fastest plan, the smallest is taken
 _WORTH_MOVING = 1.15
-_TRANSIENT = ("activations", "logits", "buffers", "gradients")
+_TRANSIENT = ("activations", "logits")
+_HOLES = 0.3  # what the allocator then keeps, as a share of those
 
 
 def make_plan(
     subject: Subject,
+    footprint: Footprint,
     hardware: Hardware,
     workload: Workload,
     fixed: Places | None = None,
     current: Places | None = None,
 ) -> Plan:
     """The plan for a job; if none fits, the nearest. `current` places are kept unless moving pays."""
-    methods = list(_methods(subject, hardware, workload))
-    plans = [_plan(Costs(subject, workload, method), hardware, fixed) for method in methods]
+    ways = [Costs(subject, footprint, workload, method) for method in _methods(subject, hardware, workload)]
+    plans = [_plan(costs, hardware, fixed) for costs in ways]
     best = _fastest(plans)
+    reasons = tuple(_reasons(best, plans))
     if best is None:
-        return min(plans, key=lambda plan: sum(max(peak - plan.budgets[d], 0) for d, peak in plan.peak_bytes.items()))
+        return replace(min(plans, key=_excess), rejected=reasons)
+    if fixed is None and "streamed" in best.strategy and not any(plan.strategy == "resident" for plan in plans):
+        device = hardware.compute[0]
+        whole = _plan(ways[0], hardware, dict.fromkeys(best.places, Place(device, device)))
+        reasons += () if whole.fits else (f"resident: needs {shortfall(whole)}.",)
     if current is not None and any(best.places[name] != spot for name, spot in current.items()):
-        kept = _fastest([_plan(Costs(subject, workload, method), hardware, current) for method in methods])
+        kept = _fastest([_plan(costs, hardware, current) for costs in ways])
         best = kept if kept is not None and kept.seconds <= best.seconds * _WORTH_MOVING else best
-    return _with_allocator(best)
+    return _with_allocator(replace(best, rejected=reasons), hardware.processes)
 
 
 def _fastest(plans: list[Plan]) -> Plan | None:
@@ -95,46 +104,34 @@ def _plan(costs: Costs, hardware: Hardware, fixed: Places | None) -> Plan:
         bills=bill(costs, hardware, places),
         budgets=hardware.budgets,
         seconds=rough_seconds(costs, places),
+        traced=costs.footprint.traced,
         notes=tuple(notes),
     )
 
 
-def _with_allocator(plan: Plan) -> Plan:
+def _with_allocator(plan: Plan, processes: int) -> Plan:
     """Where there is room, let the host's allocator keep freed pages, which is faster than faulting them in."""
     host = plan.bills[HOST]
-    slack = sum(host.get(item, 0) for item in _TRANSIENT) + 64 * MIB
-    roomy = replace(plan, bills={**plan.bills, HOST: {**host, "allocator": slack}}, frugal=False)
+    passing = sum(host.get(item, 0) for item in _TRANSIENT)
     # Sharding is chosen to save memory, and its large passing buffers would leave the heap full of holes.
-    return roomy if roomy.fits and not plan.method.sharding.stage else plan
+    if plan.method.sharding.stage or plan.peak_bytes[HOST] + passing + 64 * MIB * processes > plan.budgets[HOST]:
+        return plan
+    return replace(plan, bills={**plan.bills, HOST: {**host, "allocator": int(passing * _HOLES)}}, frugal=False)
 
 
-def refusal(plan: Plan, subject: Subject, hardware: Hardware, workload: Workload, fixed: Places | None) -> str:
-    """Says what is short, and gives budgets that are known to work."""
-    budgets, trial = dict(hardware.budgets), plan
-    while not trial.fits:
-        for device, peak in trial.peak_bytes.items():
-            if peak > budgets[device]:
-                step = 16 * MIB if peak > 64 * MIB else KIB
-                budgets[device] = (peak // step + 1 + (device == HOST)) * step  # the runtime varies a little
-        trial = make_plan(subject, replace(hardware, budgets=budgets), workload, fixed)
-    raised = {device: size for device, size in budgets.items() if size != hardware.budgets[device]}
-    short = [
-        f"{format_size(peak)} on {device} for this job, and the budget is {format_size(plan.budgets[device])}"
-        for device, peak in plan.peak_bytes.items()
-        if peak > plan.budgets[device]
-    ]
-    flags = " ".join(
-        f"--max-memory {device}=" + (f"{size // KIB}KiB" if size % MIB else f"{size // MIB}MiB")
-        for device, size in raised.items()
-    )
-    return f"{subject.name} needs {'; and '.join(short)}.\nRaise it with {flags}, or {_smaller_job(workload, fixed)}."
+def _reasons(best: Plan | None, plans: list[Plan]) -> Iterator[str]:
+    """Why the best of each other kind of plan lost."""
+    kinds: dict[str, list[Plan]] = {}
+    for plan in plans:
+        kinds.setdefault(plan.kind, []).append(plan)
+    for kind, members in kinds.items():
+        fastest = _fastest(members)
+        if fastest is None:
+            yield f"{kind}: needs {shortfall(min(members, key=_excess))}."
+        elif best is not None and kind != best.kind:
+            ratio = fastest.seconds / best.seconds
+            yield f"{kind}: " + (f"about {ratio:.1f} times as slow." if ratio > _AS_FAST else "no faster.")
 
 
-def _smaller_job(work: Workload, fixed: Places | None) -> str:
-    if fixed is not None:
-        return "move blocks to disk in the device map"
-    if isinstance(work, Generating):
-        return "lower --num-beams" if work.rows > 1 else "shorten the prompt or lower --max-new-tokens"
-    if isinstance(work, Training) and not work.lora:
-        return "train an adapter with --lora-rank 16"
-    return "lower --max-length"
+def _excess(plan: Plan) -> int:
+    return sum(max(peak - plan.budgets[device], 0) for device, peak in plan.peak_bytes.items())

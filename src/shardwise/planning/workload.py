@@ -48,7 +48,6 @@ class Training:
     checkpointing: bool | None = None
     """None leaves it to the plan."""
     micro_batch_tokens: int | None = None
-    attention_dropout: bool = False
     lora: bool = False
     processes: int = 1
     shardings: tuple[Sharding, ...] = (SINGLE,)

@@ -32,13 +32,14 @@ class Job:
 class Failure:
     kind: type[BaseException]
     message: str
+    fixes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, error: BaseException, rank: int, job: Job) -> "Failure":
         if isinstance(error, KeyboardInterrupt):
             return cls(KeyboardInterrupt, str(error))
         if isinstance(error, ShardwiseError):
-            return cls(ShardwiseError, f"Rank {rank}: {error}")
+            return cls(ShardwiseError, f"Rank {rank}: {error}", error.fixes)
         return cls.crash(f"failed with {type(error).__name__}: {error}", rank, job)
 
     @classmethod
@@ -47,4 +48,7 @@ class Failure:
         return cls(ReportedError, f"Rank {rank} {what}" + (f"\nIts full log is {log}." if log else ""))
 
     def error(self) -> BaseException:
-        return self.kind(self.message)
+        error = self.kind(self.message)
+        if isinstance(error, ShardwiseError):
+            error.fixes = self.fixes
+        return error

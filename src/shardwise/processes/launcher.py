@@ -52,11 +52,12 @@ def _launch(job: Job, processes: int, folder: Path) -> None:
     shared = {
         "WORLD_SIZE": str(processes),
         "OMP_NUM_THREADS": str(max(torch.get_num_threads() // processes, 1)),
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),  # exactly the modules that this process sees
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     }
-    arguments = ("-m", worker.__name__, str(folder), str(os.getpid()), str(_own_memory()))
+    arguments = ("-P", "-m", worker.__name__, str(folder), str(os.getpid()), str(_own_memory()))
     with _handlers_restored():
         context: Any = elastic.start_processes(
             name="shardwise",
@@ -72,6 +73,7 @@ def _launch(job: Job, processes: int, folder: Path) -> None:
             for process in ranks.values():
                 process.kill()
                 process.wait()
+            context.close()
     if any(statuses.values()):
         raise _first_failure(job, folder, statuses, interrupted).error()
 

@@ -3,7 +3,8 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -20,6 +21,14 @@ from shardwise.training.schedule import learning_rates, total_steps
 from shardwise.training.signals import stop_requests
 
 logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def _naming(step: int) -> Iterator[None]:
+    try:
+        yield
+    except ShardwiseError as error:
+        raise ShardwiseError(f"Training stopped at step {step}: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,9 @@ class Loop:
                     position = self._evaluated(position)
                 stopping = self.group.any(stop.is_set()) and step < total
                 due = options.save_steps and (step % options.save_steps == 0 or step == total)
+                if due or stopping or position.best_step == step or step == total:
+                    with _naming(step):  # so that ruined weights never replace a checkpoint, or become the model
+                        self.engine.check(self.mixture.batch(step - 1)[0][1])
                 if due or stopping or position.best_step == step:
                     self.saver.checkpoint(self.engine, position)
                 if stopping:
@@ -63,10 +75,8 @@ class Loop:
             tokens[source] += example.targets(self.encoder_decoder)
         mine = sorted(batch, key=lambda item: -item[1].length(self.encoder_decoder))[group.rank :: group.size]
         torch.manual_seed(shuffled(step, 2**32, (self.options.seed, group.rank)))
-        try:
+        with _naming(step):
             logprobs, norm = self.engine.step([example for _, example in mine], tokens.total(), learning_rate)
-        except ShardwiseError as error:
-            raise ShardwiseError(f"Training stopped at step {step}: {error}") from error
         losses = dict.fromkeys(sorted(tokens), 0.0)
         for part in group.gather([(source, logprob) for (source, _), logprob in zip(mine, logprobs, strict=True)]):
             for source, logprob in part:
@@ -85,7 +95,8 @@ class Loop:
     def _evaluated(self, position: Position) -> Position:
         if self.evaluate is None:
             return position
-        losses = self.evaluate()
+        with _naming(position.step):
+            losses = self.evaluate()
         self.record({"step": position.step, **losses})
         loss = losses["eval_loss"]
         logger.info("Step %d: evaluation loss %.4f.", position.step, loss)

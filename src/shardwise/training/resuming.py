@@ -1,6 +1,6 @@
 """Decides whether a run may go on from what an earlier one saved. Each difference is applied or refused."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,9 @@ class Identity:
     model: str
     data: Mapping[str, str]
     """A hash of each source's examples, so a change of tokenizer or template shows too."""
+    held_out: Sequence[str]
+    tokens: int
+    """In the vocabulary, with any new ones."""
 
     def changes_from(self, earlier: "Identity") -> list[str]:
         """The changes that will be applied."""
@@ -42,6 +45,13 @@ class Identity:
                 f"--data ({', '.join(names or self.data)}) gives other examples, so it, the tokenizer or the "
                 "template changed"
             )
+        if self.tokens != earlier.tokens:
+            refused.append(
+                f"the vocabulary had {earlier.tokens} tokens, and the template and special tokens now make "
+                f"{self.tokens}"
+            )
+        if self.settings["load_best_model_at_end"] and list(self.held_out) != list(earlier.held_out):
+            refused.append("--eval-data gives other examples, so the best loss so far cannot be compared")
         if refused:
             raise ShardwiseError(
                 f"This run cannot be resumed: {'; '.join(refused)}.\n"

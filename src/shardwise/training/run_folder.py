@@ -62,6 +62,10 @@ class RunFolder:
     def check_free(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise ShardwiseError(f"{self.path} is a file. Give a folder as --output-dir.")
+        if any((self.path / name).exists() for name in ("config.json", "adapter_config.json")):
+            raise ShardwiseError(
+                f"{self.path} holds a model, which this run would replace or hide. Choose another --output-dir."
+            )
         taken = [name for name in _OURS if (self.path / name).exists()]
         resumable = self._continues and (self._record or checkpoints_in(self.checkpoints))
         if taken and not (resumable or self._options.overwrite_output_dir):
@@ -136,6 +140,9 @@ class RunFolder:
     def _rewind(self, identity: Identity, start: Checkpoint | None) -> None:
         step = start.state["step"] if start else 0
         earlier = read_metrics(start.path.parent.parent / METRICS_FILE) if start else []
+        if (recipe := self.path / RECIPE_FILE).exists() and not (self.path / _RUN_FILE).exists():
+            logger.warning("Your own %s is kept as recipe.original.yaml.", recipe)
+            recipe.rename(recipe.with_suffix(".original.yaml"))
         for name in () if self._continues else _OURS:
             atomic.remove(self.path / name)
         self._write_record(identity, finished=False)

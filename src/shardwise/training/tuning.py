@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import torch
 from shardwise.checkpoint.folder import ModelFolder
 from shardwise.checkpoint.sources import TensorSource
 from shardwise.data.vocabulary import Vocabulary
+from shardwise.errors import ShardwiseError
 from shardwise.model import edits
 from shardwise.model.adapters import Adapter, merged, read_adapter
 from shardwise.model.blueprint import Blueprint
@@ -24,20 +25,19 @@ Weights = Mapping[str, TensorSource]
 
 class Tuning:
     def __init__(
-        self, base: Blueprint, origin: ModelFolder | None, vocabulary: Vocabulary, options: TrainOptions
+        self, base: Blueprint, folders: Sequence[ModelFolder], vocabulary: Vocabulary, options: TrainOptions
     ) -> None:
         self.fingerprint = _fingerprint(base)
         self._tokenizer, self._dropout = vocabulary.tokenizer, options.dropout
         self._base = _with_end_tokens(edits.with_tokens(base, vocabulary.new_ids, options.seed), vocabulary, options)
         self._lora = None
         if options.lora_rank:
-            name = (
-                ""
-                if origin is None
-                else str(Path(origin.name).resolve())
-                if Path(origin.name).exists()
-                else origin.name
-            )
+            if len(folders) > 1:
+                raise ShardwiseError(
+                    f"{base.name} is an adapter, and PEFT could not load another on top of it.\n"
+                    "Merge it first with `shardwise export`, and train on the result."
+                )
+            name = str(Path(base.name).resolve()) if Path(base.name).exists() else base.name
             self._lora = add_lora(self._base, options, vocabulary.new_ids, options.seed, name, options.revision)
 
     def blueprint(self, checkpoint: Path | None) -> Blueprint:

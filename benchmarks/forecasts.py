@@ -1,0 +1,101 @@
+"""Prints each forecast beside the peak that the same job then reaches, measured from outside."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+GPT2, NEOX, LLAMA, T5 = (
+    "distilbert/distilgpt2",
+    "EleutherAI/pythia-160m",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "google/flan-t5-small",
+)
+_TRAIN = "train --data TEXT --max-steps 2 --save-steps 0 --no-merge"
+JOBS = [
+    (GPT2, "generate PROMPT:600 --max-new-tokens 16 --num-beams 4"),
+    (GPT2, "generate PROMPT:20 --max-new-tokens 16 --max-memory cpu=700MiB"),
+    (GPT2, "eval --text TEXT --max-length 1024"),
+    (GPT2, "eval --text TEXT --max-length 256 --processes 2"),
+    (GPT2, f"{_TRAIN} --max-length 512 --batch-size 1"),
+    (GPT2, f"{_TRAIN} --max-length 64 --batch-size 2 --processes 2 --strategy ddp"),
+    (NEOX, "generate PROMPT:300 PROMPT:100 PROMPT:200 --max-new-tokens 8 --num-beams 2"),
+    (NEOX, "generate PROMPT:1000 --max-new-tokens 8 --num-beams 8 --max-memory cpu=800MiB"),
+    (NEOX, "eval --text TEXT --max-length 2048 --max-memory cpu=900MiB"),
+    (NEOX, f"{_TRAIN} --max-length 256 --batch-size 1 --lora-rank 8"),
+    (NEOX, f"{_TRAIN} --max-length 256 --batch-size 1 --lora-rank 8 --max-memory cpu=900MiB"),
+    (NEOX, f"{_TRAIN} --max-length 64 --batch-size 2 --processes 2 --strategy fsdp"),
+    (LLAMA, "generate PROMPT:100 --max-new-tokens 16 --do-sample --num-return-sequences 8"),
+    (LLAMA, "generate PROMPT:200 PROMPT:200 --max-new-tokens 8 --processes 2"),
+    (LLAMA, "eval --text TEXT --max-length 512 --max-memory cpu=750MiB"),
+    (LLAMA, f"{_TRAIN} --max-length 256 --batch-size 1 --gradient-checkpointing on"),
+    (T5, "generate PROMPT:500 --max-new-tokens 16 --num-beams 4"),
+    (T5, "eval --text TEXT --max-length 512 --stride 256"),
+    (T5, "eval --text TEXT --max-length 256 --max-memory cpu=700MiB"),
+    (T5, f"{_TRAIN} --max-length 256 --batch-size 2"),
+]
+
+
+def _measure(command):
+    """The sum of the high-water marks of its processes."""
+    peaks = {}
+    with tempfile.TemporaryFile("w+") as errors:
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors)
+        while process.poll() is None:
+            with suppress(psutil.Error, OSError, IndexError):
+                for each in (psutil.Process(process.pid), *psutil.Process(process.pid).children()):
+                    status = Path(f"/proc/{each.pid}/status").read_text()
+                    if each.pid == process.pid or "shardwise.processes.worker" in each.cmdline():
+                        peaks[each.pid] = int(status.split("VmHWM:")[1].split()[0]) * 1024
+            time.sleep(0.02)
+        errors.seek(0)
+        if process.returncode:
+            raise RuntimeError(errors.read())
+    return sum(peaks.values())
+
+
+def _forecast(command):
+    return json.loads(subprocess.run([*command, "--dry-run", "--json"], capture_output=True, check=True).stdout)[
+        "peak_bytes"
+    ]["cpu"]
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks.forecasts", description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder that holds wikitext2_test.txt")
+    parser.add_argument("only", type=int, nargs="*", help="run only these rows, counted from 1")
+    options = parser.parse_args()
+    text = (options.data / "wikitext2_test.txt").read_text()[:9000]
+    print("| Model | Job | Forecast MiB | Measured MiB | Over by |\n|---|---|---|---|---|")
+    excesses = []
+    for model, job in (JOBS[number - 1] for number in options.only or range(1, len(JOBS) + 1)):
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, "text.txt").write_text(text)
+            words = [
+                " ".join(text.split()[: int(word[7:]) * 3 // 4]) if word.startswith("PROMPT:") else word
+                for word in job.split()
+            ]
+            words = [f"{scratch}/text.txt" if word == "TEXT" else word for word in words]
+            words += [
+                "--model",
+                model,
+                "--device",
+                "cpu",
+                *(["--output-dir", f"{scratch}/run"] * (words[0] == "train")),
+            ]
+            command = [sys.executable, "-m", "shardwise", *words]
+            forecast, peak = _forecast(command), _measure(command)
+        excesses.append(forecast / peak - 1)
+        label = job.replace(_TRAIN, "train").replace(" --text TEXT", "").replace("PROMPT:", "~")
+        print(f"| {Path(model).name} | `{label}` | {forecast >> 20} | {peak >> 20} | {excesses[-1]:.0%} |", flush=True)
+    return 0 if min(excesses) >= 0 and max(excesses) <= 0.15 else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,84 @@
+"""Plans a model's jobs on a site, tracing it when that matters, and refuses those that do not fit."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from shardwise.api.opening import Site
+from shardwise.errors import ShardwiseError
+from shardwise.hardware import HOST, Hardware
+from shardwise.kernels.library import library
+from shardwise.model import footprint
+from shardwise.model.assembly import assemble
+from shardwise.model.blueprint import Blueprint
+from shardwise.model.footprint import Footprint
+from shardwise.model.root import Root
+from shardwise.planning import advice
+from shardwise.planning.costs import Subject
+from shardwise.planning.device_map import places_of
+from shardwise.planning.placement import Places
+from shardwise.planning.plan import Plan
+from shardwise.planning.planner import make_plan
+from shardwise.planning.workload import Training, Workload
+
+_AFTER_RUNNING_OUT = 0.8
+
+
+class DoesNotFit(ShardwiseError):
+    def __init__(self, message: str, plan: Plan, fixes: tuple[str, ...]) -> None:
+        super().__init__(message)
+        self.plan, self.fixes = plan, fixes
+
+
+class Planner:
+    """Made once all else is in memory, as it measures what the process holds."""
+
+    def __init__(self, blueprint: Blueprint, root: Root, dtype: torch.dtype, site: Site) -> None:
+        self._subject = Subject(blueprint.name, root.anatomy, root.fast, dtype, has_kernels=library() is not None)
+        self._build = partial(assemble, blueprint, dtype, root.fast)
+        self._hardware, self._always_trace = site.survey(), site.always_trace
+        self._fixed = None if site.stores is None else places_of(site.stores, root.anatomy, self._hardware.compute)
+        self._footprints: dict[tuple[int, bool], Footprint] = {}
+
+    def plan(self, work: Workload, current: Places | None = None, held: Mapping[str, int] | None = None) -> Plan:
+        """`held` is memory that inputs and unfinished work have on each device."""
+        subject, machine = self._subject, replace(self._hardware, held=held or {})
+        if not self._always_trace and not isinstance(work, Training):
+            rough = footprint.bound(subject.anatomy, work.length, training=False)
+            plan = make_plan(subject, rough, machine, work, self._fixed, current)
+            if plan.has_room_to_spare:
+                return plan
+        plan = self._replan(subject, machine, work, current)
+        if not plan.fits:
+            raise self._refusal(plan, machine, work)
+        return plan
+
+    def tighten(self, plan: Plan) -> None:
+        """An accelerator ran out of memory under this plan, so it has less than it seemed to."""
+        lower = {device: int(peak * _AFTER_RUNNING_OUT) for device, peak in plan.peak_bytes.items() if device != HOST}
+        self._hardware = replace(
+            self._hardware, budgets={**self._hardware.budgets, **{d: size for d, size in lower.items() if size}}
+        )
+
+    def _replan(self, subject: Subject, machine: Hardware, work: Workload, current: Places | None = None) -> Plan:
+        return make_plan(subject, self._footprint(work), machine, work, self._fixed, current)
+
+    def _footprint(self, work: Workload) -> Footprint:
+        anatomy, training = self._subject.anatomy, isinstance(work, Training)
+        step = max(1 << work.length.bit_length() >> 4, 16)  # similar lengths share a trace
+        length = min(-(-work.length // step) * step, anatomy.context or 1 << 30)
+        if (length, training) not in self._footprints:
+            traced = footprint.trace(self._build, length, training=training)
+            self._footprints[length, training] = traced or footprint.bound(anatomy, length, training=training)
+        return self._footprints[length, training]
+
+    def _refusal(self, plan: Plan, machine: Hardware, work: Workload) -> DoesNotFit:
+        arguments = self._replan, self._subject, machine, work
+        budgets, smaller = advice.larger_budgets(plan, *arguments), list(advice.smaller_jobs(*arguments))
+        options = [f"{flags} ({other.strategy})" if flags.startswith("--lora") else flags for flags, other in smaller]
+        options += ["a device map with more blocks on disk"] * (self._fixed is not None)
+        others = f", or use {' or '.join(options)}" if options else ""
+        message = f"{self._subject.name} needs {advice.shortfall(plan)}.\nRaise it with {budgets}{others}."
+        return DoesNotFit(message, plan, (*(flags for flags, _ in smaller), budgets))

@@ -1,0 +1,88 @@
+"""What to tell a user whose job does not fit. Every change offered has been planned, and fits."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+
+from shardwise.hardware import HOST, Hardware
+from shardwise.model.anatomy import Anatomy, Unit, Weight
+from shardwise.planning.costs import Subject
+from shardwise.planning.plan import Plan
+from shardwise.planning.workload import Generating, Training, Workload
+from shardwise.sizes import KIB, MIB, format_size
+
+Replan = Callable[[Subject, Hardware, Workload], Plan]
+
+_LORA_RANK = 16
+_PEFT_CODE = 96 * MIB
+_VARIATION = 16 * MIB  # of the runtime's size, from one start to the next
+_SHORTEST = 32
+
+
+def shortfall(plan: Plan) -> str:
+    short = [device for device, peak in plan.peak_bytes.items() if peak > plan.budgets[device]]
+    alike = [device for device in short if plan.bills[device] == plan.bills[short[0]]]
+    named = [(short[0], f"each of {len(alike)} accelerators" if alike[1:] else short[0])]
+    named += [(device, device) for device in short if device not in alike]
+    return "; and ".join(
+        f"{format_size(plan.peak_bytes[device])} on {name} for this job, and the budget is "
+        f"{format_size(plan.budgets[device])}"
+        for device, name in named
+    )
+
+
+def larger_budgets(plan: Plan, replan: Replan, subject: Subject, hardware: Hardware, work: Workload) -> str:
+    budgets = dict(hardware.budgets)
+    while not plan.fits:
+        for device, peak in plan.peak_bytes.items():
+            if peak > budgets[device]:
+                step = 16 * MIB if peak > 64 * MIB else KIB
+                budgets[device] = ((peak + _VARIATION * hardware.processes * (device == HOST)) // step + 1) * step
+        plan = replan(subject, replace(hardware, budgets=budgets), work)
+    raised = [device for device in budgets if budgets[device] != hardware.budgets[device]]
+    if raised != [HOST]:  # naming one accelerator would rule out the others
+        raised = [device for device in budgets if device in raised or device != HOST]
+    sizes = {device: f"{size // KIB}KiB" if size % MIB else f"{size // MIB}MiB" for device, size in budgets.items()}
+    return " ".join(f"--max-memory {device}={sizes[device]}" for device in raised)
+
+
+def smaller_jobs(replan: Replan, subject: Subject, hardware: Hardware, work: Workload) -> Iterator[tuple[str, Plan]]:
+    """For each kind of change, the flags for the least of it that fits."""
+    for kind in _changes(subject, work):
+        for flags, changed, workload in kind:
+            extra = _VARIATION + _PEFT_CODE * ("--lora-rank" in flags)
+            plan = replan(changed, replace(hardware, runtime=hardware.runtime + extra), workload)
+            if plan.fits:
+                yield flags, plan
+                break
+
+
+def _halvings(number: int, least: int) -> list[int]:
+    return [smaller for shift in range(1, 6) if (smaller := number >> shift) >= least]
+
+
+def _changes(subject: Subject, work: Workload) -> Iterator[list[tuple[str, Subject, Workload]]]:
+    if isinstance(work, Generating):
+        flag = "--num-beams {0} --num-return-sequences 1"
+        yield [(flag.format(rows), subject, replace(work, rows=rows)) for rows in _halvings(work.rows, 1)]
+        yield [(f"--max-new-tokens {n}", subject, replace(work, new_tokens=n)) for n in _halvings(work.new_tokens, 8)]
+        return
+    sides = 2 if subject.anatomy.is_encoder_decoder else 1
+    lengths = [("", work.length)] + [(f" --max-length {n // sides}", n) for n in _halvings(work.length, _SHORTEST)]
+    if isinstance(work, Training) and not work.lora:
+        adapted = replace(subject, anatomy=_with_lora(subject.anatomy))
+        yield [(f"--lora-rank {_LORA_RANK}{flag}", adapted, replace(work, length=n, lora=True)) for flag, n in lengths]
+        if work.optimizer == "adamw" and (whole := tuple(each for each in work.shardings if not each.stage)):
+            yield [("--optimizer adafactor", subject, replace(work, optimizer="adafactor", shardings=whole))]
+    yield [(flag.strip(), subject, replace(work, length=n)) for flag, n in lengths[1:]]
+
+
+def _with_lora(anatomy: Anatomy) -> Anatomy:
+    def adapted(unit: Unit) -> Unit:
+        weights = [replace(weight, trained=False) for weight in unit.weights]
+        shapes = [(_LORA_RANK, sum(weight.shape)) for weight in weights if unit.stack and len(weight.shape) == 2]
+        weights += [Weight(("lora",), shape, torch.float32, torch.float32, True, True, False, 0) for shape in shapes]
+        return replace(unit, weights=tuple(weights))
+
+    return replace(anatomy, units=tuple(map(adapted, anatomy.units)))
