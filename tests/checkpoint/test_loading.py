@@ -192,3 +192,21 @@ def test_export_writes_shards_that_transformers_loads(checkpoint, command, famil
     )
     oracle.assert_scores_alike(shardwise.load(tmp_path / "out"), models.reference(checkpoint(family)))
     assert command("export", checkpoint(family), tmp_path / "out")[0] == 2
+
+
+def test_a_models_own_code_runs_only_when_asked(altered, checkpoint, monkeypatch, tmp_path):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = altered("llama")
+    (folder / "own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+        "class OwnModel(LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    edit_config(
+        folder, model_type="own", auto_map={"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    )
+    with pytest.raises(ShardwiseError, match="--trust-remote-code"):
+        shardwise.load(folder)
+    oracle.assert_scores_alike(
+        shardwise.load(folder, trust_remote_code=True, device="cpu"), models.reference(checkpoint("llama"))
+    )

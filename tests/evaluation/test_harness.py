@@ -31,6 +31,14 @@ def requests(kind, arguments):
     return [Instance(kind, {}, each, 0) for each in arguments]
 
 
+def hf_back_end(**arguments):
+    """It calls `tie_weights`, which overwrites Flan-T5's own head with the embedding. This puts the head back."""
+    lm = HFLM(**arguments)
+    if lm.backend == "seq2seq":
+        lm.model.lm_head = models.reference(arguments["pretrained"]).lm_head
+    return lm
+
+
 def assert_same_as_hf(ours, theirs, tolerance):
     found, expected = (lm.loglikelihood(requests("loglikelihood", PAIRS)) for lm in (ours, theirs))
     assert found == [(pytest.approx(logprob, abs=tolerance), greedy) for logprob, greedy in expected]
@@ -44,27 +52,27 @@ def assert_same_as_hf(ours, theirs, tolerance):
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gpt-neo", "flan-t5"])
 def test_answers_equal_the_hf_back_ends(checkpoint, family, placement):
     common = {"pretrained": str(checkpoint(family)), "device": "cpu", "dtype": "float32", "max_length": 96}
-    assert_same_as_hf(ShardwiseLM(**common, **placement), HFLM(**common), 1e-3)
+    assert_same_as_hf(ShardwiseLM(**common, **placement), hf_back_end(**common), 1e-3)
 
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google/flan-t5-small"])
 def test_answers_equal_the_hf_back_ends_on_real_models(name):
     common = {"pretrained": name, "device": "cpu", "dtype": "float32", "max_length": 64}
-    assert_same_as_hf(ShardwiseLM(**common), HFLM(**common), 2e-3)
+    assert_same_as_hf(ShardwiseLM(**common), hf_back_end(**common), 2e-3)
 
 
-def test_model_args_an_adapter_and_the_registry(checkpoint, tmp_path):
+def test_model_args_an_adapter_and_the_registry(tmp_path):
+    # No spare rows, which the hf back end would cut off.
+    base = models.save(models.build("gpt2", vocab_size=258), tmp_path / "base")
     shardwise.train(
-        model=checkpoint("gpt2"),
+        model=base,
         data=[{"text": "words"}],
         output_dir=tmp_path,
         lora_rank=2,
         **oracle.SGD | {"learning_rate": 1},
     )
-    arguments = (
-        f"pretrained={checkpoint('gpt2')},peft={tmp_path / 'adapter'},dtype=float32,device=cpu,max_cpu_memory=20GiB"
-    )
+    arguments = f"pretrained={base},peft={tmp_path / 'adapter'},dtype=float32,device=cpu,max_cpu_memory=20GiB"
     ours, theirs = (
         get_model(name).create_from_arg_string(arguments, {"batch_size": 2}) for name in ("shardwise", "hf")
     )

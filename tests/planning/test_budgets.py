@@ -9,6 +9,7 @@ import torch
 import shardwise
 from shardwise import ShardwiseError
 from shardwise.checkpoint.sources import FileTensor
+from shardwise.cli.main import run as run_command
 from shardwise.kernels.step_attention import Ancestry
 from shardwise.sizes import MIB, parse_size
 from tests.support import layouts, models, oracle
@@ -109,3 +110,8 @@ def test_a_beam_index_on_the_wrong_device_is_noticed(simulator, checkpoint):
 def test_a_faulty_link_is_found_first(simulator, checkpoint):
     with pytest.raises(ShardwiseError, match="from sim:1 to sim:0 arrived damaged"):
         simulator(with_planted_fault, checkpoint("gpt2"), "link")
+
+
+def test_the_command_runs_on_devices_without_memory_queries(simulator, checkpoint):
+    job = ["generate", str(checkpoint("gpt2")), "Hi", "--max-memory", "0=300KB", "--max-memory", "1=300KB"]
+    assert simulator(run_command, job) == 0

@@ -303,3 +303,17 @@ def test_attention_with_dropout_in_blocks_equals_attention_without(tmp_path):
         model=folder, data=examples, output_dir=tmp_path / "run", **oracle.SGD | {"dropout": 1e-9}, **CPU
     )
     oracle.assert_run_matches(run, models.reference(folder), examples)
+
+
+@pytest.mark.parametrize("save_dtype", ["float32", "bfloat16"])
+def test_what_a_narrow_file_loses_of_an_adapter_is_reported(checkpoint, tmp_path, caplog, save_dtype):
+    shardwise.train(
+        model=checkpoint("gpt2"),
+        data=[{"text": "words"}],
+        output_dir=tmp_path,
+        lora_rank=2,
+        save_dtype=save_dtype,
+        **CPU,
+    )
+    assert ("of the adapter's own update" in caplog.text) == (save_dtype == "bfloat16")
+    assert json.loads((tmp_path / "model/config.json").read_text())["dtype"] == save_dtype

@@ -56,8 +56,9 @@ def shardings(options: TrainOptions, group: Group, root: Root) -> tuple[Sharding
     return chosen
 
 
-def workload(root: Root, options: TrainOptions, length: int, examples: int, group: Group) -> Training:
-    """`examples` in a step, of up to `length` tokens."""
+def workload(root: Root, options: TrainOptions, longest: tuple[int, int], examples: int, group: Group) -> Training:
+    """`examples` in a step, with inputs and targets of up to these lengths."""
+    length = max(longest)
     switch = {"auto": None, "on": True, "off": False, True: True, False: False}[options.gradient_checkpointing]
     return Training(
         length=length,
@@ -66,6 +67,7 @@ def workload(root: Root, options: TrainOptions, length: int, examples: int, grou
         checkpointing=switch,
         micro_batch_tokens=options.micro_batch_tokens,
         lora=options.lora_rank > 0,
+        sides=(longest[0] / length, longest[1] / length),
         processes=group.size,
         shardings=shardings(options, group, root),
     )
@@ -74,7 +76,7 @@ def workload(root: Root, options: TrainOptions, length: int, examples: int, grou
 def build_engine(
     blueprint: Blueprint,
     options: TrainOptions,
-    length: int,
+    longest: tuple[int, int],
     examples: int,
     on_plan: Callable[[Plan], None],
     group: Group,
@@ -83,7 +85,7 @@ def build_engine(
     dtype = arithmetic_dtype(options, site.survey().compute)
     root = assemble(blueprint, torch.float32)
     root.autocast = None if dtype == torch.float32 else dtype
-    work = workload(root, options, length, examples, group)
+    work = workload(root, options, longest, examples, group)
     plan = Planner(blueprint, root, dtype, site).plan(work)
     on_plan(plan)
     if plan.method.checkpointing:

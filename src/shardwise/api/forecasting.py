@@ -80,7 +80,6 @@ def _work(root: Root, options: PlanOptions, settings: TrainOptions, group: Group
             raise ShardwiseError(f"--max-new-tokens {new_tokens} leaves no prompt in --max-length {length}. Lower it.")
         prompt = length if root.anatomy.is_encoder_decoder else length - new_tokens
         return Generating(prompt, new_tokens, options.batch_size or 1, options.num_beams, options.batch_size)
-    length *= 1 + root.anatomy.is_encoder_decoder
     if options.task == "eval":
         return Scoring(length, length * (options.batch_size or 64), options.batch_size)
-    return workload(root, settings, length, settings.batch_size, group)
+    return workload(root, settings, (length, length), settings.batch_size, group)

@@ -215,7 +215,7 @@ class LanguageModel:
         return example
 
     def _score(self, examples: Sequence[Example], batch_size: int | None = None) -> Iterator[tuple[int, Score]]:
-        lengths = [example.length(self._root.anatomy.is_encoder_decoder) for example in examples]
+        lengths = [example.longer_side for example in examples]
         if lengths:
             runner = self._runner(Scoring(max(lengths), sum(lengths), batch_size), 48 * sum(lengths))
             mine = self._group.share(len(examples), run=64)  # neighbours tend to share their beginning

@@ -40,7 +40,7 @@ class Planner:
         self._build = partial(assemble, blueprint, dtype, root.fast)
         self._hardware, self._always_trace = site.survey(), site.always_trace
         self._fixed = None if site.stores is None else places_of(site.stores, root.anatomy, self._hardware.compute)
-        self._footprints: dict[tuple[int, bool], Footprint] = {}
+        self._footprints: dict[object, Footprint] = {}
 
     def plan(self, work: Workload, current: Places | None = None, held: Mapping[str, int] | None = None) -> Plan:
         """`held` is memory that inputs and unfinished work have on each device."""
@@ -69,10 +69,10 @@ class Planner:
         anatomy, training = self._subject.anatomy, isinstance(work, Training)
         step = max(1 << work.length.bit_length() >> 4, 16)  # similar lengths share a trace
         length = min(-(-work.length // step) * step, anatomy.context or 1 << 30)
-        if (length, training) not in self._footprints:
-            traced = footprint.trace(self._build, length, training=training)
-            self._footprints[length, training] = traced or footprint.bound(anatomy, length, training=training)
-        return self._footprints[length, training]
+        if (key := (length, work.sides, training)) not in self._footprints:
+            traced = footprint.trace(self._build, length, work.sides, training=training)
+            self._footprints[key] = traced or footprint.bound(anatomy, length, training=training)
+        return self._footprints[key]
 
     def _refusal(self, plan: Plan, machine: Hardware, work: Workload) -> DoesNotFit:
         arguments = self._replan, self._subject, machine, work

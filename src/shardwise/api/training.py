@@ -92,7 +92,8 @@ def run_training(
     position = _position(start, identity, folder)
     if position.step > (total := total_steps(options, data.mixture.steps_in_epoch)):
         raise ShardwiseError(f"The run is at step {position.step}, past the {total} now asked for. Raise --max-steps.")
-    longest = max(source.examples.longest for source in (*data.mixture.sources, *data.held_out))
+    stores = [source.examples for source in (*data.mixture.sources, *data.held_out)]
+    longest = max(each.longest_input for each in stores), max(each.longest_target for each in stores)
     blueprint = tuning.blueprint(start.path if start else None)
     engine = build_engine(blueprint, options, longest, min(options.batch_size, data.mixture.size), on_plan, group)
     if start is not None:

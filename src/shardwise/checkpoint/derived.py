@@ -5,6 +5,8 @@ from torch import Tensor
 
 from shardwise.checkpoint.sources import TILE_BYTES, TensorSource
 
+_SAMPLED_ROWS = 64
+
 
 class WithRows(TensorSource):
     """A tensor with some consecutive rows replaced, which may make it longer."""
@@ -42,3 +44,9 @@ class PlusProduct(TensorSource):
     def rows(self, start: int, stop: int) -> Tensor:
         merged = self._base.rows(start, stop).to("cpu", torch.float32, copy=True)
         return merged.addmm_(self._left[start:stop], self._right)
+
+    def rounding(self, dtype: torch.dtype) -> tuple[float, float]:
+        """Over the first rows: the squared error that storing them in `dtype` makes, and the squared update."""
+        exact = self.rows(0, min(self.length, _SAMPLED_ROWS))
+        update = self._left[: len(exact)] @ self._right
+        return float((exact.to(dtype).float() - exact).square().sum()), float(update.square().sum())

@@ -61,7 +61,8 @@ def on_data(
     opened = replace(
         opened, blueprint=with_tokens(opened.blueprint, encoder.vocabulary.new_ids, OptimizerOptions().seed)
     )
-    work = Scoring(max(each.examples.longest for each in sources), sum(each.examples.tokens for each in sources))
+    longest = max(max(each.examples.longest_input, each.examples.longest_target) for each in sources)
+    work = Scoring(longest, sum(each.examples.tokens for each in sources))
     with job(reporting, group) as announce:
         runner = open_for(opened, loading, announce, group, reporting)._runner(work, 96 * TOKENS_AT_HAND)
         overall, each = source_losses(runner, sources, group)

@@ -22,6 +22,7 @@ class ExampleStore:
         self._index = self._temporary()
         self._hash = hashlib.blake2b(digest_size=16)
         self._count = self._end = 0
+        self.longest_input = self.longest_target = 0
         self.groups = self.longest = self.tokens = self.targets = 0
 
     def _temporary(self) -> IO[bytes]:
@@ -45,6 +46,8 @@ class ExampleStore:
         length = example.length(self._encoder_decoder)
         self._count += 1
         self.longest, self.tokens = max(self.longest, length), self.tokens + length
+        self.longest_input = max(self.longest_input, len(example.input_ids))
+        self.longest_target = max(self.longest_target, len(example.labels))
         self.targets += example.targets(self._encoder_decoder)
 
     def flush(self) -> None:

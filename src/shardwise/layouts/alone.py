@@ -24,6 +24,7 @@ class LoneEngine(Engine):
     def __init__(self, root: Root, method: Method, options: OptimizerOptions) -> None:
         super().__init__(root, method.piece, options, Group())
         self._tokens, self._checkpointing = method.piece.tokens, method.checkpointing
+        self._sides = method.piece.sides
         self.runner = Runner(root, method.piece, make_room=self._make_room)
         for parameter in self._parameters.values():
             parameter.grad = (
@@ -41,7 +42,7 @@ class LoneEngine(Engine):
             except torch.OutOfMemoryError:
                 pass  # its traceback holds the activations until this clause ends
             self._discard_gradients()
-            longest = max(example.length(self._root.anatomy.is_encoder_decoder) for example in examples)
+            longest = max(example.longer_side for example in examples)
             self._learner = Runner(self._root, self._make_room(longest))
 
     def _make_room(self, longest: int = 1) -> Piece:
@@ -57,4 +58,4 @@ class LoneEngine(Engine):
             )
         how = " with gradient checkpointing" * self._checkpointing
         logger.warning("An accelerator ran out of memory. Trying again at %d tokens a pass%s.", self._tokens, how)
-        return Piece(self._tokens)
+        return Piece(self._tokens, sides=self._sides)

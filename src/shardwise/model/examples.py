@@ -28,6 +28,14 @@ class Example:
         """Tokens that pass through the model."""
         return len(self.input_ids) + (len(self.labels) if encoder_decoder else 0)
 
+    @property
+    def longer_side(self) -> int:
+        return max(len(self.input_ids), len(self.labels))
+
+
+Sides = tuple[float, float]
+"""For an encoder-decoder model: the longest input and the longest target, as shares of the longer."""
+
 
 class Scores(NamedTuple):
     loss: Tensor

@@ -2,11 +2,14 @@
 
 import copy
 import json
+import logging
+import math
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from shardwise.checkpoint.derived import PlusProduct
 from shardwise.checkpoint.folder import write_weights
 from shardwise.checkpoint.safetensors_file import write_safetensors
 from shardwise.model import internals
@@ -14,6 +17,8 @@ from shardwise.model.adapters import CONFIG_FILE, WEIGHTS_FILE, Adapter
 from shardwise.model.blueprint import Blueprint
 from shardwise.model.edits import token_matrices
 from shardwise.model.internals import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 def write_model(folder: Path, blueprint: Blueprint, tokenizer: Tokenizer, dtype: torch.dtype) -> None:
@@ -25,6 +30,7 @@ def write_model(folder: Path, blueprint: Blueprint, tokenizer: Tokenizer, dtype:
         {key: blueprint.sources[name] for name, key in internals.stored_keys(model, names).items()},
         dtype,
     )
+    _report_rounding(blueprint, dtype)
     config = copy.deepcopy(blueprint.config)
     config.dtype, config.architectures = dtype, [blueprint.model_class.__name__]
     if hasattr(config, "use_cache"):
@@ -35,6 +41,18 @@ def write_model(folder: Path, blueprint: Blueprint, tokenizer: Tokenizer, dtype:
     config.save_pretrained(folder)
     internals.save_own_code(model, folder)
     _write_beside_weights(folder, blueprint.generation_config, tokenizer)
+
+
+def _report_rounding(blueprint: Blueprint, dtype: torch.dtype) -> None:
+    squares = [source.rounding(dtype) for source in blueprint.sources.values() if isinstance(source, PlusProduct)]
+    lost, update = sum(each[0] for each in squares), sum(each[1] for each in squares)
+    if lost and update:
+        logger.warning(
+            "Rounding the merged weights to %s makes an error of %.0f%% of the adapter's own update. "
+            "The adapter itself is exact, and so is --save-dtype float32.",
+            str(dtype).removeprefix("torch."),
+            100 * math.sqrt(lost / update),
+        )
 
 
 def write_adapter(folder: Path, adapter: Adapter, generation_config: Any, tokenizer: Tokenizer) -> None:

@@ -1,6 +1,7 @@
 """How much memory a token takes in a pass, traced on the model's own modules without any numbers."""
 
 import logging
+import math
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -16,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from shardwise.model.anatomy import Anatomy
-from shardwise.model.examples import Example
+from shardwise.model.examples import Example, Sides
 from shardwise.model.root import Root
 from shardwise.model.scoring import score_examples
 
@@ -49,7 +50,7 @@ def bound(anatomy: Anatomy, length: int, *, training: bool) -> Footprint:
     return Footprint(passing, {unit.stack: kept * training for unit in blocks}, traced=False)
 
 
-def trace(build: Callable[[], Root], length: int, *, training: bool) -> Footprint | None:
+def trace(build: Callable[[], Root], length: int, sides: Sides, *, training: bool) -> Footprint | None:
     """None for a model whose shapes depend on its numbers. `build` gives a root without weights, to use up."""
     root = build().to("meta").train(training)
     root.home = torch.device("meta")
@@ -61,10 +62,12 @@ def trace(build: Callable[[], Root], length: int, *, training: bool) -> Footprin
             block.register_forward_pre_hook(meter.enter_block)
             block.register_forward_hook(partial(meter.leave_block, kept, unit.stack))
     root.model.get_output_embeddings().register_forward_pre_hook(_stop)
-    ids = [2] * length
+    inputs, labels = (
+        [2] * max(math.ceil(length * share), 1) for share in (sides if root.anatomy.is_encoder_decoder else (1, 1))
+    )
     try:
         with torch.set_grad_enabled(training), _FusedAttention(), meter, suppress(_AtTheHead):
-            score_examples([Example(ids, ids)], root)
+            score_examples([Example(inputs, labels)], root)
     except Exception:  # whatever an operation raises when it has no numbers to look at
         logger.debug("The model cannot be traced.", exc_info=True)
         return None

@@ -9,7 +9,7 @@ import torch
 
 from shardwise.errors import ShardwiseError
 from shardwise.model.decoding import Decoding, PlainDecoding, SharedDecoding
-from shardwise.model.examples import Example, Scores
+from shardwise.model.examples import Example, Scores, Sides
 from shardwise.model.forest import shared_length
 from shardwise.model.overflow import explain_non_finite
 from shardwise.model.root import Root
@@ -26,6 +26,8 @@ class Piece:
     """In one pass through the model."""
     prompts: int = 1
     """Decoded together."""
+    sides: Sides = (1, 1)
+    """The shares of `tokens` that an encoder and a decoder may each take."""
 
 
 class Runner:
@@ -64,7 +66,8 @@ class Runner:
                 yield [index]
                 continue
             shared = shared_length(examples[group[-1]].input_ids[:-1], example.input_ids) if sharing and group else 0
-            padded = (len(group) + 1) * (max(inputs, size) + max(outputs, target))
+            input_share, output_share = self._piece.sides
+            padded = round((len(group) + 1) * max(max(inputs, size) / input_share, max(outputs, target) / output_share))
             if group and (packed + size - shared if packing else padded) > self._piece.tokens:
                 yield group
                 group, packed, inputs, outputs, shared = [], 0, 0, 0, 0

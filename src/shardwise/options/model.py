@@ -48,4 +48,4 @@ class ModelOptions(Given):
 
     def budgets(self) -> dict[str, str | int]:
         pairs = (pair.split("=", 1) for joined in self.max_memory for pair in joined.split(","))
-        return {pair[0]: parse_size(pair[-1]) for pair in pairs}
+        return {pair[0]: parse_size(pair[-1]) for pair in pairs if pair[0] != "disk"}  # nothing is written there

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 
@@ -9,10 +10,11 @@ from shardwise.hardware import HOST, Hardware
 from shardwise.model.anatomy import Anatomy, Unit, Weight
 from shardwise.planning.costs import Subject
 from shardwise.planning.plan import Plan
-from shardwise.planning.workload import Generating, Training, Workload
+from shardwise.planning.workload import Generating, Scoring, Training, Workload
 from shardwise.sizes import KIB, MIB, format_size
 
 Replan = Callable[[Subject, Hardware, Workload], Plan]
+Cuttable = TypeVar("Cuttable", bound=Scoring | Training)
 
 _LORA_RANK = 16
 _PEFT_CODE = 96 * MIB
@@ -68,14 +70,18 @@ def _changes(subject: Subject, work: Workload) -> Iterator[list[tuple[str, Subje
         yield [(flag.format(rows), subject, replace(work, rows=rows)) for rows in _halvings(work.rows, 1)]
         yield [(f"--max-new-tokens {n}", subject, replace(work, new_tokens=n)) for n in _halvings(work.new_tokens, 8)]
         return
-    sides = 2 if subject.anatomy.is_encoder_decoder else 1
-    lengths = [("", work.length)] + [(f" --max-length {n // sides}", n) for n in _halvings(work.length, _SHORTEST)]
+    lengths = [("", work.length)] + [(f" --max-length {n}", n) for n in _halvings(work.length, _SHORTEST)]
     if isinstance(work, Training) and not work.lora:
         adapted = replace(subject, anatomy=_with_lora(subject.anatomy))
-        yield [(f"--lora-rank {_LORA_RANK}{flag}", adapted, replace(work, length=n, lora=True)) for flag, n in lengths]
+        yield [(f"--lora-rank {_LORA_RANK}{flag}", adapted, replace(_cut(work, n), lora=True)) for flag, n in lengths]
         if work.optimizer == "adamw" and (whole := tuple(each for each in work.shardings if not each.stage)):
             yield [("--optimizer adafactor", subject, replace(work, optimizer="adafactor", shardings=whole))]
-    yield [(flag.strip(), subject, replace(work, length=n)) for flag, n in lengths[1:]]
+    yield [(flag.strip(), subject, _cut(work, n)) for flag, n in lengths[1:]]
+
+
+def _cut(work: Cuttable, length: int) -> Cuttable:
+    inputs, targets = (min(share * work.length / length, 1) for share in work.sides)
+    return replace(work, length=length, sides=(inputs, targets))
 
 
 def _with_lora(anatomy: Anatomy) -> Anatomy:

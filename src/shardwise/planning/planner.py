@@ -69,7 +69,9 @@ def _methods(subject: Subject, hardware: Hardware, work: Workload) -> Iterator[M
             yield from (Method(piece, widen=widen) for piece in _decoding_pieces(subject, work))
         elif isinstance(work, Scoring):
             most = min(work.tokens, work.batch_size * work.length if work.batch_size else _MOST_TOKENS)
-            yield from (Method(Piece(tokens), widen=widen) for tokens in _doublings(work.length, most))
+            yield from (
+                Method(Piece(tokens, sides=work.sides), widen=widen) for tokens in _doublings(work.length, most)
+            )
         else:
             sizes = _doublings(work.length, min(work.tokens, _MOST_TOKENS))
             if work.micro_batch_tokens:
@@ -77,7 +79,7 @@ def _methods(subject: Subject, hardware: Hardware, work: Workload) -> Iterator[M
             switches = (False, True) if work.checkpointing is None else (work.checkpointing,)
             usable = [each for each in work.shardings if each != FSDP_OFFLOADED or hardware.compute != [HOST]]
             for sharding, checkpointing, tokens in product(usable, switches, sizes):
-                yield Method(Piece(tokens), checkpointing, sharding=sharding)
+                yield Method(Piece(tokens, sides=work.sides), checkpointing, sharding=sharding)
 
 
 def _decoding_pieces(subject: Subject, work: Generating) -> Iterator[Piece]:

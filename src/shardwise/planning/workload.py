@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from shardwise.model.examples import Sides
+
 
 @dataclass(frozen=True)
 class Generating:
@@ -12,6 +14,7 @@ class Generating:
     rows: int = 1
     """For each prompt: its beams or samples."""
     batch_size: int | None = None
+    sides: Sides = (1, 0)
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Scoring:
     tokens: int
     """In all examples together."""
     batch_size: int | None = None
+    sides: Sides = (1, 1)
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Training:
     """None leaves it to the plan."""
     micro_batch_tokens: int | None = None
     lora: bool = False
+    sides: Sides = (1, 1)
     processes: int = 1
     shardings: tuple[Sharding, ...] = (SINGLE,)
     """Those to choose from."""
