@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/shardwise/kernels/*.[ch])
 
-.PHONY: test lint demo
+.PHONY: test lint demo bench
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
@@ -16,6 +16,10 @@ lint: $(VENV)/.dev
 
 demo: $(VENV)/.base
 	PATH="$(abspath $(BIN)):$$PATH" bash examples/demo.sh
+
+bench: $(VENV)/.dev
+	$(BIN)/pip install --quiet -c constraints.txt -r benchmarks/requirements.txt
+	$(BIN)/python -m benchmarks $(DATA) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

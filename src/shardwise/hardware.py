@@ -81,6 +81,8 @@ def survey(
     max_memory: Mapping[str, str | int],
     mapped: Sequence[str] | None,
     imagined: Mapping[str, int] | None = None,
+    processes: int = 1,
+    rank: int = 0,
 ) -> Hardware:
     """The budgets that the options give.
 
@@ -109,8 +111,9 @@ def survey(
         )
     spare = free_host_memory() * 19 // 20
     budgets = {}
-    for name in chosen:
-        budgets[name] = given[name] if name in given else _free_device_memory(name)
+    own = Hardware(dict.fromkeys(chosen, 0), 0, processes=processes, rank=rank).compute
+    for name in chosen:  # asking another process's GPU would put a context of ours on it
+        budgets[name] = given[name] if name in given else _free_device_memory(name) if name in own else UNLIMITED
         if _shares_host_memory(name):
             if name not in given:
                 budgets[name] = min(budgets[name], max(spare - GIB, spare // 2))

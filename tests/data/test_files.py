@@ -214,3 +214,9 @@ def test_what_could_be_misread_is_refused(read, tmp_path):
     for message, source in unclear.items():
         with pytest.raises(ShardwiseError, match=message):
             read(source)
+
+
+def test_a_space_after_the_separator_is_text_unless_the_header_has_it_too(read, tmp_path):
+    for header, expected in {"prompt,completion": "a{ b$}", "prompt, completion": "a{b$}"}.items():
+        (tmp_path / "a.csv").write_text(f"{header}\na, b\n")
+        assert read(tmp_path / "a.csv").shown == [expected]

@@ -11,7 +11,7 @@ from tests.support import models, oracle
 
 
 def fast_paths(folder):
-    return shardwise.load(folder)._root.fast
+    return shardwise.load(folder)._session.root.fast
 
 
 @pytest.mark.parametrize("family", [*models.FAMILIES, "mistral-window", "llama-dynamic-rope", "mixtral"])
@@ -31,7 +31,7 @@ def test_the_probe_turns_down_what_would_be_wrong(checkpoint):
 @pytest.mark.parametrize("family", ["gpt2-scaled-by-depth", "mistral-window", "gemma2-soft-caps", "llama-dynamic-rope"])
 def test_prompts_read_in_chunks_give_the_same(checkpoint, family, monkeypatch):
     lm = shardwise.load(checkpoint(family), device="cpu")
-    monkeypatch.setattr(lm, "_runner", lambda *_: Runner(lm._root, Piece(tokens=7, prompts=2)))
+    monkeypatch.setattr(lm._session, "runner", lambda *_: Runner(lm._session.root, Piece(tokens=7, prompts=2)))
     oracle.assert_generates_alike(
         lm,
         models.reference(checkpoint(family)),
@@ -45,7 +45,7 @@ def test_prompts_read_in_chunks_give_the_same(checkpoint, family, monkeypatch):
 def test_a_shared_beginning_passes_through_the_model_once(tmp_path, family):
     folder = models.save(models.build(family, max_position_embeddings=400), tmp_path)
     lm, seen = shardwise.load(folder, device="cpu"), []
-    lm._root.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: seen.append(ids[0].numel()))
+    lm._session.root.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: seen.append(ids[0].numel()))
     pairs = [
         ("shots " * 40 + question, choice) for question in ("Why?", "When?") for choice in (" yes", " no", " never")
     ]

@@ -179,7 +179,7 @@ def test_a_deepspeed_file_that_contradicts_the_command_is_refused(tmp_path, conf
 
 def test_a_deepspeed_file_decides_what_the_command_leaves_open(tmp_path):
     config = {"optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": [0.8, 0.95]}}, "bf16": {"enabled": True}}
-    config |= {"train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": 4, "gradient_clipping": "auto"}
+    config |= {"train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": "4", "gradient_clipping": "AUTO"}
     (tmp_path / "ds.json").write_text(json.dumps(config))
     found = train_options(
         None, {"model": "m", "data": "d", "output_dir": "o", "processes": 2, "deepspeed": tmp_path / "ds.json"}

@@ -102,7 +102,7 @@ class Site:
         if self.stores is not None:
             mapped = [store for store in dict.fromkeys(self.stores.values()) if store not in (HOST, DISK)]
         given, group = self.options.budgets(), self.group
-        alone = hardware.survey(self.options.device, given, mapped, self.imagined)
+        alone = hardware.survey(self.options.device, given, mapped, self.imagined, group.local_size, group.local_rank)
         count = len(alone.budgets) - 1
         if 0 < count < group.local_size and (count > 1 or group.launcher_bytes):
             raise ShardwiseError(

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from shardwise import hardware
-from shardwise.api.language_model import LanguageModel
 from shardwise.api.opening import Opened
+from shardwise.api.session import Session
 from shardwise.data.tokens import encode_prompt
 from shardwise.errors import ShardwiseError
 from shardwise.evaluation.comparison import Check, Observation, compare, watch_blocks
@@ -16,6 +16,8 @@ from shardwise.layouts.plain import plain_model
 from shardwise.model.anatomy import Anatomy
 from shardwise.model.examples import Example
 from shardwise.model.internals import Model
+from shardwise.options.base import parse
+from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
 from shardwise.planning.plan import Plan
 from shardwise.planning.workload import Generating
@@ -32,10 +34,10 @@ _WORKING_ROOM = 48 * MIB
 
 def verify(opened: Opened, options: ModelOptions, on_plan: Callable[[Plan], None]) -> list[Check]:
     ids = encode_prompt(opened.tokenizer, _TEXT)[:_TOKENS]
-    lm = LanguageModel(opened, options, on_plan)
-    found = _in_layout(lm, ids)
-    anatomy, dtype, budget = lm._root.anatomy, lm._dtype, lm.plan.budgets[hardware.HOST]
-    del lm
+    session = Session(opened, options, on_plan)
+    found = _in_layout(session, ids)
+    anatomy, dtype, budget = session.root.anatomy, session.dtype, session.plan.budgets[hardware.HOST]
+    del session
     gc.collect()
     hardware.tune_allocator(frugal=True)
     expected = _plain(plain_model(opened.blueprint, whole=_fits_whole(anatomy, budget)), anatomy, ids)
@@ -56,16 +58,16 @@ def _fits_whole(anatomy: Anatomy, budget: int) -> bool:
     return whole
 
 
-def _in_layout(lm: LanguageModel, ids: Sequence[int]) -> Observation:
-    anatomy = lm._root.anatomy
-    beams = lm.generate([ids], **_SEARCH)[0]
+def _in_layout(session: Session, ids: Sequence[int]) -> Observation:
+    anatomy = session.root.anatomy
+    _, beams = next(session.complete([ids], parse(GenerationOptions, _SEARCH)))
     # What backward keeps, for every block, is less than this much cache.
-    runner = lm._runner(Generating(len(ids), new_tokens=16 * len(ids)))
+    runner = session.runner(Generating(len(ids), new_tokens=16 * len(ids)))
     _, decoding = next(runner.decodings([len(ids)], [1], 1))
-    logits = decoding.start([ids], _decoder_start(lm._blueprint.generation_config, anatomy))
+    logits = decoding.start([ids], _decoder_start(session.blueprint.generation_config, anatomy))
     del decoding
     blocks = [unit.name for unit in anatomy.blocks]
-    outputs, gradients = watch_blocks(lm._root.model, blocks, lambda: runner.score([Example(ids, ids)]).loss)
+    outputs, gradients = watch_blocks(session.root.model, blocks, lambda: runner.score([Example(ids, ids)]).loss)
     return Observation(
         outputs, gradients, logits, [each.token_ids for each in beams], torch.tensor([each.score for each in beams])
     )

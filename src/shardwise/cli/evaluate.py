@@ -40,7 +40,7 @@ def on_text(
 ) -> None:
     next(read_chunks(text, encoding), None)  # a bad file is refused before the model is fetched
     with job(reporting, group) as announce:
-        found = open_for(model, loading, announce, group, reporting)._perplexity(read_chunks(text, encoding), options)
+        found = open_for(model, loading, announce, group, reporting).perplexity(read_chunks(text, encoding), options)
         print(
             json.dumps(asdict(found)) if reporting.json else f"{_line(found)}, {found.bits_per_byte:.4f} bits per byte"
         )
@@ -64,7 +64,7 @@ def on_data(
     longest = max(max(each.examples.longest_input, each.examples.longest_target) for each in sources)
     work = Scoring(longest, sum(each.examples.tokens for each in sources))
     with job(reporting, group) as announce:
-        runner = open_for(opened, loading, announce, group, reporting)._runner(work, 96 * TOKENS_AT_HAND)
+        runner = open_for(opened, loading, announce, group, reporting).runner(work, 96 * TOKENS_AT_HAND)
         overall, each = source_losses(runner, sources, group)
         if reporting.json:
             print(json.dumps(asdict(overall) | {"sources": {name: asdict(found) for name, found in each.items()}}))

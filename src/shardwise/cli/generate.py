@@ -31,14 +31,15 @@ def run(
     reporting: "Reporting",
 ) -> None:
     with job(reporting, group) as announce, ExitStack() as files:
-        lm = open_for(model, loading, announce, group, reporting)
-        one_text = len(prompts) == 1 and lm._settings(options).config.num_return_sequences == 1
+        session = open_for(model, loading, announce, group, reporting)
+        settings = session.settings(options)
+        one_text = len(prompts) == 1 and settings.config.num_return_sequences == 1
         if one_text and group.size == 1 and not (reporting.json or output_file):
-            for piece in lm.stream(prompts[0], **asdict(options)):
+            for piece in session.stream(session.request(prompts[0], settings), settings):
                 print(piece, end="", flush=True)
             print()
             return
-        for index, completions in _in_order(lm._complete(prompts or [""], options)):
+        for index, completions in _in_order(session.complete(prompts or [""], options)):
             if not group.leads:
                 continue
             if index == 0:  # only now, so that a refused job leaves an earlier file as it was

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from shardwise.api.language_model import LanguageModel
 from shardwise.api.opening import Opened, open_model
 from shardwise.api.planning import DoesNotFit
+from shardwise.api.session import Session
 from shardwise.cli.plan_view import show_plan
 from shardwise.group import Group
 from shardwise.hardware import HOST, peak_memory
@@ -73,6 +73,6 @@ def _report_peaks(plans: list[Plan], group: Group, forecast: bool) -> None:
 
 def open_for(
     model: str | Opened, options: ModelOptions, announce: Callable[[Plan], None], group: Group, reporting: "Reporting"
-) -> LanguageModel:
+) -> Session:
     opened = model if isinstance(model, Opened) else open_model(model, options)
-    return LanguageModel(opened, options, announce, group, always_trace=reporting.dry_run)
+    return Session(opened, options, announce, group, always_trace=reporting.dry_run)

@@ -30,15 +30,15 @@ def run(
     """The first process runs the harness, and the others only take their share of its requests."""
     with job(reporting, group) as announce:
         if not group.leads:
-            open_for(model, loading, announce, group, reporting)._serve()
+            open_for(model, loading, announce, group, reporting).serve()
             return
         manager = _task_manager(options)
         from shardwise.harness import ShardwiseLM
 
-        lm = open_for(model, loading, announce, group, reporting)
+        session = open_for(model, loading, announce, group, reporting)
         with redirect_stdout(sys.stderr):  # the harness prints as it works
             results = _evaluate(
-                ShardwiseLM(lm, batch_size=options.batch_size, max_length=max_length), model, manager, options
+                ShardwiseLM(session, batch_size=options.batch_size, max_length=max_length), model, manager, options
             )
         group.from_leader(None)
         utils = import_extra("lm_eval.utils", "harness")

@@ -18,9 +18,17 @@ def delimited_rows(path: Path, encoding: str, usual: str, known: Callable[[str],
     """The header is the first row with the most `known` column names, under the separator that shows them."""
     csv.field_size_limit(ROW_LIMIT)
     with open_text(path, encoding) as stream:
-        delimiter, skipped = _find_header(list(islice(bounded_lines(stream, path), _ROWS_BEFORE_HEADER)), usual, known)
+        beginning = list(islice(bounded_lines(stream, path), _ROWS_BEFORE_HEADER))
+        delimiter, skipped = _find_header(beginning, usual, known)
         stream.seek(0)
-        reader = csv.reader(islice(bounded_lines(stream, path), skipped, None), delimiter=delimiter, strict=True)
+        # A header such as `prompt, completion` shows that the space belongs to the separator.
+        spaced = bool(beginning) and f"{delimiter} " in beginning[skipped]
+        reader = csv.reader(
+            islice(bounded_lines(stream, path), skipped, None),
+            delimiter=delimiter,
+            strict=True,
+            skipinitialspace=spaced,
+        )
         header: list[str] | None = None
         while True:
             where = f"{path}, line {skipped + reader.line_num + 1}"

@@ -18,7 +18,7 @@ class LocalLayout:
         self.root, self._sources = root, sources
         self.places: dict[str, Place] = {}
         """By unit, as they are now."""
-        self._widened = False
+        self._widened = self._frugal = False
         self._hooks = ExitStack()
 
     def follow(self, plan: Plan) -> None:
@@ -28,6 +28,9 @@ class LocalLayout:
             self.places, self._widened = {}, widen
         moving = [unit for unit in self.root.anatomy.units if self.places.get(unit.name) != plan.places[unit.name]]
         hardware.tune_allocator(frugal=plan.frugal or bool(moving))
+        if plan.frugal and not self._frugal:
+            hardware.release_memory()  # what a roomier plan let the allocator keep
+        self._frugal = plan.frugal
         if not moving:
             return
         devices = {name: torch.device(place.computes) for name, place in plan.places.items()}

@@ -31,17 +31,25 @@ def read_config(path: str | None) -> dict[str, Any]:
     if path is None:
         return {"zero_optimization": {"stage": 2}}
     try:
-        without_auto = lambda entries: {key: value for key, value in entries.items() if value != "auto"}  # noqa: E731
-        return dict(json.loads(Path(path).read_bytes(), object_hook=without_auto))
+        return dict(json.loads(Path(path).read_bytes(), object_hook=_decided))
     except (OSError, TypeError, ValueError) as error:
         raise ShardwiseError(f"The DeepSpeed config {path} cannot be read: {first_line(error)}. Correct it.") from error
+
+
+def _is_auto(value: object) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "auto"
+
+
+def _decided(entries: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in entries.items() if not _is_auto(value)}
+    return {key: int(value) if isinstance(value, str) and value.isdecimal() else value for key, value in kept.items()}
 
 
 def _flattened(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _flattened(item, f"{prefix}{key}.")
-    elif value != "auto":
+    elif not _is_auto(value):
         yield prefix.removesuffix("."), value
 
 

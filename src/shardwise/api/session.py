@@ -1,0 +1,199 @@
+"""An open model: each piece of work is planned, laid out and handed to its task."""
+
+import logging
+from array import array
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import torch
+
+from shardwise.api.data import length_limit
+from shardwise.api.opening import Opened, Site, arithmetic_dtype
+from shardwise.api.planning import Planner
+from shardwise.data import tokens
+from shardwise.data.tokens import Prompt
+from shardwise.errors import ShardwiseError
+from shardwise.evaluation.likelihood import Score, continuation_example, score_all
+from shardwise.evaluation.perplexity import TextPerplexity, Windows, perplexity
+from shardwise.generation.loop import Completion, Generator, seeds_for
+from shardwise.generation.settings import Request, Settings
+from shardwise.group import Group
+from shardwise.layouts.local import LocalLayout
+from shardwise.model.assembly import assemble
+from shardwise.model.examples import Example
+from shardwise.model.runner import Piece, Runner
+from shardwise.options.evaluation import WindowOptions
+from shardwise.options.generation import GenerationOptions
+from shardwise.options.model import ModelOptions
+from shardwise.planning.plan import Plan
+from shardwise.planning.workload import Generating, Scoring, Workload
+from shardwise.progress import progress
+
+logger = logging.getLogger(__name__)
+
+_ID_BYTES = 48  # of a token id in a Python list
+_DEFAULT_WINDOW = 2048
+_ENCODER_DECODER_WINDOW = 512
+
+
+class Session:
+    """Weights are read for the first piece of work, and move only if a later one needs or gains by it."""
+
+    plan: Plan
+    """Of the latest work."""
+
+    def __init__(
+        self,
+        opened: Opened,
+        options: ModelOptions,
+        on_plan: Callable[[Plan], None] | None = None,
+        group: Group | None = None,
+        *,
+        always_trace: bool = False,
+    ) -> None:
+        blueprint, self.tokenizer = opened.blueprint, opened.tokenizer
+        self._group = group or Group()
+        site = Site.of(blueprint, options, self._group, always_trace=always_trace)
+        dtype = arithmetic_dtype(options, site.survey().compute)
+        self.blueprint, self._on_plan = blueprint, on_plan
+        self.root = assemble(blueprint, dtype)
+        self._layout = LocalLayout(self.root, blueprint.sources)
+        self._site, self.dtype = site, dtype
+        self._paused = Counter[str]()
+        """The caches of streams that have not ended, by device."""
+
+    @cached_property
+    def _planner(self) -> Planner:
+        return Planner(self.blueprint, self.root, self.dtype, self._site)
+
+    def directed(self, method: str, *arguments: Any) -> Iterator[Any]:
+        """Run a method that shares out its work, with the other processes in `_serve`."""
+        self._group.from_leader((method, arguments))
+        yield from getattr(self, method)(*arguments)
+
+    def serve(self) -> None:
+        while order := self._group.from_leader(tuple[Any, ...]()):
+            deque(getattr(self, order[0])(*order[1]), maxlen=0)
+
+    def runner(self, workload: Workload, extra: int = 0) -> Runner:
+        """`extra` is host memory that the call's own inputs and results take."""
+        layout, held = self._layout, self._paused + Counter(cpu=extra)
+
+        def arrange() -> Piece:
+            whole = len(layout.places) == len(self.root.anatomy.units)
+            plan = self._planner.plan(workload, layout.places if whole else None, held)
+            if self._on_plan is not None:
+                self._on_plan(plan)
+            self.plan = plan
+            with suppress(torch.OutOfMemoryError):
+                layout.follow(plan)
+                return plan.method.piece
+            return make_room()
+
+        def make_room() -> Piece:
+            logger.warning("An accelerator ran out of memory. Planning again with less.")
+            self._planner.tighten(self.plan)
+            return arrange()
+
+        return Runner(self.root, arrange(), make_room=make_room)
+
+    def settings(self, options: GenerationOptions) -> Settings:
+        return Settings(self.blueprint.generation_config, options, self.root.model, self.root.anatomy)
+
+    def checked(self, ids: Sequence[int]) -> Sequence[int]:
+        rows = self.root.anatomy.vocabulary
+        if len(ids) and not 0 <= min(ids) <= max(ids) < rows:
+            raise ShardwiseError(
+                f"The token id {min(ids) if min(ids) < 0 else max(ids)} is outside the model's {rows} tokens.\n"
+                "Use the tokenizer that the model was trained with."
+            )
+        return ids
+
+    def _or_start(self, ids: Sequence[int]) -> Sequence[int]:
+        return self.checked(ids or [tokens.start_token(self.tokenizer, self.blueprint.generation_config.bos_token_id)])
+
+    def request(self, prompt: Prompt, settings: Settings) -> Request:
+        return settings.request(self._or_start(tokens.encode_prompt(self.tokenizer, prompt)))
+
+    def _generator(self, requests: Sequence[Request], settings: Settings) -> Generator:
+        length, new_tokens = (
+            max(len(each.prompt) for each in requests),
+            max(each.new_tokens for each in requests),
+        )
+        workload = Generating(
+            length, new_tokens, -(-len(requests) // self._group.size), settings.rows, settings.batch_size
+        )
+        ids = sum(len(each.prompt) + 16 + each.new_tokens * settings.config.num_return_sequences for each in requests)
+        return Generator(self.runner(workload, _ID_BYTES * ids), self.tokenizer, settings)
+
+    def complete(self, prompts: Sequence[Prompt], options: GenerationOptions) -> Iterator[tuple[int, list[Completion]]]:
+        settings = self.settings(options)
+        return self.answer([self.request(prompt, settings) for prompt in prompts], options)
+
+    def answer(self, requests: Sequence[Request], options: GenerationOptions) -> Iterator[tuple[int, list[Completion]]]:
+        if requests:
+            settings = self.settings(options)
+            generator = self._generator(requests, settings)
+            with progress("Prompts", len(requests)) as advance:
+                mine, seeds = self._group.share(len(requests)), seeds_for(requests, settings)
+                found = generator.complete([requests[index] for index in mine], [seeds[index] for index in mine])
+                for result in self._group.pooled((mine[at], completions) for at, completions in found):
+                    advance(1, "")
+                    yield result
+
+    def stream(self, request: Request, settings: Settings) -> Iterator[str]:
+        generator = self._generator([request], settings)
+        cache = Counter({device: bill.get("cache", 0) for device, bill in self.plan.bills.items()})
+        self._paused += cache
+        try:
+            yield from generator.stream(request, seeds_for([request], settings)[0])
+        finally:
+            self._paused -= cache
+
+    def pair(self, pair: Any) -> Example:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise ShardwiseError(f"{pair!r:.60} is not a pair. Give a list such as [('The sky is', ' blue')].")
+        context, continuation = pair
+        paired, limit = self.root.anatomy.is_encoder_decoder, self.root.anatomy.context
+        if isinstance(context, str) and isinstance(continuation, str) and not paired:
+            before, target = tokens.encode_pair(self.tokenizer, context, continuation)
+        else:
+            before = tokens.encode_prompt(self.tokenizer, context)
+            encode = tokens.encode if isinstance(continuation, str) else tokens.encode_prompt
+            target = encode(self.tokenizer, continuation)
+        example = continuation_example(self._or_start(before), self.checked(target), paired)
+        if limit is not None and max(len(example.input_ids), len(example.labels)) > limit:
+            raise ShardwiseError(
+                f"A context of {len(before)} tokens and a continuation of {len(target)} do not fit in the "
+                f"model's context of {limit}.\nShorten them, or use perplexity, which works in windows."
+            )
+        return example
+
+    def score(self, examples: Sequence[Example], batch_size: int | None = None) -> Iterator[tuple[int, Score]]:
+        lengths = [example.longer_side for example in examples]
+        if lengths:
+            runner = self.runner(Scoring(max(lengths), sum(lengths), batch_size), _ID_BYTES * sum(lengths))
+            mine = self._group.share(len(examples), run=64)  # neighbours tend to share their beginning
+            found = score_all(runner, [examples[index] for index in mine])
+            yield from self._group.pooled((mine[at], score) for at, score in found)
+
+    def perplexity(self, chunks: Iterable[str], options: WindowOptions) -> TextPerplexity:
+        anatomy = self.root.anatomy
+        usual = _ENCODER_DECODER_WINDOW if anatomy.is_encoder_decoder else _DEFAULT_WINDOW
+        length = length_limit(anatomy, options.max_length, usual)
+        before, after = tokens.added_around(self.tokenizer)
+        sizes = []
+
+        def measured(chunk: str) -> str:
+            sizes.append(len(chunk.encode(errors="replace")))
+            return chunk
+
+        pieces = tokens.encode_long(self.tokenizer, map(measured, chunks))
+        ids = array("i", chain(before, chain.from_iterable(pieces), after))
+        windows = Windows(len(self.checked(ids)), length, options.stride or length)
+        runner = self.runner(Scoring(min(length, len(ids)), windows.passed), 24 * min(len(ids), 1 << 19) + 8 * len(ids))
+        return TextPerplexity.over(perplexity(runner, ids, windows, self._group), sum(sizes))
