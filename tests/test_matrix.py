@@ -21,6 +21,8 @@ def scoring(folder, options, scratch):
 def training(folder, options, scratch):
     """In full where the weights stay on their devices, and otherwise an adapter on the streamed base."""
     model = models.reference(folder)
+    for name in model._keys_to_ignore_on_save or ():  # fixed tables, which from_pretrained unfreezes
+        model.get_parameter(name).requires_grad_(False)
     examples = oracle.uneven_examples(model.config.is_encoder_decoder)
     settings = {"model": folder, "data": examples, "micro_batch_tokens": 70, **oracle.SGD, **options}
     if {"disk", "cpu"} & set(options["device_map"].values()) - {options["device"]}:

@@ -1,4 +1,7 @@
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -60,3 +63,19 @@ def test_every_half_precision_number_widens_exactly(variant, dtype, inputs_first
 def test_shapes_are_checked(variant):
     with pytest.raises(ValueError, match="cannot multiply"):
         linear(torch.ones(2, 3), torch.ones(4, 5))
+
+
+def test_products_of_ever_new_shapes_do_not_pile_up_memory():
+    script = """
+import torch
+from shardwise.hardware import resident_memory
+from shardwise.kernels.linear import linear
+weight = torch.ones(256, 256)
+linear(torch.ones(64, 256), weight)
+before = resident_memory()
+for rows in range(40, 640):
+    linear(torch.ones(rows, 256), weight)
+print((resident_memory() - before) >> 20)
+"""
+    inherited = {name: value for name, value in os.environ.items() if "CACHE_CAPACITY" not in name}
+    assert int(subprocess.check_output([sys.executable, "-c", script], env=inherited)) < 40

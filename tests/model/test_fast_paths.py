@@ -81,3 +81,11 @@ def test_half_precision_arithmetic_is_close(checkpoint, family, dtype, placement
     lm = shardwise.load(checkpoint(family), dtype=dtype, **placement)
     oracle.assert_scores_alike(lm, models.reference(checkpoint(family)), tolerance=0.1 if dtype == "float16" else 1)
     assert len(lm.generate(oracle.PROMPTS, num_beams=2, min_new_tokens=3, max_new_tokens=3)[0][0].token_ids) == 3
+
+
+def test_an_encoder_is_refused():
+    config = transformers.BertConfig(
+        hidden_size=32, num_hidden_layers=2, num_attention_heads=4, intermediate_size=32, vocab_size=270
+    )
+    with pytest.raises(ShardwiseError, match="see those after it"):
+        shardwise.load(transformers.BertLMHeadModel(config), tokenizer=models.byte_tokenizer())

@@ -10,6 +10,7 @@ VOCABULARY = 270  # 258 tokens and some spare rows
 _COMMON = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4, "max_position_embeddings": 96}
 _GROUPED = _COMMON | {"intermediate_size": 48, "num_key_value_heads": 2}
 _T5 = {"d_model": 32, "num_layers": 3, "num_heads": 4, "d_kv": 12, "d_ff": 48, "decoder_start_token_id": 0}
+_BART = _COMMON | {"decoder_layers": 2, "decoder_attention_heads": 4, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
 
 FAMILIES = {
     "gpt2": ("gpt2", _COMMON),
@@ -42,11 +43,9 @@ OTHERS = {
     "bloom": ("bloom", {"hidden_size": 32, "n_layer": 3, "n_head": 4}),
     "falcon-alibi": ("falcon", _COMMON | {"alibi": True}),
     "gpt-neo": ("gpt_neo", _COMMON | {"attention_types": [[["global", "local"], 2]], "window_size": 5}),
+    "marian": ("marian", _BART | {"decoder_start_token_id": 0, "decoder_vocab_size": VOCABULARY}),
     "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 3, "state_size": 4}),
-    "bart": (
-        "bart",
-        _COMMON | {"decoder_layers": 2, "decoder_attention_heads": 4, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48},
-    ),
+    "bart": ("bart", _BART),
 }
 
 

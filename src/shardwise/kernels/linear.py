@@ -1,5 +1,7 @@
 """Matrix products by the fastest route for their size. None of them records a gradient."""
 
+import os
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -9,6 +11,11 @@ from shardwise.kernels.library import library
 FEW_ROWS = 32
 _DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+# oneDNN keeps about 400 KiB of generated code for each of the last 1024 shapes, and passes seldom repeat their
+# number of rows. One pass has fewer shapes than this. Both caches read their limit at their first use.
+for _cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "48")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

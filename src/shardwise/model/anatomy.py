@@ -110,9 +110,10 @@ def find_anatomy(model: Model, sources: Mapping[str, TensorSource]) -> Anatomy:
     head = model.get_output_embeddings()
     vocabulary, width = model.get_input_embeddings().weight.shape
     width = getattr(config, "hidden_size", None) or width
-    heads = _largest(getattr(config, "num_attention_heads", None)) or 1
-    head_size = _largest(getattr(config, "head_dim", None)) or width // heads
-    key_heads = _largest(getattr(config, "num_key_value_heads", None)) or heads
+    layers = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+    heads = _largest(layers, "num_attention_heads") or 1
+    head_size = _largest(layers, "head_dim") or width // heads
+    key_heads = _largest(layers, "num_key_value_heads") or heads
     context, steady_length = _lengths(config)
     return Anatomy(
         units=tuple(_units(model, sources)),
@@ -128,8 +129,10 @@ def find_anatomy(model: Model, sources: Mapping[str, TensorSource]) -> Anatomy:
     )
 
 
-def _largest(setting: int | list[int] | None) -> int | None:
-    return max(setting) if isinstance(setting, list | tuple) else setting
+def _largest(layers: list[Config], name: str) -> int:
+    """Of a setting that may be absent, or differ from layer to layer."""
+    settings = [getattr(layer, name, None) or 0 for layer in layers]
+    return int(max(max(each) if isinstance(each, list | tuple) else each for each in settings))
 
 
 def _lengths(config: Config) -> tuple[int | None, float]:

@@ -122,7 +122,8 @@ class PlainDecoding(Decoding):
         if first_token is not None:
             source, self._ids = self._ids.to(self._root.home), torch.full((len(prompts), 1), first_token)
             with torch.no_grad():
-                self._encoded = self._call(lambda root: root.model.get_encoder()(input_ids=source)[0])
+                outputs = self._call(lambda root: root.model.get_encoder()(input_ids=source))
+            self._encoded, self._wrap = outputs[0], type(outputs)
         return self._advance()
 
     def select(self, rows: Sequence[int]) -> None:
@@ -146,7 +147,7 @@ class PlainDecoding(Decoding):
             if self._encoded is None and internals.accepts(self._root.model, "position_ids"):
                 inputs["position_ids"] = torch.full((len(self._ids), 1), self._ids.shape[1] - 1)
         if self._encoded is not None:
-            inputs["encoder_outputs"] = BaseModelOutput(self._encoded)
+            inputs["encoder_outputs"] = self._wrap(self._encoded)
         outputs = self._forward(**inputs)
         kept = outputs.get(self._cache_name)
         self._cache = kept if internals.is_reorderable(kept) else None

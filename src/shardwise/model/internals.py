@@ -158,6 +158,14 @@ def may_be_absent(model: Model, name: str) -> bool:
     return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())
 
 
+def initial_value(model: Model, name: str) -> Tensor:
+    owner, _, attribute = name.rpartition(".")
+    module = copy.deepcopy(model.get_submodule(owner)).to_empty(device="cpu")
+    model._init_weights(module)
+    value: Tensor = getattr(module, attribute)
+    return value
+
+
 def with_library_defaults(generation_config: Any) -> Any:
     filled = copy.deepcopy(generation_config)
     for key, value in filled._get_default_generation_params().items():

@@ -41,6 +41,14 @@ def match_tensors(
         if first is not None:
             found |= {name: first for name in names if same_numbers(first, found.get(name, first))}
 
+    for name, tensor in state.items():  # fixed tables, such as Marian's sinusoids, are made and not stored
+        if (
+            name not in found
+            and name not in buffers
+            and not tensor.requires_grad
+            and internals.may_be_absent(model, name)
+        ):
+            found[name] = MemoryTensor(internals.initial_value(model, name))
     missing = [name for name in state if name not in found]
     missing = [name for name in missing if not (name in buffers and internals.may_be_absent(model, name))]
     if missing:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.checkpoint.sources import MemoryTensor
+from shardwise.errors import ShardwiseError
 from shardwise.model import internals
 from shardwise.model.anatomy import Anatomy, find_anatomy
 from shardwise.model.attention import use_shared_attention
@@ -36,6 +37,11 @@ def probe(blueprint: Blueprint, anatomy: Anatomy) -> FastPaths:
         except Exception:  # an architecture can object to a small config in any way
             logger.debug("No small twin of %s could be run.", blueprint.name, exc_info=True)
             return FastPaths()
+        if trials.sees_the_future():
+            raise ShardwiseError(
+                f"{blueprint.name} lets a token see those after it, as an encoder such as BERT does.\n"
+                "Use a causal or encoder-decoder language model."
+            )
         head = _passes(trials.head) and _passes(partial(trials.scoring, FastPaths(head=True)))
         use_shared_attention(twin)
         attention = _passes(trials.decoding) and _passes(partial(trials.scoring, FastPaths(attention=True)))
@@ -80,6 +86,10 @@ class _Trials:
             **{name: torch.tensor([ids]) for name, ids in inputs.items()}, use_cache=False
         ).logits
         return logits
+
+    def sees_the_future(self) -> bool:
+        one, other = (self._own_logits(_SEQUENCES[1], [token])[0, :-1] for token in TOKENS[:2])
+        return bool((one - other).abs().max() > 1e-2 * one.abs().max())
 
     def head(self) -> bool:
         """Are the logits exactly the head's output, even when they are huge, as under no soft cap?"""
