@@ -15,13 +15,14 @@ from shardwise.model.footprint import Footprint
 from shardwise.model.loss import chunk_tokens
 from shardwise.model.root import FastPaths
 from shardwise.planning.plan import Method
-from shardwise.planning.workload import SINGLE, Generating, Training, Workload
+from shardwise.planning.workload import SINGLE, Generating, Scoring, Training, Workload
 from shardwise.sizes import MIB
 
 FLOAT = 4
 _CUDA_LIBRARIES = 1024 * MIB  # on the host
 _LIBRARY_CODE = 40 * MIB  # pages of torch's libraries that the first real pass touches
 _TRAINING_CODE = 24 * MIB
+_HOLES = 0.3  # as a share of activations and logits
 _BLAS_WORKSPACE = 128 * MIB  # CUDA's, with the allocator's partly used segments
 _DIVIDED_FROM = {"optimizer": 1, "gradients": 2, "weights": 3}  # the stage
 _ENGINE_CODE = {"ddp": 8 * MIB, "fsdp": 8 * MIB, "deepspeed": 160 * MIB}
@@ -87,13 +88,13 @@ class Costs:
             kept = self._anatomy.width * FLOAT * self._tokens if self.method.checkpointing else self._saved(unit)
             bill["activations"] = kept * len(unit.modules)
         if unit is self._head:
-            bill["logits"] = self._logits()
+            bill["logits"] = self._logits() - self._overlap
         return bill
 
     def of_device(self, device: str) -> Counter[str]:
         """What a device that computes needs in passing, whichever blocks it has."""
-        tile = min(TILE_BYTES, self._largest(tiled=True))
-        buffers = 2 * tile + 2 * self._largest(tiled=False) + _BLAS_WORKSPACE * device.startswith("cuda")
+        tiles = 2 * self._tile - self._spare_tile * (device == HOST)
+        buffers = tiles + 2 * self._largest(tiled=False) + _BLAS_WORKSPACE * device.startswith("cuda")
         bill = Counter(activations=self._passing(), buffers=buffers)
         if isinstance(self.workload, Training):
             bill["gradients"] = max(
@@ -145,7 +146,7 @@ class Costs:
         if any(device.startswith("cuda") for device in devices):
             bill["runtime"] += _CUDA_LIBRARIES
         if HOST not in devices:
-            bill["buffers"] += 2 * min(TILE_BYTES, self._largest(tiled=True))
+            bill["buffers"] += 2 * self._tile
         if isinstance(self.workload, Generating):
             # All rows' logits for two steps, and the copies that sorting and sampling make for one prompt.
             rows = (2 * self.method.piece.prompts + 10) * self.workload.rows
@@ -172,6 +173,27 @@ class Costs:
         """The most that one token attends to."""
         work = self.workload
         return work.length + work.new_tokens if isinstance(work, Generating) else work.length
+
+    @cached_property
+    def _tile(self) -> int:
+        return min(TILE_BYTES, self._largest(tiled=True))
+
+    @cached_property
+    def _spare_tile(self) -> int:
+        """Of two tiles, one is the widened copy of the other, which a file in the arithmetic's dtype does not need."""
+        return self._tile * all(weight.stored_dtype == self.subject.dtype for weight in self._anatomy.weights)
+
+    @cached_property
+    def _overlap(self) -> int:
+        """Without gradients, the logits take the room that the blocks' temporaries have left."""
+        if not isinstance(self.workload, Scoring):
+            return 0
+        return max(min(self._logits(), self._passing() - 4 * self._tokens * self._anatomy.width * FLOAT), 0)
+
+    def holes(self) -> int:
+        """What the host's allocator holds beyond the bill, if it computes and freed pages are kept."""
+        saved = sum(self.of_unit(unit)["activations"] for unit in self._anatomy.blocks)
+        return self._overlap + self._spare_tile + int(_HOLES * (self._passing() + saved + self._logits()))
 
     def _largest(self, *, tiled: bool) -> int:
         weights = self._anatomy.weights

@@ -21,8 +21,8 @@ _FEWEST_TOKENS = 8
 _MOST_ROWS = 256
 _AS_FAST = 1.04  # within this of the fastest plan, the smallest is taken
 _WORTH_MOVING = 1.15
+_FEW_HOLES, _MARGIN = 32 * MIB, 64 * MIB
 _TRANSIENT = ("activations", "logits")
-_HOLES = 0.3  # what the allocator then keeps, as a share of those
 
 
 def make_plan(
@@ -47,7 +47,7 @@ def make_plan(
     if current is not None and any(best.places[name] != spot for name, spot in current.items()):
         kept = _fastest([_plan(costs, hardware, current) for costs in ways])
         best = kept if kept is not None and kept.seconds <= best.seconds * _WORTH_MOVING else best
-    return _with_allocator(replace(best, rejected=reasons), hardware.processes)
+    return _with_allocator(replace(best, rejected=reasons), hardware, Costs(subject, footprint, workload, best.method))
 
 
 def _fastest(plans: list[Plan]) -> Plan | None:
@@ -111,14 +111,18 @@ def _plan(costs: Costs, hardware: Hardware, fixed: Places | None) -> Plan:
     )
 
 
-def _with_allocator(plan: Plan, processes: int) -> Plan:
+def _with_allocator(plan: Plan, hardware: Hardware, costs: Costs) -> Plan:
     """Where there is room, let the host's allocator keep freed pages, which is faster than faulting them in."""
     host = plan.bills[HOST]
     passing = sum(host.get(item, 0) for item in _TRANSIENT)
+    holes = (costs.holes() if hardware.compute == [HOST] else _FEW_HOLES) * hardware.processes
     # Sharding is chosen to save memory, and its large passing buffers would leave the heap full of holes.
-    if plan.method.sharding.stage or plan.peak_bytes[HOST] + passing + 64 * MIB * processes > plan.budgets[HOST]:
+    if (
+        plan.method.sharding.stage
+        or plan.peak_bytes[HOST] + holes + passing + _MARGIN * hardware.processes > plan.budgets[HOST]
+    ):
         return plan
-    return replace(plan, bills={**plan.bills, HOST: {**host, "allocator": int(passing * _HOLES)}}, frugal=False)
+    return replace(plan, bills={**plan.bills, HOST: {**host, "allocator": holes}}, frugal=False)
 
 
 def _reasons(best: Plan | None, plans: list[Plan]) -> Iterator[str]:
