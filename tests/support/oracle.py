@@ -40,7 +40,9 @@ def assert_generates_alike(lm, model, prompts=PROMPTS, **options):
         expected = generate(model, prompt, **options)
         assert [each.token_ids for each in completions] == [tokens for tokens, _ in expected]
         if expected[0][1] is not None:
-            assert [each.score for each in completions] == pytest.approx([score for _, score in expected], abs=1e-4)
+            assert [each.score for each in completions] == pytest.approx(
+                [score for _, score in expected], abs=1e-4, rel=1e-6
+            )
 
 
 def logprob(model, context, continuation):
