@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import decoding, harness, race, training
+from benchmarks import command, decoding, harness, race, training
 
 
 def main():
@@ -15,17 +15,17 @@ def main():
     parser.add_argument("--model", default="openai-community/gpt2", help="in place of gpt2")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--peers", nargs="*", default=["ctranslate2"], help="the optional ones to include")
+    parser.add_argument("--peers", nargs="*", default=["ctranslate2", "llama.cpp"], help="the optional ones to include")
     parser.add_argument("--batch-sizes", type=int, nargs="*", help="those to try for the harness's hf back end")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         races = {}
-        for kind in (decoding, harness, training):
+        for kind in (decoding, command, harness, training):
             races |= kind.races(options, Path(scratch))
         chosen = [each for name, each in races.items() if name.startswith(tuple(options.only) or "")]
         if not chosen:
             parser.error(f"the workloads are: {', '.join(races)}")
-        agreed = [race.report(each, race.run(each, options.repeats)) for each in chosen]
+        agreed = [race.report(each, *race.run(each, options.repeats, options.device)) for each in chosen]
     return 0 if all(agreed) else 1
 
 

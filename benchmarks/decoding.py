@@ -1,11 +1,13 @@
 """Generation, resident beside transformers and CTranslate2, and streamed beside Accelerate."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks.race import Race
+from benchmarks import llama
+from benchmarks.limits import decoding_work
+from benchmarks.race import Race, tenfold
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def with_transformers(job, **loading):
 
     paired = transformers.AutoConfig.from_pretrained(job.model).is_encoder_decoder
     auto = transformers.AutoModelForSeq2SeqLM if paired else transformers.AutoModelForCausalLM
-    model = auto.from_pretrained(job.model, dtype=torch.float32, **loading or {"device_map": job.device})
+    model = auto.from_pretrained(job.model, dtype=torch.float32, **{"device_map": job.device} | loading)
     ids = torch.tensor(job.ids(transformers.AutoTokenizer.from_pretrained(job.model)), device=job.device)
     return lambda: model.generate(ids, attention_mask=torch.ones_like(ids), **job.options)[
         :, -job.new_tokens :
@@ -82,11 +84,28 @@ def with_ctranslate2(job, scratch):
     ]
 
 
-def resident(job, scratch, peers):
+def with_bitsandbytes(job):
+    from transformers import BitsAndBytesConfig
+
+    return with_transformers(job, quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"))
+
+
+def resident(job, targets, scratch, peers):
     contenders = {"shardwise": partial(with_shardwise, job), "transformers": partial(with_transformers, job)}
     if "ctranslate2" in peers:
         contenders["CTranslate2"] = partial(with_ctranslate2, job, scratch)
-    return Race(str(job), contenders)
+    if "llama.cpp" in peers and llama.can_run(job):
+        contenders["llama.cpp"] = partial(llama.contender, job, scratch)
+    targets = dict(zip(("transformers", "CTranslate2"), targets, strict=True))
+    return Race(str(job), contenders, targets, partial(decoding_work, job))
+
+
+def in_four_bits(job):
+    contenders = {
+        "shardwise": partial(with_shardwise, job, load_in_4bit=True),
+        "bitsandbytes": partial(with_bitsandbytes, job),
+    }
+    return Race(f"{job}, in NF4", contenders, {"bitsandbytes": 3})
 
 
 def _drop_from_page_cache(model, offload):
@@ -104,20 +123,26 @@ def streamed(job, scratch, *, cold=False):
     theirs = partial(with_transformers, job, device_map="auto", max_memory={"cpu": "600MB"}, offload_folder=offload)
     title = f"{job}, in cpu=1GiB" + (", starting out of the page cache" if cold else "")
     before = partial(_drop_from_page_cache, job.model, offload) if cold else None
-    return Race(title, {"shardwise": ours, "Accelerate, 600MB": theirs}, before_each=before)
+    return Race(title, {"shardwise": ours, "Accelerate": theirs}, {"Accelerate": 5}, before_each=before)
 
 
 def races(options, scratch):
     job = partial(Job, text=options.data / "wikitext2_test.txt", device=options.device)
     causal = partial(job, options.model)
     large = partial(job, "EleutherAI/pythia-410m", prompts=1, length=32, new_tokens=24)
+    race = partial(resident, scratch=scratch, peers=options.peers)
+    small = causal(prompts=1, length=32, beams=1)
+    batch = causal(prompts=8, length=64, beams=1)
     return {
-        "decode-long-beams": resident(causal(prompts=1, length=512, beams=4), scratch, options.peers),
-        "decode-batch-beams": resident(causal(prompts=4, length=128, beams=4), scratch, options.peers),
-        "decode-batch-greedy": resident(causal(prompts=8, length=64, beams=1), scratch, options.peers),
-        "decode-single": resident(causal(prompts=1, length=32, beams=1), scratch, options.peers),
-        "t5-beams": resident(job("google-t5/t5-small", prompts=1, length=256, beams=4), scratch, options.peers),
+        "decode-long-beams": race(causal(prompts=1, length=512, beams=4), (4, 1.8)),
+        "decode-batch-beams": race(causal(prompts=4, length=128, beams=4), (3, 1.7)),
+        "decode-batch-greedy": race(batch, (2, 1.4)),
+        "decode-single": race(small, (1.5, 1)),
+        "t5-beams": race(job("google-t5/t5-small", prompts=1, length=256, beams=4), (2.6, 1.2)),
         "stream-greedy": streamed(large(beams=1), scratch),
         "stream-beams": streamed(large(beams=4), scratch),
         "stream-cold": streamed(large(beams=1), scratch, cold=True),
+        "four-bits": in_four_bits(large(beams=1)),
+        "growth-prompts": tenfold(with_shardwise, batch, replace(batch, prompts=80), "prompts"),
+        "growth-tokens": tenfold(with_shardwise, small, replace(small, new_tokens=640), "new tokens"),
     }

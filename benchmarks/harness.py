@@ -1,10 +1,10 @@
-"""ARC-Easy through lm-evaluation-harness, beside its `hf` back end at several batch sizes."""
+"""ARC-Easy through lm-evaluation-harness, beside its `hf` back end at its best batch size."""
 
 import os
 import time
 from functools import partial
 
-from benchmarks.race import Race, Timed
+from benchmarks.race import Race
 
 
 def _requests(data, scratch, questions, shots):
@@ -30,21 +30,31 @@ def _requests(data, scratch, questions, shots):
     return task.instances
 
 
-def _contender(back_end, arguments, *task):
+def _fastest_batch(lm, requests, sizes):
+    """Tried on a sample, as a whole run at each size would take many minutes."""
+    sample = sorted(requests, key=lambda request: len("".join(request.args)))[len(requests) // 3 :][: 2 * max(sizes)]
+
+    def seconds(size):
+        lm.batch_size_per_gpu = size
+        started = time.perf_counter()
+        lm.loglikelihood(sample)
+        return time.perf_counter() - started
+
+    return min(sizes, key=seconds)
+
+
+def _contender(back_end, arguments, sizes, *task):
     os.environ["TQDM_DISABLE"] = "1"
     from lm_eval.api.registry import get_model
 
     if back_end == "shardwise":
         import shardwise.harness  # noqa: F401
     requests, lm = _requests(*task), get_model(back_end)(dtype="float32", **arguments)
-    lm.loglikelihood(requests[:4])  # the warm-up; a whole one would take minutes
-
-    def work():
-        started = time.perf_counter()
-        answers = lm.loglikelihood(requests)
-        return Timed(time.perf_counter() - started, [logprob for logprob, _ in answers])
-
-    return work
+    lm.loglikelihood(requests[:4])  # the warm-up
+    if sizes:
+        lm.batch_size_per_gpu = _fastest_batch(lm, requests, sizes)
+        print(f"Of the batch sizes {sizes}, the hf back end is fastest at {lm.batch_size}.", flush=True)
+    return lambda: [logprob for logprob, _ in lm.loglikelihood(requests)]
 
 
 def _close(ours, theirs):
@@ -52,12 +62,12 @@ def _close(ours, theirs):
 
 
 def races(options, scratch):
-    def race(title, task, ours, theirs, batch_sizes):
-        contenders = {"shardwise": partial(_contender, "shardwise", ours, options.data, scratch, *task)}
-        for size in options.batch_sizes or batch_sizes:
-            arguments = theirs | {"batch_size": size}
-            contenders[f"hf, batch {size}"] = partial(_contender, "hf", arguments, options.data, scratch, *task)
-        return Race(title, contenders, _close, warm_ups=0)
+    def race(title, task, ours, theirs, sizes, target=None):
+        contenders = {
+            "shardwise": partial(_contender, "shardwise", ours, (), options.data, scratch, *task),
+            "hf": partial(_contender, "hf", theirs, options.batch_sizes or sizes, options.data, scratch, *task),
+        }
+        return Race(title, contenders, {"hf": target}, agree=_close, warm_ups=0)
 
     resident = {"pretrained": options.model, "device": options.device}
     large = {"pretrained": "EleutherAI/pythia-410m", "device": "cpu"}
@@ -68,10 +78,10 @@ def races(options, scratch):
     }
     return {
         "arc-0-shot": race(
-            f"{options.model}, 100 questions of ARC-Easy, 0-shot", (100, 0), resident, resident, (8, 16, 32)
+            f"{options.model}, 100 questions of ARC-Easy, 0-shot", (100, 0), resident, resident, (8, 16, 32), 4
         ),
         "arc-5-shot": race(
-            f"{options.model}, 100 questions of ARC-Easy, 5-shot", (100, 5), resident, resident, (2, 4, 8)
+            f"{options.model}, 100 questions of ARC-Easy, 5-shot", (100, 5), resident, resident, (2, 4, 8), 4.5
         ),
         "arc-streamed": race(
             "EleutherAI/pythia-410m, 20 questions of ARC-Easy, in cpu=1GiB beside Accelerate's 600MB",

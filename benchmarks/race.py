@@ -1,12 +1,20 @@
 """Runs contenders turn by turn, each in a process of its own, and compares their outputs, times and memory."""
 
 import multiprocessing
+import operator
 import statistics
 import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+
+import psutil
+
+from benchmarks import limits
+
+_MACHINE = "machine"
 
 
 @dataclass(frozen=True)
@@ -14,29 +22,59 @@ class Race:
     title: str
     contenders: dict[str, Callable]
     """Ours first. Each loads its model, and returns a function that does the work and gives its output."""
-    agree: Callable = lambda ours, theirs: ours == theirs
+    targets: dict[str, float] = field(default_factory=dict)
+    """How many times our time each should take."""
+    work: Callable | None = None
+    """Gives the least bytes of weights to read and operations to do."""
+    agree: Callable = operator.eq
     before_each: Callable | None = None
     warm_ups: int = 1
     """Untimed turns first. With none, the contenders warm themselves up."""
 
 
+def tenfold(prepare, small, large, what):
+    contenders = {f"{times} times the {what}": partial(prepare, job) for times, job in ((1, small), (10, large))}
+    return Race(f"Growth with the {what}, from {small}", contenders, agree=lambda *_: True)
+
+
+@dataclass(frozen=True)
+class Timed:
+    """For work that has to measure itself."""
+
+    seconds: float
+    output: object
+    peak: int | None = None
+
+
+@dataclass(frozen=True)
+class Stepping:
+    """For work that owns its loop. `run` takes a function to call with each step's output, which waits for a turn."""
+
+    run: Callable
+
+
 @dataclass
 class Result:
-    load_seconds: float = 0.0
-    seconds: list[float] = field(default_factory=list)
-    peak: int = 0
-    output: object = None
+    load_seconds: float
+    turns: list[Timed] = field(default_factory=list)
 
     @property
-    def median(self):
-        return statistics.median(self.seconds)
+    def seconds(self):
+        return [turn.seconds for turn in self.turns]
 
 
-def peak_memory():
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+def peak_memory(process="self"):
+    return int(Path(f"/proc/{process}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
 def _serve(prepare, pipe):
+    def end_turn(output):
+        nonlocal started
+        turn = output if isinstance(output, Timed) else Timed(time.perf_counter() - started, output)
+        pipe.send(Timed(turn.seconds, turn.output, turn.peak or peak_memory()))
+        pipe.recv()
+        started = time.perf_counter()
+
     try:
         import torch  # noqa: F401 (importing is not part of loading)
         from transformers import AutoModelForCausalLM, PreTrainedModel, logging  # noqa: F401
@@ -45,24 +83,13 @@ def _serve(prepare, pipe):
         logging.disable_progress_bar()
         started = time.perf_counter()
         work = prepare()
-        pipe.send(time.perf_counter() - started)
-        while pipe.recv():
-            started = time.perf_counter()
-            output = work()
-            seconds = time.perf_counter() - started
-            if isinstance(output, Timed):
-                seconds, output = output.seconds, output.output
-            pipe.send((seconds, peak_memory(), output))
+        end_turn(None)
+        if isinstance(work, Stepping):
+            work.run(end_turn)
+        while True:
+            end_turn(work())
     except Exception:
         pipe.send(RuntimeError(traceback.format_exc()))
-
-
-@dataclass(frozen=True)
-class Timed:
-    """For work that has to time itself, to leave its own set-up out."""
-
-    seconds: float
-    output: object
 
 
 def _answer(pipe):
@@ -71,41 +98,55 @@ def _answer(pipe):
     return answer
 
 
-def run(race, repeats):
+def _take_turn(race, pipe):
+    time.sleep(0.3)  # until the last contender's threads have stopped spinning
+    if race.before_each:
+        race.before_each()
+    pipe.send(True)
+    return _answer(pipe)
+
+
+def run(race, repeats, device):
+    """Each contender's result, and the machine's limits, which are measured between their turns."""
     context = multiprocessing.get_context("spawn")
     results, pipes, processes = {}, {}, []
+    machine = {_MACHINE: partial(limits.meter, device)} if race.work else {}
     try:
-        for name, prepare in race.contenders.items():
+        for name, prepare in (machine | race.contenders).items():
             pipes[name], theirs = context.Pipe()
             processes.append(context.Process(target=_serve, args=(prepare, theirs)))
             processes[-1].start()
             theirs.close()
-            results[name] = Result(load_seconds=_answer(pipes[name]))
-        for turn in range(race.warm_ups + repeats):
+            results[name] = Result(_answer(pipes[name]).seconds)
+        for number in range(race.warm_ups + repeats):
             for name, result in results.items():
-                time.sleep(0.3)  # until the last contender's threads have stopped spinning
-                if race.before_each:
-                    race.before_each()
-                pipes[name].send(True)
-                seconds, result.peak, result.output = _answer(pipes[name])
-                result.seconds += [seconds] * (turn >= race.warm_ups)
+                result.turns += [_take_turn(race, pipes[name])] * (number >= race.warm_ups)
     finally:
         for process in processes:
+            for helper in psutil.Process(process.pid).children():
+                helper.kill()
             process.kill()
             process.join()
-    return results
+    return results, results.pop(_MACHINE, None)
 
 
-def report(race, results):
+def report(race, results, machine):
     """Prints a Markdown table, and returns whether all outputs agree with ours."""
     ours = next(iter(results.values()))
-    agreements = [bool(race.agree(ours.output, result.output)) for result in results.values()]
-    print(
-        f"\n{race.title}\n\n| | Seconds (range) | Times ours | Peak MiB | Load s | Same output |\n"
-        "|---|---|---|---|---|---|"
-    )
-    for (name, result), same in zip(results.items(), agreements, strict=True):
-        spread = f"{result.median:.2f} ({min(result.seconds):.2f}-{max(result.seconds):.2f})"
-        cells = [name, spread, f"{result.median / ours.median:.2f}", result.peak >> 20, f"{result.load_seconds:.1f}"]
-        print("|", " | ".join(map(str, [*cells, "yes" if same else "NO"])), "|", flush=True)
-    return all(agreements)
+    our_time, agreed = statistics.median(ours.seconds), True
+    print(f"\n{race.title}\n\n| | Seconds (range) | Times ours | Target | Peak MiB | Load s | Same output |")
+    print("|---" * 7 + "|")
+    for name, result in results.items():
+        median, last = statistics.median(result.seconds), result.turns[-1]
+        agreed &= (same := bool(race.agree(ours.turns[-1].output, last.output)))
+        cells = [
+            name,
+            f"{median:.2f} ({min(result.seconds):.2f}-{max(result.seconds):.2f})",
+            f"{median / our_time:.2f}",
+        ]
+        cells += [race.targets.get(name) or "", last.peak >> 20, f"{result.load_seconds:.1f}", "yes" if same else "NO"]
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
+    if machine:
+        rates = [statistics.median(each) for each in zip(*(turn.output for turn in machine.turns), strict=True)]
+        print("\n" + limits.shares(race.work(), rates, our_time), flush=True)
+    return agreed

@@ -1,18 +1,18 @@
 """Full fine-tuning beside TRL. Both train on the same token ids, with AdamW and dropout 0.1."""
 
 import json
-import statistics
 import tempfile
-import time
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from unittest import mock
 
-from benchmarks.race import Race, Timed
+from benchmarks.limits import training_work
+from benchmarks.race import Race, Stepping, Timed, tenfold
 
-STEPS = 2
-"""Each run's first step makes the optimizer's state, and the rest are timed."""
+_ENDLESS = 1000  # steps; the race ends long before
+_RATE = 5e-6
 LENGTH = 512
 
 
@@ -22,6 +22,10 @@ class Job:
     device: str
     data: Path
     chats: bool
+
+    def options(self, rows):
+        options = {"model": self.model, "data": rows, "device": self.device, "dtype": "float32", "dropout": 0.1}
+        return options | {"learning_rate": _RATE, "gradient_checkpointing": "off", "save_steps": 0}
 
     def rows(self):
         """One step's examples, so that every step of both contenders does the same work."""
@@ -45,17 +49,21 @@ class Job:
 
 def with_shardwise(job):
     import shardwise
+    from shardwise.layouts.engine import Engine
+
+    def steps(end_turn):
+        step = Engine.step
+
+        def one_turn(engine, examples, tokens, learning_rate):
+            logprobs, norm = step(engine, examples, tokens, learning_rate)
+            end_turn(-sum(logprobs) / tokens)
+            return logprobs, norm
+
+        with tempfile.TemporaryDirectory() as folder, mock.patch.object(Engine, "step", one_turn):
+            shardwise.train(**job.options(rows), batch_size=len(rows), max_steps=_ENDLESS, output_dir=folder)
 
     rows = job.rows()
-    options = {"model": job.model, "data": rows, "device": job.device, "dtype": "float32", "batch_size": len(rows)}
-    options |= {"max_steps": STEPS, "dropout": 0.1, "gradient_checkpointing": "off", "save_steps": 0}
-
-    def work():
-        with tempfile.TemporaryDirectory() as folder:
-            lines = shardwise.train(**options, output_dir=folder).metrics
-        return Timed(statistics.mean(line["seconds"] for line in lines[1:]), lines[0]["loss"])
-
-    return work
+    return Stepping(steps)
 
 
 def with_trl(job):
@@ -69,46 +77,52 @@ def with_trl(job):
     rows = job.rows()
     datasets.disable_progress_bars()
     rates = dict.fromkeys(dropout_rates(transformers.AutoConfig.from_pretrained(job.model)), 0.1)
+    model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32, **rates)
+    settings = {"per_device_train_batch_size": len(rows), "max_steps": _ENDLESS, "max_length": LENGTH}
+    settings |= {"learning_rate": _RATE, "bf16": False, "gradient_checkpointing": False, "use_cpu": job.device == "cpu"}
+    settings |= {"save_strategy": "no", "logging_steps": 1, "disable_tqdm": True, "report_to": []}
 
-    def work():
-        ends = []
-
-        class Clock(transformers.TrainerCallback):
-            def on_step_end(self, *args, **kwargs):
-                ends.append(time.perf_counter())
+    def steps(end_turn):
+        class Turns(transformers.TrainerCallback):
+            def on_log(self, *args, logs, **kwargs):
+                end_turn(logs["loss"])
 
         with tempfile.TemporaryDirectory() as folder:
-            settings = {
-                "per_device_train_batch_size": len(rows),
-                "max_steps": STEPS,
-                "learning_rate": 5e-5,
-                "max_length": LENGTH,
-            }
-            settings |= {"bf16": False, "gradient_checkpointing": False, "use_cpu": job.device == "cpu"}
-            settings |= {"save_strategy": "no", "logging_steps": 1, "disable_tqdm": True, "report_to": []}
-            model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32, **rates)
-            trainer = trl.SFTTrainer(
-                model,
-                trl.SFTConfig(folder, **settings),
-                train_dataset=datasets.Dataset.from_list(rows),
-                callbacks=[Clock()],
-            )
+            data = datasets.Dataset.from_list(rows)
+            trainer = trl.SFTTrainer(model, trl.SFTConfig(folder, **settings), train_dataset=data, callbacks=[Turns()])
             trainer.remove_callback(transformers.PrinterCallback)
             trainer.train()
-        return Timed((ends[-1] - ends[0]) / (STEPS - 1), trainer.state.log_history[0]["loss"])
 
-    return work
+    return Stepping(steps)
 
 
 def _same_loss(ours, theirs):
     return abs(ours - theirs) < 0.05 * theirs  # the dropout masks differ
 
 
+def one_epoch(job, count):
+    import shardwise
+
+    rows = [{key: ids[:64] for key, ids in row.items()} for row in job.rows()] * (count // 4)
+
+    def work():
+        with tempfile.TemporaryDirectory() as folder:
+            lines = shardwise.train(**job.options(rows), batch_size=4, output_dir=folder).metrics
+        return Timed(sum(line["seconds"] for line in lines), None)
+
+    return work
+
+
 def races(options, scratch):
-    titles = {"train-text": "4 x 512 tokens of plain text", "train-chats": "8 Open-Assistant prompts and best replies"}
-    found = {}
-    for name, title in titles.items():
-        job = Job(options.model, options.device, options.data, chats=name == "train-chats")
+    text, chats = (Job(options.model, options.device, options.data, chats) for chats in (False, True))
+
+    def race(job, title, target):
         contenders = {"shardwise": partial(with_shardwise, job), "TRL": partial(with_trl, job)}
-        found[name] = Race(f"{options.model}, one step on {title}", contenders, _same_loss, warm_ups=0)
-    return found
+        work = partial(training_work, job)
+        return Race(f"{options.model}, one step on {title}", contenders, {"TRL": target}, work, _same_loss)
+
+    return {
+        "train-text": race(text, "4 x 512 tokens of plain text", 2),
+        "train-chats": race(chats, "8 Open-Assistant prompts and best replies", 3),
+        "growth-rows": tenfold(partial(one_epoch, text), 8, 80, "training rows of 64 tokens"),
+    }

@@ -9,7 +9,7 @@ import torch
 from shardwise.api.opening import Site
 from shardwise.errors import ShardwiseError
 from shardwise.hardware import HOST, Hardware
-from shardwise.kernels.library import library
+from shardwise.kernels.library import variant
 from shardwise.model import footprint
 from shardwise.model.assembly import assemble
 from shardwise.model.blueprint import Blueprint
@@ -36,7 +36,9 @@ class Planner:
     """Made once all else is in memory, as it measures what the process holds."""
 
     def __init__(self, blueprint: Blueprint, root: Root, dtype: torch.dtype, site: Site) -> None:
-        self._subject = Subject(blueprint.name, root.anatomy, root.fast, dtype, has_kernels=library() is not None)
+        self._subject = Subject(
+            blueprint.name, root.anatomy, root.fast, dtype, variant() is not None, torch.get_num_threads()
+        )
         self._build = partial(assemble, blueprint, dtype, root.fast)
         self._hardware, self._always_trace = site.survey(), site.always_trace
         self._fixed = None if site.stores is None else places_of(site.stores, root.anatomy, self._hardware.compute)

@@ -1,5 +1,7 @@
 """Sources that are worked out from others a tile at a time, so that no whole copy is ever made."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -35,18 +37,37 @@ class PlusProduct(TensorSource):
 
     def __init__(self, base: TensorSource, left: Tensor, right: Tensor) -> None:
         super().__init__(base.shape, torch.float32)
-        self._base, self._left, self._right = base, left, right
+        self.base, self.left, self.right = base, left, right
 
     @property
     def overhead(self) -> int:
-        return self._base.overhead + 2 * min(TILE_BYTES, self.nbytes)
+        return self.base.overhead + 2 * min(TILE_BYTES, self.nbytes)
 
     def rows(self, start: int, stop: int) -> Tensor:
-        merged = self._base.rows(start, stop).to("cpu", torch.float32, copy=True)
-        return merged.addmm_(self._left[start:stop], self._right)
+        return self._merged(start, self.base.rows(start, stop))
+
+    def tiles(self) -> Iterator[tuple[int, Tensor]]:
+        return ((start, self._merged(start, tile)) for start, tile in self.base.tiles())
+
+    def _merged(self, start: int, rows: Tensor) -> Tensor:
+        merged = rows.to(self.left.device, torch.float32, copy=True)
+        return merged.addmm_(self.left[start : start + len(rows)], self.right)
+
+    @property
+    def packed_bytes(self) -> int | None:
+        return self.base.packed_bytes and self.base.packed_bytes + self.left.nbytes + self.right.nbytes
+
+    def held(self, device: str) -> TensorSource:
+        return PlusProduct(self.base.held(device), self.left.to(device), self.right.to(device))
+
+    def transposed(self) -> TensorSource:
+        return PlusProduct(self.base.transposed(), self.right.T, self.left.T)
+
+    def read_ahead(self) -> None:
+        self.base.read_ahead()
 
     def rounding(self, dtype: torch.dtype) -> tuple[float, float]:
         """Over the first rows: the squared error that storing them in `dtype` makes, and the squared update."""
         exact = self.rows(0, min(self.length, _SAMPLED_ROWS))
-        update = self._left[: len(exact)] @ self._right
+        update = self.left[: len(exact)] @ self.right
         return float((exact.to(dtype).float() - exact).square().sum()), float(update.square().sum())

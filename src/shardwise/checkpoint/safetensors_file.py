@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-from shardwise.checkpoint.sources import FileTensor, OpenFile, TensorSource
+from shardwise.checkpoint.open_file import OpenFile
+from shardwise.checkpoint.sources import FileTensor, TensorSource
 from shardwise.errors import ShardwiseError
 
 _HEADER_SIZE = struct.Struct("<Q")

@@ -3,7 +3,6 @@
 import math
 import mmap
 import os
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,10 +10,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from shardwise.checkpoint.open_file import OpenFile
+from shardwise.kernels.matrix import Matrix
 from shardwise.sizes import MIB
 
 TILE_BYTES = 16 * MIB
 HUGE_PAGE = 2 * MIB
+
+Move = Callable[[Tensor], Tensor]
 
 
 def host_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -71,6 +74,30 @@ class TensorSource(ABC):
         for start in range(0, self.length, step):
             yield start, self.rows(start, min(start + step, self.length))
 
+    def operands(self, move: Move) -> Iterator[tuple[int, Matrix]]:
+        """The tiles as a product takes them, on the device that `move` takes tensors to."""
+        return ((start, move(tile)) for start, tile in self.tiles())
+
+    @property
+    def operand(self) -> Matrix | None:
+        """The whole as a product takes it, if it is in memory."""
+        return None
+
+    @property
+    def packed_bytes(self) -> int | None:
+        """What `held` takes, if this is quantised."""
+        return None
+
+    def held(self, device: str) -> "TensorSource":
+        """The same in a device's memory, and still quantised if it was."""
+        return MemoryTensor(self.read(device=device))
+
+    def transposed(self) -> "TensorSource":
+        return Transposed(self)
+
+    def read_ahead(self) -> None:  # noqa: B027
+        """A hint that all rows will be asked for soon."""
+
     def part(self, start: int, stop: int) -> "TensorSource":
         """Some of the rows, still unread."""
         return _Part(self, start, stop)
@@ -99,15 +126,6 @@ class _Part(TensorSource):
 
     def rows(self, start: int, stop: int) -> Tensor:
         return self._whole.rows(self._start + start, self._start + stop)
-
-
-class OpenFile:
-    """A file that stays the same one for its tensors, even if its name is given to another."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
 
 
 class FileTensor(TensorSource):
@@ -139,6 +157,9 @@ class FileTensor(TensorSource):
                 raise OSError(f"{self.file.path} became shorter while in use")
         return raw.view(self.dtype).view(len(indices), *self.shape[1:])
 
+    def read_ahead(self) -> None:
+        self.file.read_ahead(self.offset, self.nbytes)
+
 
 class MemoryTensor(TensorSource):
     """A tensor that exists already, on any device."""
@@ -150,6 +171,10 @@ class MemoryTensor(TensorSource):
     @property
     def has_numbers(self) -> bool:
         return not self.tensor.is_meta
+
+    @property
+    def operand(self) -> Tensor:
+        return self.tensor
 
     def rows(self, start: int, stop: int) -> Tensor:
         return (self.tensor if self.shape else self.tensor[None])[start:stop]
@@ -167,7 +192,24 @@ class Transposed(TensorSource):
 
     @property
     def overhead(self) -> int:
-        return self.stored.overhead
+        return self.stored.overhead + (self.packed_bytes or 0)
+
+    @property
+    def packed_bytes(self) -> int | None:
+        return self.stored.packed_bytes
+
+    def held(self, device: str) -> TensorSource:
+        return Transposed(self.stored.held(device))
+
+    def transposed(self) -> TensorSource:
+        return self.stored
+
+    def read_ahead(self) -> None:
+        self.stored.read_ahead()
+
+    def tiles(self) -> Iterator[tuple[int, Tensor]]:
+        # Each tile needs every stored row, so they are quantised once and not once for each.
+        return TensorSource.tiles(self.held("cpu") if self.packed_bytes else self)
 
     def rows(self, start: int, stop: int) -> Tensor:
         return torch.cat([tile[:, start:stop].clone() for _, tile in self.stored.tiles()]).T
@@ -178,10 +220,6 @@ class Transposed(TensorSource):
     def _fill(self, whole: Tensor) -> None:
         for start, tile in self.stored.tiles():
             whole[:, start : start + len(tile)].copy_(tile.T)
-
-
-def transposed(source: TensorSource) -> TensorSource:
-    return source.stored if isinstance(source, Transposed) else Transposed(source)
 
 
 class Computed(TensorSource):

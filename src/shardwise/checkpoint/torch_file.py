@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch._weights_only_unpickler import Unpickler
 
-from shardwise.checkpoint.sources import Computed, FileTensor, OpenFile, TensorSource, Transposed
+from shardwise.checkpoint.open_file import OpenFile
+from shardwise.checkpoint.sources import Computed, FileTensor, TensorSource, Transposed
 
 _ZIP_ENTRY = struct.Struct("<26xHH")  # the lengths of the name and extra fields, which precede the data
 

@@ -1,5 +1,9 @@
 """The commands and their help. Each imports its work only when run, so that --help needs no torch."""
 
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -63,6 +67,20 @@ Processes = Annotated[
 _LOADING, _OUTPUT = ModelOptions(), Reporting()
 
 
+@contextmanager
+def _importing() -> Iterator[None]:
+    """torch and transformers make millions of lasting objects. Searching them for garbage takes seconds."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _start(
     function: str,
     arguments: tuple[object, ...],
@@ -71,8 +89,9 @@ def _start(
     logs: Path | None = None,
     needs_group: bool = False,
 ) -> None:
-    from shardwise.processes import launcher
-    from shardwise.processes.job import Job
+    with _importing():
+        from shardwise.processes import launcher
+        from shardwise.processes.job import Job
 
     job = Job(f"shardwise.cli.{function}", (*arguments, reporting), None if reporting.dry_run else logs, needs_group)
     launcher.run(job, processes, rehearse=reporting.dry_run)
@@ -102,7 +121,8 @@ def generate(
     """
     if not (prompt or input or reporting.dry_run):
         raise ShardwiseError('There is no prompt. Give one after the model, "" for none, or a file with --input.')
-    from shardwise.cli.generate import gather_prompts
+    with _importing():
+        from shardwise.cli.generate import gather_prompts
 
     prompts = gather_prompts(prompt, input, output, encoding)
     if not (prompts or reporting.dry_run):
@@ -196,7 +216,8 @@ def data(
     """
     if not file:
         raise ShardwiseError("There is no file to read. Give one before the options.")
-    from shardwise.cli.data import run
+    with _importing():
+        from shardwise.cli.data import run
 
     run(file, model, checked(reading), checked(loading), limit, reporting.json)
 
@@ -219,7 +240,8 @@ def export(
     """
     if len(output_dir) != 1:
         raise ShardwiseError("Give one folder to write to: shardwise export MODEL OUTPUT_DIR")
-    from shardwise.cli.export import run
+    with _importing():
+        from shardwise.cli.export import run
 
     run(model, output_dir[0], save_dtype, checked(loading), reporting)
 
@@ -237,7 +259,8 @@ def plan(
     Example: shardwise plan EleutherAI/gpt-neox-20b --task train --hardware 8x80GiB
     """
     options = parse(PlanOptions, work.given() | loading.given())
-    from shardwise.cli.plan import run
+    with _importing():
+        from shardwise.cli.plan import run
 
     run(model, options, reporting)
 
@@ -248,6 +271,7 @@ def verify(model: Model, *, loading: Loading = _LOADING, reporting: Output = _OU
 
     Example: shardwise verify EleutherAI/pythia-410m --max-memory cpu=1GiB
     """
-    from shardwise.cli.verify import run
+    with _importing():
+        from shardwise.cli.verify import run
 
     run(model, checked(loading), reporting)

@@ -4,9 +4,12 @@ import copy
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
+from transformers import MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor
 
 from shardwise.errors import ShardwiseError
 from shardwise.model import internals
@@ -16,6 +19,7 @@ from shardwise.options.generation import GenerationOptions
 
 logger = logging.getLogger(__name__)
 
+_MINIMUMS = MinLengthLogitsProcessor | MinNewTokensLengthLogitsProcessor
 _NOT_IN_CONFIG = ("stop", "seed", "batch_size")
 # Settings that would need another kind of search, with the values at which they do nothing.
 _UNSUPPORTED = {
@@ -115,4 +119,13 @@ class Settings:
         if config.min_new_tokens is not None:
             config.min_length = len(request.start) + config.min_new_tokens
         prompt = torch.tensor([request.prompt])
-        return internals.logits_processors(self._model, config, len(request.start), prompt, self.end_tokens)
+        made = internals.logits_processors(self._model, config, len(request.start), prompt, self.end_tokens)
+        no_end = partial(_no_end_before, config.min_length, self.end_tokens)
+        return [no_end if isinstance(each, _MINIMUMS) else each for each in made]
+
+
+def _no_end_before(length: int, end_tokens: list[int], history: Tensor, scores: Tensor) -> Tensor:
+    """transformers' two processors for this search the whole vocabulary for the end tokens in every step."""
+    if history.shape[1] < length:
+        scores.numpy()[:, [token for token in end_tokens if token < scores.shape[1]]] = -torch.inf
+    return scores

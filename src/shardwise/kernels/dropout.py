@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shardwise.kernels.library import library
+from shardwise.kernels.library import launch, takes
 
 _LEVELS = 1 << 24
 _WORD = (1 << 32) - 1
@@ -12,15 +12,14 @@ _WORD = (1 << 32) - 1
 def seeded_dropout(x: Tensor, rate: float, seed: int) -> Tensor:
     if not (0 <= rate < 1 and 0 <= seed <= _WORD):
         raise ValueError(f"cannot drop at the rate {rate} with the seed {seed}")
-    kernels = library()
     if x.is_meta:
         return torch.empty_like(x)
-    if kernels is None or not x.is_cpu or x.dtype is not torch.float32:
+    if not takes(x):
         return plain_seeded_dropout(x, rate, seed)
     x = x.contiguous()
     y = torch.empty_like(x)
     threshold = round(rate * _LEVELS)
-    kernels.dropout(x.data_ptr(), y.data_ptr(), x.numel(), seed, threshold, torch.get_num_threads(), 1 / (1 - rate))
+    launch("dropout", x, y, x.numel(), seed, threshold, torch.get_num_threads(), 1 / (1 - rate))
     return y
 
 

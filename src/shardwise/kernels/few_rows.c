@@ -1,6 +1,6 @@
 // y = x W + bias for a few rows of x. The time goes on fetching W, so W is read once, in place, in the
 // dtype and order that it is stored in. Sums are float32.
-#include "vector.h"
+#include "matrix.h"
 
 // A tile of ROWS x WIDTH vector sums fills the registers.
 #define ROWS 4
@@ -11,11 +11,10 @@
 
 struct product {
     const float *x; // [rows, inputs]
-    const char *weight;
+    struct matrix weight;
     const float *bias; // [outputs], or null
     float *y;          // [rows, outputs]
-    int64_t rows, inputs, outputs;
-    enum dtype dtype;
+    int64_t rows, inputs, outputs, inputs_first;
 };
 
 // Gives `tile` its number of rows as a constant, so that the compiler keeps the sums in registers.
@@ -31,20 +30,17 @@ struct product {
 // Rows far apart are separate sequential streams, which memory serves faster than one.
 INLINE void dot_tile(int rows, int width, enum dtype dtype, const struct product *p, int64_t row,
                      int64_t output, int64_t gap) {
-    int64_t size = size_of(dtype), row_bytes = p->inputs * size, gap_bytes = gap * row_bytes;
+    const struct matrix *m = &p->weight;
     const float *x = p->x + row * p->inputs;
-    const char *weight = p->weight + output * row_bytes;
-    // With several passes over these rows of W, each pass fetches its share of the next ones.
-    int64_t passes = (p->rows + ROWS - 1) / ROWS, stride = LANES * size / passes;
-    const char *ahead = weight + (passes == 1 ? LOOKAHEAD : row_bytes + row / ROWS * row_bytes / passes);
     floats sums[ROWS][MAX_WIDTH], w[MAX_WIDTH];
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int c = 0; c < width; c++) sums[r][c] = (floats){0};
 
     int64_t i = 0;
-    for (; i + LANES <= p->inputs; i += LANES, ahead += stride) {
+    for (; i + LANES <= p->inputs; i += LANES) {
         UNROLL for (int c = 0; c < width; c++) {
-            __builtin_prefetch(ahead + c * gap_bytes, 0, 2);
-            w[c] = load(weight + c * gap_bytes + i * size, dtype);
+            int64_t index = (output + c * gap) * m->stride + i;
+            if (dtype != FOUR_BITS) __builtin_prefetch(address(m, dtype, index) + LOOKAHEAD, 0, 2);
+            w[c] = numbers(m, dtype, index);
         }
         UNROLL for (int r = 0; r < rows; r++) {
             floats values = load(x + r * p->inputs + i, FLOAT32);
@@ -57,7 +53,7 @@ INLINE void dot_tile(int rows, int width, enum dtype dtype, const struct product
     }
     if (i == p->inputs) return;
     for (int c = 0; c < width; c++) {
-        floats rest = load_part(weight + c * gap_bytes + i * size, dtype, p->inputs - i);
+        floats rest = some_numbers(m, dtype, (output + c * gap) * m->stride + i, p->inputs - i);
         for (int r = 0; r < rows; r++)
             p->y[(row + r) * p->outputs + output + c * gap] +=
                 sum_lanes(rest * load_part(x + r * p->inputs + i, FLOAT32, p->inputs - i));
@@ -78,16 +74,16 @@ INLINE void dot_outputs(enum dtype dtype, const struct product *p, int64_t first
 // [in, out]: adds one band of W's rows to `width` vectors of outputs, for `rows` rows of x.
 INLINE void sweep_tile(int rows, int width, enum dtype dtype, const struct product *p, int64_t row,
                        int64_t output, int64_t band) {
-    int64_t size = size_of(dtype), row_bytes = p->outputs * size;
+    const struct matrix *m = &p->weight;
     float *y = p->y + row * p->outputs + output;
     floats sums[ROWS][WIDTH], w[WIDTH];
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int c = 0; c < width; c++)
         sums[r][c] = load(y + r * p->outputs + c * LANES, FLOAT32);
     for (int64_t i = band; i < MIN(band + BAND, p->inputs); i++) {
-        const char *weight = p->weight + i * row_bytes + output * size;
         UNROLL for (int c = 0; c < width; c++) {
-            __builtin_prefetch(weight + BAND * row_bytes + c * LANES * size, 0, 2);
-            w[c] = load(weight + c * LANES * size, dtype);
+            int64_t index = i * m->stride + output + c * LANES;
+            __builtin_prefetch(address(m, dtype, index + BAND * m->stride), 0, 2);
+            w[c] = numbers(m, dtype, index);
         }
         UNROLL for (int r = 0; r < rows; r++) {
             floats value = broadcast(p->x[(row + r) * p->inputs + i]);
@@ -111,28 +107,24 @@ INLINE void sweep_outputs(enum dtype dtype, const struct product *p, int64_t fir
             for (int64_t row = 0; row < p->rows; row++) sweep_tile(1, 1, dtype, p, row, output, band);
     }
     for (int64_t i = 0; output < end && i < p->inputs; i++) {
-        floats rest = load_part(p->weight + (i * p->outputs + output) * size_of(dtype), dtype, end - output);
+        floats rest = some_numbers(&p->weight, dtype, i * p->weight.stride + output, end - output);
         for (int64_t row = 0; row < p->rows; row++)
             for (int64_t c = 0; c < end - output; c++)
                 p->y[row * p->outputs + output + c] += p->x[row * p->inputs + i] * rest[c];
     }
 }
 
-// Each thread takes a run of whole vectors of outputs, and the dtype becomes a constant.
-#define DEFINE_WORK(name, outputs_function)                                                                \
-    static void name(const void *job, int64_t part, int64_t parts) {                                       \
-        const struct product p = *(const struct product *)job;                                             \
-        int64_t share = (p.outputs + parts * LANES - 1) / (parts * LANES) * LANES;                         \
-        int64_t first = MIN(part * share, p.outputs), end = MIN(first + share, p.outputs);                 \
-        if (p.dtype == FLOAT32) outputs_function(FLOAT32, &p, first, end);                                 \
-        else if (p.dtype == FLOAT16) outputs_function(FLOAT16, &p, first, end);                            \
-        else outputs_function(BFLOAT16, &p, first, end);                                                   \
-    }
-DEFINE_WORK(dot_work, dot_outputs)
-DEFINE_WORK(sweep_work, sweep_outputs)
+// Each thread takes a run of whole vectors of outputs.
+static void product_work(const void *job, int64_t part, int64_t parts) {
+    const struct product p = *(const struct product *)job;
+    int64_t share = CEILING(p.outputs, parts * LANES) * LANES;
+    int64_t first = MIN(part * share, p.outputs), end = MIN(first + share, p.outputs);
+    if (p.inputs_first) FOR_DTYPE(p.weight.dtype, sweep_outputs, &p, first, end)
+    else FOR_DTYPE(p.weight.dtype, dot_outputs, &p, first, end)
+}
 
-void few_rows(const float *x, const char *weight, const float *bias, float *y, int64_t rows, int64_t inputs,
-              int64_t outputs, int64_t dtype, int64_t inputs_first, int64_t threads) {
-    struct product p = {x, weight, bias, y, rows, inputs, outputs, dtype};
-    run_in_parallel(inputs_first ? sweep_work : dot_work, &p, threads);
+void few_rows(const float *x, const struct matrix *weight, const float *bias, float *y, int64_t rows,
+              int64_t inputs, int64_t outputs, int64_t inputs_first, int64_t threads) {
+    struct product p = {x, *weight, bias, y, rows, inputs, outputs, inputs_first};
+    run_in_parallel(product_work, &p, threads);
 }

@@ -1,15 +1,26 @@
-"""Finds the build of the C kernels that suits this CPU."""
+"""Finds the build of the C kernels that suits this CPU, and calls them."""
 
 import ctypes
 import os
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
+
+from shardwise.kernels.tape import recording
 
 _POOL_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 # How many pointers, integers and floats each kernel takes, in that order.
-_SIGNATURES = {"use_thread_pool": (3, 0, 0), "few_rows": (4, 6, 0), "step_attention": (7, 9, 1), "dropout": (2, 4, 1)}
+_SIGNATURES = {
+    "use_thread_pool": (3, 0, 0),
+    "few_rows": (4, 5, 0),
+    "some_rows": (4, 4, 0),
+    "widen": (2, 2, 0),
+    "step_attention": (7, 9, 1),
+    "dropout": (2, 4, 1),
+    "gelu": (3, 2, 0),
+}
 
 
 def usable_variants() -> list[str]:
@@ -44,6 +55,24 @@ def _open(name: str) -> ctypes.CDLL | None:
     return kernels
 
 
-def library() -> ctypes.CDLL | None:
-    name = variant()
-    return _open(name) if name else None
+def takes(*tensors: Tensor) -> bool:
+    """Whether there are kernels, and these are the float32 tensors on the host that they compute on."""
+    return variant() is not None and all(each.is_cpu and each.dtype is torch.float32 for each in tensors)
+
+
+def launch(kernel: str, *arguments: Tensor | ctypes.Structure | float | None) -> None:
+    """The caller has checked every size and stride."""
+    function = getattr(_open(variant()), kernel)
+    raw = [
+        each.data_ptr()
+        if isinstance(each, Tensor)
+        else ctypes.addressof(each)
+        if isinstance(each, ctypes.Structure)
+        else each
+        for each in arguments
+    ]
+    function(*raw)
+    if tape := recording.get():
+        step = partial(function, *raw)
+        vars(step)["arguments"] = arguments  # what the pointers point to must outlive them
+        tape.add(kernel, step, [getattr(each, "matrix", each) for each in arguments])

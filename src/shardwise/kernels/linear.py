@@ -6,11 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardwise.kernels.library import library
+from shardwise.kernels.library import launch, variant
+from shardwise.kernels.matrix import FourBits, Matrix, Stored, is_readable, is_transposed
 
 FEW_ROWS = 32
-_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+STACK_BYTES = 400 << 10
+"""What some_rows.c takes on each thread's stack."""
+_SOME_ROWS = {"avx2": range(9, 65), "avx512": range(17, 65)}  # from more than one vector of rows
+_BAND_NUMBERS = 1 << 20
+_ONEDNN = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
 
 # oneDNN keeps about 400 KiB of generated code for each of the last 1024 shapes, and passes seldom repeat their
 # number of rows. One pass has fewer shapes than this. Both caches read their limit at their first use.
@@ -18,60 +22,58 @@ for _cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
     os.environ.setdefault(_cache, "48")
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias` in x's dtype. The weight is [out, in], stored in any order and dtype."""
     outputs, inputs = weight.shape
     if x.shape[-1] != inputs or (bias is not None and bias.shape != (outputs,)):
         raise ValueError(f"cannot multiply {tuple(x.shape)} by a weight of {tuple(weight.shape)}")
     if reads_in_place(x, weight):
-        if x.dtype is torch.float32:
-            return _few_rows(x, weight, bias)
-        return _few_rows(x.float(), weight, bias).to(x.dtype)
-    if _HAS_ONEDNN and x.is_cpu and x.dtype is torch.float32 and x.numel() and outputs:
-        # torch's default, MKL, leaves AVX-512 unused on AMD processors and is half as fast there.
-        bias = None if bias is None else bias.float().contiguous()
-        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, _dense(weight.float()), bias, "none", [], "")
-        return y
+        return _in_place(x.float().contiguous(), Stored(weight), bias).to(x.dtype)
+    if x.is_cpu and x.dtype is torch.float32 and x.numel() and outputs:
+        weight = weight.to(x.dtype)
+        # torch's default, MKL, leaves AVX-512 unused on AMD processors, and is slow for a wide head.
+        if _ONEDNN == "AVX512" or (_ONEDNN == "AVX2" and x.is_contiguous() and weight.is_contiguous()):
+            dense = weight if weight.T.is_contiguous() else weight.contiguous()
+            bias = None if bias is None else bias.float().contiguous()
+            y: Tensor = torch.ops.mkldnn._linear_pointwise(x, dense, bias, "none", [], "")
+            return y
     return plain_linear(x, weight, bias)
 
 
-def reads_in_place(x: Tensor, weight: Tensor) -> bool:
-    """Whether the C kernel takes this product, and so makes no widened copy of the weight."""
-    return (
-        x.is_cpu
-        and weight.is_cpu
-        and 0 < x.numel() <= FEW_ROWS * x.shape[-1]
-        and weight.dtype in _DTYPE_CODES
-        and x.dtype in (torch.float32, weight.dtype)
-        and library() is not None
-    )
+def reads_in_place(x: Tensor, weight: Matrix) -> bool:
+    """Whether a C kernel takes this product, and so makes no widened copy of the weight."""
+    if not (x.is_cpu and x.numel() and variant() and is_readable(weight)):
+        return False
+    rows = x.numel() // x.shape[-1]
+    if x.dtype is not torch.float32:
+        return rows <= FEW_ROWS and not isinstance(weight, FourBits) and x.dtype is weight.dtype
+    return rows <= FEW_ROWS or _is_some(rows, is_transposed(weight))
 
 
-def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def plain_linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     return functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
 
-def _dense(weight: Tensor) -> Tensor:
-    return weight if weight.is_contiguous() or weight.T.is_contiguous() else weight.contiguous()
+def add_product(total: Tensor, left: Tensor, right: Tensor, factor: float = 1.0) -> None:
+    """`total += factor * left @ right.T`, with no second matrix of the total's size."""
+    if left.dtype is total.dtype and not (total.is_cpu and _ONEDNN == "AVX512"):
+        total.addmm_(left, right.T, alpha=factor)
+        return
+    rows = max(_BAND_NUMBERS // total.shape[1], 1)
+    for first in range(0, len(total), rows):
+        total[first : first + rows].add_(linear(left[first : first + rows], right), alpha=factor)
 
 
-def _few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    kernels = library()
-    assert kernels is not None
-    outputs, inputs = weight.shape
-    x, weight = x.contiguous(), _dense(weight)
-    bias = None if bias is None else bias.float().contiguous()
-    y = x.new_empty((*x.shape[:-1], outputs))
-    kernels.few_rows(
-        x.data_ptr(),
-        weight.data_ptr(),
-        None if bias is None else bias.data_ptr(),
-        y.data_ptr(),
-        x.numel() // inputs,
-        inputs,
-        outputs,
-        _DTYPE_CODES[weight.dtype],
-        not weight.is_contiguous(),
-        torch.get_num_threads(),
-    )
+def _is_some(rows: int, transposed: bool) -> bool:
+    return not transposed and rows in _SOME_ROWS.get(str(variant()), ())
+
+
+def _in_place(x: Tensor, weight: Stored, bias: Tensor | None) -> Tensor:
+    outputs, inputs = weight.matrix.shape
+    rows, y = x.numel() // inputs, x.new_empty((*x.shape[:-1], outputs))
+    arguments = x, weight, None if bias is None else bias.float().contiguous(), y, rows, inputs, outputs
+    if _is_some(rows, weight.transposed):
+        launch("some_rows", *arguments, torch.get_num_threads())
+    else:
+        launch("few_rows", *arguments, weight.transposed, torch.get_num_threads())
     return y

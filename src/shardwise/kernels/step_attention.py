@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardwise.kernels.library import library
+from shardwise.kernels.library import launch, takes
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Ancestry:
     slots: Tensor
     """[rows, length]: the slot in that pool for each position."""
     _copies: dict[torch.device, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)
+    _newest: dict[tuple[torch.device, int, int], Tensor] = field(default_factory=dict)
 
     @cached_property
     def extent(self) -> tuple[int, int]:
@@ -44,6 +45,13 @@ class Ancestry:
             self._copies[device] = self.pools.to(device), lanes.to(device), self.slots.to(device)
         return self._copies[device]
 
+    def newest(self, device: torch.device, heads: int, capacity: int) -> Tensor:
+        """[rows * heads]: where each row's last position is, in a pool flattened to [pools * heads * capacity]."""
+        if (key := (device, heads, capacity)) not in self._newest:
+            places = (self.pools[:, None] * heads + torch.arange(heads)) * capacity + self.slots[:, -1:]
+            self._newest[key] = places.flatten().to(device)
+        return self._newest[key]
+
 
 def step_attention(
     query: Tensor, keys: Tensor, values: Tensor, ancestry: Ancestry, bias: Tensor | None, scale: float
@@ -59,19 +67,16 @@ def step_attention(
         raise ValueError(f"a query of {tuple(query.shape)} does not suit keys of {tuple(keys.shape)}")
     if ancestry.extent[0] > pools or ancestry.extent[1] > capacity:
         raise ValueError("the ancestry points outside the stored keys")
-    kernels = library()
-    plain_floats = all(t.is_cpu and t.dtype is torch.float32 for t in (query, keys, values))
-    if kernels is None or not plain_floats or keys.shape != values.shape:
+    if not takes(query, keys, values) or keys.shape != values.shape:
         return plain_step_attention(query, keys, values, ancestry, bias, scale)
     length = ancestry.slots.shape[1]
     if bias is not None:
         bias = bias.float().expand(-1, -1, length).contiguous().expand(rows, heads, length)
     inputs = [t.contiguous() for t in (query, keys, values, ancestry.pools.long(), ancestry.slots.long())]
     out = query.new_empty(rows, heads, size)
-    kernels.step_attention(
-        *[tensor.data_ptr() for tensor in inputs],
-        None if bias is None else bias.data_ptr(),
-        out.data_ptr(),
+    launch(
+        "step_attention",
+        *(*inputs, bias, out),
         *(rows, heads, key_heads, size, capacity, length),
         *((0, 0) if bias is None else bias.stride()[:2]),
         torch.get_num_threads(),

@@ -17,6 +17,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define CEILING(a, b) (((a) + (b) - 1) / (b))
 
 // Weights are read where a file has them, so nothing here assumes alignment.
 typedef float floats __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
@@ -24,7 +25,7 @@ typedef int32_t ints __attribute__((vector_size(LANES * 4), aligned(1), may_alia
 typedef uint32_t words __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
 typedef uint16_t halves __attribute__((vector_size(LANES * 2), aligned(1), may_alias));
 
-enum dtype { FLOAT32, FLOAT16, BFLOAT16 };
+enum dtype { FLOAT32, FLOAT16, BFLOAT16, FOUR_BITS };
 
 INLINE int64_t size_of(enum dtype dtype) { return dtype == FLOAT32 ? 4 : 2; }
 

@@ -24,6 +24,8 @@ class LocalLayout:
     def follow(self, plan: Plan) -> None:
         """Move whatever is not yet where the plan has it."""
         model, widen = self.root.model, plan.method.widen
+        for replays in self.root.replays:
+            replays.forget()
         if widen != self._widened:
             self.places, self._widened = {}, widen
         moving = [unit for unit in self.root.anatomy.units if self.places.get(unit.name) != plan.places[unit.name]]
@@ -46,6 +48,7 @@ class LocalLayout:
                 source = self._sources[weight.names[0]]
                 stream.assign(model, weight, stream.fetch(model, weight, source, place, widen=widen))
             self.places[unit.name] = place
+        stream.overlap(model, self.root.anatomy, plan.places)
         settle_buffers(self.root, self._sources, devices)
         self.root.home = devices[next(unit.name for unit in self.root.anatomy.units if not unit.loose)]
         self._hooks.close()

@@ -1,14 +1,19 @@
 """Gives each weight the storage that the plan says: its device, host memory or the checkpoint's files."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from shardwise.checkpoint.sources import MemoryTensor, TensorSource, transposed
-from shardwise.model.anatomy import Weight
+from shardwise.checkpoint.sources import MemoryTensor, TensorSource
+from shardwise.layouts.conveyor import Conveyor
+from shardwise.model.anatomy import Anatomy, Weight
 from shardwise.model.internals import Model
 from shardwise.model.lazy_weight import LazyWeight
 from shardwise.planning.plan import DISK, Place
+
+_WEIGHTS_AHEAD = 3
 
 
 def assign(model: Model, weight: Weight, tensor: Tensor) -> None:
@@ -23,6 +28,8 @@ def fetch(model: Model, weight: Weight, source: TensorSource, place: Place, *, w
         return nn.Parameter(source.read(weight.dtype, place.computes), weight.trained)
     if place.stored == DISK:
         return LazyWeight(source, weight.dtype, place.computes)
+    if weight.packed_bytes:
+        return LazyWeight(source.held(place.stored), weight.dtype, place.computes)
     dtype = weight.held_dtype(widen and not place.streamed)
     if isinstance(source, MemoryTensor) and (source.dtype, source.tensor.device) == (
         dtype,
@@ -30,11 +37,31 @@ def fetch(model: Model, weight: Weight, source: TensorSource, place: Place, *, w
     ):
         held = source.tensor
     elif isinstance(model.get_submodule(weight.names[0].rpartition(".")[0]), Conv1D):
-        held = transposed(source).read(dtype, place.stored).T  # [out, in] is the faster order to read
+        held = source.transposed().read(dtype, place.stored).T  # [out, in] is the faster order to read
     else:
         held = source.read(dtype, place.stored)
     if dtype == weight.dtype and not place.streamed:
         return nn.Parameter(held, requires_grad=False)
     flipped = held.ndim == 2 and not held.is_contiguous()
-    in_memory = transposed(MemoryTensor(held.T)) if flipped else MemoryTensor(held)
+    in_memory = MemoryTensor(held.T).transposed() if flipped else MemoryTensor(held)
     return LazyWeight(in_memory, weight.dtype, place.computes)
+
+
+def overlap(model: Model, anatomy: Anatomy, places: Mapping[str, Place]) -> None:
+    """Have streamed weights read from disk, and carried to a GPU, while those before them are multiplied."""
+    streamed = [
+        (lazy, places[unit.name])
+        for unit in anatomy.units
+        if places[unit.name].streamed and not unit.lookup_only
+        for weight in unit.weights
+        if isinstance(lazy := model.get_parameter(weight.names[0]), LazyWeight)
+    ]
+    on_disk = [lazy for lazy, place in streamed if place.stored == DISK]
+    sources = [lazy.source for lazy in on_disk] * 2  # the next pass starts over
+    for at, lazy in enumerate(on_disk):
+        lazy.upcoming = sources[at : at + 1 + _WEIGHTS_AHEAD]
+    for device in {place.computes for _, place in streamed if place.computes.startswith("cuda")}:
+        conveyor = Conveyor(device)
+        for lazy, place in streamed:
+            if place.computes == device:
+                lazy.move = conveyor.carry

@@ -1,13 +1,35 @@
-"""Swaps activation functions that are spelt out in Python for torch's single operation."""
+"""Swaps activation functions that are spelt out in Python for a single operation."""
 
-from torch import nn
+from typing import Any
+
+import torch
+from torch import Tensor, nn
 from transformers import activations
 
+from shardwise.kernels.gelu import tanh_gelu
+
 _TANH_GELUS = (activations.NewGELUActivation, activations.FastGELUActivation)
+
+
+class TanhGelu(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = _TanhGelu.apply(x) if torch.is_grad_enabled() else tanh_gelu(x)  # type: ignore[no-untyped-call]
+        return y
 
 
 def fuse_activations(model: nn.Module) -> None:
     for module in list(model.modules()):
         for name, child in module.named_children():
             if type(child) in _TANH_GELUS:
-                setattr(module, name, nn.GELU(approximate="tanh"))
+                setattr(module, name, TanhGelu())
+
+
+class _TanhGelu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return tanh_gelu(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return tanh_gelu(ctx.saved_tensors[0], grad)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from shardwise.checkpoint.sources import MemoryTensor, TensorSource
+from shardwise.model import internals
 from shardwise.model.internals import Config, Model
 
 _LINEAR = (nn.Linear, Conv1D)
@@ -29,6 +30,10 @@ class Weight:
     on_host: bool
     """Whether the caller holds it in host memory already."""
     overhead: int
+    quantisable: bool = False
+    """Whether transformers would quantise it: a linear layer's own matrix, other than the head's."""
+    packed_bytes: int | None = None
+    """If it is quantised."""
 
     @cached_property
     def count(self) -> int:
@@ -37,6 +42,9 @@ class Weight:
     @property
     def streamable(self) -> bool:
         return len(self.shape) > 1 and not self.trained
+
+    def held_bytes(self, widen: bool) -> int:
+        return self.packed_bytes or self.count * self.held_dtype(widen).itemsize
 
     def held_dtype(self, widen: bool) -> torch.dtype:
         """A frozen matrix keeps a narrower file's dtype, unless the plan has room to widen it."""
@@ -171,6 +179,7 @@ def _parts(module: nn.Module, name: str = "") -> Iterator[tuple[str, str | None,
 
 def _units(model: Model, sources: Mapping[str, TensorSource]) -> list[Unit]:
     modules = dict(model.named_modules(remove_duplicate=False))
+    head = model.get_output_embeddings()
     aliases: dict[Tensor, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(parameter, []).append(name)
@@ -190,6 +199,12 @@ def _units(model: Model, sources: Mapping[str, TensorSource]) -> list[Unit]:
             tiled=all(type(owner) in _LINEAR or isinstance(owner, nn.Embedding) for owner in owners(names)),
             on_host=isinstance(source, MemoryTensor) and source.tensor.is_cpu,
             overhead=source.overhead,
+            quantisable=len(names) == 1
+            and parameter.ndim == 2
+            and type(owner := owners(names)[0]) in _LINEAR
+            and owner is not head
+            and not internals.stays_wide(model, names[0]),
+            packed_bytes=None if parameter.requires_grad else source.packed_bytes,
         )
 
     units: list[Unit] = []

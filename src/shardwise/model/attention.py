@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shardwise.kernels.step_attention import plain_step_attention, step_attention
+from shardwise.kernels.tape import live
 from shardwise.model import internals
 from shardwise.model.cache import SharedLayer
 from shardwise.model.dropout import dropout
@@ -60,9 +61,9 @@ def attend(
     if forest is not None:
         assert attention_mask is not None and position_bias is None
         return _over_forest(query, key, value, attention_mask, forest, settings), None
-    sees = None if attention_mask is None else attention_mask.dense(query.device)
     if layer := getattr(key, "layer", None):
-        return _one_step(query, layer, _additive(sees, position_bias, query), settings), None
+        return live(_one_step, query[:, :, 0], layer, attention_mask, position_bias, settings)[:, None], None
+    sees = None if attention_mask is None else attention_mask.dense(query.device)
     if attention_mask is not None:
         is_causal = attention_mask.causal
     elif is_causal is None:
@@ -78,11 +79,12 @@ def _additive(sees: Tensor | None, bias: Tensor | None, like: Tensor) -> Tensor 
     return torch.where(sees, like.new_zeros(()) if bias is None else bias.to(like.dtype), torch.finfo(like.dtype).min)
 
 
-def _one_step(query: Tensor, layer: SharedLayer, bias: Tensor | None, settings: _Settings) -> Tensor:
-    arguments = query[:, :, 0], *layer.stored(), None if bias is None else bias[:, :, 0], settings.scale
+def _one_step(query: Tensor, layer: SharedLayer, mask: Mask | None, bias: Tensor | None, settings: _Settings) -> Tensor:
+    bias = _additive(None if mask is None else mask.dense(query.device), bias, query)
+    arguments = query, *layer.stored(), None if bias is None else bias[:, :, 0], settings.scale
     if settings.softcap is None:
-        return step_attention(*arguments)[:, None]
-    return plain_step_attention(*arguments, settings.softcap)[:, None]
+        return step_attention(*arguments)
+    return plain_step_attention(*arguments, settings.softcap)
 
 
 def _over_forest(query: Tensor, key: Tensor, value: Tensor, mask: Mask, forest: Forest, settings: _Settings) -> Tensor:

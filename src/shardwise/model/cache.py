@@ -14,6 +14,7 @@ from transformers.cache_utils import Cache, DynamicLayer
 
 from shardwise.checkpoint.sources import host_zeros
 from shardwise.kernels.step_attention import Ancestry
+from shardwise.kernels.tape import live
 
 
 class Table:
@@ -55,18 +56,24 @@ class SharedLayer(DynamicLayer):  # type: ignore[misc]
         states, device = (key_states, value_states), key_states.device
         if not self._pools:
             self._pools, self.is_initialized = [self._allocate(like) for like in states], True
+            self._nan = key_states.new_full((), torch.nan)
         elif self._pools[0].device != device:  # the block was moved while a stream was paused
-            self._pools = [pool.to(device) for pool in self._pools]
+            self._pools, self._nan = [pool.to(device) for pool in self._pools], self._nan.to(device)
+        if self._table.ancestry is not None:
+            live(self._append, *(new.reshape(-1, new.shape[3]) for new in states))
+            stand_in = self.stand_in()
+            return stand_in, stand_in
         start, self._length = self._length, self._length + key_states.shape[2]
-        if self._table.ancestry is None:
-            for pool, new in zip(self._pools, states, strict=True):
-                pool[:, :, start : self._length] = new
-            return self._pools[0][:, :, : self._length], self._pools[1][:, :, : self._length]
-        pools, _, slots = self._table.ancestry.on(device)
         for pool, new in zip(self._pools, states, strict=True):
-            pool[pools, :, slots[:, -1]] = new[:, :, 0].to(pool.dtype)
-        stand_in = self.stand_in()
-        return stand_in, stand_in
+            pool[:, :, start : self._length] = new
+        return self._pools[0][:, :, : self._length], self._pools[1][:, :, : self._length]
+
+    def _append(self, *states: Tensor) -> None:
+        keys, values, ancestry = self.stored()
+        places = ancestry.newest(keys.device, keys.shape[1], keys.shape[2])
+        for pool, new in zip((keys, values), states, strict=True):
+            pool.view(-1, new.shape[1]).index_copy_(0, places, new.to(pool.dtype))
+        self._length += 1
 
     def _allocate(self, like: Tensor) -> Tensor:
         shape = (self._table.prompts, like.shape[1], self._table.capacity, like.shape[3])
@@ -75,7 +82,7 @@ class SharedLayer(DynamicLayer):  # type: ignore[misc]
     def stand_in(self) -> Tensor:
         """What the model carries to attention. It is NaN, so that computing with it cannot go unseen."""
         keys, _, ancestry = self.stored()
-        stand_in = keys.new_full((), torch.nan).expand(len(ancestry.pools), keys.shape[1], self._length, keys.shape[3])
+        stand_in = self._nan.expand(len(ancestry.pools), keys.shape[1], self._length, keys.shape[3])
         stand_in.layer = self  # type: ignore[attr-defined]
         return stand_in
 

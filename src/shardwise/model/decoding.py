@@ -14,6 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from shardwise.model import internals
 from shardwise.model.cache import Table, shared_cache
+from shardwise.model.replay import Replays
 from shardwise.model.root import Root
 from shardwise.model.scoring import pad
 
@@ -56,6 +57,10 @@ class SharedDecoding(Decoding):
     def __init__(self, root: Root, call: Callable[..., Any], new_slots: int, chunk: int) -> None:
         super().__init__(root, call)
         self._new_slots, self._chunk = new_slots, chunk
+        anatomy, replaying = root.anatomy, root.fast.replay and root.home.type == "cpu"
+        blocks = [unit.name for unit in anatomy.blocks if replaying and not anatomy.in_encoder(unit)]
+        self._replays = Replays([root.model.get_submodule(name) for name in blocks])
+        root.replays.add(self._replays)
 
     def start(self, prompts: Sequence[Sequence[int]], first_token: int | None) -> Tensor:
         ids, mask = pad(prompts, "left" if first_token is None else "right")
@@ -96,8 +101,11 @@ class SharedDecoding(Decoding):
         self._padding = None if self._padding is None else self._padding[index]
 
     def step(self, tokens: Sequence[int]) -> Tensor:
-        ids = torch.tensor(tokens)[:, None]
         self._own.extend()
+        with self._replays.step(len(tokens)):
+            return self._step(torch.tensor(tokens)[:, None])
+
+    def _step(self, ids: Tensor) -> Tensor:
         if self._cross is not None:
             # The keys and values made from the encoder's output are stored, so only its length matters.
             encoded = BaseModelOutput(torch.empty(len(ids), self._cross.capacity, 0, device=self._root.home))

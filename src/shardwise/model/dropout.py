@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shardwise.kernels.dropout import seeded_dropout
-from shardwise.kernels.library import library
+from shardwise.kernels.library import variant
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
-    if 0 < rate < 1 and (x.is_cpu or x.is_meta) and x.dtype is torch.float32 and library():
+    if 0 < rate < 1 and (x.is_cpu or x.is_meta) and x.dtype is torch.float32 and variant():
         y: Tensor = _Seeded.apply(x, rate, int(torch.randint(2**32, ())))  # type: ignore[no-untyped-call]
         return y
     return functional.dropout(x, rate)

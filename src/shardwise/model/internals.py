@@ -39,6 +39,11 @@ def build_empty(model_class: Any, config: Config, dtype: torch.dtype) -> Model:
     return model.eval()
 
 
+def stays_wide(model: Model, name: str) -> bool:
+    """Such as T5's `wo`, which transformers neither narrows nor quantises."""
+    return any(f".{module}." in f".{name}" for module in model._keep_in_fp32_modules or ())
+
+
 def model_class_for(config: Config, name: str, revision: str | None, trust_remote_code: bool) -> Any | None:
     """The class with a language-model head for this config, if there is one."""
     seq2seq = transformers.AutoModelForSeq2SeqLM

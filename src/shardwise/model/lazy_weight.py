@@ -1,12 +1,14 @@
 """A frozen weight whose numbers are somewhere else: on disk, on the host, or in a narrower dtype."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from shardwise.checkpoint.sources import TensorSource
+from shardwise.checkpoint.sources import Move, TensorSource
 
 aten = torch.ops.aten
 
@@ -19,12 +21,16 @@ class LazyWeight(Tensor):
     """
 
     source: TensorSource
+    move: Move
+    """Takes a tile to this weight's device."""
+    upcoming: Sequence[TensorSource] = ()
+    """What to start reading from disk when this is used."""
     _is_param = True
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, source: TensorSource, dtype: torch.dtype, device: str | torch.device) -> "LazyWeight":
         weight: LazyWeight = Tensor._make_wrapper_subclass(cls, source.shape, dtype=dtype, device=torch.device(device))
-        weight.source = source
+        weight.source, weight.move = source, partial(Tensor.to, device=weight.device)
         return weight
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
@@ -36,7 +42,9 @@ class LazyWeight(Tensor):
     ) -> Any:
         weight = args[0]
         if operation is aten.detach.default:
-            return cls(weight.source, weight.dtype, weight.device)
+            detached = cls(weight.source, weight.dtype, weight.device)
+            detached.move = weight.move
+            return detached
         if operation is aten.embedding.default:
             wanted, order = args[1].cpu().unique(return_inverse=True)
             rows = weight.source.gather(wanted.tolist()).to(weight.device, weight.dtype)

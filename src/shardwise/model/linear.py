@@ -1,5 +1,6 @@
 """One linear layer for every kind of weight: trained or frozen, resident, narrow or streamed."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,11 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from shardwise.checkpoint.sources import MemoryTensor, TensorSource, Transposed
-from shardwise.kernels.linear import linear, reads_in_place
+from shardwise.checkpoint.derived import PlusProduct
+from shardwise.checkpoint.sources import Move, TensorSource, Transposed
+from shardwise.kernels.linear import add_product, linear, reads_in_place
+from shardwise.kernels.matrix import Matrix
+from shardwise.kernels.tape import live
 from shardwise.model.lazy_weight import LazyWeight
-
-_BAND_NUMBERS = 1 << 20
 
 
 class SourcedLinear(nn.Linear):
@@ -52,33 +54,52 @@ def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, *, inputs_first: bo
     """x times a weight of [in, out] or [out, in], with no gradient."""
     if not isinstance(weight, LazyWeight):
         return linear(x, weight.T if inputs_first else weight, bias)
-    source = weight.source
+    if weight.upcoming:
+        live(_read_ahead, weight.upcoming)
+    return _by_source(x, weight.source, bias, inputs_first, weight.move)
+
+
+def _read_ahead(sources: Sequence[TensorSource]) -> None:
+    for source in sources:
+        source.read_ahead()
+
+
+def _by_source(x: Tensor, source: TensorSource, bias: Tensor | None, inputs_first: bool, move: Move) -> Tensor:
     if isinstance(source, Transposed):
-        source, inputs_first = source.stored, not inputs_first
-    if isinstance(source, MemoryTensor) and _usable_whole(x, source.tensor):
-        return linear(x, source.tensor.T if inputs_first else source.tensor, bias)
-    return _sum_over_tiles(x, source, bias) if inputs_first else _side_by_side(x, source, bias)
+        return _by_source(x, source.stored, bias, not inputs_first, move)
+    if isinstance(source, PlusProduct):  # merging would cost more than the product itself
+        return _by_source(x, source.base, bias, inputs_first, move).add_(live(_low_rank, x, source, inputs_first))
+    whole = source.operand
+    if whole is not None and _usable_whole(x, whole := whole.T if inputs_first else whole):
+        return linear(x, whole, bias)
+    return live(_sum_over_tiles if inputs_first else _side_by_side, x, source, bias, move)
 
 
-def _usable_whole(x: Tensor, weight: Tensor) -> bool:
-    return reads_in_place(x, weight) or (weight.dtype, weight.device) == (x.dtype, x.device)
+def _usable_whole(x: Tensor, weight: Matrix) -> bool:
+    alike = isinstance(weight, Tensor) and (weight.dtype, weight.device) == (x.dtype, x.device)
+    return alike or reads_in_place(x, weight)
 
 
-def _side_by_side(x: Tensor, source: TensorSource, bias: Tensor | None) -> Tensor:
+def _low_rank(x: Tensor, source: PlusProduct, inputs_first: bool) -> Tensor:
+    first, second = (source.left.T, source.right.T) if inputs_first else (source.right, source.left)
+    return linear(linear(x, first.to(x.device)), second.to(x.device))
+
+
+def _side_by_side(x: Tensor, source: TensorSource, bias: Tensor | None, move: Move) -> Tensor:
     y = x.new_empty((*x.shape[:-1], source.length))
-    for start, tile in source.tiles():
-        outputs = slice(start, start + len(tile))
-        part = linear(x, tile.to(x.device), None if bias is None else bias[outputs])
-        if len(tile) == source.length:
+    for start, tile in source.operands(move):
+        outputs = slice(start, start + tile.shape[0])
+        part = linear(x, tile, None if bias is None else bias[outputs])
+        if tile.shape[0] == source.length:
             return part
         y[..., outputs] = part
     return y
 
 
-def _sum_over_tiles(x: Tensor, source: TensorSource, bias: Tensor | None) -> Tensor:
+def _sum_over_tiles(x: Tensor, source: TensorSource, bias: Tensor | None, move: Move) -> Tensor:
     total = None
-    for start, tile in source.tiles():
-        part = linear(x[..., start : start + len(tile)], tile.to(x.device).T, None if start else bias)
+    for start, tile in source.operands(move):
+        part = linear(x[..., start : start + tile.shape[0]], tile.T, None if start else bias)
         total = part if total is None else total.float().add_(part)
     assert total is not None
     return total.to(x.dtype)
@@ -89,11 +110,8 @@ def outer_product(left: Tensor, right: Tensor) -> Tensor:
     return linear(left.flatten(0, -2).T, right.flatten(0, -2).T)
 
 
-def add_outer_product(total: Tensor, left: Tensor, right: Tensor, factor: float) -> None:
-    """In bands, so that no second matrix of the total's size is made."""
-    rows = max(_BAND_NUMBERS // total.shape[1], 1)
-    for first in range(0, len(total), rows):
-        total[first : first + rows].add_(outer_product(left[..., first : first + rows], right), alpha=factor)
+def add_outer_product(total: Tensor, left: Tensor, right: Tensor, factor: float = 1.0) -> None:
+    add_product(total, left.flatten(0, -2).T, right.flatten(0, -2).T, factor)
 
 
 class _Projection(torch.autograd.Function):

@@ -44,10 +44,12 @@ def probe(blueprint: Blueprint, anatomy: Anatomy) -> FastPaths:
             )
         head = _passes(trials.head) and _passes(partial(trials.scoring, FastPaths(head=True)))
         use_shared_attention(twin)
-        attention = _passes(trials.decoding) and _passes(partial(trials.scoring, FastPaths(attention=True)))
+        replay = _passes(partial(trials.decoding, replay=True))
+        attention = replay or _passes(partial(trials.decoding, replay=False))
+        attention = attention and _passes(partial(trials.scoring, FastPaths(attention=True)))
         packed = FastPaths(attention=True, packing=True)
         packing = attention and not anatomy.is_encoder_decoder and _passes(partial(trials.scoring, packed))
-    return FastPaths(attention, packing, head)
+    return FastPaths(attention, packing, head, attention and replay)
 
 
 def _passes(trial: Callable[[], bool]) -> bool:
@@ -107,8 +109,8 @@ class _Trials:
     def scoring(self, fast: FastPaths) -> bool:
         return _close(score_examples(self._examples, Root(self._twin, self._anatomy, fast)).logprobs, self._scores)
 
-    def decoding(self) -> bool:
-        root = Root(self._twin, self._anatomy, FastPaths(attention=True))
+    def decoding(self, *, replay: bool) -> bool:
+        root = Root(self._twin, self._anatomy, FastPaths(attention=True, replay=replay))
         decoding = SharedDecoding(root, root, new_slots=2 * len(self._moves), chunk=12)
         logits = decoding.start(_SEQUENCES[:2], self._start)
         for parents, tokens in self._moves:

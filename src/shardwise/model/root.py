@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
 
 from shardwise.model.anatomy import Anatomy
 from shardwise.model.internals import Model
+from shardwise.model.replay import Replays
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class FastPaths:
     """Many sequences in one row."""
     head: bool = False
     """The logits are one linear layer's output, so the loss can work in chunks."""
+    replay: bool = False
+    """A block's decoding step can be recorded and run again."""
 
 
 class Root(nn.Module):
@@ -32,6 +36,8 @@ class Root(nn.Module):
         self.autocast: torch.dtype | None = None
         self.head_gradient_factor: float | None = None
         """If set, the loss adds the head's gradient, times this, straight to the sum, and autograd does not."""
+        self.replays = WeakSet[Replays]()
+        """Those of decodings in progress, which hold on to weights."""
         self._rotaries = [module for module in model.modules() if hasattr(module, "original_max_seq_len")]
 
     def forward(self, work: Callable[["Root"], Any]) -> Any:

@@ -10,6 +10,8 @@ import torch
 
 from shardwise.checkpoint.sources import HUGE_PAGE, TILE_BYTES
 from shardwise.hardware import HOST
+from shardwise.kernels.linear import STACK_BYTES
+from shardwise.model import replay
 from shardwise.model.anatomy import Anatomy, Unit, Weight
 from shardwise.model.footprint import Footprint
 from shardwise.model.loss import chunk_tokens
@@ -24,6 +26,7 @@ _LIBRARY_CODE = 40 * MIB  # pages of torch's libraries that the first real pass 
 _TRAINING_CODE = 24 * MIB
 _HOLES = 0.3  # as a share of activations and logits
 _BLAS_WORKSPACE = 128 * MIB  # CUDA's, with the allocator's partly used segments
+_CONVEYOR = 2 * TILE_BYTES  # on a GPU, and again in pinned memory
 _DIVIDED_FROM = {"optimizer": 1, "gradients": 2, "weights": 3}  # the stage
 _ENGINE_CODE = {"ddp": 8 * MIB, "fsdp": 8 * MIB, "deepspeed": 160 * MIB}
 _MOMENTS = {"adamw": 2, "adafactor": 0, "sgd": 0}
@@ -38,6 +41,7 @@ class Subject:
     fast: FastPaths
     dtype: torch.dtype
     has_kernels: bool
+    threads: int = 1
 
 
 @dataclass(frozen=True)
@@ -51,9 +55,9 @@ class Costs:
         """The bytes of a unit that could be streamed, if they are stored on this device."""
         total = 0
         for weight in unit.weights if not self.method.sharding.stage else ():
-            dtype = weight.held_dtype(self.method.widen and resident)
-            borrowed = weight.on_host and device == HOST and dtype == weight.stored_dtype
-            total += weight.count * dtype.itemsize if weight.streamable and not borrowed else 0
+            widen = self.method.widen and resident
+            borrowed = weight.on_host and device == HOST and weight.held_dtype(widen) == weight.stored_dtype
+            total += weight.held_bytes(widen) if weight.streamable and not borrowed else 0
         return total
 
     def divided(self, unit: Unit) -> Counter[str]:
@@ -94,7 +98,8 @@ class Costs:
     def of_device(self, device: str) -> Counter[str]:
         """What a device that computes needs in passing, whichever blocks it has."""
         tiles = 2 * self._tile - self._spare_tile * (device == HOST)
-        buffers = tiles + 2 * self._largest(tiled=False) + _BLAS_WORKSPACE * device.startswith("cuda")
+        buffers = tiles + 2 * self._largest(tiled=False) + (_BLAS_WORKSPACE + _CONVEYOR) * device.startswith("cuda")
+        buffers += self._kernel_buffers() * (device == HOST)
         bill = Counter(activations=self._passing(), buffers=buffers)
         if isinstance(self.workload, Training):
             bill["gradients"] = max(
@@ -102,6 +107,17 @@ class Costs:
             )
             bill["communication"] = self._communication()
         return bill
+
+    def _kernel_buffers(self) -> int:
+        """The threads' stacks, and the fixed buffers of recorded decoding steps."""
+        work, anatomy = self.workload, self._anatomy
+        recorded = 0
+        if isinstance(work, Generating) and self.subject.fast.replay:
+            ends = sum(
+                sum(weight.shape) for unit in anatomy.blocks for weight in unit.weights if len(weight.shape) == 2
+            )
+            recorded = min(2 * ends * FLOAT * self.method.piece.prompts * work.rows, replay.MOST_BYTES)
+        return recorded + self.subject.threads * STACK_BYTES
 
     def _passing_gradient(self, weight: Weight, device: str) -> int:
         """What exists beside a weight's summed gradient while one more is added, or the optimizer updates it."""
@@ -143,8 +159,9 @@ class Costs:
         bill = Counter(runtime=runtime + _LIBRARY_CODE + _TRAINING_CODE * isinstance(self.workload, Training))
         bill["runtime"] += _ENGINE_CODE.get(self.method.sharding.engine, 0)
         bill["buffers"] = 2 * HUGE_PAGE + max(weight.overhead for weight in self._anatomy.weights)
-        if any(device.startswith("cuda") for device in devices):
+        if gpus := sum(device.startswith("cuda") for device in devices):
             bill["runtime"] += _CUDA_LIBRARIES
+            bill["buffers"] += gpus * _CONVEYOR
         if HOST not in devices:
             bill["buffers"] += 2 * self._tile
         if isinstance(self.workload, Generating):
@@ -181,7 +198,9 @@ class Costs:
     @cached_property
     def _spare_tile(self) -> int:
         """Of two tiles, one is the widened copy of the other, which a file in the arithmetic's dtype does not need."""
-        return self._tile * all(weight.stored_dtype == self.subject.dtype for weight in self._anatomy.weights)
+        return self._tile * all(
+            weight.stored_dtype == self.subject.dtype and not weight.packed_bytes for weight in self._anatomy.weights
+        )
 
     @cached_property
     def _overlap(self) -> int:

@@ -10,6 +10,7 @@ from shardwise.planning.workload import Generating, Training
 
 _HOST_FLOPS, _ACCELERATOR_FLOPS = 2e11, 5e13
 _HOST_LINK, _ACCELERATOR_LINK = 1e9, 4e10  # bytes a second between processes
+_PACKING = 3  # a product of many rows reads its weight, writes it in another order, and reads that
 _BLOCK_SECONDS = 3e-4  # of Python, in each pass
 
 
@@ -29,20 +30,20 @@ def rough_seconds(costs: Costs, places: Places) -> float:
     for unit in read:
         place = places[unit.name]
         for weight in unit.weights:
-            held = weight.held_dtype(method.widen and not place.streamed)
+            held = weight.held_bytes(method.widen and not place.streamed)
             # Without the C kernel, a narrow weight is written out wide and read again in every pass.
-            widening = 5 if held != weight.dtype and not (on_host and costs.subject.has_kernels) else 1
-            a_pass += weight.count * held.itemsize * widening / _bytes_per_second(place)
+            widening = 5 if held < weight.held_bytes(True) and not (on_host and costs.subject.has_kernels) else 1
+            a_pass += held * widening / _bytes_per_second(place)
     flops = 2 * sum(weight.count for unit in read for weight in unit.weights)
     a_token = flops / (_HOST_FLOPS if on_host else _ACCELERATOR_FLOPS)
     if isinstance(work, Generating):
         batches = math.ceil(work.prompts / method.piece.prompts)
         chunks = math.ceil(method.piece.prompts * work.length / method.piece.tokens)
         tokens = work.prompts * (work.length + work.rows * work.new_tokens)
-        return batches * (chunks + work.new_tokens) * a_pass + tokens * a_token
+        return batches * (_PACKING * chunks + work.new_tokens) * a_pass + tokens * a_token
     passes = math.ceil(work.tokens / method.piece.tokens)
     if not isinstance(work, Training):
-        return passes * a_pass + work.tokens * a_token
+        return _PACKING * passes * a_pass + work.tokens * a_token
     sharding = method.sharding
     trained = sum(4 * weight.count for weight in anatomy.weights if weight.trained)
     sent = 2 * trained * (work.processes > 1)

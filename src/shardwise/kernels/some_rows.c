@@ -1,0 +1,100 @@
+// y = x W^T + bias for some dozens of rows of x, where arithmetic takes as long as fetching W.
+// x is packed with its rows along the vectors' lanes and stays in the core's cache, so no sum crosses lanes.
+// W goes by once, in tiles whose numbers are broadcast.
+#include "matrix.h"
+
+#define TILE 6
+#define PANEL (2 * LANES) // rows of x that meet a tile at once: twelve vector sums
+#define PACKED 65536      // floats
+#define DEEPEST 4096      // inputs taken at once
+#define LINE 16           // floats in a cache line
+
+struct product {
+    const float *x; // [rows, inputs]
+    struct matrix weight;
+    const float *bias; // [outputs], or null
+    float *y;          // [rows, outputs]
+    int64_t rows, inputs, outputs;
+};
+
+// Its rows lie `gap` apart: separate sequential streams, which memory serves faster than one.
+struct tile {
+    const float *rows[TILE];
+    int64_t depth;
+    const char *next; // the next tile, which is fetched meanwhile
+    int64_t gap_bytes, line_bytes;
+};
+
+// packed is [panels, depth, PANEL].
+static void pack(const struct product *p, int64_t first, int64_t depth, float *packed) {
+    for (int64_t panel = 0; panel < p->rows; panel += PANEL)
+        for (int64_t k = 0; k < depth; k++)
+            for (int64_t row = panel; row < panel + PANEL; row++)
+                *packed++ = row < p->rows ? p->x[row * p->inputs + first + k] : 0;
+}
+
+INLINE void step(floats sums[TILE][2], const float *panel, const float *rows[TILE], int64_t k) {
+    UNROLL for (int j = 0; j < TILE; j++) UNROLL for (int c = 0; c < 2; c++)
+        sums[j][c] += load(panel + k * PANEL + c * LANES, FLOAT32) * rows[j][k];
+}
+
+// Apart from its caller, so that the sums have the registers to themselves.
+static __attribute__((noinline)) void meet(const float *panel, struct tile t, float result[TILE][PANEL]) {
+    floats sums[TILE][2];
+    UNROLL for (int j = 0; j < TILE; j++) sums[j][0] = sums[j][1] = (floats){0};
+    int64_t k = 0;
+    for (; k + LINE <= t.depth; k += LINE, t.next += t.line_bytes)
+        UNROLL for (int s = 0; s < LINE; s++) {
+            if (s % 2 == 0 && s / 2 < TILE) __builtin_prefetch(t.next + s / 2 * t.gap_bytes, 0, 2);
+            step(sums, panel, t.rows, k + s);
+        }
+    for (; k < t.depth; k++) step(sums, panel, t.rows, k);
+    UNROLL for (int j = 0; j < TILE; j++) UNROLL for (int c = 0; c < 2; c++)
+        *(floats *)(result[j] + c * LANES) = sums[j][c];
+}
+
+static void pass_by(const struct product *p, const float *packed, int64_t input, int64_t depth, int64_t first,
+                    int64_t end) {
+    const struct matrix *m = &p->weight;
+    float widened[TILE][DEEPEST + LINE] __attribute__((aligned(64))), result[TILE][PANEL];
+    int64_t gap = CEILING(end - first, TILE);
+    int in_place = m->dtype == FLOAT32 && (uintptr_t)m->data % sizeof(float) == 0;
+    struct tile t = {.depth = depth};
+    t.gap_bytes = address(m, m->dtype, gap * m->stride) - m->data;
+    t.line_bytes = address(m, m->dtype, LINE) - m->data;
+    for (int64_t output = first; output < first + gap; output++) {
+        int64_t count = CEILING(end - output, gap), index = output * m->stride + input;
+        for (int j = 0; j < TILE; j++) {
+            int64_t at = index + MIN(j, count - 1) * gap * m->stride; // a short tile repeats its last row
+            if (!in_place) FOR_DTYPE(m->dtype, widen_run, m, at, depth, widened[j])
+            t.rows[j] = in_place ? (const float *)address(m, FLOAT32, at) : widened[j];
+        }
+        t.next = address(m, m->dtype, index + (in_place && depth == m->stride ? 16 * LINE : m->stride));
+        for (int64_t panel = 0; panel < p->rows; panel += PANEL) {
+            meet(packed + panel * depth, t, result);
+            for (int64_t j = 0, at = output; j < count; j++, at += gap) {
+                float bias = p->bias ? p->bias[at] : 0, *y = p->y + panel * p->outputs + at;
+                for (int64_t row = 0; row < MIN(PANEL, p->rows - panel); row++, y += p->outputs)
+                    *y = result[j][row] + (input ? *y : bias);
+            }
+        }
+    }
+}
+
+static void product_work(const void *job, int64_t part, int64_t parts) {
+    const struct product p = *(const struct product *)job;
+    float packed[PACKED] __attribute__((aligned(64)));
+    int64_t deepest = MIN(PACKED / (CEILING(p.rows, PANEL) * PANEL) / LINE * LINE, DEEPEST);
+    int64_t depth = CEILING(p.inputs, CEILING(p.inputs, deepest) * LINE) * LINE;
+    for (int64_t input = 0; input < p.inputs; input += depth) {
+        pack(&p, input, MIN(depth, p.inputs - input), packed);
+        pass_by(&p, packed, input, MIN(depth, p.inputs - input), p.outputs * part / parts,
+                p.outputs * (part + 1) / parts);
+    }
+}
+
+void some_rows(const float *x, const struct matrix *weight, const float *bias, float *y, int64_t rows,
+               int64_t inputs, int64_t outputs, int64_t threads) {
+    struct product p = {x, *weight, bias, y, rows, inputs, outputs};
+    run_in_parallel(product_work, &p, threads);
+}

@@ -1,0 +1,19 @@
+// A matrix as float32, for products of so many rows that a BLAS library is the better choice.
+#include "matrix.h"
+
+struct widening {
+    struct matrix from; // with no gaps between its rows, and whole vectors in all
+    float *to;
+    int64_t vectors;
+};
+
+static void widen_work(const void *job, int64_t part, int64_t parts) {
+    const struct widening w = *(const struct widening *)job;
+    int64_t first = w.vectors * part / parts * LANES, end = w.vectors * (part + 1) / parts * LANES;
+    FOR_DTYPE(w.from.dtype, widen_run, &w.from, first, end - first, w.to + first)
+}
+
+void widen(const struct matrix *from, float *to, int64_t count, int64_t threads) {
+    struct widening w = {*from, to, count / LANES};
+    run_in_parallel(widen_work, &w, threads);
+}
