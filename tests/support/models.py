@@ -57,7 +57,7 @@ def byte_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>", pad_token="<pad>")
 
 
-def _auto_class(config):
+def auto_class(config):
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 
@@ -65,7 +65,7 @@ def build(name, **changes):
     kind, settings = (FAMILIES | OTHERS)[name]
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": END, "eos_token_id": END, "pad_token_id": 0}
     config = transformers.AutoConfig.for_model(kind, **tokens | settings | changes)
-    model = _auto_class(config).from_config(config).eval()
+    model = auto_class(config).from_config(config).eval()
     if name == "flan-t5":
         model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.lm_head.weight))
     generator = torch.Generator().manual_seed(0)
@@ -84,5 +84,5 @@ def save(model, folder, **options):
 
 def reference(folder, dtype=torch.float32):
     """Plain transformers on one device."""
-    auto = _auto_class(transformers.AutoConfig.from_pretrained(folder))
+    auto = auto_class(transformers.AutoConfig.from_pretrained(folder))
     return auto.from_pretrained(folder, dtype=dtype, attn_implementation="eager")

@@ -44,6 +44,10 @@ def shardings(options: TrainOptions, group: Group, root: Root) -> tuple[Sharding
         chosen = {"auto": (DDP, FSDP, FSDP_OFFLOADED), "ddp": (DDP,), "fsdp": (FSDP, FSDP_OFFLOADED)}[options.strategy]
     if group.size == 1 and not (options.strategy == "deepspeed" and chosen != (DDP,)):
         return (SINGLE,)
+    if any(weight.packed_bytes for weight in root.anatomy.weights):
+        if options.strategy not in ("auto", "ddp"):
+            raise ShardwiseError(f"--strategy {options.strategy} cannot hold a quantised base. Use --strategy ddp.")
+        return (DDP,)
     skips_blocks = any(rate for name, rate in dropout_rates(root.model.config).items() if name.endswith("layerdrop"))
     if skips_blocks or options.optimizer == "adafactor" or options.device_map not in ("auto", None):
         if DDP not in chosen:
@@ -80,7 +84,7 @@ def build_engine(
     examples: int,
     on_plan: Callable[[Plan], None],
     group: Group,
-) -> Engine:
+) -> tuple[Engine, Plan]:
     site = Site.of(blueprint, options, group)
     dtype = arithmetic_dtype(options, site.survey().compute)
     root = assemble(blueprint, torch.float32)
@@ -94,7 +98,7 @@ def build_engine(
     hardware.tune_allocator(frugal=True)
     engine = _engine(root, blueprint.sources, plan, options, group)
     hardware.tune_allocator(frugal=plan.frugal)
-    return engine
+    return engine, plan
 
 
 def _engine(root: Root, sources: Mapping[str, Any], plan: Plan, options: TrainOptions, group: Group) -> Engine:

@@ -17,10 +17,12 @@ from shardwise.group import Group
 from shardwise.model.assembly import assemble
 from shardwise.model.blueprint import from_model
 from shardwise.model.lora import add_lora
+from shardwise.model.quantising import quantised, refuse_full_training
 from shardwise.model.resolving import resolve
 from shardwise.model.root import Root
 from shardwise.options.base import parse
 from shardwise.options.planning import PlanOptions
+from shardwise.options.quantisation import spelt_out
 from shardwise.options.training import TrainOptions
 from shardwise.planning.plan import Plan
 from shardwise.planning.workload import Generating, Scoring, Workload
@@ -34,7 +36,7 @@ def plan(model: Any, **options: Any) -> Plan:
 
     A job that does not fit raises ShardwiseError, whose `plan` is the nearest.
     """
-    return forecast(model, parse(PlanOptions, options))
+    return forecast(model, parse(PlanOptions, spelt_out(options)))
 
 
 def forecast(model: Any, options: PlanOptions) -> Plan:
@@ -44,7 +46,9 @@ def forecast(model: Any, options: PlanOptions) -> Plan:
         )
     else:
         blueprint = from_model(model)
-    training = options.task == "train"
+    blueprint, training = quantised(blueprint, options), options.task == "train"
+    if training and not options.lora_rank:
+        refuse_full_training(blueprint)
     if options.lora_rank and not training:
         raise ShardwiseError("--lora-rank applies only to training. Add --task train.")
     settings = TrainOptions(**options.for_training())
@@ -54,7 +58,11 @@ def forecast(model: Any, options: PlanOptions) -> Plan:
         blueprint = replace(blueprint, trained=blueprint.trainable())
     site = replace(Site.of(blueprint, options, Group(), always_trace=True), imagined=options.accelerators())
     devices = site.survey().compute
-    dtype = torch.bfloat16 if site.imagined and options.dtype == "auto" else arithmetic_dtype(options, devices)
+    dtype = (
+        torch.bfloat16
+        if site.imagined and options.dtype == "auto" and not options.bnb_4bit_compute_dtype
+        else arithmetic_dtype(options, devices)
+    )
     root = assemble(blueprint, torch.float32 if training else dtype)
     # Training is fastest with a process for each accelerator. One process can still split the model over them.
     counts = [options.processes] if options.processes else dict.fromkeys([len(devices) if training else 1, 1])

@@ -1,5 +1,6 @@
 """From a model's name and options to everything that planning needs, without reading a weight."""
 
+import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -10,22 +11,28 @@ import torch
 
 from shardwise import hardware
 from shardwise.checkpoint.folder import ModelFolder
+from shardwise.checkpoint.packed import bitsandbytes
 from shardwise.errors import ShardwiseError
 from shardwise.group import Group
 from shardwise.hardware import HOST, Hardware
-from shardwise.model.adapters import merged, read_adapter
+from shardwise.model.adapters import merged, read_adapter, training_quantisation
 from shardwise.model.blueprint import Blueprint, from_model
 from shardwise.model.internals import Tokenizer
+from shardwise.model.quantising import flags_for, quantised, scheme_in, scheme_of
 from shardwise.model.resolving import resolve
 from shardwise.model.tokenizer import load_tokenizer
 from shardwise.options.base import parse
 from shardwise.options.model import ModelOptions
+from shardwise.options.quantisation import spelt_out
 from shardwise.planning.device_map import read_device_map
 from shardwise.planning.plan import DISK
+
+logger = logging.getLogger(__name__)
 
 
 def model_options(values: Mapping[str, Any]) -> tuple[ModelOptions, Tokenizer | None]:
     """The options, and apart from them a tokenizer that the caller built."""
+    values = spelt_out(values)
     tokenizer = values.get("tokenizer")
     if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
         return parse(ModelOptions, values), None
@@ -41,7 +48,12 @@ class Opened:
 
 
 def open_model(
-    model: Any, options: ModelOptions, tokenizer: Tokenizer | None = None, *, weights: bool = True
+    model: Any,
+    options: ModelOptions,
+    tokenizer: Tokenizer | None = None,
+    *,
+    weights: bool = True,
+    quantise: bool = True,
 ) -> Opened:
     hardware.follow_cpu_quota()
     if isinstance(model, str | os.PathLike):
@@ -56,7 +68,18 @@ def open_model(
         if not holders:
             raise ShardwiseError("This model was built in memory, so it has no tokenizer. Pass one as tokenizer=.")
         tokenizer = load_tokenizer(holders[0].name, holders[0].revision, options.trust_remote_code)
+    if quantise:
+        blueprint = quantised(blueprint, options)
+        _note_training(blueprint, folders)
+    if weights and scheme_of(options):
+        bitsandbytes()  # now, so that the plan counts it, or its absence stops nothing half done
     return Opened(blueprint, tokenizer, folders)
+
+
+def _note_training(blueprint: Blueprint, folders: Sequence[ModelFolder]) -> None:
+    trained = training_quantisation(folders[0]) if len(folders) > 1 else None
+    if trained and (scheme := scheme_of(trained)) and scheme != scheme_in(blueprint):
+        logger.warning("This adapter was trained with %s. Give that for the answers it had then.", flags_for(scheme))
 
 
 def with_adapter(opened: Opened, name: str) -> Opened:
@@ -70,8 +93,11 @@ def with_adapter(opened: Opened, name: str) -> Opened:
 
 
 def arithmetic_dtype(options: ModelOptions, devices: list[str]) -> torch.dtype:
-    if options.dtype != "auto":
-        dtype: torch.dtype = getattr(torch, options.dtype)
+    given = {options.dtype, options.bnb_4bit_compute_dtype or "auto"} - {"auto"}
+    if len(given) > 1:
+        raise ShardwiseError("--dtype and --bnb-4bit-compute-dtype disagree. Give one of them.")
+    if given:
+        dtype: torch.dtype = getattr(torch, given.pop())
         return dtype
     return torch.bfloat16 if all(map(hardware.supports_bfloat16, devices)) else torch.float32
 

@@ -1,6 +1,6 @@
 """Plans a model's jobs on a site, tracing it when that matters, and refuses those that do not fit."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -19,7 +19,7 @@ from shardwise.planning import advice
 from shardwise.planning.costs import Subject
 from shardwise.planning.device_map import places_of
 from shardwise.planning.placement import Places
-from shardwise.planning.plan import Plan
+from shardwise.planning.plan import DISK, Plan
 from shardwise.planning.planner import make_plan
 from shardwise.planning.workload import Training, Workload
 
@@ -55,7 +55,21 @@ class Planner:
         plan = self._replan(subject, machine, work, current)
         if not plan.fits:
             raise self._refusal(plan, machine, work)
+        if current is None and self._fixed is None and "streamed" in plan.strategy:
+            return replace(plan, notes=(*plan.notes, *self._instead_of_streaming(plan, machine, work)))
         return plan
+
+    def _instead_of_streaming(self, plan: Plan, machine: Hardware, work: Workload) -> Iterator[str]:
+        if packed := advice.in_four_bits(self._subject, work):
+            other = self._replan(packed[0], machine, packed[1])
+            if other.fits and not any(other.places[unit.name].streamed for unit in packed[0].anatomy.blocks):
+                yield f"With {advice.FOUR_BITS} no block would be streamed. That changes the answers a little."
+        elif any(
+            weight.packed_bytes and weight.overhead and plan.places[unit.name].stored == DISK
+            for unit in self._subject.anatomy.blocks
+            for weight in unit.weights
+        ):
+            yield "Blocks on disk are quantised again in every pass. It is faster to quantise them once, with export."
 
     def tighten(self, plan: Plan) -> None:
         """An accelerator ran out of memory under this plan, so it has less than it seemed to."""

@@ -140,7 +140,9 @@ class Session:
             generator = self._generator(requests, settings)
             with progress("Prompts", len(requests)) as advance:
                 mine, seeds = self._group.share(len(requests)), seeds_for(requests, settings)
-                found = generator.complete([requests[index] for index in mine], [seeds[index] for index in mine])
+                found = generator.complete(
+                    [requests[index] for index in mine], [seeds[index] for index in mine], advance
+                )
                 for result in self._group.pooled((mine[at], completions) for at, completions in found):
                     advance(1, "")
                     yield result

@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ import torch
 
 from shardwise.api.data import TrainingData, encoder_for, training_data
 from shardwise.api.engines import build_engine
+from shardwise.api.merging import report_merge
 from shardwise.api.opening import open_model
 from shardwise.checkpoint.training_state import Checkpoint, checkpoint_path
 from shardwise.errors import ShardwiseError
@@ -20,14 +21,18 @@ from shardwise.evaluation.held_out import source_losses
 from shardwise.group import Group
 from shardwise.layouts.engine import Engine
 from shardwise.model.internals import Tokenizer
+from shardwise.model.quantising import scheme_in
 from shardwise.options.recipes import as_recipe, train_options
 from shardwise.options.training import TrainOptions
 from shardwise.planning.plan import Plan
 from shardwise.processes import launcher
 from shardwise.processes.job import Job
+from shardwise.reporting.model_card import write_cards
+from shardwise.reporting.report import kept_current
+from shardwise.reporting.summary import RunSummary
 from shardwise.training.interfaces import Position
 from shardwise.training.loop import Loop
-from shardwise.training.metrics import METRICS_FILE, Line, import_trackers, read_metrics, recording
+from shardwise.training.metrics import METRICS_FILE, Line, Record, import_trackers, read_metrics, recording
 from shardwise.training.resuming import Identity
 from shardwise.training.run_folder import RunFolder
 from shardwise.training.saving import Saver
@@ -35,6 +40,8 @@ from shardwise.training.schedule import total_steps
 from shardwise.training.tuning import Tuning
 
 logger = logging.getLogger(__name__)
+
+_COMPARED = 4
 
 
 @dataclass(frozen=True)
@@ -95,19 +102,44 @@ def run_training(
     stores = [source.examples for source in (*data.mixture.sources, *data.held_out)]
     longest = max(each.longest_input for each in stores), max(each.longest_target for each in stores)
     blueprint = tuning.blueprint(start.path if start else None)
-    engine = build_engine(blueprint, options, longest, min(options.batch_size, data.mixture.size), on_plan, group)
+    engine, plan = build_engine(blueprint, options, longest, min(options.batch_size, data.mixture.size), on_plan, group)
     if start is not None:
         engine.restore(start.optimizer())
     saver = Saver(folder, tuning, encoder.vocabulary, identity, options, group)
     evaluate = partial(_evaluate, engine, data, group) if data.held_out else None
-    with ExitStack() as stack:
-        record: Callable[[Line], None] = lambda line: None  # noqa: E731
-        if group.leads:
-            stack.enter_context(folder.claimed(identity, start))
-            record = stack.enter_context(recording(folder.path, options, folder.id, identity.settings, position.step))
+    name = options.run_name or folder.path.resolve().name
+    summary = RunSummary(name, identity.settings, plan, data.mixture.sources, data.held_out, total)
+    leading = _documented(folder, identity, start, summary, options)
+    with leading if group.leads else nullcontext(lambda line: None) as record:
         Loop(engine, data.mixture, encoder.shape.encoder_decoder, evaluate, saver, record, options, group).run(position)
+    del engine, evaluate
+    if group.leads and options.merge and (scheme := scheme_in(blueprint)):
+        adapted = replace(opened, blueprint=tuning.result(folder.path / "adapter")[0])
+        examples = [example for _, example in data.mixture.batch(0)[:_COMPARED]]
+        into = f"the dequantised weights of its {scheme.bits}-bit base"
+        report_merge(adapted, into, folder.path / "model", examples, f"{len(examples)} training examples", options)
     group.wait()
     return Run(folder.path, read_metrics(folder.path / METRICS_FILE))
+
+
+@contextmanager
+def _documented(
+    folder: RunFolder, identity: Identity, start: Checkpoint | None, summary: RunSummary, options: TrainOptions
+) -> Iterator[Record]:
+    """Claims the folder, and keeps its metrics, report and model cards."""
+    step = start.state["step"] if start else 0
+    with (
+        folder.claimed(identity, start),
+        recording(folder.path, options, folder.id, identity.settings, step) as write_line,
+        kept_current(folder.path, summary) as refresh_report,
+    ):
+
+        def record(line: Line) -> None:
+            write_line(line)
+            refresh_report()
+
+        yield record
+        write_cards(folder.path, summary)
 
 
 def _position(start: Checkpoint | None, identity: Identity, folder: RunFolder) -> Position:

@@ -11,7 +11,7 @@ from shardwise.api.opening import Opened
 from shardwise.api.session import Session
 from shardwise.data.tokens import encode_prompt
 from shardwise.errors import ShardwiseError
-from shardwise.evaluation.comparison import Check, Observation, compare, watch_blocks
+from shardwise.evaluation.comparison import SAMPLE_TEXT, Check, Observation, compare, watch_blocks
 from shardwise.layouts.plain import plain_model
 from shardwise.model.anatomy import Anatomy
 from shardwise.model.examples import Example
@@ -25,7 +25,6 @@ from shardwise.sizes import MIB, format_size
 
 logger = logging.getLogger(__name__)
 
-_TEXT = "The keeper of the lighthouse climbed the stair at dusk, and lit the lamp."
 _TOKENS = 12
 _SEARCH = {"num_beams": 2, "num_return_sequences": 2, "min_new_tokens": 4, "max_new_tokens": 4, "do_sample": False}
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
@@ -33,7 +32,7 @@ _WORKING_ROOM = 48 * MIB
 
 
 def verify(opened: Opened, options: ModelOptions, on_plan: Callable[[Plan], None]) -> list[Check]:
-    ids = encode_prompt(opened.tokenizer, _TEXT)[:_TOKENS]
+    ids = encode_prompt(opened.tokenizer, SAMPLE_TEXT)[:_TOKENS]
     session = Session(opened, options, on_plan)
     found = _in_layout(session, ids)
     anatomy, dtype, budget = session.root.anatomy, session.dtype, session.plan.budgets[hardware.HOST]

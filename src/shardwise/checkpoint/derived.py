@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from shardwise.checkpoint.sources import TILE_BYTES, TensorSource
+from shardwise.errors import ShardwiseError
 
 _SAMPLED_ROWS = 64
 
@@ -71,3 +72,23 @@ class PlusProduct(TensorSource):
         exact = self.rows(0, min(self.length, _SAMPLED_ROWS))
         update = self.left[: len(exact)] @ self.right
         return float((exact.to(dtype).float() - exact).square().sum()), float(update.square().sum())
+
+
+class Converted(TensorSource):
+    """In another dtype, if it is a floating-point tensor."""
+
+    def __init__(self, base: TensorSource, dtype: torch.dtype, name: str) -> None:
+        super().__init__(base.shape, dtype if base.dtype.is_floating_point else base.dtype)
+        self._base, self._name = base, name
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        return self._converted(self._base.rows(start, stop))
+
+    def tiles(self) -> Iterator[tuple[int, Tensor]]:
+        return ((start, self._converted(tile)) for start, tile in self._base.tiles())
+
+    def _converted(self, tile: Tensor) -> Tensor:
+        converted = tile.to("cpu", self.dtype)
+        if converted.dtype == torch.float16 != tile.dtype and converted.isinf().any():
+            raise ShardwiseError(f"{self._name} is too large for float16. Use --save-dtype bfloat16.")
+        return converted

@@ -8,11 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError
 from transformers.utils import cached_file
 
-from shardwise.checkpoint.safetensors_file import read_safetensors, saved_dtype, write_safetensors
+from shardwise.checkpoint.safetensors_file import read_safetensors, write_safetensors
 from shardwise.checkpoint.sources import TensorSource
 from shardwise.checkpoint.torch_file import read_torch_file
 from shardwise.errors import ShardwiseError, first_line
@@ -37,6 +36,7 @@ class ModelFolder:
         if Path(self.name).is_dir():
             return path if (path := Path(self.name, filename)).is_file() else None
         if Path(self.name).exists():
+            refuse_gguf(self.name)
             raise ShardwiseError(f"{self.name} is a file. Give the folder that holds the model's config.json.")
         try:
             found = cached_file(
@@ -55,6 +55,7 @@ class ModelFolder:
                 return read_weight_file(whole)
             if index := self.find(filename + _INDEX):
                 return self._sharded(index)
+        refuse_gguf(self.name)
         raise ShardwiseError(
             f"{self.name} has no weights: there is no {' or '.join(_WEIGHT_FILES)}, whole or sharded.\n"
             "Use a checkpoint that transformers saved. GGUF, ONNX, TensorFlow and Flax files cannot be read."
@@ -74,6 +75,15 @@ class ModelFolder:
         return tensors
 
 
+def refuse_gguf(name: str) -> None:
+    """For a model that turned out to lack a file that it needs."""
+    if name.lower().endswith("gguf") or any(Path(name).glob("*.gguf")):
+        raise ShardwiseError(
+            f"{name} is in llama.cpp's GGUF format, which cannot be read.\n"
+            "Use the checkpoint that it was made from, with --load-in-4bit."
+        )
+
+
 def read_weight_file(path: Path) -> dict[str, TensorSource]:
     try:
         with path.open("rb") as stream:
@@ -88,24 +98,24 @@ def _damaged(path: Path, error: Exception) -> ShardwiseError:
     return ShardwiseError(f"{path} is truncated or damaged ({first_line(error)}).\nDownload or copy it again.")
 
 
-def write_weights(folder: Path, tensors: Mapping[str, TensorSource], dtype: torch.dtype | None) -> None:
+def write_weights(folder: Path, tensors: Mapping[str, TensorSource]) -> None:
     """Write `model.safetensors`, or shards and their index, as transformers does."""
     shards: list[dict[str, TensorSource]] = [{}]
     used = total = 0
     for key, source in tensors.items():
-        size = source.nbytes // source.dtype.itemsize * saved_dtype(source, dtype).itemsize
+        size = source.nbytes
         if used and used + size > _SHARD_BYTES:
             shards.append({})
             used = 0
         shards[-1][key] = source
         used, total = used + size, total + size
     if len(shards) == 1:
-        write_safetensors(folder / _WEIGHT_FILES[0], shards[0], dtype)
+        write_safetensors(folder / _WEIGHT_FILES[0], shards[0])
         return
     weight_map = {}
     for number, shard in enumerate(shards, 1):
         filename = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        write_safetensors(folder / filename, shard, dtype)
+        write_safetensors(folder / filename, shard)
         weight_map.update(dict.fromkeys(shard, filename))
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
     (folder / (_WEIGHT_FILES[0] + _INDEX)).write_text(json.dumps(index, indent=2))

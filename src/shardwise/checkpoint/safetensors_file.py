@@ -1,6 +1,7 @@
 """Reads and writes safetensors files a tile at a time, which the library's own functions cannot do."""
 
 import json
+import math
 import struct
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ from safetensors import safe_open
 from shardwise.checkpoint.open_file import OpenFile
 from shardwise.checkpoint.sources import FileTensor, TensorSource
 from shardwise.errors import ShardwiseError
+from shardwise.progress import tracked
 
 _HEADER_SIZE = struct.Struct("<Q")
 _DTYPES = {
@@ -45,25 +47,18 @@ def read_safetensors(path: Path) -> dict[str, TensorSource]:
     return tensors
 
 
-def saved_dtype(source: TensorSource, dtype: torch.dtype | None) -> torch.dtype:
-    return dtype if dtype is not None and source.dtype.is_floating_point else source.dtype
-
-
-def write_safetensors(path: Path, tensors: Mapping[str, TensorSource], dtype: torch.dtype | None = None) -> None:
-    """Write the tensors in the order given. With `dtype`, floating-point ones are converted to it."""
+def write_safetensors(path: Path, tensors: Mapping[str, TensorSource]) -> None:
+    """In the order given, except that those whose size would leave the next one misaligned come last."""
+    tensors = dict(sorted(tensors.items(), key=lambda item: -math.gcd(item[1].nbytes, 8)))
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for key, source in tensors.items():
-        saved = saved_dtype(source, dtype)
-        start, end = end, end + source.nbytes // source.dtype.itemsize * saved.itemsize
-        header[key] = {"dtype": _DTYPE_NAMES[saved], "shape": source.shape, "data_offsets": [start, end]}
+        start, end = end, end + source.nbytes
+        header[key] = {"dtype": _DTYPE_NAMES[source.dtype], "shape": source.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-(len(text) + _HEADER_SIZE.size) % 64)  # so that the numbers are aligned when mapped
     with path.open("wb") as stream:
         stream.write(_HEADER_SIZE.pack(len(text)) + text)
-        for key, source in tensors.items():
+        for source in tracked(f"Writing {path.name}", tensors.values()):
             for _, tile in source.tiles():
-                saved_tile = tile.to("cpu", saved_dtype(source, dtype)).contiguous()
-                if saved_tile.dtype == torch.float16 != tile.dtype and saved_tile.isinf().any():
-                    raise ShardwiseError(f"{key} is too large for float16. Use --save-dtype bfloat16.")
-                stream.write(saved_tile.view(-1).view(torch.uint8).numpy().data)
+                stream.write(tile.to("cpu", source.dtype).contiguous().view(-1).view(torch.uint8).numpy().data)

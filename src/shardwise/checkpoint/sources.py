@@ -192,7 +192,7 @@ class Transposed(TensorSource):
 
     @property
     def overhead(self) -> int:
-        return self.stored.overhead + (self.packed_bytes or 0)
+        return self.stored.overhead
 
     @property
     def packed_bytes(self) -> int | None:

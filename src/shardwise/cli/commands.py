@@ -60,7 +60,7 @@ Model = Annotated[str, Parameter(help=_MODEL_HELP)]
 Reading = Annotated[ReadingOptions, _under("Reading data", 2)]
 Codec = Annotated[str, Parameter(validator=lambda _, name: known_encoding(name))]
 Loading = Annotated[ModelOptions, _under("Model and memory", 8)]
-Output = Annotated[Reporting, _under("Output", 9)]
+Output = Annotated[Reporting, _under("Output", 10)]
 Processes = Annotated[
     int, Parameter(help="Share the work among this many on this machine.", validator=validators.Number(gte=1))
 ]
@@ -104,6 +104,7 @@ def generate(
     input: Annotated[Path | None, Parameter(allow_leading_hyphen=True)] = None,
     output: Path | None = None,
     encoding: Codec = "utf-8",
+    chat: bool = False,
     processes: Processes = 1,
     search: Annotated[GenerationOptions, _under("Search", 1)] = GenerationOptions(),
     loading: Loading = _LOADING,
@@ -118,6 +119,7 @@ def generate(
         input: A file of prompts: one on each line, or records with a prompt or messages. - is standard input.
         output: Write the results to this file, as JSON Lines.
         encoding: Of the input file.
+        chat: Give each prompt as a user's message, in the model's chat template.
     """
     if not (prompt or input or reporting.dry_run):
         raise ShardwiseError('There is no prompt. Give one after the model, "" for none, or a file with --input.')
@@ -127,7 +129,29 @@ def generate(
     prompts = gather_prompts(prompt, input, output, encoding)
     if not (prompts or reporting.dry_run):
         raise ShardwiseError(f"{input} holds no prompt. Put one on each line.")
-    _start("generate:run", (model, prompts, output, checked(search), checked(loading)), processes, reporting)
+    _start("generate:run", (model, prompts, chat, output, checked(search), checked(loading)), processes, reporting)
+
+
+@app.command(name="chat")
+def converse(
+    model: Model,
+    *,
+    system: str | None = None,
+    max_length: Annotated[int | None, Parameter(validator=validators.Number(gte=2))] = None,
+    search: Annotated[GenerationOptions, _under("Search", 1)] = GenerationOptions(),
+    loading: Loading = _LOADING,
+    reporting: Output = _OUTPUT,
+) -> None:
+    """Talk to a model in its chat template, with a message on each line of standard input.
+
+    Example: shardwise chat HuggingFaceTB/SmolLM2-135M-Instruct --system "Answer briefly."
+
+    Args:
+        system: A system message, which is never forgotten.
+        max_length: Tokens for the history and a reply. Default: the context, up to 4096. A reply has a quarter of
+            them, up to 512, unless --max-new-tokens is given.
+    """
+    _start("chat:run", (model, system, max_length, checked(search), checked(loading)), 1, reporting)
 
 
 @app.command(name="eval")
@@ -230,7 +254,7 @@ def export(
     loading: Loading = _LOADING,
     reporting: Output = _OUTPUT,
 ) -> None:
-    """Turn an adapter or a checkpoint into a folder that plain transformers loads.
+    """Turn an adapter or a checkpoint into a folder that plain transformers loads, quantised if asked.
 
     Example: shardwise export run/adapter merged --save-dtype bfloat16
 

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from shardwise.api.data import encoder_for
 from shardwise.api.opening import open_model
+from shardwise.cli.terminal import inert
 from shardwise.data.encoding import Encoder
 from shardwise.data.sources import read_sources
 from shardwise.model.examples import IGNORED, Example
@@ -55,6 +56,6 @@ def _marked(example: Example, encoder: Encoder) -> Text:
         runs = [(supervised, [token for token, _ in members]) for supervised, members in pairs]
     text = Text()
     for supervised, ids in runs:
-        words = encoder.vocabulary.tokenizer.decode(ids).replace("\x1b", "\\x1b")  # data must not drive the terminal
+        words = inert(encoder.vocabulary.tokenizer.decode(ids))
         text.append(f"{_OPEN}{words}{_CLOSE}" if supervised else words, "green" if supervised else "dim")
     return text

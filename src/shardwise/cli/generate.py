@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 from shardwise.cli.job import job, open_for
+from shardwise.cli.terminal import inert
 from shardwise.data.prompt_files import read_prompts
 from shardwise.data.tokens import Prompt
 from shardwise.errors import ShardwiseError, first_line
@@ -25,6 +26,7 @@ def run(
     group: Group,
     model: str,
     prompts: Sequence[Prompt],
+    chat: bool,
     output_file: Path | None,
     options: GenerationOptions,
     loading: ModelOptions,
@@ -33,18 +35,24 @@ def run(
     with job(reporting, group) as announce, ExitStack() as files:
         session = open_for(model, loading, announce, group, reporting)
         settings = session.settings(options)
+        given = [[{"role": "user", "content": each}] if chat and isinstance(each, str) else each for each in prompts]
         one_text = len(prompts) == 1 and settings.config.num_return_sequences == 1
-        if one_text and group.size == 1 and not (reporting.json or output_file):
-            for piece in session.stream(session.request(prompts[0], settings), settings):
-                print(piece, end="", flush=True)
+        if one_text and settings.rows == group.size == 1 and not (reporting.json or output_file):
+            for piece in session.stream(session.request(given[0], settings), settings):
+                print(inert(piece), end="", flush=True)
             print()
             return
-        for index, completions in _in_order(session.complete(prompts or [""], options)):
+        for index, completions in _in_order(session.complete(given or [""], options)):
             if not group.leads:
                 continue
             if index == 0:  # only now, so that a refused job leaves an earlier file as it was
                 out = files.enter_context(output_file.open("w", encoding="utf-8")) if output_file else sys.stdout
-            _write(out, prompts[index], completions, as_json=reporting.json or output_file is not None)
+            if reporting.json or output_file:
+                line = json.dumps({"prompt": prompts[index], "completions": [asdict(each) for each in completions]})
+            else:
+                texts = [each.text for each in completions]
+                line = inert("\n".join(texts if one_text else [f">>> {prompts[index]}", *texts, ""]))
+            print(line, file=out, flush=True)
 
 
 def gather_prompts(
@@ -75,11 +83,3 @@ def _in_order(results: Iterator[tuple[int, list[Completion]]]) -> Iterator[tuple
         while due in waiting:
             yield due, waiting.pop(due)
             due += 1
-
-
-def _write(out: IO[str], prompt: Prompt, completions: list[Completion], *, as_json: bool) -> None:
-    if as_json:
-        line = json.dumps({"prompt": prompt, "completions": [asdict(each) for each in completions]})
-    else:
-        line = "\n".join([f">>> {prompt}", *(each.text for each in completions), ""])
-    print(line, file=out, flush=True)

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 from shardwise.api.opening import Opened, open_model
 from shardwise.api.planning import DoesNotFit
 from shardwise.api.session import Session
-from shardwise.cli.plan_view import show_plan
 from shardwise.group import Group
 from shardwise.hardware import HOST, peak_memory
 from shardwise.options.model import ModelOptions
 from shardwise.planning.plan import Plan
+from shardwise.reporting.plan_view import show_plan
 from shardwise.sizes import format_size
 
 if TYPE_CHECKING:

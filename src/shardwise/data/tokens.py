@@ -77,6 +77,14 @@ def start_token(tokenizer: Tokenizer, configured: int | None) -> int:
     return int(token)
 
 
+def require_template(tokenizer: Tokenizer) -> None:
+    if not tokenizer.chat_template:
+        raise ShardwiseError(
+            "This model has no chat template, so it cannot take messages.\n"
+            "Use generate with plain text, a chat model, or this one after training it on chats."
+        )
+
+
 def encode_prompt(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
     if isinstance(prompt, str):
         if len(prompt) <= _PIECE:
@@ -88,8 +96,7 @@ def encode_prompt(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
         return [int(item) for item in items]
     if not (isinstance(items, Sequence) and all(isinstance(item, Mapping) for item in items)):
         raise ShardwiseError(f"{prompt!r:.60} is not a prompt. Give a string, token ids or a list of messages.")
-    if not tokenizer.chat_template:
-        raise ShardwiseError("This model has no chat template, so it cannot take messages. Give a string.")
+    require_template(tokenizer)
     form = ChatFormat(tokenizer)
     try:
         messages = [replace(message_of(item), supervised=False) for item in items]

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+SAMPLE_TEXT = "The keeper of the lighthouse climbed the stair at dusk, and lit the lamp."
+
 
 @dataclass(frozen=True)
 class Observation:

@@ -12,10 +12,12 @@ from shardwise.generation.sampling import Sampling
 from shardwise.generation.search import Hypothesis, Search
 from shardwise.generation.settings import Request, Settings
 from shardwise.generation.text import Transcript
+from shardwise.kernels.log_sum_exp import log_sum_exp
 from shardwise.model.decoding import Decoding
 from shardwise.model.examples import Example
 from shardwise.model.internals import Tokenizer
 from shardwise.model.runner import Runner
+from shardwise.progress import Advance
 
 
 @dataclass(frozen=True)
@@ -33,18 +35,20 @@ class Generator:
     def __init__(self, runner: Runner, tokenizer: Tokenizer, settings: Settings) -> None:
         self._runner, self._tokenizer, self._settings = runner, tokenizer, settings
 
-    def complete(self, requests: Sequence[Request], seeds: Sequence[int]) -> Iterator[tuple[int, list[Completion]]]:
+    def complete(
+        self, requests: Sequence[Request], seeds: Sequence[int], advance: Advance
+    ) -> Iterator[tuple[int, list[Completion]]]:
         """Each request's index and completions, batch by batch."""
-        return self._runner.persisting(range(len(requests)), partial(self._complete_some, requests, seeds))
+        return self._runner.persisting(range(len(requests)), partial(self._complete_some, requests, seeds, advance))
 
     def _complete_some(
-        self, requests: Sequence[Request], seeds: Sequence[int], wanted: list[int]
+        self, requests: Sequence[Request], seeds: Sequence[int], advance: Advance, wanted: list[int]
     ) -> Iterator[tuple[int, list[Completion]]]:
         for places, decoding in self._decodings([requests[index] for index in wanted]):
             group = [wanted[at] for at in places]
             searches = [self._search(requests[index], seeds[index]) for index in group]
-            for _ in self._decode(decoding, searches):
-                pass
+            for count, _ in enumerate(self._decode(decoding, searches), 1):
+                advance(0, f"token {count}")
             del decoding  # its cache must be gone before the next is made
             for index, search in zip(group, searches, strict=True):
                 yield index, [self._completion(search.request, each) for each in search.results()]
@@ -72,7 +76,7 @@ class Generator:
         """Pauses after each token."""
         logits = decoding.start([search.request.prompt for search in searches], self._settings.decoder_start)
         while True:
-            totals = logits.logsumexp(1)
+            totals = log_sum_exp(logits)
             parents: list[int] = []
             first = 0
             for search in searches:

@@ -20,6 +20,7 @@ _SIGNATURES = {
     "step_attention": (7, 9, 1),
     "dropout": (2, 4, 1),
     "gelu": (3, 2, 0),
+    "log_sum_exp": (2, 3, 0),
 }
 
 

@@ -41,16 +41,19 @@ class FourBits:
         return replace(self, transposed=not self.transposed)
 
     def to(self, dtype: torch.dtype) -> Tensor:
-        if variant() and is_readable(self):
-            matrix = self.scales.new_empty(self.stored_shape)
-            launch("widen", Stored(self), matrix, matrix.numel(), torch.get_num_threads())
-        else:
-            matrix = self._plainly_widened()
-        return (matrix.T if self.transposed else matrix).to(dtype)
+        return self.widened(dtype).T if self.transposed else self.widened(dtype)
 
-    def _plainly_widened(self) -> Tensor:
+    def widened(self, dtype: torch.dtype) -> Tensor:
+        """In the stored order."""
+        if not (variant() and is_readable(self)):
+            return self.plainly_widened().to(dtype)
+        matrix = self.scales.new_empty(self.stored_shape)
+        launch("widen", Stored(self), matrix, matrix.numel(), torch.get_num_threads())
+        return matrix.to(dtype)
+
+    def plainly_widened(self) -> Tensor:
         count = self.stored_shape[0] * self.stored_shape[1]
-        pairs = torch.cartesian_prod(self.table, self.table)  # for each byte
+        pairs = torch.stack([self.table[:, None].expand(16, 16), self.table.expand(16, 16)], 2).view(256, 2)
         numbers = pairs.index_select(0, self.codes.int()).view(-1)[:count]
         whole = count // self.block
         numbers[: whole * self.block].view(whole, self.block).mul_(self.scales[:whole, None])

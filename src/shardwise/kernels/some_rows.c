@@ -1,10 +1,11 @@
-// y = x W^T + bias for some dozens of rows of x, where arithmetic takes as long as fetching W.
+// y = x W^T + bias for up to 64 rows of x, where arithmetic takes as long as fetching W.
 // x is packed with its rows along the vectors' lanes and stays in the core's cache, so no sum crosses lanes.
 // W goes by once, in tiles whose numbers are broadcast.
 #include "matrix.h"
 
 #define TILE 6
 #define PANEL (2 * LANES) // rows of x that meet a tile at once: twelve vector sums
+#define MOST_ROWS 64
 #define PACKED 65536      // floats
 #define DEEPEST 4096      // inputs taken at once
 #define LINE 16           // floats in a cache line
@@ -17,6 +18,8 @@ struct product {
     int64_t rows, inputs, outputs;
 };
 
+typedef float results[MOST_ROWS / PANEL][LINE][TILE][PANEL];
+
 // Its rows lie `gap` apart: separate sequential streams, which memory serves faster than one.
 struct tile {
     const float *rows[TILE];
@@ -25,12 +28,16 @@ struct tile {
     int64_t gap_bytes, line_bytes;
 };
 
-// packed is [panels, depth, PANEL].
+// packed is [panels, depth, PANEL]. A line of x is finished at once, as rows may share one set of the cache.
 static void pack(const struct product *p, int64_t first, int64_t depth, float *packed) {
-    for (int64_t panel = 0; panel < p->rows; panel += PANEL)
-        for (int64_t k = 0; k < depth; k++)
-            for (int64_t row = panel; row < panel + PANEL; row++)
-                *packed++ = row < p->rows ? p->x[row * p->inputs + first + k] : 0;
+    if (p->rows % PANEL) memset(packed + p->rows / PANEL * PANEL * depth, 0, PANEL * depth * sizeof(float));
+    for (int64_t k = 0; k < depth; k += LINE)
+        for (int64_t row = 0; row < p->rows; row++) {
+            const float *from = p->x + row * p->inputs + first + k;
+            float *to = packed + (row / PANEL * depth + k) * PANEL + row % PANEL;
+            if (k + LINE <= depth) UNROLL for (int c = 0; c < LINE; c++) to[c * PANEL] = from[c];
+            else for (int c = 0; c < depth - k; c++) to[c * PANEL] = from[c];
+        }
 }
 
 INLINE void step(floats sums[TILE][2], const float *panel, const float *rows[TILE], int64_t k) {
@@ -53,30 +60,38 @@ static __attribute__((noinline)) void meet(const float *panel, struct tile t, fl
         *(floats *)(result[j] + c * LANES) = sums[j][c];
 }
 
+// Adds `count` consecutive outputs, from row j of as many tiles, to the bias or to the earlier inputs' sums.
+static void store(const struct product *p, results waiting, int j, int64_t output, int64_t count, int adding) {
+    static const float zeros[LINE];
+    for (int64_t row = 0; row < p->rows; row++) {
+        float *y = p->y + row * p->outputs + output;
+        const float *start = adding ? y : p->bias ? p->bias + output : zeros;
+        for (int64_t c = 0; c < count; c++) y[c] = start[c] + waiting[row / PANEL][c][j][row % PANEL];
+    }
+}
+
 static void pass_by(const struct product *p, const float *packed, int64_t input, int64_t depth, int64_t first,
                     int64_t end) {
     const struct matrix *m = &p->weight;
-    float widened[TILE][DEEPEST + LINE] __attribute__((aligned(64))), result[TILE][PANEL];
+    float widened[TILE][DEEPEST + LINE] __attribute__((aligned(64)));
+    results waiting __attribute__((aligned(64))); // until they fill a line of y
     int64_t gap = CEILING(end - first, TILE);
     int in_place = m->dtype == FLOAT32 && (uintptr_t)m->data % sizeof(float) == 0;
     struct tile t = {.depth = depth};
     t.gap_bytes = address(m, m->dtype, gap * m->stride) - m->data;
     t.line_bytes = address(m, m->dtype, LINE) - m->data;
-    for (int64_t output = first; output < first + gap; output++) {
-        int64_t count = CEILING(end - output, gap), index = output * m->stride + input;
+    for (int64_t n = 0; n < gap; n++) {
         for (int j = 0; j < TILE; j++) {
-            int64_t at = index + MIN(j, count - 1) * gap * m->stride; // a short tile repeats its last row
+            int64_t at = MIN(first + n + j * gap, end - 1) * m->stride + input; // a short tile repeats the last row
             if (!in_place) FOR_DTYPE(m->dtype, widen_run, m, at, depth, widened[j])
             t.rows[j] = in_place ? (const float *)address(m, FLOAT32, at) : widened[j];
         }
-        t.next = address(m, m->dtype, index + (in_place && depth == m->stride ? 16 * LINE : m->stride));
-        for (int64_t panel = 0; panel < p->rows; panel += PANEL) {
-            meet(packed + panel * depth, t, result);
-            for (int64_t j = 0, at = output; j < count; j++, at += gap) {
-                float bias = p->bias ? p->bias[at] : 0, *y = p->y + panel * p->outputs + at;
-                for (int64_t row = 0; row < MIN(PANEL, p->rows - panel); row++, y += p->outputs)
-                    *y = result[j][row] + (input ? *y : bias);
-            }
+        int64_t ahead = in_place && depth == m->stride ? 16 * LINE : m->stride;
+        t.next = address(m, m->dtype, (first + n) * m->stride + input + ahead);
+        for (int64_t row = 0; row < p->rows; row += PANEL) meet(packed + row * depth, t, waiting[row / PANEL][n % LINE]);
+        for (int j = 0; j < TILE && (n % LINE == LINE - 1 || n == gap - 1); j++) {
+            int64_t output = first + j * gap + n - n % LINE;
+            store(p, waiting, j, output, MIN(n % LINE + 1, end - output), input > 0);
         }
     }
 }

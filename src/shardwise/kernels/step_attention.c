@@ -17,19 +17,24 @@ struct attention {
     float scale;
 };
 
-INLINE float dot(const float *a, const float *b, int64_t size) {
-    floats sums = {0};
+// The query's dot product with four keys, whose sums do not wait for each other.
+INLINE void dots(const float *query, const float *keys[4], int64_t size, float *out) {
+    floats sums[4] = {0};
     int64_t i = 0;
-    for (; i + LANES <= size; i += LANES) sums += load(a + i, FLOAT32) * load(b + i, FLOAT32);
-    float sum = sum_lanes(sums);
-    for (; i < size; i++) sum += a[i] * b[i];
-    return sum;
+    for (; i + LANES <= size; i += LANES)
+        UNROLL for (int c = 0; c < 4; c++) sums[c] += load(query + i, FLOAT32) * load(keys[c] + i, FLOAT32);
+    UNROLL for (int c = 0; c < 4; c++) out[c] = sum_lanes(sums[c]);
+    for (; i < size; i++) UNROLL for (int c = 0; c < 4; c++) out[c] += query[i] * keys[c][i];
+}
+
+INLINE void fetch(const float *from, int64_t size) {
+    for (int64_t i = 0; i < size; i += 16) __builtin_prefetch(from + i, 0, 2);
 }
 
 // out = out * keep + sum of weights[j] * values[slots[j]], for `width` vectors of a head.
 INLINE void mix(int width, float *out, float keep, const float *weights, const float *values,
                 const int64_t *slots, int64_t count, int64_t size) {
-    floats sums[4];
+    floats sums[8];
     UNROLL for (int c = 0; c < width; c++) sums[c] = load(out + c * LANES, FLOAT32) * keep;
     for (int64_t j = 0; j < count; j++)
         UNROLL for (int c = 0; c < width; c++)
@@ -44,6 +49,7 @@ static void attend(const struct attention *a, int64_t row, int64_t head) {
     const float *keys = a->keys + pool, *values = a->values + pool;
     const float *bias = a->bias ? a->bias + row * a->bias_row_stride + head * a->bias_head_stride : NULL;
     float *out = a->out + (row * a->heads + head) * size;
+    int first_of_pool = row == 0 || a->pools[row - 1] != a->pools[row]; // the others find it in the cache
     float highest = -0x1p127f, total = 0;
     memset(out, 0, size * sizeof(float));
 
@@ -51,10 +57,18 @@ static void attend(const struct attention *a, int64_t row, int64_t head) {
         const int64_t *slots = a->slots + row * a->length + start;
         int64_t count = MIN(SPAN, a->length - start);
         float weights[SPAN], before = highest;
+        for (int64_t j = 0; j < count; j += 4) {
+            const float *four[4];
+            UNROLL for (int c = 0; c < 4; c++) {
+                int64_t at = slots[MIN(j + c, count - 1)] * size;
+                four[c] = keys + at;
+                if (first_of_pool) fetch(values + at, size), fetch(keys + at + 16 * size, size);
+            }
+            dots(query, four, size, weights + j);
+        }
         for (int64_t j = 0; j < count; j++) {
-            for (int64_t i = 0; i < size; i += 16) __builtin_prefetch(values + slots[j] * size + i, 0, 2);
-            weights[j] = dot(query, keys + slots[j] * size, size) * a->scale + (bias ? bias[start + j] : 0);
-            if (weights[j] > highest) highest = weights[j];
+            weights[j] = weights[j] * a->scale + (bias ? bias[start + j] : 0);
+            highest = weights[j] > highest ? weights[j] : highest;
         }
         for (int64_t j = count; j < SPAN; j++) weights[j] = -INFINITY;
         floats totals = {0};
@@ -64,6 +78,7 @@ static void attend(const struct attention *a, int64_t row, int64_t head) {
         total = total * keep + sum_lanes(totals);
 
         int64_t i = 0;
+        for (; i + 8 * LANES <= size; i += 8 * LANES) mix(8, out + i, keep, weights, values + i, slots, count, size);
         for (; i + 4 * LANES <= size; i += 4 * LANES) mix(4, out + i, keep, weights, values + i, slots, count, size);
         for (; i + LANES <= size; i += LANES) mix(1, out + i, keep, weights, values + i, slots, count, size);
         for (; i < size; i++) {

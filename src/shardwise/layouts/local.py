@@ -11,6 +11,7 @@ from shardwise.checkpoint.sources import TensorSource
 from shardwise.layouts import split, stream
 from shardwise.model.root import Root
 from shardwise.planning.plan import Place, Plan
+from shardwise.progress import tracked
 
 
 class LocalLayout:
@@ -42,7 +43,7 @@ class LocalLayout:
             for weight in unit.weights:
                 stream.assign(model, weight, torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
         hardware.release_memory()
-        for unit in moving:
+        for unit in tracked("Loading", moving):
             place = plan.places[unit.name]
             for weight in unit.weights:
                 source = self._sources[weight.names[0]]

@@ -17,9 +17,11 @@ from shardwise.model import internals
 from shardwise.model.blueprint import Blueprint, read_json
 from shardwise.model.edits import resized, token_matrices
 from shardwise.model.matching import match_tensors
+from shardwise.options.quantisation import QuantisationOptions, known_settings
 
 PREFIX = "base_model.model."
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+QUANTISATION_FILE, QUANTISATION_VERSION = "base_quantization.json", 1
 _LOW_RANK = re.compile(r"(.+)\.lora_(?:A\.weight|embedding_A)")
 _UNSUPPORTED = (
     "use_dora",
@@ -36,6 +38,8 @@ class Adapter:
     name: str
     config: Mapping[str, Any]
     tensors: Mapping[str, TensorSource]
+    quantisation: QuantisationOptions | None = None
+    """To be recorded with it."""
 
 
 def read_adapter(folder: ModelFolder) -> Adapter | None:
@@ -55,6 +59,14 @@ def read_adapter(folder: ModelFolder) -> Adapter | None:
     if weights is None:
         raise ShardwiseError(f"{folder.name} has an adapter's config and no {WEIGHTS_FILE}. Fetch that file.")
     return Adapter(folder.name, config, read_weight_file(weights))
+
+
+def training_quantisation(folder: ModelFolder) -> QuantisationOptions | None:
+    """How the base was quantised while we trained this adapter."""
+    settings = read_json(folder, QUANTISATION_FILE)
+    if settings is not None and settings.get("format_version") != QUANTISATION_VERSION:
+        raise ShardwiseError(f"{QUANTISATION_FILE} in {folder.name} is of a newer format. Upgrade shardwise.")
+    return None if settings is None else known_settings(settings)
 
 
 def merged(base: Blueprint, adapter: Adapter) -> Blueprint:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers import AutoConfig, GenerationConfig
 
-from shardwise.checkpoint.folder import ModelFolder
+from shardwise.checkpoint.folder import ModelFolder, refuse_gguf
 from shardwise.checkpoint.sources import MemoryTensor, TensorSource
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.model import internals
@@ -74,7 +74,7 @@ def from_model(built: Model) -> Blueprint:
             f"A {type(built).__name__} is not a plain transformers language model.\n"
             "Give a hub name, a model's or an adapter's folder, or a transformers model that has a language-model head."
         )
-    _refuse_quantised(type(built).__name__, built.config.to_dict())
+    _refuse_other_formats(type(built).__name__, built.config.to_dict())
     name = built.name_or_path or type(built).__name__
     wrapped: dict[int, TensorSource] = {}
     stored = {}
@@ -84,6 +84,7 @@ def from_model(built: Model) -> Blueprint:
         stored[key] = wrapped.setdefault(id(tensor), MemoryTensor(tensor))
     model_class = type(built)
     config = copy.deepcopy(built.config)
+    vars(config).pop("quantization_config", None)
     sources = match_tensors(internals.build_empty(model_class, config, torch.float32), stored, name, own_head=False)
     return Blueprint(name, model_class, config, copy.deepcopy(built.generation_config), sources)
 
@@ -91,8 +92,9 @@ def from_model(built: Model) -> Blueprint:
 def _read_config(folder: ModelFolder, trust_remote_code: bool) -> tuple[dict[str, Any], Config]:
     settings = read_json(folder, "config.json")
     if settings is None:
+        refuse_gguf(folder.name)
         raise ShardwiseError(f"{folder.name} has no config.json. Give a model in the Hugging Face format.")
-    _refuse_quantised(folder.name, settings)
+    _refuse_other_formats(folder.name, settings)
     try:
         config = AutoConfig.from_pretrained(folder.name, revision=folder.revision, trust_remote_code=trust_remote_code)
     except Exception as error:  # configs validate themselves, with errors of many classes
@@ -102,14 +104,18 @@ def _read_config(folder: ModelFolder, trust_remote_code: bool) -> tuple[dict[str
             f"transformers cannot read the config of {folder.name}: {first_line(error)}.\n"
             + (remedy or "Correct config.json, or upgrade transformers if the model is newer.")
         ) from error
+    vars(config).pop("quantization_config", None)  # the sources know
     return settings, config
 
 
-def _refuse_quantised(name: str, settings: Mapping[str, Any]) -> None:
-    if quantisation := settings.get("quantization_config"):
+def _refuse_other_formats(name: str, settings: Mapping[str, Any]) -> None:
+    quantisation = settings.get("quantization_config") or {}
+    method = quantisation.get("quant_method", "bitsandbytes")
+    method = getattr(method, "value", method)
+    if method != "bitsandbytes":
         raise ShardwiseError(
-            f"{name} is quantised with {quantisation.get('quant_method', 'bitsandbytes')}, which is not supported.\n"
-            "Use the float32, float16 or bfloat16 checkpoint that it was made from."
+            f"{name} is quantised with {str(method).upper()}, and only bitsandbytes' formats can be read.\n"
+            "Use the checkpoint that it was made from, with --load-in-4bit."
         )
 
 

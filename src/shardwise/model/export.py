@@ -9,26 +9,33 @@ from typing import Any
 
 import torch
 
-from shardwise.checkpoint.derived import PlusProduct
+from shardwise.checkpoint.derived import Converted, PlusProduct
 from shardwise.checkpoint.folder import write_weights
+from shardwise.checkpoint.quantised_keys import apart
 from shardwise.checkpoint.safetensors_file import write_safetensors
 from shardwise.model import internals
-from shardwise.model.adapters import CONFIG_FILE, WEIGHTS_FILE, Adapter
+from shardwise.model.adapters import CONFIG_FILE, QUANTISATION_FILE, QUANTISATION_VERSION, WEIGHTS_FILE, Adapter
 from shardwise.model.blueprint import Blueprint
 from shardwise.model.edits import token_matrices
 from shardwise.model.internals import Tokenizer
+from shardwise.model.quantising import config_entry, quantised_part, scheme_in
+from shardwise.options.base import names_of
+from shardwise.options.quantisation import QuantisationOptions
 
 logger = logging.getLogger(__name__)
 
 
-def write_model(folder: Path, blueprint: Blueprint, tokenizer: Tokenizer, dtype: torch.dtype) -> None:
+def write_model(
+    folder: Path, blueprint: Blueprint, tokenizer: Tokenizer, dtype: torch.dtype, *, packed: bool = False
+) -> None:
+    """Quantised weights are written dequantised, unless `packed`."""
     model = blueprint.skeleton()
     first_names = {source: name for name, source in reversed(list(blueprint.sources.items()))}  # ties are saved once
     names = [name for name, source in blueprint.sources.items() if first_names[source] == name]
+    tensors = {key: blueprint.sources[name] for name, key in internals.stored_keys(model, names).items()}
+    kept = {key: part for key, source in tensors.items() if packed and (part := quantised_part(source))}
     write_weights(
-        folder,
-        {key: blueprint.sources[name] for name, key in internals.stored_keys(model, names).items()},
-        dtype,
+        folder, apart({key: kept.get(key) or Converted(source, dtype, key) for key, source in tensors.items()})
     )
     _report_rounding(blueprint, dtype)
     config = copy.deepcopy(blueprint.config)
@@ -38,6 +45,8 @@ def write_model(folder: Path, blueprint: Blueprint, tokenizer: Tokenizer, dtype:
     untied = len({blueprint.sources[name] for name in token_matrices(model)}) > 1
     if untied and not getattr(config, "scale_decoder_outputs", False):  # for T5, "untied" also means "unscaled"
         config.tie_word_embeddings = False
+    if packed and (scheme := scheme_in(blueprint)):
+        config.quantization_config = config_entry(scheme, model, blueprint.sources, str(dtype).removeprefix("torch."))
     config.save_pretrained(folder)
     internals.save_own_code(model, folder)
     _write_beside_weights(folder, blueprint.generation_config, tokenizer)
@@ -58,6 +67,11 @@ def _report_rounding(blueprint: Blueprint, dtype: torch.dtype) -> None:
 def write_adapter(folder: Path, adapter: Adapter, generation_config: Any, tokenizer: Tokenizer) -> None:
     write_safetensors(folder / WEIGHTS_FILE, adapter.tensors)
     (folder / CONFIG_FILE).write_text(json.dumps(adapter.config, indent=2))
+    if adapter.quantisation is not None:
+        settings = {name: getattr(adapter.quantisation, name) for name in names_of(QuantisationOptions)}
+        (folder / QUANTISATION_FILE).write_text(
+            json.dumps({"format_version": QUANTISATION_VERSION} | settings, indent=2)
+        )
     _write_beside_weights(folder, generation_config, tokenizer)
 
 

@@ -7,7 +7,10 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
+from shardwise.checkpoint.quantised import Quantised
+from shardwise.checkpoint.quantised_keys import joined
 from shardwise.checkpoint.sources import Computed, MemoryTensor, TensorSource, same_numbers
 from shardwise.errors import ShardwiseError, some_of
 from shardwise.model import internals
@@ -27,13 +30,15 @@ def match_tensors(
     With `own_head`, the config says that the head is not the embedding, so it must be stored.
     """
     state = model.state_dict(keep_vars=True)
-    found = _translate(model, {_WRAPPERS.sub("", key): source for key, source in stored.items()})
+    found = _translate(model, joined({_WRAPPERS.sub("", key): source for key, source in stored.items()}, label))
     buffers = dict(model.named_buffers())
     extra = [name for name in found if name not in state and name not in buffers]
     extra = [name for name in extra if not (_OLD_BUFFERS.search(name) or internals.may_be_unused(model, name))]
     found = {name: source for name, source in found.items() if name in state}
     for name, source in found.items():
-        _check_tensor(label, name, source, state[name])
+        if isinstance(source, Quantised) and isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D):
+            found[name] = source.transposed()  # bitsandbytes' matrices are [out, in], whatever the layer's order
+        _check_tensor(label, name, found[name], state[name])
 
     for names in _ties(model, own_head):
         # The file decides: T5's config says "tied" even for Flan-T5, which stores a head of its own.
@@ -108,7 +113,7 @@ def _translate(model: Model, stored: Mapping[str, TensorSource]) -> dict[str, Te
 def _check_tensor(label: str, name: str, source: TensorSource, wanted: Tensor) -> None:
     if wanted.is_floating_point() and not source.dtype.is_floating_point:
         raise ShardwiseError(
-            f"{label} stores {name} as {source.dtype}, so it is quantised, which is not supported.\n"
+            f"{label} stores {name} as {source.dtype}, so it is quantised in a format that is not supported.\n"
             "Use the model's float32, float16 or bfloat16 checkpoint."
         )
     if source.shape != wanted.shape:

@@ -7,7 +7,9 @@ from shardwise.checkpoint.folder import ModelFolder
 from shardwise.checkpoint.training_state import checkpoints_in
 from shardwise.errors import ShardwiseError
 from shardwise.model.adapters import merged, read_adapter
-from shardwise.model.blueprint import Blueprint, from_folder, read_generation_config
+from shardwise.model.blueprint import Blueprint, from_folder, read_generation_config, read_json
+from shardwise.model.quantising import quantised
+from shardwise.options.quantisation import known_settings
 
 
 def resolve(
@@ -17,7 +19,8 @@ def resolve(
     folder = _inside_run(folder)
     adapter = read_adapter(folder) if Path(folder.name).is_dir() or not folder.find("config.json") else None
     if adapter is None:
-        return from_folder(folder, trust_remote_code, weights=weights), [folder]
+        blueprint = from_folder(folder, trust_remote_code, weights=weights)
+        return blueprint if weights else _as_declared(blueprint, folder), [folder]
     base_name = adapter.config.get("base_model_name_or_path")
     if not base_name or base_name in seen:
         raise ShardwiseError(
@@ -36,6 +39,12 @@ def resolve(
         ) from error
     generation_config = read_generation_config(folder) or base.generation_config
     return replace(merged(base, adapter), generation_config=generation_config), [folder, *folders]
+
+
+def _as_declared(blueprint: Blueprint, folder: ModelFolder) -> Blueprint:
+    """With no weights to look at, the config says what is quantised."""
+    settings = (read_json(folder, "config.json") or {}).get("quantization_config") or {}
+    return quantised(blueprint, known_settings(settings))
 
 
 def _inside_run(folder: ModelFolder) -> ModelFolder:

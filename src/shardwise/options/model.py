@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter
 from pydantic import BeforeValidator
 
-from shardwise.options.base import Given, Location, as_dtype_name, as_tuple
+from shardwise.options.base import Location, as_dtype_name, as_tuple
+from shardwise.options.quantisation import QuantisationOptions
 from shardwise.sizes import parse_size
 
 
@@ -26,7 +27,7 @@ def _check_pair(pair: object) -> object:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions(Given):
+class ModelOptions(QuantisationOptions):
     tokenizer: Location | None = None
     """A folder or hub name to take the tokenizer from. Default: the model's."""
     revision: str | None = None

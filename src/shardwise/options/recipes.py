@@ -14,6 +14,7 @@ from shardwise.errors import ShardwiseError, did_you_mean
 from shardwise.options.base import names_of, parse
 from shardwise.options.deepspeed import with_config
 from shardwise.options.launch import total_processes
+from shardwise.options.quantisation import spelt_out
 from shardwise.options.training import FamiliarOptions, SpeedOptions, TrainOptions
 
 logger = logging.getLogger(__name__)
@@ -79,7 +80,7 @@ def _plain(key: object) -> str:
 
 def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> TrainOptions:
     """The recipe's options, overridden by those given."""
-    given = {_plain(key): value for key, value in given.items()}
+    given = {_plain(key): value for key, value in spelt_out(given).items()}
     if recipe is None and given.get("resume") and given.get("output_dir") and "model" not in given:
         recipe = Path(given["output_dir"], RECIPE_FILE)
     values = read_recipe(recipe) if recipe else {}

@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import torch
 
+from shardwise.checkpoint.packed import Scheme
+from shardwise.checkpoint.quantised import QUANTISING_BYTES
 from shardwise.hardware import HOST, Hardware
 from shardwise.model.anatomy import Anatomy, Unit, Weight
 from shardwise.planning.costs import Subject
@@ -16,7 +18,9 @@ from shardwise.sizes import KIB, MIB, format_size
 Replan = Callable[[Subject, Hardware, Workload], Plan]
 Cuttable = TypeVar("Cuttable", bound=Scoring | Training)
 
+FOUR_BITS = "--load-in-4bit"
 _LORA_RANK = 16
+_BITSANDBYTES_CODE = 16 * MIB
 _PEFT_CODE = 96 * MIB
 _VARIATION = 16 * MIB  # of the runtime's size, from one start to the next
 _SHORTEST = 32
@@ -53,7 +57,7 @@ def smaller_jobs(replan: Replan, subject: Subject, hardware: Hardware, work: Wor
     """For each kind of change, the flags for the least of it that fits."""
     for kind in _changes(subject, work):
         for flags, changed, workload in kind:
-            extra = _VARIATION + _PEFT_CODE * ("--lora-rank" in flags)
+            extra = _VARIATION + _PEFT_CODE * ("--lora-rank" in flags) + _BITSANDBYTES_CODE * (FOUR_BITS in flags)
             plan = replan(changed, replace(hardware, runtime=hardware.runtime + extra), workload)
             if plan.fits:
                 yield flags, plan
@@ -65,6 +69,36 @@ def _halvings(number: int, least: int) -> list[int]:
 
 
 def _changes(subject: Subject, work: Workload) -> Iterator[list[tuple[str, Subject, Workload]]]:
+    yield from _smaller(subject, work)
+    if packed := in_four_bits(subject, work):
+        yield [(FOUR_BITS, *packed)]
+    elif isinstance(work, Training) and not work.lora:
+        adapted = replace(subject, anatomy=_with_lora(subject.anatomy))
+        if packed := in_four_bits(adapted, replace(work, lora=True)):
+            yield [(f"--lora-rank {_LORA_RANK} {FOUR_BITS}", *packed)]
+
+
+def in_four_bits(subject: Subject, work: Workload) -> tuple[Subject, Workload] | None:
+    """The same job on a quantised base, if it can have one and does not."""
+    weights = subject.anatomy.weights
+    if any(weight.packed_bytes for weight in weights) or not any(w.quantisable and not w.trained for w in weights):
+        return None
+    if isinstance(work, Training):
+        if not (whole := tuple(each for each in work.shardings if not each.stage)):
+            return None
+        work = replace(work, shardings=whole)
+
+    def packed(weight: Weight) -> Weight:
+        if not weight.quantisable or weight.trained:
+            return weight
+        size = Scheme("nf4").nbytes(*weight.shape)
+        return replace(weight, packed_bytes=size, on_host=False, overhead=QUANTISING_BYTES)
+
+    units = tuple(replace(unit, weights=tuple(map(packed, unit.weights))) for unit in subject.anatomy.units)
+    return replace(subject, anatomy=replace(subject.anatomy, units=units)), work
+
+
+def _smaller(subject: Subject, work: Workload) -> Iterator[list[tuple[str, Subject, Workload]]]:
     if isinstance(work, Generating):
         flag = "--num-beams {0} --num-return-sequences 1"
         yield [(flag.format(rows), subject, replace(work, rows=rows)) for rows in _halvings(work.rows, 1)]

@@ -17,6 +17,7 @@ _FIXED = (
     "data_weights",
     "validation_split_percentage",
     *names_of(LoraOptions),
+    *("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant"),
 )
 _APPLIED = (*(name for name in names_of(OptimizerOptions) if name not in _FIXED), "dtype")
 _OF_THE_RESULT = ("save_dtype", "merge", "load_best_model_at_end")
@@ -37,7 +38,7 @@ class Identity:
     def changes_from(self, earlier: "Identity") -> list[str]:
         """The changes that will be applied."""
         refused = self._differences(earlier, _FIXED)
-        if self.model != earlier.model:
+        if self.model != earlier.model and not refused:
             refused.append(f"--model has other weights than {earlier.settings['model']} had")
         if list(self.data.values()) != list(earlier.data.values()) and not refused:
             names = [name for name, digest in self.data.items() if digest not in earlier.data.values()]

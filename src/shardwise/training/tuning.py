@@ -18,6 +18,7 @@ from shardwise.model.blueprint import Blueprint
 from shardwise.model.export import write_adapter, write_model
 from shardwise.model.lora import add_lora
 from shardwise.model.matching import match_tensors
+from shardwise.model.quantising import refuse_full_training, scheme_of
 from shardwise.options.training import TrainOptions
 
 Weights = Mapping[str, TensorSource]
@@ -30,7 +31,9 @@ class Tuning:
         self.fingerprint = _fingerprint(base)
         self._tokenizer, self._dropout = vocabulary.tokenizer, options.dropout
         self._base = _with_end_tokens(edits.with_tokens(base, vocabulary.new_ids, options.seed), vocabulary, options)
-        self._lora = None
+        self._lora, self._quantisation = None, options if scheme_of(options) else None
+        if not options.lora_rank:
+            refuse_full_training(base)
         if options.lora_rank:
             if len(folders) > 1:
                 raise ShardwiseError(
@@ -52,7 +55,9 @@ class Tuning:
     def save(self, folder: Path, trained: Weights) -> None:
         """At full precision, as an adapter if that is what is trained."""
         if self._lora is not None:
-            write_adapter(folder, self._lora.adapter(trained), self._base.generation_config, self._tokenizer)
+            write_adapter(
+                folder, self._noted(self._lora.adapter(trained)), self._base.generation_config, self._tokenizer
+            )
         else:
             write_model(folder, self._with(trained), self._tokenizer, torch.float32)
 
@@ -61,7 +66,10 @@ class Tuning:
         if self._lora is None:
             return self._model_in(trained) if isinstance(trained, Path) else self._with(trained), None
         adapter = self._adapter_in(trained) if isinstance(trained, Path) else self._lora.adapter(trained)
-        return merged(self._base, adapter), adapter
+        return merged(self._base, adapter), self._noted(adapter)
+
+    def _noted(self, adapter: Adapter) -> Adapter:
+        return replace(adapter, quantisation=self._quantisation)
 
     def _with(self, trained: Weights) -> Blueprint:
         learned = {self._base.sources[name]: source for name, source in trained.items()}

@@ -1,5 +1,6 @@
 """Draws a plan in the terminal."""
 
+from collections.abc import Iterator
 from itertools import groupby
 from typing import IO
 
@@ -43,9 +44,7 @@ def show_plan(plan: Plan, stream: IO[str], *, reasons: bool = False) -> None:
                 Text(", ").join(Text(f"{name} {format_size(size)}", _COLOURS.get(name, "dim")) for name, size in items),
             )
         )
-    for place in dict.fromkeys(plan.places.values()):
-        label = "sharded" if plan.method.sharding.stage == 3 else _label(place)
-        rows.append((label, Text(_ranges([name for name, spot in plan.places.items() if spot == place]))))
+    rows += [(label, Text(modules)) for label, modules in placements(plan)]
     rows += [("rejected", Text(reason)) for reason in plan.rejected if reasons]
     margin = max(len(label) for label, _ in rows) + 4
     for label, text in rows:
@@ -54,6 +53,13 @@ def show_plan(plan: Plan, stream: IO[str], *, reasons: bool = False) -> None:
             console.print(Text(f"  {'' if number else label}".ljust(margin)) + line)
     for note in plan.notes:
         console.print(note)
+
+
+def placements(plan: Plan) -> Iterator[tuple[str, str]]:
+    """Each place in words, with the modules that are there."""
+    for place in dict.fromkeys(plan.places.values()):
+        label = "sharded" if plan.method.sharding.stage == 3 else _label(place)
+        yield label, _ranges([name for name, spot in plan.places.items() if spot == place])
 
 
 def _bar(items: list[tuple[str, int]], budget: int, console: Console) -> Text:

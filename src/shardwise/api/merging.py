@@ -1,0 +1,49 @@
+"""Says what an adapter was merged into, and measures what that did to the loss."""
+
+import gc
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from shardwise.api.opening import Opened, Site
+from shardwise.api.planning import DoesNotFit
+from shardwise.api.session import Session
+from shardwise.checkpoint.folder import ModelFolder
+from shardwise.group import Group
+from shardwise.model.blueprint import Blueprint, from_folder
+from shardwise.model.examples import Example
+from shardwise.model.quantising import scheme_in
+from shardwise.options.model import ModelOptions
+
+logger = logging.getLogger(__name__)
+
+
+def report_merge(
+    adapted: Opened, into: str, folder: Path, examples: Sequence[Example], where: str, options: ModelOptions
+) -> None:
+    """`adapted` is the quantised base with its adapter, and `folder` holds the merged model."""
+    scheme = scheme_in(adapted.blueprint)
+    assert scheme is not None
+    logger.warning("The adapter is merged into %s.", into)
+    gc.collect()
+    # One pass each, so nothing gains by being resident, and what the caller still holds has room.
+    streamed = replace(options, device=Site(options, None, Group()).survey().compute[0], device_map={"": "disk"})
+
+    def loss(blueprint: Blueprint) -> float:
+        session = Session(replace(adapted, blueprint=blueprint), streamed)
+        targets = sum(example.targets(session.root.anatomy.is_encoder_decoder) for example in examples)
+        return -sum(score.logprob for _, score in session.score(examples)) / targets
+
+    try:
+        apart, together = (
+            loss(adapted.blueprint),
+            loss(from_folder(ModelFolder(str(folder)), options.trust_remote_code)),
+        )
+    except DoesNotFit:
+        logger.warning("The budget has no room to compare their losses. Use shardwise eval on each.")
+        return
+    logger.warning(
+        "On %s the merged model's loss is %.4f, and that of the %d-bit base with its adapter %.4f: %+.4f apart.",
+        *(where, together, scheme.bits, apart, together - apart),
+    )

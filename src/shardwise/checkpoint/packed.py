@@ -1,0 +1,106 @@
+"""Some rows of a matrix in one of bitsandbytes' formats, and how they are made and turned back into numbers."""
+
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.errors import import_extra
+from shardwise.kernels.matrix import FourBits, Matrix
+
+
+def bitsandbytes() -> ModuleType:
+    return import_extra("bitsandbytes.functional", "bitsandbytes")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    kind: str
+    """nf4, fp4 or int8. With int8 each row has one scale."""
+    block: int = 64
+    """Numbers that share a scale."""
+    nested_block: int = 0
+    """With double quantisation the scales are bytes, and this many share a scale of their own."""
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.kind == "int8" else 4
+
+    def parts(self, inputs: int) -> dict[str, tuple[int, torch.dtype]]:
+        """For each part of a matrix, how many of its numbers one entry stands for, and the entry's dtype."""
+        if self.bits == 8:
+            return {"codes": (1, torch.int8), "scales": (inputs, torch.float32)}
+        parts = {"codes": (2, torch.uint8), "scales": (self.block, torch.uint8 if self.nested_block else torch.float32)}
+        return parts | ({"nested": (self.block * self.nested_block, torch.float32)} if self.nested_block else {})
+
+    def nbytes(self, rows: int, inputs: int) -> int:
+        return sum(-(-rows * inputs // numbers) * dtype.itemsize for numbers, dtype in self.parts(inputs).values())
+
+
+@dataclass(frozen=True)
+class Tables:
+    """What the codes of one 4-bit matrix stand for."""
+
+    codes: Tensor
+    scales: Tensor | None = None
+    offset: float = 0.0
+
+    def to(self, device: str | torch.device) -> "Tables":
+        return Tables(self.codes.to(device), None if self.scales is None else self.scales.to(device), self.offset)
+
+
+@dataclass(frozen=True)
+class Packed:
+    scheme: Scheme
+    shape: tuple[int, int]
+    parts: dict[str, Tensor]
+    """All are flat."""
+
+    def matrix(self, tables: Tables | None) -> Matrix:
+        """On the device of the codes."""
+        codes = self.parts["codes"]
+        scales = self.parts["scales"].to(codes.device, non_blocking=codes.is_cuda)
+        if tables is None:
+            return codes.view(self.shape).float().mul_(scales[:, None]).mul_(1 / 127)
+        tables = tables.to(codes.device)
+        if tables.scales is not None:
+            nested = self.parts["nested"].to(codes.device, non_blocking=codes.is_cuda)
+            spread = nested[:, None].expand(-1, self.scheme.nested_block).flatten()[: len(scales)]
+            scales = tables.scales.index_select(0, scales.int()).mul_(spread).add_(tables.offset)
+        arguments = codes, tables.codes, scales, self.scheme.block, self.shape
+        return OnGpu(*arguments, kind=self.scheme.kind) if codes.is_cuda else FourBits(*arguments)
+
+
+@dataclass(frozen=True)
+class OnGpu(FourBits):
+    kind: str = "nf4"
+
+    def widened(self, dtype: torch.dtype) -> Tensor:
+        functional = bitsandbytes()
+        state = functional.QuantState(
+            self.scales, torch.Size(self.stored_shape), self.table, self.block, self.kind, dtype
+        )
+        matrix: Tensor = functional.dequantize_4bit(self.codes[:, None], state)
+        return matrix
+
+
+def tables_of(scheme: Scheme, offset: float) -> Tables:
+    codes = bitsandbytes().get_4bit_type(scheme.kind, device="cpu")
+    return Tables(codes, bitsandbytes().create_dynamic_map(), offset) if scheme.nested_block else Tables(codes)
+
+
+def quantise(rows: Tensor, scheme: Scheme, offset: float) -> Packed:
+    """As transformers would these rows of a matrix. `offset` is the mean of the whole matrix's scales."""
+    functional: Any = bitsandbytes()
+    shape = rows.shape[0], rows.shape[1]
+    if scheme.bits == 8:
+        codes, scales, _ = functional.int8_vectorwise_quant(rows.half().contiguous())
+        return Packed(scheme, shape, {"codes": codes.flatten(), "scales": scales})
+    codes, state = functional.quantize_4bit(rows.float().contiguous(), blocksize=scheme.block, quant_type=scheme.kind)
+    parts = {"codes": codes.flatten(), "scales": state.absmax}
+    if scheme.nested_block:
+        parts["scales"], inner = functional.quantize_blockwise(state.absmax - offset, blocksize=scheme.nested_block)
+        parts["nested"] = inner.absmax
+    return Packed(scheme, shape, parts)

@@ -1,0 +1,65 @@
+"""`shardwise chat`."""
+
+import json
+import logging
+import sys
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
+
+from shardwise.api.conversation import Conversation
+from shardwise.cli.job import job, open_for
+from shardwise.cli.terminal import inert
+from shardwise.errors import ShardwiseError
+from shardwise.group import Group
+from shardwise.options.generation import GenerationOptions
+from shardwise.options.model import ModelOptions
+
+if TYPE_CHECKING:
+    from shardwise.cli.commands import Reporting
+
+logger = logging.getLogger(__name__)
+
+
+def run(
+    group: Group,
+    model: str,
+    system: str | None,
+    max_length: int | None,
+    options: GenerationOptions,
+    loading: ModelOptions,
+    reporting: "Reporting",
+) -> None:
+    with job(reporting, group) as announce:
+        conversation = Conversation(open_for(model, loading, announce, group, reporting), options, system, max_length)
+        for message in _messages():
+            if message == "/clear":
+                conversation.clear()
+                continue
+            try:
+                _show(message, conversation.reply(message), reporting.json)
+            except ShardwiseError as error:
+                if not sys.stdin.isatty():
+                    raise
+                logger.warning("%s", error)  # a person can try again, and keeps the history
+
+
+def _messages() -> Iterator[str]:
+    typed = sys.stdin.isatty()
+    if typed:
+        import readline  # noqa: F401 (it gives `input` line editing)
+
+        logger.info("Type a message. /clear forgets the chat, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
+    with suppress(EOFError, KeyboardInterrupt):
+        while (message := input("\n> " * (typed and sys.stdout.isatty())).strip()) not in ("/exit", "/quit"):
+            yield from filter(None, [message])
+
+
+def _show(message: str, reply: Generator[str, None, None], as_json: bool) -> None:
+    pieces = []
+    with suppress(*[KeyboardInterrupt] * sys.stdin.isatty()), closing(reply):
+        for piece in reply:
+            pieces.append(piece)
+            if not as_json:
+                print(inert(piece), end="", flush=True)
+    print(json.dumps({"message": message, "reply": "".join(pieces)}) if as_json else "", flush=True)

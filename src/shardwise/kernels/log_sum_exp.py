@@ -1,0 +1,18 @@
+"""The normaliser of each row of logits."""
+
+import torch
+from torch import Tensor
+
+from shardwise.kernels.library import launch, takes
+
+_SHORTEST = 16  # one vector
+
+
+def log_sum_exp(x: Tensor) -> Tensor:
+    """From [rows, length] to [rows]. It is not finite where torch's is not, though it may be NaN for infinity."""
+    rows, length = x.shape
+    if not takes(x) or length < _SHORTEST:
+        return x.logsumexp(1)
+    y = x.new_empty(rows)
+    launch("log_sum_exp", x.contiguous(), y, rows, length, torch.get_num_threads())
+    return y

@@ -1,0 +1,59 @@
+"""The options that quantise a model, under transformers' names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from cyclopts import Group, Parameter
+from pydantic import BeforeValidator
+
+from shardwise.errors import ShardwiseError
+from shardwise.options.base import Given, Words, as_dtype_name, names_of, parse
+
+_GROUPED = Parameter(group=Group("Quantisation", sort_key=9))
+
+
+def _as_optional_dtype(value: object) -> object:
+    return None if value is None else as_dtype_name(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantisationOptions(Given):
+    load_in_4bit: Annotated[bool, _GROUPED] = False
+    """Hold the linear layers, other than the head, in 4 bits. This changes the answers a little."""
+    load_in_8bit: Annotated[bool, _GROUPED] = False
+    """The same in 8 bits."""
+    bnb_4bit_quant_type: Annotated[Literal["nf4", "fp4"], _GROUPED] = "nf4"
+    """The sixteen values that a 4-bit code can stand for."""
+    bnb_4bit_use_double_quant: Annotated[bool, _GROUPED] = False
+    """Quantise the blocks' scales too, which saves 0.37 bits a weight."""
+    bnb_4bit_compute_dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"] | None, BeforeValidator(_as_optional_dtype), _GROUPED
+    ] = None
+    """The same as --dtype."""
+    bnb_4bit_quant_storage: Annotated[
+        Literal["uint8", "int8", "float32", "bfloat16", "float16"],
+        BeforeValidator(as_dtype_name),
+        Parameter(show=False),
+    ] = "uint8"
+    """Accepted, and without effect: it only relabels the bytes."""
+    llm_int8_skip_modules: Annotated[Words, _GROUPED] = ()
+    """More layers to leave as they are, in 4 bits as in 8."""
+
+
+def known_settings(settings: Mapping[str, Any]) -> QuantisationOptions:
+    """From what a `BitsAndBytesConfig` saves."""
+    return parse(
+        QuantisationOptions, {name: settings[name] for name in names_of(QuantisationOptions) if name in settings}
+    )
+
+
+def spelt_out(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Options in which a `quantization_config`, as `from_pretrained` takes, is replaced by its settings."""
+    rest = dict(values)
+    if config := rest.pop("quantization_config", None):
+        settings = config if isinstance(config, Mapping) else config.to_dict()
+        if not (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
+            raise ShardwiseError("quantization_config is not one of bitsandbytes'. Use load_in_4bit=True.")
+        rest = {name: settings[name] for name in names_of(QuantisationOptions) if name in settings} | rest
+    return rest

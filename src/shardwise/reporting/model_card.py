@@ -1,0 +1,60 @@
+"""The README.md of a trained model or adapter. It may be published, so it holds no path of this machine."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from importlib.metadata import version
+from shardwise.checkpoint import atomic
+from shardwise.reporting.summary import RunSummary
+from shardwise.training.metrics import METRICS_FILE, read_metrics
+
+_LIBRARIES = {"model": "transformers", "adapter": "peft"}
+
+
+def write_cards(folder: Path, run: RunSummary) -> None:
+    latest = {name: value for line in read_metrics(folder / METRICS_FILE) for name, value in line.items()}
+    for name, library in _LIBRARIES.items():
+        if (folder / name).is_dir():
+            atomic.write_text(folder / name / "README.md", _card(run, library, latest))
+
+
+def _card(run: RunSummary, library: str, latest: dict[str, Any]) -> str:
+    settings = {name: _without_folders(value) for name, value in run.settings.items()}
+    header: dict[str, Any] = {"library_name": library, "tags": ["shardwise"]}
+    if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", run.settings["model"]):
+        header["base_model"] = run.settings["model"]
+    if settings["dataset_name"] == run.settings["dataset_name"] is not None:
+        header["datasets"] = [settings["dataset_name"]]
+    how = f"with LoRA of rank {settings['lora_rank']}" if settings["lora_rank"] else "in full"
+    data = {
+        use: {source.name: {"examples": len(source.examples), "tokens": source.examples.tokens} for source in sources}
+        for use, sources in (("training", run.sources), ("evaluation", run.held_out))
+        if sources
+    }
+    losses = {name: round(value, 4) for name, value in latest.items() if name == "loss" or name.startswith("eval_")}
+    sections = [
+        f"---\n{yaml.safe_dump(header)}---",
+        f"# A fine-tuned {'adapter' if library == 'peft' else 'model'}",
+        f"Trained {how} for {run.steps:,} steps by shardwise {version('shardwise')}. The base model's licence applies.",
+        f"## Base model\n\n{_block({'model': settings['model'], 'revision': settings['revision'] or 'main'})}",
+        f"## Data\n\n{_block(data)}",
+        f"## Losses at the last step\n\n{_block(losses)}",
+        f"## Recipe\n\n{_block(settings)}",
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _without_folders(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_folders(each) for each in value]
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
+
+
+def _block(value: object) -> str:
+    """Users' text goes only in here, inside a fence that it cannot close."""
+    text = yaml.safe_dump(value, sort_keys=False, allow_unicode=True)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}yaml\n{text}{fence}"

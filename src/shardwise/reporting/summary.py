@@ -1,0 +1,20 @@
+"""What is known about a training run, apart from its metrics."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardwise.data.sources import Source
+from shardwise.planning.plan import Plan
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    name: str
+    settings: Mapping[str, Any]
+    """As in the recipe."""
+    plan: Plan
+    sources: Sequence[Source]
+    held_out: Sequence[Source]
+    steps: int
+    """Of the whole run."""
