@@ -3,10 +3,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/shardwise/kernels/*.[ch])
 
-.PHONY: test lint demo bench
+.PHONY: test test-oldest lint demo bench
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-oldest:
+	$(MAKE) $(VENV)-oldest/.dev VENV=$(VENV)-oldest
+	$(VENV)-oldest/bin/pip install --quiet "transformers==5.17.*"
+	$(VENV)-oldest/bin/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

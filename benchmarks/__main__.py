@@ -3,6 +3,7 @@
 import argparse
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import command, decoding, harness, race, training
@@ -15,6 +16,7 @@ def main():
     parser.add_argument("--model", default="openai-community/gpt2", help="in place of gpt2")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--warm-ups", type=int, help="untimed turns first, in place of each workload's own")
     parser.add_argument("--peers", nargs="*", default=["ctranslate2", "llama.cpp"], help="the optional ones to include")
     parser.add_argument("--batch-sizes", type=int, nargs="*", help="those to try for the harness's hf back end")
     options = parser.parse_args()
@@ -23,6 +25,8 @@ def main():
         for kind in (decoding, command, harness, training):
             races |= kind.races(options, Path(scratch))
         chosen = [each for name, each in races.items() if name.startswith(tuple(options.only) or "")]
+        if options.warm_ups is not None:
+            chosen = [replace(each, warm_ups=options.warm_ups) for each in chosen]
         if not chosen:
             parser.error(f"the workloads are: {', '.join(races)}")
         agreed = [race.report(each, *race.run(each, options.repeats, options.device)) for each in chosen]

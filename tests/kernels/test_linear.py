@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from shardwise.kernels import library
 from shardwise.kernels.linear import linear
+from shardwise.kernels.matrix import FourBits
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -25,13 +26,13 @@ def test_installing_builds_the_kernels():
     assert "baseline" in library.usable_variants()
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=100, derandomize=True, deadline=None)
 @given(
-    rows=st.integers(1, 40),
-    inputs=st.integers(1, 150),
+    rows=st.integers(1, 70),
+    inputs=st.integers(1, 150) | st.sampled_from([1030, 4200]),
     outputs=st.integers(1, 250),
     dtype=st.sampled_from(DTYPES),
-    order=st.sampled_from(["out-in", "in-out", "strided"]),
+    order=st.sampled_from(["out-in", "in-out", "strided", "with-gaps"]),
     biased=st.booleans(),
     threads=st.integers(1, 3),
 )
@@ -43,12 +44,15 @@ def test_equals_torch(variant, rows, inputs, outputs, dtype, order, biased, thre
         "out-in": misaligned(weight),
         "in-out": misaligned(weight.T).T,
         "strided": weight.repeat_interleave(2, 1)[:, ::2],
+        "with-gaps": weight.repeat(1, 2)[:, :inputs],
     }
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     found = linear(x, stored[order], bias)
     torch.set_num_threads(before)
-    torch.testing.assert_close(found, torch.nn.functional.linear(x, weight.float(), bias), atol=1e-4, rtol=1e-5)
+    torch.testing.assert_close(
+        found, torch.nn.functional.linear(x, weight.float(), bias), atol=1e-4 + inputs * 2e-7, rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
@@ -58,6 +62,32 @@ def test_every_half_precision_number_widens_exactly(variant, dtype, inputs_first
     weight = torch.stack([numbers, torch.zeros_like(numbers)], 1)
     found = linear(torch.ones(1, 2), weight.T.contiguous().T if inputs_first else weight)
     torch.testing.assert_close(found[0], numbers.float(), atol=0, rtol=0, equal_nan=True)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(
+    rows=st.sampled_from([1, 2, 5, 9, 17, 64, 65]),
+    stored=st.tuples(st.integers(1, 70), st.integers(1, 9).map(lambda n: 16 * n) | st.integers(1, 40)),
+    block=st.sampled_from([32, 64, 256]),
+    transposed=st.booleans(),
+)
+def test_four_bits_equal_the_numbers_that_they_stand_for(variant, rows, stored, block, transposed):
+    torch.manual_seed(0)
+    count = stored[0] * stored[1]
+    codes, table, scales = torch.randint(16, (count + count % 2,)), torch.randn(16), torch.rand(-(-count // block))
+    weight = FourBits(misaligned((codes[::2] * 16 + codes[1::2]).byte()), table, scales, block, stored, transposed)
+    numbers = (table[codes[:count]] * scales.repeat_interleave(block)[:count]).view(stored)
+    numbers = numbers.T if transposed else numbers
+    x, bias = torch.randn(rows, numbers.shape[1]), torch.randn(len(numbers))
+    assert torch.equal(weight.to(torch.float32), numbers)
+    torch.testing.assert_close(linear(x, weight, bias), x @ numbers.T + bias, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 4, 20])
+def test_infinity_and_nan_reach_their_own_outputs_and_no_others(variant, rows):
+    x, weight = torch.ones(rows, 37), torch.ones(29, 37)
+    x[0, 36], weight[28, 0] = torch.inf, torch.nan
+    torch.testing.assert_close(linear(x, weight), x @ weight.T, equal_nan=True)
 
 
 def test_shapes_are_checked(variant):

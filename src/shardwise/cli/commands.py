@@ -27,11 +27,19 @@ from shardwise.options.training import (
     SpeedOptions,
 )
 
+
+def _shown(default: object) -> str | None:
+    """The help's own words give the defaults that are not values."""
+    return None if default in (None, ()) else str(default)
+
+
 app = App(
     name="shardwise",
     help="Fine-tune, evaluate and generate with language models that do not fit on one device.",
     version=__version__,
-    default_parameter=Parameter(negative_iterable=(), json_list=False, json_dict=False, allow_repeating=True),
+    default_parameter=Parameter(
+        negative_iterable=(), json_list=False, json_dict=False, allow_repeating=True, show_default=_shown
+    ),
     help_format="plaintext",
     print_error=False,
     exit_on_error=False,
@@ -256,7 +264,7 @@ def export(
 ) -> None:
     """Turn an adapter or a checkpoint into a folder that plain transformers loads, quantised if asked.
 
-    Example: shardwise export run/adapter merged --save-dtype bfloat16
+    Example: shardwise export run merged --save-dtype bfloat16
 
     Args:
         output_dir: A new or empty folder.

@@ -1,12 +1,12 @@
 """The README.md of a trained model or adapter. It may be published, so it holds no path of this machine."""
 
 import re
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from importlib.metadata import version
 from shardwise.checkpoint import atomic
 from shardwise.reporting.summary import RunSummary
 from shardwise.training.metrics import METRICS_FILE, read_metrics
