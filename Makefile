@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/shardwise/kernels/*.[ch])
 
+# Tests start many processes, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test test-oldest lint demo bench
 
 test: lint

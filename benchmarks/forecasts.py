@@ -31,6 +31,11 @@ JOBS = [
     (NEOX, f"{_TRAIN} --max-length 256 --batch-size 1 --lora-rank 8"),
     (NEOX, f"{_TRAIN} --max-length 256 --batch-size 1 --lora-rank 8 --max-memory cpu=900MiB"),
     (NEOX, f"{_TRAIN} --max-length 64 --batch-size 2 --processes 2 --strategy fsdp"),
+    (
+        "EleutherAI/pythia-410m",
+        f"{_TRAIN} --max-length 256 --batch-size 1 --lora-rank 8 --load-in-4bit --max-memory cpu=1200MiB",
+    ),
+    ("EleutherAI/pythia-410m", "generate PROMPT:100 --max-new-tokens 8 --load-in-4bit"),
     (LLAMA, "generate PROMPT:100 --max-new-tokens 16 --do-sample --num-return-sequences 8"),
     (LLAMA, "generate PROMPT:200 PROMPT:200 --max-new-tokens 8 --processes 2"),
     (LLAMA, "eval --text TEXT --max-length 512 --max-memory cpu=750MiB"),

@@ -13,7 +13,11 @@ import pytest
 import torch
 
 from shardwise.cli.main import run
-from tests.support import models
+from tests.support import models, remembering
+
+
+def pytest_collection_finish():
+    remembering.install()
 
 
 def pytest_runtest_setup(item):
@@ -39,6 +43,7 @@ def simulator():
         pytest.skip("the simulated devices need torch 2.13")
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, importlib.import_module, ("tests.support.simulated",)) as pool:
+        pool.submit(remembering.install).result()
         yield lambda function, *arguments: pool.submit(function, *arguments).result()
 
 

@@ -1,6 +1,5 @@
 """Family x layout x task, each cell against plain transformers on one device."""
 
-import peft
 import pytest
 import torch
 
@@ -26,12 +25,10 @@ def training(folder, options, scratch):
     examples = oracle.uneven_examples(model.config.is_encoder_decoder)
     settings = {"model": folder, "data": examples, "micro_batch_tokens": 70, **oracle.SGD, **options}
     if {"disk", "cpu"} & set(options["device_map"].values()) - {options["device"]}:
-        settings |= {"lora_rank": 4, "lora_alpha": 32, "gradient_checkpointing": "on"}
-        settings["lora_target_modules"] = "in_proj" if model.config.model_type == "mamba" else None
-        untrained = shardwise.train(**settings | {"learning_rate": 0, "max_steps": 1}, output_dir=scratch / "start")
-        model = peft.PeftModel.from_pretrained(
-            model, untrained.output_dir / "adapter", is_trainable=True, torch_device="cpu"
-        )
+        lora = {"lora_rank": 4, "lora_alpha": 32}
+        lora["lora_target_modules"] = "in_proj" if model.config.model_type == "mamba" else None
+        settings |= lora | {"gradient_checkpointing": "on"}
+        model = oracle.with_starting_adapter(model, folder, **lora)
     oracle.assert_run_matches(shardwise.train(**settings, output_dir=scratch / "run"), model, examples)
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -91,3 +92,17 @@ def test_a_finished_decoding_frees_its_cache_without_the_garbage_collector(check
         assert not layers
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
+def test_inference_mode_gives_the_same(checkpoint, family):
+    lm, model = shardwise.load(checkpoint(family), device="cpu"), models.reference(checkpoint(family))
+    with torch.inference_mode():
+        oracle.assert_generates_alike(lm, model, ["Hi", "Sky"], num_beams=2, **LONG)
+
+
+def test_threads_that_share_a_model_each_get_their_own_answer(checkpoint):
+    lm, prompts = shardwise.load(checkpoint("gpt2"), device="cpu"), list("abcdef")
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(lambda prompt: "".join(lm.stream(prompt, **LONG)), prompts))
+    assert found == [each[0].text for each in lm.generate(prompts, **LONG)]

@@ -22,6 +22,12 @@ def three(tmp_path_factory):
         yield call
 
 
+@pytest.fixture(scope="module")
+def alone():
+    """The one-process runs that several cases compare with."""
+    return {}
+
+
 def engine_options(engine, folder):
     if not engine.startswith("zero"):
         return {"strategy": engine}
@@ -68,6 +74,7 @@ CASES += [
         "gpt2",
         {"lora_rank": 3, "lora_alpha": 30, "data": CHATS, "device_map": {"": "disk"}, "gradient_checkpointing": "on"},
     ),
+    ("ddp", "llama", {"lora_rank": 3, "lora_alpha": 30, "load_in_4bit": True, "gradient_checkpointing": "on"}),
     ("zero2-offload", "t5", {}),
     ("zero3-offload", "gptj", {"gradient_checkpointing": "on"}),
     ("zero3", "gpt2", {"lora_rank": 3, "lora_alpha": 30, "data": CHATS}),
@@ -76,12 +83,14 @@ CASES += [
 
 @pytest.mark.parametrize("ranks", ["two", "three"])
 @pytest.mark.parametrize(("engine", "family", "changes"), CASES)
-def test_each_engine_gives_one_processs_result(request, checkpoint, tmp_path, ranks, engine, family, changes):
+def test_each_engine_gives_one_processs_result(request, alone, checkpoint, tmp_path, ranks, engine, family, changes):
     job = uneven_job(checkpoint, family) | changes
     found = request.getfixturevalue(ranks)(
         shardwise.train, **job, **engine_options(engine, tmp_path), output_dir=tmp_path / "many"
     )
-    expected = shardwise.train(**job, output_dir=tmp_path / "one")
+    if (key := repr(job)) not in alone:
+        alone[key] = shardwise.train(**job, output_dir=tmp_path / "one")
+    expected = alone[key]
     assert expected.metrics[0]["grad_norm"] > job["max_grad_norm"]
     assert_same_run(found, expected)
 

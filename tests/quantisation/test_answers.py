@@ -1,6 +1,5 @@
 """Quantised models in every layout, against plain transformers with the same weights dequantised."""
 
-import peft
 import pytest
 import torch
 
@@ -24,8 +23,7 @@ def assert_layout_matches(folder, expected, layout, scratch, *devices):
 
     examples = oracle.uneven_examples(model.config.is_encoder_decoder)
     options |= {"model": folder, "data": examples, "lora_rank": 4, "lora_alpha": 32, "gradient_checkpointing": "on"}
-    start = shardwise.train(**options, learning_rate=0, max_steps=1, merge=False, output_dir=scratch / "start")
-    model = peft.PeftModel.from_pretrained(model, start.output_dir / "adapter", is_trainable=True, torch_device="cpu")
+    model = oracle.with_starting_adapter(model, folder, lora_rank=4, lora_alpha=32)
     oracle.assert_run_matches(shardwise.train(**options, **oracle.SGD, output_dir=scratch / "run"), model, examples)
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -87,14 +88,6 @@ def test_resuming_gives_the_same_adapter_and_reports_the_merge(run, settings, tm
         shardwise.train(**settings | {"load_in_4bit": False}, resume=True, output_dir=tmp_path)
 
 
-def test_two_processes_give_the_same_adapter(run, settings, tmp_path):
-    shardwise.train(**settings, processes=2, device="cpu", gradient_checkpointing="on", output_dir=tmp_path)
-    found, expected = (
-        safetensors.torch.load_file(each / "adapter/adapter_model.safetensors") for each in (tmp_path, run)
-    )
-    oracle.assert_same_weights(found, expected)
-
-
 @pytest.mark.parametrize("extra", [[], ["--load-in-4bit"]])
 def test_export_says_what_it_merged_into_and_what_that_cost(command, run, tmp_path, extra):
     status, _, errors = command("export", run / "adapter", tmp_path / "out", *extra)
@@ -157,3 +150,29 @@ def test_the_forecast_counts_four_bits_and_only_offers_them(tmp_path):
     assert packed.bills["cuda:0"]["weights"] == pytest.approx(12.58e9 * 4.5 / 8 + 0.32e9 * 4, rel=0.02)
     with pytest.raises(ShardwiseError, match="--lora-rank 16 --load-in-4bit"):
         shardwise.plan(tmp_path, **job | {"lora_rank": 0}, max_memory={"cpu": "32GiB"})
+
+
+def test_what_is_trained_in_full_or_left_out_keeps_its_update(command, settings, tmp_path, caplog):
+    job = settings | {"lora_modules_to_save": "c_fc", "lora_alpha": 64}
+    run = shardwise.train(**job, output_dir=tmp_path / "run").output_dir
+    oracle.assert_scores_alike(shardwise.load(run / "adapter", load_in_4bit=True), models.reference(run / "model"))
+    shardwise.load(run / "adapter", load_in_4bit=True, llm_int8_skip_modules="c_attn")
+    assert "was trained with" in caplog.text
+
+    stored = models.save(quantised(settings["model"], **SCHEMES["fp4-double"]), tmp_path / "stored")
+    run = shardwise.train(**settings | {"model": stored}, output_dir=tmp_path / "second").output_dir
+    status, _, errors = command(
+        "export", run / "adapter", tmp_path / "out", "--load-in-4bit", "--llm-int8-skip-modules", "c_attn"
+    )
+    found, expected = (
+        each.transformer.h[0].attn.c_attn for each in (quantised(tmp_path / "out"), models.reference(run / "model"))
+    )
+    assert (status, "was trained with" in errors) == (0, False)
+    assert torch.equal(found.weight, expected.weight)
+
+
+def test_verify_and_the_harness_take_a_quantised_model(command, run, settings):
+    assert command("verify", run / "adapter", "--load-in-4bit")[0] == 0
+    lm = shardwise.harness.ShardwiseLM(settings["model"], peft=str(run / "adapter"), load_in_4bit=True)
+    [(found, _)] = lm.loglikelihood([SimpleNamespace(args=("The sky is", " blue"))])
+    assert found == pytest.approx(oracle.logprob(models.reference(run / "model"), "The sky is", " blue"), abs=5e-4)

@@ -9,6 +9,7 @@ from huggingface_hub import ModelCard
 import shardwise
 from shardwise.layouts.engine import Engine
 from shardwise.reporting.charts import chart
+from shardwise.reporting.history import Curve
 
 HOSTILE = "<img src=x onerror=alert(1)>{{7}}```"
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -59,7 +60,11 @@ def test_an_interrupted_run_has_a_report(checkpoint, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("values", [[0.0], [5e-5] * 3, [1.0, float("nan"), float("inf"), -2.0], range(100_000)])
 def test_any_curve_lies_inside_its_axes(values):
-    drawn = chart("", {"": list(enumerate(values, 1))})
+    curve = Curve()
+    for step, value in enumerate(values, 1):
+        curve.add(step, value)
+    drawn = chart("", {"": curve})
+    assert len(values) < 9 or all(y == x - 1 for x, y in curve.points)
     assert 0 < len(drawn.curves[""]) <= 400 and 2 <= len(drawn.y.ticks) <= 8
     assert all(0 <= drawn.x.percent(x) <= 100 and 0 <= drawn.y.percent(y) <= 100 for x, y in drawn.curves[""])
 

@@ -1,10 +1,13 @@
 """What plain transformers answers, and comparisons with it that fail on NaN and on nothing compared."""
 
 import copy
+import functools
+import tempfile
 
 import pytest
 import torch
 
+import shardwise
 from tests.support.models import byte_tokenizer, reference
 
 PROMPTS = ["The sky above the port", "Hi", "A longer prompt, to need padding"]
@@ -103,6 +106,28 @@ SGD = {
     "dropout": 0.0,
     "max_steps": 2,
 }
+
+
+@functools.cache
+def _starting_adapter(folder, **options):
+    scratch = tempfile.TemporaryDirectory()
+    job = {
+        "model": folder,
+        "data": [{"input_ids": [5, 6], "labels": [5, 6]}],
+        "device": "cpu",
+        "learning_rate": 0,
+        "merge": False,
+    }
+    shardwise.train(**job, **options, save_steps=0, output_dir=scratch.name)
+    return scratch
+
+
+def with_starting_adapter(model, folder, **options):
+    """A PEFT model with the values that a run on this folder starts from."""
+    import peft
+
+    adapter = f"{_starting_adapter(folder, **options).name}/adapter"
+    return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu")
 
 
 def assert_run_matches(run, model, examples, max_grad_norm=1.0):

@@ -12,6 +12,9 @@ def _serve(rank, size, folder, pipe):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
     import torch
 
+    from tests.support import remembering
+
+    remembering.install()
     torch.set_num_threads(1)
     store = torch.distributed.FileStore(str(folder / "store"))
     torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(minutes=3))

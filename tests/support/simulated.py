@@ -12,7 +12,6 @@ import weakref
 from dataclasses import dataclass
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
@@ -74,7 +73,7 @@ def _to_device(host_tensor, device):
 
 
 def _on_host(tensor):
-    if tensor.device.type != "sim":
+    if tensor.is_cpu or tensor.is_meta:
         return tensor
     layout = tensor.storage_offset(), tensor.shape, tensor.stride()
     return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(tensor.untyped_storage().backing, *layout)
@@ -87,7 +86,23 @@ _TAKE_HOST_SCALARS = {"fill_", "masked_fill_", "index_fill_", *_INDEXING}
 
 
 def _tensors(values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    if isinstance(values, list | tuple):
+        return [tensor for value in values for tensor in _tensors(value)]
+    return [values] if isinstance(values, torch.Tensor) else []
+
+
+def _mapped(function, value):
+    if isinstance(value, list | tuple):
+        return type(value)(_mapped(function, each) for each in value)
+    return function(value) if isinstance(value, torch.Tensor) else value
+
+
+@functools.cache
+def _signature(operation):
+    """The names of all its arguments, of those that it writes to, and of those that are tensors."""
+    schema = operation._schema.arguments
+    written, tensors = [a.name for a in schema if a.is_write], [a.name for a in schema if str(a.type) == "Tensor"]
+    return [a.name for a in schema], written, tensors
 
 
 def _common_device(operation, arguments, written):
@@ -104,23 +119,22 @@ def _common_device(operation, arguments, written):
 
 
 def _simulate(operation, *args, **kwargs):
-    if operation.is_view or operation.overloadpacket.__name__ in ("set_", "_unsafe_view"):
-        return operation.redispatch(ON_CPU, *args, **kwargs)
-    schema = operation._schema.arguments
-    arguments = {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
-    written = _tensors([arguments.get(argument.name) for argument in schema if argument.is_write])
+    names, writes, takes_tensor = _signature(operation)
+    arguments = dict(zip(names, args, strict=False)) | kwargs
+    written = _tensors([arguments.get(name) for name in writes])
     device = _common_device(operation, arguments, written)
-    hosts = {tensor: _on_host(tensor) for tensor in _tensors(arguments)}
-    args, kwargs = tree_map_only(torch.Tensor, hosts.get, (args, kwargs))
+    hosts = {id(tensor): (tensor, _on_host(tensor)) for tensor in _tensors(list(arguments.values()))}
+    args, values = _mapped(lambda tensor: hosts[id(tensor)][1], (args, list(kwargs.values())))
+    kwargs = dict(zip(kwargs, values, strict=True))
     if kwargs.get("device"):
         kwargs["device"] = torch.device("cpu")
     # A number that torch wrapped as a tensor arrives unwrapped, and needs the overload that takes numbers.
-    unwrapped = any(str(a.type) == "Tensor" and isinstance(arguments.get(a.name), int | float) for a in schema)
+    unwrapped = any(isinstance(arguments.get(name), int | float) for name in takes_tensor)
     result = (operation.overloadpacket if unwrapped else operation)(*args, **kwargs)
     for tensor in written:  # it may have been resized
-        _bind(tensor, hosts[tensor])
-    originals = {host: tensor for tensor, host in hosts.items()}
-    return tree_map_only(torch.Tensor, lambda t: originals[t] if t in originals else _to_device(t, device), result)
+        _bind(tensor, hosts[id(tensor)][1])
+    originals = {id(host): tensor for tensor, host in hosts.values()}
+    return _mapped(lambda t: originals[id(t)] if id(t) in originals else _to_device(t, device), result)
 
 
 def _copy(source, target, non_blocking=False):
@@ -178,7 +192,9 @@ def _install():
         if qualified.startswith("aten::") and has("CPU") and not has("CompositeImplicitAutograd"):
             name, _, overload = qualified.removeprefix("aten::").partition(".")
             operation = getattr(getattr(aten, name), overload or "default")
-            operations.impl(operation, functools.partial(_simulate, operation), "PrivateUse1")
+            is_view = operation.is_view or name in ("set_", "_unsafe_view")
+            kernel = (operation.redispatch, ON_CPU) if is_view else (_simulate, operation)
+            operations.impl(operation, functools.partial(*kernel), "PrivateUse1")
     operations.impl("_copy_from", _copy, "PrivateUse1")
     fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     torch.autograd._engine_run_backward = _backward

@@ -33,7 +33,7 @@ class Conversation:
             raise ShardwiseError("A chat has one reply at a time. Leave out --num-return-sequences.")
         self._system = [{"role": "system", "content": system}] if system else []
         self._turns: list[dict[str, str]] = []
-        # For the longest chat, so that no turn waits for weights to move or is refused for memory.
+        # For the longest chat, so that one that would not fit is refused now.
         session.runner(Generating(self._room, new_tokens, rows=self._settings.rows))
 
     def clear(self) -> None:

@@ -1,5 +1,6 @@
 """`load`, and the model that it returns."""
 
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -31,10 +32,11 @@ def load(model: Any, **options: Any) -> "LanguageModel":
 
 
 class LanguageModel:
-    """Made by `load`. Each call is planned, so that it stays inside the budget."""
+    """Made by `load`. Each call is planned, so that it stays inside the budget. Threads take turns."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._turn = threading.Lock()
 
     @property
     def plan(self) -> Plan:
@@ -47,7 +49,8 @@ class LanguageModel:
 
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[list[Completion]]:
         """A list of completions for each prompt, best first. The options are those of `shardwise generate`."""
-        found = dict(self._session.complete(_as_prompts(prompts), parse(GenerationOptions, options)))
+        with self._turn:
+            found = dict(self._session.complete(_as_prompts(prompts), parse(GenerationOptions, options)))
         return [found[index] for index in range(len(found))]
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
@@ -55,18 +58,29 @@ class LanguageModel:
         settings = self._session.settings(parse(GenerationOptions, options))
         if settings.config.num_return_sequences > 1:
             raise ShardwiseError("A stream has one completion. Use generate for num_return_sequences above 1.")
-        return self._session.stream(self._session.request(prompt, settings), settings)
+        with self._turn:
+            return self._in_turns(self._session.stream(self._session.request(prompt, settings), settings))
+
+    def _in_turns(self, pieces: Iterator[str]) -> Iterator[str]:
+        while True:
+            with self._turn:
+                piece = next(pieces, None)
+            if piece is None:
+                return
+            yield piece
 
     def score(self, pairs: Iterable[tuple[str | Sequence[int], str | Sequence[int]]]) -> list[Score]:
         """The likelihood of each continuation after its context. Each is a string or token ids."""
-        found = dict(self._session.score([self._session.pair(pair) for pair in pairs]))
+        with self._turn:
+            found = dict(self._session.score([self._session.pair(pair) for pair in pairs]))
         return [found[index] for index in range(len(found))]
 
     def perplexity(self, text: str, *, max_length: int | None = None, stride: int | None = None) -> TextPerplexity:
         """In windows of `max_length` tokens, one every `stride`."""
         if not isinstance(text, str):
             raise ShardwiseError(f"perplexity takes the text itself, not a {type(text).__name__}.")
-        return self._session.perplexity([text], parse(WindowOptions, {"max_length": max_length, "stride": stride}))
+        with self._turn:
+            return self._session.perplexity([text], parse(WindowOptions, {"max_length": max_length, "stride": stride}))
 
 
 def _as_prompts(prompts: Any) -> list[Any]:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardwise.api.opening import Opened, Site
-from shardwise.api.planning import DoesNotFit
 from shardwise.api.session import Session
 from shardwise.checkpoint.folder import ModelFolder
+from shardwise.errors import ShardwiseError
 from shardwise.group import Group
 from shardwise.model.blueprint import Blueprint, from_folder
 from shardwise.model.examples import Example
@@ -40,8 +40,8 @@ def report_merge(
             loss(adapted.blueprint),
             loss(from_folder(ModelFolder(str(folder)), options.trust_remote_code)),
         )
-    except DoesNotFit:
-        logger.warning("The budget has no room to compare their losses. Use shardwise eval on each.")
+    except ShardwiseError as error:  # the merged model is written, whatever this finds
+        logger.warning("Its loss cannot be compared with the unmerged one's. %s", error)
         return
     logger.warning(
         "On %s the merged model's loss is %.4f, and that of the %d-bit base with its adapter %.4f: %+.4f apart.",

@@ -18,7 +18,7 @@ from shardwise.hardware import HOST, Hardware
 from shardwise.model.adapters import merged, read_adapter, training_quantisation
 from shardwise.model.blueprint import Blueprint, from_model
 from shardwise.model.internals import Tokenizer
-from shardwise.model.quantising import flags_for, quantised, scheme_in, scheme_of
+from shardwise.model.quantising import flags_for, quantised, scheme_of
 from shardwise.model.resolving import resolve
 from shardwise.model.tokenizer import load_tokenizer
 from shardwise.options.base import parse
@@ -70,16 +70,16 @@ def open_model(
         tokenizer = load_tokenizer(holders[0].name, holders[0].revision, options.trust_remote_code)
     if quantise:
         blueprint = quantised(blueprint, options)
-        _note_training(blueprint, folders)
+        _note_training(options, folders)
     if weights and scheme_of(options):
         bitsandbytes()  # now, so that the plan counts it, or its absence stops nothing half done
     return Opened(blueprint, tokenizer, folders)
 
 
-def _note_training(blueprint: Blueprint, folders: Sequence[ModelFolder]) -> None:
+def _note_training(options: ModelOptions, folders: Sequence[ModelFolder]) -> None:
     trained = training_quantisation(folders[0]) if len(folders) > 1 else None
-    if trained and (scheme := scheme_of(trained)) and scheme != scheme_in(blueprint):
-        logger.warning("This adapter was trained with %s. Give that for the answers it had then.", flags_for(scheme))
+    if trained and flags_for(trained) != flags_for(options):
+        logger.warning("This adapter was trained with %s. Give that for the answers it had then.", flags_for(trained))
 
 
 def with_adapter(opened: Opened, name: str) -> Opened:

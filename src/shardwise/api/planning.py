@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from shardwise.api.opening import Site
+from shardwise.checkpoint.quantised import Quantising
 from shardwise.errors import ShardwiseError
 from shardwise.hardware import HOST, Hardware
 from shardwise.kernels.library import variant
@@ -14,6 +15,7 @@ from shardwise.model import footprint
 from shardwise.model.assembly import assemble
 from shardwise.model.blueprint import Blueprint
 from shardwise.model.footprint import Footprint
+from shardwise.model.quantising import quantised_part
 from shardwise.model.root import Root
 from shardwise.planning import advice
 from shardwise.planning.costs import Subject
@@ -39,6 +41,7 @@ class Planner:
         self._subject = Subject(
             blueprint.name, root.anatomy, root.fast, dtype, variant() is not None, torch.get_num_threads()
         )
+        self._sources = blueprint.sources
         self._build = partial(assemble, blueprint, dtype, root.fast)
         self._hardware, self._always_trace = site.survey(), site.always_trace
         self._fixed = None if site.stores is None else places_of(site.stores, root.anatomy, self._hardware.compute)
@@ -50,7 +53,7 @@ class Planner:
         if not self._always_trace and not isinstance(work, Training):
             rough = footprint.bound(subject.anatomy, work.length, training=False)
             plan = make_plan(subject, rough, machine, work, self._fixed, current)
-            if plan.has_room_to_spare:
+            if plan.has_room_to_spare and (plan.strategy == "resident" or self._fixed is not None):
                 return plan
         plan = self._replan(subject, machine, work, current)
         if not plan.fits:
@@ -65,8 +68,9 @@ class Planner:
             if other.fits and not any(other.places[unit.name].streamed for unit in packed[0].anatomy.blocks):
                 yield f"With {advice.FOUR_BITS} no block would be streamed. That changes the answers a little."
         elif any(
-            weight.packed_bytes and weight.overhead and plan.places[unit.name].stored == DISK
+            isinstance(part := quantised_part(self._sources[weight.names[0]]), Quantising) and part.has_numbers
             for unit in self._subject.anatomy.blocks
+            if plan.places[unit.name].stored == DISK
             for weight in unit.weights
         ):
             yield "Blocks on disk are quantised again in every pass. It is faster to quantise them once, with export."

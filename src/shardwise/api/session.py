@@ -23,6 +23,7 @@ from shardwise.generation.loop import Completion, Generator, seeds_for
 from shardwise.generation.settings import Request, Settings
 from shardwise.group import Group
 from shardwise.layouts.local import LocalLayout
+from shardwise.model import replay
 from shardwise.model.assembly import assemble
 from shardwise.model.examples import Example
 from shardwise.model.runner import Piece, Runner
@@ -64,7 +65,7 @@ class Session:
         self._layout = LocalLayout(self.root, blueprint.sources)
         self._site, self.dtype = site, dtype
         self._paused = Counter[str]()
-        """The caches of streams that have not ended, by device."""
+        """The caches and recordings of streams that have not ended, by device."""
 
     @cached_property
     def _planner(self) -> Planner:
@@ -150,6 +151,7 @@ class Session:
     def stream(self, request: Request, settings: Settings) -> Iterator[str]:
         generator = self._generator([request], settings)
         cache = Counter({device: bill.get("cache", 0) for device, bill in self.plan.bills.items()})
+        cache["cpu"] += replay.MOST_BYTES * self.root.fast.replay
         self._paused += cache
         try:
             yield from generator.stream(request, seeds_for([request], settings)[0])

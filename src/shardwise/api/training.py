@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from shardwise import __version__
 from shardwise.api.data import TrainingData, encoder_for, training_data
 from shardwise.api.engines import build_engine
 from shardwise.api.merging import report_merge
@@ -19,6 +20,7 @@ from shardwise.checkpoint.training_state import Checkpoint, checkpoint_path
 from shardwise.errors import ShardwiseError
 from shardwise.evaluation.held_out import source_losses
 from shardwise.group import Group
+from shardwise.hardware import HOST
 from shardwise.layouts.engine import Engine
 from shardwise.model.internals import Tokenizer
 from shardwise.model.quantising import scheme_in
@@ -28,7 +30,7 @@ from shardwise.planning.plan import Plan
 from shardwise.processes import launcher
 from shardwise.processes.job import Job
 from shardwise.reporting.model_card import write_cards
-from shardwise.reporting.report import kept_current
+from shardwise.reporting.report import Report
 from shardwise.reporting.summary import RunSummary
 from shardwise.training.interfaces import Position
 from shardwise.training.loop import Loop
@@ -108,7 +110,7 @@ def run_training(
     saver = Saver(folder, tuning, encoder.vocabulary, identity, options, group)
     evaluate = partial(_evaluate, engine, data, group) if data.held_out else None
     name = options.run_name or folder.path.resolve().name
-    summary = RunSummary(name, identity.settings, plan, data.mixture.sources, data.held_out, total)
+    summary = RunSummary(name, identity.settings, plan, data.mixture.sources, data.held_out, total, __version__)
     leading = _documented(folder, identity, start, summary, options)
     with leading if group.leads else nullcontext(lambda line: None) as record:
         Loop(engine, data.mixture, encoder.shape.encoder_decoder, evaluate, saver, record, options, group).run(position)
@@ -117,7 +119,14 @@ def run_training(
         adapted = replace(opened, blueprint=tuning.result(folder.path / "adapter")[0])
         examples = [example for _, example in data.mixture.batch(0)[:_COMPARED]]
         into = f"the dequantised weights of its {scheme.bits}-bit base"
-        report_merge(adapted, into, folder.path / "model", examples, f"{len(examples)} training examples", options)
+        report_merge(
+            adapted,
+            into,
+            folder.path / "model",
+            examples,
+            f"{len(examples)} training examples",
+            _own_share(options, group),
+        )
     group.wait()
     return Run(folder.path, read_metrics(folder.path / METRICS_FILE))
 
@@ -131,15 +140,27 @@ def _documented(
     with (
         folder.claimed(identity, start),
         recording(folder.path, options, folder.id, identity.settings, step) as write_line,
-        kept_current(folder.path, summary) as refresh_report,
     ):
+        report = Report(folder.path, summary)
 
         def record(line: Line) -> None:
             write_line(line)
-            refresh_report()
+            report.add(line)
 
-        yield record
-        write_cards(folder.path, summary)
+        try:
+            yield record
+        finally:
+            report.write()
+        write_cards(folder.path, summary, report.history.latest)
+
+
+def _own_share(options: TrainOptions, group: Group) -> TrainOptions:
+    """For what the first process does alone, while the others still hold their part of the host's budget."""
+    budget = options.budgets().get(HOST)
+    if budget is None:
+        return options
+    share = (int(budget) - group.launcher_bytes) // group.local_size
+    return replace(options, max_memory=(*options.max_memory, f"{HOST}={share}"))
 
 
 def _position(start: Checkpoint | None, identity: Identity, folder: RunFolder) -> Position:

@@ -31,7 +31,7 @@ class OpenFile:
         return False
 
     def _read(self, offset: int, size: int) -> None:
-        # Unlike posix_fadvise, this has no cap on its size, and it copies nothing.
+        # This reads up to 2 GiB and copies nothing. posix_fadvise stops at the disk's read-ahead size.
         with suppress(OSError), Path(os.devnull).open("wb") as sink:
             os.sendfile(sink.fileno(), self.descriptor, offset, size)
         self._queued.discard(offset)

@@ -47,8 +47,15 @@ class Tables:
     scales: Tensor | None = None
     offset: float = 0.0
 
-    def to(self, device: str | torch.device) -> "Tables":
-        return Tables(self.codes.to(device), None if self.scales is None else self.scales.to(device), self.offset)
+    def to(self, device: torch.device) -> "Tables":
+        return Tables(
+            _sent(self.codes, device), None if self.scales is None else _sent(self.scales, device), self.offset
+        )
+
+
+def _sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """The host does not wait for a GPU here, or it would in every layer."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 @dataclass(frozen=True)
@@ -61,12 +68,12 @@ class Packed:
     def matrix(self, tables: Tables | None) -> Matrix:
         """On the device of the codes."""
         codes = self.parts["codes"]
-        scales = self.parts["scales"].to(codes.device, non_blocking=codes.is_cuda)
+        scales = _sent(self.parts["scales"], codes.device)
         if tables is None:
             return codes.view(self.shape).float().mul_(scales[:, None]).mul_(1 / 127)
         tables = tables.to(codes.device)
         if tables.scales is not None:
-            nested = self.parts["nested"].to(codes.device, non_blocking=codes.is_cuda)
+            nested = _sent(self.parts["nested"], codes.device)
             spread = nested[:, None].expand(-1, self.scheme.nested_block).flatten()[: len(scales)]
             scales = tables.scales.index_select(0, scales.int()).mul_(spread).add_(tables.offset)
         arguments = codes, tables.codes, scales, self.scheme.block, self.shape

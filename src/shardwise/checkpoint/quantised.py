@@ -72,7 +72,7 @@ class Quantised(TensorSource):
             for name, part in self.packed(start, stop, device).parts.items():
                 parts[name][self._entries(name, start, stop)].copy_(part)
         sources = {name: MemoryTensor(part) for name, part in parts.items()}
-        return StoredQuantised(self.shape, self.scheme, sources, self.tables and self.tables.to(device))
+        return StoredQuantised(self.shape, self.scheme, sources, self.tables and self.tables.to(torch.device(device)))
 
 
 class StoredQuantised(Quantised):

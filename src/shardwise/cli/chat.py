@@ -1,22 +1,20 @@
 """`shardwise chat`."""
 
+import io
 import json
 import logging
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING
 
 from shardwise.api.conversation import Conversation
 from shardwise.cli.job import job, open_for
+from shardwise.cli.starting import Reporting
 from shardwise.cli.terminal import inert
 from shardwise.errors import ShardwiseError
 from shardwise.group import Group
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
-
-if TYPE_CHECKING:
-    from shardwise.cli.commands import Reporting
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +26,7 @@ def run(
     max_length: int | None,
     options: GenerationOptions,
     loading: ModelOptions,
-    reporting: "Reporting",
+    reporting: Reporting,
 ) -> None:
     with job(reporting, group) as announce:
         conversation = Conversation(open_for(model, loading, announce, group, reporting), options, system, max_length)
@@ -46,6 +44,8 @@ def run(
 
 def _messages() -> Iterator[str]:
     typed = sys.stdin.isatty()
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # so that a wrong byte is refused by name
     if typed:
         import readline  # noqa: F401 (it gives `input` line editing)
 

@@ -1,16 +1,12 @@
 """The commands and their help. Each imports its work only when run, so that --help needs no torch."""
 
-import gc
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import App, Group, Parameter, validators
 
 from shardwise import __version__
+from shardwise.cli.starting import Reporting, importing, start
 from shardwise.errors import ShardwiseError
 from shardwise.options.base import checked, flag, known_encoding, parse
 from shardwise.options.data import ReadingOptions, SourceOptions
@@ -52,17 +48,6 @@ def _under(heading: str, order: int) -> Parameter:
     return Parameter(name="*", group=Group(heading, sort_key=order))
 
 
-@Parameter(negative=())
-@dataclass(frozen=True, kw_only=True)
-class Reporting:
-    dry_run: bool = False
-    """Print the plan for this job and stop."""
-    json: bool = False
-    """Print results as JSON."""
-    debug: bool = False
-    """Show tracebacks and the libraries' warnings."""
-
-
 _MODEL_HELP = "A hub name, a model folder, a PEFT adapter, or a training run's folder or checkpoint."
 Model = Annotated[str, Parameter(help=_MODEL_HELP)]
 Reading = Annotated[ReadingOptions, _under("Reading data", 2)]
@@ -73,36 +58,6 @@ Processes = Annotated[
     int, Parameter(help="Share the work among this many on this machine.", validator=validators.Number(gte=1))
 ]
 _LOADING, _OUTPUT = ModelOptions(), Reporting()
-
-
-@contextmanager
-def _importing() -> Iterator[None]:
-    """torch and transformers make millions of lasting objects. Searching them for garbage takes seconds."""
-    if "torch" in sys.modules:
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-def _start(
-    function: str,
-    arguments: tuple[object, ...],
-    processes: int,
-    reporting: Reporting,
-    logs: Path | None = None,
-    needs_group: bool = False,
-) -> None:
-    with _importing():
-        from shardwise.processes import launcher
-        from shardwise.processes.job import Job
-
-    job = Job(f"shardwise.cli.{function}", (*arguments, reporting), None if reporting.dry_run else logs, needs_group)
-    launcher.run(job, processes, rehearse=reporting.dry_run)
 
 
 @app.command
@@ -131,13 +86,13 @@ def generate(
     """
     if not (prompt or input or reporting.dry_run):
         raise ShardwiseError('There is no prompt. Give one after the model, "" for none, or a file with --input.')
-    with _importing():
+    with importing():
         from shardwise.cli.generate import gather_prompts
 
     prompts = gather_prompts(prompt, input, output, encoding)
     if not (prompts or reporting.dry_run):
         raise ShardwiseError(f"{input} holds no prompt. Put one on each line.")
-    _start("generate:run", (model, prompts, chat, output, checked(search), checked(loading)), processes, reporting)
+    start("generate:run", (model, prompts, chat, output, checked(search), checked(loading)), processes, reporting)
 
 
 @app.command(name="chat")
@@ -157,9 +112,9 @@ def converse(
     Args:
         system: A system message, which is never forgotten.
         max_length: Tokens for the history and a reply. Default: the context, up to 4096. A reply has a quarter of
-            them, up to 512, unless --max-new-tokens is given.
+            them, up to the model's limit or 512, unless --max-new-tokens is given.
     """
-    _start("chat:run", (model, system, max_length, checked(search), checked(loading)), 1, reporting)
+    start("chat:run", (model, system, max_length, checked(search), checked(loading)), 1, reporting)
 
 
 @app.command(name="eval")
@@ -193,11 +148,11 @@ def evaluate(
         raise ShardwiseError("--stride applies only to --text. Leave it out.")
     if text:
         windows = checked(WindowOptions(max_length=reading.max_length, stride=stride))
-        _start("evaluate:on_text", (model, text, reading.encoding, windows, loading), processes, reporting)
+        start("evaluate:on_text", (model, text, reading.encoding, windows, loading), processes, reporting)
     elif data:
-        _start("evaluate:on_data", (model, data, reading, loading), processes, reporting)
+        start("evaluate:on_data", (model, data, reading, loading), processes, reporting)
     else:
-        _start("tasks:run", (model, harness, reading.max_length, loading), processes, reporting)
+        start("tasks:run", (model, harness, reading.max_length, loading), processes, reporting)
 
 
 @app.command
@@ -226,7 +181,7 @@ def train(
     groups = (sources, reading, optimizer, lora, saving, speed, familiar, loading)
     given = {name: value for group in groups for name, value in group.given().items()}
     options = train_options(recipe, given | ({"model": model} if model else {}))
-    _start("train:run", (options,), options.processes, reporting, options.logs, options.strategy == "deepspeed")
+    start("train:run", (options,), options.processes, reporting, options.logs, options.strategy == "deepspeed")
 
 
 @app.command
@@ -248,7 +203,7 @@ def data(
     """
     if not file:
         raise ShardwiseError("There is no file to read. Give one before the options.")
-    with _importing():
+    with importing():
         from shardwise.cli.data import run
 
     run(file, model, checked(reading), checked(loading), limit, reporting.json)
@@ -272,7 +227,7 @@ def export(
     """
     if len(output_dir) != 1:
         raise ShardwiseError("Give one folder to write to: shardwise export MODEL OUTPUT_DIR")
-    with _importing():
+    with importing():
         from shardwise.cli.export import run
 
     run(model, output_dir[0], save_dtype, checked(loading), reporting)
@@ -291,7 +246,7 @@ def plan(
     Example: shardwise plan EleutherAI/gpt-neox-20b --task train --hardware 8x80GiB
     """
     options = parse(PlanOptions, work.given() | loading.given())
-    with _importing():
+    with importing():
         from shardwise.cli.plan import run
 
     run(model, options, reporting)
@@ -303,7 +258,7 @@ def verify(model: Model, *, loading: Loading = _LOADING, reporting: Output = _OU
 
     Example: shardwise verify EleutherAI/pythia-410m --max-memory cpu=1GiB
     """
-    with _importing():
+    with importing():
         from shardwise.cli.verify import run
 
     run(model, checked(loading), reporting)

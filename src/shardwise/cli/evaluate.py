@@ -4,11 +4,11 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from shardwise.api.data import encoder_for
 from shardwise.api.opening import open_model
 from shardwise.cli.job import job, open_for
+from shardwise.cli.starting import Reporting
 from shardwise.data.sources import read_sources
 from shardwise.data.text_files import read_chunks
 from shardwise.evaluation.held_out import TOKENS_AT_HAND, source_losses
@@ -20,9 +20,6 @@ from shardwise.options.evaluation import WindowOptions
 from shardwise.options.model import ModelOptions
 from shardwise.options.training import OptimizerOptions
 from shardwise.planning.workload import Scoring
-
-if TYPE_CHECKING:
-    from shardwise.cli.commands import Reporting
 
 
 def _line(found: Perplexity) -> str:
@@ -36,7 +33,7 @@ def on_text(
     encoding: str,
     options: WindowOptions,
     loading: ModelOptions,
-    reporting: "Reporting",
+    reporting: Reporting,
 ) -> None:
     next(read_chunks(text, encoding), None)  # a bad file is refused before the model is fetched
     with job(reporting, group) as announce:
@@ -52,7 +49,7 @@ def on_data(
     files: Sequence[str],
     reading: ReadingOptions,
     loading: ModelOptions,
-    reporting: "Reporting",
+    reporting: Reporting,
 ) -> None:
     opened = open_model(model, loading)
     encoder = encoder_for(opened, reading)

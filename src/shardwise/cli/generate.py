@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from shardwise.cli.job import job, open_for
+from shardwise.cli.starting import Reporting
 from shardwise.cli.terminal import inert
 from shardwise.data.prompt_files import read_prompts
 from shardwise.data.tokens import Prompt
@@ -17,9 +17,6 @@ from shardwise.generation.loop import Completion
 from shardwise.group import Group
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
-
-if TYPE_CHECKING:
-    from shardwise.cli.commands import Reporting
 
 
 def run(
@@ -30,7 +27,7 @@ def run(
     output_file: Path | None,
     options: GenerationOptions,
     loading: ModelOptions,
-    reporting: "Reporting",
+    reporting: Reporting,
 ) -> None:
     with job(reporting, group) as announce, ExitStack() as files:
         session = open_for(model, loading, announce, group, reporting)

@@ -5,20 +5,17 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from shardwise.api.opening import Opened, open_model
 from shardwise.api.planning import DoesNotFit
 from shardwise.api.session import Session
+from shardwise.cli.starting import Reporting
 from shardwise.group import Group
 from shardwise.hardware import HOST, peak_memory
 from shardwise.options.model import ModelOptions
 from shardwise.planning.plan import Plan
 from shardwise.reporting.plan_view import show_plan
 from shardwise.sizes import format_size
-
-if TYPE_CHECKING:
-    from shardwise.cli.commands import Reporting
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +25,7 @@ class _DryRunOver(Exception):
 
 
 @contextmanager
-def job(reporting: "Reporting", group: Group, *, forecast: bool = True) -> Iterator[Callable[[Plan], None]]:
+def job(reporting: Reporting, group: Group, *, forecast: bool = True) -> Iterator[Callable[[Plan], None]]:
     """Gives the function to call with each plan, before any weight is read for it."""
     plans: list[Plan] = []
     output = sys.stdout
@@ -72,7 +69,7 @@ def _report_peaks(plans: list[Plan], group: Group, forecast: bool) -> None:
 
 
 def open_for(
-    model: str | Opened, options: ModelOptions, announce: Callable[[Plan], None], group: Group, reporting: "Reporting"
+    model: str | Opened, options: ModelOptions, announce: Callable[[Plan], None], group: Group, reporting: Reporting
 ) -> Session:
     opened = model if isinstance(model, Opened) else open_model(model, options)
     return Session(opened, options, announce, group, always_trace=reporting.dry_run)

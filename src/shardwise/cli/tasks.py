@@ -4,19 +4,17 @@ import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 
 from shardwise.checkpoint.atomic import writing
 from shardwise.cli.job import job, open_for
+from shardwise.cli.starting import Reporting
 from shardwise.errors import ShardwiseError, did_you_mean, first_line, import_extra
 from shardwise.group import Group
 from shardwise.options.evaluation import TaskOptions
 from shardwise.options.model import ModelOptions
-
-if TYPE_CHECKING:
-    from shardwise.cli.commands import Reporting
 
 
 def run(
@@ -25,7 +23,7 @@ def run(
     options: TaskOptions,
     max_length: int | None,
     loading: ModelOptions,
-    reporting: "Reporting",
+    reporting: Reporting,
 ) -> None:
     """The first process runs the harness, and the others only take their share of its requests."""
     with job(reporting, group) as announce:

@@ -2,20 +2,17 @@
 
 import json
 import logging
-from typing import TYPE_CHECKING
 
 from shardwise.api.training import run_training
 from shardwise.cli.job import job
+from shardwise.cli.starting import Reporting
 from shardwise.group import Group
 from shardwise.options.training import TrainOptions
-
-if TYPE_CHECKING:
-    from shardwise.cli.commands import Reporting
 
 logger = logging.getLogger(__name__)
 
 
-def run(group: Group, options: TrainOptions, reporting: "Reporting") -> None:
+def run(group: Group, options: TrainOptions, reporting: Reporting) -> None:
     with job(reporting, group) as announce:
         finished = run_training(group, options, None, announce)
         latest = {name: value for line in finished.metrics for name, value in line.items()}

@@ -2,20 +2,17 @@
 
 import json
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 from shardwise.api.opening import open_model
 from shardwise.api.verifying import verify
 from shardwise.cli.job import job
+from shardwise.cli.starting import Reporting
 from shardwise.errors import ReportedError
 from shardwise.group import Group
 from shardwise.options.model import ModelOptions
 
-if TYPE_CHECKING:
-    from shardwise.cli.commands import Reporting
 
-
-def run(model: str, loading: ModelOptions, reporting: "Reporting") -> None:
+def run(model: str, loading: ModelOptions, reporting: Reporting) -> None:
     checks = []
     with job(reporting, Group(), forecast=False) as announce:
         checks = verify(open_model(model, loading), loading, announce)

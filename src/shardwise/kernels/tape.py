@@ -82,6 +82,8 @@ class Tape(TorchDispatchMode):
         self.signature.append(self._places[id(value)] if id(value) in self._places else self._describe(value))
 
     def add(self, name: Hashable, step: Callable[[], object], arguments: Sequence[Any]) -> None:
+        """The first tensor must be known. Our own functions' other arguments are weights that we hold."""
+        self.usable &= all(map(self._knows, _tensors(arguments)[:1]))
         self.signature.append((name, self._describe(arguments)))
         self._steps.append(step)
 
@@ -103,7 +105,7 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = operation(*args, **kwargs)
-        if self.usable and not (operation.is_view and _is_plain(args[0])):
+        if self.usable and not _is_view(operation, args, result):
             self._record(operation, args, kwargs, result)
         if not self.usable:
             self._steps.clear()
@@ -117,10 +119,7 @@ class Tape(TorchDispatchMode):
             self.usable = False
             return
         storages = {_storage(each) for each in used}
-        # Any other tensor came in by a side door, and may be another one next time.
-        self.usable = all(
-            each in self._buffers or each in self._sources or each in self._constants for each in storages
-        )
+        self.usable = all(map(self._knows, used))
         if operation._schema.is_mutable:
             self.usable &= all(_storage(each) in self._buffers for each in made)
             self.add(operation, partial(operation._op, *args, **kwargs), arguments)
@@ -128,6 +127,10 @@ class Tape(TorchDispatchMode):
             self._keep(made)
             if operation.overloadpacket not in _ALLOCATIONS:
                 self.add(operation, _writing_to(made, operation, args, kwargs), arguments)
+
+    def _knows(self, tensor: Tensor) -> bool:
+        """Any other came in by a side door, and may be another one next time."""
+        return any(_storage(tensor) in known for known in (self._buffers, self._sources, self._constants))
 
     def _keep(self, made: Sequence[Tensor]) -> None:
         for tensor in made:
@@ -146,6 +149,13 @@ class Tape(TorchDispatchMode):
             self._read.add(self._sources[storage])
         owner = self._sources.get(storage), self._buffers.get(storage, [None])[0]
         return owner, value.shape, value.stride(), value.storage_offset(), value.dtype
+
+
+def _is_view(operation: Any, args: Any, result: Any) -> bool:
+    """In inference mode `reshape` and `to` arrive whole, and may have copied."""
+    if not (operation.is_view and _is_plain(args[0])):
+        return False
+    return all(_storage(each) == _storage(args[0]) for each in _tensors(result))
 
 
 def _is_simple(value: Any) -> bool:

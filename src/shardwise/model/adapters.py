@@ -1,9 +1,11 @@
 """Merges a PEFT LoRA adapter into a blueprint. Each weight is merged as it is read, in float32."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,11 +19,12 @@ from shardwise.model import internals
 from shardwise.model.blueprint import Blueprint, read_json
 from shardwise.model.edits import resized, token_matrices
 from shardwise.model.matching import match_tensors
+from shardwise.options.base import names_of
 from shardwise.options.quantisation import QuantisationOptions, known_settings
 
 PREFIX = "base_model.model."
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
-QUANTISATION_FILE, QUANTISATION_VERSION = "base_quantization.json", 1
+QUANTISATION_FILE, _QUANTISATION_VERSION = "base_quantization.json", 1
 _LOW_RANK = re.compile(r"(.+)\.lora_(?:A\.weight|embedding_A)")
 _UNSUPPORTED = (
     "use_dora",
@@ -61,10 +64,15 @@ def read_adapter(folder: ModelFolder) -> Adapter | None:
     return Adapter(folder.name, config, read_weight_file(weights))
 
 
+def record_quantisation(folder: Path, options: QuantisationOptions) -> None:
+    settings = {name: getattr(options, name) for name in names_of(QuantisationOptions)}
+    (folder / QUANTISATION_FILE).write_text(json.dumps({"format_version": _QUANTISATION_VERSION} | settings, indent=2))
+
+
 def training_quantisation(folder: ModelFolder) -> QuantisationOptions | None:
     """How the base was quantised while we trained this adapter."""
     settings = read_json(folder, QUANTISATION_FILE)
-    if settings is not None and settings.get("format_version") != QUANTISATION_VERSION:
+    if settings is not None and settings.get("format_version", _QUANTISATION_VERSION) != _QUANTISATION_VERSION:
         raise ShardwiseError(f"{QUANTISATION_FILE} in {folder.name} is of a newer format. Upgrade shardwise.")
     return None if settings is None else known_settings(settings)
 
@@ -110,6 +118,7 @@ def merged(base: Blueprint, adapter: Adapter) -> Blueprint:
         base,
         name=adapter.name,
         config=config,
+        from_adapter=frozenset(names.get(key, key) for key in stored),
         sources=match_tensors(empty, sources, adapter.name, own_head=False),
     )
 

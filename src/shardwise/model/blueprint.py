@@ -29,6 +29,8 @@ class Blueprint:
     adapt: Callable[[Model], None] | None = None
     """Adds layers, such as LoRA's, to each new skeleton."""
     trained: frozenset[str] = frozenset()
+    from_adapter: frozenset[str] = frozenset()
+    """The tensors that an adapter replaced whole."""
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> Model:
         """A new model without weights, tied as the checkpoint is."""

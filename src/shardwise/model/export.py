@@ -14,13 +14,11 @@ from shardwise.checkpoint.folder import write_weights
 from shardwise.checkpoint.quantised_keys import apart
 from shardwise.checkpoint.safetensors_file import write_safetensors
 from shardwise.model import internals
-from shardwise.model.adapters import CONFIG_FILE, QUANTISATION_FILE, QUANTISATION_VERSION, WEIGHTS_FILE, Adapter
+from shardwise.model.adapters import CONFIG_FILE, WEIGHTS_FILE, Adapter, record_quantisation
 from shardwise.model.blueprint import Blueprint
 from shardwise.model.edits import token_matrices
 from shardwise.model.internals import Tokenizer
-from shardwise.model.quantising import config_entry, quantised_part, scheme_in
-from shardwise.options.base import names_of
-from shardwise.options.quantisation import QuantisationOptions
+from shardwise.model.quantising import as_stored, config_entry, scheme_in
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +31,12 @@ def write_model(
     first_names = {source: name for name, source in reversed(list(blueprint.sources.items()))}  # ties are saved once
     names = [name for name, source in blueprint.sources.items() if first_names[source] == name]
     tensors = {key: blueprint.sources[name] for name, key in internals.stored_keys(model, names).items()}
-    kept = {key: part for key, source in tensors.items() if packed and (part := quantised_part(source))}
+    kept = {key: part for key, source in tensors.items() if packed and (part := as_stored(source))}
     write_weights(
         folder, apart({key: kept.get(key) or Converted(source, dtype, key) for key, source in tensors.items()})
     )
-    _report_rounding(blueprint, dtype)
+    if dtype != torch.float32:
+        _report_rounding(blueprint, dtype)
     config = copy.deepcopy(blueprint.config)
     config.dtype, config.architectures = dtype, [blueprint.model_class.__name__]
     if hasattr(config, "use_cache"):
@@ -68,10 +67,7 @@ def write_adapter(folder: Path, adapter: Adapter, generation_config: Any, tokeni
     write_safetensors(folder / WEIGHTS_FILE, adapter.tensors)
     (folder / CONFIG_FILE).write_text(json.dumps(adapter.config, indent=2))
     if adapter.quantisation is not None:
-        settings = {name: getattr(adapter.quantisation, name) for name in names_of(QuantisationOptions)}
-        (folder / QUANTISATION_FILE).write_text(
-            json.dumps({"format_version": QUANTISATION_VERSION} | settings, indent=2)
-        )
+        record_quantisation(folder, adapter.quantisation)
     _write_beside_weights(folder, generation_config, tokenizer)
 
 

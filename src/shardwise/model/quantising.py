@@ -29,9 +29,14 @@ def scheme_of(options: QuantisationOptions) -> Scheme | None:
     return Scheme("int8") if options.load_in_8bit else None
 
 
-def flags_for(scheme: Scheme) -> str:
+def flags_for(options: QuantisationOptions) -> str:
+    """Those that decide the numbers."""
+    scheme = scheme_of(options)
+    if scheme is None:
+        return ""
     others = [" --bnb-4bit-quant-type fp4"] * (scheme.kind == "fp4")
     others += [" --bnb-4bit-use-double-quant"] * bool(scheme.nested_block)
+    others += [f" --llm-int8-skip-modules {name}" for name in sorted(options.llm_int8_skip_modules)]
     return flag(f"load_in_{scheme.bits}bit") + "".join(others)
 
 
@@ -39,6 +44,12 @@ def quantised_part(source: TensorSource) -> Quantised | None:
     if isinstance(source, Transposed | PlusProduct):
         return quantised_part(source.stored if isinstance(source, Transposed) else source.base)
     return source if isinstance(source, Quantised) else None
+
+
+def as_stored(source: TensorSource) -> Quantised | None:
+    """The matrix that a file would hold, if that is all there is to this source."""
+    inner = source.stored if isinstance(source, Transposed) else source
+    return inner if isinstance(inner, Quantised) else None
 
 
 def scheme_in(blueprint: Blueprint) -> Scheme | None:
@@ -65,6 +76,8 @@ def quantised(blueprint: Blueprint, options: QuantisationOptions, *, with_adapte
         )
     model, sources = blueprint.skeleton(), dict(blueprint.sources)
     for name in _chosen(model, blueprint, options.llm_int8_skip_modules):
+        if name in blueprint.from_adapter and not with_adapter:
+            continue
         source, flipped = sources[name], _is_flipped(model, name)
         if isinstance(source, PlusProduct) and not with_adapter:
             base = source.base if stored else _quantising(source.base, scheme, flipped)
@@ -98,5 +111,5 @@ def config_entry(scheme: Scheme, model: Model, sources: Mapping[str, TensorSourc
         "bnb_4bit_quant_type": scheme.kind if scheme.bits == 4 else "fp4",
         "bnb_4bit_use_double_quant": bool(scheme.nested_block),
         "bnb_4bit_compute_dtype": dtype,
-        "llm_int8_skip_modules": [name for name in linear if not sources[f"{name}.weight"].packed_bytes],
+        "llm_int8_skip_modules": [name for name in linear if not as_stored(sources[f"{name}.weight"])],
     }

@@ -44,7 +44,7 @@ class Replays:
 
     def __init__(self, blocks: Sequence[nn.Module]) -> None:
         self._tries = dict.fromkeys(blocks, 0)
-        """For each module that may be replayed, how often it was recorded since it last was."""
+        """For each module that may be replayed, how often it has been recorded for this number of rows."""
         self._blocks = frozenset(blocks)
         self._recordings: dict[nn.Module, _Recording] = {}
         self._first_seen: dict[Hashable, int] = {}

@@ -41,11 +41,13 @@ class QuantisationOptions(Given):
     """More layers to leave as they are, in 4 bits as in 8."""
 
 
+def _known(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: settings[name] for name in names_of(QuantisationOptions) if name in settings}
+
+
 def known_settings(settings: Mapping[str, Any]) -> QuantisationOptions:
     """From what a `BitsAndBytesConfig` saves."""
-    return parse(
-        QuantisationOptions, {name: settings[name] for name in names_of(QuantisationOptions) if name in settings}
-    )
+    return parse(QuantisationOptions, _known(settings))
 
 
 def spelt_out(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,5 +57,5 @@ def spelt_out(values: Mapping[str, Any]) -> dict[str, Any]:
         settings = config if isinstance(config, Mapping) else config.to_dict()
         if not (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
             raise ShardwiseError("quantization_config is not one of bitsandbytes'. Use load_in_4bit=True.")
-        rest = {name: settings[name] for name in names_of(QuantisationOptions) if name in settings} | rest
+        rest = _known(settings) | rest
     return rest

@@ -86,12 +86,12 @@ class Plan:
 
     @property
     def has_room_to_spare(self) -> bool:
-        """So much that a closer forecast would not change it."""
+        """So much that, with these places, a closer forecast would not change it."""
         spare = all(
             peak + 4 * self.bills[device].get("activations", 0) <= self.budgets[device]
             for device, peak in self.peak_bytes.items()
         )
-        return spare and not self.frugal and self.strategy == "resident"
+        return spare and not self.frugal
 
     def summary(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("fits", "parameters", "strategy", "peak_bytes", "device_map")}

@@ -1,13 +1,10 @@
-"""The geometry of a line chart: curves thinned to what can be seen, and axes with round numbers."""
+"""The geometry of a line chart: axes with round numbers that hold its curves."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
-Point = tuple[float, float]
-
-_MOST_POINTS = 400
+from shardwise.reporting.history import Curve, Point
 
 
 @dataclass(frozen=True)
@@ -39,17 +36,10 @@ class Chart:
     y: Axis
 
 
-def chart(title: str, curves: Mapping[str, Sequence[Point]]) -> Chart | None:
+def chart(title: str, curves: Mapping[str, Curve]) -> Chart | None:
     """None if there is nothing to draw."""
-    finite = {name: [point for point in points if math.isfinite(point[1])] for name, points in curves.items()}
-    drawn = {name: _thinned(points) for name, points in finite.items() if points}
+    drawn = {name: curve.points for name, curve in curves.items() if curve.points}
     if not drawn:
         return None
     steps, values = zip(*(point for points in drawn.values() for point in points), strict=True)
     return Chart(title, drawn, Axis.over([0, *steps], least_step=1), Axis.over(values))
-
-
-def _thinned(points: Sequence[Point]) -> list[Point]:
-    size = math.ceil(len(points) / _MOST_POINTS)
-    runs = (points[at : at + size] for at in range(0, len(points), size))
-    return [(fmean(step for step, _ in run), fmean(value for _, value in run)) for run in runs]

@@ -1,7 +1,6 @@
 """The README.md of a trained model or adapter. It may be published, so it holds no path of this machine."""
 
 import re
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +8,11 @@ import yaml
 
 from shardwise.checkpoint import atomic
 from shardwise.reporting.summary import RunSummary
-from shardwise.training.metrics import METRICS_FILE, read_metrics
 
 _LIBRARIES = {"model": "transformers", "adapter": "peft"}
 
 
-def write_cards(folder: Path, run: RunSummary) -> None:
-    latest = {name: value for line in read_metrics(folder / METRICS_FILE) for name, value in line.items()}
+def write_cards(folder: Path, run: RunSummary, latest: dict[str, Any]) -> None:
     for name, library in _LIBRARIES.items():
         if (folder / name).is_dir():
             atomic.write_text(folder / name / "README.md", _card(run, library, latest))
@@ -23,6 +20,7 @@ def write_cards(folder: Path, run: RunSummary) -> None:
 
 def _card(run: RunSummary, library: str, latest: dict[str, Any]) -> str:
     settings = {name: _without_folders(value) for name, value in run.settings.items()}
+    settings["output_dir"] = Path(settings["output_dir"]).name
     header: dict[str, Any] = {"library_name": library, "tags": ["shardwise"]}
     if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", run.settings["model"]):
         header["base_model"] = run.settings["model"]
@@ -38,7 +36,8 @@ def _card(run: RunSummary, library: str, latest: dict[str, Any]) -> str:
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# A fine-tuned {'adapter' if library == 'peft' else 'model'}",
-        f"Trained {how} for {run.steps:,} steps by shardwise {version('shardwise')}. The base model's licence applies.",
+        f"Trained {how} for {run.steps:,} steps by shardwise {run.version}. The base model's licence applies."
+        + " These are the weights of the step with the lowest evaluation loss." * settings["load_best_model_at_end"],
         f"## Base model\n\n{_block({'model': settings['model'], 'revision': settings['revision'] or 'main'})}",
         f"## Data\n\n{_block(data)}",
         f"## Losses at the last step\n\n{_block(losses)}",

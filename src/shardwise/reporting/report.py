@@ -2,8 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,8 @@ import yaml
 
 from shardwise.checkpoint import atomic
 from shardwise.errors import ShardwiseError
-from shardwise.reporting.charts import Chart, Point, chart
+from shardwise.reporting.charts import Chart, chart
+from shardwise.reporting.history import History
 from shardwise.reporting.plan_view import placements
 from shardwise.reporting.summary import RunSummary
 from shardwise.sizes import format_size
@@ -20,54 +20,46 @@ from shardwise.training.metrics import METRICS_FILE, read_metrics
 
 logger = logging.getLogger(__name__)
 
-Lines = Sequence[Mapping[str, Any]]
-
 _SECONDS_BETWEEN_WRITES = 60
 
 
-@contextmanager
-def kept_current(folder: Path, run: RunSummary) -> Iterator[Callable[[], None]]:
-    """Gives a function to call after each step. The report is also written however the run ends."""
-    written = time.monotonic()
+class Report:
+    def __init__(self, folder: Path, run: RunSummary) -> None:
+        self._path, self._run, self._written = folder / "report.html", run, time.monotonic()
+        self.history = History()
+        for line in read_metrics(folder / METRICS_FILE):
+            self.history.add(line)
 
-    def write() -> None:
-        nonlocal written
+    def add(self, line: Mapping[str, Any]) -> None:
+        self.history.add(line)
+        if time.monotonic() - self._written > _SECONDS_BETWEEN_WRITES:
+            self.write()
+
+    def write(self) -> None:
         try:
-            atomic.write_text(folder / "report.html", render(run, read_metrics(folder / METRICS_FILE)))
+            atomic.write_text(self._path, self._page())
         except ShardwiseError as error:  # a full disk, which the run itself reports if it matters
             logger.debug("%s", error)
-        written = time.monotonic()
+        self._written = time.monotonic()
 
-    try:
-        yield lambda: write() if time.monotonic() - written > _SECONDS_BETWEEN_WRITES else None
-    finally:
-        write()
+    def _page(self) -> str:
+        loader = jinja2.PackageLoader("shardwise.reporting", "")
+        pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+        pages.filters |= {"size": format_size, "grouped": "{:,}".format}
+        return pages.get_template("report.html.jinja").render(
+            **vars(self.history),
+            run=self._run,
+            charts=list(filter(None, self._charts())),
+            placements=placements(self._run.plan),
+            recipe=yaml.safe_dump(dict(self._run.settings), sort_keys=False, allow_unicode=True),
+        )
 
-
-def render(run: RunSummary, lines: Lines) -> str:
-    loader = jinja2.PackageLoader("shardwise.reporting", "")
-    pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    pages.filters |= {"size": format_size, "grouped": "{:,}".format}
-    return pages.get_template("report.html.jinja").render(
-        run=run,
-        latest={name: value for line in lines for name, value in line.items()},
-        tokens=sum(line.get("tokens", 0) for line in lines),
-        seconds=sum(line.get("seconds", 0) for line in lines),
-        charts=list(filter(None, _charts(run, lines))),
-        placements=placements(run.plan),
-        recipe=yaml.safe_dump(dict(run.settings), sort_keys=False, allow_unicode=True),
-    )
-
-
-def _charts(run: RunSummary, lines: Lines) -> Iterator[Chart | None]:
-    def curve(key: str) -> list[Point]:
-        return [(line["step"], line[key]) for line in lines if key in line]
-
-    yield chart("Loss", {"training": curve("loss"), "evaluation": curve("eval_loss")})
-    for title, prefix, sources in (("Training", "train", run.sources), ("Evaluation", "eval", run.held_out)):
-        curves = {source.name: curve(f"{prefix}_{source.name}_loss") for source in sources}
-        yield chart(f"{title} loss by source", curves) if len(curves) > 1 else None
-    yield chart("Learning rate", {"": curve("learning_rate")})
-    yield chart("Gradient norm, before clipping", {"": curve("grad_norm")})
-    speeds = [(line["step"], line["tokens"] / line["seconds"]) for line in lines if line.get("seconds")]
-    yield chart("Supervised tokens a second", {"": speeds})
+    def _charts(self) -> Iterator[Chart | None]:
+        run, curves = self._run, self.history.curves
+        yield chart("Loss", {"training": curves["loss"], "evaluation": curves["eval_loss"]})
+        for title, prefix, sources in (("Training", "train", run.sources), ("Evaluation", "eval", run.held_out)):
+            each = {source.name: curves[f"{prefix}_{source.name}_loss"] for source in sources}
+            yield chart(f"{title} loss by source", each) if len(each) > 1 else None
+        yield chart("Learning rate", {"": curves["learning_rate"]})
+        yield chart("Gradient norm, before clipping", {"": curves["grad_norm"]})
+        yield chart("Supervised tokens a second", {"": curves["speed"]})

@@ -18,3 +18,4 @@ class RunSummary:
     held_out: Sequence[Source]
     steps: int
     """Of the whole run."""
+    version: str

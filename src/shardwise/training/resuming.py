@@ -17,7 +17,7 @@ _FIXED = (
     "data_weights",
     "validation_split_percentage",
     *names_of(LoraOptions),
-    *("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant"),
+    *("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "llm_int8_skip_modules"),
 )
 _APPLIED = (*(name for name in names_of(OptimizerOptions) if name not in _FIXED), "dtype")
 _OF_THE_RESULT = ("save_dtype", "merge", "load_best_model_at_end")

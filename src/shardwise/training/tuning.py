@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from shardwise.checkpoint.folder import ModelFolder
+from shardwise.checkpoint.quantised import Quantising
 from shardwise.checkpoint.sources import TensorSource
 from shardwise.data.vocabulary import Vocabulary
 from shardwise.errors import ShardwiseError
@@ -18,7 +19,7 @@ from shardwise.model.blueprint import Blueprint
 from shardwise.model.export import write_adapter, write_model
 from shardwise.model.lora import add_lora
 from shardwise.model.matching import match_tensors
-from shardwise.model.quantising import refuse_full_training, scheme_of
+from shardwise.model.quantising import quantised_part, refuse_full_training
 from shardwise.options.training import TrainOptions
 
 Weights = Mapping[str, TensorSource]
@@ -31,7 +32,10 @@ class Tuning:
         self.fingerprint = _fingerprint(base)
         self._tokenizer, self._dropout = vocabulary.tokenizer, options.dropout
         self._base = _with_end_tokens(edits.with_tokens(base, vocabulary.new_ids, options.seed), vocabulary, options)
-        self._lora, self._quantisation = None, options if scheme_of(options) else None
+        self._lora, self._quantisation = (
+            None,
+            options if any(isinstance(quantised_part(each), Quantising) for each in base.sources.values()) else None,
+        )
         if not options.lora_rank:
             refuse_full_training(base)
         if options.lora_rank:
