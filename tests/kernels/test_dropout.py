@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwise.kernels.dropout import plain_seeded_dropout, seeded_dropout
-from shardwise.model.dropout import dropout
+from shardwise.model.dropout import dropout, product_with_dropout
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)
@@ -24,3 +24,12 @@ def test_masks_are_fair_and_independent_and_backward_uses_the_same(variant):
     assert first.mean().item() == pytest.approx(1, abs=0.003)
     for other in (second, first.roll(1), first.roll(768)):
         assert ((first == 0) & (other == 0)).float().mean().item() == pytest.approx(0.01, abs=0.001)
+
+
+def test_a_product_that_drops_again_in_backward_has_the_same_gradients(variant):
+    x, other = (torch.randn(2, 9, 9, requires_grad=True) for _ in range(2))
+    results = []
+    for product in (lambda: dropout(x, 0.3) @ other, lambda: product_with_dropout(x, 0.3, other)):
+        torch.manual_seed(0)
+        results.append(torch.autograd.grad(product().square().sum(), (x, other)))
+    torch.testing.assert_close(*results)

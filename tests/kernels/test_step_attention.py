@@ -3,7 +3,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwise.kernels.step_attention import Ancestry, step_attention
+from shardwise.kernels.step_attention import Ancestry, StepAttention
+
+
+def step_attention(query, keys, values, ancestry, bias, scale):
+    step = StepAttention(query, keys, values, scale, None)
+    step.run(ancestry, bias)
+    return step.out
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)

@@ -84,8 +84,8 @@ def test_recordings_stay_inside_their_allowance(checkpoint, monkeypatch, replaye
 
 
 def test_a_finished_decoding_frees_its_cache_without_the_garbage_collector(checkpoint, monkeypatch):
-    lm, layers, original = shardwise.load(checkpoint("gpt2"), device="cpu"), weakref.WeakSet(), SharedLayer.stored
-    monkeypatch.setattr(SharedLayer, "stored", lambda layer: (layers.add(layer), original(layer))[1])
+    lm, layers, original = shardwise.load(checkpoint("gpt2"), device="cpu"), weakref.WeakSet(), SharedLayer.stand_in
+    monkeypatch.setattr(SharedLayer, "stand_in", lambda layer: (layers.add(layer), original(layer))[1])
     gc.disable()
     try:
         lm.generate("Hi", **LONG)

@@ -77,11 +77,12 @@ class Generator:
         logits = decoding.start([search.request.prompt for search in searches], self._settings.decoder_start)
         while True:
             totals = log_sum_exp(logits)
+            finite = totals.isfinite().tolist()
             parents: list[int] = []
             first = 0
             for search in searches:
                 rows = slice(first, first + len(search.rows))
-                if not totals[rows].isfinite().all():
+                if not all(finite[rows]):
                     raise self._runner.non_finite([self._example(search.request, row) for row in search.rows[:1]])
                 parents += [first + parent for parent in search.advance(logits[rows], totals[rows])]
                 first = rows.stop

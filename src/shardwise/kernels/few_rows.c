@@ -32,15 +32,19 @@ INLINE void dot_tile(int rows, int width, enum dtype dtype, const struct product
                      int64_t output, int64_t gap) {
     const struct matrix *m = &p->weight;
     const float *x = p->x + row * p->inputs;
+    // With several passes over these rows of W, each pass fetches its share of the next ones.
+    int64_t passes = CEILING(p->rows, ROWS), step = LANES * size_of(dtype) / passes;
+    int64_t gap_bytes = gap * m->stride * size_of(dtype), row_bytes = m->stride * size_of(dtype);
+    const char *ahead = m->data + output * row_bytes;
+    ahead += passes == 1 ? LOOKAHEAD : row_bytes + row / ROWS * row_bytes / passes;
     floats sums[ROWS][MAX_WIDTH], w[MAX_WIDTH];
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int c = 0; c < width; c++) sums[r][c] = (floats){0};
 
     int64_t i = 0;
-    for (; i + LANES <= p->inputs; i += LANES) {
+    for (; i + LANES <= p->inputs; i += LANES, ahead += step) {
         UNROLL for (int c = 0; c < width; c++) {
-            int64_t index = (output + c * gap) * m->stride + i;
-            if (dtype != FOUR_BITS) __builtin_prefetch(address(m, dtype, index) + LOOKAHEAD, 0, 2);
-            w[c] = numbers(m, dtype, index);
+            if (dtype != FOUR_BITS) __builtin_prefetch(ahead + c * gap_bytes, 0, 2);
+            w[c] = numbers(m, dtype, (output + c * gap) * m->stride + i);
         }
         UNROLL for (int r = 0; r < rows; r++) {
             floats values = load(x + r * p->inputs + i, FLOAT32);

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
@@ -19,6 +20,7 @@ _SIGNATURES = {
     "widen": (2, 2, 0),
     "step_attention": (7, 9, 1),
     "dropout": (2, 4, 1),
+    "norm": (4, 4, 1),
     "gelu": (3, 2, 0),
     "log_sum_exp": (2, 3, 0),
 }
@@ -45,14 +47,14 @@ def variant() -> str | None:
 def _open(name: str) -> ctypes.CDLL | None:
     # A lookup in torch's own library also searches the OpenMP runtime that it links.
     torch_library = ctypes.CDLL(torch._C.__file__)
-    if not all(hasattr(torch_library, function) for function in _POOL_FUNCTIONS):
+    if not all(hasattr(torch_library, each) for each in _POOL_FUNCTIONS):
         return None
     kernels = ctypes.CDLL(str(_file(name)))
-    for function, (pointers, integers, floats) in _SIGNATURES.items():
-        kernel = getattr(kernels, function)
+    for symbol, (pointers, integers, floats) in _SIGNATURES.items():
+        kernel = getattr(kernels, symbol)
         kernel.argtypes = [ctypes.c_void_p] * pointers + [ctypes.c_int64] * integers + [ctypes.c_float] * floats
         kernel.restype = None
-    kernels.use_thread_pool(*(getattr(torch_library, function) for function in _POOL_FUNCTIONS))
+    kernels.use_thread_pool(*(getattr(torch_library, each) for each in _POOL_FUNCTIONS))
     return kernels
 
 
@@ -61,9 +63,14 @@ def takes(*tensors: Tensor) -> bool:
     return variant() is not None and all(each.is_cpu and each.dtype is torch.float32 for each in tensors)
 
 
+def function(kernel: str) -> Callable[..., None]:
+    """For a caller that passes addresses itself. No tape sees it."""
+    found: Callable[..., None] = getattr(_open(variant()), kernel)
+    return found
+
+
 def launch(kernel: str, *arguments: Tensor | ctypes.Structure | float | None) -> None:
     """The caller has checked every size and stride."""
-    function = getattr(_open(variant()), kernel)
     raw = [
         each.data_ptr()
         if isinstance(each, Tensor)
@@ -72,8 +79,8 @@ def launch(kernel: str, *arguments: Tensor | ctypes.Structure | float | None) ->
         else each
         for each in arguments
     ]
-    function(*raw)
+    step = partial(function(kernel), *raw)
+    step()
     if tape := recording.get():
-        step = partial(function, *raw)
         vars(step)["arguments"] = arguments  # what the pointers point to must outlive them
         tape.add(kernel, step, [getattr(each, "matrix", each) for each in arguments])

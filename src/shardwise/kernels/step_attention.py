@@ -1,13 +1,14 @@
 """Attention for one new token in each row, over keys and values that rows share."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardwise.kernels.library import launch, takes
+from shardwise.kernels.library import function, takes
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,6 @@ class Ancestry:
     slots: Tensor
     """[rows, length]: the slot in that pool for each position."""
     _copies: dict[torch.device, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)
-    _newest: dict[tuple[torch.device, int, int], Tensor] = field(default_factory=dict)
 
     @cached_property
     def extent(self) -> tuple[int, int]:
@@ -45,44 +45,60 @@ class Ancestry:
             self._copies[device] = self.pools.to(device), lanes.to(device), self.slots.to(device)
         return self._copies[device]
 
-    def newest(self, device: torch.device, heads: int, capacity: int) -> Tensor:
-        """[rows * heads]: where each row's last position is, in a pool flattened to [pools * heads * capacity]."""
-        if (key := (device, heads, capacity)) not in self._newest:
-            places = (self.pools[:, None] * heads + torch.arange(heads)) * capacity + self.slots[:, -1:]
-            self._newest[key] = places.flatten().to(device)
-        return self._newest[key]
+    def newest(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Each row's pool and last slot."""
+        pools, _, slots = self.on(device)
+        return pools, slots[:, -1]
+
+    @cached_property
+    def newest_arrays(self) -> tuple[Any, Any]:
+        return self.pools.numpy(), self.slots.numpy()[:, -1]
+
+    @cached_property
+    def for_kernel(self) -> tuple[int, int, int, int]:
+        """Both tensors' addresses, and the rows and length."""
+        tensors = self.pools, self.slots
+        if len(self.pools) != len(self.slots) or not all(t.dtype is torch.long and t.is_contiguous() for t in tensors):
+            raise ValueError("an ancestry needs contiguous int64 tensors with a row for each row")
+        return self.pools.data_ptr(), self.slots.data_ptr(), len(self.slots), self.slots.shape[1]
 
 
-def step_attention(
-    query: Tensor, keys: Tensor, values: Tensor, ancestry: Ancestry, bias: Tensor | None, scale: float
-) -> Tensor:
-    """Attention's output, [rows, heads, size].
+class StepAttention:
+    """Checked and bound to its tensors once, so that a replayed step costs little Python.
 
     query is [rows, heads, size], and keys and values are [pools, key heads, capacity, size].
-    bias is added to the scores, and broadcasts to [rows, heads, length].
     """
-    rows, heads, size = query.shape
-    pools, key_heads, capacity, key_size = keys.shape
-    if key_size != size or heads % key_heads or not len(ancestry.pools) == len(ancestry.slots) == rows:
-        raise ValueError(f"a query of {tuple(query.shape)} does not suit keys of {tuple(keys.shape)}")
-    if ancestry.extent[0] > pools or ancestry.extent[1] > capacity:
-        raise ValueError("the ancestry points outside the stored keys")
-    if not takes(query, keys, values) or keys.shape != values.shape:
-        return plain_step_attention(query, keys, values, ancestry, bias, scale)
-    length = ancestry.slots.shape[1]
-    if bias is not None:
-        bias = bias.float().expand(-1, -1, length).contiguous().expand(rows, heads, length)
-    inputs = [t.contiguous() for t in (query, keys, values, ancestry.pools.long(), ancestry.slots.long())]
-    out = query.new_empty(rows, heads, size)
-    launch(
-        "step_attention",
-        *(*inputs, bias, out),
-        *(rows, heads, key_heads, size, capacity, length),
-        *((0, 0) if bias is None else bias.stride()[:2]),
-        torch.get_num_threads(),
-        scale,
-    )
-    return out
+
+    def __init__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float, softcap: float | None) -> None:
+        rows, heads, size = query.shape
+        self._pools, key_heads, self._capacity, key_size = keys.shape
+        if key_size != size or heads % key_heads:
+            raise ValueError(f"a query of {tuple(query.shape)} does not suit keys of {tuple(keys.shape)}")
+        self._tensors, self._scale, self._softcap = (
+            (query.contiguous(), keys.contiguous(), values.contiguous()),
+            scale,
+            softcap,
+        )
+        self.out = query.new_empty(rows, heads, values.shape[3])
+        self._sizes = rows, heads, key_heads, size, self._capacity
+        self._kernel = None
+        if softcap is None and takes(query, keys, values) and keys.shape == values.shape:
+            self._kernel = partial(function("step_attention"), *(each.data_ptr() for each in self._tensors))
+            self._out, self._threads = self.out.data_ptr(), torch.get_num_threads()
+
+    def run(self, ancestry: Ancestry, bias: Tensor | None) -> None:
+        """Fills `out`. The bias is added to the scores, and broadcasts to [rows, heads, length]."""
+        pools, slots, rows, length = ancestry.for_kernel
+        if rows != self._sizes[0] or ancestry.extent[0] > self._pools or ancestry.extent[1] > self._capacity:
+            raise ValueError("the ancestry points outside the stored keys")
+        if self._kernel is None:
+            self.out.copy_(plain_step_attention(*self._tensors, ancestry, bias, self._scale, self._softcap))
+            return
+        address, strides = None, (0, 0)
+        if bias is not None:
+            bias = bias.float().expand(-1, -1, length).contiguous().expand(rows, self._sizes[1], length)
+            address, strides = bias.data_ptr(), (bias.stride(0), bias.stride(1))
+        self._kernel(pools, slots, address, self._out, *self._sizes, length, *strides, self._threads, self._scale)
 
 
 def plain_step_attention(

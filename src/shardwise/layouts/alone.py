@@ -12,6 +12,7 @@ from shardwise.group import Group
 from shardwise.layouts.checkpointing import checkpoint_blocks
 from shardwise.layouts.engine import Engine
 from shardwise.model.examples import Example
+from shardwise.model.linear import SUMS_IN_PLACE
 from shardwise.model.root import Root
 from shardwise.model.runner import Piece, Runner
 from shardwise.options.training import OptimizerOptions
@@ -30,6 +31,7 @@ class LoneEngine(Engine):
             parameter.grad = (
                 host_zeros(parameter.shape, parameter.dtype) if parameter.is_cpu else torch.zeros_like(parameter)
             )
+            setattr(parameter, SUMS_IN_PLACE, True)
         for module in root.model.modules():
             if isinstance(module, nn.Embedding) and module.weight.is_cpu:
                 module.sparse = True  # only the rows that were used, instead of a whole matrix in each pass

@@ -9,6 +9,7 @@ from shardwise.model.attention import use_shared_attention
 from shardwise.model.blueprint import Blueprint
 from shardwise.model.dropout import use_cheap_dropout
 from shardwise.model.linear import use_sourced_linears
+from shardwise.model.norms import fuse_norms
 from shardwise.model.probe import probe
 from shardwise.model.root import FastPaths, Root
 
@@ -20,6 +21,7 @@ def assemble(blueprint: Blueprint, dtype: torch.dtype, fast: FastPaths | None = 
     fast = fast or probe(blueprint, anatomy)
     use_sourced_linears(model)
     fuse_activations(model)
+    fuse_norms(model)
     use_cheap_dropout(model)
     if fast.attention:
         use_shared_attention(model)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shardwise.kernels.step_attention import plain_step_attention, step_attention
+from shardwise.kernels.step_attention import StepAttention
 from shardwise.kernels.tape import live
 from shardwise.model import internals
 from shardwise.model.cache import SharedLayer
-from shardwise.model.dropout import dropout
+from shardwise.model.dropout import product_with_dropout
 from shardwise.model.forest import Forest
 from shardwise.model.masks import Mask
 
@@ -62,7 +62,9 @@ def attend(
         assert attention_mask is not None and position_bias is None
         return _over_forest(query, key, value, attention_mask, forest, settings), None
     if layer := getattr(key, "layer", None):
-        return live(_one_step, query[:, :, 0], layer, attention_mask, position_bias, settings)[:, None], None
+        step = StepAttention(query[:, :, 0], layer.pools[0], layer.pools[1], settings.scale, softcap)
+        live(_one_step, query, step, layer, attention_mask, position_bias)
+        return step.out[:, None], None
     sees = None if attention_mask is None else attention_mask.dense(query.device)
     if attention_mask is not None:
         is_causal = attention_mask.causal
@@ -79,12 +81,9 @@ def _additive(sees: Tensor | None, bias: Tensor | None, like: Tensor) -> Tensor 
     return torch.where(sees, like.new_zeros(()) if bias is None else bias.to(like.dtype), torch.finfo(like.dtype).min)
 
 
-def _one_step(query: Tensor, layer: SharedLayer, mask: Mask | None, bias: Tensor | None, settings: _Settings) -> Tensor:
+def _one_step(query: Tensor, step: StepAttention, layer: SharedLayer, mask: Mask | None, bias: Tensor | None) -> None:
     bias = _additive(None if mask is None else mask.dense(query.device), bias, query)
-    arguments = query, *layer.stored(), None if bias is None else bias[:, :, 0], settings.scale
-    if settings.softcap is None:
-        return step_attention(*arguments)
-    return plain_step_attention(*arguments, settings.softcap)
+    step.run(layer.ancestry, None if bias is None else bias[:, :, 0])
 
 
 def _over_forest(query: Tensor, key: Tensor, value: Tensor, mask: Mask, forest: Forest, settings: _Settings) -> Tensor:
@@ -130,7 +129,7 @@ def _spelt_out(scaled_query: Tensor, key: Tensor, value: Tensor, bias: Tensor | 
     if settings.softcap is not None:
         scores = settings.softcap * torch.tanh(scores / settings.softcap)
     weights = (scores if bias is None else scores.add_(bias)).softmax(-1, dtype=torch.float32)
-    return (dropout(weights, settings.dropout).to(value.dtype) @ value).transpose(1, 2)
+    return product_with_dropout(weights, settings.dropout, value).transpose(1, 2)
 
 
 def _causal_in_blocks(query: Tensor, key: Tensor, value: Tensor, settings: _Settings) -> Tensor:

@@ -4,6 +4,7 @@ Each prompt has a pool of slots. A small table says, for each row and position, 
 The model sees ordinary rows of the logical length; only attention looks at the table.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
 from shardwise.checkpoint.sources import host_zeros
+from shardwise.kernels.library import takes
 from shardwise.kernels.step_attention import Ancestry
 from shardwise.kernels.tape import live
 
@@ -50,29 +52,35 @@ class SharedLayer(DynamicLayer):  # type: ignore[misc]
         super().__init__()
         self._table = table
         self._length = 0
-        self._pools: list[Tensor] = []
+        self.pools: list[Tensor] = []
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         states, device = (key_states, value_states), key_states.device
-        if not self._pools:
-            self._pools, self.is_initialized = [self._allocate(like) for like in states], True
+        if not self.pools:
+            self.pools, self.is_initialized = [self._allocate(like) for like in states], True
             self._nan = key_states.new_full((), torch.nan)
-        elif self._pools[0].device != device:  # the block was moved while a stream was paused
-            self._pools, self._nan = [pool.to(device) for pool in self._pools], self._nan.to(device)
+        elif self.pools[0].device != device:  # the block was moved while a stream was paused
+            self.pools, self._nan = [pool.to(device) for pool in self.pools], self._nan.to(device)
         if self._table.ancestry is not None:
-            live(self._append, *(new.reshape(-1, new.shape[3]) for new in states))
+            self._append(states)
             stand_in = self.stand_in()
             return stand_in, stand_in
         start, self._length = self._length, self._length + key_states.shape[2]
-        for pool, new in zip(self._pools, states, strict=True):
+        for pool, new in zip(self.pools, states, strict=True):
             pool[:, :, start : self._length] = new
-        return self._pools[0][:, :, : self._length], self._pools[1][:, :, : self._length]
+        return self.pools[0][:, :, : self._length], self.pools[1][:, :, : self._length]
 
-    def _append(self, *states: Tensor) -> None:
-        keys, values, ancestry = self.stored()
-        places = ancestry.newest(keys.device, keys.shape[1], keys.shape[2])
-        for pool, new in zip((keys, values), states, strict=True):
-            pool.view(-1, new.shape[1]).index_copy_(0, places, new.to(pool.dtype))
+    def _append(self, states: Sequence[Tensor]) -> None:
+        rows = [new[:, :, 0].to(self.pools[0].dtype) for new in states]
+        if takes(*rows):  # numpy's indexing takes a fraction of the time of torch's
+            live(self._store, rows, [pool.numpy() for pool in self.pools], [new.numpy() for new in rows])
+        else:
+            live(self._store, rows, self.pools, None)
+
+    def _store(self, rows: Sequence[Tensor], pools: Sequence[Any], arrays: Sequence[Any] | None) -> None:
+        owners, slots = self.ancestry.newest(rows[0].device) if arrays is None else self.ancestry.newest_arrays
+        for pool, new in zip(pools, arrays or rows, strict=True):
+            pool[owners, :, slots] = new
         self._length += 1
 
     def _allocate(self, like: Tensor) -> Tensor:
@@ -81,21 +89,22 @@ class SharedLayer(DynamicLayer):  # type: ignore[misc]
 
     def stand_in(self) -> Tensor:
         """What the model carries to attention. It is NaN, so that computing with it cannot go unseen."""
-        keys, _, ancestry = self.stored()
+        keys, ancestry = self.pools[0], self.ancestry
         stand_in = self._nan.expand(len(ancestry.pools), keys.shape[1], self._length, keys.shape[3])
         stand_in.layer = self  # type: ignore[attr-defined]
         return stand_in
 
-    def stored(self) -> tuple[Tensor, Tensor, Ancestry]:
+    @property
+    def ancestry(self) -> Ancestry:
         assert self._table.ancestry is not None
-        return self._pools[0], self._pools[1], self._table.ancestry
+        return self._table.ancestry
 
     def get_seq_length(self) -> int:
         return self._length
 
     def _read(self) -> Tensor | None:
         # Cross-attention reads these attributes instead of calling update.
-        return self.stand_in() if self._pools else None
+        return self.stand_in() if self.pools else None
 
     keys = values = property(_read, lambda self, _: None)
 

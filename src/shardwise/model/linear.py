@@ -15,6 +15,9 @@ from shardwise.kernels.matrix import Matrix
 from shardwise.kernels.tape import live
 from shardwise.model.lazy_weight import LazyWeight
 
+SUMS_IN_PLACE = "sums_in_place"
+"""An attribute of a parameter whose gradient exists already, and which no engine watches."""
+
 
 class SourcedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
@@ -121,6 +124,7 @@ class _Projection(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, inputs_first: bool) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
         ctx.inputs_first = inputs_first
+        ctx.total = weight.grad if getattr(weight, SUMS_IN_PLACE, False) else None
         return multiply(x, weight, bias, inputs_first=inputs_first).detach()
 
     @staticmethod
@@ -128,9 +132,11 @@ class _Projection(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
         pair = (x, grad) if ctx.inputs_first else (grad, x)
+        if ctx.total is not None:
+            add_outer_product(ctx.total, *pair)
         return (
             multiply(grad, weight, None, inputs_first=not ctx.inputs_first) if wants_x else None,
-            outer_product(*pair) if wants_weight else None,
+            outer_product(*pair) if wants_weight and ctx.total is None else None,
             grad.flatten(0, -2).sum(0, dtype=torch.float32) if wants_bias else None,
             None,
         )

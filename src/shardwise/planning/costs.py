@@ -63,6 +63,8 @@ class Costs:
     def divided(self, unit: Unit) -> Counter[str]:
         """One process's share of what the processes divide among them."""
         stage = self.method.sharding.stage
+        if not stage:
+            return Counter()
         return Counter(
             {item: size // self._processes for item, size in self._state(unit).items() if stage >= _DIVIDED_FROM[item]}
         )
@@ -83,6 +85,13 @@ class Costs:
 
     def of_unit(self, unit: Unit) -> Counter[str]:
         """What a unit keeps on the device where it computes, even if it is streamed, less what is divided."""
+        return self._of_units[unit.name]
+
+    @cached_property
+    def _of_units(self) -> dict[str, Counter[str]]:
+        return {unit.name: self._of_unit(unit) for unit in self._anatomy.units}
+
+    def _of_unit(self, unit: Unit) -> Counter[str]:
         stage = self.method.sharding.stage
         bill = Counter({item: size for item, size in self._state(unit).items() if stage < _DIVIDED_FROM[item]})
         bill["weights"] += unit.buffer_bytes
