@@ -6,15 +6,18 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/shardwise
 # Tests start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-oldest lint demo bench
+.PHONY: test pytest test-oldest lint demo bench
 
-test: lint
+test: $(VENV)/.dev
+	$(MAKE) --jobs 2 --keep-going lint pytest
+
+pytest: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-oldest:
 	$(MAKE) $(VENV)-oldest/.dev VENV=$(VENV)-oldest
 	$(VENV)-oldest/bin/pip install --quiet "transformers==5.17.*"
-	$(VENV)-oldest/bin/pytest -n 2 --dist loadfile $(ARGS)
+	$(MAKE) pytest VENV=$(VENV)-oldest
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -37,5 +40,5 @@ $(VENV)/.base: $(BUILD_INPUTS) | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
 	touch $@

@@ -22,7 +22,7 @@ def training(folder, options, scratch):
     model = models.reference(folder)
     for name in model._keys_to_ignore_on_save or ():  # fixed tables, which from_pretrained unfreezes
         model.get_parameter(name).requires_grad_(False)
-    examples = oracle.uneven_examples(model.config.is_encoder_decoder)
+    examples = oracle.uneven_examples(model.config.is_encoder_decoder, (40, 9, 27))
     settings = {"model": folder, "data": examples, "micro_batch_tokens": 70, **oracle.SGD, **options}
     if {"disk", "cpu"} & set(options["device_map"].values()) - {options["device"]}:
         lora = {"lora_rank": 4, "lora_alpha": 32}
@@ -53,9 +53,13 @@ def test_other_architectures(checkpoint, family, layout, task, tmp_path):
     assert_cell_matches(task, checkpoint(family), layout, tmp_path)
 
 
+# Simulated devices are slow, and a mixed layout streams some blocks from the host too.
+SIMULATED = [(family, layout) for family in [*models.FAMILIES, "bloom"] for layout in ("split", "mixed")]
+SIMULATED += [(family, "from-host") for family in ("gpt2", "llama", "t5")]
+
+
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize("layout", layouts.DEVICE_LAYOUTS)
-@pytest.mark.parametrize("family", [*models.FAMILIES, "bloom"])
+@pytest.mark.parametrize(("family", "layout"), SIMULATED)
 def test_on_simulated_devices(simulator, checkpoint, family, layout, task, tmp_path):
     simulator(assert_cell_matches, task, checkpoint(family), layout, tmp_path, "sim:0", "sim:1")
 

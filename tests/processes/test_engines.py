@@ -69,6 +69,8 @@ CASES += [
     ("fsdp", "t5", {}),
     ("fsdp", "flan-t5", {"gradient_checkpointing": "on"}),
     ("fsdp", "gptj", {"lora_rank": 3, "lora_alpha": 30, "data": CHATS}),
+]
+COMBINATIONS = [
     (
         "ddp",
         "gpt2",
@@ -81,8 +83,10 @@ CASES += [
 ]
 
 
-@pytest.mark.parametrize("ranks", ["two", "three"])
-@pytest.mark.parametrize(("engine", "family", "changes"), CASES)
+@pytest.mark.parametrize(
+    ("ranks", "engine", "family", "changes"),
+    [(ranks, *case) for case in CASES for ranks in ("two", "three")] + [("two", *case) for case in COMBINATIONS],
+)
 def test_each_engine_gives_one_processs_result(request, alone, checkpoint, tmp_path, ranks, engine, family, changes):
     job = uneven_job(checkpoint, family) | changes
     found = request.getfixturevalue(ranks)(

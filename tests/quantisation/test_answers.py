@@ -21,7 +21,7 @@ def assert_layout_matches(folder, expected, layout, scratch, *devices):
     oracle.assert_scores_alike(lm, model)
     oracle.assert_generates_alike(lm, model, num_beams=3, max_new_tokens=6)
 
-    examples = oracle.uneven_examples(model.config.is_encoder_decoder)
+    examples = oracle.uneven_examples(model.config.is_encoder_decoder, (17, 6))
     options |= {"model": folder, "data": examples, "lora_rank": 4, "lora_alpha": 32, "gradient_checkpointing": "on"}
     model = oracle.with_starting_adapter(model, folder, lora_rank=4, lora_alpha=32)
     oracle.assert_run_matches(shardwise.train(**options, **oracle.SGD, output_dir=scratch / "run"), model, examples)

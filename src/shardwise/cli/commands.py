@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 from cyclopts import App, Group, Parameter, validators
 
 from shardwise import __version__
-from shardwise.cli.starting import Reporting, importing, start
+from shardwise.cli.starting import Reporting, start
 from shardwise.errors import ShardwiseError
+from shardwise.importing import importing
 from shardwise.options.base import checked, flag, known_encoding, parse
 from shardwise.options.data import ReadingOptions, SourceOptions
 from shardwise.options.evaluation import TaskOptions, WindowOptions

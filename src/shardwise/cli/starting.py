@@ -1,13 +1,11 @@
 """From a parsed command to its work, which is imported only now and may run on several processes."""
 
-import gc
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from cyclopts import Parameter
+
+from shardwise.importing import importing
 
 
 @Parameter(negative=())
@@ -19,20 +17,6 @@ class Reporting:
     """Print results as JSON."""
     debug: bool = False
     """Show tracebacks and the libraries' warnings."""
-
-
-@contextmanager
-def importing() -> Iterator[None]:
-    """torch and transformers make millions of lasting objects. Searching them for garbage takes seconds."""
-    if "torch" in sys.modules:
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def start(

@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,11 @@ def _task_manager(options: TaskOptions) -> Any:
         path = Path(options.output_path)
         with writing(path):
             (path.parent if path.suffix == ".json" else path).mkdir(parents=True, exist_ok=True)
-    manager = import_extra("lm_eval.tasks", "harness").TaskManager(include_path=options.include_path)
+    index = partial(import_extra("lm_eval.tasks", "harness").TaskManager, include_path=options.include_path)
+    # Indexing the harness's own thousands of tasks takes seconds.
+    if options.include_path and set(options.tasks) <= set((own := index(include_defaults=False)).all_subtasks):
+        return own
+    manager = index()
     for task in options.tasks:
         if not (manager.match_tasks([task]) or Path(task).is_file()):
             raise ShardwiseError(

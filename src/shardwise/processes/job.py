@@ -8,6 +8,7 @@ from typing import Any
 
 from shardwise.errors import ReportedError, ShardwiseError
 from shardwise.group import Group
+from shardwise.importing import importing
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,9 @@ class Job:
 
     def run(self, group: Group) -> Any:
         module, _, name = self.function.partition(":")
-        return getattr(import_module(module), name)(group, *self.arguments)
+        with importing():
+            function = getattr(import_module(module), name)
+        return function(group, *self.arguments)
 
     def log_of(self, rank: int) -> Path | None:
         return self.logs and self.logs / f"rank-{rank}.log"
