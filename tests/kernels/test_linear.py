@@ -28,7 +28,7 @@ def test_installing_builds_the_kernels():
 
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(
-    rows=st.integers(1, 70),
+    rows=st.integers(1, 17) | st.integers(1, 70),
     inputs=st.integers(1, 150) | st.sampled_from([1030, 4200]),
     outputs=st.integers(1, 250),
     dtype=st.sampled_from(DTYPES),

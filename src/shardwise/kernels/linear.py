@@ -12,7 +12,7 @@ from shardwise.kernels.matrix import FourBits, Matrix, Stored, is_readable, is_t
 FEW_ROWS = 32
 STACK_BYTES = 400 << 10
 """What some_rows.c takes on each thread's stack."""
-_SOME_ROWS = {"avx2": range(9, 65), "avx512": range(17, 65)}  # from more than one vector of rows
+_SOME_ROWS = {"avx2": range(5, 65), "avx512": range(13, 65)}
 _BAND_NUMBERS = 1 << 20
 _ONEDNN = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
 

@@ -28,36 +28,53 @@ struct tile {
     int64_t gap_bytes, line_bytes;
 };
 
-// packed is [panels, depth, PANEL]. A line of x is finished at once, as rows may share one set of the cache.
-static void pack(const struct product *p, int64_t first, int64_t depth, float *packed) {
-    if (p->rows % PANEL) memset(packed + p->rows / PANEL * PANEL * depth, 0, PANEL * depth * sizeof(float));
+// Rows that would fill only half a panel take two lanes each, for two consecutive inputs.
+INLINE int lanes_of_a_row(const struct product *p) { return p->rows <= LANES && p->inputs % 2 == 0 ? 2 : 1; }
+
+// packed is [panels, depth / span, PANEL]. A line of x is finished at once, as rows may share one set of the cache.
+INLINE void pack(int span, const struct product *p, int64_t first, int64_t depth, float *packed) {
+    if (p->rows * span % PANEL) memset(packed + p->rows / PANEL * PANEL * depth, 0, PANEL * depth * sizeof(float));
     for (int64_t k = 0; k < depth; k += LINE)
         for (int64_t row = 0; row < p->rows; row++) {
             const float *from = p->x + row * p->inputs + first + k;
-            float *to = packed + (row / PANEL * depth + k) * PANEL + row % PANEL;
-            if (k + LINE <= depth) UNROLL for (int c = 0; c < LINE; c++) to[c * PANEL] = from[c];
-            else for (int c = 0; c < depth - k; c++) to[c * PANEL] = from[c];
+            float *to = packed + (row / PANEL * depth + k / span) * PANEL + row % PANEL * span;
+            if (k + LINE <= depth) UNROLL for (int c = 0; c < LINE; c++) to[c / span * PANEL + c % span] = from[c];
+            else for (int c = 0; c < depth - k; c++) to[c / span * PANEL + c % span] = from[c];
         }
 }
 
-INLINE void step(floats sums[TILE][2], const float *panel, const float *rows[TILE], int64_t k) {
-    UNROLL for (int j = 0; j < TILE; j++) UNROLL for (int c = 0; c < 2; c++)
-        sums[j][c] += load(panel + k * PANEL + c * LANES, FLOAT32) * rows[j][k];
+INLINE floats repeated(int span, const float *from) {
+    typedef int64_t pairs __attribute__((vector_size(LANES * 4)));
+    int64_t pair = 0;
+    if (span == 2) memcpy(&pair, from, sizeof pair);
+    return span == 2 ? (floats)(pair + (pairs){0}) : broadcast(*from);
 }
 
-// Apart from its caller, so that the sums have the registers to themselves.
-static __attribute__((noinline)) void meet(const float *panel, struct tile t, float result[TILE][PANEL]) {
+INLINE void step(int span, floats sums[TILE][2], const float *panel, const float *rows[TILE], int64_t k) {
+    UNROLL for (int j = 0; j < TILE; j++) UNROLL for (int c = 0; c < 2; c++)
+        sums[j][c] += load(panel + k * (PANEL / span) + c * LANES, FLOAT32) * repeated(span, rows[j] + k);
+}
+
+INLINE void sum_tile(int span, const float *panel, struct tile t, float result[TILE][PANEL]) {
     floats sums[TILE][2];
     UNROLL for (int j = 0; j < TILE; j++) sums[j][0] = sums[j][1] = (floats){0};
     int64_t k = 0;
     for (; k + LINE <= t.depth; k += LINE, t.next += t.line_bytes)
-        UNROLL for (int s = 0; s < LINE; s++) {
+        UNROLL for (int s = 0; s < LINE; s += span) {
             if (s % 2 == 0 && s / 2 < TILE) __builtin_prefetch(t.next + s / 2 * t.gap_bytes, 0, 2);
-            step(sums, panel, t.rows, k + s);
+            step(span, sums, panel, t.rows, k + s);
         }
-    for (; k < t.depth; k++) step(sums, panel, t.rows, k);
+    for (; k < t.depth; k += span) step(span, sums, panel, t.rows, k);
     UNROLL for (int j = 0; j < TILE; j++) UNROLL for (int c = 0; c < 2; c++)
         *(floats *)(result[j] + c * LANES) = sums[j][c];
+    for (int j = 0; span == 2 && j < TILE; j++)
+        UNROLL for (int row = 0; row < LANES; row++) result[j][row] = result[j][2 * row] + result[j][2 * row + 1];
+}
+
+// Apart from its caller, so that the sums have the registers to themselves.
+static __attribute__((noinline)) void meet(int span, const float *panel, struct tile t, float result[TILE][PANEL]) {
+    if (span == 2) sum_tile(2, panel, t, result);
+    else sum_tile(1, panel, t, result);
 }
 
 // Adds `count` consecutive outputs, from row j of as many tiles, to the bias or to the earlier inputs' sums.
@@ -88,7 +105,8 @@ static void pass_by(const struct product *p, const float *packed, int64_t input,
         }
         int64_t ahead = in_place && depth == m->stride ? 16 * LINE : m->stride;
         t.next = address(m, m->dtype, (first + n) * m->stride + input + ahead);
-        for (int64_t row = 0; row < p->rows; row += PANEL) meet(packed + row * depth, t, waiting[row / PANEL][n % LINE]);
+        for (int64_t row = 0; row < p->rows; row += PANEL)
+            meet(lanes_of_a_row(p), packed + row * depth, t, waiting[row / PANEL][n % LINE]);
         for (int j = 0; j < TILE && (n % LINE == LINE - 1 || n == gap - 1); j++) {
             int64_t output = first + j * gap + n - n % LINE;
             store(p, waiting, j, output, MIN(n % LINE + 1, end - output), input > 0);
@@ -102,7 +120,8 @@ static void product_work(const void *job, int64_t part, int64_t parts) {
     int64_t deepest = MIN(PACKED / (CEILING(p.rows, PANEL) * PANEL) / LINE * LINE, DEEPEST);
     int64_t depth = CEILING(p.inputs, CEILING(p.inputs, deepest) * LINE) * LINE;
     for (int64_t input = 0; input < p.inputs; input += depth) {
-        pack(&p, input, MIN(depth, p.inputs - input), packed);
+        if (lanes_of_a_row(&p) == 2) pack(2, &p, input, MIN(depth, p.inputs - input), packed);
+        else pack(1, &p, input, MIN(depth, p.inputs - input), packed);
         pass_by(&p, packed, input, MIN(depth, p.inputs - input), p.outputs * part / parts,
                 p.outputs * (part + 1) / parts);
     }

@@ -19,7 +19,7 @@ from shardwise.sizes import MIB
 
 MOST_BYTES = 32 * MIB
 """For the buffers of all recordings. A model that needs more is too large for Python to matter."""
-_TRIES = 3
+_TRIES = 2
 _LONGEST_WAIT = 8
 _PASSABLE = Tensor | Mask | Cache | int | float | str | None
 
@@ -88,7 +88,7 @@ class Replays:
         self._tries[module] += 1
         if made.usable and self._first_seen.setdefault(made.signature, self._step) != self._step:
             self._steady.add(made.signature)
-        if made.usable and self._tries[module] < _TRIES:
+        if made.usable and self._tries[module] < _TRIES + (made.signature in self._steady):
             self._recordings[module] = made
         else:
             del self._tries[module]
