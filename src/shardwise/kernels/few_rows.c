@@ -43,7 +43,7 @@ INLINE void dot_tile(int rows, int width, enum dtype dtype, const struct product
     int64_t i = 0;
     for (; i + LANES <= p->inputs; i += LANES, ahead += step) {
         UNROLL for (int c = 0; c < width; c++) {
-            if (dtype != FOUR_BITS) __builtin_prefetch(ahead + c * gap_bytes, 0, 2);
+            __builtin_prefetch(ahead + c * gap_bytes, 0, 2);
             w[c] = numbers(m, dtype, (output + c * gap) * m->stride + i);
         }
         UNROLL for (int r = 0; r < rows; r++) {
@@ -64,7 +64,32 @@ INLINE void dot_tile(int rows, int width, enum dtype dtype, const struct product
     }
 }
 
+// In 4 bits the time goes on looking codes up, so one row of W at a time has the registers.
+INLINE void dot_codes(int rows, const struct product *p, const struct planes *planes, int64_t row, int64_t output) {
+    const struct matrix *m = &p->weight;
+    floats sums[ROWS], w[RUN / LANES];
+    UNROLL for (int r = 0; r < rows; r++) sums[r] = (floats){0};
+    for (int64_t i = 0, index = output * m->stride; i < p->inputs; i += RUN, index += RUN) {
+        look_up_run(m->table, planes, address(m, FOUR_BITS, index), w);
+        UNROLL for (int r = 0; r < rows; r++) {
+            const float *x = p->x + (row + r) * p->inputs + i;
+            floats run = load(x, FLOAT32) * w[0];
+            UNROLL for (int c = 1; c < RUN / LANES; c++) run += load(x + c * LANES, FLOAT32) * w[c];
+            sums[r] += run * m->scales[index >> m->block_bits];
+        }
+    }
+    UNROLL for (int r = 0; r < rows; r++)
+        p->y[(row + r) * p->outputs + output] = sum_lanes(sums[r]) + (p->bias ? p->bias[output] : 0);
+}
+
+static __attribute__((noinline)) void code_outputs(const struct product p, int64_t first, int64_t end) {
+    const struct planes planes = planes_of(p.weight.table);
+    for (int64_t output = first; output < end; output++)
+        for (int64_t row = 0; row < p.rows; row += ROWS) FOR_ROWS(p.rows - row, dot_codes, &p, &planes, row, output)
+}
+
 INLINE void dot_outputs(enum dtype dtype, const struct product *p, int64_t first, int64_t end) {
+    if (dtype == FOUR_BITS) return code_outputs(*p, first, end);
     int64_t gap = (end - first) / (p->rows == 1 ? MAX_WIDTH : WIDTH);
     for (int64_t output = first; output < first + gap; output++) {
         if (p->rows == 1) dot_tile(1, MAX_WIDTH, dtype, p, 0, output, gap);

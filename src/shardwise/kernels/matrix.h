@@ -7,7 +7,7 @@ struct matrix {
     // With FOUR_BITS, a number is table[its code] * scales[its index >> block_bits], as in bitsandbytes.
     const float *table, *scales;
     int64_t block_bits;
-    int64_t stride; // numbers from one row to the next; with FOUR_BITS, whole vectors
+    int64_t stride; // numbers from one row to the next; with FOUR_BITS, whole runs
     int64_t dtype;
 };
 
@@ -37,6 +37,41 @@ INLINE floats look_up(const float *table, const char *from) {
 #endif
 }
 
+#define RUN 32 // codes that are looked up together; rows and blocks are whole runs
+
+// With AVX2, shuffling bytes is several times as fast as permuting floats, so the table is held byte by byte.
+struct planes {
+    uint8_t bytes[4][32] __attribute__((aligned(32)));
+};
+
+INLINE struct planes planes_of(const float *table) {
+    struct planes planes;
+    for (int i = 0; i < 4; i++) {
+        UNROLL for (int code = 0; code < 16; code++) planes.bytes[i][code] = ((const uint8_t *)(table + code))[i];
+        memcpy(planes.bytes[i] + 16, planes.bytes[i], 16);
+    }
+    return planes;
+}
+
+INLINE void look_up_run(const float *table, const struct planes *planes, const char *from, floats out[RUN / LANES]) {
+#if LANES == 8
+    // Unpacking works within halves of a vector, so each half takes every other four codes.
+    __m256i order = _mm256_setr_epi8(0, 0, 1, 1, 4, 4, 5, 5, 8, 8, 9, 9, 12, 12, 13, 13, //
+                                     2, 2, 3, 3, 6, 6, 7, 7, 10, 10, 11, 11, 14, 14, 15, 15);
+    __m256i twice = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)from)), order);
+    __m256i codes = _mm256_srli_epi16(twice, 12) | (twice & _mm256_set1_epi16(0x0f00)), b[4];
+    UNROLL for (int i = 0; i < 4; i++) b[i] = _mm256_shuffle_epi8(*(const __m256i *)planes->bytes[i], codes);
+    __m256i low[2] = {_mm256_unpacklo_epi8(b[0], b[1]), _mm256_unpackhi_epi8(b[0], b[1])};
+    __m256i high[2] = {_mm256_unpacklo_epi8(b[2], b[3]), _mm256_unpackhi_epi8(b[2], b[3])};
+    UNROLL for (int i = 0; i < 2; i++) {
+        out[2 * i] = (floats)_mm256_unpacklo_epi16(low[i], high[i]);
+        out[2 * i + 1] = (floats)_mm256_unpackhi_epi16(low[i], high[i]);
+    }
+#else
+    UNROLL for (int i = 0; i < RUN / LANES; i++) out[i] = look_up(table, from + i * LANES / 2);
+#endif
+}
+
 // LANES numbers from this index on.
 INLINE floats numbers(const struct matrix *m, enum dtype dtype, int64_t index) {
     if (dtype != FOUR_BITS) return load(address(m, dtype, index), dtype);
@@ -51,7 +86,17 @@ INLINE floats some_numbers(const struct matrix *m, enum dtype dtype, int64_t ind
 
 // It writes whole vectors, so `to` needs room for them.
 INLINE void widen_run(enum dtype dtype, const struct matrix *m, int64_t index, int64_t count, float *to) {
-    for (int64_t k = 0; k < count; k += LANES) *(floats *)(to + k) = some_numbers(m, dtype, index + k, count - k);
+    int64_t k = 0;
+    if (dtype == FOUR_BITS && index % RUN == 0) {
+        const struct matrix own = *m; // or each store to `to` might have changed it
+        const struct planes planes = planes_of(own.table);
+        for (floats run[RUN / LANES]; k + RUN <= count; k += RUN) {
+            look_up_run(own.table, &planes, address(&own, dtype, index + k), run);
+            float scale = own.scales[(index + k) >> own.block_bits];
+            UNROLL for (int i = 0; i < RUN / LANES; i++) *(floats *)(to + k + i * LANES) = run[i] * scale;
+        }
+    }
+    for (; k < count; k += LANES) *(floats *)(to + k) = some_numbers(m, dtype, index + k, count - k);
 }
 
 // Gives `function` the dtype as a constant, so that each is compiled on its own.

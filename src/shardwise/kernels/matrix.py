@@ -10,7 +10,7 @@ from shardwise.kernels.library import launch, variant
 
 _DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _FOUR_BITS = 3
-_WIDEST_VECTOR = 16
+_RUN = 32  # codes that the kernels look up together
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class FourBits:
         count = self.stored_shape[0] * self.stored_shape[1]
         sizes = [(len(each), each.dtype, each.is_contiguous()) for each in (self.codes, self.table, self.scales)]
         wanted = [(-(-count // 2), torch.uint8), (16, torch.float32), (-(-count // self.block), torch.float32)]
-        if sizes != [(*each, True) for each in wanted] or self.block.bit_count() != 1 or self.block < _WIDEST_VECTOR:
+        if sizes != [(*each, True) for each in wanted] or self.block.bit_count() != 1 or self.block < _RUN:
             raise ValueError(f"{sizes} is not a 4-bit matrix of {self.stored_shape} in blocks of {self.block}")
 
     @property
@@ -66,7 +66,7 @@ Matrix = Tensor | FourBits
 
 def is_readable(matrix: Matrix) -> bool:
     if isinstance(matrix, FourBits):
-        return matrix.codes.is_cpu and matrix.stored_shape[1] % _WIDEST_VECTOR == 0
+        return matrix.codes.is_cpu and matrix.stored_shape[1] % _RUN == 0
     return matrix.is_cpu and matrix.dtype in _DTYPE_CODES
 
 

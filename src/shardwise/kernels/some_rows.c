@@ -117,8 +117,8 @@ static void pass_by(const struct product *p, const float *packed, int64_t input,
 static void product_work(const void *job, int64_t part, int64_t parts) {
     const struct product p = *(const struct product *)job;
     float packed[PACKED] __attribute__((aligned(64)));
-    int64_t deepest = MIN(PACKED / (CEILING(p.rows, PANEL) * PANEL) / LINE * LINE, DEEPEST);
-    int64_t depth = CEILING(p.inputs, CEILING(p.inputs, deepest) * LINE) * LINE;
+    int64_t deepest = MIN(PACKED / (CEILING(p.rows, PANEL) * PANEL) / RUN * RUN, DEEPEST);
+    int64_t depth = CEILING(p.inputs, CEILING(p.inputs, deepest) * RUN) * RUN;
     for (int64_t input = 0; input < p.inputs; input += depth) {
         if (lanes_of_a_row(&p) == 2) pack(2, &p, input, MIN(depth, p.inputs - input), packed);
         else pack(1, &p, input, MIN(depth, p.inputs - input), packed);

@@ -2,18 +2,18 @@
 #include "matrix.h"
 
 struct widening {
-    struct matrix from; // with no gaps between its rows, and whole vectors in all
+    struct matrix from; // with no gaps between its rows, and whole runs in all
     float *to;
-    int64_t vectors;
+    int64_t runs;
 };
 
 static void widen_work(const void *job, int64_t part, int64_t parts) {
     const struct widening w = *(const struct widening *)job;
-    int64_t first = w.vectors * part / parts * LANES, end = w.vectors * (part + 1) / parts * LANES;
+    int64_t first = w.runs * part / parts * RUN, end = w.runs * (part + 1) / parts * RUN;
     FOR_DTYPE(w.from.dtype, widen_run, &w.from, first, end - first, w.to + first)
 }
 
 void widen(const struct matrix *from, float *to, int64_t count, int64_t threads) {
-    struct widening w = {*from, to, count / LANES};
+    struct widening w = {*from, to, count / RUN};
     run_in_parallel(widen_work, &w, threads);
 }
