@@ -2,9 +2,12 @@ import gc
 import json
 import random
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
+import transformers
 
 import shardwise
 from shardwise import ShardwiseError
@@ -115,3 +118,19 @@ def test_a_faulty_link_is_found_first(simulator, checkpoint):
 def test_the_command_runs_on_devices_without_memory_queries(simulator, checkpoint):
     job = ["generate", str(checkpoint("gpt2")), "Hi", "--max-memory", "0=300KB", "--max-memory", "1=300KB"]
     assert simulator(run_command, job) == 0
+
+
+def test_opening_a_model_leaves_no_holes_in_the_heap_for_tensors_to_stay_in(tmp_path):
+    transformers.GPTNeoXConfig(hidden_size=1024, intermediate_size=4096, num_hidden_layers=24).save_pretrained(tmp_path)
+    models.byte_tokenizer().save_pretrained(tmp_path)
+    script = f"""
+import torch
+from shardwise.api.opening import ModelOptions, open_model
+from shardwise.hardware import psutil
+opened = open_model({str(tmp_path)!r}, ModelOptions(), weights=False)
+skeletons = [opened.blueprint.skeleton() for _ in range(4)]
+before = psutil.Process().memory_info().rss
+len([torch.ones(1 << 20) for _ in range(50)])
+print((psutil.Process().memory_info().rss - before) >> 20)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", script])) < 24

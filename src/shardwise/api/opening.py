@@ -56,6 +56,9 @@ def open_model(
     quantise: bool = True,
 ) -> Opened:
     hardware.follow_cpu_quota()
+    # Building a model allocates each weight for a moment. In glibc's heap that can leave gigabytes of holes, which
+    # later tensors would fill and never give back.
+    hardware.tune_allocator(frugal=True)
     if isinstance(model, str | os.PathLike):
         name = os.path.expanduser(model)  # noqa: PTH111 (a hub name is not a path)
         blueprint, folders = resolve(ModelFolder(name, options.revision), options.trust_remote_code, weights)

@@ -9,7 +9,7 @@ import torch
 from shardwise.api.opening import Site
 from shardwise.checkpoint.quantised import Quantising
 from shardwise.errors import ShardwiseError
-from shardwise.hardware import HOST, Hardware
+from shardwise.hardware import HOST, Hardware, tune_allocator
 from shardwise.kernels.library import variant
 from shardwise.model import footprint
 from shardwise.model.assembly import assemble
@@ -90,6 +90,7 @@ class Planner:
         step = max(1 << work.length.bit_length() >> 4, 16)  # similar lengths share a trace
         length = min(-(-work.length // step) * step, anatomy.context or 1 << 30)
         if (key := (length, work.sides, training)) not in self._footprints:
+            tune_allocator(frugal=True)  # as when the model was opened; the layout sets it again
             traced = footprint.trace(self._build, length, work.sides, training=training)
             self._footprints[key] = traced or footprint.bound(anatomy, length, training=training)
         return self._footprints[key]

@@ -23,7 +23,7 @@ from shardwise.sizes import MIB
 FLOAT = 4
 _CUDA_LIBRARIES = 1024 * MIB  # on the host
 _LIBRARY_CODE = 40 * MIB  # pages of torch's libraries that the first real pass touches
-_TRAINING_CODE = 24 * MIB
+_TRAINING_CODE = 36 * MIB
 _HOLES = 0.3  # as a share of activations and logits
 _BLAS_WORKSPACE = 128 * MIB  # CUDA's, with the allocator's partly used segments
 _CONVEYOR = 2 * TILE_BYTES  # on a GPU, and again in pinned memory

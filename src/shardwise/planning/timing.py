@@ -10,6 +10,7 @@ from shardwise.planning.workload import Generating, Training
 
 _HOST_FLOPS, _ACCELERATOR_FLOPS = 2e11, 5e13
 _HOST_LINK, _ACCELERATOR_LINK = 1e9, 4e10  # bytes a second between processes
+_QUANTISED_A_SECOND = 5e7
 _PACKING = 3  # a product of many rows reads its weight, writes it in another order, and reads that
 _BLOCK_SECONDS = 3e-4  # of Python, in each pass
 
@@ -34,6 +35,8 @@ def rough_seconds(costs: Costs, places: Places) -> float:
             # Without the C kernel, a narrow weight is written out wide and read again in every pass.
             widening = 5 if held < weight.held_bytes(True) and not (on_host and costs.subject.has_kernels) else 1
             a_pass += held * widening / _bytes_per_second(place)
+            if place.stored == DISK and weight.packed_bytes and weight.overhead:
+                a_pass += weight.count / _QUANTISED_A_SECOND
     flops = 2 * sum(weight.count for unit in read for weight in unit.weights)
     a_token = flops / (_HOST_FLOPS if on_host else _ACCELERATOR_FLOPS)
     if isinstance(work, Generating):
