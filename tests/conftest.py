@@ -16,13 +16,18 @@ from shardwise.cli.main import run
 from tests.support import models, remembering
 
 
+def pytest_configure(config):
+    if not config.option.markexpr.startswith("gpu"):  # the other tests expect a machine without one
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_collection_finish():
     remembering.install()
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+        pytest.skip("needs a CUDA device, and -m gpu")
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,8 @@ from shardwise.checkpoint import quantised as sources
 from shardwise.checkpoint.packed import OnGpu, Scheme
 from shardwise.checkpoint.sources import MemoryTensor
 from shardwise.kernels.linear import linear
+from shardwise.model.lazy_weight import LazyWeight
+from shardwise.model.linear import multiply
 from tests.quantisation.oracle import NF4, SCHEMES, dequantised, quantised
 from tests.support import layouts, models, oracle
 
@@ -89,3 +91,17 @@ def test_layers_can_be_left_as_they_are(checkpoint):
     folder, settings = checkpoint("llama"), NF4 | {"llm_int8_skip_modules": ["lm_head", "down_proj"]}
     lm = shardwise.load(folder, quantization_config=transformers.BitsAndBytesConfig(**settings), device="cpu")
     oracle.assert_scores_alike(lm, dequantised(folder, quantised(folder, **settings)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", [Scheme("nf4"), Scheme("fp4", nested_block=256), Scheme("int8")])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize("rows", [1, 4, 300])
+def test_products_on_cuda(scheme, dtype, tolerance, rows):
+    torch.manual_seed(0)
+    source = sources.Quantising(MemoryTensor(torch.randn(384, 256)), scheme).held("cuda:0")
+    weight, numbers = LazyWeight(source, dtype, "cuda:0"), source.read(device="cuda:0")
+    for inputs_first, matrix in ((False, numbers.T), (True, numbers)):
+        x, bias = (torch.randn(shape, device="cuda:0", dtype=dtype) for shape in ((rows, len(matrix)), matrix.shape[1]))
+        expected = x.float() @ matrix + bias
+        assert (multiply(x, weight, bias, inputs_first=inputs_first) - expected).norm() < tolerance * expected.norm()

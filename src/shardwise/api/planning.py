@@ -38,12 +38,11 @@ class Planner:
     """Made once all else is in memory, as it measures what the process holds."""
 
     def __init__(self, blueprint: Blueprint, root: Root, dtype: torch.dtype, site: Site) -> None:
-        self._subject = Subject(
-            blueprint.name, root.anatomy, root.fast, dtype, variant() is not None, torch.get_num_threads()
-        )
+        self._hardware, self._always_trace = site.survey(), site.always_trace
+        host = variant() is not None, torch.get_num_threads(), self._hardware.compute == [HOST]
+        self._subject = Subject(blueprint.name, root.anatomy, root.fast, dtype, *host)
         self._sources = blueprint.sources
         self._build = partial(assemble, blueprint, dtype, root.fast)
-        self._hardware, self._always_trace = site.survey(), site.always_trace
         self._fixed = None if site.stores is None else places_of(site.stores, root.anatomy, self._hardware.compute)
         self._footprints: dict[object, Footprint] = {}
 

@@ -84,13 +84,20 @@ class Packed:
 class OnGpu(FourBits):
     kind: str = "nf4"
 
+    def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if self.transposed or self.stored_shape[1] % self.block:
+            return super().product(x, bias)
+        multiply = import_extra("bitsandbytes", "bitsandbytes").matmul_4bit
+        y: Tensor = multiply(x, self.codes, self._state(x.dtype), bias=bias)
+        return y
+
     def widened(self, dtype: torch.dtype) -> Tensor:
-        functional = bitsandbytes()
-        state = functional.QuantState(
-            self.scales, torch.Size(self.stored_shape), self.table, self.block, self.kind, dtype
-        )
-        matrix: Tensor = functional.dequantize_4bit(self.codes[:, None], state)
+        matrix: Tensor = bitsandbytes().dequantize_4bit(self.codes[:, None], self._state(dtype))
         return matrix
+
+    def _state(self, dtype: torch.dtype) -> Any:
+        shape = torch.Size(self.stored_shape)
+        return bitsandbytes().QuantState(self.scales, shape, self.table, self.block, self.kind, dtype)
 
 
 def tables_of(scheme: Scheme, offset: float) -> Tables:

@@ -99,11 +99,18 @@ class StoredQuantised(Quantised):
         flat = source.rows(entries.start // in_a_row, -(-entries.stop // in_a_row)).flatten()
         return flat if flat.dtype == dtype else flat.view(dtype)
 
-    @cached_property
+    @property
     def operand(self) -> Matrix | None:
         codes = self.parts["codes"].operand
-        usable = isinstance(codes, Tensor) and codes.is_cpu and self.scheme.bits == 4 and not self.scheme.nested_block
-        return self.packed(0, self.length).matrix(self.tables) if usable else None
+        if not isinstance(codes, Tensor) or self.scheme.bits != 4:
+            return None
+        if self.scheme.nested_block:  # its scales are widened for each use
+            return self.packed(0, self.length).matrix(self.tables) if codes.is_cuda else None
+        return self._whole if codes.is_cpu or codes.is_cuda else None
+
+    @cached_property
+    def _whole(self) -> Matrix:
+        return self.packed(0, self.length).matrix(self.tables)
 
     def read_ahead(self) -> None:
         for part in self.parts.values():

@@ -51,13 +51,17 @@ def reads_in_place(x: Tensor, weight: Matrix) -> bool:
 
 
 def plain_linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-    return functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+    bias = None if bias is None else bias.to(x.dtype)
+    return weight.product(x, bias) if isinstance(weight, FourBits) else functional.linear(x, weight.to(x.dtype), bias)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, factor: float = 1.0) -> None:
     """`total += factor * left @ right.T`, with no second matrix of the total's size."""
     if left.dtype is total.dtype and not (total.is_cpu and _ONEDNN == "AVX512"):
         total.addmm_(left, right.T, alpha=factor)
+        return
+    if total.is_cuda and total.dtype is torch.float32:
+        torch.ops.aten.addmm.dtype_out(total, left, right.T, total.dtype, alpha=factor, out=total)
         return
     rows = max(_BAND_NUMBERS // total.shape[1], 1)
     for first in range(0, len(total), rows):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from shardwise.kernels.library import launch, variant
 
@@ -42,6 +43,10 @@ class FourBits:
 
     def to(self, dtype: torch.dtype) -> Tensor:
         return self.widened(dtype).T if self.transposed else self.widened(dtype)
+
+    def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """Where no C kernel reads it in place."""
+        return functional.linear(x, self.to(x.dtype), bias)
 
     def widened(self, dtype: torch.dtype) -> Tensor:
         """In the stored order."""

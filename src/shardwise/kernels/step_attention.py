@@ -1,14 +1,14 @@
-"""Attention for one new token in each row, over keys and values that rows share."""
+"""Attention on the host for one new token in each row, over keys and values that rows share."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from shardwise.kernels.library import function, takes
+from shardwise.kernels.pooled_attention import Lookup, pooled_attention
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,6 @@ class Ancestry:
     """[rows]: the pool that holds this row's keys and values."""
     slots: Tensor
     """[rows, length]: the slot in that pool for each position."""
-    _copies: dict[torch.device, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)
 
     @cached_property
     def extent(self) -> tuple[int, int]:
@@ -38,17 +37,12 @@ class Ancestry:
             ranks.append(seen[pool])
         return ranks
 
-    def on(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-        """Pools, lanes and slots on a device. They are copied once, for all the layers there."""
-        if device not in self._copies:
-            lanes = torch.tensor(self.lanes)
-            self._copies[device] = self.pools.to(device), lanes.to(device), self.slots.to(device)
-        return self._copies[device]
-
-    def newest(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Each row's pool and last slot."""
-        pools, _, slots = self.on(device)
-        return pools, slots[:, -1]
+    @cached_property
+    def lookup(self) -> Lookup:
+        lanes = torch.tensor(self.lanes)
+        members = lanes.new_zeros(self.extent[0], max(self.lanes) + 1)
+        members[self.pools, lanes] = torch.arange(len(lanes))
+        return Lookup(self.pools, lanes, members, self.slots, self.extent[1])
 
     @cached_property
     def newest_arrays(self) -> tuple[Any, Any]:
@@ -92,41 +86,11 @@ class StepAttention:
         if rows != self._sizes[0] or ancestry.extent[0] > self._pools or ancestry.extent[1] > self._capacity:
             raise ValueError("the ancestry points outside the stored keys")
         if self._kernel is None:
-            self.out.copy_(plain_step_attention(*self._tensors, ancestry, bias, self._scale, self._softcap))
+            mask = ancestry.lookup.mask(bias, self._tensors[0], self._sizes[2])
+            self.out.copy_(pooled_attention(*self._tensors, ancestry.lookup, mask, self._scale, self._softcap))
             return
         address, strides = None, (0, 0)
         if bias is not None:
             bias = bias.float().expand(-1, -1, length).contiguous().expand(rows, self._sizes[1], length)
             address, strides = bias.data_ptr(), (bias.stride(0), bias.stride(1))
         self._kernel(pools, slots, address, self._out, *self._sizes, length, *strides, self._threads, self._scale)
-
-
-def plain_step_attention(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    ancestry: Ancestry,
-    bias: Tensor | None,
-    scale: float,
-    softcap: float | None = None,
-) -> Tensor:
-    """The rows of one pool become the queries of one attention over all its slots, under a mask."""
-    rows, heads, _ = query.shape
-    pools, lanes, slots = ancestry.on(query.device)
-    (count, used), width, key_heads = ancestry.extent, max(ancestry.lanes) + 1, keys.shape[1]
-
-    def fold(per_row: Tensor) -> Tensor:  # [rows, heads, n] -> [pools, key heads, group * width, n]
-        spread = per_row.new_zeros(count, width, *per_row.shape[1:]).index_put_((pools, lanes), per_row)
-        return spread.transpose(1, 2).reshape(count, key_heads, -1, per_row.shape[-1])
-
-    shape = (rows, heads, slots.shape[1])
-    seen = query.new_zeros(()) if bias is None else bias.to(query.dtype)
-    mask = query.new_full((rows, heads, used), -torch.inf)
-    mask.scatter_(2, slots[:, None].expand(shape), seen.expand(shape))
-    keys, values = keys[:count, :, :used], values[:count, :, :used]
-    if softcap is None:
-        out = functional.scaled_dot_product_attention(fold(query), keys, values, fold(mask), scale=scale)
-    else:
-        scores = softcap * torch.tanh(fold(query) @ keys.mT * (scale / softcap)) + fold(mask)
-        out = scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values
-    return out.reshape(count, heads, width, -1).transpose(1, 2)[pools, lanes]

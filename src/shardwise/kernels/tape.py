@@ -17,7 +17,8 @@ recording: ContextVar["Tape | None"] = ContextVar("recording", default=None)
 
 aten = torch.ops.aten
 _ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
-_UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
+_FROM_THE_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_UNREPEATABLE = {*_FROM_THE_DATA, torch.Tag.inplace_view}
 
 
 def live(function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -29,7 +30,26 @@ def live(function: Callable[Arguments, Result], *args: Arguments.args, **kwargs:
     return result
 
 
-class Tape(TorchDispatchMode):
+class _Mode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # guarding against the compiler would import it
+
+
+class HostWatch(_Mode):
+    """Notes whether some code would make the host wait for a device's numbers."""
+
+    needed = False
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operation in (aten.index.Tensor, aten.index_put_.default):
+            self.needed |= any(index.dtype is torch.bool for index in _tensors(args[1]))
+        else:
+            self.needed |= not _FROM_THE_DATA.isdisjoint(operation.tags)
+        return operation(*args, **(kwargs or {}))
+
+
+class Tape(_Mode):
     """Views of fixed buffers never change, so only what computes is kept."""
 
     def __init__(self, inputs: Sequence[Any], constants: Iterable[Tensor], most_bytes: int) -> None:
@@ -45,10 +65,6 @@ class Tape(TorchDispatchMode):
         self._sources = {_storage(each): at for at, each in enumerate(self.inputs) if isinstance(each, Tensor)}
         self._constants = {_storage(each) for each in constants if _is_plain(each)}
         self._buffers: dict[int, tuple[int, Tensor]] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # guarding against the compiler would import it
 
     @contextmanager
     def running(self) -> Iterator[None]:

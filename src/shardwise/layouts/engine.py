@@ -143,8 +143,8 @@ class Engine:
         norm, limit = self._gradient_norm() / self._scale, self._options.max_grad_norm
         if math.isfinite(norm):
             factor = (min(limit / (norm + 1e-6), 1.0) if limit else 1.0) / self._scale
-            for gradient in self._gradients().values() if factor != 1 else ():
-                gradient.mul_(factor)
+            if factor != 1:
+                torch._foreach_mul_(list(self._gradients().values()), factor)
             for group in self._optimizer.param_groups:
                 group["lr"] = learning_rate
             self._optimizer.step()

@@ -15,6 +15,7 @@ from transformers.cache_utils import Cache, DynamicLayer
 
 from shardwise.checkpoint.sources import host_zeros
 from shardwise.kernels.library import takes
+from shardwise.kernels.pooled_attention import Lookup
 from shardwise.kernels.step_attention import Ancestry
 from shardwise.kernels.tape import live
 
@@ -26,13 +27,20 @@ class Table:
         self.prompts, self.capacity = prompts, capacity
         self.ancestry: Ancestry | None = None
         """None while the prompts are being read, with one row each and slots in order."""
+        self.fixed: Lookup | None = None
+        """If set, it stands for the ancestry in this step."""
+        self.masks: dict[object, tuple[object, Tensor]] = {}
+        """For attention, which makes each once in a step."""
+
+    def fix(self, lookup: Lookup) -> None:
+        self.fixed, self.masks = lookup, {}
 
     def end_prompts(self, length: int) -> None:
         self.ancestry = Ancestry(torch.arange(self.prompts), torch.arange(length).repeat(self.prompts, 1))
 
     def select(self, rows: Tensor) -> None:
         assert self.ancestry is not None
-        self.ancestry = Ancestry(self.ancestry.pools[rows], self.ancestry.slots[rows])
+        self.ancestry, self.masks = Ancestry(self.ancestry.pools[rows], self.ancestry.slots[rows]), {}
 
     def extend(self) -> None:
         """Give each row one more slot: the lowest that no living row reads, so dead branches are reused."""
@@ -43,6 +51,7 @@ class Table:
         new = np.argsort(taken, axis=1, kind="stable")[pools, self.ancestry.lanes]
         assert not taken[pools, new].any(), "the cache is full"
         self.ancestry = Ancestry(self.ancestry.pools, torch.from_numpy(np.column_stack([slots, new])))
+        self.masks = {}
 
 
 class SharedLayer(DynamicLayer):  # type: ignore[misc]
@@ -50,8 +59,8 @@ class SharedLayer(DynamicLayer):  # type: ignore[misc]
 
     def __init__(self, table: Table) -> None:
         super().__init__()
-        self._table = table
-        self._length = 0
+        self.table = table
+        self.length = 0
         self.pools: list[Tensor] = []
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -61,46 +70,54 @@ class SharedLayer(DynamicLayer):  # type: ignore[misc]
             self._nan = key_states.new_full((), torch.nan)
         elif self.pools[0].device != device:  # the block was moved while a stream was paused
             self.pools, self._nan = [pool.to(device) for pool in self.pools], self._nan.to(device)
-        if self._table.ancestry is not None:
+        if self.table.ancestry is not None:
             self._append(states)
             stand_in = self.stand_in()
             return stand_in, stand_in
-        start, self._length = self._length, self._length + key_states.shape[2]
+        start, self.length = self.length, self.length + key_states.shape[2]
         for pool, new in zip(self.pools, states, strict=True):
-            pool[:, :, start : self._length] = new
-        return self.pools[0][:, :, : self._length], self.pools[1][:, :, : self._length]
+            pool[:, :, start : self.length] = new
+        return self.pools[0][:, :, : self.length], self.pools[1][:, :, : self.length]
 
     def _append(self, states: Sequence[Tensor]) -> None:
         rows = [new[:, :, 0].to(self.pools[0].dtype) for new in states]
-        if takes(*rows):  # numpy's indexing takes a fraction of the time of torch's
+        if self.table.fixed is None and takes(*rows):  # numpy's indexing takes a fraction of the time of torch's
             live(self._store, rows, [pool.numpy() for pool in self.pools], [new.numpy() for new in rows])
         else:
             live(self._store, rows, self.pools, None)
 
     def _store(self, rows: Sequence[Tensor], pools: Sequence[Any], arrays: Sequence[Any] | None) -> None:
-        owners, slots = self.ancestry.newest(rows[0].device) if arrays is None else self.ancestry.newest_arrays
+        if arrays is None:
+            lookup = self.lookup
+            owners, slots = lookup.pools, lookup.slots[:, -1]
+        else:
+            owners, slots = self.ancestry.newest_arrays
         for pool, new in zip(pools, arrays or rows, strict=True):
             pool[owners, :, slots] = new
-        self._length += 1
+        self.length += 1
 
     def _allocate(self, like: Tensor) -> Tensor:
-        shape = (self._table.prompts, like.shape[1], self._table.capacity, like.shape[3])
+        shape = (self.table.prompts, like.shape[1], self.table.capacity, like.shape[3])
         return host_zeros(shape, like.dtype) if like.is_cpu else like.new_zeros(shape)
 
     def stand_in(self) -> Tensor:
         """What the model carries to attention. It is NaN, so that computing with it cannot go unseen."""
-        keys, ancestry = self.pools[0], self.ancestry
-        stand_in = self._nan.expand(len(ancestry.pools), keys.shape[1], self._length, keys.shape[3])
+        keys, rows = self.pools[0], len((self.table.fixed or self.ancestry).pools)
+        stand_in = self._nan.expand(rows, keys.shape[1], self.length, keys.shape[3])
         stand_in.layer = self  # type: ignore[attr-defined]
         return stand_in
 
     @property
     def ancestry(self) -> Ancestry:
-        assert self._table.ancestry is not None
-        return self._table.ancestry
+        assert self.table.ancestry is not None
+        return self.table.ancestry
+
+    @property
+    def lookup(self) -> Lookup:
+        return (self.table.fixed or self.ancestry.lookup).on(self.pools[0].device)
 
     def get_seq_length(self) -> int:
-        return self._length
+        return self.length
 
     def _read(self) -> Tensor | None:
         # Cross-attention reads these attributes instead of calling update.

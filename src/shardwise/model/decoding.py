@@ -1,6 +1,6 @@
 """A decoding in progress: `start`, then `select` rows and `step` in turn.
 
-Each call gives the next token's logits as [rows, vocabulary], in float32 on the host.
+Each call gives the next token's logits as [rows, vocabulary], in float32 on the host. They hold until the next call.
 """
 
 from abc import ABC, abstractmethod
@@ -25,6 +25,7 @@ class Decoding(ABC):
         self._cache_name = internals.cache_argument(root.model)
         self._ids_name = "decoder_input_ids" if root.anatomy.is_encoder_decoder else "input_ids"
         self._last_only = {"logits_to_keep": 1} if internals.accepts(root.model, "logits_to_keep") else {}
+        self._pinned = torch.empty(0)
 
     @abstractmethod
     def start(self, prompts: Sequence[Sequence[int]], first_token: int | None) -> Tensor:
@@ -45,10 +46,15 @@ class Decoding(ABC):
             self._root.forget_lengths()
             return self._call(lambda root: root.model(**inputs, **self._last_only))
 
-    @staticmethod
-    def _logits(outputs: Any) -> Tensor:
-        logits: Tensor = outputs.logits[:, -1].to("cpu", torch.float32)
-        return logits
+    def _logits(self, outputs: Any) -> Tensor:
+        return self._on_host(outputs.logits[:, -1].float())
+
+    def _on_host(self, logits: Tensor) -> Tensor:
+        if not logits.is_cuda:
+            return logits.cpu()
+        if len(self._pinned) < len(logits):
+            self._pinned = torch.empty(logits.shape, pin_memory=True)
+        return self._pinned[: len(logits)].copy_(logits)
 
 
 class SharedDecoding(Decoding):
@@ -69,7 +75,7 @@ class SharedDecoding(Decoding):
         self._lengths = mask.sum(1, keepdim=True)
         self._own = Table(count, (length if first_token is None else 1) + self._new_slots)
         self._cache = shared_cache(self._own)
-        self._cross = None
+        self._layers, self._cross = self._cache.layers, None
         if first_token is None:
             outputs = self._read_prompts(ids, mask)
             self._own.end_prompts(length)
@@ -106,15 +112,17 @@ class SharedDecoding(Decoding):
             return self._step(torch.tensor(tokens)[:, None])
 
     def _step(self, ids: Tensor) -> Tensor:
-        if self._cross is not None:
-            # The keys and values made from the encoder's output are stored, so only its length matters.
-            encoded = BaseModelOutput(torch.empty(len(ids), self._cross.capacity, 0, device=self._root.home))
-            outputs = self._advance(decoder_input_ids=ids, encoder_outputs=encoded, attention_mask=self._padding)
-            return self._logits(outputs)
-        if self._padding is not None:
+        if self._cross is None and self._padding is not None:
             self._padding = torch.cat([self._padding, torch.ones_like(ids)], 1)
         positions, self._lengths = self._lengths, self._lengths + 1
-        return self._logits(self._advance(input_ids=ids, position_ids=positions, attention_mask=self._padding))
+        return self._logits(self._one_token(ids, positions, self._padding))
+
+    def _one_token(self, ids: Tensor, positions: Tensor, padding: Tensor | None) -> Any:
+        if self._cross is None:
+            return self._advance(input_ids=ids, position_ids=positions, attention_mask=padding)
+        # The keys and values made from the encoder's output are stored, so only its length matters.
+        encoded = BaseModelOutput(torch.empty(len(ids), self._cross.capacity, 0, device=self._root.home))
+        return self._advance(decoder_input_ids=ids, encoder_outputs=encoded, attention_mask=padding)
 
     def _advance(self, **inputs: Any) -> Any:
         return self._forward(**inputs, **{str(self._cache_name): self._cache}, use_cache=True)

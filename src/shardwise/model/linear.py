@@ -79,8 +79,9 @@ def _by_source(x: Tensor, source: TensorSource, bias: Tensor | None, inputs_firs
 
 
 def _usable_whole(x: Tensor, weight: Matrix) -> bool:
-    alike = isinstance(weight, Tensor) and (weight.dtype, weight.device) == (x.dtype, x.device)
-    return alike or reads_in_place(x, weight)
+    if isinstance(weight, Tensor):
+        return (weight.dtype, weight.device) == (x.dtype, x.device) or reads_in_place(x, weight)
+    return weight.codes.is_cuda or reads_in_place(x, weight)
 
 
 def _low_rank(x: Tensor, source: PlusProduct, inputs_first: bool) -> Tensor:

@@ -10,11 +10,11 @@ from shardwise.model.linear import add_outer_product, autocast_input, multiply
 from shardwise.model.new_rows import new_logits
 from shardwise.sizes import MIB
 
-_CHUNK_BYTES = 32 * MIB
+_HOST_CHUNK_BYTES, _ACCELERATOR_CHUNK_BYTES = 32 * MIB, 128 * MIB
 
 
-def chunk_tokens(vocabulary: int) -> int:
-    return max(_CHUNK_BYTES // (4 * vocabulary), 64)
+def chunk_tokens(vocabulary: int, *, on_host: bool) -> int:
+    return max((_HOST_CHUNK_BYTES if on_host else _ACCELERATOR_CHUNK_BYTES) // (4 * vocabulary), 64)
 
 
 def head_scores(head: nn.Linear, hidden: Tensor, labels: Tensor, factor: float | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -28,7 +28,7 @@ def head_scores(head: nn.Linear, hidden: Tensor, labels: Tensor, factor: float |
         torch.empty_like(labels, dtype=torch.float32),
         torch.empty_like(labels, dtype=torch.bool),
     )
-    for chunk in _chunks(len(labels), head.out_features):
+    for chunk in _chunks(labels, head.out_features):
         logits = multiply(hidden[chunk], head.weight, head.bias, inputs_first=False).float()
         if new is not None:
             logits[:, columns] = new[chunk]
@@ -37,8 +37,9 @@ def head_scores(head: nn.Linear, hidden: Tensor, labels: Tensor, factor: float |
     return -logprobs.sum(), logprobs, greedy
 
 
-def _chunks(tokens: int, vocabulary: int) -> list[slice]:
-    size = math.ceil(tokens / math.ceil(tokens / chunk_tokens(vocabulary))) if tokens else 1
+def _chunks(labels: Tensor, vocabulary: int) -> list[slice]:
+    tokens, most = len(labels), chunk_tokens(vocabulary, on_host=labels.is_cpu)
+    size = math.ceil(tokens / math.ceil(tokens / most)) if tokens else 1
     return [slice(start, start + size) for start in range(0, tokens, size)]
 
 
@@ -80,7 +81,7 @@ class _HeadLoss(torch.autograd.Function):
         to_bias = to_hidden.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
         to_new = None if new is None else to_hidden.new_empty(new.shape)
         logprobs = to_hidden.new_empty(len(labels))
-        for chunk in _chunks(len(labels), len(weight)):
+        for chunk in _chunks(labels, len(weight)):
             grad = multiply(hidden[chunk], weight, bias, inputs_first=False).float()
             if new is not None:
                 grad[:, columns] = new[chunk]

@@ -30,6 +30,10 @@ class Mask:
             self._dense[device] = None if self._evaluated is None else self._evaluated.to(device)
         return self._dense[device]
 
+    def unskipped(self, device: torch.device) -> Tensor:
+        """As `dense`, without asking whether any key is hidden, which would make the host wait."""
+        return internals.whole_mask(self._arguments).to(device)
+
     def over(self, forest: Forest, device: torch.device) -> list[tuple[Tensor | None, Tensor | None]]:
         """For each span, its keys (None: its own tokens) and who sees which (None: plain causal)."""
         if device not in self._spans:

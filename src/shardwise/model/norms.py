@@ -1,10 +1,11 @@
-"""Gives norms one kernel call where no gradient is needed. An RMS norm is otherwise six operations."""
+"""Gives norms a fused kernel: ours where no gradient is needed, and torch's on a GPU."""
 
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from shardwise.kernels.library import takes
 from shardwise.kernels.norm import norm, plain_norm
@@ -39,7 +40,10 @@ def _is_rms_norm(module: nn.Module, epsilon: float) -> bool:
 
 def _forward(module: Any, epsilon: float, centred: bool, /, *args: Any, **kwargs: Any) -> Any:
     weight = module.weight
-    if torch.is_grad_enabled() or len(args) != 1 or kwargs or not takes(args[0], weight):
-        return type(module).forward(module, *args, **kwargs)
-    x: Tensor = args[0]
-    return norm(x, weight, module._parameters.get("bias"), epsilon, centred=centred)
+    if len(args) == 1 and not kwargs:
+        x: Tensor = args[0]
+        if x.is_cuda and not centred and x.dtype is weight.dtype:
+            return weight * functional.rms_norm(x, weight.shape, None, epsilon)  # it rounds where transformers does
+        if not torch.is_grad_enabled() and takes(x, weight):
+            return norm(x, weight, module._parameters.get("bias"), epsilon, centred=centred)
+    return type(module).forward(module, *args, **kwargs)

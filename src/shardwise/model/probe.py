@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from shardwise.checkpoint.sources import MemoryTensor
 from shardwise.errors import ShardwiseError
+from shardwise.kernels.tape import HostWatch
 from shardwise.model import internals
 from shardwise.model.anatomy import Anatomy, find_anatomy
 from shardwise.model.attention import use_shared_attention
 from shardwise.model.blueprint import Blueprint
 from shardwise.model.decoding import SharedDecoding
 from shardwise.model.examples import Example
+from shardwise.model.fixed_decoding import FixedDecoding
 from shardwise.model.internals import Model
 from shardwise.model.root import FastPaths, Root
 from shardwise.model.scoring import score_examples
@@ -49,7 +51,8 @@ def probe(blueprint: Blueprint, anatomy: Anatomy) -> FastPaths:
         attention = attention and _passes(partial(trials.scoring, FastPaths(attention=True)))
         packed = FastPaths(attention=True, packing=True)
         packing = attention and not anatomy.is_encoder_decoder and _passes(partial(trials.scoring, packed))
-    return FastPaths(attention, packing, head, attention and replay)
+        fixed = attention and _passes(trials.fixed_decoding)
+    return FastPaths(attention, packing, head, attention and replay, fixed)
 
 
 def _passes(trial: Callable[[], bool]) -> bool:
@@ -111,7 +114,20 @@ class _Trials:
 
     def decoding(self, *, replay: bool) -> bool:
         root = Root(self._twin, self._anatomy, FastPaths(attention=True, replay=replay))
-        decoding = SharedDecoding(root, root, new_slots=2 * len(self._moves), chunk=12)
+        return self._decodes(SharedDecoding, root, root)
+
+    def fixed_decoding(self) -> bool:
+        root, passes = Root(self._twin, self._anatomy, FastPaths(attention=True)), list[HostWatch]()
+
+        def watched(work: Callable[[Root], object]) -> object:
+            passes.append(HostWatch())
+            with passes[-1]:
+                return root(work)
+
+        return self._decodes(FixedDecoding, root, watched) and not passes[-1].needed
+
+    def _decodes(self, kind: type[SharedDecoding], root: Root, call: Callable[..., object]) -> bool:
+        decoding = kind(root, call, new_slots=2 * len(self._moves), chunk=12)
         logits = decoding.start(_SEQUENCES[:2], self._start)
         for parents, tokens in self._moves:
             decoding.select(parents)

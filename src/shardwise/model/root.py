@@ -8,6 +8,7 @@ from weakref import WeakSet
 import torch
 from torch import nn
 
+from shardwise.kernels.graphs import Graphs
 from shardwise.model.anatomy import Anatomy
 from shardwise.model.internals import Model
 from shardwise.model.replay import Replays
@@ -25,6 +26,8 @@ class FastPaths:
     """The logits are one linear layer's output, so the loss can work in chunks."""
     replay: bool = False
     """A block's decoding step can be recorded and run again."""
+    fixed: bool = False
+    """Whole decoding steps can have one shape, and need nothing from the host, as a CUDA graph requires."""
 
 
 class Root(nn.Module):
@@ -38,6 +41,8 @@ class Root(nn.Module):
         """If set, the loss adds the head's gradient, times this, straight to the sum, and autograd does not."""
         self.replays = WeakSet[Replays]()
         """Those of decodings in progress, which hold on to weights."""
+        self.graphs: Graphs | None = None
+        """Set while all weights are on one GPU."""
         self._rotaries = [module for module in model.modules() if hasattr(module, "original_max_seq_len")]
 
     def forward(self, work: Callable[["Root"], Any]) -> Any:

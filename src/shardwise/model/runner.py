@@ -10,6 +10,7 @@ import torch
 from shardwise.errors import ShardwiseError
 from shardwise.model.decoding import Decoding, PlainDecoding, SharedDecoding
 from shardwise.model.examples import Example, Scores, Sides
+from shardwise.model.fixed_decoding import FixedDecoding
 from shardwise.model.forest import shared_length
 from shardwise.model.overflow import explain_non_finite
 from shardwise.model.root import Root
@@ -93,7 +94,8 @@ class Runner:
         for group in groups:
             if self._root.fast.attention:
                 new_slots = width * max(new_tokens[index] for index in group)
-                yield group, SharedDecoding(self._root, self._call, new_slots, self._piece.tokens)
+                shared = FixedDecoding if self._root.fast.fixed and self._root.graphs else SharedDecoding
+                yield group, shared(self._root, self._call, new_slots, self._piece.tokens)
             else:
                 yield group, PlainDecoding(self._root, self._call)
 

@@ -26,6 +26,7 @@ _LIBRARY_CODE = 40 * MIB  # pages of torch's libraries that the first real pass 
 _TRAINING_CODE = 36 * MIB
 _HOLES = 0.3  # as a share of activations and logits
 _BLAS_WORKSPACE = 128 * MIB  # CUDA's, with the allocator's partly used segments
+_GRAPH = 64 * MIB
 _CONVEYOR = 2 * TILE_BYTES  # on a GPU, and again in pinned memory
 _DIVIDED_FROM = {"optimizer": 1, "gradients": 2, "weights": 3}  # the stage
 _ENGINE_CODE = {"ddp": 8 * MIB, "fsdp": 8 * MIB, "deepspeed": 160 * MIB}
@@ -42,6 +43,7 @@ class Subject:
     dtype: torch.dtype
     has_kernels: bool
     threads: int = 1
+    on_host: bool = True
 
 
 @dataclass(frozen=True)
@@ -107,8 +109,8 @@ class Costs:
     def of_device(self, device: str) -> Counter[str]:
         """What a device that computes needs in passing, whichever blocks it has."""
         tiles = 2 * self._tile - self._spare_tile * (device == HOST)
-        buffers = tiles + 2 * self._largest(tiled=False) + (_BLAS_WORKSPACE + _CONVEYOR) * device.startswith("cuda")
-        buffers += self._kernel_buffers() * (device == HOST)
+        buffers = tiles + 2 * self._largest(tiled=False)
+        buffers += self._kernel_buffers() if device == HOST else self._cuda_buffers() * device.startswith("cuda")
         bill = Counter(activations=self._passing(), buffers=buffers)
         if isinstance(self.workload, Training):
             bill["gradients"] = max(
@@ -116,6 +118,20 @@ class Costs:
             )
             bill["communication"] = self._communication()
         return bill
+
+    def _cuda_buffers(self) -> int:
+        """A 4-bit matrix is widened whole there, and a graph has a workspace and a step's tensors of its own."""
+        packed = max((weight.count for weight in self._anatomy.weights if weight.packed_bytes), default=0)
+        buffers = packed * self.subject.dtype.itemsize + packed // 4
+        if isinstance(self.workload, Generating) and self.subject.fast.fixed:
+            rows = self.method.piece.prompts * self.workload.rows
+            buffers = 2 * buffers + _GRAPH + rows * self.footprint.passing + self._logits() + self._step_masks()
+        return buffers + _BLAS_WORKSPACE + _CONVEYOR
+
+    def _step_masks(self) -> int:
+        assert isinstance(self.workload, Generating)
+        width = self.workload.rows
+        return self.method.piece.prompts * width * self._keys * width * self._anatomy.heads * 3 * FLOAT
 
     def _kernel_buffers(self) -> int:
         """The threads' stacks, and the fixed buffers of recorded decoding steps."""
@@ -245,7 +261,7 @@ class Costs:
             rows = self.method.piece.prompts * work.rows
             copies = self.method.piece.prompts if self.subject.fast.attention else rows
             total += copies * self._keys * 2 * anatomy.width * FLOAT
-            total += rows * self._keys * work.rows * anatomy.heads * 3 * FLOAT
+            total += self._step_masks()
         if self.method.checkpointing:
             total += max(map(self._saved, anatomy.blocks), default=0)
         return total
@@ -262,7 +278,8 @@ class Costs:
         if not self.subject.fast.head:
             return (6 if isinstance(self.workload, Training) else 4) * self._tokens * row
         copies = 1 if self.subject.dtype == torch.float32 else 2
-        return (copies * min(chunk_tokens(self._anatomy.vocabulary), self._tokens) * row * 5) // 4
+        chunk = chunk_tokens(self._anatomy.vocabulary, on_host=self.subject.on_host)
+        return (copies * min(chunk, self._tokens) * row * 5) // 4
 
 
 def _optimizer_bytes(weight: Weight, optimizer: str) -> int:
