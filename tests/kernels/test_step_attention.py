@@ -2,14 +2,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn import functional
 
-from shardwise.kernels.step_attention import Ancestry, StepAttention
+from shardwise.kernels.lookup import ABSENT
+from shardwise.kernels.step_attention import StepAttention
+from shardwise.model.ancestry import Ancestry
 
 
-def step_attention(query, keys, values, ancestry, bias, scale):
-    step = StepAttention(query, keys, values, scale, None)
-    step.run(ancestry, bias)
-    return step.out
+def step_attention(query, keys, values, pools, slots, bias, scale):
+    return StepAttention(Ancestry(pools.numpy(), slots.numpy()).lookup, bias)(query, keys, values, scale, None)
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
@@ -21,11 +22,14 @@ def step_attention(query, keys, values, ancestry, bias, scale):
     length=st.integers(1, 150),
     bias_shape=st.sampled_from([None, "rows", "heads", "both"]),
     spread=st.sampled_from([1, 40]),
+    padding=st.sampled_from([(0, 0), (70, 0), (3, 5)]),
 )
-def test_equals_attention_over_each_rows_own_copy(variant, rows, key_heads, group, size, length, bias_shape, spread):
+def test_equals_attention_over_each_rows_own_copy(
+    variant, rows, key_heads, group, size, length, bias_shape, spread, padding
+):
     torch.manual_seed(0)
     heads = key_heads * group
-    query = torch.randn(rows, size, heads).mT * spread
+    query = torch.randn(rows, size, heads).mT * spread if rows % 2 else torch.randn(rows, heads, 3 * size)[..., :size]
     keys, values = torch.randn(2, 3, key_heads, length + 9, size)
     pools = torch.randint(3, (rows,))
     slots = torch.stack([torch.randperm(length + 9)[:length] for _ in range(rows)])
@@ -39,18 +43,19 @@ def test_equals_attention_over_each_rows_own_copy(variant, rows, key_heads, grou
     )
     scores = torch.einsum("rhd,rhld->rhl", query.double(), own_keys) * 0.3 + (0 if bias is None else bias)
     expected = torch.einsum("rhl,rhld->rhd", scores.softmax(-1), own_values).float()
-    found = step_attention(query, keys, values, Ancestry(pools, slots), bias, 0.3)
+    slots, bias = functional.pad(slots, padding, value=ABSENT), bias if bias is None else functional.pad(bias, padding)
+    found = step_attention(query, keys, values, pools, slots, bias, 0.3)
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
 
 
 def test_nan_is_not_swallowed(variant):
     keys = torch.ones(1, 1, 4, 8)
     keys[0, 0, 2, 3] = torch.nan
-    ancestry = Ancestry(torch.tensor([0]), torch.arange(4)[None])
-    assert step_attention(torch.ones(1, 1, 8), keys, torch.ones_like(keys), ancestry, None, 1.0).isnan().all()
+    where = torch.tensor([0]), torch.arange(4)[None]
+    assert step_attention(torch.ones(1, 1, 8), keys, torch.ones_like(keys), *where, None, 1.0).isnan().all()
 
 
 def test_a_slot_outside_the_pool_is_refused(variant):
     keys = torch.ones(1, 1, 4, 8)
     with pytest.raises(ValueError, match="outside"):
-        step_attention(torch.ones(1, 1, 8), keys, keys, Ancestry(torch.tensor([0]), torch.tensor([[4]])), None, 1.0)
+        step_attention(torch.ones(1, 1, 8), keys, keys, torch.tensor([0]), torch.tensor([[4]]), None, 1.0)

@@ -1,10 +1,10 @@
+import numpy as np
 import pytest
-import torch
 import transformers
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.model.cache import Table
+from shardwise.model.ancestry import Ancestry
 from shardwise.model.root import FastPaths
 from shardwise.model.runner import Piece, Runner
 from tests.support import models, oracle
@@ -19,7 +19,7 @@ def test_the_named_families_take_every_fast_path(checkpoint, family):
     if family == "gptj" and transformers.__version__.startswith("5.17"):
         pytest.skip("GPT-J has no attention interface in this version")
     assert fast_paths(checkpoint(family)) == FastPaths(
-        attention=True, packing="t5" not in family, head=True, replay=True, fixed="dynamic" not in family
+        attention=True, packing="t5" not in family, head=True, replay="dynamic" not in family
     )
 
 
@@ -28,6 +28,7 @@ def test_the_probe_turns_down_what_would_be_wrong(checkpoint):
     assert not fast_paths(checkpoint("cohere-logit-scale")).head
     assert not fast_paths(checkpoint("bloom")).attention
     assert not fast_paths(checkpoint("mamba")).attention
+    assert fast_paths(checkpoint("bart")) == FastPaths(attention=True, head=True)  # its positions count the cache
 
 
 @pytest.mark.parametrize("family", ["gpt2-scaled-by-depth", "mistral-window", "gemma2-soft-caps", "llama-dynamic-rope"])
@@ -56,13 +57,10 @@ def test_a_shared_beginning_passes_through_the_model_once(tmp_path, family):
 
 
 def test_dead_branches_free_their_slots():
-    table = Table(prompts=1, capacity=3 + 40 + 2)
-    table.end_prompts(3)
+    ancestry = Ancestry.of_prompts(np.ones((1, 3), np.int64))
     for _ in range(40):
-        table.select(torch.tensor([0, 0]))
-        table.extend()
-    assert table.ancestry.slots.shape == (2, 43)
-    assert table.ancestry.extent == (1, 44)
+        ancestry = ancestry.selected([0, 0]).extended(capacity=3 + 40 + 2)
+    assert (ancestry.slots.shape, ancestry.used) == ((2, 43), 44)
 
 
 @pytest.mark.parametrize("task", [lambda lm: lm.generate("Hi"), lambda lm: lm.score([("Hi", " there")])])

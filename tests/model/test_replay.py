@@ -6,78 +6,89 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch import nn
 
 import shardwise
-from shardwise.kernels.tape import Tape
-from shardwise.model import replay
+from shardwise.kernels import tape
+from shardwise.model import fixed_decoding
 from shardwise.model.cache import SharedLayer
-from shardwise.model.replay import Replays
 from tests.support import models, oracle
 
 LONG = {"min_new_tokens": 12, "max_new_tokens": 12}
+FAMILIES = ["gpt2", "neox", "opt", "llama", "flan-t5", "mistral-window", "gemma2-soft-caps", "mixtral"]
 
 
 @pytest.fixture
 def replayed(monkeypatch):
-    calls, original = [], Tape.replay
-    monkeypatch.setattr(Tape, "replay", lambda *args: (calls.append(None), original(*args)))
+    calls, original = [], tape._play
+    monkeypatch.setattr(tape, "_play", lambda steps: (calls.append(len(steps)), original(steps)))
     return calls
 
 
 @pytest.mark.parametrize("device_map", ["auto", {"": "disk"}])
-@pytest.mark.parametrize("family", ["gpt2", "neox", "opt", "llama", "flan-t5", "mistral-window"])
+@pytest.mark.parametrize("family", FAMILIES[:6])
 def test_most_steps_are_replayed_and_give_the_same(checkpoint, family, device_map, replayed):
     lm = shardwise.load(checkpoint(family), device="cpu", device_map=device_map)
     replayed.clear()
     oracle.assert_generates_alike(lm, models.reference(checkpoint(family)), ["Hi", "Sky"], num_beams=2, **LONG)
-    assert len(replayed) >= 27
+    assert len(replayed) == 9
 
 
-class Block(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function, self.step = function, 0
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_outgrown_frames_and_rows_that_leave(checkpoint, family, device, monkeypatch):
+    lm, model = shardwise.load(checkpoint(family), device=device, dtype="float32"), models.reference(checkpoint(family))
+    assert lm._session.root.fast.replay
+    monkeypatch.setattr(fixed_decoding, "_SPARE_STEPS", 4)
+    prompts = [*oracle.PROMPTS, "Short one"]
+    sampling = {"do_sample": True, "seed": 1, "num_return_sequences": 2, "max_new_tokens": 12}
+    samples = [each.token_ids for found in lm.generate(prompts, **sampling) for each in found]
+    ends = [ids[min(2 + at, len(ids) - 1)] for at, ids in enumerate(samples[1:])]
+    model.generation_config.eos_token_id = lm._session.blueprint.generation_config.eos_token_id = ends
+    assert len({len(each.token_ids) for found in lm.generate(prompts, **sampling) for each in found}) > 2
+    oracle.assert_generates_alike(lm, model, prompts, **sampling)
+    oracle.assert_generates_alike(lm, model, prompts[:2], num_beams=3, max_new_tokens=8)
 
-    def forward(self, x, *others):
-        return self.function(self, x, *others)
+
+def test_finished_rows_leave_the_batch(checkpoint):
+    lm, rows = shardwise.load(checkpoint("gpt2"), device="cpu"), []
+    sampling = {"do_sample": True, "seed": 1, "num_return_sequences": 8, "max_new_tokens": 8}
+    ends = [each.token_ids[1] for each in lm.generate("Hi", **sampling)[0][:5]]
+    lm._session.blueprint.generation_config.eos_token_id = ends
+    lm._session.root.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: rows.append(len(out)))
+    assert max(len(each.token_ids) for each in lm.generate("Hi", **sampling)[0]) > 2
+    assert max(rows) >= 6 and rows[-1] <= 3
 
 
 @pytest.mark.parametrize(
-    ("function", "steady"),
+    ("function", "steps"),
     [
-        (lambda block, x: (x * 2).sin_()[:, 1:].cumsum(1), True),
-        (lambda block, x: x + block.step, False),
-        (lambda block, x: (x * 2)[:, block.step], False),
-        (lambda block, x: x * 2 if x.sum() > 0 else x * 3, False),
-        (lambda block, x: x[x > 0].sum() + x, False),
-        (lambda block, x: x + block.outside, False),
-        (lambda block, x: x.mul_(2), False),
+        (lambda x: (x * 2).sin_()[:, 1:].cumsum(1), 3),
+        (lambda x: x + torch.arange(8).cos(), 1),
+        (lambda x: torch.ones(2, 8).mul_(x), 2),
+        (lambda x: x[torch.tensor([1, 0])], 1),
+        (lambda x: x * 2 if x.sum() > 0 else x * 3, None),
+        (lambda x: x[x > 0].sum() + x, None),
+        (lambda x: x.mul_(2), None),
+        (lambda x: torch.tensor([[1.0] * 8] * 2).add_(x), None),
     ],
 )
-def test_what_python_or_the_data_decides_is_never_baked_in(function, steady, replayed):
-    block = Block(function)
-    replays = Replays([block])
-    for block.step in range(8):
-        x, block.outside = torch.randn(2, 2, 8, generator=torch.Generator().manual_seed(block.step))
-        with replays.step(rows=2):
-            found = block(x.clone())
-        torch.testing.assert_close(found, function(block, x))
-    assert len(replayed) == 6 * steady
-
-
-def test_a_block_that_is_given_a_dict_keeps_running_its_python():
-    block, notes = Block(lambda block, x, notes: notes.setdefault(block.step, x + 1)), {}
-    replays = Replays([block])
-    for block.step in range(5):
-        with replays.step(rows=1):
-            block(torch.ones(1), notes)
-    assert len(notes) == 5
+def test_a_tape_keeps_what_its_input_affects_and_never_bakes_in_what_the_data_decides(function, steps, replayed):
+    first, second = torch.randn(2, 2, 8, generator=torch.Generator().manual_seed(0))
+    fixed = first.clone()
+    result, replay = tape.record(function, fixed)
+    torch.testing.assert_close(result, function(first))
+    if steps is None:
+        assert replay is None
+    else:
+        fixed.copy_(second)
+        replay()
+        torch.testing.assert_close(result, function(second))
+        assert replayed == [steps]
 
 
 def test_recordings_stay_inside_their_allowance(checkpoint, monkeypatch, replayed):
     lm = shardwise.load(checkpoint("gpt2"), device="cpu")
-    monkeypatch.setattr(replay, "MOST_BYTES", 100)
+    monkeypatch.setattr(tape, "MOST_BYTES", 100)
     replayed.clear()
     oracle.assert_generates_alike(lm, models.reference(checkpoint("gpt2")), ["Hi"], **LONG)
     assert not replayed

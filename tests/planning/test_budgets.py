@@ -13,7 +13,7 @@ import shardwise
 from shardwise import ShardwiseError
 from shardwise.checkpoint.sources import FileTensor
 from shardwise.cli.main import run as run_command
-from shardwise.kernels.step_attention import Ancestry
+from shardwise.kernels.lookup import Lookup
 from shardwise.sizes import MIB, parse_size
 from tests.support import layouts, models, oracle
 from tests.support.processes import measured
@@ -91,9 +91,9 @@ def with_planted_fault(folder, fault):
         if fault == "beam index":
             first = torch.device("sim:0")
             patch.setattr(
-                Ancestry,
+                Lookup,
                 "on",
-                lambda self, device, real=Ancestry.on: real(self, first if device.type == "sim" else device),
+                lambda self, device, real=Lookup.on: real(self, first if device.type == "sim" else device),
             )
         else:
 

@@ -22,7 +22,7 @@ from shardwise.planning.costs import Subject
 from shardwise.planning.device_map import places_of
 from shardwise.planning.placement import Places
 from shardwise.planning.plan import DISK, Plan
-from shardwise.planning.planner import make_plan
+from shardwise.planning.planner import make_plan, plan_for_places
 from shardwise.planning.workload import Training, Workload
 
 _AFTER_RUNNING_OUT = 0.8
@@ -51,6 +51,10 @@ class Planner:
         subject, machine = self._subject, replace(self._hardware, held=held or {})
         if not self._always_trace and not isinstance(work, Training):
             rough = footprint.bound(subject.anatomy, work.length, training=False)
+            if current and len(spots := set(current.values())) == 1 and not spots.pop().streamed:
+                plan = plan_for_places(subject, rough, machine, work, current)
+                if plan.has_room_to_spare:
+                    return plan
             plan = make_plan(subject, rough, machine, work, self._fixed, current)
             if plan.has_room_to_spare and (plan.strategy == "resident" or self._fixed is not None):
                 return plan

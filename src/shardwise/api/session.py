@@ -22,8 +22,8 @@ from shardwise.evaluation.perplexity import TextPerplexity, Windows, perplexity
 from shardwise.generation.loop import Completion, Generator, seeds_for
 from shardwise.generation.settings import Request, Settings
 from shardwise.group import Group
+from shardwise.kernels import tape
 from shardwise.layouts.local import LocalLayout
-from shardwise.model import replay
 from shardwise.model.assembly import assemble
 from shardwise.model.examples import Example
 from shardwise.model.runner import Piece, Runner
@@ -151,7 +151,7 @@ class Session:
     def stream(self, request: Request, settings: Settings) -> Iterator[str]:
         generator = self._generator([request], settings)
         cache = Counter({device: bill.get("cache", 0) for device, bill in self.plan.bills.items()})
-        cache["cpu"] += replay.MOST_BYTES * self.root.fast.replay
+        cache["cpu"] += tape.MOST_BYTES * self.root.fast.replay
         self._paused += cache
         try:
             yield from generator.stream(request, seeds_for([request], settings)[0])

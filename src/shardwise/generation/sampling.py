@@ -15,14 +15,14 @@ class Sampling(Search):
         self.latest = dict.fromkeys(self._samples, self.rows[0])
 
     def _extend(self, logits: Tensor, totals: Tensor) -> list[int]:
-        scores = self._processed(logits.clone()) if self._processors else logits
+        scores = self._processed(logits.clone() if self._processors else logits)
         if self._config.do_sample:
             noise = self._noise(self._settings.rows, scores.shape[1])
             scores = scores.softmax(1)[list(self._samples.values())] / noise[list(self._samples)]
         tokens = scores.numpy().argmax(1).tolist()
-        going = {}
+        going, numbers, normalisers = {}, logits.numpy(), totals.numpy()
         for (sample, parent), token in zip(self._samples.items(), tokens, strict=True):
-            logprob = float(logits[parent, token] - totals[parent])
+            logprob = float(numbers[parent, token] - normalisers[parent])
             self.latest[sample] = self._child(parent, token, self.rows[parent].score + logprob)
             if not self._has_ended(self.latest[sample]):
                 going[sample] = parent

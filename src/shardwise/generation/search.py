@@ -1,5 +1,6 @@
 """What all searches share. A search serves one prompt, so that no prompt can affect another."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ class Search(ABC):
         """Those still being extended, one for each row of the decoding."""
         self._settings, self._config = settings, settings.config
         self._processors = settings.processors(request)
+        self._fewest_tokens = settings.fewest_tokens(request)
         self._generator = torch.Generator().manual_seed(seed)
         self._reaches_stop = reaches_stop
         self._history = torch.tensor([request.start])
@@ -46,6 +48,11 @@ class Search(ABC):
     def results(self) -> list[Hypothesis]: ...
 
     def _processed(self, scores: Tensor) -> Tensor:
+        """It may change `scores`."""
+        if len(self.rows[0].tokens) < self._fewest_tokens:
+            numbers = scores.numpy()
+            for token in self._settings.end_tokens:
+                numbers[:, token : token + 1] = -math.inf
         for processor in self._processors:
             scores = processor(self._history, scores)
         return scores

@@ -4,11 +4,9 @@ import copy
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor
 
 from shardwise.errors import ShardwiseError
@@ -113,19 +111,13 @@ class Settings:
         return Request(prompt, start, new_tokens)
 
     def processors(self, request: Request) -> Any:
-        """transformers' logits processors, set up for this prompt alone."""
+        """transformers' logits processors, set up for this prompt alone. The searches keep minimum lengths faster."""
         config = copy.copy(self.config)
         config.max_length = len(request.start) + request.new_tokens
-        if config.min_new_tokens is not None:
-            config.min_length = len(request.start) + config.min_new_tokens
         prompt = torch.tensor([request.prompt])
         made = internals.logits_processors(self._model, config, len(request.start), prompt, self.end_tokens)
-        no_end = partial(_no_end_before, config.min_length, self.end_tokens)
-        return [no_end if isinstance(each, _MINIMUMS) else each for each in made]
+        return [each for each in made if not isinstance(each, _MINIMUMS)]
 
-
-def _no_end_before(length: int, end_tokens: list[int], history: Tensor, scores: Tensor) -> Tensor:
-    """transformers' two processors for this search the whole vocabulary for the end tokens in every step."""
-    if history.shape[1] < length:
-        scores.numpy()[:, [token for token in end_tokens if token < scores.shape[1]]] = -torch.inf
-    return scores
+    def fewest_tokens(self, request: Request) -> int:
+        config = self.config
+        return int(config.min_length - len(request.start) if config.min_new_tokens is None else config.min_new_tokens)

@@ -6,56 +6,38 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from shardwise.kernels.tape import Replay
+
 logger = logging.getLogger(__name__)
 
 
 class Graphs:
-    """Those of one layout on one GPU. They never run at the same time, so they share their memory."""
+    """Those of one model on one GPU. They share their memory, so a result holds until any of them runs again."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
         self._stream = torch.cuda.Stream(device)
         self._latest: torch.cuda.CUDAGraph | None = None
         """It keeps the pool in use. A pool for each graph would stay reserved after it."""
         self._usable = True
 
-    def capture(self, work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor] | None:
-        """The graph and the tensor that it writes to. Nothing is computed until it is replayed."""
-        if not self._usable:
-            return None
+    def record(self, work: Callable[[Tensor], Tensor], fixed: Tensor) -> tuple[Tensor, Replay | None]:
+        """As a tape's `record`."""
+        if self._usable:
+            try:
+                result, self._latest = self._capture(work, fixed)
+            except RuntimeError:  # the work needs the host, or memory has run out
+                logger.debug("A decoding step cannot be captured.", exc_info=True)
+                self._usable = False
+            else:
+                self._latest.replay()  # capturing computes nothing
+                return result, self._latest.replay
+        return work(fixed), None
+
+    def _capture(self, work: Callable[[Tensor], Tensor], fixed: Tensor) -> tuple[Tensor, torch.cuda.CUDAGraph]:
         graph = torch.cuda.CUDAGraph()
-        try:
-            with torch.cuda.stream(self._stream):
-                graph.capture_begin(self._latest and self._latest.pool(), capture_error_mode="thread_local")
-                try:
-                    output = work()
-                finally:
-                    graph.capture_end()
-        except RuntimeError:  # the work needs the host, or memory has run out
-            logger.debug("A decoding step cannot be captured.", exc_info=True)
-            self._usable = False
-            return None
-        self._latest = graph
-        return graph, output
-
-
-class Repeated:
-    """Work whose input has one shape. It is run once as it is, and from then on as a graph."""
-
-    def __init__(self, graphs: Graphs) -> None:
-        self.graphs = graphs
-        self._input: Tensor | None = None
-        self._captured: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
-
-    def __call__(self, work: Callable[[Tensor], Tensor], on_host: Tensor) -> Tensor:
-        """The result holds until any of the layout's graphs runs again."""
-        if self._input is None:
-            self._input = on_host.to(self.graphs.device)
-            return work(self._input)
-        fixed = self._input.copy_(on_host)
-        self._captured = self._captured or self.graphs.capture(lambda: work(fixed))
-        if self._captured is None:
-            return work(fixed)
-        graph, output = self._captured
-        graph.replay()
-        return output
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(self._latest.pool() if self._latest else None, capture_error_mode="thread_local")
+            try:
+                return work(fixed), graph
+            finally:
+                graph.capture_end()

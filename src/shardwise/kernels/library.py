@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
@@ -18,7 +17,7 @@ _SIGNATURES = {
     "few_rows": (4, 5, 0),
     "some_rows": (4, 4, 0),
     "widen": (2, 2, 0),
-    "step_attention": (7, 9, 1),
+    "step_attention": (7, 11, 1),
     "dropout": (2, 4, 1),
     "norm": (4, 4, 1),
     "gelu": (3, 2, 0),
@@ -63,12 +62,6 @@ def takes(*tensors: Tensor) -> bool:
     return variant() is not None and all(each.is_cpu and each.dtype is torch.float32 for each in tensors)
 
 
-def function(kernel: str) -> Callable[..., None]:
-    """For a caller that passes addresses itself. No tape sees it."""
-    found: Callable[..., None] = getattr(_open(variant()), kernel)
-    return found
-
-
 def launch(kernel: str, *arguments: Tensor | ctypes.Structure | float | None) -> None:
     """The caller has checked every size and stride."""
     raw = [
@@ -79,8 +72,8 @@ def launch(kernel: str, *arguments: Tensor | ctypes.Structure | float | None) ->
         else each
         for each in arguments
     ]
-    step = partial(function(kernel), *raw)
+    step = partial(getattr(_open(variant()), kernel), *raw)
     step()
     if tape := recording.get():
         vars(step)["arguments"] = arguments  # what the pointers point to must outlive them
-        tape.add(kernel, step, [getattr(each, "matrix", each) for each in arguments])
+        tape.add(step)

@@ -7,13 +7,14 @@
 #define SPAN 64 // positions scored between two updates of the running softmax
 
 struct attention {
-    const float *query;         // [rows, heads, size]
+    const float *query;         // [rows, heads, size], with the strides below
     const float *keys, *values; // [pools, key_heads, capacity, size]
     const int64_t *pools;       // [rows]
-    const int64_t *slots;       // [rows, length]
+    const int64_t *slots;       // [rows, length]; negative for padding, which is at either end
     const float *bias;          // [rows, heads, length] with the strides below, or null
     float *out;                 // [rows, heads, size]
-    int64_t rows, heads, key_heads, size, capacity, length, bias_row_stride, bias_head_stride;
+    int64_t rows, heads, key_heads, size, capacity, length;
+    int64_t query_row_stride, query_head_stride, bias_row_stride, bias_head_stride;
     float scale;
 };
 
@@ -45,7 +46,7 @@ INLINE void mix(int width, float *out, float keep, const float *weights, const f
 static void attend(const struct attention *a, int64_t row, int64_t head) {
     int64_t size = a->size;
     int64_t pool = (a->pools[row] * a->key_heads + head / (a->heads / a->key_heads)) * a->capacity * size;
-    const float *query = a->query + (row * a->heads + head) * size;
+    const float *query = a->query + row * a->query_row_stride + head * a->query_head_stride;
     const float *keys = a->keys + pool, *values = a->values + pool;
     const float *bias = a->bias ? a->bias + row * a->bias_row_stride + head * a->bias_head_stride : NULL;
     float *out = a->out + (row * a->heads + head) * size;
@@ -53,9 +54,13 @@ static void attend(const struct attention *a, int64_t row, int64_t head) {
     float highest = -0x1p127f, total = 0;
     memset(out, 0, size * sizeof(float));
 
-    for (int64_t start = 0; start < a->length; start += SPAN) {
-        const int64_t *slots = a->slots + row * a->length + start;
-        int64_t count = MIN(SPAN, a->length - start);
+    const int64_t *history = a->slots + row * a->length;
+    int64_t first = 0, end = a->length;
+    while (first < end && history[first] < 0) first++;
+    while (first < end && history[end - 1] < 0) end--;
+    for (int64_t start = first; start < end; start += SPAN) {
+        const int64_t *slots = history + start;
+        int64_t count = MIN(SPAN, end - start);
         float weights[SPAN], before = highest;
         for (int64_t j = 0; j < count; j += 4) {
             const float *four[4];
@@ -99,9 +104,10 @@ static void attention_work(const void *job, int64_t part, int64_t parts) {
 
 void step_attention(const float *query, const float *keys, const float *values, const int64_t *pools,
                     const int64_t *slots, const float *bias, float *out, int64_t rows, int64_t heads,
-                    int64_t key_heads, int64_t size, int64_t capacity, int64_t length,
-                    int64_t bias_row_stride, int64_t bias_head_stride, int64_t threads, float scale) {
-    struct attention a = {query, keys, values, pools, slots, bias, out, rows, heads, key_heads, size,
-                          capacity, length, bias_row_stride, bias_head_stride, scale};
+                    int64_t key_heads, int64_t size, int64_t capacity, int64_t length, int64_t query_row_stride,
+                    int64_t query_head_stride, int64_t bias_row_stride, int64_t bias_head_stride, int64_t threads,
+                    float scale) {
+    struct attention a = {query, keys, values, pools, slots, bias, out, rows, heads, key_heads, size, capacity, length,
+                          query_row_stride, query_head_stride, bias_row_stride, bias_head_stride, scale};
     run_in_parallel(attention_work, &a, threads);
 }

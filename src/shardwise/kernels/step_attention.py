@@ -1,96 +1,71 @@
-"""Attention on the host for one new token in each row, over keys and values that rows share."""
-
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any
+"""Attention for one new token in each row, over keys and values that rows share."""
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from shardwise.kernels.library import function, takes
-from shardwise.kernels.pooled_attention import Lookup, pooled_attention
+from shardwise.kernels.library import launch, takes
+from shardwise.kernels.lookup import Lookup
 
-
-@dataclass(frozen=True)
-class Ancestry:
-    """Where each row's history is stored. Both tensors are on the host."""
-
-    pools: Tensor
-    """[rows]: the pool that holds this row's keys and values."""
-    slots: Tensor
-    """[rows, length]: the slot in that pool for each position."""
-
-    @cached_property
-    def extent(self) -> tuple[int, int]:
-        """How many pools and slots are needed to hold every index."""
-        if min(int(self.pools.min()), int(self.slots.min())) < 0:
-            raise ValueError("negative index")
-        return int(self.pools.max()) + 1, int(self.slots.max()) + 1
-
-    @cached_property
-    def lanes(self) -> list[int]:
-        """Each row's rank among the rows of its pool."""
-        seen = [-1] * self.extent[0]
-        ranks = []
-        for pool in self.pools.tolist():
-            seen[pool] += 1
-            ranks.append(seen[pool])
-        return ranks
-
-    @cached_property
-    def lookup(self) -> Lookup:
-        lanes = torch.tensor(self.lanes)
-        members = lanes.new_zeros(self.extent[0], max(self.lanes) + 1)
-        members[self.pools, lanes] = torch.arange(len(lanes))
-        return Lookup(self.pools, lanes, members, self.slots, self.extent[1])
-
-    @cached_property
-    def newest_arrays(self) -> tuple[Any, Any]:
-        return self.pools.numpy(), self.slots.numpy()[:, -1]
-
-    @cached_property
-    def for_kernel(self) -> tuple[int, int, int, int]:
-        """Both tensors' addresses, and the rows and length."""
-        tensors = self.pools, self.slots
-        if len(self.pools) != len(self.slots) or not all(t.dtype is torch.long and t.is_contiguous() for t in tensors):
-            raise ValueError("an ancestry needs contiguous int64 tensors with a row for each row")
-        return self.pools.data_ptr(), self.slots.data_ptr(), len(self.slots), self.slots.shape[1]
+_ALIGNMENT = 16  # fused attention copies a mask whose rows are not aligned
 
 
 class StepAttention:
-    """Checked and bound to its tensors once, so that a replayed step costs little Python.
+    """One step's, for all the layers that have this bias, which broadcasts to [rows, heads, length].
 
-    query is [rows, heads, size], and keys and values are [pools, key heads, capacity, size].
+    A query and its result are [rows, heads, size], and keys and values are [pools, key heads, capacity, size].
     """
 
-    def __init__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float, softcap: float | None) -> None:
-        rows, heads, size = query.shape
-        self._pools, key_heads, self._capacity, key_size = keys.shape
+    def __init__(self, lookup: Lookup, bias: Tensor | None) -> None:
+        self._lookup, self._bias = lookup, bias
+        self._masks: dict[object, Tensor] = {}
+
+    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float, softcap: float | None) -> Tensor:
+        lookup, (rows, heads, size), (pools, key_heads, capacity, key_size) = self._lookup, query.shape, keys.shape
         if key_size != size or heads % key_heads:
             raise ValueError(f"a query of {tuple(query.shape)} does not suit keys of {tuple(keys.shape)}")
-        self._tensors, self._scale, self._softcap = (
-            (query.contiguous(), keys.contiguous(), values.contiguous()),
-            scale,
-            softcap,
-        )
-        self.out = query.new_empty(rows, heads, values.shape[3])
-        self._sizes = rows, heads, key_heads, size, self._capacity
-        self._kernel = None
-        if softcap is None and takes(query, keys, values) and keys.shape == values.shape:
-            self._kernel = partial(function("step_attention"), *(each.data_ptr() for each in self._tensors))
-            self._out, self._threads = self.out.data_ptr(), torch.get_num_threads()
-
-    def run(self, ancestry: Ancestry, bias: Tensor | None) -> None:
-        """Fills `out`. The bias is added to the scores, and broadcasts to [rows, heads, length]."""
-        pools, slots, rows, length = ancestry.for_kernel
-        if rows != self._sizes[0] or ancestry.extent[0] > self._pools or ancestry.extent[1] > self._capacity:
-            raise ValueError("the ancestry points outside the stored keys")
-        if self._kernel is None:
-            mask = ancestry.lookup.mask(bias, self._tensors[0], self._sizes[2])
-            self.out.copy_(pooled_attention(*self._tensors, ancestry.lookup, mask, self._scale, self._softcap))
-            return
-        address, strides = None, (0, 0)
+        if lookup.slots.shape[0] != rows or lookup.members.shape[0] > pools or lookup.used > capacity:
+            raise ValueError("the lookup points outside the stored keys")
+        if softcap is not None or not takes(query, keys, values) or keys.shape != values.shape:
+            return self._plain(query, keys, values, scale, softcap)
+        length, bias, strides = lookup.slots.shape[1], self._bias, (0, 0)
         if bias is not None:
-            bias = bias.float().expand(-1, -1, length).contiguous().expand(rows, self._sizes[1], length)
-            address, strides = bias.data_ptr(), (bias.stride(0), bias.stride(1))
-        self._kernel(pools, slots, address, self._out, *self._sizes, length, *strides, self._threads, self._scale)
+            bias = bias.float().expand(-1, -1, length).contiguous().expand(rows, heads, length)
+            strides = bias.stride(0), bias.stride(1)
+        query, out = query if query.stride(2) == 1 else query.contiguous(), query.new_empty(rows, heads, size)
+        stored = (each.contiguous() for each in (keys, values, lookup.pools, lookup.slots))
+        sizes = rows, heads, key_heads, size, capacity, length, query.stride(0), query.stride(1), *strides
+        launch("step_attention", query, *stored, bias, out, *sizes, torch.get_num_threads(), scale)
+        return out
+
+    def _plain(self, query: Tensor, keys: Tensor, values: Tensor, scale: float, softcap: float | None) -> Tensor:
+        """The rows of one pool become the queries of one attention over all its slots, under a mask."""
+        lookup, (rows, heads, _), key_heads = self._lookup, query.shape, keys.shape[1]
+        if (kind := (heads, key_heads, query.dtype)) not in self._masks:
+            self._masks[kind] = self._mask(query, key_heads)
+        (count, width), queries, mask = lookup.members.shape, self._folded(query, key_heads), self._masks[kind]
+        keys, values = keys[:count, :, : lookup.used], values[:count, :, : lookup.used]
+        if softcap is None:
+            out = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+        else:
+            scores = softcap * torch.tanh(queries @ keys.mT * (scale / softcap)) + mask
+            out = scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values
+        out = out.reshape(count, heads, width, -1)
+        return out[:, :, 0] if count == width == rows == 1 else out[lookup.pools, :, lookup.lanes]
+
+    def _mask(self, query: Tensor, key_heads: int) -> Tensor:
+        slots, used = self._lookup.slots, self._lookup.used
+        bias = query.new_zeros(1, 1, 1) if self._bias is None else self._bias.to(query.dtype)
+        shape = slots.shape[0], bias.shape[1], slots.shape[1]
+        mask = query.new_full((*shape[:2], (used // _ALIGNMENT + 1) * _ALIGNMENT), -torch.inf)
+        places = slots.remainder(mask.shape[2])  # what is absent lands in the spare end
+        mask.scatter_(2, places[:, None].expand(shape), bias.expand(shape))
+        if shape[1] == 1:  # the groups of heads can share one mask
+            mask, key_heads = mask.expand(-1, query.shape[1] // key_heads, -1), 1
+        return self._folded(mask, key_heads)[..., :used]
+
+    def _folded(self, per_row: Tensor, key_heads: int) -> Tensor:
+        """From [rows, heads, n] to [pools, key heads, group * lanes, n]."""
+        members = self._lookup.members
+        spread = per_row[None] if members.numel() == per_row.shape[0] == 1 else per_row[members]
+        return spread.transpose(1, 2).reshape(members.shape[0], key_heads, -1, per_row.shape[-1])

@@ -8,8 +8,10 @@ from torch import nn
 
 from shardwise import hardware
 from shardwise.checkpoint.sources import TensorSource
+from shardwise.kernels import tape
 from shardwise.kernels.graphs import Graphs
 from shardwise.layouts import split, stream
+from shardwise.model.replay import Recorder
 from shardwise.model.root import Root
 from shardwise.planning.plan import Place, Plan
 from shardwise.progress import tracked
@@ -37,7 +39,6 @@ class LocalLayout:
         self._frugal = plan.frugal
         if not moving:
             return
-        self.root.graphs = None
         devices = {name: torch.device(place.computes) for name, place in plan.places.items()}
         hardware.check_links(sorted({place.computes for place in plan.places.values()}))
         for unit in moving:  # all make room before any is read
@@ -54,11 +55,19 @@ class LocalLayout:
         stream.overlap(model, self.root.anatomy, plan.places)
         settle_buffers(self.root, self._sources, devices)
         self.root.home = devices[next(unit.name for unit in self.root.anatomy.units if not unit.loose)]
-        if self.root.home.type == "cuda" and set(plan.places.values()) == {Place(*[str(self.root.home)] * 2)}:
-            self.root.graphs = Graphs(self.root.home)
+        self.root.recorder = _recorder(set(plan.places.values()))
         self._hooks.close()
         self._hooks = split.connect(self.root, devices)
         hardware.tune_allocator(frugal=plan.frugal)
+
+
+def _recorder(places: set[Place]) -> Recorder | None:
+    if all(place.computes == hardware.HOST for place in places):
+        return tape.record
+    place, *others = places
+    if others or place.streamed or not place.computes.startswith("cuda"):
+        return None
+    return Graphs(torch.device(place.computes)).record
 
 
 def settle_buffers(root: Root, sources: Mapping[str, TensorSource], devices: Mapping[str, torch.device]) -> None:

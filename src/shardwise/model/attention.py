@@ -7,9 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shardwise.kernels.pooled_attention import pooled_attention
 from shardwise.kernels.step_attention import StepAttention
-from shardwise.kernels.tape import live
 from shardwise.model import internals
 from shardwise.model.cache import SharedLayer
 from shardwise.model.dropout import product_with_dropout
@@ -63,11 +61,8 @@ def attend(
         assert attention_mask is not None and position_bias is None
         return _over_forest(query, key, value, attention_mask, forest, settings), None
     if layer := getattr(key, "layer", None):
-        if layer.table.fixed or not query.is_cpu:
-            return _pooled(query[:, :, 0], layer, attention_mask, position_bias, settings)[:, None], None
-        step = StepAttention(query[:, :, 0], layer.pools[0], layer.pools[1], settings.scale, softcap)
-        live(_one_step, query, step, layer, attention_mask, position_bias)
-        return step.out[:, None], None
+        step = _step_attention(layer, attention_mask, position_bias, query)
+        return step(query[:, :, 0], layer.pools[0], layer.pools[1], settings.scale, softcap)[:, None], None
     sees = None if attention_mask is None else attention_mask.dense(query.device)
     if attention_mask is not None:
         is_causal = attention_mask.causal
@@ -84,18 +79,14 @@ def _additive(sees: Tensor | None, bias: Tensor | None, like: Tensor) -> Tensor 
     return torch.where(sees, like.new_zeros(()) if bias is None else bias.to(like.dtype), torch.finfo(like.dtype).min)
 
 
-def _one_step(query: Tensor, step: StepAttention, layer: SharedLayer, mask: Mask | None, bias: Tensor | None) -> None:
-    bias = _additive(None if mask is None else mask.dense(query.device), bias, query)
-    step.run(layer.ancestry, None if bias is None else bias[:, :, 0])
-
-
-def _pooled(query: Tensor, layer: SharedLayer, mask: Mask | None, bias: Tensor | None, settings: _Settings) -> Tensor:
-    (keys, values), lookup, masks = layer.pools, layer.lookup, layer.table.masks
-    kind = mask, query.device, query.dtype, query.shape, keys.shape[1]
-    if kind not in masks or masks[kind][0] is not bias:
+def _step_attention(layer: SharedLayer, mask: Mask | None, bias: Tensor | None, query: Tensor) -> StepAttention:
+    table, kind = layer.table, (mask, query.device)
+    assert table.lookup is not None
+    if kind not in table.attentions or table.attentions[kind][0] is not bias:
         added = _additive(None if mask is None else mask.unskipped(query.device), bias, query)
-        masks[kind] = bias, lookup.mask(None if added is None else added[:, :, 0], query, keys.shape[1])
-    return pooled_attention(query, keys, values, lookup, masks[kind][1], settings.scale, settings.softcap)
+        step = StepAttention(table.lookup.on(query.device), None if added is None else added[:, :, 0])
+        table.attentions[kind] = bias, step
+    return table.attentions[kind][1]
 
 
 def _over_forest(query: Tensor, key: Tensor, value: Tensor, mask: Mask, forest: Forest, settings: _Settings) -> Tensor:

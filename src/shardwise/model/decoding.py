@@ -7,14 +7,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.cache_utils import EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
+from shardwise.kernels.lookup import ABSENT
 from shardwise.model import internals
+from shardwise.model.ancestry import Ancestry
 from shardwise.model.cache import Table, shared_cache
-from shardwise.model.replay import Replays
 from shardwise.model.root import Root
 from shardwise.model.scoring import pad
 
@@ -63,30 +65,23 @@ class SharedDecoding(Decoding):
     def __init__(self, root: Root, call: Callable[..., Any], new_slots: int, chunk: int) -> None:
         super().__init__(root, call)
         self._new_slots, self._chunk = new_slots, chunk
-        anatomy, replaying = root.anatomy, root.fast.replay and root.home.type == "cpu"
-        blocks = [unit.name for unit in anatomy.blocks if replaying and not anatomy.in_encoder(unit)]
-        self._replays = Replays([root.model.get_submodule(name) for name in blocks])
-        root.replays.add(self._replays)
 
     def start(self, prompts: Sequence[Sequence[int]], first_token: int | None) -> Tensor:
         ids, mask = pad(prompts, "left" if first_token is None else "right")
         count, length = ids.shape
-        self._padding = None if mask.all() else mask
-        self._lengths = mask.sum(1, keepdim=True)
         self._own = Table(count, (length if first_token is None else 1) + self._new_slots)
         self._cache = shared_cache(self._own)
-        self._layers, self._cross = self._cache.layers, None
+        self._ancestry = Ancestry.of_prompts(mask.numpy())
+        self._positions = mask.sum(1, keepdim=True).numpy()
+        self._cross: Table | None = None
+        self._source: Ancestry | None = None
         if first_token is None:
-            outputs = self._read_prompts(ids, mask)
-            self._own.end_prompts(length)
-        else:
-            self._cross = Table(count, length)
-            self._cache = EncoderDecoderCache(self._cache, shared_cache(self._cross))
-            first = torch.full((count, 1), first_token)
-            outputs = self._advance(input_ids=ids, attention_mask=self._padding, decoder_input_ids=first)
-            self._own.end_prompts(1)
-            self._cross.end_prompts(length)
-        return self._logits(outputs)
+            return self._logits(self._read_prompts(ids, mask))
+        self._cross = Table(count, length, grows=False)
+        self._cache = EncoderDecoderCache(self._cache, shared_cache(self._cross))
+        self._source, self._ancestry = self._ancestry, Ancestry.of_prompts(np.ones((count, 1), np.int64))
+        first = torch.full((count, 1), first_token)
+        return self._logits(self._advance(input_ids=ids, attention_mask=_padding(mask), decoder_input_ids=first))
 
     def _read_prompts(self, ids: Tensor, mask: Tensor) -> Any:
         count, length = ids.shape
@@ -94,38 +89,42 @@ class SharedDecoding(Decoding):
         size = length if length > self._root.anatomy.steady_length else max(self._chunk // count, 1)
         for stop in range(length % size or size, length + 1, size):
             chunk = slice(max(stop - size, 0), stop)
-            seen = None if self._padding is None else mask[:, :stop]
+            seen = _padding(mask[:, :stop])
             outputs = self._advance(input_ids=ids[:, chunk], position_ids=positions[:, chunk], attention_mask=seen)
         return outputs
 
     def select(self, rows: Sequence[int]) -> None:
-        index = torch.tensor(rows)
-        self._own.select(index)
-        if self._cross is not None:
-            self._cross.select(index)
-        self._lengths = self._lengths[index]
-        self._padding = None if self._padding is None else self._padding[index]
+        self._ancestry, self._positions = self._ancestry.selected(rows), self._positions[rows]
+        self._source = self._source and self._source.selected(rows)
 
     def step(self, tokens: Sequence[int]) -> Tensor:
-        self._own.extend()
-        with self._replays.step(len(tokens)):
-            return self._step(torch.tensor(tokens)[:, None])
+        self._ancestry = self._ancestry.extended(self._own.capacity)
+        logits = self._step(tokens)
+        self._positions = self._positions + 1
+        return logits
 
-    def _step(self, ids: Tensor) -> Tensor:
-        if self._cross is None and self._padding is not None:
-            self._padding = torch.cat([self._padding, torch.ones_like(ids)], 1)
-        positions, self._lengths = self._lengths, self._lengths + 1
-        return self._logits(self._one_token(ids, positions, self._padding))
+    def _step(self, tokens: Sequence[int]) -> Tensor:
+        self._own.begin_step(self._ancestry.lookup)
+        if self._cross is not None and self._source is not None:
+            self._cross.begin_step(self._source.lookup)
+        padding = _padding(((self._source or self._ancestry).lookup.slots != ABSENT).long())
+        return self._on_host(self._one_token(torch.tensor(tokens)[:, None], torch.tensor(self._positions), padding))
 
-    def _one_token(self, ids: Tensor, positions: Tensor, padding: Tensor | None) -> Any:
+    def _one_token(self, ids: Tensor, positions: Tensor, padding: Tensor | None) -> Tensor:
         if self._cross is None:
-            return self._advance(input_ids=ids, position_ids=positions, attention_mask=padding)
-        # The keys and values made from the encoder's output are stored, so only its length matters.
-        encoded = BaseModelOutput(torch.empty(len(ids), self._cross.capacity, 0, device=self._root.home))
-        return self._advance(decoder_input_ids=ids, encoder_outputs=encoded, attention_mask=padding)
+            outputs = self._advance(input_ids=ids, position_ids=positions, attention_mask=padding)
+        else:  # the keys and values made from the encoder's output are stored, so only its length matters
+            encoded = BaseModelOutput(torch.empty(len(ids), self._cross.capacity, 0, device=self._root.home))
+            outputs = self._advance(decoder_input_ids=ids, encoder_outputs=encoded, attention_mask=padding)
+        logits: Tensor = outputs.logits[:, -1].float()
+        return logits
 
     def _advance(self, **inputs: Any) -> Any:
         return self._forward(**inputs, **{str(self._cache_name): self._cache}, use_cache=True)
+
+
+def _padding(mask: Tensor) -> Tensor | None:
+    return None if mask.all() else mask
 
 
 class PlainDecoding(Decoding):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shardwise.checkpoint.sources import MemoryTensor
 from shardwise.errors import ShardwiseError
-from shardwise.kernels.tape import HostWatch
+from shardwise.kernels import tape
 from shardwise.model import internals
 from shardwise.model.anatomy import Anatomy, find_anatomy
 from shardwise.model.attention import use_shared_attention
@@ -18,6 +18,7 @@ from shardwise.model.decoding import SharedDecoding
 from shardwise.model.examples import Example
 from shardwise.model.fixed_decoding import FixedDecoding
 from shardwise.model.internals import Model
+from shardwise.model.replay import Work
 from shardwise.model.root import FastPaths, Root
 from shardwise.model.scoring import score_examples
 from shardwise.model.twin import TOKENS, build_twin
@@ -46,13 +47,12 @@ def probe(blueprint: Blueprint, anatomy: Anatomy) -> FastPaths:
             )
         head = _passes(trials.head) and _passes(partial(trials.scoring, FastPaths(head=True)))
         use_shared_attention(twin)
-        replay = _passes(partial(trials.decoding, replay=True))
-        attention = replay or _passes(partial(trials.decoding, replay=False))
+        attention = _passes(trials.decoding)
         attention = attention and _passes(partial(trials.scoring, FastPaths(attention=True)))
         packed = FastPaths(attention=True, packing=True)
         packing = attention and not anatomy.is_encoder_decoder and _passes(partial(trials.scoring, packed))
-        fixed = attention and _passes(trials.fixed_decoding)
-    return FastPaths(attention, packing, head, attention and replay, fixed)
+        replay = attention and _passes(trials.replaying)
+    return FastPaths(attention, packing, head, replay)
 
 
 def _passes(trial: Callable[[], bool]) -> bool:
@@ -112,22 +112,22 @@ class _Trials:
     def scoring(self, fast: FastPaths) -> bool:
         return _close(score_examples(self._examples, Root(self._twin, self._anatomy, fast)).logprobs, self._scores)
 
-    def decoding(self, *, replay: bool) -> bool:
-        root = Root(self._twin, self._anatomy, FastPaths(attention=True, replay=replay))
-        return self._decodes(SharedDecoding, root, root)
+    def decoding(self) -> bool:
+        return self._decodes(SharedDecoding, Root(self._twin, self._anatomy, FastPaths(attention=True)))
 
-    def fixed_decoding(self) -> bool:
-        root, passes = Root(self._twin, self._anatomy, FastPaths(attention=True)), list[HostWatch]()
+    def replaying(self) -> bool:
+        root, repeatable = Root(self._twin, self._anatomy, FastPaths(attention=True)), []
 
-        def watched(work: Callable[[Root], object]) -> object:
-            passes.append(HostWatch())
-            with passes[-1]:
-                return root(work)
+        def record(work: Work, fixed: Tensor) -> tuple[Tensor, tape.Replay | None]:
+            result, replay = tape.record(work, fixed)
+            repeatable.append(replay is not None)
+            return result, replay
 
-        return self._decodes(FixedDecoding, root, watched) and not passes[-1].needed
+        root.recorder = record
+        return self._decodes(FixedDecoding, root) and any(repeatable)
 
-    def _decodes(self, kind: type[SharedDecoding], root: Root, call: Callable[..., object]) -> bool:
-        decoding = kind(root, call, new_slots=2 * len(self._moves), chunk=12)
+    def _decodes(self, kind: type[SharedDecoding], root: Root) -> bool:
+        decoding = kind(root, root, 2 * len(self._moves), 12)
         logits = decoding.start(_SEQUENCES[:2], self._start)
         for parents, tokens in self._moves:
             decoding.select(parents)

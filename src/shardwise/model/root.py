@@ -8,10 +8,9 @@ from weakref import WeakSet
 import torch
 from torch import nn
 
-from shardwise.kernels.graphs import Graphs
 from shardwise.model.anatomy import Anatomy
 from shardwise.model.internals import Model
-from shardwise.model.replay import Replays
+from shardwise.model.replay import Recorder, Repeated
 
 
 @dataclass(frozen=True)
@@ -25,9 +24,7 @@ class FastPaths:
     head: bool = False
     """The logits are one linear layer's output, so the loss can work in chunks."""
     replay: bool = False
-    """A block's decoding step can be recorded and run again."""
-    fixed: bool = False
-    """Whole decoding steps can have one shape, and need nothing from the host, as a CUDA graph requires."""
+    """Decoding steps can have one shape and read no number in Python, so that one can be recorded and run again."""
 
 
 class Root(nn.Module):
@@ -39,10 +36,10 @@ class Root(nn.Module):
         self.autocast: torch.dtype | None = None
         self.head_gradient_factor: float | None = None
         """If set, the loss adds the head's gradient, times this, straight to the sum, and autograd does not."""
-        self.replays = WeakSet[Replays]()
+        self.replays = WeakSet[Repeated]()
         """Those of decodings in progress, which hold on to weights."""
-        self.graphs: Graphs | None = None
-        """Set while all weights are on one GPU."""
+        self.recorder: Recorder | None = None
+        """None if this layout's steps cannot be recorded."""
         self._rotaries = [module for module in model.modules() if hasattr(module, "original_max_seq_len")]
 
     def forward(self, work: Callable[["Root"], Any]) -> Any:

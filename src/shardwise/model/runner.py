@@ -94,7 +94,7 @@ class Runner:
         for group in groups:
             if self._root.fast.attention:
                 new_slots = width * max(new_tokens[index] for index in group)
-                shared = FixedDecoding if self._root.fast.fixed and self._root.graphs else SharedDecoding
+                shared = FixedDecoding if self._root.fast.replay and self._root.recorder else SharedDecoding
                 yield group, shared(self._root, self._call, new_slots, self._piece.tokens)
             else:
                 yield group, PlainDecoding(self._root, self._call)

@@ -10,8 +10,8 @@ import torch
 
 from shardwise.checkpoint.sources import HUGE_PAGE, TILE_BYTES
 from shardwise.hardware import HOST
+from shardwise.kernels import tape
 from shardwise.kernels.linear import STACK_BYTES
-from shardwise.model import replay
 from shardwise.model.anatomy import Anatomy, Unit, Weight
 from shardwise.model.footprint import Footprint
 from shardwise.model.loss import chunk_tokens
@@ -123,7 +123,7 @@ class Costs:
         """A 4-bit matrix is widened whole there, and a graph has a workspace and a step's tensors of its own."""
         packed = max((weight.count for weight in self._anatomy.weights if weight.packed_bytes), default=0)
         buffers = packed * self.subject.dtype.itemsize + packed // 4
-        if isinstance(self.workload, Generating) and self.subject.fast.fixed:
+        if isinstance(self.workload, Generating) and self.subject.fast.replay:
             rows = self.method.piece.prompts * self.workload.rows
             buffers = 2 * buffers + _GRAPH + rows * self.footprint.passing + self._logits() + self._step_masks()
         return buffers + _BLAS_WORKSPACE + _CONVEYOR
@@ -141,7 +141,9 @@ class Costs:
             ends = sum(
                 sum(weight.shape) for unit in anatomy.blocks for weight in unit.weights if len(weight.shape) == 2
             )
-            recorded = min(2 * ends * FLOAT * self.method.piece.prompts * work.rows, replay.MOST_BYTES)
+            recorded = min(
+                (2 * ends + anatomy.vocabulary) * FLOAT * self.method.piece.prompts * work.rows, tape.MOST_BYTES
+            )
         return recorded + self.subject.threads * STACK_BYTES
 
     def _passing_gradient(self, weight: Weight, device: str) -> int:

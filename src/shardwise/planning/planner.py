@@ -12,7 +12,7 @@ from shardwise.planning.advice import shortfall
 from shardwise.planning.costs import Costs, Subject
 from shardwise.planning.placement import Places, bill, place
 from shardwise.planning.plan import Method, Place, Plan
-from shardwise.planning.timing import rough_seconds
+from shardwise.planning.timing import pace_of, rough_seconds
 from shardwise.planning.workload import FSDP_OFFLOADED, Generating, Scoring, Training, Workload
 from shardwise.sizes import MIB
 
@@ -48,6 +48,15 @@ def make_plan(
         kept = _fastest([_plan(costs, hardware, current) for costs in ways])
         best = kept if kept is not None and kept.seconds <= best.seconds * _WORTH_MOVING else best
     return _with_allocator(replace(best, rejected=reasons), hardware, Costs(subject, footprint, workload, best.method))
+
+
+def plan_for_places(subject: Subject, footprint: Footprint, hardware: Hardware, work: Workload, places: Places) -> Plan:
+    """The fastest way with these places, whether it fits or not. It takes a fraction of the time of `make_plan`."""
+    ways = [Costs(subject, footprint, work, method) for method in _methods(subject, hardware, work)]
+    paces = {widen: pace_of(subject, places, widen=widen) for widen in {costs.method.widen for costs in ways}}
+    seconds = [rough_seconds(costs, paces[costs.method.widen]) for costs in ways]
+    best = next(costs for costs, time in zip(ways, seconds, strict=True) if time <= min(seconds) * _AS_FAST)
+    return _with_allocator(_plan(best, hardware, places), hardware, best)
 
 
 def _fastest(plans: list[Plan]) -> Plan | None:
@@ -105,7 +114,7 @@ def _plan(costs: Costs, hardware: Hardware, fixed: Places | None) -> Plan:
         method=costs.method,
         bills=bill(costs, hardware, places),
         budgets=hardware.budgets,
-        seconds=rough_seconds(costs, places),
+        seconds=rough_seconds(costs, pace_of(subject, places, widen=costs.method.widen)),
         traced=costs.footprint.traced,
         notes=tuple(notes),
     )

@@ -1,9 +1,10 @@
 """A rough time for a job, from round figures for typical hardware. It only ranks plans."""
 
 import math
+from dataclasses import dataclass
 
 from shardwise.hardware import HOST
-from shardwise.planning.costs import Costs
+from shardwise.planning.costs import Costs, Subject
 from shardwise.planning.placement import Places
 from shardwise.planning.plan import DISK, Place
 from shardwise.planning.workload import Generating, Training
@@ -23,22 +24,35 @@ def _bytes_per_second(place: Place) -> float:
     return 2.5e10 if place.computes == HOST else 1e12
 
 
-def rough_seconds(costs: Costs, places: Places) -> float:
-    work, method, anatomy = costs.workload, costs.method, costs.subject.anatomy
+@dataclass(frozen=True)
+class Pace:
+    """Of a layout, in seconds, whatever the work."""
+
+    a_pass: float
+    a_token: float
+    on_host: bool
+
+
+def pace_of(subject: Subject, places: Places, *, widen: bool) -> Pace:
     on_host = all(place.computes == HOST for place in places.values())
-    read = [unit for unit in anatomy.units if not unit.lookup_only]
-    a_pass = _BLOCK_SECONDS * len(anatomy.blocks)
+    read = [unit for unit in subject.anatomy.units if not unit.lookup_only]
+    a_pass = _BLOCK_SECONDS * len(subject.anatomy.blocks)
     for unit in read:
         place = places[unit.name]
         for weight in unit.weights:
-            held = weight.held_bytes(method.widen and not place.streamed)
+            held = weight.held_bytes(widen and not place.streamed)
             # Without the C kernel, a narrow weight is written out wide and read again in every pass.
-            widening = 5 if held < weight.held_bytes(True) and not (on_host and costs.subject.has_kernels) else 1
+            widening = 5 if held < weight.held_bytes(True) and not (on_host and subject.has_kernels) else 1
             a_pass += held * widening / _bytes_per_second(place)
             if place.stored == DISK and weight.packed_bytes and weight.overhead:
                 a_pass += weight.count / _QUANTISED_A_SECOND
     flops = 2 * sum(weight.count for unit in read for weight in unit.weights)
-    a_token = flops / (_HOST_FLOPS if on_host else _ACCELERATOR_FLOPS)
+    return Pace(a_pass, flops / (_HOST_FLOPS if on_host else _ACCELERATOR_FLOPS), on_host)
+
+
+def rough_seconds(costs: Costs, pace: Pace) -> float:
+    work, method, anatomy = costs.workload, costs.method, costs.subject.anatomy
+    a_pass, a_token = pace.a_pass, pace.a_token
     if isinstance(work, Generating):
         batches = math.ceil(work.prompts / method.piece.prompts)
         chunks = math.ceil(method.piece.prompts * work.length / method.piece.tokens)
@@ -52,5 +66,5 @@ def rough_seconds(costs: Costs, places: Places) -> float:
     sent = 2 * trained * (work.processes > 1)
     if sharding.stage == 3:  # the weights travel for forward and for backward, and the gradients once
         sent = passes * (8 * anatomy.parameters + trained) * (1 + 3 * sharding.offload)
-    link = _HOST_LINK if on_host else _ACCELERATOR_LINK
+    link = _HOST_LINK if pace.on_host else _ACCELERATOR_LINK
     return (3 + method.checkpointing) * (passes * a_pass + work.tokens * a_token) + sent / link

@@ -1,4 +1,4 @@
-"""Steps of one shape give the same answers, on the host and as CUDA graphs."""
+"""Decoding steps as CUDA graphs."""
 
 from dataclasses import replace
 
@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import shardwise
-from shardwise.model import fixed_decoding, runner
 from tests.support import models, oracle
+
+pytestmark = pytest.mark.gpu
 
 FAMILIES = ["gpt2", "neox", "opt", "llama", "flan-t5", "mistral-window", "gemma2-soft-caps"]
 LONG = {"min_new_tokens": 12, "max_new_tokens": 12}
@@ -24,30 +25,6 @@ def on_cuda(folder, **options):
     return shardwise.load(folder, device="cuda:0", **{"dtype": "float32"} | options)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("family", [*FAMILIES, "mixtral"])
-def test_outgrown_frames_and_rows_that_leave(checkpoint, family, device, monkeypatch):
-    lm, model = shardwise.load(checkpoint(family), device=device, dtype="float32"), models.reference(checkpoint(family))
-    assert lm._session.root.fast.fixed
-    monkeypatch.setattr(runner, "SharedDecoding", fixed_decoding.FixedDecoding)
-    monkeypatch.setattr(fixed_decoding, "_SPARE_STEPS", 4)
-    prompts = [*oracle.PROMPTS, "Short one"]
-    sampling = {"do_sample": True, "seed": 1, "num_return_sequences": 2, "max_new_tokens": 12}
-    samples = [each.token_ids for found in lm.generate(prompts, **sampling) for each in found]
-    ends = [ids[min(2 + at, len(ids) - 1)] for at, ids in enumerate(samples[1:])]
-    model.generation_config.eos_token_id = lm._session.blueprint.generation_config.eos_token_id = ends
-    assert len({len(each.token_ids) for found in lm.generate(prompts, **sampling) for each in found}) > 2
-    oracle.assert_generates_alike(lm, model, prompts, **sampling)
-    oracle.assert_generates_alike(lm, model, prompts[:2], num_beams=3, max_new_tokens=10)
-    oracle.assert_generates_alike(lm, model, ["Hi"], max_new_tokens=7)
-
-
-def test_positions_that_come_from_the_cache_rule_it_out(checkpoint):
-    fast = shardwise.load(checkpoint("bart"), device="cpu")._session.root.fast
-    assert fast.attention and not fast.fixed
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
 def test_all_steps_but_the_first_are_graphs(checkpoint, family, replayed):
     lm, model = on_cuda(checkpoint(family)), models.reference(checkpoint(family))
@@ -55,7 +32,6 @@ def test_all_steps_but_the_first_are_graphs(checkpoint, family, replayed):
     assert len(replayed) == 10
 
 
-@pytest.mark.gpu
 def test_graphs_leave_no_memory_reserved(checkpoint):
     lm, reserved = on_cuda(checkpoint("llama")), []
     for _ in range(6):
@@ -64,7 +40,6 @@ def test_graphs_leave_no_memory_reserved(checkpoint):
     assert reserved[-1] == reserved[1]
 
 
-@pytest.mark.gpu
 def test_paused_streams_take_turns_and_outlive_a_move(checkpoint):
     lm = on_cuda(checkpoint("gpt2"))
     expected = [each[0].text for each in lm.generate(oracle.PROMPTS, **LONG)]
@@ -77,17 +52,15 @@ def test_paused_streams_take_turns_and_outlive_a_move(checkpoint):
     assert found == expected
 
 
-@pytest.mark.gpu
 def test_a_step_that_cannot_be_captured_runs_plainly(checkpoint, replayed):
     folder = checkpoint("llama-dynamic-rope")
     lm = on_cuda(folder)
-    lm._session.root.fast = replace(lm._session.root.fast, fixed=True)
+    lm._session.root.fast = replace(lm._session.root.fast, replay=True)
     oracle.assert_generates_alike(lm, models.reference(folder), ["Hi"], **LONG)
     assert not replayed
     assert torch.rand(2, device="cuda:0").sum() > 0
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("family", ["gpt2", "neox", "llama", "flan-t5"])
 def test_half_precision_is_as_near_to_float32_as_transformers_is(tmp_path, family, dtype):
