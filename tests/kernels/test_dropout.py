@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwise.kernels.dropout import plain_seeded_dropout, seeded_dropout
-from shardwise.model.dropout import dropout, product_with_dropout
+from shardwise.model.dropout import dropout, dropped_attention
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)
@@ -26,10 +26,14 @@ def test_masks_are_fair_and_independent_and_backward_uses_the_same(variant):
         assert ((first == 0) & (other == 0)).float().mean().item() == pytest.approx(0.01, abs=0.001)
 
 
-def test_a_product_that_drops_again_in_backward_has_the_same_gradients(variant):
-    x, other = (torch.randn(2, 9, 9, requires_grad=True) for _ in range(2))
+def test_attention_that_is_worked_out_again_in_backward_has_the_same_gradients(variant):
+    generator, shapes = torch.Generator().manual_seed(0), [(2, 3, 5, 4), (2, 3, 9, 4), (2, 3, 9, 6), (1, 3, 5, 9)]
+    query, key, value, bias = inputs = [torch.randn(each, generator=generator, requires_grad=True) for each in shapes]
     results = []
-    for product in (lambda: dropout(x, 0.3) @ other, lambda: product_with_dropout(x, 0.3, other)):
+    for attend in (
+        lambda: dropout((query @ key.mT + bias).softmax(-1), 0.3) @ value,
+        lambda: dropped_attention(*inputs, 0.3),
+    ):
         torch.manual_seed(0)
-        results.append(torch.autograd.grad(product().square().sum(), (x, other)))
+        results.append(torch.autograd.grad(attend().square().sum(), inputs))
     torch.testing.assert_close(*results)

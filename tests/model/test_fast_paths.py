@@ -1,10 +1,13 @@
 import numpy as np
 import pytest
+import torch
 import transformers
 
 import shardwise
 from shardwise import ShardwiseError
+from shardwise.model.activations import TanhGelu
 from shardwise.model.ancestry import Ancestry
+from shardwise.model.linear import SourcedLinear
 from shardwise.model.root import FastPaths
 from shardwise.model.runner import Piece, Runner
 from tests.support import models, oracle
@@ -54,6 +57,16 @@ def test_a_shared_beginning_passes_through_the_model_once(tmp_path, family):
     ]
     oracle.assert_scores_alike(lm, models.reference(folder), pairs)
     assert 240 < sum(seen) < 270
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_backward_makes_an_activation_again_unless_it_was_changed(changed):
+    x, layer, kept = torch.linspace(-2, 2, 24).view(3, 8).requires_grad_(), SourcedLinear(8, 2), set()
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: (kept.add(each.data_ptr()), each)[1], lambda each: each):
+        hidden = TanhGelu()(x)
+        layer(hidden.add_(1) if changed else hidden).sum().backward()
+    assert (hidden.data_ptr() in kept) == changed
+    torch.testing.assert_close(layer.weight.grad, hidden.sum(0).expand(2, 8))
 
 
 def test_dead_branches_free_their_slots():

@@ -94,7 +94,8 @@ class Planner:
         length = min(-(-work.length // step) * step, anatomy.context or 1 << 30)
         if (key := (length, work.sides, training)) not in self._footprints:
             tune_allocator(frugal=True)  # as when the model was opened; the layout sets it again
-            traced = footprint.trace(self._build, length, work.sides, training=training)
+            kind = torch.device(self._hardware.compute[0]).type
+            traced = footprint.trace(self._build, length, work.sides, kind, training=training)
             self._footprints[key] = traced or footprint.bound(anatomy, length, training=training)
         return self._footprints[key]
 

@@ -7,13 +7,17 @@ from torch import Tensor, nn
 from transformers import activations
 
 from shardwise.kernels.gelu import tanh_gelu
+from shardwise.model.linear import MADE_BY
 
 _TANH_GELUS = (activations.NewGELUActivation, activations.FastGELUActivation)
 
 
 class TanhGelu(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = _TanhGelu.apply(x) if torch.is_grad_enabled() else tanh_gelu(x)  # type: ignore[no-untyped-call]
+        if not torch.is_grad_enabled():
+            return tanh_gelu(x)
+        y: Tensor = _TanhGelu.apply(x)  # type: ignore[no-untyped-call]
+        setattr(y, MADE_BY, (tanh_gelu, x))
         return y
 
 

@@ -10,9 +10,10 @@ from torch.nn import functional
 from shardwise.kernels.step_attention import StepAttention
 from shardwise.model import internals
 from shardwise.model.cache import SharedLayer
-from shardwise.model.dropout import product_with_dropout
+from shardwise.model.dropout import dropout, dropped_attention
 from shardwise.model.forest import Forest
 from shardwise.model.masks import Mask
+from shardwise.model.tracing import is_for_host
 
 _BLOCK = 128
 # Models pass these along, and they either leave attention as it is or are already in the mask.
@@ -111,7 +112,7 @@ def _softmax_attention(
 ) -> Tensor:
     if (group := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
-    on_host = query.is_cpu or query.is_meta
+    on_host = is_for_host(query)
     spelt_out = settings.softcap is not None or (settings.dropout > 0 and on_host)  # a CPU's kernel has no dropout
     if causal and spelt_out and bias is None:
         return _causal_in_blocks(query, key, value, settings)
@@ -128,11 +129,11 @@ def _softmax_attention(
 
 
 def _spelt_out(scaled_query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, settings: _Settings) -> Tensor:
-    scores = scaled_query @ key.mT
-    if settings.softcap is not None:
-        scores = settings.softcap * torch.tanh(scores / settings.softcap)
+    if settings.softcap is None:
+        return dropped_attention(scaled_query, key, value, bias, settings.dropout).transpose(1, 2)
+    scores = settings.softcap * torch.tanh(scaled_query @ key.mT / settings.softcap)
     weights = (scores if bias is None else scores.add_(bias)).softmax(-1, dtype=torch.float32)
-    return product_with_dropout(weights, settings.dropout, value).transpose(1, 2)
+    return (dropout(weights, settings.dropout).to(value.dtype) @ value).transpose(1, 2)
 
 
 def _causal_in_blocks(query: Tensor, key: Tensor, value: Tensor, settings: _Settings) -> Tensor:

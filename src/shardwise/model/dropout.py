@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from shardwise.kernels.dropout import seeded_dropout
 from shardwise.kernels.library import variant
+from shardwise.model.tracing import is_for_host
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
@@ -17,16 +18,21 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     return functional.dropout(x, rate)
 
 
-def product_with_dropout(x: Tensor, rate: float, other: Tensor) -> Tensor:
-    """`dropout(x) @ other`, of equal batch shapes. Backward drops x again, so that its copy need not be kept."""
-    if not _is_cheap(x, rate) or other.dtype is not x.dtype:
-        return dropout(x, rate).to(other.dtype) @ other
-    y: Tensor = _DroppedProduct.apply(x, other, rate, _seed())  # type: ignore[no-untyped-call]
+def dropped_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, rate: float) -> Tensor:
+    """`dropout(softmax(query @ key.mT + bias)) @ value`. Backward works the weights out again, so none are kept."""
+    if not _is_cheap(query, rate):
+        return dropout(_weights(query, key, bias), rate).to(value.dtype) @ value
+    y: Tensor = _DroppedAttention.apply(query, key, value, bias, rate, _seed())  # type: ignore[no-untyped-call]
     return y
 
 
+def _weights(query: Tensor, key: Tensor, bias: Tensor | None) -> Tensor:
+    scores = query @ key.mT
+    return (scores if bias is None else scores.add_(bias)).softmax(-1, dtype=torch.float32)
+
+
 def _is_cheap(x: Tensor, rate: float) -> bool:
-    return 0 < rate < 1 and (x.is_cpu or x.is_meta) and x.dtype is torch.float32 and variant() is not None
+    return 0 < rate < 1 and is_for_host(x) and x.dtype is torch.float32 and variant() is not None
 
 
 def _seed() -> int:
@@ -55,15 +61,19 @@ class _Seeded(torch.autograd.Function):
         return seeded_dropout(grad, *ctx.mask), None, None
 
 
-class _DroppedProduct(torch.autograd.Function):
+class _DroppedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, other: Tensor, rate: float, seed: int) -> Tensor:
-        ctx.mask = rate, seed
-        ctx.save_for_backward(x, other)
-        return seeded_dropout(x, rate, seed) @ other
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *mask: Any) -> Tensor:
+        ctx.mask = mask
+        ctx.save_for_backward(query, key, value, bias)
+        return seeded_dropout(_weights(query, key, bias), *mask) @ value
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        x, other = ctx.saved_tensors
-        grad = grad.to(x.dtype)
-        return seeded_dropout(grad @ other.mT, *ctx.mask), seeded_dropout(x, *ctx.mask).mT @ grad, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, bias = ctx.saved_tensors
+        weights, grad = _weights(query, key, bias), grad.to(value.dtype)
+        to_value = seeded_dropout(weights, *ctx.mask).mT @ grad
+        to_weights = seeded_dropout(grad @ value.mT, *ctx.mask)
+        to_scores = torch.ops.aten._softmax_backward_data(to_weights, weights, -1, weights.dtype)
+        to_bias = to_scores.sum_to_size(bias.shape) if ctx.needs_input_grad[3] else None
+        return to_scores @ key, to_scores.mT @ query, to_value, to_bias, None, None

@@ -20,6 +20,7 @@ from shardwise.model.anatomy import Anatomy
 from shardwise.model.examples import Example, Sides
 from shardwise.model.root import Root
 from shardwise.model.scoring import score_examples
+from shardwise.model.tracing import traced_for
 
 logger = logging.getLogger(__name__)
 
@@ -50,8 +51,11 @@ def bound(anatomy: Anatomy, length: int, *, training: bool) -> Footprint:
     return Footprint(passing, {unit.stack: kept * training for unit in blocks}, traced=False)
 
 
-def trace(build: Callable[[], Root], length: int, sides: Sides, *, training: bool) -> Footprint | None:
-    """None for a model whose shapes depend on its numbers. `build` gives a root without weights, to use up."""
+def trace(build: Callable[[], Root], length: int, sides: Sides, kind: str, *, training: bool) -> Footprint | None:
+    """None for a model whose shapes depend on its numbers. `build` gives a root without weights, to use up.
+
+    `kind` is the type of the device that will compute.
+    """
     root = build().to("meta").train(training)
     root.home = torch.device("meta")
     meter, kept = _Meter(), dict[str | None, int]()
@@ -65,12 +69,15 @@ def trace(build: Callable[[], Root], length: int, sides: Sides, *, training: boo
     inputs, labels = (
         [2] * max(math.ceil(length * share), 1) for share in (sides if root.anatomy.is_encoder_decoder else (1, 1))
     )
+    token = traced_for.set(kind)
     try:
         with torch.set_grad_enabled(training), _FusedAttention(), meter, suppress(_AtTheHead):
             score_examples([Example(inputs, labels)], root)
     except Exception:  # whatever an operation raises when it has no numbers to look at
         logger.debug("The model cannot be traced.", exc_info=True)
         return None
+    finally:
+        traced_for.reset(token)
     passing = meter.peak - meter.kept_in_all if training else meter.peak
     if training:  # backward holds a block's temporaries again, and their gradients
         passing += max(kept.values(), default=0) // 2
@@ -133,6 +140,6 @@ class _FusedAttention(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is functional.scaled_dot_product_attention and len(args) == 5:  # as our attention calls it
             query, key, value, bias, dropout = args
-            if not dropout and not (bias is not None and bias.requires_grad):
+            if (not dropout or traced_for.get() == "cuda") and not (bias is not None and bias.requires_grad):
                 return aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=bias)[0]
         return function(*args, **(kwargs or {}))

@@ -14,9 +14,12 @@ from shardwise.kernels.linear import add_product, linear, reads_in_place
 from shardwise.kernels.matrix import Matrix
 from shardwise.kernels.tape import live
 from shardwise.model.lazy_weight import LazyWeight
+from shardwise.model.tracing import is_for_host
 
 SUMS_IN_PLACE = "sums_in_place"
 """An attribute of a parameter whose gradient exists already, and which no engine watches."""
+MADE_BY = "made_by"
+"""An attribute of a tensor that backward need not keep: a cheap function, and its input, which is kept anyway."""
 
 
 class SourcedLinear(nn.Linear):
@@ -47,7 +50,7 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None, *, inputs_first: boo
     x = autocast_input(x)
     if not torch.is_grad_enabled():
         return multiply(x, weight, bias, inputs_first=inputs_first)
-    if x.is_cpu or isinstance(weight, LazyWeight):
+    if is_for_host(x) or isinstance(weight, LazyWeight):
         y: Tensor = _Projection.apply(x, weight, bias, inputs_first)  # type: ignore[no-untyped-call]
         return y
     return functional.linear(x, weight.T if inputs_first else weight, bias)
@@ -123,7 +126,8 @@ class _Projection(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, inputs_first: bool) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        ctx.remake, kept = getattr(x, MADE_BY, (None, x)) if x._version == 0 else (None, x)
+        ctx.save_for_backward(kept if weight.requires_grad else None, weight)
         ctx.inputs_first = inputs_first
         ctx.total = weight.grad if getattr(weight, SUMS_IN_PLACE, False) else None
         return multiply(x, weight, bias, inputs_first=inputs_first).detach()
@@ -132,6 +136,7 @@ class _Projection(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
+        x = ctx.remake(x) if ctx.remake and wants_weight else x
         pair = (x, grad) if ctx.inputs_first else (grad, x)
         if ctx.total is not None:
             add_outer_product(ctx.total, *pair)

@@ -53,8 +53,10 @@ class Runner:
         """The indices of all examples, in groups that fit a pass and waste little of it."""
         paired = self.anatomy.is_encoder_decoder
         packing = self._root.fast.packing
-        sharing = packing and not self._root.training
-        if sharing:
+        if packing and self._root.training:
+            yield from self._first_fit([len(example.input_ids) for example in examples])
+            return
+        if packing:
             order = sorted(range(len(examples)), key=lambda index: list(examples[index].input_ids))
         else:
             order = sorted(range(len(examples)), key=lambda index: -examples[index].length(paired))
@@ -66,7 +68,7 @@ class Runner:
             if size > self.anatomy.steady_length:
                 yield [index]
                 continue
-            shared = shared_length(examples[group[-1]].input_ids[:-1], example.input_ids) if sharing and group else 0
+            shared = shared_length(examples[group[-1]].input_ids[:-1], example.input_ids) if packing and group else 0
             input_share, output_share = self._piece.sides
             padded = round((len(group) + 1) * max(max(inputs, size) / input_share, max(outputs, target) / output_share))
             if group and (packed + size - shared if packing else padded) > self._piece.tokens:
@@ -76,6 +78,19 @@ class Runner:
             packed, inputs, outputs = packed + size - shared, max(inputs, size), max(outputs, target)
         if group:
             yield group
+
+    def _first_fit(self, sizes: Sequence[int]) -> list[list[int]]:
+        """Longest first, each into the first pass that has room."""
+        groups: list[list[int]] = []
+        room: list[int] = []
+        for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+            at = next((at for at, left in enumerate(room) if left >= sizes[index]), len(room))
+            if at == len(room):
+                groups.append([])
+                room.append(self._piece.tokens * (sizes[index] <= self.anatomy.steady_length))
+            groups[at].append(index)
+            room[at] -= sizes[index]
+        return groups
 
     def decodings(
         self, lengths: Sequence[int], new_tokens: Sequence[int], width: int

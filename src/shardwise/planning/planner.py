@@ -83,6 +83,7 @@ def _methods(subject: Subject, hardware: Hardware, work: Workload) -> Iterator[M
             )
         else:
             sizes = _doublings(work.length, min(work.tokens, _MOST_TOKENS))
+            sizes = sorted({*sizes, *(min(size * 3 // 2, sizes[-1]) for size in sizes[:2])})
             if work.micro_batch_tokens:
                 sizes = [max(min(work.micro_batch_tokens, work.tokens), work.length)]
             switches = (False, True) if work.checkpointing is None else (work.checkpointing,)
