@@ -21,6 +21,7 @@ HOST = "cpu"
 UNLIMITED = 1 << 60
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")
+_LARGEST_IN_HEAP = 18 * MIB  # a weight's tile is reused; a chunk of logits would leave holes
 _DRIVER_RESERVE = 512 * MIB  # kernels and libraries that a GPU loads outside PyTorch's allocator
 
 
@@ -230,7 +231,7 @@ def tune_allocator(*, frugal: bool) -> None:
     """Make glibc return freed tensors to the system at once, or keep their pages, which is faster."""
     if mallopt := _glibc("mallopt"):
         trim_threshold, mmap_threshold = -1, -3
-        mallopt(mmap_threshold, 128 * KIB if frugal else 32 * MIB)
+        mallopt(mmap_threshold, 128 * KIB if frugal else _LARGEST_IN_HEAP)
         mallopt(trim_threshold, MIB if frugal else 256 * MIB)
 
 

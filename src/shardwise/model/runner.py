@@ -80,7 +80,7 @@ class Runner:
             yield group
 
     def _first_fit(self, sizes: Sequence[int]) -> list[list[int]]:
-        """Longest first, each into the first pass that has room."""
+        """Longest first, each into the first pass with room. The fullest runs first, and the rest reuse its memory."""
         groups: list[list[int]] = []
         room: list[int] = []
         for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
@@ -90,7 +90,7 @@ class Runner:
                 room.append(self._piece.tokens * (sizes[index] <= self.anatomy.steady_length))
             groups[at].append(index)
             room[at] -= sizes[index]
-        return groups
+        return sorted(groups, key=lambda group: -sum(sizes[index] for index in group))
 
     def decodings(
         self, lengths: Sequence[int], new_tokens: Sequence[int], width: int
