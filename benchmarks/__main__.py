@@ -14,7 +14,10 @@ def main():
     parser.add_argument("data", type=Path, help="the folder of data files that docs/performance.md lists")
     parser.add_argument("only", nargs="*", help="run only the workloads whose names start with one of these")
     parser.add_argument("--model", default="openai-community/gpt2", help="in place of gpt2")
+    parser.add_argument("--large-model", default="EleutherAI/pythia-410m", help="to stream, and to hold in 4 bits")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"], help="for decoding and training")
+    parser.add_argument("--gpu-budget", default="1GiB", help="for streaming to a GPU")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--warm-ups", type=int, help="untimed turns first, in place of each workload's own")
     parser.add_argument("--peers", nargs="*", default=["ctranslate2", "llama.cpp"], help="the optional ones to include")
@@ -29,7 +32,7 @@ def main():
             chosen = [replace(each, warm_ups=options.warm_ups) for each in chosen]
         if not chosen:
             parser.error(f"the workloads are: {', '.join(races)}")
-        agreed = [race.report(each, *race.run(each, options.repeats, options.device)) for each in chosen]
+        agreed = [race.report(each, *race.run(each, options.repeats, options.device, options.dtype)) for each in chosen]
     return 0 if all(agreed) else 1
 
 

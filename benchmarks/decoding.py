@@ -1,5 +1,6 @@
 """Generation, resident beside transformers and CTranslate2, and streamed beside Accelerate."""
 
+import operator
 import os
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +16,7 @@ class Job:
     model: str
     text: Path
     device: str
+    dtype: str
     prompts: int
     length: int
     beams: int
@@ -31,6 +33,11 @@ class Job:
         """Every contender makes the same number of tokens."""
         return {"num_beams": self.beams, "min_new_tokens": self.new_tokens, "max_new_tokens": self.new_tokens}
 
+    @property
+    def agree(self):
+        """In half precision, rounding sends any two programs to different tokens sooner or later."""
+        return operator.eq if self.dtype == "float32" else None
+
     def __str__(self):
         search = f"{self.beams} beams" if self.beams > 1 else "greedy"
         return f"{self.model}, {self.prompts} x {self.length} tokens in, {self.new_tokens} out, {search}"
@@ -39,7 +46,7 @@ class Job:
 def with_shardwise(job, **loading):
     import shardwise
 
-    lm = shardwise.load(job.model, device=job.device, dtype="float32", **loading)
+    lm = shardwise.load(job.model, device=job.device, dtype=job.dtype, **loading)
     prompts = job.ids(lm.tokenizer)
     return lambda: [found[0].token_ids for found in lm.generate(prompts, **job.options)]
 
@@ -50,7 +57,7 @@ def with_transformers(job, **loading):
 
     paired = transformers.AutoConfig.from_pretrained(job.model).is_encoder_decoder
     auto = transformers.AutoModelForSeq2SeqLM if paired else transformers.AutoModelForCausalLM
-    model = auto.from_pretrained(job.model, dtype=torch.float32, **{"device_map": job.device} | loading)
+    model = auto.from_pretrained(job.model, dtype=job.dtype, **{"device_map": job.device} | loading)
     ids = torch.tensor(job.ids(transformers.AutoTokenizer.from_pretrained(job.model)), device=job.device)
     return lambda: model.generate(ids, attention_mask=torch.ones_like(ids), **job.options)[
         :, -job.new_tokens :
@@ -87,7 +94,8 @@ def with_ctranslate2(job, scratch):
 def with_bitsandbytes(job):
     from transformers import BitsAndBytesConfig
 
-    return with_transformers(job, quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"))
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=job.dtype)
+    return with_transformers(job, quantization_config=config)
 
 
 def resident(job, targets, scratch, peers):
@@ -97,7 +105,7 @@ def resident(job, targets, scratch, peers):
     if "llama.cpp" in peers and llama.can_run(job):
         contenders["llama.cpp"] = partial(llama.contender, job, scratch)
     targets = dict(zip(("transformers", "CTranslate2"), targets, strict=True))
-    return Race(str(job), contenders, targets, partial(decoding_work, job))
+    return Race(str(job), contenders, targets, partial(decoding_work, job), job.agree)
 
 
 def in_four_bits(job):
@@ -105,7 +113,7 @@ def in_four_bits(job):
         "shardwise": partial(with_shardwise, job, load_in_4bit=True),
         "bitsandbytes": partial(with_bitsandbytes, job),
     }
-    return Race(f"{job}, in NF4", contenders, {"bitsandbytes": 3})
+    return Race(f"{job}, in NF4", contenders, {"bitsandbytes": 3}, agree=job.agree)
 
 
 def _drop_from_page_cache(model, offload):
@@ -117,20 +125,26 @@ def _drop_from_page_cache(model, offload):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def streamed(job, scratch, *, cold=False):
-    offload = scratch / "offload"
-    ours = partial(with_shardwise, job, max_memory={"cpu": "1GiB"})
-    theirs = partial(with_transformers, job, device_map="auto", max_memory={"cpu": "600MB"}, offload_folder=offload)
-    title = f"{job}, in cpu=1GiB" + (", starting out of the page cache" if cold else "")
+def streamed(job, scratch, gpu_budget, *, cold=False):
+    offload, budget, limits = scratch / "offload", {"cpu": "1GiB"}, {"cpu": "600MB"}
+    if job.device != "cpu":  # the rest is in host memory
+        budget, limits = (
+            {job.device: gpu_budget},
+            {int(job.device.partition(":")[2] or 0): gpu_budget, "cpu": "1000GiB"},
+        )
+    ours = partial(with_shardwise, job, max_memory=budget)
+    theirs = partial(with_transformers, job, device_map="auto", max_memory=limits, offload_folder=offload)
+    title = f"{job}, in {job.device}={budget[job.device]}" + (", starting out of the page cache" if cold else "")
     before = partial(_drop_from_page_cache, job.model, offload) if cold else None
-    return Race(title, {"shardwise": ours, "Accelerate": theirs}, {"Accelerate": 5}, before_each=before)
+    return Race(title, {"shardwise": ours, "Accelerate": theirs}, {"Accelerate": 5}, None, job.agree, before)
 
 
 def races(options, scratch):
-    job = partial(Job, text=options.data / "wikitext2_test.txt", device=options.device)
+    job = partial(Job, text=options.data / "wikitext2_test.txt", device=options.device, dtype=options.dtype)
     causal = partial(job, options.model)
-    large = partial(job, "EleutherAI/pythia-410m", prompts=1, length=32, new_tokens=24)
-    race = partial(resident, scratch=scratch, peers=options.peers)
+    large = partial(job, options.large_model, prompts=1, length=32, new_tokens=24)
+    race = partial(resident, scratch=scratch, peers=options.peers if options.dtype == "float32" else ())
+    stream = partial(streamed, scratch=scratch, gpu_budget=options.gpu_budget)
     small = causal(prompts=1, length=32, beams=1)
     batch = causal(prompts=8, length=64, beams=1)
     return {
@@ -139,9 +153,9 @@ def races(options, scratch):
         "decode-batch-greedy": race(batch, (2, 1.4)),
         "decode-single": race(small, (1.5, 1)),
         "t5-beams": race(job("google-t5/t5-small", prompts=1, length=256, beams=4), (2.6, 1.2)),
-        "stream-greedy": streamed(large(beams=1), scratch),
-        "stream-beams": streamed(large(beams=4), scratch),
-        "stream-cold": streamed(large(beams=1), scratch, cold=True),
+        "stream-greedy": stream(large(beams=1)),
+        "stream-beams": stream(large(beams=4)),
+        "stream-cold": stream(large(beams=1), cold=True),
         "four-bits": in_four_bits(large(beams=1)),
         "growth-prompts": tenfold(with_shardwise, batch, replace(batch, prompts=80), "prompts"),
         "growth-tokens": tenfold(with_shardwise, small, replace(small, new_tokens=640), "new tokens"),

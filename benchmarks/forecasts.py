@@ -1,11 +1,13 @@
-"""Prints each forecast beside the peak that the same job then reaches, measured from outside."""
+"""Prints each forecast beside the peak that the same job then reaches, on the host or on a GPU."""
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,6 +49,23 @@ JOBS = [
 ]
 
 
+_STEPS = "train --data TEXT --max-steps 3 --save-steps 0 --no-merge"
+GPU_JOBS = [
+    ("openai-community/gpt2", "generate PROMPT:600 --max-new-tokens 64 --num-beams 4"),
+    ("openai-community/gpt2", f"{_STEPS} --max-length 512 --batch-size 4"),
+    ("google-t5/t5-small", f"{_STEPS} --max-length 512 --batch-size 4"),
+    ("LARGE", "generate PROMPT:1000 PROMPT:500 --max-new-tokens 32 --num-beams 4"),
+    ("LARGE", "generate PROMPT:1000 --max-new-tokens 4 --max-memory cuda:0=4GiB"),
+    ("LARGE", "eval --text TEXT --max-length 2048"),
+    ("LARGE", f"{_STEPS} --max-length 1024 --batch-size 2 --lora-rank 8 --max-memory cuda:0=16GiB"),
+    ("LARGE", f"{_STEPS} --max-length 1024 --batch-size 2 --lora-rank 8 --load-in-4bit --max-memory cuda:0=8GiB"),
+]
+_ON_GPU = (
+    "import sys, torch; from shardwise.cli.main import run; status = run(sys.argv[2:]);"
+    "open(sys.argv[1], 'w').write(str(torch.cuda.max_memory_reserved())); sys.exit(status)"
+)
+
+
 def _measure(command):
     """The sum of the high-water marks of its processes."""
     peaks = {}
@@ -65,40 +84,46 @@ def _measure(command):
     return sum(peaks.values())
 
 
-def _forecast(command):
-    return json.loads(subprocess.run([*command, "--dry-run", "--json"], capture_output=True, check=True).stdout)[
-        "peak_bytes"
-    ]["cpu"]
+def _compare(model, job, text, device):
+    """The forecast and the peak, by device."""
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "text.txt").write_text(text)
+        words = [
+            " ".join(text.split()[: int(word[7:]) * 3 // 4]) if word.startswith("PROMPT:") else word
+            for word in job.split()
+        ]
+        words = [f"{scratch}/text.txt" if word == "TEXT" else word for word in words]
+        words += ["--model", model, "--device", device, *(["--output-dir", f"{scratch}/run"] * (words[0] == "train"))]
+        command = [sys.executable, "-m", "shardwise", *words]
+        planned = subprocess.run([*command, "--dry-run", "--json"], capture_output=True, check=True)
+        if device == "cpu":
+            peaks = {"cpu": _measure(command)}
+        else:
+            peaks = {"cpu": _measure([sys.executable, "-c", _ON_GPU, f"{scratch}/peak", *words])}
+            peaks[device] = int(Path(scratch, "peak").read_text())
+    return {name: (json.loads(planned.stdout)["peak_bytes"][name], peak) for name, peak in peaks.items()}
 
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.forecasts", description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds wikitext2_test.txt")
     parser.add_argument("only", type=int, nargs="*", help="run only these rows, counted from 1")
+    parser.add_argument("--gpu", metavar="MODEL", help="run the jobs for cuda:0, with this model of about 7B")
+    parser.add_argument("--at-once", type=int, default=1, help="how many jobs run side by side")
     options = parser.parse_args()
     text = (options.data / "wikitext2_test.txt").read_text()[:9000]
-    print("| Model | Job | Forecast MiB | Measured MiB | Over by |\n|---|---|---|---|---|")
+    jobs = [(model.replace("LARGE", options.gpu), job) for model, job in GPU_JOBS] if options.gpu else JOBS
+    jobs = [jobs[number - 1] for number in options.only] or jobs
+    print("| Model | Job | On | Forecast MiB | Measured MiB | Over by |\n|---|---|---|---|---|---|")
     excesses = []
-    for model, job in (JOBS[number - 1] for number in options.only or range(1, len(JOBS) + 1)):
-        with tempfile.TemporaryDirectory() as scratch:
-            Path(scratch, "text.txt").write_text(text)
-            words = [
-                " ".join(text.split()[: int(word[7:]) * 3 // 4]) if word.startswith("PROMPT:") else word
-                for word in job.split()
-            ]
-            words = [f"{scratch}/text.txt" if word == "TEXT" else word for word in words]
-            words += [
-                "--model",
-                model,
-                "--device",
-                "cpu",
-                *(["--output-dir", f"{scratch}/run"] * (words[0] == "train")),
-            ]
-            command = [sys.executable, "-m", "shardwise", *words]
-            forecast, peak = _forecast(command), _measure(command)
-        excesses.append(forecast / peak - 1)
-        label = job.replace(_TRAIN, "train").replace(" --text TEXT", "").replace("PROMPT:", "~")
-        print(f"| {Path(model).name} | `{label}` | {forecast >> 20} | {peak >> 20} | {excesses[-1]:.0%} |", flush=True)
+    with ThreadPoolExecutor(options.at_once) as pool:
+        results = pool.map(lambda each: _compare(*each, text, "cuda:0" if options.gpu else "cpu"), jobs)
+        for (model, job), found in zip(jobs, results, strict=True):
+            label = re.sub(r"train .*--no-merge", "train", job).replace(" --text TEXT", "").replace("PROMPT:", "~")
+            for device, (forecast, peak) in found.items():
+                excesses.append(forecast / peak - 1)
+                cells = Path(model).name, f"`{label}`", device, forecast >> 20, peak >> 20, f"{excesses[-1]:.0%}"
+                print("|", " | ".join(map(str, cells)), "|", flush=True)
     return 0 if min(excesses) >= 0 and max(excesses) <= 0.15 else 1
 
 

@@ -6,8 +6,8 @@ import time
 _CROSS_KEYS_AND_VALUES = re.compile(r"EncDecAttention\.[kv]\.")
 
 
-def meter(device):
-    """A contender whose output is bytes a second from memory, and float32 operations a second."""
+def meter(device, dtype):
+    """A contender whose output is bytes a second from memory, and operations a second."""
     import torch
 
     from shardwise.checkpoint.sources import host_zeros
@@ -15,8 +15,9 @@ def meter(device):
     from shardwise.kernels.linear import linear
 
     tune_allocator(frugal=False)
-    large = host_zeros((1 << 17, 1024), torch.float32).fill_(1).to(device)
-    square = torch.ones(2048 if device == "cpu" else 8192, device=device).diag()
+    large = host_zeros((1 << 17, 1024), torch.float32) if device == "cpu" else torch.empty(1 << 21, 1024, device=device)
+    large.fill_(1)
+    square = torch.randn([2048 if device == "cpu" else 16384] * 2, device=device, dtype=getattr(torch, dtype))
 
     def fastest(*ways):
         seconds = []
@@ -52,6 +53,7 @@ def _sizes(name):
 
 def decoding_work(job):
     reading, making, head, width = _sizes(job.model)
+    width = width if job.device == "cpu" else {"float32": 4, "bfloat16": 2}[job.dtype]
     each_prompt = job.length * reading + (job.new_tokens - 1) * job.beams * (making + head)
     return job.new_tokens * (making + head) * width, 2 * job.prompts * each_prompt
 

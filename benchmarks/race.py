@@ -26,7 +26,8 @@ class Race:
     """How many times our time each should take."""
     work: Callable | None = None
     """Gives the least bytes of weights to read and operations to do."""
-    agree: Callable = operator.eq
+    agree: Callable | None = operator.eq
+    """None if the outputs cannot be compared."""
     before_each: Callable | None = None
     warm_ups: int = 1
     """Untimed turns first. With none, the contenders warm themselves up."""
@@ -34,7 +35,7 @@ class Race:
 
 def tenfold(prepare, small, large, what):
     contenders = {f"{times} times the {what}": partial(prepare, job) for times, job in ((1, small), (10, large))}
-    return Race(f"Growth with the {what}, from {small}", contenders, agree=lambda *_: True)
+    return Race(f"Growth with the {what}, from {small}", contenders, agree=None)
 
 
 @dataclass(frozen=True)
@@ -70,13 +71,17 @@ def peak_memory(process="self"):
 def _serve(prepare, pipe):
     def end_turn(output):
         nonlocal started
+        if on_gpu := torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         turn = output if isinstance(output, Timed) else Timed(time.perf_counter() - started, output)
-        pipe.send(Timed(turn.seconds, turn.output, turn.peak or peak_memory()))
+        pipe.send(
+            Timed(turn.seconds, turn.output, torch.cuda.max_memory_reserved() if on_gpu else turn.peak or peak_memory())
+        )
         pipe.recv()
         started = time.perf_counter()
 
     try:
-        import torch  # noqa: F401 (importing is not part of loading)
+        import torch  # importing is not part of loading
         from transformers import AutoModelForCausalLM, PreTrainedModel, logging  # noqa: F401
 
         logging.set_verbosity_error()
@@ -106,11 +111,11 @@ def _take_turn(race, pipe):
     return _answer(pipe)
 
 
-def run(race, repeats, device):
+def run(race, repeats, device, dtype):
     """Each contender's result, and the machine's limits, which are measured between their turns."""
     context = multiprocessing.get_context("spawn")
     results, pipes, processes = {}, {}, []
-    machine = {_MACHINE: partial(limits.meter, device)} if race.work else {}
+    machine = {_MACHINE: partial(limits.meter, device, dtype)} if race.work else {}
     try:
         for name, prepare in (machine | race.contenders).items():
             pipes[name], theirs = context.Pipe()
@@ -138,13 +143,14 @@ def report(race, results, machine):
     print("|---" * 7 + "|")
     for name, result in results.items():
         median, last = statistics.median(result.seconds), result.turns[-1]
-        agreed &= (same := bool(race.agree(ours.turns[-1].output, last.output)))
+        agreed &= (same := race.agree is None or bool(race.agree(ours.turns[-1].output, last.output)))
         cells = [
             name,
-            f"{median:.2f} ({min(result.seconds):.2f}-{max(result.seconds):.2f})",
+            f"{median:.3f} ({min(result.seconds):.3f}-{max(result.seconds):.3f})",
             f"{median / our_time:.2f}",
         ]
-        cells += [race.targets.get(name) or "", last.peak >> 20, f"{result.load_seconds:.1f}", "yes" if same else "NO"]
+        cells += [race.targets.get(name) or "", last.peak >> 20, f"{result.load_seconds:.1f}"]
+        cells += ["not compared" if race.agree is None else "yes" if same else "NO"]
         print("|", " | ".join(map(str, cells)), "|", flush=True)
     if machine:
         rates = [statistics.median(each) for each in zip(*(turn.output for turn in machine.turns), strict=True)]

@@ -22,9 +22,10 @@ class Job:
     device: str
     data: Path
     chats: bool
+    dtype: str = "float32"
 
     def options(self, rows):
-        options = {"model": self.model, "data": rows, "device": self.device, "dtype": "float32", "dropout": 0.1}
+        options = {"model": self.model, "data": rows, "device": self.device, "dtype": self.dtype, "dropout": 0.1}
         return options | {"learning_rate": _RATE, "gradient_checkpointing": "off", "save_steps": 0}
 
     def rows(self):
@@ -79,7 +80,8 @@ def with_trl(job):
     rates = dict.fromkeys(dropout_rates(transformers.AutoConfig.from_pretrained(job.model)), 0.1)
     model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32, **rates)
     settings = {"per_device_train_batch_size": len(rows), "max_steps": _ENDLESS, "max_length": LENGTH}
-    settings |= {"learning_rate": _RATE, "bf16": False, "gradient_checkpointing": False, "use_cpu": job.device == "cpu"}
+    settings |= {"learning_rate": _RATE, "gradient_checkpointing": False, "use_cpu": job.device == "cpu"}
+    settings |= {"bf16": job.dtype == "bfloat16"}
     settings |= {"save_strategy": "no", "logging_steps": 1, "disable_tqdm": True, "report_to": []}
 
     def steps(end_turn):
@@ -114,7 +116,7 @@ def one_epoch(job, count):
 
 
 def races(options, scratch):
-    text, chats = (Job(options.model, options.device, options.data, chats) for chats in (False, True))
+    text, chats = (Job(options.model, options.device, options.data, chats, options.dtype) for chats in (False, True))
 
     def race(job, title, target):
         contenders = {"shardwise": partial(with_shardwise, job), "TRL": partial(with_trl, job)}

@@ -4,6 +4,7 @@ import random
 import re
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from shardwise import ShardwiseError
 from shardwise.checkpoint.sources import FileTensor
 from shardwise.cli.main import run as run_command
 from shardwise.kernels.lookup import Lookup
+from shardwise.model import assembly
 from shardwise.sizes import MIB, parse_size
 from tests.support import layouts, models, oracle
 from tests.support.processes import measured
@@ -134,3 +136,18 @@ len([torch.ones(1 << 20) for _ in range(50)])
 print((psutil.Process().memory_info().rss - before) >> 20)
 """
     assert int(subprocess.check_output([sys.executable, "-c", script])) < 24
+
+
+def test_a_dropped_model_is_freed_before_the_next_is_planned_and_when_training_ends(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(assembly, "_LARGE", 0)
+    monkeypatch.setattr(assembly, "_large_modules", modules := weakref.WeakSet())
+    gc.disable()
+    try:
+        shardwise.load(checkpoint("gpt2"))
+        count = len(modules)
+        shardwise.load(checkpoint("gpt2"))
+        assert len(modules) == count > 0
+        shardwise.train(model=checkpoint("gpt2"), data=oracle.uneven_examples(False), output_dir=tmp_path, **oracle.SGD)
+        assert not any(hasattr(each, "weight") and not each.weight.is_meta for each in modules)
+    finally:
+        gc.enable()

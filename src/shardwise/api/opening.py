@@ -16,6 +16,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.group import Group
 from shardwise.hardware import HOST, Hardware
 from shardwise.model.adapters import merged, read_adapter, training_quantisation
+from shardwise.model.assembly import free_dropped_models
 from shardwise.model.blueprint import Blueprint, from_model
 from shardwise.model.internals import Tokenizer
 from shardwise.model.quantising import flags_for, quantised, scheme_of
@@ -55,6 +56,7 @@ def open_model(
     weights: bool = True,
     quantise: bool = True,
 ) -> Opened:
+    free_dropped_models()
     hardware.follow_cpu_quota()
     # Building a model allocates each weight for a moment. In glibc's heap that can leave gigabytes of holes, which
     # later tensors would fill and never give back.

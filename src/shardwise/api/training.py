@@ -20,8 +20,9 @@ from shardwise.checkpoint.training_state import Checkpoint, checkpoint_path
 from shardwise.errors import ShardwiseError
 from shardwise.evaluation.held_out import source_losses
 from shardwise.group import Group
-from shardwise.hardware import HOST
+from shardwise.hardware import HOST, release_memory
 from shardwise.layouts.engine import Engine
+from shardwise.model.assembly import free_dropped_models
 from shardwise.model.internals import Tokenizer
 from shardwise.model.quantising import scheme_in
 from shardwise.options.recipes import as_recipe, train_options
@@ -115,6 +116,8 @@ def run_training(
     with leading if group.leads else nullcontext(lambda line: None) as record:
         Loop(engine, data.mixture, encoder.shape.encoder_decoder, evaluate, saver, record, options, group).run(position)
     del engine, evaluate
+    free_dropped_models()
+    release_memory()
     if group.leads and options.merge and (scheme := scheme_in(blueprint)):
         adapted = replace(opened, blueprint=tuning.result(folder.path / "adapter")[0])
         examples = [example for _, example in data.mixture.batch(0)[:_COMPARED]]

@@ -1,5 +1,8 @@
 """Builds the root module for a blueprint, with every fast path that the architecture is right with."""
 
+import gc
+from weakref import WeakSet
+
 import torch
 
 from shardwise.model import internals
@@ -12,6 +15,9 @@ from shardwise.model.linear import use_sourced_linears
 from shardwise.model.norms import fuse_norms
 from shardwise.model.probe import probe
 from shardwise.model.root import FastPaths, Root
+
+_LARGE = 2_000_000  # parameters
+_large_modules = WeakSet[torch.nn.Module]()
 
 
 def assemble(blueprint: Blueprint, dtype: torch.dtype, fast: FastPaths | None = None) -> Root:
@@ -27,4 +33,13 @@ def assemble(blueprint: Blueprint, dtype: torch.dtype, fast: FastPaths | None = 
         use_shared_attention(model)
     else:
         internals.use_attention(model, "eager")
-    return Root(model, anatomy, fast).eval()
+    root = Root(model, anatomy, fast).eval()
+    if anatomy.parameters >= _LARGE:
+        _large_modules.update(model.modules())
+    return root
+
+
+def free_dropped_models() -> None:
+    """A model's modules refer to themselves, so only a full collection frees it. That is too slow to do for nothing."""
+    if _large_modules:
+        gc.collect()
