@@ -40,6 +40,17 @@ def test_graphs_leave_no_memory_reserved(checkpoint):
     assert reserved[-1] == reserved[1]
 
 
+def test_other_work_gets_the_graphs_memory_back(checkpoint):
+    def in_pools():
+        return sum(each["total_size"] for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"]))
+
+    lm = on_cuda(checkpoint("llama"))
+    lm.generate(oracle.PROMPTS, **LONG)
+    before = in_pools()
+    lm.score(oracle.PAIRS)
+    assert in_pools() < before
+
+
 def test_paused_streams_take_turns_and_outlive_a_move(checkpoint):
     lm = on_cuda(checkpoint("gpt2"))
     expected = [each[0].text for each in lm.generate(oracle.PROMPTS, **LONG)]

@@ -49,6 +49,13 @@ def test_outgrown_frames_and_rows_that_leave(checkpoint, family, device, monkeyp
     oracle.assert_generates_alike(lm, model, prompts[:2], num_beams=3, max_new_tokens=8)
 
 
+def test_a_short_prompt_goes_on_after_one_that_filled_the_context(checkpoint):
+    lm, model = shardwise.load(checkpoint("gpt2"), device="cpu"), models.reference(checkpoint("gpt2"))
+    long, short = (found[0].token_ids for found in lm.generate(["a" * 92, "Hi"], min_new_tokens=20))
+    assert long == oracle.generate(model, "a" * 92, min_new_tokens=4, max_new_tokens=4)[0][0]
+    assert short == oracle.generate(model, "Hi", min_new_tokens=20, max_new_tokens=20)[0][0]
+
+
 def test_finished_rows_leave_the_batch(checkpoint):
     lm, rows = shardwise.load(checkpoint("gpt2"), device="cpu"), []
     sampling = {"do_sample": True, "seed": 1, "num_return_sequences": 8, "max_new_tokens": 8}

@@ -15,7 +15,7 @@ class Graphs:
     """Those of one model on one GPU. They share their memory, so a result holds until any of them runs again."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
+        self.device, self._stream = device, torch.cuda.Stream(device)
         self._latest: torch.cuda.CUDAGraph | None = None
         """It keeps the pool in use. A pool for each graph would stay reserved after it."""
         self._usable = True
@@ -25,13 +25,21 @@ class Graphs:
         if self._usable:
             try:
                 result, self._latest = self._capture(work, fixed)
-            except RuntimeError:  # the work needs the host, or memory has run out
-                logger.debug("A decoding step cannot be captured.", exc_info=True)
+            except torch.OutOfMemoryError:
+                logger.debug("There is no room to capture this decoding step.")
+            except RuntimeError as error:
+                logger.warning("Decoding goes on without CUDA graphs, which is slower: %s", str(error).split("\n")[0])
                 self._usable = False
             else:
                 self._latest.replay()  # capturing computes nothing
                 return result, self._latest.replay
         return work(fixed), None
+
+    def release(self) -> None:
+        """Give the pool back. No graph may be replayed after this."""
+        if self._latest is not None:
+            self._latest = None
+            torch.cuda.empty_cache()
 
     def _capture(self, work: Callable[[Tensor], Tensor], fixed: Tensor) -> tuple[Tensor, torch.cuda.CUDAGraph]:
         graph = torch.cuda.CUDAGraph()

@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from shardwise.kernels.fused_attention import fused_attention
 from shardwise.kernels.library import launch, takes
 from shardwise.kernels.lookup import Lookup
 
@@ -46,7 +46,7 @@ class StepAttention:
         (count, width), queries, mask = lookup.members.shape, self._folded(query, key_heads), self._masks[kind]
         keys, values = keys[:count, :, : lookup.used], values[:count, :, : lookup.used]
         if softcap is None:
-            out = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+            out = fused_attention(queries, keys, values, mask, scale=scale)
         else:
             scores = softcap * torch.tanh(queries @ keys.mT * (scale / softcap)) + mask
             out = scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values

@@ -24,6 +24,9 @@ class LocalLayout:
         """By unit, as they are now."""
         self._widened = self._frugal = False
         self._hooks = ExitStack()
+        self._graphs: Graphs | None = None
+        self._buffers = 0
+        """The last plan's allowance for buffers on its first device, which includes the graphs' memory."""
 
     def follow(self, plan: Plan) -> None:
         """Move whatever is not yet where the plan has it."""
@@ -33,6 +36,9 @@ class LocalLayout:
         if widen != self._widened:
             self.places, self._widened = {}, widen
         moving = [unit for unit in self.root.anatomy.units if self.places.get(unit.name) != plan.places[unit.name]]
+        buffers, self._buffers = self._buffers, plan.bills[plan.home]["buffers"]
+        if self._graphs and (moving or buffers != self._buffers):
+            self._graphs.release()
         hardware.tune_allocator(frugal=plan.frugal or bool(moving))
         if plan.frugal and not self._frugal:
             hardware.release_memory()  # what a roomier plan let the allocator keep
@@ -55,19 +61,25 @@ class LocalLayout:
         stream.overlap(model, self.root.anatomy, plan.places)
         settle_buffers(self.root, self._sources, devices)
         self.root.home = devices[next(unit.name for unit in self.root.anatomy.units if not unit.loose)]
-        self.root.recorder = _recorder(set(plan.places.values()))
+        self.root.recorder = self._recorder(set(plan.places.values()), widen)
         self._hooks.close()
         self._hooks = split.connect(self.root, devices)
         hardware.tune_allocator(frugal=plan.frugal)
 
-
-def _recorder(places: set[Place]) -> Recorder | None:
-    if all(place.computes == hardware.HOST for place in places):
-        return tape.record
-    place, *others = places
-    if others or place.streamed or not place.computes.startswith("cuda"):
-        return None
-    return Graphs(torch.device(place.computes)).record
+    def _recorder(self, places: set[Place], widen: bool) -> Recorder | None:
+        if all(place.computes == hardware.HOST for place in places):
+            return tape.record
+        place, *others = places
+        # The host picks the rows of a narrow embedding, and on most GPUs each expert's tokens.
+        asks_the_host = any(
+            len(weight.shape) > 2 or (not weight.packed_bytes and weight.held_dtype(widen) != weight.dtype)
+            for weight in self.root.anatomy.weights
+        )
+        if others or place.streamed or asks_the_host or not place.computes.startswith("cuda"):
+            return None
+        device = torch.device(place.computes)
+        self._graphs = self._graphs if self._graphs and self._graphs.device == device else Graphs(device)
+        return self._graphs.record
 
 
 def settle_buffers(root: Root, sources: Mapping[str, TensorSource], devices: Mapping[str, torch.device]) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from shardwise.kernels.fused_attention import fused_attention
 from shardwise.kernels.step_attention import StepAttention
 from shardwise.model import internals
 from shardwise.model.cache import SharedLayer
@@ -122,9 +122,7 @@ def _softmax_attention(
     bias = _additive(sees, bias, query)
     if spelt_out:
         return _spelt_out(query * settings.scale, key, value, bias, settings)
-    out = functional.scaled_dot_product_attention(
-        query, key, value, bias, settings.dropout, is_causal=causal, scale=settings.scale
-    )
+    out = fused_attention(query, key, value, bias, settings.dropout, is_causal=causal, scale=settings.scale)
     return out.transpose(1, 2)
 
 

@@ -70,9 +70,9 @@ class FixedDecoding(SharedDecoding):
         """Spare rows cost a CPU their arithmetic, and a GPU next to nothing."""
         (rows, length), members, capacity = ancestry.slots.shape, ancestry.members.shape, self._own.capacity
         spare_rows = rows // (4 if self._root.home.type == "cpu" else 2) * self._is_recorded(rows)
-        spare, longest = max(_SPARE_STEPS, length // 8), min(capacity, self._root.anatomy.context or capacity)
+        spare = max(_SPARE_STEPS, length // 8)
         used = min(ancestry.used + spare * members[1], capacity)
-        return _Frame(range(rows - spare_rows, rows + 1), members, min(length + spare, longest), used)
+        return _Frame(range(rows - spare_rows, rows + 1), members, min(length + spare, capacity), used)
 
     def _work(self, frame: _Frame, shapes: Sequence[Sequence[int]], given: Tensor) -> Tensor:
         members, pools, lanes, slots, ids, positions, *sources = unpacked(given, shapes)

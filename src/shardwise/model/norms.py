@@ -42,7 +42,7 @@ def _forward(module: Any, epsilon: float, centred: bool, /, *args: Any, **kwargs
     weight = module.weight
     if len(args) == 1 and not kwargs:
         x: Tensor = args[0]
-        if x.is_cuda and not centred and x.dtype is weight.dtype:
+        if x.is_cuda and not centred and x.dtype is weight.dtype and not torch.is_autocast_enabled("cuda"):
             return weight * functional.rms_norm(x, weight.shape, None, epsilon)  # it rounds where transformers does
         if not torch.is_grad_enabled() and takes(x, weight):
             return norm(x, weight, module._parameters.get("bias"), epsilon, centred=centred)

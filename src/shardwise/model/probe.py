@@ -28,8 +28,8 @@ logger = logging.getLogger(__name__)
 # Longer than the twin's windows, of unequal lengths, and two with the same beginning.
 _SEQUENCES = [[TOKENS[i * step % len(TOKENS)] for i in range(size)] for step, size in ((3, 11), (5, 7))]
 _SEQUENCES.append(_SEQUENCES[0][:4] + _SEQUENCES[1][1:])
-# A beam search on the first two, in which beams branch, change places and die.
-_PARENTS = [[0, 0, 1, 1], [1, 0, 3, 3], [0, 0, 3, 2], [1, 0, 2, 3], [1, 3]]
+# A beam search on the first two, in which beams branch, change places and die. Its last step is a replay.
+_PARENTS = [[0, 0, 1, 1], [1, 0, 3, 3], [0, 0, 3, 2], [1, 0, 2, 3], [1, 3, 2]]
 
 
 def probe(blueprint: Blueprint, anatomy: Anatomy) -> FastPaths:
