@@ -13,7 +13,7 @@ FEW_ROWS = 32
 STACK_BYTES = 400 << 10
 """What some_rows.c takes on each thread's stack."""
 _SOME_ROWS = {"avx2": range(5, 65), "avx512": range(13, 65)}
-_BAND_NUMBERS = 1 << 20
+_BAND_NUMBERS, _DEVICE_BAND_NUMBERS = 1 << 20, 1 << 25
 _ONEDNN = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
 
 # oneDNN keeps about 400 KiB of generated code for each of the last 1024 shapes, and passes seldom repeat their
@@ -60,10 +60,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, factor: float = 1.0)
     if left.dtype is total.dtype and not (total.is_cpu and _ONEDNN == "AVX512"):
         total.addmm_(left, right.T, alpha=factor)
         return
-    if total.is_cuda and total.dtype is torch.float32:
-        torch.ops.aten.addmm.dtype_out(total, left, right.T, total.dtype, alpha=factor, out=total)
-        return
-    rows = max(_BAND_NUMBERS // total.shape[1], 1)
+    rows = max((_BAND_NUMBERS if total.is_cpu else _DEVICE_BAND_NUMBERS) // total.shape[1], 1)
     for first in range(0, len(total), rows):
         total[first : first + rows].add_(linear(left[first : first + rows], right), alpha=factor)
 

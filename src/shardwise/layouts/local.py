@@ -1,5 +1,6 @@
 """A model in one process: resident, split over devices, streamed, or any mixture of those."""
 
+import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 
@@ -76,6 +77,8 @@ class LocalLayout:
             for weight in self.root.anatomy.weights
         )
         if others or place.streamed or asks_the_host or not place.computes.startswith("cuda"):
+            return None
+        if os.environ.get("SHARDWISE_CUDA_GRAPHS") == "off":
             return None
         device = torch.device(place.computes)
         self._graphs = self._graphs if self._graphs and self._graphs.device == device else Graphs(device)
