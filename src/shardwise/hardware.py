@@ -21,7 +21,6 @@ HOST = "cpu"
 UNLIMITED = 1 << 60
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")
-_LARGEST_IN_HEAP = 18 * MIB  # a weight's tile is reused; a chunk of logits would leave holes
 _DRIVER_RESERVE = 512 * MIB  # kernels and libraries that a GPU loads outside PyTorch's allocator
 
 
@@ -227,11 +226,12 @@ def peak_memory(name: str) -> int | None:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def tune_allocator(*, frugal: bool) -> None:
+def tune_allocator(*, frugal: bool, training: bool = False) -> None:
     """Make glibc return freed tensors to the system at once, or keep their pages, which is faster."""
     if mallopt := _glibc("mallopt"):
         trim_threshold, mmap_threshold = -1, -3
-        mallopt(mmap_threshold, 128 * KIB if frugal else _LARGEST_IN_HEAP)
+        largest = 18 * MIB if training else 32 * MIB  # among kept activations, chunks of logits would leave holes
+        mallopt(mmap_threshold, 128 * KIB if frugal else largest)
         mallopt(trim_threshold, MIB if frugal else 256 * MIB)
 
 

@@ -97,7 +97,7 @@ def build_engine(
     hardware.make_current(plan.home)
     hardware.tune_allocator(frugal=True)
     engine = _engine(root, blueprint.sources, plan, options, group)
-    hardware.tune_allocator(frugal=plan.frugal)
+    hardware.tune_allocator(frugal=plan.frugal, training=True)
     return engine, plan
 
 
