@@ -51,13 +51,15 @@ def with_shardwise(job, **loading):
     return lambda: [found[0].token_ids for found in lm.generate(prompts, **job.options)]
 
 
-def with_transformers(job, **loading):
+def with_transformers(job, adjust=None, **loading):
     import torch
     import transformers
 
     paired = transformers.AutoConfig.from_pretrained(job.model).is_encoder_decoder
     auto = transformers.AutoModelForSeq2SeqLM if paired else transformers.AutoModelForCausalLM
     model = auto.from_pretrained(job.model, dtype=job.dtype, **{"device_map": job.device} | loading)
+    if adjust:
+        model.apply(adjust)
     ids = torch.tensor(job.ids(transformers.AutoTokenizer.from_pretrained(job.model)), device=job.device)
     return lambda: model.generate(ids, attention_mask=torch.ones_like(ids), **job.options)[
         :, -job.new_tokens :
@@ -91,11 +93,15 @@ def with_ctranslate2(job, scratch):
     ]
 
 
-def with_bitsandbytes(job):
+def with_bitsandbytes(job, adjust=None):
     from transformers import BitsAndBytesConfig
 
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=job.dtype)
-    return with_transformers(job, quantization_config=config)
+    return with_transformers(job, adjust, quantization_config=config)
+
+
+def _keep_float32(module):
+    module.support_avx512bf16_for_cpu = False
 
 
 def resident(job, targets, scratch, peers):
@@ -113,7 +119,10 @@ def in_four_bits(job):
         "shardwise": partial(with_shardwise, job, load_in_4bit=True),
         "bitsandbytes": partial(with_bitsandbytes, job),
     }
-    return Race(f"{job}, in NF4", contenders, {"bitsandbytes": 3}, agree=job.agree)
+    rounds = job.device == "cpu" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    if rounds:  # there it multiplies in bfloat16, whatever it is asked for
+        contenders["bitsandbytes, kept in float32"] = partial(with_bitsandbytes, job, _keep_float32)
+    return Race(f"{job}, in NF4", contenders, {"bitsandbytes": 3}, agree=job.agree, rounding=("bitsandbytes",) * rounds)
 
 
 def _drop_from_page_cache(model, offload):

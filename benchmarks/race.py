@@ -31,6 +31,8 @@ class Race:
     before_each: Callable | None = None
     warm_ups: int = 1
     """Untimed turns first. With none, the contenders warm themselves up."""
+    rounding: tuple[str, ...] = ()
+    """Contenders that compute in a lower precision, and so are only timed."""
 
 
 def tenfold(prepare, small, large, what):
@@ -143,14 +145,15 @@ def report(race, results, machine):
     print("|---" * 7 + "|")
     for name, result in results.items():
         median, last = statistics.median(result.seconds), result.turns[-1]
-        agreed &= (same := race.agree is None or bool(race.agree(ours.turns[-1].output, last.output)))
+        compared = race.agree is not None and name not in race.rounding
+        agreed &= (same := not compared or bool(race.agree(ours.turns[-1].output, last.output)))
         cells = [
             name,
             f"{median:.3f} ({min(result.seconds):.3f}-{max(result.seconds):.3f})",
             f"{median / our_time:.2f}",
         ]
         cells += [race.targets.get(name) or "", last.peak >> 20, f"{result.load_seconds:.1f}"]
-        cells += ["not compared" if race.agree is None else "yes" if same else "NO"]
+        cells += ["not compared" if not compared else "yes" if same else "NO"]
         print("|", " | ".join(map(str, cells)), "|", flush=True)
     if machine:
         rates = [statistics.median(each) for each in zip(*(turn.output for turn in machine.turns), strict=True)]

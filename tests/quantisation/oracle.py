@@ -1,5 +1,7 @@
 """transformers with bitsandbytes, and plain transformers on the same weights dequantised."""
 
+import math
+
 import bitsandbytes
 import torch
 import transformers
@@ -13,6 +15,15 @@ SCHEMES = {
     "fp4-double": {"load_in_4bit": True, "bnb_4bit_quant_type": "fp4", "bnb_4bit_use_double_quant": True},
     "int8": {"load_in_8bit": True},
 }
+
+_dequantise = torch.library.get_kernel("bitsandbytes::dequantize_4bit", "CPU")
+
+
+@torch.library.register_kernel("bitsandbytes::dequantize_4bit", "cpu")
+def _as_one_row(codes, scales, block, kind, shape, dtype):
+    """With AVX-512, bitsandbytes takes the wrong scales for a matrix whose rows are not whole blocks."""
+    keys = torch.DispatchKeySet(torch.DispatchKey.CPU)
+    return _dequantise.call_boxed(keys, codes, scales, block, kind, [1, math.prod(shape)], dtype).view(shape)
 
 
 def quantised(folder, **settings):

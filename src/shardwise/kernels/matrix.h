@@ -15,14 +15,15 @@ INLINE const char *address(const struct matrix *m, enum dtype dtype, int64_t ind
     return m->data + (dtype == FOUR_BITS ? index >> 1 : index * size_of(dtype));
 }
 
-// Each byte holds two codes, the first in its high half.
+// Each byte holds two codes, the first in its high half. Filling `codes` lane by lane is five times as slow.
 INLINE floats look_up(const float *table, const char *from) {
-    words codes;
-    for (int first = 0; first < LANES; first += 8) {
-        uint32_t packed = 0;
-        memcpy(&packed, from + first / 2, MIN(4, LANES / 2));
-        UNROLL for (int lane = first; lane < MIN(first + 8, LANES); lane++) codes[lane] = packed;
-    }
+    uint32_t packed = 0;
+    memcpy(&packed, from, MIN(4, LANES / 2));
+    words codes = packed + (words){0};
+#if LANES == 16
+    memcpy(&packed, from + 4, 4);
+    codes = (words)_mm512_mask_set1_epi32((__m512i)codes, 0xff00, packed);
+#endif
     words shifts;
     UNROLL for (int lane = 0; lane < LANES; lane++) shifts[lane] = (lane % 8 ^ 1) * 4;
     codes >>= shifts;
