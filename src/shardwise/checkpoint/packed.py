@@ -1,5 +1,6 @@
 """Some rows of a matrix in one of bitsandbytes' formats, and how they are made and turned back into numbers."""
 
+import logging
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -12,6 +13,8 @@ from shardwise.kernels.matrix import FourBits, Matrix
 
 
 def bitsandbytes() -> ModuleType:
+    # On some CPUs it would ask users to install or trust a kernel from the hub, which we never call.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     return import_extra("bitsandbytes.functional", "bitsandbytes")
 
 
