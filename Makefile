@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/shardwise/kernels/*.[ch])
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/shardwise/kernels/csrc/*.[ch])
 
 # Tests start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE

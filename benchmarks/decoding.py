@@ -55,8 +55,8 @@ def with_transformers(job, adjust=None, **loading):
     import torch
     import transformers
 
-    paired = transformers.AutoConfig.from_pretrained(job.model).is_encoder_decoder
-    auto = transformers.AutoModelForSeq2SeqLM if paired else transformers.AutoModelForCausalLM
+    encoder_decoder = transformers.AutoConfig.from_pretrained(job.model).is_encoder_decoder
+    auto = transformers.AutoModelForSeq2SeqLM if encoder_decoder else transformers.AutoModelForCausalLM
     model = auto.from_pretrained(job.model, dtype=job.dtype, **{"device_map": job.device} | loading)
     if adjust:
         model.apply(adjust)

@@ -10,9 +10,8 @@ def meter(device, dtype):
     """A contender whose output is bytes a second from memory, and operations a second."""
     import torch
 
-    from shardwise.checkpoint.sources import host_zeros
-    from shardwise.hardware import tune_allocator
     from shardwise.kernels.linear import linear
+    from shardwise.machine.allocator import host_zeros, tune_allocator
 
     tune_allocator(frugal=False)
     large = host_zeros((1 << 17, 1024), torch.float32) if device == "cpu" else torch.empty(1 << 21, 1024, device=device)
@@ -35,20 +34,20 @@ def meter(device, dtype):
 
 def _sizes(name):
     """The numbers in the matrices that read a prompt, that make a token, and of the head."""
-    from shardwise.checkpoint.folder import ModelFolder
-    from shardwise.model.anatomy import find_anatomy
-    from shardwise.model.blueprint import from_folder
+    from shardwise.files.folder import ModelFolder
+    from shardwise.model.spec import from_folder
+    from shardwise.model.structure import find_structure
 
-    blueprint = from_folder(ModelFolder(name), weights=False)
-    anatomy = find_anatomy(blueprint.skeleton(), blueprint.sources)
+    spec = from_folder(ModelFolder(name), weights=False)
+    structure = find_structure(spec.skeleton(), spec.sources)
     reading = making = 0
-    for unit in anatomy.blocks:
+    for unit in structure.blocks:
         for weight in unit.weights:
-            once = anatomy.in_encoder(unit) or bool(_CROSS_KEYS_AND_VALUES.search(weight.names[0]))
-            reading += weight.count * (once or not anatomy.is_encoder_decoder)
+            once = structure.in_encoder(unit) or bool(_CROSS_KEYS_AND_VALUES.search(weight.names[0]))
+            reading += weight.count * (once or not structure.is_encoder_decoder)
             making += weight.count * (not once)
-    file_width = anatomy.blocks[0].weights[-1].stored_dtype.itemsize
-    return reading, making, anatomy.vocabulary * anatomy.width, file_width
+    file_width = structure.blocks[0].weights[-1].stored_dtype.itemsize
+    return reading, making, structure.vocabulary * structure.width, file_width
 
 
 def decoding_work(job):

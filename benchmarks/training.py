@@ -50,7 +50,7 @@ class Job:
 
 def with_shardwise(job):
     import shardwise
-    from shardwise.layouts.engine import Engine
+    from shardwise.engines.base import Engine
 
     def steps(end_turn):
         step = Engine.step

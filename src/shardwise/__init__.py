@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 from shardwise.errors import ShardwiseError
 
 if TYPE_CHECKING:
-    from shardwise.api.forecasting import plan
-    from shardwise.api.language_model import load
-    from shardwise.api.training import train
+    from shardwise.api.load import load
+    from shardwise.api.plan import plan
+    from shardwise.api.train import train
 
 __version__ = "0.1.0"
 __all__ = ["ShardwiseError", "load", "plan", "train"]
 
 _HOMES = {
-    "load": "shardwise.api.language_model",
-    "plan": "shardwise.api.forecasting",
-    "train": "shardwise.api.training",
+    "load": "shardwise.api.load",
+    "plan": "shardwise.api.plan",
+    "train": "shardwise.api.train",
 }
 
 

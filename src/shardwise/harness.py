@@ -8,13 +8,13 @@ from typing import Any
 
 import jinja2
 
-from shardwise import hardware
-from shardwise.api.data import length_limit
 from shardwise.api.opening import model_options, open_model, with_adapter
 from shardwise.api.session import Session
 from shardwise.errors import ShardwiseError, import_extra
 from shardwise.evaluation.likelihood import Score, continuation_example
 from shardwise.generation.settings import Request
+from shardwise.machine.devices import accelerators
+from shardwise.model.structure import length_limit
 from shardwise.options.base import parse
 from shardwise.options.generation import GenerationOptions
 from shardwise.progress import progress
@@ -68,11 +68,11 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
             opened = open_model(pretrained, settings, tokenizer)
             pretrained = Session(with_adapter(opened, peft) if peft else opened, settings)
         self._session: Session = pretrained  # its weights are read at the first request, once the tasks are in memory
-        self.tokenizer, self.config = self._session.tokenizer, self._session.blueprint.config
+        self.tokenizer, self.config = self._session.tokenizer, self._session.spec.config
         self.backend = "seq2seq" if self.config.is_encoder_decoder else "causal"
         self.max_length = int(max_length or model_utils.resolve_max_length(self.config, self.tokenizer))
         if max_length:
-            length_limit(self._session.root.anatomy, self.max_length, self.max_length)
+            length_limit(self._session.root.structure, self.max_length, self.max_length)
         self._batch_size = None if batch_size is None or str(batch_size).startswith("auto") else int(batch_size)
         self._think_end_token, self._add_special = think_end_token, add_bos_token is not False
         self._template_arguments = {"enable_thinking": enable_thinking} if enable_thinking is not None else {}
@@ -119,13 +119,15 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
                 raise ShardwiseError(
                     f"A continuation has {len(target)} tokens, and max_length is {self.max_length}. Raise it."
                 )
-            paired = self.backend == "seq2seq"
-            room = self.max_length if paired else self.max_length + 1 - len(target)  # the last token is not read
+            encoder_decoder = self.backend == "seq2seq"
+            room = (
+                self.max_length if encoder_decoder else self.max_length + 1 - len(target)
+            )  # the last token is not read
             examples.append(
-                continuation_example(self._session.checked(context[-room:] or [self._prefix]), target, paired)
+                continuation_example(self._session.checked(context[-room:] or [self._prefix]), target, encoder_decoder)
             )
         with progress("Requests", len(examples)) as advance:
-            for result in self._session.directed("score", examples, self._batch_size):
+            for result in self._session.run_on_all_ranks("score", examples, self._batch_size):
                 advance(1, "")
                 yield result
 
@@ -163,7 +165,7 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
         for indices in alike.values():
             options = self._generation_options(requests[indices[0]].args[1])
             prompts = [self._request(requests[index].args[0], options) for index in indices]
-            for at, completions in self._session.directed("answer", prompts, options):
+            for at, completions in self._session.run_on_all_ranks("answer", prompts, options):
                 text = self.tokenizer.decode(completions[0].token_ids, skip_special_tokens=True)
                 answers[indices[at]] = model_utils.postprocess_generated_text(
                     text, list(options.stop), self._think_end_token
@@ -185,7 +187,7 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
         if self.backend == "seq2seq":
             # The `hf` back end adds the context's length to the decoder's limit too, and scores depend on that.
             ids = ids[-self.max_length :]
-            new_tokens = min(new_tokens + len(ids), self._session.root.anatomy.context or 1 << 30) - 1
+            new_tokens = min(new_tokens + len(ids), self._session.root.structure.context or 1 << 30) - 1
         elif new_tokens < self.max_length:
             ids = ids[new_tokens - self.max_length :]
         return self._session.request(ids, self._session.settings(replace(options, max_new_tokens=new_tokens)))
@@ -195,7 +197,7 @@ def _loading_options(given: dict[str, Any]) -> dict[str, Any]:
     options = {name: value for name, value in given.items() if name not in _WITHOUT_EFFECT and value is not None}
     budgets = {"cpu": options.pop("max_cpu_memory")} if "max_cpu_memory" in options else {}
     if "max_memory_per_gpu" in options:
-        budgets |= dict.fromkeys(hardware.accelerators(), options.pop("max_memory_per_gpu"))
+        budgets |= dict.fromkeys(accelerators(), options.pop("max_memory_per_gpu"))
     if given.get("parallelize"):
         options.pop("device", None)
     if options.get("dtype") in ("float", "half"):

@@ -1,7 +1,7 @@
 import pytest
 
-from shardwise.data.encoding import Encoder, Shape
-from shardwise.data.sources import read_sources
+from shardwise.data.dataset import read_datasets
+from shardwise.data.example_builder import ExampleBuilder, Limits
 from shardwise.data.vocabulary import Vocabulary
 from shardwise.options.base import parse
 from shardwise.options.data import ReadingOptions
@@ -12,24 +12,24 @@ from tests.support import models
 def read():
     """Reads a source. The result's `shown` has each example as text, with the supervised parts in braces."""
 
-    def call(source, tokenizer=None, paired=False, **values):
+    def call(source, tokenizer=None, encoder_decoder=False, **values):
         options = parse(ReadingOptions, values)
         vocabulary = Vocabulary(tokenizer or models.byte_tokenizer(), options)
-        encoder = Encoder(
+        builder = ExampleBuilder(
             vocabulary,
-            Shape(options.max_length or 400, paired, max(models.VOCABULARY, len(vocabulary.tokenizer))),
+            Limits(options.max_length or 400, encoder_decoder, max(models.VOCABULARY, len(vocabulary.tokenizer))),
             options.encoding,
         )
-        (found,) = read_sources([source], options, encoder)
+        (found,) = read_datasets([source], options, builder)
         assert found.tally.read == found.tally.used + found.tally.dropped.total()
-        vars(found)["shown"] = [_show(vocabulary.tokenizer, example, paired) for example in found.examples]
+        vars(found)["shown"] = [_show(vocabulary.tokenizer, example, encoder_decoder) for example in found.examples]
         return found
 
     return call
 
 
-def _show(tokenizer, example, paired):
-    if paired:
+def _show(tokenizer, example, encoder_decoder):
+    if encoder_decoder:
         return tokenizer.decode(example.input_ids), tokenizer.decode(example.labels)
     text, run = "", []
     for at, label in enumerate(example.labels):

@@ -26,7 +26,7 @@ def test_plain_text_is_cut_into_blocks_and_a_short_one_still_counts(read, tmp_pa
     (tmp_path / "a.txt").write_text("abcdefghij")
     assert read(tmp_path / "a.txt", max_length=4).shown == ["{abcd}", "{efgh}", "{ij}"]
     assert read(tmp_path / "a.txt").shown == ["{abcdefghij}"]
-    assert read(tmp_path / "a.txt", paired=True).shown == [("abcde", "fghij")]
+    assert read(tmp_path / "a.txt", encoder_decoder=True).shown == [("abcde", "fghij")]
 
 
 def test_each_form_of_row(read):
@@ -61,7 +61,7 @@ def test_each_form_of_row(read):
 
 
 def test_an_encoder_decoder_model_gets_an_example_for_each_reply(read):
-    assert read([chat("u:a", "a:b", "u:c", "a:d")], paired=True).shown == [
+    assert read([chat("u:a", "a:b", "u:c", "a:d")], encoder_decoder=True).shown == [
         ("<|prompter|>a<|endoftext|><|assistant|>", "b<|endoftext|>"),
         (
             "<|prompter|>a<|endoftext|><|assistant|>b<|endoftext|><|prompter|>c<|endoftext|><|assistant|>",
@@ -150,7 +150,7 @@ def test_characters_that_the_tokenizer_loses_are_reported(read, caplog):
     read(
         [{"prompt": "code", "completion": "{x}"}],
         transformers.AutoTokenizer.from_pretrained("google-t5/t5-small"),
-        paired=True,
+        encoder_decoder=True,
     )
     assert "characters: '{', '}'" in caplog.text
 

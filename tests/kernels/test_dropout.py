@@ -3,8 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwise.kernels.dropout import plain_seeded_dropout, seeded_dropout
-from shardwise.model.dropout import dropout, dropped_attention
+from shardwise.kernels.dropout import seeded_dropout, torch_seeded_dropout
+from shardwise.layers.dropout import dropout, dropped_attention
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)
@@ -12,7 +12,7 @@ from shardwise.model.dropout import dropout, dropped_attention
 def test_equals_its_twin(variant, rows, columns, rate, seed):
     x = torch.randn(columns, rows, generator=torch.Generator().manual_seed(0)).T
     x[:1, 0], x[1:2, 0] = torch.nan, torch.inf
-    torch.testing.assert_close(seeded_dropout(x, rate, seed), plain_seeded_dropout(x, rate, seed), equal_nan=True)
+    torch.testing.assert_close(seeded_dropout(x, rate, seed), torch_seeded_dropout(x, rate, seed), equal_nan=True)
 
 
 def test_masks_are_fair_and_independent_and_backward_uses_the_same(variant):

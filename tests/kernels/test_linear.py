@@ -98,7 +98,7 @@ def test_shapes_are_checked(variant):
 def test_products_of_ever_new_shapes_do_not_pile_up_memory():
     script = """
 import torch
-from shardwise.hardware import resident_memory
+from shardwise.machine.host import resident_memory
 from shardwise.kernels.linear import linear
 weight = torch.ones(256, 256)
 linear(torch.ones(64, 256), weight)

@@ -4,13 +4,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from shardwise.kernels.lookup import ABSENT
+from shardwise.kernels.slot_lookup import ABSENT
 from shardwise.kernels.step_attention import StepAttention
-from shardwise.model.ancestry import Ancestry
+from shardwise.layers.slot_table import SlotTable
 
 
 def step_attention(query, keys, values, pools, slots, bias, scale):
-    return StepAttention(Ancestry(pools.numpy(), slots.numpy()).lookup, bias)(query, keys, values, scale, None)
+    return StepAttention(SlotTable(pools.numpy(), slots.numpy()).lookup, bias)(query, keys, values, scale, None)
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)

@@ -12,11 +12,11 @@ import transformers
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.checkpoint.sources import FileTensor
 from shardwise.cli.main import run as run_command
-from shardwise.kernels.lookup import Lookup
-from shardwise.model import assembly
+from shardwise.kernels.slot_lookup import SlotLookup
+from shardwise.runtime import assembly
 from shardwise.sizes import MIB, parse_size
+from shardwise.weights.sources import FileTensor
 from tests.support import layouts, models, oracle
 from tests.support.processes import measured
 
@@ -93,9 +93,9 @@ def with_planted_fault(folder, fault):
         if fault == "beam index":
             first = torch.device("sim:0")
             patch.setattr(
-                Lookup,
+                SlotLookup,
                 "on",
-                lambda self, device, real=Lookup.on: real(self, first if device.type == "sim" else device),
+                lambda self, device, real=SlotLookup.on: real(self, first if device.type == "sim" else device),
             )
         else:
 
@@ -128,9 +128,9 @@ def test_opening_a_model_leaves_no_holes_in_the_heap_for_tensors_to_stay_in(tmp_
     script = f"""
 import torch
 from shardwise.api.opening import ModelOptions, open_model
-from shardwise.hardware import psutil
+import psutil
 opened = open_model({str(tmp_path)!r}, ModelOptions(), weights=False)
-skeletons = [opened.blueprint.skeleton() for _ in range(4)]
+skeletons = [opened.spec.skeleton() for _ in range(4)]
 before = psutil.Process().memory_info().rss
 len([torch.ones(1 << 20) for _ in range(50)])
 print((psutil.Process().memory_info().rss - before) >> 20)

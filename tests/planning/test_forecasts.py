@@ -10,9 +10,8 @@ import transformers
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.layouts import stream
 from shardwise.sizes import GIB, parse_size
-from tests.support import layouts, models, oracle
+from tests.support import models, oracle
 from tests.support.processes import measured
 
 
@@ -114,27 +113,3 @@ def served_by_less_than_promised(folder):
 
 def test_generation_and_scoring_plan_again_when_memory_runs_out(simulator, checkpoint):
     assert simulator(served_by_less_than_promised, checkpoint("gpt2")) == "streamed"
-
-
-@pytest.mark.parametrize("whole", [True, False])
-@pytest.mark.parametrize("family", ["gpt2", "flan-t5", "bloom", "mixtral"])
-def test_verify_passes_and_names_a_block_with_a_planted_fault(
-    command, checkpoint, tmp_path, monkeypatch, family, whole
-):
-    monkeypatch.setattr("shardwise.api.verifying._fits_whole", lambda *_: whole)
-    (tmp_path / "map.json").write_text(
-        json.dumps(layouts.options_for("half-on-disk", models.build(family))["device_map"])
-    )
-    job = ["verify", checkpoint(family), "--device-map", tmp_path / "map.json", "--device", "cpu", "--json"]
-    status, output, _ = command(*job)
-    assert (status, [check["passed"] for check in json.loads(output)["checks"]]) == (0, [True] * 4)
-
-    block = layouts.block_names(models.build(family))[1]
-
-    def fetch(model, weight, *arguments, real=stream.fetch, **options):
-        tensor = real(model, weight, *arguments, **options)
-        return tensor * 1.1 if weight.names[0].startswith(f"{block}.") else tensor
-
-    monkeypatch.setattr(stream, "fetch", fetch)
-    status, _, errors = command(*job)
-    assert (status, f"The first block that differs is {block}." in errors) == (1, True)

@@ -12,12 +12,11 @@ import yaml
 import shardwise
 from shardwise import ShardwiseError
 from shardwise.errors import ReportedError
-from shardwise.options.launch import Seat, given_seat
-from shardwise.options.recipes import train_options
+from shardwise.options.launch import RankInfo, launched_rank
 from shardwise.processes import launcher
 from shardwise.processes.job import Job
 from shardwise.training.metrics import read_metrics
-from tests.processes.test_engines import assert_same_run
+from tests.engines.test_distributed import assert_same_run
 from tests.support import models, oracle
 from tests.support.processes import COMMAND, measured
 
@@ -130,9 +129,9 @@ def test_eval_shares_out_windows(checkpoint, tmp_path):
 def test_slurms_variables_give_the_seat_only_inside_a_step(monkeypatch):
     for name, value in {"PROCID": 5, "LOCALID": 1, "NODEID": 1, "NTASKS": 8}.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert given_seat() is None
+    assert launched_rank() is None
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
-    assert given_seat() == Seat(5, 8, 1, "1")
+    assert launched_rank() == RankInfo(5, 8, 1, "1")
 
 
 def test_auto_shards_only_when_that_is_needed_to_fit(tmp_path, job, command):
@@ -153,41 +152,3 @@ def test_auto_shards_only_when_that_is_needed_to_fit(tmp_path, job, command):
     sharded = json.loads(command(*common, "--strategy", "fsdp")[1])
     tight = json.loads(command(*common, "--max-memory", f"cpu={sharded['peak_bytes']['cpu'] + 200_000_000}")[1])
     assert (roomy["strategy"], tight["strategy"], tight["fits"]) == ("ddp", "fsdp", True)
-
-
-@pytest.mark.parametrize(
-    ("config", "given", "key"),
-    [
-        ({"optimizer": {"type": "AdamW"}}, {"optimizer": "sgd"}, "optimizer.type"),
-        ({"optimizer": {"type": "Lamb"}}, {}, "optimizer.type"),
-        ({"optimizer": {"params": {"lr": 1e-3}}}, {"learning_rate": 2e-3}, "optimizer.params.lr"),
-        ({"scheduler": {"type": "WarmupLR"}}, {"lr_scheduler_type": "cosine"}, "scheduler.type"),
-        ({"gradient_clipping": 1.0}, {"max_grad_norm": 0}, "gradient_clipping"),
-        ({"train_batch_size": 16}, {"batch_size": 8}, "train_batch_size"),
-        ({"train_micro_batch_size_per_gpu": 3}, {"batch_size": 8}, "train_micro_batch_size_per_gpu"),
-        ({"fp16": {"enabled": True}}, {"bf16": True}, "fp16.enabled"),
-    ],
-)
-def test_a_deepspeed_file_that_contradicts_the_command_is_refused(tmp_path, config, given, key):
-    (tmp_path / "ds.json").write_text(json.dumps(config))
-    with pytest.raises(ShardwiseError, match=key):
-        train_options(
-            None,
-            {"model": "m", "data": "d", "output_dir": "o", "processes": 2, "deepspeed": tmp_path / "ds.json", **given},
-        )
-
-
-def test_a_deepspeed_file_decides_what_the_command_leaves_open(tmp_path):
-    config = {"optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": [0.8, 0.95]}}, "bf16": {"enabled": True}}
-    config |= {"train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": "4", "gradient_clipping": "AUTO"}
-    (tmp_path / "ds.json").write_text(json.dumps(config))
-    found = train_options(
-        None, {"model": "m", "data": "d", "output_dir": "o", "processes": 2, "deepspeed": tmp_path / "ds.json"}
-    )
-    assert (found.batch_size, found.adam_beta1, found.dtype, found.learning_rate, found.strategy) == (
-        24,
-        0.8,
-        "bfloat16",
-        5e-5,
-        "deepspeed",
-    )

@@ -5,8 +5,8 @@ import inspect
 from pathlib import Path
 
 import shardwise
-from shardwise.api.language_model import LanguageModel
-from shardwise.api.training import Run
+from shardwise.api.load import LanguageModel
+from shardwise.api.train import Run
 from shardwise.evaluation.likelihood import Score
 from shardwise.evaluation.perplexity import TextPerplexity
 from shardwise.generation.loop import Completion

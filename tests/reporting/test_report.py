@@ -7,7 +7,7 @@ import yaml
 from huggingface_hub import ModelCard
 
 import shardwise
-from shardwise.layouts.engine import Engine
+from shardwise.engines.base import Engine
 from shardwise.reporting.charts import chart
 from shardwise.reporting.history import Curve
 

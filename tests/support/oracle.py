@@ -89,12 +89,12 @@ def sgd_steps(model, examples, steps, learning_rate, max_grad_norm=0.0):
     return history
 
 
-def uneven_examples(paired, lengths=(5, 40, 9, 23, 3)):
+def uneven_examples(encoder_decoder, lengths=(5, 40, 9, 23, 3)):
     generator = torch.Generator().manual_seed(1)
     examples = []
     for length in lengths:
         ids, other = torch.randint(2, 258, (2, length), generator=generator).tolist()
-        labels = other[: length // 2 + 1] if paired else [-100] * (length // 3) + ids[length // 3 :]
+        labels = other[: length // 2 + 1] if encoder_decoder else [-100] * (length // 3) + ids[length // 3 :]
         examples.append({"input_ids": ids, "labels": labels})
     return examples
 

@@ -3,13 +3,14 @@
 import gc
 
 from shardwise.kernels.library import variant
-from shardwise.model import assembly, footprint
+from shardwise.planning import activations
+from shardwise.runtime import assembly
 
 
-def _settings(blueprint):
-    config = {name: value for name, value in blueprint.config.to_dict().items() if name != "_name_or_path"}
-    shapes = [(name, source.shape) for name, source in blueprint.sources.items()]
-    return repr((blueprint.model_class, config, shapes, sorted(blueprint.trained), variant()))
+def _settings(spec):
+    config = {name: value for name, value in spec.config.to_dict().items() if name != "_name_or_path"}
+    shapes = [(name, source.shape) for name, source in spec.sources.items()]
+    return repr((spec.model_class, config, shapes, sorted(spec.trained), variant()))
 
 
 def _remembered(function, key):
@@ -24,9 +25,9 @@ def _remembered(function, key):
 
 
 def install():
-    assembly.probe = _remembered(assembly.probe, lambda blueprint, _: _settings(blueprint))
-    footprint.trace = _remembered(
-        footprint.trace,
+    assembly.probe = _remembered(assembly.probe, lambda spec, _: _settings(spec))
+    activations.trace = _remembered(
+        activations.trace,
         lambda build, *shape, training: (_settings(build.args[0]), *build.args[1:], *shape, training),
     )
     gc.freeze()  # the libraries' objects, which every collection would search again

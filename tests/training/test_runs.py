@@ -12,8 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.checkpoint import training_state
-from shardwise.layouts.engine import Engine
+from shardwise.engines.base import Engine
+from shardwise.files import checkpoint
 from shardwise.options.recipes import read_recipe, shipped_recipes
 from shardwise.training.metrics import read_metrics
 from tests.data.test_examples import oasst_tree
@@ -103,13 +103,13 @@ def test_a_run_killed_at_random_moments_is_as_if_unbroken(job, tmp_path):
 
 
 def test_a_full_disk_loses_no_checkpoint(job, monkeypatch):
-    def write(path, tensors, real=training_state.write_safetensors):
+    def write(path, tensors, real=checkpoint.write_safetensors):
         if "000004" in str(path):
             raise OSError(errno.ENOSPC, "No space left on device")
         real(path, tensors)
 
     with monkeypatch.context() as patch, pytest.raises(ShardwiseError, match="No space left"):
-        patch.setattr(training_state, "write_safetensors", write)
+        patch.setattr(checkpoint, "write_safetensors", write)
         shardwise.train(**job, save_total_limit=1)
     assert_as_if_unbroken(shardwise.train(**job, resume=True), job)
 
@@ -189,7 +189,7 @@ def test_the_best_checkpoint_is_kept_and_exported(job, tmp_path):
     run = shardwise.train(**job | {"learning_rate": 0.05}, **options)
     best = min((line for line in run.metrics if "eval_loss" in line), key=lambda line: line["eval_unlike_loss"])
     assert best["step"] < 6
-    assert list(training_state.checkpoints_in(tmp_path / "run/checkpoints")) == [best["step"], 6]
+    assert list(checkpoint.checkpoints_in(tmp_path / "run/checkpoints")) == [best["step"], 6]
     assert shardwise.load(run.output_dir, device="cpu").perplexity("QWERTZ ASDFGH").loss == pytest.approx(
         best["eval_loss"], abs=1e-5
     )

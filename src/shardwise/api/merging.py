@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from shardwise.api.opening import Opened, Site
+from shardwise.api.opening import Opened
 from shardwise.api.session import Session
-from shardwise.checkpoint.folder import ModelFolder
 from shardwise.errors import ShardwiseError
+from shardwise.examples import Example
+from shardwise.files.folder import ModelFolder
 from shardwise.group import Group
-from shardwise.model.blueprint import Blueprint, from_folder
-from shardwise.model.examples import Example
-from shardwise.model.quantising import scheme_in
+from shardwise.model.quantise import scheme_in
+from shardwise.model.spec import ModelSpec, from_folder
 from shardwise.options.model import ModelOptions
+from shardwise.planning.site import Site
 
 logger = logging.getLogger(__name__)
 
@@ -23,21 +24,21 @@ def report_merge(
     adapted: Opened, into: str, folder: Path, examples: Sequence[Example], where: str, options: ModelOptions
 ) -> None:
     """`adapted` is the quantised base with its adapter, and `folder` holds the merged model."""
-    scheme = scheme_in(adapted.blueprint)
+    scheme = scheme_in(adapted.spec)
     assert scheme is not None
     logger.warning("The adapter is merged into %s.", into)
     gc.collect()
     # One pass each, so nothing gains by being resident, and what the caller still holds has room.
     streamed = replace(options, device=Site(options, None, Group()).survey().compute[0], device_map={"": "disk"})
 
-    def loss(blueprint: Blueprint) -> float:
-        session = Session(replace(adapted, blueprint=blueprint), streamed)
-        targets = sum(example.targets(session.root.anatomy.is_encoder_decoder) for example in examples)
+    def loss(spec: ModelSpec) -> float:
+        session = Session(replace(adapted, spec=spec), streamed)
+        targets = sum(example.targets(session.root.structure.is_encoder_decoder) for example in examples)
         return -sum(score.logprob for _, score in session.score(examples)) / targets
 
     try:
         apart, together = (
-            loss(adapted.blueprint),
+            loss(adapted.spec),
             loss(from_folder(ModelFolder(str(folder)), options.trust_remote_code)),
         )
     except ShardwiseError as error:  # the merged model is written, whatever this finds

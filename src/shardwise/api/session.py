@@ -1,4 +1,4 @@
-"""An open model: each piece of work is planned, laid out and handed to its task."""
+"""An open model: each limit of work is planned, laid out and handed to its task."""
 
 import logging
 from array import array
@@ -11,28 +11,29 @@ from typing import Any
 
 import torch
 
-from shardwise.api.data import length_limit
-from shardwise.api.opening import Opened, Site, arithmetic_dtype
-from shardwise.api.planning import Planner
+from shardwise.api.opening import Opened, arithmetic_dtype
 from shardwise.data import tokens
 from shardwise.data.tokens import Prompt
 from shardwise.errors import ShardwiseError
 from shardwise.evaluation.likelihood import Score, continuation_example, score_all
 from shardwise.evaluation.perplexity import TextPerplexity, Windows, perplexity
+from shardwise.examples import Example
 from shardwise.generation.loop import Completion, Generator, seeds_for
 from shardwise.generation.settings import Request, Settings
 from shardwise.group import Group
-from shardwise.kernels import tape
-from shardwise.layouts.local import LocalLayout
-from shardwise.model.assembly import assemble
-from shardwise.model.examples import Example
-from shardwise.model.runner import Piece, Runner
+from shardwise.layouts.apply import Layout
+from shardwise.model.structure import length_limit
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
 from shardwise.planning.plan import Plan
+from shardwise.planning.planner import Planner
+from shardwise.planning.site import Site
 from shardwise.planning.workload import Generating, Scoring, Workload
 from shardwise.progress import progress
+from shardwise.replay import cpu_graph
+from shardwise.runtime.assembly import assemble
+from shardwise.runtime.runner import BatchLimit, Runner
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ _ENCODER_DECODER_WINDOW = 512
 
 
 class Session:
-    """Weights are read for the first piece of work, and move only if a later one needs or gains by it."""
+    """Weights are read for the first limit of work, and move only if a later one needs or gains by it."""
 
     plan: Plan
     """Of the latest work."""
@@ -56,22 +57,22 @@ class Session:
         *,
         always_trace: bool = False,
     ) -> None:
-        blueprint, self.tokenizer = opened.blueprint, opened.tokenizer
+        spec, self.tokenizer = opened.spec, opened.tokenizer
         self._group = group or Group()
-        site = Site.of(blueprint, options, self._group, always_trace=always_trace)
+        site = Site.of(spec, options, self._group, always_trace=always_trace)
         dtype = arithmetic_dtype(options, site.survey().compute)
-        self.blueprint, self._on_plan = blueprint, on_plan
-        self.root = assemble(blueprint, dtype)
-        self._layout = LocalLayout(self.root, blueprint.sources)
+        self.spec, self._on_plan = spec, on_plan
+        self.root = assemble(spec, dtype)
+        self._layout = Layout(self.root, spec.sources)
         self._site, self.dtype = site, dtype
         self._paused = Counter[str]()
         """The caches and recordings of streams that have not ended, by device."""
 
     @cached_property
     def _planner(self) -> Planner:
-        return Planner(self.blueprint, self.root, self.dtype, self._site)
+        return Planner(self.spec, self.root, self.dtype, self._site)
 
-    def directed(self, method: str, *arguments: Any) -> Iterator[Any]:
+    def run_on_all_ranks(self, method: str, *arguments: Any) -> Iterator[Any]:
         """Run a method that shares out its work, with the other processes in `_serve`."""
         self._group.from_leader((method, arguments))
         yield from getattr(self, method)(*arguments)
@@ -84,18 +85,18 @@ class Session:
         """`extra` is host memory that the call's own inputs and results take."""
         layout, held = self._layout, self._paused + Counter(cpu=extra)
 
-        def arrange() -> Piece:
-            whole = len(layout.places) == len(self.root.anatomy.units)
+        def arrange() -> BatchLimit:
+            whole = len(layout.places) == len(self.root.structure.units)
             plan = self._planner.plan(workload, layout.places if whole else None, held)
             if self._on_plan is not None:
                 self._on_plan(plan)
             self.plan = plan
             with suppress(torch.OutOfMemoryError):
-                layout.follow(plan)
-                return plan.method.piece
+                layout.apply(plan)
+                return plan.settings.limit
             return make_room()
 
-        def make_room() -> Piece:
+        def make_room() -> BatchLimit:
             logger.warning("An accelerator ran out of memory. Planning again with less.")
             self._planner.tighten(self.plan)
             return arrange()
@@ -103,10 +104,10 @@ class Session:
         return Runner(self.root, arrange(), make_room=make_room)
 
     def settings(self, options: GenerationOptions) -> Settings:
-        return Settings(self.blueprint.generation_config, options, self.root.model, self.root.anatomy)
+        return Settings(self.spec.generation_config, options, self.root.model, self.root.structure)
 
     def checked(self, ids: Sequence[int]) -> Sequence[int]:
-        rows = self.root.anatomy.vocabulary
+        rows = self.root.structure.vocabulary
         if len(ids) and not 0 <= min(ids) <= max(ids) < rows:
             raise ShardwiseError(
                 f"The token id {min(ids) if min(ids) < 0 else max(ids)} is outside the model's {rows} tokens.\n"
@@ -115,7 +116,7 @@ class Session:
         return ids
 
     def _or_start(self, ids: Sequence[int]) -> Sequence[int]:
-        return self.checked(ids or [tokens.start_token(self.tokenizer, self.blueprint.generation_config.bos_token_id)])
+        return self.checked(ids or [tokens.start_token(self.tokenizer, self.spec.generation_config.bos_token_id)])
 
     def request(self, prompt: Prompt, settings: Settings) -> Request:
         return settings.request(self._or_start(tokens.encode_prompt(self.tokenizer, prompt)))
@@ -150,8 +151,8 @@ class Session:
 
     def stream(self, request: Request, settings: Settings) -> Iterator[str]:
         generator = self._generator([request], settings)
-        cache = Counter({device: bill.get("cache", 0) for device, bill in self.plan.bills.items()})
-        cache["cpu"] += tape.MOST_BYTES * self.root.fast.replay
+        cache = Counter({device: bill.get("cache", 0) for device, bill in self.plan.memory_by_use.items()})
+        cache["cpu"] += cpu_graph.MOST_BYTES * self.root.fast.replay
         self._paused += cache
         try:
             yield from generator.stream(request, seeds_for([request], settings)[0])
@@ -162,14 +163,14 @@ class Session:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise ShardwiseError(f"{pair!r:.60} is not a pair. Give a list such as [('The sky is', ' blue')].")
         context, continuation = pair
-        paired, limit = self.root.anatomy.is_encoder_decoder, self.root.anatomy.context
-        if isinstance(context, str) and isinstance(continuation, str) and not paired:
+        encoder_decoder, limit = self.root.structure.is_encoder_decoder, self.root.structure.context
+        if isinstance(context, str) and isinstance(continuation, str) and not encoder_decoder:
             before, target = tokens.encode_pair(self.tokenizer, context, continuation)
         else:
             before = tokens.encode_prompt(self.tokenizer, context)
             encode = tokens.encode if isinstance(continuation, str) else tokens.encode_prompt
             target = encode(self.tokenizer, continuation)
-        example = continuation_example(self._or_start(before), self.checked(target), paired)
+        example = continuation_example(self._or_start(before), self.checked(target), encoder_decoder)
         if limit is not None and max(len(example.input_ids), len(example.labels)) > limit:
             raise ShardwiseError(
                 f"A context of {len(before)} tokens and a continuation of {len(target)} do not fit in the "
@@ -186,9 +187,9 @@ class Session:
             yield from self._group.pooled((mine[at], score) for at, score in found)
 
     def perplexity(self, chunks: Iterable[str], options: WindowOptions) -> TextPerplexity:
-        anatomy = self.root.anatomy
-        usual = _ENCODER_DECODER_WINDOW if anatomy.is_encoder_decoder else _DEFAULT_WINDOW
-        length = length_limit(anatomy, options.max_length, usual)
+        structure = self.root.structure
+        usual = _ENCODER_DECODER_WINDOW if structure.is_encoder_decoder else _DEFAULT_WINDOW
+        length = length_limit(structure, options.max_length, usual)
         before, after = tokens.added_around(self.tokenizer)
         sizes = []
 

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 
-from shardwise.api.conversation import Conversation
-from shardwise.cli.job import job, open_for
+from shardwise.api.chat import Conversation
+from shardwise.cli.announce import job, open_for
 from shardwise.cli.starting import Reporting
 from shardwise.cli.terminal import inert
 from shardwise.errors import ShardwiseError

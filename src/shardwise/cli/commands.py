@@ -16,13 +16,7 @@ from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
 from shardwise.options.planning import JobOptions, PlanOptions
 from shardwise.options.recipes import train_options
-from shardwise.options.training import (
-    FamiliarOptions,
-    LoraOptions,
-    OptimizerOptions,
-    RunOptions,
-    SpeedOptions,
-)
+from shardwise.options.training import FamiliarOptions, LoraOptions, OptimizerOptions, RunOptions, SpeedOptions
 
 
 def _shown(default: object) -> str | None:
@@ -153,7 +147,7 @@ def evaluate(
     elif data:
         start("evaluate:on_data", (model, data, reading, loading), processes, reporting)
     else:
-        start("tasks:run", (model, harness, reading.max_length, loading), processes, reporting)
+        start("lm_eval:run", (model, harness, reading.max_length, loading), processes, reporting)
 
 
 @app.command

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from shardwise.api.data import encoder_for
+from shardwise.api.data import example_builder_for
 from shardwise.api.opening import open_model
-from shardwise.cli.job import job, open_for
+from shardwise.cli.announce import job, open_for
 from shardwise.cli.starting import Reporting
-from shardwise.data.sources import read_sources
-from shardwise.data.text_files import read_chunks
-from shardwise.evaluation.held_out import TOKENS_AT_HAND, source_losses
+from shardwise.data.dataset import read_datasets
+from shardwise.data.readers.text_files import read_chunks
+from shardwise.evaluation.held_out import TOKENS_AT_HAND, dataset_losses
 from shardwise.evaluation.perplexity import Perplexity
 from shardwise.group import Group
 from shardwise.model.edits import with_tokens
@@ -52,17 +52,15 @@ def on_data(
     reporting: Reporting,
 ) -> None:
     opened = open_model(model, loading)
-    encoder = encoder_for(opened, reading)
-    sources = read_sources(files, reading, encoder)
+    builder = example_builder_for(opened, reading)
+    sources = read_datasets(files, reading, builder)
     # A template's new tokens get the rows that training would start them with.
-    opened = replace(
-        opened, blueprint=with_tokens(opened.blueprint, encoder.vocabulary.new_ids, OptimizerOptions().seed)
-    )
+    opened = replace(opened, spec=with_tokens(opened.spec, builder.vocabulary.new_ids, OptimizerOptions().seed))
     longest = max(max(each.examples.longest_input, each.examples.longest_target) for each in sources)
     work = Scoring(longest, sum(each.examples.tokens for each in sources))
     with job(reporting, group) as announce:
         runner = open_for(opened, loading, announce, group, reporting).runner(work, 96 * TOKENS_AT_HAND)
-        overall, each = source_losses(runner, sources, group)
+        overall, each = dataset_losses(runner, sources, group)
         if reporting.json:
             print(json.dumps(asdict(overall) | {"sources": {name: asdict(found) for name, found in each.items()}}))
         else:

@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from shardwise.api.exporting import export
+from shardwise.api.export import export
 from shardwise.api.opening import open_model
 from shardwise.cli.starting import Reporting
-from shardwise.model.quantising import scheme_of
+from shardwise.model.quantise import scheme_of
 from shardwise.options.model import ModelOptions
 
 

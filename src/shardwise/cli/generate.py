@@ -7,10 +7,10 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
-from shardwise.cli.job import job, open_for
+from shardwise.cli.announce import job, open_for
 from shardwise.cli.starting import Reporting
 from shardwise.cli.terminal import inert
-from shardwise.data.prompt_files import read_prompts
+from shardwise.data.readers.prompt_files import read_prompts
 from shardwise.data.tokens import Prompt
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.generation.loop import Completion

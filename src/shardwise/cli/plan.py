@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from shardwise.api.forecasting import forecast
-from shardwise.cli.job import job
+from shardwise.api.plan import forecast
+from shardwise.cli.announce import job
 from shardwise.cli.starting import Reporting
 from shardwise.group import Group
 from shardwise.options.planning import PlanOptions

@@ -3,8 +3,8 @@
 import json
 import logging
 
-from shardwise.api.training import run_training
-from shardwise.cli.job import job
+from shardwise.api.train import run_training
+from shardwise.cli.announce import job
 from shardwise.cli.starting import Reporting
 from shardwise.group import Group
 from shardwise.options.training import TrainOptions

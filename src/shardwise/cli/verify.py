@@ -4,8 +4,8 @@ import json
 from dataclasses import asdict
 
 from shardwise.api.opening import open_model
-from shardwise.api.verifying import verify
-from shardwise.cli.job import job
+from shardwise.api.verify import verify
+from shardwise.cli.announce import job
 from shardwise.cli.starting import Reporting
 from shardwise.errors import ReportedError
 from shardwise.group import Group

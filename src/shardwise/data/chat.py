@@ -7,9 +7,9 @@ from itertools import groupby
 
 import jinja2
 
-from shardwise.data.rows import BadRow, Message
+from shardwise.data.readers.rows import BadRow, Message
 from shardwise.errors import ShardwiseError, first_line
-from shardwise.model.internals import Tokenizer
+from shardwise.hf_internals import Tokenizer
 
 Span = tuple[int, int]
 _MARK = re.compile("\ue000(\\d+)\ue001")  # private-use characters, which no template has

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-from shardwise.data.sources import Source
+from shardwise.data.dataset import Dataset
 from shardwise.errors import ShardwiseError
-from shardwise.model.examples import Example
+from shardwise.examples import Example
 
 
 def shuffled(index: int, count: int, key: object) -> int:
@@ -27,7 +27,7 @@ def shuffled(index: int, count: int, key: object) -> int:
             return index
 
 
-def hold_out(source: Source, percentage: float, seed: int) -> tuple[Source, Source]:
+def hold_out(source: Dataset, percentage: float, seed: int) -> tuple[Dataset, Dataset]:
     """The training and validation sides. A conversation, tree or document is never on both."""
     groups = source.examples.groups
     if groups < 2:
@@ -42,7 +42,7 @@ def hold_out(source: Source, percentage: float, seed: int) -> tuple[Source, Sour
 
 @dataclass(frozen=True)
 class Mixture:
-    sources: Sequence[Source]
+    sources: Sequence[Dataset]
     weights: Sequence[float]
     batch_size: int
     seed: int
@@ -63,7 +63,7 @@ class Mixture:
         picks = [self._by_weight(epoch * self.size + at) if self.weights else self._once(epoch, at) for at in places]
         return [(source.name, source.examples[index]) for source, index in picks]
 
-    def _once(self, epoch: int, place: int) -> tuple[Source, int]:
+    def _once(self, epoch: int, place: int) -> tuple[Dataset, int]:
         index = shuffled(place, self.size, (self.seed, epoch))
         for source in self.sources[:-1]:
             if index < len(source.examples):
@@ -71,7 +71,7 @@ class Mixture:
             index -= len(source.examples)
         return self.sources[-1], index
 
-    def _by_weight(self, place: int) -> tuple[Source, int]:
+    def _by_weight(self, place: int) -> tuple[Dataset, int]:
         """Each source takes its exact share of the places that those before it left, evenly spaced."""
         weights = [Fraction(weight) for weight in self.weights]
         for number, source in enumerate(self.sources):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from shardwise.model.examples import Example
+from shardwise.examples import Example
 
 _ENTRY = struct.Struct("<qiiq")  # offset of the tokens, number of inputs, number of labels, group
 

@@ -7,11 +7,11 @@ from numbers import Integral
 from typing import Any
 
 from shardwise.data.chat import ChatFormat
-from shardwise.data.forms import message_of
-from shardwise.data.rows import BadRow
+from shardwise.data.formats.forms import message_of
+from shardwise.data.readers.rows import BadRow
 from shardwise.errors import ShardwiseError
-from shardwise.model.forest import shared_length
-from shardwise.model.internals import Tokenizer
+from shardwise.examples import shared_length
+from shardwise.hf_internals import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 

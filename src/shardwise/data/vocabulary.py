@@ -5,10 +5,10 @@ import logging
 from pathlib import Path
 
 from shardwise.data.chat import ChatFormat
-from shardwise.data.text_files import read_chunks
+from shardwise.data.readers.text_files import read_chunks
 from shardwise.data.tokens import added_around
 from shardwise.errors import ShardwiseError
-from shardwise.model.internals import Tokenizer
+from shardwise.hf_internals import Tokenizer
 from shardwise.options.data import ReadingOptions
 
 logger = logging.getLogger(__name__)

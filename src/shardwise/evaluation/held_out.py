@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 
-from shardwise.data.sources import Source
+from shardwise.data.dataset import Dataset
 from shardwise.evaluation.likelihood import score_all
 from shardwise.evaluation.perplexity import Perplexity
 from shardwise.group import Group
-from shardwise.model.runner import Runner
 from shardwise.progress import progress
+from shardwise.runtime.runner import Runner
 
 TOKENS_AT_HAND = 1 << 16
 
 
-def source_losses(runner: Runner, sources: Sequence[Source], group: Group) -> tuple[Perplexity, dict[str, Perplexity]]:
+def dataset_losses(
+    runner: Runner, sources: Sequence[Dataset], group: Group
+) -> tuple[Perplexity, dict[str, Perplexity]]:
     """Over all sources, and for each. The processes share out the examples."""
     totals = {}
     with progress("Evaluating", sum(len(source.examples) for source in sources)) as advance:

@@ -7,8 +7,8 @@ from functools import partial
 
 import torch
 
-from shardwise.model.examples import IGNORED, Example
-from shardwise.model.runner import Runner
+from shardwise.examples import IGNORED, Example
+from shardwise.runtime.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ def continuation_example(context: Sequence[int], target: Sequence[int], encoder_
 
 def score_all(runner: Runner, examples: Sequence[Example]) -> Iterator[tuple[int, Score]]:
     """Each example's index and score, pass by pass."""
-    counts = [example.targets(runner.anatomy.is_encoder_decoder) for example in examples]
+    counts = [example.targets(runner.structure.is_encoder_decoder) for example in examples]
     yield from ((index, Score(0.0, True)) for index, count in enumerate(counts) if not count)
     if not any(counts):
         yield from _score_some(runner, examples, [])  # other processes may need this one's idle passes
-    yield from runner.persisting(
+    yield from runner.retry_on_oom(
         (index for index, count in enumerate(counts) if count), partial(_score_some, runner, examples)
     )
 

@@ -8,8 +8,8 @@ from itertools import islice
 from shardwise.errors import ShardwiseError
 from shardwise.evaluation.likelihood import continuation_example, score_all
 from shardwise.group import Group
-from shardwise.model.runner import Runner
 from shardwise.progress import progress
+from shardwise.runtime.runner import Runner
 
 _TOKENS_AT_HAND = 1 << 16
 
@@ -71,12 +71,14 @@ class Windows:
 
 def perplexity(runner: Runner, ids: Sequence[int], windows: Windows, group: Group) -> Perplexity:
     """The processes share out the windows."""
-    paired = runner.anatomy.is_encoder_decoder
+    encoder_decoder = runner.structure.is_encoder_decoder
     logprob, tokens, remaining = 0.0, 0, islice(windows, group.rank, None, group.size)
     with progress("Windows", sum(1 for _ in windows)) as advance:
         while some := list(islice(remaining, max(_TOKENS_AT_HAND // windows.length, 1))):
-            examples = [continuation_example(ids[start:first], ids[first:end], paired) for start, first, end in some]
+            examples = [
+                continuation_example(ids[start:first], ids[first:end], encoder_decoder) for start, first, end in some
+            ]
             for index, score in score_all(runner, examples):
-                logprob, tokens = logprob + score.logprob, tokens + examples[index].targets(paired)
+                logprob, tokens = logprob + score.logprob, tokens + examples[index].targets(encoder_decoder)
                 advance(group.size, f"perplexity {Perplexity.of(logprob, tokens).perplexity:.2f}")
     return Perplexity.of(sum(group.gather(logprob)), sum(group.gather(tokens)))

@@ -7,17 +7,17 @@ from functools import partial
 
 import torch
 
+from shardwise.examples import Example
 from shardwise.generation.beam import BeamSearch
 from shardwise.generation.sampling import Sampling
 from shardwise.generation.search import Hypothesis, Search
 from shardwise.generation.settings import Request, Settings
 from shardwise.generation.text import Transcript
+from shardwise.hf_internals import Tokenizer
 from shardwise.kernels.log_sum_exp import log_sum_exp
-from shardwise.model.decoding import Decoding
-from shardwise.model.examples import Example
-from shardwise.model.internals import Tokenizer
-from shardwise.model.runner import Runner
 from shardwise.progress import Advance
+from shardwise.runtime.decoding import Decoding
+from shardwise.runtime.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Generator:
         self, requests: Sequence[Request], seeds: Sequence[int], advance: Advance
     ) -> Iterator[tuple[int, list[Completion]]]:
         """Each request's index and completions, batch by batch."""
-        return self._runner.persisting(range(len(requests)), partial(self._complete_some, requests, seeds, advance))
+        return self._runner.retry_on_oom(range(len(requests)), partial(self._complete_some, requests, seeds, advance))
 
     def _complete_some(
         self, requests: Sequence[Request], seeds: Sequence[int], advance: Advance, wanted: list[int]
@@ -67,7 +67,7 @@ class Generator:
             rest = search.results()[0].tokens[due:]
             yield from ((place, rest if place == due else ()) for place in range(due, request.new_tokens))
 
-        for _, tokens in self._runner.persisting(range(request.new_tokens), attempt):
+        for _, tokens in self._runner.retry_on_oom(range(request.new_tokens), attempt):
             self._write(transcript, tokens)
             yield from filter(None, [transcript.take()] if tokens else [])
         yield from filter(None, [transcript.take(final=True)])
@@ -117,7 +117,7 @@ class Generator:
 
     def _example(self, request: Request, row: Hypothesis) -> Example:
         """The row so far, with one more token so that the position that failed is scored."""
-        if self._runner.anatomy.is_encoder_decoder:
+        if self._runner.structure.is_encoder_decoder:
             return Example(request.prompt, [*row.tokens, 0])
         return Example([*request.prompt, *row.tokens, 0], [*request.prompt, *row.tokens, 0])
 

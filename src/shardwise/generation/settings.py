@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from transformers import MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor
 
+from shardwise import hf_internals
 from shardwise.errors import ShardwiseError
-from shardwise.model import internals
-from shardwise.model.anatomy import Anatomy
+from shardwise.model.structure import Structure
 from shardwise.options.base import flag
 from shardwise.options.generation import GenerationOptions
 
@@ -40,10 +40,12 @@ class Request:
 
 
 class Settings:
-    def __init__(self, defaults: Any, options: GenerationOptions, model: internals.Model, anatomy: Anatomy) -> None:
-        self._model, self._anatomy = model, anatomy
+    def __init__(
+        self, defaults: Any, options: GenerationOptions, model: hf_internals.Model, structure: Structure
+    ) -> None:
+        self._model, self._structure = model, structure
         self._has_max_length = defaults.max_length is not None
-        self.config = config = internals.with_library_defaults(defaults)
+        self.config = config = hf_internals.with_library_defaults(defaults)
         for name, value in asdict(options).items():
             if value is not None and name not in _NOT_IN_CONFIG:
                 setattr(config, name, value)
@@ -77,7 +79,7 @@ class Settings:
 
     @property
     def decoder_start(self) -> int | None:
-        if not self._anatomy.is_encoder_decoder:
+        if not self._structure.is_encoder_decoder:
             return None
         known = (self.config.decoder_start_token_id, self.config.bos_token_id)
         start = next((token for token in known if token is not None), None)
@@ -86,7 +88,7 @@ class Settings:
         return int(start)
 
     def request(self, prompt: Sequence[int]) -> Request:
-        config, context = self.config, self._anatomy.context
+        config, context = self.config, self._structure.context
         start = prompt if self.decoder_start is None else [self.decoder_start]
         if context is not None and len(prompt) + (start is prompt) > context:
             raise ShardwiseError(
@@ -115,7 +117,7 @@ class Settings:
         config = copy.copy(self.config)
         config.max_length = len(request.start) + request.new_tokens
         prompt = torch.tensor([request.prompt])
-        made = internals.logits_processors(self._model, config, len(request.start), prompt, self.end_tokens)
+        made = hf_internals.logits_processors(self._model, config, len(request.start), prompt, self.end_tokens)
         return [each for each in made if not isinstance(each, _MINIMUMS)]
 
     def fewest_tokens(self, request: Request) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shardwise.model.internals import Tokenizer
+from shardwise.hf_internals import Tokenizer
 
 _CONTEXT = 4  # tokens of the prompt that decide the first new token's leading space
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"

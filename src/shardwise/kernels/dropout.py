@@ -15,7 +15,7 @@ def seeded_dropout(x: Tensor, rate: float, seed: int) -> Tensor:
     if x.is_meta:
         return torch.empty_like(x)
     if not takes(x):
-        return plain_seeded_dropout(x, rate, seed)
+        return torch_seeded_dropout(x, rate, seed)
     x = x.contiguous()
     y = torch.empty_like(x)
     threshold = round(rate * _LEVELS)
@@ -23,7 +23,7 @@ def seeded_dropout(x: Tensor, rate: float, seed: int) -> Tensor:
     return y
 
 
-def plain_seeded_dropout(x: Tensor, rate: float, seed: int) -> Tensor:
+def torch_seeded_dropout(x: Tensor, rate: float, seed: int) -> Tensor:
     hashes = (torch.arange(x.numel(), device=x.device) * 0x9E3779B1 + seed) & _WORD
     hashes = (hashes ^ hashes >> 16) * 0x85EBCA6B & _WORD
     hashes = (hashes ^ hashes >> 13) * 0xC2B2AE35 & _WORD

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shardwise.kernels.tape import recording
+from shardwise.replay.cpu_graph import recording
 
 _POOL_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 # How many pointers, integers and floats each kernel takes, in that order.
@@ -74,6 +74,6 @@ def launch(kernel: str, *arguments: Tensor | ctypes.Structure | float | None) ->
     ]
     step = partial(getattr(_open(variant()), kernel), *raw)
     step()
-    if tape := recording.get():
+    if graph := recording.get():
         vars(step)["arguments"] = arguments  # what the pointers point to must outlive them
-        tape.add(step)
+        graph.add(step)

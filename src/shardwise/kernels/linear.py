@@ -37,7 +37,7 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
             bias = None if bias is None else bias.float().contiguous()
             y: Tensor = torch.ops.mkldnn._linear_pointwise(x, dense, bias, "none", [], "")
             return y
-    return plain_linear(x, weight, bias)
+    return torch_linear(x, weight, bias)
 
 
 def reads_in_place(x: Tensor, weight: Matrix) -> bool:
@@ -50,7 +50,7 @@ def reads_in_place(x: Tensor, weight: Matrix) -> bool:
     return rows <= FEW_ROWS or _is_some(rows, is_transposed(weight))
 
 
-def plain_linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+def torch_linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     bias = None if bias is None else bias.to(x.dtype)
     return weight.product(x, bias) if isinstance(weight, FourBits) else functional.linear(x, weight.to(x.dtype), bias)
 

@@ -51,12 +51,12 @@ class FourBits:
     def widened(self, dtype: torch.dtype) -> Tensor:
         """In the stored order."""
         if not (variant() and is_readable(self)):
-            return self.plainly_widened().to(dtype)
+            return self.torch_widened().to(dtype)
         matrix = self.scales.new_empty(self.stored_shape)
         launch("widen", Stored(self), matrix, matrix.numel(), torch.get_num_threads())
         return matrix.to(dtype)
 
-    def plainly_widened(self) -> Tensor:
+    def torch_widened(self) -> Tensor:
         count = self.stored_shape[0] * self.stored_shape[1]
         pairs = torch.stack([self.table[:, None].expand(16, 16), self.table.expand(16, 16)], 2).view(256, 2)
         numbers = pairs.index_select(0, self.codes.int()).view(-1)[:count]

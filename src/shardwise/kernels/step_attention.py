@@ -5,7 +5,7 @@ from torch import Tensor
 
 from shardwise.kernels.fused_attention import fused_attention
 from shardwise.kernels.library import launch, takes
-from shardwise.kernels.lookup import Lookup
+from shardwise.kernels.slot_lookup import SlotLookup
 
 _ALIGNMENT = 16  # fused attention copies a mask whose rows are not aligned
 
@@ -16,7 +16,7 @@ class StepAttention:
     A query and its result are [rows, heads, size], and keys and values are [pools, key heads, capacity, size].
     """
 
-    def __init__(self, lookup: Lookup, bias: Tensor | None) -> None:
+    def __init__(self, lookup: SlotLookup, bias: Tensor | None) -> None:
         self._lookup, self._bias = lookup, bias
         self._masks: dict[object, Tensor] = {}
 
@@ -27,7 +27,7 @@ class StepAttention:
         if lookup.slots.shape[0] != rows or lookup.members.shape[0] > pools or lookup.used > capacity:
             raise ValueError("the lookup points outside the stored keys")
         if softcap is not None or not takes(query, keys, values) or keys.shape != values.shape:
-            return self._plain(query, keys, values, scale, softcap)
+            return self._torch_attention(query, keys, values, scale, softcap)
         length, bias, strides = lookup.slots.shape[1], self._bias, (0, 0)
         if bias is not None:
             bias = bias.float().expand(-1, -1, length).contiguous().expand(rows, heads, length)
@@ -38,7 +38,9 @@ class StepAttention:
         launch("step_attention", query, *stored, bias, out, *sizes, torch.get_num_threads(), scale)
         return out
 
-    def _plain(self, query: Tensor, keys: Tensor, values: Tensor, scale: float, softcap: float | None) -> Tensor:
+    def _torch_attention(
+        self, query: Tensor, keys: Tensor, values: Tensor, scale: float, softcap: float | None
+    ) -> Tensor:
         """The rows of one pool become the queries of one attention over all its slots, under a mask."""
         lookup, (rows, heads, _), key_heads = self._lookup, query.shape, keys.shape[1]
         if (kind := (heads, key_heads, query.dtype)) not in self._masks:

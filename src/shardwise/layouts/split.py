@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from shardwise.model.root import Root
+from shardwise.runtime.root import Root
 
 
 def connect(root: Root, devices: Mapping[str, torch.device]) -> ExitStack:
@@ -18,14 +18,14 @@ def connect(root: Root, devices: Mapping[str, torch.device]) -> ExitStack:
     if len(set(devices.values())) == 1:
         return hooks
     modules = dict(root.model.named_modules(remove_duplicate=False))
-    blocks = [(unit.stack, name) for unit in root.anatomy.blocks for name in unit.modules]
+    blocks = [(unit.stack, name) for unit in root.structure.blocks for name in unit.modules]
     # A block hands straight on to the next. Anything else returns to the model's own code, which is at home.
-    stays = {name for _, name in blocks} - set(dict(blocks).values()) | {root.anatomy.head}
+    stays = {name for _, name in blocks} - set(dict(blocks).values()) | {root.structure.head}
     for name, device in devices.items():
         if name in modules:
             hooks.enter_context(modules[name].register_forward_pre_hook(partial(_enter, device), with_kwargs=True))
-            if name not in stays and device != root.home:
-                hooks.enter_context(modules[name].register_forward_hook(partial(_leave, root.home)))
+            if name not in stays and device != root.input_device:
+                hooks.enter_context(modules[name].register_forward_hook(partial(_leave, root.input_device)))
     return hooks
 
 

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from shardwise.checkpoint.sources import MemoryTensor, TensorSource
-from shardwise.layouts.conveyor import Conveyor
-from shardwise.model.anatomy import Anatomy, Weight
-from shardwise.model.internals import Model
-from shardwise.model.lazy_weight import LazyWeight
+from shardwise.hf_internals import Model
+from shardwise.layers.lazy_weight import LazyWeight
+from shardwise.layouts.prefetch import TilePrefetcher
+from shardwise.model.structure import Structure, Weight
 from shardwise.planning.plan import DISK, Place
+from shardwise.weights.sources import MemoryTensor, TensorSource
 
 _WEIGHTS_AHEAD = 3
 
@@ -47,11 +47,11 @@ def fetch(model: Model, weight: Weight, source: TensorSource, place: Place, *, w
     return LazyWeight(in_memory, weight.dtype, place.computes)
 
 
-def overlap(model: Model, anatomy: Anatomy, places: Mapping[str, Place]) -> None:
+def overlap(model: Model, structure: Structure, places: Mapping[str, Place]) -> None:
     """Have streamed weights read from disk, and carried to a GPU, while those before them are multiplied."""
     streamed = [
         (lazy, places[unit.name])
-        for unit in anatomy.units
+        for unit in structure.units
         if places[unit.name].streamed and not unit.lookup_only
         for weight in unit.weights
         if isinstance(lazy := model.get_parameter(weight.names[0]), LazyWeight)
@@ -61,7 +61,7 @@ def overlap(model: Model, anatomy: Anatomy, places: Mapping[str, Place]) -> None
     for at, lazy in enumerate(on_disk):
         lazy.upcoming = sources[at : at + 1 + _WEIGHTS_AHEAD]
     for device in {place.computes for _, place in streamed if place.computes.startswith("cuda")}:
-        conveyor = Conveyor(device)
+        prefetcher = TilePrefetcher(device)
         for lazy, place in streamed:
             if place.computes == device:
-                lazy.move = conveyor.carry
+                lazy.move = prefetcher.to_device

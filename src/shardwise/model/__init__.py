@@ -1,1 +1,1 @@
-"""Runs a transformers model: its anatomy, its linear layers, attention, the cache and the loss."""
+"""Describes a model: its class, config, structure and the source of each weight. Nothing here runs one."""

@@ -1,4 +1,4 @@
-"""Changes to a blueprint before training: its dropout, and rows for new tokens."""
+"""Changes to a spec before training: its dropout, and rows for new tokens."""
 
 import copy
 import re
@@ -7,11 +7,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from shardwise.checkpoint.derived import WithRows
-from shardwise.checkpoint.sources import MemoryTensor, TensorSource
 from shardwise.errors import ShardwiseError
-from shardwise.model.blueprint import Blueprint
-from shardwise.model.internals import Config, Model
+from shardwise.hf_internals import Config, Model
+from shardwise.model.spec import ModelSpec
+from shardwise.weights.derived import WithRows
+from shardwise.weights.sources import MemoryTensor, TensorSource
 
 _DROPOUT = re.compile(r"dropout|pdrop|layerdrop")
 _SPREAD = 0.01  # of new rows around the mean, relative to the old rows' spread
@@ -22,13 +22,13 @@ def dropout_rates(config: Config) -> dict[str, float]:
     return {name: rate for name, rate in settings.items() if _DROPOUT.search(name) and type(rate) in (int, float)}
 
 
-def with_dropout(blueprint: Blueprint, rate: float) -> Blueprint:
-    config = copy.deepcopy(blueprint.config)
+def with_dropout(spec: ModelSpec, rate: float) -> ModelSpec:
+    config = copy.deepcopy(spec.config)
     for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
         for name in dropout_rates(part):
             if hasattr(part, name) and not (rate and name.endswith("layerdrop")):  # that skips whole blocks
                 setattr(part, name, rate)
-    return replace(blueprint, config=config)
+    return replace(spec, config=config)
 
 
 def token_matrices(model: Model) -> list[str]:
@@ -43,13 +43,13 @@ def resized(config: Config, rows: int) -> Config:
     return config
 
 
-def with_tokens(blueprint: Blueprint, ids: range, seed: int) -> Blueprint:
+def with_tokens(spec: ModelSpec, ids: range, seed: int) -> ModelSpec:
     """Their rows start near the mean. Spare rows are used first, and the embedding is never shrunk."""
-    model = blueprint.skeleton()
+    model = spec.skeleton()
     names = token_matrices(model)
-    rows = blueprint.sources[names[0]].length
+    rows = spec.sources[names[0]].length
     if not ids:
-        return blueprint
+        return spec
     if ids.start > rows:
         raise ShardwiseError(
             f"The tokenizer has {ids.start} tokens, and the model only {rows}. Use the model's own --tokenizer."
@@ -57,10 +57,10 @@ def with_tokens(blueprint: Blueprint, ids: range, seed: int) -> Blueprint:
     generator = torch.Generator().manual_seed(seed)
     grown = {
         source: WithRows(source, ids.start, _near_mean(source, ids, generator), source.dtype)
-        for source in dict.fromkeys(blueprint.sources[name] for name in names)
+        for source in dict.fromkeys(spec.sources[name] for name in names)
     }
-    sources = {name: grown.get(source, source) for name, source in blueprint.sources.items()}
-    larger = replace(blueprint, config=resized(blueprint.config, max(rows, ids.stop)), sources=sources)
+    sources = {name: grown.get(source, source) for name, source in spec.sources.items()}
+    larger = replace(spec, config=resized(spec.config, max(rows, ids.stop)), sources=sources)
     for name, tensor in larger.skeleton().state_dict().items():  # a bias on the logits grows too
         if name in sources and sources[name].shape != tensor.shape:
             sources[name] = _padded(sources[name], tensor.shape[-1])

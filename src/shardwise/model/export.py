@@ -9,50 +9,50 @@ from typing import Any
 
 import torch
 
-from shardwise.checkpoint.derived import Converted, PlusProduct
-from shardwise.checkpoint.folder import write_weights
-from shardwise.checkpoint.quantised_keys import apart
-from shardwise.checkpoint.safetensors_file import write_safetensors
-from shardwise.model import internals
-from shardwise.model.adapters import CONFIG_FILE, WEIGHTS_FILE, Adapter, record_quantisation
-from shardwise.model.blueprint import Blueprint
+from shardwise import hf_internals
+from shardwise.files.bitsandbytes_keys import apart
+from shardwise.files.folder import write_weights
+from shardwise.files.safetensors_file import write_safetensors
+from shardwise.hf_internals import Tokenizer
+from shardwise.model.adapter_files import CONFIG_FILE, WEIGHTS_FILE, Adapter, record_quantisation
 from shardwise.model.edits import token_matrices
-from shardwise.model.internals import Tokenizer
-from shardwise.model.quantising import as_stored, config_entry, scheme_in
+from shardwise.model.quantise import as_stored, config_entry, scheme_in
+from shardwise.model.spec import ModelSpec
+from shardwise.weights.derived import Converted, PlusProduct
 
 logger = logging.getLogger(__name__)
 
 
 def write_model(
-    folder: Path, blueprint: Blueprint, tokenizer: Tokenizer, dtype: torch.dtype, *, packed: bool = False
+    folder: Path, spec: ModelSpec, tokenizer: Tokenizer, dtype: torch.dtype, *, packed: bool = False
 ) -> None:
     """Quantised weights are written dequantised, unless `packed`."""
-    model = blueprint.skeleton()
-    first_names = {source: name for name, source in reversed(list(blueprint.sources.items()))}  # ties are saved once
-    names = [name for name, source in blueprint.sources.items() if first_names[source] == name]
-    tensors = {key: blueprint.sources[name] for name, key in internals.stored_keys(model, names).items()}
+    model = spec.skeleton()
+    first_names = {source: name for name, source in reversed(list(spec.sources.items()))}  # ties are saved once
+    names = [name for name, source in spec.sources.items() if first_names[source] == name]
+    tensors = {key: spec.sources[name] for name, key in hf_internals.stored_keys(model, names).items()}
     kept = {key: part for key, source in tensors.items() if packed and (part := as_stored(source))}
     write_weights(
         folder, apart({key: kept.get(key) or Converted(source, dtype, key) for key, source in tensors.items()})
     )
     if dtype != torch.float32:
-        _report_rounding(blueprint, dtype)
-    config = copy.deepcopy(blueprint.config)
-    config.dtype, config.architectures = dtype, [blueprint.model_class.__name__]
+        _report_rounding(spec, dtype)
+    config = copy.deepcopy(spec.config)
+    config.dtype, config.architectures = dtype, [spec.model_class.__name__]
     if hasattr(config, "use_cache"):
         config.use_cache = True
-    untied = len({blueprint.sources[name] for name in token_matrices(model)}) > 1
+    untied = len({spec.sources[name] for name in token_matrices(model)}) > 1
     if untied and not getattr(config, "scale_decoder_outputs", False):  # for T5, "untied" also means "unscaled"
         config.tie_word_embeddings = False
-    if packed and (scheme := scheme_in(blueprint)):
-        config.quantization_config = config_entry(scheme, model, blueprint.sources, str(dtype).removeprefix("torch."))
+    if packed and (scheme := scheme_in(spec)):
+        config.quantization_config = config_entry(scheme, model, spec.sources, str(dtype).removeprefix("torch."))
     config.save_pretrained(folder)
-    internals.save_own_code(model, folder)
-    _write_beside_weights(folder, blueprint.generation_config, tokenizer)
+    hf_internals.save_own_code(model, folder)
+    _write_beside_weights(folder, spec.generation_config, tokenizer)
 
 
-def _report_rounding(blueprint: Blueprint, dtype: torch.dtype) -> None:
-    squares = [source.rounding(dtype) for source in blueprint.sources.values() if isinstance(source, PlusProduct)]
+def _report_rounding(spec: ModelSpec, dtype: torch.dtype) -> None:
+    squares = [source.rounding(dtype) for source in spec.sources.values() if isinstance(source, PlusProduct)]
     lost, update = sum(each[0] for each in squares), sum(each[1] for each in squares)
     if lost and update:
         logger.warning(

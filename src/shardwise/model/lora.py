@@ -1,4 +1,4 @@
-"""Adds PEFT's LoRA layers to a blueprint, and names what they learn as PEFT's files do."""
+"""Adds PEFT's LoRA layers to a spec, and names what they learn as PEFT's files do."""
 
 import copy
 import math
@@ -11,21 +11,21 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from shardwise.checkpoint.derived import WithRows
-from shardwise.checkpoint.sources import Computed, MemoryTensor, TensorSource
 from shardwise.errors import ShardwiseError, did_you_mean, first_line
-from shardwise.model.adapters import PREFIX, Adapter
-from shardwise.model.anatomy import find_anatomy
-from shardwise.model.blueprint import Blueprint
+from shardwise.hf_internals import Model
+from shardwise.layers.new_rows import NEW_ROWS, attach_new_rows
+from shardwise.model.adapter_files import PREFIX, Adapter
 from shardwise.model.edits import token_matrices
-from shardwise.model.internals import Model
-from shardwise.model.new_rows import NEW_ROWS, attach_new_rows
+from shardwise.model.spec import ModelSpec
+from shardwise.model.structure import find_structure
 from shardwise.options.training import LoraOptions
+from shardwise.weights.derived import WithRows
+from shardwise.weights.sources import Computed, MemoryTensor, TensorSource
 
 
 @dataclass(frozen=True)
 class Lora:
-    blueprint: Blueprint
+    spec: ModelSpec
     """With the new layers in it, and only what LoRA trains unfrozen."""
     config: Any
     new_ids: range
@@ -37,21 +37,19 @@ class Lora:
         tensors = {PREFIX + name: source for name, source in self.grown.items()}
         for name, source in trained.items():
             if name.endswith(NEW_ROWS):
-                source = WithRows(
-                    self.blueprint.sources[_matrix_of(name)], self.new_ids.start, source.read(), torch.float32
-                )
+                source = WithRows(self.spec.sources[_matrix_of(name)], self.new_ids.start, source.read(), torch.float32)
             tensors[_key(name)] = source
         settings = {
             key: sorted(value) if isinstance(value, set) else value for key, value in self.config.to_dict().items()
         }
-        return Adapter(self.blueprint.name, settings | {"inference_mode": True}, tensors)
+        return Adapter(self.spec.name, settings | {"inference_mode": True}, tensors)
 
-    def resumed(self, adapter: Adapter) -> Blueprint:
-        sources, learned = self.blueprint.sources, {}
-        for name in self.blueprint.trained:
+    def resumed(self, adapter: Adapter) -> ModelSpec:
+        sources, learned = self.spec.sources, {}
+        for name in self.spec.trained:
             if saved := adapter.tensors.get(_key(name)):
                 learned[sources[name]] = MemoryTensor(saved.gather(self.new_ids)) if name.endswith(NEW_ROWS) else saved
-        return replace(self.blueprint, sources={name: learned.get(source, source) for name, source in sources.items()})
+        return replace(self.spec, sources={name: learned.get(source, source) for name, source in sources.items()})
 
 
 def _matrix_of(name: str) -> str:
@@ -63,19 +61,19 @@ def _key(name: str) -> str:
 
 
 def add_lora(
-    base: Blueprint, options: LoraOptions, new_ids: range, seed: int, base_name: str, revision: str | None
+    base: ModelSpec, options: LoraOptions, new_ids: range, seed: int, base_name: str, revision: str | None
 ) -> Lora:
     import peft
 
-    plain = base.skeleton()
-    in_full = _matching(plain, options.lora_modules_to_save, "--lora-modules-to-save")
+    skeleton = base.skeleton()
+    in_full = _matching(skeleton, options.lora_modules_to_save, "--lora-modules-to-save")
     whole = {source for name, source in base.sources.items() if name.startswith(tuple(f"{m}." for m in in_full))}
     targets = [
         name
-        for name in _targets(plain, base, options.lora_target_modules)
+        for name in _targets(skeleton, base, options.lora_target_modules)
         if base.sources[f"{name}.weight"] not in whole
     ]
-    with_rows = [name for name in token_matrices(plain) if new_ids and base.sources[name] not in whole]
+    with_rows = [name for name in token_matrices(skeleton) if new_ids and base.sources[name] not in whole]
     shared = {
         name.rpartition(".")[0]
         for name, source in base.sources.items()
@@ -88,8 +86,8 @@ def add_lora(
         r=options.lora_rank,
         lora_alpha=options.lora_alpha,
         lora_dropout=options.lora_dropout,
-        target_modules=_shortest(targets, plain),
-        fan_in_fan_out=any(isinstance(plain.get_submodule(name), Conv1D) for name in targets),
+        target_modules=_shortest(targets, skeleton),
+        fan_in_fan_out=any(isinstance(skeleton.get_submodule(name), Conv1D) for name in targets),
     )
 
     def adapt(model: Model) -> None:
@@ -102,12 +100,12 @@ def add_lora(
         for name in with_rows:
             attach_new_rows(model.get_submodule(name.rpartition(".")[0]), new_ids)
 
-    adapt(plain)
+    adapt(skeleton)
     sources: dict[str, TensorSource] = {}
     rows = {
         source: MemoryTensor(source.gather(new_ids).float()) for source in {base.sources[name] for name in with_rows}
     }
-    for name, tensor in plain.state_dict().items():
+    for name, tensor in skeleton.state_dict().items():
         if ".lora_" in name:
             start = partial(_starting_values, tensor.shape, ".lora_A." in name, seed * 100_003 + len(sources))
             sources[name] = Computed(tensor.shape, torch.float32, start, overhead=0)
@@ -119,7 +117,7 @@ def add_lora(
     trained = frozenset(name for name, source in sources.items() if source not in old)
     # PEFT would untie a module that it saves, so tied ones are left out here and loaded in place.
     saved = replace(config, modules_to_save=[name for name in in_full if name not in shared] or None)
-    rows_in_all = base.sources[token_matrices(plain)[0]].length
+    rows_in_all = base.sources[token_matrices(skeleton)[0]].length
     grown = {
         name: source
         for name, source in base.sources.items()
@@ -146,8 +144,8 @@ def _matching(model: Model, endings: Sequence[str], option: str) -> list[str]:
     return [name for name in names if f".{name}".endswith(tuple(f".{ending}" for ending in endings))]
 
 
-def _targets(model: Model, base: Blueprint, endings: Sequence[str]) -> list[str]:
-    blocks = tuple(f"{unit.name}." for unit in find_anatomy(model, base.sources).blocks)
+def _targets(model: Model, base: ModelSpec, endings: Sequence[str]) -> list[str]:
+    blocks = tuple(f"{unit.name}." for unit in find_structure(model, base.sources).blocks)
     linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
     if tuple(endings) in ((), ("all-linear",)):
         return [name for name in linear if name.startswith(blocks)]

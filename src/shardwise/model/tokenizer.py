@@ -7,7 +7,7 @@ from contextlib import suppress
 from transformers import AutoTokenizer
 
 from shardwise.errors import ShardwiseError, first_line
-from shardwise.model.internals import Tokenizer
+from shardwise.hf_internals import Tokenizer
 
 logger = logging.getLogger(__name__)
 

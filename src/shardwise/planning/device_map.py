@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from shardwise.checkpoint.sources import TensorSource
 from shardwise.errors import ShardwiseError, did_you_mean, first_line, some_of
-from shardwise.hardware import HOST, device_name
-from shardwise.model.anatomy import Anatomy, Unit, find_anatomy
-from shardwise.model.internals import Model
+from shardwise.hf_internals import Model
+from shardwise.machine.devices import HOST, device_name
+from shardwise.model.structure import Structure, Unit, find_structure
 from shardwise.planning.placement import Places
 from shardwise.planning.plan import DISK, Place
+from shardwise.weights.sources import TensorSource
 
 logger = logging.getLogger(__name__)
 
@@ -21,11 +21,11 @@ def read_device_map(
     given: str | Path | Mapping[Any, Any], model: Model, sources: Mapping[str, TensorSource]
 ) -> dict[str, str]:
     """Where each unit is stored."""
-    anatomy = find_anatomy(model, sources)
+    structure = find_structure(model, sources)
     names = [*dict(model.named_modules(remove_duplicate=False)), *dict(model.named_buffers()), *sources]
     entries = list(given.items()) if isinstance(given, Mapping) else _read_file(Path(given))
     if entries and all(isinstance(value, list | tuple | range) for _, value in entries):
-        return _from_block_numbers(entries, anatomy)
+        return _from_block_numbers(entries, structure)
     stores: dict[str, str] = {}
     for key, value in entries:
         if key not in names:
@@ -35,8 +35,8 @@ def read_device_map(
         if key in stores:
             raise ShardwiseError(f"The device map names {key} twice. Give it one device.")
         stores[key] = DISK if value == DISK else device_name(value)
-    found = {unit.name: _store_of(unit, stores) for unit in anatomy.units}
-    if missing := [unit.name for unit in anatomy.units if unit.weights and found[unit.name] is None]:
+    found = {unit.name: _store_of(unit, stores) for unit in structure.units}
+    if missing := [unit.name for unit in structure.units if unit.weights and found[unit.name] is None]:
         raise ShardwiseError(f"The device map leaves out {some_of(missing)}. Give each a device, cpu or disk.")
     first = next(store for store in found.values() if store)
     return {name: store or first for name, store in found.items()}
@@ -77,8 +77,8 @@ def _store_of(unit: Unit, stores: Mapping[str, str]) -> str | None:
     return chosen[0] if chosen else None
 
 
-def _from_block_numbers(entries: list[tuple[Any, Any]], anatomy: Anatomy) -> dict[str, str]:
-    numbers = {unit.name: int(unit.name.rpartition(".")[2]) for unit in anatomy.blocks}
+def _from_block_numbers(entries: list[tuple[Any, Any]], structure: Structure) -> dict[str, str]:
+    numbers = {unit.name: int(unit.name.rpartition(".")[2]) for unit in structure.blocks}
     stores: dict[int, str] = {}
     for device, blocks in entries:
         for block in blocks:
@@ -91,18 +91,18 @@ def _from_block_numbers(entries: list[tuple[Any, Any]], anatomy: Anatomy) -> dic
             stores[block] = DISK if device == DISK else device_name(device)
     if missing := sorted(set(numbers.values()) - set(stores)):
         raise ShardwiseError(f"The device map leaves out block {some_of(missing)}. Give each block a device.")
-    return {unit.name: stores[numbers.get(unit.name, 0)] for unit in anatomy.units}
+    return {unit.name: stores[numbers.get(unit.name, 0)] for unit in structure.units}
 
 
-def places_of(stores: Mapping[str, str], anatomy: Anatomy, devices: list[str]) -> Places:
+def places_of(stores: Mapping[str, str], structure: Structure, devices: list[str]) -> Places:
     """As in Accelerate, what is stored on the host or on disk computes on an accelerator, if there is one."""
     if foreign := {store for store in stores.values() if store not in (*devices, HOST, DISK)}:
         raise ShardwiseError(f"The device map uses {some_of(foreign)}, which --device rules out. Drop one of them.")
     places: dict[str, Place] = {}
     device = next((store for store in stores.values() if store in devices), devices[0])
-    for unit in anatomy.units:
+    for unit in structure.units:
         store = stores[unit.name]
         device = store if store in devices else device
         places[unit.name] = Place(store, device)
-    home = places[next(unit.name for unit in anatomy.units if not unit.loose)].computes
-    return places | {unit.name: Place(home, home) for unit in anatomy.units if unit.loose}
+    home = places[next(unit.name for unit in structure.units if not unit.loose)].computes
+    return places | {unit.name: Place(home, home) for unit in structure.units if unit.loose}

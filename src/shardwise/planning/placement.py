@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from shardwise.hardware import HOST, Hardware
-from shardwise.model.anatomy import Unit
+from shardwise.machine.devices import HOST, Hardware
+from shardwise.model.structure import Unit
 from shardwise.planning.costs import Costs
 from shardwise.planning.plan import DISK, Place
 
@@ -17,27 +17,29 @@ _FRAGMENTATION = 1.08  # an accelerator's budget is for what its allocator reser
 def bill(costs: Costs, hardware: Hardware, places: Places) -> dict[str, Counter[str]]:
     """What each device holds at its fullest."""
     computing = {place.computes for place in places.values()}
-    bills = {device: costs.of_device(device) if device in computing else Counter() for device in hardware.budgets}
-    bills[HOST].update(costs.of_host(hardware.runtime, computing))
-    for unit in costs.subject.anatomy.units:
+    memory_by_use = {
+        device: costs.of_device(device) if device in computing else Counter() for device in hardware.budgets
+    }
+    memory_by_use[HOST].update(costs.of_host(hardware.runtime, computing))
+    for unit in costs.facts.structure.units:
         place = places[unit.name]
-        bills[place.computes].update(costs.of_unit(unit))
-        bills[HOST if costs.method.sharding.offload else place.computes].update(costs.divided(unit))
+        memory_by_use[place.computes].update(costs.of_unit(unit))
+        memory_by_use[HOST if costs.settings.sharding.offload else place.computes].update(costs.divided(unit))
         if place.stored != DISK:
-            bills[place.stored]["weights"] += costs.matrices(unit, place.stored, resident=not place.streamed)
+            memory_by_use[place.stored]["weights"] += costs.matrices(unit, place.stored, resident=not place.streamed)
     for device, size in hardware.held.items():
-        bills[device]["inputs"] = size
+        memory_by_use[device]["inputs"] = size
     for device in computing - {HOST}:
-        bills[device]["allocator"] = int(bills[device].total() * (_FRAGMENTATION - 1))
+        memory_by_use[device]["allocator"] = int(memory_by_use[device].total() * (_FRAGMENTATION - 1))
     for device in hardware.compute if hardware.compute != [HOST] else ():
-        bills |= dict.fromkeys(hardware.counterparts(device), bills[device])
-    bills[HOST] = Counter({item: size * hardware.processes for item, size in bills[HOST].items()})
-    bills[HOST]["runtime"] += hardware.launcher
-    return {device: +items for device, items in bills.items()}
+        memory_by_use |= dict.fromkeys(hardware.counterparts(device), memory_by_use[device])
+    memory_by_use[HOST] = Counter({item: size * hardware.processes for item, size in memory_by_use[HOST].items()})
+    memory_by_use[HOST]["runtime"] += hardware.launcher
+    return {device: +items for device, items in memory_by_use.items()}
 
 
 def place(costs: Costs, hardware: Hardware) -> Places:
-    units = costs.subject.anatomy.units
+    units = costs.facts.structure.units
     computes = _share_out(costs, hardware)
     places = {unit.name: Place(DISK, computes[unit.name]) for unit in units}
     room = {device: _usable(hardware, device) for device in hardware.budgets}
@@ -64,12 +66,12 @@ def _usable(hardware: Hardware, device: str) -> int:
 
 def _share_out(costs: Costs, hardware: Hardware) -> dict[str, str]:
     """A run of blocks for each device, in the order in which they compute."""
-    anatomy, devices = costs.subject.anatomy, hardware.compute
-    if len(devices) == 1 or costs.method.sharding.stage:
-        return {unit.name: devices[0] for unit in anatomy.units}
-    head = [unit for unit in anatomy.units if unit.modules == (anatomy.head,)]
-    around = [unit for unit in anatomy.units if unit.stack is None and unit not in head]
-    runs = [around, *([unit] for unit in (*anatomy.blocks, *head))]
+    structure, devices = costs.facts.structure, hardware.compute
+    if len(devices) == 1 or costs.settings.sharding.stage:
+        return {unit.name: devices[0] for unit in structure.units}
+    head = [unit for unit in structure.units if unit.modules == (structure.head,)]
+    around = [unit for unit in structure.units if unit.stack is None and unit not in head]
+    runs = [around, *([unit] for unit in (*structure.blocks, *head))]
     room = [max(_usable(hardware, device) - costs.of_device(device).total(), 0) for device in devices]
 
     def size(run: list[Unit], resident: bool) -> int:

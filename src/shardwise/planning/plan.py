@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardwise.model.runner import Piece
 from shardwise.planning.workload import SINGLE, Sharding
+from shardwise.runtime.runner import BatchLimit
 from shardwise.sizes import format_size
 
 DISK = "disk"
@@ -22,10 +22,10 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Method:
+class RunSettings:
     """How a job is run. None of this changes its result."""
 
-    piece: Piece
+    limit: BatchLimit
     checkpointing: bool = False
     widen: bool = False
     """Hold resident weights in the arithmetic's dtype even if the file's is narrower."""
@@ -39,8 +39,8 @@ class Plan:
     parameters: int
     places: Mapping[str, Place]
     """By module name."""
-    method: Method
-    bills: Mapping[str, Mapping[str, int]]
+    settings: RunSettings
+    memory_by_use: Mapping[str, Mapping[str, int]]
     """For each device, bytes by purpose."""
     budgets: Mapping[str, int]
     seconds: float
@@ -55,7 +55,7 @@ class Plan:
 
     @property
     def peak_bytes(self) -> dict[str, int]:
-        return {device: sum(bill.values()) for device, bill in self.bills.items()}
+        return {device: sum(bill.values()) for device, bill in self.memory_by_use.items()}
 
     @property
     def fits(self) -> bool:
@@ -67,28 +67,28 @@ class Plan:
         return {name: place.stored for name, place in self.places.items()}
 
     @property
-    def home(self) -> str:
+    def first_device(self) -> str:
         """The first device that computes."""
         return next(iter(self.places.values())).computes
 
     @property
     def strategy(self) -> str:
-        if self.method.sharding != SINGLE:
-            return self.method.sharding.engine
+        if self.settings.sharding != SINGLE:
+            return self.settings.sharding.engine
         split = len({place.computes for place in self.places.values()}) > 1
         streamed = any(place.streamed for place in self.places.values())
         return "+".join(["split"] * split + ["streamed"] * streamed) or "resident"
 
     @property
     def kind(self) -> str:
-        extras = ["offload"] * self.method.sharding.offload + ["gradient checkpointing"] * self.method.checkpointing
+        extras = ["offload"] * self.settings.sharding.offload + ["gradient checkpointing"] * self.settings.checkpointing
         return f"{self.strategy} with {' and '.join(extras)}" if extras else self.strategy
 
     @property
     def has_room_to_spare(self) -> bool:
         """So much that, with these places, a closer forecast would not change it."""
         spare = all(
-            peak + 4 * self.bills[device].get("activations", 0) <= self.budgets[device]
+            peak + 4 * self.memory_by_use[device].get("activations", 0) <= self.budgets[device]
             for device, peak in self.peak_bytes.items()
         )
         return spare and not self.frugal

@@ -1,153 +1,109 @@
-"""Chooses, among the ways to run a job, the fastest that fits."""
+"""Plans a model's jobs on a site, tracing it when that matters, and refuses those that do not fit."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import product
+from functools import partial
 
-from shardwise.hardware import HOST, Hardware
-from shardwise.model.footprint import Footprint
-from shardwise.model.runner import Piece
-from shardwise.planning.advice import shortfall
-from shardwise.planning.costs import Costs, Subject
-from shardwise.planning.placement import Places, bill, place
-from shardwise.planning.plan import Method, Place, Plan
-from shardwise.planning.timing import pace_of, rough_seconds
-from shardwise.planning.workload import FSDP_OFFLOADED, Generating, Scoring, Training, Workload
-from shardwise.sizes import MIB
+import torch
 
-_MOST_TOKENS = 16384
-_FEWEST_TOKENS = 8
-_MOST_ROWS = 256
-_AS_FAST = 1.04  # within this of the fastest plan, the smallest is taken
-_WORTH_MOVING = 1.15
-_FEW_HOLES, _MARGIN = 32 * MIB, 64 * MIB
-_TRANSIENT = ("activations", "logits")
+from shardwise.errors import ShardwiseError
+from shardwise.kernels.library import variant
+from shardwise.machine.allocator import tune_allocator
+from shardwise.machine.devices import HOST, Hardware
+from shardwise.model.quantise import quantised_part
+from shardwise.model.spec import ModelSpec
+from shardwise.planning import activations, advice
+from shardwise.planning.activations import Footprint
+from shardwise.planning.costs import ModelFacts
+from shardwise.planning.device_map import places_of
+from shardwise.planning.placement import Places
+from shardwise.planning.plan import DISK, Plan
+from shardwise.planning.search import make_plan, plan_for_places
+from shardwise.planning.site import Site
+from shardwise.planning.workload import Training, Workload
+from shardwise.runtime.assembly import assemble
+from shardwise.runtime.root import Root
+from shardwise.weights.quantised import Quantising
 
-
-def make_plan(
-    subject: Subject,
-    footprint: Footprint,
-    hardware: Hardware,
-    workload: Workload,
-    fixed: Places | None = None,
-    current: Places | None = None,
-) -> Plan:
-    """The plan for a job; if none fits, the nearest. `current` places are kept unless moving pays."""
-    ways = [Costs(subject, footprint, workload, method) for method in _methods(subject, hardware, workload)]
-    plans = [_plan(costs, hardware, fixed) for costs in ways]
-    best = _fastest(plans)
-    reasons = tuple(_reasons(best, plans))
-    if best is None:
-        return replace(min(plans, key=_excess), rejected=reasons)
-    if fixed is None and "streamed" in best.strategy and not any(plan.strategy == "resident" for plan in plans):
-        device = hardware.compute[0]
-        whole = _plan(ways[0], hardware, dict.fromkeys(best.places, Place(device, device)))
-        reasons += () if whole.fits else (f"resident: needs {shortfall(whole)}.",)
-    if current is not None and any(best.places[name] != spot for name, spot in current.items()):
-        kept = _fastest([_plan(costs, hardware, current) for costs in ways])
-        best = kept if kept is not None and kept.seconds <= best.seconds * _WORTH_MOVING else best
-    return _with_allocator(replace(best, rejected=reasons), hardware, Costs(subject, footprint, workload, best.method))
+_AFTER_RUNNING_OUT = 0.8
 
 
-def plan_for_places(subject: Subject, footprint: Footprint, hardware: Hardware, work: Workload, places: Places) -> Plan:
-    """The fastest way with these places, whether it fits or not. It takes a fraction of the time of `make_plan`."""
-    ways = [Costs(subject, footprint, work, method) for method in _methods(subject, hardware, work)]
-    paces = {widen: pace_of(subject, places, widen=widen) for widen in {costs.method.widen for costs in ways}}
-    seconds = [rough_seconds(costs, paces[costs.method.widen]) for costs in ways]
-    best = next(costs for costs, time in zip(ways, seconds, strict=True) if time <= min(seconds) * _AS_FAST)
-    return _with_allocator(_plan(best, hardware, places), hardware, best)
+class DoesNotFit(ShardwiseError):
+    def __init__(self, message: str, plan: Plan, fixes: tuple[str, ...]) -> None:
+        super().__init__(message)
+        self.plan, self.fixes = plan, fixes
 
 
-def _fastest(plans: list[Plan]) -> Plan | None:
-    """The plans come smallest first."""
-    fitting = [plan for plan in plans if plan.fits]
-    least = min((plan.seconds for plan in fitting), default=0)
-    return next((plan for plan in fitting if plan.seconds <= least * _AS_FAST), None)
+class Planner:
+    """Made once all else is in memory, as it measures what the process holds."""
 
+    def __init__(self, spec: ModelSpec, root: Root, dtype: torch.dtype, site: Site) -> None:
+        self._hardware, self._always_trace = site.survey(), site.always_trace
+        host = variant() is not None, torch.get_num_threads(), self._hardware.compute == [HOST]
+        self._facts = ModelFacts(spec.name, root.structure, root.fast, dtype, *host)
+        self._sources = spec.sources
+        self._build = partial(assemble, spec, dtype, root.fast)
+        self._fixed = None if site.stores is None else places_of(site.stores, root.structure, self._hardware.compute)
+        self._footprints: dict[object, Footprint] = {}
 
-def _doublings(first: int, last: int) -> list[int]:
-    return [*(first << n for n in range(max(math.ceil(math.log2(last / first)), 0))), max(first, last)]
-
-
-def _methods(subject: Subject, hardware: Hardware, work: Workload) -> Iterator[Method]:
-    # The C kernel reads narrow weights faster than wide ones. Everything else would widen them in each pass.
-    narrow = isinstance(work, Training) or (subject.has_kernels and hardware.compute == [HOST])
-    for widen in (False,) if narrow else (True, False):
-        if isinstance(work, Generating):
-            yield from (Method(piece, widen=widen) for piece in _decoding_pieces(subject, work))
-        elif isinstance(work, Scoring):
-            most = min(work.tokens, work.batch_size * work.length if work.batch_size else _MOST_TOKENS)
-            yield from (
-                Method(Piece(tokens, sides=work.sides), widen=widen) for tokens in _doublings(work.length, most)
-            )
-        else:
-            sizes = _doublings(work.length, min(work.tokens, _MOST_TOKENS))
-            sizes = sorted({*sizes, *(min(size * 3 // 2, sizes[-1]) for size in sizes[:2])})
-            if work.micro_batch_tokens:
-                sizes = [max(min(work.micro_batch_tokens, work.tokens), work.length)]
-            switches = (False, True) if work.checkpointing is None else (work.checkpointing,)
-            usable = [each for each in work.shardings if each != FSDP_OFFLOADED or hardware.compute != [HOST]]
-            for sharding, checkpointing, tokens in product(usable, switches, sizes):
-                yield Method(Piece(tokens, sides=work.sides), checkpointing, sharding=sharding)
-
-
-def _decoding_pieces(subject: Subject, work: Generating) -> Iterator[Piece]:
-    anatomy = subject.anatomy
-    in_chunks = subject.fast.attention and not anatomy.is_encoder_decoder and work.length <= anatomy.steady_length
-    for prompts in _doublings(1, min(work.prompts, work.batch_size or max(_MOST_ROWS // work.rows, 1))):
-        whole = prompts * work.length
-        fewest = min(max(prompts, _FEWEST_TOKENS), whole) if in_chunks else whole
-        yield from (Piece(tokens, prompts) for tokens in _doublings(fewest, min(whole, _MOST_TOKENS)))
-
-
-def _plan(costs: Costs, hardware: Hardware, fixed: Places | None) -> Plan:
-    places = place(costs, hardware) if fixed is None else fixed
-    subject = costs.subject
-    notes = []
-    if hardware.compute == [HOST] and not subject.has_kernels:
-        notes.append("The C kernels are not in use, so decoding is slower. Reinstall with a C compiler present.")
-    if not subject.fast.attention:
-        notes.append("This architecture takes the plain path: transformers' own attention and cache.")
-    return Plan(
-        parameters=subject.anatomy.parameters,
-        places={module: places[unit.name] for unit in subject.anatomy.units for module in unit.modules},
-        method=costs.method,
-        bills=bill(costs, hardware, places),
-        budgets=hardware.budgets,
-        seconds=rough_seconds(costs, pace_of(subject, places, widen=costs.method.widen)),
-        traced=costs.footprint.traced,
-        notes=tuple(notes),
-    )
-
-
-def _with_allocator(plan: Plan, hardware: Hardware, costs: Costs) -> Plan:
-    """Where there is room, let the host's allocator keep freed pages, which is faster than faulting them in."""
-    host = plan.bills[HOST]
-    passing = sum(host.get(item, 0) for item in _TRANSIENT)
-    holes = (costs.holes() if hardware.compute == [HOST] else _FEW_HOLES) * hardware.processes
-    # Sharding is chosen to save memory, and its large passing buffers would leave the heap full of holes.
-    if (
-        plan.method.sharding.stage
-        or plan.peak_bytes[HOST] + holes + passing + _MARGIN * hardware.processes > plan.budgets[HOST]
-    ):
+    def plan(self, work: Workload, current: Places | None = None, held: Mapping[str, int] | None = None) -> Plan:
+        """`held` is memory that inputs and unfinished work have on each device."""
+        facts, machine = self._facts, replace(self._hardware, held=held or {})
+        if not self._always_trace and not isinstance(work, Training):
+            rough = activations.bound(facts.structure, work.length, training=False)
+            if current and len(spots := set(current.values())) == 1 and not spots.pop().streamed:
+                plan = plan_for_places(facts, rough, machine, work, current)
+                if plan.has_room_to_spare:
+                    return plan
+            plan = make_plan(facts, rough, machine, work, self._fixed, current)
+            if plan.has_room_to_spare and (plan.strategy == "resident" or self._fixed is not None):
+                return plan
+        plan = self._replan(facts, machine, work, current)
+        if not plan.fits:
+            raise self._refusal(plan, machine, work)
+        if current is None and self._fixed is None and "streamed" in plan.strategy:
+            return replace(plan, notes=(*plan.notes, *self._instead_of_streaming(plan, machine, work)))
         return plan
-    return replace(plan, bills={**plan.bills, HOST: {**host, "allocator": holes}}, frugal=False)
 
+    def _instead_of_streaming(self, plan: Plan, machine: Hardware, work: Workload) -> Iterator[str]:
+        if packed := advice.in_four_bits(self._facts, work):
+            other = self._replan(packed[0], machine, packed[1])
+            if other.fits and not any(other.places[unit.name].streamed for unit in packed[0].structure.blocks):
+                yield f"With {advice.FOUR_BITS} no block would be streamed. That changes the answers a little."
+        elif any(
+            isinstance(part := quantised_part(self._sources[weight.names[0]]), Quantising) and part.has_numbers
+            for unit in self._facts.structure.blocks
+            if plan.places[unit.name].stored == DISK
+            for weight in unit.weights
+        ):
+            yield "Blocks on disk are quantised again in every pass. It is faster to quantise them once, with export."
 
-def _reasons(best: Plan | None, plans: list[Plan]) -> Iterator[str]:
-    """Why the best of each other kind of plan lost."""
-    kinds: dict[str, list[Plan]] = {}
-    for plan in plans:
-        kinds.setdefault(plan.kind, []).append(plan)
-    for kind, members in kinds.items():
-        fastest = _fastest(members)
-        if fastest is None:
-            yield f"{kind}: needs {shortfall(min(members, key=_excess))}."
-        elif best is not None and kind != best.kind:
-            ratio = fastest.seconds / best.seconds
-            yield f"{kind}: " + (f"about {ratio:.1f} times as slow." if ratio > _AS_FAST else "no faster.")
+    def tighten(self, plan: Plan) -> None:
+        """An accelerator ran out of memory under this plan, so it has less than it seemed to."""
+        lower = {device: int(peak * _AFTER_RUNNING_OUT) for device, peak in plan.peak_bytes.items() if device != HOST}
+        self._hardware = replace(
+            self._hardware, budgets={**self._hardware.budgets, **{d: size for d, size in lower.items() if size}}
+        )
 
+    def _replan(self, facts: ModelFacts, machine: Hardware, work: Workload, current: Places | None = None) -> Plan:
+        return make_plan(facts, self._footprint(work), machine, work, self._fixed, current)
 
-def _excess(plan: Plan) -> int:
-    return sum(max(peak - plan.budgets[device], 0) for device, peak in plan.peak_bytes.items())
+    def _footprint(self, work: Workload) -> Footprint:
+        structure, training = self._facts.structure, isinstance(work, Training)
+        step = max(1 << work.length.bit_length() >> 4, 16)  # similar lengths share a trace
+        length = min(-(-work.length // step) * step, structure.context or 1 << 30)
+        if (key := (length, work.length_shares, training)) not in self._footprints:
+            tune_allocator(frugal=True)  # as when the model was opened; the layout sets it again
+            kind = torch.device(self._hardware.compute[0]).type
+            traced = activations.trace(self._build, length, work.length_shares, kind, training=training)
+            self._footprints[key] = traced or activations.bound(structure, length, training=training)
+        return self._footprints[key]
+
+    def _refusal(self, plan: Plan, machine: Hardware, work: Workload) -> DoesNotFit:
+        arguments = self._replan, self._facts, machine, work
+        budgets, smaller = advice.larger_budgets(plan, *arguments), list(advice.smaller_jobs(*arguments))
+        options = [f"{flags} ({other.strategy})" if flags.startswith("--lora") else flags for flags, other in smaller]
+        options += ["a device map with more blocks on disk"] * (self._fixed is not None)
+        others = f", or use {' or '.join(options)}" if options else ""
+        message = f"{self._facts.name} needs {advice.shortfall(plan)}.\nRaise it with {budgets}{others}."
+        return DoesNotFit(message, plan, (*(flags for flags, _ in smaller), budgets))

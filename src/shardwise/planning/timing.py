@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from shardwise.hardware import HOST
-from shardwise.planning.costs import Costs, Subject
+from shardwise.machine.devices import HOST
+from shardwise.planning.costs import Costs, ModelFacts
 from shardwise.planning.placement import Places
 from shardwise.planning.plan import DISK, Place
 from shardwise.planning.workload import Generating, Training
@@ -33,16 +33,16 @@ class Pace:
     on_host: bool
 
 
-def pace_of(subject: Subject, places: Places, *, widen: bool) -> Pace:
+def pace_of(facts: ModelFacts, places: Places, *, widen: bool) -> Pace:
     on_host = all(place.computes == HOST for place in places.values())
-    read = [unit for unit in subject.anatomy.units if not unit.lookup_only]
-    a_pass = _BLOCK_SECONDS * len(subject.anatomy.blocks)
+    read = [unit for unit in facts.structure.units if not unit.lookup_only]
+    a_pass = _BLOCK_SECONDS * len(facts.structure.blocks)
     for unit in read:
         place = places[unit.name]
         for weight in unit.weights:
             held = weight.held_bytes(widen and not place.streamed)
             # Without the C kernel, a narrow weight is written out wide and read again in every pass.
-            widening = 5 if held < weight.held_bytes(True) and not (on_host and subject.has_kernels) else 1
+            widening = 5 if held < weight.held_bytes(True) and not (on_host and facts.has_kernels) else 1
             a_pass += held * widening / _bytes_per_second(place)
             if place.stored == DISK and weight.packed_bytes and weight.overhead:
                 a_pass += weight.count / _QUANTISED_A_SECOND
@@ -51,20 +51,20 @@ def pace_of(subject: Subject, places: Places, *, widen: bool) -> Pace:
 
 
 def rough_seconds(costs: Costs, pace: Pace) -> float:
-    work, method, anatomy = costs.workload, costs.method, costs.subject.anatomy
+    work, settings, structure = costs.workload, costs.settings, costs.facts.structure
     a_pass, a_token = pace.a_pass, pace.a_token
     if isinstance(work, Generating):
-        batches = math.ceil(work.prompts / method.piece.prompts)
-        chunks = math.ceil(method.piece.prompts * work.length / method.piece.tokens)
+        batches = math.ceil(work.prompts / settings.limit.prompts)
+        chunks = math.ceil(settings.limit.prompts * work.length / settings.limit.tokens)
         tokens = work.prompts * (work.length + work.rows * work.new_tokens)
         return batches * (_PACKING * chunks + work.new_tokens) * a_pass + tokens * a_token
-    passes = math.ceil(work.tokens / method.piece.tokens)
+    passes = math.ceil(work.tokens / settings.limit.tokens)
     if not isinstance(work, Training):
         return _PACKING * passes * a_pass + work.tokens * a_token
-    sharding = method.sharding
-    trained = sum(4 * weight.count for weight in anatomy.weights if weight.trained)
+    sharding = settings.sharding
+    trained = sum(4 * weight.count for weight in structure.weights if weight.trained)
     sent = 2 * trained * (work.processes > 1)
     if sharding.stage == 3:  # the weights travel for forward and for backward, and the gradients once
-        sent = passes * (8 * anatomy.parameters + trained) * (1 + 3 * sharding.offload)
+        sent = passes * (8 * structure.parameters + trained) * (1 + 3 * sharding.offload)
     link = _HOST_LINK if pace.on_host else _ACCELERATOR_LINK
-    return (3 + method.checkpointing) * (passes * a_pass + work.tokens * a_token) + sent / link
+    return (3 + settings.checkpointing) * (passes * a_pass + work.tokens * a_token) + sent / link

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shardwise.model.examples import Sides
+from shardwise.examples import LengthShares
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Generating:
     rows: int = 1
     """For each prompt: its beams or samples."""
     batch_size: int | None = None
-    sides: Sides = (1, 0)
+    length_shares: LengthShares = (1, 0)
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Scoring:
     tokens: int
     """In all examples together."""
     batch_size: int | None = None
-    sides: Sides = (1, 1)
+    length_shares: LengthShares = (1, 1)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Training:
     """None leaves it to the plan."""
     micro_batch_tokens: int | None = None
     lora: bool = False
-    sides: Sides = (1, 1)
+    length_shares: LengthShares = (1, 1)
     processes: int = 1
     shardings: tuple[Sharding, ...] = (SINGLE,)
     """Those to choose from."""

@@ -18,8 +18,8 @@ import torch
 from torch.distributed.elastic import multiprocessing as elastic
 
 from shardwise.group import Group
-from shardwise.hardware import follow_cpu_quota
-from shardwise.options.launch import given_seat
+from shardwise.machine.host import follow_cpu_quota
+from shardwise.options.launch import launched_rank
 from shardwise.processes import worker
 from shardwise.processes.job import Failure, Job
 
@@ -28,8 +28,8 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 def run(job: Job, processes: int, *, rehearse: bool = False) -> Any:
     """The first rank's result. To `rehearse` is to act as that rank without starting any other."""
-    if seat := given_seat():
-        return worker.under_other_launcher(job, seat)
+    if info := launched_rank():
+        return worker.under_other_launcher(job, info)
     if processes == 1 and not job.needs_group:
         return job.run(Group())
     if rehearse:

@@ -18,46 +18,47 @@ from torch import distributed
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
-from shardwise.checkpoint.atomic import writing
 from shardwise.errors import ReportedError, ShardwiseError
+from shardwise.files.atomic import writing
 from shardwise.group import Group
-from shardwise.hardware import accelerators
-from shardwise.options.launch import Seat, given_seat, name_the_meeting_point
+from shardwise.machine.devices import accelerators
+from shardwise.options.launch import RankInfo, launched_rank
 from shardwise.processes.job import Failure, Job
+from shardwise.processes.rendezvous import set_master_address
 
 JOB_FILE, OUTCOME_FILE, FAILURE_FILE = "job", "outcome", "failure"
 # A rank may wait as long as another needs to tokenize or save. A dead one is noticed without a timeout.
 _PATIENCE = timedelta(days=30)
 
 
-def under_other_launcher(job: Job, seat: Seat) -> Any:
+def under_other_launcher(job: Job, info: RankInfo) -> Any:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         _end_with(os.getppid())
-    name_the_meeting_point()
+    set_master_address()
     if distributed.is_initialized():  # by the caller, or by an earlier job of this process
-        return job.run(_group(seat, 0))
-    store, _, _ = next(rendezvous("env://", seat.rank, seat.size, timeout=timedelta(minutes=30)))
+        return job.run(_group(info, 0))
+    store, _, _ = next(rendezvous("env://", info.rank, info.size, timeout=timedelta(minutes=30)))
     store = PrefixStore(f"shardwise/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     try:
-        return _take_part(job, seat, store, 0)
+        return _take_part(job, info, store, 0)
     except (Exception, KeyboardInterrupt) as error:
         if _is_first_failure(store):
-            raise Failure.of(error, seat.rank, job).error() from error
+            raise Failure.of(error, info.rank, job).error() from error
         time.sleep(1)  # or the launcher may end the first before it has spoken
         raise (ShardwiseError if isinstance(error, ShardwiseError) else ReportedError)() from None
 
 
 def _under_our_launcher(folder: Path, launcher: int, launcher_bytes: int) -> None:
     _end_with(launcher)
-    seat, store = given_seat() or Seat(0, 1, 0, ""), FileStore(str(folder / "store"))
+    info, store = launched_rank() or RankInfo(0, 1, 0, ""), FileStore(str(folder / "store"))
     job: Job = pickle.loads((folder / JOB_FILE).read_bytes())
     try:
-        outcome = _take_part(job, seat, store, launcher_bytes)
-        if seat.rank == 0:
+        outcome = _take_part(job, info, store, launcher_bytes)
+        if info.rank == 0:
             (folder / OUTCOME_FILE).write_bytes(pickle.dumps(outcome))
     except (Exception, KeyboardInterrupt) as error:
         if _is_first_failure(store):
-            (folder / FAILURE_FILE).write_bytes(pickle.dumps(Failure.of(error, seat.rank, job)))
+            (folder / FAILURE_FILE).write_bytes(pickle.dumps(Failure.of(error, info.rank, job)))
         else:
             time.sleep(10)  # the launcher ends this rank once the first has reported
         os._exit(1)
@@ -79,20 +80,20 @@ def _end_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _take_part(job: Job, seat: Seat, store: Store, launcher_bytes: int) -> Any:
-    with _own_log(job, seat.rank):
+def _take_part(job: Job, info: RankInfo, store: Store, launcher_bytes: int) -> Any:
+    with _own_log(job, info.rank):
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and accelerators() else "gloo"
-        distributed.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.size, timeout=_PATIENCE)
-        group = _group(seat, launcher_bytes)
+        distributed.init_process_group(backend, store=store, rank=info.rank, world_size=info.size, timeout=_PATIENCE)
+        group = _group(info, launcher_bytes)
         outcome = job.run(group)
         group.wait()
         return outcome
 
 
-def _group(seat: Seat, launcher_bytes: int) -> Group:
+def _group(info: RankInfo, launcher_bytes: int) -> Group:
     handle = distributed.new_group(backend="gloo", timeout=_PATIENCE)
-    neighbours = Group(seat.rank, seat.size, handle).gather(seat.node).count(seat.node)
-    return Group(seat.rank, seat.size, handle, seat.local_rank, neighbours, launcher_bytes)
+    neighbours = Group(info.rank, info.size, handle).gather(info.node).count(info.node)
+    return Group(info.rank, info.size, handle, info.local_rank, neighbours, launcher_bytes)
 
 
 @contextmanager

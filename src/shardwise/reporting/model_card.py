@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from shardwise.checkpoint import atomic
+from shardwise.files import atomic
 from shardwise.reporting.summary import RunSummary
 
 _LIBRARIES = {"model": "transformers", "adapter": "peft"}

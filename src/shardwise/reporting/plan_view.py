@@ -7,7 +7,7 @@ from typing import IO
 from rich.console import Console
 from rich.text import Text
 
-from shardwise.hardware import UNLIMITED
+from shardwise.machine.devices import UNLIMITED
 from shardwise.planning.plan import Place, Plan
 from shardwise.sizes import format_size
 
@@ -24,14 +24,14 @@ _COLOURS = {
 
 def show_plan(plan: Plan, stream: IO[str], *, reasons: bool = False) -> None:
     console = Console(file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    piece = plan.method.piece
-    at_once = f"{piece.tokens} tokens a pass" + f", {piece.prompts} prompts at once" * (piece.prompts > 1)
+    limit = plan.settings.limit
+    at_once = f"{limit.tokens} tokens a pass" + f", {limit.prompts} prompts at once" * (limit.prompts > 1)
     verdict = "" if plan.fits else ", which does not fit"
     console.print(f"Plan: {plan.kind}{verdict}. {plan.parameters:,} parameters, up to {at_once}.", style="bold")
     rows: list[tuple[str, Text]] = []
-    for _, alike in groupby(plan.bills, lambda device: (plan.bills[device], plan.budgets[device])):
+    for _, alike in groupby(plan.memory_by_use, lambda device: (plan.memory_by_use[device], plan.budgets[device])):
         device, *others = alike
-        items = sorted(plan.bills[device].items(), key=lambda item: -item[1])
+        items = sorted(plan.memory_by_use[device].items(), key=lambda item: -item[1])
         rows.append(
             (
                 device + (f"-{others[-1].partition(':')[2]}" if others else ""),
@@ -58,7 +58,7 @@ def show_plan(plan: Plan, stream: IO[str], *, reasons: bool = False) -> None:
 def placements(plan: Plan) -> Iterator[tuple[str, str]]:
     """Each place in words, with the modules that are there."""
     for place in dict.fromkeys(plan.places.values()):
-        label = "sharded" if plan.method.sharding.stage == 3 else _label(place)
+        label = "sharded" if plan.settings.sharding.stage == 3 else _label(place)
         yield label, _ranges([name for name, spot in plan.places.items() if spot == place])
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import jinja2
 import yaml
 
-from shardwise.checkpoint import atomic
 from shardwise.errors import ShardwiseError
+from shardwise.files import atomic
 from shardwise.reporting.charts import Chart, chart
 from shardwise.reporting.history import History
 from shardwise.reporting.plan_view import placements

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardwise.data.sources import Source
+from shardwise.data.dataset import Dataset
 from shardwise.planning.plan import Plan
 
 
@@ -14,8 +14,8 @@ class RunSummary:
     settings: Mapping[str, Any]
     """As in the recipe."""
     plan: Plan
-    sources: Sequence[Source]
-    held_out: Sequence[Source]
+    sources: Sequence[Dataset]
+    held_out: Sequence[Dataset]
     steps: int
     """Of the whole run."""
     version: str

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from shardwise.checkpoint.sources import TensorSource
-from shardwise.model.examples import Example
+from shardwise.examples import Example
+from shardwise.weights.sources import TensorSource
 
 
 class Engine(Protocol):

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from shardwise.checkpoint.atomic import writing
 from shardwise.errors import ShardwiseError, first_line, import_extra
+from shardwise.files.atomic import writing
 from shardwise.options.training import RunOptions
 
 METRICS_FILE = "metrics.jsonl"

@@ -13,9 +13,9 @@ from typing import Any
 
 import yaml
 
-from shardwise.checkpoint import atomic
-from shardwise.checkpoint.training_state import Checkpoint, DamagedCheckpoint, checkpoints_in, open_checkpoint
 from shardwise.errors import ShardwiseError, some_of
+from shardwise.files import atomic
+from shardwise.files.checkpoint import RUN_FILE, Checkpoint, DamagedCheckpoint, checkpoints_in, open_checkpoint
 from shardwise.options.recipes import RECIPE_FILE
 from shardwise.options.training import RunOptions
 from shardwise.training.metrics import METRICS_FILE, read_metrics
@@ -24,9 +24,8 @@ from shardwise.training.resuming import Identity
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_RUN_FILE = "run.json"
 _RESULTS = ("model", "adapter", "report.html")
-_OURS = (*_RESULTS, "checkpoints", "tensorboard", "wandb", METRICS_FILE, _RUN_FILE)
+_OURS = (*_RESULTS, "checkpoints", "tensorboard", "wandb", METRICS_FILE, RUN_FILE)
 
 
 class RunFolder:
@@ -44,7 +43,7 @@ class RunFolder:
 
     def _read_record(self) -> dict[str, Any]:
         try:
-            record = dict(json.loads((self.path / _RUN_FILE).read_bytes()))
+            record = dict(json.loads((self.path / RUN_FILE).read_bytes()))
         except (OSError, ValueError):
             return {}
         if (version := record.get("format_version")) != FORMAT_VERSION:
@@ -140,7 +139,7 @@ class RunFolder:
     def _rewind(self, identity: Identity, start: Checkpoint | None) -> None:
         step = start.state["step"] if start else 0
         earlier = read_metrics(start.path.parent.parent / METRICS_FILE) if start else []
-        if (recipe := self.path / RECIPE_FILE).exists() and not (self.path / _RUN_FILE).exists():
+        if (recipe := self.path / RECIPE_FILE).exists() and not (self.path / RUN_FILE).exists():
             logger.warning("Your own %s is kept as recipe.original.yaml.", recipe)
             recipe.rename(recipe.with_suffix(".original.yaml"))
         for name in () if self._continues else _OURS:
@@ -167,4 +166,4 @@ class RunFolder:
             "finished": finished,
             "identity": asdict(identity),
         }
-        atomic.write_text(self.path / _RUN_FILE, json.dumps(record, indent=2))
+        atomic.write_text(self.path / RUN_FILE, json.dumps(record, indent=2))

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import torch
 
-from shardwise.checkpoint import atomic
-from shardwise.checkpoint.sources import TensorSource
-from shardwise.checkpoint.training_state import checkpoint_path, checkpoints_in, finish_checkpoint
 from shardwise.data.vocabulary import Vocabulary
+from shardwise.files import atomic
+from shardwise.files.checkpoint import checkpoint_path, checkpoints_in, finish_checkpoint
 from shardwise.group import Group
 from shardwise.model.export import write_adapter, write_model
 from shardwise.options.training import RunOptions
@@ -18,6 +17,7 @@ from shardwise.training.interfaces import Engine, Position
 from shardwise.training.resuming import Identity
 from shardwise.training.run_folder import RunFolder
 from shardwise.training.tuning import Tuning
+from shardwise.weights.sources import TensorSource
 
 logger = logging.getLogger(__name__)
 

@@ -8,26 +8,26 @@ from pathlib import Path
 
 import torch
 
-from shardwise.checkpoint.folder import ModelFolder
-from shardwise.checkpoint.quantised import Quantising
-from shardwise.checkpoint.sources import TensorSource
 from shardwise.data.vocabulary import Vocabulary
 from shardwise.errors import ShardwiseError
+from shardwise.files.folder import ModelFolder
 from shardwise.model import edits
-from shardwise.model.adapters import Adapter, merged, read_adapter
-from shardwise.model.blueprint import Blueprint
+from shardwise.model.adapter_files import Adapter, merged, read_adapter
 from shardwise.model.export import write_adapter, write_model
+from shardwise.model.key_matching import match_tensors
 from shardwise.model.lora import add_lora
-from shardwise.model.matching import match_tensors
-from shardwise.model.quantising import quantised_part, refuse_full_training
+from shardwise.model.quantise import quantised_part, refuse_full_training
+from shardwise.model.spec import ModelSpec
 from shardwise.options.training import TrainOptions
+from shardwise.weights.quantised import Quantising
+from shardwise.weights.sources import TensorSource
 
 Weights = Mapping[str, TensorSource]
 
 
 class Tuning:
     def __init__(
-        self, base: Blueprint, folders: Sequence[ModelFolder], vocabulary: Vocabulary, options: TrainOptions
+        self, base: ModelSpec, folders: Sequence[ModelFolder], vocabulary: Vocabulary, options: TrainOptions
     ) -> None:
         self.fingerprint = _fingerprint(base)
         self._tokenizer, self._dropout = vocabulary.tokenizer, options.dropout
@@ -47,10 +47,10 @@ class Tuning:
             name = str(Path(base.name).resolve()) if Path(base.name).exists() else base.name
             self._lora = add_lora(self._base, options, vocabulary.new_ids, options.seed, name, options.revision)
 
-    def blueprint(self, checkpoint: Path | None) -> Blueprint:
+    def spec(self, checkpoint: Path | None) -> ModelSpec:
         """The model to train, with a checkpoint's weights if there is one."""
         if self._lora is not None:
-            start = self._lora.resumed(self._adapter_in(checkpoint)) if checkpoint else self._lora.blueprint
+            start = self._lora.resumed(self._adapter_in(checkpoint)) if checkpoint else self._lora.spec
         else:
             start = self._model_in(checkpoint) if checkpoint else self._base
             start = replace(start, trained=start.trainable())
@@ -65,7 +65,7 @@ class Tuning:
         else:
             write_model(folder, self._with(trained), self._tokenizer, torch.float32)
 
-    def result(self, trained: Weights | Path) -> tuple[Blueprint, Adapter | None]:
+    def result(self, trained: Weights | Path) -> tuple[ModelSpec, Adapter | None]:
         """The finished model, and its adapter, from the weights in training or from a checkpoint."""
         if self._lora is None:
             return self._model_in(trained) if isinstance(trained, Path) else self._with(trained), None
@@ -75,11 +75,11 @@ class Tuning:
     def _noted(self, adapter: Adapter) -> Adapter:
         return replace(adapter, quantisation=self._quantisation)
 
-    def _with(self, trained: Weights) -> Blueprint:
+    def _with(self, trained: Weights) -> ModelSpec:
         learned = {self._base.sources[name]: source for name, source in trained.items()}
         return replace(self._base, sources={name: learned.get(old, old) for name, old in self._base.sources.items()})
 
-    def _model_in(self, checkpoint: Path) -> Blueprint:
+    def _model_in(self, checkpoint: Path) -> ModelSpec:
         stored = ModelFolder(str(checkpoint)).tensors()
         return replace(
             self._base, sources=match_tensors(self._base.skeleton(), stored, str(checkpoint), own_head=False)
@@ -92,9 +92,9 @@ class Tuning:
         return adapter
 
 
-def _with_end_tokens(blueprint: Blueprint, vocabulary: Vocabulary, options: TrainOptions) -> Blueprint:
+def _with_end_tokens(spec: ModelSpec, vocabulary: Vocabulary, options: TrainOptions) -> ModelSpec:
     """So that the trained model stops by itself wherever it is loaded."""
-    config, generation = copy.deepcopy((blueprint.config, blueprint.generation_config))
+    config, generation = copy.deepcopy((spec.config, spec.generation_config))
     own = generation.eos_token_id
     ends = list(dict.fromkeys([*vocabulary.end_ids, *([own] if isinstance(own, int) else own or ())]))
     generation.eos_token_id = ends if len(ends) > 1 else ends[0]
@@ -102,12 +102,12 @@ def _with_end_tokens(blueprint: Blueprint, vocabulary: Vocabulary, options: Trai
         config.eos_token_id = ends[0]
     if options.pad_token:
         generation.pad_token_id = vocabulary.tokenizer.pad_token_id
-    return replace(blueprint, config=config, generation_config=generation)
+    return replace(spec, config=config, generation_config=generation)
 
 
-def _fingerprint(blueprint: Blueprint) -> str:
+def _fingerprint(spec: ModelSpec) -> str:
     """Tells one model from another, wherever it has been moved, from every shape and some of the numbers."""
-    sources = sorted(blueprint.sources.items())
+    sources = sorted(spec.sources.items())
     digest = hashlib.blake2b(repr([source.shape for _, source in sources]).encode(), digest_size=16)
     for _, source in sources:
         if source.length and not source.overhead:

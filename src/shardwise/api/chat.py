@@ -1,0 +1,63 @@
+"""A chat with a model, whose history is kept inside the context."""
+
+import logging
+from collections.abc import Generator
+from dataclasses import replace
+
+from shardwise.api.session import Session
+from shardwise.data.tokens import encode_prompt, require_template
+from shardwise.errors import ShardwiseError
+from shardwise.model.structure import length_limit
+from shardwise.options.generation import GenerationOptions
+from shardwise.planning.workload import Generating
+
+logger = logging.getLogger(__name__)
+
+_USUAL_LENGTH = 4096
+_USUAL_REPLY = 512
+
+
+class Conversation:
+    def __init__(
+        self, session: Session, options: GenerationOptions, system: str | None, max_length: int | None
+    ) -> None:
+        require_template(session.tokenizer)
+        limit = length_limit(session.root.structure, max_length, _USUAL_LENGTH)
+        own = session.spec.generation_config.max_new_tokens or _USUAL_REPLY
+        new_tokens = options.max_new_tokens or max(min(own, limit // 4), 1)
+        self._session, self._room = session, limit - new_tokens
+        self._settings = session.settings(replace(options, max_new_tokens=new_tokens))
+        if self._room < 1:
+            raise ShardwiseError(f"--max-new-tokens {new_tokens} fills all {limit} tokens of the chat. Lower it.")
+        if self._settings.config.num_return_sequences > 1:
+            raise ShardwiseError("A chat has one reply at a time. Leave out --num-return-sequences.")
+        self._system = [{"role": "system", "content": system}] if system else []
+        self._turns: list[dict[str, str]] = []
+        # For the longest chat, so that one that would not fit is refused now.
+        session.runner(Generating(self._room, new_tokens, rows=self._settings.rows))
+
+    def clear(self) -> None:
+        self._turns = []
+
+    def reply(self, message: str) -> Generator[str, None, None]:
+        """What has been said of the reply joins the history, even if it is interrupted."""
+        turns, ids = self._fitting([*self._turns, {"role": "user", "content": message}])
+        pieces = []
+        try:
+            for piece in self._session.stream(self._session.request(ids, self._settings), self._settings):
+                pieces.append(piece)
+                yield piece
+        finally:
+            self._turns = [*turns, {"role": "assistant", "content": "".join(pieces)}] if pieces else self._turns
+
+    def _fitting(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[int]]:
+        for first in range(0, len(turns), 2):
+            ids = encode_prompt(self._session.tokenizer, self._system + turns[first:])
+            if len(ids) <= self._room:
+                if first:
+                    logger.info("(To fit the context, the %d oldest messages are forgotten.)", first)
+                return turns[first:], ids
+        raise ShardwiseError(
+            f"With the template that message has {len(ids)} tokens, and there is room for {self._room}.\n"
+            "Shorten it, or start again with a lower --max-new-tokens or a higher --max-length."
+        )

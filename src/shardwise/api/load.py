@@ -1,0 +1,92 @@
+"""`load`, and the model that it returns."""
+
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from shardwise.api.opening import model_options, open_model
+from shardwise.api.session import Session
+from shardwise.data.tokens import Prompt
+from shardwise.errors import ShardwiseError
+from shardwise.evaluation.likelihood import Score
+from shardwise.evaluation.perplexity import TextPerplexity
+from shardwise.generation.loop import Completion
+from shardwise.hf_internals import Tokenizer
+from shardwise.options.base import parse
+from shardwise.options.evaluation import WindowOptions
+from shardwise.options.generation import GenerationOptions
+from shardwise.planning.plan import Plan
+from shardwise.planning.workload import Generating
+
+
+def load(model: Any, **options: Any) -> "LanguageModel":
+    """Open a hub name, a folder or a transformers model, laid out to fit.
+
+    The options are those of every command that takes a model, such as `max_memory`, `dtype`, `device`,
+    `device_map` and `tokenizer`.
+    """
+    settings, tokenizer = model_options(options)
+    session = Session(open_model(model, settings, tokenizer), settings)
+    session.runner(Generating(length=8, new_tokens=8))  # a small job; larger ones are planned as they come
+    return LanguageModel(session)
+
+
+class LanguageModel:
+    """Made by `load`. Each call is planned, so that it stays inside the budget. Threads take turns."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._turn = threading.Lock()
+
+    @property
+    def plan(self) -> Plan:
+        """The plan of the latest call."""
+        return self._session.plan
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._session.tokenizer
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[list[Completion]]:
+        """A list of completions for each prompt, best first. The options are those of `shardwise generate`."""
+        with self._turn:
+            found = dict(self._session.complete(_as_prompts(prompts), parse(GenerationOptions, options)))
+        return [found[index] for index in range(len(found))]
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+        """Pieces of text as they come. Joined, they are the text that `generate` gives."""
+        settings = self._session.settings(parse(GenerationOptions, options))
+        if settings.config.num_return_sequences > 1:
+            raise ShardwiseError("A stream has one completion. Use generate for num_return_sequences above 1.")
+        with self._turn:
+            return self._in_turns(self._session.stream(self._session.request(prompt, settings), settings))
+
+    def _in_turns(self, pieces: Iterator[str]) -> Iterator[str]:
+        while True:
+            with self._turn:
+                piece = next(pieces, None)
+            if piece is None:
+                return
+            yield piece
+
+    def score(self, pairs: Iterable[tuple[str | Sequence[int], str | Sequence[int]]]) -> list[Score]:
+        """The likelihood of each continuation after its context. Each is a string or token ids."""
+        with self._turn:
+            found = dict(self._session.score([self._session.pair(pair) for pair in pairs]))
+        return [found[index] for index in range(len(found))]
+
+    def perplexity(self, text: str, *, max_length: int | None = None, stride: int | None = None) -> TextPerplexity:
+        """In windows of `max_length` tokens, one every `stride`."""
+        if not isinstance(text, str):
+            raise ShardwiseError(f"perplexity takes the text itself, not a {type(text).__name__}.")
+        with self._turn:
+            return self._session.perplexity([text], parse(WindowOptions, {"max_length": max_length, "stride": stride}))
+
+
+def _as_prompts(prompts: Any) -> list[Any]:
+    """One prompt of any kind counts as a list of one."""
+    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    listed = list(prompts)
+    return [listed] if listed and isinstance(listed[0], int | Mapping) else listed

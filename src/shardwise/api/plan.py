@@ -1,0 +1,93 @@
+"""`plan`: a forecast from a model's config alone, for this machine or another."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from shardwise.api.opening import arithmetic_dtype
+from shardwise.errors import ShardwiseError
+from shardwise.files.folder import ModelFolder
+from shardwise.group import Group
+from shardwise.machine.devices import HOST
+from shardwise.machine.host import resident_memory
+from shardwise.model.lora import add_lora
+from shardwise.model.quantise import quantised, refuse_full_training
+from shardwise.model.resolve import resolve
+from shardwise.model.spec import from_model
+from shardwise.model.structure import length_limit
+from shardwise.options.base import parse
+from shardwise.options.planning import PlanOptions
+from shardwise.options.quantisation import spelt_out
+from shardwise.options.training import TrainOptions
+from shardwise.planning.plan import Plan
+from shardwise.planning.planner import DoesNotFit, Planner
+from shardwise.planning.site import Site
+from shardwise.planning.strategies import workload
+from shardwise.planning.workload import Generating, Scoring, Workload
+from shardwise.runtime.assembly import assemble
+from shardwise.runtime.root import Root
+
+_USUAL_LENGTH = 1024
+_TOKENIZER_BYTES = 1024  # for each token in the vocabulary; a real run has one in memory
+
+
+def plan(model: Any, **options: Any) -> Plan:
+    """Plan a job without reading or downloading any weights. The options are those of `shardwise plan`.
+
+    A job that does not fit raises ShardwiseError, whose `plan` is the nearest.
+    """
+    return forecast(model, parse(PlanOptions, spelt_out(options)))
+
+
+def forecast(model: Any, options: PlanOptions) -> Plan:
+    if isinstance(model, str | os.PathLike):
+        spec, _ = resolve(ModelFolder(os.fspath(model), options.revision), options.trust_remote_code, weights=False)
+    else:
+        spec = from_model(model)
+    spec, training = quantised(spec, options), options.task == "train"
+    if training and not options.lora_rank:
+        refuse_full_training(spec)
+    if options.lora_rank and not training:
+        raise ShardwiseError("--lora-rank applies only to training. Add --task train.")
+    settings = TrainOptions(**options.for_training())
+    if options.lora_rank:
+        spec = add_lora(spec, replace(settings, lora_alpha=1), range(0), 0, "", None).spec
+    elif training:
+        spec = replace(spec, trained=spec.trainable())
+    site = replace(Site.of(spec, options, Group(), always_trace=True), imagined=options.accelerators())
+    devices = site.survey().compute
+    dtype = (
+        torch.bfloat16
+        if site.imagined and options.dtype == "auto" and not options.bnb_4bit_compute_dtype
+        else arithmetic_dtype(options, devices)
+    )
+    root = assemble(spec, torch.float32 if training else dtype)
+    # Training is fastest with a process for each accelerator. One process can still split the model over them.
+    counts = [options.processes] if options.processes else dict.fromkeys([len(devices) if training else 1, 1])
+    refusals = []
+    for count in counts:
+        group = Group(size=count, local_size=count, launcher_bytes=resident_memory() * 2 // 3 * (count > 1))
+        held = {HOST: _TOKENIZER_BYTES * root.structure.vocabulary}
+        try:
+            found = Planner(spec, root, dtype, replace(site, group=group)).plan(
+                _work(root, options, settings, group), held=held
+            )
+            return replace(found, notes=found.notes + (f"Run it with --processes {count}.",) * (count > 1))
+        except DoesNotFit as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
+
+
+def _work(root: Root, options: PlanOptions, settings: TrainOptions, group: Group) -> Workload:
+    length = length_limit(root.structure, options.max_length, _USUAL_LENGTH)
+    if options.task == "generate":
+        new_tokens = options.max_new_tokens or length // 2
+        if new_tokens >= length:
+            raise ShardwiseError(f"--max-new-tokens {new_tokens} leaves no prompt in --max-length {length}. Lower it.")
+        prompt = length if root.structure.is_encoder_decoder else length - new_tokens
+        return Generating(prompt, new_tokens, options.batch_size or 1, options.num_beams, options.batch_size)
+    if options.task == "eval":
+        return Scoring(length, length * (options.batch_size or 64), options.batch_size)
+    return workload(root, settings, (length, length), settings.batch_size, group)

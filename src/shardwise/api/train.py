@@ -1,0 +1,214 @@
+"""`train`: from options to a finished run."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwise import __version__
+from shardwise.api.data import TrainingData, example_builder_for, training_data
+from shardwise.api.merging import report_merge
+from shardwise.api.opening import arithmetic_dtype, open_model
+from shardwise.engines.base import Engine
+from shardwise.engines.build import build_engine
+from shardwise.engines.recompute import checkpoint_blocks
+from shardwise.errors import ShardwiseError
+from shardwise.evaluation.held_out import dataset_losses
+from shardwise.files.checkpoint import Checkpoint, checkpoint_path
+from shardwise.group import Group
+from shardwise.hf_internals import Tokenizer
+from shardwise.machine.allocator import release_memory, tune_allocator
+from shardwise.machine.devices import HOST, make_current
+from shardwise.model.quantise import scheme_in
+from shardwise.model.spec import ModelSpec
+from shardwise.options.recipes import as_recipe, train_options
+from shardwise.options.training import TrainOptions
+from shardwise.planning.plan import Plan
+from shardwise.planning.planner import Planner
+from shardwise.planning.site import Site
+from shardwise.planning.strategies import workload
+from shardwise.processes import launcher
+from shardwise.processes.job import Job
+from shardwise.reporting.model_card import write_cards
+from shardwise.reporting.report import Report
+from shardwise.reporting.summary import RunSummary
+from shardwise.runtime.assembly import assemble, free_dropped_models
+from shardwise.training.interfaces import Position
+from shardwise.training.loop import Loop
+from shardwise.training.metrics import METRICS_FILE, Line, Record, import_trackers, read_metrics, recording
+from shardwise.training.resuming import Identity
+from shardwise.training.run_folder import RunFolder
+from shardwise.training.saving import Saver
+from shardwise.training.schedule import total_steps
+from shardwise.training.tuning import Tuning
+
+logger = logging.getLogger(__name__)
+
+_COMPARED = 4
+
+
+@dataclass(frozen=True)
+class Run:
+    output_dir: Path
+    metrics: list[Line]
+    """The lines of metrics.jsonl."""
+
+
+def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> Run:
+    """Fine-tune a model. The options are those of `shardwise train`, and they override the recipe's.
+
+    `model` may be a transformers model, which is left unchanged, and `tokenizer` a tokenizer. `data` and
+    `eval_data` take paths, lists of rows and `datasets` objects.
+    """
+    named = isinstance(options.get("tokenizer"), str | os.PathLike)
+    tokenizer = None if named else options.pop("tokenizer", None)
+    settings = train_options(recipe, options)
+    job = Job(f"{__name__}:run_training", (settings, tokenizer), settings.logs, settings.strategy == "deepspeed")
+    run: Run = launcher.run(job, settings.processes)
+    return run
+
+
+@torch.enable_grad()
+def run_training(
+    group: Group,
+    options: TrainOptions,
+    tokenizer: Tokenizer | None,
+    on_plan: Callable[[Plan], None] = lambda plan: None,
+) -> Run:
+    """Everything that can be refused is, before the output folder is touched."""
+    folder = RunFolder(options)
+    folder.check_free()
+    import_trackers(options)
+    opened = open_model(options.model, options, tokenizer)
+    folder.check_inputs([*(each.name for each in opened.folders), options.tokenizer, *options.data, *options.eval_data])
+    builder = example_builder_for(opened, options, borrowed=tokenizer is not None)
+    options = replace(options, max_length=builder.limits.max_length)
+    data = training_data(builder, options, folder.scratch)
+    tuning = Tuning(opened.spec, opened.folders, builder.vocabulary, options)
+    fingerprints = {source.name: source.examples.fingerprint for source in data.mixture.sources}
+    held_out = [source.examples.fingerprint for source in data.held_out]
+    identity = Identity(
+        as_recipe(options), tuning.fingerprint, fingerprints, held_out, len(builder.vocabulary.tokenizer)
+    )
+    if len(set(map(repr, group.gather((identity.model, identity.data))))) > 1:
+        raise ShardwiseError("The processes read different models or data. Give every machine the same files.")
+    if group.from_leader(folder.is_finished(identity)):
+        logger.info("The run in %s is finished already.", folder.path)
+        return Run(folder.path, read_metrics(folder.path / METRICS_FILE))
+
+    start = group.from_leader(folder.resume_point() if group.leads else None)
+    if start is not None and not start.path.exists():
+        raise ShardwiseError(f"{start.path} is not on this machine. Put --output-dir on storage that all share.")
+    position = _position(start, identity, folder)
+    if position.step > (total := total_steps(options, data.mixture.steps_in_epoch)):
+        raise ShardwiseError(f"The run is at step {position.step}, past the {total} now asked for. Raise --max-steps.")
+    stores = [source.examples for source in (*data.mixture.sources, *data.held_out)]
+    longest = max(each.longest_input for each in stores), max(each.longest_target for each in stores)
+    spec = tuning.spec(start.path if start else None)
+    engine, plan = _planned_engine(spec, options, longest, min(options.batch_size, data.mixture.size), on_plan, group)
+    if start is not None:
+        engine.restore(start.optimizer())
+    saver = Saver(folder, tuning, builder.vocabulary, identity, options, group)
+    evaluate = partial(_evaluate, engine, data, group) if data.held_out else None
+    name = options.run_name or folder.path.resolve().name
+    summary = RunSummary(name, identity.settings, plan, data.mixture.sources, data.held_out, total, __version__)
+    leading = _documented(folder, identity, start, summary, options)
+    with leading if group.leads else nullcontext(lambda line: None) as record:
+        Loop(engine, data.mixture, builder.limits.encoder_decoder, evaluate, saver, record, options, group).run(
+            position
+        )
+    del engine, evaluate
+    free_dropped_models()
+    release_memory()
+    if group.leads and options.merge and (scheme := scheme_in(spec)):
+        adapted = replace(opened, spec=tuning.result(folder.path / "adapter")[0])
+        examples = [example for _, example in data.mixture.batch(0)[:_COMPARED]]
+        into = f"the dequantised weights of its {scheme.bits}-bit base"
+        report_merge(
+            adapted,
+            into,
+            folder.path / "model",
+            examples,
+            f"{len(examples)} training examples",
+            _own_share(options, group),
+        )
+    group.wait()
+    return Run(folder.path, read_metrics(folder.path / METRICS_FILE))
+
+
+@contextmanager
+def _documented(
+    folder: RunFolder, identity: Identity, start: Checkpoint | None, summary: RunSummary, options: TrainOptions
+) -> Iterator[Record]:
+    """Claims the folder, and keeps its metrics, report and model cards."""
+    step = start.state["step"] if start else 0
+    with (
+        folder.claimed(identity, start),
+        recording(folder.path, options, folder.id, identity.settings, step) as write_line,
+    ):
+        report = Report(folder.path, summary)
+
+        def record(line: Line) -> None:
+            write_line(line)
+            report.add(line)
+
+        try:
+            yield record
+        finally:
+            report.write()
+        write_cards(folder.path, summary, report.history.latest)
+
+
+def _own_share(options: TrainOptions, group: Group) -> TrainOptions:
+    """For what the first process does alone, while the others still hold their part of the host's budget."""
+    budget = options.budgets().get(HOST)
+    if budget is None:
+        return options
+    share = (int(budget) - group.launcher_bytes) // group.local_size
+    return replace(options, max_memory=(*options.max_memory, f"{HOST}={share}"))
+
+
+def _position(start: Checkpoint | None, identity: Identity, folder: RunFolder) -> Position:
+    if start is None:
+        return Position()
+    for change in identity.changes_from(Identity(**start.state["identity"])):
+        logger.warning("From here on, a change applies: %s.", change)
+    step, best = start.state["step"], start.state["best_step"]
+    logger.info("Resuming after step %d.", step)
+    has_best = best is not None and checkpoint_path(folder.checkpoints, best).exists()
+    return Position(step, best, start.state["best_loss"]) if has_best else Position(step)
+
+
+def _evaluate(engine: Engine, data: TrainingData, group: Group) -> dict[str, float]:
+    overall, each = dataset_losses(engine.runner, data.held_out, group)
+    return {"eval_loss": overall.loss} | {f"eval_{name}_loss": found.loss for name, found in each.items()}
+
+
+def _planned_engine(
+    spec: ModelSpec,
+    options: TrainOptions,
+    longest: tuple[int, int],
+    examples: int,
+    on_plan: Callable[[Plan], None],
+    group: Group,
+) -> tuple[Engine, Plan]:
+    site = Site.of(spec, options, group)
+    dtype = arithmetic_dtype(options, site.survey().compute)
+    root = assemble(spec, torch.float32)
+    root.autocast = None if dtype == torch.float32 else dtype
+    work = workload(root, options, longest, examples, group)
+    plan = Planner(spec, root, dtype, site).plan(work)
+    on_plan(plan)
+    if plan.settings.checkpointing:
+        checkpoint_blocks(root)
+    make_current(plan.first_device)
+    tune_allocator(frugal=True)
+    engine = build_engine(root, spec.sources, plan, options, group)
+    tune_allocator(frugal=plan.frugal, training=True)
+    return engine, plan

@@ -1,0 +1,98 @@
+"""`verify`: the chosen layout beside a plain run of the same model, one after the other."""
+
+import gc
+import logging
+from collections.abc import Callable, Sequence
+
+import torch
+
+from shardwise.api.opening import Opened
+from shardwise.api.session import Session
+from shardwise.data.tokens import encode_prompt
+from shardwise.errors import ShardwiseError
+from shardwise.examples import Example
+from shardwise.hf_internals import Model
+from shardwise.machine.allocator import tune_allocator
+from shardwise.machine.devices import HOST
+from shardwise.machine.host import resident_memory
+from shardwise.model.structure import Structure
+from shardwise.options.base import parse
+from shardwise.options.generation import GenerationOptions
+from shardwise.options.model import ModelOptions
+from shardwise.planning.plan import Plan
+from shardwise.planning.workload import Generating
+from shardwise.sizes import MIB, format_size
+from shardwise.verification.comparison import SAMPLE_TEXT, Check, Observation, compare, watch_blocks
+from shardwise.verification.reference import reference_model
+
+logger = logging.getLogger(__name__)
+
+_TOKENS = 12
+_SEARCH = {"num_beams": 2, "num_return_sequences": 2, "min_new_tokens": 4, "max_new_tokens": 4, "do_sample": False}
+_TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
+_WORKING_ROOM = 48 * MIB
+
+
+def verify(opened: Opened, options: ModelOptions, on_plan: Callable[[Plan], None]) -> list[Check]:
+    ids = encode_prompt(opened.tokenizer, SAMPLE_TEXT)[:_TOKENS]
+    session = Session(opened, options, on_plan)
+    found = _in_layout(session, ids)
+    structure, dtype, budget = session.root.structure, session.dtype, session.plan.budgets[HOST]
+    del session
+    gc.collect()
+    tune_allocator(frugal=True)
+    expected = _reference(reference_model(opened.spec, whole=_fits_whole(structure, budget)), structure, ids)
+    return compare(found, expected, _TOLERANCES[dtype], exact_beams=dtype == torch.float32)
+
+
+def _fits_whole(structure: Structure, budget: int) -> bool:
+    floor = resident_memory() + _WORKING_ROOM
+    largest = 4 * max(sum(weight.count for weight in unit.weights) for unit in structure.units)
+    if floor + largest > budget:
+        raise ShardwiseError(
+            f"The plain run needs {format_size(floor + largest)} on cpu for one block, and the budget is "
+            f"{format_size(budget)}.\n"
+            f"Raise it with --max-memory cpu={(floor + largest) // MIB + 32}MiB."
+        )
+    whole = floor + 4 * structure.parameters <= budget
+    logger.info("Comparing with transformers on the CPU in float32%s.", "" if whole else ", block by block")
+    return whole
+
+
+def _in_layout(session: Session, ids: Sequence[int]) -> Observation:
+    structure = session.root.structure
+    _, beams = next(session.complete([ids], parse(GenerationOptions, _SEARCH)))
+    # What backward keeps, for every block, is less than this much cache.
+    runner = session.runner(Generating(len(ids), new_tokens=16 * len(ids)))
+    _, decoding = next(runner.decodings([len(ids)], [1], 1))
+    logits = decoding.start([ids], _decoder_start(session.spec.generation_config, structure))
+    del decoding
+    blocks = [unit.name for unit in structure.blocks]
+    outputs, gradients = watch_blocks(session.root.model, blocks, lambda: runner.score([Example(ids, ids)]).loss)
+    return Observation(
+        outputs, gradients, logits, [each.token_ids for each in beams], torch.tensor([each.score for each in beams])
+    )
+
+
+def _decoder_start(generation_config: Model, structure: Structure) -> int | None:
+    return generation_config.decoder_start_token_id if structure.is_encoder_decoder else None
+
+
+def _reference(model: Model, structure: Structure, ids: Sequence[int]) -> Observation:
+    row, start = torch.tensor([ids]), _decoder_start(model.generation_config, structure)
+
+    def loss() -> torch.Tensor:
+        if start is None:
+            logits, labels = model(row[:, :-1], use_cache=False).logits, row[0, 1:]
+        else:
+            logits, labels = model(row, labels=row, use_cache=False).logits, row[0]
+        return torch.nn.functional.cross_entropy(logits[0], labels, reduction="sum")
+
+    outputs, gradients = watch_blocks(model, [unit.name for unit in structure.blocks], loss)
+    with torch.no_grad():
+        logits = model(row, **({} if start is None else {"decoder_input_ids": torch.tensor([[start]])})).logits[:, -1]
+        beams = model.generate(
+            row, attention_mask=torch.ones_like(row), return_dict_in_generate=True, output_scores=True, **_SEARCH
+        )
+    tokens = beams.sequences[:, len(ids) if start is None else 1 :].tolist()
+    return Observation(outputs, gradients, logits, tokens, beams.sequences_scores)

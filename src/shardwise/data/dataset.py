@@ -1,0 +1,125 @@
+"""Reads a source into a store of examples, and reports what became of its rows."""
+
+import logging
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardwise.data.example_builder import ExampleBuilder
+from shardwise.data.formats.forms import Pair, Text
+from shardwise.data.formats.records import Entry, Tally, read_entries
+from shardwise.data.readers.containers import TextFile, name_of
+from shardwise.data.readers.rows import BadRow
+from shardwise.data.store import ExampleStore
+from shardwise.errors import ShardwiseError, some_of
+from shardwise.files.atomic import writing
+from shardwise.options.data import ReadingOptions
+from shardwise.progress import progress
+
+logger = logging.getLogger(__name__)
+
+_BATCH_CHARACTERS = 1 << 16
+_NO_TARGET = "no reply or text to learn"
+_CUT_AWAY = "truncation leaves no target"
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    examples: ExampleStore
+    tally: Tally
+
+    def summary(self) -> str:
+        tally, examples = self.tally, self.examples
+        dropped = "".join(f", {count:,} dropped ({reason})" for reason, count in tally.dropped.items())
+        return (
+            f"{self.name}: {tally.read:,} rows read, {tally.used:,} used{dropped}. "
+            f"{len(examples):,} examples, {tally.cut:,} cut; {examples.tokens:,} tokens, {examples.targets:,} "
+            "supervised; "
+            f"mean length {examples.tokens / max(len(examples), 1):.0f}, longest {examples.longest}."
+            + (f"\nThe first bad row is {tally.first_bad}" if tally.first_bad else "")
+        )
+
+
+def read_datasets(
+    given: Sequence[Any],
+    options: ReadingOptions,
+    builder: ExampleBuilder,
+    folder: Path | None = None,
+    other_names: Sequence[str] = (),
+    *,
+    report: bool = True,
+) -> list[Dataset]:
+    """Their names are distinct. The temporary files go in `folder`."""
+    sources: list[Dataset] = []
+    for each in given:
+        name, taken = name_of(each), {*other_names, *(source.name for source in sources)}
+        name = next(n for n in (name, *(f"{name}_{i + 2}" for i in range(len(taken)))) if n not in taken)
+        source = _read_dataset(name, each, options, builder, folder)
+        if report:
+            logger.log(
+                logging.WARNING if source.tally.dropped or source.tally.cut else logging.INFO,
+                "%s",
+                source.summary(),
+            )
+        if lost := builder.lost_characters():
+            logger.warning(
+                "%s: the tokenizer loses or changes these characters: %s.", name, some_of(map(repr, lost), 20)
+            )
+        sources.append(source)
+    return sources
+
+
+def _read_dataset(
+    name: str, given: Any, options: ReadingOptions, builder: ExampleBuilder, folder: Path | None
+) -> Dataset:
+    source = Dataset(name, ExampleStore(builder.limits.encoder_decoder, folder), Tally(options.skip_bad_rows))
+    with writing(folder or Path(tempfile.gettempdir())), progress("Rows", None) as advance:
+        for batch in _batches(read_entries(given, options, source.tally)):
+            builder.prepare(record for entry in batch for record in entry.records)
+            for entry in batch:
+                try:
+                    _store(entry, builder, source)
+                except BadRow as error:
+                    source.tally.bad(entry.where, error, entry.rows)
+            advance(sum(entry.rows for entry in batch), name)
+        source.examples.flush()
+    if not len(source.examples):
+        remedy = "Raise --max-length." if _CUT_AWAY in source.tally.dropped else "Check the file, or leave it out."
+        raise ShardwiseError(f"{source.summary()}\nSo {name} has nothing to learn from. {remedy}")
+    return source
+
+
+def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    batch, size = [], 0
+    for entry in entries:
+        batch.append(entry)
+        record = entry.records[0]
+        if isinstance(record, Pair):
+            size += 2 * len(record.prompt) + len(record.completion) + 64
+        else:
+            size += len(record.text) + 32 if isinstance(record, Text) else _BATCH_CHARACTERS
+        if size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _store(entry: Entry, builder: ExampleBuilder, source: Dataset) -> None:
+    encoder_decoder, tally = builder.limits.encoder_decoder, source.tally
+    stored, reason = 0, _NO_TARGET
+    for examples in [builder.examples(record) for record in entry.records]:  # a bad one raises before any is kept
+        for whole in examples:
+            example = builder.shortened(whole)
+            if example.targets(encoder_decoder):
+                source.examples.add(example, new_group=not stored or isinstance(entry.records[0], TextFile))
+                stored += 1
+                tally.cut += example is not whole
+            elif whole.targets(encoder_decoder):
+                reason = _CUT_AWAY
+    if stored:
+        tally.used += entry.rows
+    else:
+        tally.dropped[reason] += entry.rows

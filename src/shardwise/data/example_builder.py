@@ -1,0 +1,157 @@
+"""From records to examples: token ids, with labels on what is to be learned."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from shardwise.data import tokens
+from shardwise.data.chat import covers
+from shardwise.data.formats.forms import Chat, PaddedExample, Pair, Record, Text
+from shardwise.data.readers.containers import TextFile
+from shardwise.data.readers.rows import BadRow, Message
+from shardwise.data.readers.text_files import read_chunks
+from shardwise.data.vocabulary import Vocabulary
+from shardwise.errors import ShardwiseError
+from shardwise.examples import IGNORED, Example, shared_length
+
+_CHARACTERS_A_TOKEN = 64  # at most; text past this many for each allowed token would be cut anyway
+_LONG_TEXT = 1 << 14
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the model can take."""
+
+    max_length: int
+    encoder_decoder: bool
+    vocabulary: int
+
+
+class ExampleBuilder:
+    def __init__(self, vocabulary: Vocabulary, limits: Limits, encoding: str) -> None:
+        self.vocabulary, self._tokenizer = vocabulary, vocabulary.tokenizer
+        self.limits, self._encoding = limits, encoding
+        self._before, self._after = tokens.added_around(self._tokenizer)
+        self._end: int = self._tokenizer.eos_token_id
+        self._most = limits.max_length * _CHARACTERS_A_TOKEN
+        self._ready: dict[str, list[int]] = {}
+        self._characters: set[str] = set()
+
+    def prepare(self, records: Iterable[Record | TextFile]) -> None:
+        """Tokenize what these records will need in one call, which is several times as fast."""
+        texts = [text for record in records for text in self._texts(record)]
+        found = (
+            self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+            if texts
+            else {}
+        )
+        self._ready = dict(zip(texts, found.get("input_ids", ()), strict=True))
+
+    def _texts(self, record: Record | TextFile) -> list[str]:
+        if isinstance(record, Pair):
+            second = record.completion if self.limits.encoder_decoder else record.prompt + record.completion
+            return [record.prompt[: self._most], second[: self._most]]
+        return [record.text] if isinstance(record, Text) and len(record.text) < _LONG_TEXT else []
+
+    def _ids(self, text: str) -> list[int]:
+        self._characters.update(text)
+        return self._ready[text] if text in self._ready else tokens.encode(self._tokenizer, text)
+
+    def _ended(self, ids: list[int]) -> list[int]:
+        return ids if ids[-1:] == [self._end] else [*ids, self._end]
+
+    def examples(self, record: Record | TextFile) -> Iterable[Example]:
+        """They may be longer than the limit, or have no target."""
+        if isinstance(record, TextFile):
+            return self._blocks(self._long(read_chunks(record.path, self._encoding)))
+        if isinstance(record, Text):
+            if not record.text.strip():
+                return []
+            ids = self._ids(record.text) if self._texts(record) else list(self._long([record.text]))
+            return self._blocks(self._ended(ids))
+        if isinstance(record, Pair):
+            return [self._pair(record)] if record.completion else []
+        return self._chat(record) if isinstance(record, Chat) else [self._given(record)]
+
+    def _long(self, chunks: Iterable[str]) -> Iterator[int]:
+        def noted(chunk: str) -> str:
+            self._characters.update(chunk)
+            return chunk
+
+        return chain.from_iterable(tokens.encode_long(self._tokenizer, map(noted, chunks)))
+
+    def _blocks(self, ids: Iterable[int]) -> Iterator[Example]:
+        stream = chain(self._before, ids)
+        while len(block := list(islice(stream, self.limits.max_length))) > 1:
+            half = len(block) // 2  # an encoder-decoder model learns to continue the first half
+            yield (
+                Example(block[:half] + self._after, block[half:])
+                if self.limits.encoder_decoder
+                else Example(block, block)
+            )
+
+    def _pair(self, pair: Pair) -> Example:
+        prompt, second = map(self._ids, self._texts(pair))
+        if self.limits.encoder_decoder:
+            return Example(self._before + prompt + self._after or [self._end], self._ended(self._before + second))
+        cut = shared_length(prompt, second)
+        context = self._before + second[:cut] or [tokens.start_token(self._tokenizer, None)]
+        target = self._ended(second[cut:])
+        return Example(context + target, [IGNORED] * len(context) + target)
+
+    def _chat(self, chat: Chat) -> list[Example]:
+        messages = [Message(m.role, m.content, m.supervised and bool(m.content.strip())) for m in chat.messages]
+        if not any(message.supervised for message in messages):
+            return []
+        form = self.vocabulary.chat()
+        if self.limits.encoder_decoder:
+            return [self._reply(messages[:at], reply) for at, reply in enumerate(messages) if reply.supervised]
+        self._characters.update(*(message.content for message in messages))
+        rendered = form.render(messages)
+        ids, spans = form.tokens(rendered, self._most)
+        labels = [
+            token if any(covers(span, reply) for reply in rendered.replies) else IGNORED
+            for token, span in zip(ids, spans, strict=True)
+        ]
+        return [Example(ids, labels)]
+
+    def _reply(self, context: Sequence[Message], reply: Message) -> Example:
+        form = self.vocabulary.chat()
+        self._characters.update(reply.content, *(message.content for message in context))
+        ids = form.tokens(form.render(context, generation_prompt=True))[0] if context else [self._end]
+        target = self._tokenizer.encode(
+            reply.content[: self._most], add_special_tokens=False, split_special_tokens=True, verbose=False
+        )
+        return Example(ids[-self.limits.max_length :], [*self._before, *target, self._end])
+
+    def _given(self, example: Example) -> Example:
+        ids, labels = example.input_ids, example.labels
+        if not self.limits.encoder_decoder and len(ids) != len(labels):
+            raise BadRow(f"it has {len(ids)} input_ids and {len(labels)} labels, which a causal model needs to line up")
+        if (highest := max((*ids, *labels), default=0)) >= max(self.limits.vocabulary, len(self._tokenizer)):
+            raise BadRow(f"the token id {highest} is outside the model's vocabulary, so another tokenizer made it")
+        if isinstance(example, PaddedExample):
+            ids = [token for token, kept in zip(ids, example.mask, strict=True) if kept]
+            if not self.limits.encoder_decoder:
+                labels = [label for label, kept in zip(labels, example.mask, strict=True) if kept]
+        return Example(ids, labels if ids else [])
+
+    def shortened(self, example: Example) -> Example:
+        limit, highest = self.limits.max_length, max(max(example.input_ids, default=0), max(example.labels, default=0))
+        if highest >= self.limits.vocabulary and highest not in self.vocabulary.new_ids:
+            raise ShardwiseError(
+                f"The token id {highest} is outside the model's {self.limits.vocabulary} tokens. Use its own "
+                "--tokenizer."
+            )
+        if max(len(example.input_ids), len(example.labels)) <= limit:
+            return example
+        return Example(example.input_ids[:limit], example.labels[:limit])
+
+    def lost_characters(self) -> list[str]:
+        """Those of the data read so far that do not come back from the tokenizer."""
+
+        def survives(character: str) -> bool:
+            return character in self._tokenizer.decode(tokens.encode(self._tokenizer, f"a{character}a"))
+
+        seen, self._characters = self._characters, set()
+        return sorted(character for character in seen if not survives(character))

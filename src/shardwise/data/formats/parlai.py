@@ -1,0 +1,77 @@
+"""ParlAI's dialogue format: a line of tab-separated `name:value` fields for each turn."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from shardwise.data.readers.rows import BadRow, Message, Row
+from shardwise.data.readers.text_files import bounded_lines, open_text
+from shardwise.errors import ShardwiseError
+
+_MOST_UNMARKED = 1000
+
+
+def is_dialogue_file(path: Path, encoding: str) -> bool:
+    with open_text(path, encoding) as stream:
+        lines = [line for line in stream.read(1 << 16).split("\n") if line.strip()][:8]
+    names = [{field.partition(":")[0].strip().lower() for field in line.split("\t") if ":" in field} for line in lines]
+    return any("text" in line and line & {"labels", "eval_labels"} for line in names)
+
+
+def dialogue_rows(path: Path, encoding: str) -> Iterator[Row]:
+    with open_text(path, encoding) as stream:
+        for number, line in enumerate(bounded_lines(stream, path), 1):
+            if line.strip():
+                yield Row(f"{path}, line {number}", _fields(line.rstrip("\n")))
+
+
+def _fields(line: str) -> dict[str, Any] | BadRow:
+    row: dict[str, Any] = {"labels": [], "episode_done": False}
+    for field in filter(str.strip, line.split("\t")):
+        name, colon, value = field.partition(":")
+        if not colon:
+            return BadRow(f"the field {field[:40]!r} is not written as name:value")
+        if name.strip().lower() in ("labels", "eval_labels"):
+            row["labels"] = [_unescaped(label) for label in value.split("|")]
+        else:
+            row[name.strip().lower()] = _unescaped(value)
+    return row
+
+
+def _unescaped(value: str) -> str:
+    return value.replace("\\n", "\n").replace("\\t", "\t").replace("__PIPE__", "|")
+
+
+def unmarked(where: str) -> ShardwiseError:
+    return ShardwiseError(
+        f"{where}: rows have text and labels but no episode_done, so they may be one dialogue or separate rows.\n"
+        "Add episode_done, or use --columns prompt=text,completion=labels, or --dataset-text-field text."
+    )
+
+
+class Episode:
+    """Collects turns until one says that the episode is done."""
+
+    def __init__(self, where: str) -> None:
+        self.where = where
+        self.rows = 0
+        self.marked = False
+        """Whether any row has said if the episode is done."""
+        self.messages: list[Message] = []
+
+    def add(self, row: Mapping[str, Any]) -> bool:
+        """Returns whether the episode has ended. Several labels are alternatives, and the first is taken."""
+        text, labels = row.get("text"), row.get("labels") or [""]
+        label = labels[0] if isinstance(labels, list | tuple) else labels
+        if not isinstance(text, str) or not isinstance(label, str):
+            raise BadRow("its text and labels are not text; for the text alone, use --dataset-text-field text")
+        if self.messages and self.messages[-1].role == "user":  # the turn before had no label
+            text = f"{self.messages.pop().content}\n{text}"
+        self.messages.append(Message("user", text, supervised=False))
+        if label:
+            self.messages.append(Message("assistant", label, supervised=True))
+        self.rows += 1
+        self.marked = self.marked or "episode_done" in row
+        if self.rows > _MOST_UNMARKED and not self.marked:
+            raise unmarked(self.where)
+        return str(row.get("episode_done")).strip().lower() in ("true", "1")

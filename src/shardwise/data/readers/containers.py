@@ -1,0 +1,134 @@
+"""Finds the files of a source, and reads each by its kind."""
+
+import glob
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardwise.data.formats import parlai
+from shardwise.data.readers.json_rows import json_rows
+from shardwise.data.readers.rows import Row
+from shardwise.data.readers.table_rows import delimited_rows, parquet_rows
+from shardwise.errors import ShardwiseError, first_line, import_extra
+from shardwise.files.checkpoint import RUN_FILE
+
+_JSON = (".json", ".jsonl", ".ndjson")
+_DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
+_READ_IN_FOLDERS = (*_JSON, *_DELIMITERS, ".parquet", ".txt", ".text", ".md")
+_NOT_TEXT = (
+    ".xlsx",
+    ".xls",
+    ".ods",
+    ".docx",
+    ".pdf",
+    ".zip",
+    ".tar",
+    ".bz2",
+    ".xz",
+    ".zst",
+    ".arrow",
+    ".pkl",
+)
+
+
+@dataclass(frozen=True)
+class HubDataset:
+    name: str
+    config: str | None
+
+
+@dataclass(frozen=True)
+class TextFile:
+    """A file that is one long text, rather than rows."""
+
+    path: Path
+
+
+def kind_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def name_of(source: Any) -> str:
+    """A file's name without its ending."""
+    if isinstance(source, HubDataset):
+        return Path(source.name).name
+    if not isinstance(source, str | os.PathLike):
+        return "data"
+    if any(len(part) > 255 or "\n" in part for part in Path(source).parts):
+        raise ShardwiseError(f"{source!r:.40} is not a path. Give texts as rows, such as [{{'text': ...}}].")
+    path = Path(source)
+    if not path.exists() and glob.has_magic(str(path)):
+        path = next(parent for parent in path.parents if not glob.has_magic(str(parent)))
+    if path.is_dir():
+        return path.resolve().name
+    return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
+
+
+def files_of(source: str | os.PathLike[str]) -> list[Path]:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        files = [file for file in path.rglob("*") if _is_data(file, path)]
+    else:
+        files = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not (files := sorted(file for file in files if not file.is_dir())):
+        raise ShardwiseError(
+            f"There are no data files at {source}.\n"
+            f"Give a file, a glob, or a folder with {', '.join(_READ_IN_FOLDERS)} files."
+        )
+    return files
+
+
+def _is_data(file: Path, folder: Path) -> bool:
+    """Not hidden, not a notice, and not part of a training run that was put in the folder."""
+    inside = file.relative_to(folder)
+    if kind_of(file) not in _READ_IN_FOLDERS or file.stem.lower() in ("readme", "license"):
+        return False
+    in_run = any((folder / parent / RUN_FILE).exists() for parent in inside.parents[:-1])
+    return not in_run and not any(part.startswith(".") for part in inside.parts)
+
+
+def parts_of(source: Any, encoding: str, known: Callable[[str], bool]) -> Iterator[TextFile | Iterator[Row]]:
+    """One part for each file. `known` says whether a column's name means something."""
+    if isinstance(source, str | os.PathLike):
+        yield from (read_file(path, encoding, known) for path in files_of(source))
+    elif isinstance(source, HubDataset):
+        yield _numbered(source.name, _from_hub(source))
+    elif hasattr(source, "itertuples"):  # a pandas frame, which iterates over its column names
+        yield _numbered("data", source.to_dict("records"))
+    elif isinstance(source, Mapping) and "train" in source:  # a DatasetDict
+        yield _numbered("data", source["train"])
+    elif isinstance(source, Iterable) and not isinstance(source, Mapping):
+        yield _numbered("data", source)
+    else:
+        raise ShardwiseError(f"A {type(source).__name__} is not data. Give paths, a list of rows or a datasets object.")
+
+
+def read_file(path: Path, encoding: str, known: Callable[[str], bool]) -> TextFile | Iterator[Row]:
+    kind = kind_of(path)
+    if kind in _NOT_TEXT:
+        raise ShardwiseError(f"{path} is a {kind} file, which cannot be read. Save it as text, CSV, JSON or Parquet.")
+    if kind == ".parquet":
+        return parquet_rows(path)
+    if kind in _JSON:
+        return json_rows(path, encoding)
+    if parlai.is_dialogue_file(path, encoding):
+        return parlai.dialogue_rows(path, encoding)
+    return delimited_rows(path, encoding, _DELIMITERS[kind], known) if kind in _DELIMITERS else TextFile(path)
+
+
+def _numbered(name: str, values: Iterable[Any]) -> Iterator[Row]:
+    return (Row(f"{name}, row {number}", value) for number, value in enumerate(values, 1))
+
+
+def _from_hub(source: HubDataset) -> Iterable[Any]:
+    datasets = import_extra("datasets", "datasets")
+    try:
+        rows: Iterable[Any] = datasets.load_dataset(source.name, source.config, split="train", streaming=True)
+    except (OSError, ValueError) as error:
+        raise ShardwiseError(
+            f"The data set {source.name} cannot be loaded: {first_line(error)}.\n"
+            "Check --dataset-name and --dataset-config, or give a file with --data."
+        ) from error
+    return rows

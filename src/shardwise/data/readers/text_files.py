@@ -1,0 +1,47 @@
+"""Opens users' text files."""
+
+import codecs
+import gzip
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from shardwise.data.readers.rows import ROW_LIMIT, too_large
+from shardwise.errors import ShardwiseError, first_line
+
+_CHUNK = 1 << 16
+
+
+@contextmanager
+def open_text(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
+    """Line ends become \\n, a byte-order mark is dropped, and `.gz` is unpacked."""
+    if path.exists() and not path.is_file():  # a pipe cannot be read twice, and its kind is found by a first look
+        raise ShardwiseError(f"{path} is a folder or a pipe, not a file. Save the text to a file, and give that.")
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+        with opener(path, "rt", encoding=codec) as stream:
+            yield stream
+    except UnicodeError as error:
+        raise ShardwiseError(
+            f"{path} is not {encoding} text ({first_line(error)}).\n"
+            "Save it as UTF-8, or name its encoding with --encoding, such as cp1252 or utf-16."
+        ) from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise ShardwiseError(f"{path} cannot be read: {first_line(error)}.\nCheck the path and the file.") from error
+
+
+def read_chunks(path: Path, encoding: str = "utf-8") -> Iterator[str]:
+    with open_text(path, encoding) as stream:
+        while chunk := stream.read(_CHUNK):
+            yield chunk
+
+
+def bounded_lines(stream: IO[str], path: Path) -> Iterator[str]:
+    """Lines, refusing one past the limit before more of it is read."""
+    for number, line in enumerate(iter(lambda: stream.readline(ROW_LIMIT + 1), ""), 1):
+        if len(line) > ROW_LIMIT:
+            raise too_large(f"{path}, line {number}")
+        yield line

@@ -1,0 +1,164 @@
+"""One optimizer step on a model that has been laid out. Engines for several processes extend this one."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.engines import optimizers
+from shardwise.errors import ShardwiseError
+from shardwise.examples import Example
+from shardwise.group import Group
+from shardwise.options.training import OptimizerOptions
+from shardwise.runtime.root import Root
+from shardwise.runtime.runner import BatchLimit, Runner
+from shardwise.weights.sources import MemoryTensor, TensorSource
+
+# float16 gradients underflow unless the loss is scaled up, and overflow if it is scaled too far.
+_FIRST_SCALE, _LEAST_SCALE, _STEPS_TO_DOUBLE = 2.0**16, 2.0**-4, 500
+IDLE = [Example([0, 0], [0, 0])]
+"""For a process that has nothing to do in a pass that all must make."""
+
+
+class Engine:
+    def __init__(
+        self,
+        root: Root,
+        limit: BatchLimit,
+        options: OptimizerOptions,
+        group: Group,
+        call: Callable[..., Any] | None = None,
+    ) -> None:
+        self.runner = Runner(root, limit)
+        """For scoring without gradients."""
+        self._root, self._options, self._group = root, options, group
+        self._learner = Runner(root, limit, call)
+        trained = [weight for weight in root.structure.weights if weight.trained]
+        self._parameters = {weight.names[0]: root.model.get_parameter(weight.names[0]) for weight in trained}
+        matrices = {weight.names[0] for weight in trained if len(weight.shape) > 1}
+        self._optimizer = optimizers.build_optimizer(self._parameters, matrices, options)
+        self._half = root.autocast == torch.float16
+        self._scale, self._steady_steps = _FIRST_SCALE if self._half else 1.0, 0
+
+    def step(self, examples: Sequence[Example], tokens: int, learning_rate: float) -> tuple[list[float], float]:
+        """Learn from this process's examples. `tokens` counts the targets of all processes.
+
+        Returns each example's log-probability, and the gradient's norm before clipping.
+        """
+        self._root.train()
+        try:
+            while True:
+                logprobs = self._accumulate(examples, self._scale / tokens)
+                self._check_finite(examples, logprobs)
+                if math.isfinite(norm := self._apply(learning_rate)):
+                    break
+                self._lower_scale()  # and run the step again, so that no example is skipped
+        finally:
+            self._root.eval()
+        self._steady_steps += 1
+        if self._half and self._steady_steps % _STEPS_TO_DOUBLE == 0:
+            self._scale *= 2
+        return logprobs, norm
+
+    def check(self, example: Example) -> None:
+        """Raise if the weights, as the last step left them, no longer give a finite loss."""
+        with torch.no_grad():
+            self._check_finite([example], self._learner.score([example]).logprobs.tolist())
+
+    def weights(self) -> dict[str, TensorSource]:
+        """The trained ones. Read them only inside `while_gathering`."""
+        return {name: self._whole(name, parameter) for name, parameter in self._parameters.items()}
+
+    def state(self) -> dict[str, TensorSource]:
+        """The optimizer's, to be read as the weights are."""
+        return self._optimizer_state() | {
+            "loss_scale": MemoryTensor(torch.tensor([self._scale, self._steady_steps], dtype=torch.float64))
+        }
+
+    def restore(self, state: Mapping[str, TensorSource]) -> None:
+        state = dict(state)
+        scale, steady_steps = state.pop("loss_scale").read().tolist()
+        self._scale, self._steady_steps = scale if self._half else 1.0, int(steady_steps)
+        self._restore_optimizer(state)
+
+    def _accumulate(self, examples: Sequence[Example], weight: float) -> list[float]:
+        groups = list(self._learner.passes(examples))
+        count = max(self._group.gather(len(groups)))
+        logprobs = [0.0] * len(examples)
+        for number, group in enumerate(groups + [[]] * (count - len(groups))):
+            with self._accumulating(last=number == count - 1):
+                scores = self._learner.score([examples[index] for index in group] or IDLE)
+                self._backward(scores.loss * (weight if group else 0.0))
+            for index, logprob in zip(group, scores.logprobs.tolist(), strict=False):
+                logprobs[index] = logprob
+        return logprobs
+
+    def _check_finite(self, examples: Sequence[Example], logprobs: Sequence[float]) -> None:
+        bad = [example for example, logprob in zip(examples, logprobs, strict=True) if not math.isfinite(logprob)]
+        if self._group.any(bool(bad)):
+            explanation = str(self._learner.non_finite(bad[:1] or IDLE))
+            explanations = self._group.gather(explanation if bad else None)
+            raise ShardwiseError(f"the loss is not finite. {next(filter(None, explanations))}")
+
+    def _lower_scale(self) -> None:
+        if not self._half or self._scale <= _LEAST_SCALE:
+            remedy = "Use --dtype bfloat16 or --dtype float32." if self._half else "Lower --learning-rate."
+            raise ShardwiseError(f"the gradient of {self._worst_gradient()} is not finite.\n{remedy}")
+        self._scale, self._steady_steps = self._scale / 4, 0
+        self._discard_gradients()
+
+    def _gradients(self) -> dict[str, Tensor]:
+        return {name: parameter.grad for name, parameter in self._parameters.items() if parameter.grad is not None}
+
+    def _worst_gradient(self) -> str:
+        """Backward runs from the last module to the first, so the fault began at the last bad one."""
+        bad = [name for name, gradient in self._gradients().items() if not gradient.isfinite().all()]
+        return next((names[-1] for names in self._group.gather(bad) if names), "the model")
+
+    # What follows differs from one engine to another.
+
+    def while_gathering(self, write: Callable[[], None] | None) -> None:
+        """One process writes, and the others supply their parts of whatever it reads."""
+        if write is not None:
+            write()
+        self._group.wait()
+
+    def _accumulating(self, *, last: bool) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def _backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def _gradient_norm(self) -> float:
+        return float(nn.utils.get_total_norm(list(self._gradients().values())))
+
+    def _discard_gradients(self) -> None:
+        self._optimizer.zero_grad(set_to_none=False)  # fresh memory is slow to touch
+
+    def _apply(self, learning_rate: float) -> float:
+        """Clip the gradient and step along it, unless its norm, which is returned, is not finite."""
+        norm, limit = self._gradient_norm() / self._scale, self._options.max_grad_norm
+        if math.isfinite(norm):
+            factor = (min(limit / (norm + 1e-6), 1.0) if limit else 1.0) / self._scale
+            if factor != 1:
+                torch._foreach_mul_(list(self._gradients().values()), factor)
+            for group in self._optimizer.param_groups:
+                group["lr"] = learning_rate
+            self._optimizer.step()
+            self._discard_gradients()
+        return norm
+
+    def _whole(self, key: str, tensor: Tensor) -> TensorSource:
+        return MemoryTensor(tensor)
+
+    def _optimizer_state(self) -> dict[str, TensorSource]:
+        state = optimizers.state_of(self._optimizer, self._parameters)
+        return {key: self._whole(key, value) for key, value in state.items()}
+
+    def _restore_optimizer(self, state: Mapping[str, TensorSource]) -> None:
+        optimizers.restore_state(
+            self._optimizer, self._parameters, state, lambda like, source: source.read(device=like.device)
+        )

@@ -1,0 +1,32 @@
+"""Builds the engine that a plan chose."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardwise.engines.base import Engine
+from shardwise.engines.single import SingleProcessEngine
+from shardwise.group import Group
+from shardwise.layouts.apply import Layout
+from shardwise.options.training import TrainOptions
+from shardwise.planning.plan import Plan
+from shardwise.planning.strategies import zero_settings
+from shardwise.runtime.root import Root
+
+
+def build_engine(root: Root, sources: Mapping[str, Any], plan: Plan, options: TrainOptions, group: Group) -> Engine:
+    """Each engine is imported only if used, as some take seconds."""
+    name = plan.settings.sharding.engine
+    if name == "fsdp":
+        from shardwise.engines.fsdp import FsdpEngine
+
+        return FsdpEngine(root, sources, plan, options, group)
+    if name == "deepspeed":
+        from shardwise.engines.zero import ZeroEngine
+
+        return ZeroEngine(root, sources, plan, options, group, zero_settings(options, root.structure.width))
+    Layout(root, sources).apply(plan)
+    if name == "ddp":
+        from shardwise.engines.ddp import DdpEngine
+
+        return DdpEngine(root, plan.settings.limit, options, group)
+    return SingleProcessEngine(root, plan.settings, options)

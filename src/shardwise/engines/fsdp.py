@@ -1,0 +1,78 @@
+"""FSDP2: each process keeps some rows of every weight, and a block is whole only while it computes."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from shardwise.engines import optimizers
+from shardwise.engines.sharded import ShardedEngine
+from shardwise.group import Group
+from shardwise.layouts.apply import settle_buffers
+from shardwise.layouts.stream import assign
+from shardwise.options.training import OptimizerOptions
+from shardwise.planning.plan import Plan
+from shardwise.runtime.root import Root
+from shardwise.weights.sources import MemoryTensor, TensorSource
+
+
+class FsdpEngine(ShardedEngine):
+    def __init__(
+        self, root: Root, sources: Mapping[str, TensorSource], plan: Plan, options: OptimizerOptions, group: Group
+    ) -> None:
+        self._group, root.input_device = group, torch.device(plan.first_device)
+        settle_buffers(root, sources, dict.fromkeys(plan.places, root.input_device))
+        for weight in root.structure.weights:  # a frozen base keeps its file's size until it is gathered
+            empty = torch.empty(weight.shape, dtype=weight.held_dtype(widen=False), device="meta")
+            assign(root.model, weight, nn.Parameter(empty, weight.trained))
+        shard = partial(
+            fully_shard,
+            mesh=init_device_mesh(root.input_device.type, (group.size,)),
+            mp_policy=MixedPrecisionPolicy(torch.float32, cast_forward_inputs=False),
+            offload_policy=CPUOffloadPolicy() if plan.settings.sharding.offload else OffloadPolicy(),
+        )
+        for unit in root.structure.units:
+            if unit.gathered_alone:
+                shard(root.model.get_submodule(unit.name))
+        shard(root)  # the rest, with the head, which the loss uses outside the head's own forward
+        for weight in root.structure.weights:
+            like = root.model.get_parameter(weight.names[0])
+            rows = self._own_rows(
+                like, sources[weight.names[0]], "cpu" if plan.settings.sharding.offload else root.input_device
+            )
+            torch.utils.swap_tensors(like, nn.Parameter(rows, weight.trained))
+        super().__init__(root, plan.settings.limit, options, group)
+
+    def _own_rows(self, like: Tensor, source: TensorSource, device: str | torch.device | None = None) -> Tensor:
+        """This process's part of a tensor, which is all that it reads."""
+        assert isinstance(like, DTensor)
+        size = math.ceil(source.length / self._group.size)
+        start, stop = (min(rank * size, source.length) for rank in (self._group.rank, self._group.rank + 1))
+        local = source.part(start, stop).read(like.dtype, device or like.device)
+        return DTensor(local, like._spec, requires_grad=False)
+
+    def _gradients(self) -> dict[str, Tensor]:
+        return {name: _local(gradient) for name, gradient in super()._gradients().items()}
+
+    def _gradient_norm(self) -> float:
+        return math.hypot(*self._group.gather(super()._gradient_norm()))
+
+    def _whole(self, key: str, tensor: Tensor) -> TensorSource:
+        if not isinstance(tensor, DTensor):
+            return MemoryTensor(tensor)
+        return self._gathered(
+            key, tensor.shape, lambda: cast(DTensor, tensor.detach().to(self._root.input_device)).full_tensor()
+        )
+
+    def _restore_optimizer(self, state: Mapping[str, TensorSource]) -> None:
+        optimizers.restore_state(self._optimizer, self._parameters, state, self._own_rows)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -1,0 +1,69 @@
+"""What engines that cut the model up have in common: no process can compute or save without the others."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.engines.base import IDLE, Engine
+from shardwise.examples import Example, Scores
+from shardwise.group import Group
+from shardwise.options.training import OptimizerOptions
+from shardwise.runtime.root import Root
+from shardwise.runtime.runner import BatchLimit, Runner
+from shardwise.weights.sources import Computed, TensorSource
+
+
+class LockstepRunner(Runner):
+    """A process that runs out of examples makes idle passes until all have."""
+
+    def __init__(self, root: Root, limit: BatchLimit, call: Callable[..., Any] | None, group: Group) -> None:
+        super().__init__(root, limit, call)
+        self._group = group
+
+    def score(self, examples: Sequence[Example]) -> Scores:
+        self._group.any(True)
+        return super().score(examples)
+
+    def passes(self, examples: Sequence[Example]) -> Iterator[list[int]]:
+        yield from super().passes(examples)
+        while self._group.any(False):
+            with torch.no_grad():
+                super().score(IDLE)
+
+
+class ShardedEngine(Engine):
+    def __init__(
+        self,
+        root: Root,
+        limit: BatchLimit,
+        options: OptimizerOptions,
+        group: Group,
+        call: Callable[..., Any] | None = None,
+    ) -> None:
+        super().__init__(root, limit, options, group, call)
+        self.runner = LockstepRunner(root, limit, call, group)
+        self._gathers: dict[str, Callable[[], Tensor]] = {}
+
+    def _gathered(self, key: str, shape: Sequence[int], gather: Callable[[], Tensor]) -> TensorSource:
+        """A source that, read by the writer, has every process gather this one tensor."""
+        self._gathers[key] = gather
+        return Computed(shape, torch.float32, partial(self._request, key), overhead=0)
+
+    def _request(self, key: str) -> Tensor:
+        return self._gathers[self._group.from_leader(key)]()
+
+    def while_gathering(self, write: Callable[[], None] | None) -> None:
+        if write is not None:
+            write()
+        while key := self._group.from_leader(""):
+            self._gathers[key]()
+        self._gathers.clear()
+
+    def _discard_gradients(self) -> None:
+        self._optimizer.zero_grad()
+
+    def _backward(self, loss: Tensor) -> None:
+        super()._backward(loss * self._group.size)  # the engines average

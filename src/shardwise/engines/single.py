@@ -1,0 +1,63 @@
+"""Training in one process. No engine watches the gradients, so they can be summed in place."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from shardwise.engines.base import Engine
+from shardwise.engines.recompute import checkpoint_blocks
+from shardwise.errors import ShardwiseError
+from shardwise.examples import Example
+from shardwise.group import Group
+from shardwise.layers.linear import SUMS_IN_PLACE
+from shardwise.machine.allocator import host_zeros
+from shardwise.options.training import OptimizerOptions
+from shardwise.planning.plan import RunSettings
+from shardwise.runtime.root import Root
+from shardwise.runtime.runner import BatchLimit, Runner
+
+logger = logging.getLogger(__name__)
+
+
+class SingleProcessEngine(Engine):
+    def __init__(self, root: Root, settings: RunSettings, options: OptimizerOptions) -> None:
+        super().__init__(root, settings.limit, options, Group())
+        self._tokens, self._checkpointing = settings.limit.tokens, settings.checkpointing
+        self._length_shares = settings.limit.length_shares
+        self.runner = Runner(root, settings.limit, make_room=self._make_room)
+        for parameter in self._parameters.values():
+            parameter.grad = (
+                host_zeros(parameter.shape, parameter.dtype) if parameter.is_cpu else torch.zeros_like(parameter)
+            )
+            setattr(parameter, SUMS_IN_PLACE, True)
+        for module in root.model.modules():
+            if isinstance(module, nn.Embedding) and module.weight.is_cpu:
+                module.sparse = True  # only the rows that were used, instead of a whole matrix in each pass
+
+    def _accumulate(self, examples: Sequence[Example], weight: float) -> list[float]:
+        self._root.head_gradient_factor = weight
+        while True:
+            try:
+                return super()._accumulate(examples, weight)
+            except torch.OutOfMemoryError:
+                pass  # its traceback holds the activations until this clause ends
+            self._discard_gradients()
+            longest = max(example.longer_side for example in examples)
+            self._learner = Runner(self._root, self._make_room(longest))
+
+    def _make_room(self, longest: int = 1) -> BatchLimit:
+        if self._tokens > longest:
+            self._tokens = max(self._tokens // 2, longest)
+        elif not self._checkpointing:
+            checkpoint_blocks(self._root)
+            self._checkpointing = True
+        else:
+            raise ShardwiseError(
+                "an accelerator ran out of memory, even with one example at a time.\n"
+                "Stop other programs that use it, or give what it really has free with --max-memory, and --resume."
+            )
+        how = " with gradient checkpointing" * self._checkpointing
+        logger.warning("An accelerator ran out of memory. Trying again at %d tokens a pass%s.", self._tokens, how)
+        return BatchLimit(self._tokens, length_shares=self._length_shares)

@@ -1,0 +1,157 @@
+"""DeepSpeed's ZeRO stages. DeepSpeed shards and communicates; precision, schedule and format stay ours."""
+
+import math
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.engines.base import IDLE
+from shardwise.engines.sharded import ShardedEngine
+from shardwise.errors import ShardwiseError, import_extra
+from shardwise.group import Group
+from shardwise.layouts.apply import settle_buffers
+from shardwise.layouts.stream import assign
+from shardwise.options.training import OptimizerOptions
+from shardwise.planning.plan import Plan
+from shardwise.runtime.root import Root
+from shardwise.weights.sources import MemoryTensor, TensorSource
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def _import_deepspeed(device: torch.device, group: Group) -> Any:
+    places = {
+        "RANK": group.rank,
+        "WORLD_SIZE": group.size,
+        "LOCAL_RANK": device.index or 0,
+        "LOCAL_SIZE": group.local_size,
+    }
+    os.environ.update({name: str(value) for name, value in places.items()}, DS_ACCELERATOR=device.type)
+    with redirect_stdout(sys.__stderr__):  # its logger keeps the stream that it finds
+        deepspeed = import_extra("deepspeed", "deepspeed")
+    # This operation takes a minute to compile, and leaves files in shared memory.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed()
+    return deepspeed
+
+
+class ZeroEngine(ShardedEngine):
+    def __init__(
+        self,
+        root: Root,
+        sources: Mapping[str, TensorSource],
+        plan: Plan,
+        options: OptimizerOptions,
+        group: Group,
+        zero: Mapping[str, Any],
+    ) -> None:
+        self._group, root.input_device = group, torch.device(plan.first_device)
+        self._deepspeed = _import_deepspeed(root.input_device, group)
+        self._stage, self._linked = zero.get("stage", 0), False
+        config = {
+            "zero_optimization": dict(zero),
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": 1,
+            "gradient_clipping": options.max_grad_norm,
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+        }
+        try:
+            self._deepspeed.runtime.zero.config.get_zero_config(config)
+        except (AssertionError, ValueError) as error:
+            raise ShardwiseError(f"DeepSpeed refuses zero_optimization. Correct the file:\n{error}") from error
+        settle_buffers(root, sources, dict.fromkeys(plan.places, root.input_device))
+        self._load(root, sources, config)
+        super().__init__(root, plan.settings.limit, options, group, lambda work: self._engine(work))
+        self._shapes = {weight.names[0]: weight.shape for weight in root.structure.weights}
+        self._engine = self._deepspeed.initialize(model=root, optimizer=self._optimizer, config=config)[0]
+
+    def _load(self, root: Root, sources: Mapping[str, TensorSource], config: Mapping[str, Any]) -> None:
+        offload = config["zero_optimization"].get("offload_param", {}).get("device")
+        first = None
+        for weight in root.structure.weights:
+            source = sources[weight.names[0]]
+            if self._stage < 3:
+                assign(root.model, weight, nn.Parameter(source.read(torch.float32, root.input_device), weight.trained))
+                continue
+            parameter: Any = nn.Parameter(torch.empty(weight.shape, device=root.input_device), weight.trained)
+            if first is None:
+                first, holder = parameter, nn.ParameterList([parameter])
+                self._deepspeed.zero.Init(
+                    holder, config_dict_or_path=config, dtype=torch.float32, remote_device=offload
+                )
+            first.convert_to_zero_parameters([parameter])
+            parameter.ds_tensor.copy_(self._own_part(source, len(parameter.ds_tensor)))
+            assign(root.model, weight, parameter)
+        for parameter in root.model.get_output_embeddings().parameters() if self._stage == 3 else ():
+            self._deepspeed.zero.register_external_parameter(root, parameter)  # the loss uses the head itself
+
+    def _own_part(self, source: TensorSource, size: int) -> Tensor:
+        """Under stage 3, this process's run of the flattened tensor, padded to `size`."""
+        width, start = math.prod(source.shape[1:]), self._group.rank * size
+        first, stop = min(start // width, source.length), min(math.ceil((start + size) / width), source.length)
+        numbers = source.part(first, stop).read(torch.float32).flatten()[start - first * width :][:size]
+        return nn.functional.pad(numbers, (0, size - len(numbers)))
+
+    def _accumulating(self, *, last: bool) -> AbstractContextManager[object]:
+        self._engine.set_gradient_accumulation_boundary(last)
+        self._engine.optimizer.override_loss_scale(self._scale)
+        return nullcontext()
+
+    def _backward(self, loss: Tensor) -> None:
+        self._engine.backward(loss * self._group.size / self._scale)  # it averages, and applies the scale itself
+        if not self._engine.is_gradient_accumulation_boundary():
+            self._engine.step()
+
+    def _apply(self, learning_rate: float) -> float:
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate
+        self._engine.step()
+        zero = self._engine.optimizer
+        if self._stage < 3 and not (self._linked or zero.overflow):
+            # DeepSpeed links names to the optimizer's state when only the first parameter group has any.
+            zero._hp_optimizer_states_linked, self._linked = False, True
+            zero._lazy_init_hp_params_optimizer_state()
+        return math.inf if zero.overflow else float(self._engine.get_global_grad_norm())
+
+    def weights(self) -> dict[str, TensorSource]:
+        read = self._deepspeed.utils.safe_get_full_fp32_param
+        return {
+            name: self._gathered(name, self._shapes[name], partial(read, each))
+            for name, each in self._parameters.items()
+        }
+
+    def _optimizer_state(self) -> dict[str, TensorSource]:
+        flat = next(iter(self._optimizer.state.values()), None)
+        state: dict[str, TensorSource] = {}
+        for name, parameter in self._parameters.items() if flat else ():
+            state[f"{name}/step"] = MemoryTensor(flat["step"])  # type: ignore[index]
+            for kind in _MOMENTS:
+                read = partial(self._deepspeed.utils.safe_get_full_optimizer_state, parameter, kind)
+                state[f"{name}/{kind}"] = self._gathered(f"{name}/{kind}", self._shapes[name], read)
+        return state
+
+    def _restore_optimizer(self, state: Mapping[str, TensorSource]) -> None:
+        if not state:
+            return
+        self._root.train()
+        self._accumulate(IDLE, 0.0)  # DeepSpeed has no state to overwrite until it has taken a step
+        self._apply(learning_rate=0.0)
+        self._root.eval()
+        utils = self._deepspeed.utils
+        for key, source in state.items():
+            name, _, kind = key.rpartition("/")
+            parameter: Any = self._parameters[name]
+            if kind == "step":
+                for flat in self._optimizer.state.values():
+                    flat["step"].copy_(source.read())
+            elif self._stage == 3:
+                utils.safe_set_local_optimizer_state(parameter, self._own_part(source, len(parameter.ds_tensor)), kind)
+            else:
+                utils.safe_set_full_optimizer_state(parameter, source.read(), kind)

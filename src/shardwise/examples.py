@@ -1,0 +1,50 @@
+"""What a model is asked to score, and what it answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+IGNORED = -100
+
+
+@dataclass(frozen=True)
+class Example:
+    """Token ids as transformers takes them.
+
+    For a causal model, labels line up with the inputs, unshifted, and are IGNORED where no loss is
+    taken. For an encoder-decoder model, the inputs go to the encoder and the labels are the target.
+    """
+
+    input_ids: Sequence[int]
+    labels: Sequence[int]
+
+    def targets(self, encoder_decoder: bool) -> int:
+        labels = self.labels if encoder_decoder else self.labels[1:]
+        return len(labels) - labels.count(IGNORED)
+
+    def length(self, encoder_decoder: bool) -> int:
+        """Tokens that pass through the model."""
+        return len(self.input_ids) + (len(self.labels) if encoder_decoder else 0)
+
+    @property
+    def longer_side(self) -> int:
+        return max(len(self.input_ids), len(self.labels))
+
+
+LengthShares = tuple[float, float]
+"""For an encoder-decoder model: the longest input and the longest target, as shares of the longer."""
+
+
+class Scores(NamedTuple):
+    loss: Tensor
+    """The negative log-likelihood of all targets, summed. Gradients flow from it alone."""
+    logprobs: Tensor
+    """[examples], float64, on the host."""
+    greedy: Tensor
+    """[examples]: whether every target was the likeliest token. Not worked out during training."""
+
+
+def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))

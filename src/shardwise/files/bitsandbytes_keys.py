@@ -1,0 +1,81 @@
+"""The several tensors under which transformers stores one matrix that bitsandbytes quantised."""
+
+import json
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor
+
+from shardwise.errors import ShardwiseError, first_line
+from shardwise.weights.bitsandbytes import Scheme, Tables
+from shardwise.weights.quantised import Quantised, StoredQuantised
+from shardwise.weights.sources import Computed, MemoryTensor, TensorSource
+
+_STATE = ".quant_state.bitsandbytes__"
+_ENDINGS = {"codes": "", "scales": ".absmax", "nested": ".nested_absmax"}
+
+
+def joined(stored: Mapping[str, TensorSource], label: str) -> dict[str, TensorSource]:
+    """With one source for each quantised matrix, under its weight's key."""
+    tensors = dict(stored)
+    for key in stored:
+        try:
+            if _STATE in key:
+                tensors[key.partition(_STATE)[0]] = _four_bits(tensors, key)
+            elif key.endswith(".SCB"):
+                tensors[key.removesuffix("SCB") + "weight"] = _eight_bits(tensors, key.removesuffix("SCB"))
+        except (LookupError, TypeError, ValueError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+            raise ShardwiseError(
+                f"{label} has a quantised weight that cannot be read, at {key}: {cause}.\n"
+                "Save it again with a current transformers, or quantise the original with --load-in-4bit."
+            ) from error
+    return tensors
+
+
+def _four_bits(tensors: dict[str, TensorSource], state_key: str) -> Quantised:
+    name = state_key.partition(_STATE)[0]
+    state = json.loads(tensors.pop(state_key).read().numpy().tobytes())
+    scheme = Scheme(state["quant_type"], state["blocksize"], state.get("nested_blocksize", 0))
+    rows, inputs = state["shape"]
+    nested = tensors.pop(f"{name}.nested_quant_map").read(torch.float32) if scheme.nested_block else None
+    tables = Tables(tensors.pop(f"{name}.quant_map").read(torch.float32), nested, state.get("nested_offset", 0.0))
+    parts = {part: tensors.pop(name + _ENDINGS[part]) for part in scheme.parts(inputs)}
+    return StoredQuantised((rows, inputs), scheme, parts, tables)
+
+
+def _eight_bits(tensors: dict[str, TensorSource], prefix: str) -> Quantised:
+    if (order := tensors.pop(f"{prefix}weight_format", None)) and order.read().any():
+        raise ValueError("its rows are in an old GPU's order")
+    parts = {"codes": tensors.pop(f"{prefix}weight"), "scales": tensors.pop(f"{prefix}SCB")}
+    return StoredQuantised(parts["codes"].shape, Scheme("int8"), parts, None)
+
+
+def apart(tensors: Mapping[str, TensorSource]) -> dict[str, TensorSource]:
+    """The reverse. Each matrix is quantised when its first part is read, and only the latest is kept."""
+    held = lru_cache(1)(lambda source: source.held("cpu"))
+    stored: dict[str, TensorSource] = {}
+    for key, source in tensors.items():
+        stored |= _parts(key, source, partial(held, source)) if isinstance(source, Quantised) else {key: source}
+    return stored
+
+
+def _parts(key: str, source: Quantised, held: Callable[[], StoredQuantised]) -> dict[str, TensorSource]:
+    def part(name: str, *shape: int) -> TensorSource:
+        return Computed(shape, source.layout[name][1], lambda: held().parts[name].read().view(shape), overhead=0)
+
+    scheme, tables, (rows, inputs) = source.scheme, source.tables, source.shape
+    if tables is None:
+        return {key: part("codes", rows, inputs), key.removesuffix("weight") + "SCB": part("scales", rows)}
+    stored = {
+        key + _ENDINGS[name]: part(name, -(-rows * inputs // numbers), *[1] * (name == "codes"))
+        for name, (numbers, _) in source.layout.items()
+    }
+    state = {"quant_type": scheme.kind, "blocksize": scheme.block, "dtype": "float32", "shape": source.shape}
+    small: dict[str, Tensor] = {".quant_map": tables.codes}
+    if tables.scales is not None:
+        state |= {"nested_blocksize": scheme.nested_block, "nested_dtype": "float32", "nested_offset": tables.offset}
+        small[".nested_quant_map"] = tables.scales
+    small[_STATE + scheme.kind] = torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8)
+    return stored | {key + ending: MemoryTensor(tensor) for ending, tensor in small.items()}

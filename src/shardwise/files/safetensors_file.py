@@ -1,0 +1,64 @@
+"""Reads and writes safetensors files a tile at a time, which the library's own functions cannot do."""
+
+import json
+import math
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+
+from shardwise.errors import ShardwiseError
+from shardwise.progress import tracked
+from shardwise.weights.open_file import OpenFile
+from shardwise.weights.sources import FileTensor, TensorSource
+
+_HEADER_SIZE = struct.Struct("<Q")
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+def read_safetensors(path: Path) -> dict[str, TensorSource]:
+    with safe_open(path, framework="numpy"), path.open("rb") as stream:  # the library checks the header
+        (size,) = _HEADER_SIZE.unpack(stream.read(_HEADER_SIZE.size))
+        header = json.loads(stream.read(size))
+    header.pop("__metadata__", None)
+    file, start = OpenFile(path), _HEADER_SIZE.size + size
+    tensors: dict[str, TensorSource] = {}
+    for key, entry in header.items():
+        if entry["dtype"] not in _DTYPES:
+            raise ShardwiseError(
+                f"{path} stores {key} as {entry['dtype']}, a quantised type that is not supported.\n"
+                "Use the model's float32, float16 or bfloat16 checkpoint."
+            )
+        tensors[key] = FileTensor(file, start + entry["data_offsets"][0], entry["shape"], _DTYPES[entry["dtype"]])
+    return tensors
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, TensorSource]) -> None:
+    """In the order given, except that those whose size would leave the next one misaligned come last."""
+    tensors = dict(sorted(tensors.items(), key=lambda item: -math.gcd(item[1].nbytes, 8)))
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for key, source in tensors.items():
+        start, end = end, end + source.nbytes
+        header[key] = {"dtype": _DTYPE_NAMES[source.dtype], "shape": source.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-(len(text) + _HEADER_SIZE.size) % 64)  # so that the numbers are aligned when mapped
+    with path.open("wb") as stream:
+        stream.write(_HEADER_SIZE.pack(len(text)) + text)
+        for source in tracked(f"Writing {path.name}", tensors.values()):
+            for _, tile in source.tiles():
+                stream.write(tile.to("cpu", source.dtype).contiguous().view(-1).view(torch.uint8).numpy().data)

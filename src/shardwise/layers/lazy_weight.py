@@ -1,0 +1,57 @@
+"""A frozen weight whose numbers are somewhere else: on disk, on the host, or in a narrower dtype."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from shardwise.weights.sources import Move, TensorSource
+
+aten = torch.ops.aten
+
+
+class LazyWeight(Tensor):
+    """It has the shape, dtype and device that the model expects, and holds no memory.
+
+    Our linear layers ask its source for tiles, and an embedding for the rows that it needs. Any other
+    operation gets a temporary copy of the whole, so no architecture computes with a placeholder.
+    """
+
+    source: TensorSource
+    move: Move
+    """Takes a tile to this weight's device."""
+    upcoming: Sequence[TensorSource] = ()
+    """What to start reading from disk when this is used."""
+    _is_param = True
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, source: TensorSource, dtype: torch.dtype, device: str | torch.device) -> "LazyWeight":
+        weight: LazyWeight = Tensor._make_wrapper_subclass(cls, source.shape, dtype=dtype, device=torch.device(device))
+        weight.source, weight.move = source, partial(Tensor.to, device=weight.device)
+        return weight
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"LazyWeight({tuple(self.shape)}, {self.dtype}, {self.device})"
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operation: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        weight = args[0]
+        if operation is aten.detach.default:
+            detached = cls(weight.source, weight.dtype, weight.device)
+            detached.move = weight.move
+            return detached
+        if operation is aten.embedding.default:
+            wanted, order = args[1].cpu().unique(return_inverse=True)
+            rows = weight.source.gather(wanted.tolist()).to(weight.device, weight.dtype)
+            return torch.embedding(rows, order.to(weight.device))
+        if operation is aten.select.int and args[1] == 0:  # one of a stack of experts
+            return weight.source.gather([args[2] % len(weight)])[0].to(weight.device, weight.dtype)
+        if isinstance(weight, cls) and operation._schema.is_mutable:
+            raise RuntimeError(f"{operation} would change a weight that is only read")
+        args, kwargs = tree_map_only(cls, lambda lazy: lazy.source.read(lazy.dtype, lazy.device), (args, kwargs))
+        return operation(*args, **(kwargs or {}))

@@ -1,0 +1,148 @@
+"""One linear layer for every kind of weight: trained or frozen, resident, narrow or streamed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from shardwise.kernels.linear import add_product, linear, reads_in_place
+from shardwise.kernels.matrix import Matrix
+from shardwise.layers.lazy_weight import LazyWeight
+from shardwise.layers.trace_target import is_for_host
+from shardwise.replay.cpu_graph import untraced
+from shardwise.weights.derived import PlusProduct
+from shardwise.weights.sources import Move, TensorSource, Transposed
+
+SUMS_IN_PLACE = "sums_in_place"
+"""An attribute of a parameter whose gradient exists already, and which no engine watches."""
+MADE_BY = "made_by"
+"""An attribute of a tensor that backward need not keep: a cheap function, and its input, which is kept anyway."""
+
+
+class SourcedLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return project(input, self.weight, self.bias, inputs_first=False)
+
+
+class SourcedConv1D(Conv1D):  # type: ignore[misc]
+    def forward(self, x: Tensor) -> Tensor:
+        return project(x, self.weight, self.bias, inputs_first=True)
+
+
+def use_sourced_linears(model: nn.Module) -> None:
+    """Subclasses with a forward of their own are left alone."""
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = SourcedLinear
+        elif type(module) is Conv1D:
+            module.__class__ = SourcedConv1D
+
+
+def autocast_input(x: Tensor) -> Tensor:
+    kind = "cpu" if x.is_cpu or x.is_meta else x.device.type
+    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None, *, inputs_first: bool) -> Tensor:
+    x = autocast_input(x)
+    if not torch.is_grad_enabled():
+        return multiply(x, weight, bias, inputs_first=inputs_first)
+    if is_for_host(x) or isinstance(weight, LazyWeight):
+        y: Tensor = _Projection.apply(x, weight, bias, inputs_first)  # type: ignore[no-untyped-call]
+        return y
+    return functional.linear(x, weight.T if inputs_first else weight, bias)
+
+
+def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, *, inputs_first: bool) -> Tensor:
+    """x times a weight of [in, out] or [out, in], with no gradient."""
+    if not isinstance(weight, LazyWeight):
+        return linear(x, weight.T if inputs_first else weight, bias)
+    if weight.upcoming:
+        untraced(_read_ahead, weight.upcoming)
+    return _by_source(x, weight.source, bias, inputs_first, weight.move)
+
+
+def _read_ahead(sources: Sequence[TensorSource]) -> None:
+    for source in sources:
+        source.read_ahead()
+
+
+def _by_source(x: Tensor, source: TensorSource, bias: Tensor | None, inputs_first: bool, move: Move) -> Tensor:
+    if isinstance(source, Transposed):
+        return _by_source(x, source.stored, bias, not inputs_first, move)
+    if isinstance(source, PlusProduct):  # merging would cost more than the product itself
+        return _by_source(x, source.base, bias, inputs_first, move).add_(untraced(_low_rank, x, source, inputs_first))
+    whole = source.operand
+    if whole is not None and _usable_whole(x, whole := whole.T if inputs_first else whole):
+        return linear(x, whole, bias)
+    return untraced(_sum_over_tiles if inputs_first else _side_by_side, x, source, bias, move)
+
+
+def _usable_whole(x: Tensor, weight: Matrix) -> bool:
+    if isinstance(weight, Tensor):
+        return (weight.dtype, weight.device) == (x.dtype, x.device) or reads_in_place(x, weight)
+    return weight.codes.is_cuda or reads_in_place(x, weight)
+
+
+def _low_rank(x: Tensor, source: PlusProduct, inputs_first: bool) -> Tensor:
+    first, second = (source.left.T, source.right.T) if inputs_first else (source.right, source.left)
+    return linear(linear(x, first.to(x.device)), second.to(x.device))
+
+
+def _side_by_side(x: Tensor, source: TensorSource, bias: Tensor | None, move: Move) -> Tensor:
+    y = x.new_empty((*x.shape[:-1], source.length))
+    for start, tile in source.operands(move):
+        outputs = slice(start, start + tile.shape[0])
+        part = linear(x, tile, None if bias is None else bias[outputs])
+        if tile.shape[0] == source.length:
+            return part
+        y[..., outputs] = part
+    return y
+
+
+def _sum_over_tiles(x: Tensor, source: TensorSource, bias: Tensor | None, move: Move) -> Tensor:
+    total = None
+    for start, tile in source.operands(move):
+        part = linear(x[..., start : start + tile.shape[0]], tile.T, None if start else bias)
+        total = part if total is None else total.float().add_(part)
+    assert total is not None
+    return total.to(x.dtype)
+
+
+def outer_product(left: Tensor, right: Tensor) -> Tensor:
+    """The sum over all rows of `left[row, :, None] * right[row, None, :]`: a weight's gradient."""
+    return linear(left.flatten(0, -2).T, right.flatten(0, -2).T)
+
+
+def add_outer_product(total: Tensor, left: Tensor, right: Tensor, factor: float = 1.0) -> None:
+    add_product(total, left.flatten(0, -2).T, right.flatten(0, -2).T, factor)
+
+
+class _Projection(torch.autograd.Function):
+    """Keeps only the weight's handle for backward, which asks for the tiles again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, inputs_first: bool) -> Tensor:
+        ctx.remake, kept = getattr(x, MADE_BY, (None, x)) if x._version == 0 else (None, x)
+        ctx.save_for_backward(kept if weight.requires_grad else None, weight)
+        ctx.inputs_first = inputs_first
+        ctx.total = weight.grad if getattr(weight, SUMS_IN_PLACE, False) else None
+        return multiply(x, weight, bias, inputs_first=inputs_first).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
+        x = ctx.remake(x) if ctx.remake and wants_weight else x
+        pair = (x, grad) if ctx.inputs_first else (grad, x)
+        if ctx.total is not None:
+            add_outer_product(ctx.total, *pair)
+        return (
+            multiply(grad, weight, None, inputs_first=not ctx.inputs_first) if wants_x else None,
+            outer_product(*pair) if wants_weight and ctx.total is None else None,
+            grad.flatten(0, -2).sum(0, dtype=torch.float32) if wants_bias else None,
+            None,
+        )

@@ -1,0 +1,56 @@
+"""The model's own attention mask, kept as a rule until attention knows which positions it needs."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise import hf_internals
+from shardwise.layers.packing import PackedBatch, Span
+
+
+class Mask:
+    """transformers builds one in each pass, in place of a tensor, and hands it to every block."""
+
+    def __init__(self, **arguments: Any) -> None:
+        self._arguments = arguments
+        self._dense: dict[torch.device, Tensor | None] = {}
+        self._spans: dict[torch.device, list[tuple[Tensor | None, Tensor | None]]] = {}
+        self.causal = bool(arguments.get("allow_is_causal_skip", True))
+        """What it means when `dense` gives nothing: causal, or else full attention."""
+
+    @cached_property
+    def _evaluated(self) -> Tensor | None:
+        return hf_internals.boolean_mask(self._arguments)
+
+    def dense(self, device: torch.device) -> Tensor | None:
+        """[rows, 1, queries, keys], true where a query sees a key."""
+        if device not in self._dense:
+            self._dense[device] = None if self._evaluated is None else self._evaluated.to(device)
+        return self._dense[device]
+
+    def unskipped(self, device: torch.device) -> Tensor:
+        """As `dense`, without asking whether any key is hidden, which would make the host wait."""
+        return hf_internals.whole_mask(self._arguments).to(device)
+
+    def over(self, packed_batch: PackedBatch, device: torch.device) -> list[tuple[Tensor | None, Tensor | None]]:
+        """For each span, its keys (None: its own tokens) and who sees which (None: plain causal)."""
+        if device not in self._spans:
+            self._spans[device] = [
+                (None if span.keys is None else span.keys.to(device), self._sees(span, device))
+                for span in packed_batch.spans
+            ]
+        return self._spans[device]
+
+    def _sees(self, span: Span, device: torch.device) -> Tensor | None:
+        rule, home = self._arguments["mask_function"], self._arguments["device"]
+        sees = None if span.sees is None else span.sees.to(device)
+        if hf_internals.is_plain_causal(rule):
+            return sees
+        # A sliding window, say. It applies to positions within a sequence, not within the row.
+        queries = span.positions.to(home)
+        keys = queries if span.key_positions is None else span.key_positions.to(home)
+        zero = queries.new_zeros(1, 1)
+        allowed: Tensor = rule(zero, zero, queries[:, None], keys[None, :]).to(device)
+        return allowed if sees is None else allowed & sees

@@ -1,0 +1,49 @@
+"""Gives norms a fused kernel: ours where no gradient is needed, and torch's on a GPU."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from shardwise.kernels.library import takes
+from shardwise.kernels.norm import norm, torch_norm
+
+
+def fuse_norms(model: nn.Module) -> None:
+    is_rms: dict[type, bool] = {}
+    for module in model.modules():
+        if getattr(module._parameters.get("weight"), "ndim", 0) != 1:
+            continue
+        if type(module) is nn.LayerNorm:
+            vars(module)["forward"] = partial(_forward, module, module.eps, True)
+        elif isinstance(epsilon := getattr(module, "variance_epsilon", None), float):
+            if type(module) not in is_rms:
+                is_rms[type(module)] = _is_rms_norm(module, epsilon)
+            if is_rms[type(module)]:
+                vars(module)["forward"] = partial(_forward, module, epsilon, False)
+
+
+def _is_rms_norm(module: nn.Module, epsilon: float) -> bool:
+    """Each family has a class of its own, and some differ, so the numbers decide."""
+    if list(module.state_dict()) != ["weight"]:
+        return False
+    weight = torch.linspace(-1, 2, len(module.get_parameter("weight")))
+    x = (weight.cos() + torch.arange(2.0)[:, None]) * epsilon**0.5
+    try:
+        found = torch.func.functional_call(module, {"weight": weight}, (x[None],))
+        return torch.allclose(found, torch_norm(x, weight, None, epsilon, centred=False), atol=1e-6)
+    except (TypeError, ValueError, RuntimeError):  # it wants other arguments or shapes
+        return False
+
+
+def _forward(module: Any, epsilon: float, centred: bool, /, *args: Any, **kwargs: Any) -> Any:
+    weight = module.weight
+    if len(args) == 1 and not kwargs:
+        x: Tensor = args[0]
+        if x.is_cuda and not centred and x.dtype is weight.dtype and not torch.is_autocast_enabled("cuda"):
+            return weight * functional.rms_norm(x, weight.shape, None, epsilon)  # it rounds where transformers does
+        if not torch.is_grad_enabled() and takes(x, weight):
+            return norm(x, weight, module._parameters.get("bias"), epsilon, centred=centred)
+    return type(module).forward(module, *args, **kwargs)

@@ -1,0 +1,72 @@
+"""Sequences laid end to end in one row, without padding. A shared beginning is stored once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise.examples import shared_length
+
+_QUERIES = 128  # in one span of a tree with branches
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive tokens that attend together."""
+
+    size: int
+    positions: Tensor
+    keys: Tensor | None = None
+    """The tokens that any of them sees. None: a whole sequence, which sees only itself."""
+    key_positions: Tensor | None = None
+    sees: Tensor | None = None
+    """[size, keys]"""
+
+
+@dataclass(frozen=True, eq=False)
+class PackedBatch:
+    tokens: Tensor
+    positions: Tensor
+    paths: Sequence[Tensor]
+    """For each sequence, the index of each of its tokens."""
+    spans: Sequence[Span]
+
+
+def pack(sequences: Sequence[Sequence[int]], *, share: bool) -> PackedBatch:
+    """In sorted order the tokens form trees, depth first, so each token's descendants follow it."""
+    order = sorted(range(len(sequences)), key=lambda i: list(sequences[i])) if share else range(len(sequences))
+    tokens: list[int] = []
+    positions: list[int] = []
+    paths = {}
+    ends = np.zeros(sum(map(len, sequences)), np.int64)  # token j is seen by j <= i < ends[j]
+    last: Sequence[int] = ()
+    path = np.zeros(0, np.int64)
+    for index in order:
+        sequence = sequences[index]
+        kept = shared_length(last, sequence) if share else 0
+        path = np.concatenate([path[:kept], np.arange(len(sequence) - kept) + len(tokens)])
+        tokens.extend(sequence[kept:])
+        positions.extend(range(kept, len(sequence)))
+        ends[path] = len(tokens)
+        paths[index], last = torch.from_numpy(path), sequence
+    depths = torch.tensor(positions)
+    spans = _spans(depths, torch.from_numpy(ends[: len(tokens)]))
+    return PackedBatch(torch.tensor(tokens), depths, [paths[index] for index in range(len(sequences))], spans)
+
+
+def _spans(positions: Tensor, ends: Tensor) -> list[Span]:
+    spans = []
+    for root in (positions == 0).nonzero()[:, 0].tolist():
+        end = int(ends[root])
+        if positions[end - 1] == end - 1 - root:
+            spans.append(Span(end - root, positions[root:end]))
+            continue
+        for start in range(root, end, _QUERIES):
+            stop = min(start + _QUERIES, end)
+            keys = root + (ends[root:stop] > start).nonzero()[:, 0]
+            queries = torch.arange(start, stop)[:, None]
+            sees = (keys <= queries) & (queries < ends[keys])
+            spans.append(Span(stop - start, positions[start:stop], keys, positions[keys], sees))
+    return spans

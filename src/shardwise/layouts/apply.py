@@ -1,0 +1,96 @@
+"""A model in one process: resident, split over devices, streamed, or any mixture of those."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+
+import torch
+from torch import nn
+
+from shardwise.layouts import split, stream
+from shardwise.machine.allocator import release_memory, tune_allocator
+from shardwise.machine.devices import HOST, check_links
+from shardwise.planning.plan import Place, Plan
+from shardwise.progress import tracked
+from shardwise.replay import cpu_graph
+from shardwise.replay.cuda_graph import CudaGraphs
+from shardwise.replay.step import Recorder
+from shardwise.runtime.root import Root
+from shardwise.weights.sources import TensorSource
+
+
+class Layout:
+    def __init__(self, root: Root, sources: Mapping[str, TensorSource]) -> None:
+        self.root, self._sources = root, sources
+        self.places: dict[str, Place] = {}
+        """By unit, as they are now."""
+        self._widened = self._frugal = False
+        self._hooks = ExitStack()
+        self._graphs: CudaGraphs | None = None
+        self._buffers = 0
+        """The last plan's allowance for buffers on its first device, which includes the graphs' memory."""
+
+    def apply(self, plan: Plan) -> None:
+        """Move whatever is not yet where the plan has it."""
+        model, widen = self.root.model, plan.settings.widen
+        for replays in self.root.replays:
+            replays.forget()
+        if widen != self._widened:
+            self.places, self._widened = {}, widen
+        moving = [unit for unit in self.root.structure.units if self.places.get(unit.name) != plan.places[unit.name]]
+        buffers, self._buffers = self._buffers, plan.memory_by_use[plan.first_device]["buffers"]
+        if self._graphs and (moving or buffers != self._buffers):
+            self._graphs.release()
+        tune_allocator(frugal=plan.frugal or bool(moving))
+        if plan.frugal and not self._frugal:
+            release_memory()  # what a roomier plan let the allocator keep
+        self._frugal = plan.frugal
+        if not moving:
+            return
+        devices = {name: torch.device(place.computes) for name, place in plan.places.items()}
+        check_links(sorted({place.computes for place in plan.places.values()}))
+        for unit in moving:  # all make room before any is read
+            self.places.pop(unit.name, None)
+            for weight in unit.weights:
+                stream.assign(model, weight, torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+        release_memory()
+        for unit in tracked("Loading", moving):
+            place = plan.places[unit.name]
+            for weight in unit.weights:
+                source = self._sources[weight.names[0]]
+                stream.assign(model, weight, stream.fetch(model, weight, source, place, widen=widen))
+            self.places[unit.name] = place
+        stream.overlap(model, self.root.structure, plan.places)
+        settle_buffers(self.root, self._sources, devices)
+        self.root.input_device = devices[next(unit.name for unit in self.root.structure.units if not unit.loose)]
+        self.root.recorder = self._recorder(set(plan.places.values()), widen)
+        self._hooks.close()
+        self._hooks = split.connect(self.root, devices)
+        tune_allocator(frugal=plan.frugal)
+
+    def _recorder(self, places: set[Place], widen: bool) -> Recorder | None:
+        if all(place.computes == HOST for place in places):
+            return cpu_graph.record
+        place, *others = places
+        # The host picks the rows of a narrow embedding, and on most GPUs each expert's tokens.
+        asks_the_host = any(
+            len(weight.shape) > 2 or (not weight.packed_bytes and weight.held_dtype(widen) != weight.dtype)
+            for weight in self.root.structure.weights
+        )
+        if others or place.streamed or asks_the_host or not place.computes.startswith("cuda"):
+            return None
+        if os.environ.get("SHARDWISE_CUDA_GRAPHS") == "off":
+            return None
+        device = torch.device(place.computes)
+        self._graphs = self._graphs if self._graphs and self._graphs.device == device else CudaGraphs(device)
+        return self._graphs.record
+
+
+def settle_buffers(root: Root, sources: Mapping[str, TensorSource], devices: Mapping[str, torch.device]) -> None:
+    """Read those that the checkpoint has, and put each on the device of the module that it is in."""
+    model: nn.Module = root.model
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        device = next(device for part, device in devices.items() if f"{name}.".startswith(f"{part}."))
+        owner, _, attribute = name.rpartition(".")
+        settled = sources[name].read(buffer.dtype, device) if name in sources else buffer.to(device)
+        model.get_submodule(owner)._buffers[attribute] = settled

@@ -1,0 +1,165 @@
+"""The devices of this machine, and how much of their memory a job may use."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import permutations
+from pathlib import Path
+
+import torch
+
+from shardwise.errors import ShardwiseError
+from shardwise.machine.host import free_host_memory, resident_memory
+from shardwise.sizes import GIB, KIB, MIB, parse_size
+
+HOST = "cpu"
+UNLIMITED = 1 << 60
+_DRIVER_RESERVE = 512 * MIB  # kernels and libraries that a GPU loads outside PyTorch's allocator
+
+
+@dataclass(frozen=True)
+class Hardware:
+    budgets: Mapping[str, int]
+    """Bytes allowed on the host and on each accelerator in use."""
+    runtime: int
+    """What this process holds on the host before any weight is read."""
+    held: Mapping[str, int] = field(default_factory=dict)
+    """What else is on each device: a job's inputs, or the cache of a paused stream."""
+    processes: int = 1
+    """Those on this machine. Each has the same needs, and its own run of the accelerators."""
+    rank: int = 0
+    launcher: int = 0
+    """What the process that started them holds on the host."""
+
+    def _accelerators_of(self, rank: int) -> list[str]:
+        every = [name for name in self.budgets if name != HOST]
+        share = max(len(every) // self.processes, 1)
+        return every[rank * share :][:share] or every[:1]  # Slurm may show each task only its own
+
+    @cached_property
+    def compute(self) -> list[str]:
+        """The devices on which this process does arithmetic."""
+        return self._accelerators_of(self.rank) or [HOST]
+
+    def counterparts(self, device: str) -> list[str]:
+        """The device that plays this one's part in each process."""
+        if device not in self.compute:
+            return [device]
+        return [self._accelerators_of(rank)[self.compute.index(device)] for rank in range(self.processes)]
+
+
+def device_name(name: str | int) -> str:
+    """The full name of a device: `0` and `cuda` both give `cuda:0`."""
+    text = str(name).strip().lower()
+    if text.isdigit():
+        accelerator = torch.accelerator.current_accelerator()
+        text = f"{accelerator.type if accelerator else 'cuda'}:{text}"
+    try:
+        device = torch.device(text)
+    except RuntimeError:
+        raise ShardwiseError(f"'{name}' is not a device. Write it as cpu, cuda:0, mps or 0.") from None
+    return HOST if device.type == HOST else f"{device.type}:{device.index or 0}"
+
+
+def accelerators() -> list[str]:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return []
+    count = torch.get_device_module(accelerator).device_count()
+    return [f"{accelerator.type}:{index}" for index in range(count)]
+
+
+def survey(
+    device: str | None,
+    max_memory: Mapping[str, str | int],
+    mapped: Sequence[str] | None,
+    imagined: Mapping[str, int] | None = None,
+    processes: int = 1,
+    rank: int = 0,
+) -> Hardware:
+    """The budgets that the options give.
+
+    `mapped` holds the devices that a device map names, and `imagined` the accelerators of another machine.
+    """
+    present = list(imagined) if imagined else accelerators()
+    given = {device_name(name): parse_size(size) for name, size in max_memory.items()}
+    named = [name for name in given if name != HOST]
+    if device is not None:
+        chosen = [device_name(device)]
+    elif mapped is not None:
+        chosen = list(mapped)
+    else:
+        chosen = [name for name in named if given[name]] if named else present
+    chosen = [name for name in chosen if name != HOST]
+    for name in chosen:
+        if name not in present:
+            raise ShardwiseError(f"There is no device {name} here. Use one of: {', '.join([HOST, *present])}.")
+    runtime = resident_memory()
+    if imagined:
+        return Hardware(
+            {name: imagined[name] for name in chosen}
+            | {HOST: UNLIMITED}
+            | {name: given[name] for name in given if name in (*chosen, HOST)},
+            runtime,
+        )
+    spare = free_host_memory() * 19 // 20
+    budgets = {}
+    own = Hardware(dict.fromkeys(chosen, 0), 0, processes=processes, rank=rank).compute
+    for name in chosen:  # asking another process's GPU would put a context of ours on it
+        budgets[name] = given[name] if name in given else _free_device_memory(name) if name in own else UNLIMITED
+        if _shares_host_memory(name):
+            if name not in given:
+                budgets[name] = min(budgets[name], max(spare - GIB, spare // 2))
+            spare = max(spare - budgets[name], 0)
+    budgets[HOST] = given.get(HOST, runtime + spare)
+    return Hardware(budgets, runtime)
+
+
+def _free_device_memory(name: str) -> int:
+    try:
+        free, _ = torch.accelerator.get_memory_info(name)
+    except (RuntimeError, NotImplementedError):
+        return UNLIMITED  # the device offers no memory query
+    return max(free + torch.accelerator.memory_reserved(name) - _DRIVER_RESERVE, 0)
+
+
+def _shares_host_memory(name: str) -> bool:
+    properties = getattr(torch.get_device_module(torch.device(name)), "get_device_properties", None)
+    return name.startswith("mps") or bool(properties and getattr(properties(name), "is_integrated", False))
+
+
+def supports_bfloat16(name: str) -> bool:
+    query = getattr(torch.get_device_module(torch.device(name)), "is_bf16_supported", None)
+    return name != HOST and query is not None and bool(query(including_emulation=False))
+
+
+def make_current(name: str) -> None:
+    """Collectives and kernels that name no device use this one."""
+    if name.startswith("cuda"):
+        torch.accelerator.set_device_index(name)
+
+
+def check_links(devices: Sequence[str]) -> None:
+    """Send a pattern over each link. Some boards deliver zeros from one GPU to another, silently."""
+    pattern = torch.arange(1, 257, dtype=torch.float32)
+    for sender, receiver in permutations(devices, 2):
+        if not torch.equal(pattern.to(sender).to(receiver).cpu(), pattern):
+            raise ShardwiseError(
+                f"A test copy from {sender} to {receiver} arrived damaged, so that link is faulty.\n"
+                "Turn off IOMMU or PCIe ACS in the firmware, or use one device with --device."
+            )
+
+
+def peak_memory(name: str) -> int | None:
+    """The most that this process has held on a device, if the device can tell."""
+    if name != HOST:
+        with suppress(RuntimeError, NotImplementedError):
+            return torch.accelerator.max_memory_reserved(name)
+        return None
+    if sys.platform == "linux":  # getrusage would include what the parent held before exec
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * KIB
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,0 +1,63 @@
+"""The host's memory and cores, inside any container's limits."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from shardwise.machine.allocator import release_memory
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+_OWN_CGROUP = Path("/proc/self/cgroup")
+
+
+def _control_groups() -> Iterator[Path]:
+    """Each folder whose limits may bind this process, in either version of cgroups."""
+    if not _OWN_CGROUP.exists():
+        return
+    for line in _OWN_CGROUP.read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        own = Path(path.lstrip("/"))
+        yield from (_CGROUPS / controllers / part for part in (own, *own.parents))
+
+
+def _numbers(*files: Path) -> list[int]:
+    """The numbers in these files; none if one is absent or says `max`."""
+    with suppress(OSError, ValueError):
+        return [int(word) for file in files for word in file.read_text().split()]
+    return []
+
+
+def free_host_memory() -> int:
+    """Free memory inside any container limit. Page cache counts as free, as the kernel reclaims it."""
+    free = psutil.virtual_memory().available
+    for group in _control_groups():
+        new = _numbers(group / "memory.max", group / "memory.current")
+        old = _numbers(group / "memory.limit_in_bytes", group / "memory.usage_in_bytes")
+        if new or old:
+            limit, used = new or old
+            stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            prefix = "" if new else "total_"
+            cache = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+            free = min(free, limit - used + cache)
+    return max(free, 0)
+
+
+def follow_cpu_quota() -> None:
+    """Run no more threads than a container's quota pays for, unless the user chose a number."""
+    if "OMP_NUM_THREADS" in os.environ:
+        return
+    for group in _control_groups():
+        quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
+        if quota and 0 < (cores := math.ceil(quota[0] / quota[1])) < torch.get_num_threads():
+            torch.set_num_threads(cores)
+
+
+def resident_memory() -> int:
+    release_memory()
+    return psutil.Process().memory_info().rss

@@ -1,0 +1,123 @@
+"""Gives each of a model's tensors its source in a checkpoint, or refuses the checkpoint."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from shardwise import hf_internals
+from shardwise.errors import ShardwiseError, some_of
+from shardwise.files.bitsandbytes_keys import joined
+from shardwise.hf_internals import Model
+from shardwise.weights.quantised import Quantised
+from shardwise.weights.sources import Computed, MemoryTensor, TensorSource, same_numbers
+
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+_OLD_BUFFERS = re.compile(
+    r"(att(n|ention)\.(masked_)?bias|\.causal_mask|rotary_emb\.(inv_freq|(cos|sin)_cached)|position_ids)$"
+)
+
+
+def match_tensors(
+    model: Model, stored: Mapping[str, TensorSource], label: str, *, own_head: bool
+) -> dict[str, TensorSource]:
+    """A source for every name in the model's state dict. Names that stay tied share one source.
+
+    With `own_head`, the config says that the head is not the embedding, so it must be stored.
+    """
+    state = model.state_dict(keep_vars=True)
+    found = _translate(model, joined({_WRAPPERS.sub("", key): source for key, source in stored.items()}, label))
+    buffers = dict(model.named_buffers())
+    extra = [name for name in found if name not in state and name not in buffers]
+    extra = [name for name in extra if not (_OLD_BUFFERS.search(name) or hf_internals.may_be_unused(model, name))]
+    found = {name: source for name, source in found.items() if name in state}
+    for name, source in found.items():
+        if isinstance(source, Quantised) and isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D):
+            found[name] = source.transposed()  # bitsandbytes' matrices are [out, in], whatever the layer's order
+        _check_tensor(label, name, found[name], state[name])
+
+    for names in _ties(model, own_head):
+        # The file decides: T5's config says "tied" even for Flan-T5, which stores a head of its own.
+        first = next((found[name] for name in names if name in found), None)
+        if first is not None:
+            found |= {name: first for name in names if same_numbers(first, found.get(name, first))}
+
+    for name, tensor in state.items():  # fixed tables, such as Marian's sinusoids, are made and not stored
+        if (
+            name not in found
+            and name not in buffers
+            and not tensor.requires_grad
+            and hf_internals.may_be_absent(model, name)
+        ):
+            found[name] = MemoryTensor(hf_internals.initial_value(model, name))
+    missing = [name for name in state if name not in found]
+    missing = [name for name in missing if not (name in buffers and hf_internals.may_be_absent(model, name))]
+    if missing:
+        others = f" It holds {some_of(extra)}, for which the model has no place." if extra else ""
+        raise ShardwiseError(
+            f"{label} lacks {some_of(missing)}, which {type(model).__name__} needs.{others}\n"
+            "Use a complete checkpoint, with the config.json that it was saved with."
+        )
+    if extra:
+        raise ShardwiseError(
+            f"{label} holds {some_of(extra)}, for which {type(model).__name__} has no place.\n"
+            "Use the config.json that it was saved with, or remove those tensors if they are not needed."
+        )
+    return {name: found[name] for name in state if name in found}
+
+
+def declared_tensors(model: Model, dtype: torch.dtype, *, own_head: bool) -> dict[str, TensorSource]:
+    """What a checkpoint of this model would hold, without the numbers."""
+    state = model.state_dict()
+    sources: dict[str, TensorSource] = {}
+    for names in _ties(model, own_head):
+        like = state[names[0]]
+        empty = torch.empty(like.shape, dtype=dtype if like.is_floating_point() else like.dtype, device="meta")
+        sources |= dict.fromkeys(names, MemoryTensor(empty))
+    return sources
+
+
+def _ties(model: Model, own_head: bool) -> list[list[str]]:
+    ties = defaultdict(list)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        is_head = own_head and model.get_submodule(name.rpartition(".")[0]) is model.get_output_embeddings()
+        ties[name if is_head and name.endswith(".weight") else id(tensor)].append(name)
+    return list(ties.values())
+
+
+def _translate(model: Model, stored: Mapping[str, TensorSource]) -> dict[str, TensorSource]:
+    names, conversions = hf_internals.translate_keys(model, stored)
+    found = {name: stored[key] for key, name in names.items()}
+
+    def empty(key: str) -> Tensor:
+        return torch.empty(stored[key].shape, dtype=stored[key].dtype, device="meta")
+
+    def convert(conversion: hf_internals.Conversion, name: str) -> Tensor:
+        return conversion.run(model, lambda key: stored[key].read())[name]
+
+    for conversion in conversions:
+        overhead = 3 * sum(stored[key].nbytes for key, _ in conversion.keys)  # read, stacked, joined
+        try:
+            results = conversion.run(model, empty)
+        except RuntimeError:
+            continue  # a part is absent or misshapen, so the tensor is reported as missing
+        for name, like in results.items():
+            found[name] = Computed(like.shape, like.dtype, partial(convert, conversion, name), overhead)
+    return found
+
+
+def _check_tensor(label: str, name: str, source: TensorSource, wanted: Tensor) -> None:
+    if wanted.is_floating_point() and not source.dtype.is_floating_point:
+        raise ShardwiseError(
+            f"{label} stores {name} as {source.dtype}, so it is quantised in a format that is not supported.\n"
+            "Use the model's float32, float16 or bfloat16 checkpoint."
+        )
+    if source.shape != wanted.shape:
+        raise ShardwiseError(
+            f"{label} stores {name} with shape {list(source.shape)}, and its config needs {list(wanted.shape)}.\n"
+            "Use the config.json that these weights were saved with."
+        )

@@ -1,0 +1,115 @@
+"""Quantises a spec's linear layers, and reads and writes the settings that describe that."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from shardwise.errors import ShardwiseError
+from shardwise.hf_internals import Model
+from shardwise.model.spec import ModelSpec
+from shardwise.model.structure import find_structure
+from shardwise.options.base import flag
+from shardwise.options.quantisation import QuantisationOptions
+from shardwise.weights.bitsandbytes import Scheme
+from shardwise.weights.derived import PlusProduct
+from shardwise.weights.quantised import Quantised, Quantising
+from shardwise.weights.sources import TensorSource, Transposed
+
+_NESTED_BLOCK = 256
+
+
+def scheme_of(options: QuantisationOptions) -> Scheme | None:
+    if options.load_in_4bit and options.load_in_8bit:
+        raise ShardwiseError("--load-in-4bit and --load-in-8bit exclude each other. Give one.")
+    if options.load_in_4bit:
+        return Scheme(options.bnb_4bit_quant_type, nested_block=_NESTED_BLOCK * options.bnb_4bit_use_double_quant)
+    return Scheme("int8") if options.load_in_8bit else None
+
+
+def flags_for(options: QuantisationOptions) -> str:
+    """Those that decide the numbers."""
+    scheme = scheme_of(options)
+    if scheme is None:
+        return ""
+    others = [" --bnb-4bit-quant-type fp4"] * (scheme.kind == "fp4")
+    others += [" --bnb-4bit-use-double-quant"] * bool(scheme.nested_block)
+    others += [f" --llm-int8-skip-modules {name}" for name in sorted(options.llm_int8_skip_modules)]
+    return flag(f"load_in_{scheme.bits}bit") + "".join(others)
+
+
+def quantised_part(source: TensorSource) -> Quantised | None:
+    if isinstance(source, Transposed | PlusProduct):
+        return quantised_part(source.stored if isinstance(source, Transposed) else source.base)
+    return source if isinstance(source, Quantised) else None
+
+
+def as_stored(source: TensorSource) -> Quantised | None:
+    """The matrix that a file would hold, if that is all there is to this source."""
+    inner = source.stored if isinstance(source, Transposed) else source
+    return inner if isinstance(inner, Quantised) else None
+
+
+def scheme_in(spec: ModelSpec) -> Scheme | None:
+    return next((part.scheme for source in spec.sources.values() if (part := quantised_part(source))), None)
+
+
+def refuse_full_training(spec: ModelSpec) -> None:
+    if scheme := scheme_in(spec):
+        raise ShardwiseError(
+            f"Weights in {scheme.bits} bits cannot be trained themselves.\n"
+            "Add --lora-rank 16, or train a model that is not quantised."
+        )
+
+
+def quantised(spec: ModelSpec, options: QuantisationOptions, *, with_adapter: bool = False) -> ModelSpec:
+    """An adapter stays exact beside its quantised base, as in PEFT, unless it is to be quantised with it."""
+    scheme, stored = scheme_of(options), scheme_in(spec)
+    if scheme is None:
+        return spec
+    if stored is not None and stored.bits != scheme.bits:
+        raise ShardwiseError(
+            f"{spec.name} is stored in {stored.bits} bits, and quantising it again would lose more.\n"
+            f"Leave out --load-in-{scheme.bits}bit, or use the checkpoint that it was made from."
+        )
+    model, sources = spec.skeleton(), dict(spec.sources)
+    for name in _chosen(model, spec, options.llm_int8_skip_modules):
+        if name in spec.from_adapter and not with_adapter:
+            continue
+        source, flipped = sources[name], _is_flipped(model, name)
+        if isinstance(source, PlusProduct) and not with_adapter:
+            base = source.base if stored else _quantising(source.base, scheme, flipped)
+            sources[name] = PlusProduct(base, source.left, source.right)
+        elif not stored or (isinstance(source, PlusProduct) and source.packed_bytes):
+            sources[name] = _quantising(source, stored or scheme, flipped)
+    return replace(spec, sources=sources)
+
+
+def _chosen(model: Model, spec: ModelSpec, skipped: Sequence[str]) -> list[str]:
+    names = [weight.names[0] for weight in find_structure(model, spec.sources).weights if weight.quantisable]
+    return [name for name in names if not any(f".{module}." in f".{name}" for module in skipped)]
+
+
+def _is_flipped(model: Model, name: str) -> bool:
+    """bitsandbytes' matrices are [out, in], whatever the layer's own order."""
+    return isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D)
+
+
+def _quantising(source: TensorSource, scheme: Scheme, flipped: bool) -> TensorSource:
+    return Quantising(source.transposed(), scheme).transposed() if flipped else Quantising(source, scheme)
+
+
+def config_entry(scheme: Scheme, model: Model, sources: Mapping[str, TensorSource], dtype: str) -> dict[str, Any]:
+    """What transformers keeps under `quantization_config`."""
+    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
+    return {
+        "quant_method": "bitsandbytes",
+        "load_in_4bit": scheme.bits == 4,
+        "load_in_8bit": scheme.bits == 8,
+        "bnb_4bit_quant_type": scheme.kind if scheme.bits == 4 else "fp4",
+        "bnb_4bit_use_double_quant": bool(scheme.nested_block),
+        "bnb_4bit_compute_dtype": dtype,
+        "llm_int8_skip_modules": [name for name in linear if not as_stored(sources[f"{name}.weight"])],
+    }

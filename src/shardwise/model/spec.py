@@ -1,0 +1,143 @@
+"""All that is needed to build a model in any layout: its class, its config and a source for each tensor."""
+
+import copy
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, GenerationConfig
+
+from shardwise import hf_internals
+from shardwise.errors import ShardwiseError, first_line
+from shardwise.files.folder import ModelFolder, refuse_gguf
+from shardwise.hf_internals import Config, Model
+from shardwise.model.key_matching import declared_tensors, match_tensors
+from shardwise.weights.sources import MemoryTensor, TensorSource
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    model_class: Any
+    config: Config
+    generation_config: Any
+    sources: Mapping[str, TensorSource]
+    """By the model's own names. Names that share a source are tied."""
+    adapt: Callable[[Model], None] | None = None
+    """Adds layers, such as LoRA's, to each new skeleton."""
+    trained: frozenset[str] = frozenset()
+    from_adapter: frozenset[str] = frozenset()
+    """The tensors that an adapter replaced whole."""
+
+    def skeleton(self, dtype: torch.dtype = torch.float32) -> Model:
+        """A new model without weights, tied as the checkpoint is."""
+        model = hf_internals.build_empty(self.model_class, self.config, dtype)
+        if self.adapt is not None:
+            self.adapt(model)
+        made: dict[TensorSource, nn.Parameter] = {}
+        for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+            owner, _, attribute = name.rpartition(".")
+            fresh = nn.Parameter(torch.empty_like(parameter), requires_grad=name in self.trained)
+            setattr(model.get_submodule(owner), attribute, made.setdefault(self.sources[name], fresh))
+        return model
+
+    def trainable(self) -> frozenset[str]:
+        """All parameters but those that the architecture fixes, such as sinusoidal positions."""
+        model = hf_internals.build_empty(self.model_class, self.config, torch.float32)
+        return frozenset(name for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad)
+
+
+def from_folder(folder: ModelFolder, trust_remote_code: bool = False, *, weights: bool = True) -> ModelSpec:
+    """Without `weights` it needs only the config, and the sources have shapes but no numbers."""
+    settings, config = _read_config(folder, trust_remote_code)
+    model_class = hf_internals.model_class_for(config, folder.name, folder.revision, trust_remote_code)
+    if model_class is None:
+        raise ShardwiseError(
+            f"{folder.name} is a {config.model_type} model, which transformers cannot generate text with.\n"
+            "Use a causal or encoder-decoder language model, or pass --trust-remote-code if it has its own code."
+        )
+    model = hf_internals.build_empty(model_class, config, torch.float32)
+    own_head = settings.get("tie_word_embeddings") is False
+    if weights:
+        sources = match_tensors(model, folder.tensors(), folder.name, own_head=own_head)
+    else:
+        sources = declared_tensors(model, config.dtype or torch.float32, own_head=own_head)
+    generation_config = read_generation_config(folder, settings)
+    return ModelSpec(folder.name, model_class, config, generation_config, sources)
+
+
+def from_model(built: Model) -> ModelSpec:
+    """A model that the caller built. Its tensors are only read."""
+    if not (hasattr(type(built), "_from_config") and built.can_generate()):
+        raise ShardwiseError(
+            f"A {type(built).__name__} is not a plain transformers language model.\n"
+            "Give a hub name, a model's or an adapter's folder, or a transformers model that has a language-model head."
+        )
+    _refuse_other_formats(type(built).__name__, built.config.to_dict())
+    name = built.name_or_path or type(built).__name__
+    wrapped: dict[int, TensorSource] = {}
+    stored = {}
+    for key, tensor in built.state_dict(keep_vars=True).items():
+        if tensor.is_meta:
+            raise ShardwiseError(f"{key} of this model is not in memory. Give the model's name or folder instead.")
+        stored[key] = wrapped.setdefault(id(tensor), MemoryTensor(tensor))
+    model_class = type(built)
+    config = copy.deepcopy(built.config)
+    vars(config).pop("quantization_config", None)
+    sources = match_tensors(hf_internals.build_empty(model_class, config, torch.float32), stored, name, own_head=False)
+    return ModelSpec(name, model_class, config, copy.deepcopy(built.generation_config), sources)
+
+
+def _read_config(folder: ModelFolder, trust_remote_code: bool) -> tuple[dict[str, Any], Config]:
+    settings = read_json(folder, "config.json")
+    if settings is None:
+        refuse_gguf(folder.name)
+        raise ShardwiseError(f"{folder.name} has no config.json. Give a model in the Hugging Face format.")
+    _refuse_other_formats(folder.name, settings)
+    try:
+        config = AutoConfig.from_pretrained(folder.name, revision=folder.revision, trust_remote_code=trust_remote_code)
+    except Exception as error:  # configs validate themselves, with errors of many classes
+        needs_trust = "auto_map" in settings and not trust_remote_code
+        remedy = "It has its own code: pass --trust-remote-code if you trust it." if needs_trust else ""
+        raise ShardwiseError(
+            f"transformers cannot read the config of {folder.name}: {first_line(error)}.\n"
+            + (remedy or "Correct config.json, or upgrade transformers if the model is newer.")
+        ) from error
+    vars(config).pop("quantization_config", None)  # the sources know
+    return settings, config
+
+
+def _refuse_other_formats(name: str, settings: Mapping[str, Any]) -> None:
+    quantisation = settings.get("quantization_config") or {}
+    method = quantisation.get("quant_method", "bitsandbytes")
+    method = getattr(method, "value", method)
+    if method != "bitsandbytes":
+        raise ShardwiseError(
+            f"{name} is quantised with {str(method).upper()}, and only bitsandbytes' formats can be read.\n"
+            "Use the checkpoint that it was made from, with --load-in-4bit."
+        )
+
+
+def read_generation_config(folder: ModelFolder, model_settings: dict[str, Any] | None = None) -> Any:
+    """Older models keep these settings in config.json. None, if there are neither."""
+    settings = read_json(folder, "generation_config.json")
+    try:
+        if settings is None:
+            return model_settings and GenerationConfig.from_model_config(dict(model_settings))
+        return GenerationConfig.from_dict(settings)
+    except (TypeError, ValueError) as error:
+        raise ShardwiseError(
+            f"The generation settings of {folder.name} are not valid: {first_line(error)}.\n"
+            "Correct generation_config.json."
+        ) from error
+
+
+def read_json(folder: ModelFolder, filename: str) -> dict[str, Any] | None:
+    path = folder.find(filename)
+    try:
+        return dict(json.loads(path.read_bytes())) if path else None
+    except (TypeError, ValueError) as error:
+        raise ShardwiseError(f"{path} is not a JSON object ({first_line(error)}). Fetch it again.") from error

@@ -1,0 +1,243 @@
+"""What a model is made of, found from its modules rather than from its family."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from shardwise import hf_internals
+from shardwise.errors import ShardwiseError
+from shardwise.hf_internals import Config, Model
+from shardwise.weights.sources import MemoryTensor, TensorSource
+
+_LINEAR = (nn.Linear, Conv1D)
+
+
+@dataclass(frozen=True)
+class Weight:
+    names: tuple[str, ...]
+    """Several, if it is tied."""
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    """In the arithmetic."""
+    stored_dtype: torch.dtype
+    trained: bool
+    tiled: bool
+    """Whether it is only ever needed a few rows at a time."""
+    on_host: bool
+    """Whether the caller holds it in host memory already."""
+    overhead: int
+    quantisable: bool = False
+    """Whether transformers would quantise it: a linear layer's own matrix, other than the head's."""
+    packed_bytes: int | None = None
+    """If it is quantised."""
+
+    @cached_property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def streamable(self) -> bool:
+        return len(self.shape) > 1 and not self.trained
+
+    def held_bytes(self, widen: bool) -> int:
+        return self.packed_bytes or self.count * self.held_dtype(widen).itemsize
+
+    def held_dtype(self, widen: bool) -> torch.dtype:
+        """A frozen matrix keeps a narrower file's dtype, unless the plan has room to widen it."""
+        narrower = self.stored_dtype.itemsize < self.dtype.itemsize
+        return self.stored_dtype if narrower and self.streamable and not widen else self.dtype
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Modules that are placed together: one block, or the modules that share a weight."""
+
+    modules: tuple[str, ...]
+    weights: tuple[Weight, ...]
+    buffer_bytes: int
+    stack: str | None
+    """The list of blocks that it belongs to, if it is a block."""
+    lookup_only: bool
+    """An embedding that is not also the head, of which a pass reads only a few rows."""
+    loose: bool
+    """A tensor that the model's code between the blocks uses directly."""
+
+    @property
+    def name(self) -> str:
+        return self.modules[0]
+
+    @property
+    def gathered_alone(self) -> bool:
+        """Whether an engine that shards weights can gather these just for this module's own forward."""
+        return len(self.modules) == 1 and not self.loose and (self.stack is not None or self.lookup_only)
+
+
+@dataclass(frozen=True)
+class Structure:
+    units: tuple[Unit, ...]
+    head: str | None
+    encoder: str | None
+    vocabulary: int
+    width: int
+    heads: int
+    key_value_width: int
+    """Numbers that one block caches for one token."""
+    experts_per_token: int
+    context: int | None
+    """The most tokens that the model can see, if it has a limit."""
+    rope_rescale_from: float
+    """Past this length, rotary positions depend on the longest sequence in the pass."""
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return self.encoder is not None
+
+    @cached_property
+    def blocks(self) -> tuple[Unit, ...]:
+        return tuple(unit for unit in self.units if unit.stack is not None)
+
+    @cached_property
+    def weights(self) -> tuple[Weight, ...]:
+        return tuple(weight for unit in self.units for weight in unit.weights)
+
+    @property
+    def parameters(self) -> int:
+        return sum(weight.count for weight in self.weights)
+
+    def in_encoder(self, unit: Unit) -> bool:
+        return self.encoder is not None and unit.name.startswith(self.encoder + ".")
+
+
+def find_structure(model: Model, sources: Mapping[str, TensorSource]) -> Structure:
+    config = model.config.get_text_config(decoder=True)
+    names = {module: name for name, module in model.named_modules()}
+    head = model.get_output_embeddings()
+    vocabulary, width = model.get_input_embeddings().weight.shape
+    width = getattr(config, "hidden_size", None) or width
+    layers = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+    heads = _largest(layers, "num_attention_heads") or 1
+    head_size = _largest(layers, "head_dim") or width // heads
+    key_heads = _largest(layers, "num_key_value_heads") or heads
+    context, rope_rescale_from = _lengths(config)
+    return Structure(
+        units=tuple(_units(model, sources)),
+        head=names.get(head),
+        encoder=names[model.get_encoder()] if model.config.is_encoder_decoder else None,
+        vocabulary=head.out_features if isinstance(head, nn.Linear) else vocabulary,
+        width=width,
+        heads=heads,
+        key_value_width=2 * key_heads * head_size,
+        experts_per_token=getattr(config, "num_experts_per_tok", None) or 1,
+        context=context,
+        rope_rescale_from=rope_rescale_from,
+    )
+
+
+def _largest(layers: list[Config], name: str) -> int:
+    """Of a setting that may be absent, or differ from layer to layer."""
+    settings = [getattr(layer, name, None) or 0 for layer in layers]
+    return int(max(max(each) if isinstance(each, list | tuple) else each for each in settings))
+
+
+def _lengths(config: Config) -> tuple[int | None, float]:
+    names = ("max_position_embeddings", "max_seq_len")
+    context = next((limit for name in names if (limit := getattr(config, name, None)) and limit > 0), None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if context and settings.get("rope_type") == "dynamic":
+            return int(context * settings["factor"]), context
+        if settings.get("rope_type") == "longrope":
+            return context, settings["original_max_position_embeddings"]
+    return context, math.inf
+
+
+def _is_stack(module: nn.Module) -> bool:
+    members = list(module.children())
+    alike = isinstance(module, nn.Sequential) and len({type(member) for member in members}) == 1
+    return (isinstance(module, nn.ModuleList) or alike) and bool(members) and all(m._modules for m in members)
+
+
+def _parts(module: nn.Module, name: str = "") -> Iterator[tuple[str, str | None, list[Tensor]]]:
+    """Each block, each other module that holds tensors and each loose tensor, with its stack and tensors."""
+    prefix = f"{name}." if name else ""
+    if _is_stack(module):
+        for index, block in module.named_children():
+            yield prefix + index, name, [*block.parameters(), *block.buffers()]
+    elif name and not any(_is_stack(m) or isinstance(m, nn.ModuleList) for m in module.modules()):
+        if tensors := [*module.parameters(), *module.buffers()]:
+            yield name, None, tensors
+    else:
+        for own, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            yield prefix + own, None, [tensor]
+        for child_name, child in module.named_children():
+            yield from _parts(child, prefix + child_name)
+
+
+def _units(model: Model, sources: Mapping[str, TensorSource]) -> list[Unit]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    head = model.get_output_embeddings()
+    aliases: dict[Tensor, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        aliases.setdefault(parameter, []).append(name)
+
+    def owners(names: tuple[str, ...]) -> list[nn.Module]:
+        return [modules[name.rpartition(".")[0]] for name in names]
+
+    def describe(parameter: Tensor) -> Weight:
+        names = tuple(aliases[parameter])
+        source = sources[names[0]]
+        return Weight(
+            names=names,
+            shape=tuple(parameter.shape),
+            dtype=parameter.dtype,
+            stored_dtype=source.dtype,
+            trained=parameter.requires_grad,
+            tiled=all(type(owner) in _LINEAR or isinstance(owner, nn.Embedding) for owner in owners(names)),
+            on_host=isinstance(source, MemoryTensor) and source.tensor.is_cpu,
+            overhead=source.overhead,
+            quantisable=len(names) == 1
+            and parameter.ndim == 2
+            and type(owner := owners(names)[0]) in _LINEAR
+            and owner is not head
+            and not hf_internals.stays_wide(model, names[0]),
+            packed_bytes=None if parameter.requires_grad else source.packed_bytes,
+        )
+
+    units: list[Unit] = []
+    for name, stack, tensors in _parts(model):
+        weights = tuple(describe(tensor) for tensor in tensors if tensor in aliases)
+        matrices = [weight for weight in weights if len(weight.shape) > 1]
+        lookup = all(isinstance(owner, nn.Embedding) for weight in matrices for owner in owners(weight.names))
+        buffer_bytes = sum(tensor.nbytes for tensor in tensors if tensor not in aliases)
+        unit = Unit((name,), weights, buffer_bytes, stack, lookup and bool(matrices), name not in modules)
+        tied = next((index for index, other in enumerate(units) if set(other.weights) & set(weights)), None)
+        if tied is None:
+            units.append(unit)
+        else:
+            units[tied] = _joined(units[tied], unit)
+    return units
+
+
+def _joined(first: Unit, second: Unit) -> Unit:
+    return replace(
+        first,
+        modules=first.modules + second.modules,
+        weights=tuple(dict.fromkeys(first.weights + second.weights)),
+        buffer_bytes=first.buffer_bytes + second.buffer_bytes,
+        lookup_only=first.lookup_only and second.lookup_only,
+    )
+
+
+def length_limit(structure: Structure, max_length: int | None, usual: int) -> int:
+    if max_length is None:
+        return min(structure.context or usual, usual)
+    if structure.context is not None and max_length > structure.context:
+        raise ShardwiseError(
+            f"--max-length is {max_length}, and the model's context holds {structure.context}. Lower it."
+        )
+    return max_length

@@ -1,0 +1,148 @@
+"""How much memory a token takes in a pass, traced on the model's own modules without any numbers."""
+
+import logging
+import math
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from shardwise.examples import Example, LengthShares
+from shardwise.layers.trace_target import traced_for
+from shardwise.model.structure import Structure
+from shardwise.runtime.root import Root
+from shardwise.runtime.scoring import score_examples
+
+logger = logging.getLogger(__name__)
+
+aten = torch.ops.aten
+_FLOAT = 4
+_TRACED_BLOCKS = 2
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes for each token, in sequences of some length."""
+
+    passing: int
+    """The most that is alive at once, apart from what blocks keep for backward."""
+    kept: Mapping[str | None, int]
+    """What a block of each stack keeps for backward."""
+    traced: bool
+
+
+def bound(structure: Structure, length: int, *, training: bool) -> Footprint:
+    """A generous figure from the shapes of the weights alone, which takes no time."""
+    blocks, spread = structure.blocks or structure.units, structure.experts_per_token
+    scores = length * (4 * structure.heads + 12) * _FLOAT
+    widest = max(max(weight.shape) for unit in blocks for weight in unit.weights if weight.shape)
+    ends = max(sum(sum(weight.shape[-2:]) for weight in unit.weights if len(weight.shape) > 1) for unit in blocks)
+    kept = (ends * spread + 6 * structure.width) * _FLOAT + scores
+    passing = (4 * widest + 10 * structure.width) * spread * _FLOAT + scores
+    return Footprint(passing, {unit.stack: kept * training for unit in blocks}, traced=False)
+
+
+def trace(
+    build: Callable[[], Root], length: int, length_shares: LengthShares, kind: str, *, training: bool
+) -> Footprint | None:
+    """None for a model whose shapes depend on its numbers. `build` gives a root without weights, to use up.
+
+    `kind` is the type of the device that will compute.
+    """
+    root = build().to("meta").train(training)
+    root.input_device = torch.device("meta")
+    meter, kept = _Meter(), dict[str | None, int]()
+    _keep_first_blocks(root)
+    for unit in root.structure.blocks:
+        with suppress(AttributeError):
+            block = root.model.get_submodule(unit.name)
+            block.register_forward_pre_hook(meter.enter_block)
+            block.register_forward_hook(partial(meter.leave_block, kept, unit.stack))
+    root.model.get_output_embeddings().register_forward_pre_hook(_stop)
+    inputs, labels = (
+        [2] * max(math.ceil(length * share), 1)
+        for share in (length_shares if root.structure.is_encoder_decoder else (1, 1))
+    )
+    token = traced_for.set(kind)
+    try:
+        with torch.set_grad_enabled(training), _FusedAttention(), meter, suppress(_AtTheHead):
+            score_examples([Example(inputs, labels)], root)
+    except Exception:  # whatever an operation raises when it has no numbers to look at
+        logger.debug("The model cannot be traced.", exc_info=True)
+        return None
+    finally:
+        traced_for.reset(token)
+    passing = meter.peak - meter.kept_in_all if training else meter.peak
+    if training:  # backward holds a block's temporaries again, and their gradients
+        passing += max(kept.values(), default=0) // 2
+    return Footprint(
+        -(-passing // length), {stack: -(-size * training // length) for stack, size in kept.items()}, traced=True
+    )
+
+
+def _keep_first_blocks(root: Root) -> None:
+    for stack in {unit.stack for unit in root.structure.blocks}:
+        later = [unit for unit in root.structure.blocks if unit.stack == stack][1:]
+        if len({tuple(weight.shape for weight in unit.weights) for unit in later}) == 1:
+            del root.model.get_submodule(stack)[_TRACED_BLOCKS:]
+
+
+class _AtTheHead(Exception):
+    """The head and the loss are our own code, and their needs are known."""
+
+
+def _stop(_module: nn.Module, _args: object) -> None:
+    raise _AtTheHead
+
+
+class _Meter(TorchDispatchMode):
+    """Counts the bytes of the storages that operations make, for as long as they live."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.live = self.peak = self.kept_in_all = self._at_entry = 0
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operation is aten._local_scalar_dense.default and args[0].is_meta:
+            return False  # to "is nothing padded?", which gives the path that needs more memory
+        result = operation(*args, **(kwargs or {}))
+        seen = {leaf.untyped_storage()._cdata for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+        for storage in (
+            leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, Tensor) and leaf.is_meta
+        ):
+            if storage._cdata not in seen:
+                seen.add(storage._cdata)
+                self._change(storage.nbytes())
+                weakref.finalize(storage, self._change, -storage.nbytes())
+        return result
+
+    def _change(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+    def enter_block(self, _module: nn.Module, _args: object) -> None:
+        self._at_entry = self.live
+
+    def leave_block(self, kept: dict[str | None, int], stack: str | None, *_: object) -> None:
+        kept[stack] = max(kept.get(stack, 0), self.live - self._at_entry)
+        self.kept_in_all += self.live - self._at_entry
+
+
+class _FusedAttention(TorchFunctionMode):
+    """Without numbers torch spells attention out. With them, it uses a kernel that stores no scores."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is functional.scaled_dot_product_attention and len(args) == 5:  # as our attention calls it
+            query, key, value, bias, dropout = args
+            if (not dropout or traced_for.get() == "cuda") and not (bias is not None and bias.requires_grad):
+                return aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=bias)[0]
+        return function(*args, **(kwargs or {}))

@@ -1,0 +1,57 @@
+"""Where a model may run: the devices, their budgets and any device map."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from shardwise.errors import ShardwiseError
+from shardwise.group import Group
+from shardwise.machine.devices import HOST, Hardware, device_name, survey
+from shardwise.model.spec import ModelSpec
+from shardwise.options.model import ModelOptions
+from shardwise.planning.device_map import read_device_map
+from shardwise.planning.plan import DISK
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a model may run: the devices, their budgets and any map that the user fixed."""
+
+    options: ModelOptions
+    stores: Mapping[str, str] | None
+    group: Group
+    always_trace: bool = False
+    """Even for a job that plainly has room."""
+    imagined: Mapping[str, int] | None = None
+    """The accelerators of another machine, to plan for instead of this one."""
+
+    @classmethod
+    def of(cls, spec: ModelSpec, options: ModelOptions, group: Group, *, always_trace: bool = False) -> "Site":
+        if options.device_map in ("auto", None):
+            return cls(options, None, group, always_trace)
+        given = options.device_map
+        if isinstance(given, torch.device | int) or re.fullmatch(r"cpu|mps|cuda(:\d+)?", str(given)):
+            given = {"": given}  # as transformers reads it
+        return cls(options, read_device_map(given, spec.skeleton(), spec.sources), group, always_trace)
+
+    def survey(self) -> Hardware:
+        mapped = None
+        if self.stores is not None:
+            mapped = [store for store in dict.fromkeys(self.stores.values()) if store not in (HOST, DISK)]
+        given, group = self.options.budgets(), self.group
+        alone = survey(self.options.device, given, mapped, self.imagined, group.local_size, group.local_rank)
+        count = len(alone.budgets) - 1
+        if 0 < count < group.local_size and (count > 1 or group.launcher_bytes):
+            raise ShardwiseError(
+                f"{group.local_size} processes on this machine need an accelerator each, and there are {count}.\n"
+                "Lower --processes, or use --device cpu."
+            )
+        # All plan from the same figures, so that they choose the same plan.
+        runtime, budgets = max(group.gather(alone.runtime)), dict(alone.budgets)
+        if HOST not in map(device_name, given):
+            budgets[HOST] += (group.local_size - 1) * runtime + group.launcher_bytes
+        least = [min(sizes) for sizes in zip(*group.gather(list(budgets.values())), strict=True)]
+        budgets = dict(zip(budgets, least, strict=True))
+        return Hardware(budgets, runtime, {}, group.local_size, group.local_rank, group.launcher_bytes)

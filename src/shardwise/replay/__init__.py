@@ -1,0 +1,1 @@
+"""Records a decoding step once and runs it again without its Python, on a CPU or as a CUDA graph."""

@@ -1,0 +1,182 @@
+"""Records the operations and kernels that some code runs on the host, to run them again without that code.
+
+Like a CUDA graph, a graph works on fixed buffers and bakes in all of Python's numbers.
+"""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from shardwise.sizes import MIB
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Replay = Callable[[], object]
+
+MOST_BYTES = 32 * MIB
+"""For a graph's buffers. A step that needs more is too large for Python to matter."""
+
+recording: ContextVar["CpuGraph | None"] = ContextVar("recording", default=None)
+
+aten = torch.ops.aten
+_ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
+_UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
+
+
+def record(work: Callable[[Tensor], Tensor], fixed: Tensor) -> tuple[Tensor, Replay | None]:
+    """The result, and if it can be repeated, a function that writes it again for what `fixed` holds by then."""
+    graph = CpuGraph()
+    token = recording.set(graph)
+    try:
+        with graph:
+            result = work(fixed)
+    finally:
+        recording.reset(token)
+    return result, partial(_play, graph.steps_after(fixed)) if graph.usable else None
+
+
+def _play(steps: Sequence[Replay]) -> None:
+    for step in steps:
+        step()
+
+
+def untraced(function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    """Call a function. A graph does not look inside it, and calls it again in each replay."""
+    graph = recording.get()
+    if graph is None:
+        return function(*args, **kwargs)
+    result: Result = graph.call(partial(function, *args, **kwargs))
+    return result
+
+
+@dataclass(frozen=True)
+class _Step:
+    run: Replay
+    reads: set[int] | None = None
+    """Storages. None if they are not known."""
+    writes: Sequence[int] = ()
+
+
+class CpuGraph(TorchDispatchMode):
+    """Views of fixed buffers never change, so only what computes is kept."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.usable, self._bytes = True, 0
+        self._steps: list[_Step] = []
+        self._buffers: dict[int, Tensor] = {}
+        self._changing: set[int] = set()
+        """The buffers that are written after the operation that made them."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # guarding against the compiler would import it
+
+    def steps_after(self, fixed: Tensor) -> list[Replay]:
+        """Those that a change of this input affects. Masks and position biases drop out."""
+        changing, kept = self._changing | {_storage(fixed)}, []
+        for step in self._steps:
+            if step.reads is None or not changing.isdisjoint((*step.reads, *step.writes)):
+                changing.update(step.writes)
+                kept.append(step.run)
+        return kept
+
+    def add(self, step: Replay) -> None:
+        """For a kernel, which may write only to tensors that were made empty."""
+        if self.usable:
+            self._steps.append(_Step(step))
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        token = recording.set(None)
+        try:
+            with _disable_current_modes():
+                result = function()
+        finally:
+            recording.reset(token)
+        if self.usable:
+            made = _tensors(result)
+            self._steps.append(_Step(partial(_copying_to, made, function), None, self._keep(made)))
+        return result
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = operation(*args, **kwargs)
+        if self.usable and not _is_view(operation, args, result):
+            self._record(operation, args, kwargs, result)
+        if not self.usable:
+            self._steps.clear()
+            self._buffers.clear()
+        return result
+
+    def _record(self, operation: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        used, made = _tensors([*args, *kwargs.values()]), _tensors(result)
+        if not (made and all(map(_is_plain, made)) and _is_repeatable(operation, used)):
+            self.usable = False
+            return
+        reads, writes = {_storage(each) for each in used if _is_plain(each)}, list(map(_storage, made))
+        again = partial(operation._op, *args, **kwargs)
+        if operation._schema.is_mutable:
+            self.usable = self._buffers.keys() >= set(writes)  # any other would not start afresh
+            self._changing.update(writes)
+            self._steps.append(_Step(again))
+        elif operation.overloadpacket in _ALLOCATIONS:
+            self._changing.update(self._keep(made))
+        elif not reads.issuperset(writes):
+            with_out = len(made) == 1 and all(map(_is_plain, used)) and _with_out(operation)
+            run = partial(with_out._op, *args, **kwargs, out=made[0]) if with_out else partial(_copying_to, made, again)
+            self._steps.append(_Step(run, reads, self._keep(made)))
+
+    def _keep(self, made: Sequence[Tensor]) -> list[int]:
+        self._buffers |= {_storage(each): each for each in made}
+        self._bytes += sum(each.untyped_storage().nbytes() for each in made)
+        self.usable &= self._bytes <= MOST_BYTES
+        return list(map(_storage, made))
+
+
+def _is_repeatable(operation: Any, used: Sequence[Tensor]) -> bool:
+    if operation is aten.index.Tensor:
+        return all(index.dtype is not torch.bool for index in used[1:])
+    return _UNREPEATABLE.isdisjoint(operation.tags)
+
+
+def _is_view(operation: Any, args: Any, result: Any) -> bool:
+    """In inference mode `reshape` and `to` arrive whole, and may have copied."""
+    if not (operation.is_view and _is_plain(args[0])):
+        return False
+    return all(_storage(each) == _storage(args[0]) for each in _tensors(result))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter)
+
+
+def _storage(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in _tensors(each)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _copying_to(buffers: Sequence[Tensor], function: Callable[[], Any]) -> None:
+    for buffer, fresh in zip(buffers, _tensors(function()), strict=True):
+        buffer.copy_(fresh)
+
+
+@cache
+def _with_out(operation: Any) -> Any:
+    """The overload that takes the same arguments and `out`, if there is one."""
+
+    def takes(overload: Any) -> list[tuple[str, str]]:
+        return [(each.name, str(each.type)) for each in overload._schema.arguments]
+
+    overloads = (getattr(operation.overloadpacket, name) for name in operation.overloadpacket.overloads())
+    return next((each for each in overloads if takes(each) == [*takes(operation), ("out", "Tensor")]), None)

@@ -1,0 +1,45 @@
+"""Builds the root module for a spec, with every fast path that the architecture is right with."""
+
+import gc
+from weakref import WeakSet
+
+import torch
+
+from shardwise import hf_internals
+from shardwise.layers.activations import fuse_activations
+from shardwise.layers.attention import use_shared_attention
+from shardwise.layers.dropout import use_cheap_dropout
+from shardwise.layers.linear import use_sourced_linears
+from shardwise.layers.norms import fuse_norms
+from shardwise.model.spec import ModelSpec
+from shardwise.model.structure import find_structure
+from shardwise.runtime.probe import probe
+from shardwise.runtime.root import FastPaths, Root
+
+_LARGE = 2_000_000  # parameters
+_large_modules = WeakSet[torch.nn.Module]()
+
+
+def assemble(spec: ModelSpec, dtype: torch.dtype, fast: FastPaths | None = None) -> Root:
+    """It has no weights until a layout gives it some."""
+    model = spec.skeleton(dtype)
+    structure = find_structure(model, spec.sources)
+    fast = fast or probe(spec, structure)
+    use_sourced_linears(model)
+    fuse_activations(model)
+    fuse_norms(model)
+    use_cheap_dropout(model)
+    if fast.attention:
+        use_shared_attention(model)
+    else:
+        hf_internals.use_attention(model, "eager")
+    root = Root(model, structure, fast).eval()
+    if structure.parameters >= _LARGE:
+        _large_modules.update(model.modules())
+    return root
+
+
+def free_dropped_models() -> None:
+    """A model's modules refer to themselves, so only a full collection frees it. That is too slow to do for nothing."""
+    if _large_modules:
+        gc.collect()

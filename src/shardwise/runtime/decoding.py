@@ -1,0 +1,169 @@
+"""A decoding in progress: `start`, then `select` rows and `step` in turn.
+
+Each call gives the next token's logits as [rows, vocabulary], in float32 on the host. They hold until the next call.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.cache_utils import EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
+
+from shardwise import hf_internals
+from shardwise.kernels.slot_lookup import ABSENT
+from shardwise.layers.kv_cache import CacheState, shared_cache
+from shardwise.layers.slot_table import SlotTable
+from shardwise.runtime.root import Root
+from shardwise.runtime.scoring import pad
+
+
+class Decoding(ABC):
+    def __init__(self, root: Root, call: Callable[..., Any]) -> None:
+        self._root, self._call = root, call
+        self._cache_name = hf_internals.cache_argument(root.model)
+        self._ids_name = "decoder_input_ids" if root.structure.is_encoder_decoder else "input_ids"
+        self._last_only = {"logits_to_keep": 1} if hf_internals.accepts(root.model, "logits_to_keep") else {}
+        self._pinned = torch.empty(0)
+
+    @abstractmethod
+    def start(self, prompts: Sequence[Sequence[int]], first_token: int | None) -> Tensor:
+        """Read the prompts, one row each. An encoder-decoder model's decoder begins with `first_token`."""
+
+    @abstractmethod
+    def select(self, rows: Sequence[int]) -> None:
+        """Go on with these rows, in this order. A row may be repeated or left out."""
+
+    @abstractmethod
+    def step(self, tokens: Sequence[int]) -> Tensor:
+        """Add one token to each row."""
+
+    def _forward(self, **inputs: Any) -> Any:
+        home = self._root.input_device
+        inputs = {name: value.to(home) if isinstance(value, Tensor) else value for name, value in inputs.items()}
+        with torch.no_grad():
+            self._root.forget_lengths()
+            return self._call(lambda root: root.model(**inputs, **self._last_only))
+
+    def _logits(self, outputs: Any) -> Tensor:
+        return self._on_host(outputs.logits[:, -1].float())
+
+    def _on_host(self, logits: Tensor) -> Tensor:
+        if not logits.is_cuda:
+            return logits.cpu()
+        if len(self._pinned) < len(logits):
+            self._pinned = torch.empty(logits.shape, pin_memory=True)
+        return self._pinned[: len(logits)].copy_(logits)
+
+
+class SharedDecoding(Decoding):
+    """Over the shared cache. Causal prompts are padded on the left, and read `chunk` tokens at a time."""
+
+    def __init__(self, root: Root, call: Callable[..., Any], new_slots: int, chunk: int) -> None:
+        super().__init__(root, call)
+        self._new_slots, self._chunk = new_slots, chunk
+
+    def start(self, prompts: Sequence[Sequence[int]], first_token: int | None) -> Tensor:
+        ids, mask = pad(prompts, "left" if first_token is None else "right")
+        count, length = ids.shape
+        self._own = CacheState(count, (length if first_token is None else 1) + self._new_slots)
+        self._cache = shared_cache(self._own)
+        self._slot_table = SlotTable.of_prompts(mask.numpy())
+        self._positions = mask.sum(1, keepdim=True).numpy()
+        self._cross: CacheState | None = None
+        self._source: SlotTable | None = None
+        if first_token is None:
+            return self._logits(self._read_prompts(ids, mask))
+        self._cross = CacheState(count, length, grows=False)
+        self._cache = EncoderDecoderCache(self._cache, shared_cache(self._cross))
+        self._source, self._slot_table = self._slot_table, SlotTable.of_prompts(np.ones((count, 1), np.int64))
+        first = torch.full((count, 1), first_token)
+        return self._logits(self._advance(input_ids=ids, attention_mask=_padding(mask), decoder_input_ids=first))
+
+    def _read_prompts(self, ids: Tensor, mask: Tensor) -> Any:
+        count, length = ids.shape
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        size = length if length > self._root.structure.rope_rescale_from else max(self._chunk // count, 1)
+        for stop in range(length % size or size, length + 1, size):
+            chunk = slice(max(stop - size, 0), stop)
+            seen = _padding(mask[:, :stop])
+            outputs = self._advance(input_ids=ids[:, chunk], position_ids=positions[:, chunk], attention_mask=seen)
+        return outputs
+
+    def select(self, rows: Sequence[int]) -> None:
+        self._slot_table, self._positions = self._slot_table.selected(rows), self._positions[rows]
+        self._source = self._source and self._source.selected(rows)
+
+    def step(self, tokens: Sequence[int]) -> Tensor:
+        self._slot_table = self._slot_table.extended(self._own.capacity)
+        logits = self._step(tokens)
+        self._positions = self._positions + 1
+        return logits
+
+    def _step(self, tokens: Sequence[int]) -> Tensor:
+        self._own.begin_step(self._slot_table.lookup)
+        if self._cross is not None and self._source is not None:
+            self._cross.begin_step(self._source.lookup)
+        padding = _padding(((self._source or self._slot_table).lookup.slots != ABSENT).long())
+        return self._on_host(self._one_token(torch.tensor(tokens)[:, None], torch.tensor(self._positions), padding))
+
+    def _one_token(self, ids: Tensor, positions: Tensor, padding: Tensor | None) -> Tensor:
+        if self._cross is None:
+            outputs = self._advance(input_ids=ids, position_ids=positions, attention_mask=padding)
+        else:  # the keys and values made from the encoder's output are stored, so only its length matters
+            encoded = BaseModelOutput(torch.empty(len(ids), self._cross.capacity, 0, device=self._root.input_device))
+            outputs = self._advance(decoder_input_ids=ids, encoder_outputs=encoded, attention_mask=padding)
+        logits: Tensor = outputs.logits[:, -1].float()
+        return logits
+
+    def _advance(self, **inputs: Any) -> Any:
+        return self._forward(**inputs, **{str(self._cache_name): self._cache}, use_cache=True)
+
+
+def _padding(mask: Tensor) -> Tensor | None:
+    return None if mask.all() else mask
+
+
+class FallbackDecoding(Decoding):
+    """Over the model's own cache, or with none if it cannot be reordered. Prompts have one length."""
+
+    def start(self, prompts: Sequence[Sequence[int]], first_token: int | None) -> Tensor:
+        self._ids = torch.tensor(prompts)
+        self._encoded: Tensor | None = None
+        self._cache = None
+        if first_token is not None:
+            source, self._ids = self._ids.to(self._root.input_device), torch.full((len(prompts), 1), first_token)
+            with torch.no_grad():
+                outputs = self._call(lambda root: root.model.get_encoder()(input_ids=source))
+            self._encoded, self._wrap = outputs[0], type(outputs)
+        return self._advance()
+
+    def select(self, rows: Sequence[int]) -> None:
+        if list(rows) == list(range(len(self._ids))):
+            return
+        index = torch.tensor(rows)
+        self._ids = self._ids[index]
+        if self._encoded is not None:
+            self._encoded = self._encoded.index_select(0, index.to(self._encoded.device))
+        if self._cache is not None:
+            self._cache.reorder_cache(index)  # it moves the index to each layer's device
+
+    def step(self, tokens: Sequence[int]) -> Tensor:
+        self._ids = torch.cat([self._ids, torch.tensor(tokens)[:, None]], 1)
+        return self._advance()
+
+    def _advance(self) -> Tensor:
+        inputs: dict[str, Any] = {self._ids_name: self._ids, "use_cache": self._cache_name is not None}
+        if self._cache is not None:
+            inputs |= {self._ids_name: self._ids[:, -1:], str(self._cache_name): self._cache}
+            if self._encoded is None and hf_internals.accepts(self._root.model, "position_ids"):
+                inputs["position_ids"] = torch.full((len(self._ids), 1), self._ids.shape[1] - 1)
+        if self._encoded is not None:
+            inputs["encoder_outputs"] = self._wrap(self._encoded)
+        outputs = self._forward(**inputs)
+        kept = outputs.get(self._cache_name)
+        self._cache = kept if hf_internals.is_reorderable(kept) else None
+        return self._logits(outputs)

@@ -1,0 +1,137 @@
+"""Tries each fast path on a small random miniature of a model, and trusts those that match its own forward."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from shardwise import hf_internals
+from shardwise.errors import ShardwiseError
+from shardwise.examples import Example
+from shardwise.hf_internals import Model
+from shardwise.layers.attention import use_shared_attention
+from shardwise.model.spec import ModelSpec
+from shardwise.model.structure import Structure, find_structure
+from shardwise.replay import cpu_graph
+from shardwise.replay.step import Work
+from shardwise.runtime.decoding import SharedDecoding
+from shardwise.runtime.miniature import TOKENS, build_miniature
+from shardwise.runtime.root import FastPaths, Root
+from shardwise.runtime.scoring import score_examples
+from shardwise.runtime.static_decoding import StaticDecoding
+from shardwise.weights.sources import MemoryTensor
+
+logger = logging.getLogger(__name__)
+
+# Longer than the miniature's windows, of unequal lengths, and two with the same beginning.
+_SEQUENCES = [[TOKENS[i * step % len(TOKENS)] for i in range(size)] for step, size in ((3, 11), (5, 7))]
+_SEQUENCES.append(_SEQUENCES[0][:4] + _SEQUENCES[1][1:])
+# A beam search on the first two, in which beams branch, change places and die. Its last step is a replay.
+_PARENTS = [[0, 0, 1, 1], [1, 0, 3, 3], [0, 0, 3, 2], [1, 0, 2, 3], [1, 3, 2]]
+
+
+def probe(spec: ModelSpec, structure: Structure) -> FastPaths:
+    with torch.no_grad():
+        try:
+            miniature = build_miniature(spec, structure)
+            trials = _Trials(miniature)
+        except Exception:  # an architecture can object to a small config in any way
+            logger.debug("No small miniature of %s could be run.", spec.name, exc_info=True)
+            return FastPaths()
+        if trials.sees_the_future():
+            raise ShardwiseError(
+                f"{spec.name} lets a token see those after it, as an encoder such as BERT does.\n"
+                "Use a causal or encoder-decoder language model."
+            )
+        head = _passes(trials.head) and _passes(partial(trials.scoring, FastPaths(head=True)))
+        use_shared_attention(miniature)
+        attention = _passes(trials.decoding)
+        attention = attention and _passes(partial(trials.scoring, FastPaths(attention=True)))
+        packed = FastPaths(attention=True, packing=True)
+        packing = attention and not structure.is_encoder_decoder and _passes(partial(trials.scoring, packed))
+        replay = attention and _passes(trials.replaying)
+    return FastPaths(attention, packing, head, replay)
+
+
+def _passes(trial: Callable[[], bool]) -> bool:
+    try:
+        return trial()
+    except Exception:  # likewise to a cache, mask or argument that it was not written for
+        logger.debug("A fast path does not suit this model.", exc_info=True)
+        return False
+
+
+def _close(found: Tensor, expected: Tensor) -> bool:
+    return bool((found - expected).abs().max() < 1e-4 * expected.abs().max())
+
+
+class _Trials:
+    def __init__(self, miniature: Model) -> None:
+        self._miniature = miniature
+        sources = {name: MemoryTensor(tensor) for name, tensor in miniature.state_dict().items()}
+        self._structure = find_structure(miniature, sources)
+        self._encoder_decoder = self._structure.is_encoder_decoder
+        self._start = TOKENS[0] if self._encoder_decoder else None
+        self._examples = [Example(ids, ids[::-1] if self._encoder_decoder else ids) for ids in _SEQUENCES]
+        fallback = Root(miniature, self._structure, FastPaths())
+        self._scores = torch.cat([score_examples([example], fallback).logprobs for example in self._examples])
+        self._moves = [(parents, TOKENS[4 * at :][: len(parents)]) for at, parents in enumerate(_PARENTS)]
+        rows: list[tuple[int, list[int]]] = [(0, []), (1, [])]
+        for parents, tokens in self._moves:
+            rows = [(rows[at][0], [*rows[at][1], token]) for at, token in zip(parents, tokens, strict=True)]
+        self._logits = torch.stack([self._own_logits(_SEQUENCES[at], tokens)[0, -1] for at, tokens in rows])
+
+    def _own_logits(self, prompt: list[int], tokens: list[int]) -> Tensor:
+        inputs = {"input_ids": prompt + tokens}
+        if self._start is not None:
+            inputs = {"input_ids": prompt, "decoder_input_ids": [self._start, *tokens]}
+        logits: Tensor = self._miniature(
+            **{name: torch.tensor([ids]) for name, ids in inputs.items()}, use_cache=False
+        ).logits
+        return logits
+
+    def sees_the_future(self) -> bool:
+        one, other = (self._own_logits(_SEQUENCES[1], [token])[0, :-1] for token in TOKENS[:2])
+        return bool((one - other).abs().max() > 1e-2 * one.abs().max())
+
+    def head(self) -> bool:
+        """Are the logits exactly the head's output, even when they are huge, as under no soft cap?"""
+        head = self._miniature.get_output_embeddings()
+        outputs: list[Tensor] = []
+
+        def amplify(_module: nn.Module, _args: object, output: Tensor) -> Tensor:
+            outputs.append(output * 100)
+            return outputs[-1].clone()
+
+        with head.register_forward_hook(amplify):
+            logits = self._own_logits(_SEQUENCES[1], [])
+        return type(head) is nn.Linear and len(outputs) == 1 and torch.equal(outputs[0], logits)
+
+    def scoring(self, fast: FastPaths) -> bool:
+        return _close(
+            score_examples(self._examples, Root(self._miniature, self._structure, fast)).logprobs, self._scores
+        )
+
+    def decoding(self) -> bool:
+        return self._decodes(SharedDecoding, Root(self._miniature, self._structure, FastPaths(attention=True)))
+
+    def replaying(self) -> bool:
+        root, repeatable = Root(self._miniature, self._structure, FastPaths(attention=True)), []
+
+        def record(work: Work, fixed: Tensor) -> tuple[Tensor, cpu_graph.Replay | None]:
+            result, replay = cpu_graph.record(work, fixed)
+            repeatable.append(replay is not None)
+            return result, replay
+
+        root.recorder = record
+        return self._decodes(StaticDecoding, root) and any(repeatable)
+
+    def _decodes(self, kind: type[SharedDecoding], root: Root) -> bool:
+        decoding = kind(root, root, 2 * len(self._moves), 12)
+        logits = decoding.start(_SEQUENCES[:2], self._start)
+        for parents, tokens in self._moves:
+            decoding.select(parents)
+            logits = decoding.step(tokens)
+        return hf_internals.has_only_key_value_layers(self._miniature.config) and _close(logits, self._logits)

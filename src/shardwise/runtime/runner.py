@@ -1,0 +1,135 @@
+"""A model as the tasks see it. Nothing here tells them how it is laid out."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from shardwise.errors import ShardwiseError
+from shardwise.examples import Example, LengthShares, Scores, shared_length
+from shardwise.runtime.decoding import Decoding, FallbackDecoding, SharedDecoding
+from shardwise.runtime.non_finite import explain_non_finite
+from shardwise.runtime.root import Root
+from shardwise.runtime.scoring import score_examples
+from shardwise.runtime.static_decoding import StaticDecoding
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class BatchLimit:
+    """How much work fits at once."""
+
+    tokens: int
+    """In one pass through the model."""
+    prompts: int = 1
+    """Decoded together."""
+    length_shares: LengthShares = (1, 1)
+    """The shares of `tokens` that an encoder and a decoder may each take."""
+
+
+class Runner:
+    def __init__(
+        self,
+        root: Root,
+        limit: BatchLimit,
+        call: Callable[..., Any] | None = None,
+        make_room: Callable[[], BatchLimit] | None = None,
+    ) -> None:
+        """`call` is the root inside an engine's wrapper, if it has one. `make_room` plans for less memory."""
+        self._make_room = make_room
+        self._root, self._limit, self._call = root, limit, call or root
+        self.structure = root.structure
+
+    def score(self, examples: Sequence[Example]) -> Scores:
+        """One pass, with gradients if they are on. `passes` says which examples fit in one."""
+        scores: Scores = self._call(partial(score_examples, examples))
+        return scores
+
+    def passes(self, examples: Sequence[Example]) -> Iterator[list[int]]:
+        """The indices of all examples, in groups that fit a pass and waste little of it."""
+        encoder_decoder = self.structure.is_encoder_decoder
+        packing = self._root.fast.packing
+        if packing and self._root.training:
+            yield from self._first_fit([len(example.input_ids) for example in examples])
+            return
+        if packing:
+            order = sorted(range(len(examples)), key=lambda index: list(examples[index].input_ids))
+        else:
+            order = sorted(range(len(examples)), key=lambda index: -examples[index].length(encoder_decoder))
+        group: list[int] = []
+        packed = inputs = outputs = 0
+        for index in order:
+            example = examples[index]
+            size, target = len(example.input_ids), len(example.labels) if encoder_decoder else 0
+            if size > self.structure.rope_rescale_from:
+                yield [index]
+                continue
+            shared = shared_length(examples[group[-1]].input_ids[:-1], example.input_ids) if packing and group else 0
+            input_share, output_share = self._limit.length_shares
+            padded = round((len(group) + 1) * max(max(inputs, size) / input_share, max(outputs, target) / output_share))
+            if group and (packed + size - shared if packing else padded) > self._limit.tokens:
+                yield group
+                group, packed, inputs, outputs, shared = [], 0, 0, 0, 0
+            group.append(index)
+            packed, inputs, outputs = packed + size - shared, max(inputs, size), max(outputs, target)
+        if group:
+            yield group
+
+    def _first_fit(self, sizes: Sequence[int]) -> list[list[int]]:
+        """Longest first, each into the first pass with room. The fullest runs first, and the rest reuse its memory."""
+        groups: list[list[int]] = []
+        room: list[int] = []
+        for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+            at = next((at for at, left in enumerate(room) if left >= sizes[index]), len(room))
+            if at == len(room):
+                groups.append([])
+                room.append(self._limit.tokens * (sizes[index] <= self.structure.rope_rescale_from))
+            groups[at].append(index)
+            room[at] -= sizes[index]
+        return sorted(groups, key=lambda group: -sum(sizes[index] for index in group))
+
+    def decodings(
+        self, lengths: Sequence[int], new_tokens: Sequence[int], width: int
+    ) -> Iterator[tuple[list[int], Decoding]]:
+        """Groups of prompts that fit together, each with a decoding for up to `width` rows a prompt."""
+        groups: list[list[int]] = []
+
+        def kind(index: int) -> object:  # only prompts of one kind share a batch
+            steady = lengths[index] + new_tokens[index] <= self.structure.rope_rescale_from
+            return None if self._root.fast.attention and steady else lengths[index]
+
+        for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+            if not groups or len(groups[-1]) == self._limit.prompts or kind(groups[-1][0]) != kind(index):
+                groups.append([])
+            groups[-1].append(index)
+        for group in groups:
+            if self._root.fast.attention:
+                new_slots = width * max(new_tokens[index] for index in group)
+                shared = StaticDecoding if self._root.fast.replay and self._root.recorder else SharedDecoding
+                yield group, shared(self._root, self._call, new_slots, self._limit.tokens)
+            else:
+                yield group, FallbackDecoding(self._root, self._call)
+
+    def retry_on_oom(
+        self, indices: Iterable[int], attempt: Callable[[list[int]], Iterable[tuple[int, Result]]]
+    ) -> Iterator[tuple[int, Result]]:
+        """The results of `attempt`. If an accelerator runs out of memory, it is given what is left, with more room."""
+        left = dict.fromkeys(indices)
+        while left:
+            try:
+                for index, result in attempt(list(left)):
+                    del left[index]
+                    yield index, result
+            except torch.OutOfMemoryError:
+                if self._make_room is None:
+                    raise
+            if left and self._make_room:  # only out here has the failed pass let go of its tensors
+                self._limit = self._make_room()
+
+    def non_finite(self, examples: Sequence[Example]) -> ShardwiseError:
+        """The error for examples that gave NaN or infinity. It runs them again to find the first bad module."""
+        with torch.no_grad():
+            return explain_non_finite(self._root, lambda: self.score(examples))

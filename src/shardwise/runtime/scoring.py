@@ -1,0 +1,108 @@
+"""One pass that scores examples: packed into one row where the model allows it, or else padded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from shardwise.examples import IGNORED, Example, Scores
+from shardwise.layers.loss import head_scores, logit_scores
+from shardwise.layers.packing import pack
+from shardwise.runtime.root import Root
+
+
+@dataclass(frozen=True)
+class _Pass:
+    inputs: dict[str, Any]
+    places: Sequence[Tensor]
+    """For each example, the output positions that predict its labels, counted through all rows."""
+
+
+def score_examples(examples: Sequence[Example], root: Root) -> Scores:
+    root.forget_lengths()
+    if root.structure.is_encoder_decoder:
+        labels = [torch.tensor(example.labels, dtype=torch.long) for example in examples]
+        work = _encoder_decoder(examples, labels, root)
+    else:
+        labels = [torch.tensor(example.labels[1:], dtype=torch.long) for example in examples]
+        work = _packed(examples, root) if root.fast.packing else _padded(examples, root)
+    all_labels = torch.cat(labels)
+    supervised = all_labels != IGNORED
+    owners = torch.repeat_interleave(torch.tensor([len(each) for each in labels]))[supervised]
+    inputs = {
+        name: value.to(root.input_device) if isinstance(value, Tensor) else value for name, value in work.inputs.items()
+    }
+    loss, logprobs, greedy = _run(root, inputs, torch.cat(list(work.places))[supervised], all_labels[supervised])
+    zeros = torch.zeros(len(examples), dtype=torch.float64)
+    misses = zeros.index_add(0, owners, (~greedy.cpu()).double())
+    return Scores(loss, zeros.index_add(0, owners, logprobs.cpu().double()), misses == 0)
+
+
+def _run(root: Root, inputs: dict[str, Any], places: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if not root.fast.head:
+        logits = root.model(**inputs, use_cache=False).logits
+        return logit_scores(logits.flatten(0, 1)[places.to(logits.device)], labels.to(logits.device))
+    head = root.model.get_output_embeddings()
+    taken = []
+
+    def take(_head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        taken.append(args[0].flatten(0, 1))
+        return args[0][:, :0].detach()  # the model's own head gets no tokens
+
+    with head.register_forward_pre_hook(take):
+        root.model(**inputs, use_cache=False)
+    hidden = taken.pop()
+    hidden = hidden.index_select(0, places.to(hidden.device))
+    return head_scores(head, hidden, labels.to(hidden.device), root.head_gradient_factor)
+
+
+def pad(sequences: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor, Tensor]:
+    """Ids and their mask, both [sequences, longest]."""
+    rows = [torch.tensor(sequence, dtype=torch.long) for sequence in sequences]
+    ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side)
+    return ids.clamp(min=0), (ids >= 0).long()
+
+
+def _places(lengths: Sequence[int], row_length: int) -> list[Tensor]:
+    return [torch.arange(length) + row * row_length for row, length in enumerate(lengths)]
+
+
+def _read(example: Example, root: Root) -> Sequence[int]:
+    """The last token predicts nothing, but it does count where positions scale with the length."""
+    ids = example.input_ids
+    return ids[:-1] if 1 < len(ids) <= root.structure.rope_rescale_from else ids
+
+
+def _packed(examples: Sequence[Example], root: Root) -> _Pass:
+    sequences = [_read(example, root) for example in examples]
+    packed_batch = pack(sequences, share=not root.training)  # with dropout, equal beginnings differ
+    inputs = {
+        "input_ids": packed_batch.tokens[None],
+        "position_ids": packed_batch.positions[None],
+        "attention_mask": torch.ones_like(packed_batch.tokens)[None],  # or transformers looks for packing itself
+        "packed_batch": packed_batch,
+    }
+    return _Pass(
+        inputs, [path[: len(each.input_ids) - 1] for path, each in zip(packed_batch.paths, examples, strict=True)]
+    )
+
+
+def _padded(examples: Sequence[Example], root: Root) -> _Pass:
+    ids, mask = pad([_read(example, root) for example in examples])
+    places = _places([len(example.input_ids) - 1 for example in examples], ids.shape[1])
+    return _Pass({"input_ids": ids, "attention_mask": mask}, places)
+
+
+def _encoder_decoder(examples: Sequence[Example], labels: list[Tensor], root: Root) -> _Pass:
+    ids, mask = pad([example.input_ids for example in examples])
+    targets = pad_sequence(labels, batch_first=True, padding_value=IGNORED)
+    if hasattr(root.model, "prepare_decoder_input_ids_from_labels"):
+        shifted = root.model.prepare_decoder_input_ids_from_labels(targets)
+    else:
+        shifted = targets.clamp(min=0).roll(1, 1)
+        shifted[:, 0] = root.model.config.decoder_start_token_id
+    inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted}
+    return _Pass(inputs, _places([len(each) for each in labels], targets.shape[1]))

@@ -1,0 +1,1 @@
+"""Compares a layout with transformers' own model, block by block."""

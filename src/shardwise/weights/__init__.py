@@ -1,0 +1,1 @@
+"""Lazy tensors: weights that are read, derived or dequantised a tile of rows at a time."""

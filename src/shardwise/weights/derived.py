@@ -1,0 +1,94 @@
+"""Sources that are worked out from others a tile at a time, so that no whole copy is ever made."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from shardwise.errors import ShardwiseError
+from shardwise.weights.sources import TILE_BYTES, TensorSource
+
+_SAMPLED_ROWS = 64
+
+
+class WithRows(TensorSource):
+    """A tensor with some consecutive rows replaced, which may make it longer."""
+
+    def __init__(self, base: TensorSource, first: int, values: Tensor, dtype: torch.dtype) -> None:
+        super().__init__((max(base.length, first + len(values)), *base.shape[1:]), dtype)
+        assert first <= base.length
+        self._base, self._first, self._values = base, first, values.to("cpu", dtype)
+
+    @property
+    def overhead(self) -> int:
+        return self._base.overhead + min(TILE_BYTES, self.nbytes)
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        first, end = self._first, self._first + len(self._values)
+        if stop <= first or (start >= end and stop <= self._base.length):
+            return self._base.rows(start, stop).to(self.dtype)
+        parts = [self._base.rows(start, first)] if start < first else []
+        parts.append(self._values[max(start - first, 0) : stop - first])
+        parts += [self._base.rows(end, stop)] if stop > end else []
+        return torch.cat([part.to("cpu", self.dtype) for part in parts])
+
+
+class PlusProduct(TensorSource):
+    """`base + left @ right`, in float32: a weight with a low-rank update merged in."""
+
+    def __init__(self, base: TensorSource, left: Tensor, right: Tensor) -> None:
+        super().__init__(base.shape, torch.float32)
+        self.base, self.left, self.right = base, left, right
+
+    @property
+    def overhead(self) -> int:
+        return self.base.overhead + 2 * min(TILE_BYTES, self.nbytes)
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        return self._merged(start, self.base.rows(start, stop))
+
+    def tiles(self) -> Iterator[tuple[int, Tensor]]:
+        return ((start, self._merged(start, tile)) for start, tile in self.base.tiles())
+
+    def _merged(self, start: int, rows: Tensor) -> Tensor:
+        merged = rows.to(self.left.device, torch.float32, copy=True)
+        return merged.addmm_(self.left[start : start + len(rows)], self.right)
+
+    @property
+    def packed_bytes(self) -> int | None:
+        return self.base.packed_bytes and self.base.packed_bytes + self.left.nbytes + self.right.nbytes
+
+    def held(self, device: str) -> TensorSource:
+        return PlusProduct(self.base.held(device), self.left.to(device), self.right.to(device))
+
+    def transposed(self) -> TensorSource:
+        return PlusProduct(self.base.transposed(), self.right.T, self.left.T)
+
+    def read_ahead(self) -> None:
+        self.base.read_ahead()
+
+    def rounding(self, dtype: torch.dtype) -> tuple[float, float]:
+        """Over the first rows: the squared error that storing them in `dtype` makes, and the squared update."""
+        exact = self.rows(0, min(self.length, _SAMPLED_ROWS))
+        update = self.left[: len(exact)] @ self.right
+        return float((exact.to(dtype).float() - exact).square().sum()), float(update.square().sum())
+
+
+class Converted(TensorSource):
+    """In another dtype, if it is a floating-point tensor."""
+
+    def __init__(self, base: TensorSource, dtype: torch.dtype, name: str) -> None:
+        super().__init__(base.shape, dtype if base.dtype.is_floating_point else base.dtype)
+        self._base, self._name = base, name
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        return self._converted(self._base.rows(start, stop))
+
+    def tiles(self) -> Iterator[tuple[int, Tensor]]:
+        return ((start, self._converted(tile)) for start, tile in self._base.tiles())
+
+    def _converted(self, tile: Tensor) -> Tensor:
+        converted = tile.to("cpu", self.dtype)
+        if converted.dtype == torch.float16 != tile.dtype and converted.isinf().any():
+            raise ShardwiseError(f"{self._name} is too large for float16. Use --save-dtype bfloat16.")
+        return converted

@@ -1,0 +1,37 @@
+import pytest
+import torch
+
+from shardwise.machine import host
+from shardwise.sizes import MIB
+
+CONTAINERS = {
+    "0::/job/step": {
+        "job/memory.max": 1000 * MIB,
+        "job/memory.current": 900 * MIB,
+        "job/memory.stat": f"anon 1\nactive_file {200 * MIB}\ninactive_file {400 * MIB}",
+        "job/step/memory.max": "max",
+        "job/step/cpu.max": "250000 100000",
+    },
+    "4:memory:/job\n3:cpu,cpuacct:/job": {
+        "memory/memory.limit_in_bytes": 1000 * MIB,
+        "memory/memory.usage_in_bytes": 900 * MIB,
+        "memory/memory.stat": f"total_active_file {200 * MIB}\ntotal_inactive_file {400 * MIB}",
+        "cpu,cpuacct/cpu.cfs_quota_us": 250000,
+        "cpu,cpuacct/cpu.cfs_period_us": 100000,
+    },
+}
+
+
+@pytest.mark.parametrize("membership", CONTAINERS)
+def test_a_containers_limits_are_followed(membership, tmp_path, monkeypatch):
+    for name, content in {"own": membership, **CONTAINERS[membership]}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    threads = [64]
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "_OWN_CGROUP", tmp_path / "own")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
+    monkeypatch.setattr(torch, "set_num_threads", threads.append)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    host.follow_cpu_quota()
+    assert (host.free_host_memory(), threads[-1]) == (700 * MIB, 3)
