@@ -1,8 +1,9 @@
 """The processes that share a job. With one process, every operation is trivial."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
+from operator import length_hint
 from typing import Any, TypeVar
 
 from torch import distributed
@@ -44,10 +45,10 @@ class Group:
     def wait(self) -> None:
         self.gather(None)
 
-    def share(self, count: int, run: int = 1) -> Sequence[int]:
-        """This process's indices, dealt out in runs of up to `run` neighbours."""
-        run = max(min(run, count // self.size), 1)
-        return [index for index in range(count) if index // run % self.size == self.rank]
+    def share(self, items: Iterable[Value], run: int = 1) -> Iterator[Value]:
+        """This process's items. They are dealt out in turn, `run` neighbours at a time if there are enough for all."""
+        run = max(min(run, length_hint(items) // self.size), 1)
+        return (item for index, item in enumerate(items) if index // run % self.size == self.rank)
 
     def pooled(self, results: Iterable[Value]) -> Iterator[Value]:
         """Every process's results, on every process, soon after they come."""

@@ -14,6 +14,7 @@ from shardwise.errors import ShardwiseError, import_extra
 from shardwise.evaluation.likelihood import Score, continuation_example
 from shardwise.generation.settings import Request
 from shardwise.machine.devices import accelerators
+from shardwise.machine.process import process_settings
 from shardwise.model.structure import length_limit
 from shardwise.options.base import parse
 from shardwise.options.generation import GenerationOptions
@@ -48,6 +49,7 @@ _WITHOUT_EFFECT = (
 class ShardwiseLM(TemplateLM):  # type: ignore[misc]
     """Takes the options of `shardwise.load`, and the `hf` back end's common `model_args`."""
 
+    @process_settings()
     def __init__(
         self,
         pretrained: Any,
@@ -131,6 +133,7 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
                 advance(1, "")
                 yield result
 
+    @process_settings()
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         answers = {}
         for index, score in self._scores([(context, target) for _, context, target in requests]):
@@ -138,6 +141,7 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
             self.cache_hook.add_partial("loglikelihood", requests[index][0], answers[index])
         return [answers[index] for index in range(len(requests))]
 
+    @process_settings()
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         windows: list[tuple[list[int], list[int]]] = []
         owners, left = [], []
@@ -157,6 +161,7 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
                 self.cache_hook.add_partial("loglikelihood_rolling", requests[index].args, totals[index])
         return totals
 
+    @process_settings()
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         alike: dict[str, list[int]] = {}
         for index, request in enumerate(requests):

@@ -3,7 +3,9 @@
 import copy
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -23,16 +25,39 @@ Tokenizer = Any
 
 ATTENTION = "shardwise"
 
+_BUILDING = threading.RLock()
+
+
+@contextmanager
+def _patched_for_this_thread(owner: object, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """torch's hooks and transformers' `no_init_weights` would also reach the layers that other threads make."""
+    original, thread = getattr(owner, name), threading.get_ident()
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
+
+    setattr(owner, name, either)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
 
 def build_empty(model_class: Any, config: Config, dtype: torch.dtype) -> Model:
     """A model with meta parameters and real buffers, since no checkpoint has the rotary tables."""
 
-    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+    def register_on_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        if parameter is not None and not parameter.is_meta:
+            parameter = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        register(module, name, parameter)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        with initialization.no_init_weights():
-            model = model_class._from_config(copy.deepcopy(config), dtype=dtype)
+    with _BUILDING, ExitStack() as patches:
+        register = nn.Module.register_parameter
+        patches.enter_context(_patched_for_this_thread(nn.Module, "register_parameter", register_on_meta))
+        skipped = [(nn.init, name) for name in initialization.TORCH_INIT_FUNCTIONS]
+        for owner, name in [*skipped, (transformers.PreTrainedModel, "init_weights")]:
+            patches.enter_context(_patched_for_this_thread(owner, name, lambda *_, **__: None))
+        model = model_class._from_config(copy.deepcopy(config), dtype=dtype)
         model.tie_weights()
     for name, parameter in model.named_parameters():  # such as T5's `wo` under float16
         if any(re.search(pattern, name) for pattern in model._get_dtype_plan(dtype)):

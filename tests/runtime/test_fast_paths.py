@@ -32,7 +32,11 @@ def test_the_probe_turns_down_what_would_be_wrong(checkpoint):
 @pytest.mark.parametrize("family", ["gpt2-scaled-by-depth", "mistral-window", "gemma2-soft-caps", "llama-dynamic-rope"])
 def test_prompts_read_in_chunks_give_the_same(checkpoint, family, monkeypatch):
     lm = shardwise.load(checkpoint(family), device="cpu")
-    monkeypatch.setattr(lm._session, "runner", lambda *_: Runner(lm._session.root, BatchLimit(tokens=7, prompts=2)))
+    monkeypatch.setattr(
+        lm._session,
+        "runner",
+        lambda *_: Runner(lm._session.root, lm._session._layout.context, BatchLimit(tokens=7, prompts=2)),
+    )
     oracle.assert_generates_alike(
         lm,
         models.reference(checkpoint(family)),

@@ -8,7 +8,7 @@ from shardwise.kernels.linear import linear
 from shardwise.layers.lazy_weight import LazyWeight
 from shardwise.layers.linear import multiply
 from shardwise.weights import quantised as sources
-from shardwise.weights.bitsandbytes import OnGpu, Scheme
+from shardwise.weights.bitsandbytes import BitsandbytesMatrix, Scheme
 from shardwise.weights.sources import MemoryTensor
 from tests.support import layouts, models, oracle
 from tests.support.quantised import NF4, SCHEMES, dequantised, quantised
@@ -82,7 +82,7 @@ def test_quantising_in_tiles_equals_quantising_the_whole(shape, nested_block, mo
 
 def test_the_call_that_a_gpu_makes_to_bitsandbytes_gives_the_same_numbers():
     ours = sources.Quantising(MemoryTensor(torch.randn(8, 64)), Scheme("nf4")).held("cpu").operand
-    torch.testing.assert_close(OnGpu(**vars(ours)).T.to(torch.float32), ours.T.to(torch.float32))
+    torch.testing.assert_close(BitsandbytesMatrix(**vars(ours)).T.to(torch.float32), ours.T.to(torch.float32))
 
 
 def test_layers_can_be_left_as_they_are(checkpoint):

@@ -9,7 +9,7 @@ from shardwise.data.tokens import encode_prompt, require_template
 from shardwise.errors import ShardwiseError
 from shardwise.model.structure import length_limit
 from shardwise.options.generation import GenerationOptions
-from shardwise.planning.workload import Generating
+from shardwise.planning.workloads.generating import Generating
 
 logger = logging.getLogger(__name__)
 

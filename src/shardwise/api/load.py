@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from shardwise.api.opening import model_options, open_model
@@ -12,13 +13,15 @@ from shardwise.evaluation.likelihood import Score
 from shardwise.evaluation.perplexity import TextPerplexity
 from shardwise.generation.loop import Completion
 from shardwise.hf_internals import Tokenizer
+from shardwise.machine.process import process_settings
 from shardwise.options.base import parse
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.planning.plan import Plan
-from shardwise.planning.workload import Generating
+from shardwise.planning.workloads.generating import Generating
 
 
+@process_settings()
 def load(model: Any, **options: Any) -> "LanguageModel":
     """Open a hub name, a folder or a transformers model, laid out to fit.
 
@@ -36,7 +39,12 @@ class LanguageModel:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._lock, process_settings(frugal=self.plan.frugal):
+            yield
 
     @property
     def plan(self) -> Plan:
@@ -49,7 +57,7 @@ class LanguageModel:
 
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[list[Completion]]:
         """A list of completions for each prompt, best first. The options are those of `shardwise generate`."""
-        with self._turn:
+        with self._turn():
             found = dict(self._session.complete(_as_prompts(prompts), parse(GenerationOptions, options)))
         return [found[index] for index in range(len(found))]
 
@@ -58,12 +66,12 @@ class LanguageModel:
         settings = self._session.settings(parse(GenerationOptions, options))
         if settings.config.num_return_sequences > 1:
             raise ShardwiseError("A stream has one completion. Use generate for num_return_sequences above 1.")
-        with self._turn:
+        with self._turn():
             return self._in_turns(self._session.stream(self._session.request(prompt, settings), settings))
 
     def _in_turns(self, pieces: Iterator[str]) -> Iterator[str]:
         while True:
-            with self._turn:
+            with self._turn():
                 piece = next(pieces, None)
             if piece is None:
                 return
@@ -71,7 +79,7 @@ class LanguageModel:
 
     def score(self, pairs: Iterable[tuple[str | Sequence[int], str | Sequence[int]]]) -> list[Score]:
         """The likelihood of each continuation after its context. Each is a string or token ids."""
-        with self._turn:
+        with self._turn():
             found = dict(self._session.score([self._session.pair(pair) for pair in pairs]))
         return [found[index] for index in range(len(found))]
 
@@ -79,7 +87,7 @@ class LanguageModel:
         """In windows of `max_length` tokens, one every `stride`."""
         if not isinstance(text, str):
             raise ShardwiseError(f"perplexity takes the text itself, not a {type(text).__name__}.")
-        with self._turn:
+        with self._turn():
             return self._session.perplexity([text], parse(WindowOptions, {"max_length": max_length, "stride": stride}))
 
 

@@ -11,9 +11,7 @@ import torch
 from shardwise.errors import ShardwiseError
 from shardwise.files.folder import ModelFolder
 from shardwise.hf_internals import Tokenizer
-from shardwise.machine.allocator import tune_allocator
 from shardwise.machine.devices import supports_bfloat16
-from shardwise.machine.host import follow_cpu_quota
 from shardwise.model.adapter_files import merged, read_adapter, training_quantisation
 from shardwise.model.quantise import flags_for, quantised, scheme_of
 from shardwise.model.resolve import resolve
@@ -54,10 +52,6 @@ def open_model(
     quantise: bool = True,
 ) -> Opened:
     free_dropped_models()
-    follow_cpu_quota()
-    # Building a model allocates each weight for a moment. In glibc's heap that can leave gigabytes of holes, which
-    # later tensors would fill and never give back.
-    tune_allocator(frugal=True)
     if isinstance(model, str | os.PathLike):
         name = os.path.expanduser(model)  # noqa: PTH111 (a hub name is not a path)
         spec, folders = resolve(ModelFolder(name, options.revision), options.trust_remote_code, weights)

@@ -10,8 +10,11 @@ from shardwise.api.opening import arithmetic_dtype
 from shardwise.errors import ShardwiseError
 from shardwise.files.folder import ModelFolder
 from shardwise.group import Group
+from shardwise.machine.capabilities import GPU
 from shardwise.machine.devices import HOST
 from shardwise.machine.host import resident_memory
+from shardwise.machine.process import process_settings
+from shardwise.machine.random_state import random_state_kept
 from shardwise.model.lora import add_lora
 from shardwise.model.quantise import quantised, refuse_full_training
 from shardwise.model.resolve import resolve
@@ -25,7 +28,9 @@ from shardwise.planning.plan import Plan
 from shardwise.planning.planner import DoesNotFit, Planner
 from shardwise.planning.site import Site
 from shardwise.planning.strategies import workload
-from shardwise.planning.workload import Generating, Scoring, Workload
+from shardwise.planning.workloads.base import Workload
+from shardwise.planning.workloads.generating import Generating
+from shardwise.planning.workloads.scoring import Scoring
 from shardwise.runtime.assembly import assemble
 from shardwise.runtime.root import Root
 
@@ -41,6 +46,8 @@ def plan(model: Any, **options: Any) -> Plan:
     return forecast(model, parse(PlanOptions, spelt_out(options)))
 
 
+@process_settings()
+@random_state_kept()
 def forecast(model: Any, options: PlanOptions) -> Plan:
     if isinstance(model, str | os.PathLike):
         spec, _ = resolve(ModelFolder(os.fspath(model), options.revision), options.trust_remote_code, weights=False)
@@ -56,7 +63,8 @@ def forecast(model: Any, options: PlanOptions) -> Plan:
         spec = add_lora(spec, replace(settings, lora_alpha=1), range(0), 0, "", None).spec
     elif training:
         spec = replace(spec, trained=spec.trainable())
-    site = replace(Site.of(spec, options, Group(), always_trace=True), imagined=options.accelerators())
+    imagined = {f"{GPU}:{index}": size for index, size in enumerate(options.accelerator_sizes())}
+    site = replace(Site.of(spec, options, Group(), always_trace=True), imagined=imagined)
     devices = site.survey().compute
     dtype = (
         torch.bfloat16

@@ -4,12 +4,9 @@ import logging
 from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from functools import cached_property
 from itertools import chain
 from typing import Any
-
-import torch
 
 from shardwise.api.opening import Opened, arithmetic_dtype
 from shardwise.data import tokens
@@ -22,6 +19,7 @@ from shardwise.generation.loop import Completion, Generator, seeds_for
 from shardwise.generation.settings import Request, Settings
 from shardwise.group import Group
 from shardwise.layouts.apply import Layout
+from shardwise.machine.capabilities import suppress_out_of_memory
 from shardwise.model.structure import length_limit
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
@@ -29,7 +27,9 @@ from shardwise.options.model import ModelOptions
 from shardwise.planning.plan import Plan
 from shardwise.planning.planner import Planner
 from shardwise.planning.site import Site
-from shardwise.planning.workload import Generating, Scoring, Workload
+from shardwise.planning.workloads.base import Workload
+from shardwise.planning.workloads.generating import Generating
+from shardwise.planning.workloads.scoring import Scoring
 from shardwise.progress import progress
 from shardwise.replay import cpu_graph
 from shardwise.runtime.assembly import assemble
@@ -73,7 +73,7 @@ class Session:
         return Planner(self.spec, self.root, self.dtype, self._site)
 
     def run_on_all_ranks(self, method: str, *arguments: Any) -> Iterator[Any]:
-        """Run a method that shares out its work, with the other processes in `_serve`."""
+        """Run a method that shares out its work, with the other processes in `serve`."""
         self._group.from_leader((method, arguments))
         yield from getattr(self, method)(*arguments)
 
@@ -91,7 +91,7 @@ class Session:
             if self._on_plan is not None:
                 self._on_plan(plan)
             self.plan = plan
-            with suppress(torch.OutOfMemoryError):
+            with suppress_out_of_memory():
                 layout.apply(plan)
                 return plan.settings.limit
             return make_room()
@@ -101,7 +101,7 @@ class Session:
             self._planner.tighten(self.plan)
             return arrange()
 
-        return Runner(self.root, arrange(), make_room=make_room)
+        return Runner(self.root, layout.context, arrange(), make_room=make_room)
 
     def settings(self, options: GenerationOptions) -> Settings:
         return Settings(self.spec.generation_config, options, self.root.model, self.root.structure)
@@ -141,7 +141,7 @@ class Session:
             settings = self.settings(options)
             generator = self._generator(requests, settings)
             with progress("Prompts", len(requests)) as advance:
-                mine, seeds = self._group.share(len(requests)), seeds_for(requests, settings)
+                mine, seeds = list(self._group.share(range(len(requests)))), seeds_for(requests, settings)
                 found = generator.complete(
                     [requests[index] for index in mine], [seeds[index] for index in mine], advance
                 )
@@ -182,7 +182,7 @@ class Session:
         lengths = [example.longer_side for example in examples]
         if lengths:
             runner = self.runner(Scoring(max(lengths), sum(lengths), batch_size), _ID_BYTES * sum(lengths))
-            mine = self._group.share(len(examples), run=64)  # neighbours tend to share their beginning
+            mine = list(self._group.share(range(len(examples)), run=64))  # neighbours tend to share a prefix
             found = score_all(runner, [examples[index] for index in mine])
             yield from self._group.pooled((mine[at], score) for at, score in found)
 

@@ -17,14 +17,14 @@ from shardwise.api.merging import report_merge
 from shardwise.api.opening import arithmetic_dtype, open_model
 from shardwise.engines.base import Engine
 from shardwise.engines.build import build_engine
-from shardwise.engines.recompute import checkpoint_blocks
 from shardwise.errors import ShardwiseError
 from shardwise.evaluation.held_out import dataset_losses
 from shardwise.files.checkpoint import Checkpoint, checkpoint_path
 from shardwise.group import Group
 from shardwise.hf_internals import Tokenizer
-from shardwise.machine.allocator import release_memory, tune_allocator
-from shardwise.machine.devices import HOST, make_current
+from shardwise.machine.allocator import release_memory
+from shardwise.machine.devices import HOST
+from shardwise.machine.random_state import random_state_kept
 from shardwise.model.quantise import scheme_in
 from shardwise.model.spec import ModelSpec
 from shardwise.options.recipes import as_recipe, train_options
@@ -39,6 +39,7 @@ from shardwise.reporting.model_card import write_cards
 from shardwise.reporting.report import Report
 from shardwise.reporting.summary import RunSummary
 from shardwise.runtime.assembly import assemble, free_dropped_models
+from shardwise.runtime.root import Autocast
 from shardwise.training.interfaces import Position
 from shardwise.training.loop import Loop
 from shardwise.training.metrics import METRICS_FILE, Line, Record, import_trackers, read_metrics, recording
@@ -75,6 +76,7 @@ def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> Run:
 
 
 @torch.enable_grad()
+@random_state_kept()
 def run_training(
     group: Group,
     options: TrainOptions,
@@ -199,16 +201,11 @@ def _planned_engine(
     group: Group,
 ) -> tuple[Engine, Plan]:
     site = Site.of(spec, options, group)
-    dtype = arithmetic_dtype(options, site.survey().compute)
-    root = assemble(spec, torch.float32)
-    root.autocast = None if dtype == torch.float32 else dtype
+    devices = site.survey().compute
+    dtype = arithmetic_dtype(options, devices)
+    autocast = None if dtype == torch.float32 else Autocast(torch.device(devices[0]).type, dtype)
+    root = assemble(spec, torch.float32, autocast=autocast)
     work = workload(root, options, longest, examples, group)
     plan = Planner(spec, root, dtype, site).plan(work)
     on_plan(plan)
-    if plan.settings.checkpointing:
-        checkpoint_blocks(root)
-    make_current(plan.first_device)
-    tune_allocator(frugal=True)
-    engine = build_engine(root, spec.sources, plan, options, group)
-    tune_allocator(frugal=plan.frugal, training=True)
-    return engine, plan
+    return build_engine(root, spec.sources, plan, options, group), plan

@@ -20,7 +20,7 @@ from shardwise.options.base import parse
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
 from shardwise.planning.plan import Plan
-from shardwise.planning.workload import Generating
+from shardwise.planning.workloads.generating import Generating
 from shardwise.sizes import MIB, format_size
 from shardwise.verification.comparison import SAMPLE_TEXT, Check, Observation, compare, watch_blocks
 from shardwise.verification.reference import reference_model

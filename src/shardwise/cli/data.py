@@ -14,6 +14,7 @@ from shardwise.cli.terminal import inert
 from shardwise.data.dataset import read_datasets
 from shardwise.data.example_builder import ExampleBuilder
 from shardwise.examples import IGNORED, Example
+from shardwise.machine.process import process_settings
 from shardwise.options.data import ReadingOptions
 from shardwise.options.model import ModelOptions
 
@@ -21,6 +22,7 @@ _SHOWN = 3
 _OPEN, _CLOSE = "[[", "]]"
 
 
+@process_settings()
 def run(
     files: Sequence[str],
     model: str,

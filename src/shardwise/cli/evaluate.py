@@ -19,7 +19,7 @@ from shardwise.options.data import ReadingOptions
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.model import ModelOptions
 from shardwise.options.training import OptimizerOptions
-from shardwise.planning.workload import Scoring
+from shardwise.planning.workloads.scoring import Scoring
 
 
 def _line(found: Perplexity) -> str:

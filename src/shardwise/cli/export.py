@@ -6,10 +6,12 @@ from pathlib import Path
 from shardwise.api.export import export
 from shardwise.api.opening import open_model
 from shardwise.cli.starting import Reporting
+from shardwise.machine.process import process_settings
 from shardwise.model.quantise import scheme_of
 from shardwise.options.model import ModelOptions
 
 
+@process_settings()
 def run(model: str, output: Path, save_dtype: str, loading: ModelOptions, reporting: Reporting) -> None:
     if reporting.dry_run:
         open_model(model, loading)

@@ -9,9 +9,11 @@ from shardwise.cli.announce import job
 from shardwise.cli.starting import Reporting
 from shardwise.errors import ReportedError
 from shardwise.group import Group
+from shardwise.machine.process import process_settings
 from shardwise.options.model import ModelOptions
 
 
+@process_settings()
 def run(model: str, loading: ModelOptions, reporting: Reporting) -> None:
     checks = []
     with job(reporting, Group(), forecast=False) as announce:

@@ -12,7 +12,9 @@ from shardwise.engines import optimizers
 from shardwise.errors import ShardwiseError
 from shardwise.examples import Example
 from shardwise.group import Group
+from shardwise.machine.random_state import seeded
 from shardwise.options.training import OptimizerOptions
+from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.root import Root
 from shardwise.runtime.runner import BatchLimit, Runner
 from shardwise.weights.sources import MemoryTensor, TensorSource
@@ -24,23 +26,27 @@ IDLE = [Example([0, 0], [0, 0])]
 
 
 class Engine:
+    _sums_in_place = False
+    """Whether layers may add to a gradient behind autograd's back, which an engine that hooks gradients forbids."""
+
     def __init__(
         self,
         root: Root,
+        context: DeviceContext,
         limit: BatchLimit,
         options: OptimizerOptions,
         group: Group,
         call: Callable[..., Any] | None = None,
     ) -> None:
-        self.runner = Runner(root, limit)
+        self.runner = Runner(root, context, limit)
         """For scoring without gradients."""
-        self._root, self._options, self._group = root, options, group
-        self._learner = Runner(root, limit, call)
+        self._root, self._context, self._options, self._group = root, context, options, group
+        self._learner = Runner(root, context, limit, call)
         trained = [weight for weight in root.structure.weights if weight.trained]
         self._parameters = {weight.names[0]: root.model.get_parameter(weight.names[0]) for weight in trained}
         matrices = {weight.names[0] for weight in trained if len(weight.shape) > 1}
         self._optimizer = optimizers.build_optimizer(self._parameters, matrices, options)
-        self._half = root.autocast == torch.float16
+        self._half = root.autocast_dtype == torch.float16
         self._scale, self._steady_steps = _FIRST_SCALE if self._half else 1.0, 0
 
     def step(self, examples: Sequence[Example], tokens: int, learning_rate: float) -> tuple[list[float], float]:
@@ -62,6 +68,10 @@ class Engine:
         if self._half and self._steady_steps % _STEPS_TO_DOUBLE == 0:
             self._scale *= 2
         return logprobs, norm
+
+    def seeded(self, seed: int) -> AbstractContextManager[None]:
+        """Dropout inside this block follows the seed, and the caller's random state comes back after it."""
+        return seeded(seed, {self._context.input_device, *(each.device for each in self._root.parameters())})
 
     def check(self, example: Example) -> None:
         """Raise if the weights, as the last step left them, no longer give a finite loss."""
@@ -90,8 +100,9 @@ class Engine:
         logprobs = [0.0] * len(examples)
         for number, group in enumerate(groups + [[]] * (count - len(groups))):
             with self._accumulating(last=number == count - 1):
-                scores = self._learner.score([examples[index] for index in group] or IDLE)
-                self._backward(scores.loss * (weight if group else 0.0))
+                batch, scale = ([examples[index] for index in group], weight) if group else (IDLE, 0.0)
+                scores = self._learner.score(batch, scale if self._sums_in_place else None)
+                self._backward(scores.loss * scale)
             for index, logprob in zip(group, scores.logprobs.tolist(), strict=False):
                 logprobs[index] = logprob
         return logprobs

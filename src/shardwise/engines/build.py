@@ -4,9 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardwise.engines.base import Engine
+from shardwise.engines.recompute import checkpoint_blocks
 from shardwise.engines.single import SingleProcessEngine
 from shardwise.group import Group
 from shardwise.layouts.apply import Layout
+from shardwise.machine.allocator import tune_allocator
+from shardwise.machine.devices import current_device
+from shardwise.machine.process import hold
 from shardwise.options.training import TrainOptions
 from shardwise.planning.plan import Plan
 from shardwise.planning.strategies import zero_settings
@@ -14,6 +18,17 @@ from shardwise.runtime.root import Root
 
 
 def build_engine(root: Root, sources: Mapping[str, Any], plan: Plan, options: TrainOptions, group: Group) -> Engine:
+    """Reads the weights, and lays them out as the plan says."""
+    if plan.settings.checkpointing:
+        checkpoint_blocks(root)
+    hold(current_device(plan.first_device))
+    tune_allocator(frugal=True)
+    engine = _engine(root, sources, plan, options, group)
+    tune_allocator(frugal=plan.frugal, training=True)
+    return engine
+
+
+def _engine(root: Root, sources: Mapping[str, Any], plan: Plan, options: TrainOptions, group: Group) -> Engine:
     """Each engine is imported only if used, as some take seconds."""
     name = plan.settings.sharding.engine
     if name == "fsdp":
@@ -24,9 +39,10 @@ def build_engine(root: Root, sources: Mapping[str, Any], plan: Plan, options: Tr
         from shardwise.engines.zero import ZeroEngine
 
         return ZeroEngine(root, sources, plan, options, group, zero_settings(options, root.structure.width))
-    Layout(root, sources).apply(plan)
+    layout = Layout(root, sources)
+    layout.apply(plan)
     if name == "ddp":
         from shardwise.engines.ddp import DdpEngine
 
-        return DdpEngine(root, plan.settings.limit, options, group)
-    return SingleProcessEngine(root, plan.settings, options)
+        return DdpEngine(root, layout.context, plan.settings.limit, options, group)
+    return SingleProcessEngine(root, layout.context, plan.settings, options)

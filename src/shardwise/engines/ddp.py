@@ -8,12 +8,15 @@ from torch.nn.parallel import DistributedDataParallel
 from shardwise.engines.base import Engine
 from shardwise.group import Group
 from shardwise.options.training import OptimizerOptions
+from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.root import Root
 from shardwise.runtime.runner import BatchLimit
 
 
 class DdpEngine(Engine):
-    def __init__(self, root: Root, limit: BatchLimit, options: OptimizerOptions, group: Group) -> None:
+    def __init__(
+        self, root: Root, context: DeviceContext, limit: BatchLimit, options: OptimizerOptions, group: Group
+    ) -> None:
         # All read the same files, so nothing is sent at the start, and a streamed weight could not be.
         untouched = [
             name for name, parameter in root.named_parameters(remove_duplicate=False) if not parameter.requires_grad
@@ -23,7 +26,7 @@ class DdpEngine(Engine):
         self._wrapper = DistributedDataParallel(
             root, init_sync=False, find_unused_parameters=True, gradient_as_bucket_view=True
         )
-        super().__init__(root, limit, options, group, self._wrapper)
+        super().__init__(root, context, limit, options, group, self._wrapper)
 
     def _accumulating(self, *, last: bool) -> AbstractContextManager[object]:
         return nullcontext() if last else self._wrapper.no_sync()

@@ -18,6 +18,7 @@ from shardwise.layouts.apply import settle_buffers
 from shardwise.layouts.stream import assign
 from shardwise.options.training import OptimizerOptions
 from shardwise.planning.plan import Plan
+from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.root import Root
 from shardwise.weights.sources import MemoryTensor, TensorSource
 
@@ -26,14 +27,14 @@ class FsdpEngine(ShardedEngine):
     def __init__(
         self, root: Root, sources: Mapping[str, TensorSource], plan: Plan, options: OptimizerOptions, group: Group
     ) -> None:
-        self._group, root.input_device = group, torch.device(plan.first_device)
-        settle_buffers(root, sources, dict.fromkeys(plan.places, root.input_device))
+        self._group, device = group, torch.device(plan.first_device)
+        settle_buffers(root, sources, dict.fromkeys(plan.places, device))
         for weight in root.structure.weights:  # a frozen base keeps its file's size until it is gathered
             empty = torch.empty(weight.shape, dtype=weight.held_dtype(widen=False), device="meta")
             assign(root.model, weight, nn.Parameter(empty, weight.trained))
         shard = partial(
             fully_shard,
-            mesh=init_device_mesh(root.input_device.type, (group.size,)),
+            mesh=init_device_mesh(device.type, (group.size,)),
             mp_policy=MixedPrecisionPolicy(torch.float32, cast_forward_inputs=False),
             offload_policy=CPUOffloadPolicy() if plan.settings.sharding.offload else OffloadPolicy(),
         )
@@ -43,11 +44,9 @@ class FsdpEngine(ShardedEngine):
         shard(root)  # the rest, with the head, which the loss uses outside the head's own forward
         for weight in root.structure.weights:
             like = root.model.get_parameter(weight.names[0])
-            rows = self._own_rows(
-                like, sources[weight.names[0]], "cpu" if plan.settings.sharding.offload else root.input_device
-            )
+            rows = self._own_rows(like, sources[weight.names[0]], "cpu" if plan.settings.sharding.offload else device)
             torch.utils.swap_tensors(like, nn.Parameter(rows, weight.trained))
-        super().__init__(root, plan.settings.limit, options, group)
+        super().__init__(root, DeviceContext(device), plan.settings.limit, options, group)
 
     def _own_rows(self, like: Tensor, source: TensorSource, device: str | torch.device | None = None) -> Tensor:
         """This process's part of a tensor, which is all that it reads."""
@@ -67,7 +66,7 @@ class FsdpEngine(ShardedEngine):
         if not isinstance(tensor, DTensor):
             return MemoryTensor(tensor)
         return self._gathered(
-            key, tensor.shape, lambda: cast(DTensor, tensor.detach().to(self._root.input_device)).full_tensor()
+            key, tensor.shape, lambda: cast(DTensor, tensor.detach().to(self._context.input_device)).full_tensor()
         )
 
     def _restore_optimizer(self, state: Mapping[str, TensorSource]) -> None:

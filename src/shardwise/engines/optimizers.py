@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.optimization import Adafactor
 
+from shardwise.machine.capabilities import capabilities
 from shardwise.options.training import OptimizerOptions
 from shardwise.weights.sources import TensorSource
 
@@ -24,8 +25,8 @@ def build_optimizer(
     if options.optimizer == "adafactor":  # as transformers' Trainer sets it up
         adafactor: torch.optim.Optimizer = Adafactor(groups, lr=1e-3, scale_parameter=False, relative_step=False)
         return adafactor
-    # Both ways update one tensor at a time. The default would make a temporary copy of all of them.
-    fused = all(parameter.device.type in ("cpu", "cuda") for parameter in parameters.values())
+    # Fused or not, this updates one tensor at a time. torch's default would make a temporary copy of all of them.
+    fused = all(capabilities(parameter.device).fused_optimizer for parameter in parameters.values())
     return torch.optim.AdamW(groups, betas=(options.adam_beta1, options.adam_beta2), fused=fused, foreach=False)
 
 

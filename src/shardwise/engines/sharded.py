@@ -11,6 +11,7 @@ from shardwise.engines.base import IDLE, Engine
 from shardwise.examples import Example, Scores
 from shardwise.group import Group
 from shardwise.options.training import OptimizerOptions
+from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.root import Root
 from shardwise.runtime.runner import BatchLimit, Runner
 from shardwise.weights.sources import Computed, TensorSource
@@ -19,13 +20,15 @@ from shardwise.weights.sources import Computed, TensorSource
 class LockstepRunner(Runner):
     """A process that runs out of examples makes idle passes until all have."""
 
-    def __init__(self, root: Root, limit: BatchLimit, call: Callable[..., Any] | None, group: Group) -> None:
-        super().__init__(root, limit, call)
+    def __init__(
+        self, root: Root, context: DeviceContext, limit: BatchLimit, call: Callable[..., Any] | None, group: Group
+    ) -> None:
+        super().__init__(root, context, limit, call)
         self._group = group
 
-    def score(self, examples: Sequence[Example]) -> Scores:
+    def score(self, examples: Sequence[Example], loss_scale: float | None = None) -> Scores:
         self._group.any(True)
-        return super().score(examples)
+        return super().score(examples, loss_scale)
 
     def passes(self, examples: Sequence[Example]) -> Iterator[list[int]]:
         yield from super().passes(examples)
@@ -38,13 +41,14 @@ class ShardedEngine(Engine):
     def __init__(
         self,
         root: Root,
+        context: DeviceContext,
         limit: BatchLimit,
         options: OptimizerOptions,
         group: Group,
         call: Callable[..., Any] | None = None,
     ) -> None:
-        super().__init__(root, limit, options, group, call)
-        self.runner = LockstepRunner(root, limit, call, group)
+        super().__init__(root, context, limit, options, group, call)
+        self.runner = LockstepRunner(root, context, limit, call, group)
         self._gathers: dict[str, Callable[[], Tensor]] = {}
 
     def _gathered(self, key: str, shape: Sequence[int], gather: Callable[[], Tensor]) -> TensorSource:

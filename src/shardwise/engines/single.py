@@ -13,8 +13,10 @@ from shardwise.examples import Example
 from shardwise.group import Group
 from shardwise.layers.linear import SUMS_IN_PLACE
 from shardwise.machine.allocator import host_zeros
+from shardwise.machine.capabilities import capabilities, suppress_out_of_memory
 from shardwise.options.training import OptimizerOptions
 from shardwise.planning.plan import RunSettings
+from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.root import Root
 from shardwise.runtime.runner import BatchLimit, Runner
 
@@ -22,30 +24,29 @@ logger = logging.getLogger(__name__)
 
 
 class SingleProcessEngine(Engine):
-    def __init__(self, root: Root, settings: RunSettings, options: OptimizerOptions) -> None:
-        super().__init__(root, settings.limit, options, Group())
+    _sums_in_place = True
+
+    def __init__(self, root: Root, context: DeviceContext, settings: RunSettings, options: OptimizerOptions) -> None:
+        super().__init__(root, context, settings.limit, options, Group())
         self._tokens, self._checkpointing = settings.limit.tokens, settings.checkpointing
         self._length_shares = settings.limit.length_shares
-        self.runner = Runner(root, settings.limit, make_room=self._make_room)
+        self.runner = Runner(root, context, settings.limit, make_room=self._make_room)
         for parameter in self._parameters.values():
             parameter.grad = (
                 host_zeros(parameter.shape, parameter.dtype) if parameter.is_cpu else torch.zeros_like(parameter)
             )
             setattr(parameter, SUMS_IN_PLACE, True)
         for module in root.model.modules():
-            if isinstance(module, nn.Embedding) and module.weight.is_cpu:
+            if isinstance(module, nn.Embedding) and capabilities(module.weight.device).sparse_gradients:
                 module.sparse = True  # only the rows that were used, instead of a whole matrix in each pass
 
     def _accumulate(self, examples: Sequence[Example], weight: float) -> list[float]:
-        self._root.head_gradient_factor = weight
         while True:
-            try:
+            with suppress_out_of_memory():
                 return super()._accumulate(examples, weight)
-            except torch.OutOfMemoryError:
-                pass  # its traceback holds the activations until this clause ends
             self._discard_gradients()
             longest = max(example.longer_side for example in examples)
-            self._learner = Runner(self._root, self._make_room(longest))
+            self._learner = Runner(self._root, self._context, self._make_room(longest))
 
     def _make_room(self, longest: int = 1) -> BatchLimit:
         if self._tokens > longest:

@@ -1,7 +1,6 @@
 """DeepSpeed's ZeRO stages. DeepSpeed shards and communicates; precision, schedule and format stay ours."""
 
 import math
-import os
 import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
@@ -17,8 +16,10 @@ from shardwise.errors import ShardwiseError, import_extra
 from shardwise.group import Group
 from shardwise.layouts.apply import settle_buffers
 from shardwise.layouts.stream import assign
+from shardwise.machine.process import set_environment
 from shardwise.options.training import OptimizerOptions
 from shardwise.planning.plan import Plan
+from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.root import Root
 from shardwise.weights.sources import MemoryTensor, TensorSource
 
@@ -32,7 +33,7 @@ def _import_deepspeed(device: torch.device, group: Group) -> Any:
         "LOCAL_RANK": device.index or 0,
         "LOCAL_SIZE": group.local_size,
     }
-    os.environ.update({name: str(value) for name, value in places.items()}, DS_ACCELERATOR=device.type)
+    set_environment({name: str(value) for name, value in places.items()} | {"DS_ACCELERATOR": device.type})
     with redirect_stdout(sys.__stderr__):  # its logger keeps the stream that it finds
         deepspeed = import_extra("deepspeed", "deepspeed")
     # This operation takes a minute to compile, and leaves files in shared memory.
@@ -51,8 +52,8 @@ class ZeroEngine(ShardedEngine):
         group: Group,
         zero: Mapping[str, Any],
     ) -> None:
-        self._group, root.input_device = group, torch.device(plan.first_device)
-        self._deepspeed = _import_deepspeed(root.input_device, group)
+        self._group, device = group, torch.device(plan.first_device)
+        self._deepspeed = _import_deepspeed(device, group)
         self._stage, self._linked = zero.get("stage", 0), False
         config = {
             "zero_optimization": dict(zero),
@@ -66,21 +67,25 @@ class ZeroEngine(ShardedEngine):
             self._deepspeed.runtime.zero.config.get_zero_config(config)
         except (AssertionError, ValueError) as error:
             raise ShardwiseError(f"DeepSpeed refuses zero_optimization. Correct the file:\n{error}") from error
-        settle_buffers(root, sources, dict.fromkeys(plan.places, root.input_device))
-        self._load(root, sources, config)
-        super().__init__(root, plan.settings.limit, options, group, lambda work: self._engine(work))
+        settle_buffers(root, sources, dict.fromkeys(plan.places, device))
+        self._load(root, sources, config, device)
+        super().__init__(
+            root, DeviceContext(device), plan.settings.limit, options, group, lambda work: self._engine(work)
+        )
         self._shapes = {weight.names[0]: weight.shape for weight in root.structure.weights}
         self._engine = self._deepspeed.initialize(model=root, optimizer=self._optimizer, config=config)[0]
 
-    def _load(self, root: Root, sources: Mapping[str, TensorSource], config: Mapping[str, Any]) -> None:
+    def _load(
+        self, root: Root, sources: Mapping[str, TensorSource], config: Mapping[str, Any], device: torch.device
+    ) -> None:
         offload = config["zero_optimization"].get("offload_param", {}).get("device")
         first = None
         for weight in root.structure.weights:
             source = sources[weight.names[0]]
             if self._stage < 3:
-                assign(root.model, weight, nn.Parameter(source.read(torch.float32, root.input_device), weight.trained))
+                assign(root.model, weight, nn.Parameter(source.read(torch.float32, device), weight.trained))
                 continue
-            parameter: Any = nn.Parameter(torch.empty(weight.shape, device=root.input_device), weight.trained)
+            parameter: Any = nn.Parameter(torch.empty(weight.shape, device=device), weight.trained)
             if first is None:
                 first, holder = parameter, nn.ParameterList([parameter])
                 self._deepspeed.zero.Init(

@@ -22,7 +22,7 @@ def dataset_losses(
             store, logprob = source.examples, 0.0
             size = group.size * max(TOKENS_AT_HAND // store.longest, 1)
             for start in range(0, len(store), size):
-                mine = range(start + group.rank, min(start + size, len(store)), group.size)
+                mine = group.share(range(start, min(start + size, len(store))))
                 for _, score in score_all(runner, [store[index] for index in mine]):
                     logprob += score.logprob
                     advance(group.size, source.name)

@@ -72,7 +72,7 @@ class Windows:
 def perplexity(runner: Runner, ids: Sequence[int], windows: Windows, group: Group) -> Perplexity:
     """The processes share out the windows."""
     encoder_decoder = runner.structure.is_encoder_decoder
-    logprob, tokens, remaining = 0.0, 0, islice(windows, group.rank, None, group.size)
+    logprob, tokens, remaining = 0.0, 0, group.share(windows)
     with progress("Windows", sum(1 for _ in windows)) as advance:
         while some := list(islice(remaining, max(_TOKENS_AT_HAND // windows.length, 1))):
             examples = [

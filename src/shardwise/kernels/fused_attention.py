@@ -7,12 +7,14 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from shardwise.machine.capabilities import capabilities
+
 # cuDNN's, the default on some GPUs, builds a plan for each new shape.
-_ON_CUDA = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def fused_attention(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropout: float = 0.0, **options: Any
 ) -> Tensor:
-    with sdpa_kernel(_ON_CUDA) if query.is_cuda else nullcontext():
+    with sdpa_kernel(_BACKENDS) if capabilities(query.device).fused_attention else nullcontext():
         return functional.scaled_dot_product_attention(query, key, value, bias, dropout, **options)

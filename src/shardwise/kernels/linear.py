@@ -1,7 +1,5 @@
 """Matrix products by the fastest route for their size. None of them records a gradient."""
 
-import os
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,11 +13,6 @@ STACK_BYTES = 400 << 10
 _SOME_ROWS = {"avx2": range(5, 65), "avx512": range(13, 65)}
 _BAND_NUMBERS, _DEVICE_BAND_NUMBERS = 1 << 20, 1 << 25
 _ONEDNN = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
-
-# oneDNN keeps about 400 KiB of generated code for each of the last 1024 shapes, and passes seldom repeat their
-# number of rows. One pass has fewer shapes than this. Both caches read their limit at their first use.
-for _cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
-    os.environ.setdefault(_cache, "48")
 
 
 def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:

@@ -13,7 +13,7 @@ from shardwise.layers.dropout import dropout, dropped_attention
 from shardwise.layers.kv_cache import SharedLayer
 from shardwise.layers.masks import Mask
 from shardwise.layers.packing import PackedBatch
-from shardwise.layers.trace_target import is_for_host
+from shardwise.layers.trace_target import capabilities_for
 
 _BLOCK = 128
 # Models pass these along, and they either leave attention as it is or are already in the mask.
@@ -114,21 +114,23 @@ def _softmax_attention(
 ) -> Tensor:
     if (group := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
-    on_host = is_for_host(query)
-    spelt_out = settings.softcap is not None or (settings.dropout > 0 and on_host)  # a CPU's kernel has no dropout
-    if causal and spelt_out and bias is None:
+    unfused_dropout = settings.dropout > 0 and not capabilities_for(query).fused_attention
+    unfused = settings.softcap is not None or unfused_dropout
+    if causal and unfused and bias is None:
         return _causal_in_blocks(query, key, value, settings)
     if causal and bias is not None:
         sees = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).tril()
         causal = False
     bias = _additive(sees, bias, query)
-    if spelt_out:
-        return _spelt_out(query * settings.scale, key, value, bias, settings)
+    if unfused:
+        return _unfused_attention(query * settings.scale, key, value, bias, settings)
     out = fused_attention(query, key, value, bias, settings.dropout, is_causal=causal, scale=settings.scale)
     return out.transpose(1, 2)
 
 
-def _spelt_out(scaled_query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, settings: _Settings) -> Tensor:
+def _unfused_attention(
+    scaled_query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, settings: _Settings
+) -> Tensor:
     if settings.softcap is None:
         return dropped_attention(scaled_query, key, value, bias, settings.dropout).transpose(1, 2)
     scores = settings.softcap * torch.tanh(scaled_query @ key.mT / settings.softcap)
@@ -142,5 +144,5 @@ def _causal_in_blocks(query: Tensor, key: Tensor, value: Tensor, settings: _Sett
     for queries in (query * settings.scale).split(_BLOCK, 2):
         start, stop = stop, stop + queries.shape[2]
         future = queries.new_full((stop - start, stop), -torch.inf).triu_(start + 1)
-        outputs.append(_spelt_out(queries, key[:, :, :stop], value[:, :, :stop], future, settings))
+        outputs.append(_unfused_attention(queries, key[:, :, :stop], value[:, :, :stop], future, settings))
     return torch.cat(outputs, 1)

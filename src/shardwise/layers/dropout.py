@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from shardwise.kernels.dropout import seeded_dropout
 from shardwise.kernels.library import variant
-from shardwise.layers.trace_target import is_for_host
+from shardwise.layers.trace_target import capabilities_for
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
@@ -32,7 +32,7 @@ def _weights(query: Tensor, key: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _is_cheap(x: Tensor, rate: float) -> bool:
-    return 0 < rate < 1 and is_for_host(x) and x.dtype is torch.float32 and variant() is not None
+    return 0 < rate < 1 and not capabilities_for(x).fast_dropout and x.dtype is torch.float32 and variant() is not None
 
 
 def _seed() -> int:

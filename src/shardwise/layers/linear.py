@@ -11,7 +11,8 @@ from transformers.pytorch_utils import Conv1D
 from shardwise.kernels.linear import add_product, linear, reads_in_place
 from shardwise.kernels.matrix import Matrix
 from shardwise.layers.lazy_weight import LazyWeight
-from shardwise.layers.trace_target import is_for_host
+from shardwise.layers.trace_target import capabilities_for
+from shardwise.machine.capabilities import capabilities
 from shardwise.replay.cpu_graph import untraced
 from shardwise.weights.derived import PlusProduct
 from shardwise.weights.sources import Move, TensorSource, Transposed
@@ -50,7 +51,7 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None, *, inputs_first: boo
     x = autocast_input(x)
     if not torch.is_grad_enabled():
         return multiply(x, weight, bias, inputs_first=inputs_first)
-    if is_for_host(x) or isinstance(weight, LazyWeight):
+    if not capabilities_for(x).fast_dropout or isinstance(weight, LazyWeight):
         y: Tensor = _Projection.apply(x, weight, bias, inputs_first)  # type: ignore[no-untyped-call]
         return y
     return functional.linear(x, weight.T if inputs_first else weight, bias)
@@ -84,7 +85,7 @@ def _by_source(x: Tensor, source: TensorSource, bias: Tensor | None, inputs_firs
 def _usable_whole(x: Tensor, weight: Matrix) -> bool:
     if isinstance(weight, Tensor):
         return (weight.dtype, weight.device) == (x.dtype, x.device) or reads_in_place(x, weight)
-    return weight.codes.is_cuda or reads_in_place(x, weight)
+    return capabilities(weight.codes.device).bitsandbytes or reads_in_place(x, weight)
 
 
 def _low_rank(x: Tensor, source: PlusProduct, inputs_first: bool) -> Tensor:

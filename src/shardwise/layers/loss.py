@@ -17,12 +17,18 @@ def chunk_tokens(vocabulary: int, *, on_host: bool) -> int:
     return max((_HOST_CHUNK_BYTES if on_host else _ACCELERATOR_CHUNK_BYTES) // (4 * vocabulary), 64)
 
 
-def head_scores(head: nn.Linear, hidden: Tensor, labels: Tensor, factor: float | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The summed loss, and for each token its log-probability and whether it was the likeliest."""
+def head_scores(
+    head: nn.Linear, hidden: Tensor, labels: Tensor, loss_scale: float | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The summed loss, and for each token its log-probability and whether it was the likeliest.
+
+    `loss_scale` is a promise that backward will start from the loss times this number. The head's gradient is then
+    added to `head.weight.grad` during forward, and no second matrix of that size is made.
+    """
     hidden = autocast_input(hidden)
     columns, new = new_logits(head, hidden)
     if torch.is_grad_enabled():
-        loss, logprobs = _HeadLoss.apply(hidden, head.weight, head.bias, new, columns, labels, factor)  # type: ignore[no-untyped-call]
+        loss, logprobs = _HeadLoss.apply(hidden, head.weight, head.bias, new, columns, labels, loss_scale)  # type: ignore[no-untyped-call]
         return loss, logprobs, torch.zeros_like(labels, dtype=torch.bool)
     logprobs, greedy = (
         torch.empty_like(labels, dtype=torch.float32),
@@ -60,7 +66,7 @@ def _softmax_in_place(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 class _HeadLoss(torch.autograd.Function):
     """Works out the gradients along with the loss, while each chunk's probabilities are at hand.
 
-    `new` holds logits that replace those in `columns`. For `factor`, see `Root.head_gradient_factor`.
+    `new` holds logits that replace those in `columns`.
     """
 
     @staticmethod
@@ -72,12 +78,12 @@ class _HeadLoss(torch.autograd.Function):
         new: Tensor | None,
         columns: slice,
         labels: Tensor,
-        factor: float | None,
+        loss_scale: float | None,
     ) -> tuple[Tensor, Tensor]:
         to_hidden = torch.empty_like(hidden, dtype=torch.float32)
         to_weight = None
         if ctx.needs_input_grad[1]:
-            to_weight = to_hidden.new_zeros(weight.shape) if factor is None else weight.grad
+            to_weight = to_hidden.new_zeros(weight.shape) if loss_scale is None else weight.grad
         to_bias = to_hidden.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
         to_new = None if new is None else to_hidden.new_empty(new.shape)
         logprobs = to_hidden.new_empty(len(labels))
@@ -95,9 +101,9 @@ class _HeadLoss(torch.autograd.Function):
             grad = grad.to(hidden.dtype)
             to_hidden[chunk] = multiply(grad, weight, None, inputs_first=True)
             if to_weight is not None:
-                add_outer_product(to_weight, grad, hidden[chunk], 1.0 if factor is None else factor)
+                add_outer_product(to_weight, grad, hidden[chunk], 1.0 if loss_scale is None else loss_scale)
             del grad
-        ctx.gradients = to_hidden, to_weight if factor is None else None, to_bias, to_new
+        ctx.gradients = to_hidden, to_weight if loss_scale is None else None, to_bias, to_new
         ctx.mark_non_differentiable(logprobs)
         return -logprobs.sum(), logprobs
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from shardwise.kernels.library import takes
 from shardwise.kernels.norm import norm, torch_norm
+from shardwise.machine.capabilities import capabilities
 
 
 def fuse_norms(model: nn.Module) -> None:
@@ -42,7 +43,8 @@ def _forward(module: Any, epsilon: float, centred: bool, /, *args: Any, **kwargs
     weight = module.weight
     if len(args) == 1 and not kwargs:
         x: Tensor = args[0]
-        if x.is_cuda and not centred and x.dtype is weight.dtype and not torch.is_autocast_enabled("cuda"):
+        fusable = not centred and x.dtype is weight.dtype and capabilities(x.device).fused_norm
+        if fusable and not torch.is_autocast_enabled(x.device.type):
             return weight * functional.rms_norm(x, weight.shape, None, epsilon)  # it rounds where transformers does
         if not torch.is_grad_enabled() and takes(x, weight):
             return norm(x, weight, module._parameters.get("bias"), epsilon, centred=centred)

@@ -9,12 +9,14 @@ from torch import nn
 
 from shardwise.layouts import split, stream
 from shardwise.machine.allocator import release_memory, tune_allocator
+from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST, check_links
 from shardwise.planning.plan import Place, Plan
 from shardwise.progress import tracked
 from shardwise.replay import cpu_graph
 from shardwise.replay.cuda_graph import CudaGraphs
 from shardwise.replay.step import Recorder
+from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.root import Root
 from shardwise.weights.sources import TensorSource
 
@@ -22,6 +24,7 @@ from shardwise.weights.sources import TensorSource
 class Layout:
     def __init__(self, root: Root, sources: Mapping[str, TensorSource]) -> None:
         self.root, self._sources = root, sources
+        self.context = DeviceContext()
         self.places: dict[str, Place] = {}
         """By unit, as they are now."""
         self._widened = self._frugal = False
@@ -33,8 +36,7 @@ class Layout:
     def apply(self, plan: Plan) -> None:
         """Move whatever is not yet where the plan has it."""
         model, widen = self.root.model, plan.settings.widen
-        for replays in self.root.replays:
-            replays.forget()
+        self.context.drop_recordings()
         if widen != self._widened:
             self.places, self._widened = {}, widen
         moving = [unit for unit in self.root.structure.units if self.places.get(unit.name) != plan.places[unit.name]]
@@ -62,10 +64,10 @@ class Layout:
             self.places[unit.name] = place
         stream.overlap(model, self.root.structure, plan.places)
         settle_buffers(self.root, self._sources, devices)
-        self.root.input_device = devices[next(unit.name for unit in self.root.structure.units if not unit.loose)]
-        self.root.recorder = self._recorder(set(plan.places.values()), widen)
+        self.context.input_device = devices[next(unit.name for unit in self.root.structure.units if not unit.loose)]
+        self.context.recorder = self._recorder(set(plan.places.values()), widen)
         self._hooks.close()
-        self._hooks = split.connect(self.root, devices)
+        self._hooks = split.connect(self.root, devices, self.context.input_device)
         tune_allocator(frugal=plan.frugal)
 
     def _recorder(self, places: set[Place], widen: bool) -> Recorder | None:
@@ -77,7 +79,7 @@ class Layout:
             len(weight.shape) > 2 or (not weight.packed_bytes and weight.held_dtype(widen) != weight.dtype)
             for weight in self.root.structure.weights
         )
-        if others or place.streamed or asks_the_host or not place.computes.startswith("cuda"):
+        if others or place.streamed or asks_the_host or not capabilities(place.computes).graphs:
             return None
         if os.environ.get("SHARDWISE_CUDA_GRAPHS") == "off":
             return None

@@ -12,20 +12,20 @@ from torch.utils._pytree import tree_map_only
 from shardwise.runtime.root import Root
 
 
-def connect(root: Root, devices: Mapping[str, torch.device]) -> ExitStack:
+def connect(root: Root, devices: Mapping[str, torch.device], input_device: torch.device) -> ExitStack:
     """Hook the modules named in `devices`. Closing the result unhooks them."""
     hooks = ExitStack()
     if len(set(devices.values())) == 1:
         return hooks
     modules = dict(root.model.named_modules(remove_duplicate=False))
     blocks = [(unit.stack, name) for unit in root.structure.blocks for name in unit.modules]
-    # A block hands straight on to the next. Anything else returns to the model's own code, which is at home.
+    # A block hands straight on to the next. Anything else returns to the model's own code, on the input device.
     stays = {name for _, name in blocks} - set(dict(blocks).values()) | {root.structure.head}
     for name, device in devices.items():
         if name in modules:
             hooks.enter_context(modules[name].register_forward_pre_hook(partial(_enter, device), with_kwargs=True))
-            if name not in stays and device != root.input_device:
-                hooks.enter_context(modules[name].register_forward_hook(partial(_leave, root.input_device)))
+            if name not in stays and device != input_device:
+                hooks.enter_context(modules[name].register_forward_hook(partial(_leave, input_device)))
     return hooks
 
 

@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from shardwise.hf_internals import Model
 from shardwise.layers.lazy_weight import LazyWeight
 from shardwise.layouts.prefetch import TilePrefetcher
+from shardwise.machine.capabilities import capabilities
 from shardwise.model.structure import Structure, Weight
 from shardwise.planning.plan import DISK, Place
 from shardwise.weights.sources import MemoryTensor, TensorSource
@@ -48,7 +49,7 @@ def fetch(model: Model, weight: Weight, source: TensorSource, place: Place, *, w
 
 
 def overlap(model: Model, structure: Structure, places: Mapping[str, Place]) -> None:
-    """Have streamed weights read from disk, and carried to a GPU, while those before them are multiplied."""
+    """Have streamed weights read from disk, and copied to their device, while those before them are multiplied."""
     streamed = [
         (lazy, places[unit.name])
         for unit in structure.units
@@ -60,8 +61,8 @@ def overlap(model: Model, structure: Structure, places: Mapping[str, Place]) -> 
     sources = [lazy.source for lazy in on_disk] * 2  # the next pass starts over
     for at, lazy in enumerate(on_disk):
         lazy.upcoming = sources[at : at + 1 + _WEIGHTS_AHEAD]
-    for device in {place.computes for _, place in streamed if place.computes.startswith("cuda")}:
-        prefetcher = TilePrefetcher(device)
+    for device in {place.computes for _, place in streamed if capabilities(place.computes).streams}:
+        prefetcher = TilePrefetcher(device, structure.tile_bytes)
         for lazy, place in streamed:
             if place.computes == device:
                 lazy.move = prefetcher.to_device

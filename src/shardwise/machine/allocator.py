@@ -1,17 +1,22 @@
-"""Every setting of the whole process that shardwise changes."""
+"""Host memory for tensors: huge pages, glibc's malloc thresholds, and giving memory back to the system."""
 
 import ctypes
 import math
 import mmap
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from shardwise.sizes import KIB, MIB
+
+HUGE_PAGE = 2 * MIB
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def release_memory() -> None:
@@ -24,19 +29,36 @@ def release_memory() -> None:
 
 
 def tune_allocator(*, frugal: bool, training: bool = False) -> None:
-    """Make glibc return freed tensors to the system at once, or keep their pages, which is faster."""
+    """If `frugal`, freed tensors go back to the system at once. Otherwise malloc keeps their pages, which is faster."""
+    largest = 18 * MIB if training else 32 * MIB  # chunks of logits between saved activations would fragment the heap
+    _set_thresholds(*((128 * KIB, MIB) if frugal else (largest, 256 * MIB)))
+
+
+def restore_allocator() -> None:
+    """To the thresholds that the environment names, or else to the highest that glibc adjusts its own to.
+
+    glibc can neither report its thresholds, nor go back to adjusting them once they have been set.
+    """
+    tunables = dict(each.partition("=")[::2] for each in os.environ.get("GLIBC_TUNABLES", "").split(":"))
+
+    def threshold(kind: str, usual: int) -> int:
+        given = tunables.get(f"glibc.malloc.{kind}_threshold") or os.environ.get(
+            f"MALLOC_{kind.upper()}_THRESHOLD_", ""
+        )
+        return min(int(given), 2**31 - 1) if given.isdecimal() else usual
+
+    _set_thresholds(threshold("mmap", 32 * MIB), threshold("trim", 64 * MIB))
+
+
+def _set_thresholds(mmap_from: int, trim_from: int) -> None:
     if mallopt := _glibc("mallopt"):
-        trim_threshold, mmap_threshold = -1, -3
-        largest = 18 * MIB if training else 32 * MIB  # among kept activations, chunks of logits would leave holes
-        mallopt(mmap_threshold, 128 * KIB if frugal else largest)
-        mallopt(trim_threshold, MIB if frugal else 256 * MIB)
+        mallopt(_M_MMAP_THRESHOLD, mmap_from)
+        mallopt(_M_TRIM_THRESHOLD, trim_from)
 
 
+@cache
 def _glibc(function: str) -> "ctypes._NamedFuncPointer | None":
     return getattr(ctypes.CDLL(None), function, None) if sys.platform == "linux" else None
-
-
-HUGE_PAGE = 2 * MIB
 
 
 def host_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -1,8 +1,8 @@
 """The devices of this machine, and how much of their memory a job may use."""
 
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import permutations
@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from shardwise.errors import ShardwiseError
+from shardwise.machine.capabilities import GPU, TABLE, capabilities
 from shardwise.machine.host import free_host_memory, resident_memory
 from shardwise.sizes import GIB, KIB, MIB, parse_size
 
@@ -55,12 +56,17 @@ def device_name(name: str | int) -> str:
     text = str(name).strip().lower()
     if text.isdigit():
         accelerator = torch.accelerator.current_accelerator()
-        text = f"{accelerator.type if accelerator else 'cuda'}:{text}"
+        text = f"{accelerator.type if accelerator else GPU}:{text}"
     try:
         device = torch.device(text)
     except RuntimeError:
         raise ShardwiseError(f"'{name}' is not a device. Write it as cpu, cuda:0, mps or 0.") from None
     return HOST if device.type == HOST else f"{device.type}:{device.index or 0}"
+
+
+def is_device_name(text: str) -> bool:
+    kind, colon, index = text.partition(":")
+    return kind in TABLE and (index.isdigit() or not colon)
 
 
 def accelerators() -> list[str]:
@@ -127,18 +133,23 @@ def _free_device_memory(name: str) -> int:
 
 def _shares_host_memory(name: str) -> bool:
     properties = getattr(torch.get_device_module(torch.device(name)), "get_device_properties", None)
-    return name.startswith("mps") or bool(properties and getattr(properties(name), "is_integrated", False))
+    return capabilities(name).shares_host_memory or bool(
+        properties and getattr(properties(name), "is_integrated", False)
+    )
 
 
 def supports_bfloat16(name: str) -> bool:
-    query = getattr(torch.get_device_module(torch.device(name)), "is_bf16_supported", None)
-    return name != HOST and query is not None and bool(query(including_emulation=False))
+    if not capabilities(name).bfloat16:
+        return False
+    return bool(torch.get_device_module(torch.device(name)).is_bf16_supported(including_emulation=False))
 
 
-def make_current(name: str) -> None:
-    """Collectives and kernels that name no device use this one."""
-    if name.startswith("cuda"):
-        torch.accelerator.set_device_index(name)
+@contextmanager
+def current_device(name: str | torch.device) -> Iterator[None]:
+    """Collectives, kernels and queries that name no device use this one."""
+    device = torch.device(name)
+    with torch.get_device_module(device).device(device) if capabilities(device).selectable else nullcontext():
+        yield
 
 
 def check_links(devices: Sequence[str]) -> None:

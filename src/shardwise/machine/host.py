@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -43,19 +44,24 @@ def free_host_memory() -> int:
             limit, used = new or old
             stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
             prefix = "" if new else "total_"
-            cache = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
-            free = min(free, limit - used + cache)
+            page_cache = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+            free = min(free, limit - used + page_cache)
     return max(free, 0)
 
 
-def follow_cpu_quota() -> None:
-    """Run no more threads than a container's quota pays for, unless the user chose a number."""
-    if "OMP_NUM_THREADS" in os.environ:
-        return
-    for group in _control_groups():
-        quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
-        if quota and 0 < (cores := math.ceil(quota[0] / quota[1])) < torch.get_num_threads():
-            torch.set_num_threads(cores)
+def usable_threads() -> int:
+    """No more of torch's threads than a container's quota pays for, unless the user chose their number."""
+    threads = torch.get_num_threads()
+    return threads if "OMP_NUM_THREADS" in os.environ else min([threads, *_core_quotas()])
+
+
+@cache
+def _core_quotas() -> list[int]:
+    quotas = (
+        _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
+        for group in _control_groups()
+    )
+    return [math.ceil(quota[0] / quota[1]) for quota in quotas if quota and quota[0] > 0]
 
 
 def resident_memory() -> int:

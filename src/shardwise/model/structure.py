@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from shardwise import hf_internals
 from shardwise.errors import ShardwiseError
 from shardwise.hf_internals import Config, Model
-from shardwise.weights.sources import MemoryTensor, TensorSource
+from shardwise.weights.sources import TILE_BYTES, MemoryTensor, TensorSource
 
 _LINEAR = (nn.Linear, Conv1D)
 
@@ -108,6 +108,12 @@ class Structure:
     @property
     def parameters(self) -> int:
         return sum(weight.count for weight in self.weights)
+
+    @property
+    def tile_bytes(self) -> int:
+        """The largest tile of any matrix, in float32."""
+        largest = max((weight.count for weight in self.weights if weight.tiled and len(weight.shape) > 1), default=0)
+        return min(TILE_BYTES, 4 * largest)
 
     def in_encoder(self, unit: Unit) -> bool:
         return self.encoder is not None and unit.name.startswith(self.encoder + ".")

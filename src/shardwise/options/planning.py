@@ -42,7 +42,7 @@ class JobOptions(Given):
     processes: Count | None = None
     """Default: one for each accelerator to train, and otherwise 1."""
 
-    def accelerators(self) -> dict[str, int]:
+    def accelerator_sizes(self) -> list[int]:
         """The memory that PyTorch could use on each."""
         sizes: list[int] = []
         for part in re.split(r"[,+]", self.hardware) if self.hardware else ():
@@ -54,7 +54,7 @@ class JobOptions(Given):
                 )
             size = parse_size(match[2])
             sizes += [size - min(_DRIVER, size // 8)] * int(match[1] or 1)
-        return {f"cuda:{index}": size for index, size in enumerate(sizes)}
+        return sizes
 
 
 @dataclass(frozen=True, kw_only=True)

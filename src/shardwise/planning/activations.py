@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from shardwise.examples import Example, LengthShares
 from shardwise.layers.trace_target import traced_for
+from shardwise.machine.capabilities import capabilities
 from shardwise.model.structure import Structure
 from shardwise.runtime.root import Root
 from shardwise.runtime.scoring import score_examples
@@ -59,7 +60,6 @@ def trace(
     `kind` is the type of the device that will compute.
     """
     root = build().to("meta").train(training)
-    root.input_device = torch.device("meta")
     meter, kept = _Meter(), dict[str | None, int]()
     _keep_first_blocks(root)
     for unit in root.structure.blocks:
@@ -75,7 +75,7 @@ def trace(
     token = traced_for.set(kind)
     try:
         with torch.set_grad_enabled(training), _FusedAttention(), meter, suppress(_AtTheHead):
-            score_examples([Example(inputs, labels)], root)
+            score_examples([Example(inputs, labels)], root, torch.device("meta"))
     except Exception:  # whatever an operation raises when it has no numbers to look at
         logger.debug("The model cannot be traced.", exc_info=True)
         return None
@@ -143,6 +143,8 @@ class _FusedAttention(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is functional.scaled_dot_product_attention and len(args) == 5:  # as our attention calls it
             query, key, value, bias, dropout = args
-            if (not dropout or traced_for.get() == "cuda") and not (bias is not None and bias.requires_grad):
+            if (not dropout or capabilities(traced_for.get()).fused_attention) and not (
+                bias is not None and bias.requires_grad
+            ):
                 return aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=bias)[0]
         return function(*args, **(kwargs or {}))

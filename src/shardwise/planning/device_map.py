@@ -10,8 +10,7 @@ from shardwise.errors import ShardwiseError, did_you_mean, first_line, some_of
 from shardwise.hf_internals import Model
 from shardwise.machine.devices import HOST, device_name
 from shardwise.model.structure import Structure, Unit, find_structure
-from shardwise.planning.placement import Places
-from shardwise.planning.plan import DISK, Place
+from shardwise.planning.plan import DISK, Place, Places
 from shardwise.weights.sources import TensorSource
 
 logger = logging.getLogger(__name__)

@@ -1,49 +1,43 @@
 """Puts units on devices: what fits stays, and the rest is streamed from the host or from disk."""
 
 from collections import Counter
-from collections.abc import Mapping
 
 from shardwise.machine.devices import HOST, Hardware
 from shardwise.model.structure import Unit
 from shardwise.planning.costs import Costs
-from shardwise.planning.plan import DISK, Place
-
-Places = Mapping[str, Place]
-"""By unit name."""
+from shardwise.planning.plan import DISK, Place, Places
 
 _FRAGMENTATION = 1.08  # an accelerator's budget is for what its allocator reserves, not what tensors use
 
 
-def bill(costs: Costs, hardware: Hardware, places: Places) -> dict[str, Counter[str]]:
+def memory_by_use(costs: Costs, hardware: Hardware, places: Places) -> dict[str, Counter[str]]:
     """What each device holds at its fullest."""
     computing = {place.computes for place in places.values()}
-    memory_by_use = {
-        device: costs.of_device(device) if device in computing else Counter() for device in hardware.budgets
-    }
-    memory_by_use[HOST].update(costs.of_host(hardware.runtime, computing))
+    uses = {device: costs.of_device(device) if device in computing else Counter() for device in hardware.budgets}
+    uses[HOST].update(costs.of_host(hardware.runtime, computing))
     for unit in costs.facts.structure.units:
         place = places[unit.name]
-        memory_by_use[place.computes].update(costs.of_unit(unit))
-        memory_by_use[HOST if costs.settings.sharding.offload else place.computes].update(costs.divided(unit))
+        uses[place.computes].update(costs.of_unit(unit))
+        uses[HOST if costs.settings.sharding.offload else place.computes].update(costs.sharded(unit))
         if place.stored != DISK:
-            memory_by_use[place.stored]["weights"] += costs.matrices(unit, place.stored, resident=not place.streamed)
+            uses[place.stored]["weights"] += costs.matrices(unit, place.stored, resident=not place.streamed)
     for device, size in hardware.held.items():
-        memory_by_use[device]["inputs"] = size
+        uses[device]["inputs"] = size
     for device in computing - {HOST}:
-        memory_by_use[device]["allocator"] = int(memory_by_use[device].total() * (_FRAGMENTATION - 1))
+        uses[device]["allocator"] = int(uses[device].total() * (_FRAGMENTATION - 1))
     for device in hardware.compute if hardware.compute != [HOST] else ():
-        memory_by_use |= dict.fromkeys(hardware.counterparts(device), memory_by_use[device])
-    memory_by_use[HOST] = Counter({item: size * hardware.processes for item, size in memory_by_use[HOST].items()})
-    memory_by_use[HOST]["runtime"] += hardware.launcher
-    return {device: +items for device, items in memory_by_use.items()}
+        uses |= dict.fromkeys(hardware.counterparts(device), uses[device])
+    uses[HOST] = Counter({item: size * hardware.processes for item, size in uses[HOST].items()})
+    uses[HOST]["runtime"] += hardware.launcher
+    return {device: +items for device, items in uses.items()}
 
 
 def place(costs: Costs, hardware: Hardware) -> Places:
     units = costs.facts.structure.units
-    computes = _share_out(costs, hardware)
+    computes = _assign_devices(costs, hardware)
     places = {unit.name: Place(DISK, computes[unit.name]) for unit in units}
     room = {device: _usable(hardware, device) for device in hardware.budgets}
-    for device, items in bill(costs, hardware, places).items():
+    for device, items in memory_by_use(costs, hardware, places).items():
         room[device] -= items.total() - items["allocator"]
     for unit in sorted(units, key=lambda unit: unit.lookup_only):  # an embedding is the cheapest to stream
         device = computes[unit.name]
@@ -64,7 +58,7 @@ def _usable(hardware: Hardware, device: str) -> int:
     )
 
 
-def _share_out(costs: Costs, hardware: Hardware) -> dict[str, str]:
+def _assign_devices(costs: Costs, hardware: Hardware) -> dict[str, str]:
     """A run of blocks for each device, in the order in which they compute."""
     structure, devices = costs.facts.structure, hardware.compute
     if len(devices) == 1 or costs.settings.sharding.stage:

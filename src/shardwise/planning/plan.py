@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardwise.planning.workload import SINGLE, Sharding
+from shardwise.planning.sharding import SINGLE, Sharding
 from shardwise.runtime.runner import BatchLimit
 from shardwise.sizes import format_size
 
@@ -19,6 +19,10 @@ class Place:
     @property
     def streamed(self) -> bool:
         return self.stored != self.computes
+
+
+Places = Mapping[str, Place]
+"""By unit name."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class Plan:
 
     @property
     def peak_bytes(self) -> dict[str, int]:
-        return {device: sum(bill.values()) for device, bill in self.memory_by_use.items()}
+        return {device: sum(uses.values()) for device, uses in self.memory_by_use.items()}
 
     @property
     def fits(self) -> bool:

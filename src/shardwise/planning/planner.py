@@ -14,13 +14,12 @@ from shardwise.model.quantise import quantised_part
 from shardwise.model.spec import ModelSpec
 from shardwise.planning import activations, advice
 from shardwise.planning.activations import Footprint
-from shardwise.planning.costs import ModelFacts
 from shardwise.planning.device_map import places_of
-from shardwise.planning.placement import Places
-from shardwise.planning.plan import DISK, Plan
+from shardwise.planning.facts import ModelFacts
+from shardwise.planning.plan import DISK, Places, Plan
 from shardwise.planning.search import make_plan, plan_for_places
 from shardwise.planning.site import Site
-from shardwise.planning.workload import Training, Workload
+from shardwise.planning.workloads.base import Workload
 from shardwise.runtime.assembly import assemble
 from shardwise.runtime.root import Root
 from shardwise.weights.quantised import Quantising
@@ -49,7 +48,7 @@ class Planner:
     def plan(self, work: Workload, current: Places | None = None, held: Mapping[str, int] | None = None) -> Plan:
         """`held` is memory that inputs and unfinished work have on each device."""
         facts, machine = self._facts, replace(self._hardware, held=held or {})
-        if not self._always_trace and not isinstance(work, Training):
+        if not self._always_trace and not work.trains:
             rough = activations.bound(facts.structure, work.length, training=False)
             if current and len(spots := set(current.values())) == 1 and not spots.pop().streamed:
                 plan = plan_for_places(facts, rough, machine, work, current)
@@ -66,10 +65,10 @@ class Planner:
         return plan
 
     def _instead_of_streaming(self, plan: Plan, machine: Hardware, work: Workload) -> Iterator[str]:
-        if packed := advice.in_four_bits(self._facts, work):
-            other = self._replan(packed[0], machine, packed[1])
-            if other.fits and not any(other.places[unit.name].streamed for unit in packed[0].structure.blocks):
-                yield f"With {advice.FOUR_BITS} no block would be streamed. That changes the answers a little."
+        if packed := work.in_four_bits(self._facts):
+            other = self._replan(packed.facts, machine, packed.workload)
+            if other.fits and not any(other.places[unit.name].streamed for unit in packed.facts.structure.blocks):
+                yield f"With {packed.flags} no block would be streamed. That changes the answers a little."
         elif any(
             isinstance(part := quantised_part(self._sources[weight.names[0]]), Quantising) and part.has_numbers
             for unit in self._facts.structure.blocks
@@ -89,7 +88,7 @@ class Planner:
         return make_plan(facts, self._footprint(work), machine, work, self._fixed, current)
 
     def _footprint(self, work: Workload) -> Footprint:
-        structure, training = self._facts.structure, isinstance(work, Training)
+        structure, training = self._facts.structure, work.trains
         step = max(1 << work.length.bit_length() >> 4, 16)  # similar lengths share a trace
         length = min(-(-work.length // step) * step, structure.context or 1 << 30)
         if (key := (length, work.length_shares, training)) not in self._footprints:

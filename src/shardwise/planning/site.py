@@ -1,6 +1,5 @@
 """Where a model may run: the devices, their budgets and any device map."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -8,7 +7,7 @@ import torch
 
 from shardwise.errors import ShardwiseError
 from shardwise.group import Group
-from shardwise.machine.devices import HOST, Hardware, device_name, survey
+from shardwise.machine.devices import HOST, Hardware, device_name, is_device_name, survey
 from shardwise.model.spec import ModelSpec
 from shardwise.options.model import ModelOptions
 from shardwise.planning.device_map import read_device_map
@@ -32,7 +31,7 @@ class Site:
         if options.device_map in ("auto", None):
             return cls(options, None, group, always_trace)
         given = options.device_map
-        if isinstance(given, torch.device | int) or re.fullmatch(r"cpu|mps|cuda(:\d+)?", str(given)):
+        if isinstance(given, torch.device | int) or is_device_name(str(given)):
             given = {"": given}  # as transformers reads it
         return cls(options, read_device_map(given, spec.skeleton(), spec.sources), group, always_trace)
 

@@ -7,7 +7,8 @@ from shardwise.group import Group
 from shardwise.model.edits import dropout_rates
 from shardwise.options.deepspeed import read_config
 from shardwise.options.training import TrainOptions
-from shardwise.planning.workload import DDP, FSDP, FSDP_OFFLOADED, SINGLE, Sharding, Training
+from shardwise.planning.sharding import DDP, FSDP, FSDP_OFFLOADED, SINGLE, Sharding
+from shardwise.planning.workloads.training import Training
 from shardwise.runtime.root import Root
 
 _BUCKETS = ("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size")

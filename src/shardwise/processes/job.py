@@ -9,6 +9,7 @@ from typing import Any
 from shardwise.errors import ReportedError, ShardwiseError
 from shardwise.group import Group
 from shardwise.importing import importing
+from shardwise.machine.process import process_settings
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class Job:
         module, _, name = self.function.partition(":")
         with importing():
             function = getattr(import_module(module), name)
-        return function(group, *self.arguments)
+        with process_settings():
+            return function(group, *self.arguments)
 
     def log_of(self, rank: int) -> Path | None:
         return self.logs and self.logs / f"rank-{rank}.log"

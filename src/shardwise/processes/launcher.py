@@ -14,11 +14,10 @@ from subprocess import Popen
 from typing import Any
 
 import psutil
-import torch
 from torch.distributed.elastic import multiprocessing as elastic
 
 from shardwise.group import Group
-from shardwise.machine.host import follow_cpu_quota
+from shardwise.machine.host import usable_threads
 from shardwise.options.launch import launched_rank
 from shardwise.processes import worker
 from shardwise.processes.job import Failure, Job
@@ -47,11 +46,10 @@ def _own_memory() -> int:
 
 
 def _launch(job: Job, processes: int, folder: Path) -> None:
-    follow_cpu_quota()
     loopback = next(name for name in psutil.net_if_addrs() if name in ("lo", "lo0"))
     shared = {
         "WORLD_SIZE": str(processes),
-        "OMP_NUM_THREADS": str(max(torch.get_num_threads() // processes, 1)),
+        "OMP_NUM_THREADS": str(max(usable_threads() // processes, 1)),
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),  # exactly the modules that this process sees
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,

@@ -13,7 +13,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import distributed
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
@@ -21,7 +20,9 @@ from torch.distributed.rendezvous import rendezvous
 from shardwise.errors import ReportedError, ShardwiseError
 from shardwise.files.atomic import writing
 from shardwise.group import Group
-from shardwise.machine.devices import accelerators
+from shardwise.machine.capabilities import capabilities
+from shardwise.machine.devices import HOST, accelerators
+from shardwise.machine.process import process_settings
 from shardwise.options.launch import RankInfo, launched_rank
 from shardwise.processes.job import Failure, Job
 from shardwise.processes.rendezvous import set_master_address
@@ -31,6 +32,7 @@ JOB_FILE, OUTCOME_FILE, FAILURE_FILE = "job", "outcome", "failure"
 _PATIENCE = timedelta(days=30)
 
 
+@process_settings()
 def under_other_launcher(job: Job, info: RankInfo) -> Any:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         _end_with(os.getppid())
@@ -82,12 +84,17 @@ def _end_with(parent: int) -> None:
 
 def _take_part(job: Job, info: RankInfo, store: Store, launcher_bytes: int) -> Any:
     with _own_log(job, info.rank):
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and accelerators() else "gloo"
-        distributed.init_process_group(backend, store=store, rank=info.rank, world_size=info.size, timeout=_PATIENCE)
+        distributed.init_process_group(_backend(), store=store, rank=info.rank, world_size=info.size, timeout=_PATIENCE)
         group = _group(info, launcher_bytes)
         outcome = job.run(group)
         group.wait()
         return outcome
+
+
+def _backend() -> str:
+    kind = next(iter(accelerators()), HOST).partition(":")[0]
+    collectives = capabilities(kind).collectives
+    return f"cpu:gloo,{kind}:{collectives}" if collectives else "gloo"
 
 
 def _group(info: RankInfo, launcher_bytes: int) -> Group:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,9 +16,10 @@ class CudaGraphs:
     """Those of one model on one GPU. They share their memory, so a result holds until any of them runs again."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self._stream = device, torch.cuda.Stream(device)
-        self._latest: torch.cuda.CUDAGraph | None = None
-        """It keeps the pool in use. A pool for each graph would stay reserved after it."""
+        self.device, self._module = device, torch.get_device_module(device)
+        self._stream = self._module.Stream(device)
+        self._latest: Any = None
+        """The last graph, which keeps their shared memory pool alive. A pool for each graph would stay reserved."""
         self._usable = True
 
     def record(self, work: Callable[[Tensor], Tensor], fixed: Tensor) -> tuple[Tensor, Replay | None]:
@@ -39,11 +41,11 @@ class CudaGraphs:
         """Give the pool back. No graph may be replayed after this."""
         if self._latest is not None:
             self._latest = None
-            torch.cuda.empty_cache()
+            self._module.empty_cache()
 
-    def _capture(self, work: Callable[[Tensor], Tensor], fixed: Tensor) -> tuple[Tensor, torch.cuda.CUDAGraph]:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
+    def _capture(self, work: Callable[[Tensor], Tensor], fixed: Tensor) -> tuple[Tensor, Any]:
+        graph = self._module.CUDAGraph()
+        with self._module.stream(self._stream):
             graph.capture_begin(self._latest.pool() if self._latest else None, capture_error_mode="thread_local")
             try:
                 return work(fixed), graph

@@ -14,13 +14,15 @@ from shardwise.layers.norms import fuse_norms
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import find_structure
 from shardwise.runtime.probe import probe
-from shardwise.runtime.root import FastPaths, Root
+from shardwise.runtime.root import Autocast, FastPaths, Root
 
 _LARGE = 2_000_000  # parameters
 _large_modules = WeakSet[torch.nn.Module]()
 
 
-def assemble(spec: ModelSpec, dtype: torch.dtype, fast: FastPaths | None = None) -> Root:
+def assemble(
+    spec: ModelSpec, dtype: torch.dtype, fast: FastPaths | None = None, autocast: Autocast | None = None
+) -> Root:
     """It has no weights until a layout gives it some."""
     model = spec.skeleton(dtype)
     structure = find_structure(model, spec.sources)
@@ -33,7 +35,7 @@ def assemble(spec: ModelSpec, dtype: torch.dtype, fast: FastPaths | None = None)
         use_shared_attention(model)
     else:
         hf_internals.use_attention(model, "eager")
-    root = Root(model, structure, fast).eval()
+    root = Root(model, structure, fast, autocast).eval()
     if structure.parameters >= _LARGE:
         _large_modules.update(model.modules())
     return root

@@ -17,17 +17,19 @@ from shardwise import hf_internals
 from shardwise.kernels.slot_lookup import ABSENT
 from shardwise.layers.kv_cache import CacheState, shared_cache
 from shardwise.layers.slot_table import SlotTable
+from shardwise.machine.capabilities import capabilities
+from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.root import Root
 from shardwise.runtime.scoring import pad
 
 
 class Decoding(ABC):
-    def __init__(self, root: Root, call: Callable[..., Any]) -> None:
-        self._root, self._call = root, call
+    def __init__(self, root: Root, context: DeviceContext, call: Callable[..., Any]) -> None:
+        self._root, self._context, self._call = root, context, call
         self._cache_name = hf_internals.cache_argument(root.model)
         self._ids_name = "decoder_input_ids" if root.structure.is_encoder_decoder else "input_ids"
         self._last_only = {"logits_to_keep": 1} if hf_internals.accepts(root.model, "logits_to_keep") else {}
-        self._pinned = torch.empty(0)
+        self._pinned = torch.empty(0, dtype=torch.uint8)
 
     @abstractmethod
     def start(self, prompts: Sequence[Sequence[int]], first_token: int | None) -> Tensor:
@@ -42,8 +44,8 @@ class Decoding(ABC):
         """Add one token to each row."""
 
     def _forward(self, **inputs: Any) -> Any:
-        home = self._root.input_device
-        inputs = {name: value.to(home) if isinstance(value, Tensor) else value for name, value in inputs.items()}
+        device = self._context.input_device
+        inputs = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
         with torch.no_grad():
             self._root.forget_lengths()
             return self._call(lambda root: root.model(**inputs, **self._last_only))
@@ -52,18 +54,21 @@ class Decoding(ABC):
         return self._on_host(outputs.logits[:, -1].float())
 
     def _on_host(self, logits: Tensor) -> Tensor:
-        if not logits.is_cuda:
+        abilities = capabilities(logits.device)
+        if not abilities.streams:
             return logits.cpu()
-        if len(self._pinned) < len(logits):
-            self._pinned = torch.empty(logits.shape, pin_memory=True)
-        return self._pinned[: len(logits)].copy_(logits)
+        if self._pinned.nbytes < logits.nbytes:
+            self._pinned = abilities.allocate_pinned(logits.nbytes)
+        return self._pinned[: logits.nbytes].view(logits.dtype).view(logits.shape).copy_(logits)
 
 
 class SharedDecoding(Decoding):
     """Over the shared cache. Causal prompts are padded on the left, and read `chunk` tokens at a time."""
 
-    def __init__(self, root: Root, call: Callable[..., Any], new_slots: int, chunk: int) -> None:
-        super().__init__(root, call)
+    def __init__(
+        self, root: Root, context: DeviceContext, call: Callable[..., Any], new_slots: int, chunk: int
+    ) -> None:
+        super().__init__(root, context, call)
         self._new_slots, self._chunk = new_slots, chunk
 
     def start(self, prompts: Sequence[Sequence[int]], first_token: int | None) -> Tensor:
@@ -114,7 +119,7 @@ class SharedDecoding(Decoding):
         if self._cross is None:
             outputs = self._advance(input_ids=ids, position_ids=positions, attention_mask=padding)
         else:  # the keys and values made from the encoder's output are stored, so only its length matters
-            encoded = BaseModelOutput(torch.empty(len(ids), self._cross.capacity, 0, device=self._root.input_device))
+            encoded = BaseModelOutput(torch.empty(len(ids), self._cross.capacity, 0, device=self._context.input_device))
             outputs = self._advance(decoder_input_ids=ids, encoder_outputs=encoded, attention_mask=padding)
         logits: Tensor = outputs.logits[:, -1].float()
         return logits
@@ -135,7 +140,7 @@ class FallbackDecoding(Decoding):
         self._encoded: Tensor | None = None
         self._cache = None
         if first_token is not None:
-            source, self._ids = self._ids.to(self._root.input_device), torch.full((len(prompts), 1), first_token)
+            source, self._ids = self._ids.to(self._context.input_device), torch.full((len(prompts), 1), first_token)
             with torch.no_grad():
                 outputs = self._call(lambda root: root.model.get_encoder()(input_ids=source))
             self._encoded, self._wrap = outputs[0], type(outputs)

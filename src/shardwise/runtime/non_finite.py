@@ -31,9 +31,9 @@ def explain_non_finite(root: Root, run: Callable[[], object]) -> ShardwiseError:
                 hooks.enter_context(module.register_forward_pre_hook(partial(before, name)))
                 hooks.enter_context(module.register_forward_hook(partial(after, name)))
         run()
-    dtype = root.autocast or root.model.config.dtype
+    dtype = root.autocast_dtype or root.model.config.dtype
     name, dtype = found[0] if found else (root.structure.head or "the head", dtype)
-    if torch.float16 in (dtype, root.autocast):
+    if torch.float16 in (dtype, root.autocast_dtype):
         remedy = "float16 overflows past 65504. Use --dtype bfloat16 or --dtype float32."
     elif root.training:
         remedy = "Lower --learning-rate, or check that the checkpoint's weights are finite."

@@ -16,6 +16,7 @@ from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Structure, find_structure
 from shardwise.replay import cpu_graph
 from shardwise.replay.step import Work
+from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.decoding import SharedDecoding
 from shardwise.runtime.miniature import TOKENS, build_miniature
 from shardwise.runtime.root import FastPaths, Root
@@ -25,6 +26,7 @@ from shardwise.weights.sources import MemoryTensor
 
 logger = logging.getLogger(__name__)
 
+_CPU = torch.device("cpu")
 # Longer than the miniature's windows, of unequal lengths, and two with the same beginning.
 _SEQUENCES = [[TOKENS[i * step % len(TOKENS)] for i in range(size)] for step, size in ((3, 11), (5, 7))]
 _SEQUENCES.append(_SEQUENCES[0][:4] + _SEQUENCES[1][1:])
@@ -76,7 +78,7 @@ class _Trials:
         self._start = TOKENS[0] if self._encoder_decoder else None
         self._examples = [Example(ids, ids[::-1] if self._encoder_decoder else ids) for ids in _SEQUENCES]
         fallback = Root(miniature, self._structure, FastPaths())
-        self._scores = torch.cat([score_examples([example], fallback).logprobs for example in self._examples])
+        self._scores = torch.cat([score_examples([example], fallback, _CPU).logprobs for example in self._examples])
         self._moves = [(parents, TOKENS[4 * at :][: len(parents)]) for at, parents in enumerate(_PARENTS)]
         rows: list[tuple[int, list[int]]] = [(0, []), (1, [])]
         for parents, tokens in self._moves:
@@ -110,26 +112,25 @@ class _Trials:
         return type(head) is nn.Linear and len(outputs) == 1 and torch.equal(outputs[0], logits)
 
     def scoring(self, fast: FastPaths) -> bool:
-        return _close(
-            score_examples(self._examples, Root(self._miniature, self._structure, fast)).logprobs, self._scores
-        )
+        root = Root(self._miniature, self._structure, fast)
+        return _close(score_examples(self._examples, root, _CPU).logprobs, self._scores)
 
     def decoding(self) -> bool:
-        return self._decodes(SharedDecoding, Root(self._miniature, self._structure, FastPaths(attention=True)))
+        return self._decodes(SharedDecoding, DeviceContext())
 
     def replaying(self) -> bool:
-        root, repeatable = Root(self._miniature, self._structure, FastPaths(attention=True)), []
+        repeatable = []
 
         def record(work: Work, fixed: Tensor) -> tuple[Tensor, cpu_graph.Replay | None]:
             result, replay = cpu_graph.record(work, fixed)
             repeatable.append(replay is not None)
             return result, replay
 
-        root.recorder = record
-        return self._decodes(StaticDecoding, root) and any(repeatable)
+        return self._decodes(StaticDecoding, DeviceContext(recorder=record)) and any(repeatable)
 
-    def _decodes(self, kind: type[SharedDecoding], root: Root) -> bool:
-        decoding = kind(root, root, 2 * len(self._moves), 12)
+    def _decodes(self, kind: type[SharedDecoding], context: DeviceContext) -> bool:
+        root = Root(self._miniature, self._structure, FastPaths(attention=True))
+        decoding = kind(root, context, root, 2 * len(self._moves), 12)
         logits = decoding.start(_SEQUENCES[:2], self._start)
         for parents, tokens in self._moves:
             decoding.select(parents)

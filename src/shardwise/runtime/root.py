@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
-from weakref import WeakSet
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -11,7 +10,6 @@ from torch import nn
 from shardwise import hf_internals
 from shardwise.hf_internals import Model
 from shardwise.model.structure import Structure
-from shardwise.replay.step import Recorder, ReplayedStep
 
 
 @dataclass(frozen=True)
@@ -28,25 +26,26 @@ class FastPaths:
     """Decoding steps can have one shape and read no number in Python, so that one can be recorded and run again."""
 
 
+class Autocast(NamedTuple):
+    """Mixed precision: the arithmetic on this type of device is narrower than the weights."""
+
+    device_type: str
+    dtype: torch.dtype
+
+
 class Root(nn.Module):
-    def __init__(self, model: Model, structure: Structure, fast: FastPaths) -> None:
+    """Layouts and engines replace the model's weights. Nothing else here changes once it is built."""
+
+    def __init__(self, model: Model, structure: Structure, fast: FastPaths, autocast: Autocast | None = None) -> None:
         super().__init__()
-        self.model, self.structure, self.fast = model, structure, fast
-        self.input_device = torch.device("cpu")
-        """Where inputs go, and where the model's code between its blocks computes."""
-        self.autocast: torch.dtype | None = None
-        self.head_gradient_factor: float | None = None
-        """If set, the loss adds the head's gradient, times this, straight to the sum, and autograd does not."""
-        self.replays = WeakSet[ReplayedStep]()
-        """Those of decodings in progress, which hold on to weights."""
-        self.recorder: Recorder | None = None
-        """None if this layout's steps cannot be recorded."""
+        self.model, self.structure, self.fast, self._autocast = model, structure, fast, autocast
+        self.autocast_dtype = autocast and autocast.dtype
         self._rotaries = hf_internals.rotary_modules(model)
 
     def forward(self, work: Callable[["Root"], Any]) -> Any:
-        if self.autocast is None:
+        if self._autocast is None:
             return work(self)
-        with torch.autocast(self.input_device.type, self.autocast):
+        with torch.autocast(*self._autocast):
             return work(self)
 
     def forget_lengths(self) -> None:

@@ -9,6 +9,8 @@ import torch
 
 from shardwise.errors import ShardwiseError
 from shardwise.examples import Example, LengthShares, Scores, shared_length
+from shardwise.machine.capabilities import is_out_of_memory
+from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.decoding import Decoding, FallbackDecoding, SharedDecoding
 from shardwise.runtime.non_finite import explain_non_finite
 from shardwise.runtime.root import Root
@@ -34,18 +36,20 @@ class Runner:
     def __init__(
         self,
         root: Root,
+        context: DeviceContext,
         limit: BatchLimit,
         call: Callable[..., Any] | None = None,
         make_room: Callable[[], BatchLimit] | None = None,
     ) -> None:
         """`call` is the root inside an engine's wrapper, if it has one. `make_room` plans for less memory."""
         self._make_room = make_room
-        self._root, self._limit, self._call = root, limit, call or root
+        self._root, self._context, self._limit, self._call = root, context, limit, call or root
         self.structure = root.structure
 
-    def score(self, examples: Sequence[Example]) -> Scores:
+    def score(self, examples: Sequence[Example], loss_scale: float | None = None) -> Scores:
         """One pass, with gradients if they are on. `passes` says which examples fit in one."""
-        scores: Scores = self._call(partial(score_examples, examples))
+        device = self._context.input_device
+        scores: Scores = self._call(partial(score_examples, examples, device=device, loss_scale=loss_scale))
         return scores
 
     def passes(self, examples: Sequence[Example]) -> Iterator[list[int]]:
@@ -108,10 +112,10 @@ class Runner:
         for group in groups:
             if self._root.fast.attention:
                 new_slots = width * max(new_tokens[index] for index in group)
-                shared = StaticDecoding if self._root.fast.replay and self._root.recorder else SharedDecoding
-                yield group, shared(self._root, self._call, new_slots, self._limit.tokens)
+                shared = StaticDecoding if self._root.fast.replay and self._context.recorder else SharedDecoding
+                yield group, shared(self._root, self._context, self._call, new_slots, self._limit.tokens)
             else:
-                yield group, FallbackDecoding(self._root, self._call)
+                yield group, FallbackDecoding(self._root, self._context, self._call)
 
     def retry_on_oom(
         self, indices: Iterable[int], attempt: Callable[[list[int]], Iterable[tuple[int, Result]]]
@@ -123,8 +127,8 @@ class Runner:
                 for index, result in attempt(list(left)):
                     del left[index]
                     yield index, result
-            except torch.OutOfMemoryError:
-                if self._make_room is None:
+            except RuntimeError as error:
+                if self._make_room is None or not is_out_of_memory(error):
                     raise
             if left and self._make_room:  # only out here has the failed pass let go of its tensors
                 self._limit = self._make_room()

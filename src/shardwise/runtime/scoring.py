@@ -21,7 +21,10 @@ class _Pass:
     """For each example, the output positions that predict its labels, counted through all rows."""
 
 
-def score_examples(examples: Sequence[Example], root: Root) -> Scores:
+def score_examples(
+    examples: Sequence[Example], root: Root, device: torch.device, loss_scale: float | None = None
+) -> Scores:
+    """`device` takes the inputs. For `loss_scale`, see `head_scores`."""
     root.forget_lengths()
     if root.structure.is_encoder_decoder:
         labels = [torch.tensor(example.labels, dtype=torch.long) for example in examples]
@@ -32,16 +35,17 @@ def score_examples(examples: Sequence[Example], root: Root) -> Scores:
     all_labels = torch.cat(labels)
     supervised = all_labels != IGNORED
     owners = torch.repeat_interleave(torch.tensor([len(each) for each in labels]))[supervised]
-    inputs = {
-        name: value.to(root.input_device) if isinstance(value, Tensor) else value for name, value in work.inputs.items()
-    }
-    loss, logprobs, greedy = _run(root, inputs, torch.cat(list(work.places))[supervised], all_labels[supervised])
+    inputs = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in work.inputs.items()}
+    places = torch.cat(list(work.places))[supervised]
+    loss, logprobs, greedy = _run(root, inputs, places, all_labels[supervised], loss_scale)
     zeros = torch.zeros(len(examples), dtype=torch.float64)
     misses = zeros.index_add(0, owners, (~greedy.cpu()).double())
     return Scores(loss, zeros.index_add(0, owners, logprobs.cpu().double()), misses == 0)
 
 
-def _run(root: Root, inputs: dict[str, Any], places: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _run(
+    root: Root, inputs: dict[str, Any], places: Tensor, labels: Tensor, loss_scale: float | None
+) -> tuple[Tensor, Tensor, Tensor]:
     if not root.fast.head:
         logits = root.model(**inputs, use_cache=False).logits
         return logit_scores(logits.flatten(0, 1)[places.to(logits.device)], labels.to(logits.device))
@@ -56,7 +60,7 @@ def _run(root: Root, inputs: dict[str, Any], places: Tensor, labels: Tensor) -> 
         root.model(**inputs, use_cache=False)
     hidden = taken.pop()
     hidden = hidden.index_select(0, places.to(hidden.device))
-    return head_scores(head, hidden, labels.to(hidden.device), root.head_gradient_factor)
+    return head_scores(head, hidden, labels.to(hidden.device), loss_scale)
 
 
 def pad(sequences: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor, Tensor]:

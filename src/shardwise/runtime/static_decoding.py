@@ -16,15 +16,14 @@ from torch import Tensor
 from shardwise.kernels.linear import FEW_ROWS
 from shardwise.kernels.slot_lookup import ABSENT, SlotLookup, unpacked
 from shardwise.layers.slot_table import Indices, SlotTable
-from shardwise.replay.step import ReplayedStep
 from shardwise.runtime.decoding import SharedDecoding
 
-_SPARE_STEPS = 256  # at least; a new frame costs about three plain steps
+_SPARE_STEPS = 256  # at least; recording new shapes costs about three ordinary steps
 
 
 @dataclass(frozen=True)
-class _Frame:
-    """The shapes of some steps."""
+class _StepShapes:
+    """The padded shapes that a run of steps shares."""
 
     rows: range
     members: tuple[int, ...]
@@ -36,7 +35,7 @@ class _Frame:
         fits = length <= self.length and slot_table.used <= self.used and all(some <= most for some, most in places)
         return rows in self.rows and fits
 
-    def around(self, slot_table: SlotTable, *per_row: Indices) -> list[Indices]:
+    def padded(self, slot_table: SlotTable, *per_row: Indices) -> list[Indices]:
         (rows, length), (count, width) = slot_table.slots.shape, slot_table.members.shape
         members, slots = np.zeros(self.members, np.int64), np.full((rows, self.length), ABSENT)
         members[:count, :width], slots[:, -length:] = slot_table.members, slot_table.slots
@@ -47,36 +46,35 @@ class _Frame:
 class StaticDecoding(SharedDecoding):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._frame: _Frame | None = None
-        self._replayed = ReplayedStep()
-        self._root.replays.add(self._replayed)
+        self._shapes: _StepShapes | None = None
+        self._replayed = self._context.new_step()
 
     def _step(self, tokens: Sequence[int]) -> Tensor:
-        root, slot_table = self._root, self._slot_table
-        if self._frame is None or not self._frame.suits(slot_table):
-            self._frame = self._frame_for(slot_table)
+        context, slot_table = self._context, self._slot_table
+        if self._shapes is None or not self._shapes.suits(slot_table):
+            self._shapes = self._shapes_for(slot_table)
             self._replayed.forget()
         sources = [] if self._source is None else [self._source.slots]
-        inputs = self._frame.around(slot_table, np.array(tokens)[:, None], self._positions, *sources)
-        work = partial(self._work, self._frame, [each.shape for each in inputs])
+        inputs = self._shapes.padded(slot_table, np.array(tokens)[:, None], self._positions, *sources)
+        work = partial(self._work, self._shapes, [each.shape for each in inputs])
         given = torch.from_numpy(np.concatenate(inputs, axis=None))
-        recorder = root.recorder if self._is_recorded(self._frame.rows[-1]) else None
-        return self._on_host(self._replayed(work, given, root.input_device, recorder)[: len(tokens)])
+        recorder = context.recorder if self._is_recorded(self._shapes.rows[-1]) else None
+        return self._on_host(self._replayed(work, given, context.input_device, recorder)[: len(tokens)])
 
     def _is_recorded(self, rows: int) -> bool:
-        return rows <= FEW_ROWS or self._root.input_device.type != "cpu"
+        return rows <= FEW_ROWS or self._context.input_device.type != "cpu"
 
-    def _frame_for(self, slot_table: SlotTable) -> _Frame:
+    def _shapes_for(self, slot_table: SlotTable) -> _StepShapes:
         """Spare rows cost a CPU their arithmetic, and a GPU next to nothing."""
         (rows, length), members, capacity = slot_table.slots.shape, slot_table.members.shape, self._own.capacity
-        spare_rows = rows // (4 if self._root.input_device.type == "cpu" else 2) * self._is_recorded(rows)
+        spare_rows = rows // (4 if self._context.input_device.type == "cpu" else 2) * self._is_recorded(rows)
         spare = max(_SPARE_STEPS, length // 8)
         used = min(slot_table.used + spare * members[1], capacity)
-        return _Frame(range(rows - spare_rows, rows + 1), members, min(length + spare, capacity), used)
+        return _StepShapes(range(rows - spare_rows, rows + 1), members, min(length + spare, capacity), used)
 
-    def _work(self, frame: _Frame, shapes: Sequence[Sequence[int]], given: Tensor) -> Tensor:
-        members, pools, lanes, slots, ids, positions, *sources = unpacked(given, shapes)
-        self._own.begin_step(SlotLookup(pools, lanes, members, slots, frame.used))
+    def _work(self, shapes: _StepShapes, sizes: Sequence[Sequence[int]], given: Tensor) -> Tensor:
+        members, pools, lanes, slots, ids, positions, *sources = unpacked(given, sizes)
+        self._own.begin_step(SlotLookup(pools, lanes, members, slots, shapes.used))
         if self._cross is not None:
             self._cross.begin_step(SlotLookup(pools, lanes, members, sources[0], self._cross.capacity))
         # Padding is absent from the lookups. Given no mask at all, a model looks at the ids, to warn.

@@ -1,6 +1,7 @@
 """What the training loop needs from a layout, and what it remembers from step to step."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,6 +11,8 @@ from shardwise.weights.sources import TensorSource
 
 class Engine(Protocol):
     def step(self, examples: Sequence[Example], tokens: int, learning_rate: float) -> tuple[list[float], float]: ...
+
+    def seeded(self, seed: int) -> AbstractContextManager[None]: ...
 
     def check(self, example: Example) -> None: ...
 

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-import torch
-
 from shardwise.data.mixing import Mixture, shuffled
 from shardwise.errors import ShardwiseError
 from shardwise.group import Group
@@ -73,9 +71,8 @@ class Loop:
         tokens = Counter[str]()
         for source, example in batch:
             tokens[source] += example.targets(self.encoder_decoder)
-        mine = sorted(batch, key=lambda item: -item[1].length(self.encoder_decoder))[group.rank :: group.size]
-        torch.manual_seed(shuffled(step, 2**32, (self.options.seed, group.rank)))
-        with _naming(step):
+        mine = list(group.share(sorted(batch, key=lambda item: -item[1].length(self.encoder_decoder))))
+        with _naming(step), self.engine.seeded(shuffled(step, 2**32, (self.options.seed, group.rank))):
             logprobs, norm = self.engine.step([example for _, example in mine], tokens.total(), learning_rate)
         losses = dict.fromkeys(sorted(tokens), 0.0)
         for part in group.gather([(source, logprob) for (source, _), logprob in zip(mine, logprobs, strict=True)]):

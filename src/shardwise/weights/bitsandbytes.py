@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardwise.errors import import_extra
 from shardwise.kernels.matrix import FourBits, Matrix
+from shardwise.machine.capabilities import capabilities
 
 
 def bitsandbytes() -> ModuleType:
@@ -57,8 +58,8 @@ class Tables:
 
 
 def _sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """The host does not wait for a GPU here, or it would in every layer."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    """Without making the host wait for the device, as it otherwise would in every layer."""
+    return tensor.to(device, non_blocking=capabilities(device).streams)
 
 
 @dataclass(frozen=True)
@@ -80,11 +81,15 @@ class Packed:
             spread = nested[:, None].expand(-1, self.scheme.nested_block).flatten()[: len(scales)]
             scales = tables.scales.index_select(0, scales.int()).mul_(spread).add_(tables.offset)
         arguments = codes, tables.codes, scales, self.scheme.block, self.shape
-        return OnGpu(*arguments, kind=self.scheme.kind) if codes.is_cuda else FourBits(*arguments)
+        if capabilities(codes.device).bitsandbytes:
+            return BitsandbytesMatrix(*arguments, kind=self.scheme.kind)
+        return FourBits(*arguments)
 
 
 @dataclass(frozen=True)
-class OnGpu(FourBits):
+class BitsandbytesMatrix(FourBits):
+    """On a device where bitsandbytes' own kernels multiply and dequantise."""
+
     kind: str = "nf4"
 
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor:

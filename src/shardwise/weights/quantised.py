@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from shardwise.kernels.matrix import Matrix
 from shardwise.machine.allocator import host_zeros
+from shardwise.machine.capabilities import capabilities
 from shardwise.weights.bitsandbytes import Packed, Scheme, Tables, quantise, tables_of
 from shardwise.weights.sources import TILE_BYTES, MemoryTensor, Move, TensorSource
 
@@ -105,9 +106,10 @@ class StoredQuantised(Quantised):
         codes = self.parts["codes"].operand
         if not isinstance(codes, Tensor) or self.scheme.bits != 4:
             return None
+        has_kernels = capabilities(codes.device).bitsandbytes
         if self.scheme.nested_block:  # its scales are widened for each use
-            return self.packed(0, self.length).matrix(self.tables) if codes.is_cuda else None
-        return self._whole if codes.is_cpu or codes.is_cuda else None
+            return self.packed(0, self.length).matrix(self.tables) if has_kernels else None
+        return self._whole if codes.is_cpu or has_kernels else None
 
     @cached_property
     def _whole(self) -> Matrix:
@@ -148,7 +150,7 @@ class Quantising(Quantised):
         return float(torch.cat(scales).mean())
 
     def packed(self, start: int, stop: int, device: str = "cpu") -> Packed:
-        rows = self._wide.rows(start, stop).to(device if device.startswith("cuda") else "cpu")
+        rows = self._wide.rows(start, stop).to(device if capabilities(device).bitsandbytes else "cpu")
         return quantise(rows, self.scheme, self._offset)
 
     def read_ahead(self) -> None:

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -12,11 +13,11 @@ from shardwise.data.readers.text_files import bounded_lines, open_text
 from shardwise.errors import ShardwiseError, first_line
 
 _ROWS_BEFORE_HEADER = 20
+_RAISING_LIMIT = threading.Lock()
 
 
 def delimited_rows(path: Path, encoding: str, usual: str, known: Callable[[str], bool]) -> Iterator[Row]:
     """The header is the first row with the most `known` column names, under the separator that shows them."""
-    csv.field_size_limit(ROW_LIMIT)
     with open_text(path, encoding) as stream:
         beginning = list(islice(bounded_lines(stream, path), _ROWS_BEFORE_HEADER))
         delimiter, skipped = _find_header(beginning, usual, known)
@@ -33,7 +34,7 @@ def delimited_rows(path: Path, encoding: str, usual: str, known: Callable[[str],
         while True:
             where = f"{path}, line {skipped + reader.line_num + 1}"
             try:
-                cells = next(reader, None)
+                cells = _next_cells(reader)
             except csv.Error as error:  # later rows may be inside the broken cell, so none can be trusted
                 raise ShardwiseError(
                     f"{where}: a quoted cell is malformed or over {ROW_LIMIT:,} characters ({error}).\n"
@@ -48,12 +49,24 @@ def delimited_rows(path: Path, encoding: str, usual: str, known: Callable[[str],
                 yield Row(where, _named(header, cells))
 
 
+def _next_cells(reader: Iterator[list[str]]) -> list[str] | None:
+    """The limit on a cell's size is the whole process's, so it is raised only while a row is read."""
+    with _RAISING_LIMIT:
+        usual = csv.field_size_limit(ROW_LIMIT)
+        try:
+            return next(reader, None)
+        finally:
+            csv.field_size_limit(usual)
+
+
 def _find_header(lines: Sequence[str], usual: str, known: Callable[[str], bool]) -> tuple[str, int]:
     candidates = []
     for number, line in enumerate(lines):
         for delimiter in (usual, ",", ";", "\t", "|"):
             with suppress(csv.Error):
-                cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), []) if cell.strip()]
+                cells = [
+                    cell.strip() for cell in _next_cells(csv.reader([line], delimiter=delimiter)) or [] if cell.strip()
+                ]
                 names = len({cell.lower() for cell in cells if known(cell)})
                 candidates.append(((names, bool(cells), -number, len(cells)), delimiter, number))
         if line.count('"') % 2 or any(rank[0] > 1 for rank, _, _ in candidates):

@@ -1,0 +1,100 @@
+"""What each kind of device can do. Code asks this table, and never tests a device's type itself.
+
+The tests' simulated devices have a row too, so every branch that a GPU takes also runs without one.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardwise.sizes import MIB
+
+GPU = "cuda"
+"""The kind that a bare index means where there is no accelerator, and that `--hardware` describes."""
+
+
+def _pinned(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """The defaults suit an accelerator of which nothing is known."""
+
+    streams: bool = False
+    """Copies can overlap arithmetic, through streams, events and pinned host memory."""
+    allocate_pinned: Callable[[int], Tensor] = _pinned
+    """This many bytes of page-locked host memory, if it has streams."""
+    graphs: bool = False
+    """Its torch module can capture and replay a `CUDAGraph`."""
+    fused_attention: bool = False
+    """torch has fused attention kernels for it that support dropout."""
+    fused_norm: bool = False
+    fused_optimizer: bool = False
+    fast_dropout: bool = True
+    """torch draws dropout's masks quickly. Where it does not, we compute them from a seed."""
+    sparse_gradients: bool = False
+    """Adding an embedding's sparse gradient is faster than adding a dense one."""
+    bitsandbytes: bool = False
+    """bitsandbytes has kernels that quantise and multiply there."""
+    bfloat16: bool = False
+    """Its torch module can say whether the current device computes in bfloat16."""
+    selectable: bool = False
+    """One of several devices is current, for the collectives and kernels that name none."""
+    collectives: str | None = None
+    """The back end of torch.distributed, if gloo does not serve it."""
+    shares_host_memory: bool = False
+    out_of_memory: str | None = None
+    """How its error begins, if that is not a `torch.OutOfMemoryError`."""
+    workspace_bytes: int = 0
+    """For its BLAS library, with the allocator's partly used segments."""
+    graph_bytes: int = 0
+    """For a captured graph, besides its tensors."""
+    host_library_bytes: int = 0
+    """What its libraries take on the host."""
+
+
+TABLE = {
+    "cpu": Capabilities(fused_optimizer=True, fast_dropout=False, sparse_gradients=True),
+    GPU: Capabilities(
+        streams=True,
+        graphs=True,
+        fused_attention=True,
+        fused_norm=True,
+        fused_optimizer=True,
+        bitsandbytes=True,
+        bfloat16=True,
+        selectable=True,
+        collectives="nccl",
+        workspace_bytes=128 * MIB,
+        graph_bytes=64 * MIB,
+        host_library_bytes=1024 * MIB,
+    ),
+    "mps": Capabilities(shares_host_memory=True, out_of_memory="MPS backend out of memory"),
+    "xpu": Capabilities(bfloat16=True),
+}
+_UNKNOWN = Capabilities()
+
+
+def capabilities(device: str | torch.device) -> Capabilities:
+    return TABLE.get(device.partition(":")[0] if isinstance(device, str) else device.type, _UNKNOWN)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    beginnings = tuple(row.out_of_memory for row in TABLE.values() if row.out_of_memory)
+    return isinstance(error, torch.OutOfMemoryError) or (
+        type(error) is RuntimeError and str(error).startswith(beginnings)
+    )
+
+
+@contextmanager
+def suppress_out_of_memory() -> Iterator[None]:
+    """Only after this block has the failed work let go of its tensors, which the traceback holds."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise

@@ -1,0 +1,70 @@
+"""Settings of the whole process, which a call borrows and gives back: malloc's, threads and environment variables."""
+
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+
+import torch
+
+from shardwise.machine.allocator import restore_allocator, tune_allocator
+from shardwise.machine.host import usable_threads
+
+# oneDNN keeps about 400 KiB of generated code for each of the last 1024 shapes, and passes seldom repeat their
+# number of rows. One pass has fewer shapes than this. Both caches read their limit at their first use.
+_ONEDNN_CACHES = {"LRU_CACHE_CAPACITY": "48", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "48"}
+
+_call = ContextVar[ExitStack]("call")
+_lock = threading.Lock()
+_callers = 0
+_original_environment: dict[str, str | None] = {}
+
+
+@contextmanager
+def process_settings(*, frugal: bool = True) -> Iterator[None]:
+    """Around every public call. What threads share is restored when the last call in progress ends.
+
+    malloc starts `frugal` unless a plan has said otherwise, because building a model allocates each weight for a
+    moment. In glibc's heap that can leave gigabytes of holes, which later tensors would fill and never give back.
+    """
+    global _callers
+    with _lock:
+        _callers += 1
+    with ExitStack() as restore:
+        restore.callback(_leave)
+        restore.callback(_call.reset, _call.set(restore))
+        tune_allocator(frugal=frugal)
+        set_environment({name: value for name, value in _ONEDNN_CACHES.items() if name not in os.environ})
+        if (threads := usable_threads()) < torch.get_num_threads():
+            restore.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        yield
+
+
+def _leave() -> None:
+    global _callers
+    with _lock:
+        _callers -= 1
+        if _callers:
+            return
+        restore_allocator()
+        while _original_environment:
+            name, value = _original_environment.popitem()
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def set_environment(values: Mapping[str, str]) -> None:
+    """For libraries that take their settings in no other way."""
+    with _lock:
+        for name, value in values.items():
+            _original_environment.setdefault(name, os.environ.get(name))
+            os.environ[name] = value
+
+
+def hold(setting: AbstractContextManager[None]) -> None:
+    """Enter a context, and leave it when the current call ends."""
+    _call.get().enter_context(setting)

@@ -1,0 +1,50 @@
+"""What planning knows about a model, and the same for a LoRA or 4-bit version of it that the user might try."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from shardwise.model.structure import Structure, Unit, Weight
+from shardwise.runtime.root import FastPaths
+from shardwise.weights.bitsandbytes import Scheme
+from shardwise.weights.quantised import QUANTISING_BYTES
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    name: str
+    structure: Structure
+    fast: FastPaths
+    dtype: torch.dtype
+    has_kernels: bool
+    threads: int = 1
+    on_host: bool = True
+    """Whether the arithmetic is done on the CPU."""
+
+    def with_lora(self, rank: int) -> "ModelFacts":
+        def adapted(unit: Unit) -> list[Weight]:
+            frozen = [replace(weight, trained=False) for weight in unit.weights]
+            shapes = [(rank, sum(weight.shape)) for weight in frozen if unit.stack and len(weight.shape) == 2]
+            dtype = torch.float32
+            return frozen + [Weight(("lora",), shape, dtype, dtype, True, True, False, 0) for shape in shapes]
+
+        return self._with_weights(adapted)
+
+    def in_four_bits(self) -> "ModelFacts | None":
+        """None if it is quantised already, or has no frozen matrix to quantise."""
+        weights = self.structure.weights
+        if any(weight.packed_bytes for weight in weights) or not any(w.quantisable and not w.trained for w in weights):
+            return None
+
+        def packed(weight: Weight) -> Weight:
+            if not weight.quantisable or weight.trained:
+                return weight
+            size = Scheme("nf4").nbytes(*weight.shape)
+            return replace(weight, packed_bytes=size, on_host=False, overhead=QUANTISING_BYTES)
+
+        return self._with_weights(lambda unit: [packed(weight) for weight in unit.weights])
+
+    def _with_weights(self, weights_of: Callable[[Unit], list[Weight]]) -> "ModelFacts":
+        units = tuple(replace(unit, weights=tuple(weights_of(unit))) for unit in self.structure.units)
+        return replace(self, structure=replace(self.structure, units=units))

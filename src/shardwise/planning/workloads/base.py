@@ -1,0 +1,72 @@
+"""What the planner asks of any kind of job."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import ClassVar, NamedTuple, Self
+
+from shardwise.examples import LengthShares
+from shardwise.planning.activations import Footprint
+from shardwise.planning.costs import Costs
+from shardwise.planning.facts import ModelFacts
+
+FOUR_BITS = "--load-in-4bit"
+MOST_TOKENS = 16384
+"""In one pass. Larger ones are no faster."""
+_SHORTEST = 32
+
+
+class Alternative(NamedTuple):
+    """A smaller job, and the flags that ask for it."""
+
+    flags: str
+    facts: ModelFacts
+    workload: "Workload"
+
+
+@dataclass(frozen=True)
+class Workload(ABC):
+    """A job, in the few numbers that its memory and time depend on."""
+
+    trains: ClassVar[bool] = False
+
+    length: int
+    """Of the longest prompt or example."""
+    _: KW_ONLY
+    length_shares: LengthShares = (1, 1)
+
+    @abstractmethod
+    def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
+        """The ways to run it, from the least memory to the most."""
+
+    @abstractmethod
+    def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:
+        """One list for each kind of change, with the mildest change first."""
+
+    def in_four_bits(self, facts: ModelFacts) -> Alternative | None:
+        """The same job on a quantised model, if it can have one and does not."""
+        packed = facts.in_four_bits()
+        return None if packed is None else Alternative(FOUR_BITS, packed, self)
+
+    def _shorter(self) -> list[tuple[str, Self]]:
+        """The same job at lower values of --max-length, with that flag."""
+
+        jobs = []
+        for length in halvings(self.length, _SHORTEST):
+            inputs, targets = (min(share * self.length / length, 1) for share in self.length_shares)
+            jobs.append((f"--max-length {length}", replace(self, length=length, length_shares=(inputs, targets))))
+        return jobs
+
+
+def widening_choices(facts: ModelFacts) -> tuple[bool, ...]:
+    """The C kernels read narrow weights faster than wide ones. Everything else would widen them in each pass."""
+    return (False,) if facts.has_kernels and facts.on_host else (True, False)
+
+
+def doublings(first: int, last: int) -> list[int]:
+    return [*(first << n for n in range(max(math.ceil(math.log2(last / first)), 0))), max(first, last)]
+
+
+def halvings(number: int, least: int) -> list[int]:
+    return [smaller for shift in range(1, 6) if (smaller := number >> shift) >= least]

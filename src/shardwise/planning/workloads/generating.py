@@ -1,0 +1,133 @@
+"""Generation: its batches of prompts, key-value cache and recorded steps."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
+from itertools import product
+
+from shardwise.examples import LengthShares
+from shardwise.machine.capabilities import capabilities
+from shardwise.machine.devices import HOST
+from shardwise.model.structure import Unit
+from shardwise.planning.activations import Footprint
+from shardwise.planning.costs import FLOAT, Costs
+from shardwise.planning.facts import ModelFacts
+from shardwise.planning.plan import RunSettings
+from shardwise.planning.timing import REPACKING, Pace
+from shardwise.planning.workloads.base import (
+    MOST_TOKENS,
+    Alternative,
+    Workload,
+    doublings,
+    halvings,
+    widening_choices,
+)
+from shardwise.replay import cpu_graph
+from shardwise.runtime.runner import BatchLimit
+
+_FEWEST_TOKENS = 8
+_MOST_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Generating(Workload):
+    new_tokens: int
+    prompts: int = 1
+    rows: int = 1
+    """For each prompt: its beams or samples."""
+    batch_size: int | None = None
+    _: KW_ONLY
+    length_shares: LengthShares = (1, 0)
+
+    def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
+        for widen, limit in product(widening_choices(facts), self._limits(facts)):
+            yield _GeneratingCosts(facts, footprint, RunSettings(limit, widen=widen), self)
+
+    def _limits(self, facts: ModelFacts) -> Iterator[BatchLimit]:
+        structure = facts.structure
+        chunked = (
+            facts.fast.attention and not structure.is_encoder_decoder and self.length <= structure.rope_rescale_from
+        )
+        for prompts in doublings(1, min(self.prompts, self.batch_size or max(_MOST_ROWS // self.rows, 1))):
+            whole = prompts * self.length
+            fewest = min(max(prompts, _FEWEST_TOKENS), whole) if chunked else whole
+            yield from (BatchLimit(tokens, prompts) for tokens in doublings(fewest, min(whole, MOST_TOKENS)))
+
+    def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:
+        flag = "--num-beams {0} --num-return-sequences 1"
+        yield [Alternative(flag.format(rows), facts, replace(self, rows=rows)) for rows in halvings(self.rows, 1)]
+        yield [
+            Alternative(f"--max-new-tokens {count}", facts, replace(self, new_tokens=count))
+            for count in halvings(self.new_tokens, 8)
+        ]
+
+
+@dataclass(frozen=True)
+class _GeneratingCosts(Costs):
+    work: Generating
+
+    def seconds(self, pace: Pace) -> float:
+        work, limit = self.work, self.settings.limit
+        batches = math.ceil(work.prompts / limit.prompts)
+        prefill_passes = math.ceil(limit.prompts * work.length / limit.tokens)
+        tokens = work.prompts * (work.length + work.rows * work.new_tokens)
+        return batches * (REPACKING * prefill_passes + work.new_tokens) * pace.per_pass + tokens * pace.per_token
+
+    def of_device(self, device: str) -> Counter[str]:
+        return super().of_device(device) + Counter(buffers=self._recording(device) if self.facts.fast.replay else 0)
+
+    def of_host(self, runtime: int, devices: Collection[str]) -> Counter[str]:
+        # All rows' logits for two steps, and the copies that sorting and sampling make for one prompt.
+        rows = 2 * self._rows + 10 * self.work.rows
+        return super().of_host(runtime, devices) + Counter(logits=rows * self._structure.vocabulary * FLOAT)
+
+    @property
+    def _rows(self) -> int:
+        return self.settings.limit.prompts * self.work.rows
+
+    @property
+    def _tokens(self) -> int:
+        return max(self.settings.limit.tokens, self._rows)
+
+    @property
+    def _keys(self) -> int:
+        return self.work.length + self.work.new_tokens
+
+    def _logits(self) -> int:
+        return 2 * self._rows * self._structure.vocabulary * FLOAT
+
+    def _unit_state(self, unit: Unit) -> Counter[str]:
+        uses = super()._unit_state(unit)
+        if unit.stack is not None and not self._structure.in_encoder(unit):
+            uses["cache"] = self._block_cache * len(unit.modules)
+        return uses
+
+    @cached_property
+    def _block_cache(self) -> int:
+        work, structure, shared = self.work, self._structure, self.facts.fast.attention
+        slots = (1 if shared else work.rows) * (work.length + 1) + work.rows * work.new_tokens
+        width = structure.key_value_width if shared else max(structure.key_value_width, 2 * structure.width)
+        return self.settings.limit.prompts * slots * width * self.facts.dtype.itemsize
+
+    def _temporaries(self) -> int:
+        # Grouped heads are repeated for a prompt, and transformers' own cache copies a layer to grow it.
+        copies = self.settings.limit.prompts if self.facts.fast.attention else self._rows
+        repeated = copies * self._keys * 2 * self._structure.width * FLOAT
+        return super()._temporaries() + self._tokens * self._keys * FLOAT + repeated + self._step_masks
+
+    @property
+    def _step_masks(self) -> int:
+        return self._rows * self._keys * self.work.rows * self._structure.heads * 3 * FLOAT
+
+    def _recording(self, device: str) -> int:
+        """A recorded step keeps its own copy of every tensor that a step makes."""
+        structure, abilities = self._structure, capabilities(device)
+        if device == HOST:
+            widths = sum(sum(w.shape) for unit in structure.blocks for w in unit.weights if len(w.shape) == 2)
+            return min((2 * widths + structure.vocabulary) * FLOAT * self._rows, cpu_graph.MOST_BYTES)
+        if not abilities.graphs:
+            return 0
+        tensors = self._rows * self.footprint.passing + self._logits() + self._step_masks
+        return abilities.graph_bytes + self._dequantised(device) + tensors

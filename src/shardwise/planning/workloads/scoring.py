@@ -1,0 +1,57 @@
+"""Scoring: passes without gradients, for likelihoods and perplexity."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+from shardwise.planning.activations import Footprint
+from shardwise.planning.costs import FLOAT, Costs
+from shardwise.planning.facts import ModelFacts
+from shardwise.planning.plan import RunSettings
+from shardwise.planning.timing import REPACKING, Pace
+from shardwise.planning.workloads.base import (
+    MOST_TOKENS,
+    Alternative,
+    Workload,
+    doublings,
+    widening_choices,
+)
+from shardwise.runtime.runner import BatchLimit
+
+
+@dataclass(frozen=True)
+class Scoring(Workload):
+    tokens: int
+    """In all examples together."""
+    batch_size: int | None = None
+
+    def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
+        most = min(self.tokens, self.batch_size * self.length if self.batch_size else MOST_TOKENS)
+        for widen, tokens in product(widening_choices(facts), doublings(self.length, most)):
+            limit = BatchLimit(tokens, length_shares=self.length_shares)
+            yield _ScoringCosts(facts, footprint, RunSettings(limit, widen=widen), self)
+
+    def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:
+        yield [Alternative(flag, facts, shorter) for flag, shorter in self._shorter()]
+
+
+@dataclass(frozen=True)
+class _ScoringCosts(Costs):
+    work: Scoring
+
+    def seconds(self, pace: Pace) -> float:
+        passes = math.ceil(self.work.tokens / self._tokens)
+        return REPACKING * passes * pace.per_pass + self.work.tokens * pace.per_token
+
+    @property
+    def _keys(self) -> int:
+        return self.work.length
+
+    def _logits(self) -> int:
+        return self._loss_logits(whole_copies=4)
+
+    @property
+    def _logits_overlap(self) -> int:
+        """By the time of the head, all that is left of the blocks' temporaries is a few hidden states."""
+        return max(min(self._logits(), self._temporaries() - 4 * self._tokens * self._structure.width * FLOAT), 0)

@@ -1,0 +1,189 @@
+"""Training: gradients, optimizer state, saved activations and the traffic between processes."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import ClassVar
+
+import torch
+
+from shardwise.machine.capabilities import capabilities
+from shardwise.model.structure import Unit, Weight
+from shardwise.planning.activations import Footprint
+from shardwise.planning.costs import FLOAT, Costs
+from shardwise.planning.facts import ModelFacts
+from shardwise.planning.plan import RunSettings
+from shardwise.planning.sharding import FSDP_OFFLOADED, SINGLE, Sharding
+from shardwise.planning.timing import Pace
+from shardwise.planning.workloads.base import (
+    FOUR_BITS,
+    MOST_TOKENS,
+    Alternative,
+    Workload,
+    doublings,
+)
+from shardwise.runtime.runner import BatchLimit
+from shardwise.sizes import MIB
+from shardwise.weights.sources import TILE_BYTES
+
+_OFFERED_RANK = 16
+_TRAINING_CODE = 36 * MIB
+_ENGINE_CODE = {"ddp": 8 * MIB, "fsdp": 8 * MIB, "deepspeed": 160 * MIB}
+_SHARDED_FROM_STAGE = {"optimizer": 1, "gradients": 2, "weights": 3}
+_MOMENTS = {"adamw": 2, "sgd": 0}
+_HOST_LINK, _ACCELERATOR_LINK = 1e9, 4e10  # bytes a second between processes
+
+
+@dataclass(frozen=True)
+class Training(Workload):
+    trains: ClassVar[bool] = True
+
+    tokens: int
+    """For one process in one optimizer step, at most."""
+    optimizer: str = "adamw"
+    checkpointing: bool | None = None
+    """None leaves it to the plan."""
+    micro_batch_tokens: int | None = None
+    lora: bool = False
+    processes: int = 1
+    shardings: tuple[Sharding, ...] = (SINGLE,)
+    """Those to choose from."""
+
+    def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
+        sizes = doublings(self.length, min(self.tokens, MOST_TOKENS))
+        sizes = sorted({*sizes, *(min(size * 3 // 2, sizes[-1]) for size in sizes[:2])})
+        if self.micro_batch_tokens:
+            sizes = [max(min(self.micro_batch_tokens, self.tokens), self.length)]
+        switches = (False, True) if self.checkpointing is None else (self.checkpointing,)
+        usable = [each for each in self.shardings if each != FSDP_OFFLOADED or not facts.on_host]
+        for sharding, checkpointing, tokens in product(usable, switches, sizes):
+            limit = BatchLimit(tokens, length_shares=self.length_shares)
+            yield _TrainingCosts(facts, footprint, RunSettings(limit, checkpointing, sharding=sharding), self)
+
+    def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:
+        if not self.lora:
+            adapted = facts.with_lora(_OFFERED_RANK)
+            yield [
+                Alternative(f"--lora-rank {_OFFERED_RANK} {flag}".strip(), adapted, replace(work, lora=True))
+                for flag, work in [("", self), *self._shorter()]
+            ]
+            if self.optimizer == "adamw" and (unsharded := self._unsharded()):
+                yield [Alternative("--optimizer adafactor", facts, replace(unsharded, optimizer="adafactor"))]
+        yield [Alternative(flag, facts, shorter) for flag, shorter in self._shorter()]
+        if not self.lora and (qlora := replace(self, lora=True).in_four_bits(facts.with_lora(_OFFERED_RANK))):
+            yield [qlora._replace(flags=f"--lora-rank {_OFFERED_RANK} {FOUR_BITS}")]
+
+    def in_four_bits(self, facts: ModelFacts) -> Alternative | None:
+        unsharded = self._unsharded()
+        return None if unsharded is None else Workload.in_four_bits(unsharded, facts)
+
+    def _unsharded(self) -> "Training | None":
+        """The same job with whole weights in each process, if the options allow that."""
+        whole = tuple(each for each in self.shardings if not each.stage)
+        return replace(self, shardings=whole) if whole else None
+
+
+@dataclass(frozen=True)
+class _TrainingCosts(Costs):
+    work: Training
+
+    def seconds(self, pace: Pace) -> float:
+        work, sharding = self.work, self.settings.sharding
+        passes = math.ceil(work.tokens / self._tokens)
+        trained = sum(FLOAT * weight.count for weight in self._structure.weights if weight.trained)
+        sent = 2 * trained * (work.processes > 1)
+        if sharding.stage == 3:  # the weights travel for forward and for backward, and the gradients once
+            sent = passes * (2 * FLOAT * self._structure.parameters + trained) * (1 + 3 * sharding.offload)
+        forward = passes * pace.per_pass + work.tokens * pace.per_token
+        return (3 + self.settings.checkpointing) * forward + sent / (_HOST_LINK if pace.on_host else _ACCELERATOR_LINK)
+
+    def sharded(self, unit: Unit) -> Counter[str]:
+        if not (stage := self.settings.sharding.stage):
+            return Counter()
+        state = self._whole_state(unit).items()
+        return Counter({use: size // self.work.processes for use, size in state if stage >= _SHARDED_FROM_STAGE[use]})
+
+    def of_device(self, device: str) -> Counter[str]:
+        gradient = max((self._temporary_gradient(weight, device) for weight in self._structure.weights), default=0)
+        return super().of_device(device) + Counter(gradients=gradient, communication=self._communication())
+
+    def of_host(self, runtime: int, devices: Collection[str]) -> Counter[str]:
+        code = _TRAINING_CODE + _ENGINE_CODE.get(self.settings.sharding.engine, 0)
+        return super().of_host(runtime + code, devices)
+
+    @property
+    def _keys(self) -> int:
+        return self.work.length
+
+    def _logits(self) -> int:
+        return self._loss_logits(whole_copies=6)
+
+    def _unit_state(self, unit: Unit) -> Counter[str]:
+        stage, state = self.settings.sharding.stage, self._whole_state(unit).items()
+        uses = Counter({use: size for use, size in state if stage < _SHARDED_FROM_STAGE[use]})
+        if unit.stack is not None:
+            block_input = self._structure.width * FLOAT * self._tokens
+            uses["activations"] = (block_input if self.settings.checkpointing else self._saved(unit)) * len(
+                unit.modules
+            )
+        return uses
+
+    def _whole_state(self, unit: Unit) -> Counter[str]:
+        """Weights, gradients and optimizer state, before any of it is sharded."""
+        sharding, state = self.settings.sharding, Counter[str]()
+        for weight in unit.weights:
+            if sharding.stage or not weight.streamable:
+                state["weights"] += weight.count * weight.held_dtype(widen=sharding.engine == "deepspeed").itemsize
+            if weight.trained:
+                size, moments = weight.count * FLOAT, _optimizer_bytes(weight, self.work.optimizer)
+                state["gradients"] += size
+                # DDP's first gradients stand beside its buckets. DeepSpeed copies its share of weights and gradients.
+                by_engine = {"ddp": max(moments, size), "deepspeed": moments + 2 * size}
+                state["optimizer"] += by_engine.get(sharding.engine, moments)
+        return state
+
+    def _temporaries(self) -> int:
+        recomputed = max(map(self._saved, self._structure.blocks), default=0) if self.settings.checkpointing else 0
+        return super()._temporaries() + recomputed
+
+    def _saved(self, unit: Unit) -> int:
+        """What one block keeps for backward."""
+        # A trace in half precision misses the float32 copies that autocast keeps of norms and the residual.
+        widened = 3 * self._structure.width * FLOAT * (self.facts.dtype != torch.float32)
+        return self._tokens * (self.footprint.kept.get(unit.stack, 0) + widened)
+
+    def _temporary_gradient(self, weight: Weight, device: str) -> int:
+        """What exists beside a weight's summed gradient while one more is added, or the optimizer updates it."""
+        size, single = weight.count * FLOAT * weight.trained, self.settings.sharding == SINGLE
+        if self.work.optimizer == "adafactor":
+            return 3 * size
+        if single and capabilities(device).sparse_gradients:  # the head adds in place, and an embedding only some rows
+            by_token = self._structure.vocabulary in weight.shape and self.facts.fast.head
+            return min(size, TILE_BYTES) if by_token else 2 * size
+        return 2 * size if len(weight.names) > 1 or single else size
+
+    def _communication(self) -> int:
+        """Gathered weights, whole gradients, and the flat copies in which both travel."""
+        sharding, units = self.settings.sharding, self._structure.units
+        if not sharding.stage:
+            return 0
+
+        def size(unit: Unit, trained: bool) -> int:
+            return sum(weight.count * FLOAT for weight in unit.weights if weight.trained or not trained)
+
+        def peak(trained: bool) -> int:
+            largest = max((size(unit, trained) for unit in units if unit.gathered_alone), default=0)
+            return largest + sum(size(unit, trained) for unit in units if not unit.gathered_alone)
+
+        gathered, whole_gradients = peak(trained=False) * (sharding.stage == 3), peak(trained=True)
+        together = sum(size(unit, False) for unit in units if not unit.gathered_alone)
+        travelling = max(together, *(size(unit, False) for unit in units))
+        return sharding.buffer_bytes + gathered + whole_gradients + travelling
+
+
+def _optimizer_bytes(weight: Weight, optimizer: str) -> int:
+    if optimizer == "adafactor":  # one number for each row and each column
+        return FLOAT * (math.prod(weight.shape[:-2]) * sum(weight.shape[-2:]) if weight.shape else 1)
+    return _MOMENTS[optimizer] * weight.count * FLOAT
