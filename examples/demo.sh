@@ -18,6 +18,6 @@ show "Fine-tuning" \
     --overwrite-output-dir --max-length 128 --batch-size 4 --max-steps 12 --learning-rate 2e-4 --save-steps 0
 show "Perplexity on the same page, after" \
     eval $run --text "$examples/lighthouse_test.txt"
-show "Beam search on pythia-410m, 1.6 GB in float32, inside 1 GiB" \
+show "Beam search on pythia-410m in float32, inside 1 GiB (a 0.9 GB float16 file, streamed through the page cache)" \
     generate EleutherAI/pythia-410m "The keeper of the lighthouse" \
     --num-beams 4 --max-new-tokens 24 --no-repeat-ngram-size 3 --device cpu --max-memory cpu=1GiB

@@ -3,15 +3,16 @@
 import inspect
 from collections import defaultdict
 from pathlib import Path
+from typing import get_args
 
 from shardwise.cli.commands import app
 
 PAGE = Path(__file__).parents[2] / "docs/options.md"
 _OPENING = """# Options
 
-Each option also takes underscores on the command line, and is a recipe's key and a Python keyword under that
-spelling: `--max-new-tokens`, `--max_new_tokens`, `max_new_tokens`. A switch that is on by default is turned off
-with `--no-`. `shardwise COMMAND --help` shows the same text, from which this page is made.
+Each option can be spelt with hyphens or underscores on the command line: `--max-new-tokens` or `--max_new_tokens`.
+Recipes and Python use `max_new_tokens`. A switch that is on by default is turned off with `--no-`, as in
+`--no-merge`. This page is generated from the text of `shardwise COMMAND --help`.
 """
 
 
@@ -23,14 +24,20 @@ def arguments(command):
     return [each for each in app[command].assemble_argument_collection(parse_docstring=True) if not each.children]
 
 
+def _choices(argument):
+    """The parser lists only the words of an option such as `bool | Literal["never"]`, which takes a boolean too."""
+    words = argument.get_choices() or ()
+    return (*words, "true", "false") if words and bool in get_args(argument.hint) else words
+
+
 def _row(argument):
     names = ", ".join(f"`{name}`" for name in argument.parameter.name)
     words = [" ".join((argument.parameter.help or "").split())]
-    if choices := argument.get_choices():
+    if choices := _choices(argument):
         words.append(f"Choices: {', '.join(choices)}.")
     default = argument.field_info.default
-    if default not in (inspect.Parameter.empty, None, ()) and default is not False:
-        words.append(f"Default: {default}.")
+    if default not in (inspect.Parameter.empty, None, (), "") and default is not False:
+        words.append(f"Default: {'on' if default is True else default}.")
     return f"| {names} | " + " ".join(words).replace("|", "\\|") + " |"
 
 
