@@ -1,4 +1,4 @@
-"""The loss on the supervised tokens of data that training could read."""
+"""The loss on held-out data, in any of the training formats. Only supervised tokens count."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ TOKENS_AT_HAND = 1 << 16
 def dataset_losses(
     runner: Runner, sources: Sequence[Dataset], group: Group
 ) -> tuple[Perplexity, dict[str, Perplexity]]:
-    """Over all sources, and for each. The processes share out the examples."""
+    """The perplexity over all sources, and that of each source. The examples are divided among the processes."""
     totals = {}
     with progress("Evaluating", sum(len(source.examples) for source in sources)) as advance:
         for source in sources:

@@ -14,7 +14,7 @@ from shardwise.runtime.runner import Runner
 @dataclass(frozen=True)
 class Score:
     logprob: float
-    """Of the whole continuation."""
+    """The summed log-probability of the continuation's tokens."""
     is_greedy: bool
     """Whether greedy decoding would produce it."""
 
@@ -26,11 +26,11 @@ def continuation_example(context: Sequence[int], target: Sequence[int], encoder_
 
 
 def score_all(runner: Runner, examples: Sequence[Example]) -> Iterator[tuple[int, Score]]:
-    """Each example's index and score, pass by pass."""
+    """Yield each example's index and score as its batch finishes, which need not be in the order given."""
     counts = [example.targets(runner.structure.is_encoder_decoder) for example in examples]
     yield from ((index, Score(0.0, True)) for index, count in enumerate(counts) if not count)
     if not any(counts):
-        yield from _score_some(runner, examples, [])  # other processes may need this one's idle passes
+        yield from _score_some(runner, examples, [])  # a sharded model needs every rank to join each pass
     yield from runner.retry_on_oom(
         (index for index, count in enumerate(counts) if count), partial(_score_some, runner, examples)
     )

@@ -40,7 +40,7 @@ class TextPerplexity(Perplexity):
 
 @dataclass(frozen=True)
 class Windows:
-    """One starts every `stride` tokens, and scores those after its first that no earlier one scored."""
+    """Sliding windows, `stride` tokens apart. Each scores the tokens after its first that no earlier window scored."""
 
     total: int
     length: int

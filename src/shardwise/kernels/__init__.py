@@ -1,1 +1,1 @@
-"""Optional C kernels for the CPU, each behind one typed function that has a plain torch twin."""
+"""Optional C kernels for the CPU, each behind one typed function that has a fallback in torch."""

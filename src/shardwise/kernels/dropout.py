@@ -1,4 +1,4 @@
-"""Dropout with a mask that a seed decides, so that it need not be stored."""
+"""Dropout whose mask is computed from a seed, so that it need not be stored for backward."""
 
 import torch
 from torch import Tensor

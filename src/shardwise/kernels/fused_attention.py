@@ -1,4 +1,4 @@
-"""torch's fused attention, by a kernel that suits lengths which keep changing."""
+"""torch's fused attention, restricted to the kernels that stay fast when sequence lengths keep changing."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardwise.machine.capabilities import capabilities
 
-# cuDNN's, the default on some GPUs, builds a plan for each new shape.
+# cuDNN's kernel, the default on some GPUs, is left out because it builds a plan for each new shape.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 

@@ -1,4 +1,4 @@
-"""GELU in its tanh form, and its gradient. Neither records a gradient of its own."""
+"""GELU in its tanh form, and its gradient. Autograd tracks neither."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from shardwise.kernels.library import launch, takes
 
 
 def tanh_gelu(x: Tensor, grad: Tensor | None = None) -> Tensor:
-    """With `grad`, the gradient with respect to x."""
+    """GELU of x. Given the output's gradient `grad`, it returns the gradient with respect to x instead."""
     if grad is not None and (grad.shape, grad.dtype) != (x.shape, x.dtype):
         raise ValueError(f"a gradient of {tuple(grad.shape)} does not suit an input of {tuple(x.shape)}")
     if not takes(x):

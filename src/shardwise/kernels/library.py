@@ -58,12 +58,12 @@ def _open(name: str) -> ctypes.CDLL | None:
 
 
 def takes(*tensors: Tensor) -> bool:
-    """Whether there are kernels, and these are the float32 tensors on the host that they compute on."""
+    """Whether the C kernels are available and accept these tensors, which must be float32 and on the CPU."""
     return variant() is not None and all(each.is_cpu and each.dtype is torch.float32 for each in tensors)
 
 
 def launch(kernel: str, *arguments: Tensor | ctypes.Structure | float | None) -> None:
-    """The caller has checked every size and stride."""
+    """Call a C kernel. Nothing is checked here, so the caller must have checked every size and stride."""
     raw = [
         each.data_ptr()
         if isinstance(each, Tensor)
@@ -75,5 +75,5 @@ def launch(kernel: str, *arguments: Tensor | ctypes.Structure | float | None) ->
     step = partial(getattr(_open(variant()), kernel), *raw)
     step()
     if graph := recording.get():
-        vars(step)["arguments"] = arguments  # what the pointers point to must outlive them
+        vars(step)["arguments"] = arguments  # a replay uses the raw pointers, so their tensors must stay alive
         graph.add(step)

@@ -1,4 +1,4 @@
-"""Matrix products by the fastest route for their size. None of them records a gradient."""
+"""Matrix products by the fastest route for their size. Autograd tracks none of them."""
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
 
 
 def reads_in_place(x: Tensor, weight: Matrix) -> bool:
-    """Whether a C kernel takes this product, and so makes no widened copy of the weight."""
+    """Whether a C kernel computes this product straight from the stored weight, with no float32 copy of it."""
     if not (x.is_cpu and x.numel() and variant() and is_readable(weight)):
         return False
     rows = x.numel() // x.shape[-1]

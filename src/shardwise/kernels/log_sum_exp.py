@@ -1,4 +1,4 @@
-"""The normaliser of each row of logits."""
+"""The log-sum-exp of each row of logits, which is the softmax's normaliser."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ _SHORTEST = 16  # one vector
 
 
 def log_sum_exp(x: Tensor) -> Tensor:
-    """From [rows, length] to [rows]. It is not finite where torch's is not, though it may be NaN for infinity."""
+    """From [rows, length] to [rows]. Where torch gives an infinity, this may give NaN instead."""
     rows, length = x.shape
     if not takes(x) or length < _SHORTEST:
         return x.logsumexp(1)

@@ -16,7 +16,7 @@ _RUN = 32  # codes that the kernels look up together
 
 @dataclass(frozen=True)
 class FourBits:
-    """Row after row, each number is `table[code] * scales[its block]`. This is bitsandbytes' layout."""
+    """A 4-bit matrix in bitsandbytes' row-major layout. Each value is `table[code] * scales[its block]`."""
 
     codes: Tensor
     """Two in each byte, the first in its high half."""
@@ -45,11 +45,11 @@ class FourBits:
         return self.widened(dtype).T if self.transposed else self.widened(dtype)
 
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """Where no C kernel reads it in place."""
+        """`x @ self.T + bias` through a dequantised copy, for products that no C kernel takes."""
         return functional.linear(x, self.to(x.dtype), bias)
 
     def widened(self, dtype: torch.dtype) -> Tensor:
-        """In the stored order."""
+        """The dequantised matrix in `stored_shape`, whether or not it is marked as transposed."""
         if not (variant() and is_readable(self)):
             return self.torch_widened().to(dtype)
         matrix = self.scales.new_empty(self.stored_shape)
@@ -76,7 +76,7 @@ def is_readable(matrix: Matrix) -> bool:
 
 
 def is_transposed(matrix: Matrix) -> bool:
-    """Whether it is the columns that are in one piece."""
+    """Whether the matrix is stored column by column."""
     return matrix.transposed if isinstance(matrix, FourBits) else matrix.stride(0) == 1 != matrix.stride(1)
 
 

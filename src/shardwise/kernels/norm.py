@@ -1,4 +1,4 @@
-"""Layer norm and RMS norm over the last dimension. Neither records a gradient."""
+"""Layer norm and RMS norm over the last dimension. Autograd tracks neither."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""How rows that share stored keys and values find their own."""
+"""The slot table as tensors: where each row's keys and values are in the shared KV cache."""
 
 import math
 from collections.abc import Sequence
@@ -12,14 +12,17 @@ ABSENT = -1
 
 @dataclass(frozen=True, eq=False)
 class SlotLookup:
-    """All are int64. Using it never makes the host wait for a device."""
+    """Each prompt has a pool of cache slots, which its rows (beams or samples) share.
+
+    All tensors are int64. Using them never makes the host synchronise with a device.
+    """
 
     pools: Tensor
-    """[rows]"""
+    """[rows]: the pool of each row."""
     lanes: Tensor
-    """[rows]: each row's place among those of its pool."""
+    """[rows]: each row's index among the rows of its pool."""
     members: Tensor
-    """[pools, lanes]: the row in each place. An empty place holds any row."""
+    """[pools, lanes]: the row at each such index. An unused entry holds an arbitrary row."""
     slots: Tensor
     """[rows, length]: the slot for each position, or ABSENT."""
     used: int
@@ -27,7 +30,7 @@ class SlotLookup:
     _copies: dict[torch.device, "SlotLookup"] = field(default_factory=dict, init=False)
 
     def on(self, device: torch.device) -> "SlotLookup":
-        """It is copied once, for all the layers there."""
+        """This lookup on a device. It is copied there once, and all the layers there share the copy."""
         if device == self.pools.device:
             return self
         if device not in self._copies:

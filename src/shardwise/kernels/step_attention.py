@@ -11,9 +11,10 @@ _ALIGNMENT = 16  # fused attention copies a mask whose rows are not aligned
 
 
 class StepAttention:
-    """One step's, for all the layers that have this bias, which broadcasts to [rows, heads, length].
+    """Attention for one decoding step, reused by all the layers that have the same additive bias.
 
-    A query and its result are [rows, heads, size], and keys and values are [pools, key heads, capacity, size].
+    The bias broadcasts to [rows, heads, length]. A query and its result are [rows, heads, size], and keys and
+    values are [pools, key heads, capacity, size].
     """
 
     def __init__(self, lookup: SlotLookup, bias: Tensor | None) -> None:
@@ -41,7 +42,7 @@ class StepAttention:
     def _torch_attention(
         self, query: Tensor, keys: Tensor, values: Tensor, scale: float, softcap: float | None
     ) -> Tensor:
-        """The rows of one pool become the queries of one attention over all its slots, under a mask."""
+        """The fallback in torch. A pool's rows attend together over all its slots, each masked to its own history."""
         lookup, (rows, heads, _), key_heads = self._lookup, query.shape, keys.shape[1]
         if (kind := (heads, key_heads, query.dtype)) not in self._masks:
             self._masks[kind] = self._mask(query, key_heads)
@@ -60,7 +61,7 @@ class StepAttention:
         bias = query.new_zeros(1, 1, 1) if self._bias is None else self._bias.to(query.dtype)
         shape = slots.shape[0], bias.shape[1], slots.shape[1]
         mask = query.new_full((*shape[:2], (used // _ALIGNMENT + 1) * _ALIGNMENT), -torch.inf)
-        places = slots.remainder(mask.shape[2])  # what is absent lands in the spare end
+        places = slots.remainder(mask.shape[2])  # ABSENT wraps to the last column, which is cut off below
         mask.scatter_(2, places[:, None].expand(shape), bias.expand(shape))
         if shape[1] == 1:  # the groups of heads can share one mask
             mask, key_heads = mask.expand(-1, query.shape[1] // key_heads, -1), 1

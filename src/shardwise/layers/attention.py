@@ -1,4 +1,4 @@
-"""The attention function that transformers' models call. All sharing of tokens happens in here."""
+"""The attention function that transformers' models call. Only it knows that rows are packed or share a KV cache."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ from shardwise.layers.packing import PackedBatch
 from shardwise.layers.trace_target import capabilities_for
 
 _BLOCK = 128
-# Models pass these along, and they either leave attention as it is or are already in the mask.
+# Arguments that are safe to ignore: they either do not affect attention, or are already part of the mask.
 _HARMLESS = frozenset(
     {
         *("cache_position", "encoder_attention_mask", "encoder_hidden_states", "position_ids"),
@@ -56,7 +56,7 @@ def attend(
         if setting is not None and name not in _HARMLESS:
             raise NotImplementedError(f"attention has the unknown argument {name}")
     settings = _Settings(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout)
-    if query.dtype != value.dtype:  # under autocast, rotary tables widen the queries and keys
+    if query.dtype != value.dtype:  # under autocast, rotary embeddings promote queries and keys to float32
         query, key = query.to(value.dtype), key.to(value.dtype)
     if packed_batch is not None:
         assert attention_mask is not None and position_bias is None
@@ -76,7 +76,7 @@ def attend(
 def _additive(sees: Tensor | None, bias: Tensor | None, like: Tensor) -> Tensor | None:
     if sees is None:
         return bias
-    # Not -inf: a padding token sees nothing, and must still come out finite.
+    # Not -inf: a padding token attends to nothing, and its softmax must still be finite.
     return torch.where(sees, like.new_zeros(()) if bias is None else bias.to(like.dtype), torch.finfo(like.dtype).min)
 
 
@@ -139,7 +139,7 @@ def _unfused_attention(
 
 
 def _causal_in_blocks(query: Tensor, key: Tensor, value: Tensor, settings: _Settings) -> Tensor:
-    """Each block of queries meets only the keys up to its end, which nearly halves the work and the memory."""
+    """Each block of queries attends only to the keys up to its end, which nearly halves the work and the memory."""
     key, value, outputs, stop = key.contiguous(), value.contiguous(), [], 0
     for queries in (query * settings.scale).split(_BLOCK, 2):
         start, stop = stop, stop + queries.shape[2]

@@ -1,4 +1,4 @@
-"""Dropout that is cheap on a CPU, where drawing torch's masks takes as long as the layers around them."""
+"""Dropout that is cheap on a CPU, where torch takes as long to draw a mask as the layers around it take to run."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def dropout(x: Tensor, rate: float) -> Tensor:
 
 
 def dropped_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, rate: float) -> Tensor:
-    """`dropout(softmax(query @ key.mT + bias)) @ value`. Backward works the weights out again, so none are kept."""
+    """`dropout(softmax(query @ key.mT + bias)) @ value`. Backward recomputes the attention weights to save memory."""
     if not _is_cheap(query, rate):
         return dropout(_weights(query, key, bias), rate).to(value.dtype) @ value
     y: Tensor = _DroppedAttention.apply(query, key, value, bias, rate, _seed())  # type: ignore[no-untyped-call]

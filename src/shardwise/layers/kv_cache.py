@@ -1,7 +1,7 @@
 """A key-value cache that stores each prompt once for all its beams, and is never copied to reorder them.
 
-Each prompt has a pool of slots. A small state says, for each row and position, which slot holds it.
-The model sees ordinary rows of the logical length; only attention looks at the state.
+Each prompt has a pool of slots. The slot table says, for each row and position, which slot holds it.
+The model sees ordinary rows of the logical length; only attention looks at the table.
 """
 
 from collections.abc import Sequence
@@ -25,10 +25,10 @@ class CacheState:
     def __init__(self, prompts: int, capacity: int, *, grows: bool = True) -> None:
         self.prompts, self.capacity, self.grows = prompts, capacity, grows
         self.lookup: SlotLookup | None = None
-        """None while the prompts are being read, with one row each and slots in order."""
+        """None during prefill, when each prompt has one row and fills its slots in order."""
         self.steps = 0
         self.attentions: dict[object, tuple[Tensor | None, StepAttention]] = {}
-        """This step's, by mask and device, each with the position bias that it was made for."""
+        """This step's attention objects, by mask and device, each with the position bias that it was made for."""
 
     def begin_step(self, lookup: SlotLookup) -> None:
         self.lookup, self.attentions = lookup, {}
@@ -73,7 +73,10 @@ class SharedLayer(DynamicLayer):  # type: ignore[misc]
         return host_zeros(shape, like.dtype) if like.is_cpu else like.new_zeros(shape)
 
     def stand_in(self) -> Tensor:
-        """What the model carries to attention. It is NaN, so that computing with it cannot go unseen."""
+        """A placeholder for keys and values, through which attention finds this layer.
+
+        It is all NaN, so a model that computes with it directly gives results that are obviously wrong.
+        """
         assert self.state.lookup is not None
         (rows, length), (_, heads, _, size) = self.state.lookup.slots.shape, self.pools[0].shape
         stand_in = self._nan.expand(rows, heads, length, size)

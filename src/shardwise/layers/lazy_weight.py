@@ -1,4 +1,4 @@
-"""A frozen weight whose numbers are somewhere else: on disk, on the host, or in a narrower dtype."""
+"""A frozen weight whose values are stored elsewhere: on disk, on the host, or in a narrower dtype."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -22,9 +22,9 @@ class LazyWeight(Tensor):
 
     source: TensorSource
     move: Move
-    """Takes a tile to this weight's device."""
+    """Copies a tile to this weight's device."""
     upcoming: Sequence[TensorSource] = ()
-    """What to start reading from disk when this is used."""
+    """The sources to prefetch from disk when this weight is used."""
     _is_param = True
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -49,7 +49,7 @@ class LazyWeight(Tensor):
             wanted, order = args[1].cpu().unique(return_inverse=True)
             rows = weight.source.gather(wanted.tolist()).to(weight.device, weight.dtype)
             return torch.embedding(rows, order.to(weight.device))
-        if operation is aten.select.int and args[1] == 0:  # one of a stack of experts
+        if operation is aten.select.int and args[1] == 0:  # selects one expert from a stacked weight
             return weight.source.gather([args[2] % len(weight)])[0].to(weight.device, weight.dtype)
         if isinstance(weight, cls) and operation._schema.is_mutable:
             raise RuntimeError(f"{operation} would change a weight that is only read")

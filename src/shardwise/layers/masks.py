@@ -1,4 +1,4 @@
-"""The model's own attention mask, kept as a rule until attention knows which positions it needs."""
+"""The model's own attention mask, kept as a function until attention evaluates it on each token's true position."""
 
 from functools import cached_property
 from typing import Any
@@ -18,24 +18,24 @@ class Mask:
         self._dense: dict[torch.device, Tensor | None] = {}
         self._spans: dict[torch.device, list[tuple[Tensor | None, Tensor | None]]] = {}
         self.causal = bool(arguments.get("allow_is_causal_skip", True))
-        """What it means when `dense` gives nothing: causal, or else full attention."""
+        """What a result of None from `dense` means: causal attention if true, and otherwise full attention."""
 
     @cached_property
     def _evaluated(self) -> Tensor | None:
         return hf_internals.boolean_mask(self._arguments)
 
     def dense(self, device: torch.device) -> Tensor | None:
-        """[rows, 1, queries, keys], true where a query sees a key."""
+        """[rows, 1, queries, keys], true where a query attends to a key. None if no explicit mask is needed."""
         if device not in self._dense:
             self._dense[device] = None if self._evaluated is None else self._evaluated.to(device)
         return self._dense[device]
 
     def unskipped(self, device: torch.device) -> Tensor:
-        """As `dense`, without asking whether any key is hidden, which would make the host wait."""
+        """Like `dense`, but never None. Checking whether the mask can be skipped would synchronise with the device."""
         return hf_internals.whole_mask(self._arguments).to(device)
 
     def over(self, packed_batch: PackedBatch, device: torch.device) -> list[tuple[Tensor | None, Tensor | None]]:
-        """For each span, its keys (None: its own tokens) and who sees which (None: plain causal)."""
+        """For each span, the indices of its keys (None: its own tokens) and its boolean mask (None: causal)."""
         if device not in self._spans:
             self._spans[device] = [
                 (None if span.keys is None else span.keys.to(device), self._sees(span, device))
@@ -48,7 +48,7 @@ class Mask:
         sees = None if span.sees is None else span.sees.to(device)
         if hf_internals.is_plain_causal(rule):
             return sees
-        # A sliding window, say. It applies to positions within a sequence, not within the row.
+        # Another mask, such as a sliding window. It applies to positions within a sequence, not within the packed row.
         queries = span.positions.to(home)
         keys = queries if span.key_positions is None else span.key_positions.to(home)
         zero = queries.new_zeros(1, 1)

@@ -9,7 +9,7 @@ NEW_ROWS = "new_rows"
 
 
 def attach_new_rows(module: nn.Module, ids: range) -> None:
-    """Give an embedding or a head a parameter that stands in for these rows of its weight."""
+    """Give an embedding or a head a trainable parameter that replaces these rows of its weight."""
     assert isinstance(module, nn.Embedding | nn.Linear)
     module.register_parameter(NEW_ROWS, nn.Parameter(torch.empty(len(ids), module.weight.shape[1], device="meta")))
     vars(module)["first_new_row"] = ids.start
@@ -24,7 +24,7 @@ def _embed(ids: range, module: nn.Module, args: tuple[Tensor, ...], output: Tens
 
 
 def new_logits(head: nn.Module, hidden: Tensor) -> tuple[slice, Tensor | None]:
-    """The columns of the logits that new rows decide, and their values."""
+    """The columns of the logits that belong to the new tokens, and their values."""
     rows = getattr(head, NEW_ROWS, None)
     if rows is None:
         return slice(0, 0), None

@@ -27,7 +27,7 @@ def fuse_norms(model: nn.Module) -> None:
 
 
 def _is_rms_norm(module: nn.Module, epsilon: float) -> bool:
-    """Each family has a class of its own, and some differ, so the numbers decide."""
+    """Each family has its own norm class, and some differ, so this compares its output with a true RMS norm's."""
     if list(module.state_dict()) != ["weight"]:
         return False
     weight = torch.linspace(-1, 2, len(module.get_parameter("weight")))

@@ -1,4 +1,4 @@
-"""Sequences laid end to end in one row, without padding. A shared beginning is stored once."""
+"""Sequences packed end to end in one row, without padding. A prefix that several of them share can be stored once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,20 +9,20 @@ from torch import Tensor
 
 from shardwise.examples import shared_length
 
-_QUERIES = 128  # in one span of a tree with branches
+_QUERIES = 128  # the most tokens in one span, where sequences share a prefix
 
 
 @dataclass(frozen=True)
 class Span:
-    """Consecutive tokens that attend together."""
+    """Consecutive tokens of the packed row, whose attention is computed in one call."""
 
     size: int
     positions: Tensor
     keys: Tensor | None = None
-    """The tokens that any of them sees. None: a whole sequence, which sees only itself."""
+    """The indices of the tokens that any of them attends to. None if the span is one whole, unshared sequence."""
     key_positions: Tensor | None = None
     sees: Tensor | None = None
-    """[size, keys]"""
+    """[size, keys]: true where a token attends to a key."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,17 +30,21 @@ class PackedBatch:
     tokens: Tensor
     positions: Tensor
     paths: Sequence[Tensor]
-    """For each sequence, the index of each of its tokens."""
+    """For each sequence, the index in the packed row of each of its tokens."""
     spans: Sequence[Span]
 
 
 def pack(sequences: Sequence[Sequence[int]], *, share: bool) -> PackedBatch:
-    """In sorted order the tokens form trees, depth first, so each token's descendants follow it."""
+    """Pack sequences into one row. With `share`, common prefixes are stored once.
+
+    Sorting the sequences lays their prefix tree out depth first, so the tokens that attend to a token follow it
+    without a gap.
+    """
     order = sorted(range(len(sequences)), key=lambda i: list(sequences[i])) if share else range(len(sequences))
     tokens: list[int] = []
     positions: list[int] = []
     paths = {}
-    ends = np.zeros(sum(map(len, sequences)), np.int64)  # token j is seen by j <= i < ends[j]
+    ends = np.zeros(sum(map(len, sequences)), np.int64)  # token i attends to token j if j <= i < ends[j]
     last: Sequence[int] = ()
     path = np.zeros(0, np.int64)
     for index in order:

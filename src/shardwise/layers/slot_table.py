@@ -1,4 +1,4 @@
-"""Where each row's history is stored in the shared cache. It is kept on the host, whatever computes."""
+"""Which slot of the shared KV cache holds each position of each row. The table always stays on the host."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -29,8 +29,8 @@ class SlotTable:
         return self if list(rows) == list(range(len(self.pools))) else SlotTable(self.pools[rows], self.slots[rows])
 
     def extended(self, capacity: int) -> "SlotTable":
-        """With one more slot for each row: the lowest that no living row reads, so dead branches are reused."""
-        taken = np.zeros((self.pools.max() + 1, capacity + 1), bool)  # what is absent lands in the spare end
+        """Give each row one more slot: the lowest that no current row uses, so dropped beams' slots are reused."""
+        taken = np.zeros((self.pools.max() + 1, capacity + 1), bool)  # ABSENT indexes the extra last column
         taken[self.pools[:, None], self.slots] = True
         new = np.argsort(taken[:, :-1], axis=1, kind="stable")[self.pools, self.lanes]
         assert not taken[self.pools, new].any(), "the cache is full"
@@ -38,7 +38,7 @@ class SlotTable:
 
     @cached_property
     def lanes(self) -> Indices:
-        """Each row's rank among the rows of its pool."""
+        """Each row's index among the rows of its pool."""
         seen, ranks = Counter[int](), []
         for pool in self.pools.tolist():
             ranks.append(seen[pool])

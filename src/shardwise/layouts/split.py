@@ -19,7 +19,8 @@ def connect(root: Root, devices: Mapping[str, torch.device], input_device: torch
         return hooks
     modules = dict(root.model.named_modules(remove_duplicate=False))
     blocks = [(unit.stack, name) for unit in root.structure.blocks for name in unit.modules]
-    # A block hands straight on to the next. Anything else returns to the model's own code, on the input device.
+    # A block's output stays on its device for the next block, and the head's stays too. Other outputs, including
+    # that of a stack's last block, go back to the input device, where the model's code between the blocks runs.
     stays = {name for _, name in blocks} - set(dict(blocks).values()) | {root.structure.head}
     for name, device in devices.items():
         if name in modules:

@@ -24,7 +24,7 @@ def assign(model: Model, weight: Weight, tensor: Tensor) -> None:
 
 
 def fetch(model: Model, weight: Weight, source: TensorSource, place: Place, *, widen: bool) -> Tensor:
-    """The tensor that stands in the model for this weight."""
+    """The tensor to put in the model for this weight: a real parameter, or a `LazyWeight` that is read on use."""
     if not weight.streamable:
         return nn.Parameter(source.read(weight.dtype, place.computes), weight.trained)
     if place.stored == DISK:
@@ -49,7 +49,7 @@ def fetch(model: Model, weight: Weight, source: TensorSource, place: Place, *, w
 
 
 def overlap(model: Model, structure: Structure, places: Mapping[str, Place]) -> None:
-    """Have streamed weights read from disk, and copied to their device, while those before them are multiplied."""
+    """Set up prefetching: streamed weights are read and copied to their device while earlier ones are multiplied."""
     streamed = [
         (lazy, places[unit.name])
         for unit in structure.units
@@ -58,7 +58,7 @@ def overlap(model: Model, structure: Structure, places: Mapping[str, Place]) -> 
         if isinstance(lazy := model.get_parameter(weight.names[0]), LazyWeight)
     ]
     on_disk = [lazy for lazy, place in streamed if place.stored == DISK]
-    sources = [lazy.source for lazy in on_disk] * 2  # the next pass starts over
+    sources = [lazy.source for lazy in on_disk] * 2  # the last weights prefetch the first ones of the next pass
     for at, lazy in enumerate(on_disk):
         lazy.upcoming = sources[at : at + 1 + _WEIGHTS_AHEAD]
     for device in {place.computes for _, place in streamed if capabilities(place.computes).streams}:

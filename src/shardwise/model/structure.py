@@ -23,18 +23,18 @@ class Weight:
     """Several, if it is tied."""
     shape: tuple[int, ...]
     dtype: torch.dtype
-    """In the arithmetic."""
+    """The dtype that it computes in."""
     stored_dtype: torch.dtype
     trained: bool
     tiled: bool
-    """Whether it is only ever needed a few rows at a time."""
+    """Whether it is only ever read a few rows at a time, so that streaming needs no whole copy."""
     on_host: bool
     """Whether the caller holds it in host memory already."""
     overhead: int
     quantisable: bool = False
     """Whether transformers would quantise it: a linear layer's own matrix, other than the head's."""
     packed_bytes: int | None = None
-    """If it is quantised."""
+    """Its size if it is quantised, and otherwise None."""
 
     @cached_property
     def count(self) -> int:
@@ -48,7 +48,7 @@ class Weight:
         return self.packed_bytes or self.count * self.held_dtype(widen).itemsize
 
     def held_dtype(self, widen: bool) -> torch.dtype:
-        """A frozen matrix keeps a narrower file's dtype, unless the plan has room to widen it."""
+        """The dtype in memory. A frozen matrix keeps the file's narrower dtype, unless the plan says to `widen` it."""
         narrower = self.stored_dtype.itemsize < self.dtype.itemsize
         return self.stored_dtype if narrower and self.streamable and not widen else self.dtype
 
@@ -61,11 +61,11 @@ class Unit:
     weights: tuple[Weight, ...]
     buffer_bytes: int
     stack: str | None
-    """The list of blocks that it belongs to, if it is a block."""
+    """The name of the module list that it belongs to, if it is a block."""
     lookup_only: bool
-    """An embedding that is not also the head, of which a pass reads only a few rows."""
+    """Whether it is an embedding that is not tied to the head, so that a pass reads only a few of its rows."""
     loose: bool
-    """A tensor that the model's code between the blocks uses directly."""
+    """Whether it is a bare tensor, which the model's code between the blocks uses without calling a module."""
 
     @property
     def name(self) -> str:
@@ -73,7 +73,7 @@ class Unit:
 
     @property
     def gathered_alone(self) -> bool:
-        """Whether an engine that shards weights can gather these just for this module's own forward."""
+        """Whether FSDP2 or ZeRO-3 can gather its weights for its own forward only, and free them afterwards."""
         return len(self.modules) == 1 and not self.loose and (self.stack is not None or self.lookup_only)
 
 
@@ -86,7 +86,7 @@ class Structure:
     width: int
     heads: int
     key_value_width: int
-    """Numbers that one block caches for one token."""
+    """How many key and value elements one block caches for one token."""
     experts_per_token: int
     context: int | None
     """The most tokens that the model can see, if it has a limit."""
@@ -145,7 +145,7 @@ def find_structure(model: Model, sources: Mapping[str, TensorSource]) -> Structu
 
 
 def _largest(layers: list[Config], name: str) -> int:
-    """Of a setting that may be absent, or differ from layer to layer."""
+    """The largest value of a config setting that may be absent, or differ from layer to layer."""
     settings = [getattr(layer, name, None) or 0 for layer in layers]
     return int(max(max(each) if isinstance(each, list | tuple) else each for each in settings))
 

@@ -1,4 +1,4 @@
-"""How much memory a token takes in a pass, traced on the model's own modules without any numbers."""
+"""How much activation memory a token takes, found by tracing the model's own modules on meta tensors."""
 
 import logging
 import math
@@ -32,17 +32,17 @@ _TRACED_BLOCKS = 2
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes for each token, in sequences of some length."""
+    """Activation bytes for each token, at a given sequence length."""
 
     passing: int
-    """The most that is alive at once, apart from what blocks keep for backward."""
+    """The peak of temporary tensors, not counting what blocks save for backward."""
     kept: Mapping[str | None, int]
     """What a block of each stack keeps for backward."""
     traced: bool
 
 
 def bound(structure: Structure, length: int, *, training: bool) -> Footprint:
-    """A generous figure from the shapes of the weights alone, which takes no time."""
+    """A generous upper bound from the weights' shapes alone, which needs no trace."""
     blocks, spread = structure.blocks or structure.units, structure.experts_per_token
     scores = length * (4 * structure.heads + 12) * _FLOAT
     widest = max(max(weight.shape) for unit in blocks for weight in unit.weights if weight.shape)
@@ -55,9 +55,10 @@ def bound(structure: Structure, length: int, *, training: bool) -> Footprint:
 def trace(
     build: Callable[[], Root], length: int, length_shares: LengthShares, kind: str, *, training: bool
 ) -> Footprint | None:
-    """None for a model whose shapes depend on its numbers. `build` gives a root without weights, to use up.
+    """Measure a forward pass on meta tensors. None if the model's shapes depend on its tensors' values.
 
-    `kind` is the type of the device that will compute.
+    `build` returns a root without weights, which the trace modifies. `kind` is the type of the device that will
+    compute.
     """
     root = build().to("meta").train(training)
     meter, kept = _Meter(), dict[str | None, int]()
@@ -76,7 +77,7 @@ def trace(
     try:
         with torch.set_grad_enabled(training), _FusedAttention(), meter, suppress(_AtTheHead):
             score_examples([Example(inputs, labels)], root, torch.device("meta"))
-    except Exception:  # whatever an operation raises when it has no numbers to look at
+    except Exception:  # an operation that needs real values can raise anything on meta tensors
         logger.debug("The model cannot be traced.", exc_info=True)
         return None
     finally:
@@ -97,7 +98,7 @@ def _keep_first_blocks(root: Root) -> None:
 
 
 class _AtTheHead(Exception):
-    """The head and the loss are our own code, and their needs are known."""
+    """Ends the trace at the head. The head and the loss are our own code, so their memory is known without a trace."""
 
 
 def _stop(_module: nn.Module, _args: object) -> None:
@@ -113,7 +114,7 @@ class _Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operation is aten._local_scalar_dense.default and args[0].is_meta:
-            return False  # to "is nothing padded?", which gives the path that needs more memory
+            return False  # models ask "is nothing padded?", and False takes the path that needs more memory
         result = operation(*args, **(kwargs or {}))
         seen = {leaf.untyped_storage()._cdata for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
         for storage in (
@@ -138,7 +139,7 @@ class _Meter(TorchDispatchMode):
 
 
 class _FusedAttention(TorchFunctionMode):
-    """Without numbers torch spells attention out. With them, it uses a kernel that stores no scores."""
+    """Traces attention as the fused kernel of a real run. On meta tensors torch would materialise the scores."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is functional.scaled_dot_product_attention and len(args) == 5:  # as our attention calls it

@@ -11,7 +11,7 @@ _FRAGMENTATION = 1.08  # an accelerator's budget is for what its allocator reser
 
 
 def memory_by_use(costs: Costs, hardware: Hardware, places: Places) -> dict[str, Counter[str]]:
-    """What each device holds at its fullest."""
+    """Each device's peak bytes, by what they are used for."""
     computing = {place.computes for place in places.values()}
     uses = {device: costs.of_device(device) if device in computing else Counter() for device in hardware.budgets}
     uses[HOST].update(costs.of_host(hardware.runtime, computing))
@@ -59,7 +59,7 @@ def _usable(hardware: Hardware, device: str) -> int:
 
 
 def _assign_devices(costs: Costs, hardware: Hardware) -> dict[str, str]:
-    """A run of blocks for each device, in the order in which they compute."""
+    """Give each device a range of consecutive blocks, in the order in which they run."""
     structure, devices = costs.facts.structure, hardware.compute
     if len(devices) == 1 or costs.settings.sharding.stage:
         return {unit.name: devices[0] for unit in structure.units}
@@ -73,7 +73,7 @@ def _assign_devices(costs: Costs, hardware: Hardware) -> dict[str, str]:
 
     chosen = _fill([size(run, True) for run in runs], room)
     if chosen is None:
-        # Something streams. Give each device blocks in proportion to its room, so that all of it is used.
+        # Not everything fits. Give each device blocks in proportion to its free memory, so that all of it is used.
         sizes = [size(run, True) for run in runs]
         slack = max(sizes) // 2
         shares = [sum(sizes) * each // max(sum(room), 1) + slack for each in room]

@@ -38,7 +38,7 @@ class RunSettings:
 
 @dataclass(frozen=True)
 class Plan:
-    """Its public face is `fits`, `parameters`, `strategy`, `peak_bytes` and `device_map`."""
+    """Only `fits`, `parameters`, `strategy`, `peak_bytes` and `device_map` are public."""
 
     parameters: int
     places: Mapping[str, Place]
@@ -50,12 +50,12 @@ class Plan:
     seconds: float
     """A rough cost, good only for comparing plans."""
     traced: bool
-    """Whether the activations were traced, rather than bounded generously."""
+    """Whether the activations were traced, rather than given a generous upper bound."""
     frugal: bool = True
     """Whether freed memory must go back to the system at once."""
     notes: tuple[str, ...] = ()
     rejected: tuple[str, ...] = ()
-    """Why each other kind of plan lost."""
+    """Why each other kind of plan was rejected."""
 
     @property
     def peak_bytes(self) -> dict[str, int]:
@@ -90,7 +90,7 @@ class Plan:
 
     @property
     def has_room_to_spare(self) -> bool:
-        """So much that, with these places, a closer forecast would not change it."""
+        """Whether so much memory is free that a more exact forecast would not change the plan."""
         spare = all(
             peak + 4 * self.memory_by_use[device].get("activations", 0) <= self.budgets[device]
             for device, peak in self.peak_bytes.items()

@@ -1,6 +1,6 @@
-"""Records the operations and kernels that some code runs on the host, to run them again without that code.
+"""Records the operations and kernel calls that some code runs on the CPU, and replays them without its Python.
 
-Like a CUDA graph, a graph works on fixed buffers and bakes in all of Python's numbers.
+Like a CUDA graph, a `CpuGraph` works on fixed buffers, and Python scalars keep the values they had when recorded.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 Replay = Callable[[], object]
 
 MOST_BYTES = 32 * MIB
-"""For a graph's buffers. A step that needs more is too large for Python to matter."""
+"""The limit on a graph's buffers. In a step that needs more, Python's overhead is too small to matter."""
 
 recording: ContextVar["CpuGraph | None"] = ContextVar("recording", default=None)
 
@@ -30,7 +30,10 @@ _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 
 
 def record(work: Callable[[Tensor], Tensor], fixed: Tensor) -> tuple[Tensor, Replay | None]:
-    """The result, and if it can be repeated, a function that writes it again for what `fixed` holds by then."""
+    """Run `work(fixed)`, and return its result with a replay function, or with None if it cannot be replayed.
+
+    The replay overwrites that result, computing from whatever `fixed` holds at that time.
+    """
     graph = CpuGraph()
     token = recording.set(graph)
     try:
@@ -59,12 +62,12 @@ def untraced(function: Callable[Arguments, Result], *args: Arguments.args, **kwa
 class _Step:
     run: Replay
     reads: set[int] | None = None
-    """Storages. None if they are not known."""
+    """The ids of the storages that it reads. None if they are unknown, so that the step is always replayed."""
     writes: Sequence[int] = ()
 
 
 class CpuGraph(TorchDispatchMode):
-    """Views of fixed buffers never change, so only what computes is kept."""
+    """Records the operations that compute. Views are skipped, because a view of a fixed buffer stays valid."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -76,10 +79,10 @@ class CpuGraph(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # guarding against the compiler would import it
+        return False  # torch's guard against dynamo would import it, which is slow
 
     def steps_after(self, fixed: Tensor) -> list[Replay]:
-        """Those that a change of this input affects. Masks and position biases drop out."""
+        """The steps whose results depend on this input. Constants, such as masks and position biases, are left out."""
         changing, kept = self._changing | {_storage(fixed)}, []
         for step in self._steps:
             if step.reads is None or not changing.isdisjoint((*step.reads, *step.writes)):
@@ -88,7 +91,7 @@ class CpuGraph(TorchDispatchMode):
         return kept
 
     def add(self, step: Replay) -> None:
-        """For a kernel, which may write only to tensors that were made empty."""
+        """Record a C kernel's call. It may write only to tensors from `torch.empty` and the like."""
         if self.usable:
             self._steps.append(_Step(step))
 
@@ -122,7 +125,7 @@ class CpuGraph(TorchDispatchMode):
         reads, writes = {_storage(each) for each in used if _is_plain(each)}, list(map(_storage, made))
         again = partial(operation._op, *args, **kwargs)
         if operation._schema.is_mutable:
-            self.usable = self._buffers.keys() >= set(writes)  # any other would not start afresh
+            self.usable = self._buffers.keys() >= set(writes)  # a replay would not reset any other tensor
             self._changing.update(writes)
             self._steps.append(_Step(again))
         elif operation.overloadpacket in _ALLOCATIONS:
@@ -146,7 +149,7 @@ def _is_repeatable(operation: Any, used: Sequence[Tensor]) -> bool:
 
 
 def _is_view(operation: Any, args: Any, result: Any) -> bool:
-    """In inference mode `reshape` and `to` arrive whole, and may have copied."""
+    """Whether the result aliases the input. In inference mode `reshape` and `to` count as views even if they copy."""
     if not (operation.is_view and _is_plain(args[0])):
         return False
     return all(_storage(each) == _storage(args[0]) for each in _tensors(result))

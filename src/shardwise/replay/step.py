@@ -1,4 +1,4 @@
-"""Runs a step again without its Python, which takes as long as a small model's arithmetic, or any GPU's."""
+"""Replays a decoding step without its Python overhead, which rivals the arithmetic of a small model or of a GPU."""
 
 from collections.abc import Callable
 
@@ -12,19 +12,19 @@ Recorder = Callable[[Work, Tensor], tuple[Tensor, Replay | None]]
 
 
 class ReplayedStep:
-    """Work that differs only in its input's numbers. It is run plainly, then recorded, and from then on replayed."""
+    """A step whose calls differ only in their input's values. It runs eagerly once, is recorded, then is replayed."""
 
     def __init__(self) -> None:
         self.forget()
 
     def forget(self) -> None:
-        """Let go of the buffers, and of the weights as they are now."""
+        """Drop the recording, and with it the references to its buffers and to the model's weights."""
         self._warm = False
         self._recorded: tuple[Tensor, Tensor, Replay] | None = None
         self._hopeless = False
 
     def __call__(self, work: Work, given: Tensor, device: torch.device, record: Recorder | None) -> Tensor:
-        """The result holds until the next call."""
+        """Run the step on `given`. The next call may overwrite the result."""
         if self._recorded is not None:
             fixed, result, replay = self._recorded
             fixed.copy_(given)

@@ -1,4 +1,4 @@
-"""The geometry of a line chart: axes with round numbers that hold its curves."""
+"""The geometry of a line chart: axes that cover its curves, with ticks at round numbers."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""A run's metrics, boiled down as they come, so that a long run takes no more memory than a short one."""
+"""A run's metrics, downsampled as they arrive, so that a long run takes no more memory than a short one."""
 
 import math
 from collections import defaultdict
@@ -11,7 +11,7 @@ _MOST_POINTS = 400
 
 
 class Curve:
-    """Each point is the mean of a run of steps. The runs double when there are too many."""
+    """Each point is the mean of consecutive steps. When there are too many points, the steps in each are doubled."""
 
     def __init__(self) -> None:
         self._sums: list[tuple[float, float, int]] = []

@@ -56,7 +56,7 @@ def show_plan(plan: Plan, stream: IO[str], *, reasons: bool = False) -> None:
 
 
 def placements(plan: Plan) -> Iterator[tuple[str, str]]:
-    """Each place in words, with the modules that are there."""
+    """A label for each placement, such as "kept on cuda:0", with the modules that have it."""
     for place in dict.fromkeys(plan.places.values()):
         label = "sharded" if plan.settings.sharding.stage == 3 else _label(place)
         yield label, _ranges([name for name, spot in plan.places.items() if spot == place])

@@ -38,7 +38,7 @@ class Report:
     def write(self) -> None:
         try:
             atomic.write_text(self._path, self._page())
-        except ShardwiseError as error:  # a full disk, which the run itself reports if it matters
+        except ShardwiseError as error:  # such as a full disk; training reports that when its own writes fail
             logger.debug("%s", error)
         self._written = time.monotonic()
 

@@ -1,4 +1,4 @@
-"""Builds the root module for a spec, with every fast path that the architecture is right with."""
+"""Builds the root module for a spec, with every fast path that the probe finds correct for its architecture."""
 
 import gc
 from weakref import WeakSet
@@ -23,7 +23,7 @@ _large_modules = WeakSet[torch.nn.Module]()
 def assemble(
     spec: ModelSpec, dtype: torch.dtype, fast: FastPaths | None = None, autocast: Autocast | None = None
 ) -> Root:
-    """It has no weights until a layout gives it some."""
+    """The root's weights are on the meta device until a layout gives them storage."""
     model = spec.skeleton(dtype)
     structure = find_structure(model, spec.sources)
     fast = fast or probe(spec, structure)
@@ -42,6 +42,9 @@ def assemble(
 
 
 def free_dropped_models() -> None:
-    """A model's modules refer to themselves, so only a full collection frees it. That is too slow to do for nothing."""
+    """Collect garbage if a large model may be waiting for it.
+
+    Its modules form reference cycles, so only a full collection frees them, and that is too slow to run every time.
+    """
     if _large_modules:
         gc.collect()

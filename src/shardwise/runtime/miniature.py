@@ -33,9 +33,9 @@ _DEPTH = re.compile(r"num_(hidden_|decoder_)?layers|n_layers?|(en|de)coder_layer
 
 
 def build_miniature(spec: ModelSpec, structure: Structure) -> Model:
-    """With weights large enough that positions, masks and every bias matter."""
+    """Its random weights are large enough that a wrong position, mask or bias visibly changes the output."""
     config = copy.deepcopy(spec.config)
-    # Two blocks stand for all, unless later ones are of another kind.
+    # Two blocks are enough, unless later blocks have other shapes.
     kinds = {(unit.stack, tuple(weight.shape for weight in unit.weights)) for unit in structure.blocks[1:]}
     _shrink(config, uniform=len(kinds) <= 1 + 2 * structure.is_encoder_decoder)
     miniature = hf_internals.build_empty(spec.model_class, config, torch.float32)

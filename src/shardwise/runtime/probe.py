@@ -27,10 +27,11 @@ from shardwise.weights.sources import MemoryTensor
 logger = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
-# Longer than the miniature's windows, of unequal lengths, and two with the same beginning.
+# These are longer than the miniature's sliding windows and of unequal lengths, and two share a prefix.
 _SEQUENCES = [[TOKENS[i * step % len(TOKENS)] for i in range(size)] for step, size in ((3, 11), (5, 7))]
 _SEQUENCES.append(_SEQUENCES[0][:4] + _SEQUENCES[1][1:])
-# A beam search on the first two, in which beams branch, change places and die. Its last step is a replay.
+# Each beam's parent at each step of a search on the first two sequences. Beams branch, swap and are dropped.
+# There are enough steps for the last to be a replay.
 _PARENTS = [[0, 0, 1, 1], [1, 0, 3, 3], [0, 0, 3, 2], [1, 0, 2, 3], [1, 3, 2]]
 
 
@@ -39,7 +40,7 @@ def probe(spec: ModelSpec, structure: Structure) -> FastPaths:
         try:
             miniature = build_miniature(spec, structure)
             trials = _Trials(miniature)
-        except Exception:  # an architecture can object to a small config in any way
+        except Exception:  # an architecture can raise anything when given a small config
             logger.debug("No small miniature of %s could be run.", spec.name, exc_info=True)
             return FastPaths()
         if trials.sees_the_future():
@@ -60,7 +61,7 @@ def probe(spec: ModelSpec, structure: Structure) -> FastPaths:
 def _passes(trial: Callable[[], bool]) -> bool:
     try:
         return trial()
-    except Exception:  # likewise to a cache, mask or argument that it was not written for
+    except Exception:  # a model can raise anything on a cache, mask or argument that it was not written for
         logger.debug("A fast path does not suit this model.", exc_info=True)
         return False
 
@@ -99,7 +100,7 @@ class _Trials:
         return bool((one - other).abs().max() > 1e-2 * one.abs().max())
 
     def head(self) -> bool:
-        """Are the logits exactly the head's output, even when they are huge, as under no soft cap?"""
+        """Whether the logits are exactly the head's output. The output is amplified, so that a soft cap shows."""
         head = self._miniature.get_output_embeddings()
         outputs: list[Tensor] = []
 

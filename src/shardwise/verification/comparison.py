@@ -28,7 +28,7 @@ class Check:
     name: str
     passed: bool
     difference: float
-    """The largest, relative to the plain run's norm."""
+    """The largest difference, relative to the norm of the reference run's tensor."""
     first_block: str | None = None
 
 

@@ -1,4 +1,4 @@
-// Dropout whose mask is a hash of a seed and each number's index. Backward applies it again, so none is stored.
+// Dropout whose mask is a hash of a seed and each element's index. Backward recomputes the mask, so none is stored.
 #include "vector.h"
 
 struct dropout {

@@ -1,4 +1,4 @@
-// y = x W + bias for a few rows of x. The time goes on fetching W, so W is read once, in place, in the
+// y = x W + bias for a few rows of x. Memory bandwidth is the limit, so W is read once, in place, in the
 // dtype and order that it is stored in. Sums are float32.
 #include "matrix.h"
 
@@ -32,7 +32,7 @@ INLINE void dot_tile(int rows, int width, enum dtype dtype, const struct product
                      int64_t output, int64_t gap) {
     const struct matrix *m = &p->weight;
     const float *x = p->x + row * p->inputs;
-    // With several passes over these rows of W, each pass fetches its share of the next ones.
+    // With several passes over these rows of W, each pass prefetches its share of the next rows.
     int64_t passes = CEILING(p->rows, ROWS), step = LANES * size_of(dtype) / passes;
     int64_t gap_bytes = gap * m->stride * size_of(dtype), row_bytes = m->stride * size_of(dtype);
     const char *ahead = m->data + output * row_bytes;
@@ -64,7 +64,7 @@ INLINE void dot_tile(int rows, int width, enum dtype dtype, const struct product
     }
 }
 
-// In 4 bits the time goes on looking codes up, so one row of W at a time has the registers.
+// In 4 bits, looking up the codes is the bottleneck, so the registers are given to one row of W at a time.
 INLINE void dot_codes(int rows, const struct product *p, const struct planes *planes, int64_t row, int64_t output) {
     const struct matrix *m = &p->weight;
     floats sums[ROWS], w[RUN / LANES];
@@ -143,7 +143,7 @@ INLINE void sweep_outputs(enum dtype dtype, const struct product *p, int64_t fir
     }
 }
 
-// Each thread takes a run of whole vectors of outputs.
+// Each thread computes a contiguous range of outputs, in whole vectors.
 static void product_work(const void *job, int64_t part, int64_t parts) {
     const struct product p = *(const struct product *)job;
     int64_t share = CEILING(p.outputs, parts * LANES) * LANES;

@@ -5,7 +5,7 @@
 #define CUBIC (LINEAR * 0.044715f)
 
 struct gelu {
-    const float *x, *grad; // with `grad`, y is that times the slope at x
+    const float *x, *grad; // if `grad` is given, y is grad times GELU's derivative at x
     float *y;
     int64_t count;
 };

@@ -7,7 +7,7 @@ struct matrix {
     // With FOUR_BITS, a number is table[its code] * scales[its index >> block_bits], as in bitsandbytes.
     const float *table, *scales;
     int64_t block_bits;
-    int64_t stride; // numbers from one row to the next; with FOUR_BITS, whole runs
+    int64_t stride; // elements from one row to the next; with FOUR_BITS, a multiple of RUN
     int64_t dtype;
 };
 
@@ -38,7 +38,7 @@ INLINE floats look_up(const float *table, const char *from) {
 #endif
 }
 
-#define RUN 32 // codes that are looked up together; rows and blocks are whole runs
+#define RUN 32 // codes that are looked up together; row and block lengths are multiples of it
 
 // With AVX2, shuffling bytes is several times as fast as permuting floats, so the table is held byte by byte.
 struct planes {
@@ -89,7 +89,7 @@ INLINE floats some_numbers(const struct matrix *m, enum dtype dtype, int64_t ind
 INLINE void widen_run(enum dtype dtype, const struct matrix *m, int64_t index, int64_t count, float *to) {
     int64_t k = 0;
     if (dtype == FOUR_BITS && index % RUN == 0) {
-        const struct matrix own = *m; // or each store to `to` might have changed it
+        const struct matrix own = *m; // a local copy, or the compiler must assume that stores to `to` change it
         const struct planes planes = planes_of(own.table);
         for (floats run[RUN / LANES]; k + RUN <= count; k += RUN) {
             look_up_run(own.table, &planes, address(&own, dtype, index + k), run);

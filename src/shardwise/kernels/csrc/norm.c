@@ -1,4 +1,4 @@
-// Layer norm, and without `centred` RMS norm, for rows that are whole vectors long.
+// Layer norm, or RMS norm if `centred` is 0. The row length must be a multiple of LANES.
 #include <math.h>
 
 #include "vector.h"

@@ -1,10 +1,10 @@
 // y = x W^T + bias for up to 64 rows of x, where arithmetic takes as long as fetching W.
-// x is packed with its rows along the vectors' lanes and stays in the core's cache, so no sum crosses lanes.
-// W goes by once, in tiles whose numbers are broadcast.
+// x is packed so that each of its rows has its own SIMD lane, which avoids horizontal sums, and it stays in cache.
+// W is read once, a tile at a time, and each of its elements is broadcast to all lanes.
 #include "matrix.h"
 
 #define TILE 6
-#define PANEL (2 * LANES) // rows of x that meet a tile at once: twelve vector sums
+#define PANEL (2 * LANES) // rows of x that are multiplied by a tile at once, in twelve vector accumulators
 #define MOST_ROWS 64
 #define PACKED 65536      // floats
 #define DEEPEST 4096      // inputs taken at once
@@ -20,18 +20,19 @@ struct product {
 
 typedef float results[MOST_ROWS / PANEL][LINE][TILE][PANEL];
 
-// Its rows lie `gap` apart: separate sequential streams, which memory serves faster than one.
+// TILE rows of W. They lie `gap` apart: separate sequential streams, which memory serves faster than one.
 struct tile {
     const float *rows[TILE];
     int64_t depth;
-    const char *next; // the next tile, which is fetched meanwhile
+    const char *next; // the next tile, which is prefetched meanwhile
     int64_t gap_bytes, line_bytes;
 };
 
 // Rows that would fill only half a panel take two lanes each, for two consecutive inputs.
 INLINE int lanes_of_a_row(const struct product *p) { return p->rows <= LANES && p->inputs % 2 == 0 ? 2 : 1; }
 
-// packed is [panels, depth / span, PANEL]. A line of x is finished at once, as rows may share one set of the cache.
+// packed is [panels, depth / span, PANEL]. Each cache line of x is copied whole before the next row's, because
+// the rows may all map to one cache set and evict each other.
 INLINE void pack(int span, const struct product *p, int64_t first, int64_t depth, float *packed) {
     if (p->rows * span % PANEL) memset(packed + p->rows / PANEL * PANEL * depth, 0, PANEL * depth * sizeof(float));
     for (int64_t k = 0; k < depth; k += LINE)
@@ -71,7 +72,7 @@ INLINE void sum_tile(int span, const float *panel, struct tile t, float result[T
         UNROLL for (int row = 0; row < LANES; row++) result[j][row] = result[j][2 * row] + result[j][2 * row + 1];
 }
 
-// Apart from its caller, so that the sums have the registers to themselves.
+// Not inlined, so that the accumulators have the registers to themselves.
 static __attribute__((noinline)) void meet(int span, const float *panel, struct tile t, float result[TILE][PANEL]) {
     if (span == 2) sum_tile(2, panel, t, result);
     else sum_tile(1, panel, t, result);
@@ -91,7 +92,7 @@ static void pass_by(const struct product *p, const float *packed, int64_t input,
                     int64_t end) {
     const struct matrix *m = &p->weight;
     float widened[TILE][DEEPEST + LINE] __attribute__((aligned(64)));
-    results waiting __attribute__((aligned(64))); // until they fill a line of y
+    results waiting __attribute__((aligned(64))); // buffered until they fill a cache line of y
     int64_t gap = CEILING(end - first, TILE);
     int in_place = m->dtype == FLOAT32 && (uintptr_t)m->data % sizeof(float) == 0;
     struct tile t = {.depth = depth};

@@ -18,7 +18,7 @@ struct attention {
     float scale;
 };
 
-// The query's dot product with four keys, whose sums do not wait for each other.
+// The query's dot products with four keys at once, so that the four sums run independently.
 INLINE void dots(const float *query, const float *keys[4], int64_t size, float *out) {
     floats sums[4] = {0};
     int64_t i = 0;
@@ -50,7 +50,7 @@ static void attend(const struct attention *a, int64_t row, int64_t head) {
     const float *keys = a->keys + pool, *values = a->values + pool;
     const float *bias = a->bias ? a->bias + row * a->bias_row_stride + head * a->bias_head_stride : NULL;
     float *out = a->out + (row * a->heads + head) * size;
-    int first_of_pool = row == 0 || a->pools[row - 1] != a->pools[row]; // the others find it in the cache
+    int first_of_pool = row == 0 || a->pools[row - 1] != a->pools[row]; // later rows find the data in the CPU's cache
     float highest = -0x1p127f, total = 0;
     memset(out, 0, size * sizeof(float));
 

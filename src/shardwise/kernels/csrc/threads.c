@@ -1,5 +1,5 @@
-// Runs kernels on the OpenMP pool that torch loaded. A second pool would fight that one for the cores,
-// so this library links no OpenMP of its own and is handed three of torch's functions.
+// Runs kernels on the OpenMP pool that torch loaded. A second pool would compete with it for the cores,
+// so this library links no OpenMP runtime and is given pointers to three functions of torch's.
 #include "vector.h"
 
 static void (*start_team)(void (*)(void *), void *, unsigned threads, unsigned flags);

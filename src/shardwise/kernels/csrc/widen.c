@@ -1,8 +1,8 @@
-// A matrix as float32, for products of so many rows that a BLAS library is the better choice.
+// Converts a matrix to float32, for products of so many rows that a BLAS library is the better choice.
 #include "matrix.h"
 
 struct widening {
-    struct matrix from; // with no gaps between its rows, and whole runs in all
+    struct matrix from; // contiguous, with a total size that is a multiple of RUN
     float *to;
     int64_t runs;
 };
