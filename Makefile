@@ -12,7 +12,7 @@ test: $(VENV)/.dev
 	$(MAKE) --jobs 2 --keep-going lint pytest
 
 pytest: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-oldest:
 	$(MAKE) $(VENV)-oldest/.dev VENV=$(VENV)-oldest

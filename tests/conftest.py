@@ -1,7 +1,6 @@
 import functools
-import importlib
-import multiprocessing
 import os
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 
 os.environ.setdefault("USE_HUB_KERNELS", "NO")
@@ -10,15 +9,41 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # spinning threads of several workers w
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
 import torch
 
 from shardwise.cli.main import run
 from tests.support import models, remembering
+from tests.support.processes import PRELOADED
+from tests.support.ranks import standing_ranks
 
 
 def pytest_configure(config):
     if not config.option.markexpr.startswith("gpu"):  # the other tests expect a machine without one
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="shardwise-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ[remembering.FOLDER] = folder.name
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker runs all of a group, so what its tests share is made once. The longest groups start first."""
+
+    def group(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if {"two", "three"} & {*item.fixturenames, str(parameters.get("ranks"))}:
+            return 0, "ranks"
+        if item.path.name == "test_matrix.py":
+            return 2, parameters["family"]
+        return 3 if item.path.parent.name in ("data", "readers", "kernels", "options") else 1, item.module.__name__
+
+    items.sort(key=lambda item: group(item)[0])
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)[1]))
 
 
 def pytest_collection_finish():
@@ -46,10 +71,23 @@ def simulator():
     """Runs a function of a test module in a process that has simulated accelerators."""
     if not torch.__version__.startswith("2.13."):
         pytest.skip("the simulated devices need torch 2.13")
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, importlib.import_module, ("tests.support.simulated",)) as pool:
-        pool.submit(remembering.install).result()
+    from tests.support.simulated import backend
+
+    with ProcessPoolExecutor(1, PRELOADED, backend.install) as pool:
         yield lambda function, *arguments: pool.submit(function, *arguments).result()
+
+
+@pytest.fixture(scope="session")
+def two(tmp_path_factory):
+    """Calls a function on two ranks."""
+    with standing_ranks(2, tmp_path_factory.mktemp("ranks")) as call:
+        yield call
+
+
+@pytest.fixture(scope="session")
+def three(tmp_path_factory):
+    with standing_ranks(3, tmp_path_factory.mktemp("ranks")) as call:
+        yield call
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 import json
+from pathlib import Path
 
+import lm_eval.tasks
 import pytest
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM
@@ -10,7 +12,7 @@ import shardwise
 from shardwise.harness import ShardwiseLM
 from shardwise.runtime.runner import Runner
 from tests.support import models, oracle
-from tests.support.processes import measured
+from tests.support.processes import finished
 
 LONG = "It went on, and on, for longer than the model can see. " * 12
 PAIRS = [
@@ -141,7 +143,7 @@ def test_the_command_gives_a_table_files_and_the_same_json_on_two_processes(comm
     status, table, _ = command(*job, "--output-path", tmp_path / "out")
     assert (status, "|sums " in table) == (0, True)
     saved = [json.loads(line) for line in next((tmp_path / "out").rglob("samples_*")).read_text().splitlines()]
-    results = json.loads(measured(*job, "--json", "--processes", 2).output)
+    results = json.loads(finished(*job, "--json", "--processes", 2).output)
     assert results["results"] == json.loads(next((tmp_path / "out").rglob("results_*")).read_text())["results"]
     assert results["samples"]["sums"][0]["arguments"][0][0].count("[user]") == 2
     found, expected = (
@@ -152,7 +154,11 @@ def test_the_command_gives_a_table_files_and_the_same_json_on_two_processes(comm
     assert len(found) == 21
 
 
-def test_an_unknown_task_is_refused_with_the_nearest(command, checkpoint):
+def test_an_unknown_task_is_refused_with_the_nearest(command, checkpoint, monkeypatch):
+    def only_arc(self, real=lm_eval.tasks.TaskManager.__init__, **_):  # indexing all of them takes many seconds
+        real(self, include_path=str(Path(lm_eval.tasks.__file__).with_name("arc")), include_defaults=False)
+
+    monkeypatch.setattr(lm_eval.tasks.TaskManager, "__init__", only_arc)
     status, _, errors = command("eval", checkpoint("gpt2"), "--tasks", "arc_eazy")
     assert (status, "Did you mean arc_easy" in errors) == (2, True)
 

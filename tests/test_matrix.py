@@ -5,38 +5,57 @@ import torch
 
 import shardwise
 from tests.support import layouts, models, oracle
+from tests.support.remembering import remembered
+
+BEAMS = {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 6}
+SAMPLING = {"do_sample": True, "seed": 3, "max_new_tokens": 4}
+
+
+@remembered
+def expected_answers(folder):
+    model = models.reference(folder)
+    generated = [oracle.generations(model, **search) for search in (BEAMS, SAMPLING)]
+    return generated, [oracle.logprob(model, *pair) for pair in oracle.PAIRS]
+
+
+@remembered
+def expected_training(folder, adapted):
+    """The settings of a run, and its outcome."""
+    model, lora = models.reference(folder), {}
+    for name in model._keys_to_ignore_on_save or ():  # fixed tables, which from_pretrained unfreezes
+        model.get_parameter(name).requires_grad_(False)
+    examples = oracle.uneven_examples(model.config.is_encoder_decoder, (40, 9, 27))
+    if adapted:
+        targets = "in_proj" if model.config.model_type == "mamba" else None
+        lora = {"lora_rank": 4, "lora_alpha": 32, "lora_target_modules": targets}
+        model = oracle.with_starting_adapter(model, folder, **lora)
+    return {"model": folder, "data": examples, **oracle.SGD, **lora}, oracle.trained(model, examples)
 
 
 def generating(folder, options, scratch):
-    lm, model = shardwise.load(folder, **options), models.reference(folder)
-    oracle.assert_generates_alike(lm, model, num_beams=3, num_return_sequences=2, max_new_tokens=6)
-    oracle.assert_generates_alike(lm, model, do_sample=True, seed=3, max_new_tokens=4)
+    lm = shardwise.load(folder, **options)
+    for search, expected in zip((BEAMS, SAMPLING), expected_answers(folder)[0], strict=True):
+        oracle.assert_same_completions(lm.generate(oracle.PROMPTS, **search), expected)
 
 
 def scoring(folder, options, scratch):
-    oracle.assert_scores_alike(shardwise.load(folder, **options), models.reference(folder))
+    found = shardwise.load(folder, **options).score(oracle.PAIRS)
+    assert [score.logprob for score in found] == pytest.approx(expected_answers(folder)[1], abs=5e-4)
 
 
 def training(folder, options, scratch):
     """In full where the weights stay on their devices, and otherwise an adapter on the streamed base."""
-    model = models.reference(folder)
-    for name in model._keys_to_ignore_on_save or ():  # fixed tables, which from_pretrained unfreezes
-        model.get_parameter(name).requires_grad_(False)
-    examples = oracle.uneven_examples(model.config.is_encoder_decoder, (40, 9, 27))
-    settings = {"model": folder, "data": examples, "micro_batch_tokens": 70, **oracle.SGD, **options}
-    if {"disk", "cpu"} & set(options["device_map"].values()) - {options["device"]}:
-        lora = {"lora_rank": 4, "lora_alpha": 32}
-        lora["lora_target_modules"] = "in_proj" if model.config.model_type == "mamba" else None
-        settings |= lora | {"gradient_checkpointing": "on"}
-        model = oracle.with_starting_adapter(model, folder, **lora)
-    oracle.assert_run_matches(shardwise.train(**settings, output_dir=scratch / "run"), model, examples)
+    streamed = bool({"disk", "cpu"} & set(options["device_map"].values()) - {options["device"]})
+    settings, expected = expected_training(folder, streamed)
+    settings |= {"micro_batch_tokens": 70, "gradient_checkpointing": "on" if streamed else "auto", "save_steps": 0}
+    oracle.assert_same_training(shardwise.train(**settings, **options, output_dir=scratch / "run"), *expected)
 
 
 TASKS = [generating, scoring, training]
 
 
 def assert_cell_matches(task, folder, layout, scratch, *devices):
-    task(folder, layouts.options_for(layout, models.reference(folder), *devices), scratch)
+    task(folder, layouts.options_for(layout, folder, *devices), scratch)
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -51,6 +70,14 @@ def test_on_the_host(checkpoint, family, layout, task, tmp_path):
 @pytest.mark.parametrize("family", models.OTHERS)
 def test_other_architectures(checkpoint, family, layout, task, tmp_path):
     assert_cell_matches(task, checkpoint(family), layout, tmp_path)
+
+
+@pytest.mark.parametrize("family", ["t5", "flan-t5"])
+def test_rounding_moves_the_oracle_far_less_than_the_tolerance(checkpoint, family):
+    """Saturated attention would make two correct float32 programs disagree."""
+    settings, (history, _) = expected_training(checkpoint(family), True)
+    exact = oracle.with_starting_adapter(models.reference(checkpoint(family)), checkpoint(family), 4, 32).double()
+    assert history == [pytest.approx(step, rel=2e-5) for step in oracle.trained(exact, settings["data"])[0]]
 
 
 # Simulated devices are slow, and a mixed layout streams some blocks from the host too.

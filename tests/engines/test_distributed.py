@@ -7,19 +7,6 @@ import shardwise
 from shardwise import ShardwiseError
 from shardwise.weights.sources import FileTensor
 from tests.support import models, oracle
-from tests.support.ranks import standing_ranks
-
-
-@pytest.fixture(scope="module")
-def two(tmp_path_factory):
-    with standing_ranks(2, tmp_path_factory.mktemp("ranks")) as call:
-        yield call
-
-
-@pytest.fixture(scope="module")
-def three(tmp_path_factory):
-    with standing_ranks(3, tmp_path_factory.mktemp("ranks")) as call:
-        yield call
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ import shardwise
 from shardwise import ShardwiseError
 from shardwise.engines.base import Engine
 from tests.support import layouts, models, oracle
+from tests.support.remembering import remembered
 
 CPU = {"device": "cpu", "save_steps": 0}
 
@@ -16,11 +17,17 @@ def weights_of(run):
     return models.reference(run.output_dir / "model").state_dict()
 
 
-def assert_sgd_matches(folder, scratch, options):
+@remembered
+def unclipped_steps(folder):
     model = models.reference(folder)
     examples = oracle.uneven_examples(model.config.is_encoder_decoder)
-    run = shardwise.train(model=folder, data=examples, output_dir=scratch, **oracle.SGD, **options)
-    oracle.assert_run_matches(run, model, examples, options["max_grad_norm"])
+    return examples, oracle.trained(model, examples, max_grad_norm=0)
+
+
+def assert_sgd_matches(folder, scratch, options):
+    examples, expected = unclipped_steps(folder)
+    run = shardwise.train(model=folder, data=examples, output_dir=scratch, save_steps=0, **oracle.SGD, **options)
+    oracle.assert_same_training(run, *expected)
 
 
 @pytest.mark.parametrize("split", [False, True])
@@ -29,7 +36,7 @@ def assert_sgd_matches(folder, scratch, options):
 def test_sgd_equals_a_plain_loop_however_the_batch_is_cut(
     request, checkpoint, tmp_path, family, tokens, checkpointing, split
 ):
-    options = layouts.options_for("split" if split else "resident", models.build(family), "sim:0", "sim:1")
+    options = layouts.options_for("split" if split else "resident", checkpoint(family), "sim:0", "sim:1")
     options |= {"micro_batch_tokens": tokens, "gradient_checkpointing": checkpointing, "max_grad_norm": 0}
     if split:
         request.getfixturevalue("simulator")(assert_sgd_matches, checkpoint(family), tmp_path, options)

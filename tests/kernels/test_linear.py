@@ -100,6 +100,8 @@ def test_products_of_ever_new_shapes_do_not_pile_up_memory():
 import torch
 from shardwise.machine.host import resident_memory
 from shardwise.kernels.linear import linear
+from shardwise.machine.process import process_settings
+(call := process_settings(frugal=False)).__enter__()
 weight = torch.ones(256, 256)
 linear(torch.ones(64, 256), weight)
 before = resident_memory()

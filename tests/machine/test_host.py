@@ -27,11 +27,9 @@ def test_a_containers_limits_are_followed(membership, tmp_path, monkeypatch):
     for name, content in {"own": membership, **CONTAINERS[membership]}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    threads = [64]
     monkeypatch.setattr(host, "_CGROUPS", tmp_path)
     monkeypatch.setattr(host, "_OWN_CGROUP", tmp_path / "own")
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
-    monkeypatch.setattr(torch, "set_num_threads", threads.append)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    monkeypatch.setattr(host, "_core_quotas", host._core_quotas.__wrapped__)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    host.follow_cpu_quota()
-    assert (host.free_host_memory(), threads[-1]) == (700 * MIB, 3)
+    assert (host.free_host_memory(), host.usable_threads()) == (700 * MIB, 3)

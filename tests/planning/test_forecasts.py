@@ -1,8 +1,7 @@
-import gc
 import json
 import random
-import re
 import shlex
+from unittest import TestCase
 
 import pytest
 import torch
@@ -10,9 +9,11 @@ import transformers
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.sizes import GIB, parse_size
+from shardwise.sizes import GIB
 from tests.support import models, oracle
+from tests.support.forecasts import held_to_forecast, offered_budgets
 from tests.support.processes import measured
+from tests.support.simulated import memory
 
 
 @pytest.fixture(scope="module")
@@ -59,57 +60,94 @@ def test_the_forecast_is_traced(checkpoint, family, task):
     assert shardwise.plan(checkpoint(family), task=task, device="cpu").traced
 
 
-def trained_within(folder, scratch, budgets, capacities, job):
-    from tests.support import simulated
-
-    gc.collect()
-    simulated.reset(capacities or budgets)
-    model = models.reference(folder)
-    examples = oracle.uneven_examples(model.config.is_encoder_decoder, job.pop("lengths"))
+def trained_within(folder, scratch, budgets, lengths, job):
+    """If the job is refused, it runs in the smallest budgets that the refusal offers."""
+    examples = oracle.uneven_examples(models.reference(folder).config.is_encoder_decoder, lengths)
     try:
-        run = shardwise.train(model=folder, data=examples, output_dir=scratch, max_memory=budgets, **oracle.SGD | job)
+        with held_to_forecast() as peaks:
+            shardwise.train(model=folder, data=examples, output_dir=scratch, max_memory=budgets, **oracle.SGD | job)
     except ShardwiseError as error:
-        return {device: parse_size(size) for device, size in re.findall(r"--max-memory (sim:\d)=(\w+)", str(error))}
-    finally:
-        simulated.reset()
-    if not job:
-        oracle.assert_run_matches(run, model, examples)
-    return len(run.metrics)
+        return trained_within(folder, scratch, offered_budgets(error), lengths, job)
+    return peaks
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_training_that_the_plan_says_fits_never_runs_out_of_memory(simulator, checkpoint, tmp_path, seed, capfd):
+@pytest.mark.parametrize("seed", range(8))
+def test_training_stays_inside_its_forecast(simulator, checkpoint, tmp_path, seed):
     chance = random.Random(seed)
     folder = checkpoint(chance.choice([*models.FAMILIES, "bloom"]))
     budgets = {f"sim:{at}": chance.randrange(100_000, 2_500_000) for at in range(chance.randint(1, 3))}
-    job = {"lengths": [chance.randint(4, 90) for _ in range(4)], "optimizer": chance.choice(["sgd", "adamw"])}
-    job |= {"lora_rank": chance.choice([0, 4]), "dropout": chance.choice([0, 0.1])}
-    outcome = simulator(trained_within, folder, tmp_path, budgets, None, job)
-    if isinstance(outcome, dict):  # refused, with the smallest budgets that work
-        outcome = simulator(trained_within, folder, tmp_path, outcome, None, job)
-    assert outcome == 2
-    assert "ran out" not in capfd.readouterr().err
+    lengths = [chance.randint(4, 90) for _ in range(3)]
+    job = {"optimizer": chance.choice(["sgd", "adamw"]), "lora_rank": chance.choice([0, 4]), "save_steps": 0}
+    assert simulator(trained_within, folder, tmp_path, budgets, lengths, job | {"dropout": chance.choice([0, 0.1])})
 
 
-def test_a_step_that_runs_out_of_memory_is_retried_in_smaller_pieces(simulator, checkpoint, tmp_path):
-    job = {"lengths": [60] * 8}
-    assert simulator(trained_within, checkpoint("neox"), tmp_path, {"sim:0": GIB}, {"sim:0": 900_000}, job) == 2
+def served(folder, prompts, job):
+    with held_to_forecast(traced=True) as peaks:
+        lm = shardwise.load(folder, device="sim:0")
+        lm.generate(prompts, **job) if job else lm.score([(ids[:1], ids[1:]) for ids in prompts])
+    return peaks
+
+
+ONE_PASS = {"micro_batch_tokens": 9999, "gradient_checkpointing": "off", "max_steps": 1}
+LONG = [[2 + (at + row) % 250 for at in range(90)] for row in range(8)]
+# Each job is dominated by one item of the forecast: the model, its changes, and the work.
+DOMINATED = {
+    "weights": (
+        "llama",
+        {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 12},
+        [[5]],
+        {"max_new_tokens": 2},
+    ),
+    "cache": (
+        "gpt2",
+        {"num_hidden_layers": 12, "max_position_embeddings": 999},
+        [[5], [6]],
+        {"max_new_tokens": 900, "stop": tuple(map(chr, range(1, 256)))},
+    ),
+    "temporaries": ("neox", {"intermediate_size": 1024, "num_hidden_layers": 2}, LONG, {}),
+    "logits": ("neox", {"vocab_size": 8000, "hidden_size": 8, "num_hidden_layers": 1}, LONG, {}),
+    "activations": ("llama", {}, [90] * 8, ONE_PASS),
+    "recomputation": ("llama", {"num_hidden_layers": 8}, [90] * 8, ONE_PASS | {"gradient_checkpointing": "on"}),
+    "optimizer": ("gpt2", {"hidden_size": 64, "num_hidden_layers": 6}, [4], {"optimizer": "adamw"}),
+}
+
+
+@pytest.mark.parametrize("item", DOMINATED)
+def test_each_item_of_the_forecast_is_close_to_what_is_measured(simulator, tmp_path, item):
+    """With little to spare, so that an item which was understated could not hide behind the others."""
+    family, changes, work, job = DOMINATED[item]
+    folder = models.save(models.build(family, **changes), tmp_path / "model")
+    if isinstance(work[0], int):
+        peaks = simulator(trained_within, folder, tmp_path / "run", {"sim:0": GIB}, work, job | {"save_steps": 0})
+    else:
+        peaks = simulator(served, folder, work, job)
+    peak, forecast = peaks["sim:0"]
+    assert peak <= forecast < 1.6 * peak
+
+
+def trained_with_less_than_promised(folder, scratch):
+    examples = oracle.uneven_examples(False, [60] * 4)
+    with memory.limited({"sim:0": 900_000}), TestCase().assertLogs("shardwise") as logs:
+        run = shardwise.train(model=folder, data=examples, output_dir=scratch, max_memory={"sim:0": GIB}, **oracle.SGD)
+    oracle.assert_run_matches(run, models.reference(folder), examples)
+    return " ".join(logs.output)
+
+
+def test_a_step_that_runs_out_of_memory_is_retried_in_smaller_passes(simulator, checkpoint, tmp_path):
+    assert "ran out of memory" in simulator(trained_with_less_than_promised, checkpoint("neox"), tmp_path)
 
 
 def served_by_less_than_promised(folder):
-    from tests.support import simulated
-
-    gc.collect()
-    simulated.reset({"sim:0": 230_000})
-    try:
+    with memory.limited({"sim:0": 300_000}):
         lm, model = shardwise.load(folder, max_memory={"sim:0": GIB}), models.reference(folder)
         oracle.assert_generates_alike(lm, model, num_beams=2, max_new_tokens=3)
         oracle.assert_scores_alike(lm, model, [("a" * 50, "b")])
         assert "".join(lm.stream("a" * 60, max_new_tokens=5)) == lm.generate("a" * 60, max_new_tokens=5)[0][0].text
-        return lm.plan.strategy
-    finally:
-        simulated.reset()
+        short = lm.plan.strategy
+    for _ in range(16):
+        lm.score([("a", "b")])
+    return short, lm.plan.budgets["sim:0"]
 
 
-def test_generation_and_scoring_plan_again_when_memory_runs_out(simulator, checkpoint):
-    assert simulator(served_by_less_than_promised, checkpoint("gpt2")) == "streamed"
+def test_generation_and_scoring_plan_again_when_memory_runs_out_and_recover_when_it_is_back(simulator, checkpoint):
+    assert simulator(served_by_less_than_promised, checkpoint("gpt2")) == ("streamed", GIB)

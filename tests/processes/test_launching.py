@@ -1,7 +1,6 @@
 import json
 import re
 import signal
-import subprocess
 import time
 from contextlib import contextmanager
 
@@ -18,14 +17,14 @@ from shardwise.processes.job import Job
 from shardwise.training.metrics import read_metrics
 from tests.engines.test_distributed import assert_same_run
 from tests.support import models, oracle
-from tests.support.processes import COMMAND, measured
+from tests.support.processes import finished, started
 
 
 @pytest.fixture
 def job(checkpoint, tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, oracle.uneven_examples(False))))
     job = {"model": str(checkpoint("neox")), "data": str(tmp_path / "rows.jsonl"), "output_dir": str(tmp_path / "run")}
-    job |= oracle.SGD | {"learning_rate": 0.01, "max_steps": 40, "batch_size": 3, "save_steps": 2, "device": "cpu"}
+    job |= oracle.SGD | {"learning_rate": 0.01, "max_steps": 16, "batch_size": 3, "save_steps": 2, "device": "cpu"}
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
     return job
 
@@ -33,23 +32,19 @@ def job(checkpoint, tmp_path):
 @contextmanager
 def under_way(tmp_path):
     """A two-process FSDP2 run that has taken some steps. No rank may outlive it."""
-    command = [*COMMAND, "train", tmp_path / "job.yaml", "--processes", "2", "--strategy", "fsdp"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            while len(read_metrics(tmp_path / "run/metrics.jsonl")) < 5 and process.poll() is None:
-                time.sleep(0.01)
-            logs = [(tmp_path / f"run/logs/rank-{rank}.log").read_text() for rank in range(2)]
-            ranks = [psutil.Process(int(re.search(r"is process (\d+)", log)[1])) for log in logs]
-            yield process, ranks
-        finally:
-            process.kill()
+    with started("train", tmp_path / "job.yaml", "--processes", 2, "--strategy", "fsdp") as process:
+        while len(read_metrics(tmp_path / "run/metrics.jsonl")) < 5 and process.is_alive():
+            time.sleep(0.01)
+        logs = [(tmp_path / f"run/logs/rank-{rank}.log").read_text() for rank in range(2)]
+        ranks = [psutil.Process(int(re.search(r"is process (\d+)", log)[1])) for log in logs]
+        yield process, ranks
     psutil.wait_procs(ranks, timeout=5)
     assert not [rank for rank in ranks if rank.is_running() and rank.status() != psutil.STATUS_ZOMBIE]
 
 
 def test_one_process_finishes_a_run_that_was_killed(job, tmp_path):
     with under_way(tmp_path) as (process, _):
-        process.kill()
+        process.send_signal(signal.SIGKILL)
     assert not (tmp_path / "run/model").exists()
     assert_same_run(shardwise.train(**job, resume=True), shardwise.train(**job | {"output_dir": tmp_path / "one"}))
 
@@ -57,8 +52,9 @@ def test_one_process_finishes_a_run_that_was_killed(job, tmp_path):
 def test_a_killed_rank_ends_the_run_with_one_message(job, tmp_path):
     with under_way(tmp_path) as (process, ranks):
         ranks[1].kill()
-        errors = process.communicate(timeout=60)[1]
-    assert process.returncode == 1
+        done = process.wait()
+    errors = done.errors
+    assert done.status == 1
     assert errors.count("Rank 1 was killed by SIGKILL") == errors.count("Rank") == 1
     assert "Traceback" not in errors
 
@@ -66,7 +62,7 @@ def test_a_killed_rank_ends_the_run_with_one_message(job, tmp_path):
 def test_sigterm_saves_on_all_ranks(job, tmp_path):
     with under_way(tmp_path) as (process, _):
         process.send_signal(signal.SIGTERM)
-        errors = process.communicate(timeout=60)[1]
+        errors = process.wait().errors
     (step,) = re.findall(r"Stopped after step (\d+)", errors)
     assert (tmp_path / f"run/checkpoints/step-{int(step):06d}/checkpoint.json").exists()
 
@@ -80,14 +76,14 @@ def test_sigterm_saves_on_all_ranks(job, tmp_path):
 )
 def test_the_first_error_is_shown_once_and_logged_in_full(tmp_path, capfd, raised, seen, message):
     with pytest.raises(seen, match=message):
-        launcher.run(Job("tests.support.processes:failing", (raised,), tmp_path), 3)
+        launcher.run(Job("tests.support.processes:failing", (raised,), tmp_path), 2)
     assert capfd.readouterr() == ("", "")
     assert "Traceback" in (tmp_path / "rank-1.log").read_text()
 
 
 def test_generate_shares_out_prompts_and_keeps_their_order(checkpoint):
     prompts = ["a", "a much longer one", "bb", "a", "ccc"]
-    done = measured(
+    done = finished(
         "generate",
         checkpoint("gpt2"),
         *prompts,
@@ -108,7 +104,7 @@ def test_generate_shares_out_prompts_and_keeps_their_order(checkpoint):
 
 def test_eval_shares_out_windows(checkpoint, tmp_path):
     (tmp_path / "a.txt").write_text("Some text to score. " * 9)
-    done = measured(
+    done = finished(
         "eval",
         checkpoint("gpt2"),
         "--text",

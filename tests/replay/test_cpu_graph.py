@@ -35,7 +35,7 @@ def test_most_steps_are_replayed_and_give_the_same(checkpoint, family, device_ma
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_outgrown_frames_and_rows_that_leave(checkpoint, family, device, monkeypatch):
+def test_outgrown_shapes_and_rows_that_leave(checkpoint, family, device, monkeypatch):
     lm, model = shardwise.load(checkpoint(family), device=device, dtype="float32"), models.reference(checkpoint(family))
     assert lm._session.root.fast.replay
     monkeypatch.setattr(static_decoding, "_SPARE_STEPS", 4)
@@ -79,7 +79,7 @@ def test_finished_rows_leave_the_batch(checkpoint):
         (lambda x: torch.tensor([[1.0] * 8] * 2).add_(x), None),
     ],
 )
-def test_a_tape_keeps_what_its_input_affects_and_never_bakes_in_what_the_data_decides(function, steps, replayed):
+def test_a_graph_keeps_what_its_input_affects_and_never_bakes_in_what_the_data_decides(function, steps, replayed):
     first, second = torch.randn(2, 2, 8, generator=torch.Generator().manual_seed(0))
     fixed = first.clone()
     result, replay = cpu_graph.record(function, fixed)
@@ -102,12 +102,12 @@ def test_recordings_stay_inside_their_allowance(checkpoint, monkeypatch, replaye
 
 
 def test_a_finished_decoding_frees_its_cache_without_the_garbage_collector(checkpoint, monkeypatch):
-    lm, layers, original = shardwise.load(checkpoint("gpt2"), device="cpu"), weakref.WeakSet(), SharedLayer.stand_in
-    monkeypatch.setattr(SharedLayer, "stand_in", lambda layer: (layers.add(layer), original(layer))[1])
+    lm, layers, original = shardwise.load(checkpoint("gpt2"), device="cpu"), [], SharedLayer.stand_in
+    monkeypatch.setattr(SharedLayer, "stand_in", lambda layer: (layers.append(weakref.ref(layer)), original(layer))[1])
     gc.disable()
     try:
         lm.generate("Hi", **LONG)
-        assert not layers
+        assert layers and not any(layer() for layer in layers)
     finally:
         gc.enable()
 

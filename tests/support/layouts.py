@@ -2,6 +2,9 @@
 
 import torch
 
+from tests.support.models import reference
+from tests.support.remembering import remembered
+
 HOST_LAYOUTS = ["resident", "disk", "half-on-disk"]
 DEVICE_LAYOUTS = ["split", "from-host", "mixed"]
 
@@ -12,7 +15,12 @@ def block_names(model):
     return [f"{stack}.{index}" for stack in stacks for index in range(len(model.get_submodule(stack)))]
 
 
-def options_for(layout, model, first=None, second=None):
+@remembered
+def blocks_in(folder):
+    return block_names(reference(folder))
+
+
+def options_for(layout, folder, first=None, second=None):
     """What to pass to `load` or `train`. The last three layouts need one or two accelerators."""
     around, cycle = {
         "resident": ("cpu", ["cpu"]),
@@ -22,6 +30,6 @@ def options_for(layout, model, first=None, second=None):
         "from-host": ("cpu", ["cpu"]),
         "mixed": ("disk", [second, "disk", first, "cpu"]),
     }[layout]
-    device_map = {"": around} | {name: cycle[at % len(cycle)] for at, name in enumerate(block_names(model))}
+    device_map = {"": around} | {name: cycle[at % len(cycle)] for at, name in enumerate(blocks_in(folder))}
     device = {"split": None, "mixed": None, "from-host": first}.get(layout, "cpu")
     return {"device_map": device_map, "device": device, "dtype": "float32"}

@@ -73,6 +73,8 @@ def build(name, **changes):
         for key, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             parameter.copy_(0.2 * noise + (parameter.ndim == 1 and key.endswith("weight")))
+            if kind == "t5" and key.endswith(".q.weight"):
+                parameter *= config.d_kv**-0.5  # T5 has this scale in its weights, and not in its attention
     return model
 
 

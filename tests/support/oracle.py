@@ -1,13 +1,16 @@
 """What plain transformers answers, and comparisons with it that fail on NaN and on nothing compared."""
 
 import copy
-import functools
-import tempfile
 
 import pytest
 import torch
+from transformers.pytorch_utils import Conv1D
 
-import shardwise
+from shardwise.files.folder import ModelFolder
+from shardwise.model.lora import add_lora
+from shardwise.model.spec import from_folder
+from shardwise.options.training import TrainOptions
+from tests.support.layouts import block_names
 from tests.support.models import byte_tokenizer, reference
 
 PROMPTS = ["The sky above the port", "Hi", "A longer prompt, to need padding"]
@@ -18,9 +21,15 @@ def encode(text):
     return byte_tokenizer().encode(text) if isinstance(text, str) else list(text)
 
 
+def _unused(model):
+    """Dynamic rotary scaling remembers earlier lengths, so such a model is only ever run as a copy."""
+    rescales = any(getattr(each, "rope_type", None) not in (None, "default") for each in model.modules())
+    return copy.deepcopy(model) if rescales else model
+
+
 def generate(model, prompt, seed=None, **options):
     """The new tokens and the score (None unless beams) of each completion of one prompt."""
-    model, ids = copy.deepcopy(model), torch.tensor([encode(prompt)])  # dynamic rotary scaling has a memory
+    model, ids = _unused(model), torch.tensor([encode(prompt)])
     if seed is not None:
         torch.manual_seed(seed)
     out = model.generate(
@@ -35,24 +44,28 @@ def generate(model, prompt, seed=None, **options):
     return results
 
 
-def assert_generates_alike(lm, model, prompts=PROMPTS, **options):
-    found = lm.generate(prompts, **options)
-    options.pop("batch_size", None)
-    assert len(found) == len(prompts) > 0
-    for prompt, completions in zip(prompts, found, strict=True):
-        expected = generate(model, prompt, **options)
+def generations(model, prompts=PROMPTS, batch_size=None, **options):
+    return [generate(model, prompt, **options) for prompt in prompts]
+
+
+def assert_same_completions(found, generated):
+    assert len(found) == len(generated) > 0
+    for completions, expected in zip(found, generated, strict=True):
         assert [each.token_ids for each in completions] == [tokens for tokens, _ in expected]
         if expected[0][1] is not None:
-            assert [each.score for each in completions] == pytest.approx(
-                [score for _, score in expected], abs=1e-4, rel=1e-6
-            )
+            scores = [score for _, score in expected]
+            assert [each.score for each in completions] == pytest.approx(scores, abs=1e-4, rel=1e-6)
+
+
+def assert_generates_alike(lm, model, prompts=PROMPTS, **options):
+    assert_same_completions(lm.generate(prompts, **options), generations(model, prompts, **options))
 
 
 def logprob(model, context, continuation):
     context, target = encode(context), encode(continuation)
     ids, labels = (context, target) if model.config.is_encoder_decoder else (context + target, None)
     with torch.no_grad():
-        logits = copy.deepcopy(model)(torch.tensor([ids]), labels=labels and torch.tensor([labels])).logits[0]
+        logits = _unused(model)(torch.tensor([ids]), labels=labels and torch.tensor([labels])).logits[0]
     logits = logits if labels else logits[len(context) - 1 : -1]
     return logits.double().log_softmax(-1)[range(len(target)), target].sum().item()
 
@@ -108,35 +121,41 @@ SGD = {
 }
 
 
-@functools.cache
-def _starting_adapter(folder, **options):
-    scratch = tempfile.TemporaryDirectory()
-    job = {
-        "model": folder,
-        "data": [{"input_ids": [5, 6], "labels": [5, 6]}],
-        "device": "cpu",
-        "learning_rate": 0,
-        "merge": False,
-    }
-    shardwise.train(**job, **options, save_steps=0, output_dir=scratch.name)
-    return scratch
-
-
-def with_starting_adapter(model, folder, **options):
-    """A PEFT model with the values that a run on this folder starts from."""
+def with_starting_adapter(model, folder, lora_rank, lora_alpha, lora_target_modules=None):
+    """A PEFT model, set up here. It takes only the random numbers that a run on this folder starts from."""
     import peft
 
-    adapter = f"{_starting_adapter(folder, **options).name}/adapter"
-    return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu")
+    blocks = tuple(f"{name}." for name in block_names(model))
+    linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear | Conv1D)]
+    targets = [name for name in linear if name.startswith(blocks) and name.endswith(lora_target_modules or "")]
+    flipped = isinstance(model.get_submodule(targets[0]), Conv1D)
+    config = peft.LoraConfig(r=lora_rank, lora_alpha=lora_alpha, target_modules=targets, fan_in_fan_out=flipped)
+    adapted = peft.get_peft_model(model, config)
+    options = TrainOptions(
+        lora_rank=lora_rank, lora_alpha=1, lora_target_modules=(lora_target_modules,) if lora_target_modules else ()
+    )
+    ours = add_lora(from_folder(ModelFolder(str(folder))), options, range(0), options.seed, "", None).spec.sources
+    for name, parameter in model.named_parameters():
+        if ".lora_A." in name:
+            values, bound = ours[name].read(), parameter.shape[1] ** -0.5
+            assert 0.8 * bound < values.abs().max() <= bound  # PEFT's distribution
+            parameter.data.copy_(values)
+    return adapted
+
+
+def trained(model, examples, max_grad_norm=1.0):
+    """The losses, norms and final weights of the SGD settings' steps, taken here on a plain or PEFT model."""
+    before = copy.deepcopy(model.state_dict())
+    history = sgd_steps(model, examples, SGD["max_steps"], SGD["learning_rate"], max_grad_norm)
+    assert max((tensor - before[name]).abs().max() for name, tensor in model.state_dict().items()) > 1e-3
+    return history, (model.merge_and_unload() if hasattr(model, "merge_and_unload") else model).state_dict()
+
+
+def assert_same_training(run, history, weights):
+    found = [(line["loss"], line["grad_norm"]) for line in run.metrics]
+    assert found == [pytest.approx(each, rel=2e-4) for each in history]
+    assert_same_weights(reference(run.output_dir / "model").state_dict(), weights)
 
 
 def assert_run_matches(run, model, examples, max_grad_norm=1.0):
-    """A run with the SGD settings, against the same steps taken here on a plain or PEFT model."""
-    before = copy.deepcopy(model.state_dict())
-    history = sgd_steps(model, examples, SGD["max_steps"], SGD["learning_rate"], max_grad_norm)
-    assert [(line["loss"], line["grad_norm"]) for line in run.metrics] == [
-        pytest.approx(each, rel=2e-4) for each in history
-    ]
-    assert max((tensor - before[name]).abs().max() for name, tensor in model.state_dict().items()) > 1e-3
-    plain = model.merge_and_unload() if hasattr(model, "merge_and_unload") else model
-    assert_same_weights(reference(run.output_dir / "model").state_dict(), plain.state_dict())
+    assert_same_training(run, *trained(model, examples, max_grad_norm))

@@ -1,10 +1,11 @@
 """Real processes over gloo that stay up between jobs, since starting one takes far longer than a tiny job."""
 
-import multiprocessing
 import os
 import traceback
 from contextlib import contextmanager
 from datetime import timedelta
+
+from tests.support.processes import PRELOADED
 
 
 def _serve(rank, size, folder, pipe):
@@ -12,9 +13,6 @@ def _serve(rank, size, folder, pipe):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
     import torch
 
-    from tests.support import remembering
-
-    remembering.install()
     torch.set_num_threads(1)
     store = torch.distributed.FileStore(str(folder / "store"))
     torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(minutes=3))
@@ -30,9 +28,8 @@ def _serve(rank, size, folder, pipe):
 @contextmanager
 def standing_ranks(size, folder):
     """Gives a function that calls another on every rank, and returns the first rank's result."""
-    context = multiprocessing.get_context("spawn")
-    pipes = [context.Pipe() for _ in range(size)]
-    processes = [context.Process(target=_serve, args=(rank, size, folder, pipes[rank][1])) for rank in range(size)]
+    pipes = [PRELOADED.Pipe() for _ in range(size)]
+    processes = [PRELOADED.Process(target=_serve, args=(rank, size, folder, pipes[rank][1])) for rank in range(size)]
 
     def call(function, **options):
         for pipe, _ in pipes:

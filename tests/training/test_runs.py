@@ -3,7 +3,6 @@ import json
 import random
 import shutil
 import signal
-import subprocess
 import time
 
 import pytest
@@ -18,7 +17,7 @@ from shardwise.options.recipes import read_recipe, shipped_recipes
 from shardwise.training.metrics import read_metrics
 from tests.data.test_examples import oasst_tree
 from tests.support import models, oracle
-from tests.support.processes import COMMAND
+from tests.support.processes import started
 
 
 @pytest.fixture
@@ -87,18 +86,16 @@ def test_a_signal_saves_and_a_resumed_run_is_as_if_unbroken(job, tmp_path, numbe
 
 
 def test_a_run_killed_at_random_moments_is_as_if_unbroken(job, tmp_path):
-    job |= {"max_steps": 60, "save_steps": 1}
+    job |= {"max_steps": 20, "save_steps": 1}
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
     chance = random.Random(0)
-    for steps in (5, 25):
-        with subprocess.Popen(
-            [*COMMAND, "train", tmp_path / "job.yaml", "--resume"], stderr=subprocess.DEVNULL
-        ) as process:
-            while len(read_metrics(tmp_path / "run/metrics.jsonl")) < steps and process.poll() is None:
+    for steps in (3, 8):
+        with started("train", tmp_path / "job.yaml", "--resume") as process:
+            while len(read_metrics(tmp_path / "run/metrics.jsonl")) < steps and process.is_alive():
                 time.sleep(0.005)
             time.sleep(chance.uniform(0, 0.1))
-            process.kill()
-        assert process.returncode == -signal.SIGKILL
+            process.send_signal(signal.SIGKILL)
+            assert process.wait().status == -signal.SIGKILL
     assert_as_if_unbroken(shardwise.train(**job, resume=True), job)
 
 

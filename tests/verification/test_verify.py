@@ -3,7 +3,7 @@ import json
 import pytest
 
 from shardwise.layouts import stream
-from tests.support import layouts, models
+from tests.support import layouts
 
 
 @pytest.mark.parametrize("whole", [True, False])
@@ -13,13 +13,13 @@ def test_verify_passes_and_names_a_block_with_a_planted_fault(
 ):
     monkeypatch.setattr("shardwise.api.verify._fits_whole", lambda *_: whole)
     (tmp_path / "map.json").write_text(
-        json.dumps(layouts.options_for("half-on-disk", models.build(family))["device_map"])
+        json.dumps(layouts.options_for("half-on-disk", checkpoint(family))["device_map"])
     )
     job = ["verify", checkpoint(family), "--device-map", tmp_path / "map.json", "--device", "cpu", "--json"]
     status, output, _ = command(*job)
     assert (status, [check["passed"] for check in json.loads(output)["checks"]]) == (0, [True] * 4)
 
-    block = layouts.block_names(models.build(family))[1]
+    block = layouts.blocks_in(checkpoint(family))[1]
 
     def fetch(model, weight, *arguments, real=stream.fetch, **options):
         tensor = real(model, weight, *arguments, **options)

@@ -10,48 +10,52 @@ from shardwise.layers.linear import multiply
 from shardwise.weights import quantised as sources
 from shardwise.weights.bitsandbytes import BitsandbytesMatrix, Scheme
 from shardwise.weights.sources import MemoryTensor
-from tests.support import layouts, models, oracle
+from tests.support import layouts, oracle
 from tests.support.quantised import NF4, SCHEMES, dequantised, quantised
+from tests.support.remembering import remembered
 
 FAMILIES = ["gpt2", "neox", "llama", "t5"]
 
 
-def assert_layout_matches(folder, expected, layout, scratch, *devices):
-    model = models.reference(expected)
-    options = layouts.options_for(layout, model, *devices) | {"load_in_4bit": True}
-    lm = shardwise.load(folder, **options)
-    oracle.assert_scores_alike(lm, model)
-    oracle.assert_generates_alike(lm, model, num_beams=3, max_new_tokens=6)
+BEAMS = {"num_beams": 3, "max_new_tokens": 6}
+LORA = {"lora_rank": 4, "lora_alpha": 32}
 
+
+@remembered
+def expected_in_four_bits(folder):
+    model = dequantised(folder, quantised(folder, **NF4))
     examples = oracle.uneven_examples(model.config.is_encoder_decoder, (17, 6))
-    options |= {"model": folder, "data": examples, "lora_rank": 4, "lora_alpha": 32, "gradient_checkpointing": "on"}
-    model = oracle.with_starting_adapter(model, folder, lora_rank=4, lora_alpha=32)
-    oracle.assert_run_matches(shardwise.train(**options, **oracle.SGD, output_dir=scratch / "run"), model, examples)
+    answers = [oracle.logprob(model, *pair) for pair in oracle.PAIRS], oracle.generations(model, **BEAMS)
+    return *answers, examples, oracle.trained(oracle.with_starting_adapter(model, folder, **LORA), examples)
 
 
-@pytest.fixture
-def folders(checkpoint, family, tmp_path):
-    folder = checkpoint(family)
-    return folder, models.save(dequantised(folder, quantised(folder, **NF4)), tmp_path / "expected")
+def assert_layout_matches(folder, layout, scratch, *devices):
+    logprobs, generated, examples, trained = expected_in_four_bits(folder)
+    options = layouts.options_for(layout, folder, *devices) | {"load_in_4bit": True}
+    lm = shardwise.load(folder, **options)
+    assert [score.logprob for score in lm.score(oracle.PAIRS)] == pytest.approx(logprobs, abs=5e-4)
+    oracle.assert_same_completions(lm.generate(oracle.PROMPTS, **BEAMS), generated)
+    options |= {"model": folder, "data": examples, "gradient_checkpointing": "on", "save_steps": 0}
+    oracle.assert_same_training(shardwise.train(**options, **LORA, **oracle.SGD, output_dir=scratch / "run"), *trained)
 
 
 @pytest.mark.parametrize("layout", ["resident", "disk"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_on_the_host(folders, layout, tmp_path):
-    assert_layout_matches(*folders, layout, tmp_path)
+def test_on_the_host(checkpoint, family, layout, tmp_path):
+    assert_layout_matches(checkpoint(family), layout, tmp_path)
 
 
 @pytest.mark.parametrize("layout", ["split", "mixed"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_on_simulated_devices(simulator, folders, layout, tmp_path):
-    simulator(assert_layout_matches, *folders, layout, tmp_path, "sim:0", "sim:1")
+def test_on_simulated_devices(simulator, checkpoint, family, layout, tmp_path):
+    simulator(assert_layout_matches, checkpoint(family), layout, tmp_path, "sim:0", "sim:1")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", layouts.DEVICE_LAYOUTS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_on_cuda(folders, layout, tmp_path):
-    assert_layout_matches(*folders, layout, tmp_path, "cuda:0", f"cuda:{torch.cuda.device_count() - 1}")
+def test_on_cuda(checkpoint, family, layout, tmp_path):
+    assert_layout_matches(checkpoint(family), layout, tmp_path, "cuda:0", f"cuda:{torch.cuda.device_count() - 1}")
 
 
 @pytest.mark.parametrize("scheme", ["fp4-double", "int8"])

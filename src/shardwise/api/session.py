@@ -1,4 +1,4 @@
-"""An open model: each limit of work is planned, laid out and handed to its task."""
+"""An open model: each piece of work is planned, laid out and handed to its task."""
 
 import logging
 from array import array
@@ -43,7 +43,7 @@ _ENCODER_DECODER_WINDOW = 512
 
 
 class Session:
-    """Weights are read for the first limit of work, and move only if a later one needs or gains by it."""
+    """Weights are read for the first piece of work, and move only if a later one needs or gains by it."""
 
     plan: Plan
     """Of the latest work."""
@@ -84,6 +84,8 @@ class Session:
     def runner(self, workload: Workload, extra: int = 0) -> Runner:
         """`extra` is host memory that the call's own inputs and results take."""
         layout, held = self._layout, self._paused + Counter(cpu=extra)
+
+        self._planner.begin_call()
 
         def arrange() -> BatchLimit:
             whole = len(layout.places) == len(self.root.structure.units)
@@ -151,7 +153,7 @@ class Session:
 
     def stream(self, request: Request, settings: Settings) -> Iterator[str]:
         generator = self._generator([request], settings)
-        cache = Counter({device: bill.get("cache", 0) for device, bill in self.plan.memory_by_use.items()})
+        cache = Counter({device: uses.get("cache", 0) for device, uses in self.plan.memory_by_use.items()})
         cache["cpu"] += cpu_graph.MOST_BYTES * self.root.fast.replay
         self._paused += cache
         try:

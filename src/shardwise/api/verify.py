@@ -1,4 +1,4 @@
-"""`verify`: the chosen layout beside a plain run of the same model, one after the other."""
+"""`verify`: the chosen layout beside a reference run of transformers' own model, one after the other."""
 
 import gc
 import logging

@@ -1,1 +1,1 @@
-"""Decides where each weight lives and how large each limit of work is. It allocates nothing."""
+"""Decides where each weight lives and how large each batch is. It allocates nothing."""

@@ -32,6 +32,9 @@ class DoesNotFit(ShardwiseError):
         super().__init__(message)
         self.plan, self.fixes = plan, fixes
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.plan, self.fixes), vars(self)
+
 
 class Planner:
     """Made once all else is in memory, as it measures what the process holds."""
@@ -44,10 +47,14 @@ class Planner:
         self._build = partial(assemble, spec, dtype, root.fast)
         self._fixed = None if site.stores is None else places_of(site.stores, root.structure, self._hardware.compute)
         self._footprints: dict[object, Footprint] = {}
+        self._lowered: dict[str, int] = {}
+        """The budgets of accelerators that ran out of memory."""
+        self._calls_since_lowered = self._calls_to_wait = 0
 
     def plan(self, work: Workload, current: Places | None = None, held: Mapping[str, int] | None = None) -> Plan:
         """`held` is memory that inputs and unfinished work have on each device."""
-        facts, machine = self._facts, replace(self._hardware, held=held or {})
+        budgets = {**self._hardware.budgets, **self._lowered}
+        facts, machine = self._facts, replace(self._hardware, budgets=budgets, held=held or {})
         if not self._always_trace and not work.trains:
             rough = activations.bound(facts.structure, work.length, training=False)
             if current and len(spots := set(current.values())) == 1 and not spots.pop().streamed:
@@ -58,6 +65,9 @@ class Planner:
             if plan.has_room_to_spare and (plan.strategy == "resident" or self._fixed is not None):
                 return plan
         plan = self._replan(facts, machine, work, current)
+        if not plan.fits and self._lowered and self._calls_since_lowered:  # an earlier call's shortage may be over
+            self._lowered = {}
+            return self.plan(work, current, held)
         if not plan.fits:
             raise self._refusal(plan, machine, work)
         if current is None and self._fixed is None and "streamed" in plan.strategy:
@@ -79,10 +89,15 @@ class Planner:
 
     def tighten(self, plan: Plan) -> None:
         """An accelerator ran out of memory under this plan, so it has less than it seemed to."""
-        lower = {device: int(peak * _AFTER_RUNNING_OUT) for device, peak in plan.peak_bytes.items() if device != HOST}
-        self._hardware = replace(
-            self._hardware, budgets={**self._hardware.budgets, **{d: size for d, size in lower.items() if size}}
-        )
+        peaks = {device: peak for device, peak in plan.peak_bytes.items() if device != HOST and peak}
+        self._lowered |= {device: int(peak * _AFTER_RUNNING_OUT) for device, peak in peaks.items()}
+        self._calls_since_lowered = 0
+
+    def begin_call(self) -> None:
+        """A shortage may pass, so the whole budgets are tried again, after twice as many calls each time."""
+        self._calls_since_lowered += 1
+        if self._lowered and self._calls_since_lowered > self._calls_to_wait:
+            self._lowered, self._calls_to_wait = {}, 2 * self._calls_to_wait + 1
 
     def _replan(self, facts: ModelFacts, machine: Hardware, work: Workload, current: Places | None = None) -> Plan:
         return make_plan(facts, self._footprint(work), machine, work, self._fixed, current)

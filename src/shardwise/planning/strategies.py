@@ -1,4 +1,4 @@
-"""Plans a training job, and lays the model out with the engine that the plan chose."""
+"""From training's options to its workload, with the ways of sharding that those options allow."""
 
 from typing import Any
 

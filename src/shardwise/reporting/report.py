@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,14 @@ from shardwise.training.metrics import METRICS_FILE, read_metrics
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_WRITES = 60
+
+
+@cache
+def _template() -> jinja2.Template:
+    loader = jinja2.PackageLoader("shardwise.reporting", "")
+    pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    pages.filters |= {"size": format_size, "grouped": "{:,}".format}
+    return pages.get_template("report.html.jinja")
 
 
 class Report:
@@ -43,10 +52,7 @@ class Report:
         self._written = time.monotonic()
 
     def _page(self) -> str:
-        loader = jinja2.PackageLoader("shardwise.reporting", "")
-        pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-        pages.filters |= {"size": format_size, "grouped": "{:,}".format}
-        return pages.get_template("report.html.jinja").render(
+        return _template().render(
             **vars(self.history),
             run=self._run,
             charts=list(filter(None, self._charts())),

@@ -1,0 +1,120 @@
+"""A call leaves the caller's process as it found it."""
+
+import csv
+import ctypes
+import os
+import threading
+from contextlib import suppress
+
+import pytest
+import torch
+from torch import nn
+
+import shardwise
+from shardwise import ShardwiseError
+from shardwise.machine import allocator, host, process
+from shardwise.sizes import KIB, MIB
+from tests.support import models
+
+
+def plans(folder, scratch):
+    shardwise.plan(folder, task="train", lora_rank=2, max_length=23)
+
+
+def is_refused(folder, scratch):
+    with suppress(ShardwiseError):
+        shardwise.load(folder, max_memory={"cpu": "10MiB"})
+
+
+def generates_and_keeps_the_model(folder, scratch):
+    lm = shardwise.load(folder)
+    lm.generate("Hi", do_sample=True, seed=1), lm.score([("a", "b")]), lm.perplexity("Some text")
+    next(stream := lm.stream("Hi", min_new_tokens=9))
+    return lm, stream
+
+
+def trains(folder, scratch):
+    (scratch / "rows.csv").write_text("text\nSome words\n")
+    shardwise.train(model=folder, data=scratch / "rows.csv", output_dir=scratch / "run", lora_rank=2, dropout=0.1)
+
+
+def evaluates(folder, scratch):
+    from lm_eval.api.instance import Instance
+
+    return shardwise.harness.ShardwiseLM(str(folder)).loglikelihood([Instance("loglikelihood", {}, ("a", "b"), 0)])
+
+
+@pytest.mark.parametrize("call", [plans, is_refused, generates_and_keeps_the_model, trains, evaluates])
+def test_every_borrowed_setting_comes_back(checkpoint, tmp_path, monkeypatch, call):
+    import peft  # noqa: F401 (what an import changes is that library's affair)
+
+    folder, threads, thresholds = checkpoint("gpt2"), [64], []
+    shardwise.harness  # noqa: B018
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(host, "_core_quotas", lambda: [1])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
+    monkeypatch.setattr(torch, "set_num_threads", threads.append)
+    monkeypatch.setattr(allocator, "_set_thresholds", lambda *sizes: thresholds.append(sizes))
+
+    def settings():
+        patched = nn.Module.register_parameter, nn.init.kaiming_uniform_, torch.get_default_dtype()
+        return dict(os.environ), torch.get_rng_state().tolist(), csv.field_size_limit(), threads[-1], patched
+
+    before = settings()
+    _still_open = call(folder, tmp_path)
+    assert settings() == before
+    assert 1 in threads
+    assert (thresholds[0], thresholds[-1]) == ((128 * KIB, MIB), (32 * MIB, 64 * MIB))
+
+
+def test_malloc_keeps_freed_memory_again_once_the_last_call_ends(monkeypatch):
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "mallinfo2"):
+        pytest.skip("needs glibc 2.33")
+
+    class Info(ctypes.Structure):
+        _fields_ = [(f"field_{at}", ctypes.c_size_t) for at in range(10)]
+
+    def is_mapped():
+        libc.mallinfo2.restype = Info
+        before, held = libc.mallinfo2().field_3, []  # the number of mapped blocks
+        while libc.mallinfo2().field_3 == before and len(held) < 40:  # until the heap's own free room is used up
+            held.append(torch.empty(30 * MIB, dtype=torch.uint8))
+        return len(held) < 40
+
+    with process.process_settings():
+        with process.process_settings():
+            pass
+        assert is_mapped()
+    assert not is_mapped()
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "200000")
+    with process.process_settings(frugal=False):
+        assert not is_mapped()
+    assert is_mapped()
+
+
+def test_unseeded_sampling_follows_and_advances_torchs_generator(checkpoint):
+    lm, texts = shardwise.load(checkpoint("gpt2")), []
+    for _ in range(2):
+        torch.manual_seed(0)
+        texts += [lm.generate("Hi", do_sample=True)[0][0].token_ids for _ in range(2)]
+    assert texts[:2] == texts[2:] and texts[0] != texts[1]
+
+
+def test_a_layer_that_another_thread_makes_during_a_load_is_real(checkpoint, monkeypatch):
+    folder, model_class, layers = checkpoint("gpt2"), type(models.build("gpt2")), []
+
+    def make_layer():
+        torch.manual_seed(0)
+        layers.append(nn.Linear(3, 3))
+
+    def post_init(model, real=model_class.post_init):
+        (thread := threading.Thread(target=make_layer)).start()
+        thread.join()
+        real(model)
+
+    make_layer()
+    monkeypatch.setattr(model_class, "post_init", post_init)
+    shardwise.load(folder)
+    assert len(layers) > 1
+    assert all(torch.equal(layer.weight, layers[0].weight) for layer in layers)

@@ -1,0 +1,111 @@
+"""Registers `sim` with torch, and gives it a GPU's row in the table of capabilities."""
+
+import contextlib
+import ctypes
+import functools
+from dataclasses import replace
+from typing import ClassVar
+
+import torch
+from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
+
+from shardwise.machine.capabilities import GPU, TABLE
+from tests.support.simulated import graphs, operations, streams
+from tests.support.simulated.memory import MEMORIES
+
+
+class _DeviceModule(_DummyBackendModule):
+    """The part of `torch.cuda` that torch and we use. All devices share the CPU's random generator."""
+
+    Stream, Event, CUDAGraph, stream = streams.Stream, streams.Event, graphs.Graph, staticmethod(streams.using)
+    with_bfloat16: ClassVar[set[int]] = set()
+    _current = 0
+
+    def device_count(self):
+        return len(MEMORIES)
+
+    def current_device(self):
+        return self._current
+
+    @contextlib.contextmanager
+    def device(self, device):
+        before, self._current = self._current, device if isinstance(device, int) else torch.device(device).index
+        try:
+            yield
+        finally:
+            self._current = before
+
+    def current_stream(self, device):
+        return streams.current[device.index]
+
+    def is_bf16_supported(self, including_emulation):
+        return self._current in self.with_bfloat16
+
+    def empty_cache(self):
+        pass
+
+    def manual_seed(self, seed):
+        torch.default_generator.manual_seed(seed)
+
+    def get_rng_state(self, device=None):
+        return torch.get_rng_state()
+
+    def set_rng_state(self, state, device=None):
+        torch.set_rng_state(state)
+
+    def get_amp_supported_dtype(self):
+        return [torch.float16, torch.bfloat16]
+
+
+_swallowed = []
+_raise_pending_error = ctypes.pythonapi.PyErr_Occurred
+_DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
+
+
+class _Guard(torch._C._acc.DeviceGuard):
+    def type_(self):
+        # C++ destructors call this while an error unwinds, and letting it out here would abort the process.
+        try:
+            _raise_pending_error()
+        except BaseException as error:
+            _swallowed.append(error)
+        return _DEVICE_TYPE
+
+
+def _backward(*args, run=torch.autograd._engine_run_backward, **kwargs):
+    try:
+        return run(*args, **kwargs)
+    except Exception as error:
+        raise (_swallowed.pop() if _swallowed else error) from None
+
+
+_libraries = []
+"""Their kernels stay registered only while they live."""
+
+
+def install():
+    import tests.support.quantised  # noqa: F401 (bitsandbytes' operations must exist by now)
+
+    _setup_privateuseone_for_python_backend("sim", _DeviceModule(), device_guard=_Guard())
+    libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "bitsandbytes", "_")}
+    for qualified in torch._C._dispatch_get_all_op_names():
+        namespace, _, name = qualified.partition("::")
+        has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, qualified)
+        if namespace == "bitsandbytes" or (namespace == "aten" and has("CPU") and not has("CompositeImplicitAutograd")):
+            name, _, overload = name.partition(".")
+            operation = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+            is_view = operation.is_view or name in ("set_", "_unsafe_view")
+            kernel = (
+                functools.partial(operation.redispatch, operations.ON_CPU) if is_view else operations.Kernel(operation)
+            )
+            libraries[namespace].impl(operation, kernel, "PrivateUse1")
+    libraries["aten"].impl("_copy_from", operations.copy, "PrivateUse1")
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        libraries["aten"].impl("scaled_dot_product_attention", operations.attention, key)
+    libraries["_"].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    _libraries.extend(libraries.values())
+    torch.autograd._engine_run_backward = _backward
+    torch.autograd.set_multithreading_enabled(False)
+    # They have no libraries or workspaces, whose allowances would dwarf a tiny model's.
+    sizes = dict.fromkeys(("workspace_bytes", "graph_bytes", "host_library_bytes"), 0)
+    TABLE["sim"] = replace(TABLE[GPU], allocate_pinned=streams.allocate_pinned, collectives=None, **sizes)

@@ -1,0 +1,43 @@
+"""CUDA graphs: a capture fixes the operations, their buffers and all of Python's numbers, and may not synchronise."""
+
+import torch
+
+from tests.support.simulated import streams
+
+
+class Graph:
+    broke_the_generator = False
+    """As on CUDA, where random numbers fail for the rest of the process after an invalid capture."""
+
+    def __init__(self):
+        self._steps, self._valid = [], True
+
+    def pool(self):
+        return 0
+
+    def capture_begin(self, pool=None, capture_error_mode="global"):
+        (self._stream,) = [stream for stream in streams.current if stream not in streams.DEFAULTS]
+        self._stream.capture = self
+        streams.counts.captures += 1
+
+    def add(self, run, results):
+        """`results` are the new host tensors that `run` gave."""
+        self._steps.append((run, results))
+
+    def invalidate(self):
+        self._valid = False
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    def capture_end(self):
+        self._stream.capture = None
+        if not self._valid:
+            Graph.broke_the_generator = True
+            raise RuntimeError("operation failed due to a previous error during capture")
+        for result in (result for _, results in self._steps for result in results if result.is_floating_point()):
+            result.data.fill_(torch.nan)  # a real capture computes nothing
+
+    def replay(self):
+        streams.counts.replays += 1
+        for run, results in self._steps:
+            for result, fresh in zip(results, run(), strict=True):
+                result.data.copy_(fresh)
