@@ -6,7 +6,7 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/shardwise
 # Tests start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test pytest test-oldest lint demo bench
+.PHONY: test pytest test-oldest planted-faults lint demo bench
 
 test: $(VENV)/.dev
 	$(MAKE) --jobs 2 --keep-going lint pytest
@@ -18,6 +18,9 @@ test-oldest:
 	$(MAKE) $(VENV)-oldest/.dev VENV=$(VENV)-oldest
 	$(VENV)-oldest/bin/pip install --quiet "transformers==5.17.*"
 	$(MAKE) pytest VENV=$(VENV)-oldest
+
+planted-faults: $(VENV)/.dev
+	$(BIN)/python -m tests.planted_faults
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from pathlib import Path
 
+from tests import planted_faults
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -17,3 +19,7 @@ def test_only_the_table_of_capabilities_names_cuda():
         path.name for path in ROOT.glob("src/**/*.py") if re.search(r'is_cuda|"cuda|torch\.cuda', path.read_text())
     ]
     assert naming == ["capabilities.py"]
+
+
+def test_each_planted_fault_still_has_its_place():
+    assert all(map(planted_faults.planted, planted_faults.FAULTS))

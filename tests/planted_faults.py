@@ -1,0 +1,104 @@
+"""Plants one fault at a time in a copy of the source, and checks that a test notices: `make planted-faults`."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+FORECAST = "planning/test_forecasts.py -k each_item"
+MATRIX = "test_matrix.py -k llama-resident"
+PREFETCH = "layouts/test_prefetch.py -k in_order"
+# By name: the file, its text, what replaces that, and the tests that must fail.
+FAULTS = {
+    "cache halved": ("planning/workloads/generating.py", "* self.facts.dtype.itemsize", "* 2", FORECAST),
+    "weights understated": ("planning/costs.py", "        return total\n", "        return total * 3 // 4\n", FORECAST),
+    "temporaries halved": (
+        "planning/costs.py",
+        "(self.footprint.passing +",
+        "(self.footprint.passing // 2 +",
+        FORECAST,
+    ),
+    "logits halved": ("planning/costs.py", "* row * 5) // 4", "* row * 5) // 8", FORECAST),
+    "activations halved": (
+        "planning/workloads/training.py",
+        "get(unit.stack, 0) +",
+        "get(unit.stack, 0) // 2 +",
+        FORECAST,
+    ),
+    "one moment": ("planning/workloads/training.py", '"adamw": 2', '"adamw": 1', FORECAST),
+    "bias gradient of the last chunk": ("layers/loss.py", "to_bias += grad", "to_bias = grad", "layers/test_loss.py"),
+    "hidden states of the first chunk": (
+        "layers/loss.py",
+        "(to_weight, grad, hidden[chunk]",
+        "(to_weight, grad, hidden[: len(grad)]",
+        "layers/test_loss.py",
+    ),
+    "LoRA's alpha ignored": (
+        "model/lora.py",
+        "lora_alpha=options.lora_alpha",
+        "lora_alpha=8",
+        "test_matrix.py -k llama-disk",
+    ),
+    "live slot reused": (
+        "layers/slot_table.py",
+        "[self.pools, self.lanes]\n",
+        "[self.pools, 0]\n",
+        "layers/test_slot_table.py",
+    ),
+    "keys stored as values": (
+        "layers/kv_cache.py",
+        "slots] = new_values",
+        "slots] = new_keys",
+        "runtime/test_fast_paths.py",
+    ),
+    "cache kept alive": (
+        "layers/kv_cache.py",
+        "        self.pools: list[Tensor] = []\n",
+        "        self.pools: list[Tensor] = []\n        self.cycle = self\n",
+        "replay/test_cpu_graph.py -k frees_its_cache",
+    ),
+    "gradient not cleared": ("engines/base.py", "self._optimizer.zero_grad(set_to_none=False)", "pass", MATRIX),
+    "DDP's mean": ("engines/ddp.py", "loss * self._group.size", "loss", "engines/test_distributed.py -k two-ddp-neox"),
+    "one rank's norm": ("engines/fsdp.py", "math.hypot(*", "max(*", "engines/test_distributed.py -k two-fsdp-neox"),
+    "no wait for the copy": ("layouts/prefetch.py", "computing.wait_event(buffer.copied)", "pass", PREFETCH),
+    "no wait for the reader": ("layouts/prefetch.py", "self._copying.wait_event(buffer.consumed)", "pass", PREFETCH),
+    "no wait on the host": ("layouts/prefetch.py", "buffer.copied.synchronize()", "pass", PREFETCH),
+    "graph never run": (
+        "replay/cuda_graph.py",
+        "self._latest.replay()  #",
+        "pass  #",
+        "replay/test_simulated_graphs.py",
+    ),
+}
+_FAILED_CHECK = re.compile(r"^E +(assert |.*(AssertionError|MissingWait|NaN))", re.MULTILINE)
+
+
+def planted(name):
+    """The text of the file, with the fault in it."""
+    file, old, new, _ = FAULTS[name]
+    text = (ROOT / "src/shardwise" / file).read_text()
+    assert text.count(old) == 1, f"{file} no longer has one place for the fault '{name}'"
+    return text.replace(old, new)
+
+
+def is_noticed(name):
+    file, *_, tests = FAULTS[name]
+    with tempfile.TemporaryDirectory() as scratch:
+        (shutil.copytree(ROOT / "src/shardwise", Path(scratch, "shardwise")) / file).write_text(planted(name))
+        command = [sys.executable, "-m", "pytest", "-x", *f"tests/{tests}".split()]
+        done = subprocess.run(
+            command, cwd=ROOT, env=os.environ | {"PYTHONPATH": scratch}, capture_output=True, text=True
+        )
+    return done.returncode == 1 and bool(_FAILED_CHECK.search(done.stdout))
+
+
+if __name__ == "__main__":
+    missed = 0
+    for fault in sys.argv[1:] or FAULTS:
+        missed += not (noticed := is_noticed(fault))
+        print("noticed" if noticed else "MISSED ", fault, flush=True)
+    sys.exit(bool(missed))
