@@ -15,6 +15,7 @@ from shardwise import __version__
 from shardwise.api.data import TrainingData, example_builder_for, training_data
 from shardwise.api.merging import report_merge
 from shardwise.api.opening import arithmetic_dtype, open_model
+from shardwise.api.read_back import saved_check
 from shardwise.engines.base import Engine
 from shardwise.engines.build import build_engine
 from shardwise.errors import ShardwiseError
@@ -39,7 +40,7 @@ from shardwise.reporting.model_card import write_cards
 from shardwise.reporting.report import Report
 from shardwise.reporting.summary import RunSummary
 from shardwise.runtime.assembly import assemble, free_dropped_models
-from shardwise.runtime.root import Autocast
+from shardwise.runtime.root import Autocast, Root
 from shardwise.training.interfaces import Position
 from shardwise.training.loop import Loop
 from shardwise.training.metrics import METRICS_FILE, Line, Record, import_trackers, read_metrics, recording
@@ -113,10 +114,13 @@ def run_training(
     stores = [source.examples for source in (*data.mixture.sources, *data.held_out)]
     longest = max(each.longest_input for each in stores), max(each.longest_target for each in stores)
     spec = tuning.spec(start.path if start else None)
-    engine, plan = _planned_engine(spec, options, longest, min(options.batch_size, data.mixture.size), on_plan, group)
+    root, engine, plan = _planned_engine(
+        spec, options, longest, min(options.batch_size, data.mixture.size), on_plan, group
+    )
     if start is not None:
         engine.restore(start.optimizer())
-    saver = Saver(folder, tuning, builder.vocabulary, identity, options, group)
+    check = saved_check(opened.spec, root, plan, data.mixture.batch(0)[0][1], options.trust_remote_code)
+    saver = Saver(folder, tuning, builder.vocabulary, identity, options, group, check)
     evaluate = partial(_evaluate, engine, data, group) if data.held_out else None
     name = options.run_name or folder.path.resolve().name
     summary = RunSummary(name, identity.settings, plan, data.mixture.sources, data.held_out, total, __version__)
@@ -125,7 +129,7 @@ def run_training(
         Loop(engine, data.mixture, builder.limits.encoder_decoder, evaluate, saver, record, options, group).run(
             position
         )
-    del engine, evaluate
+    del root, engine, evaluate, check, saver
     free_dropped_models()
     release_memory()
     if group.leads and options.merge and (scheme := scheme_in(spec)):
@@ -199,7 +203,7 @@ def _planned_engine(
     examples: int,
     on_plan: Callable[[Plan], None],
     group: Group,
-) -> tuple[Engine, Plan]:
+) -> tuple[Root, Engine, Plan]:
     site = Site.of(spec, options, group)
     devices = site.survey().compute
     dtype = arithmetic_dtype(options, devices)
@@ -208,4 +212,4 @@ def _planned_engine(
     work = workload(root, options, longest, examples, group)
     plan = Planner(spec, root, dtype, site).plan(work)
     on_plan(plan)
-    return build_engine(root, spec.sources, plan, options, group), plan
+    return root, build_engine(root, spec.sources, plan, options, group), plan

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from shardwise.engines import optimizers
 from shardwise.errors import ShardwiseError
-from shardwise.examples import Example
+from shardwise.examples import Example, Scores
 from shardwise.group import Group
 from shardwise.machine.random_state import seeded
 from shardwise.options.training import OptimizerOptions
 from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.root import Root
 from shardwise.runtime.runner import BatchLimit, Runner
+from shardwise.runtime.scoring import score_examples
 from shardwise.weights.sources import MemoryTensor, TensorSource
 
 # float16 gradients underflow unless the loss is scaled up, and overflow if it is scaled too far.
@@ -41,7 +42,7 @@ class Engine:
         self.runner = Runner(root, context, limit)
         """For scoring without gradients."""
         self._root, self._context, self._options, self._group = root, context, options, group
-        self._learner = Runner(root, context, limit, call)
+        self._learner, self._call = Runner(root, context, limit, call), call or root
         trained = [weight for weight in root.structure.weights if weight.trained]
         self._parameters = {weight.names[0]: root.model.get_parameter(weight.names[0]) for weight in trained}
         matrices = {weight.names[0] for weight in trained if len(weight.shape) > 1}
@@ -77,6 +78,18 @@ class Engine:
         """Raise if the weights, as the last step left them, no longer give a finite loss."""
         with torch.no_grad():
             self._check_finite([example], self._learner.score([example]).logprobs.tolist())
+
+    def exact_loss(self, example: Example) -> float:
+        """The mean over its targets, in float32 whatever the precision of training. Every process must call this."""
+        device = self._context.input_device
+
+        def score(root: Root) -> Scores:
+            with torch.autocast(device.type, enabled=False):
+                return score_examples([example], root, device)
+
+        with torch.no_grad():
+            logprob = float(self._call(score).logprobs[0])
+        return -logprob / example.targets(self._root.structure.is_encoder_decoder)
 
     def weights(self) -> dict[str, TensorSource]:
         """The trained ones. Read them only inside `while_gathering`."""

@@ -1,7 +1,7 @@
 """A model in one process: resident, split over devices, streamed, or any mixture of those."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 import torch
@@ -11,6 +11,7 @@ from shardwise.layouts import split, stream
 from shardwise.machine.allocator import release_memory, tune_allocator
 from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST, check_links
+from shardwise.model.structure import Unit
 from shardwise.planning.plan import Place, Plan
 from shardwise.progress import tracked
 from shardwise.replay import cpu_graph
@@ -51,10 +52,7 @@ class Layout:
             return
         devices = {name: torch.device(place.computes) for name, place in plan.places.items()}
         check_links(sorted({place.computes for place in plan.places.values()}))
-        for unit in moving:  # all make room before any is read
-            self.places.pop(unit.name, None)
-            for weight in unit.weights:
-                stream.assign(model, weight, torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+        self.release(moving)  # all make room before any is read
         release_memory()
         for unit in tracked("Loading", moving):
             place = plan.places[unit.name]
@@ -69,6 +67,13 @@ class Layout:
         self._hooks.close()
         self._hooks = split.connect(self.root, devices, self.context.input_device)
         tune_allocator(frugal=plan.frugal)
+
+    def release(self, units: Sequence[Unit] | None = None) -> None:
+        """Free the weights of these units, or of all, without waiting for the garbage collector."""
+        for unit in self.root.structure.units if units is None else units:
+            self.places.pop(unit.name, None)
+            for weight in unit.weights:
+                stream.assign(self.root.model, weight, torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
 
     def _recorder(self, places: set[Place], widen: bool) -> Recorder | None:
         if all(place.computes == HOST for place in places):

@@ -1,13 +1,14 @@
 """Saves checkpoints and the result. Every process takes part, and the first writes."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
 
 from shardwise.data.vocabulary import Vocabulary
+from shardwise.errors import ShardwiseError
 from shardwise.files import atomic
 from shardwise.files.checkpoint import checkpoint_path, checkpoints_in, finish_checkpoint
 from shardwise.group import Group
@@ -16,13 +17,14 @@ from shardwise.options.training import RunOptions
 from shardwise.training.interfaces import Engine, Position
 from shardwise.training.resuming import Identity
 from shardwise.training.run_folder import RunFolder
+from shardwise.training.saved_check import SavedCheck
 from shardwise.training.tuning import Tuning
 from shardwise.weights.sources import TensorSource
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Saver:
     folder: RunFolder
     tuning: Tuning
@@ -30,20 +32,39 @@ class Saver:
     identity: Identity
     options: RunOptions
     group: Group
+    check: SavedCheck
+    _saved_step: int | None = None
+    """Of the last checkpoint that this process took part in. The first is read back and checked."""
 
     def checkpoint(self, engine: Engine, position: Position) -> None:
+        expected = engine.exact_loss(self.check.example) if self._saved_step is None else None
         weights, state = engine.weights(), engine.state()
+        path = checkpoint_path(self.folder.checkpoints, position.step)
 
-        def write() -> None:
-            with atomic.new_folder(checkpoint_path(self.folder.checkpoints, position.step)) as partial:
+        def write() -> str | None:
+            with atomic.new_folder(path) as partial:
                 self.tuning.save(partial, weights)
                 finish_checkpoint(partial, state, {**asdict(position), "identity": asdict(self.identity)})
+            if expected is not None and (fault := self.check.fault(path, expected)):
+                return _rejected(path, fault)
             saved = checkpoints_in(self.folder.checkpoints)
             for step in list(saved)[: -self.options.save_total_limit]:
                 if step != position.best_step:
                     atomic.remove(saved[step])
+            return None
 
-        engine.while_gathering(write if self.group.leads else None)
+        if fault := self._on_the_first(engine, write):
+            raise ShardwiseError(
+                f"{fault}\nTraining has stopped, and any earlier checkpoint is kept. Check the disk, or try another "
+                "--strategy, and --resume."
+            )
+        self._saved_step = position.step
+
+    def _on_the_first(self, engine: Engine, write: Callable[[], str | None]) -> str | None:
+        """The first process writes. All learn what is wrong with the result, if anything."""
+        faults: list[str | None] = [None]
+        engine.while_gathering((lambda: faults.append(write())) if self.group.leads else None)
+        return self.group.from_leader(faults[-1])
 
     def result(self, engine: Engine, position: Position) -> None:
         best = None
@@ -54,17 +75,42 @@ class Saver:
                 position.best_step,
                 position.best_loss,
             )
+        expected = engine.exact_loss(self.check.example) if best is None else None
         trained = best or engine.weights()
-        engine.while_gathering((lambda: self._write_result(trained)) if self.group.leads else None)
+        if fault := self._on_the_first(engine, lambda: self._write_result(trained, expected)):
+            if self._saved_step != position.step:
+                self.checkpoint(engine, position)
+            raise ShardwiseError(
+                f"{fault}\nThe training is kept in {best or checkpoint_path(self.folder.checkpoints, position.step)}. "
+                "Check the disk, and make the model from that folder with shardwise export."
+            )
 
-    def _write_result(self, trained: Mapping[str, TensorSource] | Path) -> None:
+    def _write_result(self, trained: Mapping[str, TensorSource] | Path, expected: float | None) -> str | None:
+        """`expected` is the loss of the weights in training. For a checkpoint, it is measured here."""
+        if expected is None:
+            assert isinstance(trained, Path)
+            expected = self.check.loss(self.check.read(trained))
         model, adapter = self.tuning.result(trained)
-        tokenizer, folder = self.vocabulary.tokenizer, self.folder.path
+        tokenizer, folder, dtype = self.vocabulary.tokenizer, self.folder.path, getattr(torch, self.options.save_dtype)
         if adapter is not None:
             with atomic.new_folder(folder / "adapter") as partial:
                 write_adapter(partial, adapter, model.generation_config, tokenizer)
+            if fault := self.check.fault(folder / "adapter", expected):
+                return _rejected(folder / "adapter", fault)
         if adapter is None or self.options.merge:
             with atomic.new_folder(folder / "model") as partial:
-                write_model(partial, model, tokenizer, getattr(torch, self.options.save_dtype))
+                write_model(partial, model, tokenizer, dtype)
+            if fault := self.check.fault_when_rounded(folder / "model", expected, model, dtype):
+                return _rejected(folder / "model", fault)
         else:
             atomic.remove(folder / "model")
+        return None
+
+
+def _rejected(folder: Path, fault: str) -> str:
+    """Renames the folder, so that nothing loads it or resumes from it by mistake."""
+    aside = folder.with_name(f"rejected-{folder.name}")
+    with atomic.writing(aside):
+        atomic.remove(aside)
+        folder.rename(aside)
+    return f"What was saved is not what was trained: {folder} {fault}\nIt has been renamed {aside.name}."

@@ -1,0 +1,53 @@
+"""Scores a saved model during training, in the memory that the training passes have just given up."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from shardwise.examples import Example
+from shardwise.layers.lazy_weight import LazyWeight
+from shardwise.layouts.apply import Layout
+from shardwise.machine.allocator import release_memory, tune_allocator
+from shardwise.model.spec import ModelSpec
+from shardwise.planning.plan import DISK, Place, Plan, RunSettings
+from shardwise.runtime.assembly import assemble
+from shardwise.runtime.root import FastPaths, Root
+from shardwise.runtime.runner import Runner
+from shardwise.training.saved_check import SavedCheck, short_example
+
+
+def saved_check(base: ModelSpec, root: Root, plan: Plan, example: Example, trust_remote_code: bool) -> SavedCheck:
+    """`root` is the model in training, laid out by `plan`."""
+    example = short_example(example, root.structure.is_encoder_decoder)
+    loss = partial(_streamed_loss, example, root.fast, plan)
+    return SavedCheck(example, loss, _sharing_quantised(base, root), trust_remote_code)
+
+
+def _sharing_quantised(base: ModelSpec, root: Root) -> ModelSpec:
+    """With the quantised matrices that training holds, since quantising them again would take as long as loading."""
+    held = {
+        name.replace(".base_layer.", "."): weight.source
+        for name, weight in root.model.named_parameters()
+        if isinstance(weight, LazyWeight) and weight.source.packed_bytes
+    }
+    return replace(base, sources={**base.sources, **held})
+
+
+def _streamed_loss(example: Example, fast: FastPaths, training: Plan, spec: ModelSpec) -> float:
+    tune_allocator(frugal=True)
+    root = assemble(spec, torch.float32, fast)
+    places = {}
+    for unit in root.structure.units:  # each on the device that has room for it, and may hold its quantised matrices
+        device = training.places[unit.name].computes if unit.name in training.places else training.first_device
+        places |= dict.fromkeys(unit.modules, Place(device if unit.loose else DISK, device))
+    layout = Layout(root, spec.sources)
+    try:
+        layout.apply(replace(training, places=places, settings=RunSettings(training.settings.limit), frugal=True))
+        with torch.no_grad():
+            scores = Runner(root, layout.context, training.settings.limit).score([example])
+    finally:
+        layout.release()
+        release_memory()
+        tune_allocator(frugal=training.frugal, training=True)
+    return -float(scores.logprobs[0]) / example.targets(root.structure.is_encoder_decoder)

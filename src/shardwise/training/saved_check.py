@@ -1,0 +1,60 @@
+"""Reads back what a run has saved, and compares its loss on one example with the engine's own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from shardwise.errors import ShardwiseError
+from shardwise.examples import IGNORED, Example
+from shardwise.files.folder import ModelFolder
+from shardwise.model.adapter_files import merged, read_adapter
+from shardwise.model.spec import ModelSpec, from_folder
+from shardwise.weights.derived import Converted
+
+_TOKENS = 32
+_TOLERANCE = 0.005  # nats a token, with float32 arithmetic on both sides
+
+
+def short_example(example: Example, encoder_decoder: bool) -> Example:
+    """Its beginning, with every token supervised. That takes less memory than a training pass."""
+    ids = example.input_ids[:_TOKENS]
+    return Example(ids, [label for label in example.labels if label != IGNORED][:_TOKENS] if encoder_decoder else ids)
+
+
+@dataclass(frozen=True)
+class SavedCheck:
+    example: Example
+    loss: Callable[[ModelSpec], float]
+    """Of the example, in float32, with the model's weights streamed."""
+    base: ModelSpec
+    """What an adapter is loaded onto."""
+    trust_remote_code: bool
+
+    def read(self, folder: Path) -> ModelSpec:
+        files = ModelFolder(str(folder))
+        adapter = read_adapter(files)
+        return from_folder(files, self.trust_remote_code) if adapter is None else merged(self.base, adapter)
+
+    def fault(self, folder: Path, expected: float) -> str | None:
+        """What is wrong with a float32 model or an adapter, if anything."""
+        try:
+            return _difference(self.loss(self.read(folder)), expected)
+        except ShardwiseError as error:
+            return f"cannot be read back: {error}"
+
+    def fault_when_rounded(self, folder: Path, expected: float, exact: ModelSpec, dtype: torch.dtype) -> str | None:
+        """For `exact`, saved as `dtype`. Rounding may move the loss far, so it is allowed for exactly."""
+        fault = self.fault(folder, expected)
+        if fault is None or dtype == torch.float32 or _difference(self.loss(exact), expected):
+            return fault
+        rounded = {source: Converted(source, dtype, name) for name, source in exact.sources.items()}
+        sources = {name: rounded[source] for name, source in exact.sources.items()}
+        return self.fault(folder, self.loss(replace(exact, sources=sources)))
+
+
+def _difference(found: float, expected: float) -> str | None:
+    if abs(found - expected) <= _TOLERANCE:
+        return None
+    return f"has a loss of {found:.4f} on a training example, where the weights in training have {expected:.4f}."
