@@ -41,7 +41,7 @@ def new_folder(final: Path) -> Iterator[Path]:
 def write_text(final: Path, text: str) -> None:
     partial = final.with_name(f".{final.name}.partial")
     with writing(final):
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")  # a file's name may not be UTF-8
         _sync(partial)
         partial.replace(final)
 
@@ -54,6 +54,12 @@ def remove(path: Path) -> None:
         shutil.rmtree(path.rename(doomed))
     else:
         path.unlink(missing_ok=True)
+
+
+def clear_leftovers(folder: Path, pattern: str) -> None:
+    """Removes what a kill left of the writes and removals above, for the names that match."""
+    for path in (*folder.glob(f".{pattern}.partial"), *folder.glob(f".{pattern}.removed")):
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
 def _sync(path: Path) -> None:

@@ -56,6 +56,7 @@ def _launch(job: Job, processes: int, folder: Path) -> None:
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     }
     arguments = ("-P", "-m", worker.__name__, str(folder), str(os.getpid()), str(_own_memory()))
+    nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
     with _handlers_restored():
         context: Any = elastic.start_processes(
             name="shardwise",
@@ -66,7 +67,7 @@ def _launch(job: Job, processes: int, folder: Path) -> None:
         )
         ranks = {rank: handler.proc for rank, handler in context.subprocess_handlers.items()}
         try:
-            statuses, interrupted = _wait(ranks)
+            statuses, interrupted = _wait(ranks, nohup)
         finally:
             for process in ranks.values():
                 process.kill()
@@ -91,7 +92,7 @@ def _can_handle_signals() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _wait(ranks: Mapping[int, "Popen[bytes]"]) -> tuple[dict[int, int | None], bool]:
+def _wait(ranks: Mapping[int, "Popen[bytes]"], nohup: bool) -> tuple[dict[int, int | None], bool]:
     """Until all have ended or one has failed. A signal is passed on, and saving may take as long as it needs."""
     received: list[int] = []
 
@@ -103,7 +104,7 @@ def _wait(ranks: Mapping[int, "Popen[bytes]"]) -> tuple[dict[int, int | None], b
             process.terminate()
 
     for number in _STOP_SIGNALS if _can_handle_signals() else ():
-        signal.signal(number, pass_on)
+        signal.signal(number, signal.SIG_IGN if nohup and number == signal.SIGHUP else pass_on)
     while True:
         statuses = {rank: process.poll() for rank, process in ranks.items()}
         if any(statuses.values()) or None not in statuses.values():

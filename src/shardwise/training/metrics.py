@@ -49,7 +49,7 @@ def recording(
             with writing(folder / METRICS_FILE), (folder / METRICS_FILE).open("a") as stream:
                 stream.write(json.dumps(line) + "\n")
             for sink in sinks:
-                sink(dict(line))
+                sink({name.encode(errors="backslashreplace").decode(): value for name, value in line.items()})
 
         yield record
 

@@ -4,6 +4,7 @@ import fcntl
 import json
 import logging
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -25,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _RESULTS = ("model", "adapter", "report.html")
-_OURS = (*_RESULTS, "checkpoints", "tensorboard", "wandb", METRICS_FILE, RUN_FILE)
+_OURS = (*_RESULTS, "checkpoints", "rejected-model", "rejected-adapter", "tensorboard", "wandb", METRICS_FILE, RUN_FILE)
 
 
 class RunFolder:
@@ -38,8 +39,14 @@ class RunFolder:
         self._given = Path(given).expanduser() if given else None
         own = self._given is not None and self._given.resolve().parent == self.checkpoints.resolve()
         self._continues = own or (options.resume and self._given is None)
+        self._found = self._contents()
         self._record = self._read_record() if self._continues else {}
         self.id: str = self._record.get("id") or uuid.uuid4().hex[:12]
+
+    def _contents(self) -> list[object]:
+        """Enough to tell whether another run has written here."""
+        files = [(self.path / name).stat() for name in (RUN_FILE, METRICS_FILE) if (self.path / name).exists()]
+        return [*((each.st_ino, each.st_size, each.st_mtime_ns) for each in files), *checkpoints_in(self.checkpoints)]
 
     def _read_record(self) -> dict[str, Any]:
         try:
@@ -59,6 +66,11 @@ class RunFolder:
         return nearest if os.access(nearest, os.W_OK) else None
 
     def check_free(self) -> None:
+        if re.search("[\ud800-\udfff]", str(self.path)):
+            raise ShardwiseError(
+                f"The name {str(self.path)!a} is not UTF-8, so a tokenizer could not be saved there.\n"
+                "Choose another --output-dir."
+            )
         if self.path.exists() and not self.path.is_dir():
             raise ShardwiseError(f"{self.path} is a file. Give a folder as --output-dir.")
         if any((self.path / name).exists() for name in ("config.json", "adapter_config.json")):
@@ -129,12 +141,25 @@ class RunFolder:
                 ) from None
             except OSError:
                 logger.debug("This file system has no locks.")
+            if self._contents() != self._found:
+                raise ShardwiseError(
+                    f"Another run wrote to {self.path} while this one was starting, and its files are untouched.\n"
+                    "Choose another --output-dir, or look at that run and give this command again."
+                )
+            self.check_free()
             with atomic.writing(self.path):
+                self._clear_leftovers()
                 self._rewind(identity, start)
             yield
             self._write_record(identity, finished=True)
         finally:
             os.close(lock)
+
+    def _clear_leftovers(self) -> None:
+        """Of an earlier run that was killed while it wrote or removed something."""
+        for name in (*_OURS, RECIPE_FILE):
+            atomic.clear_leftovers(self.path, name)
+        atomic.clear_leftovers(self.checkpoints, "*step-[0-9]*")
 
     def _rewind(self, identity: Identity, start: Checkpoint | None) -> None:
         step = start.state["step"] if start else 0

@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request to stop after the step in hand."""
+"""Turns Ctrl-C, SIGTERM and a lost terminal into a request to stop after the step in hand."""
 
 import signal
 import threading
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """A second Ctrl-C stops at once."""
+    """A second Ctrl-C stops at once. Under nohup, SIGHUP stays ignored."""
     requested = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield requested
@@ -19,7 +19,8 @@ def stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         requested.set()
 
-    before = {number: signal.signal(number, request) for number in (signal.SIGINT, signal.SIGTERM)}
+    hang_up = () if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else (signal.SIGHUP,)
+    before = {number: signal.signal(number, request) for number in (signal.SIGINT, signal.SIGTERM, *hang_up)}
     try:
         yield requested
     finally:
