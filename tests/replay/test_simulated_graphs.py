@@ -5,10 +5,11 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
+import torch
 
 import shardwise
 from tests.support import models, oracle
-from tests.support.simulated import streams
+from tests.support.simulated import graphs, streams
 
 LONG = {"min_new_tokens": 7, "max_new_tokens": 7}
 
@@ -35,8 +36,18 @@ def test_graphs_can_be_switched_off(simulator, checkpoint):
     assert simulator(switched_off, checkpoint("gpt2")) == (0, 0)
 
 
-def test_a_step_that_cannot_be_captured_runs_without_a_graph(simulator, checkpoint):
-    assert simulator(captures_and_replays, checkpoint("llama-dynamic-rope"), (), True)[1] == 0
+def test_a_capture_that_would_fail_is_never_begun(simulator, checkpoint):
+    assert simulator(captures_and_replays, checkpoint("llama-dynamic-rope"), (), True) == (0, 0)
+
+
+def with_failing_capture(folder, error):
+    with mock.patch.object(graphs.Graph, "add", side_effect=error):
+        return captures_and_replays(folder)
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("not supported")])
+def test_decoding_outlasts_a_capture_that_fails(simulator, checkpoint, error):
+    assert simulator(with_failing_capture, checkpoint("gpt2"), error) == (1, 0)
 
 
 def paused_streams(folder):

@@ -103,7 +103,7 @@ class CpuGraph(TorchDispatchMode):
         finally:
             recording.reset(token)
         if self.usable:
-            made = _tensors(result)
+            made = tensors_in(result)
             self._steps.append(_Step(partial(_copying_to, made, function), None, self._keep(made)))
         return result
 
@@ -118,8 +118,8 @@ class CpuGraph(TorchDispatchMode):
         return result
 
     def _record(self, operation: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        used, made = _tensors([*args, *kwargs.values()]), _tensors(result)
-        if not (made and all(map(_is_plain, made)) and _is_repeatable(operation, used)):
+        used, made = tensors_in([*args, *kwargs.values()]), tensors_in(result)
+        if not (made and all(map(_is_plain, made)) and is_repeatable(operation, used)):
             self.usable = False
             return
         reads, writes = {_storage(each) for each in used if _is_plain(each)}, list(map(_storage, made))
@@ -142,7 +142,7 @@ class CpuGraph(TorchDispatchMode):
         return list(map(_storage, made))
 
 
-def _is_repeatable(operation: Any, used: Sequence[Tensor]) -> bool:
+def is_repeatable(operation: Any, used: Sequence[Tensor]) -> bool:
     if operation is aten.index.Tensor:
         return all(index.dtype is not torch.bool for index in used[1:])
     return _UNREPEATABLE.isdisjoint(operation.tags)
@@ -152,7 +152,7 @@ def _is_view(operation: Any, args: Any, result: Any) -> bool:
     """Whether the result aliases the input. In inference mode `reshape` and `to` count as views even if they copy."""
     if not (operation.is_view and _is_plain(args[0])):
         return False
-    return all(_storage(each) == _storage(args[0]) for each in _tensors(result))
+    return all(_storage(each) == _storage(args[0]) for each in tensors_in(result))
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -163,14 +163,14 @@ def _storage(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, list | tuple):
-        return [tensor for each in value for tensor in _tensors(each)]
+        return [tensor for each in value for tensor in tensors_in(each)]
     return [value] if isinstance(value, Tensor) else []
 
 
 def _copying_to(buffers: Sequence[Tensor], function: Callable[[], Any]) -> None:
-    for buffer, fresh in zip(buffers, _tensors(function()), strict=True):
+    for buffer, fresh in zip(buffers, tensors_in(function()), strict=True):
         buffer.copy_(fresh)
 
 

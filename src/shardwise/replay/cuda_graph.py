@@ -6,10 +6,34 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardwise.replay.cpu_graph import Replay
+from shardwise.replay.cpu_graph import Replay, is_repeatable, tensors_in
 
 logger = logging.getLogger(__name__)
+
+aten = torch.ops.aten
+
+
+class _HostWatch(TorchDispatchMode):
+    """Notes an operation that a graph cannot hold: one that reads a device's numbers, or copies to or from the host."""
+
+    operation: object = None
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # guarding against the compiler would import it
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        used, made = tensors_in([*args, *(kwargs or {}).values()]), tensors_in(result)
+        # A number on the host is passed to a kernel by value, unless it is being copied.
+        scalars_count = operation.overloadpacket in (aten._to_copy, aten.copy_)
+        on_host = any(each.is_cpu and (each.ndim or scalars_count) for each in (*used, *made))
+        on_device = not all(each.is_cpu for each in (*used, *made))
+        if on_device and (on_host or operation.overloadpacket is aten.lift_fresh or not is_repeatable(operation, used)):
+            self.operation = operation
+        return result
 
 
 class CudaGraphs:
@@ -20,10 +44,20 @@ class CudaGraphs:
         self._stream = self._module.Stream(device)
         self._latest: Any = None
         """The last graph, which keeps their shared memory pool alive. A pool for each graph would stay reserved."""
-        self._usable = True
+        self._usable: bool | None = None
+        """Unknown until a step has been watched."""
 
     def record(self, work: Callable[[Tensor], Tensor], fixed: Tensor) -> tuple[Tensor, Replay | None]:
         """As `cpu_graph.record`."""
+        if self._usable is None:
+            # A capture that fails leaves CUDA's random generator broken, so none is begun that would.
+            with _HostWatch() as watch:
+                result = work(fixed)
+            self._usable = watch.operation is None
+            if not self._usable:
+                logger.warning("Decoding goes on without CUDA graphs, as the host takes part in %s.", watch.operation)
+                return result, None
+            del result
         if self._usable:
             try:
                 result, self._latest = self._capture(work, fixed)

@@ -6,9 +6,6 @@ from tests.support.simulated import streams
 
 
 class Graph:
-    broke_the_generator = False
-    """As on CUDA, where random numbers fail for the rest of the process after an invalid capture."""
-
     def __init__(self):
         self._steps, self._valid = [], True
 
@@ -31,7 +28,6 @@ class Graph:
     def capture_end(self):
         self._stream.capture = None
         if not self._valid:
-            Graph.broke_the_generator = True
             raise RuntimeError("operation failed due to a previous error during capture")
         for result in (result for _, results in self._steps for result in results if result.is_floating_point()):
             result.data.fill_(torch.nan)  # a real capture computes nothing
