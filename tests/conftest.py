@@ -4,6 +4,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 
 os.environ.setdefault("USE_HUB_KERNELS", "NO")
+os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")  # or bitsandbytes compiles its CPU code for each new shape
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:  # spinning threads of several workers would starve each other
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -27,6 +28,14 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="shardwise-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ[remembering.FOLDER] = folder.name
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A machine with a GPU need not have the libraries that only the other tests import."""
+    is_test = collection_path.match("test_*.py")
+    return (
+        is_test and config.option.markexpr.startswith("gpu") and "mark.gpu" not in collection_path.read_text()
+    ) or None
 
 
 @pytest.hookimpl(tryfirst=True)

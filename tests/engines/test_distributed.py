@@ -1,4 +1,5 @@
 import json
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -170,6 +171,8 @@ def test_a_rank_reads_only_its_share(three, checkpoint, tmp_path, engine):
 @pytest.mark.gpu
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3-offload"])
 def test_each_engine_on_cuda(checkpoint, tmp_path, engine):
+    if engine.startswith("zero") and not find_spec("deepspeed"):
+        pytest.skip("needs DeepSpeed")
     job = uneven_job(checkpoint, "neox") | {"dtype": "float32"}
     many = engine_options(engine, tmp_path) | {"device": None, "processes": min(torch.cuda.device_count(), 2)}
     assert_same_run(

@@ -80,4 +80,5 @@ def test_the_host_waits_no_more_often_for_a_deeper_model(tmp_path, device_map):
             torch.cuda.set_sync_debug_mode("default")
         return sum("synchroniz" in str(each.message) for each in caught)
 
+    waits(1)  # a process's first call also sets its libraries up
     assert waits(8) <= waits(2)

@@ -33,3 +33,18 @@ def test_a_containers_limits_are_followed(membership, tmp_path, monkeypatch):
     monkeypatch.setattr(host, "_core_quotas", host._core_quotas.__wrapped__)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert (host.free_host_memory(), host.usable_threads()) == (700 * MIB, 3)
+
+
+def test_a_kernel_without_memory_statistics_or_a_high_water_mark(tmp_path, monkeypatch):
+    """As gVisor's."""
+    files = {"own": "0::/", "memory.max": 1000 * MIB, "memory.current": 900 * MIB, "status": "VmRSS: 5 kB"}
+    for name, content in files.items():
+        (tmp_path / name).write_text(f"{content}\n")
+    for name, path in {
+        "_CGROUPS": tmp_path,
+        "_OWN_CGROUP": tmp_path / "own",
+        "_OWN_STATUS": tmp_path / "status",
+    }.items():
+        monkeypatch.setattr(host, name, path)
+    assert host.free_host_memory() == 100 * MIB
+    assert host.peak_resident_memory() > 0.9 * host.resident_memory()

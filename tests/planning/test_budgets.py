@@ -1,5 +1,6 @@
 import gc
 import json
+import pickle
 import random
 import re
 import subprocess
@@ -145,3 +146,10 @@ def test_a_dropped_model_is_freed_before_the_next_is_planned_and_when_training_e
         assert not any(hasattr(each, "weight") and not each.weight.is_meta for each in modules)
     finally:
         gc.enable()
+
+
+def test_a_refusal_can_be_sent_to_another_process(checkpoint):
+    with pytest.raises(ShardwiseError) as caught:
+        shardwise.plan(checkpoint("gpt2"), max_memory={"cpu": "10MiB"})
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (str(copy), copy.fixes, copy.plan.fits) == (str(caught.value), caught.value.fixes, False)

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import signal
 import time
@@ -148,3 +149,12 @@ def test_auto_shards_only_when_that_is_needed_to_fit(tmp_path, job, command):
     sharded = json.loads(command(*common, "--strategy", "fsdp")[1])
     tight = json.loads(command(*common, "--max-memory", f"cpu={sharded['peak_bytes']['cpu'] + 200_000_000}")[1])
     assert (roomy["strategy"], tight["strategy"], tight["fits"]) == ("ddp", "fsdp", True)
+
+
+def test_an_interactive_shell_under_srun_is_one_process(monkeypatch):
+    for name, value in {"PROCID": 0, "STEP_NUM_TASKS": 4, "PTY_PORT": 4242, "TASK_PID": os.getppid()}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    monkeypatch.setattr(psutil.Process, "terminal", lambda _: "/dev/pts/0")
+    assert launched_rank() is None
+    monkeypatch.setattr(psutil.Process, "terminal", lambda _: None)  # a step that such a shell started
+    assert launched_rank().size == 4

@@ -2,12 +2,14 @@
 
 import math
 
-import bitsandbytes
+import pytest
 import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
 
 from tests.support import models
+
+bitsandbytes = pytest.importorskip("bitsandbytes")
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 SCHEMES = {
@@ -19,11 +21,14 @@ SCHEMES = {
 _dequantise = torch.library.get_kernel("bitsandbytes::dequantize_4bit", "CPU")
 
 
-@torch.library.register_kernel("bitsandbytes::dequantize_4bit", "cpu")
 def _as_one_row(codes, scales, block, kind, shape, dtype):
     """With AVX-512, bitsandbytes takes the wrong scales for a matrix whose rows are not whole blocks."""
     keys = torch.DispatchKeySet(torch.DispatchKey.CPU)
     return _dequantise.call_boxed(keys, codes, scales, block, kind, [1, math.prod(shape)], dtype).view(shape)
+
+
+_library = torch.library.Library("bitsandbytes", "IMPL")
+_library.impl("dequantize_4bit", _as_one_row, "CPU", allow_override=True)
 
 
 def quantised(folder, **settings):

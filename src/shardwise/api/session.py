@@ -20,6 +20,8 @@ from shardwise.generation.settings import Request, Settings
 from shardwise.group import Group
 from shardwise.layouts.apply import Layout
 from shardwise.machine.capabilities import suppress_out_of_memory
+from shardwise.machine.devices import current_device
+from shardwise.machine.process import hold
 from shardwise.model.structure import length_limit
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
@@ -93,6 +95,7 @@ class Session:
             if self._on_plan is not None:
                 self._on_plan(plan)
             self.plan = plan
+            hold(current_device(plan.first_device))  # or pinned memory would put a context on the first GPU
             with suppress_out_of_memory():
                 layout.apply(plan)
                 return plan.settings.limit

@@ -1,19 +1,18 @@
 """The devices of this machine, and how much of their memory a job may use."""
 
-import sys
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import permutations
-from pathlib import Path
 
 import torch
 
 from shardwise.errors import ShardwiseError
 from shardwise.machine.capabilities import GPU, TABLE, capabilities
-from shardwise.machine.host import free_host_memory, resident_memory
-from shardwise.sizes import GIB, KIB, MIB, parse_size
+from shardwise.machine.host import free_host_memory, peak_resident_memory, resident_memory
+from shardwise.sizes import GIB, MIB, parse_size
 
 HOST = "cpu"
 UNLIMITED = 1 << 60
@@ -92,7 +91,10 @@ def survey(
     present = list(imagined) if imagined else accelerators()
     given = {device_name(name): parse_size(size) for name, size in max_memory.items()}
     named = [name for name in given if name != HOST]
-    if device is not None:
+    if device is not None and processes > 1 and device.strip().isalpha():  # a bare type: each process takes its own
+        kind = device_name(device).partition(":")[0]
+        chosen = [name for name in present if name.startswith(f"{kind}:")][:processes] or [device_name(device)]
+    elif device is not None:
         chosen = [device_name(device)]
     elif mapped is not None:
         chosen = list(mapped)
@@ -125,23 +127,34 @@ def survey(
 
 def _free_device_memory(name: str) -> int:
     try:
-        free, _ = torch.accelerator.get_memory_info(name)
+        free, total = torch.accelerator.get_memory_info(name)
     except (RuntimeError, NotImplementedError):
         return UNLIMITED  # the device offers no memory query
+    if _shares_host_memory(name):  # its figure for free memory counts the page cache as used, so the host's applies
+        return max(total - _DRIVER_RESERVE, 0)
     return max(free + torch.accelerator.memory_reserved(name) - _DRIVER_RESERVE, 0)
 
 
-def _shares_host_memory(name: str) -> bool:
+def _property(name: str, wanted: str) -> object:
     properties = getattr(torch.get_device_module(torch.device(name)), "get_device_properties", None)
-    return capabilities(name).shares_host_memory or bool(
-        properties and getattr(properties(name), "is_integrated", False)
-    )
+    return getattr(properties(name), wanted, None) if properties else None
+
+
+def _shares_host_memory(name: str) -> bool:
+    return capabilities(name).shares_host_memory or bool(_property(name, "is_integrated"))
+
+
+def identity_of(name: str) -> tuple[object, ...]:
+    """The same in two processes only if they mean the same accelerator. Slurm may show each task its own as index 0."""
+    visible = sorted(item for item in os.environ.items() if item[0].endswith("_VISIBLE_DEVICES"))
+    return os.uname().nodename, name, str(_property(name, "uuid")), *visible
 
 
 def supports_bfloat16(name: str) -> bool:
     if not capabilities(name).bfloat16:
         return False
-    return bool(torch.get_device_module(torch.device(name)).is_bf16_supported(including_emulation=False))
+    with current_device(name):
+        return bool(torch.get_device_module(torch.device(name)).is_bf16_supported(including_emulation=False))
 
 
 @contextmanager
@@ -169,8 +182,4 @@ def peak_memory(name: str) -> int | None:
         with suppress(RuntimeError, NotImplementedError):
             return torch.accelerator.max_memory_reserved(name)
         return None
-    if sys.platform == "linux":  # getrusage would include what the parent held before exec
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * KIB
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak_resident_memory()

@@ -2,6 +2,9 @@
 
 import math
 import os
+import re
+import resource
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -11,10 +14,12 @@ import psutil
 import torch
 
 from shardwise.machine.allocator import release_memory
+from shardwise.sizes import KIB
 
 _CGROUPS = Path("/sys/fs/cgroup")
 
 _OWN_CGROUP = Path("/proc/self/cgroup")
+_OWN_STATUS = Path("/proc/self/status")
 
 
 def _control_groups() -> Iterator[Path]:
@@ -42,7 +47,8 @@ def free_host_memory() -> int:
         old = _numbers(group / "memory.limit_in_bytes", group / "memory.usage_in_bytes")
         if new or old:
             limit, used = new or old
-            stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            lines = (group / "memory.stat").read_text().splitlines() if (group / "memory.stat").exists() else ()
+            stat = dict(line.split() for line in lines)  # gVisor has none
             prefix = "" if new else "total_"
             page_cache = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
             free = min(free, limit - used + page_cache)
@@ -67,3 +73,10 @@ def _core_quotas() -> list[int]:
 def resident_memory() -> int:
     release_memory()
     return psutil.Process().memory_info().rss
+
+
+def peak_resident_memory() -> int:
+    """getrusage includes what the parent held before exec, so it serves only where the kernel has no VmHWM."""
+    if _OWN_STATUS.exists() and (found := re.search(r"VmHWM:\s*(\d+)", _OWN_STATUS.read_text())):
+        return int(found[1]) * KIB
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else KIB)

@@ -1,13 +1,15 @@
 """Where a model may run: the devices, their budgets and any device map."""
 
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 
 from shardwise.errors import ShardwiseError
 from shardwise.group import Group
-from shardwise.machine.devices import HOST, Hardware, device_name, is_device_name, survey
+from shardwise.machine.devices import HOST, Hardware, device_name, identity_of, is_device_name, survey
 from shardwise.model.spec import ModelSpec
 from shardwise.options.model import ModelOptions
 from shardwise.planning.device_map import read_device_map
@@ -47,6 +49,14 @@ class Site:
                 f"{group.local_size} processes on this machine need an accelerator each, and there are {count}.\n"
                 "Lower --processes, or use --device cpu."
             )
+        if group.handle is not None:
+            own = replace(alone, processes=group.local_size, rank=group.local_rank).compute
+            used = group.gather([identity_of(device) for device in own if device != HOST])
+            if shared := [each for each, users in Counter(chain.from_iterable(used)).items() if users > 1]:
+                raise ShardwiseError(
+                    f"Several processes would compute on {shared[0][1]}, and they need an accelerator each.\n"
+                    "Leave out --device, give --max-memory for every accelerator, or start fewer processes."
+                )
         # All plan from the same figures, so that they choose the same plan.
         runtime, budgets = max(group.gather(alone.runtime)), dict(alone.budgets)
         if HOST not in map(device_name, given):
