@@ -1,5 +1,6 @@
 """Settings of the whole process, which a call borrows and gives back: malloc's, threads and environment variables."""
 
+import faulthandler
 import os
 import threading
 from collections.abc import Iterator, Mapping
@@ -14,10 +15,12 @@ from shardwise.machine.host import usable_threads
 # oneDNN keeps about 400 KiB of generated code for each of the last 1024 shapes, and passes seldom repeat their
 # number of rows. One pass has fewer shapes than this. Both caches read their limit at their first use.
 _ONEDNN_CACHES = {"LRU_CACHE_CAPACITY": "48", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "48"}
+_STANDARD_ERROR = 2
 
 _call = ContextVar[ExitStack]("call")
 _lock = threading.Lock()
 _callers = 0
+_reports_crashes = False
 _original_environment: dict[str, str | None] = {}
 
 
@@ -28,9 +31,13 @@ def process_settings(*, frugal: bool = True) -> Iterator[None]:
     malloc starts `frugal` unless a plan has said otherwise, because building a model allocates each weight for a
     moment. In glibc's heap that can leave gigabytes of holes, which later tensors would fill and never give back.
     """
-    global _callers
+    global _callers, _reports_crashes
     with _lock:
         _callers += 1
+        # Truncating a weight file while a tile of it is being read raises SIGBUS, which would end us in silence.
+        if not faulthandler.is_enabled():
+            faulthandler.enable(_STANDARD_ERROR, all_threads=False)
+            _reports_crashes = True
     with ExitStack() as restore:
         restore.callback(_leave)
         restore.callback(_call.reset, _call.set(restore))
@@ -43,11 +50,14 @@ def process_settings(*, frugal: bool = True) -> Iterator[None]:
 
 
 def _leave() -> None:
-    global _callers
+    global _callers, _reports_crashes
     with _lock:
         _callers -= 1
         if _callers:
             return
+        if _reports_crashes:
+            faulthandler.disable()
+            _reports_crashes = False
         restore_allocator()
         while _original_environment:
             name, value = _original_environment.popitem()
