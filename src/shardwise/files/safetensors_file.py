@@ -11,7 +11,7 @@ from safetensors import safe_open
 
 from shardwise.errors import ShardwiseError
 from shardwise.progress import tracked
-from shardwise.weights.open_file import OpenFile
+from shardwise.weights.open_file import OpenFile, check_mapped_files
 from shardwise.weights.sources import FileTensor, TensorSource
 
 _HEADER_SIZE = struct.Struct("<Q")
@@ -31,11 +31,12 @@ _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def read_safetensors(path: Path) -> dict[str, TensorSource]:
+    file = OpenFile(path)  # first, so that a write after the header is read is noticed
     with safe_open(path, framework="numpy"), path.open("rb") as stream:  # the library checks the header
         (size,) = _HEADER_SIZE.unpack(stream.read(_HEADER_SIZE.size))
         header = json.loads(stream.read(size))
     header.pop("__metadata__", None)
-    file, start = OpenFile(path), _HEADER_SIZE.size + size
+    start = _HEADER_SIZE.size + size
     tensors: dict[str, TensorSource] = {}
     for key, entry in header.items():
         if entry["dtype"] not in _DTYPES:
@@ -62,3 +63,4 @@ def write_safetensors(path: Path, tensors: Mapping[str, TensorSource]) -> None:
         for source in tracked(f"Writing {path.name}", tensors.values()):
             for _, tile in source.tiles():
                 stream.write(tile.to("cpu", source.dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
+    check_mapped_files()

@@ -17,7 +17,7 @@ _ZIP_ENTRY = struct.Struct("<26xHH")  # the lengths of the name and extra fields
 
 
 class _Index(Unpickler):
-    """torch's unpickler that runs no code, handing out empty storages and noting which is which."""
+    """torch's weights-only unpickler. It makes meta storages in place of reading any, and records each by its key."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         super().__init__(stream, encoding="utf-8")
@@ -35,6 +35,7 @@ class _Index(Unpickler):
 
 
 def read_torch_file(path: Path) -> dict[str, TensorSource]:
+    file = OpenFile(path)  # first, so that a write after the index is read is noticed
     with path.open("rb") as stream:
         is_zip = stream.read(2) == b"PK"
         stream.seek(0)
@@ -44,7 +45,6 @@ def read_torch_file(path: Path) -> dict[str, TensorSource]:
     if any(offsets[key] + storage.nbytes() > path.stat().st_size for key, storage in index.storages.items()):
         raise ValueError("it ends before its last tensor")
     starts = {storage._cdata: offsets[key] for key, storage in index.storages.items()}
-    file = OpenFile(path)
     found: dict[object, TensorSource] = {}  # tensors that were tied when saved become one source
     tensors = {}
     for name, tensor in saved.items():

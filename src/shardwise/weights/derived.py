@@ -1,14 +1,12 @@
 """Sources that are worked out from others a tile at a time, so that no whole copy is ever made."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from shardwise.errors import ShardwiseError
 from shardwise.weights.sources import TILE_BYTES, TensorSource
-
-_SAMPLED_ROWS = 64
 
 
 class WithRows(TensorSource):
@@ -31,6 +29,16 @@ class WithRows(TensorSource):
         parts.append(self._values[max(start - first, 0) : stop - first])
         parts += [self._base.rows(end, stop)] if stop > end else []
         return torch.cat([part.to("cpu", self.dtype) for part in parts])
+
+    def gather(self, indices: Sequence[int]) -> Tensor:
+        replaced = range(self._first, self._first + len(self._values))
+        new = [at for at, index in enumerate(indices) if index in replaced]
+        old = [at for at, index in enumerate(indices) if index not in replaced]
+        rows = torch.empty((len(indices), *self.shape[1:]), dtype=self.dtype)
+        rows[new] = self._values[[indices[at] - self._first for at in new]]
+        if old:
+            rows[old] = self._base.gather([indices[at] for at in old]).to("cpu", self.dtype)
+        return rows
 
 
 class PlusProduct(TensorSource):
@@ -66,12 +74,6 @@ class PlusProduct(TensorSource):
 
     def read_ahead(self) -> None:
         self.base.read_ahead()
-
-    def rounding(self, dtype: torch.dtype) -> tuple[float, float]:
-        """Over the first rows: the squared error that storing them in `dtype` makes, and the squared update."""
-        exact = self.rows(0, min(self.length, _SAMPLED_ROWS))
-        update = self.left[: len(exact)] @ self.right
-        return float((exact.to(dtype).float() - exact).square().sum()), float(update.square().sum())
 
 
 class Converted(TensorSource):

@@ -1,21 +1,68 @@
-"""A weight file that is open, and reading it into the page cache ahead of its use."""
+"""An open weight file: reading it, noticing that it was modified, and filling the page cache ahead of its use."""
 
+import mmap
 import os
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from shardwise.errors import ShardwiseError
+
+
+class _Mapped(threading.local):
+    """The files that this thread has mapped since it last called `check_mapped_files`."""
+
+    def __init__(self) -> None:
+        self.files = weakref.WeakSet["OpenFile"]()
+
+
+_mapped = _Mapped()
+
+
+def check_mapped_files() -> None:
+    """Call this before a result is given out. A mapping shows later writes, so its file is checked after use too."""
+    if _mapped.files:
+        files = list(_mapped.files)
+        _mapped.files.clear()
+        for file in files:
+            file.check_unchanged()
+
 
 class OpenFile:
-    """A file that stays the same one for its tensors, even if its name is given to another."""
+    """It is read through one descriptor, so renaming, replacing or deleting the path does no harm."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor)
+        self._opened_as = self._version()
         self._reader = ThreadPoolExecutor(1)  # its thread starts at the first miss
         self._queued = set[int]()
+
+    def _version(self) -> tuple[int, int]:
+        # Not the change time, which a rename, a new hard link or a chmod also moves.
+        status = os.fstat(self.descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def check_unchanged(self) -> None:
+        if self._version() != self._opened_as:
+            _mapped.files.clear()  # this work ends here, and other models' work should not be blamed
+            raise ShardwiseError(
+                f"{self.path} was overwritten or truncated while its weights were in use.\n"
+                "Put the original back, or wait until it is written, and run again. "
+                "To replace a file that is in use, move another over it."
+            )
+
+    def map(self, offset: int, size: int) -> mmap.mmap:
+        """A private mapping, which holds a descriptor of its own until it is freed."""
+        try:
+            window = mmap.mmap(self.descriptor, size, access=mmap.ACCESS_COPY, offset=offset)
+        finally:  # mapping past the end of a truncated file raises an error that does not name it
+            self.check_unchanged()
+        _mapped.files.add(self)
+        return window
 
     def read_ahead(self, offset: int, size: int) -> None:
         """Returns at once. The page cache is not resident memory, so this takes nothing of the budget."""

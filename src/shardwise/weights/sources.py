@@ -1,7 +1,6 @@
 """Tensors that are read only when asked for, a few rows at a time."""
 
 import math
-import mmap
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +11,7 @@ from torch import Tensor
 from shardwise.kernels.matrix import Matrix
 from shardwise.machine.allocator import HUGE_PAGE, host_zeros
 from shardwise.sizes import MIB
-from shardwise.weights.open_file import OpenFile
+from shardwise.weights.open_file import OpenFile, check_mapped_files
 
 TILE_BYTES = 16 * MIB
 
@@ -54,28 +53,28 @@ class TensorSource(ABC):
 
     def tiles(self) -> Iterator[tuple[int, Tensor]]:
         """Each tile of rows, with the index of its first."""
-        # Sized for their widest use, as float32, and evened out so that the last is not a sliver.
+        # A tile fits TILE_BYTES once converted to float32, and all tiles have about the same number of rows.
         most = max(TILE_BYTES // max(math.prod(self.shape[1:]) * 4, 1), 1)
         step = math.ceil(self.length / math.ceil(self.length / most)) if self.length else 1
         for start in range(0, self.length, step):
             yield start, self.rows(start, min(start + step, self.length))
 
     def operands(self, move: Move) -> Iterator[tuple[int, Matrix]]:
-        """The tiles as a product takes them, on the device that `move` takes tensors to."""
+        """The tiles as operands of a matrix multiplication, on the device that `move` copies tensors to."""
         return ((start, move(tile)) for start, tile in self.tiles())
 
     @property
     def operand(self) -> Matrix | None:
-        """The whole as a product takes it, if it is in memory."""
+        """The whole tensor as an operand of a matrix multiplication, if it is in memory."""
         return None
 
     @property
     def packed_bytes(self) -> int | None:
-        """What `held` takes, if this is quantised."""
+        """The size of the copy that `held` makes, if this is quantised."""
         return None
 
     def held(self, device: str) -> "TensorSource":
-        """The same in a device's memory, and still quantised if it was."""
+        """A copy in a device's memory, and still quantised if it was."""
         return MemoryTensor(self.read(device=device))
 
     def transposed(self) -> "TensorSource":
@@ -89,8 +88,9 @@ class TensorSource(ABC):
         return _Part(self, start, stop)
 
     def gather(self, indices: Sequence[int]) -> Tensor:
-        first = self.rows(0, 0)
-        return torch.cat([first, *(self.rows(index, index + 1) for index in indices)])
+        """A copy of these rows."""
+        # Each row is copied at once, because it may be a view of a mapping, which holds a file descriptor.
+        return torch.cat([self.rows(0, 0), *(self.rows(index, index + 1).clone() for index in indices)])
 
     def read(self, dtype: torch.dtype | None = None, device: str | torch.device = "cpu") -> Tensor:
         """A copy of the whole, which needs only a tile of memory beyond its own."""
@@ -98,6 +98,7 @@ class TensorSource(ABC):
         on_host = torch.device(device).type == "cpu"
         whole = host_zeros(shape, dtype) if on_host else torch.empty(shape, dtype=dtype, device=device)
         self._fill(whole)
+        check_mapped_files()
         return whole.view(self.shape).detach()
 
     def _fill(self, whole: Tensor) -> None:
@@ -115,7 +116,7 @@ class _Part(TensorSource):
 
 
 class FileTensor(TensorSource):
-    """A contiguous tensor at an offset in a file. This is the whole disk tier."""
+    """A contiguous tensor at an offset in a file. Weights that a plan puts on disk are read through this."""
 
     def __init__(self, file: OpenFile, offset: int, shape: Sequence[int], dtype: torch.dtype) -> None:
         super().__init__(shape, dtype)
@@ -129,18 +130,21 @@ class FileTensor(TensorSource):
         first = self.offset + start * self.row_bytes
         lead = first % HUGE_PAGE
         size = lead + (stop - start) * self.row_bytes
-        window = mmap.mmap(self.file.descriptor, size, access=mmap.ACCESS_COPY, offset=first - lead)
+        window = self.file.map(first - lead, size)
         return torch.frombuffer(window, dtype=self.dtype, offset=lead).view(shape)
 
     def gather(self, indices: Sequence[int]) -> Tensor:
         # Read, not mapped: touching one mapped row can make a whole huge page resident.
         size = self.row_bytes
         raw = torch.empty(len(indices), size, dtype=torch.uint8)
+        count = 0
         for row, index in zip(raw.numpy(), indices, strict=True):
             if not 0 <= index < self.length:
                 raise IndexError(f"row {index} of {self.length}")
-            if os.preadv(self.file.descriptor, [row], self.offset + index * size) != size:
-                raise OSError(f"{self.file.path} became shorter while in use")
+            count += os.preadv(self.file.descriptor, [row], self.offset + index * size)
+        self.file.check_unchanged()
+        if count != raw.nbytes:
+            raise OSError(f"{self.file.path} gave {count} of {raw.nbytes} bytes")
         return raw.view(self.dtype).view(len(indices), *self.shape[1:])
 
     def read_ahead(self) -> None:
@@ -167,6 +171,17 @@ class MemoryTensor(TensorSource):
 
     def gather(self, indices: Sequence[int]) -> Tensor:
         return self.tensor.index_select(0, torch.tensor(indices, dtype=torch.long, device=self.tensor.device))
+
+
+class Declared(TensorSource):
+    """A tensor that is known only from a config, for planning. It reads as zeros, so that a dry run can edit it."""
+
+    @property
+    def has_numbers(self) -> bool:
+        return False
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        return torch.zeros((stop - start, *self.shape[1:]), dtype=self.dtype)
 
 
 class Transposed(TensorSource):
