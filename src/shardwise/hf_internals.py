@@ -16,7 +16,7 @@ import transformers
 from torch import Tensor, nn
 from transformers import cache_utils, core_model_loading, initialization, masking_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.utils import cached_file
+from transformers.utils import cached_file, has_file
 
 # transformers' objects are typed too loosely to check, and these names say which one is meant.
 Model = Any
@@ -75,7 +75,7 @@ def model_class_for(config: Config, name: str, revision: str | None, trust_remot
     seq2seq = transformers.AutoModelForSeq2SeqLM
     causal = transformers.AutoModelForCausalLM
     auto = seq2seq if config.is_encoder_decoder else causal
-    remote = getattr(config, "auto_map", {}).get(auto.__name__)
+    remote = (getattr(config, "auto_map", None) or {}).get(auto.__name__)
     if remote and trust_remote_code:
         return transformers.dynamic_module_utils.get_class_from_dynamic_module(remote, name, revision=revision)
     return auto._model_mapping.get(type(config), None)
@@ -229,6 +229,57 @@ def reset_rotary(rotary: Any) -> None:
             setattr(rotary, name, rotary.original_max_seq_len)
             prefix = name.removesuffix("max_seq_len_cached")
             setattr(rotary, f"{prefix}inv_freq", getattr(rotary, f"{prefix}original_inv_freq"))
+
+
+def drops_cache_for_long_rope(model: Model) -> bool:
+    """Whether `generate` reads the whole sequence again once it outgrows LongRoPE's short factors, as for Phi-3."""
+    setting = "original_max_position_embeddings"
+    hook = inspect.unwrap(type(model).prepare_inputs_for_generation)
+    return setting in hook.__code__.co_names and hasattr(model.config, setting)
+
+
+@contextmanager
+def rotary_as_if_at(model: Model, position: int) -> Iterator[None]:
+    """Rotary modules choose their scaling by the highest position in a pass. This adds one, and cuts it off again."""
+
+    def extend(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if "position_ids" in kwargs:
+            return args, kwargs | {"position_ids": nn.functional.pad(kwargs["position_ids"], (0, 1), value=position)}
+        return (args[0], nn.functional.pad(args[1], (0, 1), value=position), *args[2:]), kwargs
+
+    def cut(_: nn.Module, _args: object, tables: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return tuple(table[:, :-1] for table in tables)  # cos and sin, as [rows, positions, size]
+
+    with ExitStack() as hooks:
+        for rotary in rotary_modules(model):
+            hooks.enter_context(rotary.register_forward_pre_hook(extend, with_kwargs=True))
+            hooks.enter_context(rotary.register_forward_hook(cut))
+        yield
+
+
+def unsupported_generation(config: Config) -> str | None:
+    """What this model's own `prepare_inputs_for_generation` does that changes its tokens, and that we do not."""
+    return {
+        "xlm": "appends a mask token in every step",
+        "xlnet": "appends a dummy token and a permutation mask in every step",
+        "cpmant": "passes the whole sequence beside its cache in every step",
+        "musicgen_decoder": "delays each of its audio codebooks",
+        "musicgen_melody_decoder": "delays each of its audio codebooks",
+    }.get(config.model_type)
+
+
+def hub_has(name: str, filename: str, revision: str | None) -> bool:
+    """Without downloading it. Offline, this says whether it is in the cache."""
+    return bool(has_file(name, filename, revision=revision))
+
+
+def hub_is_unreachable(name: str, filename: str, revision: str | None) -> bool:
+    """For a file that `hub_file` did not find, which gives None both when it is absent and when we are offline."""
+    try:
+        cached_file(name, filename, revision=revision)
+    except OSError as error:
+        return isinstance(error.__cause__, FileNotFoundError)  # huggingface_hub's LocalEntryNotFoundError
+    return False
 
 
 def hub_file(name: str, filename: str, revision: str | None) -> str | None:

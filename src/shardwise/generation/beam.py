@@ -1,4 +1,4 @@
-"""Beam search, with transformers' rules for scoring a beam and for giving up."""
+"""Beam search, with transformers' rules for scoring a beam and for stopping early."""
 
 import math
 from dataclasses import replace
@@ -13,7 +13,7 @@ _BLOCK = 128
 
 
 def top(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`values.topk(count)` for a long vector. They all lie in the `count` blocks with the highest maxima."""
+    """`values.topk(count)` for a long vector. Only the `count` blocks with the highest maxima need searching."""
     blocks = len(values) // _BLOCK
     if blocks <= count:
         return values.topk(min(count, len(values)))

@@ -58,7 +58,7 @@ class Generator:
         transcript = self._transcript(request)
 
         def attempt(places: list[int]) -> Iterator[tuple[int, Sequence[int]]]:
-            """The tokens at each place. After a retry, the same seed gives the earlier ones again."""
+            """Each new token with its index. A retry makes the earlier ones again from the seed, and skips them."""
             search, due = self._search(request, seed), places[0]
             for _ in self._decode(next(self._decodings([request]))[1], [search]):
                 if isinstance(search, Sampling) and len(tokens := search.latest[0].tokens) > due:
@@ -73,7 +73,7 @@ class Generator:
         yield from filter(None, [transcript.take(final=True)])
 
     def _decode(self, decoding: Decoding, searches: list[Search]) -> Iterator[None]:
-        """Pauses after each token."""
+        """Runs the searches to their end, and yields after each step."""
         logits = decoding.start([search.request.prompt for search in searches], self._settings.decoder_start)
         while True:
             totals = log_sum_exp(logits)

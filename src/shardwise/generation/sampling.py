@@ -1,4 +1,4 @@
-"""Greedy search and sampling: each row takes one token at a time and never looks back."""
+"""Greedy search and sampling: each row takes one token in each step, and rows do not compete."""
 
 from typing import Any
 

@@ -25,7 +25,7 @@ class Search(ABC):
     ) -> None:
         self.request = request
         self.rows = [Hypothesis((), 0.0)]
-        """Those still being extended, one for each row of the decoding."""
+        """The hypotheses still being extended, one for each row of the decoding."""
         self._settings, self._config = settings, settings.config
         self._processors = settings.processors(request)
         self._fewest_tokens = settings.fewest_tokens(request)
@@ -48,7 +48,7 @@ class Search(ABC):
     def results(self) -> list[Hypothesis]: ...
 
     def _processed(self, scores: Tensor) -> Tensor:
-        """It may change `scores`."""
+        """After the minimum length and the logits processors, which may change `scores` in place."""
         if len(self.rows[0].tokens) < self._fewest_tokens:
             numbers = scores.numpy()
             for token in self._settings.end_tokens:
@@ -65,5 +65,5 @@ class Search(ABC):
         return hypothesis.stopped or len(hypothesis.tokens) == self.request.new_tokens
 
     def _noise(self, rows: int, vocabulary: int) -> Tensor:
-        """Probabilities divided by this are largest at a fair sample. torch.multinomial draws the same."""
+        """Exponential noise. The argmax of probabilities divided by it is a sample, as in torch.multinomial."""
         return torch.empty(rows, vocabulary).exponential_(generator=self._generator)

@@ -26,6 +26,8 @@ _UNSUPPORTED = {
     "penalty_alpha": 0,
     "dola_layers": None,
     "force_words_ids": None,
+    "constraints": None,
+    "token_healing": False,
 }
 
 
@@ -59,6 +61,13 @@ class Settings:
 
     def _check(self, options: GenerationOptions) -> None:
         config = self.config
+        if hook := hf_internals.unsupported_generation(self._model.config):
+            raise ShardwiseError(
+                f"To generate with {type(self._model).__name__}, transformers {hook}, which is not supported.\n"
+                "Generate with transformers itself."
+            )
+        if config.max_time is not None:
+            logger.warning("The model's max_time has no effect here. Limit the length with --max-new-tokens.")
         for name, idle in _UNSUPPORTED.items():
             if getattr(config, name, None) not in (None, idle):
                 raise ShardwiseError(
@@ -113,7 +122,7 @@ class Settings:
         return Request(prompt, start, new_tokens)
 
     def processors(self, request: Request) -> Any:
-        """transformers' logits processors, set up for this prompt alone. The searches keep minimum lengths faster."""
+        """transformers' logits processors for this prompt, less those for minimum lengths, which `Search` applies."""
         config = copy.copy(self.config)
         config.max_length = len(request.start) + request.new_tokens
         prompt = torch.tensor([request.prompt])

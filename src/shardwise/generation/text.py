@@ -49,12 +49,14 @@ class Transcript:
         return piece
 
     def reaches_stop(self, tokens: Sequence[int]) -> bool:
-        """Whether these new tokens end in a stop string. It changes nothing, so that beams can ask."""
+        """Whether these new tokens complete a stop string, which must lie wholly in the new text.
+
+        This leaves the transcript as it is, so one serves all of a prompt's beams.
+        """
         if not self._stop:
             return False
         recent = max(len(stop.encode()) for stop in self._stop) + _CONTEXT
         context = self._settled if len(tokens) <= recent else []
-        text = self._decode([*context, *tokens[-recent:]], special=True).removeprefix(
-            self._decode(context, special=True)
-        )
+        before = self._decode(context, special=True).rstrip(_INCOMPLETE)
+        text = self._decode([*context, *tokens[-recent:]], special=True).removeprefix(before)
         return any(stop in text for stop in self._stop)

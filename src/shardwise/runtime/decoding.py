@@ -1,6 +1,6 @@
 """A decoding in progress: `start`, then `select` rows and `step` in turn.
 
-Each call gives the next token's logits as [rows, vocabulary], in float32 on the host. They hold until the next call.
+Each call gives the next token's logits as [rows, vocabulary], in float32 on the host. They are valid until the next.
 """
 
 from abc import ABC, abstractmethod
@@ -21,16 +21,10 @@ from shardwise.machine.capabilities import capabilities
 from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.root import Root
 from shardwise.runtime.scoring import pad
+from shardwise.weights.open_file import check_mapped_files
 
 
 class Decoding(ABC):
-    def __init__(self, root: Root, context: DeviceContext, call: Callable[..., Any]) -> None:
-        self._root, self._context, self._call = root, context, call
-        self._cache_name = hf_internals.cache_argument(root.model)
-        self._ids_name = "decoder_input_ids" if root.structure.is_encoder_decoder else "input_ids"
-        self._last_only = {"logits_to_keep": 1} if hf_internals.accepts(root.model, "logits_to_keep") else {}
-        self._pinned = torch.empty(0, dtype=torch.uint8)
-
     @abstractmethod
     def start(self, prompts: Sequence[Sequence[int]], first_token: int | None) -> Tensor:
         """Read the prompts, one row each. An encoder-decoder model's decoder begins with `first_token`."""
@@ -43,6 +37,17 @@ class Decoding(ABC):
     def step(self, tokens: Sequence[int]) -> Tensor:
         """Add one token to each row."""
 
+
+class _ModelDecoding(Decoding):
+    """Calls the model, and brings its logits to the host."""
+
+    def __init__(self, root: Root, context: DeviceContext, call: Callable[..., Any]) -> None:
+        self._root, self._context, self._call = root, context, call
+        self._cache_name = hf_internals.cache_argument(root.model)
+        self._ids_name = "decoder_input_ids" if root.structure.is_encoder_decoder else "input_ids"
+        self._last_only = {"logits_to_keep": 1} if hf_internals.accepts(root.model, "logits_to_keep") else {}
+        self._pinned = torch.empty(0, dtype=torch.uint8)
+
     def _forward(self, **inputs: Any) -> Any:
         device = self._context.input_device
         inputs = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
@@ -54,6 +59,7 @@ class Decoding(ABC):
         return self._on_host(outputs.logits[:, -1].float())
 
     def _on_host(self, logits: Tensor) -> Tensor:
+        check_mapped_files()
         abilities = capabilities(logits.device)
         if not abilities.streams:
             return logits.cpu()
@@ -62,7 +68,7 @@ class Decoding(ABC):
         return self._pinned[: logits.nbytes].view(logits.dtype).view(logits.shape).copy_(logits)
 
 
-class SharedDecoding(Decoding):
+class SharedDecoding(_ModelDecoding):
     """Over the shared cache. Causal prompts are padded on the left, and read `chunk` tokens at a time."""
 
     def __init__(
@@ -132,7 +138,7 @@ def _padding(mask: Tensor) -> Tensor | None:
     return None if mask.all() else mask
 
 
-class FallbackDecoding(Decoding):
+class FallbackDecoding(_ModelDecoding):
     """Over the model's own cache, or with none if it cannot be reordered. Prompts have one length."""
 
     def start(self, prompts: Sequence[Sequence[int]], first_token: int | None) -> Tensor:

@@ -7,15 +7,18 @@ from typing import Any, TypeVar
 
 import torch
 
+from shardwise import hf_internals
 from shardwise.errors import ShardwiseError
 from shardwise.examples import Example, LengthShares, Scores, shared_length
 from shardwise.machine.capabilities import is_out_of_memory
 from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.decoding import Decoding, FallbackDecoding, SharedDecoding
+from shardwise.runtime.long_rope import LongRopeDecoding
 from shardwise.runtime.non_finite import explain_non_finite
 from shardwise.runtime.root import Root
 from shardwise.runtime.scoring import score_examples
 from shardwise.runtime.static_decoding import StaticDecoding
+from shardwise.weights.open_file import check_mapped_files
 
 Result = TypeVar("Result")
 
@@ -50,6 +53,7 @@ class Runner:
         """One pass, with gradients if they are on. `passes` says which examples fit in one."""
         device = self._context.input_device
         scores: Scores = self._call(partial(score_examples, examples, device=device, loss_scale=loss_scale))
+        check_mapped_files()
         return scores
 
     def passes(self, examples: Sequence[Example]) -> Iterator[list[int]]:
@@ -83,7 +87,7 @@ class Runner:
             yield group
 
     def _first_fit(self, sizes: Sequence[int]) -> list[list[int]]:
-        """Longest first, each into the first pass with room. The fullest runs first, and the rest reuse its memory."""
+        """First-fit decreasing packing. The fullest pass runs first, so that the others can reuse its memory."""
         groups: list[list[int]] = []
         room: list[int] = []
         for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
@@ -101,7 +105,8 @@ class Runner:
         """Groups of prompts that fit together, each with a decoding for up to `width` rows a prompt."""
         groups: list[list[int]] = []
 
-        def kind(index: int) -> object:  # only prompts of one kind share a batch
+        def kind(index: int) -> object:
+            # Prompts share a padded batch, unless rotary scaling will depend on their length or padding is unsafe.
             steady = lengths[index] + new_tokens[index] <= self.structure.rope_rescale_from
             return None if self._root.fast.attention and steady else lengths[index]
 
@@ -110,12 +115,20 @@ class Runner:
                 groups.append([])
             groups[-1].append(index)
         for group in groups:
-            if self._root.fast.attention:
-                new_slots = width * max(new_tokens[index] for index in group)
-                shared = StaticDecoding if self._root.fast.replay and self._context.recorder else SharedDecoding
-                yield group, shared(self._root, self._context, self._call, new_slots, self._limit.tokens)
+            length, most = lengths[group[0]], max(new_tokens[index] for index in group)
+            crosses = length <= self.structure.rope_rescale_from < max(lengths[i] + new_tokens[i] for i in group)
+            make = partial(self._decoding, width, most)
+            if crosses and hf_internals.drops_cache_for_long_rope(self._root.model):
+                yield group, LongRopeDecoding(self._root, make)
             else:
-                yield group, FallbackDecoding(self._root, self._context, self._call)
+                yield group, make(0)
+
+    def _decoding(self, width: int, new_tokens: int, in_prompt: int) -> Decoding:
+        """`in_prompt` of the new tokens will be read as part of the prompts."""
+        if not self._root.fast.attention:
+            return FallbackDecoding(self._root, self._context, self._call)
+        shared = StaticDecoding if self._root.fast.replay and self._context.recorder else SharedDecoding
+        return shared(self._root, self._context, self._call, width * (new_tokens - in_prompt), self._limit.tokens)
 
     def retry_on_oom(
         self, indices: Iterable[int], attempt: Callable[[list[int]], Iterable[tuple[int, Result]]]
@@ -130,7 +143,7 @@ class Runner:
             except RuntimeError as error:
                 if self._make_room is None or not is_out_of_memory(error):
                     raise
-            if left and self._make_room:  # only out here has the failed pass let go of its tensors
+            if left and self._make_room:  # outside `except`, where the traceback no longer holds the pass's tensors
                 self._limit = self._make_room()
 
     def non_finite(self, examples: Sequence[Example]) -> ShardwiseError:

@@ -1,4 +1,4 @@
-"""Decoding in steps that all look alike to the model, so that one can be recorded and replayed.
+"""Decoding in steps of fixed shapes, so that one can be recorded and replayed.
 
 Each row's history is padded on the left to a fixed length, and spare rows repeat the first. The model's Python then
 sees the same shapes and numbers in every step, and all that changes is in one tensor.
@@ -65,7 +65,7 @@ class StaticDecoding(SharedDecoding):
         return rows <= FEW_ROWS or self._context.input_device.type != "cpu"
 
     def _shapes_for(self, slot_table: SlotTable) -> _StepShapes:
-        """Spare rows cost a CPU their arithmetic, and a GPU next to nothing."""
+        """The shapes also serve fewer rows. The range is narrower on a CPU, where computing spare rows takes time."""
         (rows, length), members, capacity = slot_table.slots.shape, slot_table.members.shape, self._own.capacity
         spare_rows = rows // (4 if self._context.input_device.type == "cpu" else 2) * self._is_recorded(rows)
         spare = max(_SPARE_STEPS, length // 8)
@@ -77,6 +77,7 @@ class StaticDecoding(SharedDecoding):
         self._own.begin_step(SlotLookup(pools, lanes, members, slots, shapes.used))
         if self._cross is not None:
             self._cross.begin_step(SlotLookup(pools, lanes, members, sources[0], self._cross.capacity))
-        # Padding is absent from the lookups. Given no mask at all, a model looks at the ids, to warn.
+        # The lookups already leave padding out. A mask of ones is passed anyway, because a model that is given
+        # none reads the ids in Python to warn about padding, and that cannot be recorded.
         unpadded = torch.ones([slots, *sources][-1].shape, dtype=torch.long, device=given.device)
         return self._one_token(ids, positions, unpadded)
