@@ -40,7 +40,7 @@ class Opened:
     spec: ModelSpec
     tokenizer: Tokenizer
     folders: Sequence[ModelFolder]
-    """Those that the weights are read from."""
+    """The folders that the weights are read from, an adapter's before its base's."""
 
 
 def open_model(
@@ -50,11 +50,13 @@ def open_model(
     *,
     weights: bool = True,
     quantise: bool = True,
+    dry_run: bool = False,
 ) -> Opened:
+    """A `dry_run` downloads no model's weights. If they are not at hand, the result is good only for planning."""
     free_dropped_models()
     if isinstance(model, str | os.PathLike):
-        name = os.path.expanduser(model)  # noqa: PTH111 (a hub name is not a path)
-        spec, folders = resolve(ModelFolder(name, options.revision), options.trust_remote_code, weights)
+        named = ModelFolder(os.fspath(model), options.revision, download_weights=not dry_run)
+        spec, folders = resolve(named, options.trust_remote_code, weights)
         holders = [folder for folder in folders[:-1] if folder.find("tokenizer_config.json")] + folders[-1:]
     else:
         spec, folders = from_model(model), []
@@ -68,7 +70,7 @@ def open_model(
         spec = quantised(spec, options)
         _note_training(options, folders)
     if weights and scheme_of(options):
-        bitsandbytes()  # now, so that the plan counts it, or its absence stops nothing half done
+        bitsandbytes()  # imported early, so that the plan counts its memory and a missing extra is refused at once
     return Opened(spec, tokenizer, folders)
 
 
@@ -83,8 +85,9 @@ def with_adapter(opened: Opened, name: str) -> Opened:
     folder = ModelFolder(name)
     adapter = read_adapter(folder)
     if adapter is None:
+        folder.refuse_if_offline("adapter_config.json")
         raise ShardwiseError(f"{name} has no adapter_config.json. Give a PEFT adapter.")
-    tokenizer = load_tokenizer(name) if folder.find("tokenizer_config.json") else opened.tokenizer
+    tokenizer = load_tokenizer(folder.name) if folder.find("tokenizer_config.json") else opened.tokenizer
     return Opened(merged(opened.spec, adapter), tokenizer, [folder, *opened.folders])
 
 

@@ -1,6 +1,7 @@
 """The weight files of a model in the Hugging Face format, in a folder or on the hub."""
 
 import json
+import os
 import pickle
 import struct
 import zipfile
@@ -30,10 +31,19 @@ class ModelFolder:
     name: str
     """A path, or a name on the hub."""
     revision: str | None = None
+    download_weights: bool = True
+    """If not, a hub model's weights are taken only from the cache."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", os.path.expanduser(self.name))  # noqa: PTH111 (a hub name is not a path)
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).is_dir()
 
     def find(self, filename: str) -> Path | None:
         """A file of this model, downloaded if need be."""
-        if Path(self.name).is_dir():
+        if self.is_local:
             return path if (path := Path(self.name, filename)).is_file() else None
         if Path(self.name).exists():
             refuse_gguf(self.name)
@@ -41,36 +51,81 @@ class ModelFolder:
         try:
             found = hf_internals.hub_file(self.name, filename, self.revision)
         except (OSError, ValueError) as error:
-            raise ShardwiseError(
-                f"{self.name} is not a folder, and the hub did not supply it: {first_line(error)}.\n"
-                "Check the name and --revision. For a private or gated model, run: hf auth login"
-            ) from error
+            raise self._not_supplied(error) from error
         return Path(found) if found else None
 
-    def tensors(self) -> dict[str, TensorSource]:
-        for filename in _WEIGHT_FILES:
-            if whole := self.find(filename):
-                return read_weight_file(whole)
-            if index := self.find(filename + _INDEX):
-                return self._sharded(index)
+    def _not_supplied(self, error: Exception) -> ShardwiseError:
+        return ShardwiseError(
+            f"{self.name} is not a folder, and the hub did not supply it: {first_line(error)}.\n"
+            "Check the name and --revision. For a private or gated model, run: hf auth login"
+        )
+
+    def refuse_if_offline(self, filename: str) -> None:
+        """For a file that `find` did not give, before the model is blamed for lacking it."""
+        if not self.is_local and hf_internals.hub_is_unreachable(self.name, filename, self.revision):
+            raise ShardwiseError(
+                f"{self.name} is not a folder, its {filename} is not in the cache, and the hub cannot be reached.\n"
+                "Check the name, the connection and HF_HUB_OFFLINE, or give a folder that holds the model."
+            )
+
+    def hub_has_weights(self) -> bool:
+        """Whether the hub has a whole model's weights under this name. Nothing is downloaded."""
+        try:
+            return any(hf_internals.hub_has(self.name, filename, self.revision) for filename in _candidates(None))
+        except OSError as error:
+            raise self._not_supplied(error) from error
+
+    def weights_at_hand(self, named: str | None = None) -> bool:
+        """Whether `tensors` can be called, which it cannot if that would need a download that is not allowed."""
+        if self.is_local or self.download_weights:
+            return True
+        cache = self._cache()
+        first = next(filter(None, map(cache.find, _candidates(named))), None)
+        return first is not None and (not first.name.endswith(_INDEX) or all(map(cache.find, _shards_in(first))))
+
+    def _cache(self) -> "ModelFolder":
+        """The folder in the hub's cache that holds whichever files of this revision have been downloaded."""
+        config = self.find("config.json")
+        assert config is not None, "the config is read before the weights"
+        return ModelFolder(str(config.parent))
+
+    def tensors(self, named: str | None = None) -> dict[str, TensorSource]:
+        """`named` is the weight file or index that the config names, if it does."""
+        if not (self.is_local or self.download_weights):
+            return self._cache().tensors(named)
+        for filename in _candidates(named):
+            if path := self.find(filename):
+                return self._sharded(path) if filename.endswith(_INDEX) else read_weight_file(path)
         refuse_gguf(self.name)
+        self.refuse_if_offline(named or _WEIGHT_FILES[0])
+        if named:
+            raise ShardwiseError(f"{self.name} lacks {named}, which its config.json names. Fetch that file.")
         raise ShardwiseError(
             f"{self.name} has no weights: there is no {' or '.join(_WEIGHT_FILES)}, whole or sharded.\n"
             "Use a checkpoint that transformers saved. GGUF, ONNX, TensorFlow and Flax files cannot be read."
         )
 
     def _sharded(self, index: Path) -> dict[str, TensorSource]:
-        try:
-            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        except _DAMAGE as error:
-            raise _damaged(index, error) from error
         tensors = {}
-        for shard in shards:
+        for shard in _shards_in(index):
             path = self.find(shard)
             if path is None:
+                self.refuse_if_offline(shard)
                 raise ShardwiseError(f"{self.name} lacks {shard}, which {index.name} lists. Fetch that file.")
             tensors.update(read_weight_file(path))
         return tensors
+
+
+def _candidates(named: str | None) -> list[str]:
+    """The files that may hold or list the weights, in transformers' order of preference."""
+    return [named] if named else [filename + ending for filename in _WEIGHT_FILES for ending in ("", _INDEX)]
+
+
+def _shards_in(index: Path) -> list[str]:
+    try:
+        return sorted({os.fspath(shard) for shard in json.loads(index.read_bytes())["weight_map"].values()})
+    except (*_DAMAGE, AttributeError, TypeError) as error:
+        raise _damaged(index, error) from error
 
 
 def refuse_gguf(name: str) -> None:

@@ -1,7 +1,7 @@
 """Merges a PEFT LoRA adapter into a spec. Each weight is merged as it is read, in float32."""
 
 import json
-import math
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,8 +12,9 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from shardwise import hf_internals
-from shardwise.errors import ShardwiseError
+from shardwise.errors import ShardwiseError, some_of
 from shardwise.files.folder import ModelFolder, read_weight_file
+from shardwise.model.adapter_config import CONFIG_FILE, TRAINING_STATE, lora_settings, refusal
 from shardwise.model.edits import resized, token_matrices
 from shardwise.model.key_matching import match_tensors
 from shardwise.model.spec import ModelSpec, read_json
@@ -22,18 +23,12 @@ from shardwise.options.quantisation import QuantisationOptions, known_settings
 from shardwise.weights.derived import PlusProduct
 from shardwise.weights.sources import TensorSource
 
+logger = logging.getLogger(__name__)
+
 PREFIX = "base_model.model."
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+WEIGHTS_FILE = "adapter_model.safetensors"
 QUANTISATION_FILE, _QUANTISATION_VERSION = "base_quantization.json", 1
 _LOW_RANK = re.compile(r"(.+)\.lora_(?:A\.weight|embedding_A)")
-_UNSUPPORTED = (
-    "use_dora",
-    "lora_bias",
-    "layer_replication",
-    "trainable_token_indices",
-    "target_parameters",
-    "alora_invocation_tokens",
-)
 
 
 @dataclass(frozen=True)
@@ -42,24 +37,17 @@ class Adapter:
     config: Mapping[str, Any]
     tensors: Mapping[str, TensorSource]
     quantisation: QuantisationOptions | None = None
-    """To be recorded with it."""
+    """How the base was quantised in training, which is saved beside the adapter."""
 
 
 def read_adapter(folder: ModelFolder) -> Adapter | None:
     config = read_json(folder, CONFIG_FILE)
     if config is None:
         return None
-    kinds = [config.get("peft_type")] * (config.get("peft_type") != "LORA")
-    kinds += [config["init_lora_weights"]] * (
-        config.get("init_lora_weights") not in (None, True, False, "gaussian", "eva", "orthogonal")
-    )
-    if kinds := kinds + [key for key in _UNSUPPORTED if config.get(key)]:
-        raise ShardwiseError(
-            f"{folder.name} is an adapter with {kinds[0]}, and only plain LoRA is supported.\n"
-            "Merge it with PEFT's merge_and_unload, and use the result."
-        )
+    lora_settings(config, folder.name)
     weights = folder.find(WEIGHTS_FILE) or folder.find("adapter_model.bin")
     if weights is None:
+        folder.refuse_if_offline(WEIGHTS_FILE)
         raise ShardwiseError(f"{folder.name} has an adapter's config and no {WEIGHTS_FILE}. Fetch that file.")
     return Adapter(folder.name, config, read_weight_file(weights))
 
@@ -78,21 +66,28 @@ def training_quantisation(folder: ModelFolder) -> QuantisationOptions | None:
 
 
 def merged(base: ModelSpec, adapter: Adapter) -> ModelSpec:
-    model = base.skeleton()
+    model, settings = base.skeleton(), lora_settings(adapter.config, adapter.name)
     stored = {key.removeprefix(PREFIX).replace(".base_layer.", "."): source for key, source in adapter.tensors.items()}
+    stored = {key: source for key, source in stored.items() if not TRAINING_STATE.search(key)}
     pairs = {}
     for key in list(stored):
         if (match := _LOW_RANK.fullmatch(key)) and (other := _second_half(key)) in stored:
             pairs[f"{match[1]}.weight"] = stored.pop(key), stored.pop(other)
     names, _ = hf_internals.translate_keys(model, [*stored, *pairs])
+    # With ensure_weight_tying, PEFT also adapts the layers that are tied to a target.
+    tied_targets = token_matrices(model) if settings.ensure_weight_tying else []
+    unused = [key for key in pairs if not (settings.adapts(_module(key)) or names.get(key) in tied_targets)]
+    if unused:
+        logger.warning(
+            "%s holds matrices for %s, which its %s does not target. They are left out, as in PEFT.",
+            *(adapter.name, some_of(map(_module, unused)), CONFIG_FILE),
+        )
+        pairs = {key: pair for key, pair in pairs.items() if key not in unused}
     sources = dict(base.sources)
-    copies = adapter.config.get("modules_to_save") or ()
     for key, source in stored.items():
         name = names.get(key, key)
         # PEFT loads a whole tensor in place, keeping its ties, unless it made a copy of that module.
-        apart = any(key.rpartition(".")[0].endswith(each) for each in copies) and not adapter.config.get(
-            "ensure_weight_tying"
-        )
+        apart = _module(key).endswith(tuple(settings.modules_to_save)) and not settings.ensure_weight_tying
         tied = [] if apart else [other for other, old in base.sources.items() if old is base.sources.get(name)]
         sources |= dict.fromkeys([name, *tied], source)
     for key, (down, up) in pairs.items():
@@ -101,13 +96,14 @@ def merged(base: ModelSpec, adapter: Adapter) -> ModelSpec:
             raise ShardwiseError(
                 f"{adapter.name} adapts {key}, which {base.name} does not have. Use the base that it was trained on."
             )
-        left, right = (
-            up.read(torch.float32) * _scale(adapter.config, key, down.length),
-            down.read(torch.float32),
-        )
-        if isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D | torch.nn.Embedding):
+        if len(down.shape) != 2 or len(up.shape) != 2:
+            raise refusal(adapter.name, f"LoRA on {_module(key)}", "that layer is a convolution")
+        left, right = up.read(torch.float32).mul_(settings.scale(_module(key), down.length)), down.read(torch.float32)
+        if isinstance(model.get_submodule(_module(name)), Conv1D | torch.nn.Embedding):
             left, right = right.T, left.T
-        if (len(left), right.shape[1]) != sources[name].shape:
+        if (len(left), right.shape[1]) != sources[name].shape or left.shape[1] != len(right):
+            if settings.use_qalora:  # PEFT heeds it only on a GPTQ base, and the shapes tell whether it did
+                raise refusal(adapter.name, "use_qalora", "its A matrices take pooled inputs")
             raise ShardwiseError(
                 f"{adapter.name} has another shape for {key} than {base.name}. Use the base that it was trained on."
             )
@@ -127,11 +123,5 @@ def _second_half(key: str) -> str:
     return key.replace("lora_A", "lora_B").replace("lora_embedding_A", "lora_embedding_B")
 
 
-def _scale(config: Mapping[str, Any], key: str, rank: int) -> float:
-    module = key.removesuffix(".weight")
-    patterns = (config.get("alpha_pattern") or {}).items()
-    alpha = next(
-        (value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module)),
-        config.get("lora_alpha", 8),
-    )
-    return float(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
+def _module(key: str) -> str:
+    return key.rpartition(".")[0]

@@ -26,7 +26,7 @@ def with_dropout(spec: ModelSpec, rate: float) -> ModelSpec:
     config = copy.deepcopy(spec.config)
     for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
         for name in dropout_rates(part):
-            if hasattr(part, name) and not (rate and name.endswith("layerdrop")):  # that skips whole blocks
+            if hasattr(part, name) and not (rate and name.endswith("layerdrop")):  # layerdrop skips blocks
                 setattr(part, name, rate)
     return replace(spec, config=config)
 
@@ -44,7 +44,7 @@ def resized(config: Config, rows: int) -> Config:
 
 
 def with_tokens(spec: ModelSpec, ids: range, seed: int) -> ModelSpec:
-    """Their rows start near the mean. Spare rows are used first, and the embedding is never shrunk."""
+    """New tokens' rows start near the mean row. Spare rows are used first, and the embedding is never shrunk."""
     model = spec.skeleton()
     names = token_matrices(model)
     rows = spec.sources[names[0]].length

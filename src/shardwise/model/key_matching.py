@@ -14,7 +14,7 @@ from shardwise.errors import ShardwiseError, some_of
 from shardwise.files.bitsandbytes_keys import joined
 from shardwise.hf_internals import Model
 from shardwise.weights.quantised import Quantised
-from shardwise.weights.sources import Computed, MemoryTensor, TensorSource, same_numbers
+from shardwise.weights.sources import Computed, Declared, MemoryTensor, TensorSource, same_numbers
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 _OLD_BUFFERS = re.compile(
@@ -76,8 +76,7 @@ def declared_tensors(model: Model, dtype: torch.dtype, *, own_head: bool) -> dic
     sources: dict[str, TensorSource] = {}
     for names in _ties(model, own_head):
         like = state[names[0]]
-        empty = torch.empty(like.shape, dtype=dtype if like.is_floating_point() else like.dtype, device="meta")
-        sources |= dict.fromkeys(names, MemoryTensor(empty))
+        sources |= dict.fromkeys(names, Declared(like.shape, dtype if like.is_floating_point() else like.dtype))
     return sources
 
 
@@ -100,7 +99,7 @@ def _translate(model: Model, stored: Mapping[str, TensorSource]) -> dict[str, Te
         return conversion.run(model, lambda key: stored[key].read())[name]
 
     for conversion in conversions:
-        overhead = 3 * sum(stored[key].nbytes for key, _ in conversion.keys)  # read, stacked, joined
+        overhead = 3 * sum(stored[key].nbytes for key, _ in conversion.keys)  # as read, stacked and concatenated
         try:
             results = conversion.run(model, empty)
         except RuntimeError:

@@ -22,6 +22,8 @@ from shardwise.options.training import LoraOptions
 from shardwise.weights.derived import WithRows
 from shardwise.weights.sources import Computed, MemoryTensor, TensorSource
 
+_ALWAYS_ALLOWED_RANK = 1024  # so that a recipe for a large model can be tried on a small one
+
 
 @dataclass(frozen=True)
 class Lora:
@@ -73,6 +75,7 @@ def add_lora(
         for name in _targets(skeleton, base, options.lora_target_modules)
         if base.sources[f"{name}.weight"] not in whole
     ]
+    _check_rank(options.lora_rank, [base.sources[f"{name}.weight"].shape for name in targets])
     with_rows = [name for name in token_matrices(skeleton) if new_ids and base.sources[name] not in whole]
     shared = {
         name.rpartition(".")[0]
@@ -92,7 +95,8 @@ def add_lora(
 
     def adapt(model: Model) -> None:
         try:
-            peft.inject_adapter_in_model(copy.deepcopy(config), model)
+            with torch.device("meta"):  # nothing is allocated until a plan has found room for it
+                peft.inject_adapter_in_model(copy.deepcopy(config), model)
         except ValueError as error:
             raise ShardwiseError(
                 f"PEFT cannot adapt this model: {first_line(error)}.\nChoose other --lora-target-modules."
@@ -126,8 +130,17 @@ def add_lora(
     return Lora(replace(base, sources=sources, adapt=adapt, trained=trained), saved, new_ids, grown)
 
 
+def _check_rank(rank: int, shapes: Sequence[tuple[int, ...]]) -> None:
+    full = max(map(min, shapes), default=0)
+    if rank > max(full, _ALWAYS_ALLOWED_RANK):
+        raise ShardwiseError(
+            f"--lora-rank is {rank}, and no layer that it adapts has a rank above {full}.\n"
+            "Lower it: 8 to 64 is usual. To train every weight, leave it out."
+        )
+
+
 def _starting_values(shape: torch.Size, random: bool, seed: int) -> torch.Tensor:
-    """PEFT's, from a generator of our own so that all processes agree."""
+    """PEFT's initialisation, uniform for A and zero for B, from a seeded generator so that all processes agree."""
     bound = 1 / math.sqrt(shape[1]) if random else 0
     return torch.empty(shape).uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed % 2**63))
 

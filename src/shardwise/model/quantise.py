@@ -1,5 +1,6 @@
 """Quantises a spec's linear layers, and reads and writes the settings that describe that."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,8 @@ from shardwise.weights.derived import PlusProduct
 from shardwise.weights.quantised import Quantised, Quantising
 from shardwise.weights.sources import TensorSource, Transposed
 
+logger = logging.getLogger(__name__)
+
 _NESTED_BLOCK = 256
 
 
@@ -30,7 +33,7 @@ def scheme_of(options: QuantisationOptions) -> Scheme | None:
 
 
 def flags_for(options: QuantisationOptions) -> str:
-    """Those that decide the numbers."""
+    """The command-line flags that decide the quantised weights, or nothing if there is no quantisation."""
     scheme = scheme_of(options)
     if scheme is None:
         return ""
@@ -47,7 +50,7 @@ def quantised_part(source: TensorSource) -> Quantised | None:
 
 
 def as_stored(source: TensorSource) -> Quantised | None:
-    """The matrix that a file would hold, if that is all there is to this source."""
+    """The quantised matrix as bitsandbytes stores it, unless this source is unquantised or has an adapter."""
     inner = source.stored if isinstance(source, Transposed) else source
     return inner if isinstance(inner, Quantised) else None
 
@@ -75,7 +78,16 @@ def quantised(spec: ModelSpec, options: QuantisationOptions, *, with_adapter: bo
             f"Leave out --load-in-{scheme.bits}bit, or use the checkpoint that it was made from."
         )
     model, sources = spec.skeleton(), dict(spec.sources)
-    for name in _chosen(model, spec, options.llm_int8_skip_modules):
+    chosen = _chosen(model, spec, options.llm_int8_skip_modules)
+    if not chosen and not stored:
+        own = {type(each).__name__ for each in model.modules() if isinstance(each, nn.Linear)} - {"Linear"}
+        reason = (
+            f"its layers are {min(own)}, and transformers too quantises only plain linear layers"
+            if own
+            else "it has no linear layer but the head and those of --llm-int8-skip-modules"
+        )
+        logger.warning("--load-in-%dbit quantises nothing in %s: %s.", scheme.bits, spec.name, reason)
+    for name in chosen:
         if name in spec.from_adapter and not with_adapter:
             continue
         source, flipped = sources[name], _is_flipped(model, name)

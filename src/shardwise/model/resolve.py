@@ -1,15 +1,19 @@
 """What a model's name stands for: a model, an adapter on another, or the folder of a training run."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
 from shardwise.errors import ShardwiseError
 from shardwise.files.checkpoint import RUN_FILE, checkpoints_in
 from shardwise.files.folder import ModelFolder
+from shardwise.model.adapter_config import CONFIG_FILE
 from shardwise.model.adapter_files import merged, read_adapter
 from shardwise.model.quantise import quantised
 from shardwise.model.spec import ModelSpec, from_folder, read_generation_config, read_json
 from shardwise.options.quantisation import known_settings
+
+logger = logging.getLogger(__name__)
 
 
 def resolve(
@@ -17,10 +21,12 @@ def resolve(
 ) -> tuple[ModelSpec, list[ModelFolder]]:
     """The spec, and the folders that it is read from, an adapter's before its base's."""
     folder = _inside_run(folder)
-    adapter = read_adapter(folder) if Path(folder.name).is_dir() or not folder.find("config.json") else None
+    adapter = read_adapter(folder) if _may_be_adapter(folder) else None
     if adapter is None:
         spec = from_folder(folder, trust_remote_code, weights=weights)
-        return spec if weights else _as_declared(spec, folder), [folder]
+        if weights and not spec.has_numbers:
+            logger.info("The weights of %s are not downloaded, so this plan is from its config alone.", folder.name)
+        return spec if spec.has_numbers else _as_declared(spec, folder), [folder]
     base_name = adapter.config.get("base_model_name_or_path")
     if not base_name or base_name in seen:
         raise ShardwiseError(
@@ -28,7 +34,7 @@ def resolve(
         )
     try:
         base, folders = resolve(
-            ModelFolder(base_name, adapter.config.get("revision")),
+            ModelFolder(base_name, adapter.config.get("revision"), folder.download_weights),
             trust_remote_code,
             weights,
             (*seen, base_name),
@@ -41,6 +47,13 @@ def resolve(
     return replace(merged(base, adapter), generation_config=generation_config), [folder, *folders]
 
 
+def _may_be_adapter(folder: ModelFolder) -> bool:
+    """On the hub, adapters often come with their base's config.json, and merged models with their adapter's files."""
+    if folder.is_local or not folder.find("config.json"):
+        return True
+    return folder.find(CONFIG_FILE) is not None and not folder.hub_has_weights()
+
+
 def _as_declared(spec: ModelSpec, folder: ModelFolder) -> ModelSpec:
     """With no weights to look at, the config says what is quantised."""
     settings = (read_json(folder, "config.json") or {}).get("quantization_config") or {}
@@ -48,11 +61,25 @@ def _as_declared(spec: ModelSpec, folder: ModelFolder) -> ModelSpec:
 
 
 def _inside_run(folder: ModelFolder) -> ModelFolder:
+    """The newest weights of a training run, or the folder itself if it is not one."""
     run = Path(folder.name)
     if not (run / RUN_FILE).is_file():
         return folder
-    results = (run / "model", run / "adapter", *reversed(checkpoints_in(run / "checkpoints").values()))
-    result = next((path for path in results if path.is_dir()), None)
-    if result is None:
+    results = [run / "model", run / "adapter"]
+    latest = list(checkpoints_in(run / "checkpoints").values())[-1:]
+    # A finished run that is extended keeps its earlier result until it finishes again.
+    finished = _is_finished(folder)
+    found = [path for path in ([*results, *latest] if finished else [*latest, *results]) if path.is_dir()]
+    if not found:
         raise ShardwiseError(f"The run in {run} has saved no model or checkpoint yet. Finish it with --resume.")
-    return ModelFolder(str(result))
+    if not finished:
+        earlier = f" Its earlier result is {found[1]}." if found[1:] else ""
+        logger.warning("The run in %s is not finished, so its newest weights are used: %s.%s", run, found[0], earlier)
+    return replace(folder, name=str(found[0]), revision=None)
+
+
+def _is_finished(run: ModelFolder) -> bool:
+    try:
+        return bool((read_json(run, RUN_FILE) or {}).get("finished", True))
+    except ShardwiseError:  # a damaged record is no reason to refuse the weights
+        return True

@@ -32,6 +32,11 @@ class ModelSpec:
     from_adapter: frozenset[str] = frozenset()
     """The tensors that an adapter replaced whole."""
 
+    @property
+    def has_numbers(self) -> bool:
+        """False for a spec that was made from a config alone."""
+        return all(source.has_numbers for source in self.sources.values())
+
     def skeleton(self, dtype: torch.dtype = torch.float32) -> Model:
         """A new model without weights, tied as the checkpoint is."""
         model = hf_internals.build_empty(self.model_class, self.config, dtype)
@@ -51,7 +56,7 @@ class ModelSpec:
 
 
 def from_folder(folder: ModelFolder, trust_remote_code: bool = False, *, weights: bool = True) -> ModelSpec:
-    """Without `weights` it needs only the config, and the sources have shapes but no numbers."""
+    """Without `weights`, or if they may not be downloaded, the sources have the config's shapes and no numbers."""
     settings, config = _read_config(folder, trust_remote_code)
     model_class = hf_internals.model_class_for(config, folder.name, folder.revision, trust_remote_code)
     if model_class is None:
@@ -61,8 +66,9 @@ def from_folder(folder: ModelFolder, trust_remote_code: bool = False, *, weights
         )
     model = hf_internals.build_empty(model_class, config, torch.float32)
     own_head = settings.get("tie_word_embeddings") is False
-    if weights:
-        sources = match_tensors(model, folder.tensors(), folder.name, own_head=own_head)
+    named = settings.get("transformers_weights")
+    if weights and folder.weights_at_hand(named):
+        sources = match_tensors(model, folder.tensors(named), folder.name, own_head=own_head)
     else:
         sources = declared_tensors(model, config.dtype or torch.float32, own_head=own_head)
     generation_config = read_generation_config(folder, settings)
@@ -95,6 +101,7 @@ def _read_config(folder: ModelFolder, trust_remote_code: bool) -> tuple[dict[str
     settings = read_json(folder, "config.json")
     if settings is None:
         refuse_gguf(folder.name)
+        folder.refuse_if_offline("config.json")
         raise ShardwiseError(f"{folder.name} has no config.json. Give a model in the Hugging Face format.")
     _refuse_other_formats(folder.name, settings)
     try:
@@ -106,13 +113,20 @@ def _read_config(folder: ModelFolder, trust_remote_code: bool) -> tuple[dict[str
             f"transformers cannot read the config of {folder.name}: {first_line(error)}.\n"
             + (remedy or "Correct config.json, or upgrade transformers if the model is newer.")
         ) from error
-    vars(config).pop("quantization_config", None)  # the sources know
+    vars(config).pop("quantization_config", None)  # each source knows its own quantisation
     return settings, config
 
 
 def _refuse_other_formats(name: str, settings: Mapping[str, Any]) -> None:
     quantisation = settings.get("quantization_config") or {}
-    method = quantisation.get("quant_method", "bitsandbytes")
+    # Early bitsandbytes checkpoints name no method. Neither do MLX's, which have other keys.
+    unnamed = not quantisation or any(key in quantisation for key in ("load_in_4bit", "load_in_8bit"))
+    method = quantisation.get("quant_method") or ("bitsandbytes" if unnamed else None)
+    if method is None:
+        raise ShardwiseError(
+            f"{name} is quantised, its config names no quant_method, and only bitsandbytes' formats can be read.\n"
+            "Use the checkpoint that it was made from, with --load-in-4bit."
+        )
     method = getattr(method, "value", method)
     if method != "bitsandbytes":
         raise ShardwiseError(

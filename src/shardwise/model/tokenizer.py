@@ -1,4 +1,4 @@
-"""Finds a model's tokenizer, and never settles for an empty one."""
+"""Loads a model's tokenizer, and refuses the empty one that transformers makes when there are no files."""
 
 import logging
 import re

@@ -1,0 +1,141 @@
+"""What each key of PEFT's adapter_config.json means for us: it is honoured, harmless or refused by name."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, FiniteFloat, ValidationError
+
+from shardwise.errors import ShardwiseError
+
+CONFIG_FILE = "adapter_config.json"
+
+_MERGE = "Merge it with PEFT's merge_and_unload, and use the result."
+_USE_PEFT = "It cannot be merged into its base, so run it with PEFT itself."
+
+
+class LoraSettings(BaseModel):
+    """The keys that are honoured, with PEFT's defaults."""
+
+    peft_type: str
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+    init_lora_weights: bool | str = True
+    lora_alpha: FiniteFloat = 8
+    alpha_pattern: dict[str, FiniteFloat] = {}
+    use_rslora: bool = False
+    use_qalora: bool = False
+    modules_to_save: list[str] = []
+    ensure_weight_tying: bool = False
+    target_modules: str | list[str] | None = None
+    exclude_modules: str | list[str] = []
+    layers_to_transform: int | list[int] = []
+    layers_pattern: str | list[str] = []
+
+    def scale(self, module: str, rank: int) -> float:
+        patterns = self.alpha_pattern.items()
+        alphas = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
+        return float(next(alphas, self.lora_alpha) / (rank**0.5 if self.use_rslora else rank))
+
+    def adapts(self, module: str) -> bool:
+        """Whether PEFT would put a LoRA layer here. It passes over stored matrices for any other module."""
+        targets = self.target_modules
+        if _names(self.exclude_modules, module):
+            return False
+        if targets is None or (isinstance(targets, str) and targets.lower() == "all-linear"):
+            return True
+        if isinstance(targets, str) or module in targets:
+            return _names(targets, module)
+        return _names(targets, module) and self._in_chosen_layer(module)
+
+    def _in_chosen_layer(self, module: str) -> bool:
+        chosen, stacks = self.layers_to_transform, self.layers_pattern or r"[^.]*"
+        if chosen == []:
+            return True
+        stack = stacks if isinstance(stacks, str) else "|".join(stacks)
+        match = re.search(rf"(?:^|\.)(?:{stack})\.(?P<layer>\d+)\.", module)
+        return match is not None and int(match["layer"]) in ([chosen] if isinstance(chosen, int) else chosen)
+
+
+def _names(modules: str | list[str], module: str) -> bool:
+    """PEFT takes a string as a regular expression, and a list as the endings of names."""
+    if isinstance(modules, str):
+        return re.fullmatch(modules, module) is not None
+    return f".{module}".endswith(tuple(f".{ending}" for ending in modules))
+
+
+HARMLESS = frozenset(
+    {
+        # The stored tensors say the same, by their names and shapes.
+        *("r", "rank_pattern", "bias", "fan_in_fan_out"),
+        # These act only in training.
+        *("lora_dropout", "inference_mode", "velora_config", "monteclora_config"),
+        # These tune a choice that init_lora_weights or use_qalora makes.
+        *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config", "qalora_group_size"),
+        # These say how PEFT builds and wraps the layers, and not what they compute. Early versions wrote the last.
+        *("task_type", "auto_mapping", "peft_version", "runtime_config", "megatron_config", "megatron_core"),
+        "merge_weights",
+    }
+)
+TRAINING_STATE = re.compile(r"\.lora_(velora|monteclora)_")
+"""The tensors that VeLoRA and MonteCLoRA save and use only in training."""
+
+REFUSED = {
+    "use_dora": ("DoRA rescales each row of the merged weights", _MERGE),
+    "lora_bias": ("its B matrices have biases", _MERGE),
+    "layer_replication": ("it repeats blocks of its base", _USE_PEFT),
+    "trainable_token_indices": ("it stores some rows of the embedding in a form of their own", _MERGE),
+    "target_parameters": ("it adapts parameters, such as stacked experts, and not layers", _MERGE),
+    "alora_invocation_tokens": ("it applies only after certain tokens", _USE_PEFT),
+    "arrow_config": ("it routes each token among several adapters", _USE_PEFT),
+    "use_bdlora": ("its matrices are stored as diagonal blocks", _MERGE),
+    "kasa_config": ("KaSA changes the base's weights and adds a diagonal between A and B", _MERGE),
+}
+PLAIN_STARTS = ("gaussian", "eva", "orthogonal", "mica", "nora")
+BASE_CHANGING_STARTS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+
+
+def lora_settings(config: Mapping[str, Any], name: str) -> LoraSettings:
+    """The settings of the adapter called `name`, unless it is more than plain LoRA."""
+    try:
+        settings = LoraSettings(**{key: value for key, value in config.items() if value is not None})
+        settings.adapts(""), settings.scale("", 1)  # so that a bad regular expression is found here
+    except ValidationError as error:
+        problem = error.errors()[0]
+        what = "no" if problem["type"] == "missing" else "a value that PEFT does not write for"
+        raise ShardwiseError(
+            f"{name} has {what} {problem['loc'][0]} in its {CONFIG_FILE}. Correct it, or save the adapter with PEFT."
+        ) from error
+    except re.error as error:
+        raise ShardwiseError(f"{name} has a bad pattern in its {CONFIG_FILE}: {error}. Correct it.") from error
+    if settings.peft_type != "LORA":
+        raise ShardwiseError(
+            f"{name} is an adapter with {settings.peft_type}, and only plain LoRA is supported.\n{_MERGE}"
+        )
+    _check_start(settings.init_lora_weights, name)
+    for key, value in config.items():
+        if key in REFUSED and (value or (value == {} and key != "trainable_token_indices")):  # {} means defaults
+            raise refusal(name, key, *REFUSED[key])
+        if value and not (key in HARMLESS or key in LoraSettings.model_fields or _is_peft_default(key, value)):
+            raise refusal(name, key, "that setting is unknown here", f"{_MERGE} If it has no effect, remove the key.")
+    return settings
+
+
+def _check_start(start: bool | str, name: str) -> None:
+    if isinstance(start, bool) or start.lower() in PLAIN_STARTS:
+        return
+    known = start.lower().startswith(BASE_CHANGING_STARTS)
+    reason = "that start changes the base's weights" if known else "that start is unknown here"
+    raise refusal(name, f"init_lora_weights={start}", reason)
+
+
+def refusal(name: str, key: str, reason: str, remedy: str = _MERGE) -> ShardwiseError:
+    return ShardwiseError(f"{name} is an adapter with {key}: {reason}, and only plain LoRA is supported.\n{remedy}")
+
+
+def _is_peft_default(key: str, value: object) -> bool:
+    """A newer PEFT writes its new keys into every adapter, ours included."""
+    import peft
+
+    return any(field.name == key and field.default == value for field in dataclasses.fields(peft.LoraConfig))
