@@ -83,12 +83,14 @@ def run_training(
     options: TrainOptions,
     tokenizer: Tokenizer | None,
     on_plan: Callable[[Plan], None] = lambda plan: None,
+    dry_run: bool = False,
 ) -> Run:
     """Everything that can be refused is, before the output folder is touched."""
     folder = RunFolder(options)
     folder.check_free()
     import_trackers(options)
-    opened = open_model(options.model, options, tokenizer)
+    resumes = folder.checkpoints.exists() or options.resume_from_checkpoint  # that compares the base's weights
+    opened = open_model(options.model, options, tokenizer, dry_run=dry_run and not resumes)
     folder.check_inputs([*(each.name for each in opened.folders), options.tokenizer, *options.data, *options.eval_data])
     builder = example_builder_for(opened, options, borrowed=tokenizer is not None)
     options = replace(options, max_length=builder.limits.max_length)

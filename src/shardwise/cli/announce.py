@@ -71,5 +71,5 @@ def _report_peaks(plans: list[Plan], group: Group, forecast: bool) -> None:
 def open_for(
     model: str | Opened, options: ModelOptions, announce: Callable[[Plan], None], group: Group, reporting: Reporting
 ) -> Session:
-    opened = model if isinstance(model, Opened) else open_model(model, options)
+    opened = model if isinstance(model, Opened) else open_model(model, options, dry_run=reporting.dry_run)
     return Session(opened, options, announce, group, always_trace=reporting.dry_run)

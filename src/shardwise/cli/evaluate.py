@@ -51,7 +51,7 @@ def on_data(
     loading: ModelOptions,
     reporting: Reporting,
 ) -> None:
-    opened = open_model(model, loading)
+    opened = open_model(model, loading, dry_run=reporting.dry_run)
     builder = example_builder_for(opened, reading)
     sources = read_datasets(files, reading, builder)
     # A template's new tokens get the rows that training would start them with.

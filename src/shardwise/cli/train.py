@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 def run(group: Group, options: TrainOptions, reporting: Reporting) -> None:
     with job(reporting, group) as announce:
-        finished = run_training(group, options, None, announce)
+        finished = run_training(group, options, None, announce, reporting.dry_run)
         latest = {name: value for line in finished.metrics for name, value in line.items()}
         if reporting.json:
             print(json.dumps({"output_dir": str(finished.output_dir), **latest}))

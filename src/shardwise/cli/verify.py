@@ -17,7 +17,7 @@ from shardwise.options.model import ModelOptions
 def run(model: str, loading: ModelOptions, reporting: Reporting) -> None:
     checks = []
     with job(reporting, Group(), forecast=False) as announce:
-        checks = verify(open_model(model, loading), loading, announce)
+        checks = verify(open_model(model, loading, dry_run=reporting.dry_run), loading, announce)
         if reporting.json:
             print(json.dumps({"passed": all(check.passed for check in checks), "checks": list(map(asdict, checks))}))
         for check in () if reporting.json else checks:
