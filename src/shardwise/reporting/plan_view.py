@@ -26,8 +26,9 @@ def show_plan(plan: Plan, stream: IO[str], *, reasons: bool = False) -> None:
     console = Console(file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True)
     limit = plan.settings.limit
     at_once = f"{limit.tokens} tokens a pass" + f", {limit.prompts} prompts at once" * (limit.prompts > 1)
+    at_once = f", up to {at_once}" if limit.tokens else ""  # an export runs no tokens
     verdict = "" if plan.fits else ", which does not fit"
-    console.print(f"Plan: {plan.kind}{verdict}. {plan.parameters:,} parameters, up to {at_once}.", style="bold")
+    console.print(f"Plan: {plan.kind}{verdict}. {plan.parameters:,} parameters{at_once}.", style="bold")
     rows: list[tuple[str, Text]] = []
     for _, alike in groupby(plan.memory_by_use, lambda device: (plan.memory_by_use[device], plan.budgets[device])):
         device, *others = alike
