@@ -1,5 +1,7 @@
 """Turns an adapter, a checkpoint or any other model into a plain model folder."""
 
+import logging
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,38 +12,73 @@ from shardwise.api.opening import Opened, open_model
 from shardwise.data.tokens import encode_prompt
 from shardwise.errors import ShardwiseError
 from shardwise.examples import Example
-from shardwise.files import atomic
-from shardwise.model.adapter_files import training_quantisation
-from shardwise.model.export import write_model
+from shardwise.files import export_folder
+from shardwise.files.checkpoint import RUN_FILE
+from shardwise.files.folder import ModelFolder
+from shardwise.model.adapter_files import merged, read_adapter, training_quantisation
+from shardwise.model.export import write_model_files
 from shardwise.model.quantise import quantised, scheme_in, scheme_of
+from shardwise.model.rounding import report_rounding
+from shardwise.model.spec import ModelSpec
 from shardwise.options.model import ModelOptions
+from shardwise.planning.export import plan_export
 from shardwise.verification.comparison import SAMPLE_TEXT
 
-
-def export(model: str, output: Path, save_dtype: str, options: ModelOptions) -> None:
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise ShardwiseError(f"{output} is not an empty folder, and exporting would replace it. Name a new one.")
-    opened = open_model(model, options, quantise=False)
-    packed = scheme_of(options) is not None
-    result = quantised(opened.spec, options, with_adapter=True)
-    # Staged inside, because the folder itself may be a mount point, which cannot be replaced.
-    staged = output / "unfinished"
-    with atomic.new_folder(staged) as partial:
-        write_model(partial, result, opened.tokenizer, getattr(torch, save_dtype), packed=packed)
-    for path in sorted(staged.iterdir(), key=lambda path: path.name == "config.json"):
-        path.rename(output / path.name)
-    staged.rmdir()
-    if len(opened.folders) > 1:
-        _report(opened, output, options)
+logger = logging.getLogger(__name__)
 
 
-def _report(opened: Opened, output: Path, options: ModelOptions) -> None:
-    """Without quantisation a merge is exact, and there is nothing to say."""
-    stored, written = scheme_in(opened.spec), scheme_of(options)
-    adapted = quantised(opened.spec, training_quantisation(opened.folders[0]) or options)
-    if scheme_in(adapted) is None:
-        return
-    into = f"the dequantised weights of its {stored.bits}-bit base" if stored else "its base's unquantised weights"
-    into += f", and the sum is quantised to {written.bits} bits" if written else ""
-    ids = encode_prompt(opened.tokenizer, SAMPLE_TEXT)[: getattr(adapted.config, "max_position_embeddings", None)]
-    report_merge(replace(opened, spec=adapted), into, output, [Example(ids, ids)], "a sample sentence", options)
+class Export:
+    """Making one checks and plans it, and writes nothing."""
+
+    def __init__(self, model: str, output: Path, save_dtype: str, options: ModelOptions, *, dry_run: bool) -> None:
+        export_folder.check_free(output)
+        self._output, self._dtype, self._options = output, getattr(torch, save_dtype), options
+        self._opened = opened = open_model(model, options, quantise=False, dry_run=dry_run)
+        self._result = quantised(opened.spec, options, with_adapter=True)
+        self.scheme = scheme_in(self._result) if scheme_of(options) else None
+        """How the written weights are quantised."""
+        self._earlier_merge = _earlier_merge(opened) if self.scheme or self._dtype != torch.float32 else None
+        self._unmerged = _quantised_base_with_adapter(opened, options)
+        self.plan = plan_export(self._result, options)
+        if self._unmerged is not None:
+            note = "Comparing the losses afterwards is planned by itself, inside the same budget."
+            self.plan = replace(self.plan, notes=(note,), traced=False)
+        elif options.dtype != "auto" or options.device not in (None, "cpu") or options.device_map != "auto":
+            logger.warning(
+                "This export runs no model, so --dtype, --device and --device-map have no effect. "
+                "--save-dtype sets the dtype that is written."
+            )
+
+    def write(self) -> None:
+        opened, packed = self._opened, self.scheme is not None
+        with export_folder.filling(self._output) as staged:
+            write_model_files(staged, self._result, opened.tokenizer, self._dtype, packed=packed)
+        report_rounding(opened.spec, self._result, self._dtype, packed=packed, adapted=self._earlier_merge)
+        if self._unmerged is not None:
+            self._compare_losses(self._unmerged)
+
+    def _compare_losses(self, unmerged: ModelSpec) -> None:
+        opened, stored = self._opened, scheme_in(self._opened.spec)
+        into = f"the dequantised weights of its {stored.bits}-bit base" if stored else "its base's unquantised weights"
+        into += f", and the sum is quantised to {self.scheme.bits} bits" if self.scheme else ""
+        ids = encode_prompt(opened.tokenizer, SAMPLE_TEXT)[: getattr(unmerged.config, "max_position_embeddings", None)]
+        sample = [Example(ids, ids)]
+        report_merge(replace(opened, spec=unmerged), into, self._output, sample, "a sample sentence", self._options)
+
+
+def _quantised_base_with_adapter(opened: Opened, options: ModelOptions) -> ModelSpec | None:
+    """What a merged model's loss is compared with. Without quantisation a merge is exact, and this is None."""
+    if len(opened.folders) == 1:
+        return None
+    spec = quantised(opened.spec, training_quantisation(opened.folders[0]) or options)
+    return spec if scheme_in(spec) else None
+
+
+def _earlier_merge(opened: Opened) -> ModelSpec | None:
+    """A run's model/ has its adapter merged already. The adapter/ beside it tells how large the update was."""
+    folder = Path(opened.folders[0].name).resolve()
+    if folder.name == "model" and (folder.parent / RUN_FILE).is_file() and (folder.parent / "adapter").is_dir():
+        with suppress(ShardwiseError):  # the model is whole without it, and the error is then given for the weights
+            adapter = read_adapter(ModelFolder(str(folder.parent / "adapter")))
+            return adapter and merged(opened.spec, adapter)
+    return None

@@ -28,7 +28,7 @@ def report_merge(
     assert scheme is not None
     logger.warning("The adapter is merged into %s.", into)
     gc.collect()
-    # One pass each, so nothing gains by being resident, and what the caller still holds has room.
+    # Each model runs once, so both are streamed from disk, which leaves room for what the caller still holds.
     streamed = replace(options, device=Site(options, None, Group()).survey().compute[0], device_map={"": "disk"})
 
     def loss(spec: ModelSpec) -> float:

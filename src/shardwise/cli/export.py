@@ -1,22 +1,30 @@
 """`shardwise export`."""
 
 import json
+import sys
 from pathlib import Path
 
-from shardwise.api.export import export
-from shardwise.api.opening import open_model
+from shardwise.api.export import Export
+from shardwise.cli.announce import job
 from shardwise.cli.starting import Reporting
+from shardwise.group import Group
 from shardwise.machine.process import process_settings
-from shardwise.model.quantise import scheme_of
 from shardwise.options.model import ModelOptions
+from shardwise.reporting.plan_view import show_plan
 
 
 @process_settings()
 def run(model: str, output: Path, save_dtype: str, loading: ModelOptions, reporting: Reporting) -> None:
-    if reporting.dry_run:
-        open_model(model, loading)
-    else:
-        export(model, output, save_dtype, loading)
-    kind = f"{scheme.bits} bits" if (scheme := scheme_of(loading)) else save_dtype
-    line = f"{'Would write' if reporting.dry_run else 'Wrote'} {output} in {kind}."
-    print(json.dumps({"output_dir": str(output)}) if reporting.json else line)
+    with job(reporting, Group()) as announce:
+        export = Export(model, output, save_dtype, loading, dry_run=reporting.dry_run)
+        result = {"output_dir": str(output)}
+        if not reporting.dry_run:
+            announce(export.plan)
+            export.write()
+        elif reporting.json:
+            result |= export.plan.summary()
+        else:
+            show_plan(export.plan, sys.stdout)
+        kind = f"{export.scheme.bits} bits" if export.scheme else save_dtype
+        line = f"{'Would write' if reporting.dry_run else 'Wrote'} {output} in {kind}."
+        print(json.dumps(result) if reporting.json else line)

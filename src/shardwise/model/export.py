@@ -2,8 +2,6 @@
 
 import copy
 import json
-import logging
-import math
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +12,22 @@ from shardwise.files.bitsandbytes_keys import apart
 from shardwise.files.folder import write_weights
 from shardwise.files.safetensors_file import write_safetensors
 from shardwise.hf_internals import Tokenizer
-from shardwise.model.adapter_files import CONFIG_FILE, WEIGHTS_FILE, Adapter, record_quantisation
+from shardwise.model.adapter_config import CONFIG_FILE
+from shardwise.model.adapter_files import WEIGHTS_FILE, Adapter, record_quantisation
 from shardwise.model.edits import token_matrices
 from shardwise.model.quantise import as_stored, config_entry, scheme_in
+from shardwise.model.rounding import report_rounding
 from shardwise.model.spec import ModelSpec
-from shardwise.weights.derived import Converted, PlusProduct
-
-logger = logging.getLogger(__name__)
+from shardwise.weights.derived import Converted
 
 
-def write_model(
-    folder: Path, spec: ModelSpec, tokenizer: Tokenizer, dtype: torch.dtype, *, packed: bool = False
-) -> None:
+def write_model(folder: Path, spec: ModelSpec, tokenizer: Tokenizer, dtype: torch.dtype) -> None:
+    """Writes the model, with quantised weights dequantised, and reports what rounding to `dtype` loses."""
+    write_model_files(folder, spec, tokenizer, dtype, packed=False)
+    report_rounding(spec, spec, dtype, packed=False)
+
+
+def write_model_files(folder: Path, spec: ModelSpec, tokenizer: Tokenizer, dtype: torch.dtype, *, packed: bool) -> None:
     """Quantised weights are written dequantised, unless `packed`."""
     model = spec.skeleton()
     first_names = {source: name for name, source in reversed(list(spec.sources.items()))}  # ties are saved once
@@ -35,8 +37,6 @@ def write_model(
     write_weights(
         folder, apart({key: kept.get(key) or Converted(source, dtype, key) for key, source in tensors.items()})
     )
-    if dtype != torch.float32:
-        _report_rounding(spec, dtype)
     config = copy.deepcopy(spec.config)
     config.dtype, config.architectures = dtype, [spec.model_class.__name__]
     if hasattr(config, "use_cache"):
@@ -49,18 +49,6 @@ def write_model(
     config.save_pretrained(folder)
     hf_internals.save_own_code(model, folder)
     _write_beside_weights(folder, spec.generation_config, tokenizer)
-
-
-def _report_rounding(spec: ModelSpec, dtype: torch.dtype) -> None:
-    squares = [source.rounding(dtype) for source in spec.sources.values() if isinstance(source, PlusProduct)]
-    lost, update = sum(each[0] for each in squares), sum(each[1] for each in squares)
-    if lost and update:
-        logger.warning(
-            "Rounding the merged weights to %s makes an error of %.0f%% of the adapter's own update. "
-            "The adapter itself is exact, and so is --save-dtype float32.",
-            str(dtype).removeprefix("torch."),
-            100 * math.sqrt(lost / update),
-        )
 
 
 def write_adapter(folder: Path, adapter: Adapter, generation_config: Any, tokenizer: Tokenizer) -> None:

@@ -1,0 +1,48 @@
+"""The memory of an export, which converts and writes one tile of one tensor at a time on the host."""
+
+import math
+from dataclasses import replace
+
+from shardwise.group import Group
+from shardwise.machine.allocator import HUGE_PAGE
+from shardwise.machine.devices import HOST
+from shardwise.model.spec import ModelSpec
+from shardwise.model.structure import find_structure
+from shardwise.options.model import ModelOptions
+from shardwise.planning import advice
+from shardwise.planning.plan import DISK, Place, Plan, RunSettings
+from shardwise.planning.planner import DoesNotFit
+from shardwise.planning.site import Site
+from shardwise.runtime.runner import BatchLimit
+from shardwise.sizes import MIB
+from shardwise.weights.sources import TILE_BYTES, TensorSource
+
+_LIBRARY_CODE = 40 * MIB  # pages of torch's libraries that the first conversion touches
+_TOKENIZER_BYTES = 512  # for each token, while the tokenizer is saved
+_TILES = 4  # one as read and as converted, the one before it, and a temporary
+_PACKED_COPIES = 3  # the last quantised matrix, the next, and the part of it that is being written
+_VARIATION = 16 * MIB  # of the runtime's size, from one start to the next
+
+
+def plan_export(spec: ModelSpec, options: ModelOptions) -> Plan:
+    """Made once the model is open, as it measures what the process holds. It raises DoesNotFit."""
+    structure = find_structure(spec.skeleton(), spec.sources)
+    hardware = Site(replace(options, device=HOST), None, Group()).survey()
+    sources = spec.sources.values()
+    packed = max(source.packed_bytes or 0 for source in sources)
+    uses = {
+        "runtime": hardware.runtime + _LIBRARY_CODE + _TOKENIZER_BYTES * structure.vocabulary,
+        "buffers": max(map(_writing_bytes, sources)) + _PACKED_COPIES * packed + 4 * HUGE_PAGE,
+    }
+    places = {unit.name: Place(DISK, HOST) for unit in structure.units}
+    settings = RunSettings(BatchLimit(tokens=0))
+    plan = Plan(structure.parameters, places, settings, {HOST: uses}, hardware.budgets, seconds=0, traced=True)
+    if not plan.fits:
+        fix = f"--max-memory {HOST}={math.ceil((plan.peak_bytes[HOST] + _VARIATION) / (16 * MIB)) * 16}MiB"
+        raise DoesNotFit(f"{spec.name} needs {advice.shortfall(plan)}.\nRaise it with {fix}.", plan, (fix,))
+    return plan
+
+
+def _writing_bytes(source: TensorSource) -> int:
+    row = 4 * math.prod(source.shape[1:])
+    return source.overhead + _TILES * min(max(TILE_BYTES, row), source.length * row)
