@@ -10,7 +10,9 @@ import jinja2
 
 from shardwise.api.opening import model_options, open_model, with_adapter
 from shardwise.api.session import Session
+from shardwise.data.tokens import added_around, encode_pair
 from shardwise.errors import ShardwiseError, import_extra
+from shardwise.evaluation.answer_cache import answers_key, use_own_table
 from shardwise.evaluation.likelihood import Score, continuation_example
 from shardwise.generation.settings import Request
 from shardwise.machine.devices import accelerators
@@ -113,6 +115,25 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
             logger.warning("The chat template refuses the system message, so it is left out, as in the hf back end.")
             return str(self.tokenizer.apply_chat_template([m for m in chat_history if m["role"] != "system"], **how))
 
+    @process_settings()
+    def set_cache_hook(self, cache_hook: Any) -> None:
+        super().set_cache_hook(cache_hook)
+        if cache_hook.dbdict is not None:
+            settings = self._session.dtype, self.max_length, self._add_special, self._prefix, self._think_end_token
+            use_own_table(cache_hook.dbdict, answers_key(self._session.spec, self.tokenizer, settings))
+
+    def _with_target(
+        self, texts: tuple[str, str], context: list[int], target: list[int]
+    ) -> tuple[list[int], list[int]]:
+        """The harness cuts the joined text's tokens at the context's length, which can leave none to score.
+
+        That happens when the continuation joins the context's last token. It is then cut as `lm.score` cuts it.
+        """
+        if target or self.backend == "seq2seq" or not (texts and texts[1]):
+            return context, target
+        context, target = encode_pair(self.tokenizer, *texts)
+        return context if self._add_special else context[len(added_around(self.tokenizer)[0]) :], target
+
     def _scores(self, pairs: Sequence[tuple[list[int], list[int]]]) -> Iterator[tuple[int, Score]]:
         """What does not fit is cut from the left, as the `hf` back end cuts it."""
         examples = []
@@ -122,9 +143,8 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
                     f"A continuation has {len(target)} tokens, and max_length is {self.max_length}. Raise it."
                 )
             encoder_decoder = self.backend == "seq2seq"
-            room = (
-                self.max_length if encoder_decoder else self.max_length + 1 - len(target)
-            )  # the last token is not read
+            # A causal model reads the target too, but for its last token.
+            room = self.max_length if encoder_decoder else self.max_length + 1 - len(target)
             examples.append(
                 continuation_example(self._session.checked(context[-room:] or [self._prefix]), target, encoder_decoder)
             )
@@ -136,7 +156,7 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
     @process_settings()
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         answers = {}
-        for index, score in self._scores([(context, target) for _, context, target in requests]):
+        for index, score in self._scores([self._with_target(*request) for request in requests]):
             answers[index] = (score.logprob, score.is_greedy)
             self.cache_hook.add_partial("loglikelihood", requests[index][0], answers[index])
         return [answers[index] for index in range(len(requests))]

@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,8 @@ def run(
         from shardwise.harness import ShardwiseLM
 
         session = open_for(model, loading, announce, group, reporting)
+        if reporting.dry_run:  # cached answers would leave nothing to plan, and a dry run writes no file
+            options = replace(options, use_cache=None)
         with redirect_stdout(sys.stderr):  # the harness prints as it works
             results = _evaluate(
                 ShardwiseLM(session, batch_size=options.batch_size, max_length=max_length), model, manager, options

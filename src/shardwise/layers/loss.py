@@ -20,7 +20,7 @@ def chunk_tokens(vocabulary: int, *, on_host: bool) -> int:
 def head_scores(
     head: nn.Linear, hidden: Tensor, labels: Tensor, loss_scale: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The summed loss, and for each token its log-probability and whether it was the likeliest.
+    """The summed loss, and for each token its log-probability and whether greedy decoding would choose it.
 
     `loss_scale` is a promise that backward will start from the loss times this number. The head's gradient is then
     added to `head.weight.grad` during forward, and no second matrix of that size is made.
@@ -38,7 +38,8 @@ def head_scores(
         logits = multiply(hidden[chunk], head.weight, head.bias, inputs_first=False).float()
         if new is not None:
             logits[:, columns] = new[chunk]
-        logprobs[chunk], greedy[chunk] = _softmax_in_place(logits, labels[chunk])
+        greedy[chunk] = _likeliest(logits) == labels[chunk]
+        logprobs[chunk] = _softmax_in_place(logits, labels[chunk])
         del logits
     return -logprobs.sum(), logprobs, greedy
 
@@ -55,12 +56,18 @@ def logit_scores(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor
     return -logprobs.sum(), logprobs.detach(), logits.argmax(-1) == labels
 
 
-def _softmax_in_place(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _likeliest(logits: Tensor) -> Tensor:
+    """The lowest id among equals, as in greedy decoding. On the host, numpy's argmax is faster than torch's."""
+    return torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
+
+
+def _softmax_in_place(logits: Tensor, labels: Tensor) -> Tensor:
+    """Turns the logits into probabilities, and returns the labels' log-probabilities."""
     chosen = logits.gather(1, labels[:, None])
     highest = logits.amax(1, keepdim=True)
     total = logits.sub_(highest).exp_().sum(1, keepdim=True)
     logits.div_(total)
-    return (chosen - highest - total.log())[:, 0], (chosen == highest)[:, 0]
+    return (chosen - highest - total.log())[:, 0]
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -91,7 +98,7 @@ class _HeadLoss(torch.autograd.Function):
             grad = multiply(hidden[chunk], weight, bias, inputs_first=False).float()
             if new is not None:
                 grad[:, columns] = new[chunk]
-            logprobs[chunk], _ = _softmax_in_place(grad, labels[chunk])
+            logprobs[chunk] = _softmax_in_place(grad, labels[chunk])
             grad.scatter_add_(1, labels[chunk, None], grad.new_full((len(grad), 1), -1.0))
             if to_new is not None:
                 to_new[chunk] = grad[:, columns]
