@@ -80,5 +80,5 @@ def _earlier_merge(opened: Opened) -> ModelSpec | None:
     if folder.name == "model" and (folder.parent / RUN_FILE).is_file() and (folder.parent / "adapter").is_dir():
         with suppress(ShardwiseError):  # the model is whole without it, and the error is then given for the weights
             adapter = read_adapter(ModelFolder(str(folder.parent / "adapter")))
-            return adapter and merged(opened.spec, adapter)
+            return None if adapter is None else merged(opened.spec, adapter)
     return None

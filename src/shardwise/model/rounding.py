@@ -14,6 +14,7 @@ from shardwise.weights.sources import Computed, TensorSource, Transposed
 logger = logging.getLogger(__name__)
 
 _SAMPLED_ROWS = 64
+_NEGLIGIBLE = 1e-6  # as a relative error; going from bfloat16 to float16 rounds only the tiniest weights
 
 
 def report_rounding(
@@ -41,7 +42,7 @@ def report_rounding(
             left, right = updates[name].left, updates[name].right
             rows = right.T[: len(rows)] @ left.T if flipped else left[: len(rows)] @ right
         whole += _squares(rows)
-    if not (lost and whole):
+    if not whole or lost <= _NEGLIGIBLE**2 * whole:
         return
     kind = f"{scheme.bits} bits" if scheme else str(dtype).removeprefix("torch.")
     error = 100 * math.sqrt(lost / whole)
