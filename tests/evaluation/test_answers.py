@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
 import shardwise
+from shardwise.generation.text import Transcript
 from shardwise.harness import ShardwiseLM
 from shardwise.layers.loss import head_scores, logit_scores
 from tests.support import models
@@ -66,9 +67,10 @@ def test_of_tied_logits_only_the_first_is_greedy_on_both_paths():
 def test_a_stop_string_counts_only_in_the_new_text(checkpoint):
     lm = shardwise.load(checkpoint("gpt2"), device="cpu")
     options = {"min_new_tokens": 6, "max_new_tokens": 6}
-    for prompt in ("A#", [*lm.tokenizer.encode("A#"), lm.tokenizer.encode("é")[0]]):  # the last ends in half a letter
-        for beams in (1, 2):
-            free = lm.generate([prompt], num_beams=beams, **options)[0][0]
-            stop = ["A#", f"#{free.text[0]}"]
-            assert lm.generate([prompt], num_beams=beams, stop=stop, **options)[0][0] == free
-            assert "".join(lm.stream(prompt, num_beams=beams, stop=stop, **options)) == free.text
+    for beams in (1, 2):
+        free = lm.generate("A#", num_beams=beams, **options)[0][0]
+        stop = ["A#", f"#{free.text[0]}"]
+        assert lm.generate("A#", num_beams=beams, stop=stop, **options)[0][0] == free
+        assert "".join(lm.stream("A#", num_beams=beams, stop=stop, **options)) == free.text
+    *prompt, second_byte = lm.tokenizer.encode("A#é")
+    assert not Transcript(lm.tokenizer, prompt, ["A#"]).reaches_stop([second_byte])
