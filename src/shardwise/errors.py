@@ -1,9 +1,25 @@
 """Errors that a user can mend."""
 
+import logging
+import re
 from collections.abc import Iterable
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 from importlib import import_module
 from types import ModuleType
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, which could drive a terminal, and the undecodable bytes of a file name."""
+    return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+class PrintableFormatter(logging.Formatter):
+    """For notes, which quote users' keys and file names."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
 
 
 class ShardwiseError(Exception):
@@ -11,6 +27,9 @@ class ShardwiseError(Exception):
 
     fixes: tuple[str, ...] = ()
     """Flags, any one set of which would make the same command work."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 def some_of(names: Iterable[object], most: int = 3) -> str:
@@ -21,9 +40,22 @@ def some_of(names: Iterable[object], most: int = 3) -> str:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or nothing when none is near."""
-    nearest = get_close_matches(word, list(known), n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    """A sentence that offers the known word of which this is a misspelling, or nothing."""
+    spellings = {_bare(each): each for each in known}
+    nearest = get_close_matches(_bare(word), spellings, n=3, cutoff=0.7)
+    return next((f" Did you mean {spellings[each]}?" for each in nearest if _is_slip(_bare(word), each)), "")
+
+
+def _bare(word: str) -> str:
+    return word[:200].lower().lstrip("-").replace("-", "_")
+
+
+def _is_slip(word: str, meant: str) -> bool:
+    """A wrong letter (two in a long word), or a short part added or left out. Sharing a part is not enough."""
+    matcher = SequenceMatcher(None, word, meant)
+    same = sum(block.size for block in matcher.get_matching_blocks())
+    shorter, longer = sorted((len(word), len(meant)))
+    return longer - same <= 1 + (longer >= 12) or (same == shorter and matcher.ratio() > 0.8)
 
 
 def first_line(error: BaseException) -> str:

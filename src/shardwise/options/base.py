@@ -1,6 +1,7 @@
 """Checks the values of any group of options, wherever they came from."""
 
 import os
+import reprlib
 from collections.abc import Mapping
 from dataclasses import fields
 from functools import cache
@@ -11,8 +12,12 @@ from cyclopts import Parameter
 from pydantic import AfterValidator, BeforeValidator, TypeAdapter, ValidationError
 
 from shardwise.errors import ShardwiseError, did_you_mean
+from shardwise.options.refusals import remedy
 
 Options = TypeVar("Options")
+_LARGEST = 10**15  # keeps the planner's arithmetic exact in floats; whether a job fits is for the planner to say
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 80
 
 
 def _path_as_text(value: object) -> object:
@@ -85,15 +90,18 @@ def parse(group: type[Options], values: Mapping[str, Any]) -> Options:
     try:
         options: Options = _adapter(group).validate_python(dict(values))  # type: ignore[arg-type]
     except ValidationError as error:
-        problem = error.errors()[0]
-        name, reason = str(problem["loc"][0]), problem["msg"].removeprefix("Value error, ")
-        raise ShardwiseError(f"{name} ({flag(name)}) cannot be {values[name]!r}. {reason}.") from None
+        name = str(error.errors()[0]["loc"][0])
+        raise ShardwiseError(
+            f"{name} ({flag(name)}) cannot be {_SHORT.repr(values[name])}. {remedy(error.errors())}"
+        ) from None
     for name, value in values.items():
         if isinstance(value, bool) and not isinstance(getattr(options, name), bool):
             raise ShardwiseError(f"{name} ({flag(name)}) cannot be {value}. It is not a switch.")
+        if name != "seed" and isinstance(number := getattr(options, name), int) and number > _LARGEST:
+            raise ShardwiseError(f"{name} ({flag(name)}) is too large. Give a number of at most {_LARGEST:,}.")
     return options
 
 
 def checked(options: Options) -> Options:
-    """For a group that the command line built, which has the right types and nothing more."""
+    """Validates a group that the command-line parser built, since the parser keeps values as they were typed."""
     return parse(type(options), {name: getattr(options, name) for name in names_of(options)})

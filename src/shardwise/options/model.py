@@ -13,6 +13,8 @@ from shardwise.sizes import parse_size
 
 
 def _as_pairs(value: object) -> object:
+    if isinstance(value, int | float):
+        return (str(value),)
     return [f"{device}={size}" for device, size in value.items()] if isinstance(value, Mapping) else as_tuple(value)
 
 
@@ -21,8 +23,10 @@ def _as_name(value: object) -> object:
 
 
 def _check_pair(pair: object) -> object:
-    if "=" not in str(pair):
-        raise ValueError("Write each budget as DEVICE=SIZE, such as cpu=4GiB or cuda:0=20GiB")
+    for budget in str(pair).split(","):
+        if "=" not in budget:
+            size = budget.strip() if budget.strip()[:1].isdigit() else "4GiB"
+            raise ValueError(f"Write each budget as DEVICE=SIZE, such as cpu={size} or cuda:0={size}")
     return pair
 
 
@@ -49,4 +53,6 @@ class ModelOptions(QuantisationOptions):
 
     def budgets(self) -> dict[str, str | int]:
         pairs = (pair.split("=", 1) for joined in self.max_memory for pair in joined.split(","))
-        return {pair[0]: parse_size(pair[-1]) for pair in pairs if pair[0] != "disk"}  # nothing is written there
+        return {
+            pair[0]: parse_size(pair[-1]) for pair in pairs if pair[0] != "disk"
+        }  # Accelerate's; we offload nothing

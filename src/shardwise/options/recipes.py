@@ -4,17 +4,16 @@ import logging
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from shardwise.errors import ShardwiseError, did_you_mean
 from shardwise.options.base import names_of, parse
 from shardwise.options.deepspeed import with_config
 from shardwise.options.launch import total_processes
 from shardwise.options.quantisation import spelt_out
+from shardwise.options.recipe_files import read_yaml
 from shardwise.options.training import FamiliarOptions, SpeedOptions, TrainOptions
 
 logger = logging.getLogger(__name__)
@@ -39,11 +38,16 @@ _PATHS = (
     "dataset_name",
     "deepspeed",
 )
-# Giving one option of a group on the command line sets aside all that the recipe has of it.
+# Alternatives: if one of a group is given on the command line, the recipe's values for that whole group are dropped.
 _RIVALS = (
     ("data", "dataset_name", "dataset_config"),
     ("max_steps", "num_train_epochs"),
 )
+
+
+@dataclass(frozen=True)
+class _Negated:
+    no_merge: bool
 
 
 def shipped_recipes() -> list[str]:
@@ -57,18 +61,8 @@ def read_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
             f"There is no recipe {name}.{did_you_mean(str(name), shipped_recipes())}\n"
             f"Give a YAML file or one of: {', '.join(shipped_recipes())}. A model goes after --model."
         )
-    try:
-        text = path.read_bytes()
-        values, tree = yaml.safe_load(text), yaml.compose(text)
-    except (OSError, yaml.YAMLError) as error:
-        raise ShardwiseError(f"{path} is not valid YAML. Correct it:\n{error}") from error
-    if tree is None or not isinstance(values, dict):
-        raise ShardwiseError(f"{path} is not a recipe. Write one `option: value` on each line.")
-    keys = [_plain(key.value) for key, _ in tree.value]
-    if repeated := [key for key in keys if keys.count(key) > 1]:
-        raise ShardwiseError(f"{path} sets {repeated[0]} twice. Remove one.")
-    values = {_plain(key): value for key, value in values.items()}
-    if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    values = read_yaml(path, _plain)
+    if str(version := values.pop("format_version", FORMAT_VERSION)) not in (f"{FORMAT_VERSION}", f"{FORMAT_VERSION}.0"):
         raise ShardwiseError(f"{path} has format version {version}, which is newer than this shardwise. Upgrade it.")
     return values
 
@@ -80,7 +74,11 @@ def _plain(key: object) -> str:
 
 def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> TrainOptions:
     """The recipe's options, overridden by those given."""
-    given = {_plain(key): value for key, value in spelt_out(given).items()}
+    given = spelt_out(given)
+    names = [_plain(key) for key in given]
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise ShardwiseError(f"{repeated} is given twice, under two of its names. Remove one.")
+    given = dict(zip(names, given.values(), strict=True))
     if recipe is None and given.get("resume") and given.get("output_dir") and "model" not in given:
         recipe = Path(given["output_dir"], RECIPE_FILE)
     values = read_recipe(recipe) if recipe else {}
@@ -113,7 +111,9 @@ def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any
 def _translated(values: dict[str, Any], processes: int) -> dict[str, Any]:
     familiar = parse(FamiliarOptions, {name: values.pop(name) for name in names_of(FamiliarOptions) if name in values})
     if "no_merge" in values:
-        values["merge"] = not values.pop("no_merge")
+        merge = not parse(_Negated, {"no_merge": values.pop("no_merge") or False}).no_merge
+        if values.setdefault("merge", merge) != merge:
+            raise ShardwiseError("merge and no_merge disagree. Give one of them.")
     if familiar.bf16 or familiar.fp16:
         dtype = "bfloat16" if familiar.bf16 else "float16"
         if (familiar.bf16 and familiar.fp16) or values.setdefault("dtype", dtype) != dtype:

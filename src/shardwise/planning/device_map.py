@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from shardwise.weights.sources import TensorSource
 
 logger = logging.getLogger(__name__)
 
+_MOST_BYTES = 1 << 22
+
 
 def read_device_map(
     given: str | Path | Mapping[Any, Any], model: Model, sources: Mapping[str, TensorSource]
@@ -22,7 +25,13 @@ def read_device_map(
     """Where each unit is stored."""
     structure = find_structure(model, sources)
     names = [*dict(model.named_modules(remove_duplicate=False)), *dict(model.named_buffers()), *sources]
+    if not isinstance(given, Mapping | str | os.PathLike):
+        raise _not_a_map(f"--device-map is a {type(given).__name__}")
     entries = list(given.items()) if isinstance(given, Mapping) else _read_file(Path(given))
+    for key, value in entries:
+        parts = value if isinstance(value, list | tuple) else [value]
+        if any(isinstance(part, Mapping | list | tuple) for part in parts):
+            raise _not_a_map(f"The value for '{key}' is nested")
     if entries and all(isinstance(value, list | tuple | range) for _, value in entries):
         return _from_block_numbers(entries, structure)
     stores: dict[str, str] = {}
@@ -43,14 +52,26 @@ def read_device_map(
 
 def _read_file(path: Path) -> list[tuple[Any, Any]]:
     try:
-        entries = json.loads(path.read_bytes(), object_pairs_hook=tuple)  # keeps a key that is repeated
+        with path.open("rb") as stream:
+            text = stream.read(_MOST_BYTES + 1)
+        if len(text) > _MOST_BYTES:
+            raise ValueError("it is over 4 MiB, which is the limit")
+        entries = json.loads(text, object_pairs_hook=tuple)  # keeps a key that is repeated
+    except RecursionError:
+        entries = None
     except (OSError, ValueError) as error:
         raise ShardwiseError(
             f"The device map {path} cannot be read: {first_line(error)}.\nGive auto, or a JSON file."
         ) from error
     if not isinstance(entries, tuple):
-        raise ShardwiseError(f'{path} is not a device map. Write one like {{"transformer.h.3": "disk", ...}}.')
+        raise _not_a_map(f"{path} is not a flat JSON object")
+    if nested := [key for key, value in entries if isinstance(value, tuple)]:
+        raise _not_a_map(f"{path} has a nested object under '{nested[0]}'")
     return list(entries)
+
+
+def _not_a_map(cause: str) -> ShardwiseError:
+    return ShardwiseError(f'{cause}, so it is not a device map. Write one like {{"transformer.h.3": "disk", ...}}.')
 
 
 def _within(name: str, key: str) -> bool:
