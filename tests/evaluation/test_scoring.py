@@ -6,7 +6,7 @@ import transformers
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.data import tokens
+from shardwise.data import tokenizing, tokens
 from tests.generation.test_text import llama_tokenizer
 from tests.support import models, oracle
 
@@ -67,7 +67,7 @@ def test_a_target_covers_a_continuation_that_merges_with_its_context(context, co
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "EleutherAI/pythia-160m", "google-t5/t5-small", None])
 def test_a_text_tokenized_in_pieces_gives_the_ids_of_the_whole(name, monkeypatch):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name) if name else llama_tokenizer()
-    monkeypatch.setattr(tokens, "_PIECE", 2000)
+    monkeypatch.setattr(tokenizing, "_PIECE", 2000)
     words = [
         "a",
         "b",

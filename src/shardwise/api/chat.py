@@ -5,9 +5,11 @@ from collections.abc import Generator
 from dataclasses import replace
 
 from shardwise.api.session import Session
-from shardwise.data.tokens import encode_prompt, require_template
+from shardwise.data.tokens import TooLong, require_template
 from shardwise.errors import ShardwiseError
 from shardwise.model.structure import length_limit
+from shardwise.options.base import parse
+from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.planning.workloads.generating import Generating
 
@@ -22,7 +24,8 @@ class Conversation:
         self, session: Session, options: GenerationOptions, system: str | None, max_length: int | None
     ) -> None:
         require_template(session.tokenizer)
-        limit = length_limit(session.root.structure, max_length, _USUAL_LENGTH)
+        window = parse(WindowOptions, {"max_length": max_length})
+        limit = length_limit(session.root.structure, window.max_length, _USUAL_LENGTH)
         own = session.spec.generation_config.max_new_tokens or _USUAL_REPLY
         new_tokens = options.max_new_tokens or max(min(own, limit // 4), 1)
         self._session, self._room = session, limit - new_tokens
@@ -33,14 +36,14 @@ class Conversation:
             raise ShardwiseError("A chat has one reply at a time. Leave out --num-return-sequences.")
         self._system = [{"role": "system", "content": system}] if system else []
         self._turns: list[dict[str, str]] = []
-        # For the longest chat, so that one that would not fit is refused now.
+        # Plan for the longest chat, so that a budget that is too small is refused before the first message.
         session.runner(Generating(self._room, new_tokens, rows=self._settings.rows))
 
     def clear(self) -> None:
         self._turns = []
 
     def reply(self, message: str) -> Generator[str, None, None]:
-        """What has been said of the reply joins the history, even if it is interrupted."""
+        """Yields the reply in pieces. If it is interrupted, the pieces so far still join the history."""
         turns, ids = self._fitting([*self._turns, {"role": "user", "content": message}])
         pieces = []
         try:
@@ -51,13 +54,19 @@ class Conversation:
             self._turns = [*turns, {"role": "assistant", "content": "".join(pieces)}] if pieces else self._turns
 
     def _fitting(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[int]]:
+        """The latest turns that fit, and their ids."""
+        count = "far too many"
         for first in range(0, len(turns), 2):
-            ids = encode_prompt(self._session.tokenizer, self._system + turns[first:])
+            try:
+                ids = self._session.encode(self._system + turns[first:], self._room)
+            except TooLong:  # the history did fit, so forgetting it would not help
+                break
             if len(ids) <= self._room:
                 if first:
                     logger.info("(To fit the context, the %d oldest messages are forgotten.)", first)
                 return turns[first:], ids
+            count = str(len(ids))
         raise ShardwiseError(
-            f"With the template that message has {len(ids)} tokens, and there is room for {self._room}.\n"
+            f"With the template that message has {count} tokens, and there is room for {self._room}.\n"
             "Shorten it, or start again with a lower --max-new-tokens or a higher --max-length."
         )

@@ -4,12 +4,14 @@ import logging
 from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from typing import Any
 
 from shardwise.api.opening import Opened, arithmetic_dtype
 from shardwise.data import tokens
+from shardwise.data.remarks import Remarks
 from shardwise.data.tokens import Prompt
 from shardwise.errors import ShardwiseError
 from shardwise.evaluation.likelihood import Score, continuation_example, score_all
@@ -44,6 +46,11 @@ _DEFAULT_WINDOW = 2048
 _ENCODER_DECODER_WINDOW = 512
 
 
+def _with_lists(request: Request) -> Request:
+    prompt = list(request.prompt)
+    return replace(request, prompt=prompt, start=prompt if request.start is request.prompt else request.start)
+
+
 class Session:
     """Weights are read for the first piece of work, and move only if a later one needs or gains by it."""
 
@@ -67,6 +74,7 @@ class Session:
         self.root = assemble(spec, dtype)
         self._layout = Layout(self.root, spec.sources)
         self._site, self.dtype = site, dtype
+        self._remarks = Remarks()
         self._paused = Counter[str]()
         """The caches and recordings of streams that have not ended, by device."""
 
@@ -123,8 +131,14 @@ class Session:
     def _or_start(self, ids: Sequence[int]) -> Sequence[int]:
         return self.checked(ids or [tokens.start_token(self.tokenizer, self.spec.generation_config.bos_token_id)])
 
+    def encode(self, prompt: Prompt, room: int | None = None) -> list[int]:
+        """A text far past `room` tokens, or the model's context, is refused before all of it is tokenized."""
+        ids = tokens.encode_prompt(self.tokenizer, prompt, room or self.root.structure.context, self._remarks)
+        self._remarks.log("Prompts")
+        return ids
+
     def request(self, prompt: Prompt, settings: Settings) -> Request:
-        return settings.request(self._or_start(tokens.encode_prompt(self.tokenizer, prompt)))
+        return settings.request(self._or_start(self.encode(prompt)))
 
     def _generator(self, requests: Sequence[Request], settings: Settings) -> Generator:
         length, new_tokens = (
@@ -139,12 +153,15 @@ class Session:
 
     def complete(self, prompts: Sequence[Prompt], options: GenerationOptions) -> Iterator[tuple[int, list[Completion]]]:
         settings = self.settings(options)
-        return self.answer([self.request(prompt, settings) for prompt in prompts], options)
+        # Until the job is known to fit, ids are held in arrays, which take a tenth of a list's memory.
+        requests = [settings.request(array("i", self._or_start(self.encode(prompt)))) for prompt in prompts]
+        return self.answer(requests, options)
 
     def answer(self, requests: Sequence[Request], options: GenerationOptions) -> Iterator[tuple[int, list[Completion]]]:
         if requests:
             settings = self.settings(options)
             generator = self._generator(requests, settings)
+            requests = [_with_lists(each) for each in requests]
             with progress("Prompts", len(requests)) as advance:
                 mine, seeds = list(self._group.share(range(len(requests)))), seeds_for(requests, settings)
                 found = generator.complete(
@@ -170,11 +187,10 @@ class Session:
         context, continuation = pair
         encoder_decoder, limit = self.root.structure.is_encoder_decoder, self.root.structure.context
         if isinstance(context, str) and isinstance(continuation, str) and not encoder_decoder:
-            before, target = tokens.encode_pair(self.tokenizer, context, continuation)
+            before, target = tokens.encode_pair(self.tokenizer, context, continuation, limit)
         else:
-            before = tokens.encode_prompt(self.tokenizer, context)
-            encode = tokens.encode if isinstance(continuation, str) else tokens.encode_prompt
-            target = encode(self.tokenizer, continuation)
+            before, is_text = self.encode(context), isinstance(continuation, str)
+            target = tokens.encode_text(self.tokenizer, continuation, limit) if is_text else self.encode(continuation)
         example = continuation_example(self._or_start(before), self.checked(target), encoder_decoder)
         if limit is not None and max(len(example.input_ids), len(example.labels)) > limit:
             raise ShardwiseError(

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardwise.data.example_builder import ExampleBuilder
+from shardwise.data.example_builder import CutExample, ExampleBuilder
 from shardwise.data.formats.forms import Pair, Text
 from shardwise.data.formats.records import Entry, Tally, read_entries
 from shardwise.data.readers.containers import TextFile, name_of
 from shardwise.data.readers.rows import BadRow
 from shardwise.data.store import ExampleStore
-from shardwise.errors import ShardwiseError, some_of
+from shardwise.errors import ShardwiseError, printable, some_of
 from shardwise.files.atomic import writing
 from shardwise.options.data import ReadingOptions
 from shardwise.progress import progress
@@ -34,12 +34,13 @@ class Dataset:
     def summary(self) -> str:
         tally, examples = self.tally, self.examples
         dropped = "".join(f", {count:,} dropped ({reason})" for reason, count in tally.dropped.items())
-        return (
+        return printable(
             f"{self.name}: {tally.read:,} rows read, {tally.used:,} used{dropped}. "
             f"{len(examples):,} examples, {tally.cut:,} cut; {examples.tokens:,} tokens, {examples.targets:,} "
             "supervised; "
             f"mean length {examples.tokens / max(len(examples), 1):.0f}, longest {examples.longest}."
             + (f"\nThe first bad row is {tally.first_bad}" if tally.first_bad else "")
+            + "".join(f"\n{line}" for line in tally.remarks.lines())
         )
 
 
@@ -52,21 +53,20 @@ def read_datasets(
     *,
     report: bool = True,
 ) -> list[Dataset]:
-    """Their names are distinct. The temporary files go in `folder`."""
+    """One data set for each source, with distinct names. The temporary files go in `folder`."""
     sources: list[Dataset] = []
     for each in given:
         name, taken = name_of(each), {*other_names, *(source.name for source in sources)}
         name = next(n for n in (name, *(f"{name}_{i + 2}" for i in range(len(taken)))) if n not in taken)
         source = _read_dataset(name, each, options, builder, folder)
         if report:
-            logger.log(
-                logging.WARNING if source.tally.dropped or source.tally.cut else logging.INFO,
-                "%s",
-                source.summary(),
-            )
+            notable = source.tally.dropped or source.tally.cut or source.tally.remarks.lines()
+            logger.log(logging.WARNING if notable else logging.INFO, "%s", source.summary())
         if lost := builder.lost_characters():
             logger.warning(
-                "%s: the tokenizer loses or changes these characters: %s.", name, some_of(map(repr, lost), 20)
+                "%s: the tokenizer loses or changes these characters: %s.",
+                printable(name),
+                some_of(map(repr, lost), 20),
             )
         sources.append(source)
     return sources
@@ -75,8 +75,8 @@ def read_datasets(
 def _read_dataset(
     name: str, given: Any, options: ReadingOptions, builder: ExampleBuilder, folder: Path | None
 ) -> Dataset:
-    source = Dataset(name, ExampleStore(builder.limits.encoder_decoder, folder), Tally(options.skip_bad_rows))
     with writing(folder or Path(tempfile.gettempdir())), progress("Rows", None) as advance:
+        source = Dataset(name, ExampleStore(builder.limits.encoder_decoder, folder), Tally(options.skip_bad_rows))
         for batch in _batches(read_entries(given, options, source.tally)):
             builder.prepare(record for entry in batch for record in entry.records)
             for entry in batch:
@@ -84,7 +84,7 @@ def _read_dataset(
                     _store(entry, builder, source)
                 except BadRow as error:
                     source.tally.bad(entry.where, error, entry.rows)
-            advance(sum(entry.rows for entry in batch), name)
+            advance(sum(entry.rows for entry in batch), printable(name))
         source.examples.flush()
     if not len(source.examples):
         remedy = "Raise --max-length." if _CUT_AWAY in source.tally.dropped else "Check the file, or leave it out."
@@ -110,13 +110,14 @@ def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
 def _store(entry: Entry, builder: ExampleBuilder, source: Dataset) -> None:
     encoder_decoder, tally = builder.limits.encoder_decoder, source.tally
     stored, reason = 0, _NO_TARGET
-    for examples in [builder.examples(record) for record in entry.records]:  # a bad one raises before any is kept
+    # A list, so that a bad record raises before any example of the entry is stored.
+    for examples in [builder.examples(record, tally.remarks) for record in entry.records]:
         for whole in examples:
             example = builder.shortened(whole)
             if example.targets(encoder_decoder):
                 source.examples.add(example, new_group=not stored or isinstance(entry.records[0], TextFile))
                 stored += 1
-                tally.cut += example is not whole
+                tally.cut += example is not whole or isinstance(whole, CutExample)
             elif whole.targets(encoder_decoder):
                 reason = _CUT_AWAY
     if stored:

@@ -4,18 +4,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from shardwise.data import tokens
-from shardwise.data.chat import covers
+from shardwise.data import tokenizing
+from shardwise.data.chat import check_count, covers
 from shardwise.data.formats.forms import Chat, PaddedExample, Pair, Record, Text
 from shardwise.data.readers.containers import TextFile
 from shardwise.data.readers.rows import BadRow, Message
 from shardwise.data.readers.text_files import read_chunks
+from shardwise.data.remarks import Remarks
+from shardwise.data.tokens import start_token
 from shardwise.data.vocabulary import Vocabulary
 from shardwise.errors import ShardwiseError
 from shardwise.examples import IGNORED, Example, shared_length
 
 _CHARACTERS_A_TOKEN = 64  # at most; text past this many for each allowed token would be cut anyway
-_LONG_TEXT = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,15 @@ class Limits:
     vocabulary: int
 
 
+class CutExample(Example):
+    """An example whose input has lost its beginning to the length limit."""
+
+
 class ExampleBuilder:
     def __init__(self, vocabulary: Vocabulary, limits: Limits, encoding: str) -> None:
         self.vocabulary, self._tokenizer = vocabulary, vocabulary.tokenizer
         self.limits, self._encoding = limits, encoding
-        self._before, self._after = tokens.added_around(self._tokenizer)
+        self._before, self._after = tokenizing.added_around(self._tokenizer)
         self._end: int = self._tokenizer.eos_token_id
         self._most = limits.max_length * _CHARACTERS_A_TOKEN
         self._ready: dict[str, list[int]] = {}
@@ -39,46 +44,48 @@ class ExampleBuilder:
 
     def prepare(self, records: Iterable[Record | TextFile]) -> None:
         """Tokenize what these records will need in one call, which is several times as fast."""
-        texts = [text for record in records for text in self._texts(record)]
-        found = (
-            self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-            if texts
-            else {}
-        )
-        self._ready = dict(zip(texts, found.get("input_ids", ()), strict=True))
+        texts = [text for record in records for text in self._texts(record) if len(text) <= tokenizing.AT_ONCE]
+        self._ready = dict(zip(texts, tokenizing.encode_batch(self._tokenizer, texts), strict=True))
 
     def _texts(self, record: Record | TextFile) -> list[str]:
         if isinstance(record, Pair):
-            second = record.completion if self.limits.encoder_decoder else record.prompt + record.completion
-            return [record.prompt[: self._most], second[: self._most]]
-        return [record.text] if isinstance(record, Text) and len(record.text) < _LONG_TEXT else []
+            prompt, completion = record.prompt[: self._most], record.completion[: self._most]
+            return [prompt, completion if self.limits.encoder_decoder else (prompt + completion)[: self._most]]
+        return [record.text] if isinstance(record, Text) else []
 
     def _ids(self, text: str) -> list[int]:
+        """Enough of the first ids to fill an example, and to show that it must be cut."""
         self._characters.update(text)
-        return self._ready[text] if text in self._ready else tokens.encode(self._tokenizer, text)
+        if text in self._ready:
+            return self._ready[text]
+        return tokenizing.encode(self._tokenizer, text, most=self.limits.max_length + 1)
 
-    def _ended(self, ids: list[int]) -> list[int]:
-        return ids if ids[-1:] == [self._end] else [*ids, self._end]
+    def _ended(self, ids: Iterable[int]) -> Iterator[int]:
+        last = None
+        for last in ids:
+            yield last
+        if last != self._end:
+            yield self._end
 
-    def examples(self, record: Record | TextFile) -> Iterable[Example]:
-        """They may be longer than the limit, or have no target."""
+    def examples(self, record: Record | TextFile, remarks: Remarks) -> Iterable[Example]:
+        """The examples may be longer than the limit, or have no target."""
         if isinstance(record, TextFile):
             return self._blocks(self._long(read_chunks(record.path, self._encoding)))
         if isinstance(record, Text):
-            if not record.text.strip():
+            if not record.text or record.text.isspace():
                 return []
-            ids = self._ids(record.text) if self._texts(record) else list(self._long([record.text]))
+            ids = self._ids(record.text) if record.text in self._ready else self._long([record.text])
             return self._blocks(self._ended(ids))
         if isinstance(record, Pair):
             return [self._pair(record)] if record.completion else []
-        return self._chat(record) if isinstance(record, Chat) else [self._given(record)]
+        return self._chat(record, remarks) if isinstance(record, Chat) else [self._given(record)]
 
     def _long(self, chunks: Iterable[str]) -> Iterator[int]:
         def noted(chunk: str) -> str:
             self._characters.update(chunk)
             return chunk
 
-        return chain.from_iterable(tokens.encode_long(self._tokenizer, map(noted, chunks)))
+        return chain.from_iterable(tokenizing.encode_long(self._tokenizer, map(noted, chunks)))
 
     def _blocks(self, ids: Iterable[int]) -> Iterator[Example]:
         stream = chain(self._before, ids)
@@ -93,36 +100,42 @@ class ExampleBuilder:
     def _pair(self, pair: Pair) -> Example:
         prompt, second = map(self._ids, self._texts(pair))
         if self.limits.encoder_decoder:
-            return Example(self._before + prompt + self._after or [self._end], self._ended(self._before + second))
+            return Example(self._before + prompt + self._after or [self._end], list(self._ended(self._before + second)))
         cut = shared_length(prompt, second)
-        context = self._before + second[:cut] or [tokens.start_token(self._tokenizer, None)]
-        target = self._ended(second[cut:])
+        context = self._before + second[:cut] or [start_token(self._tokenizer, None)]
+        target = list(self._ended(second[cut:]))
         return Example(context + target, [IGNORED] * len(context) + target)
 
-    def _chat(self, chat: Chat) -> list[Example]:
+    def _chat(self, chat: Chat, remarks: Remarks) -> list[Example]:
         messages = [Message(m.role, m.content, m.supervised and bool(m.content.strip())) for m in chat.messages]
         if not any(message.supervised for message in messages):
             return []
         form = self.vocabulary.chat()
-        if self.limits.encoder_decoder:
-            return [self._reply(messages[:at], reply) for at, reply in enumerate(messages) if reply.supervised]
         self._characters.update(*(message.content for message in messages))
+        if self.limits.encoder_decoder:
+            check_count(messages)
+            return [self._reply(messages[:at], each, remarks) for at, each in enumerate(messages) if each.supervised]
         rendered = form.render(messages)
-        ids, spans = form.tokens(rendered, self._most)
+        ids, spans = form.tokens(rendered, self.limits.max_length + 1, (0, self._most))
         labels = [
             token if any(covers(span, reply) for reply in rendered.replies) else IGNORED
             for token, span in zip(ids, spans, strict=True)
         ]
         return [Example(ids, labels)]
 
-    def _reply(self, context: Sequence[Message], reply: Message) -> Example:
-        form = self.vocabulary.chat()
-        self._characters.update(reply.content, *(message.content for message in context))
-        ids = form.tokens(form.render(context, generation_prompt=True))[0] if context else [self._end]
-        target = self._tokenizer.encode(
-            reply.content[: self._most], add_special_tokens=False, split_special_tokens=True, verbose=False
-        )
-        return Example(ids[-self.limits.max_length :], [*self._before, *target, self._end])
+    def _reply(self, context: Sequence[Message], reply: Message, remarks: Remarks) -> Example:
+        """For an encoder-decoder model: the end of the chat so far is the input, and the reply is the target."""
+        limit, form = self.limits.max_length, self.vocabulary.chat()
+        ids, start = [self._end], 0
+        if context:
+            rendered = form.render(context, generation_prompt=True)
+            start = max(len(rendered.text) - max(self._most, tokenizing.AT_ONCE), 0)
+            ids = form.tokens(rendered, None, (start, len(rendered.text)))[0]
+        if start:
+            remarks.corrections.add("only the end of a very long chat is tokenized")
+        target = tokenizing.encode(self._tokenizer, reply.content[: self._most], most=limit, split_special_tokens=True)
+        kind = CutExample if start or len(ids) > limit else Example
+        return kind(ids[-limit:], [*self._before, *target, self._end])
 
     def _given(self, example: Example) -> Example:
         ids, labels = example.input_ids, example.labels
@@ -148,10 +161,10 @@ class ExampleBuilder:
         return Example(example.input_ids[:limit], example.labels[:limit])
 
     def lost_characters(self) -> list[str]:
-        """Those of the data read so far that do not come back from the tokenizer."""
+        """The characters read since the last call that do not survive encoding and decoding."""
 
         def survives(character: str) -> bool:
-            return character in self._tokenizer.decode(tokens.encode(self._tokenizer, f"a{character}a"))
+            return character in self._tokenizer.decode(tokenizing.encode(self._tokenizer, f"a{character}a"))
 
         seen, self._characters = self._characters, set()
         return sorted(character for character in seen if not survives(character))

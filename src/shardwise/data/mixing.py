@@ -9,6 +9,7 @@ from fractions import Fraction
 from shardwise.data.dataset import Dataset
 from shardwise.errors import ShardwiseError
 from shardwise.examples import Example
+from shardwise.files.atomic import writing
 
 
 def shuffled(index: int, count: int, key: object) -> int:
@@ -36,7 +37,8 @@ def hold_out(source: Dataset, percentage: float, seed: int) -> tuple[Dataset, Da
             "Add data, lower --max-length, or drop --validation-split-percentage."
         )
     held = min(max(round(groups * percentage / 100), 1), groups - 1)
-    training, validation = source.examples.split(lambda group: shuffled(group, groups, (seed, "held out")) < held)
+    with writing(source.examples.folder):
+        training, validation = source.examples.split(lambda group: shuffled(group, groups, (seed, "held out")) < held)
     return replace(source, examples=training), replace(source, examples=validation)
 
 
@@ -72,7 +74,11 @@ class Mixture:
         return self.sources[-1], index
 
     def _by_weight(self, place: int) -> tuple[Dataset, int]:
-        """Each source takes its exact share of the places that those before it left, evenly spaced."""
+        """The example at a place in the endless stream of weighted examples.
+
+        The first source takes its share of all places, evenly spaced. The second takes its share of the places
+        that remain, and so on. Each source is shuffled again whenever it has been used up.
+        """
         weights = [Fraction(weight) for weight in self.weights]
         for number, source in enumerate(self.sources):
             share = weights[number] / sum(weights[number:])

@@ -7,12 +7,18 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 from shardwise.examples import Example
 
 _ENTRY = struct.Struct("<qiiq")  # offset of the tokens, number of inputs, number of labels, group
+
+
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # closing writes the buffer again, and a full disk has been reported already
+        file.close()
 
 
 class ExampleStore:
@@ -27,7 +33,7 @@ class ExampleStore:
 
     def _temporary(self) -> IO[bytes]:
         file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-        weakref.finalize(self, file.close)
+        weakref.finalize(self, _discard, file)
         return file
 
     def __len__(self) -> int:
@@ -73,10 +79,16 @@ class ExampleStore:
     def fingerprint(self) -> str:
         return self._hash.hexdigest()
 
+    @property
+    def folder(self) -> Path:
+        return self._folder or Path(tempfile.gettempdir())
+
     def split(self, is_held_out: Callable[[int], bool]) -> tuple["ExampleStore", "ExampleStore"]:
         """The rest, and the groups for which the function is true."""
         sides = [ExampleStore(self._encoder_decoder, self._folder, self) for _ in range(2)]
         for index in range(self._count):
             example, raw, offset, group = self._read(index)
             sides[is_held_out(group)]._note(example, raw, offset, new_group=True)
+        for side in sides:
+            side.flush()
         return sides[0], sides[1]

@@ -1,72 +1,56 @@
-"""Text to token ids: prompts, pairs, and texts too long to tokenize in one call."""
+"""Token ids for prompts, and for pairs of a context and a continuation."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
 from shardwise.data.chat import ChatFormat
-from shardwise.data.formats.forms import message_of
+from shardwise.data.formats.messages import message_of
 from shardwise.data.readers.rows import BadRow
+from shardwise.data.remarks import Remarks
+from shardwise.data.tokenizing import added_around, encode, encode_long
 from shardwise.errors import ShardwiseError
 from shardwise.examples import shared_length
 from shardwise.hf_internals import Tokenizer
 
+__all__ = [
+    "Prompt",
+    "TooLong",
+    "added_around",
+    "encode",
+    "encode_long",
+    "encode_pair",
+    "encode_prompt",
+    "encode_text",
+    "require_template",
+    "start_token",
+]
+
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
-_PIECE = 16_384  # characters; tokenizers need over a hundred bytes for each
-_OVERLAP = 256
-_WORD_END = re.compile(r"(?<=\S)\s|(?<=[^\x00-\x7f])(?=[^\w\s])")
+MOST_TOKENS = 1 << 18
+"""The longest prompt for a model whose context has no limit."""
 
 
-def encode(tokenizer: Tokenizer, text: str, *, special: bool = False) -> list[int]:
-    """With `special`, the tokenizer adds its start or end tokens."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ShardwiseError(
-            f"A text holds {text[error.start]!r}, which is not a character. Save it as UTF-8."
-        ) from None
-    ids: list[int] = tokenizer.encode(text, add_special_tokens=special, verbose=False)
+class TooLong(ShardwiseError):
+    """A text is so far past the limit that its tokens were not all counted."""
+
+
+def _most_counted(context: int | None) -> int:
+    """Counting goes some way past the context, so that callers can report a near miss exactly."""
+    return MOST_TOKENS if context is None else 2 * context + 4096
+
+
+def _within_limit(ids: list[int], context: int | None) -> list[int]:
+    if len(ids) > (most := _most_counted(context)):
+        limit = "which is the limit" if context is None else f"and the model's context holds {context}"
+        raise TooLong(f"A text has over {most:,} tokens, {limit}.\nShorten it.")
     return ids
 
 
-def added_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """The tokens that the tokenizer puts before and after a text."""
-    bare, full = encode(tokenizer, "a"), encode(tokenizer, "a", special=True)
-    start = next(at for at in range(len(full) + 1) if full[at : at + len(bare)] == bare)
-    return full[:start], full[start + len(bare) :]
-
-
-def encode_long(tokenizer: Tokenizer, chunks: Iterable[str]) -> Iterator[list[int]]:
-    """The ids of the joined chunks, a piece at a time.
-
-    A tokenizer treats the two ends of its input specially. So each piece is tokenized after the end of the
-    one before, whose ids are then dropped, and is cut only where the text that follows changes no id.
-    """
-    lead = text = ""
-    skip = 0
-    for chunk in (each[at : at + _PIECE] for each in chunks for at in range(0, len(each), _PIECE)):
-        text += chunk
-        if len(text) < _PIECE:
-            continue
-        whole = encode(tokenizer, lead + text)
-        for cut in _cuts(text):
-            ids = encode(tokenizer, lead + text[:cut])
-            next_lead = text[cut - _OVERLAP : cut]
-            lead_ids = encode(tokenizer, next_lead)
-            if ids == whole[: len(ids)] and encode(tokenizer, next_lead + text[cut:]) == lead_ids + whole[len(ids) :]:
-                yield ids[skip:]
-                lead, text, skip = next_lead, text[cut:], len(lead_ids)
-                break
-    yield encode(tokenizer, lead + text)[skip:]
-
-
-def _cuts(text: str) -> list[int]:
-    last = len(text) - _OVERLAP
-    word_ends = [match.start() for match in _WORD_END.finditer(text, last - 4 * _OVERLAP, last)]
-    return word_ends[:-5:-1] or list(range(last, last - 8, -1))
+def encode_text(tokenizer: Tokenizer, text: str, context: int | None, *, special: bool = False) -> list[int]:
+    """A text that is far longer than `context` tokens is refused without being read to its end."""
+    return _within_limit(encode(tokenizer, text, special=special, most=_most_counted(context) + 1), context)
 
 
 def start_token(tokenizer: Tokenizer, configured: int | None) -> int:
@@ -80,36 +64,39 @@ def start_token(tokenizer: Tokenizer, configured: int | None) -> int:
 def require_template(tokenizer: Tokenizer) -> None:
     if not tokenizer.chat_template:
         raise ShardwiseError(
-            "This model has no chat template, so it cannot take messages.\n"
+            "This model has no chat template, so it cannot take messages or a system prompt.\n"
             "Use generate with plain text, a chat model, or this one after training it on chats."
         )
 
 
-def encode_prompt(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+def encode_prompt(
+    tokenizer: Tokenizer, prompt: Prompt, context: int | None = None, remarks: Remarks | None = None
+) -> list[int]:
+    """`remarks` is told of any part of the messages that the model will not see."""
     if isinstance(prompt, str):
-        if len(prompt) <= _PIECE:
-            return encode(tokenizer, prompt, special=True)
-        before, after = added_around(tokenizer)
-        return [*before, *(token for ids in encode_long(tokenizer, [prompt]) for token in ids), *after]
+        return encode_text(tokenizer, prompt, context, special=True)
     items: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if isinstance(items, Sequence) and all(isinstance(item, Integral) for item in items):
-        return [int(item) for item in items]
+        return [int(item) for item in _within_limit(list(items[: _most_counted(context) + 1]), context)]
     if not (isinstance(items, Sequence) and all(isinstance(item, Mapping) for item in items)):
         raise ShardwiseError(f"{prompt!r:.60} is not a prompt. Give a string, token ids or a list of messages.")
     require_template(tokenizer)
-    form = ChatFormat(tokenizer)
+    form, remarks = ChatFormat(tokenizer), remarks or Remarks()
     try:
-        messages = [replace(message_of(item), supervised=False) for item in items]
-        return form.tokens(form.render(messages, generation_prompt=True, strict=False))[0]
+        messages = [message_of(item, remarks, to_learn=False) for item in items]
+        rendered = form.render_prompt(messages, remarks)
     except BadRow as error:
         raise ShardwiseError(f"A prompt cannot be used: {error}.") from error
+    return _within_limit(form.tokens(rendered, _most_counted(context) + 1)[0], context)
 
 
-def encode_pair(tokenizer: Tokenizer, context: str, continuation: str) -> tuple[list[int], list[int]]:
+def encode_pair(
+    tokenizer: Tokenizer, context: str, continuation: str, limit: int | None = None
+) -> tuple[list[int], list[int]]:
     """The ids of the joined text, cut before the first token that holds any of the continuation."""
     before, _ = added_around(tokenizer)
-    whole = encode(tokenizer, context + continuation)
-    cut = shared_length(encode(tokenizer, context), whole)
+    whole = encode_text(tokenizer, context + continuation, limit)
+    cut = shared_length(encode_text(tokenizer, context, limit), whole)
     if continuation and cut == len(whole):  # the tokenizer swallowed it, as some do with spaces
         cut = max(cut - 1, 0)
     return before + whole[:cut], whole[cut:]

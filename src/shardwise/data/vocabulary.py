@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shardwise.data.chat import ChatFormat
 from shardwise.data.readers.text_files import read_chunks
-from shardwise.data.tokens import added_around
+from shardwise.data.tokenizing import added_around
 from shardwise.errors import ShardwiseError
 from shardwise.hf_internals import Tokenizer
 from shardwise.options.data import ReadingOptions
@@ -48,7 +48,7 @@ class Vocabulary:
         self.tokenizer.chat_template = "{{ bos_token }}" * starts + _OASST_TEMPLATE
 
     def chat(self) -> ChatFormat:
-        """A model with no template gets one only now, so that other data adds no tokens."""
+        """A model with no template gets one at the first chat, so that data without chats adds no tokens."""
         if self._chat is None:
             if not self.tokenizer.chat_template:
                 logger.info("The model has no chat template, so chats use Open-Assistant's.")

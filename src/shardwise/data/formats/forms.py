@@ -1,12 +1,13 @@
 """Recognises what a row is by its keys, and turns it into a record."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
-from shardwise.data.readers.rows import ROW_LIMIT, BadRow, Message
+from shardwise.data.formats.messages import list_of, messages_of, text_of
+from shardwise.data.readers.rows import BadRow, Message
+from shardwise.data.remarks import Remarks, plain
 from shardwise.errors import ShardwiseError, did_you_mean, some_of
 from shardwise.examples import IGNORED, Example
 
@@ -48,15 +49,8 @@ _SYNONYMS = {
     "context": ("input",),
     "system_prompt": ("system",),
 }
-_ROLES = {
-    "system": "system",
-    **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
-}
-
-
-def _plain(key: object) -> str:
-    return str(key).strip().lower()
+# A flat Open-Assistant message is also ranked and filtered by these.
+OASST_KEYS = ("rank", "deleted", "review_result", "lang", "label")
 
 
 class Recogniser:
@@ -68,14 +62,14 @@ class Recogniser:
                 raise ShardwiseError(
                     f"--columns cannot map '{role}'.{did_you_mean(role, _KEYS)} It maps: {', '.join(sorted(_KEYS))}."
                 )
-        self._columns = {role: _plain(column) for role, column in columns.items()}
-        self._seen: dict[tuple[Any, ...], tuple[str, dict[str, Any]]] = {}
+        self._columns = {role: plain(column) for role, column in columns.items()}
+        self._seen: dict[tuple[Any, ...], tuple[str, dict[str, Any], list[Any]]] = {}
 
     def knows(self, column: str) -> bool:
-        return _plain(column) in (*_KEYS, *_SYNONYMS, *self._columns.values())
+        return plain(column) in (*_KEYS, *_SYNONYMS, *self._columns.values())
 
-    def recognise(self, value: Any) -> tuple[str, dict[str, Any]]:
-        """The form's name, and the row under our names for its keys."""
+    def recognise(self, value: Any) -> tuple[str, dict[str, Any], dict[Any, Any]]:
+        """The form's name, what the form reads under our names for its keys, and the rest of the row."""
         if isinstance(value, BadRow):
             raise value
         if isinstance(value, str | list):
@@ -86,9 +80,12 @@ class Recogniser:
         if keys not in self._seen:
             if len(self._seen) > 1000:
                 self._seen.clear()
-            self._seen[keys] = self._match(keys)
-        form, names = self._seen[keys]
-        return form, {name: value[key] for name, key in names.items()}
+            form, names = self._match(keys)
+            read = (*_FORMS[form][0], *_FORMS[form][1], *OASST_KEYS * (form == "message"))
+            names = {name: key for name, key in names.items() if name in read}
+            self._seen[keys] = form, names, [key for key in keys if key not in names.values()]
+        form, names, others = self._seen[keys]
+        return form, {name: value[key] for name, key in names.items()}, {key: value[key] for key in others}
 
     def accepts(self, value: Any) -> bool:
         try:
@@ -97,7 +94,7 @@ class Recogniser:
             return False
 
     def _match(self, keys: Sequence[Any]) -> tuple[str, dict[str, Any]]:
-        present = {_plain(key): key for key in keys}
+        present = {plain(key): key for key in keys}
         if absent := [column for column in self._columns.values() if column not in present]:
             raise BadRow(f"it has no column {absent[0]}, only {some_of(keys, 8)}")
         names = {role: present[word] for word, roles in _SYNONYMS.items() if word in present for role in roles}
@@ -118,104 +115,56 @@ class Recogniser:
                     )
                 if all(key in names for key in required):
                     return form, names
+        if "chosen" in present and "rejected" in present:
+            raise BadRow(
+                "it is a preference pair (chosen and rejected), and preference training is not supported. To learn "
+                f"the chosen reply alone, use --columns {'completion' if 'prompt' in names else 'messages'}=chosen"
+            )
         raise BadRow(
             f"its keys ({some_of(keys, 8)}) make no known form, such as text, prompt and completion, instruction "
             "and output, or messages. Map them, as in --columns prompt=question,completion=answer"
         )
 
 
-def record_of(form: str, row: Mapping[str, Any]) -> Record:
+def record_of(form: str, row: Mapping[str, Any], remarks: Remarks) -> Record:
     """For the forms in which one row is one record."""
     if form == "text":
         if isinstance(row["text"], list):
             raise BadRow("its text is a list. Give each text a row of its own")
-        return Text(_text(row["text"], "text"))
+        return Text(text_of(row["text"], "text", remarks))
     if form == "tokens":
         return _tokens(row)
-    system = [Message("system", _text(row["system"], "system"), False)] if row.get("system") else []
+    system = [Message("system", text_of(row["system"], "system", remarks), False)] if row.get("system") else []
     if form == "messages":
-        return Chat(system + _messages(row["messages"]))
+        return Chat(system + messages_of(row["messages"], remarks))
     if form == "alpaca":
-        question = "\n\n".join(_text(row[key], key) for key in ("instruction", "input") if row.get(key, "") != "")
-        turns = [*_list(row.get("history") or [], "history"), (question, row["output"])]
-        if not all(isinstance(turn, list | tuple) and len(turn) == 2 for turn in turns):
-            raise BadRow("its history is not a list of [question, answer] pairs")
-        sides = (("user", False), ("assistant", True))
-        return Chat(
-            system
-            + [
-                Message(role, _text(said, role), reply)
-                for turn in turns
-                for (role, reply), said in zip(sides, turn, strict=True)
-            ]
-        )
+        return Chat(system + _alpaca(row, remarks))
     prompt, completion = row["prompt"], row["completion"]
     if not (system or isinstance(prompt, list) or isinstance(completion, list)):
-        return Pair(_text(prompt, "prompt"), _text(completion, "completion"))
-    context = _messages(prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}])
-    replies = _messages(completion if isinstance(completion, list) else [{"role": "assistant", "content": completion}])
-    return Chat([*system, *(Message(each.role, each.content, False) for each in context), *replies])
+        return Pair(text_of(prompt, "prompt", remarks), text_of(completion, "completion", remarks))
+    context = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
+    replies = completion if isinstance(completion, list) else [{"role": "assistant", "content": completion}]
+    return Chat([*system, *messages_of(context, remarks, to_learn=False), *messages_of(replies, remarks)])
 
 
-def _text(value: Any, name: str) -> str:
-    if isinstance(value, list) and all(isinstance(part, Mapping | str) for part in value):
-        parts = [part if isinstance(part, str) else part.get("text") for part in value]
-        if not all(isinstance(part, str) for part in parts):
-            raise BadRow(f"its {name} has a part that is not text, such as an image")
-        value = "".join(map(str, parts))
-    elif type(value) in (int, float) and value == value:
-        value = str(value)
-    if not isinstance(value, str):
-        raise BadRow(f"its {name} is {value!r:.40}, not text")
-    if len(value) > ROW_LIMIT:
-        raise BadRow(f"its {name} has over {ROW_LIMIT:,} characters, which is the limit")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise BadRow(f"its {name} holds {value[error.start]!r}, which is half of a character") from None
-    return value
-
-
-def parsed(value: Any, name: str) -> Any:
-    """A list or object, which a table can hold only as JSON text."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise BadRow(f"its {name} is text, and not JSON") from None
-
-
-def _list(value: Any, name: str) -> list[Any]:
-    value = parsed(value, name)
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(value, list | tuple):
-        raise BadRow(f"its {name} is not a list")
-    return list(value)
-
-
-def _messages(value: Any) -> list[Message]:
-    return [message_of(item) for item in _list(value, "conversation")]
-
-
-def message_of(item: Any) -> Message:
-    if not isinstance(item, Mapping):
-        raise BadRow(f"the message {item!r:.40} has no role and content")
-    fields = {_plain(key): value for key, value in item.items() if value is not None}
-    role = fields.get("role", fields.get("from"))
-    content = next((fields[key] for key in ("content", "value", "text") if key in fields), None)
-    if fields.get("tool_calls"):
-        raise BadRow("a message has tool calls, which are not supported")
-    if role is None or content is None:
-        raise BadRow(f"a message needs a role and content, and has {some_of(fields, 6) or 'nothing'}")
-    if _plain(role) not in _ROLES:
-        raise BadRow(f"the role '{role}' is unknown; use system, user or assistant")
-    role = _ROLES[_plain(role)]
-    return Message(role, _text(content, "message"), role == "assistant" and fields.get("weight") != 0)
+def _alpaca(row: Mapping[str, Any], remarks: Remarks) -> list[Message]:
+    question = "\n\n".join(
+        text_of(row[key], key, remarks) for key in ("instruction", "input") if row.get(key, "") != ""
+    )
+    turns = [*list_of(row.get("history") or [], "history"), (question, row["output"])]
+    if not all(isinstance(turn, list | tuple) and len(turn) == 2 for turn in turns):
+        raise BadRow("its history is not a list of [question, answer] pairs")
+    return [
+        Message(role, text_of(said, role, remarks), supervised=role == "assistant")
+        for turn in turns
+        for role, said in zip(("user", "assistant"), turn, strict=True)
+    ]
 
 
 def _tokens(row: Mapping[str, Any]) -> Example:
-    ids = _list(row["input_ids"], "input_ids")
-    labels = _list(row["labels"], "labels") if "labels" in row else ids
-    mask = _list(row["attention_mask"], "attention_mask") if "attention_mask" in row else [1] * len(ids)
+    ids = list_of(row["input_ids"], "input_ids")
+    labels = list_of(row["labels"], "labels") if "labels" in row else ids
+    mask = list_of(row["attention_mask"], "attention_mask") if "attention_mask" in row else [1] * len(ids)
     if len(mask) != len(ids) or not all(type(token) is int for token in (*ids, *labels)):
         raise BadRow("its input_ids, labels and attention_mask are not matching lists of whole numbers")
     if min(ids, default=0) < 0 or any(label < 0 and label != IGNORED for label in labels):

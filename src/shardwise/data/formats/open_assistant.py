@@ -4,13 +4,42 @@ import json
 import math
 import sqlite3
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from shardwise.data.formats.forms import message_of
-from shardwise.data.readers.rows import BadRow
+from shardwise.data.formats.forms import OASST_KEYS
+from shardwise.data.formats.messages import message_of
+from shardwise.data.readers.rows import BadRow, Message
+from shardwise.data.remarks import Remarks
+from shardwise.errors import ShardwiseError
 
 Node = Mapping[str, Any]
-_KEPT = ("message_id", "text", "role", "rank", "deleted", "review_result", "lang")
+_KEPT = ("message_id", "text", "role", *OASST_KEYS)
+_OF_THE_TREE = ("message_id", "parent_id", "replies", "rank", "deleted", "review_result", "lang")
+
+
+def message_in_tree(node: Node, remarks: Remarks) -> Message:
+    return message_of(node, remarks, read_elsewhere=_OF_THE_TREE)
+
+
+@contextmanager
+def depth_checked() -> Iterator[None]:
+    """Trees are walked by recursion, which allows a few hundred replies to replies."""
+    try:
+        yield
+    except RecursionError:
+        raise BadRow("its chain of replies is nested too deeply. Split it, or write it as a list of messages") from None
+
+
+@contextmanager
+def _on_disk() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise ShardwiseError(
+            f"Open-Assistant's messages cannot be kept in a temporary file: {error}.\n"
+            "Free some space, or set TMPDIR to a folder that has some."
+        ) from error
 
 
 def _says(node: Node, key: str, answer: str) -> bool:
@@ -29,7 +58,7 @@ def paths_through(node: Node, top_k: int) -> list[list[Node]]:
     """Each path to a last reply, through the `top_k` best replies to each prompt and every follow-up."""
     if _says(node, "deleted", "true") or _says(node, "review_result", "false"):
         return []
-    is_reply = message_of(node).role == "assistant"
+    is_reply = message_in_tree(node, Remarks()).role == "assistant"
     children = node.get("replies") or []
     if not isinstance(children, list) or not all(isinstance(child, Mapping) for child in children):
         raise BadRow("its replies are not a list of messages")
@@ -47,26 +76,32 @@ class FlatMessages:
         self._database.execute("CREATE TABLE messages (id TEXT UNIQUE, parent TEXT, place TEXT, body TEXT)")
         self._database.execute("CREATE INDEX by_parent ON messages (parent)")
 
-    def add(self, where: str, row: Node) -> None:
-        message_of(row)
+    def add(self, where: str, row: Node, remarks: Remarks) -> None:
+        text = message_in_tree({"role": row["role"], "text": row["text"]}, remarks).content
         parent = str(row.get("parent_id") or "")
-        body = json.dumps({key: row.get(key) for key in _KEPT}, default=str)
+        body = json.dumps({key: row.get(key) for key in _KEPT} | {"text": text}, default=str)
         try:
-            self._database.execute(
-                "INSERT INTO messages VALUES (?, ?, ?, ?)", (str(row["message_id"]), parent, where, body)
-            )
+            with _on_disk():
+                self._database.execute(
+                    "INSERT INTO messages VALUES (?, ?, ?, ?)", (str(row["message_id"]), parent, where, body)
+                )
         except sqlite3.IntegrityError:
             raise BadRow(f"the message_id {row['message_id']} is used twice") from None
         self.count += 1
 
-    def trees(self) -> Iterator[tuple[str, Node]]:
+    def roots(self) -> Iterator[tuple[str, str, str]]:
+        """The id, place in the file and body of each message that has no parent."""
         try:
             yield from self._children("")
         finally:
             self._database.close()
 
-    def _children(self, parent: str) -> Iterator[tuple[str, Node]]:
-        query = "SELECT id, place, body FROM messages WHERE parent = ? ORDER BY rowid"
-        for identifier, where, body in self._database.execute(query, (parent,)):
-            replies = [child for _, child in self._children(identifier)] if identifier else []
-            yield where, {**json.loads(body), "replies": replies}
+    def tree(self, identifier: str, body: str) -> Node:
+        children = list(self._children(identifier)) if identifier else []
+        return {**json.loads(body), "replies": [self.tree(child, text) for child, _, text in children]}
+
+    def _children(self, parent: str) -> Iterator[tuple[str, str, str]]:
+        with _on_disk():
+            yield from self._database.execute(
+                "SELECT id, place, body FROM messages WHERE parent = ? ORDER BY rowid", (parent,)
+            )

@@ -6,6 +6,7 @@ from typing import Any
 
 from shardwise.data.readers.rows import BadRow, Message, Row
 from shardwise.data.readers.text_files import bounded_lines, open_text
+from shardwise.data.remarks import Remarks
 from shardwise.errors import ShardwiseError
 
 _MOST_UNMARKED = 1000
@@ -59,12 +60,14 @@ class Episode:
         """Whether any row has said if the episode is done."""
         self.messages: list[Message] = []
 
-    def add(self, row: Mapping[str, Any]) -> bool:
+    def add(self, row: Mapping[str, Any], remarks: Remarks) -> bool:
         """Returns whether the episode has ended. Several labels are alternatives, and the first is taken."""
         text, labels = row.get("text"), row.get("labels") or [""]
         label = labels[0] if isinstance(labels, list | tuple) else labels
         if not isinstance(text, str) or not isinstance(label, str):
             raise BadRow("its text and labels are not text; for the text alone, use --dataset-text-field text")
+        if isinstance(labels, list | tuple) and labels[1:]:
+            remarks.note("labels", "Where a turn has several labels, only the first is used.")
         if self.messages and self.messages[-1].role == "user":  # the turn before had no label
             text = f"{self.messages.pop().content}\n{text}"
         self.messages.append(Message("user", text, supervised=False))

@@ -1,18 +1,24 @@
 """From a source's rows to records, with an account of every row."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardwise.data.formats.forms import Chat, Recogniser, Record, message_of, parsed, record_of
-from shardwise.data.formats.open_assistant import FlatMessages, Node, paths_through
+from shardwise.data.formats.forms import Chat, Recogniser, Record, record_of
+from shardwise.data.formats.messages import REJECTED, parsed, truth_of
+from shardwise.data.formats.open_assistant import FlatMessages, Node, depth_checked, message_in_tree, paths_through
 from shardwise.data.formats.parlai import Episode, unmarked
 from shardwise.data.readers.containers import TextFile, parts_of
-from shardwise.data.readers.rows import BadRow, Row
+from shardwise.data.readers.json_rows import unwrapped
+from shardwise.data.readers.rows import BadRow, Row, TooLarge
+from shardwise.data.remarks import Remarks, plain
 from shardwise.errors import ShardwiseError
 from shardwise.options.data import ReadingOptions
+
+_PASSED_OVER = "deleted, rejected, outranked, unanswered or in another language"
+_FORMS_WITH_A_REPLY = ("pair", "messages", "alpaca")
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class Tally:
     cut: int = 0
     """Examples shortened to the length limit."""
     first_bad: str | None = None
+    remarks: Remarks = field(default_factory=Remarks)
 
     def bad(self, where: str, error: BadRow, rows: int = 1) -> None:
         problem = f"{where}: {error}."
@@ -42,6 +49,8 @@ class Tally:
             raise ShardwiseError(f"{problem}\nCorrect the row, or pass --skip-bad-rows.") from None
         self.dropped["bad row"] += rows
         self.first_bad = self.first_bad or problem
+        if isinstance(error, TooLarge):
+            self.remarks.corrections.add("rows past the limits on size are skipped")
 
     @contextmanager
     def guard(self, where: str, rows: int = 1) -> Iterator[None]:
@@ -54,37 +63,38 @@ class Tally:
 def read_entries(source: Any, options: ReadingOptions, tally: Tally) -> Iterator[Entry]:
     recogniser = Recogniser(options.column_names())
     flat = _Flat(options, tally)  # a tree's messages may be in several files
-    for part in parts_of(source, options.encoding, recogniser.knows):
+    for part in parts_of(source, options.encoding, recogniser.knows, tally.remarks):
         if isinstance(part, TextFile):
             tally.read += 1
             yield Entry(str(part.path), [part])
         else:
-            yield from _from_rows(_unwrapped(part, recogniser), recogniser, options, tally, flat)
+            rows = unwrapped(part, recogniser.knows, recogniser.accepts, tally.remarks)
+            yield from _from_rows(rows, recogniser, options, tally, flat)
     yield from flat.entries()
 
 
-def _unwrapped(rows: Iterable[Row], recogniser: Recogniser) -> Iterator[Row]:
-    """Some files are one object, such as `{"data": [...]}`, around their rows."""
-    for row in rows:
-        alone = isinstance(row.value, Mapping) and len(row.value) == 1
-        inner = next(iter(row.value.values())) if alone and not recogniser.knows(next(iter(row.value))) else None
-        if isinstance(inner, list) and inner and recogniser.accepts(inner[0]):
-            yield from (Row(f"{row.where}, item {number}", item) for number, item in enumerate(inner, 1))
-        else:
-            yield row
+def _take_label(others: dict[Any, Any]) -> bool:
+    """Whether a row's reply is one to learn. Data for KTO marks those to avoid with `label: false`."""
+    keys = [key for key in others if plain(key) in ("label", "kto_tag") and truth_of(others[key]) is not None]
+    return False not in [truth_of(others.pop(key)) for key in keys]
 
 
 def _from_rows(
     rows: Iterable[Row], recogniser: Recogniser, options: ReadingOptions, tally: Tally, flat: "_Flat"
 ) -> Iterator[Entry]:
-    episode, marked = None, False
+    episode, marked, remarks = None, False, tally.remarks
     for where, value in rows:
         tally.read += 1
         try:
-            form, row = recogniser.recognise(value)
-            if form == "dialogue":
+            form, row, others = recogniser.recognise(value)
+            wanted = form not in _FORMS_WITH_A_REPLY or _take_label(others)
+            remarks.unused(others.items())
+            if not wanted:
+                tally.dropped[REJECTED] += 1
+                remarks.corrections.add(f"replies with {REJECTED} are left out")
+            elif form == "dialogue":
                 episode = episode or Episode(where)
-                if episode.add(row):
+                if episode.add(row, remarks):
                     yield Entry(episode.where, [Chat(episode.messages)], episode.rows)
                     episode, marked = None, True
             elif form == "message":
@@ -93,9 +103,9 @@ def _from_rows(
                 paths = _paths(parsed(row["prompt"], "prompt"), options)
                 if not paths:
                     tally.dropped[_PASSED_OVER] += 1
-                yield from [Entry(where, _chats(paths))] if paths else []
+                yield from [Entry(where, _chats(paths, remarks))] if paths else []
             else:
-                yield Entry(where, [record_of(form, row)])
+                yield Entry(where, [record_of(form, row, remarks)])
         except BadRow as error:
             tally.bad(where, error)
     if episode is not None and episode.rows:
@@ -104,17 +114,17 @@ def _from_rows(
         yield Entry(episode.where, [Chat(episode.messages)], episode.rows)
 
 
-_PASSED_OVER = "deleted, rejected, outranked, unanswered or in another language"
-
-
+@depth_checked()
 def _paths(root: Any, options: ReadingOptions) -> list[list[Node]]:
-    message_of(root)
+    message_in_tree(root, Remarks())  # refuses a root that is no message
     wanted = not options.oasst_lang or root.get("lang") in options.oasst_lang
     return paths_through(root, options.oasst_top_k) if wanted else []
 
 
-def _chats(paths: list[list[Node]]) -> list[Record]:
-    return [Chat([message_of(node) for node in path]) for path in paths]
+def _chats(paths: list[list[Node]], remarks: Remarks) -> list[Record]:
+    nodes = {id(node): node for path in paths for node in path}  # paths share their beginnings
+    messages = {key: message_in_tree(node, remarks) for key, node in nodes.items()}
+    return [Chat([messages[id(node)] for node in path]) for path in paths]
 
 
 class _Flat:
@@ -124,17 +134,19 @@ class _Flat:
 
     def add(self, where: str, row: Node) -> None:
         self._messages = self._messages or FlatMessages()
-        self._messages.add(where, row)
+        self._messages.add(where, row, self._tally.remarks)
 
     def entries(self) -> Iterator[Entry]:
         if self._messages is None:
             return
         left = self._messages.count
-        for where, root in self._messages.trees():
+        for identifier, where, body in self._messages.roots():
             with self._tally.guard(where, rows=0):
+                with depth_checked():
+                    root = self._messages.tree(identifier, body)
                 if paths := _paths(root, self._options):
                     used = len({node["message_id"] for path in paths for node in path})
                     left -= used
-                    yield Entry(where, _chats(paths), used)
+                    yield Entry(where, _chats(paths, self._tally.remarks), used)
         if left:
             self._tally.dropped[_PASSED_OVER] += left

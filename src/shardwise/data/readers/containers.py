@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,9 @@ from typing import Any
 from shardwise.data.formats import parlai
 from shardwise.data.readers.json_rows import json_rows
 from shardwise.data.readers.rows import Row
-from shardwise.data.readers.table_rows import delimited_rows, parquet_rows
+from shardwise.data.readers.table_rows import ROWS_BEFORE_HEADER, delimited_rows, find_header, parquet_rows
+from shardwise.data.readers.text_files import open_text
+from shardwise.data.remarks import Remarks
 from shardwise.errors import ShardwiseError, first_line, import_extra
 from shardwise.files.checkpoint import RUN_FILE
 
@@ -31,6 +34,8 @@ _NOT_TEXT = (
     ".arrow",
     ".pkl",
 )
+_JSON_START = re.compile(r'(?:\s*(?:```|//|#).*\n)?[\s\[]*\{\s*"|\s*\[\s*"')  # perhaps under a comment or a fence
+_JSON_KEY = re.compile(r'"([^"\n]{1,60})"\s*:')
 
 
 @dataclass(frozen=True)
@@ -89,15 +94,18 @@ def _is_data(file: Path, folder: Path) -> bool:
     return not in_run and not any(part.startswith(".") for part in inside.parts)
 
 
-def parts_of(source: Any, encoding: str, known: Callable[[str], bool]) -> Iterator[TextFile | Iterator[Row]]:
+def parts_of(
+    source: Any, encoding: str, known: Callable[[str], bool], remarks: Remarks
+) -> Iterator[TextFile | Iterator[Row]]:
     """One part for each file. `known` says whether a column's name means something."""
     if isinstance(source, str | os.PathLike):
-        yield from (read_file(path, encoding, known) for path in files_of(source))
+        yield from (read_file(path, encoding, known, remarks) for path in files_of(source))
     elif isinstance(source, HubDataset):
         yield _numbered(source.name, _from_hub(source))
     elif hasattr(source, "itertuples"):  # a pandas frame, which iterates over its column names
         yield _numbered("data", source.to_dict("records"))
     elif isinstance(source, Mapping) and "train" in source:  # a DatasetDict
+        remarks.unused(((name, True) for name in source if name != "train"), "the split ")
         yield _numbered("data", source["train"])
     elif isinstance(source, Iterable) and not isinstance(source, Mapping):
         yield _numbered("data", source)
@@ -105,17 +113,37 @@ def parts_of(source: Any, encoding: str, known: Callable[[str], bool]) -> Iterat
         raise ShardwiseError(f"A {type(source).__name__} is not data. Give paths, a list of rows or a datasets object.")
 
 
-def read_file(path: Path, encoding: str, known: Callable[[str], bool]) -> TextFile | Iterator[Row]:
+def read_file(path: Path, encoding: str, known: Callable[[str], bool], remarks: Remarks) -> TextFile | Iterator[Row]:
     kind = kind_of(path)
     if kind in _NOT_TEXT:
         raise ShardwiseError(f"{path} is a {kind} file, which cannot be read. Save it as text, CSV, JSON or Parquet.")
     if kind == ".parquet":
         return parquet_rows(path)
     if kind in _JSON:
-        return json_rows(path, encoding)
+        return json_rows(path, encoding, known, remarks)
     if parlai.is_dialogue_file(path, encoding):
         return parlai.dialogue_rows(path, encoding)
-    return delimited_rows(path, encoding, _DELIMITERS[kind], known) if kind in _DELIMITERS else TextFile(path)
+    if kind in _DELIMITERS:
+        return delimited_rows(path, encoding, _DELIMITERS[kind], known, remarks)
+    if kind != ".md" and (apparent := apparent_kind(path, encoding, known)):
+        remarks.note(
+            "kind",
+            f"{path.name} looks like {'a table' if apparent == '.csv' else 'JSON'}, and is read as plain text. "
+            f"To have its rows read, give it as a file whose name ends in {apparent}.",
+        )
+    return TextFile(path)
+
+
+def apparent_kind(path: Path, encoding: str, known: Callable[[str], bool]) -> str | None:
+    """The ending that a file's content suggests: .jsonl for JSON with known keys, .json for other JSON, or .csv."""
+    with open_text(path, encoding) as stream:
+        beginning = stream.read(1 << 16)
+    if _JSON_START.match(beginning):
+        return ".jsonl" if any(known(key) or key == "role" for key in _JSON_KEY.findall(beginning)) else ".json"
+    lines = [line for line in beginning.split("\n") if line.strip()][:ROWS_BEFORE_HEADER]
+    _, above, names = find_header(lines, ",", known)
+    is_header = names > 1 or (names == 1 and above < 5)
+    return ".csv" if is_header and len(lines) > 1 else None
 
 
 def _numbered(name: str, values: Iterable[Any]) -> Iterator[Row]:

@@ -2,67 +2,130 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from shardwise.data.readers.rows import ROW_LIMIT, BadRow, Row, too_large
+from shardwise.data.readers.json_values import decode, end_of_value, loads, skip_blanks
+from shardwise.data.readers.rows import ROW_LIMIT, BadRow, Row, TooLarge, too_large
 from shardwise.data.readers.text_files import bounded_lines, open_text
+from shardwise.data.remarks import Remarks
 from shardwise.errors import ShardwiseError
 
 _CHUNK = 1 << 16
-_BETWEEN = re.compile(r"[\s,]*")
+_BETWEEN = re.compile(r"[\s,\ufeff]*")
+# The start of an object around the rows, up to their array, which may follow keys with simple values.
+_WRAPPER = re.compile(r'\s*\{[^\[\]{}]*:\s*(?=\[\s*(?:"|\[?\s*\{\s*"))')
 
 
-def json_rows(path: Path, encoding: str) -> Iterator[Row]:
+def json_rows(path: Path, encoding: str, known: Callable[[str], bool], remarks: Remarks) -> Iterator[Row]:
     with open_text(path, encoding) as stream:
-        beginning = stream.read(_CHUNK).lstrip()
+        beginning = stream.read(_CHUNK)
+        wrapper = _WRAPPER.match(beginning)
+        if wrapper and _wraps_rows(wrapper[0], known) and _is_too_large(beginning + stream.read(ROW_LIMIT)):
+            yield from _wrapped_values(stream, path, wrapper[0], known, remarks)
+            return
         stream.seek(0)
-        first_line, _, rest = beginning.partition("\n")
+        first_line, line_end, rest = beginning.lstrip().partition("\n")
         lists_on_lines = first_line.rstrip().endswith("]") and rest.lstrip().startswith("[")
-        if first_line.startswith("[") and not lists_on_lines:
-            yield from _values(stream, path, in_array=True)
-        elif first_line.rstrip().endswith(("{", "[", ",")) and rest[:1] != "{":  # objects laid out over lines
-            yield from _values(stream, path, in_array=False)
+        is_array = first_line.startswith("[") and not lists_on_lines
+        is_indented = bool(line_end) and first_line.rstrip().endswith(("{", "[", ",")) and rest[:1] != "{"
+        yield from _values(stream, path, in_array=is_array) if is_array or is_indented else _lines(stream, path)
+
+
+def unwrapped(
+    rows: Iterable[Row], known: Callable[[str], bool], is_row: Callable[[Any], bool], remarks: Remarks
+) -> Iterator[Row]:
+    """Some files are one object, such as `{"data": [...]}`, around their rows."""
+    for row in rows:
+        is_wrapper = isinstance(row.value, Mapping) and not any(map(known, row.value))
+        lists = [key for key, value in row.value.items() if isinstance(value, list)] if is_wrapper else []
+        inner = row.value[lists[0]] if len(lists) == 1 else []
+        # A list of strings beside other keys is more likely one row's tags than a file's texts.
+        if inner and is_row(inner[0]) and (len(row.value) == 1 or isinstance(inner[0], Mapping)):
+            remarks.unused(pair for pair in row.value.items() if pair[0] != lists[0])
+            if len(row.value) > 1:
+                remarks.corrections.add("rows inside an object with other keys are read")
+            yield from (Row(f"{row.where}, item {number}", item) for number, item in enumerate(inner, 1))
         else:
-            yield from _lines(stream, path)
+            yield row
+
+
+def _wraps_rows(opening: str, known: Callable[[str], bool]) -> bool:
+    try:
+        return not any(map(known, loads(opening + "[]}")))
+    except (json.JSONDecodeError, BadRow):
+        return False
+
+
+def _is_too_large(text: str) -> bool:
+    """Whether the first value is past the limits on one row."""
+    try:
+        return (end_of_value(text, 0) or len(text)) > ROW_LIMIT
+    except TooLarge:
+        return True
+
+
+def _wrapped_values(
+    stream: IO[str], path: Path, opening: str, known: Callable[[str], bool], remarks: Remarks
+) -> Iterator[Row]:
+    """The rows inside an object that is too large to be parsed whole."""
+    stream.seek(0)
+    stream.read(len(opening))
+    rest = yield from _values(stream, path, in_array=True, line=1 + opening.count("\n"), only_array=True)
+    try:
+        others = loads(f"{opening}[]{rest}{stream.read(ROW_LIMIT)}")
+    except (json.JSONDecodeError, BadRow):
+        raise ShardwiseError(f"{path}: what follows its array of rows is not valid JSON. Correct it.") from None
+    if any(map(known, others)) or any(isinstance(value, list) and value for value in others.values()):
+        raise too_large(f"{path}, line 1")  # it was one row after all, or there are several arrays
+    remarks.unused(others.items())
 
 
 def _lines(stream: IO[str], path: Path) -> Iterator[Row]:
     for number, line in enumerate(bounded_lines(stream, path), 1):
-        if line := line.lstrip("\N{BYTE ORDER MARK}").strip():  # files that were joined keep their marks
+        if skip_blanks(line) < len(line):
             try:
-                value = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                value = BadRow(f"it is not valid JSON ({getattr(error, 'msg', error)})")
+                value = loads(line)
+            except json.JSONDecodeError as error:
+                value = BadRow(f"it is not valid JSON ({error.msg})")
+            except BadRow as error:
+                value = error
             yield Row(f"{path}, line {number}", value)
 
 
-def _values(stream: IO[str], path: Path, *, in_array: bool) -> Iterator[Row]:
-    """Values one after another, read through a window that grows only to hold one of them."""
-    decoder = json.JSONDecoder()
+def _values(
+    stream: IO[str], path: Path, *, in_array: bool, line: int = 1, only_array: bool = False
+) -> Generator[Row, None, str]:
+    """Values one after another, read through a window that grows only to hold one of them.
+
+    With `only_array`, it stops at the array's end, and returns what it has read past that.
+    """
     text = stream.read(_CHUNK)
     at = text.index("[") + 1 if in_array else 0
-    line, counted = 1, 0
+    counted = 0
     while True:
         at += len(_BETWEEN.match(text, at)[0])  # type: ignore[index]
         line, counted = line + text.count("\n", counted, at), at
         if in_array and text[at : at + 1] == "]":
+            if only_array:
+                return text[at + 1 :]
             at, in_array = at + 1, False
             continue
         try:
-            value, at = decoder.raw_decode(text, at)
-        except RecursionError:
-            raise ShardwiseError(f"{path}, line {line}: the JSON is nested too deeply. Correct it.") from None
+            value, at = decode(text, at)
+        except BadRow as error:
+            raise ShardwiseError(f"{path}, line {line}: {error}. Correct the row.") from None
         except json.JSONDecodeError as error:
+            held = len(text) - at
             cut_short = error.pos > len(text) - 16 or error.msg.startswith("Unterminated")
-            more = stream.read(max(_CHUNK, len(text) - at)) if cut_short else ""
-            if more and len(text) - at > ROW_LIMIT:
+            more = stream.read(max(_CHUNK, min(held, ROW_LIMIT - held))) if cut_short else ""
+            if more and held > ROW_LIMIT:
                 raise too_large(f"{path}, line {line}") from None
             if more:
                 text, at, counted = text[at:] + more, 0, 0
             elif at == len(text) and not in_array:
-                return
+                return ""
             else:
                 line += text.count("\n", at, error.pos)
                 raise ShardwiseError(

@@ -1,4 +1,4 @@
-"""What containers hand on: rows, or the reason that one cannot be read."""
+"""What the readers yield: rows, or the reason that one cannot be read."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,13 +12,17 @@ class BadRow(Exception):
     """One row cannot be used. The message gives the cause, and the caller adds the place."""
 
 
+class TooLarge(BadRow):
+    """A row has more values or messages than the limit."""
+
+
 class Row(NamedTuple):
     where: str
     value: Any
     """Usually a mapping. A BadRow if it could not be parsed."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Message:
     role: str
     content: str

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,25 +13,34 @@ from shardwise.data.readers.rows import ROW_LIMIT, too_large
 from shardwise.errors import ShardwiseError, first_line
 
 _CHUNK = 1 << 16
+_HIGH_BYTES = re.compile("[\x00-\x08\x0e-\x1a]")  # what UTF-16 has beside each letter of most alphabets
 
 
 @contextmanager
 def open_text(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
     """Line ends become \\n, a byte-order mark is dropped, and `.gz` is unpacked."""
-    if path.exists() and not path.is_file():  # a pipe cannot be read twice, and its kind is found by a first look
+    if path.exists() and not path.is_file():  # files are read more than once, and a pipe cannot be
         raise ShardwiseError(f"{path} is a folder or a pipe, not a file. Save the text to a file, and give that.")
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
         with opener(path, "rt", encoding=codec) as stream:
+            if is_wide_text(stream.read(4096)):
+                raise UnicodeError("it is full of NUL or other control characters, as UTF-16 is")
+            stream.seek(0)
             yield stream
     except UnicodeError as error:
         raise ShardwiseError(
             f"{path} is not {encoding} text ({first_line(error)}).\n"
-            "Save it as UTF-8, or name its encoding with --encoding, such as cp1252 or utf-16."
+            "Save it as UTF-8, or name its encoding with --encoding, such as cp1252, utf-16 or utf-16-le."
         ) from error
     except (OSError, EOFError, zlib.error) as error:
         raise ShardwiseError(f"{path} cannot be read: {first_line(error)}.\nCheck the path and the file.") from error
+
+
+def is_wide_text(beginning: str) -> bool:
+    """UTF-16 without a byte-order mark is often valid UTF-8, in which every other character is NUL."""
+    return 20 * len(_HIGH_BYTES.findall(beginning)) > len(beginning)
 
 
 def read_chunks(path: Path, encoding: str = "utf-8") -> Iterator[str]:
@@ -39,7 +49,7 @@ def read_chunks(path: Path, encoding: str = "utf-8") -> Iterator[str]:
             yield chunk
 
 
-def bounded_lines(stream: IO[str], path: Path) -> Iterator[str]:
+def bounded_lines(stream: IO[str], path: Path | str) -> Iterator[str]:
     """Lines, refusing one past the limit before more of it is read."""
     for number, line in enumerate(iter(lambda: stream.readline(ROW_LIMIT + 1), ""), 1):
         if len(line) > ROW_LIMIT:

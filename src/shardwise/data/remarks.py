@@ -1,0 +1,75 @@
+"""Collects what a user should know about how a source was read, such as the keys that had no effect."""
+
+import logging
+from collections.abc import Iterable, Sized
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardwise.errors import printable, some_of
+
+logger = logging.getLogger(__name__)
+
+_MOST_KEYS = 100
+# Keys that change what a row means. Each group gets a note of its own, with the reason.
+_REASONS = {
+    ("tools", "functions", "function_call", "tool_call_id"): "Tools are not supported, so the model does not see them",
+    ("chosen", "rejected"): "Preference training is not supported. --columns completion=chosen learns the chosen reply",
+    ("image", "images", "audio", "audios", "video", "videos"): "Only text is read, so the model does not see them",
+    ("reasoning_content", "reasoning", "thinking"): "Separate reasoning is not supported, so the model does not see it",
+    ("label", "kto_tag"): "Only true or false has an effect, and only on a reply to learn",
+    ("weight",): "Only 0 or 1 has an effect, and only on a reply to learn",
+    ("completion_mask", "assistant_masks", "loss_mask"): "To leave tokens out of the loss, set their labels to -100",
+}
+_REASON_OF = {key: reason for keys, reason in _REASONS.items() for key in keys}
+
+
+def plain(key: object) -> str:
+    """The spelling under which keys are compared."""
+    return str(key).strip().lower()
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, float):
+        return value != value  # NaN is pandas' empty cell
+    return value is None or (isinstance(value, Sized) and getattr(value, "ndim", 1) > 0 and not len(value))
+
+
+@dataclass
+class Remarks:
+    rejected_replies: int = 0
+    """Messages with `label: false`, which stay in their chat and get no loss."""
+    corrections: set[str] = field(default_factory=set)
+    """Why this source may give other examples than version 1 of the readers did. Resuming needs to know."""
+    _unused: dict[str, str | None] = field(default_factory=dict)
+    _notes: dict[str, str] = field(default_factory=dict)
+    _logged: set[str] = field(default_factory=set)
+
+    def unused(self, items: Iterable[tuple[object, Any]], owner: str = "") -> None:
+        """Record keys that have no effect. `owner` says whose they are, as in "a message's "."""
+        for key, value in items:
+            reason = _REASON_OF.get(plain(key))
+            if not _is_empty(value) and len(self._unused) < _MOST_KEYS * (2 if reason else 1):
+                self._unused[f"{owner}{str(key)[:60]!r}"] = reason
+
+    def note(self, topic: str, text: str) -> None:
+        """Only the first note on each topic is kept."""
+        self._notes.setdefault(topic, text)
+
+    def lines(self) -> list[str]:
+        by_reason: dict[str | None, list[str]] = {}
+        for name, reason in self._unused.items():
+            by_reason.setdefault(reason, []).append(name)
+        others = by_reason.pop(None, [])
+        lines = [f"Not used: {some_of(names, 8)}. {reason}." for reason, names in by_reason.items()]
+        lines += [f"These keys are not used: {some_of(others, 20)}."] * bool(others)
+        lines += [f"Replies with label: false, left out of the loss: {self.rejected_replies:,}."] * bool(
+            self.rejected_replies
+        )
+        return [printable(line) for line in (*lines, *self._notes.values())]
+
+    def log(self, name: str) -> None:
+        """Warn of whatever has not been logged yet."""
+        if new := [line for line in self.lines() if line not in self._logged]:
+            self._logged.update(new)
+            text = "\n".join(new)
+            logger.warning("%s", text if text.startswith(name) else f"{printable(name)}: {text}")

@@ -1,0 +1,139 @@
+"""Every text reaches the tokenizer through this module, in pieces of bounded size.
+
+A tokenizer needs over a hundred bytes for each character that it is given, so one call on a text of a few
+megabytes would break a budget.
+"""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import NamedTuple
+
+from shardwise.errors import ShardwiseError
+from shardwise.hf_internals import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+Span = tuple[int, int]
+
+AT_ONCE = 1 << 16
+"""A text of up to this many characters is tokenized in one call."""
+_PIECE = 1 << 14
+_LONGEST_PIECE = 1 << 17
+_OVERLAP = 256
+_WORD_END = re.compile(r"(?<=\S)\s|(?<=[^\x00-\x7f])(?=[^\w\s])")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class _Piece(NamedTuple):
+    start: int
+    text: str
+    ids: list[int]
+    overlap: int
+    """How many of the first ids belong to the piece before."""
+
+
+def half_character(text: str) -> str | None:
+    """The first lone surrogate, which is what a wrongly encoded byte or a broken escape becomes."""
+    found = None if text.isascii() else _SURROGATE.search(text)
+    return found[0] if found else None
+
+
+def _checked(text: str) -> str:
+    assert len(text) <= _LONGEST_PIECE + _PIECE + _OVERLAP
+    if half := half_character(text):
+        raise ShardwiseError(f"A text holds {half!r}, which is not a character. Save it as UTF-8.")
+    return text
+
+
+def _ids(tokenizer: Tokenizer, text: str, special: bool = False, **options: bool) -> list[int]:
+    ids: list[int] = tokenizer.encode(_checked(text), add_special_tokens=special, verbose=False, **options)
+    return ids
+
+
+def encode(
+    tokenizer: Tokenizer, text: str, *, special: bool = False, most: int | None = None, **options: bool
+) -> list[int]:
+    """With `special`, the tokenizer adds its start or end tokens. With `most`, reading stops after that many ids."""
+    if len(text) <= AT_ONCE:
+        return _ids(tokenizer, text, special, **options)[:most]
+    before, after = added_around(tokenizer) if special else ([], [])
+    return list(islice(chain(before, chain.from_iterable(encode_long(tokenizer, [text], **options)), after), most))
+
+
+def encode_batch(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
+    """For short texts, which are several times as fast together."""
+    if not texts:
+        return []
+    found = tokenizer(list(map(_checked, texts)), add_special_tokens=False, return_attention_mask=False, verbose=False)
+    return list(found["input_ids"])
+
+
+def encode_long(tokenizer: Tokenizer, chunks: Iterable[str], **options: bool) -> Iterator[list[int]]:
+    """The ids of the joined chunks, a piece at a time."""
+    return (piece.ids[piece.overlap :] for piece in _pieces(tokenizer, chunks, options))
+
+
+def encode_with_spans(tokenizer: Tokenizer, text: str, offset: int, **options: bool) -> Iterator[tuple[int, Span]]:
+    """Each id with the characters that it stands for, counted from `offset`."""
+    for piece in [_Piece(0, text, [], 0)] if len(text) <= AT_ONCE else _pieces(tokenizer, [text], options):
+        found = tokenizer(
+            _checked(piece.text), add_special_tokens=False, return_offsets_mapping=True, verbose=False, **options
+        )
+        shift = offset + piece.start
+        pairs = islice(zip(found["input_ids"], found["offset_mapping"], strict=True), piece.overlap, None)
+        yield from ((token, (start + shift, end + shift)) for token, (start, end) in pairs)
+
+
+def added_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """The tokens that the tokenizer puts before and after a text."""
+    bare, full = _ids(tokenizer, "a"), _ids(tokenizer, "a", special=True)
+    start = next(at for at in range(len(full) + 1) if full[at : at + len(bare)] == bare)
+    return full[:start], full[start + len(bare) :]
+
+
+def _pieces(tokenizer: Tokenizer, chunks: Iterable[str], options: dict[str, bool]) -> Iterator[_Piece]:
+    """Cuts a text so that the pieces' ids are those of the whole.
+
+    A tokenizer treats the two ends of its input specially. So each piece starts with the end of the one before,
+    whose ids are then dropped, and is cut only where the text that follows changes no id.
+    """
+
+    def ids_of(text: str) -> list[int]:
+        return _ids(tokenizer, text, **options)
+
+    text, start, overlap, wanted, warned = "", 0, 0, _PIECE, False
+    for chunk in (each[at : at + _PIECE] for each in chunks for at in range(0, len(each), _PIECE)):
+        text += chunk
+        if len(text) < wanted:
+            continue
+        whole = ids_of(text)
+        for cut in _cuts(text):
+            ids = ids_of(text[:cut])
+            if ids != whole[: len(ids)]:
+                continue
+            lead = ids_of(text[cut - _OVERLAP : cut])
+            if ids_of(text[cut - _OVERLAP :]) == lead + whole[len(ids) :]:
+                yield _Piece(start, text[:cut], ids, overlap)
+                text, start, overlap, wanted = text[cut - _OVERLAP :], start + cut - _OVERLAP, len(lead), _PIECE
+                break
+        else:
+            wanted = min(2 * wanted, _LONGEST_PIECE)
+            if len(text) >= _LONGEST_PIECE:
+                if not warned:
+                    logger.warning(
+                        "A text runs for %s characters without a break between words. It is tokenized in parts, "
+                        "so a few tokens where they meet may differ.",
+                        f"{len(text):,}",
+                    )
+                yield _Piece(start, text, whole, overlap)
+                text, start, overlap, warned = "", start + len(text), 0, True
+    yield _Piece(start, text, ids_of(text), overlap)
+
+
+def _cuts(text: str) -> list[int]:
+    """Places near the end to try: the last word ends, or else the last few characters."""
+    last = len(text) - _OVERLAP
+    word_ends = [match.start() for match in _WORD_END.finditer(text, last - 4 * _OVERLAP, last)]
+    return word_ends[:-5:-1] or list(range(last, last - 8, -1))
