@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jinja2
 
 from shardwise.api.opening import model_options, open_model, with_adapter
 from shardwise.api.session import Session
+from shardwise.data.tokenizing import encode
 from shardwise.data.tokens import added_around, encode_pair
 from shardwise.errors import ShardwiseError, import_extra
 from shardwise.evaluation.answer_cache import answers_key, use_own_table
@@ -85,7 +86,7 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
         self._prefix = next(token for token in known if token is not None)
         if add_bos_token:
             self.tokenizer.add_bos_token = True
-        self._encode = lru_cache(4)(self.tokenizer.encode)  # each choice asks for its question again
+        self._encode = lru_cache(4)(partial(encode, self.tokenizer))  # each choice asks for its question again
 
     @property
     def eot_token_id(self) -> int:
@@ -102,7 +103,7 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:
             add_special_tokens = self._add_special and not string.startswith(self.tokenizer.decode(self._prefix))
-        return list(self._encode(string, add_special_tokens=add_special_tokens, verbose=False))
+        return list(self._encode(string, special=add_special_tokens))
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         if not self.tokenizer.chat_template:
