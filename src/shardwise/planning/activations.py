@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 aten = torch.ops.aten
 _FLOAT = 4
 _TRACED_BLOCKS = 2
+_LONGEST_TRACE = 1 << 20  # the ids of a traced example are real, so their number must be bounded
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ def trace(
     `build` returns a root without weights, which the trace modifies. `kind` is the type of the device that will
     compute.
     """
+    if length > _LONGEST_TRACE:
+        return None
     root = build().to("meta").train(training)
     meter, kept = _Meter(), dict[str | None, int]()
     _keep_first_blocks(root)
