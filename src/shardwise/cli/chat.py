@@ -11,6 +11,8 @@ from shardwise.api.chat import Conversation
 from shardwise.cli.announce import job, open_for
 from shardwise.cli.starting import Reporting
 from shardwise.cli.terminal import inert
+from shardwise.data.readers.prompt_files import STANDARD_INPUT
+from shardwise.data.readers.text_files import bounded_lines, is_wide_text
 from shardwise.errors import ShardwiseError
 from shardwise.group import Group
 from shardwise.options.generation import GenerationOptions
@@ -43,16 +45,29 @@ def run(
 
 
 def _messages() -> Iterator[str]:
-    typed = sys.stdin.isatty()
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # so that a wrong byte is refused by name
-    if typed:
-        import readline  # noqa: F401 (it gives `input` line editing)
-
-        logger.info("Type a message. /clear forgets the chat, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
+        sys.stdin.reconfigure(errors="surrogateescape", newline=None)  # so that a wrong byte is refused by name
     with suppress(EOFError, KeyboardInterrupt):
-        while (message := input("\n> " * (typed and sys.stdout.isatty())).strip()) not in ("/exit", "/quit"):
-            yield from filter(None, [message])
+        for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
+            if (message := line.lstrip("\N{BYTE ORDER MARK}").strip()) in ("/exit", "/quit"):
+                return
+            if message:
+                yield message
+
+
+def _typed_lines() -> Iterator[str]:
+    import readline  # noqa: F401 (it gives `input` line editing)
+
+    logger.info("Type a message. /clear forgets the chat, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
+    while True:
+        yield input("\n> " * sys.stdout.isatty())
+
+
+def _piped_lines() -> Iterator[str]:
+    for line in bounded_lines(sys.stdin, STANDARD_INPUT):
+        if is_wide_text(line[:4096]):
+            raise ShardwiseError("Standard input is full of NUL characters, as UTF-16 is. Convert it to UTF-8.")
+        yield line
 
 
 def _show(message: str, reply: Generator[str, None, None], as_json: bool) -> None:

@@ -13,6 +13,7 @@ from shardwise.api.opening import open_model
 from shardwise.cli.terminal import inert
 from shardwise.data.dataset import read_datasets
 from shardwise.data.example_builder import ExampleBuilder
+from shardwise.errors import printable
 from shardwise.examples import IGNORED, Example
 from shardwise.machine.process import process_settings
 from shardwise.options.data import ReadingOptions
@@ -42,7 +43,8 @@ def run(
         for number, example in enumerate(islice(source.examples, limit or _SHOWN), 1):
             encoder_decoder = builder.limits.encoder_decoder
             counts = f"{example.length(encoder_decoder)} tokens, {example.targets(encoder_decoder)} supervised"
-            console.print(f"{source.name}, example {number}: {counts}, between {_OPEN} and {_CLOSE}", style="bold")
+            heading = f"{source.name}, example {number}: {counts}, between {_OPEN} and {_CLOSE}"
+            console.print(printable(heading), style="bold")
             console.print(_marked(example, builder), end="\n\n")
         console.print(source.summary())
 

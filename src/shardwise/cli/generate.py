@@ -1,9 +1,7 @@
 """`shardwise generate`."""
 
 import json
-import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,6 +11,7 @@ from shardwise.cli.terminal import inert
 from shardwise.data.readers.prompt_files import read_prompts
 from shardwise.data.tokens import Prompt
 from shardwise.errors import ShardwiseError, first_line
+from shardwise.files.atomic import writing
 from shardwise.generation.loop import Completion
 from shardwise.group import Group
 from shardwise.options.generation import GenerationOptions
@@ -29,7 +28,7 @@ def run(
     loading: ModelOptions,
     reporting: Reporting,
 ) -> None:
-    with job(reporting, group) as announce, ExitStack() as files:
+    with job(reporting, group) as announce:
         session = open_for(model, loading, announce, group, reporting)
         settings = session.settings(options)
         given = [[{"role": "user", "content": each}] if chat and isinstance(each, str) else each for each in prompts]
@@ -39,23 +38,44 @@ def run(
                 print(inert(piece), end="", flush=True)
             print()
             return
-        for index, completions in _in_order(session.complete(given or [""], options)):
-            if not group.leads:
-                continue
-            if index == 0:  # only now, so that a refused job leaves an earlier file as it was
-                out = files.enter_context(output_file.open("w", encoding="utf-8")) if output_file else sys.stdout
-            if reporting.json or output_file:
-                line = json.dumps({"prompt": prompts[index], "completions": [asdict(each) for each in completions]})
-            else:
-                texts = [each.text for each in completions]
-                line = inert("\n".join(texts if one_text else [f">>> {prompts[index]}", *texts, ""]))
-            print(line, file=out, flush=True)
+        results = (each for each in _in_order(session.complete(given or [""], options)) if group.leads)
+        if reporting.json or output_file:
+            lines = (
+                json.dumps({"prompt": prompts[index], "completions": [asdict(each) for each in completions]})
+                for index, completions in results
+            )
+        else:
+            lines = (_as_text(None if one_text else prompts[index], completions) for index, completions in results)
+        if output_file:
+            _write_lines(output_file, lines)
+        else:
+            for line in lines:
+                print(line, flush=True)
+
+
+def _as_text(prompt: Prompt | None, completions: Sequence[Completion]) -> str:
+    texts = [each.text for each in completions]
+    return inert("\n".join(texts if prompt is None else [f">>> {prompt}", *texts, ""]))
+
+
+def _write_lines(path: Path, lines: Iterator[str]) -> None:
+    """The file is opened at the first result, so a refused job leaves an earlier file as it was."""
+    stream = None
+    try:
+        for line in lines:
+            with writing(path):
+                stream = stream or path.open("w", encoding="utf-8")
+                print(line, file=stream, flush=True)
+    finally:
+        if stream:
+            with writing(path):
+                stream.close()
 
 
 def gather_prompts(
     given: Sequence[str], input_file: Path | None, output_file: Path | None, encoding: str
 ) -> list[Prompt]:
-    """Before any other process starts, as only this one has standard input."""
+    """Called before the ranks start, since only this process has standard input."""
     if output_file:
         _check_output(output_file, input_file)
     return [*given, *(read_prompts(input_file, encoding) if input_file else ())]

@@ -1,5 +1,6 @@
 """The entry point: parses the command line, and turns errors into exit statuses."""
 
+import errno
 import logging
 import os
 import re
@@ -7,16 +8,21 @@ import shlex
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 
 from cyclopts import CycloptsError
 
 from shardwise.cli.commands import app
-from shardwise.errors import ReportedError, ShardwiseError
+from shardwise.cli.terminal import ReaderLeft, guarded_streams, open_closed_streams
+from shardwise.cli.usage import explained, refuse_fractions
+from shardwise.errors import PrintableFormatter, ReportedError, ShardwiseError, first_line, printable
 
 FAILED, MENDABLE = 1, 2
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def main() -> None:
+    open_closed_streams()
     sys.exit(run(sys.argv[1:]))
 
 
@@ -32,15 +38,33 @@ def _switches_joined(arguments: Sequence[str]) -> list[str]:
 
 
 def _with(arguments: Sequence[str], flags: Sequence[str]) -> list[str]:
-    """A later option overrides an earlier one, and nothing after `--` is an option."""
+    """Adds flags last, so that they override earlier ones, but before any `--`, which ends the options."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
     return [*arguments[:end], *flags, *arguments[end:]]
 
 
+def _say(message: object) -> None:
+    print(printable(str(message)), file=sys.stderr)
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    refuse_fractions(arguments, app)
+    try:
+        status = int(app(_switches_joined(arguments)) or 0)
+    except OSError as error:
+        if error.errno not in _NO_SPACE:
+            raise
+        raise ShardwiseError(f"A file cannot be written: {first_line(error)}.\nFree some space.") from error
+    sys.stdout.flush()  # here, where a failure can still be reported
+    return status
+
+
+@guarded_streams()
 def run(arguments: Sequence[str]) -> int:
     debug = "--debug" in arguments
     logger = logging.getLogger("shardwise")
     handler, level = logging.StreamHandler(), logger.level
+    handler.setFormatter(PrintableFormatter())
     logger.addHandler(handler)
     logger.setLevel(logging.DEBUG if debug else logging.INFO)
     if not debug:
@@ -48,25 +72,23 @@ def run(arguments: Sequence[str]) -> int:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        return int(app(_switches_joined(arguments)) or 0)
+        return _dispatch(arguments)
     except CycloptsError as error:
-        print(f"{error}\nAdd --help to see the options.", file=sys.stderr)
+        _say(f"{explained(error, app)}\nAdd --help to see the options.")
         return MENDABLE
-    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except ReaderLeft:
         return 0
     except (ShardwiseError, ReportedError) as error:
-        if str(error):  # or else another rank has said it
-            print(traceback.format_exc() if debug else error, file=sys.stderr)
+        if str(error):  # it is empty if another rank has reported the failure
+            _say(traceback.format_exc() if debug else error)
         for flags in getattr(error, "fixes", ())[:1]:
-            print(
-                f"For example: shardwise {shlex.join([arguments[0], *_with(arguments[1:], flags.split())])}",
-                file=sys.stderr,
-            )
+            _say(f"For example: shardwise {shlex.join([arguments[0], *_with(arguments[1:], flags.split())])}")
         return MENDABLE if isinstance(error, ShardwiseError) else FAILED
     except KeyboardInterrupt as stop:
-        print(str(stop) or "Interrupted.", file=sys.stderr)
+        _say(str(stop) or "Interrupted.")
         return FAILED
     finally:
+        with suppress(ReaderLeft, ShardwiseError):  # after another error, which has been reported
+            sys.stdout.flush()
         logger.removeHandler(handler)
         logger.setLevel(level)
