@@ -7,6 +7,7 @@ from cyclopts import App, Group, Parameter, validators
 
 from shardwise import __version__
 from shardwise.cli.starting import Reporting, start
+from shardwise.cli.usage import HELP_FORMATTER
 from shardwise.errors import ShardwiseError
 from shardwise.importing import importing
 from shardwise.options.base import checked, flag, known_encoding, parse
@@ -32,6 +33,7 @@ app = App(
         negative_iterable=(), json_list=False, json_dict=False, allow_repeating=True, show_default=_shown
     ),
     help_format="plaintext",
+    help_formatter=HELP_FORMATTER,
     print_error=False,
     exit_on_error=False,
     suppress_keyboard_interrupt=False,
