@@ -44,7 +44,7 @@ from shardwise.runtime.root import Autocast, Root
 from shardwise.training.interfaces import Position
 from shardwise.training.loop import Loop
 from shardwise.training.metrics import METRICS_FILE, Line, Record, import_trackers, read_metrics, recording
-from shardwise.training.resuming import Identity
+from shardwise.training.resuming import READER_VERSION, Identity
 from shardwise.training.run_folder import RunFolder
 from shardwise.training.saving import Saver
 from shardwise.training.schedule import total_steps
@@ -98,8 +98,9 @@ def run_training(
     tuning = Tuning(opened.spec, opened.folders, builder.vocabulary, options)
     fingerprints = {source.name: source.examples.fingerprint for source in data.mixture.sources}
     held_out = [source.examples.fingerprint for source in data.held_out]
+    tokens = len(builder.vocabulary.tokenizer)
     identity = Identity(
-        as_recipe(options), tuning.fingerprint, fingerprints, held_out, len(builder.vocabulary.tokenizer)
+        as_recipe(options), tuning.fingerprint, fingerprints, held_out, tokens, READER_VERSION, data.corrections()
     )
     if len(set(map(repr, group.gather((identity.model, identity.data))))) > 1:
         raise ShardwiseError("The processes read different models or data. Give every machine the same files.")
@@ -111,7 +112,10 @@ def run_training(
     if start is not None and not start.path.exists():
         raise ShardwiseError(f"{start.path} is not on this machine. Put --output-dir on storage that all share.")
     position = _position(start, identity, folder)
-    if position.step > (total := total_steps(options, data.mixture.steps_in_epoch)):
+    total = total_steps(options, data.mixture.steps_in_epoch)
+    if start and options.max_steps is None and identity.examples_corrected(Identity(**start.state["identity"])):
+        total = max(total, position.step)  # the corrected epochs may be over already, and only the result is left
+    if position.step > total:
         raise ShardwiseError(f"The run is at step {position.step}, past the {total} now asked for. Raise --max-steps.")
     stores = [source.examples for source in (*data.mixture.sources, *data.held_out)]
     longest = max(each.longest_input for each in stores), max(each.longest_target for each in stores)
@@ -185,11 +189,15 @@ def _own_share(options: TrainOptions, group: Group) -> TrainOptions:
 def _position(start: Checkpoint | None, identity: Identity, folder: RunFolder) -> Position:
     if start is None:
         return Position()
-    for change in identity.changes_from(Identity(**start.state["identity"])):
+    earlier = Identity(**start.state["identity"])
+    for change in identity.changes_from(earlier):
         logger.warning("From here on, a change applies: %s.", change)
+    for note in identity.notes_on_corrections(earlier):
+        logger.warning("%s", note)
     step, best = start.state["step"], start.state["best_step"]
     logger.info("Resuming after step %d.", step)
     has_best = best is not None and checkpoint_path(folder.checkpoints, best).exists()
+    has_best = has_best and identity.best_loss_holds(earlier)
     return Position(step, best, start.state["best_loss"]) if has_best else Position(step)
 
 
