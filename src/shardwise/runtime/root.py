@@ -45,7 +45,7 @@ class Root(nn.Module):
     def forward(self, work: Callable[["Root"], Any]) -> Any:
         if self._autocast is None:
             return work(self)
-        with torch.autocast(*self._autocast):
+        with torch.autocast(*self._autocast, cache_enabled=False):  # the cache keeps a copy of each weight it casts
             return work(self)
 
     def forget_lengths(self) -> None:
