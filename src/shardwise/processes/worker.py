@@ -28,8 +28,9 @@ from shardwise.processes.job import Failure, Job
 from shardwise.processes.rendezvous import set_master_address
 
 JOB_FILE, OUTCOME_FILE, FAILURE_FILE = "job", "outcome", "failure"
-# A rank may wait as long as another needs to tokenize or save. A dead one is noticed without a timeout.
-_PATIENCE = timedelta(days=30)
+# Ranks wait for one that tokenizes, loads or saves only through `Group`, on the host, and for as long as it takes.
+# They enter the engines' collectives together, so a long wait in one of those is a hang.
+_GROUP_TIMEOUT, _COLLECTIVE_TIMEOUT = timedelta(days=30), timedelta(minutes=30)
 
 
 @process_settings()
@@ -84,7 +85,9 @@ def _end_with(parent: int) -> None:
 
 def _take_part(job: Job, info: RankInfo, store: Store, launcher_bytes: int) -> Any:
     with _own_log(job, info.rank):
-        distributed.init_process_group(_backend(), store=store, rank=info.rank, world_size=info.size, timeout=_PATIENCE)
+        distributed.init_process_group(
+            _backend(), store=store, rank=info.rank, world_size=info.size, timeout=_COLLECTIVE_TIMEOUT
+        )
         group = _group(info, launcher_bytes)
         outcome = job.run(group)
         group.wait()
@@ -98,7 +101,7 @@ def _backend() -> str:
 
 
 def _group(info: RankInfo, launcher_bytes: int) -> Group:
-    handle = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+    handle = distributed.new_group(backend="gloo", timeout=_GROUP_TIMEOUT)
     neighbours = Group(info.rank, info.size, handle).gather(info.node).count(info.node)
     return Group(info.rank, info.size, handle, info.local_rank, neighbours, launcher_bytes)
 
