@@ -1,4 +1,4 @@
-"""Gradient checkpointing around each block. Weights are fetched inside it, so recomputing streams too."""
+"""Gradient checkpointing. Weights are fetched inside the recomputed call, so streamed ones are read again."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +14,19 @@ def checkpoint_blocks(root: Root) -> None:
     for unit in root.structure.blocks:
         for block in {root.model.get_submodule(name) for name in unit.modules}:
             block.forward = partial(_recomputed, block.forward)
+
+
+def checkpoint_other_layers(root: Root) -> None:
+    """Recompute the modules that multiply by a matrix without our linear layer, such as stacked experts.
+
+    Autograd would otherwise keep their cast, gathered or streamed weights until backward.
+    """
+    for unit in root.structure.blocks:
+        matrices = [weight for weight in unit.weights if len(weight.shape) > 1 and not weight.tiled]
+        owners = {name.rpartition(".")[0] for weight in matrices for name in weight.names}
+        outermost = [name for name in owners if not name.startswith(tuple(f"{other}." for other in owners))]
+        for module in {root.model.get_submodule(name) for name in outermost}:
+            module.forward = partial(_recomputed, module.forward)
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -5,22 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from shardwise.kernels.linear import add_product, linear, reads_in_place
 from shardwise.kernels.matrix import Matrix
 from shardwise.layers.lazy_weight import LazyWeight
-from shardwise.layers.trace_target import capabilities_for
 from shardwise.machine.capabilities import capabilities
 from shardwise.replay.cpu_graph import untraced
 from shardwise.weights.derived import PlusProduct
 from shardwise.weights.sources import Move, TensorSource, Transposed
 
 SUMS_IN_PLACE = "sums_in_place"
-"""An attribute of a parameter whose gradient exists already, and which no engine watches."""
+"""Marks a parameter whose `.grad` backward may add to directly, because it exists and no engine hooks it."""
 MADE_BY = "made_by"
-"""An attribute of a tensor that backward need not keep: a cheap function, and its input, which is kept anyway."""
+"""Marks an activation that backward recomputes. It holds a cheap function and its input, which is saved anyway."""
 
 
 class SourcedLinear(nn.Linear):
@@ -34,12 +32,15 @@ class SourcedConv1D(Conv1D):  # type: ignore[misc]
 
 
 def use_sourced_linears(model: nn.Module) -> None:
-    """Subclasses with a forward of their own are left alone."""
+    """Subclasses of these layers are left alone, as they may have a forward of their own."""
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = SourcedLinear
         elif type(module) is Conv1D:
             module.__class__ = SourcedConv1D
+        elif hasattr(module, "cast_input_dtype_enabled"):
+            # PEFT would widen an adapter's input for autocast to narrow again, and backward would keep that copy.
+            vars(module)["cast_input_dtype_enabled"] = False
 
 
 def autocast_input(x: Tensor) -> Tensor:
@@ -51,10 +52,8 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None, *, inputs_first: boo
     x = autocast_input(x)
     if not torch.is_grad_enabled():
         return multiply(x, weight, bias, inputs_first=inputs_first)
-    if not capabilities_for(x).fast_dropout or isinstance(weight, LazyWeight):
-        y: Tensor = _Projection.apply(x, weight, bias, inputs_first)  # type: ignore[no-untyped-call]
-        return y
-    return functional.linear(x, weight.T if inputs_first else weight, bias)
+    y: Tensor = _Projection.apply(x, weight, bias, inputs_first)  # type: ignore[no-untyped-call]
+    return y
 
 
 def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, *, inputs_first: bool) -> Tensor:
@@ -123,7 +122,11 @@ def add_outer_product(total: Tensor, left: Tensor, right: Tensor, factor: float 
 
 
 class _Projection(torch.autograd.Function):
-    """Keeps only the weight's handle for backward, which asks for the tiles again."""
+    """Saves the parameter itself for backward, and never a cast, a view or a tile of it.
+
+    torch's own linear saves what it multiplied by. That would keep autocast's copy of every weight until backward,
+    and under FSDP2 or ZeRO-3 the whole of a weight that the engine has just released.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, inputs_first: bool) -> Tensor:
