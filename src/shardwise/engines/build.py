@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardwise.engines.base import Engine
-from shardwise.engines.recompute import checkpoint_blocks
+from shardwise.engines.recompute import checkpoint_blocks, checkpoint_other_layers
 from shardwise.engines.single import SingleProcessEngine
 from shardwise.group import Group
 from shardwise.layouts.apply import Layout
@@ -21,6 +21,8 @@ def build_engine(root: Root, sources: Mapping[str, Any], plan: Plan, options: Tr
     """Reads the weights, and lays them out as the plan says."""
     if plan.settings.checkpointing:
         checkpoint_blocks(root)
+    elif root.autocast_dtype or plan.settings.sharding.stage == 3 or options.lora_rank:  # weights may be copied
+        checkpoint_other_layers(root)
     hold(current_device(plan.first_device))
     tune_allocator(frugal=True)
     engine = _engine(root, sources, plan, options, group)
@@ -38,7 +40,7 @@ def _engine(root: Root, sources: Mapping[str, Any], plan: Plan, options: TrainOp
     if name == "deepspeed":
         from shardwise.engines.zero import ZeroEngine
 
-        return ZeroEngine(root, sources, plan, options, group, zero_settings(options, root.structure.width))
+        return ZeroEngine(root, sources, plan, options, group, zero_settings(options, root.structure))
     layout = Layout(root, sources)
     layout.apply(plan)
     if name == "ddp":

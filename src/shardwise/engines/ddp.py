@@ -17,7 +17,7 @@ class DdpEngine(Engine):
     def __init__(
         self, root: Root, context: DeviceContext, limit: BatchLimit, options: OptimizerOptions, group: Group
     ) -> None:
-        # All read the same files, so nothing is sent at the start, and a streamed weight could not be.
+        # DDP's initial broadcast is off: every process reads the same files, and a streamed weight cannot be sent.
         untouched = [
             name for name, parameter in root.named_parameters(remove_duplicate=False) if not parameter.requires_grad
         ]
@@ -32,4 +32,6 @@ class DdpEngine(Engine):
         return nullcontext() if last else self._wrapper.no_sync()
 
     def _backward(self, loss: Tensor) -> None:
-        super()._backward(loss * self._group.size)  # DDP averages
+        if self._wrapper.require_backward_grad_sync:
+            self._group.wait()  # a process with less to do must not spend a whole step in the all-reduce's timeout
+        super()._backward(loss * self._group.size)  # DDP averages gradients, and we want their sum

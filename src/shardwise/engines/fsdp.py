@@ -29,19 +29,20 @@ class FsdpEngine(ShardedEngine):
     ) -> None:
         self._group, device = group, torch.device(plan.first_device)
         settle_buffers(root, sources, dict.fromkeys(plan.places, device))
-        for weight in root.structure.weights:  # a frozen base keeps its file's size until it is gathered
+        for weight in root.structure.weights:  # a frozen shard keeps its file's dtype, and is widened to gather
             empty = torch.empty(weight.shape, dtype=weight.held_dtype(widen=False), device="meta")
             assign(root.model, weight, nn.Parameter(empty, weight.trained))
         shard = partial(
             fully_shard,
             mesh=init_device_mesh(device.type, (group.size,)),
             mp_policy=MixedPrecisionPolicy(torch.float32, cast_forward_inputs=False),
-            offload_policy=CPUOffloadPolicy() if plan.settings.sharding.offload else OffloadPolicy(),
+            # torch rounds each pinned block up to a power of two, which can double the shards' size on the host.
+            offload_policy=CPUOffloadPolicy(pin_memory=False) if plan.settings.sharding.offload else OffloadPolicy(),
         )
         for unit in root.structure.units:
             if unit.gathered_alone:
                 shard(root.model.get_submodule(unit.name))
-        shard(root)  # the rest, with the head, which the loss uses outside the head's own forward
+        shard(root)  # the remaining weights, including the head, which the loss uses outside its forward
         for weight in root.structure.weights:
             like = root.model.get_parameter(weight.names[0])
             rows = self._own_rows(like, sources[weight.names[0]], "cpu" if plan.settings.sharding.offload else device)
@@ -49,7 +50,7 @@ class FsdpEngine(ShardedEngine):
         super().__init__(root, DeviceContext(device), plan.settings.limit, options, group)
 
     def _own_rows(self, like: Tensor, source: TensorSource, device: str | torch.device | None = None) -> Tensor:
-        """This process's part of a tensor, which is all that it reads."""
+        """Reads only this process's rows of a tensor, and wraps them as a shard like `like`."""
         assert isinstance(like, DTensor)
         size = math.ceil(source.length / self._group.size)
         start, stop = (min(rank * size, source.length) for rank in (self._group.rank, self._group.rank + 1))

@@ -14,7 +14,7 @@ from shardwise.weights.sources import TensorSource
 def build_optimizer(
     parameters: Mapping[str, nn.Parameter], matrices: set[str], options: OptimizerOptions
 ) -> torch.optim.Optimizer:
-    """Only `matrices` decay. The learning rate is set for each step."""
+    """Weight decay applies only to `matrices`. The engine sets the learning rate before each step."""
     groups = [
         {"params": members, "weight_decay": options.weight_decay * decays}
         for decays in (True, False)
@@ -25,7 +25,7 @@ def build_optimizer(
     if options.optimizer == "adafactor":  # as transformers' Trainer sets it up
         adafactor: torch.optim.Optimizer = Adafactor(groups, lr=1e-3, scale_parameter=False, relative_step=False)
         return adafactor
-    # Fused or not, this updates one tensor at a time. torch's default would make a temporary copy of all of them.
+    # foreach, torch's default on a GPU, would make a temporary copy of all the parameters at once.
     fused = all(capabilities(parameter.device).fused_optimizer for parameter in parameters.values())
     return torch.optim.AdamW(groups, betas=(options.adam_beta1, options.adam_beta2), fused=fused, foreach=False)
 

@@ -1,4 +1,4 @@
-"""What engines that cut the model up have in common: no process can compute or save without the others."""
+"""What FSDP2 and ZeRO share. Their passes and saves use collectives, so every process must take part."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -18,7 +18,7 @@ from shardwise.weights.sources import Computed, TensorSource
 
 
 class LockstepRunner(Runner):
-    """A process that runs out of examples makes idle passes until all have."""
+    """Keeps the processes' passes in step: one that has no examples left runs idle passes until the others finish."""
 
     def __init__(
         self, root: Root, context: DeviceContext, limit: BatchLimit, call: Callable[..., Any] | None, group: Group
@@ -52,7 +52,7 @@ class ShardedEngine(Engine):
         self._gathers: dict[str, Callable[[], Tensor]] = {}
 
     def _gathered(self, key: str, shape: Sequence[int], gather: Callable[[], Tensor]) -> TensorSource:
-        """A source that, read by the writer, has every process gather this one tensor."""
+        """A lazy tensor. When the first process reads it, it sends the key, and every process calls `gather`."""
         self._gathers[key] = gather
         return Computed(shape, torch.float32, partial(self._request, key), overhead=0)
 
@@ -62,6 +62,7 @@ class ShardedEngine(Engine):
     def while_gathering(self, write: Callable[[], None] | None) -> None:
         if write is not None:
             write()
+        # The others wait on the host, with no timeout, for each key. The empty key ends the loop.
         while key := self._group.from_leader(""):
             self._gathers[key]()
         self._gathers.clear()
@@ -70,4 +71,4 @@ class ShardedEngine(Engine):
         self._optimizer.zero_grad()
 
     def _backward(self, loss: Tensor) -> None:
-        super()._backward(loss * self._group.size)  # the engines average
+        super()._backward(loss * self._group.size)  # the engines average gradients, and we want their sum

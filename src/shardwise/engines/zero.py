@@ -12,12 +12,14 @@ from torch import Tensor, nn
 
 from shardwise.engines.base import IDLE
 from shardwise.engines.sharded import ShardedEngine
-from shardwise.errors import ShardwiseError, import_extra
+from shardwise.errors import import_extra
 from shardwise.group import Group
 from shardwise.layouts.apply import settle_buffers
 from shardwise.layouts.stream import assign
 from shardwise.machine.process import set_environment
+from shardwise.model.structure import Structure
 from shardwise.options.training import OptimizerOptions
+from shardwise.options.zero import ZeroSection
 from shardwise.planning.plan import Plan
 from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.root import Root
@@ -34,12 +36,36 @@ def _import_deepspeed(device: torch.device, group: Group) -> Any:
         "LOCAL_SIZE": group.local_size,
     }
     set_environment({name: str(value) for name, value in places.items()} | {"DS_ACCELERATOR": device.type})
-    with redirect_stdout(sys.__stderr__):  # its logger keeps the stream that it finds
+    with redirect_stdout(sys.__stderr__):  # its logger binds to whatever standard output is at import
         deepspeed = import_extra("deepspeed", "deepspeed")
-    # This operation takes a minute to compile, and leaves files in shared memory.
+    # Turn off its shared-memory all-reduce, which takes a minute to compile and leaves files in /dev/shm.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed()
     return deepspeed
+
+
+def _zero_config(zero: ZeroSection, structure: Structure) -> dict[str, Any]:
+    config: dict[str, Any] = {
+        "stage": zero.stage,
+        "max_reuse_distance": 0,  # release a gathered weight as soon as its module has run
+        "memory_efficient_linear": False,  # it would replace torch's linear function for the rest of the process
+    }
+    for key, value in zero.passed.items():
+        section, _, name = key.rpartition(".")
+        if not section:
+            config[name] = value
+        elif section == "leaf_module":
+            # A leaf is gathered whole, as experts that only some ranks run must be. Each block becomes one, because
+            # a larger leaf is not billed, and DeepSpeed releases one that is called by keyword too early in backward.
+            config[section] = {"names": [f"model.{module}" for unit in structure.blocks for module in unit.modules]}
+        elif value != "none":
+            config[section] = {"device": "cpu", "pin_memory": False}
+    return config
+
+
+def _with_input_gradient(_block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """DeepSpeed releases a leaf once its input has a gradient, or at once if none is wanted, as under LoRA."""
+    return (args[0].detach().requires_grad_(), *args[1:]) if args and not args[0].requires_grad else None
 
 
 class ZeroEngine(ShardedEngine):
@@ -50,29 +76,28 @@ class ZeroEngine(ShardedEngine):
         plan: Plan,
         options: OptimizerOptions,
         group: Group,
-        zero: Mapping[str, Any],
+        zero: ZeroSection,
     ) -> None:
         self._group, device = group, torch.device(plan.first_device)
         self._deepspeed = _import_deepspeed(device, group)
-        self._stage, self._linked = zero.get("stage", 0), False
+        self._stage, self._linked = zero.stage, False
         config = {
-            "zero_optimization": dict(zero),
+            "zero_optimization": _zero_config(zero, root.structure),
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": 1,
             "gradient_clipping": options.max_grad_norm,
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
         }
-        try:
-            self._deepspeed.runtime.zero.config.get_zero_config(config)
-        except (AssertionError, ValueError) as error:
-            raise ShardwiseError(f"DeepSpeed refuses zero_optimization. Correct the file:\n{error}") from error
         settle_buffers(root, sources, dict.fromkeys(plan.places, device))
         self._load(root, sources, config, device)
+        for name in config["zero_optimization"].get("leaf_module", {}).get("names", ()):
+            root.get_submodule(name).register_forward_pre_hook(_with_input_gradient)
         super().__init__(
             root, DeviceContext(device), plan.settings.limit, options, group, lambda work: self._engine(work)
         )
         self._shapes = {weight.names[0]: weight.shape for weight in root.structure.weights}
+        group.wait()  # reading may be slow, and DeepSpeed begins with collectives, which have a timeout
         self._engine = self._deepspeed.initialize(model=root, optimizer=self._optimizer, config=config)[0]
 
     def _load(
@@ -86,6 +111,7 @@ class ZeroEngine(ShardedEngine):
                 assign(root.model, weight, nn.Parameter(source.read(torch.float32, device), weight.trained))
                 continue
             parameter: Any = nn.Parameter(torch.empty(weight.shape, device=device), weight.trained)
+            self._group.wait()  # for the last tensor's read, because partitioning begins with a broadcast
             if first is None:
                 first, holder = parameter, nn.ParameterList([parameter])
                 self._deepspeed.zero.Init(
@@ -95,10 +121,10 @@ class ZeroEngine(ShardedEngine):
             parameter.ds_tensor.copy_(self._own_part(source, len(parameter.ds_tensor)))
             assign(root.model, weight, parameter)
         for parameter in root.model.get_output_embeddings().parameters() if self._stage == 3 else ():
-            self._deepspeed.zero.register_external_parameter(root, parameter)  # the loss uses the head itself
+            self._deepspeed.zero.register_external_parameter(root, parameter)  # the loss uses it outside the head
 
     def _own_part(self, source: TensorSource, size: int) -> Tensor:
-        """Under stage 3, this process's run of the flattened tensor, padded to `size`."""
+        """Under stage 3, this process's slice of the flattened tensor, padded to `size`."""
         width, start = math.prod(source.shape[1:]), self._group.rank * size
         first, stop = min(start // width, source.length), min(math.ceil((start + size) / width), source.length)
         numbers = source.part(first, stop).read(torch.float32).flatten()[start - first * width :][:size]
@@ -110,7 +136,10 @@ class ZeroEngine(ShardedEngine):
         return nullcontext()
 
     def _backward(self, loss: Tensor) -> None:
-        self._engine.backward(loss * self._group.size / self._scale)  # it averages, and applies the scale itself
+        if self._stage < 3:
+            self._group.wait()  # forward had no collectives, so a process with less to do may be far ahead
+        # DeepSpeed averages gradients where we want their sum, and applies the loss scale itself.
+        self._engine.backward(loss * self._group.size / self._scale)
         if not self._engine.is_gradient_accumulation_boundary():
             self._engine.step()
 
@@ -120,7 +149,7 @@ class ZeroEngine(ShardedEngine):
         self._engine.step()
         zero = self._engine.optimizer
         if self._stage < 3 and not (self._linked or zero.overflow):
-            # DeepSpeed links names to the optimizer's state when only the first parameter group has any.
+            # DeepSpeed maps parameters to optimizer state too early, when only the first group has state. Redo it.
             zero._hp_optimizer_states_linked, self._linked = False, True
             zero._lazy_init_hp_params_optimizer_state()
         return math.inf if zero.overflow else float(self._engine.get_global_grad_norm())

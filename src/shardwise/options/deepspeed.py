@@ -1,114 +1,159 @@
-"""Reads a DeepSpeed config file. Its settings become our options, unless they contradict those given."""
+"""Turns a DeepSpeed config file's settings into our options, unless they contradict those given."""
 
-import json
+import logging
 import math
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from shardwise.errors import ShardwiseError, first_line
-from shardwise.options.base import flag
+from pydantic import BeforeValidator, FiniteFloat
 
-_SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-_OPTIMIZERS = {"adamw": "adamw", "adam": "adamw", "sgd": "sgd"}
-_SAME_AS = {
-    "gradient_clipping": "max_grad_norm",
-    "train_batch_size": "batch_size",
-    "optimizer.params.lr": "learning_rate",
-    "optimizer.params.betas.0": "adam_beta1",
-    "optimizer.params.betas.1": "adam_beta2",
-    "optimizer.params.weight_decay": "weight_decay",
-    "scheduler.params.warmup_max_lr": "learning_rate",
-    "scheduler.params.warmup_num_steps": "warmup_steps",
-    "scheduler.params.total_num_steps": "max_steps",
+from shardwise.errors import ShardwiseError
+from shardwise.options.base import Count, Natural, as_dtype_name, flag
+from shardwise.options.deepspeed_file import DeepSpeedFile, is_open, read_file
+from shardwise.options.zero import SECTION, zero_section
+
+logger = logging.getLogger(__name__)
+
+_SAME_AS: dict[str, tuple[str, Any]] = {
+    "gradient_clipping": ("max_grad_norm", FiniteFloat),
+    "train_batch_size": ("batch_size", Count),
+    "optimizer.params.lr": ("learning_rate", FiniteFloat),
+    "optimizer.params.weight_decay": ("weight_decay", FiniteFloat),
+    "scheduler.params.warmup_max_lr": ("learning_rate", FiniteFloat),
+    "scheduler.params.warmup_num_steps": ("warmup_steps", Natural),
+    "scheduler.params.total_num_steps": ("max_steps", Count),
 }
-_FIXED = {"optimizer.params.eps": 1e-8, "optimizer.params.momentum": 0, "scheduler.params.warmup_min_lr": 0}
-_SPELLINGS = {"constant": "constant_with_warmup", "adamw_torch": "adamw", "adamw_torch_fused": "adamw"}
+_CHOICES = {
+    "optimizer.type": ("optimizer", {"adamw": "adamw", "adam": "adamw", "sgd": "sgd"}),
+    "scheduler.type": (
+        "lr_scheduler_type",
+        {"warmuplr": "constant_with_warmup", "warmupdecaylr": "linear", "warmupcosinelr": "cosine"},
+    ),
+}
+_PRECISIONS = {"bf16.enabled": "bfloat16", "bfloat16.enabled": "bfloat16", "fp16.enabled": "float16"}
+_AUTOCAST, _AUTOCAST_DTYPE = "torch_autocast.enabled", "torch_autocast.dtype"
+_BATCH_FACTORS = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_BETAS, _DECOUPLED_DECAY = "optimizer.params.betas", "optimizer.params.adam_w_mode"
+_Beta = Annotated[FiniteFloat | None, BeforeValidator(lambda value: None if is_open(value) else value)]
+# Keys for which we have no option, and the values that mean what we do.
+_FIXED: dict[str, tuple[Any, ...]] = {
+    "gradient_allreduce_op": ("mean",),
+    "optimizer.params.amsgrad": (False,),
+    "optimizer.params.bias_correction": (True,),
+    "optimizer.params.eps": (1e-8,),
+    "optimizer.params.maximize": (False,),
+    "optimizer.params.momentum": (0.0,),
+    "scheduler.params.cos_min_ratio": (0.0, 1e-4),
+    "scheduler.params.last_batch_iteration": (-1,),
+    "scheduler.params.warmup_min_lr": (0.0,),
+    "scheduler.params.warmup_min_ratio": (0.0,),
+}
+# Sections that would change what is learned, and what each asks for.
+_REFUSED = {
+    "amp": "Apex's mixed precision",
+    "compression_training": "pruning or quantising during training",
+    "curriculum_learning": "a curriculum",
+    "data_efficiency": "a curriculum or dropping tokens",
+    "progressive_layer_drop": "dropping layers",
+    "quantize_training": "quantising during training",
+}
+_USED = {
+    *(*_SAME_AS, *_CHOICES, *_PRECISIONS, *_BATCH_FACTORS, *_FIXED),
+    *(_AUTOCAST, _AUTOCAST_DTYPE, _BETAS, _DECOUPLED_DECAY),
+}
+_SPELLINGS = {
+    "constant": "constant_with_warmup",
+    "adamw_torch": "adamw",
+    "adamw_torch_fused": "adamw",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+}
 
 
-def read_config(path: str | None) -> dict[str, Any]:
-    """Without its "auto" values. With no file, ZeRO stage 2."""
-    if path is None:
-        return {"zero_optimization": {"stage": 2}}
-    try:
-        return dict(json.loads(Path(path).read_bytes(), object_hook=_decided))
-    except (OSError, TypeError, ValueError) as error:
-        raise ShardwiseError(f"The DeepSpeed config {path} cannot be read: {first_line(error)}. Correct it.") from error
+def with_config(values: Mapping[str, Any], processes: int) -> dict[str, Any]:
+    """The options, with those that the file decides. One note names the keys that have no effect."""
+    merged = dict(values)
+    if merged.get("strategy", "auto") not in ("auto", "deepspeed"):
+        raise ShardwiseError(f"--deepspeed contradicts --strategy {merged['strategy']}. Drop one of them.")
+    file = read_file(str(values["deepspeed"]))
+    steps = "scheduler.params.total_num_steps"
+    if steps in file.settings and "num_train_epochs" in merged and not merged.get("max_steps"):
+        raise ShardwiseError(f'{file.path} sets {steps}, and this run counts epochs. Make it "auto".')
+    for key, option, value in _implied(file, processes):
+        if merged.get(option) in (None, "auto"):
+            merged[option] = value
+        elif not _agree(merged[option], value):
+            raise ShardwiseError(
+                f"{file.path} sets {key}, which means {flag(option)} {value}, and this run has {merged[option]}.\n"
+                'Make it "auto" in the file, or make the two agree.'
+            )
+    _refuse_unsupported(file, merged)
+    for key in _BATCH_FACTORS:
+        factor = file.get(key, Count)
+        size = str(merged.setdefault("batch_size", factor * processes)) if factor else ""
+        if size.isdecimal() and int(size) % (factor * processes):
+            raise ShardwiseError(
+                f"{file.path} sets {key} to {factor}, which on {processes} processes cannot make "
+                f'--batch-size {size}. Make it "auto" in the file.'
+            )
+    _note_unused(file)
+    return merged | {"strategy": "deepspeed"}
 
 
-def _is_auto(value: object) -> bool:
-    return isinstance(value, str) and value.strip().lower() == "auto"
-
-
-def _decided(entries: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in entries.items() if not _is_auto(value)}
-    return {key: int(value) if isinstance(value, str) and value.isdecimal() else value for key, value in kept.items()}
-
-
-def _flattened(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _flattened(item, f"{prefix}{key}.")
-    elif not _is_auto(value):
-        yield prefix.removesuffix("."), value
-
-
-def _implied(config: Mapping[str, Any], processes: int, path: str) -> Iterator[tuple[str, str, Any]]:
+def _implied(file: DeepSpeedFile, processes: int) -> Iterator[tuple[str, str, Any]]:
     """Each key of the file that decides an option, with that option and its value."""
-    yield from ((key, option, config[key]) for key, option in _SAME_AS.items() if key in config)
-    for key, known, option in (
-        ("optimizer.type", _OPTIMIZERS, "optimizer"),
-        ("scheduler.type", _SCHEDULES, "lr_scheduler_type"),
-    ):
-        if key in config:
-            value = known.get(config[key]) or known.get(str(config[key]).lower())
-            if value is None:
-                raise ShardwiseError(
-                    f"{path} sets {key} to {config[key]}, which is not supported. Remove it, and use {flag(option)}."
-                )
+    for key, (option, kind) in _SAME_AS.items():
+        if (value := file.get(key, kind)) is not None:
             yield key, option, value
-    for key, only in _FIXED.items():
-        if config.get(key, only) != only:
-            raise ShardwiseError(f'{path} sets {key} to {config[key]}, and only {only} is supported. Make it "auto".')
-    for key, dtype in (("bf16.enabled", "bfloat16"), ("fp16.enabled", "float16")):
-        if config.get(key):
-            yield key, "dtype", dtype
-    parts = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-    if all(part in config for part in parts):
-        yield " times ".join(parts), "batch_size", config[parts[0]] * config[parts[1]] * processes
+    for option, beta in zip(("adam_beta1", "adam_beta2"), file.get(_BETAS, tuple[_Beta, _Beta]) or (), strict=False):
+        if beta is not None:
+            yield _BETAS, option, beta
+    for key, (option, known) in _CHOICES.items():
+        if (name := file.get(key, str)) is not None:
+            if name.lower() not in known:
+                raise file.refusal(key, name, f"That is not supported. Remove it, and use {flag(option)}.")
+            yield key, option, known[name.lower()]
+    yield from ((key, "dtype", dtype) for key, dtype in _PRECISIONS.items() if file.get(key, bool))
+    if file.get(_AUTOCAST, bool):
+        dtype = str(as_dtype_name(file.get(_AUTOCAST_DTYPE, str) or "float16"))
+        yield _AUTOCAST, "dtype", _SPELLINGS.get(dtype, dtype)
+    if all(factors := [file.get(key, Count) for key in _BATCH_FACTORS]):
+        yield " times ".join(_BATCH_FACTORS), "batch_size", math.prod(factors) * processes
 
 
 def _agree(one: Any, other: Any) -> bool:
     try:
         return math.isclose(float(one), float(other))
     except (TypeError, ValueError):
-        return _SPELLINGS.get(str(one), str(one)) == _SPELLINGS.get(str(other), str(other))
+        one, other = str(as_dtype_name(one)), str(other)
+        return _SPELLINGS.get(one, one) == _SPELLINGS.get(other, other)
 
 
-def with_config(values: Mapping[str, Any], processes: int) -> dict[str, Any]:
-    path, merged = str(values["deepspeed"]), dict(values)
-    if merged.get("strategy", "auto") not in ("auto", "deepspeed"):
-        raise ShardwiseError(f"--deepspeed contradicts --strategy {merged['strategy']}. Drop one of them.")
-    config = dict(_flattened(read_config(path)))
-    if "scheduler.params.total_num_steps" in config and "num_train_epochs" in merged and not merged.get("max_steps"):
-        raise ShardwiseError(
-            f'{path} sets scheduler.params.total_num_steps, and this run counts epochs. Make it "auto".'
-        )
-    for key, option, value in _implied(config, processes, path):
-        if merged.get(option) in (None, "auto"):
-            merged[option] = value
-        elif not _agree(merged[option], value):
-            raise ShardwiseError(
-                f"{path} sets {key}, which means {flag(option)} {value}, and this run has {merged[option]}.\n"
-                'Make it "auto" in the file, or make the two agree.'
-            )
-    for key, dtype in (("bf16.enabled", "bfloat16"), ("fp16.enabled", "float16")):
-        if config.get(key) is False and merged.get("dtype") == dtype:
-            raise ShardwiseError(f'{path} turns {key} off, and --dtype is {dtype}. Make it "auto" in the file.')
-    for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"):
-        if key in config and int(merged.setdefault("batch_size", config[key] * processes)) % (config[key] * processes):
-            raise ShardwiseError(
-                f"{path} sets {key} to {config[key]}, which on {processes} processes cannot make "
-                f'--batch-size {merged["batch_size"]}. Make it "auto" in the file.'
-            )
-    return merged | {"strategy": "deepspeed"}
+def _refuse_unsupported(file: DeepSpeedFile, options: Mapping[str, Any]) -> None:
+    for key, accepted in _FIXED.items():
+        if (value := file.get(key, type(accepted[0]))) not in (None, *accepted):
+            raise file.refusal(key, value, f'Only {str(accepted[0]).lower()} is supported. Make it "auto".')
+    if file.get(_DECOUPLED_DECAY, bool) is False and not _agree(options.get("weight_decay", 0), 0):
+        raise file.refusal(_DECOUPLED_DECAY, False, "Weight decay is always AdamW's. Remove it.")
+    for key, value in file.settings.items():
+        section = key.partition(".")[0]
+        if section in _REFUSED and key.endswith(".enabled") and file.get(key, bool):
+            raise file.refusal(key, value, f"That asks for {_REFUSED[section]}, which is not supported. Remove it.")
+        if section == "sparse_attention":  # it has no switch
+            raise file.refusal(key, value, "Sparse attention is not supported. Remove it.")
+    autocast = file.get(_AUTOCAST, bool)  # DeepSpeed wants the other switches off beside this one
+    for key, dtype in _PRECISIONS.items():
+        if file.get(key, bool) is False and options.get("dtype") == dtype and not autocast:
+            raise ShardwiseError(f'{file.path} turns {key} off, and --dtype is {dtype}. Make it "auto" in the file.')
+
+
+def _note_unused(file: DeepSpeedFile) -> None:
+    zero = zero_section(file)
+    unused = [key for key in file.settings if key not in _USED and key.partition(".")[0] != SECTION]
+    unused += [key.removeprefix(f"{SECTION}.") for key in zero.unused]
+    notes = [f"These keys have no effect here: {', '.join(unused)}."] if unused else []
+    if "nvme" in zero.passed.values():
+        notes.append("What it offloads to nvme is kept in the host's memory instead.")
+    if notes:
+        logger.warning("%s: %s", file.path, " ".join(notes))

@@ -1,33 +1,75 @@
-"""From training's options to its workload, with the ways of sharding that those options allow."""
+"""Turns training options into a workload, with the ways of sharding that they allow."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from shardwise.errors import ShardwiseError
 from shardwise.group import Group
 from shardwise.model.edits import dropout_rates
-from shardwise.options.deepspeed import read_config
+from shardwise.model.structure import Structure
+from shardwise.options.deepspeed_file import read_file
 from shardwise.options.training import TrainOptions
+from shardwise.options.zero import ZeroSection, zero_section
+from shardwise.planning.costs import FLOAT
 from shardwise.planning.sharding import DDP, FSDP, FSDP_OFFLOADED, SINGLE, Sharding
 from shardwise.planning.workloads.training import Training
 from shardwise.runtime.root import Root
 
-_BUCKETS = ("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size")
+_BUCKETS = ("reduce_bucket_size", "allgather_bucket_size", "prefetch_bucket_size")
 
 
-def zero_settings(options: TrainOptions, width: int) -> dict[str, Any]:
-    """Buckets that the file leaves open follow the model's width, as in transformers. DeepSpeed's take gigabytes."""
-    given: dict[str, Any] = read_config(options.deepspeed).get("zero_optimization", {})
-    return dict.fromkeys(_BUCKETS, width * width) | {"stage3_param_persistence_threshold": 10 * width} | given
+def zero_settings(options: TrainOptions, structure: Structure) -> ZeroSection:
+    """The file's ZeRO settings, or else stage 2, with every size that the plan bills filled in.
+
+    Open buckets follow the model's width, as in transformers, because DeepSpeed's defaults take gigabytes.
+    """
+    zero = zero_section(read_file(options.deepspeed)) if options.deepspeed else ZeroSection(2)
+    width, trained = structure.width, sum(weight.count for weight in structure.weights if weight.trained)
+    usual = {"param_persistence_threshold": 10 * width, "overlap_comm": zero.stage == 3}
+    passed = dict.fromkeys(_BUCKETS, width * width) | usual | zero.passed
+    # DeepSpeed allocates a bucket whole, however little can go in it. It needs sizes that are even and not zero.
+    for name in ("reduce_bucket_size", "allgather_bucket_size"):
+        size = max(min(passed[name], trained), 1)
+        passed[name] = size + size % 2
+    # Each module that runs prefetches another bucket, so only this limit keeps DeepSpeed from gathering the model.
+    live = _persistent(passed, structure) + _outside_blocks(structure) + _largest_block(structure)
+    passed["max_live_parameters"] = min(passed.get("max_live_parameters", live), live)
+    return replace(zero, passed=passed)
+
+
+def _persistent(passed: Mapping[str, Any], structure: Structure) -> int:
+    """How many numbers are in the small weights that ZeRO-3 keeps whole."""
+    small = sum(weight.count for weight in structure.weights if weight.count <= passed["param_persistence_threshold"])
+    return int(min(small, passed.get("model_persistence_threshold", small)))
+
+
+def _outside_blocks(structure: Structure) -> int:
+    return sum(weight.count for unit in structure.units if not unit.gathered_alone for weight in unit.weights)
+
+
+def _largest_block(structure: Structure) -> int:
+    return max((sum(weight.count for weight in unit.weights) for unit in structure.blocks), default=0)
+
+
+def _zero_sharding(zero: ZeroSection, structure: Structure) -> Sharding:
+    passed = zero.passed
+    offloaded = ("weights",) * zero.offloads("offload_param")
+    offloaded += ("gradients", "optimizer") * zero.offloads("offload_optimizer")
+    if zero.stage < 3:  # overlapping takes a second bucket
+        numbers = passed["reduce_bucket_size"] * (1 + passed["overlap_comm"])
+    else:
+        live = passed["max_live_parameters"] if passed["prefetch_bucket_size"] else 0
+        live += max(weight.count for weight in structure.weights) * (live > 0)  # the last prefetch may overshoot
+        numbers = passed["reduce_bucket_size"] + min(max(live, _persistent(passed, structure)), structure.parameters)
+    return Sharding("deepspeed", zero.stage, offloaded, FLOAT * numbers)
 
 
 def shardings(options: TrainOptions, group: Group, root: Root) -> tuple[Sharding, ...]:
-    """Those that the options leave the plan to choose from."""
+    """The ways of sharding that the plan may choose from."""
     if options.strategy == "deepspeed":
-        zero = zero_settings(options, root.structure.width)
-        stage = zero.get("stage", 0)
-        offload = zero.get("offload_optimizer", {}).get("device", "none") != "none" or zero.get("cpu_offload", False)
-        buffers = 4 * sum(int(float(zero[name])) for name in _BUCKETS[: 1 + (stage == 3) * 2])
-        chosen: tuple[Sharding, ...] = (Sharding("deepspeed", stage, offload, buffers) if stage else DDP,)
+        zero = zero_settings(options, root.structure)
+        chosen: tuple[Sharding, ...] = (_zero_sharding(zero, root.structure) if zero.stage else DDP,)
     else:
         chosen = {"auto": (DDP, FSDP, FSDP_OFFLOADED), "ddp": (DDP,), "fsdp": (FSDP, FSDP_OFFLOADED)}[options.strategy]
     if group.size == 1 and not (options.strategy == "deepspeed" and chosen != (DDP,)):
@@ -49,7 +91,7 @@ def shardings(options: TrainOptions, group: Group, root: Root) -> tuple[Sharding
 
 
 def workload(root: Root, options: TrainOptions, longest: tuple[int, int], examples: int, group: Group) -> Training:
-    """`examples` in a step, with inputs and targets of up to these lengths."""
+    """A step has this many `examples`. `longest` holds the lengths of the longest input and target."""
     length = max(longest)
     switch = {"auto": None, "on": True, "off": False, True: True, False: False}[options.gradient_checkpointing]
     return Training(

@@ -10,12 +10,13 @@ from typing import ClassVar
 import torch
 
 from shardwise.machine.capabilities import capabilities
+from shardwise.machine.devices import HOST
 from shardwise.model.structure import Unit, Weight
 from shardwise.planning.activations import Footprint
 from shardwise.planning.costs import FLOAT, Costs
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import RunSettings
-from shardwise.planning.sharding import FSDP_OFFLOADED, SINGLE, Sharding
+from shardwise.planning.sharding import DDP, FSDP_OFFLOADED, SINGLE, Sharding
 from shardwise.planning.timing import Pace
 from shardwise.planning.workloads.base import (
     FOUR_BITS,
@@ -41,7 +42,7 @@ class Training(Workload):
     trains: ClassVar[bool] = True
 
     tokens: int
-    """For one process in one optimizer step, at most."""
+    """The most that one process sees in one optimizer step."""
     optimizer: str = "adamw"
     checkpointing: bool | None = None
     """None leaves it to the plan."""
@@ -49,7 +50,7 @@ class Training(Workload):
     lora: bool = False
     processes: int = 1
     shardings: tuple[Sharding, ...] = (SINGLE,)
-    """Those to choose from."""
+    """The ways of sharding that the plan may choose from."""
 
     def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
         sizes = doublings(self.length, min(self.tokens, MOST_TOKENS))
@@ -111,7 +112,22 @@ class _TrainingCosts(Costs):
 
     def of_host(self, runtime: int, devices: Collection[str]) -> Counter[str]:
         code = _TRAINING_CODE + _ENGINE_CODE.get(self.settings.sharding.engine, 0)
-        return super().of_host(runtime + code, devices)
+        return super().of_host(runtime + code, devices) + Counter(buffers=self._zero_staging(devices))
+
+    def _zero_staging(self, devices: Collection[str]) -> int:
+        """The host memory that ZeRO-3 takes, beyond the shards, to put its trained weights in flat buffers."""
+        sharding = self.settings.sharding
+        if (sharding.engine, sharding.stage) != ("deepspeed", 3) or HOST in devices:
+            return 0
+        buffers = Counter[bool]()  # one for the matrices and one for the rest, as the optimizer groups them
+        for weight in self._structure.weights:
+            buffers[len(weight.shape) > 1] += FLOAT * math.ceil(weight.count / self.work.processes) * weight.trained
+        # The shards are copied through the host at the start, before an offloaded optimizer needs its room.
+        staging = 0 if "optimizer" in sharding.offloaded else buffers.total()
+        if "weights" in sharding.offloaded and any(capabilities(device).streams for device in devices):
+            # DeepSpeed always pins these buffers, and torch rounds a pinned block up to a power of two.
+            staging += sum((1 << (size - 1).bit_length()) - size for size in buffers.values() if size)
+        return staging
 
     @property
     def _keys(self) -> int:
@@ -139,10 +155,20 @@ class _TrainingCosts(Costs):
             if weight.trained:
                 size, moments = weight.count * FLOAT, _optimizer_bytes(weight, self.work.optimizer)
                 state["gradients"] += size
-                # DDP's first gradients stand beside its buckets. DeepSpeed copies its share of weights and gradients.
-                by_engine = {"ddp": max(moments, size), "deepspeed": moments + 2 * size}
-                state["optimizer"] += by_engine.get(sharding.engine, moments)
+                if sharding == DDP:  # in the first step, before any moments exist, gradients are copied to buckets
+                    moments = max(moments, size)
+                state["optimizer"] += moments + self._zero_copies * size
         return state
+
+    @property
+    def _zero_copies(self) -> int:
+        """How many float32 copies of its shard DeepSpeed keeps with the optimizer's state."""
+        sharding = self.settings.sharding
+        if sharding.engine != "deepspeed":
+            return 0
+        # Master weights and their gradient. Offloading below stage 3 adds a buffer for sending the weights back
+        # and one for summing gradients, which at stage 2 is billed as the gradients' shard.
+        return 2 + ({1: 2, 2: 1, 3: 0}[sharding.stage] if "optimizer" in sharding.offloaded else 0)
 
     def _temporaries(self) -> int:
         recomputed = max(map(self._saved, self._structure.blocks), default=0) if self.settings.checkpointing else 0
@@ -155,11 +181,11 @@ class _TrainingCosts(Costs):
         return self._tokens * (self.footprint.kept.get(unit.stack, 0) + widened)
 
     def _temporary_gradient(self, weight: Weight, device: str) -> int:
-        """What exists beside a weight's summed gradient while one more is added, or the optimizer updates it."""
+        """Temporary bytes while a pass adds to this weight's gradient, or while the optimizer updates it."""
         size, single = weight.count * FLOAT * weight.trained, self.settings.sharding == SINGLE
         if self.work.optimizer == "adafactor":
             return 3 * size
-        if single and capabilities(device).sparse_gradients:  # the head adds in place, and an embedding only some rows
+        if single and capabilities(device).sparse_gradients:  # a head sums in place; an embedding's is sparse
             by_token = self._structure.vocabulary in weight.shape and self.facts.fast.head
             return min(size, TILE_BYTES) if by_token else 2 * size
         return 2 * size if len(weight.names) > 1 or single else size
