@@ -18,7 +18,8 @@ def memory_by_use(costs: Costs, hardware: Hardware, places: Places) -> dict[str,
     for unit in costs.facts.structure.units:
         place = places[unit.name]
         uses[place.computes].update(costs.of_unit(unit))
-        uses[HOST if costs.settings.sharding.offload else place.computes].update(costs.sharded(unit))
+        for use, size in costs.sharded(unit).items():
+            uses[HOST if use in costs.settings.sharding.offloaded else place.computes][use] += size
         if place.stored != DISK:
             uses[place.stored]["weights"] += costs.matrices(unit, place.stored, resident=not place.streamed)
     for device, size in hardware.held.items():
