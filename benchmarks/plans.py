@@ -8,12 +8,38 @@ import transformers
 import shardwise
 
 _CEREBRAS = {"n_positions": 2048, "activation_function": "gelu", "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
-# The published sizes. transformers' defaults for GPT-J and GPT-NeoX are the 6B and 20B models.
+_CEREBRAS_SIZES = {  # width, blocks and heads
+    "111M": (768, 10, 12),
+    "256M": (1088, 14, 17),
+    "590M": (1536, 18, 12),
+    "1.3B": (2048, 24, 16),
+    "2.7B": (2560, 32, 32),
+    "6.7B": (4096, 32, 32),
+    "13B": (5120, 40, 40),
+}
+# Configs of the published sizes, by hub name. transformers' defaults for GPT-J and GPT-NeoX are the 6B and 20B models.
+PUBLISHED = {
+    "EleutherAI/gpt-j-6b": transformers.GPTJConfig(dtype="float16"),
+    "EleutherAI/gpt-neox-20b": transformers.GPTNeoXConfig(dtype="float16"),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": transformers.LlamaConfig(
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        vocab_size=49152,
+        tie_word_embeddings=True,
+        dtype="bfloat16",
+    ),
+} | {
+    f"cerebras/Cerebras-GPT-{size}": transformers.GPT2Config(n_embd=width, n_layer=blocks, n_head=heads, **_CEREBRAS)
+    for size, (width, blocks, heads) in _CEREBRAS_SIZES.items()
+}
 MODELS = {
-    "GPT-J-6B": transformers.GPTJConfig(dtype="float16"),
-    "Cerebras-GPT-6.7B": transformers.GPT2Config(n_embd=4096, n_layer=32, n_head=32, **_CEREBRAS),
-    "Cerebras-GPT-13B": transformers.GPT2Config(n_embd=5120, n_layer=40, n_head=40, **_CEREBRAS),
-    "GPT-NeoX-20B": transformers.GPTNeoXConfig(dtype="float16"),
+    "GPT-J-6B": PUBLISHED["EleutherAI/gpt-j-6b"],
+    "Cerebras-GPT-6.7B": PUBLISHED["cerebras/Cerebras-GPT-6.7B"],
+    "Cerebras-GPT-13B": PUBLISHED["cerebras/Cerebras-GPT-13B"],
+    "GPT-NeoX-20B": PUBLISHED["EleutherAI/gpt-neox-20b"],
     "T5-11B": transformers.T5Config(
         d_model=1024, d_kv=128, d_ff=65536, num_layers=24, num_heads=128, decoder_start_token_id=0
     ),

@@ -17,3 +17,4 @@ weight_decay: 0.01
 eval_steps: 200
 save_steps: 200
 load_best_model_at_end: true
+# For one machine with 1 x 8 GiB, or more.

@@ -1,4 +1,4 @@
-# A LoRA adapter for a small chat model, which trains on a CPU. Give chats, pairs or text with --data.
+# A LoRA adapter for a small chat model, for a CPU with 8 GiB. Give chats, pairs or text with --data.
 format_version: 1
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: runs/laptop
