@@ -12,7 +12,7 @@ from shardwise.group import Group
 from shardwise.options.launch import RankInfo
 from shardwise.processes import worker
 from shardwise.weights.sources import FileTensor
-from tests.engines.test_distributed import engine_options, two, uneven_job  # noqa: F401
+from tests.engines.test_distributed import engine_options, uneven_job
 from tests.support import models
 
 
@@ -55,7 +55,7 @@ def collectives_after_reading(**job):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
-def test_ranks_meet_on_the_host_between_reading_and_a_collective(two, tmp_path, engine):  # noqa: F811
+def test_ranks_meet_on_the_host_between_reading_and_a_collective(two, tmp_path, engine):
     folder = models.save(models.build("llama", num_hidden_layers=1), tmp_path / "base")
     job = uneven_job(lambda _: folder, "llama") | {"max_steps": 1, "batch_size": 2, "eval_data": []}
     job |= engine_options(engine, tmp_path) | {"output_dir": tmp_path / "run", "eval_steps": None}

@@ -17,7 +17,7 @@ from shardwise.planning import strategies
 from shardwise.planning.sharding import FSDP_OFFLOADED
 from shardwise.planning.workloads import training
 from shardwise.runtime import runner
-from tests.engines.test_distributed import assert_same_run, two, uneven_job  # noqa: F401
+from tests.engines.test_distributed import assert_same_run, uneven_job
 from tests.support import models, oracle
 
 STOCK_ZERO_3 = {"stage": 3, "stage3_max_live_parameters": 1e9, "stage3_max_reuse_distance": 1e9}
@@ -99,7 +99,7 @@ def block_matrices(folder):
 
 
 @pytest.fixture
-def copies_alive(two, tmp_path):  # noqa: F811
+def copies_alive(two, tmp_path):
     def run(family, zero=None, lora_rank=0, blocks=2):
         folder = models.save(models.build(family, num_hidden_layers=blocks), tmp_path / "base")
         (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
@@ -162,7 +162,7 @@ def trained_like_a_gpu(offload=False, **job):
 
 
 @pytest.mark.parametrize(("family", "engine"), [("mixtral", "zero3"), ("falcon-alibi", "offloaded fsdp")])
-def test_recomputed_layers_give_one_processs_result_and_nothing_is_pinned(two, tmp_path, family, engine):  # noqa: F811
+def test_recomputed_layers_give_one_processs_result_and_nothing_is_pinned(two, tmp_path, family, engine):
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": STOCK_ZERO_3}))
     folder = models.save(models.build(family, num_hidden_layers=2), tmp_path / "base")
     job = uneven_job(lambda _: folder, family) | {"max_steps": 2, "eval_data": [], "eval_steps": None}

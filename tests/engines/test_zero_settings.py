@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import shardwise
 from shardwise.options import deepspeed, deepspeed_file, zero
-from tests.engines.test_distributed import assert_same_run, two, uneven_job  # noqa: F401
+from tests.engines.test_distributed import assert_same_run, uneven_job
 from tests.support import models
 
 BUCKETS = {"allgather_bucket_size": 5e8, "reduce_bucket_size": 5e8}
@@ -70,7 +70,7 @@ def one_process(job, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", SECTIONS)
-def test_a_run_has_one_processs_weights_and_optimizer_state(two, one_process, job, tmp_path, name):  # noqa: F811
+def test_a_run_has_one_processs_weights_and_optimizer_state(two, one_process, job, tmp_path, name):
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": SECTIONS[name]}))
     job = job | {"deepspeed": tmp_path / "ds.json", "output_dir": tmp_path / "run"}
     if name in RESUMED:
@@ -123,7 +123,7 @@ def deepspeeds_keys():
     return zero_keys, asked
 
 
-def test_every_key_of_the_installed_deepspeed_is_classified(two):  # noqa: F811
+def test_every_key_of_the_installed_deepspeed_is_classified(two):
     zero_keys, top_level = two(deepspeeds_keys)
     kinds = [zero.PASSED, zero.REFUSED, zero.LEFT_OUT, zero.OLD_SWITCHES, ["stage"]]
     assert sorted({key.removeprefix("stage3_") for key in zero_keys}) == sorted(key for kind in kinds for key in kind)
@@ -131,7 +131,7 @@ def test_every_key_of_the_installed_deepspeed_is_classified(two):  # noqa: F811
     assert top_level - known == set(NAMED_IN_THE_NOTE.split())
 
 
-def test_leaf_modules_work_with_lora(two, job, tmp_path):  # noqa: F811
+def test_leaf_modules_work_with_lora(two, job, tmp_path):
     section = {"stage": 3, "leaf_module": {"name_suffixes": "self_attn"}}
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": section}))
     job = job | {"lora_rank": 2, "lora_target_modules": "q_proj", "max_steps": 2}
