@@ -81,7 +81,7 @@ class ZeroEngine(ShardedEngine):
         self._group, device = group, torch.device(plan.first_device)
         self._deepspeed = _import_deepspeed(device, group)
         self._stage, self._linked = zero.stage, False
-        config = {
+        config: dict[str, Any] = {
             "zero_optimization": _zero_config(zero, root.structure),
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": 1,
