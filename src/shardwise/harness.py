@@ -220,6 +220,8 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
 
 
 def _loading_options(given: dict[str, Any]) -> dict[str, Any]:
+    if unused := [name for name in _WITHOUT_EFFECT if given.get(name) is not None and name != "parallelize"]:
+        logger.warning("These arguments of the hf back end have no effect here: %s.", ", ".join(unused))
     options = {name: value for name, value in given.items() if name not in _WITHOUT_EFFECT and value is not None}
     budgets = {"cpu": options.pop("max_cpu_memory")} if "max_cpu_memory" in options else {}
     if "max_memory_per_gpu" in options:

@@ -37,7 +37,9 @@ class Conversation:
         self._system = [{"role": "system", "content": system}] if system else []
         self._turns: list[dict[str, str]] = []
         # Plan for the longest chat, so that a budget that is too small is refused before the first message.
-        session.runner(Generating(self._room, new_tokens, rows=self._settings.rows))
+        session.runner(
+            Generating(self._room, new_tokens, rows=self._settings.rows, beams=self._settings.searches_beams)
+        )
 
     def clear(self) -> None:
         self._turns = []

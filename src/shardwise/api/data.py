@@ -1,7 +1,7 @@
 """Reads data for a model, in the one way that training, evaluation and `shardwise data` share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shardwise.api.opening import Opened
@@ -11,9 +11,11 @@ from shardwise.data.mixing import Mixture, hold_out
 from shardwise.data.readers.containers import HubDataset
 from shardwise.data.vocabulary import Vocabulary
 from shardwise.errors import ShardwiseError
+from shardwise.model.edits import with_tokens
 from shardwise.model.structure import find_structure, length_limit
 from shardwise.options.data import ReadingOptions
 from shardwise.options.training import TrainOptions
+from shardwise.options.unused import note_unused
 
 _USUAL_LENGTH = 1024
 
@@ -26,6 +28,11 @@ def example_builder_for(opened: Opened, options: ReadingOptions, *, borrowed: bo
         structure.vocabulary,
     )
     return ExampleBuilder(Vocabulary(opened.tokenizer, options, borrowed=borrowed), shape, options.encoding)
+
+
+def with_new_tokens(opened: Opened, vocabulary: Vocabulary) -> Opened:
+    """For evaluation: a template's new tokens get the rows that training would start them with."""
+    return replace(opened, spec=with_tokens(opened.spec, vocabulary.new_ids, TrainOptions().seed))
 
 
 @dataclass(frozen=True)
@@ -58,4 +65,10 @@ def training_data(builder: ExampleBuilder, options: TrainOptions, scratch: Path 
         *held_out,
         *read_datasets(options.eval_data, options, builder, scratch, [source.name for source in held_out]),
     ]
+    note_unused_in_reading(options, [*sources, *held_out])
     return TrainingData(Mixture(sources, options.data_weights, options.batch_size, options.seed), held_out)
+
+
+def note_unused_in_reading(options: ReadingOptions, sources: Sequence[Dataset]) -> None:
+    if not any(source.tally.trees for source in sources):
+        note_unused(options, ["oasst_top_k", "oasst_lang"], "on data that has no Open-Assistant trees")

@@ -24,6 +24,7 @@ from shardwise.options.base import parse
 from shardwise.options.planning import PlanOptions
 from shardwise.options.quantisation import spelt_out
 from shardwise.options.training import TrainOptions
+from shardwise.options.unused import note_unused_in_loading, note_unused_in_plan
 from shardwise.planning.plan import Plan
 from shardwise.planning.planner import DoesNotFit, Planner
 from shardwise.planning.site import Site
@@ -49,6 +50,8 @@ def plan(model: Any, **options: Any) -> Plan:
 @process_settings()
 @random_state_kept()
 def forecast(model: Any, options: PlanOptions) -> Plan:
+    note_unused_in_loading(options, model)
+    note_unused_in_plan(options)
     if isinstance(model, str | os.PathLike):
         spec, _ = resolve(ModelFolder(os.fspath(model), options.revision), options.trust_remote_code, weights=False)
     else:
@@ -58,7 +61,7 @@ def forecast(model: Any, options: PlanOptions) -> Plan:
         refuse_full_training(spec)
     if options.lora_rank and not training:
         raise ShardwiseError("--lora-rank applies only to training. Add --task train.")
-    settings = TrainOptions(**options.for_training())
+    settings = TrainOptions(**options.for_training() if training else {})
     if options.lora_rank:
         spec = add_lora(spec, replace(settings, lora_alpha=1), range(0), 0, "", None).spec
     elif training:
@@ -95,7 +98,10 @@ def _work(root: Root, options: PlanOptions, settings: TrainOptions, group: Group
         if new_tokens >= length:
             raise ShardwiseError(f"--max-new-tokens {new_tokens} leaves no prompt in --max-length {length}. Lower it.")
         prompt = length if root.structure.is_encoder_decoder else length - new_tokens
-        return Generating(prompt, new_tokens, options.batch_size or 1, options.num_beams, options.batch_size)
+        rows = max(options.num_beams, options.num_return_sequences)
+        return Generating(
+            prompt, new_tokens, options.batch_size or 1, rows, options.batch_size, beams=options.num_beams > 1
+        )
     if options.task == "eval":
         return Scoring(length, length * (options.batch_size or 64), options.batch_size)
     return workload(root, settings, (length, length), settings.batch_size, group)

@@ -74,7 +74,7 @@ class Session:
         self.root = assemble(spec, dtype)
         self._layout = Layout(self.root, spec.sources)
         self._site, self.dtype = site, dtype
-        self._remarks = Remarks()
+        self._remarks, self._noted = Remarks(), GenerationOptions()
         self._paused = Counter[str]()
         """The caches and recordings of streams that have not ended, by device."""
 
@@ -117,7 +117,11 @@ class Session:
         return Runner(self.root, layout.context, arrange(), make_room=make_room)
 
     def settings(self, options: GenerationOptions) -> Settings:
-        return Settings(self.spec.generation_config, options, self.root.model, self.root.structure)
+        settings = Settings(self.spec.generation_config, options, self.root.model, self.root.structure)
+        if (given := replace(options, max_new_tokens=None)) != self._noted:  # once for calls that are alike
+            self._noted = given
+            settings.note_unused(options)
+        return settings
 
     def checked(self, ids: Sequence[int]) -> Sequence[int]:
         rows = self.root.structure.vocabulary
@@ -145,8 +149,9 @@ class Session:
             max(len(each.prompt) for each in requests),
             max(each.new_tokens for each in requests),
         )
+        prompts = -(-len(requests) // self._group.size)
         workload = Generating(
-            length, new_tokens, -(-len(requests) // self._group.size), settings.rows, settings.batch_size
+            length, new_tokens, prompts, settings.rows, settings.batch_size, beams=settings.searches_beams
         )
         ids = sum(len(each.prompt) + 16 + each.new_tokens * settings.config.num_return_sequences for each in requests)
         return Generator(self.runner(workload, _ID_BYTES * ids), self.tokenizer, settings)
@@ -221,5 +226,8 @@ class Session:
         pieces = tokens.encode_long(self.tokenizer, map(measured, chunks))
         ids = array("i", chain(before, chain.from_iterable(pieces), after))
         windows = Windows(len(self.checked(ids)), length, options.stride or length)
-        runner = self.runner(Scoring(min(length, len(ids)), windows.passed), 24 * min(len(ids), 1 << 19) + 8 * len(ids))
+        runner = self.runner(
+            Scoring(min(length, len(ids)), windows.passed, options.batch_size),
+            24 * min(len(ids), 1 << 19) + 8 * len(ids),
+        )
         return TextPerplexity.over(perplexity(runner, ids, windows, self._group), sum(sizes))

@@ -1,5 +1,6 @@
 """The commands and their help. Each imports its work only when run, so that --help needs no torch."""
 
+import logging
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -18,6 +19,9 @@ from shardwise.options.model import ModelOptions
 from shardwise.options.planning import JobOptions, PlanOptions
 from shardwise.options.recipes import train_options
 from shardwise.options.training import FamiliarOptions, LoraOptions, OptimizerOptions, RunOptions, SpeedOptions
+from shardwise.options.unused import all_but, note_unused
+
+logger = logging.getLogger(__name__)
 
 
 def _shown(default: object) -> str | None:
@@ -86,6 +90,8 @@ def generate(
     with importing():
         from shardwise.cli.generate import gather_prompts
 
+    if input is None and encoding != "utf-8":
+        logger.warning("--encoding has no effect without --input.")
     prompts = gather_prompts(prompt, input, output, encoding)
     if not (prompts or reporting.dry_run):
         raise ShardwiseError(f"{input} holds no prompt. Put one on each line.")
@@ -111,6 +117,7 @@ def converse(
         max_length: Tokens for the history and a reply. Default: the context, up to 4096. A reply has a quarter of
             them, up to the model's limit or 512, unless --max-new-tokens is given.
     """
+    note_unused(search, ["batch_size"], "in a chat")
     start("chat:run", (model, system, max_length, checked(search), checked(loading)), 1, reporting)
 
 
@@ -143,13 +150,20 @@ def evaluate(
         raise ShardwiseError("Give exactly one of --text, --data and --tasks.")
     if stride is not None and not text:
         raise ShardwiseError("--stride applies only to --text. Leave it out.")
+    batch_size = harness.most_in_a_pass()
     if text:
-        windows = checked(WindowOptions(max_length=reading.max_length, stride=stride))
+        windows = checked(WindowOptions(max_length=reading.max_length, stride=stride, batch_size=batch_size))
+        note_unused(reading, all_but(reading, "encoding", "max_length"), "on --text, which is read as it is")
         start("evaluate:on_text", (model, text, reading.encoding, windows, loading), processes, reporting)
     elif data:
-        start("evaluate:on_data", (model, data, reading, loading), processes, reporting)
+        start("evaluate:on_data", (model, data, reading, batch_size, loading), processes, reporting)
     else:
-        start("lm_eval:run", (model, harness, reading.max_length, loading), processes, reporting)
+        of_template = ("chat_template", "encoding", "additional_special_tokens", "eos_token", "pad_token")
+        note_unused(reading, all_but(reading, "max_length", *of_template), "on --tasks, whose data the harness reads")
+        if not harness.apply_chat_template:
+            note_unused(reading, of_template, "on --tasks without --apply-chat-template")
+            note_unused(harness, ["fewshot_as_multiturn"], "without --apply-chat-template")
+        start("lm_eval:run", (model, harness, reading, loading), processes, reporting)
 
 
 @app.command
@@ -200,6 +214,9 @@ def data(
     """
     if not file:
         raise ShardwiseError("There is no file to read. Give one before the options.")
+    reason = "on data, which runs no model and writes nothing"
+    note_unused(loading, all_but(loading, "tokenizer", "revision", "trust_remote_code"), reason)
+    note_unused(reporting, ["dry_run"], reason)
     with importing():
         from shardwise.cli.data import run
 

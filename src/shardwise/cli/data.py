@@ -8,7 +8,7 @@ from itertools import groupby, islice
 from rich.console import Console
 from rich.text import Text
 
-from shardwise.api.data import example_builder_for
+from shardwise.api.data import example_builder_for, note_unused_in_reading
 from shardwise.api.opening import open_model
 from shardwise.cli.terminal import inert
 from shardwise.data.dataset import read_datasets
@@ -34,6 +34,7 @@ def run(
 ) -> None:
     builder = example_builder_for(open_model(model, loading, weights=False), reading)
     sources = read_datasets(files, reading, builder, report=as_json)
+    note_unused_in_reading(reading, sources)
     console = Console(file=sys.stdout, markup=False, highlight=False, emoji=False, soft_wrap=True)
     for source in sources:
         if as_json:

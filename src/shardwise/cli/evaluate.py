@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
-from shardwise.api.data import example_builder_for
+from shardwise.api.data import example_builder_for, note_unused_in_reading, with_new_tokens
 from shardwise.api.opening import open_model
 from shardwise.cli.announce import job, open_for
 from shardwise.cli.starting import Reporting
@@ -14,11 +14,9 @@ from shardwise.data.readers.text_files import read_chunks
 from shardwise.evaluation.held_out import TOKENS_AT_HAND, dataset_losses
 from shardwise.evaluation.perplexity import Perplexity
 from shardwise.group import Group
-from shardwise.model.edits import with_tokens
 from shardwise.options.data import ReadingOptions
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.model import ModelOptions
-from shardwise.options.training import OptimizerOptions
 from shardwise.planning.workloads.scoring import Scoring
 
 
@@ -48,16 +46,17 @@ def on_data(
     model: str,
     files: Sequence[str],
     reading: ReadingOptions,
+    batch_size: int | None,
     loading: ModelOptions,
     reporting: Reporting,
 ) -> None:
     opened = open_model(model, loading, dry_run=reporting.dry_run)
     builder = example_builder_for(opened, reading)
     sources = read_datasets(files, reading, builder)
-    # A template's new tokens get the rows that training would start them with.
-    opened = replace(opened, spec=with_tokens(opened.spec, builder.vocabulary.new_ids, OptimizerOptions().seed))
+    note_unused_in_reading(reading, sources)
+    opened = with_new_tokens(opened, builder.vocabulary)
     longest = max(max(each.examples.longest_input, each.examples.longest_target) for each in sources)
-    work = Scoring(longest, sum(each.examples.tokens for each in sources))
+    work = Scoring(longest, sum(each.examples.tokens for each in sources), batch_size)
     with job(reporting, group) as announce:
         runner = open_for(opened, loading, announce, group, reporting).runner(work, 96 * TOKENS_AT_HAND)
         overall, each = dataset_losses(runner, sources, group)

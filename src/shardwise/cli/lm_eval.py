@@ -10,11 +10,16 @@ from typing import Any
 
 import jinja2
 
+from shardwise.api.data import with_new_tokens
+from shardwise.api.opening import open_model
+from shardwise.api.session import Session
 from shardwise.cli.announce import job, open_for
 from shardwise.cli.starting import Reporting
+from shardwise.data.vocabulary import Vocabulary
 from shardwise.errors import ShardwiseError, did_you_mean, first_line, import_extra
 from shardwise.files.atomic import writing
 from shardwise.group import Group
+from shardwise.options.data import ReadingOptions
 from shardwise.options.evaluation import TaskOptions
 from shardwise.options.model import ModelOptions
 
@@ -23,24 +28,34 @@ def run(
     group: Group,
     model: str,
     options: TaskOptions,
-    max_length: int | None,
+    reading: ReadingOptions,
     loading: ModelOptions,
     reporting: Reporting,
 ) -> None:
     """The first process runs the harness, and the others only take their share of its requests."""
     with job(reporting, group) as announce:
+
+        def open_session() -> Session:
+            opened = open_model(model, loading, dry_run=reporting.dry_run)
+            if options.apply_chat_template and reading != ReadingOptions(max_length=reading.max_length):
+                opened = with_new_tokens(opened, Vocabulary(opened.tokenizer, reading))
+            return open_for(opened, loading, announce, group, reporting)
+
         if not group.leads:
-            open_for(model, loading, announce, group, reporting).serve()
+            open_session().serve()
             return
         manager = _task_manager(options)
         from shardwise.harness import ShardwiseLM
 
-        session = open_for(model, loading, announce, group, reporting)
+        session = open_session()
         if reporting.dry_run:  # cached answers would leave nothing to plan, and a dry run writes no file
             options = replace(options, use_cache=None)
         with redirect_stdout(sys.stderr):  # the harness prints as it works
             results = _evaluate(
-                ShardwiseLM(session, batch_size=options.batch_size, max_length=max_length), model, manager, options
+                ShardwiseLM(session, batch_size=options.batch_size, max_length=reading.max_length),
+                model,
+                manager,
+                options,
             )
         group.from_leader(None)
         utils = import_extra("lm_eval.utils", "harness")

@@ -12,8 +12,8 @@ from transformers import MinLengthLogitsProcessor, MinNewTokensLengthLogitsProce
 from shardwise import hf_internals
 from shardwise.errors import ShardwiseError
 from shardwise.model.structure import Structure
-from shardwise.options.base import flag
 from shardwise.options.generation import GenerationOptions
+from shardwise.options.unused import note_unused
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,8 @@ class Settings:
         ends = config.eos_token_id
         self.end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends or ())
         self.seed, self.batch_size = options.seed, options.batch_size
-        self.rows: int = config.num_beams if config.num_beams > 1 else config.num_return_sequences
+        self.searches_beams: bool = config.num_beams > 1
+        self.rows: int = config.num_beams if self.searches_beams else config.num_return_sequences
         self._check(options)
 
     def _check(self, options: GenerationOptions) -> None:
@@ -82,9 +83,13 @@ class Settings:
             raise ShardwiseError(
                 "Sampling needs a --temperature above 0. For the likeliest tokens, use --no-do-sample."
             )
-        idle_options = [flag(name) for name in ("temperature", "top_k", "top_p") if getattr(options, name)]
-        if idle_options and not config.do_sample:
-            logger.warning("Without --do-sample, there is no effect from %s.", " or ".join(idle_options))
+
+    def note_unused(self, options: GenerationOptions) -> None:
+        if not self.config.do_sample:
+            unused = ["top_k", "top_p", "seed", *["temperature"] * (options.temperature != 0)]  # 0 asks for greedy
+            note_unused(options, unused, "without --do-sample")
+        if not self.searches_beams:
+            note_unused(options, ["length_penalty", "early_stopping"], "without --num-beams")
 
     @property
     def decoder_start(self) -> int | None:

@@ -15,6 +15,8 @@ class WindowOptions:
     """Tokens in a window. Default: the model's context, up to 2048; 512 for encoder-decoder models."""
     stride: Count | None = None
     """Tokens from one window's start to the next. Default: the window's length."""
+    batch_size: Count | None = None
+    """The most windows in one pass."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +30,7 @@ class TaskOptions(Given):
     include_path: str | None = None
     """A folder of your own task files."""
     batch_size: Annotated[str, Field(pattern=r"^(auto.*|[1-9]\d*)$")] | None = None
-    """The most requests in one pass. Default: as many as fit and help."""
+    """The most requests, windows or examples in one pass. Default: as many as fit and help."""
     apply_chat_template: bool = False
     """Put each question to the model as a chat."""
     fewshot_as_multiturn: bool = True
@@ -47,3 +49,6 @@ class TaskOptions(Given):
     """For standard errors; 0 leaves them out."""
     confirm_run_unsafe_code: bool = False
     """Allow tasks that run the code which the model writes."""
+
+    def most_in_a_pass(self) -> int | None:
+        return None if self.batch_size is None or self.batch_size.startswith("auto") else int(self.batch_size)

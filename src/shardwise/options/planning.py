@@ -30,7 +30,8 @@ class JobOptions(Given):
     """Default: half of --max-length."""
     num_beams: Count = 1
     """Beams to search with."""
-    num_return_sequences: Annotated[Count, Parameter(show=False)] = 1
+    num_return_sequences: Count = 1
+    """Samples for each prompt."""
     lora_rank: Annotated[Natural, Parameter(alias="--lora-r")] = 0
     """Train a LoRA adapter of this rank; 0 trains every weight."""
     optimizer: Literal["adamw", "adafactor", "sgd"] = "adamw"

@@ -57,5 +57,7 @@ def spelt_out(values: Mapping[str, Any]) -> dict[str, Any]:
         settings = config if isinstance(config, Mapping) else config.to_dict()
         if not (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
             raise ShardwiseError("quantization_config is not one of bitsandbytes'. Use load_in_4bit=True.")
+        if not settings.get("load_in_4bit"):  # it fills these in for 8 bits too, where they mean nothing
+            settings = {name: value for name, value in settings.items() if name != "bnb_4bit_quant_type"}
         rest = _known(settings) | rest
     return rest

@@ -15,6 +15,7 @@ from shardwise.options.launch import total_processes
 from shardwise.options.quantisation import spelt_out
 from shardwise.options.recipe_files import read_yaml
 from shardwise.options.training import FamiliarOptions, SpeedOptions, TrainOptions
+from shardwise.options.unused import note_unused_in_training
 
 logger = logging.getLogger(__name__)
 
@@ -100,6 +101,7 @@ def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any
         raise ShardwiseError("There is nothing to train on. Give --data or --dataset-name.")
     if options.load_best_model_at_end and not (options.eval_data or options.validation_split_percentage):
         raise ShardwiseError("--load-best-model-at-end needs --eval-data or --validation-split-percentage.")
+    note_unused_in_training(options, processes)
     usual_rate = 2e-4 if options.lora_rank else 5e-5
     return replace(
         options,

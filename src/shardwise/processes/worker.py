@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -100,8 +101,14 @@ def _backend() -> str:
     return f"cpu:gloo,{kind}:{collectives}" if collectives else "gloo"
 
 
+@cache
+def _host_group(_world: object) -> Any:
+    """One for all the jobs of a process, as each group has threads and sockets of its own."""
+    return distributed.new_group(backend="gloo", timeout=_GROUP_TIMEOUT)
+
+
 def _group(info: RankInfo, launcher_bytes: int) -> Group:
-    handle = distributed.new_group(backend="gloo", timeout=_GROUP_TIMEOUT)
+    handle = _host_group(distributed.group.WORLD)
     neighbours = Group(info.rank, info.size, handle).gather(info.node).count(info.node)
     return Group(info.rank, info.size, handle, info.local_rank, neighbours, launcher_bytes)
 

@@ -40,6 +40,8 @@ class Tally:
     dropped: Counter[str] = field(default_factory=Counter)
     cut: int = 0
     """Examples shortened to the length limit."""
+    trees: int = 0
+    """Of Open-Assistant, whole or in flat messages."""
     first_bad: str | None = None
     remarks: Remarks = field(default_factory=Remarks)
 
@@ -100,6 +102,7 @@ def _from_rows(
             elif form == "message":
                 flat.add(where, row)
             elif form == "tree":
+                tally.trees += 1
                 paths = _paths(parsed(row["prompt"], "prompt"), options)
                 if not paths:
                     tally.dropped[_PASSED_OVER] += 1
@@ -141,6 +144,7 @@ class _Flat:
             return
         left = self._messages.count
         for identifier, where, body in self._messages.roots():
+            self._tally.trees += 1
             with self._tally.guard(where, rows=0):
                 with depth_checked():
                     root = self._messages.tree(identifier, body)

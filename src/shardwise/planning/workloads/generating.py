@@ -39,6 +39,8 @@ class Generating(Workload):
     """For each prompt: its beams or samples."""
     batch_size: int | None = None
     _: KW_ONLY
+    beams: bool = False
+    """Whether the rows are beams, and not samples."""
     length_shares: LengthShares = (1, 0)
 
     def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
@@ -56,7 +58,7 @@ class Generating(Workload):
             yield from (BatchLimit(tokens, prompts) for tokens in doublings(fewest, min(whole, MOST_TOKENS)))
 
     def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:
-        flag = "--num-beams {0} --num-return-sequences 1"
+        flag = "--num-beams {0} --num-return-sequences 1" if self.beams else "--num-return-sequences {0}"
         yield [Alternative(flag.format(rows), facts, replace(self, rows=rows)) for rows in halvings(self.rows, 1)]
         yield [
             Alternative(f"--max-new-tokens {count}", facts, replace(self, new_tokens=count))
