@@ -36,7 +36,7 @@ def uneven_job(checkpoint, family):
     return (
         job
         | oracle.SGD
-        | {"max_steps": 3, "batch_size": 5, "micro_batch_tokens": 45, "max_grad_norm": 0.5, "device": "cpu"}
+        | {"max_steps": 3, "batch_size": 5, "micro_batch_tokens": 45, "max_grad_norm": 0.4, "device": "cpu"}
     )
 
 

@@ -1,7 +1,7 @@
 import json
 import random
 import shlex
-from unittest import TestCase
+from unittest import TestCase, mock
 
 import pytest
 import torch
@@ -9,7 +9,9 @@ import transformers
 
 import shardwise
 from shardwise import ShardwiseError
+from shardwise.model import structure
 from shardwise.sizes import GIB
+from shardwise.weights import sources
 from tests.support import models, oracle
 from tests.support.forecasts import held_to_forecast, offered_budgets
 from tests.support.processes import measured
@@ -122,6 +124,19 @@ def test_each_item_of_the_forecast_is_close_to_what_is_measured(simulator, tmp_p
     else:
         peaks = simulator(served, folder, work, job)
     peak, forecast = peaks["sim:0"]
+    assert peak <= forecast < 1.6 * peak
+
+
+def trained_from_the_host(folder, scratch):
+    job = ONE_PASS | {"lora_rank": 1, "dtype": "bfloat16", "device_map": {"": "cpu"}, "device": "sim:0"}
+    with mock.patch.object(sources, "TILE_BYTES", 32768), mock.patch.object(structure, "TILE_BYTES", 32768):
+        return trained_within(folder, scratch, {"sim:0": GIB}, [90] * 8, job | {"save_steps": 0})
+
+
+def test_the_forecast_covers_the_sum_over_a_streamed_matrixs_tiles(simulator, tmp_path):
+    folder = models.save(models.build("neox", intermediate_size=1024, num_hidden_layers=1), tmp_path / "model")
+    peak, forecast = simulator(trained_from_the_host, folder, tmp_path / "run")["sim:0"]
+    print("RATIO", peak, forecast)
     assert peak <= forecast < 1.6 * peak
 
 

@@ -1,6 +1,5 @@
 """Turns an adapter, a checkpoint or any other model into a plain model folder."""
 
-import logging
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,10 +20,9 @@ from shardwise.model.quantise import quantised, scheme_in, scheme_of
 from shardwise.model.rounding import report_rounding
 from shardwise.model.spec import ModelSpec
 from shardwise.options.model import ModelOptions
+from shardwise.options.unused import note_unused
 from shardwise.planning.export import plan_export
 from shardwise.verification.comparison import SAMPLE_TEXT
-
-logger = logging.getLogger(__name__)
 
 
 class Export:
@@ -43,11 +41,9 @@ class Export:
         if self._unmerged is not None:
             note = "Comparing the losses afterwards is planned by itself, inside the same budget."
             self.plan = replace(self.plan, notes=(note,), traced=False)
-        elif options.dtype != "auto" or options.device not in (None, "cpu") or options.device_map != "auto":
-            logger.warning(
-                "This export runs no model, so --dtype, --device and --device-map have no effect. "
-                "--save-dtype sets the dtype that is written."
-            )
+        else:
+            unused = ["dtype", "bnb_4bit_compute_dtype", "device_map", *["device"] * (options.device != "cpu")]
+            note_unused(options, unused, "on an export that runs no model; --save-dtype sets the dtype that is written")
 
     def write(self) -> None:
         opened, packed = self._opened, self.scheme is not None

@@ -37,7 +37,7 @@ def _sharing_quantised(base: ModelSpec, root: Root) -> ModelSpec:
 def _streamed_loss(example: Example, fast: FastPaths, training: Plan, spec: ModelSpec) -> float:
     tune_allocator(frugal=True)
     root = assemble(spec, torch.float32, fast)
-    places = {}
+    places: dict[str, Place] = {}
     for unit in root.structure.units:  # each on the device that has room for it, and may hold its quantised matrices
         device = training.places[unit.name].computes if unit.name in training.places else training.first_device
         places |= dict.fromkeys(unit.modules, Place(device if unit.loose else DISK, device))

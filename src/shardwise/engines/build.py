@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardwise.engines.base import Engine
+from shardwise.engines.heap import trim_heap_between_blocks
 from shardwise.engines.recompute import checkpoint_blocks, checkpoint_other_layers
 from shardwise.engines.single import SingleProcessEngine
 from shardwise.group import Group
 from shardwise.layouts.apply import Layout
 from shardwise.machine.allocator import tune_allocator
-from shardwise.machine.devices import current_device
+from shardwise.machine.devices import HOST, current_device
 from shardwise.machine.process import hold
 from shardwise.options.training import TrainOptions
 from shardwise.planning.plan import Plan
@@ -27,6 +28,8 @@ def build_engine(root: Root, sources: Mapping[str, Any], plan: Plan, options: Tr
     tune_allocator(frugal=True)
     engine = _engine(root, sources, plan, options, group)
     tune_allocator(frugal=plan.frugal, training=True)
+    if not plan.frugal and plan.first_device == HOST:
+        trim_heap_between_blocks(root, plan, group)
     return engine
 
 

@@ -51,7 +51,7 @@ class CudaGraphs:
         """As `cpu_graph.record`."""
         if self._usable is None:
             # A capture that fails leaves CUDA's random generator broken, so none is begun that would.
-            with _HostWatch() as watch:
+            with _HostWatch() as watch:  # type: ignore[no-untyped-call]
                 result = work(fixed)
             self._usable = watch.operation is None
             if not self._usable:
