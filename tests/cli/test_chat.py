@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import shardwise
-from shardwise.cli.terminal import inert
+from shardwise.terminal import inert
 from tests.support import models
 
 TEMPLATE = (

@@ -34,7 +34,9 @@ OTHER_VALUES = {
     **dict.fromkeys(("additional_special_tokens", "llm_int8_skip_modules", "oasst_lang"), "a"),
     **dict.fromkeys(("lora_target_modules", "lora_modules_to_save"), "a"),
     **dict.fromkeys(("lora_dropout", "adam_beta1", "adam_beta2"), 0.5),
-    **dict.fromkeys(("oasst_top_k", "num_train_epochs", "max_new_tokens", "num_beams", "num_return_sequences"), 2),
+    **dict.fromkeys(
+        ("eval_steps", "oasst_top_k", "num_train_epochs", "max_new_tokens", "num_beams", "num_return_sequences"), 2
+    ),
     **dict.fromkeys(("bnb_4bit_use_double_quant", "skip_bad_rows", "dry_run", "eval_on_start"), True),
     **dict.fromkeys(("dtype", "bnb_4bit_compute_dtype"), "float32"),
     "bnb_4bit_quant_type": "fp4",
@@ -54,7 +56,7 @@ OTHER_VALUES = {
 @pytest.fixture
 def read(monkeypatch):
     """The names of the options that our code has looked at so far."""
-    names = {"debug"}  # it is found before the command line is parsed
+    names = {"debug", "deepspeed"}  # these are acted on before the options are parsed
 
     def watched(options, name):
         frame = sys._getframe(1)
@@ -79,6 +81,8 @@ def folder(tmp_path, monkeypatch):
 
 def assert_read_or_noted(names, read, run, caplog):
     run({})
+    if "overwrite_output_dir" in names:  # only a folder that is taken needs it
+        run({"overwrite_output_dir": True})
     if unread := sorted(set(names) - read):
         assert set(unread) <= OTHER_VALUES.keys(), "accepted and never read"
         caplog.clear()
@@ -108,7 +112,8 @@ def test_each_option_of_a_command(line, folder, tasks, read, command, caplog, mo
 
     def run(options):
         monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n"))
-        words = line.replace("OUT", f"out{next(numbers)}").replace("TASKS", " ".join(map(str, tasks))).split()
+        number = 0 if options.get("overwrite_output_dir") else next(numbers)
+        words = line.replace("OUT", f"out{number}").replace("TASKS", " ".join(map(str, tasks))).split()
         status, _, errors = command(*words, *(f"{flag(name)}={value}" for name, value in options.items()))
         assert status == 0, errors
 
@@ -134,7 +139,9 @@ def test_every_command_is_walked():
         ([PlanOptions], lambda options: shardwise.plan("model", **options)),
         (
             [TrainOptions, FamiliarOptions],
-            lambda options: shardwise.train(model="model", data="rows.jsonl", output_dir=str(len(options)), **options),
+            lambda options: shardwise.train(
+                model="model", data="rows.jsonl", output_dir=str(len(options) // 2), **options
+            ),
         ),
     ],
 )

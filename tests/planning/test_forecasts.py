@@ -136,7 +136,6 @@ def trained_from_the_host(folder, scratch):
 def test_the_forecast_covers_the_sum_over_a_streamed_matrixs_tiles(simulator, tmp_path):
     folder = models.save(models.build("neox", intermediate_size=1024, num_hidden_layers=1), tmp_path / "model")
     peak, forecast = simulator(trained_from_the_host, folder, tmp_path / "run")["sim:0"]
-    print("RATIO", peak, forecast)
     assert peak <= forecast < 1.6 * peak
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from functools import partial
 
 import pytest
 
@@ -37,10 +38,10 @@ def test_under_nohup_the_run_goes_on(checkpoint, tmp_path, processes):
     assert len(read_metrics(tmp_path / "run/metrics.jsonl")) == 30
 
 
-def reader_gone():
+def reader_gone(descriptor=2):
     reading, writing = os.pipe()
     os.close(reading)
-    os.dup2(writing, 2)
+    os.dup2(writing, descriptor)
 
 
 @pytest.mark.parametrize("processes", [1, 2])
@@ -51,3 +52,10 @@ def test_a_closed_standard_error_costs_nothing(checkpoint, tmp_path, processes):
         done = process.wait()
     assert (done.status, "Trained to step 1" in done.output) == (0, True)
     assert (tmp_path / "run/model/model.safetensors").exists()
+
+
+def test_ranks_end_quietly_when_the_reader_of_standard_output_leaves(checkpoint):
+    job = [checkpoint("gpt2"), "a", "b", "--max-new-tokens", 1, "--processes", 2, "--device", "cpu"]
+    with started("generate", *job, prepare=partial(reader_gone, 1)) as process:
+        done = process.wait()
+    assert (done.status, "failed" in done.errors) == (0, False)

@@ -10,13 +10,13 @@ from contextlib import closing, suppress
 from shardwise.api.chat import Conversation
 from shardwise.cli.announce import job, open_for
 from shardwise.cli.starting import Reporting
-from shardwise.cli.terminal import inert
 from shardwise.data.readers.prompt_files import STANDARD_INPUT
 from shardwise.data.readers.text_files import bounded_lines, is_wide_text
 from shardwise.errors import ShardwiseError
 from shardwise.group import Group
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
+from shardwise.terminal import inert
 
 logger = logging.getLogger(__name__)
 

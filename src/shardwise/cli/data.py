@@ -10,7 +10,6 @@ from rich.text import Text
 
 from shardwise.api.data import example_builder_for, note_unused_in_reading
 from shardwise.api.opening import open_model
-from shardwise.cli.terminal import inert
 from shardwise.data.dataset import read_datasets
 from shardwise.data.example_builder import ExampleBuilder
 from shardwise.errors import printable
@@ -18,6 +17,7 @@ from shardwise.examples import IGNORED, Example
 from shardwise.machine.process import process_settings
 from shardwise.options.data import ReadingOptions
 from shardwise.options.model import ModelOptions
+from shardwise.terminal import inert
 
 _SHOWN = 3
 _OPEN, _CLOSE = "[[", "]]"

@@ -11,6 +11,7 @@ from shardwise.group import Group
 from shardwise.machine.process import process_settings
 from shardwise.options.model import ModelOptions
 from shardwise.reporting.plan_view import show_plan
+from shardwise.terminal import inert
 
 
 @process_settings()
@@ -27,4 +28,4 @@ def run(model: str, output: Path, save_dtype: str, loading: ModelOptions, report
             show_plan(export.plan, sys.stdout)
         kind = f"{export.scheme.bits} bits" if export.scheme else save_dtype
         line = f"{'Would write' if reporting.dry_run else 'Wrote'} {output} in {kind}."
-        print(json.dumps(result) if reporting.json else line)
+        print(json.dumps(result) if reporting.json else inert(line))

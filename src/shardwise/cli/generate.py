@@ -7,7 +7,6 @@ from pathlib import Path
 
 from shardwise.cli.announce import job, open_for
 from shardwise.cli.starting import Reporting
-from shardwise.cli.terminal import inert
 from shardwise.data.readers.prompt_files import read_prompts
 from shardwise.data.tokens import Prompt
 from shardwise.errors import ShardwiseError, first_line
@@ -16,6 +15,7 @@ from shardwise.generation.loop import Completion
 from shardwise.group import Group
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
+from shardwise.terminal import inert
 
 
 def run(

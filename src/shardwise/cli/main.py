@@ -13,9 +13,9 @@ from contextlib import suppress
 from cyclopts import CycloptsError
 
 from shardwise.cli.commands import app
-from shardwise.cli.terminal import ReaderLeft, guarded_streams, open_closed_streams
 from shardwise.cli.usage import explained, refuse_fractions
 from shardwise.errors import PrintableFormatter, ReportedError, ShardwiseError, first_line, printable
+from shardwise.terminal import ReaderLeft, guarded_streams, open_closed_streams
 
 FAILED, MENDABLE = 1, 2
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -8,6 +8,7 @@ from shardwise.cli.announce import job
 from shardwise.cli.starting import Reporting
 from shardwise.group import Group
 from shardwise.options.training import TrainOptions
+from shardwise.terminal import inert
 
 logger = logging.getLogger(__name__)
 
@@ -20,4 +21,4 @@ def run(group: Group, options: TrainOptions, reporting: Reporting) -> None:
             print(json.dumps({"output_dir": str(finished.output_dir), **latest}))
         else:
             losses = "".join(f", {name} {latest[name]:.4f}" for name in ("loss", "eval_loss") if name in latest)
-            print(f"Trained to step {latest.get('step', 0)}{losses}. The result is in {finished.output_dir}.")
+            print(inert(f"Trained to step {latest.get('step', 0)}{losses}. The result is in {finished.output_dir}."))

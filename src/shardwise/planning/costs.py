@@ -62,6 +62,12 @@ class Costs(ABC):
         buffers += capabilities(device).workspace_bytes + self._dequantised(device) + self._prefetched(device)
         return Counter(activations=self._temporaries(), buffers=buffers)
 
+    def of_streaming(self) -> Counter[str]:
+        """What an accelerator needs besides if it streams: a product with a matrix's tiles is summed in float32."""
+        matrices = [weight for unit in self._structure.blocks for weight in unit.weights if weight.streamable]
+        widest = max((max(each.shape) for each in matrices if each.count * FLOAT > self._tile), default=0)
+        return Counter(activations=self._tokens * widest * (FLOAT + self.facts.dtype.itemsize))
+
     def of_host(self, runtime: int, devices: Collection[str]) -> Counter[str]:
         """What the host holds besides weights, when these devices compute."""
         libraries = max(capabilities(device).host_library_bytes for device in devices)

@@ -14,6 +14,8 @@ def memory_by_use(costs: Costs, hardware: Hardware, places: Places) -> dict[str,
     """Each device's peak bytes, by what they are used for."""
     computing = {place.computes for place in places.values()}
     uses = {device: costs.of_device(device) if device in computing else Counter() for device in hardware.budgets}
+    for device in {place.computes for place in places.values() if place.streamed} - {HOST}:
+        uses[device].update(costs.of_streaming())
     uses[HOST].update(costs.of_host(hardware.runtime, computing))
     for unit in costs.facts.structure.units:
         place = places[unit.name]
@@ -40,6 +42,10 @@ def place(costs: Costs, hardware: Hardware) -> Places:
     room = {device: _usable(hardware, device) for device in hardware.budgets}
     for device, items in memory_by_use(costs, hardware, places).items():
         room[device] -= items.total() - items["allocator"]
+    for device in set(computes.values()) - {HOST}:
+        weights = sum(costs.matrices(unit, device) for unit in units if computes[unit.name] == device)
+        if weights <= room[device] + (unneeded := costs.of_streaming().total()):  # nothing will be streamed
+            room[device] += unneeded
     for unit in sorted(units, key=lambda unit: unit.lookup_only):  # an embedding is the cheapest to stream
         device = computes[unit.name]
         for store in dict.fromkeys((device, HOST)):

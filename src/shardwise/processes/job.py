@@ -10,6 +10,7 @@ from shardwise.errors import ReportedError, ShardwiseError
 from shardwise.group import Group
 from shardwise.importing import importing
 from shardwise.machine.process import process_settings
+from shardwise.terminal import ReaderLeft
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException, rank: int, job: Job) -> "Failure":
-        if isinstance(error, KeyboardInterrupt):
-            return cls(KeyboardInterrupt, str(error))
+        if isinstance(error, KeyboardInterrupt | ReaderLeft):
+            return cls(type(error), str(error))
         if isinstance(error, ShardwiseError):
             return cls(ShardwiseError, f"Rank {rank}: {error}", error.fixes)
         return cls.crash(f"failed with {type(error).__name__}: {error}", rank, job)

@@ -27,6 +27,7 @@ from shardwise.machine.process import process_settings
 from shardwise.options.launch import RankInfo, launched_rank
 from shardwise.processes.job import Failure, Job
 from shardwise.processes.rendezvous import set_master_address
+from shardwise.terminal import guarded_streams
 
 JOB_FILE, OUTCOME_FILE, FAILURE_FILE = "job", "outcome", "failure"
 # Ranks wait for one that tokenizes, loads or saves only through `Group`, on the host, and for as long as it takes.
@@ -128,6 +129,7 @@ def _own_log(job: Job, rank: int) -> Iterator[None]:
             stack.callback(os.dup2, users.fileno(), descriptor)
             os.dup2(log.fileno(), descriptor)
             stack.enter_context(redirect(users if rank == 0 else log))
+        stack.enter_context(guarded_streams())
         stack.callback(setattr, logger, "handlers", logger.handlers)
         stack.callback(logger.setLevel, logger.level)
         logger.handlers = [logging.StreamHandler(log)]
