@@ -156,7 +156,8 @@ def test_no_parameter_is_dropped_on_its_way_from_a_command_to_the_work():
             used = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
             given = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
             dropped += [f"{function.name}({name})" for name in given - used - {"self"} if not name.startswith("_")]
-    assert dropped == ["loglikelihood_rolling(disable_tqdm)", "generate_until(disable_tqdm)"]  # we use no tqdm
+    # cyclopts and the harness dictate these signatures.
+    assert dropped == ["_columns(options)", "loglikelihood_rolling(disable_tqdm)", "generate_until(disable_tqdm)"]
 
 
 @pytest.mark.parametrize(
