@@ -6,6 +6,7 @@ import torch
 
 import shardwise
 from shardwise import ShardwiseError
+from shardwise.training.saving import Saver
 from shardwise.weights.sources import FileTensor
 from tests.support import models, oracle
 
@@ -142,14 +143,20 @@ def test_float16_trains_or_names_the_module_that_overflows(two, checkpoint, tmp_
 
 
 def share_read(**job):
-    counts = []
+    counts, saving = [], []
+
+    def result(self, *arguments, real=Saver.result):
+        saving.append(True)
+        real(self, *arguments)
 
     def rows(self, start, stop, real=FileTensor.rows):
-        counts.append((stop - start) * self.row_bytes)
+        if not saving:  # the first rank reads the result back, to check it
+            counts.append((stop - start) * self.row_bytes)
         return real(self, start, stop)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(FileTensor, "rows", rows)
+        patch.setattr(Saver, "result", result)
         shardwise.train(**job)
     return sum(counts) / (job["model"] / "model.safetensors").stat().st_size
 
