@@ -6,7 +6,6 @@ import torch
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.training.saving import Saver
 from shardwise.weights.sources import FileTensor
 from tests.support import models, oracle
 
@@ -143,20 +142,15 @@ def test_float16_trains_or_names_the_module_that_overflows(two, checkpoint, tmp_
 
 
 def share_read(**job):
-    counts, saving = [], []
-
-    def result(self, *arguments, real=Saver.result):
-        saving.append(True)
-        real(self, *arguments)
+    counts = []
 
     def rows(self, start, stop, real=FileTensor.rows):
-        if not saving:  # the first rank reads the result back, to check it
+        if self.file.path.parent == job["model"]:  # and not what the run saves and reads back
             counts.append((stop - start) * self.row_bytes)
         return real(self, start, stop)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(FileTensor, "rows", rows)
-        patch.setattr(Saver, "result", result)
         shardwise.train(**job)
     return sum(counts) / (job["model"] / "model.safetensors").stat().st_size
 
