@@ -118,3 +118,20 @@ def test_a_layer_that_another_thread_makes_during_a_load_is_real(checkpoint, mon
     shardwise.load(folder)
     assert len(layers) > 1
     assert all(torch.equal(layer.weight, layers[0].weight) for layer in layers)
+
+
+def test_the_callers_torch_modes_do_not_reach_a_call(checkpoint, tmp_path):
+    def results(name):
+        job = {"model": checkpoint("gpt2"), "data": [{"text": "Some words"}], "lora_rank": 2, "dtype": "float32"}
+        run = shardwise.train(**job, output_dir=tmp_path / name)
+        score = shardwise.load(run.output_dir, dtype="float32").score([("a", "bcd")])[0].logprob
+        return run.metrics[0]["loss"], score, (run.output_dir / "adapter/adapter_model.safetensors").read_bytes()
+
+    expected = results("plain")
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.autocast("cpu", torch.bfloat16), torch.inference_mode(), torch.device("meta"):
+            assert results("odd") == expected
+            assert (torch.is_autocast_enabled("cpu"), torch.get_default_dtype()) == (True, torch.bfloat16)
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -42,3 +42,18 @@ def test_a_deepspeed_file_decides_what_the_command_leaves_open(tmp_path):
         5e-5,
         "deepspeed",
     )
+
+
+@pytest.mark.parametrize(
+    ("in_file", "given", "batch_size"),
+    [
+        ({"gradient_accumulation_steps": 4}, {"per_device_train_batch_size": 3}, 12),
+        ({"train_micro_batch_size_per_gpu": 2}, {"gradient_accumulation_steps": 3}, 6),
+        ({"gradient_accumulation_steps": 4}, {}, 4),
+    ],
+)
+def test_a_factor_of_the_batch_size_may_come_from_the_file(tmp_path, caplog, in_file, given, batch_size):
+    (tmp_path / "ds.json").write_text(json.dumps(in_file))
+    job = {"model": "m", "data": "d", "output_dir": "o", "deepspeed": tmp_path / "ds.json"}
+    assert train_options(None, job | given).batch_size == batch_size
+    assert f"--batch-size {batch_size}." in caplog.text

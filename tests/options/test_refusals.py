@@ -95,3 +95,17 @@ def test_a_nested_device_map_is_refused(checkpoint, tmp_path, text):
     (tmp_path / "map.json").write_text(text)
     with pytest.raises(ShardwiseError, match="not a device map"):
         shardwise.load(checkpoint("gpt2"), device_map=tmp_path / "map.json")
+
+
+def test_a_recipe_with_too_many_values_is_not_parsed(tmp_path, monkeypatch):
+    monkeypatch.setattr("yaml.compose", lambda *_: pytest.fail("it was parsed"))
+    (tmp_path / "r.yaml").write_text("run_name: [" + "a," * 300_000 + "]")
+    with pytest.raises(shardwise.ShardwiseError, match="over 100,000 values"):
+        shardwise.train(tmp_path / "r.yaml")
+
+
+def test_two_ways_of_naming_columns_may_not_disagree(checkpoint, command, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "a", "completion": "b"}')
+    flags = ["--dataset-text-field", "prompt", "--columns", "prompt=prompt"]
+    status, _, errors = command("data", tmp_path / "a.jsonl", "--model", checkpoint("gpt2"), *flags)
+    assert (status, "--dataset-text-field and --columns" in errors) == (2, True)

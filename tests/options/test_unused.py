@@ -164,6 +164,12 @@ def test_no_parameter_is_dropped_on_its_way_from_a_command_to_the_work():
     ("line", "unused"),
     [
         ("generate model Hi --seed 1 --top-k 0 --length-penalty 2", ["--top-k, --seed", "--length-penalty"]),
+        (
+            "generate model Hi --load-in-4bit --llm-int8-skip-modules lm_head,c_prj --dry-run",
+            ["c_prj in --llm-int8-skip-modules"],
+        ),
+        (f"{COMMANDS[5]} --lora-rank 1 --no-merge --save-dtype float16 --dry-run", ["--save-dtype"]),
+        (f"{COMMANDS[5]} --eval-data rows.jsonl --load-best-model-at-end --dry-run", ["--load-best-model-at-end"]),
         ("generate model Hi --encoding cp1252", ["--encoding"]),
         ("generate model Hi --do-sample --seed 1 --num-beams 2 --length-penalty 2", []),
         (

@@ -20,7 +20,7 @@ from shardwise.engines.base import Engine
 from shardwise.engines.build import build_engine
 from shardwise.errors import ShardwiseError
 from shardwise.evaluation.held_out import dataset_losses
-from shardwise.files.checkpoint import Checkpoint, checkpoint_path
+from shardwise.files.checkpoint import Checkpoint
 from shardwise.group import Group
 from shardwise.hf_internals import Tokenizer
 from shardwise.machine.allocator import release_memory
@@ -76,6 +76,7 @@ def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> Run:
     return run
 
 
+@torch.inference_mode(False)
 @torch.enable_grad()
 @random_state_kept()
 def run_training(
@@ -196,9 +197,14 @@ def _position(start: Checkpoint | None, identity: Identity, folder: RunFolder) -
         logger.warning("%s", note)
     step, best = start.state["step"], start.state["best_step"]
     logger.info("Resuming after step %d.", step)
-    has_best = best is not None and checkpoint_path(folder.checkpoints, best).exists()
-    has_best = has_best and identity.best_loss_holds(earlier)
-    return Position(step, best, start.state["best_loss"]) if has_best else Position(step)
+    if best is None or not identity.best_loss_holds(earlier):
+        return Position(step)
+    if folder.best_checkpoint(start) is None:
+        logger.warning(
+            "Step %d had the lowest evaluation loss, and its checkpoint is gone. Only later steps compete.", best
+        )
+        return Position(step)
+    return Position(step, best, start.state["best_loss"])
 
 
 def _evaluate(engine: Engine, data: TrainingData, group: Group) -> dict[str, float]:

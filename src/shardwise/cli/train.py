@@ -21,4 +21,5 @@ def run(group: Group, options: TrainOptions, reporting: Reporting) -> None:
             print(json.dumps({"output_dir": str(finished.output_dir), **latest}))
         else:
             losses = "".join(f", {name} {latest[name]:.4f}" for name in ("loss", "eval_loss") if name in latest)
-            print(inert(f"Trained to step {latest.get('step', 0)}{losses}. The result is in {finished.output_dir}."))
+            result = "The step with the lowest evaluation loss" if options.load_best_model_at_end else "The result"
+            print(inert(f"Trained to step {latest.get('step', 0)}{losses}. {result} is in {finished.output_dir}."))

@@ -46,7 +46,20 @@ def process_settings(*, frugal: bool = True) -> Iterator[None]:
         if (threads := usable_threads()) < torch.get_num_threads():
             restore.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
+        _leave_torch_modes(restore)
         yield
+
+
+def _leave_torch_modes(restore: ExitStack) -> None:
+    """A call's options alone decide its dtypes and devices, whatever the caller has made the default."""
+    for device in filter(None, (torch.device("cpu"), torch.accelerator.current_accelerator())):
+        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+            restore.enter_context(torch.autocast(device.type, enabled=False))
+    if torch.get_default_device().type != "cpu":
+        restore.enter_context(torch.device("cpu"))
+    if torch.get_default_dtype() != torch.float32:
+        restore.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
 
 
 def _leave() -> None:

@@ -100,6 +100,9 @@ def quantised(spec: ModelSpec, options: QuantisationOptions, *, with_adapter: bo
 
 
 def _chosen(model: Model, spec: ModelSpec, skipped: Sequence[str]) -> list[str]:
+    modules = [f".{name}." for name, _ in model.named_modules()]
+    for unknown in (each for each in skipped if not any(f".{each}." in module for module in modules)):
+        logger.warning("%s in --llm-int8-skip-modules has no effect, as the model has no such module.", unknown)
     names = [weight.names[0] for weight in find_structure(model, spec.sources).weights if weight.quantisable]
     return [name for name in names if not any(f".{module}." in f".{name}" for module in skipped)]
 

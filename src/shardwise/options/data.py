@@ -1,5 +1,6 @@
 """The options that turn files into examples."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -67,6 +68,10 @@ class ReadingOptions(Given):
                 f"--columns cannot take '{malformed[0]}'. Write it as prompt=question,completion=answer."
             )
         names = {role.strip().lower(): column for role, column in (pair.split("=", 1) for pair in self.columns)}
+        if self.dataset_text_field and names.keys() - {"text"}:
+            raise ShardwiseError("--dataset-text-field and --columns name different forms of row. Give one of them.")
+        if self.dataset_text_field and names.get("text") not in (None, self.dataset_text_field):
+            logging.getLogger(__name__).warning("--columns has no effect with --dataset-text-field.")
         return names | ({"text": self.dataset_text_field} if self.dataset_text_field else {})
 
 

@@ -71,6 +71,12 @@ _SPELLINGS = {
 }
 
 
+def batch_factors(path: str) -> dict[str, int]:
+    """Those that the file sets, under the names of the options that mean the same."""
+    file, names = read_file(path), ("per_device_train_batch_size", "gradient_accumulation_steps")
+    return {name: factor for name, key in zip(names, _BATCH_FACTORS, strict=True) if (factor := file.get(key, Count))}
+
+
 def with_config(values: Mapping[str, Any], processes: int) -> dict[str, Any]:
     """The options, with those that the file decides. One note names the keys that have no effect."""
     merged = dict(values)
@@ -91,7 +97,10 @@ def with_config(values: Mapping[str, Any], processes: int) -> dict[str, Any]:
     _refuse_unsupported(file, merged)
     for key in _BATCH_FACTORS:
         factor = file.get(key, Count)
-        size = str(merged.setdefault("batch_size", factor * processes)) if factor else ""
+        if factor and "batch_size" not in merged:
+            merged["batch_size"] = factor * processes
+            logger.warning("%s sets only %s, which makes --batch-size %d.", file.path, key, factor * processes)
+        size = str(merged["batch_size"]) if factor else ""
         if size.isdecimal() and int(size) % (factor * processes):
             raise ShardwiseError(
                 f"{file.path} sets {key} to {factor}, which on {processes} processes cannot make "

@@ -38,6 +38,8 @@ def read_yaml(path: Path, option_name: Callable[[object], str]) -> dict[str, Any
         raise ShardwiseError(f"{path} cannot be read: {first_line(error)}.\nCheck the path and the file.") from error
     if len(text) > _MOST_BYTES:
         raise ShardwiseError(f"{path} is over 1 MiB, which is the limit for a recipe. Data goes after --data.")
+    if text.count(b",") + text.count(b"- ") > _MOST_VALUES:  # parsing so many takes many seconds
+        raise _too_many(path)
     try:
         tree = yaml.compose(text, _Loader)
         if not isinstance(tree, yaml.MappingNode):
@@ -50,6 +52,10 @@ def read_yaml(path: Path, option_name: Callable[[object], str]) -> dict[str, Any
         raise ShardwiseError(f"{path} is not UTF-8 text ({first_line(error)}).\nSave it as UTF-8.") from error
     except (yaml.YAMLError, ValueError) as error:
         raise ShardwiseError(f"{path} is not valid YAML. Correct it:\n{error}") from error
+
+
+def _too_many(path: Path) -> ShardwiseError:
+    return ShardwiseError(f"{path} has over {_MOST_VALUES:,} values, which is the limit. Data goes after --data.")
 
 
 def _too_deep(path: Path) -> ShardwiseError:
@@ -72,7 +78,5 @@ def _check(tree: yaml.MappingNode, path: Path, option_name: Callable[[object], s
         if depth > _DEEPEST:
             raise _too_deep(path)
         if (count := count + len(children)) > _MOST_VALUES:
-            raise ShardwiseError(
-                f"{path} has over {_MOST_VALUES:,} values, which is the limit. Data goes after --data."
-            )
+            raise _too_many(path)
         waiting += [(child, depth + 1) for child in children]

@@ -10,7 +10,7 @@ from typing import Any
 
 from shardwise.errors import ShardwiseError, did_you_mean
 from shardwise.options.base import names_of, parse
-from shardwise.options.deepspeed import with_config
+from shardwise.options.deepspeed import batch_factors, with_config
 from shardwise.options.launch import total_processes
 from shardwise.options.quantisation import spelt_out
 from shardwise.options.recipe_files import read_yaml
@@ -88,6 +88,11 @@ def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any
     factors = ("per_device_train_batch_size", "gradient_accumulation_steps")
     if any(name in given for name in factors):  # one may be in the recipe, and the other given
         given = {name: values.pop(name) for name in factors if name in values} | given
+    if config := (values | given).get("deepspeed"):  # or in a DeepSpeed file
+        values, given = (
+            batch_factors(str(config)) | each if any(each.get(name) for name in factors) else each
+            for each in (values, given)
+        )
     values, given = _translated(values, processes), _translated(given, processes)
     for rivals in _RIVALS:
         if any(name in given for name in rivals if name != "dataset_config"):

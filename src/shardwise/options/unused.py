@@ -41,6 +41,10 @@ def note_unused_in_training(options: TrainOptions, processes: int) -> None:
         note_unused(options, [*names_of(LoraOptions), "merge"], "without --lora-rank")
     if not (options.eval_data or options.validation_split_percentage):
         note_unused(options, ["eval_steps", "eval_on_start"], "without --eval-data or --validation-split-percentage")
+    elif not (options.eval_steps or options.resume or options.resume_from_checkpoint):
+        note_unused(options, ["load_best_model_at_end"], "without --eval-steps, as only the last step is evaluated")
+    if options.lora_rank and not options.merge:
+        note_unused(options, ["save_dtype"], "with --no-merge, as an adapter is always float32")
     if options.optimizer != "adamw":
         note_unused(options, ["adam_beta1", "adam_beta2"], f"with --optimizer {options.optimizer}")
     if options.max_steps:

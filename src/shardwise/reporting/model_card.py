@@ -37,7 +37,8 @@ def _card(run: RunSummary, library: str, latest: dict[str, Any]) -> str:
         f"---\n{yaml.safe_dump(header)}---",
         f"# A fine-tuned {'adapter' if library == 'peft' else 'model'}",
         f"Trained {how} for {run.steps:,} steps by shardwise {run.version}. The base model's licence applies."
-        + " These are the weights of the step with the lowest evaluation loss." * settings["load_best_model_at_end"],
+        + " These are the weights of the trained step with the lowest evaluation loss."
+        * settings["load_best_model_at_end"],
         f"## Base model\n\n{_block({'model': settings['model'], 'revision': settings['revision'] or 'main'})}",
         f"## Data\n\n{_block(data)}",
         f"## Losses at the last step\n\n{_block(losses)}",

@@ -44,8 +44,7 @@ class Loop:
         options = self.options
         total = total_steps(options, self.mixture.steps_in_epoch)
         rate = learning_rates(options, total)
-        if options.eval_on_start and position.step == 0:
-            self._evaluated(position)
+        untrained = self._evaluated(position).best_loss if options.eval_on_start and position.step == 0 else None
         with stop_requests() as stop, progress("Steps", total, position.step) as advance:
             for step in range(position.step + 1, total + 1):
                 line = self._step(step, rate(step - 1))
@@ -63,6 +62,8 @@ class Loop:
                     self.saver.checkpoint(self.engine, position)
                 if stopping:
                     raise KeyboardInterrupt(f"Stopped after step {step}, which is saved. Continue with --resume.")
+            if untrained is not None and position.best_loss is not None and untrained < position.best_loss:
+                logger.warning("No trained step is better than the start. Try a lower --learning-rate.")
             self.saver.result(self.engine, position)
 
     def _step(self, step: int, learning_rate: float) -> Line:

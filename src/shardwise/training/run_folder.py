@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,7 +17,14 @@ import yaml
 
 from shardwise.errors import ShardwiseError, some_of
 from shardwise.files import atomic
-from shardwise.files.checkpoint import RUN_FILE, Checkpoint, DamagedCheckpoint, checkpoints_in, open_checkpoint
+from shardwise.files.checkpoint import (
+    RUN_FILE,
+    Checkpoint,
+    DamagedCheckpoint,
+    checkpoint_path,
+    checkpoints_in,
+    open_checkpoint,
+)
 from shardwise.options.recipes import RECIPE_FILE
 from shardwise.options.training import RunOptions
 from shardwise.training.metrics import METRICS_FILE, read_metrics
@@ -109,6 +117,10 @@ class RunFolder:
     def resume_point(self) -> Checkpoint | None:
         """The checkpoint asked for, or the latest that is whole."""
         if self._given is not None:
+            if not self._given.is_dir():
+                raise ShardwiseError(
+                    f"There is no checkpoint {self._given}. Give a folder such as RUN/checkpoints/step-000500."
+                )
             try:
                 return open_checkpoint(self._given)
             except DamagedCheckpoint as error:
@@ -125,6 +137,13 @@ class RunFolder:
                     ) from error
                 logger.warning("%s Going back to the checkpoint before.", error)
         return None
+
+    def best_checkpoint(self, start: Checkpoint) -> Path | None:
+        """The one that had the lowest evaluation loss when `start` was saved, which may be in another run's folder."""
+        if (step := start.state["best_step"]) is None:
+            return None
+        places = [checkpoint_path(folder, step) for folder in (self.checkpoints, start.path.parent)]
+        return next(filter(Path.exists, [*places, *[start.path] * (step == start.state["step"])]), None)
 
     @contextmanager
     def claimed(self, identity: Identity, start: Checkpoint | None) -> Iterator[None]:
@@ -175,6 +194,10 @@ class RunFolder:
                 aside = path.with_name(f"superseded-{path.name}")
                 atomic.remove(aside)
                 path.rename(aside)
+        best = self.best_checkpoint(start) if start and self._options.load_best_model_at_end else None
+        if start and best and not (own := checkpoint_path(self.checkpoints, start.state["best_step"])).exists():
+            with atomic.new_folder(own) as partial:
+                shutil.copytree(best, partial, dirs_exist_ok=True)
         atomic.write_text(
             self.path / RECIPE_FILE,
             yaml.safe_dump(dict(identity.settings), sort_keys=False, allow_unicode=True),

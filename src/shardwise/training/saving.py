@@ -71,7 +71,7 @@ class Saver:
         if self.options.load_best_model_at_end and position.best_step not in (None, position.step):
             best = checkpoint_path(self.folder.checkpoints, position.best_step)
             logger.info(
-                "Exporting step %d, whose evaluation loss of %.4f is the lowest.",
+                "Exporting step %d, whose evaluation loss of %.4f is the lowest of the trained steps.",
                 position.best_step,
                 position.best_loss,
             )
