@@ -68,7 +68,7 @@ class ReadingOptions(Given):
                 f"--columns cannot take '{malformed[0]}'. Write it as prompt=question,completion=answer."
             )
         names = {role.strip().lower(): column for role, column in (pair.split("=", 1) for pair in self.columns)}
-        if self.dataset_text_field and names.keys() - {"text"}:
+        if self.dataset_text_field and names.keys() & {"prompt", "completion", "messages", "instruction", "output"}:
             raise ShardwiseError("--dataset-text-field and --columns name different forms of row. Give one of them.")
         if self.dataset_text_field and names.get("text") not in (None, self.dataset_text_field):
             logging.getLogger(__name__).warning("--columns has no effect with --dataset-text-field.")
