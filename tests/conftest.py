@@ -1,5 +1,4 @@
 import functools
-import gc
 import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -9,8 +8,6 @@ os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")  # or bitsandbytes compiles 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:  # spinning threads of several workers would starve each other
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-
-gc.set_threshold(50_000)  # the usual 700 spends seconds searching the libraries' objects while they are imported
 
 import pytest
 
