@@ -76,7 +76,6 @@ def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> Run:
     return run
 
 
-@torch.inference_mode(False)
 @torch.enable_grad()
 @random_state_kept()
 def run_training(

@@ -55,6 +55,9 @@ def _leave_torch_modes(restore: ExitStack) -> None:
     for device in filter(None, (torch.device("cpu"), torch.accelerator.current_accelerator())):
         if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
             restore.enter_context(torch.autocast(device.type, enabled=False))
+    if torch.is_inference_mode_enabled():  # its tensors cannot be trained, or changed by a later call
+        restore.enter_context(torch.inference_mode(False))
+        restore.enter_context(torch.no_grad())
     if torch.get_default_device().type != "cpu":
         restore.enter_context(torch.device("cpu"))
     if torch.get_default_dtype() != torch.float32:
