@@ -6,13 +6,16 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/shardwise
 # Tests start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test pytest test-oldest planted-faults lint demo bench
+.PHONY: test pytest test-slow test-oldest planted-faults lint demo bench
 
 test: $(VENV)/.dev
 	$(MAKE) --jobs 2 --keep-going lint pytest
 
 pytest: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+
+test-slow:
+	$(MAKE) pytest ARGS="-m slow $(ARGS)"
 
 test-oldest:
 	$(MAKE) $(VENV)-oldest/.dev VENV=$(VENV)-oldest
