@@ -1,0 +1,9 @@
+"""Every use of transformers' private or changing interfaces. A new version breaks here first."""
+
+from shardwise.hf_internals.aliases import *
+from shardwise.hf_internals.attention import *
+from shardwise.hf_internals.building import *
+from shardwise.hf_internals.decoding import *
+from shardwise.hf_internals.hub import *
+from shardwise.hf_internals.keys import *
+from shardwise.hf_internals.rotary import *

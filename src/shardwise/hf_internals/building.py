@@ -1,0 +1,84 @@
+"""Chooses a model's class, and builds the model without its weights."""
+
+import copy
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import initialization
+
+from shardwise.hf_internals.aliases import Config, Model
+
+_BUILDING = threading.RLock()
+
+
+@contextmanager
+def _patched_for_this_thread(owner: object, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """torch's hooks and transformers' `no_init_weights` would also reach the layers that other threads make."""
+    original, thread = getattr(owner, name), threading.get_ident()
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
+
+    setattr(owner, name, either)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def build_empty(model_class: Any, config: Config, dtype: torch.dtype) -> Model:
+    """A model with meta parameters and real buffers, since no checkpoint has the rotary tables."""
+
+    def register_on_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        if parameter is not None and not parameter.is_meta:
+            parameter = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        register(module, name, parameter)
+
+    with _BUILDING, ExitStack() as patches:
+        register = nn.Module.register_parameter
+        patches.enter_context(_patched_for_this_thread(nn.Module, "register_parameter", register_on_meta))
+        skipped = [(nn.init, name) for name in initialization.TORCH_INIT_FUNCTIONS]
+        for owner, name in [*skipped, (transformers.PreTrainedModel, "init_weights")]:
+            patches.enter_context(_patched_for_this_thread(owner, name, lambda *_, **__: None))
+        model = model_class._from_config(copy.deepcopy(config), dtype=dtype)
+        model.tie_weights()
+    for name, parameter in model.named_parameters():  # such as T5's `wo` under float16
+        if any(re.search(pattern, name) for pattern in model._get_dtype_plan(dtype)):
+            parameter.data = parameter.data.float()
+    return model.eval()
+
+
+def stays_wide(model: Model, name: str) -> bool:
+    """Such as T5's `wo`, which transformers neither narrows nor quantises."""
+    return any(f".{module}." in f".{name}" for module in model._keep_in_fp32_modules or ())
+
+
+def model_class_for(config: Config, name: str, revision: str | None, trust_remote_code: bool) -> Any | None:
+    """The class with a language-model head for this config, if there is one."""
+    seq2seq = transformers.AutoModelForSeq2SeqLM
+    causal = transformers.AutoModelForCausalLM
+    auto = seq2seq if config.is_encoder_decoder else causal
+    remote = (getattr(config, "auto_map", None) or {}).get(auto.__name__)
+    if remote and trust_remote_code:
+        return transformers.dynamic_module_utils.get_class_from_dynamic_module(remote, name, revision=revision)
+    return auto._model_mapping.get(type(config), None)
+
+
+def initial_value(model: Model, name: str) -> Tensor:
+    owner, _, attribute = name.rpartition(".")
+    module = copy.deepcopy(model.get_submodule(owner)).to_empty(device="cpu")
+    model._init_weights(module)
+    value: Tensor = getattr(module, attribute)
+    return value
+
+
+def save_own_code(model: Model, folder: Path) -> None:
+    if type(model).__module__.startswith("transformers_modules"):
+        transformers.dynamic_module_utils.custom_object_save(model, folder)
