@@ -17,6 +17,7 @@ import torch
 
 from shardwise.cli.main import run
 from tests.support import models, remembering
+from tests.support.covering import mark_the_rest_slow
 from tests.support.processes import PRELOADED
 from tests.support.ranks import standing_ranks
 
@@ -50,6 +51,7 @@ def pytest_collection_modifyitems(items):
             return 2, parameters["family"]
         return 3 if item.path.parent.name in ("data", "readers", "kernels", "options") else 1, item.module.__name__
 
+    mark_the_rest_slow(items)
     items.sort(key=lambda item: group(item)[0])
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group(item)[1]))

@@ -52,13 +52,16 @@ def assert_same_as_hf(ours, theirs, tolerance):
 
 @pytest.mark.parametrize("placement", [{}, {"device_map": {"": "disk"}}])
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gpt-neo", "flan-t5"])
+@pytest.mark.covering
 def test_answers_equal_the_hf_back_ends(checkpoint, family, placement):
     common = {"pretrained": str(checkpoint(family)), "device": "cpu", "dtype": "float32", "max_length": 96}
     assert_same_as_hf(ShardwiseLM(**common, **placement), hf_back_end(**common), 1e-3)
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google/flan-t5-small"])
+@pytest.mark.parametrize(
+    "name", ["distilbert/distilgpt2", pytest.param("google/flan-t5-small", marks=pytest.mark.slow)]
+)
 def test_answers_equal_the_hf_back_ends_on_real_models(name):
     common = {"pretrained": name, "device": "cpu", "dtype": "float32", "max_length": 64}
     assert_same_as_hf(ShardwiseLM(**common), hf_back_end(**common), 2e-3)

@@ -61,6 +61,7 @@ def assert_cell_matches(task, folder, layout, scratch, *devices):
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("layout", layouts.HOST_LAYOUTS)
 @pytest.mark.parametrize("family", models.FAMILIES)
+@pytest.mark.covering(2)
 def test_on_the_host(checkpoint, family, layout, task, tmp_path):
     assert_cell_matches(task, checkpoint(family), layout, tmp_path)
 
@@ -68,6 +69,7 @@ def test_on_the_host(checkpoint, family, layout, task, tmp_path):
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("layout", ["resident", "disk"])
 @pytest.mark.parametrize("family", models.OTHERS)
+@pytest.mark.covering(2)
 def test_other_architectures(checkpoint, family, layout, task, tmp_path):
     assert_cell_matches(task, checkpoint(family), layout, tmp_path)
 
@@ -87,6 +89,7 @@ SIMULATED += [(family, "from-host") for family in ("gpt2", "llama", "t5")]
 
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize(("family", "layout"), SIMULATED)
+@pytest.mark.covering(2)
 def test_on_simulated_devices(simulator, checkpoint, family, layout, task, tmp_path):
     simulator(assert_cell_matches, task, checkpoint(family), layout, tmp_path, "sim:0", "sim:1")
 

@@ -51,9 +51,8 @@ def assert_same_run(found, expected, tolerance=1e-5):
     )
 
 
-CASES = [(engine, family, {}) for engine in ("ddp", "fsdp", "zero1", "zero2", "zero3") for family in ("gpt2", "neox")]
 CHATS = [{"instruction": "a" * at, "output": "b" * (9 - at)} for at in range(1, 8)]
-CASES += [
+FSDP_CASES = [
     ("fsdp", "t5", {}),
     ("fsdp", "flan-t5", {"gradient_checkpointing": "on"}),
     ("fsdp", "gptj", {"lora_rank": 3, "lora_alpha": 30, "data": CHATS}),
@@ -71,11 +70,7 @@ COMBINATIONS = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("ranks", "engine", "family", "changes"),
-    [(ranks, *case) for case in CASES for ranks in ("two", "three")] + [("two", *case) for case in COMBINATIONS],
-)
-def test_each_engine_gives_one_processs_result(request, alone, checkpoint, tmp_path, ranks, engine, family, changes):
+def assert_one_processs_result(request, alone, checkpoint, tmp_path, ranks, engine, family, changes):
     job = uneven_job(checkpoint, family) | changes
     found = request.getfixturevalue(ranks)(
         shardwise.train, **job, **engine_options(engine, tmp_path), output_dir=tmp_path / "many"
@@ -87,8 +82,27 @@ def test_each_engine_gives_one_processs_result(request, alone, checkpoint, tmp_p
     assert_same_run(found, expected)
 
 
+@pytest.mark.covering
+@pytest.mark.parametrize("ranks", ["two", "three"])
+@pytest.mark.parametrize("family", ["gpt2", "neox"])
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero1", "zero2", "zero3"])
+def test_each_engine_gives_one_processs_result(request, alone, checkpoint, tmp_path, ranks, engine, family):
+    assert_one_processs_result(request, alone, checkpoint, tmp_path, ranks, engine, family, {})
+
+
 @pytest.mark.parametrize(
-    ("first", "second"), [("fsdp", "zero3"), ("zero2", "fsdp"), ("zero3", "ddp"), ("ddp", "zero1")]
+    ("ranks", "engine", "family", "changes"),
+    [("two", *case) for case in FSDP_CASES + COMBINATIONS]
+    + [pytest.param("three", *case, marks=pytest.mark.slow) for case in FSDP_CASES],
+)
+def test_engines_with_other_features(request, alone, checkpoint, tmp_path, ranks, engine, family, changes):
+    assert_one_processs_result(request, alone, checkpoint, tmp_path, ranks, engine, family, changes)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("fsdp", "zero3"), ("zero2", "fsdp")]
+    + [pytest.param(*pair, marks=pytest.mark.slow) for pair in [("zero3", "ddp"), ("ddp", "zero1")]],
 )
 def test_a_checkpoint_resumes_under_another_engine_on_more_processes(two, three, checkpoint, tmp_path, first, second):
     job = uneven_job(checkpoint, "llama") | {

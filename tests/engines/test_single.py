@@ -33,6 +33,7 @@ def assert_sgd_matches(folder, scratch, options):
 @pytest.mark.parametrize("split", [False, True])
 @pytest.mark.parametrize(("tokens", "checkpointing"), [(1, "on"), (1, "off"), (1000, "on"), (1000, "off")])
 @pytest.mark.parametrize("family", ["gpt2", "neox", "t5"])
+@pytest.mark.covering
 def test_sgd_equals_a_plain_loop_however_the_batch_is_cut(
     request, checkpoint, tmp_path, family, tokens, checkpointing, split
 ):
@@ -115,6 +116,7 @@ def test_packed_examples_do_not_see_each_other(checkpoint, tmp_path):
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
 @pytest.mark.parametrize(("family", "use_cache"), [("gpt2", True), ("gpt2", False), ("t5", True)])
+@pytest.mark.covering
 def test_checkpointing_with_dropout_gives_the_same_steps_and_keeps_less(tmp_path, family, use_cache, lora_rank):
     model, runs, kept = models.build(family, use_cache=use_cache), [], []
     for switch in ("off", "on"):

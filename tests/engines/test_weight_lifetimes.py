@@ -117,6 +117,7 @@ def copies_alive(two, tmp_path):
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
 @pytest.mark.parametrize(("family", "lora_rank"), [("gpt2", 0), ("mixtral", 0), ("falcon-alibi", 2)])
+@pytest.mark.covering
 def test_no_gathered_or_cast_weight_is_alive_at_the_end_of_forward(copies_alive, engine, family, lora_rank):
     without_prefetch = STOCK_ZERO_3 | {"stage3_prefetch_bucket_size": 0}
     assert copies_alive(family, without_prefetch if engine == "zero3" else None, lora_rank) == [set(), set()]

@@ -22,6 +22,7 @@ def flags(settings):
 
 @pytest.mark.parametrize("scheme", [*SCHEMES, "stored-as-bfloat16"])
 @pytest.mark.parametrize("family", ["gpt2", "neox", "t5"])
+@pytest.mark.covering
 def test_a_folder_that_transformers_saved_runs_here(checkpoint, family, scheme, tmp_path):
     packed = quantised(checkpoint(family), **SCHEMES.get(scheme, NF4 | {"bnb_4bit_quant_storage": "bfloat16"}))
     expected = dequantised(checkpoint(family), packed)
@@ -45,6 +46,7 @@ def test_it_can_be_split(simulator, checkpoint, scheme, tmp_path):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("family", ["gpt2", "neox", "t5"])
+@pytest.mark.covering
 def test_a_folder_saved_here_runs_in_transformers(command, checkpoint, family, scheme, tmp_path):
     folder = checkpoint(family)
     assert command("export", folder, tmp_path / "out", *flags(SCHEMES[scheme]))[0] == 0

@@ -49,6 +49,7 @@ def as_bin(folder, shards=1, transposed=False, **options):
     "saving",
     [{}, {"shards": 3}, {"transposed": True}, {"_use_new_zipfile_serialization": False, "shards": 2}],
 )
+@pytest.mark.covering
 def test_bin_files_are_read_in_place(altered, checkpoint, family, saving, placement, monkeypatch):
     monkeypatch.setattr(sources, "TILE_BYTES", 1500)  # so that every matrix has several tiles
     folder = as_bin(altered(family), **saving)
@@ -60,6 +61,7 @@ def test_bin_files_are_read_in_place(altered, checkpoint, family, saving, placem
 @pytest.mark.parametrize("placement", [{}, ON_DISK])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("family", ["gptj", "neox", "llama", "gpt2"])
+@pytest.mark.covering
 def test_half_precision_shards_match_float32_at_a_late_position(tmp_path, family, dtype, placement):
     folder = models.save(models.build(family, max_position_embeddings=1024).to(dtype), tmp_path, max_shard_size="20KB")
     lm, model = shardwise.load(folder, **placement | {"device": "cpu"}), models.reference(folder)

@@ -48,6 +48,7 @@ def with_settings(folder, scratch, **settings):
         {"do_sample": True, "seed": 6, "num_beams": 2, "top_k": 0},
     ],
 )
+@pytest.mark.covering
 def test_a_batch_gives_what_transformers_gives_for_each_prompt_alone(checkpoint, tmp_path, family, options):
     if {"do_sample", "num_beams"} <= options.keys() and transformers.__version__.startswith("5.17"):
         pytest.skip("this version leaves sampled beams unsorted, which later ones correct")

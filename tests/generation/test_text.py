@@ -58,7 +58,7 @@ def test_streams_can_be_interleaved(checkpoint):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("beams", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_stop_strings_end_where_transformers_ends(beams):
     name = "distilbert/distilgpt2"
     lm, options = (

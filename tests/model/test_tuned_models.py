@@ -50,6 +50,7 @@ def test_an_overfitted_model_answers_and_stops_in_plain_transformers(tmp_path):
     ("family", "rows"),
     [("gpt2", 258), ("gptj", 259), ("neox", 270), ("t5", 258), ("flan-t5", 258), ("cohere-logit-scale", 258)],
 )
+@pytest.mark.covering
 def test_new_tokens_start_near_the_mean_and_are_trained_and_exported(tmp_path, family, rows, lora_rank):
     folder = models.save(models.build(family, vocab_size=rows), tmp_path / "base")
     data = [{"messages": chat} for chat in CHATS]

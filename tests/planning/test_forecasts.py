@@ -58,6 +58,7 @@ def test_the_device_map_is_one_that_transformers_accepts(checkpoint, neox_20b):
 
 @pytest.mark.parametrize("task", ["generate", "train"])
 @pytest.mark.parametrize("family", [*models.FAMILIES, "gemma2-soft-caps", "bloom", "bart"])
+@pytest.mark.covering
 def test_the_forecast_is_traced(checkpoint, family, task):
     assert shardwise.plan(checkpoint(family), task=task, device="cpu").traced
 

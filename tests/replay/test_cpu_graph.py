@@ -26,6 +26,7 @@ def replayed(monkeypatch):
 
 @pytest.mark.parametrize("device_map", ["auto", {"": "disk"}])
 @pytest.mark.parametrize("family", FAMILIES[:6])
+@pytest.mark.covering
 def test_most_steps_are_replayed_and_give_the_same(checkpoint, family, device_map, replayed):
     lm = shardwise.load(checkpoint(family), device="cpu", device_map=device_map)
     replayed.clear()

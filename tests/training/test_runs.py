@@ -113,6 +113,7 @@ def test_a_full_disk_loses_no_checkpoint(job, monkeypatch):
 
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.state", "checkpoint.json"])
 @pytest.mark.parametrize("missing", [True, False])
+@pytest.mark.covering
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(job, tmp_path, caplog, name, missing):
     interrupted(job, 4)
     path = tmp_path / "run/checkpoints/step-000004" / name

@@ -8,6 +8,7 @@ from tests.support import layouts
 
 @pytest.mark.parametrize("whole", [True, False])
 @pytest.mark.parametrize("family", ["gpt2", "flan-t5", "bloom", "mixtral"])
+@pytest.mark.covering
 def test_verify_passes_and_names_a_block_with_a_planted_fault(
     command, checkpoint, tmp_path, monkeypatch, family, whole
 ):
