@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from shardwise.kernels import library
 from shardwise.kernels.linear import linear
-from shardwise.kernels.matrix import FourBits
+from shardwise.kernels.packed.four_bits import FourBits
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -75,7 +75,8 @@ def test_four_bits_equal_the_numbers_that_they_stand_for(variant, rows, stored, 
     torch.manual_seed(0)
     count = stored[0] * stored[1]
     codes, table, scales = torch.randint(16, (count + count % 2,)), torch.randn(16), torch.rand(-(-count // block))
-    weight = FourBits(misaligned((codes[::2] * 16 + codes[1::2]).byte()), table, scales, block, stored, transposed)
+    packed = misaligned((codes[::2] * 16 + codes[1::2]).byte())
+    weight = FourBits(packed, table, scales, block, stored, transposed=transposed)
     numbers = (table[codes[:count]] * scales.repeat_interleave(block)[:count]).view(stored)
     numbers = numbers.T if transposed else numbers
     x, bias = torch.randn(rows, numbers.shape[1]), torch.randn(len(numbers))

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardwise.kernels.library import launch, variant
-from shardwise.kernels.matrix import FourBits, Matrix, Stored, is_readable, is_transposed
+from shardwise.kernels.matrix import Matrix, PackedMatrix, Stored, is_readable, is_transposed
 
 FEW_ROWS = 32
 STACK_BYTES = 400 << 10
@@ -39,13 +39,15 @@ def reads_in_place(x: Tensor, weight: Matrix) -> bool:
         return False
     rows = x.numel() // x.shape[-1]
     if x.dtype is not torch.float32:
-        return rows <= FEW_ROWS and not isinstance(weight, FourBits) and x.dtype is weight.dtype
+        return rows <= FEW_ROWS and not isinstance(weight, PackedMatrix) and x.dtype is weight.dtype
     return rows <= FEW_ROWS or _is_some(rows, is_transposed(weight))
 
 
 def torch_linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     bias = None if bias is None else bias.to(x.dtype)
-    return weight.product(x, bias) if isinstance(weight, FourBits) else functional.linear(x, weight.to(x.dtype), bias)
+    return (
+        weight.product(x, bias) if isinstance(weight, PackedMatrix) else functional.linear(x, weight.to(x.dtype), bias)
+    )
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, factor: float = 1.0) -> None:

@@ -1,7 +1,9 @@
-"""The weights that kernels read in place: plain tensors, and matrices of 4-bit codes."""
+"""The weights that products take: plain tensors, and quantised matrices that stay packed."""
 
 import ctypes
-from dataclasses import dataclass, replace
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -9,36 +11,53 @@ from torch.nn import functional
 
 from shardwise.kernels.library import launch, variant
 
-_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-_FOUR_BITS = 3
-_RUN = 32  # codes that the kernels look up together
+RUN = 32
+"""Codes that the kernels decode together. They read a packed matrix only if its rows are whole runs."""
+# In the order of `enum dtype` in vector.h.
+_FORMATS = (torch.float32, torch.float16, torch.bfloat16, "four_bits")
 
 
 @dataclass(frozen=True)
-class FourBits:
-    """A 4-bit matrix in bitsandbytes' row-major layout. Each value is `table[code] * scales[its block]`."""
+class Layout:
+    """What the C kernels need to know of a packed matrix, beside its codes. See `struct matrix` in matrix.h."""
+
+    format: str
+    stride: int
+    scales: Tensor | None = None
+    table: Tensor | None = None
+    block_bits: int = 0
+
+
+@dataclass(frozen=True)
+class PackedMatrix(ABC):
+    """A quantised matrix. A format gives `stored_shape` and `torch_widened`, and a `layout` if C kernels read it."""
 
     codes: Tensor
-    """Two in each byte, the first in its high half."""
-    table: Tensor
-    scales: Tensor
-    block: int
-    stored_shape: tuple[int, int]
-    transposed: bool = False
+    transposed: bool = field(default=False, kw_only=True)
 
-    def __post_init__(self) -> None:
-        count = self.stored_shape[0] * self.stored_shape[1]
-        sizes = [(len(each), each.dtype, each.is_contiguous()) for each in (self.codes, self.table, self.scales)]
-        wanted = [(-(-count // 2), torch.uint8), (16, torch.float32), (-(-count // self.block), torch.float32)]
-        if sizes != [(*each, True) for each in wanted] or self.block.bit_count() != 1 or self.block < _RUN:
-            raise ValueError(f"{sizes} is not a 4-bit matrix of {self.stored_shape} in blocks of {self.block}")
+    @property
+    @abstractmethod
+    def stored_shape(self) -> tuple[int, int]: ...
+
+    @abstractmethod
+    def torch_widened(self) -> Tensor:
+        """The dequantised matrix in float32 and `stored_shape`, by torch alone, on the device of the codes."""
+
+    @property
+    def layout(self) -> Layout | None:
+        return None
+
+    @property
+    def has_device_kernels(self) -> bool:
+        """Whether `product` is an accelerator's own kernel, which needs no dequantised copy."""
+        return False
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.stored_shape[::-1] if self.transposed else self.stored_shape
 
     @property
-    def T(self) -> "FourBits":
+    def T(self) -> Self:
         return replace(self, transposed=not self.transposed)
 
     def to(self, dtype: torch.dtype) -> Tensor:
@@ -52,32 +71,23 @@ class FourBits:
         """The dequantised matrix in `stored_shape`, whether or not it is marked as transposed."""
         if not (variant() and is_readable(self)):
             return self.torch_widened().to(dtype)
-        matrix = self.scales.new_empty(self.stored_shape)
+        matrix = self.codes.new_empty(self.stored_shape, dtype=torch.float32)
         launch("widen", Stored(self), matrix, matrix.numel(), torch.get_num_threads())
         return matrix.to(dtype)
 
-    def torch_widened(self) -> Tensor:
-        count = self.stored_shape[0] * self.stored_shape[1]
-        pairs = torch.stack([self.table[:, None].expand(16, 16), self.table.expand(16, 16)], 2).view(256, 2)
-        numbers = pairs.index_select(0, self.codes.int()).view(-1)[:count]
-        whole = count // self.block
-        numbers[: whole * self.block].view(whole, self.block).mul_(self.scales[:whole, None])
-        numbers[whole * self.block :].mul_(self.scales[-1:])
-        return numbers.view(self.stored_shape)
 
-
-Matrix = Tensor | FourBits
+Matrix = Tensor | PackedMatrix
 
 
 def is_readable(matrix: Matrix) -> bool:
-    if isinstance(matrix, FourBits):
-        return matrix.codes.is_cpu and matrix.stored_shape[1] % _RUN == 0
-    return matrix.is_cpu and matrix.dtype in _DTYPE_CODES
+    if isinstance(matrix, PackedMatrix):
+        return matrix.codes.is_cpu and matrix.stored_shape[1] % RUN == 0 and matrix.layout is not None
+    return matrix.is_cpu and matrix.dtype in _FORMATS
 
 
 def is_transposed(matrix: Matrix) -> bool:
     """Whether the matrix is stored column by column."""
-    return matrix.transposed if isinstance(matrix, FourBits) else matrix.stride(0) == 1 != matrix.stride(1)
+    return matrix.transposed if isinstance(matrix, PackedMatrix) else matrix.stride(0) == 1 != matrix.stride(1)
 
 
 class Stored(ctypes.Structure):
@@ -89,11 +99,15 @@ class Stored(ctypes.Structure):
     )
 
     def __init__(self, matrix: Matrix) -> None:
-        if isinstance(matrix, FourBits):
-            pointers = (each.data_ptr() for each in (matrix.codes, matrix.table, matrix.scales))
-            super().__init__(*pointers, matrix.block.bit_length() - 1, matrix.stored_shape[1], _FOUR_BITS)
+        if isinstance(matrix, PackedMatrix):
+            layout = self.layout = matrix.layout
+            assert layout is not None
+            pointers = (
+                each if each is None else each.data_ptr() for each in (matrix.codes, layout.table, layout.scales)
+            )
+            super().__init__(*pointers, layout.block_bits, layout.stride, _FORMATS.index(layout.format))
         else:
             matrix = matrix if is_transposed(matrix) or matrix.stride(1) == 1 else matrix.contiguous()
             stride = matrix.stride()[is_transposed(matrix)]
-            super().__init__(matrix.data_ptr(), None, None, 0, stride, _DTYPE_CODES[matrix.dtype])
+            super().__init__(matrix.data_ptr(), None, None, 0, stride, _FORMATS.index(matrix.dtype))
         self.matrix, self.transposed = matrix, is_transposed(matrix)

@@ -10,7 +10,6 @@ from transformers.pytorch_utils import Conv1D
 from shardwise.kernels.linear import add_product, linear, reads_in_place
 from shardwise.kernels.matrix import Matrix
 from shardwise.layers.lazy_weight import LazyWeight
-from shardwise.machine.capabilities import capabilities
 from shardwise.replay.cpu_graph import untraced
 from shardwise.weights.derived import PlusProduct
 from shardwise.weights.sources import Move, TensorSource, Transposed
@@ -84,7 +83,7 @@ def _by_source(x: Tensor, source: TensorSource, bias: Tensor | None, inputs_firs
 def _usable_whole(x: Tensor, weight: Matrix) -> bool:
     if isinstance(weight, Tensor):
         return (weight.dtype, weight.device) == (x.dtype, x.device) or reads_in_place(x, weight)
-    return capabilities(weight.codes.device).bitsandbytes or reads_in_place(x, weight)
+    return weight.has_device_kernels or reads_in_place(x, weight)
 
 
 def _low_rank(x: Tensor, source: PlusProduct, inputs_first: bool) -> Tensor:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import import_extra
-from shardwise.kernels.matrix import FourBits, Matrix
+from shardwise.kernels.matrix import Matrix
+from shardwise.kernels.packed.four_bits import FourBits
 from shardwise.machine.capabilities import capabilities
 
 
@@ -91,6 +92,10 @@ class BitsandbytesMatrix(FourBits):
     """On a device where bitsandbytes' own kernels multiply and dequantise."""
 
     kind: str = "nf4"
+
+    @property
+    def has_device_kernels(self) -> bool:
+        return True
 
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if self.transposed or self.stored_shape[1] % self.block:

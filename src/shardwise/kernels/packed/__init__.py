@@ -1,0 +1,1 @@
+"""The quantised formats that products take without a dequantised copy, one in each file."""

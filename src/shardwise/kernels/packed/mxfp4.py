@@ -1,0 +1,54 @@
+"""MXFP4 as safetensors files hold it, with the blocks and the scales apart."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from shardwise.kernels.matrix import PackedMatrix
+
+_BLOCK = 32
+_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+@dataclass(frozen=True)
+class Mxfp4(PackedMatrix):
+    """Each value is an E2M1 code times `2 ** (scale - 127)`, with one scale for 32 values of a row.
+
+    The codes are uint8 [rows, columns / 2], the first of each two in the low half of its byte.
+    The scales are uint8 [rows, columns / 32].
+    """
+
+    scales: Tensor
+
+    def __post_init__(self) -> None:
+        found = [(each.dtype, list(each.shape)) for each in (self.codes, self.scales)]
+        rows, blocks = self.scales.shape[0], self.scales.shape[-1]
+        if found != [(torch.uint8, [rows, blocks * _BLOCK // 2]), (torch.uint8, [rows, blocks])]:
+            raise ValueError(f"{found} is not an MXFP4 matrix")
+
+    @property
+    def stored_shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], self.codes.shape[1] * 2
+
+    def torch_widened(self) -> Tensor:
+        numbers = _pairs(self.codes.device).index_select(0, self.codes.flatten().int())
+        return times_power_of_two(numbers.view(-1, _BLOCK), self.scales.reshape(-1, 1)).view(self.stored_shape)
+
+
+@cache
+def e2m1_values(device: torch.device) -> Tensor:
+    return torch.tensor([*_MAGNITUDES, *(-each for each in _MAGNITUDES)], dtype=torch.float32, device=device)
+
+
+@cache
+def _pairs(device: torch.device) -> Tensor:
+    """The two values that each byte stands for."""
+    values = e2m1_values(device)
+    return torch.stack([values.expand(16, 16), values[:, None].expand(16, 16)], 2).view(256, 2)
+
+
+def times_power_of_two(numbers: Tensor, exponents: Tensor) -> Tensor:
+    """Multiplies in place by `2 ** (exponents - 127)`. The exponents are float32's own, and 0 is a subnormal."""
+    return numbers.mul_((exponents.int() << 23).clamp_(min=1 << 22).view(torch.float32))

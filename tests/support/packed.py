@@ -1,0 +1,45 @@
+"""Packed matrices of random codes, whose numbers are finite and of the order of 1."""
+
+import torch
+
+from shardwise.kernels.packed.eight_bits import EightBits
+from shardwise.kernels.packed.gguf_blocks import BLOCK_TYPES, GgufBlocks
+from shardwise.kernels.packed.mxfp4 import Mxfp4
+
+KINDS = ["int8", "fp8", "mxfp4", *BLOCK_TYPES]
+# Where each GGUF block has its float16 scales, and how large they may be.
+_HALVES = {
+    "Q8_0": ([0], 1 / 128),
+    "Q4_0": ([0], 1 / 8),
+    "Q5_0": ([0], 1 / 16),
+    "Q4_K": ([0, 2], 1 / 512),
+    "Q5_K": ([0, 2], 1 / 1024),
+    "Q6_K": ([208], 1 / 4096),
+}
+
+
+def random_bytes(*shape):
+    return torch.randint(256, shape, dtype=torch.uint8)
+
+
+def random_packed(kind, rows, columns, block=None):
+    if kind == "mxfp4":
+        return Mxfp4(random_bytes(rows, columns // 2), random_bytes(rows, columns // 32) % 4 + 122)
+    if kind in BLOCK_TYPES:
+        return GgufBlocks(_random_blocks(kind, rows * columns).view(rows, -1), kind)
+    block, codes = block or (1, columns), random_bytes(rows, columns)
+    scales = torch.randn(-(-rows // block[0]), -(-columns // block[1])) / 256
+    if kind == "int8":
+        return EightBits(codes.view(torch.int8), scales, block)
+    return EightBits(codes.masked_fill(codes & 127 == 127, 0).view(torch.float8_e4m3fn), scales, block)
+
+
+def _random_blocks(kind, numbers):
+    blocks = random_bytes(numbers // BLOCK_TYPES[kind].numbers, BLOCK_TYPES[kind].nbytes)
+    if kind == "MXFP4":
+        blocks[:, 0] = blocks[:, 0] % 4 + 122
+        return blocks
+    offsets, largest = _HALVES[kind]
+    for at in offsets:
+        blocks[:, at : at + 2] = ((torch.rand(len(blocks), 1) * 2 - 1) * largest).half().view(torch.uint8)
+    return blocks
