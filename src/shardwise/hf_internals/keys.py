@@ -4,13 +4,31 @@ import copy
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers import core_model_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from shardwise.hf_internals.aliases import Model
+
+
+class ConversionStep(NamedTuple):
+    kind: str
+    dims: tuple[int, ...]
+
+
+def _step(operation: Any) -> ConversionStep:
+    name = type(operation).__name__
+    if name == "Transpose":
+        kind = "transpose to fit" if operation.check_dims else "transpose"
+        return ConversionStep(kind, (operation.dim0, operation.dim1))
+    if name == "Interleave":  # its own direction takes interleaved rows apart
+        return ConversionStep(
+            "interleave" if getattr(operation, "inverse", False) else "deinterleave", (operation.dim,)
+        )
+    known = {"MergeModulelist": "stack", "Concatenate": "concatenate"}.get(name)
+    return ConversionStep(known, (operation.dim,)) if known else ConversionStep(name, ())
 
 
 @dataclass(frozen=True)
@@ -21,6 +39,14 @@ class Conversion:
     name: str
     keys: list[tuple[str, str]]
     """Each stored key, and the converter's pattern that it matched."""
+
+    def steps(self) -> list[ConversionStep]:
+        """What it does, in order. There are none if it makes several tensors."""
+        return list(map(_step, self.converter.operations)) if len(self.converter.target_patterns) == 1 else []
+
+    def keys_by_pattern(self) -> list[list[str]]:
+        """In the order in which they are stacked and concatenated."""
+        return [[key for key, matched in self.keys if matched == each] for each in self.converter.source_patterns]
 
     def run(self, model: Model, fetch: Callable[[str], Tensor]) -> dict[str, Tensor]:
         converter = copy.deepcopy(self.converter)

@@ -12,6 +12,7 @@ from shardwise.kernels.matrix import Matrix
 from shardwise.layers.lazy_weight import LazyWeight
 from shardwise.replay.cpu_graph import untraced
 from shardwise.weights.derived import PlusProduct
+from shardwise.weights.experts import Concatenated, Reordered
 from shardwise.weights.sources import Move, TensorSource, Transposed
 
 SUMS_IN_PLACE = "sums_in_place"
@@ -74,10 +75,27 @@ def _by_source(x: Tensor, source: TensorSource, bias: Tensor | None, inputs_firs
         return _by_source(x, source.stored, bias, not inputs_first, move)
     if isinstance(source, PlusProduct):  # merging would cost more than the product itself
         return _by_source(x, source.base, bias, inputs_first, move).add_(untraced(_low_rank, x, source, inputs_first))
+    if isinstance(source, Concatenated):
+        return _by_members(x, source, bias, inputs_first, move)
+    if isinstance(source, Reordered):
+        order = source.order.to(x.device)
+        if inputs_first:
+            return _by_source(x.index_select(-1, order.argsort()), source.stored, bias, True, move)
+        y = _by_source(x, source.stored, None, False, move).index_select(-1, order)
+        return y if bias is None else y.add_(bias)
     whole = source.operand
     if whole is not None and _usable_whole(x, whole := whole.T if inputs_first else whole):
         return linear(x, whole, bias)
     return untraced(_sum_over_tiles if inputs_first else _side_by_side, x, source, bias, move)
+
+
+def _by_members(x: Tensor, source: Concatenated, bias: Tensor | None, inputs_first: bool, move: Move) -> Tensor:
+    if inputs_first:
+        parts = [_by_source(x[..., at : at + each.length], each, None, True, move) for at, each in source.placed]
+        y = sum(parts[1:], parts[0])
+    else:
+        y = torch.cat([_by_source(x, each, None, False, move) for each in source.members], -1)
+    return y if bias is None else y.add_(bias)
 
 
 def _usable_whole(x: Tensor, weight: Matrix) -> bool:

@@ -13,6 +13,7 @@ from shardwise import hf_internals
 from shardwise.errors import ShardwiseError, some_of
 from shardwise.files.bitsandbytes_keys import joined
 from shardwise.hf_internals import Model
+from shardwise.model.expert_keys import stacked_experts
 from shardwise.weights.quantised import Quantised
 from shardwise.weights.sources import Computed, Declared, MemoryTensor, TensorSource, same_numbers
 
@@ -98,11 +99,15 @@ def _translate(model: Model, stored: Mapping[str, TensorSource]) -> dict[str, Te
     def convert(conversion: hf_internals.Conversion, name: str) -> Tensor:
         return conversion.run(model, lambda key: stored[key].read())[name]
 
+    shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()} if conversions else {}
     for conversion in conversions:
         overhead = 3 * sum(stored[key].nbytes for key, _ in conversion.keys)  # as read, stacked and concatenated
         try:
+            if experts := stacked_experts(conversion, stored, shapes[conversion.name]):
+                found[conversion.name] = experts
+                continue
             results = conversion.run(model, empty)
-        except RuntimeError:
+        except (RuntimeError, ValueError):
             continue  # a part is absent or misshapen, so the tensor is reported as missing
         for name, like in results.items():
             found[name] = Computed(like.shape, like.dtype, partial(convert, conversion, name), overhead)

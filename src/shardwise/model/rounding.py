@@ -29,7 +29,7 @@ def report_rounding(
     if dtype == torch.float32 and scheme is None:
         return
     updates = {name: each for name, each in (adapted or exact).sources.items() if isinstance(each, PlusProduct)}
-    # Stacked experts that are put together on each read are left out, as they can only be read whole.
+    # Tensors that are converted on each read are left out, as they can only be read whole.
     matrices = {each: name for name, each in exact.sources.items() if each.shape[1:] and not isinstance(each, Computed)}
     lost = whole = 0.0
     for name in updates or matrices.values():

@@ -87,6 +87,10 @@ class TensorSource(ABC):
         """Some of the rows, still unread."""
         return _Part(self, start, stop)
 
+    def expert(self, index: int) -> "TensorSource":
+        """One matrix of a stack of experts, still unread."""
+        return _Expert(self, index)
+
     def gather(self, indices: Sequence[int]) -> Tensor:
         """A copy of these rows."""
         # Each row is copied at once, because it may be a view of a mapping, which holds a file descriptor.
@@ -115,6 +119,28 @@ class _Part(TensorSource):
         return self._whole.rows(self._start + start, self._start + stop)
 
 
+class _Expert(TensorSource):
+    """For a stack that gives nothing smaller than an expert."""
+
+    def __init__(self, stack: TensorSource, index: int) -> None:
+        super().__init__(stack.shape[1:], stack.dtype)
+        self._stack, self._index = stack, index
+
+    @property
+    def overhead(self) -> int:
+        return self._stack.overhead + self.nbytes
+
+    @property
+    def has_numbers(self) -> bool:
+        return self._stack.has_numbers
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        return self._stack.rows(self._index, self._index + 1)[0, start:stop]
+
+    def tiles(self) -> Iterator[tuple[int, Tensor]]:
+        return MemoryTensor(self.rows(0, self.length)).tiles()
+
+
 class FileTensor(TensorSource):
     """A contiguous tensor at an offset in a file. Weights that a plan puts on disk are read through this."""
 
@@ -132,6 +158,9 @@ class FileTensor(TensorSource):
         size = lead + (stop - start) * self.row_bytes
         window = self.file.map(first - lead, size)
         return torch.frombuffer(window, dtype=self.dtype, offset=lead).view(shape)
+
+    def expert(self, index: int) -> TensorSource:
+        return FileTensor(self.file, self.offset + index * self.row_bytes, self.shape[1:], self.dtype)
 
     def gather(self, indices: Sequence[int]) -> Tensor:
         # Read, not mapped: touching one mapped row can make a whole huge page resident.
@@ -169,6 +198,9 @@ class MemoryTensor(TensorSource):
     def rows(self, start: int, stop: int) -> Tensor:
         return (self.tensor if self.shape else self.tensor[None])[start:stop]
 
+    def expert(self, index: int) -> TensorSource:
+        return MemoryTensor(self.tensor[index])
+
     def gather(self, indices: Sequence[int]) -> Tensor:
         return self.tensor.index_select(0, torch.tensor(indices, dtype=torch.long, device=self.tensor.device))
 
@@ -183,6 +215,9 @@ class Declared(TensorSource):
     def rows(self, start: int, stop: int) -> Tensor:
         return torch.zeros((stop - start, *self.shape[1:]), dtype=self.dtype)
 
+    def expert(self, index: int) -> TensorSource:
+        return Declared(self.shape[1:], self.dtype)
+
 
 class Transposed(TensorSource):
     """A matrix that is stored the other way round."""
@@ -194,6 +229,10 @@ class Transposed(TensorSource):
     @property
     def overhead(self) -> int:
         return self.stored.overhead
+
+    @property
+    def has_numbers(self) -> bool:
+        return self.stored.has_numbers
 
     @property
     def packed_bytes(self) -> int | None:
@@ -224,7 +263,7 @@ class Transposed(TensorSource):
 
 
 class Computed(TensorSource):
-    """A tensor that can only be made whole, such as experts that are stored apart and used stacked."""
+    """A tensor that can only be made whole, such as one that a checkpoint stores in another arrangement."""
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, compute: Callable[[], Tensor], overhead: int) -> None:
         super().__init__(shape, dtype)

@@ -1,0 +1,138 @@
+"""Stacked experts as a source whose rows are experts. Each expert is an ordinary matrix source, packed or not."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, reduce
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from shardwise.kernels.matrix import Matrix
+from shardwise.weights.sources import Move, TensorSource
+
+
+class Composite(TensorSource):
+    """Made of other sources, which keep their own formats."""
+
+    def __init__(self, shape: Sequence[int], members: Sequence[TensorSource]) -> None:
+        super().__init__(shape, reduce(torch.promote_types, {member.dtype for member in members}))
+        self.members = tuple(members)
+
+    @cached_property
+    def overhead(self) -> int:
+        return max(member.overhead for member in self.members)
+
+    @cached_property
+    def has_numbers(self) -> bool:
+        return all(member.has_numbers for member in self.members)
+
+    @cached_property
+    def packed_bytes(self) -> int | None:
+        sizes = [member.packed_bytes for member in self.members]
+        if not any(sizes):
+            return None
+        return sum(size or member.nbytes for size, member in zip(sizes, self.members, strict=True))
+
+    def read_ahead(self) -> None:
+        for member in self.members:
+            member.read_ahead()
+
+
+class Stacked(Composite):
+    """[experts, rows, columns], from one matrix for each expert."""
+
+    def __init__(self, experts: Sequence[TensorSource]) -> None:
+        if len({expert.shape for expert in experts}) != 1:
+            raise ValueError("its experts differ in shape")
+        super().__init__((len(experts), *experts[0].shape), experts)
+
+    def expert(self, index: int) -> TensorSource:
+        return self.members[index]
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        return self.gather(range(start, stop))
+
+    def gather(self, indices: Sequence[int]) -> Tensor:
+        rows = torch.empty((len(indices), *self.shape[1:]), dtype=self.dtype)
+        for row, index in zip(rows, indices, strict=True):
+            self.members[index]._fill(row)
+        return rows
+
+    def held(self, device: str) -> TensorSource:
+        return each_expert(self, lambda expert: expert.held(device)) if self.packed_bytes else super().held(device)
+
+    def transposed(self) -> TensorSource:
+        """Each expert is transposed, and the experts stay first."""
+        return each_expert(self, lambda expert: expert.transposed())
+
+    def _fill(self, whole: Tensor) -> None:
+        for index, expert in enumerate(self.members):
+            expert._fill(whole[index])
+
+
+class Concatenated(Composite):
+    """The rows of several matrices, one matrix after another, such as an expert's gate and up projections."""
+
+    def __init__(self, matrices: Sequence[TensorSource]) -> None:
+        if len({matrix.shape[1:] for matrix in matrices}) != 1:
+            raise ValueError("its parts differ in width")
+        *starts, length = accumulate((matrix.length for matrix in matrices), initial=0)
+        super().__init__((length, *matrices[0].shape[1:]), matrices)
+        self.placed = tuple(zip(starts, matrices, strict=True))
+        """Each matrix, after the index of its first row."""
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        rows = torch.empty((stop - start, *self.shape[1:]), dtype=self.dtype)
+        for first, matrix in self.placed:
+            low, high = max(start, first), min(stop, first + matrix.length)
+            if low < high:
+                rows[low - start : high - start] = matrix.rows(low - first, high - first)
+        return rows
+
+    def operands(self, move: Move) -> Iterator[tuple[int, Matrix]]:
+        return ((first + start, tile) for first, matrix in self.placed for start, tile in matrix.operands(move))
+
+    def held(self, device: str) -> TensorSource:
+        return Concatenated([each.held(device) for each in self.members]) if self.packed_bytes else super().held(device)
+
+    def _fill(self, whole: Tensor) -> None:
+        for first, matrix in self.placed:
+            matrix._fill(whole[first : first + matrix.length])
+
+
+class Reordered(Composite):
+    """Row `i` is row `order[i]` of a stored matrix. A product reorders its result, so the matrix can stay packed."""
+
+    def __init__(self, stored: TensorSource, order: Tensor) -> None:
+        super().__init__(stored.shape, [stored])
+        self.stored, self.order = stored, order
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        rows, wanted = torch.empty((stop - start, *self.shape[1:]), dtype=self.dtype), self.order[start:stop]
+        for first, tile in self.stored.tiles():
+            inside = (wanted >= first) & (wanted < first + len(tile))
+            rows[inside] = tile.cpu()[wanted[inside] - first].to(self.dtype)
+        return rows
+
+    def held(self, device: str) -> TensorSource:
+        return Reordered(self.stored.held(device), self.order) if self.packed_bytes else super().held(device)
+
+
+def experts_of(stacked: TensorSource) -> list[TensorSource]:
+    """The matrices of any source that has three dimensions."""
+    return [stacked.expert(index) for index in range(stacked.length)]
+
+
+def each_expert(stacked: TensorSource, change: Callable[[TensorSource], TensorSource]) -> Stacked:
+    return Stacked([change(expert) for expert in experts_of(stacked)])
+
+
+def concatenated_experts(stacks: Sequence[TensorSource]) -> Stacked:
+    """Joins stacks along their second dimension: each expert has its rows of the first stack, then of the next."""
+    return Stacked([Concatenated(matrices) for matrices in zip(*map(experts_of, stacks), strict=True)])
+
+
+def interleaved_experts(stacked: TensorSource, *, inverse: bool = False) -> Stacked:
+    """Each expert's rows are taken from its two halves in turn. The `inverse` puts the even rows before the odd."""
+    order = torch.arange(stacked.shape[1]).view((-1, 2) if inverse else (2, -1)).T.flatten()
+    return each_expert(stacked, lambda expert: Reordered(expert, order))
