@@ -1,5 +1,6 @@
 """Builds the optional CPU kernels, once for each instruction set. All else is in pyproject.toml."""
 
+import copy
 import platform
 import sys
 from pathlib import Path
@@ -11,13 +12,18 @@ KERNELS = Path("src/shardwise/kernels/csrc")
 VARIANTS = {"baseline": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     VARIANTS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
-    VARIANTS["avx512"] = ["-mavx512f", "-mavx512vl", "-mavx512dq", "-mfma", "-mf16c"]
+    VARIANTS["avx512"] = ["-mavx512f", "-mavx512vl", "-mavx512dq", "-mavx512bw", "-mfma", "-mf16c"]
 
 
 class BuildVariants(build_ext):
     def build_extensions(self):
-        self.parallel = None  # the variants compile the same files to the same object names
+        self.parallel = True
         super().build_extensions()
+
+    def build_extension(self, ext):
+        own = copy.copy(self)
+        own.build_temp = str(Path(self.build_temp, ext.name))  # the variants compile the same files
+        build_ext.build_extension(own, ext)
 
 
 def variant(name, flags):
@@ -25,7 +31,7 @@ def variant(name, flags):
         f"shardwise.kernels._{name}",
         sources=sorted(map(str, KERNELS.glob("*.c"))),
         depends=sorted(map(str, KERNELS.glob("*.h"))),
-        extra_compile_args=["-O2", "-g0", "-ffp-contract=fast", *flags],
+        extra_compile_args=["-O2", "-g0", "-ffp-contract=fast", "-Wno-psabi", *flags],
         libraries=["m"],
         optional=True,
         py_limited_api=True,  # they use no Python API at all; this gives one file name for all versions

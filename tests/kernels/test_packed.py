@@ -1,12 +1,22 @@
+import ctypes
+import itertools
+import mmap
+import random
+from dataclasses import replace
+from functools import partial
+
 import gguf
 import pytest
 import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from shardwise.kernels.linear import linear
+from shardwise.kernels.matrix import PackedMatrix
 from shardwise.kernels.packed.eight_bits import EightBits
 from shardwise.kernels.packed.gguf_blocks import BLOCK_TYPES, GgufBlocks
 from shardwise.kernels.packed.mxfp4 import Mxfp4
-from tests.support.packed import random_bytes, random_packed
+from shardwise.replay.cpu_graph import record
+from tests.support.packed import KINDS, random_bytes, random_packed
 
 
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
@@ -37,3 +47,73 @@ def test_parts_of_the_wrong_size_are_refused():
         Mxfp4(random_bytes(4, 32), random_bytes(4, 1))
     with pytest.raises(ValueError, match="not rows of Q4_0"):
         GgufBlocks(random_bytes(4, 20), "Q4_0")
+
+
+def before_a_hole(tensor):
+    """The same numbers, at the very end of what may be read."""
+    size = tensor.nbytes + -tensor.nbytes % mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + size), mmap.PAGESIZE, 0) == 0
+    return memory[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def with_gaps(tensor):
+    """The same numbers, in rows that are further apart and start at odd addresses."""
+    return torch.cat([tensor[:, :1], tensor], 1)[:, 1:]
+
+
+def laid_out(weight, how):
+    parts = {name: how(part) for name, part in vars(weight).items() if isinstance(part, torch.Tensor)}
+    return replace(weight, **parts)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_products_equal_those_of_the_dequantised_matrix(variant, kind, monkeypatch):
+    torch.manual_seed(0)
+    choose = random.Random(kind).choice
+    unit = BLOCK_TYPES[kind].numbers if kind in BLOCK_TYPES else 32
+    for rows, transposed in itertools.product([1, 1, 2, 3, 4, 7, 16, 33, 65], [False, True]):
+        stored = choose([1, 2, 5, 18, 67]), unit * choose([1, 2, 3, 1280 // unit, 4352 // unit])
+        block = choose([stored, (1, stored[1]), (1, 32), (4, 128), (128, 128), (3, 48)])
+        weight = laid_out(random_packed(kind, *stored, block), choose([before_a_hole, with_gaps]))
+        numbers = weight.torch_widened()
+        weight, numbers = (weight.T, numbers.T) if transposed else (weight, numbers)
+        x = before_a_hole(torch.randn(rows, numbers.shape[1]))
+        bias = choose([None, torch.randn(len(numbers))])
+        monkeypatch.setattr(torch, "get_num_threads", partial(choose, [1, 2, 3]))
+        assert torch.equal(weight.to(torch.float32), numbers)
+        expected = x.double() @ numbers.double().T + (0 if bias is None else bias)
+        rounding = 1e-6 * (x.abs() @ numbers.abs().T + 1)
+        assert ((linear(x, weight, bias) - expected).abs() <= rounding).all()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_decoding_makes_no_dequantised_copy(variant, kind, dtype, monkeypatch):
+    weight, x = random_packed(kind, 8, 256), torch.randn(1, 256).to(dtype)
+    expected = (x.float() @ weight.torch_widened().T).to(dtype)
+    if variant != "off":
+        monkeypatch.delattr(PackedMatrix, "widened")
+    torch.testing.assert_close(linear(x, weight), expected, atol=1e-4 if dtype is torch.float32 else 0.1, rtol=0.01)
+
+
+def test_every_fp8_code_and_every_scale_widens_exactly(variant):
+    every_byte = torch.arange(256).byte()
+    every_half = torch.arange(-(2**15), 2**15).to(torch.int16)[:, None].view(torch.uint8)
+    for weight in (
+        EightBits(every_byte.view(torch.float8_e4m3fn).view(8, 32), torch.ones(1, 1), (8, 32)),
+        Mxfp4(random_bytes(255, 16), every_byte[:255, None]),  # the last is no number
+        GgufBlocks(torch.cat([every_half, torch.ones(2**16, 32, dtype=torch.uint8)], 1), "Q8_0"),
+    ):
+        torch.testing.assert_close(weight.to(torch.float32), weight.torch_widened(), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_recorded_product_is_replayed(variant, kind):
+    weight, x = random_packed(kind, 8, 256), torch.randn(1, 256)
+    expected = -x @ weight.torch_widened().T
+    with torch.inference_mode():
+        y, replay = record(lambda fixed: linear(fixed, weight), x)
+        x.neg_()
+        replay()
+    torch.testing.assert_close(y, expected, atol=1e-4, rtol=1e-5)

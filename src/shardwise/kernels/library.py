@@ -15,8 +15,9 @@ _POOL_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 _SIGNATURES = {
     "use_thread_pool": (3, 0, 0),
     "few_rows": (4, 5, 0),
-    "some_rows": (4, 4, 0),
-    "widen": (2, 2, 0),
+    "some_rows": (4, 5, 0),
+    "packed_rows": (4, 5, 0),
+    "widen": (2, 3, 0),
     "step_attention": (7, 11, 1),
     "dropout": (2, 4, 1),
     "norm": (4, 4, 1),

@@ -39,7 +39,7 @@ def reads_in_place(x: Tensor, weight: Matrix) -> bool:
         return False
     rows = x.numel() // x.shape[-1]
     if x.dtype is not torch.float32:
-        return rows <= FEW_ROWS and not isinstance(weight, PackedMatrix) and x.dtype is weight.dtype
+        return rows <= FEW_ROWS and (isinstance(weight, PackedMatrix) or x.dtype is weight.dtype)
     return rows <= FEW_ROWS or _is_some(rows, is_transposed(weight))
 
 
@@ -64,12 +64,15 @@ def _is_some(rows: int, transposed: bool) -> bool:
     return not transposed and rows in _SOME_ROWS.get(str(variant()), ())
 
 
+def _kernel(rows: int, weight: Stored) -> str:
+    if _is_some(rows, weight.transposed):
+        return "some_rows"
+    return "few_rows" if isinstance(weight.matrix, Tensor) else "packed_rows"
+
+
 def _in_place(x: Tensor, weight: Stored, bias: Tensor | None) -> Tensor:
     outputs, inputs = weight.matrix.shape
     rows, y = x.numel() // inputs, x.new_empty((*x.shape[:-1], outputs))
-    arguments = x, weight, None if bias is None else bias.float().contiguous(), y, rows, inputs, outputs
-    if _is_some(rows, weight.transposed):
-        launch("some_rows", *arguments, torch.get_num_threads())
-    else:
-        launch("few_rows", *arguments, weight.transposed, torch.get_num_threads())
+    bias = None if bias is None else bias.float().contiguous()
+    launch(_kernel(rows, weight), x, weight, bias, y, rows, inputs, outputs, weight.transposed, torch.get_num_threads())
     return y

@@ -14,18 +14,25 @@ from shardwise.kernels.library import launch, variant
 RUN = 32
 """Codes that the kernels decode together. They read a packed matrix only if its rows are whole runs."""
 # In the order of `enum dtype` in vector.h.
-_FORMATS = (torch.float32, torch.float16, torch.bfloat16, "four_bits")
+_FORMATS = (
+    *(torch.float32, torch.float16, torch.bfloat16),
+    *("four_bits", "mxfp4", "int8", "fp8"),
+    *("Q8_0", "Q4_0", "Q5_0", "MXFP4", "Q4_K", "Q5_K", "Q6_K"),
+)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """What the C kernels need to know of a packed matrix, beside its codes. See `struct matrix` in matrix.h."""
+    """What the C kernels need to know of a packed matrix, beside its codes. Its tensors are the matrix's own."""
 
     format: str
     stride: int
+    """Bytes from one row of codes to the next."""
     scales: Tensor | None = None
     table: Tensor | None = None
     block_bits: int = 0
+    """A scale serves `2 ** block_bits` columns of `block_rows` rows."""
+    block_rows: int = 1
 
 
 @dataclass(frozen=True)
@@ -72,11 +79,16 @@ class PackedMatrix(ABC):
         if not (variant() and is_readable(self)):
             return self.torch_widened().to(dtype)
         matrix = self.codes.new_empty(self.stored_shape, dtype=torch.float32)
-        launch("widen", Stored(self), matrix, matrix.numel(), torch.get_num_threads())
+        launch("widen", Stored(self), matrix, *self.stored_shape, torch.get_num_threads())
         return matrix.to(dtype)
 
 
 Matrix = Tensor | PackedMatrix
+
+
+def has_dense_rows(*parts: Tensor) -> bool:
+    """Whether each row of these matrices is contiguous in host memory. The rows may be any distance apart."""
+    return all(each.is_cpu and (each.stride(1) == 1 or each.shape[1] == 1) for each in parts)
 
 
 def is_readable(matrix: Matrix) -> bool:
@@ -95,19 +107,21 @@ class Stored(ctypes.Structure):
 
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("data", "table", "scales")),
-        *((name, ctypes.c_int64) for name in ("block_bits", "stride", "dtype")),
+        *((name, ctypes.c_int64) for name in ("block_bits", "block_rows", "scales_stride", "stride", "dtype")),
     )
 
     def __init__(self, matrix: Matrix) -> None:
         if isinstance(matrix, PackedMatrix):
-            layout = self.layout = matrix.layout
+            layout = matrix.layout
             assert layout is not None
-            pointers = (
-                each if each is None else each.data_ptr() for each in (matrix.codes, layout.table, layout.scales)
-            )
-            super().__init__(*pointers, layout.block_bits, layout.stride, _FORMATS.index(layout.format))
+            super().__init__(matrix.codes.data_ptr(), stride=layout.stride, dtype=_FORMATS.index(layout.format))
+            if layout.table is not None:
+                self.table = layout.table.data_ptr()
+            if (scales := layout.scales) is not None:
+                self.scales, self.scales_stride = scales.data_ptr(), scales.stride(0) * scales.itemsize
+                self.block_bits, self.block_rows = layout.block_bits, layout.block_rows
         else:
             matrix = matrix if is_transposed(matrix) or matrix.stride(1) == 1 else matrix.contiguous()
             stride = matrix.stride()[is_transposed(matrix)]
-            super().__init__(matrix.data_ptr(), None, None, 0, stride, _FORMATS.index(matrix.dtype))
+            super().__init__(matrix.data_ptr(), stride=stride, dtype=_FORMATS.index(matrix.dtype))
         self.matrix, self.transposed = matrix, is_transposed(matrix)

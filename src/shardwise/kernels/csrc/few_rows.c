@@ -6,25 +6,11 @@
 #define ROWS 4
 #define WIDTH (LANES == 16 ? 6 : 3)
 #define MAX_WIDTH 6
-#define BAND 16        // rows of an [in, out] weight that are swept together
-#define LOOKAHEAD 1024 // bytes
+#define BAND 16 // rows of an [in, out] weight that are swept together
 
-struct product {
-    const float *x; // [rows, inputs]
-    struct matrix weight;
-    const float *bias; // [outputs], or null
-    float *y;          // [rows, outputs]
-    int64_t rows, inputs, outputs, inputs_first;
-};
-
-// Gives `tile` its number of rows as a constant, so that the compiler keeps the sums in registers.
-#define FOR_ROWS(count, tile, ...)                                                                         \
-    switch (count) {                                                                                       \
-    case 1: tile(1, __VA_ARGS__); break;                                                                   \
-    case 2: tile(2, __VA_ARGS__); break;                                                                   \
-    case 3: tile(3, __VA_ARGS__); break;                                                                   \
-    default: tile(ROWS, __VA_ARGS__);                                                                      \
-    }
+INLINE const char *address(const struct matrix *m, enum dtype dtype, int64_t index) {
+    return m->data + index * size_of(dtype);
+}
 
 // [out, in]: dot products of `rows` rows of x with `width` rows of W that lie `gap` rows apart.
 // Rows far apart are separate sequential streams, which memory serves faster than one.
@@ -44,7 +30,7 @@ INLINE void dot_tile(int rows, int width, enum dtype dtype, const struct product
     for (; i + LANES <= p->inputs; i += LANES, ahead += step) {
         UNROLL for (int c = 0; c < width; c++) {
             __builtin_prefetch(ahead + c * gap_bytes, 0, 2);
-            w[c] = numbers(m, dtype, (output + c * gap) * m->stride + i);
+            w[c] = load(address(m, dtype, (output + c * gap) * m->stride + i), dtype);
         }
         UNROLL for (int r = 0; r < rows; r++) {
             floats values = load(x + r * p->inputs + i, FLOAT32);
@@ -57,39 +43,14 @@ INLINE void dot_tile(int rows, int width, enum dtype dtype, const struct product
     }
     if (i == p->inputs) return;
     for (int c = 0; c < width; c++) {
-        floats rest = some_numbers(m, dtype, (output + c * gap) * m->stride + i, p->inputs - i);
+        floats rest = load_part(address(m, dtype, (output + c * gap) * m->stride + i), dtype, p->inputs - i);
         for (int r = 0; r < rows; r++)
             p->y[(row + r) * p->outputs + output + c * gap] +=
                 sum_lanes(rest * load_part(x + r * p->inputs + i, FLOAT32, p->inputs - i));
     }
 }
 
-// In 4 bits, looking up the codes is the bottleneck, so the registers are given to one row of W at a time.
-INLINE void dot_codes(int rows, const struct product *p, const struct planes *planes, int64_t row, int64_t output) {
-    const struct matrix *m = &p->weight;
-    floats sums[ROWS], w[RUN / LANES];
-    UNROLL for (int r = 0; r < rows; r++) sums[r] = (floats){0};
-    for (int64_t i = 0, index = output * m->stride; i < p->inputs; i += RUN, index += RUN) {
-        look_up_run(m->table, planes, address(m, FOUR_BITS, index), w);
-        UNROLL for (int r = 0; r < rows; r++) {
-            const float *x = p->x + (row + r) * p->inputs + i;
-            floats run = load(x, FLOAT32) * w[0];
-            UNROLL for (int c = 1; c < RUN / LANES; c++) run += load(x + c * LANES, FLOAT32) * w[c];
-            sums[r] += run * m->scales[index >> m->block_bits];
-        }
-    }
-    UNROLL for (int r = 0; r < rows; r++)
-        p->y[(row + r) * p->outputs + output] = sum_lanes(sums[r]) + (p->bias ? p->bias[output] : 0);
-}
-
-static __attribute__((noinline)) void code_outputs(const struct product p, int64_t first, int64_t end) {
-    const struct planes planes = planes_of(p.weight.table);
-    for (int64_t output = first; output < end; output++)
-        for (int64_t row = 0; row < p.rows; row += ROWS) FOR_ROWS(p.rows - row, dot_codes, &p, &planes, row, output)
-}
-
 INLINE void dot_outputs(enum dtype dtype, const struct product *p, int64_t first, int64_t end) {
-    if (dtype == FOUR_BITS) return code_outputs(*p, first, end);
     int64_t gap = (end - first) / (p->rows == 1 ? MAX_WIDTH : WIDTH);
     for (int64_t output = first; output < first + gap; output++) {
         if (p->rows == 1) dot_tile(1, MAX_WIDTH, dtype, p, 0, output, gap);
@@ -112,7 +73,7 @@ INLINE void sweep_tile(int rows, int width, enum dtype dtype, const struct produ
         UNROLL for (int c = 0; c < width; c++) {
             int64_t index = i * m->stride + output + c * LANES;
             __builtin_prefetch(address(m, dtype, index + BAND * m->stride), 0, 2);
-            w[c] = numbers(m, dtype, index);
+            w[c] = load(address(m, dtype, index), dtype);
         }
         UNROLL for (int r = 0; r < rows; r++) {
             floats value = broadcast(p->x[(row + r) * p->inputs + i]);
@@ -136,7 +97,7 @@ INLINE void sweep_outputs(enum dtype dtype, const struct product *p, int64_t fir
             for (int64_t row = 0; row < p->rows; row++) sweep_tile(1, 1, dtype, p, row, output, band);
     }
     for (int64_t i = 0; output < end && i < p->inputs; i++) {
-        floats rest = some_numbers(&p->weight, dtype, i * p->weight.stride + output, end - output);
+        floats rest = load_part(address(&p->weight, dtype, i * p->weight.stride + output), dtype, end - output);
         for (int64_t row = 0; row < p->rows; row++)
             for (int64_t c = 0; c < end - output; c++)
                 p->y[row * p->outputs + output + c] += p->x[row * p->inputs + i] * rest[c];
@@ -148,8 +109,8 @@ static void product_work(const void *job, int64_t part, int64_t parts) {
     const struct product p = *(const struct product *)job;
     int64_t share = CEILING(p.outputs, parts * LANES) * LANES;
     int64_t first = MIN(part * share, p.outputs), end = MIN(first + share, p.outputs);
-    if (p.inputs_first) FOR_DTYPE(p.weight.dtype, sweep_outputs, &p, first, end)
-    else FOR_DTYPE(p.weight.dtype, dot_outputs, &p, first, end)
+    if (p.inputs_first) FOR_PLAIN(p.weight.dtype, sweep_outputs, &p, first, end)
+    else FOR_PLAIN(p.weight.dtype, dot_outputs, &p, first, end)
 }
 
 void few_rows(const float *x, const struct matrix *weight, const float *bias, float *y, int64_t rows,

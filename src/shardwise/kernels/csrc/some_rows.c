@@ -10,14 +10,6 @@
 #define DEEPEST 4096      // inputs taken at once
 #define LINE 16           // floats in a cache line
 
-struct product {
-    const float *x; // [rows, inputs]
-    struct matrix weight;
-    const float *bias; // [outputs], or null
-    float *y;          // [rows, outputs]
-    int64_t rows, inputs, outputs;
-};
-
 typedef float results[MOST_ROWS / PANEL][LINE][TILE][PANEL];
 
 // TILE rows of W. They lie `gap` apart: separate sequential streams, which memory serves faster than one.
@@ -96,16 +88,16 @@ static void pass_by(const struct product *p, const float *packed, int64_t input,
     int64_t gap = CEILING(end - first, TILE);
     int in_place = m->dtype == FLOAT32 && (uintptr_t)m->data % sizeof(float) == 0;
     struct tile t = {.depth = depth};
-    t.gap_bytes = address(m, m->dtype, gap * m->stride) - m->data;
-    t.line_bytes = address(m, m->dtype, LINE) - m->data;
+    t.gap_bytes = gap * row_bytes(m);
+    t.line_bytes = bytes_of(m->dtype, LINE);
     for (int64_t n = 0; n < gap; n++) {
         for (int j = 0; j < TILE; j++) {
-            int64_t at = MIN(first + n + j * gap, end - 1) * m->stride + input; // a short tile repeats the last row
-            if (!in_place) FOR_DTYPE(m->dtype, widen_run, m, at, depth, widened[j])
-            t.rows[j] = in_place ? (const float *)address(m, FLOAT32, at) : widened[j];
+            int64_t output = MIN(first + n + j * gap, end - 1); // a short tile repeats the last row
+            if (!in_place) widen_row(m, output, input, depth, widened[j]);
+            t.rows[j] = in_place ? (const float *)m->data + output * m->stride + input : widened[j];
         }
-        int64_t ahead = in_place && depth == m->stride ? 16 * LINE : m->stride;
-        t.next = address(m, m->dtype, (first + n) * m->stride + input + ahead);
+        int64_t ahead = in_place && depth == m->stride ? bytes_of(FLOAT32, 16 * LINE) : row_bytes(m);
+        t.next = m->data + (first + n) * row_bytes(m) + bytes_of(m->dtype, input) + ahead;
         for (int64_t row = 0; row < p->rows; row += PANEL)
             meet(lanes_of_a_row(p), packed + row * depth, t, waiting[row / PANEL][n % LINE]);
         for (int j = 0; j < TILE && (n % LINE == LINE - 1 || n == gap - 1); j++) {
@@ -118,8 +110,9 @@ static void pass_by(const struct product *p, const float *packed, int64_t input,
 static void product_work(const void *job, int64_t part, int64_t parts) {
     const struct product p = *(const struct product *)job;
     float packed[PACKED] __attribute__((aligned(64)));
-    int64_t deepest = MIN(PACKED / (CEILING(p.rows, PANEL) * PANEL) / RUN * RUN, DEEPEST);
-    int64_t depth = CEILING(p.inputs, CEILING(p.inputs, deepest) * RUN) * RUN;
+    int64_t block = block_length(p.weight.dtype);
+    int64_t deepest = MIN(PACKED / (CEILING(p.rows, PANEL) * PANEL) / block * block, DEEPEST);
+    int64_t depth = CEILING(p.inputs, CEILING(p.inputs, deepest) * block) * block;
     for (int64_t input = 0; input < p.inputs; input += depth) {
         if (lanes_of_a_row(&p) == 2) pack(2, &p, input, MIN(depth, p.inputs - input), packed);
         else pack(1, &p, input, MIN(depth, p.inputs - input), packed);
@@ -129,7 +122,7 @@ static void product_work(const void *job, int64_t part, int64_t parts) {
 }
 
 void some_rows(const float *x, const struct matrix *weight, const float *bias, float *y, int64_t rows,
-               int64_t inputs, int64_t outputs, int64_t threads) {
-    struct product p = {x, *weight, bias, y, rows, inputs, outputs};
+               int64_t inputs, int64_t outputs, int64_t inputs_first, int64_t threads) {
+    struct product p = {x, *weight, bias, y, rows, inputs, outputs, inputs_first};
     run_in_parallel(product_work, &p, threads);
 }

@@ -33,7 +33,7 @@ class FourBits(PackedMatrix):
 
     @property
     def layout(self) -> Layout:
-        return Layout("four_bits", self.size[1], self.scales, self.table, self.block.bit_length() - 1)
+        return Layout("four_bits", self.size[1] // 2, self.scales, self.table, self.block.bit_length() - 1)
 
     def torch_widened(self) -> Tensor:
         count = self.size[0] * self.size[1]

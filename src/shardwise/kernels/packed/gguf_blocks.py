@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardwise.kernels.matrix import PackedMatrix
+from shardwise.kernels.matrix import Layout, PackedMatrix, has_dense_rows
 from shardwise.kernels.packed.mxfp4 import e2m1_values, times_power_of_two
 
 
@@ -27,6 +27,10 @@ class GgufBlocks(PackedMatrix):
     @property
     def stored_shape(self) -> tuple[int, int]:
         return self.codes.shape[0], self.codes.shape[1] // self._type.nbytes * self._type.numbers
+
+    @property
+    def layout(self) -> Layout | None:
+        return Layout(self.kind, self.codes.stride(0)) if has_dense_rows(self.codes) else None
 
     def torch_widened(self) -> Tensor:
         return self._type.widen(self.codes.reshape(-1, self._type.nbytes)).view(self.stored_shape)
