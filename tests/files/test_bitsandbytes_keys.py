@@ -115,7 +115,7 @@ def test_what_cannot_work_is_refused_before_training(settings, changes, message,
 
 def test_other_formats_and_damaged_ones_are_refused_by_name(checkpoint, tmp_path):
     folder = models.save(quantised(checkpoint("gpt2"), **NF4), tmp_path / "packed")
-    with pytest.raises(ShardwiseError, match="is stored in 4 bits"):
+    with pytest.raises(ShardwiseError, match="has 4-bit weights"):
         shardwise.load(folder, load_in_8bit=True)
     tensors = safetensors.torch.load_file(folder / "model.safetensors")
     del tensors["transformer.h.1.mlp.c_fc.weight.absmax"]

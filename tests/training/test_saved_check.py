@@ -82,6 +82,6 @@ def test_what_rounding_does_to_the_loss_is_no_fault(two, job, tmp_path):
 
 
 def test_the_check_does_not_quantise_the_base_again(job):
-    with mock.patch.object(Quantising, "packed", autospec=True, side_effect=Quantising.packed) as packed:
+    with mock.patch.object(Quantising, "cut", autospec=True, side_effect=Quantising.cut) as packed:
         shardwise.train(**job, lora_rank=2, load_in_4bit=True, merge=False)
     assert packed.call_count == 4 * 7  # once for each matrix of each block

@@ -74,7 +74,7 @@ def test_quantising_in_tiles_equals_quantising_the_whole(shape, nested_block, mo
     import bitsandbytes.functional as theirs
 
     monkeypatch.setattr(sources, "_QUANTISED_AT_ONCE", 1000)
-    monkeypatch.setattr(sources, "TILE_BYTES", 8000)
+    monkeypatch.setattr("shardwise.weights.sources.TILE_BYTES", 8000)
     torch.manual_seed(0)
     weight, x = torch.randn(shape), torch.randn(3, shape[1])
     expected = theirs.dequantize_4bit(*theirs.quantize_4bit(weight, quant_type="nf4", compress_statistics=nested_block))

@@ -16,7 +16,7 @@ from shardwise.files.checkpoint import RUN_FILE
 from shardwise.files.folder import ModelFolder
 from shardwise.model.adapter_files import merged, read_adapter, training_quantisation
 from shardwise.model.export import write_model_files
-from shardwise.model.quantise import quantised, scheme_in, scheme_of
+from shardwise.model.quantise import format_in, quantised, scheme_in, scheme_of
 from shardwise.model.rounding import report_rounding
 from shardwise.model.spec import ModelSpec
 from shardwise.options.model import ModelOptions
@@ -54,8 +54,8 @@ class Export:
             self._compare_losses(self._unmerged)
 
     def _compare_losses(self, unmerged: ModelSpec) -> None:
-        opened, stored = self._opened, scheme_in(self._opened.spec)
-        into = f"the dequantised weights of its {stored.bits}-bit base" if stored else "its base's unquantised weights"
+        opened, stored = self._opened, format_in(self._opened.spec)
+        into = f"the dequantised weights of its {stored} base" if stored else "its base's unquantised weights"
         into += f", and the sum is quantised to {self.scheme.bits} bits" if self.scheme else ""
         ids = encode_prompt(opened.tokenizer, SAMPLE_TEXT)[: getattr(unmerged.config, "max_position_embeddings", None)]
         sample = [Example(ids, ids)]
@@ -67,7 +67,7 @@ def _quantised_base_with_adapter(opened: Opened, options: ModelOptions) -> Model
     if len(opened.folders) == 1:
         return None
     spec = quantised(opened.spec, training_quantisation(opened.folders[0]) or options)
-    return spec if scheme_in(spec) else None
+    return spec if format_in(spec) else None
 
 
 def _earlier_merge(opened: Opened) -> ModelSpec | None:

@@ -12,7 +12,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.examples import Example
 from shardwise.files.folder import ModelFolder
 from shardwise.group import Group
-from shardwise.model.quantise import scheme_in
+from shardwise.model.quantise import format_in
 from shardwise.model.spec import ModelSpec, from_folder
 from shardwise.options.model import ModelOptions
 from shardwise.planning.site import Site
@@ -24,8 +24,6 @@ def report_merge(
     adapted: Opened, into: str, folder: Path, examples: Sequence[Example], where: str, options: ModelOptions
 ) -> None:
     """`adapted` is the quantised base with its adapter, and `folder` holds the merged model."""
-    scheme = scheme_in(adapted.spec)
-    assert scheme is not None
     logger.warning("The adapter is merged into %s.", into)
     gc.collect()
     # Each model runs once, so both are streamed from disk, which leaves room for what the caller still holds.
@@ -45,6 +43,6 @@ def report_merge(
         logger.warning("Its loss cannot be compared with the unmerged one's. %s", error)
         return
     logger.warning(
-        "On %s the merged model's loss is %.4f, and that of the %d-bit base with its adapter %.4f: %+.4f apart.",
-        *(where, together, scheme.bits, apart, together - apart),
+        "On %s the merged model's loss is %.4f, and that of the %s base with its adapter %.4f: %+.4f apart.",
+        *(where, together, format_in(adapted.spec), apart, together - apart),
     )

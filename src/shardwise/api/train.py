@@ -26,7 +26,7 @@ from shardwise.hf_internals import Tokenizer
 from shardwise.machine.allocator import release_memory
 from shardwise.machine.devices import HOST
 from shardwise.machine.random_state import random_state_kept
-from shardwise.model.quantise import scheme_in
+from shardwise.model.quantise import format_in
 from shardwise.model.spec import ModelSpec
 from shardwise.options.recipes import as_recipe, train_options
 from shardwise.options.training import TrainOptions
@@ -138,10 +138,10 @@ def run_training(
     del root, engine, evaluate, check, saver
     free_dropped_models()
     release_memory()
-    if group.leads and options.merge and (scheme := scheme_in(spec)):
+    if group.leads and options.merge and (stored := format_in(spec)):
         adapted = replace(opened, spec=tuning.result(folder.path / "adapter")[0])
         examples = [example for _, example in data.mixture.batch(0)[:_COMPARED]]
-        into = f"the dequantised weights of its {scheme.bits}-bit base"
+        into = f"the dequantised weights of its {stored} base"
         report_merge(
             adapted,
             into,

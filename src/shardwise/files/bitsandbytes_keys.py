@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.weights.bitsandbytes import Scheme, Tables
+from shardwise.weights.packed import PackedSource
 from shardwise.weights.quantised import Quantised, StoredQuantised
 from shardwise.weights.sources import Computed, MemoryTensor, TensorSource
 
@@ -61,16 +62,16 @@ def apart(tensors: Mapping[str, TensorSource]) -> dict[str, TensorSource]:
     return stored
 
 
-def _parts(key: str, source: Quantised, held: Callable[[], StoredQuantised]) -> dict[str, TensorSource]:
+def _parts(key: str, source: Quantised, held: Callable[[], PackedSource]) -> dict[str, TensorSource]:
     def part(name: str, *shape: int) -> TensorSource:
-        return Computed(shape, source.layout[name][1], lambda: held().parts[name].read().view(shape), overhead=0)
+        return Computed(shape, source.parts[name].dtype, lambda: held().parts[name].source.read().view(shape), 0)
 
     scheme, tables, (rows, inputs) = source.scheme, source.tables, source.shape
     if tables is None:
         return {key: part("codes", rows, inputs), key.removesuffix("weight") + "SCB": part("scales", rows)}
     stored = {
-        key + _ENDINGS[name]: part(name, -(-rows * inputs // numbers), *[1] * (name == "codes"))
-        for name, (numbers, _) in source.layout.items()
+        key + _ENDINGS[name]: part(name, each.source.length, *[1] * (name == "codes"))
+        for name, each in source.parts.items()
     }
     state = {"quant_type": scheme.kind, "blocksize": scheme.block, "dtype": "float32", "shape": source.shape}
     small: dict[str, Tensor] = {".quant_map": tables.codes}

@@ -79,9 +79,10 @@ class Layout:
         if all(place.computes == HOST for place in places):
             return cpu_graph.record
         place, *others = places
-        # The host picks the rows of a narrow embedding, and on most GPUs each expert's tokens.
+        # The host picks the rows of a narrow or packed embedding, and on most GPUs each expert's tokens.
         asks_the_host = any(
-            len(weight.shape) > 2 or (not weight.packed_bytes and weight.held_dtype(widen) != weight.dtype)
+            len(weight.shape) > 2
+            or (not weight.quantisable if weight.packed_bytes else weight.held_dtype(widen) != weight.dtype)
             for weight in self.root.structure.weights
         )
         if others or place.streamed or asks_the_host or not capabilities(place.computes).graphs:

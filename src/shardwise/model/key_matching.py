@@ -14,7 +14,7 @@ from shardwise.errors import ShardwiseError, some_of
 from shardwise.files.bitsandbytes_keys import joined
 from shardwise.hf_internals import Model
 from shardwise.model.expert_keys import stacked_experts
-from shardwise.weights.quantised import Quantised
+from shardwise.weights.packed import PackedSource
 from shardwise.weights.sources import Computed, Declared, MemoryTensor, TensorSource, same_numbers
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
@@ -37,8 +37,8 @@ def match_tensors(
     extra = [name for name in extra if not (_OLD_BUFFERS.search(name) or hf_internals.may_be_unused(model, name))]
     found = {name: source for name, source in found.items() if name in state}
     for name, source in found.items():
-        if isinstance(source, Quantised) and isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D):
-            found[name] = source.transposed()  # bitsandbytes' matrices are [out, in], whatever the layer's order
+        if isinstance(source, PackedSource) and isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D):
+            found[name] = source.transposed()  # packed matrices are [out, in], whatever the layer's order
         _check_tensor(label, name, found[name], state[name])
 
     for names in _ties(model, own_head):

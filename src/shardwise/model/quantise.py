@@ -1,6 +1,7 @@
 """Quantises a spec's linear layers, and reads and writes the settings that describe that."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ from shardwise.options.base import flag
 from shardwise.options.quantisation import QuantisationOptions
 from shardwise.weights.bitsandbytes import Scheme
 from shardwise.weights.derived import PlusProduct
+from shardwise.weights.packed import PackedSource
 from shardwise.weights.quantised import Quantised, Quantising
 from shardwise.weights.sources import TensorSource, Transposed
 
@@ -43,10 +45,10 @@ def flags_for(options: QuantisationOptions) -> str:
     return flag(f"load_in_{scheme.bits}bit") + "".join(others)
 
 
-def quantised_part(source: TensorSource) -> Quantised | None:
+def quantised_part(source: TensorSource) -> PackedSource | None:
     if isinstance(source, Transposed | PlusProduct):
         return quantised_part(source.stored if isinstance(source, Transposed) else source.base)
-    return source if isinstance(source, Quantised) else None
+    return source if isinstance(source, PackedSource) else None
 
 
 def as_stored(source: TensorSource) -> Quantised | None:
@@ -56,14 +58,24 @@ def as_stored(source: TensorSource) -> Quantised | None:
 
 
 def scheme_in(spec: ModelSpec) -> Scheme | None:
-    return next((part.scheme for source in spec.sources.values() if (part := quantised_part(source))), None)
+    """If it is in one of bitsandbytes' formats, which are those that can be written."""
+    parts = map(quantised_part, spec.sources.values())
+    return next((part.scheme for part in parts if isinstance(part, Quantised)), None)
+
+
+def format_in(spec: ModelSpec) -> str | None:
+    """The name of the format that most of its quantised weights have, such as "FP8" or "4-bit"."""
+    sizes = Counter[str]()
+    for source in spec.sources.values():
+        if part := quantised_part(source):
+            sizes[part.name] += source.nbytes
+    return max(sizes, key=sizes.__getitem__, default=None)
 
 
 def refuse_full_training(spec: ModelSpec) -> None:
-    if scheme := scheme_in(spec):
+    if name := format_in(spec):
         raise ShardwiseError(
-            f"Weights in {scheme.bits} bits cannot be trained themselves.\n"
-            "Add --lora-rank 16, or train a model that is not quantised."
+            f"{name} weights cannot be trained themselves.\nAdd --lora-rank 16, or train a model that is not quantised."
         )
 
 
@@ -72,9 +84,9 @@ def quantised(spec: ModelSpec, options: QuantisationOptions, *, with_adapter: bo
     scheme, stored = scheme_of(options), scheme_in(spec)
     if scheme is None:
         return spec
-    if stored is not None and stored.bits != scheme.bits:
+    if (stored_as := format_in(spec)) and (stored is None or stored.bits != scheme.bits):
         raise ShardwiseError(
-            f"{spec.name} is stored in {stored.bits} bits, and quantising it again would lose more.\n"
+            f"{spec.name} has {stored_as} weights, and quantising them again would lose more.\n"
             f"Leave out --load-in-{scheme.bits}bit, or use the checkpoint that it was made from."
         )
     model, sources = spec.skeleton(), dict(spec.sources)

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from shardwise.errors import import_extra
 from shardwise.kernels.matrix import Matrix
+from shardwise.kernels.packed.eight_bits import EightBits
 from shardwise.kernels.packed.four_bits import FourBits
 from shardwise.machine.capabilities import capabilities
+from shardwise.weights.packed import sent
 
 
 def bitsandbytes() -> ModuleType:
@@ -53,14 +55,7 @@ class Tables:
     offset: float = 0.0
 
     def to(self, device: torch.device) -> "Tables":
-        return Tables(
-            _sent(self.codes, device), None if self.scales is None else _sent(self.scales, device), self.offset
-        )
-
-
-def _sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """Without making the host wait for the device, as it otherwise would in every layer."""
-    return tensor.to(device, non_blocking=capabilities(device).streams)
+        return Tables(sent(self.codes, device), None if self.scales is None else sent(self.scales, device), self.offset)
 
 
 @dataclass(frozen=True)
@@ -73,12 +68,12 @@ class Packed:
     def matrix(self, tables: Tables | None) -> Matrix:
         """On the device of the codes."""
         codes = self.parts["codes"]
-        scales = _sent(self.parts["scales"], codes.device)
+        scales = sent(self.parts["scales"], codes.device)
         if tables is None:
-            return codes.view(self.shape).float().mul_(scales[:, None]).mul_(1 / 127)
+            return EightBits(codes.view(self.shape), scales[:, None] / 127, (1, self.shape[1]))
         tables = tables.to(codes.device)
         if tables.scales is not None:
-            nested = _sent(self.parts["nested"], codes.device)
+            nested = sent(self.parts["nested"], codes.device)
             spread = nested[:, None].expand(-1, self.scheme.nested_block).flatten()[: len(scales)]
             scales = tables.scales.index_select(0, scales.int()).mul_(spread).add_(tables.offset)
         arguments = codes, tables.codes, scales, self.scheme.block, self.shape

@@ -91,6 +91,10 @@ class TensorSource(ABC):
         """One matrix of a stack of experts, still unread."""
         return _Expert(self, index)
 
+    def viewed(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> "TensorSource":
+        """The same bytes as a tensor of another shape or dtype. Those in a file stay unread."""
+        return MemoryTensor(self.read()).viewed(shape, dtype)
+
     def gather(self, indices: Sequence[int]) -> Tensor:
         """A copy of these rows."""
         # Each row is copied at once, because it may be a view of a mapping, which holds a file descriptor.
@@ -117,6 +121,10 @@ class _Part(TensorSource):
 
     def rows(self, start: int, stop: int) -> Tensor:
         return self._whole.rows(self._start + start, self._start + stop)
+
+    @property
+    def has_numbers(self) -> bool:
+        return self._whole.has_numbers
 
 
 class _Expert(TensorSource):
@@ -179,6 +187,12 @@ class FileTensor(TensorSource):
     def read_ahead(self) -> None:
         self.file.read_ahead(self.offset, self.nbytes)
 
+    def part(self, start: int, stop: int) -> TensorSource:
+        return FileTensor(self.file, self.offset + start * self.row_bytes, (stop - start, *self.shape[1:]), self.dtype)
+
+    def viewed(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> TensorSource:
+        return FileTensor(self.file, self.offset, shape, dtype or self.dtype)
+
 
 class MemoryTensor(TensorSource):
     """A tensor that exists already, on any device."""
@@ -204,6 +218,10 @@ class MemoryTensor(TensorSource):
     def gather(self, indices: Sequence[int]) -> Tensor:
         return self.tensor.index_select(0, torch.tensor(indices, dtype=torch.long, device=self.tensor.device))
 
+    def viewed(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> TensorSource:
+        flat = self.tensor.reshape(-1)
+        return MemoryTensor((flat if dtype in (None, self.dtype) else flat.view(dtype)).view(tuple(shape)))
+
 
 class Declared(TensorSource):
     """A tensor that is known only from a config, for planning. It reads as zeros, so that a dry run can edit it."""
@@ -217,6 +235,9 @@ class Declared(TensorSource):
 
     def expert(self, index: int) -> TensorSource:
         return Declared(self.shape[1:], self.dtype)
+
+    def viewed(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> TensorSource:
+        return Declared(shape, dtype or self.dtype)
 
 
 class Transposed(TensorSource):

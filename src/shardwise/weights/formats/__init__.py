@@ -1,0 +1,1 @@
+"""The quantised formats that models are published in, one in each file."""

@@ -1,0 +1,165 @@
+"""What every quantised format shares: a matrix that stays packed, and is read a run of rows at a time."""
+
+import copy
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import torch
+from torch import Tensor
+
+from shardwise.kernels.matrix import Matrix
+from shardwise.machine.allocator import host_zeros
+from shardwise.machine.capabilities import capabilities
+from shardwise.weights import sources
+from shardwise.weights.open_file import check_mapped_files
+from shardwise.weights.sources import MemoryTensor, Move, TensorSource
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of the tensors that a packed matrix is stored as."""
+
+    source: TensorSource
+    covers: int | Fraction | None = 1
+    """How many rows of the matrix each of its rows stands for. None if every run of rows needs all of it."""
+    widened: bool = False
+    """Whether it is held, and given to `matrix`, in float32."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.widened else self.source.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.source.shape) * self.dtype.itemsize
+
+    def span(self, start: int, stop: int) -> tuple[int, int]:
+        """Its rows for these rows of the matrix."""
+        return (0, self.source.length) if self.covers is None else (start // self.covers, -(-stop // self.covers))
+
+
+class PackedSource(TensorSource):
+    """A quantised matrix. Its rows are the dequantised numbers in float32, and products take it packed.
+
+    A format gives a `name`, its parts, of which the largest is called "codes", and `matrix`.
+    """
+
+    name: str
+    """For plans and messages, as in "its FP8 base"."""
+    is_operand = False
+    """Whether `matrix` gives a `PackedMatrix` that shares the parts' memory. If not, it is called only for tiles."""
+
+    def __init__(self, shape: Sequence[int], parts: Mapping[str, Part]) -> None:
+        super().__init__(shape, torch.float32)
+        self.parts = parts
+        self._whole: Matrix | None = None
+        # Rows can be cut off only where every part has a boundary.
+        self._together = math.lcm(*(part.covers.numerator for part in parts.values() if part.covers))
+
+    @abstractmethod
+    def matrix(self, parts: Mapping[str, Tensor], rows: int) -> Matrix:
+        """A run of rows from its share of each part, on their device, whichever that is. It changes no part.
+
+        The result is dequantised in float32, or is a `PackedMatrix`.
+        """
+
+    @property
+    def tile_numbers(self) -> int:
+        """Dequantising in torch takes up to three times the result's memory, and a plan allows for two tiles."""
+        return sources.TILE_BYTES // (4 if self.is_operand else 8)
+
+    def cut(self, start: int, stop: int, device: str = "cpu") -> dict[str, Tensor]:
+        """The parts of the rows between two boundaries. They are for `device`, and need not be on it."""
+        return {name: part.source.rows(*part.span(start, stop)).to(part.dtype) for name, part in self.parts.items()}
+
+    def with_parts(self, parts: Mapping[str, Part]) -> "PackedSource":
+        """The same matrix, with its parts stored elsewhere."""
+        other = copy.copy(self)
+        other.parts, other._whole = parts, None
+        return other
+
+    @property
+    def has_numbers(self) -> bool:
+        return self.parts["codes"].source.has_numbers
+
+    @property
+    def packed_bytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
+    @property
+    def _step(self) -> int:
+        return max(self.tile_numbers // (self.shape[1] * self._together), 1) * self._together
+
+    def _runs(self) -> Iterator[tuple[int, int]]:
+        step = self._step
+        return ((start, min(start + step, self.length)) for start in range(0, self.length, step))
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        if start == stop:
+            return torch.empty(0, self.shape[1])
+        first, end = start - start % self._together, min(stop + -stop % self._together, self.length)
+        return self.matrix(self.cut(first, end), end - first).to(self.dtype)[start - first : stop - first]
+
+    def tiles(self) -> Iterator[tuple[int, Tensor]]:
+        return ((start, self.rows(start, stop)) for start, stop in self._runs())
+
+    def gather(self, indices: Sequence[int]) -> Tensor:
+        if not (indices and self.has_numbers) or any(part.covers not in (1, None) for part in self.parts.values()):
+            return super().gather(indices)
+        parts = {
+            name: (part.source.gather(indices) if part.covers else part.source.rows(*part.span(0, 0))).to(part.dtype)
+            for name, part in self.parts.items()
+        }
+        return self.matrix(parts, len(indices)).to(self.dtype)
+
+    def operands(self, move: Move) -> Iterator[tuple[int, Matrix]]:
+        for start, stop in self._runs():
+            parts = self.cut(start, stop)
+            codes = move(parts.pop("codes"))  # a prefetcher has room for one tensor of each tile
+            others = {name: sent(tensor, codes.device) for name, tensor in parts.items()}
+            yield start, self.matrix({"codes": codes, **others}, stop - start)
+
+    @property
+    def operand(self) -> Matrix | None:
+        if self._whole is None and self.is_operand and self.parts["codes"].source.operand is not None:
+            self._whole = self.matrix(self.cut(0, self.length), self.length)
+        return self._whole
+
+    def held(self, device: str) -> "PackedSource":
+        tensors = {name: _room_for(part, device) for name, part in self.parts.items()}
+        for start, stop in self._runs():
+            for name, tensor in self.cut(start, stop, device).items():
+                tensors[name][slice(*self.parts[name].span(start, stop))].copy_(tensor)
+        check_mapped_files()
+        return self.with_parts(
+            {name: replace(self.parts[name], source=MemoryTensor(tensors[name])) for name in tensors}
+        )
+
+    def part(self, start: int, stop: int) -> TensorSource:
+        """Still packed, if it begins at a boundary."""
+        if start % self._together:
+            return super().part(start, stop)
+        parts = {
+            name: replace(part, source=part.source.part(*part.span(start, stop))) if part.covers else part
+            for name, part in self.parts.items()
+        }
+        other = self.with_parts(parts)
+        other.shape = stop - start, self.shape[1]
+        return other
+
+    def read_ahead(self) -> None:
+        for part in self.parts.values():
+            part.source.read_ahead()
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without making the host wait for the device, as it otherwise would in every layer."""
+    return tensor if tensor.device == device else tensor.to(device, non_blocking=capabilities(device).streams)
+
+
+def _room_for(part: Part, device: str) -> Tensor:
+    shape = part.source.shape or (1,)
+    return host_zeros(shape, part.dtype) if device == "cpu" else torch.empty(shape, dtype=part.dtype, device=device)
