@@ -17,7 +17,11 @@ def test_the_named_families_take_every_fast_path(checkpoint, family):
     if family == "gptj" and transformers.__version__.startswith("5.17"):
         pytest.skip("GPT-J has no attention interface in this version")
     assert fast_paths(checkpoint(family)) == FastPaths(
-        attention=True, packing="t5" not in family, head=True, replay="dynamic" not in family
+        attention=True,
+        packing="t5" not in family,
+        head=True,
+        replay="dynamic" not in family,
+        experts=family == "mixtral",
     )
 
 

@@ -23,7 +23,7 @@ def build_engine(root: Root, sources: Mapping[str, Any], plan: Plan, options: Tr
     if plan.settings.checkpointing:
         checkpoint_blocks(root)
     elif root.autocast_dtype or plan.settings.sharding.stage == 3 or options.lora_rank:  # weights may be copied
-        checkpoint_other_layers(root)
+        checkpoint_other_layers(root, gathered=plan.settings.sharding.stage == 3)
     hold(current_device(plan.first_device))
     tune_allocator(frugal=True)
     engine = _engine(root, sources, plan, options, group)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from shardwise.hf_internals import runs_every_expert
 from shardwise.runtime.root import Root
 
 
@@ -16,15 +17,20 @@ def checkpoint_blocks(root: Root) -> None:
             block.forward = partial(_recomputed, block.forward)
 
 
-def checkpoint_other_layers(root: Root) -> None:
-    """Recompute the modules that multiply by a matrix without our linear layer, such as stacked experts.
+def checkpoint_other_layers(root: Root, *, gathered: bool) -> None:
+    """Recompute the modules that multiply by a matrix without our linear layer, such as routers.
 
-    Autograd would otherwise keep their cast, gathered or streamed weights until backward.
+    Autograd would otherwise keep their cast, gathered or streamed weights until backward. If weights are `gathered`,
+    experts are recomputed too, as each is a view that would keep its whole stack.
     """
     for unit in root.structure.blocks:
         matrices = [weight for weight in unit.weights if len(weight.shape) > 1 and not weight.tiled]
+        matrices += [weight for weight in unit.weights if weight.active_experts and gathered]
         owners = {name.rpartition(".")[0] for weight in matrices for name in weight.names}
         outermost = [name for name in owners if not name.startswith(tuple(f"{other}." for other in owners))]
+        # Llama 4's mixture computes its experts without calling their module.
+        parents = {name: name.rpartition(".")[0] for name in outermost}
+        outermost = [up if runs_every_expert(root.model.get_submodule(up)) else name for name, up in parents.items()]
         for module in {root.model.get_submodule(name) for name in outermost}:
             module.forward = partial(_recomputed, module.forward)
 

@@ -48,6 +48,8 @@ class Layout:
         if plan.frugal and not self._frugal:
             release_memory()  # what a roomier plan let the allocator keep
         self._frugal = plan.frugal
+        self.places |= {name: plan.places[name] for name, place in self.places.items() if place == plan.places[name]}
+        stream.keep_experts(model, self.root.structure, plan.places)
         if not moving:
             return
         devices = {name: torch.device(place.computes) for name, place in plan.places.items()}
@@ -58,8 +60,9 @@ class Layout:
             place = plan.places[unit.name]
             for weight in unit.weights:
                 source = self._sources[weight.names[0]]
-                stream.assign(model, weight, stream.fetch(model, weight, source, place, widen=widen))
+                stream.assign(model, weight, stream.fetch(model, weight, source, place.of(weight), widen=widen))
             self.places[unit.name] = place
+        stream.keep_experts(model, self.root.structure, plan.places)
         stream.overlap(model, self.root.structure, plan.places)
         settle_buffers(self.root, self._sources, devices)
         self.context.input_device = devices[next(unit.name for unit in self.root.structure.units if not unit.loose)]
@@ -79,7 +82,7 @@ class Layout:
         if all(place.computes == HOST for place in places):
             return cpu_graph.record
         place, *others = places
-        # The host picks the rows of a narrow or packed embedding, and on most GPUs each expert's tokens.
+        # The host picks the rows of a narrow or packed embedding, and each expert's tokens.
         asks_the_host = any(
             len(weight.shape) > 2
             or (not weight.quantisable if weight.packed_bytes else weight.held_dtype(widen) != weight.dtype)

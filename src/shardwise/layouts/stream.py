@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from shardwise.hf_internals import Model
+from shardwise.layers.experts import cache_of
 from shardwise.layers.lazy_weight import LazyWeight
 from shardwise.layouts.prefetch import TilePrefetcher
 from shardwise.machine.capabilities import capabilities
@@ -48,21 +49,31 @@ def fetch(model: Model, weight: Weight, source: TensorSource, place: Place, *, w
     return LazyWeight(in_memory, weight.dtype, place.computes)
 
 
+def keep_experts(model: Model, structure: Structure, places: Mapping[str, Place]) -> None:
+    """Give each streamed stack of experts the room that the plan has for its most used."""
+    for unit in structure.units:
+        for weight in unit.experts.weights:
+            if isinstance(stack := model.get_parameter(weight.names[0]), LazyWeight):
+                cache_of(stack, weight.held_dtype(widen=False)).resize(places[unit.name].kept)
+
+
 def overlap(model: Model, structure: Structure, places: Mapping[str, Place]) -> None:
     """Set up prefetching: streamed weights are read and copied to their device while earlier ones are multiplied."""
     streamed = [
-        (lazy, places[unit.name])
+        (lazy, place, weight)
         for unit in structure.units
-        if places[unit.name].streamed and not unit.lookup_only
+        if not unit.lookup_only
         for weight in unit.weights
+        if (place := places[unit.name].of(weight)).streamed
         if isinstance(lazy := model.get_parameter(weight.names[0]), LazyWeight)
     ]
-    on_disk = [lazy for lazy, place in streamed if place.stored == DISK]
+    # Experts are read ahead once a router has chosen them.
+    on_disk = [lazy for lazy, place, weight in streamed if place.stored == DISK and not weight.active_experts]
     sources = [lazy.source for lazy in on_disk] * 2  # the last weights prefetch the first ones of the next pass
     for at, lazy in enumerate(on_disk):
         lazy.upcoming = sources[at : at + 1 + _WEIGHTS_AHEAD]
-    for device in {place.computes for _, place in streamed if capabilities(place.computes).streams}:
+    for device in {place.computes for _, place, _ in streamed if capabilities(place.computes).streams}:
         prefetcher = TilePrefetcher(device, structure.tile_bytes)
-        for lazy, place in streamed:
+        for lazy, place, _ in streamed:
             if place.computes == device:
                 lazy.move = prefetcher.to_device

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from shardwise import hf_internals
 from shardwise.errors import ShardwiseError
 from shardwise.hf_internals import Config, Model
+from shardwise.layers.parameter_lora import ParameterLora
 from shardwise.weights.sources import TILE_BYTES, MemoryTensor, TensorSource
 
 _LINEAR = (nn.Linear, Conv1D)
@@ -35,10 +36,22 @@ class Weight:
     """Whether transformers would quantise it: a linear layer's own matrix, other than the head's."""
     packed_bytes: int | None = None
     """Its size if it is quantised, and otherwise None."""
+    active_experts: int = 0
+    """If it is a stack of experts, how many of them a token uses."""
 
     @cached_property
     def count(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def matrix_count(self) -> int:
+        """The numbers in one product: one expert's, if it is a stack."""
+        return self.count // self.shape[0] if self.active_experts else self.count
+
+    @property
+    def active_count(self) -> int:
+        """The numbers that one token uses."""
+        return self.matrix_count * (self.active_experts or 1)
 
     @property
     def streamable(self) -> bool:
@@ -70,6 +83,18 @@ class Unit:
     @property
     def name(self) -> str:
         return self.modules[0]
+
+    @cached_property
+    def experts(self) -> "Unit":
+        """Its frozen stacks of experts, under the names of their modules. They can be stored apart from the rest."""
+        stacks = tuple(weight for weight in self.weights if weight.active_experts and not weight.trained)
+        modules = dict.fromkeys(name.rpartition(".")[0] for weight in stacks for name in weight.names)
+        return replace(self, modules=tuple(modules), weights=stacks)
+
+    @cached_property
+    def dense(self) -> "Unit":
+        """All but those."""
+        return replace(self, weights=tuple(weight for weight in self.weights if weight not in self.experts.weights))
 
     @property
     def gathered_alone(self) -> bool:
@@ -109,17 +134,22 @@ class Structure:
     def parameters(self) -> int:
         return sum(weight.count for weight in self.weights)
 
+    @cached_property
+    def active_parameters(self) -> int:
+        return sum(weight.active_count for weight in self.weights)
+
     @property
     def tile_bytes(self) -> int:
         """The largest tile of any matrix, in float32."""
-        largest = max((weight.count for weight in self.weights if weight.tiled and len(weight.shape) > 1), default=0)
+        largest = max((each.matrix_count for each in self.weights if each.tiled and len(each.shape) > 1), default=0)
         return min(TILE_BYTES, 4 * largest)
 
     def in_encoder(self, unit: Unit) -> bool:
         return self.encoder is not None and unit.name.startswith(self.encoder + ".")
 
 
-def find_structure(model: Model, sources: Mapping[str, TensorSource]) -> Structure:
+def find_structure(model: Model, sources: Mapping[str, TensorSource], *, experts: bool = True) -> Structure:
+    """Without `experts`, the model's own code computes its experts, so a stack is a weight like any other."""
     config = model.config.get_text_config(decoder=True)
     names = {module: name for name, module in model.named_modules()}
     head = model.get_output_embeddings()
@@ -130,15 +160,16 @@ def find_structure(model: Model, sources: Mapping[str, TensorSource]) -> Structu
     head_size = _largest(layers, "head_dim") or width // heads
     key_heads = _largest(layers, "num_key_value_heads") or heads
     context, rope_rescale_from = _lengths(config)
+    active = hf_internals.active_experts(model, layers[0])
     return Structure(
-        units=tuple(_units(model, sources)),
+        units=tuple(_units(model, sources, active * experts)),
         head=names.get(head),
         encoder=names[model.get_encoder()] if model.config.is_encoder_decoder else None,
         vocabulary=head.out_features if isinstance(head, nn.Linear) else vocabulary,
         width=width,
         heads=heads,
         key_value_width=2 * key_heads * head_size,
-        experts_per_token=getattr(config, "num_experts_per_tok", None) or 1,
+        experts_per_token=active,
         context=context,
         rope_rescale_from=rope_rescale_from,
     )
@@ -184,7 +215,7 @@ def _parts(module: nn.Module, name: str = "") -> Iterator[tuple[str, str | None,
             yield from _parts(child, prefix + child_name)
 
 
-def _units(model: Model, sources: Mapping[str, TensorSource]) -> list[Unit]:
+def _units(model: Model, sources: Mapping[str, TensorSource], active_experts: int) -> list[Unit]:
     modules = dict(model.named_modules(remove_duplicate=False))
     head = model.get_output_embeddings()
     aliases: dict[Tensor, list[str]] = {}
@@ -196,14 +227,19 @@ def _units(model: Model, sources: Mapping[str, TensorSource]) -> list[Unit]:
 
     def describe(parameter: Tensor) -> Weight:
         names = tuple(aliases[parameter])
-        source = sources[names[0]]
+        source, holder = sources[names[0]], owners(names)[0]
+        is_stack = names[0].rpartition(".")[2] in hf_internals.expert_stacks(holder) or (
+            isinstance(holder, ParameterLora) and parameter.ndim == 3
+        )
+        active = min(active_experts, len(parameter)) if is_stack else 0
         return Weight(
             names=names,
             shape=tuple(parameter.shape),
             dtype=parameter.dtype,
             stored_dtype=source.dtype,
             trained=parameter.requires_grad,
-            tiled=all(type(owner) in _LINEAR or isinstance(owner, nn.Embedding) for owner in owners(names)),
+            tiled=bool(active)
+            or all(type(owner) in _LINEAR or isinstance(owner, nn.Embedding) for owner in owners(names)),
             on_host=isinstance(source, MemoryTensor) and source.tensor.is_cpu,
             overhead=source.overhead,
             quantisable=len(names) == 1
@@ -212,6 +248,7 @@ def _units(model: Model, sources: Mapping[str, TensorSource]) -> list[Unit]:
             and owner is not head
             and not hf_internals.stays_wide(model, names[0]),
             packed_bytes=None if parameter.requires_grad else source.packed_bytes,
+            active_experts=active,
         )
 
     units: list[Unit] = []

@@ -65,7 +65,7 @@ class Costs(ABC):
     def of_streaming(self) -> Counter[str]:
         """What an accelerator needs besides if it streams: a product with a matrix's tiles is summed in float32."""
         matrices = [weight for unit in self._structure.blocks for weight in unit.weights if weight.streamable]
-        widest = max((max(each.shape) for each in matrices if each.count * FLOAT > self._tile), default=0)
+        widest = max((max(each.shape) for each in matrices if each.matrix_count * FLOAT > self._tile), default=0)
         return Counter(activations=self._tokens * widest * (FLOAT + self.facts.dtype.itemsize))
 
     def of_host(self, runtime: int, devices: Collection[str]) -> Counter[str]:
@@ -142,7 +142,7 @@ class Costs(ABC):
         """bitsandbytes dequantises a 4-bit matrix whole."""
         if not capabilities(device).bitsandbytes:
             return 0
-        largest = max((weight.count for weight in self._structure.weights if weight.packed_bytes), default=0)
+        largest = max((weight.matrix_count for weight in self._structure.weights if weight.packed_bytes), default=0)
         return largest * self.facts.dtype.itemsize + largest // 4
 
     def _prefetched(self, device: str) -> int:

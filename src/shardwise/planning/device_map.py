@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ _MOST_BYTES = 1 << 22
 def read_device_map(
     given: str | Path | Mapping[Any, Any], model: Model, sources: Mapping[str, TensorSource]
 ) -> dict[str, str]:
-    """Where each unit is stored."""
+    """Where each unit is stored, and under the name of their first module any experts that are stored apart."""
     structure = find_structure(model, sources)
     names = [*dict(model.named_modules(remove_duplicate=False)), *dict(model.named_buffers()), *sources]
     if not isinstance(given, Mapping | str | os.PathLike):
@@ -43,7 +44,12 @@ def read_device_map(
         if key in stores:
             raise ShardwiseError(f"The device map names {key} twice. Give it one device.")
         stores[key] = DISK if value == DISK else device_name(value)
-    found = {unit.name: _store_of(unit, stores) for unit in structure.units}
+    found = {unit.name: _store_of(_around_experts(unit), stores) for unit in structure.units}
+    for unit in (unit for unit in structure.units if unit.experts.weights):
+        if (store := _store_of(unit.experts, stores)) is None:
+            found[unit.name] = None
+        elif store != found[unit.name]:
+            found[unit.experts.name] = store
     if missing := [unit.name for unit in structure.units if unit.weights and found[unit.name] is None]:
         raise ShardwiseError(f"The device map leaves out {some_of(missing)}. Give each a device, cpu or disk.")
     first = next(store for store in found.values() if store)
@@ -76,6 +82,12 @@ def _not_a_map(cause: str) -> ShardwiseError:
 
 def _within(name: str, key: str) -> bool:
     return key in ("", name) or name.startswith(f"{key}.")
+
+
+def _around_experts(unit: Unit) -> Unit:
+    """The small tensors beside the stacks, such as their biases, stay with the block wherever the experts go."""
+    modules = unit.experts.modules
+    return replace(unit, weights=tuple(w for w in unit.weights if not any(_within(w.names[0], m) for m in modules)))
 
 
 def _store_of(unit: Unit, stores: Mapping[str, str]) -> str | None:
@@ -123,6 +135,15 @@ def places_of(stores: Mapping[str, str], structure: Structure, devices: list[str
     for unit in structure.units:
         store = stores[unit.name]
         device = store if store in devices else device
-        places[unit.name] = Place(store, device)
+        experts = stores.get(unit.experts.name, store) if unit.experts.weights else store
+        device = experts if experts in devices and store not in devices else device
+        places[unit.name] = Place(store, device).with_experts(experts)
+        if experts not in (device, HOST, DISK):
+            raise ShardwiseError(
+                f"The device map puts {unit.name} on {device} and its experts on {experts}.\n"
+                "Put the experts with their block, or on cpu or disk."
+            )
+    if cut := stores.keys() - places.keys() - {name for unit in structure.units for name in unit.experts.modules}:
+        raise ShardwiseError(f"The device map cuts {some_of(sorted(cut))} from its block. Give all of it one device.")
     home = places[next(unit.name for unit in structure.units if not unit.loose)].computes
     return places | {unit.name: Place(home, home) for unit in structure.units if unit.loose}

@@ -5,6 +5,7 @@ from collections import Counter
 from shardwise.machine.devices import HOST, Hardware
 from shardwise.model.structure import Unit
 from shardwise.planning.costs import Costs
+from shardwise.planning.experts import bytes_to_keep, place_experts
 from shardwise.planning.plan import DISK, Place, Places
 
 _FRAGMENTATION = 1.08  # an accelerator's budget is for what its allocator reserves, not what tensors use
@@ -22,8 +23,10 @@ def memory_by_use(costs: Costs, hardware: Hardware, places: Places) -> dict[str,
         uses[place.computes].update(costs.of_unit(unit))
         for use, size in costs.sharded(unit).items():
             uses[HOST if use in costs.settings.sharding.offloaded else place.computes][use] += size
-        if place.stored != DISK:
-            uses[place.stored]["weights"] += costs.matrices(unit, place.stored, resident=not place.streamed)
+        for part, spot in ((unit.dense, place.of_dense), (unit.experts, place.of_experts)):
+            if spot.stored != DISK:
+                uses[spot.stored]["weights"] += costs.matrices(part, spot.stored, resident=not spot.streamed)
+        uses[place.computes]["experts"] += place.kept * bytes_to_keep(unit)
     for device, size in hardware.held.items():
         uses[device]["inputs"] = size
     for device in computing - {HOST}:
@@ -46,7 +49,8 @@ def place(costs: Costs, hardware: Hardware) -> Places:
         weights = sum(costs.matrices(unit, device) for unit in units if computes[unit.name] == device)
         if weights <= room[device] + (unneeded := costs.of_streaming().total()):  # nothing will be streamed
             room[device] += unneeded
-    for unit in sorted(units, key=lambda unit: unit.lookup_only):  # an embedding is the cheapest to stream
+
+    def keep(unit: Unit) -> None:
         device = computes[unit.name]
         for store in dict.fromkeys((device, HOST)):
             size = costs.matrices(unit, store, resident=store == device) * (hardware.processes if store == HOST else 1)
@@ -54,6 +58,13 @@ def place(costs: Costs, hardware: Hardware) -> Places:
                 room[store] -= size
                 places[unit.name] = Place(store, device)
                 break
+
+    # Every token uses a dense matrix, only some use an expert, and each reads one row of an embedding.
+    for unit in (unit for unit in units if not unit.lookup_only):
+        keep(unit.dense)
+    places.update(place_experts(costs, places, room, hardware.processes))
+    for unit in (unit for unit in units if unit.lookup_only):
+        keep(unit)
     return places
 
 

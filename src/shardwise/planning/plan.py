@@ -1,9 +1,10 @@
 """A plan: where each part of a model is stored and computes, and what each device then holds."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from shardwise.model.structure import Weight
 from shardwise.planning.sharding import SINGLE, Sharding
 from shardwise.runtime.runner import BatchLimit
 from shardwise.sizes import format_size
@@ -15,10 +16,28 @@ DISK = "disk"
 class Place:
     stored: str
     computes: str
+    experts: str | None = None
+    """Where a block's frozen experts are stored, if not with the rest of it."""
+    kept: int = field(default=0, compare=False)
+    """How many streamed experts the device keeps, the most used. Changing this moves no weight."""
 
     @property
     def streamed(self) -> bool:
-        return self.stored != self.computes
+        return self.stored != self.computes or self.experts is not None
+
+    @property
+    def of_dense(self) -> "Place":
+        return replace(self, experts=None, kept=0) if self.experts or self.kept else self
+
+    @property
+    def of_experts(self) -> "Place":
+        return replace(self, stored=self.experts, experts=None) if self.experts else self
+
+    def of(self, weight: Weight) -> "Place":
+        return self.of_experts if weight.active_experts and not weight.trained else self.of_dense
+
+    def with_experts(self, stored: str) -> "Place":
+        return replace(self, experts=None if stored == self.stored else stored)
 
 
 Places = Mapping[str, Place]
@@ -56,6 +75,10 @@ class Plan:
     notes: tuple[str, ...] = ()
     rejected: tuple[str, ...] = ()
     """Why each other kind of plan was rejected."""
+    expert_modules: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """By block, the modules that hold its frozen experts."""
+    active_parameters: int | None = None
+    """How many one token uses."""
 
     @property
     def peak_bytes(self) -> dict[str, int]:
@@ -68,7 +91,12 @@ class Plan:
     @property
     def device_map(self) -> dict[str, str]:
         """In Accelerate's form."""
-        return {name: place.stored for name, place in self.places.items()}
+        stores = {}
+        for name, place in self.places.items():
+            stores[name] = place.stored
+            if place.experts:
+                stores |= dict.fromkeys(self.expert_modules.get(name, ()), place.experts)
+        return stores
 
     @property
     def first_device(self) -> str:

@@ -82,8 +82,8 @@ class Planner:
         elif any(
             isinstance(part := quantised_part(self._sources[weight.names[0]]), Quantising) and part.has_numbers
             for unit in self._facts.structure.blocks
-            if plan.places[unit.name].stored == DISK
             for weight in unit.weights
+            if plan.places[unit.name].of(weight).stored == DISK
         ):
             yield "Blocks on disk are quantised again in every pass. It is faster to quantise them once, with export."
 

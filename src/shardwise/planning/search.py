@@ -81,6 +81,8 @@ def _plan(costs: Costs, hardware: Hardware, fixed: Places | None) -> Plan:
         seconds=costs.seconds(pace_of(facts, places, widen=costs.settings.widen)),
         traced=costs.footprint.traced,
         notes=tuple(notes),
+        expert_modules={unit.name: unit.experts.modules for unit in facts.structure.units if unit.experts.weights},
+        active_parameters=facts.structure.active_parameters,
     )
 
 

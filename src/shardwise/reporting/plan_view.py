@@ -14,6 +14,7 @@ from shardwise.sizes import format_size
 _BAR = 40
 _COLOURS = {
     "weights": "blue",
+    "experts": "bright_blue",
     "gradients": "cyan",
     "optimizer": "magenta",
     "activations": "green",
@@ -28,7 +29,8 @@ def show_plan(plan: Plan, stream: IO[str], *, reasons: bool = False) -> None:
     at_once = f"{limit.tokens} tokens a pass" + f", {limit.prompts} prompts at once" * (limit.prompts > 1)
     at_once = f", up to {at_once}" if limit.tokens else ""  # an export runs no tokens
     verdict = "" if plan.fits else ", which does not fit"
-    console.print(f"Plan: {plan.kind}{verdict}. {plan.parameters:,} parameters{at_once}.", style="bold")
+    active = f" ({plan.active_parameters:,} active)" if 0 < (plan.active_parameters or 0) < plan.parameters else ""
+    console.print(f"Plan: {plan.kind}{verdict}. {plan.parameters:,} parameters{active}{at_once}.", style="bold")
     rows: list[tuple[str, Text]] = []
     for _, alike in groupby(plan.memory_by_use, lambda device: (plan.memory_by_use[device], plan.budgets[device])):
         device, *others = alike
@@ -58,9 +60,15 @@ def show_plan(plan: Plan, stream: IO[str], *, reasons: bool = False) -> None:
 
 def placements(plan: Plan) -> Iterator[tuple[str, str]]:
     """A label for each placement, such as "kept on cuda:0", with the modules that have it."""
-    for place in dict.fromkeys(plan.places.values()):
+    for place in dict.fromkeys(spot.of_dense for spot in plan.places.values()):
         label = "sharded" if plan.settings.sharding.stage == 3 else _label(place)
-        yield label, _ranges([name for name, spot in plan.places.items() if spot == place])
+        yield label, _ranges([name for name, spot in plan.places.items() if spot.of_dense == place])
+    apart = {name: spot for name, spot in plan.places.items() if spot.experts or spot.kept}
+    for place in dict.fromkeys(spot.of_experts for spot in apart.values()):
+        blocks = {name: spot.kept for name, spot in apart.items() if spot.of_experts == place}
+        counts = " or ".join(map(str, sorted(set(blocks.values()))))
+        kept = f"; each keeps its {counts} most used" * any(blocks.values())
+        yield _label(place), f"the experts of {_ranges(list(blocks))}{kept}"
 
 
 def _bar(items: list[tuple[str, int]], budget: int, console: Console) -> Text:

@@ -6,13 +6,16 @@ from weakref import WeakSet
 import torch
 
 from shardwise import hf_internals
+from shardwise.errors import ShardwiseError
 from shardwise.layers.activations import fuse_activations
 from shardwise.layers.attention import use_shared_attention
 from shardwise.layers.dropout import use_cheap_dropout
+from shardwise.layers.experts import use_sourced_experts
 from shardwise.layers.linear import use_sourced_linears
 from shardwise.layers.norms import fuse_norms
+from shardwise.layers.parameter_lora import lora_of
 from shardwise.model.spec import ModelSpec
-from shardwise.model.structure import find_structure
+from shardwise.model.structure import Structure, find_structure
 from shardwise.runtime.probe import probe
 from shardwise.runtime.root import Autocast, FastPaths, Root
 
@@ -27,6 +30,10 @@ def assemble(
     model = spec.skeleton(dtype)
     structure = find_structure(model, spec.sources)
     fast = fast or probe(spec, structure)
+    if fast.experts:
+        use_sourced_experts(model)
+    elif any(weight.active_experts for weight in structure.weights):
+        structure = _with_own_experts(model, spec)
     use_sourced_linears(model)
     fuse_activations(model)
     fuse_norms(model)
@@ -39,6 +46,15 @@ def assemble(
     if structure.parameters >= _LARGE:
         _large_modules.update(model.modules())
     return root
+
+
+def _with_own_experts(model: hf_internals.Model, spec: ModelSpec) -> Structure:
+    if any(lora_of(module, name) for module in model.modules() for name in hf_internals.expert_stacks(module)):
+        raise ShardwiseError(
+            f"The experts of {spec.name} compute in a way of their own, so LoRA cannot be added to them.\n"
+            "Leave them out of --lora-target-parameters."
+        )
+    return find_structure(model, spec.sources, experts=False)
 
 
 def free_dropped_models() -> None:

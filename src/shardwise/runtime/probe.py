@@ -12,6 +12,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.examples import Example
 from shardwise.hf_internals import Model
 from shardwise.layers.attention import use_shared_attention
+from shardwise.layers.experts import use_sourced_experts
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Structure, find_structure
 from shardwise.replay import cpu_graph
@@ -36,18 +37,22 @@ _PARENTS = [[0, 0, 1, 1], [1, 0, 3, 3], [0, 0, 3, 2], [1, 0, 2, 3], [1, 3, 2]]
 
 
 def probe(spec: ModelSpec, structure: Structure) -> FastPaths:
+    has_experts = any(weight.active_experts for weight in structure.weights)
     with torch.no_grad():
         try:
             miniature = build_miniature(spec, structure)
             trials = _Trials(miniature)
         except Exception:  # an architecture can raise anything when given a small config
             logger.debug("No small miniature of %s could be run.", spec.name, exc_info=True)
-            return FastPaths()
+            return FastPaths(experts=has_experts)  # transformers' interface says what they compute
         if trials.sees_the_future():
             raise ShardwiseError(
                 f"{spec.name} lets a token see those after it, as an encoder such as BERT does.\n"
                 "Use a causal or encoder-decoder language model."
             )
+        use_sourced_experts(miniature)
+        experts = has_experts and _passes(partial(trials.scoring, FastPaths()))
+        use_sourced_experts(miniature, used=experts)
         head = _passes(trials.head) and _passes(partial(trials.scoring, FastPaths(head=True)))
         use_shared_attention(miniature)
         attention = _passes(trials.decoding)
@@ -55,7 +60,7 @@ def probe(spec: ModelSpec, structure: Structure) -> FastPaths:
         packed = FastPaths(attention=True, packing=True)
         packing = attention and not structure.is_encoder_decoder and _passes(partial(trials.scoring, packed))
         replay = attention and _passes(trials.replaying)
-    return FastPaths(attention, packing, head, replay)
+    return FastPaths(attention, packing, head, replay, experts=experts)
 
 
 def _passes(trial: Callable[[], bool]) -> bool:

@@ -24,6 +24,8 @@ class FastPaths:
     """The logits are one linear layer's output, so the loss can work in chunks."""
     replay: bool = False
     """Decoding steps can have one shape and read no number in Python, so that one can be recorded and run again."""
+    experts: bool = False
+    """It has stacked experts, and they can be computed one at a time by our linear layer."""
 
 
 class Autocast(NamedTuple):

@@ -19,6 +19,7 @@ from shardwise.model.lora import add_lora
 from shardwise.model.quantise import quantised_part, refuse_full_training
 from shardwise.model.spec import ModelSpec
 from shardwise.options.training import TrainOptions
+from shardwise.weights.experts import Stacked
 from shardwise.weights.quantised import Quantising
 from shardwise.weights.sources import TensorSource
 
@@ -110,6 +111,6 @@ def _fingerprint(spec: ModelSpec) -> str:
     sources = sorted(spec.sources.items())
     digest = hashlib.blake2b(repr([source.shape for _, source in sources]).encode(), digest_size=16)
     for _, source in sources:
-        if source.length and not source.overhead:
+        if source.length and not source.overhead and not isinstance(source, Stacked):  # as version 1 had it
             digest.update(source.rows(0, 1).flatten()[:64].to("cpu", torch.float32).numpy().tobytes())
     return digest.hexdigest()

@@ -75,7 +75,8 @@ class _GeneratingCosts(Costs):
         batches = math.ceil(work.prompts / limit.prompts)
         prefill_passes = math.ceil(limit.prompts * work.length / limit.tokens)
         tokens = work.prompts * (work.length + work.rows * work.new_tokens)
-        return batches * (REPACKING * prefill_passes + work.new_tokens) * pace.per_pass + tokens * pace.per_token
+        passes = REPACKING * prefill_passes * pace.pass_of(limit.tokens) + work.new_tokens * pace.pass_of(self._rows)
+        return batches * passes + tokens * pace.per_token
 
     def of_device(self, device: str) -> Counter[str]:
         return super().of_device(device) + Counter(buffers=self._recording(device) if self.facts.fast.replay else 0)
