@@ -1,12 +1,12 @@
 """Generation, resident beside transformers and CTranslate2, and streamed beside Accelerate."""
 
 import operator
-import os
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from benchmarks import llama
+from benchmarks.cold import drop_now, weight_files
 from benchmarks.limits import decoding_work
 from benchmarks.race import Race, tenfold
 
@@ -125,16 +125,7 @@ def in_four_bits(job):
     return Race(f"{job}, in NF4", contenders, {"bitsandbytes": 3}, agree=job.agree, rounding=("bitsandbytes",) * rounds)
 
 
-def _drop_from_page_cache(model, offload):
-    from transformers.utils import cached_file
-
-    for path in (Path(cached_file(model, "model.safetensors")), *offload.glob("*")):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def streamed(job, scratch, gpu_budget, *, cold=False):
+def streamed(job, scratch, gpu_budget, *, cold=False, target=5):
     offload, budget, limits = scratch / "offload", {"cpu": "1GiB"}, {"cpu": "600MB"}
     if job.device != "cpu":  # the rest is in host memory
         budget, limits = (
@@ -144,8 +135,8 @@ def streamed(job, scratch, gpu_budget, *, cold=False):
     ours = partial(with_shardwise, job, max_memory=budget)
     theirs = partial(with_transformers, job, device_map="auto", max_memory=limits, offload_folder=offload)
     title = f"{job}, in {job.device}={budget[job.device]}" + (", starting out of the page cache" if cold else "")
-    before = partial(_drop_from_page_cache, job.model, offload) if cold else None
-    return Race(title, {"shardwise": ours, "Accelerate": theirs}, {"Accelerate": 5}, None, job.agree, before)
+    before = partial(drop_now, partial(weight_files, job.model, offload)) if cold else None
+    return Race(title, {"shardwise": ours, "Accelerate": theirs}, {"Accelerate": target}, None, job.agree, before)
 
 
 def races(options, scratch):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import limits
+from benchmarks import cold, limits
 
 _MACHINE = "machine"
 
@@ -33,6 +33,8 @@ class Race:
     """Untimed turns first. With none, the contenders warm themselves up."""
     rounding: tuple[str, ...] = ()
     """Contenders that compute in a lower precision, and so are only timed."""
+    cold_files: Callable | None = None
+    """Gives the files that are kept out of the page cache. See `cold.kept_cold`."""
 
 
 def tenfold(prepare, small, large, what):
@@ -47,6 +49,8 @@ class Timed:
     seconds: float
     output: object
     peak: int | None = None
+    read: int = 0
+    """Bytes from the disk."""
 
 
 @dataclass(frozen=True)
@@ -72,15 +76,14 @@ def peak_memory(process="self"):
 
 def _serve(prepare, pipe):
     def end_turn(output):
-        nonlocal started
+        nonlocal started, read
         if on_gpu := torch.cuda.is_initialized():
             torch.cuda.synchronize()
         turn = output if isinstance(output, Timed) else Timed(time.perf_counter() - started, output)
-        pipe.send(
-            Timed(turn.seconds, turn.output, torch.cuda.max_memory_reserved() if on_gpu else turn.peak or peak_memory())
-        )
+        peak = torch.cuda.max_memory_reserved() if on_gpu else turn.peak or peak_memory()
+        pipe.send(Timed(turn.seconds, turn.output, peak, cold.bytes_read() - read))
         pipe.recv()
-        started = time.perf_counter()
+        started, read = time.perf_counter(), cold.bytes_read()
 
     try:
         import torch  # importing is not part of loading
@@ -88,7 +91,7 @@ def _serve(prepare, pipe):
 
         logging.set_verbosity_error()
         logging.disable_progress_bar()
-        started = time.perf_counter()
+        started, read = time.perf_counter(), cold.bytes_read()
         work = prepare()
         end_turn(None)
         if isinstance(work, Stepping):
@@ -158,4 +161,8 @@ def report(race, results, machine):
     if machine:
         rates = [statistics.median(each) for each in zip(*(turn.output for turn in machine.turns), strict=True)]
         print("\n" + limits.shares(race.work(), rates, our_time), flush=True)
+    if race.cold_files:
+        read = ", ".join(f"{name} {result.turns[-1].read / 1e9:.2f} GB" for name, result in results.items())
+        rate = cold.disk_rate(race.cold_files())
+        print(f"\nThe disk gives {rate / 1e9:.2f} GB/s. Read from it in a turn: {read}.", flush=True)
     return agreed
