@@ -132,10 +132,25 @@ def test_other_formats_and_damaged_ones_are_refused_by_name(checkpoint, tmp_path
             shardwise.load(name)
 
 
-def test_without_bitsandbytes_the_extra_is_named(checkpoint, monkeypatch):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"load_in_8bit": True},
+        {"load_in_4bit": True, "bnb_4bit_use_double_quant": True},
+        {"load_in_4bit": True, "device": "cuda:0"},
+    ],
+)
+def test_without_bitsandbytes_the_extra_is_named(checkpoint, options, monkeypatch):
     monkeypatch.setitem(sys.modules, "bitsandbytes.functional", None)
     with pytest.raises(ShardwiseError, match="'bitsandbytes' extra"):
-        shardwise.load(checkpoint("gpt2"), load_in_4bit=True)
+        shardwise.load(checkpoint("gpt2"), **options)
+
+
+def test_four_bits_on_a_cpu_need_no_bitsandbytes(checkpoint, monkeypatch):
+    folder = checkpoint("gpt2")
+    model = dequantised(folder, quantised(folder, **NF4))
+    monkeypatch.setitem(sys.modules, "bitsandbytes.functional", None)
+    oracle.assert_scores_alike(shardwise.load(folder, load_in_4bit=True, device="cpu"), model)
 
 
 def test_the_forecast_counts_four_bits_and_only_offers_them(tmp_path):

@@ -1,5 +1,7 @@
 """Quantised models in every layout, against plain transformers with the same weights dequantised."""
 
+import sys
+
 import pytest
 import torch
 
@@ -89,6 +91,20 @@ def test_quantising_in_tiles_equals_quantising_the_whole(shape, nested_block, mo
 def test_the_call_that_a_gpu_makes_to_bitsandbytes_gives_the_same_numbers():
     ours = sources.Quantising(MemoryTensor(torch.randn(8, 64)), Scheme("nf4")).held("cpu").operand
     torch.testing.assert_close(BitsandbytesMatrix(**vars(ours)).T.to(torch.float32), ours.T.to(torch.float32))
+
+
+def assert_a_device_needs_no_bitsandbytes(device):
+    source, x = sources.Quantising(MemoryTensor(torch.randn(8, 64)), Scheme("nf4")), torch.randn(2, 64)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("shardwise.weights.bitsandbytes._is_installed", lambda: False)
+        patch.setitem(sys.modules, "bitsandbytes.functional", None)
+        weight = LazyWeight(source.held(device), torch.float32, device)
+        found = multiply(x.to(device), weight, None, inputs_first=False)
+    torch.testing.assert_close(found.cpu(), x @ source.read().T)
+
+
+def test_a_device_multiplies_by_four_bits_without_bitsandbytes(simulator):
+    simulator(assert_a_device_needs_no_bitsandbytes, "sim:0")
 
 
 def test_layers_can_be_left_as_they_are(checkpoint):

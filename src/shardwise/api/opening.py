@@ -11,7 +11,7 @@ import torch
 from shardwise.errors import ShardwiseError
 from shardwise.files.folder import ModelFolder
 from shardwise.hf_internals import Tokenizer
-from shardwise.machine.devices import supports_bfloat16
+from shardwise.machine.devices import accelerators, device_name, supports_bfloat16
 from shardwise.model.adapter_files import merged, read_adapter, training_quantisation
 from shardwise.model.quantise import flags_for, quantised, scheme_of
 from shardwise.model.resolve import resolve
@@ -71,7 +71,12 @@ def open_model(
     if quantise:
         spec = quantised(spec, options)
         _note_training(options, folders)
-    if weights and scheme_of(options):
+    scheme = scheme_of(options)
+    if (
+        weights
+        and scheme
+        and scheme.needs_bitsandbytes([device_name(options.device)] if options.device else accelerators())
+    ):
         bitsandbytes()  # imported early, so that the plan counts its memory and a missing extra is refused at once
     return Opened(spec, tokenizer, folders)
 

@@ -18,6 +18,7 @@ _SIGNATURES = {
     "some_rows": (4, 5, 0),
     "packed_rows": (4, 5, 0),
     "widen": (2, 3, 0),
+    "to_four_bits": (5, 4, 0),
     "step_attention": (7, 11, 1),
     "dropout": (2, 4, 1),
     "norm": (4, 4, 1),

@@ -13,9 +13,10 @@ from shardwise.kernels.library import launch, variant
 
 RUN = 32
 """Codes that the kernels decode together. They read a packed matrix only if its rows are whole runs."""
+PLAIN_DTYPES = torch.float32, torch.float16, torch.bfloat16
 # In the order of `enum dtype` in vector.h.
 _FORMATS = (
-    *(torch.float32, torch.float16, torch.bfloat16),
+    *PLAIN_DTYPES,
     *("four_bits", "mxfp4", "int8", "fp8"),
     *("Q8_0", "Q4_0", "Q5_0", "MXFP4", "Q4_K", "Q5_K", "Q6_K"),
 )

@@ -8,6 +8,7 @@ from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import Plan
 from shardwise.planning.workloads.base import FOUR_BITS, Workload
 from shardwise.sizes import KIB, MIB, format_size
+from shardwise.weights.bitsandbytes import Scheme
 
 Replan = Callable[[ModelFacts, Hardware, Workload], Plan]
 
@@ -46,9 +47,10 @@ def larger_budgets(plan: Plan, replan: Replan, facts: ModelFacts, hardware: Hard
 def smaller_jobs(replan: Replan, facts: ModelFacts, hardware: Hardware, work: Workload) -> Iterator[tuple[str, Plan]]:
     """For each kind of change, the flags for the least of it that fits."""
     quantised = work.in_four_bits(facts)
+    bitsandbytes = _BITSANDBYTES_CODE * Scheme("nf4").needs_bitsandbytes(hardware.compute)
     for kind in (*work.smaller(facts), [quantised] if quantised else []):
         for flags, changed, workload in kind:
-            extra = _VARIATION + _PEFT_CODE * ("--lora-rank" in flags) + _BITSANDBYTES_CODE * (FOUR_BITS in flags)
+            extra = _VARIATION + _PEFT_CODE * ("--lora-rank" in flags) + bitsandbytes * (FOUR_BITS in flags)
             plan = replan(changed, replace(hardware, runtime=hardware.runtime + extra), workload)
             if plan.fits:
                 yield flags, plan

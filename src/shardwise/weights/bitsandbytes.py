@@ -1,7 +1,10 @@
 """Some rows of a matrix in one of bitsandbytes' formats, and how they are made and turned back into numbers."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +15,7 @@ from shardwise.errors import import_extra
 from shardwise.kernels.matrix import Matrix
 from shardwise.kernels.packed.eight_bits import EightBits
 from shardwise.kernels.packed.four_bits import FourBits
+from shardwise.kernels.quantise import four_bit_table, to_four_bits
 from shardwise.machine.capabilities import capabilities
 from shardwise.weights.packed import sent
 
@@ -20,6 +24,16 @@ def bitsandbytes() -> ModuleType:
     # On some CPUs it would ask users to install or trust a kernel from the hub, which we never call.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     return import_extra("bitsandbytes.functional", "bitsandbytes")
+
+
+def has_kernels(device: str | torch.device) -> bool:
+    """Whether bitsandbytes quantises and multiplies there. If not, we quantise on the host and torch dequantises."""
+    return capabilities(device).bitsandbytes and _is_installed()
+
+
+@cache
+def _is_installed() -> bool:
+    return find_spec("bitsandbytes") is not None
 
 
 @dataclass(frozen=True)
@@ -34,6 +48,10 @@ class Scheme:
     @property
     def bits(self) -> int:
         return 8 if self.kind == "int8" else 4
+
+    def needs_bitsandbytes(self, devices: Iterable[str]) -> bool:
+        """Our own kernel makes only plain 4-bit matrices, and on a GPU products would be slow without it."""
+        return self.bits == 8 or bool(self.nested_block) or any(capabilities(each).bitsandbytes for each in devices)
 
     def parts(self, inputs: int) -> dict[str, tuple[int, torch.dtype]]:
         """For each part of a matrix, how many of its numbers one entry stands for, and the entry's dtype."""
@@ -77,7 +95,7 @@ class Packed:
             spread = nested[:, None].expand(-1, self.scheme.nested_block).flatten()[: len(scales)]
             scales = tables.scales.index_select(0, scales.int()).mul_(spread).add_(tables.offset)
         arguments = codes, tables.codes, scales, self.scheme.block, self.shape
-        if capabilities(codes.device).bitsandbytes:
+        if has_kernels(codes.device):
             return BitsandbytesMatrix(*arguments, kind=self.scheme.kind)
         return FourBits(*arguments)
 
@@ -109,20 +127,25 @@ class BitsandbytesMatrix(FourBits):
 
 
 def tables_of(scheme: Scheme, offset: float) -> Tables:
-    codes = bitsandbytes().get_4bit_type(scheme.kind, device="cpu")
+    codes = four_bit_table(scheme.kind)
     return Tables(codes, bitsandbytes().create_dynamic_map(), offset) if scheme.nested_block else Tables(codes)
 
 
 def quantise(rows: Tensor, scheme: Scheme, offset: float) -> Packed:
     """As transformers would these rows of a matrix. `offset` is the mean of the whole matrix's scales."""
-    functional: Any = bitsandbytes()
     shape = rows.shape[0], rows.shape[1]
     if scheme.bits == 8:
-        codes, scales, _ = functional.int8_vectorwise_quant(rows.half().contiguous())
+        codes, scales, _ = bitsandbytes().int8_vectorwise_quant(rows.half().contiguous())
         return Packed(scheme, shape, {"codes": codes.flatten(), "scales": scales})
-    codes, state = functional.quantize_4bit(rows.float().contiguous(), blocksize=scheme.block, quant_type=scheme.kind)
-    parts = {"codes": codes.flatten(), "scales": state.absmax}
+    if has_kernels(rows.device):
+        codes, state = bitsandbytes().quantize_4bit(
+            rows.float().contiguous(), blocksize=scheme.block, quant_type=scheme.kind
+        )
+        scales = state.absmax
+    else:
+        codes, scales = to_four_bits(rows, scheme.kind, scheme.block)
+    parts = {"codes": codes.flatten(), "scales": scales}
     if scheme.nested_block:
-        parts["scales"], inner = functional.quantize_blockwise(state.absmax - offset, blocksize=scheme.nested_block)
+        parts["scales"], inner = bitsandbytes().quantize_blockwise(scales - offset, blocksize=scheme.nested_block)
         parts["nested"] = inner.absmax
     return Packed(scheme, shape, parts)

@@ -9,13 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardwise.kernels.matrix import Matrix
-from shardwise.machine.capabilities import capabilities
-from shardwise.weights.bitsandbytes import Packed, Scheme, Tables, quantise, tables_of
+from shardwise.weights.bitsandbytes import Packed, Scheme, Tables, has_kernels, quantise, tables_of
 from shardwise.weights.packed import PackedSource, Part
 from shardwise.weights.sources import Declared, TensorSource
 
 _QUANTISED_AT_ONCE = 1 << 19  # numbers
-_WORKING_BYTES = 28  # for each, in bitsandbytes' temporaries
+_WORKING_BYTES = 28  # for each, in the temporaries of bitsandbytes or of torch
 QUANTISING_BYTES = _QUANTISED_AT_ONCE * _WORKING_BYTES
 
 
@@ -63,8 +62,8 @@ class StoredQuantised(Quantised):
         if not self.scheme.nested_block:
             return super().operand
         codes = self.parts["codes"].source.operand  # its scales are widened for each use
-        has_kernels = isinstance(codes, Tensor) and capabilities(codes.device).bitsandbytes
-        return self.matrix(self.cut(0, self.length), self.length) if has_kernels else None
+        whole = isinstance(codes, Tensor) and has_kernels(codes.device)
+        return self.matrix(self.cut(0, self.length), self.length) if whole else None
 
 
 class Quantising(Quantised):
@@ -101,7 +100,7 @@ class Quantising(Quantised):
         return float(torch.cat(scales).mean())
 
     def cut(self, start: int, stop: int, device: str = "cpu") -> dict[str, Tensor]:
-        rows = self._wide.rows(start, stop).to(device if capabilities(device).bitsandbytes else "cpu")
+        rows = self._wide.rows(start, stop).to(device if has_kernels(device) else "cpu")
         return quantise(rows, self.scheme, self._offset).parts
 
     def read_ahead(self) -> None:
