@@ -126,10 +126,6 @@ def test_other_formats_and_damaged_ones_are_refused_by_name(checkpoint, tmp_path
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "awq"}}))
     with pytest.raises(ShardwiseError, match=r"(?s)AWQ.*--load-in-4bit"):
         shardwise.load(folder)
-    (tmp_path / "model.gguf").touch()
-    for name in (tmp_path, tmp_path / "model.gguf"):
-        with pytest.raises(ShardwiseError, match=r"(?s)GGUF.*--load-in-4bit"):
-            shardwise.load(name)
 
 
 @pytest.mark.parametrize(

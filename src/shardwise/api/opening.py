@@ -10,9 +10,11 @@ import torch
 
 from shardwise.errors import ShardwiseError
 from shardwise.files.folder import ModelFolder
+from shardwise.files.gguf.location import GgufModel, named_gguf
 from shardwise.hf_internals import Tokenizer
 from shardwise.machine.devices import accelerators, device_name, supports_bfloat16
 from shardwise.model.adapter_files import merged, read_adapter, training_quantisation
+from shardwise.model.gguf.tokenizer import gguf_tokenizer
 from shardwise.model.quantise import flags_for, quantised, scheme_of
 from shardwise.model.resolve import resolve
 from shardwise.model.spec import ModelSpec, from_model
@@ -58,7 +60,7 @@ def open_model(
     free_dropped_models()
     if isinstance(model, str | os.PathLike):
         named = ModelFolder(os.fspath(model), options.revision, download_weights=not dry_run)
-        spec, folders = resolve(named, options.trust_remote_code, weights)
+        spec, folders = resolve(named, options.trust_remote_code, weights, options.gguf_file)
         holders = [folder for folder in folders[:-1] if folder.find("tokenizer_config.json")] + folders[-1:]
     else:
         spec, folders = from_model(model), []
@@ -67,7 +69,7 @@ def open_model(
         holders = [ModelFolder(options.tokenizer)] if options.tokenizer else holders
         if not holders:
             raise ShardwiseError("This model was built in memory, so it has no tokenizer. Pass one as tokenizer=.")
-        tokenizer = load_tokenizer(holders[0].name, holders[0].revision, options.trust_remote_code)
+        tokenizer = _tokenizer_in(holders[0], options.trust_remote_code)
     if quantise:
         spec = quantised(spec, options)
         _note_training(options, folders)
@@ -79,6 +81,11 @@ def open_model(
     ):
         bitsandbytes()  # imported early, so that the plan counts its memory and a missing extra is refused at once
     return Opened(spec, tokenizer, folders)
+
+
+def _tokenizer_in(folder: ModelFolder, trust_remote_code: bool) -> Tokenizer:
+    gguf = folder if isinstance(folder, GgufModel) else named_gguf(folder)
+    return gguf_tokenizer(gguf) if gguf else load_tokenizer(folder.name, folder.revision, trust_remote_code)
 
 
 def _note_training(options: ModelOptions, folders: Sequence[ModelFolder]) -> None:

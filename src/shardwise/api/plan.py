@@ -53,7 +53,8 @@ def forecast(model: Any, options: PlanOptions) -> Plan:
     note_unused_in_loading(options, model)
     note_unused_in_plan(options)
     if isinstance(model, str | os.PathLike):
-        spec, _ = resolve(ModelFolder(os.fspath(model), options.revision), options.trust_remote_code, weights=False)
+        folder = ModelFolder(os.fspath(model), options.revision)
+        spec, _ = resolve(folder, options.trust_remote_code, weights=False, gguf_file=options.gguf_file)
     else:
         spec = from_model(model)
     spec, training = quantised(spec, options), options.task == "train"

@@ -49,7 +49,7 @@ def _under(heading: str, order: int) -> Parameter:
     return Parameter(name="*", group=Group(heading, sort_key=order))
 
 
-_MODEL_HELP = "A hub name, a model folder, a PEFT adapter, or a training run's folder or checkpoint."
+_MODEL_HELP = "A hub name, a model folder, a GGUF file, a PEFT adapter, or a training run's folder or checkpoint."
 Model = Annotated[str, Parameter(help=_MODEL_HELP)]
 Reading = Annotated[ReadingOptions, _under("Reading data", 2)]
 Codec = Annotated[str, Parameter(validator=lambda _, name: known_encoding(name))]
@@ -215,7 +215,7 @@ def data(
     if not file:
         raise ShardwiseError("There is no file to read. Give one before the options.")
     reason = "on data, which runs no model and writes nothing"
-    note_unused(loading, all_but(loading, "tokenizer", "revision", "trust_remote_code"), reason)
+    note_unused(loading, all_but(loading, "tokenizer", "revision", "gguf_file", "trust_remote_code"), reason)
     note_unused(reporting, ["dry_run"], reason)
     with importing():
         from shardwise.cli.data import run

@@ -1,14 +1,18 @@
 """The weight files of a model in the Hugging Face format, in a folder or on the hub."""
 
+import io
 import json
 import os
 import pickle
 import struct
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import IO
 
+from huggingface_hub import HfFileSystem, list_repo_files, snapshot_download
 from safetensors import SafetensorError
 
 from shardwise import hf_internals
@@ -46,13 +50,60 @@ class ModelFolder:
         if self.is_local:
             return path if (path := Path(self.name, filename)).is_file() else None
         if Path(self.name).exists():
-            refuse_gguf(self.name)
-            raise ShardwiseError(f"{self.name} is a file. Give the folder that holds the model's config.json.")
+            raise ShardwiseError(
+                f"{self.name} is a file. Give the folder that holds the model's config.json, or a GGUF file."
+            )
         try:
             found = hf_internals.hub_file(self.name, filename, self.revision)
         except (OSError, ValueError) as error:
             raise self._not_supplied(error) from error
         return Path(found) if found else None
+
+    def cached(self, filename: str) -> Path | None:
+        """A hub model's file, if it has been downloaded."""
+        snapshot = self._snapshot()
+        return snapshot and ModelFolder(str(snapshot)).find(filename)
+
+    def _snapshot(self) -> Path | None:
+        """The folder in the hub's cache that holds whichever files of this revision have been downloaded."""
+        try:
+            found = snapshot_download(self.name, revision=self.revision, local_files_only=True, ignore_patterns="*")
+        except (OSError, ValueError):
+            return None
+        return Path(found)
+
+    def files(self) -> list[str]:
+        """Their names, down to one folder deep on disk. If the hub gives no list, those that are in its cache."""
+        if not self.is_local and self._listing is not None:
+            return self._listing
+        folder = Path(self.name) if self.is_local else self._snapshot()
+        found = [*folder.glob("*"), *folder.glob("*/*")] if folder else []
+        return [path.relative_to(folder or "").as_posix() for path in found if path.is_file()]
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether `files` are all that there are."""
+        return self.is_local or self._listing is not None
+
+    @cached_property
+    def _listing(self) -> list[str] | None:
+        try:
+            return list_repo_files(self.name, revision=self.revision)
+        except Exception:  # the HTTP client's errors have no common base with the hub's; `find` reports the cause
+            return None
+
+    def open_on_hub(self, filename: str) -> IO[bytes]:
+        """Only the parts that are read are fetched."""
+        try:
+            stream = HfFileSystem().open(f"{self.name}/{filename}", "rb", revision=self.revision)
+        except Exception as error:  # as for the listing
+            raise self._not_supplied(error) from error
+        return io.BufferedReader(stream, 1 << 20)
+
+    def has_weights_at_hand(self) -> bool:
+        """Whether a model or an adapter in the Hugging Face format is here or in the cache. The hub is not asked."""
+        folder = Path(self.name) if self.is_local else self._snapshot()
+        return folder is not None and holds_weights(path.name for path in folder.glob("*"))
 
     def _not_supplied(self, error: Exception) -> ShardwiseError:
         return ShardwiseError(
@@ -96,13 +147,12 @@ class ModelFolder:
         for filename in _candidates(named):
             if path := self.find(filename):
                 return self._sharded(path) if filename.endswith(_INDEX) else read_weight_file(path)
-        refuse_gguf(self.name)
         self.refuse_if_offline(named or _WEIGHT_FILES[0])
         if named:
             raise ShardwiseError(f"{self.name} lacks {named}, which its config.json names. Fetch that file.")
         raise ShardwiseError(
             f"{self.name} has no weights: there is no {' or '.join(_WEIGHT_FILES)}, whole or sharded.\n"
-            "Use a checkpoint that transformers saved. GGUF, ONNX, TensorFlow and Flax files cannot be read."
+            "Use a checkpoint that transformers saved, or a GGUF file. ONNX, TensorFlow and Flax files cannot be read."
         )
 
     def _sharded(self, index: Path) -> dict[str, TensorSource]:
@@ -128,20 +178,20 @@ def _shards_in(index: Path) -> list[str]:
         raise _damaged(index, error) from error
 
 
-def refuse_gguf(name: str) -> None:
-    """For a model that turned out to lack a file that it needs."""
-    if name.lower().endswith("gguf") or any(Path(name).glob("*.gguf")):
-        raise ShardwiseError(
-            f"{name} is in llama.cpp's GGUF format, which cannot be read.\n"
-            "Use the checkpoint that it was made from, with --load-in-4bit."
-        )
+def holds_weights(files: Iterable[str]) -> bool:
+    """Whether these files include a model's or an adapter's weights in the Hugging Face format."""
+    return any(name in (*_candidates(None), "adapter_config.json") or name.endswith(".safetensors") for name in files)
+
+
+def refuse_lfs_pointer(stream: IO[bytes], name: object) -> None:
+    if stream.read(23) == b"version https://git-lfs":
+        raise ShardwiseError(f"{name} is a Git LFS pointer, not weights. Fetch them with: git lfs pull")
 
 
 def read_weight_file(path: Path) -> dict[str, TensorSource]:
     try:
         with path.open("rb") as stream:
-            if stream.read(23) == b"version https://git-lfs":
-                raise ShardwiseError(f"{path} is a Git LFS pointer, not weights. Fetch them with: git lfs pull")
+            refuse_lfs_pointer(stream, path)
         return read_torch_file(path) if path.suffix == ".bin" else read_safetensors(path)
     except _DAMAGE as error:
         raise _damaged(path, error) from error

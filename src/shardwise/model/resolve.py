@@ -1,4 +1,4 @@
-"""What a model's name stands for: a model, an adapter on another, or the folder of a training run."""
+"""What a model's name stands for: a model, a GGUF file, an adapter on either, or a training run."""
 
 import logging
 from dataclasses import replace
@@ -7,8 +7,10 @@ from pathlib import Path
 from shardwise.errors import ShardwiseError
 from shardwise.files.checkpoint import RUN_FILE, checkpoints_in
 from shardwise.files.folder import ModelFolder
+from shardwise.files.gguf.location import find_gguf, lacks_gguf
 from shardwise.model.adapter_config import CONFIG_FILE
 from shardwise.model.adapter_files import merged, read_adapter
+from shardwise.model.gguf.spec import from_gguf
 from shardwise.model.quantise import quantised
 from shardwise.model.spec import ModelSpec, from_folder, read_generation_config, read_json
 from shardwise.options.quantisation import known_settings
@@ -17,12 +19,26 @@ logger = logging.getLogger(__name__)
 
 
 def resolve(
-    folder: ModelFolder, trust_remote_code: bool, weights: bool = True, seen: tuple[str, ...] = ()
+    folder: ModelFolder,
+    trust_remote_code: bool,
+    weights: bool = True,
+    gguf_file: str | None = None,
+    seen: tuple[str, ...] = (),
 ) -> tuple[ModelSpec, list[ModelFolder]]:
-    """The spec, and the folders that it is read from, an adapter's before its base's."""
+    """The spec, and the folders that it is read from, an adapter's before its base's.
+
+    `gguf_file` is a file of this folder or, for an adapter, of its base's.
+    """
+    is_run = Path(folder.name, RUN_FILE).is_file()
+    if (gguf_file or not is_run) and (gguf := find_gguf(folder, gguf_file)):
+        return from_gguf(gguf, weights=weights), [gguf]
     folder = _inside_run(folder)
     adapter = read_adapter(folder) if _may_be_adapter(folder) else None
     if adapter is None:
+        if gguf_file and not is_run:
+            raise lacks_gguf(folder, gguf_file)
+        if gguf_file:
+            logger.warning("--gguf-file has no effect on %s, which is a whole model.", folder.name)
         spec = from_folder(folder, trust_remote_code, weights=weights)
         if weights and not spec.has_numbers:
             logger.info("The weights of %s are not downloaded, so this plan is from its config alone.", folder.name)
@@ -37,6 +53,7 @@ def resolve(
             ModelFolder(base_name, adapter.config.get("revision"), folder.download_weights),
             trust_remote_code,
             weights,
+            gguf_file,
             (*seen, base_name),
         )
     except ShardwiseError as error:

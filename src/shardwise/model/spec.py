@@ -12,7 +12,7 @@ from transformers import AutoConfig, GenerationConfig
 
 from shardwise import hf_internals
 from shardwise.errors import ShardwiseError, first_line
-from shardwise.files.folder import ModelFolder, refuse_gguf
+from shardwise.files.folder import ModelFolder
 from shardwise.hf_internals import Config, Model
 from shardwise.model.key_matching import declared_tensors, match_tensors
 from shardwise.weights.sources import MemoryTensor, TensorSource
@@ -100,7 +100,6 @@ def from_model(built: Model) -> ModelSpec:
 def _read_config(folder: ModelFolder, trust_remote_code: bool) -> tuple[dict[str, Any], Config]:
     settings = read_json(folder, "config.json")
     if settings is None:
-        refuse_gguf(folder.name)
         folder.refuse_if_offline("config.json")
         raise ShardwiseError(f"{folder.name} has no config.json. Give a model in the Hugging Face format.")
     _refuse_other_formats(folder.name, settings)

@@ -36,6 +36,8 @@ class ModelOptions(QuantisationOptions):
     """A folder or hub name to take the tokenizer from. Default: the model's."""
     revision: str | None = None
     """A branch, tag or commit on the hub. Default: main."""
+    gguf_file: Annotated[Location | None, Parameter(metavar="NAME")] = None
+    """The GGUF file to take from a folder or repository that has several, or other weights too."""
     trust_remote_code: bool = False
     """Run the code that comes with the model."""
     device: Annotated[str | None, BeforeValidator(_as_name)] = None

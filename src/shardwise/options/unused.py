@@ -32,8 +32,10 @@ def note_unused_in_loading(options: ModelOptions, model: object) -> None:
         note_unused(options, ["bnb_4bit_quant_type", "bnb_4bit_use_double_quant"], "without --load-in-4bit")
     if not (options.load_in_4bit or options.load_in_8bit):
         note_unused(options, ["llm_int8_skip_modules"], "without --load-in-4bit or --load-in-8bit")
-    if not isinstance(model, str | os.PathLike) or Path(os.path.expanduser(model)).is_dir():  # noqa: PTH111
+    if not isinstance(model, str | os.PathLike) or Path(os.path.expanduser(model)).exists():  # noqa: PTH111
         note_unused(options, ["revision"], "on a model that is not from the hub")
+    if not isinstance(model, str | os.PathLike):
+        note_unused(options, ["gguf_file"], "on a model that is in memory already")
 
 
 def note_unused_in_training(options: TrainOptions, processes: int) -> None:

@@ -33,13 +33,15 @@ def _card(run: RunSummary, library: str, latest: dict[str, Any]) -> str:
         if sources
     }
     losses = {name: round(value, 4) for name, value in latest.items() if name == "loss" or name.startswith("eval_")}
+    base = {"model": settings["model"], "revision": settings["revision"] or "main"}
+    base |= {"gguf_file": settings["gguf_file"]} if settings.get("gguf_file") else {}
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# A fine-tuned {'adapter' if library == 'peft' else 'model'}",
         f"Trained {how} for {run.steps:,} steps by shardwise {run.version}. The base model's licence applies."
         + " These are the weights of the trained step with the lowest evaluation loss."
         * settings["load_best_model_at_end"],
-        f"## Base model\n\n{_block({'model': settings['model'], 'revision': settings['revision'] or 'main'})}",
+        f"## Base model\n\n{_block(base)}",
         f"## Data\n\n{_block(data)}",
         f"## Losses at the last step\n\n{_block(losses)}",
         f"## Recipe\n\n{_block(settings)}",

@@ -45,7 +45,7 @@ class Tuning:
                     f"{base.name} is an adapter, and PEFT could not load another on top of it.\n"
                     "Merge it first with `shardwise export`, and train on the result."
                 )
-            name = str(Path(base.name).resolve()) if Path(base.name).exists() else base.name
+            name = _lasting_name(base.name)
             self._lora = add_lora(self._base, options, vocabulary.new_ids, options.seed, name, options.revision)
 
     def spec(self, checkpoint: Path | None) -> ModelSpec:
@@ -91,6 +91,14 @@ class Tuning:
         adapter = read_adapter(ModelFolder(str(checkpoint)))
         assert adapter is not None, "the settings of a LoRA run were checked against the checkpoint's"
         return adapter
+
+
+def _lasting_name(name: str) -> str:
+    """It holds in any working folder. A GGUF file keeps its own name, by which its other parts are found."""
+    path = Path(name)
+    if path.is_file():
+        return str(path.parent.resolve() / path.name)
+    return str(path.resolve()) if path.exists() else name
 
 
 def _with_end_tokens(spec: ModelSpec, vocabulary: Vocabulary, options: TrainOptions) -> ModelSpec:

@@ -1,0 +1,1 @@
+"""The transformers model and tokenizer that a GGUF file describes."""
