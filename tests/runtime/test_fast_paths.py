@@ -26,11 +26,10 @@ def test_the_named_families_take_every_fast_path(checkpoint, family):
 
 
 def test_the_probe_turns_down_what_would_be_wrong(checkpoint):
-    assert not fast_paths(checkpoint("gemma2-soft-caps")).head
-    assert not fast_paths(checkpoint("cohere-logit-scale")).head
-    assert not fast_paths(checkpoint("bloom")).attention
-    assert not fast_paths(checkpoint("mamba")).attention
-    assert fast_paths(checkpoint("bart")) == FastPaths(attention=True, head=True)  # its positions count the cache
+    assert fast_paths(checkpoint("bloom")) == FastPaths(head=True, own_padding=True)
+    assert fast_paths(checkpoint("mamba")) == FastPaths(attention=True, head=True, whole_prompts=True)
+    # BART's positions count the cache, so it is neither packed nor replayed.
+    assert fast_paths(checkpoint("bart")) == FastPaths(attention=True, head=True, head_tail="bias")
 
 
 @pytest.mark.parametrize("family", ["gpt2-scaled-by-depth", "mistral-window", "gemma2-soft-caps", "llama-dynamic-rope"])

@@ -55,7 +55,7 @@ def test_reading_again_needs_no_larger_pass_or_cache_than_planned(phi3, monkeypa
     lm._session.root.model.register_forward_pre_hook(
         lambda _, __, inputs: passes.append(inputs["input_ids"].numel()), with_kwargs=True
     )
-    monkeypatch.setattr(CacheState, "__init__", lambda state, *size: caches.append(size) or make(state, *size))
+    monkeypatch.setattr(CacheState, "__init__", lambda state, *size, **_: caches.append(size) or make(state, *size))
     lm.generate([[5, 6, 7]], min_new_tokens=26, max_new_tokens=26)
     assert caches == [(1, 29), (1, 29)] and max(passes) <= lm.plan.settings.limit.tokens < SWITCH
 

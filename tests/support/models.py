@@ -47,6 +47,57 @@ OTHERS = {
     "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 3, "state_size": 4}),
     "bart": ("bart", _BART),
 }
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_LATENT = _GROUPED | _EXPERTS | {"num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 1, "topk_group": 1}
+_LATENT |= {"kv_lora_rank": 12, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6}
+_DELTA_NET = _GROUPED | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"] * 2}
+_DELTA_NET |= {"linear_key_head_dim": 8, "linear_value_head_dim": 6}
+_DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_MAMBA_2 = _GROUPED | {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
+# Attention with sinks, latents or another block's keys, and logits that are capped or scaled.
+VARIANTS = {
+    "gemma4": (
+        "gemma4_text",
+        _GROUPED
+        | {"head_dim": 8, "global_head_dim": 16, "sliding_window": 5, "final_logit_softcapping": 4.0}
+        | {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+        | {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8},
+    ),
+    "granite": ("granite", _GROUPED | {"logits_scaling": 0.6, "attention_multiplier": 0.2}),
+    "gpt-oss": (
+        "gpt_oss",
+        _GROUPED | {"head_dim": 8, "sliding_window": 5, "num_local_experts": 4, "num_experts_per_tok": 2},
+    ),
+    "deepseek-v2": ("deepseek_v2", _LATENT | {"q_lora_rank": None, "first_k_dense_replace": 4}),
+    "deepseek-v3": ("deepseek_v3", _LATENT | {"q_lora_rank": 10}),
+}
+HYBRIDS = {
+    "qwen3.5": ("qwen3_5_text", _DELTA_NET),
+    "qwen3-next": ("qwen3_next", _DELTA_NET | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16}),
+    "nemotron-h": (
+        "nemotron_h",
+        {"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 48}
+        | {"hybrid_override_pattern": "M-*M", "mamba_num_heads": 4, "mamba_head_dim": 16}
+        | {"ssm_state_size": 8, "n_groups": 2, "chunk_size": 8},
+    ),
+    "jamba": (
+        "jamba",
+        _GROUPED | {"num_experts": 1, "attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4},
+    ),
+    "lfm2": ("lfm2", _GROUPED | {"full_attn_idxs": [1, 3], "block_multiple_of": 8}),
+    "falcon-h1": ("falcon_h1", _MAMBA_2 | {"mamba_d_ssm": 32, "num_hidden_layers": 3, "lm_head_multiplier": 0.7}),
+    "granite-hybrid": (
+        "granitemoehybrid",
+        _MAMBA_2
+        | {"layer_types": ["mamba", "attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 16}
+        | {"logits_scaling": 0.6},
+    ),
+    "mamba2": (
+        "mamba2",
+        {"hidden_size": 32, "num_hidden_layers": 3, "num_heads": 4, "head_dim": 16}
+        | {"state_size": 8, "n_groups": 2, "chunk_size": 8},
+    ),
+}
 
 
 def byte_tokenizer():
@@ -62,7 +113,7 @@ def auto_class(config):
 
 
 def build(name, **changes):
-    kind, settings = (FAMILIES | OTHERS)[name]
+    kind, settings = (FAMILIES | OTHERS | VARIANTS | HYBRIDS)[name]
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": END, "eos_token_id": END, "pad_token_id": 0}
     config = transformers.AutoConfig.for_model(kind, **tokens | settings | changes)
     model = auto_class(config).from_config(config).eval()

@@ -7,4 +7,5 @@ from shardwise.hf_internals.decoding import *
 from shardwise.hf_internals.experts import *
 from shardwise.hf_internals.hub import *
 from shardwise.hf_internals.keys import *
+from shardwise.hf_internals.recurrent import *
 from shardwise.hf_internals.rotary import *

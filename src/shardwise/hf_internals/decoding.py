@@ -31,12 +31,6 @@ def is_reorderable(found: object) -> bool:
     return isinstance(found, cache_utils.Cache)
 
 
-def has_only_key_value_layers(config: Config) -> bool:
-    """Whether keys and values are all that the model keeps between steps."""
-    kinds = {type(layer) for layer in cache_utils.DynamicCache(config=config).layers}
-    return kinds <= {cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer}
-
-
 def with_library_defaults(generation_config: Any) -> Any:
     filled = copy.deepcopy(generation_config)
     for key, value in filled._get_default_generation_params().items():

@@ -19,7 +19,7 @@ _SIGNATURES = {
     "packed_rows": (4, 5, 0),
     "widen": (2, 3, 0),
     "to_four_bits": (5, 4, 0),
-    "step_attention": (7, 11, 1),
+    "step_attention": (8, 11, 2),
     "dropout": (2, 4, 1),
     "norm": (4, 4, 1),
     "gelu": (3, 2, 0),

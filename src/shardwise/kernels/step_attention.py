@@ -21,14 +21,25 @@ class StepAttention:
         self._lookup, self._bias = lookup, bias
         self._masks: dict[object, Tensor] = {}
 
-    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float, softcap: float | None) -> Tensor:
+    def __call__(
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+        softcap: float | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """`sinks` has a score for each head, which takes part in the softmax and has no value."""
         lookup, (rows, heads, size), (pools, key_heads, capacity, key_size) = self._lookup, query.shape, keys.shape
         if key_size != size or heads % key_heads:
             raise ValueError(f"a query of {tuple(query.shape)} does not suit keys of {tuple(keys.shape)}")
         if lookup.slots.shape[0] != rows or lookup.members.shape[0] > pools or lookup.used > capacity:
             raise ValueError("the lookup points outside the stored keys")
-        if softcap is not None or not takes(query, keys, values) or keys.shape != values.shape:
-            return self._torch_attention(query, keys, values, scale, softcap)
+        if sinks is not None:
+            sinks = sinks.float().reshape(heads).contiguous()
+        if not takes(query, keys, values) or keys.shape != values.shape:
+            return self._torch_attention(query, keys, values, scale, softcap, sinks)
         length, bias, strides = lookup.slots.shape[1], self._bias, (0, 0)
         if bias is not None:
             bias = bias.float().expand(-1, -1, length).contiguous().expand(rows, heads, length)
@@ -36,11 +47,11 @@ class StepAttention:
         query, out = query if query.stride(2) == 1 else query.contiguous(), query.new_empty(rows, heads, size)
         stored = (each.contiguous() for each in (keys, values, lookup.pools, lookup.slots))
         sizes = rows, heads, key_heads, size, capacity, length, query.stride(0), query.stride(1), *strides
-        launch("step_attention", query, *stored, bias, out, *sizes, torch.get_num_threads(), scale)
+        launch("step_attention", query, *stored, bias, sinks, out, *sizes, torch.get_num_threads(), scale, softcap or 0)
         return out
 
     def _torch_attention(
-        self, query: Tensor, keys: Tensor, values: Tensor, scale: float, softcap: float | None
+        self, query: Tensor, keys: Tensor, values: Tensor, scale: float, softcap: float | None, sinks: Tensor | None
     ) -> Tensor:
         """The fallback in torch. A pool's rows attend together over all its slots, each masked to its own history."""
         lookup, (rows, heads, _), key_heads = self._lookup, query.shape, keys.shape[1]
@@ -48,11 +59,15 @@ class StepAttention:
             self._masks[kind] = self._mask(query, key_heads)
         (count, width), queries, mask = lookup.members.shape, self._folded(query, key_heads), self._masks[kind]
         keys, values = keys[:count, :, : lookup.used], values[:count, :, : lookup.used]
-        if softcap is None:
+        if softcap is None and sinks is None and keys.shape == values.shape:
             out = fused_attention(queries, keys, values, mask, scale=scale)
         else:
-            scores = softcap * torch.tanh(queries @ keys.mT * (scale / softcap)) + mask
-            out = scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values
+            scores = ((queries * scale) @ keys.mT).float()
+            scores = (scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)).add_(mask)
+            out = scores.softmax(-1).to(values.dtype) @ values
+            if sinks is not None:  # the share of the softmax that the sink leaves to the keys
+                totals = scores.logsumexp(-1).view(count, heads, width, 1)
+                out = out.view(count, heads, width, -1) * (totals - sinks.view(-1, 1, 1)).sigmoid().to(out.dtype)
         out = out.reshape(count, heads, width, -1)
         return out[:, :, 0] if count == width == rows == 1 else out[lookup.pools, :, lookup.lanes]
 

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise.layers.head_tail import HeadTail
 from shardwise.layers.linear import add_outer_product, autocast_input, multiply
 from shardwise.layers.new_rows import new_logits
 from shardwise.sizes import MIB
 
 _HOST_CHUNK_BYTES, _ACCELERATOR_CHUNK_BYTES = 32 * MIB, 128 * MIB
+_NO_TAIL = HeadTail()
 
 
 def chunk_tokens(vocabulary: int, *, on_host: bool) -> int:
@@ -18,7 +20,7 @@ def chunk_tokens(vocabulary: int, *, on_host: bool) -> int:
 
 
 def head_scores(
-    head: nn.Linear, hidden: Tensor, labels: Tensor, loss_scale: float | None
+    head: nn.Linear, hidden: Tensor, labels: Tensor, loss_scale: float | None, tail: HeadTail = _NO_TAIL
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The summed loss, and for each token its log-probability and whether greedy decoding would choose it.
 
@@ -27,18 +29,22 @@ def head_scores(
     """
     hidden = autocast_input(hidden)
     columns, new = new_logits(head, hidden)
+    bias: Tensor | None = head.bias
+    if tail.bias is not None:
+        bias = tail.bias if bias is None else bias + tail.bias
+        new = None if new is None else new + tail.bias[columns]
     if torch.is_grad_enabled():
-        loss, logprobs = _HeadLoss.apply(hidden, head.weight, head.bias, new, columns, labels, loss_scale)  # type: ignore[no-untyped-call]
+        loss, logprobs = _HeadLoss.apply(hidden, head.weight, bias, new, columns, labels, loss_scale, tail)  # type: ignore[no-untyped-call]
         return loss, logprobs, torch.zeros_like(labels, dtype=torch.bool)
     logprobs, greedy = (
         torch.empty_like(labels, dtype=torch.float32),
         torch.empty_like(labels, dtype=torch.bool),
     )
     for chunk in _chunks(labels, head.out_features):
-        logits = multiply(hidden[chunk], head.weight, head.bias, inputs_first=False).float()
+        logits = multiply(hidden[chunk], head.weight, bias, inputs_first=False).float()
         if new is not None:
             logits[:, columns] = new[chunk]
-        greedy[chunk] = _likeliest(logits) == labels[chunk]
+        greedy[chunk] = _likeliest(tail.apply_(logits)) == labels[chunk]
         logprobs[chunk] = _softmax_in_place(logits, labels[chunk])
         del logits
     return -logprobs.sum(), logprobs, greedy
@@ -86,6 +92,7 @@ class _HeadLoss(torch.autograd.Function):
         columns: slice,
         labels: Tensor,
         loss_scale: float | None,
+        tail: HeadTail,
     ) -> tuple[Tensor, Tensor]:
         to_hidden = torch.empty_like(hidden, dtype=torch.float32)
         to_weight = None
@@ -98,8 +105,12 @@ class _HeadLoss(torch.autograd.Function):
             grad = multiply(hidden[chunk], weight, bias, inputs_first=False).float()
             if new is not None:
                 grad[:, columns] = new[chunk]
+            slope = tail.slope(tail.apply_(grad))
             logprobs[chunk] = _softmax_in_place(grad, labels[chunk])
             grad.scatter_add_(1, labels[chunk, None], grad.new_full((len(grad), 1), -1.0))
+            if slope is not None:
+                grad *= slope
+            del slope
             if to_new is not None:
                 to_new[chunk] = grad[:, columns]
                 grad[:, columns] = 0
@@ -117,4 +128,4 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None, None
+        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None, None, None

@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 aten = torch.ops.aten
 _FLOAT = 4
 _TRACED_BLOCKS = 2
+_LONGEST_SCAN = 64
 _LONGEST_TRACE = 1 << 20  # the ids of a traced example are real, so their number must be bounded
 
 
@@ -64,6 +65,10 @@ def trace(
     if length > _LONGEST_TRACE:
         return None
     root = build().to("meta").train(training)
+    # A recurrent block loops over the tokens in Python. Its memory for each token does not depend on their number,
+    # and that of our attention depends on it only through the mask, which is added below.
+    longest = max(_LONGEST_SCAN, root.scan_chunk) if root.recurrent and root.fast.attention else length
+    masks, length = _FLOAT * max(length - longest, 0), min(length, longest)
     meter, kept = _Meter(), dict[str | None, int]()
     _keep_first_blocks(root)
     for unit in root.structure.blocks:
@@ -89,7 +94,9 @@ def trace(
     if training:  # backward holds a block's temporaries again, and their gradients
         passing += max(kept.values(), default=0) // 2
     return Footprint(
-        -(-passing // length), {stack: -(-size * training // length) for stack, size in kept.items()}, traced=True
+        -(-passing // length) + 2 * masks,
+        {stack: (-(-size // length) + masks) * training for stack, size in kept.items()},
+        traced=True,
     )
 
 

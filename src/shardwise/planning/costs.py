@@ -129,12 +129,13 @@ class Costs(ABC):
         name, units = f"{self._structure.head}.", self._structure.units
         return next((u for u in units if any(name.startswith(f"{module}.") for module in u.modules)), units[-1])
 
-    def _loss_logits(self, whole_copies: int) -> int:
-        """One chunk's, or without the chunked loss this many copies of the whole pass's."""
+    def _loss_logits(self, whole_copies: int, *, slopes: bool = False) -> int:
+        """One chunk's, or without the chunked loss this many copies of the whole pass's. Gradients need `slopes`."""
         row = self._structure.vocabulary * FLOAT
         if not self.facts.fast.head:
             return whole_copies * self._tokens * row
         copies = 1 if self.facts.dtype == torch.float32 else 2
+        copies += slopes and self.facts.fast.head_tail == "curve"
         chunk = chunk_tokens(self._structure.vocabulary, on_host=self.facts.on_host)
         return (copies * min(chunk, self._tokens) * row * 5) // 4
 

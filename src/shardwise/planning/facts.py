@@ -1,11 +1,12 @@
 """What planning knows about a model, and the same for a LoRA or 4-bit version of it that the user might try."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from shardwise.model.structure import Structure, Unit, Weight
+from shardwise.runtime.cache_sizes import BlockCache
 from shardwise.runtime.root import FastPaths
 from shardwise.weights.bitsandbytes import Scheme
 from shardwise.weights.quantised import QUANTISING_BYTES
@@ -21,6 +22,10 @@ class ModelFacts:
     threads: int = 1
     on_host: bool = True
     """Whether the arithmetic is done on the CPU."""
+    caches: Mapping[str, BlockCache] = field(default_factory=dict)
+    """Of the decoder's blocks, by the name of the module."""
+    scan_chunk: int = 1
+    """Recurrent blocks pad each row to a multiple of this many tokens."""
 
     def with_lora(self, rank: int) -> "ModelFacts":
         def adapted(unit: Unit) -> list[Weight]:

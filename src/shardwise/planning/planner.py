@@ -21,6 +21,7 @@ from shardwise.planning.search import make_plan, plan_for_places
 from shardwise.planning.site import Site
 from shardwise.planning.workloads.base import Workload
 from shardwise.runtime.assembly import assemble
+from shardwise.runtime.cache_sizes import cache_sizes
 from shardwise.runtime.root import Root
 from shardwise.weights.quantised import Quantising
 
@@ -42,7 +43,8 @@ class Planner:
     def __init__(self, spec: ModelSpec, root: Root, dtype: torch.dtype, site: Site) -> None:
         self._hardware, self._always_trace = site.survey(), site.always_trace
         host = variant() is not None, torch.get_num_threads(), self._hardware.compute == [HOST]
-        self._facts = ModelFacts(spec.name, root.structure, root.fast, dtype, *host)
+        caches = cache_sizes(root.model, root.structure)
+        self._facts = ModelFacts(spec.name, root.structure, root.fast, dtype, *host, caches, root.scan_chunk)
         self._sources = spec.sources
         self._build = partial(assemble, spec, dtype, root.fast)
         self._fixed = None if site.stores is None else places_of(site.stores, root.structure, self._hardware.compute)
@@ -106,6 +108,8 @@ class Planner:
         structure, training = self._facts.structure, work.trains
         step = max(1 << work.length.bit_length() >> 4, 16)  # similar lengths share a trace
         length = min(-(-work.length // step) * step, structure.context or 1 << 30)
+        if work.length < self._facts.scan_chunk:  # its memory is that of a whole chunk, however few tokens share it
+            length = work.length
         if (key := (length, work.length_shares, training)) not in self._footprints:
             tune_allocator(frugal=True)  # as when the model was opened; the layout sets it again
             kind = torch.device(self._hardware.compute[0]).type

@@ -72,6 +72,8 @@ def _plan(costs: Costs, hardware: Hardware, fixed: Places | None) -> Plan:
         notes.append("The C kernels are not in use, so decoding is slower. Reinstall with a C compiler present.")
     if not facts.fast.attention:
         notes.append("This architecture takes the fallback path: transformers' own attention and cache.")
+    elif not facts.fast.shared_cache:
+        notes.append("This architecture generates with transformers' own cache, which is slower.")
     return Plan(
         parameters=facts.structure.parameters,
         places={module: places[unit.name] for unit in facts.structure.units for module in unit.modules},

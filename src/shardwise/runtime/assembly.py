@@ -8,7 +8,7 @@ import torch
 from shardwise import hf_internals
 from shardwise.errors import ShardwiseError
 from shardwise.layers.activations import fuse_activations
-from shardwise.layers.attention import use_shared_attention
+from shardwise.layers.attention.interface import use_shared_attention
 from shardwise.layers.dropout import use_cheap_dropout
 from shardwise.layers.experts import use_sourced_experts
 from shardwise.layers.linear import use_sourced_linears

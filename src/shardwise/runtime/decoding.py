@@ -80,8 +80,9 @@ class SharedDecoding(_ModelDecoding):
     def start(self, prompts: Sequence[Sequence[int]], first_token: int | None) -> Tensor:
         ids, mask = pad(prompts, "left" if first_token is None else "right")
         count, length = ids.shape
-        self._own = CacheState(count, (length if first_token is None else 1) + self._new_slots)
-        self._cache = shared_cache(self._own)
+        capacity = (length if first_token is None else 1) + self._new_slots
+        self._own = CacheState(count, capacity, latent=self._root.latent)
+        self._cache = self._new_cache()
         self._slot_table = SlotTable.of_prompts(mask.numpy())
         self._positions = mask.sum(1, keepdim=True).numpy()
         self._cross: CacheState | None = None
@@ -94,15 +95,20 @@ class SharedDecoding(_ModelDecoding):
         first = torch.full((count, 1), first_token)
         return self._logits(self._advance(input_ids=ids, attention_mask=_padding(mask), decoder_input_ids=first))
 
+    def _new_cache(self) -> Any:
+        return shared_cache(self._own)
+
     def _read_prompts(self, ids: Tensor, mask: Tensor) -> Any:
         count, length = ids.shape
-        positions = (mask.cumsum(1) - 1).clamp(min=0)
-        size = length if length > self._root.structure.rope_rescale_from else max(self._chunk // count, 1)
-        for stop in range(length % size or size, length + 1, size):
-            chunk = slice(max(stop - size, 0), stop)
-            seen = _padding(mask[:, :stop])
+        positions = _positions(mask)
+        whole = length > self._root.structure.rope_rescale_from or self._root.fast.whole_prompts
+        for chunk in self._chunks(length, length if whole else max(self._chunk // count, 1)):
+            seen = _padding(mask[:, : chunk.stop])
             outputs = self._advance(input_ids=ids[:, chunk], position_ids=positions[:, chunk], attention_mask=seen)
         return outputs
+
+    def _chunks(self, length: int, size: int) -> list[slice]:
+        return [slice(max(stop - size, 0), stop) for stop in range(length % size or size, length + 1, size)]
 
     def select(self, rows: Sequence[int]) -> None:
         self._slot_table, self._positions = self._slot_table.selected(rows), self._positions[rows]
@@ -138,15 +144,23 @@ def _padding(mask: Tensor) -> Tensor | None:
     return None if mask.all() else mask
 
 
+def _positions(mask: Tensor) -> Tensor:
+    return (mask.cumsum(1) - 1).clamp(min=0)
+
+
 class FallbackDecoding(_ModelDecoding):
-    """Over the model's own cache, or with none if it cannot be reordered. Prompts have one length."""
+    """Over the model's own cache, or with none if it cannot be reordered.
+
+    Prompts have one length, unless the probe has shown that the model leaves padding out.
+    """
 
     def start(self, prompts: Sequence[Sequence[int]], first_token: int | None) -> Tensor:
-        self._ids = torch.tensor(prompts)
+        self._ids, self._mask = pad(prompts, "left")
         self._encoded: Tensor | None = None
         self._cache = None
         if first_token is not None:
             source, self._ids = self._ids.to(self._context.input_device), torch.full((len(prompts), 1), first_token)
+            self._mask = torch.ones_like(self._ids)
             with torch.no_grad():
                 outputs = self._call(lambda root: root.model.get_encoder()(input_ids=source))
             self._encoded, self._wrap = outputs[0], type(outputs)
@@ -156,7 +170,7 @@ class FallbackDecoding(_ModelDecoding):
         if list(rows) == list(range(len(self._ids))):
             return
         index = torch.tensor(rows)
-        self._ids = self._ids[index]
+        self._ids, self._mask = self._ids[index], self._mask[index]
         if self._encoded is not None:
             self._encoded = self._encoded.index_select(0, index.to(self._encoded.device))
         if self._cache is not None:
@@ -164,14 +178,19 @@ class FallbackDecoding(_ModelDecoding):
 
     def step(self, tokens: Sequence[int]) -> Tensor:
         self._ids = torch.cat([self._ids, torch.tensor(tokens)[:, None]], 1)
+        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         return self._advance()
 
     def _advance(self) -> Tensor:
         inputs: dict[str, Any] = {self._ids_name: self._ids, "use_cache": self._cache_name is not None}
+        new, padded = slice(0 if self._cache is None else -1, None), not self._mask.all()
         if self._cache is not None:
-            inputs |= {self._ids_name: self._ids[:, -1:], str(self._cache_name): self._cache}
-            if self._encoded is None and hf_internals.accepts(self._root.model, "position_ids"):
-                inputs["position_ids"] = torch.full((len(self._ids), 1), self._ids.shape[1] - 1)
+            inputs |= {self._ids_name: self._ids[:, new], str(self._cache_name): self._cache}
+        if padded:
+            inputs["attention_mask"] = self._mask
+        counts = self._encoded is None and hf_internals.accepts(self._root.model, "position_ids")
+        if counts and (padded or self._cache is not None):
+            inputs["position_ids"] = _positions(self._mask)[:, new]
         if self._encoded is not None:
             inputs["encoder_outputs"] = self._wrap(self._encoded)
         outputs = self._forward(**inputs)

@@ -43,7 +43,7 @@ class LongRopeDecoding(Decoding):
         """New tokens on which all of a prompt's rows agree are read as part of it, and the rest step by step."""
         one_row = dict(self._rows)  # of each prompt that is still going
         agreed = min(shared_length(one_row[index], new) for index, new in self._rows)
-        agreed *= self._root.fast.attention  # without it a prompt is read in one pass, so it may not grow
+        agreed *= self._root.fast.prompt_chunks  # without them a prompt is read in one pass, so it may not grow
         self._inner = self._make(agreed)  # this frees the old cache before the new one is filled
         with hf_internals.rotary_as_if_at(self._root.model, self._switch):
             self._inner.start([[*self._prompts[index], *new[:agreed]] for index, new in one_row.items()], None)

@@ -9,6 +9,7 @@ from torch import nn
 
 from shardwise import hf_internals
 from shardwise.hf_internals import Model
+from shardwise.layers.head_tail import TailKind
 from shardwise.model.structure import Structure
 
 
@@ -17,15 +18,35 @@ class FastPaths:
     """What a probe showed this architecture to be right with. The default is the fallback: no fast path."""
 
     attention: bool = False
-    """Our attention, with the shared cache, padded batches and prompts read in chunks."""
+    """Our attention function, and unless `own_cache` the shared cache."""
     packing: bool = False
     """Many sequences in one row."""
     head: bool = False
-    """The logits are one linear layer's output, so the loss can work in chunks."""
+    """The logits are one linear layer's output, after `head_tail`, so the loss can work in chunks."""
     replay: bool = False
     """Decoding steps can have one shape and read no number in Python, so that one can be recorded and run again."""
     experts: bool = False
     """It has stacked experts, and they can be computed one at a time by our linear layer."""
+    head_tail: TailKind = "none"
+    own_cache: bool = False
+    """Our attention suits it, but decoding needs the model's own cache."""
+    own_padding: bool = False
+    """Over the model's own cache, a prompt that is padded on the left gives what it gives alone."""
+    whole_prompts: bool = False
+    """A recurrent block cannot go on from its state with several tokens, so a prompt is read in one pass."""
+
+    @property
+    def shared_cache(self) -> bool:
+        return self.attention and not self.own_cache
+
+    @property
+    def unequal_prompts(self) -> bool:
+        """Whether prompts of different lengths can share a batch."""
+        return self.shared_cache or self.own_padding
+
+    @property
+    def prompt_chunks(self) -> bool:
+        return self.shared_cache and not self.whole_prompts
 
 
 class Autocast(NamedTuple):
@@ -43,6 +64,10 @@ class Root(nn.Module):
         self.model, self.structure, self.fast, self._autocast = model, structure, fast, autocast
         self.autocast_dtype = autocast and autocast.dtype
         self._rotaries = hf_internals.rotary_modules(model)
+        self.recurrent = any(map(hf_internals.holds_state, hf_internals.cache_layers(model.config)))
+        self.latent = bool(hf_internals.latent_attentions(model))
+        self.scan_chunk = hf_internals.scan_chunk(model)
+        self.longest_shared_row = hf_internals.longest_shared_row(model)
 
     def forward(self, work: Callable[["Root"], Any]) -> Any:
         if self._autocast is None:

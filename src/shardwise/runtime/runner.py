@@ -13,6 +13,7 @@ from shardwise.examples import Example, LengthShares, Scores, shared_length
 from shardwise.machine.capabilities import is_out_of_memory
 from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.decoding import Decoding, FallbackDecoding, SharedDecoding
+from shardwise.runtime.hybrid_decoding import HybridDecoding
 from shardwise.runtime.long_rope import LongRopeDecoding
 from shardwise.runtime.non_finite import explain_non_finite
 from shardwise.runtime.root import Root
@@ -33,6 +34,8 @@ class BatchLimit:
     """Decoded together."""
     length_shares: LengthShares = (1, 1)
     """The shares of `tokens` that an encoder and a decoder may each take."""
+    row_step: int = 1
+    """A padded row takes the memory of the next multiple of this many tokens."""
 
 
 class Runner:
@@ -77,14 +80,20 @@ class Runner:
                 continue
             shared = shared_length(examples[group[-1]].input_ids[:-1], example.input_ids) if packing and group else 0
             input_share, output_share = self._limit.length_shares
-            padded = round((len(group) + 1) * max(max(inputs, size) / input_share, max(outputs, target) / output_share))
-            if group and (packed + size - shared if packing else padded) > self._limit.tokens:
+            row = -(-max(inputs, size) // self._limit.row_step) * self._limit.row_step
+            padded = round((len(group) + 1) * max(row / input_share, max(outputs, target) / output_share))
+            if group and (packed + size - shared > self._row_tokens if packing else padded > self._limit.tokens):
                 yield group
                 group, packed, inputs, outputs, shared = [], 0, 0, 0, 0
             group.append(index)
             packed, inputs, outputs = packed + size - shared, max(inputs, size), max(outputs, target)
         if group:
             yield group
+
+    @property
+    def _row_tokens(self) -> int:
+        """The most tokens that are packed into one row."""
+        return int(min(self._limit.tokens, self._root.longest_shared_row))
 
     def _first_fit(self, sizes: Sequence[int]) -> list[list[int]]:
         """First-fit decreasing packing. The fullest pass runs first, so that the others can reuse its memory."""
@@ -94,7 +103,7 @@ class Runner:
             at = next((at for at, left in enumerate(room) if left >= sizes[index]), len(room))
             if at == len(room):
                 groups.append([])
-                room.append(self._limit.tokens * (sizes[index] <= self.structure.rope_rescale_from))
+                room.append(self._row_tokens * (sizes[index] <= self.structure.rope_rescale_from))
             groups[at].append(index)
             room[at] -= sizes[index]
         return sorted(groups, key=lambda group: -sum(sizes[index] for index in group))
@@ -104,11 +113,13 @@ class Runner:
     ) -> Iterator[tuple[list[int], Decoding]]:
         """Groups of prompts that fit together, each with a decoding for up to `width` rows a prompt."""
         groups: list[list[int]] = []
+        most_new = max(new_tokens, default=0)
 
         def kind(index: int) -> object:
             # Prompts share a padded batch, unless rotary scaling will depend on their length or padding is unsafe.
             steady = lengths[index] + new_tokens[index] <= self.structure.rope_rescale_from
-            return None if self._root.fast.attention and steady else lengths[index]
+            steady &= lengths[index] + most_new <= self._root.longest_shared_row
+            return None if self._root.fast.unequal_prompts and steady else lengths[index]
 
         for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
             if not groups or len(groups[-1]) == self._limit.prompts or kind(groups[-1][0]) != kind(index):
@@ -125,9 +136,10 @@ class Runner:
 
     def _decoding(self, width: int, new_tokens: int, in_prompt: int) -> Decoding:
         """`in_prompt` of the new tokens will be read as part of the prompts."""
-        if not self._root.fast.attention:
+        if not self._root.fast.shared_cache:
             return FallbackDecoding(self._root, self._context, self._call)
-        shared = StaticDecoding if self._root.fast.replay and self._context.recorder else SharedDecoding
+        eager = HybridDecoding if self._root.recurrent else SharedDecoding
+        shared = StaticDecoding if self._root.fast.replay and self._context.recorder else eager
         return shared(self._root, self._context, self._call, width * (new_tokens - in_prompt), self._limit.tokens)
 
     def retry_on_oom(

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from shardwise.examples import IGNORED, Example, Scores
+from shardwise.layers.head_tail import known_output, measured_tail
 from shardwise.layers.loss import head_scores, logit_scores
 from shardwise.layers.packing import pack
 from shardwise.runtime.root import Root
@@ -56,11 +57,14 @@ def _run(
         taken.append(args[0].flatten(0, 1))
         return args[0][:, :0].detach()  # the model's own head gets no tokens
 
-    with head.register_forward_pre_hook(take):
-        root.model(**inputs, use_cache=False)
+    def replace(_head: nn.Module, _args: object, output: Tensor) -> Tensor:
+        return known_output(root.fast.head_tail, output.detach())
+
+    with head.register_forward_pre_hook(take), head.register_forward_hook(replace):
+        tail = measured_tail(root.fast.head_tail, root.model(**inputs, use_cache=False).logits)
     hidden = taken.pop()
     hidden = hidden.index_select(0, places.to(hidden.device))
-    return head_scores(head, hidden, labels.to(hidden.device), loss_scale)
+    return head_scores(head, hidden, labels.to(hidden.device), loss_scale, tail)
 
 
 def pad(sequences: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor, Tensor]:

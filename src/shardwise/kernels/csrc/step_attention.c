@@ -12,10 +12,11 @@ struct attention {
     const int64_t *pools;       // [rows]
     const int64_t *slots;       // [rows, length]; negative for padding, which is at either end
     const float *bias;          // [rows, heads, length] with the strides below, or null
+    const float *sinks;         // [heads], or null: a score in each softmax that has no value
     float *out;                 // [rows, heads, size]
     int64_t rows, heads, key_heads, size, capacity, length;
     int64_t query_row_stride, query_head_stride, bias_row_stride, bias_head_stride;
-    float scale;
+    float scale, softcap; // a soft cap of 0 is none
 };
 
 // The query's dot products with four keys at once, so that the four sums run independently.
@@ -51,7 +52,7 @@ static void attend(const struct attention *a, int64_t row, int64_t head) {
     const float *bias = a->bias ? a->bias + row * a->bias_row_stride + head * a->bias_head_stride : NULL;
     float *out = a->out + (row * a->heads + head) * size;
     int first_of_pool = row == 0 || a->pools[row - 1] != a->pools[row]; // later rows find the data in the CPU's cache
-    float highest = -0x1p127f, total = 0;
+    float highest = a->sinks ? a->sinks[head] : -0x1p127f, total = a->sinks ? 1 : 0;
     memset(out, 0, size * sizeof(float));
 
     const int64_t *history = a->slots + row * a->length;
@@ -71,8 +72,11 @@ static void attend(const struct attention *a, int64_t row, int64_t head) {
             }
             dots(query, four, size, weights + j);
         }
+        float scale = a->softcap ? a->softcap : a->scale;
+        if (a->softcap)
+            for (int64_t j = 0; j < count; j++) weights[j] = tanhf(weights[j] * a->scale / a->softcap);
         for (int64_t j = 0; j < count; j++) {
-            weights[j] = weights[j] * a->scale + (bias ? bias[start + j] : 0);
+            weights[j] = weights[j] * scale + (bias ? bias[start + j] : 0);
             highest = weights[j] > highest ? weights[j] : highest;
         }
         for (int64_t j = count; j < SPAN; j++) weights[j] = -INFINITY;
@@ -103,11 +107,12 @@ static void attention_work(const void *job, int64_t part, int64_t parts) {
 }
 
 void step_attention(const float *query, const float *keys, const float *values, const int64_t *pools,
-                    const int64_t *slots, const float *bias, float *out, int64_t rows, int64_t heads,
-                    int64_t key_heads, int64_t size, int64_t capacity, int64_t length, int64_t query_row_stride,
-                    int64_t query_head_stride, int64_t bias_row_stride, int64_t bias_head_stride, int64_t threads,
-                    float scale) {
-    struct attention a = {query, keys, values, pools, slots, bias, out, rows, heads, key_heads, size, capacity, length,
-                          query_row_stride, query_head_stride, bias_row_stride, bias_head_stride, scale};
+                    const int64_t *slots, const float *bias, const float *sinks, float *out, int64_t rows,
+                    int64_t heads, int64_t key_heads, int64_t size, int64_t capacity, int64_t length,
+                    int64_t query_row_stride, int64_t query_head_stride, int64_t bias_row_stride,
+                    int64_t bias_head_stride, int64_t threads, float scale, float softcap) {
+    struct attention a = {query, keys, values, pools, slots, bias, sinks, out, rows, heads, key_heads, size, capacity,
+                          length, query_row_stride, query_head_stride, bias_row_stride, bias_head_stride, scale,
+                          softcap};
     run_in_parallel(attention_work, &a, threads);
 }

@@ -10,6 +10,7 @@ from shardwise.examples import LengthShares
 from shardwise.planning.activations import Footprint
 from shardwise.planning.costs import Costs
 from shardwise.planning.facts import ModelFacts
+from shardwise.runtime.runner import BatchLimit
 
 FOUR_BITS = "--load-in-4bit"
 MOST_TOKENS = 16384
@@ -48,6 +49,10 @@ class Workload(ABC):
         """The same job on a quantised model, if it can have one and does not."""
         packed = facts.in_four_bits()
         return None if packed is None else Alternative(FOUR_BITS, packed, self)
+
+    def _pass_limit(self, facts: ModelFacts, tokens: int) -> BatchLimit:
+        """For passes of this many tokens that score or train."""
+        return BatchLimit(tokens, length_shares=self.length_shares, row_step=min(facts.scan_chunk, self.length))
 
     def _shorter(self) -> list[tuple[str, Self]]:
         """The same job at lower values of --max-length, with that flag."""

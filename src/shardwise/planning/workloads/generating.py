@@ -25,10 +25,13 @@ from shardwise.planning.workloads.base import (
     widening_choices,
 )
 from shardwise.replay import cpu_graph
+from shardwise.runtime.cache_sizes import BlockCache
+from shardwise.runtime.hybrid_decoding import FEWEST_IN_CHUNK
 from shardwise.runtime.runner import BatchLimit
 
 _FEWEST_TOKENS = 8
 _MOST_ROWS = 256
+_STATE_COPIES = 5  # the temporaries of a recurrent step, each as large as its state
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,12 @@ class Generating(Workload):
     def _limits(self, facts: ModelFacts) -> Iterator[BatchLimit]:
         structure = facts.structure
         chunked = (
-            facts.fast.attention and not structure.is_encoder_decoder and self.length <= structure.rope_rescale_from
+            facts.fast.prompt_chunks and not structure.is_encoder_decoder and self.length <= structure.rope_rescale_from
         )
+        least_chunk = max(facts.scan_chunk, FEWEST_IN_CHUNK) if any(c.per_row for c in facts.caches.values()) else 1
         for prompts in doublings(1, min(self.prompts, self.batch_size or max(_MOST_ROWS // self.rows, 1))):
             whole = prompts * self.length
-            fewest = min(max(prompts, _FEWEST_TOKENS), whole) if chunked else whole
+            fewest = min(max(prompts * least_chunk, _FEWEST_TOKENS), whole) if chunked else whole
             yield from (BatchLimit(tokens, prompts) for tokens in doublings(fewest, min(whole, MOST_TOKENS)))
 
     def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:
@@ -103,22 +107,33 @@ class _GeneratingCosts(Costs):
 
     def _unit_state(self, unit: Unit) -> Counter[str]:
         uses = super()._unit_state(unit)
-        if unit.stack is not None and not self._structure.in_encoder(unit):
-            uses["cache"] = self._block_cache * len(unit.modules)
+        if caches := [self.facts.caches[name] for name in unit.modules if name in self.facts.caches]:
+            uses["cache"] = sum(map(self._block_cache, caches))
         return uses
 
-    @cached_property
-    def _block_cache(self) -> int:
-        work, structure, shared = self.work, self._structure, self.facts.fast.attention
-        slots = (1 if shared else work.rows) * (work.length + 1) + work.rows * work.new_tokens
-        width = structure.key_value_width if shared else max(structure.key_value_width, 2 * structure.width)
-        return self.settings.limit.prompts * slots * width * self.facts.dtype.itemsize
+    def _block_cache(self, cache: BlockCache) -> int:
+        work, fast = self.work, self.facts.fast
+        slots = (1 if fast.shared_cache else work.rows) * (work.length + 1) + work.rows * work.new_tokens
+        # Nothing has shown that a model on the fallback path caches only what its projections suggest.
+        width = cache.per_token and max(cache.per_token, 0 if fast.attention else 2 * self._structure.width)
+        keys_and_values = self.settings.limit.prompts * slots * width * self.facts.dtype.itemsize
+        return keys_and_values + self._rows * cache.per_row * FLOAT
 
     def _temporaries(self) -> int:
-        # Grouped heads are repeated for a prompt, and transformers' own cache copies a layer to grow it.
-        copies = self.settings.limit.prompts if self.facts.fast.attention else self._rows
-        repeated = copies * self._keys * 2 * self._structure.width * FLOAT
-        return super()._temporaries() + self._tokens * self._keys * FLOAT + repeated + self._step_masks
+        scores = self._tokens * self._keys * FLOAT
+        return super()._temporaries() + scores + self._from_cache + self._step_masks
+
+    @cached_property
+    def _from_cache(self) -> int:
+        """What one block makes of its cache. transformers' own cache also copies a layer to grow it."""
+        copies = self.settings.limit.prompts if self.facts.fast.shared_cache else self._rows
+        return FLOAT * max(
+            (
+                copies * self._keys * cache.attending + _STATE_COPIES * self._rows * cache.per_row + 2 * cache.expansion
+                for cache in self.facts.caches.values()
+            ),
+            default=0,
+        )
 
     @property
     def _step_masks(self) -> int:

@@ -17,7 +17,6 @@ from shardwise.planning.workloads.base import (
     doublings,
     widening_choices,
 )
-from shardwise.runtime.runner import BatchLimit
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Scoring(Workload):
     def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
         most = min(self.tokens, self.batch_size * self.length if self.batch_size else MOST_TOKENS)
         for widen, tokens in product(widening_choices(facts), doublings(self.length, most)):
-            limit = BatchLimit(tokens, length_shares=self.length_shares)
+            limit = self._pass_limit(facts, tokens)
             yield _ScoringCosts(facts, footprint, RunSettings(limit, widen=widen), self)
 
     def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:

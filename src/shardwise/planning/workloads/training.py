@@ -25,7 +25,6 @@ from shardwise.planning.workloads.base import (
     Workload,
     doublings,
 )
-from shardwise.runtime.runner import BatchLimit
 from shardwise.sizes import MIB
 from shardwise.weights.sources import TILE_BYTES
 
@@ -60,7 +59,7 @@ class Training(Workload):
         switches = (False, True) if self.checkpointing is None else (self.checkpointing,)
         usable = [each for each in self.shardings if each != FSDP_OFFLOADED or not facts.on_host]
         for sharding, checkpointing, tokens in product(usable, switches, sizes):
-            limit = BatchLimit(tokens, length_shares=self.length_shares)
+            limit = self._pass_limit(facts, tokens)
             yield _TrainingCosts(facts, footprint, RunSettings(limit, checkpointing, sharding=sharding), self)
 
     def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:
@@ -134,7 +133,7 @@ class _TrainingCosts(Costs):
         return self.work.length
 
     def _logits(self) -> int:
-        return self._loss_logits(whole_copies=6)
+        return self._loss_logits(whole_copies=6, slopes=True)
 
     def _unit_state(self, unit: Unit) -> Counter[str]:
         stage, state = self.settings.sharding.stage, self._whole_state(unit).items()

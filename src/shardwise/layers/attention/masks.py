@@ -20,6 +20,12 @@ class Mask:
         self.causal = bool(arguments.get("allow_is_causal_skip", True))
         """What a result of None from `dense` means: causal attention if true, and otherwise full attention."""
 
+    def __getitem__(self, index: tuple[slice, ...]) -> "Mask":
+        """Some of its queries. In a prompt, Gemma 4's last blocks compute only the token whose logits are wanted."""
+        rows, heads, queries, keys = index
+        assert rows == heads == keys == slice(None)
+        return Mask(**hf_internals.of_queries(self._arguments, queries))
+
     @cached_property
     def _evaluated(self) -> Tensor | None:
         return hf_internals.boolean_mask(self._arguments)

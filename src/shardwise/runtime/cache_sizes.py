@@ -1,0 +1,72 @@
+"""What each block of a decoder keeps between decoding steps, found from its modules."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from shardwise import hf_internals
+from shardwise.hf_internals import Model
+from shardwise.layers.attention.softmax import QUERY_BLOCK
+from shardwise.model.structure import Structure
+
+
+@dataclass(frozen=True)
+class BlockCache:
+    """In numbers, not bytes."""
+
+    per_token: int
+    """Keys and values, or the latent that stands for them."""
+    per_row: int = 0
+    """Recurrent state, whatever the length."""
+    attending: int = 0
+    """The temporaries for each cached token while a prompt is read: its keys and values for every head, and so on."""
+    expansion: int = 0
+    """The matrix that expands a latent, which a decoding step needs whole."""
+
+
+def cache_sizes(model: Model, structure: Structure) -> dict[str, BlockCache]:
+    """By the name of the block's module."""
+    names = {name for unit in structure.blocks if not structure.in_encoder(unit) for name in unit.modules}
+    blocks = {name: module for name, module in model.named_modules(remove_duplicate=False) if name in names}
+    if structure.is_encoder_decoder:
+        return dict.fromkeys(blocks, BlockCache(structure.key_value_width, attending=2 * structure.width))
+    layers = hf_internals.cache_layers(model.config)
+    sizes = {}
+    for index, (name, block) in enumerate(blocks.items()):
+        layer = layers[index] if len(layers) == len(blocks) else None
+        attends = layer is None or hf_internals.holds_keys(layer)
+        state = hf_internals.recurrent_state_size(block) if hf_internals.holds_state(layer) else 0
+        if attends and (latents := hf_internals.latent_attentions(block)):
+            sizes[name] = _latent(latents, state)
+        else:
+            width = _key_value_width(block) or structure.key_value_width
+            sizes[name] = BlockCache(width * attends, state, _attending(block, structure) * attends)
+    return sizes
+
+
+def _latent(attentions: list[nn.Module], state: int) -> BlockCache:
+    cached, keys = zip(*map(hf_internals.latent_sizes, attentions), strict=True)
+    up = hf_internals.latent_projection(attentions[0])
+    # The projection's input and output, the keys, and the values padded to the keys' size.
+    attending = up.in_features + up.out_features + 2 * max(keys)
+    return BlockCache(sum(cached), state, attending, up.in_features * up.out_features)
+
+
+def _outputs(block: nn.Module, name: str) -> list[int]:
+    layers = (getattr(module, name, None) for module in block.modules())
+    return [getattr(layer, "out_features", 0) for layer in layers if layer is not None]
+
+
+def _key_value_width(block: nn.Module) -> int:
+    """0 if its projections have other names. Some models make their values with the keys' projection."""
+    keys = sum(_outputs(block, "k_proj"))
+    return keys and keys + (sum(_outputs(block, "v_proj")) or keys)
+
+
+def _attending(block: nn.Module, structure: Structure) -> int:
+    """Grouped heads are repeated. Sinks copy the keys and values again, and a soft cap makes blocks of scores."""
+    repeated = 2 * max([structure.width, *_outputs(block, "q_proj")])
+    if any(getattr(module, "sinks", None) is not None for module in block.modules()):
+        return 3 * repeated
+    capped = any(getattr(module, "attn_logit_softcapping", None) for module in block.modules())
+    return repeated + 3 * QUERY_BLOCK * structure.heads * capped

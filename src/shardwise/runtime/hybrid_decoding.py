@@ -1,0 +1,49 @@
+"""Decoding for models with recurrent blocks, such as Mamba or gated delta nets, with or without attention beside them.
+
+Keys and values go in the shared cache. Recurrent state cannot be shared, so each row has its own.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from shardwise import hf_internals
+from shardwise.layers.kv_cache import hybrid_cache
+from shardwise.runtime.decoding import SharedDecoding
+
+FEWEST_IN_CHUNK = 2
+"""A recurrent block takes a single token for a decoding step, and does not mask it if it is padding."""
+
+
+class HybridDecoding(SharedDecoding):
+    def _new_cache(self) -> Any:
+        cache = hybrid_cache(self._own, self._root.model.config)
+        self._stateful = list(filter(hf_internals.holds_state, cache.layers))
+        self._attends = any(map(hf_internals.holds_keys, cache.layers))
+        return cache
+
+    def _chunks(self, length: int, size: int) -> list[slice]:
+        """Only the last can be a single token, and that one is never padding."""
+        spare = size % self._root.scan_chunk if self._root.scan_chunk < size < length else 0
+        size = max(size - spare, FEWEST_IN_CHUNK)
+        return [slice(start, start + size) for start in range(0, length, size)]
+
+    def _advance(self, **inputs: Any) -> Any:
+        """Without attention, a mask covers only the new tokens. In a step, the slot table leaves padding out."""
+        if self._own.lookup is not None:
+            inputs["attention_mask"] = None
+        elif not self._attends and inputs["attention_mask"] is not None:
+            inputs["attention_mask"] = inputs["attention_mask"][:, -inputs["input_ids"].shape[1] :]
+        return super()._advance(**inputs)
+
+    def select(self, rows: Sequence[int]) -> None:
+        if list(rows) != list(range(len(self._positions))):
+            index = torch.tensor(rows)
+            for layer in self._stateful:
+                hf_internals.select_states(layer, index)
+        super().select(rows)
+
+    def state_per_row(self) -> int:
+        """How many numbers of recurrent state each row has."""
+        return sum(state[0].numel() for layer in self._stateful for state in hf_internals.states_of(layer))
