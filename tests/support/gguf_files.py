@@ -21,6 +21,17 @@ _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings":
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LLAMA3 |= {"original_max_position_embeddings": 8192}
 _LONG = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0, 2.5, 3.0, 3.5], "long_factor": [4.0, 5, 6, 7, 8, 9]}
+_SHARED_EXPERT = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_SHARED_EXPERT |= {"shared_expert_intermediate_size": 64}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32, "linear_conv_kernel_dim": 3}
+_HYBRID |= {
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_num_value_heads": 6,
+    "linear_value_head_dim": 16,
+}
+_GEMMA4 = _GROUPED | {"head_dim": 8, "global_head_dim": 16, "sliding_window": 5, "final_logit_softcapping": 4.0}
+_GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"], "hidden_size_per_layer_input": 0}
 
 
 def _rope(theta=500.0, **scaling):
@@ -39,8 +50,20 @@ ARCHITECTURES = {
     ),
     "llama-linear": ("llama", "llama", _GROUPED | _rope(rope_type="linear", factor=4.0)),
     "mixtral": ("llama", "mixtral", _EXPERTS | _rope()),
+    "ministral3": (
+        "mistral3",
+        "ministral3",
+        _GROUPED | _rope(**_YARN, mscale=1.0, mscale_all_dim=0.5, llama_4_scaling_beta=0.3) | {"head_dim": 16},
+    ),
     "smollm3": ("smollm3", "smollm3", _GROUPED | _rope() | {"num_hidden_layers": 4}),
     "qwen2": ("qwen2", "qwen2", _GROUPED | _rope(**_YARN)),
+    "qwen2moe": ("qwen2moe", "qwen2_moe", _GROUPED | _SHARED_EXPERT | _rope()),
+    "qwen35": ("qwen35", "qwen3_5_text", _GROUPED | _HYBRID | _rope(mrope_section=[2, 1, 1])),
+    "qwen35moe": (
+        "qwen35moe",
+        "qwen3_5_moe_text",
+        _BASE | _SHARED_EXPERT | _HYBRID | _rope(mrope_section=[2, 1, 1]) | {"linear_num_value_heads": 2},
+    ),
     "qwen3": ("qwen3", "qwen3", _GROUPED | _rope() | {"head_dim": 32}),
     "qwen3moe": ("qwen3moe", "qwen3_moe", _EXPERTS | _rope() | {"moe_intermediate_size": 32, "norm_topk_prob": True}),
     "olmoe": ("olmoe", "olmoe", _EXPERTS | _rope() | {"rms_norm_eps": 1e-5}),
@@ -57,6 +80,20 @@ ARCHITECTURES = {
                 "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
             },
         },
+    ),
+    "gemma4-shared-caches": (
+        "gemma4",
+        "gemma4_text",
+        _GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": 2 * _GEMMA4["layer_types"], "num_kv_shared_layers": 2}
+        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 270, "use_double_wide_mlp": True},
+    ),
+    "gemma4-experts": (
+        "gemma4",
+        "gemma4_text",
+        _GEMMA4
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
     ),
     "phi3": (
         "phi3",
@@ -94,11 +131,30 @@ _KEYS = {
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
-    "expert_count": "num_local_experts",
-    "expert_used_count": "num_experts_per_tok",
+    "expert_count": "num_local_experts num_experts",
+    "expert_used_count": "num_experts_per_tok top_k_experts",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "attention.shared_kv_layers": "num_kv_shared_layers",
+    "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
     "expert_feed_forward_length": "moe_intermediate_size",
     **{key: key for key in ("attn_logit_softcapping", "final_logit_softcapping", "use_parallel_residual")},
 }
+_ENDINGS = {
+    "sinks": "attn_sinks.weight",
+    "moe.router.weight": "ffn_gate_inp.weight",
+    "router.scale": "ffn_gate_inp.scale",
+    "per_expert_scale": "ffn_down_exps.scale",
+    "dt_bias": "ssm_dt.bias",
+    "layer_scalar": "layer_output_scale.weight",
+}
+
+
+def _stored(model):
+    return [*model.named_parameters(), *(each for each in model.named_buffers() if each[0].endswith("layer_scalar"))]
 
 
 def build(name, **changes):
@@ -109,15 +165,40 @@ def build(name, **changes):
     if name == "flan-t5":
         model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.lm_head.weight))
     generator = torch.Generator().manual_seed(0)
-    for key, parameter in model.named_parameters():
+    for key, parameter in _stored(model):
         noise = torch.randn(parameter.shape, generator=generator)
-        parameter.data.copy_(0.15 * noise + (parameter.ndim == 1 and key.endswith("weight")))
+        parameter.data.copy_(0.15 * noise + (parameter.ndim == 1 and key.endswith(("weight", "scale", "scalar"))))
     return model
 
 
-def metadata_of(config, architecture):
-    found = {key: getattr(config, name, None) for key, names in _KEYS.items() for name in names.split()[:1]}
-    found = {key: value or getattr(config, _KEYS[key].split()[-1], None) for key, value in found.items()}
+def _by_block(model, architecture):
+    """The metadata of the architectures whose blocks differ."""
+    config = model.config
+    if architecture.startswith("qwen35"):
+        return {
+            "attention.recurrent_layers": [each == "linear_attention" for each in config.layer_types],
+            "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+            "rope.dimension_count": config.head_dim // 4,
+            "rope.dimension_sections": [*config.rope_parameters["mrope_section"], 0],
+        }
+    if architecture != "gemma4":
+        return {}
+    return {
+        "attention.sliding_window_pattern": [each == "sliding_attention" for each in config.layer_types],
+        "attention.head_count_kv": [each.num_key_value_heads for each in config.per_layer_config],
+        "feed_forward_length": [each.mlp.up_proj.out_features for each in model.model.layers],
+        "attention.key_length": 16,
+        "attention.value_length": 16,
+        "attention.key_length_swa": 8,
+        "rope.dimension_count": 16,
+    }
+
+
+def metadata_of(model, architecture):
+    config = model.config
+    first = config.per_layer_config[0] if architecture == "gemma4" else config
+    found = {key: getattr(first, names.split()[0], None) for key, names in _KEYS.items()}
+    found = {key: value or getattr(first, _KEYS[key].split()[-1], None) for key, value in found.items()}
     rope = getattr(config, "rope_parameters", None) or {}
     found["rope.freq_base_swa"] = rope.get("sliding_attention", {}).get("rope_theta")
     rope = rope.get("full_attention", rope)
@@ -130,7 +211,9 @@ def metadata_of(config, architecture):
         found["rope.scaling.attn_factor"] = math.sqrt(1 + math.log(96 / 16) / math.log(16))
     if share := rope.get("partial_rotary_factor"):
         found["rope.dimension_count"] = int(share * config.hidden_size / config.num_attention_heads)
-    found |= {
+    found["rope.scaling.yarn_log_multiplier"] = rope.get("mscale_all_dim")
+    found["attention.temperature_scale"] = rope.get("llama_4_scaling_beta")
+    found |= _by_block(model, architecture) | {
         "gpt2": {"feed_forward_length": 4 * config.hidden_size},
         "gpt-oss": {"expert_feed_forward_length": found["feed_forward_length"]},
         "t5": {"context_length": 512, "attention.layer_norm_rms_epsilon": 1e-6},
@@ -166,30 +249,54 @@ def _rope_tensors(model):
         size = model.config.head_dim
         plain = rope["rope_theta"] ** -(torch.arange(0, size, 2) / size)
         yield "rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq).numpy()
+    if rope.get("full_attention", {}).get("rope_type") == "proportional":
+        yield "rope_freqs.weight", np.array([1] * 2 + [1e30] * 6, np.float32)
     for length in ("long", "short") if rope.get("rope_type") == "longrope" else ():
         yield f"rope_factors_{length}.weight", np.array(rope[f"{length}_factor"], np.float32)
 
 
 def _arranged(config, architecture, name, key, rows):
     """The file's tensors for one of the model's. Only whole rows move."""
+    if ".linear_attn." in name:
+        return {key: _linear_attention(config, name, rows)}
+    if "gate_up_proj" in name and architecture == "gemma4":
+        return {key.replace("down", "gate_up"): rows}
     if "gate_up_proj" in name and ".experts." in name:
         halves = (rows[:, ::2], rows[:, 1::2]) if architecture == "gpt-oss" else np.split(rows, 2, 1)
         return {key.replace("down", part): half for part, half in zip(("gate", "up"), halves, strict=True)}
-    if architecture in ("llama", "smollm3", "granite", "granitemoe") and key.split(".")[-2] in ("attn_q", "attn_k"):
+    if architecture.startswith(("llama", "mistral", "smollm", "granite")) and key.split(".")[-2] in (
+        "attn_q",
+        "attn_k",
+    ):
         heads = config.num_attention_heads if "attn_q" in key else config.num_key_value_heads
         return {key: rows.reshape(heads, 2, -1, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)}
     if architecture == "gptneox" and "attn_qkv" in key:
         return {key: rows.reshape(4, 3, -1, *rows.shape[1:]).swapaxes(0, 1).reshape(rows.shape)}
-    return {key: rows + 1 if architecture.startswith("gemma") and "norm" in key else rows}
+    is_shifted = architecture.startswith(("gemma", "qwen35")) and architecture != "gemma4" and "norm" in key
+    return {key: rows + 1 if is_shifted else rows[0] if "inp_shexp" in key else rows}
+
+
+def _dealt(config, rows):
+    """The value heads of each key head in turn."""
+    keys = config.linear_num_key_heads
+    return rows.reshape(keys, config.linear_num_value_heads // keys, -1).swapaxes(0, 1).reshape(rows.shape)
+
+
+def _linear_attention(config, name, rows):
+    if "in_proj_qkv" in name or "conv1d" in name:
+        first = 2 * config.linear_num_key_heads * config.linear_key_head_dim
+        return np.concatenate([rows[:first], _dealt(config, rows[first:])]).squeeze()
+    if "norm" in name:
+        return rows
+    return _dealt(config, -np.exp(rows) if "A_log" in name else rows)
 
 
 def _key(table, name):
     block = f"blk.{name.split('.')[2]}." if name.count(".") > 2 else ""
     if ".experts." in name:
         return f"{block}ffn_down_exps.{'bias' if name.endswith('bias') else 'weight'}"
-    if name.endswith(("sinks", "moe.router.weight")):
-        return block + ("attn_sinks.weight" if name.endswith("sinks") else "ffn_gate_inp.weight")
-    return table.get_name(name, try_suffixes=(".weight", ".bias"))
+    own = [block + key for ending, key in _ENDINGS.items() if name.endswith(ending)]
+    return own[0] if own else table.get_name(name, try_suffixes=(".weight", ".bias"))
 
 
 def tensors_of(model, architecture, kind):
@@ -197,12 +304,17 @@ def tensors_of(model, architecture, kind):
     known = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}[architecture]
     table = gguf.get_tensor_name_map(known, model.config.num_hidden_layers)
     tensors = {key: (values, "F32") for key, values in _rope_tensors(model)}
-    for name, parameter in model.named_parameters():
+    for name, parameter in _stored(model):
         key, weight = _key(table, name), parameter.data
         is_conv = isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D) and weight.ndim == 2
         weight = weight.mT if is_conv or (architecture == "gpt-oss" and weight.ndim == 3) else weight
-        stays = weight.ndim == 1 or any(part in key for part in ("bias", "gate_inp", "position", "rel_b"))
+        stays = weight.ndim == 1 or any(part in key for part in ("bias", "gate_inp", "position", "rel_b", "conv1d"))
         own = "F32" if stays else kind(key) if callable(kind) else kind
+        if "ssm_out" in key:  # its columns move before it is quantised
+            order = _dealt(model.config, np.arange(weight.shape[1]))
+            moved = weight[:, order]
+            tensors[key], weight[:, order] = (_round(moved, own), own), moved
+            continue
         arranged = _arranged(model.config, architecture, name, key, _round(weight, own))
         tensors |= {key: (rows, own) for key, rows in arranged.items()}
     return tensors
@@ -228,5 +340,5 @@ def write(path, metadata, tensors, **options):
 def contents(name, kind="Q8_0", **changes):
     """A model with the dequantised weights, and its file's metadata and tensors."""
     model, architecture = build(name, **changes), ARCHITECTURES[name][0]
-    metadata = {"general.architecture": architecture} | metadata_of(model.config, architecture) | byte_vocabulary()
+    metadata = {"general.architecture": architecture} | metadata_of(model, architecture) | byte_vocabulary()
     return model, metadata, tensors_of(model, architecture, kind)

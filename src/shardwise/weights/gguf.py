@@ -1,6 +1,6 @@
 """The tensors of a GGUF file. Each row is whole blocks, so rows can be cut out and reordered while they are packed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from types import ModuleType
@@ -12,8 +12,9 @@ from torch import Tensor
 from shardwise.errors import import_extra
 from shardwise.kernels.matrix import Matrix
 from shardwise.kernels.packed.gguf_blocks import BLOCK_TYPES, GgufBlocks
+from shardwise.weights.experts import Reordered
 from shardwise.weights.packed import PackedSource, Part
-from shardwise.weights.sources import TILE_BYTES, TensorSource
+from shardwise.weights.sources import TILE_BYTES, TensorSource, Transposed
 
 FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -108,3 +109,27 @@ class _Permuted(TensorSource):
 
     def read_ahead(self) -> None:
         self._stored.read_ahead()
+
+
+class PermutedColumns(Transposed):
+    """Column `i` is column `order[i]` of a matrix. Packed columns cannot move, so a product reorders its input."""
+
+    def __init__(self, matrix: TensorSource, order: Tensor) -> None:
+        super().__init__(Reordered(matrix.transposed(), order))
+        self._matrix, self._order = matrix, order
+
+    @property
+    def overhead(self) -> int:
+        return self._matrix.overhead + min(self.nbytes, TILE_BYTES)
+
+    def held(self, device: str) -> TensorSource:
+        return PermutedColumns(self._matrix.held(device), self._order)
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        return self._matrix.rows(start, stop)[:, self._order]
+
+    def tiles(self) -> Iterator[tuple[int, Tensor]]:
+        return ((start, tile[:, self._order]) for start, tile in self._matrix.tiles())
+
+    def _fill(self, whole: Tensor) -> None:
+        TensorSource._fill(self, whole)

@@ -1,5 +1,6 @@
 """Each architecture's config and tensors, against the model that the file was written from."""
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -49,6 +50,28 @@ def test_transformers_reads_the_same_model_from_the_file(name, assumed, tmp_path
     path = gguf_files.write(tmp_path / "model.gguf", metadata, tensors)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name, dtype=torch.float32)
     assert_same_logits(reference_model(spec_of(path), whole=True), theirs)
+
+
+@pytest.mark.parametrize(
+    ("name", "fused", "parts"),
+    [("llama-biases", "attn_qkv", "attn_q attn_k attn_v"), ("qwen35", "attn_qkv_gate", "attn_qkv attn_gate")],
+)
+def test_fused_tensors_are_taken_apart(name, fused, parts, tmp_path):
+    model, metadata, tensors = gguf_files.contents(name)
+    for role in ("weight", "bias") if "bias" in name else ("weight",):
+        rows, kinds = zip(*(tensors.pop(f"blk.0.{part}.{role}") for part in parts.split()), strict=True)
+        tensors[f"blk.0.{fused}.{role}"] = np.concatenate(rows), kinds[0]
+    spec = spec_of(gguf_files.write(tmp_path / "model.gguf", metadata, tensors))
+    assert_same_logits(reference_model(spec, whole=True), model)
+
+
+def test_blocks_that_only_draft_are_left_out(tmp_path):
+    model, metadata, tensors = gguf_files.contents("qwen35")
+    metadata |= {"qwen35.block_count": 3, "qwen35.nextn_predict_layers": 1}
+    metadata["qwen35.attention.recurrent_layers"] += [False]
+    tensors["blk.2.nextn.eh_proj.weight"] = tensors["blk.1.attn_q.weight"]
+    spec = spec_of(gguf_files.write(tmp_path / "model.gguf", metadata, tensors))
+    assert spec.sources.keys() == model.state_dict().keys()
 
 
 @pytest.fixture(scope="module")

@@ -27,7 +27,7 @@ CASES = {
     "gpt2": ("gpt2", "Q8_0", {}),
     "gptneox": ("gptneox", "Q5_1", {}),
     "half": ("llama", "F16", {}),
-    **{name: (name, "Q8_0", {}) for name in ("qwen3moe", "gemma3", "phi3", "flan-t5")},
+    **{name: (name, "Q8_0", {}) for name in ("qwen35", "qwen3moe", "gemma4-shared-caches", "phi3", "flan-t5")},
     "gpt-oss": ("gpt-oss", lambda key: "MXFP4" if "exps" in key else "Q8_0", {}),
 }
 USUAL = ["llama", "granitemoe", "gpt2"]
@@ -84,7 +84,7 @@ def test_on_the_host(case, family, layout, tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["mixed", pytest.param("split", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("family", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in [*CASES][1:5])])
+@pytest.mark.parametrize("family", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in [*CASES][1:6])])
 def test_on_simulated_devices(simulator, case, family, layout, tmp_path):
     simulator(assert_layout_matches, case(family), layout, tmp_path, "sim:0", "sim:1")
 

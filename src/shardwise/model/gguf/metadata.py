@@ -41,6 +41,14 @@ class Metadata:
             raise self.invalid(key, f"is not a list of {kind.__name__}")
         return values
 
+    def by_block(self, key: str, kind: type[T]) -> list[T]:
+        """For a setting that is one value, or a list of one for each block."""
+        blocks = self.size("block_count")
+        values = self.items(key, kind) if isinstance(self._values.get(key), list) else [self.get(key, kind)] * blocks
+        if len(values) != blocks:
+            raise self.invalid(key, f"has {len(values)} values for {blocks} blocks")
+        return values
+
     def __contains__(self, key: str) -> bool:
         return key in self._values
 

@@ -16,7 +16,13 @@ ROPE_TENSORS = _FREQUENCIES, _LONG, _SHORT = (
     "rope_factors_short.weight",
 )
 _LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-_YARN = {"attn_factor": "attention_factor", "beta_fast": "beta_fast", "beta_slow": "beta_slow"}
+_YARN = {
+    "attn_factor": ("attention_factor", float),
+    "beta_fast": ("beta_fast", float),
+    "beta_slow": ("beta_slow", float),
+    "log_multiplier": ("mscale_all_dim", float),
+    "truncate": ("truncate", bool),
+}
 
 
 def rope_parameters(keys: Metadata, tensors: Mapping[str, GgufTensor], size: int) -> dict[str, Any]:
@@ -41,8 +47,19 @@ def rope_parameters(keys: Metadata, tensors: Mapping[str, GgufTensor], size: int
     else:
         scaling = {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original}
         given = {f"rope.scaling.yarn_{key}": ours for key, ours in _YARN.items()}
-        scaling |= {ours: keys.get(key, float) for key, ours in given.items() if key in keys}
+        scaling |= {ours: keys.get(key, kind) for key, (ours, kind) in given.items() if key in keys}
+        scaling |= {"mscale": 1.0} if "mscale_all_dim" in scaling else {}
     return {"rope_theta": theta} | scaling
+
+
+def proportional_rope(keys: Metadata, tensors: Mapping[str, GgufTensor], size: int) -> dict[str, Any]:
+    """Gemma 4 rotates only by its first frequencies. The file divides the others by a huge number."""
+    factors = _factors(keys, _FREQUENCIES, tensors[_FREQUENCIES], size) if _FREQUENCIES in tensors else torch.ones(1)
+    rotated = int((factors == 1).sum())
+    if not (factors[rotated:] > 1e20).all():
+        raise keys.invalid("rope.freq_base", f"is scaled by {_FREQUENCIES} in an unknown way")
+    theta = keys.get("rope.freq_base", float, 1e4)
+    return {"rope_type": "proportional", "rope_theta": theta, "partial_rotary_factor": rotated / len(factors)}
 
 
 def _factors(keys: Metadata, key: str, tensor: GgufTensor, size: int) -> Tensor:

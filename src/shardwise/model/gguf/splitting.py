@@ -9,9 +9,10 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _GPT2 = rf"{_SUFFIX}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
 
 
-def _words(digits: int) -> str:
+def _words(digits: int, letters: str = r"\p{L}") -> str:
     """The pattern of GPT-4, with runs of at most so many digits."""
-    return rf"(?i:{_SUFFIX})|{_LEAD}\p{{L}}+|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"
+    words = f"(?i:{_SUFFIX})|{_LEAD}[{letters}]+"
+    return rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"
 
 
 def _cased_words(digits: int, suffix: str = "") -> str:
@@ -39,6 +40,7 @@ _NAMES = {
     ("llama-bpe", "llama3", "llama-v3", "falcon3"): Splitting((_words(3),), whole_words=True, adds_bos=True),
     ("dbrx", "smaug-bpe"): Splitting((_words(3),)),
     ("qwen2", "deepseek-r1-qwen"): Splitting((_words(1),), composes=True),
+    ("qwen35",): Splitting((_words(1, r"\p{L}\p{M}"),), composes=True),
     ("tekken",): Splitting((_cased_words(1),), whole_words=True, adds_bos=True),
     ("gpt-4o",): Splitting((_cased_words(3, f"(?i:{_SUFFIX})?"),), whole_words=True),
     ("deepseek-coder",): Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", r"[一-龥ࠀ-一가-퟿]+", r"\p{N}")),

@@ -1,22 +1,16 @@
-"""Gives each of a model's tensors its source in a GGUF file, and undoes what llama.cpp's converter did to it."""
+"""Gives each of a model's tensors its source in a GGUF file."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
-
-import torch
-from torch import Tensor
-from transformers.pytorch_utils import Conv1D
+import re
+from collections.abc import Iterator, Mapping
 
 from shardwise.errors import ShardwiseError, some_of
 from shardwise.files.gguf.contents import Contents, GgufTensor
-from shardwise.hf_internals import Model
+from shardwise.hf_internals import Config, Model
+from shardwise.model.gguf.restoring import Restorer
 from shardwise.model.gguf.rope import ROPE_TENSORS
-from shardwise.weights.experts import Stacked, concatenated_experts, interleaved_experts
-from shardwise.weights.gguf import GgufRows, gguf_library
-from shardwise.weights.sources import Computed, Declared, TensorSource
+from shardwise.weights.gguf import gguf_library
+from shardwise.weights.sources import TensorSource
 
-_PAIRED_ROPE = ("llama", "granite", "granitemoe", "smollm3")
-_SHIFTED_NORMS = ("gemma", "gemma2", "gemma3")
 _NEVER_USED = (*ROPE_TENSORS, "dec.blk.0.cross_attn_rel_b.weight")
 # The endings of the names that gguf's own table lacks, and their keys inside a block.
 _BY_ENDING = {
@@ -25,32 +19,72 @@ _BY_ENDING = {
     ".experts.down_proj": ("ffn_down_exps.weight",),
     ".experts.down_proj_bias": ("ffn_down_exps.bias",),
     ".block_sparse_moe.router.weight": ("ffn_gate_inp.weight",),
+    ".router.scale": ("ffn_gate_inp.scale",),
+    ".router.per_expert_scale": ("ffn_down_exps.scale",),
     ".self_attn.sinks": ("attn_sinks.weight",),
+    ".linear_attn.dt_bias": ("ssm_dt.bias",),
+    ".layer_scalar": ("layer_output_scale.weight",),
 }
 _FUSED_EXPERTS = "ffn_gate_up_exps.weight"
+# The converter may store these one after another, as one tensor.
+_FUSED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
+_IN_A_BLOCK = re.compile(r"blk\.(?P<block>\d+)\.(?P<module>\w+)\.")
 
 
 def model_tensors(model: Model, contents: Contents, architecture: str) -> dict[str, TensorSource]:
     """By the model's own names. A weight that is tied to another, and so not stored, is left out."""
-    state = model.state_dict(keep_vars=True)
+    state, restorer = model.state_dict(keep_vars=True), Restorer(model, architecture)
     keys = dict(_keys(model, contents, architecture))
-    found = {name: each for name, each in keys.items() if all(key in contents.tensors for key in each)}
+    shapes = {key: restorer.stored_shape(name, len(each)) for name, each in keys.items() for key in each}
+    tensors = dict(_unfused(contents.tensors, shapes))
+    found = {name: each for name, each in keys.items() if all(key in tensors for key in each)}
     at_hand = {id(state[name]) for name in found}
     if missing := [name for name in state if id(state[name]) not in at_hand]:
-        absent = (key for name in missing for key in keys.get(name, [name]) if key not in contents.tensors)
+        absent = (key for name in missing for key in keys.get(name, [name]) if key not in tensors)
         raise _mismatch(contents, f"lacks {some_of(absent)}, which {type(model).__name__} needs")
-    used = {key for each in found.values() for key in each}
-    if extra := [key for key in contents.tensors if key not in used and key not in _NEVER_USED]:
+    drafting = contents.metadata.get(f"{architecture}.nextn_predict_layers", 0)
+    if extra := [key for key in tensors if key not in shapes and not _is_spare(key, model.config, drafting)]:
         raise _mismatch(contents, f"holds {some_of(extra)}, for which {type(model).__name__} has no place")
-    sources, restorer = {}, _Restorer(model, architecture)
-    for name, each in found.items():
-        stored = [contents.tensors[key] for key in each]
-        shape = restorer.stored_shape(name, tuple(state[name].shape), len(each))
-        for key, tensor in zip(each, stored, strict=True):
-            if tensor.shape != shape:
-                raise _mismatch(contents, f"stores {key} as {list(tensor.shape)}, and its metadata says {list(shape)}")
-        sources[name] = restorer.source(name, stored)
-    return sources
+    for key in filter(shapes.__contains__, tensors):
+        if _squeezed(stored := tensors[key].shape) != _squeezed(shapes[key]):
+            raise _mismatch(contents, f"stores {key} as {list(stored)}, and its metadata says {list(shapes[key])}")
+    return {name: restorer.source(name, [tensors[key] for key in each]) for name, each in found.items()}
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    """The converter and the quantiser drop dimensions of 1."""
+    return [size for size in shape if size != 1]
+
+
+def _is_spare(key: str, config: Config, drafting: object) -> bool:
+    """Tensors that transformers leaves out too: blocks that only draft, and keys and values that are never cached."""
+    if not (match := _IN_A_BLOCK.match(key)):
+        return key in _NEVER_USED
+    from_the_end = config.num_hidden_layers - int(match["block"])
+    if from_the_end <= 0:
+        return bool(drafting)
+    reuses_a_cache = from_the_end <= getattr(config, "num_kv_shared_layers", 0)
+    return reuses_a_cache and match["module"] in ("attn_k", "attn_k_norm", "attn_v")
+
+
+def _unfused(
+    tensors: Mapping[str, GgufTensor], shapes: Mapping[str, tuple[int, ...]]
+) -> Iterator[tuple[str, GgufTensor]]:
+    for key, tensor in tensors.items():
+        match = None if key in shapes else _IN_A_BLOCK.match(key)
+        parts = [key.replace(match["module"], part) for part in _FUSED.get(match["module"], ())] if match else []
+        lengths = {part: shapes[part][0] for part in parts if part in shapes}
+        if sum(lengths.values()) != tensor.shape[0]:
+            yield key, tensor
+            continue
+        start = 0
+        for part, length in lengths.items():
+            yield part, GgufTensor((length, *tensor.shape[1:]), tensor.rows.part(start, start + length))
+            start += length
 
 
 def _mismatch(contents: Contents, how: str) -> ShardwiseError:
@@ -72,68 +106,3 @@ def _keys(model: Model, contents: Contents, architecture: str) -> Iterator[tuple
             yield name, tuple(block + key for key in ([_FUSED_EXPERTS] if is_fused else _BY_ENDING[ending]))
         elif key := table.get_name(name, try_suffixes=(".weight", ".bias")):
             yield name, (key,)
-
-
-class _Restorer:
-    def __init__(self, model: Model, architecture: str) -> None:
-        self._model, self._architecture = model, architecture
-
-    def _is_flipped(self, name: str) -> bool:
-        """GGUF's matrices are [out, in], and those of GPT-2 and of gpt-oss's experts are [in, out]."""
-        if self._architecture == "gpt-oss":
-            return name.endswith("_proj")
-        return name.endswith(".weight") and isinstance(self._model.get_submodule(name.rpartition(".")[0]), Conv1D)
-
-    def stored_shape(self, name: str, shape: tuple[int, ...], parts: int) -> tuple[int, ...]:
-        shape = (*shape[:-2], shape[-1], shape[-2]) if self._is_flipped(name) else shape
-        return (shape[0], shape[1] // parts, *shape[2:]) if parts > 1 else shape
-
-    def source(self, name: str, stored: list[GgufTensor]) -> TensorSource:
-        source = self._experts(stored) if len(stored[0].shape) == 3 else self._plain(name, stored)
-        return source.transposed() if self._is_flipped(name) else source
-
-    def _experts(self, stored: list[GgufTensor]) -> TensorSource:
-        stacks = [
-            Stacked([each.rows.part(at * rows, (at + 1) * rows).source() for at in range(count)])
-            for each in stored
-            for count, rows, _ in [each.shape]
-        ]
-        if len(stacks) == 1:
-            return stacks[0]
-        joined = concatenated_experts(stacks)
-        return interleaved_experts(joined) if self._architecture == "gpt-oss" else joined
-
-    def _plain(self, name: str, stored: list[GgufTensor]) -> TensorSource:
-        sources = [self._in_order(name, each.rows).source() for each in stored]
-        if len(sources) == 2:  # gpt-oss's biases for the gate and up projections alternate
-            return _computed(_alternating, sources, (sources[0].length, 2 * sources[0].shape[1]))
-        if self._architecture in _SHIFTED_NORMS and name.endswith("norm.weight"):
-            return _computed(_less_one, sources, sources[0].shape)
-        return sources[0]
-
-    def _in_order(self, name: str, rows: GgufRows) -> GgufRows:
-        config, module, count = self._model.config, name.split(".")[-2], rows.stored.length
-        if self._architecture in _PAIRED_ROPE and module in ("q_proj", "k_proj"):
-            # The file has each rotated pair side by side, and the model has it in the two halves of a head.
-            return rows.permuted(torch.arange(count).view(-1, config.head_dim // 2, 2).mT.flatten())
-        if self._architecture == "gptneox" and module == "query_key_value":
-            # The file has all queries, all keys and all values, and the model has the three of each head together.
-            return rows.permuted(torch.arange(count).view(3, config.num_attention_heads, -1).transpose(0, 1).flatten())
-        return rows
-
-
-def _alternating(sources: list[TensorSource]) -> Tensor:
-    return torch.stack([each.read(torch.float32) for each in sources], -1).flatten(-2)
-
-
-def _less_one(sources: list[TensorSource]) -> Tensor:
-    """Gemma's norms multiply by one plus their weight, and the file holds that sum."""
-    return sources[0].read(torch.float32) - 1
-
-
-def _computed(
-    function: Callable[[list[TensorSource]], Tensor], sources: list[TensorSource], shape: tuple[int, ...]
-) -> TensorSource:
-    if not all(each.has_numbers for each in sources):
-        return Declared(shape, torch.float32)
-    return Computed(shape, torch.float32, partial(function, sources), 2 * sum(each.nbytes for each in sources))

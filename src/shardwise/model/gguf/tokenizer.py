@@ -66,14 +66,17 @@ def _ids(vocabulary: Vocabulary) -> dict[str, int]:
     return {token: index for index, token in enumerate(vocabulary.tokens)}
 
 
+def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    return [merge.partition(" ")[::2] for merge in vocabulary.keys.get("merges", list, [])]
+
+
 def _byte_level(vocabulary: Vocabulary) -> tuple[Backend, bool]:
     keys = vocabulary.keys
     way = keys.get("pre", str, "default")
     if way not in SPLITTINGS:
         raise ShardwiseError(f"{keys.name} splits text in a way that is unknown here ('{way}').\n{_REMEDY}")
     splitting = SPLITTINGS[way]
-    merges = [tuple(merge.split(" ")) for merge in keys.get("merges", list, [])]
-    backend = Backend(models.BPE(_ids(vocabulary), merges, ignore_merges=splitting.whole_words))
+    backend = Backend(models.BPE(_ids(vocabulary), _listed_merges(vocabulary), ignore_merges=splitting.whole_words))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*splits, as_bytes]), decoders.ByteLevel()
@@ -97,7 +100,15 @@ def _sentencepiece(vocabulary: Vocabulary) -> tuple[Backend, bool]:
         for cut in range(len(token) - 1, 0, -1)
         if token[:cut] in ids and token[cut:] in ids
     ]
-    unknown = next((token for token, kind in zip(tokens, kinds, strict=True) if kind == Kind.UNKNOWN), None)
+    return _with_byte_fallback(vocabulary, ids, merges), True
+
+
+def _gemma4(vocabulary: Vocabulary) -> tuple[Backend, bool]:
+    return _with_byte_fallback(vocabulary, _ids(vocabulary), _listed_merges(vocabulary)), True
+
+
+def _with_byte_fallback(vocabulary: Vocabulary, ids: dict[str, int], merges: list[tuple[str, str]]) -> Backend:
+    unknown = vocabulary.tokens[vocabulary.kinds.index(Kind.UNKNOWN)] if Kind.UNKNOWN in vocabulary.kinds else None
     backend = Backend(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     prefixed = vocabulary.keys.get("add_space_prefix", bool, True)
     # As in SentencePiece itself, even a text that begins with a space gets another.
@@ -105,7 +116,7 @@ def _sentencepiece(vocabulary: Vocabulary) -> tuple[Backend, bool]:
     backend.normalizer = normalizers.Sequence([*lead, normalizers.Replace(" ", _SPACE)])
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * prefixed)
-    return backend, True
+    return backend
 
 
 def _unigram(vocabulary: Vocabulary) -> tuple[Backend, bool]:
@@ -122,6 +133,7 @@ def _unigram(vocabulary: Vocabulary) -> tuple[Backend, bool]:
 
 
 _BUILDERS: dict[str, Callable[[Vocabulary], tuple[Backend, bool]]] = {
+    "gemma4": _gemma4,
     "gpt2": _byte_level,
     "llama": _sentencepiece,
     "t5": _unigram,

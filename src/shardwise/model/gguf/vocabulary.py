@@ -9,7 +9,7 @@ from shardwise.model.gguf.metadata import Metadata
 # A file names one end token. Like llama.cpp, we also stop at the control tokens that are known to end a turn.
 _ENDS = frozenset(
     {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<eos>"}
-    | {"<|end|>", "<|return|>", "<|call|>"}
+    | {"<|end|>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>"}
 )
 
 
