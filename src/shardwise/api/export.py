@@ -16,6 +16,7 @@ from shardwise.files.checkpoint import RUN_FILE
 from shardwise.files.folder import ModelFolder
 from shardwise.model.adapter_files import merged, read_adapter, training_quantisation
 from shardwise.model.export import write_model_files
+from shardwise.model.exporting.side_files import SideFiles
 from shardwise.model.quantise import format_in, quantised, scheme_in, scheme_of
 from shardwise.model.rounding import report_rounding
 from shardwise.model.spec import ModelSpec
@@ -37,6 +38,7 @@ class Export:
         """How the written weights are quantised."""
         self._earlier_merge = _earlier_merge(opened) if self.scheme or self._dtype != torch.float32 else None
         self._unmerged = _quantised_base_with_adapter(opened, options)
+        self._side_files = SideFiles(opened.spec, opened.tokenizer, options.trust_remote_code)
         self.plan = plan_export(self._result, options)
         if self._unmerged is not None:
             note = "Comparing the losses afterwards is planned by itself, inside the same budget."
@@ -48,7 +50,7 @@ class Export:
     def write(self) -> None:
         opened, packed = self._opened, self.scheme is not None
         with export_folder.filling(self._output) as staged:
-            write_model_files(staged, self._result, opened.tokenizer, self._dtype, packed=packed)
+            write_model_files(staged, self._result, self._side_files, self._dtype, packed=packed)
         report_rounding(opened.spec, self._result, self._dtype, packed=packed, adapted=self._earlier_merge)
         if self._unmerged is not None:
             self._compare_losses(self._unmerged)

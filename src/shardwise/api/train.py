@@ -126,7 +126,7 @@ def run_training(
     if start is not None:
         engine.restore(start.optimizer())
     check = saved_check(opened.spec, root, plan, data.mixture.batch(0)[0][1], options.trust_remote_code)
-    saver = Saver(folder, tuning, builder.vocabulary, identity, options, group, check)
+    saver = Saver(folder, tuning, identity, options, group, check)
     evaluate = partial(_evaluate, engine, data, group) if data.held_out else None
     name = options.run_name or folder.path.resolve().name
     summary = RunSummary(name, identity.settings, plan, data.mixture.sources, data.held_out, total, __version__)

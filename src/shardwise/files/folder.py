@@ -2,11 +2,12 @@
 
 import io
 import json
+import logging
 import os
 import pickle
 import struct
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +21,8 @@ from shardwise.errors import ShardwiseError, first_line
 from shardwise.files.safetensors_file import read_safetensors, write_safetensors
 from shardwise.files.torch_file import read_torch_file
 from shardwise.weights.sources import TensorSource
+
+logger = logging.getLogger(__name__)
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _INDEX = ".index.json"
@@ -104,6 +107,23 @@ class ModelFolder:
         """Whether a model or an adapter in the Hugging Face format is here or in the cache. The hub is not asked."""
         folder = Path(self.name) if self.is_local else self._snapshot()
         return folder is not None and holds_weights(path.name for path in folder.glob("*"))
+
+    def matching(self, patterns: Sequence[str], beside: str) -> dict[str, Path]:
+        """The files that match these globs, downloaded if need be, from the revision that has the file `beside`."""
+        known = self.find(beside)
+        if known is None:
+            return {}
+        if not self.is_local:
+            try:
+                # A snapshot's folder is named after its commit.
+                snapshot_download(self.name, revision=known.parent.name, allow_patterns=[beside, *patterns])
+            except OSError as error:
+                logger.warning(
+                    "The hub did not supply all the side files of %s, so only those in the cache are kept: %s.",
+                    *(self.name, first_line(error)),
+                )
+        paths = sorted(path for pattern in patterns for path in known.parent.glob(pattern) if path.is_file())
+        return {path.relative_to(known.parent).as_posix(): path for path in paths}
 
     def _not_supplied(self, error: Exception) -> ShardwiseError:
         return ShardwiseError(

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -55,6 +55,16 @@ class Conversion:
         made = converter.convert(self.name, model=model, config=model.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
+    def revert(self, model: Model, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The stored tensors, by their keys, that `run` turns into these."""
+        saved = core_model_loading.revert_weight_conversion(model, dict(tensors))
+        (again,) = translate_keys(model, saved)[1]  # transformers' keys may have another prefix than the stored ones
+        return {
+            key: saved[other]
+            for keys, others in zip(self.keys_by_pattern(), again.keys_by_pattern(), strict=True)
+            for key, other in zip(keys, others, strict=True)
+        }
+
 
 def translate_keys(model: Model, keys: Iterable[str]) -> tuple[dict[str, str], list[Conversion]]:
     """The model's name for each stored key that is only renamed, and the conversions for the rest."""
@@ -74,6 +84,12 @@ def translate_keys(model: Model, keys: Iterable[str]) -> tuple[dict[str, str], l
         else:
             conversions.setdefault(name, Conversion(by_pattern[pattern], name, [])).keys.append((key, pattern))
     return names, list(conversions.values())
+
+
+def saved_tensors(model: Model, names: Sequence[str]) -> dict[str, Tensor]:
+    """What `save_pretrained` would write for these of the model's tensors, by key."""
+    state = model.state_dict()
+    return dict(core_model_loading.revert_weight_conversion(model, {name: state[name] for name in names}))
 
 
 def stored_keys(model: Model, names: Sequence[str]) -> dict[str, str]:

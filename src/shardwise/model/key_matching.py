@@ -23,6 +23,11 @@ _OLD_BUFFERS = re.compile(
 )
 
 
+def whole_tensors(stored: Mapping[str, TensorSource], label: str) -> dict[str, TensorSource]:
+    """A checkpoint's tensors under the keys that it would have if it were not quantised."""
+    return joined({_WRAPPERS.sub("", key): source for key, source in stored.items()}, label)
+
+
 def match_tensors(
     model: Model, stored: Mapping[str, TensorSource], label: str, *, own_head: bool
 ) -> dict[str, TensorSource]:
@@ -31,7 +36,7 @@ def match_tensors(
     With `own_head`, the config says that the head is not the embedding, so it must be stored.
     """
     state = model.state_dict(keep_vars=True)
-    found = _translate(model, joined({_WRAPPERS.sub("", key): source for key, source in stored.items()}, label))
+    found = _translate(model, whole_tensors(stored, label))
     buffers = dict(model.named_buffers())
     extra = [name for name in found if name not in state and name not in buffers]
     extra = [name for name in extra if not (_OLD_BUFFERS.search(name) or hf_internals.may_be_unused(model, name))]

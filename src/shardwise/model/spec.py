@@ -14,8 +14,22 @@ from shardwise import hf_internals
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.files.folder import ModelFolder
 from shardwise.hf_internals import Config, Model
-from shardwise.model.key_matching import declared_tensors, match_tensors
+from shardwise.model.key_matching import declared_tensors, match_tensors, whole_tensors
 from shardwise.weights.sources import MemoryTensor, TensorSource
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The folder that a model was read from, as it was then. An export keeps its keys, settings and side files."""
+
+    folder: ModelFolder
+    settings: Mapping[str, Any]
+    """Its config.json."""
+    stored: Mapping[str, TensorSource]
+    """By the keys of its files, with one source for each quantised matrix."""
+    config: Config
+    sources: Mapping[str, TensorSource]
+    """The spec's config and sources before any change."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +45,8 @@ class ModelSpec:
     trained: frozenset[str] = frozenset()
     from_adapter: frozenset[str] = frozenset()
     """The tensors that an adapter replaced whole."""
+    origin: Origin | None = None
+    """None unless the weights are from a folder in the Hugging Face format."""
 
     @property
     def has_numbers(self) -> bool:
@@ -68,11 +84,13 @@ def from_folder(folder: ModelFolder, trust_remote_code: bool = False, *, weights
     own_head = settings.get("tie_word_embeddings") is False
     named = settings.get("transformers_weights")
     if weights and folder.weights_at_hand(named):
-        sources = match_tensors(model, folder.tensors(named), folder.name, own_head=own_head)
+        stored = whole_tensors(folder.tensors(named), folder.name)
+        sources = match_tensors(model, stored, folder.name, own_head=own_head)
+        origin = Origin(folder, settings, stored, config, sources)
     else:
-        sources = declared_tensors(model, config.dtype or torch.float32, own_head=own_head)
+        sources, origin = declared_tensors(model, config.dtype or torch.float32, own_head=own_head), None
     generation_config = read_generation_config(folder, settings)
-    return ModelSpec(folder.name, model_class, config, generation_config, sources)
+    return ModelSpec(folder.name, model_class, config, generation_config, sources, origin=origin)
 
 
 def from_model(built: Model) -> ModelSpec:

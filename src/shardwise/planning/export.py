@@ -3,9 +3,12 @@
 import math
 from dataclasses import replace
 
+import torch
+
 from shardwise.group import Group
 from shardwise.machine.allocator import HUGE_PAGE
 from shardwise.machine.devices import HOST
+from shardwise.model.exporting.keys import stored_tensors
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import find_structure
 from shardwise.options.model import ModelOptions
@@ -28,7 +31,7 @@ def plan_export(spec: ModelSpec, options: ModelOptions) -> Plan:
     """Made once the model is open, as it measures what the process holds. It raises DoesNotFit."""
     structure = find_structure(spec.skeleton(), spec.sources)
     hardware = Site(replace(options, device=HOST), None, Group()).survey()
-    sources = spec.sources.values()
+    sources = [*spec.sources.values(), *stored_tensors(spec, torch.float32, packed=False).values()]
     packed = max(source.packed_bytes or 0 for source in sources)
     uses = {
         "runtime": hardware.runtime + _LIBRARY_CODE + _TOKENIZER_BYTES * structure.vocabulary,

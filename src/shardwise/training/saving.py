@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from shardwise.data.vocabulary import Vocabulary
 from shardwise.errors import ShardwiseError
 from shardwise.files import atomic
 from shardwise.files.checkpoint import checkpoint_path, checkpoints_in, finish_checkpoint
@@ -28,7 +27,6 @@ logger = logging.getLogger(__name__)
 class Saver:
     folder: RunFolder
     tuning: Tuning
-    vocabulary: Vocabulary
     identity: Identity
     options: RunOptions
     group: Group
@@ -91,15 +89,15 @@ class Saver:
             assert isinstance(trained, Path)
             expected = self.check.loss(self.check.read(trained))
         model, adapter = self.tuning.result(trained)
-        tokenizer, folder, dtype = self.vocabulary.tokenizer, self.folder.path, getattr(torch, self.options.save_dtype)
+        side_files, folder, dtype = self.tuning.side_files, self.folder.path, getattr(torch, self.options.save_dtype)
         if adapter is not None:
             with atomic.new_folder(folder / "adapter") as partial:
-                write_adapter(partial, adapter, model.generation_config, tokenizer)
+                write_adapter(partial, adapter, model.generation_config, side_files)
             if fault := self.check.fault(folder / "adapter", expected):
                 return _rejected(folder / "adapter", fault)
         if adapter is None or self.options.merge:
             with atomic.new_folder(folder / "model") as partial:
-                write_model(partial, model, tokenizer, dtype)
+                write_model(partial, model, side_files, dtype)
             if fault := self.check.fault_when_rounded(folder / "model", expected, model, dtype):
                 return _rejected(folder / "model", fault)
         else:

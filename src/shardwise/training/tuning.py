@@ -14,6 +14,7 @@ from shardwise.files.folder import ModelFolder
 from shardwise.model import edits
 from shardwise.model.adapter_files import Adapter, merged, read_adapter
 from shardwise.model.export import write_adapter, write_model
+from shardwise.model.exporting.side_files import SideFiles
 from shardwise.model.key_matching import match_tensors
 from shardwise.model.lora import add_lora
 from shardwise.model.quantise import quantised_part, refuse_full_training
@@ -31,7 +32,8 @@ class Tuning:
         self, base: ModelSpec, folders: Sequence[ModelFolder], vocabulary: Vocabulary, options: TrainOptions
     ) -> None:
         self.fingerprint = _fingerprint(base)
-        self._tokenizer, self._dropout = vocabulary.tokenizer, options.dropout
+        self._dropout = options.dropout
+        self.side_files = SideFiles(base, vocabulary.tokenizer, options.trust_remote_code)
         self._base = _with_end_tokens(edits.with_tokens(base, vocabulary.new_ids, options.seed), vocabulary, options)
         self._lora, self._quantisation = (
             None,
@@ -61,10 +63,10 @@ class Tuning:
         """At full precision, as an adapter if that is what is trained."""
         if self._lora is not None:
             write_adapter(
-                folder, self._noted(self._lora.adapter(trained)), self._base.generation_config, self._tokenizer
+                folder, self._noted(self._lora.adapter(trained)), self._base.generation_config, self.side_files
             )
         else:
-            write_model(folder, self._with(trained), self._tokenizer, torch.float32)
+            write_model(folder, self._with(trained), self.side_files, torch.float32)
 
     def result(self, trained: Weights | Path) -> tuple[ModelSpec, Adapter | None]:
         """The finished model, and its adapter, from the weights in training or from a checkpoint."""

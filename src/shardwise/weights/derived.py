@@ -83,6 +83,10 @@ class Converted(TensorSource):
         super().__init__(base.shape, dtype if base.dtype.is_floating_point else base.dtype)
         self._base, self._name = base, name
 
+    @property
+    def overhead(self) -> int:
+        return self._base.overhead
+
     def rows(self, start: int, stop: int) -> Tensor:
         return self._converted(self._base.rows(start, stop))
 

@@ -119,6 +119,10 @@ class _Part(TensorSource):
         super().__init__((stop - start, *whole.shape[1:]), whole.dtype)
         self._whole, self._start = whole, start
 
+    @property
+    def overhead(self) -> int:
+        return self._whole.overhead
+
     def rows(self, start: int, stop: int) -> Tensor:
         return self._whole.rows(self._start + start, self._start + stop)
 

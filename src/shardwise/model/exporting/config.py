@@ -1,0 +1,75 @@
+"""The config.json of an export: the base's own, with only what we changed.
+
+transformers renames settings as it loads them, such as `rope_theta` and `rotary_pct`. Other tools, and earlier
+versions of transformers, miss the new names and silently take their defaults.
+"""
+
+import copy
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from shardwise.hf_internals import Config
+from shardwise.model.edits import token_matrices
+from shardwise.model.quantise import config_entry, scheme_in
+from shardwise.model.spec import ModelSpec
+
+Settings = dict[str, Any]
+
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+_ABOUT_THE_BASES_FILES = ("quantization_config", "compression_config", "transformers_weights")
+
+
+def config_settings(spec: ModelSpec, dtype: torch.dtype, *, packed: bool, end_token: int | None = None) -> Settings:
+    """`end_token` is for an adapter, which keeps its new end token in its tokenizer and has no config.json."""
+    model, config, dtype_name = spec.skeleton(), copy.deepcopy(spec.config), str(dtype).removeprefix("torch.")
+    if hasattr(config, "use_cache"):
+        config.use_cache = True
+    if end_token is not None:
+        config.eos_token_id = end_token
+    untied = len({spec.sources[name] for name in token_matrices(model)}) > 1
+    if untied and not getattr(config, "scale_decoder_outputs", False):  # for T5, "untied" also means "unscaled"
+        for part in (config, config.get_text_config(decoder=True) if config.sub_configs else config):
+            part.tie_word_embeddings = False
+    if spec.origin is None:
+        config.architectures = [spec.model_class.__name__]
+        settings = json.loads(config.to_json_string())
+    else:
+        settings = copy.deepcopy(dict(spec.origin.settings))
+        _apply_changes(settings, _all_settings(spec.origin.config), _all_settings(config))
+        settings["architectures"] = settings.get("architectures") or [spec.model_class.__name__]
+    if not any(key in settings for key in _DTYPE_KEYS):
+        settings |= dict.fromkeys(_DTYPE_KEYS)
+    _describe_new_files(settings, config, dtype_name)
+    if packed and (scheme := scheme_in(spec)):
+        settings["quantization_config"] = config_entry(scheme, model, spec.sources, dtype_name)
+    return dict(settings)
+
+
+def _all_settings(config: Config) -> Settings:
+    return dict(json.loads(config.to_json_string(use_diff=False)))
+
+
+def _apply_changes(settings: Settings, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+    for key, value in after.items():
+        if key in before and before[key] == value:
+            continue
+        if not (isinstance(value, dict) and isinstance(before.get(key), dict)):
+            settings[key] = value
+        elif isinstance(settings.get(key), dict):
+            _apply_changes(settings[key], before[key], value)
+        elif key == "text_config" and "vocab_size" in settings:  # some wrappers keep the text's settings at the top
+            _apply_changes(settings, before[key], value)
+        else:
+            settings[key] = value
+
+
+def _describe_new_files(settings: Settings, config: Config, dtype: str) -> None:
+    for key in _ABOUT_THE_BASES_FILES:
+        settings.pop(key, None)
+    settings |= {key: dtype for key in _DTYPE_KEYS if key in settings}
+    for name in config.sub_configs:
+        if isinstance(settings.get(name), dict) and getattr(config, name, None) is not None:
+            _describe_new_files(settings[name], getattr(config, name), dtype)

@@ -1,0 +1,39 @@
+"""The files beside a model's weights that other tools read: its tokenizer, processor, code and licence."""
+
+import logging
+import shutil
+from pathlib import Path
+
+from shardwise.hf_internals import Tokenizer
+from shardwise.model.exporting.own_code import own_code
+from shardwise.model.exporting.tokenizer_files import TokenizerFiles
+from shardwise.model.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+# They are named, because a folder may also hold other weights, an optimizer's state, data or a user's notes.
+_PROCESSORS = ("processor_config.json", "*preprocessor_config.json")
+_LICENCES = ("LICEN[CS]E*", "[Ll]icen[cs]e*", "MODEL_LICENSE*", "NOTICE*", "Notice*", "USE_POLICY*", "USAGE_POLICY*")
+
+
+class SideFiles:
+    """Making one finds the files, and fetches them from the hub, so that saving needs no network."""
+
+    def __init__(self, spec: ModelSpec, tokenizer: Tokenizer, trust_remote_code: bool) -> None:
+        base = spec.origin.folder if spec.origin else None
+        self.tokenizer = TokenizerFiles(tokenizer, base, trust_remote_code)
+        self._copied: dict[str, Path] = {}
+        if base is not None:
+            self._copied = base.matching([*_PROCESSORS, *_LICENCES], beside="config.json")
+            configs = [name for name in self._copied if name.endswith("_config.json")]
+            self._copied |= own_code(base, ["config.json", *configs])
+
+    def write(self, folder: Path) -> None:
+        """All that a whole model has. An adapter has only the tokenizer."""
+        for name, path in self._copied.items():
+            if path.is_file():
+                (folder / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, folder / name)
+            else:
+                logger.warning("%s has been moved or removed, so the saved model lacks it.", path)
+        self.tokenizer.write(folder, beside_config=True)
