@@ -33,6 +33,7 @@ SCALED_DOWN = {
 NAMES = [
     *("MODEL", "distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     *("EleutherAI/pythia-410m", "EleutherAI/gpt-neox-20b", "cerebras/Cerebras-GPT-13B"),
+    "Qwen/Qwen3-30B-A3B-FP8",
 ]
 
 

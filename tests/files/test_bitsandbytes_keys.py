@@ -123,8 +123,8 @@ def test_other_formats_and_damaged_ones_are_refused_by_name(checkpoint, tmp_path
     with pytest.raises(ShardwiseError, match=r"lacks 'transformer.h.1.mlp.c_fc.weight.absmax'"):
         shardwise.load(folder)
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "awq"}}))
-    with pytest.raises(ShardwiseError, match=r"(?s)AWQ.*--load-in-4bit"):
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "hqq"}}))
+    with pytest.raises(ShardwiseError, match=r"(?s)HQQ.*--load-in-4bit"):
         shardwise.load(folder)
 
 

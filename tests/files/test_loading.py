@@ -116,8 +116,8 @@ def edit_config(folder, **changes):
 
 def test_a_quantised_checkpoint_is_refused_by_name(altered):
     folder = altered("gpt2")
-    edit_config(folder, quantization_config={"quant_method": "gptq"})
-    with pytest.raises(ShardwiseError, match="GPTQ"):
+    edit_config(folder, quantization_config={"quant_method": "aqlm"})
+    with pytest.raises(ShardwiseError, match="AQLM"):
         shardwise.load(folder)
 
 

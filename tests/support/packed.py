@@ -4,9 +4,10 @@ import torch
 
 from shardwise.kernels.packed.eight_bits import EightBits
 from shardwise.kernels.packed.gguf_blocks import BLOCK_TYPES, GgufBlocks
+from shardwise.kernels.packed.integers import Integers
 from shardwise.kernels.packed.mxfp4 import Mxfp4
 
-KINDS = ["int8", "fp8", "mxfp4", *BLOCK_TYPES]
+KINDS = ["int4", "symmetric int4", "int8", "fp8", "mxfp4", *BLOCK_TYPES]
 # Where each GGUF block has its float16 scales, and how large they may be.
 _HALVES = {
     "Q8_0": ([0], 1 / 128),
@@ -27,6 +28,11 @@ def random_packed(kind, rows, columns, block=None):
         return Mxfp4(random_bytes(rows, columns // 2), random_bytes(rows, columns // 32) % 4 + 122)
     if kind in BLOCK_TYPES:
         return GgufBlocks(_random_blocks(kind, rows * columns).view(rows, -1), kind)
+    if kind.endswith("int4"):
+        group = block[1] if block else 32
+        scales = torch.randn(rows, -(-columns // group)) / 16
+        zeros = random_bytes(*scales.shape) % 16 if kind == "int4" else None
+        return Integers(random_bytes(rows, columns // 2), scales, zeros, 4, columns, group)
     block, codes = block or (1, columns), random_bytes(rows, columns)
     scales = torch.randn(-(-rows // block[0]), -(-columns // block[1])) / 256
     if kind == "int8":

@@ -73,6 +73,12 @@ def open_model(
     if quantise:
         spec = quantised(spec, options)
         _note_training(options, folders)
+        if spec.not_applied:
+            logger.warning(
+                "%s quantises its %s as well as its weights. Only the weights' quantisation is applied here, "
+                "so the answers can differ a little from vLLM's.",
+                *(folders[-1].name, spec.not_applied),
+            )
     scheme = scheme_of(options)
     if (
         weights

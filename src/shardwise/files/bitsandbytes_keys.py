@@ -7,8 +7,8 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
-from shardwise.errors import ShardwiseError, first_line
-from shardwise.weights.bitsandbytes import Scheme, Tables
+from shardwise.weights.bitsandbytes import NESTED_BLOCK, Scheme, Tables
+from shardwise.weights.formats.method import Layer, Method, Settings, Tensors
 from shardwise.weights.packed import PackedSource
 from shardwise.weights.quantised import Quantised, StoredQuantised
 from shardwise.weights.sources import Computed, MemoryTensor, TensorSource
@@ -17,22 +17,34 @@ _STATE = ".quant_state.bitsandbytes__"
 _ENDINGS = {"codes": "", "scales": ".absmax", "nested": ".nested_absmax"}
 
 
-def joined(stored: Mapping[str, TensorSource], label: str) -> dict[str, TensorSource]:
-    """With one source for each quantised matrix, under its weight's key."""
-    tensors = dict(stored)
-    for key in stored:
-        try:
-            if _STATE in key:
-                tensors[key.partition(_STATE)[0]] = _four_bits(tensors, key)
-            elif key.endswith(".SCB"):
-                tensors[key.removesuffix("SCB") + "weight"] = _eight_bits(tensors, key.removesuffix("SCB"))
-        except (LookupError, TypeError, ValueError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-            raise ShardwiseError(
-                f"{label} has a quantised weight that cannot be read, at {key}: {cause}.\n"
-                "Save it again with a current transformers, or quantise the original with --load-in-4bit."
-            ) from error
-    return tensors
+class Bitsandbytes(Method):
+    """Its tensors describe themselves, so the settings serve only to plan without them."""
+
+    name = "bitsandbytes"
+
+    def __init__(self, settings: Settings) -> None:
+        nested = NESTED_BLOCK * bool(settings.get("bnb_4bit_use_double_quant"))
+        four_bits = Scheme(settings.get("bnb_4bit_quant_type", "fp4"), nested_block=nested)
+        self._scheme = Scheme("int8") if settings.get("load_in_8bit") else four_bits
+        self._skipped = settings.get("llm_int8_skip_modules")
+
+    def weight_key(self, key: str, source: TensorSource) -> str | None:
+        if key.endswith(".SCB"):
+            return key.removesuffix("SCB") + "weight"
+        return key.partition(_STATE)[0] if _STATE in key else None
+
+    def read(self, key: str, tensors: Tensors) -> TensorSource:
+        for kind in ("nf4", "fp4"):
+            if key + _STATE + kind in tensors:
+                return _four_bits(tensors, key + _STATE + kind)
+        return _eight_bits(tensors, key.removesuffix("weight"))
+
+    def declared(self, layer: Layer) -> TensorSource | None:
+        if layer.kind != "linear" or layer.is_listed(self._skipped):
+            return None
+        scheme = self._scheme
+        tables = Tables(torch.zeros(16), torch.zeros(256) if scheme.nested_block else None)
+        return StoredQuantised(layer.shape, scheme, None, tables if scheme.bits == 4 else None)
 
 
 def _four_bits(tensors: dict[str, TensorSource], state_key: str) -> Quantised:
@@ -54,7 +66,7 @@ def _eight_bits(tensors: dict[str, TensorSource], prefix: str) -> Quantised:
 
 
 def apart(tensors: Mapping[str, TensorSource]) -> dict[str, TensorSource]:
-    """The reverse. Each matrix is quantised when its first part is read, and only the latest is kept."""
+    """The reverse of reading. Each matrix is quantised when its first part is read, and only the latest is kept."""
     held = lru_cache(1)(lambda source: source.held("cpu"))
     stored: dict[str, TensorSource] = {}
     for key, source in tensors.items():

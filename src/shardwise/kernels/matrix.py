@@ -17,7 +17,7 @@ PLAIN_DTYPES = torch.float32, torch.float16, torch.bfloat16
 # In the order of `enum dtype` in vector.h.
 _FORMATS = (
     *PLAIN_DTYPES,
-    *("four_bits", "mxfp4", "int8", "fp8"),
+    *("four_bits", "mxfp4", "int4", "int8", "fp8"),
     *("Q8_0", "Q4_0", "Q5_0", "MXFP4", "Q4_K", "Q5_K", "Q6_K"),
 )
 

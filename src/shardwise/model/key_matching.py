@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from shardwise import hf_internals
 from shardwise.errors import ShardwiseError, some_of
-from shardwise.files.bitsandbytes_keys import joined
+from shardwise.files.quantised_keys import joined
 from shardwise.hf_internals import Model
 from shardwise.model.expert_keys import stacked_experts
 from shardwise.weights.packed import PackedSource

@@ -15,22 +15,21 @@ from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import find_structure
 from shardwise.options.base import flag
 from shardwise.options.quantisation import QuantisationOptions
-from shardwise.weights.bitsandbytes import Scheme
+from shardwise.weights.bitsandbytes import NESTED_BLOCK, Scheme
 from shardwise.weights.derived import PlusProduct
+from shardwise.weights.experts import Composite
 from shardwise.weights.packed import PackedSource
 from shardwise.weights.quantised import Quantised, Quantising
 from shardwise.weights.sources import TensorSource, Transposed
 
 logger = logging.getLogger(__name__)
 
-_NESTED_BLOCK = 256
-
 
 def scheme_of(options: QuantisationOptions) -> Scheme | None:
     if options.load_in_4bit and options.load_in_8bit:
         raise ShardwiseError("--load-in-4bit and --load-in-8bit exclude each other. Give one.")
     if options.load_in_4bit:
-        return Scheme(options.bnb_4bit_quant_type, nested_block=_NESTED_BLOCK * options.bnb_4bit_use_double_quant)
+        return Scheme(options.bnb_4bit_quant_type, nested_block=NESTED_BLOCK * options.bnb_4bit_use_double_quant)
     return Scheme("int8") if options.load_in_8bit else None
 
 
@@ -48,6 +47,8 @@ def flags_for(options: QuantisationOptions) -> str:
 def quantised_part(source: TensorSource) -> PackedSource | None:
     if isinstance(source, Transposed | PlusProduct):
         return quantised_part(source.stored if isinstance(source, Transposed) else source.base)
+    if isinstance(source, Composite):
+        return next(filter(None, map(quantised_part, source.members)), None) if source.packed_bytes else None
     return source if isinstance(source, PackedSource) else None
 
 
@@ -75,7 +76,8 @@ def format_in(spec: ModelSpec) -> str | None:
 def refuse_full_training(spec: ModelSpec) -> None:
     if name := format_in(spec):
         raise ShardwiseError(
-            f"{name} weights cannot be trained themselves.\nAdd --lora-rank 16, or train a model that is not quantised."
+            f"{name} weights cannot be trained themselves.\n"
+            "Add --lora-rank 16, or train a model that is not quantised. `shardwise export` dequantises a checkpoint."
         )
 
 

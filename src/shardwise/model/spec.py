@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,10 @@ from transformers import AutoConfig, GenerationConfig
 
 from shardwise import hf_internals
 from shardwise.errors import ShardwiseError, first_line
+from shardwise.files.bitsandbytes_keys import Bitsandbytes
 from shardwise.files.folder import ModelFolder
+from shardwise.files.quantisation_config import declared_quantised, drop_quantisation, method_in, not_applied
+from shardwise.files.quantised_keys import weights_alone
 from shardwise.hf_internals import Config, Model
 from shardwise.model.key_matching import declared_tensors, match_tensors, whole_tensors
 from shardwise.weights.sources import MemoryTensor, TensorSource
@@ -47,6 +50,8 @@ class ModelSpec:
     """The tensors that an adapter replaced whole."""
     origin: Origin | None = None
     """None unless the weights are from a folder in the Hugging Face format."""
+    not_applied: str | None = None
+    """What its checkpoint quantises besides the weights, such as "activations"."""
 
     @property
     def has_numbers(self) -> bool:
@@ -74,6 +79,7 @@ class ModelSpec:
 def from_folder(folder: ModelFolder, trust_remote_code: bool = False, *, weights: bool = True) -> ModelSpec:
     """Without `weights`, or if they may not be downloaded, the sources have the config's shapes and no numbers."""
     settings, config = _read_config(folder, trust_remote_code)
+    method = method_in(settings, folder.name)
     model_class = hf_internals.model_class_for(config, folder.name, folder.revision, trust_remote_code)
     if model_class is None:
         raise ShardwiseError(
@@ -83,14 +89,17 @@ def from_folder(folder: ModelFolder, trust_remote_code: bool = False, *, weights
     model = hf_internals.build_empty(model_class, config, torch.float32)
     own_head = settings.get("tie_word_embeddings") is False
     named = settings.get("transformers_weights")
-    if weights and folder.weights_at_hand(named):
-        stored = whole_tensors(folder.tensors(named), folder.name)
+    # Only the files' headers say for certain which matrices are quantised, so a plan reads those that are here.
+    if folder.weights_at_hand(named) if weights else method and _has_readable_weights(folder, named):
+        stored = whole_tensors(weights_alone(model, folder.tensors(named), folder.name, method), folder.name)
         sources = match_tensors(model, stored, folder.name, own_head=own_head)
         origin = Origin(folder, settings, stored, config, sources)
     else:
-        sources, origin = declared_tensors(model, config.dtype or torch.float32, own_head=own_head), None
+        sources = declared_tensors(model, config.dtype or torch.float32, own_head=own_head)
+        sources, origin = declared_quantised(model, sources, folder.name, method), None
     generation_config = read_generation_config(folder, settings)
-    return ModelSpec(folder.name, model_class, config, generation_config, sources, origin=origin)
+    spec = ModelSpec(folder.name, model_class, config, generation_config, sources, origin=origin)
+    return replace(spec, not_applied=not_applied(method))
 
 
 def from_model(built: Model) -> ModelSpec:
@@ -100,7 +109,7 @@ def from_model(built: Model) -> ModelSpec:
             f"A {type(built).__name__} is not a plain transformers language model.\n"
             "Give a hub name, a model's or an adapter's folder, or a transformers model that has a language-model head."
         )
-    _refuse_other_formats(type(built).__name__, built.config.to_dict())
+    _refuse_other_formats(built)
     name = built.name_or_path or type(built).__name__
     wrapped: dict[int, TensorSource] = {}
     stored = {}
@@ -110,7 +119,7 @@ def from_model(built: Model) -> ModelSpec:
         stored[key] = wrapped.setdefault(id(tensor), MemoryTensor(tensor))
     model_class = type(built)
     config = copy.deepcopy(built.config)
-    vars(config).pop("quantization_config", None)
+    drop_quantisation(config)
     sources = match_tensors(hf_internals.build_empty(model_class, config, torch.float32), stored, name, own_head=False)
     return ModelSpec(name, model_class, config, copy.deepcopy(built.generation_config), sources)
 
@@ -120,7 +129,6 @@ def _read_config(folder: ModelFolder, trust_remote_code: bool) -> tuple[dict[str
     if settings is None:
         folder.refuse_if_offline("config.json")
         raise ShardwiseError(f"{folder.name} has no config.json. Give a model in the Hugging Face format.")
-    _refuse_other_formats(folder.name, settings)
     try:
         config = AutoConfig.from_pretrained(folder.name, revision=folder.revision, trust_remote_code=trust_remote_code)
     except Exception as error:  # configs validate themselves, with errors of many classes
@@ -130,26 +138,25 @@ def _read_config(folder: ModelFolder, trust_remote_code: bool) -> tuple[dict[str
             f"transformers cannot read the config of {folder.name}: {first_line(error)}.\n"
             + (remedy or "Correct config.json, or upgrade transformers if the model is newer.")
         ) from error
-    vars(config).pop("quantization_config", None)  # each source knows its own quantisation
+    drop_quantisation(config)
     return settings, config
 
 
-def _refuse_other_formats(name: str, settings: Mapping[str, Any]) -> None:
-    quantisation = settings.get("quantization_config") or {}
-    # Early bitsandbytes checkpoints name no method. Neither do MLX's, which have other keys.
-    unnamed = not quantisation or any(key in quantisation for key in ("load_in_4bit", "load_in_8bit"))
-    method = quantisation.get("quant_method") or ("bitsandbytes" if unnamed else None)
-    if method is None:
+def _refuse_other_formats(built: Model) -> None:
+    """Their libraries rearrange the tensors in memory to suit their kernels."""
+    method = method_in(built.config.to_dict(), type(built).__name__)
+    if method is not None and not isinstance(method, Bitsandbytes):
         raise ShardwiseError(
-            f"{name} is quantised, its config names no quant_method, and only bitsandbytes' formats can be read.\n"
-            "Use the checkpoint that it was made from, with --load-in-4bit."
+            f"This {type(built).__name__} was loaded with {method.name}, which can be read only from its files.\n"
+            "Give the model's name or folder instead."
         )
-    method = getattr(method, "value", method)
-    if method != "bitsandbytes":
-        raise ShardwiseError(
-            f"{name} is quantised with {str(method).upper()}, and only bitsandbytes' formats can be read.\n"
-            "Use the checkpoint that it was made from, with --load-in-4bit."
-        )
+
+
+def _has_readable_weights(folder: ModelFolder, named: str | None) -> bool:
+    try:
+        return folder.is_local and bool(folder.tensors(named))
+    except ShardwiseError:
+        return False
 
 
 def read_generation_config(folder: ModelFolder, model_settings: dict[str, Any] | None = None) -> Any:

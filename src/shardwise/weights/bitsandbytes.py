@@ -19,6 +19,8 @@ from shardwise.kernels.quantise import four_bit_table, to_four_bits
 from shardwise.machine.capabilities import capabilities
 from shardwise.weights.packed import sent
 
+NESTED_BLOCK = 256
+
 
 def bitsandbytes() -> ModuleType:
     # On some CPUs it would ask users to install or trust a kernel from the hub, which we never call.

@@ -52,7 +52,7 @@ class StoredQuantised(Quantised):
     """Its parts are in a file or in memory."""
 
     def __init__(
-        self, shape: tuple[int, ...], scheme: Scheme, parts: Mapping[str, TensorSource], tables: Tables | None
+        self, shape: tuple[int, ...], scheme: Scheme, parts: Mapping[str, TensorSource] | None, tables: Tables | None
     ) -> None:
         super().__init__(shape, scheme, parts)
         self.tables = tables

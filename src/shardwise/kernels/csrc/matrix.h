@@ -9,7 +9,7 @@
 struct matrix {
     const char *data;
     // Only for the packed formats that keep their scales apart. See `decode` in packed.h.
-    const float *table;
+    const void *table; // 16 floats, or for INT4 a byte beside each scale: its zero point
     const char *scales;
     int64_t block_bits, block_rows, scales_stride;
     int64_t stride; // from one row to the next: in elements, or in bytes if the matrix is packed
@@ -34,8 +34,9 @@ INLINE int64_t block_length(enum dtype dtype) { return dtype >= Q4_K ? LONGEST_B
 // The bytes that `count` numbers of a row take, without scales that are kept apart.
 INLINE int64_t bytes_of(enum dtype dtype, uint64_t count) {
     static const uint8_t in_a_block[] = {
-        [FLOAT32] = 128, [FLOAT16] = 64, [BFLOAT16] = 64, [FOUR_BITS] = 16, [MXFP4] = 16, [INT8] = 32, [FP8] = 32,
-        [Q8_0] = 34, [Q4_0] = 18, [Q5_0] = 22, [GGUF_MXFP4] = 17, [Q4_K] = 144, [Q5_K] = 176, [Q6_K] = 210,
+        [FLOAT32] = 128, [FLOAT16] = 64, [BFLOAT16] = 64, [FOUR_BITS] = 16, [MXFP4] = 16, [INT4] = 16, [INT8] = 32,
+        [FP8] = 32, [Q8_0] = 34, [Q4_0] = 18, [Q5_0] = 22, [GGUF_MXFP4] = 17, [Q4_K] = 144, [Q5_K] = 176,
+        [Q6_K] = 210,
     };
     return count * in_a_block[dtype] / block_length(dtype);
 }
@@ -66,6 +67,7 @@ void widen_row(const struct matrix *m, int64_t row, int64_t column, int64_t coun
     switch (dtype) {                                                                                       \
     case FOUR_BITS: function(FOUR_BITS, __VA_ARGS__); break;                                               \
     case MXFP4: function(MXFP4, __VA_ARGS__); break;                                                       \
+    case INT4: function(INT4, __VA_ARGS__); break;                                                         \
     case INT8: function(INT8, __VA_ARGS__); break;                                                         \
     case FP8: function(FP8, __VA_ARGS__); break;                                                           \
     case Q8_0: function(Q8_0, __VA_ARGS__); break;                                                         \

@@ -5,12 +5,13 @@
 struct cursor {
     const uint8_t *block;
     const char *scales; // the row's, if they are kept apart
-    int64_t first;      // the index of the row's first number, where blocks of scales run on from row to row
+    int64_t first;      // the index of the row's first number, where blocks run on from row to row; INT4's first group
 };
 
 INLINE struct cursor cursor_at(enum dtype dtype, const struct matrix *m, int64_t row, int64_t column) {
     struct cursor c = {(const uint8_t *)m->data + row * m->stride + bytes_of(dtype, column), m->scales, 0};
     if (dtype == FOUR_BITS) c.first = row * m->stride * 2;
+    if (dtype == INT4) c.first = row * m->scales_stride / (int64_t)sizeof(float);
     if (dtype == MXFP4) c.scales += row * m->scales_stride;
     if (dtype == INT8 || dtype == FP8) c.scales += (uint32_t)row / (uint32_t)m->block_rows * m->scales_stride;
     return c;
@@ -20,7 +21,8 @@ INLINE void next_block(enum dtype dtype, struct cursor *c) { c->block += bytes_o
 
 INLINE struct table table_for(enum dtype dtype, const struct matrix *m) {
     static const float twice_e2m1[16] = {0, 1, 2, 3, 4, 6, 8, 12, -0.f, -1, -2, -3, -4, -6, -8, -12};
-    return table_of(dtype == FOUR_BITS ? m->table : twice_e2m1);
+    static const float counting[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return table_of(dtype == FOUR_BITS ? m->table : dtype == INT4 ? counting : twice_e2m1);
 }
 
 INLINE int has_factors(enum dtype dtype) { return block_length(dtype) > RUN; }
@@ -64,6 +66,13 @@ INLINE float decode(enum dtype dtype, const struct matrix *m, const struct table
     switch (dtype) {
     case FOUR_BITS: return look_up_pairs(table, c->block, 1, out), scales[(c->first + column) >> m->block_bits];
     case MXFP4: return look_up_pairs(table, c->block, 0, out), e8m0_values[(uint8_t)c->scales[column / RUN]];
+    case INT4: {
+        int64_t group = c->first + (column >> m->block_bits);
+        float zero = m->table ? ((const uint8_t *)m->table)[group] : 8;
+        look_up_pairs(table, c->block, 0, out);
+        EACH_VECTOR(v) out[v] -= zero;
+        return scales[group];
+    }
     case INT8: return bytes_to_floats(c->block, out), scales[column >> m->block_bits];
     case FP8: return fp8(c->block, out), scales[column >> m->block_bits];
     case Q8_0: return q8_0(c->block, out);

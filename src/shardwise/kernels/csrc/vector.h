@@ -26,7 +26,9 @@ typedef uint32_t words __attribute__((vector_size(LANES * 4), aligned(1), may_al
 typedef uint16_t halves __attribute__((vector_size(LANES * 2), aligned(1), may_alias));
 
 // Plain numbers, packed formats that keep their scales apart, and GGUF's blocks. kernels/matrix.py has the same order.
-enum dtype { FLOAT32, FLOAT16, BFLOAT16, FOUR_BITS, MXFP4, INT8, FP8, Q8_0, Q4_0, Q5_0, GGUF_MXFP4, Q4_K, Q5_K, Q6_K };
+enum dtype {
+    FLOAT32, FLOAT16, BFLOAT16, FOUR_BITS, MXFP4, INT4, INT8, FP8, Q8_0, Q4_0, Q5_0, GGUF_MXFP4, Q4_K, Q5_K, Q6_K
+};
 
 INLINE int64_t size_of(enum dtype dtype) { return dtype == FLOAT32 ? 4 : 2; }
 

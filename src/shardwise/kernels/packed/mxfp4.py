@@ -37,7 +37,7 @@ class Mxfp4(PackedMatrix):
         return Layout("mxfp4", self.codes.stride(0), self.scales) if has_dense_rows(self.codes, self.scales) else None
 
     def torch_widened(self) -> Tensor:
-        numbers = _pairs(self.codes.device).index_select(0, self.codes.flatten().int())
+        numbers = e2m1_pairs(self.codes.device).index_select(0, self.codes.flatten().int())
         return times_power_of_two(numbers.view(-1, _BLOCK), self.scales.reshape(-1, 1)).view(self.stored_shape)
 
 
@@ -47,7 +47,7 @@ def e2m1_values(device: torch.device) -> Tensor:
 
 
 @cache
-def _pairs(device: torch.device) -> Tensor:
+def e2m1_pairs(device: torch.device) -> Tensor:
     """The two values that each byte stands for."""
     values = e2m1_values(device)
     return torch.stack([values.expand(16, 16), values[:, None].expand(16, 16)], 2).view(256, 2)

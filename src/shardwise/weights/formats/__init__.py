@@ -1,1 +1,1 @@
-"""The quantised formats that models are published in, one in each file."""
+"""The quantised formats that models are published in: what a config says of them, and how their tensors are read."""

@@ -1,0 +1,87 @@
+"""What a checkpoint's `quantization_config` stands for. Each `quant_method` has a subclass."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardwise.weights.experts import Stacked
+from shardwise.weights.sources import TensorSource
+
+Settings = Mapping[str, Any]
+Tensors = dict[str, TensorSource]
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Unsupported(ValueError):
+    """A variant of a format that is well formed, and that cannot be read. Its text is the variant's name."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A matrix, or a stack of experts, that a format may have quantised."""
+
+    names: tuple[str, ...]
+    """What a config may call its module."""
+    kind: str
+    """linear, head, embedding or experts."""
+    shape: tuple[int, int]
+    """[out, in], and for experts that of one."""
+
+    def is_listed(self, patterns: Iterable[str] | None) -> bool:
+        """In a list such as `modules_to_not_convert`, whose entries are whole parts of names, or patterns for those."""
+        wholes = (rf"(^|\.)({pattern.strip('.')})(\.|$)" for pattern in patterns or ())
+        return any(re.search(whole, name) for whole in wholes for name in self.names)
+
+
+class Method(ABC):
+    """Its constructor takes the settings, and raises `Unsupported` for a variant that it cannot read."""
+
+    name: str
+    rounds_activations = False
+    rounds_cache = False
+    """Whether the checkpoint asks for these as well. Only its weights' quantisation is applied."""
+
+    @abstractmethod
+    def weight_key(self, key: str, source: TensorSource) -> str | None:
+        """If this tensor is a matrix's codes, the key that the matrix would have unquantised."""
+
+    @abstractmethod
+    def read(self, key: str, tensors: Tensors) -> TensorSource:
+        """The matrix for that key. Its parts are taken out of `tensors`, and a bad one is a KeyError or ValueError."""
+
+    @abstractmethod
+    def declared(self, layer: Layer) -> TensorSource | None:
+        """What `read` would give for this layer, without the numbers. None if the config leaves it unquantised."""
+
+
+def checked(source: TensorSource, what: str, dtypes: Collection[torch.dtype], shape: Sequence[int]) -> TensorSource:
+    if source.dtype not in dtypes:
+        raise ValueError(f"its {what} are {str(source.dtype).removeprefix('torch.')}")
+    if source.shape != tuple(shape):
+        raise ValueError(f"its {what} have the shape {list(source.shape)}, where {list(shape)} is needed")
+    return source
+
+
+def matrix_shape(codes: TensorSource) -> tuple[int, int]:
+    if len(codes.shape) != 2 or not all(codes.shape):
+        raise ValueError(f"its codes have the shape {list(codes.shape)}, which is not a matrix's")
+    return codes.shape[0], codes.shape[1]
+
+
+def one_or_stacked(read: Callable[..., TensorSource], codes: TensorSource, *others: TensorSource) -> TensorSource:
+    """Reads a matrix from its parts, or a stack of experts from the stacks of theirs."""
+    if len(codes.shape) != 3:
+        return read(codes, *others)
+    if any(other.shape[:1] != codes.shape[:1] for other in others):
+        raise ValueError(f"its scales are not those of {codes.length} experts")
+    return Stacked([read(*(part.expert(index) for part in (codes, *others))) for index in range(codes.length)])
+
+
+def whole_number(value: Any, what: str) -> int:
+    if type(value) is not int or value < 1:
+        raise ValueError(f"its {what} is {value!r}")
+    return value
