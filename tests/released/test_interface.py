@@ -9,7 +9,7 @@ from shardwise.api.load import LanguageModel
 from shardwise.api.train import Run
 from shardwise.evaluation.likelihood import Score
 from shardwise.evaluation.perplexity import TextPerplexity
-from shardwise.generation.loop import Completion
+from shardwise.generation.completions import Completion
 from shardwise.options.base import names_of
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions

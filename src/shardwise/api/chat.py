@@ -11,7 +11,6 @@ from shardwise.model.structure import length_limit
 from shardwise.options.base import parse
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
-from shardwise.planning.workloads.generating import Generating
 
 logger = logging.getLogger(__name__)
 
@@ -37,9 +36,7 @@ class Conversation:
         self._system = [{"role": "system", "content": system}] if system else []
         self._turns: list[dict[str, str]] = []
         # Plan for the longest chat, so that a budget that is too small is refused before the first message.
-        session.runner(
-            Generating(self._room, new_tokens, rows=self._settings.rows, beams=self._settings.searches_beams)
-        )
+        session.generation.prepare(self._settings, self._room, new_tokens)
 
     def clear(self) -> None:
         self._turns = []

@@ -11,7 +11,7 @@ from shardwise.data.tokens import Prompt
 from shardwise.errors import ShardwiseError
 from shardwise.evaluation.likelihood import Score
 from shardwise.evaluation.perplexity import TextPerplexity
-from shardwise.generation.loop import Completion
+from shardwise.generation.completions import Completion
 from shardwise.hf_internals import Tokenizer
 from shardwise.machine.process import process_settings
 from shardwise.options.base import parse
@@ -20,25 +20,29 @@ from shardwise.options.generation import GenerationOptions
 from shardwise.planning.plan import Plan
 from shardwise.planning.workloads.generating import Generating
 
+_DRAFTING = ("speculate", "assistant_model")
+
 
 @process_settings()
 def load(model: Any, **options: Any) -> "LanguageModel":
     """Open a hub name, a folder or a transformers model, laid out to fit.
 
     The options are those of every command that takes a model, such as `max_memory`, `dtype`, `device`,
-    `device_map` and `tokenizer`.
+    `device_map` and `tokenizer`. `speculate` and `assistant_model` are the defaults for its calls.
     """
+    drafting = {name: options.pop(name) for name in _DRAFTING if name in options}
+    parse(GenerationOptions, drafting)
     settings, tokenizer = model_options(options)
     session = Session(open_model(model, settings, tokenizer), settings)
     session.runner(Generating(length=8, new_tokens=8))  # a small job; larger ones are planned as they come
-    return LanguageModel(session)
+    return LanguageModel(session, drafting)
 
 
 class LanguageModel:
     """Made by `load`. Each call is planned, so that it stays inside the budget. Threads take turns."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, drafting: Mapping[str, Any] | None = None) -> None:
+        self._session, self._drafting = session, drafting or {}
         self._lock = threading.Lock()
 
     @contextmanager
@@ -58,16 +62,19 @@ class LanguageModel:
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[list[Completion]]:
         """A list of completions for each prompt, best first. The options are those of `shardwise generate`."""
         with self._turn():
-            found = dict(self._session.complete(_as_prompts(prompts), parse(GenerationOptions, options)))
+            found = dict(self._session.complete(_as_prompts(prompts), self._options(options)))
         return [found[index] for index in range(len(found))]
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """Pieces of text as they come. Joined, they are the text that `generate` gives."""
-        settings = self._session.settings(parse(GenerationOptions, options))
+        settings = self._session.settings(self._options(options))
         if settings.config.num_return_sequences > 1:
             raise ShardwiseError("A stream has one completion. Use generate for num_return_sequences above 1.")
         with self._turn():
             return self._in_turns(self._session.stream(self._session.request(prompt, settings), settings))
+
+    def _options(self, given: Mapping[str, Any]) -> GenerationOptions:
+        return parse(GenerationOptions, given if given.keys() & _DRAFTING else {**self._drafting, **given})
 
     def _in_turns(self, pieces: Iterator[str]) -> Iterator[str]:
         while True:

@@ -30,8 +30,8 @@ from shardwise.planning.planner import DoesNotFit, Planner
 from shardwise.planning.site import Site
 from shardwise.planning.strategies import workload
 from shardwise.planning.workloads.base import Workload
-from shardwise.planning.workloads.generating import Generating
 from shardwise.planning.workloads.scoring import Scoring
+from shardwise.planning.workloads.speculating import Speculating
 from shardwise.runtime.assembly import assemble
 from shardwise.runtime.root import Root
 
@@ -100,7 +100,7 @@ def _work(root: Root, options: PlanOptions, settings: TrainOptions, group: Group
             raise ShardwiseError(f"--max-new-tokens {new_tokens} leaves no prompt in --max-length {length}. Lower it.")
         prompt = length if root.structure.is_encoder_decoder else length - new_tokens
         rows = max(options.num_beams, options.num_return_sequences)
-        return Generating(
+        return Speculating(
             prompt, new_tokens, options.batch_size or 1, rows, options.batch_size, beams=options.num_beams > 1
         )
     if options.task == "eval":

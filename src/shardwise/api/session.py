@@ -1,14 +1,16 @@
 """An open model: each piece of work is planned, laid out and handed to its task."""
 
 import logging
+import weakref
 from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from contextlib import closing, nullcontext
 from functools import cached_property
 from itertools import chain
 from typing import Any
 
+from shardwise.api.generating import Generation, Results
 from shardwise.api.opening import Opened, arithmetic_dtype
 from shardwise.data import tokens
 from shardwise.data.remarks import Remarks
@@ -17,7 +19,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.evaluation.likelihood import Score, continuation_example, score_all
 from shardwise.evaluation.perplexity import TextPerplexity, Windows, perplexity
 from shardwise.examples import Example
-from shardwise.generation.loop import Completion, Generator, seeds_for
+from shardwise.generation.requests import Requests
 from shardwise.generation.settings import Request, Settings
 from shardwise.group import Group
 from shardwise.layouts.apply import Layout
@@ -32,23 +34,18 @@ from shardwise.planning.plan import Plan
 from shardwise.planning.planner import Planner
 from shardwise.planning.site import Site
 from shardwise.planning.workloads.base import Workload
-from shardwise.planning.workloads.generating import Generating
 from shardwise.planning.workloads.scoring import Scoring
 from shardwise.progress import progress
-from shardwise.replay import cpu_graph
 from shardwise.runtime.assembly import assemble
 from shardwise.runtime.runner import BatchLimit, Runner
+from shardwise.weights.borrowed import BorrowedWeights
 
 logger = logging.getLogger(__name__)
 
 _ID_BYTES = 48  # of a token id in a Python list
+_MANY_PROMPTS = 1000
 _DEFAULT_WINDOW = 2048
 _ENCODER_DECODER_WINDOW = 512
-
-
-def _with_lists(request: Request) -> Request:
-    prompt = list(request.prompt)
-    return replace(request, prompt=prompt, start=prompt if request.start is request.prompt else request.start)
 
 
 class Session:
@@ -67,41 +64,51 @@ class Session:
         always_trace: bool = False,
     ) -> None:
         spec, self.tokenizer = opened.spec, opened.tokenizer
-        self._group = group or Group()
-        site = Site.of(spec, options, self._group, always_trace=always_trace)
-        dtype = arithmetic_dtype(options, site.survey().compute)
+        self.opened, self.group = opened, group or Group()
+        self.site = Site.of(spec, options, self.group, always_trace=always_trace)
+        self.dtype = arithmetic_dtype(options, self.site.survey().compute)
         self.spec, self._on_plan = spec, on_plan
-        self.root = assemble(spec, dtype)
-        self._layout = Layout(self.root, spec.sources)
-        self._site, self.dtype = site, dtype
-        self._remarks, self._noted = Remarks(), GenerationOptions()
-        self._paused = Counter[str]()
+        self.root = assemble(spec, self.dtype)
+        self.layout = Layout(self.root, spec.sources)
+        self.generation = Generation(weakref.proxy(self))
+        self._remarks, self._warned = Remarks(), set[str]()
+        self._borrowed = BorrowedWeights(spec.sources.values())
+        self.paused = Counter[str]()
         """The caches and recordings of streams that have not ended, by device."""
 
     @cached_property
-    def _planner(self) -> Planner:
-        return Planner(self.spec, self.root, self.dtype, self._site)
+    def planner(self) -> Planner:
+        return Planner(self.spec, self.root, self.dtype, self.site)
 
     def run_on_all_ranks(self, method: str, *arguments: Any) -> Iterator[Any]:
         """Run a method that shares out its work, with the other processes in `serve`."""
-        self._group.from_leader((method, arguments))
+        self.group.from_leader((method, arguments))
         yield from getattr(self, method)(*arguments)
 
     def serve(self) -> None:
-        while order := self._group.from_leader(tuple[Any, ...]()):
+        while order := self.group.from_leader(tuple[Any, ...]()):
             deque(getattr(self, order[0])(*order[1]), maxlen=0)
 
     def runner(self, workload: Workload, extra: int = 0) -> Runner:
         """`extra` is host memory that the call's own inputs and results take."""
-        layout, held = self._layout, self._paused + Counter(cpu=extra)
+        self.generation.release_assistant()
+        return self.planned(workload, Counter(cpu=extra))
 
-        self._planner.begin_call()
+    def planned(self, workload: Workload, besides: Counter[str]) -> Runner:
+        """Lays the model out for this work, with this much of each device taken `besides`."""
+        layout, held = self.layout, self.paused + self.generation.held + besides
+        if self._borrowed.have_changed():
+            layout.forget()
+        self.planner.begin_call()
 
         def arrange() -> BatchLimit:
             whole = len(layout.places) == len(self.root.structure.units)
-            plan = self._planner.plan(workload, layout.places if whole else None, held)
+            plan = self.planner.plan(workload, layout.places if whole else None, held)
             if self._on_plan is not None:
                 self._on_plan(plan)
+            if plan.unused and plan.unused not in self._warned:
+                self._warned.add(plan.unused)
+                logger.warning("%s", plan.unused)
             self.plan = plan
             hold(current_device(plan.first_device))  # or pinned memory would put a context on the first GPU
             with suppress_out_of_memory():
@@ -111,17 +118,13 @@ class Session:
 
         def make_room() -> BatchLimit:
             logger.warning("An accelerator ran out of memory. Planning again with less.")
-            self._planner.tighten(self.plan)
+            self.planner.tighten(self.plan)
             return arrange()
 
         return Runner(self.root, layout.context, arrange(), make_room=make_room)
 
     def settings(self, options: GenerationOptions) -> Settings:
-        settings = Settings(self.spec.generation_config, options, self.root.model, self.root.structure)
-        if (given := replace(options, max_new_tokens=None)) != self._noted:  # once for calls that are alike
-            self._noted = given
-            settings.note_unused(options)
-        return settings
+        return self.generation.settings(options)
 
     def checked(self, ids: Sequence[int]) -> Sequence[int]:
         rows = self.root.structure.vocabulary
@@ -144,47 +147,32 @@ class Session:
     def request(self, prompt: Prompt, settings: Settings) -> Request:
         return settings.request(self._or_start(self.encode(prompt)))
 
-    def _generator(self, requests: Sequence[Request], settings: Settings) -> Generator:
-        length, new_tokens = (
-            max(len(each.prompt) for each in requests),
-            max(each.new_tokens for each in requests),
-        )
-        prompts = -(-len(requests) // self._group.size)
-        workload = Generating(
-            length, new_tokens, prompts, settings.rows, settings.batch_size, beams=settings.searches_beams
-        )
-        ids = sum(len(each.prompt) + 16 + each.new_tokens * settings.config.num_return_sequences for each in requests)
-        return Generator(self.runner(workload, _ID_BYTES * ids), self.tokenizer, settings)
+    def requests(self, prompts: Iterable[Prompt], settings: Settings, count: int) -> Requests:
+        def checked() -> Iterator[Request]:
+            with progress("Reading prompts", count) if count > _MANY_PROMPTS else nullcontext() as advance:
+                for number, prompt in enumerate(prompts, 1):
+                    try:
+                        yield self.request(prompt, settings)
+                    except ShardwiseError as error:
+                        error.args = (f"Prompt {number}: {error}" if count > 1 else str(error),)
+                        raise
+                    if advance:
+                        advance(1, "")
 
-    def complete(self, prompts: Sequence[Prompt], options: GenerationOptions) -> Iterator[tuple[int, list[Completion]]]:
+        return Requests(checked(), settings)
+
+    def complete(self, prompts: Sequence[Prompt], options: GenerationOptions) -> Results:
         settings = self.settings(options)
-        # Until the job is known to fit, ids are held in arrays, which take a tenth of a list's memory.
-        requests = [settings.request(array("i", self._or_start(self.encode(prompt)))) for prompt in prompts]
-        return self.answer(requests, options)
+        with closing(self.requests(prompts, settings, len(prompts))) as requests:
+            yield from self.generation.answer(requests, settings)
 
-    def answer(self, requests: Sequence[Request], options: GenerationOptions) -> Iterator[tuple[int, list[Completion]]]:
-        if requests:
-            settings = self.settings(options)
-            generator = self._generator(requests, settings)
-            requests = [_with_lists(each) for each in requests]
-            with progress("Prompts", len(requests)) as advance:
-                mine, seeds = list(self._group.share(range(len(requests)))), seeds_for(requests, settings)
-                found = generator.complete(
-                    [requests[index] for index in mine], [seeds[index] for index in mine], advance
-                )
-                for result in self._group.pooled((mine[at], completions) for at, completions in found):
-                    advance(1, "")
-                    yield result
+    def answer(self, given: Sequence[Request], options: GenerationOptions) -> Results:
+        settings = self.settings(options)
+        with closing(Requests(given, settings)) as requests:
+            yield from self.generation.answer(requests, settings)
 
     def stream(self, request: Request, settings: Settings) -> Iterator[str]:
-        generator = self._generator([request], settings)
-        cache = Counter({device: uses.get("cache", 0) for device, uses in self.plan.memory_by_use.items()})
-        cache["cpu"] += cpu_graph.MOST_BYTES * self.root.fast.replay
-        self._paused += cache
-        try:
-            yield from generator.stream(request, seeds_for([request], settings)[0])
-        finally:
-            self._paused -= cache
+        yield from self.generation.stream(request, settings)
 
     def pair(self, pair: Any) -> Example:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
@@ -208,9 +196,9 @@ class Session:
         lengths = [example.longer_side for example in examples]
         if lengths:
             runner = self.runner(Scoring(max(lengths), sum(lengths), batch_size), _ID_BYTES * sum(lengths))
-            mine = list(self._group.share(range(len(examples)), run=64))  # neighbours tend to share a prefix
+            mine = list(self.group.share(range(len(examples)), run=64))  # neighbours tend to share a prefix
             found = score_all(runner, [examples[index] for index in mine])
-            yield from self._group.pooled((mine[at], score) for at, score in found)
+            yield from self.group.pooled((mine[at], score) for at, score in found)
 
     def perplexity(self, chunks: Iterable[str], options: WindowOptions) -> TextPerplexity:
         structure = self.root.structure
@@ -230,4 +218,4 @@ class Session:
             Scoring(min(length, len(ids)), windows.passed, options.batch_size),
             24 * min(len(ids), 1 << 19) + 8 * len(ids),
         )
-        return TextPerplexity.over(perplexity(runner, ids, windows, self._group), sum(sizes))
+        return TextPerplexity.over(perplexity(runner, ids, windows, self.group), sum(sizes))

@@ -65,7 +65,7 @@ def _in_layout(session: Session, ids: Sequence[int]) -> Observation:
     # What backward keeps, for every block, is less than this much cache.
     runner = session.runner(Generating(len(ids), new_tokens=16 * len(ids)))
     _, decoding = next(runner.decodings([len(ids)], [1], 1))
-    logits = decoding.start([ids], _decoder_start(session.spec.generation_config, structure))
+    logits = decoding.start([ids], _decoder_start(session.spec.generation_config, structure)).cpu()
     del decoding
     blocks = [unit.name for unit in structure.blocks]
     outputs, gradients = watch_blocks(session.root.model, blocks, lambda: runner.score([Example(ids, ids)]).loss)

@@ -1,6 +1,8 @@
 """The commands and their help. Each imports its work only when run, so that --help needs no torch."""
 
 import logging
+from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -67,6 +69,7 @@ def generate(
     *prompt: str,
     input: Annotated[Path | None, Parameter(allow_leading_hyphen=True)] = None,
     output: Path | None = None,
+    resume: bool = False,
     encoding: Codec = "utf-8",
     chat: bool = False,
     processes: Processes = 1,
@@ -82,20 +85,30 @@ def generate(
         prompt: Text to continue.
         input: A file of prompts: one on each line, or records with a prompt or messages. - is standard input.
         output: Write the results to this file, as JSON Lines.
+        resume: Keep the finished lines of --output, and do the rest.
         encoding: Of the input file.
         chat: Give each prompt as a user's message, in the model's chat template.
     """
     if not (prompt or input or reporting.dry_run):
         raise ShardwiseError('There is no prompt. Give one after the model, "" for none, or a file with --input.')
+    if resume and output is None:
+        raise ShardwiseError("--resume continues a file of results. Give --output too.")
     with importing():
-        from shardwise.cli.generate import gather_prompts
+        from shardwise.cli.generate import Batch
+        from shardwise.cli.prompt_spool import PromptSpool
+        from shardwise.data.readers.prompt_files import read_prompts
+        from shardwise.files.result_lines import check_writable
 
     if input is None and encoding != "utf-8":
         logger.warning("--encoding has no effect without --input.")
-    prompts = gather_prompts(prompt, input, output, encoding)
-    if not (prompts or reporting.dry_run):
-        raise ShardwiseError(f"{input} holds no prompt. Put one on each line.")
-    start("generate:run", (model, prompts, chat, output, checked(search), checked(loading)), processes, reporting)
+    if output:
+        check_writable(output, [input] if input else [])
+    given = chain(prompt, read_prompts(input, encoding) if input else ())
+    with closing(PromptSpool(given, shared=processes > 1)) as prompts:
+        if not (prompts or reporting.dry_run):
+            raise ShardwiseError(f"{input} holds no prompt. Put one on each line.")
+        batch = Batch(prompts, chat, output, resume)
+        start("generate:run", (model, batch, checked(search), checked(loading)), processes, reporting)
 
 
 @app.command(name="chat")
@@ -117,7 +130,7 @@ def converse(
         max_length: Tokens for the history and a reply. Default: the context, up to 4096. A reply has a quarter of
             them, up to the model's limit or 512, unless --max-new-tokens is given.
     """
-    note_unused(search, ["batch_size"], "in a chat")
+    note_unused(search, ["batch_size", "logprobs"], "in a chat")
     start("chat:run", (model, system, max_length, checked(search), checked(loading)), 1, reporting)
 
 
@@ -128,6 +141,7 @@ def evaluate(
     text: Path | None = None,
     stride: int | None = None,
     data: Annotated[tuple[str, ...], Parameter(consume_multiple=True, metavar="FILE")] = (),
+    output: Path | None = None,
     processes: Processes = 1,
     harness: Annotated[TaskOptions, _under("Harness", 1)] = TaskOptions(),
     reading: Reading = ReadingOptions(),
@@ -142,6 +156,7 @@ def evaluate(
         text: A plain text file, scored in windows of --max-length tokens (default: the context, up to 2048).
         stride: Tokens from one window's start to the next. Default: the window's length.
         data: Files that training could read. Each gets its own loss.
+        output: With --data, write each example's logprob and tokens to this file, as JSON Lines.
     """
     if not harness.tasks and (idle := [name for name in harness.given() if name != "batch_size"]):
         raise ShardwiseError(f"{flag(idle[0])} applies only to --tasks. Leave it out.")
@@ -150,13 +165,15 @@ def evaluate(
         raise ShardwiseError("Give exactly one of --text, --data and --tasks.")
     if stride is not None and not text:
         raise ShardwiseError("--stride applies only to --text. Leave it out.")
+    if output and not data:
+        raise ShardwiseError("--output applies only to --data. Leave it out.")
     batch_size = harness.most_in_a_pass()
     if text:
         windows = checked(WindowOptions(max_length=reading.max_length, stride=stride, batch_size=batch_size))
         note_unused(reading, all_but(reading, "encoding", "max_length"), "on --text, which is read as it is")
         start("evaluate:on_text", (model, text, reading.encoding, windows, loading), processes, reporting)
     elif data:
-        start("evaluate:on_data", (model, data, reading, batch_size, loading), processes, reporting)
+        start("evaluate:on_data", (model, data, output, reading, batch_size, loading), processes, reporting)
     else:
         of_template = ("chat_template", "encoding", "additional_special_tokens", "eos_token", "pad_token")
         note_unused(reading, all_but(reading, "max_length", *of_template), "on --tasks, whose data the harness reads")

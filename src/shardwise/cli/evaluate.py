@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from shardwise.data.dataset import read_datasets
 from shardwise.data.readers.text_files import read_chunks
 from shardwise.evaluation.held_out import TOKENS_AT_HAND, dataset_losses
 from shardwise.evaluation.perplexity import Perplexity
+from shardwise.files.result_lines import ResultLines, check_writable
 from shardwise.group import Group
 from shardwise.options.data import ReadingOptions
 from shardwise.options.evaluation import WindowOptions
@@ -45,11 +47,14 @@ def on_data(
     group: Group,
     model: str,
     files: Sequence[str],
+    output: Path | None,
     reading: ReadingOptions,
     batch_size: int | None,
     loading: ModelOptions,
     reporting: Reporting,
 ) -> None:
+    if output and group.leads:
+        check_writable(output, map(Path, files))
     opened = open_model(model, loading, dry_run=reporting.dry_run)
     builder = example_builder_for(opened, reading)
     sources = read_datasets(files, reading, builder)
@@ -59,7 +64,13 @@ def on_data(
     work = Scoring(longest, sum(each.examples.tokens for each in sources), batch_size)
     with job(reporting, group) as announce:
         runner = open_for(opened, loading, announce, group, reporting).runner(work, 96 * TOKENS_AT_HAND)
-        overall, each = dataset_losses(runner, sources, group)
+        with ResultLines(output) if output and group.leads else nullcontext() as lines:
+
+            def write(logprob: float, tokens: int) -> None:
+                if lines is not None:
+                    lines.write(json.dumps({"logprob": logprob, "tokens": tokens}))
+
+            overall, each = dataset_losses(runner, sources, group, write if output else None)
         if reporting.json:
             print(json.dumps(asdict(overall) | {"sources": {name: asdict(found) for name, found in each.items()}}))
         else:

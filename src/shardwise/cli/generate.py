@@ -1,102 +1,107 @@
 """`shardwise generate`."""
 
 import json
+import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
+from shardwise.api.generating import Results
+from shardwise.api.session import Session
 from shardwise.cli.announce import job, open_for
+from shardwise.cli.prompt_spool import PromptSpool
 from shardwise.cli.starting import Reporting
-from shardwise.data.readers.prompt_files import read_prompts
 from shardwise.data.tokens import Prompt
-from shardwise.errors import ShardwiseError, first_line
-from shardwise.files.atomic import writing
-from shardwise.generation.loop import Completion
+from shardwise.files.result_lines import ResultLines
+from shardwise.generation.completions import Completion
+from shardwise.generation.identity import job_identity
+from shardwise.generation.settings import Settings
 from shardwise.group import Group
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
 from shardwise.terminal import inert
 
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The prompts, and where their results go."""
+
+    prompts: PromptSpool
+    chat: bool
+    output: Path | None
+    resume: bool
+
+    def for_model(self) -> Iterator[Prompt]:
+        for each in self.prompts or [""]:  # a dry run needs no prompt
+            yield [{"role": "user", "content": each}] if self.chat and isinstance(each, str) else each
+
 
 def run(
-    group: Group,
-    model: str,
-    prompts: Sequence[Prompt],
-    chat: bool,
-    output_file: Path | None,
-    options: GenerationOptions,
-    loading: ModelOptions,
-    reporting: Reporting,
+    group: Group, model: str, batch: Batch, options: GenerationOptions, loading: ModelOptions, reporting: Reporting
 ) -> None:
     with job(reporting, group) as announce:
         session = open_for(model, loading, announce, group, reporting)
         settings = session.settings(options)
-        given = [[{"role": "user", "content": each}] if chat and isinstance(each, str) else each for each in prompts]
-        one_text = len(prompts) == 1 and settings.config.num_return_sequences == 1
-        if one_text and settings.rows == group.size == 1 and not (reporting.json or output_file):
-            for piece in session.stream(session.request(given[0], settings), settings):
+        as_json = reporting.json or batch.output is not None or options.logprobs
+        if len(batch.prompts) == settings.rows == group.size == 1 and not as_json:
+            for piece in session.stream(session.request(next(batch.for_model()), settings), settings):
                 print(inert(piece), end="", flush=True)
-            print()
-            return
-        results = (each for each in _in_order(session.complete(given or [""], options)) if group.leads)
-        if reporting.json or output_file:
-            lines = (
-                json.dumps({"prompt": prompts[index], "completions": [asdict(each) for each in completions]})
-                for index, completions in results
-            )
+            print(flush=True)
+            logger.info("Generated %s.", session.generation.tally)
         else:
-            lines = (_as_text(None if one_text else prompts[index], completions) for index, completions in results)
-        if output_file:
-            _write_lines(output_file, lines)
-        else:
-            for line in lines:
-                print(line, flush=True)
+            _complete(session, batch, settings, as_json)
 
 
-def _as_text(prompt: Prompt | None, completions: Sequence[Completion]) -> str:
+def _complete(session: Session, batch: Batch, settings: Settings, as_json: bool) -> None:
+    group, count = session.group, len(batch.prompts)
+    with ExitStack() as stack:
+        requests = stack.enter_context(closing(session.requests(batch.for_model(), settings, count)))
+        lines, done = None, 0
+        if batch.output and group.leads:
+            identity = job_identity(session.spec, session.dtype, settings, requests)
+            lines = stack.enter_context(ResultLines(batch.output, identity))
+            done = _finished(lines, batch) if batch.resume else 0
+        done = group.from_leader(done)
+        prompts = islice(batch.prompts, done, None)
+        labelled = count > 1 or settings.config.num_return_sequences > 1
+        for completions in _in_order(session.generation.answer(requests, settings, done, results_kept=False), done):
+            if lines is not None:
+                lines.write(_as_json(next(prompts), completions))
+            elif group.leads:
+                prompt = next(prompts)
+                print(_as_json(prompt, completions) if as_json else _as_text(prompt, completions, labelled), flush=True)
+
+
+def _finished(lines: ResultLines, batch: Batch) -> int:
+    expected = (json.loads(json.dumps(prompt, default=str)) for prompt in batch.prompts)
+
+    def is_next(line: Any) -> bool:
+        return isinstance(line, dict) and "completions" in line and line.get("prompt", ...) == next(expected, None)
+
+    if done := lines.resume(is_next):
+        logger.info("%s has %s of the %s results already.", batch.output, f"{done:,}", f"{len(batch.prompts):,}")
+    return done
+
+
+def _as_json(prompt: Prompt, completions: Sequence[Completion]) -> str:
+    fields = [{key: value for key, value in vars(each).items() if value is not None} for each in completions]
+    return json.dumps({"prompt": prompt, "completions": fields}, default=str)
+
+
+def _as_text(prompt: Prompt, completions: Sequence[Completion], labelled: bool) -> str:
     texts = [each.text for each in completions]
-    return inert("\n".join(texts if prompt is None else [f">>> {prompt}", *texts, ""]))
+    return inert("\n".join([f">>> {prompt}", *texts, ""] if labelled else texts))
 
 
-def _write_lines(path: Path, lines: Iterator[str]) -> None:
-    """The file is opened at the first result, so a refused job leaves an earlier file as it was."""
-    stream = None
-    try:
-        for line in lines:
-            with writing(path):
-                stream = stream or path.open("w", encoding="utf-8")
-                print(line, file=stream, flush=True)
-    finally:
-        if stream:
-            with writing(path):
-                stream.close()
-
-
-def gather_prompts(
-    given: Sequence[str], input_file: Path | None, output_file: Path | None, encoding: str
-) -> list[Prompt]:
-    """Called before the ranks start, since only this process has standard input."""
-    if output_file:
-        _check_output(output_file, input_file)
-    return [*given, *(read_prompts(input_file, encoding) if input_file else ())]
-
-
-def _check_output(output: Path, input_file: Path | None) -> None:
-    if input_file and input_file.exists() and output.exists() and output.samefile(input_file):
-        raise ShardwiseError(f"--output would replace the prompts in {output}. Name another file.")
-    try:
-        existed = output.exists()
-        output.open("a").close()
-        if not existed:
-            output.unlink()
-    except OSError as error:
-        raise ShardwiseError(f"{output} cannot be written: {first_line(error)}. Name another --output.") from error
-
-
-def _in_order(results: Iterator[tuple[int, list[Completion]]]) -> Iterator[tuple[int, list[Completion]]]:
-    waiting, due = {}, 0
+def _in_order(results: Results, due: int) -> Iterator[list[Completion]]:
+    waiting = {}
     for index, completions in results:
         waiting[index] = completions
         while due in waiting:
-            yield due, waiting.pop(due)
+            yield waiting.pop(due)
             due += 1

@@ -1,31 +1,13 @@
 """Beam search, with transformers' rules for scoring a beam and for stopping early."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from shardwise.generation.search import Hypothesis, Search
-
-_BLOCK = 128
-
-
-def top(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`values.topk(count)` for a long vector. Only the `count` blocks with the highest maxima need searching."""
-    blocks = len(values) // _BLOCK
-    if blocks <= count:
-        return values.topk(min(count, len(values)))
-    best = values[: blocks * _BLOCK].view(blocks, _BLOCK).amax(1).topk(count).indices
-    candidates = torch.cat(
-        [
-            (best[:, None] * _BLOCK + torch.arange(_BLOCK)).flatten(),
-            torch.arange(blocks * _BLOCK, len(values)),
-        ]
-    )
-    found, at = values[candidates].topk(count)
-    return found, candidates[at]
+from shardwise.generation.search import Candidate, Hypothesis, Search
 
 
 class BeamSearch(Search):
@@ -33,11 +15,15 @@ class BeamSearch(Search):
         super().__init__(*arguments)
         self._finished: list[Hypothesis] = []
 
-    def _extend(self, logits: Tensor, totals: Tensor) -> list[int]:
+    @property
+    def draws(self) -> dict[int, int]:
+        return {row: row for row in range(len(self.rows))}
+
+    def _extend(self, candidates: Sequence[Sequence[Candidate]]) -> list[int]:
         width = self._config.num_beams
         going: list[tuple[int, Hypothesis]] = []
-        for rank, (parent, token, score) in enumerate(self._candidates(logits - totals[:, None])):
-            child = self._child(parent, token, score)
+        for rank, (parent, candidate, score) in enumerate(self._best(candidates)):
+            child = self._child(self.rows[parent], candidate, score)
             if not self._has_ended(child):
                 going.append((parent, child))
             elif rank < width:
@@ -50,19 +36,13 @@ class BeamSearch(Search):
         self.rows = [child for _, child in going]
         return [parent for parent, _ in going]
 
-    def _candidates(self, logprobs: Tensor) -> list[tuple[int, int, float]]:
-        """Parent, token and score, best first: enough to fill the beams even if every end token is among them."""
-        width, vocabulary = self._config.num_beams, logprobs.shape[1]
-        count = max(2, 1 + len(self._settings.end_tokens)) * width
-        scores = self._processed(logprobs).add_(torch.tensor([[row.score] for row in self.rows])).flatten()
-        if self._config.do_sample:
-            _, drawn = top(scores.softmax(0) / self._noise(width, vocabulary).flatten()[: len(scores)], count)
-            best, order = scores[drawn].sort(descending=True)
-            places = drawn[order]
-        else:
-            best, places = top(scores, count)
-        pairs = zip(places.tolist(), best.tolist(), strict=True)
-        return [(*divmod(place, vocabulary), score) for place, score in pairs if score > -math.inf]
+    def _best(self, candidates: Sequence[Sequence[Candidate]]) -> list[tuple[int, Candidate, float]]:
+        """Parent, candidate and new score of those that lead over all rows, best first."""
+        finite = [(row, each) for row, own in enumerate(candidates) for each in own if each.score > -math.inf]
+        drawn = sorted(finite, key=lambda pair: -self.rows[pair[0]].score - pair[1].key)[: self._settings.candidates]
+        # transformers sums a beam's score in float32.
+        scored = [(row, each, float(np.float32(self.rows[row].score + each.score))) for row, each in drawn]
+        return sorted(scored, key=lambda each: -each[2])
 
     def _normalised(self, score: float, length: int) -> float:
         return float(score / length**self._config.length_penalty)

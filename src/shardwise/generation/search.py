@@ -1,14 +1,18 @@
 """What all searches share. A search serves one prompt, so that no prompt can affect another."""
 
-import math
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardwise.generation.settings import Request, Settings
+from shardwise.generation.processors import OwnProcessors
+from shardwise.generation.requests import Job
+from shardwise.generation.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -17,53 +21,73 @@ class Hypothesis:
     score: float
     stopped: bool = False
     """By an end token or a stop string, rather than by the limit on its length."""
+    logprobs: tuple[float, ...] = ()
+    """The model's own, for each token."""
+
+
+class Candidate(NamedTuple):
+    """A token that may extend a row."""
+
+    token: int
+    logprob: float
+    """The model's own."""
+    score: float
+    """What a beam adds to its score: the log-probability after the processors."""
+    key: float
+    """Sampled beams are drawn in the order of this: the score with its noise."""
 
 
 class Search(ABC):
-    def __init__(
-        self, request: Request, settings: Settings, seed: int, reaches_stop: Callable[[Sequence[int]], bool]
-    ) -> None:
-        self.request = request
+    def __init__(self, job: Job, settings: Settings, reaches_stop: Callable[[Sequence[int]], bool]) -> None:
+        self.job, self.request = job, job.request
         self.rows = [Hypothesis((), 0.0)]
         """The hypotheses still being extended, one for each row of the decoding."""
+        self.fewest_tokens = settings.fewest_tokens(job.request)
+        self.processors = OwnProcessors(settings, job.request)
         self._settings, self._config = settings, settings.config
-        self._processors = settings.processors(request)
-        self._fewest_tokens = settings.fewest_tokens(request)
-        self._generator = torch.Generator().manual_seed(seed)
         self._reaches_stop = reaches_stop
-        self._history = torch.tensor([request.start])
+        self._noises = deque[Tensor]()
 
-    def advance(self, logits: Tensor, totals: Tensor) -> list[int]:
-        """Extend the rows, given their logits and log-sum-exps. Returns the parent of each new row."""
-        parents = self._extend(logits, totals)
-        if self._processors and parents:
-            tokens = torch.tensor([row.tokens[-1:] for row in self.rows])
-            self._history = torch.cat([self._history[parents], tokens], 1)
-        return parents
+    @property
+    def length(self) -> int:
+        """The new tokens of each row so far."""
+        return len(self.rows[0].tokens)
+
+    @property
+    @abstractmethod
+    def draws(self) -> dict[int, int]:
+        """For each row of the noise that this step uses, the row of the search that it extends."""
+
+    def advance(self, candidates: Sequence[Sequence[Candidate]]) -> list[int]:
+        """Extend the rows, given the candidates of each draw. Returns the parent of each new row."""
+        if self._noises:
+            self._noises.popleft()
+        return self._extend(candidates)
 
     @abstractmethod
-    def _extend(self, logits: Tensor, totals: Tensor) -> list[int]: ...
+    def _extend(self, candidates: Sequence[Sequence[Candidate]]) -> list[int]: ...
 
     @abstractmethod
     def results(self) -> list[Hypothesis]: ...
 
-    def _processed(self, scores: Tensor) -> Tensor:
-        """After the minimum length and the logits processors, which may change `scores` in place."""
-        if len(self.rows[0].tokens) < self._fewest_tokens:
-            numbers = scores.numpy()
-            for token in self._settings.end_tokens:
-                numbers[:, token : token + 1] = -math.inf
-        for processor in self._processors:
-            scores = processor(self._history, scores)
-        return scores
+    def noise(self, vocabulary: int, ahead: int = 0) -> Tensor:
+        """Exponential noise for this step or a later one, as [rows, vocabulary] on the host.
 
-    def _child(self, parent: int, token: int, score: float) -> Hypothesis:
-        tokens = (*self.rows[parent].tokens, token)
-        return Hypothesis(tokens, score, token in self._settings.end_tokens or self._reaches_stop(tokens))
+        The argmax of probabilities divided by it is a sample, as in torch.multinomial. It depends only on the seed and
+        the step, so a draft may look at it first.
+        """
+        while len(self._noises) <= ahead:
+            self._noises.append(torch.empty(self._settings.rows, vocabulary).exponential_(generator=self._generator))
+        return self._noises[ahead]
+
+    @cached_property
+    def _generator(self) -> torch.Generator:
+        return torch.Generator().manual_seed(self.job.seed)
+
+    def _child(self, parent: Hypothesis, candidate: Candidate, score: float) -> Hypothesis:
+        tokens = (*parent.tokens, candidate.token)
+        stopped = candidate.token in self._settings.end_tokens or self._reaches_stop(tokens)
+        return Hypothesis(tokens, score, stopped, (*parent.logprobs, candidate.logprob))
 
     def _has_ended(self, hypothesis: Hypothesis) -> bool:
         return hypothesis.stopped or len(hypothesis.tokens) == self.request.new_tokens
-
-    def _noise(self, rows: int, vocabulary: int) -> Tensor:
-        """Exponential noise. The argmax of probabilities divided by it is a sample, as in torch.multinomial."""
-        return torch.empty(rows, vocabulary).exponential_(generator=self._generator)

@@ -3,22 +3,24 @@
 import copy
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from transformers import MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor
 
 from shardwise import hf_internals
 from shardwise.errors import ShardwiseError
+from shardwise.generation.schema import Schema
 from shardwise.model.structure import Structure
+from shardwise.options.base import names_of
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.unused import note_unused
 
 logger = logging.getLogger(__name__)
 
 _MINIMUMS = MinLengthLogitsProcessor | MinNewTokensLengthLogitsProcessor
-_NOT_IN_CONFIG = ("stop", "seed", "batch_size")
+_NOT_IN_CONFIG = ("stop", "seed", "batch_size", "json_schema", "logprobs", "speculate", "assistant_model")
 # Settings that would need another kind of search, with the values at which they do nothing.
 _UNSUPPORTED = {
     "guidance_scale": 1,
@@ -41,6 +43,13 @@ class Request:
     new_tokens: int
 
 
+class Processors(NamedTuple):
+    own: list[Any]
+    """Those that read one prompt's history."""
+    warpers: list[Any]
+    """Those that follow, which read only the scores, and so can take many prompts' rows at once."""
+
+
 class Settings:
     def __init__(
         self, defaults: Any, options: GenerationOptions, model: hf_internals.Model, structure: Structure
@@ -48,16 +57,19 @@ class Settings:
         self._model, self._structure = model, structure
         self._has_max_length = defaults.max_length is not None
         self.config = config = hf_internals.with_library_defaults(defaults)
-        for name, value in asdict(options).items():
-            if value is not None and name not in _NOT_IN_CONFIG:
-                setattr(config, name, value)
+        for name in names_of(options):
+            if name not in _NOT_IN_CONFIG and getattr(options, name) is not None:
+                setattr(config, name, getattr(options, name))
         own_stops = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings
         self.stop: Sequence[str] = options.stop or own_stops or ()
         ends = config.eos_token_id
         self.end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends or ())
-        self.seed, self.batch_size = options.seed, options.batch_size
+        self.options, self.seed = options, options.seed
+        self.schema: Schema | None = None
         self.searches_beams: bool = config.num_beams > 1
         self.rows: int = config.num_beams if self.searches_beams else config.num_return_sequences
+        self.candidates: int = max(2, 1 + len(self.end_tokens)) * config.num_beams
+        """That a beam search ranks: enough to fill the beams even if every end token is among them."""
         self._check(options)
 
     def _check(self, options: GenerationOptions) -> None:
@@ -90,6 +102,11 @@ class Settings:
             note_unused(options, unused, "without --do-sample")
         if not self.searches_beams:
             note_unused(options, ["length_penalty", "early_stopping"], "without --num-beams")
+
+    @property
+    def against_drafts(self) -> str | None:
+        """Why a draft cannot be used with these settings."""
+        return None if self.config.watermarking_config is None else "a watermark must see one token at a time"
 
     @property
     def decoder_start(self) -> int | None:
@@ -126,13 +143,17 @@ class Settings:
             )
         return Request(prompt, start, new_tokens)
 
-    def processors(self, request: Request) -> Any:
-        """transformers' logits processors for this prompt, less those for minimum lengths, which `Search` applies."""
+    def processors(self, request: Request, device: torch.device) -> Processors:
+        """transformers' logits processors for this prompt, less those for minimum lengths, which `Picker` applies."""
         config = copy.copy(self.config)
         config.max_length = len(request.start) + request.new_tokens
-        prompt = torch.tensor([request.prompt])
+        prompt = torch.tensor([request.prompt], device=device)
         made = hf_internals.logits_processors(self._model, config, len(request.start), prompt, self.end_tokens)
-        return [each for each in made if not isinstance(each, _MINIMUMS)]
+        own = [each for each in made if not isinstance(each, _MINIMUMS)]
+        warpers: list[Any] = []
+        while own and type(own[-1]).__name__.endswith(("LogitsWarper", "LogitNormalization")):
+            warpers.insert(0, own.pop())
+        return Processors(own, warpers)
 
     def fewest_tokens(self, request: Request) -> int:
         config = self.config

@@ -41,8 +41,10 @@ def with_library_defaults(generation_config: Any) -> Any:
 
 def logits_processors(model: Model, config: Any, start: int, prompt: Tensor, end_tokens: Sequence[int]) -> Any:
     """The processors that `generate` would use for one prompt whose decoder holds `start` tokens."""
-    config._eos_token_tensor = torch.tensor(end_tokens) if end_tokens else None
-    return model._get_logits_processor(config, input_ids_seq_length=start, encoder_input_ids=prompt, device="cpu")
+    config._eos_token_tensor = torch.tensor(end_tokens, device=prompt.device) if end_tokens else None
+    return model._get_logits_processor(
+        config, input_ids_seq_length=start, encoder_input_ids=prompt, device=prompt.device
+    )
 
 
 def unsupported_generation(config: Config) -> str | None:

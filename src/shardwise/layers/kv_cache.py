@@ -5,9 +5,11 @@ The model sees ordinary rows of the logical length; only attention looks at the 
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
@@ -16,8 +18,24 @@ from shardwise import hf_internals
 from shardwise.kernels.library import takes
 from shardwise.kernels.slot_lookup import SlotLookup
 from shardwise.kernels.step_attention import StepAttention
+from shardwise.layers.slot_table import Indices
 from shardwise.machine.allocator import host_zeros
 from shardwise.replay.cpu_graph import untraced
+
+
+@dataclass(frozen=True, eq=False)
+class Prefill:
+    """A packed pass over parts of prompts. Each tensor is [2, tokens]: a pool and a slot for each token."""
+
+    written: Tensor
+    seen: Tensor | None
+    """For each part, its earlier tokens and then its own. None if no part has earlier ones."""
+    _copies: dict[torch.device, "Prefill"] = field(default_factory=dict, init=False)
+
+    def on(self, device: torch.device) -> "Prefill":
+        if device not in self._copies:
+            self._copies[device] = Prefill(self.written.to(device), None if self.seen is None else self.seen.to(device))
+        return self._copies[device]
 
 
 class CacheState:
@@ -26,10 +44,15 @@ class CacheState:
     def __init__(self, prompts: int, capacity: int, *, grows: bool = True, latent: bool = False) -> None:
         self.prompts, self.capacity, self.grows, self.latent = prompts, capacity, grows, latent
         self.lookup: SlotLookup | None = None
-        """None during prefill, when each prompt has one row and fills its slots in order."""
+        """None during prefill."""
+        self.prefill: Prefill | None = None
+        """None if each prompt has one row, and fills its slots in order."""
         self.steps = 0
         self.attentions: dict[object, tuple[Tensor | None, StepAttention]] = {}
         """This step's attention objects, by mask and device, each with the position bias that it was made for."""
+
+    def begin_prefill(self, prefill: Prefill) -> None:
+        self.lookup, self.prefill = None, prefill
 
     def begin_step(self, lookup: SlotLookup) -> None:
         self.lookup, self.attentions = lookup, {}
@@ -61,6 +84,9 @@ class SharedLayer(DynamicLayer):  # type: ignore[misc]
         if self.state.lookup is not None:
             self._append(states, self.state.lookup.on(device))
             return self.stand_in(), self.stand_in(1)
+        if self.state.prefill is not None:
+            keys, values = map(partial(_through_pool, self.state.prefill.on(device)), self.pools, states)
+            return keys, values
         start, stop = self._read_so_far, self._read_so_far + key_states.shape[2]
         for pool, new in zip(self.pools, states, strict=True):
             pool[:, :, start:stop] = new
@@ -73,6 +99,20 @@ class SharedLayer(DynamicLayer):  # type: ignore[misc]
         # numpy's indexing takes a fraction of the time of torch's.
         untraced(_store, *([each.numpy() for each in tensors] if takes(*rows) else tensors))
         self._stored_step = self.state.steps
+
+    def copy_prefix(self, old: Sequence[Tensor], source: int, slots: Indices, target: int) -> None:
+        """From these slots of a pool in `old` to the first slots of a pool of this layer."""
+        in_order = (slots == np.arange(len(slots))).all()
+        index = slice(len(slots)) if in_order else torch.from_numpy(slots).to(old[0].device)
+        for pool, stored in zip(self.pools, old, strict=True):
+            pool[target, :, : len(slots)] = stored[source][:, index]
+
+    def reallocate(self, kept: Sequence[tuple[int, Indices]]) -> None:
+        """In the state's new shape. The first pools get these slots of the old ones."""
+        old = self.pools
+        self._allocate(old)
+        for target, (source, slots) in enumerate(kept):
+            self.copy_prefix(old, source, slots, target)
 
     def _allocate(self, states: Sequence[Tensor]) -> None:
         sizes, self.is_initialized = [like.shape[3] for like in states], True
@@ -112,6 +152,12 @@ class SharedLayer(DynamicLayer):  # type: ignore[misc]
 def _store(keys: Any, values: Any, new_keys: Any, new_values: Any, pools: Any, slots: Any) -> None:
     keys[pools, :, slots] = new_keys
     values[pools, :, slots] = new_values
+
+
+def _through_pool(prefill: Prefill, pool: Tensor, new: Tensor) -> Tensor:
+    """Stores a packed row's keys or values, and returns all that it attends to, as [1, heads, tokens, size]."""
+    pool[prefill.written[0], :, prefill.written[1]] = new[0].transpose(0, 1).to(pool.dtype)
+    return new if prefill.seen is None else pool[prefill.seen[0], :, prefill.seen[1]].transpose(0, 1)[None]
 
 
 class _HybridLayer(SharedLayer, hf_internals.StateLayer):  # type: ignore[misc]

@@ -1,6 +1,8 @@
 """A frozen weight whose values are stored elsewhere: on disk, on the host, or in a narrower dtype."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -11,6 +13,18 @@ from torch.utils._pytree import tree_map_only
 from shardwise.weights.sources import Move, TensorSource
 
 aten = torch.ops.aten
+
+_drafting = ContextVar("drafting", default=False)
+
+
+@contextmanager
+def drafting() -> Iterator[None]:
+    """Products use the weights' drafts."""
+    token = _drafting.set(True)
+    try:
+        yield
+    finally:
+        _drafting.reset(token)
 
 
 class LazyWeight(Tensor):
@@ -25,6 +39,8 @@ class LazyWeight(Tensor):
     """Copies a tile to this weight's device."""
     upcoming: Sequence[TensorSource] = ()
     """The sources to prefetch from disk when this weight is used."""
+    draft: TensorSource | None = None
+    """A small, inexact copy on the device of a weight that is streamed."""
     _is_param = True
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -32,6 +48,10 @@ class LazyWeight(Tensor):
         weight: LazyWeight = Tensor._make_wrapper_subclass(cls, source.shape, dtype=dtype, device=torch.device(device))
         weight.source, weight.move = source, partial(Tensor.to, device=weight.device)
         return weight
+
+    @property
+    def draft_in_use(self) -> TensorSource | None:
+        return self.draft if _drafting.get() else None
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"LazyWeight({tuple(self.shape)}, {self.dtype}, {self.device})"

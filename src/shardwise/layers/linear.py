@@ -60,9 +60,15 @@ def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, *, inputs_first: bo
     """x times a weight of [in, out] or [out, in], with no gradient."""
     if not isinstance(weight, LazyWeight):
         return linear(x, weight.T if inputs_first else weight, bias)
+    if (draft := weight.draft_in_use) is not None:
+        return _by_source(x, draft, bias, inputs_first, _in_place)
     if weight.upcoming:
         untraced(_read_ahead, weight.upcoming)
     return _by_source(x, weight.source, bias, inputs_first, weight.move)
+
+
+def _in_place(tile: Tensor) -> Tensor:
+    return tile
 
 
 def _read_ahead(sources: Sequence[TensorSource]) -> None:

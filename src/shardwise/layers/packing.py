@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +24,8 @@ class Span:
     key_positions: Tensor | None = None
     sees: Tensor | None = None
     """[size, keys]: true where a token attends to a key."""
+    history: int = 0
+    """Keys from a KV cache that come before its own in the row of keys."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +35,24 @@ class PackedBatch:
     paths: Sequence[Tensor]
     """For each sequence, the index in the packed row of each of its tokens."""
     spans: Sequence[Span]
+
+    def inputs(self) -> dict[str, Any]:
+        """The model's arguments. Without a mask, transformers would look for packing itself."""
+        ids, positions = self.tokens[None], self.positions[None]
+        return {
+            "input_ids": ids,
+            "position_ids": positions,
+            "attention_mask": torch.ones_like(ids),
+            "packed_batch": self,
+        }
+
+
+def continuing_span(start: int, stop: int) -> Span:
+    """Part of a sequence whose earlier tokens are in a KV cache."""
+    positions = torch.arange(stop)
+    if not start:
+        return Span(stop, positions)
+    return Span(stop - start, positions[start:], None, positions, positions <= positions[start:, None], start)
 
 
 def pack(sequences: Sequence[Sequence[int]], *, share: bool) -> PackedBatch:

@@ -25,6 +25,36 @@ class SlotTable:
     def of_prompts(cls, mask: Indices) -> "SlotTable":
         return cls(np.arange(len(mask)), np.where(mask, np.arange(mask.shape[1]), ABSENT))
 
+    @classmethod
+    def empty(cls) -> "SlotTable":
+        return cls(np.zeros(0, np.int64), np.zeros((0, 0), np.int64))
+
+    def of_row(self, row: int) -> Indices:
+        slots: Indices = self.slots[row]
+        return slots[slots != ABSENT]
+
+    def joined(self, pools: Sequence[int], rows: Sequence[Indices]) -> "SlotTable":
+        """With more rows. All are padded on the left."""
+        count, length = self.slots.shape
+        slots = np.full((count + len(rows), longest := max(length, *map(len, rows))), ABSENT)
+        slots[:count, longest - length :] = self.slots
+        for padded, row in zip(slots[count:], rows, strict=True):
+            padded[longest - len(row) :] = row
+        return SlotTable(np.concatenate([self.pools, pools]), slots)
+
+    def trimmed(self) -> "SlotTable":
+        """Without the padding that all rows have."""
+        padding = int((self.slots == ABSENT).all(0).sum())
+        return SlotTable(self.pools, self.slots[:, padding:]) if padding else self
+
+    def branched(self, rows: Sequence[int], paths: Sequence[Sequence[int]], capacity: int) -> "SlotTable":
+        """Each of these rows, extended by a path through the free slots of its pool, which are numbered from 0."""
+        free = {row: np.delete(np.arange(capacity), self.of_row(row)) for row in set(rows)}
+        extended = [
+            np.concatenate([self.of_row(row), free[row][list(path)]]) for row, path in zip(rows, paths, strict=True)
+        ]
+        return SlotTable.empty().joined(self.pools[list(rows)].tolist(), extended)
+
     def selected(self, rows: Sequence[int]) -> "SlotTable":
         return self if list(rows) == list(range(len(self.pools))) else SlotTable(self.pools[rows], self.slots[rows])
 

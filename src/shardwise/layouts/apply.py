@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from shardwise.layouts import split, stream
+from shardwise.layouts.drafts import drop_drafts, make_drafts
 from shardwise.machine.allocator import release_memory, tune_allocator
 from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST, check_links
@@ -29,15 +30,30 @@ class Layout:
         self.places: dict[str, Place] = {}
         """By unit, as they are now."""
         self._widened = self._frugal = False
+        self.has_drafts = False
         self._hooks = ExitStack()
         self._graphs: CudaGraphs | None = None
         self._buffers = 0
         """The last plan's allowance for buffers on its first device, which includes the graphs' memory."""
 
     def apply(self, plan: Plan) -> None:
-        """Move whatever is not yet where the plan has it."""
-        model, widen = self.root.model, plan.settings.widen
+        """Move whatever is not yet where the plan has it, and keep what the plan has room for of drafts and cache."""
+        model, structure, limit = self.root.model, self.root.structure, plan.settings.limit
+        drafts = limit.draft is not None and limit.draft.kind == "self"
         self.context.drop_recordings()
+        if self.has_drafts and not drafts:
+            drop_drafts(model, structure, self.places)
+            release_memory()
+        if drafts and not self.has_drafts:
+            self.context.cache = None
+        self.has_drafts = drafts
+        self._move(plan)
+        self.context.fit_cache(limit.cache)
+        if drafts:
+            make_drafts(model, structure, self.places)
+
+    def _move(self, plan: Plan) -> None:
+        model, widen = self.root.model, plan.settings.widen
         if widen != self._widened:
             self.places, self._widened = {}, widen
         moving = [unit for unit in self.root.structure.units if self.places.get(unit.name) != plan.places[unit.name]]
@@ -71,8 +87,14 @@ class Layout:
         self._hooks = split.connect(self.root, devices, self.context.input_device)
         tune_allocator(frugal=plan.frugal)
 
+    def forget(self) -> None:
+        """Drop what was computed from weights that have changed since."""
+        self.context.cache = None
+        drop_drafts(self.root.model, self.root.structure, self.places)
+
     def release(self, units: Sequence[Unit] | None = None) -> None:
         """Free the weights of these units, or of all, without waiting for the garbage collector."""
+        self.context.cache = None
         for unit in self.root.structure.units if units is None else units:
             self.places.pop(unit.name, None)
             for weight in unit.weights:

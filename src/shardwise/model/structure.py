@@ -96,6 +96,12 @@ class Unit:
         """All but those."""
         return replace(self, weights=tuple(weight for weight in self.weights if weight not in self.experts.weights))
 
+    @cached_property
+    def drafted(self) -> tuple[Weight, ...]:
+        """The matrices that a self draft copies in 4 bits. It reads the others where they are."""
+        matrices = (each for each in self.weights if each.streamable and each.tiled and len(each.shape) == 2)
+        return () if self.lookup_only else tuple(matrices)
+
     @property
     def gathered_alone(self) -> bool:
         """Whether FSDP2 or ZeRO-3 can gather its weights for its own forward only, and free them afterwards."""

@@ -36,6 +36,11 @@ def as_words(value: Any) -> object:
     return [word.strip() if isinstance(word, str) else word for word in words if word != ""]
 
 
+def as_typed(_hint: object, tokens: Any) -> object:
+    """The command line's text, for an option that also takes other types in Python."""
+    return tokens[-1].value
+
+
 def as_dtype_name(value: object) -> object:
     return str(value).removeprefix("torch.")
 

@@ -1,13 +1,14 @@
 """The options of generation. Those left out come from the model's generation_config.json."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Le, Lt
+from cyclopts import Parameter
 from pydantic import FiniteFloat
 
 from shardwise.errors import ShardwiseError
-from shardwise.options.base import Count, Natural, Texts
+from shardwise.options.base import Count, Natural, Texts, as_typed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,9 +42,20 @@ class GenerationOptions:
     """End a completion at this text, which is left out of it. Repeatable."""
     seed: Annotated[int, Ge(0), Lt(2**63)] | None = None
     """Makes sampling repeatable. Default: drawn from torch's generator."""
+    json_schema: Annotated[Any, Parameter(converter=as_typed, metavar="FILE")] = None
+    """Make each completion follow the JSON schema in this file. In Python, also a dict."""
+    logprobs: bool = False
+    """Give the log-probability of each new token, as token_logprobs."""
+    speculate: Literal["auto", "off", "self", "lookup"] = "auto"
+    """Draft tokens, and check many in one pass. self drafts with a 4-bit copy of the streamed weights, and lookup from
+    the text so far; auto does what the plan expects to be fastest. The tokens are the same."""
+    assistant_model: Annotated[Any, Parameter(converter=as_typed, metavar="MODEL")] = None
+    """Draft with this smaller model, which has the same tokenizer."""
     batch_size: Count | None = None
     """The most prompts to decode together. Default: as many as fit and help."""
 
     def __post_init__(self) -> None:
         if "" in self.stop:
             raise ShardwiseError("--stop cannot be empty. Give the text at which to stop.")
+        if self.assistant_model is not None and self.speculate != "auto":
+            raise ShardwiseError(f"--assistant-model and --speculate {self.speculate} exclude each other. Give one.")

@@ -46,6 +46,10 @@ class Costs(ABC):
             total += weight.held_bytes(widen) if weight.streamable and not borrowed else 0
         return total
 
+    def draft(self, unit: Unit) -> int:
+        """What a unit keeps on the device where it computes only if it is streamed."""
+        return 0
+
     def sharded(self, unit: Unit) -> Counter[str]:
         """One process's share of what the processes divide among them."""
         return Counter()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from shardwise.machine.rates import TYPICAL, Rates
 from shardwise.model.structure import Structure, Unit, Weight
 from shardwise.runtime.cache_sizes import BlockCache
 from shardwise.runtime.root import FastPaths
@@ -26,6 +27,8 @@ class ModelFacts:
     """Of the decoder's blocks, by the name of the module."""
     scan_chunk: int = 1
     """Recurrent blocks pad each row to a multiple of this many tokens."""
+    rates: Rates = TYPICAL
+    """Of the machine that the job is planned for."""
 
     def with_lora(self, rank: int) -> "ModelFacts":
         def adapted(unit: Unit) -> list[Weight]:
@@ -49,6 +52,10 @@ class ModelFacts:
             return replace(weight, packed_bytes=size, on_host=False, overhead=QUANTISING_BYTES)
 
         return self._with_weights(lambda unit: [packed(weight) for weight in unit.weights])
+
+    def draft_bytes(self, unit: Unit) -> int:
+        """Of the 4-bit copy that a self draft keeps of this unit, if it is streamed."""
+        return sum(Scheme("nf4").nbytes(*weight.shape) for weight in unit.drafted)
 
     def _with_weights(self, weights_of: Callable[[Unit], list[Weight]]) -> "ModelFacts":
         units = tuple(replace(unit, weights=tuple(weights_of(unit))) for unit in self.structure.units)

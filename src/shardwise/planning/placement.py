@@ -26,6 +26,7 @@ def memory_by_use(costs: Costs, hardware: Hardware, places: Places) -> dict[str,
         for part, spot in ((unit.dense, place.of_dense), (unit.experts, place.of_experts)):
             if spot.stored != DISK:
                 uses[spot.stored]["weights"] += costs.matrices(part, spot.stored, resident=not spot.streamed)
+        uses[place.computes]["draft"] += costs.draft(unit) * place.of_dense.streamed
         uses[place.computes]["experts"] += place.kept * bytes_to_keep(unit)
     for device, size in hardware.held.items():
         uses[device]["inputs"] = size
@@ -47,13 +48,15 @@ def place(costs: Costs, hardware: Hardware) -> Places:
         room[device] -= items.total() - items["allocator"]
     for device in set(computes.values()) - {HOST}:
         weights = sum(costs.matrices(unit, device) for unit in units if computes[unit.name] == device)
-        if weights <= room[device] + (unneeded := costs.of_streaming().total()):  # nothing will be streamed
+        drafts = sum(costs.draft(unit) for unit in units if computes[unit.name] == device)
+        if weights - drafts <= room[device] + (unneeded := costs.of_streaming().total()):  # nothing will be streamed
             room[device] += unneeded
 
     def keep(unit: Unit) -> None:
         device = computes[unit.name]
         for store in dict.fromkeys((device, HOST)):
             size = costs.matrices(unit, store, resident=store == device) * (hardware.processes if store == HOST else 1)
+            size -= costs.draft(unit) * (hardware.processes if store == HOST else 1) * (store == device)
             if size <= max(room[store], 0):
                 room[store] -= size
                 places[unit.name] = Place(store, device)

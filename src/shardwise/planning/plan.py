@@ -79,6 +79,8 @@ class Plan:
     """By block, the modules that hold its frozen experts."""
     active_parameters: int | None = None
     """How many one token uses."""
+    unused: str | None = None
+    """A warning that this plan leaves out something that the user asked for."""
 
     @property
     def peak_bytes(self) -> dict[str, int]:

@@ -10,19 +10,23 @@ from shardwise.errors import ShardwiseError
 from shardwise.kernels.library import variant
 from shardwise.machine.allocator import tune_allocator
 from shardwise.machine.devices import HOST, Hardware
+from shardwise.machine.host import resident_memory
+from shardwise.machine.rates import TYPICAL, MeasuredRates
 from shardwise.model.quantise import quantised_part
 from shardwise.model.spec import ModelSpec
 from shardwise.planning import activations, advice
 from shardwise.planning.activations import Footprint
 from shardwise.planning.device_map import places_of
 from shardwise.planning.facts import ModelFacts
-from shardwise.planning.plan import DISK, Places, Plan
+from shardwise.planning.plan import DISK, Place, Places, Plan
 from shardwise.planning.search import make_plan, plan_for_places
 from shardwise.planning.site import Site
+from shardwise.planning.timing import streamed_bytes
 from shardwise.planning.workloads.base import Workload
 from shardwise.runtime.assembly import assemble
 from shardwise.runtime.cache_sizes import cache_sizes
 from shardwise.runtime.root import Root
+from shardwise.weights.open_file import largest_open_file
 from shardwise.weights.quantised import Quantising
 
 _AFTER_RUNNING_OUT = 0.8
@@ -40,14 +44,31 @@ class DoesNotFit(ShardwiseError):
 class Planner:
     """Made once all else is in memory, as it measures what the process holds."""
 
-    def __init__(self, spec: ModelSpec, root: Root, dtype: torch.dtype, site: Site) -> None:
-        self._hardware, self._always_trace = site.survey(), site.always_trace
+    def __init__(
+        self, spec: ModelSpec, root: Root, dtype: torch.dtype, site: Site, beside: "Planner | None" = None
+    ) -> None:
+        """A model `beside` another is held whole on that one's first device, in the same budgets."""
+        self._hardware: Hardware = beside._hardware if beside else site.survey()
+        self._always_trace = site.always_trace
+        self.rates = MeasuredRates(largest_open_file)
         host = variant() is not None, torch.get_num_threads(), self._hardware.compute == [HOST]
         caches = cache_sizes(root.model, root.structure)
-        self._facts = ModelFacts(spec.name, root.structure, root.fast, dtype, *host, caches, root.scan_chunk)
+        self._facts = ModelFacts(
+            spec.name,
+            root.structure,
+            root.fast,
+            dtype,
+            *host,
+            caches,
+            root.scan_chunk,
+            TYPICAL if site.imagined else self.rates,
+        )
         self._sources = spec.sources
         self._build = partial(assemble, spec, dtype, root.fast)
         self._fixed = None if site.stores is None else places_of(site.stores, root.structure, self._hardware.compute)
+        if beside:
+            device = self._hardware.compute[0]
+            self._fixed = {unit.name: Place(device, device) for unit in root.structure.units}
         self._footprints: dict[object, Footprint] = {}
         self._lowered: dict[str, int] = {}
         """The budgets of accelerators that ran out of memory."""
@@ -55,8 +76,21 @@ class Planner:
 
     def plan(self, work: Workload, current: Places | None = None, held: Mapping[str, int] | None = None) -> Plan:
         """`held` is memory that inputs and unfinished work have on each device."""
-        budgets = {**self._hardware.budgets, **self._lowered}
-        facts, machine = self._facts, replace(self._hardware, budgets=budgets, held=held or {})
+        plan = self._fitting(work, current, held or {})
+        if plan.strategy != "resident":
+            self.rates.unloaded = max(plan.peak_bytes[HOST] - resident_memory(), 0)
+        machine = self._machine(held or {})
+        return work.improved(self._facts, plan, lambda variant: self._replan(self._facts, machine, variant, current))
+
+    def on_disk(self, plan: Plan) -> int:
+        """The bytes that a pass of many tokens reads from files."""
+        return 0 if plan.strategy == "resident" else streamed_bytes(self._facts, plan.places, DISK)
+
+    def _machine(self, held: Mapping[str, int]) -> Hardware:
+        return replace(self._hardware, budgets={**self._hardware.budgets, **self._lowered}, held=held)
+
+    def _fitting(self, work: Workload, current: Places | None, held: Mapping[str, int]) -> Plan:
+        facts, machine = self._facts, self._machine(held)
         if not self._always_trace and not work.trains:
             rough = activations.bound(facts.structure, work.length, training=False)
             if current and len(spots := set(current.values())) == 1 and not spots.pop().streamed:
@@ -69,7 +103,7 @@ class Planner:
         plan = self._replan(facts, machine, work, current)
         if not plan.fits and self._lowered and self._calls_since_lowered:  # an earlier call's shortage may be over
             self._lowered = {}
-            return self.plan(work, current, held)
+            return self._fitting(work, current, held)
         if not plan.fits:
             raise self._refusal(plan, machine, work)
         if current is None and self._fixed is None and "streamed" in plan.strategy:

@@ -5,6 +5,8 @@ from weakref import WeakSet
 import torch
 
 from shardwise.replay.step import Recorder, ReplayedStep
+from shardwise.runtime.limits import CacheShape
+from shardwise.runtime.prefix_cache import PrefixCache
 
 
 class DeviceContext:
@@ -15,7 +17,21 @@ class DeviceContext:
         """Where inputs go, and where the model's code between its blocks computes."""
         self.recorder = recorder
         """None if this layout's decoding steps cannot be recorded."""
+        self.cache: PrefixCache | None = None
+        """What the latest generation left. A decoding takes it away while it runs."""
         self._steps = WeakSet[ReplayedStep]()
+
+    def fit_cache(self, shape: CacheShape | None) -> None:
+        """Make the kept cache take no more memory than a new plan has for it."""
+        cache, self.cache = self.cache, None
+        if cache is not None and cache.kept and shape is not None:
+            cache.resize(shape)
+            self.cache = cache
+
+    def take_cache(self, shape: CacheShape) -> PrefixCache | None:
+        self.fit_cache(shape)
+        cache, self.cache = self.cache, None
+        return cache
 
     def new_step(self) -> ReplayedStep:
         self._steps.add(step := ReplayedStep())

@@ -1,6 +1,7 @@
 """A decoding in progress: `start`, then `select` rows and `step` in turn.
 
-Each call gives the next token's logits as [rows, vocabulary], in float32 on the host. They are valid until the next.
+Each call gives the next token's logits as [rows, vocabulary], in float32 on the model's device.
+They are valid until the next call.
 """
 
 from abc import ABC, abstractmethod
@@ -16,11 +17,11 @@ from transformers.modeling_outputs import BaseModelOutput
 from shardwise import hf_internals
 from shardwise.kernels.slot_lookup import ABSENT
 from shardwise.layers.kv_cache import CacheState, shared_cache
-from shardwise.layers.slot_table import SlotTable
-from shardwise.machine.capabilities import capabilities
+from shardwise.layers.slot_table import Indices, SlotTable
 from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.root import Root
 from shardwise.runtime.scoring import pad
+from shardwise.runtime.static_steps import StaticSteps
 from shardwise.weights.open_file import check_mapped_files
 
 
@@ -37,35 +38,30 @@ class Decoding(ABC):
     def step(self, tokens: Sequence[int]) -> Tensor:
         """Add one token to each row."""
 
+    def close(self) -> None:  # noqa: B027
+        """No more will be decoded, and no call failed."""
+
 
 class _ModelDecoding(Decoding):
-    """Calls the model, and brings its logits to the host."""
-
     def __init__(self, root: Root, context: DeviceContext, call: Callable[..., Any]) -> None:
         self._root, self._context, self._call = root, context, call
         self._cache_name = hf_internals.cache_argument(root.model)
         self._ids_name = "decoder_input_ids" if root.structure.is_encoder_decoder else "input_ids"
         self._last_only = {"logits_to_keep": 1} if hf_internals.accepts(root.model, "logits_to_keep") else {}
-        self._pinned = torch.empty(0, dtype=torch.uint8)
 
     def _forward(self, **inputs: Any) -> Any:
         device = self._context.input_device
         inputs = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
         with torch.no_grad():
             self._root.forget_lengths()
-            return self._call(lambda root: root.model(**inputs, **self._last_only))
+            return self._call(lambda root: root.model(**self._last_only | inputs))
 
     def _logits(self, outputs: Any) -> Tensor:
-        return self._on_host(outputs.logits[:, -1].float())
+        return self._checked(outputs.logits[:, -1])
 
-    def _on_host(self, logits: Tensor) -> Tensor:
+    def _checked(self, logits: Tensor) -> Tensor:
         check_mapped_files()
-        abilities = capabilities(logits.device)
-        if not abilities.streams:
-            return logits.cpu()
-        if self._pinned.nbytes < logits.nbytes:
-            self._pinned = abilities.allocate_pinned(logits.nbytes)
-        return self._pinned[: logits.nbytes].view(logits.dtype).view(logits.shape).copy_(logits)
+        return logits.float()
 
 
 class SharedDecoding(_ModelDecoding):
@@ -76,6 +72,9 @@ class SharedDecoding(_ModelDecoding):
     ) -> None:
         super().__init__(root, context, call)
         self._new_slots, self._chunk = new_slots, chunk
+        self._static = StaticSteps(context) if root.fast.replay and context.recorder else None
+        self._cross: CacheState | None = None
+        self._source: SlotTable | None = None
 
     def start(self, prompts: Sequence[Sequence[int]], first_token: int | None) -> Tensor:
         ids, mask = pad(prompts, "left" if first_token is None else "right")
@@ -85,8 +84,6 @@ class SharedDecoding(_ModelDecoding):
         self._cache = self._new_cache()
         self._slot_table = SlotTable.of_prompts(mask.numpy())
         self._positions = mask.sum(1, keepdim=True).numpy()
-        self._cross: CacheState | None = None
-        self._source: SlotTable | None = None
         if first_token is None:
             return self._logits(self._read_prompts(ids, mask))
         self._cross = CacheState(count, length, grows=False)
@@ -116,16 +113,19 @@ class SharedDecoding(_ModelDecoding):
 
     def step(self, tokens: Sequence[int]) -> Tensor:
         self._slot_table = self._slot_table.extended(self._own.capacity)
-        logits = self._step(tokens)
+        logits = self._step(self._slot_table, tokens, self._positions, self._static)
         self._positions = self._positions + 1
         return logits
 
-    def _step(self, tokens: Sequence[int]) -> Tensor:
-        self._own.begin_step(self._slot_table.lookup)
-        if self._cross is not None and self._source is not None:
-            self._cross.begin_step(self._source.lookup)
-        padding = _padding(((self._source or self._slot_table).lookup.slots != ABSENT).long())
-        return self._on_host(self._one_token(torch.tensor(tokens)[:, None], torch.tensor(self._positions), padding))
+    def _step(self, table: SlotTable, tokens: Sequence[int], positions: Indices, static: StaticSteps | None) -> Tensor:
+        """Each row's token goes in the last of its slots."""
+        caches = [(self._own, table), *([(self._cross, self._source)] if self._cross and self._source else [])]
+        if static is not None:
+            return self._checked(static(self._one_token, caches, tokens, positions))
+        for state, slots in caches:
+            state.begin_step(slots.lookup)
+        padding = _padding((caches[-1][1].lookup.slots != ABSENT).long())
+        return self._checked(self._one_token(torch.tensor(tokens)[:, None], torch.tensor(positions), padding))
 
     def _one_token(self, ids: Tensor, positions: Tensor, padding: Tensor | None) -> Tensor:
         if self._cross is None:

@@ -25,10 +25,11 @@ from shardwise.runtime.cache_sizes import cache_sizes
 from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.decoding import Decoding, FallbackDecoding, SharedDecoding
 from shardwise.runtime.hybrid_decoding import HybridDecoding
+from shardwise.runtime.limits import CacheShape
 from shardwise.runtime.miniature import TOKENS, build_miniature
+from shardwise.runtime.pooled_decoding import Node, PooledDecoding
 from shardwise.runtime.root import FastPaths, Root
 from shardwise.runtime.scoring import score_examples
-from shardwise.runtime.static_decoding import StaticDecoding
 from shardwise.weights.sources import MemoryTensor
 
 logger = logging.getLogger(__name__)
@@ -83,7 +84,9 @@ def _attention_paths(trials: "_Trials", structure: Structure) -> FastPaths | Non
     if not fast:
         return None
     may_pack = not structure.is_encoder_decoder and not trials.root.recurrent
-    return replace(fast, packing=may_pack and _passes(partial(trials.scoring, replace(plain, packing=True))))
+    packing = may_pack and _passes(partial(trials.scoring, replace(plain, packing=True)))
+    may_join = packing and fast.shared_cache and trials.root.longest_shared_row == math.inf
+    return replace(fast, packing=packing, joining=may_join and _passes(trials.joining))
 
 
 def _decoding_paths(trials: "_Trials", plain: FastPaths) -> FastPaths | None:
@@ -185,6 +188,15 @@ class _Trials:
         decoding.start(_LONG_AND_SHORT[:1], self._start)
         return _close(decoding.step(TOKENS[3:4]), self._next_logits[:1])
 
+    def joining(self) -> bool:
+        """Prompts that are read in parts, and then a tree whose nodes see their ancestors in the same pass."""
+        root = Root(self._miniature, self._structure, FastPaths(attention=True))
+        decoding = PooledDecoding(root, DeviceContext(), root, CacheShape(2, 16), 8)
+        decoding.start([_LONG_AND_SHORT[0][:-1], _LONG_AND_SHORT[1]])
+        last, token = _LONG_AND_SHORT[0][-1], TOKENS[3]
+        logits = decoding.check([Node(0, last, (0,)), Node(0, token, (0, 1)), Node(1, token, (0,))])
+        return _close(logits[1:], self._next_logits)
+
     def replaying(self) -> bool:
         repeatable = []
 
@@ -193,7 +205,7 @@ class _Trials:
             repeatable.append(replay is not None)
             return result, replay
 
-        decoding = self._new(StaticDecoding, FastPaths(attention=True), DeviceContext(recorder=record))
+        decoding = self._new(SharedDecoding, FastPaths(attention=True, replay=True), DeviceContext(recorder=record))
         return self._decodes(decoding) and any(repeatable)
 
     def _new(self, kind: type[SharedDecoding | FallbackDecoding], fast: FastPaths, context: DeviceContext) -> Decoding:

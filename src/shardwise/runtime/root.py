@@ -28,6 +28,8 @@ class FastPaths:
     experts: bool = False
     """It has stacked experts, and they can be computed one at a time by our linear layer."""
     head_tail: TailKind = "none"
+    joining: bool = False
+    """Packed prompts can be read into the shared cache at any time, after a prefix that is there already."""
     own_cache: bool = False
     """Our attention suits it, but decoding needs the model's own cache."""
     own_padding: bool = False

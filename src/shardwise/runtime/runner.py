@@ -1,6 +1,6 @@
 """A model as the tasks see it. Nothing here tells them how it is laid out."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -14,11 +14,12 @@ from shardwise.machine.capabilities import is_out_of_memory
 from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.decoding import Decoding, FallbackDecoding, SharedDecoding
 from shardwise.runtime.hybrid_decoding import HybridDecoding
+from shardwise.runtime.limits import CacheShape, DraftLimit
 from shardwise.runtime.long_rope import LongRopeDecoding
 from shardwise.runtime.non_finite import explain_non_finite
+from shardwise.runtime.pooled_decoding import PooledDecoding
 from shardwise.runtime.root import Root
 from shardwise.runtime.scoring import score_examples
-from shardwise.runtime.static_decoding import StaticDecoding
 from shardwise.weights.open_file import check_mapped_files
 
 Result = TypeVar("Result")
@@ -36,6 +37,10 @@ class BatchLimit:
     """The shares of `tokens` that an encoder and a decoder may each take."""
     row_step: int = 1
     """A padded row takes the memory of the next multiple of this many tokens."""
+    cache: CacheShape | None = None
+    """Of the lasting cache, if prompts can join a decoding."""
+    draft: DraftLimit | None = None
+    """For each prompt."""
 
 
 class Runner:
@@ -51,6 +56,10 @@ class Runner:
         self._make_room = make_room
         self._root, self._context, self._limit, self._call = root, context, limit, call or root
         self.structure = root.structure
+
+    @property
+    def limit(self) -> BatchLimit:
+        return self._limit
 
     def score(self, examples: Sequence[Example], loss_scale: float | None = None) -> Scores:
         """One pass, with gradients if they are on. `passes` says which examples fit in one."""
@@ -108,6 +117,11 @@ class Runner:
             room[at] -= sizes[index]
         return sorted(groups, key=lambda group: -sum(sizes[index] for index in group))
 
+    def pooled_decoding(self) -> PooledDecoding | None:
+        """None if this job's prompts cannot join one. They are then decoded in the batches of `decodings`."""
+        shape = self._limit.cache
+        return shape and PooledDecoding(self._root, self._context, self._call, shape, self._limit.tokens)
+
     def decodings(
         self, lengths: Sequence[int], new_tokens: Sequence[int], width: int
     ) -> Iterator[tuple[list[int], Decoding]]:
@@ -138,8 +152,7 @@ class Runner:
         """`in_prompt` of the new tokens will be read as part of the prompts."""
         if not self._root.fast.shared_cache:
             return FallbackDecoding(self._root, self._context, self._call)
-        eager = HybridDecoding if self._root.recurrent else SharedDecoding
-        shared = StaticDecoding if self._root.fast.replay and self._context.recorder else eager
+        shared = HybridDecoding if self._root.recurrent else SharedDecoding
         return shared(self._root, self._context, self._call, width * (new_tokens - in_prompt), self._limit.tokens)
 
     def retry_on_oom(
@@ -147,16 +160,20 @@ class Runner:
     ) -> Iterator[tuple[int, Result]]:
         """The results of `attempt`. If an accelerator runs out of memory, it is given what is left, with more room."""
         left = dict.fromkeys(indices)
-        while left:
+        for index, result in self.retrying(lambda: attempt(list(left)) if left else ()):
+            del left[index]
+            yield index, result
+
+    def retrying(self, attempt: Callable[[], Iterable[Result]]) -> Generator[Result, None, None]:
+        """Each time that an accelerator runs out of memory, `attempt` is called again under a smaller `limit`."""
+        while True:
             try:
-                for index, result in attempt(list(left)):
-                    del left[index]
-                    yield index, result
+                yield from attempt()
+                return
             except RuntimeError as error:
                 if self._make_room is None or not is_out_of_memory(error):
                     raise
-            if left and self._make_room:  # outside `except`, where the traceback no longer holds the pass's tensors
-                self._limit = self._make_room()
+            self._limit = self._make_room()  # outside `except`, where the traceback no longer holds the pass's tensors
 
     def non_finite(self, examples: Sequence[Example]) -> ShardwiseError:
         """The error for examples that gave NaN or infinity. It runs them again to find the first bad module."""

@@ -87,15 +87,8 @@ def _read(example: Example, root: Root) -> Sequence[int]:
 def _packed(examples: Sequence[Example], root: Root) -> _Pass:
     sequences = [_read(example, root) for example in examples]
     packed_batch = pack(sequences, share=not root.training)  # with dropout, equal beginnings differ
-    inputs = {
-        "input_ids": packed_batch.tokens[None],
-        "position_ids": packed_batch.positions[None],
-        "attention_mask": torch.ones_like(packed_batch.tokens)[None],  # or transformers looks for packing itself
-        "packed_batch": packed_batch,
-    }
-    return _Pass(
-        inputs, [path[: len(each.input_ids) - 1] for path, each in zip(packed_batch.paths, examples, strict=True)]
-    )
+    places = [path[: len(each.input_ids) - 1] for path, each in zip(packed_batch.paths, examples, strict=True)]
+    return _Pass(packed_batch.inputs(), places)
 
 
 def _padded(examples: Sequence[Example], root: Root) -> _Pass:

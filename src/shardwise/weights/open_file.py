@@ -19,6 +19,13 @@ class _Mapped(threading.local):
 
 
 _mapped = _Mapped()
+_open = weakref.WeakSet["OpenFile"]()
+
+
+def largest_open_file() -> int | None:
+    """Its descriptor. That file stands for the disk that holds the weights."""
+    descriptors = [file.descriptor for file in _open]
+    return max(descriptors, key=lambda each: os.fstat(each).st_size, default=None)
 
 
 def check_mapped_files() -> None:
@@ -40,6 +47,7 @@ class OpenFile:
         self._opened_as = self._version()
         self._reader = ThreadPoolExecutor(1)  # its thread starts at the first miss
         self._queued = set[int]()
+        _open.add(self)
 
     def _version(self) -> tuple[int, int]:
         # Not the change time, which a rename, a new hard link or a chmod also moves.

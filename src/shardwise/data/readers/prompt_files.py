@@ -3,7 +3,7 @@
 import shutil
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +22,13 @@ _KEYS = ("prompt", "messages", "input_ids", "text")
 _SYSTEM_KEYS = ("system", "system_prompt")
 
 
-def read_prompts(path: Path, encoding: str) -> list[Prompt]:
+def read_prompts(path: Path, encoding: str) -> Iterator[Prompt]:
     remarks, piped = Remarks(), str(path) == "-"
-    prompts = _from_standard_input(encoding, remarks) if piped else _from_file(path, encoding, remarks)
+    yield from _from_standard_input(encoding, remarks) if piped else _from_file(path, encoding, remarks)
     remarks.log(STANDARD_INPUT if piped else str(path))
-    return prompts
 
 
-def _from_standard_input(encoding: str, remarks: Remarks) -> list[Prompt]:
+def _from_standard_input(encoding: str, remarks: Remarks) -> Iterator[Prompt]:
     """It is copied to a file, so that it is decoded and checked exactly as a named file is."""
     with writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
         path = Path(folder, STANDARD_INPUT)
@@ -38,7 +37,7 @@ def _from_standard_input(encoding: str, remarks: Remarks) -> list[Prompt]:
         try:
             if apparent_kind(path, encoding, _knows) == ".jsonl":
                 path = path.rename(path.with_suffix(".jsonl"))
-            return _from_file(path, encoding, remarks)
+            yield from _from_file(path, encoding, remarks)
         except ShardwiseError as error:
             raise ShardwiseError(str(error).replace(str(path), STANDARD_INPUT)) from error
 
@@ -47,13 +46,14 @@ def _knows(key: str) -> bool:
     return plain(key) in (*_KEYS, *_SYSTEM_KEYS)
 
 
-def _from_file(path: Path, encoding: str, remarks: Remarks) -> list[Prompt]:
+def _from_file(path: Path, encoding: str, remarks: Remarks) -> Iterator[Prompt]:
     part = read_file(path, encoding, _knows, remarks)
     if not isinstance(part, TextFile):
-        return [_prompt_at(row, remarks) for row in unwrapped(part, _knows, _is_prompt, remarks)]
+        yield from (_prompt_at(row, remarks) for row in unwrapped(part, _knows, _is_prompt, remarks))
+        return
     with open_text(path, encoding) as stream:
         lines = (line.lstrip("\N{BYTE ORDER MARK}") for line in bounded_lines(stream, path))  # of joined files
-        return [line.removesuffix("\n") for line in lines if line.strip()]
+        yield from (line.removesuffix("\n") for line in lines if line.strip())
 
 
 def _is_prompt(value: Any) -> bool:

@@ -95,7 +95,8 @@ def _over_packed_batch(
     query: Tensor, key: Tensor, value: Tensor, mask: Mask, packed_batch: PackedBatch, settings: AttentionSettings
 ) -> Tensor:
     sizes = [span.size for span in packed_batch.spans]
-    own = zip(query.split(sizes, 2), key.split(sizes, 2), value.split(sizes, 2), strict=True)
+    key_sizes = [span.history + span.size for span in packed_batch.spans]
+    own = zip(query.split(sizes, 2), key.split(key_sizes, 2), value.split(key_sizes, 2), strict=True)
     outputs = []
     for (queries, keys, values), (seen, sees) in zip(own, mask.over(packed_batch, query.device), strict=True):
         if seen is not None:

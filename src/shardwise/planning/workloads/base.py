@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
@@ -10,6 +10,7 @@ from shardwise.examples import LengthShares
 from shardwise.planning.activations import Footprint
 from shardwise.planning.costs import Costs
 from shardwise.planning.facts import ModelFacts
+from shardwise.planning.plan import Plan
 from shardwise.runtime.runner import BatchLimit
 
 FOUR_BITS = "--load-in-4bit"
@@ -44,6 +45,10 @@ class Workload(ABC):
     @abstractmethod
     def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:
         """One list for each kind of change, with the mildest change first."""
+
+    def improved(self, facts: ModelFacts, plan: Plan, replan: Callable[["Workload"], Plan]) -> Plan:
+        """Given a plan that fits, the final one. `replan` plans a variant of this job, which may not fit."""
+        return plan
 
     def in_four_bits(self, facts: ModelFacts) -> Alternative | None:
         """The same job on a quantised model, if it can have one and does not."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -14,7 +14,7 @@ from shardwise.model.structure import Unit
 from shardwise.planning.activations import Footprint
 from shardwise.planning.costs import FLOAT, Costs
 from shardwise.planning.facts import ModelFacts
-from shardwise.planning.plan import RunSettings
+from shardwise.planning.plan import Plan, RunSettings
 from shardwise.planning.timing import REPACKING, Pace
 from shardwise.planning.workloads.base import (
     MOST_TOKENS,
@@ -27,10 +27,15 @@ from shardwise.planning.workloads.base import (
 from shardwise.replay import cpu_graph
 from shardwise.runtime.cache_sizes import BlockCache
 from shardwise.runtime.hybrid_decoding import FEWEST_IN_CHUNK
+from shardwise.runtime.limits import MOST_LEAD, ROWS_PICKED_TOGETHER, SORTED_BATCHES, CacheShape, DraftLimit
 from shardwise.runtime.runner import BatchLimit
+from shardwise.weights.quantised import QUANTISING_BYTES
 
 _FEWEST_TOKENS = 8
 _MOST_ROWS = 256
+_KEPT_POOLS = 4
+_RESIZING = 1.1
+_TOKEN_BYTES = 48  # of an id or a log-probability in a Python list
 _STATE_COPIES = 5  # the temporaries of a recurrent step, each as large as its state
 
 
@@ -45,6 +50,12 @@ class Generating(Workload):
     beams: bool = False
     """Whether the rows are beams, and not samples."""
     length_shares: LengthShares = (1, 0)
+    draft: DraftLimit | None = None
+    """For all prompts together."""
+    kept: CacheShape | None = None
+    """Of the cache that an earlier call left."""
+    waiting_bytes: int = 0
+    """For each finished prompt that must wait for an earlier one, because results are given in order."""
 
     def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
         for widen, limit in product(widening_choices(facts), self._limits(facts)):
@@ -57,9 +68,26 @@ class Generating(Workload):
         )
         least_chunk = max(facts.scan_chunk, FEWEST_IN_CHUNK) if any(c.per_row for c in facts.caches.values()) else 1
         for prompts in doublings(1, min(self.prompts, self.batch_size or max(_MOST_ROWS // self.rows, 1))):
-            whole = prompts * self.length
+            whole, draft = prompts * self.length, self.draft and self.draft.shared_by(prompts)
+            slots = self.length + self.rows * self.new_tokens + (draft.slots if draft else 0)
+            cache = CacheShape(prompts, slots) if self.can_join(facts) else None
             fewest = min(max(prompts * least_chunk, _FEWEST_TOKENS), whole) if chunked else whole
-            yield from (BatchLimit(tokens, prompts) for tokens in doublings(fewest, min(whole, MOST_TOKENS)))
+            for tokens in doublings(fewest, min(whole, MOST_TOKENS)):
+                yield BatchLimit(tokens, prompts, cache=cache, draft=draft)
+
+    def can_join(self, facts: ModelFacts) -> bool:
+        """Whether prompts can join a running decoding, over a cache that lasts."""
+        return facts.fast.joining and self.length + self.new_tokens <= facts.structure.rope_rescale_from
+
+    def improved(self, facts: ModelFacts, plan: Plan, replan: Callable[[Workload], Plan]) -> Plan:
+        """A model that is called again gets a larger cache if there is room, for more prefixes and longer ones."""
+        if self.kept is None or (needed := plan.settings.limit.cache) is None:
+            return plan
+        longer = self.kept.slots if self.kept.slots >= needed.slots else needed.slots * 3 // 2
+        pools = max(needed.pools, _KEPT_POOLS)
+        shapes = (max(pools, self.kept.pools), longer), (pools, longer), (pools, needed.slots), (needed.pools, longer)
+        larger = (_with_cache(plan, needed, CacheShape(*shape)) for shape in shapes)
+        return next((each for each in larger if each.fits), plan)
 
     def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:
         flag = "--num-beams {0} --num-return-sequences 1" if self.beams else "--num-return-sequences {0}"
@@ -68,6 +96,17 @@ class Generating(Workload):
             Alternative(f"--max-new-tokens {count}", facts, replace(self, new_tokens=count))
             for count in halvings(self.new_tokens, 8)
         ]
+
+
+def _with_cache(plan: Plan, old: CacheShape, new: CacheShape) -> Plan:
+    scale = new.pools * max(new.slots / old.slots, 1) / old.pools
+    memory = {}
+    for device, uses in plan.memory_by_use.items():
+        size = uses.get("cache", 0)
+        # Resizing holds one block's keys and values twice.
+        memory[device] = {**uses, "cache": math.ceil(size * scale * _RESIZING)} if size else uses
+    settings = replace(plan.settings, limit=replace(plan.settings.limit, cache=new))
+    return replace(plan, memory_by_use=memory, settings=settings)
 
 
 @dataclass(frozen=True)
@@ -85,35 +124,65 @@ class _GeneratingCosts(Costs):
     def of_device(self, device: str) -> Counter[str]:
         return super().of_device(device) + Counter(buffers=self._recording(device) if self.facts.fast.replay else 0)
 
+    def draft(self, unit: Unit) -> int:
+        return self.facts.draft_bytes(unit) if self._drafts_itself else 0
+
     def of_host(self, runtime: int, devices: Collection[str]) -> Counter[str]:
-        # All rows' logits for two steps, and the copies that sorting and sampling make for one prompt.
-        rows = 2 * self._rows + 10 * self.work.rows
-        return super().of_host(runtime, devices) + Counter(logits=rows * self._structure.vocabulary * FLOAT)
+        work, limit = self.work, self.settings.limit
+        taken = min(work.prompts, limit.prompts * (1 if limit.cache else SORTED_BATCHES))
+        scheduled = _TOKEN_BYTES * (taken * work.length + 2 * limit.prompts * work.rows * work.new_tokens)
+        scheduled += min(work.prompts, MOST_LEAD * limit.prompts) * work.waiting_bytes
+        # Seeded noise is drawn on the host, and a draft looks ahead at it.
+        noise = 2 * min(self._rows, ROWS_PICKED_TOGETHER) + limit.prompts * (limit.draft.steps if limit.draft else 0)
+        buffers = scheduled + QUANTISING_BYTES * self._drafts_itself
+        return super().of_host(runtime, devices) + Counter(logits=noise * self._row_of_logits, buffers=buffers)
+
+    @property
+    def _drafts_itself(self) -> bool:
+        return self.work.draft is not None and self.work.draft.kind == "self"
+
+    @property
+    def _row_of_logits(self) -> int:
+        return self._structure.vocabulary * FLOAT
 
     @property
     def _rows(self) -> int:
         return self.settings.limit.prompts * self.work.rows
 
     @property
+    def _lanes(self) -> int:
+        """The most rows that a prompt has in a step. Each node of a tree is one."""
+        draft = self.settings.limit.draft
+        return draft.nodes + 1 if draft else self.work.rows
+
+    @property
     def _tokens(self) -> int:
-        return max(self.settings.limit.tokens, self._rows)
+        return max(self.settings.limit.tokens, self.settings.limit.prompts * self._lanes)
 
     @property
     def _keys(self) -> int:
-        return self.work.length + self.work.new_tokens
+        draft = self.settings.limit.draft
+        return self.work.length + self.work.new_tokens + (draft.slots if draft else 0)
 
     def _logits(self) -> int:
-        return 2 * self._rows * self._structure.vocabulary * FLOAT
+        """All rows' for two steps, and the copies that sorting and sampling make of the rows that they take."""
+        limit = self.settings.limit
+        picked = self.work.rows if self.facts.on_host else max(min(self._rows, ROWS_PICKED_TOGETHER), self.work.rows)
+        drafted = limit.prompts * (self._lanes + 3 * limit.draft.width) if limit.draft else 0
+        return (3 * self._rows + drafted + 10 * picked) * self._row_of_logits
 
     def _unit_state(self, unit: Unit) -> Counter[str]:
         uses = super()._unit_state(unit)
         if caches := [self.facts.caches[name] for name in unit.modules if name in self.facts.caches]:
             uses["cache"] = sum(map(self._block_cache, caches))
+        if (shape := self.settings.limit.cache) and unit is self._head:  # each pool keeps its prompt's logits
+            uses["cache"] += shape.pools * self._row_of_logits
         return uses
 
     def _block_cache(self, cache: BlockCache) -> int:
         work, fast = self.work, self.facts.fast
         slots = (1 if fast.shared_cache else work.rows) * (work.length + 1) + work.rows * work.new_tokens
+        slots = self.settings.limit.cache.slots if self.settings.limit.cache else slots
         # Nothing has shown that a model on the fallback path caches only what its projections suggest.
         width = cache.per_token and max(cache.per_token, 0 if fast.attention else 2 * self._structure.width)
         keys_and_values = self.settings.limit.prompts * slots * width * self.facts.dtype.itemsize
@@ -137,15 +206,18 @@ class _GeneratingCosts(Costs):
 
     @property
     def _step_masks(self) -> int:
-        return self._rows * self._keys * self.work.rows * self._structure.heads * 3 * FLOAT
+        slots = self._keys * self.work.rows
+        return self.settings.limit.prompts * self._lanes * slots * self._structure.heads * 3 * FLOAT
 
     def _recording(self, device: str) -> int:
         """A recorded step keeps its own copy of every tensor that a step makes."""
         structure, abilities = self._structure, capabilities(device)
         if device == HOST:
             widths = sum(sum(w.shape) for unit in structure.blocks for w in unit.weights if len(w.shape) == 2)
-            return min((2 * widths + structure.vocabulary) * FLOAT * self._rows, cpu_graph.MOST_BYTES)
+            draft = self.settings.limit.draft
+            rows = [self._rows, self.settings.limit.prompts * draft.width if draft and self._drafts_itself else 0]
+            return sum(min((2 * widths + structure.vocabulary) * FLOAT * each, cpu_graph.MOST_BYTES) for each in rows)
         if not abilities.graphs:
             return 0
-        tensors = self._rows * self.footprint.passing + self._logits() + self._step_masks
+        tensors = self._rows * (self.footprint.passing + 2 * self._row_of_logits) + self._step_masks
         return abilities.graph_bytes + self._dequantised(device) + tensors

@@ -1,0 +1,116 @@
+"""Makes completions follow a JSON schema, through llguidance."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise.errors import ShardwiseError, first_line, import_extra, some_of
+from shardwise.hf_internals import Tokenizer
+from shardwise.sizes import MIB, format_size
+
+logger = logging.getLogger(__name__)
+
+BYTES_FOR_A_TOKEN = 640
+"""What llguidance holds for each token of the vocabulary, at its peak."""
+_LARGEST = MIB
+# Free white space would let a model write nothing else until its length ran out.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_CONSTRAINTS = {"type", "properties", "required", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
+
+
+def read_schema(given: Any) -> dict[str, Any]:
+    """From a file or a mapping. OpenAI's `response_format` may be around it."""
+    name = "json_schema"
+    if isinstance(given, str | os.PathLike):
+        name, given = os.fspath(given), _parsed(os.fspath(given))
+    for wrapper in ("json_schema", "schema"):
+        if isinstance(given, Mapping) and isinstance(given.get(wrapper), Mapping) and "properties" not in given:
+            given = given[wrapper]
+    if not isinstance(given, Mapping) or (given and _CONSTRAINTS.isdisjoint(given)):
+        found = f"has only the keys {some_of(given)}" if isinstance(given, Mapping) else "is not a JSON object"
+        raise ShardwiseError(
+            f"{name} is not a JSON schema: it {found}.\n"
+            'Give one such as {"type": "object", "properties": {"name": {"type": "string"}}}.'
+        )
+    return dict(given)
+
+
+def _parsed(name: str) -> Any:
+    try:
+        with Path(name).expanduser().open("rb") as stream:
+            text = stream.read(_LARGEST + 1)
+        if len(text) > _LARGEST:
+            raise ValueError(f"it is larger than {format_size(_LARGEST)}")
+        return json.loads(text)
+    except (OSError, ValueError, RecursionError) as error:
+        raise ShardwiseError(
+            f"The schema {name!r:.80} cannot be read: {getattr(error, 'strerror', None) or first_line(error)}.\n"
+            "Give --json-schema the name of a JSON file."
+        ) from error
+
+
+def schema_vocabulary(tokenizer: Tokenizer, size: int, end_tokens: Sequence[int]) -> Any:
+    """llguidance's form of a tokenizer, which takes about a second to make."""
+    adapters = import_extra("llguidance.hf", "schema")
+    try:
+        if not end_tokens:
+            raise ValueError("the model has no end token")
+        return adapters.from_tokenizer(tokenizer, max(size, len(tokenizer)), list(end_tokens))
+    except ValueError as error:
+        raise ShardwiseError(
+            f"A schema cannot be applied to this model's tokens: {first_line(error)}.\nLeave out --json-schema."
+        ) from error
+
+
+class Schema:
+    def __init__(self, source: dict[str, Any], vocabulary: Any) -> None:
+        self.source = source
+        kind = import_extra("llguidance", "schema").LLMatcher
+        try:
+            self._start = kind(vocabulary, kind.grammar_from_json_schema(source, _ONE_LINE), log_level=0)
+            if self._start.is_error():
+                raise ValueError(self._start.get_error())
+        except (TypeError, ValueError) as error:
+            raise ShardwiseError(
+                f"The JSON schema cannot be followed: {first_line(error)}.\nCorrect it, or leave that keyword out."
+            ) from error
+        for warning in self._start.get_grammar_warnings():
+            logger.warning("In the JSON schema: %s", warning)
+
+    def matchers(self) -> "Matchers":
+        return Matchers(self._start)
+
+
+class Matchers:
+    """The state of the schema after each history of one prompt that may still be extended."""
+
+    def __init__(self, start: Any) -> None:
+        self._after: dict[tuple[int, ...], Any] = {(): start}
+
+    def banned(self, histories: Sequence[tuple[int, ...]], vocabulary: int) -> Tensor:
+        """[histories, vocabulary], true for each token that may not come next."""
+        masks = np.stack([np.frombuffer(self._mask(history), np.uint8) for history in histories])
+        return torch.from_numpy(np.unpackbits(masks, axis=1, count=vocabulary, bitorder="little") == 0)
+
+    def forget_before(self, length: int) -> None:
+        self._after = {history: each for history, each in self._after.items() if len(history) >= length}
+
+    def _mask(self, history: tuple[int, ...]) -> bytes:
+        if history not in self._after:
+            self._after[history] = self._after[history[:-1]].deep_copy()
+            self._after[history].consume_token(history[-1])
+        matcher = self._after[history]
+        mask: bytes = matcher.compute_bitmask()
+        if matcher.is_error():
+            raise ShardwiseError(
+                f"The JSON schema cannot be followed past {len(history)} tokens: {first_line(matcher.get_error())}.\n"
+                "Simplify the schema, or use a model whose tokenizer can write any text."
+            )
+        return mask

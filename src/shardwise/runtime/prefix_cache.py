@@ -1,0 +1,132 @@
+"""A KV cache that outlasts its prompts, so that what a later prompt begins with is not read again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from shardwise.layers.kv_cache import CacheState, SharedLayer, shared_cache
+from shardwise.layers.slot_table import Indices
+from shardwise.runtime.limits import CacheShape
+
+FEWEST_REUSED = 16
+"""A shorter prefix is read again, as that is no slower than finding and copying it."""
+_WORTH_WAITING = 32  # tokens that a prompt shares with one that is about to be read
+_NONE = -1
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A pool for a prompt."""
+
+    pool: int
+    slots: Indices
+    """For each of the prompt's tokens."""
+    reused: int
+    """How many of them are there already."""
+    logits: Tensor | None = None
+    """Those that follow the prompt, if all of it is there."""
+
+
+class PrefixCache:
+    """Each pool remembers one sequence: its prompt while it is busy, and one of its finished rows afterwards."""
+
+    def __init__(self, shape: CacheShape, *, latent: bool) -> None:
+        self.state = CacheState(*shape, latent=latent)
+        self.layers = shared_cache(self.state)
+        self._clock = 0
+        self._forget_all(shape)
+
+    def _forget_all(self, shape: CacheShape) -> None:
+        self.shape = shape
+        self.tokens = np.zeros(shape, np.int32)
+        """The token in each slot."""
+        self._sequences = np.full(shape, _NONE, np.int32)
+        self._slots = [np.zeros(0, np.int64)] * shape.pools
+        self._logits: dict[int, tuple[int, Tensor]] = {}
+        """By pool, the length of its prompt and the logits after it. A repeated prompt then needs no pass at all."""
+        self._last_used = np.zeros(shape.pools)
+        """Infinite for a busy pool, and 0 for one with nothing worth keeping."""
+
+    @property
+    def kept(self) -> int:
+        return int(np.count_nonzero(self._last_used))
+
+    def _longest_match(self, prompt: Sequence[int]) -> tuple[int, int]:
+        """The pool that begins most like this prompt, and for how many tokens."""
+        if len(prompt) < FEWEST_REUSED:
+            return 0, 0
+        ids = np.asarray(prompt, np.int32)
+        pools = np.flatnonzero((self._sequences[:, :FEWEST_REUSED] == ids[:FEWEST_REUSED]).all(1))
+        if not len(pools):
+            return 0, 0
+        lengths = np.logical_and.accumulate(self._sequences[pools, : len(ids)] == ids, 1).sum(1)
+        return int(pools[lengths.argmax()]), int(lengths.max())
+
+    def waves(self, prompts: Sequence[Sequence[int]]) -> tuple[list[int], list[int]]:
+        """The indices of the prompts to read first, and of those that then find much of their beginning here."""
+        first, second, beginnings = list[int](), list[int](), set()
+        for index, prompt in enumerate(prompts):
+            beginning = tuple(prompt[: self._longest_match(prompt)[1] + _WORTH_WAITING])
+            (second if beginning in beginnings and len(beginning) >= _WORTH_WAITING else first).append(index)
+            beginnings.add(beginning)
+        return first, second
+
+    def claim(self, prompt: Sequence[int]) -> Claim:
+        source, reused = self._longest_match(prompt)
+        length, logits = self._logits.get(source, (0, None))
+        if not reused == length == len(prompt):
+            reused, logits = min(reused, len(prompt) - 1), None
+        pool, slots = int(self._last_used.argmin()), self._slots[source][:reused]
+        assert self._last_used[pool] < np.inf, "every pool is busy"
+        if self._last_used[source] < np.inf and 0 < len(self._slots[source]) <= 2 * reused:
+            pool = source  # most of what it holds is wanted again
+        if pool != source and reused:
+            for layer in self._filled_layers():
+                layer.copy_prefix(layer.pools, source, slots, pool)
+            slots = np.arange(reused)
+        free = np.delete(np.arange(len(prompt) + reused), slots[slots < len(prompt) + reused]) if reused else None
+        slots = np.arange(len(prompt)) if free is None else np.concatenate([slots, free[: len(prompt) - reused]])
+        self.tokens[pool, slots], self._last_used[pool] = prompt, np.inf
+        self._logits.pop(pool, None)
+        self._remember(pool, slots[:reused])
+        return Claim(pool, slots, reused, logits)
+
+    def was_read(self, claim: Claim, logits: Tensor) -> None:
+        if len(claim.slots) >= FEWEST_REUSED:
+            self._remember(claim.pool, claim.slots)
+            self._logits[claim.pool] = len(claim.slots), logits.clone()
+
+    def release(self, pool: int, slots: Indices) -> None:
+        """`slots` are those of a row that has ended."""
+        self._clock += 1
+        self._last_used[pool] = 0
+        if len(slots) >= FEWEST_REUSED:
+            self._remember(pool, slots)
+            self._last_used[pool] = self._clock
+
+    def _remember(self, pool: int, slots: Indices) -> None:
+        if len(slots) or len(self._slots[pool]):
+            self._slots[pool] = slots
+            self._sequences[pool] = _NONE
+            self._sequences[pool, : len(slots)] = self.tokens[pool, slots]
+
+    def resize(self, shape: CacheShape) -> None:
+        """Keeps what fits of the latest sequences. Only one layer is held twice at a time. No pool may be busy."""
+        if shape == self.shape:
+            return
+        latest = np.argsort(-self._last_used)[: min(self.kept, shape.pools)].tolist()
+        kept = [(pool, self._slots[pool][: shape.slots]) for pool in latest]
+        tokens, logits, last_used = self.tokens, self._logits, self._last_used
+        self.state.prompts, self.state.capacity = shape
+        for layer in self._filled_layers():
+            layer.reallocate(kept)
+        self._forget_all(shape)
+        for pool, (old, slots) in enumerate(kept):
+            self.tokens[pool, : len(slots)], self._last_used[pool] = tokens[old, slots], last_used[old]
+            self._remember(pool, np.arange(len(slots)))
+            self._logits |= {pool: logits[old]} if old in logits else {}
+
+    def _filled_layers(self) -> list[SharedLayer]:
+        return [layer for layer in self.layers.layers if layer.pools]
