@@ -9,8 +9,9 @@ from shardwise.kernels.step_attention import StepAttention
 from shardwise.layers.slot_table import SlotTable
 
 
-def step_attention(query, keys, values, pools, slots, bias, scale):
-    return StepAttention(SlotTable(pools.numpy(), slots.numpy()).lookup, bias)(query, keys, values, scale, None)
+def step_attention(query, keys, values, pools, slots, bias, scale, softcap=None, sinks=None):
+    step = StepAttention(SlotTable(pools.numpy(), slots.numpy()).lookup, bias)
+    return step(query, keys, values, scale, softcap, sinks)
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
@@ -23,9 +24,11 @@ def step_attention(query, keys, values, pools, slots, bias, scale):
     bias_shape=st.sampled_from([None, "rows", "heads", "both"]),
     spread=st.sampled_from([1, 40]),
     padding=st.sampled_from([(0, 0), (70, 0), (3, 5)]),
+    softcap=st.sampled_from([None, None, 2.0]),
+    has_sinks=st.booleans(),
 )
 def test_equals_attention_over_each_rows_own_copy(
-    variant, rows, key_heads, group, size, length, bias_shape, spread, padding
+    variant, rows, key_heads, group, size, length, bias_shape, spread, padding, softcap, has_sinks
 ):
     torch.manual_seed(0)
     heads = key_heads * group
@@ -41,10 +44,14 @@ def test_equals_attention_over_each_rows_own_copy(
     own_keys, own_values = (
         each[pools[:, None], :, slots].transpose(1, 2).repeat_interleave(group, 1).double() for each in (keys, values)
     )
-    scores = torch.einsum("rhd,rhld->rhl", query.double(), own_keys) * 0.3 + (0 if bias is None else bias)
-    expected = torch.einsum("rhl,rhld->rhd", scores.softmax(-1), own_values).float()
+    scores = torch.einsum("rhd,rhld->rhl", query.double(), own_keys) * 0.3
+    scores = (softcap * torch.tanh(scores / softcap) if softcap else scores) + (0 if bias is None else bias)
+    sinks = 3 * torch.randn(heads) if has_sinks else None
+    if has_sinks:
+        scores = torch.cat([scores, sinks[:, None].expand(rows, -1, -1)], -1)
+    expected = torch.einsum("rhl,rhld->rhd", scores.softmax(-1)[..., :length], own_values).float()
     slots, bias = functional.pad(slots, padding, value=ABSENT), bias if bias is None else functional.pad(bias, padding)
-    found = step_attention(query, keys, values, pools, slots, bias, 0.3)
+    found = step_attention(query, keys, values, pools, slots, bias, 0.3, softcap, sinks)
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
 
 

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 import shardwise
 from shardwise.layers import loss
+from shardwise.layers.head_tail import HeadTail
 from shardwise.layers.new_rows import NEW_ROWS, attach_new_rows
 from shardwise.weights import sources
 from tests.support import models, oracle
@@ -25,7 +26,10 @@ def chunks(monkeypatch):
 
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("new_ids", [range(0), range(35, 38)])
-def test_every_gradient_over_several_chunks(chunks, new_ids, in_place):
+@pytest.mark.parametrize(
+    ("scale", "cap", "biased"), [(1, None, False), (0.4, None, False), (3, 2, False), (1, None, True)]
+)
+def test_every_gradient_over_several_chunks(chunks, new_ids, in_place, scale, cap, biased):
     torch.manual_seed(0)
     head, hidden = nn.Linear(WIDTH, VOCABULARY), torch.randn(TOKENS, WIDTH, requires_grad=True)
     labels, inputs, matrix = torch.arange(TOKENS) + 17, [hidden, head.weight, head.bias], head.weight
@@ -34,12 +38,15 @@ def test_every_gradient_over_several_chunks(chunks, new_ids, in_place):
         setattr(head, NEW_ROWS, rows := nn.Parameter(torch.randn(len(new_ids), WIDTH)))
         inputs.append(rows)
         matrix = torch.cat([matrix[: new_ids.start], rows, matrix[new_ids.stop :]])
-    logits = functional.linear(hidden, matrix, head.bias)
+    tail = HeadTail(scale, cap, torch.randn(VOCABULARY, requires_grad=True) if biased else None)
+    inputs += [tail.bias] * biased
+    logits = scale * (functional.linear(hidden, matrix, head.bias) + (tail.bias if biased else 0))
+    logits = cap * torch.tanh(logits / cap) if cap else logits
     losses = functional.cross_entropy(logits, labels, reduction="none")
     expected = torch.autograd.grad(0.3 * losses.sum(), inputs)
 
     head.weight.grad = torch.ones_like(head.weight)  # from an earlier pass
-    total, logprobs, _ = loss.head_scores(head, hidden, labels, 0.3 if in_place else None)
+    total, logprobs, _ = loss.head_scores(head, hidden, labels, 0.3 if in_place else None, tail)
     (0.3 * total).backward()
     head.weight.grad -= 1
     assert chunks == [5, 5, 5, 5, 3]
@@ -47,7 +54,7 @@ def test_every_gradient_over_several_chunks(chunks, new_ids, in_place):
     torch.testing.assert_close([each.grad for each in inputs], list(expected))
     with torch.no_grad():
         labels = torch.where(labels % 2 == 0, logits.argmax(1), labels)
-        _, logprobs, greedy = loss.head_scores(head, hidden, labels, None)
+        _, logprobs, greedy = loss.head_scores(head, hidden, labels, None, tail)
     torch.testing.assert_close(logprobs, -functional.cross_entropy(logits, labels, reduction="none"))
     assert torch.equal(greedy, logits.argmax(1) == labels)
 

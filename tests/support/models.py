@@ -54,7 +54,7 @@ _DELTA_NET = _GROUPED | {"head_dim": 16, "layer_types": ["linear_attention", "fu
 _DELTA_NET |= {"linear_key_head_dim": 8, "linear_value_head_dim": 6}
 _DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _MAMBA_2 = _GROUPED | {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
-# Attention with sinks, latents or another block's keys, and logits that are capped or scaled.
+# Attention with sinks, latents, another block's keys or a temperature, and logits that are capped or scaled.
 VARIANTS = {
     "gemma4": (
         "gemma4_text",
@@ -64,6 +64,12 @@ VARIANTS = {
         | {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8},
     ),
     "granite": ("granite", _GROUPED | {"logits_scaling": 0.6, "attention_multiplier": 0.2}),
+    "llama4": (
+        "llama4_text",
+        _GROUPED
+        | {"head_dim": 8, "intermediate_size_mlp": 48, "moe_layers": [], "no_rope_layers": [1, 0, 1, 0]}
+        | {"attention_chunk_size": 6, "floor_scale": 30, "attn_scale": 2.0},
+    ),
     "gpt-oss": (
         "gpt_oss",
         _GROUPED | {"head_dim": 8, "sliding_window": 5, "num_local_experts": 4, "num_experts_per_tok": 2},

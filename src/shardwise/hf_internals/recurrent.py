@@ -27,7 +27,7 @@ _PLAIN_LAYERS = {
 
 
 def cache_layers(config: Config) -> list[Any]:
-    """The empty layers of the model's own cache. None, if it brings a cache class of its own."""
+    """The empty layers of the model's own cache. There are none if it brings a cache class of its own."""
     with suppress(KeyError, AttributeError):
         return list(cache_utils.DynamicCache(config=config).layers)
     return []
@@ -58,10 +58,15 @@ def select_states(layer: Any, rows: Tensor) -> None:
     StateLayer.reorder_cache(layer, rows)
 
 
+def mixer_convolutions(model: Model) -> dict[int, nn.Conv1d]:
+    """One convolution of each recurrent mixer, by the index of its layer in the cache."""
+    mixers = (module for module in model.modules() if isinstance(getattr(module, "layer_idx", None), int))
+    return {mixer.layer_idx: each for mixer in mixers for each in mixer.modules() if isinstance(each, nn.Conv1d)}
+
+
 def move_states(layer: Any, device: torch.device) -> None:
     for kept in (layer.conv_states, layer.recurrent_states):
         kept.update({index: each.to(device) for index, each in kept.items() if each is not None})
-    layer.device = device
 
 
 def recurrent_state_size(block: nn.Module) -> int:
@@ -76,6 +81,14 @@ def recurrent_state_size(block: nn.Module) -> int:
 
 def scan_chunk(model: Model) -> int:
     """A recurrent mixer pads each row to a multiple of this many tokens, and takes the memory for all of them."""
-    mixers = [module for module in model.modules() if hasattr(module, "A_log")]
-    chunked = [mixer for mixer in mixers if hasattr(mixer, "chunk_size") or not hasattr(mixer, "ssm_state_size")]
-    return max((getattr(mixer, "chunk_size", _DELTA_NET_CHUNK) for mixer in chunked), default=1)
+    return max(_scan_chunks(model), default=1)
+
+
+def scans_token_by_token(model: Model) -> bool:
+    return 1 in _scan_chunks(model)
+
+
+def _scan_chunks(model: Model) -> list[int]:
+    """The first Mamba has no chunks, and a delta net's size is not among its attributes."""
+    mixers = (module for module in model.modules() if hasattr(module, "A_log"))
+    return [getattr(each, "chunk_size", 1 if hasattr(each, "ssm_state_size") else _DELTA_NET_CHUNK) for each in mixers]

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from shardwise import hf_internals
 from shardwise.examples import Example, LengthShares
 from shardwise.layers.trace_target import traced_for
 from shardwise.machine.capabilities import capabilities
@@ -42,6 +43,10 @@ class Footprint:
     """What a block of each stack keeps for backward."""
     traced: bool
 
+    def scaled(self, factor: float) -> "Footprint":
+        kept = {stack: math.ceil(size * factor) for stack, size in self.kept.items()}
+        return Footprint(math.ceil(self.passing * factor), kept, self.traced)
+
 
 def bound(structure: Structure, length: int, *, training: bool) -> Footprint:
     """A generous upper bound from the weights' shapes alone, which needs no trace."""
@@ -65,9 +70,9 @@ def trace(
     if length > _LONGEST_TRACE:
         return None
     root = build().to("meta").train(training)
-    # A recurrent block loops over the tokens in Python. Its memory for each token does not depend on their number,
-    # and that of our attention depends on it only through the mask, which is added below.
-    longest = max(_LONGEST_SCAN, root.scan_chunk) if root.recurrent and root.fast.attention else length
+    # The first Mamba loops over the tokens in Python, which is slow to trace. Its memory for each token does not depend
+    # on their number, and that of our attention depends on it only through the mask, which is added below.
+    longest = _LONGEST_SCAN if root.fast.attention and hf_internals.scans_token_by_token(root.model) else length
     masks, length = _FLOAT * max(length - longest, 0), min(length, longest)
     meter, kept = _Meter(), dict[str | None, int]()
     _keep_first_blocks(root)
@@ -101,10 +106,11 @@ def trace(
 
 
 def _keep_first_blocks(root: Root) -> None:
+    """At least two of each stack, and one of each kind."""
     for stack in {unit.stack for unit in root.structure.blocks}:
-        later = [unit for unit in root.structure.blocks if unit.stack == stack][1:]
-        if len({tuple(weight.shape for weight in unit.weights) for unit in later}) == 1:
-            del root.model.get_submodule(stack)[_TRACED_BLOCKS:]
+        kinds = [[weight.shape for weight in unit.weights] for unit in root.structure.blocks if unit.stack == stack]
+        if len(kinds) == len(blocks := root.model.get_submodule(stack)):
+            del blocks[max(_TRACED_BLOCKS, max(map(kinds.index, kinds)) + 1) :]
 
 
 class _AtTheHead(Exception):

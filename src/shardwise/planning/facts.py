@@ -30,6 +30,10 @@ class ModelFacts:
     rates: Rates = TYPICAL
     """Of the machine that the job is planned for."""
 
+    @property
+    def recurrent(self) -> bool:
+        return any(cache.per_row for cache in self.caches.values())
+
     def with_lora(self, rank: int) -> "ModelFacts":
         def adapted(unit: Unit) -> list[Weight]:
             frozen = [replace(weight, trained=False) for weight in unit.weights]

@@ -91,7 +91,7 @@ class Planner:
 
     def _fitting(self, work: Workload, current: Places | None, held: Mapping[str, int]) -> Plan:
         facts, machine = self._facts, self._machine(held)
-        if not self._always_trace and not work.trains:
+        if not (self._always_trace or work.trains or facts.recurrent):  # the bound knows nothing of a scan
             rough = activations.bound(facts.structure, work.length, training=False)
             if current and len(spots := set(current.values())) == 1 and not spots.pop().streamed:
                 plan = plan_for_places(facts, rough, machine, work, current)
@@ -142,14 +142,15 @@ class Planner:
         structure, training = self._facts.structure, work.trains
         step = max(1 << work.length.bit_length() >> 4, 16)  # similar lengths share a trace
         length = min(-(-work.length // step) * step, structure.context or 1 << 30)
-        if work.length < self._facts.scan_chunk:  # its memory is that of a whole chunk, however few tokens share it
-            length = work.length
+        chunk = self._facts.scan_chunk
+        length = -(-length // chunk) * chunk
         if (key := (length, work.length_shares, training)) not in self._footprints:
             tune_allocator(frugal=True)  # as when the model was opened; the layout sets it again
             kind = torch.device(self._hardware.compute[0]).type
             traced = activations.trace(self._build, length, work.length_shares, kind, training=training)
             self._footprints[key] = traced or activations.bound(structure, length, training=training)
-        return self._footprints[key]
+        # A recurrent block takes the memory of whole chunks, however few tokens share it.
+        return self._footprints[key].scaled(length / work.length) if chunk > 1 else self._footprints[key]
 
     def _refusal(self, plan: Plan, machine: Hardware, work: Workload) -> DoesNotFit:
         arguments = self._replan, self._facts, machine, work

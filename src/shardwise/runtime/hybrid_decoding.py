@@ -21,6 +21,7 @@ class HybridDecoding(SharedDecoding):
         cache = hybrid_cache(self._own, self._root.model.config)
         self._stateful = list(filter(hf_internals.holds_state, cache.layers))
         self._attends = any(map(hf_internals.holds_keys, cache.layers))
+        self._convolutions = hf_internals.mixer_convolutions(self._root.model)
         return cache
 
     def _chunks(self, length: int, size: int) -> list[slice]:
@@ -33,6 +34,8 @@ class HybridDecoding(SharedDecoding):
         """Without attention, a mask covers only the new tokens. In a step, the slot table leaves padding out."""
         if self._own.lookup is not None:
             inputs["attention_mask"] = None
+            for index, convolution in self._convolutions.items():  # a block may move while a stream is paused
+                hf_internals.move_states(self._cache.layers[index], convolution.weight.device)
         elif not self._attends and inputs["attention_mask"] is not None:
             inputs["attention_mask"] = inputs["attention_mask"][:, -inputs["input_ids"].shape[1] :]
         return super()._advance(**inputs)

@@ -156,8 +156,14 @@ class _Trials:
             outputs.append(output * torch.logspace(0, 4, output.shape[1])[:, None])
             return outputs[-1].clone()
 
-        with head.register_forward_hook(lambda _module, _args, output: known_output(kind, output)):
-            tail = measured_tail(kind, self._own_logits(_SEQUENCES[1], []))
+        with (
+            torch.set_grad_enabled(kind == "curve"),
+            head.register_forward_hook(lambda _, __, output: known_output(kind, output)),
+        ):
+            measured = self._own_logits(_SEQUENCES[1], [])
+        if kind == "curve" and measured.requires_grad:  # a learned scale would get no gradient
+            return False
+        tail = measured_tail(kind, measured)
         with head.register_forward_hook(amplify):
             logits = self._own_logits(_SEQUENCES[1], TOKENS[:6])
         expected = tail.apply_(outputs[0] + (0 if tail.bias is None else tail.bias))

@@ -99,6 +99,8 @@ def install():
                 functools.partial(operation.redispatch, operations.ON_CPU) if is_view else operations.Kernel(operation)
             )
             libraries[namespace].impl(operation, kernel, "PrivateUse1")
+    for operation in (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default):
+        libraries["aten"].impl(operation, operations.Kernel(operation), "PrivateUse1")
     libraries["aten"].impl("_copy_from", operations.copy, "PrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         libraries["aten"].impl("scaled_dot_product_attention", operations.attention, key)

@@ -66,7 +66,7 @@ class Generating(Workload):
         chunked = (
             facts.fast.prompt_chunks and not structure.is_encoder_decoder and self.length <= structure.rope_rescale_from
         )
-        least_chunk = max(facts.scan_chunk, FEWEST_IN_CHUNK) if any(c.per_row for c in facts.caches.values()) else 1
+        least_chunk = max(facts.scan_chunk, FEWEST_IN_CHUNK) if facts.recurrent else 1
         for prompts in doublings(1, min(self.prompts, self.batch_size or max(_MOST_ROWS // self.rows, 1))):
             whole, draft = prompts * self.length, self.draft and self.draft.shared_by(prompts)
             slots = self.length + self.rows * self.new_tokens + (draft.slots if draft else 0)
