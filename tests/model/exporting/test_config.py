@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import pytest
 import torch
 import transformers
 
@@ -10,7 +11,7 @@ import shardwise
 from shardwise.files.folder import ModelFolder
 from shardwise.model.edits import resized
 from shardwise.model.exporting.config import config_settings
-from shardwise.model.spec import from_folder
+from shardwise.model.spec import from_folder, from_model
 from tests.support import models
 
 
@@ -38,7 +39,7 @@ def test_nothing_describes_the_files_that_the_base_had(checkpoint, command, tmp_
     (tmp_path / "packed/model.safetensors").rename(tmp_path / "packed/named.safetensors")
     (tmp_path / "packed/config.json").write_text(json.dumps(packed | {"transformers_weights": "named.safetensors"}))
     assert command("export", tmp_path / "packed", tmp_path / "wide")[0] == 0
-    assert settings_in(tmp_path / "wide") == settings_in(checkpoint("llama"))
+    assert settings_in(tmp_path / "wide") == settings_in(checkpoint("llama")) | {"rope_theta": 10000.0}
 
 
 def test_a_wrappers_text_settings_change_in_place(tmp_path):
@@ -53,3 +54,29 @@ def test_a_wrappers_text_settings_change_in_place(tmp_path):
     found = config_settings(replace(spec, config=resized(spec.config, 23)), torch.float16, packed=False)
     text |= {"torch_dtype": "float16", "vocab_size": 23}
     assert found == published | {"dtype": "float16", "text_config": text}
+
+
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+PLAIN = {"rope_type": "default", "rope_theta": 500.0}
+
+
+@pytest.mark.parametrize(
+    ("kind", "rope", "earlier"),
+    [
+        ("llama", PLAIN | LINEAR, {"rope_theta": 500.0, "rope_scaling": LINEAR}),
+        ("gpt_neox", PLAIN | {"partial_rotary_factor": 0.5}, {"rotary_emb_base": 500.0, "rotary_pct": 0.5}),
+        (
+            "gemma3_text",
+            {"sliding_attention": PLAIN, "full_attention": LINEAR | {"rope_theta": 700.0}},
+            {"rope_theta": 700.0, "rope_scaling": LINEAR, "rope_local_base_freq": 500.0},
+        ),
+    ],
+)
+def test_a_model_without_published_settings_gets_the_rotary_names_of_transformers_4(kind, rope, earlier):
+    size = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 6, "num_attention_heads": 4}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=20, rope_parameters=rope, **size)
+    spec = from_model(transformers.AutoModelForCausalLM.from_config(config))
+    found = config_settings(spec, torch.float32, packed=False)
+    assert {key: found.get(key) for key in earlier} == earlier
+    del found["rope_parameters"]  # as transformers 4 ignores it
+    assert type(config).from_dict(found).rope_parameters == config.rope_parameters

@@ -1,4 +1,4 @@
-"""The config.json of an export: the base's own, with only what we changed.
+"""The config.json of an export: the base's own, with what we changed.
 
 transformers renames settings as it loads them, such as `rope_theta` and `rotary_pct`. Other tools, and earlier
 versions of transformers, miss the new names and silently take their defaults.
@@ -6,7 +6,7 @@ versions of transformers, miss the new names and silently take their defaults.
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ Settings = dict[str, Any]
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _ABOUT_THE_BASES_FILES = ("quantization_config", "compression_config", "transformers_weights")
+_ROPE_KEYS, _NEOX_ROPE_KEYS = ("rope_theta", "partial_rotary_factor"), ("rotary_emb_base", "rotary_pct")
 
 
 def config_settings(spec: ModelSpec, dtype: torch.dtype, *, packed: bool, end_token: int | None = None) -> Settings:
@@ -42,7 +43,10 @@ def config_settings(spec: ModelSpec, dtype: torch.dtype, *, packed: bool, end_to
         settings["architectures"] = settings.get("architectures") or [spec.model_class.__name__]
     if not any(key in settings for key in _DTYPE_KEYS):
         settings |= dict.fromkeys(_DTYPE_KEYS)
-    _describe_new_files(settings, config, dtype_name)
+    for part, part_config in _parts(settings, config):
+        for key in _ABOUT_THE_BASES_FILES:
+            part.pop(key, None)
+        part |= {key: dtype_name for key in _DTYPE_KEYS if key in part} | _earlier_rope_names(part, part_config)
     if packed and (scheme := scheme_in(spec)):
         settings["quantization_config"] = config_entry(scheme, model, spec.sources, dtype_name)
     return dict(settings)
@@ -66,10 +70,29 @@ def _apply_changes(settings: Settings, before: Mapping[str, Any], after: Mapping
             settings[key] = value
 
 
-def _describe_new_files(settings: Settings, config: Config, dtype: str) -> None:
-    for key in _ABOUT_THE_BASES_FILES:
-        settings.pop(key, None)
-    settings |= {key: dtype for key in _DTYPE_KEYS if key in settings}
+def _parts(settings: Settings, config: Config) -> Iterator[tuple[Settings, Config]]:
+    """The whole, and each nested config, such as a wrapper's `text_config`."""
+    yield settings, config
     for name in config.sub_configs:
         if isinstance(settings.get(name), dict) and getattr(config, name, None) is not None:
-            _describe_new_files(settings[name], getattr(config, name), dtype)
+            yield from _parts(settings[name], getattr(config, name))
+
+
+def _earlier_rope_names(settings: Settings, config: Config) -> Settings:
+    """`rope_parameters` under the names of transformers 4, for a model that came without them, as from GGUF."""
+    rope, kind = dict(settings.get("rope_parameters") or {}), config.model_type
+    earlier: Settings = {}
+    if kind.startswith("gemma3") and rope.get("sliding_attention") and rope.get("full_attention"):
+        earlier["rope_local_base_freq"] = rope["sliding_attention"].get("rope_theta")
+        rope = dict(rope["full_attention"])
+    theta, share = _NEOX_ROPE_KEYS if kind.startswith("gpt_neox") else _ROPE_KEYS
+    if "rope_theta" not in rope or theta in settings:
+        return {}
+    earlier |= {theta: rope.pop("rope_theta"), share: rope.pop("partial_rotary_factor", None)}
+    if rope.get("rope_type", "default") != "default":
+        earlier["rope_scaling"] = rope
+    earlier = {key: value for key, value in earlier.items() if value is not None and settings.get(key) is None}
+    # Some config classes give these names another meaning, and transformers 5 must read what it did before.
+    read = [type(config).from_dict(copy.deepcopy(each)) for each in (settings, settings | earlier)]
+    before, after = (getattr(each, "rope_parameters", None) for each in read)
+    return earlier if before == after else {}
