@@ -33,7 +33,7 @@ def generate(model, prompt, seed=None, **options):
     if seed is not None:
         torch.manual_seed(seed)
     out = model.generate(
-        ids, attention_mask=torch.ones_like(ids), return_dict_in_generate=True, output_scores=True, **options
+        input_ids=ids, attention_mask=torch.ones_like(ids), return_dict_in_generate=True, output_scores=True, **options
     )
     ends = model.generation_config.eos_token_id
     ends = ends if isinstance(ends, list) else [ends]

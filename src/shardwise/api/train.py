@@ -26,8 +26,10 @@ from shardwise.hf_internals import Tokenizer
 from shardwise.machine.allocator import release_memory
 from shardwise.machine.devices import HOST
 from shardwise.machine.random_state import random_state_kept
+from shardwise.model.lora_targets import what_lora_trains
 from shardwise.model.quantise import format_in
 from shardwise.model.spec import ModelSpec
+from shardwise.model.towers import outside_towers
 from shardwise.options.recipes import as_recipe, train_options
 from shardwise.options.training import TrainOptions
 from shardwise.planning.plan import Plan
@@ -123,8 +125,10 @@ def run_training(
     root, engine, plan = _planned_engine(
         spec, options, longest, min(options.batch_size, data.mixture.size), on_plan, group
     )
+    if options.lora_rank:
+        logger.info("%s", what_lora_trains(spec))
     if start is not None:
-        engine.restore(start.optimizer())
+        engine.restore(outside_towers(spec.skeleton(), start.optimizer()))  # version 1 had state for them too
     check = saved_check(opened.spec, root, plan, data.mixture.batch(0)[0][1], options.trust_remote_code)
     saver = Saver(folder, tuning, identity, options, group, check)
     evaluate = partial(_evaluate, engine, data, group) if data.held_out else None

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import initialization
 
 from shardwise.hf_internals.aliases import Config, Model
+from shardwise.hf_internals.wrappers import UnbuiltTower, is_from_timm
 
 _BUILDING = threading.RLock()
 
@@ -41,8 +42,12 @@ def build_empty(model_class: Any, config: Config, dtype: torch.dtype) -> Model:
             parameter = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
         register(module, name, parameter)
 
+    def without_timm(part: Config, **options: Any) -> nn.Module:
+        return UnbuiltTower(part) if is_from_timm(part) else from_config(part, **options)
+
     with _BUILDING, ExitStack() as patches:
-        register = nn.Module.register_parameter
+        register, from_config = nn.Module.register_parameter, transformers.AutoModel.from_config
+        patches.enter_context(_patched_for_this_thread(transformers.AutoModel, "from_config", without_timm))
         patches.enter_context(_patched_for_this_thread(nn.Module, "register_parameter", register_on_meta))
         skipped = [(nn.init, name) for name in initialization.TORCH_INIT_FUNCTIONS]
         for owner, name in [*skipped, (transformers.PreTrainedModel, "init_weights")]:
@@ -61,14 +66,24 @@ def stays_wide(model: Model, name: str) -> bool:
 
 
 def model_class_for(config: Config, name: str, revision: str | None, trust_remote_code: bool) -> Any | None:
-    """The class with a language-model head for this config, if there is one."""
+    """The class with a language-model head for this config, if there is one. A multimodal model keeps its wrapper."""
     seq2seq = transformers.AutoModelForSeq2SeqLM
     causal = transformers.AutoModelForCausalLM
     auto = seq2seq if config.is_encoder_decoder else causal
     remote = (getattr(config, "auto_map", None) or {}).get(auto.__name__)
     if remote and trust_remote_code:
         return transformers.dynamic_module_utils.get_class_from_dynamic_module(remote, name, revision=revision)
-    return auto._model_mapping.get(type(config), None)
+    multimodal = transformers.AutoModelForMultimodalLM
+    order = (seq2seq, multimodal) if config.is_encoder_decoder else (multimodal, causal, seq2seq)
+    return next((each._model_mapping[type(config)] for each in order if type(config) in each._model_mapping), None)
+
+
+def bypassed_linears(config: Config) -> tuple[str, ...]:
+    """Linear layers whose weights the model uses without calling them, so that it would pass an adapter by."""
+    kind = config.get_text_config().model_type
+    if kind in ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"):  # PEFT refuses out_proj in these
+        return "out_proj", "dt_proj"
+    return ("correction_coefs", "prediction_coefs") if kind == "gemma3n_text" else ()
 
 
 def initial_value(model: Model, name: str) -> Tensor:

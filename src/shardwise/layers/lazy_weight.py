@@ -72,6 +72,9 @@ class LazyWeight(Tensor):
         if operation is aten.select.int and args[1] == 0:  # selects one expert from a stacked weight
             return weight.source.gather([args[2] % len(weight)])[0].to(weight.device, weight.dtype)
         if isinstance(weight, cls) and operation._schema.is_mutable:
+            values = weight.source.read(weight.dtype)
+            if operation is aten.clamp_.default and values.equal(values.clamp(*args[1:], **(kwargs or {}))):
+                return weight  # Gemma 3n keeps some weights within a range as it trains
             raise RuntimeError(f"{operation} would change a weight that is only read")
         args, kwargs = tree_map_only(cls, lambda lazy: lazy.source.read(lazy.dtype, lazy.device), (args, kwargs))
         return operation(*args, **(kwargs or {}))

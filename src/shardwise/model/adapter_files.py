@@ -18,6 +18,7 @@ from shardwise.model.adapter_config import CONFIG_FILE, TRAINING_STATE, lora_set
 from shardwise.model.edits import resized, token_matrices
 from shardwise.model.key_matching import match_tensors
 from shardwise.model.spec import ModelSpec, read_json
+from shardwise.model.towers import name_in_wrapper
 from shardwise.options.base import names_of
 from shardwise.options.quantisation import QuantisationOptions, known_settings
 from shardwise.weights.derived import PlusProduct
@@ -74,6 +75,7 @@ def merged(base: ModelSpec, adapter: Adapter) -> ModelSpec:
         if (match := _LOW_RANK.fullmatch(key)) and (other := _second_half(key)) in stored:
             pairs[f"{match[1]}.weight"] = stored.pop(key), stored.pop(other)
     names, _ = hf_internals.translate_keys(model, [*stored, *pairs])
+    names = {key: name_in_wrapper(name, base.sources) for key, name in names.items()}
     # With ensure_weight_tying, PEFT also adapts the layers that are tied to a target.
     tied_targets = token_matrices(model) if settings.ensure_weight_tying else []
     unused = [key for key in pairs if not (settings.adapts(_module(key)) or names.get(key) in tied_targets)]

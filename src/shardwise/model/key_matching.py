@@ -14,6 +14,7 @@ from shardwise.errors import ShardwiseError, some_of
 from shardwise.files.quantised_keys import joined
 from shardwise.hf_internals import Model
 from shardwise.model.expert_keys import stacked_experts
+from shardwise.model.towers import inside, stripped_towers, unbuilt_towers
 from shardwise.weights.packed import PackedSource
 from shardwise.weights.sources import Computed, Declared, MemoryTensor, TensorSource, same_numbers
 
@@ -37,6 +38,8 @@ def match_tensors(
     """
     state = model.state_dict(keep_vars=True)
     found = _translate(model, whole_tensors(stored, label))
+    unbuilt, stripped = unbuilt_towers(model), stripped_towers(model, found)
+    passed_on = {name: found.pop(name) for name in list(found) if inside(name, unbuilt)}
     buffers = dict(model.named_buffers())
     extra = [name for name in found if name not in state and name not in buffers]
     extra = [name for name in extra if not (_OLD_BUFFERS.search(name) or hf_internals.may_be_unused(model, name))]
@@ -60,7 +63,7 @@ def match_tensors(
             and hf_internals.may_be_absent(model, name)
         ):
             found[name] = MemoryTensor(hf_internals.initial_value(model, name))
-    missing = [name for name in state if name not in found]
+    missing = [name for name in state if name not in found and not inside(name, stripped)]
     missing = [name for name in missing if not (name in buffers and hf_internals.may_be_absent(model, name))]
     if missing:
         others = f" It holds {some_of(extra)}, for which the model has no place." if extra else ""
@@ -73,7 +76,7 @@ def match_tensors(
             f"{label} holds {some_of(extra)}, for which {type(model).__name__} has no place.\n"
             "Use the config.json that it was saved with, or remove those tensors if they are not needed."
         )
-    return {name: found[name] for name in state if name in found}
+    return {name: found[name] for name in state if name in found} | passed_on
 
 
 def declared_tensors(model: Model, dtype: torch.dtype, *, own_head: bool) -> dict[str, TensorSource]:

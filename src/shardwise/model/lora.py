@@ -8,16 +8,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from shardwise.errors import ShardwiseError, did_you_mean, first_line
+from shardwise.errors import ShardwiseError, first_line
 from shardwise.hf_internals import Model
 from shardwise.layers.new_rows import NEW_ROWS, attach_new_rows
 from shardwise.model.adapter_files import PREFIX, Adapter
 from shardwise.model.edits import token_matrices
+from shardwise.model.lora_targets import lora_targets, matching_modules, names_for_peft, passed_over_in_towers
 from shardwise.model.spec import ModelSpec
-from shardwise.model.structure import find_structure
 from shardwise.options.training import LoraOptions
 from shardwise.weights.derived import WithRows
 from shardwise.weights.sources import Computed, MemoryTensor, TensorSource
@@ -68,11 +67,11 @@ def add_lora(
     import peft
 
     skeleton = base.skeleton()
-    in_full = _matching(skeleton, options.lora_modules_to_save, "--lora-modules-to-save")
+    in_full = matching_modules(skeleton, options.lora_modules_to_save, "--lora-modules-to-save")
     whole = {source for name, source in base.sources.items() if name.startswith(tuple(f"{m}." for m in in_full))}
     targets = [
         name
-        for name in _targets(skeleton, base, options.lora_target_modules)
+        for name in lora_targets(skeleton, options.lora_target_modules)
         if base.sources[f"{name}.weight"] not in whole
     ]
     _check_rank(options.lora_rank, [base.sources[f"{name}.weight"].shape for name in targets])
@@ -89,7 +88,7 @@ def add_lora(
         r=options.lora_rank,
         lora_alpha=options.lora_alpha,
         lora_dropout=options.lora_dropout,
-        target_modules=_shortest(targets, skeleton),
+        target_modules=names_for_peft(targets, skeleton),
         fan_in_fan_out=any(isinstance(skeleton.get_submodule(name), Conv1D) for name in targets),
     )
 
@@ -104,14 +103,17 @@ def add_lora(
         for name in with_rows:
             attach_new_rows(model.get_submodule(name.rpartition(".")[0]), new_ids)
 
+    # Version 1 adapted towers too. Their places still count towards the seeds, so that its recipes repeat their runs.
+    passed_over, skipped = passed_over_in_towers(skeleton, options.lora_target_modules), 0
     adapt(skeleton)
     sources: dict[str, TensorSource] = {}
     rows = {
         source: MemoryTensor(source.gather(new_ids).float()) for source in {base.sources[name] for name in with_rows}
     }
     for name, tensor in skeleton.state_dict().items():
+        skipped += 2 * (name in passed_over)
         if ".lora_" in name:
-            start = partial(_starting_values, tensor.shape, ".lora_A." in name, seed * 100_003 + len(sources))
+            start = partial(_starting_values, tensor.shape, ".lora_A." in name, seed * 100_003 + len(sources) + skipped)
             sources[name] = Computed(tensor.shape, torch.float32, start, overhead=0)
         elif name.endswith(NEW_ROWS):
             sources[name] = rows[base.sources[_matrix_of(name)]]
@@ -143,35 +145,3 @@ def _starting_values(shape: torch.Size, random: bool, seed: int) -> torch.Tensor
     """PEFT's initialisation, uniform for A and zero for B, from a seeded generator so that all processes agree."""
     bound = 1 / math.sqrt(shape[1]) if random else 0
     return torch.empty(shape).uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed % 2**63))
-
-
-def _matching(model: Model, endings: Sequence[str], option: str) -> list[str]:
-    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
-    for ending in endings:
-        if not any(f".{name}".endswith(f".{ending}") for name in names):
-            known = sorted({name.rpartition(".")[2] for name in names if hasattr(model.get_submodule(name), "weight")})
-            raise ShardwiseError(
-                f"{option} names {ending}, which this model lacks.{did_you_mean(ending, known)} It has: "
-                f"{', '.join(known)}."
-            )
-    return [name for name in names if f".{name}".endswith(tuple(f".{ending}" for ending in endings))]
-
-
-def _targets(model: Model, base: ModelSpec, endings: Sequence[str]) -> list[str]:
-    blocks = tuple(f"{unit.name}." for unit in find_structure(model, base.sources).blocks)
-    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
-    if tuple(endings) in ((), ("all-linear",)):
-        return [name for name in linear if name.startswith(blocks)]
-    targets = _matching(model, endings, "--lora-target-modules")
-    if unfit := [name for name in targets if name not in linear or f"{name}.weight" in token_matrices(model)]:
-        raise ShardwiseError(
-            f"--lora-target-modules names {unfit[0]}, which is an embedding, the head or not a linear layer.\n"
-            "Train it in full with --lora-modules-to-save."
-        )
-    return targets
-
-
-def _shortest(targets: list[str], model: Model) -> list[str]:
-    """The last parts of the names, if those pick out the same modules."""
-    endings = sorted({name.rpartition(".")[2] for name in targets})
-    return endings if set(_matching(model, endings, "")) == set(targets) else targets

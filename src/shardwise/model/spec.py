@@ -18,6 +18,7 @@ from shardwise.files.quantisation_config import declared_quantised, drop_quantis
 from shardwise.files.quantised_keys import weights_alone
 from shardwise.hf_internals import Config, Model
 from shardwise.model.key_matching import declared_tensors, match_tensors, whole_tensors
+from shardwise.model.towers import drop_towers, fit_towers
 from shardwise.weights.sources import MemoryTensor, TensorSource
 
 
@@ -42,7 +43,7 @@ class ModelSpec:
     config: Config
     generation_config: Any
     sources: Mapping[str, TensorSource]
-    """By the model's own names. Names that share a source are tied."""
+    """By the model's own names. Names that share a source are tied. The towers' tensors are here too."""
     adapt: Callable[[Model], None] | None = None
     """Adds layers, such as LoRA's, to each new skeleton."""
     trained: frozenset[str] = frozenset()
@@ -59,8 +60,9 @@ class ModelSpec:
         return all(source.has_numbers for source in self.sources.values())
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> Model:
-        """A new model without weights, tied as the checkpoint is."""
+        """A new model without weights, tied as the checkpoint is. It has its towers, which `drop_towers` removes."""
         model = hf_internals.build_empty(self.model_class, self.config, dtype)
+        fit_towers(model, self.sources)
         if self.adapt is not None:
             self.adapt(model)
         made: dict[TensorSource, nn.Parameter] = {}
@@ -71,8 +73,8 @@ class ModelSpec:
         return model
 
     def trainable(self) -> frozenset[str]:
-        """All parameters but those that the architecture fixes, such as sinusoidal positions."""
-        model = hf_internals.build_empty(self.model_class, self.config, torch.float32)
+        """All parameters but the towers' and those that the architecture fixes, such as sinusoidal positions."""
+        model = drop_towers(hf_internals.build_empty(self.model_class, self.config, torch.float32))
         return frozenset(name for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad)
 
 
@@ -81,6 +83,7 @@ def from_folder(folder: ModelFolder, trust_remote_code: bool = False, *, weights
     settings, config = _read_config(folder, trust_remote_code)
     method = method_in(settings, folder.name)
     model_class = hf_internals.model_class_for(config, folder.name, folder.revision, trust_remote_code)
+    _refuse_without_text(folder.name, config, model_class)
     if model_class is None:
         raise ShardwiseError(
             f"{folder.name} is a {config.model_type} model, which transformers cannot generate text with.\n"
@@ -118,10 +121,19 @@ def from_model(built: Model) -> ModelSpec:
             raise ShardwiseError(f"{key} of this model is not in memory. Give the model's name or folder instead.")
         stored[key] = wrapped.setdefault(id(tensor), MemoryTensor(tensor))
     model_class = type(built)
+    _refuse_without_text(name, built.config, model_class)
     config = copy.deepcopy(built.config)
     drop_quantisation(config)
     sources = match_tensors(hf_internals.build_empty(model_class, config, torch.float32), stored, name, own_head=False)
     return ModelSpec(name, model_class, config, copy.deepcopy(built.generation_config), sources)
+
+
+def _refuse_without_text(name: str, config: Config, model_class: Any | None) -> None:
+    if needed := hf_internals.input_besides_text(config, model_class):
+        raise ShardwiseError(
+            f"{name} is a {config.model_type} model, which needs {needed}, and shardwise reads and writes only text.\n"
+            "Run it with transformers, or use a model that can answer a text prompt."
+        )
 
 
 def _read_config(folder: ModelFolder, trust_remote_code: bool) -> tuple[dict[str, Any], Config]:

@@ -1,7 +1,7 @@
 """What a model is made of, found from its modules rather than from its family."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from shardwise import hf_internals
 from shardwise.errors import ShardwiseError
 from shardwise.hf_internals import Config, Model
 from shardwise.layers.parameter_lora import ParameterLora
+from shardwise.model.towers import inside
 from shardwise.weights.sources import TILE_BYTES, MemoryTensor, TensorSource
 
 _LINEAR = (nn.Linear, Conv1D)
@@ -199,34 +200,46 @@ def _lengths(config: Config) -> tuple[int | None, float]:
     return context, math.inf
 
 
-def _is_stack(module: nn.Module) -> bool:
-    members = list(module.children())
+def _is_list(module: nn.Module) -> bool:
+    return isinstance(module, nn.ModuleList) or _is_stack(module, list(module.children()))
+
+
+def _is_stack(module: nn.Module, members: Sequence[nn.Module]) -> bool:
     alike = isinstance(module, nn.Sequential) and len({type(member) for member in members}) == 1
     return (isinstance(module, nn.ModuleList) or alike) and bool(members) and all(m._modules for m in members)
 
 
-def _parts(module: nn.Module, name: str = "") -> Iterator[tuple[str, str | None, list[Tensor]]]:
+def _parts(module: nn.Module, towers: Sequence[str], name: str = "") -> Iterator[tuple[str, str | None, list[Tensor]]]:
     """Each block, each other module that holds tensors and each loose tensor, with its stack and tensors."""
     prefix = f"{name}." if name else ""
-    if _is_stack(module):
-        for index, block in module.named_children():
-            yield prefix + index, name, [*block.parameters(), *block.buffers()]
-    elif name and not any(_is_stack(m) or isinstance(m, nn.ModuleList) for m in module.modules()):
+    children = {prefix + own: child for own, child in module.named_children() if prefix + own not in towers}
+    holds_tower = any(tower.startswith(prefix) for tower in towers)
+    if _is_stack(module, list(children.values())):
+        for block_name, block in children.items():
+            yield block_name, name, [*block.parameters(), *block.buffers()]
+    elif name and not holds_tower and not any(_is_list(each) for each in module.modules()):
         if tensors := [*module.parameters(), *module.buffers()]:
             yield name, None, tensors
     else:
         for own, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            yield prefix + own, None, [tensor]
-        for child_name, child in module.named_children():
-            yield from _parts(child, prefix + child_name)
+            if prefix + own not in towers:
+                yield prefix + own, None, [tensor]
+        for child_name, child in children.items():
+            yield from _parts(child, towers, child_name)
+
+
+def block_names(model: Model, towers: Sequence[str]) -> list[str]:
+    """Of the blocks outside these towers."""
+    return [name for name, stack, _ in _parts(model, towers) if stack is not None]
 
 
 def _units(model: Model, sources: Mapping[str, TensorSource], active_experts: int) -> list[Unit]:
     modules = dict(model.named_modules(remove_duplicate=False))
-    head = model.get_output_embeddings()
+    head, towers = model.get_output_embeddings(), hf_internals.tower_names(model)
     aliases: dict[Tensor, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        aliases.setdefault(parameter, []).append(name)
+        if not inside(name, towers):
+            aliases.setdefault(parameter, []).append(name)
 
     def owners(names: tuple[str, ...]) -> list[nn.Module]:
         return [modules[name.rpartition(".")[0]] for name in names]
@@ -258,7 +271,7 @@ def _units(model: Model, sources: Mapping[str, TensorSource], active_experts: in
         )
 
     units: list[Unit] = []
-    for name, stack, tensors in _parts(model):
+    for name, stack, tensors in _parts(model, towers):
         weights = tuple(describe(tensor) for tensor in tensors if tensor in aliases)
         matrices = [weight for weight in weights if len(weight.shape) > 1]
         lookup = all(isinstance(owner, nn.Embedding) for weight in matrices for owner in owners(weight.names))

@@ -71,7 +71,7 @@ class LoraOptions(Given):
     lora_dropout: Fraction = 0
     """On the adapter's input."""
     lora_target_modules: Words = ()
-    """The layers to adapt: q_proj,v_proj. Default: every linear layer in the blocks."""
+    """The layers to adapt: q_proj,v_proj. Default: every linear layer in the text model's blocks."""
     lora_modules_to_save: Words = ()
     """Modules to train in full beside the adapter."""
 

@@ -16,6 +16,7 @@ from shardwise.layers.norms import fuse_norms
 from shardwise.layers.parameter_lora import lora_of
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Structure, find_structure
+from shardwise.model.towers import drop_towers
 from shardwise.runtime.probe import probe
 from shardwise.runtime.root import Autocast, FastPaths, Root
 
@@ -27,7 +28,7 @@ def assemble(
     spec: ModelSpec, dtype: torch.dtype, fast: FastPaths | None = None, autocast: Autocast | None = None
 ) -> Root:
     """The root's weights are on the meta device until a layout gives them storage."""
-    model = spec.skeleton(dtype)
+    model = drop_towers(spec.skeleton(dtype))
     structure = find_structure(model, spec.sources)
     fast = fast or probe(spec, structure)
     if fast.experts:

@@ -12,12 +12,13 @@ from shardwise.hf_internals import Model
 from shardwise.layouts.stream import assign
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Weight, find_structure
+from shardwise.model.towers import drop_towers
 from shardwise.weights.sources import TensorSource
 
 
 def reference_model(spec: ModelSpec, *, whole: bool) -> Model:
     """With `whole`, every weight is read once and stays."""
-    model = spec.skeleton()
+    model = drop_towers(spec.skeleton())
     model.generation_config = spec.generation_config
     hf_internals.use_attention(model, "eager")
     for name, buffer in model.named_buffers():

@@ -1,0 +1,24 @@
+"""Where an architecture's default config is not one that runs, or hides a part that published models have."""
+
+_DECODER = {"is_decoder": True}
+_ENCODERS = (
+    *("bert", "bert-generation", "big_bird", "camembert", "data2vec-text", "electra", "ernie", "megatron-bert"),
+    *("reformer", "rembert", "roberta", "roberta-prelayernorm", "roc_bert", "roformer", "xlm-roberta"),
+    *("xlm-roberta-xl", "xmod"),
+)
+
+BEFORE_SHRINKING = dict.fromkeys(_ENCODERS, _DECODER) | {
+    "encoder-decoder": {
+        "encoder": {"model_type": "bert"},
+        "decoder": {"model_type": "bert", "is_decoder": True, "add_cross_attention": True},
+        "decoder_start_token_id": 0,
+        "pad_token_id": 0,
+    },
+}
+"""The arguments of the config."""
+
+AFTER_SHRINKING = {
+    "gpt_neo": {"attention_types": [[["global", "local", "global"], 1]]},
+    "xmod": {"default_language": "en_XX"},
+}
+"""By the type of the config, which may be inside a wrapper's."""
