@@ -24,12 +24,12 @@ FAULTS = {
     ),
     "logits halved": ("planning/costs.py", "* row * 5) // 4", "* row * 5) // 8", FORECAST),
     "activations halved": (
-        "planning/workloads/training.py",
+        "planning/workloads/training_costs.py",
         "get(unit.stack, 0) +",
         "get(unit.stack, 0) // 2 +",
         FORECAST,
     ),
-    "one moment": ("planning/workloads/training.py", '"adamw": 2', '"adamw": 1', FORECAST),
+    "one moment": ("planning/workloads/training_costs.py", "len(MOMENTS[optimizer]) *", "1 *", FORECAST),
     "bias gradient of the last chunk": ("layers/loss.py", "to_bias += grad", "to_bias = grad", "layers/test_loss.py"),
     "hidden states of the first chunk": (
         "layers/loss.py",

@@ -140,14 +140,14 @@ def test_the_forecast_covers_what_blocks_keep_for_backward(tmp_path, family, lor
         kept.append(sum(storage.nbytes() for storage in allocations.storages))
         return scores
 
-    def saved(costs, unit, real=training._TrainingCosts._saved):
+    def saved(costs, unit, real=training.TrainingCosts._saved):
         return billed.setdefault(unit.name, real(costs, unit))
 
     job = {"data": oracle.uneven_examples(False, (96,)), "max_steps": 1, "save_steps": 0, "device": "cpu"}
     job |= {"dtype": "bfloat16", "gradient_checkpointing": "off", "lora_rank": lora_rank}
     with like_a_gpu() as patch:
         patch.setattr(runner, "score_examples", score_examples)
-        patch.setattr(training._TrainingCosts, "_saved", saved)
+        patch.setattr(training.TrainingCosts, "_saved", saved)
         shardwise.train(model=folder, **job, output_dir=tmp_path / "run")
     head_gradient = 0 if lora_rank else 4 * 128 * models.VOCABULARY  # the loss makes it during forward
     assert 0.7 < (kept[0] - head_gradient) / sum(billed.values()) <= 1

@@ -48,6 +48,7 @@ OTHER_VALUES = {
     "encoding": "latin-1",
     "gradient_checkpointing": "on",
     "max_memory": "cpu=99GiB",
+    "offload_folder": "offload",
     "optimizer": "sgd",
     "strategy": "ddp",
 }

@@ -36,9 +36,9 @@ def test_a_20b_model_is_planned_from_its_config_in_little_memory(neox_20b):
 
 def test_what_does_not_fit_is_offered_lora_in_a_command_that_runs(command, neox_20b):
     status, output, errors = command(
-        "plan", neox_20b, "--task", "train", "--hardware", "1x24GiB", "--max-memory", "cpu=64GiB"
+        "plan", neox_20b, "--task", "train", "--hardware", "2x24GiB", "--processes", 2, "--max-memory", "cpu=128GiB"
     )
-    assert (status, "does not fit" in output, "--lora-rank 16 (streamed)" in errors) == (2, True, True)
+    assert (status, "does not fit" in output, "--lora-rank 16 (" in errors) == (2, True, True)
     status, output, _ = command(*shlex.split(errors.split("For example: shardwise ")[1]))
     assert (status, "cpu to cuda:0" in output, "rejected" in output) == (0, True, True)
 

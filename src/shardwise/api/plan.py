@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ from shardwise.options.planning import PlanOptions
 from shardwise.options.quantisation import spelt_out
 from shardwise.options.training import TrainOptions
 from shardwise.options.unused import note_unused_in_loading, note_unused_in_plan
+from shardwise.planning.costs import FLOAT
+from shardwise.planning.disk import Saving, check_disk, with_saving
 from shardwise.planning.plan import Plan
 from shardwise.planning.planner import DoesNotFit, Planner
 from shardwise.planning.site import Site
@@ -86,10 +89,23 @@ def forecast(model: Any, options: PlanOptions) -> Plan:
             found = Planner(spec, root, dtype, replace(site, group=group)).plan(
                 _work(root, options, settings, group), held=held
             )
-            return replace(found, notes=found.notes + (f"Run it with --processes {count}.",) * (count > 1))
         except DoesNotFit as refusal:
             refusals.append(refusal)
+        else:
+            found = replace(found, notes=found.notes + (f"Run it with --processes {count}.",) * (count > 1))
+            return _with_disk(found, options, settings, count)
     raise refusals[0]
+
+
+def _with_disk(plan: Plan, options: PlanOptions, settings: TrainOptions, processes: int) -> Plan:
+    """Checkpoints are counted as for a long run with the default options. Only the working file must fit here."""
+    folder = Path(options.offload_folder or Path.cwd()).expanduser()
+    if plan.settings.offloading or plan.disk.working_bytes:
+        kept = settings.save_total_limit
+        plan = with_saving(plan, Saving(kept + 1, kept, FLOAT * plan.parameters))
+    if not options.hardware:
+        check_disk(plan, folder, None, processes)
+    return plan
 
 
 def _work(root: Root, options: PlanOptions, settings: TrainOptions, group: Group) -> Workload:

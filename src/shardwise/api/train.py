@@ -1,5 +1,6 @@
 """`train`: from options to a finished run."""
 
+from shardwise.model.towers import outside_towers
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -14,10 +15,12 @@ import torch
 from shardwise import __version__
 from shardwise.api.data import TrainingData, example_builder_for, training_data
 from shardwise.api.merging import report_merge
-from shardwise.api.opening import arithmetic_dtype, open_model
+from shardwise.api.opening import Opened, open_model
 from shardwise.api.read_back import saved_check
+from shardwise.api.train_plan import Steps, plan_training
+from shardwise.data.example_builder import ExampleBuilder
 from shardwise.engines.base import Engine
-from shardwise.engines.build import build_engine
+from shardwise.engines.build import open_engine
 from shardwise.errors import ShardwiseError
 from shardwise.evaluation.held_out import dataset_losses
 from shardwise.files.checkpoint import Checkpoint
@@ -28,21 +31,15 @@ from shardwise.machine.devices import HOST
 from shardwise.machine.random_state import random_state_kept
 from shardwise.model.lora_targets import what_lora_trains
 from shardwise.model.quantise import format_in
-from shardwise.model.spec import ModelSpec
-from shardwise.model.towers import outside_towers
 from shardwise.options.recipes import as_recipe, train_options
 from shardwise.options.training import TrainOptions
 from shardwise.planning.plan import Plan
-from shardwise.planning.planner import Planner
-from shardwise.planning.site import Site
-from shardwise.planning.strategies import workload
 from shardwise.processes import launcher
 from shardwise.processes.job import Job
 from shardwise.reporting.model_card import write_cards
 from shardwise.reporting.report import Report
 from shardwise.reporting.summary import RunSummary
-from shardwise.runtime.assembly import assemble, free_dropped_models
-from shardwise.runtime.root import Autocast, Root
+from shardwise.runtime.assembly import free_dropped_models
 from shardwise.training.interfaces import Position
 from shardwise.training.loop import Loop
 from shardwise.training.metrics import METRICS_FILE, Line, Record, import_trackers, read_metrics, recording
@@ -62,6 +59,19 @@ class Run:
     output_dir: Path
     metrics: list[Line]
     """The lines of metrics.jsonl."""
+
+
+@dataclass(frozen=True)
+class _Setup:
+    """What the options name, opened and checked. No weight has been read."""
+
+    options: TrainOptions
+    folder: RunFolder
+    opened: Opened
+    builder: ExampleBuilder
+    data: TrainingData
+    tuning: Tuning
+    identity: Identity
 
 
 def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> Run:
@@ -88,6 +98,26 @@ def run_training(
     dry_run: bool = False,
 ) -> Run:
     """Everything that can be refused is, before the output folder is touched."""
+    setup = _set_up(options, tokenizer, dry_run)
+    folder, identity = setup.folder, setup.identity
+    if len(set(map(repr, group.gather((identity.model, identity.data))))) > 1:
+        raise ShardwiseError("The processes read different models or data. Give every machine the same files.")
+    if group.from_leader(folder.is_finished(identity)):
+        logger.info("The run in %s is finished already.", folder.path)
+        return Run(folder.path, read_metrics(folder.path / METRICS_FILE))
+    start = group.from_leader(folder.resume_point() if group.leads else None)
+    if start is not None and not start.path.exists():
+        raise ShardwiseError(f"{start.path} is not on this machine. Put --output-dir on storage that all share.")
+    _train(setup, start, on_plan, group)
+    free_dropped_models()
+    release_memory()
+    if group.leads and options.merge:
+        _report_quantised_merge(setup, group)
+    group.wait()
+    return Run(folder.path, read_metrics(folder.path / METRICS_FILE))
+
+
+def _set_up(options: TrainOptions, tokenizer: Tokenizer | None, dry_run: bool) -> _Setup:
     folder = RunFolder(options)
     folder.check_free()
     import_trackers(options)
@@ -104,58 +134,50 @@ def run_training(
     identity = Identity(
         as_recipe(options), tuning.fingerprint, fingerprints, held_out, tokens, READER_VERSION, data.corrections()
     )
-    if len(set(map(repr, group.gather((identity.model, identity.data))))) > 1:
-        raise ShardwiseError("The processes read different models or data. Give every machine the same files.")
-    if group.from_leader(folder.is_finished(identity)):
-        logger.info("The run in %s is finished already.", folder.path)
-        return Run(folder.path, read_metrics(folder.path / METRICS_FILE))
+    return _Setup(options, folder, opened, builder, data, tuning, identity)
 
-    start = group.from_leader(folder.resume_point() if group.leads else None)
-    if start is not None and not start.path.exists():
-        raise ShardwiseError(f"{start.path} is not on this machine. Put --output-dir on storage that all share.")
+
+def _train(setup: _Setup, start: Checkpoint | None, on_plan: Callable[[Plan], None], group: Group) -> None:
+    """Plans the run, takes its steps and saves the result. The model in training is garbage afterwards."""
+    options, folder, data, identity = setup.options, setup.folder, setup.data, setup.identity
     position = _position(start, identity, folder)
-    total = total_steps(options, data.mixture.steps_in_epoch)
-    if start and options.max_steps is None and identity.examples_corrected(Identity(**start.state["identity"])):
+    total = _last_step(setup, start, position)
+    spec = setup.tuning.spec(start.path if start else None)
+    root, plan = plan_training(spec, data, options, folder, Steps(position.step, total), group)
+    on_plan(plan)
+    with open_engine(root, spec.sources, plan, options, group) as engine:
+        if options.lora_rank:
+            logger.info("%s", what_lora_trains(spec))
+        if start is not None:
+            engine.restore(outside_towers(spec.skeleton(), start.optimizer()))  # version 1 had state for them too
+        check = saved_check(setup.opened.spec, root, plan, data.mixture.batch(0)[0][1], options.trust_remote_code)
+        saver = Saver(folder, setup.tuning, identity, options, group, check)
+        evaluate = partial(_evaluate, engine, data, group) if data.held_out else None
+        name = options.run_name or folder.path.resolve().name
+        summary = RunSummary(name, identity.settings, plan, data.mixture.sources, data.held_out, total, __version__)
+        leading = _documented(folder, identity, start, summary, options)
+        with leading if group.leads else nullcontext(lambda line: None) as record:
+            encoder_decoder = setup.builder.limits.encoder_decoder
+            Loop(engine, data.mixture, encoder_decoder, evaluate, saver, record, options, group).run(position)
+
+
+def _last_step(setup: _Setup, start: Checkpoint | None, position: Position) -> int:
+    options = setup.options
+    total = total_steps(options, setup.data.mixture.steps_in_epoch)
+    if start and options.max_steps is None and setup.identity.examples_corrected(Identity(**start.state["identity"])):
         total = max(total, position.step)  # the corrected epochs may be over already, and only the result is left
     if position.step > total:
         raise ShardwiseError(f"The run is at step {position.step}, past the {total} now asked for. Raise --max-steps.")
-    stores = [source.examples for source in (*data.mixture.sources, *data.held_out)]
-    longest = max(each.longest_input for each in stores), max(each.longest_target for each in stores)
-    spec = tuning.spec(start.path if start else None)
-    root, engine, plan = _planned_engine(
-        spec, options, longest, min(options.batch_size, data.mixture.size), on_plan, group
-    )
-    if options.lora_rank:
-        logger.info("%s", what_lora_trains(spec))
-    if start is not None:
-        engine.restore(outside_towers(spec.skeleton(), start.optimizer()))  # version 1 had state for them too
-    check = saved_check(opened.spec, root, plan, data.mixture.batch(0)[0][1], options.trust_remote_code)
-    saver = Saver(folder, tuning, identity, options, group, check)
-    evaluate = partial(_evaluate, engine, data, group) if data.held_out else None
-    name = options.run_name or folder.path.resolve().name
-    summary = RunSummary(name, identity.settings, plan, data.mixture.sources, data.held_out, total, __version__)
-    leading = _documented(folder, identity, start, summary, options)
-    with leading if group.leads else nullcontext(lambda line: None) as record:
-        Loop(engine, data.mixture, builder.limits.encoder_decoder, evaluate, saver, record, options, group).run(
-            position
-        )
-    del root, engine, evaluate, check, saver
-    free_dropped_models()
-    release_memory()
-    if group.leads and options.merge and (stored := format_in(spec)):
-        adapted = replace(opened, spec=tuning.result(folder.path / "adapter")[0])
-        examples = [example for _, example in data.mixture.batch(0)[:_COMPARED]]
-        into = f"the dequantised weights of its {stored} base"
-        report_merge(
-            adapted,
-            into,
-            folder.path / "model",
-            examples,
-            f"{len(examples)} training examples",
-            _own_share(options, group),
-        )
-    group.wait()
-    return Run(folder.path, read_metrics(folder.path / METRICS_FILE))
+    return total
+
+
+def _report_quantised_merge(setup: _Setup, group: Group) -> None:
+    if stored := format_in(setup.opened.spec):
+        folder = setup.folder.path
+        adapted = replace(setup.opened, spec=setup.tuning.result(folder / "adapter")[0])
+        examples = [example for _, example in setup.data.mixture.batch(0)[:_COMPARED]]
+        into, on = f"the dequantised weights of its {stored} base", f"{len(examples)} training examples"
+        report_merge(adapted, into, folder / "model", examples, on, _own_share(setup.options, group))
 
 
 @contextmanager
@@ -213,22 +235,3 @@ def _position(start: Checkpoint | None, identity: Identity, folder: RunFolder) -
 def _evaluate(engine: Engine, data: TrainingData, group: Group) -> dict[str, float]:
     overall, each = dataset_losses(engine.runner, data.held_out, group)
     return {"eval_loss": overall.loss} | {f"eval_{name}_loss": found.loss for name, found in each.items()}
-
-
-def _planned_engine(
-    spec: ModelSpec,
-    options: TrainOptions,
-    longest: tuple[int, int],
-    examples: int,
-    on_plan: Callable[[Plan], None],
-    group: Group,
-) -> tuple[Root, Engine, Plan]:
-    site = Site.of(spec, options, group)
-    devices = site.survey().compute
-    dtype = arithmetic_dtype(options, devices)
-    autocast = None if dtype == torch.float32 else Autocast(torch.device(devices[0]).type, dtype)
-    root = assemble(spec, torch.float32, autocast=autocast)
-    work = workload(root, options, longest, examples, group)
-    plan = Planner(spec, root, dtype, site).plan(work)
-    on_plan(plan)
-    return root, build_engine(root, spec.sources, plan, options, group), plan

@@ -12,6 +12,7 @@ from shardwise.engines import optimizers
 from shardwise.errors import ShardwiseError
 from shardwise.examples import Example, Scores
 from shardwise.group import Group
+from shardwise.layers.trained_weight import TrainedWeight
 from shardwise.machine.random_state import seeded
 from shardwise.options.training import OptimizerOptions
 from shardwise.runtime.context import DeviceContext
@@ -44,7 +45,8 @@ class Engine:
         self._root, self._context, self._options, self._group = root, context, options, group
         self._learner, self._call = Runner(root, context, limit, call), call or root
         trained = [weight for weight in root.structure.weights if weight.trained]
-        self._parameters = {weight.names[0]: root.model.get_parameter(weight.names[0]) for weight in trained}
+        every = {weight.names[0]: root.model.get_parameter(weight.names[0]) for weight in trained}
+        self._parameters = {name: each for name, each in every.items() if not isinstance(each, TrainedWeight)}
         matrices = {weight.names[0] for weight in trained if len(weight.shape) > 1}
         self._optimizer = optimizers.build_optimizer(self._parameters, matrices, options)
         self._half = root.autocast_dtype == torch.float16
@@ -137,10 +139,13 @@ class Engine:
     def _gradients(self) -> dict[str, Tensor]:
         return {name: parameter.grad for name, parameter in self._parameters.items() if parameter.grad is not None}
 
+    def _not_finite(self) -> list[str]:
+        """The weights whose gradients are not finite, in the model's order."""
+        return [name for name, gradient in self._gradients().items() if not gradient.isfinite().all()]
+
     def _worst_gradient(self) -> str:
         """Backward runs from the last module to the first, so the fault began at the last bad one."""
-        bad = [name for name, gradient in self._gradients().items() if not gradient.isfinite().all()]
-        return next((names[-1] for names in self._group.gather(bad) if names), "the model")
+        return next((names[-1] for names in self._group.gather(self._not_finite()) if names), "the model")
 
     # What follows differs from one engine to another.
 
@@ -166,14 +171,17 @@ class Engine:
         """Clip the gradient and step along it, unless its norm, which is returned, is not finite."""
         norm, limit = self._gradient_norm() / self._scale, self._options.max_grad_norm
         if math.isfinite(norm):
-            factor = (min(limit / (norm + 1e-6), 1.0) if limit else 1.0) / self._scale
-            if factor != 1:
-                torch._foreach_mul_(list(self._gradients().values()), factor)
-            for group in self._optimizer.param_groups:
-                group["lr"] = learning_rate
-            self._optimizer.step()
+            self._update(learning_rate, (min(limit / (norm + 1e-6), 1.0) if limit else 1.0) / self._scale)
             self._discard_gradients()
         return norm
+
+    def _update(self, learning_rate: float, factor: float) -> None:
+        """`factor` clips the gradient and undoes the loss scale."""
+        if factor != 1 and (gradients := self._gradients()):
+            torch._foreach_mul_(list(gradients.values()), factor)
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate
+        self._optimizer.step()
 
     def _whole(self, key: str, tensor: Tensor) -> TensorSource:
         return MemoryTensor(tensor)

@@ -1,36 +1,57 @@
 """Builds the engine that a plan chose."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from shardwise.engines.base import Engine
 from shardwise.engines.heap import trim_heap_between_blocks
+from shardwise.engines.offloaded import OffloadedEngine
 from shardwise.engines.recompute import checkpoint_blocks, checkpoint_other_layers
 from shardwise.engines.single import SingleProcessEngine
 from shardwise.group import Group
 from shardwise.layouts.apply import Layout
+from shardwise.layouts.offload.inputs import BlockInputs
+from shardwise.layouts.offload.layout import OffloadedLayout
+from shardwise.layouts.offload.workspace import Workspace
 from shardwise.machine.allocator import tune_allocator
 from shardwise.machine.devices import HOST, current_device
 from shardwise.machine.process import hold
 from shardwise.options.training import TrainOptions
 from shardwise.planning.plan import Plan
 from shardwise.planning.strategies import zero_settings
+from shardwise.planning.workloads.offloading import staging_bytes
+from shardwise.planning.workloads.training_costs import MOMENTS
 from shardwise.runtime.root import Root
 
 
-def build_engine(root: Root, sources: Mapping[str, Any], plan: Plan, options: TrainOptions, group: Group) -> Engine:
-    """Reads the weights, and lays them out as the plan says."""
-    if plan.settings.checkpointing:
-        checkpoint_blocks(root)
-    elif root.autocast_dtype or plan.settings.sharding.stage == 3 or options.lora_rank:  # weights may be copied
-        checkpoint_other_layers(root, gathered=plan.settings.sharding.stage == 3)
+@contextmanager
+def open_engine(
+    root: Root, sources: Mapping[str, Any], plan: Plan, options: TrainOptions, group: Group
+) -> Iterator[Engine]:
+    """Reads the weights, and lays them out as the plan says. The end of the block frees any working file."""
     hold(current_device(plan.first_device))
     tune_allocator(frugal=True)
-    engine = _engine(root, sources, plan, options, group)
-    tune_allocator(frugal=plan.frugal, training=True)
-    if not plan.frugal and plan.first_device == HOST:
-        trim_heap_between_blocks(root, plan, group)
-    return engine
+    with Workspace(plan, options.working_folder, staging_bytes(root.structure)) as workspace:
+        _set_up_recomputation(root, plan, options, workspace)
+        if plan.settings.offloading:
+            layout = OffloadedLayout(root, sources, workspace, MOMENTS[options.optimizer])
+            layout.apply(plan)
+            engine: Engine = OffloadedEngine(layout, plan, options)
+        else:
+            engine = _engine(root, sources, plan, options, group)
+        tune_allocator(frugal=plan.frugal, training=True)
+        if not plan.frugal and plan.first_device == HOST:
+            trim_heap_between_blocks(root, plan, group)
+        yield engine
+
+
+def _set_up_recomputation(root: Root, plan: Plan, options: TrainOptions, workspace: Workspace) -> None:
+    copies_weights = root.autocast_dtype or options.lora_rank or plan.settings.offloading
+    if plan.settings.checkpointing:
+        checkpoint_blocks(root, BlockInputs(root, plan, workspace) if plan.settings.inputs_on else None)
+    elif copies_weights or plan.settings.sharding.stage == 3:
+        checkpoint_other_layers(root, gathered=plan.settings.sharding.stage == 3)
 
 
 def _engine(root: Root, sources: Mapping[str, Any], plan: Plan, options: TrainOptions, group: Group) -> Engine:

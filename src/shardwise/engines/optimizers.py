@@ -19,7 +19,7 @@ def build_optimizer(
         {"params": members, "weight_decay": options.weight_decay * decays}
         for decays in (True, False)
         if (members := [parameter for name, parameter in parameters.items() if (name in matrices) == decays])
-    ]
+    ] or [{"params": []}]  # a model that offloads its matrices may have no other parameter
     if options.optimizer == "sgd":
         return torch.optim.SGD(groups, foreach=False)
     if options.optimizer == "adafactor":  # as transformers' Trainer sets it up

@@ -1,6 +1,7 @@
 """Gradient checkpointing. Weights are fetched inside the recomputed call, so streamed ones are read again."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -8,13 +9,17 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from shardwise.hf_internals import runs_every_expert
+from shardwise.layouts.offload.inputs import BlockInputs
 from shardwise.runtime.root import Root
 
 
-def checkpoint_blocks(root: Root) -> None:
+def checkpoint_blocks(root: Root, inputs: BlockInputs | None = None) -> None:
+    """With `inputs`, each block's input waits for backward in a store, and not on its device."""
     for unit in root.structure.blocks:
         for block in {root.model.get_submodule(name) for name in unit.modules}:
             block.forward = partial(_recomputed, block.forward)
+            if inputs is not None:
+                block.forward = partial(_storing_input, inputs, block.forward)
 
 
 def checkpoint_other_layers(root: Root, *, gathered: bool) -> None:
@@ -33,6 +38,13 @@ def checkpoint_other_layers(root: Root, *, gathered: bool) -> None:
         outermost = [up if runs_every_expert(root.model.get_submodule(up)) else name for name, up in parents.items()]
         for module in {root.model.get_submodule(name) for name in outermost}:
             module.forward = partial(_recomputed, module.forward)
+
+
+def _storing_input(inputs: BlockInputs, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not args and "hidden_states" in kwargs:  # it is a block's first argument, and only those by position are saved
+        args = (kwargs.pop("hidden_states"),)
+    with inputs.saving(args[0]) if args else nullcontext():
+        return forward(*args, **kwargs)
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

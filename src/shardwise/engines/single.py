@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -29,7 +30,7 @@ class SingleProcessEngine(Engine):
     def __init__(self, root: Root, context: DeviceContext, settings: RunSettings, options: OptimizerOptions) -> None:
         super().__init__(root, context, settings.limit, options, Group())
         self._tokens, self._checkpointing = settings.limit.tokens, settings.checkpointing
-        self._length_shares = settings.limit.length_shares
+        self._limit = settings.limit
         self.runner = Runner(root, context, settings.limit, make_room=self._make_room)
         for parameter in self._parameters.values():
             parameter.grad = (
@@ -61,4 +62,4 @@ class SingleProcessEngine(Engine):
             )
         how = " with gradient checkpointing" * self._checkpointing
         logger.warning("An accelerator ran out of memory. Trying again at %d tokens a pass%s.", self._tokens, how)
-        return BatchLimit(self._tokens, length_shares=self._length_shares)
+        return replace(self._limit, tokens=self._tokens)

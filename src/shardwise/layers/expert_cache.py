@@ -21,7 +21,7 @@ class ExpertCache:
 
     def __init__(self, stack: LazyWeight, held_dtype: torch.dtype) -> None:
         self._stored, self._held_dtype = experts_of(stack.source), held_dtype
-        self.weights = [LazyWeight(source, stack.dtype, stack.device) for source in self._stored]
+        self.weights = [stack.expert(index, source) for index, source in enumerate(self._stored)]
         self.kept = set[int]()
         self._uses, self._room = [0.0] * len(self.weights), 0
 

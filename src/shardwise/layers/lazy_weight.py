@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -44,14 +44,18 @@ class LazyWeight(Tensor):
     _is_param = True
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, source: TensorSource, dtype: torch.dtype, device: str | torch.device) -> "LazyWeight":
-        weight: LazyWeight = Tensor._make_wrapper_subclass(cls, source.shape, dtype=dtype, device=torch.device(device))
+    def __new__(cls, source: TensorSource, dtype: torch.dtype, device: str | torch.device) -> Self:
+        weight: Self = Tensor._make_wrapper_subclass(cls, source.shape, dtype=dtype, device=torch.device(device))
         weight.source, weight.move = source, partial(Tensor.to, device=weight.device)
         return weight
 
     @property
     def draft_in_use(self) -> TensorSource | None:
         return self.draft if _drafting.get() else None
+
+    def expert(self, index: int, source: TensorSource) -> "LazyWeight":
+        """One matrix of this stack, whose numbers are in `source`."""
+        return LazyWeight(source, self.dtype, self.device)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"LazyWeight({tuple(self.shape)}, {self.dtype}, {self.device})"

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from shardwise.kernels.linear import add_product, linear, reads_in_place
 from shardwise.kernels.matrix import Matrix
 from shardwise.layers.lazy_weight import LazyWeight
+from shardwise.layers.trained_weight import StoredGradient, TrainedWeight
 from shardwise.replay.cpu_graph import untraced
 from shardwise.weights.derived import PlusProduct
 from shardwise.weights.experts import Concatenated, Reordered
@@ -140,8 +141,18 @@ def outer_product(left: Tensor, right: Tensor) -> Tensor:
     return linear(left.flatten(0, -2).T, right.flatten(0, -2).T)
 
 
-def add_outer_product(total: Tensor, left: Tensor, right: Tensor, factor: float = 1.0) -> None:
-    add_product(total, left.flatten(0, -2).T, right.flatten(0, -2).T, factor)
+def add_outer_product(total: Tensor | StoredGradient, left: Tensor, right: Tensor, factor: float = 1.0) -> None:
+    if isinstance(total, Tensor):
+        add_product(total, left.flatten(0, -2).T, right.flatten(0, -2).T, factor)
+    else:
+        total.add_outer_product(left.flatten(0, -2), right.flatten(0, -2), factor)
+
+
+def summed_gradient(weight: Tensor) -> Tensor | StoredGradient | None:
+    """What a layer may add this weight's gradient to, without handing it to autograd."""
+    if isinstance(weight, TrainedWeight):
+        return weight.gradient
+    return weight.grad if getattr(weight, SUMS_IN_PLACE, False) else None
 
 
 class _Projection(torch.autograd.Function):
@@ -156,7 +167,7 @@ class _Projection(torch.autograd.Function):
         ctx.remake, kept = getattr(x, MADE_BY, (None, x)) if x._version == 0 else (None, x)
         ctx.save_for_backward(kept if weight.requires_grad else None, weight)
         ctx.inputs_first = inputs_first
-        ctx.total = weight.grad if getattr(weight, SUMS_IN_PLACE, False) else None
+        ctx.total = summed_gradient(weight)
         return multiply(x, weight, bias, inputs_first=inputs_first).detach()
 
     @staticmethod

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.layers.head_tail import HeadTail
-from shardwise.layers.linear import add_outer_product, autocast_input, multiply
+from shardwise.layers.linear import add_outer_product, autocast_input, multiply, summed_gradient
 from shardwise.layers.new_rows import new_logits
 from shardwise.sizes import MIB
 
@@ -97,7 +97,7 @@ class _HeadLoss(torch.autograd.Function):
         to_hidden = torch.empty_like(hidden, dtype=torch.float32)
         to_weight = None
         if ctx.needs_input_grad[1]:
-            to_weight = to_hidden.new_zeros(weight.shape) if loss_scale is None else weight.grad
+            to_weight = to_hidden.new_zeros(weight.shape) if loss_scale is None else summed_gradient(weight)
         to_bias = to_hidden.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
         to_new = None if new is None else to_hidden.new_empty(new.shape)
         logprobs = to_hidden.new_empty(len(labels))

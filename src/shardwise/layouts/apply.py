@@ -12,7 +12,7 @@ from shardwise.layouts.drafts import drop_drafts, make_drafts
 from shardwise.machine.allocator import release_memory, tune_allocator
 from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST, check_links
-from shardwise.model.structure import Unit
+from shardwise.model.structure import Unit, Weight
 from shardwise.planning.plan import Place, Plan
 from shardwise.progress import tracked
 from shardwise.replay import cpu_graph
@@ -75,8 +75,7 @@ class Layout:
         for unit in tracked("Loading", moving):
             place = plan.places[unit.name]
             for weight in unit.weights:
-                source = self._sources[weight.names[0]]
-                stream.assign(model, weight, stream.fetch(model, weight, source, place.of(weight), widen=widen))
+                stream.assign(model, weight, self._fetch(weight, place.of(weight), widen=widen))
             self.places[unit.name] = place
         stream.keep_experts(model, self.root.structure, plan.places)
         stream.overlap(model, self.root.structure, plan.places)
@@ -99,6 +98,9 @@ class Layout:
             self.places.pop(unit.name, None)
             for weight in unit.weights:
                 stream.assign(self.root.model, weight, torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+
+    def _fetch(self, weight: Weight, place: Place, *, widen: bool) -> torch.Tensor:
+        return stream.fetch(self.root.model, weight, self._sources[weight.names[0]], place, widen=widen)
 
     def _recorder(self, places: set[Place], widen: bool) -> Recorder | None:
         if all(place.computes == HOST for place in places):

@@ -26,8 +26,11 @@ class TilePrefetcher:
         # The allocator may have given the buffers memory that queued work still uses.
         self._copying.wait_stream(self._module.current_stream(self._device))
 
-    def to_device(self, tile: Tensor) -> Tensor:
-        """The tile on the device. All work on it must be queued before the next tile is asked for."""
+    def to_device(self, tile: Tensor, *, page_locked: bool = False) -> Tensor:
+        """The tile on the device. All work on it must be queued before the next tile is asked for.
+
+        A `page_locked` tile is copied from where it lies, and the host does not wait.
+        """
         if tile.nbytes > self._tile_bytes or not tile.is_cpu:
             return tile.to(self._device)
         computing = self._module.current_stream(self._device)
@@ -37,11 +40,12 @@ class TilePrefetcher:
         pinned, on_device = (
             each[: tile.nbytes].view(tile.dtype).view(tile.shape) for each in (buffer.pinned, buffer.on_device)
         )
-        buffer.copied.synchronize()  # the last copy out of the pinned buffer
-        pinned.copy_(tile)
+        if not page_locked:
+            buffer.copied.synchronize()  # the last copy out of the pinned buffer
+            pinned.copy_(tile)
         self._copying.wait_event(buffer.consumed)
         with self._module.stream(self._copying):
-            on_device.copy_(pinned, non_blocking=True)
+            on_device.copy_(tile if page_locked else pinned, non_blocking=True)
         buffer.copied.record(self._copying)
         computing.wait_event(buffer.copied)
         return on_device

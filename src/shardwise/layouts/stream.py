@@ -1,6 +1,7 @@
 """Gives each weight the storage that the plan says: its device, host memory or the checkpoint's files."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from shardwise.machine.capabilities import capabilities
 from shardwise.model.structure import Structure, Weight
 from shardwise.planning.plan import DISK, Place
 from shardwise.weights.sources import MemoryTensor, TensorSource
+from shardwise.weights.stores import MemoryStore
 
 _WEIGHTS_AHEAD = 3
 
@@ -76,4 +78,5 @@ def overlap(model: Model, structure: Structure, places: Mapping[str, Place]) -> 
         prefetcher = TilePrefetcher(device, structure.tile_bytes)
         for lazy, place, _ in streamed:
             if place.computes == device:
-                lazy.move = prefetcher.to_device
+                locked = isinstance(lazy.source, MemoryStore) and lazy.source.page_locked
+                lazy.move = partial(prefetcher.to_device, page_locked=locked)

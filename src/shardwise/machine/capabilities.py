@@ -4,20 +4,36 @@ The tests' simulated devices have a row too, so every branch that a GPU takes al
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from shardwise.sizes import MIB
+from shardwise.errors import ShardwiseError
+from shardwise.sizes import MIB, format_size
 
 GPU = "cuda"
 """The kind that a bare index means where there is no accelerator, and that `--hardware` describes."""
+_FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 
 
 def _pinned(size: int) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+
+@contextmanager
+def _registered(tensor: Tensor) -> Iterator[None]:
+    runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    if error := int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, _FOR_ALL_DEVICES)):
+        raise ShardwiseError(
+            f"The GPU's driver could not page-lock {format_size(tensor.nbytes)} more of host memory (error {error}).\n"
+            "Lower --max-memory for cpu, so that more goes to disk."
+        )
+    try:
+        yield
+    finally:
+        runtime.cudaHostUnregister(tensor.data_ptr())
 
 
 @dataclass(frozen=True)
@@ -28,6 +44,8 @@ class Capabilities:
     """Copies can overlap arithmetic, through streams, events and pinned host memory."""
     allocate_pinned: Callable[[int], Tensor] = _pinned
     """This many bytes of page-locked host memory, if it has streams."""
+    page_locked: Callable[[Tensor], AbstractContextManager[None]] = _registered
+    """Locks a host tensor's pages where they lie, for as long as the context lasts, if it has streams."""
     graphs: bool = False
     """Its torch module can capture and replay a `CUDAGraph`."""
     fused_attention: bool = False

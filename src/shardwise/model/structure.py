@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from shardwise import hf_internals
 from shardwise.errors import ShardwiseError
 from shardwise.hf_internals import Config, Model
+from shardwise.layers.new_rows import NEW_ROWS
 from shardwise.layers.parameter_lora import ParameterLora
 from shardwise.model.towers import inside
 from shardwise.weights.sources import TILE_BYTES, MemoryTensor, TensorSource
@@ -57,6 +58,12 @@ class Weight:
     @property
     def streamable(self) -> bool:
         return len(self.shape) > 1 and not self.trained
+
+    @property
+    def offloadable(self) -> bool:
+        """Whether it is a trained matrix of the model's own. Adapters and new tokens' rows are too small to move."""
+        added = ".lora_" in self.names[0] or self.names[0].endswith(NEW_ROWS)
+        return len(self.shape) > 1 and self.trained and self.count > 0 and not added
 
     def held_bytes(self, widen: bool) -> int:
         return self.packed_bytes or self.count * self.held_dtype(widen).itemsize

@@ -8,7 +8,7 @@ from annotated_types import Ge
 from cyclopts import Parameter
 
 from shardwise.errors import ShardwiseError
-from shardwise.options.base import Count, Given, Natural
+from shardwise.options.base import Count, Given, Location, Natural
 from shardwise.options.model import ModelOptions
 from shardwise.sizes import GIB, parse_size
 
@@ -40,6 +40,8 @@ class JobOptions(Given):
     """As in train."""
     strategy: Literal["auto", "ddp", "fsdp"] = "auto"
     """As in train."""
+    offload_folder: Location | None = None
+    """As in train. Default: the current folder."""
     processes: Count | None = None
     """Default: one for each accelerator to train, and otherwise 1."""
 

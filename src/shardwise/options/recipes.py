@@ -36,6 +36,7 @@ _PATHS = (
     "chat_template",
     "device_map",
     "output_dir",
+    "offload_folder",
     "dataset_name",
     "deepspeed",
 )

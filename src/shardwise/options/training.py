@@ -118,6 +118,8 @@ class SpeedOptions(Given):
     """Recompute activations instead of keeping them. auto does so if it is needed or faster."""
     micro_batch_tokens: Count | None = None
     """Tokens in one pass; an example is never cut. Default: planned."""
+    offload_folder: Location | None = None
+    """Where trained weights, gradients and optimizer state go when memory cannot hold them. Default: --output-dir."""
     processes: Count = 1
     """How many to start on this machine. Under torchrun or srun, the environment decides."""
     strategy: Literal["auto", "ddp", "fsdp", "deepspeed"] = "auto"
@@ -145,6 +147,10 @@ class TrainOptions(
     ModelOptions, SpeedOptions, RunOptions, LoraOptions, OptimizerOptions, ReadingOptions, SourceOptions
 ):
     model: Any = None
+
+    @property
+    def working_folder(self) -> Path:
+        return Path(self.offload_folder or self.output_dir or "").expanduser()
 
     @property
     def logs(self) -> Path:

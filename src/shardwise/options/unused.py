@@ -69,3 +69,5 @@ def note_unused_in_plan(options: PlanOptions) -> None:
         note_unused(options, ["num_return_sequences"], "on memory, with at least as many beams")
     if options.task != "train":
         note_unused(options, ["optimizer", "gradient_checkpointing", "strategy"], "without --task train")
+    if options.task != "train" or options.hardware:
+        note_unused(options, ["offload_folder"], "with --hardware" if options.hardware else "without --task train")

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,13 +16,15 @@ from shardwise.machine.devices import HOST
 from shardwise.model.structure import Structure, Unit
 from shardwise.planning.activations import Footprint
 from shardwise.planning.facts import ModelFacts
-from shardwise.planning.plan import RunSettings
+from shardwise.planning.plan import Places, Plan, RunSettings
 from shardwise.planning.timing import Pace
 from shardwise.sizes import MIB
 
 FLOAT = 4
 _LIBRARY_CODE = 40 * MIB  # pages of torch's libraries that the first real pass touches
 _HEAP_FRAGMENTATION = 0.3  # as a share of activations and logits
+HEAP_MARGIN = 64 * MIB
+"""malloc may keep freed pages only if this much is free beyond its own share and a second set of activations."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,18 @@ class Costs(ABC):
         saved = sum(self.of_unit(unit)["activations"] for unit in self._structure.blocks)
         transient = self._temporaries() + saved + self._logits()
         return self._logits_overlap + self._spare_tile + int(_HEAP_FRAGMENTATION * transient)
+
+    def of_stores(self, places: Places) -> dict[str, Counter[str]]:
+        """By device, the trained matrices, gradients and optimizer state that offloading keeps there."""
+        return {}
+
+    def with_stores(self, places: Places, room: Mapping[str, int]) -> Places:
+        """Gives those the room that is left on each device."""
+        return places
+
+    def amended(self, plan: Plan, pace: Pace) -> Plan:
+        """With whatever else depends on the plan's places."""
+        return plan
 
     # What a kind of workload overrides.
 

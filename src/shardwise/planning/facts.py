@@ -39,7 +39,7 @@ class ModelFacts:
             frozen = [replace(weight, trained=False) for weight in unit.weights]
             shapes = [(rank, sum(weight.shape)) for weight in frozen if unit.stack and len(weight.shape) == 2]
             dtype = torch.float32
-            return frozen + [Weight(("lora",), shape, dtype, dtype, True, True, False, 0) for shape in shapes]
+            return frozen + [Weight(("block.lora_A",), shape, dtype, dtype, True, True, False, 0) for shape in shapes]
 
         return self._with_weights(adapted)
 

@@ -28,6 +28,8 @@ def memory_by_use(costs: Costs, hardware: Hardware, places: Places) -> dict[str,
                 uses[spot.stored]["weights"] += costs.matrices(part, spot.stored, resident=not spot.streamed)
         uses[place.computes]["draft"] += costs.draft(unit) * place.of_dense.streamed
         uses[place.computes]["experts"] += place.kept * bytes_to_keep(unit)
+    for device, stored in costs.of_stores(places).items():
+        uses[device].update(stored)
     for device, size in hardware.held.items():
         uses[device]["inputs"] = size
     for device in computing - {HOST}:
@@ -68,7 +70,7 @@ def place(costs: Costs, hardware: Hardware) -> Places:
     places.update(place_experts(costs, places, room, hardware.processes))
     for unit in (unit for unit in units if unit.lookup_only):
         keep(unit)
-    return places
+    return costs.with_stores(places, room)
 
 
 def _usable(hardware: Hardware, device: str) -> int:

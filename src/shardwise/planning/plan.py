@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardwise.model.structure import Weight
 from shardwise.planning.sharding import SINGLE, Sharding
@@ -10,6 +10,14 @@ from shardwise.runtime.runner import BatchLimit
 from shardwise.sizes import format_size
 
 DISK = "disk"
+
+
+class Tiers(NamedTuple):
+    """Where a unit's trained matrices, their gradients and their optimizer state are stored."""
+
+    weights: str
+    gradients: str
+    optimizer: str
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,12 @@ class Place:
     """Where a block's frozen experts are stored, if not with the rest of it."""
     kept: int = field(default=0, compare=False)
     """How many streamed experts the device keeps, the most used. Changing this moves no weight."""
+    trained: Tiers | None = None
+    """For a plan that offloads. None, as in a device map, means that all three are where the unit is stored."""
+
+    @property
+    def tiers(self) -> Tiers:
+        return self.trained or Tiers(self.stored, self.stored, self.stored)
 
     @property
     def streamed(self) -> bool:
@@ -53,6 +67,24 @@ class RunSettings:
     widen: bool = False
     """Hold resident weights in the arithmetic's dtype even if the file's is narrower."""
     sharding: Sharding = SINGLE
+    offloading: bool = False
+    """Trained matrices are kept in their unit's tiers. Otherwise they are on its device, wherever the rest is."""
+    inputs_on: str | None = None
+    """With checkpointing, the host or the disk, if the blocks' inputs wait there for backward."""
+
+
+@dataclass(frozen=True)
+class DiskUse:
+    """What training that offloads asks of the disk."""
+
+    working_bytes: int = 0
+    written_bytes: int = 0
+    """To the working file, in each step."""
+    trained_bytes: int = 0
+    checkpoint_bytes: int = 0
+    saved_bytes: int = 0
+    """The most that checkpoints and the result add to the output folder."""
+    fits: bool = True
 
 
 @dataclass(frozen=True)
@@ -81,6 +113,7 @@ class Plan:
     """How many one token uses."""
     unused: str | None = None
     """A warning that this plan leaves out something that the user asked for."""
+    disk: DiskUse = DiskUse()
 
     @property
     def peak_bytes(self) -> dict[str, int]:
@@ -88,7 +121,7 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return all(peak <= self.budgets[device] for device, peak in self.peak_bytes.items())
+        return self.disk.fits and all(peak <= self.budgets[device] for device, peak in self.peak_bytes.items())
 
     @property
     def device_map(self) -> dict[str, str]:
@@ -110,12 +143,15 @@ class Plan:
         if self.settings.sharding != SINGLE:
             return self.settings.sharding.engine
         split = len({place.computes for place in self.places.values()}) > 1
-        streamed = any(place.streamed for place in self.places.values())
+        streamed = self.settings.offloading or any(place.streamed for place in self.places.values())
         return "+".join(["split"] * split + ["streamed"] * streamed) or "resident"
 
     @property
     def kind(self) -> str:
-        extras = ["offload"] * self.settings.sharding.offload + ["gradient checkpointing"] * self.settings.checkpointing
+        settings = self.settings
+        extras = ["offload"] * (settings.sharding.offload or settings.offloading)
+        if settings.checkpointing:
+            extras.append("gradient checkpointing" + (f" to {settings.inputs_on}" if settings.inputs_on else ""))
         return f"{self.strategy} with {' and '.join(extras)}" if extras else self.strategy
 
     @property

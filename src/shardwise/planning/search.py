@@ -6,7 +6,7 @@ from dataclasses import replace
 from shardwise.machine.devices import HOST, Hardware
 from shardwise.planning.activations import Footprint
 from shardwise.planning.advice import shortfall
-from shardwise.planning.costs import Costs
+from shardwise.planning.costs import HEAP_MARGIN, Costs
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.placement import memory_by_use, place
 from shardwise.planning.plan import Place, Places, Plan
@@ -16,7 +16,7 @@ from shardwise.sizes import MIB
 
 _AS_FAST = 1.04  # within this of the fastest plan, the smallest is taken
 _WORTH_MOVING = 1.15
-_LEAST_FRAGMENTATION, _MARGIN = 32 * MIB, 64 * MIB
+_LEAST_FRAGMENTATION = 32 * MIB
 _TRANSIENT = ("activations", "logits")
 
 
@@ -29,8 +29,12 @@ def make_plan(
     current: Places | None = None,
 ) -> Plan:
     """The plan for a job; if none fits, the nearest. `current` places are kept unless moving pays."""
-    candidates = list(workload.candidates(facts, footprint))
-    plans = [_plan(costs, hardware, fixed) for costs in candidates]
+    candidates, plans = list[Costs](), list[Plan]()
+    for choices in workload.preferences(facts, footprint, fixed):
+        candidates += choices
+        plans += [_plan(costs, hardware, fixed) for costs in candidates[len(plans) :]]
+        if any(plan.fits for plan in plans):
+            break
     best = _fastest(plans)
     reasons = tuple(_reasons(best, plans))
     if best is None:
@@ -74,18 +78,20 @@ def _plan(costs: Costs, hardware: Hardware, fixed: Places | None) -> Plan:
         notes.append("This architecture takes the fallback path: transformers' own attention and cache.")
     elif not facts.fast.shared_cache:
         notes.append("This architecture generates with transformers' own cache, which is slower.")
-    return Plan(
+    pace = pace_of(facts, places, widen=costs.settings.widen)
+    plan = Plan(
         parameters=facts.structure.parameters,
         places={module: places[unit.name] for unit in facts.structure.units for module in unit.modules},
         settings=costs.settings,
         memory_by_use=memory_by_use(costs, hardware, places),
         budgets=hardware.budgets,
-        seconds=costs.seconds(pace_of(facts, places, widen=costs.settings.widen)),
+        seconds=costs.seconds(pace),
         traced=costs.footprint.traced,
         notes=tuple(notes),
         expert_modules={unit.name: unit.experts.modules for unit in facts.structure.units if unit.experts.weights},
         active_parameters=facts.structure.active_parameters,
     )
+    return costs.amended(plan, pace)
 
 
 def _with_allocator(plan: Plan, hardware: Hardware, costs: Costs) -> Plan:
@@ -96,7 +102,7 @@ def _with_allocator(plan: Plan, hardware: Hardware, costs: Costs) -> Plan:
     # Sharding is chosen to save memory, and its large temporary buffers would fragment the heap.
     if (
         plan.settings.sharding.stage
-        or plan.peak_bytes[HOST] + fragmentation + transient + _MARGIN * hardware.processes > plan.budgets[HOST]
+        or plan.peak_bytes[HOST] + fragmentation + transient + HEAP_MARGIN * hardware.processes > plan.budgets[HOST]
     ):
         return plan
     return replace(plan, memory_by_use={**plan.memory_by_use, HOST: {**host, "allocator": fragmentation}}, frugal=False)

@@ -1,6 +1,7 @@
 """Draws a plan in the terminal."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 from typing import IO
 
@@ -8,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from shardwise.machine.devices import UNLIMITED
-from shardwise.planning.plan import Place, Plan
+from shardwise.planning.plan import DiskUse, Place, Plan
 from shardwise.sizes import format_size
 
 _BAR = 40
@@ -61,16 +62,32 @@ def show_plan(plan: Plan, stream: IO[str], *, reasons: bool = False) -> None:
 
 
 def placements(plan: Plan) -> Iterator[tuple[str, str]]:
-    """A label for each placement, such as "kept on cuda:0", with the modules that have it."""
-    for place in dict.fromkeys(spot.of_dense for spot in plan.places.values()):
+    """A label for each placement, such as "kept on cuda:0", with the modules that have it. Then the disk's use."""
+    dense = {name: replace(spot.of_dense, trained=None) for name, spot in plan.places.items()}
+    for place in dict.fromkeys(dense.values()):
         label = "sharded" if plan.settings.sharding.stage == 3 else _label(place)
-        yield label, _ranges([name for name, spot in plan.places.items() if spot.of_dense == place])
+        yield label, _ranges([name for name, spot in dense.items() if spot == place])
     apart = {name: spot for name, spot in plan.places.items() if spot.experts or spot.kept}
     for place in dict.fromkeys(spot.of_experts for spot in apart.values()):
         blocks = {name: spot.kept for name, spot in apart.items() if spot.of_experts == place}
         counts = " or ".join(map(str, sorted(set(blocks.values()))))
         kept = f"; each keeps its {counts} most used" * any(blocks.values())
         yield _label(place), f"the experts of {_ranges(list(blocks))}{kept}"
+    groups: dict[str, list[str]] = {}
+    for use in ("gradients", "optimizer") if plan.settings.offloading else ():
+        for name, place in plan.places.items():
+            if place.trained and (tier := getattr(place.trained, use)) != place.computes:
+                groups.setdefault(f"{use} on {tier}", []).append(name)
+    yield from ((label, _ranges(names)) for label, names in groups.items())
+    if needed := plan.disk.working_bytes + plan.disk.saved_bytes:
+        yield "disk", _disk_use(plan.disk, needed)
+
+
+def _disk_use(disk: DiskUse, needed: int) -> str:
+    parts = [f"working file {format_size(disk.working_bytes)}"] * bool(disk.working_bytes)
+    parts += [f"checkpoints and result {format_size(disk.saved_bytes)}"]
+    written = f" Each step writes {format_size(disk.written_bytes)}." if disk.written_bytes else ""
+    return f"{format_size(needed)} needed: {', '.join(parts)}.{written}"
 
 
 def _bar(items: list[tuple[str, int]], budget: int, console: Console) -> Text:

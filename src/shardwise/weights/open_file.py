@@ -40,10 +40,10 @@ def check_mapped_files() -> None:
 class OpenFile:
     """It is read through one descriptor, so renaming, replacing or deleting the path does no harm."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, descriptor: int | None = None) -> None:
         self.path = path
-        self.descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
+        self.descriptor = os.open(path, os.O_RDONLY) if descriptor is None else descriptor
+        self._close = weakref.finalize(self, os.close, self.descriptor)
         self._opened_as = self._version()
         self._reader = ThreadPoolExecutor(1)  # its thread starts at the first miss
         self._queued = set[int]()

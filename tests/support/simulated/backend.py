@@ -110,4 +110,5 @@ def install():
     torch.autograd.set_multithreading_enabled(False)
     # They have no libraries or workspaces, whose allowances would dwarf a tiny model's.
     sizes = dict.fromkeys(("workspace_bytes", "graph_bytes", "host_library_bytes"), 0)
-    TABLE["sim"] = replace(TABLE[GPU], allocate_pinned=streams.allocate_pinned, collectives=None, **sizes)
+    pinning = {"allocate_pinned": streams.allocate_pinned, "page_locked": streams.page_locked}
+    TABLE["sim"] = replace(TABLE[GPU], collectives=None, **pinning, **sizes)

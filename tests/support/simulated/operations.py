@@ -159,6 +159,9 @@ def copy(source, target, non_blocking=False):
         streams.counts.bytes_to_host += source.nbytes
     if source.is_cpu and non_blocking and sender.capture is None:
         streams.copy_in_background(sender, source)
+    elif target.is_cpu and non_blocking and sender.capture is None and streams.is_page_locked(target):
+        streams.receive_in_background(sender, target, host_source)
+        return target
     elif not others:
         sender.synchronize()
     host_target.copy_(host_source)

@@ -4,8 +4,10 @@ Work really runs at once. Each stream has a vector clock that says which work is
 next operation, and a use of memory that is not ordered after the last conflicting one raises MissingWait.
 """
 
+import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -28,6 +30,8 @@ class Counts:
 
 
 counts = Counts()
+locked_bytes = 0
+"""Of the host memory that is page-locked in place."""
 _finished = {}
 """For each stream, the last operation that the host knows to have finished."""
 
@@ -113,33 +117,98 @@ def using(stream):
         current[stream.index] = before
 
 
-# The host's writes cannot be watched, so each unfinished copy remembers the pinned bytes that it is reading.
+# The host's reads and writes cannot be watched. So each unfinished copy to a device remembers the pinned bytes that it
+# is reading, and each unfinished copy to the host leaves NaNs in its target until the host has waited for it.
 
-_in_flight = []
+_in_flight, _arriving = [], []
+_lock = threading.RLock()  # threads that write files wait for events too
+
+
+class _Copy(NamedTuple):
+    stream: Stream
+    tick: int
+    host: torch.Tensor
+    values: torch.Tensor
+
+    def overlaps(self, raw):
+        return self.host.data_ptr() < raw.data_ptr() + len(raw) and raw.data_ptr() < self.host.data_ptr() + len(
+            self.host
+        )
 
 
 def allocate_pinned(size):
     buffer = torch.zeros(size, dtype=torch.uint8)
-    buffer.untyped_storage().page_locked = True
+    buffer.untyped_storage().page_locked = "staging"
     return buffer
+
+
+@contextmanager
+def page_locked(tensor):
+    global locked_bytes
+    tensor.untyped_storage().page_locked = "in place"
+    locked_bytes += tensor.nbytes
+    yield
+    raw = _raw(tensor)
+    if any(copy.overlaps(raw) for copy in (*_in_flight, *_arriving)):
+        raise MissingWait("Host memory was unlocked while a copy may still be using it.")
+    tensor.untyped_storage().page_locked = None
+    locked_bytes -= tensor.nbytes
+
+
+def is_page_locked(tensor):
+    return getattr(tensor.untyped_storage(), "page_locked", None)
+
+
+def _raw(tensor):
+    return tensor.detach().view(-1).view(torch.uint8)
+
+
+def _take_after(copies, stream, raw, fault):
+    """Takes out the unfinished copies that share bytes with `raw`. The stream must have waited for them."""
+    found = [copy for copy in copies if copy.overlaps(raw)]
+    copies[:] = [copy for copy in copies if not copy.overlaps(raw)]
+    for copy in found:
+        stream._require(copy.stream, copy.tick, fault)
+    return found
+
+
+def _deliver(copies):
+    for copy in copies:
+        copy.host.copy_(copy.values)
 
 
 def copy_in_background(stream, source):
     """From pageable memory, the driver takes a copy of its own at once."""
-    if getattr(source.untyped_storage(), "page_locked", False):
+    if kind := is_page_locked(source):
+        with _lock:
+            _check_in_flight()
+            counts.staged_bytes += source.nbytes * (kind == "staging")
+            raw = _raw(source)
+            _deliver(_take_after(_arriving, stream, raw, "filled from host memory before that memory's last write"))
+            _in_flight.append(_Copy(stream, stream.clock[stream], raw, raw.clone()))
+
+
+def receive_in_background(stream, target, values):
+    """Into page-locked memory."""
+    with _lock:
         _check_in_flight()
-        counts.staged_bytes += source.nbytes
-        raw = source.view(-1).view(torch.uint8)
-        _in_flight.append((stream, stream.clock[stream], raw, raw.clone()))
+        raw = _raw(target)
+        _take_after(_in_flight, stream, raw, "copied to host memory before that memory's last use")
+        _deliver(_take_after(_arriving, stream, raw, "copied to host memory before that memory's last write"))
+        _arriving.append(_Copy(stream, stream.clock[stream], raw, _raw(target.copy_(values)).clone()))
+        raw.fill_(255)
 
 
 def _check_in_flight():
-    if not all(torch.equal(now, then) for _, _, now, then in _in_flight):
+    if not all(torch.equal(copy.host, copy.values) for copy in _in_flight):
         _in_flight.clear()
         raise MissingWait("The host wrote to a pinned buffer that a copy may still be reading.")
 
 
 def _host_waits_for(clock):
-    _check_in_flight()
-    _merge(_finished, clock)
-    _in_flight[:] = [copy for copy in _in_flight if _finished.get(copy[0], 0) < copy[1]]
+    with _lock:
+        _check_in_flight()
+        _merge(_finished, clock)
+        _deliver(copy for copy in _arriving if _finished.get(copy.stream, 0) >= copy.tick)
+        for copies in (_in_flight, _arriving):
+            copies[:] = [copy for copy in copies if _finished.get(copy.stream, 0) < copy.tick]

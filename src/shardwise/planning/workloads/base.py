@@ -1,8 +1,10 @@
 """What the planner asks of any kind of job."""
 
+
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
@@ -11,6 +13,7 @@ from shardwise.planning.activations import Footprint
 from shardwise.planning.costs import Costs
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import Plan
+from shardwise.planning.plan import Places
 from shardwise.runtime.runner import BatchLimit
 
 FOUR_BITS = "--load-in-4bit"
@@ -41,6 +44,10 @@ class Workload(ABC):
     @abstractmethod
     def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
         """The ways to run it, from the least memory to the most."""
+
+    def preferences(self, facts: ModelFacts, footprint: Footprint, fixed: Places | None) -> Iterator[Iterable[Costs]]:
+        """Groups of candidates. A group is considered only if nothing fits in those before it."""
+        yield self.candidates(facts, footprint)
 
     @abstractmethod
     def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:

@@ -1,0 +1,71 @@
+"""Plans a training run: its memory, and the disk that offloading and saving take."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from shardwise.api.data import TrainingData
+from shardwise.api.opening import arithmetic_dtype
+from shardwise.files.checkpoint import checkpoints_in
+from shardwise.group import Group
+from shardwise.model.spec import ModelSpec
+from shardwise.options.training import TrainOptions
+from shardwise.options.unused import note_unused
+from shardwise.planning.disk import Saving, check_disk, with_saving
+from shardwise.planning.plan import Plan
+from shardwise.planning.planner import DoesNotFit, Planner
+from shardwise.planning.site import Site
+from shardwise.planning.strategies import workload
+from shardwise.runtime.assembly import assemble
+from shardwise.runtime.root import Autocast, Root
+from shardwise.training.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Steps:
+    done: int
+    total: int
+
+
+def plan_training(
+    spec: ModelSpec, data: TrainingData, options: TrainOptions, folder: RunFolder, steps: Steps, group: Group
+) -> tuple[Root, Plan]:
+    """The model without its weights, and the plan for it. A job with too little memory or disk is refused."""
+    site = Site.of(spec, options, group)
+    devices = site.survey().compute
+    dtype = arithmetic_dtype(options, devices)
+    autocast = None if dtype == torch.float32 else Autocast(torch.device(devices[0]).type, dtype)
+    root = assemble(spec, torch.float32, autocast=autocast)
+    stores = [source.examples for source in (*data.mixture.sources, *data.held_out)]
+    longest = max(each.longest_input for each in stores), max(each.longest_target for each in stores)
+    work = workload(root, options, longest, min(options.batch_size, data.mixture.size), group)
+    try:
+        plan = Planner(spec, root, dtype, site).plan(work)
+    except DoesNotFit as refusal:
+        if options.lora_rank or (group.size == 1 and options.strategy != "deepspeed"):
+            raise
+        remark = "With --processes 1 and without DeepSpeed, what does not fit in memory is kept on disk."
+        raise DoesNotFit(f"{refusal}\n{remark}", refusal.plan, refusal.fixes) from None
+    if plan.settings.offloading or plan.disk.working_bytes:
+        plan = with_saving(plan, _saving(spec, plan, options, folder, steps))
+        check_disk(plan, options.working_folder, folder.path if group.leads else None, group.local_size)
+        group.wait()  # no process takes its space before all have counted what is free
+    if not plan.disk.working_bytes:
+        note_unused(options, ["offload_folder"], "on this plan, which offloads nothing to disk")
+    return root, plan
+
+
+def _saving(spec: ModelSpec, plan: Plan, options: TrainOptions, folder: RunFolder, steps: Steps) -> Saving:
+    existing = checkpoints_in(folder.checkpoints)
+    count = sum(step <= steps.done for step in existing)
+    if options.save_steps and steps.total > steps.done:
+        count += math.ceil(steps.total / options.save_steps) - steps.done // options.save_steps
+    if options.load_best_model_at_end:  # each evaluation may find a new best
+        count += math.ceil((steps.total - steps.done) / (options.eval_steps or steps.total))
+    result = plan.disk.trained_bytes * bool(options.lora_rank)
+    if options.merge or not options.lora_rank:
+        numbers = sum(math.prod(source.shape) for source in set(spec.sources.values()))
+        result += numbers * getattr(torch, options.save_dtype).itemsize
+    size = sum(file.stat().st_size for path in existing.values() for file in path.rglob("*") if file.is_file())
+    return Saving(count, options.save_total_limit + options.load_best_model_at_end, result, size, steps.done > 0)
