@@ -51,8 +51,8 @@ FAULTS = {
     ),
     "keys stored as values": (
         "layers/kv_cache.py",
-        "slots] = new_values",
-        "slots] = new_keys",
+        "store_rows(pool, new[",
+        "store_rows(pool, states[0][",
         "runtime/test_fast_paths.py",
     ),
     "cache kept alive": (

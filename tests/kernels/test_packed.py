@@ -117,3 +117,12 @@ def test_a_recorded_product_is_replayed(variant, kind):
         x.neg_()
         replay()
     torch.testing.assert_close(y, expected, atol=1e-4, rtol=1e-5)
+
+
+def test_one_row_takes_every_fp8_code_for_what_it_is(variant):
+    codes = torch.zeros(256, 32, dtype=torch.uint8)
+    codes[torch.arange(256), torch.arange(256) % 32] = torch.arange(256).byte()
+    x = torch.logspace(-12, 12, 32)[None]
+    for rows in (codes, codes[:127], codes[128:255]):  # with its two codes for NaN, and without
+        weight = EightBits(rows.view(torch.float8_e4m3fn), torch.ones(1, 1), rows.shape)
+        torch.testing.assert_close(linear(x, weight), x @ weight.torch_widened().T, atol=0, rtol=1e-6, equal_nan=True)

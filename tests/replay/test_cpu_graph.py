@@ -104,7 +104,9 @@ def test_recordings_stay_inside_their_allowance(checkpoint, monkeypatch, replaye
 
 def test_a_finished_decoding_frees_its_cache_without_the_garbage_collector(checkpoint, monkeypatch):
     lm, layers, original = shardwise.load(checkpoint("gpt2"), device="cpu"), [], SharedLayer.stand_in
-    monkeypatch.setattr(SharedLayer, "stand_in", lambda layer: (layers.append(weakref.ref(layer)), original(layer))[1])
+    monkeypatch.setattr(
+        SharedLayer, "stand_in", lambda layer, *pool: (layers.append(weakref.ref(layer)), original(layer, *pool))[1]
+    )
     gc.disable()
     try:
         lm.generate("Hi", **LONG)

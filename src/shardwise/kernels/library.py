@@ -2,13 +2,18 @@
 
 import ctypes
 import os
-from functools import cache, partial
+import struct
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from shardwise.replay.cpu_graph import recording
+
+Argument: TypeAlias = "Tensor | ctypes.Structure | ctypes.Array[Any] | float | None"
 
 _POOL_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 # How many pointers, integers and floats each kernel takes, in that order.
@@ -24,6 +29,9 @@ _SIGNATURES = {
     "norm": (4, 4, 1),
     "gelu": (3, 2, 0),
     "log_sum_exp": (2, 3, 0),
+    "elementwise": (4, 2, 0),
+    "store_rows": (4, 10, 0),
+    "in_turn": (1, 1, 0),
 }
 
 
@@ -64,18 +72,46 @@ def takes(*tensors: Tensor) -> bool:
     return variant() is not None and all(each.is_cpu and each.dtype is torch.float32 for each in tensors)
 
 
-def launch(kernel: str, *arguments: Tensor | ctypes.Structure | float | None) -> None:
-    """Call a C kernel. Nothing is checked here, so the caller must have checked every size and stride."""
-    raw = [
-        each.data_ptr()
-        if isinstance(each, Tensor)
-        else ctypes.addressof(each)
-        if isinstance(each, ctypes.Structure)
-        else each
-        for each in arguments
-    ]
-    step = partial(getattr(_open(variant()), kernel), *raw)
-    step()
+class KernelCall:
+    """A C kernel with its arguments. Nothing is checked here, so the caller must have checked every size and stride."""
+
+    def __init__(self, kernel: str, *arguments: Argument) -> None:
+        self.name, self.function = kernel, getattr(_open(variant()), kernel)
+        self.raw = list(map(_raw, arguments))
+        self._arguments = arguments  # a replay uses the raw pointers, so their tensors must stay alive
+
+    def __call__(self) -> None:
+        self.function(*self.raw)
+
+
+def _raw(argument: Argument) -> float:
+    if isinstance(argument, int | float):
+        return argument
+    if isinstance(argument, Tensor):
+        return argument.data_ptr()
+    return 0 if argument is None else ctypes.addressof(argument)
+
+
+def launch(kernel: str, *arguments: Argument) -> None:
+    """Call a C kernel, and add the call to the step that is being recorded, if any."""
+    call = KernelCall(kernel, *arguments)
+    call()
     if graph := recording.get():
-        vars(step)["arguments"] = arguments  # a replay uses the raw pointers, so their tensors must stay alive
-        graph.add(step)
+        graph.add(call)
+
+
+def in_turn(calls: Sequence[KernelCall]) -> KernelCall:
+    """One call that makes all of these."""
+    packed = b"".join(
+        _layout(call.name).pack(ctypes.c_void_p.from_buffer(call.function).value, *call.raw) for call in calls
+    )
+    together = KernelCall("in_turn", (ctypes.c_int64 * (len(packed) // 8)).from_buffer_copy(packed), len(calls))
+    vars(together)["calls"] = calls  # they keep their tensors alive
+    return together
+
+
+@cache
+def _layout(kernel: str) -> struct.Struct:
+    """`struct call` of in_turn.c: the function, 24 words and 4 floats."""
+    pointers, integers, floats = _SIGNATURES[kernel]
+    return struct.Struct(f"={1 + pointers}Q{integers}q{8 * (24 - pointers - integers)}x{floats}f{4 * (4 - floats)}x")

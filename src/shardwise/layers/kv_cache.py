@@ -15,12 +15,11 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
 from shardwise import hf_internals
-from shardwise.kernels.library import takes
 from shardwise.kernels.slot_lookup import SlotLookup
 from shardwise.kernels.step_attention import StepAttention
 from shardwise.layers.slot_table import Indices
+from shardwise.kernels.store_rows import store_rows
 from shardwise.machine.allocator import host_zeros
-from shardwise.replay.cpu_graph import untraced
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,10 +93,8 @@ class SharedLayer(DynamicLayer):  # type: ignore[misc]
         return self.pools[0][:, :, :stop], self.pools[1][:, :, :stop]
 
     def _append(self, states: Sequence[Tensor], lookup: SlotLookup) -> None:
-        rows = [new[:, :, 0].to(self.pools[0].dtype) for new in states]
-        tensors = [*self.pools, *rows, lookup.pools, lookup.slots[:, -1]]
-        # numpy's indexing takes a fraction of the time of torch's.
-        untraced(_store, *([each.numpy() for each in tensors] if takes(*rows) else tensors))
+        for pool, new in zip(self.pools, states, strict=True):
+            store_rows(pool, new[:, :, 0].to(pool.dtype), lookup)
         self._stored_step = self.state.steps
 
     def copy_prefix(self, old: Sequence[Tensor], source: int, slots: Indices, target: int) -> None:
@@ -147,11 +144,6 @@ class SharedLayer(DynamicLayer):  # type: ignore[misc]
         return self.stand_in() if self.pools else None
 
     keys = values = property(_read, lambda self, _: None)
-
-
-def _store(keys: Any, values: Any, new_keys: Any, new_values: Any, pools: Any, slots: Any) -> None:
-    keys[pools, :, slots] = new_keys
-    values[pools, :, slots] = new_values
 
 
 def _through_pool(prefill: Prefill, pool: Tensor, new: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 
+from shardwise.kernels import lowering
 from shardwise.layouts import split, stream
 from shardwise.layouts.drafts import drop_drafts, make_drafts
 from shardwise.machine.allocator import release_memory, tune_allocator
@@ -15,7 +16,6 @@ from shardwise.machine.devices import HOST, check_links
 from shardwise.model.structure import Unit, Weight
 from shardwise.planning.plan import Place, Plan
 from shardwise.progress import tracked
-from shardwise.replay import cpu_graph
 from shardwise.replay.cuda_graph import CudaGraphs
 from shardwise.replay.step import Recorder
 from shardwise.runtime.context import DeviceContext
@@ -104,7 +104,7 @@ class Layout:
 
     def _recorder(self, places: set[Place], widen: bool) -> Recorder | None:
         if all(place.computes == HOST for place in places):
-            return cpu_graph.record
+            return lowering.record
         place, *others = places
         # The host picks the rows of a narrow or packed embedding, and each expert's tokens.
         asks_the_host = any(

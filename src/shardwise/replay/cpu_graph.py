@@ -3,11 +3,11 @@
 Like a CUDA graph, a `CpuGraph` works on fixed buffers, and Python scalars keep the values they had when recorded.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -29,10 +29,13 @@ _ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
 
 
-def record(work: Callable[[Tensor], Tensor], fixed: Tensor) -> tuple[Tensor, Replay | None]:
+def record(
+    work: Callable[[Tensor], Tensor], fixed: Tensor, lower: Callable[[Sequence[Replay]], Iterable[Replay]] = list
+) -> tuple[Tensor, Replay | None]:
     """Run `work(fixed)`, and return its result with a replay function, or with None if it cannot be replayed.
 
     The replay overwrites that result, computing from whatever `fixed` holds at that time.
+    `lower` may replace the recorded steps with faster ones.
     """
     graph = CpuGraph()
     token = recording.set(graph)
@@ -41,7 +44,7 @@ def record(work: Callable[[Tensor], Tensor], fixed: Tensor) -> tuple[Tensor, Rep
             result = work(fixed)
     finally:
         recording.reset(token)
-    return result, partial(_play, graph.steps_after(fixed)) if graph.usable else None
+    return result, partial(_play, list(lower(graph.steps_after(fixed)))) if graph.usable else None
 
 
 def _play(steps: Sequence[Replay]) -> None:
@@ -56,6 +59,20 @@ def untraced(function: Callable[Arguments, Result], *args: Arguments.args, **kwa
         return function(*args, **kwargs)
     result: Result = graph.call(partial(function, *args, **kwargs))
     return result
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A recorded call of one of torch's operations, with the buffer that takes its only result."""
+
+    operation: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    result: Tensor
+    run: Replay
+
+    def __call__(self) -> object:
+        return self.run()
 
 
 @dataclass(frozen=True)
@@ -119,21 +136,25 @@ class CpuGraph(TorchDispatchMode):
 
     def _record(self, operation: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         used, made = tensors_in([*args, *kwargs.values()]), tensors_in(result)
-        if not (made and all(map(_is_plain, made)) and is_repeatable(operation, used)):
+        if not (made and all(map(is_plain, made)) and is_repeatable(operation, used)):
             self.usable = False
             return
-        reads, writes = {_storage(each) for each in used if _is_plain(each)}, list(map(_storage, made))
+        reads, writes = {_storage(each) for each in used if is_plain(each)}, list(map(_storage, made))
         again = partial(operation._op, *args, **kwargs)
+
+        def described(run: Replay) -> Replay:
+            return Operation(operation, args, kwargs, made[0], run) if len(made) == 1 else run
+
         if operation._schema.is_mutable:
             self.usable = self._buffers.keys() >= set(writes)  # a replay would not reset any other tensor
             self._changing.update(writes)
-            self._steps.append(_Step(again))
+            self._steps.append(_Step(described(again)))
         elif operation.overloadpacket in _ALLOCATIONS:
             self._changing.update(self._keep(made))
         elif not reads.issuperset(writes):
-            with_out = len(made) == 1 and all(map(_is_plain, used)) and _with_out(operation)
+            with_out = len(made) == 1 and all(map(is_plain, used)) and _with_out(operation)
             run = partial(with_out._op, *args, **kwargs, out=made[0]) if with_out else partial(_copying_to, made, again)
-            self._steps.append(_Step(run, reads, self._keep(made)))
+            self._steps.append(_Step(described(run), reads, self._keep(made)))
 
     def _keep(self, made: Sequence[Tensor]) -> list[int]:
         self._buffers |= {_storage(each): each for each in made}
@@ -150,12 +171,12 @@ def is_repeatable(operation: Any, used: Sequence[Tensor]) -> bool:
 
 def _is_view(operation: Any, args: Any, result: Any) -> bool:
     """Whether the result aliases the input. In inference mode `reshape` and `to` count as views even if they copy."""
-    if not (operation.is_view and _is_plain(args[0])):
+    if not (operation.is_view and is_plain(args[0])):
         return False
     return all(_storage(each) == _storage(args[0]) for each in tensors_in(result))
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: object) -> TypeGuard[Tensor]:
     return type(tensor) in (Tensor, nn.Parameter)
 
 

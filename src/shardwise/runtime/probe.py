@@ -14,12 +14,13 @@ from shardwise import hf_internals
 from shardwise.errors import ShardwiseError
 from shardwise.examples import Example
 from shardwise.hf_internals import Model
+from shardwise.kernels import lowering
 from shardwise.layers.attention.interface import use_shared_attention
 from shardwise.layers.experts import use_sourced_experts
 from shardwise.layers.head_tail import TailKind, known_output, measured_tail
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Structure, find_structure
-from shardwise.replay import cpu_graph
+from shardwise.replay.cpu_graph import Replay
 from shardwise.replay.step import Work
 from shardwise.runtime.cache_sizes import cache_sizes
 from shardwise.runtime.context import DeviceContext
@@ -206,8 +207,8 @@ class _Trials:
     def replaying(self) -> bool:
         repeatable = []
 
-        def record(work: Work, fixed: Tensor) -> tuple[Tensor, cpu_graph.Replay | None]:
-            result, replay = cpu_graph.record(work, fixed)
+        def record(work: Work, fixed: Tensor) -> tuple[Tensor, Replay | None]:
+            result, replay = lowering.record(work, fixed)
             repeatable.append(replay is not None)
             return result, replay
 

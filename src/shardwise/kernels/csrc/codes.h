@@ -49,17 +49,18 @@ INLINE codes field(const uint8_t *from, int at, int count, int to) {
     return (at > to ? all >> (at - to) : all << (to - at)) & IN_EACH_BYTE(((1 << count) - 1) << to);
 }
 
-// The low halves of 16 bytes, then their high halves.
-INLINE codes split_nibbles(const uint8_t *from) {
+// The low halves of 16 bytes, then their high halves. The upper four bits of each result are left over.
+INLINE codes unmasked_nibbles(const uint8_t *from) {
 #if LANES >= 8
-    codes twice = (codes)_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)from));
-    return twice >> (codes){0, 0, 4, 4} & IN_EACH_BYTE(15);
+    return (codes)_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)from)) >> (codes){0, 0, 4, 4};
 #else
     uint64_t two[2];
     memcpy(two, from, sizeof two);
-    return (codes){two[0], two[1], two[0] >> 4, two[1] >> 4} & IN_EACH_BYTE(15);
+    return (codes){two[0], two[1], two[0] >> 4, two[1] >> 4};
 #endif
 }
+
+INLINE codes split_nibbles(const uint8_t *from) { return unmasked_nibbles(from) & IN_EACH_BYTE(15); }
 
 #if LANES == 16
 #define COUNTING ((floats){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})

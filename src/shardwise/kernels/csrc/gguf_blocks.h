@@ -20,20 +20,28 @@ INLINE float q4_0(const uint8_t *block, floats out[VECTORS]) {
 }
 
 // A float16 scale, the fifth bits of 32 codes, and their other four. The codes are 16 too high.
-INLINE float q5_0(const uint8_t *block, floats out[VECTORS]) {
+INLINE codes q5_0_codes(const uint8_t *block) {
     const uint8_t *fifth = block + 2;
-#if LANES == 16
-    pick_split_nibbles(COUNTING - 16, block + 6, out);
-    EACH_VECTOR(v) out[v] = _mm512_mask_add_ps(out[v], fifth[2 * v] | fifth[2 * v + 1] << 8, out[v], broadcast(16));
-#elif LANES == 8
+#if LANES >= 8
     codes order = {0, IN_EACH_BYTE(1), IN_EACH_BYTE(2), IN_EACH_BYTE(3)};
     __m256i spread = _mm256_shuffle_epi8(_mm256_broadcastd_epi32(_mm_loadu_si128((const void *)fifth)), (__m256i)order);
-    codes unset = (codes)((signed_codes)((codes)spread & 0x8040201008040201) == 0);
-    codes_less(0, split_nibbles(block + 6) | (unset & IN_EACH_BYTE(0xf0)), out);
+    // This gives 16 where a bit is set, and 0 elsewhere. The highest bit is a sign, which turns -16 into 16.
+    codes sixteens = (codes){0} + 0xf010101010101010, bits = (codes)spread & 0x8040201008040201;
+    return split_nibbles(block + 6) | (codes)_mm256_sign_epi8((__m256i)sixteens, (__m256i)bits);
 #else
     codes spread = {IN_EACH_BYTE(fifth[0]), IN_EACH_BYTE(fifth[1]), IN_EACH_BYTE(fifth[2]), IN_EACH_BYTE(fifth[3])};
     codes in_top_bits = (spread & 0x8040201008040201) + IN_EACH_BYTE(0x7f);
-    codes_less(16, split_nibbles(block + 6) | (in_top_bits >> 3 & IN_EACH_BYTE(16)), out);
+    return split_nibbles(block + 6) | (in_top_bits >> 3 & IN_EACH_BYTE(16));
+#endif
+}
+
+INLINE float q5_0(const uint8_t *block, floats out[VECTORS]) {
+#if LANES == 16
+    const uint8_t *fifth = block + 2;
+    pick_split_nibbles(COUNTING - 16, block + 6, out);
+    EACH_VECTOR(v) out[v] = _mm512_mask_add_ps(out[v], fifth[2 * v] | fifth[2 * v + 1] << 8, out[v], broadcast(16));
+#else
+    codes_less(16, q5_0_codes(block), out);
 #endif
     return float16_at(block);
 }
@@ -87,8 +95,12 @@ INLINE void q4_k(const uint8_t *block, int run, const float factors[16], floats 
 }
 
 // The same, after 32 bytes that hold a fifth bit for each run.
+INLINE codes q5_k_codes(const uint8_t *block, int run) {
+    return field(block + 48 + run / 2 * RUN, run % 2 * 4, 4, 0) | field(block + 16, run, 1, 4);
+}
+
 INLINE void q5_k(const uint8_t *block, int run, const float factors[16], floats out[VECTORS]) {
-    codes_less(0, field(block + 48 + run / 2 * RUN, run % 2 * 4, 4, 0) | field(block + 16, run, 1, 4), out);
+    codes_less(0, q5_k_codes(block, run), out);
     EACH_VECTOR(v) out[v] = out[v] * factors[run] - factors[8 + run];
 }
 
@@ -99,8 +111,12 @@ INLINE void q6_k_scales(const uint8_t *block, float factors[16]) {
 }
 
 // Four runs share 64 bytes for their low four bits, and 32 for their high two. The codes are 32 too high.
-INLINE void q6_k(const uint8_t *block, int run, const float factors[16], floats out[VECTORS]) {
+INLINE codes q6_k_codes(const uint8_t *block, int run) {
     codes low = field(block + run / 4 * 64 + run % 2 * RUN, run % 4 / 2 * 4, 4, 0);
-    codes_less(32, low | field(block + 128 + run / 4 * RUN, run % 4 * 2, 2, 4), out);
+    return low | field(block + 128 + run / 4 * RUN, run % 4 * 2, 2, 4);
+}
+
+INLINE void q6_k(const uint8_t *block, int run, const float factors[16], floats out[VECTORS]) {
+    codes_less(32, q6_k_codes(block, run), out);
     EACH_VECTOR(v) out[v] *= factors[2 * run + v * LANES / 16];
 }

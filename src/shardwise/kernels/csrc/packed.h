@@ -61,7 +61,6 @@ INLINE float unit_of(enum dtype dtype) { return dtype == FP8 ? 256 : 1; }
 // The values of one run of the cursor's block, which starts at `column`. It returns the scale that they still need.
 INLINE float decode(enum dtype dtype, const struct matrix *m, const struct table *table, const struct cursor *c,
                     uint64_t column, int run, const float factors[16], floats out[VECTORS]) {
-    typedef float stored_float __attribute__((aligned(1), may_alias));
     const stored_float *scales = (const stored_float *)c->scales;
     switch (dtype) {
     case FOUR_BITS: return look_up_pairs(table, c->block, 1, out), scales[(c->first + column) >> m->block_bits];
@@ -93,3 +92,8 @@ INLINE void prefetch_after(enum dtype dtype, const struct cursor *c) {
 
 // A `work_function` for any `struct product` with a packed weight.
 void packed_tiles_work(const void *job, int64_t part, int64_t parts);
+
+// A faster one for AVX2, if x is one row of at most MOST_ARRANGED inputs, and W is [out, in] in one of these formats.
+#define MOST_ARRANGED 32768
+INLINE int suits_one_row_avx2(enum dtype dtype) { return dtype >= INT8 && dtype != GGUF_MXFP4; }
+void one_row_avx2_work(const void *job, int64_t part, int64_t parts);

@@ -71,6 +71,9 @@ WORK_FUNCTION(four_rows, 4)
 static work_function work_for(const struct product *p) {
     // The baseline build has only the first of these, which halves the time to compile it.
     if (p->inputs_first || p->rows > (LANES == 4 ? 1 : MOST_ROWS)) return packed_tiles_work;
+#if LANES == 8
+    if (p->rows == 1 && p->inputs <= MOST_ARRANGED && suits_one_row_avx2(p->weight.dtype)) return one_row_avx2_work;
+#endif
     return p->rows == 1 || LANES == 4 ? one_row : p->rows == 2 ? two_rows : four_rows;
 }
 

@@ -20,6 +20,7 @@
 #define CEILING(a, b) (((a) + (b) - 1) / (b))
 
 // Weights are read where a file has them, so nothing here assumes alignment.
+typedef float stored_float __attribute__((aligned(1), may_alias));
 typedef float floats __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
 typedef int32_t ints __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
 typedef uint32_t words __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
