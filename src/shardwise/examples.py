@@ -44,6 +44,8 @@ class Scores(NamedTuple):
     """[examples], float64, on the host."""
     greedy: Tensor
     """[examples]: whether every target was the likeliest token. Not worked out during training."""
+    balance: float = 0
+    """Each example's load-balancing loss times its targets, summed. If there is one, `loss` includes its share."""
 
 
 def shared_length(one: Sequence[int], other: Sequence[int]) -> int:

@@ -8,7 +8,7 @@ import transformers
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.generation.beam import top
+from shardwise.generation.picking import top
 from tests.support import models, oracle
 
 ENDS = list(range(1, 60, 3))  # many, so that rows end at different times
@@ -110,7 +110,7 @@ def test_a_repeated_prompt_gets_new_samples(checkpoint):
 def test_top_equals_topk(length):
     values = torch.randn(length, generator=torch.Generator().manual_seed(0))
     values[-1] = 9
-    assert top(values, 5)[1].tolist() == values.topk(5).indices.tolist()
+    assert top(values[None], 5)[0].tolist() == values.topk(5).indices.tolist()
 
 
 def test_an_empty_prompt_starts_from_the_start_token(checkpoint):

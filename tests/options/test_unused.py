@@ -32,7 +32,7 @@ COPYING = {"parse", "checked", "as_recipe", "note_unused", "record_quantisation"
 OTHER_VALUES = {
     **dict.fromkeys(("revision", "dataset_config", "dataset_text_field", "eos_token", "pad_token", "tokenizer"), "a"),
     **dict.fromkeys(("additional_special_tokens", "llm_int8_skip_modules", "oasst_lang"), "a"),
-    **dict.fromkeys(("lora_target_modules", "lora_modules_to_save"), "a"),
+    **dict.fromkeys(("lora_target_modules", "lora_target_parameters", "lora_modules_to_save"), "a"),
     **dict.fromkeys(("lora_dropout", "adam_beta1", "adam_beta2"), 0.5),
     **dict.fromkeys(
         ("eval_steps", "oasst_top_k", "num_train_epochs", "max_new_tokens", "num_beams", "num_return_sequences"), 2
@@ -134,7 +134,7 @@ def test_every_command_is_walked():
     ("groups", "call"),
     [
         ([ModelOptions], lambda options: shardwise.load("model", **options)),
-        ([ModelOptions], lambda options: shardwise.harness.ShardwiseLM("model", **options)._session._planner),
+        ([ModelOptions], lambda options: shardwise.harness.ShardwiseLM("model", **options)._session.planner),
         ([GenerationOptions], lambda options: shardwise.load("model").generate("Hi", **options)),
         ([GenerationOptions], lambda options: list(shardwise.load("model").stream("Hi", **options))),
         ([PlanOptions], lambda options: shardwise.plan("model", **options)),

@@ -10,7 +10,7 @@ import torch
 import shardwise
 from shardwise.layers.kv_cache import SharedLayer
 from shardwise.replay import cpu_graph
-from shardwise.runtime import static_decoding
+from shardwise.runtime import static_steps
 from tests.support import models, oracle
 
 LONG = {"min_new_tokens": 12, "max_new_tokens": 12}
@@ -39,7 +39,7 @@ def test_most_steps_are_replayed_and_give_the_same(checkpoint, family, device_ma
 def test_outgrown_shapes_and_rows_that_leave(checkpoint, family, device, monkeypatch):
     lm, model = shardwise.load(checkpoint(family), device=device, dtype="float32"), models.reference(checkpoint(family))
     assert lm._session.root.fast.replay
-    monkeypatch.setattr(static_decoding, "_SPARE_STEPS", 4)
+    monkeypatch.setattr(static_steps, "_SPARE_STEPS", 4)
     prompts = [*oracle.PROMPTS, "Short one"]
     sampling = {"do_sample": True, "seed": 1, "num_return_sequences": 2, "max_new_tokens": 12}
     samples = [each.token_ids for found in lm.generate(prompts, **sampling) for each in found]

@@ -47,3 +47,23 @@ def build(kind, **changes):
 def folder(kind, dtype=torch.float32, **changes):
     """Tests must not change it."""
     return models.save(build(kind, **changes).to(dtype), Path(tempfile.mkdtemp(dir=_FOLDER.name)))
+
+
+def dequantised(path, **settings):
+    """Plain transformers, with each linear layer and each expert as bitsandbytes gives it back from 4 or 8 bits."""
+    from tests.support import quantised
+
+    functional = quantised.bitsandbytes.functional
+    model = quantised.dequantised(path, quantised.quantised(path, **settings))
+    for name, stack in model.named_parameters():
+        owner = model.get_submodule(name.rpartition(".")[0])
+        flipped = getattr(owner, "is_transposed", "Llama4" in type(owner).__name__)
+        for expert in (stack.data.mT if flipped else stack.data) if stack.ndim == 3 else ():
+            if settings.get("load_in_8bit"):
+                codes, scales, _ = functional.int8_vectorwise_quant(expert.half().contiguous())
+                expert.copy_(functional.int8_vectorwise_dequant(codes, scales))
+            else:
+                kind, nested = settings["bnb_4bit_quant_type"], settings.get("bnb_4bit_use_double_quant", False)
+                packed = functional.quantize_4bit(expert.contiguous(), quant_type=kind, compress_statistics=nested)
+                expert.copy_(functional.dequantize_4bit(*packed))
+    return model

@@ -71,7 +71,7 @@ class Generation:
         work = Speculating(
             *(length, new_tokens, prompts, settings.rows, options.batch_size),
             beams=settings.searches_beams,
-            kept=layout.context.cache and layout.context.cache.shape,
+            kept=layout.context.cache.shape if layout.context.cache else None,
             waiting_bytes=0 if results_kept else result * session.group.size,
             wanted=options.speculate,
             obstacle=settings.against_drafts,
@@ -90,9 +90,8 @@ class Generation:
             self.release_assistant()
         self._assistant_memory = held
         runner, self.tally = session.planned(work, held), Tally()
-        return Generator(
-            runner, session.tokenizer, settings, self.tally, assistant and partial(assistant.runner, session.plan)
-        )
+        drafting = partial(assistant.runner, session.plan) if assistant else None
+        return Generator(runner, session.tokenizer, settings, self.tally, drafting)
 
     def _assistant_for(self, given: Any) -> Assistant | None:
         if given is not None and (self._assistant is None or self._assistant.given != given):

@@ -30,6 +30,8 @@ IDLE = [Example([0, 0], [0, 0])]
 class Engine:
     _sums_in_place = False
     """Whether layers may add to a gradient behind autograd's back, which an engine that hooks gradients forbids."""
+    balance = 0.0
+    """The sum of `Scores.balance` over this process's passes in the last step."""
 
     def __init__(
         self,
@@ -112,12 +114,13 @@ class Engine:
     def _accumulate(self, examples: Sequence[Example], weight: float) -> list[float]:
         groups = list(self._learner.passes(examples))
         count = max(self._group.gather(len(groups)))
-        logprobs = [0.0] * len(examples)
+        logprobs, self.balance = [0.0] * len(examples), 0.0
         for number, group in enumerate(groups + [[]] * (count - len(groups))):
             with self._accumulating(last=number == count - 1):
                 batch, scale = ([examples[index] for index in group], weight) if group else (IDLE, 0.0)
                 scores = self._learner.score(batch, scale if self._sums_in_place else None)
                 self._backward(scores.loss * scale)
+            self.balance += scores.balance * bool(group)
             for index, logprob in zip(group, scores.logprobs.tolist(), strict=False):
                 logprobs[index] = logprob
         return logprobs

@@ -27,7 +27,7 @@ class Tree:
     """Numbers the paths from the last token that a search picked, which the model has not read yet."""
 
     def __init__(self, row: int, search: Search, paths: Sequence[Path] = ()) -> None:
-        self.nodes = {(): Node(row, search.rows[0].tokens[-1], (0,))}
+        self.nodes: dict[Path, Node] = {(): Node(row, search.rows[0].tokens[-1], (0,))}
         for path in paths:
             self.add(path)
 

@@ -16,7 +16,7 @@ class OwnProcessors:
     def __init__(self, settings: Settings, request: Request) -> None:
         self._settings, self._request = settings, request
         self._by_device: dict[torch.device, tuple[Tensor, list[Any]]] = {}
-        self._matchers = settings.schema and settings.schema.matchers()
+        self._matchers = settings.schema.matchers() if settings.schema else None
 
     def apply(self, histories: Sequence[tuple[int, ...]], scores: Tensor, logits: Tensor) -> Tensor:
         """`histories` are the rows' new tokens, equally many in each. `scores` may be changed, and `logits` is not."""

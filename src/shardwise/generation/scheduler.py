@@ -75,7 +75,7 @@ class Scheduler:
         picker = Picker(self._settings, repeatable=repeatable or limit.draft is not None)
         if pooled := self._runner.pooled_decoding():
             draft = self._draft(pooled, picker)
-            speculation = draft and Speculation(pooled, picker, draft)
+            speculation = Speculation(pooled, picker, draft) if draft else None
             yield from self._decode(pooled, _as_others_end(jobs, limit.prompts), picker, speculation)
             return
         while window := list(islice(jobs, SORTED_BATCHES * limit.prompts)):
@@ -90,8 +90,10 @@ class Scheduler:
 
     def _draft(self, decoding: PooledDecoding, picker: Picker) -> Draft | None:
         limit = self._runner.limit.draft
-        if limit is None or limit.kind == "lookup":
-            return limit and LookupDraft(limit)
+        if limit is None:
+            return None
+        if limit.kind == "lookup":
+            return LookupDraft(limit)
         if limit.kind == "self":
             return SelfDraft(limit, decoding, picker)
         assert self._assistant is not None
@@ -115,7 +117,7 @@ class Scheduler:
                 logits = decoding.start([job.request.prompt for job in joining], self._settings.decoder_start)
                 parents = [*range(rows), *(rows + parent for parent in picker.advance(advanced, logits))]
                 running = running + advanced
-            elif (parents := speculation and speculation.step(running)) is None:
+            elif (parents := speculation.step(running) if speculation else None) is None:
                 parents = picker.advance(
                     running, decoding.step([row.tokens[-1] for each in running for row in each.rows])
                 )

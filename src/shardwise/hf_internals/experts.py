@@ -1,5 +1,7 @@
 """The modules in which transformers stacks a block's experts, and the interface through which they compute."""
 
+import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -56,6 +58,15 @@ def expert_norm(module: Any, outputs: Tensor, experts: Tensor) -> Tensor:
     if getattr(module, "has_post_expert_norm", False):
         outputs = module._apply_post_expert_norm(outputs, experts)
     return outputs
+
+
+def balancing_loss_of(model_class: type) -> Callable[..., Tensor] | None:
+    """The family's own loss, if it takes each block's router logits, the number of experts and how many are active."""
+    function = getattr(sys.modules[model_class.__module__], "load_balancing_loss_func", None)
+    if function is None or list(inspect.signature(function).parameters)[1:3] != ["num_experts", "top_k"]:
+        return None
+    found: Callable[..., Tensor] = function
+    return found
 
 
 def active_experts(model: nn.Module, config: Config) -> int:

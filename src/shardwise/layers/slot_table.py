@@ -31,7 +31,8 @@ class SlotTable:
 
     def of_row(self, row: int) -> Indices:
         slots: Indices = self.slots[row]
-        return slots[slots != ABSENT]
+        present: Indices = slots[slots != ABSENT]
+        return present
 
     def joined(self, pools: Sequence[int], rows: Sequence[Indices]) -> "SlotTable":
         """With more rows. All are padded on the left."""

@@ -29,6 +29,7 @@ class LoraSettings(BaseModel):
     modules_to_save: list[str] = []
     ensure_weight_tying: bool = False
     target_modules: str | list[str] | None = None
+    target_parameters: list[str] = []
     exclude_modules: str | list[str] = []
     layers_to_transform: int | list[int] = []
     layers_pattern: str | list[str] = []
@@ -86,7 +87,6 @@ REFUSED = {
     "lora_bias": ("its B matrices have biases", _MERGE),
     "layer_replication": ("it repeats blocks of its base", _USE_PEFT),
     "trainable_token_indices": ("it stores some rows of the embedding in a form of their own", _MERGE),
-    "target_parameters": ("it adapts parameters, such as stacked experts, and not layers", _MERGE),
     "alora_invocation_tokens": ("it applies only after certain tokens", _USE_PEFT),
     "arrow_config": ("it routes each token among several adapters", _USE_PEFT),
     "use_bdlora": ("its matrices are stored as diagonal blocks", _MERGE),

@@ -17,6 +17,7 @@ from shardwise.files.folder import ModelFolder, read_weight_file
 from shardwise.model.adapter_config import CONFIG_FILE, TRAINING_STATE, lora_settings, refusal
 from shardwise.model.edits import resized, token_matrices
 from shardwise.model.key_matching import match_tensors
+from shardwise.model.parameter_lora.merging import ParameterUpdates
 from shardwise.model.spec import ModelSpec, read_json
 from shardwise.model.towers import name_in_wrapper
 from shardwise.options.base import names_of
@@ -66,9 +67,13 @@ def training_quantisation(folder: ModelFolder) -> QuantisationOptions | None:
     return None if settings is None else known_settings(settings)
 
 
-def merged(base: ModelSpec, adapter: Adapter) -> ModelSpec:
+def merged(base: ModelSpec, adapter: Adapter, *, read_once: bool = False) -> ModelSpec:
+    """If the result is to be `read_once`, the updates of stacked experts, which are large, are not kept in memory."""
     model, settings = base.skeleton(), lora_settings(adapter.config, adapter.name)
-    stored = {key.removeprefix(PREFIX).replace(".base_layer.", "."): source for key, source in adapter.tensors.items()}
+    stored = {key.removeprefix(PREFIX): source for key, source in adapter.tensors.items()}
+    updates = ParameterUpdates(model, base, settings, adapter.name, read_once=read_once)
+    adapted_parameters = updates.of_parameters(stored) | updates.of_single_experts(stored)
+    stored = {key.replace(".base_layer.", "."): source for key, source in stored.items()}
     stored = {key: source for key, source in stored.items() if not TRAINING_STATE.search(key)}
     pairs = {}
     for key in list(stored):
@@ -85,7 +90,7 @@ def merged(base: ModelSpec, adapter: Adapter) -> ModelSpec:
             *(adapter.name, some_of(map(_module, unused)), CONFIG_FILE),
         )
         pairs = {key: pair for key, pair in pairs.items() if key not in unused}
-    sources = dict(base.sources)
+    sources = {**base.sources, **adapted_parameters}
     for key, source in stored.items():
         name = names.get(key, key)
         # PEFT loads a whole tensor in place, keeping its ties, unless it made a copy of that module.

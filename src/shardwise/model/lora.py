@@ -13,9 +13,11 @@ from transformers.pytorch_utils import Conv1D
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.hf_internals import Model
 from shardwise.layers.new_rows import NEW_ROWS, attach_new_rows
+from shardwise.layers.parameter_lora import attach_lora
 from shardwise.model.adapter_files import PREFIX, Adapter
 from shardwise.model.edits import token_matrices
 from shardwise.model.lora_targets import lora_targets, matching_modules, names_for_peft, passed_over_in_towers
+from shardwise.model.parameter_lora.targets import Target, chosen_targets
 from shardwise.model.spec import ModelSpec
 from shardwise.options.training import LoraOptions
 from shardwise.weights.derived import WithRows
@@ -32,10 +34,16 @@ class Lora:
     new_ids: range
     grown: Mapping[str, TensorSource]
     """Frozen tensors that new tokens made longer, such as the head's bias."""
+    parameters: Sequence[Target] = ()
+    """Those of --lora-target-parameters."""
 
     def adapter(self, trained: Mapping[str, TensorSource]) -> Adapter:
         """New tokens' rows are saved inside their whole matrix, as PEFT's `save_embedding_layers` does."""
         tensors = {PREFIX + name: source for name, source in self.grown.items()}
+        trained = dict(trained)
+        for target in self.parameters:
+            halves = target.as_peft_has_them(*map(trained.pop, target.our_names))
+            tensors |= {PREFIX + key: half for key, half in zip(target.keys, halves, strict=True)}
         for name, source in trained.items():
             if name.endswith(NEW_ROWS):
                 source = WithRows(self.spec.sources[_matrix_of(name)], self.new_ids.start, source.read(), torch.float32)
@@ -50,6 +58,9 @@ class Lora:
         for name in self.spec.trained:
             if saved := adapter.tensors.get(_key(name)):
                 learned[sources[name]] = MemoryTensor(saved.gather(self.new_ids)) if name.endswith(NEW_ROWS) else saved
+        for target in self.parameters:
+            halves = target.as_we_have_them(*(adapter.tensors[PREFIX + key] for key in target.keys))
+            learned |= {sources[name]: half for name, half in zip(target.our_names, halves, strict=True)}
         return replace(self.spec, sources={name: learned.get(source, source) for name, source in sources.items()})
 
 
@@ -74,7 +85,9 @@ def add_lora(
         for name in lora_targets(skeleton, options.lora_target_modules)
         if base.sources[f"{name}.weight"] not in whole
     ]
-    _check_rank(options.lora_rank, [base.sources[f"{name}.weight"].shape for name in targets])
+    parameters = chosen_targets(skeleton, options, targets, in_full)
+    adapted = [*(f"{name}.weight" for name in targets), *(target.name for target in parameters)]
+    _check_rank(options.lora_rank, [base.sources[name].shape[-2:] for name in adapted])
     with_rows = [name for name in token_matrices(skeleton) if new_ids and base.sources[name] not in whole]
     shared = {
         name.rpartition(".")[0]
@@ -100,6 +113,9 @@ def add_lora(
             raise ShardwiseError(
                 f"PEFT cannot adapt this model: {first_line(error)}.\nChoose other --lora-target-modules."
             ) from error
+        for target in parameters:
+            scale = config.lora_alpha / options.lora_rank
+            attach_lora(model.get_submodule(target.module), target.attribute, options.lora_rank, scale)
         for name in with_rows:
             attach_new_rows(model.get_submodule(name.rpartition(".")[0]), new_ids)
 
@@ -110,11 +126,17 @@ def add_lora(
     rows = {
         source: MemoryTensor(source.gather(new_ids).float()) for source in {base.sources[name] for name in with_rows}
     }
+    starts: dict[str, TensorSource] = {}
+    for number, target in enumerate(parameters):
+        first, second = target.peft_shapes(options.lora_rank)
+        down, up = _start(first, True, seed * 100_003 - 1 - number), _start(second, False, 0)
+        starts |= dict(zip(target.our_names, target.as_we_have_them(down, up), strict=True))
     for name, tensor in skeleton.state_dict().items():
         skipped += 2 * (name in passed_over)
-        if ".lora_" in name:
-            start = partial(_starting_values, tensor.shape, ".lora_A." in name, seed * 100_003 + len(sources) + skipped)
-            sources[name] = Computed(tensor.shape, torch.float32, start, overhead=0)
+        if name in starts:
+            sources[name] = starts[name]
+        elif ".lora_" in name:
+            sources[name] = _start(tensor.shape, ".lora_A." in name, seed * 100_003 + len(sources) + skipped)
         elif name.endswith(NEW_ROWS):
             sources[name] = rows[base.sources[_matrix_of(name)]]
         elif source := base.sources.get(name.replace(".base_layer.", ".")):
@@ -123,13 +145,14 @@ def add_lora(
     trained = frozenset(name for name, source in sources.items() if source not in old)
     # PEFT would untie a module that it saves, so tied ones are left out here and loaded in place.
     saved = replace(config, modules_to_save=[name for name in in_full if name not in shared] or None)
+    saved.target_parameters = list(options.lora_target_parameters) or None
     rows_in_all = base.sources[token_matrices(skeleton)[0]].length
     grown = {
         name: source
         for name, source in base.sources.items()
         if new_ids and name.endswith("bias") and source.shape[-1] == rows_in_all
     }
-    return Lora(replace(base, sources=sources, adapt=adapt, trained=trained), saved, new_ids, grown)
+    return Lora(replace(base, sources=sources, adapt=adapt, trained=trained), saved, new_ids, grown, parameters)
 
 
 def _check_rank(rank: int, shapes: Sequence[tuple[int, ...]]) -> None:
@@ -141,7 +164,11 @@ def _check_rank(rank: int, shapes: Sequence[tuple[int, ...]]) -> None:
         )
 
 
-def _starting_values(shape: torch.Size, random: bool, seed: int) -> torch.Tensor:
+def _start(shape: Sequence[int], random: bool, seed: int) -> TensorSource:
+    return Computed(shape, torch.float32, partial(_starting_values, shape, random, seed), overhead=0)
+
+
+def _starting_values(shape: Sequence[int], random: bool, seed: int) -> torch.Tensor:
     """PEFT's initialisation, uniform for A and zero for B, from a seeded generator so that all processes agree."""
     bound = 1 / math.sqrt(shape[1]) if random else 0
     return torch.empty(shape).uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed % 2**63))

@@ -4,20 +4,21 @@ import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from shardwise.errors import ShardwiseError
-from shardwise.hf_internals import Model
+from shardwise.hf_internals import Model, expert_stacks
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import find_structure
 from shardwise.options.base import flag
 from shardwise.options.quantisation import QuantisationOptions
 from shardwise.weights.bitsandbytes import NESTED_BLOCK, Scheme
 from shardwise.weights.derived import PlusProduct
-from shardwise.weights.experts import Composite
+from shardwise.weights.experts import Composite, each_expert
 from shardwise.weights.packed import PackedSource
 from shardwise.weights.quantised import Quantised, Quantising
 from shardwise.weights.sources import TensorSource, Transposed
@@ -40,6 +41,7 @@ def flags_for(options: QuantisationOptions) -> str:
         return ""
     others = [" --bnb-4bit-quant-type fp4"] * (scheme.kind == "fp4")
     others += [" --bnb-4bit-use-double-quant"] * bool(scheme.nested_block)
+    others += [" --quantize-experts"] * options.quantize_experts
     others += [f" --llm-int8-skip-modules {name}" for name in sorted(options.llm_int8_skip_modules)]
     return flag(f"load_in_{scheme.bits}bit") + "".join(others)
 
@@ -93,7 +95,10 @@ def quantised(spec: ModelSpec, options: QuantisationOptions, *, with_adapter: bo
         )
     model, sources = spec.skeleton(), dict(spec.sources)
     chosen = _chosen(model, spec, options.llm_int8_skip_modules)
-    if not chosen and not stored:
+    stacks = _chosen_stacks(model, spec, options, exporting=with_adapter)
+    for name, flipped in stacks.items():
+        sources[name] = each_expert(sources[name], partial(_under_update, scheme=scheme, flipped=flipped))
+    if not (chosen or stored or stacks):
         own = {type(each).__name__ for each in model.modules() if isinstance(each, nn.Linear)} - {"Linear"}
         reason = (
             f"its layers are {min(own)}, and transformers too quantises only plain linear layers"
@@ -119,6 +124,34 @@ def _chosen(model: Model, spec: ModelSpec, skipped: Sequence[str]) -> list[str]:
         logger.warning("%s in --llm-int8-skip-modules has no effect, as the model has no such module.", unknown)
     names = [weight.names[0] for weight in find_structure(model, spec.sources).weights if weight.quantisable]
     return [name for name in names if not any(f".{module}." in f".{name}" for module in skipped)]
+
+
+def _chosen_stacks(model: Model, spec: ModelSpec, options: QuantisationOptions, *, exporting: bool) -> dict[str, bool]:
+    """The stacks of experts to quantise, and for each whether its matrices are [in, out]."""
+    if not options.quantize_experts:
+        return {}
+    stacks = {
+        f"{owner}.{name}": flipped
+        for owner, module in model.named_modules()
+        for name, flipped in expert_stacks(module).items()
+    }
+    left = {*spec.from_adapter, *(name for name in stacks if spec.sources[name].packed_bytes)}
+    left |= {name for name in stacks if any(f".{module}." in f".{name}." for module in options.llm_int8_skip_modules)}
+    if exporting and stacks:
+        logger.warning(
+            "--quantize-experts has no effect on an export, as transformers cannot load experts in bitsandbytes' "
+            "formats. Give it when you load the result."
+        )
+    elif not stacks.keys() - left:
+        logger.warning("--quantize-experts has no effect, as %s has no stacked experts to quantise.", spec.name)
+    return {} if exporting else {name: flipped for name, flipped in stacks.items() if name not in left}
+
+
+def _under_update(expert: TensorSource, scheme: Scheme, flipped: bool) -> TensorSource:
+    """Quantised, with any adapter's update kept exact beside it."""
+    if isinstance(expert, PlusProduct):
+        return PlusProduct(_quantising(expert.base, scheme, flipped), expert.left, expert.right)
+    return _quantising(expert, scheme, flipped)
 
 
 def _is_flipped(model: Model, name: str) -> bool:

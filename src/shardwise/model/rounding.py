@@ -9,6 +9,7 @@ from torch import Tensor
 from shardwise.model.quantise import as_stored, scheme_in
 from shardwise.model.spec import ModelSpec
 from shardwise.weights.derived import PlusProduct
+from shardwise.weights.experts import Stacked
 from shardwise.weights.sources import Computed, TensorSource, Transposed
 
 logger = logging.getLogger(__name__)
@@ -28,12 +29,13 @@ def report_rounding(
     scheme = scheme_in(written) if packed else None
     if dtype == torch.float32 and scheme is None:
         return
-    updates = {name: each for name, each in (adapted or exact).sources.items() if isinstance(each, PlusProduct)}
+    firsts = {name: _first_matrix(each) for name, each in (adapted or exact).sources.items()}
+    updates = {name: each for name, each in firsts.items() if isinstance(each, PlusProduct)}
     # Tensors that are converted on each read are left out, as they can only be read whole.
     matrices = {each: name for name, each in exact.sources.items() if each.shape[1:] and not isinstance(each, Computed)}
     lost = whole = 0.0
     for name in updates or matrices.values():
-        source, saved = exact.sources[name], written.sources[name]
+        source, saved = _first_matrix(exact.sources[name]), written.sources[name]
         stored = as_stored(saved) if packed else None
         flipped = stored is not None and isinstance(saved, Transposed)  # it is quantised along the other dimension
         rows = _sample(source.transposed() if flipped else source)
@@ -59,6 +61,10 @@ def report_rounding(
             "update. %s is exact.",
             *(kind, error, remedy),
         )
+
+
+def _first_matrix(source: TensorSource) -> TensorSource:
+    return source.expert(0) if isinstance(source, Stacked) else source
 
 
 def _sample(source: TensorSource) -> Tensor:

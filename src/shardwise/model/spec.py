@@ -53,6 +53,8 @@ class ModelSpec:
     """None unless the weights are from a folder in the Hugging Face format."""
     not_applied: str | None = None
     """What its checkpoint quantises besides the weights, such as "activations"."""
+    router_aux_loss_coef: float = 0
+    """How much of the model's own load-balancing loss a training pass adds."""
 
     @property
     def has_numbers(self) -> bool:

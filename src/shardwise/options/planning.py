@@ -8,7 +8,7 @@ from annotated_types import Ge
 from cyclopts import Parameter
 
 from shardwise.errors import ShardwiseError
-from shardwise.options.base import Count, Given, Location, Natural
+from shardwise.options.base import Count, Given, Location, Natural, Words
 from shardwise.options.model import ModelOptions
 from shardwise.sizes import GIB, parse_size
 
@@ -34,6 +34,10 @@ class JobOptions(Given):
     """Samples for each prompt."""
     lora_rank: Annotated[Natural, Parameter(alias="--lora-r")] = 0
     """Train a LoRA adapter of this rank; 0 trains every weight."""
+    lora_target_modules: Words = ()
+    """As in train."""
+    lora_target_parameters: Words = ()
+    """As in train."""
     optimizer: Literal["adamw", "adafactor", "sgd"] = "adamw"
     """As in train."""
     gradient_checkpointing: bool | Literal["auto", "on", "off"] = "auto"
@@ -64,4 +68,5 @@ class JobOptions(Given):
 class PlanOptions(ModelOptions, JobOptions):
     def for_training(self) -> dict[str, Any]:
         names = ("batch_size", "lora_rank", "optimizer", "gradient_checkpointing", "strategy", "device_map")
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        given = {name: getattr(self, name) for name in (*names, "lora_target_modules", "lora_target_parameters")}
+        return {name: value for name, value in given.items() if value is not None}

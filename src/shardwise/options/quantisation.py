@@ -23,6 +23,8 @@ class QuantisationOptions(Given):
     """Hold the linear layers, other than the head, in 4 bits. This changes the answers a little."""
     load_in_8bit: Annotated[bool, _GROUPED] = False
     """The same in 8 bits."""
+    quantize_experts: Annotated[bool, _GROUPED] = False
+    """Quantise a mixture's stacked experts too, which are most of its weights."""
     bnb_4bit_quant_type: Annotated[Literal["nf4", "fp4"], _GROUPED] = "nf4"
     """The sixteen values that a 4-bit code can stand for."""
     bnb_4bit_use_double_quant: Annotated[bool, _GROUPED] = False

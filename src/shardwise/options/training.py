@@ -58,6 +58,8 @@ class OptimizerOptions(Given):
     """Clip the gradient to this norm; 0 turns clipping off."""
     dropout: Fraction | None = None
     """Overrides every dropout rate of the model. Default: the model's own."""
+    router_aux_loss_coef: Amount = 0
+    """Add this much of the model's own loss for spreading tokens evenly over its experts."""
     seed: Annotated[int, Ge(0), Lt(2**63)] = 42
     """Decides the order of the data, dropout and new weights."""
 
@@ -72,6 +74,8 @@ class LoraOptions(Given):
     """On the adapter's input."""
     lora_target_modules: Words = ()
     """The layers to adapt: q_proj,v_proj. Default: every linear layer in the text model's blocks."""
+    lora_target_parameters: Words = ()
+    """Stacked experts or routers to adapt as well: experts.gate_up_proj,experts.down_proj."""
     lora_modules_to_save: Words = ()
     """Modules to train in full beside the adapter."""
 

@@ -31,7 +31,7 @@ def note_unused_in_loading(options: ModelOptions, model: object) -> None:
     if not options.load_in_4bit:
         note_unused(options, ["bnb_4bit_quant_type", "bnb_4bit_use_double_quant"], "without --load-in-4bit")
     if not (options.load_in_4bit or options.load_in_8bit):
-        note_unused(options, ["llm_int8_skip_modules"], "without --load-in-4bit or --load-in-8bit")
+        note_unused(options, ["llm_int8_skip_modules", "quantize_experts"], "without --load-in-4bit or --load-in-8bit")
     if not isinstance(model, str | os.PathLike) or Path(os.path.expanduser(model)).exists():  # noqa: PTH111
         note_unused(options, ["revision"], "on a model that is not from the hub")
     if not isinstance(model, str | os.PathLike):
@@ -71,3 +71,5 @@ def note_unused_in_plan(options: PlanOptions) -> None:
         note_unused(options, ["optimizer", "gradient_checkpointing", "strategy"], "without --task train")
     if options.task != "train" or options.hardware:
         note_unused(options, ["offload_folder"], "with --hardware" if options.hardware else "without --task train")
+    if not options.lora_rank:
+        note_unused(options, ["lora_target_modules", "lora_target_parameters"], "without --lora-rank")

@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 aten = torch.ops.aten
 _FLOAT = 4
 _TRACED_BLOCKS = 2
+_ROUTER_COPIES = 5  # the logits, those in the examples' order, the model's softmax and ours, and a gradient
 _LONGEST_SCAN = 64
 _LONGEST_TRACE = 1 << 20  # the ids of a traced example are real, so their number must be bounded
 
@@ -57,6 +58,12 @@ def bound(structure: Structure, length: int, *, training: bool) -> Footprint:
     kept = (ends * spread + 6 * structure.width) * _FLOAT + scores
     passing = (4 * widest + 10 * structure.width) * spread * _FLOAT + scores
     return Footprint(passing, {unit.stack: kept * training for unit in blocks}, traced=False)
+
+
+def router_bytes(structure: Structure) -> int:
+    """What the load-balancing loss holds for each token, from the forward pass until backward reaches each router."""
+    counts = ((weight.shape[0] for weight in unit.weights if len(weight.shape) == 3) for unit in structure.blocks)
+    return _ROUTER_COPIES * _FLOAT * sum(max(each, default=0) for each in counts)
 
 
 def trace(

@@ -33,6 +33,10 @@ class ModelFacts:
     @property
     def recurrent(self) -> bool:
         return any(cache.per_row for cache in self.caches.values())
+    scheme: Scheme | None = None
+    """If it is in one of bitsandbytes' formats."""
+    stored_quantised: bool = False
+    """Whether its files are in that format, so that no option had to ask for it."""
 
     def with_lora(self, rank: int) -> "ModelFacts":
         def adapted(unit: Unit) -> list[Weight]:
@@ -44,7 +48,7 @@ class ModelFacts:
         return self._with_weights(adapted)
 
     def in_four_bits(self) -> "ModelFacts | None":
-        """None if it is quantised already, or has no frozen matrix to quantise."""
+        """None if it is quantised already, or has no frozen matrix to quantise. Its experts stay as they are."""
         weights = self.structure.weights
         if any(weight.packed_bytes for weight in weights) or not any(w.quantisable and not w.trained for w in weights):
             return None
@@ -55,7 +59,24 @@ class ModelFacts:
             size = Scheme("nf4").nbytes(*weight.shape)
             return replace(weight, packed_bytes=size, on_host=False, overhead=QUANTISING_BYTES)
 
-        return self._with_weights(lambda unit: [packed(weight) for weight in unit.weights])
+        quantised = self._with_weights(lambda unit: [packed(weight) for weight in unit.weights])
+        return replace(quantised, scheme=Scheme("nf4"))
+
+    def with_quantised_experts(self) -> "ModelFacts | None":
+        """None unless it is a 4- or 8-bit model whose frozen experts are all wide."""
+        scheme, stacks = self.scheme, {weight for unit in self.structure.units for weight in unit.experts.weights}
+        if scheme is None or not stacks or any(weight.packed_bytes for weight in stacks):
+            return None
+
+        def packed(weight: Weight) -> Weight:
+            size = weight.shape[0] * scheme.nbytes(*weight.shape[1:])
+            return replace(weight, packed_bytes=size, on_host=False, overhead=QUANTISING_BYTES)
+
+        return self._with_weights(lambda unit: [packed(each) if each in stacks else each for each in unit.weights])
+
+    @property
+    def expert_bytes(self) -> int:
+        return sum(weight.held_bytes(widen=False) for unit in self.structure.units for weight in unit.experts.weights)
 
     def draft_bytes(self, unit: Unit) -> int:
         """Of the 4-bit copy that a self draft keeps of this unit, if it is streamed."""

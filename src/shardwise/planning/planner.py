@@ -12,7 +12,7 @@ from shardwise.machine.allocator import tune_allocator
 from shardwise.machine.devices import HOST, Hardware
 from shardwise.machine.host import resident_memory
 from shardwise.machine.rates import TYPICAL, MeasuredRates
-from shardwise.model.quantise import quantised_part
+from shardwise.model.quantise import quantised_part, scheme_in
 from shardwise.model.spec import ModelSpec
 from shardwise.planning import activations, advice
 from shardwise.planning.activations import Footprint
@@ -27,6 +27,11 @@ from shardwise.runtime.assembly import assemble
 from shardwise.runtime.cache_sizes import cache_sizes
 from shardwise.runtime.root import Root
 from shardwise.weights.open_file import largest_open_file
+from shardwise.planning.workloads.base import Workload, flags_for_experts
+from shardwise.runtime.assembly import assemble
+from shardwise.runtime.cache_sizes import cache_sizes
+from shardwise.runtime.root import Root
+from shardwise.sizes import format_size
 from shardwise.weights.quantised import Quantising
 
 _AFTER_RUNNING_OUT = 0.8
@@ -53,6 +58,7 @@ class Planner:
         self.rates = MeasuredRates(largest_open_file)
         host = variant() is not None, torch.get_num_threads(), self._hardware.compute == [HOST]
         caches = cache_sizes(root.model, root.structure)
+        on_reading = any(isinstance(quantised_part(source), Quantising) for source in spec.sources.values())
         self._facts = ModelFacts(
             spec.name,
             root.structure,
@@ -62,6 +68,8 @@ class Planner:
             caches,
             root.scan_chunk,
             TYPICAL if site.imagined else self.rates,
+            scheme_in(spec),
+            stored_quantised=not on_reading,
         )
         self._sources = spec.sources
         self._build = partial(assemble, spec, dtype, root.fast)
@@ -69,6 +77,7 @@ class Planner:
         if beside:
             device = self._hardware.compute[0]
             self._fixed = {unit.name: Place(device, device) for unit in root.structure.units}
+        self._router_bytes = activations.router_bytes(root.structure) if spec.router_aux_loss_coef else 0
         self._footprints: dict[object, Footprint] = {}
         self._lowered: dict[str, int] = {}
         """The budgets of accelerators that ran out of memory."""
@@ -80,7 +89,14 @@ class Planner:
         if plan.strategy != "resident":
             self.rates.unloaded = max(plan.peak_bytes[HOST] - resident_memory(), 0)
         machine = self._machine(held or {})
-        return work.improved(self._facts, plan, lambda variant: self._replan(self._facts, machine, variant, current))
+        plan = work.improved(self._facts, plan, lambda variant: self._replan(self._facts, machine, variant, current))
+        if current is None and (packed := self._facts.with_quantised_experts()):
+            note = (
+                f"The experts are not quantised, and take {format_size(self._facts.expert_bytes)}. "
+                f"With {flags_for_experts(self._facts)} they would take {format_size(packed.expert_bytes)}."
+            )
+            return replace(plan, notes=(note, *plan.notes))
+        return plan
 
     def on_disk(self, plan: Plan) -> int:
         """The bytes that a pass of many tokens reads from files."""
@@ -115,13 +131,17 @@ class Planner:
             other = self._replan(packed.facts, machine, packed.workload)
             if other.fits and not any(other.places[unit.name].streamed for unit in packed.facts.structure.blocks):
                 yield f"With {packed.flags} no block would be streamed. That changes the answers a little."
-        elif any(
-            isinstance(part := quantised_part(self._sources[weight.names[0]]), Quantising) and part.has_numbers
+        again = [
+            weight
             for unit in self._facts.structure.blocks
             for weight in unit.weights
             if plan.places[unit.name].of(weight).stored == DISK
-        ):
+            if isinstance(part := quantised_part(self._sources[weight.names[0]]), Quantising) and part.has_numbers
+        ]
+        if any(not weight.active_experts for weight in again):
             yield "Blocks on disk are quantised again in every pass. It is faster to quantise them once, with export."
+        if any(weight.active_experts for weight in again):
+            yield "Experts on disk are quantised again whenever they are read. A larger budget would keep more of them."
 
     def tighten(self, plan: Plan) -> None:
         """An accelerator ran out of memory under this plan, so it has less than it seemed to."""
@@ -148,7 +168,8 @@ class Planner:
             tune_allocator(frugal=True)  # as when the model was opened; the layout sets it again
             kind = torch.device(self._hardware.compute[0]).type
             traced = activations.trace(self._build, length, work.length_shares, kind, training=training)
-            self._footprints[key] = traced or activations.bound(structure, length, training=training)
+            found = traced or activations.bound(structure, length, training=training)
+            self._footprints[key] = replace(found, passing=found.passing + self._router_bytes * training)
         # A recurrent block takes the memory of whole chunks, however few tokens share it.
         return self._footprints[key].scaled(length / work.length) if chunk > 1 else self._footprints[key]
 

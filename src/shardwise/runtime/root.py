@@ -61,8 +61,16 @@ class Autocast(NamedTuple):
 class Root(nn.Module):
     """Layouts and engines replace the model's weights. Nothing else here changes once it is built."""
 
-    def __init__(self, model: Model, structure: Structure, fast: FastPaths, autocast: Autocast | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        structure: Structure,
+        fast: FastPaths,
+        autocast: Autocast | None = None,
+        router_aux_loss_coef: float = 0,
+    ) -> None:
         super().__init__()
+        self.router_aux_loss_coef = router_aux_loss_coef
         self.model, self.structure, self.fast, self._autocast = model, structure, fast, autocast
         self.autocast_dtype = autocast and autocast.dtype
         self._rotaries = hf_internals.rotary_modules(model)
@@ -76,6 +84,11 @@ class Root(nn.Module):
             return work(self)
         with torch.autocast(*self._autocast, cache_enabled=False):  # the cache keeps a copy of each weight it casts
             return work(self)
+
+    @property
+    def balances_experts(self) -> bool:
+        """Whether a pass adds the load-balancing loss. Evaluation never does."""
+        return self.training and self.router_aux_loss_coef > 0
 
     def forget_lengths(self) -> None:
         """Dynamic rotary scaling remembers the longest sequence so far; make it follow the next one."""

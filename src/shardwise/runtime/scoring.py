@@ -12,6 +12,7 @@ from shardwise.examples import IGNORED, Example, Scores
 from shardwise.layers.head_tail import known_output, measured_tail
 from shardwise.layers.loss import head_scores, logit_scores
 from shardwise.layers.packing import pack
+from shardwise.runtime.balancing import balancing_loss, router_logits
 from shardwise.runtime.root import Root
 
 
@@ -20,6 +21,8 @@ class _Pass:
     inputs: dict[str, Any]
     places: Sequence[Tensor]
     """For each example, the output positions that predict its labels, counted through all rows."""
+    tokens: Sequence[Tensor] = ()
+    """For each example of a causal model, the positions of all its tokens that are read."""
 
 
 def score_examples(
@@ -38,10 +41,15 @@ def score_examples(
     owners = torch.repeat_interleave(torch.tensor([len(each) for each in labels]))[supervised]
     inputs = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in work.inputs.items()}
     places = torch.cat(list(work.places))[supervised]
-    loss, logprobs, greedy = _run(root, inputs, places, all_labels[supervised], loss_scale)
+    with router_logits(root) as routers:
+        loss, logprobs, greedy = _run(root, inputs, places, all_labels[supervised], loss_scale)
     zeros = torch.zeros(len(examples), dtype=torch.float64)
     misses = zeros.index_add(0, owners, (~greedy.cpu()).double())
-    return Scores(loss, zeros.index_add(0, owners, logprobs.cpu().double()), misses == 0)
+    scores = Scores(loss, zeros.index_add(0, owners, logprobs.cpu().double()), misses == 0)
+    if not root.balances_experts:
+        return scores
+    balance = balancing_loss(root, routers, examples, work.tokens).to(loss.device)
+    return scores._replace(loss=loss + root.router_aux_loss_coef * balance, balance=float(balance.detach()))
 
 
 def _run(
@@ -79,22 +87,23 @@ def _places(lengths: Sequence[int], row_length: int) -> list[Tensor]:
 
 
 def _read(example: Example, root: Root) -> Sequence[int]:
-    """The last token predicts nothing, but it does count where positions scale with the length."""
+    """The last token predicts nothing, but it counts where positions scale with the length, and for routers."""
     ids = example.input_ids
-    return ids[:-1] if 1 < len(ids) <= root.structure.rope_rescale_from else ids
+    return ids[:-1] if 1 < len(ids) <= root.structure.rope_rescale_from and not root.balances_experts else ids
 
 
 def _packed(examples: Sequence[Example], root: Root) -> _Pass:
     sequences = [_read(example, root) for example in examples]
     packed_batch = pack(sequences, share=not root.training)  # with dropout, equal beginnings differ
     places = [path[: len(each.input_ids) - 1] for path, each in zip(packed_batch.paths, examples, strict=True)]
-    return _Pass(packed_batch.inputs(), places)
+    return _Pass(packed_batch.inputs(), places, packed_batch.paths)
 
 
 def _padded(examples: Sequence[Example], root: Root) -> _Pass:
-    ids, mask = pad([_read(example, root) for example in examples])
+    sequences = [_read(example, root) for example in examples]
+    ids, mask = pad(sequences)
     places = _places([len(example.input_ids) - 1 for example in examples], ids.shape[1])
-    return _Pass({"input_ids": ids, "attention_mask": mask}, places)
+    return _Pass({"input_ids": ids, "attention_mask": mask}, places, _places(list(map(len, sequences)), ids.shape[1]))
 
 
 def _encoder_decoder(examples: Sequence[Example], labels: list[Tensor], root: Root) -> _Pass:

@@ -10,6 +10,8 @@ from shardwise.weights.sources import TensorSource
 
 
 class Engine(Protocol):
+    balance: float
+
     def step(self, examples: Sequence[Example], tokens: int, learning_rate: float) -> tuple[list[float], float]: ...
 
     def seeded(self, seed: int) -> AbstractContextManager[None]: ...

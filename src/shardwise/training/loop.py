@@ -87,6 +87,8 @@ class Loop:
             "tokens": tokens.total(),
             "seconds": time.perf_counter() - started,
         }
+        if self.options.router_aux_loss_coef:
+            line["aux_loss"] = sum(group.gather(self.engine.balance)) / tokens.total()
         several = len(self.mixture.sources) > 1
         return line | {f"train_{source}_loss": loss / tokens[source] for source, loss in losses.items() if several}
 

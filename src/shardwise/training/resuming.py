@@ -20,7 +20,10 @@ _FIXED = (
     "validation_split_percentage",
     *names_of(LoraOptions),
     *("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "llm_int8_skip_modules"),
+    "quantize_experts",
 )
+# What a run did if it was saved before these options existed.
+_BEFORE_THEY_EXISTED = {"quantize_experts": False, "lora_target_parameters": [], "router_aux_loss_coef": 0}
 _APPLIED = (*(name for name in names_of(OptimizerOptions) if name not in _FIXED), "dtype")
 _OF_THE_RESULT = ("save_dtype", "merge", "load_best_model_at_end")
 # These change the examples by themselves. The two left out are what a stricter reader may ask the user to add.
@@ -109,5 +112,6 @@ class Identity:
         return notes
 
     def _differences(self, earlier: "Identity", names: tuple[str, ...]) -> list[str]:
-        pairs = ((name, earlier.settings[name], self.settings[name]) for name in names if name in earlier.settings)
+        before, now = ({**_BEFORE_THEY_EXISTED, **each.settings} for each in (earlier, self))
+        pairs = ((name, before[name], now[name]) for name in names if name in before)
         return [f"{flag(name)} was {old} and is now {new}" for name, old, new in pairs if old != new]

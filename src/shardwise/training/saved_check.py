@@ -35,7 +35,9 @@ class SavedCheck:
     def read(self, folder: Path) -> ModelSpec:
         files = ModelFolder(str(folder))
         adapter = read_adapter(files)
-        return from_folder(files, self.trust_remote_code) if adapter is None else merged(self.base, adapter)
+        if adapter is None:
+            return from_folder(files, self.trust_remote_code)
+        return merged(self.base, adapter, read_once=True)
 
     def fault(self, folder: Path, expected: float) -> str | None:
         """What is wrong with a float32 model or an adapter, if anything."""

@@ -11,6 +11,7 @@ import torch
 from shardwise.data.vocabulary import Vocabulary
 from shardwise.errors import ShardwiseError
 from shardwise.files.folder import ModelFolder
+from shardwise.hf_internals import balancing_loss_of
 from shardwise.model import edits
 from shardwise.model.adapter_files import Adapter, merged, read_adapter
 from shardwise.model.export import write_adapter, write_model
@@ -39,6 +40,12 @@ class Tuning:
             None,
             options if any(isinstance(quantised_part(each), Quantising) for each in base.sources.values()) else None,
         )
+        self._router_aux_loss_coef = options.router_aux_loss_coef
+        if options.router_aux_loss_coef and balancing_loss_of(base.model_class) is None:
+            raise ShardwiseError(
+                f"transformers has no load-balancing loss that we can add for {base.name} ({base.config.model_type}).\n"
+                "Leave out --router-aux-loss-coef."
+            )
         if not options.lora_rank:
             refuse_full_training(base)
         if options.lora_rank:
@@ -57,6 +64,7 @@ class Tuning:
         else:
             start = self._model_in(checkpoint) if checkpoint else self._base
             start = replace(start, trained=start.trainable())
+        start = replace(start, router_aux_loss_coef=self._router_aux_loss_coef)
         return start if self._dropout is None else edits.with_dropout(start, self._dropout)
 
     def save(self, folder: Path, trained: Weights) -> None:
@@ -73,7 +81,7 @@ class Tuning:
         if self._lora is None:
             return self._model_in(trained) if isinstance(trained, Path) else self._with(trained), None
         adapter = self._adapter_in(trained) if isinstance(trained, Path) else self._lora.adapter(trained)
-        return merged(self._base, adapter), self._noted(adapter)
+        return merged(self._base, adapter, read_once=True), self._noted(adapter)
 
     def _noted(self, adapter: Adapter) -> Adapter:
         return replace(adapter, quantisation=self._quantisation)

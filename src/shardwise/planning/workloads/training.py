@@ -13,7 +13,6 @@ from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import DISK, Places, RunSettings
 from shardwise.planning.sharding import FSDP_OFFLOADED, SINGLE, Sharding
 from shardwise.planning.workloads.base import (
-    FOUR_BITS,
     MOST_TOKENS,
     Alternative,
     Workload,
@@ -104,7 +103,7 @@ class Training(Workload):
                 yield [Alternative("--optimizer adafactor", facts, replace(unsharded, optimizer="adafactor"))]
         yield [Alternative(flag, facts, shorter) for flag, shorter in self._shorter()]
         if not self.lora and (qlora := replace(self, lora=True).in_four_bits(facts.with_lora(_OFFERED_RANK))):
-            yield [qlora._replace(flags=f"--lora-rank {_OFFERED_RANK} {FOUR_BITS}")]
+            yield [qlora._replace(flags=f"--lora-rank {_OFFERED_RANK} {qlora.flags}")]
 
     def in_four_bits(self, facts: ModelFacts) -> Alternative | None:
         unsharded = self._unsharded()
