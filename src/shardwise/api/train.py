@@ -1,6 +1,5 @@
 """`train`: from options to a finished run."""
 
-from shardwise.model.towers import outside_towers
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -31,6 +30,7 @@ from shardwise.machine.devices import HOST
 from shardwise.machine.random_state import random_state_kept
 from shardwise.model.lora_targets import what_lora_trains
 from shardwise.model.quantise import format_in
+from shardwise.model.towers import outside_towers
 from shardwise.options.recipes import as_recipe, train_options
 from shardwise.options.training import TrainOptions
 from shardwise.planning.plan import Plan

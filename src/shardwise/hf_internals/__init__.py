@@ -9,6 +9,6 @@ from shardwise.hf_internals.hub import *
 from shardwise.hf_internals.keys import *
 from shardwise.hf_internals.recurrent import *
 from shardwise.hf_internals.rotary import *
-from shardwise.hf_internals.tokenizer import *
 from shardwise.hf_internals.shrinking import *
+from shardwise.hf_internals.tokenizer import *
 from shardwise.hf_internals.wrappers import *

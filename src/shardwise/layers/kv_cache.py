@@ -17,8 +17,8 @@ from transformers.cache_utils import Cache, DynamicLayer
 from shardwise import hf_internals
 from shardwise.kernels.slot_lookup import SlotLookup
 from shardwise.kernels.step_attention import StepAttention
-from shardwise.layers.slot_table import Indices
 from shardwise.kernels.store_rows import store_rows
+from shardwise.layers.slot_table import Indices
 from shardwise.machine.allocator import host_zeros
 
 

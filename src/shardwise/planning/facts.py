@@ -33,6 +33,7 @@ class ModelFacts:
     @property
     def recurrent(self) -> bool:
         return any(cache.per_row for cache in self.caches.values())
+
     scheme: Scheme | None = None
     """If it is in one of bitsandbytes' formats."""
     stored_quantised: bool = False

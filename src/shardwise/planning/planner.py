@@ -22,16 +22,12 @@ from shardwise.planning.plan import DISK, Place, Places, Plan
 from shardwise.planning.search import make_plan, plan_for_places
 from shardwise.planning.site import Site
 from shardwise.planning.timing import streamed_bytes
-from shardwise.planning.workloads.base import Workload
-from shardwise.runtime.assembly import assemble
-from shardwise.runtime.cache_sizes import cache_sizes
-from shardwise.runtime.root import Root
-from shardwise.weights.open_file import largest_open_file
 from shardwise.planning.workloads.base import Workload, flags_for_experts
 from shardwise.runtime.assembly import assemble
 from shardwise.runtime.cache_sizes import cache_sizes
 from shardwise.runtime.root import Root
 from shardwise.sizes import format_size
+from shardwise.weights.open_file import largest_open_file
 from shardwise.weights.quantised import Quantising
 
 _AFTER_RUNNING_OUT = 0.8

@@ -29,7 +29,9 @@ def assert_llama_cpp_agrees(base, folder, prompts):
     assert ours != greedy(base, prompts[:1]) + ours[1:], "training changed nothing, so the base would pass"
     file = llama_cpp.convert(folder, folder.parent / "model.gguf")
     with llama_cpp.serving(file) as post:
-        texts = [each if isinstance(each, str) else post("/apply-template", messages=each)["prompt"] for each in prompts]
+        texts = [
+            each if isinstance(each, str) else post("/apply-template", messages=each)["prompt"] for each in prompts
+        ]
         settings = {"n_predict": 16, "temperature": 0, "return_tokens": True, "cache_prompt": False}
         assert [post("/completion", prompt=text, **settings)["tokens"] for text in texts] == ours
     file.unlink()

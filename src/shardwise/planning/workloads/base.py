@@ -1,10 +1,8 @@
 """What the planner asks of any kind of job."""
 
-
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
@@ -12,8 +10,7 @@ from shardwise.examples import LengthShares
 from shardwise.planning.activations import Footprint
 from shardwise.planning.costs import Costs
 from shardwise.planning.facts import ModelFacts
-from shardwise.planning.plan import Plan
-from shardwise.planning.plan import Places
+from shardwise.planning.plan import Places, Plan
 from shardwise.runtime.runner import BatchLimit
 
 FOUR_BITS, EXPERTS = "--load-in-4bit", "--quantize-experts"
