@@ -37,7 +37,9 @@ def record(work: Work, fixed: Tensor) -> tuple[Tensor, Replay | None]:
 
 
 def _lowered(steps: Sequence[Replay]) -> Iterator[Replay]:
-    parts: Iterator[Any] = (each for step in steps for each in _as_kernels(step) or [step])
+    parts: list[Any] = []
+    for step in steps:
+        parts.extend(_as_kernels(step) or (step,))
     for are_kernels, run in groupby(parts, lambda step: isinstance(step, KernelCall)):
         calls = list(run)
         yield from [in_turn(calls)] if are_kernels else calls

@@ -36,7 +36,7 @@ class TrainedWeight(LazyWeight):
         return trained_weight(source, self.gradient.expert(index), self.device)
 
     @classmethod
-    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with torch._C.DisableTorchFunctionSubclass():
             if function is functional.embedding and torch.is_grad_enabled():
                 return _embedding(*args, **kwargs or {})

@@ -24,7 +24,7 @@ def _pinned(size: int) -> Tensor:
 
 @contextmanager
 def _registered(tensor: Tensor) -> Iterator[None]:
-    runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    runtime = torch.cuda.cudart()
     if error := int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, _FOR_ALL_DEVICES)):
         raise ShardwiseError(
             f"The GPU's driver could not page-lock {format_size(tensor.nbytes)} more of host memory (error {error}).\n"

@@ -29,15 +29,14 @@ class ModelFacts:
     """Recurrent blocks pad each row to a multiple of this many tokens."""
     rates: Rates = TYPICAL
     """Of the machine that the job is planned for."""
-
-    @property
-    def recurrent(self) -> bool:
-        return any(cache.per_row for cache in self.caches.values())
-
     scheme: Scheme | None = None
     """If it is in one of bitsandbytes' formats."""
     stored_quantised: bool = False
     """Whether its files are in that format, so that no option had to ask for it."""
+
+    @property
+    def recurrent(self) -> bool:
+        return any(cache.per_row for cache in self.caches.values())
 
     def with_lora(self, rank: int) -> "ModelFacts":
         def adapted(unit: Unit) -> list[Weight]:

@@ -44,7 +44,8 @@ def _half(blocks: Tensor, at: int) -> Tensor:
 def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
     """Splits bytes into fields. Each `run` bytes give all their lowest fields first, then all their next ones."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
-    return (packed.unflatten(1, (-1, 1, run)) >> shifts[:, None]).bitwise_and_((1 << bits) - 1).flatten(1)
+    shifted: Tensor = packed.unflatten(1, (-1, 1, run)) >> shifts[:, None]
+    return shifted.bitwise_and_((1 << bits) - 1).flatten(1)
 
 
 def _q8_0(blocks: Tensor) -> Tensor:
@@ -70,7 +71,7 @@ def _scaled_less_minimum(blocks: Tensor, codes: Tensor) -> Tensor:
     first, rest = blocks[:, 4:12], _fields(blocks[:, 12:16], 4, 4)
     both = torch.cat([(first & 63).unflatten(1, (2, 4)), (rest | first >> 6 << 4).unflatten(1, (2, 4))], 2)
     scales, minimums = both[:, 0] * _half(blocks, 0), both[:, 1] * _half(blocks, 2)
-    return codes.unflatten(1, (8, 32)).float().mul_(scales[..., None]).sub_(minimums[..., None])
+    return codes.reshape(-1, 8, 32).float().mul_(scales[..., None]).sub_(minimums[..., None])
 
 
 def _q4_k(blocks: Tensor) -> Tensor:
@@ -84,7 +85,7 @@ def _q5_k(blocks: Tensor) -> Tensor:
 def _q6_k(blocks: Tensor) -> Tensor:
     codes = _fields(blocks[:, :128], 4, 64).add_(_fields(blocks[:, 128:192], 2, 32), alpha=16)
     scales = blocks[:, 192:208].view(torch.int8) * _half(blocks, 208)
-    return codes.unflatten(1, (16, 16)).float().sub_(32).mul_(scales[..., None])
+    return codes.reshape(-1, 16, 16).float().sub_(32).mul_(scales[..., None])
 
 
 @dataclass(frozen=True)

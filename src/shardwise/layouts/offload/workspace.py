@@ -43,7 +43,7 @@ class Workspace(ExitStack):
             self.callback(self._file.close)
         return self
 
-    def __exit__(self, *details: object) -> None:  # type: ignore[override]
+    def __exit__(self, *details: object) -> None:
         """Every copy ends before its memory is unlocked or its file is closed."""
         self._threads.shutdown(cancel_futures=True)
         for link in self._links.values():
