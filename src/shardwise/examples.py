@@ -1,8 +1,8 @@
 """What a model is asked to score, and what it answers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -32,6 +32,45 @@ class Example:
     def longer_side(self) -> int:
         return max(len(self.input_ids), len(self.labels))
 
+    @property
+    def sequences(self) -> tuple["Example", ...]:
+        """The plain examples that stand for it in a pass."""
+        return (self,)
+
+
+@dataclass(frozen=True)
+class Preference(Example):
+    """The chosen reply to a prompt, and the rejected one."""
+
+    rejected: Example
+
+    def targets(self, encoder_decoder: bool) -> int:
+        return sum(each.targets(encoder_decoder) for each in self.sequences)
+
+    def length(self, encoder_decoder: bool) -> int:
+        return sum(each.length(encoder_decoder) for each in self.sequences)
+
+    @property
+    def sequences(self) -> tuple[Example, ...]:
+        return Example(self.input_ids, self.labels), self.rejected
+
+
+@dataclass(frozen=True)
+class Question(Example):
+    """A prompt for which the model writes its own replies. It has no labels."""
+
+    row: Mapping[str, Any]
+    """Its columns, for reward functions."""
+
+    def answered(self, tokens: Sequence[int], encoder_decoder: bool) -> Example:
+        if encoder_decoder:
+            return Example(self.input_ids, tokens)
+        return Example([*self.input_ids, *tokens], [*[IGNORED] * len(self.input_ids), *tokens])
+
+    @property
+    def sequences(self) -> tuple[Example, ...]:
+        return (Example([*self.input_ids, 0], [*self.input_ids, 0]),)
+
 
 LengthShares = tuple[float, float]
 """For an encoder-decoder model: the longest input and the longest target, as shares of the longer."""
@@ -48,5 +87,5 @@ class Scores(NamedTuple):
     """Each example's load-balancing loss times its targets, summed. If there is one, `loss` includes its share."""
 
 
-def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
     return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))

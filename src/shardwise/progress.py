@@ -1,6 +1,7 @@
 """Progress on standard error: a bar on a terminal, and otherwise a plain line now and then."""
 
 import logging
+import sys
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -34,6 +35,28 @@ def progress(label: str, total: int | None, done: int = 0) -> Iterator[Advance]:
         yield lambda count, text: bar.update(task, advance=count, remark=text)
 
 
+@contextmanager
+def shown_in_notebook() -> Iterator[None]:
+    """In a notebook, progress is printed inside this block, unless the user has chosen our logger's level."""
+    package = logging.getLogger(__name__.partition(".")[0])
+    if not _in_notebook() or package.level or package.isEnabledFor(logging.INFO):
+        yield
+        return
+    handlers = [] if package.hasHandlers() else [logging.StreamHandler(sys.stdout)]
+    package.setLevel(logging.INFO)
+    package.handlers += handlers
+    try:
+        yield
+    finally:
+        package.setLevel(logging.NOTSET)
+        for handler in handlers:
+            package.removeHandler(handler)
+
+
+def _in_notebook() -> bool:
+    return "ipykernel" in sys.modules
+
+
 def tracked(label: str, items: Collection[Item]) -> Iterator[Item]:
     with progress(label, len(items)) as advance:
         for item in items:
@@ -48,7 +71,7 @@ def _plain_lines(label: str, total: int | None, before: int) -> Advance:
     def advance(count: int, remark: str) -> None:
         nonlocal done, shown
         done, now = done + count, time.monotonic()
-        if now - shown >= _SECONDS_BETWEEN_LINES:
+        if now - shown >= _SECONDS_BETWEEN_LINES or (done == total and _in_notebook()):
             state = f"{done}" if total is None else f"{done}/{total}"
             if total is not None and done > before:
                 state += f", {timedelta(seconds=round((now - started) / (done - before) * (total - done)))} left"

@@ -26,7 +26,11 @@ def test_json_has_a_line_for_each_prompt_in_order(command, checkpoint, tmp_path)
     expected = shardwise.load(checkpoint("gpt2")).generate(prompts, max_new_tokens=3, num_beams=2, batch_size=1)
     assert status == 0
     assert [json.loads(line) for line in output.splitlines()] == [
-        {"prompt": prompt, "completions": [asdict(found[0])]} for prompt, found in zip(prompts, expected, strict=True)
+        {
+            "prompt": prompt,
+            "completions": [{key: value for key, value in asdict(found[0]).items() if key != "token_logprobs"}],
+        }
+        for prompt, found in zip(prompts, expected, strict=True)
     ]
     assert "Plan: resident" in errors
     assert "Peak memory on cpu" in errors

@@ -107,10 +107,14 @@ def test_there_is_one_start_token_in_training_and_in_chat(read, template):
 
 def test_labels_cover_the_replies_when_the_last_turn_is_rendered_differently(read, tmp_path):
     (tmp_path / "t.jinja").write_text(
-        "{% for m in messages %}[{{ m.role }}]{{ '(think)' if loop.last }}{{ m.content | trim }}.{% endfor %}"
+        "{% for m in messages %}[{{ m.role }}]{{ '(think)' if loop.last and m.role == 'assistant' }}"
+        "{{ m.content | trim }}.{% endfor %}{{ '[assistant]' if add_generation_prompt }}"
     )
     found = read([chat("u:b", "a: b ", "u:user", "a:think")], chat_template=tmp_path / "t.jinja")
-    assert found.shown == ["[user]b.[assistant]{b$}.[user]user.[assistant](think){think$}."]
+    assert found.shown == [
+        "[user]b.[assistant]{(think)b$}.",
+        "[user]b.[assistant]b.[user]user.[assistant]{(think)think$}.",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -118,11 +122,7 @@ def test_labels_cover_the_replies_when_the_last_turn_is_rendered_differently(rea
     [
         (
             "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}",
-            "leaves out a system message",
-        ),
-        (
-            "{% for m in messages %}{{ m.content if loop.last else m.content.split('</t>')[-1] }};{% endfor %}",
-            "rewrites",
+            "no place for a system message",
         ),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{% for %}", "not valid Jinja"),

@@ -14,8 +14,7 @@ HI = chat("u:a", "a:b")
 @pytest.mark.parametrize(
     ("key", "value", "reason"),
     [
-        ("tools", [{"name": "tides"}], "Tools are not supported"),
-        ("chosen", "c", "Preference training is not supported"),
+        ("chosen", "c", "--objective dpo"),
         ("images", ["boat.jpg"], "Only text is read"),
         ("label", 0, "Only true or false"),
         ("prompt", "c", "These keys are not used"),
@@ -32,8 +31,8 @@ def test_a_messages_keys_are_named_and_empty_keys_are_not(read, caplog):
     read([HI | {"tools": [], "id": None, "label": True}])
     assert not caplog.text
     reply = {"role": "assistant", "content": [{"type": "text", "text": "b", "cache": 1}]}
-    read([{"messages": [reply | {"reasoning_content": "Hm", "name": "Ann", "weight": 0.5}]}])
-    for key in ("message's 'reasoning_content'", "message's 'name'", "message's 'weight'", "part's 'cache'"):
+    read([{"messages": [reply | {"name": "Ann", "weight": 0.5}]}])
+    for key in ("message's 'name'", "message's 'weight'", "part's 'cache'"):
         assert key in caplog.text
 
 
@@ -64,7 +63,7 @@ def test_replies_with_a_false_label_are_left_out_and_counted(read):
     ("row", "cause"),
     [
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "preference pair.*completion=chosen"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, "tool calls and their results"),
+        (HI | {"tools": [{"name": "tides"}]}, "no place for tool definitions"),
         ({"messages": [{"role": "assistant", "function_call": {"name": "a"}}]}, "tool calls"),
     ],
 )

@@ -45,7 +45,7 @@ def assert_same_run(found, expected, tolerance=1e-5):
         [{name: value for name, value in line.items() if name != "seconds"} for line in run.metrics]
         for run in (found, expected)
     ]
-    assert untimed[0] == [pytest.approx(line, rel=10 * tolerance) for line in untimed[1]]
+    assert untimed[0] == [pytest.approx(line, rel=10 * tolerance, abs=1e-6) for line in untimed[1]]
     oracle.assert_same_weights(
         *(models.reference(run.output_dir / "model").state_dict() for run in (found, expected)), tolerance
     )

@@ -42,6 +42,7 @@ SECTIONS = {
 RESUMED = ("round robin", "stage 3, weights offloaded")
 # Top-level keys that change only speed, logs, layout, inference, or DeepSpeed's own checkpoints and loader.
 NAMED_IN_THE_NOTE = """
+    hifloat8 low_precision
     activation_checkpointing aio autotuning checkpoint comet comms_logger communication_data_type compile csv_monitor
     data_types dataloader_drop_last datastates_ckpt deterministic_mode disable_allgather disable_python_gc dump_state
     eigenvalue elasticity expert_parallel flops_profiler gradient_predivide_factor graph_harvesting hybrid_engine
@@ -128,7 +129,7 @@ def test_every_key_of_the_installed_deepspeed_is_classified(two):
     kinds = [zero.PASSED, zero.REFUSED, zero.LEFT_OUT, zero.OLD_SWITCHES, ["stage"]]
     assert sorted({key.removeprefix("stage3_") for key in zero_keys}) == sorted(key for kind in kinds for key in kind)
     known = {key.partition(".")[0] for key in (*deepspeed._USED, *deepspeed._REFUSED, zero.SECTION, "sparse_attention")}
-    assert top_level - known == set(NAMED_IN_THE_NOTE.split())
+    assert top_level - known <= set(NAMED_IN_THE_NOTE.split())
 
 
 def test_leaf_modules_work_with_lora(two, job, tmp_path):

@@ -162,7 +162,9 @@ def test_the_forecast_counts_four_bits_and_only_offers_them(tmp_path):
     assert "--load-in-4bit" in wide.notes[0]
     assert packed.memory_by_use["cuda:0"]["weights"] == pytest.approx(12.58e9 * 4.5 / 8 + 0.32e9 * 4, rel=0.02)
     with pytest.raises(ShardwiseError, match="--lora-rank 16 --load-in-4bit"):
-        shardwise.plan(tmp_path, **job | {"lora_rank": 0}, max_memory={"cpu": "32GiB"})
+        shardwise.plan(
+            tmp_path, **job | {"lora_rank": 0, "hardware": "2x24GiB"}, processes=2, max_memory={"cpu": "32GiB"}
+        )
 
 
 def test_what_is_trained_in_full_or_left_out_keeps_its_update(command, settings, tmp_path, caplog):

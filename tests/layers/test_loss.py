@@ -6,8 +6,9 @@ from torch import nn
 from torch.nn import functional
 
 import shardwise
-from shardwise.layers import loss
+from shardwise.layers import loss, token_loss
 from shardwise.layers.head_tail import HeadTail
+from shardwise.layers.linear import SUMS_IN_PLACE
 from shardwise.layers.new_rows import NEW_ROWS, attach_new_rows
 from shardwise.weights import sources
 from tests.support import models, oracle
@@ -18,9 +19,10 @@ TOKENS, WIDTH, VOCABULARY = 23, 8, 40
 @pytest.fixture
 def chunks(monkeypatch):
     """The tokens in each chunk so far. There are at most five."""
-    sizes, real = [], loss._softmax_in_place
+    sizes, real = [], token_loss.softmax_in_place
     monkeypatch.setattr(loss, "chunk_tokens", lambda *_, **__: 5)
-    monkeypatch.setattr(loss, "_softmax_in_place", lambda *given: (sizes.append(len(given[0])), real(*given))[1])
+    for module in (loss, token_loss):
+        monkeypatch.setattr(module, "softmax_in_place", lambda *given: (sizes.append(len(given[0])), real(*given))[1])
     return sizes
 
 
@@ -46,6 +48,7 @@ def test_every_gradient_over_several_chunks(chunks, new_ids, in_place, scale, ca
     expected = torch.autograd.grad(0.3 * losses.sum(), inputs)
 
     head.weight.grad = torch.ones_like(head.weight)  # from an earlier pass
+    setattr(head.weight, SUMS_IN_PLACE, True)
     total, logprobs, _ = loss.head_scores(head, hidden, labels, 0.3 if in_place else None, tail)
     (0.3 * total).backward()
     head.weight.grad -= 1

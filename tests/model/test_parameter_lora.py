@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import shardwise
 from shardwise import ShardwiseError
+from shardwise.api.train import Run
 from tests.engines.test_distributed import assert_same_run, engine_options
 from tests.support import mixtures, models, oracle
 from tests.support.layouts import DEVICE_LAYOUTS, options_for
@@ -39,7 +40,7 @@ def assert_trains_as_peft(tmp_path, base, settings):
     assert len(learned) == 2 * (1 + len(settings["lora_target_parameters"]))
     assert all(each.abs().max() > 0 for each in learned.values())
     run = shardwise.train(**settings | {"max_steps": 3}, output_dir=tmp_path / "run", resume=True)
-    oracle.assert_run_matches(shardwise.Run(run.output_dir, run.metrics[1:]), model, EXAMPLES)
+    oracle.assert_run_matches(Run(run.output_dir, run.metrics[1:]), model, EXAMPLES)
     return run
 
 

@@ -60,4 +60,6 @@ def test_an_export_keeps_experts_wide_and_they_can_be_quantised_on_loading(comma
     assert torch.equal(quantised(out).get_parameter(name), models.reference(folder).get_parameter(name))
     lm = shardwise.load(out, load_in_4bit=True, quantize_experts=True)
     oracle.assert_scores_alike(lm, mixtures.dequantised(folder, **NF4))
-    assert "With --load-in-4bit --quantize-experts they would" in command("generate", out, "Hi", "--dry-run")[2]
+    assert "With --load-in-4bit --quantize-experts they would" in " ".join(
+        command("generate", out, "Hi", "--dry-run")[1].split()
+    )

@@ -37,7 +37,9 @@ OTHER_VALUES = {
     **dict.fromkeys(
         ("eval_steps", "oasst_top_k", "num_train_epochs", "max_new_tokens", "num_beams", "num_return_sequences"), 2
     ),
-    **dict.fromkeys(("bnb_4bit_use_double_quant", "skip_bad_rows", "dry_run", "eval_on_start"), True),
+    **dict.fromkeys(
+        ("bnb_4bit_use_double_quant", "skip_bad_rows", "dry_run", "eval_on_start", "quantize_experts"), True
+    ),
     **dict.fromkeys(("dtype", "bnb_4bit_compute_dtype"), "float32"),
     "bnb_4bit_quant_type": "fp4",
     "bnb_4bit_quant_storage": "int8",
@@ -51,6 +53,14 @@ OTHER_VALUES = {
     "offload_folder": "offload",
     "optimizer": "sgd",
     "strategy": "ddp",
+    "tools": "tools.json",
+    "chat_template_kwargs": '{"a": 1}',
+    "loss_type": "ipo",
+    "ref_model": "model",
+    "beta": 0.5,
+    "temperature": 0.5,
+    "num_generations": 2,
+    "max_completion_length": 2,
 }
 
 

@@ -33,6 +33,9 @@ def test_the_cache_is_priced_by_what_each_block_keeps(tmp_path, item):
     family, changes, prompts, job, numbers = CACHES[item]
     lm = shardwise.load(models.save(models.build(family, **changes), tmp_path), device="cpu")
     lm.generate(prompts, **job)
+    shape, vocabulary = lm.plan.settings.limit.cache, lm._session.root.structure.vocabulary
+    if shape:  # a lasting cache has a slot for each token, and keeps each prompt's logits
+        numbers = numbers // 93 * shape.slots + shape.pools * vocabulary
     assert lm.plan.memory_by_use["cpu"]["cache"] == 4 * numbers
 
 

@@ -23,6 +23,7 @@ def assert_takes_the_fast_paths(family, fast):
         packing=attends_only,
         head=True,
         replay=attends_only and family != "llama4",
+        joining=attends_only and family != "llama4",
         head_tail="curve" if curved else "none",
         whole_prompts=family == "jamba",
     )

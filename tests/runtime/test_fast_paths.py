@@ -19,6 +19,7 @@ def test_the_named_families_take_every_fast_path(checkpoint, family):
     assert fast_paths(checkpoint(family)) == FastPaths(
         attention=True,
         packing="t5" not in family,
+        joining="t5" not in family,
         head=True,
         replay="dynamic" not in family,
         experts=family == "mixtral",
@@ -87,3 +88,7 @@ def test_an_encoder_is_refused():
     )
     with pytest.raises(ShardwiseError, match="see those after it"):
         shardwise.load(transformers.BertLMHeadModel(config), tokenizer=models.byte_tokenizer())
+
+
+def test_a_model_of_one_block_takes_them_too(tmp_path):
+    assert fast_paths(models.save(models.build("gpt2", num_hidden_layers=1), tmp_path)).joining

@@ -121,6 +121,9 @@ SGD = {
 }
 
 
+MAMBAS = ("falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h")  # PEFT refuses their out_proj
+
+
 def with_starting_adapter(model, folder, lora_rank, lora_alpha, lora_target_modules=None):
     """A PEFT model, set up here. It takes only the random numbers that a run on this folder starts from."""
     import peft
@@ -128,6 +131,11 @@ def with_starting_adapter(model, folder, lora_rank, lora_alpha, lora_target_modu
     blocks = tuple(f"{name}." for name in block_names(model))
     linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear | Conv1D)]
     targets = [name for name in linear if name.startswith(blocks) and name.endswith(lora_target_modules or "")]
+    targets = [
+        name
+        for name in targets
+        if not name.endswith(("mamba.out_proj", "mixer.out_proj")) or model.config.model_type not in MAMBAS
+    ]
     flipped = isinstance(model.get_submodule(targets[0]), Conv1D)
     config = peft.LoraConfig(r=lora_rank, lora_alpha=lora_alpha, target_modules=targets, fan_in_fan_out=flipped)
     adapted = peft.get_peft_model(model, config)

@@ -7,6 +7,7 @@ import torch
 
 import shardwise
 from shardwise import ShardwiseError
+from shardwise.api.train import Run
 from shardwise.runtime import assembly
 from shardwise.training.resuming import Identity
 from tests.support import mixtures, models, oracle
@@ -23,7 +24,7 @@ def assert_balances_as_transformers(folder, tmp_path, **options):
     model.config.output_router_logits, model.router_aux_loss_coef, model.aux_loss_coef = True, COEF, COEF
     history, weights = oracle.trained(model, EXAMPLES)
     totals = [line | {"loss": line["loss"] + COEF * line["aux_loss"]} for line in steps]
-    oracle.assert_same_training(shardwise.Run(tmp_path, totals), history, weights)
+    oracle.assert_same_training(Run(tmp_path, totals), history, weights)
     plain = oracle.sgd_steps(models.reference(tmp_path / "model"), EXAMPLES, 1, 0)[0][0]
     assert evaluation["eval_loss"] == pytest.approx(plain, rel=1e-4)
 

@@ -7,13 +7,11 @@ from typing import Any
 
 import torch
 
-from shardwise.api.opening import Opened, open_model
-from shardwise.errors import ShardwiseError
-from shardwise.hf_internals import Tokenizer
+from shardwise.api.frozen import open_related
+from shardwise.api.opening import Opened
 from shardwise.layouts.apply import Layout
 from shardwise.machine.devices import HOST
 from shardwise.machine.host import resident_memory
-from shardwise.options.model import ModelOptions
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import Plan
 from shardwise.planning.planner import Planner
@@ -25,7 +23,6 @@ from shardwise.runtime.runner import BatchLimit, Runner
 
 MOST_PROMPTS = 8
 """That are decoded together. With more, a pass has no room for trees."""
-_RENAMED = 0.005  # the share of tokens that may differ, as spare special tokens do within a family
 
 
 class Assistant:
@@ -33,11 +30,10 @@ class Assistant:
 
     def __init__(self, given: Any, main: Opened, dtype: torch.dtype, site: Site, planner: Planner) -> None:
         before = resident_memory()
-        opened = open_model(given, ModelOptions(trust_remote_code=site.options.trust_remote_code), _own(given, main))
-        _check_tokenizers(opened, main)
-        self.given, self._site, self._root = given, site, assemble(opened.spec, dtype)
-        self._layout = Layout(self._root, opened.spec.sources)
-        self._planner = Planner(opened.spec, self._root, dtype, replace(site, stores=None), beside=planner)
+        spec, _ = open_related(given, "--assistant-model", main.tokenizer, site.options)
+        self.given, self._site, self._root = given, site, assemble(spec, dtype)
+        self._layout = Layout(self._root, spec.sources)
+        self._planner = Planner(spec, self._root, dtype, replace(site, stores=None), beside=planner)
         self._overhead = max(resident_memory() - before, 0)
         self.active_parameters = self._root.structure.active_parameters
 
@@ -79,19 +75,3 @@ class _Drafting(Generating):
             if limit.prompts == self.prompts and limit.cache and self.draft:
                 shape = limit.cache._replace(slots=self.length + self.draft.slots)
                 yield replace(limit, cache=shape, draft=replace(self.draft, nodes=self.draft.width))
-
-
-def _own(given: Any, main: Opened) -> Tokenizer | None:
-    """A model that was built in memory has no tokenizer to compare."""
-    return main.tokenizer if getattr(given, "name_or_path", None) == "" else None
-
-
-def _check_tokenizers(assistant: Opened, main: Opened) -> None:
-    """Either may have tokens added after the other's last, such as those of a chat template."""
-    fewer, more = sorted((assistant.tokenizer.get_vocab(), main.tokenizer.get_vocab()), key=len)
-    differing = sum(more.get(token) != index for token, index in fewer.items())
-    if differing > _RENAMED * len(fewer):
-        raise ShardwiseError(
-            f"{assistant.spec.name} has another tokenizer than {main.spec.name}: {differing:,} tokens differ.\n"
-            "Give --assistant-model a model of the same family, or use --speculate self."
-        )

@@ -57,7 +57,7 @@ class Conversation:
         count = "far too many"
         for first in range(0, len(turns), 2):
             try:
-                ids = self._session.encode(self._system + turns[first:], self._room)
+                ids = self._session.encode(self._system + turns[first:], self._room, self._settings)
             except TooLong:  # the history did fit, so forgetting it would not help
                 break
             if len(ids) <= self._room:

@@ -5,10 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from shardwise.api.assistant import MOST_PROMPTS, Assistant
+from shardwise.data.chat.form import ChatFormat
+from shardwise.data.chat.template import Template
 from shardwise.generation.completions import Completion, Generator
 from shardwise.generation.requests import Job, Requests, seed_for
 from shardwise.generation.scheduler import Tally
@@ -37,6 +41,9 @@ class Generation:
         self._assistant: Assistant | None = None
         self._assistant_memory = Counter[str]()
         self._vocabulary: Any = None
+        self._formats = WeakKeyDictionary[Settings, ChatFormat]()
+        self.now: datetime | None = None
+        """The time that chat templates are told, if not that of each call."""
         self.tally = Tally()
         """Of the latest call."""
 
@@ -51,6 +58,14 @@ class Generation:
             self._vocabulary = self._vocabulary or schema_vocabulary(session.tokenizer, size, settings.end_tokens)
             settings.schema = Schema(source, self._vocabulary)
         return settings
+
+    def chat_format(self, settings: Settings) -> ChatFormat:
+        if settings not in self._formats:
+            self._formats[settings] = ChatFormat(Template(self._session.tokenizer, settings.options, self.now))
+        return self._formats[settings]
+
+    def has_chats(self, settings: Settings) -> bool:
+        return settings in self._formats
 
     @property
     def held(self) -> Counter[str]:

@@ -6,7 +6,7 @@ from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -27,9 +27,12 @@ from shardwise.machine.capabilities import suppress_out_of_memory
 from shardwise.machine.devices import current_device
 from shardwise.machine.process import hold
 from shardwise.model.structure import length_limit
+from shardwise.options.base import names_of
+from shardwise.options.data import TemplateOptions
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
+from shardwise.options.unused import note_unused
 from shardwise.planning.plan import Plan
 from shardwise.planning.planner import Planner
 from shardwise.planning.site import Site
@@ -138,14 +141,15 @@ class Session:
     def _or_start(self, ids: Sequence[int]) -> Sequence[int]:
         return self.checked(ids or [tokens.start_token(self.tokenizer, self.spec.generation_config.bos_token_id)])
 
-    def encode(self, prompt: Prompt, room: int | None = None) -> list[int]:
+    def encode(self, prompt: Prompt, room: int | None = None, settings: Settings | None = None) -> list[int]:
         """A text far past `room` tokens, or the model's context, is refused before all of it is tokenized."""
-        ids = tokens.encode_prompt(self.tokenizer, prompt, room or self.root.structure.context, self._remarks)
+        form = partial(self.generation.chat_format, settings) if settings else None
+        ids = tokens.encode_prompt(self.tokenizer, prompt, room or self.root.structure.context, self._remarks, form)
         self._remarks.log("Prompts")
         return ids
 
     def request(self, prompt: Prompt, settings: Settings) -> Request:
-        return settings.request(self._or_start(self.encode(prompt)))
+        return settings.request(self._or_start(self.encode(prompt, settings=settings)))
 
     def requests(self, prompts: Iterable[Prompt], settings: Settings, count: int) -> Requests:
         def checked() -> Iterator[Request]:
@@ -159,7 +163,10 @@ class Session:
                     if advance:
                         advance(1, "")
 
-        return Requests(checked(), settings)
+        requests = Requests(checked(), settings)
+        if count and not self.generation.has_chats(settings):
+            note_unused(settings.options, names_of(TemplateOptions), "on prompts that are not chats")
+        return requests
 
     def complete(self, prompts: Sequence[Prompt], options: GenerationOptions) -> Results:
         settings = self.settings(options)

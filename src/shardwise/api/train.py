@@ -2,9 +2,9 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,35 +14,49 @@ import torch
 from shardwise import __version__
 from shardwise.api.data import TrainingData, example_builder_for, training_data
 from shardwise.api.merging import report_merge
+from shardwise.api.objectives import Helpers, Steps
 from shardwise.api.opening import Opened, open_model
 from shardwise.api.read_back import saved_check
-from shardwise.api.train_plan import Steps, plan_training
+from shardwise.api.train_plan import plan_training
 from shardwise.data.example_builder import ExampleBuilder
-from shardwise.engines.base import Engine
 from shardwise.engines.build import open_engine
 from shardwise.errors import ShardwiseError
-from shardwise.evaluation.held_out import dataset_losses
+from shardwise.evaluation.held_out import TOKENS_AT_HAND
 from shardwise.files.checkpoint import Checkpoint
+from shardwise.files.folder import ModelFolder
 from shardwise.group import Group
 from shardwise.hf_internals import Tokenizer
 from shardwise.machine.allocator import release_memory
 from shardwise.machine.devices import HOST
 from shardwise.machine.random_state import random_state_kept
+from shardwise.model.lora_init import adapter_in, with_settings_of
 from shardwise.model.lora_targets import what_lora_trains
 from shardwise.model.quantise import format_in
+from shardwise.model.tokenizer import load_tokenizer
 from shardwise.model.towers import outside_towers
 from shardwise.options.recipes import as_recipe, train_options
 from shardwise.options.training import TrainOptions
 from shardwise.planning.plan import Plan
 from shardwise.processes import launcher
 from shardwise.processes.job import Job
+from shardwise.progress import shown_in_notebook
 from shardwise.reporting.model_card import write_cards
 from shardwise.reporting.report import Report
 from shardwise.reporting.summary import RunSummary
 from shardwise.runtime.assembly import free_dropped_models
+from shardwise.training.held_out import held_out_metrics
 from shardwise.training.interfaces import Position
 from shardwise.training.loop import Loop
-from shardwise.training.metrics import METRICS_FILE, Line, Record, import_trackers, read_metrics, recording
+from shardwise.training.metrics import (
+    COMPLETIONS_FILE,
+    METRICS_FILE,
+    Callback,
+    Journal,
+    Line,
+    import_trackers,
+    read_metrics,
+    recording,
+)
 from shardwise.training.resuming import READER_VERSION, Identity
 from shardwise.training.run_folder import RunFolder
 from shardwise.training.saving import Saver
@@ -72,19 +86,27 @@ class _Setup:
     data: TrainingData
     tuning: Tuning
     identity: Identity
+    helpers: Helpers
 
 
 def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> Run:
     """Fine-tune a model. The options are those of `shardwise train`, and they override the recipe's.
 
     `model` may be a transformers model, which is left unchanged, and `tokenizer` a tokenizer. `data` and
-    `eval_data` take paths, lists of rows and `datasets` objects.
+    `eval_data` take paths, lists of rows and `datasets` objects. Each of `callbacks` gets every line of
+    metrics.jsonl as it is written, and a true result ends the run there.
     """
     named = isinstance(options.get("tokenizer"), str | os.PathLike)
     tokenizer = None if named else options.pop("tokenizer", None)
+    callbacks = options.pop("callbacks", None) or ()
+    if not (isinstance(callbacks, list | tuple) and all(map(callable, callbacks))):
+        raise ShardwiseError("callbacks must be a list of functions, each of which takes a line of metrics.")
     settings = train_options(recipe, options)
-    job = Job(f"{__name__}:run_training", (settings, tokenizer), settings.logs, settings.strategy == "deepspeed")
-    run: Run = launcher.run(job, settings.processes)
+    job = Job(
+        f"{__name__}:run_training", (settings, tokenizer, callbacks), settings.logs, settings.strategy == "deepspeed"
+    )
+    with shown_in_notebook():
+        run: Run = launcher.run(job, settings.processes)
     return run
 
 
@@ -94,7 +116,8 @@ def run_training(
     group: Group,
     options: TrainOptions,
     tokenizer: Tokenizer | None,
-    on_plan: Callable[[Plan], None] = lambda plan: None,
+    callbacks: Sequence[Callback] = (),
+    on_plan: Callable[[Plan], None] = lambda _: None,
     dry_run: bool = False,
 ) -> Run:
     """Everything that can be refused is, before the output folder is touched."""
@@ -108,7 +131,7 @@ def run_training(
     start = group.from_leader(folder.resume_point() if group.leads else None)
     if start is not None and not start.path.exists():
         raise ShardwiseError(f"{start.path} is not on this machine. Put --output-dir on storage that all share.")
-    _train(setup, start, on_plan, group)
+    _train(setup, start, callbacks, on_plan, group)
     free_dropped_models()
     release_memory()
     if group.leads and options.merge:
@@ -123,42 +146,74 @@ def _set_up(options: TrainOptions, tokenizer: Tokenizer | None, dry_run: bool) -
     import_trackers(options)
     resumes = folder.checkpoints.exists() or options.resume_from_checkpoint  # that compares the base's weights
     opened = open_model(options.model, options, tokenizer, dry_run=dry_run and not resumes)
-    folder.check_inputs([*(each.name for each in opened.folders), options.tokenizer, *options.data, *options.eval_data])
-    builder = example_builder_for(opened, options, borrowed=tokenizer is not None)
-    options = replace(options, max_length=builder.limits.max_length)
+    others = (options.tokenizer, options.lora_init, options.teacher_model, options.ref_model)
+    folder.check_inputs([*(each.name for each in opened.folders), *others, *options.data, *options.eval_data])
+    first, known = None, len(opened.tokenizer)
+    if options.lora_init:
+        first = adapter_in(initial := ModelFolder(str(options.lora_init)))
+        options = with_settings_of(first, options)
+        if initial.find("tokenizer_config.json") and tokenizer is None and not options.tokenizer:
+            opened = replace(opened, tokenizer=load_tokenizer(initial.name))  # it may have tokens of its own
+    builder = example_builder_for(
+        opened, options, options, folder.rendering(), borrowed=tokenizer is not None, known=known
+    )
+    if options.objective != "grpo":  # whose limit follows from --max-completion-length
+        options = replace(options, max_length=builder.limits.max_length)
     data = training_data(builder, options, folder.scratch)
-    tuning = Tuning(opened.spec, opened.folders, builder.vocabulary, options)
+    tuning = Tuning(opened.spec, opened.folders, builder.vocabulary, options, first)
+    helpers = Helpers(options, tuning, builder.vocabulary, data, dry_run)
     fingerprints = {source.name: source.examples.fingerprint for source in data.mixture.sources}
     held_out = [source.examples.fingerprint for source in data.held_out]
     tokens = len(builder.vocabulary.tokenizer)
     identity = Identity(
-        as_recipe(options), tuning.fingerprint, fingerprints, held_out, tokens, READER_VERSION, data.corrections()
+        as_recipe(options),
+        tuning.fingerprint,
+        fingerprints,
+        held_out,
+        tokens,
+        READER_VERSION,
+        data.corrections(),
+        asdict(builder.vocabulary.rendering),
     )
-    return _Setup(options, folder, opened, builder, data, tuning, identity)
+    return _Setup(options, folder, opened, builder, data, tuning, identity, helpers)
 
 
-def _train(setup: _Setup, start: Checkpoint | None, on_plan: Callable[[Plan], None], group: Group) -> None:
+def _train(
+    setup: _Setup,
+    start: Checkpoint | None,
+    callbacks: Sequence[Callback],
+    on_plan: Callable[[Plan], None],
+    group: Group,
+) -> None:
     """Plans the run, takes its steps and saves the result. The model in training is garbage afterwards."""
     options, folder, data, identity = setup.options, setup.folder, setup.data, setup.identity
     position = _position(start, identity, folder)
     total = _last_step(setup, start, position)
     spec = setup.tuning.spec(start.path if start else None)
-    root, plan = plan_training(spec, data, options, folder, Steps(position.step, total), group)
+    steps, helpers = Steps(position.step, total), setup.helpers
+    root, plan = plan_training(spec, data, options, folder, steps, helpers, group)
     on_plan(plan)
-    with open_engine(root, spec.sources, plan, options, group) as engine:
+    with helpers.loaded(steps, group), open_engine(root, spec.sources, plan, options, group) as engine:
         if options.lora_rank:
             logger.info("%s", what_lora_trains(spec))
         if start is not None:
             engine.restore(outside_towers(spec.skeleton(), start.optimizer()))  # version 1 had state for them too
-        check = saved_check(setup.opened.spec, root, plan, data.mixture.batch(0)[0][1], options.trust_remote_code)
+        check = saved_check(
+            setup.opened.spec, root, plan, data.mixture.batch(0)[0][1].sequences[0], options.trust_remote_code
+        )
         saver = Saver(folder, setup.tuning, identity, options, group, check)
-        evaluate = partial(_evaluate, engine, data, group) if data.held_out else None
+        objective, evaluate = helpers.objective(engine, group), None
+        if data.held_out:
+            size = _evaluated_together(options, data, group)
+            evaluate = partial(held_out_metrics, objective, engine.runner, data.held_out, size, options.seed, group)
         name = options.run_name or folder.path.resolve().name
         summary = RunSummary(name, identity.settings, plan, data.mixture.sources, data.held_out, total, __version__)
-        leading = _documented(folder, identity, start, summary, options)
-        with leading if group.leads else nullcontext(lambda line: None) as record:
+        leading = _documented(folder, identity, start, summary, options, callbacks)
+        with leading if group.leads else nullcontext(Journal()) as journal:
             encoder_decoder = setup.builder.limits.encoder_decoder
-            Loop(engine, data.mixture, encoder_decoder, evaluate, saver, record, options, group).run(position)
+            Loop(engine, objective, data.mixture, encoder_decoder, evaluate, saver, journal, options, group).run(
+                position
+            )
 
 
 def _last_step(setup: _Setup, start: Checkpoint | None, position: Position) -> int:
@@ -175,15 +230,20 @@ def _report_quantised_merge(setup: _Setup, group: Group) -> None:
     if stored := format_in(setup.opened.spec):
         folder = setup.folder.path
         adapted = replace(setup.opened, spec=setup.tuning.result(folder / "adapter")[0])
-        examples = [example for _, example in setup.data.mixture.batch(0)[:_COMPARED]]
+        examples = [example.sequences[0] for _, example in setup.data.mixture.batch(0)[:_COMPARED]]
         into, on = f"the dequantised weights of its {stored} base", f"{len(examples)} training examples"
         report_merge(adapted, into, folder / "model", examples, on, _own_share(setup.options, group))
 
 
 @contextmanager
 def _documented(
-    folder: RunFolder, identity: Identity, start: Checkpoint | None, summary: RunSummary, options: TrainOptions
-) -> Iterator[Record]:
+    folder: RunFolder,
+    identity: Identity,
+    start: Checkpoint | None,
+    summary: RunSummary,
+    options: TrainOptions,
+    callbacks: Sequence[Callback],
+) -> Iterator[Journal]:
     """Claims the folder, and keeps its metrics, report and model cards."""
     step = start.state["step"] if start else 0
     with (
@@ -191,13 +251,8 @@ def _documented(
         recording(folder.path, options, folder.id, identity.settings, step) as write_line,
     ):
         report = Report(folder.path, summary)
-
-        def record(line: Line) -> None:
-            write_line(line)
-            report.add(line)
-
         try:
-            yield record
+            yield Journal([write_line, report.add], callbacks, folder.path / COMPLETIONS_FILE)
         finally:
             report.write()
         write_cards(folder.path, summary, report.history.latest)
@@ -222,16 +277,21 @@ def _position(start: Checkpoint | None, identity: Identity, folder: RunFolder) -
         logger.warning("%s", note)
     step, best = start.state["step"], start.state["best_step"]
     logger.info("Resuming after step %d.", step)
-    if best is None or not identity.best_loss_holds(earlier):
+    if not identity.best_loss_holds(earlier):
         return Position(step)
+    position = Position(step, None, None, start.state.get("lowest_loss"), start.state.get("evaluations_since", 0))
+    if best is None:
+        return position
     if folder.best_checkpoint(start) is None:
         logger.warning(
             "Step %d had the lowest evaluation loss, and its checkpoint is gone. Only later steps compete.", best
         )
-        return Position(step)
-    return Position(step, best, start.state["best_loss"])
+        return position
+    return replace(position, best_step=best, best_loss=start.state["best_loss"])
 
 
-def _evaluate(engine: Engine, data: TrainingData, group: Group) -> dict[str, float]:
-    overall, each = dataset_losses(engine.runner, data.held_out, group)
-    return {"eval_loss": overall.loss} | {f"eval_{name}_loss": found.loss for name, found in each.items()}
+def _evaluated_together(options: TrainOptions, data: TrainingData, group: Group) -> int:
+    """The plan has room for one step's hidden states of a teacher, or samples."""
+    if options.objective in ("distill", "grpo"):
+        return min(options.batch_size, data.mixture.size)
+    return group.size * max(TOKENS_AT_HAND // max(source.examples.longest for source in data.held_out), 1)

@@ -1,17 +1,19 @@
 """Plans a training run: its memory, and the disk that offloading and saving take."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 
 from shardwise.api.data import TrainingData
+from shardwise.api.objectives import Helpers, Steps
 from shardwise.api.opening import arithmetic_dtype
 from shardwise.files.checkpoint import checkpoints_in
 from shardwise.group import Group
 from shardwise.model.spec import ModelSpec
 from shardwise.options.training import TrainOptions
 from shardwise.options.unused import note_unused
+from shardwise.planning.beside import JointPlan
 from shardwise.planning.disk import Saving, check_disk, with_saving
 from shardwise.planning.plan import Plan
 from shardwise.planning.planner import DoesNotFit, Planner
@@ -22,14 +24,14 @@ from shardwise.runtime.root import Autocast, Root
 from shardwise.training.run_folder import RunFolder
 
 
-@dataclass(frozen=True)
-class Steps:
-    done: int
-    total: int
-
-
 def plan_training(
-    spec: ModelSpec, data: TrainingData, options: TrainOptions, folder: RunFolder, steps: Steps, group: Group
+    spec: ModelSpec,
+    data: TrainingData,
+    options: TrainOptions,
+    folder: RunFolder,
+    steps: Steps,
+    helpers: Helpers,
+    group: Group,
 ) -> tuple[Root, Plan]:
     """The model without its weights, and the plan for it. A job with too little memory or disk is refused."""
     site = Site.of(spec, options, group)
@@ -40,8 +42,13 @@ def plan_training(
     stores = [source.examples for source in (*data.mixture.sources, *data.held_out)]
     longest = max(each.longest_input for each in stores), max(each.longest_target for each in stores)
     work = workload(root, options, longest, min(options.batch_size, data.mixture.size), group)
+    helpers.assemble(root, work)
+    other = helpers.frozen
+    frozen = Planner(other.spec, other.root, dtype, replace(site, stores=None)) if other else None
     try:
-        plan = Planner(spec, root, dtype, site).plan(work)
+        joint = JointPlan(Planner(spec, root, dtype, site), work, group.local_size)
+        helpers.plan(joint, frozen, longest[0])
+        plan = joint.plan
     except DoesNotFit as refusal:
         if options.lora_rank or (group.size == 1 and options.strategy != "deepspeed"):
             raise

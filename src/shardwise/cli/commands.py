@@ -13,11 +13,12 @@ from shardwise.cli.starting import Reporting, start
 from shardwise.cli.usage import HELP_FORMATTER
 from shardwise.errors import ShardwiseError
 from shardwise.importing import importing
-from shardwise.options.base import checked, flag, known_encoding, parse
-from shardwise.options.data import ReadingOptions, SourceOptions
+from shardwise.options.base import checked, flag, known_encoding, names_of, parse
+from shardwise.options.data import ReadingOptions, SourceOptions, TemplateOptions
 from shardwise.options.evaluation import TaskOptions, WindowOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
+from shardwise.options.objective import ObjectiveName, ObjectiveOptions
 from shardwise.options.planning import JobOptions, PlanOptions
 from shardwise.options.recipes import train_options
 from shardwise.options.training import FamiliarOptions, LoraOptions, OptimizerOptions, RunOptions, SpeedOptions
@@ -175,7 +176,14 @@ def evaluate(
     elif data:
         start("evaluate:on_data", (model, data, output, reading, batch_size, loading), processes, reporting)
     else:
-        of_template = ("chat_template", "encoding", "additional_special_tokens", "eos_token", "pad_token")
+        of_template = (
+            *names_of(TemplateOptions),
+            "chat_template",
+            "encoding",
+            "additional_special_tokens",
+            "eos_token",
+            "pad_token",
+        )
         note_unused(reading, all_but(reading, "max_length", *of_template), "on --tasks, whose data the harness reads")
         if not harness.apply_chat_template:
             note_unused(reading, of_template, "on --tasks without --apply-chat-template")
@@ -191,6 +199,7 @@ def train(
     model: Annotated[str | None, Parameter(help=_MODEL_HELP)] = None,
     sources: Annotated[SourceOptions, _under("Data", 1)] = SourceOptions(),
     reading: Reading = ReadingOptions(),
+    objective: Annotated[ObjectiveOptions, _under("Objective", 3)] = ObjectiveOptions(),
     optimizer: Annotated[OptimizerOptions, _under("Optimizer", 3)] = OptimizerOptions(),
     lora: Annotated[LoraOptions, _under("LoRA", 4)] = LoraOptions(),
     saving: Annotated[RunOptions, _under("The run", 5)] = RunOptions(),
@@ -206,7 +215,7 @@ def train(
     Args:
         recipe: A YAML file of options, or the name of a shipped recipe. Options given here override it.
     """
-    groups = (sources, reading, optimizer, lora, saving, speed, familiar, loading)
+    groups = (sources, reading, objective, optimizer, lora, saving, speed, familiar, loading)
     given = {name: value for group in groups for name, value in group.given().items()}
     options = train_options(recipe, given | ({"model": model} if model else {}))
     start("train:run", (options,), options.processes, reporting, options.logs, options.strategy == "deepspeed")
@@ -217,6 +226,7 @@ def data(
     *file: str,
     model: Model,
     limit: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
+    objective: ObjectiveName | None = None,
     reading: Reading = ReadingOptions(),
     loading: Loading = _LOADING,
     reporting: Output = _OUTPUT,
@@ -228,6 +238,7 @@ def data(
     Args:
         file: A file, folder or glob.
         limit: Examples to show from each. Default: 3, or all with --json.
+        objective: Read the data as this objective does. Default: sft, or dpo for a file of pairs.
     """
     if not file:
         raise ShardwiseError("There is no file to read. Give one before the options.")
@@ -237,7 +248,7 @@ def data(
     with importing():
         from shardwise.cli.data import run
 
-    run(file, model, checked(reading), checked(loading), limit, reporting.json)
+    run(file, model, checked(reading), objective, checked(loading), limit, reporting.json)
 
 
 @app.command

@@ -10,13 +10,16 @@ from rich.text import Text
 
 from shardwise.api.data import example_builder_for, note_unused_in_reading
 from shardwise.api.opening import open_model
-from shardwise.data.dataset import read_datasets
+from shardwise.data.dataset import Dataset, read_datasets
 from shardwise.data.example_builder import ExampleBuilder
+from shardwise.data.readers.rows import PairsGiven
 from shardwise.errors import printable
-from shardwise.examples import IGNORED, Example
+from shardwise.examples import IGNORED, Example, Preference, Question
 from shardwise.machine.process import process_settings
+from shardwise.options.base import parse
 from shardwise.options.data import ReadingOptions
 from shardwise.options.model import ModelOptions
+from shardwise.options.objective import ObjectiveOptions
 from shardwise.terminal import inert
 
 _SHOWN = 3
@@ -28,26 +31,51 @@ def run(
     files: Sequence[str],
     model: str,
     reading: ReadingOptions,
+    objective: str | None,
     loading: ModelOptions,
     limit: int | None,
     as_json: bool,
 ) -> None:
-    builder = example_builder_for(open_model(model, loading, weights=False), reading)
-    sources = read_datasets(files, reading, builder, report=as_json)
-    note_unused_in_reading(reading, sources)
+    opened = open_model(model, loading, weights=False)
+
+    def read(objective: str) -> tuple[ExampleBuilder, list[Dataset]]:
+        builder = example_builder_for(
+            opened, reading, parse(ObjectiveOptions, {"objective": objective, "max_completion_length": 1})
+        )
+        return builder, read_datasets(files, reading, builder, report=as_json)
+
+    try:
+        builder, sources = read(objective or "sft")
+    except PairsGiven:
+        if objective or "-" in files:
+            raise
+        builder, sources = read("dpo")
+    note_unused_in_reading(reading, sources, builder)
     console = Console(file=sys.stdout, markup=False, highlight=False, emoji=False, soft_wrap=True)
     for source in sources:
         if as_json:
             for example in islice(source.examples, limit):
-                print(json.dumps({"input_ids": example.input_ids, "labels": example.labels}))
+                print(json.dumps(_as_json(example)))
             continue
         for number, example in enumerate(islice(source.examples, limit or _SHOWN), 1):
             encoder_decoder = builder.limits.encoder_decoder
             counts = f"{example.length(encoder_decoder)} tokens, {example.targets(encoder_decoder)} supervised"
             heading = f"{source.name}, example {number}: {counts}, between {_OPEN} and {_CLOSE}"
             console.print(printable(heading), style="bold")
-            console.print(_marked(example, builder), end="\n\n")
+            for side, each in _sides(example):
+                console.print(*[f"{side}:"] * bool(side), _marked(each, builder), end="\n\n")
         console.print(source.summary())
+
+
+def _sides(example: Example) -> list[tuple[str, Example]]:
+    if isinstance(example, Preference):
+        return list(zip(("chosen", "rejected"), example.sequences, strict=True))
+    return [("", example.answered([], encoder_decoder=False) if isinstance(example, Question) else example)]
+
+
+def _as_json(example: Example) -> dict[str, object]:
+    sides = {side: {"input_ids": each.input_ids, "labels": each.labels} for side, each in _sides(example)}
+    return {**sides.get("", sides)}
 
 
 def _marked(example: Example, builder: ExampleBuilder) -> Text:

@@ -58,7 +58,7 @@ def on_data(
     opened = open_model(model, loading, dry_run=reporting.dry_run)
     builder = example_builder_for(opened, reading)
     sources = read_datasets(files, reading, builder)
-    note_unused_in_reading(reading, sources)
+    note_unused_in_reading(reading, sources, builder)
     opened = with_new_tokens(opened, builder.vocabulary)
     longest = max(max(each.examples.longest_input, each.examples.longest_target) for each in sources)
     work = Scoring(longest, sum(each.examples.tokens for each in sources), batch_size)

@@ -15,7 +15,7 @@ from shardwise.cli.announce import job, open_for
 from shardwise.cli.prompt_spool import PromptSpool
 from shardwise.cli.starting import Reporting
 from shardwise.data.tokens import Prompt
-from shardwise.files.result_lines import ResultLines
+from shardwise.files.result_lines import ResultLines, began
 from shardwise.generation.completions import Completion
 from shardwise.generation.identity import job_identity
 from shardwise.generation.settings import Settings
@@ -60,6 +60,7 @@ def run(
 def _complete(session: Session, batch: Batch, settings: Settings, as_json: bool) -> None:
     group, count = session.group, len(batch.prompts)
     with ExitStack() as stack:
+        session.generation.now = began(batch.output) if batch.output and batch.resume else None
         requests = stack.enter_context(closing(session.requests(batch.for_model(), settings, count)))
         lines, done = None, 0
         if batch.output and group.leads:

@@ -15,6 +15,7 @@ from shardwise.api.opening import open_model
 from shardwise.api.session import Session
 from shardwise.cli.announce import job, open_for
 from shardwise.cli.starting import Reporting
+from shardwise.data.chat.template import Template
 from shardwise.data.vocabulary import Vocabulary
 from shardwise.errors import ShardwiseError, did_you_mean, first_line, import_extra
 from shardwise.files.atomic import writing
@@ -50,9 +51,13 @@ def run(
         session = open_session()
         if reporting.dry_run:  # cached answers would leave nothing to plan, and a dry run writes no file
             options = replace(options, use_cache=None)
+        templated = options.apply_chat_template and session.tokenizer.chat_template
+        given = Template(session.tokenizer, reading).arguments() if templated else None
         with redirect_stdout(sys.stderr):  # the harness prints as it works
             results = _evaluate(
-                ShardwiseLM(session, batch_size=options.batch_size, max_length=reading.max_length),
+                ShardwiseLM(
+                    session, batch_size=options.batch_size, max_length=reading.max_length, chat_template_args=given
+                ),
                 model,
                 manager,
                 options,

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.data.example_builder import CutExample, ExampleBuilder
-from shardwise.data.formats.forms import Pair, Text
+from shardwise.data.formats.kinds import Pair, Text
 from shardwise.data.formats.records import Entry, Tally, read_entries
 from shardwise.data.readers.containers import TextFile, name_of
 from shardwise.data.readers.rows import BadRow
 from shardwise.data.store import ExampleStore
 from shardwise.errors import ShardwiseError, printable, some_of
+from shardwise.examples import Example, Preference, Question
 from shardwise.files.atomic import writing
 from shardwise.options.data import ReadingOptions
 from shardwise.progress import progress
@@ -23,6 +24,8 @@ logger = logging.getLogger(__name__)
 _BATCH_CHARACTERS = 1 << 16
 _NO_TARGET = "no reply or text to learn"
 _CUT_AWAY = "truncation leaves no target"
+_ALIKE = "chosen and rejected are the same"
+_TOO_LONG = "the prompt is too long"
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,11 @@ def _read_dataset(
     name: str, given: Any, options: ReadingOptions, builder: ExampleBuilder, folder: Path | None
 ) -> Dataset:
     with writing(folder or Path(tempfile.gettempdir())), progress("Rows", None) as advance:
-        source = Dataset(name, ExampleStore(builder.limits.encoder_decoder, folder), Tally(options.skip_bad_rows))
+        source = Dataset(
+            name,
+            ExampleStore(builder.limits.encoder_decoder, folder),
+            Tally(options.skip_bad_rows, builder.limits.wanted),
+        )
         for batch in _batches(read_entries(given, options, source.tally)):
             builder.prepare(record for entry in batch for record in entry.records)
             for entry in batch:
@@ -87,7 +94,11 @@ def _read_dataset(
             advance(sum(entry.rows for entry in batch), printable(name))
         source.examples.flush()
     if not len(source.examples):
-        remedy = "Raise --max-length." if _CUT_AWAY in source.tally.dropped else "Check the file, or leave it out."
+        remedy = (
+            "Raise --max-length."
+            if {_CUT_AWAY, _TOO_LONG} & {*source.tally.dropped}
+            else "Check the file, or leave it out."
+        )
         raise ShardwiseError(f"{source.summary()}\nSo {name} has nothing to learn from. {remedy}")
     return source
 
@@ -108,19 +119,29 @@ def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
 
 
 def _store(entry: Entry, builder: ExampleBuilder, source: Dataset) -> None:
-    encoder_decoder, tally = builder.limits.encoder_decoder, source.tally
-    stored, reason = 0, _NO_TARGET
+    tally, stored, reasons = source.tally, 0, list[str]()
     # A list, so that a bad record raises before any example of the entry is stored.
     for examples in [builder.examples(record, tally.remarks) for record in entry.records]:
         for whole in examples:
             example = builder.shortened(whole)
-            if example.targets(encoder_decoder):
+            if not (reason := _unusable(whole, example, builder.limits.encoder_decoder)):
                 source.examples.add(example, new_group=not stored or isinstance(entry.records[0], TextFile))
                 stored += 1
                 tally.cut += example is not whole or isinstance(whole, CutExample)
-            elif whole.targets(encoder_decoder):
-                reason = _CUT_AWAY
+            elif reason != _NO_TARGET:
+                reasons.append(reason)
     if stored:
         tally.used += entry.rows
+        tally.cut += reasons.count(_CUT_AWAY)
     else:
-        tally.dropped[reason] += entry.rows
+        tally.dropped[reasons[0] if reasons else _NO_TARGET] += entry.rows
+
+
+def _unusable(whole: Example, shortened: Example, encoder_decoder: bool) -> str | None:
+    if isinstance(whole, Question):
+        return _TOO_LONG if shortened is not whole else None if whole.input_ids else "the prompt is empty"
+    if not all(each.targets(encoder_decoder) for each in shortened.sequences):
+        return _CUT_AWAY if all(each.targets(encoder_decoder) for each in whole.sequences) else _NO_TARGET
+    if isinstance(shortened, Preference) and shortened.sequences[0] == shortened.rejected:
+        return _ALIKE if shortened is whole else _CUT_AWAY
+    return None

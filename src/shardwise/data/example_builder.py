@@ -1,20 +1,20 @@
 """From records to examples: token ids, with labels on what is to be learned."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 from shardwise.data import tokenizing
-from shardwise.data.chat import check_count, covers
-from shardwise.data.formats.forms import Chat, PaddedExample, Pair, Record, Text
+from shardwise.data.chat.template import check_count
+from shardwise.data.formats.kinds import Choice, PaddedExample, Pair, Prompt, Record, Text, Wanted
 from shardwise.data.readers.containers import TextFile
-from shardwise.data.readers.rows import BadRow, Message
+from shardwise.data.readers.rows import BadRow, Chat
 from shardwise.data.readers.text_files import read_chunks
 from shardwise.data.remarks import Remarks
 from shardwise.data.tokens import start_token
 from shardwise.data.vocabulary import Vocabulary
 from shardwise.errors import ShardwiseError
-from shardwise.examples import IGNORED, Example, shared_length
+from shardwise.examples import IGNORED, Example, Preference, Question, shared_length
 
 _CHARACTERS_A_TOKEN = 64  # at most; text past this many for each allowed token would be cut anyway
 
@@ -26,6 +26,7 @@ class Limits:
     max_length: int
     encoder_decoder: bool
     vocabulary: int
+    wanted: Wanted = "replies"
 
 
 class CutExample(Example):
@@ -78,6 +79,14 @@ class ExampleBuilder:
             return self._blocks(self._ended(ids))
         if isinstance(record, Pair):
             return [self._pair(record)] if record.completion else []
+        if isinstance(record, Choice):
+            sides = [self._side(each, remarks) for each in (record.chosen, record.rejected)]
+            if not all(sides):
+                return []
+            (chosen,), (rejected,) = sides
+            return [Preference(chosen.input_ids, chosen.labels, rejected)]
+        if isinstance(record, Prompt):
+            return [Question(self._prompt(record.prompt, remarks), [], record.row)]
         return self._chat(record, remarks) if isinstance(record, Chat) else [self._given(record)]
 
     def _long(self, chunks: Iterable[str]) -> Iterator[int]:
@@ -106,31 +115,37 @@ class ExampleBuilder:
         target = list(self._ended(second[cut:]))
         return Example(context + target, [IGNORED] * len(context) + target)
 
+    def _side(self, side: Pair | Chat, remarks: Remarks) -> list[Example]:
+        examples = [self._pair(side)] if isinstance(side, Pair) else self._chat(side, remarks)
+        if examples[1:]:
+            raise BadRow("one side of its pair has several replies, which this model cannot read as one sequence")
+        return examples
+
+    def _prompt(self, prompt: str | Chat, remarks: Remarks) -> list[int]:
+        if isinstance(prompt, Chat):
+            return self.vocabulary.chat().prompt(prompt, remarks, self.limits.max_length + 1) if prompt.messages else []
+        return self._before + self._ids(prompt[: self._most]) + self._after if prompt.strip() else []
+
     def _chat(self, chat: Chat, remarks: Remarks) -> list[Example]:
-        messages = [Message(m.role, m.content, m.supervised and bool(m.content.strip())) for m in chat.messages]
+        messages = [replace(each, supervised=False) if each.is_empty else each for each in chat.messages]
         if not any(message.supervised for message in messages):
             return []
-        form = self.vocabulary.chat()
+        chat, form = replace(chat, messages=messages), self.vocabulary.chat()
         self._characters.update(*(message.content for message in messages))
         if self.limits.encoder_decoder:
             check_count(messages)
-            return [self._reply(messages[:at], each, remarks) for at, each in enumerate(messages) if each.supervised]
-        rendered = form.render(messages)
-        ids, spans = form.tokens(rendered, self.limits.max_length + 1, (0, self._most))
-        labels = [
-            token if any(covers(span, reply) for reply in rendered.replies) else IGNORED
-            for token, span in zip(ids, spans, strict=True)
-        ]
-        return [Example(ids, labels)]
+            return [self._reply(chat, at, remarks) for at, each in enumerate(messages) if each.supervised]
+        return list(form.examples(chat, remarks, self.limits.max_length + 1, self._most))
 
-    def _reply(self, context: Sequence[Message], reply: Message, remarks: Remarks) -> Example:
+    def _reply(self, chat: Chat, at: int, remarks: Remarks) -> Example:
         """For an encoder-decoder model: the end of the chat so far is the input, and the reply is the target."""
-        limit, form = self.limits.max_length, self.vocabulary.chat()
-        ids, start = [self._end], 0
-        if context:
-            rendered = form.render(context, generation_prompt=True)
-            start = max(len(rendered.text) - max(self._most, tokenizing.AT_ONCE), 0)
-            ids = form.tokens(rendered, None, (start, len(rendered.text)))[0]
+        limit, form, reply = self.limits.max_length, self.vocabulary.chat(), chat.messages[at]
+        if reply.calls or (reply.reasoning and not self.vocabulary.rendering.lenient):
+            raise BadRow("an encoder-decoder model learns a reply's text, and has no place for reasoning or tool calls")
+        ids, start = [self._end], False
+        if at:
+            context = replace(chat, messages=chat.messages[:at])
+            ids, start = form.end_of_prompt(context, remarks, max(self._most, tokenizing.AT_ONCE))
         if start:
             remarks.corrections.add("only the end of a very long chat is tokenized")
         target = tokenizing.encode(self._tokenizer, reply.content[: self._most], most=limit, split_special_tokens=True)
@@ -150,6 +165,9 @@ class ExampleBuilder:
         return Example(ids, labels if ids else [])
 
     def shortened(self, example: Example) -> Example:
+        if isinstance(example, Preference):
+            chosen, rejected = cut = tuple(map(self.shortened, example.sequences))
+            return example if cut == example.sequences else Preference(chosen.input_ids, chosen.labels, rejected)
         limit, highest = self.limits.max_length, max(max(example.input_ids, default=0), max(example.labels, default=0))
         if highest >= self.limits.vocabulary and highest not in self.vocabulary.new_ids:
             raise ShardwiseError(

@@ -12,12 +12,12 @@ logger = logging.getLogger(__name__)
 _MOST_KEYS = 100
 # Keys that change what a row means. Each group gets a note of its own, with the reason.
 _REASONS = {
-    ("tools", "functions", "function_call", "tool_call_id"): "Tools are not supported, so the model does not see them",
-    ("chosen", "rejected"): "Preference training is not supported. --columns completion=chosen learns the chosen reply",
+    ("tools", "functions"): "Only a chat has tools. Write the row as messages",
+    ("chosen", "rejected"): "Preferences are learned with --objective dpo",
     ("image", "images", "audio", "audios", "video", "videos"): "Only text is read, so the model does not see them",
-    ("reasoning_content", "reasoning", "thinking"): "Separate reasoning is not supported, so the model does not see it",
+    ("reasoning_content", "reasoning", "thinking"): "Only an assistant's message has reasoning",
     ("label", "kto_tag"): "Only true or false has an effect, and only on a reply to learn",
-    ("weight",): "Only 0 or 1 has an effect, and only on a reply to learn",
+    ("weight", "loss_weight"): "Only 0 or 1 has an effect, and only on a reply to learn",
     ("completion_mask", "assistant_masks", "loss_mask"): "To leave tokens out of the loss, set their labels to -100",
 }
 _REASON_OF = {key: reason for keys, reason in _REASONS.items() for key in keys}
@@ -28,7 +28,7 @@ def plain(key: object) -> str:
     return str(key).strip().lower()
 
 
-def _is_empty(value: Any) -> bool:
+def is_empty(value: Any) -> bool:
     if isinstance(value, float):
         return value != value  # NaN is pandas' empty cell
     return value is None or (isinstance(value, Sized) and getattr(value, "ndim", 1) > 0 and not len(value))
@@ -48,7 +48,7 @@ class Remarks:
         """Record keys that have no effect. `owner` says whose they are, as in "a message's "."""
         for key, value in items:
             reason = _REASON_OF.get(plain(key))
-            if not _is_empty(value) and len(self._unused) < _MOST_KEYS * (2 if reason else 1):
+            if not is_empty(value) and len(self._unused) < _MOST_KEYS * (2 if reason else 1):
                 self._unused[f"{owner}{str(key)[:60]!r}"] = reason
 
     def note(self, topic: str, text: str) -> None:

@@ -1,6 +1,7 @@
 """Examples in unnamed temporary files, so that their number costs no memory and no stale copy can remain."""
 
 import hashlib
+import json
 import os
 import struct
 import tempfile
@@ -11,9 +12,23 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from shardwise.examples import Example
+from shardwise.examples import Example, Preference, Question
 
-_ENTRY = struct.Struct("<qiiq")  # offset of the tokens, number of inputs, number of labels, group
+_ENTRY = struct.Struct("<qiiqq")  # offset of the tokens, number of inputs, number of labels, bytes in all, group
+
+
+def _extra(example: Example) -> bytes:
+    """What a pair or a question has besides its own tokens."""
+    if isinstance(example, Preference):
+        return json.dumps([example.rejected.input_ids, example.rejected.labels]).encode()
+    return json.dumps(example.row).encode() if isinstance(example, Question) else b""
+
+
+def _with_extra(ids: list[int], labels: list[int], extra: bytes) -> Example:
+    if not extra:
+        return Example(ids, labels)
+    value = json.loads(extra)
+    return Preference(ids, labels, Example(*value)) if isinstance(value, list) else Question(ids, labels, value)
 
 
 def _discard(file: IO[bytes]) -> None:
@@ -40,20 +55,21 @@ class ExampleStore:
         return self._count
 
     def add(self, example: Example, *, new_group: bool) -> None:
-        raw = array("i", [*example.input_ids, *example.labels]).tobytes()
+        raw = array("i", [*example.input_ids, *example.labels]).tobytes() + _extra(example)
         self._tokens.write(raw)
         self._note(example, raw, self._end, new_group)
         self._end += len(raw)
 
     def _note(self, example: Example, raw: bytes, offset: int, new_group: bool) -> None:
         self.groups += new_group
-        self._index.write(_ENTRY.pack(offset, len(example.input_ids), len(example.labels), self.groups - 1))
+        self._index.write(_ENTRY.pack(offset, len(example.input_ids), len(example.labels), len(raw), self.groups - 1))
         self._hash.update(struct.pack("<i", len(example.input_ids)) + raw)
         length = example.length(self._encoder_decoder)
         self._count += 1
         self.longest, self.tokens = max(self.longest, length), self.tokens + length
-        self.longest_input = max(self.longest_input, len(example.input_ids))
-        self.longest_target = max(self.longest_target, len(example.labels))
+        for each in example.sequences:
+            self.longest_input = max(self.longest_input, len(each.input_ids))
+            self.longest_target = max(self.longest_target, len(each.labels))
         self.targets += example.targets(self._encoder_decoder)
 
     def flush(self) -> None:
@@ -64,10 +80,11 @@ class ExampleStore:
         if not 0 <= index < self._count:
             raise IndexError(index)
         self.flush()
-        offset, inputs, labels, group = _ENTRY.unpack(os.pread(self._index.fileno(), _ENTRY.size, index * _ENTRY.size))
-        raw = os.pread(self._tokens.fileno(), 4 * (inputs + labels), offset)
-        ids = array("i", raw).tolist()
-        return Example(ids[:inputs], ids[inputs:]), raw, offset, group
+        entry = os.pread(self._index.fileno(), _ENTRY.size, index * _ENTRY.size)
+        offset, inputs, labels, size, group = _ENTRY.unpack(entry)
+        raw, end = os.pread(self._tokens.fileno(), size, offset), 4 * (inputs + labels)
+        ids = array("i", raw[:end]).tolist()
+        return _with_extra(ids[:inputs], ids[inputs:], raw[end:]), raw, offset, group
 
     def __getitem__(self, index: int) -> Example:
         return self._read(index)[0]

@@ -1,17 +1,19 @@
 """Token ids for prompts, and for pairs of a context and a continuation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from shardwise.data.chat import ChatFormat
-from shardwise.data.formats.messages import message_of
+from shardwise.data.chat.form import ChatFormat
+from shardwise.data.chat.template import Template
+from shardwise.data.formats.messages import chat_of, message_of
 from shardwise.data.readers.rows import BadRow
 from shardwise.data.remarks import Remarks
 from shardwise.data.tokenizing import added_around, encode, encode_long
 from shardwise.errors import ShardwiseError
 from shardwise.examples import shared_length
 from shardwise.hf_internals import Tokenizer
+from shardwise.options.data import TemplateOptions
 
 __all__ = [
     "Prompt",
@@ -69,8 +71,18 @@ def require_template(tokenizer: Tokenizer) -> None:
         )
 
 
+class Messages(list[Any]):
+    """A chat prompt, with the `tools` and `chat_template_kwargs` of its row."""
+
+    row: Mapping[str, Any] = {}
+
+
 def encode_prompt(
-    tokenizer: Tokenizer, prompt: Prompt, context: int | None = None, remarks: Remarks | None = None
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    context: int | None = None,
+    remarks: Remarks | None = None,
+    chat_format: Callable[[], ChatFormat] | None = None,
 ) -> list[int]:
     """`remarks` is told of any part of the messages that the model will not see."""
     if isinstance(prompt, str):
@@ -81,13 +93,13 @@ def encode_prompt(
     if not (isinstance(items, Sequence) and all(isinstance(item, Mapping) for item in items)):
         raise ShardwiseError(f"{prompt!r:.60} is not a prompt. Give a string, token ids or a list of messages.")
     require_template(tokenizer)
-    form, remarks = ChatFormat(tokenizer), remarks or Remarks()
+    form = chat_format() if chat_format else ChatFormat(Template(tokenizer, TemplateOptions()))
+    remarks = remarks or Remarks()
     try:
-        messages = [message_of(item, remarks, to_learn=False) for item in items]
-        rendered = form.render_prompt(messages, remarks)
+        chat = chat_of((message_of(item, remarks, to_learn=False) for item in items), getattr(prompt, "row", {}))
+        return _within_limit(form.prompt(chat, remarks, _most_counted(context) + 1), context)
     except BadRow as error:
         raise ShardwiseError(f"A prompt cannot be used: {error}.") from error
-    return _within_limit(form.tokens(rendered, _most_counted(context) + 1)[0], context)
 
 
 def encode_pair(

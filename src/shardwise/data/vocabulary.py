@@ -2,9 +2,13 @@
 
 import copy
 import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 
-from shardwise.data.chat import ChatFormat
+from shardwise.data.chat.form import ChatFormat
+from shardwise.data.chat.template import Template
 from shardwise.data.readers.text_files import read_chunks
 from shardwise.data.tokenizing import added_around
 from shardwise.errors import ShardwiseError
@@ -22,12 +26,34 @@ _OASST_TEMPLATE = (
 )
 
 
+@dataclass(frozen=True)
+class Rendering:
+    """What a resumed run must keep of how it first rendered its chats."""
+
+    time: str | None = None
+    """That the template printed."""
+    lenient: bool = False
+    """Whether it began when tools and reasoning were left out, instead of needing a place in the template."""
+
+
 class Vocabulary:
     """With `borrowed`, the tokenizer is the caller's, and a copy is changed instead."""
 
-    def __init__(self, tokenizer: Tokenizer, options: ReadingOptions, *, borrowed: bool = False) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        options: ReadingOptions,
+        stop_ids: Sequence[int] = (),
+        rendering: Rendering = Rendering(),
+        *,
+        borrowed: bool = False,
+        known: int | None = None,
+    ) -> None:
+        """The model has rows for `known` of the tokenizer's tokens. By default that is all."""
+        self._options, self._stop_ids, self._rendering = options, stop_ids, rendering
+        self._now = datetime.fromisoformat(rendering.time) if rendering.time else datetime.now()
         self.tokenizer = copy.deepcopy(tokenizer) if borrowed else tokenizer
-        self._known = len(tokenizer)
+        self._known = known or len(tokenizer)
         self._chat: ChatFormat | None = None
         named = {"eos_token": options.eos_token, "pad_token": options.pad_token}
         self.tokenizer.add_special_tokens({name: token for name, token in named.items() if token})
@@ -53,15 +79,30 @@ class Vocabulary:
             if not self.tokenizer.chat_template:
                 logger.info("The model has no chat template, so chats use Open-Assistant's.")
                 self._use_oasst()
-            self._chat = ChatFormat(self.tokenizer)
+            stops = self.tokenizer.convert_ids_to_tokens([each for each in self._stop_ids if each < self._known])
+            template = Template(self.tokenizer, self._options, self._now)
+            self._chat = ChatFormat(template, list(filter(None, stops)), lenient=self._rendering.lenient)
         return self._chat
+
+    @property
+    def has_chats(self) -> bool:
+        return self._chat is not None
+
+    @property
+    def rendering(self) -> Rendering:
+        timed = self._chat is not None and self._chat.template.prints_time
+        return replace(self._rendering, time=self._now.isoformat() if timed else None)
 
     @property
     def new_ids(self) -> range:
         return range(self._known, len(self.tokenizer))
 
     @property
+    def reply_end_ids(self) -> list[int]:
+        """Those with which the template has ended a reply so far."""
+        return list(self.tokenizer.convert_tokens_to_ids(sorted(self._chat.replies.end_tokens) if self._chat else []))
+
+    @property
     def end_ids(self) -> list[int]:
         """Every token that training teaches the model to stop with."""
-        seen = sorted(self._chat.end_tokens) if self._chat else []
-        return list(dict.fromkeys(self.tokenizer.convert_tokens_to_ids([self.tokenizer.eos_token, *seen])))
+        return list(dict.fromkeys([self.tokenizer.eos_token_id, *self.reply_end_ids]))

@@ -1,8 +1,8 @@
 """One optimizer step on a model that has been laid out. Engines for several processes extend this one."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from shardwise.layers.trained_weight import TrainedWeight
 from shardwise.machine.random_state import seeded
 from shardwise.options.training import OptimizerOptions
 from shardwise.runtime.context import DeviceContext
+from shardwise.runtime.criterion import CROSS_ENTROPY, Criterion
 from shardwise.runtime.root import Root
 from shardwise.runtime.runner import BatchLimit, Runner
 from shardwise.runtime.scoring import score_examples
@@ -54,15 +55,17 @@ class Engine:
         self._half = root.autocast_dtype == torch.float16
         self._scale, self._steady_steps = _FIRST_SCALE if self._half else 1.0, 0
 
-    def step(self, examples: Sequence[Example], tokens: int, learning_rate: float) -> tuple[list[float], float]:
-        """Learn from this process's examples. `tokens` counts the targets of all processes.
+    def step(
+        self, examples: Sequence[Example], divisor: int, learning_rate: float, criterion: Criterion = CROSS_ENTROPY
+    ) -> tuple[list[float], float]:
+        """Learn from this process's examples. The loss is summed over all processes, and divided by `divisor`.
 
-        Returns each example's log-probability, and the gradient's norm before clipping.
+        Returns each example's score, such as its log-probability, and the gradient's norm before clipping.
         """
         self._root.train()
         try:
             while True:
-                logprobs = self._accumulate(examples, self._scale / tokens)
+                logprobs = self._accumulate(examples, self._scale / divisor, criterion)
                 self._check_finite(examples, logprobs)
                 if math.isfinite(norm := self._apply(learning_rate)):
                     break
@@ -73,6 +76,15 @@ class Engine:
         if self._half and self._steady_steps % _STEPS_TO_DOUBLE == 0:
             self._scale *= 2
         return logprobs, norm
+
+    @contextmanager
+    def sampler(self, limit: BatchLimit) -> Iterator[Runner]:
+        """Decodes with the weights as they are now. Its cache would be stale after a step, so it is dropped."""
+        try:
+            yield Runner(self._root, self._context, limit)
+        finally:
+            self._context.cache = None
+            self._context.drop_recordings()
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         """Dropout inside this block follows the seed, and the caller's random state comes back after it."""
@@ -111,14 +123,15 @@ class Engine:
         self._scale, self._steady_steps = scale if self._half else 1.0, int(steady_steps)
         self._restore_optimizer(state)
 
-    def _accumulate(self, examples: Sequence[Example], weight: float) -> list[float]:
-        groups = list(self._learner.passes(examples))
+    def _accumulate(self, examples: Sequence[Example], weight: float, criterion: Criterion) -> list[float]:
+        groups = list(self._learner.passes(examples, criterion))
         count = max(self._group.gather(len(groups)))
         logprobs, self.balance = [0.0] * len(examples), 0.0
         for number, group in enumerate(groups + [[]] * (count - len(groups))):
             with self._accumulating(last=number == count - 1):
                 batch, scale = ([examples[index] for index in group], weight) if group else (IDLE, 0.0)
-                scores = self._learner.score(batch, scale if self._sums_in_place else None)
+                loss = criterion.of_pass(group) if group else None
+                scores = self._learner.score(batch, scale if self._sums_in_place else None, loss, criterion.share)
                 self._backward(scores.loss * scale)
             self.balance += scores.balance * bool(group)
             for index, logprob in zip(group, scores.logprobs.tolist(), strict=False):

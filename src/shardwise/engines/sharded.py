@@ -10,8 +10,10 @@ from torch import Tensor
 from shardwise.engines.base import IDLE, Engine
 from shardwise.examples import Example, Scores
 from shardwise.group import Group
+from shardwise.layers.token_loss import TokenLoss
 from shardwise.options.training import OptimizerOptions
 from shardwise.runtime.context import DeviceContext
+from shardwise.runtime.criterion import CROSS_ENTROPY, Criterion
 from shardwise.runtime.root import Root
 from shardwise.runtime.runner import BatchLimit, Runner
 from shardwise.weights.sources import Computed, TensorSource
@@ -26,12 +28,18 @@ class LockstepRunner(Runner):
         super().__init__(root, context, limit, call)
         self._group = group
 
-    def score(self, examples: Sequence[Example], loss_scale: float | None = None) -> Scores:
+    def score(
+        self,
+        examples: Sequence[Example],
+        loss_scale: float | None = None,
+        loss: TokenLoss | None = None,
+        share: bool = False,
+    ) -> Scores:
         self._group.any(True)
-        return super().score(examples, loss_scale)
+        return super().score(examples, loss_scale, loss, share)
 
-    def passes(self, examples: Sequence[Example]) -> Iterator[list[int]]:
-        yield from super().passes(examples)
+    def passes(self, examples: Sequence[Example], criterion: Criterion = CROSS_ENTROPY) -> Iterator[list[int]]:
+        yield from super().passes(examples, criterion)
         while self._group.any(False):
             with torch.no_grad():
                 super().score(IDLE)

@@ -18,6 +18,7 @@ from shardwise.machine.capabilities import capabilities, suppress_out_of_memory
 from shardwise.options.training import OptimizerOptions
 from shardwise.planning.plan import RunSettings
 from shardwise.runtime.context import DeviceContext
+from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.root import Root
 from shardwise.runtime.runner import BatchLimit, Runner
 
@@ -41,12 +42,12 @@ class SingleProcessEngine(Engine):
             if isinstance(module, nn.Embedding) and capabilities(module.weight.device).sparse_gradients:
                 module.sparse = True  # only the rows that were used, instead of a whole matrix in each pass
 
-    def _accumulate(self, examples: Sequence[Example], weight: float) -> list[float]:
+    def _accumulate(self, examples: Sequence[Example], weight: float, criterion: Criterion) -> list[float]:
         while True:
             with suppress_out_of_memory():
-                return super()._accumulate(examples, weight)
+                return super()._accumulate(examples, weight, criterion)
             self._discard_gradients()
-            longest = max(example.longer_side for example in examples)
+            longest = criterion.together * max(example.longer_side for example in examples)
             self._learner = Runner(self._root, self._context, self._make_room(longest))
 
     def _make_room(self, longest: int = 1) -> BatchLimit:

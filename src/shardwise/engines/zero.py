@@ -22,6 +22,7 @@ from shardwise.options.training import OptimizerOptions
 from shardwise.options.zero import ZeroSection
 from shardwise.planning.plan import Plan
 from shardwise.runtime.context import DeviceContext
+from shardwise.runtime.criterion import CROSS_ENTROPY
 from shardwise.runtime.root import Root
 from shardwise.weights.sources import MemoryTensor, TensorSource
 
@@ -175,7 +176,7 @@ class ZeroEngine(ShardedEngine):
         if not state:
             return
         self._root.train()
-        self._accumulate(IDLE, 0.0)  # DeepSpeed has no state to overwrite until it has taken a step
+        self._accumulate(IDLE, 0.0, CROSS_ENTROPY)  # DeepSpeed has no state to overwrite until it has taken a step
         self._apply(learning_rate=0.0)
         self._root.eval()
         utils = self._deepspeed.utils

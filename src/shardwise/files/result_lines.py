@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -17,6 +18,15 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _HASHED = {"prompts": "other prompts", "weights": "another model", "json_schema": "another schema"}
 _START_AGAIN = "Give the same command as then, name another --output, or leave out --resume to start again."
+
+
+def _record_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.job.json")
+
+
+def began(path: Path) -> datetime | None:
+    """When the job that wrote these lines did, so that a template that prints the date gives the same prompts."""
+    return datetime.fromtimestamp(_record_of(path).stat().st_mtime) if _record_of(path).is_file() else None
 
 
 def check_writable(output: Path, inputs: Iterable[Path]) -> None:
@@ -37,7 +47,7 @@ class ResultLines(ExitStack):
     def __init__(self, path: Path, job: Mapping[str, Any] | None = None) -> None:
         """`job` is all that decides the lines. Without it they cannot be resumed."""
         super().__init__()
-        self._path, self._record = path, path.with_name(f"{path.name}.job.json")
+        self._path, self._record = path, _record_of(path)
         self._job = job and json.loads(json.dumps(job, default=str))
         self._stream: IO[bytes] | None = None
         self._kept_bytes, self._begun = 0, False

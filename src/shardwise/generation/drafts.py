@@ -11,8 +11,8 @@ from torch import Tensor
 
 from shardwise.generation.picking import Picker
 from shardwise.generation.search import Search
+from shardwise.runtime.decode.pooled_decoding import Node, PooledDecoding
 from shardwise.runtime.limits import DraftLimit
-from shardwise.runtime.pooled_decoding import Node, PooledDecoding
 
 Path = tuple[int, ...]
 """Tokens that follow what a search has picked."""

@@ -13,9 +13,9 @@ from shardwise.generation.requests import Job
 from shardwise.generation.search import Search
 from shardwise.generation.settings import Settings
 from shardwise.generation.speculation import Speculation
-from shardwise.runtime.decoding import Decoding
+from shardwise.runtime.decode.decoding import Decoding
+from shardwise.runtime.decode.pooled_decoding import PooledDecoding
 from shardwise.runtime.limits import MOST_LEAD, SORTED_BATCHES
-from shardwise.runtime.pooled_decoding import PooledDecoding
 from shardwise.runtime.runner import Runner
 
 _FREE_SHARE = 8  # prompts join once this share of the batch is free, because reading them takes a pass of its own

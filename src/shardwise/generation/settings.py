@@ -14,13 +14,17 @@ from shardwise.errors import ShardwiseError
 from shardwise.generation.schema import Schema
 from shardwise.model.structure import Structure
 from shardwise.options.base import names_of
+from shardwise.options.data import TemplateOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.unused import note_unused
 
 logger = logging.getLogger(__name__)
 
 _MINIMUMS = MinLengthLogitsProcessor | MinNewTokensLengthLogitsProcessor
-_NOT_IN_CONFIG = ("stop", "seed", "batch_size", "json_schema", "logprobs", "speculate", "assistant_model")
+_NOT_IN_CONFIG = (
+    *("stop", "seed", "batch_size", "json_schema", "logprobs", "speculate", "assistant_model"),
+    *names_of(TemplateOptions),
+)
 # Settings that would need another kind of search, with the values at which they do nothing.
 _UNSUPPORTED = {
     "guidance_scale": 1,

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from shardwise.generation.drafts import Draft, Path, Tree
 from shardwise.generation.picking import Picker
 from shardwise.generation.search import Search
-from shardwise.runtime.pooled_decoding import PooledDecoding
+from shardwise.runtime.decode.pooled_decoding import PooledDecoding
 
 _TRIES = 4  # trees between two judgements of whether drafting pays
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 8, 512

@@ -134,7 +134,7 @@ def keep_blocks(config: Config, kept: Sequence[int]) -> None:
     if shared := old.get("num_kv_shared_layers"):  # these are the last ones
         config.num_kv_shared_layers = sum(at >= config.num_hidden_layers - shared for at in kept)
     for name, values in _per_block_lists(config).items():
-        setattr(config, name, type(values)([values[at] for at in kept]))  # type: ignore[call-arg]
+        setattr(config, name, type(values)([values[at % len(values)] for at in kept]))  # type: ignore[call-arg]
     for name, value in old.items():
         if name in _BLOCK_NUMBERS and value:
             setattr(config, name, [new for new, at in enumerate(kept) if at in value])

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from shardwise.layers.head_tail import HeadTail
 from shardwise.layers.linear import add_outer_product, autocast_input, multiply, summed_gradient
 from shardwise.layers.new_rows import new_logits
+from shardwise.layers.token_loss import TokenLoss, softmax_in_place
 from shardwise.sizes import MIB
 
 _HOST_CHUNK_BYTES, _ACCELERATOR_CHUNK_BYTES = 32 * MIB, 128 * MIB
@@ -20,34 +21,61 @@ def chunk_tokens(vocabulary: int, *, on_host: bool) -> int:
 
 
 def head_scores(
-    head: nn.Linear, hidden: Tensor, labels: Tensor, loss_scale: float | None, tail: HeadTail = _NO_TAIL
+    head: nn.Linear,
+    hidden: Tensor,
+    labels: Tensor,
+    loss_scale: float | None,
+    tail: HeadTail = _NO_TAIL,
+    loss: TokenLoss | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The summed loss, and for each token its log-probability and whether greedy decoding would choose it.
 
     `loss_scale` is a promise that backward will start from the loss times this number. The head's gradient is then
-    added to `head.weight.grad` during forward, and no second matrix of that size is made.
+    added to `head.weight.grad` during forward, and no second matrix of that size is made. With a `loss`, the
+    gradient is that one's, and its scores take the place of the log-probabilities.
     """
     hidden = autocast_input(hidden)
+
+    @torch.no_grad()
+    def scored(loss: TokenLoss | None) -> tuple[Tensor, Tensor]:
+        scores, greedy = torch.empty_like(labels, dtype=torch.float32), torch.empty_like(labels, dtype=torch.bool)
+        for chunk in _chunks(labels, head.out_features):
+            logits = head_logits(head, tail, hidden[chunk])
+            greedy[chunk] = _likeliest(logits) == labels[chunk]
+            scores[chunk] = (
+                loss.differentiate(logits, labels[chunk], chunk) if loss else softmax_in_place(logits, labels[chunk])
+            )
+            del logits
+        return scores, greedy
+
+    if loss is not None:
+        loss.prepare(lambda: scored(None)[0])
+    if not torch.is_grad_enabled():
+        scores, greedy = scored(loss)
+        return -scores.sum(), scores, greedy
+    total, scores = _HeadLoss.apply(
+        hidden, head.weight, *_additions(head, tail, hidden), labels, loss_scale, tail, loss
+    )  # type: ignore[no-untyped-call]
+    return total, scores, torch.zeros_like(labels, dtype=torch.bool)
+
+
+def head_logits(head: nn.Linear, tail: HeadTail, hidden: Tensor) -> Tensor:
+    """In float32, without gradients."""
+    bias, new, columns = _additions(head, tail, hidden)
+    logits = multiply(hidden, head.weight, bias, inputs_first=False).float()
+    if new is not None:
+        logits[:, columns] = new
+    return tail.apply_(logits)
+
+
+def _additions(head: nn.Linear, tail: HeadTail, hidden: Tensor) -> tuple[Tensor | None, Tensor | None, slice]:
+    """The whole bias, and the logits of new tokens with their columns."""
     columns, new = new_logits(head, hidden)
     bias: Tensor | None = head.bias
     if tail.bias is not None:
         bias = tail.bias if bias is None else bias + tail.bias
         new = None if new is None else new + tail.bias[columns]
-    if torch.is_grad_enabled():
-        loss, logprobs = _HeadLoss.apply(hidden, head.weight, bias, new, columns, labels, loss_scale, tail)  # type: ignore[no-untyped-call]
-        return loss, logprobs, torch.zeros_like(labels, dtype=torch.bool)
-    logprobs, greedy = (
-        torch.empty_like(labels, dtype=torch.float32),
-        torch.empty_like(labels, dtype=torch.bool),
-    )
-    for chunk in _chunks(labels, head.out_features):
-        logits = multiply(hidden[chunk], head.weight, bias, inputs_first=False).float()
-        if new is not None:
-            logits[:, columns] = new[chunk]
-        greedy[chunk] = _likeliest(tail.apply_(logits)) == labels[chunk]
-        logprobs[chunk] = _softmax_in_place(logits, labels[chunk])
-        del logits
-    return -logprobs.sum(), logprobs, greedy
+    return bias, new, columns
 
 
 def _chunks(labels: Tensor, vocabulary: int) -> list[slice]:
@@ -56,24 +84,22 @@ def _chunks(labels: Tensor, vocabulary: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, tokens, size)]
 
 
-def logit_scores(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def logit_scores(logits: Tensor, labels: Tensor, loss: TokenLoss | None = None) -> tuple[Tensor, Tensor, Tensor]:
     """The same from the model's own logits, for heads that are more than one linear layer."""
     logprobs = logits.float().log_softmax(-1).gather(1, labels[:, None])[:, 0]
-    return -logprobs.sum(), logprobs.detach(), logits.argmax(-1) == labels
+    greedy = logits.argmax(-1) == labels
+    if loss is None:
+        return -logprobs.sum(), logprobs.detach(), greedy
+    loss.prepare(logprobs.detach)
+    gradient = logits.detach().to(torch.float32, copy=True)
+    with torch.no_grad():
+        scores = loss.differentiate(gradient, labels, slice(0, len(labels)))
+    return (logits * gradient).sum(), scores, greedy
 
 
 def _likeliest(logits: Tensor) -> Tensor:
     """The lowest id among equals, as in greedy decoding. On the host, numpy's argmax is faster than torch's."""
     return torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
-
-
-def _softmax_in_place(logits: Tensor, labels: Tensor) -> Tensor:
-    """Turns the logits into probabilities, and returns the labels' log-probabilities."""
-    chosen = logits.gather(1, labels[:, None])
-    highest = logits.amax(1, keepdim=True)
-    total = logits.sub_(highest).exp_().sum(1, keepdim=True)
-    logits.div_(total)
-    return (chosen - highest - total.log())[:, 0]
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -93,6 +119,7 @@ class _HeadLoss(torch.autograd.Function):
         labels: Tensor,
         loss_scale: float | None,
         tail: HeadTail,
+        loss: TokenLoss | None,
     ) -> tuple[Tensor, Tensor]:
         to_hidden = torch.empty_like(hidden, dtype=torch.float32)
         to_weight = None
@@ -106,8 +133,7 @@ class _HeadLoss(torch.autograd.Function):
             if new is not None:
                 grad[:, columns] = new[chunk]
             slope = tail.slope(tail.apply_(grad))
-            logprobs[chunk] = _softmax_in_place(grad, labels[chunk])
-            grad.scatter_add_(1, labels[chunk, None], grad.new_full((len(grad), 1), -1.0))
+            logprobs[chunk] = (loss or TokenLoss()).differentiate(grad, labels[chunk], chunk)
             if slope is not None:
                 grad *= slope
             del slope
@@ -128,4 +154,4 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None, None, None
+        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), *[None] * 5

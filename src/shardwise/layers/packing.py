@@ -1,7 +1,7 @@
 """Sequences packed end to end in one row, without padding. A prefix that several of them share can be stored once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -55,16 +55,16 @@ def continuing_span(start: int, stop: int) -> Span:
     return Span(stop - start, positions[start:], None, positions, positions <= positions[start:, None], start)
 
 
-def pack(sequences: Sequence[Sequence[int]], *, share: bool) -> PackedBatch:
+def pack(sequences: Sequence[Sequence[int]], *, share: bool, by_sequence: bool = False) -> PackedBatch:
     """Pack sequences into one row. With `share`, common prefixes are stored once.
 
     Sorting the sequences lays their prefix tree out depth first, so the tokens that attend to a token follow it
-    without a gap.
+    without a gap. Spans `by_sequence` are fewer, which matters when each keeps its keys and values for backward.
     """
     order = sorted(range(len(sequences)), key=lambda i: list(sequences[i])) if share else range(len(sequences))
     tokens: list[int] = []
     positions: list[int] = []
-    paths = {}
+    paths, spans = {}, []
     ends = np.zeros(sum(map(len, sequences)), np.int64)  # token i attends to token j if j <= i < ends[j]
     last: Sequence[int] = ()
     path = np.zeros(0, np.int64)
@@ -76,8 +76,10 @@ def pack(sequences: Sequence[Sequence[int]], *, share: bool) -> PackedBatch:
         positions.extend(range(kept, len(sequence)))
         ends[path] = len(tokens)
         paths[index], last = torch.from_numpy(path), sequence
+        if by_sequence and kept < len(sequence):
+            spans.append(replace(continuing_span(kept, len(sequence)), keys=paths[index] if kept else None, history=0))
     depths = torch.tensor(positions)
-    spans = _spans(depths, torch.from_numpy(ends[: len(tokens)]))
+    spans = spans or _spans(depths, torch.from_numpy(ends[: len(tokens)]))
     return PackedBatch(torch.tensor(tokens), depths, [paths[index] for index in range(len(sequences))], spans)
 
 

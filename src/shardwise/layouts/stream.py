@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
@@ -55,7 +56,7 @@ def keep_experts(model: Model, structure: Structure, places: Mapping[str, Place]
     """Give each streamed stack of experts the room that the plan has for its most used."""
     for unit in structure.units:
         for weight in unit.experts.weights:
-            if isinstance(stack := model.get_parameter(weight.names[0]), LazyWeight):
+            if isinstance(stack := attrgetter(weight.names[0])(model), LazyWeight):
                 cache_of(stack, weight.held_dtype(widen=False)).resize(places[unit.name].kept)
 
 

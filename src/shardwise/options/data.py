@@ -1,6 +1,8 @@
 """The options that turn files into examples."""
 
+import json
 import logging
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -10,7 +12,39 @@ from cyclopts import Parameter
 from pydantic import BeforeValidator, FiniteFloat
 
 from shardwise.errors import ShardwiseError
-from shardwise.options.base import Count, Encoding, Given, Location, Words, as_words
+from shardwise.options.base import Count, Encoding, Given, Location, Words, as_typed, as_words
+
+RESERVED_VARIABLES = (
+    *("messages", "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
+    *("tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict", "tokenizer_kwargs"),
+    "return_assistant_tokens_mask",
+)
+
+
+def _as_variables(value: Any) -> object:
+    try:
+        value = json.loads(value if isinstance(value, str) else json.dumps(value))
+    except (TypeError, ValueError):
+        value = ()
+    if value is not None and not isinstance(value, Mapping):
+        raise ValueError("""Give a JSON object, such as '{"enable_thinking": false}'""")
+    if taken := [name for name in value or () if name in RESERVED_VARIABLES]:
+        raise ValueError(f"Leave out {taken[0]}, which is not a variable that a template can be given")
+    return value
+
+
+def _as_tools(value: Any) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+@dataclass(frozen=True, kw_only=True)
+class TemplateOptions:
+    tools: Annotated[Any, BeforeValidator(_as_tools), Parameter(converter=as_typed, metavar="FILE")] = None
+    """Tool definitions for chats that have none of their own, as a JSON file. In Python, also a list."""
+    chat_template_kwargs: Annotated[
+        Any, BeforeValidator(_as_variables), Parameter(converter=as_typed, metavar="JSON")
+    ] = None
+    """Variables for the chat template: '{"enable_thinking": false}'. In Python, also a dict."""
 
 
 def _as_sources(value: Any) -> object:
@@ -37,7 +71,7 @@ Sources = Annotated[
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReadingOptions(Given):
+class ReadingOptions(TemplateOptions, Given):
     dataset_text_field: str | None = None
     """Train on this column as plain text."""
     columns: Annotated[tuple[str, ...], BeforeValidator(_as_mappings)] = ()

@@ -9,10 +9,11 @@ from pydantic import FiniteFloat
 
 from shardwise.errors import ShardwiseError
 from shardwise.options.base import Count, Natural, Texts, as_typed
+from shardwise.options.data import TemplateOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerationOptions:
+class GenerationOptions(TemplateOptions):
     max_new_tokens: Count | None = None
     """The most tokens to add. Default: the model's, or 20."""
     min_new_tokens: Natural | None = None

@@ -1,5 +1,6 @@
 """Recipes: training options in a YAML file, our own or the user's."""
 
+import json
 import logging
 import math
 import os
@@ -9,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.errors import ShardwiseError, did_you_mean
-from shardwise.options.base import names_of, parse
+from shardwise.options.base import flag, names_of, parse
+from shardwise.options.data import TemplateOptions
 from shardwise.options.deepspeed import batch_factors, with_config
 from shardwise.options.launch import total_processes
 from shardwise.options.quantisation import spelt_out
@@ -34,16 +36,21 @@ _PATHS = (
     "data",
     "eval_data",
     "chat_template",
+    "tools",
     "device_map",
     "output_dir",
     "offload_folder",
     "dataset_name",
     "deepspeed",
+    "lora_init",
+    "ref_model",
+    "teacher_model",
 )
 # Alternatives: if one of a group is given on the command line, the recipe's values for that whole group are dropped.
 _RIVALS = (
     ("data", "dataset_name", "dataset_config"),
     ("max_steps", "num_train_epochs"),
+    ("warmup_steps", "warmup_ratio"),
 )
 
 
@@ -107,13 +114,39 @@ def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any
         raise ShardwiseError("There is nothing to train on. Give --data or --dataset-name.")
     if options.load_best_model_at_end and not (options.eval_data or options.validation_split_percentage):
         raise ShardwiseError("--load-best-model-at-end needs --eval-data or --validation-split-percentage.")
+    _check_together(options)
     note_unused_in_training(options, processes)
-    usual_rate = 2e-4 if options.lora_rank else 5e-5
+    usual_rate = 2e-4 if options.lora_rank or options.lora_init else 5e-5
     return replace(
         options,
         learning_rate=usual_rate if options.learning_rate is None else options.learning_rate,
-        lora_alpha=options.lora_alpha or 2.0 * options.lora_rank or None,
+        lora_alpha=options.lora_alpha or (None if options.lora_init else 2.0 * options.lora_rank) or None,
     )
+
+
+def _check_together(options: TrainOptions) -> None:
+    objective = options.objective
+    if options.early_stopping_patience and not (
+        options.eval_steps and (options.eval_data or options.validation_split_percentage)
+    ):
+        raise ShardwiseError(
+            "--early-stopping-patience counts evaluations. Give --eval-steps, and --eval-data or "
+            "--validation-split-percentage."
+        )
+    for needs, name in (("distill", "teacher_model"), ("grpo", "reward_funcs")):
+        if (objective == needs) == (getattr(options, name) in (None, ())):
+            raise ShardwiseError(f"--objective {needs} and {flag(name)} go together. Give both or neither.")
+    if objective == "dpo" and options.beta == 0:
+        raise ShardwiseError("With --beta 0, dpo would learn nothing. Raise it: 0.1 is usual.")
+    if objective in ("dpo", "grpo") and options.router_aux_loss_coef:
+        raise ShardwiseError(
+            f"--router-aux-loss-coef counts every sequence's own tokens, and {objective} reads a prompt once for "
+            "several. Leave it out."
+        )
+    if objective == "grpo" and options.strategy in ("fsdp", "deepspeed"):
+        raise ShardwiseError(
+            f"grpo samples from whole weights, and --strategy {options.strategy} cuts them up. Use --strategy ddp."
+        )
 
 
 def _translated(values: dict[str, Any], processes: int) -> dict[str, Any]:
@@ -146,9 +179,20 @@ def as_recipe(options: TrainOptions) -> dict[str, Any]:
     """Every setting as plain values. Paths are absolute, and an object in memory is only named."""
     values: dict[str, Any] = {"format_version": FORMAT_VERSION}
     for name in ("model", *names_of(options)):
-        if name not in _ONE_TIME:
-            values[name] = _plain_value(getattr(options, name), is_path=name in _PATHS)
+        value = getattr(options, name)
+        if name in names_of(TemplateOptions) and not isinstance(value, str):
+            values[name] = json.loads(json.dumps(value, default=lambda each: _plain_value(each, is_path=False)))
+        elif name == "reward_funcs":
+            values[name] = list(map(_function_name, value))
+        elif name not in _ONE_TIME:
+            values[name] = _plain_value(value, is_path=name in _PATHS)
     return values
+
+
+def _function_name(given: Any) -> str:
+    if isinstance(given, str):
+        return str(Path(given).expanduser().absolute())
+    return f"<{getattr(given, '__name__', type(given).__name__)} in memory>"
 
 
 def _plain_value(value: Any, *, is_path: bool) -> Any:

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from annotated_types import Ge, Gt, Lt
+from annotated_types import Ge, Gt, Le, Lt
 from cyclopts import Parameter
 from pydantic import BeforeValidator, FiniteFloat
 
 from shardwise.options.base import Count, Given, Location, Natural, Words, as_dtype_name, as_words
 from shardwise.options.data import ReadingOptions, SourceOptions
 from shardwise.options.model import ModelOptions
+from shardwise.options.objective import ObjectiveOptions
 
 Fraction = Annotated[float, Ge(0), Lt(1)]
 Amount = Annotated[FiniteFloat, Ge(0)]
@@ -41,6 +42,8 @@ class OptimizerOptions(Given):
     """As in transformers."""
     warmup_steps: Natural = 0
     """Steps over which the learning rate rises from zero."""
+    warmup_ratio: Annotated[float, Ge(0), Le(1)] = 0
+    """The same, as a share of all steps."""
     optimizer: Annotated[
         Literal["adamw", "adafactor", "sgd"],
         BeforeValidator(_as_optimizer),
@@ -78,6 +81,8 @@ class LoraOptions(Given):
     """Stacked experts or routers to adapt as well: experts.gate_up_proj,experts.down_proj."""
     lora_modules_to_save: Words = ()
     """Modules to train in full beside the adapter."""
+    lora_init: Location | None = None
+    """Go on training this adapter, in a new run. Its rank, alpha and targets are taken from it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +103,8 @@ class RunOptions(Given):
     """Also evaluate before the first step."""
     load_best_model_at_end: bool = False
     """Export the step with the lowest evaluation loss."""
+    early_stopping_patience: Count | None = None
+    """End the run once this many evaluations in a row have not lowered the loss."""
     overwrite_output_dir: bool = False
     """Replace a run that is in the folder."""
     resume: bool = False
@@ -148,7 +155,14 @@ class FamiliarOptions(Given):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(
-    ModelOptions, SpeedOptions, RunOptions, LoraOptions, OptimizerOptions, ReadingOptions, SourceOptions
+    ModelOptions,
+    SpeedOptions,
+    RunOptions,
+    LoraOptions,
+    OptimizerOptions,
+    ObjectiveOptions,
+    ReadingOptions,
+    SourceOptions,
 ):
     model: Any = None
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from shardwise.options.base import flag, names_of
 from shardwise.options.model import ModelOptions
+from shardwise.options.objective import OPTIONS_OF, ObjectiveOptions
 from shardwise.options.planning import PlanOptions
 from shardwise.options.training import LoraOptions, TrainOptions
 
@@ -39,7 +40,13 @@ def note_unused_in_loading(options: ModelOptions, model: object) -> None:
 
 
 def note_unused_in_training(options: TrainOptions, processes: int) -> None:
-    if not options.lora_rank:
+    others = set(names_of(ObjectiveOptions)) - {"objective", *OPTIONS_OF[options.objective]}
+    note_unused(options, others, f"with --objective {options.objective}")
+    if options.objective == "grpo" and not options.beta:
+        note_unused(options, ["ref_model"], "without --beta")
+    if options.warmup_steps:
+        note_unused(options, ["warmup_ratio"], "with --warmup-steps")
+    if not (options.lora_rank or options.lora_init):
         note_unused(options, [*names_of(LoraOptions), "merge"], "without --lora-rank")
     if not (options.eval_data or options.validation_split_percentage):
         note_unused(options, ["eval_steps", "eval_on_start"], "without --eval-data or --validation-split-percentage")

@@ -19,7 +19,7 @@ from shardwise.planning.activations import Footprint
 from shardwise.planning.device_map import places_of
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import DISK, Place, Places, Plan
-from shardwise.planning.search import make_plan, plan_for_places
+from shardwise.planning.search import make_plan, plan_for_places, plan_of
 from shardwise.planning.site import Site
 from shardwise.planning.timing import streamed_bytes
 from shardwise.planning.workloads.base import Workload, flags_for_experts
@@ -93,6 +93,15 @@ class Planner:
             )
             return replace(plan, notes=(note, *plan.notes))
         return plan
+
+    def least(self, work: Workload) -> Plan:
+        """The plan that takes the least memory, whether it fits or not."""
+        return self._replan(self._facts, self._machine(self._hardware.budgets), work)
+
+    def variants(self, work: Workload, places: Places) -> list[Plan]:
+        """Every way to run a job on weights that are laid out already, the smallest first."""
+        ways = work.candidates(self._facts, self._footprint(work))
+        return [plan_of(costs, self._hardware, places) for costs in ways if not costs.settings.widen]
 
     def on_disk(self, plan: Plan) -> int:
         """The bytes that a pass of many tokens reads from files."""

@@ -15,7 +15,7 @@ from shardwise.planning.workloads.base import Workload
 from shardwise.sizes import MIB
 
 _AS_FAST = 1.04  # within this of the fastest plan, the smallest is taken
-_WORTH_MOVING = 1.15
+_WORTH_MOVING, _WORTH_STREAMING = 1.15, 1.2
 _LEAST_FRAGMENTATION = 32 * MIB
 _TRANSIENT = ("activations", "logits")
 
@@ -32,7 +32,7 @@ def make_plan(
     candidates, plans = list[Costs](), list[Plan]()
     for choices in workload.preferences(facts, footprint, fixed):
         candidates += choices
-        plans += [_plan(costs, hardware, fixed) for costs in candidates[len(plans) :]]
+        plans += [plan_of(costs, hardware, fixed) for costs in candidates[len(plans) :]]
         if any(plan.fits for plan in plans):
             break
     best = _fastest(plans)
@@ -41,10 +41,10 @@ def make_plan(
         return replace(min(plans, key=_excess), rejected=reasons)
     if fixed is None and "streamed" in best.strategy and not any(plan.strategy == "resident" for plan in plans):
         device = hardware.compute[0]
-        whole = _plan(candidates[0], hardware, dict.fromkeys(best.places, Place(device, device)))
+        whole = plan_of(candidates[0], hardware, dict.fromkeys(best.places, Place(device, device)))
         reasons += () if whole.fits else (f"resident: needs {shortfall(whole)}.",)
     if current is not None and any(best.places[name] != spot for name, spot in current.items()):
-        kept = _fastest([_plan(costs, hardware, current) for costs in candidates])
+        kept = _fastest([plan_of(costs, hardware, current) for costs in candidates])
         best = kept if kept is not None and kept.seconds <= best.seconds * _WORTH_MOVING else best
     chosen = next(costs for costs in candidates if costs.settings == best.settings)
     return _with_allocator(replace(best, rejected=reasons), hardware, chosen)
@@ -58,17 +58,21 @@ def plan_for_places(
     paces = {widen: pace_of(facts, places, widen=widen) for widen in {costs.settings.widen for costs in candidates}}
     seconds = [costs.seconds(paces[costs.settings.widen]) for costs in candidates]
     best = next(costs for costs, time in zip(candidates, seconds, strict=True) if time <= min(seconds) * _AS_FAST)
-    return _with_allocator(_plan(best, hardware, places), hardware, best)
+    return _with_allocator(plan_of(best, hardware, places), hardware, best)
 
 
 def _fastest(plans: list[Plan]) -> Plan | None:
     """The plans come smallest first."""
     fitting = [plan for plan in plans if plan.fits]
     least = min((plan.seconds for plan in fitting), default=0)
+    resident = [
+        plan for plan in fitting if "streamed" not in plan.strategy and plan.seconds <= least * _WORTH_STREAMING
+    ]
+    fitting, least = resident or fitting, min((plan.seconds for plan in resident), default=least)
     return next((plan for plan in fitting if plan.seconds <= least * _AS_FAST), None)
 
 
-def _plan(costs: Costs, hardware: Hardware, fixed: Places | None) -> Plan:
+def plan_of(costs: Costs, hardware: Hardware, fixed: Places | None) -> Plan:
     places = place(costs, hardware) if fixed is None else fixed
     facts = costs.facts
     notes = []

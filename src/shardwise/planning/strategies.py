@@ -79,6 +79,8 @@ def shardings(options: TrainOptions, group: Group, root: Root) -> tuple[Sharding
             raise ShardwiseError(f"--strategy {options.strategy} cannot hold a quantised base. Use --strategy ddp.")
         return (DDP,)
     skips_blocks = any(rate for name, rate in dropout_rates(root.model.config).items() if name.endswith("layerdrop"))
+    if options.objective == "grpo":  # it samples from whole weights
+        return (DDP,)
     if skips_blocks or options.optimizer == "adafactor" or options.device_map not in ("auto", None):
         if DDP not in chosen:
             raise ShardwiseError(
@@ -92,11 +94,15 @@ def shardings(options: TrainOptions, group: Group, root: Root) -> tuple[Sharding
 
 def workload(root: Root, options: TrainOptions, longest: tuple[int, int], examples: int, group: Group) -> Training:
     """A step has this many `examples`. `longest` holds the lengths of the longest input and target."""
+    sequences = {"dpo": 2, "grpo": options.num_generations}.get(options.objective, 1)
+    if options.objective == "grpo":
+        new = options.max_completion_length
+        longest = (longest[0], new) if root.structure.is_encoder_decoder else (longest[0] - 1 + new,) * 2
     length = max(longest)
     switch = {"auto": None, "on": True, "off": False, True: True, False: False}[options.gradient_checkpointing]
     return Training(
         length=length,
-        tokens=-(-examples // group.size) * length,
+        tokens=-(-examples // group.size) * sequences * length,
         optimizer=options.optimizer,
         checkpointing=switch,
         micro_batch_tokens=options.micro_batch_tokens,
@@ -104,4 +110,5 @@ def workload(root: Root, options: TrainOptions, longest: tuple[int, int], exampl
         length_shares=(longest[0] / length, longest[1] / length),
         processes=group.size,
         shardings=shardings(options, group, root),
+        together=2 if options.objective == "dpo" else 1,
     )

@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 from torch.distributed.elastic import multiprocessing as elastic
 
+from shardwise.errors import ShardwiseError, first_line
 from shardwise.group import Group
 from shardwise.machine.host import usable_threads
 from shardwise.options.launch import launched_rank
@@ -36,7 +37,13 @@ def run(job: Job, processes: int, *, rehearse: bool = False) -> Any:
     with tempfile.TemporaryDirectory(prefix="shardwise-") as name:
         folder = Path(name)
         with (folder / worker.JOB_FILE).open("wb") as stream:
-            pickle.dump(job, stream)
+            try:
+                pickle.dump(job, stream)
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                raise ShardwiseError(
+                    f"An option cannot be sent to other processes: {first_line(error)}.\n"
+                    "Define functions at the top of a module that they can import, or use one process."
+                ) from error
         _launch(job, processes, folder)
         return pickle.loads((folder / worker.OUTCOME_FILE).read_bytes())
 

@@ -22,6 +22,13 @@ from shardwise.training.metrics import METRICS_FILE, read_metrics
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_WRITES = 60
+_OF_OBJECTIVES = {
+    "reward_accuracy": "Reward accuracy",
+    "reward_margin": "Reward margin",
+    "reward": "Reward",
+    "reward_std": "Standard deviation of a prompt's rewards",
+    "completion_length": "Completion length",
+}
 
 
 @cache
@@ -66,6 +73,8 @@ class Report:
         for title, prefix, sources in (("Training", "train", run.sources), ("Evaluation", "eval", run.held_out)):
             each = {source.name: curves[f"{prefix}_{source.name}_loss"] for source in sources}
             yield chart(f"{title} loss by source", each) if len(each) > 1 else None
+        for name, title in _OF_OBJECTIVES.items():
+            yield chart(title, {"training": curves[name], "evaluation": curves[f"eval_{name}"]})
         yield chart("Learning rate", {"": curves["learning_rate"]})
         yield chart("Gradient norm, before clipping", {"": curves["grad_norm"]})
         yield chart("Supervised tokens a second", {"": curves["speed"]})

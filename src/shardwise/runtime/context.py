@@ -5,8 +5,8 @@ from weakref import WeakSet
 import torch
 
 from shardwise.replay.step import Recorder, ReplayedStep
+from shardwise.runtime.decode.prefix_cache import PrefixCache
 from shardwise.runtime.limits import CacheShape
-from shardwise.runtime.prefix_cache import PrefixCache
 
 
 class DeviceContext:

@@ -1,7 +1,9 @@
-"""The sizes that a plan allows a generation's cache and drafts."""
+"""The sizes that a plan allows a pass, and a generation's cache and drafts."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
+
+from shardwise.examples import LengthShares
 
 ROWS_PICKED_TOGETHER = 32
 """On an accelerator, by logits processors and sampling."""
@@ -42,3 +44,21 @@ class DraftLimit:
     def slots(self) -> int:
         """For a tree that is being grown or checked, with its root."""
         return 1 + max(self.nodes, self.width * self.steps)
+
+
+@dataclass(frozen=True)
+class BatchLimit:
+    """How much work fits at once."""
+
+    tokens: int
+    """In one pass through the model."""
+    prompts: int = 1
+    """Decoded together."""
+    length_shares: LengthShares = (1, 1)
+    """The shares of `tokens` that an encoder and a decoder may each take."""
+    row_step: int = 1
+    """A padded row takes the memory of the next multiple of this many tokens."""
+    cache: CacheShape | None = None
+    """Of the lasting cache, if prompts can join a decoding."""
+    draft: DraftLimit | None = None
+    """For each prompt."""

@@ -24,11 +24,11 @@ from shardwise.replay.cpu_graph import Replay
 from shardwise.replay.step import Work
 from shardwise.runtime.cache_sizes import cache_sizes
 from shardwise.runtime.context import DeviceContext
-from shardwise.runtime.decoding import Decoding, FallbackDecoding, SharedDecoding
-from shardwise.runtime.hybrid_decoding import HybridDecoding
+from shardwise.runtime.decode.decoding import Decoding, FallbackDecoding, SharedDecoding
+from shardwise.runtime.decode.hybrid_decoding import HybridDecoding
+from shardwise.runtime.decode.pooled_decoding import Node, PooledDecoding
 from shardwise.runtime.limits import CacheShape
 from shardwise.runtime.miniature import TOKENS, build_miniature
-from shardwise.runtime.pooled_decoding import Node, PooledDecoding
 from shardwise.runtime.root import FastPaths, Root
 from shardwise.runtime.scoring import score_examples
 from shardwise.weights.sources import MemoryTensor

@@ -71,7 +71,7 @@ class Root(nn.Module):
     ) -> None:
         super().__init__()
         self.router_aux_loss_coef = router_aux_loss_coef
-        self.model, self.structure, self.fast, self._autocast = model, structure, fast, autocast
+        self.model, self.structure, self.fast, self.autocast = model, structure, fast, autocast
         self.autocast_dtype = autocast and autocast.dtype
         self._rotaries = hf_internals.rotary_modules(model)
         self.recurrent = any(map(hf_internals.holds_state, hf_internals.cache_layers(model.config)))
@@ -80,9 +80,9 @@ class Root(nn.Module):
         self.longest_shared_row = hf_internals.longest_shared_row(model)
 
     def forward(self, work: Callable[["Root"], Any]) -> Any:
-        if self._autocast is None:
+        if self.autocast is None:
             return work(self)
-        with torch.autocast(*self._autocast, cache_enabled=False):  # the cache keeps a copy of each weight it casts
+        with torch.autocast(*self.autocast, cache_enabled=False):  # the cache keeps a copy of each weight it casts
             return work(self)
 
     @property

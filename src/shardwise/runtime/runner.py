@@ -1,7 +1,6 @@
 """A model as the tasks see it. Nothing here tells them how it is laid out."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -9,38 +8,26 @@ import torch
 
 from shardwise import hf_internals
 from shardwise.errors import ShardwiseError
-from shardwise.examples import Example, LengthShares, Scores, shared_length
+from shardwise.examples import Example, Scores
+from shardwise.layers.token_loss import TokenLoss
 from shardwise.machine.capabilities import is_out_of_memory
 from shardwise.runtime.context import DeviceContext
-from shardwise.runtime.decoding import Decoding, FallbackDecoding, SharedDecoding
-from shardwise.runtime.hybrid_decoding import HybridDecoding
-from shardwise.runtime.limits import CacheShape, DraftLimit
-from shardwise.runtime.long_rope import LongRopeDecoding
+from shardwise.runtime.criterion import CROSS_ENTROPY, Criterion
+from shardwise.runtime.decode.decoding import Decoding, FallbackDecoding, SharedDecoding
+from shardwise.runtime.decode.hybrid_decoding import HybridDecoding
+from shardwise.runtime.decode.long_rope import LongRopeDecoding
+from shardwise.runtime.decode.pooled_decoding import PooledDecoding
+from shardwise.runtime.limits import BatchLimit
 from shardwise.runtime.non_finite import explain_non_finite
-from shardwise.runtime.pooled_decoding import PooledDecoding
+from shardwise.runtime.passes import fullest_passes, padded_passes, tree_passes
 from shardwise.runtime.root import Root
-from shardwise.runtime.scoring import score_examples
+from shardwise.runtime.scoring import head_inputs, score_examples
 from shardwise.weights.open_file import check_mapped_files
 
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
-class BatchLimit:
-    """How much work fits at once."""
-
-    tokens: int
-    """In one pass through the model."""
-    prompts: int = 1
-    """Decoded together."""
-    length_shares: LengthShares = (1, 1)
-    """The shares of `tokens` that an encoder and a decoder may each take."""
-    row_step: int = 1
-    """A padded row takes the memory of the next multiple of this many tokens."""
-    cache: CacheShape | None = None
-    """Of the lasting cache, if prompts can join a decoding."""
-    draft: DraftLimit | None = None
-    """For each prompt."""
+__all__ = ["BatchLimit", "Runner"]
 
 
 class Runner:
@@ -61,61 +48,45 @@ class Runner:
     def limit(self) -> BatchLimit:
         return self._limit
 
-    def score(self, examples: Sequence[Example], loss_scale: float | None = None) -> Scores:
+    def score(
+        self,
+        examples: Sequence[Example],
+        loss_scale: float | None = None,
+        loss: TokenLoss | None = None,
+        share: bool = False,
+    ) -> Scores:
         """One pass, with gradients if they are on. `passes` says which examples fit in one."""
         device = self._context.input_device
-        scores: Scores = self._call(partial(score_examples, examples, device=device, loss_scale=loss_scale))
+        scores: Scores = self._call(
+            partial(score_examples, examples, device=device, loss_scale=loss_scale, token_loss=loss, share=share)
+        )
         check_mapped_files()
         return scores
 
-    def passes(self, examples: Sequence[Example]) -> Iterator[list[int]]:
+    def head_inputs(self, examples: Sequence[Example]) -> tuple[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]]:
+        """One pass that stops before the head. See `scoring.head_inputs`."""
+        hidden, logits_of = self._call(partial(head_inputs, examples, device=self._context.input_device))
+        check_mapped_files()
+        return hidden, logits_of
+
+    def passes(self, examples: Sequence[Example], criterion: Criterion = CROSS_ENTROPY) -> Iterator[list[int]]:
         """The indices of all examples, in groups that fit a pass and waste little of it."""
-        encoder_decoder = self.structure.is_encoder_decoder
-        packing = self._root.fast.packing
-        if packing and self._root.training:
-            yield from self._first_fit([len(example.input_ids) for example in examples])
-            return
-        if packing:
-            order = sorted(range(len(examples)), key=lambda index: list(examples[index].input_ids))
+        root, limit, together = self._root, self._limit, criterion.together
+        bundles = [list(range(first, first + together)) for first in range(0, len(examples), together)]
+        alone = [
+            each
+            for each in bundles
+            if any(len(examples[at].input_ids) > self.structure.rope_rescale_from for at in each)
+        ]
+        bundles = [each for each in bundles if each not in alone]
+        row = int(min(limit.tokens, root.longest_shared_row))
+        if not root.fast.packing:
+            groups = padded_passes(examples, bundles, limit, self.structure.is_encoder_decoder)
+        elif root.training and not criterion.share:
+            groups = fullest_passes(examples, bundles, row)
         else:
-            order = sorted(range(len(examples)), key=lambda index: -examples[index].length(encoder_decoder))
-        group: list[int] = []
-        packed = inputs = outputs = 0
-        for index in order:
-            example = examples[index]
-            size, target = len(example.input_ids), len(example.labels) if encoder_decoder else 0
-            if size > self.structure.rope_rescale_from:
-                yield [index]
-                continue
-            shared = shared_length(examples[group[-1]].input_ids[:-1], example.input_ids) if packing and group else 0
-            input_share, output_share = self._limit.length_shares
-            row = -(-max(inputs, size) // self._limit.row_step) * self._limit.row_step
-            padded = round((len(group) + 1) * max(row / input_share, max(outputs, target) / output_share))
-            if group and (packed + size - shared > self._row_tokens if packing else padded > self._limit.tokens):
-                yield group
-                group, packed, inputs, outputs, shared = [], 0, 0, 0, 0
-            group.append(index)
-            packed, inputs, outputs = packed + size - shared, max(inputs, size), max(outputs, target)
-        if group:
-            yield group
-
-    @property
-    def _row_tokens(self) -> int:
-        """The most tokens that are packed into one row."""
-        return int(min(self._limit.tokens, self._root.longest_shared_row))
-
-    def _first_fit(self, sizes: Sequence[int]) -> list[list[int]]:
-        """First-fit decreasing packing. The fullest pass runs first, so that the others can reuse its memory."""
-        groups: list[list[int]] = []
-        room: list[int] = []
-        for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
-            at = next((at for at, left in enumerate(room) if left >= sizes[index]), len(room))
-            if at == len(room):
-                groups.append([])
-                room.append(self._row_tokens * (sizes[index] <= self.structure.rope_rescale_from))
-            groups[at].append(index)
-            room[at] -= sizes[index]
-        return sorted(groups, key=lambda group: -sum(sizes[index] for index in group))
+            groups = tree_passes(examples, bundles, row, training=root.training)
+        yield from (*alone, *groups)
 
     def pooled_decoding(self) -> PooledDecoding | None:
         """None if this job's prompts cannot join one. They are then decoded in the batches of `decodings`."""

@@ -1,17 +1,19 @@
 """One pass that scores examples: packed into one row where the model allows it, or else padded."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from shardwise.examples import IGNORED, Example, Scores
-from shardwise.layers.head_tail import known_output, measured_tail
-from shardwise.layers.loss import head_scores, logit_scores
+from shardwise.layers.head_tail import HeadTail, known_output, measured_tail
+from shardwise.layers.linear import autocast_input
+from shardwise.layers.loss import head_logits, head_scores, logit_scores
 from shardwise.layers.packing import pack
+from shardwise.layers.token_loss import TokenLoss
 from shardwise.runtime.balancing import balancing_loss, router_logits
 from shardwise.runtime.root import Root
 
@@ -25,24 +27,61 @@ class _Pass:
     """For each example of a causal model, the positions of all its tokens that are read."""
 
 
-def score_examples(
-    examples: Sequence[Example], root: Root, device: torch.device, loss_scale: float | None = None
-) -> Scores:
-    """`device` takes the inputs. For `loss_scale`, see `head_scores`."""
+class _Targets(NamedTuple):
+    """The supervised tokens of a pass."""
+
+    places: Tensor
+    labels: Tensor
+    owners: Tensor
+
+
+def _arranged(examples: Sequence[Example], root: Root, device: torch.device, share: bool) -> tuple[_Pass, _Targets]:
     root.forget_lengths()
     if root.structure.is_encoder_decoder:
         labels = [torch.tensor(example.labels, dtype=torch.long) for example in examples]
         work = _encoder_decoder(examples, labels, root)
     else:
         labels = [torch.tensor(example.labels[1:], dtype=torch.long) for example in examples]
-        work = _packed(examples, root) if root.fast.packing else _padded(examples, root)
+        work = _packed(examples, root, share) if root.fast.packing else _padded(examples, root)
     all_labels = torch.cat(labels)
     supervised = all_labels != IGNORED
     owners = torch.repeat_interleave(torch.tensor([len(each) for each in labels]))[supervised]
     inputs = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in work.inputs.items()}
-    places = torch.cat(list(work.places))[supervised]
+    targets = _Targets(torch.cat(list(work.places))[supervised], all_labels[supervised], owners)
+    return _Pass(inputs, work.places, work.tokens), targets
+
+
+def head_inputs(
+    examples: Sequence[Example], root: Root, device: torch.device
+) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The last hidden states that predict the targets, and the function from some of those to their logits."""
+    work, targets = _arranged(examples, root, device, share=True)
+    head, hidden, tail = _up_to_head(root, work.inputs, targets.places)
+    device = hidden.device
+    return hidden, lambda states: root(lambda _: head_logits(head, tail, autocast_input(states.to(device))))
+
+
+def score_examples(
+    examples: Sequence[Example],
+    root: Root,
+    device: torch.device,
+    loss_scale: float | None = None,
+    token_loss: TokenLoss | None = None,
+    share: bool = False,
+) -> Scores:
+    """`device` takes the inputs. For `loss_scale`, see `head_scores`.
+
+    Equal beginnings are read once, but in training only if they may `share`: with dropout they differ.
+    """
+    work, (places, labels, owners) = _arranged(examples, root, device, share or not root.training)
     with router_logits(root) as routers:
-        loss, logprobs, greedy = _run(root, inputs, places, all_labels[supervised], loss_scale)
+        if root.fast.head:
+            head, hidden, tail = _up_to_head(root, work.inputs, places)
+            loss, logprobs, greedy = head_scores(head, hidden, labels.to(hidden.device), loss_scale, tail, token_loss)
+        else:
+            logits = root.model(**work.inputs, use_cache=False).logits
+            logits = logits.flatten(0, 1)[places.to(logits.device)]
+            loss, logprobs, greedy = logit_scores(logits, labels.to(logits.device), token_loss)
     zeros = torch.zeros(len(examples), dtype=torch.float64)
     misses = zeros.index_add(0, owners, (~greedy.cpu()).double())
     scores = Scores(loss, zeros.index_add(0, owners, logprobs.cpu().double()), misses == 0)
@@ -52,12 +91,7 @@ def score_examples(
     return scores._replace(loss=loss + root.router_aux_loss_coef * balance, balance=float(balance.detach()))
 
 
-def _run(
-    root: Root, inputs: dict[str, Any], places: Tensor, labels: Tensor, loss_scale: float | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    if not root.fast.head:
-        logits = root.model(**inputs, use_cache=False).logits
-        return logit_scores(logits.flatten(0, 1)[places.to(logits.device)], labels.to(logits.device))
+def _up_to_head(root: Root, inputs: dict[str, Any], places: Tensor) -> tuple[nn.Linear, Tensor, HeadTail]:
     head = root.model.get_output_embeddings()
     taken = []
 
@@ -71,8 +105,7 @@ def _run(
     with head.register_forward_pre_hook(take), head.register_forward_hook(replace):
         tail = measured_tail(root.fast.head_tail, root.model(**inputs, use_cache=False).logits)
     hidden = taken.pop()
-    hidden = hidden.index_select(0, places.to(hidden.device))
-    return head_scores(head, hidden, labels.to(hidden.device), loss_scale, tail)
+    return head, hidden.index_select(0, places.to(hidden.device)), tail
 
 
 def pad(sequences: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor, Tensor]:
@@ -92,9 +125,9 @@ def _read(example: Example, root: Root) -> Sequence[int]:
     return ids[:-1] if 1 < len(ids) <= root.structure.rope_rescale_from and not root.balances_experts else ids
 
 
-def _packed(examples: Sequence[Example], root: Root) -> _Pass:
+def _packed(examples: Sequence[Example], root: Root, share: bool) -> _Pass:
     sequences = [_read(example, root) for example in examples]
-    packed_batch = pack(sequences, share=not root.training)  # with dropout, equal beginnings differ
+    packed_batch = pack(sequences, share=share, by_sequence=root.training)
     places = [path[: len(each.input_ids) - 1] for path, each in zip(packed_batch.paths, examples, strict=True)]
     return _Pass(packed_batch.inputs(), places, packed_batch.paths)
 

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from shardwise.examples import Example
+from shardwise.runtime.criterion import Criterion
 from shardwise.weights.sources import TensorSource
 
 
 class Engine(Protocol):
     balance: float
 
-    def step(self, examples: Sequence[Example], tokens: int, learning_rate: float) -> tuple[list[float], float]: ...
+    def step(
+        self, examples: Sequence[Example], divisor: int, learning_rate: float, criterion: Criterion
+    ) -> tuple[list[float], float]: ...
 
     def seeded(self, seed: int) -> AbstractContextManager[None]: ...
 
@@ -34,3 +37,6 @@ class Position:
     step: int = 0
     best_step: int | None = None
     best_loss: float | None = None
+    lowest_loss: float | None = None
+    """For early stopping, as is the number of evaluations since it."""
+    evaluations_since: int = 0

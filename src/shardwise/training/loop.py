@@ -1,11 +1,11 @@
-"""The training loop. It is the same for every layout and any number of processes."""
+"""The training loop. It is the same for every objective, every layout and any number of processes."""
 
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from shardwise.data.mixing import Mixture, shuffled
 from shardwise.errors import ShardwiseError
@@ -13,18 +13,23 @@ from shardwise.group import Group
 from shardwise.options.training import TrainOptions
 from shardwise.progress import progress
 from shardwise.training.interfaces import Engine, Position
-from shardwise.training.metrics import Line, Record
+from shardwise.training.metrics import Journal, Line
+from shardwise.training.objectives.base import Objective, ObjectiveFailed, Totals
 from shardwise.training.saving import Saver
 from shardwise.training.schedule import learning_rates, total_steps
 from shardwise.training.signals import stop_requests
 
 logger = logging.getLogger(__name__)
 
+_SHOWN = 2  # examples of each step whose completions are kept
+
 
 @contextmanager
 def _naming(step: int) -> Iterator[None]:
     try:
         yield
+    except ObjectiveFailed:
+        raise
     except ShardwiseError as error:
         raise ShardwiseError(f"Training stopped at step {step}: {error}") from error
 
@@ -32,74 +37,103 @@ def _naming(step: int) -> Iterator[None]:
 @dataclass(frozen=True)
 class Loop:
     engine: Engine
+    objective: Objective
     mixture: Mixture
     encoder_decoder: bool
     evaluate: Callable[[], dict[str, float]] | None
     saver: Saver
-    record: Record
+    journal: Journal
     options: TrainOptions
     group: Group
 
     def run(self, position: Position) -> None:
         options = self.options
         total = total_steps(options, self.mixture.steps_in_epoch)
-        rate = learning_rates(options, total)
-        untrained = self._evaluated(position).best_loss if options.eval_on_start and position.step == 0 else None
+        rate, untrained = learning_rates(options, total), None
         with stop_requests() as stop, progress("Steps", total, position.step) as advance:
-            for step in range(position.step + 1, total + 1):
-                line = self._step(step, rate(step - 1))
-                self.record(line)
-                advance(1, f"loss {line['loss']:.3f}")
-                position = replace(position, step=step)
-                if step == total or (options.eval_steps and step % options.eval_steps == 0):
-                    position = self._evaluated(position)
-                stopping = self.group.any(stop.is_set()) and step < total
-                due = options.save_steps and (step % options.save_steps == 0 or step == total)
-                if due or stopping or position.best_step == step or step == total:
-                    with _naming(step):  # so that ruined weights never replace a checkpoint, or become the model
-                        self.engine.check(self.mixture.batch(step - 1)[0][1])
-                if due or stopping or position.best_step == step:
-                    self.saver.checkpoint(self.engine, position)
-                if stopping:
-                    raise KeyboardInterrupt(f"Stopped after step {step}, which is saved. Continue with --resume.")
+            try:
+                if options.eval_on_start and position.step == 0:
+                    untrained = self._evaluated(position).best_loss
+                ended = self._out_of_patience(position) or self.group.any(self.journal.wants_end)
+                while position.step < total and not ended:
+                    line = self._step(position.step + 1, rate(position.step))
+                    position = replace(position, step=position.step + 1)
+                    self.journal.record(line)
+                    advance(1, f"loss {line['loss']:.3f}")
+                    ended = position.step == total or self.group.any(self.journal.wants_end)
+                    if ended or (options.eval_steps and position.step % options.eval_steps == 0):
+                        position = self._evaluated(position)
+                        ended |= self._out_of_patience(position) or self.group.any(self.journal.wants_end)
+                    self._save(position, ended=ended, stopping=self.group.any(stop.is_set()) and not ended)
+            except ObjectiveFailed as error:
+                self._save(position, ended=False, stopping=False, failed=True)
+                raise ShardwiseError(
+                    f"Training stopped after step {position.step}, which is saved: {error}\n"
+                    "Correct that, and continue with --resume."
+                ) from error
             if untrained is not None and position.best_loss is not None and untrained < position.best_loss:
                 logger.warning("No trained step is better than the start. Try a lower --learning-rate.")
             self.saver.result(self.engine, position)
 
+    def _save(self, position: Position, *, ended: bool, stopping: bool, failed: bool = False) -> None:
+        step, every = position.step, self.options.save_steps
+        due = stopping or failed or position.best_step == step or (every and (step % every == 0 or ended))
+        if due or ended:
+            with _naming(step):  # so that ruined weights never replace a checkpoint, or become the model
+                self.engine.check(self.mixture.batch(max(step - 1, 0))[0][1].sequences[0])
+        if due:
+            self.saver.checkpoint(self.engine, position)
+        if stopping:
+            raise KeyboardInterrupt(f"Stopped after step {step}, which is saved. Continue with --resume.")
+
     def _step(self, step: int, learning_rate: float) -> Line:
-        started, group = time.perf_counter(), self.group
+        started, group, seed = time.perf_counter(), self.group, self.options.seed
         batch = self.mixture.batch(step - 1)
-        tokens = Counter[str]()
-        for source, example in batch:
-            tokens[source] += example.targets(self.encoder_decoder)
-        mine = list(group.share(sorted(batch, key=lambda item: -item[1].length(self.encoder_decoder))))
-        with _naming(step), self.engine.seeded(shuffled(step, 2**32, (self.options.seed, group.rank))):
-            logprobs, norm = self.engine.step([example for _, example in mine], tokens.total(), learning_rate)
-        losses = dict.fromkeys(sorted(tokens), 0.0)
-        for part in group.gather([(source, logprob) for (source, _), logprob in zip(mine, logprobs, strict=True)]):
-            for source, logprob in part:
-                losses[source] -= logprob
+        mine = list(group.share(sorted(range(len(batch)), key=lambda at: -batch[at][1].length(self.encoder_decoder))))
+        with _naming(step):
+            lesson = self.objective.lesson(
+                [batch[at][1] for at in mine], [shuffled(at, 2**62, (seed, step)) for at in mine]
+            )
+            with self.engine.seeded(shuffled(step, 2**32, (seed, group.rank))):
+                divisor = sum(group.gather(lesson.weight))
+                scores, norm = self.engine.step(lesson.sequences, divisor, learning_rate, lesson.criterion)
+        outcomes = dict(chain.from_iterable(group.gather(list(zip(mine, lesson.outcomes(scores), strict=True)))))
+        for shown in filter(None, (outcomes[at].shown for at in range(len(batch))[:_SHOWN])):
+            self.journal.keep({"step": step, **shown})
+        totals = Totals(outcomes.values())
         line = {
             "step": step,
-            "loss": sum(losses.values()) / tokens.total(),
+            "loss": totals.loss,
+            **totals.metrics,
             "learning_rate": learning_rate,
             "grad_norm": norm,
-            "tokens": tokens.total(),
+            "tokens": totals.tokens,
             "seconds": time.perf_counter() - started,
         }
         if self.options.router_aux_loss_coef:
-            line["aux_loss"] = sum(group.gather(self.engine.balance)) / tokens.total()
-        several = len(self.mixture.sources) > 1
-        return line | {f"train_{source}_loss": loss / tokens[source] for source, loss in losses.items() if several}
+            line["aux_loss"] = sum(group.gather(self.engine.balance)) / divisor
+        for source in sorted({source for source, _ in batch}) if len(self.mixture.sources) > 1 else ():
+            line[f"train_{source}_loss"] = Totals(each for at, each in outcomes.items() if batch[at][0] == source).loss
+        return line
 
     def _evaluated(self, position: Position) -> Position:
         if self.evaluate is None:
             return position
         with _naming(position.step):
             losses = self.evaluate()
-        self.record({"step": position.step, **losses})
+        self.journal.record({"step": position.step, **losses})
         loss = losses["eval_loss"]
         logger.info("Step %d: evaluation loss %.4f.", position.step, loss)
+        if position.lowest_loss is None or loss < position.lowest_loss:
+            position = replace(position, lowest_loss=loss, evaluations_since=0)
+        else:
+            position = replace(position, evaluations_since=position.evaluations_since + 1)
         if self.options.load_best_model_at_end and (position.best_loss is None or loss < position.best_loss):
             return replace(position, best_step=position.step, best_loss=loss)
         return position
+
+    def _out_of_patience(self, position: Position) -> bool:
+        patience = self.options.early_stopping_patience
+        if ended := patience is not None and position.evaluations_since >= patience:
+            logger.info("Ending early, as %d evaluations in a row have not lowered the loss.", patience)
+        return ended

@@ -1,8 +1,9 @@
 """Where a run's numbers go: `metrics.jsonl`, and any trackers."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,35 @@ from shardwise.errors import ShardwiseError, first_line, import_extra
 from shardwise.files.atomic import writing
 from shardwise.options.training import RunOptions
 
-METRICS_FILE = "metrics.jsonl"
+METRICS_FILE, COMPLETIONS_FILE = "metrics.jsonl", "completions.jsonl"
 _TRACKER_MODULES = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
 
 Line = dict[str, Any]
 Record = Callable[[Line], None]
+
+
+Callback = Callable[[Line], object]
+
+
+@dataclass
+class Journal:
+    """Takes what the loop has to tell. On all processes but the first it has nowhere to put it."""
+
+    sinks: Sequence[Record] = ()
+    callbacks: Sequence[Callback] = ()
+    completions: Path | None = None
+    wants_end: bool = False
+    """Whether a callback has asked for the run to end."""
+
+    def record(self, line: Line) -> None:
+        for sink in self.sinks:
+            sink(line)
+        for callback in self.callbacks:
+            self.wants_end |= bool(callback(dict(line)))
+
+    def keep(self, shown: Line) -> None:
+        if self.completions is not None:
+            append_line(self.completions, shown)
 
 
 def read_metrics(path: Path) -> list[Line]:
@@ -24,6 +49,15 @@ def read_metrics(path: Path) -> list[Line]:
         with suppress(ValueError):
             lines.append(json.loads(text))
     return lines
+
+
+def as_text(line: Line) -> str:
+    return json.dumps(line) + "\n"
+
+
+def append_line(path: Path, line: Line) -> None:
+    with writing(path), path.open("a") as stream:
+        stream.write(as_text(line))
 
 
 def import_trackers(options: RunOptions) -> dict[str, Any]:
@@ -46,8 +80,7 @@ def recording(
             sinks.append(stack.enter_context(_wandb_run(trackers["wandb"], folder, run_id, name, settings)).log)
 
         def record(line: Line) -> None:
-            with writing(folder / METRICS_FILE), (folder / METRICS_FILE).open("a") as stream:
-                stream.write(json.dumps(line) + "\n")
+            append_line(folder / METRICS_FILE, line)
             for sink in sinks:
                 sink({name.encode(errors="backslashreplace").decode(): value for name, value in line.items()})
 

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardwise.data.vocabulary import Rendering
 from shardwise.errors import ShardwiseError
 from shardwise.options.base import flag, names_of
 from shardwise.options.data import ReadingOptions
+from shardwise.options.objective import ObjectiveOptions
 from shardwise.options.training import LoraOptions, OptimizerOptions
 
 # These decide what the saved weights, optimizer state and position in the data mean.
@@ -21,10 +23,25 @@ _FIXED = (
     *names_of(LoraOptions),
     *("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "llm_int8_skip_modules"),
     "quantize_experts",
+    *("objective", "teacher_model", "ref_model"),
 )
 # What a run did if it was saved before these options existed.
-_BEFORE_THEY_EXISTED = {"quantize_experts": False, "lora_target_parameters": [], "router_aux_loss_coef": 0}
-_APPLIED = (*(name for name in names_of(OptimizerOptions) if name not in _FIXED), "dtype")
+_BEFORE_THEY_EXISTED = {
+    "quantize_experts": False,
+    "lora_target_parameters": [],
+    "router_aux_loss_coef": 0,
+    "objective": "sft",
+    "warmup_ratio": 0,
+    "lora_init": None,
+    "tools": None,
+    "chat_template_kwargs": None,
+    "early_stopping_patience": None,
+}
+_APPLIED = (
+    *(name for name in (*names_of(OptimizerOptions), *names_of(ObjectiveOptions)) if name not in _FIXED),
+    "dtype",
+    "early_stopping_patience",
+)
 _OF_THE_RESULT = ("save_dtype", "merge", "load_best_model_at_end")
 # These change the examples by themselves. The two left out are what a stricter reader may ask the user to add.
 _OF_THE_EXAMPLES = (
@@ -33,7 +50,7 @@ _OF_THE_EXAMPLES = (
     "dataset_config",
 )
 
-READER_VERSION = 2
+READER_VERSION = 3
 """Raised whenever a fix makes the same files give other examples."""
 
 
@@ -51,6 +68,12 @@ class Identity:
     reader_version: int = 1
     corrections: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By a source's hash, the fixes since version 1 of the readers that applied to it."""
+    rendering: Mapping[str, Any] = field(default_factory=dict)
+    """The fields of a `Rendering`."""
+
+    def kept_rendering(self) -> Rendering:
+        """For a run that goes on from this one."""
+        return Rendering(**self.rendering) if self.rendering else Rendering(lenient=True)
 
     def changes_from(self, earlier: "Identity") -> list[str]:
         """The changed settings that will be applied. A change that cannot be is refused."""

@@ -15,6 +15,7 @@ from typing import Any
 
 import yaml
 
+from shardwise.data.vocabulary import Rendering
 from shardwise.errors import ShardwiseError, some_of
 from shardwise.files import atomic
 from shardwise.files.checkpoint import (
@@ -27,14 +28,24 @@ from shardwise.files.checkpoint import (
 )
 from shardwise.options.recipes import RECIPE_FILE
 from shardwise.options.training import RunOptions
-from shardwise.training.metrics import METRICS_FILE, read_metrics
+from shardwise.training.metrics import COMPLETIONS_FILE, METRICS_FILE, as_text, read_metrics
 from shardwise.training.resuming import Identity
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _RESULTS = ("model", "adapter", "report.html")
-_OURS = (*_RESULTS, "checkpoints", "rejected-model", "rejected-adapter", "tensorboard", "wandb", METRICS_FILE, RUN_FILE)
+_OURS = (
+    *_RESULTS,
+    "checkpoints",
+    "rejected-model",
+    "rejected-adapter",
+    "tensorboard",
+    "wandb",
+    METRICS_FILE,
+    COMPLETIONS_FILE,
+    RUN_FILE,
+)
 
 
 class RunFolder:
@@ -102,6 +113,14 @@ class RunFolder:
                 raise ShardwiseError(
                     f"This run reads {path}, which its own output would replace. Choose another --output-dir."
                 )
+
+    def rendering(self) -> Rendering:
+        """How the run that this one continues rendered its chats. It is needed before the data is read."""
+        identity = self._record.get("identity")
+        if self._given is not None or (identity is None and self._continues):
+            start = self.resume_point()
+            identity = start and start.state["identity"]
+        return Identity(**identity).kept_rendering() if identity else Rendering()
 
     def is_finished(self, identity: Identity) -> bool:
         if not self._record.get("finished") or self._given is not None:
@@ -182,7 +201,10 @@ class RunFolder:
 
     def _rewind(self, identity: Identity, start: Checkpoint | None) -> None:
         step = start.state["step"] if start else 0
-        earlier = read_metrics(start.path.parent.parent / METRICS_FILE) if start else []
+        earlier = {
+            name: read_metrics(start.path.parent.parent / name) if start else []
+            for name in (METRICS_FILE, COMPLETIONS_FILE)
+        }
         if (recipe := self.path / RECIPE_FILE).exists() and not (self.path / RUN_FILE).exists():
             logger.warning("Your own %s is kept as recipe.original.yaml.", recipe)
             recipe.rename(recipe.with_suffix(".original.yaml"))
@@ -202,10 +224,9 @@ class RunFolder:
             self.path / RECIPE_FILE,
             yaml.safe_dump(dict(identity.settings), sort_keys=False, allow_unicode=True),
         )
-        atomic.write_text(
-            self.path / METRICS_FILE,
-            "".join(json.dumps(line) + "\n" for line in earlier if line["step"] <= step),
-        )
+        for name, lines in earlier.items():
+            if lines or name == METRICS_FILE or (self.path / name).exists():
+                atomic.write_text(self.path / name, "".join(as_text(line) for line in lines if line["step"] <= step))
 
     def _write_record(self, identity: Identity, *, finished: bool) -> None:
         record = {

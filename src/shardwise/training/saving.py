@@ -35,6 +35,8 @@ class Saver:
     """Of the last checkpoint that this process took part in. The first is read back and checked."""
 
     def checkpoint(self, engine: Engine, position: Position) -> None:
+        if self.group.from_leader(checkpoint_path(self.folder.checkpoints, position.step).exists()):
+            return
         expected = engine.exact_loss(self.check.example) if self._saved_step is None else None
         weights, state = engine.weights(), engine.state()
         path = checkpoint_path(self.folder.checkpoints, position.step)
@@ -76,8 +78,7 @@ class Saver:
         expected = engine.exact_loss(self.check.example) if best is None else None
         trained = best or engine.weights()
         if fault := self._on_the_first(engine, lambda: self._write_result(trained, expected)):
-            if self._saved_step != position.step:
-                self.checkpoint(engine, position)
+            self.checkpoint(engine, position)
             raise ShardwiseError(
                 f"{fault}\nThe training is kept in {best or checkpoint_path(self.folder.checkpoints, position.step)}. "
                 "Check the disk, and make the model from that folder with shardwise export."

@@ -19,5 +19,6 @@ def learning_rates(options: OptimizerOptions, total: int) -> Callable[[int], flo
     peak, kind = options.learning_rate or 0.0, options.lr_scheduler_type
     kind = "constant_with_warmup" if kind == "constant" else kind
     stand_in = torch.optim.SGD([torch.zeros(())], lr=max(peak, 1e-6))
-    factor = get_scheduler(kind, stand_in, options.warmup_steps, total).lr_lambdas[0]
+    warmup = options.warmup_steps or math.ceil(total * options.warmup_ratio)
+    factor = get_scheduler(kind, stand_in, warmup, total).lr_lambdas[0]
     return lambda done: peak * float(factor(done))

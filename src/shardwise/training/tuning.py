@@ -2,9 +2,11 @@
 
 import copy
 import hashlib
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,10 +16,12 @@ from shardwise.files.folder import ModelFolder
 from shardwise.hf_internals import balancing_loss_of
 from shardwise.model import edits
 from shardwise.model.adapter_files import Adapter, merged, read_adapter
+from shardwise.model.edits import token_matrices
 from shardwise.model.export import write_adapter, write_model
 from shardwise.model.exporting.side_files import SideFiles
 from shardwise.model.key_matching import match_tensors
-from shardwise.model.lora import add_lora
+from shardwise.model.lora import Lora, add_lora
+from shardwise.model.lora_init import started_from
 from shardwise.model.quantise import quantised_part, refuse_full_training
 from shardwise.model.spec import ModelSpec
 from shardwise.options.training import TrainOptions
@@ -25,15 +29,26 @@ from shardwise.weights.experts import Stacked
 from shardwise.weights.quantised import Quantising
 from shardwise.weights.sources import TensorSource
 
+logger = logging.getLogger(__name__)
+
+_ALIKE = 0.99  # the cosine of two rows
 Weights = Mapping[str, TensorSource]
 
 
 class Tuning:
     def __init__(
-        self, base: ModelSpec, folders: Sequence[ModelFolder], vocabulary: Vocabulary, options: TrainOptions
+        self,
+        base: ModelSpec,
+        folders: Sequence[ModelFolder],
+        vocabulary: Vocabulary,
+        options: TrainOptions,
+        first: Adapter | None = None,
     ) -> None:
+        """LoRA goes on from the `first` adapter, if there is one."""
         self.fingerprint = _fingerprint(base)
-        self._dropout = options.dropout
+        self._dropout = 0.0 if options.dropout is None and options.objective in ("dpo", "grpo") else options.dropout
+        self.has_dropout = self._dropout != 0 or options.lora_dropout > 0
+        self._first = first
         self.side_files = SideFiles(base, vocabulary.tokenizer, options.trust_remote_code)
         self._base = _with_end_tokens(edits.with_tokens(base, vocabulary.new_ids, options.seed), vocabulary, options)
         self._lora, self._quantisation = (
@@ -56,6 +71,17 @@ class Tuning:
                 )
             name = _lasting_name(base.name)
             self._lora = add_lora(self._base, options, vocabulary.new_ids, options.seed, name, options.revision)
+            self._lora = replace(self._lora, spec=started_from(first, self._lora)) if first else self._lora
+            _note_untrained_ends(base, self._lora, vocabulary)
+
+    @property
+    def generation_config(self) -> Any:
+        return self._base.generation_config
+
+    @property
+    def initial(self) -> ModelSpec:
+        """The model as the run began, frozen."""
+        return merged(self._base, self._first) if self._first else self._base
 
     def spec(self, checkpoint: Path | None) -> ModelSpec:
         """The model to train, with a checkpoint's weights if there is one."""
@@ -101,6 +127,23 @@ class Tuning:
         adapter = read_adapter(ModelFolder(str(checkpoint)))
         assert adapter is not None, "the settings of a LoRA run were checked against the checkpoint's"
         return adapter
+
+
+def _note_untrained_ends(base: ModelSpec, lora: Lora, vocabulary: Vocabulary) -> None:
+    """A base model's spare tokens have almost equal rows in its head, which LoRA on the blocks cannot tell apart."""
+    head = token_matrices(base.skeleton())[-1]
+    source = base.sources[head]
+    if not (vocabulary.has_chats and source.has_numbers) or head in lora.spec.trained:
+        return
+    added = [index for index in vocabulary.tokenizer.added_tokens_decoder if index < vocabulary.new_ids.start][:256]
+    rows = torch.nn.functional.normalize(source.gather(added).float(), dim=1) if added else torch.empty(0)
+    for end in set(vocabulary.reply_end_ids) & set(added):
+        if (rows @ rows[added.index(end)] > _ALIKE).sum() > 1:
+            logger.warning(
+                "Replies end with %s, which this model seems never to have been trained on. With LoRA alone it may "
+                "not learn to stop. Add --lora-modules-to-save %s.",
+                *(vocabulary.tokenizer.convert_ids_to_tokens(end), head.rpartition(".")[0]),
+            )
 
 
 def _lasting_name(name: str) -> str:

@@ -18,7 +18,7 @@ def prompts(request, tmp_path, monkeypatch):
     def call(name, content):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
         (tmp_path / name).write_bytes(content)
-        return read_prompts(tmp_path / name if request.param == "file" else Path("-"), "utf-8")
+        return list(read_prompts(tmp_path / name if request.param == "file" else Path("-"), "utf-8"))
 
     return call
 
@@ -35,9 +35,9 @@ def test_another_encoding_is_refused(prompts, codec):
 
 def test_system_is_used_and_other_keys_are_named(prompts, caplog):
     rows = [{"prompt": "Hi", "System": "Be brief"}, {"messages": BRIEF[1:], "system": "Be brief"}]
-    lines = [*map(json.dumps, rows), '{"prompt": 3.50, "system": "", "answer": "b", "tools": [1]}']
+    lines = [*map(json.dumps, rows), '{"prompt": 3.50, "system": "", "answer": "b"}']
     assert prompts("a.jsonl", "\n".join(lines).encode()) == [BRIEF, BRIEF, "3.50"]
-    assert "'answer'" in caplog.text and "'tools'. Tools are not supported" in caplog.text
+    assert "'answer'" in caplog.text
 
 
 def test_a_table_without_its_ending_gets_a_note(prompts, caplog):

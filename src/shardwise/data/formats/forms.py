@@ -1,53 +1,51 @@
 """Recognises what a row is by its keys, and turns it into a record."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
-from shardwise.data.formats.messages import list_of, messages_of, text_of
-from shardwise.data.readers.rows import BadRow, Message
-from shardwise.data.remarks import Remarks, plain
+from shardwise.data.formats.kinds import PaddedExample, Pair, Record, Text, Wanted
+from shardwise.data.formats.messages import chat_of, messages_of
+from shardwise.data.formats.values import list_of, text_of
+from shardwise.data.readers.rows import BadRow, IsPair, Message
+from shardwise.data.remarks import Remarks, is_empty, plain
 from shardwise.errors import ShardwiseError, did_you_mean, some_of
 from shardwise.examples import IGNORED, Example
 
-
-@dataclass(frozen=True)
-class Text:
-    text: str
-
-
-@dataclass(frozen=True)
-class Pair:
-    prompt: str
-    completion: str
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: Sequence[Message]
-
-
-Record = Text | Pair | Chat | Example
-
+_OF_A_CHAT = ("system", "tools", "chat_template_kwargs")
+_MESSAGE, _TREE = (("message_id", "text", "role"), ("parent_id",)), (("message_tree_id", "prompt"), ())
 # Each form's required keys and optional ones. The first that a row has in full is taken.
-_FORMS = {
-    "tokens": (("input_ids",), ("labels", "attention_mask")),
-    "messages": (("messages",), ("system",)),
-    "message": (("message_id", "text", "role"), ("parent_id",)),
-    "alpaca": (("instruction", "output"), ("input", "system", "history")),
-    "pair": (("prompt", "completion"), ("system",)),
-    "tree": (("message_tree_id", "prompt"), ()),
-    "dialogue": (("text", "labels"), ("episode_done",)),
-    "text": (("text",), ()),
+_FORMS: dict[Wanted, dict[str, tuple[tuple[str, ...], tuple[str, ...]]]] = {
+    "replies": {
+        "tokens": (("input_ids",), ("labels", "attention_mask")),
+        "messages": (("messages",), _OF_A_CHAT),
+        "message": _MESSAGE,
+        "alpaca": (("instruction", "output"), ("input", "history", *_OF_A_CHAT)),
+        "pair": (("prompt", "completion"), _OF_A_CHAT),
+        "tree": _TREE,
+        "dialogue": (("text", "labels"), ("episode_done",)),
+        "text": (("text",), ()),
+    },
+    "pairs": {
+        "choice": (("chosen", "rejected"), ("prompt", "messages", "instruction", "input", "history", *_OF_A_CHAT)),
+        "message": _MESSAGE,
+        "tree": _TREE,
+    },
+    "prompts": {"prompt": (("prompt",), _OF_A_CHAT), "unanswered": (("messages",), _OF_A_CHAT)},
 }
-_KEYS = {key for required, optional in _FORMS.values() for key in required + optional}
+_EXPECTED = {
+    "replies": "make no known form, such as text, prompt and completion, instruction and output, or messages. Map "
+    "them, as in --columns prompt=question,completion=answer",
+    "pairs": "make no pair, which --objective dpo needs. Map them, as in --columns chosen=better,rejected=worse",
+    "prompts": "hold no prompt, which --objective grpo needs. Map one, as in --columns prompt=question",
+}
 _SYNONYMS = {
     "conversations": ("messages",),
     "conversation": ("messages",),
     "response": ("output", "completion"),
     "context": ("input",),
     "system_prompt": ("system",),
+    "functions": ("tools",),
 }
 # A flat Open-Assistant message is also ranked and filtered by these.
 OASST_KEYS = ("rank", "deleted", "review_result", "lang", "label")
@@ -56,24 +54,26 @@ OASST_KEYS = ("rank", "deleted", "review_result", "lang", "label")
 class Recogniser:
     """`columns` maps roles, such as `prompt`, to the user's column names. They then decide the form."""
 
-    def __init__(self, columns: Mapping[str, str]) -> None:
+    def __init__(self, columns: Mapping[str, str], wanted: Wanted = "replies") -> None:
+        self._wanted, self._forms = wanted, _FORMS[wanted]
+        self._keys = keys = {key for required, optional in self._forms.values() for key in required + optional}
         for role in columns:
-            if role not in _KEYS:
+            if role not in keys:
                 raise ShardwiseError(
-                    f"--columns cannot map '{role}'.{did_you_mean(role, _KEYS)} It maps: {', '.join(sorted(_KEYS))}."
+                    f"--columns cannot map '{role}'.{did_you_mean(role, keys)} It maps: {', '.join(sorted(keys))}."
                 )
         self._columns = {role: plain(column) for role, column in columns.items()}
         self._seen: dict[tuple[Any, ...], tuple[str, dict[str, Any], list[Any]]] = {}
 
     def knows(self, column: str) -> bool:
-        return plain(column) in (*_KEYS, *_SYNONYMS, *self._columns.values())
+        return plain(column) in (*self._keys, *_SYNONYMS, *self._columns.values())
 
     def recognise(self, value: Any) -> tuple[str, dict[str, Any], dict[Any, Any]]:
         """The form's name, what the form reads under our names for its keys, and the rest of the row."""
         if isinstance(value, BadRow):
             raise value
         if isinstance(value, str | list):
-            value = {"text" if isinstance(value, str) else "messages": value}
+            value = {"prompt" if self._wanted == "prompts" else "text" if isinstance(value, str) else "messages": value}
         if not isinstance(value, Mapping):
             raise BadRow(f"{value!r:.40} is not an object with named fields")
         keys = tuple(key for key, item in value.items() if item is not None)
@@ -81,7 +81,7 @@ class Recogniser:
             if len(self._seen) > 1000:
                 self._seen.clear()
             form, names = self._match(keys)
-            read = (*_FORMS[form][0], *_FORMS[form][1], *OASST_KEYS * (form == "message"))
+            read = (*self._forms[form][0], *self._forms[form][1], *OASST_KEYS * (form == "message"))
             names = {name: key for name, key in names.items() if name in read}
             self._seen[keys] = form, names, [key for key in keys if key not in names.values()]
         form, names, others = self._seen[keys]
@@ -100,7 +100,7 @@ class Recogniser:
         names = {role: present[word] for word, roles in _SYNONYMS.items() if word in present for role in roles}
         names |= present | {role: present[column] for role, column in self._columns.items()}
         strange = [key for key in present if not self.knows(key)]
-        forms = {form: parts for form, parts in _FORMS.items() if self._columns.keys() <= {*parts[0], *parts[1]}}
+        forms = {form: parts for form, parts in self._forms.items() if self._columns.keys() <= {*parts[0], *parts[1]}}
         for form, (required, optional) in forms.items():
             if self._columns.keys() == {"text"} and form != "text":
                 continue
@@ -115,15 +115,12 @@ class Recogniser:
                     )
                 if all(key in names for key in required):
                     return form, names
-        if "chosen" in present and "rejected" in present:
-            raise BadRow(
-                "it is a preference pair (chosen and rejected), and preference training is not supported. To learn "
-                f"the chosen reply alone, use --columns {'completion' if 'prompt' in names else 'messages'}=chosen"
+        if self._wanted == "replies" and "chosen" in present and "rejected" in present:
+            raise IsPair(
+                "it is a preference pair (chosen and rejected), which needs --objective dpo. To learn the chosen "
+                f"reply alone, use --columns {'completion' if 'prompt' in names else 'messages'}=chosen"
             )
-        raise BadRow(
-            f"its keys ({some_of(keys, 8)}) make no known form, such as text, prompt and completion, instruction "
-            "and output, or messages. Map them, as in --columns prompt=question,completion=answer"
-        )
+        raise BadRow(f"its keys ({some_of(keys, 8)}) {_EXPECTED[self._wanted]}")
 
 
 def record_of(form: str, row: Mapping[str, Any], remarks: Remarks) -> Record:
@@ -134,20 +131,35 @@ def record_of(form: str, row: Mapping[str, Any], remarks: Remarks) -> Record:
         return Text(text_of(row["text"], "text", remarks))
     if form == "tokens":
         return _tokens(row)
-    system = [Message("system", text_of(row["system"], "system", remarks), False)] if row.get("system") else []
+    system = system_of(row, remarks)
     if form == "messages":
-        return Chat(system + messages_of(row["messages"], remarks))
+        return chat_of(system + messages_of(row["messages"], remarks), row)
     if form == "alpaca":
-        return Chat(system + _alpaca(row, remarks))
+        return chat_of(system + alpaca_turns(row, remarks), row)
     prompt, completion = row["prompt"], row["completion"]
-    if not (system or isinstance(prompt, list) or isinstance(completion, list)):
+    if not is_chat(row, prompt, completion):
         return Pair(text_of(prompt, "prompt", remarks), text_of(completion, "completion", remarks))
-    context = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-    replies = completion if isinstance(completion, list) else [{"role": "assistant", "content": completion}]
-    return Chat([*system, *messages_of(context, remarks, to_learn=False), *messages_of(replies, remarks)])
+    context = messages_of(as_turns(prompt, "user"), remarks, to_learn=False)
+    return chat_of([*system, *context, *messages_of(as_turns(completion, "assistant"), remarks)], row)
 
 
-def _alpaca(row: Mapping[str, Any], remarks: Remarks) -> list[Message]:
+def system_of(row: Mapping[str, Any], remarks: Remarks) -> list[Message]:
+    return [Message("system", text_of(row["system"], "system", remarks), False)] if row.get("system") else []
+
+
+def is_chat(row: Mapping[str, Any], *values: Any) -> bool:
+    return not all(is_empty(row.get(key)) for key in _OF_A_CHAT) or any(isinstance(v, list | Mapping) for v in values)
+
+
+def as_turns(value: Any, role: str) -> list[Any]:
+    return (
+        value
+        if isinstance(value, list)
+        else [value if isinstance(value, Mapping) else {"role": role, "content": value}]
+    )
+
+
+def alpaca_turns(row: Mapping[str, Any], remarks: Remarks) -> list[Message]:
     question = "\n\n".join(
         text_of(row[key], key, remarks) for key in ("instruction", "input") if row.get(key, "") != ""
     )
@@ -170,8 +182,3 @@ def _tokens(row: Mapping[str, Any]) -> Example:
     if min(ids, default=0) < 0 or any(label < 0 and label != IGNORED for label in labels):
         raise BadRow(f"it has a negative token id; only labels may be {IGNORED}")
     return PaddedExample(ids, labels, mask) if not all(mask) else Example(ids, labels)
-
-
-@dataclass(frozen=True)
-class PaddedExample(Example):
-    mask: Sequence[int]

@@ -1,98 +1,148 @@
-"""Reads the values inside a row: texts, lists and chat messages."""
+"""Reads chat messages, with their reasoning, tool calls and typed parts."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from shardwise.data.readers.json_values import Number, loads
-from shardwise.data.readers.rows import ROW_LIMIT, BadRow, Message
+from shardwise.data.formats.tools import calls_of, tools_of
+from shardwise.data.formats.values import list_of, parsed, text_of, truth_of
+from shardwise.data.readers.rows import BadRow, Chat, Message, ToolCall
 from shardwise.data.remarks import Remarks, plain
-from shardwise.data.tokenizing import half_character
 from shardwise.errors import some_of
 
+_CALL = "function_call"
 _ROLES = {
     "system": "system",
+    "developer": "developer",
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", _CALL, "tool_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "function_call_output"), "tool"),
 }
-_TOOL_ROLES = ("tool", "function", "function_call", "observation", "ipython")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 REJECTED = "label: false"
+THINK, END_THINK = "<think>", "</think>"
 
 
-def text_of(value: Any, name: str, remarks: Remarks) -> str:
-    if isinstance(value, list) and all(isinstance(part, Mapping | str) for part in value):
-        parts = [part if isinstance(part, str) else part.get("text") for part in value]
-        if not all(isinstance(part, str) for part in parts):
-            raise BadRow(f"its {name} has a part that is not text, such as an image")
-        others = (item for part in value if isinstance(part, Mapping) for item in part.items())
-        remarks.unused((item for item in others if item[0] not in ("type", "text")), "a text part's ")
-        value = "".join(map(str, parts))
-    elif isinstance(value, Number) and value == value:
-        remarks.corrections.add("numbers are kept as typed")
-        value = value.typed
-    elif type(value) in (int, float) and value == value:
-        value = str(value)
-    if not isinstance(value, str):
-        raise BadRow(f"its {name} is {value!r:.40}, not text")
-    if len(value) > ROW_LIMIT:
-        raise BadRow(f"its {name} has over {ROW_LIMIT:,} characters, which is the limit")
-    if half := half_character(value):
-        raise BadRow(f"its {name} holds {half!r}, which is half of a character")
-    return value
+def chat_of(messages: Iterable[Message], row: Mapping[str, Any]) -> Chat:
+    """With the row's `tools` and `chat_template_kwargs`."""
+    variables = parsed(row.get("chat_template_kwargs") or "{}", "chat_template_kwargs")
+    if not isinstance(variables, Mapping):
+        raise BadRow("its chat_template_kwargs are not a JSON object")
+    return Chat(_with_calls_matched(messages), tools_of(row.get("tools", ())), variables)
 
 
-def parsed(value: Any, name: str) -> Any:
-    """A list or object, which a table can hold only as JSON text."""
-    try:
-        return loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError:
-        raise BadRow(f"its {name} is text, and not JSON") from None
+def _with_calls_matched(messages: Iterable[Message]) -> list[Message]:
+    """Calls that follow a reply join it, and each result learns the name of its call, which some templates print."""
+    joined: list[Message] = []
+    open_calls: list[ToolCall] = []
+    for message in messages:
+        if message.calls and not (message.content or message.reasoning) and joined and joined[-1].role == "assistant":
+            message = replace(joined[-1], calls=joined.pop().calls + message.calls)
+        if message.role == "assistant":
+            open_calls = list(message.calls)
+        elif (given := message.answers) and open_calls:
+            call = next((each for each in open_calls if given.id and each.id == given.id), open_calls[0])
+            open_calls.remove(call)
+            message = replace(message, answers=ToolCall(given.name or call.name, {}, given.id or call.id))
+        joined.append(message)
+    return joined
 
 
-def list_of(value: Any, name: str) -> list[Any]:
-    value = parsed(value, name)
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(value, list | tuple):
-        raise BadRow(f"its {name} is not a list")
-    return list(value)
-
-
-def truth_of(value: Any) -> bool | None:
-    """True or false, also as the words that a table holds. None for anything else, such as a class number."""
-    return None if isinstance(value, list | Mapping) else {"true": True, "false": False}.get(plain(value))
+def inline_reasoning(content: str) -> tuple[str, str]:
+    """The reasoning with which a reply begins, if it does, and the rest."""
+    before, end, after = content.partition(END_THINK)
+    if not (end and before.lstrip().startswith(THINK)):
+        return "", content
+    return before.lstrip().removeprefix(THINK).strip(), after.lstrip()
 
 
 def messages_of(value: Any, remarks: Remarks, *, to_learn: bool = True) -> list[Message]:
     return [message_of(item, remarks, to_learn=to_learn) for item in list_of(value, "conversation")]
 
 
+class _Fields:
+    """A message's values, by their keys in any letter case. Those that are never taken get a note."""
+
+    def __init__(self, item: Mapping[Any, Any]) -> None:
+        self.left = {plain(key): (key, value) for key, value in item.items() if value is not None}
+        self.repeated = [pair for pair in item.items() if self.left.get(plain(pair[0]), pair)[0] != pair[0]]
+
+    def get(self, name: str) -> Any:
+        return self.left.get(name, (name, None))[1]
+
+    def take(self, *names: str) -> Any:
+        return next((self.left.pop(name)[1] for name in names if name in self.left), None)
+
+
 def message_of(item: Any, remarks: Remarks, *, to_learn: bool = True, read_elsewhere: Collection[str] = ()) -> Message:
     """Unless `to_learn`, the message is context, and gets no loss whatever its role."""
     if not isinstance(item, Mapping):
         raise BadRow(f"the message {item!r:.40} has no role and content")
-    keys = {plain(key): key for key, value in item.items() if value is not None}
-    fields = {name: item[key] for name, key in keys.items()}
-    role_key = next((name for name in ("role", "from") if name in fields), None)
-    content_key = next((name for name in ("content", "value", "text") if name in fields), None)
-    if fields.get("tool_calls") or (content_key is None and fields.get("function_call")):
-        raise BadRow("a message has tool calls, which are not supported")
-    if role_key is None or content_key is None:
-        raise BadRow(f"a message needs a role and content, and has {some_of(fields, 6) or 'nothing'}")
-    if (given := plain(fields[role_key])) in _TOOL_ROLES:
-        raise BadRow(f"a message has the role '{given}', and tool calls and their results are not supported")
-    if given not in _ROLES:
-        raise BadRow(f"the role {str(fields[role_key])[:60]!r} is unknown; use system, user or assistant")
-    role, used = _ROLES[given], [role_key, content_key, *read_elsewhere]
-    supervised = to_learn and role == "assistant"
-    if to_learn and fields.get("weight") in ((0, 1) if supervised else (0,)):
-        used.append("weight")
-        supervised = supervised and fields["weight"] == 1
-    if supervised and (wanted := truth_of(fields.get("label"))) is not None:
-        used.append("label")
-        if not (supervised := wanted):
-            remarks.rejected_replies += 1
-            remarks.corrections.add(f"replies with {REJECTED} are left out")
-    if len(item) > 2:
-        used_keys = [keys[name] for name in used if name in keys]
-        remarks.unused((pair for pair in item.items() if pair[0] not in used_keys), "a message's ")
-    return Message(role, text_of(fields[content_key], "message", remarks), supervised)
+    fields = _Fields(item)
+    names, given = list(fields.left), fields.take("role", "from")
+    if given is None and str(fields.get("type")).startswith(_CALL):  # an item of OpenAI's Responses API
+        given = fields.take("type")
+    content = fields.take("content", "value", "text", "output")
+    if given == _CALL and content is None:
+        content, fields = item, _Fields({})
+    if given is None or (content is None and not {"tool_calls", _CALL, *_REASONING} & set(names)):
+        raise BadRow(f"a message needs a role and content, and has {some_of(names, 6) or 'nothing'}")
+    if plain(given) not in _ROLES:
+        raise BadRow(f"the role {str(given)[:60]!r} is unknown; use system, user, assistant or tool")
+    role = _ROLES[plain(given)]
+    if role == "assistant":
+        message = _reply(content, fields, remarks, is_call=plain(given).endswith("_call"))
+    elif role == "tool":
+        call = ToolCall(str(fields.take("name") or ""), {}, str(fields.take("tool_call_id", "call_id") or ""))
+        message = Message(role, _result(content, remarks), False, answers=call)
+    else:
+        message = Message(role, text_of(content, "message", remarks), False)
+    if to_learn and _is_learned(role, fields, remarks):
+        message = replace(message, supervised=True)
+    left = (pair for name, pair in fields.left.items() if name not in read_elsewhere)
+    remarks.unused([*left, *fields.repeated], "a message's ")
+    return message
+
+
+def _is_learned(role: str, fields: _Fields, remarks: Remarks) -> bool:
+    learned = role == "assistant"
+    for name in ("weight", "loss_weight"):
+        if fields.get(name) in ((0, 1) if learned else (0,)):
+            learned &= fields.take(name) == 1
+            remarks.corrections.update(["loss_weight is applied"] * (name == "loss_weight"))
+    if learned and truth_of(fields.get("label")) is not None and not truth_of(fields.take("label")):
+        remarks.rejected_replies += 1
+        remarks.corrections.add(f"replies with {REJECTED} are left out")
+        return False
+    return learned
+
+
+def _result(content: Any, remarks: Remarks) -> str:
+    """A tool's result may be any JSON value."""
+    is_parts = isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content)
+    if isinstance(content, Mapping | list | bool) and not (is_parts and content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    return text_of(content, "tool's result", remarks)
+
+
+def _reply(content: Any, fields: _Fields, remarks: Remarks, *, is_call: bool) -> Message:
+    thoughts = [fields.take(name) for name in _REASONING if isinstance(fields.get(name), str | list)]
+    reasoning = next(filter(None, (text_of(each, "reasoning", remarks) for each in thoughts)), "")
+    calls = [call for name in ("tool_calls", _CALL) if name in fields.left for call in calls_of(fields.take(name))]
+    if is_call:
+        inline, content = inline_reasoning(content) if isinstance(content, str) else ("", content)
+        return Message("assistant", "", False, reasoning or inline, (*calls, *calls_of(content)))
+    if isinstance(content, list):
+        parts, content = content, []
+        for part in parts:
+            kind = plain(part.get("type")) if isinstance(part, Mapping) else "text"
+            if kind in _REASONING:
+                reasoning += text_of(part.get(kind) or part.get("value") or part.get("text", ""), "reasoning", remarks)
+            elif kind in ("tool_call", "tool_use", _CALL):
+                calls += calls_of(part.get("value") or part.get(kind) or part)
+            else:
+                content.append(part)
+    return Message(
+        "assistant", "" if content is None else text_of(content, "message", remarks), False, reasoning, tuple(calls)
+    )

@@ -54,15 +54,38 @@ def _rank(node: Node) -> float:
     return math.inf if math.isnan(rank) else rank
 
 
-def paths_through(node: Node, top_k: int) -> list[list[Node]]:
-    """Each path to a last reply, through the `top_k` best replies to each prompt and every follow-up."""
-    if _says(node, "deleted", "true") or _says(node, "review_result", "false"):
-        return []
-    is_reply = message_in_tree(node, Remarks()).role == "assistant"
+def _is_removed(node: Node) -> bool:
+    return _says(node, "deleted", "true") or _says(node, "review_result", "false")
+
+
+def _is_reply(node: Node) -> bool:
+    return message_in_tree(node, Remarks()).role == "assistant"
+
+
+def _children(node: Node) -> list[Node]:
+    """The best ranked first."""
     children = node.get("replies") or []
     if not isinstance(children, list) or not all(isinstance(child, Mapping) for child in children):
         raise BadRow("its replies are not a list of messages")
-    branches = [paths for child in sorted(children, key=_rank) if (paths := paths_through(child, top_k))]
+    return sorted(children, key=_rank)
+
+
+def ranked_paths(node: Node) -> list[list[Node]]:
+    """For each prompt that has replies of different ranks: the path to it, its best reply and its worst."""
+    if _is_removed(node):
+        return []
+    children = [child for child in _children(node) if not _is_removed(child)]
+    ranked = [child for child in children if _rank(child) < math.inf and not _is_reply(node)]
+    own = [[ranked[0], ranked[-1]]] if ranked and _rank(ranked[0]) < _rank(ranked[-1]) else []
+    return [[node, *path] for path in [*own, *(path for child in children for path in ranked_paths(child))]]
+
+
+def paths_through(node: Node, top_k: int) -> list[list[Node]]:
+    """Each path to a last reply, through the `top_k` best replies to each prompt and every follow-up."""
+    if _is_removed(node):
+        return []
+    is_reply = _is_reply(node)
+    branches = [paths for child in _children(node) if (paths := paths_through(child, top_k))]
     below = [path for paths in (branches if is_reply else branches[:top_k]) for path in paths]
     return [[node, *path] for path in below] or ([[node]] if is_reply else [])
 

@@ -6,13 +6,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardwise.data.formats.forms import Chat, Recogniser, Record, record_of
-from shardwise.data.formats.messages import REJECTED, parsed, truth_of
-from shardwise.data.formats.open_assistant import FlatMessages, Node, depth_checked, message_in_tree, paths_through
+from shardwise.data.formats.forms import Recogniser, record_of
+from shardwise.data.formats.kinds import Record, Wanted
+from shardwise.data.formats.messages import REJECTED
+from shardwise.data.formats.open_assistant import (
+    FlatMessages,
+    Node,
+    depth_checked,
+    message_in_tree,
+    paths_through,
+    ranked_paths,
+)
 from shardwise.data.formats.parlai import Episode, unmarked
+from shardwise.data.formats.preferences import choice_after, choice_of, prompt_of
+from shardwise.data.formats.values import parsed, truth_of
 from shardwise.data.readers.containers import TextFile, parts_of
 from shardwise.data.readers.json_rows import unwrapped
-from shardwise.data.readers.rows import BadRow, Row, TooLarge
+from shardwise.data.readers.rows import BadRow, Chat, IsPair, PairsGiven, Row, TooLarge
 from shardwise.data.remarks import Remarks, plain
 from shardwise.errors import ShardwiseError
 from shardwise.options.data import ReadingOptions
@@ -35,6 +45,7 @@ class Tally:
     """Rows read are rows used plus rows dropped."""
 
     skip_bad_rows: bool
+    wanted: Wanted = "replies"
     read: int = 0
     used: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
@@ -48,6 +59,8 @@ class Tally:
     def bad(self, where: str, error: BadRow, rows: int = 1) -> None:
         problem = f"{where}: {error}."
         if not self.skip_bad_rows:
+            if isinstance(error, IsPair):
+                raise PairsGiven(problem) from None
             raise ShardwiseError(f"{problem}\nCorrect the row, or pass --skip-bad-rows.") from None
         self.dropped["bad row"] += rows
         self.first_bad = self.first_bad or problem
@@ -63,10 +76,12 @@ class Tally:
 
 
 def read_entries(source: Any, options: ReadingOptions, tally: Tally) -> Iterator[Entry]:
-    recogniser = Recogniser(options.column_names())
+    recogniser = Recogniser(options.column_names(), tally.wanted)
     flat = _Flat(options, tally)  # a tree's messages may be in several files
     for part in parts_of(source, options.encoding, recogniser.knows, tally.remarks):
         if isinstance(part, TextFile):
+            if tally.wanted != "replies":
+                raise ShardwiseError(f"{part.path} is plain text, and this objective needs rows of {tally.wanted}.")
             tally.read += 1
             yield Entry(str(part.path), [part])
         else:
@@ -89,6 +104,9 @@ def _from_rows(
         tally.read += 1
         try:
             form, row, others = recogniser.recognise(value)
+            if tally.wanted == "prompts":
+                yield Entry(where, [prompt_of(row, others, remarks)])
+                continue
             wanted = form not in _FORMS_WITH_A_REPLY or _take_label(others)
             remarks.unused(others.items())
             if not wanted:
@@ -103,12 +121,12 @@ def _from_rows(
                 flat.add(where, row)
             elif form == "tree":
                 tally.trees += 1
-                paths = _paths(parsed(row["prompt"], "prompt"), options)
+                paths = _paths(parsed(row["prompt"], "prompt"), options, tally)
                 if not paths:
                     tally.dropped[_PASSED_OVER] += 1
-                yield from [Entry(where, _chats(paths, remarks))] if paths else []
+                yield from [Entry(where, _chats(paths, tally))] if paths else []
             else:
-                yield Entry(where, [record_of(form, row, remarks)])
+                yield Entry(where, [choice_of(row, remarks) if form == "choice" else record_of(form, row, remarks)])
         except BadRow as error:
             tally.bad(where, error)
     if episode is not None and episode.rows:
@@ -118,16 +136,21 @@ def _from_rows(
 
 
 @depth_checked()
-def _paths(root: Any, options: ReadingOptions) -> list[list[Node]]:
+def _paths(root: Any, options: ReadingOptions, tally: Tally) -> list[list[Node]]:
     message_in_tree(root, Remarks())  # refuses a root that is no message
     wanted = not options.oasst_lang or root.get("lang") in options.oasst_lang
-    return paths_through(root, options.oasst_top_k) if wanted else []
+    if not wanted:
+        return []
+    return ranked_paths(root) if tally.wanted == "pairs" else paths_through(root, options.oasst_top_k)
 
 
-def _chats(paths: list[list[Node]], remarks: Remarks) -> list[Record]:
+def _chats(paths: list[list[Node]], tally: Tally) -> list[Record]:
     nodes = {id(node): node for path in paths for node in path}  # paths share their beginnings
-    messages = {key: message_in_tree(node, remarks) for key, node in nodes.items()}
-    return [Chat([messages[id(node)] for node in path]) for path in paths]
+    messages = {key: message_in_tree(node, tally.remarks) for key, node in nodes.items()}
+    chats = [[messages[id(node)] for node in path] for path in paths]
+    return [
+        choice_after(each[:-2], each[-2:-1], each[-1:], {}) if tally.wanted == "pairs" else Chat(each) for each in chats
+    ]
 
 
 class _Flat:
@@ -148,9 +171,9 @@ class _Flat:
             with self._tally.guard(where, rows=0):
                 with depth_checked():
                     root = self._messages.tree(identifier, body)
-                if paths := _paths(root, self._options):
+                if paths := _paths(root, self._options, self._tally):
                     used = len({node["message_id"] for path in paths for node in path})
                     left -= used
-                    yield Entry(where, _chats(paths, self._tally.remarks), used)
+                    yield Entry(where, _chats(paths, self._tally), used)
         if left:
             self._tally.dropped[_PASSED_OVER] += left

@@ -7,18 +7,19 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from shardwise.data.formats.messages import list_of, text_of
+from shardwise.data.formats.values import list_of, text_of
 from shardwise.data.readers.containers import TextFile, apparent_kind, read_file
 from shardwise.data.readers.json_rows import unwrapped
 from shardwise.data.readers.rows import BadRow, Row
 from shardwise.data.readers.text_files import bounded_lines, open_text
-from shardwise.data.remarks import Remarks, plain
-from shardwise.data.tokens import Prompt
+from shardwise.data.remarks import Remarks, is_empty, plain
+from shardwise.data.tokens import Messages, Prompt
 from shardwise.errors import ShardwiseError
 from shardwise.files.atomic import writing
 
 STANDARD_INPUT = "standard input"
 _KEYS = ("prompt", "messages", "input_ids", "text")
+_OF_THE_TEMPLATE = {"functions": "tools", "tools": "tools", "chat_template_kwargs": "chat_template_kwargs"}
 _SYSTEM_KEYS = ("system", "system_prompt")
 
 
@@ -87,5 +88,10 @@ def _prompt(value: Any, remarks: Remarks) -> Prompt:
         turns = prompt if is_list else [{"role": "user", "content": prompt}]
         prompt = [{"role": "system", "content": text_of(value[system], "system", remarks)}, *turns]
         used.append(system)
+    own = {name: key for key, name in _OF_THE_TEMPLATE.items() if key in keys and not is_empty(value[keys[key]])}
+    if own and (isinstance(prompt, str) or all(isinstance(item, Mapping) for item in prompt)):
+        prompt = Messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+        prompt.row = {name: value[keys[key]] for name, key in own.items()}
+        used += [keys[key] for key in own.values()]
     remarks.unused(pair for pair in value.items() if pair[0] not in used)
     return prompt  # type: ignore[no-any-return]

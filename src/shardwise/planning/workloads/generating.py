@@ -26,7 +26,7 @@ from shardwise.planning.workloads.base import (
 )
 from shardwise.replay import cpu_graph
 from shardwise.runtime.cache_sizes import BlockCache
-from shardwise.runtime.hybrid_decoding import FEWEST_IN_CHUNK
+from shardwise.runtime.decode.hybrid_decoding import FEWEST_IN_CHUNK
 from shardwise.runtime.limits import MOST_LEAD, ROWS_PICKED_TOGETHER, SORTED_BATCHES, CacheShape, DraftLimit
 from shardwise.runtime.runner import BatchLimit
 from shardwise.weights.quantised import QUANTISING_BYTES

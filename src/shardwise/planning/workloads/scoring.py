@@ -24,10 +24,12 @@ class Scoring(Workload):
     tokens: int
     """In all examples together."""
     batch_size: int | None = None
+    together: int = 1
+    """Sequences that must share a pass."""
 
     def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
         most = min(self.tokens, self.batch_size * self.length if self.batch_size else MOST_TOKENS)
-        for widen, tokens in product(widening_choices(facts), doublings(self.length, most)):
+        for widen, tokens in product(widening_choices(facts), doublings(self.together * self.length, most)):
             limit = self._pass_limit(facts, tokens)
             yield _ScoringCosts(facts, footprint, RunSettings(limit, widen=widen), self)
 

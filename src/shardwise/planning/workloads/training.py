@@ -40,6 +40,8 @@ class Training(Workload):
     processes: int = 1
     shardings: tuple[Sharding, ...] = (SINGLE,)
     """The ways of sharding that the plan may choose from."""
+    together: int = 1
+    """Sequences that must share a pass."""
 
     def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
         """Those that keep all that is trained in memory."""
@@ -86,10 +88,10 @@ class Training(Workload):
         return (False, True) if self.checkpointing is None else (self.checkpointing,)
 
     def _limits(self, facts: ModelFacts, most: int) -> list[BatchLimit]:
-        sizes = doublings(self.length, min(self.tokens, most))
+        sizes = doublings(least := self.together * self.length, min(self.tokens, most))
         sizes = sorted({*sizes, *(min(size * 3 // 2, sizes[-1]) for size in sizes[:2])})
         if self.micro_batch_tokens:
-            sizes = [max(min(self.micro_batch_tokens, self.tokens), self.length)]
+            sizes = [max(min(self.micro_batch_tokens, self.tokens), least)]
         return [self._pass_limit(facts, tokens) for tokens in sizes]
 
     def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwise import hf_internals
 from shardwise.examples import shared_length
-from shardwise.runtime.decoding import Decoding
+from shardwise.runtime.decode.decoding import Decoding
 from shardwise.runtime.root import Root
 
 

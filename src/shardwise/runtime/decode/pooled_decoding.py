@@ -12,11 +12,11 @@ from shardwise.layers.lazy_weight import drafting
 from shardwise.layers.packing import PackedBatch, continuing_span
 from shardwise.layers.slot_table import Indices, SlotTable
 from shardwise.runtime.context import DeviceContext
-from shardwise.runtime.decoding import SharedDecoding
+from shardwise.runtime.decode.decoding import SharedDecoding
+from shardwise.runtime.decode.prefix_cache import Claim, PrefixCache
+from shardwise.runtime.decode.static_steps import StaticSteps
 from shardwise.runtime.limits import CacheShape
-from shardwise.runtime.prefix_cache import Claim, PrefixCache
 from shardwise.runtime.root import Root
-from shardwise.runtime.static_steps import StaticSteps
 
 
 class Node(NamedTuple):

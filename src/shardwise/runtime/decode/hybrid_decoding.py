@@ -10,7 +10,7 @@ import torch
 
 from shardwise import hf_internals
 from shardwise.layers.kv_cache import hybrid_cache
-from shardwise.runtime.decoding import SharedDecoding
+from shardwise.runtime.decode.decoding import SharedDecoding
 
 FEWEST_IN_CHUNK = 2
 """A recurrent block takes a single token for a decoding step, and does not mask it if it is padding."""

@@ -19,9 +19,9 @@ from shardwise.kernels.slot_lookup import ABSENT
 from shardwise.layers.kv_cache import CacheState, shared_cache
 from shardwise.layers.slot_table import Indices, SlotTable
 from shardwise.runtime.context import DeviceContext
+from shardwise.runtime.decode.static_steps import StaticSteps
 from shardwise.runtime.root import Root
 from shardwise.runtime.scoring import pad
-from shardwise.runtime.static_steps import StaticSteps
 from shardwise.weights.open_file import check_mapped_files
 
 

@@ -1,0 +1,167 @@
+"""Gives each objective what it needs besides the engine: a teacher, a reference or a sampler, and room for them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+
+from transformers import GenerationConfig
+
+from shardwise.api.data import TrainingData
+from shardwise.api.frozen import Frozen, frozen_spec
+from shardwise.data.vocabulary import Vocabulary
+from shardwise.engines.base import Engine
+from shardwise.errors import ShardwiseError
+from shardwise.generation.completions import Generator
+from shardwise.generation.requests import Job
+from shardwise.generation.scheduler import Tally
+from shardwise.generation.settings import Settings
+from shardwise.group import Group
+from shardwise.hf_internals import Tokenizer
+from shardwise.model.spec import ModelSpec
+from shardwise.options.generation import GenerationOptions
+from shardwise.options.training import TrainOptions
+from shardwise.planning.beside import JointPlan
+from shardwise.planning.costs import FLOAT
+from shardwise.planning.planner import Planner
+from shardwise.planning.workloads.generating import Generating
+from shardwise.planning.workloads.scoring import Scoring
+from shardwise.planning.workloads.training import Training
+from shardwise.runtime.limits import BatchLimit
+from shardwise.runtime.root import Root
+from shardwise.training.held_out import held_out_batches
+from shardwise.training.objectives.base import Objective
+from shardwise.training.objectives.distill import Distill
+from shardwise.training.objectives.dpo import Dpo
+from shardwise.training.objectives.grpo import Grpo, Sample
+from shardwise.training.objectives.reference import ReferenceScores
+from shardwise.training.objectives.rewards import Rewards
+from shardwise.training.objectives.sft import Sft
+from shardwise.training.tuning import Tuning
+
+
+@dataclass(frozen=True)
+class Steps:
+    done: int
+    total: int
+
+
+class Helpers:
+    """In order: made, `assemble`, `plan`, `loaded`, `objective`."""
+
+    def __init__(
+        self, options: TrainOptions, tuning: Tuning, vocabulary: Vocabulary, data: TrainingData, dry_run: bool
+    ) -> None:
+        self._options, self._tuning, self._data, self._tokenizer = options, tuning, data, vocabulary.tokenizer
+        self._rewards = Rewards(options.reward_funcs)
+        self._spec: ModelSpec | None = None
+        self.frozen: Frozen | None = None
+        opened = partial(frozen_spec, vocabulary=vocabulary, options=options, dry_run=dry_run)
+        if options.objective == "distill":
+            self._spec = opened(options.teacher_model, "--teacher-model")
+        elif options.objective == "dpo" or (options.objective == "grpo" and options.beta):
+            self._spec = tuning.initial if options.ref_model is None else opened(options.ref_model, "--ref-model")
+
+    def assemble(self, student: Root, work: Training) -> None:
+        self._student, self._work = student, work
+        self.frozen = Frozen(self._spec, student, work.length) if self._spec else None
+        if self.frozen and self._options.objective == "distill" and not self.frozen.root.fast.head:
+            raise ShardwiseError(
+                f"The logits of {self.frozen.spec.name} do not come from one linear layer, so they cannot be made a "
+                "chunk at a time.\nChoose another --teacher-model."
+            )
+
+    def plan(self, joint: JointPlan, planner: Planner | None, longest_input: int) -> None:
+        """`planner` is the frozen model's."""
+        options, work = self._options, self._work
+        scoring = Scoring(work.length, work.tokens, together=work.together, length_shares=work.length_shares)
+        if planner and options.objective == "dpo":
+            self._frozen_plan = planner.plan(scoring)
+            joint.add_earlier("reference", self._frozen_plan, 1)
+        elif planner and self.frozen and options.objective == "distill":
+            states = 2 * work.tokens * self.frozen.root.structure.width * FLOAT
+            self._frozen_plan = joint.add_model("teacher", planner, scoring, states)
+        elif planner:
+            self._frozen_plan = joint.add_model("reference", planner, scoring, 0)
+        if options.objective == "grpo":
+            prompts = work.tokens // (work.length * options.num_generations)
+            sampling = Generating(longest_input, options.max_completion_length, prompts, options.num_generations)
+            self._sampling = joint.add_sampling(sampling).settings.limit
+
+    @contextmanager
+    def loaded(self, steps: Steps, group: Group) -> Iterator[None]:
+        """Before the engine, so that DPO's reference has the whole budget to itself."""
+        with ExitStack() as stack:
+            self._runner = None
+            if self.frozen:
+                stack.callback(self.frozen.release)
+                self._runner = self.frozen.runner(self._frozen_plan)
+            if self.frozen and self._runner and self._options.objective == "dpo":
+                self._scores = stack.enter_context(closing(ReferenceScores()))
+                mixture, held_out = (
+                    self._data.mixture,
+                    list(held_out_batches(self._data.held_out, self._options.batch_size)),
+                )
+                once = not mixture.weights
+                needed = range(
+                    steps.done * (once and steps.total <= mixture.steps_in_epoch),
+                    min(steps.total, mixture.steps_in_epoch) if once else steps.total,
+                )
+                batches = chain(
+                    ([source.examples[at] for at in places] for source, places in held_out),
+                    ([example for _, example in mixture.batch(step)] for step in needed),
+                )
+                self._scores.score(self._runner, batches, len(held_out) + len(needed), group)
+                self.frozen.release()
+            yield
+
+    def objective(self, engine: Engine, group: Group) -> Objective:
+        options, student, share = self._options, self._student, not self._tuning.has_dropout
+        encoder_decoder = student.structure.is_encoder_decoder
+        if options.objective == "dpo":
+            return Dpo(self._scores, options.beta or 0.1, options.loss_type, encoder_decoder, share)
+        if options.objective == "grpo":
+            settings = _sampling_settings(self._tuning.generation_config, options, student)
+            sample = partial(_sample, engine, self._sampling, self._tokenizer, settings)
+            return Grpo(
+                sample,
+                self._rewards,
+                self._runner,
+                options.beta or 0,
+                options.temperature,
+                encoder_decoder,
+                share,
+                group,
+            )
+        return Distill(self._runner) if self._runner else Sft(encoder_decoder)
+
+
+def _sampling_settings(own: GenerationConfig, options: TrainOptions, root: Root) -> Settings:
+    """Only the model's special tokens carry over, so that samples come from the distribution that is trained."""
+    tokens = {name: getattr(own, name) for name in ("bos_token_id", "eos_token_id", "decoder_start_token_id")}
+    how = GenerationOptions(
+        do_sample=True,
+        top_k=0,
+        temperature=options.temperature,
+        seed=options.seed,
+        max_new_tokens=options.max_completion_length,
+        num_return_sequences=options.num_generations,
+    )
+    return Settings(GenerationConfig(**tokens), how, root.model, root.structure)
+
+
+def _sample(
+    engine: Engine,
+    limit: BatchLimit,
+    tokenizer: Tokenizer,
+    settings: Settings,
+    prompts: Sequence[Sequence[int]],
+    seeds: Sequence[int],
+) -> list[list[Sample]]:
+    jobs = (
+        Job(at, settings.request(prompt), seed) for at, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True))
+    )
+    with engine.sampler(limit) as runner:
+        found = dict(Generator(runner, tokenizer, settings, Tally(), None).complete(jobs, lambda: None))
+    return [[Sample(each.token_ids, each.text) for each in found[at]] for at in range(len(prompts))]

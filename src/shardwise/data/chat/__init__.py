@@ -1,0 +1,1 @@
+"""Renders chats with their template, and finds what the model must write."""

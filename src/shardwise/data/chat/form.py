@@ -1,0 +1,59 @@
+"""From a chat to token ids: as a prompt, or as examples with labels on what the model must write."""
+
+from collections.abc import Collection, Iterator
+from functools import cached_property
+
+from shardwise.data.chat.coverage import left_out
+from shardwise.data.chat.encoding import ChatEncoder, Hidden, covers
+from shardwise.data.chat.replies import Replies
+from shardwise.data.chat.template import Template
+from shardwise.data.readers.rows import Chat
+from shardwise.data.remarks import Remarks
+from shardwise.examples import IGNORED, Example
+
+
+class ChatFormat:
+    def __init__(self, template: Template, stop_tokens: Collection[str] = (), *, lenient: bool = False) -> None:
+        """`stop_tokens` are those at which the model stops already. For `lenient`, see `Replies`."""
+        self.template, self._encoder = template, ChatEncoder(template.tokenizer)
+        self._stop_tokens, self._lenient = stop_tokens, lenient
+
+    @cached_property
+    def replies(self) -> Replies:
+        return Replies(self.template, self._stop_tokens, lenient=self._lenient)
+
+    def _prepared(self, chat: Chat, remarks: Remarks) -> tuple[Chat, Hidden]:
+        if unknown := self.template.unknown(chat.variables):
+            remarks.note("variables", f"The chat template never reads {unknown[0]!r}, of chat_template_kwargs.")
+        return self._encoder.hide(self.template.adapted(chat))
+
+    def prompt(self, chat: Chat, remarks: Remarks, most: int) -> list[int]:
+        """The first `most` ids of what precedes the next reply. A part that the template leaves out gets a note."""
+        chat, hidden = self._prepared(chat, remarks)
+        text = self.template.apply(chat, generation_prompt=True)
+        for part in left_out(self.template, chat, reply=False):
+            remarks.note(part, f"The chat template leaves out {part}, so it has no effect.")
+        return self._encoder.tokens(text, hidden, most)[0]
+
+    def end_of_prompt(self, chat: Chat, remarks: Remarks, characters: int) -> tuple[list[int], bool]:
+        """The ids of at most so many last characters of what precedes the next reply, and whether any are left off."""
+        chat, hidden = self._prepared(chat, remarks)
+        text = self.template.apply(chat, generation_prompt=True)
+        self.replies.refuse(left_out(self.template, chat, reply=False), remarks)
+        start = max(len(text) - characters, 0)
+        return self._encoder.tokens(text, hidden, None, (start, len(text)))[0], start > 0
+
+    def examples(self, chat: Chat, remarks: Remarks, most: int, characters: int) -> Iterator[Example]:
+        """Each has at most `most` tokens, from the first `characters` of its text."""
+        chat, hidden = self._prepared(chat, remarks)
+
+        def too_long(context: str) -> bool:
+            return len(context) > most and len(self._encoder.tokens(context[:characters], hidden, most)[0]) == most
+
+        for rendered in self.replies.rendered(chat, remarks, too_long):
+            ids, spans = self._encoder.tokens(rendered.text[:characters], hidden, most)
+            labels = [
+                token if any(covers(span, reply) for reply in rendered.replies) else IGNORED
+                for token, span in zip(ids, spans, strict=True)
+            ]
+            yield Example(ids, labels)

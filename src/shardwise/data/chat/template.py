@@ -1,0 +1,172 @@
+"""Applies a chat template, giving it reasoning and tool calls in the form that it takes."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+import jinja2
+
+from shardwise.data.formats.messages import END_THINK, THINK, inline_reasoning
+from shardwise.data.formats.tools import given_tools
+from shardwise.data.readers.rows import BadRow, Chat, Message, TooLarge, ToolCall
+from shardwise.errors import ShardwiseError, first_line
+from shardwise.hf_internals import Tokenizer
+from shardwise.options.data import RESERVED_VARIABLES, TemplateOptions
+
+logger = logging.getLogger(__name__)
+
+MESSAGE_LIMIT = 10_000
+_MARKS = re.compile(r"73914(\d{6})58462")
+_TIME = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+QUESTION = Message("user", "?", False)
+
+
+def mark(number: int) -> str:
+    """A stand-in for a text. It is all digits, so that no filter of a template changes it."""
+    return f"73914{number:06}58462"
+
+
+def marks_in(text: str) -> set[int]:
+    return set(map(int, _MARKS.findall(text)))
+
+
+def check_count(messages: Sequence[Message]) -> None:
+    if len(messages) > MESSAGE_LIMIT:
+        raise TooLarge(f"it has {len(messages):,} messages, and the limit is {MESSAGE_LIMIT:,}")
+
+
+class Template:
+    def __init__(self, tokenizer: Tokenizer, options: TemplateOptions, now: datetime | None = None) -> None:
+        """`now` is the time that the template is told, so that its text does not change while it is in use."""
+        if not tokenizer.is_fast:
+            raise ShardwiseError("Chats need a tokenizer that has a tokenizer.json. Name one with --tokenizer.")
+        self.tokenizer, self._now = tokenizer, now or datetime.now()
+        self._tools, self._variables = given_tools(options.tools), options.chat_template_kwargs or {}
+        self._source = str(tokenizer.chat_template)
+        self.prints_time = bool(_TIME.search(self._source))
+        if unknown := self.unknown(self._variables):
+            logger.warning("--chat-template-kwargs: %s has no effect, as the template never reads it.", unknown[0])
+        if self._tools and not self._shows(Chat([QUESTION], [renamed(self._tools[0], mark(0))])):
+            raise ShardwiseError("The chat template has no place for --tools. Use a model or template that has one.")
+
+    def unknown(self, variables: Mapping[str, Any]) -> list[str]:
+        return [name for name in variables if not re.search(rf"\b{re.escape(str(name))}\b", self._source)]
+
+    def arguments(self, chat: Chat | None = None) -> dict[str, Any]:
+        """For `apply_chat_template`. A chat's own tools and variables come before those of the options."""
+        tools = list(chat.tools if chat and chat.tools else self._tools)
+        variables = {**self._variables, **(chat.variables if chat else {})}
+        if taken := [name for name in variables if name in RESERVED_VARIABLES]:
+            raise BadRow(f"its chat_template_kwargs cannot set {taken[0]}")
+        try:
+            source = self.tokenizer.get_chat_template(tools=tools or None)
+        except ValueError as error:
+            raise BadRow(f"no chat template suits it ({first_line(error)})") from error
+        dated = _TIME.sub(lambda call: json.dumps(self._now.strftime(call[2]), ensure_ascii=False), source)
+        return {**variables, "tools": tools or None, "chat_template": dated}
+
+    def apply(self, chat: Chat, *, generation_prompt: bool, call_form: tuple[bool, bool] | None = None) -> str:
+        messages = [self._as_given(message, call_form) for message in chat.messages]
+        return self._rendered(
+            list(map(_in_parts, messages)) if self._needs_parts else messages, chat, generation_prompt
+        )
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some multimodal templates take a message's content only as a list of typed parts."""
+
+        def shows(messages: list[dict[str, Any]]) -> bool:
+            try:
+                return marks_in(self._rendered(messages, None, False)) == {0, 1}
+            except BadRow:
+                return False
+
+        plain = [{"role": role, "content": mark(at)} for at, role in enumerate(("user", "assistant"))]
+        return not shows(plain) and shows(list(map(_in_parts, plain)))
+
+    def _rendered(self, messages: list[dict[str, Any]], chat: Chat | None, generation_prompt: bool) -> str:
+        try:
+            return str(
+                self.tokenizer.apply_chat_template(
+                    messages, tokenize=False, add_generation_prompt=generation_prompt, **self.arguments(chat)
+                )
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise ShardwiseError(
+                f"The chat template is not valid Jinja: {error.message}, line {error.lineno}. Correct it."
+            ) from error
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
+            raise BadRow(f"the chat template refuses it ({first_line(error)})") from error
+
+    def adapted(self, chat: Chat) -> Chat:
+        """With its roles and reasoning where this template looks for them."""
+        check_count(chat.messages)
+        return replace(chat, messages=list(map(self._adapted, chat.messages)), tools=chat.tools or self._tools)
+
+    def _adapted(self, message: Message) -> Message:
+        if message.role == "developer" and not re.search("""['"]developer['"]""", self._source):
+            return replace(message, role="system")
+        if message.reasoning and not self._has_reasoning_field and END_THINK in self._source:
+            content = f"{THINK}\n{message.reasoning.strip()}\n{END_THINK}\n\n{message.content}"
+            return replace(message, content=content, reasoning="")
+        if message.role == "assistant" and END_THINK in message.content and not message.reasoning:
+            reasoning, content = inline_reasoning(message.content)
+            if self._has_reasoning_field and not re.search(rf"""\(\s*['"]{END_THINK}""", self._source):
+                return replace(message, content=content, reasoning=reasoning)
+        return message
+
+    def _as_given(self, message: Message, call_form: tuple[bool, bool] | None) -> dict[str, Any]:
+        given: dict[str, Any] = {"role": message.role, "content": message.content}
+        if message.reasoning:
+            given |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning)
+        if message.answers:
+            given |= _present(name=message.answers.name, tool_call_id=message.answers.id)
+        if message.calls:
+            as_text, without_content = call_form or self._call_form
+            given["tool_calls"] = [_call(each, as_text) for each in message.calls]
+            given["content"] = message.content or (None if without_content else "")
+        return given
+
+    def _shows(self, chat: Chat, call_form: tuple[bool, bool] | None = None) -> bool:
+        """Whether mark 0 comes out, and not in a Python dict's own spelling."""
+        try:
+            text = self.apply(chat, generation_prompt=False, call_form=call_form)
+        except BadRow:
+            return False
+        return 0 in marks_in(text) and f"'{mark(0)}'}}" not in text
+
+    @cached_property
+    def _has_reasoning_field(self) -> bool:
+        return bool(re.search(r"""reasoning_content|[.'"](thinking|reasoning)\b""", self._source)) and any(
+            self._shows(Chat([QUESTION, Message("assistant", "!", False, mark(0))], (), variables))
+            for variables in ({}, {"enable_thinking": True, "thinking": True})
+        )
+
+    @cached_property
+    def _call_form(self) -> tuple[bool, bool]:
+        """Whether arguments are JSON text, and whether a reply with only calls has None as its content."""
+        chat = Chat([QUESTION, Message("assistant", "", False, "", (ToolCall("f", {"x": mark(0)}, "123456789"),))])
+        return next((form for form in product((False, True), (False, True)) if self._shows(chat, form)), (False, False))
+
+
+def renamed(tool: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    return {**tool, "function": {**tool["function"], "name": name}}
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    return message | {"content": [{"type": "text", "text": message["content"] or ""}]}
+
+
+def _present(**values: str) -> dict[str, str]:
+    return {key: value for key, value in values.items() if value}
+
+
+def _call(call: ToolCall, as_text: bool) -> dict[str, Any]:
+    arguments = json.dumps(call.arguments, ensure_ascii=False) if as_text else call.arguments
+    return {**_present(id=call.id), "type": "function", "function": {"name": call.name, "arguments": arguments}}

@@ -1,0 +1,90 @@
+"""Reads preference pairs, and the prompts that a model answers by itself."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from shardwise.data.formats.forms import alpaca_turns, as_turns, is_chat, system_of
+from shardwise.data.formats.kinds import Choice, Pair, Prompt
+from shardwise.data.formats.messages import chat_of, messages_of
+from shardwise.data.formats.values import list_of, text_of
+from shardwise.data.readers.rows import BadRow, Message
+from shardwise.data.remarks import Remarks
+from shardwise.examples import shared_length
+
+_SIDES = ("chosen", "rejected")
+_RESERVED = ("prompts", "completions", "completion_ids")
+
+
+def choice_of(row: Mapping[str, Any], remarks: Remarks) -> Choice:
+    sides = [_listed(row[side]) for side in _SIDES]
+    prompt = _listed(row.get("prompt", ""))
+    if not (is_chat(row, prompt, *sides) or "messages" in row or "instruction" in row):
+        chosen, rejected = (text_of(value, side, remarks) for side, value in zip(_SIDES, sides, strict=True))
+        return _of_texts(text_of(prompt, "prompt", remarks), chosen, rejected)
+    better, worse = (messages_of(as_turns(value, "assistant"), remarks) for value in sides)
+    if not (better and worse):
+        raise BadRow("one side of its pair has no message")
+    context = _context(row, prompt, remarks) if better[0].role == "assistant" else []
+    shared = min(shared_length(better, worse), len(better) - 1, len(worse) - 1)
+    if not (context or shared):
+        raise BadRow("it has no prompt, and its chosen and rejected do not begin with the same messages")
+    return choice_after([*system_of(row, remarks), *context, *better[:shared]], better[shared:], worse[shared:], row)
+
+
+def choice_after(
+    context: Sequence[Message], chosen: Sequence[Message], rejected: Sequence[Message], row: Mapping[str, Any]
+) -> Choice:
+    unlearned = [replace(message, supervised=False) for message in context]
+    return Choice(chat_of([*unlearned, *chosen], row), chat_of([*unlearned, *rejected], row))
+
+
+def _listed(value: Any) -> Any:
+    """A table holds messages as JSON text."""
+    if isinstance(value, str) and value.startswith(('[{"role"', '[{"content"', '[{"from"')):
+        return list_of(value, "list of messages")
+    return value
+
+
+def _context(row: Mapping[str, Any], prompt: Any, remarks: Remarks) -> list[Message]:
+    """For sides that hold only the replies. Sides that begin with the user's turn have their prompt in them."""
+    if "messages" in row:
+        return _unanswered(messages_of(row["messages"], remarks))
+    if "instruction" in row:
+        return alpaca_turns({**row, "output": ""}, remarks)[:-1]
+    remarks.unused((key, row.get(key)) for key in ("input", "history"))
+    return messages_of(as_turns(prompt, "user"), remarks) if prompt else []
+
+
+def _unanswered(messages: list[Message]) -> list[Message]:
+    return messages[:-1] if messages and messages[-1].role == "assistant" else messages
+
+
+def _of_texts(prompt: str, chosen: str, rejected: str) -> Choice:
+    if not prompt:
+        cut = shared_length(chosen, rejected)
+        cut -= chosen[:cut].endswith(" ")  # a space belongs to the word after it
+        prompt, chosen, rejected = chosen[:cut], chosen[cut:], rejected[cut:]
+    return Choice(Pair(prompt, chosen), Pair(prompt, rejected))
+
+
+def prompt_of(row: Mapping[str, Any], others: Mapping[Any, Any], remarks: Remarks) -> Prompt:
+    """The `others` are the row's remaining columns. A last message of the assistant's is left to the model to write."""
+    if taken := [key for key in others if key in _RESERVED]:
+        raise BadRow(f"its column {taken[0]} has the name of an argument that reward functions get. Rename it")
+    given = _listed(row["prompt"]) if "prompt" in row else list_of(row["messages"], "conversation")
+    columns = {str(key): value for key, value in others.items()}
+    if not is_chat(row, given):
+        text = text_of(given, "prompt", remarks)
+        return Prompt(text, _as_json({**columns, "prompts": text}))
+    turns, system = as_turns(given, "user"), system_of(row, remarks)
+    messages = messages_of(turns, remarks, to_learn=False)
+    if len(asked := _unanswered(messages)) < len(messages):
+        remarks.note("answered", "A last message of the assistant's is left out, as the model writes its own.")
+    shown = [*({"role": "system", "content": each.content} for each in system), *turns[: len(asked)]]
+    return Prompt(chat_of(system + asked, row), _as_json({**columns, "prompts": shown}))
+
+
+def _as_json(row: Mapping[str, Any]) -> Any:
+    return json.loads(json.dumps(row, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)))

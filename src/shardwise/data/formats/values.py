@@ -1,0 +1,61 @@
+"""Reads the values inside a row: texts, lists and truth values."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from shardwise.data.readers.json_values import Number, loads
+from shardwise.data.readers.rows import ROW_LIMIT, BadRow
+from shardwise.data.remarks import Remarks, plain
+from shardwise.data.tokenizing import half_character
+
+_TEXT_TYPES = ("text", "input_text", "output_text")
+
+
+def text_of(value: Any, name: str, remarks: Remarks) -> str:
+    if isinstance(value, list) and all(isinstance(part, Mapping | str) for part in value):
+        value = "".join(_text_part(part, name, remarks) for part in value)
+    elif isinstance(value, Number) and value == value:
+        remarks.corrections.add("numbers are kept as typed")
+        value = value.typed
+    elif type(value) in (int, float) and value == value:
+        value = str(value)
+    if not isinstance(value, str):
+        raise BadRow(f"its {name} is {value!r:.40}, not text")
+    if len(value) > ROW_LIMIT:
+        raise BadRow(f"its {name} has over {ROW_LIMIT:,} characters, which is the limit")
+    if half := half_character(value):
+        raise BadRow(f"its {name} holds {half!r}, which is half of a character")
+    return value
+
+
+def _text_part(part: Mapping[str, Any] | str, name: str, remarks: Remarks) -> str:
+    if isinstance(part, str):
+        return part
+    kind = plain(part.get("type") or "text")
+    key = "value" if kind in _TEXT_TYPES and part.get("text") is None else "text"
+    if not isinstance(text := part.get(key), str):
+        raise BadRow(f"its {name} has a part of the type {kind[:40]!r} that is not text, and only text is read")
+    remarks.unused((item for item in part.items() if item[0] not in ("type", key)), "a text part's ")
+    return text
+
+
+def parsed(value: Any, name: str) -> Any:
+    """A list or object, which a table can hold only as JSON text."""
+    try:
+        return loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError:
+        raise BadRow(f"its {name} is text, and not JSON") from None
+
+
+def list_of(value: Any, name: str) -> list[Any]:
+    value = parsed(value, name)
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, list | tuple):
+        raise BadRow(f"its {name} is not a list")
+    return list(value)
+
+
+def truth_of(value: Any) -> bool | None:
+    """True or false, also as the words that a table holds. None for anything else, such as a class number."""
+    return None if isinstance(value, list | Mapping) else {"true": True, "false": False}.get(plain(value))

@@ -1,0 +1,61 @@
+"""Goes on from an adapter that exists: its settings become the run's, and its tensors the starting weights."""
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from shardwise.errors import ShardwiseError, some_of
+from shardwise.files.folder import ModelFolder
+from shardwise.model.adapter_config import lora_settings
+from shardwise.model.adapter_files import PREFIX, Adapter, read_adapter
+from shardwise.model.lora import Lora
+from shardwise.model.spec import ModelSpec
+from shardwise.options.base import flag
+from shardwise.options.training import LoraOptions
+
+Options = TypeVar("Options", bound=LoraOptions)
+_REMEDY = "Give the --model that it was trained on, or merge it with `shardwise export` and train on the result."
+
+
+def adapter_in(folder: ModelFolder) -> Adapter:
+    adapter = read_adapter(folder)
+    if adapter is None:
+        raise ShardwiseError(
+            f"{folder.name} has no adapter_config.json. Give --lora-init a PEFT adapter, such as RUN/adapter."
+        )
+    return adapter
+
+
+def with_settings_of(adapter: Adapter, options: Options) -> Options:
+    settings, rank = lora_settings(adapter.config, adapter.name), adapter.config.get("r", 8)
+    names = [
+        key.removeprefix(PREFIX).removesuffix(".lora_A.weight")
+        for key in adapter.tensors
+        if key.endswith(".lora_A.weight")
+    ]
+    if settings.alpha_pattern or adapter.config.get("rank_pattern"):
+        raise ShardwiseError(f"{adapter.name} has several ranks or alphas, and a run trains one of each.\n{_REMEDY}")
+    own: dict[str, Any] = {
+        "lora_rank": rank,
+        "lora_alpha": settings.scale("", rank) * rank,
+        "lora_target_modules": tuple(sorted(name for name in names if settings.adapts(name))),
+        "lora_target_parameters": tuple(settings.target_parameters),
+        "lora_modules_to_save": tuple(settings.modules_to_save),
+    }
+    for name in ("lora_rank", "lora_alpha", "lora_target_modules", "lora_target_parameters"):
+        if getattr(options, name) and getattr(options, name) != own[name]:
+            raise ShardwiseError(f"--lora-init takes {flag(name)} from the adapter, which has another. Leave it out.")
+    return replace(
+        options, **own | {"lora_modules_to_save": options.lora_modules_to_save or own["lora_modules_to_save"]}
+    )
+
+
+def started_from(adapter: Adapter, lora: Lora) -> ModelSpec:
+    ours = lora.adapter({name: lora.spec.sources[name] for name in lora.spec.trained}).tensors
+    unfit = [key for key, source in adapter.tensors.items() if key not in ours or ours[key].shape != source.shape]
+    unfit += [key for key in ours if ".lora_" in key and key not in adapter.tensors]
+    if unfit:
+        raise ShardwiseError(
+            f"These tensors of {adapter.name} do not suit this model and its tokens: {some_of(unfit)}.\n{_REMEDY} "
+            "If it trained a tied module in full, name that in --lora-modules-to-save."
+        )
+    return lora.resumed(adapter)

@@ -1,0 +1,65 @@
+"""Starting from an adapter, warming up, and ending early."""
+
+import sys
+
+import pytest
+
+import shardwise
+from shardwise import ShardwiseError
+from tests.support import models, oracle
+
+CHATS = [{"instruction": "a" * at, "output": "b" * (9 - at)} for at in range(1, 4)]
+
+
+@pytest.fixture
+def job(checkpoint, tmp_path):
+    return oracle.SGD | {"model": checkpoint("gpt2"), "data": CHATS, "output_dir": tmp_path / "run"}
+
+
+def test_a_new_run_goes_on_from_an_adapter_and_its_new_tokens(job, tmp_path):
+    lora = {"lora_rank": 3, "lora_alpha": 12, "lora_target_modules": "c_attn"}
+    first = shardwise.train(**job | lora | {"output_dir": tmp_path / "first"})
+    whole = shardwise.train(**job | lora | {"output_dir": tmp_path / "whole", "max_steps": 4})
+    second = shardwise.train(**job, lora_init=first.output_dir / "adapter")
+    oracle.assert_same_weights(*(models.reference(run.output_dir / "model").state_dict() for run in (second, whole)))
+    assert shardwise.train(output_dir=second.output_dir, resume=True, data=CHATS, max_steps=3).metrics[-1]["step"] == 3
+    with pytest.raises(ShardwiseError, match="takes --lora-rank from the adapter"):
+        shardwise.train(**job | {"output_dir": tmp_path / "other"}, lora_init=first.output_dir / "adapter", lora_rank=4)
+    pairs = {"data": [{"instruction": "a", "chosen": "b", "rejected": "c"}], "output_dir": tmp_path / "dpo"}
+    line = shardwise.train(**job | pairs, objective="dpo", lora_init=first.output_dir / "adapter").metrics[0]
+    assert line["reward_margin"] == pytest.approx(0, abs=1e-5)  # the reference has the adapter too
+
+
+def test_warmup_is_a_share_of_the_steps_rounded_up(job):
+    run = shardwise.train(**job | {"max_steps": 5, "learning_rate": 0.1}, warmup_ratio=0.3)
+    assert [line["learning_rate"] for line in run.metrics] == [0, 0.05, 0.1, 0.1, 0.1]
+
+
+def test_patience_ends_the_run_as_finished(job):
+    settings = job | {
+        "max_steps": 9,
+        "learning_rate": 0,
+        "eval_data": CHATS,
+        "eval_steps": 1,
+        "early_stopping_patience": 2,
+    }
+    assert shardwise.train(**settings).metrics[-1]["step"] == 3
+    assert shardwise.train(**settings, resume=True).metrics[-1]["step"] == 3
+    with pytest.raises(ShardwiseError, match="counts evaluations"):
+        shardwise.train(**settings | {"eval_steps": None})
+
+
+def test_callbacks_get_every_line_and_can_end_the_run(job):
+    lines = []
+    run = shardwise.train(
+        **job | {"max_steps": 9}, eval_data=CHATS, callbacks=[lambda line: line["step"] == 2, lines.append]
+    )
+    assert lines == run.metrics and [line["step"] for line in lines] == [1, 2, 2]
+    assert (run.output_dir / "model" / "config.json").exists()
+
+
+def test_a_notebook_sees_progress_without_asking(job, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "ipykernel", sys)
+    monkeypatch.setattr(shardwise.progress.logger.parent, "level", 0)
+    shardwise.train(**job)
+    assert "Steps 2/2" in caplog.text
