@@ -1,4 +1,4 @@
-"""Prints each forecast beside the peak that the same job then reaches, on the host or on a GPU."""
+"""Prints each forecast beside the memory and the time that the same job then takes on the host."""
 
 import argparse
 import json
@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,6 +18,7 @@ GPT2, NEOX, LLAMA, T5 = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "google/flan-t5-small",
 )
+LARGE, EXPERTS = "EleutherAI/pythia-410m", "ibm-granite/granite-3.1-1b-a400m-instruct"
 _TRAIN = "train --data TEXT --max-steps 2 --save-steps 0 --no-merge"
 JOBS = [
     (GPT2, "generate PROMPT:600 --max-new-tokens 16 --num-beams 4"),
@@ -46,28 +46,40 @@ JOBS = [
     (T5, "eval --text TEXT --max-length 512 --stride 256"),
     (T5, "eval --text TEXT --max-length 256 --max-memory cpu=700MiB"),
     (T5, f"{_TRAIN} --max-length 256 --batch-size 2"),
+    (LARGE, "generate PROMPT:30 --max-new-tokens 24 --max-memory cpu=1GiB"),
+    (LARGE, "generate PROMPT:30 --max-new-tokens 24 --max-memory cpu=1GiB --speculate off COLD"),
+    (LARGE, "generate PROMPT:30 --max-new-tokens 48 --max-memory cpu=1GiB --speculate self COLD"),
+    (EXPERTS, "generate PROMPT:30 --max-new-tokens 24 --max-memory cpu=1GiB"),
+    (NEOX, f"{_TRAIN} --max-length 256 --batch-size 4 --max-memory cpu=1GiB"),
+    (GPT2, f"{_TRAIN} --objective dpo --data TREES --max-length 256 --batch-size 2"),
+    (
+        LLAMA,
+        f"{_TRAIN} --objective distill --teacher-model {LLAMA.replace('135', '360')} "
+        "--lora-rank 8 --max-length 128 --batch-size 2 --max-memory cpu=1500MiB",
+    ),
+    (GPT2, f"{_TRAIN} --objective grpo --data ASKED --reward-funcs REWARD --max-completion-length 32 --batch-size 2"),
 ]
-
-
-_STEPS = "train --data TEXT --max-steps 3 --save-steps 0 --no-merge"
-GPU_JOBS = [
-    ("openai-community/gpt2", "generate PROMPT:600 --max-new-tokens 64 --num-beams 4"),
-    ("openai-community/gpt2", f"{_STEPS} --max-length 512 --batch-size 4"),
-    ("google-t5/t5-small", f"{_STEPS} --max-length 512 --batch-size 4"),
-    ("LARGE", "generate PROMPT:1000 PROMPT:500 --max-new-tokens 32 --num-beams 4"),
-    ("LARGE", "generate PROMPT:1000 --max-new-tokens 4 --max-memory cuda:0=4GiB"),
-    ("LARGE", "eval --text TEXT --max-length 2048"),
-    ("LARGE", f"{_STEPS} --max-length 1024 --batch-size 2 --lora-rank 8 --max-memory cuda:0=16GiB"),
-    ("LARGE", f"{_STEPS} --max-length 1024 --batch-size 2 --lora-rank 8 --load-in-4bit --max-memory cuda:0=8GiB"),
+_SMALL, _MIDDLE, _T5 = "EleutherAI/pythia-70m", "openai-community/gpt2", "google-t5/t5-small"
+CALIBRATION = [
+    (model, job)
+    for model in (_SMALL, _MIDDLE, LLAMA.replace("135", "360"), _T5)
+    for job in (
+        "generate PROMPT:20 --max-new-tokens 48",
+        "generate PROMPT:400 --max-new-tokens 12 --num-beams 4",
+        "eval --text TEXT --max-length 512 --max-memory cpu=800MiB",
+        f"{_TRAIN} --max-length 256 --batch-size 2" + " --lora-rank 8" * ("360" in model),
+    )
 ]
-_ON_GPU = (
-    "import sys, torch; from shardwise.cli.main import run; status = run(sys.argv[2:]);"
-    "open(sys.argv[1], 'w').write(str(torch.cuda.max_memory_reserved())); sys.exit(status)"
+"""Other models than those of JOBS. The constants of the time's forecast are set on these."""
+_WHEN_COLD = (
+    "import sys; from benchmarks import cold; from shardwise.cli.main import run; from unittest import mock;"
+    "mock.patch('shardwise.machine.rates.free_host_memory', lambda: 0).start();"
+    "cold.after_every_pass(lambda: cold.drop(cold.weight_files(sys.argv[1])), ours=True); sys.exit(run(sys.argv[2:]))"
 )
 
 
 def _measure(command):
-    """The sum of the high-water marks of its processes."""
+    """The sum of the high-water marks of its processes, and its standard error."""
     peaks = {}
     with tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors)
@@ -81,50 +93,82 @@ def _measure(command):
         errors.seek(0)
         if process.returncode:
             raise RuntimeError(errors.read())
-    return sum(peaks.values())
+        return sum(peaks.values()), errors.read()
 
 
-def _compare(model, job, text, device):
-    """The forecast and the peak, by device."""
+def _compare(model, job, data):
+    """The forecast and the measurement, of the peak and then of the time."""
+    text = (data / "wikitext2_test.txt").read_text()[:9000]
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "text.txt").write_text(text)
+        Path(scratch, "asked.jsonl").write_text(
+            "\n".join(json.dumps({"prompt": text[at:][:300]}) for at in range(0, 2000, 500))
+        )
+        Path(scratch, "reward.py").write_text(
+            "def spaces(completions):\n    return [each.count(' ') + len(each) / 99 for each in completions]"
+        )
+        stand_ins = {
+            "TEXT": f"{scratch}/text.txt",
+            "ASKED": f"{scratch}/asked.jsonl",
+            "REWARD": f"{scratch}/reward.py:spaces",
+            "TREES": str(data / "oasst_en_100_tree.jsonl"),
+        }
+        job = job.replace("--data TEXT ", "") if job.count("--data") > 1 else job
+        job = re.sub(r"--max-new-tokens (\d+)", r"\g<0> --min-new-tokens \1", job)
         words = [
-            " ".join(text.split()[: int(word[7:]) * 3 // 4]) if word.startswith("PROMPT:") else word
+            " ".join(text.split()[: int(word[7:]) * 3 // 4])
+            if word.startswith("PROMPT:")
+            else stand_ins.get(word, word)
             for word in job.split()
+            if word != "COLD"
         ]
-        words = [f"{scratch}/text.txt" if word == "TEXT" else word for word in words]
-        words += ["--model", model, "--device", device, *(["--output-dir", f"{scratch}/run"] * (words[0] == "train"))]
-        command = [sys.executable, "-m", "shardwise", *words]
-        planned = subprocess.run([*command, "--dry-run", "--json"], capture_output=True, check=True)
-        if device == "cpu":
-            peaks = {"cpu": _measure(command)}
-        else:
-            peaks = {"cpu": _measure([sys.executable, "-c", _ON_GPU, f"{scratch}/peak", *words])}
-            peaks[device] = int(Path(scratch, "peak").read_text())
-    return {name: (json.loads(planned.stdout)["peak_bytes"][name], peak) for name, peak in peaks.items()}
+        words += ["--model", model, "--device", "cpu", *(["--output-dir", f"{scratch}/run"] * (words[0] == "train"))]
+        command = [sys.executable, *(("-c", _WHEN_COLD, model) if "COLD" in job else ("-m", "shardwise")), *words]
+        planned = json.loads(subprocess.run([*command, "--dry-run", "--json"], capture_output=True, check=True).stdout)
+        peak, errors = _measure(command)
+        seconds = sum(map(float, re.findall(r"tokens in ([\d.]+) s", errors)))
+        if words[0] == "train":
+            seconds += sum(
+                json.loads(line).get("seconds", 0)
+                for line in Path(scratch, "run/metrics.jsonl").read_text().splitlines()
+            )
+    return planned["peak_bytes"]["cpu"], peak, planned["seconds"], seconds
 
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.forecasts", description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that holds wikitext2_test.txt")
+    parser.add_argument("data", type=Path, help="the folder of data files that docs/performance.md lists")
     parser.add_argument("only", type=int, nargs="*", help="run only these rows, counted from 1")
-    parser.add_argument("--gpu", metavar="MODEL", help="run the jobs for cuda:0, with this model of about 7B")
-    parser.add_argument("--at-once", type=int, default=1, help="how many jobs run side by side")
+    parser.add_argument("--calibration", action="store_true", help="run the jobs on which the constants are set")
     options = parser.parse_args()
-    text = (options.data / "wikitext2_test.txt").read_text()[:9000]
-    jobs = [(model.replace("LARGE", options.gpu), job) for model, job in GPU_JOBS] if options.gpu else JOBS
-    jobs = [jobs[number - 1] for number in options.only] or jobs
-    print("| Model | Job | On | Forecast MiB | Measured MiB | Over by |\n|---|---|---|---|---|---|")
-    excesses = []
-    with ThreadPoolExecutor(options.at_once) as pool:
-        results = pool.map(lambda each: _compare(*each, text, "cuda:0" if options.gpu else "cpu"), jobs)
-        for (model, job), found in zip(jobs, results, strict=True):
-            label = re.sub(r"train .*--no-merge", "train", job).replace(" --text TEXT", "").replace("PROMPT:", "~")
-            for device, (forecast, peak) in found.items():
-                excesses.append(forecast / peak - 1)
-                cells = Path(model).name, f"`{label}`", device, forecast >> 20, peak >> 20, f"{excesses[-1]:.0%}"
-                print("|", " | ".join(map(str, cells)), "|", flush=True)
-    return 0 if min(excesses) >= 0 and max(excesses) <= 0.15 else 1
+    jobs = CALIBRATION if options.calibration else JOBS
+    print("| Model | Job | Forecast MiB | Measured MiB | Over by | Forecast s | Measured s |\n" + "|---" * 7 + "|")
+    excesses, ratios = [], []
+    for model, job in [jobs[number - 1] for number in options.only] or jobs:
+        label = re.sub(r"train .*--no-merge", "train", job).replace("PROMPT:", "~").replace("HuggingFaceTB/", "")
+        label = re.sub(r" --[a-z-]+ [A-Z]+\b", "", label)
+        forecast, peak, expected, seconds = _compare(model, job, options.data)
+        excesses.append(forecast / peak - 1)
+        ratios.append(seconds / expected)
+        cells = (
+            Path(model).name,
+            f"`{label}`",
+            forecast >> 20,
+            peak >> 20,
+            f"{excesses[-1]:.0%}",
+            f"{expected:.2f}",
+            f"{seconds:.2f}",
+        )
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
+    near = sum(0.75 <= ratio <= 1.25 for ratio in ratios)
+    print(f"\n{near} of {len(ratios)} took within 25% of their forecast.")
+    print(f"All took {min(ratios):.2f} to {max(ratios):.2f} times it.")
+    return not (
+        min(excesses) >= 0
+        and max(excesses) <= 0.15
+        and near >= 0.9 * len(ratios)
+        and 0.5 <= min(ratios) <= max(ratios) <= 2
+    )
 
 
 if __name__ == "__main__":

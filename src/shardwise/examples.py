@@ -79,12 +79,27 @@ LengthShares = tuple[float, float]
 class Scores(NamedTuple):
     loss: Tensor
     """The negative log-likelihood of all targets, summed. Gradients flow from it alone."""
-    logprobs: Tensor
-    """[examples], float64, on the host."""
-    greedy: Tensor
-    """[examples]: whether every target was the likeliest token. Not worked out during training."""
+    tokens: Tensor
+    """[2, targets]: each one's log-probability, and 1 if it was the likeliest. In training it stays on the device."""
+    owners: Tensor
+    """[targets]: the example that each belongs to."""
+    examples: int
     balance: float = 0
     """Each example's load-balancing loss times its targets, summed. If there is one, `loss` includes its share."""
+
+    @property
+    def logprobs(self) -> Tensor:
+        """[examples], float64, on the host."""
+        return self._sums(self.tokens[0])
+
+    @property
+    def greedy(self) -> Tensor:
+        """[examples]: whether every target was the likeliest token. Not worked out during training."""
+        return self._sums(1 - self.tokens[1]) == 0
+
+    def _sums(self, values: Tensor) -> Tensor:
+        values = values.cpu().double()
+        return values.new_zeros(self.examples).index_add_(0, self.owners, values)
 
 
 def shared_length(one: Sequence[object], other: Sequence[object]) -> int:

@@ -24,3 +24,15 @@ def format_size(count: int) -> str:
     if count >= MIB:
         return f"{count / MIB:.0f} MiB"
     return f"{count / KIB:.0f} KiB" if count >= KIB else f"{count} bytes"
+
+
+def format_duration(seconds: float) -> str:
+    """To two figures, in the largest unit of which there are at least two."""
+    units = {"days": 86400, "hours": 3600, "minutes": 60}
+    unit, size = next(((unit, size) for unit, size in units.items() if seconds >= 2 * size), ("s", 1))
+    return f"{two_figures(seconds / size)} {unit}"
+
+
+def two_figures(number: float) -> str:
+    rounded = float(f"{number:.2g}")
+    return f"{rounded:,.0f}" if rounded >= 10 else f"{rounded:g}"

@@ -67,7 +67,12 @@ def supervised(read, name, row):
 
 def marked_by_trl(name, row):
     tokenizer = tokenizer_for(f"{name}_training")
-    found = tokenizer.apply_chat_template(row["messages"], tools=row.get("tools"), return_assistant_tokens_mask=True)
+    parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in row["messages"]]
+    found = tokenizer.apply_chat_template(
+        parts if name.startswith(("llava", "idefics", "smolvlm")) else row["messages"],
+        tools=row.get("tools"),
+        return_assistant_tokens_mask=True,
+    )
     return tokenizer.decode(
         [token for token, on in zip(found["input_ids"], found["assistant_masks"], strict=True) if on]
     )

@@ -54,8 +54,8 @@ def test_a_deeper_model_synchronises_no_more_and_sends_each_streamed_weight_once
     )
     block = sum(each.nbytes for each in built[0].model.layers[0].parameters() if each.ndim == 2)
     assert deep.synchronisations == shallow.synchronisations > 0
-    assert deep.staged_bytes - shallow.staged_bytes == 4 * 2 * block * (store == "cpu")
-    assert deep.bytes_to_device - shallow.bytes_to_device == deep.staged_bytes - shallow.staged_bytes
+    assert deep.staged_bytes == 0
+    assert deep.bytes_to_device - shallow.bytes_to_device == 4 * 2 * block * (store == "cpu")
 
 
 @pytest.mark.gpu

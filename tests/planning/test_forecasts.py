@@ -40,7 +40,7 @@ def test_what_does_not_fit_is_offered_lora_in_a_command_that_runs(command, neox_
     )
     assert (status, "does not fit" in output, "--lora-rank 16 (" in errors) == (2, True, True)
     status, output, _ = command(*shlex.split(errors.split("For example: shardwise ")[1]))
-    assert (status, "cpu to cuda:0" in output, "rejected" in output) == (0, True, True)
+    assert (status, "does not fit" not in output, "rejected" in output) == (0, True, True)
 
 
 def test_fewer_beams_are_offered_if_that_is_enough(command, neox_20b):

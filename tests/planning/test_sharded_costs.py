@@ -20,7 +20,6 @@ from shardwise.planning.planner import Planner
 from shardwise.planning.site import Site
 from shardwise.planning.strategies import workload
 from shardwise.runtime.assembly import assemble
-from shardwise.sizes import GIB
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +32,7 @@ def zero_plan(checkpoint, tmp_path_factory):
     def plan(**section):
         file.write_text(json.dumps({"zero_optimization": section}))
         options = TrainOptions(strategy="deepspeed", deepspeed=str(file), gradient_checkpointing="off")
-        site = replace(Site.of(spec, options, group), imagined={"cuda:0": 80 * GIB, "cuda:1": 80 * GIB})
+        site = Site.of(spec, options, group, hardware="2x81GiB")
         uses = Planner(spec, root, torch.bfloat16, site).plan(workload(root, options, (16, 16), 2, group)).memory_by_use
         return uses["cpu"], uses["cuda:0"], 4 * root.structure.parameters
 

@@ -8,6 +8,7 @@ _ENCODERS = (
 )
 
 BEFORE_SHRINKING = dict.fromkeys(_ENCODERS, _DECODER) | {
+    "gemma4": {"vision_config": {}},
     "encoder-decoder": {
         "encoder": {"model_type": "bert"},
         "decoder": {"model_type": "bert", "is_decoder": True, "add_cross_attention": True},

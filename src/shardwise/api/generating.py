@@ -20,7 +20,10 @@ from shardwise.generation.schema import BYTES_FOR_A_TOKEN, Schema, read_schema, 
 from shardwise.generation.settings import Request, Settings
 from shardwise.machine.devices import HOST
 from shardwise.machine.rates import bytes_from_disk
+from shardwise.options.base import names_of
+from shardwise.options.data import TemplateOptions
 from shardwise.options.generation import GenerationOptions
+from shardwise.options.unused import note_unused
 from shardwise.planning.workloads.speculating import Speculating
 from shardwise.progress import progress
 from shardwise.replay import cpu_graph
@@ -64,8 +67,9 @@ class Generation:
             self._formats[settings] = ChatFormat(Template(self._session.tokenizer, settings.options, self.now))
         return self._formats[settings]
 
-    def has_chats(self, settings: Settings) -> bool:
-        return settings in self._formats
+    def note_unused_template(self, settings: Settings) -> None:
+        if settings not in self._formats:
+            note_unused(settings.options, names_of(TemplateOptions), "on prompts that are not chats")
 
     @property
     def held(self) -> Counter[str]:
@@ -77,7 +81,14 @@ class Generation:
             self._assistant.release()
 
     def prepare(
-        self, settings: Settings, length: int, new_tokens: int, prompts: int = 1, *, results_kept: bool = False
+        self,
+        settings: Settings,
+        length: int,
+        new_tokens: int,
+        prompts: int = 1,
+        *,
+        results_kept: bool = False,
+        fill: float = 1,
     ) -> Generator:
         """Plans for this many prompts on each process, and lays the model out."""
         session, options, layout = self._session, settings.options, self._session.layout
@@ -85,6 +96,7 @@ class Generation:
         result = settings.config.num_return_sequences * (_RESULT_BYTES + new_tokens * token)
         work = Speculating(
             *(length, new_tokens, prompts, settings.rows, options.batch_size),
+            fill=fill,
             beams=settings.searches_beams,
             kept=layout.context.cache.shape if layout.context.cache else None,
             waiting_bytes=0 if results_kept else result * session.group.size,
@@ -121,7 +133,9 @@ class Generation:
         if count <= 0:
             return
         sizes = requests.longest, requests.most_new_tokens, -(-count // group.size)
-        generator = self.prepare(settings, *sizes, results_kept=results_kept)
+        generator = self.prepare(
+            settings, *sizes, results_kept=results_kept, fill=requests.tokens / requests.count / requests.longest
+        )
         by_tokens = group.size == 1 and count <= self._session.plan.settings.limit.prompts
         with self._watching_disk(), self._progress(requests, first, settings, by_tokens) as show:
             found = generator.complete(group.share(requests.jobs(first)), partial(show, 0))
@@ -158,6 +172,7 @@ class Generation:
     def stream(self, request: Request, settings: Settings) -> Iterator[str]:
         """While it is paused, other calls plan around its cache, its recordings and its assistant."""
         session = self._session
+        self.note_unused_template(settings)
         generator = self.prepare(settings, len(request.prompt), request.new_tokens)
         held = Counter({device: uses.get("cache", 0) for device, uses in session.plan.memory_by_use.items()})
         held += self._assistant_memory + Counter({HOST: cpu_graph.MOST_BYTES * session.root.fast.replay})

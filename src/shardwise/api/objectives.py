@@ -75,10 +75,17 @@ class Helpers:
     def plan(self, joint: JointPlan, planner: Planner | None, longest_input: int) -> None:
         """`planner` is the frozen model's."""
         options, work = self._options, self._work
-        scoring = Scoring(work.length, work.tokens, together=work.together, length_shares=work.length_shares)
+        scoring = Scoring(
+            work.length,
+            work.tokens,
+            together=work.together,
+            length_shares=work.length_shares,
+            fill=work.fill,
+            supervised=work.supervised,
+        )
         if planner and options.objective == "dpo":
             self._frozen_plan = planner.plan(scoring)
-            joint.add_earlier("reference", self._frozen_plan, 1)
+            joint.add_earlier("reference", self._frozen_plan, min(work.steps, self._data.mixture.steps_in_epoch))
         elif planner and self.frozen and options.objective == "distill":
             states = 2 * work.tokens * self.frozen.root.structure.width * FLOAT
             self._frozen_plan = joint.add_model("teacher", planner, scoring, states)

@@ -23,6 +23,7 @@ from shardwise.options.base import parse
 from shardwise.options.model import ModelOptions
 from shardwise.options.quantisation import spelt_out
 from shardwise.options.unused import note_unused_in_loading
+from shardwise.planning.site import Site
 from shardwise.runtime.assembly import free_dropped_models
 from shardwise.weights.bitsandbytes import bitsandbytes
 
@@ -111,11 +112,12 @@ def with_adapter(opened: Opened, name: str) -> Opened:
     return Opened(merged(opened.spec, adapter), tokenizer, [folder, *opened.folders])
 
 
-def arithmetic_dtype(options: ModelOptions, devices: list[str]) -> torch.dtype:
+def arithmetic_dtype(options: ModelOptions, site: Site) -> torch.dtype:
     given = {options.dtype, options.bnb_4bit_compute_dtype or "auto"} - {"auto"}
     if len(given) > 1:
         raise ShardwiseError("--dtype and --bnb-4bit-compute-dtype disagree. Give one of them.")
     if given:
         dtype: torch.dtype = getattr(torch, given.pop())
         return dtype
-    return torch.bfloat16 if all(map(supports_bfloat16, devices)) else torch.float32
+    able = [card.bfloat16 for card in site.cards] or map(supports_bfloat16, site.survey().compute)
+    return torch.bfloat16 if all(able) else torch.float32

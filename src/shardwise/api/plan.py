@@ -11,7 +11,6 @@ from shardwise.api.opening import arithmetic_dtype
 from shardwise.errors import ShardwiseError
 from shardwise.files.folder import ModelFolder
 from shardwise.group import Group
-from shardwise.machine.capabilities import GPU
 from shardwise.machine.devices import HOST
 from shardwise.machine.host import resident_memory
 from shardwise.machine.process import process_settings
@@ -70,14 +69,8 @@ def forecast(model: Any, options: PlanOptions) -> Plan:
         spec = add_lora(spec, replace(settings, lora_alpha=1), range(0), 0, "", None).spec
     elif training:
         spec = replace(spec, trained=spec.trainable())
-    imagined = {f"{GPU}:{index}": size for index, size in enumerate(options.accelerator_sizes())}
-    site = replace(Site.of(spec, options, Group(), always_trace=True), imagined=imagined)
-    devices = site.survey().compute
-    dtype = (
-        torch.bfloat16
-        if site.imagined and options.dtype == "auto" and not options.bnb_4bit_compute_dtype
-        else arithmetic_dtype(options, devices)
-    )
+    site = Site.of(spec, options, Group(), always_trace=True, hardware=options.hardware)
+    devices, dtype = site.survey().compute, arithmetic_dtype(options, site)
     root = assemble(spec, torch.float32 if training else dtype)
     # Training is fastest with a process for each accelerator. One process can still split the model over them.
     counts = [options.processes] if options.processes else dict.fromkeys([len(devices) if training else 1, 1])

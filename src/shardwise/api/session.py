@@ -1,6 +1,7 @@
 """An open model: each piece of work is planned, laid out and handed to its task."""
 
 import logging
+import time
 import weakref
 from array import array
 from collections import Counter, deque
@@ -27,12 +28,9 @@ from shardwise.machine.capabilities import suppress_out_of_memory
 from shardwise.machine.devices import current_device
 from shardwise.machine.process import hold
 from shardwise.model.structure import length_limit
-from shardwise.options.base import names_of
-from shardwise.options.data import TemplateOptions
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
-from shardwise.options.unused import note_unused
 from shardwise.planning.plan import Plan
 from shardwise.planning.planner import Planner
 from shardwise.planning.site import Site
@@ -65,11 +63,12 @@ class Session:
         group: Group | None = None,
         *,
         always_trace: bool = False,
+        hardware: str | None = None,
     ) -> None:
         spec, self.tokenizer = opened.spec, opened.tokenizer
         self.opened, self.group = opened, group or Group()
-        self.site = Site.of(spec, options, self.group, always_trace=always_trace)
-        self.dtype = arithmetic_dtype(options, self.site.survey().compute)
+        self.site = Site.of(spec, options, self.group, always_trace=always_trace, hardware=hardware)
+        self.dtype = arithmetic_dtype(options, self.site)
         self.spec, self._on_plan = spec, on_plan
         self.root = assemble(spec, self.dtype)
         self.layout = Layout(self.root, spec.sources)
@@ -164,8 +163,7 @@ class Session:
                         advance(1, "")
 
         requests = Requests(checked(), settings)
-        if count and not self.generation.has_chats(settings):
-            note_unused(settings.options, names_of(TemplateOptions), "on prompts that are not chats")
+        self.generation.note_unused_template(settings)
         return requests
 
     def complete(self, prompts: Sequence[Prompt], options: GenerationOptions) -> Results:
@@ -202,7 +200,9 @@ class Session:
     def score(self, examples: Sequence[Example], batch_size: int | None = None) -> Iterator[tuple[int, Score]]:
         lengths = [example.longer_side for example in examples]
         if lengths:
-            runner = self.runner(Scoring(max(lengths), sum(lengths), batch_size), _ID_BYTES * sum(lengths))
+            runner = self.runner(
+                Scoring(max(lengths), sum(lengths), batch_size, processes=self.group.size), _ID_BYTES * sum(lengths)
+            )
             mine = list(self.group.share(range(len(examples)), run=64))  # neighbours tend to share a prefix
             found = score_all(runner, [examples[index] for index in mine])
             yield from self.group.pooled((mine[at], score) for at, score in found)
@@ -222,7 +222,17 @@ class Session:
         ids = array("i", chain(before, chain.from_iterable(pieces), after))
         windows = Windows(len(self.checked(ids)), length, options.stride or length)
         runner = self.runner(
-            Scoring(min(length, len(ids)), windows.passed, options.batch_size),
+            Scoring(
+                min(length, len(ids)),
+                windows.passed,
+                options.batch_size,
+                processes=self.group.size,
+                fill=1 / (1 + structure.is_encoder_decoder),
+                supervised=min(len(ids) / max(windows.passed, 1), 1),
+            ),
             24 * min(len(ids), 1 << 19) + 8 * len(ids),
         )
-        return TextPerplexity.over(perplexity(runner, ids, windows, self.group), sum(sizes))
+        started = time.perf_counter()
+        found = perplexity(runner, ids, windows, self.group)
+        logger.info("Scored %s tokens in %.2f s.", f"{windows.passed:,}", time.perf_counter() - started)
+        return TextPerplexity.over(found, sum(sizes))

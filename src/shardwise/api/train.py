@@ -1,5 +1,6 @@
 """`train`: from options to a finished run."""
 
+import copy
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -59,6 +60,7 @@ from shardwise.training.metrics import (
 )
 from shardwise.training.resuming import READER_VERSION, Identity
 from shardwise.training.run_folder import RunFolder
+from shardwise.training.saved_check import ROUNDED_TOLERANCE
 from shardwise.training.saving import Saver
 from shardwise.training.schedule import total_steps
 from shardwise.training.tuning import Tuning
@@ -119,6 +121,7 @@ def run_training(
     callbacks: Sequence[Callback] = (),
     on_plan: Callable[[Plan], None] = lambda _: None,
     dry_run: bool = False,
+    hardware: str | None = None,
 ) -> Run:
     """Everything that can be refused is, before the output folder is touched."""
     setup = _set_up(options, tokenizer, dry_run)
@@ -131,7 +134,7 @@ def run_training(
     start = group.from_leader(folder.resume_point() if group.leads else None)
     if start is not None and not start.path.exists():
         raise ShardwiseError(f"{start.path} is not on this machine. Put --output-dir on storage that all share.")
-    _train(setup, start, callbacks, on_plan, group)
+    _train(setup, start, callbacks, on_plan, group, hardware)
     free_dropped_models()
     release_memory()
     if group.leads and options.merge:
@@ -184,14 +187,15 @@ def _train(
     callbacks: Sequence[Callback],
     on_plan: Callable[[Plan], None],
     group: Group,
+    hardware: str | None,
 ) -> None:
     """Plans the run, takes its steps and saves the result. The model in training is garbage afterwards."""
     options, folder, data, identity = setup.options, setup.folder, setup.data, setup.identity
     position = _position(start, identity, folder)
     total = _last_step(setup, start, position)
     spec = setup.tuning.spec(start.path if start else None)
-    steps, helpers = Steps(position.step, total), setup.helpers
-    root, plan = plan_training(spec, data, options, folder, steps, helpers, group)
+    steps, helpers = Steps(position.step, total), copy.copy(setup.helpers)  # the copy will hold the model
+    root, plan = plan_training(spec, data, options, folder, steps, helpers, group, hardware)
     on_plan(plan)
     with helpers.loaded(steps, group), open_engine(root, spec.sources, plan, options, group) as engine:
         if options.lora_rank:
@@ -201,6 +205,7 @@ def _train(
         check = saved_check(
             setup.opened.spec, root, plan, data.mixture.batch(0)[0][1].sequences[0], options.trust_remote_code
         )
+        check = replace(check, tolerance=ROUNDED_TOLERANCE) if engine.rounds_weights else check
         saver = Saver(folder, setup.tuning, identity, options, group, check)
         objective, evaluate = helpers.objective(engine, group), None
         if data.held_out:

@@ -8,6 +8,7 @@ import torch
 from shardwise.api.data import TrainingData
 from shardwise.api.objectives import Helpers, Steps
 from shardwise.api.opening import arithmetic_dtype
+from shardwise.examples import Preference, shared_length
 from shardwise.files.checkpoint import checkpoints_in
 from shardwise.group import Group
 from shardwise.model.spec import ModelSpec
@@ -19,9 +20,12 @@ from shardwise.planning.plan import Plan
 from shardwise.planning.planner import DoesNotFit, Planner
 from shardwise.planning.site import Site
 from shardwise.planning.strategies import workload
+from shardwise.planning.workloads.training import Training
 from shardwise.runtime.assembly import assemble
 from shardwise.runtime.root import Autocast, Root
 from shardwise.training.run_folder import RunFolder
+
+_SAMPLED_STEPS = 32
 
 
 def plan_training(
@@ -32,16 +36,18 @@ def plan_training(
     steps: Steps,
     helpers: Helpers,
     group: Group,
+    hardware: str | None,
 ) -> tuple[Root, Plan]:
     """The model without its weights, and the plan for it. A job with too little memory or disk is refused."""
-    site = Site.of(spec, options, group)
+    site = Site.of(spec, options, group, hardware=hardware)
     devices = site.survey().compute
-    dtype = arithmetic_dtype(options, devices)
+    dtype = arithmetic_dtype(options, site)
     autocast = None if dtype == torch.float32 else Autocast(torch.device(devices[0]).type, dtype)
     root = assemble(spec, torch.float32, autocast=autocast)
     stores = [source.examples for source in (*data.mixture.sources, *data.held_out)]
     longest = max(each.longest_input for each in stores), max(each.longest_target for each in stores)
     work = workload(root, options, longest, min(options.batch_size, data.mixture.size), group)
+    work = _with_lengths(work, data, options, root, steps, group)
     helpers.assemble(root, work)
     other = helpers.frozen
     frozen = Planner(other.spec, other.root, dtype, replace(site, stores=None)) if other else None
@@ -56,11 +62,42 @@ def plan_training(
         raise DoesNotFit(f"{refusal}\n{remark}", refusal.plan, refusal.fixes) from None
     if plan.settings.offloading or plan.disk.working_bytes:
         plan = with_saving(plan, _saving(spec, plan, options, folder, steps))
-        check_disk(plan, options.working_folder, folder.path if group.leads else None, group.local_size)
+        if not hardware:
+            check_disk(plan, options.working_folder, folder.path if group.leads else None, group.local_size)
         group.wait()  # no process takes its space before all have counted what is free
     if not plan.disk.working_bytes:
         note_unused(options, ["offload_folder"], "on this plan, which offloads nothing to disk")
     return root, plan
+
+
+def _with_lengths(
+    work: Training, data: TrainingData, options: TrainOptions, root: Root, steps: Steps, group: Group
+) -> Training:
+    """With what the time depends on besides. Some of the steps to come stand for all."""
+    left, encoder_decoder = range(steps.done, steps.total), root.structure.is_encoder_decoder
+    batches = [
+        [example for _, example in data.mixture.batch(step)] for step in left[:: len(left) // _SAMPLED_STEPS + 1]
+    ]
+    examples = [example for batch in batches for example in batch]
+    if not examples:
+        return replace(work, steps=0)
+    if options.objective == "grpo":
+        new = options.num_generations * options.max_completion_length
+        read, targets = sum(len(each.input_ids) + new for each in examples), new * len(examples)
+    else:
+        read = sum(example.length(encoder_decoder) for example in examples) // (1 + encoder_decoder)
+        read -= sum(
+            shared_length(*(side.input_ids for side in each.sequences))
+            for each in examples
+            if isinstance(each, Preference) and root.fast.packing
+        )
+        targets = sum(example.targets(encoder_decoder) for example in examples)
+    evaluations = len(
+        [step for step in left if (step + 1) % (options.eval_steps or steps.total) == 0 or step + 1 == steps.total]
+    )
+    held_out = sum(source.examples.tokens for source in data.held_out) * (evaluations + options.eval_on_start)
+    fill = read / len(batches) / group.size / work.tokens
+    return replace(work, steps=len(left), fill=fill, supervised=targets / read, evaluated=held_out // group.size)
 
 
 def _saving(spec: ModelSpec, plan: Plan, options: TrainOptions, folder: RunFolder, steps: Steps) -> Saving:

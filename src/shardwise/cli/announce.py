@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from shardwise.api.opening import Opened, open_model
 from shardwise.api.session import Session
-from shardwise.cli.starting import Reporting
+from shardwise.cli.starting import Rehearsing, Reporting
 from shardwise.group import Group
 from shardwise.machine.devices import HOST, peak_memory
 from shardwise.options.model import ModelOptions
@@ -72,4 +72,5 @@ def open_for(
     model: str | Opened, options: ModelOptions, announce: Callable[[Plan], None], group: Group, reporting: Reporting
 ) -> Session:
     opened = model if isinstance(model, Opened) else open_model(model, options, dry_run=reporting.dry_run)
-    return Session(opened, options, announce, group, always_trace=reporting.dry_run)
+    hardware = reporting.hardware if isinstance(reporting, Rehearsing) else None
+    return Session(opened, options, announce, group, always_trace=reporting.dry_run, hardware=hardware)

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from cyclopts import App, Group, Parameter, validators
 
 from shardwise import __version__
-from shardwise.cli.starting import Reporting, start
+from shardwise.cli.starting import Rehearsing, Reporting, start
 from shardwise.cli.usage import HELP_FORMATTER
 from shardwise.errors import ShardwiseError
 from shardwise.importing import importing
@@ -58,10 +58,11 @@ Reading = Annotated[ReadingOptions, _under("Reading data", 2)]
 Codec = Annotated[str, Parameter(validator=lambda _, name: known_encoding(name))]
 Loading = Annotated[ModelOptions, _under("Model and memory", 8)]
 Output = Annotated[Reporting, _under("Output", 10)]
+Rehearsal = Annotated[Rehearsing, _under("Output", 10)]
 Processes = Annotated[
     int, Parameter(help="Share the work among this many on this machine.", validator=validators.Number(gte=1))
 ]
-_LOADING, _OUTPUT = ModelOptions(), Reporting()
+_LOADING, _OUTPUT, _REHEARSAL = ModelOptions(), Reporting(), Rehearsing()
 
 
 @app.command
@@ -76,7 +77,7 @@ def generate(
     processes: Processes = 1,
     search: Annotated[GenerationOptions, _under("Search", 1)] = GenerationOptions(),
     loading: Loading = _LOADING,
-    reporting: Output = _OUTPUT,
+    reporting: Rehearsal = _REHEARSAL,
 ) -> None:
     """Continue prompts by greedy search, sampling or beam search.
 
@@ -147,7 +148,7 @@ def evaluate(
     harness: Annotated[TaskOptions, _under("Harness", 1)] = TaskOptions(),
     reading: Reading = ReadingOptions(),
     loading: Loading = _LOADING,
-    reporting: Output = _OUTPUT,
+    reporting: Rehearsal = _REHEARSAL,
 ) -> None:
     """Measure perplexity on a text, the loss on training data, or lm-evaluation-harness tasks.
 
@@ -206,7 +207,7 @@ def train(
     speed: Annotated[SpeedOptions, _under("Memory and speed", 6)] = SpeedOptions(),
     familiar: Annotated[FamiliarOptions, _under("Familiar spellings", 7)] = FamiliarOptions(),
     loading: Loading = _LOADING,
-    reporting: Output = _OUTPUT,
+    reporting: Rehearsal = _REHEARSAL,
 ) -> None:
     """Fine-tune a model, in full or with LoRA.
 

@@ -5,7 +5,9 @@ from pathlib import Path
 
 from cyclopts import Parameter
 
+from shardwise.errors import ShardwiseError
 from shardwise.importing import importing
+from shardwise.machine.cards import cards_in
 
 
 @Parameter(negative=())
@@ -17,6 +19,18 @@ class Reporting:
     """Print results as JSON."""
     debug: bool = False
     """Show tracebacks and the libraries' warnings."""
+
+
+@Parameter(negative=())
+@dataclass(frozen=True, kw_only=True)
+class Rehearsing(Reporting):
+    hardware: str | None = None
+    """With --dry-run, plan for other accelerators: 8xH100, 2xRTX4090 or 8x40GiB. --max-memory describes their host."""
+
+    def __post_init__(self) -> None:
+        if self.hardware is not None and not self.dry_run:
+            raise ShardwiseError("--hardware describes another machine, where this job cannot run. Add --dry-run.")
+        cards_in(self.hardware)
 
 
 def start(

@@ -5,7 +5,7 @@ import logging
 
 from shardwise.api.train import run_training
 from shardwise.cli.announce import job
-from shardwise.cli.starting import Reporting
+from shardwise.cli.starting import Rehearsing
 from shardwise.group import Group
 from shardwise.options.training import TrainOptions
 from shardwise.terminal import inert
@@ -13,9 +13,9 @@ from shardwise.terminal import inert
 logger = logging.getLogger(__name__)
 
 
-def run(group: Group, options: TrainOptions, reporting: Reporting) -> None:
+def run(group: Group, options: TrainOptions, reporting: Rehearsing) -> None:
     with job(reporting, group) as announce:
-        finished = run_training(group, options, None, (), announce, reporting.dry_run)
+        finished = run_training(group, options, None, (), announce, reporting.dry_run, reporting.hardware)
         latest = {name: value for line in finished.metrics for name, value in line.items()}
         if reporting.json:
             print(json.dumps({"output_dir": str(finished.output_dir), **latest}))

@@ -31,6 +31,8 @@ IDLE = [Example([0, 0], [0, 0])]
 class Engine:
     _sums_in_place = False
     """Whether layers may add to a gradient behind autograd's back, which an engine that hooks gradients forbids."""
+    rounds_weights = False
+    """Whether even `exact_loss` sees the weights only in half precision."""
     balance = 0.0
     """The sum of `Scores.balance` over this process's passes in the last step."""
 
@@ -117,6 +119,10 @@ class Engine:
             "loss_scale": MemoryTensor(torch.tensor([self._scale, self._steady_steps], dtype=torch.float64))
         }
 
+    def own_rows(self) -> tuple[dict[str, TensorSource], dict[str, TensorSource]] | None:
+        """This process's rows of the `weights` and of the `state`, if the engine divides tensors that way."""
+        return None
+
     def restore(self, state: Mapping[str, TensorSource]) -> None:
         state = dict(state)
         scale, steady_steps = state.pop("loss_scale").read().tolist()
@@ -126,7 +132,7 @@ class Engine:
     def _accumulate(self, examples: Sequence[Example], weight: float, criterion: Criterion) -> list[float]:
         groups = list(self._learner.passes(examples, criterion))
         count = max(self._group.gather(len(groups)))
-        logprobs, self.balance = [0.0] * len(examples), 0.0
+        logprobs, self.balance, found = [0.0] * len(examples), 0.0, []
         for number, group in enumerate(groups + [[]] * (count - len(groups))):
             with self._accumulating(last=number == count - 1):
                 batch, scale = ([examples[index] for index in group], weight) if group else (IDLE, 0.0)
@@ -134,7 +140,15 @@ class Engine:
                 scores = self._learner.score(batch, scale if self._sums_in_place else None, loss, criterion.share)
                 self._backward(scores.loss * scale)
             self.balance += scores.balance * bool(group)
-            for index, logprob in zip(group, scores.logprobs.tolist(), strict=False):
+            found.append(scores._replace(loss=scores.loss.detach()))
+        # Read only now, so that the host queues every pass without waiting for the device.
+        on_host = (
+            torch.cat([each.tokens for each in found], 1).cpu().split([len(each.owners) for each in found], 1)
+            if found
+            else ()
+        )
+        for group, scores, tokens in zip(groups, found, on_host, strict=False):
+            for index, logprob in zip(group, scores._replace(tokens=tokens).logprobs.tolist(), strict=False):
                 logprobs[index] = logprob
         return logprobs
 
@@ -181,7 +195,8 @@ class Engine:
         return float(nn.utils.get_total_norm(list(self._gradients().values())))
 
     def _discard_gradients(self) -> None:
-        self._optimizer.zero_grad(set_to_none=False)  # fresh memory is slow to touch
+        if gradients := self._gradients():
+            torch._foreach_zero_(list(gradients.values()))  # fresh memory is slow to touch
 
     def _apply(self, learning_rate: float) -> float:
         """Clip the gradient and step along it, unless its norm, which is returned, is not finite."""

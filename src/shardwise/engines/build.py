@@ -14,6 +14,7 @@ from shardwise.layouts.apply import Layout
 from shardwise.layouts.offload.inputs import BlockInputs
 from shardwise.layouts.offload.layout import OffloadedLayout
 from shardwise.layouts.offload.workspace import Workspace
+from shardwise.layouts.self_check import check_fast_paths
 from shardwise.machine.allocator import tune_allocator
 from shardwise.machine.devices import HOST, current_device
 from shardwise.machine.process import hold
@@ -31,6 +32,7 @@ def open_engine(
 ) -> Iterator[Engine]:
     """Reads the weights, and lays them out as the plan says. The end of the block frees any working file."""
     hold(current_device(plan.first_device))
+    check_fast_paths(plan.first_device)
     tune_allocator(frugal=True)
     with Workspace(plan, options.working_folder, staging_bytes(root.structure)) as workspace:
         _set_up_recomputation(root, plan, options, workspace)

@@ -28,6 +28,7 @@ class FsdpEngine(ShardedEngine):
         self, root: Root, sources: Mapping[str, TensorSource], plan: Plan, options: OptimizerOptions, group: Group
     ) -> None:
         self._group, device = group, torch.device(plan.first_device)
+        self.rounds_weights = root.autocast_dtype is not None
         settle_buffers(root, sources, dict.fromkeys(plan.places, device))
         for weight in root.structure.weights:  # a frozen shard keeps its file's dtype, and is widened to gather
             empty = torch.empty(weight.shape, dtype=weight.held_dtype(widen=False), device="meta")
@@ -35,7 +36,9 @@ class FsdpEngine(ShardedEngine):
         shard = partial(
             fully_shard,
             mesh=init_device_mesh(device.type, (group.size,)),
-            mp_policy=MixedPrecisionPolicy(torch.float32, cast_forward_inputs=False),
+            mp_policy=MixedPrecisionPolicy(
+                root.autocast_dtype or torch.float32, torch.float32, cast_forward_inputs=False
+            ),
             # torch rounds each pinned block up to a power of two, which can double the shards' size on the host.
             offload_policy=CPUOffloadPolicy(pin_memory=False) if plan.settings.sharding.offload else OffloadPolicy(),
         )
@@ -56,6 +59,16 @@ class FsdpEngine(ShardedEngine):
         start, stop = (min(rank * size, source.length) for rank in (self._group.rank, self._group.rank + 1))
         local = source.part(start, stop).read(like.dtype, device or like.device)
         return DTensor(local, like._spec, requires_grad=False)
+
+    def own_rows(self) -> tuple[dict[str, TensorSource], dict[str, TensorSource]]:
+        """The first process also has whatever is not divided."""
+        state = optimizers.state_of(self._optimizer, self._parameters)
+        shards: list[dict[str, TensorSource]] = [
+            {key: MemoryTensor(_local(each)) for key, each in tensors.items() if isinstance(each, DTensor)}
+            for tensors in (self._parameters, state)
+        ]
+        whole = {key: source for key, source in self.state().items() if key not in shards[1] and self._group.leads}
+        return shards[0], shards[1] | whole
 
     def _gradients(self) -> dict[str, Tensor]:
         return {name: _local(gradient) for name, gradient in super()._gradients().items()}

@@ -30,10 +30,10 @@ def new_folder(final: Path) -> Iterator[Path]:
             partial.mkdir(parents=True)
             yield partial
             for path in (*partial.rglob("*"), partial):
-                _sync(path)
+                sync(path)
             remove(final)
             partial.rename(final)
-            _sync(final.parent)
+            sync(final.parent)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
@@ -42,7 +42,7 @@ def write_text(final: Path, text: str) -> None:
     partial = final.with_name(f".{final.name}.partial")
     with writing(final):
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")  # a file's name may not be UTF-8
-        _sync(partial)
+        sync(partial)
         partial.replace(final)
 
 
@@ -62,7 +62,7 @@ def clear_leftovers(folder: Path, pattern: str) -> None:
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,7 +1,7 @@
 """The format of a training checkpoint: a model or adapter folder, plus the optimizer and a manifest.
 
 Tensors are whole and under the model's own names, so a checkpoint does not depend on the layout that
-wrote it. Nothing is pickled.
+wrote it. Nothing is pickled. In version 2 each process has written its own rows of them, as `row_parts` describes.
 """
 
 import json
@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.errors import ShardwiseError
+from shardwise.files.atomic import sync
 from shardwise.files.folder import read_weight_file
+from shardwise.files.row_parts import STATE, WEIGHTS, part_name, read_parts
 from shardwise.files.safetensors_file import write_safetensors
 from shardwise.weights.sources import TensorSource
 
-FORMAT_VERSION = 1
+WHOLE, IN_PARTS = FORMAT_VERSIONS = 1, 2
 MANIFEST = "checkpoint.json"
 RUN_FILE = "run.json"
 """It marks the folder of a training run."""
@@ -36,7 +38,7 @@ class Checkpoint:
     """The step, the settings, and whatever else the loop recorded."""
 
     def optimizer(self) -> dict[str, TensorSource]:
-        return read_weight_file(self.path / _OPTIMIZER)
+        return read_parts(self.path, STATE) or read_weight_file(self.path / _OPTIMIZER)
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:
@@ -52,9 +54,27 @@ def checkpoints_in(folder: Path) -> dict[int, Path]:
 def finish_checkpoint(folder: Path, optimizer: Mapping[str, TensorSource], state: Mapping[str, Any]) -> None:
     """Complete a folder that has its weights already."""
     write_safetensors(folder / _OPTIMIZER, optimizer)
-    files = {str(path.relative_to(folder)): _checksum(path) for path in sorted(folder.rglob("*")) if path.is_file()}
+    write_manifest(folder, state, {})
+
+
+def write_parts(
+    folder: Path, rank: int, count: int, weights: Mapping[str, TensorSource], optimizer: Mapping[str, TensorSource]
+) -> dict[str, int]:
+    """One process's files, which are on the disk when this returns. Gives their checksums."""
+    checksums = {}
+    for kind, tensors in ((WEIGHTS, weights), (STATE, optimizer)):
+        write_safetensors(path := folder / part_name(kind, rank, count), tensors)
+        sync(path)
+        checksums[path.name] = _checksum(path)
+    return checksums
+
+
+def write_manifest(folder: Path, state: Mapping[str, Any], parts: Mapping[str, int]) -> None:
+    """`parts` has the checksums that `write_parts` gave."""
+    names = (str(path.relative_to(folder)) for path in sorted(folder.rglob("*")) if path.is_file())
+    files = {name: _checksum(folder / name) for name in names if name not in parts} | dict(parts)
     manifest = {
-        "format_version": FORMAT_VERSION,
+        "format_version": IN_PARTS if parts else WHOLE,
         "files": files,
         "state": state,
         "state_crc32": _state_checksum(state),
@@ -66,7 +86,7 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     """Every file is checked against the manifest."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        if (version := manifest["format_version"]) != FORMAT_VERSION:
+        if (version := manifest["format_version"]) not in FORMAT_VERSIONS:
             raise ShardwiseError(
                 f"{folder} has format version {version}, which is newer than this shardwise. Upgrade it."
             )

@@ -18,6 +18,7 @@ from safetensors import SafetensorError
 
 from shardwise import hf_internals
 from shardwise.errors import ShardwiseError, first_line
+from shardwise.files.row_parts import WEIGHTS, read_parts
 from shardwise.files.safetensors_file import read_safetensors, write_safetensors
 from shardwise.files.torch_file import read_torch_file
 from shardwise.weights.sources import TensorSource
@@ -167,6 +168,8 @@ class ModelFolder:
         for filename in _candidates(named):
             if path := self.find(filename):
                 return self._sharded(path) if filename.endswith(_INDEX) else read_weight_file(path)
+        if self.is_local and (parts := read_parts(Path(self.name).expanduser(), WEIGHTS)):
+            return parts
         self.refuse_if_offline(named or _WEIGHT_FILES[0])
         if named:
             raise ShardwiseError(f"{self.name} lacks {named}, which its config.json names. Fetch that file.")

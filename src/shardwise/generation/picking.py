@@ -11,6 +11,7 @@ from torch import Tensor
 from shardwise.generation.search import Candidate, Search
 from shardwise.generation.settings import Settings
 from shardwise.kernels.log_sum_exp import log_sum_exp
+from shardwise.machine.capabilities import sent
 from shardwise.runtime.limits import ROWS_PICKED_TOGETHER
 
 _BLOCK = 128
@@ -78,7 +79,7 @@ class Picker:
         scores = scores.gather(1, tokens)
         if self._sampling:
             noise = torch.cat([search.noise(logits.shape[1], len(path)) for search, path in paths])
-            scores = self._warped(paths[0][0], scores) - noise.to(scores.device).gather(1, tokens).log_()
+            scores = self._warped(paths[0][0], scores) - sent(noise, scores.device).gather(1, tokens).log_()
         best = scores.topk(min(count, scores.shape[1]))
         found = torch.stack([tokens.gather(1, best.indices).float(), (best.values / error).softmax(1)], 2).tolist()
         banned = self._settings.end_tokens
@@ -152,4 +153,4 @@ class Picker:
         if not (like.is_cpu or self._repeatable):
             return torch.empty_like(like).exponential_()
         # An accelerator is still computing the logits while the host draws this.
-        return torch.cat([search.noise(like.shape[1])[list(search.draws)] for search in searches]).to(like.device)
+        return sent(torch.cat([search.noise(like.shape[1])[list(search.draws)] for search in searches]), like.device)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise.generation.settings import Request, Settings
+from shardwise.machine.capabilities import sent
 
 
 class OwnProcessors:
@@ -26,13 +27,13 @@ class OwnProcessors:
             self._by_device[device] = start, self._settings.processors(self._request, device).own
         start, processors = self._by_device[device]
         if processors:
-            new = torch.tensor(histories, dtype=torch.long, device=device)
+            new = sent(torch.tensor(histories, dtype=torch.long), device)
             ids = torch.cat([start.expand(len(new), -1), new], 1)
             for processor in processors:
                 scores = processor(ids, scores)
         if self._matchers is None:
             return scores
-        banned = self._matchers.banned(histories, scores.shape[1]).to(device)
+        banned = sent(self._matchers.banned(histories, scores.shape[1]), device)
         scores = scores.masked_fill(banned, -math.inf)
         # The schema prevails over a processor that bans every token which it allows.
         stuck = scores.amax(1, keepdim=True) == -math.inf

@@ -31,7 +31,7 @@ class Requests:
 
     def __init__(self, requests: Iterable[Request], settings: Settings) -> None:
         self._settings = settings
-        self.count = self.longest = self.most_new_tokens = 0
+        self.count = self.tokens = self.longest = self.most_new_tokens = 0
         self.digest = hashlib.sha256()
         """Of all the prompts' tokens."""
         # SQLite keeps a database without a name in a small cache, and the rest in a file that has no name either.
@@ -55,7 +55,7 @@ class Requests:
             self._database.execute("REPLACE INTO seen VALUES (?, ?)", [digest, repeats + 1])
         self._database.execute("INSERT INTO requests VALUES (?, ?, ?)", [ids, request.new_tokens, repeats])
         self.digest.update(len(ids).to_bytes(8) + ids)
-        self.count += 1
+        self.count, self.tokens = self.count + 1, self.tokens + len(request.prompt)
         self.longest = max(self.longest, len(request.prompt))
         self.most_new_tokens = max(self.most_new_tokens, request.new_tokens)
 

@@ -43,7 +43,7 @@ class Tally:
     def __str__(self) -> str:
         in_a_pass = self.tokens / max(self.passes, 1)
         return (
-            f"{self.tokens:,} tokens in {self.seconds:,.1f} s: {self.rate:,.1f} tokens/s, {in_a_pass:.1f} tokens a pass"
+            f"{self.tokens:,} tokens in {self.seconds:,.2f} s: {self.rate:,.1f} tokens/s, {in_a_pass:.1f} tokens a pass"
         )
 
 

@@ -97,3 +97,8 @@ def initial_value(model: Model, name: str) -> Tensor:
 def save_own_code(model: Model, folder: Path) -> None:
     if type(model).__module__.startswith("transformers_modules"):
         transformers.dynamic_module_utils.custom_object_save(model, folder)
+
+
+def config_from_json(kind: Any, settings: dict[str, Any]) -> Any:
+    """In a file, transformers spells an infinite number as an object."""
+    return kind.from_dict(kind._decode_special_floats(copy.deepcopy(settings)))

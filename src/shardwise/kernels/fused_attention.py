@@ -1,7 +1,9 @@
 """torch's fused attention, restricted to the kernels that stay fast when sequence lengths keep changing."""
 
+import inspect
 from contextlib import nullcontext
-from typing import Any
+from functools import cache
+from typing import Any, cast
 
 from torch import Tensor
 from torch.nn import functional
@@ -18,3 +20,29 @@ def fused_attention(
 ) -> Tensor:
     with sdpa_kernel(_BACKENDS) if capabilities(query.device).fused_attention else nullcontext():
         return functional.scaled_dot_product_attention(query, key, value, bias, dropout, **options)
+
+
+def takes_varlen(query: Tensor, value: Tensor) -> bool:
+    size = query.shape[-1]
+    suits = query.dtype.itemsize == 2 and size == value.shape[-1] <= 256 and size % 8 == 0
+    return suits and capabilities(query.device).varlen_attention
+
+
+def varlen_attention(query: Tensor, key: Tensor, value: Tensor, *lengths: Any, scale: float) -> Tensor:
+    """Causal, on [tokens, heads, size]. A sequence that has fewer queries than keys has its last ones."""
+    from torch.nn.attention import varlen  # it is slow to import
+
+    takes = _parameters(varlen.varlen_attn)
+    options: dict[str, Any] = {"window_size": (-1, 0)} if "window_size" in takes else {"is_causal": True}
+    if (group := query.shape[1] // key.shape[1]) > 1:
+        if "enable_gqa" in takes:
+            options["enable_gqa"] = True
+        else:
+            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    return cast(Tensor, varlen.varlen_attn(query, key, value, *lengths, scale=scale, **options))
+
+
+@cache
+def _parameters(function: Any) -> set[str]:
+    """They differ between torch 2.11 and 2.13."""
+    return set(inspect.signature(function).parameters)

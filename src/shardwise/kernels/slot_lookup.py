@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from shardwise.machine.capabilities import sent
+
 ABSENT = -1
 
 
@@ -35,7 +37,7 @@ class SlotLookup:
             return self
         if device not in self._copies:
             tensors = self.pools, self.lanes, self.members, self.slots
-            flat = torch.cat([each.flatten() for each in tensors]).to(device)
+            flat = sent(torch.cat([each.flatten() for each in tensors]), device)
             pools, lanes, members, slots = unpacked(flat, [each.shape for each in tensors])
             self._copies[device] = SlotLookup(pools, lanes, members, slots, self.used)
         return self._copies[device]

@@ -20,6 +20,7 @@ from shardwise.kernels.step_attention import StepAttention
 from shardwise.kernels.store_rows import store_rows
 from shardwise.layers.slot_table import Indices
 from shardwise.machine.allocator import host_zeros
+from shardwise.machine.capabilities import sent
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +34,9 @@ class Prefill:
 
     def on(self, device: torch.device) -> "Prefill":
         if device not in self._copies:
-            self._copies[device] = Prefill(self.written.to(device), None if self.seen is None else self.seen.to(device))
+            self._copies[device] = Prefill(
+                sent(self.written, device), None if self.seen is None else sent(self.seen, device)
+            )
         return self._copies[device]
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from shardwise.machine.capabilities import sent
 from shardwise.weights.sources import Move, TensorSource
 
 aten = torch.ops.aten
@@ -34,6 +35,8 @@ class LazyWeight(Tensor):
     operation gets a temporary copy of the whole, so no architecture computes with a placeholder.
     """
 
+    locks: Sequence[object] = ()
+    """They keep its pages on the host locked."""
     source: TensorSource
     move: Move
     """Copies a tile to this weight's device."""
@@ -71,8 +74,8 @@ class LazyWeight(Tensor):
             return detached
         if operation is aten.embedding.default:
             wanted, order = args[1].cpu().unique(return_inverse=True)
-            rows = weight.source.gather(wanted.tolist()).to(weight.device, weight.dtype)
-            return torch.embedding(rows, order.to(weight.device))
+            rows = sent(weight.source.gather(wanted.tolist()), weight.device).to(weight.dtype)
+            return torch.embedding(rows, sent(order, weight.device))
         if operation is aten.select.int and args[1] == 0:  # selects one expert from a stacked weight
             return weight.source.gather([args[2] % len(weight)])[0].to(weight.device, weight.dtype)
         if isinstance(weight, cls) and operation._schema.is_mutable:

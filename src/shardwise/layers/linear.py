@@ -1,6 +1,8 @@
 """One linear layer for every kind of weight: trained or frozen, resident, narrow or streamed."""
 
+import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,11 +44,31 @@ def use_sourced_linears(model: nn.Module) -> None:
         elif hasattr(module, "cast_input_dtype_enabled"):
             # PEFT would widen an adapter's input for autocast to narrow again, and backward would keep that copy.
             vars(module)["cast_input_dtype_enabled"] = False
+            if type(module).__name__ == "Linear" and not getattr(module, "lora_variant", None):
+                vars(module)["forward"] = partial(_with_adapter, module)
+
+
+def _with_adapter(layer: Any, x: Tensor) -> Tensor:
+    """PEFT's LoRA layer, with one cast of the input for both products, and the scale applied at the low rank."""
+    (name,), x = layer.lora_A.keys(), autocast_input(x)
+    low_rank = layer.lora_A[name](layer.lora_dropout[name](x)) * layer.scaling[name]
+    y: Tensor = layer.base_layer(x) + layer.lora_B[name](low_rank)
+    return y
 
 
 def autocast_input(x: Tensor) -> Tensor:
+    """Layers that read the same input share its cast, for as long as backward keeps that."""
     kind = "cpu" if x.is_cpu or x.is_meta else x.device.type
-    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+    if not torch.is_autocast_enabled(kind) or x.dtype is (dtype := torch.get_autocast_dtype(kind)):
+        return x
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return x.to(dtype)
+    version, earlier = vars(x).get("cast", (None, None))
+    if version != x._version or (cast := earlier()) is None:
+        cast = x.to(dtype)
+        vars(x)["cast"] = x._version, weakref.ref(cast)
+    narrow: Tensor = cast
+    return narrow
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None, *, inputs_first: bool) -> Tensor:

@@ -44,6 +44,8 @@ def _forward(module: Any, epsilon: float, centred: bool, /, *args: Any, **kwargs
     if len(args) == 1 and not kwargs:
         x: Tensor = args[0]
         fusable = not centred and x.dtype is weight.dtype and capabilities(x.device).fused_norm
+        if fusable and x.dtype is torch.float32:
+            return functional.rms_norm(x, weight.shape, weight, epsilon)
         if fusable and not torch.is_autocast_enabled(x.device.type):
             return weight * functional.rms_norm(x, weight.shape, None, epsilon)  # it rounds where transformers does
         if not torch.is_grad_enabled() and takes(x, weight):

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from shardwise.examples import shared_length
+from shardwise.machine.capabilities import sent
 
 _QUERIES = 128  # the most tokens in one span, where sequences share a prefix
 
@@ -26,6 +27,19 @@ class Span:
     """[size, keys]: true where a token attends to a key."""
     history: int = 0
     """Keys from a KV cache that come before its own in the row of keys."""
+    ends_sequence: bool = True
+    """Whether its keys are those of one sequence, and its tokens are the last of them."""
+
+
+class Varlen(NamedTuple):
+    """A packed row, as `varlen_attention` takes it."""
+
+    keys: Tensor | None
+    """The indices that put each sequence's keys together, if they are not already."""
+    query_ends: Tensor
+    key_ends: Tensor
+    most_queries: int
+    most_keys: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +59,20 @@ class PackedBatch:
             "attention_mask": torch.ones_like(ids),
             "packed_batch": self,
         }
+
+    def varlen(self, device: torch.device) -> Varlen | None:
+        if not all(span.ends_sequence for span in self.spans):
+            return None
+        own = torch.arange(sum(span.history + span.size for span in self.spans)).split(
+            [span.history + span.size for span in self.spans]
+        )
+        keys = [mine if span.keys is None else span.keys for span, mine in zip(self.spans, own, strict=True)]
+        sizes = [[0, *(span.size for span in self.spans)], [0, *map(len, keys)]]
+        if (total := sum(sizes[1])) > 2 * (unshared := sum(map(len, own))):
+            return None
+        query_ends, key_ends = sent(torch.tensor(sizes).cumsum(1, dtype=torch.int32), device)
+        order = sent(torch.cat(keys), device) if total > unshared else None
+        return Varlen(order, query_ends, key_ends, max(sizes[0]), max(sizes[1]))
 
 
 def continuing_span(start: int, stop: int) -> Span:
@@ -95,5 +123,5 @@ def _spans(positions: Tensor, ends: Tensor) -> list[Span]:
             keys = root + (ends[root:stop] > start).nonzero()[:, 0]
             queries = torch.arange(start, stop)[:, None]
             sees = (keys <= queries) & (queries < ends[keys])
-            spans.append(Span(stop - start, positions[start:stop], keys, positions[keys], sees))
+            spans.append(Span(stop - start, positions[start:stop], keys, positions[keys], sees, ends_sequence=False))
     return spans

@@ -10,6 +10,7 @@ from torch import nn
 from shardwise.kernels import lowering
 from shardwise.layouts import split, stream
 from shardwise.layouts.drafts import drop_drafts, make_drafts
+from shardwise.layouts.self_check import check_fast_paths
 from shardwise.machine.allocator import release_memory, tune_allocator
 from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST, check_links
@@ -40,7 +41,7 @@ class Layout:
         """Move whatever is not yet where the plan has it, and keep what the plan has room for of drafts and cache."""
         model, structure, limit = self.root.model, self.root.structure, plan.settings.limit
         drafts = limit.draft is not None and limit.draft.kind == "self"
-        self.context.drop_recordings()
+        self.context.drop_recordings(lasting=drafts != self.has_drafts)
         if self.has_drafts and not drafts:
             drop_drafts(model, structure, self.places)
             release_memory()
@@ -58,6 +59,8 @@ class Layout:
             self.places, self._widened = {}, widen
         moving = [unit for unit in self.root.structure.units if self.places.get(unit.name) != plan.places[unit.name]]
         buffers, self._buffers = self._buffers, plan.memory_by_use[plan.first_device]["buffers"]
+        if moving or buffers != self._buffers:
+            self.context.drop_recordings()
         if self._graphs and (moving or buffers != self._buffers):
             self._graphs.release()
         tune_allocator(frugal=plan.frugal or bool(moving))
@@ -70,6 +73,8 @@ class Layout:
             return
         devices = {name: torch.device(place.computes) for name, place in plan.places.items()}
         check_links(sorted({place.computes for place in plan.places.values()}))
+        for device in dict.fromkeys(map(str, devices.values())):
+            check_fast_paths(device)
         self.release(moving)  # all make room before any is read
         release_memory()
         for unit in tracked("Loading", moving):

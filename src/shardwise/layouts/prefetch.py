@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from shardwise.layouts.locking import lock_of
 from shardwise.machine.capabilities import capabilities
 
 
@@ -33,6 +34,9 @@ class TilePrefetcher:
         """
         if tile.nbytes > self._tile_bytes or not tile.is_cpu:
             return tile.to(self._device)
+        if tile.is_contiguous() and (lock := lock_of(tile)):
+            lock.readers.add(self._copying)
+            page_locked = True
         computing = self._module.current_stream(self._device)
         previous, buffer = self._buffers
         self._buffers.reverse()

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 from operator import attrgetter
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from shardwise.hf_internals import Model
 from shardwise.layers.experts import cache_of
 from shardwise.layers.lazy_weight import LazyWeight
+from shardwise.layouts.locking import locked
 from shardwise.layouts.prefetch import TilePrefetcher
 from shardwise.machine.capabilities import capabilities
 from shardwise.model.structure import Structure, Weight
@@ -77,7 +79,11 @@ def overlap(model: Model, structure: Structure, places: Mapping[str, Place]) -> 
         lazy.upcoming = sources[at : at + 1 + _WEIGHTS_AHEAD]
     for device in {place.computes for _, place, _ in streamed if capabilities(place.computes).streams}:
         prefetcher = TilePrefetcher(device, structure.tile_bytes)
-        for lazy, place, _ in streamed:
+        for lazy, place, weight in streamed:
             if place.computes == device:
-                locked = isinstance(lazy.source, MemoryStore) and lazy.source.page_locked
-                lazy.move = partial(prefetcher.to_device, page_locked=locked)
+                in_store = isinstance(lazy.source, MemoryStore)
+                if place.stored != DISK and not (in_store or weight.on_host):  # a caller's own memory is left as it is
+                    lazy.locks = locked(lazy.source, device)
+                lazy.move = partial(
+                    prefetcher.to_device, page_locked=in_store and cast(MemoryStore, lazy.source).page_locked
+                )

@@ -4,7 +4,7 @@ The tests' simulated devices have a row too, so every branch that a GPU takes al
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +26,8 @@ def _pinned(size: int) -> Tensor:
 def _registered(tensor: Tensor) -> Iterator[None]:
     runtime = torch.cuda.cudart()
     if error := int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, _FOR_ALL_DEVICES)):
+        with suppress(RuntimeError):  # the next launch reports the same error, and so clears it
+            torch.zeros(1, device=GPU)
         raise ShardwiseError(
             f"The GPU's driver could not page-lock {format_size(tensor.nbytes)} more of host memory (error {error}).\n"
             "Lower --max-memory for cpu, so that more goes to disk."
@@ -50,6 +52,8 @@ class Capabilities:
     """Its torch module can capture and replay a `CUDAGraph`."""
     fused_attention: bool = False
     """torch has fused attention kernels for it that support dropout."""
+    varlen_attention: bool = False
+    """One call attends within each of many packed sequences, in half precision."""
     fused_norm: bool = False
     fused_optimizer: bool = False
     fast_dropout: bool = True
@@ -81,6 +85,7 @@ TABLE = {
         streams=True,
         graphs=True,
         fused_attention=True,
+        varlen_attention=True,
         fused_norm=True,
         fused_optimizer=True,
         bitsandbytes=True,
@@ -99,6 +104,11 @@ _UNKNOWN = Capabilities()
 
 def capabilities(device: str | torch.device) -> Capabilities:
     return TABLE.get(device.partition(":")[0] if isinstance(device, str) else device.type, _UNKNOWN)
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """On the device. A copy from the host does not wait for the work that is queued there."""
+    return tensor.to(device, non_blocking=tensor.is_cpu and capabilities(device).streams)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -2,8 +2,10 @@
 
 import mmap
 import os
+import statistics
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -11,15 +13,21 @@ from pathlib import Path
 import psutil
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from shardwise.machine.capabilities import capabilities
+from shardwise.machine.cards import Card
 from shardwise.machine.devices import HOST
-from shardwise.machine.host import free_host_memory
+from shardwise.machine.host import free_host_memory, resident_memory
 from shardwise.sizes import GIB, MIB
 
-_SECONDS = 0.15  # for each measurement
+_SECONDS = 0.25  # for each measurement
 _BUFFER = 32 * MIB  # which every plan has room for before its first pass
-_ROWS = 64
+_ROWS = 256
+Linear = Callable[[Tensor, Tensor], Tensor]
+_MEMORY: dict[tuple[str, int], dict[int, float]] = {}
+# The shares of an H200's published figures that it gave in a trial.
+_OF_THROUGHPUT, _OF_BANDWIDTH, _OF_LINK = 0.71, 0.81, 0.72
 
 
 class Rates:
@@ -43,16 +51,59 @@ class Rates:
         """Whether those bytes come from the disk itself in every pass, and not from the page cache."""
         return False
 
+    def disk(self, folder: Path | None) -> float:
+        """Of writing to a working file in this folder, and reading it back, past the page cache."""
+        return 2e9
+
+    def is_cached(self, size: int) -> bool:
+        """Whether the page cache has room for a working file of this size."""
+        return False
+
 
 TYPICAL = Rates()
+
+
+class CardRates(Rates):
+    """Of another machine. Its host and disk are taken to be typical."""
+
+    def __init__(self, cards: Sequence[Card]) -> None:
+        self._cards = cards
+
+    def _card(self, device: str) -> Card:
+        return self._cards[int(device.partition(":")[2])]
+
+    def arithmetic(self, device: str, dtype: torch.dtype) -> float:
+        if device == HOST:
+            return super().arithmetic(device, dtype)
+        card = self._card(device)
+        return 1e12 * _OF_THROUGHPUT * (card.float32 if dtype == torch.float32 else card.half_precision)
+
+    def memory(self, device: str) -> float:
+        return 1e11 if device == HOST else 1e9 * _OF_BANDWIDTH * self._card(device).bandwidth
+
+    def link(self, device: str) -> float:
+        return 1e9 * _OF_LINK * self._card(device).link
+
+    def storage(self, streamed: int) -> float:
+        return self.disk(None)
+
+    def is_cold(self, streamed: int) -> bool:
+        return streamed > 0
 
 
 class MeasuredRates(Rates):
     """This machine's. Each is measured when it is first asked for."""
 
-    def __init__(self, descriptor: Callable[[], int | None]) -> None:
-        """`descriptor` gives an open file of the weights, if they are in one."""
-        self._descriptor = descriptor
+    def __init__(
+        self,
+        descriptor: Callable[[], int | None],
+        budget: int = 0,
+        weights: int = 0,
+        linear: Linear = functional.linear,
+    ) -> None:
+        """`descriptor` gives an open file of the weights, if they are in one. The sizes are of the host's memory."""
+        self._descriptor, self._budget, self._weights = descriptor, budget, weights
+        self._linear = linear
         self._disk: float | None = None
         self.unloaded = 0
         """What the job will hold on the host beyond what the process holds now. The page cache cannot use that."""
@@ -60,10 +111,16 @@ class MeasuredRates(Rates):
         """Whether the latest job's passes read from the disk, whatever memory is free."""
 
     def arithmetic(self, device: str, dtype: torch.dtype) -> float:
-        return _arithmetic(device, dtype, torch.get_num_threads())
+        return _arithmetic(self._linear, device, dtype, torch.get_num_threads())
 
     def memory(self, device: str) -> float:
-        return _memory(device, torch.get_num_threads())
+        """A buffer that fits in the processor's cache would flatter it, unless the weights fit there too."""
+        room = min(self._budget - resident_memory() - _BUFFER, self._weights) if device == HOST else 0
+        measured = _MEMORY.setdefault((device, torch.get_num_threads()), {})
+        size = next((size for size in (6 * _BUFFER, 4 * _BUFFER, 2 * _BUFFER) if size <= room), _BUFFER)
+        if size > max(measured, default=0):
+            measured[size] = _per_second(size, torch.ones(size // 4, device=device).sum)
+        return measured[max(measured)]
 
     def link(self, device: str) -> float:
         return _link(device)
@@ -77,6 +134,13 @@ class MeasuredRates(Rates):
         self._disk = self._disk or _disk(descriptor)
         return self._disk
 
+    def disk(self, folder: Path | None) -> float:
+        folder = (folder or Path()).absolute()
+        return _writing(next(each for each in (folder, *folder.parents) if each.is_dir())) or super().disk(folder)
+
+    def is_cached(self, size: int) -> bool:
+        return size < free_host_memory() - self.unloaded
+
 
 def bytes_from_disk() -> int:
     """What this process has read so far that was not in the page cache, or 0 if the system does not say."""
@@ -86,31 +150,24 @@ def bytes_from_disk() -> int:
 
 
 def _per_second(amount: int, work: Callable[[], Tensor]) -> float:
-    """The best of several runs. Reading one number of a result waits for its device."""
-    best, repeats, deadline = 0.0, 1, None
-    while deadline is None or time.perf_counter() < deadline or not best:
-        started = time.perf_counter()
+    """The median of several runs. Reading one number of a result waits for its device."""
+    work().view(-1)[0].item()  # the first run starts the libraries
+    rates, repeats, deadline = list[float](), 1, time.perf_counter() + _SECONDS
+    while (started := time.perf_counter()) < deadline or not rates:
         for _ in range(repeats - 1):
             work()
         work().view(-1)[0].item()
         seconds = time.perf_counter() - started
-        best = max(best, repeats * amount / seconds) if deadline else 0  # the first run starts the libraries
-        deadline = deadline or time.perf_counter() + _SECONDS
+        rates += [repeats * amount / seconds] * repeats
         repeats *= 1 + (seconds < _SECONDS / 20)
-    return best
+    return statistics.median(rates)
 
 
 @cache
-def _arithmetic(device: str, dtype: torch.dtype, threads: int) -> float:
+def _arithmetic(linear: Linear, device: str, dtype: torch.dtype, threads: int) -> float:
     size, rows = (1024, _ROWS) if device == HOST else (2048, 2048)
     inputs, weight = (torch.ones(each, size, dtype=dtype, device=device) for each in (rows, size))
-    return _per_second(2 * rows * size * size, lambda: inputs @ weight)
-
-
-@cache
-def _memory(device: str, threads: int) -> float:
-    numbers = torch.ones(_BUFFER // 4, device=device)
-    return _per_second(_BUFFER, numbers.sum)
+    return _per_second(2 * rows * size * size, lambda: linear(inputs, weight))
 
 
 @cache
@@ -131,3 +188,15 @@ def _disk(descriptor: int) -> float:
             done += os.sendfile(sink.fileno(), descriptor, done, _BUFFER) or size
             seconds += time.perf_counter() - started
     return done / seconds if seconds else 5e8
+
+
+@cache
+def _writing(folder: Path) -> float | None:
+    """None if nothing can be written there. The file has no name."""
+    block, done, started = os.urandom(MIB), 0, time.perf_counter()
+    with suppress(OSError), tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        while done < 8 * _BUFFER and time.perf_counter() - started < 2 * _SECONDS:
+            done += sum(file.write(block) for _ in range(_BUFFER // MIB))
+            os.fsync(file.fileno())
+        return done / (time.perf_counter() - started)
+    return None

@@ -30,6 +30,11 @@ def write_model_files(
 ) -> None:
     """Quantised weights are written dequantised, unless `packed`."""
     write_weights(folder, apart(stored_tensors(spec, dtype, packed=packed)))
+    write_settings(folder, spec, side_files, dtype, packed=packed)
+
+
+def write_settings(folder: Path, spec: ModelSpec, side_files: SideFiles, dtype: torch.dtype, *, packed: bool) -> None:
+    """All of a model's folder but its weights."""
     settings = config_settings(spec, dtype, packed=packed, end_token=side_files.tokenizer.new_end_token)
     (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
     _write_generation_config(folder, spec.generation_config)

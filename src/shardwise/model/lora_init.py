@@ -44,9 +44,8 @@ def with_settings_of(adapter: Adapter, options: Options) -> Options:
     for name in ("lora_rank", "lora_alpha", "lora_target_modules", "lora_target_parameters"):
         if getattr(options, name) and getattr(options, name) != own[name]:
             raise ShardwiseError(f"--lora-init takes {flag(name)} from the adapter, which has another. Leave it out.")
-    return replace(
-        options, **own | {"lora_modules_to_save": options.lora_modules_to_save or own["lora_modules_to_save"]}
-    )
+    own["lora_modules_to_save"] = options.lora_modules_to_save or own["lora_modules_to_save"]
+    return replace(options, **own)
 
 
 def started_from(adapter: Adapter, lora: Lora) -> ModelSpec:

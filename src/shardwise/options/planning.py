@@ -1,19 +1,13 @@
 """The options of `plan`."""
 
-import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from annotated_types import Ge
 from cyclopts import Parameter
 
-from shardwise.errors import ShardwiseError
 from shardwise.options.base import Count, Given, Location, Natural, Words
 from shardwise.options.model import ModelOptions
-from shardwise.sizes import GIB, parse_size
-
-_DRIVER = GIB  # of a card's memory, which PyTorch never gets
-_MOST_ACCELERATORS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +15,7 @@ class JobOptions(Given):
     task: Literal["generate", "eval", "train"] = "generate"
     """What the model is to do."""
     hardware: str | None = None
-    """Another machine's accelerators: 8x40GiB, or 24GiB,12GiB. --max-memory then describes that machine."""
+    """Another machine's accelerators: 8xH100, 8x40GiB, or 24GiB,12GiB. --max-memory then describes it."""
     batch_size: Count | None = None
     """Prompts, or examples in a step. Default: 1 to generate, and 8 to train."""
     max_length: Annotated[int, Ge(2)] | None = None
@@ -49,24 +43,18 @@ class JobOptions(Given):
     processes: Count | None = None
     """Default: one for each accelerator to train, and otherwise 1."""
 
-    def accelerator_sizes(self) -> list[int]:
-        """The memory that PyTorch could use on each."""
-        sizes: list[int] = []
-        for part in re.split(r"[,+]", self.hardware) if self.hardware else ():
-            match = re.fullmatch(r"\s*(?:([1-9]\d?)\s*[x*\u00d7])?\s*([\d.]+\s*[GMT]i?B?)\s*", part, re.IGNORECASE)
-            if not match or len(sizes) + int(match[1] or 1) > _MOST_ACCELERATORS:
-                raise ShardwiseError(
-                    f"--hardware cannot be '{self.hardware}'. Write it as 8x40GiB, for up to {_MOST_ACCELERATORS} "
-                    "accelerators."
-                )
-            size = parse_size(match[2])
-            sizes += [size - min(_DRIVER, size // 8)] * int(match[1] or 1)
-        return sizes
-
 
 @dataclass(frozen=True, kw_only=True)
 class PlanOptions(ModelOptions, JobOptions):
     def for_training(self) -> dict[str, Any]:
-        names = ("batch_size", "lora_rank", "optimizer", "gradient_checkpointing", "strategy", "device_map")
+        names = (
+            "batch_size",
+            "lora_rank",
+            "optimizer",
+            "gradient_checkpointing",
+            "strategy",
+            "device_map",
+            "offload_folder",
+        )
         given = {name: getattr(self, name) for name in (*names, "lora_target_modules", "lora_target_parameters")}
         return {name: value for name, value in given.items() if value is not None}

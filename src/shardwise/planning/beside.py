@@ -1,12 +1,14 @@
 """One plan for training and for what takes turns with it: a frozen model, or sampling from the trained one."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from shardwise.machine.devices import HOST
 from shardwise.planning.plan import Plan
 from shardwise.planning.planner import Planner
+from shardwise.planning.time.clock import Clock
 from shardwise.planning.workloads.base import Workload
 
 _NOT_A_MODELS = ("runtime", "allocator", "inputs")
@@ -23,7 +25,7 @@ class JointPlan:
 
     def __post_init__(self) -> None:
         self._added: dict[str, Counter[str]] = {}
-        self._seconds = 0.0
+        self._timed: list[Callable[[Clock], Clock]] = []
         self._own = self.planner.plan(self.work)
 
     @property
@@ -35,7 +37,10 @@ class JointPlan:
         for use, sizes in self._added.items():
             for device, size in sizes.items():
                 memory.setdefault(device, {})[use] = size
-        plan = replace(self._own, memory_by_use=memory, seconds=self._own.seconds + self._seconds)
+        assert self._own.clock is not None
+        plan = replace(
+            self._own, memory_by_use=memory, clock=reduce(lambda clock, add: add(clock), self._timed, self._own.clock)
+        )
         if not plan.fits and memory[HOST].pop("allocator", 0):
             return replace(plan, frugal=True)
         return plan
@@ -60,13 +65,14 @@ class JointPlan:
         self._make_room(needed(self.planner.variants(work, self._own.places)[0]))
         room = Counter(self._own.budgets) - _bytes(self.plan) - _only(self._own, ["runtime"])
         variants = self.planner.variants(work, self._own.places)
-        chosen = min([each for each in variants if needed(each) <= room] or variants[:1], key=lambda each: each.seconds)
-        self._add("sampling", needed(chosen), chosen)
+        chosen = min([each for each in variants if needed(each) <= room] or variants[:1], key=lambda each: each.cost)
+        self._add("sampling", needed(chosen), self.planner.timed(chosen, work))
         return chosen
 
-    def add_earlier(self, use: str, other: Plan, share: float) -> None:
-        """A model that is gone before training starts. A `share` of its time falls to each step."""
-        self._add(use, _bytes(other) - _bytes(self.plan), replace(other, seconds=other.seconds * share))
+    def add_earlier(self, use: str, other: Plan, steps: int) -> None:
+        """A model that is gone before training starts. It does its work for so many steps."""
+        self._added[use] = _bytes(other) - _bytes(self.plan)
+        self._timed.append(lambda clock: clock.after(other.clock, steps) if other.clock else clock)
 
     @property
     def _idle(self) -> Counter[str]:
@@ -74,7 +80,7 @@ class JointPlan:
 
     def _add(self, use: str, sizes: Counter[str], other: Plan) -> None:
         self._added[use] = sizes
-        self._seconds += other.seconds
+        self._timed.append(lambda clock: clock.with_each_step(other.clock) if other.clock else clock)
 
     def _make_room(self, sizes: Counter[str]) -> None:
         self._own = self.planner.plan(self.work, held=self._each(sum(self._added.values(), sizes)))

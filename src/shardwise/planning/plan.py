@@ -2,12 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwise.model.structure import Weight
 from shardwise.planning.sharding import SINGLE, Sharding
 from shardwise.runtime.runner import BatchLimit
 from shardwise.sizes import format_size
+
+if TYPE_CHECKING:
+    from shardwise.planning.time.clock import Clock
 
 DISK = "disk"
 
@@ -89,7 +93,7 @@ class DiskUse:
 
 @dataclass(frozen=True)
 class Plan:
-    """Only `fits`, `parameters`, `strategy`, `peak_bytes` and `device_map` are public."""
+    """Only `fits`, `parameters`, `strategy`, `peak_bytes`, `device_map` and `seconds` are public."""
 
     parameters: int
     places: Mapping[str, Place]
@@ -98,8 +102,8 @@ class Plan:
     memory_by_use: Mapping[str, Mapping[str, int]]
     """For each device, bytes by purpose."""
     budgets: Mapping[str, int]
-    seconds: float
-    """A rough cost, good only for comparing plans."""
+    cost: float
+    """A rough time on typical hardware. It is the same everywhere, so it makes the choices that affect results."""
     traced: bool
     """Whether the activations were traced, rather than given a generous upper bound."""
     frugal: bool = True
@@ -114,6 +118,15 @@ class Plan:
     unused: str | None = None
     """A warning that this plan leaves out something that the user asked for."""
     disk: DiskUse = DiskUse()
+    clock: "Clock | None" = field(default=None, compare=False)
+
+    @cached_property
+    def seconds(self) -> float:
+        """The expected time of the work, without start-up, loading and saving. Asking may take a second."""
+        return self.clock.seconds if self.clock else 0.0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "seconds": self.seconds, "clock": None}
 
     @property
     def peak_bytes(self) -> dict[str, int]:
@@ -164,7 +177,10 @@ class Plan:
         return spare and not self.frugal
 
     def summary(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("fits", "parameters", "strategy", "peak_bytes", "device_map")}
+        return {
+            name: getattr(self, name)
+            for name in ("fits", "parameters", "strategy", "peak_bytes", "device_map", "seconds")
+        }
 
     def __repr__(self) -> str:
         peaks = ", ".join(f"{format_size(peak)} on {device}" for device, peak in self.peak_bytes.items())

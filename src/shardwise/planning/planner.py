@@ -1,5 +1,6 @@
 """Plans a model's jobs on a site, tracing it when that matters, and refuses those that do not fit."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -8,10 +9,11 @@ import torch
 
 from shardwise.errors import ShardwiseError
 from shardwise.kernels.library import variant
+from shardwise.kernels.linear import linear
 from shardwise.machine.allocator import tune_allocator
-from shardwise.machine.devices import HOST, Hardware
+from shardwise.machine.devices import HOST, UNLIMITED, Hardware
 from shardwise.machine.host import resident_memory
-from shardwise.machine.rates import TYPICAL, MeasuredRates
+from shardwise.machine.rates import CardRates, MeasuredRates
 from shardwise.model.quantise import quantised_part, scheme_in
 from shardwise.model.spec import ModelSpec
 from shardwise.planning import activations, advice
@@ -21,12 +23,13 @@ from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import DISK, Place, Places, Plan
 from shardwise.planning.search import make_plan, plan_for_places, plan_of
 from shardwise.planning.site import Site
+from shardwise.planning.time.timer import Changed, Timer
 from shardwise.planning.timing import streamed_bytes
 from shardwise.planning.workloads.base import Workload, flags_for_experts
 from shardwise.runtime.assembly import assemble
 from shardwise.runtime.cache_sizes import cache_sizes
 from shardwise.runtime.root import Root
-from shardwise.sizes import format_size
+from shardwise.sizes import GIB, format_size
 from shardwise.weights.open_file import largest_open_file
 from shardwise.weights.quantised import Quantising
 
@@ -51,7 +54,15 @@ class Planner:
         """A model `beside` another is held whole on that one's first device, in the same budgets."""
         self._hardware: Hardware = beside._hardware if beside else site.survey()
         self._always_trace = site.always_trace
-        self.rates = MeasuredRates(largest_open_file)
+        self.rates = MeasuredRates(
+            largest_open_file,
+            self._hardware.budgets[HOST] // site.group.local_size,
+            2 * root.structure.parameters,
+            linear,
+        )
+        rates, group = CardRates(site.cards) if site.cards else self.rates, site.group
+        self._timer = Timer(rates, group.size, 1 / group.local_size if group.handle is None and not site.cards else 1)
+        self._ranks_by_time = group.size == 1 or bool(site.cards)  # several processes must all choose the same plan
         host = variant() is not None, torch.get_num_threads(), self._hardware.compute == [HOST]
         caches = cache_sizes(root.model, root.structure)
         on_reading = any(isinstance(quantised_part(source), Quantising) for source in spec.sources.values())
@@ -63,7 +74,7 @@ class Planner:
             *host,
             caches,
             root.scan_chunk,
-            TYPICAL if site.imagined else self.rates,
+            rates,
             scheme_in(spec),
             stored_quantised=not on_reading,
         )
@@ -86,6 +97,7 @@ class Planner:
             self.rates.unloaded = max(plan.peak_bytes[HOST] - resident_memory(), 0)
         machine = self._machine(held or {})
         plan = work.improved(self._facts, plan, lambda variant: self._replan(self._facts, machine, variant, current))
+        plan = self.timed(plan, work, held)
         if current is None and (packed := self._facts.with_quantised_experts()):
             note = (
                 f"The experts are not quantised, and take {format_size(self._facts.expert_bytes)}. "
@@ -93,6 +105,29 @@ class Planner:
             )
             return replace(plan, notes=(note, *plan.notes))
         return plan
+
+    def timed(self, plan: Plan, work: Workload, held: Mapping[str, int] | None = None) -> Plan:
+        changes = partial(self._changes, plan, work, self._machine(held or {}))
+        return replace(plan, clock=self._timer.clock(self._facts, work, plan, changes))
+
+    def _changes(self, plan: Plan, work: Workload, machine: Hardware) -> Iterator[Changed]:
+        def planned(facts: ModelFacts, machine: Hardware, work: Workload) -> Plan:
+            first = self._replan(facts, machine, work)
+            return work.improved(facts, first, partial(self._replan, facts, machine)) if first.fits else first
+
+        for flags, facts, job in work.cheaper(self._facts, plan):
+            yield flags, facts, job, planned(facts, machine, job)
+        if (
+            machine.compute == [HOST]
+            or DISK in {place.stored for place in plan.places.values()}
+            or plan.disk.working_bytes
+        ):
+            larger = replace(machine, budgets={**machine.budgets, HOST: UNLIMITED})
+            if (
+                self._fixed is None
+                and (roomy := planned(self._facts, larger, work)).peak_bytes[HOST] > plan.budgets[HOST]
+            ):
+                yield f"--max-memory cpu={math.ceil(roomy.peak_bytes[HOST] * 1.1 / GIB)}GiB", self._facts, work, roomy
 
     def least(self, work: Workload) -> Plan:
         """The plan that takes the least memory, whether it fits or not."""
@@ -161,7 +196,8 @@ class Planner:
             self._lowered, self._calls_to_wait = {}, 2 * self._calls_to_wait + 1
 
     def _replan(self, facts: ModelFacts, machine: Hardware, work: Workload, current: Places | None = None) -> Plan:
-        return make_plan(facts, self._footprint(work), machine, work, self._fixed, current)
+        seconds = partial(self._timer.seconds, facts, work) if self._ranks_by_time else None
+        return make_plan(facts, self._footprint(work), machine, work, self._fixed, current, seconds)
 
     def _footprint(self, work: Workload) -> Footprint:
         structure, training = self._facts.structure, work.trains
@@ -185,4 +221,4 @@ class Planner:
         options += ["a device map with more blocks on disk"] * (self._fixed is not None)
         others = f", or use {' or '.join(options)}" if options else ""
         message = f"{self._facts.name} needs {advice.shortfall(plan)}.\nRaise it with {budgets}{others}."
-        return DoesNotFit(message, plan, (*(flags for flags, _ in smaller), budgets))
+        return DoesNotFit(message, self.timed(plan, work), (*(flags for flags, _ in smaller), budgets))

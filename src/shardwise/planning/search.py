@@ -1,6 +1,6 @@
 """Chooses, among the ways to run a job, the fastest that fits."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from shardwise.machine.devices import HOST, Hardware
@@ -15,7 +15,7 @@ from shardwise.planning.workloads.base import Workload
 from shardwise.sizes import MIB
 
 _AS_FAST = 1.04  # within this of the fastest plan, the smallest is taken
-_WORTH_MOVING, _WORTH_STREAMING = 1.15, 1.2
+_WORTH_MOVING, _WORTH_STREAMING = 1.15, 1.15
 _LEAST_FRAGMENTATION = 32 * MIB
 _TRANSIENT = ("activations", "logits")
 
@@ -27,8 +27,12 @@ def make_plan(
     workload: Workload,
     fixed: Places | None = None,
     current: Places | None = None,
+    seconds: Callable[[Plan], float] | None = None,
 ) -> Plan:
-    """The plan for a job; if none fits, the nearest. `current` places are kept unless moving pays."""
+    """The plan for a job; if none fits, the nearest. `current` places are kept unless moving pays.
+
+    Where memory is short, the machine's own `seconds` rank the plans, but never choose the size of a training pass.
+    """
     candidates, plans = list[Costs](), list[Plan]()
     for choices in workload.preferences(facts, footprint, fixed):
         candidates += choices
@@ -36,6 +40,15 @@ def make_plan(
         if any(plan.fits for plan in plans):
             break
     best = _fastest(plans)
+    timed = (
+        seconds
+        if best and (best.strategy != "resident" or best.settings.checkpointing) and _have_choice(plans)
+        else None
+    )
+    if best and timed:
+        limit = best.settings.limit
+        plans = [replace(plan, cost=timed(plan)) if plan.fits else plan for plan in plans]
+        best = _fastest([plan for plan in plans if not workload.trains or plan.settings.limit == limit])
     reasons = tuple(_reasons(best, plans))
     if best is None:
         return replace(min(plans, key=_excess), rejected=reasons)
@@ -45,7 +58,7 @@ def make_plan(
         reasons += () if whole.fits else (f"resident: needs {shortfall(whole)}.",)
     if current is not None and any(best.places[name] != spot for name, spot in current.items()):
         kept = _fastest([plan_of(costs, hardware, current) for costs in candidates])
-        best = kept if kept is not None and kept.seconds <= best.seconds * _WORTH_MOVING else best
+        best = kept if kept is not None and (timed(kept) if timed else kept.cost) <= best.cost * _WORTH_MOVING else best
     chosen = next(costs for costs in candidates if costs.settings == best.settings)
     return _with_allocator(replace(best, rejected=reasons), hardware, chosen)
 
@@ -61,15 +74,17 @@ def plan_for_places(
     return _with_allocator(plan_of(best, hardware, places), hardware, best)
 
 
+def _have_choice(plans: list[Plan]) -> bool:
+    return sum(plan.fits for plan in plans) > 1
+
+
 def _fastest(plans: list[Plan]) -> Plan | None:
     """The plans come smallest first."""
     fitting = [plan for plan in plans if plan.fits]
-    least = min((plan.seconds for plan in fitting), default=0)
-    resident = [
-        plan for plan in fitting if "streamed" not in plan.strategy and plan.seconds <= least * _WORTH_STREAMING
-    ]
-    fitting, least = resident or fitting, min((plan.seconds for plan in resident), default=least)
-    return next((plan for plan in fitting if plan.seconds <= least * _AS_FAST), None)
+    least = min((plan.cost for plan in fitting), default=0)
+    resident = [plan for plan in fitting if "streamed" not in plan.strategy and plan.cost <= least * _WORTH_STREAMING]
+    fitting, least = resident or fitting, min((plan.cost for plan in resident), default=least)
+    return next((plan for plan in fitting if plan.cost <= least * _AS_FAST), None)
 
 
 def plan_of(costs: Costs, hardware: Hardware, fixed: Places | None) -> Plan:
@@ -89,7 +104,7 @@ def plan_of(costs: Costs, hardware: Hardware, fixed: Places | None) -> Plan:
         settings=costs.settings,
         memory_by_use=memory_by_use(costs, hardware, places),
         budgets=hardware.budgets,
-        seconds=costs.seconds(pace),
+        cost=costs.seconds(pace),
         traced=costs.footprint.traced,
         notes=tuple(notes),
         expert_modules={unit.name: unit.experts.modules for unit in facts.structure.units if unit.experts.weights},
@@ -122,8 +137,14 @@ def _reasons(best: Plan | None, plans: list[Plan]) -> Iterator[str]:
         if fastest is None:
             yield f"{kind}: needs {shortfall(min(members, key=_excess))}."
         elif best is not None and kind != best.kind:
-            ratio = fastest.seconds / best.seconds
-            yield f"{kind}: " + (f"about {ratio:.1f} times as slow." if ratio > _AS_FAST else "no faster.")
+            ratio = fastest.cost / best.cost
+            yield f"{kind}: " + (
+                f"about {ratio:.1f} times as slow."
+                if ratio > _AS_FAST
+                else "faster, but not by enough to count on."
+                if ratio < 1 / _AS_FAST
+                else "no faster."
+            )
 
 
 def _excess(plan: Plan) -> int:

@@ -9,6 +9,8 @@ import torch
 
 from shardwise.errors import ShardwiseError
 from shardwise.group import Group
+from shardwise.machine.capabilities import GPU
+from shardwise.machine.cards import Card, cards_in
 from shardwise.machine.devices import HOST, Hardware, device_name, identity_of, is_device_name, survey
 from shardwise.model.spec import ModelSpec
 from shardwise.options.model import ModelOptions
@@ -25,17 +27,31 @@ class Site:
     group: Group
     always_trace: bool = False
     """Even for a job that plainly has room."""
-    imagined: Mapping[str, int] | None = None
+    cards: tuple[Card, ...] = ()
     """The accelerators of another machine, to plan for instead of this one."""
 
+    @property
+    def imagined(self) -> dict[str, int]:
+        return {f"{GPU}:{index}": card.usable_bytes for index, card in enumerate(self.cards)}
+
     @classmethod
-    def of(cls, spec: ModelSpec, options: ModelOptions, group: Group, *, always_trace: bool = False) -> "Site":
+    def of(
+        cls,
+        spec: ModelSpec,
+        options: ModelOptions,
+        group: Group,
+        *,
+        always_trace: bool = False,
+        hardware: str | None = None,
+    ) -> "Site":
         if options.device_map in ("auto", None):
-            return cls(options, None, group, always_trace)
+            return cls(options, None, group, always_trace, cards_in(hardware))
         given = options.device_map
         if isinstance(given, torch.device | int) or is_device_name(str(given)):
             given = {"": given}  # as transformers reads it
-        return cls(options, read_device_map(given, spec.skeleton(), spec.sources), group, always_trace)
+        return cls(
+            options, read_device_map(given, spec.skeleton(), spec.sources), group, always_trace, cards_in(hardware)
+        )
 
     def survey(self) -> Hardware:
         mapped = None

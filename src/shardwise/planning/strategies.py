@@ -110,5 +110,6 @@ def workload(root: Root, options: TrainOptions, longest: tuple[int, int], exampl
         length_shares=(longest[0] / length, longest[1] / length),
         processes=group.size,
         shardings=shardings(options, group, root),
+        folder=options.working_folder,
         together=2 if options.objective == "dpo" else 1,
     )

@@ -13,6 +13,7 @@ from shardwise.replay.cpu_graph import Replay, is_repeatable, tensors_in
 logger = logging.getLogger(__name__)
 
 aten = torch.ops.aten
+_TOLERANCE = 0.01
 
 
 class _HostWatch(TorchDispatchMode):
@@ -49,6 +50,7 @@ class CudaGraphs:
 
     def record(self, work: Callable[[Tensor], Tensor], fixed: Tensor) -> tuple[Tensor, Replay | None]:
         """As `cpu_graph.record`."""
+        expected = None
         if self._usable is None:
             # A capture that fails leaves CUDA's random generator broken, so none is begun that would.
             with _HostWatch() as watch:  # type: ignore[no-untyped-call]
@@ -57,7 +59,7 @@ class CudaGraphs:
             if not self._usable:
                 logger.warning("Decoding goes on without CUDA graphs, as the host takes part in %s.", watch.operation)
                 return result, None
-            del result
+            expected = result
         if self._usable:
             try:
                 result, self._latest = self._capture(work, fixed)
@@ -68,7 +70,10 @@ class CudaGraphs:
                 self._usable = False
             else:
                 self._latest.replay()  # capturing computes nothing
-                return result, self._latest.replay
+                if expected is None or (result - expected).norm() <= _TOLERANCE * expected.norm():
+                    return result, self._latest.replay
+                logger.warning("Decoding goes on without CUDA graphs, as one gave other numbers than the plain step.")
+                self._usable = False
         return work(fixed), None
 
     def release(self) -> None:

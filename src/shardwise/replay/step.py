@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from shardwise.machine.capabilities import capabilities
 from shardwise.replay.cpu_graph import Replay
 
 Work = Callable[[Tensor], Tensor]
@@ -25,12 +26,13 @@ class ReplayedStep:
 
     def __call__(self, work: Work, given: Tensor, device: torch.device, record: Recorder | None) -> Tensor:
         """Run the step on `given`. The next call may overwrite the result."""
+        queued = capabilities(device).streams
         if self._recorded is not None:
             fixed, result, replay = self._recorded
-            fixed.copy_(given)
+            fixed.copy_(given, non_blocking=queued)
             replay()
             return result
-        fixed = given.to(device, copy=True)
+        fixed = given.to(device, copy=True, non_blocking=queued)
         if record is None or self._hopeless or not self._warm:
             self._warm = True
             return work(fixed)

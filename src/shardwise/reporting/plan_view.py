@@ -10,9 +10,11 @@ from rich.text import Text
 
 from shardwise.machine.devices import UNLIMITED
 from shardwise.planning.plan import DiskUse, Place, Plan
-from shardwise.sizes import format_size
+from shardwise.planning.time.clock import Clock
+from shardwise.sizes import format_duration, format_size, two_figures
 
 _BAR = 40
+_LONG = 30  # seconds on typical hardware. A shorter run is not held up to be timed
 _COLOURS = {
     "weights": "blue",
     "experts": "bright_blue",
@@ -51,6 +53,10 @@ def show_plan(plan: Plan, stream: IO[str], *, reasons: bool = False) -> None:
             )
         )
     rows += [(label, Text(modules)) for label, modules in placements(plan)]
+    if plan.clock and plan.fits and (reasons or plan.cost * max(plan.clock.steps, 1) > _LONG):
+        rows.append(
+            ("time", Text(" ".join(filter(None, [_time(plan.clock), plan.clock.advice() if reasons else None]))))
+        )
     rows += [("rejected", Text(reason)) for reason in plan.rejected if reasons]
     margin = max(len(label) for label, _ in rows) + 4
     for label, text in rows:
@@ -59,6 +65,16 @@ def show_plan(plan: Plan, stream: IO[str], *, reasons: bool = False) -> None:
             console.print(Text(f"  {'' if number else label}".ljust(margin)) + line)
     for note in plan.notes:
         console.print(note)
+
+
+def _time(clock: Clock) -> str:
+    steps = f" for {clock.steps:,} steps" if clock.steps > 1 else " for one step" * clock.steps
+    rates = [f"{two_figures(clock.step_seconds)} s a step"] * (clock.steps > 1)
+    rates += [f"{two_figures(clock.tokens / clock.seconds)} tokens/s"] if clock.tokens and clock.seconds else []
+    bound = clock.bound if clock.bound in ("arithmetic", "memory") else f"the {clock.bound}"
+    length = " at the full length" * clock.may_stop_early
+    source = " This is an estimate, from the cards' published figures." * clock.estimate
+    return f"About {format_duration(clock.seconds)}{steps}{length}: {', '.join([*rates, f'bound by {bound}'])}.{source}"
 
 
 def placements(plan: Plan) -> Iterator[tuple[str, str]]:

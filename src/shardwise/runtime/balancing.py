@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from shardwise import hf_internals
 from shardwise.errors import ShardwiseError
 from shardwise.examples import Example
+from shardwise.machine.capabilities import sent
 from shardwise.runtime.root import Root
 
 
@@ -39,7 +40,7 @@ def balancing_loss(
     if loss_of is None or not routers:
         raise ShardwiseError("no block of this model has a router to balance.\nLeave out --router-aux-loss-coef.")
     rows, lengths = torch.cat(list(tokens)), [len(each) for each in tokens]
-    by_router = [logits.index_select(0, rows.to(logits.device)).float().split(lengths) for logits in routers]
+    by_router = [logits.index_select(0, sent(rows, logits.device)).float().split(lengths) for logits in routers]
     experts, active = routers[0].shape[-1], root.structure.experts_per_token
     by_example = zip(examples, zip(*by_router, strict=True), strict=True)
     return torch.stack([each.targets(False) * loss_of(logits, experts, active) for each, logits in by_example]).sum()

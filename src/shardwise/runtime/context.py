@@ -37,7 +37,9 @@ class DeviceContext:
         self._steps.add(step := ReplayedStep())
         return step
 
-    def drop_recordings(self) -> None:
-        """Before weights move, because a recording holds on to them."""
+    def drop_recordings(self, *, lasting: bool = True) -> None:
+        """Before weights move, because a recording holds on to them. The `lasting` one is the kept cache's."""
+        kept = None if lasting or self.cache is None or self.cache.steps is None else self.cache.steps.replayed
         for step in self._steps:
-            step.forget()
+            if step is not kept:
+                step.forget()

@@ -10,6 +10,7 @@ from torch import nn
 from shardwise import hf_internals
 from shardwise.hf_internals import Model
 from shardwise.layers.head_tail import TailKind
+from shardwise.layers.linear import autocast_input
 from shardwise.model.structure import Structure
 
 
@@ -58,6 +59,15 @@ class Autocast(NamedTuple):
     dtype: torch.dtype
 
 
+def _narrowed(_rotary: nn.Module, _inputs: object, output: object) -> object:
+    """Float32 cosines and sines would widen the queries and keys, which attention then narrows again."""
+    if isinstance(output, tuple) and all(
+        isinstance(each, torch.Tensor) and each.is_floating_point() for each in output
+    ):
+        return tuple(map(autocast_input, output))
+    return output
+
+
 class Root(nn.Module):
     """Layouts and engines replace the model's weights. Nothing else here changes once it is built."""
 
@@ -74,6 +84,8 @@ class Root(nn.Module):
         self.model, self.structure, self.fast, self.autocast = model, structure, fast, autocast
         self.autocast_dtype = autocast and autocast.dtype
         self._rotaries = hf_internals.rotary_modules(model)
+        for rotary in self._rotaries if autocast else ():
+            rotary.register_forward_hook(_narrowed)
         self.recurrent = any(map(hf_internals.holds_state, hf_internals.cache_layers(model.config)))
         self.latent = bool(hf_internals.latent_attentions(model))
         self.scan_chunk = hf_internals.scan_chunk(model)

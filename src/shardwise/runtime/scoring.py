@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from shardwise.examples import IGNORED, Example, Scores
+from shardwise.examples import IGNORED, Example, Scores, shared_length
 from shardwise.layers.head_tail import HeadTail, known_output, measured_tail
 from shardwise.layers.linear import autocast_input
 from shardwise.layers.loss import head_logits, head_scores, logit_scores
 from shardwise.layers.packing import pack
 from shardwise.layers.token_loss import TokenLoss
+from shardwise.machine.capabilities import capabilities, sent
 from shardwise.runtime.balancing import balancing_loss, router_logits
 from shardwise.runtime.root import Root
 
@@ -42,11 +43,11 @@ def _arranged(examples: Sequence[Example], root: Root, device: torch.device, sha
         work = _encoder_decoder(examples, labels, root)
     else:
         labels = [torch.tensor(example.labels[1:], dtype=torch.long) for example in examples]
-        work = _packed(examples, root, share) if root.fast.packing else _padded(examples, root)
+        work = _packed(examples, root, device, share) if root.fast.packing else _padded(examples, root)
     all_labels = torch.cat(labels)
     supervised = all_labels != IGNORED
     owners = torch.repeat_interleave(torch.tensor([len(each) for each in labels]))[supervised]
-    inputs = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in work.inputs.items()}
+    inputs = {name: sent(value, device) if isinstance(value, Tensor) else value for name, value in work.inputs.items()}
     targets = _Targets(torch.cat(list(work.places))[supervised], all_labels[supervised], owners)
     return _Pass(inputs, work.places, work.tokens), targets
 
@@ -58,7 +59,7 @@ def head_inputs(
     work, targets = _arranged(examples, root, device, share=True)
     head, hidden, tail = _up_to_head(root, work.inputs, targets.places)
     device = hidden.device
-    return hidden, lambda states: root(lambda _: head_logits(head, tail, autocast_input(states.to(device))))
+    return hidden, lambda states: root(lambda _: head_logits(head, tail, autocast_input(sent(states, device))))
 
 
 def score_examples(
@@ -77,14 +78,15 @@ def score_examples(
     with router_logits(root) as routers:
         if root.fast.head:
             head, hidden, tail = _up_to_head(root, work.inputs, places)
-            loss, logprobs, greedy = head_scores(head, hidden, labels.to(hidden.device), loss_scale, tail, token_loss)
+            loss, logprobs, greedy = head_scores(
+                head, hidden, sent(labels, hidden.device), loss_scale, tail, token_loss
+            )
         else:
             logits = root.model(**work.inputs, use_cache=False).logits
-            logits = logits.flatten(0, 1)[places.to(logits.device)]
-            loss, logprobs, greedy = logit_scores(logits, labels.to(logits.device), token_loss)
-    zeros = torch.zeros(len(examples), dtype=torch.float64)
-    misses = zeros.index_add(0, owners, (~greedy.cpu()).double())
-    scores = Scores(loss, zeros.index_add(0, owners, logprobs.cpu().double()), misses == 0)
+            logits = logits.flatten(0, 1)[sent(places, logits.device)]
+            loss, logprobs, greedy = logit_scores(logits, sent(labels, logits.device), token_loss)
+    tokens = torch.stack([logprobs.float(), greedy.float()])
+    scores = Scores(loss, tokens if torch.is_grad_enabled() else tokens.cpu(), owners, len(examples))
     if not root.balances_experts:
         return scores
     balance = balancing_loss(root, routers, examples, work.tokens).to(loss.device)
@@ -105,7 +107,7 @@ def _up_to_head(root: Root, inputs: dict[str, Any], places: Tensor) -> tuple[nn.
     with head.register_forward_pre_hook(take), head.register_forward_hook(replace):
         tail = measured_tail(root.fast.head_tail, root.model(**inputs, use_cache=False).logits)
     hidden = taken.pop()
-    return head, hidden.index_select(0, places.to(hidden.device)), tail
+    return head, hidden.index_select(0, sent(places, hidden.device)), tail
 
 
 def pad(sequences: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor, Tensor]:
@@ -125,11 +127,19 @@ def _read(example: Example, root: Root) -> Sequence[int]:
     return ids[:-1] if 1 < len(ids) <= root.structure.rope_rescale_from and not root.balances_experts else ids
 
 
-def _packed(examples: Sequence[Example], root: Root, share: bool) -> _Pass:
+def _packed(examples: Sequence[Example], root: Root, device: torch.device, share: bool) -> _Pass:
     sequences = [_read(example, root) for example in examples]
-    packed_batch = pack(sequences, share=share, by_sequence=root.training)
+    packed_batch = pack(sequences, share=share, by_sequence=root.training or _has_varlen(sequences, device))
     places = [path[: len(each.input_ids) - 1] for path, each in zip(packed_batch.paths, examples, strict=True)]
     return _Pass(packed_batch.inputs(), places, packed_batch.paths)
+
+
+def _has_varlen(sequences: Sequence[Sequence[int]], device: torch.device) -> bool:
+    """Whether one call can take all the sequences. It needs each one's keys in full, so little may be shared."""
+    if not capabilities(device).varlen_attention:
+        return False
+    ordered = sorted(map(list, sequences))
+    return 2 * sum(map(shared_length, ordered, ordered[1:])) <= sum(map(len, ordered))
 
 
 def _padded(examples: Sequence[Example], root: Root) -> _Pass:

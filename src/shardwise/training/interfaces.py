@@ -12,6 +12,7 @@ from shardwise.weights.sources import TensorSource
 
 class Engine(Protocol):
     balance: float
+    rounds_weights: bool
 
     def step(
         self, examples: Sequence[Example], divisor: int, learning_rate: float, criterion: Criterion
@@ -26,6 +27,8 @@ class Engine(Protocol):
     def weights(self) -> Mapping[str, TensorSource]: ...
 
     def state(self) -> Mapping[str, TensorSource]: ...
+
+    def own_rows(self) -> tuple[Mapping[str, TensorSource], Mapping[str, TensorSource]] | None: ...
 
     def while_gathering(self, write: Callable[[], None] | None) -> None: ...
 

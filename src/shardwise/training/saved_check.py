@@ -15,6 +15,8 @@ from shardwise.weights.derived import Converted
 
 _TOKENS = 32
 _TOLERANCE = 0.005  # nats a token, with float32 arithmetic on both sides
+ROUNDED_TOLERANCE = 0.15
+"""For an engine that can compute only with half-precision weights."""
 
 
 def short_example(example: Example, encoder_decoder: bool) -> Example:
@@ -31,6 +33,7 @@ class SavedCheck:
     base: ModelSpec
     """What an adapter is loaded onto."""
     trust_remote_code: bool
+    tolerance: float = _TOLERANCE
 
     def read(self, folder: Path) -> ModelSpec:
         files = ModelFolder(str(folder))
@@ -42,21 +45,21 @@ class SavedCheck:
     def fault(self, folder: Path, expected: float) -> str | None:
         """What is wrong with a float32 model or an adapter, if anything."""
         try:
-            return _difference(self.loss(self.read(folder)), expected)
+            return _difference(self.loss(self.read(folder)), expected, self.tolerance)
         except ShardwiseError as error:
             return f"cannot be read back: {error}"
 
     def fault_when_rounded(self, folder: Path, expected: float, exact: ModelSpec, dtype: torch.dtype) -> str | None:
         """For `exact`, saved as `dtype`. Rounding may move the loss far, so it is allowed for exactly."""
         fault = self.fault(folder, expected)
-        if fault is None or dtype == torch.float32 or _difference(self.loss(exact), expected):
+        if fault is None or dtype == torch.float32 or _difference(self.loss(exact), expected, self.tolerance):
             return fault
         rounded = {source: Converted(source, dtype, name) for name, source in exact.sources.items()}
         sources = {name: rounded[source] for name, source in exact.sources.items()}
         return self.fault(folder, self.loss(replace(exact, sources=sources)))
 
 
-def _difference(found: float, expected: float) -> str | None:
-    if abs(found - expected) <= _TOLERANCE:
+def _difference(found: float, expected: float, tolerance: float) -> str | None:
+    if abs(found - expected) <= tolerance:
         return None
     return f"has a loss of {found:.4f} on a training example, where the weights in training have {expected:.4f}."

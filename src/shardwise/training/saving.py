@@ -1,18 +1,20 @@
-"""Saves checkpoints and the result. Every process takes part, and the first writes."""
+"""Saves checkpoints and the result. Every process takes part, and the first writes all that is not in parts."""
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from shardwise.errors import ShardwiseError
 from shardwise.files import atomic
-from shardwise.files.checkpoint import checkpoint_path, checkpoints_in, finish_checkpoint
+from shardwise.files.checkpoint import checkpoint_path, checkpoints_in, finish_checkpoint, write_manifest, write_parts
 from shardwise.group import Group
 from shardwise.model.export import write_adapter, write_model
-from shardwise.options.training import RunOptions
+from shardwise.options.training import TrainOptions
 from shardwise.training.interfaces import Engine, Position
 from shardwise.training.resuming import Identity
 from shardwise.training.run_folder import RunFolder
@@ -23,12 +25,16 @@ from shardwise.weights.sources import TensorSource
 logger = logging.getLogger(__name__)
 
 
+class _NotShared(Exception):
+    """Some process cannot see the output folder."""
+
+
 @dataclass
 class Saver:
     folder: RunFolder
     tuning: Tuning
     identity: Identity
-    options: RunOptions
+    options: TrainOptions
     group: Group
     check: SavedCheck
     _saved_step: int | None = None
@@ -38,13 +44,16 @@ class Saver:
         if self.group.from_leader(checkpoint_path(self.folder.checkpoints, position.step).exists()):
             return
         expected = engine.exact_loss(self.check.example) if self._saved_step is None else None
-        weights, state = engine.weights(), engine.state()
         path = checkpoint_path(self.folder.checkpoints, position.step)
+        record = {**asdict(position), "identity": asdict(self.identity)}
+        in_parts = not self.options.lora_rank and self._saved_in_parts(engine, path, record)
+        weights, state = engine.weights(), engine.state()
 
         def write() -> str | None:
-            with atomic.new_folder(path) as partial:
-                self.tuning.save(partial, weights)
-                finish_checkpoint(partial, state, {**asdict(position), "identity": asdict(self.identity)})
+            if not in_parts:
+                with atomic.new_folder(path) as partial:
+                    self.tuning.save(partial, weights)
+                    finish_checkpoint(partial, state, record)
             if expected is not None and (fault := self.check.fault(path, expected)):
                 return _rejected(path, fault)
             saved = checkpoints_in(self.folder.checkpoints)
@@ -59,6 +68,27 @@ class Saver:
                 "--strategy, and --resume."
             )
         self._saved_step = position.step
+
+    def _saved_in_parts(self, engine: Engine, path: Path, record: Mapping[str, Any]) -> bool:
+        """Each process writes its own rows, if the engine has them so and all see the folder. The first names it."""
+        if (rows := engine.own_rows()) is None:
+            return False
+        group, (weights, state) = self.group, rows
+        with suppress(_NotShared), ExitStack() as stack:
+            folder = Path()
+            if group.leads:
+                folder = stack.enter_context(atomic.new_folder(path))
+                weights = {**weights, **self.tuning.save_all_but(folder, weights)}
+            folder = group.from_leader(folder)
+            if group.any(not (folder / "config.json").exists()):
+                raise _NotShared
+            with atomic.writing(path):
+                checksums = write_parts(folder, group.rank, group.size, weights, state)
+            parts = {name: checksum for each in group.gather(checksums) for name, checksum in each.items()}
+            if group.leads:
+                write_manifest(folder, record, parts)
+            return True
+        return False
 
     def _on_the_first(self, engine: Engine, write: Callable[[], str | None]) -> str | None:
         """The first process writes. All learn what is wrong with the result, if anything."""

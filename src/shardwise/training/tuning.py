@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from shardwise.hf_internals import balancing_loss_of
 from shardwise.model import edits
 from shardwise.model.adapter_files import Adapter, merged, read_adapter
 from shardwise.model.edits import token_matrices
-from shardwise.model.export import write_adapter, write_model
+from shardwise.model.export import write_adapter, write_model, write_settings
 from shardwise.model.exporting.side_files import SideFiles
 from shardwise.model.key_matching import match_tensors
 from shardwise.model.lora import Lora, add_lora
@@ -101,6 +101,12 @@ class Tuning:
             )
         else:
             write_model(folder, self._with(trained), self.side_files, torch.float32)
+
+    def save_all_but(self, folder: Path, trained: Collection[str]) -> Weights:
+        """For a full fine-tune whose processes save their own rows. Returns the other tensors, which are not saved."""
+        write_settings(folder, self._base, self.side_files, torch.float32, packed=False)
+        learned = {self._base.sources[name] for name in trained}
+        return {name: source for name, source in self._base.sources.items() if source not in learned}
 
     def result(self, trained: Weights | Path) -> tuple[ModelSpec, Adapter | None]:
         """The finished model, and its adapter, from the weights in training or from a checkpoint."""

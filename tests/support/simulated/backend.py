@@ -5,10 +5,13 @@ import ctypes
 import functools
 from dataclasses import replace
 from typing import ClassVar
+from unittest import mock
 
 import torch
+from torch.nn.attention import varlen
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
+from shardwise.layouts.self_check import CHECKS, check_fast_paths
 from shardwise.machine.capabilities import GPU, TABLE
 from tests.support.simulated import graphs, operations, streams
 from tests.support.simulated.memory import MEMORIES
@@ -112,3 +115,8 @@ def install():
     sizes = dict.fromkeys(("workspace_bytes", "graph_bytes", "host_library_bytes"), 0)
     pinning = {"allocate_pinned": streams.allocate_pinned, "page_locked": streams.page_locked}
     TABLE["sim"] = replace(TABLE[GPU], collectives=None, **pinning, **sizes)
+    varlen.varlen_attn = operations.varlen_attn
+    with mock.patch.object(_DeviceModule, "with_bfloat16", range(len(MEMORIES))):
+        for index in range(len(MEMORIES)):  # now, so that no test counts these operations
+            check_fast_paths(f"sim:{index}")
+    assert all(getattr(TABLE["sim"], name) for name in CHECKS)

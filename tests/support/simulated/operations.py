@@ -195,4 +195,22 @@ _attention = Kernel(aten.scaled_dot_product_attention.default)
 
 
 def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None):
+    streams.counts.attention_calls += 1
     return FusedAttention.apply(query, key, value, attn_mask, dropout_p, is_causal, scale)
+
+
+def varlen_attn(
+    query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale=None, window_size=(-1, -1), enable_gqa=False
+):
+    """torch's, with the demands of its kernel. A causal mask is aligned at the last query and key."""
+    streams.counts.attention_calls += 1
+    assert query.dtype.itemsize == 2 and window_size == (-1, 0) and (enable_gqa or query.shape[1] == key.shape[1])
+    assert cu_seq_q.dtype == cu_seq_k.dtype == torch.int32 and cu_seq_q.device == cu_seq_k.device == query.device
+    queries, keys = (_on_host(each, each.untyped_storage()).diff().tolist() for each in (cu_seq_q, cu_seq_k))
+    assert (max(queries), max(keys)) == (max_q, max_k)
+    outputs = []
+    for parts in zip(query.split(queries), key.split(keys), value.split(keys), strict=True):
+        q, k, v = (each.repeat_interleave(query.shape[1] // each.shape[1], 1).transpose(0, 1)[None] for each in parts)
+        whole = torch.nn.functional.pad(q, (0, 0, k.shape[2] - q.shape[2], 0))
+        outputs.append(FusedAttention.apply(whole, k, v, None, 0.0, True, scale)[0, :, -q.shape[2] :].transpose(0, 1))
+    return torch.cat(outputs)

@@ -25,6 +25,7 @@ class Counts:
     """Copied into a pinned buffer by the host, on their way to a device."""
     bytes_to_device: int = 0
     bytes_to_host: int = 0
+    attention_calls: int = 0
     captures: int = 0
     replays: int = 0
 

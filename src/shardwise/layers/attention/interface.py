@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import hf_internals
+from shardwise.kernels.fused_attention import takes_varlen, varlen_attention
 from shardwise.kernels.step_attention import StepAttention
 from shardwise.layers.attention.latent import keep_latents, latent_step
 from shardwise.layers.attention.masks import Mask
@@ -94,12 +95,19 @@ def _step_attention(layer: SharedLayer, mask: Mask | None, bias: Tensor | None, 
 def _over_packed_batch(
     query: Tensor, key: Tensor, value: Tensor, mask: Mask, packed_batch: PackedBatch, settings: AttentionSettings
 ) -> Tensor:
+    plain = not settings.dropout and settings.softcap is None and settings.sinks is None
+    if plain and takes_varlen(query, value) and (varlen := mask.varlen(packed_batch, query.device)):
+        order, *lengths = varlen
+        query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+        key, value = (each if order is None else each.index_select(0, order) for each in (key, value))
+        return varlen_attention(query, key, value, *lengths, scale=settings.scale)[None]
     sizes = [span.size for span in packed_batch.spans]
     key_sizes = [span.history + span.size for span in packed_batch.spans]
-    own = zip(query.split(sizes, 2), key.split(key_sizes, 2), value.split(key_sizes, 2), strict=True)
+    parts = ((query, sizes), (key, key_sizes), (value, key_sizes))
+    own = zip(*(each.split(lengths, 2) if sizes[1:] else (each,) for each, lengths in parts), strict=True)
     outputs = []
     for (queries, keys, values), (seen, sees) in zip(own, mask.over(packed_batch, query.device), strict=True):
         if seen is not None:
             keys, values = key.index_select(2, seen), value.index_select(2, seen)
         outputs.append(softmax_attention(queries, keys, values, sees, sees is None, None, settings))
-    return torch.cat(outputs, 1)
+    return torch.cat(outputs, 1) if outputs[1:] else outputs[0].contiguous()

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from shardwise import hf_internals
-from shardwise.layers.packing import PackedBatch, Span
+from shardwise.layers.packing import PackedBatch, Span, Varlen
+from shardwise.machine.capabilities import sent
 
 
 class Mask:
@@ -17,6 +18,7 @@ class Mask:
         self._arguments = arguments
         self._dense: dict[torch.device, Tensor | None] = {}
         self._spans: dict[torch.device, list[tuple[Tensor | None, Tensor | None]]] = {}
+        self._varlen: dict[torch.device, Varlen | None] = {}
         self.causal = bool(arguments.get("allow_is_causal_skip", True))
         """What a result of None from `dense` means: causal attention if true, and otherwise full attention."""
 
@@ -40,23 +42,30 @@ class Mask:
         """Like `dense`, but never None. Checking whether the mask can be skipped would synchronise with the device."""
         return hf_internals.whole_mask(self._arguments).to(device)
 
+    def varlen(self, packed_batch: PackedBatch, device: torch.device) -> Varlen | None:
+        """None unless each span is the end of one sequence, under a plain causal mask."""
+        if device not in self._varlen:
+            plain = hf_internals.is_plain_causal(self._arguments["mask_function"])
+            self._varlen[device] = packed_batch.varlen(device) if plain else None
+        return self._varlen[device]
+
     def over(self, packed_batch: PackedBatch, device: torch.device) -> list[tuple[Tensor | None, Tensor | None]]:
         """For each span, the indices of its keys (None: its own tokens) and its boolean mask (None: causal)."""
         if device not in self._spans:
             self._spans[device] = [
-                (None if span.keys is None else span.keys.to(device), self._sees(span, device))
+                (None if span.keys is None else sent(span.keys, device), self._sees(span, device))
                 for span in packed_batch.spans
             ]
         return self._spans[device]
 
     def _sees(self, span: Span, device: torch.device) -> Tensor | None:
         rule, home = self._arguments["mask_function"], self._arguments["device"]
-        sees = None if span.sees is None else span.sees.to(device)
+        sees = None if span.sees is None else sent(span.sees, device)
         if hf_internals.is_plain_causal(rule):
             return sees
         # Another mask, such as a sliding window. It applies to positions within a sequence, not within the packed row.
-        queries = span.positions.to(home)
-        keys = queries if span.key_positions is None else span.key_positions.to(home)
+        queries = sent(span.positions, home)
+        keys = queries if span.key_positions is None else sent(span.key_positions, home)
         zero = queries.new_zeros(1, 1)
         allowed: Tensor = rule(zero, zero, queries[:, None], keys[None, :]).to(device)
         return allowed if sees is None else allowed & sees

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from shardwise import hf_internals
 from shardwise.hf_internals import Config
 from shardwise.model.edits import token_matrices
 from shardwise.model.quantise import config_entry, scheme_in
@@ -93,6 +94,6 @@ def _earlier_rope_names(settings: Settings, config: Config) -> Settings:
         earlier["rope_scaling"] = rope
     earlier = {key: value for key, value in earlier.items() if value is not None and settings.get(key) is None}
     # Some config classes give these names another meaning, and transformers 5 must read what it did before.
-    read = [type(config).from_dict(copy.deepcopy(each)) for each in (settings, settings | earlier)]
+    read = [hf_internals.config_from_json(type(config), each) for each in (settings, settings | earlier)]
     before, after = (getattr(each, "rope_parameters", None) for each in read)
     return earlier if before == after else {}

@@ -37,6 +37,10 @@ class Workload(ABC):
     """Of the longest prompt or example."""
     _: KW_ONLY
     length_shares: LengthShares = (1, 1)
+    fill: float = 1
+    """The share of its tokens that there really are, as most sequences are shorter than the longest."""
+    supervised: float = 1
+    """The share of those that reach the head."""
 
     @abstractmethod
     def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
@@ -49,6 +53,10 @@ class Workload(ABC):
     @abstractmethod
     def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:
         """One list for each kind of change, with the mildest change first."""
+
+    def cheaper(self, facts: ModelFacts, plan: Plan) -> Iterator[Alternative]:
+        """Changes that may save time, with the same number of tokens."""
+        yield from filter(None, [self.in_four_bits(facts)])
 
     def improved(self, facts: ModelFacts, plan: Plan, replan: Callable[["Workload"], Plan]) -> Plan:
         """Given a plan that fits, the final one. `replan` plans a variant of this job, which may not fit."""

@@ -80,12 +80,16 @@ class Generating(Workload):
         return facts.fast.joining and self.length + self.new_tokens <= facts.structure.rope_rescale_from
 
     def improved(self, facts: ModelFacts, plan: Plan, replan: Callable[[Workload], Plan]) -> Plan:
-        """A model that is called again gets a larger cache if there is room, for more prefixes and longer ones."""
-        if self.kept is None or (needed := plan.settings.limit.cache) is None:
+        """A model that is called again gets a larger cache if there is room, for more prefixes and longer ones.
+
+        On an accelerator the first call gets it, because a new cache needs a new graph.
+        """
+        if (needed := plan.settings.limit.cache) is None or (self.kept is None and facts.on_host):
             return plan
-        longer = self.kept.slots if self.kept.slots >= needed.slots else needed.slots * 3 // 2
+        kept = self.kept or needed
+        longer = kept.slots if kept.slots >= needed.slots else needed.slots * 3 // 2
         pools = max(needed.pools, _KEPT_POOLS)
-        shapes = (max(pools, self.kept.pools), longer), (pools, longer), (pools, needed.slots), (needed.pools, longer)
+        shapes = (max(pools, kept.pools), longer), (pools, longer), (pools, needed.slots), (needed.pools, longer)
         larger = (_with_cache(plan, needed, CacheShape(*shape)) for shape in shapes)
         return next((each for each in larger if each.fits), plan)
 

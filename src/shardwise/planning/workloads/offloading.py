@@ -100,18 +100,20 @@ class OffloadingCosts(TrainingCosts):
 
     def amended(self, plan: Plan, pace: Pace) -> Plan:
         arithmetic = (3 + self.settings.checkpointing) * self.work.tokens * pace.per_token
-        each_pass, update, disk = self._traffic(plan)
-        seconds = plan.seconds + self._passes * each_pass + update
+        in_pass, in_update, disk = self.traffic(plan)
+        each_pass = in_pass[DISK] / _DISK_RATE + in_pass[HOST] / _LINK_RATE
+        update = in_update[DISK] / _DISK_RATE + in_update[HOST] / _HOST_UPDATE_RATE
+        seconds = plan.cost + self._passes * each_pass + update
         room = plan.budgets[HOST] - plan.peak_bytes[HOST]
         seconds += (_FRUGAL_SLOWDOWN - 1) * arithmetic * (0 < self._heap_room > room)
         notes = self._advice(arithmetic, self._passes * each_pass + update, update)
         places = dict(plan.places)
         for unit in (unit for unit in self._structure.units if self._stored[unit.name]["weights"]):
             places |= dict.fromkeys(unit.modules, replace(places[unit.name], trained=places[unit.name].tiers))
-        return replace(plan, places=places, seconds=seconds, disk=disk, notes=(*plan.notes, *notes))
+        return replace(plan, places=places, cost=seconds, disk=disk, notes=(*plan.notes, *notes))
 
-    def _traffic(self, plan: Plan) -> tuple[float, float, DiskUse]:
-        """The seconds that moving state takes in each pass and in the update, and what that asks of the disk."""
+    def traffic(self, plan: Plan) -> tuple[Counter[str], Counter[str], DiskUse]:
+        """The bytes that each store moves in each pass and in the update, and what that asks of the disk."""
         in_pass, in_update, written, working = Counter[str](), Counter[str](), 0, 0
         chunks = math.ceil(self._tokens / chunk_tokens(self._structure.vocabulary, on_host=self.facts.on_host))
         for unit in self._structure.units:
@@ -131,12 +133,10 @@ class OffloadingCosts(TrainingCosts):
         if self.settings.inputs_on == DISK:
             working += self._inputs
             written += self._inputs * self._passes
-        each_pass = in_pass[DISK] / _DISK_RATE + in_pass[HOST] / _LINK_RATE
-        update = in_update[DISK] / _DISK_RATE + in_update[HOST] / _HOST_UPDATE_RATE
         trained = [weight for weight in self._structure.weights if weight.trained]
         weights = sum(FLOAT * weight.count for weight in trained)
         moments = sum(optimizer_bytes(weight, self.work.optimizer) for weight in trained)
-        return each_pass, update, DiskUse(working, written, weights, weights + moments)
+        return in_pass, in_update, DiskUse(working, written, weights, weights + moments)
 
     def _advice(self, arithmetic: float, moving: float, update: float) -> Iterator[str]:
         if not self.settings.offloading or moving < _SLOW_FROM * arithmetic:

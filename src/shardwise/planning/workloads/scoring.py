@@ -26,6 +26,8 @@ class Scoring(Workload):
     batch_size: int | None = None
     together: int = 1
     """Sequences that must share a pass."""
+    processes: int = 1
+    """That share the tokens."""
 
     def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
         most = min(self.tokens, self.batch_size * self.length if self.batch_size else MOST_TOKENS)

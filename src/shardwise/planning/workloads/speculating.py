@@ -10,7 +10,7 @@ from shardwise.planning.advice import shortfall
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import DISK, Place, Plan
 from shardwise.planning.timing import pace_of, streamed_bytes
-from shardwise.planning.workloads.base import Workload
+from shardwise.planning.workloads.base import Alternative, Workload
 from shardwise.planning.workloads.generating import Generating
 from shardwise.runtime.limits import MOST_DRAFTED, DraftLimit
 from shardwise.sizes import MIB
@@ -53,6 +53,15 @@ class Speculating(Generating):
 
     def improved(self, facts: ModelFacts, plan: Plan, replan: Callable[[Workload], Plan]) -> Plan:
         return super().improved(facts, self._with_draft(facts, plan, replan), replan)
+
+    def cheaper(self, facts: ModelFacts, plan: Plan) -> Iterator[Alternative]:
+        yield from super().cheaper(facts, plan)
+        if self.wanted == "off":
+            yield Alternative("--speculate auto", facts, replace(self, wanted="auto"))
+        if self.batch_size and self.batch_size < self.prompts:
+            yield Alternative(
+                f"--batch-size {min(self.prompts, 64)}", facts, replace(self, batch_size=min(self.prompts, 64))
+            )
 
     def _with_draft(self, facts: ModelFacts, plan: Plan, replan: Callable[[Workload], Plan]) -> Plan:
         if self.wanted == "off" or (self.wanted == "auto" and not _reading_is_slow(facts, plan)):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
+from pathlib import Path
 from typing import ClassVar
 
 from shardwise.errors import ShardwiseError, some_of
@@ -10,7 +11,7 @@ from shardwise.machine.devices import HOST
 from shardwise.planning.activations import Footprint
 from shardwise.planning.costs import Costs
 from shardwise.planning.facts import ModelFacts
-from shardwise.planning.plan import DISK, Places, RunSettings
+from shardwise.planning.plan import DISK, Places, Plan, RunSettings
 from shardwise.planning.sharding import FSDP_OFFLOADED, SINGLE, Sharding
 from shardwise.planning.workloads.base import (
     MOST_TOKENS,
@@ -42,6 +43,11 @@ class Training(Workload):
     """The ways of sharding that the plan may choose from."""
     together: int = 1
     """Sequences that must share a pass."""
+    steps: int = 1
+    evaluated: int = 0
+    """The tokens that one process scores in all evaluations."""
+    folder: Path | None = None
+    """Of the working file."""
 
     def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
         """Those that keep all that is trained in memory."""
@@ -106,6 +112,16 @@ class Training(Workload):
         yield [Alternative(flag, facts, shorter) for flag, shorter in self._shorter()]
         if not self.lora and (qlora := replace(self, lora=True).in_four_bits(facts.with_lora(_OFFERED_RANK))):
             yield [qlora._replace(flags=f"--lora-rank {_OFFERED_RANK} {qlora.flags}")]
+
+    def cheaper(self, facts: ModelFacts, plan: Plan) -> Iterator[Alternative]:
+        yield from super().cheaper(facts, plan)
+        if not self.lora:
+            yield Alternative(f"--lora-rank {_OFFERED_RANK}", facts.with_lora(_OFFERED_RANK), replace(self, lora=True))
+        if self.checkpointing:
+            yield Alternative("--gradient-checkpointing auto", facts, replace(self, checkpointing=None))
+        if plan.strategy != "resident":
+            examples = 4 * self.processes * self.tokens // (self.together * self.length)
+            yield Alternative(f"--batch-size {examples}", facts, replace(self, tokens=4 * self.tokens))
 
     def in_four_bits(self, facts: ModelFacts) -> Alternative | None:
         unsharded = self._unsharded()

@@ -33,14 +33,18 @@ class TrainingCosts(Costs):
     work: "Training"
 
     def seconds(self, pace: Pace) -> float:
-        work, sharding = self.work, self.settings.sharding
-        passes = math.ceil(work.tokens / self._tokens)
+        passes = math.ceil(self.work.tokens / self._tokens)
+        forward = passes * pace.per_pass + self.work.tokens * pace.per_token
+        return (3 + self.settings.checkpointing) * forward + self.exchanging(passes, FLOAT)
+
+    def exchanging(self, passes: int, gathered_size: int) -> float:
+        """The seconds that a step's traffic between processes takes, on a typical link."""
+        sharding = self.settings.sharding
         trained = sum(FLOAT * weight.count for weight in self._structure.weights if weight.trained)
-        sent = 2 * trained * (work.processes > 1)
+        sent = 2 * trained * (self.work.processes > 1)
         if sharding.stage == 3:  # the weights travel for forward and for backward, and the gradients once
-            sent = passes * (2 * FLOAT * self._structure.parameters + trained) * (1 + 3 * sharding.offload)
-        forward = passes * pace.per_pass + work.tokens * pace.per_token
-        return (3 + self.settings.checkpointing) * forward + sent / (_HOST_LINK if pace.on_host else _ACCELERATOR_LINK)
+            sent = passes * (2 * gathered_size * self._structure.parameters + trained) * (1 + 3 * sharding.offload)
+        return sent / (_HOST_LINK if self.facts.on_host else _ACCELERATOR_LINK)
 
     def sharded(self, unit: Unit) -> Counter[str]:
         if not (stage := self.settings.sharding.stage):

@@ -18,6 +18,7 @@ from shardwise import hf_internals
 from shardwise.kernels.slot_lookup import ABSENT
 from shardwise.layers.kv_cache import CacheState, shared_cache
 from shardwise.layers.slot_table import Indices, SlotTable
+from shardwise.machine.capabilities import sent
 from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.decode.static_steps import StaticSteps
 from shardwise.runtime.root import Root
@@ -51,7 +52,7 @@ class _ModelDecoding(Decoding):
 
     def _forward(self, **inputs: Any) -> Any:
         device = self._context.input_device
-        inputs = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
+        inputs = {name: sent(value, device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
         with torch.no_grad():
             self._root.forget_lengths()
             return self._call(lambda root: root.model(**self._last_only | inputs))

@@ -49,6 +49,7 @@ class PooledDecoding(SharedDecoding):
         self._prefixes = context.take_cache(shape) or PrefixCache(shape, latent=root.latent)
         self._own, self._cache = self._prefixes.state, self._prefixes.layers
         self._slot_table, self._positions = SlotTable.empty(), np.zeros((0, 1), np.int64)
+        self._static = self._prefixes.steps = self._static and (self._prefixes.steps or self._static)
         self._draft_steps: StaticSteps | None = None
 
     def start(self, prompts: Sequence[Sequence[int]], first_token: int | None = None) -> Tensor:

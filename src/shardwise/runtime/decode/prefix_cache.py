@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shardwise.layers.kv_cache import CacheState, SharedLayer, shared_cache
 from shardwise.layers.slot_table import Indices
+from shardwise.runtime.decode.static_steps import StaticSteps
 from shardwise.runtime.limits import CacheShape
 
 FEWEST_REUSED = 16
@@ -30,6 +31,9 @@ class Claim:
 
 
 class PrefixCache:
+    steps: StaticSteps | None = None
+    """The recorded step that reads this cache, which a later call can replay."""
+
     """Each pool remembers one sequence: its prompt while it is busy, and one of its finished rows afterwards."""
 
     def __init__(self, shape: CacheShape, *, latent: bool) -> None:
@@ -46,6 +50,8 @@ class PrefixCache:
         self._slots = [np.zeros(0, np.int64)] * shape.pools
         self._logits: dict[int, tuple[int, Tensor]] = {}
         """By pool, the length of its prompt and the logits after it. A repeated prompt then needs no pass at all."""
+        self._prompts: dict[int, int] = {}
+        """By pool, the hash of its prompt."""
         self._last_used = np.zeros(shape.pools)
         """Infinite for a busy pool, and 0 for one with nothing worth keeping."""
 
@@ -82,6 +88,11 @@ class PrefixCache:
         assert self._last_used[pool] < np.inf, "every pool is busy"
         if self._last_used[source] < np.inf and 0 < len(self._slots[source]) <= 2 * reused:
             pool = source  # most of what it holds is wanted again
+        idle = (
+            at for at, last in self._prompts.items() if last == hash(tuple(prompt)) and self._last_used[at] < np.inf
+        )
+        pool = next(idle, pool)  # a repeated call takes the same pools, so that its recorded step still suits
+        self._prompts[pool] = hash(tuple(prompt))
         if pool != source and reused:
             for layer in self._filled_layers():
                 layer.copy_prefix(layer.pools, source, slots, pool)
@@ -116,6 +127,7 @@ class PrefixCache:
         """Keeps what fits of the latest sequences. Only one layer is held twice at a time. No pool may be busy."""
         if shape == self.shape:
             return
+        self.steps = None
         latest = np.argsort(-self._last_used)[: min(self.kept, shape.pools)].tolist()
         kept = [(pool, self._slots[pool][: shape.slots]) for pool in latest]
         tokens, logits, last_used = self.tokens, self._logits, self._last_used

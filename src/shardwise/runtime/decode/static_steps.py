@@ -4,9 +4,11 @@ Each row's history is padded on the left to a fixed length, and spare rows repea
 sees the same shapes and numbers in every step, and all that changes is in one tensor.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,7 +18,9 @@ from shardwise.kernels.linear import FEW_ROWS
 from shardwise.kernels.slot_lookup import ABSENT, SlotLookup, unpacked
 from shardwise.layers.kv_cache import CacheState
 from shardwise.layers.slot_table import Indices, SlotTable
-from shardwise.runtime.context import DeviceContext
+
+if TYPE_CHECKING:
+    from shardwise.runtime.context import DeviceContext
 
 _SPARE_STEPS = 256  # at least; recording new shapes costs about three ordinary steps
 
@@ -50,11 +54,11 @@ OneToken = Callable[[Tensor, Tensor, Tensor], Tensor]
 class StaticSteps:
     """One recording, which is made again when the rows outgrow its shapes."""
 
-    def __init__(self, context: DeviceContext, lanes: int | None = None) -> None:
+    def __init__(self, context: "DeviceContext", lanes: int | None = None) -> None:
         """With `lanes`, the shapes serve from one row to that many in each pool."""
-        self._context, self._lanes = context, lanes
+        self._context, self._lanes = weakref.proxy(context), lanes  # the context may hold this in its cache
         self._shapes: _StepShapes | None = None
-        self._replayed = context.new_step()
+        self.replayed = context.new_step()
 
     def __call__(
         self,
@@ -67,14 +71,14 @@ class StaticSteps:
         context, ((own, slot_table), *cross) = self._context, caches
         if self._shapes is None or not self._shapes.suits(slot_table):
             self._shapes = self._shapes_for(slot_table, own.capacity)
-            self._replayed.forget()
+            self.replayed.forget()
         sources = [table.slots for _, table in cross]
         inputs = self._shapes.padded(slot_table, np.array(tokens)[:, None], positions, *sources)
         states = [state for state, _ in caches]
         work = partial(_work, one_token, states, self._shapes.used, [each.shape for each in inputs])
         given = torch.from_numpy(np.concatenate(inputs, axis=None))
         recorder = context.recorder if self._is_recorded(self._shapes.rows[-1]) else None
-        return self._replayed(work, given, context.input_device, recorder)[: len(tokens)]
+        return self.replayed(work, given, context.input_device, recorder)[: len(tokens)]
 
     def _is_recorded(self, rows: int) -> bool:
         return rows <= FEW_ROWS or self._context.input_device.type != "cpu"

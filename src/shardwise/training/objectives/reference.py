@@ -1,7 +1,9 @@
 """The reference model's scores of preference pairs. They are found before training, so it need not stay in memory."""
 
 import hashlib
+import logging
 import sqlite3
+import time
 from collections.abc import Iterable, Sequence
 
 from shardwise.examples import Example
@@ -10,6 +12,8 @@ from shardwise.progress import progress
 from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.runner import Runner
 from shardwise.training.objectives.base import scores_of
+
+logger = logging.getLogger(__name__)
 
 
 class ReferenceScores:
@@ -28,6 +32,7 @@ class ReferenceScores:
 
     def score(self, runner: Runner, batches: Iterable[Sequence[Example]], count: int, group: Group) -> None:
         """A pair is scored with the first of the `count` batches that has it, so a resumed run gets the same bits."""
+        started, tokens = time.perf_counter(), 0
         with progress("Scoring the reference", count) as advance:
             for batch in batches:
                 new = [(digest, pair) for pair in batch if self._row(digest := _digest(pair)) is None]
@@ -36,7 +41,9 @@ class ReferenceScores:
                 rows = [(digest, *scores[2 * at : 2 * at + 2]) for at, (digest, _) in enumerate(mine)]
                 for part in group.gather(rows):
                     self._database.executemany("INSERT OR IGNORE INTO scores VALUES (?, ?, ?)", part)
+                tokens += sum(pair.length(runner.structure.is_encoder_decoder) for _, pair in new)
                 advance(1, "")
+        logger.info("The reference scored %s tokens in %.2f s.", f"{tokens:,}", time.perf_counter() - started)
 
     def close(self) -> None:
         self._database.close()

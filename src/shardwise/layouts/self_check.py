@@ -1,0 +1,136 @@
+"""Compares each of an accelerator's fast paths once with the plain one, and turns off any that differs or raises."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardwise.errors import first_line
+from shardwise.kernels.fused_attention import fused_attention, varlen_attention
+from shardwise.layouts.locking import locked
+from shardwise.layouts.prefetch import TilePrefetcher
+from shardwise.machine.capabilities import TABLE, capabilities, is_out_of_memory
+from shardwise.machine.devices import HOST, current_device, supports_bfloat16
+from shardwise.weights.sources import MemoryTensor
+
+logger = logging.getLogger(__name__)
+
+Both = tuple[Tensor, Tensor]
+"""What the fast path gave, and what it should have."""
+_TOLERANCE = 0.03  # of the norm, which allows for bfloat16
+_checked: set[str] = set()
+
+
+def check_fast_paths(device: str) -> None:
+    """A path that fails on one device is turned off on all of its kind."""
+    if device == HOST or device in _checked:
+        return
+    for name, check in CHECKS.items():
+        if not getattr(capabilities(device), name):
+            continue
+        known = name == "varlen_attention" and not supports_bfloat16(device)  # its kernel needs a card as new as that
+        if known or (fault := _fault(check, device)):
+            off: dict[str, Any] = {name: False}
+            TABLE[torch.device(device).type] = replace(capabilities(device), **off)
+            if not known:
+                logger.warning("The fast path %s is turned off, as on %s it %s. That is slower.", name, device, fault)
+    _checked.add(device)
+
+
+def _fault(check: Callable[[str], Both], device: str) -> str | None:
+    try:
+        with current_device(device), torch.enable_grad():
+            found, expected = (each.detach().cpu().float() for each in check(device))
+    except Exception as error:  # a driver or another version of torch can raise anything
+        if is_out_of_memory(error):
+            raise
+        return f"raised {type(error).__name__}: {first_line(error)}"
+    return (
+        None if (found - expected).norm() <= _TOLERANCE * expected.norm() else "gave other numbers than the plain one"
+    )
+
+
+def _numbers(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16().float()
+
+
+def _with_gradients(function: Callable[..., Tensor], inputs: list[Tensor], device: str, dtype: torch.dtype) -> Tensor:
+    given = [each.to(device, dtype, copy=True).requires_grad_() for each in inputs]
+    output = function(*given)
+    gradients = torch.autograd.grad(output, given, _numbers(*output.shape).to(output))
+    return torch.cat([each.flatten().cpu().float() for each in (output, *gradients)])
+
+
+def _plain_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """On [heads, tokens, size]. The queries are the last tokens."""
+    key, value = (each.repeat_interleave(len(query) // len(key), 0) for each in (key, value))
+    hidden = torch.ones(query.shape[1], key.shape[1], dtype=torch.bool).triu(1 + key.shape[1] - query.shape[1])
+    return (query @ key.mT * 0.2).masked_fill(hidden, -torch.inf).softmax(-1) @ value
+
+
+def _attention(device: str) -> Both:
+    def fused(*inputs: Tensor) -> Tensor:
+        query, key, value = (each[None] for each in inputs)
+        return fused_attention(query, key, value, None, is_causal=True, scale=0.2)[0]
+
+    inputs = list(_numbers(3, 2, 9, 16))
+    return _with_gradients(fused, inputs, device, torch.float16), _with_gradients(
+        _plain_attention, inputs, HOST, torch.float32
+    )
+
+
+def _varlen(device: str) -> Both:
+    """Two sequences with grouped heads. The second has more keys than queries."""
+
+    def packed(*inputs: Tensor) -> Tensor:
+        ends = torch.tensor([[0, 5, 8], [0, 5, 12]], dtype=torch.int32).to(device)
+        query, key, value = inputs
+        return varlen_attention(query, key, value, *ends, 5, 7, scale=0.2)
+
+    def apart(*inputs: Tensor) -> Tensor:
+        halves = ((each.transpose(0, 1)[:, part] for each in inputs) for part in (slice(5), slice(5, None)))
+        return torch.cat([_plain_attention(*half) for half in halves], 1).transpose(0, 1)
+
+    inputs = [_numbers(8, 4, 16), *_numbers(2, 12, 2, 16)]
+    return _with_gradients(packed, inputs, device, torch.bfloat16), _with_gradients(apart, inputs, HOST, torch.float32)
+
+
+def _norm(device: str) -> Both:
+    inputs = [_numbers(3, 32), _numbers(32)]
+    fused = _with_gradients(lambda x, w: functional.rms_norm(x, (32,), w, 1e-5), inputs, device, torch.float32)
+    return fused, _with_gradients(
+        lambda x, w: w * x * (x.square().mean(1, True) + 1e-5).rsqrt(), inputs, HOST, torch.float32
+    )
+
+
+def _optimizer(device: str) -> Both:
+    def stepped(device: str, fused: bool) -> Tensor:
+        weight = torch.zeros(32, device=device, requires_grad=True)
+        weight.grad = _numbers(32).to(device)
+        torch.optim.AdamW([weight], fused=fused, foreach=False).step()
+        return weight
+
+    return stepped(device, True), stepped(HOST, False)
+
+
+def _streams(device: str) -> Both:
+    """Tiles in turn through both buffers, staged and from locked pages."""
+    staged, in_place = _numbers(3, 256), _numbers(4, 256)
+    prefetcher, locks = TilePrefetcher(device, 1024), locked(MemoryTensor(in_place), device)
+    arrived = torch.stack([prefetcher.to_device(tile).clone() for tile in (*staged, *in_place)]).cpu()
+    locks.clear()
+    return arrived, torch.cat([staged, in_place])
+
+
+CHECKS: dict[str, Callable[[str], Both]] = {
+    "fused_attention": _attention,
+    "varlen_attention": _varlen,
+    "fused_norm": _norm,
+    "fused_optimizer": _optimizer,
+    "streams": _streams,
+}
+"""By field of `Capabilities`. A graph is compared with its own first step, in `CudaGraphs`."""

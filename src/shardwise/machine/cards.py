@@ -1,0 +1,74 @@
+"""Accelerators by name, with their makers' published figures, for planning on a machine that is not this one."""
+
+import re
+from dataclasses import dataclass, replace
+
+from shardwise.errors import ShardwiseError
+from shardwise.sizes import GIB, parse_size
+
+_DRIVER = GIB  # of a card's memory, which PyTorch never gets
+_MOST_ACCELERATORS = 64
+
+
+@dataclass(frozen=True)
+class Card:
+    gibibytes: float
+    bandwidth: float
+    """GB/s."""
+    half_precision: float
+    """Dense TFLOP/s, with sums in float32."""
+    float32: float
+    link: float
+    """GB/s from the host."""
+    bfloat16: bool = True
+
+    @property
+    def usable_bytes(self) -> int:
+        size = round(self.gibibytes * GIB)
+        return size - min(_DRIVER, size // 8)
+
+
+# The T4, A10 and L4 lose a part of their nominal memory to error correction.
+CARDS = {
+    "T4": Card(15, 320, 65, 8.1, 16, bfloat16=False),
+    "V100": Card(16, 900, 125, 15.7, 16, bfloat16=False),
+    "V100-32GB": Card(32, 900, 125, 15.7, 16, bfloat16=False),
+    "A10": Card(22.5, 600, 125, 31.2, 32),
+    "L4": Card(22.5, 300, 121, 30.3, 32),
+    "L40S": Card(45, 864, 362, 91.6, 32),
+    "A100-40GB": Card(40, 1555, 312, 19.5, 32),
+    "A100": Card(80, 2039, 312, 19.5, 32),
+    "H100": Card(80, 3350, 989, 67, 64),
+    "H200": Card(140, 4800, 989, 67, 64),
+    "RTX3060": Card(12, 360, 25.5, 12.7, 32),
+    "RTX3090": Card(24, 936, 71, 35.6, 32),
+    "RTX4090": Card(24, 1008, 165, 82.6, 32),
+    "RTX5090": Card(32, 1792, 209.5, 104.8, 64),
+    "RTXA6000": Card(48, 768, 155, 38.7, 32),
+}
+UNNAMED = "A100-40GB"
+"""A card that is given only by its size is taken to be as fast as this."""
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"nvidia|geforce|tesla|[\s_-]", "", name.lower())
+
+
+_BY_NAME = {_plain(name): card for name, card in {**CARDS, "A100-80GB": CARDS["A100"]}.items()}
+
+
+def cards_in(hardware: str | None) -> tuple[Card, ...]:
+    cards: list[Card] = []
+    for part in re.split(r"[,+]", hardware) if hardware is not None else ():
+        match = re.fullmatch(r"\s*(?:([1-9]\d?)\s*[x*\u00d7])?\s*(.*?)\s*", part, re.IGNORECASE | re.DOTALL)
+        assert match is not None
+        card = _BY_NAME.get(_plain(match[2]))
+        if re.fullmatch(r"[\d.]+\s*[GMT]i?B?", match[2], re.IGNORECASE):
+            card = replace(CARDS[UNNAMED], gibibytes=parse_size(match[2]) / GIB)
+        if card is None or len(cards) + int(match[1] or 1) > _MOST_ACCELERATORS:
+            raise ShardwiseError(
+                f"--hardware cannot be '{hardware}'. Write it as 8x40GiB or 2xRTX4090, for up to {_MOST_ACCELERATORS} "
+                f"accelerators.\nThe known cards are {', '.join(CARDS)}."
+            )
+        cards += [card] * int(match[1] or 1)
+    return tuple(cards)
