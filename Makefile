@@ -6,7 +6,7 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/shardwise
 # Tests start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test pytest test-slow test-oldest planted-faults lint demo bench
+.PHONY: test pytest test-slow test-oldest planted-faults sweep lint demo bench gpu-check
 
 test: $(VENV)/.dev
 	$(MAKE) --jobs 2 --keep-going lint pytest
@@ -24,6 +24,12 @@ test-oldest:
 
 planted-faults: $(VENV)/.dev
 	$(BIN)/python -m tests.planted_faults
+
+sweep: $(VENV)/.dev
+	$(BIN)/python -m tests.sweep $(ARGS)
+
+gpu-check: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,0 +1,54 @@
+"""Writes docs/models.md from the sweep's outcomes."""
+
+from collections import defaultdict
+
+import transformers
+
+_HEAD = """# Models
+
+`make sweep` writes this page. It builds a tiny model of each text-generating architecture in transformers {version}, with
+random weights. Greedy and beam search, likelihoods, a step of default LoRA and the export are then compared with
+transformers and PEFT, resident and streamed, on a CPU. **{passed} of the {compared} that transformers can build small and
+generate with pass.**
+
+Only text is read. A multimodal model's towers are not loaded or trained, and exports keep them.
+
+## These pass
+
+[Architecture](architecture.md#which-fast-path-serves-what) describes the fast paths. A model without one gives the same
+answers more slowly. Speculation and the lasting cache need "joining".
+
+| Fast paths | `model_type` |
+|---|---|
+"""
+_NAMES = {
+    "attention": "attention",
+    "packing": "packing",
+    "head": "chunked loss",
+    "replay": "replay",
+    "joining": "joining",
+    "experts": "experts",
+}
+
+
+def _rows(groups):
+    by_size = sorted(groups.items(), key=lambda item: (-len(item[1]), item[0]))
+    return "".join(f"| {label.replace('|', '/')} | {', '.join(kinds)} |\n" for label, kinds in by_size)
+
+
+def text(outcomes):
+    passing, others, apart = (defaultdict(list) for _ in range(3))
+    for kind, outcome in sorted(outcomes.items()):
+        if outcome.passes:
+            passing[", ".join(label for name, label in _NAMES.items() if outcome.paths[name]) or "none"].append(kind)
+        elif outcome.not_compared:
+            apart[outcome.not_compared.partition(". ")[0]].append(kind)
+        else:
+            reasons = [f"{task} is refused: {why}" for task, why in outcome.refused.items()]
+            others[" ".join([*reasons, *(f"{task} fails the comparison." for task in outcome.failed)])].append(kind)
+    passed = sum(map(len, passing.values()))
+    head = _HEAD.format(
+        version=transformers.__version__, passed=passed, compared=passed + sum(map(len, others.values()))
+    )
+    table = "\n| Why | `model_type` |\n|---|---|\n"
+    return f"{head}{_rows(passing)}\n## These do not\n{table}{_rows(others)}\n## These have nothing to be compared with\n{table}{_rows(apart)}"

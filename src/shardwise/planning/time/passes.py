@@ -42,7 +42,7 @@ class Overheads:
     """How many times as long activations take when each one's pages are faulted in."""
 
 
-ON_HOST = Overheads(7e-4, 2e-4, 1e-4, 300, 2000, 2, 1, 8, 2)
+ON_HOST = Overheads(5e-4, 3.3e-4, 1e-4, 800, 3300, 1.6, 0.8, 8, 1.85)
 ON_ACCELERATOR = Overheads(1e-3, 1.7e-4, 6e-5, 8, 2500, 1.5, 1, 100)
 _FEW_ROWS = 64
 _QUANTISED_A_SECOND = 2e8
