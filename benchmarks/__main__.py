@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import command, decoding, harness, race, training
+from benchmarks import command, decoding, formats, harness, objectives, race, scheduling, training
 
 
 def main():
@@ -21,11 +21,11 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--warm-ups", type=int, help="untimed turns first, in place of each workload's own")
     parser.add_argument("--peers", nargs="*", default=["ctranslate2", "llama.cpp"], help="the optional ones to include")
-    parser.add_argument("--batch-sizes", type=int, nargs="*", help="those to try for the harness's hf back end")
+    parser.add_argument("--batch-sizes", type=int, nargs="*", help="those to try for the peers that need one")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         races = {}
-        for kind in (decoding, command, harness, training):
+        for kind in (decoding, scheduling, formats, command, harness, training, objectives):
             races |= kind.races(options, Path(scratch))
         chosen = [each for name, each in races.items() if name.startswith(tuple(options.only) or "")]
         if options.warm_ups is not None:

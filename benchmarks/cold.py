@@ -24,6 +24,11 @@ def weight_files(model, *folders):
     return [*_own_files(model), *others]
 
 
+def open_files():
+    """This process's files that have no name, such as the working file of offloading."""
+    return [path for path in Path("/proc/self/fd").iterdir() if path.is_file() and not path.stat().st_nlink]
+
+
 def drop(paths):
     """Pages that a process has mapped at this moment stay."""
     for path in paths:
@@ -92,14 +97,15 @@ def drop_now(files):
     drop(files())
 
 
-def kept_cold(race, files):
+def kept_cold(race, files, measured=None):
     """The same race, with the paths that `files()` gives dropped before each turn and after every pass.
 
     Contenders whose names begin with "shardwise" are ours. The report adds the disk's rate and the bytes read.
+    The rate is that of the `measured` files, if those are others.
     """
     contenders = {
         name: partial(_contender, prepare, files, name.startswith("shardwise"))
         for name, prepare in race.contenders.items()
     }
-    cold = {"before_each": partial(drop_now, files), "cold_files": files}
+    cold = {"before_each": partial(drop_now, files), "cold_files": measured or files}
     return replace(race, title=f"{race.title}, cold", contenders=contenders, **cold)

@@ -1,6 +1,8 @@
 """Generation, resident beside transformers and CTranslate2, and streamed beside Accelerate."""
 
 import operator
+import subprocess
+import sys
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -43,12 +45,22 @@ class Job:
         return f"{self.model}, {self.prompts} x {self.length} tokens in, {self.new_tokens} out, {search}"
 
 
-def with_shardwise(job, **loading):
+def with_shardwise(job, search=(), **loading):
     import shardwise
 
     lm = shardwise.load(job.model, device=job.device, dtype=job.dtype, **loading)
     prompts = job.ids(lm.tokenizer)
-    return lambda: [found[0].token_ids for found in lm.generate(prompts, **job.options)]
+
+    def work():
+        forget(lm)
+        return [found[0].token_ids for found in lm.generate(prompts, **job.options, **dict(search))]
+
+    return work
+
+
+def forget(lm):
+    """A repeated prompt would be served from the lasting cache, which no peer has."""
+    lm._session.layout.context.cache = None
 
 
 def with_transformers(job, adjust=None, **loading):
@@ -66,18 +78,20 @@ def with_transformers(job, adjust=None, **loading):
     ].tolist()
 
 
-def with_ctranslate2(job, scratch):
-    import subprocess
-    import sys
-
-    import ctranslate2
-    import torch
-    import transformers
-
+def converted_for_ctranslate2(job, scratch):
     folder = scratch / f"ctranslate2-{Path(job.model).name}"
     if not folder.exists():  # in another process, so that converting is not in the peak
         converter = [sys.executable, "-m", "ctranslate2.converters.transformers", "--quantization", "float32"]
         subprocess.run([*converter, "--model", job.model, "--output_dir", folder], check=True, capture_output=True)
+    return folder
+
+
+def with_ctranslate2(job, scratch):
+    import ctranslate2
+    import torch
+    import transformers
+
+    folder = converted_for_ctranslate2(job, scratch)
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
     prompts = [tokenizer.convert_ids_to_tokens(ids) for ids in job.ids(tokenizer)]
     loading = {"device": job.device.split(":")[0], "compute_type": "float32", "intra_threads": torch.get_num_threads()}
@@ -148,11 +162,11 @@ def races(options, scratch):
     small = causal(prompts=1, length=32, beams=1)
     batch = causal(prompts=8, length=64, beams=1)
     return {
-        "decode-long-beams": race(causal(prompts=1, length=512, beams=4), (4, 1.8)),
+        "decode-long-beams": race(causal(prompts=1, length=512, beams=4), (4, 2.4)),
         "decode-batch-beams": race(causal(prompts=4, length=128, beams=4), (3, 1.7)),
-        "decode-batch-greedy": race(batch, (2, 1.4)),
+        "decode-batch-greedy": race(batch, (2, 2)),
         "decode-single": race(small, (1.5, 1)),
-        "t5-beams": race(job("google-t5/t5-small", prompts=1, length=256, beams=4), (2.6, 1.2)),
+        "t5-beams": race(job("google-t5/t5-small", prompts=1, length=256, beams=4), (2.6, 1.8)),
         "stream-greedy": stream(large(beams=1)),
         "stream-beams": stream(large(beams=4)),
         "stream-cold": stream(large(beams=1), cold=True),

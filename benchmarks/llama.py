@@ -1,4 +1,4 @@
-"""llama.cpp as a peer for one prompt on GPT-2. pip compiles it for this CPU; conda-forge's build has no AVX."""
+"""llama.cpp as a peer for one prompt. pip compiles it for this CPU; conda-forge's build has no AVX."""
 
 import json
 import multiprocessing
@@ -44,15 +44,21 @@ def _convert(name, path):
 
 def contender(job, scratch):
     import llama_cpp
+
+    path = scratch / "model.gguf"
+    converting = multiprocessing.get_context("spawn").Process(target=_convert, args=(job.model, path))
+    converting.start()  # apart, so that it is not in the peak
+    converting.join()
+    return decoding(job, path, type_k=llama_cpp.GGML_TYPE_F32, type_v=llama_cpp.GGML_TYPE_F32)
+
+
+def decoding(job, path, **cache):
+    import llama_cpp
     import numpy as np
     import torch
     import transformers
 
-    path, threads = scratch / "model.gguf", torch.get_num_threads()
-    converting = multiprocessing.get_context("spawn").Process(target=_convert, args=(job.model, path))
-    converting.start()  # apart, so that it is not in the peak
-    converting.join()
-    cache = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
+    threads = torch.get_num_threads()
     model = llama_cpp.Llama(str(path), n_threads=threads, n_threads_batch=threads, verbose=False, **cache)
     prompt = job.ids(transformers.AutoTokenizer.from_pretrained(job.model))[0]
 

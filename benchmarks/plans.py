@@ -6,6 +6,7 @@ from pathlib import Path
 import transformers
 
 import shardwise
+from shardwise.sizes import format_duration
 
 _CEREBRAS = {"n_positions": 2048, "activation_function": "gelu", "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
 _CEREBRAS_SIZES = {  # width, blocks and heads
@@ -44,7 +45,7 @@ MODELS = {
         d_model=1024, d_kv=128, d_ff=65536, num_layers=24, num_heads=128, decoder_start_token_id=0
     ),
 }
-MACHINES = {"1x24GiB": "64GiB", "4x24GiB": "256GiB", "8x40GiB": "512GiB", "8x80GiB": "1024GiB"}
+MACHINES = {"1xRTX4090": "64GiB", "4xRTX4090": "256GiB", "8xA100-40GB": "512GiB", "8xH100": "1024GiB"}
 JOBS = {"generate": {"task": "generate"}, "LoRA": {"task": "train", "lora_rank": 16}, "full": {"task": "train"}}
 
 
@@ -55,7 +56,8 @@ def cell(folder, hardware, **job):
         return "no"
     fullest = max(peak for device, peak in plan.peak_bytes.items() if device != "cpu")
     kind = plan.kind.replace(" with", ",").replace(" and", ",").replace("gradient checkpointing", "recompute")
-    return f"{kind}, {fullest / 2**30:.0f}"
+    kind = kind.replace(" to cpu", "").replace(" to disk", "")
+    return f"{kind}, {fullest / 2**30:.0f}, {format_duration(plan.seconds)}"
 
 
 def main():

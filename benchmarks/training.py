@@ -2,12 +2,13 @@
 
 import json
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from unittest import mock
 
+from benchmarks.cold import kept_cold, open_files, weight_files
 from benchmarks.limits import training_work
 from benchmarks.race import Race, Stepping, Timed, tenfold
 
@@ -23,6 +24,8 @@ class Job:
     data: Path
     chats: bool
     dtype: str = "float32"
+    count: int = 4
+    """Of the rows of plain text."""
 
     def options(self, rows):
         options = {"model": self.model, "data": rows, "device": self.device, "dtype": self.dtype, "dropout": 0.1}
@@ -35,9 +38,10 @@ class Job:
         tokenizer = AutoTokenizer.from_pretrained(self.model)
         encode = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
         if not self.chats:
-            ids = encode((self.data / "tinyshakespeare.txt").read_text()[:20_000])
+            ids = encode((self.data / "tinyshakespeare.txt").read_text()[: 5000 * self.count])
             return [
-                {"input_ids": ids[at * LENGTH :][:LENGTH], "labels": ids[at * LENGTH :][:LENGTH]} for at in range(4)
+                {"input_ids": ids[at * LENGTH :][:LENGTH], "labels": ids[at * LENGTH :][:LENGTH]}
+                for at in range(self.count)
             ]
         rows = []
         for line in islice((self.data / "oasst_en_100_tree.jsonl").open(), 8):
@@ -48,20 +52,20 @@ class Job:
         return rows
 
 
-def with_shardwise(job):
+def with_shardwise(job, **changes):
     import shardwise
     from shardwise.engines.base import Engine
 
     def steps(end_turn):
         step = Engine.step
 
-        def one_turn(engine, examples, tokens, learning_rate):
-            logprobs, norm = step(engine, examples, tokens, learning_rate)
+        def one_turn(engine, examples, tokens, *others):
+            logprobs, norm = step(engine, examples, tokens, *others)
             end_turn(-sum(logprobs) / tokens)
             return logprobs, norm
 
         with tempfile.TemporaryDirectory() as folder, mock.patch.object(Engine, "step", one_turn):
-            shardwise.train(**job.options(rows), batch_size=len(rows), max_steps=_ENDLESS, output_dir=folder)
+            shardwise.train(**job.options(rows) | changes, batch_size=len(rows), max_steps=_ENDLESS, output_dir=folder)
 
     rows = job.rows()
     return Stepping(steps)
@@ -123,7 +127,22 @@ def races(options, scratch):
         work = partial(training_work, job)
         return Race(f"{options.model}, one step on {title}", contenders, {"TRL": target}, work, _same_loss)
 
+    large = replace(text, model=options.large_model, count=8)
+    in_full = {"dropout": 0, "gradient_checkpointing": "on"}
+    offloaded = partial(with_shardwise, large, **in_full, max_memory="cpu=1280MiB")
+    beyond = Race(
+        f"{large.model} in full, 8 x 512 tokens a step",
+        {"shardwise in cpu=1280MiB": offloaded, "shardwise, resident": partial(with_shardwise, large, **in_full)},
+        {"shardwise, resident": 0.8},
+        agree=_same_loss,
+    )
     return {
+        "offload": beyond,
+        "offload-cold": kept_cold(
+            replace(beyond, contenders={"shardwise in cpu=1280MiB": offloaded}),
+            open_files,
+            partial(weight_files, large.model),
+        ),
         "train-text": race(text, "4 x 512 tokens of plain text", 2),
         "train-chats": race(chats, "8 Open-Assistant prompts and best replies", 3),
         "growth-rows": tenfold(partial(one_epoch, text), 8, 80, "training rows of 64 tokens"),

@@ -33,7 +33,7 @@ SCALED_DOWN = {
 NAMES = [
     *("MODEL", "distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     *("EleutherAI/pythia-410m", "EleutherAI/gpt-neox-20b", "cerebras/Cerebras-GPT-13B"),
-    "Qwen/Qwen3-30B-A3B-FP8",
+    *("Qwen/Qwen3-30B-A3B-FP8", "HuggingFaceTB/SmolLM2-360M-Instruct", "EleutherAI/gpt-j-6b"),
 ]
 
 
@@ -56,6 +56,11 @@ def users_folder(model, tmp_path, monkeypatch):
         Path(f"{name}.txt").write_text("The sky is blue.\nThe sea is grey.\n")
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
     Path("chats.jsonl").write_text((json.dumps({"messages": chat}) + "\n") * 30)
+    replies = [{"role": "assistant", "text": text, "rank": rank} for rank, text in enumerate(("Hello", "Go away"))]
+    tree = {"message_tree_id": "a", "prompt": {"role": "prompter", "text": "Hi", "replies": replies}}
+    Path("oasst_trees.jsonl").write_text((json.dumps(tree) + "\n") * 5)
+    Path("questions.jsonl").write_text(json.dumps({"prompt": "Two and two make", "answer": "4"}))
+    Path("schema.json").write_text('{"type": "boolean"}')
     Path("recipe.yaml").write_text("model: MODEL\ndata: chats.jsonl\noutput_dir: from-recipe\n")
 
 

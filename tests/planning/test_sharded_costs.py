@@ -96,6 +96,7 @@ def test_a_shipped_recipe_fits_the_hardware_that_it_names(name, tmp_path, monkey
     kinds, trace = [], activations.trace
     monkeypatch.setattr(activations, "trace", lambda *args, **kwargs: kinds.append(args[3]) or trace(*args, **kwargs))
     job = {key: recipe[key] for key in ("batch_size", "max_length", "lora_rank", "strategy") if key in recipe}
+    job |= {"lora_rank": 16} if "lora_init" in recipe else {}
     plan = shardwise.plan(tmp_path, task="train", processes=recipe.get("processes", 1), **machine, **job)
     assert (plan.fits, plan.traced, kinds) == (True, True, ["cuda" if gpus else "cpu"])
     assert plan.strategy == recipe.get("strategy", "resident") and "offload" not in plan.kind

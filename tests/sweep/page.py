@@ -6,10 +6,10 @@ import transformers
 
 _HEAD = """# Models
 
-`make sweep` writes this page. It builds a tiny model of each text-generating architecture in transformers {version}, with
-random weights. Greedy and beam search, likelihoods, a step of default LoRA and the export are then compared with
-transformers and PEFT, resident and streamed, on a CPU. **{passed} of the {compared} that transformers can build small and
-generate with pass.**
+`make sweep` writes this page. It builds a tiny model of each text-generating architecture in transformers {version},
+with random weights. Greedy and beam search, likelihoods, a step of default LoRA and the export are then compared
+with transformers and PEFT, resident and streamed, on a CPU.
+**{passed} of the {compared} that transformers can build small and generate with pass.**
 
 Only text is read. A multimodal model's towers are not loaded or trained, and exports keep them.
 
@@ -51,4 +51,7 @@ def text(outcomes):
         version=transformers.__version__, passed=passed, compared=passed + sum(map(len, others.values()))
     )
     table = "\n| Why | `model_type` |\n|---|---|\n"
-    return f"{head}{_rows(passing)}\n## These do not\n{table}{_rows(others)}\n## These have nothing to be compared with\n{table}{_rows(apart)}"
+    return (
+        f"{head}{_rows(passing)}\n## These do not\n{table}{_rows(others)}"
+        f"\n## These have nothing to be compared with\n{table}{_rows(apart)}"
+    )

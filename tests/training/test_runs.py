@@ -262,6 +262,7 @@ def test_every_shipped_recipe_runs(name, tmp_path):
     data = (
         [oasst_tree(letter) for letter in "abc"] if "oasst" in name else [{"text": "words " * at} for at in (1, 2, 3)]
     )
+    data = [{"prompt": letter, "chosen": "b", "rejected": "c"} for letter in "abc"] if "dpo" in name else data
     run = shardwise.train(
         name,
         model=models.save(model, tmp_path / "base"),
@@ -269,6 +270,7 @@ def test_every_shipped_recipe_runs(name, tmp_path):
         output_dir=tmp_path / "run",
         max_steps=2,
         processes=1,
+        **({"lora_init": None, "lora_rank": 2} if "dpo" in name else {}),
     )
     assert [line["step"] for line in run.metrics if "loss" in line] == [1, 2]
     assert yaml.safe_load((tmp_path / "run/recipe.yaml").read_text())["learning_rate"] == float(

@@ -1,0 +1,102 @@
+"""What a plan says about time. Whether it comes true is for `benchmarks.forecasts` to show."""
+
+import json
+import pickle
+
+import pytest
+import transformers
+
+import shardwise
+from benchmarks.plans import PUBLISHED
+from shardwise import ShardwiseError
+from shardwise.machine import rates
+from shardwise.machine.cards import CARDS, cards_in
+from tests.support import oracle
+
+
+@pytest.fixture(scope="module")
+def gptj(tmp_path_factory):
+    PUBLISHED["EleutherAI/gpt-j-6b"].save_pretrained(folder := tmp_path_factory.mktemp("gptj"))
+    return folder
+
+
+def test_cards_go_by_name_in_any_spelling_and_an_unknown_one_lists_them():
+    assert cards_in("2 x NVIDIA GeForce RTX 4090,h100") == (CARDS["RTX4090"], CARDS["RTX4090"], CARDS["H100"])
+    with pytest.raises(ShardwiseError, match=r"known cards are T4, .*H200"):
+        cards_in("2xH900")
+
+
+def test_a_token_takes_at_least_the_reading_of_the_weights_and_the_bound_is_named(gptj):
+    resident, streamed = (
+        shardwise.plan(gptj, hardware=card, max_new_tokens=100, max_length=128) for card in ("H100", "1x8GiB")
+    )
+    assert 1 < resident.seconds / (100 * 2 * resident.parameters / 3350e9) < 4
+    assert (streamed.clock.bound, streamed.seconds > 5 * resident.seconds) == ("link", True)
+    assert pickle.loads(pickle.dumps(resident)).seconds == resident.seconds
+
+
+def test_a_card_without_bfloat16_plans_in_float32(gptj):
+    wide, narrow = (
+        shardwise.plan(gptj, hardware=card).memory_by_use["cuda:0"]["cache"] for card in ("V100-32GB", "1x32GiB")
+    )
+    assert wide == pytest.approx(2 * narrow, rel=0.01)
+
+
+def test_the_advice_is_the_change_that_saves_most(command, gptj):
+    output = " ".join(command("plan", gptj, "--hardware", "1x8GiB")[1].split())
+    assert "at the full length" in output and "This is an estimate" in output
+    assert "With --load-in-4bit it would take" in output
+
+
+def test_a_dry_run_times_all_steps_on_other_hardware(command, checkpoint, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, oracle.uneven_examples(False))))
+    job = [
+        "train",
+        "--model",
+        checkpoint("gpt2"),
+        "--data",
+        tmp_path / "rows.jsonl",
+        "--output-dir",
+        tmp_path / "run",
+        "--hardware",
+        "2xH100",
+        "--json",
+    ]
+    short, long = (
+        json.loads(command(*job, "--dry-run", "--processes", 2, "--max-steps", steps)[1]) for steps in (100, 1000)
+    )
+    assert long["seconds"] == pytest.approx(10 * short["seconds"], rel=0.05) and "cuda:1" in long["peak_bytes"]
+    status, _, errors = command(*job)
+    assert (status, "Add --dry-run" in errors, (tmp_path / "run").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize("words", [["generate", "Hi"], ["eval", "--text", __file__]])
+def test_the_other_commands_take_hardware(command, checkpoint, words):
+    plan = json.loads(command(words[0], checkpoint("gpt2"), *words[1:], "--hardware", "T4", "--dry-run", "--json")[1])
+    assert plan["seconds"] > 0 and set(plan["device_map"].values()) == {"cuda:0"}
+
+
+def test_nothing_is_measured_until_a_time_is_wanted(checkpoint, monkeypatch):
+    asked = []
+    monkeypatch.setattr(rates, "_arithmetic", lambda *_: asked.append(None) or 1e11)
+    lm = shardwise.load(checkpoint("gpt2"))
+    lm.generate("Hi", max_new_tokens=2)
+    assert not asked
+    assert lm.plan.seconds > 0 and asked
+
+
+def test_the_machines_rates_never_choose_the_size_of_a_training_pass(tmp_path, monkeypatch):
+    transformers.GPT2Config(n_layer=24).save_pretrained(tmp_path)
+    limits = set()
+    for speed in (1e9, 1e14):
+        monkeypatch.setattr(rates.MeasuredRates, "arithmetic", lambda *_, speed=speed: speed)
+        monkeypatch.setattr("shardwise.machine.devices.resident_memory", lambda: 1 << 29)
+        plan = shardwise.plan(
+            tmp_path, task="train", lora_rank=4, max_length=256, device="cpu", max_memory="cpu=1200MiB"
+        )
+        limits.add((plan.strategy, plan.settings.limit.tokens))
+    assert len(limits) == 1 and limits.pop()[0] == "streamed"
+
+
+def test_an_export_has_a_time(command, checkpoint, tmp_path):
+    assert json.loads(command("export", checkpoint("gpt2"), tmp_path / "out", "--dry-run", "--json")[1])["seconds"] > 0
