@@ -21,13 +21,16 @@ PROMPTS = [[40, 7, 99, 23, 150, 8, 61, 200, 12], [77, 31, 5]]
 PAIRS = [(PROMPTS[0], [9, 88]), (PROMPTS[0], [17, 54, 130]), (PROMPTS[1], [66, 3, 181, 20, 45])]
 GREEDY = {"max_new_tokens": 4, "do_sample": False, "num_beams": 1}
 BEAMS = GREEDY | {"num_beams": 2, "num_return_sequences": 2}
-_LORA = oracle.SGD | {"lora_rank": 2, "max_steps": 1, "learning_rate": 0.1, "max_grad_norm": 0, "save_steps": 0}
+_RENAMED_TWICE = ("laguna", "unlimited_ocr")  # PEFT cannot load even its own adapters of these by their keys
+_LORA = oracle.SGD | {"lora_rank": 2, "max_steps": 1, "learning_rate": 0.4, "max_grad_norm": 0, "save_steps": 0}
 
 
 def logprobs(model, context, target):
     """Of each token of the target. The models' own losses differ in how they shift their labels."""
     if model.config.is_encoder_decoder:
-        logits = model(input_ids=torch.tensor([context]), labels=torch.tensor([target]), use_cache=False).logits[0]
+        labels, shifted = torch.tensor([target]), getattr(model, "prepare_decoder_input_ids_from_labels", None)
+        given = {"decoder_input_ids": shifted(labels)} if shifted else {"labels": labels}
+        logits = model(input_ids=torch.tensor([context]), **given, use_cache=False).logits[0]
     else:
         logits = model(input_ids=torch.tensor([context + target]), use_cache=False).logits[0, len(context) - 1 : -1]
     return logits.double().log_softmax(-1)[range(len(target)), target]
@@ -58,7 +61,9 @@ class Subject:
         return shardwise.load(self.folder, dtype="float32", **LAYOUTS[layout])
 
     def check_generation(self, lm, beams=True):
-        oracle.assert_same_completions(lm.generate(PROMPTS, **GREEDY), self.greedy)
+        cached = self.model.config.model_type != "moshi"  # only its cache has a window, so it disagrees with itself
+        expected = self.greedy if cached else oracle.generations(self.model, PROMPTS, **GREEDY, use_cache=False)
+        oracle.assert_same_completions(lm.generate(PROMPTS, **GREEDY), expected)
         if not beams:
             return
         found = lm.generate(PROMPTS, **BEAMS)
@@ -83,6 +88,15 @@ class Subject:
         return shardwise.train(model=self.folder, data=rows, output_dir=self._scratch / layout, **options)
 
     def in_peft(self, run):
+        if self.model.config.model_type in _RENAMED_TWICE:
+            adapted = peft.get_peft_model(
+                copy.deepcopy(self.model),
+                peft.LoraConfig.from_pretrained(run.output_dir / "adapter", inference_mode=False),
+            )
+            stored = safetensors.torch.load_file(run.output_dir / "adapter" / "adapter_model.safetensors")
+            named = {key.replace(".weight", ".default.weight"): tensor for key, tensor in stored.items()}
+            assert not adapted.load_state_dict(named, strict=False).unexpected_keys
+            return adapted
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*missing adapter keys")
             return peft.PeftModel.from_pretrained(

@@ -33,7 +33,9 @@ class Outcome:
         try:
             yield
         except ShardwiseError as error:
-            self.refused.setdefault(task, str(error).splitlines()[0].replace(str(scratch / "base"), "It"))
+            self.refused.setdefault(
+                task, str(error).splitlines()[0].replace(str(scratch / "base"), "It").replace(f"{scratch}/", "")
+            )
         except Exception:
             self.failed.setdefault(task, traceback.format_exc())
 

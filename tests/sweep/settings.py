@@ -20,6 +20,11 @@ BEFORE_SHRINKING = dict.fromkeys(_ENCODERS, _DECODER) | {
 
 AFTER_SHRINKING = {
     "gpt_neo": {"attention_types": [[["global", "local", "global"], 1]]},
+    # With few heads an indexer's scores tie at zero, and transformers' own choice then depends on the length.
+    **{kind: {"index_n_heads": 32} for kind in ("deepseek_v32", "glm_moe_dsa", "hy_v4")},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "bamba": {"attn_layer_indices": [1]},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention", "linear_attention"]},
     "xmod": {"default_language": "en_XX"},
 }
 """By the type of the config, which may be inside a wrapper's."""

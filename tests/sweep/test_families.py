@@ -5,7 +5,16 @@ import pytest
 from tests.sweep.checks import Subject
 
 WRAPPERS = ["gemma3", "gemma4", "llama4", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen3_vl"]
-TEXT_MODELS = ["deepseek_v3", "gemma3n_text", "glm4_moe", "llama4_text", "nemotron_h", "qwen3_next"]
+TEXT_MODELS = [
+    "deepseek_v3",
+    "gemma3n_text",
+    "glm4_moe",
+    "llama4_text",
+    "nemotron_h",
+    "qwen3_next",
+    "roberta",
+    "whisper",
+]
 
 
 @pytest.mark.parametrize("kind", WRAPPERS + TEXT_MODELS)

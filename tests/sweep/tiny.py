@@ -104,6 +104,8 @@ def tiny_config(kind, **changes):
         _set_tokens(part)
     for part in _parts(config):
         _change(part, AFTER_SHRINKING.get(part.model_type, {}))
+    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+        config.decoder_start_token_id = _TOKENS["decoder_start"]
     _change(config, changes)
     return type(config).from_dict(config.to_dict())  # so that it derives and checks its settings, as when it is loaded
 
@@ -154,4 +156,6 @@ def tiny_model(kind, **changes):
                 weight.normal_(0, max(weight.shape[-2:]) ** -0.5 * (2 if VOCABULARY in weight.shape else 0.8))
             elif weight.requires_grad:
                 weight += 0.1 * torch.randn_like(weight)
+        if kind == "youtu":  # transformers does so on loading
+            model.get_input_embeddings().weight[config.pad_token_id] = 0
     return model

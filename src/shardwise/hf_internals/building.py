@@ -42,8 +42,8 @@ def build_empty(model_class: Any, config: Config, dtype: torch.dtype) -> Model:
             parameter = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
         register(module, name, parameter)
 
-    def without_timm(part: Config, **options: Any) -> nn.Module:
-        return UnbuiltTower(part) if is_from_timm(part) else from_config(part, **options)
+    def without_timm(config: Config, **options: Any) -> nn.Module:
+        return UnbuiltTower(config) if is_from_timm(config) else from_config(config, **options)
 
     with _BUILDING, ExitStack() as patches:
         register, from_config = nn.Module.register_parameter, transformers.AutoModel.from_config
@@ -52,7 +52,12 @@ def build_empty(model_class: Any, config: Config, dtype: torch.dtype) -> Model:
         skipped = [(nn.init, name) for name in initialization.TORCH_INIT_FUNCTIONS]
         for owner, name in [*skipped, (transformers.PreTrainedModel, "init_weights")]:
             patches.enter_context(_patched_for_this_thread(owner, name, lambda *_, **__: None))
-        model = model_class._from_config(copy.deepcopy(config), dtype=dtype)
+        config = copy.deepcopy(config)
+        if config.model_type == "rwkv":  # it would divide its weights in place, which its norms then undo
+            config.rescale_every = 0
+        model = model_class._from_config(config, dtype=dtype)
+        if model.get_output_embeddings() is None and (inner := getattr(model, "language_model", None)):
+            model.get_output_embeddings = inner.get_output_embeddings
         model.tie_weights()
     for name, parameter in model.named_parameters():  # such as T5's `wo` under float16
         if any(re.search(pattern, name) for pattern in model._get_dtype_plan(dtype)):

@@ -18,7 +18,7 @@ _TOWERS = {
 # Gemma 3n looks every token up in these too, since they embed the last ids of its vocabulary.
 _USED_BY_TEXT = {"gemma3n": ("model.embed_vision", "model.embed_audio")}
 _NEEDS = {
-    "images": ("idefics", "kosmos-2", "kosmos-2.5", "pi0", "pi05", "udop"),
+    "images": ("idefics", "kosmos-2", "kosmos-2.5", "pi0", "pi05", "pp_formulanet", "udop"),
     "audio": ("kyutai_speech_to_text", "musicgen", "musicgen_melody", "voxtral_realtime"),
 }
 
@@ -58,7 +58,13 @@ def _beside_the_text_model(model: Model, wrapper: Model, name: str) -> Iterator[
         yield from (prefix + own for own, _ in module.named_parameters(recurse=False))
         for child_name, child in module.named_children():
             if used.isdisjoint(child.modules()):
-                yield prefix + child_name
+                if (
+                    isinstance(child, UnbuiltTower)
+                    or child.state_dict()
+                    or type(child) is nn.Module
+                    or any(child.children())
+                ):
+                    yield prefix + child_name
             elif child not in used:
                 yield from unused_in(child, f"{prefix}{child_name}.")
 

@@ -35,7 +35,7 @@ def _is_rms_norm(module: nn.Module, epsilon: float) -> bool:
     try:
         found = torch.func.functional_call(module, {"weight": weight}, (x[None],))
         return torch.allclose(found, torch_norm(x, weight, None, epsilon, centred=False), atol=1e-6)
-    except (TypeError, ValueError, RuntimeError):  # it wants other arguments or shapes
+    except (TypeError, ValueError, RuntimeError, AttributeError):  # it wants other arguments or shapes
         return False
 
 

@@ -27,7 +27,7 @@ def with_dropout(spec: ModelSpec, rate: float) -> ModelSpec:
     for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
         for name in dropout_rates(part):
             if hasattr(part, name) and not (rate and name.endswith("layerdrop")):  # layerdrop skips blocks
-                setattr(part, name, rate)
+                setattr(part, name, rate or type(getattr(part, name))())  # MPT's must be an int
     return replace(spec, config=config)
 
 

@@ -34,6 +34,7 @@ def drop_towers(model: Model, towers: Iterable[str] | None = None) -> Model:
 
 def _emptied(tower: nn.Module) -> nn.Module:
     empty = nn.Module()
+    vars(empty)["device"] = torch.device("cpu")
     vars(empty).update({key: value for key, value in vars(tower).items() if not key.startswith("_")})
     return empty
 

@@ -8,9 +8,11 @@ import torch
 from torch import nn
 
 from shardwise import hf_internals
+from shardwise.errors import ShardwiseError, first_line
 from shardwise.hf_internals import Model
 from shardwise.layers.head_tail import TailKind
 from shardwise.layers.linear import autocast_input
+from shardwise.machine.capabilities import is_out_of_memory
 from shardwise.model.structure import Structure
 
 
@@ -92,6 +94,17 @@ class Root(nn.Module):
         self.longest_shared_row = hf_internals.longest_shared_row(model)
 
     def forward(self, work: Callable[["Root"], Any]) -> Any:
+        try:
+            return self._in_precision(work)
+        except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
+            if self.fast.attention or self.fast.head or is_out_of_memory(error):
+                raise
+            raise ShardwiseError(
+                f"{type(self.model).__name__} cannot run on text with this config: {first_line(error)}.\n"
+                "Check that transformers itself generates with it. --debug shows where it failed."
+            ) from error
+
+    def _in_precision(self, work: Callable[["Root"], Any]) -> Any:
         if self.autocast is None:
             return work(self)
         with torch.autocast(*self.autocast, cache_enabled=False):  # the cache keeps a copy of each weight it casts

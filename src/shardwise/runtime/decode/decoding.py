@@ -189,8 +189,7 @@ class FallbackDecoding(_ModelDecoding):
             inputs |= {self._ids_name: self._ids[:, new], str(self._cache_name): self._cache}
         if padded:
             inputs["attention_mask"] = self._mask
-        counts = self._encoded is None and hf_internals.accepts(self._root.model, "position_ids")
-        if counts and (padded or self._cache is not None):
+        if self._encoded is None and hf_internals.accepts(self._root.model, "position_ids"):  # as `generate` does
             inputs["position_ids"] = _positions(self._mask)[:, new]
         if self._encoded is not None:
             inputs["encoder_outputs"] = self._wrap(self._encoded)

@@ -99,6 +99,8 @@ class PooledDecoding(SharedDecoding):
         }
         self._own.begin_prefill(Prefill(torch.from_numpy(written), seen))
         outputs = self._advance(**packed.inputs(), logits_to_keep=torch.tensor([*last.values()] or [0]))
+        if outputs.logits.shape[1] != max(len(last), 1):
+            raise NotImplementedError("it does not take the places of logits_to_keep")
         return dict(zip(last, self._checked(outputs.logits[0]), strict=False))
 
     def select(self, rows: Sequence[int]) -> None:
