@@ -14,8 +14,15 @@ def save_gemmas(folder):
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=lines,
             model_writer=file,
-            vocab_size=330, model_type="bpe", byte_fallback=True, add_dummy_prefix=False,
-            pad_id=3, bos_piece="<bos>", eos_piece="<eos>", minloglevel=2, num_threads=1,
+            vocab_size=330,
+            model_type="bpe",
+            byte_fallback=True,
+            add_dummy_prefix=False,
+            pad_id=3,
+            bos_piece="<bos>",
+            eos_piece="<eos>",
+            minloglevel=2,
+            num_threads=1,
         )
     tokenizer = transformers.GemmaTokenizer.from_pretrained(folder, add_bos_token=True)
     tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
 import peft
@@ -21,7 +22,8 @@ PROMPTS = [[40, 7, 99, 23, 150, 8, 61, 200, 12], [77, 31, 5]]
 PAIRS = [(PROMPTS[0], [9, 88]), (PROMPTS[0], [17, 54, 130]), (PROMPTS[1], [66, 3, 181, 20, 45])]
 GREEDY = {"max_new_tokens": 4, "do_sample": False, "num_beams": 1}
 BEAMS = GREEDY | {"num_beams": 2, "num_return_sequences": 2}
-_RENAMED_TWICE = ("laguna", "unlimited_ocr")  # PEFT cannot load even its own adapters of these by their keys
+_RENAMED_TWICE = ("laguna", "unlimited_ocr", "inkling2", "inkling2_text", "inkling2_loop", "inkling2_loop_text")
+"""PEFT renames these keys again as it loads them, even in adapters that it saved itself."""
 _LORA = oracle.SGD | {"lora_rank": 2, "max_steps": 1, "learning_rate": 0.4, "max_grad_norm": 0, "save_steps": 0}
 
 
@@ -89,12 +91,10 @@ class Subject:
 
     def in_peft(self, run):
         if self.model.config.model_type in _RENAMED_TWICE:
-            adapted = peft.get_peft_model(
-                copy.deepcopy(self.model),
-                peft.LoraConfig.from_pretrained(run.output_dir / "adapter", inference_mode=False),
-            )
+            config = replace(peft.LoraConfig.from_pretrained(run.output_dir / "adapter"), inference_mode=False)
+            adapted = peft.get_peft_model(copy.deepcopy(self.model), config)
             stored = safetensors.torch.load_file(run.output_dir / "adapter" / "adapter_model.safetensors")
-            named = {key.replace(".weight", ".default.weight"): tensor for key, tensor in stored.items()}
+            named = {key.removesuffix("weight") + "default.weight": tensor for key, tensor in stored.items()}
             assert not adapted.load_state_dict(named, strict=False).unexpected_keys
             return adapted
         with warnings.catch_warnings():

@@ -23,6 +23,8 @@ AFTER_SHRINKING = {
     # With few heads an indexer's scores tie at zero, and transformers' own choice then depends on the length.
     **{kind: {"index_n_heads": 32} for kind in ("deepseek_v32", "glm_moe_dsa", "hy_v4")},
     "deepseek_v2": {"num_experts_per_tok": 2},
+    "switch_transformers": {"router_jitter_noise": 0.0},
+    "xlstm": {"qk_dim_factor": 1.0},
     "bamba": {"attn_layer_indices": [1]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention", "linear_attention"]},
     "xmod": {"default_language": "en_XX"},

@@ -115,7 +115,9 @@ def merged(base: ModelSpec, adapter: Adapter, *, read_once: bool = False) -> Mod
                 f"{adapter.name} has another shape for {key} than {base.name}. Use the base that it was trained on."
             )
         sources[name] = PlusProduct(sources[name], left, right)
-    config = resized(base.config, sources[token_matrices(model)[0]].length)
+    embedding = token_matrices(model)[0]
+    rows = sources[embedding].length  # some have more rows than their vocabulary
+    config = base.config if rows == base.sources[embedding].length else resized(base.config, rows)
     empty = hf_internals.build_empty(base.model_class, config, torch.float32)
     return replace(
         base,

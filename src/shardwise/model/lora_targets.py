@@ -94,8 +94,6 @@ def _is_linear(module: nn.Module) -> bool:
     """Some subclasses of Linear do more than a product, such as routers that also choose the experts."""
     if type(module) is nn.Linear or not isinstance(module, nn.Linear):
         return isinstance(module, nn.Linear | Conv1D)
-    if any(isinstance(each, nn.Linear) for child in module.children() for each in child.modules()):
-        return False  # PEFT cannot load an adapter that lies inside another
     try:
         output = module(torch.empty(3, module.in_features, device="meta"))
     except Exception:  # it wants other arguments or shapes

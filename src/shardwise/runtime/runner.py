@@ -78,7 +78,9 @@ class Runner:
             for each in bundles
             if any(len(examples[at].input_ids) > self.structure.rope_rescale_from for at in each)
         ]
-        bundles = [each for each in bundles if each not in alone]
+        alone = alone if root.fast.attention or root.fast.head else bundles  # no probe has shown that padding is safe
+        apart = {each[0] for each in alone}
+        bundles = [each for each in bundles if each[0] not in apart]
         row = int(min(limit.tokens, root.longest_shared_row))
         if not root.fast.packing:
             groups = padded_passes(examples, bundles, limit, self.structure.is_encoder_decoder)

@@ -13,7 +13,6 @@ import torch
 
 from shardwise import hf_internals
 from shardwise.hf_internals import Config
-from shardwise.model.edits import token_matrices
 from shardwise.model.quantise import config_entry, scheme_in
 from shardwise.model.spec import ModelSpec
 
@@ -31,7 +30,13 @@ def config_settings(spec: ModelSpec, dtype: torch.dtype, *, packed: bool, end_to
         config.use_cache = True
     if end_token is not None:
         config.eos_token_id = end_token
-    untied = len({spec.sources[name] for name in token_matrices(model)}) > 1
+    head = model.get_output_embeddings().weight
+    own = next(
+        spec.sources[name]
+        for name, each in reversed(list(model.named_parameters(remove_duplicate=False)))
+        if each is head
+    )
+    untied = list(spec.sources.values()).count(own) == 1
     if untied and not getattr(config, "scale_decoder_outputs", False):  # for T5, "untied" also means "unscaled"
         for part in (config, config.get_text_config(decoder=True) if config.sub_configs else config):
             part.tie_word_embeddings = False
