@@ -61,7 +61,7 @@ FAULTS = {
         "        self.pools: list[Tensor] = []\n        self.cycle = self\n",
         "replay/test_cpu_graph.py -k frees_its_cache",
     ),
-    "gradient not cleared": ("engines/base.py", "self._optimizer.zero_grad(set_to_none=False)", "pass", MATRIX),
+    "gradient not cleared": ("engines/base.py", "torch._foreach_zero_(list(gradients.values()))", "pass", MATRIX),
     "DDP's mean": ("engines/ddp.py", "loss * self._group.size", "loss", "engines/test_distributed.py -k two-ddp-neox"),
     "one rank's norm": ("engines/fsdp.py", "math.hypot(*", "max(*", "engines/test_distributed.py -k two-fsdp-neox"),
     "no wait for the copy": ("layouts/prefetch.py", "computing.wait_event(buffer.copied)", "pass", PREFETCH),

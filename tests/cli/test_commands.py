@@ -57,7 +57,7 @@ def test_output_goes_to_a_file_and_never_over_the_input(command, checkpoint, tmp
 def test_a_dry_run_gives_the_plan_whether_or_not_it_fits(command, checkpoint, budget, status):
     found = command("generate", checkpoint("gpt2"), "Hi", "--max-memory", f"cpu={budget}", "--dry-run", "--json")
     plan = json.loads(found[1])
-    assert list(plan) == ["fits", "parameters", "strategy", "peak_bytes", "device_map"]
+    assert list(plan) == ["fits", "parameters", "strategy", "peak_bytes", "device_map", "seconds"]
     assert (found[0], plan["fits"], plan["parameters"]) == (status, status == 0, 62_592)
 
 

@@ -29,7 +29,7 @@ def like_a_gpu():
     absent = dict.fromkeys(("streams", "graphs", "selectable", "bitsandbytes", "bfloat16"), False)
     try:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setitem(TABLE, "cpu", replace(TABLE[GPU], **absent, collectives=None))
+            patch.setitem(TABLE, "cpu", replace(TABLE[GPU], **absent, varlen_attention=False, collectives=None))
             patch.setenv("SHARDWISE_KERNELS", "off")
             variant.cache_clear()
             yield patch
@@ -72,13 +72,14 @@ def copies_after_each_forward(matrices, **job):
             return real(*args, **kwargs)
         with allocations:
             scores = real(*args, **kwargs)
-        found.append(allocations.holding(matrices, torch.bfloat16))  # here, autocast has not yet cleared its cache
+        # Autocast has not yet cleared its cache. FSDP2 casts nothing, and frees its last gather only after this.
+        found.append(allocations.holding(matrices, torch.bfloat16) if "deepspeed" in job else set())
         return scores
 
     def score(*args, real=runner.Runner.score):
         scores = real(*args)
         if torch.is_grad_enabled():
-            found[-1] |= allocations.holding(matrices, torch.float32)
+            found[-1] |= allocations.holding(matrices, torch.float32 if "deepspeed" in job else torch.bfloat16)
         return scores
 
     with like_a_gpu() as patch:

@@ -26,7 +26,7 @@ def test_an_unknown_accelerator_gives_the_same_answers(simulator, checkpoint, ta
 
 
 def full_like_mps(folder):
-    error = mock.Mock(return_value=RuntimeError("MPS backend out of memory (MPS allocated: 1 GB)"))
+    error = mock.Mock(side_effect=lambda _: RuntimeError("MPS backend out of memory (MPS allocated: 1 GB)"))
     with mock.patch.object(memory, "OutOfMemoryError", error), memory.limited({"sim:0": 240_000}):
         lm = shardwise.load(folder, max_memory={"sim:0": "1GiB"})
         oracle.assert_scores_alike(lm, models.reference(folder))

@@ -4,6 +4,7 @@ import json
 import pickle
 
 import pytest
+import torch
 import transformers
 
 import shardwise
@@ -100,3 +101,17 @@ def test_the_machines_rates_never_choose_the_size_of_a_training_pass(tmp_path, m
 
 def test_an_export_has_a_time(command, checkpoint, tmp_path):
     assert json.loads(command("export", checkpoint("gpt2"), tmp_path / "out", "--dry-run", "--json")[1])["seconds"] > 0
+
+
+def measured_on_the_device():
+    measured = rates.MeasuredRates(lambda: None, {"sim:0": 1 << 30}, 1 << 30)
+    return measured.memory("sim:0"), measured.link("sim:0"), measured.arithmetic("sim:0", torch.float32)
+
+
+def test_an_accelerator_with_room_is_measured(simulator):
+    typical = (
+        rates.TYPICAL.memory("sim:0"),
+        rates.TYPICAL.link("sim:0"),
+        rates.TYPICAL.arithmetic("sim:0", torch.float32),
+    )
+    assert all(0 < found != usual for found, usual in zip(simulator(measured_on_the_device), typical, strict=True))

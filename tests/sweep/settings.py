@@ -25,6 +25,7 @@ AFTER_SHRINKING = {
     "deepseek_v2": {"num_experts_per_tok": 2},
     "switch_transformers": {"router_jitter_noise": 0.0},
     "xlstm": {"qk_dim_factor": 1.0},
+    "granite_docling_text": {"residual_multiplier": 1.5, "embedding_multiplier": 2.0},  # so that an adapter shows
     "bamba": {"attn_layer_indices": [1]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention", "linear_attention"]},
     "xmod": {"default_language": "en_XX"},

@@ -5,7 +5,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -97,12 +97,12 @@ class MeasuredRates(Rates):
     def __init__(
         self,
         descriptor: Callable[[], int | None],
-        budget: int = 0,
+        budgets: Mapping[str, int] | None = None,
         weights: int = 0,
         linear: Linear = functional.linear,
     ) -> None:
-        """`descriptor` gives an open file of the weights, if they are in one. The sizes are of the host's memory."""
-        self._descriptor, self._budget, self._weights = descriptor, budget, weights
+        """`descriptor` gives an open file of the weights, if they are in one. `weights` is about their size."""
+        self._descriptor, self._budgets, self._weights = descriptor, budgets or {}, weights
         self._linear = linear
         self._disk: float | None = None
         self.unloaded = 0
@@ -111,11 +111,16 @@ class MeasuredRates(Rates):
         """Whether the latest job's passes read from the disk, whatever memory is free."""
 
     def arithmetic(self, device: str, dtype: torch.dtype) -> float:
+        if not self._has_room(device):
+            return super().arithmetic(device, dtype)
         return _arithmetic(self._linear, device, dtype, torch.get_num_threads())
 
     def memory(self, device: str) -> float:
         """A buffer that fits in the processor's cache would flatter it, unless the weights fit there too."""
-        room = min(self._budget - resident_memory() - _BUFFER, self._weights) if device == HOST else 0
+        if not self._has_room(device):
+            return super().memory(device)
+        budget = self._budgets.get(device, 0)
+        room = min(budget - resident_memory() - _BUFFER if device == HOST else budget // 8, self._weights)
         measured = _MEMORY.setdefault((device, torch.get_num_threads()), {})
         size = next((size for size in (6 * _BUFFER, 4 * _BUFFER, 2 * _BUFFER) if size <= room), _BUFFER)
         if size > max(measured, default=0):
@@ -123,7 +128,11 @@ class MeasuredRates(Rates):
         return measured[max(measured)]
 
     def link(self, device: str) -> float:
-        return _link(device)
+        return _link(device) if self._has_room(device) else super().link(device)
+
+    def _has_room(self, device: str) -> bool:
+        """For a tiny job on an accelerator, measuring would take more memory than the plan has."""
+        return device == HOST or min(self._budgets.get(device, 0), self._weights) >= 8 * _BUFFER
 
     def is_cold(self, streamed: int) -> bool:
         return streamed > 0 and (self.missed_cache or streamed > free_host_memory() - self.unloaded)

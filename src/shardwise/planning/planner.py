@@ -54,9 +54,10 @@ class Planner:
         """A model `beside` another is held whole on that one's first device, in the same budgets."""
         self._hardware: Hardware = beside._hardware if beside else site.survey()
         self._always_trace = site.always_trace
+        budgets = {**self._hardware.budgets, HOST: self._hardware.budgets[HOST] // site.group.local_size}
         self.rates = MeasuredRates(
             largest_open_file,
-            self._hardware.budgets[HOST] // site.group.local_size,
+            budgets,
             2 * root.structure.parameters,
             linear,
         )

@@ -129,14 +129,14 @@ def _read(example: Example, root: Root) -> Sequence[int]:
 
 def _packed(examples: Sequence[Example], root: Root, device: torch.device, share: bool) -> _Pass:
     sequences = [_read(example, root) for example in examples]
-    packed_batch = pack(sequences, share=share, by_sequence=root.training or _has_varlen(sequences, device))
+    packed_batch = pack(sequences, share=share, by_sequence=root.training or _has_varlen(sequences, root, device))
     places = [path[: len(each.input_ids) - 1] for path, each in zip(packed_batch.paths, examples, strict=True)]
     return _Pass(packed_batch.inputs(), places, packed_batch.paths)
 
 
-def _has_varlen(sequences: Sequence[Sequence[int]], device: torch.device) -> bool:
+def _has_varlen(sequences: Sequence[Sequence[int]], root: Root, device: torch.device) -> bool:
     """Whether one call can take all the sequences. It needs each one's keys in full, so little may be shared."""
-    if not capabilities(device).varlen_attention:
+    if not capabilities(device).varlen_attention or (root.autocast_dtype or root.model.dtype).itemsize > 2:
         return False
     ordered = sorted(map(list, sequences))
     return 2 * sum(map(shared_length, ordered, ordered[1:])) <= sum(map(len, ordered))

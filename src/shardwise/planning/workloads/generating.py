@@ -91,7 +91,7 @@ class Generating(Workload):
         pools = max(needed.pools, _KEPT_POOLS)
         shapes = (max(pools, kept.pools), longer), (pools, longer), (pools, needed.slots), (needed.pools, longer)
         larger = (_with_cache(plan, needed, CacheShape(*shape)) for shape in shapes)
-        return next((each for each in larger if each.fits), plan)
+        return next((each for each in larger if each.fits and (self.kept or each.has_room_to_spare)), plan)
 
     def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:
         flag = "--num-beams {0} --num-return-sequences 1" if self.beams else "--num-return-sequences {0}"

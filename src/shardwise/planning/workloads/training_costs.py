@@ -124,7 +124,7 @@ class TrainingCosts(Costs):
     def _saved(self, unit: Unit) -> int:
         """What one block keeps for backward."""
         # A trace in half precision misses the float32 copies that autocast keeps of norms and the residual.
-        widened = 3 * self._structure.width * FLOAT * (self.facts.dtype != torch.float32)
+        widened = 2 * self._structure.width * FLOAT * (self.facts.dtype != torch.float32)
         return self._tokens * (self.footprint.kept.get(unit.stack, 0) + widened)
 
     def _temporary_gradient(self, weight: Weight, device: str) -> int:
