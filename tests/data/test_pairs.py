@@ -26,6 +26,7 @@ REPLIES = [reply("so so", 1), reply("gone", 3, deleted=True), reply("no", 2), re
     ("row", "expected"),
     [
         ({"prompt": "Q:", "chosen": " yes", "rejected": " no"}, ["Q:{ yes$}", "Q:{ no$}"]),
+        ({"input": "Q:", "chosen": " yes", "rejected": " no"}, ["Q:{ yes$}", "Q:{ no$}"]),
         ({"Chosen": "Q: yes", "Rejected": "Q: no"}, ["Q:{ yes$}", "Q:{ no$}"]),
         ({"prompt": [USER], "chosen": [GOOD], "rejected": [BAD]}, AS_CHAT),
         ({"prompt": "Q", "chosen": [USER, GOOD], "rejected": [USER, BAD], "messages": [USER, GOOD]}, AS_CHAT),
@@ -54,7 +55,20 @@ def test_each_form_gives_the_same_pair(command, checkpoint, tmp_path, row, expec
 
 
 def test_data_shows_pairs_unasked_and_counts_those_that_teach_nothing(command, checkpoint, tmp_path):
-    rows = [{"prompt": "Q:", "chosen": "a", "rejected": other} for other in "ab"]
+    rows = [{"conversations": [USER], "chosen": "a", "rejected": other} for other in "ab"]
     (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
     output = command("data", tmp_path / "pairs.jsonl", "--model", checkpoint("gpt2"))[1]
-    assert "rejected: Q:[[b" in output and "1 dropped (chosen and rejected are the same)" in output
+    assert "rejected: <|prompter|>Q" in output and "1 dropped (chosen and rejected are the same)" in output
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"ask": "Q", "chosen": "a", "rejected": "b"}, "prompt=NAME"),
+        ({"chosen": str([USER, GOOD]), "rejected": str([USER, BAD])}, "as pandas does"),
+    ],
+)
+def test_a_pair_that_would_be_misread_is_refused(command, checkpoint, tmp_path, row, cause):
+    (tmp_path / "pairs.jsonl").write_text(json.dumps(row))
+    status, _, errors = command("data", tmp_path / "pairs.jsonl", "--model", checkpoint("gpt2"))
+    assert (status, cause in errors) == (2, True)

@@ -134,3 +134,11 @@ def test_a_run_that_prints_the_date_resumes_on_another_day(checkpoint, tmp_path)
     }
     shardwise.train(**job, max_steps=1)
     assert shardwise.train(**job, max_steps=2, resume=True).metrics[-1]["step"] == 2
+
+
+def test_a_result_may_be_a_part_of_the_users_message(read):
+    messages = copy.deepcopy(ROWS["tools"]["messages"])
+    messages[2] = turn("user", [{"type": "tool_result", "tool_use_id": "123456789", "content": "RESULT"}])
+    rows = ROWS["tools"], ROWS["tools"] | {"messages": messages}
+    usual, as_part = (list(read([row], tokenizer_for("qwen3"), max_length=8000).examples) for row in rows)
+    assert as_part == usual

@@ -25,6 +25,10 @@ def test_a_new_run_goes_on_from_an_adapter_and_its_new_tokens(job, tmp_path):
     assert shardwise.train(output_dir=second.output_dir, resume=True, data=CHATS, max_steps=3).metrics[-1]["step"] == 3
     with pytest.raises(ShardwiseError, match="takes --lora-rank from the adapter"):
         shardwise.train(**job | {"output_dir": tmp_path / "other"}, lora_init=first.output_dir / "adapter", lora_rank=4)
+    with pytest.raises(ShardwiseError, match="merged into it already"):
+        shardwise.train(
+            **job | {"model": first.output_dir, "output_dir": tmp_path / "other"}, lora_init=first.output_dir
+        )
     pairs = {"data": [{"instruction": "a", "chosen": "b", "rejected": "c"}], "output_dir": tmp_path / "dpo"}
     line = shardwise.train(**job | pairs, objective="dpo", lora_init=first.output_dir / "adapter").metrics[0]
     assert line["reward_margin"] == pytest.approx(0, abs=1e-5)  # the reference has the adapter too
@@ -63,3 +67,9 @@ def test_a_notebook_sees_progress_without_asking(job, monkeypatch, caplog):
     monkeypatch.setattr(shardwise.progress.logger.parent, "level", 0)
     shardwise.train(**job)
     assert "Steps 2/2" in caplog.text
+
+
+def test_a_callback_that_raises_loses_no_step(job):
+    with pytest.raises(ShardwiseError, match=r"after step 1, which is saved: the callback .* raised KeyError"):
+        shardwise.train(**job, callbacks=[lambda line: line["eval_loss"]])
+    assert (job["output_dir"] / "checkpoints/step-000001").is_dir()

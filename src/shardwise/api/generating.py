@@ -57,6 +57,11 @@ class Generation:
             self._noted = given
             settings.note_unused(options)
         if options.json_schema is not None:
+            if settings.stop or options.min_new_tokens or options.no_repeat_ngram_size:
+                logger.warning(
+                    "With --json-schema, a stop string can cut the JSON short, and --min-new-tokens and "
+                    "--no-repeat-ngram-size give way where the schema leaves no other token."
+                )
             source, size = read_schema(options.json_schema), session.root.structure.vocabulary
             self._vocabulary = self._vocabulary or schema_vocabulary(session.tokenizer, size, settings.end_tokens)
             settings.schema = Schema(source, self._vocabulary)

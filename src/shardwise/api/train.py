@@ -24,13 +24,12 @@ from shardwise.engines.build import open_engine
 from shardwise.errors import ShardwiseError
 from shardwise.evaluation.held_out import TOKENS_AT_HAND
 from shardwise.files.checkpoint import Checkpoint
-from shardwise.files.folder import ModelFolder
 from shardwise.group import Group
 from shardwise.hf_internals import Tokenizer
 from shardwise.machine.allocator import release_memory
 from shardwise.machine.devices import HOST
 from shardwise.machine.random_state import random_state_kept
-from shardwise.model.lora_init import adapter_in, with_settings_of
+from shardwise.model.lora_init import adapter_folder, adapter_in, check_base, with_settings_of
 from shardwise.model.lora_targets import what_lora_trains
 from shardwise.model.quantise import format_in
 from shardwise.model.tokenizer import load_tokenizer
@@ -101,7 +100,9 @@ def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> Run:
     named = isinstance(options.get("tokenizer"), str | os.PathLike)
     tokenizer = None if named else options.pop("tokenizer", None)
     callbacks = options.pop("callbacks", None) or ()
-    if not (isinstance(callbacks, list | tuple) and all(map(callable, callbacks))):
+    if not (
+        isinstance(callbacks, list | tuple) and all(callable(each) and not isinstance(each, type) for each in callbacks)
+    ):
         raise ShardwiseError("callbacks must be a list of functions, each of which takes a line of metrics.")
     settings = train_options(recipe, options)
     job = Job(
@@ -153,7 +154,8 @@ def _set_up(options: TrainOptions, tokenizer: Tokenizer | None, dry_run: bool) -
     folder.check_inputs([*(each.name for each in opened.folders), *others, *options.data, *options.eval_data])
     first, known = None, len(opened.tokenizer)
     if options.lora_init:
-        first = adapter_in(initial := ModelFolder(str(options.lora_init)))
+        first = adapter_in(initial := adapter_folder(str(options.lora_init)))
+        check_base(first, opened.spec, opened.folders)
         options = with_settings_of(first, options)
         if initial.find("tokenizer_config.json") and tokenizer is None and not options.tokenizer:
             opened = replace(opened, tokenizer=load_tokenizer(initial.name))  # it may have tokens of its own

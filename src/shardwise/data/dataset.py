@@ -141,7 +141,7 @@ def _unusable(whole: Example, shortened: Example, encoder_decoder: bool) -> str 
     if isinstance(whole, Question):
         return _TOO_LONG if shortened is not whole else None if whole.input_ids else "the prompt is empty"
     if not all(each.targets(encoder_decoder) for each in shortened.sequences):
-        return _CUT_AWAY if all(each.targets(encoder_decoder) for each in whole.sequences) else _NO_TARGET
+        return _NO_TARGET if shortened is whole else _CUT_AWAY
     if isinstance(shortened, Preference) and shortened.sequences[0] == shortened.rejected:
         return _ALIKE if shortened is whole else _CUT_AWAY
     return None

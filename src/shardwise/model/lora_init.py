@@ -1,9 +1,12 @@
 """Goes on from an adapter that exists: its settings become the run's, and its tensors the starting weights."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from shardwise.errors import ShardwiseError, some_of
+from shardwise.files.checkpoint import RUN_FILE
 from shardwise.files.folder import ModelFolder
 from shardwise.model.adapter_config import lora_settings
 from shardwise.model.adapter_files import PREFIX, Adapter, read_adapter
@@ -14,6 +17,39 @@ from shardwise.options.training import LoraOptions
 
 Options = TypeVar("Options", bound=LoraOptions)
 _REMEDY = "Give the --model that it was trained on, or merge it with `shardwise export` and train on the result."
+
+
+def adapter_folder(name: str) -> ModelFolder:
+    """A run's folder stands for its adapter."""
+    inner = Path(name).expanduser() / "adapter"
+    return ModelFolder(str(inner) if inner.is_dir() else name)
+
+
+def check_base(adapter: Adapter, base: ModelSpec, folders: Sequence[ModelFolder]) -> None:
+    merged = Path(adapter.name).expanduser().resolve().with_name("model")
+    if (
+        any(Path(folder.name).expanduser().resolve() == merged for folder in folders)
+        and merged.with_name(RUN_FILE).exists()
+    ):
+        raise ShardwiseError(
+            f"{merged} has this adapter merged into it already.\n"
+            f"Give its base as --model ({adapter.config.get('base_model_name_or_path')}), or leave out --lora-init."
+        )
+    adapted = _adapted_modules(adapter)
+    if (
+        adapted
+        and not any(f"{name}.weight" in base.sources for name in adapted)
+        and not adapter.config.get("target_parameters")
+    ):
+        raise ShardwiseError(f"{adapter.name} adapts {adapted[0]}, which {base.name} lacks.\n{_REMEDY}")
+
+
+def _adapted_modules(adapter: Adapter) -> list[str]:
+    return [
+        key.removeprefix(PREFIX).removesuffix(".lora_A.weight")
+        for key in adapter.tensors
+        if key.endswith(".lora_A.weight")
+    ]
 
 
 def adapter_in(folder: ModelFolder) -> Adapter:
@@ -27,11 +63,7 @@ def adapter_in(folder: ModelFolder) -> Adapter:
 
 def with_settings_of(adapter: Adapter, options: Options) -> Options:
     settings, rank = lora_settings(adapter.config, adapter.name), adapter.config.get("r", 8)
-    names = [
-        key.removeprefix(PREFIX).removesuffix(".lora_A.weight")
-        for key in adapter.tensors
-        if key.endswith(".lora_A.weight")
-    ]
+    names = _adapted_modules(adapter)
     if settings.alpha_pattern or adapter.config.get("rank_pattern"):
         raise ShardwiseError(f"{adapter.name} has several ranks or alphas, and a run trains one of each.\n{_REMEDY}")
     own: dict[str, Any] = {
@@ -43,7 +75,9 @@ def with_settings_of(adapter: Adapter, options: Options) -> Options:
     }
     for name in ("lora_rank", "lora_alpha", "lora_target_modules", "lora_target_parameters"):
         if getattr(options, name) and getattr(options, name) != own[name]:
-            raise ShardwiseError(f"--lora-init takes {flag(name)} from the adapter, which has another. Leave it out.")
+            raise ShardwiseError(
+                f"--lora-init takes {flag(name)} from the adapter, which has {own[name]!s:.60}. Leave it out."
+            )
     own["lora_modules_to_save"] = options.lora_modules_to_save or own["lora_modules_to_save"]
     return replace(options, **own)
 

@@ -119,6 +119,7 @@ def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any
     usual_rate = 2e-4 if options.lora_rank or options.lora_init else 5e-5
     return replace(
         options,
+        beta=0.1 if options.beta is None and options.objective == "dpo" else options.beta,
         learning_rate=usual_rate if options.learning_rate is None else options.learning_rate,
         lora_alpha=options.lora_alpha or (None if options.lora_init else 2.0 * options.lora_rank) or None,
     )

@@ -48,8 +48,12 @@ class JointPlan:
     def add_model(self, use: str, planner: Planner, work: Workload, kept: int) -> Plan:
         """A frozen model that runs in every step, and leaves `kept` bytes on the host. It gets what training leaves."""
         results = Counter({HOST: kept * self.processes})
-        self._make_room(_bytes(planner.least(work)) + results)
-        other = planner.plan(work, held=self._each(_bytes(self.plan) - self._idle + results))
+        least = planner.least(work)
+        self._make_room(_bytes(least) + results)
+        code = _only(self._own, ["runtime"]) - _only(least, ["runtime"])  # training loads more of the libraries
+        other = planner.plan(
+            work, held=self._each(_bytes(self.plan) - (self._idle & _only(least, ["activations"])) + results + code)
+        )
         self._add(use, _bytes(other) - (_only(other, ["activations"]) & self._idle) + results, other)
         return other
 

@@ -54,16 +54,16 @@ class Loop:
             try:
                 if options.eval_on_start and position.step == 0:
                     untrained = self._evaluated(position).best_loss
-                ended = self._out_of_patience(position) or self.group.any(self.journal.wants_end)
+                ended = self._out_of_patience(position) or self._asked_to_end()
                 while position.step < total and not ended:
                     line = self._step(position.step + 1, rate(position.step))
                     position = replace(position, step=position.step + 1)
                     self.journal.record(line)
                     advance(1, f"loss {line['loss']:.3f}")
-                    ended = position.step == total or self.group.any(self.journal.wants_end)
+                    ended = self._asked_to_end() or position.step == total
                     if ended or (options.eval_steps and position.step % options.eval_steps == 0):
                         position = self._evaluated(position)
-                        ended |= self._out_of_patience(position) or self.group.any(self.journal.wants_end)
+                        ended |= self._asked_to_end() or self._out_of_patience(position)
                     self._save(position, ended=ended, stopping=self.group.any(stop.is_set()) and not ended)
             except ObjectiveFailed as error:
                 self._save(position, ended=False, stopping=False, failed=True)
@@ -74,6 +74,12 @@ class Loop:
             if untrained is not None and position.best_loss is not None and untrained < position.best_loss:
                 logger.warning("No trained step is better than the start. Try a lower --learning-rate.")
             self.saver.result(self.engine, position)
+
+    def _asked_to_end(self) -> bool:
+        wants_end, failure = self.group.from_leader((self.journal.wants_end, self.journal.failure))
+        if failure:
+            raise ObjectiveFailed(failure)
+        return wants_end
 
     def _save(self, position: Position, *, ended: bool, stopping: bool, failed: bool = False) -> None:
         step, every = position.step, self.options.save_steps

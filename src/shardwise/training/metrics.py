@@ -30,12 +30,17 @@ class Journal:
     completions: Path | None = None
     wants_end: bool = False
     """Whether a callback has asked for the run to end."""
+    failure: str | None = None
 
     def record(self, line: Line) -> None:
         for sink in self.sinks:
             sink(line)
         for callback in self.callbacks:
-            self.wants_end |= bool(callback(dict(line)))
+            try:
+                self.wants_end |= bool(callback(dict(line)))
+            except Exception as error:  # the loop saves the run first
+                name = getattr(callback, "__name__", type(callback).__name__)
+                self.failure = f"the callback {name} raised {type(error).__name__}: {first_line(error)}."
 
     def keep(self, shown: Line) -> None:
         if self.completions is not None:

@@ -143,7 +143,10 @@ def _note_untrained_ends(base: ModelSpec, lora: Lora, vocabulary: Vocabulary) ->
         return
     added = [index for index in vocabulary.tokenizer.added_tokens_decoder if index < vocabulary.new_ids.start][:256]
     rows = torch.nn.functional.normalize(source.gather(added).float(), dim=1) if added else torch.empty(0)
-    for end in set(vocabulary.reply_end_ids) & set(added):
+    own = base.generation_config.eos_token_id
+    for end in {*vocabulary.reply_end_ids} & {*added} - {
+        *(own if isinstance(own, list) else [own])
+    }:  # it stops at those
         if (rows @ rows[added.index(end)] > _ALIKE).sum() > 1:
             logger.warning(
                 "Replies end with %s, which this model seems never to have been trained on. With LoRA alone it may "

@@ -1,11 +1,17 @@
 """Each objective gives the same run in every layout, and resumes exactly."""
 
 import json
+from dataclasses import replace
 
 import pytest
+import transformers
 
 import shardwise
 from shardwise import ShardwiseError
+from shardwise.api.opening import open_model
+from shardwise.files.folder import ModelFolder
+from shardwise.model.spec import from_folder
+from shardwise.options.model import ModelOptions
 from tests.engines.test_distributed import assert_same_run
 from tests.support import layouts, models, oracle
 from tests.support.quantised import NF4
@@ -129,3 +135,37 @@ def test_what_cannot_work_is_refused_before_the_folder_is_made(checkpoint, tmp_p
     with pytest.raises(ShardwiseError, match=message):
         trained(job(objective, checkpoint("gpt2"), tmp_path) | changes, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_rewards_may_be_asynchronous_and_equal_ones_get_a_note(checkpoint, tmp_path, caplog):
+    (tmp_path / "r.py").write_text("async def one(completions):\n    return [1] * len(completions)\n")
+    both = f"{tmp_path}/r.py:one,{tmp_path}/r.py:one"
+    run = trained(job("grpo", checkpoint("gpt2"), tmp_path, reward_funcs=both), tmp_path / "run")
+    assert (run.metrics[0]["reward"], caplog.text.count("teaches nothing")) == (2, 1)
+
+
+def test_a_teacher_gets_only_the_memory_that_training_leaves(command, checkpoint, tmp_path, monkeypatch):
+    transformers.GPT2Config(vocab_size=models.VOCABULARY).save_pretrained(tmp_path / "teacher")
+    teacher = replace(
+        open_model(checkpoint("gpt2"), ModelOptions()),
+        spec=from_folder(ModelFolder(str(tmp_path / "teacher")), weights=False),
+    )
+    monkeypatch.setattr("shardwise.api.frozen.open_model", lambda *_, **__: teacher)
+    monkeypatch.setattr("shardwise.machine.devices.resident_memory", lambda: 500 << 20)
+    (tmp_path / "rows.jsonl").write_text('{"text": "Some words"}')
+    words = [
+        "--data",
+        tmp_path / "rows.jsonl",
+        "--objective",
+        "distill",
+        "--teacher-model",
+        "large",
+        "--max-memory",
+        "cpu=800MiB",
+    ]
+    plan = json.loads(
+        command(
+            "train", "--model", checkpoint("gpt2"), *words, "--output-dir", tmp_path / "run", "--dry-run", "--json"
+        )[1]
+    )
+    assert plan["fits"] and plan["peak_bytes"]["cpu"] > 750 << 20

@@ -27,7 +27,10 @@ _FORMS: dict[Wanted, dict[str, tuple[tuple[str, ...], tuple[str, ...]]]] = {
         "text": (("text",), ()),
     },
     "pairs": {
-        "choice": (("chosen", "rejected"), ("prompt", "messages", "instruction", "input", "history", *_OF_A_CHAT)),
+        "choice": (
+            ("chosen", "rejected"),
+            ("prompt", "question", "messages", "instruction", "input", "history", *_OF_A_CHAT),
+        ),
         "message": _MESSAGE,
         "tree": _TREE,
     },

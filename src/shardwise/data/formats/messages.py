@@ -58,7 +58,21 @@ def inline_reasoning(content: str) -> tuple[str, str]:
 
 
 def messages_of(value: Any, remarks: Remarks, *, to_learn: bool = True) -> list[Message]:
-    return [message_of(item, remarks, to_learn=to_learn) for item in list_of(value, "conversation")]
+    items = (each for item in list_of(value, "conversation") for each in _with_results_apart(item))
+    return [message_of(item, remarks, to_learn=to_learn) for item in items]
+
+
+def _with_results_apart(item: Any) -> list[Any]:
+    """Anthropic's format has tools' results as parts of the user's message."""
+    parts = item.get("content") if isinstance(item, Mapping) else None
+    parts = parts if isinstance(parts, list) else []
+    results = [part for part in parts if isinstance(part, Mapping) and part.get("type") == "tool_result"]
+    apart = [
+        {"role": "tool", "content": each.get("content", ""), "tool_call_id": each.get("tool_use_id")}
+        for each in results
+    ]
+    rest = [part for part in parts if part not in results]
+    return [*apart, *[{**item, "content": rest}] * bool(rest)] if results else [item]
 
 
 class _Fields:

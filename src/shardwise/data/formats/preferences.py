@@ -1,6 +1,7 @@
 """Reads preference pairs, and the prompts that a model answers by itself."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,17 +20,22 @@ _RESERVED = ("prompts", "completions", "completion_ids")
 
 def choice_of(row: Mapping[str, Any], remarks: Remarks) -> Choice:
     sides = [_listed(row[side]) for side in _SIDES]
-    prompt = _listed(row.get("prompt", ""))
+    asking = [key for key in ("prompt", "question", *["input"] * ("instruction" not in row)) if row.get(key)]
+    remarks.unused((key, row[key]) for key in asking[1:])
+    prompt = _listed(row[asking[0]]) if asking else ""
     if not (is_chat(row, prompt, *sides) or "messages" in row or "instruction" in row):
         chosen, rejected = (text_of(value, side, remarks) for side, value in zip(_SIDES, sides, strict=True))
-        return _of_texts(text_of(prompt, "prompt", remarks), chosen, rejected)
+        return _of_texts(text_of(prompt, "prompt", remarks), chosen, rejected, remarks)
     better, worse = (messages_of(as_turns(value, "assistant"), remarks) for value in sides)
     if not (better and worse):
         raise BadRow("one side of its pair has no message")
     context = _context(row, prompt, remarks) if better[0].role == "assistant" else []
     shared = min(shared_length(better, worse), len(better) - 1, len(worse) - 1)
     if not (context or shared):
-        raise BadRow("it has no prompt, and its chosen and rejected do not begin with the same messages")
+        raise BadRow(
+            "it has no prompt, and its chosen and rejected do not begin with the same messages. "
+            "Name its column with --columns prompt=NAME"
+        )
     return choice_after([*system_of(row, remarks), *context, *better[:shared]], better[shared:], worse[shared:], row)
 
 
@@ -41,10 +47,12 @@ def choice_after(
 
 
 def _listed(value: Any) -> Any:
-    """A table holds messages as JSON text."""
-    if isinstance(value, str) and value.startswith(('[{"role"', '[{"content"', '[{"from"')):
+    """A table holds messages as JSON text, or as pandas writes a list."""
+    if not (isinstance(value, str) and re.match(r"""\[\s*\{\s*['"](role|content|from)['"]""", value)):
+        return value
+    if '"' in value.partition(":")[0]:
         return list_of(value, "list of messages")
-    return value
+    raise BadRow("its messages are written as Python text, as pandas does. Save them as JSON, or with to_json")
 
 
 def _context(row: Mapping[str, Any], prompt: Any, remarks: Remarks) -> list[Message]:
@@ -53,7 +61,7 @@ def _context(row: Mapping[str, Any], prompt: Any, remarks: Remarks) -> list[Mess
         return _unanswered(messages_of(row["messages"], remarks))
     if "instruction" in row:
         return alpaca_turns({**row, "output": ""}, remarks)[:-1]
-    remarks.unused((key, row.get(key)) for key in ("input", "history"))
+    remarks.unused((key, row.get(key)) for key in ("history",))
     return messages_of(as_turns(prompt, "user"), remarks) if prompt else []
 
 
@@ -61,11 +69,15 @@ def _unanswered(messages: list[Message]) -> list[Message]:
     return messages[:-1] if messages and messages[-1].role == "assistant" else messages
 
 
-def _of_texts(prompt: str, chosen: str, rejected: str) -> Choice:
+def _of_texts(prompt: str, chosen: str, rejected: str, remarks: Remarks) -> Choice:
     if not prompt:
         cut = shared_length(chosen, rejected)
+        if not cut:
+            raise BadRow("it has no prompt, and its chosen and rejected do not begin alike. Use --columns prompt=NAME")
         cut -= chosen[:cut].endswith(" ")  # a space belongs to the word after it
         prompt, chosen, rejected = chosen[:cut], chosen[cut:], rejected[cut:]
+    if not (chosen.strip() and rejected.strip()):
+        remarks.note("empty", "Some pairs have an empty side, which is learned as the end token alone.")
     return Choice(Pair(prompt, chosen), Pair(prompt, rejected))
 
 

@@ -96,6 +96,15 @@ def _take_label(others: dict[Any, Any]) -> bool:
     return False not in [truth_of(others.pop(key)) for key in keys]
 
 
+def _not_a_pair(record: Record, others: dict[Any, Any], remarks: Remarks) -> Record:
+    """In ShareGPT's pairs, the conversation is only the prompt."""
+    unanswered = isinstance(record, Chat) and record.messages and record.messages[-1].role != "assistant"
+    if unanswered and {"chosen", "rejected"} <= set(map(plain, others)):
+        remarks.corrections.add("the prompts of preference pairs are left out")
+        raise IsPair("it is a preference pair (chosen and rejected), which needs --objective dpo")
+    return record
+
+
 def _from_rows(
     rows: Iterable[Row], recogniser: Recogniser, options: ReadingOptions, tally: Tally, flat: "_Flat"
 ) -> Iterator[Entry]:
@@ -125,8 +134,10 @@ def _from_rows(
                 if not paths:
                     tally.dropped[_PASSED_OVER] += 1
                 yield from [Entry(where, _chats(paths, tally))] if paths else []
+            elif form == "choice":
+                yield Entry(where, [choice_of(row, remarks)])
             else:
-                yield Entry(where, [choice_of(row, remarks) if form == "choice" else record_of(form, row, remarks)])
+                yield Entry(where, [_not_a_pair(record_of(form, row, remarks), others, remarks)])
         except BadRow as error:
             tally.bad(where, error)
     if episode is not None and episode.rows:

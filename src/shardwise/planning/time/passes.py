@@ -112,7 +112,7 @@ class Passes:
         )
         # An accelerator computes while the host queues its work, but a graph's small kernels take their own time.
         if self.facts.on_host or replayed or not (busy := sum(work.values())):
-            return total(work, {ARITHMETIC: python})
+            return total(work, {MEMORY if step else ARITHMETIC: python})  # a step's small kernels wait for memory
         return total(work, {ARITHMETIC: max(python - busy, 0)})
 
     def head(self, rows: float, chunks: int = 1, products: float = 1) -> Seconds:

@@ -119,7 +119,7 @@ class Training(Workload):
             yield Alternative(f"--lora-rank {_OFFERED_RANK}", facts.with_lora(_OFFERED_RANK), replace(self, lora=True))
         if self.checkpointing:
             yield Alternative("--gradient-checkpointing auto", facts, replace(self, checkpointing=None))
-        if plan.strategy != "resident":
+        if "streamed" in plan.strategy:
             examples = 4 * self.processes * self.tokens // (self.together * self.length)
             yield Alternative(f"--batch-size {examples}", facts, replace(self, tokens=4 * self.tokens))
 

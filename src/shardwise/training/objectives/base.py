@@ -16,7 +16,7 @@ from shardwise.runtime.runner import Runner
 
 
 class ObjectiveFailed(ShardwiseError):
-    """Raised on every process, before a step has changed any weight."""
+    """Raised on every process, between two steps, when the user's own code has failed."""
 
 
 @dataclass(frozen=True)

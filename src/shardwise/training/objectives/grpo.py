@@ -1,7 +1,8 @@
 """Group relative policy optimisation, with TRL's default loss: one update from each batch, averaged over its tokens."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean, stdev
 from typing import Any, NamedTuple, cast
 
@@ -15,6 +16,8 @@ from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.runner import Runner
 from shardwise.training.objectives.base import Lesson, Objective, ObjectiveFailed, Outcome, scores_of
 from shardwise.training.objectives.rewards import Rewards
+
+logger = logging.getLogger(__name__)
 
 _LEAST_SPREAD = 1e-4
 
@@ -71,6 +74,7 @@ class Grpo(Objective):
     encoder_decoder: bool
     share: bool
     group: Group
+    _noted: list[bool] = field(default_factory=list)
 
     def lesson(self, examples: Sequence[Example], seeds: Sequence[int]) -> Lesson:
         rollouts = self._rollouts(examples, seeds)
@@ -81,6 +85,9 @@ class Grpo(Objective):
         ]
         # A completion with no advantage has no gradient. One is kept, so that the optimizer still takes its step.
         taught = [each for each in every if each[2] or self.reference] or every[:1]
+        if not self.group.any(any(advantage for _, _, advantage in every)) and not self._noted:
+            self._noted.append(True)
+            logger.warning("In this step all completions of each prompt got the same reward, so it teaches nothing.")
         sequences = [sequence for _, sequence, _ in taught]
         advantages = [torch.full((each.targets(self.encoder_decoder),), value) for _, each, value in taught]
         reference = self._reference_logprobs(sequences)

@@ -1,11 +1,14 @@
 """The user's reward functions: finds them, calls them as TRL does, and checks what they return."""
 
+import asyncio
 import inspect
 import math
+import re
 import runpy
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,6 +22,11 @@ Reward = Callable[..., Any]
 class Rewards:
     def __init__(self, given: Sequence[Any]) -> None:
         names_in = cache(_names_in)
+        given = [
+            part
+            for each in given
+            for part in (re.split(r"(?<=\w),(?=[^,]*:)", each) if isinstance(each, str) else [each])
+        ]
         self._functions = [each if callable(each) else _named(each, names_in) for each in given]
 
     def __call__(self, columns: Mapping[str, Sequence[Any]]) -> list[float]:
@@ -53,6 +61,11 @@ def _named(given: object, names_in: Callable[[Path], dict[str, Any]]) -> Reward:
     return functions[name]
 
 
+def _awaited(coroutine: Any) -> Any:
+    with ThreadPoolExecutor(1) as pool:  # a notebook's own thread has a running loop
+        return pool.submit(asyncio.run, coroutine).result()
+
+
 def _described(error: Exception) -> str:
     place = traceback.extract_tb(error.__traceback__)[-1]
     where = (
@@ -69,6 +82,7 @@ def _called(function: Reward, columns: Mapping[str, Sequence[Any]]) -> list[floa
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     try:
         result = function(**{key: list(values) for key, values in columns.items() if takes_all or key in parameters})
+        result = _awaited(result) if inspect.iscoroutine(result) else result
     except Exception as error:
         raise ObjectiveFailed(f"the reward function {name} raised {_described(error)}.") from error
     try:
