@@ -93,7 +93,7 @@ def scoring(setting, shape, profile, rows, length):
     return _of_plan(setting, ids.numel(), _seconds(setting.device, call), lm.plan, lm.plan.seconds)
 
 
-class _Enough(Exception):
+class _Enough(BaseException):
     """Ends a run before it saves anything."""
 
 
