@@ -23,7 +23,15 @@ def _gguf(model, kind, scratch):
     if not wide.exists():
         converter = Path(os.environ["LLAMA_CPP_SOURCE"], "convert_hf_to_gguf.py")
         subprocess.run(
-            [sys.executable, converter, weight_files(model)[0].parent, "--outfile", wide, "--outtype", "f16"],
+            [
+                os.environ.get("LLAMA_CPP_PYTHON", sys.executable),
+                converter,
+                weight_files(model)[0].parent,
+                "--outfile",
+                wide,
+                "--outtype",
+                "f16",
+            ],
             check=True,
             capture_output=True,
         )

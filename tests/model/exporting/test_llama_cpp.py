@@ -55,7 +55,13 @@ def test_a_mixture_whose_experts_were_trained(kind, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)  # the converter takes only tokenizers that it knows
     tokens = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
     own = {"norm_topk_prob": True, "head_dim": 8} if kind == "qwen3_moe" else {}
-    mixtures.build(kind, **tokens, **own).save_pretrained(tmp_path / "base")
+    model = mixtures.build(kind, **tokens, **own)
+    # llama.cpp's server refuses to return half a character, so the tokens that hold one are made unlikely.
+    halves = [
+        at for at, text in enumerate(tokenizer.batch_decode([[at] for at in range(len(tokenizer))])) if "\ufffd" in text
+    ]
+    model.get_output_embeddings().weight.data[halves] = 0
+    model.save_pretrained(tmp_path / "base")
     tokenizer.save_pretrained(tmp_path / "base")
     shardwise.train(model=tmp_path / "base", data=TEXTS, output_dir=tmp_path / "run", **oracle.SGD)
     assert_llama_cpp_agrees(tmp_path / "base", tmp_path / "run/model", PROMPTS)
