@@ -1,7 +1,8 @@
 """Runs llama.cpp's own converter and server, where the environment says that they are.
 
 LLAMA_CPP_SOURCE is a folder with `convert_hf_to_gguf.py`, and LLAMA_CPP_BIN one with `llama-server`.
-LLAMA_CPP_PYTHON may name an interpreter that has the versions which the converter pins. pythia needs its transformers 4.
+LLAMA_CPP_PYTHON may name an interpreter that has the versions which the converter pins.
+pythia needs its transformers 4, and Granite needs transformers 5.
 """
 
 import json
