@@ -47,7 +47,7 @@ NAMED_IN_THE_NOTE = """
     data_types dataloader_drop_last datastates_ckpt deterministic_mode disable_allgather disable_python_gc dump_state
     eigenvalue elasticity expert_parallel flops_profiler gradient_predivide_factor graph_harvesting hybrid_engine
     log_level managed_gradient_accumulation memory_breakdown nebula pipeline prescale_gradients quantization
-    seq_parallel_communication_data_type sequence_parallel_size sparse_gradients steps_per_print tensor_parallel
+    seq_parallel_communication_data_type sparse_gradients steps_per_print tensor_parallel
     tensorboard timers use_data_before_expert_parallelism vocabulary_size wall_clock_breakdown wandb
     weight_quantization zero_allow_untested_optimizer zero_force_ds_cpu_optimizer
 """
@@ -129,7 +129,7 @@ def test_every_key_of_the_installed_deepspeed_is_classified(two):
     kinds = [zero.PASSED, zero.REFUSED, zero.LEFT_OUT, zero.OLD_SWITCHES, ["stage"]]
     assert sorted({key.removeprefix("stage3_") for key in zero_keys}) == sorted(key for kind in kinds for key in kind)
     known = {key.partition(".")[0] for key in (*deepspeed._USED, *deepspeed._REFUSED, zero.SECTION, "sparse_attention")}
-    assert top_level - known <= set(NAMED_IN_THE_NOTE.split())
+    assert top_level - known == set(NAMED_IN_THE_NOTE.split())
 
 
 def test_leaf_modules_work_with_lora(two, job, tmp_path):
