@@ -95,6 +95,14 @@ def test_a_dry_run_downloads_no_weights(checkpoint, hub, command, tmp_path, monk
     assert not [name for name in asked if "model." in name]
 
 
+def test_a_hub_models_files_all_come_from_the_commit_of_the_first(checkpoint, hub):
+    snapshot, folder = hub("some/model", checkpoint("gpt2")), ModelFolder("some/model")
+    assert folder.find("config.json").parent == snapshot
+    shutil.copytree(snapshot, snapshot.with_name("1" * 40))
+    (snapshot.parents[1] / "refs/main").write_text("1" * 40)
+    assert folder.find("model.safetensors").parent == snapshot
+
+
 def test_a_dry_run_reads_the_cached_files_if_all_are_there(hub, tmp_path):
     cached = hub("some/model", models.save(models.build("gpt2"), tmp_path / "model", max_shard_size="100KB"))
     assert open_model("some/model", ModelOptions(), dry_run=True).spec.has_numbers

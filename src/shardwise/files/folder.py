@@ -58,9 +58,12 @@ class ModelFolder:
                 f"{self.name} is a file. Give the folder that holds the model's config.json, or a GGUF file."
             )
         try:
-            found = hf_internals.hub_file(self.name, filename, self.revision)
+            found = hf_internals.hub_file(self.name, filename, vars(self).get("_commit", self.revision))
         except (OSError, ValueError) as error:
             raise self._not_supplied(error) from error
+        # Later files come from the same commit, and those in the cache then need no request.
+        if found and (snapshot := Path(found).parents[filename.count("/")]).parent.name == "snapshots":
+            vars(self)["_commit"] = snapshot.name
         return Path(found) if found else None
 
     def cached(self, filename: str) -> Path | None:
