@@ -128,3 +128,10 @@ def test_threads_that_share_a_model_each_get_their_own_answer(checkpoint):
     with ThreadPoolExecutor(3) as pool:
         found = list(pool.map(lambda prompt: "".join(lm.stream(prompt, **LONG)), prompts))
     assert found == [each[0].text for each in lm.generate(prompts, **LONG)]
+
+
+def test_a_replay_tracks_no_gradients(checkpoint, monkeypatch):
+    lm, tracked, original = shardwise.load(checkpoint("gpt2")), [], cpu_graph._play
+    monkeypatch.setattr(cpu_graph, "_play", lambda steps: (tracked.append(torch.is_grad_enabled()), original(steps)))
+    lm.generate("Hi", **LONG)
+    assert set(tracked) == {False}

@@ -30,7 +30,8 @@ class ReplayedStep:
         if self._recorded is not None:
             fixed, result, replay = self._recorded
             fixed.copy_(given, non_blocking=queued)
-            replay()
+            with torch.no_grad():
+                replay()
             return result
         fixed = given.to(device, copy=True, non_blocking=queued)
         if record is None or self._hopeless or not self._warm:
