@@ -10,11 +10,13 @@ import pytest
 import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from shardwise.kernels.linear import linear
+from shardwise.kernels.linear import linear, linear_by_row, rough_linear
 from shardwise.kernels.matrix import PackedMatrix
 from shardwise.kernels.packed.eight_bits import EightBits
+from shardwise.kernels.packed.four_bits import FourBits
 from shardwise.kernels.packed.gguf_blocks import BLOCK_TYPES, GgufBlocks
 from shardwise.kernels.packed.mxfp4 import Mxfp4
+from shardwise.kernels.quantise import four_bit_table, to_four_bits
 from shardwise.replay.cpu_graph import record
 from tests.support.packed import KINDS, random_bytes, random_packed
 
@@ -126,3 +128,27 @@ def test_one_row_takes_every_fp8_code_for_what_it_is(variant):
     for rows in (codes, codes[:127], codes[128:255]):  # with its two codes for NaN, and without
         weight = EightBits(rows.view(torch.float8_e4m3fn), torch.ones(1, 1), rows.shape)
         torch.testing.assert_close(linear(x, weight), x @ weight.torch_widened().T, atol=0, rtol=1e-6, equal_nan=True)
+
+
+def test_a_drafts_product_is_within_two_percent(variant, monkeypatch):
+    torch.manual_seed(0)
+    choose = random.Random(0).choice
+    for rows, columns in itertools.product([1, 2, 3, 4, 7, 40], [64, 96, 4352]):
+        size = choose([18, 67]), columns
+        codes, scales = map(before_a_hole, to_four_bits(torch.randn(size), "nf4", 64))
+        weight, bias = FourBits(codes, four_bit_table("nf4"), scales, 64, size), choose([None, torch.randn(size[0])])
+        x = before_a_hole(torch.randn(rows, columns) * (torch.arange(columns) >= 64 * (columns > 128)))
+        monkeypatch.setattr(torch, "get_num_threads", partial(choose, [1, 2, 3]))
+        found, exact = rough_linear(x, weight, bias), linear(x, weight, bias)
+        assert ((found - exact).square().mean(1).sqrt() < 0.02 * x.norm(dim=1)).all()
+        assert found.equal(exact) != (variant == "avx2" and rows <= 64 and columns % 64 == 0)
+
+
+@pytest.mark.parametrize("most", [1, 3])
+def test_each_row_can_have_tiles_of_its_own(variant, most):
+    torch.manual_seed(0)
+    weights = [[torch.randn(9, 64).half()], [random_packed("Q8_0", 4, 64), torch.randn(64, 5).T], [torch.randn(9, 64)]]
+    x, y = torch.randn(3, 64), torch.empty(3, 9)
+    linear_by_row(x, ((row, 4 * at, tile) for row in range(3) for at, tile in enumerate(weights[row])), y, most)
+    expected = [torch.cat([tile.to(torch.float32) for tile in tiles]) @ x[row] for row, tiles in enumerate(weights)]
+    torch.testing.assert_close(y, torch.stack(expected))

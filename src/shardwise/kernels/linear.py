@@ -1,10 +1,13 @@
 """Matrix products by the fastest route for their size. Autograd tracks none of them."""
 
+from collections.abc import Iterable
+from itertools import islice
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardwise.kernels.library import launch, variant
+from shardwise.kernels.library import KernelCall, in_turn, launch, variant
 from shardwise.kernels.matrix import Matrix, PackedMatrix, Stored, is_readable, is_transposed
 
 FEW_ROWS = 32
@@ -31,6 +34,36 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
             y: Tensor = torch.ops.mkldnn._linear_pointwise(x, dense, bias, "none", [], "")
             return y
     return torch_linear(x, weight, bias)
+
+
+def rough_linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+    """For a draft. With AVX2 and 4-bit weights it rounds x to 8 bits, and is within about 1% of `linear`."""
+    if variant() == "avx2" and isinstance(weight, PackedMatrix) and reads_in_place(x, weight):
+        return _in_place(x.float().contiguous(), Stored(weight), bias, "rough_rows").to(x.dtype)
+    return linear(x, weight, bias)
+
+
+def linear_by_row(x: Tensor, tiles: Iterable[tuple[int, int, Matrix]], y: Tensor, most: int) -> None:
+    """Each row of x has a weight of its own. Each tile comes with its row, and with the first of its outputs in y.
+
+    A product empties the processor's caches, and the Python after it is several times as slow. So up to `most` tiles
+    are fetched, and then multiplied in one call.
+    """
+    threads, left = torch.get_num_threads(), iter(tiles)
+    while some := list(islice(left, most)):
+        calls = []
+        for row, first, tile in some:
+            (outputs, inputs), own = tile.shape, x[row]
+            place = y[row, first : first + outputs]
+            if reads_in_place(own, tile):
+                stored = Stored(tile)
+                sizes = 1, inputs, outputs, stored.transposed, threads
+                calls.append(KernelCall(_kernel(1, stored), own, stored, None, place, *sizes))
+            else:
+                place.copy_(linear(own, tile))
+        if calls:
+            in_turn(calls)()
+        some.clear()
 
 
 def reads_in_place(x: Tensor, weight: Matrix) -> bool:
@@ -70,9 +103,10 @@ def _kernel(rows: int, weight: Stored) -> str:
     return "few_rows" if isinstance(weight.matrix, Tensor) else "packed_rows"
 
 
-def _in_place(x: Tensor, weight: Stored, bias: Tensor | None) -> Tensor:
+def _in_place(x: Tensor, weight: Stored, bias: Tensor | None, kernel: str | None = None) -> Tensor:
     outputs, inputs = weight.matrix.shape
     rows, y = x.numel() // inputs, x.new_empty((*x.shape[:-1], outputs))
     bias = None if bias is None else bias.float().contiguous()
-    launch(_kernel(rows, weight), x, weight, bias, y, rows, inputs, outputs, weight.transposed, torch.get_num_threads())
+    kernel = kernel or _kernel(rows, weight)
+    launch(kernel, x, weight, bias, y, rows, inputs, outputs, weight.transposed, torch.get_num_threads())
     return y

@@ -2,18 +2,24 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from shardwise import hf_internals
+from shardwise.kernels.library import takes
+from shardwise.kernels.linear import linear_by_row
 from shardwise.layers.expert_cache import ExpertCache
 from shardwise.layers.lazy_weight import LazyWeight
 from shardwise.layers.linear import SUMS_IN_PLACE, autocast_input, project
 from shardwise.layers.parameter_lora import lora_of
+from shardwise.machine.allocator import HUGE_PAGE
 from shardwise.replay.cpu_graph import untraced
 from shardwise.sizes import GIB
+from shardwise.weights.experts import Concatenated
+from shardwise.weights.packed import PackedSource
+from shardwise.weights.sources import TILE_BYTES, FileTensor, MemoryTensor, TensorSource
 
 _READ_AHEAD_BYTES = GIB  # more could push the first experts out of the page cache before they are used
 
@@ -129,8 +135,29 @@ def _by_expert(rows: Tensor, module: nn.Module, name: str, groups: _Groups, *, i
 
 
 def _grouped(rows: Tensor, stack: Tensor, groups: _Groups, inputs_first: bool) -> Tensor:
-    pairs = zip(rows.split_with_sizes(groups.sizes), _matrices(stack, groups), strict=True)
+    matrices = _matrices(stack, groups)
+    if isinstance(stack, LazyWeight) and len(rows) == len(matrices) and takes(rows) and not inputs_first:
+        sources = [cast(LazyWeight, matrix).source for matrix in matrices]
+        if not torch.is_grad_enabled() and all(map(_gives_operands, sources)):
+            return _row_for_each(rows.contiguous(), stack, sources)
+    pairs = zip(rows.split_with_sizes(groups.sizes), matrices, strict=True)
     return torch.cat([project(part, matrix, None, inputs_first=inputs_first) for part, matrix in pairs])
+
+
+def _gives_operands(source: TensorSource) -> bool:
+    if isinstance(source, Concatenated):
+        return all(map(_gives_operands, source.members))
+    return isinstance(source, FileTensor | MemoryTensor) or (isinstance(source, PackedSource) and source.is_operand)
+
+
+def _row_for_each(rows: Tensor, stack: LazyWeight, sources: Sequence[TensorSource]) -> Tensor:
+    """As in decoding one token. The tiles that are mapped together take no more than a plan allows for one."""
+    first, outputs = sources[0], rows.new_empty(len(rows), stack.shape[1])
+    allowed = min(TILE_BYTES, stack.numel() * rows.itemsize)
+    most = max(allowed // ((first.packed_bytes or first.nbytes) + HUGE_PAGE), 1)
+    tiles = ((row, *tile) for row, source in enumerate(sources) for tile in source.operands(stack.move))
+    linear_by_row(rows, tiles, outputs, most)
+    return outputs
 
 
 def _matrices(stack: Tensor, groups: _Groups) -> Sequence[Tensor]:

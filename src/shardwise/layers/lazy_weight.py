@@ -43,7 +43,7 @@ class LazyWeight(Tensor):
     upcoming: Sequence[TensorSource] = ()
     """The sources to prefetch from disk when this weight is used."""
     draft: TensorSource | None = None
-    """A small, inexact copy on the device of a weight that is streamed."""
+    """A small, inexact copy on the device of a weight that is streamed, as [out, in]."""
     _is_param = True
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from shardwise.kernels.linear import add_product, linear, reads_in_place
+from shardwise.kernels.linear import add_product, linear, reads_in_place, rough_linear
 from shardwise.kernels.matrix import Matrix
 from shardwise.layers.lazy_weight import LazyWeight
 from shardwise.layers.trained_weight import StoredGradient, TrainedWeight
@@ -84,7 +84,9 @@ def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, *, inputs_first: bo
     if not isinstance(weight, LazyWeight):
         return linear(x, weight.T if inputs_first else weight, bias)
     if (draft := weight.draft_in_use) is not None:
-        return _by_source(x, draft, bias, inputs_first, _in_place)
+        if (whole := draft.operand) is not None and reads_in_place(x, whole):
+            return rough_linear(x, whole, bias)
+        return _by_source(x, draft, bias, False, _in_place)
     if weight.upcoming:
         untraced(_read_ahead, weight.upcoming)
     return _by_source(x, weight.source, bias, inputs_first, weight.move)

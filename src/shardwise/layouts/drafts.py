@@ -26,8 +26,9 @@ def make_drafts(model: Model, structure: Structure, places: Mapping[str, Place])
         for source in lazy.upcoming:
             source.read_ahead()
         flipped = isinstance(model.get_submodule(weight.names[0].rpartition(".")[0]), Conv1D)
-        packed = Quantising(lazy.source.transposed() if flipped else lazy.source, Scheme("nf4")).held(str(lazy.device))
-        lazy.draft = packed.transposed() if flipped else packed
+        lazy.draft = Quantising(lazy.source.transposed() if flipped else lazy.source, Scheme("nf4")).held(
+            str(lazy.device)
+        )
 
 
 def drop_drafts(model: Model, structure: Structure, places: Mapping[str, Place]) -> None:

@@ -154,8 +154,8 @@ class Structure:
 
     @property
     def tile_bytes(self) -> int:
-        """The largest tile of any matrix, in float32."""
-        largest = max((each.matrix_count for each in self.weights if each.tiled and len(each.shape) > 1), default=0)
+        """The largest tile of any matrix, in float32. Several small experts can be read as one."""
+        largest = max((each.count for each in self.weights if each.tiled and len(each.shape) > 1), default=0)
         return min(TILE_BYTES, 4 * largest)
 
     def in_encoder(self, unit: Unit) -> bool:

@@ -7,8 +7,8 @@ from shardwise.examples import LengthShares
 
 ROWS_PICKED_TOGETHER = 32
 """On an accelerator, by logits processors and sampling."""
-MOST_DRAFTED = 64
-"""Tokens in one pass."""
+MOST_DRAFTED = 63
+"""Tokens in one pass. With their root they are the most rows that a CPU multiplies by a weight in place."""
 SORTED_BATCHES = 16
 """Where a batch must drain before the next starts, this many batches' prompts are sorted by length at a time."""
 MOST_LEAD = 64
