@@ -19,56 +19,79 @@ GPT2, NEOX, LLAMA, T5 = (
     "google/flan-t5-small",
 )
 LARGE, EXPERTS = "EleutherAI/pythia-410m", "ibm-granite/granite-3.1-1b-a400m-instruct"
-_TRAIN = "train --data TEXT --max-steps 2 --save-steps 0 --no-merge"
+TRAIN = "train --data TEXT --max-steps 2 --save-steps 0 --no-merge"
 JOBS = [
     (GPT2, "generate PROMPT:600 --max-new-tokens 16 --num-beams 4"),
     (GPT2, "generate PROMPT:20 --max-new-tokens 16 --max-memory cpu=700MiB"),
     (GPT2, "eval --text TEXT --max-length 1024"),
     (GPT2, "eval --text TEXT --max-length 256 --processes 2"),
-    (GPT2, f"{_TRAIN} --max-length 512 --batch-size 1"),
-    (GPT2, f"{_TRAIN} --max-length 64 --batch-size 2 --processes 2 --strategy ddp"),
+    (GPT2, f"{TRAIN} --max-length 512 --batch-size 1"),
+    (GPT2, f"{TRAIN} --max-length 64 --batch-size 2 --processes 2 --strategy ddp"),
     (NEOX, "generate PROMPT:300 PROMPT:100 PROMPT:200 --max-new-tokens 8 --num-beams 2"),
     (NEOX, "generate PROMPT:1000 --max-new-tokens 8 --num-beams 8 --max-memory cpu=800MiB"),
     (NEOX, "eval --text TEXT --max-length 2048 --max-memory cpu=900MiB"),
-    (NEOX, f"{_TRAIN} --max-length 256 --batch-size 1 --lora-rank 8"),
-    (NEOX, f"{_TRAIN} --max-length 256 --batch-size 1 --lora-rank 8 --max-memory cpu=900MiB"),
-    (NEOX, f"{_TRAIN} --max-length 64 --batch-size 2 --processes 2 --strategy fsdp"),
+    (NEOX, f"{TRAIN} --max-length 256 --batch-size 1 --lora-rank 8"),
+    (NEOX, f"{TRAIN} --max-length 256 --batch-size 1 --lora-rank 8 --max-memory cpu=900MiB"),
+    (NEOX, f"{TRAIN} --max-length 64 --batch-size 2 --processes 2 --strategy fsdp"),
     (
         "EleutherAI/pythia-410m",
-        f"{_TRAIN} --max-length 256 --batch-size 1 --lora-rank 8 --load-in-4bit --max-memory cpu=1200MiB",
+        f"{TRAIN} --max-length 256 --batch-size 1 --lora-rank 8 --load-in-4bit --max-memory cpu=1200MiB",
     ),
     ("EleutherAI/pythia-410m", "generate PROMPT:100 --max-new-tokens 8 --load-in-4bit"),
     (LLAMA, "generate PROMPT:100 --max-new-tokens 16 --do-sample --num-return-sequences 8"),
     (LLAMA, "generate PROMPT:200 PROMPT:200 --max-new-tokens 8 --processes 2"),
     (LLAMA, "eval --text TEXT --max-length 512 --max-memory cpu=750MiB"),
-    (LLAMA, f"{_TRAIN} --max-length 256 --batch-size 1 --gradient-checkpointing on"),
+    (LLAMA, f"{TRAIN} --max-length 256 --batch-size 1 --gradient-checkpointing on"),
     (T5, "generate PROMPT:500 --max-new-tokens 16 --num-beams 4"),
     (T5, "eval --text TEXT --max-length 512 --stride 256"),
     (T5, "eval --text TEXT --max-length 256 --max-memory cpu=700MiB"),
-    (T5, f"{_TRAIN} --max-length 256 --batch-size 2"),
+    (T5, f"{TRAIN} --max-length 256 --batch-size 2"),
     (LARGE, "generate PROMPT:30 --max-new-tokens 24 --max-memory cpu=1GiB"),
     (LARGE, "generate PROMPT:30 --max-new-tokens 24 --max-memory cpu=1GiB --speculate off COLD"),
     (LARGE, "generate PROMPT:30 --max-new-tokens 48 --max-memory cpu=1GiB --speculate self COLD"),
     (EXPERTS, "generate PROMPT:30 --max-new-tokens 24 --max-memory cpu=1GiB"),
-    (NEOX, f"{_TRAIN} --max-length 256 --batch-size 4 --max-memory cpu=1GiB"),
-    (GPT2, f"{_TRAIN} --objective dpo --data TREES --max-length 256 --batch-size 2"),
+    (NEOX, f"{TRAIN} --max-length 256 --batch-size 4 --max-memory cpu=1GiB"),
+    (GPT2, f"{TRAIN} --objective dpo --data TREES --max-length 256 --batch-size 2"),
     (
         LLAMA,
-        f"{_TRAIN} --objective distill --teacher-model {LLAMA.replace('135', '360')} "
+        f"{TRAIN} --objective distill --teacher-model {LLAMA.replace('135', '360')} "
         "--lora-rank 8 --max-length 128 --batch-size 2 --max-memory cpu=1500MiB",
     ),
-    (GPT2, f"{_TRAIN} --objective grpo --data ASKED --reward-funcs REWARD --max-completion-length 32 --batch-size 2"),
+    (GPT2, f"{TRAIN} --objective grpo --data ASKED --reward-funcs REWARD --max-completion-length 32 --batch-size 2"),
 ]
 _SMALL, _MIDDLE, _T5 = "EleutherAI/pythia-70m", "openai-community/gpt2", "google-t5/t5-small"
+_DEEP = LLAMA.replace("135", "360")
 CALIBRATION = [
     (model, job)
-    for model in (_SMALL, _MIDDLE, LLAMA.replace("135", "360"), _T5)
+    for model in (_SMALL, _MIDDLE, _DEEP, _T5)
     for job in (
         "generate PROMPT:20 --max-new-tokens 48",
+        "generate PROMPT:20 --max-new-tokens 24 --max-memory cpu=680MiB",
         "generate PROMPT:400 --max-new-tokens 12 --num-beams 4",
-        "eval --text TEXT --max-length 512 --max-memory cpu=800MiB",
-        f"{_TRAIN} --max-length 256 --batch-size 2" + " --lora-rank 8" * ("360" in model),
+        "generate PROMPT:400 --max-new-tokens 4 --num-beams 4 --max-memory cpu=720MiB",
+        "eval --text TEXT --max-length 512" + " --max-memory cpu=800MiB" * ("360" in model),
+        *["eval --text TEXT --max-length 256 --max-memory cpu=700MiB"] * ("360" not in model),
+        f"{TRAIN} --max-length 192 --batch-size 1 --lora-rank 8",
+        f"{TRAIN} --max-length 128 --batch-size 1 --lora-rank 8 --max-memory cpu=820MiB",
+        *[f"{TRAIN} --max-length 256 --batch-size 2"] * ("360" not in model),
     )
+]
+CALIBRATION += [
+    (_SMALL, "eval --text TEXT --max-length 2048"),
+    (_SMALL, "eval --text TEXT --max-length 256 --processes 2"),
+    (_SMALL, f"{TRAIN} --max-length 32 --batch-size 1"),
+    (_SMALL, f"{TRAIN} --max-length 64 --batch-size 2 --processes 2 --strategy ddp"),
+    (_SMALL, f"{TRAIN} --max-length 64 --batch-size 2 --processes 2 --strategy fsdp"),
+    (_SMALL, f"{TRAIN} --max-length 256 --batch-size 4 --max-memory cpu=800MiB"),
+    (_SMALL, f"{TRAIN} --objective dpo --data TREES --max-length 256 --batch-size 2"),
+    (_SMALL, f"{TRAIN} --objective distill --teacher-model {_SMALL} --max-length 128 --batch-size 2"),
+    (_SMALL, f"{TRAIN} --objective grpo --data ASKED --reward-funcs REWARD --max-completion-length 32 --batch-size 2"),
+    (_MIDDLE, f"{TRAIN} --max-length 128 --batch-size 1 --gradient-checkpointing on"),
+    (_MIDDLE, "generate PROMPT:100 --max-new-tokens 16 --do-sample --num-return-sequences 8"),
+    (_DEEP, "generate PROMPT:100 --max-new-tokens 16 --load-in-4bit"),
+    (_DEEP, "generate PROMPT:30 --max-new-tokens 16 --max-memory cpu=900MiB --speculate off COLD"),
+    (_DEEP, "generate PROMPT:30 --max-new-tokens 48 --max-memory cpu=900MiB --speculate self COLD"),
+    (_MIDDLE, "generate PROMPT:30 --max-new-tokens 12 --max-memory cpu=700MiB --speculate off COLD"),
 ]
 """Other models than those of JOBS. The constants of the time's forecast are set on these."""
 _WHEN_COLD = (
@@ -96,7 +119,7 @@ def _measure(command):
         return sum(peaks.values()), errors.read()
 
 
-def _compare(model, job, data):
+def compare(model, job, data, *, forecast=True):
     """The forecast and the measurement, of the peak and then of the time."""
     text = (data / "wikitext2_test.txt").read_text()[:9000]
     with tempfile.TemporaryDirectory() as scratch:
@@ -124,7 +147,10 @@ def _compare(model, job, data):
         ]
         words += ["--model", model, "--device", "cpu", *(["--output-dir", f"{scratch}/run"] * (words[0] == "train"))]
         command = [sys.executable, *(("-c", _WHEN_COLD, model) if "COLD" in job else ("-m", "shardwise")), *words]
-        planned = json.loads(subprocess.run([*command, "--dry-run", "--json"], capture_output=True, check=True).stdout)
+        planned = {"peak_bytes": {"cpu": None}, "seconds": None}
+        if forecast:
+            dry_run = subprocess.run([*command, "--dry-run", "--json"], capture_output=True, check=True)
+            planned = json.loads(dry_run.stdout)
         peak, errors = _measure(command)
         seconds = sum(map(float, re.findall(r"tokens in ([\d.]+) s", errors)))
         if words[0] == "train":
@@ -133,6 +159,11 @@ def _compare(model, job, data):
                 for line in Path(scratch, "run/metrics.jsonl").read_text().splitlines()
             )
     return planned["peak_bytes"]["cpu"], peak, planned["seconds"], seconds
+
+
+def label_of(job):
+    label = re.sub(r"train .*--no-merge", "train", job).replace("PROMPT:", "~").replace("HuggingFaceTB/", "")
+    return re.sub(r" --[a-z-]+ [A-Z]+\b", "", label).replace(" COLD", "`, `cold")
 
 
 def main():
@@ -145,14 +176,12 @@ def main():
     print("| Model | Job | Forecast MiB | Measured MiB | Over by | Forecast s | Measured s |\n" + "|---" * 7 + "|")
     excesses, ratios = [], []
     for model, job in [jobs[number - 1] for number in options.only] or jobs:
-        label = re.sub(r"train .*--no-merge", "train", job).replace("PROMPT:", "~").replace("HuggingFaceTB/", "")
-        label = re.sub(r" --[a-z-]+ [A-Z]+\b", "", label)
-        forecast, peak, expected, seconds = _compare(model, job, options.data)
+        forecast, peak, expected, seconds = compare(model, job, options.data)
         excesses.append(forecast / peak - 1)
         ratios.append(seconds / expected)
         cells = (
             Path(model).name,
-            f"`{label}`",
+            f"`{label_of(job)}`",
             forecast >> 20,
             peak >> 20,
             f"{excesses[-1]:.0%}",

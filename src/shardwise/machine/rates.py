@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardwise.machine.allocator import HUGE_PAGE
 from shardwise.machine.capabilities import capabilities
 from shardwise.machine.cards import Card
 from shardwise.machine.devices import HOST
@@ -39,6 +40,10 @@ class Rates:
     def memory(self, device: str) -> float:
         return 2.5e10 if device == HOST else 1e12
 
+    def fresh_pages(self) -> float:
+        """Of writing to host memory that the system must first supply, and of giving it back."""
+        return 4e9
+
     def link(self, device: str) -> float:
         """From the host."""
         return 1e10
@@ -46,6 +51,10 @@ class Rates:
     def storage(self, streamed: int) -> float:
         """Of the weights' files, if each pass reads this many bytes of them."""
         return 5e9
+
+    def mapping(self) -> float:
+        """Of mapping those files from the page cache and unmapping them, which depends on the size of its pages."""
+        return 2e10
 
     def is_cold(self, streamed: int) -> bool:
         """Whether those bytes come from the disk itself in every pass, and not from the page cache."""
@@ -105,6 +114,7 @@ class MeasuredRates(Rates):
         self._descriptor, self._budgets, self._weights = descriptor, budgets or {}, weights
         self._linear = linear
         self._disk: float | None = None
+        self._mapping: float | None = None
         self.unloaded = 0
         """What the job will hold on the host beyond what the process holds now. The page cache cannot use that."""
         self.missed_cache = False
@@ -127,6 +137,9 @@ class MeasuredRates(Rates):
             measured[size] = _per_second(size, torch.ones(size // 4, device=device).sum)
         return measured[max(measured)]
 
+    def fresh_pages(self) -> float:
+        return _fresh_pages(torch.get_num_threads())
+
     def link(self, device: str) -> float:
         return _link(device) if self._has_room(device) else super().link(device)
 
@@ -143,6 +156,12 @@ class MeasuredRates(Rates):
         self._disk = self._disk or _disk(descriptor)
         return self._disk
 
+    def mapping(self) -> float:
+        if (descriptor := self._descriptor()) is None or os.fstat(descriptor).st_size < 2 * _BUFFER:
+            return super().mapping()
+        self._mapping = self._mapping or _mapping(descriptor)
+        return self._mapping
+
     def disk(self, folder: Path | None) -> float:
         folder = (folder or Path()).absolute()
         return _writing(next(each for each in (folder, *folder.parents) if each.is_dir())) or super().disk(folder)
@@ -158,25 +177,35 @@ def bytes_from_disk() -> int:
     return 0
 
 
-def _per_second(amount: int, work: Callable[[], Tensor]) -> float:
+def _per_second(amount: int, work: Callable[[], Tensor], duration: float = _SECONDS) -> float:
     """The median of several runs. Reading one number of a result waits for its device."""
     work().view(-1)[0].item()  # the first run starts the libraries
-    rates, repeats, deadline = list[float](), 1, time.perf_counter() + _SECONDS
+    rates, repeats, deadline = list[float](), 1, time.perf_counter() + duration
     while (started := time.perf_counter()) < deadline or not rates:
         for _ in range(repeats - 1):
             work()
         work().view(-1)[0].item()
         seconds = time.perf_counter() - started
         rates += [repeats * amount / seconds] * repeats
-        repeats *= 1 + (seconds < _SECONDS / 20)
+        repeats *= 1 + (seconds < duration / 20)
     return statistics.median(rates)
 
 
 @cache
 def _arithmetic(linear: Linear, device: str, dtype: torch.dtype, threads: int) -> float:
-    size, rows = (1024, _ROWS) if device == HOST else (2048, 2048)
-    inputs, weight = (torch.ones(each, size, dtype=dtype, device=device) for each in (rows, size))
-    return _per_second(2 * rows * size * size, lambda: linear(inputs, weight))
+    # On the host the result is small, or its page faults would be timed too.
+    rows, depth, outputs = (_ROWS, 6144, 512) if device == HOST else (2048, 2048, 2048)
+    inputs, weight = (torch.ones(each, depth, dtype=dtype, device=device) for each in (rows, outputs))
+    return _per_second(2 * rows * depth * outputs, lambda: linear(inputs, weight))
+
+
+@cache
+def _fresh_pages(threads: int) -> float:
+    def touch() -> Tensor:
+        pages = mmap.mmap(-1, _BUFFER // 8, flags=mmap.MAP_PRIVATE)
+        return torch.frombuffer(pages, dtype=torch.float32).fill_(1)
+
+    return _per_second(_BUFFER // 8, touch, _SECONDS / 2)
 
 
 @cache
@@ -185,6 +214,20 @@ def _link(device: str) -> float:
     source = abilities.allocate_pinned(size) if abilities.streams else torch.zeros(size, dtype=torch.uint8)
     target = torch.empty(size, dtype=torch.uint8, device=device)
     return _per_second(size, lambda: target.copy_(source))
+
+
+def _mapping(descriptor: int) -> float:
+    """Touches each page of a few windows, spread over the file."""
+    size, windows = _BUFFER // 4, 6
+    gap = (os.fstat(descriptor).st_size - size) // windows // HUGE_PAGE * HUGE_PAGE
+
+    def touch() -> Tensor:
+        for window in range(windows):
+            pages = mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY, offset=(window + 1) * gap)
+            total = torch.frombuffer(pages, dtype=torch.uint8)[:: mmap.PAGESIZE].sum()
+        return total
+
+    return _per_second(windows * size, touch, _SECONDS / 4)
 
 
 def _disk(descriptor: int) -> float:

@@ -18,7 +18,6 @@ from shardwise.planning.workloads.training import Training
 
 _STEP_SECONDS, _ROW_SECONDS = 4e-4, 3e-5  # of Python, in picking a step's tokens
 _UPDATE_BYTES = {"adamw": 44, "sgd": 24, "adafactor": 80}  # for each trained number, with its norm and its zeroing
-_FIRST_TOUCH = 1.5e9  # bytes a second of memory that a process has not used before
 _RECORDING = 12  # plain steps' worth of Python
 _UNTRACED = Footprint(0, {}, False)
 
@@ -37,7 +36,8 @@ def besides_steps(passes: Passes, work: Training) -> Seconds:
     """Evaluations, and the first use of the memory that the steps need."""
     uses = passes.plan.memory_by_use[HOST]
     fresh = sum(uses.get(use, 0) for use in ("optimizer", "gradients", "activations")) / work.processes
-    return total(_scoring(passes, work, work.evaluated), {MEMORY: fresh / _FIRST_TOUCH * bool(work.steps)})
+    first_use = fresh * passes.overheads.first_use / (passes.rates.fresh_pages() * passes.share)
+    return total(_scoring(passes, work, work.evaluated), {MEMORY: first_use * bool(work.steps)})
 
 
 def _forward(passes: Passes, work: Workload, tokens: float, products: float = 1) -> Seconds:
@@ -66,7 +66,7 @@ def _scoring(passes: Passes, work: Workload, tokens: float) -> Seconds:
 def _step(passes: Passes, work: Training) -> Seconds:
     facts, plan, tokens = passes.facts, passes.plan, work.tokens * work.fill
     count = max(math.ceil(tokens / plan.settings.limit.tokens), 1)
-    each, backward = tokens / count, 1 if work.lora else 2
+    each, backward = tokens / count, 1 if work.lora else 1 + passes.overheads.weight_gradient
     one_pass = total(
         total(_forward(passes, work, each), times=1 + plan.settings.checkpointing),
         _forward(passes, work, each, backward),
@@ -78,7 +78,7 @@ def _step(passes: Passes, work: Training) -> Seconds:
     trained = sum(weight.count for weight in facts.structure.weights if weight.trained)
     trained //= work.processes if plan.settings.sharding.stage else 1
     updated_on = HOST if plan.settings.offloading or plan.settings.sharding.offload else plan.first_device
-    update = {MEMORY: trained * _UPDATE_BYTES[work.optimizer] / passes.bandwidth(updated_on)}
+    update = {MEMORY: trained * _UPDATE_BYTES[work.optimizer] * passes.overheads.update / passes.bandwidth(updated_on)}
     moved = {LINK: in_pass[HOST] / passes.rates.link(plan.first_device)} if not facts.on_host else {}
     on_disk, cached = count * in_pass[DISK] + in_update[DISK], passes.rates.is_cached(disk.working_bytes)
     if on_disk and cached:  # each byte is copied into or out of the page cache, and the system writes behind
@@ -90,9 +90,9 @@ def _step(passes: Passes, work: Training) -> Seconds:
     busy = sum(one_pass.values())
     hidden = math.hypot(busy, *moved.values()) / (busy + sum(moved.values()))
     gathered = facts.dtype.itemsize if plan.settings.sharding.engine == "fsdp" else FLOAT
-    return total(
-        total(one_pass, moved, times=count * hidden), overlapped(update), {LINK: costs.exchanging(count, gathered)}
-    )
+    slowdown = passes.overheads.gathering if plan.settings.sharding.stage == 3 else passes.overheads.between_processes
+    exchanging = costs.exchanging(count, gathered) * slowdown
+    return total(total(one_pass, moved, times=count * hidden), overlapped(update), {LINK: exchanging})
 
 
 def _generating(passes: Passes, work: Generating) -> Seconds:
@@ -115,7 +115,7 @@ def _generating(passes: Passes, work: Generating) -> Seconds:
             min(limit.draft.nodes, 1 / max(4 * limit.draft.node_cost, 1e-9)),
             min(limit.draft.steps, 1.5 * gained),
         )
-        share = getattr(work, "assistant_share", 0) or 1
+        share = getattr(work, "assistant_share", 0) or passes.overheads.drafting
         drafting = total(step(drafter, prompts * limit.draft.width), times=depth * share)
         decoding = total(step(passes, prompts * (nodes + 1)), drafting, times=math.ceil(steps / gained))
     blocks = len(passes.facts.structure.blocks) * passes.facts.fast.replay

@@ -12,6 +12,7 @@ from shardwise.machine.rates import Rates
 from shardwise.model.structure import Unit, Weight
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import DISK, Plan
+from shardwise.planning.time.overheads import ON_ACCELERATOR, ON_HOST, Overheads
 from shardwise.planning.timing import streamed_bytes
 
 ARITHMETIC, MEMORY, LINK = "arithmetic", "memory", "link"
@@ -19,31 +20,6 @@ Seconds = Mapping[str, float]
 """By what takes them."""
 
 
-@dataclass(frozen=True)
-class Overheads:
-    """What a kind of device spends besides its products. docs/memory.md says how these were set."""
-
-    block: float
-    """Seconds of Python in each block."""
-    replayed_block: float
-    expert: float
-    """The same for each matrix of a chosen expert."""
-    activation: float
-    """For each number that a matrix takes or gives: bytes moved, or on the host operations."""
-    logit: float
-    """The operations of a product that take as long as one logit does."""
-    attention: float
-    """How many times as long its operations take as those of a matrix product."""
-    few_rows: float
-    """The same for a product of few rows."""
-    unpacking: float
-    """Operations for each quantised number that is read."""
-    fresh_pages: float = 1
-    """How many times as long activations take when each one's pages are faulted in."""
-
-
-ON_HOST = Overheads(5e-4, 3.3e-4, 1e-4, 800, 3300, 1.6, 0.8, 8, 1.85)
-ON_ACCELERATOR = Overheads(1e-3, 1.7e-4, 6e-5, 8, 2500, 1.5, 1, 100)
 _FEW_ROWS = 64
 _QUANTISED_A_SECOND = 2e8
 
@@ -77,14 +53,25 @@ class Passes:
         return self.rates.arithmetic(device, self.facts.dtype) * (self.share if device == HOST else 1)
 
     def bandwidth(self, device: str) -> float:
-        return self.rates.memory(device) * (self.share if device == HOST else 1)
+        if device not in self._bandwidths:  # asking looks at the memory in use
+            self._bandwidths[device] = self.rates.memory(device) * (self.share if device == HOST else 1)
+        return self._bandwidths[device]
 
-    def elementwise(self, size: float, *, fresh: bool = True) -> Seconds:
+    @cached_property
+    def _bandwidths(self) -> dict[str, float]:
+        return {}
+
+    def fresh(self, size: float) -> Seconds:
+        """For temporaries of this size, if the host must supply their pages each time."""
+        if not (size and self.facts.on_host and self.plan.frugal):
+            return {}
+        return {MEMORY: size / (self.rates.fresh_pages() * self.share)}
+
+    def elementwise(self, size: float) -> Seconds:
         """On the host, activations stay in the processor's cache, whose speed follows that of its arithmetic."""
         if not self.facts.on_host:
             return {MEMORY: size / self.bandwidth(self.plan.first_device)}
-        slowdown = self.overheads.fresh_pages if fresh and self.plan.frugal else 1
-        return {ARITHMETIC: size * slowdown / self.throughput(HOST)}
+        return {ARITHMETIC: size / self.throughput(HOST)}
 
     def blocks(
         self, tokens: float, keys: float, *, encoder: bool = False, step: bool = False, products: float = 1
@@ -99,7 +86,7 @@ class Passes:
         numbers = tokens * sum(sum(weight.shape[-2:]) * (weight.active_experts or 1) for weight in matrices)
         attention = costs.attention * 4 * tokens * keys * structure.width * count / self.throughput(device)
         replayed = step and self.facts.fast.replay and (self.facts.on_host or self.plan.strategy == "resident")
-        python = count * (costs.replayed_block if replayed else costs.block)
+        python = count * costs.replayed_block if replayed else count * costs.block + len(matrices) * costs.matrix
         python += costs.expert * sum(
             weight.shape[0] * _chosen(weight, tokens) for weight in matrices if weight.active_experts
         )
@@ -108,7 +95,8 @@ class Passes:
             self._products(units, tokens, products),
             {ARITHMETIC: attention * products},
             {MEMORY: step * tokens * keys * cached / self.bandwidth(device)},
-            self.elementwise(numbers * costs.activation, fresh=not step),
+            self.elementwise(numbers * costs.activation),
+            self.fresh(numbers * costs.fresh_activations * (not step)),
         )
         # An accelerator computes while the host queues its work, but a graph's small kernels take their own time.
         if self.facts.on_host or replayed or not (busy := sum(work.values())):
@@ -117,27 +105,30 @@ class Passes:
 
     def head(self, rows: float, chunks: int = 1, products: float = 1) -> Seconds:
         units = [unit for unit in self.facts.structure.units if unit.stack is None and not unit.lookup_only]
-        logits = {
-            ARITHMETIC: rows
-            * self.facts.structure.vocabulary
-            * self.overheads.logit
-            / self.throughput(self.plan.first_device)
-        }
-        return total(total(self._products(units, rows / chunks, products), times=chunks), logits)
+        count, costs = rows * self.facts.structure.vocabulary, self.overheads
+        logits = {ARITHMETIC: count * costs.logit / self.throughput(self.plan.first_device)}
+        multiplying = total(self._products(units, rows / chunks, products), times=chunks)
+        return total(multiplying, logits, self.fresh(count * costs.fresh_logits))
 
     def _products(self, units: list[Unit], tokens: float, products: float) -> Seconds:
-        parts = defaultdict[str, float](float)
-        slowdown = products * (self.overheads.few_rows if tokens <= _FEW_ROWS else 1)
+        parts, costs, widened, mapping = defaultdict[str, float](float), self.overheads, 0.0, 0.0
         for (place, size, count, packed, active, share), repeats in self._kinds(units).items():
             chosen = 1 - (1 - share) ** tokens
-            operations = 2 * active * tokens * slowdown + chosen * count * self.overheads.unpacking * bool(packed)
+            many = tokens * share > _FEW_ROWS
+            narrow = many and size < count * self.facts.dtype.itemsize
+            each = costs.unpacking * bool(packed) + costs.repacking * many + costs.widening * narrow
+            operations = 2 * active * tokens * products * (1 if many else costs.few_rows) + chosen * count * each
             parts[ARITHMETIC] += repeats * operations / self.throughput(place.computes)
+            widened += repeats * count * narrow
             missed = 1 - place.kept
+            parts[MEMORY] += repeats * chosen * size / self.bandwidth(place.computes)
             for cause, rate in self._stages(place):
-                parts[cause] += repeats * chosen * size / rate * (1 if cause == MEMORY else missed)
+                parts[cause] += repeats * chosen * missed * size / rate
+            if place.stored == DISK and self.facts.on_host:
+                mapping += repeats * (costs.streamed_matrix + costs.mapping * chosen * missed * size / self._mapping)
             if packed == "on reading" and place.stored == DISK:
                 parts[ARITHMETIC] += repeats * chosen * missed * count / _QUANTISED_A_SECOND
-        return overlapped(parts)
+        return total(overlapped(parts), {MEMORY: mapping}, self.fresh(widened * costs.fresh_weights))
 
     def _kinds(self, units: list[Unit]) -> Counter[tuple["_Spot", int, int, str, int, float]]:
         kinds = Counter[tuple[_Spot, int, int, str, int, float]]()
@@ -159,18 +150,21 @@ class Passes:
         return kinds
 
     def _stages(self, place: "_Spot") -> list[tuple[str, float]]:
-        stages = [(MEMORY, self.bandwidth(place.computes))]
-        if place.stored == DISK:
-            stages.append(
-                (DISK if self.rates.is_cold(self._on_disk) else MEMORY, self.rates.storage(self._on_disk) * self.share)
-            )
+        stages = self._from_files[:] if place.stored == DISK else []
         if place.computes not in (HOST, place.stored):
             stages.append((LINK, self.rates.link(place.computes)))
         return stages
 
     @cached_property
-    def _on_disk(self) -> int:
-        return streamed_bytes(self.facts, self.plan.places, DISK)
+    def _from_files(self) -> list[tuple[str, float]]:
+        size = streamed_bytes(self.facts, self.plan.places, DISK)
+        if self.rates.is_cold(size):
+            return [(DISK, self.rates.storage(size) * self.share / self.overheads.disk)]
+        return [] if self.facts.on_host else [(MEMORY, self.rates.storage(size) * self.share)]
+
+    @cached_property
+    def _mapping(self) -> float:
+        return self.rates.mapping() * self.share
 
 
 class _Spot(NamedTuple):
