@@ -12,6 +12,7 @@ TEXT_MODELS = [
     "llama4_text",
     "nemotron_h",
     "qwen3_next",
+    "recurrent_gemma",
     "roberta",
     "whisper",
 ]

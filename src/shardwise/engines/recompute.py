@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardwise.hf_internals import runs_every_expert
@@ -37,7 +38,7 @@ def checkpoint_other_layers(root: Root, *, gathered: bool) -> None:
         parents = {name: name.rpartition(".")[0] for name in outermost}
         outermost = [up if runs_every_expert(root.model.get_submodule(up)) else name for name, up in parents.items()]
         for module in {root.model.get_submodule(name) for name in outermost}:
-            module.forward = partial(_recomputed, module.forward)
+            module.forward = partial(_recomputed_from_same_state, module, module.forward)
 
 
 def _storing_input(inputs: BlockInputs, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -45,6 +46,17 @@ def _storing_input(inputs: BlockInputs, forward: Callable[..., Any], *args: Any,
         args = (kwargs.pop("hidden_states"),)
     with inputs.saving(args[0]) if args else nullcontext():
         return forward(*args, **kwargs)
+
+
+def _recomputed_from_same_state(module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A recurrent layer may leave its last state in an attribute, and would start from that the second time."""
+    state = {name: value for name, value in vars(module).items() if value is None or isinstance(value, Tensor)}
+
+    def from_state(*args: Any, **kwargs: Any) -> Any:
+        vars(module).update(state)
+        return forward(*args, **kwargs)
+
+    return _recomputed(from_state, *args, **kwargs)
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
