@@ -17,7 +17,7 @@ _ROLES = {
     "developer": "developer",
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", _CALL, "tool_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython", "function_call_output"), "tool"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "function_call_output", "tool_response"), "tool"),
 }
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 REJECTED = "label: false"
@@ -33,19 +33,29 @@ def chat_of(messages: Iterable[Message], row: Mapping[str, Any]) -> Chat:
 
 
 def _with_calls_matched(messages: Iterable[Message]) -> list[Message]:
-    """Calls that follow a reply join it, and each result learns the name of its call, which some templates print."""
+    """Calls that follow a reply join it.
+
+    Each result learns the name of its call, which some templates print, and takes its call's place in the order,
+    which is all that others show.
+    """
     joined: list[Message] = []
-    open_calls: list[ToolCall] = []
+    open_calls: dict[int, ToolCall] = {}
+    answered: list[int] = []  # the numbers of the calls whose results end `joined`
     for message in messages:
         if message.calls and not (message.content or message.reasoning) and joined and joined[-1].role == "assistant":
+            if message.supervised != joined[-1].supervised:
+                raise BadRow("a reply and the tool call after it make one turn, and only one of them has weight 0")
             message = replace(joined[-1], calls=joined.pop().calls + message.calls)
-        if message.role == "assistant":
-            open_calls = list(message.calls)
-        elif (given := message.answers) and open_calls:
-            call = next((each for each in open_calls if given.id and each.id == given.id), open_calls[0])
-            open_calls.remove(call)
-            message = replace(message, answers=ToolCall(given.name or call.name, {}, given.id or call.id))
-        joined.append(message)
+        if (given := message.answers) and open_calls:
+            number = next((at for at, each in open_calls.items() if given.id and each.id == given.id), min(open_calls))
+            call, later = open_calls.pop(number), sum(each > number for each in answered)
+            answers = ToolCall(given.name or call.name, {}, given.id or call.id)
+            joined.insert(len(joined) - later, replace(message, answers=answers))
+            answered.append(number)
+        else:
+            open_calls = dict(enumerate(message.calls)) if message.role == "assistant" else open_calls
+            joined.append(message)
+            answered = []
     return joined
 
 
@@ -152,7 +162,9 @@ def _reply(content: Any, fields: _Fields, remarks: Remarks, *, is_call: bool) ->
         for part in parts:
             kind = plain(part.get("type")) if isinstance(part, Mapping) else "text"
             if kind in _REASONING:
-                reasoning += text_of(part.get(kind) or part.get("value") or part.get("text", ""), "reasoning", remarks)
+                key = next((key for key in (kind, "value", "text", "content") if part.get(key)), None)
+                reasoning += text_of(part[key], "reasoning", remarks) if key else ""
+                remarks.unused((item for item in part.items() if item[0] not in ("type", key)), "a reasoning part's ")
             elif kind in ("tool_call", "tool_use", _CALL):
                 calls += calls_of(part.get("value") or part.get(kind) or part)
             else:

@@ -29,13 +29,18 @@ def choice_of(row: Mapping[str, Any], remarks: Remarks) -> Choice:
     better, worse = (messages_of(as_turns(value, "assistant"), remarks) for value in sides)
     if not (better and worse):
         raise BadRow("one side of its pair has no message")
-    context = _context(row, prompt, remarks) if better[0].role == "assistant" else []
+    asked = messages_of(as_turns(prompt, "user"), remarks) if prompt else []
+    context = _context(row, asked, remarks) if better[0].role == "assistant" else _before(asked, better)
+    if "instruction" not in row and any(message not in (*context, *better) for message in asked):
+        remarks.unused([(asking[0], row[asking[0]])])
     shared = min(shared_length(better, worse), len(better) - 1, len(worse) - 1)
     if not (context or shared):
         raise BadRow(
             "it has no prompt, and its chosen and rejected do not begin with the same messages. "
             "Name its column with --columns prompt=NAME"
         )
+    if "assistant" not in (better[shared].role, worse[shared].role):
+        remarks.note("unlike", "The sides of some pairs differ before the reply, so they answer different prompts.")
     return choice_after([*system_of(row, remarks), *context, *better[:shared]], better[shared:], worse[shared:], row)
 
 
@@ -55,14 +60,20 @@ def _listed(value: Any) -> Any:
     raise BadRow("its messages are written as Python text, as pandas does. Save them as JSON, or with to_json")
 
 
-def _context(row: Mapping[str, Any], prompt: Any, remarks: Remarks) -> list[Message]:
-    """For sides that hold only the replies. Sides that begin with the user's turn have their prompt in them."""
+def _before(asked: list[Message], side: Sequence[Message]) -> list[Message]:
+    """What comes before a side that begins with the user's turn, and so may repeat the end of the prompt."""
+    repeated = (at for at in range(len(asked)) if asked[at:] == side[: len(asked) - at])
+    return asked[: next(repeated, 0 if asked and asked[-1].role == "user" else len(asked))]
+
+
+def _context(row: Mapping[str, Any], asked: list[Message], remarks: Remarks) -> list[Message]:
+    """For sides that hold only the replies."""
     if "messages" in row:
         return _unanswered(messages_of(row["messages"], remarks))
     if "instruction" in row:
         return alpaca_turns({**row, "output": ""}, remarks)[:-1]
     remarks.unused((key, row.get(key)) for key in ("history",))
-    return messages_of(as_turns(prompt, "user"), remarks) if prompt else []
+    return asked
 
 
 def _unanswered(messages: list[Message]) -> list[Message]:

@@ -11,7 +11,11 @@ from shardwise.data.formats.values import parsed
 from shardwise.data.readers.json_values import loads
 from shardwise.data.readers.rows import ROW_LIMIT, BadRow, ToolCall
 from shardwise.data.tokenizing import half_character
-from shardwise.errors import ShardwiseError, first_line
+from shardwise.errors import ShardwiseError, first_line, some_of
+
+_SCHEMAS = ("input_schema", "inputSchema")  # Anthropic's and MCP's names for a tool's parameters
+_ARGUMENTS = ("arguments", "parameters", "input", "args")
+_OF_A_CALL = ("name", "type", "id", "call_id", "index", "status")
 
 
 def _as_json(value: Any, name: str) -> Any:
@@ -39,22 +43,24 @@ def _function_in(item: Any, name: str) -> Mapping[str, Any]:
 
 def tools_of(value: Any) -> list[Mapping[str, Any]]:
     """In transformers' form, in which each definition is inside {"type": "function", "function": ...}."""
-    functions = ((item, _function_in(item, "tool")) for item in _listed(value, "list of tools"))
-    return [
-        item if item is not function else {"type": "function", "function": _without(function, "type")}
-        for item, function in functions
-    ]
-
-
-def _without(mapping: Mapping[str, Any], key: str) -> dict[str, Any]:
-    return {name: value for name, value in mapping.items() if name != key}
+    tools = []
+    for item in _listed(value, "list of tools"):
+        given = _function_in(item, "tool")
+        function = {"parameters" if key in _SCHEMAS else key: each for key, each in given.items()}
+        if item is given:
+            function.pop("type", None)
+        tools.append(({"type": "function"} if item is given else item) | {"function": function})
+    return tools
 
 
 def calls_of(value: Any) -> list[ToolCall]:
     calls = []
     for item in _listed(value, "tool call"):
         function = _function_in(item, "tool call")
-        given: Any = next((function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {})
+        given: Any = next((function[key] for key in _ARGUMENTS if function.get(key)), {})
+        unknown = [key for key, each in function.items() if each and key not in _OF_A_CALL]
+        if unknown and not function.keys() & _ARGUMENTS:
+            raise BadRow(f"its call to {function['name'][:60]!r} has no arguments, but has {some_of(unknown)}")
         if not isinstance(arguments := _as_json(parsed(given, "tool call's argument list"), "tool call"), Mapping):
             raise BadRow(f"the arguments of its call to {function['name'][:60]!r} are not a JSON object")
         calls.append(ToolCall(function["name"], arguments, str(item.get("call_id") or item.get("id") or "")))
