@@ -73,3 +73,34 @@ def test_a_callback_that_raises_loses_no_step(job):
     with pytest.raises(ShardwiseError, match=r"after step 1, which is saved: the callback .* raised KeyError"):
         shardwise.train(**job, callbacks=[lambda line: line["eval_loss"]])
     assert (job["output_dir"] / "checkpoints/step-000001").is_dir()
+
+
+def test_an_evaluation_that_a_failure_cut_off_is_made_on_resuming(job, tmp_path):
+    job |= {"max_steps": 8, "learning_rate": 0, "eval_data": CHATS, "eval_steps": 2, "early_stopping_patience": 1}
+    whole = shardwise.train(**job | {"output_dir": tmp_path / "whole"})
+    with pytest.raises(ShardwiseError, match="after step 2"):
+        shardwise.train(**job, callbacks=[lambda line: line["step"] == 2 and 1 / 0])
+    resumed = shardwise.train(**job, resume=True)
+    assert [line["step"] for line in resumed.metrics] == [line["step"] for line in whole.metrics] == [1, 2, 2, 3, 4, 4]
+
+
+def test_a_callback_ends_no_run_in_silence(job, caplog):
+    async def later(line):
+        pass
+
+    with pytest.raises(ShardwiseError, match="not awaited"):
+        shardwise.train(**job, callbacks=[later])
+    shardwise.train(**job, callbacks=[len])
+    assert "because the callback len returned" in caplog.text
+
+
+def test_the_reference_starts_as_the_policy_does_and_may_not_change(job, tmp_path):
+    first = shardwise.train(**job | {"output_dir": tmp_path / "first"}, lora_rank=2).output_dir / "adapter"
+    sibling = models.reference(job["model"])
+    sibling.get_input_embeddings().weight.data *= 1.5
+    pairs = {"data": [{"instruction": "a", "chosen": "b", "rejected": "c"}], "objective": "dpo", "lora_init": first}
+    dpo = job | pairs | {"model": models.save(sibling, tmp_path / "sibling")}
+    assert shardwise.train(**dpo).metrics[0]["reward_margin"] == pytest.approx(0, abs=1e-5)
+    shardwise.train(**job | {"output_dir": first.parent, "max_steps": 3}, lora_rank=2, resume=True)
+    with pytest.raises(ShardwiseError, match="the reference has other weights"):
+        shardwise.train(**dpo | {"max_steps": 3}, resume=True)

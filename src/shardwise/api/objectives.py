@@ -38,7 +38,7 @@ from shardwise.training.objectives.grpo import Grpo, Sample
 from shardwise.training.objectives.reference import ReferenceScores
 from shardwise.training.objectives.rewards import Rewards
 from shardwise.training.objectives.sft import Sft
-from shardwise.training.tuning import Tuning
+from shardwise.training.tuning import Tuning, fingerprint_of
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,14 @@ class Helpers:
             self._spec = opened(options.teacher_model, "--teacher-model")
         elif options.objective == "dpo" or (options.objective == "grpo" and options.beta):
             self._spec = tuning.initial if options.ref_model is None else opened(options.ref_model, "--ref-model")
+
+    @property
+    def fingerprint(self) -> str | None:
+        """Of the teacher, or of what the reference has beyond the base."""
+        if self._spec is None:
+            return None
+        given = self._options.teacher_model if self._options.objective == "distill" else self._options.ref_model
+        return fingerprint_of(self._tuning.first_adapter if given is None else self._spec.sources)
 
     def assemble(self, student: Root, work: Training) -> None:
         self._student, self._work = student, work

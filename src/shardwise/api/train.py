@@ -1,6 +1,7 @@
 """`train`: from options to a finished run."""
 
 import copy
+import inspect
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -104,6 +105,8 @@ def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> Run:
         isinstance(callbacks, list | tuple) and all(callable(each) and not isinstance(each, type) for each in callbacks)
     ):
         raise ShardwiseError("callbacks must be a list of functions, each of which takes a line of metrics.")
+    if any(map(inspect.iscoroutinefunction, callbacks)):
+        raise ShardwiseError("callbacks are not awaited. Give plain functions, in place of those with async def.")
     settings = train_options(recipe, options)
     job = Job(
         f"{__name__}:run_training", (settings, tokenizer, callbacks), settings.logs, settings.strategy == "deepspeed"
@@ -179,6 +182,7 @@ def _set_up(options: TrainOptions, tokenizer: Tokenizer | None, dry_run: bool) -
         READER_VERSION,
         data.corrections(),
         asdict(builder.vocabulary.rendering),
+        None if dry_run else helpers.fingerprint,
     )
     return _Setup(options, folder, opened, builder, data, tuning, identity, helpers)
 
@@ -284,9 +288,12 @@ def _position(start: Checkpoint | None, identity: Identity, folder: RunFolder) -
         logger.warning("%s", note)
     step, best = start.state["step"], start.state["best_step"]
     logger.info("Resuming after step %d.", step)
+    position = Position(step, evaluation_due=start.state.get("evaluation_due", False))
     if not identity.best_loss_holds(earlier):
-        return Position(step)
-    position = Position(step, None, None, start.state.get("lowest_loss"), start.state.get("evaluations_since", 0))
+        return position
+    position = replace(
+        position, lowest_loss=start.state.get("lowest_loss"), evaluations_since=start.state.get("evaluations_since", 0)
+    )
     if best is None:
         return position
     if folder.best_checkpoint(start) is None:

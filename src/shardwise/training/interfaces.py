@@ -43,3 +43,5 @@ class Position:
     lowest_loss: float | None = None
     """For early stopping, as is the number of evaluations since it."""
     evaluations_since: int = 0
+    evaluation_due: bool = False
+    """Whether the step's evaluation is still to come, as when a callback or a reward has stopped the run."""

@@ -54,14 +54,17 @@ class Loop:
             try:
                 if options.eval_on_start and position.step == 0:
                     untrained = self._evaluated(position).best_loss
+                if position.evaluation_due:
+                    position = self._evaluated(position)
                 ended = self._out_of_patience(position) or self._asked_to_end()
                 while position.step < total and not ended:
-                    line = self._step(position.step + 1, rate(position.step))
-                    position = replace(position, step=position.step + 1)
+                    line = self._step(step := position.step + 1, rate(position.step))
+                    due = step == total or bool(options.eval_steps and step % options.eval_steps == 0)
+                    position = replace(position, step=step, evaluation_due=due)
                     self.journal.record(line)
                     advance(1, f"loss {line['loss']:.3f}")
                     ended = self._asked_to_end() or position.step == total
-                    if ended or (options.eval_steps and position.step % options.eval_steps == 0):
+                    if ended or due:
                         position = self._evaluated(position)
                         ended |= self._asked_to_end() or self._out_of_patience(position)
                     self._save(position, ended=ended, stopping=self.group.any(stop.is_set()) and not ended)
@@ -123,6 +126,7 @@ class Loop:
         return line
 
     def _evaluated(self, position: Position) -> Position:
+        position = replace(position, evaluation_due=False)
         if self.evaluate is None:
             return position
         with _naming(position.step):

@@ -1,6 +1,7 @@
 """Where a run's numbers go: `metrics.jsonl`, and any trackers."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from typing import Any
 from shardwise.errors import ShardwiseError, first_line, import_extra
 from shardwise.files.atomic import writing
 from shardwise.options.training import RunOptions
+
+logger = logging.getLogger(__name__)
 
 METRICS_FILE, COMPLETIONS_FILE = "metrics.jsonl", "completions.jsonl"
 _TRACKER_MODULES = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
@@ -36,10 +39,12 @@ class Journal:
         for sink in self.sinks:
             sink(line)
         for callback in self.callbacks:
+            name = getattr(callback, "__name__", type(callback).__name__)
             try:
-                self.wants_end |= bool(callback(dict(line)))
+                if (result := callback(dict(line))) and not self.wants_end:
+                    self.wants_end = True
+                    logger.warning("The run ends here, because the callback %s returned %.40r.", name, result)
             except Exception as error:  # the loop saves the run first
-                name = getattr(callback, "__name__", type(callback).__name__)
                 self.failure = f"the callback {name} raised {type(error).__name__}: {first_line(error)}."
 
     def keep(self, shown: Line) -> None:

@@ -70,6 +70,8 @@ class Identity:
     """By a source's hash, the fixes since version 1 of the readers that applied to it."""
     rendering: Mapping[str, Any] = field(default_factory=dict)
     """The fields of a `Rendering`."""
+    frozen_model: str | None = None
+    """A hash of the teacher or the reference."""
 
     def kept_rendering(self) -> Rendering:
         """For a run that goes on from this one."""
@@ -80,6 +82,8 @@ class Identity:
         refused = self._differences(earlier, _FIXED)
         if self.model != earlier.model and not refused:
             refused.append(f"--model has other weights than {earlier.settings['model']} had")
+        if self.frozen_model and earlier.frozen_model not in (None, self.frozen_model) and not refused:
+            refused.append("the teacher or the reference has other weights than it had")
         if not (refused or self._follows(earlier, list(self.data.values()), list(earlier.data.values()))):
             names = [name for name, digest in self.data.items() if digest not in earlier.data.values()]
             refused.append(

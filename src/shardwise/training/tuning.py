@@ -45,10 +45,10 @@ class Tuning:
         first: Adapter | None = None,
     ) -> None:
         """LoRA goes on from the `first` adapter, if there is one."""
-        self.fingerprint = _fingerprint(base)
+        self.fingerprint = fingerprint_of(base.sources)
         self._dropout = 0.0 if options.dropout is None and options.objective in ("dpo", "grpo") else options.dropout
         self.has_dropout = self._dropout != 0 or options.lora_dropout > 0
-        self._first = first
+        self.first_adapter: Weights = first.tensors if first else {}
         self.side_files = SideFiles(base, vocabulary.tokenizer, options.trust_remote_code)
         self._base = _with_end_tokens(edits.with_tokens(base, vocabulary.new_ids, options.seed), vocabulary, options)
         self._lora, self._quantisation = (
@@ -81,7 +81,10 @@ class Tuning:
     @property
     def initial(self) -> ModelSpec:
         """The model as the run began, frozen."""
-        return merged(self._base, self._first) if self._first else self._base
+        if self._lora is None or not self.first_adapter:
+            return self._base
+        start = self._lora.spec
+        return merged(self._base, self._lora.adapter({name: start.sources[name] for name in start.trained}))
 
     def spec(self, checkpoint: Path | None) -> ModelSpec:
         """The model to train, with a checkpoint's weights if there is one."""
@@ -176,9 +179,9 @@ def _with_end_tokens(spec: ModelSpec, vocabulary: Vocabulary, options: TrainOpti
     return replace(spec, config=config, generation_config=generation)
 
 
-def _fingerprint(spec: ModelSpec) -> str:
+def fingerprint_of(weights: Weights) -> str:
     """Tells one model from another, wherever it has been moved, from every shape and some of the numbers."""
-    sources = sorted(spec.sources.items())
+    sources = sorted(weights.items())
     digest = hashlib.blake2b(repr([source.shape for _, source in sources]).encode(), digest_size=16)
     for _, source in sources:
         if source.length and not source.overhead and not isinstance(source, Stacked):  # as version 1 had it

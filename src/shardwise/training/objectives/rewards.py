@@ -89,7 +89,7 @@ def _called(function: Reward, columns: Mapping[str, Sequence[Any]]) -> list[floa
         values = [None if value is None else float(value) for value in result]
     except (TypeError, ValueError):
         values = []
-    if len(values) != count:
+    if len(values) != count or isinstance(result, Mapping | set | str):
         raise ObjectiveFailed(
             f"the reward function {name} gave {result!r:.80}, and must give a list of {count} numbers, one for each "
             "completion."
