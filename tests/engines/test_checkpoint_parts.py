@@ -42,7 +42,17 @@ def test_the_parts_of_three_ranks_open_as_a_model_and_resume_on_one_and_on_two(t
         whole,
         2e-4,
     )
-    next(last.glob("weights-00002*")).unlink()
+    part = next(last.glob("weights-00002*"))
+    for content, cause in (
+        (part.read_bytes()[:-50], "truncated"),
+        (next(last.glob("weights-00001*")).read_bytes(), "another name"),
+        ((middle / part.name).read_bytes(), "another checkpoint"),
+    ):
+        part.unlink()
+        part.write_bytes(content)
+        with pytest.raises(ShardwiseError, match=f"{part.name} .*{cause}"):
+            shardwise.load(last)
+    part.unlink()
     with pytest.raises(ShardwiseError, match="lacks weights-00002-of-00003"):
         shardwise.load(last)
 
@@ -76,8 +86,8 @@ class KillsInTheSecondSave:
     def __setstate__(self, state):
         write = checkpoint_files.write_safetensors
 
-        def dying(path, tensors):
-            write(path, tensors)
+        def dying(path, tensors, **metadata):
+            write(path, tensors, **metadata)
             if "step-000004" in str(path) and path.name.startswith(f"weights-{state['rank'] + 1:05}"):
                 os.kill(os.getpid(), signal.SIGKILL)
 

@@ -58,12 +58,18 @@ def finish_checkpoint(folder: Path, optimizer: Mapping[str, TensorSource], state
 
 
 def write_parts(
-    folder: Path, rank: int, count: int, weights: Mapping[str, TensorSource], optimizer: Mapping[str, TensorSource]
+    folder: Path,
+    rank: int,
+    count: int,
+    weights: Mapping[str, TensorSource],
+    optimizer: Mapping[str, TensorSource],
+    state: Mapping[str, Any],
 ) -> dict[str, int]:
     """One process's files, which are on the disk when this returns. Gives their checksums."""
     checksums = {}
     for kind, tensors in ((WEIGHTS, weights), (STATE, optimizer)):
-        write_safetensors(path := folder / part_name(kind, rank, count), tensors)
+        path = folder / part_name(kind, rank, count)
+        write_safetensors(path, tensors, part=path.name, save=str(_state_checksum(state)))
         sync(path)
         checksums[path.name] = _checksum(path)
     return checksums

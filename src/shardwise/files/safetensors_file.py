@@ -50,10 +50,15 @@ def read_safetensors(path: Path) -> dict[str, TensorSource]:
     return tensors
 
 
-def write_safetensors(path: Path, tensors: Mapping[str, TensorSource]) -> None:
+def metadata_of(path: Path) -> dict[str, str]:
+    with safe_open(path, framework="numpy") as file:
+        return dict(file.metadata() or {})
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, TensorSource], **metadata: str) -> None:
     """In the order given, except that those whose size would leave the next one misaligned come last."""
     tensors = dict(sorted(tensors.items(), key=lambda item: -math.gcd(item[1].nbytes, 8)))
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for key, source in tensors.items():
         start, end = end, end + source.nbytes

@@ -79,11 +79,11 @@ class Saver:
             if group.leads:
                 folder = stack.enter_context(atomic.new_folder(path))
                 weights = {**weights, **self.tuning.save_all_but(folder, weights)}
-            folder = group.from_leader(folder)
+            folder, record = group.from_leader((folder, record))
             if group.any(not (folder / "config.json").exists()):
                 raise _NotShared
             with atomic.writing(path):
-                checksums = write_parts(folder, group.rank, group.size, weights, state)
+                checksums = write_parts(folder, group.rank, group.size, weights, state, record)
             parts = {name: checksum for each in group.gather(checksums) for name, checksum in each.items()}
             if group.leads:
                 write_manifest(folder, record, parts)
