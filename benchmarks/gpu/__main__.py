@@ -69,7 +69,8 @@ def _tests(options, seconds):
 
 def main():
     options, started = _arguments(), time.monotonic()
-    options.out.mkdir(parents=True, exist_ok=True)
+    for folder in filter(None, (options.out, options.scratch)):
+        folder.mkdir(parents=True, exist_ok=True)
     card = "a CPU" if options.device == "cpu" else torch.cuda.get_device_name(options.device)
     lines = [f"On {card}, with torch {torch.__version__} and transformers {transformers.__version__}.", ""]
     lines += ["| Row | " + " | ".join(COLUMNS) + " |", "|---" * (1 + len(COLUMNS)) + "|"]

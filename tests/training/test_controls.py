@@ -1,5 +1,6 @@
 """Starting from an adapter, warming up, and ending early."""
 
+import shutil
 import sys
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import shardwise
 from shardwise import ShardwiseError
 from tests.support import models, oracle
+from tests.sweep.tiny import tiny_model
 
 CHATS = [{"instruction": "a" * at, "output": "b" * (9 - at)} for at in range(1, 4)]
 
@@ -104,3 +106,18 @@ def test_the_reference_starts_as_the_policy_does_and_may_not_change(job, tmp_pat
     shardwise.train(**job | {"output_dir": first.parent, "max_steps": 3}, lora_rank=2, resume=True)
     with pytest.raises(ShardwiseError, match="the reference has other weights"):
         shardwise.train(**dpo | {"max_steps": 3}, resume=True)
+
+
+def test_resuming_makes_a_result_that_is_gone_again(job):
+    result = shardwise.train(**job).output_dir / "model"
+    before = (result / "model.safetensors").read_bytes()
+    shutil.rmtree(result)
+    shardwise.train(**job, resume=True)
+    assert (result / "model.safetensors").read_bytes() == before
+
+
+def test_training_names_the_experts_that_it_adapts(job, tmp_path, caplog):
+    caplog.set_level("INFO", "shardwise")
+    job["model"] = models.save(tiny_model("qwen3_moe"), tmp_path / "experts")
+    shardwise.train(**job, lora_rank=2, lora_target_parameters="experts.down_proj")
+    assert "experts.down_proj" in next(line for line in caplog.messages if line.startswith("LoRA adapts"))

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -78,6 +79,8 @@ def passed_over_in_towers(model: Model, endings: Sequence[str]) -> set[str]:
 def what_lora_trains(spec: ModelSpec) -> str:
     """For a spec with LoRA's layers in it."""
     adapted = Counter(_kind(name.partition(".lora_A.")[0]) for name in spec.trained if ".lora_A." in name)
+    of_parameters = (re.search(r"(\w+)\.lora_(\w+)\.left$", name) for name in spec.trained)
+    adapted.update(f"{found[1]}.{found[2]}" for found in of_parameters if found)
     whole = sorted({_kind(name.rpartition(".")[0]) for name in spec.trained if ".lora_" not in name})
     trained = {spec.sources[name] for name in spec.trained}
     count, total = (sum(math.prod(each.shape) for each in part) for part in (trained, set(spec.sources.values())))

@@ -131,6 +131,10 @@ class RunFolder:
                 f"The run in {self.path} is finished and kept no checkpoint, but {changes[0]}.\n"
                 "Choose another --output-dir."
             )
+        if not changes and not any((self.path / name).is_dir() for name in ("model", "adapter")):
+            remedy = "It is made again from the last checkpoint." * bool(checkpoints_in(self.checkpoints))
+            logger.warning("The run in %s is finished, but its result is gone. %s", self.path, remedy)
+            return not remedy
         return not changes
 
     def resume_point(self) -> Checkpoint | None:
