@@ -24,7 +24,7 @@ _open = weakref.WeakSet["OpenFile"]()
 
 def largest_open_file() -> int | None:
     """Its descriptor. That file stands for the disk that holds the weights."""
-    descriptors = [file.descriptor for file in _open]
+    descriptors = [file.descriptor for file in _open if file.descriptor >= 0]  # a working file may be closed
     return max(descriptors, key=lambda each: os.fstat(each).st_size, default=None)
 
 

@@ -11,6 +11,8 @@ import yaml
 import shardwise
 from benchmarks.plans import PUBLISHED
 from shardwise.training.metrics import read_metrics
+from shardwise.weights.open_file import largest_open_file
+from shardwise.weights.stores import WorkingFile
 from tests.engines.test_distributed import assert_same_run
 from tests.support import models, oracle
 from tests.support.processes import started
@@ -77,3 +79,9 @@ def test_the_large_models_fit_on_one_card(tmp_path, name, card, host):
     PUBLISHED[f"EleutherAI/{name}"].save_pretrained(tmp_path)
     plan = shardwise.plan(tmp_path, task="train", max_length=2048, hardware=card, max_memory=host)
     assert plan.fits and plan.settings.offloading and plan.disk.working_bytes
+
+
+def test_a_closed_working_file_is_not_taken_for_the_weights(tmp_path):
+    working = WorkingFile(tmp_path, 4096, 4096)
+    working.close()
+    assert largest_open_file() != working.descriptor
