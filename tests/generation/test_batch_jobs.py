@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import signal
 import time
 
@@ -110,3 +111,25 @@ def test_eval_writes_each_examples_score_in_order(command, checkpoint, tmp_path)
         }
         for one, other in pairs
     ]
+
+
+def test_a_schema_may_spell_a_special_token(checkpoint):
+    lm = shardwise.load(checkpoint("gpt2"))
+    text = lm.tokenizer.eos_token
+    assert json.loads(lm.generate("a", json_schema={"const": text}, max_new_tokens=40)[0][0].text) == text
+
+
+def test_output_replaces_nothing_that_the_job_reads(command, checkpoint, tmp_path):
+    model = shutil.copytree(checkpoint("gpt2"), tmp_path / "model")
+    (tmp_path / "data").mkdir()
+    (rows := tmp_path / "data" / "rows.jsonl").write_text('{"text": "hello"}')
+    (schema := tmp_path / "schema.json").write_text('{"type": "boolean"}')
+    for *job, output in (
+        ("eval", model, "--data", rows.parent, rows),
+        ("eval", model, "--data", rows.parent / "r*", rows),
+        ("generate", model, "a", "--json-schema", schema, schema),
+        ("generate", model, "a", model / "config.json"),
+    ):
+        before = output.read_bytes()
+        status, _, errors = command(*job, "--output", output)
+        assert (status, "would replace" in errors, output.read_bytes()) == (2, True, before)

@@ -17,6 +17,7 @@ from shardwise.machine.process import process_settings
 from shardwise.options.base import parse
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
+from shardwise.options.unused import note_unused
 from shardwise.planning.plan import Plan
 from shardwise.planning.workloads.generating import Generating
 
@@ -70,6 +71,7 @@ class LanguageModel:
         settings = self._session.settings(self._options(options))
         if settings.config.num_return_sequences > 1:
             raise ShardwiseError("A stream has one completion. Use generate for num_return_sequences above 1.")
+        note_unused(settings.options, ["logprobs"], "in a stream")
         with self._turn():
             return self._in_turns(self._session.stream(self._session.request(prompt, settings), settings))
 

@@ -99,12 +99,13 @@ def generate(
         from shardwise.cli.generate import Batch
         from shardwise.cli.prompt_spool import PromptSpool
         from shardwise.data.readers.prompt_files import read_prompts
-        from shardwise.files.result_lines import check_writable
+        from shardwise.files.result_lines import check_writable, files_named
 
     if input is None and encoding != "utf-8":
         logger.warning("--encoding has no effect without --input.")
     if output:
-        check_writable(output, [input] if input else [])
+        read = [Path("/dev/stdin") if str(input) == "-" else input] if input else []
+        check_writable(output, [*read, *files_named(model, search, loading)])
     given = chain(prompt, read_prompts(input, encoding) if input else ())
     with closing(PromptSpool(given, shared=processes > 1)) as prompts:
         if not (prompts or reporting.dry_run):

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 
 from shardwise.api.data import example_builder_for, note_unused_in_reading, with_new_tokens
@@ -11,10 +12,11 @@ from shardwise.api.opening import open_model
 from shardwise.cli.announce import job, open_for
 from shardwise.cli.starting import Reporting
 from shardwise.data.dataset import read_datasets
+from shardwise.data.readers.containers import files_of
 from shardwise.data.readers.text_files import read_chunks
 from shardwise.evaluation.held_out import TOKENS_AT_HAND, dataset_losses
 from shardwise.evaluation.perplexity import Perplexity
-from shardwise.files.result_lines import ResultLines, check_writable
+from shardwise.files.result_lines import ResultLines, check_writable, files_named
 from shardwise.group import Group
 from shardwise.options.data import ReadingOptions
 from shardwise.options.evaluation import WindowOptions
@@ -54,7 +56,7 @@ def on_data(
     reporting: Reporting,
 ) -> None:
     if output and group.leads:
-        check_writable(output, map(Path, files))
+        check_writable(output, [*chain.from_iterable(map(files_of, files)), *files_named(model, reading, loading)])
     opened = open_model(model, loading, dry_run=reporting.dry_run)
     builder = example_builder_for(opened, reading)
     sources = read_datasets(files, reading, builder)

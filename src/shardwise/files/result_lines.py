@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _HASHED = {"prompts": "other prompts", "weights": "another model", "json_schema": "another schema"}
+_OF_A_MODEL = ("*config.json", "tokenizer.*", "*.index.json", "*.safetensors", "*.bin", "*.gguf", "*.jinja")
 _START_AGAIN = "Give the same command as then, name another --output, or leave out --resume to start again."
 
 
@@ -29,8 +30,19 @@ def began(path: Path) -> datetime | None:
     return datetime.fromtimestamp(_record_of(path).stat().st_mtime) if _record_of(path).is_file() else None
 
 
+def files_named(model: str, *option_groups: object) -> list[Path]:
+    """The files that a job reads besides its data: the model's, and those that options name."""
+    named = [value for group in option_groups for value in vars(group).values() if isinstance(value, str | Path)]
+    paths = []
+    for each in (model, *named):
+        with suppress(OSError, RuntimeError, ValueError):  # a value may be any text
+            path = Path(each).expanduser()
+            paths += [path] * path.exists()
+    return paths + [file for path in paths for pattern in _OF_A_MODEL for file in path.glob(pattern)]
+
+
 def check_writable(output: Path, inputs: Iterable[Path]) -> None:
-    if output.exists() and any(each.exists() and output.samefile(each) for each in inputs):
+    if output.is_file() and any(each.exists() and output.samefile(each) for each in inputs):
         raise ShardwiseError(f"--output would replace the input in {output}. Name another file.")
     try:
         if not (existed := output.exists()) or not output.is_fifo():

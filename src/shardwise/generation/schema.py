@@ -74,7 +74,12 @@ class Schema:
         self.source = source
         kind = import_extra("llguidance", "schema").LLMatcher
         try:
-            self._start = kind(vocabulary, kind.grammar_from_json_schema(source, _ONE_LINE), log_level=0)
+            grammar = kind.grammar_from_json_schema(source, _ONE_LINE)
+            if any(map(vocabulary.is_special_token, vocabulary.tokenize_str(json.dumps(source, ensure_ascii=False)))):
+                # llguidance would force that special token, and not the letters that spell it.
+                inner = json.dumps(json.loads(grammar)["grammars"][0]["json_schema"])
+                grammar = kind.grammar_from_lark(f'%llguidance {{"no_forcing": true}}\nstart: %json {inner}')
+            self._start = kind(vocabulary, grammar, log_level=0)
             if self._start.is_error():
                 raise ValueError(self._start.get_error())
         except (TypeError, ValueError) as error:
