@@ -115,3 +115,27 @@ def test_an_accelerator_with_room_is_measured(simulator):
         rates.TYPICAL.arithmetic("sim:0", torch.float32),
     )
     assert all(0 < found != usual for found, usual in zip(simulator(measured_on_the_device), typical, strict=True))
+
+
+def test_a_card_without_bfloat16_is_fast_only_in_float16(command, gptj):
+    job = {"task": "train", "lora_rank": 8, "hardware": "V100-32GB", "gradient_checkpointing": "on"}
+    emulated, fast = (shardwise.plan(gptj, **job, dtype=dtype) for dtype in ("bfloat16", "float16"))
+    assert emulated.seconds > 2 * fast.seconds and "no bfloat16" in "".join(emulated.notes)
+    assert "--dtype float16" in shardwise.plan(gptj, **job).clock.advice()
+    chosen, alone = shardwise.plan(gptj, hardware="T4,H100", device="cuda:1"), shardwise.plan(gptj, hardware="H100")
+    assert chosen.seconds == pytest.approx(alone.seconds)
+
+
+@pytest.mark.parametrize(
+    ("options", "note"),
+    [({"max_memory": "cuda:0=200GiB"}, "more than that card has"), ({"device": "cpu"}, "uses none")],
+)
+def test_options_that_do_not_suit_the_cards_are_named(gptj, options, note):
+    assert note in "".join(shardwise.plan(gptj, hardware="RTX3060", **options).notes)
+
+
+def test_plan_takes_the_faster_number_of_processes(gptj):
+    one, two, chosen = (
+        shardwise.plan(gptj, task="train", hardware="2x80GiB", processes=count).seconds for count in (1, 2, None)
+    )
+    assert chosen == one < two

@@ -119,5 +119,6 @@ def arithmetic_dtype(options: ModelOptions, site: Site) -> torch.dtype:
     if given:
         dtype: torch.dtype = getattr(torch, given.pop())
         return dtype
-    able = [card.bfloat16 for card in site.cards] or map(supports_bfloat16, site.survey().compute)
+    cards, devices = dict(zip(site.imagined, site.cards, strict=True)), site.survey().compute
+    able = (cards[device].bfloat16 if device in cards else supports_bfloat16(device) for device in devices)
     return torch.bfloat16 if all(able) else torch.float32

@@ -72,22 +72,23 @@ def forecast(model: Any, options: PlanOptions) -> Plan:
     site = Site.of(spec, options, Group(), always_trace=True, hardware=options.hardware)
     devices, dtype = site.survey().compute, arithmetic_dtype(options, site)
     root = assemble(spec, torch.float32 if training else dtype)
-    # Training is fastest with a process for each accelerator. One process can still split the model over them.
+    # Training is usually fastest with a process for each accelerator. One process can also split the model over them.
     counts = [options.processes] if options.processes else dict.fromkeys([len(devices) if training else 1, 1])
-    refusals = []
+    refusals, plans = [], dict[int, Plan]()
     for count in counts:
         group = Group(size=count, local_size=count, launcher_bytes=resident_memory() * 2 // 3 * (count > 1))
         held = {HOST: _TOKENIZER_BYTES * root.structure.vocabulary}
         try:
-            found = Planner(spec, root, dtype, replace(site, group=group)).plan(
+            plans[count] = Planner(spec, root, dtype, replace(site, group=group)).plan(
                 _work(root, options, settings, group), held=held
             )
         except DoesNotFit as refusal:
             refusals.append(refusal)
-        else:
-            found = replace(found, notes=found.notes + (f"Run it with --processes {count}.",) * (count > 1))
-            return _with_disk(found, options, settings, count)
-    raise refusals[0]
+    if not plans:
+        raise refusals[0]
+    count = min(plans, key=lambda count: plans[count].seconds or 0) if len(plans) > 1 else next(iter(plans))
+    notes = (f"Run it with --processes {count}.",) * (count > 1 or len(plans) > 1)
+    return _with_disk(replace(plans[count], notes=plans[count].notes + notes), options, settings, count)
 
 
 def _with_disk(plan: Plan, options: PlanOptions, settings: TrainOptions, processes: int) -> Plan:

@@ -97,6 +97,7 @@ def _with_lengths(
     )
     held_out = sum(source.examples.tokens for source in data.held_out) * (evaluations + options.eval_on_start)
     fill = read / len(batches) / group.size / work.tokens
+    work = replace(work, from_start=True)
     return replace(work, steps=len(left), fill=fill, supervised=targets / read, evaluated=held_out // group.size)
 
 

@@ -21,6 +21,8 @@ class Card:
     link: float
     """GB/s from the host."""
     bfloat16: bool = True
+    nvlink: float = 0
+    """GB/s to the other cards, each way. Without it they talk over the host's link."""
 
     @property
     def usable_bytes(self) -> int:
@@ -31,15 +33,15 @@ class Card:
 # The T4, A10 and L4 lose a part of their nominal memory to error correction.
 CARDS = {
     "T4": Card(15, 320, 65, 8.1, 16, bfloat16=False),
-    "V100": Card(16, 900, 125, 15.7, 16, bfloat16=False),
-    "V100-32GB": Card(32, 900, 125, 15.7, 16, bfloat16=False),
+    "V100": Card(16, 900, 125, 15.7, 16, bfloat16=False, nvlink=150),
+    "V100-32GB": Card(32, 900, 125, 15.7, 16, bfloat16=False, nvlink=150),
     "A10": Card(22.5, 600, 125, 31.2, 32),
     "L4": Card(22.5, 300, 121, 30.3, 32),
     "L40S": Card(45, 864, 362, 91.6, 32),
-    "A100-40GB": Card(40, 1555, 312, 19.5, 32),
-    "A100": Card(80, 2039, 312, 19.5, 32),
-    "H100": Card(80, 3350, 989, 67, 64),
-    "H200": Card(140, 4800, 989, 67, 64),
+    "A100-40GB": Card(40, 1555, 312, 19.5, 32, nvlink=300),
+    "A100": Card(80, 2039, 312, 19.5, 32, nvlink=300),
+    "H100": Card(80, 3350, 989, 67, 64, nvlink=450),
+    "H200": Card(140, 4800, 989, 67, 64, nvlink=450),
     "RTX3060": Card(12, 360, 25.5, 12.7, 32),
     "RTX3090": Card(24, 936, 71, 35.6, 32),
     "RTX4090": Card(24, 1008, 165, 82.6, 32),
@@ -47,7 +49,7 @@ CARDS = {
     "RTXA6000": Card(48, 768, 155, 38.7, 32),
 }
 UNNAMED = "A100-40GB"
-"""A card that is given only by its size is taken to be as fast as this."""
+"""A card that is given only by its size is taken to be as fast as this, without NVLink."""
 
 
 def _plain(name: str) -> str:
@@ -64,7 +66,7 @@ def cards_in(hardware: str | None) -> tuple[Card, ...]:
         assert match is not None
         card = _BY_NAME.get(_plain(match[2]))
         if re.fullmatch(r"[\d.]+\s*[GMT]i?B?", match[2], re.IGNORECASE):
-            card = replace(CARDS[UNNAMED], gibibytes=parse_size(match[2]) / GIB)
+            card = replace(CARDS[UNNAMED], gibibytes=parse_size(match[2]) / GIB, nvlink=0)
         if card is None or len(cards) + int(match[1] or 1) > _MOST_ACCELERATORS:
             raise ShardwiseError(
                 f"--hardware cannot be '{hardware}'. Write it as 8x40GiB or 2xRTX4090, for up to {_MOST_ACCELERATORS} "

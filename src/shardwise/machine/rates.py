@@ -48,6 +48,10 @@ class Rates:
         """From the host."""
         return 1e10
 
+    def between(self, device: str) -> float:
+        """From one process's device to another's."""
+        return 1e9 if device == HOST else 4e10
+
     def storage(self, streamed: int) -> float:
         """Of the weights' files, if each pass reads this many bytes of them."""
         return 5e9
@@ -85,13 +89,19 @@ class CardRates(Rates):
         if device == HOST:
             return super().arithmetic(device, dtype)
         card = self._card(device)
-        return 1e12 * _OF_THROUGHPUT * (card.float32 if dtype == torch.float32 else card.half_precision)
+        is_fast = dtype == torch.float16 or (dtype == torch.bfloat16 and card.bfloat16)
+        return 1e12 * _OF_THROUGHPUT * (card.half_precision if is_fast else card.float32)
 
     def memory(self, device: str) -> float:
         return 1e11 if device == HOST else 1e9 * _OF_BANDWIDTH * self._card(device).bandwidth
 
     def link(self, device: str) -> float:
         return 1e9 * _OF_LINK * self._card(device).link
+
+    def between(self, device: str) -> float:
+        if device == HOST:
+            return super().between(device)
+        return 1e9 * _OF_LINK * min(card.nvlink or card.link for card in self._cards)
 
     def storage(self, streamed: int) -> float:
         return self.disk(None)

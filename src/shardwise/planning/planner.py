@@ -54,6 +54,7 @@ class Planner:
         """A model `beside` another is held whole on that one's first device, in the same budgets."""
         self._hardware: Hardware = beside._hardware if beside else site.survey()
         self._always_trace = site.always_trace
+        self._notes = () if beside else tuple(site.notes_on_cards(self._hardware))
         budgets = {**self._hardware.budgets, HOST: self._hardware.budgets[HOST] // site.group.local_size}
         self.rates = MeasuredRates(
             largest_open_file,
@@ -98,7 +99,7 @@ class Planner:
             self.rates.unloaded = max(plan.peak_bytes[HOST] - resident_memory(), 0)
         machine = self._machine(held or {})
         plan = work.improved(self._facts, plan, lambda variant: self._replan(self._facts, machine, variant, current))
-        plan = self.timed(plan, work, held)
+        plan = self.timed(replace(plan, notes=plan.notes + self._notes), work, held)
         if current is None and (packed := self._facts.with_quantised_experts()):
             note = (
                 f"The experts are not quantised, and take {format_size(self._facts.expert_bytes)}. "

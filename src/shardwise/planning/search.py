@@ -141,6 +141,8 @@ def _reasons(best: Plan | None, plans: list[Plan]) -> Iterator[str]:
             yield f"{kind}: " + (
                 f"about {ratio:.1f} times as slow."
                 if ratio > _AS_FAST
+                else f"about {1 / ratio:.1f} times as fast, with --micro-batch-tokens {fastest.settings.limit.tokens}."
+                if ratio * _WORTH_STREAMING * _AS_FAST < 1
                 else "faster, but not by enough to count on."
                 if ratio < 1 / _AS_FAST
                 else "no faster."

@@ -1,7 +1,7 @@
 """Where a model may run: the devices, their budgets and any device map."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -16,6 +16,7 @@ from shardwise.model.spec import ModelSpec
 from shardwise.options.model import ModelOptions
 from shardwise.planning.device_map import read_device_map
 from shardwise.planning.plan import DISK
+from shardwise.sizes import GIB, format_size
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,17 @@ class Site:
         return cls(
             options, read_device_map(given, spec.skeleton(), spec.sources), group, always_trace, cards_in(hardware)
         )
+
+    def notes_on_cards(self, hardware: Hardware) -> Iterator[str]:
+        """Where the options and the other machine do not go together."""
+        if self.cards and hardware.compute == [HOST]:
+            yield "This plan uses none of the cards, and its time is for a typical host."
+        for (device, room), card in zip(self.imagined.items(), self.cards, strict=True):
+            if hardware.budgets.get(device, 0) > card.gibibytes * GIB:
+                yield f"The budget of {device} is more than that card has. It can give about {format_size(room)}."
+        used = (card for device, card in zip(self.imagined, self.cards, strict=True) if device in hardware.budgets)
+        if self.options.dtype == "bfloat16" and not all(card.bfloat16 for card in used):
+            yield "A card has no bfloat16 arithmetic, so it is timed as float32. --dtype float16 is fast on it."
 
     def survey(self) -> Hardware:
         mapped = None

@@ -37,7 +37,7 @@ def besides_steps(passes: Passes, work: Training) -> Seconds:
     uses = passes.plan.memory_by_use[HOST]
     fresh = sum(uses.get(use, 0) for use in ("optimizer", "gradients", "activations")) / work.processes
     first_use = fresh * passes.overheads.first_use / (passes.rates.fresh_pages() * passes.share)
-    return total(_scoring(passes, work, work.evaluated), {MEMORY: first_use * bool(work.steps)})
+    return total(_scoring(passes, work, work.evaluated), {MEMORY: first_use * work.from_start})
 
 
 def _forward(passes: Passes, work: Workload, tokens: float, products: float = 1) -> Seconds:
@@ -91,7 +91,7 @@ def _step(passes: Passes, work: Training) -> Seconds:
     hidden = math.hypot(busy, *moved.values()) / (busy + sum(moved.values()))
     gathered = facts.dtype.itemsize if plan.settings.sharding.engine == "fsdp" else FLOAT
     slowdown = passes.overheads.gathering if plan.settings.sharding.stage == 3 else passes.overheads.between_processes
-    exchanging = costs.exchanging(count, gathered) * slowdown
+    exchanging = costs.exchanging(count, gathered, passes.rates.between(plan.first_device)) * slowdown
     return total(total(one_pass, moved, times=count * hidden), overlapped(update), {LINK: exchanging})
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
+import torch
+
 from shardwise.examples import LengthShares
 from shardwise.planning.activations import Footprint
 from shardwise.planning.costs import Costs
@@ -57,6 +59,8 @@ class Workload(ABC):
     def cheaper(self, facts: ModelFacts, plan: Plan) -> Iterator[Alternative]:
         """Changes that may save time, with the same number of tokens."""
         yield from filter(None, [self.in_four_bits(facts)])
+        if facts.dtype == torch.float32 and not facts.on_host:
+            yield Alternative("--dtype float16", replace(facts, dtype=torch.float16), self)
 
     def improved(self, facts: ModelFacts, plan: Plan, replan: Callable[["Workload"], Plan]) -> Plan:
         """Given a plan that fits, the final one. `replan` plans a variant of this job, which may not fit."""

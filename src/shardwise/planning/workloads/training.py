@@ -44,6 +44,8 @@ class Training(Workload):
     together: int = 1
     """Sequences that must share a pass."""
     steps: int = 1
+    from_start: bool = False
+    """Whether the steps include a process's first, which is slower."""
     evaluated: int = 0
     """The tokens that one process scores in all evaluations."""
     folder: Path | None = None

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from shardwise.machine.capabilities import capabilities
+from shardwise.machine.capabilities import GPU, capabilities
 from shardwise.machine.devices import HOST
+from shardwise.machine.rates import TYPICAL
 from shardwise.model.structure import Unit, Weight
 from shardwise.planning.costs import FLOAT, Costs
 from shardwise.planning.sharding import DDP, SINGLE
@@ -25,7 +26,6 @@ _ENGINE_CODE = {"ddp": 8 * MIB, "fsdp": 8 * MIB, "deepspeed": 160 * MIB}
 _SHARDED_FROM_STAGE = {"optimizer": 1, "gradients": 2, "weights": 3}
 MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": (), "adafactor": ()}
 """The parts of each optimizer's state that are as large as the weight."""
-_HOST_LINK, _ACCELERATOR_LINK = 1e9, 4e10  # bytes a second between processes
 
 
 @dataclass(frozen=True)
@@ -35,16 +35,18 @@ class TrainingCosts(Costs):
     def seconds(self, pace: Pace) -> float:
         passes = math.ceil(self.work.tokens / self._tokens)
         forward = passes * pace.per_pass + self.work.tokens * pace.per_token
-        return (3 + self.settings.checkpointing) * forward + self.exchanging(passes, FLOAT)
+        between = TYPICAL.between(HOST if self.facts.on_host else GPU)
+        return (3 + self.settings.checkpointing) * forward + self.exchanging(passes, FLOAT, between)
 
-    def exchanging(self, passes: int, gathered_size: int) -> float:
-        """The seconds that a step's traffic between processes takes, on a typical link."""
+    def exchanging(self, passes: int, gathered_size: int, between: float) -> float:
+        """The seconds that a step's traffic between processes takes, at this rate."""
         sharding = self.settings.sharding
         trained = sum(FLOAT * weight.count for weight in self._structure.weights if weight.trained)
-        sent = 2 * trained * (self.work.processes > 1)
-        if sharding.stage == 3:  # the weights travel for forward and for backward, and the gradients once
-            sent = passes * (2 * gathered_size * self._structure.parameters + trained) * (1 + 3 * sharding.offload)
-        return sent / (_HOST_LINK if self.facts.on_host else _ACCELERATOR_LINK)
+        if sharding.stage < 3:
+            return 2 * trained * (self.work.processes > 1) / between
+        # The weights travel for forward and for backward, and the gradients once.
+        sent = passes * (2 * gathered_size * self._structure.parameters + trained)
+        return sent / between + 3 * sharding.offload * sent / min(between, TYPICAL.between(GPU))
 
     def sharded(self, unit: Unit) -> Counter[str]:
         if not (stage := self.settings.sharding.stage):
