@@ -40,6 +40,10 @@ class Rates:
     def memory(self, device: str) -> float:
         return 2.5e10 if device == HOST else 1e12
 
+    def calls(self) -> float:
+        """Of torch's operations on tiny tensors, which stand for all that Python does."""
+        return 6e5
+
     def fresh_pages(self) -> float:
         """Of writing to host memory that the system must first supply, and of giving it back."""
         return 4e9
@@ -147,6 +151,9 @@ class MeasuredRates(Rates):
             measured[size] = _per_second(size, torch.ones(size // 4, device=device).sum)
         return measured[max(measured)]
 
+    def calls(self) -> float:
+        return _calls()
+
     def fresh_pages(self) -> float:
         return _fresh_pages(torch.get_num_threads())
 
@@ -207,6 +214,12 @@ def _arithmetic(linear: Linear, device: str, dtype: torch.dtype, threads: int) -
     rows, depth, outputs = (_ROWS, 6144, 512) if device == HOST else (2048, 2048, 2048)
     inputs, weight = (torch.ones(each, depth, dtype=dtype, device=device) for each in (rows, outputs))
     return _per_second(2 * rows * depth * outputs, lambda: linear(inputs, weight))
+
+
+@cache
+def _calls() -> float:
+    tiny = torch.ones(8)
+    return _per_second(3, lambda: tiny.add(tiny).view(2, 4).relu(), _SECONDS / 4)
 
 
 @cache

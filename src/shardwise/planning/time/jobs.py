@@ -105,7 +105,9 @@ def _generating(passes: Passes, work: Generating) -> Seconds:
 
     def step(passes: Passes, rows: float) -> Seconds:
         return total(
-            passes.blocks(rows, keys, step=True), passes.head(rows), {ARITHMETIC: _STEP_SECONDS + _ROW_SECONDS * rows}
+            passes.blocks(rows, keys, step=True),
+            passes.head(rows),
+            {ARITHMETIC: (_STEP_SECONDS + _ROW_SECONDS * rows) * passes.python},
         )
 
     decoding = total(step(passes, rows), times=steps)
@@ -119,7 +121,7 @@ def _generating(passes: Passes, work: Generating) -> Seconds:
         drafting = total(step(drafter, prompts * limit.draft.width), times=depth * share)
         decoding = total(step(passes, prompts * (nodes + 1)), drafting, times=math.ceil(steps / gained))
     blocks = len(passes.facts.structure.blocks) * passes.facts.fast.replay
-    once = {ARITHMETIC: _RECORDING * blocks * passes.overheads.block}
+    once = {ARITHMETIC: _RECORDING * blocks * passes.overheads.block * passes.python}
     return total(total(total(reading, times=reads), passes.head(prompts), decoding, times=batches), once)
 
 

@@ -20,6 +20,8 @@ class Overheads:
     """The same for a product of few rows."""
     unpacking: float
     """Operations for each quantised number that is read."""
+    uncached: float = 0
+    """The share of the work outside products that follows the speed of memory, and not that of arithmetic."""
     update: float = 1
     """How many times as long the optimizer takes as reading the bytes that it moves."""
     weight_gradient: float = 1
@@ -51,28 +53,29 @@ class Overheads:
 
 
 ON_HOST = Overheads(
-    block=3.7e-4,
-    replayed_block=4e-5,
+    block=1.5e-4,
+    replayed_block=3e-5,
     expert=1e-4,
-    activation=130,
-    logit=430,
-    attention=1.3,
-    few_rows=0.89,
+    activation=120,
+    logit=340,
+    attention=1,
+    few_rows=1.25,
     unpacking=2.4,
-    update=0.92,
-    weight_gradient=0.99,
-    repacking=29,
-    widening=21,
-    fresh_activations=5.6,
+    uncached=0.73,
+    update=1,
+    weight_gradient=1.1,
+    repacking=50,
+    widening=17,
+    fresh_activations=8.2,
     fresh_logits=11,
-    fresh_weights=4.5,
-    mapping=0.37,
-    disk=1.1,
-    matrix=2e-4,
-    streamed_matrix=2e-4,
-    drafting=0.2,
-    first_use=1.3,
-    between_processes=1.1,
-    gathering=3,
+    fresh_weights=2.5,
+    mapping=0.38,
+    disk=1.4,
+    matrix=2.2e-4,
+    streamed_matrix=9e-5,
+    drafting=1.15,
+    first_use=1.6,
+    between_processes=0.95,
+    gathering=2.5,
 )
 ON_ACCELERATOR = Overheads(1e-3, 1.7e-4, 6e-5, 8, 2500, 1.5, 1, 100)

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from shardwise.machine.devices import HOST
-from shardwise.machine.rates import Rates
+from shardwise.machine.rates import TYPICAL, Rates
 from shardwise.model.structure import Unit, Weight
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import DISK, Plan
@@ -21,6 +21,7 @@ Seconds = Mapping[str, float]
 
 
 _FEW_ROWS = 64
+_BYTES_FOR_AN_OPERATION, _CALLS_A_SECOND = 0.28, TYPICAL.calls()
 _QUANTISED_A_SECOND = 2e8
 
 
@@ -68,10 +69,20 @@ class Passes:
         return {MEMORY: size / (self.rates.fresh_pages() * self.share)}
 
     def elementwise(self, size: float) -> Seconds:
-        """On the host, activations stay in the processor's cache, whose speed follows that of its arithmetic."""
+        """On the host, it is partly in the processor's cache, whose speed follows that of its arithmetic."""
         if not self.facts.on_host:
             return {MEMORY: size / self.bandwidth(self.plan.first_device)}
-        return {ARITHMETIC: size / self.throughput(HOST)}
+        return {ARITHMETIC: size * self._operation(HOST)}
+
+    def _operation(self, device: str) -> float:
+        """The seconds of an operation outside a matrix product."""
+        share = self.overheads.uncached
+        return (1 - share) / self.throughput(device) + share * _BYTES_FOR_AN_OPERATION / self.bandwidth(device)
+
+    @cached_property
+    def python(self) -> float:
+        """How many times as long Python takes here as in the overheads."""
+        return _CALLS_A_SECOND / self.rates.calls() if self.facts.on_host else 1
 
     def blocks(
         self, tokens: float, keys: float, *, encoder: bool = False, step: bool = False, products: float = 1
@@ -90,6 +101,7 @@ class Passes:
         python += costs.expert * sum(
             weight.shape[0] * _chosen(weight, tokens) for weight in matrices if weight.active_experts
         )
+        python *= self.python
         cached = sum(cache.per_token for cache in self.facts.caches.values()) * self.facts.dtype.itemsize
         work = total(
             self._products(units, tokens, products),
@@ -106,7 +118,7 @@ class Passes:
     def head(self, rows: float, chunks: int = 1, products: float = 1) -> Seconds:
         units = [unit for unit in self.facts.structure.units if unit.stack is None and not unit.lookup_only]
         count, costs = rows * self.facts.structure.vocabulary, self.overheads
-        logits = {ARITHMETIC: count * costs.logit / self.throughput(self.plan.first_device)}
+        logits = {ARITHMETIC: count * costs.logit * self._operation(self.plan.first_device)}
         multiplying = total(self._products(units, rows / chunks, products), times=chunks)
         return total(multiplying, logits, self.fresh(count * costs.fresh_logits))
 
@@ -116,16 +128,20 @@ class Passes:
             chosen = 1 - (1 - share) ** tokens
             many = tokens * share > _FEW_ROWS
             narrow = many and size < count * self.facts.dtype.itemsize
-            each = costs.unpacking * bool(packed) + costs.repacking * many + costs.widening * narrow
-            operations = 2 * active * tokens * products * (1 if many else costs.few_rows) + chosen * count * each
-            parts[ARITHMETIC] += repeats * operations / self.throughput(place.computes)
+            multiplying = 2 * active * tokens * products * (1 if many else costs.few_rows)
+            unpacking = chosen * count * costs.unpacking * bool(packed)
+            copying = chosen * count * (costs.repacking * many + costs.widening * narrow)
+            parts[ARITHMETIC] += repeats * (multiplying + unpacking) / self.throughput(place.computes)
+            parts[ARITHMETIC] += repeats * copying * self._operation(place.computes)
             widened += repeats * count * narrow
             missed = 1 - place.kept
             parts[MEMORY] += repeats * chosen * size / self.bandwidth(place.computes)
             for cause, rate in self._stages(place):
                 parts[cause] += repeats * chosen * missed * size / rate
             if place.stored == DISK and self.facts.on_host:
-                mapping += repeats * (costs.streamed_matrix + costs.mapping * chosen * missed * size / self._mapping)
+                mapping += repeats * (
+                    costs.streamed_matrix * self.python + costs.mapping * chosen * missed * size / self._mapping
+                )
             if packed == "on reading" and place.stored == DISK:
                 parts[ARITHMETIC] += repeats * chosen * missed * count / _QUANTISED_A_SECOND
         return total(overlapped(parts), {MEMORY: mapping}, self.fresh(widened * costs.fresh_weights))

@@ -56,6 +56,9 @@ class TrainingCosts(Costs):
 
     def of_device(self, device: str) -> Counter[str]:
         gradient = max((self._temporary_gradient(weight, device) for weight in self._structure.weights), default=0)
+        gradient *= (
+            self.settings.sharding.engine != "fsdp"
+        )  # it is freed before the flat copy is made, and is no larger
         return super().of_device(device) + Counter(gradients=gradient, communication=self._communication())
 
     def of_host(self, runtime: int, devices: Collection[str]) -> Counter[str]:
