@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import subprocess
 import sys
@@ -60,7 +61,7 @@ JOBS = [
     (GPT2, f"{TRAIN} --objective grpo --data ASKED --reward-funcs REWARD --max-completion-length 32 --batch-size 2"),
 ]
 _SMALL, _MIDDLE, _T5 = "EleutherAI/pythia-70m", "openai-community/gpt2", "google-t5/t5-small"
-_DEEP = LLAMA.replace("135", "360")
+_DEEP, _MIXTURE = LLAMA.replace("135", "360"), "random/mixture"
 CALIBRATION = [
     (model, job)
     for model in (_SMALL, _MIDDLE, _DEEP, _T5)
@@ -92,6 +93,8 @@ CALIBRATION += [
     (_DEEP, "generate PROMPT:30 --max-new-tokens 16 --max-memory cpu=900MiB --speculate off COLD"),
     (_DEEP, "generate PROMPT:30 --max-new-tokens 48 --max-memory cpu=900MiB --speculate self COLD"),
     (_MIDDLE, "generate PROMPT:30 --max-new-tokens 12 --max-memory cpu=700MiB --speculate off COLD"),
+    (_MIXTURE, "generate PROMPT:30 --max-new-tokens 48 --max-memory cpu=800MiB"),
+    (_MIXTURE, "generate PROMPT:100 --max-new-tokens 24 --max-memory cpu=900MiB"),
 ]
 """Other models than those of JOBS. The constants of the time's forecast are set on these."""
 _WHEN_COLD = (
@@ -119,10 +122,23 @@ def _measure(command):
         return sum(peaks.values()), errors.read()
 
 
+def _random_mixture(folder):
+    import torch
+    import transformers
+
+    sizes = {"hidden_size": 768, "moe_intermediate_size": 640, "num_attention_heads": 12, "num_hidden_layers": 16}
+    config = transformers.Qwen3MoeConfig(**sizes, num_experts=24, num_experts_per_tok=4, vocab_size=50304)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(_SMALL).save_pretrained(folder)
+    os.sync()
+    return str(folder)
+
+
 def compare(model, job, data, *, forecast=True):
     """The forecast and the measurement, of the peak and then of the time."""
     text = (data / "wikitext2_test.txt").read_text()[:9000]
     with tempfile.TemporaryDirectory() as scratch:
+        model = _random_mixture(Path(scratch, "mixture")) if model == _MIXTURE else model
         Path(scratch, "text.txt").write_text(text)
         Path(scratch, "asked.jsonl").write_text(
             "\n".join(json.dumps({"prompt": text[at:][:300]}) for at in range(0, 2000, 500))

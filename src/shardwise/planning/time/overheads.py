@@ -55,7 +55,7 @@ class Overheads:
 ON_HOST = Overheads(
     block=1.5e-4,
     replayed_block=3e-5,
-    expert=1e-4,
+    expert=1.2e-4,
     activation=120,
     logit=340,
     attention=1,
