@@ -13,6 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.cold import weight_files
+
 GPT2, NEOX, LLAMA, T5 = (
     "distilbert/distilgpt2",
     "EleutherAI/pythia-160m",
@@ -167,6 +169,10 @@ def compare(model, job, data, *, forecast=True):
         if forecast:
             dry_run = subprocess.run([*command, "--dry-run", "--json"], capture_output=True, check=True)
             planned = json.loads(dry_run.stdout)
+        for path in () if "COLD" in job else weight_files(model):  # an idle system may have dropped them
+            with path.open("rb") as file:
+                while file.read(1 << 24):
+                    pass
         peak, errors = _measure(command)
         seconds = sum(map(float, re.findall(r"tokens in ([\d.]+) s", errors)))
         if words[0] == "train":

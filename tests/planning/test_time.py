@@ -12,6 +12,8 @@ from benchmarks.plans import PUBLISHED
 from shardwise import ShardwiseError
 from shardwise.machine import rates
 from shardwise.machine.cards import CARDS, cards_in
+from shardwise.machine.host import resident_memory
+from shardwise.sizes import MIB
 from tests.support import oracle
 
 
@@ -139,3 +141,15 @@ def test_plan_takes_the_faster_number_of_processes(gptj):
         shardwise.plan(gptj, task="train", hardware="2x80GiB", processes=count).seconds for count in (1, 2, None)
     )
     assert chosen == one < two
+
+
+@pytest.mark.parametrize(("disk", "drafts"), [(2.8e9, True), (2e10, False)])
+def test_auto_drafts_when_the_forecast_is_shorter_with_a_draft(tmp_path, monkeypatch, disk, drafts):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
+    transformers.GPTNeoXConfig(**sizes, dtype="float16").save_pretrained(tmp_path)
+    given = {"arithmetic": 2.2e11, "memory": 1.8e10, "storage": disk, "calls": 4e5, "fresh_pages": 3e9, "is_cold": True}
+    for name, rate in given.items():
+        monkeypatch.setattr(rates.MeasuredRates, name, lambda *_, rate=rate: rate)
+    budget = {"cpu": resident_memory() + 640 * MIB}
+    found = shardwise.plan(tmp_path, device="cpu", max_memory=budget, max_length=96, max_new_tokens=64).settings.limit
+    assert (found.draft is not None and found.draft.kind == "self") == drafts

@@ -98,7 +98,8 @@ class Planner:
         if plan.strategy != "resident":
             self.rates.unloaded = max(plan.peak_bytes[HOST] - resident_memory(), 0)
         machine = self._machine(held or {})
-        plan = work.improved(self._facts, plan, lambda variant: self._replan(self._facts, machine, variant, current))
+        replan = partial(self._replan, self._facts, machine, current=current)
+        plan = work.improved(self._facts, plan, replan, partial(self._timer.seconds, self._facts, work))
         plan = self.timed(replace(plan, notes=plan.notes + self._notes), work, held)
         if current is None and (packed := self._facts.with_quantised_experts()):
             note = (
@@ -115,7 +116,8 @@ class Planner:
     def _changes(self, plan: Plan, work: Workload, machine: Hardware) -> Iterator[Changed]:
         def planned(facts: ModelFacts, machine: Hardware, work: Workload) -> Plan:
             first = self._replan(facts, machine, work)
-            return work.improved(facts, first, partial(self._replan, facts, machine)) if first.fits else first
+            replan, seconds = partial(self._replan, facts, machine), partial(self._timer.seconds, facts, work)
+            return work.improved(facts, first, replan, seconds) if first.fits else first
 
         for flags, facts, job in work.cheaper(self._facts, plan):
             yield flags, facts, job, planned(facts, machine, job)

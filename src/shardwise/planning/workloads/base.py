@@ -62,8 +62,13 @@ class Workload(ABC):
         if facts.dtype == torch.float32 and not facts.on_host:
             yield Alternative("--dtype float16", replace(facts, dtype=torch.float16), self)
 
-    def improved(self, facts: ModelFacts, plan: Plan, replan: Callable[["Workload"], Plan]) -> Plan:
-        """Given a plan that fits, the final one. `replan` plans a variant of this job, which may not fit."""
+    def improved(
+        self, facts: ModelFacts, plan: Plan, replan: Callable[["Workload"], Plan], seconds: Callable[[Plan], float]
+    ) -> Plan:
+        """Given a plan that fits, the final one. `replan` plans a variant of this job, which may not fit.
+
+        `seconds` gives this job's time under a plan.
+        """
         return plan
 
     def in_four_bits(self, facts: ModelFacts) -> Alternative | None:

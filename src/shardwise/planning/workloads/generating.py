@@ -79,7 +79,9 @@ class Generating(Workload):
         """Whether prompts can join a running decoding, over a cache that lasts."""
         return facts.fast.joining and self.length + self.new_tokens <= facts.structure.rope_rescale_from
 
-    def improved(self, facts: ModelFacts, plan: Plan, replan: Callable[[Workload], Plan]) -> Plan:
+    def improved(
+        self, facts: ModelFacts, plan: Plan, replan: Callable[[Workload], Plan], seconds: Callable[[Plan], float]
+    ) -> Plan:
         """A model that is called again gets a larger cache if there is room, for more prefixes and longer ones.
 
         On an accelerator the first call gets it, because a new cache needs a new graph.

@@ -16,9 +16,11 @@ from shardwise.runtime.limits import MOST_DRAFTED, DraftLimit
 from shardwise.sizes import MIB
 
 Wanted = Literal["auto", "off", "self", "lookup", "assistant"]
+_Replan = Callable[[Workload], Plan]
+_Seconds = Callable[[Plan], float]
 
 _LEAST_STREAMED = 32 * MIB  # less is read faster than Python drafts
-_WORTH_DRAFTING = 1.2
+_WORTH_DRAFTING = 1.1
 _DRAFTED_A_SECOND = 2e8  # weights that are quantised
 _DECODED_PACKED = 0.35  # a draft step takes as long as multiplying this share of its rows in full
 
@@ -51,8 +53,8 @@ class Speculating(Generating):
     assistant_share: float = 0
     """The assistant's active weights, as a share of the model's."""
 
-    def improved(self, facts: ModelFacts, plan: Plan, replan: Callable[[Workload], Plan]) -> Plan:
-        return super().improved(facts, self._with_draft(facts, plan, replan), replan)
+    def improved(self, facts: ModelFacts, plan: Plan, replan: _Replan, seconds: _Seconds) -> Plan:
+        return super().improved(facts, self._with_draft(facts, plan, replan, seconds), replan, seconds)
 
     def cheaper(self, facts: ModelFacts, plan: Plan) -> Iterator[Alternative]:
         yield from super().cheaper(facts, plan)
@@ -63,13 +65,13 @@ class Speculating(Generating):
                 f"--batch-size {min(self.prompts, 64)}", facts, replace(self, batch_size=min(self.prompts, 64))
             )
 
-    def _with_draft(self, facts: ModelFacts, plan: Plan, replan: Callable[[Workload], Plan]) -> Plan:
+    def _with_draft(self, facts: ModelFacts, plan: Plan, replan: _Replan, seconds: _Seconds) -> Plan:
         if self.wanted == "off" or (self.wanted == "auto" and not _reading_is_slow(facts, plan)):
             return plan
         if reason := next(self._obstacles(facts, plan, self.wanted), None):
             return self._plain(plan, reason)
         if self.wanted == "auto":
-            return self._fastest(facts, plan, replan)
+            return self._fastest(facts, plan, replan, seconds)
         for nodes in (MOST_DRAFTED, 16, 4):
             found = self._planned(facts, replan, DraftLimit(self.wanted, nodes), timed=_reading_is_slow(facts, plan))
             if found.fits:
@@ -97,17 +99,15 @@ class Speculating(Generating):
             if sum(map(facts.draft_bytes, streamed)) > 0.75 * streamed_bytes(facts, plan.places):
                 yield "the streamed weights are about as small as a draft of them"
 
-    def _fastest(self, facts: ModelFacts, plain: Plan, replan: Callable[[Workload], Plan]) -> Plan:
+    def _fastest(self, facts: ModelFacts, plain: Plan, replan: _Replan, seconds: _Seconds) -> Plan:
         """The self draft if it repays its making, and otherwise lookup, which costs little when it finds nothing."""
         if any(unit.experts.weights and plain.places[unit.name].streamed for unit in facts.structure.units):
             return plain
         prompts, times = plain.settings.limit.prompts, _times(facts, plain)
-        steps = self.new_tokens * self.prompts / prompts
-        to_beat = steps * (times.of_pass + prompts * times.of_row) / _WORTH_DRAFTING
         if not any(self._obstacles(facts, plain, "self")):
             for nodes in (MOST_DRAFTED, 16):
                 found = self._planned(facts, replan, DraftLimit("self", nodes), timed=True)
-                if found.fits and self._seconds(facts, found) < to_beat:
+                if found.fits and (self._making(facts, found) + seconds(found)) * _WORTH_DRAFTING < seconds(plain):
                     return found
         if 4 * prompts * times.of_row > times.of_pass:
             return plain
@@ -115,17 +115,13 @@ class Speculating(Generating):
         same_batch = found.settings.limit.prompts == prompts
         return found if found.fits and same_batch and _times(facts, found).of_pass < 1.02 * times.of_pass else plain
 
-    def _seconds(self, facts: ModelFacts, plan: Plan) -> float:
-        times, limit = _times(facts, plan), plan.settings.limit
-        assert limit.draft is not None
+    def _making(self, facts: ModelFacts, plan: Plan) -> float:
+        """The seconds that the self draft takes before its first use."""
         streamed = (unit for unit in facts.structure.units if plan.places[unit.name].streamed)
-        making = times.of_pass + sum(each.count for unit in streamed for each in unit.drafted) / _DRAFTED_A_SECOND
-        trees = self.new_tokens * self.prompts / limit.prompts / expected_tokens(limit.draft)
-        return making * (not self.drafts_made) + trees * times.of_tree(limit.draft, limit.prompts)
+        quantising = sum(each.count for unit in streamed for each in unit.drafted) / _DRAFTED_A_SECOND
+        return 0 if self.drafts_made else _times(facts, plan).of_pass + quantising
 
-    def _planned(
-        self, facts: ModelFacts, replan: Callable[[Workload], Plan], draft: DraftLimit, *, timed: bool
-    ) -> Plan:
+    def _planned(self, facts: ModelFacts, replan: _Replan, draft: DraftLimit, *, timed: bool) -> Plan:
         """If it is `timed`, its trees are cut where one more node or step would cost more than it is likely to gain."""
         plan = replan(replace(self, draft=draft))
         limit = plan.settings.limit
