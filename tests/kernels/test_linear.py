@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwise.kernels import library
-from shardwise.kernels.linear import linear
+from shardwise.kernels.linear import add_product, linear
 from shardwise.kernels.packed.four_bits import FourBits
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -100,7 +100,7 @@ def test_products_of_ever_new_shapes_do_not_pile_up_memory():
     script = """
 import torch
 from shardwise.machine.host import resident_memory
-from shardwise.kernels.linear import linear
+from shardwise.kernels.linear import add_product, linear
 from shardwise.machine.process import process_settings
 (call := process_settings(frugal=False)).__enter__()
 weight = torch.ones(256, 256)
@@ -112,3 +112,12 @@ print((resident_memory() - before) >> 20)
 """
     inherited = {name: value for name, value in os.environ.items() if "CACHE_CAPACITY" not in name}
     assert int(subprocess.check_output([sys.executable, "-c", script], env=inherited)) < 40
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+def test_transposed_products_are_right_by_either_library(monkeypatch, onednn):
+    monkeypatch.setattr("shardwise.kernels.linear._ONEDNN_ALWAYS", onednn and torch.backends.mkldnn.is_available())
+    left, right, total = torch.randn(90, 70).T, torch.randn(90, 50).T, torch.ones(70, 50)
+    add_product(total, left, right, 2)
+    for found in (linear(left, right), (total - 1) / 2):
+        torch.testing.assert_close(found, left @ right.T, atol=1e-4, rtol=0)

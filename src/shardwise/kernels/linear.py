@@ -1,7 +1,9 @@
 """Matrix products by the fastest route for their size. Autograd tracks none of them."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -10,12 +12,23 @@ from torch.nn import functional
 from shardwise.kernels.library import KernelCall, in_turn, launch, variant
 from shardwise.kernels.matrix import Matrix, PackedMatrix, Stored, is_readable, is_transposed
 
+
+def _is_intel() -> bool:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as facts:
+        return "GenuineIntel" in facts.read(256)
+    return False
+
+
 FEW_ROWS = 32
 STACK_BYTES = 400 << 10
 """What some_rows.c takes on each thread's stack."""
 _SOME_ROWS = {"avx2": range(5, 65), "avx512": range(13, 65)}
 _BAND_NUMBERS, _DEVICE_BAND_NUMBERS = 1 << 20, 1 << 25
-_ONEDNN = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
+_CAPABILITY = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
+# torch's default, MKL, is slow for a wide head, and leaves AVX-512 unused on AMD processors. Elsewhere it is up to
+# twice as fast as oneDNN if a matrix is transposed.
+_ONEDNN_IF_CONTIGUOUS = _CAPABILITY in ("AVX2", "AVX512")
+_ONEDNN_ALWAYS = _CAPABILITY == "AVX512" and not _is_intel()
 
 
 def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
@@ -27,8 +40,7 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         return _in_place(x.float().contiguous(), Stored(weight), bias).to(x.dtype)
     if x.is_cpu and x.dtype is torch.float32 and x.numel() and outputs:
         weight = weight.to(x.dtype)
-        # torch's default, MKL, leaves AVX-512 unused on AMD processors, and is slow for a wide head.
-        if _ONEDNN == "AVX512" or (_ONEDNN == "AVX2" and x.is_contiguous() and weight.is_contiguous()):
+        if _ONEDNN_ALWAYS or (_ONEDNN_IF_CONTIGUOUS and x.is_contiguous() and weight.is_contiguous()):
             dense = weight if weight.T.is_contiguous() else weight.contiguous()
             bias = None if bias is None else bias.float().contiguous()
             y: Tensor = torch.ops.mkldnn._linear_pointwise(x, dense, bias, "none", [], "")
@@ -85,7 +97,7 @@ def torch_linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tenso
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, factor: float = 1.0) -> None:
     """`total += factor * left @ right.T`, with no second matrix of the total's size."""
-    if left.dtype is total.dtype and not (total.is_cpu and _ONEDNN == "AVX512"):
+    if left.dtype is total.dtype and not (total.is_cpu and _ONEDNN_ALWAYS):
         total.addmm_(left, right.T, alpha=factor)
         return
     rows = max((_BAND_NUMBERS if total.is_cpu else _DEVICE_BAND_NUMBERS) // total.shape[1], 1)
