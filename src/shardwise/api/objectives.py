@@ -163,7 +163,9 @@ def _sampling_settings(own: GenerationConfig, options: TrainOptions, root: Root)
         max_new_tokens=options.max_completion_length,
         num_return_sequences=options.num_generations,
     )
-    return Settings(GenerationConfig(**tokens), how, root.model, root.structure)
+    settings = Settings(GenerationConfig(**tokens), how, root.model, root.structure)
+    settings.samples_as_torch = False
+    return settings
 
 
 def _sample(

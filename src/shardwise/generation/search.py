@@ -77,7 +77,11 @@ class Search(ABC):
         the step, so a draft may look at it first.
         """
         while len(self._noises) <= ahead:
-            self._noises.append(torch.empty(self._settings.rows, vocabulary).exponential_(generator=self._generator))
+            noise = torch.empty(self._settings.rows, vocabulary)
+            if self._settings.samples_as_torch:
+                self._noises.append(noise.exponential_(generator=self._generator))
+            else:
+                self._noises.append(noise.uniform_(generator=self._generator).log_().neg_())
         return self._noises[ahead]
 
     @cached_property

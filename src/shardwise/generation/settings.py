@@ -70,6 +70,8 @@ class Settings:
         self.end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends or ())
         self.options, self.seed = options, options.seed
         self.schema: Schema | None = None
+        self.samples_as_torch = True
+        """Whether a seed gives the tokens that torch.multinomial does. Other noise is several times as fast."""
         self.searches_beams: bool = config.num_beams > 1
         self.rows: int = config.num_beams if self.searches_beams else config.num_return_sequences
         self.candidates: int = max(2, 1 + len(self.end_tokens)) * config.num_beams
