@@ -20,7 +20,6 @@ _Replan = Callable[[Workload], Plan]
 _Seconds = Callable[[Plan], float]
 
 _LEAST_STREAMED = 32 * MIB  # less is read faster than Python drafts
-_WORTH_DRAFTING = 1.1
 _DRAFTED_A_SECOND = 2e8  # weights that are quantised
 _DECODED_PACKED = 0.35  # a draft step takes as long as multiplying this share of its rows in full
 
@@ -107,7 +106,7 @@ class Speculating(Generating):
         if not any(self._obstacles(facts, plain, "self")):
             for nodes in (MOST_DRAFTED, 16):
                 found = self._planned(facts, replan, DraftLimit("self", nodes), timed=True)
-                if found.fits and (self._making(facts, found) + seconds(found)) * _WORTH_DRAFTING < seconds(plain):
+                if found.fits and self._making(facts, found) + seconds(found) < seconds(plain):
                     return found
         if 4 * prompts * times.of_row > times.of_pass:
             return plain
