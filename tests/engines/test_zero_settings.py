@@ -47,7 +47,7 @@ NAMED_IN_THE_NOTE = """
     data_types dataloader_drop_last datastates_ckpt deterministic_mode disable_allgather disable_python_gc dump_state
     eigenvalue elasticity expert_parallel flops_profiler gradient_predivide_factor graph_harvesting hybrid_engine
     log_level managed_gradient_accumulation memory_breakdown nebula pipeline prescale_gradients quantization
-    seq_parallel_communication_data_type sparse_gradients steps_per_print tensor_parallel
+    seq_parallel_communication_data_type sequence_parallel_size sparse_gradients steps_per_print tensor_parallel
     tensorboard timers use_data_before_expert_parallelism vocabulary_size wall_clock_breakdown wandb
     weight_quantization zero_allow_untested_optimizer zero_force_ds_cpu_optimizer
 """
@@ -107,7 +107,7 @@ def deepspeeds_keys():
         for spelling in (name, field.alias or name)
         if f"{name}." not in sections
     }
-    asked = set()
+    asked = {"sequence_parallel_size"}  # DeepSpeed asks for it only if an earlier test has started its process group
 
     class Recording(dict):
         def __contains__(self, key):

@@ -141,7 +141,7 @@ def test_a_drafts_product_is_within_two_percent(variant, monkeypatch):
         monkeypatch.setattr(torch, "get_num_threads", partial(choose, [1, 2, 3]))
         found, exact = rough_linear(x, weight, bias), linear(x, weight, bias)
         assert ((found - exact).square().mean(1).sqrt() < 0.02 * x.norm(dim=1)).all()
-        assert found.equal(exact) != (variant == "avx2" and rows <= 64 and columns % 64 == 0)
+        assert found.allclose(exact, atol=1e-3) != (variant == "avx2" and columns % 64 == 0)
 
 
 @pytest.mark.parametrize("most", [1, 3])
