@@ -57,6 +57,11 @@ def _on_host(tensor, storage):
     return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).data
 
 
+def _histogram(values, *args, **kwargs):
+    """A GPU counts integers too, and a CPU does not."""
+    return torch.histc(values.double(), *args, **kwargs).to(values.dtype)
+
+
 def _tensors(value):
     if isinstance(value, list | tuple):
         return [tensor for each in value for tensor in _tensors(each)]
@@ -75,7 +80,7 @@ class Kernel:
 
     def __call__(self, *args, **kwargs):
         devices, reads, writes, originals, resizable = set(), [], [], {}, []
-        run, waits = self.operation, self.waits
+        run, waits = _histogram if self.operation is aten.histc.default else self.operation, self.waits
 
         def on_host(name, value):
             nonlocal run, waits
