@@ -35,7 +35,7 @@ def job(kind, **changes):
 def assert_trains_as_peft(tmp_path, base, settings):
     """PEFT takes over after our first step, and so does a resumed run of ours."""
     first = shardwise.train(**settings | {"max_steps": 1}, output_dir=tmp_path / "run")
-    model = peft.PeftModel.from_pretrained(base, first.output_dir / "adapter", is_trainable=True)
+    model = peft.PeftModel.from_pretrained(base, first.output_dir / "adapter", is_trainable=True, torch_device="cpu")
     learned = {name: each for name, each in model.named_parameters() if "lora_B" in name}
     assert len(learned) == 2 * (1 + len(settings["lora_target_parameters"]))
     assert all(each.abs().max() > 0 for each in learned.values())

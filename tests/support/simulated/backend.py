@@ -105,6 +105,8 @@ def install():
     for operation in (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default):
         libraries["aten"].impl(operation, operations.Kernel(operation), "PrivateUse1")
     libraries["aten"].impl("_copy_from", operations.copy, "PrivateUse1")
+    # torch would resolve a lazy conjugate by a copy, which comes back here without end.
+    libraries["aten"].impl("_copy_from", torch.library.fallthrough_kernel, "Conjugate")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         libraries["aten"].impl("scaled_dot_product_attention", operations.attention, key)
     libraries["_"].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")

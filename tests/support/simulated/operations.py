@@ -54,7 +54,8 @@ def _on_host(tensor, storage):
     if (flat := storage.flat.get(tensor.dtype)) is None:
         with torch.inference_mode(False):
             flat = storage.flat[tensor.dtype] = torch.empty(0, dtype=tensor.dtype, device=HOST).set_(storage.backing)
-    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).data
+    host = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).data
+    return host.conj() if tensor.is_conj() else host
 
 
 def _histogram(values, *args, **kwargs):
