@@ -88,7 +88,9 @@ def test_a_bias_that_is_added_after_the_head_counts(tmp_path):
 @pytest.mark.parametrize("family", CURRENT)
 def test_bfloat16_is_close(checkpoint, family):
     lm = shardwise.load(checkpoint(family), dtype="bfloat16")
-    oracle.assert_scores_alike(lm, models.reference(checkpoint(family)), tolerance=1)
+    wide, narrow = (models.reference(checkpoint(family), dtype) for dtype in (torch.float32, torch.bfloat16))
+    plain_error = max(abs(oracle.logprob(narrow, *pair) - oracle.logprob(wide, *pair)) for pair in oracle.PAIRS)
+    oracle.assert_scores_alike(lm, wide, tolerance=max(1, plain_error))
     assert len(lm.generate(oracle.PROMPTS, num_beams=2, min_new_tokens=3, max_new_tokens=3)[0][0].token_ids) == 3
 
 

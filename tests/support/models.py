@@ -53,6 +53,7 @@ _LATENT |= {"kv_lora_rank": 12, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v
 _DELTA_NET = _GROUPED | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"] * 2}
 _DELTA_NET |= {"linear_key_head_dim": 8, "linear_value_head_dim": 6}
 _DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_DELTA_NET |= {"rms_norm_eps": 1e-2}  # or the gated norm magnifies the rounding of outputs that are nearly zero
 _MAMBA_2 = _GROUPED | {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
 # Attention with sinks, latents, another block's keys or a temperature, and logits that are capped or scaled.
 VARIANTS = {
