@@ -108,3 +108,8 @@ def test_the_probe_leaves_experts_to_the_model_if_ours_differ(monkeypatch):
     assert not any(weight.active_experts for weight in lm._session.root.structure.weights)
     monkeypatch.setattr(experts, "_mixture", None)
     oracle.assert_scores_alike(lm, models.reference(folder))
+
+
+def test_a_config_that_chooses_more_experts_than_there_are_is_refused():
+    with pytest.raises(shardwise.ShardwiseError, match="each token to 9 experts, but a block has at most 8"):
+        shardwise.load(mixtures.folder("qwen3_moe", num_experts_per_tok=9)).generate("Hi", max_new_tokens=1)

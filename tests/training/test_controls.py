@@ -36,6 +36,15 @@ def test_a_new_run_goes_on_from_an_adapter_and_its_new_tokens(job, tmp_path):
     assert line["reward_margin"] == pytest.approx(0, abs=1e-5)  # the reference has the adapter too
 
 
+@pytest.mark.parametrize("sibling", [False, True])
+def test_an_adapter_from_another_base_says_that_only_its_new_rows_are_taken(job, tmp_path, caplog, sibling):
+    first = shardwise.train(**job | {"output_dir": tmp_path / "first"}, lora_rank=2)
+    base = models.reference(job["model"])
+    base.get_input_embeddings().weight.data *= 1 + sibling
+    shardwise.train(**job | {"model": models.save(base, tmp_path / "base")}, lora_init=first.output_dir)
+    assert ("Only its rows for new tokens are taken" in caplog.text) == sibling
+
+
 def test_warmup_is_a_share_of_the_steps_rounded_up(job):
     run = shardwise.train(**job | {"max_steps": 5, "learning_rate": 0.1}, warmup_ratio=0.3)
     assert [line["learning_rate"] for line in run.metrics] == [0, 0.05, 0.1, 0.1, 0.1]

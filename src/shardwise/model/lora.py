@@ -53,6 +53,11 @@ class Lora:
         }
         return Adapter(self.spec.name, settings | {"inference_mode": True}, tensors)
 
+    def token_matrices_in(self, adapter: Adapter) -> list[tuple[TensorSource, TensorSource]]:
+        """Each matrix of which only new tokens' rows are trained: as the adapter has it, and as the base has it."""
+        names = [name for name in self.spec.trained if name.endswith(NEW_ROWS) and _key(name) in adapter.tensors]
+        return [(adapter.tensors[_key(name)], self.spec.sources[_matrix_of(name)]) for name in names]
+
     def resumed(self, adapter: Adapter) -> ModelSpec:
         sources, learned = self.spec.sources, {}
         for name in self.spec.trained:

@@ -1,9 +1,12 @@
 """Goes on from an adapter that exists: its settings become the run's, and its tensors the starting weights."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
+
+import torch
 
 from shardwise.errors import ShardwiseError, some_of
 from shardwise.files.checkpoint import RUN_FILE
@@ -14,8 +17,12 @@ from shardwise.model.lora import Lora
 from shardwise.model.spec import ModelSpec
 from shardwise.options.base import flag
 from shardwise.options.training import LoraOptions
+from shardwise.weights.sources import TensorSource
+
+logger = logging.getLogger(__name__)
 
 Options = TypeVar("Options", bound=LoraOptions)
+_COMPARED_ROWS = 64
 _REMEDY = "Give the --model that it was trained on, or merge it with `shardwise export` and train on the result."
 
 
@@ -91,4 +98,16 @@ def started_from(adapter: Adapter, lora: Lora) -> ModelSpec:
             f"These tensors of {adapter.name} do not suit this model and its tokens: {some_of(unfit)}.\n{_REMEDY} "
             "If it trained a tied module in full, name that in --lora-modules-to-save."
         )
+    if not all(_rows_agree(saved, own, lora.new_ids.start) for saved, own in lora.token_matrices_in(adapter)):
+        logger.warning(
+            "The embeddings saved in %s differ from this model's, as if it had another base. Only its rows for new "
+            "tokens are taken. To keep the others, give the --model that it was trained on.",
+            adapter.name,
+        )
     return lora.resumed(adapter)
+
+
+def _rows_agree(saved: TensorSource, own: TensorSource, count: int) -> bool:
+    """Whether a sample of the first `count` rows is the same, to bfloat16's rounding."""
+    sample = range(0, count, max(1, count // _COMPARED_ROWS))
+    return torch.allclose(saved.gather(sample).float(), own.gather(sample).float(), rtol=2**-7, atol=1e-6)

@@ -175,6 +175,7 @@ def find_structure(model: Model, sources: Mapping[str, TensorSource], *, experts
     key_heads = _largest(layers, "num_key_value_heads") or heads
     context, rope_rescale_from = _lengths(config)
     active = hf_internals.active_experts(model, layers[0])
+    _check_active_experts(model, active)
     return Structure(
         units=tuple(_units(model, sources, active * experts)),
         head=names.get(head),
@@ -187,6 +188,15 @@ def find_structure(model: Model, sources: Mapping[str, TensorSource], *, experts
         context=context,
         rope_rescale_from=rope_rescale_from,
     )
+
+
+def _check_active_experts(model: Model, active: int) -> None:
+    counts = [len(getattr(module, name)) for module in model.modules() for name in hf_internals.expert_stacks(module)]
+    if counts and active > max(counts):
+        raise ShardwiseError(
+            f"The model's config sends each token to {active} experts, but a block has at most {max(counts)}.\n"
+            "Correct that number in config.json, or download the model again."
+        )
 
 
 def _largest(layers: list[Config], name: str) -> int:
