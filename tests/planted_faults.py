@@ -41,7 +41,7 @@ FAULTS = {
         "model/lora.py",
         "lora_alpha=options.lora_alpha",
         "lora_alpha=8",
-        "test_matrix.py -k llama-disk",
+        "test_matrix.py -k llama-dynamic-rope-disk-training",
     ),
     "live slot reused": (
         "layers/slot_table.py",
@@ -59,11 +59,11 @@ FAULTS = {
         "layers/kv_cache.py",
         "        self.pools: list[Tensor] = []\n",
         "        self.pools: list[Tensor] = []\n        self.cycle = self\n",
-        "replay/test_cpu_graph.py -k frees_its_cache",
+        "replay/test_cpu_graph.py -k dropped_cache",
     ),
     "gradient not cleared": ("engines/base.py", "torch._foreach_zero_(list(gradients.values()))", "pass", MATRIX),
-    "DDP's mean": ("engines/ddp.py", "loss * self._group.size", "loss", "engines/test_distributed.py -k two-ddp-neox"),
-    "one rank's norm": ("engines/fsdp.py", "math.hypot(*", "max(*", "engines/test_distributed.py -k two-fsdp-neox"),
+    "DDP's mean": ("engines/ddp.py", "loss * self._group.size", "loss", "engines/test_distributed.py -k two-ddp"),
+    "one rank's norm": ("engines/fsdp.py", "math.hypot(*", "max(*", "engines/test_distributed.py -k two-fsdp"),
     "no wait for the copy": ("layouts/prefetch.py", "computing.wait_event(buffer.copied)", "pass", PREFETCH),
     "no wait for the reader": ("layouts/prefetch.py", "self._copying.wait_event(buffer.consumed)", "pass", PREFETCH),
     "no wait on the host": ("layouts/prefetch.py", "buffer.copied.synchronize()", "pass", PREFETCH),
@@ -74,7 +74,8 @@ FAULTS = {
         "replay/test_simulated_graphs.py",
     ),
 }
-_FAILED_CHECK = re.compile(r"^E +(assert |.*(AssertionError|MissingWait|NaN))", re.MULTILINE)
+# A missing wait already fails the fast paths' own check, with which a simulated device starts.
+_FAILED_CHECK = re.compile(r"^E +(assert |.*(AssertionError|MissingWait|NaN))|it raised MissingWait", re.MULTILINE)
 
 
 def planted(name):

@@ -1,9 +1,11 @@
 """--router-aux-loss-coef, against the loss that transformers adds for each example."""
 
 import dataclasses
+from contextlib import nullcontext
 
 import pytest
 import torch
+import transformers
 
 import shardwise
 from shardwise import ShardwiseError
@@ -37,7 +39,9 @@ def assert_balances_as_transformers(folder, tmp_path, **options):
     ],
 )
 def test_the_models_own_loss_is_added_for_each_example(kind, options, tmp_path):
-    assert_balances_as_transformers(mixtures.folder(kind), tmp_path, **options)
+    unreported = kind == "granitemoe" and transformers.__version__.startswith("5.17")
+    with pytest.raises(shardwise.ShardwiseError, match="upgrade transformers") if unreported else nullcontext():
+        assert_balances_as_transformers(mixtures.folder(kind), tmp_path, **options)
 
 
 def test_padding_is_left_out_of_it(tmp_path, monkeypatch):

@@ -38,7 +38,10 @@ def balancing_loss(
     """The sum over examples of their loss times their targets. `tokens` has each example's rows of the logits."""
     loss_of = hf_internals.balancing_loss_of(type(root.model))
     if loss_of is None or not routers:
-        raise ShardwiseError("no block of this model has a router to balance.\nLeave out --router-aux-loss-coef.")
+        raise ShardwiseError(
+            "no block of this model reports a router's logits to balance.\n"
+            "Leave out --router-aux-loss-coef or, if the model has experts, upgrade transformers."
+        )
     rows, lengths = torch.cat(list(tokens)), [len(each) for each in tokens]
     by_router = [logits.index_select(0, sent(rows, logits.device)).float().split(lengths) for logits in routers]
     experts, active = routers[0].shape[-1], root.structure.experts_per_token
