@@ -31,6 +31,8 @@ def cache_sizes(model: Model, structure: Structure) -> dict[str, BlockCache]:
     if structure.is_encoder_decoder:
         return dict.fromkeys(blocks, BlockCache(structure.key_value_width, attending=2 * structure.width))
     layers = hf_internals.cache_layers(model.config)
+    if len(layers) + (getattr(model.config.get_text_config(), "num_kv_shared_layers", 0) or 0) == len(blocks):
+        layers += [object()] * (len(blocks) - len(layers))  # 5.17 has no layers for blocks that reuse others' keys
     sizes = {}
     for index, (name, block) in enumerate(blocks.items()):
         layer = layers[index] if len(layers) == len(blocks) else None
