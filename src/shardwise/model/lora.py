@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -94,11 +95,6 @@ def add_lora(
     adapted = [*(f"{name}.weight" for name in targets), *(target.name for target in parameters)]
     _check_rank(options.lora_rank, [base.sources[name].shape[-2:] for name in adapted])
     with_rows = [name for name in token_matrices(skeleton) if new_ids and base.sources[name] not in whole]
-    shared = {
-        name.rpartition(".")[0]
-        for name, source in base.sources.items()
-        if list(base.sources.values()).count(source) > 1
-    }
     config = peft.LoraConfig(
         task_type="SEQ_2_SEQ_LM" if base.config.is_encoder_decoder else "CAUSAL_LM",
         base_model_name_or_path=base_name,
@@ -124,40 +120,64 @@ def add_lora(
         for name in with_rows:
             attach_new_rows(model.get_submodule(name.rpartition(".")[0]), new_ids)
 
-    # Version 1 adapted towers too. Their places still count towards the seeds, so that its recipes repeat their runs.
-    passed_over, skipped = passed_over_in_towers(skeleton, options.lora_target_modules), 0
+    passed_over = passed_over_in_towers(skeleton, options.lora_target_modules)
     adapt(skeleton)
-    sources: dict[str, TensorSource] = {}
+    starts = _parameter_starts(parameters, options.lora_rank, seed)
     rows = {
         source: MemoryTensor(source.gather(new_ids).float()) for source in {base.sources[name] for name in with_rows}
     }
+    sources = _adapted_sources(skeleton, base, starts, rows, passed_over, seed)
+    old = set(base.sources.values()) - whole
+    trained = frozenset(name for name, source in sources.items() if source not in old)
+    # PEFT would untie a module that it saves, so tied ones are left out here and loaded in place.
+    saved = replace(config, modules_to_save=[name for name in in_full if name not in _tied_modules(base)] or None)
+    saved.target_parameters = list(options.lora_target_parameters) or None
+    grown = _vocabulary_biases(skeleton, base) if new_ids else {}
+    return Lora(replace(base, sources=sources, adapt=adapt, trained=trained), saved, new_ids, grown, parameters)
+
+
+def _parameter_starts(parameters: Sequence[Target], rank: int, seed: int) -> dict[str, TensorSource]:
     starts: dict[str, TensorSource] = {}
     for number, target in enumerate(parameters):
-        first, second = target.peft_shapes(options.lora_rank)
+        first, second = target.peft_shapes(rank)
         down, up = _start(first, True, seed * 100_003 - 1 - number), _start(second, False, 0)
         starts |= dict(zip(target.our_names, target.as_we_have_them(down, up), strict=True))
-    for name, tensor in skeleton.state_dict().items():
+    return starts
+
+
+def _adapted_sources(
+    adapted: Model,
+    base: ModelSpec,
+    starts: Mapping[str, TensorSource],
+    new_rows: Mapping[TensorSource, TensorSource],
+    passed_over: Container[str],
+    seed: int,
+) -> dict[str, TensorSource]:
+    """A source for each tensor of the adapted model. `new_rows` has the new tokens' rows of each token matrix."""
+    sources: dict[str, TensorSource] = {}
+    skipped = 0
+    for name, tensor in adapted.state_dict().items():
+        # Version 1 adapted towers too. They still count towards the seeds, so that its recipes repeat their runs.
         skipped += 2 * (name in passed_over)
         if name in starts:
             sources[name] = starts[name]
         elif ".lora_" in name:
             sources[name] = _start(tensor.shape, ".lora_A." in name, seed * 100_003 + len(sources) + skipped)
         elif name.endswith(NEW_ROWS):
-            sources[name] = rows[base.sources[_matrix_of(name)]]
+            sources[name] = new_rows[base.sources[_matrix_of(name)]]
         elif source := base.sources.get(name.replace(".base_layer.", ".")):
             sources[name] = source
-    old = set(base.sources.values()) - whole
-    trained = frozenset(name for name, source in sources.items() if source not in old)
-    # PEFT would untie a module that it saves, so tied ones are left out here and loaded in place.
-    saved = replace(config, modules_to_save=[name for name in in_full if name not in shared] or None)
-    saved.target_parameters = list(options.lora_target_parameters) or None
-    rows_in_all = base.sources[token_matrices(skeleton)[0]].length
-    grown = {
-        name: source
-        for name, source in base.sources.items()
-        if new_ids and name.endswith("bias") and source.shape[-1] == rows_in_all
-    }
-    return Lora(replace(base, sources=sources, adapt=adapt, trained=trained), saved, new_ids, grown, parameters)
+    return sources
+
+
+def _tied_modules(base: ModelSpec) -> set[str]:
+    uses = Counter(base.sources.values())
+    return {name.rpartition(".")[0] for name, source in base.sources.items() if uses[source] > 1}
+
+
+def _vocabulary_biases(skeleton: Model, base: ModelSpec) -> dict[str, TensorSource]:
+    tokens = base.sources[token_matrices(skeleton)[0]].length
+    return {name: each for name, each in base.sources.items() if name.endswith("bias") and each.shape[-1] == tokens}
 
 
 def _check_rank(rank: int, shapes: Sequence[tuple[int, ...]]) -> None:
