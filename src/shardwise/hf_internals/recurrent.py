@@ -33,6 +33,16 @@ def cache_layers(config: Config) -> list[Any]:
     return []
 
 
+def cache_layers_by_block(config: Config, blocks: int) -> list[Any]:
+    """A cache layer for each block, or None for each if the cache's layers cannot be matched to blocks."""
+    layers = cache_layers(config)
+    reusing = getattr(config.get_text_config(), "num_kv_shared_layers", 0) or 0
+    # transformers 5.17 leaves out the last blocks if they reuse earlier blocks' keys. They cache nothing.
+    if len(layers) + reusing == blocks:
+        layers += [object()] * reusing
+    return layers if len(layers) == blocks else [None] * blocks
+
+
 def has_plain_cache(config: Config) -> bool:
     """Whether keys, values and recurrent state are all that the model keeps between steps."""
     return {type(layer).__name__ for layer in cache_utils.DynamicCache(config=config).layers} <= _PLAIN_LAYERS

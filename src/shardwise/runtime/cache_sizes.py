@@ -30,12 +30,9 @@ def cache_sizes(model: Model, structure: Structure) -> dict[str, BlockCache]:
     blocks = {name: module for name, module in model.named_modules(remove_duplicate=False) if name in names}
     if structure.is_encoder_decoder:
         return dict.fromkeys(blocks, BlockCache(structure.key_value_width, attending=2 * structure.width))
-    layers = hf_internals.cache_layers(model.config)
-    if len(layers) + (getattr(model.config.get_text_config(), "num_kv_shared_layers", 0) or 0) == len(blocks):
-        layers += [object()] * (len(blocks) - len(layers))  # 5.17 has no layers for blocks that reuse others' keys
+    layers = hf_internals.cache_layers_by_block(model.config, len(blocks))
     sizes = {}
-    for index, (name, block) in enumerate(blocks.items()):
-        layer = layers[index] if len(layers) == len(blocks) else None
+    for (name, block), layer in zip(blocks.items(), layers, strict=True):
         attends = layer is None or hf_internals.holds_keys(layer)
         state = hf_internals.recurrent_state_size(block) if hf_internals.holds_state(layer) else 0
         if attends and (latents := hf_internals.latent_attentions(block)):
