@@ -36,7 +36,7 @@ def test_resident_experts_give_transformers_answers(kind, dtype):
     assert_answers_alike(mixtures.folder(kind, dtype), device="cpu", dtype="float32")
 
 
-def on_devices(folder, layout):
+def assert_answers_alike_on_devices(folder, layout):
     assert_answers_alike(folder, **options_for(layout, folder, "sim:0", "sim:1"))
 
 
@@ -49,7 +49,7 @@ def on_devices(folder, layout):
     ],
 )
 def test_experts_on_accelerators_give_transformers_answers(simulator, kind, layout):
-    simulator(on_devices, mixtures.folder(kind), layout)
+    simulator(assert_answers_alike_on_devices, mixtures.folder(kind), layout)
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_qlora_on_quantised_experts(kind, layout, tmp_path, caplog):
     assert "trained with --load-in-4bit --quantize-experts" in caplog.text
 
 
-def on_devices(tmp_path, settings, layout):
+def assert_trains_as_peft_on_devices(tmp_path, settings, layout):
     base = models.reference(settings["model"])
     assert_trains_as_peft(tmp_path, base, settings | options_for(layout, settings["model"], "sim:0", "sim:1"))
 
@@ -72,7 +72,7 @@ def on_devices(tmp_path, settings, layout):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", DEVICE_LAYOUTS)
 def test_training_on_accelerators(simulator, tmp_path, layout):
-    simulator(on_devices, tmp_path, job("qwen3_moe"), layout)
+    simulator(assert_trains_as_peft_on_devices, tmp_path, job("qwen3_moe"), layout)
 
 
 @pytest.mark.slow

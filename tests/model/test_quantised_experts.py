@@ -33,14 +33,14 @@ def test_each_expert_is_quantised_as_bitsandbytes_would(kind, scheme, layout):
     assert_answers_alike(folder, scheme, **options_for(layout, folder))
 
 
-def on_devices(folder, layout):
+def assert_answers_alike_on_devices(folder, layout):
     assert_answers_alike(folder, "nf4", **options_for(layout, folder, "sim:0", "sim:1"))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", DEVICE_LAYOUTS)
 def test_quantised_experts_on_accelerators(simulator, layout):
-    simulator(on_devices, mixtures.folder("qwen3_moe"), layout)
+    simulator(assert_answers_alike_on_devices, mixtures.folder("qwen3_moe"), layout)
 
 
 def test_experts_stay_wide_unless_asked_and_when_skipped(caplog):

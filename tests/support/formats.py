@@ -204,7 +204,8 @@ def _mxfp4(plain, root):
     settings = {"quant_method": "mxfp4", "modules_to_not_convert": skipped}
     packed = rewritten(plain, root / "packed", stored, quantization_config=settings)
     model = loaded_by_transformers(packed, transformers.Mxfp4Config(dequantize=True))
-    return packed, rewritten(plain, root / "plain", model.float().state_dict())  # 5.17 leaves experts in bfloat16
+    # transformers 5.17 dequantises experts to bfloat16, whatever dtype is asked for.
+    return packed, rewritten(plain, root / "plain", model.float().state_dict())
 
 
 def loaded_by_transformers(folder, dequantising):

@@ -146,7 +146,7 @@ def with_starting_adapter(model, folder, lora_rank, lora_alpha, lora_target_modu
     for name, parameter in model.named_parameters():
         if ".lora_A." in name:
             values, bound = ours[name].read(), parameter.shape[1] ** -0.5
-            # PEFT's uniform distribution, whose largest value is below this once in a million.
+            # PEFT draws uniformly. The largest draw misses this lower limit once in a million runs.
             assert 1e-6 ** (1 / values.numel()) * bound < values.abs().max() <= bound
             parameter.data.copy_(values)
     return adapted

@@ -50,13 +50,13 @@ def test_padding_is_left_out_of_it(tmp_path, monkeypatch):
     assert_balances_as_transformers(mixtures.folder("qwen3_moe"), tmp_path)
 
 
-def on_two_devices(folder, tmp_path):
+def assert_balances_on_two_devices(folder, tmp_path):
     assert_balances_as_transformers(folder, tmp_path, **options_for("split", folder, "sim:0", "sim:1"))
 
 
 @pytest.mark.slow
 def test_routers_on_two_devices_are_balanced_together(simulator, tmp_path):
-    simulator(on_two_devices, mixtures.folder("qwen3_moe"), tmp_path)
+    simulator(assert_balances_on_two_devices, mixtures.folder("qwen3_moe"), tmp_path)
 
 
 def test_a_config_that_asks_for_it_does_not_turn_it_on(tmp_path):
