@@ -49,6 +49,21 @@ class ModelFolder:
     def is_local(self) -> bool:
         return Path(self.name).is_dir()
 
+    @cached_property
+    def commit(self) -> str | None:
+        """The hub's commit that all of this model's files are read from. A local folder has none.
+
+        The hub is asked once. If it cannot be reached, this is the commit in the cache, or None if there is none.
+        """
+        if Path(self.name).exists():
+            return None
+        try:
+            found = hf_internals.hub_commit(self.name, self.revision)
+        except (OSError, ValueError) as error:
+            raise self._not_supplied(error) from error
+        snapshot = None if found else self._snapshot()
+        return snapshot.name if snapshot else found
+
     def find(self, filename: str) -> Path | None:
         """A file of this model, downloaded if need be."""
         if self.is_local:
@@ -58,12 +73,9 @@ class ModelFolder:
                 f"{self.name} is a file. Give the folder that holds the model's config.json, or a GGUF file."
             )
         try:
-            found = hf_internals.hub_file(self.name, filename, vars(self).get("_commit", self.revision))
+            found = hf_internals.hub_file(self.name, filename, self.commit or self.revision)
         except (OSError, ValueError) as error:
             raise self._not_supplied(error) from error
-        # Later files come from the same commit, and those in the cache then need no request.
-        if found and (snapshot := Path(found).parents[filename.count("/")]).parent.name == "snapshots":
-            vars(self)["_commit"] = snapshot.name
         return Path(found) if found else None
 
     def cached(self, filename: str) -> Path | None:

@@ -1,6 +1,21 @@
 """Files of a model on the Hugging Face hub."""
 
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 from transformers.utils import cached_file, has_file
+
+
+def hub_commit(name: str, revision: str | None) -> str | None:
+    """The commit that a revision stands for. The hub names it in its answer about any file, even a missing one."""
+    try:
+        return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+    except RemoteEntryNotFoundError as error:
+        commit: str | None = error.response.headers.get("X-Repo-Commit")
+        return commit
+    except LocalEntryNotFoundError:
+        return None
 
 
 def hub_has(name: str, filename: str, revision: str | None) -> bool:

@@ -98,6 +98,7 @@ def downloads(files, monkeypatch):
         return (files / Path(path).relative_to("some/model-GGUF")).open(mode, buffering=0)
 
     monkeypatch.setattr(hf_internals, "hub_file", hub_file)
+    monkeypatch.setattr(hf_internals, "hub_commit", lambda *_: None)
     monkeypatch.setattr(hf_internals, "hub_is_unreachable", lambda *_: False)
     monkeypatch.setattr(folders, "list_repo_files", lambda name, revision: ModelFolder(str(files)).files())
     monkeypatch.setattr(folders, "HfFileSystem", lambda: SimpleNamespace(open=open_remote))

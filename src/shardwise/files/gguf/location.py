@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from shardwise.errors import ShardwiseError, did_you_mean, some_of
@@ -22,6 +23,10 @@ class GgufModel(ModelFolder):
     holder: ModelFolder
     filename: str
     """Inside `holder`. For a split model, that of the first part."""
+
+    @cached_property
+    def commit(self) -> str | None:
+        return self.holder.commit
 
     def find(self, filename: str) -> None:
         """The files beside a GGUF file are no part of its model."""
