@@ -62,12 +62,6 @@ class TrainingData:
     mixture: Mixture
     held_out: Sequence[Dataset]
 
-    def corrections(self) -> dict[str, list[str]]:
-        """By the hash of its examples, why a source may differ from what version 1 of the readers made of it."""
-        sources = (*self.mixture.sources, *self.held_out)
-        found = ((each.examples.fingerprint, sorted(each.tally.remarks.corrections)) for each in sources)
-        return {digest: reasons for digest, reasons in found if reasons}
-
 
 def training_data(builder: ExampleBuilder, options: TrainOptions, scratch: Path | None) -> TrainingData:
     given = [

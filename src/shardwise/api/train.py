@@ -180,7 +180,7 @@ def _set_up(options: TrainOptions, tokenizer: Tokenizer | None, dry_run: bool) -
         held_out,
         tokens,
         READER_VERSION,
-        data.corrections(),
+        {},
         asdict(builder.vocabulary.rendering),
         None if dry_run else helpers.fingerprint,
     )

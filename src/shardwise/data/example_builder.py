@@ -140,14 +140,12 @@ class ExampleBuilder:
     def _reply(self, chat: Chat, at: int, remarks: Remarks) -> Example:
         """For an encoder-decoder model: the end of the chat so far is the input, and the reply is the target."""
         limit, form, reply = self.limits.max_length, self.vocabulary.chat(), chat.messages[at]
-        if reply.calls or (reply.reasoning and not self.vocabulary.rendering.lenient):
+        if reply.calls or reply.reasoning:
             raise BadRow("an encoder-decoder model learns a reply's text, and has no place for reasoning or tool calls")
         ids, start = [self._end], False
         if at:
             context = replace(chat, messages=chat.messages[:at])
             ids, start = form.end_of_prompt(context, remarks, max(self._most, tokenizing.AT_ONCE))
-        if start:
-            remarks.corrections.add("only the end of a very long chat is tokenized")
         target = tokenizing.encode(self._tokenizer, reply.content[: self._most], most=limit, split_special_tokens=True)
         kind = CutExample if start or len(ids) > limit else Example
         return kind(ids[-limit:], [*self._before, *target, self._end])

@@ -38,8 +38,6 @@ def is_empty(value: Any) -> bool:
 class Remarks:
     rejected_replies: int = 0
     """Messages with `label: false`, which stay in their chat and get no loss."""
-    corrections: set[str] = field(default_factory=set)
-    """Why this source may give other examples than version 1 of the readers did. Resuming needs to know."""
     _unused: dict[str, str | None] = field(default_factory=dict)
     _notes: dict[str, str] = field(default_factory=dict)
     _logged: set[str] = field(default_factory=set)

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
@@ -31,9 +31,7 @@ class Rendering:
     """What a resumed run must keep of how it first rendered its chats."""
 
     time: str | None = None
-    """That the template printed."""
-    lenient: bool = False
-    """Whether it began when tools and reasoning were left out, instead of needing a place in the template."""
+    """The date and time that the template printed, if it prints them."""
 
 
 class Vocabulary:
@@ -50,7 +48,7 @@ class Vocabulary:
         known: int | None = None,
     ) -> None:
         """The model has rows for `known` of the tokenizer's tokens. By default that is all."""
-        self._options, self._stop_ids, self._rendering = options, stop_ids, rendering
+        self._options, self._stop_ids = options, stop_ids
         self._now = datetime.fromisoformat(rendering.time) if rendering.time else datetime.now()
         self.tokenizer = copy.deepcopy(tokenizer) if borrowed else tokenizer
         self._known = known or len(tokenizer)
@@ -81,7 +79,7 @@ class Vocabulary:
                 self._use_oasst()
             stops = self.tokenizer.convert_ids_to_tokens([each for each in self._stop_ids if each < self._known])
             template = Template(self.tokenizer, self._options, self._now)
-            self._chat = ChatFormat(template, list(filter(None, stops)), lenient=self._rendering.lenient)
+            self._chat = ChatFormat(template, list(filter(None, stops)))
         return self._chat
 
     @property
@@ -91,7 +89,7 @@ class Vocabulary:
     @property
     def rendering(self) -> Rendering:
         timed = self._chat is not None and self._chat.template.prints_time
-        return replace(self._rendering, time=self._now.isoformat() if timed else None)
+        return Rendering(self._now.isoformat() if timed else None)
 
     @property
     def new_ids(self) -> range:

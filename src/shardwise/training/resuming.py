@@ -75,7 +75,7 @@ class Identity:
 
     def kept_rendering(self) -> Rendering:
         """For a run that goes on from this one."""
-        return Rendering(**self.rendering) if self.rendering else Rendering(lenient=True)
+        return Rendering(self.rendering.get("time"))
 
     def changes_from(self, earlier: "Identity") -> list[str]:
         """The changed settings that will be applied. A change that cannot be is refused."""

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from shardwise.data.chat.coverage import left_out
 from shardwise.data.chat.encoding import ChatEncoder, Hidden, covers
-from shardwise.data.chat.replies import Replies
+from shardwise.data.chat.replies import Replies, refuse
 from shardwise.data.chat.template import Template
 from shardwise.data.readers.rows import Chat
 from shardwise.data.remarks import Remarks
@@ -13,14 +13,14 @@ from shardwise.examples import IGNORED, Example
 
 
 class ChatFormat:
-    def __init__(self, template: Template, stop_tokens: Collection[str] = (), *, lenient: bool = False) -> None:
-        """`stop_tokens` are those at which the model stops already. For `lenient`, see `Replies`."""
+    def __init__(self, template: Template, stop_tokens: Collection[str] = ()) -> None:
+        """`stop_tokens` are those at which the model stops already."""
         self.template, self._encoder = template, ChatEncoder(template.tokenizer)
-        self._stop_tokens, self._lenient = stop_tokens, lenient
+        self._stop_tokens = stop_tokens
 
     @cached_property
     def replies(self) -> Replies:
-        return Replies(self.template, self._stop_tokens, lenient=self._lenient)
+        return Replies(self.template, self._stop_tokens)
 
     def _prepared(self, chat: Chat, remarks: Remarks) -> tuple[Chat, Hidden]:
         if unknown := self.template.unknown(chat.variables):
@@ -39,7 +39,7 @@ class ChatFormat:
         """The ids of at most so many last characters of what precedes the next reply, and whether any are left off."""
         chat, hidden = self._prepared(chat, remarks)
         text = self.template.apply(chat, generation_prompt=True)
-        self.replies.refuse(left_out(self.template, chat, reply=False), remarks)
+        refuse(left_out(self.template, chat, reply=False))
         start = max(len(text) - characters, 0)
         return self._encoder.tokens(text, hidden, None, (start, len(text)))[0], start > 0
 

@@ -5,15 +5,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from shardwise.data.chat.coverage import REASONING, TOOLS, left_out
+from shardwise.data.chat.coverage import left_out
 from shardwise.data.chat.template import QUESTION, Template, mark
 from shardwise.data.formats.messages import inline_reasoning
 from shardwise.data.readers.rows import BadRow, Chat, Message
 from shardwise.data.remarks import Remarks
 from shardwise.data.tokenizing import Span
 from shardwise.examples import shared_length
-
-_CORRECTION = "loss falls on all that the model writes, with each reply in the context that it has in generation"
 
 
 @dataclass(frozen=True)
@@ -37,10 +35,15 @@ def _shared(one: str, other: str) -> int:
     return len(one) if other.startswith(one) else shared_length(one, other)
 
 
+def refuse(lost: Iterable[str]) -> None:
+    """A chat is not learned without a part that it has, so the first lost part makes it a bad row."""
+    for part in lost:
+        raise BadRow(f"the chat template has no place for {part}; choose another --chat-template")
+
+
 class Replies:
-    def __init__(self, template: Template, stop_tokens: Collection[str], *, lenient: bool = False) -> None:
-        """With `lenient`, tools and reasoning for which the template has no place are left out, with a note."""
-        self._template, self._lenient = template, lenient
+    def __init__(self, template: Template, stop_tokens: Collection[str]) -> None:
+        self._template = template
         added = template.tokenizer.added_tokens_decoder.values()
         spellings = sorted((token.content for token in added if token.content.strip()), key=len, reverse=True)
         self._token = re.compile(r"\s*(" + "|".join(map(re.escape, spellings)) + ")")
@@ -49,12 +52,6 @@ class Replies:
         self._stops = {self._eos, *stop_tokens}
         self.end_tokens: set[str] = set()
         """The tokens with which the template has ended a reply so far."""
-
-    def refuse(self, lost: Iterable[str], remarks: Remarks) -> None:
-        for part in lost:
-            if not (self._lenient and part in (TOOLS, REASONING)):
-                raise BadRow(f"the chat template has no place for {part}; choose another --chat-template")
-            remarks.note(part, f"The chat template has no place for {part}, so this run goes on without.")
 
     def rendered(self, chat: Chat, remarks: Remarks, too_long: Callable[[str], bool]) -> Iterator[Rendered]:
         """One text for the whole chat, or several where the template changes a reply once another follows it.
@@ -69,7 +66,6 @@ class Replies:
             last = number == len(places) or (number.bit_count() == 1 and too_long(reply.text[: reply.start]))
             self._check(so_far, reply, remarks, context=last)
             if found and not reply.text.startswith(found[-1].text[: found[-1].end]):
-                remarks.corrections.add(_CORRECTION)
                 yield self._joined(found, found[-1].text)
                 found = []
             found.append(reply)
@@ -148,11 +144,6 @@ class Replies:
         message, written = chat.messages[-1], reply.text[reply.start : reply.end]
         verbatim = message.content.strip() in written
         if context or message.reasoning or message.calls or not verbatim:
-            self.refuse(left_out(self._template, chat, reply=True, context=context), remarks)
+            refuse(left_out(self._template, chat, reply=True, context=context))
         if not (verbatim or inline_reasoning(message.content)[1].strip() in written):
             remarks.note("rewritten", "The chat template rewrites some replies. The model learns what it gives.")
-        before, _, after = written.partition(message.content.strip() or "\0")
-        if chat.tools or chat.variables or before.strip(" ") or (after.strip() and not self._token.fullmatch(after)):
-            remarks.corrections.add(_CORRECTION)
-        if self._template.prints_time:
-            remarks.corrections.add("the date that the template prints is kept for the whole run")

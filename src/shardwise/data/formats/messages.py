@@ -134,10 +134,8 @@ def _is_learned(role: str, fields: _Fields, remarks: Remarks) -> bool:
     for name in ("weight", "loss_weight"):
         if fields.get(name) in ((0, 1) if learned else (0,)):
             learned &= fields.take(name) == 1
-            remarks.corrections.update(["loss_weight is applied"] * (name == "loss_weight"))
     if learned and truth_of(fields.get("label")) is not None and not truth_of(fields.take("label")):
         remarks.rejected_replies += 1
-        remarks.corrections.add(f"replies with {REJECTED} are left out")
         return False
     return learned
 

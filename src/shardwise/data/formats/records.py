@@ -22,7 +22,7 @@ from shardwise.data.formats.preferences import choice_after, choice_of, prompt_o
 from shardwise.data.formats.values import parsed, truth_of
 from shardwise.data.readers.containers import TextFile, parts_of
 from shardwise.data.readers.json_rows import unwrapped
-from shardwise.data.readers.rows import BadRow, Chat, IsPair, PairsGiven, Row, TooLarge
+from shardwise.data.readers.rows import BadRow, Chat, IsPair, PairsGiven, Row
 from shardwise.data.remarks import Remarks, plain
 from shardwise.errors import ShardwiseError
 from shardwise.options.data import ReadingOptions
@@ -64,8 +64,6 @@ class Tally:
             raise ShardwiseError(f"{problem}\nCorrect the row, or pass --skip-bad-rows.") from None
         self.dropped["bad row"] += rows
         self.first_bad = self.first_bad or problem
-        if isinstance(error, TooLarge):
-            self.remarks.corrections.add("rows past the limits on size are skipped")
 
     @contextmanager
     def guard(self, where: str, rows: int = 1) -> Iterator[None]:
@@ -96,11 +94,10 @@ def _take_label(others: dict[Any, Any]) -> bool:
     return False not in [truth_of(others.pop(key)) for key in keys]
 
 
-def _not_a_pair(record: Record, others: dict[Any, Any], remarks: Remarks) -> Record:
+def _not_a_pair(record: Record, others: dict[Any, Any]) -> Record:
     """In ShareGPT's pairs, the conversation is only the prompt."""
     unanswered = isinstance(record, Chat) and record.messages and record.messages[-1].role != "assistant"
     if unanswered and {"chosen", "rejected"} <= set(map(plain, others)):
-        remarks.corrections.add("the prompts of preference pairs are left out")
         raise IsPair("it is a preference pair (chosen and rejected), which needs --objective dpo")
     return record
 
@@ -120,7 +117,6 @@ def _from_rows(
             remarks.unused(others.items())
             if not wanted:
                 tally.dropped[REJECTED] += 1
-                remarks.corrections.add(f"replies with {REJECTED} are left out")
             elif form == "dialogue":
                 episode = episode or Episode(where)
                 if episode.add(row, remarks):
@@ -137,7 +133,7 @@ def _from_rows(
             elif form == "choice":
                 yield Entry(where, [choice_of(row, remarks)])
             else:
-                yield Entry(where, [_not_a_pair(record_of(form, row, remarks), others, remarks)])
+                yield Entry(where, [_not_a_pair(record_of(form, row, remarks), others)])
         except BadRow as error:
             tally.bad(where, error)
     if episode is not None and episode.rows:

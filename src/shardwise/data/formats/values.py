@@ -16,7 +16,6 @@ def text_of(value: Any, name: str, remarks: Remarks) -> str:
     if isinstance(value, list) and all(isinstance(part, Mapping | str) for part in value):
         value = "".join(_text_part(part, name, remarks) for part in value)
     elif isinstance(value, Number) and value == value:
-        remarks.corrections.add("numbers are kept as typed")
         value = value.typed
     elif type(value) in (int, float) and value == value:
         value = str(value)

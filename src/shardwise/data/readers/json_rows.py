@@ -44,8 +44,6 @@ def unwrapped(
         # A list of strings beside other keys is more likely one row's tags than a file's texts.
         if inner and is_row(inner[0]) and (len(row.value) == 1 or isinstance(inner[0], Mapping)):
             remarks.unused(pair for pair in row.value.items() if pair[0] != lists[0])
-            if len(row.value) > 1:
-                remarks.corrections.add("rows inside an object with other keys are read")
             yield from (Row(f"{row.where}, item {number}", item) for number, item in enumerate(inner, 1))
         else:
             yield row

@@ -45,13 +45,10 @@ def delimited_rows(
             remarks.note("title", f"Line {skipped + 1} of {path.name} is the header. What is above it is not used.")
         as_typed = delimiter == "\t" and _quotes_are_text(lines_after(skipped, delimiter))
         if as_typed:
-            remarks.corrections.add("quotes in a tab-separated file are kept as typed")
             remarks.note("quotes", f"Each line of {path.name} is a row, so the quotes in its cells are kept as text.")
         spaced = _space_is_separator(beginning[skipped], delimiter)
         if spaced:
             remarks.note("spaces", f"As in the header of {path.name}, spaces after a separator are not part of a cell.")
-        elif f"{delimiter} " in beginning[skipped]:
-            remarks.corrections.add("cells keep their leading spaces")
         reader = csv.reader(
             lines_after(skipped, delimiter),
             delimiter=delimiter,
@@ -82,7 +79,6 @@ def delimited_rows(
                 header = _names(cells)
                 _check_header(header, where, known)
             elif len(cells) == len(header) > 1 and _names(cells) == header:  # as in files that were joined
-                remarks.corrections.add("a repeated header is left out")
                 remarks.note("header", f"Line {first} of {path.name} repeats the header, and is not used.")
             elif any(cell.strip() for cell in cells):
                 if any(header[len(cells) :]):
