@@ -1,5 +1,6 @@
 """An open weight file: reading it, noticing that it was modified, and filling the page cache ahead of its use."""
 
+import ctypes
 import mmap
 import os
 import threading
@@ -8,7 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from shardwise.errors import ShardwiseError
+
+_READ_BYTES = 1 << 18
+_libc = ctypes.CDLL(None)
 
 
 class _Mapped(threading.local):
@@ -81,12 +87,26 @@ class OpenFile:
     def _is_missing(self, offset: int) -> bool:
         try:
             os.preadv(self.descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
-        except (OSError, AttributeError) as error:  # not every system or file system can tell
-            return isinstance(error, BlockingIOError)
+        except BlockingIOError:
+            return True
+        except (OSError, AttributeError):  # macOS and some file systems have no read that refuses to wait
+            return _is_page_missing(self.descriptor, offset)
         return False
 
     def _read(self, offset: int, size: int) -> None:
-        # This reads up to 2 GiB and copies nothing. posix_fadvise stops at the disk's read-ahead size.
         with suppress(OSError), Path(os.devnull).open("wb") as sink:
-            os.sendfile(sink.fileno(), self.descriptor, offset, size)
+            try:  # This reads up to 2 GiB and copies nothing. posix_fadvise stops at the disk's read-ahead size.
+                os.sendfile(sink.fileno(), self.descriptor, offset, size)
+            except OSError:  # macOS sends only to sockets
+                for start in range(offset, offset + size, _READ_BYTES):
+                    os.pread(self.descriptor, _READ_BYTES, start)
         self._queued.discard(offset)
+
+
+def _is_page_missing(descriptor: int, offset: int) -> bool:
+    """Asks whether a byte is outside the page cache, through a mapping that is never touched."""
+    start, state = offset - offset % mmap.PAGESIZE, ctypes.c_ubyte(1)
+    with suppress(OSError, ValueError), mmap.mmap(descriptor, 1, access=mmap.ACCESS_READ, offset=start) as page:
+        address = ctypes.c_void_p(np.frombuffer(page, np.uint8).ctypes.data)
+        _libc.mincore(address, ctypes.c_size_t(1), ctypes.byref(state))
+    return not state.value & 1
