@@ -71,7 +71,7 @@ class Quantising(Quantised):
 
     def __init__(self, wide: TensorSource, scheme: Scheme) -> None:
         super().__init__(wide.shape, scheme, None)
-        self._wide = wide
+        self.wide = wide
 
     @property
     def tile_numbers(self) -> int:
@@ -79,11 +79,11 @@ class Quantising(Quantised):
 
     @property
     def overhead(self) -> int:
-        return self._wide.overhead + _WORKING_BYTES * min(self._step, self.length) * self.shape[1]
+        return self.wide.overhead + _WORKING_BYTES * min(self._step, self.length) * self.shape[1]
 
     @property
     def has_numbers(self) -> bool:
-        return self._wide.has_numbers
+        return self.wide.has_numbers
 
     @cached_property
     def tables(self) -> Tables | None:  # type: ignore[override]
@@ -95,13 +95,13 @@ class Quantising(Quantised):
             return 0.0
         block, scales = self.scheme.block, []
         for run in self._runs():
-            numbers = self._wide.rows(*run).to("cpu", torch.float32).abs().flatten()
+            numbers = self.wide.rows(*run).to("cpu", torch.float32).abs().flatten()
             scales.append(functional.pad(numbers, (0, -len(numbers) % block)).view(-1, block).amax(1))
         return float(torch.cat(scales).mean())
 
     def cut(self, start: int, stop: int, device: str = "cpu") -> dict[str, Tensor]:
-        rows = self._wide.rows(start, stop).to(device if has_kernels(device) else "cpu")
+        rows = self.wide.rows(start, stop).to(device if has_kernels(device) else "cpu")
         return quantise(rows, self.scheme, self._offset).parts
 
     def read_ahead(self) -> None:
-        self._wide.read_ahead()
+        self.wide.read_ahead()

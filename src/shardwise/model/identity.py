@@ -1,0 +1,80 @@
+"""Tells one model from another, for training runs, generation jobs and the harness's cache."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import transformers
+from torch import nn
+
+from shardwise.hf_internals import Tokenizer
+from shardwise.model.edits import token_matrices
+from shardwise.model.spec import ModelSpec
+from shardwise.weights.digest import digest_of
+from shardwise.weights.open_file import check_mapped_files
+from shardwise.weights.sources import TensorSource
+
+ModelIdentity = Mapping[str, Any]
+"""Plain JSON, which names no path. Compare two with `difference`."""
+
+_ROWS_IN_ALL, _FEWEST_ROWS = 8192, 4
+_NOT_ABOUT_ANSWERS = {"_name_or_path", "transformers_version", "architectures", "dtype", "torch_dtype", "use_cache"}
+_SAMPLE = "The Café's  12345 tokenizers aren't\tALIKE:\n\n    ﬁve x² ≠ 東京, Привет! 🙂 "
+
+
+def model_identity(spec: ModelSpec, tokenizer: Tokenizer | None) -> ModelIdentity:
+    """Covers the config, the tokenizer, adapters, embeddings and the head whole, and some rows of every other matrix.
+
+    The number of rows falls as the matrices multiply, so the largest models take seconds.
+    """
+    return {
+        "weights": _weights(spec),
+        "tokenizer": None if tokenizer is None else _tokenizer(tokenizer),
+        "config": _settings(json.loads(spec.config.to_json_string(use_diff=False))),
+        "transformers": transformers.__version__,
+    }
+
+
+def difference(earlier: ModelIdentity, now: ModelIdentity) -> str | None:
+    """What the model has now, as in "other weights", or None if it is the same model."""
+    before, after = earlier["config"], now["config"]
+    # Another release of transformers adds and removes settings of its own.
+    names = {*before, *after} if earlier["transformers"] == now["transformers"] else before.keys() & after.keys()
+    if earlier["weights"] != now["weights"]:
+        return "other weights"
+    if changed := sorted(name for name in names if before.get(name) != after.get(name)):
+        name = changed[0]
+        return f"another {name} in its config ({json.dumps(before.get(name))} then, {json.dumps(after.get(name))} now)"
+    return "another tokenizer" if earlier["tokenizer"] != now["tokenizer"] else None
+
+
+def _settings(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The settings of nested configs come out flat, as "text_config.vocab_size"."""
+    flat = {}
+    for name, value in config.items():
+        if isinstance(value, dict) and name.endswith("config"):
+            flat |= _settings(value, f"{prefix}{name}.")
+        elif name not in _NOT_ABOUT_ANSWERS:
+            flat[prefix + name] = value
+    return flat
+
+
+def _weights(spec: ModelSpec) -> str:
+    model = spec.skeleton()
+    embeddings = [f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Embedding)]
+    whole = {spec.sources.get(name) for name in (*embeddings, *token_matrices(model), *spec.from_adapter)}
+    distinct = set(spec.sources.values())
+    matrices = sum(source.length if len(source.shape) == 3 else 1 for source in distinct if len(source.shape) > 1)
+    rows = max(_ROWS_IN_ALL // matrices, _FEWEST_ROWS)
+    digests: dict[TensorSource, bytes] = {each: digest_of(each, None if each in whole else rows) for each in distinct}
+    check_mapped_files()
+    return hashlib.sha256(b"".join(digests[spec.sources[name]] for name in sorted(spec.sources))).hexdigest()
+
+
+def _tokenizer(tokenizer: Tokenizer) -> str:
+    """Hashes the tokens and what is done with a sample, as the serialised form changes with the libraries."""
+    ids = tokenizer.encode(_SAMPLE, add_special_tokens=False)
+    roles = [tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id]
+    described = [sorted(tokenizer.get_vocab().items()), roles, ids, tokenizer.decode(ids)]
+    return hashlib.sha256(json.dumps(described).encode()).hexdigest()
