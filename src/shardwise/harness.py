@@ -13,7 +13,7 @@ from shardwise.api.session import Session
 from shardwise.data.tokenizing import encode
 from shardwise.data.tokens import added_around, encode_pair
 from shardwise.errors import ShardwiseError, import_extra
-from shardwise.evaluation.answer_cache import answers_key, use_own_table
+from shardwise.evaluation.answer_cache import use_own_table
 from shardwise.evaluation.likelihood import Score, continuation_example
 from shardwise.generation.settings import Request
 from shardwise.machine.devices import accelerators
@@ -121,7 +121,7 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
         super().set_cache_hook(cache_hook)
         if cache_hook.dbdict is not None:
             settings = self._session.dtype, self.max_length, self._add_special, self._prefix, self._think_end_token
-            use_own_table(cache_hook.dbdict, answers_key(self._session.spec, self.tokenizer, settings))
+            use_own_table(cache_hook.dbdict, self._session.spec, self.tokenizer, settings)
 
     def _with_target(
         self, texts: tuple[str, str], context: list[int], target: list[int]

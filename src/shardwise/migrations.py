@@ -4,7 +4,8 @@ Recipes are read before torch is imported, so this module imports neither it nor
 """
 
 import hashlib
-from collections.abc import Mapping
+import json
+from collections.abc import Collection, Mapping
 from typing import Any
 
 Sources = Mapping[str, Any]
@@ -32,6 +33,32 @@ def job_weights_hash(sources: Sources) -> str:
         if source.nbytes and source.has_numbers:
             source = source.expert(source.length - 1) if len(source.shape) == 3 else source
             rows = source.rows(source.length - 1 if len(source.shape) > 1 else 0, source.length)
-            widened = rows.cpu().bfloat16().float().contiguous().numpy()  # numpy has no bfloat16
-            digest.update((widened.view("<u4") >> 16).astype("<u2").tobytes())
+            digest.update(_bytes_of(rows.cpu().bfloat16()))
     return digest.hexdigest()
+
+
+def answers_table(tables: Collection[str], spec: Any, tokenizer: Any, settings: object) -> str | None:
+    """This model's table in a harness cache of release 0.1, which is named by a hash of every weight.
+
+    That release scored an encoder-decoder model's targets as source text, so such a table is never taken.
+    """
+    if spec.config.is_encoder_decoder or not any(name.startswith("answers_") for name in tables):
+        return None
+    skipped = ("_name_or_path", "transformers_version", "_commit_hash")
+    configs = [
+        {key: value for key, value in config.to_dict().items() if key not in skipped}
+        for config in (spec.config, spec.generation_config)
+    ]
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    tokens = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
+    digest = hashlib.sha256(json.dumps([settings, configs, tokens, tokenizer.special_tokens_map], default=str).encode())
+    for source in dict.fromkeys(spec.sources.values()):
+        for _, tile in source.tiles():
+            digest.update(_bytes_of(tile.cpu()))
+    name = f"answers_{digest.hexdigest()[:32]}"
+    return name if name in tables else None
+
+
+def _bytes_of(tensor: Any) -> Any:
+    flat = tensor.contiguous().view(-1)
+    return flat.view(flat[:0].byte().dtype).numpy().data

@@ -41,10 +41,10 @@ def test_a_cache_serves_only_the_same_weights_and_settings(checkpoint, tmp_path,
     assert "do not say which model" not in caplog.text
 
 
-def test_an_older_cache_is_used_with_a_warning(checkpoint, tmp_path, caplog):
+def test_the_answers_of_an_unknown_model_are_not_used(checkpoint, tmp_path, caplog):
     with SqliteDict(tmp_path / "answers.db", autocommit=True) as older:
         older[hash_args("loglikelihood", PAIR)] = (-1.5, False)
-    assert cached(tmp_path / "answers.db", checkpoint("gpt2")) == -1.5
+    assert cached(tmp_path / "answers.db", checkpoint("gpt2")) == cached(tmp_path / "new.db", checkpoint("gpt2"))
     assert "1 answers that do not say which model" in caplog.text
 
 

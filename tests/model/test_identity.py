@@ -6,7 +6,6 @@ import shutil
 import peft
 import pytest
 import safetensors.torch
-import torch
 
 from shardwise.api.opening import open_model
 from shardwise.model import identity
