@@ -1,6 +1,5 @@
 """Errors that a user can mend."""
 
-import logging
 import re
 from collections.abc import Iterable
 from difflib import SequenceMatcher, get_close_matches
@@ -13,13 +12,6 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 def printable(text: str) -> str:
     """Spells out control characters, which could drive a terminal, and the undecodable bytes of a file name."""
     return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], text)
-
-
-class PrintableFormatter(logging.Formatter):
-    """For notes, which quote users' keys and file names."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
 
 
 class ShardwiseError(Exception):
@@ -77,3 +69,6 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 class ReportedError(RuntimeError):
     """Another process failed. The message says which and why, so a traceback here would add nothing."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())

@@ -8,13 +8,15 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypeVar
 
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from shardwise.console import Console
+from shardwise.terminal import caller_handles_notes
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 10
-_CONSOLE = Console(stderr=True)  # one for all bars, so that they can nest
+_CONSOLE = Console()  # one for all bars, so that they can nest
 
 Item = TypeVar("Item")
 Advance = Callable[[int, str], None]
@@ -28,8 +30,15 @@ def progress(label: str, total: int | None, done: int = 0) -> Iterator[Advance]:
         yield _plain_lines(label, total, done)
         return
     remark = TextColumn("{task.fields[remark]}", markup=False)
-    columns = (TextColumn(label), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), remark)
-    bar = Progress(*columns, console=_CONSOLE, transient=True, redirect_stdout=False, speed_estimate_period=600)
+    name = TextColumn("{task.description}", markup=False)
+    bar = Progress(
+        *(name, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), remark),
+        console=_CONSOLE,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,  # rich would obey the escape codes in what is printed meanwhile
+        speed_estimate_period=600,
+    )
     with bar:
         task = bar.add_task(label, total=total, completed=done, remark="")
         yield lambda count, text: bar.update(task, advance=count, remark=text)
@@ -42,7 +51,7 @@ def shown_in_notebook() -> Iterator[None]:
     if not _in_notebook() or package.level or package.isEnabledFor(logging.INFO):
         yield
         return
-    handlers = [] if package.hasHandlers() else [logging.StreamHandler(sys.stdout)]
+    handlers = [] if caller_handles_notes() else [logging.StreamHandler(sys.stdout)]
     package.setLevel(logging.INFO)
     package.handlers += handlers
     try:

@@ -1,12 +1,17 @@
-"""Standard output and standard error: text stays text, and a stream that fails does no harm."""
+"""The one way out to the terminal. Control characters are spelt out, and a stream that fails does no harm."""
 
+import logging
 import os
+import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
 from shardwise.errors import ShardwiseError, first_line, printable
+
+# tqdm draws the libraries' progress bars. It begins each with a carriage return, and moves up in a write of its own.
+_BAR_MOVES = re.compile(r"\r|(\x1b\[A)+\Z")
 
 
 class ReaderLeft(Exception):
@@ -21,19 +26,29 @@ def inert(text: str) -> str:
 class _GuardedStream:
     """After an error, the stream writes to the null device, and `on_error` decides what that means."""
 
-    def __init__(self, stream: TextIO, on_error: Callable[[OSError], None]) -> None:
-        self._stream, self._on_error = stream, on_error
+    def __init__(self, stream: TextIO, on_error: Callable[[OSError], None], spell: Callable[[str], str]) -> None:
+        self._stream, self._on_error, self._spell = stream, on_error, spell
+
+    @property
+    def rich_proxied_file(self) -> "_GuardedStream":
+        """rich's consoles write to this instead, so their colours work. Ours spell out their text themselves."""
+        return _GuardedStream(self._stream, self._on_error, str)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
+        shown = self._spell(text)
         with self._guard():
             try:
-                self._stream.write(text)
+                self._stream.write(shown)
             except UnicodeEncodeError:  # the locale's encoding lacks a character
-                self._stream.write(text.encode(self._stream.encoding, "backslashreplace").decode(self._stream.encoding))
+                encoding = self._stream.encoding
+                self._stream.write(shown.encode(encoding, "backslashreplace").decode(encoding))
         return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
 
     def flush(self) -> None:
         with self._guard():
@@ -57,13 +72,38 @@ def _results_lost(error: OSError) -> None:
     ) from error
 
 
+def _printable_but_for_bars(text: str) -> str:
+    moves = _BAR_MOVES.match(text)
+    return moves[0] + printable(text[moves.end() :]) if moves else printable(text)
+
+
 @contextmanager
 def guarded_streams() -> Iterator[None]:
-    """Work goes on without standard error, which has only notes. Without standard output, it stops."""
-    with ExitStack() as stack:
-        stack.enter_context(redirect_stdout(cast(TextIO, _GuardedStream(sys.stdout, _results_lost))))
-        stack.enter_context(redirect_stderr(cast(TextIO, _GuardedStream(sys.stderr, lambda error: None))))
+    """Whatever is printed inside this block is safe for a terminal. Results in a file or a pipe keep their true text.
+
+    Work goes on without standard error, which has only notes. Without standard output, it stops.
+    """
+    results = _GuardedStream(sys.stdout, _results_lost, printable if sys.stdout.isatty() else str)
+    notes = _GuardedStream(sys.stderr, lambda error: None, _printable_but_for_bars)
+    with redirect_stdout(cast(TextIO, results)), redirect_stderr(cast(TextIO, notes)):
         yield
+
+
+class PrintableNotes(logging.Handler):
+    """The first handler of our logger. It spells out a note for the handlers of a caller, whose streams are its own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (shown := printable(record.getMessage())) != record.getMessage():
+            record.msg, record.args = shown, ()
+        fallback = logging.lastResort  # which logging itself uses only if there is no handler at all
+        if fallback and record.levelno >= fallback.level and not caller_handles_notes():
+            fallback.handle(record)
+
+
+def caller_handles_notes() -> bool:
+    package = logging.getLogger("shardwise")
+    handlers = package.handlers + logging.root.handlers if package.propagate else package.handlers
+    return not all(isinstance(handler, PrintableNotes) for handler in handlers)
 
 
 def open_closed_streams() -> None:

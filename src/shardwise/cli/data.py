@@ -5,11 +5,11 @@ import sys
 from collections.abc import Sequence
 from itertools import groupby, islice
 
-from rich.console import Console
 from rich.text import Text
 
 from shardwise.api.data import example_builder_for, note_unused_in_reading
 from shardwise.api.opening import open_model
+from shardwise.console import Console
 from shardwise.data.dataset import Dataset, read_datasets
 from shardwise.data.example_builder import ExampleBuilder
 from shardwise.data.readers.rows import PairsGiven
@@ -20,7 +20,6 @@ from shardwise.options.base import parse
 from shardwise.options.data import ReadingOptions
 from shardwise.options.model import ModelOptions
 from shardwise.options.objective import ObjectiveOptions
-from shardwise.terminal import inert
 
 _SHOWN = 3
 _OPEN, _CLOSE = "[[", "]]"
@@ -51,7 +50,7 @@ def run(
             raise
         builder, sources = read("dpo")
     note_unused_in_reading(reading, sources, builder)
-    console = Console(file=sys.stdout, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console = Console(sys.stdout)
     for source in sources:
         if as_json:
             for example in islice(source.examples, limit):
@@ -61,7 +60,7 @@ def run(
             encoder_decoder = builder.limits.encoder_decoder
             counts = f"{example.length(encoder_decoder)} tokens, {example.targets(encoder_decoder)} supervised"
             heading = f"{source.name}, example {number}: {counts}, between {_OPEN} and {_CLOSE}"
-            console.print(printable(heading), style="bold")
+            console.print(heading, style="bold")
             for side, each in _sides(example):
                 console.print(*[f"{side}:"] * bool(side), _marked(each, builder), end="\n\n")
         console.print(source.summary())
@@ -89,6 +88,6 @@ def _marked(example: Example, builder: ExampleBuilder) -> Text:
         runs = [(supervised, [token for token, _ in members]) for supervised, members in pairs]
     text = Text()
     for supervised, ids in runs:
-        words = inert(builder.vocabulary.tokenizer.decode(ids))
+        words = printable(builder.vocabulary.tokenizer.decode(ids))  # rich would drop a carriage return
         text.append(f"{_OPEN}{words}{_CLOSE}" if supervised else words, "green" if supervised else "dim")
     return text

@@ -14,7 +14,8 @@ from cyclopts import CycloptsError
 
 from shardwise.cli.commands import app
 from shardwise.cli.usage import explained, refuse_fractions
-from shardwise.errors import PrintableFormatter, ReportedError, ShardwiseError, first_line, printable
+from shardwise.errors import ReportedError, ShardwiseError, first_line
+from shardwise.importing import require_unix
 from shardwise.terminal import ReaderLeft, guarded_streams, open_closed_streams
 
 FAILED, MENDABLE = 1, 2
@@ -23,7 +24,13 @@ _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 def main() -> None:
     open_closed_streams()
-    sys.exit(run(sys.argv[1:]))
+    try:
+        status = run(sys.argv[1:])
+    except Exception:
+        with guarded_streams():  # Python's own report would not spell out the control characters in a message
+            traceback.print_exc()
+        status = FAILED
+    sys.exit(status)
 
 
 def _switches_joined(arguments: Sequence[str]) -> list[str]:
@@ -44,10 +51,11 @@ def _with(arguments: Sequence[str], flags: Sequence[str]) -> list[str]:
 
 
 def _say(message: object) -> None:
-    print(printable(str(message)), file=sys.stderr)
+    print(message, file=sys.stderr)
 
 
 def _dispatch(arguments: Sequence[str]) -> int:
+    require_unix()
     refuse_fractions(arguments, app)
     try:
         status = int(app(_switches_joined(arguments)) or 0)
@@ -64,7 +72,6 @@ def run(arguments: Sequence[str]) -> int:
     debug = "--debug" in arguments
     logger = logging.getLogger("shardwise")
     handler, level = logging.StreamHandler(), logger.level
-    handler.setFormatter(PrintableFormatter())
     logger.addHandler(handler)
     logger.setLevel(logging.DEBUG if debug else logging.INFO)
     if not debug:

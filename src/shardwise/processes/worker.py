@@ -18,7 +18,7 @@ from torch import distributed
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
-from shardwise.errors import PrintableFormatter, ReportedError, ShardwiseError
+from shardwise.errors import ReportedError, ShardwiseError
 from shardwise.files.atomic import writing
 from shardwise.group import Group
 from shardwise.machine.capabilities import capabilities
@@ -137,7 +137,6 @@ def _own_log(job: Job, rank: int) -> Iterator[None]:
         logger.setLevel(min(job.log_level, logging.INFO))
         if rank == 0:
             logger.addHandler(logging.StreamHandler(sys.stderr))
-            logger.handlers[1].setFormatter(PrintableFormatter())
             logger.handlers[1].setLevel(job.log_level)
         logger.handlers[0].handle(logging.makeLogRecord({"msg": f"Rank {rank} is process {os.getpid()}."}))
         try:

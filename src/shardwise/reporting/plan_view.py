@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import groupby
 from typing import IO
 
-from rich.console import Console
 from rich.text import Text
 
+from shardwise.console import Console
 from shardwise.machine.devices import UNLIMITED
 from shardwise.planning.plan import DiskUse, Place, Plan
 from shardwise.planning.time.clock import Clock
@@ -28,7 +28,7 @@ _COLOURS = {
 
 
 def show_plan(plan: Plan, stream: IO[str], *, reasons: bool = False) -> None:
-    console = Console(file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console = Console(stream)
     limit = plan.settings.limit
     at_once = f"{limit.tokens} tokens a pass" + f", {limit.prompts} prompts at once" * (limit.prompts > 1)
     at_once += f", {limit.draft.nodes} drafted tokens ({limit.draft.kind})" if limit.draft else ""
