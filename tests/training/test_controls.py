@@ -101,8 +101,8 @@ def test_a_callback_ends_no_run_in_silence(job, caplog):
 
     with pytest.raises(ShardwiseError, match="not awaited"):
         shardwise.train(**job, callbacks=[later])
-    shardwise.train(**job, callbacks=[len])
-    assert "because the callback len returned" in caplog.text
+    shardwise.train(**job, callbacks=[lambda _: True])
+    assert "because the callback <lambda> returned" in caplog.text
 
 
 def test_the_reference_starts_as_the_policy_does_and_may_not_change(job, tmp_path):

@@ -1,12 +1,16 @@
 """Files and folders that appear whole or not at all."""
 
+import logging
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shardwise.errors import ShardwiseError, first_line
+
+logger = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -47,19 +51,29 @@ def write_text(final: Path, text: str) -> None:
 
 
 def remove(path: Path) -> None:
-    """A folder loses its name first, so that a kill cannot leave half of it looking real."""
+    """A folder loses its name first, so that a kill cannot leave half of it looking real.
+
+    NFS keeps a file that any process has open, and with it the folder. What stays is left for `clear_leftovers`.
+    """
     if path.is_dir() and not path.is_symlink():
-        doomed = path.with_name(f".{path.name}.removed")
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(path.rename(doomed))
+        doomed = path.rename(path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.removed"))
+        if not _deleted(doomed):
+            logger.warning("Some of %s cannot be deleted yet, and still takes space as %s.", path, doomed.name)
     else:
         path.unlink(missing_ok=True)
 
 
 def clear_leftovers(folder: Path, pattern: str) -> None:
     """Removes what a kill left of the writes and removals above, for the names that match."""
-    for path in (*folder.glob(f".{pattern}.partial"), *folder.glob(f".{pattern}.removed")):
-        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    for path in (*folder.glob(f".{pattern}.partial"), *folder.glob(f".{pattern}.*removed")):
+        _deleted(path)
+
+
+def _deleted(path: Path) -> bool:
+    """Deletes as much of a file or folder as it can, and says whether that was all."""
+    with suppress(OSError):
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() and not path.is_symlink() else path.unlink()
+    return not os.path.lexists(path)
 
 
 def sync(path: Path) -> None:

@@ -1,14 +1,40 @@
 """An objective's loss and metrics on held-out data, during training."""
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
 from shardwise.data.dataset import Dataset
-from shardwise.data.mixing import shuffled
+from shardwise.data.mixing import Mixture, shuffled
+from shardwise.errors import some_of
 from shardwise.group import Group
 from shardwise.progress import progress
 from shardwise.runtime.runner import Runner
 from shardwise.training.objectives.base import Objective, Totals
+
+logger = logging.getLogger(__name__)
+
+
+def mix_of(held_out: Sequence[Dataset], mixture: Mixture) -> dict[str, float]:
+    """Says by a source's name how many times each of its examples counts, for evaluation to follow --data-weights.
+
+    A held-out source stands for the training source of its name, or else for the one in its place if there are as
+    many of each. Those sources divide their examples' total count by the weights. The examples of others count once.
+    """
+    if not mixture.weights or len(held_out) < 2:
+        return {}
+    names = [source.name for source in mixture.sources]
+    if len(held_out) == len(names) and not any(source.name in names for source in held_out):
+        logger.info("eval_loss weighs the sources of --eval-data by --data-weights, in their order.")
+        names = [source.name for source in held_out]
+    weights = dict(zip(names, mixture.weights, strict=True))
+    sizes = {source.name: len(source.examples) for source in held_out if source.name in weights}
+    if others := [source.name for source in held_out if source.name not in weights]:
+        logger.info(
+            "--data-weights has no weight for %s, so eval_loss counts each example there once.", some_of(others)
+        )
+    total = sum(weights[name] for name in sizes)
+    return {name: weights[name] / total * sum(sizes.values()) / size for name, size in sizes.items()}
 
 
 def held_out_batches(sources: Sequence[Dataset], size: int) -> Iterator[tuple[Dataset, range]]:
@@ -18,7 +44,13 @@ def held_out_batches(sources: Sequence[Dataset], size: int) -> Iterator[tuple[Da
 
 
 def held_out_metrics(
-    objective: Objective, runner: Runner, sources: Sequence[Dataset], size: int, seed: int, group: Group
+    objective: Objective,
+    runner: Runner,
+    sources: Sequence[Dataset],
+    size: int,
+    seed: int,
+    group: Group,
+    mix: Mapping[str, float] | None = None,
 ) -> dict[str, float]:
     """`size` examples are at hand at once, over all processes. Every evaluation uses the same seeds."""
     overall, each = Totals(), {source.name: Totals() for source in sources}
@@ -29,8 +61,9 @@ def held_out_metrics(
             for outcome in chain.from_iterable(
                 group.gather(objective.held_out(runner, [source.examples[at] for at in mine], seeds))
             ):
-                overall.add(outcome)
+                overall.add(outcome, (mix or {}).get(source.name, 1))
                 each[source.name].add(outcome)
             advance(len(places), source.name)
-    found = {"loss": overall.loss, **overall.metrics} | {f"{name}_loss": totals.loss for name, totals in each.items()}
+    losses = {f"{name}_loss": totals.metrics["loss"] for name, totals in each.items() if "loss" in totals.metrics}
+    found = overall.metrics | losses
     return {f"eval_{name}": value for name, value in found.items()}

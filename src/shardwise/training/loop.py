@@ -14,21 +14,23 @@ from shardwise.options.training import TrainOptions
 from shardwise.progress import progress
 from shardwise.training.interfaces import Engine, Position
 from shardwise.training.metrics import Journal, Line
-from shardwise.training.objectives.base import Objective, ObjectiveFailed, Totals
+from shardwise.training.objectives.base import Objective, Totals
 from shardwise.training.saving import Saver
 from shardwise.training.schedule import learning_rates, total_steps
 from shardwise.training.signals import stop_requests
+from shardwise.training.user_code import UserCodeFailed, UserCodeInterrupted, raise_on_all
 
 logger = logging.getLogger(__name__)
 
 _SHOWN = 2  # examples of each step whose completions are kept
+_IN_PROGRESS = ("loss", "reward", "reward_accuracy")
 
 
 @contextmanager
 def _naming(step: int) -> Iterator[None]:
     try:
         yield
-    except ObjectiveFailed:
+    except UserCodeFailed:
         raise
     except ShardwiseError as error:
         raise ShardwiseError(f"Training stopped at step {step}: {error}") from error
@@ -46,8 +48,10 @@ class Loop:
     options: TrainOptions
     group: Group
 
-    def run(self, position: Position) -> None:
+    def run(self, position: Position) -> int:
+        """Trains from this position to the end, saves the result, and returns the step whose weights that has."""
         options = self.options
+        self.saver.prune(position)  # a kill may have come between saving a checkpoint and removing an older one
         total = total_steps(options, self.mixture.steps_in_epoch)
         rate, untrained = learning_rates(options, total), None
         with stop_requests() as stop, progress("Steps", total, position.step) as advance:
@@ -62,27 +66,26 @@ class Loop:
                     due = step == total or bool(options.eval_steps and step % options.eval_steps == 0)
                     position = replace(position, step=step, evaluation_due=due)
                     self.journal.record(line)
-                    advance(1, f"loss {line['loss']:.3f}")
+                    advance(1, ", ".join(f"{name} {line[name]:.3f}" for name in _IN_PROGRESS if name in line))
                     ended = self._asked_to_end() or position.step == total
                     if ended or due:
                         position = self._evaluated(position)
                         ended |= self._asked_to_end() or self._out_of_patience(position)
                     self._save(position, ended=ended, stopping=self.group.any(stop.is_set()) and not ended)
-            except ObjectiveFailed as error:
+            except UserCodeFailed as error:
                 self._save(position, ended=False, stopping=False, failed=True)
-                raise ShardwiseError(
+                kind = KeyboardInterrupt if isinstance(error, UserCodeInterrupted) else ShardwiseError
+                raise kind(
                     f"Training stopped after step {position.step}, which is saved: {error}\n"
                     "Correct that, and continue with --resume."
                 ) from error
             if untrained is not None and position.best_loss is not None and untrained < position.best_loss:
                 logger.warning("No trained step is better than the start. Try a lower --learning-rate.")
-            self.saver.result(self.engine, position)
+            return self.saver.result(self.engine, position)
 
     def _asked_to_end(self) -> bool:
-        wants_end, failure = self.group.from_leader((self.journal.wants_end, self.journal.failure))
-        if failure:
-            raise ObjectiveFailed(failure)
-        return wants_end
+        raise_on_all(self.journal.failure, self.group)
+        return self.group.from_leader(self.journal.wants_end)
 
     def _save(self, position: Position, *, ended: bool, stopping: bool, failed: bool = False) -> None:
         step, every = position.step, self.options.save_steps
@@ -112,7 +115,6 @@ class Loop:
         totals = Totals(outcomes.values())
         line = {
             "step": step,
-            "loss": totals.loss,
             **totals.metrics,
             "learning_rate": learning_rate,
             "grad_norm": norm,
@@ -122,7 +124,8 @@ class Loop:
         if self.options.router_aux_loss_coef:
             line["aux_loss"] = sum(group.gather(self.engine.balance)) / divisor
         for source in sorted({source for source, _ in batch}) if len(self.mixture.sources) > 1 else ():
-            line[f"train_{source}_loss"] = Totals(each for at, each in outcomes.items() if batch[at][0] == source).loss
+            own = Totals(each for at, each in outcomes.items() if batch[at][0] == source)
+            line[f"train_{source}_loss"] = own.metrics["loss"]
         return line
 
     def _evaluated(self, position: Position) -> Position:
@@ -132,7 +135,9 @@ class Loop:
         with _naming(position.step):
             losses = self.evaluate()
         self.journal.record({"step": position.step, **losses})
-        loss = losses["eval_loss"]
+        if (loss := losses.get("eval_loss")) is None:
+            logger.warning("Step %d has no evaluation loss, as no held-out completion was scored.", position.step)
+            return position
         logger.info("Step %d: evaluation loss %.4f.", position.step, loss)
         if position.lowest_loss is None or loss < position.lowest_loss:
             position = replace(position, lowest_loss=loss, evaluations_since=0)

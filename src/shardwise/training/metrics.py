@@ -1,16 +1,21 @@
 """Where a run's numbers go: `metrics.jsonl`, and any trackers."""
 
+import inspect
 import json
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from shardwise.errors import ShardwiseError, first_line, import_extra
 from shardwise.files.atomic import writing
 from shardwise.options.training import RunOptions
+from shardwise.training.user_code import UserCodeFailed, name_of, user_code
 
 logger = logging.getLogger(__name__)
 
@@ -33,23 +38,43 @@ class Journal:
     completions: Path | None = None
     wants_end: bool = False
     """Whether a callback has asked for the run to end."""
-    failure: str | None = None
+    failure: UserCodeFailed | None = None
 
     def record(self, line: Line) -> None:
         for sink in self.sinks:
             sink(line)
         for callback in self.callbacks:
-            name = getattr(callback, "__name__", type(callback).__name__)
             try:
-                if (result := callback(dict(line))) and not self.wants_end:
-                    self.wants_end = True
-                    logger.warning("The run ends here, because the callback %s returned %.40r.", name, result)
-            except Exception as error:  # the loop saves the run first
-                self.failure = f"the callback {name} raised {type(error).__name__}: {first_line(error)}."
+                self._call(callback, line)
+            except UserCodeFailed as error:  # the loop saves the run first
+                self.failure = self.failure or error
+
+    def _call(self, callback: Callback, line: Line) -> None:
+        name = name_of(callback)
+        with user_code(f"the callback {name}"):
+            result = callback(dict(line))
+        if inspect.iscoroutine(result) or inspect.isgenerator(result):
+            result.close()
+            raise UserCodeFailed(f"the callback {name} gave a {type(result).__name__}, which is never run.")
+        if _is_true(result) and not self.wants_end:
+            self.wants_end = True
+            logger.warning("The run ends here, because the callback %s returned True.", name)
 
     def keep(self, shown: Line) -> None:
         if self.completions is not None:
             append_line(self.completions, shown)
+
+
+def _is_true(result: object) -> bool:
+    """Only a boolean counts, be it Python's, NumPy's or torch's. A count of bytes written, for one, does not."""
+    if isinstance(result, np.generic | np.ndarray | torch.Tensor):
+        result = result.tolist()
+    return result is True
+
+
+def metrics_of_step(lines: Iterable[Line], step: int) -> Line:
+    """Joins the line of a step with that of its evaluation."""
+    return {name: value for line in lines if line["step"] == step for name, value in line.items()}
 
 
 def read_metrics(path: Path) -> list[Line]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from shardwise.errors import ShardwiseError
+from shardwise.errors import ShardwiseError, first_line
 from shardwise.files import atomic
 from shardwise.files.checkpoint import checkpoint_path, checkpoints_in, finish_checkpoint, write_manifest, write_parts
 from shardwise.group import Group
@@ -56,10 +56,6 @@ class Saver:
                     finish_checkpoint(partial, state, record)
             if expected is not None and (fault := self.check.fault(path, expected)):
                 return _rejected(path, fault)
-            saved = checkpoints_in(self.folder.checkpoints)
-            for step in list(saved)[: -self.options.save_total_limit]:
-                if step != position.best_step:
-                    atomic.remove(saved[step])
             return None
 
         if fault := self._on_the_first(engine, write):
@@ -68,6 +64,19 @@ class Saver:
                 "--strategy, and --resume."
             )
         self._saved_step = position.step
+        self.prune(position)
+
+    def prune(self, position: Position) -> None:
+        """Removes all but the latest checkpoints and the best. One that will not go is tried again the next time."""
+        if not self.group.leads:
+            return
+        atomic.clear_leftovers(self.folder.checkpoints, "step-[0-9]*")
+        for step, path in list(checkpoints_in(self.folder.checkpoints).items())[: -self.options.save_total_limit]:
+            if step != position.best_step:
+                try:
+                    atomic.remove(path)
+                except OSError as error:
+                    logger.warning("The old checkpoint %s cannot be removed: %s.", path, first_line(error))
 
     def _saved_in_parts(self, engine: Engine, path: Path, record: Mapping[str, Any]) -> bool:
         """Each process writes its own rows, if the engine has them so and all see the folder. The first names it."""
@@ -96,10 +105,11 @@ class Saver:
         engine.while_gathering((lambda: faults.append(write())) if self.group.leads else None)
         return self.group.from_leader(faults[-1])
 
-    def result(self, engine: Engine, position: Position) -> None:
-        best = None
+    def result(self, engine: Engine, position: Position) -> int:
+        """Exports the last step or the best, and returns its number."""
+        best, step = None, position.step
         if self.options.load_best_model_at_end and position.best_step not in (None, position.step):
-            best = checkpoint_path(self.folder.checkpoints, position.best_step)
+            best, step = checkpoint_path(self.folder.checkpoints, position.best_step), position.best_step
             logger.info(
                 "Exporting step %d, whose evaluation loss of %.4f is the lowest of the trained steps.",
                 position.best_step,
@@ -113,6 +123,7 @@ class Saver:
                 f"{fault}\nThe training is kept in {best or checkpoint_path(self.folder.checkpoints, position.step)}. "
                 "Check the disk, and make the model from that folder with shardwise export."
             )
+        return step
 
     def _write_result(self, trained: Mapping[str, TensorSource] | Path, expected: float | None) -> str | None:
         """`expected` is the loss of the weights in training. For a checkpoint, it is measured here."""

@@ -6,6 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
+class StopAtOnce(KeyboardInterrupt):
+    """The user pressed Ctrl-C a second time, and does not want to wait for a checkpoint."""
+
+
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
     """A second Ctrl-C stops at once. Under nohup, SIGHUP stays ignored."""
@@ -16,7 +20,7 @@ def stop_requests() -> Iterator[threading.Event]:
 
     def request(number: int, _frame: object) -> None:
         if requested.is_set() and number == signal.SIGINT:
-            raise KeyboardInterrupt
+            raise StopAtOnce
         requested.set()
 
     hang_up = () if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else (signal.SIGHUP,)

@@ -55,17 +55,20 @@ def test_grpo(checkpoint, tmp_path, beta):
     def recording(prompts, completion_ids, modulus):
         for prompt, ids in zip(prompts, completion_ids, strict=True):
             sampled.setdefault(prompt, []).append(ids)
-        return jobs.remainders(completion_ids, modulus)
+        return reward(completion_ids, modulus)
 
     def replay(prompts, trainer):
         completions = [sampled[prompt].pop(0) for prompt in prompts]
         return {"prompt_ids": list(map(oracle.encode, prompts)), "completion_ids": completions, "logprobs": None}
 
     def reward(completion_ids, modulus, **_):
-        return list(map(float, jobs.remainders(completion_ids, modulus)))
+        """With a KL term, it leaves about a third of the completions unscored."""
+        scores = zip(completion_ids, jobs.remainders(completion_ids, modulus), strict=True)
+        return [None if beta and ids[0] % 3 == 0 else float(score) for ids, score in scores]
 
     settings = jobs.job("grpo", folder, tmp_path, reward_funcs=recording, beta=beta, eval_data=())
     run = shardwise.train(**settings, output_dir=tmp_path / "run")
+    assert (run.metrics[0]["unscored"] > 0) == (beta > 0)
     own = {name: settings[name] for name in ("beta", "temperature", "num_generations", "max_completion_length")}
     config = trl.GRPOConfig(tmp_path / "trl", per_device_train_batch_size=9, **own, **AS_OURS)
     trainer = trl.GRPOTrainer(

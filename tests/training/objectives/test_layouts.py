@@ -105,8 +105,7 @@ def test_a_reward_that_fails_stops_the_run_with_a_checkpoint(checkpoint, tmp_pat
     [
         ("return [float('nan')] * len(completions)", "nan, which is not finite"),
         ("return 1", "must give a list of 9 numbers"),
-        ("return [None] * len(completions)", "every reward function gave None"),
-        ("return (", "cannot be loaded: SyntaxError"),
+        ("return (", "cannot be loaded: it raised SyntaxError"),
     ],
 )
 def test_a_bad_reward_is_named(checkpoint, tmp_path, body, message):

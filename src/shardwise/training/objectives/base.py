@@ -1,7 +1,7 @@
 """What the loop asks of an objective."""
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import isfinite
@@ -9,14 +9,9 @@ from typing import Any
 
 import torch
 
-from shardwise.errors import ShardwiseError
 from shardwise.examples import Example
 from shardwise.runtime.criterion import CROSS_ENTROPY, Criterion
 from shardwise.runtime.runner import Runner
-
-
-class ObjectiveFailed(ShardwiseError):
-    """Raised on every process, between two steps, when the user's own code has failed."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +22,12 @@ class Outcome:
     weight: int
     """A mean loss is the sum of the losses over the sum of the weights."""
     tokens: int
-    metrics: Mapping[str, float] = field(default_factory=dict)
-    """Reported as means over the examples."""
+    metrics: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """Each metric is reported as the mean of all the values that the examples have for it."""
     shown: Mapping[str, Any] | None = None
     """What the model wrote, for the run folder."""
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """Each count is reported as its sum over the examples."""
 
 
 @dataclass(frozen=True)
@@ -72,25 +69,24 @@ class Totals:
     """Running sums of outcomes."""
 
     def __init__(self, outcomes: Iterable[Outcome] = ()) -> None:
-        self._loss, self._metrics = 0.0, defaultdict[str, float](float)
-        self._count = self._weight = self.tokens = 0
+        self._sums, self._weights = defaultdict[str, float](float), defaultdict[str, float](float)
+        self._counts, self.tokens = Counter[str](), 0
         for outcome in outcomes:
             self.add(outcome)
 
-    def add(self, outcome: Outcome) -> None:
-        self._loss += outcome.loss
-        self._count, self._weight = self._count + 1, self._weight + outcome.weight
+    def add(self, outcome: Outcome, times: float = 1) -> None:
+        """In the means, the example counts as if it had occurred this many `times`."""
+        parts = {name: (sum(values), len(values)) for name, values in outcome.metrics.items()}
+        for name, (total, weight) in {"loss": (outcome.loss, outcome.weight), **parts}.items():
+            self._sums[name] += times * total
+            self._weights[name] += times * weight
+        self._counts.update(outcome.counts)
         self.tokens += outcome.tokens
-        for name, value in outcome.metrics.items():
-            self._metrics[name] += value
-
-    @property
-    def loss(self) -> float:
-        return self._loss / self._weight
 
     @property
     def metrics(self) -> dict[str, float]:
-        return {name: total / self._count for name, total in self._metrics.items()}
+        """The loss, the other means and the counts. A mean of nothing is left out."""
+        return {name: self._sums[name] / weight for name, weight in self._weights.items() if weight} | self._counts
 
 
 def lesson_by_token(examples: Sequence[Example], encoder_decoder: bool, criterion: Criterion = CROSS_ENTROPY) -> Lesson:

@@ -37,7 +37,7 @@ class Dpo(Objective):
             margins, tokens = self.beta * (ratios[::2] - ratios[1::2]), lengths[::2] + lengths[1::2]
             rows = zip(self._losses(ratios, lengths).tolist(), tokens.tolist(), margins.tolist(), strict=True)
             return [
-                Outcome(loss, 1, count, {"reward_accuracy": float(margin > self.beta * _TIE), "reward_margin": margin})
+                Outcome(loss, 1, count, {"reward_accuracy": [margin > self.beta * _TIE], "reward_margin": [margin]})
                 for loss, count, margin in rows
             ]
 

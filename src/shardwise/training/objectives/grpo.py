@@ -14,8 +14,9 @@ from shardwise.group import Group
 from shardwise.layers.token_loss import TokenLoss
 from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.runner import Runner
-from shardwise.training.objectives.base import Lesson, Objective, ObjectiveFailed, Outcome, scores_of
+from shardwise.training.objectives.base import Lesson, Objective, Outcome, scores_of
 from shardwise.training.objectives.rewards import Rewards
+from shardwise.training.user_code import UserCodeFailed, raise_on_all
 
 logger = logging.getLogger(__name__)
 
@@ -35,32 +36,37 @@ Sampler = Callable[[Sequence[Sequence[int]], Sequence[int]], list[list[Sample]]]
 class _Rollout:
     question: Question
     samples: Sequence[Sample]
-    rewards: Sequence[float]
+    rewards: Sequence[float | None]
+    """A completion that no function scored has None."""
+
+    @property
+    def scores(self) -> list[float]:
+        return [reward for reward in self.rewards if reward is not None]
 
     @property
     def advantages(self) -> list[float]:
-        mean, spread = fmean(self.rewards), stdev(self.rewards) + _LEAST_SPREAD
-        return [(reward - mean) / spread for reward in self.rewards]
+        """As in TRL, an unscored completion has no advantage, and no part in its group's mean and spread."""
+        if len(scores := self.scores) < 2:
+            return [0.0] * len(self.rewards)
+        mean, spread = fmean(scores), stdev(scores) + _LEAST_SPREAD
+        return [0.0 if reward is None else (reward - mean) / spread for reward in self.rewards]
 
     @property
     def tokens(self) -> int:
         return sum(len(sample.tokens) for sample in self.samples)
 
     def outcome(self, loss: float, weight: int) -> Outcome:
+        scores = self.scores
         metrics = {
-            "reward": fmean(self.rewards),
-            "reward_std": stdev(self.rewards),
-            "completion_length": self.tokens / len(self.samples),
+            "reward": scores,
+            "reward_std": [stdev(scores)] if len(scores) > 1 else [],
+            "completion_length": [self.tokens / len(self.samples)],
         }
-        ranked = sorted(zip(self.rewards, (sample.text for sample in self.samples), strict=True))
-        shown = [{"completion": text, "reward": reward} for reward, text in (ranked[-1], ranked[0])]
-        return Outcome(
-            loss,
-            weight,
-            self.tokens,
-            metrics,
-            {"prompt": self.question.row["prompts"], "best": shown[0], "worst": shown[1]},
-        )
+        pairs = list(zip(self.rewards, (sample.text for sample in self.samples), strict=True))
+        ranked = sorted(pair for pair in pairs if pair[0] is not None) or pairs
+        best, worst = ({"completion": text, "reward": reward} for reward, text in (ranked[-1], ranked[0]))
+        shown = {"prompt": self.question.row["prompts"], "best": best, "worst": worst}
+        return Outcome(loss, weight, self.tokens, metrics, shown, {"unscored": len(self.rewards) - len(scores)})
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,7 @@ class Grpo(Objective):
     encoder_decoder: bool
     share: bool
     group: Group
-    _noted: list[bool] = field(default_factory=list)
+    _noted: set[str] = field(default_factory=set)
 
     def lesson(self, examples: Sequence[Example], seeds: Sequence[int]) -> Lesson:
         rollouts = self._rollouts(examples, seeds)
@@ -85,9 +91,8 @@ class Grpo(Objective):
         ]
         # A completion with no advantage has no gradient. One is kept, so that the optimizer still takes its step.
         taught = [each for each in every if each[2] or self.reference] or every[:1]
-        if not self.group.any(any(advantage for _, _, advantage in every)) and not self._noted:
-            self._noted.append(True)
-            logger.warning("In this step all completions of each prompt got the same reward, so it teaches nothing.")
+        if not self.group.any(any(advantage for _, _, advantage in every)):
+            self._note_once("In this step no prompt's completions got different rewards, so it teaches nothing.")
         sequences = [sequence for _, sequence, _ in taught]
         advantages = [torch.full((each.targets(self.encoder_decoder),), value) for _, each, value in taught]
         reference = self._reference_logprobs(sequences)
@@ -107,7 +112,12 @@ class Grpo(Objective):
 
     def held_out(self, runner: Runner, examples: Sequence[Example], seeds: Sequence[int]) -> list[Outcome]:
         """The training loss says nothing about quality, so the loss here is minus the reward."""
-        return [rollout.outcome(-fmean(rollout.rewards), 1) for rollout in self._rollouts(examples, seeds)]
+        return [each.outcome(-sum(each.scores), len(each.scores)) for each in self._rollouts(examples, seeds)]
+
+    def _note_once(self, note: str) -> None:
+        if note not in self._noted:
+            self._noted.add(note)
+            logger.warning(note)
 
     def _rollouts(self, examples: Sequence[Example], seeds: Sequence[int]) -> list[_Rollout]:
         questions = cast(Sequence[Question], examples)
@@ -119,10 +129,14 @@ class Grpo(Objective):
         try:
             names = dict.fromkeys(name for row in rows for name in row)
             rewards = self.rewards({name: [row.get(name) for row in rows] for name in names}) if rows else []
-        except ObjectiveFailed as error:
+        except UserCodeFailed as error:
             failure = error
-        if message := next(filter(None, self.group.gather(failure and str(failure))), None):
-            raise failure or ObjectiveFailed(message)
+        raise_on_all(failure, self.group)
+        if self.group.any(None in rewards):
+            self._note_once(
+                "Every reward function gave None for a completion. Such completions are left out of their groups, "
+                "and counted as `unscored` in metrics.jsonl."
+            )
         left = iter(rewards)
         return [
             _Rollout(question, samples, [next(left) for _ in samples])

@@ -2,21 +2,23 @@
 
 import asyncio
 import inspect
-import math
 import re
 import runpy
 import sys
-import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from shardwise.errors import ShardwiseError, did_you_mean, first_line
-from shardwise.training.objectives.base import ObjectiveFailed
+import torch
+
+from shardwise.errors import ShardwiseError, did_you_mean
+from shardwise.training.user_code import UserCodeFailed, UserCodeInterrupted, name_of, user_code
 
 Reward = Callable[..., Any]
+_LARGEST = torch.finfo(torch.float32).max  # TRL's limit too. Sums and squares of such rewards stay finite in Python
 
 
 class Rewards:
@@ -29,24 +31,27 @@ class Rewards:
         ]
         self._functions = [each if callable(each) else _named(each, names_in) for each in given]
 
-    def __call__(self, columns: Mapping[str, Sequence[Any]]) -> list[float]:
-        """The sum of the functions for each completion. One that gives None does not apply to that completion."""
-        rows = list(zip(*(_called(function, columns) for function in self._functions), strict=True))
-        if any(all(value is None for value in row) for row in rows):
-            raise ObjectiveFailed("every reward function gave None for a completion. Make one of them give a number.")
-        return [sum(filter(None, row), 0.0) for row in rows]
+    def __call__(self, columns: Mapping[str, Sequence[Any]]) -> list[float | None]:
+        """Sums the functions for each completion. One that gives None does not apply, and if none does it has None."""
+        rows = zip(*(_called(function, columns) for function in self._functions), strict=True)
+        return [None if all(value is None for value in row) else sum(filter(None, row), 0.0) for row in rows]
 
 
 def _names_in(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise ShardwiseError(f"There is no file {path}. Give --reward-funcs as FILE.py:NAME.")
-    sys.path.insert(0, str(path.parent))  # as when Python runs it, so that it can import its neighbours
+    folder = str(path.parent)
+    sys.path.insert(0, folder)  # as when Python runs it, so that it can import its neighbours
     try:
-        return runpy.run_path(str(path), run_name=path.stem)
-    except Exception as error:
-        raise ShardwiseError(f"{path} cannot be loaded: {_described(error)}.\nCorrect it.") from error
+        with user_code("it"):
+            return runpy.run_path(str(path), run_name=path.stem)
+    except UserCodeInterrupted:
+        raise KeyboardInterrupt from None
+    except UserCodeFailed as error:
+        raise ShardwiseError(f"{path} cannot be loaded: {error}\nCorrect it.") from error
     finally:
-        sys.path.remove(str(path.parent))
+        if folder in sys.path:
+            sys.path.remove(folder)
 
 
 def _named(given: object, names_in: Callable[[Path], dict[str, Any]]) -> Reward:
@@ -66,37 +71,30 @@ def _awaited(coroutine: Any) -> Any:
         return pool.submit(asyncio.run, coroutine).result()
 
 
-def _described(error: Exception) -> str:
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    where = (
-        ""
-        if isinstance(error, SyntaxError) or place.filename == __file__
-        else f" ({Path(place.filename).name}, line {place.lineno})"
-    )
-    return f"{type(error).__name__}: {first_line(error)}{where}"
-
-
 def _called(function: Reward, columns: Mapping[str, Sequence[Any]]) -> list[float | None]:
-    name, count = getattr(function, "__name__", type(function).__name__), len(columns["completions"])
-    parameters = inspect.signature(function).parameters
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    try:
+    what, count = f"the reward function {name_of(function)}", len(columns["completions"])
+    with user_code(what):  # reading the result runs the user's code too, if that is a generator
+        parameters = inspect.signature(function).parameters
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         result = function(**{key: list(values) for key, values in columns.items() if takes_all or key in parameters})
         result = _awaited(result) if inspect.iscoroutine(result) else result
-    except Exception as error:
-        raise ObjectiveFailed(f"the reward function {name} raised {_described(error)}.") from error
-    try:
-        values = [None if value is None else float(value) for value in result]
-    except (TypeError, ValueError):
-        values = []
-    if len(values) != count or isinstance(result, Mapping | set | str):
-        raise ObjectiveFailed(
-            f"the reward function {name} gave {result!r:.80}, and must give a list of {count} numbers, one for each "
-            "completion."
-        )
-    for value, completion in zip(values, columns["completions"], strict=True):
-        if value is not None and not math.isfinite(value):
-            raise ObjectiveFailed(
-                f"the reward function {name} gave {value}, which is not finite, for {completion!r:.80}."
+        values = _numbers(result, count + 1)
+        if len(values) != count:
+            raise UserCodeFailed(
+                f"{what} gave {result!r:.80}, and must give a list of {count} numbers, one for each completion."
             )
+    for value, completion in zip(values, columns["completions"], strict=True):
+        if value is not None and not abs(value) <= _LARGEST:
+            raise UserCodeFailed(f"{what} gave {value}, which is not finite in float32, for {completion!r:.80}.")
     return values
+
+
+def _numbers(result: Any, most: int) -> list[float | None]:
+    """Reads the first values of a function's result. One that is not a series of numbers gives none."""
+    if not isinstance(result, Iterable) or isinstance(result, Mapping | set | str | bytes):
+        return []
+    values = list(islice(result, most))
+    try:
+        return [None if value is None else float(value) for value in values]
+    except (TypeError, ValueError):
+        return []
