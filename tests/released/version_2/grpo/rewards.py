@@ -1,0 +1,2 @@
+def variety(completions, **_):
+    return [float(len(set(text))) for text in completions]
