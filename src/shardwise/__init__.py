@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from shardwise.api.plan import plan
     from shardwise.api.train import train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["ShardwiseError", "load", "plan", "train"]
 
 _HOMES = {

@@ -5,14 +5,131 @@ Recipes are read before torch is imported, so this module imports neither it nor
 
 import hashlib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 Sources = Mapping[str, Any]
 """A `TensorSource` for each of a model's tensors."""
 
+# What a run did if it was saved before these options existed.
+_BEFORE_THEY_EXISTED: dict[str, Any] = {
+    "lora_target_parameters": [],
+    "router_aux_loss_coef": 0,
+    "objective": "sft",
+    "warmup_ratio": 0,
+    "lora_init": None,
+    "tools": None,
+    "chat_template_kwargs": None,
+    "early_stopping_patience": None,
+}
+_COPYING_SECONDS = 0.5
 
-def run_weights_hash(sources: Sources) -> str:
+
+def recipe(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe of version 1, with that version's defaults spelt out where they have an effect, and only there."""
+    adapts = values.get("lora_rank") or values.get("lora_init")
+    defaults = {
+        "quantize_experts": (False, values.get("load_in_4bit") or values.get("load_in_8bit")),
+        "merge": (True, adapts and "no_merge" not in values),
+        "save_dtype": ("float32", not adapts or (values.get("merge", True) and not values.get("no_merge"))),
+    }
+    migrated = {name: value for name, value in values.items() if name != "bnb_4bit_quant_storage"}
+    for name, (default, has_effect) in defaults.items():
+        if has_effect:
+            migrated.setdefault(name, default)
+        elif migrated.get(name) == default:
+            del migrated[name]
+    return migrated | {"format_version": 1}
+
+
+def with_stored_split(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A run of release 0.1 held out examples by its seed, and keeps that split for as long as it is resumed."""
+    split = {"held_out_seed": settings.get("seed", 42)} if settings.get("validation_split_percentage") else {}
+    return {**settings, **split}
+
+
+def run_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings in a run.json or checkpoint.json of any version, as today's options."""
+    settings = dict(stored)
+    if settings.get("format_version") == 1:
+        settings = with_stored_split(recipe(_BEFORE_THEY_EXISTED | settings))
+    settings.pop("format_version", None)
+    return settings
+
+
+def run_identity(
+    stored: Mapping[str, Any],
+    model: Mapping[str, Any],
+    sources: Sources,
+    frozen_model: Mapping[str, Any] | None,
+    frozen_sources: Sources,
+) -> dict[str, Any]:
+    """The identity in a run.json or checkpoint.json of any version, in today's form.
+
+    Release 0.1 knew a model by one hash. It is taken to be today's `model` if today's `sources` give that hash.
+    """
+
+    def known(earlier: Any, now: Mapping[str, Any] | None, sources: Sources) -> Any:
+        if not isinstance(earlier, str):
+            return earlier
+        return now if now is None or earlier == _run_weights_hash(sources) else {**now, "weights": earlier}
+
+    return {
+        "settings": run_settings(stored["settings"]),
+        "model": known(stored["model"], model, sources),
+        "frozen_model": known(stored.get("frozen_model"), frozen_model, frozen_sources),
+        "rendering": rendering(stored),
+        "reader_version": stored.get("reader_version", 1),
+        **{name: stored[name] for name in ("data", "held_out", "tokens")},
+    }
+
+
+def rendering(identity: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in identity.get("rendering", {}).items() if name != "lenient"}
+
+
+def written_after(files: Iterable[Path], record: Path) -> Path | None:
+    """Release 0.1 stored no hash of its data files, so only their times can show that one was edited since."""
+    saved = record.stat().st_mtime + _COPYING_SECONDS
+    return next((file for file in files if file.stat().st_mtime > saved), None)
+
+
+def same_evaluation_loss(settings: Mapping[str, Any]) -> bool:
+    """Release 0.1 left --data-weights out of eval_loss."""
+    return not settings.get("data_weights")
+
+
+def corrected_examples(
+    settings: Mapping[str, Any], files: Collection[Path], *, encoder_decoder: bool, start_token: bool
+) -> list[str]:
+    """The corrections since release 0.1 that can change the examples of a run with these settings."""
+    sources = [str(each) for each in settings["data"]]
+    applies = {
+        "each window and example of text has exactly one start token": start_token,
+        "a target is tokenized as a target, and a cut input keeps its closing tokens": encoder_decoder,
+        "held-out files are not trained on": any("*" in each or Path(each).is_dir() for each in sources)
+        or len(set(files)) < len(files),
+        "the nulls that pad a table's tool calls are left out": settings["dataset_name"]
+        or any(file.suffix.lower() in (".parquet", ".arrow") for file in files)
+        or any(each.endswith("in memory>") and "Dataset" in each for each in sources),
+        "rows with images are bad rows": settings["skip_bad_rows"],
+        "only the context cuts an example, and not 1,024 tokens": settings["max_length"] is None,
+    }
+    return [correction for correction, possible in applies.items() if possible]
+
+
+def corrected_training(settings: Mapping[str, Any]) -> list[str]:
+    """The other corrections that make a recipe of version 1 differ from its run."""
+    applies = {
+        "the held-out split does not follow --seed": settings["validation_split_percentage"],
+        "eval_loss follows --data-weights": not same_evaluation_loss(settings)
+        and (settings["eval_data"] or settings["validation_split_percentage"]),
+    }
+    return [correction for correction, possible in applies.items() if possible]
+
+
+def _run_weights_hash(sources: Sources) -> str:
     """The hash by which version 1 of run.json knew a model: every shape, and the first numbers of plain tensors."""
     tensors = [source for _, source in sorted(sources.items())]
     digest = hashlib.blake2b(repr([source.shape for source in tensors]).encode(), digest_size=16)

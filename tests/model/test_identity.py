@@ -74,7 +74,7 @@ def test_one_number_of_an_adapter_counts(checkpoint, tmp_path):
 def test_the_config_and_the_tokenizer_count(checkpoint, tmp_path):
     before = identity_of(checkpoint("llama"))
     other = identity_of(models.save(models.build("llama", rms_norm_eps=0.5), tmp_path))
-    assert difference(before, other) == "another rms_norm_eps in its config (1e-06 then, 0.5 now)"
+    assert difference(before, other) == "another config (rms_norm_eps was 1e-06 and is 0.5)"
     tokenizer = models.byte_tokenizer()
     tokenizer.add_tokens(["<new>"])
     tokenizer.save_pretrained(tmp_path)

@@ -1,4 +1,4 @@
-"""Nothing given is ignored: every option of every command and function is read, or named in a note."""
+"""Nothing given is ignored: every option of every command and function is read, noted or refused."""
 
 import ast
 import dataclasses
@@ -19,6 +19,7 @@ from shardwise.options.evaluation import TaskOptions, WindowOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
 from shardwise.options.planning import PlanOptions
+from shardwise.options.recipes import train_options
 from shardwise.options.training import FamiliarOptions, TrainOptions
 from shardwise.runtime.runner import Runner
 from tests.docs import reference
@@ -27,7 +28,7 @@ from tests.test_harness import tasks  # noqa: F401
 
 SOURCE = Path(shardwise.__file__).parent
 # These go through every option without acting on any.
-COPYING = {"parse", "checked", "as_recipe", "note_unused", "record_quantisation"}
+COPYING = {"parse", "checked", "as_recipe", "changed", "record_quantisation"}
 # Another value than the default, for each option that some job does not read.
 OTHER_VALUES = {
     **dict.fromkeys(("revision", "dataset_config", "dataset_text_field", "eos_token", "pad_token", "tokenizer"), "a"),
@@ -42,7 +43,6 @@ OTHER_VALUES = {
     ),
     **dict.fromkeys(("dtype", "bnb_4bit_compute_dtype"), "float32"),
     "bnb_4bit_quant_type": "fp4",
-    "bnb_4bit_quant_storage": "int8",
     "chat_template": "oasst",
     "columns": "text=a",
     "device": "cpu",
@@ -67,7 +67,7 @@ OTHER_VALUES = {
 @pytest.fixture
 def read(monkeypatch):
     """The names of the options that our code has looked at so far."""
-    names = {"debug", "deepspeed"}  # these are acted on before the options are parsed
+    names = {"debug", "deepspeed", "held_out_seed"}  # these are acted on before the options are parsed
 
     def watched(options, name):
         frame = sys._getframe(1)
@@ -96,10 +96,17 @@ def assert_read_or_noted(names, read, run, caplog):
         run({"overwrite_output_dir": True})
     if unread := sorted(set(names) - read):
         assert set(unread) <= OTHER_VALUES.keys(), "accepted and never read"
-        caplog.clear()
-        run({name: OTHER_VALUES[name] for name in unread})
-        notes = " ".join(line for line in caplog.messages if "no effect" in line).replace(",", "").split()
-        assert [name for name in unread if flag(name) not in notes] == []
+        while unread:
+            caplog.clear()
+            try:
+                run({name: OTHER_VALUES[name] for name in unread})
+                said, refused = caplog.messages, False
+            except ShardwiseError as error:
+                said, refused = [str(error)], True
+            named = " ".join(line.partition("no effect")[0] for line in said if "no effect" in line)
+            left = [name for name in unread if flag(name) not in named.replace(",", "").split()]
+            assert left != unread if refused else left == [], said
+            unread = left
 
 
 COMMANDS = [
@@ -126,7 +133,8 @@ def test_each_option_of_a_command(line, folder, tasks, read, command, caplog, mo
         number = 0 if options.get("overwrite_output_dir") else next(numbers)
         words = line.replace("OUT", f"out{number}").replace("TASKS", " ".join(map(str, tasks))).split()
         status, _, errors = command(*words, *(f"{flag(name)}={value}" for name, value in options.items()))
-        assert status == 0, errors
+        if status:
+            raise ShardwiseError(errors.strip().splitlines()[-1])
 
     groups = [each.hint for each in reference.app[line.split()[0]].assemble_argument_collection() if each.children]
     names = {name for group in groups if dataclasses.is_dataclass(group) for name in names_of(group)}
@@ -183,15 +191,39 @@ def test_no_parameter_is_dropped_on_its_way_from_a_command_to_the_work():
         (f"{COMMANDS[5]} --eval-data rows.jsonl --load-best-model-at-end --dry-run", ["--load-best-model-at-end"]),
         ("generate model Hi --encoding cp1252", ["--encoding"]),
         ("generate model Hi --do-sample --seed 1 --num-beams 2 --length-penalty 2", []),
-        (
-            f"{COMMANDS[5]} --lora-alpha 3 --eval-steps 2 --strategy fsdp --dry-run",
-            ["--lora-alpha", "--eval-steps", "--strategy"],
-        ),
+        (f"{COMMANDS[5]} --strategy fsdp --dry-run", ["--strategy"]),
     ],
 )
 def test_an_option_that_needs_another_is_named_once(line, unused, folder, command):
     status, _, errors = command(*line.split())
     assert (status, re.findall(r"^(.*) ha(?:s|ve) no effect", errors, re.MULTILINE)) == (0, unused)
+
+
+@pytest.mark.parametrize(
+    ("line", "remedy"),
+    [
+        (f"{COMMANDS[5]} --lora-alpha 3", "--lora-alpha has no effect without --lora-rank. Give --lora-rank, or leave"),
+        (f"{COMMANDS[5]} --eval-steps 2", "Give --eval-data or --validation-split-percentage"),
+        (f"{COMMANDS[5]} --beta 0.2 --loss-type ipo", "--beta, --loss-type have no effect with --objective sft. Leave"),
+        (f"{COMMANDS[5]} --revision v2", "--revision has no effect"),
+        ("generate model Hi --bnb-4bit-use-double-quant", "Give --load-in-4bit"),
+        ("eval model --text rows.jsonl --dataset-text-field text", "--dataset-text-field has no effect on --text"),
+        ("plan model --optimizer sgd", "Give --task train"),
+    ],
+)
+def test_an_option_is_refused_if_the_result_would_not_be_what_it_asks_for(line, remedy, folder, command):
+    status, _, errors = command(*line.split())
+    assert status == 2 and remedy in " ".join(errors.split())
+
+
+def test_a_recipes_option_is_refused_unless_the_command_is_what_makes_it_idle(folder, caplog):
+    job = {"model": "model", "data": "rows.jsonl", "output_dir": "out"}
+    Path("lora.yaml").write_text("lora_rank: 4\nlora_alpha: 3")
+    assert train_options("lora.yaml", job | {"lora_rank": 0}).lora_alpha is None
+    assert "--lora-alpha has no effect" in caplog.text
+    Path("lora.yaml").write_text("lora_alpha: 3")
+    with pytest.raises(ShardwiseError, match="Give --lora-rank"):
+        train_options("lora.yaml", job)
 
 
 @pytest.mark.parametrize("source", ["--text", "--data"])

@@ -11,7 +11,6 @@ import shardwise
 from shardwise import ShardwiseError
 from shardwise.api.train import Run
 from shardwise.runtime import assembly
-from shardwise.training.resuming import Identity
 from tests.support import mixtures, models, oracle
 from tests.support.layouts import options_for
 
@@ -74,16 +73,3 @@ def test_a_model_without_such_a_loss_is_refused(tmp_path):
             output_dir=tmp_path,
             router_aux_loss_coef=1,
         )
-
-
-def test_a_run_from_before_these_options_resumes_only_as_it_was():
-    def identity(**settings):
-        return Identity({"load_best_model_at_end": False, **settings}, "model", {}, [], 10)
-
-    unchanged = identity(quantize_experts=False, lora_target_parameters=[], router_aux_loss_coef=0.0)
-    assert unchanged.changes_from(identity()) == []
-    changes = identity(router_aux_loss_coef=0.5).changes_from(identity())
-    assert changes == ["--router-aux-loss-coef was 0 and is now 0.5"]
-    for change in ({"quantize_experts": True}, {"lora_target_parameters": ["down_proj"]}):
-        with pytest.raises(ShardwiseError, match=r"cannot be resumed: --(quantize|lora-target)"):
-            identity(**change).changes_from(identity())

@@ -19,6 +19,7 @@ from shardwise.generation.scheduler import Tally
 from shardwise.generation.settings import Settings
 from shardwise.group import Group
 from shardwise.hf_internals import Tokenizer
+from shardwise.model.identity import ModelIdentity, adapter_identity, model_identity
 from shardwise.model.spec import ModelSpec
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.training import TrainOptions
@@ -38,7 +39,7 @@ from shardwise.training.objectives.grpo import Grpo, Sample
 from shardwise.training.objectives.reference import ReferenceScores
 from shardwise.training.objectives.rewards import Rewards
 from shardwise.training.objectives.sft import Sft
-from shardwise.training.tuning import Tuning, fingerprint_of
+from shardwise.training.tuning import Tuning, Weights
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,13 @@ class Helpers:
         elif options.objective == "dpo" or (options.objective == "grpo" and options.beta):
             self._spec = tuning.initial if options.ref_model is None else opened(options.ref_model, "--ref-model")
 
-    @property
-    def fingerprint(self) -> str | None:
-        """Of the teacher, or of what the reference has beyond the base."""
+    def identify(self) -> tuple[ModelIdentity | None, Weights]:
+        """The identity and the tensors of the teacher, or of what the reference has beyond the base."""
         if self._spec is None:
-            return None
-        given = self._options.teacher_model if self._options.objective == "distill" else self._options.ref_model
-        return fingerprint_of(self._tuning.first_adapter if given is None else self._spec.sources)
+            return None, {}
+        if self._options.objective != "distill" and self._options.ref_model is None:
+            return adapter_identity(self._tuning.first_adapter), self._tuning.first_adapter
+        return model_identity(self._spec, None), self._spec.sources
 
     def assemble(self, student: Root, work: Training) -> None:
         self._student, self._work = student, work

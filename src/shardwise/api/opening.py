@@ -22,7 +22,7 @@ from shardwise.model.tokenizer import load_tokenizer
 from shardwise.options.base import parse
 from shardwise.options.model import ModelOptions
 from shardwise.options.quantisation import spelt_out
-from shardwise.options.unused import note_unused_in_loading
+from shardwise.options.unused import check_loading
 from shardwise.planning.site import Site
 from shardwise.runtime.assembly import free_dropped_models
 from shardwise.weights.bitsandbytes import bitsandbytes
@@ -57,7 +57,7 @@ def open_model(
     dry_run: bool = False,
 ) -> Opened:
     """A `dry_run` downloads no model's weights. If they are not at hand, the result is good only for planning."""
-    note_unused_in_loading(options, model)
+    check_loading(options, model)
     free_dropped_models()
     if isinstance(model, str | os.PathLike):
         named = ModelFolder(os.fspath(model), options.revision, download_weights=not dry_run)

@@ -24,7 +24,7 @@ from shardwise.options.base import parse
 from shardwise.options.planning import PlanOptions
 from shardwise.options.quantisation import spelt_out
 from shardwise.options.training import TrainOptions
-from shardwise.options.unused import note_unused_in_loading, note_unused_in_plan
+from shardwise.options.unused import check_loading, check_plan
 from shardwise.planning.costs import FLOAT
 from shardwise.planning.disk import Saving, check_disk, with_saving
 from shardwise.planning.plan import Plan
@@ -52,8 +52,8 @@ def plan(model: Any, **options: Any) -> Plan:
 @process_settings()
 @random_state_kept()
 def forecast(model: Any, options: PlanOptions) -> Plan:
-    note_unused_in_loading(options, model)
-    note_unused_in_plan(options)
+    check_loading(options, model)
+    check_plan(options)
     if isinstance(model, str | os.PathLike):
         folder = ModelFolder(os.fspath(model), options.revision)
         spec, _ = resolve(folder, options.trust_remote_code, weights=False, gguf_file=options.gguf_file)

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from shardwise import __version__
+from shardwise import __version__, migrations
 from shardwise.api.data import TrainingData, example_builder_for, training_data
 from shardwise.api.merging import report_merge
 from shardwise.api.objectives import Helpers, Steps
@@ -21,6 +21,8 @@ from shardwise.api.opening import Opened, open_model
 from shardwise.api.read_back import saved_check
 from shardwise.api.train_plan import plan_training
 from shardwise.data.example_builder import ExampleBuilder
+from shardwise.data.readers.containers import files_of
+from shardwise.data.tokens import added_around
 from shardwise.engines.build import open_engine
 from shardwise.errors import ShardwiseError
 from shardwise.evaluation.held_out import TOKENS_AT_HAND
@@ -30,13 +32,15 @@ from shardwise.hf_internals import Tokenizer
 from shardwise.machine.allocator import release_memory
 from shardwise.machine.devices import HOST
 from shardwise.machine.random_state import random_state_kept
+from shardwise.model.identity import ModelIdentity, model_identity
 from shardwise.model.lora_init import adapter_folder, adapter_in, check_base, with_settings_of
 from shardwise.model.lora_targets import what_lora_trains
 from shardwise.model.quantise import format_in
 from shardwise.model.tokenizer import load_tokenizer
 from shardwise.model.towers import outside_towers
 from shardwise.options.recipes import as_recipe, train_options
-from shardwise.options.training import TrainOptions
+from shardwise.options.training import RECIPE_VERSION, TrainOptions
+from shardwise.options.unused import unmet_in_training
 from shardwise.planning.plan import Plan
 from shardwise.processes import launcher
 from shardwise.processes.job import Job
@@ -58,7 +62,7 @@ from shardwise.training.metrics import (
     read_metrics,
     recording,
 )
-from shardwise.training.resuming import READER_VERSION, Identity
+from shardwise.training.resuming import Candidate, Continuation, Identity
 from shardwise.training.run_folder import RunFolder
 from shardwise.training.saved_check import ROUNDED_TOLERANCE
 from shardwise.training.saving import Saver
@@ -87,7 +91,7 @@ class _Setup:
     builder: ExampleBuilder
     data: TrainingData
     tuning: Tuning
-    identity: Identity
+    candidate: Candidate
     helpers: Helpers
 
 
@@ -129,10 +133,10 @@ def run_training(
 ) -> Run:
     """Everything that can be refused is, before the output folder is touched."""
     setup = _set_up(options, tokenizer, dry_run)
-    folder, identity = setup.folder, setup.identity
-    if len(set(map(repr, group.gather((identity.model, identity.data))))) > 1:
+    folder, identity = setup.folder, setup.candidate.identity
+    if len(set(map(repr, group.gather((identity.model["weights"], identity.data))))) > 1:
         raise ShardwiseError("The processes read different models or data. Give every machine the same files.")
-    if group.from_leader(folder.is_finished(identity)):
+    if group.from_leader(folder.is_finished(setup.candidate)):
         logger.info("The run in %s is finished already.", folder.path)
         return Run(folder.path, read_metrics(folder.path / METRICS_FILE))
     start = group.from_leader(folder.resume_point() if group.leads else None)
@@ -162,6 +166,7 @@ def _set_up(options: TrainOptions, tokenizer: Tokenizer | None, dry_run: bool) -
         options = with_settings_of(first, options)
         if initial.find("tokenizer_config.json") and tokenizer is None and not options.tokenizer:
             opened = replace(opened, tokenizer=load_tokenizer(initial.name))  # it may have tokens of its own
+    model = model_identity(opened.spec, opened.tokenizer)  # before a template adds tokens
     builder = example_builder_for(
         opened, options, options, folder.rendering(), borrowed=tokenizer is not None, known=known
     )
@@ -170,21 +175,48 @@ def _set_up(options: TrainOptions, tokenizer: Tokenizer | None, dry_run: bool) -
     data = training_data(builder, options, folder.scratch)
     tuning = Tuning(opened.spec, opened.folders, builder.vocabulary, options, first)
     helpers = Helpers(options, tuning, builder.vocabulary, data, dry_run)
-    fingerprints = {source.name: source.examples.fingerprint for source in data.mixture.sources}
-    held_out = [source.examples.fingerprint for source in data.held_out]
-    tokens = len(builder.vocabulary.tokenizer)
+    candidate = _candidate(options, opened, model, builder, data, helpers)
+    if options.format_version < RECIPE_VERSION:
+        _note_corrected_defaults(candidate)
+    return _Setup(options, folder, opened, builder, data, tuning, candidate, helpers)
+
+
+def _candidate(
+    options: TrainOptions,
+    opened: Opened,
+    model: ModelIdentity,
+    builder: ExampleBuilder,
+    data: TrainingData,
+    helpers: Helpers,
+) -> Candidate:
+    vocabulary, (frozen_model, frozen_sources) = builder.vocabulary, helpers.identify()
     identity = Identity(
         as_recipe(options),
-        tuning.fingerprint,
-        fingerprints,
-        held_out,
-        tokens,
-        READER_VERSION,
-        {},
-        asdict(builder.vocabulary.rendering),
-        None if dry_run else helpers.fingerprint,
+        model,
+        frozen_model,
+        {source.name: source.examples.fingerprint for source in data.mixture.sources},
+        [source.examples.fingerprint for source in data.held_out],
+        len(vocabulary.tokenizer),
+        asdict(vocabulary.rendering),
     )
-    return _Setup(options, folder, opened, builder, data, tuning, identity, helpers)
+    named = [each for each in (*options.data, *options.eval_data) if isinstance(each, str | os.PathLike)]
+    files = [file for each in named for file in files_of(each)]
+    corrections = migrations.corrected_examples(
+        identity.settings,
+        files,
+        encoder_decoder=builder.limits.encoder_decoder,
+        start_token=bool(added_around(vocabulary.tokenizer)[0]),
+    )
+    ignored = {name for unmet in unmet_in_training(options) for name in unmet.names}
+    return Candidate(identity, opened.spec.sources, frozen_sources, files, ignored, corrections)
+
+
+def _note_corrected_defaults(candidate: Candidate) -> None:
+    if corrections := [*candidate.corrections, *migrations.corrected_training(candidate.identity.settings)]:
+        logger.warning(
+            "This recipe is from an earlier shardwise. These corrected defaults can make the run differ: %s.",
+            "; ".join(corrections),
+        )
 
 
 def _train(
@@ -196,9 +228,10 @@ def _train(
     hardware: str | None,
 ) -> None:
     """Plans the run, takes its steps and saves the result. The model in training is garbage afterwards."""
-    options, folder, data, identity = setup.options, setup.folder, setup.data, setup.identity
-    position = _position(start, identity, folder)
-    total = _last_step(setup, start, position)
+    options, folder, data, identity = setup.options, setup.folder, setup.data, setup.candidate.identity
+    continuation = start and setup.candidate.continuing(start.state["identity"], start.manifest)
+    position = _position(start, continuation, folder) if start and continuation else Position()
+    total = _last_step(setup, continuation, position)
     spec = setup.tuning.spec(start.path if start else None)
     steps, helpers = Steps(position.step, total), copy.copy(setup.helpers)  # the copy will hold the model
     root, plan = plan_training(spec, data, options, folder, steps, helpers, group, hardware)
@@ -227,10 +260,10 @@ def _train(
             )
 
 
-def _last_step(setup: _Setup, start: Checkpoint | None, position: Position) -> int:
+def _last_step(setup: _Setup, continuation: Continuation | None, position: Position) -> int:
     options = setup.options
     total = total_steps(options, setup.data.mixture.steps_in_epoch)
-    if start and options.max_steps is None and setup.identity.examples_corrected(Identity(**start.state["identity"])):
+    if continuation and continuation.examples_corrected and options.max_steps is None:
         total = max(total, position.step)  # the corrected epochs may be over already, and only the result is left
     if position.step > total:
         raise ShardwiseError(f"The run is at step {position.step}, past the {total} now asked for. Raise --max-steps.")
@@ -278,18 +311,15 @@ def _own_share(options: TrainOptions, group: Group) -> TrainOptions:
     return replace(options, max_memory=(*options.max_memory, f"{HOST}={share}"))
 
 
-def _position(start: Checkpoint | None, identity: Identity, folder: RunFolder) -> Position:
-    if start is None:
-        return Position()
-    earlier = Identity(**start.state["identity"])
-    for change in identity.changes_from(earlier):
+def _position(start: Checkpoint, continuation: Continuation, folder: RunFolder) -> Position:
+    for change in continuation.changes:
         logger.warning("From here on, a change applies: %s.", change)
-    for note in identity.notes_on_corrections(earlier):
+    for note in continuation.notes:
         logger.warning("%s", note)
     step, best = start.state["step"], start.state["best_step"]
     logger.info("Resuming after step %d.", step)
     position = Position(step, evaluation_due=start.state.get("evaluation_due", False))
-    if not identity.best_loss_holds(earlier):
+    if not continuation.best_loss_holds:
         return position
     position = replace(
         position, lowest_loss=start.state.get("lowest_loss"), evaluations_since=start.state.get("evaluations_since", 0)

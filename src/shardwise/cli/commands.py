@@ -22,7 +22,7 @@ from shardwise.options.objective import ObjectiveName, ObjectiveOptions
 from shardwise.options.planning import JobOptions, PlanOptions
 from shardwise.options.recipes import train_options
 from shardwise.options.training import FamiliarOptions, LoraOptions, OptimizerOptions, RunOptions, SpeedOptions
-from shardwise.options.unused import all_but, note_unused
+from shardwise.options.unused import all_but, note_unused, refuse_unused
 
 logger = logging.getLogger(__name__)
 
@@ -173,7 +173,7 @@ def evaluate(
     batch_size = harness.most_in_a_pass()
     if text:
         windows = checked(WindowOptions(max_length=reading.max_length, stride=stride, batch_size=batch_size))
-        note_unused(reading, all_but(reading, "encoding", "max_length"), "on --text, which is read as it is")
+        refuse_unused(reading, all_but(reading, "encoding", "max_length"), "on --text, which is read as it is")
         start("evaluate:on_text", (model, text, reading.encoding, windows, loading), processes, reporting)
     elif data:
         start("evaluate:on_data", (model, data, output, reading, batch_size, loading), processes, reporting)
@@ -186,9 +186,9 @@ def evaluate(
             "eos_token",
             "pad_token",
         )
-        note_unused(reading, all_but(reading, "max_length", *of_template), "on --tasks, whose data the harness reads")
+        refuse_unused(reading, all_but(reading, "max_length", *of_template), "on --tasks, whose data the harness reads")
         if not harness.apply_chat_template:
-            note_unused(reading, of_template, "on --tasks without --apply-chat-template")
+            refuse_unused(reading, of_template, "without --apply-chat-template")
             note_unused(harness, ["fewshot_as_multiturn"], "without --apply-chat-template")
         start("lm_eval:run", (model, harness, reading, loading), processes, reporting)
 

@@ -1,7 +1,7 @@
 """The format of a training checkpoint: a model or adapter folder, plus the optimizer and a manifest.
 
 Tensors are whole and under the model's own names, so a checkpoint does not depend on the layout that
-wrote it. Nothing is pickled. In version 2 each process has written its own rows of them, as `row_parts` describes.
+wrote it. Nothing is pickled. Each process may have written its own rows of them, as `row_parts` describes.
 """
 
 import json
@@ -19,7 +19,7 @@ from shardwise.files.row_parts import STATE, WEIGHTS, part_name, read_parts
 from shardwise.files.safetensors_file import write_safetensors
 from shardwise.weights.sources import TensorSource
 
-WHOLE, IN_PARTS = FORMAT_VERSIONS = 1, 2
+FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
 RUN_FILE = "run.json"
 """It marks the folder of a training run."""
@@ -36,6 +36,10 @@ class Checkpoint:
     path: Path
     state: Mapping[str, Any]
     """The step, the settings, and whatever else the loop recorded."""
+
+    @property
+    def manifest(self) -> Path:
+        return self.path / MANIFEST
 
     def optimizer(self) -> dict[str, TensorSource]:
         return read_parts(self.path, STATE) or read_weight_file(self.path / _OPTIMIZER)
@@ -80,7 +84,7 @@ def write_manifest(folder: Path, state: Mapping[str, Any], parts: Mapping[str, i
     names = (str(path.relative_to(folder)) for path in sorted(folder.rglob("*")) if path.is_file())
     files = {name: _checksum(folder / name) for name in names if name not in parts} | dict(parts)
     manifest = {
-        "format_version": IN_PARTS if parts else WHOLE,
+        "format_version": FORMAT_VERSION,
         "files": files,
         "state": state,
         "state_crc32": _state_checksum(state),
@@ -92,7 +96,7 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     """Every file is checked against the manifest."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        if (version := manifest["format_version"]) not in FORMAT_VERSIONS:
+        if (version := manifest["format_version"]) not in range(1, FORMAT_VERSION + 1):
             raise ShardwiseError(
                 f"{folder} has format version {version}, which is newer than this shardwise. Upgrade it."
             )

@@ -36,6 +36,12 @@ def model_identity(spec: ModelSpec, tokenizer: Tokenizer | None) -> ModelIdentit
     }
 
 
+def adapter_identity(tensors: Mapping[str, TensorSource]) -> ModelIdentity:
+    """For an adapter whose base and settings are compared elsewhere."""
+    digest = hashlib.sha256(b"".join(digest_of(tensors[name], None) for name in sorted(tensors)))
+    return {"weights": digest.hexdigest(), "tokenizer": None, "config": {}, "transformers": transformers.__version__}
+
+
 def difference(earlier: ModelIdentity, now: ModelIdentity) -> str | None:
     """What the model has now, as in "other weights", or None if it is the same model."""
     before, after = earlier["config"], now["config"]
@@ -45,7 +51,7 @@ def difference(earlier: ModelIdentity, now: ModelIdentity) -> str | None:
         return "other weights"
     if changed := sorted(name for name in names if before.get(name) != after.get(name)):
         name = changed[0]
-        return f"another {name} in its config ({json.dumps(before.get(name))} then, {json.dumps(after.get(name))} now)"
+        return f"another config ({name} was {json.dumps(before.get(name))} and is {json.dumps(after.get(name))})"
     return "another tokenizer" if earlier["tokenizer"] != now["tokenizer"] else None
 
 

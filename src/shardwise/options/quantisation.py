@@ -33,12 +33,6 @@ class QuantisationOptions(Given):
         Literal["float32", "bfloat16", "float16"] | None, BeforeValidator(_as_optional_dtype), _GROUPED
     ] = None
     """The same as --dtype."""
-    bnb_4bit_quant_storage: Annotated[
-        Literal["uint8", "int8", "float32", "bfloat16", "float16"],
-        BeforeValidator(as_dtype_name),
-        Parameter(show=False),
-    ] = "uint8"
-    """Accepted, and without effect: it only relabels the bytes."""
     llm_int8_skip_modules: Annotated[Words, _GROUPED] = ()
     """More layers to leave as they are, in 4 bits as in 8."""
 

@@ -4,11 +4,13 @@ import json
 import logging
 import math
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from shardwise import migrations
 from shardwise.errors import ShardwiseError, did_you_mean
 from shardwise.options.base import flag, names_of, parse
 from shardwise.options.data import TemplateOptions
@@ -16,12 +18,11 @@ from shardwise.options.deepspeed import batch_factors, with_config
 from shardwise.options.launch import total_processes
 from shardwise.options.quantisation import spelt_out
 from shardwise.options.recipe_files import read_yaml
-from shardwise.options.training import FamiliarOptions, SpeedOptions, TrainOptions
-from shardwise.options.unused import note_unused_in_training
+from shardwise.options.training import RECIPE_VERSION, FamiliarOptions, SpeedOptions, TrainOptions
+from shardwise.options.unused import changed, note_unused, note_unused_in_training, refuse_unused, unmet_in_training
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 RECIPE_FILE = "recipe.yaml"
 _SHIPPED = Path(__file__).parent.parent / "recipes"
 _SYNONYMS = {
@@ -29,7 +30,7 @@ _SYNONYMS = {
     "optim": "optimizer",
     "activation_checkpointing": "gradient_checkpointing",
 }
-_ONE_TIME = ("resume", "resume_from_checkpoint", "overwrite_output_dir")
+_NOT_STORED = ("resume", "resume_from_checkpoint", "overwrite_output_dir", "format_version")
 _PATHS = (
     "model",
     "tokenizer",
@@ -46,12 +47,10 @@ _PATHS = (
     "ref_model",
     "teacher_model",
 )
-# Alternatives: if one of a group is given on the command line, the recipe's values for that whole group are dropped.
-_RIVALS = (
-    ("data", "dataset_name", "dataset_config"),
-    ("max_steps", "num_train_epochs"),
-    ("warmup_steps", "warmup_ratio"),
-)
+# Alternatives: if one of a group is given, the values that a recipe or a resumed run has for that group are dropped.
+_RIVALS = (("max_steps", "num_train_epochs"), ("warmup_steps", "warmup_ratio"))
+_OF_A_RECIPE = (("data", "dataset_name", "dataset_config"), *_RIVALS)
+_OF_A_RUN = (("strategy", "deepspeed"), *_RIVALS)
 
 
 @dataclass(frozen=True)
@@ -71,9 +70,34 @@ def read_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
             f"Give a YAML file or one of: {', '.join(shipped_recipes())}. A model goes after --model."
         )
     values = read_yaml(path, _plain)
-    if str(version := values.pop("format_version", FORMAT_VERSION)) not in (f"{FORMAT_VERSION}", f"{FORMAT_VERSION}.0"):
+    version = str(values.pop("format_version", RECIPE_VERSION)).removesuffix(".0")
+    if version not in ("1", str(RECIPE_VERSION)):
         raise ShardwiseError(f"{path} has format version {version}, which is newer than this shardwise. Upgrade it.")
-    return values
+    return migrations.recipe(values) if version == "1" else values
+
+
+def _resumed_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of the run that these options resume, if there is one."""
+    if checkpoint := values.get("resume_from_checkpoint"):
+        try:
+            manifest = json.loads(Path(checkpoint, "checkpoint.json").expanduser().read_bytes())
+            settings = dict(manifest["state"]["identity"]["settings"])
+        except (OSError, ValueError, LookupError, TypeError):
+            return {}  # opening the checkpoint says what is wrong with it
+        settings.pop("output_dir", None)
+        return migrations.run_settings(settings)
+    if not (values.get("resume") and isinstance(values.get("output_dir"), str | os.PathLike)):
+        return {}
+    folder = Path(values["output_dir"]).expanduser()
+    if "model" in values and not ((folder / "run.json").exists() and (folder / RECIPE_FILE).exists()):
+        return {}
+    settings = read_recipe(folder / RECIPE_FILE)
+    return migrations.with_stored_split(settings) if settings.pop("format_version", None) == 1 else settings
+
+
+def _overridden(values: Mapping[str, Any], by: Mapping[str, Any], groups: Iterable[Sequence[str]]) -> dict[str, Any]:
+    dropped = {name for group in groups if by.keys() & set(group) - {"dataset_config"} for name in group}
+    return {name: value for name, value in values.items() if name not in dropped} | dict(by)
 
 
 def _plain(key: object) -> str:
@@ -82,16 +106,15 @@ def _plain(key: object) -> str:
 
 
 def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> TrainOptions:
-    """The recipe's options, overridden by those given."""
+    """The options given, over the recipe's, over those of a run that is resumed."""
     given = spelt_out(given)
     names = [_plain(key) for key in given]
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise ShardwiseError(f"{repeated} is given twice, under two of its names. Remove one.")
     given = dict(zip(names, given.values(), strict=True))
-    if recipe is None and given.get("resume") and given.get("output_dir") and "model" not in given:
-        recipe = Path(given["output_dir"], RECIPE_FILE)
     values = read_recipe(recipe) if recipe else {}
-    requested = parse(SpeedOptions, {"processes": (values | given).get("processes", 1)}).processes
+    stored = _resumed_settings(values | given)
+    requested = parse(SpeedOptions, {"processes": (stored | values | given).get("processes", 1)}).processes
     processes = total_processes(requested)
     factors = ("per_device_train_batch_size", "gradient_accumulation_steps")
     if any(name in given for name in factors):  # one may be in the recipe, and the other given
@@ -102,11 +125,12 @@ def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any
             for each in (values, given)
         )
     values, given = _translated(values, processes), _translated(given, processes)
-    for rivals in _RIVALS:
-        if any(name in given for name in rivals if name != "dataset_config"):
-            values = {name: value for name, value in values.items() if name not in rivals}
-    values |= given
-    options = parse(TrainOptions, with_config(values, processes) if values.get("deepspeed") else values)
+    # A recipe of version 1 may hold options that its run ignored.
+    asked = [given] if values.get("format_version") == 1 else [values, given]
+    merged = _overridden(stored, _overridden(values, given, _OF_A_RECIPE), _OF_A_RUN)
+    _refuse_objects(merged)
+    options = parse(TrainOptions, with_config(merged, processes) if merged.get("deepspeed") else merged)
+    options = replace(options, format_version=RECIPE_VERSION) if stored else options
     for name, present in (("model", options.model is not None), ("output-dir", options.output_dir)):
         if not present:
             raise ShardwiseError(f"Training needs --{name}. Give it, or a recipe that has it.")
@@ -115,6 +139,7 @@ def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any
     if options.load_best_model_at_end and not (options.eval_data or options.validation_split_percentage):
         raise ShardwiseError("--load-best-model-at-end needs --eval-data or --validation-split-percentage.")
     _check_together(options)
+    options = _without_unmet(options, asked)
     note_unused_in_training(options, processes)
     usual_rate = 2e-4 if options.lora_rank or options.lora_init else 5e-5
     return replace(
@@ -123,6 +148,24 @@ def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any
         learning_rate=usual_rate if options.learning_rate is None else options.learning_rate,
         lora_alpha=options.lora_alpha or (None if options.lora_init else 2.0 * options.lora_rank) or None,
     )
+
+
+def _refuse_objects(values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        for each in value if isinstance(value, list) else [value]:
+            if isinstance(each, str) and re.fullmatch(r"<\S+ in memory>", each):
+                raise ShardwiseError(f"The run was given {name} as {each}, which a file cannot keep. Give it again.")
+
+
+def _without_unmet(options: TrainOptions, asked: Sequence[Mapping[str, Any]]) -> TrainOptions:
+    """An option that would do nothing is refused, unless a later layer of options is what made it do nothing."""
+    layer = {name: at for at, each in enumerate(asked) for name in each}
+    for unmet in unmet_in_training(options):
+        wanted = [name for name in unmet.names if layer.get(name, -1) >= layer.get(unmet.cause, 0)]
+        refuse_unused(options, wanted, unmet.when)
+        note_unused(options, unmet.names, unmet.when)
+        options = replace(options, **{name: getattr(TrainOptions, name) for name in changed(options, unmet.names)})
+    return options
 
 
 def _check_together(options: TrainOptions) -> None:
@@ -178,14 +221,14 @@ def _translated(values: dict[str, Any], processes: int) -> dict[str, Any]:
 
 def as_recipe(options: TrainOptions) -> dict[str, Any]:
     """Every setting as plain values. Paths are absolute, and an object in memory is only named."""
-    values: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    values: dict[str, Any] = {"format_version": RECIPE_VERSION}
     for name in ("model", *names_of(options)):
         value = getattr(options, name)
         if name in names_of(TemplateOptions) and not isinstance(value, str):
             values[name] = json.loads(json.dumps(value, default=lambda each: _plain_value(each, is_path=False)))
         elif name == "reward_funcs":
             values[name] = list(map(_function_name, value))
-        elif name not in _ONE_TIME:
+        elif name not in _NOT_STORED and (name != "held_out_seed" or value is not None):
             values[name] = _plain_value(value, is_path=name in _PATHS)
     return values
 

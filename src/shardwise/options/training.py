@@ -13,6 +13,8 @@ from shardwise.options.data import ReadingOptions, SourceOptions
 from shardwise.options.model import ModelOptions
 from shardwise.options.objective import ObjectiveOptions
 
+RECIPE_VERSION = 2
+
 Fraction = Annotated[float, Ge(0), Lt(1)]
 Amount = Annotated[FiniteFloat, Ge(0)]
 SaveDtype = Annotated[Literal["float32", "bfloat16", "float16"], BeforeValidator(as_dtype_name)]
@@ -165,6 +167,10 @@ class TrainOptions(
     SourceOptions,
 ):
     model: Any = None
+    format_version: int = RECIPE_VERSION
+    """That of the recipe which these options are from."""
+    held_out_seed: Natural | None = None
+    """Set only by resuming a run of release 0.1, whose held-out split followed its seed."""
 
     @property
     def working_folder(self) -> Path:

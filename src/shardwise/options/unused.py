@@ -1,12 +1,17 @@
-"""Notes on options that have no effect in this job. A released option is never refused for that."""
+"""Options that a job does not act on.
+
+One is refused if ignoring it would give another result than the user asked for. One that is only redundant, or
+overridden by another, gets a note.
+"""
 
 import logging
 import os
-from collections.abc import Collection
-from dataclasses import fields
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from shardwise.errors import ShardwiseError
 from shardwise.options.base import flag, names_of
 from shardwise.options.model import ModelOptions
 from shardwise.options.objective import OPTIONS_OF, ObjectiveOptions
@@ -16,50 +21,93 @@ from shardwise.options.training import LoraOptions, TrainOptions
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Unmet:
+    """Options that do nothing, because of the value of another."""
+
+    names: Collection[str]
+    cause: str
+    when: str
+    """Ends the sentence "It has no effect", as "without --lora-rank" does."""
+
+
+def changed(options: Any, names: Collection[str]) -> list[str]:
+    """Those of these options that are not at their default."""
+    return [each.name for each in fields(options) if each.name in names and getattr(options, each.name) != each.default]
+
+
+def _without_effect(options: Any, names: Collection[str], when: str) -> str | None:
+    flags = list(map(flag, changed(options, names)))
+    return f"{', '.join(flags)} {'have' if flags[1:] else 'has'} no effect {when}." if flags else None
+
+
 def note_unused(options: Any, names: Collection[str], when: str) -> None:
     """Names those that are not at their default. `when` ends the sentence, as in "without --do-sample"."""
-    changed = [flag(f.name) for f in fields(options) if f.name in names and getattr(options, f.name) != f.default]
-    if changed:
-        logger.warning("%s %s no effect %s.", ", ".join(changed), "have" if changed[1:] else "has", when)
+    if message := _without_effect(options, names, when):
+        logger.warning("%s", message)
+
+
+def refuse_unused(options: Any, names: Collection[str], when: str) -> None:
+    """The same, for options without which the result would not be what was asked for."""
+    if message := _without_effect(options, names, when):
+        missing = when.removeprefix("without ")
+        them = "them" if changed(options, names)[1:] else "it"
+        raise ShardwiseError(
+            f"{message} " + (f"Leave {them} out." if missing == when else f"Give {missing}, or leave {them} out.")
+        )
 
 
 def all_but(options: Any, *names: str) -> set[str]:
     return set(names_of(options)) - set(names)
 
 
-def note_unused_in_loading(options: ModelOptions, model: object) -> None:
-    note_unused(options, ["bnb_4bit_quant_storage"], "here, as it only relabels the bytes")
+def _unmet_in_loading(options: ModelOptions) -> Iterator[Unmet]:
     if not options.load_in_4bit:
-        note_unused(options, ["bnb_4bit_quant_type", "bnb_4bit_use_double_quant"], "without --load-in-4bit")
+        yield Unmet(["bnb_4bit_quant_type", "bnb_4bit_use_double_quant"], "load_in_4bit", "without --load-in-4bit")
+
+
+def check_loading(options: ModelOptions, model: object) -> None:
+    for each in _unmet_in_loading(options):
+        refuse_unused(options, each.names, each.when)
     if not (options.load_in_4bit or options.load_in_8bit):
         note_unused(options, ["llm_int8_skip_modules", "quantize_experts"], "without --load-in-4bit or --load-in-8bit")
     if not isinstance(model, str | os.PathLike) or Path(os.path.expanduser(model)).exists():  # noqa: PTH111
-        note_unused(options, ["revision"], "on a model that is not from the hub")
+        check = note_unused if options.revision == "main" else refuse_unused
+        check(options, ["revision"], "on a model that is not from the hub")
     if not isinstance(model, str | os.PathLike):
-        note_unused(options, ["gguf_file"], "on a model that is in memory already")
+        refuse_unused(options, ["gguf_file"], "on a model that is in memory already")
+
+
+def unmet_in_training(options: TrainOptions) -> Iterator[Unmet]:
+    yield from _unmet_in_loading(options)
+    if isinstance(options.model, str) and Path(os.path.expanduser(options.model)).exists():  # noqa: PTH111
+        yield Unmet(["revision"] if options.revision != "main" else [], "model", "on a model that is not from the hub")
+    others = set(names_of(ObjectiveOptions)) - {"objective", *OPTIONS_OF[options.objective]}
+    yield Unmet(others, "objective", f"with --objective {options.objective}")
+    if options.objective == "grpo" and not options.beta:
+        yield Unmet(["ref_model"], "beta", "without --beta")
+    if not (options.lora_rank or options.lora_init):
+        yield Unmet(set(names_of(LoraOptions)) - {"lora_rank", "lora_init"}, "lora_rank", "without --lora-rank")
+    if not (options.eval_data or options.validation_split_percentage):
+        when = "without --eval-data or --validation-split-percentage"
+        yield Unmet(["eval_steps", "eval_on_start"], "validation_split_percentage", when)
+    if options.optimizer != "adamw":
+        yield Unmet(["adam_beta1", "adam_beta2"], "optimizer", f"with --optimizer {options.optimizer}")
+    if not options.dataset_name:
+        yield Unmet(["dataset_config"], "data", "without --dataset-name")
 
 
 def note_unused_in_training(options: TrainOptions, processes: int) -> None:
-    others = set(names_of(ObjectiveOptions)) - {"objective", *OPTIONS_OF[options.objective]}
-    note_unused(options, others, f"with --objective {options.objective}")
-    if options.objective == "grpo" and not options.beta:
-        note_unused(options, ["ref_model"], "without --beta")
     if options.warmup_steps:
         note_unused(options, ["warmup_ratio"], "with --warmup-steps")
     if not (options.lora_rank or options.lora_init):
-        note_unused(options, [*names_of(LoraOptions), "merge"], "without --lora-rank")
-    if not (options.eval_data or options.validation_split_percentage):
-        note_unused(options, ["eval_steps", "eval_on_start"], "without --eval-data or --validation-split-percentage")
-    elif not (options.eval_steps or options.resume or options.resume_from_checkpoint):
+        note_unused(options, ["merge"], "without --lora-rank")
+    if not (options.eval_steps or options.resume or options.resume_from_checkpoint):
         note_unused(options, ["load_best_model_at_end"], "without --eval-steps, as only the last step is evaluated")
-    if options.lora_rank and not options.merge:
+    if options.lora_rank and options.merge is False:
         note_unused(options, ["save_dtype"], "with --no-merge, as an adapter is always float32")
-    if options.optimizer != "adamw":
-        note_unused(options, ["adam_beta1", "adam_beta2"], f"with --optimizer {options.optimizer}")
     if options.max_steps:
         note_unused(options, ["num_train_epochs"], "with --max-steps")
-    if not options.dataset_name:
-        note_unused(options, ["dataset_config"], "without --dataset-name")
     if options.resume_from_checkpoint:
         note_unused(options, ["resume"], "with --resume-from-checkpoint")
     if processes == 1 and options.strategy != "deepspeed":
@@ -68,15 +116,16 @@ def note_unused_in_training(options: TrainOptions, processes: int) -> None:
         note_unused(options, ["processes"], f"under a launcher that started {processes}")
 
 
-def note_unused_in_plan(options: PlanOptions) -> None:
+def check_plan(options: PlanOptions) -> None:
     note_unused(options, ["tokenizer"], "on a plan, which reads only the model's config")
     if options.task != "generate":
-        note_unused(options, ["max_new_tokens", "num_beams", "num_return_sequences"], "without --task generate")
+        refuse_unused(options, ["max_new_tokens", "num_beams", "num_return_sequences"], "without --task generate")
     elif options.num_beams >= options.num_return_sequences:
         note_unused(options, ["num_return_sequences"], "on memory, with at least as many beams")
     if options.task != "train":
-        note_unused(options, ["optimizer", "gradient_checkpointing", "strategy"], "without --task train")
-    if options.task != "train" or options.hardware:
-        note_unused(options, ["offload_folder"], "with --hardware" if options.hardware else "without --task train")
+        of_training = ["optimizer", "gradient_checkpointing", "strategy", "offload_folder"]
+        refuse_unused(options, of_training, "without --task train")
+    if options.hardware:
+        note_unused(options, ["offload_folder"], "with --hardware")
     if not options.lora_rank:
-        note_unused(options, ["lora_target_modules", "lora_target_parameters"], "without --lora-rank")
+        refuse_unused(options, ["lora_target_modules", "lora_target_parameters"], "without --lora-rank")

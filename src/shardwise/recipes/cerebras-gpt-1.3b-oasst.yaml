@@ -1,5 +1,5 @@
 # Teaches Cerebras-GPT-1.3B to chat, on Open-Assistant's conversations. Needs the datasets extra.
-format_version: 1
+format_version: 2
 model: cerebras/Cerebras-GPT-1.3B
 dataset_name: OpenAssistant/oasst1
 output_dir: runs/cerebras-gpt-1.3b-oasst

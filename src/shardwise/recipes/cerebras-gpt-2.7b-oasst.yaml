@@ -1,5 +1,5 @@
 # Teaches Cerebras-GPT-2.7B to chat, on Open-Assistant's conversations. Needs the datasets extra.
-format_version: 1
+format_version: 2
 model: cerebras/Cerebras-GPT-2.7B
 dataset_name: OpenAssistant/oasst1
 output_dir: runs/cerebras-gpt-2.7b-oasst

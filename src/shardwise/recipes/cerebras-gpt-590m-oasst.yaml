@@ -1,5 +1,5 @@
 # Teaches Cerebras-GPT-590M to chat, on Open-Assistant's conversations. Needs the datasets extra.
-format_version: 1
+format_version: 2
 model: cerebras/Cerebras-GPT-590M
 dataset_name: OpenAssistant/oasst1
 output_dir: runs/cerebras-gpt-590m-oasst

@@ -1,7 +1,7 @@
 # Teaches Cerebras-GPT-6.7B to chat, on Open-Assistant's conversations. Needs the datasets extra.
 # At this size the model memorises the replies within a few passes, so the rate is low, the batch large
 # and the best step is kept. The second-moment decay is that of pretraining, which damps loss spikes.
-format_version: 1
+format_version: 2
 model: cerebras/Cerebras-GPT-6.7B
 dataset_name: OpenAssistant/oasst1
 output_dir: runs/cerebras-gpt-6.7b-oasst

@@ -1,5 +1,5 @@
 # Continues the pretraining of gpt-j-6b on your own text. Give it with --data.
-format_version: 1
+format_version: 2
 model: EleutherAI/gpt-j-6b
 output_dir: runs/gpt-j-6b-text
 max_length: 2048

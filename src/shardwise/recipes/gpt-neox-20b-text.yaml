@@ -1,5 +1,5 @@
 # Continues the pretraining of gpt-neox-20b on your own text. Give it with --data.
-format_version: 1
+format_version: 2
 model: EleutherAI/gpt-neox-20b
 output_dir: runs/gpt-neox-20b-text
 max_length: 2048

@@ -1,5 +1,5 @@
 # The second of two stages, for a CPU with 8 GiB. Give the same trees with --data.
-format_version: 1
+format_version: 2
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 max_length: 512
 batch_size: 4

@@ -1,5 +1,5 @@
 # The first of two stages, for a CPU with 8 GiB. Give Open-Assistant's trees with --data.
-format_version: 1
+format_version: 2
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 max_length: 512
 batch_size: 4

@@ -1,5 +1,5 @@
 # A LoRA adapter for a small chat model, for a CPU with 8 GiB. Give chats, pairs or text with --data.
-format_version: 1
+format_version: 2
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: runs/laptop
 max_length: 512

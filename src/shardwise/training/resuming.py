@@ -1,144 +1,148 @@
 """Decides whether a run may go on from what an earlier one saved. Each difference is applied or refused."""
 
-import codecs
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from shardwise.data.vocabulary import Rendering
+from shardwise import migrations
 from shardwise.errors import ShardwiseError
+from shardwise.model.identity import ModelIdentity, difference
 from shardwise.options.base import flag, names_of
 from shardwise.options.data import ReadingOptions
 from shardwise.options.objective import ObjectiveOptions
 from shardwise.options.training import LoraOptions, OptimizerOptions
+from shardwise.weights.sources import TensorSource
 
 # These decide what the saved weights, optimizer state and position in the data mean.
 _FIXED = (
-    "optimizer",
-    "batch_size",
-    "seed",
-    "max_length",
-    "data_weights",
-    "validation_split_percentage",
+    *("optimizer", "batch_size", "seed", "max_length", "data_weights", "validation_split_percentage"),
     *names_of(LoraOptions),
     *("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "llm_int8_skip_modules"),
     "quantize_experts",
     *("objective", "teacher_model", "ref_model"),
 )
-# What a run did if it was saved before these options existed.
-_BEFORE_THEY_EXISTED = {
-    "quantize_experts": False,
-    "lora_target_parameters": [],
-    "router_aux_loss_coef": 0,
-    "objective": "sft",
-    "warmup_ratio": 0,
-    "lora_init": None,
-    "tools": None,
-    "chat_template_kwargs": None,
-    "early_stopping_patience": None,
-}
 _APPLIED = (
     *(name for name in (*names_of(OptimizerOptions), *names_of(ObjectiveOptions)) if name not in _FIXED),
-    "dtype",
-    "early_stopping_patience",
+    *("dtype", "early_stopping_patience", "save_dtype", "merge", "load_best_model_at_end"),
 )
-_OF_THE_RESULT = ("save_dtype", "merge", "load_best_model_at_end")
-# These change the examples by themselves. The two left out are what a stricter reader may ask the user to add.
+# These change the examples by themselves. Those left out are what a stricter reader may ask the user to add.
 _OF_THE_EXAMPLES = (
     *(name for name in names_of(ReadingOptions) if name not in ("skip_bad_rows", "encoding")),
     "tokenizer",
     "dataset_config",
 )
 
-READER_VERSION = 3
-"""Raised whenever a fix makes the same files give other examples."""
+READER_VERSION = 4
+"""Raised whenever a release makes the same files give other examples."""
 
 
 @dataclass(frozen=True)
 class Identity:
-    """What makes two runs the same run."""
+    """What makes two runs the same run. It is stored in run.json and in each checkpoint."""
 
     settings: Mapping[str, Any]
-    model: str
+    model: ModelIdentity
+    frozen_model: ModelIdentity | None
+    """The teacher or the reference."""
     data: Mapping[str, str]
     """A hash of each source's examples, so a change of tokenizer or template shows too."""
     held_out: Sequence[str]
     tokens: int
     """The size of the vocabulary, with any new tokens."""
-    reader_version: int = 1
-    corrections: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """By a source's hash, the fixes since version 1 of the readers that applied to it."""
-    rendering: Mapping[str, Any] = field(default_factory=dict)
+    rendering: Mapping[str, Any]
     """The fields of a `Rendering`."""
-    frozen_model: str | None = None
-    """A hash of the teacher or the reference."""
+    reader_version: int = READER_VERSION
 
-    def kept_rendering(self) -> Rendering:
-        """For a run that goes on from this one."""
-        return Rendering(self.rendering.get("time"))
 
-    def changes_from(self, earlier: "Identity") -> list[str]:
-        """The changed settings that will be applied. A change that cannot be is refused."""
-        refused = self._differences(earlier, _FIXED)
-        if self.model != earlier.model and not refused:
-            refused.append(f"--model has other weights than {earlier.settings['model']} had")
-        if self.frozen_model and earlier.frozen_model not in (None, self.frozen_model) and not refused:
-            refused.append("the teacher or the reference has other weights than it had")
-        if not (refused or self._follows(earlier, list(self.data.values()), list(earlier.data.values()))):
-            names = [name for name, digest in self.data.items() if digest not in earlier.data.values()]
-            refused.append(
-                f"--data ({', '.join(names or self.data)}) gives other examples, so it, the tokenizer or the "
-                "template changed"
-            )
-        if self.tokens != earlier.tokens:
-            refused.append(
-                f"the vocabulary had {earlier.tokens} tokens, and the template and special tokens now make "
-                f"{self.tokens}"
-            )
-        if self.settings["load_best_model_at_end"] and not self._follows(earlier, self.held_out, earlier.held_out):
-            refused.append("--eval-data gives other examples, so the best loss so far cannot be compared")
-        if refused:
+@dataclass(frozen=True)
+class Continuation:
+    """How a run goes on from a stored one."""
+
+    changes: Sequence[str]
+    """The changed settings, which apply from here on."""
+    notes: Sequence[str]
+    examples_corrected: bool
+    """If so, an epoch may have fewer or more steps than it had."""
+    best_loss_holds: bool
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The run that a command describes, with what is needed to compare it with a stored one."""
+
+    identity: Identity
+    sources: Mapping[str, TensorSource]
+    frozen_sources: Mapping[str, TensorSource]
+    files: Sequence[Path]
+    """The files that its examples come from."""
+    ignored: Collection[str]
+    """The options that have no effect on it."""
+    corrections: Sequence[str]
+    """The reasons why an earlier release may have made other examples of its files."""
+
+    def continuing(self, stored: Mapping[str, Any], record: Path) -> Continuation:
+        """`stored` is the identity in the file `record`. A change that cannot be applied is refused."""
+        now = self.identity
+        earlier = Identity(
+            **migrations.run_identity(stored, now.model, self.sources, now.frozen_model, self.frozen_sources)
+        )
+        if refused := self._differences(earlier, _FIXED) or list(self._other_inputs(earlier, record)):
             raise ShardwiseError(
                 f"This run cannot be resumed: {'; '.join(refused)}.\n"
                 "Restore that, or start a new --output-dir with this run's folder as --model."
             )
-        return self._differences(earlier, _APPLIED + _OF_THE_RESULT)
+        pairs = zip(now.data.items(), earlier.data.values(), strict=True)
+        corrected, notes = [name for (name, digest), old in pairs if digest != old], []
+        if corrected:
+            reasons = "; ".join(self.corrections) or "CHANGELOG.md lists the corrections"
+            notes.append(
+                f"An earlier shardwise read {', '.join(corrected)} differently: {reasons}.\n"
+                "The run goes on with today's examples, so their order and the steps in an epoch may change."
+            )
+        holds = list(now.held_out) == list(earlier.held_out)
+        if earlier.reader_version < now.reader_version and earlier.held_out:
+            holds = holds and migrations.same_evaluation_loss(earlier.settings)
+            if not holds:
+                notes.append("The evaluation is corrected, so earlier losses are not compared with later ones.")
+        return Continuation(self._differences(earlier, _APPLIED), notes, bool(corrected), holds)
 
-    def _follows(self, earlier: "Identity", digests: Sequence[str], before: Sequence[str]) -> bool:
-        """Whether each source gives the same examples as before, or a fix to the readers can be why it does not."""
-        fixed = earlier.reader_version < self.reader_version and not self._differences(earlier, _OF_THE_EXAMPLES)
-        return len(digests) == len(before) and all(
-            new == old or (fixed and bool(self._reasons(new, earlier)) and new not in before)
-            for new, old in zip(digests, before, strict=True)
+    def _other_inputs(self, earlier: Identity, record: Path) -> Iterator[str]:
+        now, frozen = self.identity, earlier.frozen_model
+        if other := difference(earlier.model, now.model):
+            yield f"--model has {other} than {earlier.settings['model']} had"
+        elif now.frozen_model and frozen and (other := difference(frozen, now.frozen_model)):
+            yield f"the teacher or the reference has {other} than it had"
+        elif doubt := self._doubt(earlier, record, list(now.data.values()), list(earlier.data.values())):
+            names = [name for name, digest in now.data.items() if digest not in earlier.data.values()]
+            yield f"--data ({', '.join(names or now.data)}) gives other examples, {doubt}"
+        if now.tokens != earlier.tokens:
+            yield (
+                f"the vocabulary had {earlier.tokens} tokens, and the template and special tokens now make {now.tokens}"
+            )
+        if now.settings["load_best_model_at_end"] and self._doubt(earlier, record, now.held_out, earlier.held_out):
+            yield "--eval-data gives other examples, so the best loss so far cannot be compared"
+
+    def _doubt(self, earlier: Identity, record: Path, digests: Sequence[str], before: Sequence[str]) -> str | None:
+        """Why these examples cannot follow the earlier ones. An earlier release's may differ, if its files do not."""
+        if list(digests) == list(before):
+            return None
+        if changed := self._differences(earlier, _OF_THE_EXAMPLES, defaults_too=True):
+            return f"as {changed[0]}"
+        reordered = len(digests) != len(before) or any(
+            new != old and new in before for new, old in zip(digests, before, strict=True)
         )
+        if reordered or earlier.reader_version == self.identity.reader_version:
+            return "so it, the tokenizer or the template changed"
+        if edited := migrations.written_after(self.files, record):
+            return f"and {edited} was written after {record}. If it was only copied, touch {record.name}"
+        return None
 
-    def _reasons(self, digest: str, earlier: "Identity") -> list[str]:
-        before, now = (codecs.lookup(each.settings.get("encoding", "utf-8")).name for each in (earlier, self))
-        was_misread = before == "utf-8" and now.endswith(("-le", "-be"))  # UTF-16 with no mark, which is now refused
-        return [*self.corrections.get(digest, ()), *[f"it is read as {now}"] * was_misread]
-
-    def examples_corrected(self, earlier: "Identity") -> bool:
-        """For a run that `changes_from` accepts. Its epochs may now have fewer or more steps."""
-        return list(self.data.values()) != list(earlier.data.values())
-
-    def best_loss_holds(self, earlier: "Identity") -> bool:
-        return list(self.held_out) == list(earlier.held_out)
-
-    def notes_on_corrections(self, earlier: "Identity") -> list[str]:
-        """For a run that `changes_from` accepts."""
-        notes = [
-            f"An earlier shardwise read {name} differently. Now {', and '.join(self._reasons(digest, earlier))}.\n"
-            "The run goes on with the corrected examples, so their order, the steps in an epoch and any held-out "
-            "part may change. An edit to this source's files would look the same, and is not detected this time."
-            for (name, digest), old in zip(self.data.items(), earlier.data.values(), strict=True)
-            if digest != old
-        ]
-        corrected = self.corrections.keys() & (set(self.held_out) - set(earlier.held_out))
-        if corrected and earlier.reader_version < self.reader_version:
-            notes.append("The evaluation examples are corrected, so earlier losses are not compared with later ones.")
-        return notes
-
-    def _differences(self, earlier: "Identity", names: tuple[str, ...]) -> list[str]:
-        before, now = ({**_BEFORE_THEY_EXISTED, **each.settings} for each in (earlier, self))
-        pairs = ((name, before[name], now[name]) for name in names if name in before)
-        return [f"{flag(name)} was {old} and is now {new}" for name, old, new in pairs if old != new]
+    def _differences(self, earlier: Identity, names: Iterable[str], *, defaults_too: bool = False) -> list[str]:
+        """A length that was left to its default is compared only if `defaults_too`, as the examples show its effect."""
+        before, now = earlier.settings, self.identity.settings
+        skipped = {*self.ignored}
+        if not defaults_too and None in (before.get("max_length"), now.get("max_length")):
+            skipped.add("max_length")
+        changed = [name for name in names if name in before and name not in skipped and before[name] != now[name]]
+        return [f"{flag(name)} was {before[name]} and is now {now[name]}" for name in changed]

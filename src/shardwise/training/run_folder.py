@@ -15,6 +15,7 @@ from typing import Any
 
 import yaml
 
+from shardwise import migrations
 from shardwise.data.vocabulary import Rendering
 from shardwise.errors import ShardwiseError, some_of
 from shardwise.files import atomic
@@ -29,11 +30,11 @@ from shardwise.files.checkpoint import (
 from shardwise.options.recipes import RECIPE_FILE
 from shardwise.options.training import RunOptions
 from shardwise.training.metrics import COMPLETIONS_FILE, METRICS_FILE, as_text, read_metrics
-from shardwise.training.resuming import Identity
+from shardwise.training.resuming import Candidate, Identity
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RESULTS = ("model", "adapter", "report.html")
 _OURS = (
     *_RESULTS,
@@ -72,7 +73,7 @@ class RunFolder:
             record = dict(json.loads((self.path / RUN_FILE).read_bytes()))
         except (OSError, ValueError):
             return {}
-        if (version := record.get("format_version")) != FORMAT_VERSION:
+        if (version := record.get("format_version")) not in range(1, FORMAT_VERSION + 1):
             raise ShardwiseError(
                 f"{self.path} has format version {version}, which is newer than this shardwise. Upgrade it."
             )
@@ -120,12 +121,12 @@ class RunFolder:
         if self._given is not None or (identity is None and self._continues):
             start = self.resume_point()
             identity = start and start.state["identity"]
-        return Identity(**identity).kept_rendering() if identity else Rendering()
+        return Rendering(**migrations.rendering(identity or {}))
 
-    def is_finished(self, identity: Identity) -> bool:
+    def is_finished(self, candidate: Candidate) -> bool:
         if not self._record.get("finished") or self._given is not None:
             return False
-        changes = identity.changes_from(Identity(**self._record["identity"]))
+        changes = candidate.continuing(self._record["identity"], self.path / RUN_FILE).changes
         if changes and not checkpoints_in(self.checkpoints):
             raise ShardwiseError(
                 f"The run in {self.path} is finished and kept no checkpoint, but {changes[0]}.\n"

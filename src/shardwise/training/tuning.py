@@ -1,7 +1,6 @@
 """What a run trains, and how its trained weights become a model or an adapter."""
 
 import copy
-import hashlib
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -25,7 +24,6 @@ from shardwise.model.lora_init import started_from
 from shardwise.model.quantise import quantised_part, refuse_full_training
 from shardwise.model.spec import ModelSpec
 from shardwise.options.training import TrainOptions
-from shardwise.weights.experts import Stacked
 from shardwise.weights.quantised import Quantising
 from shardwise.weights.sources import TensorSource
 
@@ -45,7 +43,6 @@ class Tuning:
         first: Adapter | None = None,
     ) -> None:
         """LoRA goes on from the `first` adapter, if there is one."""
-        self.fingerprint = fingerprint_of(base.sources)
         self._dropout = 0.0 if options.dropout is None and options.objective in ("dpo", "grpo") else options.dropout
         self.has_dropout = self._dropout != 0 or options.lora_dropout > 0
         self.first_adapter: Weights = first.tensors if first else {}
@@ -177,13 +174,3 @@ def _with_end_tokens(spec: ModelSpec, vocabulary: Vocabulary, options: TrainOpti
     if options.pad_token:
         generation.pad_token_id = vocabulary.tokenizer.pad_token_id
     return replace(spec, config=config, generation_config=generation)
-
-
-def fingerprint_of(weights: Weights) -> str:
-    """Tells one model from another, wherever it has been moved, from every shape and some of the numbers."""
-    sources = sorted(weights.items())
-    digest = hashlib.blake2b(repr([source.shape for _, source in sources]).encode(), digest_size=16)
-    for _, source in sources:
-        if source.length and not source.overhead and not isinstance(source, Stacked):  # as version 1 had it
-            digest.update(source.rows(0, 1).flatten()[:64].to("cpu", torch.float32).numpy().tobytes())
-    return digest.hexdigest()
