@@ -72,7 +72,7 @@ def test_whatever_is_printed_is_spelt_out_but_bars_and_styles_work(attach, caplo
         print("\r", TITLE)
         list(tqdm(range(1), position=1))
     shown = screen.getvalue()
-    assert "\x1b]" not in shown and f"[/x]{{0}}{SPELT}" in shown and f"\\r {SPELT}" in shown
+    assert "\x1b]" not in shown and "[/x]{0}\\x1b]" in shown and f"\\r {SPELT}" in shown
     assert "\x1b[?25l" in shown and "\x1b[A" in shown and "\\x1b[" not in shown
 
 
