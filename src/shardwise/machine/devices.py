@@ -32,6 +32,8 @@ class Hardware:
     rank: int = 0
     launcher: int = 0
     """What the process that started them holds on the host."""
+    disk: int | None = None
+    """The most that the processes' working files may take, if the user has set a limit."""
 
     def _accelerators_of(self, rank: int) -> list[str]:
         every = [name for name in self.budgets if name != HOST]

@@ -49,12 +49,18 @@ class ModelOptions(QuantisationOptions):
         BeforeValidator(lambda value: () if value is None else _as_pairs(value)),
         Parameter(metavar="DEVICE=SIZE"),
     ] = ()
-    """A budget, such as cpu=4GiB, cuda:0=20GiB or 0=20GB. Repeatable. Default: what is free."""
+    """A budget: cpu=4GiB, cuda:0=20GiB, 0=20GB, or disk=9GiB for working files. Repeatable. Default: what is free."""
     device_map: Annotated[Any, Parameter(converter=lambda _, tokens: tokens[0].value, metavar="auto|FILE")] = "auto"
     """A JSON file with an Accelerate or parallelize() map, or auto to plan one."""
 
     def budgets(self) -> dict[str, str | int]:
+        """The budgets of memory, by the devices' names as they were given."""
+        return {name: size for name, size in self._sizes().items() if name != "disk"}
+
+    def disk_budget(self) -> int | None:
+        """The most that the working files of this machine's processes may take."""
+        return self._sizes().get("disk")
+
+    def _sizes(self) -> dict[str, int]:
         pairs = (pair.split("=", 1) for joined in self.max_memory for pair in joined.split(","))
-        return {
-            pair[0]: parse_size(pair[-1]) for pair in pairs if pair[0] != "disk"
-        }  # Accelerate's; we offload nothing
+        return {name.strip().lower(): parse_size(size) for name, size in pairs}

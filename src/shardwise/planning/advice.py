@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from shardwise.machine.devices import HOST, Hardware
 from shardwise.planning.facts import ModelFacts
-from shardwise.planning.plan import Plan
+from shardwise.planning.plan import DISK, Plan
 from shardwise.planning.workloads.base import FOUR_BITS, Workload
 from shardwise.sizes import KIB, MIB, format_size
 from shardwise.weights.bitsandbytes import Scheme
@@ -18,30 +18,33 @@ _VARIATION = 16 * MIB  # of the runtime's size, from one start to the next
 
 
 def shortfall(plan: Plan) -> str:
-    short = [device for device, peak in plan.peak_bytes.items() if peak > plan.budgets[device]]
-    alike = [device for device in short if plan.memory_by_use[device] == plan.memory_by_use[short[0]]]
-    named = [(short[0], f"each of {len(alike)} accelerators" if alike[1:] else short[0])]
-    named += [(device, device) for device in short if device not in alike]
+    short, uses = plan.over_budget, plan.memory_by_use
+    first = next(iter(short))
+    alike = [device for device in short if uses.get(device) == uses.get(first)]
+    names = {first: f"each of {len(alike)} accelerators" if alike[1:] else first}
+    names |= {device: device for device in short if device not in alike}
     return "; and ".join(
-        f"{format_size(plan.peak_bytes[device])} on {name} for this job, and the budget is "
-        f"{format_size(plan.budgets[device])}"
-        for device, name in named
+        f"{format_size(short[device][0])} on {name} for this job, and the budget is {format_size(short[device][1])}"
+        for device, name in names.items()
     )
 
 
 def larger_budgets(plan: Plan, replan: Replan, facts: ModelFacts, hardware: Hardware, work: Workload) -> str:
-    budgets = dict(hardware.budgets)
+    raised: dict[str, int] = {}
     while not plan.fits:
-        for device, peak in plan.peak_bytes.items():
-            if peak > budgets[device]:
-                step = 16 * MIB if peak > 64 * MIB else KIB
-                budgets[device] = ((peak + _VARIATION * hardware.processes * (device == HOST)) // step + 1) * step
-        plan = replan(facts, replace(hardware, budgets=budgets), work)
-    raised = [device for device in budgets if budgets[device] != hardware.budgets[device]]
-    if raised != [HOST]:  # naming one accelerator would rule out the others
-        raised = [device for device in budgets if device in raised or device != HOST]
-    sizes = {device: f"{size // KIB}KiB" if size % MIB else f"{size // MIB}MiB" for device, size in budgets.items()}
-    return " ".join(f"--max-memory {device}={sizes[device]}" for device in raised)
+        for device, (need, _) in plan.over_budget.items():
+            step = 16 * MIB if need > 64 * MIB else KIB
+            raised[device] = ((need + _VARIATION * hardware.processes * (device == HOST)) // step + 1) * step
+        budgets = {device: raised.get(device, size) for device, size in hardware.budgets.items()}
+        plan = replan(facts, replace(hardware, budgets=budgets, disk=raised.get(DISK, hardware.disk)), work)
+    others = raised.keys() - {HOST, DISK}  # naming one accelerator would rule out the others
+    named = {
+        device: size for device, size in hardware.budgets.items() if device in raised or (others and device != HOST)
+    }
+    return " ".join(
+        f"--max-memory {device}=" + (f"{size // KIB}KiB" if size % MIB else f"{size // MIB}MiB")
+        for device, size in (named | raised).items()
+    )
 
 
 def smaller_jobs(replan: Replan, facts: ModelFacts, hardware: Hardware, work: Workload) -> Iterator[tuple[str, Plan]]:

@@ -46,7 +46,7 @@ def check_disk(plan: Plan, offload_folder: Path, output_folder: Path | None, pro
     else:
         problem = problem or _too_small(offload_folder, working, 0) or _too_small(output_folder, 0, saved)
     if problem:
-        raise DoesNotFit(problem, replace(plan, disk=replace(plan.disk, fits=False)), ())
+        raise DoesNotFit(problem, replace(plan, disk=replace(plan.disk, has_room=False)), ())
 
 
 def _unusable(folder: Path) -> str | None:

@@ -79,21 +79,31 @@ class RunSettings:
 
 @dataclass(frozen=True)
 class DiskUse:
-    """What training that offloads asks of the disk."""
+    """What training asks of the disk."""
 
     working_bytes: int = 0
+    """The size of one process's working file."""
     written_bytes: int = 0
-    """To the working file, in each step."""
+    """What each step writes to that file."""
+    processes: int = 1
+    """How many processes on this machine have such a file."""
+    budget: int | None = None
+    """The user's limit on all those files together."""
     trained_bytes: int = 0
     checkpoint_bytes: int = 0
     saved_bytes: int = 0
     """The most that checkpoints and the result add to the output folder."""
-    fits: bool = True
+    has_room: bool = True
+    """Whether the file systems have that much free."""
+
+    @property
+    def all_working_bytes(self) -> int:
+        return self.working_bytes * self.processes
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Only `fits`, `parameters`, `strategy`, `peak_bytes`, `device_map` and `seconds` are public."""
+    """Only `fits`, `parameters`, `strategy`, `peak_bytes`, `disk_bytes`, `device_map` and `seconds` are public."""
 
     parameters: int
     places: Mapping[str, Place]
@@ -133,8 +143,21 @@ class Plan:
         return {device: sum(uses.values()) for device, uses in self.memory_by_use.items()}
 
     @property
+    def disk_bytes(self) -> int:
+        """The most that a run adds to the disk, in working files, checkpoints and its result."""
+        return self.disk.all_working_bytes + self.disk.saved_bytes
+
+    @property
+    def over_budget(self) -> dict[str, tuple[int, int]]:
+        """The need and the budget of each device that has too little, and of the disk if the working files do."""
+        needs = {device: (peak, self.budgets[device]) for device, peak in self.peak_bytes.items()}
+        if self.disk.budget is not None:
+            needs[DISK] = self.disk.all_working_bytes, self.disk.budget
+        return {name: (need, budget) for name, (need, budget) in needs.items() if need > budget}
+
+    @property
     def fits(self) -> bool:
-        return self.disk.fits and all(peak <= self.budgets[device] for device, peak in self.peak_bytes.items())
+        return self.disk.has_room and not self.over_budget
 
     @property
     def device_map(self) -> dict[str, str]:
@@ -177,10 +200,9 @@ class Plan:
         return spare and not self.frugal
 
     def summary(self) -> dict[str, Any]:
-        return {
-            name: getattr(self, name)
-            for name in ("fits", "parameters", "strategy", "peak_bytes", "device_map", "seconds")
-        }
+        names = ("fits", "parameters", "strategy", "peak_bytes", "device_map", "seconds")
+        trains = self.disk.checkpoint_bytes > 0
+        return {name: getattr(self, name) for name in names} | ({"disk_bytes": self.disk_bytes} if trains else {})
 
     def __repr__(self) -> str:
         peaks = ", ".join(f"{format_size(peak)} on {device}" for device, peak in self.peak_bytes.items())

@@ -110,7 +110,10 @@ def plan_of(costs: Costs, hardware: Hardware, fixed: Places | None) -> Plan:
         expert_modules={unit.name: unit.experts.modules for unit in facts.structure.units if unit.experts.weights},
         active_parameters=facts.structure.active_parameters,
     )
-    return costs.amended(plan, pace)
+    plan = costs.amended(plan, pace)
+    if plan.disk.working_bytes:
+        return replace(plan, disk=replace(plan.disk, processes=hardware.processes, budget=hardware.disk))
+    return plan
 
 
 def _with_allocator(plan: Plan, hardware: Hardware, costs: Costs) -> Plan:
@@ -150,4 +153,4 @@ def _reasons(best: Plan | None, plans: list[Plan]) -> Iterator[str]:
 
 
 def _excess(plan: Plan) -> int:
-    return sum(max(peak - plan.budgets[device], 0) for device, peak in plan.peak_bytes.items())
+    return sum(need - budget for need, budget in plan.over_budget.values())

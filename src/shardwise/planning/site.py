@@ -91,4 +91,5 @@ class Site:
             budgets[HOST] += (group.local_size - 1) * runtime + group.launcher_bytes
         least = [min(sizes) for sizes in zip(*group.gather(list(budgets.values())), strict=True)]
         budgets = dict(zip(budgets, least, strict=True))
-        return Hardware(budgets, runtime, {}, group.local_size, group.local_rank, group.launcher_bytes)
+        disk = self.options.disk_budget()
+        return Hardware(budgets, runtime, {}, group.local_size, group.local_rank, group.launcher_bytes, disk)
