@@ -244,7 +244,7 @@ def test_a_dry_run_writes_nothing(job, command, tmp_path):
         ("max_steps: many", "max_steps"),
         ("max_steps: yes", "max_steps"),
         ("seed: 1\nseed: 2", "seed twice"),
-        ("format_version: 2", "Upgrade"),
+        ("format_version: 3", "Upgrade"),
     ],
 )
 def test_a_wrong_recipe_is_refused_by_name(job, tmp_path, line, message):
