@@ -5,7 +5,8 @@ Recipes are read before torch is imported, so this module imports neither it nor
 
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -179,3 +180,19 @@ def answers_table(tables: Collection[str], spec: Any, tokenizer: Any, settings: 
 def _bytes_of(tensor: Any) -> Any:
     flat = tensor.contiguous().view(-1)
     return flat.view(flat[:0].byte().dtype).numpy().data
+
+
+def seeded_split(
+    percentage: float, seed: int, shuffled: Callable[[int, int, object], int], groups: int
+) -> Callable[[int, int], bool]:
+    """Release 0.1 held out rows and blocks of text by their place among those that gave examples, and by the seed."""
+    held = min(max(round(groups * percentage / 100), 1), groups - 1)
+    return lambda group, _: shuffled(group, groups, (seed, "held out")) < held
+
+
+def text_blocks(ids: Iterable[int], length: int, starts: int) -> Iterator[list[int]]:
+    """The blocks of a text file that `seeded_split` counts. Only the first left room for the start tokens."""
+    stream = iter(ids)
+    while len(block := list(islice(stream, length - starts))) + starts > 1:
+        yield block
+        starts = 0

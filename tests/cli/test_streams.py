@@ -53,8 +53,8 @@ def test_a_full_disk_under_standard_output_is_named(checkpoint, capsys, broken, 
 
 @needs_full
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("good", [0, 2])
-def test_a_full_disk_while_tokenizing_or_holding_out_is_named(checkpoint, tmp_path, monkeypatch, good):
+@pytest.mark.parametrize("good", [0, 1])
+def test_a_full_disk_for_the_tokens_or_their_index_is_named(checkpoint, tmp_path, monkeypatch, good):
     real, made = ExampleStore._temporary, []
 
     def temporary(store):

@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 from shardwise import ShardwiseError
-from shardwise.data.mixing import Mixture, hold_out, shuffled
+from shardwise.data.mixing import Mixture, shuffled
 from shardwise.data.tokens import encode_prompt
 from tests.generation.test_text import llama_tokenizer
 from tests.support import models
@@ -178,15 +178,6 @@ def test_open_assistant_paths_follow_the_best_replies(read):
         "<|prompter|>q$<|assistant|>{best$}<|prompter|>more$<|assistant|>{deep$}",
         "<|prompter|>q$<|assistant|>{second$}",
     ]
-
-
-def test_validation_is_split_by_tree(read):
-    source = read([oasst_tree(name) for name in "abcdefghij"], oasst_top_k=3)
-    training, validation = (
-        [example.input_ids[1] for example in side.examples] for side in hold_out(source, 30, seed=0)
-    )
-    assert (len(training), len(validation)) == (21, 9)
-    assert not set(training) & set(validation)
 
 
 @pytest.mark.parametrize("count", [1, 2, 17, 1000])

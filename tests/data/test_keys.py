@@ -15,7 +15,6 @@ HI = chat("u:a", "a:b")
     ("key", "value", "reason"),
     [
         ("chosen", "c", "--objective dpo"),
-        ("images", ["boat.jpg"], "Only text is read"),
         ("label", 0, "Only true or false"),
         ("prompt", "c", "These keys are not used"),
         ("MESSAGES", "c", "These keys are not used"),

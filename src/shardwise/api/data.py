@@ -1,17 +1,23 @@
 """Reads data for a model, in the one way that training, evaluation and `shardwise data` share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+from shardwise import migrations
 from shardwise.api.opening import Opened
 from shardwise.data.dataset import Dataset, read_datasets
 from shardwise.data.example_builder import ExampleBuilder, Limits
 from shardwise.data.formats.kinds import Wanted
-from shardwise.data.mixing import Mixture, hold_out
+from shardwise.data.mixing import Mixture, shuffled
 from shardwise.data.readers.containers import HubDataset
+from shardwise.data.readers.split_files import TRAIN, split_of, without
+from shardwise.data.tokens import MOST_TOKENS
 from shardwise.data.vocabulary import Rendering, Vocabulary
 from shardwise.errors import ShardwiseError
+from shardwise.hf_internals import Config
 from shardwise.model.edits import with_tokens
 from shardwise.model.structure import find_structure, length_limit
 from shardwise.options.data import ReadingOptions
@@ -19,8 +25,7 @@ from shardwise.options.objective import ObjectiveOptions
 from shardwise.options.training import TrainOptions
 from shardwise.options.unused import note_unused
 
-_USUAL_LENGTH = 1024
-
+_TEXT_BLOCK = 1024
 
 WANTED: dict[str, Wanted] = {"sft": "replies", "distill": "replies", "dpo": "pairs", "grpo": "prompts"}
 
@@ -36,7 +41,8 @@ def example_builder_for(
 ) -> ExampleBuilder:
     structure = find_structure(opened.spec.skeleton(), opened.spec.sources)
     objective = objective or ObjectiveOptions()
-    length, wanted = length_limit(structure, options.max_length, _USUAL_LENGTH), WANTED[objective.objective]
+    length = length_limit(structure, options.max_length, structure.context or MOST_TOKENS)
+    wanted = WANTED[objective.objective]
     if wanted == "prompts" and structure.context is not None:
         room = structure.context - objective.max_completion_length
         if room < 1:
@@ -48,8 +54,16 @@ def example_builder_for(
     ends = opened.spec.generation_config.eos_token_id
     stops = [ends] if isinstance(ends, int) else ends or []
     vocabulary = Vocabulary(opened.tokenizer, options, stops, rendering or Rendering(), borrowed=borrowed, known=known)
-    limits = Limits(length, structure.is_encoder_decoder, structure.vocabulary, wanted)
+    inputs, targets = (min(length, _context_of(opened.spec.config, side) or length) for side in ("encoder", "decoder"))
+    block = options.max_length or _TEXT_BLOCK
+    limits = Limits(inputs, structure.is_encoder_decoder, structure.vocabulary, wanted, block, targets)
     return ExampleBuilder(vocabulary, limits, options.encoding)
+
+
+def _context_of(config: Config, side: str) -> int | None:
+    """The encoder and the decoder each have a context of their own in LED, and in a pair of joined models."""
+    own = getattr(config, f"max_{side}_position_embeddings", None)
+    return own or getattr(getattr(config, side, None), "max_position_embeddings", None)
 
 
 def with_new_tokens(opened: Opened, vocabulary: Vocabulary) -> Opened:
@@ -63,26 +77,62 @@ class TrainingData:
     held_out: Sequence[Dataset]
 
 
-def training_data(builder: ExampleBuilder, options: TrainOptions, scratch: Path | None) -> TrainingData:
-    given = [
-        *options.data,
-        *([HubDataset(options.dataset_name, options.dataset_config)] if options.dataset_name else []),
-    ]
+def training_data(
+    builder: ExampleBuilder, options: TrainOptions, scratch: Path | None, split_seed: int | None = None
+) -> TrainingData:
+    """`split_seed` is the seed of a stored run that release 0.1 began. That run keeps the split that it had."""
+    percentage = options.validation_split_percentage
+    given = [*options.data]
+    if options.dataset_name:
+        given.append(HubDataset(options.dataset_name, options.dataset_config))
     if options.data_weights and len(options.data_weights) != len(given):
         raise ShardwiseError(
             f"--data-weights has {len(options.data_weights)} weights for {len(given)} sources. Give one for each."
         )
-    sources = read_datasets(given, options, builder, scratch)
-    held_out: Sequence[Dataset] = ()
-    if options.validation_split_percentage:
-        sides = [hold_out(source, options.validation_split_percentage, options.seed) for source in sources]
-        sources, held_out = [side[0] for side in sides], [side[1] for side in sides]
-    held_out = [
-        *held_out,
-        *read_datasets(options.eval_data, options, builder, scratch, [source.name for source in held_out]),
-    ]
+    evaluated, weights = [split_of(each, None) for each in options.eval_data], options.data_weights
+    if percentage and split_seed is not None:
+        sides = _sides_as_stored(given, options, builder, scratch, split_seed)
+    else:
+        given = [split_of(each, TRAIN) for each in given]
+        rest = without(given, evaluated)
+        if kept := [at for at, each in enumerate(rest) if each is not None]:
+            given, weights = [rest[at] for at in kept], tuple(weights[at] for at in kept if weights)
+        elif split_seed is None:
+            raise ShardwiseError(
+                "--eval-data holds out every file of --data, which leaves nothing to train on.\n"
+                "Evaluate on other files, or use --validation-split-percentage instead."
+            )
+        sides = _sides(read_datasets(given, options, builder, scratch, percentage=percentage))
+    sources, held_out = sides
+    held_out += read_datasets(evaluated, options, builder, scratch, [source.name for source in held_out])
     note_unused_in_reading(options, [*sources, *held_out], builder)
-    return TrainingData(Mixture(sources, options.data_weights, options.batch_size, options.seed), held_out)
+    return TrainingData(Mixture(sources, weights, options.batch_size, options.seed), held_out)
+
+
+def evaluation_data(
+    builder: ExampleBuilder, given: Sequence[Any], options: ReadingOptions, split: str | None, percentage: float
+) -> list[Dataset]:
+    """With a `percentage`, these are the examples that training holds out of the same sources."""
+    chosen = [split_of(each, split or (TRAIN if percentage else None)) for each in given]
+    sources = read_datasets(chosen, options, builder, percentage=percentage)
+    note_unused_in_reading(options, sources, builder)
+    return _sides(sources)[1] if percentage else sources
+
+
+def _sides(sources: Sequence[Dataset]) -> tuple[list[Dataset], list[Dataset]]:
+    """The parts to train on, and the held-out parts if the sources were read with a percentage."""
+    sides = [source.sides(source.split.is_held_out) for source in sources if source.split]
+    return [each[0] for each in sides] or list(sources), [each[1] for each in sides]
+
+
+def _sides_as_stored(
+    given: Sequence[Any], options: TrainOptions, builder: ExampleBuilder, scratch: Path | None, seed: int
+) -> tuple[list[Dataset], list[Dataset]]:
+    whole = [split_of(each, TRAIN) if isinstance(each, Mapping) else each for each in given]
+    sources = read_datasets(whole, options, builder.dividing_files_by(migrations.text_blocks), scratch)
+    rule = partial(migrations.seeded_split, options.validation_split_percentage, seed, shuffled)
+    sides = [source.sides(rule(source.examples.groups)) for source in sources]
+    return [each[0] for each in sides], [each[1] for each in sides]
 
 
 def note_unused_in_reading(options: ReadingOptions, sources: Sequence[Dataset], builder: ExampleBuilder) -> None:

@@ -13,6 +13,7 @@ from shardwise.console import Console
 from shardwise.data.dataset import Dataset, read_datasets
 from shardwise.data.example_builder import ExampleBuilder
 from shardwise.data.readers.rows import PairsGiven
+from shardwise.data.readers.split_files import TRAIN, split_of
 from shardwise.errors import printable
 from shardwise.examples import IGNORED, Example, Preference, Question
 from shardwise.machine.process import process_settings
@@ -34,14 +35,16 @@ def run(
     loading: ModelOptions,
     limit: int | None,
     as_json: bool,
+    split: str | None = None,
 ) -> None:
+    chosen = [split_of(each, split or TRAIN) for each in files]
     opened = open_model(model, loading, weights=False)
 
     def read(objective: str) -> tuple[ExampleBuilder, list[Dataset]]:
         builder = example_builder_for(
             opened, reading, parse(ObjectiveOptions, {"objective": objective, "max_completion_length": 1})
         )
-        return builder, read_datasets(files, reading, builder, report=as_json)
+        return builder, read_datasets(chosen, reading, builder, report=as_json)
 
     try:
         builder, sources = read(objective or "sft")

@@ -7,11 +7,10 @@ from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 
-from shardwise.api.data import example_builder_for, note_unused_in_reading, with_new_tokens
+from shardwise.api.data import evaluation_data, example_builder_for, with_new_tokens
 from shardwise.api.opening import open_model
 from shardwise.cli.announce import job, open_for
 from shardwise.cli.starting import Reporting
-from shardwise.data.dataset import read_datasets
 from shardwise.data.readers.containers import files_of
 from shardwise.data.readers.text_files import read_chunks
 from shardwise.evaluation.held_out import TOKENS_AT_HAND, dataset_losses
@@ -59,8 +58,7 @@ def on_data(
         check_writable(output, [*chain.from_iterable(map(files_of, files)), *files_named(model, reading, loading)])
     opened = open_model(model, loading, dry_run=reporting.dry_run)
     builder = example_builder_for(opened, reading)
-    sources = read_datasets(files, reading, builder)
-    note_unused_in_reading(reading, sources, builder)
+    sources = evaluation_data(builder, files, reading, None, 0)
     opened = with_new_tokens(opened, builder.vocabulary)
     longest = max(max(each.examples.longest_input, each.examples.longest_target) for each in sources)
     work = Scoring(longest, sum(each.examples.tokens for each in sources), batch_size)

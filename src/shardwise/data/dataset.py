@@ -2,8 +2,8 @@
 
 import logging
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from shardwise.data.formats.kinds import Pair, Text
 from shardwise.data.formats.records import Entry, Tally, read_entries
 from shardwise.data.readers.containers import TextFile, name_of
 from shardwise.data.readers.rows import BadRow
+from shardwise.data.splitting import Split
 from shardwise.data.store import ExampleStore
 from shardwise.errors import ShardwiseError, printable, some_of
 from shardwise.examples import Example, Preference, Question
@@ -33,6 +34,21 @@ class Dataset:
     name: str
     examples: ExampleStore
     tally: Tally
+    split: Split | None = None
+    """Says which examples are held out, if the source was read with a percentage."""
+
+    def sides(self, is_held_out: Callable[[int, int], bool]) -> tuple["Dataset", "Dataset"]:
+        """The part to train on, and the part that is held out. The function gets each example's group and rank."""
+        with writing(self.examples.folder):
+            training = self.examples.part(lambda group, rank: not is_held_out(group, rank))
+            held_out = self.examples.part(is_held_out)
+        if not (len(training) and len(held_out)):
+            advice = "Raise --max-length, add" if {_CUT_AWAY, _TOO_LONG} & {*self.tally.dropped} else "Add"
+            raise ShardwiseError(
+                f"{self.name} is too small to hold any of it out.\n"
+                f"{advice} data, or drop --validation-split-percentage."
+            )
+        return replace(self, examples=training), replace(self, examples=held_out)
 
     def summary(self) -> str:
         tally, examples = self.tally, self.examples
@@ -55,13 +71,18 @@ def read_datasets(
     other_names: Sequence[str] = (),
     *,
     report: bool = True,
+    percentage: float = 0,
 ) -> list[Dataset]:
     """One data set for each source, with distinct names. The temporary files go in `folder`."""
     sources: list[Dataset] = []
     for each in given:
         name, taken = name_of(each), {*other_names, *(source.name for source in sources)}
         name = next(n for n in (name, *(f"{name}_{i + 2}" for i in range(len(taken)))) if n not in taken)
-        source = _read_dataset(name, each, options, builder, folder)
+        with writing(folder or Path(tempfile.gettempdir())):
+            store = ExampleStore(builder.limits.encoder_decoder, folder, sources[-1].examples if sources else None)
+            split = Split(percentage, options.encoding) if percentage else None
+            source = Dataset(name, store, Tally(options.skip_bad_rows, builder.limits.wanted), split)
+            _fill(source, read_entries(each, options, source.tally), builder)
         if report:
             notable = source.tally.dropped or source.tally.cut or source.tally.remarks.lines()
             logger.log(logging.WARNING if notable else logging.INFO, "%s", source.summary())
@@ -75,16 +96,10 @@ def read_datasets(
     return sources
 
 
-def _read_dataset(
-    name: str, given: Any, options: ReadingOptions, builder: ExampleBuilder, folder: Path | None
-) -> Dataset:
-    with writing(folder or Path(tempfile.gettempdir())), progress("Rows", None) as advance:
-        source = Dataset(
-            name,
-            ExampleStore(builder.limits.encoder_decoder, folder),
-            Tally(options.skip_bad_rows, builder.limits.wanted),
-        )
-        for batch in _batches(read_entries(given, options, source.tally)):
+def _fill(source: Dataset, entries: Iterable[Entry], builder: ExampleBuilder) -> None:
+    name = source.name
+    with progress("Rows", None) as advance:
+        for batch in _batches(source.split.ranked(entries) if source.split else entries):
             builder.prepare(record for entry in batch for record in entry.records)
             for entry in batch:
                 try:
@@ -100,7 +115,6 @@ def _read_dataset(
             else "Check the file, or leave it out."
         )
         raise ShardwiseError(f"{source.summary()}\nSo {name} has nothing to learn from. {remedy}")
-    return source
 
 
 def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
@@ -125,7 +139,8 @@ def _store(entry: Entry, builder: ExampleBuilder, source: Dataset) -> None:
         for whole in examples:
             example = builder.shortened(whole)
             if not (reason := _unusable(whole, example, builder.limits.encoder_decoder)):
-                source.examples.add(example, new_group=not stored or isinstance(entry.records[0], TextFile))
+                new_group = not stored or isinstance(entry.records[0], TextFile)
+                source.examples.add(example, new_group=new_group, rank=entry.rank)
                 stored += 1
                 tally.cut += example is not whole or isinstance(whole, CutExample)
             elif reason != _NO_TARGET:
@@ -133,7 +148,7 @@ def _store(entry: Entry, builder: ExampleBuilder, source: Dataset) -> None:
     if stored:
         tally.used += entry.rows
         tally.cut += reasons.count(_CUT_AWAY)
-    else:
+    elif entry.rows:
         tally.dropped[reasons[0] if reasons else _NO_TARGET] += entry.rows
 
 

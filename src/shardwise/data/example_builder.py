@@ -1,22 +1,31 @@
 """From records to examples: token ids, with labels on what is to be learned."""
 
-from collections.abc import Iterable, Iterator
+import copy
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from functools import cached_property, partial
+from itertools import accumulate, chain, islice
 
 from shardwise.data import tokenizing
 from shardwise.data.chat.template import check_count
 from shardwise.data.formats.kinds import Choice, PaddedExample, Pair, Prompt, Record, Text, Wanted
+from shardwise.data.formats.messages import inline_reasoning
 from shardwise.data.readers.containers import TextFile
-from shardwise.data.readers.rows import BadRow, Chat
-from shardwise.data.readers.text_files import read_chunks
+from shardwise.data.readers.rows import BadRow, Chat, Message
 from shardwise.data.remarks import Remarks
-from shardwise.data.tokens import start_token
+from shardwise.data.tokens import MOST_TOKENS, start_token
 from shardwise.data.vocabulary import Vocabulary
 from shardwise.errors import ShardwiseError
 from shardwise.examples import IGNORED, Example, Preference, Question, shared_length
+from shardwise.model.languages import has_target_pieces
 
 _CHARACTERS_A_TOKEN = 64  # at most; text past this many for each allowed token would be cut anyway
+_SHORT_CHAT = 16  # messages, which are rendered whole sooner than they are measured
+_HISTORY = 200  # the last messages that an encoder reads, where no length limits them
+
+Divide = Callable[[Iterable[int], int, int], Iterable[list[int]]]
+"""Divides a text's ids into blocks, given the length of a block and the number of start tokens."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,10 @@ class Limits:
     encoder_decoder: bool
     vocabulary: int
     wanted: Wanted = "replies"
+    block: int = MOST_TOKENS
+    """The length of a block of plain text, if it is below `max_length`."""
+    max_target: int = MOST_TOKENS
+    """The context of a decoder, if it has its own and that is below `max_length`."""
 
 
 class CutExample(Example):
@@ -37,29 +50,52 @@ class ExampleBuilder:
     def __init__(self, vocabulary: Vocabulary, limits: Limits, encoding: str) -> None:
         self.vocabulary, self._tokenizer = vocabulary, vocabulary.tokenizer
         self.limits, self._encoding = limits, encoding
-        self._before, self._after = tokenizing.added_around(self._tokenizer)
+        self._frame = tokenizing.added_around(self._tokenizer)
         self._end: int = self._tokenizer.eos_token_id
         self._most = limits.max_length * _CHARACTERS_A_TOKEN
-        self._ready: dict[str, list[int]] = {}
+        self._cut_side: str = self._tokenizer.truncation_side if limits.encoder_decoder else "right"
+        self._divide_file: Divide = self._evenly
+        self._ready: dict[tuple[str, bool], list[int]] = {}
         self._characters: set[str] = set()
+
+    def dividing_files_by(self, divide: Divide) -> "ExampleBuilder":
+        """A builder with the same vocabulary, whose blocks of a text file begin at other places."""
+        builder = copy.copy(self)
+        builder._divide_file = divide
+        return builder
+
+    @cached_property
+    def _target_frame(self) -> tokenizing.Frame:
+        """It is found late, because data that has no text for a target needs no target language."""
+        return tokenizing.added_around(self._tokenizer, target=True)
 
     def prepare(self, records: Iterable[Record | TextFile]) -> None:
         """Tokenize what these records will need in one call, which is several times as fast."""
-        texts = [text for record in records for text in self._texts(record) if len(text) <= tokenizing.AT_ONCE]
-        self._ready = dict(zip(texts, tokenizing.encode_batch(self._tokenizer, texts), strict=True))
+        needed = [each for record in records for each in self._texts(record) if len(each[0]) <= tokenizing.AT_ONCE]
+        self._ready = {}
+        for target in (False, True):
+            keys = [each for each in needed if each[1] == target]
+            found = tokenizing.encode_batch(self._tokenizer, [text for text, _ in keys], target)
+            self._ready.update(zip(keys, found, strict=True))
 
-    def _texts(self, record: Record | TextFile) -> list[str]:
+    def _texts(self, record: Record | TextFile) -> list[tuple[str, bool]]:
+        """The texts that a record is tokenized as, each with whether it is a decoder's target."""
+        target = self.limits.encoder_decoder
         if isinstance(record, Pair):
-            prompt, completion = record.prompt[: self._most], record.completion[: self._most]
-            return [prompt, completion if self.limits.encoder_decoder else (prompt + completion)[: self._most]]
-        return [record.text] if isinstance(record, Text) else []
+            prompt, completion = self._clipped(record.prompt), self._clipped(record.completion)
+            return [(prompt, False), (completion if target else self._clipped(prompt + completion), target)]
+        return [(record.text, target)] if isinstance(record, Text) else []
 
-    def _ids(self, text: str) -> list[int]:
-        """Enough of the first ids to fill an example, and to show that it must be cut."""
+    def _clipped(self, text: str) -> str:
+        return text[-self._most :] if self._cut_side == "left" else text[: self._most]
+
+    def _ids(self, text: str, target: bool = False, **options: bool) -> list[int]:
+        """Enough ids of a clipped text to fill an example, and to show that it must be cut."""
         self._characters.update(text)
-        if text in self._ready:
-            return self._ready[text]
-        return tokenizing.encode(self._tokenizer, text, most=self.limits.max_length + 1)
+        if not options and (text, target) in self._ready:
+            return self._ready[text, target]
+        most = None if self._cut_side == "left" else self.limits.max_length + 2  # one may be a second start token
+        return tokenizing.encode(self._tokenizer, text, special=False, most=most, target=target, **options)
 
     def _ended(self, ids: Iterable[int]) -> Iterator[int]:
         last = None
@@ -68,15 +104,24 @@ class ExampleBuilder:
         if last != self._end:
             yield self._end
 
+    def _target(self, ids: Iterable[int]) -> list[int]:
+        """A decoder's labels, framed as the tokenizer frames a target. An end token in the ids is not repeated."""
+        frame = self._target_frame
+        inner = list(frame.inner(ids))
+        if self._end not in frame.after:
+            return frame.before + inner
+        return frame.around(inner[:-1] if inner[-1:] == [self._end] else inner)
+
     def examples(self, record: Record | TextFile, remarks: Remarks) -> Iterable[Example]:
         """The examples may be longer than the limit, or have no target."""
         if isinstance(record, TextFile):
-            return self._blocks(self._long(read_chunks(record.path, self._encoding)))
+            return self._blocks(self._long(record.chunks(self._encoding)), self._divide_file)
         if isinstance(record, Text):
             if not record.text or record.text.isspace():
                 return []
-            ids = self._ids(record.text) if record.text in self._ready else self._long([record.text])
-            return self._blocks(self._ended(ids))
+            (key,) = self._texts(record)
+            ids = self._ids(*key) if key in self._ready else self._long([record.text])
+            return self._blocks(self._ended(ids), self._evenly)
         if isinstance(record, Pair):
             return [self._pair(record)] if record.completion else []
         if isinstance(record, Choice):
@@ -94,25 +139,33 @@ class ExampleBuilder:
             self._characters.update(chunk)
             return chunk
 
-        return chain.from_iterable(tokenizing.encode_long(self._tokenizer, map(noted, chunks)))
+        pieces = tokenizing.encode_long(self._tokenizer, map(noted, chunks), target=self.limits.encoder_decoder)
+        return chain.from_iterable(pieces)
 
-    def _blocks(self, ids: Iterable[int]) -> Iterator[Example]:
-        stream = chain(self._before, ids)
-        while len(block := list(islice(stream, self.limits.max_length))) > 1:
-            half = len(block) // 2  # an encoder-decoder model learns to continue the first half
-            yield (
-                Example(block[:half] + self._after, block[half:])
-                if self.limits.encoder_decoder
-                else Example(block, block)
-            )
+    def _evenly(self, ids: Iterable[int], length: int, starts: int) -> Iterator[list[int]]:
+        stream = iter(self._frame.inner(ids))
+        while block := list(islice(stream, max(length - starts, 1))):
+            yield block
+
+    def _blocks(self, ids: Iterable[int], divide: Divide) -> Iterator[Example]:
+        """Every block begins with the start token. An encoder-decoder model learns to continue the first half."""
+        before, length = self._frame.before, min(self.limits.block, self.limits.max_length)
+        for block in divide(ids, length, len(before)):
+            if not self.limits.encoder_decoder:
+                started = [*before, *self._frame.inner(block)][:length]
+                yield Example(started, started)
+            elif half := len(block) // 2:
+                source = self._frame.around(tokenizing.as_source(self._tokenizer, block[:half]))
+                yield Example(source, self._target(block[half:]))
 
     def _pair(self, pair: Pair) -> Example:
-        prompt, second = map(self._ids, self._texts(pair))
+        prompt, second = (self._ids(*each) for each in self._texts(pair))
         if self.limits.encoder_decoder:
-            return Example(self._before + prompt + self._after or [self._end], list(self._ended(self._before + second)))
-        cut = shared_length(prompt, second)
-        context = self._before + second[:cut] or [start_token(self._tokenizer, None)]
-        target = list(self._ended(second[cut:]))
+            return Example(self._frame.around(prompt) or [self._end], self._target(self._ended(second)))
+        whole = list(self._frame.inner(second))
+        cut = shared_length(list(self._frame.inner(prompt)), whole)
+        context = self._frame.before + whole[:cut] or [start_token(self._tokenizer, None)]
+        target = list(self._ended(whole[cut:]))
         return Example(context + target, [IGNORED] * len(context) + target)
 
     def _side(self, side: Pair | Chat, remarks: Remarks) -> list[Example]:
@@ -124,7 +177,7 @@ class ExampleBuilder:
     def _prompt(self, prompt: str | Chat, remarks: Remarks) -> list[int]:
         if isinstance(prompt, Chat):
             return self.vocabulary.chat().prompt(prompt, remarks, self.limits.max_length + 1) if prompt.messages else []
-        return self._before + self._ids(prompt[: self._most]) + self._after if prompt.strip() else []
+        return self._frame.around(self._ids(self._clipped(prompt))) if prompt.strip() else []
 
     def _chat(self, chat: Chat, remarks: Remarks) -> list[Example]:
         messages = [replace(each, supervised=False) if each.is_empty else each for each in chat.messages]
@@ -134,21 +187,44 @@ class ExampleBuilder:
         self._characters.update(*(message.content for message in messages))
         if self.limits.encoder_decoder:
             check_count(messages)
-            return [self._reply(chat, at, remarks) for at, each in enumerate(messages) if each.supervised]
+            return list(self._replies(chat, remarks))
         return list(form.examples(chat, remarks, self.limits.max_length + 1, self._most))
 
-    def _reply(self, chat: Chat, at: int, remarks: Remarks) -> Example:
-        """For an encoder-decoder model: the end of the chat so far is the input, and the reply is the target."""
-        limit, form, reply = self.limits.max_length, self.vocabulary.chat(), chat.messages[at]
-        if reply.calls or reply.reasoning:
-            raise BadRow("an encoder-decoder model learns a reply's text, and has no place for reasoning or tool calls")
-        ids, start = [self._end], False
-        if at:
-            context = replace(chat, messages=chat.messages[:at])
-            ids, start = form.end_of_prompt(context, remarks, max(self._most, tokenizing.AT_ONCE))
-        target = tokenizing.encode(self._tokenizer, reply.content[: self._most], most=limit, split_special_tokens=True)
-        kind = CutExample if start or len(ids) > limit else Example
-        return kind(ids[-limit:], [*self._before, *target, self._end])
+    def _replies(self, chat: Chat, remarks: Remarks) -> Iterator[Example]:
+        """For an encoder-decoder model: the end of the chat so far is the input, and each reply is a target."""
+        limit, form = self.limits.max_length, self.vocabulary.chat()
+        for at, history in self._histories(chat.messages):
+            reply = chat.messages[at]
+            if reply.calls or reply.reasoning:
+                raise BadRow(
+                    "an encoder-decoder model learns a reply's text, and has no place for reasoning or tool calls"
+                )
+            ids, is_cut = [self._end], False
+            if history:
+                characters = max(self._most, tokenizing.AT_ONCE)
+                ids, is_cut = form.end_of_prompt(replace(chat, messages=history), remarks, characters)
+            target = self._ids(self._clipped(reply.content), target=True, split_special_tokens=True)
+            kind = CutExample if is_cut or len(history) < at or len(ids) > limit else Example
+            yield kind(ids[-limit:], self._target([*target, self._end]))
+
+    def _histories(self, messages: Sequence[Message]) -> Iterator[tuple[int, Sequence[Message]]]:
+        """The place of each reply to learn, and enough of the messages before it to fill the encoder.
+
+        Rendering all of them for each reply would take quadratic time. The opening messages stay, and the rest go on
+        from a reply, so that the template finds the roles in their usual order.
+        """
+        limit, replies = self.limits.max_length, [at for at, each in enumerate(messages) if each.role == "assistant"]
+        measured = messages if len(messages) > _SHORT_CHAT else ()
+        texts = (inline_reasoning(each.content)[1].strip() for each in measured)
+        totals = [0, *accumulate(1 + len(tokenizing.encode(self._tokenizer, text, most=limit)) for text in texts)]
+        for at in (at for at in replies if messages[at].supervised):
+            # Twice the limit leaves room for text that the template or its tokens shorten.
+            first = bisect_right(totals, totals[at] - 2 * limit) - 1 if measured else 0
+            first = max(first, at - _HISTORY) if limit >= MOST_TOKENS else first
+            if (earlier := bisect_right(replies, first)) > 1:
+                yield at, [*messages[: min(replies[0], 2)], *messages[replies[earlier - 1] : at]]
+            else:
+                yield at, messages[:at]
 
     def _given(self, example: Example) -> Example:
         ids, labels = example.input_ids, example.labels
@@ -172,15 +248,24 @@ class ExampleBuilder:
                 f"The token id {highest} is outside the model's {self.limits.vocabulary} tokens. Use its own "
                 "--tokenizer."
             )
-        if max(len(example.input_ids), len(example.labels)) <= limit:
+        targets = min(limit, self.limits.max_target)
+        if len(example.input_ids) <= limit and len(example.labels) <= targets:
             return example
-        return Example(example.input_ids[:limit], example.labels[:limit])
+        if not self.limits.encoder_decoder:
+            return Example(example.input_ids[:limit], example.labels[:limit])
+        cut_to = partial(self._frame.cut, side=self._cut_side)  # a target's frame has the shape of the input's
+        return Example(cut_to(example.input_ids, limit), cut_to(example.labels, targets))
 
     def lost_characters(self) -> list[str]:
         """The characters read since the last call that do not survive encoding and decoding."""
 
+        sides = (False, True) if has_target_pieces(self._tokenizer) else (False,)
+
+        def round_trip(text: str, target: bool) -> str:
+            return str(self._tokenizer.decode(tokenizing.encode(self._tokenizer, text, target=target)))
+
         def survives(character: str) -> bool:
-            return character in self._tokenizer.decode(tokenizing.encode(self._tokenizer, f"a{character}a"))
+            return any(character in round_trip(f"a{character}a", target) for target in sides)
 
         seen, self._characters = self._characters, set()
         return sorted(character for character in seen if not survives(character))

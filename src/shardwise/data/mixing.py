@@ -3,13 +3,11 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 
 from shardwise.data.dataset import Dataset
-from shardwise.errors import ShardwiseError
 from shardwise.examples import Example
-from shardwise.files.atomic import writing
 
 
 def shuffled(index: int, count: int, key: object) -> int:
@@ -26,20 +24,6 @@ def shuffled(index: int, count: int, key: object) -> int:
         index = left << bits | right
         if index < count:
             return index
-
-
-def hold_out(source: Dataset, percentage: float, seed: int) -> tuple[Dataset, Dataset]:
-    """The training and validation sides. A conversation, tree or document is never on both."""
-    groups = source.examples.groups
-    if groups < 2:
-        raise ShardwiseError(
-            f"{source.name} is too small to hold any of it out.\n"
-            "Add data, lower --max-length, or drop --validation-split-percentage."
-        )
-    held = min(max(round(groups * percentage / 100), 1), groups - 1)
-    with writing(source.examples.folder):
-        training, validation = source.examples.split(lambda group: shuffled(group, groups, (seed, "held out")) < held)
-    return replace(source, examples=training), replace(source, examples=validation)
 
 
 @dataclass(frozen=True)

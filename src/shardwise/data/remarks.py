@@ -14,11 +14,9 @@ _MOST_KEYS = 100
 _REASONS = {
     ("tools", "functions"): "Only a chat has tools. Write the row as messages",
     ("chosen", "rejected"): "Preferences are learned with --objective dpo",
-    ("image", "images", "audio", "audios", "video", "videos"): "Only text is read, so the model does not see them",
     ("reasoning_content", "reasoning", "thinking"): "Only an assistant's message has reasoning",
     ("label", "kto_tag"): "Only true or false has an effect, and only on a reply to learn",
     ("weight", "loss_weight"): "Only 0 or 1 has an effect, and only on a reply to learn",
-    ("completion_mask", "assistant_masks", "loss_mask"): "To leave tokens out of the loss, set their labels to -100",
 }
 _REASON_OF = {key: reason for keys, reason in _REASONS.items() for key in keys}
 
@@ -59,10 +57,10 @@ class Remarks:
             by_reason.setdefault(reason, []).append(name)
         others = by_reason.pop(None, [])
         lines = [f"Not used: {some_of(names, 8)}. {reason}." for reason, names in by_reason.items()]
-        lines += [f"These keys are not used: {some_of(others, 20)}."] * bool(others)
-        lines += [f"Replies with label: false, left out of the loss: {self.rejected_replies:,}."] * bool(
-            self.rejected_replies
-        )
+        if others:
+            lines.append(f"These keys are not used: {some_of(others, 20)}.")
+        if self.rejected_replies:
+            lines.append(f"Replies with label: false, left out of the loss: {self.rejected_replies:,}.")
         return [printable(line) for line in (*lines, *self._notes.values())]
 
     def log(self, name: str) -> None:

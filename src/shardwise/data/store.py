@@ -14,7 +14,7 @@ from typing import IO
 
 from shardwise.examples import Example, Preference, Question
 
-_ENTRY = struct.Struct("<qiiqq")  # offset of the tokens, number of inputs, number of labels, bytes in all, group
+_ENTRY = struct.Struct("<qiiqqq")  # offset of the tokens, number of inputs, number of labels, bytes in all, group, rank
 
 
 def _extra(example: Example) -> bytes:
@@ -37,12 +37,20 @@ def _discard(file: IO[bytes]) -> None:
 
 
 class ExampleStore:
-    def __init__(self, encoder_decoder: bool, folder: Path | None, parent: "ExampleStore | None" = None) -> None:
-        self._encoder_decoder, self._folder, self._parent = encoder_decoder, folder, parent
-        self._tokens: IO[bytes] = parent._tokens if parent else self._temporary()
-        self._index = self._temporary()
+    def __init__(self, encoder_decoder: bool, folder: Path | None, after: "ExampleStore | None" = None) -> None:
+        """It goes on in the two files of the store that it comes `after`, so any number of stores keep two open.
+
+        Only the newest store in those files can be added to.
+        """
+        self._encoder_decoder, self._folder = encoder_decoder, folder
+        self._owner: ExampleStore | None = None  # the first store, which closes the files once it is collected
+        if after is not None:
+            self._owner = after if after._owner is None else after._owner
+        self._tokens: IO[bytes] = self._temporary() if after is None else after._tokens
+        self._index: IO[bytes] = self._temporary() if after is None else after._index
+        self._first, self._end = self._index.tell(), self._tokens.tell()
         self._hash = hashlib.blake2b(digest_size=16)
-        self._count = self._end = 0
+        self._count = 0
         self.longest_input = self.longest_target = 0
         self.groups = self.longest = self.tokens = self.targets = 0
 
@@ -54,15 +62,16 @@ class ExampleStore:
     def __len__(self) -> int:
         return self._count
 
-    def add(self, example: Example, *, new_group: bool) -> None:
+    def add(self, example: Example, *, new_group: bool, rank: int = 0) -> None:
         raw = array("i", [*example.input_ids, *example.labels]).tobytes() + _extra(example)
         self._tokens.write(raw)
-        self._note(example, raw, self._end, new_group)
+        self._note(example, raw, self._end, new_group, rank)
         self._end += len(raw)
 
-    def _note(self, example: Example, raw: bytes, offset: int, new_group: bool) -> None:
+    def _note(self, example: Example, raw: bytes, offset: int, new_group: bool, rank: int = 0) -> None:
         self.groups += new_group
-        self._index.write(_ENTRY.pack(offset, len(example.input_ids), len(example.labels), len(raw), self.groups - 1))
+        sizes = len(example.input_ids), len(example.labels), len(raw)
+        self._index.write(_ENTRY.pack(offset, *sizes, self.groups - 1, rank))
         self._hash.update(struct.pack("<i", len(example.input_ids)) + raw)
         length = example.length(self._encoder_decoder)
         self._count += 1
@@ -76,18 +85,19 @@ class ExampleStore:
         self._tokens.flush()
         self._index.flush()
 
-    def _read(self, index: int) -> tuple[Example, bytes, int, int]:
+    def _entry(self, index: int) -> tuple[int, ...]:
         if not 0 <= index < self._count:
             raise IndexError(index)
-        self.flush()
-        entry = os.pread(self._index.fileno(), _ENTRY.size, index * _ENTRY.size)
-        offset, inputs, labels, size, group = _ENTRY.unpack(entry)
+        return _ENTRY.unpack(os.pread(self._index.fileno(), _ENTRY.size, self._first + index * _ENTRY.size))
+
+    def _read(self, offset: int, inputs: int, labels: int, size: int) -> tuple[Example, bytes]:
         raw, end = os.pread(self._tokens.fileno(), size, offset), 4 * (inputs + labels)
         ids = array("i", raw[:end]).tolist()
-        return _with_extra(ids[:inputs], ids[inputs:], raw[end:]), raw, offset, group
+        return _with_extra(ids[:inputs], ids[inputs:], raw[end:]), raw
 
     def __getitem__(self, index: int) -> Example:
-        return self._read(index)[0]
+        self.flush()
+        return self._read(*self._entry(index)[:4])[0]
 
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(self._count))
@@ -100,12 +110,12 @@ class ExampleStore:
     def folder(self) -> Path:
         return self._folder or Path(tempfile.gettempdir())
 
-    def split(self, is_held_out: Callable[[int], bool]) -> tuple["ExampleStore", "ExampleStore"]:
-        """The rest, and the groups for which the function is true."""
-        sides = [ExampleStore(self._encoder_decoder, self._folder, self) for _ in range(2)]
-        for index in range(self._count):
-            example, raw, offset, group = self._read(index)
-            sides[is_held_out(group)]._note(example, raw, offset, new_group=True)
-        for side in sides:
-            side.flush()
-        return sides[0], sides[1]
+    def part(self, is_wanted: Callable[[int, int], bool]) -> "ExampleStore":
+        """A store of the examples for whose group and rank the function is true. Their tokens are not copied."""
+        part = ExampleStore(self._encoder_decoder, self._folder, self)
+        self.flush()
+        for offset, inputs, labels, size, group, rank in map(self._entry, range(self._count)):
+            if is_wanted(group, rank):
+                part._note(*self._read(offset, inputs, labels, size), offset, new_group=True)
+        part.flush()
+        return part

@@ -7,11 +7,12 @@ megabytes would break a budget.
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
 from typing import NamedTuple
 
 from shardwise.errors import ShardwiseError
 from shardwise.hf_internals import Tokenizer
+from shardwise.model.languages import check_target_language, has_target_pieces
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,31 @@ class _Piece(NamedTuple):
     """How many of the first ids belong to the piece before."""
 
 
+class Frame(NamedTuple):
+    """The tokens that a tokenizer puts before and after a text."""
+
+    before: list[int]
+    after: list[int]
+
+    def inner(self, ids: Iterable[int]) -> Iterable[int]:
+        """Drops the start token with which a text itself begins, as the frame has it already."""
+        return dropwhile(self.before.__contains__, ids) if self.before else ids
+
+    def around(self, ids: Iterable[int]) -> list[int]:
+        return [*self.before, *self.inner(ids), *self.after]
+
+    def cut(self, ids: Sequence[int], limit: int, side: str) -> list[int]:
+        """Shortens framed ids as the tokenizer does: the text loses tokens on one side, and the frame stays."""
+        if len(ids) <= limit:
+            return list(ids)
+        if side == "left":
+            head = min(len(self.before), limit)
+        else:
+            is_closed = self.after and ids[-len(self.after) :][0] == self.after[0]
+            head = max(limit - len(self.after), 0) if is_closed else limit
+        return [*ids[:head], *ids[len(ids) - limit + head :]]
+
+
 def half_character(text: str) -> str | None:
     """The first lone surrogate, which is what a wrongly encoded byte or a broken escape becomes."""
     found = None if text.isascii() else _SURROGATE.search(text)
@@ -47,7 +73,12 @@ def _checked(text: str) -> str:
     return text
 
 
-def _ids(tokenizer: Tokenizer, text: str, special: bool = False, **options: bool) -> list[int]:
+def _ids(tokenizer: Tokenizer, text: str, special: bool = False, target: bool = False, **options: bool) -> list[int]:
+    if target:
+        check_target_language(tokenizer)
+        return list(
+            tokenizer(text_target=_checked(text), add_special_tokens=special, verbose=False, **options).input_ids
+        )
     ids: list[int] = tokenizer.encode(_checked(text), add_special_tokens=special, verbose=False, **options)
     return ids
 
@@ -55,19 +86,31 @@ def _ids(tokenizer: Tokenizer, text: str, special: bool = False, **options: bool
 def encode(
     tokenizer: Tokenizer, text: str, *, special: bool = False, most: int | None = None, **options: bool
 ) -> list[int]:
-    """With `special`, the tokenizer adds its start or end tokens. With `most`, reading stops after that many ids."""
+    """With `special`, the tokenizer adds its start or end tokens. With `most`, reading stops after that many ids.
+
+    With `target=True`, here and in `encode_long`, the text is an encoder-decoder model's target.
+    """
     if len(text) <= AT_ONCE:
         return _ids(tokenizer, text, special, **options)[:most]
-    before, after = added_around(tokenizer) if special else ([], [])
+    before, after = added_around(tokenizer, options.get("target", False)) if special else ([], [])
     return list(islice(chain(before, chain.from_iterable(encode_long(tokenizer, [text], **options)), after), most))
 
 
-def encode_batch(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
+def encode_batch(tokenizer: Tokenizer, texts: Sequence[str], target: bool = False) -> list[list[int]]:
     """For short texts, which are several times as fast together."""
     if not texts:
         return []
-    found = tokenizer(list(map(_checked, texts)), add_special_tokens=False, return_attention_mask=False, verbose=False)
-    return list(found["input_ids"])
+    if target:
+        check_target_language(tokenizer)
+    given = {"text_target" if target else "text": list(map(_checked, texts))}
+    return list(tokenizer(**given, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"])
+
+
+def as_source(tokenizer: Tokenizer, target: Sequence[int]) -> Sequence[int]:
+    """The ids with which the encoder reads a text that was tokenized as a target."""
+    if not has_target_pieces(tokenizer):
+        return target
+    return encode(tokenizer, tokenizer.decode(list(target), use_source_tokenizer=False))
 
 
 def encode_long(tokenizer: Tokenizer, chunks: Iterable[str], **options: bool) -> Iterator[list[int]]:
@@ -86,11 +129,10 @@ def encode_with_spans(tokenizer: Tokenizer, text: str, offset: int, **options: b
         yield from ((token, (start + shift, end + shift)) for token, (start, end) in pairs)
 
 
-def added_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """The tokens that the tokenizer puts before and after a text."""
-    bare, full = _ids(tokenizer, "a"), _ids(tokenizer, "a", special=True)
+def added_around(tokenizer: Tokenizer, target: bool = False) -> Frame:
+    bare, full = _ids(tokenizer, "a", False, target), _ids(tokenizer, "a", True, target)
     start = next(at for at in range(len(full) + 1) if full[at : at + len(bare)] == bare)
-    return full[:start], full[start + len(bare) :]
+    return Frame(full[:start], full[start + len(bare) :])
 
 
 def _pieces(tokenizer: Tokenizer, chunks: Iterable[str], options: dict[str, bool]) -> Iterator[_Piece]:

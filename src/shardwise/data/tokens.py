@@ -50,9 +50,13 @@ def _within_limit(ids: list[int], context: int | None) -> list[int]:
     return ids
 
 
-def encode_text(tokenizer: Tokenizer, text: str, context: int | None, *, special: bool = False) -> list[int]:
+def encode_text(
+    tokenizer: Tokenizer, text: str, context: int | None, *, special: bool = False, target: bool = False
+) -> list[int]:
     """A text that is far longer than `context` tokens is refused without being read to its end."""
-    return _within_limit(encode(tokenizer, text, special=special, most=_most_counted(context) + 1), context)
+    return _within_limit(
+        encode(tokenizer, text, special=special, most=_most_counted(context) + 1, target=target), context
+    )
 
 
 def start_token(tokenizer: Tokenizer, configured: int | None) -> int:
@@ -86,7 +90,10 @@ def encode_prompt(
 ) -> list[int]:
     """`remarks` is told of any part of the messages that the model will not see."""
     if isinstance(prompt, str):
-        return encode_text(tokenizer, prompt, context, special=True)
+        ids = encode_text(tokenizer, prompt, context, special=True)
+        if len(ids) > 1 and ids[0] == ids[1]:  # the text may itself begin with the start token
+            return added_around(tokenizer).around(encode_text(tokenizer, prompt, context))
+        return ids
     items: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if isinstance(items, Sequence) and all(isinstance(item, Integral) for item in items):
         return [int(item) for item in _within_limit(list(items[: _most_counted(context) + 1]), context)]
@@ -106,9 +113,11 @@ def encode_pair(
     tokenizer: Tokenizer, context: str, continuation: str, limit: int | None = None
 ) -> tuple[list[int], list[int]]:
     """The ids of the joined text, cut before the first token that holds any of the continuation."""
-    before, _ = added_around(tokenizer)
-    whole = encode_text(tokenizer, context + continuation, limit)
-    cut = shared_length(encode_text(tokenizer, context, limit), whole)
+    frame = added_around(tokenizer)
+    first, whole = (
+        list(frame.inner(encode_text(tokenizer, text, limit))) for text in (context, context + continuation)
+    )
+    cut = shared_length(first, whole)
     if continuation and cut == len(whole):  # the tokenizer swallowed it, as some do with spaces
         cut = max(cut - 1, 0)
-    return before + whole[:cut], whole[cut:]
+    return frame.before + whole[:cut], whole[cut:]

@@ -53,7 +53,9 @@ class Vocabulary:
         self.tokenizer = copy.deepcopy(tokenizer) if borrowed else tokenizer
         self._known = known or len(tokenizer)
         self._chat: ChatFormat | None = None
-        named = {"eos_token": options.eos_token, "pad_token": options.pad_token}
+        # BERT's tokenizers end a text with [SEP], and do not call it an end token.
+        own_end = None if self.tokenizer.eos_token else self.tokenizer.sep_token
+        named = {"eos_token": options.eos_token or own_end, "pad_token": options.pad_token}
         self.tokenizer.add_special_tokens({name: token for name, token in named.items() if token})
         self._add(options.additional_special_tokens)
         if self.tokenizer.eos_token is None:
@@ -69,7 +71,7 @@ class Vocabulary:
     def _use_oasst(self) -> None:
         self._add(_OASST_TOKENS)
         starts = added_around(self.tokenizer)[0] == [self.tokenizer.bos_token_id]
-        self.tokenizer.chat_template = "{{ bos_token }}" * starts + _OASST_TEMPLATE
+        self.tokenizer.chat_template = ("{{ bos_token }}" if starts else "") + _OASST_TEMPLATE
 
     def chat(self) -> ChatFormat:
         """A model with no template gets one at the first chat, so that data without chats adds no tokens."""

@@ -1,5 +1,6 @@
 """From a chat to token ids: as a prompt, or as examples with labels on what the model must write."""
 
+from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from functools import cached_property
 
@@ -52,8 +53,9 @@ class ChatFormat:
 
         for rendered in self.replies.rendered(chat, remarks, too_long):
             ids, spans = self._encoder.tokens(rendered.text[:characters], hidden, most)
-            labels = [
-                token if any(covers(span, reply) for reply in rendered.replies) else IGNORED
-                for token, span in zip(ids, spans, strict=True)
-            ]
+            ends = [end for _, end in rendered.replies]
+            labels = []
+            for token, span in zip(ids, spans, strict=True):
+                at = bisect_left(ends, span[0])  # only the first two replies that reach the token can hold any of it
+                labels.append(token if any(covers(span, each) for each in rendered.replies[at : at + 2]) else IGNORED)
             yield Example(ids, labels)

@@ -1,23 +1,25 @@
 """Recognises what a row is by its keys, and turns it into a record."""
 
+import re
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
 from shardwise.data.formats.kinds import PaddedExample, Pair, Record, Text, Wanted
 from shardwise.data.formats.messages import chat_of, messages_of
-from shardwise.data.formats.values import list_of, text_of
+from shardwise.data.formats.values import list_of, parsed, text_of
 from shardwise.data.readers.rows import BadRow, IsPair, Message
 from shardwise.data.remarks import Remarks, is_empty, plain
 from shardwise.errors import ShardwiseError, did_you_mean, some_of
 from shardwise.examples import IGNORED, Example
 
 _OF_A_CHAT = ("system", "tools", "chat_template_kwargs")
+_LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _MESSAGE, _TREE = (("message_id", "text", "role"), ("parent_id",)), (("message_tree_id", "prompt"), ())
 # Each form's required keys and optional ones. The first that a row has in full is taken.
 _FORMS: dict[Wanted, dict[str, tuple[tuple[str, ...], tuple[str, ...]]]] = {
     "replies": {
-        "tokens": (("input_ids",), ("labels", "attention_mask")),
+        "tokens": (("input_ids",), ("labels", "attention_mask", *_LOSS_MASKS)),
         "messages": (("messages",), _OF_A_CHAT),
         "message": _MESSAGE,
         "alpaca": (("instruction", "output"), ("input", "history", *_OF_A_CHAT)),
@@ -79,6 +81,8 @@ class Recogniser:
             value = {"prompt" if self._wanted == "prompts" else "text" if isinstance(value, str) else "messages": value}
         if not isinstance(value, Mapping):
             raise BadRow(f"{value!r:.40} is not an object with named fields")
+        if "preferred_output" in value:
+            value = _from_openai(value)
         keys = tuple(key for key, item in value.items() if item is not None)
         if keys not in self._seen:
             if len(self._seen) > 1000:
@@ -124,6 +128,16 @@ class Recogniser:
                 f"reply alone, use --columns {'completion' if 'prompt' in names else 'messages'}=chosen"
             )
         raise BadRow(f"its keys ({some_of(keys, 8)}) {_EXPECTED[self._wanted]}")
+
+
+def _from_openai(row: Mapping[str, Any]) -> dict[str, Any]:
+    """OpenAI's preference rows hold their messages and tools under `input`, and have their own names for the sides."""
+    names = {"preferred_output": "chosen", "non_preferred_output": "rejected"}
+    renamed = {names.get(key, key): value for key, value in row.items()}
+    given = row.get("input")
+    if isinstance(given, str) and re.match(r'\s*\{.*"messages"\s*:', given, re.DOTALL):  # a table holds it as JSON text
+        given = parsed(given, "input")
+    return {**renamed, "input": None, **given} if isinstance(given, Mapping) else renamed
 
 
 def record_of(form: str, row: Mapping[str, Any], remarks: Remarks) -> Record:
@@ -184,4 +198,8 @@ def _tokens(row: Mapping[str, Any]) -> Example:
         raise BadRow("its input_ids, labels and attention_mask are not matching lists of whole numbers")
     if min(ids, default=0) < 0 or any(label < 0 and label != IGNORED for label in labels):
         raise BadRow(f"it has a negative token id; only labels may be {IGNORED}")
+    for name in filter(row.__contains__, _LOSS_MASKS):
+        if len(learned := list_of(row[name], name)) != len(labels) or any(each not in (0, 1) for each in learned):
+            raise BadRow(f"its {name} is not a 0 or 1 for each label")
+        labels = [label if kept else IGNORED for label, kept in zip(labels, learned, strict=True)]
     return PaddedExample(ids, labels, mask) if not all(mask) else Example(ids, labels)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardwise.data.formats.tools import calls_of, tools_of
-from shardwise.data.formats.values import list_of, parsed, text_of, truth_of
+from shardwise.data.formats.values import list_of, parsed, refuse_media, text_of, truth_of
 from shardwise.data.readers.rows import BadRow, Chat, Message, ToolCall
 from shardwise.data.remarks import Remarks, plain
 from shardwise.errors import some_of
@@ -103,6 +103,7 @@ def message_of(item: Any, remarks: Remarks, *, to_learn: bool = True, read_elsew
     """Unless `to_learn`, the message is context, and gets no loss whatever its role."""
     if not isinstance(item, Mapping):
         raise BadRow(f"the message {item!r:.40} has no role and content")
+    refuse_media(item.items(), "a message")
     fields = _Fields(item)
     names, given = list(fields.left), fields.take("role", "from")
     if given is None and str(fields.get("type")).startswith(_CALL):  # an item of OpenAI's Responses API

@@ -19,7 +19,7 @@ from shardwise.data.formats.open_assistant import (
 )
 from shardwise.data.formats.parlai import Episode, unmarked
 from shardwise.data.formats.preferences import choice_after, choice_of, prompt_of
-from shardwise.data.formats.values import parsed, truth_of
+from shardwise.data.formats.values import parsed, refuse_media, truth_of
 from shardwise.data.readers.containers import TextFile, parts_of
 from shardwise.data.readers.json_rows import unwrapped
 from shardwise.data.readers.rows import BadRow, Chat, IsPair, PairsGiven, Row
@@ -38,6 +38,10 @@ class Entry:
     where: str
     records: Sequence[Record | TextFile]
     rows: int = 1
+    content: Any = None
+    """What the source holds for it, whichever columns and replies are read. A split is made by this."""
+    rank: int = 0
+    """Its place in the order in which a split holds entries out."""
 
 
 @dataclass
@@ -110,8 +114,10 @@ def _from_rows(
         tally.read += 1
         try:
             form, row, others = recogniser.recognise(value)
+            if not (form == "text" and options.dataset_text_field):  # that option picks one column on purpose
+                refuse_media(others.items(), "it")
             if tally.wanted == "prompts":
-                yield Entry(where, [prompt_of(row, others, remarks)])
+                yield Entry(where, [prompt_of(row, others, remarks)], content=value)
                 continue
             wanted = form not in _FORMS_WITH_A_REPLY or _take_label(others)
             remarks.unused(others.items())
@@ -120,7 +126,7 @@ def _from_rows(
             elif form == "dialogue":
                 episode = episode or Episode(where)
                 if episode.add(row, remarks):
-                    yield Entry(episode.where, [Chat(episode.messages)], episode.rows)
+                    yield _of_episode(episode)
                     episode, marked = None, True
             elif form == "message":
                 flat.add(where, row)
@@ -129,17 +135,27 @@ def _from_rows(
                 paths = _paths(parsed(row["prompt"], "prompt"), options, tally)
                 if not paths:
                     tally.dropped[_PASSED_OVER] += 1
-                yield from [Entry(where, _chats(paths, tally))] if paths else []
+                yield from [_of_tree(where, paths, tally)] if paths else []
             elif form == "choice":
-                yield Entry(where, [choice_of(row, remarks)])
+                yield Entry(where, [choice_of(row, remarks)], content=value)
             else:
-                yield Entry(where, [_not_a_pair(record_of(form, row, remarks), others)])
+                yield Entry(where, [_not_a_pair(record_of(form, row, remarks), others)], content=value)
         except BadRow as error:
             tally.bad(where, error)
     if episode is not None and episode.rows:
         if episode.rows > 1 and not (marked or episode.marked):
             raise unmarked(episode.where)
-        yield Entry(episode.where, [Chat(episode.messages)], episode.rows)
+        yield _of_episode(episode)
+
+
+def _of_episode(episode: Episode) -> Entry:
+    return Entry(episode.where, [Chat(episode.messages)], episode.rows, [each.content for each in episode.messages])
+
+
+def _of_tree(where: str, paths: list[list[Node]], tally: Tally, rows: int = 1) -> Entry:
+    """A tree is known by its first message, which is the same whether it comes whole or in flat messages."""
+    root = message_in_tree(paths[0][0], Remarks())
+    return Entry(where, _chats(paths, tally), rows, root.content)
 
 
 @depth_checked()
@@ -181,6 +197,6 @@ class _Flat:
                 if paths := _paths(root, self._options, self._tally):
                     used = len({node["message_id"] for path in paths for node in path})
                     left -= used
-                    yield Entry(where, _chats(paths, self._tally), used)
+                    yield _of_tree(where, paths, self._tally, used)
         if left:
             self._tally.dropped[_PASSED_OVER] += left

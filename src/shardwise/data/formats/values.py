@@ -1,15 +1,25 @@
 """Reads the values inside a row: texts, lists and truth values."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from shardwise.data.readers.json_values import Number, loads
 from shardwise.data.readers.rows import ROW_LIMIT, BadRow
-from shardwise.data.remarks import Remarks, plain
+from shardwise.data.remarks import Remarks, is_empty, plain
 from shardwise.data.tokenizing import half_character
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos", "pixel_values")
+_MEDIA_PARTS = re.compile("image|audio|video")
+
+
+def refuse_media(items: Iterable[tuple[Any, Any]], owner: str) -> None:
+    """A model that learned the text without the images that it is about would learn to make things up."""
+    for key, value in items:
+        if plain(key) in _MEDIA and not is_empty(value) and plain(value) not in ("[]", "false"):  # a table's cells
+            raise BadRow(f"{owner} has {plain(key)}, and only text is read")
 
 
 def text_of(value: Any, name: str, remarks: Remarks) -> str:
@@ -33,8 +43,9 @@ def _text_part(part: Mapping[str, Any] | str, name: str, remarks: Remarks) -> st
         return part
     kind = plain(part.get("type") or "text")
     key = "value" if kind in _TEXT_TYPES and part.get("text") is None else "text"
-    if not isinstance(text := part.get(key), str):
+    if not isinstance(text := part.get(key), str) or _MEDIA_PARTS.search(kind):
         raise BadRow(f"its {name} has a part of the type {kind[:40]!r} that is not text, and only text is read")
+    refuse_media(part.items(), f"a part of its {name}")
     remarks.unused((item for item in part.items() if item[0] not in ("type", key)), "a text part's ")
     return text
 

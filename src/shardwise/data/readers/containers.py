@@ -3,16 +3,17 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from shardwise.data.formats import parlai
 from shardwise.data.readers.json_rows import json_rows
+from shardwise.data.readers.padding import unpadded, unpadded_row
 from shardwise.data.readers.rows import Row
 from shardwise.data.readers.table_rows import ROWS_BEFORE_HEADER, delimited_rows, find_header, parquet_rows
-from shardwise.data.readers.text_files import open_text
+from shardwise.data.readers.text_files import open_text, read_chunks
 from shardwise.data.remarks import Remarks
 from shardwise.errors import ShardwiseError, first_line, import_extra
 from shardwise.files.checkpoint import RUN_FILE
@@ -45,10 +46,26 @@ class HubDataset:
 
 
 @dataclass(frozen=True)
+class Files:
+    """The files that were chosen from a path, a folder or a glob."""
+
+    name: str
+    paths: Sequence[Path]
+
+
+@dataclass(frozen=True)
 class TextFile:
-    """A file that is one long text, rather than rows."""
+    """A file that is one long text, rather than rows. `start` and `stop` count its characters."""
 
     path: Path
+    start: int = 0
+    stop: int | None = None
+
+    def chunks(self, encoding: str) -> Iterator[str]:
+        done = 0
+        for chunk in read_chunks(self.path, encoding):
+            yield chunk[max(self.start - done, 0) : None if self.stop is None else max(self.stop - done, 0)]
+            done += len(chunk)
 
 
 def kind_of(path: Path) -> str:
@@ -57,6 +74,8 @@ def kind_of(path: Path) -> str:
 
 def name_of(source: Any) -> str:
     """A file's name without its ending."""
+    if isinstance(source, Files):
+        return source.name
     if isinstance(source, HubDataset):
         return Path(source.name).name
     if not isinstance(source, str | os.PathLike):
@@ -98,15 +117,15 @@ def parts_of(
     source: Any, encoding: str, known: Callable[[str], bool], remarks: Remarks
 ) -> Iterator[TextFile | Iterator[Row]]:
     """One part for each file. `known` says whether a column's name means something."""
-    if isinstance(source, str | os.PathLike):
-        yield from (read_file(path, encoding, known, remarks) for path in files_of(source))
+    if isinstance(source, str | os.PathLike | Files):
+        paths = source.paths if isinstance(source, Files) else files_of(source)
+        yield from (read_file(path, encoding, known, remarks) for path in paths)
     elif isinstance(source, HubDataset):
-        yield _numbered(source.name, _from_hub(source))
+        yield _numbered(source.name, _from_datasets(_from_hub(source)))
     elif hasattr(source, "itertuples"):  # a pandas frame, which iterates over its column names
-        yield _numbered("data", source.to_dict("records"))
-    elif isinstance(source, Mapping) and "train" in source:  # a DatasetDict
-        remarks.unused(((name, True) for name in source if name != "train"), "the split ")
-        yield _numbered("data", source["train"])
+        yield _numbered("data", map(_from_pandas, source.to_dict("records")))
+    elif hasattr(source, "features"):
+        yield _numbered("data", _from_datasets(source))
     elif isinstance(source, Iterable) and not isinstance(source, Mapping):
         yield _numbered("data", source)
     else:
@@ -148,6 +167,16 @@ def apparent_kind(path: Path, encoding: str, known: Callable[[str], bool]) -> st
 
 def _numbered(name: str, values: Iterable[Any]) -> Iterator[Row]:
     return (Row(f"{name}, row {number}", value) for number, value in enumerate(values, 1))
+
+
+def _from_datasets(rows: Any) -> Iterator[Any]:
+    features = rows.features
+    return (unpadded_row(row, features) for row in rows)
+
+
+def _from_pandas(row: dict[Any, Any]) -> dict[Any, Any]:
+    """Only a cell that is an array has come from Arrow. The nulls in any other are the user's own."""
+    return {key: unpadded(cell) if hasattr(cell, "dtype") else cell for key, cell in row.items()}
 
 
 def _from_hub(source: HubDataset) -> Iterable[Any]:

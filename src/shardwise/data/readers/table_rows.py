@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from shardwise.data.readers.json_values import VALUE_LIMIT, as_mapping
+from shardwise.data.readers.padding import unpadded_row
 from shardwise.data.readers.rows import ROW_LIMIT, BadRow, Row
 from shardwise.data.readers.text_files import bounded_lines, open_text
 from shardwise.data.remarks import Remarks
@@ -185,7 +186,7 @@ def parquet_rows(path: Path) -> Iterator[Row]:
             for batch in file.iter_batches(batch_size=rows, use_threads=False):
                 for value in batch.to_pylist():
                     number += 1
-                    yield Row(f"{path}, row {number}", value)
+                    yield Row(f"{path}, row {number}", unpadded_row(value))
     except (OSError, EOFError, pyarrow.ArrowException) as error:
         raise ShardwiseError(
             f"{path} cannot be read as Parquet: {first_line(error)}.\nFetch or save it again."
