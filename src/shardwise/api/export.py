@@ -16,13 +16,14 @@ from shardwise.files.checkpoint import RUN_FILE
 from shardwise.files.folder import ModelFolder
 from shardwise.model.adapter_files import merged, read_adapter, training_quantisation
 from shardwise.model.export import write_model_files
+from shardwise.model.exporting.dtypes import declared_dtype, save_dtype_named
 from shardwise.model.exporting.side_files import SideFiles
 from shardwise.model.quantise import format_in, quantised, scheme_in, scheme_of
 from shardwise.model.rounding import report_rounding
 from shardwise.model.spec import ModelSpec
 from shardwise.options.model import ModelOptions
 from shardwise.options.unused import note_unused
-from shardwise.planning.export import plan_export
+from shardwise.planning.export import check_room, plan_export
 from shardwise.verification.comparison import SAMPLE_TEXT
 
 
@@ -31,21 +32,30 @@ class Export:
 
     def __init__(self, model: str, output: Path, save_dtype: str, options: ModelOptions, *, dry_run: bool) -> None:
         export_folder.check_free(output)
-        self._output, self._dtype, self._options = output, getattr(torch, save_dtype), options
+        self._output, self._dtype, self._options = output, save_dtype_named(save_dtype), options
         self._opened = opened = open_model(model, options, quantise=False, dry_run=dry_run)
         self._result = quantised(opened.spec, options, with_adapter=True)
         self.scheme = scheme_in(self._result) if scheme_of(options) else None
         """How the written weights are quantised."""
-        self._earlier_merge = _earlier_merge(opened) if self.scheme or self._dtype != torch.float32 else None
+        rounds = self.scheme or self._dtype not in (None, torch.float32)
+        self._earlier_merge = _earlier_merge(opened) if rounds else None
         self._unmerged = _quantised_base_with_adapter(opened, options)
         self._side_files = SideFiles(opened.spec, opened.tokenizer, options.trust_remote_code)
         self.plan = plan_export(self._result, options)
+        check_room(self._result, self._dtype, output, packed=self.scheme is not None, merges=len(opened.folders) > 1)
         if self._unmerged is not None:
             note = "Comparing the losses afterwards is planned by itself, inside the same budget."
             self.plan = replace(self.plan, notes=(note,), traced=False)
         else:
             unused = ["dtype", "bnb_4bit_compute_dtype", "device_map", *["device"] * (options.device != "cpu")]
             note_unused(options, unused, "on an export that runs no model; --save-dtype sets the dtype that is written")
+
+    @property
+    def precision(self) -> str:
+        """What the weights are written in, such as "bfloat16" or "4 bits"."""
+        if self.scheme:
+            return f"{self.scheme.bits} bits"
+        return str(declared_dtype(self._result, self._dtype, packed=False)).removeprefix("torch.")
 
     def write(self) -> None:
         opened, packed = self._opened, self.scheme is not None

@@ -11,6 +11,8 @@ from shardwise.api.opening import arithmetic_dtype
 from shardwise.examples import Preference, shared_length
 from shardwise.files.checkpoint import checkpoints_in
 from shardwise.group import Group
+from shardwise.model.exporting.dtypes import save_dtype_named
+from shardwise.model.lora import result_bytes
 from shardwise.model.spec import ModelSpec
 from shardwise.options.training import TrainOptions
 from shardwise.options.unused import note_unused
@@ -24,6 +26,7 @@ from shardwise.planning.workloads.training import Training
 from shardwise.runtime.assembly import assemble
 from shardwise.runtime.root import Autocast, Root
 from shardwise.training.run_folder import RunFolder
+from shardwise.training.tuning import writes_model
 
 _SAMPLED_STEPS = 32
 
@@ -108,9 +111,6 @@ def _saving(spec: ModelSpec, plan: Plan, options: TrainOptions, folder: RunFolde
         count += math.ceil(steps.total / options.save_steps) - steps.done // options.save_steps
     if options.load_best_model_at_end:  # each evaluation may find a new best
         count += math.ceil((steps.total - steps.done) / (options.eval_steps or steps.total))
-    result = plan.disk.trained_bytes * bool(options.lora_rank)
-    if options.merge or not options.lora_rank:
-        numbers = sum(math.prod(source.shape) for source in set(spec.sources.values()))
-        result += numbers * getattr(torch, options.save_dtype).itemsize
+    result = result_bytes(spec, save_dtype_named(options.save_dtype), model=writes_model(spec, options))
     size = sum(file.stat().st_size for path in existing.values() for file in path.rglob("*") if file.is_file())
     return Saving(count, options.save_total_limit + options.load_best_model_at_end, result, size, steps.done > 0)

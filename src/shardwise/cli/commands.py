@@ -257,17 +257,17 @@ def data(
 def export(
     model: Model,
     *output_dir: Path,
-    save_dtype: Literal["float32", "bfloat16", "float16"] = "float32",
+    save_dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
     loading: Loading = _LOADING,
     reporting: Output = _OUTPUT,
 ) -> None:
     """Turn an adapter or a checkpoint into a folder that plain transformers loads, quantised if asked.
 
-    Example: shardwise export run merged --save-dtype bfloat16
+    Example: shardwise export run merged --save-dtype float16
 
     Args:
         output_dir: A new or empty folder.
-        save_dtype: Of the weights written.
+        save_dtype: Of the weights written. auto is exact: unchanged weights keep theirs, and the rest are float32.
     """
     if len(output_dir) != 1:
         raise ShardwiseError("Give one folder to write to: shardwise export MODEL OUTPUT_DIR")

@@ -26,6 +26,5 @@ def run(model: str, output: Path, save_dtype: str, loading: ModelOptions, report
             result |= export.plan.summary()
         else:
             show_plan(export.plan, sys.stdout)
-        kind = f"{export.scheme.bits} bits" if export.scheme else save_dtype
-        line = f"{'Would write' if reporting.dry_run else 'Wrote'} {output} in {kind}."
+        line = f"{'Would write' if reporting.dry_run else 'Wrote'} {output} in {export.precision}."
         print(json.dumps(result) if reporting.json else inert(line))

@@ -15,7 +15,6 @@ from shardwise.files import atomic
 
 _STAGED = ".shardwise-export"
 _MOVING = ".shardwise-export-files"
-_EARLIER_STAGING = ".unfinished.partial"  # of version 1
 
 
 def check_free(folder: Path) -> None:
@@ -50,7 +49,7 @@ def _leftovers(folder: Path) -> list[Path]:
     """All that the folder holds, if it is all from an export that did not finish. The list of names comes last."""
     if folder.is_dir():
         moved = (folder / _MOVING).read_text().splitlines() if (folder / _MOVING).is_file() else []
-        ours = {*moved, _EARLIER_STAGING} - {"config.json"}  # with that file in place, the model is whole
+        ours = set(moved) - {"config.json"}  # with that file in place, the model is whole
         paths = sorted(folder.iterdir(), key=lambda path: path.name == _MOVING)
         # `atomic` puts a dot before the name of what it is writing or removing, and an ending after it.
         if all(path.name in ours or path.name.startswith((_STAGED, f".{_STAGED}")) for path in paths):

@@ -59,9 +59,10 @@ def build_empty(model_class: Any, config: Config, dtype: torch.dtype) -> Model:
         if model.get_output_embeddings() is None and (inner := getattr(model, "language_model", None)):
             model.get_output_embeddings = inner.get_output_embeddings
         model.tie_weights()
-    for name, parameter in model.named_parameters():  # such as T5's `wo` under float16
-        if any(re.search(pattern, name) for pattern in model._get_dtype_plan(dtype)):
-            parameter.data = parameter.data.float()
+    wide = model._get_dtype_plan(dtype)  # such as T5's `wo` under float16, and DeepSeek's router bias, a buffer
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if any(re.search(pattern, name) for pattern in wide) and tensor.is_floating_point():
+            tensor.data = tensor.data.float()
     return model.eval()
 
 

@@ -4,8 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from shardwise import hf_internals
 from shardwise.files.bitsandbytes_keys import apart
 from shardwise.files.folder import write_weights
@@ -13,27 +11,26 @@ from shardwise.files.safetensors_file import write_safetensors
 from shardwise.model.adapter_config import CONFIG_FILE
 from shardwise.model.adapter_files import WEIGHTS_FILE, Adapter, record_quantisation
 from shardwise.model.exporting.config import config_settings
+from shardwise.model.exporting.dtypes import SaveDtype
 from shardwise.model.exporting.keys import stored_tensors
 from shardwise.model.exporting.side_files import SideFiles
 from shardwise.model.rounding import report_rounding
 from shardwise.model.spec import ModelSpec
 
 
-def write_model(folder: Path, spec: ModelSpec, side_files: SideFiles, dtype: torch.dtype) -> None:
+def write_model(folder: Path, spec: ModelSpec, side_files: SideFiles, dtype: SaveDtype) -> None:
     """Writes the model, with quantised weights dequantised, and reports what rounding to `dtype` loses."""
     write_model_files(folder, spec, side_files, dtype, packed=False)
     report_rounding(spec, spec, dtype, packed=False)
 
 
-def write_model_files(
-    folder: Path, spec: ModelSpec, side_files: SideFiles, dtype: torch.dtype, *, packed: bool
-) -> None:
+def write_model_files(folder: Path, spec: ModelSpec, side_files: SideFiles, dtype: SaveDtype, *, packed: bool) -> None:
     """Quantised weights are written dequantised, unless `packed`."""
     write_weights(folder, apart(stored_tensors(spec, dtype, packed=packed)))
     write_settings(folder, spec, side_files, dtype, packed=packed)
 
 
-def write_settings(folder: Path, spec: ModelSpec, side_files: SideFiles, dtype: torch.dtype, *, packed: bool) -> None:
+def write_settings(folder: Path, spec: ModelSpec, side_files: SideFiles, dtype: SaveDtype, *, packed: bool) -> None:
     """All of a model's folder but its weights."""
     settings = config_settings(spec, dtype, packed=packed, end_token=side_files.tokenizer.new_end_token)
     (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")

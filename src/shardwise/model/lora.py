@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from shardwise.layers.new_rows import NEW_ROWS, attach_new_rows
 from shardwise.layers.parameter_lora import attach_lora
 from shardwise.model.adapter_files import PREFIX, Adapter
 from shardwise.model.edits import token_matrices
+from shardwise.model.exporting.dtypes import SaveDtype, saved_dtypes
 from shardwise.model.lora_targets import lora_targets, matching_modules, names_for_peft, passed_over_in_towers
 from shardwise.model.parameter_lora.targets import Target, chosen_targets
 from shardwise.model.spec import ModelSpec
@@ -72,6 +74,26 @@ class Lora:
 
 def _matrix_of(name: str) -> str:
     return name.replace(NEW_ROWS, "weight")
+
+
+def result_bytes(spec: ModelSpec, dtype: SaveDtype, *, model: bool) -> int:
+    """The size of what training this spec leaves: its adapter if it has LoRA's layers, and the `model` if asked."""
+    adapter = sum(4 * math.prod(spec.sources[_matrix_of(name)].shape) for name in spec.trained) if spec.adapt else 0
+    if not model:
+        return adapter
+    added = {spec.sources[name] for name in spec.trained if ".lora_" in name or name.endswith(NEW_ROWS)}
+    changed = {spec.sources[_updated_by(name)] for name in spec.trained}
+    return adapter + sum(
+        math.prod(source.shape) * (torch.float32 if source in changed and own != dtype else own).itemsize
+        for source, own in saved_dtypes(spec, dtype).items()
+        if source not in added
+    )
+
+
+def _updated_by(trained: str) -> str:
+    """The name of the base's weight that a trained one is merged into."""
+    name = re.sub(r"\.lora_[AB]\..*", ".base_layer.weight", _matrix_of(trained))
+    return re.sub(r"\.lora_(\w+)\.(left|right)$", r".\1", name)
 
 
 def _key(name: str) -> str:

@@ -41,7 +41,7 @@ def flags_for(options: QuantisationOptions) -> str:
         return ""
     others = [" --bnb-4bit-quant-type fp4"] * (scheme.kind == "fp4")
     others += [" --bnb-4bit-use-double-quant"] * bool(scheme.nested_block)
-    others += [" --quantize-experts"] * options.quantize_experts
+    others += [" --no-quantize-experts"] * (not options.quantize_experts)
     others += [f" --llm-int8-skip-modules {name}" for name in sorted(options.llm_int8_skip_modules)]
     return flag(f"load_in_{scheme.bits}bit") + "".join(others)
 
@@ -73,6 +73,12 @@ def format_in(spec: ModelSpec) -> str | None:
         if part := quantised_part(source):
             sizes[part.name] += source.nbytes
     return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def is_stored_quantised(spec: ModelSpec) -> bool:
+    """Whether it came with quantised weights, as opposed to being quantised while it is read."""
+    parts = filter(None, map(quantised_part, spec.sources.values()))
+    return any(not isinstance(part, Quantising) for part in parts)
 
 
 def refuse_full_training(spec: ModelSpec) -> None:
@@ -139,11 +145,9 @@ def _chosen_stacks(model: Model, spec: ModelSpec, options: QuantisationOptions, 
     left |= {name for name in stacks if any(f".{module}." in f".{name}." for module in options.llm_int8_skip_modules)}
     if exporting and stacks:
         logger.warning(
-            "--quantize-experts has no effect on an export, as transformers cannot load experts in bitsandbytes' "
-            "formats. Give it when you load the result."
+            "The experts are written unquantised, as transformers cannot load them in bitsandbytes' formats. "
+            "To quantise them too, give the same options when you load the result."
         )
-    elif not stacks.keys() - left:
-        logger.warning("--quantize-experts has no effect, as %s has no stacked experts to quantise.", spec.name)
     return {} if exporting else {name: flipped for name, flipped in stacks.items() if name not in left}
 
 

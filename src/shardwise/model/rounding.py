@@ -6,6 +6,7 @@ import math
 import torch
 from torch import Tensor
 
+from shardwise.model.exporting.dtypes import SaveDtype, saved_dtypes
 from shardwise.model.quantise import as_stored, scheme_in
 from shardwise.model.spec import ModelSpec
 from shardwise.weights.derived import PlusProduct
@@ -19,7 +20,7 @@ _NEGLIGIBLE = 1e-6  # as a relative error; going from bfloat16 to float16 rounds
 
 
 def report_rounding(
-    exact: ModelSpec, written: ModelSpec, dtype: torch.dtype, *, packed: bool, adapted: ModelSpec | None = None
+    exact: ModelSpec, written: ModelSpec, dtype: SaveDtype, *, packed: bool, adapted: ModelSpec | None = None
 ) -> None:
     """`written` is saved in `dtype`, apart from its quantised matrices if `packed`.
 
@@ -27,19 +28,21 @@ def report_rounding(
     adapter was merged into `exact` earlier, `adapted` is a spec that still has its update apart.
     """
     scheme = scheme_in(written) if packed else None
-    if dtype == torch.float32 and scheme is None:
+    if dtype in (None, torch.float32) and scheme is None:
         return
     firsts = {name: _first_matrix(each) for name, each in (adapted or exact).sources.items()}
     updates = {name: each for name, each in firsts.items() if isinstance(each, PlusProduct)}
     # Tensors that are converted on each read are left out, as they can only be read whole.
     matrices = {each: name for name, each in exact.sources.items() if each.shape[1:] and not isinstance(each, Computed)}
-    lost = whole = 0.0
+    dtypes = saved_dtypes(written, dtype)
+    lost = lost_in_float16 = whole = 0.0
     for name in updates or matrices.values():
         source, saved = _first_matrix(exact.sources[name]), written.sources[name]
         stored = as_stored(saved) if packed else None
         flipped = stored is not None and isinstance(saved, Transposed)  # it is quantised along the other dimension
         rows = _sample(source.transposed() if flipped else source)
-        lost += _squares((rows.to(dtype).float() if stored is None else _sample(stored)) - rows)
+        lost += _squares((rows.to(dtypes[saved]).float() if stored is None else _sample(stored)) - rows)
+        lost_in_float16 += _squares(rows.half().float() - rows)
         if updates:
             left, right = updates[name].left, updates[name].right
             rows = right.T[: len(rows)] @ left.T if flipped else left[: len(rows)] @ right
@@ -48,19 +51,16 @@ def report_rounding(
         return
     kind = f"{scheme.bits} bits" if scheme else str(dtype).removeprefix("torch.")
     error = 100 * math.sqrt(lost / whole)
-    remedy = "--save-dtype float32" + " without quantising" * (scheme is not None)
     if updates:
-        logger.warning(
-            "Rounding the merged weights to %s makes an error of %.0f%% of the adapter's own update. "
-            "The adapter itself is exact, and so is %s.",
-            *(kind, error, remedy),
-        )
+        loss = f"the merged weights to {kind} makes an error of {error:.0f}% of the adapter's own update"
     else:
-        logger.warning(
-            "Rounding the weights to %s makes an error of %.2g%% of their size, which can undo a small fine-tuning "
-            "update. %s is exact.",
-            *(kind, error, remedy),
-        )
+        loss = f"the weights to {kind} makes an error of {error:.2g}% of their size, which can undo a small update"
+    remedy = f"--save-dtype auto{' without quantising' if scheme else ''} is exact"
+    remedy += ", and so is serving the adapter beside its base." if updates else "."
+    if scheme is None and dtype == torch.bfloat16 and lost_in_float16 < lost:
+        less = 100 * math.sqrt(lost_in_float16 / whole)
+        remedy = f"--save-dtype float16 is as small, and its error is {less:.2g}%. {remedy}"
+    logger.warning("Rounding %s. %s", loss, remedy)
 
 
 def _first_matrix(source: TensorSource) -> TensorSource:

@@ -3,7 +3,7 @@
 import os
 import reprlib
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cache
 from typing import Annotated, Any, Self, TypeVar
 
@@ -62,7 +62,7 @@ Words = Annotated[tuple[str, ...], BeforeValidator(as_words), Parameter(consume_
 
 
 class Given:
-    """Remembers which options were given, so that only those override a recipe's."""
+    """Remembers which options were given, so that only those override a recipe's or an adapter's."""
 
     def __new__(cls, **given: Any) -> Self:
         options = super().__new__(cls)
@@ -71,6 +71,12 @@ class Given:
 
     def given(self) -> dict[str, Any]:
         return dict(vars(self)["_given"])
+
+    def filled(self, **values: Any) -> Self:
+        """Like `dataclasses.replace`, after which every option would count as given."""
+        options = replace(self, **values)  # type: ignore[type-var]
+        vars(options)["_given"] = self.given()
+        return options
 
 
 def flag(name: str) -> str:
@@ -104,9 +110,12 @@ def parse(group: type[Options], values: Mapping[str, Any]) -> Options:
             raise ShardwiseError(f"{name} ({flag(name)}) cannot be {value}. It is not a switch.")
         if name != "seed" and isinstance(number := getattr(options, name), int) and number > _LARGEST:
             raise ShardwiseError(f"{name} ({flag(name)}) is too large. Give a number of at most {_LARGEST:,}.")
+    if isinstance(options, Given):
+        vars(options)["_given"] = dict(values)
     return options
 
 
 def checked(options: Options) -> Options:
     """Validates a group that the command-line parser built, since the parser keeps values as they were typed."""
-    return parse(type(options), {name: getattr(options, name) for name in names_of(options)})
+    names = options.given() if isinstance(options, Given) else names_of(options)
+    return parse(type(options), {name: getattr(options, name) for name in names})

@@ -20,11 +20,12 @@ def _as_optional_dtype(value: object) -> object:
 @dataclass(frozen=True, kw_only=True)
 class QuantisationOptions(Given):
     load_in_4bit: Annotated[bool, _GROUPED] = False
-    """Hold the linear layers, other than the head, in 4 bits. This changes the answers a little."""
+    """Hold the linear layers, other than the head, in 4 bits. This changes the answers a little. Default: as an
+    adapter was trained."""
     load_in_8bit: Annotated[bool, _GROUPED] = False
     """The same in 8 bits."""
-    quantize_experts: Annotated[bool, _GROUPED] = False
-    """Quantise a mixture's stacked experts too, which are most of its weights."""
+    quantize_experts: Annotated[bool, _GROUPED] = True
+    """With 4 or 8 bits, quantise a mixture's stacked experts too, which are most of its weights."""
     bnb_4bit_quant_type: Annotated[Literal["nf4", "fp4"], _GROUPED] = "nf4"
     """The sixteen values that a 4-bit code can stand for."""
     bnb_4bit_use_double_quant: Annotated[bool, _GROUPED] = False
@@ -42,8 +43,8 @@ def _known(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def known_settings(settings: Mapping[str, Any]) -> QuantisationOptions:
-    """From what a `BitsAndBytesConfig` saves."""
-    return parse(QuantisationOptions, _known(settings))
+    """From what a `BitsAndBytesConfig` or an adapter saves. Experts are quantised only if it says so."""
+    return parse(QuantisationOptions, {"quantize_experts": False} | _known(settings))
 
 
 def spelt_out(values: Mapping[str, Any]) -> dict[str, Any]:

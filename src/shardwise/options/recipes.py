@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -130,7 +130,7 @@ def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any
     merged = _overridden(stored, _overridden(values, given, _OF_A_RECIPE), _OF_A_RUN)
     _refuse_objects(merged)
     options = parse(TrainOptions, with_config(merged, processes) if merged.get("deepspeed") else merged)
-    options = replace(options, format_version=RECIPE_VERSION) if stored else options
+    options = options.filled(format_version=RECIPE_VERSION) if stored else options
     for name, present in (("model", options.model is not None), ("output-dir", options.output_dir)):
         if not present:
             raise ShardwiseError(f"Training needs --{name}. Give it, or a recipe that has it.")
@@ -142,8 +142,7 @@ def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any
     options = _without_unmet(options, asked)
     note_unused_in_training(options, processes)
     usual_rate = 2e-4 if options.lora_rank or options.lora_init else 5e-5
-    return replace(
-        options,
+    return options.filled(
         beta=0.1 if options.beta is None and options.objective == "dpo" else options.beta,
         learning_rate=usual_rate if options.learning_rate is None else options.learning_rate,
         lora_alpha=options.lora_alpha or (None if options.lora_init else 2.0 * options.lora_rank) or None,
@@ -164,7 +163,7 @@ def _without_unmet(options: TrainOptions, asked: Sequence[Mapping[str, Any]]) ->
         wanted = [name for name in unmet.names if layer.get(name, -1) >= layer.get(unmet.cause, 0)]
         refuse_unused(options, wanted, unmet.when)
         note_unused(options, unmet.names, unmet.when)
-        options = replace(options, **{name: getattr(TrainOptions, name) for name in changed(options, unmet.names)})
+        options = options.filled(**{name: getattr(TrainOptions, name) for name in changed(options, unmet.names)})
     return options
 
 

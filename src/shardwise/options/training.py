@@ -17,7 +17,7 @@ RECIPE_VERSION = 2
 
 Fraction = Annotated[float, Ge(0), Lt(1)]
 Amount = Annotated[FiniteFloat, Ge(0)]
-SaveDtype = Annotated[Literal["float32", "bfloat16", "float16"], BeforeValidator(as_dtype_name)]
+SaveDtype = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(as_dtype_name)]
 Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt", "polynomial"]
 _AS_TYPED = Parameter(converter=lambda _, tokens: tokens[0].value)
 
@@ -91,10 +91,10 @@ class LoraOptions(Given):
 class RunOptions(Given):
     output_dir: Location | None = None
     """The folder for this run."""
-    save_dtype: SaveDtype = "float32"
-    """Of the weights in model/."""
-    merge: bool = True
-    """With LoRA, write the merged model as well as the adapter."""
+    save_dtype: SaveDtype = "auto"
+    """Of the weights in model/. auto is exact: float32 for those that training changed, and the base's for the rest."""
+    merge: bool | None = None
+    """With LoRA, write the merged model as well as the adapter. Default: unless the base's files are quantised."""
     save_steps: Natural = 500
     """Save a checkpoint this often, and at the end; 0 saves one only when interrupted."""
     save_total_limit: Count = 2

@@ -1,14 +1,18 @@
-"""The memory of an export, which converts and writes one tile of one tensor at a time on the host."""
+"""The memory and disk of an export, which converts and writes one tile of one tensor at a time on the host."""
 
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
+from shardwise.errors import ShardwiseError
 from shardwise.group import Group
+from shardwise.machine import disks
 from shardwise.machine.allocator import HUGE_PAGE
 from shardwise.machine.devices import HOST
 from shardwise.machine.rates import MeasuredRates
+from shardwise.model.exporting.dtypes import SaveDtype
 from shardwise.model.exporting.keys import stored_tensors
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import find_structure
@@ -19,7 +23,7 @@ from shardwise.planning.planner import DoesNotFit
 from shardwise.planning.site import Site
 from shardwise.planning.time.clock import Clock
 from shardwise.runtime.runner import BatchLimit
-from shardwise.sizes import MIB
+from shardwise.sizes import MIB, format_size
 from shardwise.weights.open_file import largest_open_file
 from shardwise.weights.sources import TILE_BYTES, TensorSource
 
@@ -60,6 +64,25 @@ def plan_export(spec: ModelSpec, options: ModelOptions) -> Plan:
         fix = f"--max-memory {HOST}={math.ceil((plan.peak_bytes[HOST] + _VARIATION) / (16 * MIB)) * 16}MiB"
         raise DoesNotFit(f"{spec.name} needs {advice.shortfall(plan)}.\nRaise it with {fix}.", plan, (fix,))
     return plan
+
+
+def check_room(spec: ModelSpec, dtype: SaveDtype, folder: Path, *, packed: bool, merges: bool) -> None:
+    """Refuses an export that the folder's disk cannot hold. It `merges` if the spec has an adapter."""
+
+    def size(dtype: SaveDtype) -> int:
+        return sum(each.packed_bytes or each.nbytes for each in stored_tensors(spec, dtype, packed=packed).values())
+
+    needed, free = size(dtype), disks.free_disk_space(folder)
+    if needed <= free:
+        return
+    remedy = "Free some space, or name a folder on another disk."
+    if (halved := size(torch.float16)) < needed:
+        remedy += f" With --save-dtype float16 it takes {format_size(halved)}."
+    if merges:
+        remedy += " An adapter also works as MODEL without being merged, as `train --no-merge` leaves it."
+    raise ShardwiseError(
+        f"This export needs {format_size(needed)} of disk in {folder}, and {format_size(free)} is free.\n{remedy}"
+    )
 
 
 def _writing_bytes(source: TensorSource) -> int:

@@ -10,6 +10,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.examples import IGNORED, Example
 from shardwise.files.folder import ModelFolder
 from shardwise.model.adapter_files import merged, read_adapter
+from shardwise.model.exporting.dtypes import SaveDtype, saved_dtypes
 from shardwise.model.spec import ModelSpec, from_folder
 from shardwise.weights.derived import Converted
 
@@ -49,12 +50,13 @@ class SavedCheck:
         except ShardwiseError as error:
             return f"cannot be read back: {error}"
 
-    def fault_when_rounded(self, folder: Path, expected: float, exact: ModelSpec, dtype: torch.dtype) -> str | None:
+    def fault_when_rounded(self, folder: Path, expected: float, exact: ModelSpec, dtype: SaveDtype) -> str | None:
         """For `exact`, saved as `dtype`. Rounding may move the loss far, so it is allowed for exactly."""
         fault = self.fault(folder, expected)
-        if fault is None or dtype == torch.float32 or _difference(self.loss(exact), expected, self.tolerance):
+        if fault is None or dtype in (None, torch.float32) or _difference(self.loss(exact), expected, self.tolerance):
             return fault
-        rounded = {source: Converted(source, dtype, name) for name, source in exact.sources.items()}
+        dtypes = saved_dtypes(exact, dtype)
+        rounded = {source: Converted(source, dtypes[source], name) for name, source in exact.sources.items()}
         sources = {name: rounded[source] for name, source in exact.sources.items()}
         return self.fault(folder, self.loss(replace(exact, sources=sources)))
 

@@ -7,13 +7,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.files import atomic
 from shardwise.files.checkpoint import checkpoint_path, checkpoints_in, finish_checkpoint, write_manifest, write_parts
 from shardwise.group import Group
 from shardwise.model.export import write_adapter, write_model
+from shardwise.model.exporting.dtypes import save_dtype_named
 from shardwise.options.training import TrainOptions
 from shardwise.training.interfaces import Engine, Position
 from shardwise.training.resuming import Identity
@@ -131,13 +130,13 @@ class Saver:
             assert isinstance(trained, Path)
             expected = self.check.loss(self.check.read(trained))
         model, adapter = self.tuning.result(trained)
-        side_files, folder, dtype = self.tuning.side_files, self.folder.path, getattr(torch, self.options.save_dtype)
+        side_files, folder, dtype = self.tuning.side_files, self.folder.path, save_dtype_named(self.options.save_dtype)
         if adapter is not None:
             with atomic.new_folder(folder / "adapter") as partial:
                 write_adapter(partial, adapter, model.generation_config, side_files)
             if fault := self.check.fault(folder / "adapter", expected):
                 return _rejected(folder / "adapter", fault)
-        if adapter is None or self.options.merge:
+        if self.tuning.writes_model:
             with atomic.new_folder(folder / "model") as partial:
                 write_model(partial, model, side_files, dtype)
             if fault := self.check.fault_when_rounded(folder / "model", expected, model, dtype):

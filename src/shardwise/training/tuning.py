@@ -21,9 +21,10 @@ from shardwise.model.exporting.side_files import SideFiles
 from shardwise.model.key_matching import match_tensors
 from shardwise.model.lora import Lora, add_lora
 from shardwise.model.lora_init import started_from
-from shardwise.model.quantise import quantised_part, refuse_full_training
+from shardwise.model.quantise import format_in, is_stored_quantised, quantised_part, refuse_full_training
 from shardwise.model.spec import ModelSpec
 from shardwise.options.training import TrainOptions
+from shardwise.options.unused import note_unused
 from shardwise.weights.quantised import Quantising
 from shardwise.weights.sources import TensorSource
 
@@ -52,6 +53,10 @@ class Tuning:
             None,
             options if any(isinstance(quantised_part(each), Quantising) for each in base.sources.values()) else None,
         )
+        self.writes_model = writes_model(base, options)
+        if not self.writes_model and options.merge is None:
+            logger.info("The base is %s, so only the adapter is saved. --merge adds a float32 model.", format_in(base))
+            note_unused(options, ["save_dtype"], "without --merge, as an adapter is always float32")
         self._router_aux_loss_coef = options.router_aux_loss_coef
         if options.router_aux_loss_coef and balancing_loss_of(base.model_class) is None:
             raise ShardwiseError(
@@ -133,6 +138,13 @@ class Tuning:
         adapter = read_adapter(ModelFolder(str(checkpoint)))
         assert adapter is not None, "the settings of a LoRA run were checked against the checkpoint's"
         return adapter
+
+
+def writes_model(spec: ModelSpec, options: TrainOptions) -> bool:
+    """Whether the run ends with model/. Merging into a base that was published packed makes it many times larger."""
+    if not options.lora_rank:
+        return True
+    return not is_stored_quantised(spec) if options.merge is None else options.merge
 
 
 def _note_untrained_ends(base: ModelSpec, lora: Lora, vocabulary: Vocabulary) -> None:

@@ -9,23 +9,23 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-
 from shardwise import hf_internals
 from shardwise.hf_internals import Config
+from shardwise.model.exporting.dtypes import SaveDtype, declared_dtype
 from shardwise.model.quantise import config_entry, scheme_in
 from shardwise.model.spec import ModelSpec
 
 Settings = dict[str, Any]
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
-_ABOUT_THE_BASES_FILES = ("quantization_config", "compression_config", "transformers_weights")
+_ABOUT_THE_BASES_FILES = ("quantization_config", "compression_config", "transformers_weights", "_name_or_path")
 _ROPE_KEYS, _NEOX_ROPE_KEYS = ("rope_theta", "partial_rotary_factor"), ("rotary_emb_base", "rotary_pct")
 
 
-def config_settings(spec: ModelSpec, dtype: torch.dtype, *, packed: bool, end_token: int | None = None) -> Settings:
+def config_settings(spec: ModelSpec, dtype: SaveDtype, *, packed: bool, end_token: int | None = None) -> Settings:
     """`end_token` is for an adapter, which keeps its new end token in its tokenizer and has no config.json."""
-    model, config, dtype_name = spec.skeleton(), copy.deepcopy(spec.config), str(dtype).removeprefix("torch.")
+    model, config = spec.skeleton(), copy.deepcopy(spec.config)
+    dtype_name = str(declared_dtype(spec, dtype, packed=packed)).removeprefix("torch.")
     if hasattr(config, "use_cache"):
         config.use_cache = True
     if end_token is not None:

@@ -4,7 +4,7 @@ transformers renames, stacks and splits some tensors as it loads them. Other too
 """
 
 from collections.abc import Collection, Mapping
-from functools import partial
+from functools import partial, reduce
 from itertools import accumulate
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from shardwise import hf_internals
 from shardwise.hf_internals import Conversion, Model
 from shardwise.model.edits import token_matrices
+from shardwise.model.exporting.dtypes import SaveDtype, saved_dtypes
 from shardwise.model.quantise import as_stored
 from shardwise.model.spec import ModelSpec, Origin
 from shardwise.weights.derived import Converted, WithRows
@@ -22,18 +23,21 @@ from shardwise.weights.sources import Computed, Declared, TensorSource
 Tensors = dict[str, TensorSource]
 
 
-def stored_tensors(spec: ModelSpec, dtype: torch.dtype, *, packed: bool) -> Tensors:
+def stored_tensors(spec: ModelSpec, dtype: SaveDtype, *, packed: bool) -> Tensors:
     """What to write, still unread. Quantised weights are dequantised, unless `packed`."""
     model, origin = spec.skeleton(), spec.origin
     whole = {name for name, source in spec.sources.items() if packed and as_stored(source)}
-    layout = _layout(model, spec)
+    layout, dtypes = _layout(model, spec), saved_dtypes(spec, dtype)
     names, conversions = hf_internals.translate_keys(model, layout)
     tensors = {key: spec.sources[name] for key, name in names.items() if name in spec.sources}
     written = {name for name in names.values() if name in spec.sources}
     for conversion in conversions:
         made = list(conversion.run(model, partial(_empty, layout)))
         if whole.isdisjoint(made):
-            tensors |= _reverted(model, conversion, {name: spec.sources[name] for name in made}, layout, origin)
+            parts = _reverted(model, conversion, {name: spec.sources[name] for name in made}, layout, origin)
+            if dtype is not None:
+                dtypes |= dict.fromkeys(parts.values(), dtypes[spec.sources[conversion.name]])
+            tensors |= parts
         else:  # a quantised matrix cannot be cut or joined
             tensors |= {name: spec.sources[name] for name in made}
         written.update(made)
@@ -41,9 +45,12 @@ def stored_tensors(spec: ModelSpec, dtype: torch.dtype, *, packed: bool) -> Tens
     if added and not all(key == name for key, name in names.items() if name in spec.sources):
         added = hf_internals.stored_keys(model, list(added))
     tensors |= {key: spec.sources[name] for name, key in added.items()}
-    tensors = {key: (packed and as_stored(each)) or Converted(each, dtype, key) for key, each in tensors.items()}
+    tensors = {
+        key: (packed and as_stored(each)) or Converted(each, dtypes.get(each, each.dtype), key)
+        for key, each in tensors.items()
+    }
     unused = {key: layout[key] for key, name in names.items() if name not in spec.sources}
-    tensors |= _carried_over(model, spec, unused, dtype)
+    tensors |= _carried_over(model, spec, unused, dtype or torch.float32)
     prefix = f"{model.base_model_prefix}."
     if added and any(name == prefix + key for key, name in names.items()):
         # The base was saved without its head, and transformers 4 refuses such keys beside a head.
@@ -115,12 +122,14 @@ def _reverted(
     if experts := _unstacked(conversion, made[conversion.name], layout):
         return experts
 
+    dtype = reduce(torch.promote_types, {each.dtype for each in made.values()})
+
     def revert(key: str) -> Tensor:
-        return conversion.revert(model, {name: each.read(torch.float32) for name, each in made.items()})[key]
+        return conversion.revert(model, {name: each.read(dtype) for name, each in made.items()})[key]
 
     shapes = conversion.revert(model, {name: _empty(made, name) for name in made})
     overhead = sum(each.overhead + 3 * 4 * each.nbytes // each.dtype.itemsize for each in made.values())
-    return {key: Computed(shapes[key].shape, torch.float32, partial(revert, key), overhead) for key in keys}
+    return {key: Computed(shapes[key].shape, dtype, partial(revert, key), overhead) for key in keys}
 
 
 def _unstacked(conversion: Conversion, stack: TensorSource, layout: Mapping[str, TensorSource]) -> Tensors | None:

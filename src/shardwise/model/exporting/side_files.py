@@ -1,6 +1,7 @@
 """The files beside a model's weights that other tools read: its tokenizer, processor, code and licence."""
 
 import logging
+import re
 import shutil
 from pathlib import Path
 
@@ -13,7 +14,12 @@ logger = logging.getLogger(__name__)
 
 # They are named, because a folder may also hold other weights, an optimizer's state, data or a user's notes.
 _PROCESSORS = ("processor_config.json", "*preprocessor_config.json")
-_LICENCES = ("LICEN[CS]E*", "[Ll]icen[cs]e*", "MODEL_LICENSE*", "NOTICE*", "Notice*", "USE_POLICY*", "USAGE_POLICY*")
+_LICENCE = re.compile(
+    r"((model|code)[-_])?(licen[cs]e|copying|(?-i:NOTICES?|Notice)|(use|usage)_policy)"
+    r"([-_.](model|code|weights|third[-_]?party|apache|mit|bsd|llama|gemma|qwen|deepseek)[-_.v\d]*)?"
+    r"(\.(txt|md|rst|pdf))?",
+    re.IGNORECASE,
+)
 
 
 class SideFiles:
@@ -24,7 +30,8 @@ class SideFiles:
         self.tokenizer = TokenizerFiles(tokenizer, base, trust_remote_code)
         self._copied: dict[str, Path] = {}
         if base is not None:
-            self._copied = base.matching([*_PROCESSORS, *_LICENCES], beside="config.json")
+            licences = filter(_LICENCE.fullmatch, base.files())
+            self._copied = base.matching([*_PROCESSORS, *licences], beside="config.json")
             configs = [name for name in self._copied if name.endswith("_config.json")]
             self._copied |= own_code(base, ["config.json", *configs])
 
