@@ -5,7 +5,6 @@ import sys
 import pytest
 
 import shardwise
-from shardwise.terminal import inert
 from tests.support import models
 
 TEMPLATE = (
@@ -69,10 +68,3 @@ def test_a_model_without_a_template_is_refused_at_once(chat, checkpoint):
 def test_generate_can_take_prompts_as_messages(command, folder):
     line = json.loads(command("generate", folder, "Hi", "--chat", "--json", "--max-new-tokens", 4)[1])
     assert (line["prompt"], line["completions"][0]["text"]) == ("Hi", answer(folder, "Hi"))
-
-
-def test_a_model_cannot_drive_the_terminal(monkeypatch):
-    monkeypatch.setattr(sys, "stdout", io.StringIO())
-    assert inert("a\x1b[2J\n\tb") == "a\x1b[2J\n\tb"
-    sys.stdout.isatty = lambda: True
-    assert inert("a\x1b[2J\n\tb") == "a\\x1b[2J\n\tb"

@@ -1,10 +1,12 @@
 """`load`, and the model that it returns."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from shardwise.api.built_model import CurrentSession
 from shardwise.api.opening import model_options, open_model
 from shardwise.api.session import Session
 from shardwise.data.tokens import Prompt
@@ -12,6 +14,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.evaluation.likelihood import Score
 from shardwise.evaluation.perplexity import TextPerplexity
 from shardwise.generation.completions import Completion
+from shardwise.generation.settings import Request, Settings
 from shardwise.hf_internals import Tokenizer
 from shardwise.machine.process import process_settings
 from shardwise.options.base import parse
@@ -34,22 +37,43 @@ def load(model: Any, **options: Any) -> "LanguageModel":
     drafting = {name: options.pop(name) for name in _DRAFTING if name in options}
     parse(GenerationOptions, drafting)
     settings, tokenizer = model_options(options)
-    session = Session(open_model(model, settings, tokenizer), settings)
-    session.runner(Generating(length=8, new_tokens=8))  # a small job; larger ones are planned as they come
-    return LanguageModel(session, drafting)
+
+    def open_session() -> Session:
+        nonlocal tokenizer
+        session = Session(open_model(model, settings, tokenizer), settings)
+        session.runner(Generating(length=8, new_tokens=8))  # a small job; larger ones are planned as they come
+        tokenizer = session.tokenizer
+        return session
+
+    return LanguageModel(CurrentSession(model, open_session), drafting)
 
 
 class LanguageModel:
     """Made by `load`. Each call is planned, so that it stays inside the budget. Threads take turns."""
 
-    def __init__(self, session: Session, drafting: Mapping[str, Any] | None = None) -> None:
-        self._session, self._drafting = session, drafting or {}
+    def __init__(self, current: CurrentSession, drafting: Mapping[str, Any] | None = None) -> None:
+        self._current, self._drafting = current, drafting or {}
         self._lock = threading.Lock()
+        self._streams = set[Generator[str, None, None]]()
+        """Holds the open streams, so that the garbage collector cannot close one during another thread's turn."""
+        self._left = deque[Generator[str, None, None]]()
+        """The streams whose readers have gone, until they can be closed."""
+
+    @property
+    def _session(self) -> Session:
+        return self._current.latest
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
+        """The caller's own code, such as a generator of prompts, must not run in a turn: it may need one too."""
         with self._lock, process_settings(frugal=self.plan.frugal):
+            self._close_left_streams()
             yield
+
+    def _close_left_streams(self) -> None:
+        while self._left:
+            self._streams.remove(pieces := self._left.popleft())
+            pieces.close()
 
     @property
     def plan(self) -> Plan:
@@ -62,34 +86,50 @@ class LanguageModel:
 
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[list[Completion]]:
         """A list of completions for each prompt, best first. The options are those of `shardwise generate`."""
+        prompts = _as_prompts(prompts)
         with self._turn():
-            found = dict(self._session.complete(_as_prompts(prompts), self._options(options)))
+            found = dict(self._current().complete(prompts, self._options(options)))
         return [found[index] for index in range(len(found))]
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """Pieces of text as they come. Joined, they are the text that `generate` gives."""
-        settings = self._session.settings(self._options(options))
-        if settings.config.num_return_sequences > 1:
-            raise ShardwiseError("A stream has one completion. Use generate for num_return_sequences above 1.")
-        note_unused(settings.options, ["logprobs"], "in a stream")
         with self._turn():
-            return self._in_turns(self._session.stream(self._session.request(prompt, settings), settings))
+            settings = self._current().settings(self._options(options))
+            if settings.config.num_return_sequences > 1:
+                raise ShardwiseError("A stream has one completion. Use generate for num_return_sequences above 1.")
+            note_unused(settings.options, ["logprobs"], "in a stream")
+            return self._in_turns(self._session.request(prompt, settings), settings)
 
     def _options(self, given: Mapping[str, Any]) -> GenerationOptions:
         return parse(GenerationOptions, given if given.keys() & _DRAFTING else {**self._drafting, **given})
 
-    def _in_turns(self, pieces: Iterator[str]) -> Iterator[str]:
-        while True:
-            with self._turn():
-                piece = next(pieces, None)
-            if piece is None:
-                return
-            yield piece
+    def _in_turns(self, request: Request, settings: Settings) -> Iterator[str]:
+        def read() -> Generator[str, None, None]:
+            yield from self._current().stream(request, settings)
+
+        self._streams.add(pieces := read())
+        try:
+            while True:
+                with self._turn():
+                    piece = next(pieces, None)
+                if piece is None:
+                    return
+                yield piece
+        finally:
+            # The garbage collector may run this in any thread, even inside a turn, so it must not wait for one.
+            self._left.append(pieces)
+            if self._lock.acquire(blocking=False):
+                try:
+                    self._close_left_streams()
+                finally:
+                    self._lock.release()
 
     def score(self, pairs: Iterable[tuple[str | Sequence[int], str | Sequence[int]]]) -> list[Score]:
         """The likelihood of each continuation after its context. Each is a string or token ids."""
+        pairs = list(pairs)
         with self._turn():
-            found = dict(self._session.score([self._session.pair(pair) for pair in pairs]))
+            session = self._current()
+            found = dict(session.score([session.pair(pair) for pair in pairs]))
         return [found[index] for index in range(len(found))]
 
     def perplexity(self, text: str, *, max_length: int | None = None, stride: int | None = None) -> TextPerplexity:
@@ -97,7 +137,9 @@ class LanguageModel:
         if not isinstance(text, str):
             raise ShardwiseError(f"perplexity takes the text itself, not a {type(text).__name__}.")
         with self._turn():
-            return self._session.perplexity([text], parse(WindowOptions, {"max_length": max_length, "stride": stride}))
+            return self._current().perplexity(
+                [text], parse(WindowOptions, {"max_length": max_length, "stride": stride})
+            )
 
 
 def _as_prompts(prompts: Any) -> list[Any]:

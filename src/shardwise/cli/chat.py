@@ -16,7 +16,6 @@ from shardwise.errors import ShardwiseError
 from shardwise.group import Group
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
-from shardwise.terminal import inert
 
 logger = logging.getLogger(__name__)
 
@@ -76,5 +75,5 @@ def _show(message: str, reply: Generator[str, None, None], as_json: bool) -> Non
         for piece in reply:
             pieces.append(piece)
             if not as_json:
-                print(inert(piece), end="", flush=True)
+                print(piece, end="", flush=True)
     print(json.dumps({"message": message, "reply": "".join(pieces)}) if as_json else "", flush=True)

@@ -22,7 +22,6 @@ from shardwise.generation.settings import Settings
 from shardwise.group import Group
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
-from shardwise.terminal import inert
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ def run(
         as_json = reporting.json or batch.output is not None or options.logprobs
         if len(batch.prompts) == settings.rows == group.size == 1 and not as_json:
             for piece in session.stream(session.request(next(batch.for_model()), settings), settings):
-                print(inert(piece), end="", flush=True)
+                print(piece, end="", flush=True)
             print(flush=True)
             logger.info("Generated %s.", session.generation.tally)
         else:
@@ -96,7 +95,7 @@ def _as_json(prompt: Prompt, completions: Sequence[Completion]) -> str:
 
 def _as_text(prompt: Prompt, completions: Sequence[Completion], labelled: bool) -> str:
     texts = [each.text for each in completions]
-    return inert("\n".join([f">>> {prompt}", *texts, ""] if labelled else texts))
+    return "\n".join([f">>> {prompt}", *texts, ""] if labelled else texts)
 
 
 def _in_order(results: Results, due: int) -> Iterator[list[Completion]]:

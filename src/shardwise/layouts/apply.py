@@ -31,6 +31,8 @@ class Layout:
         self.places: dict[str, Place] = {}
         """By unit, as they are now."""
         self._widened = self._frugal = False
+        self._connected = False
+        """Whether the last move ran to its end, which an interruption can prevent."""
         self.has_drafts = False
         self._hooks = ExitStack()
         self._graphs: CudaGraphs | None = None
@@ -69,8 +71,9 @@ class Layout:
         self._frugal = plan.frugal
         self.places |= {name: plan.places[name] for name, place in self.places.items() if place == plan.places[name]}
         stream.keep_experts(model, self.root.structure, plan.places)
-        if not moving:
+        if not moving and self._connected:
             return
+        self._connected = False
         devices = {name: torch.device(place.computes) for name, place in plan.places.items()}
         check_links(sorted({place.computes for place in plan.places.values()}))
         for device in dict.fromkeys(map(str, devices.values())):
@@ -89,6 +92,7 @@ class Layout:
         self.context.recorder = self._recorder(set(plan.places.values()), widen)
         self._hooks.close()
         self._hooks = split.connect(self.root, devices, self.context.input_device)
+        self._connected = True
         tune_allocator(frugal=plan.frugal)
 
     def forget(self) -> None:

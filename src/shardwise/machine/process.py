@@ -3,8 +3,9 @@
 import faulthandler
 import os
 import threading
+import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 
 import torch
@@ -47,7 +48,24 @@ def process_settings(*, frugal: bool = True) -> Iterator[None]:
             restore.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
         _leave_torch_modes(restore)
-        yield
+        try:
+            yield
+        except BaseException as error:
+            _clear_frames(error)
+            raise
+
+
+def _clear_frames(error: BaseException) -> None:
+    """A shell keeps its last traceback, whose local variables would keep the call's caches and weights in memory."""
+    waiting, seen = [error], set[int]()
+    while waiting:
+        if id(error := waiting.pop()) not in seen:
+            seen.add(id(error))
+            waiting += [each for each in (error.__cause__, error.__context__) if each is not None]
+            for frame, _ in traceback.walk_tb(error.__traceback__):
+                if frame.f_globals.get("__name__") != "__main__":  # the caller may want to debug its own functions
+                    with suppress(RuntimeError):  # the frame is still running
+                        frame.clear()
 
 
 def _leave_torch_modes(restore: ExitStack) -> None:

@@ -56,6 +56,8 @@ class Generating(Workload):
     """Of the cache that an earlier call left."""
     waiting_bytes: int = 0
     """For each finished prompt that must wait for an earlier one, because results are given in order."""
+    schema_bytes: int = 0
+    """Host memory that a JSON schema takes for each row and each drafted token."""
 
     def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
         for widen, limit in product(widening_choices(facts), self._limits(facts)):
@@ -138,6 +140,7 @@ class _GeneratingCosts(Costs):
         taken = min(work.prompts, limit.prompts * (1 if limit.cache else SORTED_BATCHES))
         scheduled = _TOKEN_BYTES * (taken * work.length + 2 * limit.prompts * work.rows * work.new_tokens)
         scheduled += min(work.prompts, MOST_LEAD * limit.prompts) * work.waiting_bytes
+        scheduled += (limit.prompts * work.rows + (limit.draft.nodes if limit.draft else 0)) * work.schema_bytes
         # Seeded noise is drawn on the host, and a draft looks ahead at it.
         noise = 2 * min(self._rows, ROWS_PICKED_TOGETHER) + limit.prompts * (limit.draft.steps if limit.draft else 0)
         buffers = scheduled + QUANTISING_BYTES * self._drafts_itself
