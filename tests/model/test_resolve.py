@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import shardwise
-from shardwise import ShardwiseError, hf_internals
+from shardwise import ShardwiseError
 from shardwise.api.opening import open_model
 from shardwise.files.folder import ModelFolder
+from shardwise.files.hub import Repository
 from shardwise.model.lora import add_lora
 from shardwise.model.resolve import resolve
 from shardwise.options.model import ModelOptions
@@ -80,8 +81,8 @@ def test_offline_the_hub_is_blamed_for_what_is_not_cached(checkpoint, hub, missi
 @pytest.mark.parametrize("job", ["generate", "train", "export"])
 def test_a_dry_run_downloads_no_weights(checkpoint, hub, command, tmp_path, monkeypatch, job):
     hub("some/model", checkpoint("gpt2"), without=["model.safetensors"])
-    asked, fetch = [], hf_internals.hub_file
-    monkeypatch.setattr(hf_internals, "hub_file", lambda *what: asked.append(what[1]) or fetch(*what))
+    asked, fetch = [], Repository.file
+    monkeypatch.setattr(Repository, "file", lambda *what: asked.append(what[1]) or fetch(*what))
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]  # it adds tokens
     (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": chat}))
     arguments = {

@@ -10,10 +10,12 @@ import torch
 
 from shardwise.errors import ShardwiseError
 from shardwise.files.folder import ModelFolder
-from shardwise.files.gguf.location import GgufModel, named_gguf
+from shardwise.files.gguf.location import GgufModel, find_gguf, named_gguf
+from shardwise.group import Group
 from shardwise.hf_internals import Tokenizer
 from shardwise.machine.devices import accelerators, device_name, supports_bfloat16
 from shardwise.model.adapter_files import merged, read_adapter, training_quantisation
+from shardwise.model.gguf.spec import from_gguf
 from shardwise.model.gguf.tokenizer import gguf_tokenizer
 from shardwise.model.quantise import flags_for, quantised, scheme_of
 from shardwise.model.resolve import resolve
@@ -23,8 +25,10 @@ from shardwise.options.base import parse
 from shardwise.options.model import ModelOptions
 from shardwise.options.quantisation import spelt_out
 from shardwise.options.unused import check_loading
+from shardwise.planning.planner import Planner
 from shardwise.planning.site import Site
-from shardwise.runtime.assembly import free_dropped_models
+from shardwise.planning.workloads.generating import Generating
+from shardwise.runtime.assembly import assemble, free_dropped_models
 from shardwise.weights.bitsandbytes import bitsandbytes
 
 logger = logging.getLogger(__name__)
@@ -61,6 +65,10 @@ def open_model(
     free_dropped_models()
     if isinstance(model, str | os.PathLike):
         named = ModelFolder(os.fspath(model), options.revision, download_weights=not dry_run)
+        if not named.is_local and (gguf := find_gguf(named, options.gguf_file)):
+            named = gguf
+            if weights and not (dry_run or gguf.is_at_hand):
+                _check_header(gguf, options, needs_tokenizer=tokenizer is None and not options.tokenizer, runs=quantise)
         spec, folders = resolve(named, options.trust_remote_code, weights, options.gguf_file)
         holders = [folder for folder in folders[:-1] if folder.find("tokenizer_config.json")] + folders[-1:]
     else:
@@ -90,9 +98,20 @@ def open_model(
     return Opened(spec, tokenizer, folders)
 
 
+def _check_header(gguf: GgufModel, options: ModelOptions, *, needs_tokenizer: bool, runs: bool) -> None:
+    """Refuses a GGUF file before its download if it cannot be read, or if not even the smallest job would fit."""
+    spec = from_gguf(gguf, weights=False)
+    if needs_tokenizer:
+        gguf_tokenizer(gguf)
+    if runs and not (torch.distributed.is_initialized() and accelerators()):  # a rank must not survey the others' GPUs
+        spec, site = quantised(spec, options), Site.of(spec, options, Group())
+        dtype = arithmetic_dtype(options, site)
+        Planner(spec, assemble(spec, dtype), dtype, site).plan(Generating(length=8, new_tokens=8))
+
+
 def _tokenizer_in(folder: ModelFolder, trust_remote_code: bool) -> Tokenizer:
     gguf = folder if isinstance(folder, GgufModel) else named_gguf(folder)
-    return gguf_tokenizer(gguf) if gguf else load_tokenizer(folder.name, folder.revision, trust_remote_code)
+    return gguf_tokenizer(gguf) if gguf else load_tokenizer(folder, trust_remote_code)
 
 
 def _note_training(options: ModelOptions, folders: Sequence[ModelFolder]) -> None:
@@ -108,7 +127,7 @@ def with_adapter(opened: Opened, name: str) -> Opened:
     if adapter is None:
         folder.refuse_if_offline("adapter_config.json")
         raise ShardwiseError(f"{name} has no adapter_config.json. Give a PEFT adapter.")
-    tokenizer = load_tokenizer(folder.name) if folder.find("tokenizer_config.json") else opened.tokenizer
+    tokenizer = load_tokenizer(folder) if folder.find("tokenizer_config.json") else opened.tokenizer
     return Opened(merged(opened.spec, adapter), tokenizer, [folder, *opened.folders])
 
 

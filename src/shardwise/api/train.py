@@ -165,7 +165,7 @@ def _set_up(options: TrainOptions, tokenizer: Tokenizer | None, dry_run: bool) -
         check_base(first, opened.spec, opened.folders)
         options = with_settings_of(first, options)
         if initial.find("tokenizer_config.json") and tokenizer is None and not options.tokenizer:
-            opened = replace(opened, tokenizer=load_tokenizer(initial.name))  # it may have tokens of its own
+            opened = replace(opened, tokenizer=load_tokenizer(initial))  # it may have tokens of its own
     model = model_identity(opened.spec, opened.tokenizer)  # before a template adds tokens
     builder = example_builder_for(
         opened, options, options, folder.rendering(), borrowed=tokenizer is not None, known=known

@@ -1,6 +1,5 @@
 """The weight files of a model in the Hugging Face format, in a folder or on the hub."""
 
-import io
 import json
 import logging
 import os
@@ -10,14 +9,13 @@ import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO
 
-from huggingface_hub import HfFileSystem, list_repo_files, snapshot_download
 from safetensors import SafetensorError
 
-from shardwise import hf_internals
-from shardwise.errors import ShardwiseError, first_line
+from shardwise.errors import ShardwiseError, first_line, some_of
+from shardwise.files.hub import Repository
 from shardwise.files.row_parts import WEIGHTS, read_parts
 from shardwise.files.safetensors_file import read_safetensors, write_safetensors
 from shardwise.files.torch_file import read_torch_file
@@ -50,138 +48,86 @@ class ModelFolder:
         return Path(self.name).is_dir()
 
     @cached_property
-    def commit(self) -> str | None:
-        """The hub's commit that all of this model's files are read from. A local folder has none.
-
-        The hub is asked once. If it cannot be reached, this is the commit in the cache, or None if there is none.
-        """
-        if Path(self.name).exists():
-            return None
-        try:
-            found = hf_internals.hub_commit(self.name, self.revision)
-        except (OSError, ValueError) as error:
-            raise self._not_supplied(error) from error
-        snapshot = None if found else self._snapshot()
-        return snapshot.name if snapshot else found
-
-    def find(self, filename: str) -> Path | None:
-        """A file of this model, downloaded if need be."""
-        if self.is_local:
-            return path if (path := Path(self.name, filename)).is_file() else None
+    def hub(self) -> Repository:
+        """Where the files are, unless this is a local folder."""
         if Path(self.name).exists():
             raise ShardwiseError(
                 f"{self.name} is a file. Give the folder that holds the model's config.json, or a GGUF file."
             )
-        try:
-            found = hf_internals.hub_file(self.name, filename, self.commit or self.revision)
-        except (OSError, ValueError) as error:
-            raise self._not_supplied(error) from error
-        return Path(found) if found else None
+        return Repository(self.name, self.revision)
+
+    @property
+    def commit(self) -> str | None:
+        """The hub's commit that all of this model's files are read from. A local folder has none."""
+        return None if self.is_local else self.hub.commit
+
+    @property
+    def _on_disk(self) -> Path:
+        """For a hub model, this holds whichever files have been downloaded."""
+        return Path(self.name) if self.is_local else self.hub.snapshot
+
+    def find(self, filename: str) -> Path | None:
+        """A file of this model, downloaded if need be."""
+        return self.cached(filename) if self.is_local else self.hub.file(filename)
 
     def cached(self, filename: str) -> Path | None:
-        """A hub model's file, if it has been downloaded."""
-        snapshot = self._snapshot()
-        return snapshot and ModelFolder(str(snapshot)).find(filename)
-
-    def _snapshot(self) -> Path | None:
-        """The folder in the hub's cache that holds whichever files of this revision have been downloaded."""
-        try:
-            found = snapshot_download(self.name, revision=self.revision, local_files_only=True, ignore_patterns="*")
-        except (OSError, ValueError):
-            return None
-        return Path(found)
+        """A file of this model, if it needs no download."""
+        return path if (path := self._on_disk / filename).is_file() else None
 
     def files(self) -> list[str]:
         """Their names, down to one folder deep on disk. If the hub gives no list, those that are in its cache."""
-        if not self.is_local and self._listing is not None:
-            return self._listing
-        folder = Path(self.name) if self.is_local else self._snapshot()
-        found = [*folder.glob("*"), *folder.glob("*/*")] if folder else []
-        return [path.relative_to(folder or "").as_posix() for path in found if path.is_file()]
+        if not self.is_local and self.hub.listing is not None:
+            return self.hub.listing
+        found = [*self._on_disk.glob("*"), *self._on_disk.glob("*/*")]
+        return [path.relative_to(self._on_disk).as_posix() for path in found if path.is_file()]
 
     @property
     def is_listed(self) -> bool:
         """Whether `files` are all that there are."""
-        return self.is_local or self._listing is not None
-
-    @cached_property
-    def _listing(self) -> list[str] | None:
-        try:
-            return list_repo_files(self.name, revision=self.revision)
-        except Exception:  # the HTTP client's errors have no common base with the hub's; `find` reports the cause
-            return None
-
-    def open_on_hub(self, filename: str) -> IO[bytes]:
-        """Only the parts that are read are fetched."""
-        try:
-            stream = HfFileSystem().open(f"{self.name}/{filename}", "rb", revision=self.revision)
-        except Exception as error:  # as for the listing
-            raise self._not_supplied(error) from error
-        return io.BufferedReader(stream, 1 << 20)
+        return self.is_local or self.hub.listing is not None
 
     def has_weights_at_hand(self) -> bool:
-        """Whether a model or an adapter in the Hugging Face format is here or in the cache. The hub is not asked."""
-        folder = Path(self.name) if self.is_local else self._snapshot()
-        return folder is not None and holds_weights(path.name for path in folder.glob("*"))
+        """Whether a model or an adapter in the Hugging Face format is here or in the cache."""
+        return holds_weights(path.name for path in self._on_disk.glob("*"))
 
-    def matching(self, patterns: Sequence[str], beside: str) -> dict[str, Path]:
-        """The files that match these globs, downloaded if need be, from the revision that has the file `beside`."""
-        known = self.find(beside)
-        if known is None:
-            return {}
-        if not self.is_local:
-            try:
-                # A snapshot's folder is named after its commit.
-                snapshot_download(self.name, revision=known.parent.name, allow_patterns=[beside, *patterns])
-            except OSError as error:
-                logger.warning(
-                    "The hub did not supply all the side files of %s, so only those in the cache are kept: %s.",
-                    *(self.name, first_line(error)),
-                )
-        paths = sorted(path for pattern in patterns for path in known.parent.glob(pattern) if path.is_file())
-        return {path.relative_to(known.parent).as_posix(): path for path in paths}
+    def download(self, patterns: Sequence[str]) -> list[str]:
+        """Fetches a hub model's files that match these globs. It returns those that it could not, being offline."""
+        if self.is_local:
+            return []
+        wanted = [name for name in self.files() if any(PurePosixPath("/", name).match(f"/{p}") for p in patterns)]
+        self.hub.download(wanted)
+        return [name for name in wanted if not self.cached(name) and (self.hub.is_offline() or not self.find(name))]
 
-    def _not_supplied(self, error: Exception) -> ShardwiseError:
-        return ShardwiseError(
-            f"{self.name} is not a folder, and the hub did not supply it: {first_line(error)}.\n"
-            "Check the name and --revision. For a private or gated model, run: hf auth login"
-        )
+    def matching(self, patterns: Sequence[str]) -> dict[str, Path]:
+        """The files that match these globs, downloaded if need be."""
+        if missing := self.download(patterns):
+            logger.warning("The hub cannot be reached, so the saved model will lack %s.", some_of(missing))
+        paths = sorted(path for pattern in patterns for path in self._on_disk.glob(pattern) if path.is_file())
+        return {path.relative_to(self._on_disk).as_posix(): path for path in paths}
 
     def refuse_if_offline(self, filename: str) -> None:
         """For a file that `find` did not give, before the model is blamed for lacking it."""
-        if not self.is_local and hf_internals.hub_is_unreachable(self.name, filename, self.revision):
-            raise ShardwiseError(
-                f"{self.name} is not a folder, its {filename} is not in the cache, and the hub cannot be reached.\n"
-                "Check the name, the connection and HF_HUB_OFFLINE, or give a folder that holds the model."
-            )
+        if not self.is_local and self.hub.is_offline():
+            raise self.hub.unreachable(filename)
 
     def hub_has_weights(self) -> bool:
         """Whether the hub has a whole model's weights under this name. Nothing is downloaded."""
-        try:
-            return any(hf_internals.hub_has(self.name, filename, self.revision) for filename in _candidates(None))
-        except OSError as error:
-            raise self._not_supplied(error) from error
+        return any(map(self.hub.has, _candidates(None)))
 
     def weights_at_hand(self, named: str | None = None) -> bool:
         """Whether `tensors` can be called, which it cannot if that would need a download that is not allowed."""
         if self.is_local or self.download_weights:
             return True
-        cache = self._cache()
-        first = next(filter(None, map(cache.find, _candidates(named))), None)
-        return first is not None and (not first.name.endswith(_INDEX) or all(map(cache.find, _shards_in(first))))
-
-    def _cache(self) -> "ModelFolder":
-        """The folder in the hub's cache that holds whichever files of this revision have been downloaded."""
-        config = self.find("config.json")
-        assert config is not None, "the config is read before the weights"
-        return ModelFolder(str(config.parent))
+        first = next(filter(None, map(self.cached, _candidates(named))), None)
+        return first is not None and (not first.name.endswith(_INDEX) or all(map(self.cached, _shards_in(first))))
 
     def tensors(self, named: str | None = None) -> dict[str, TensorSource]:
         """`named` is the weight file or index that the config names, if it does."""
-        if not (self.is_local or self.download_weights):
-            return self._cache().tensors(named)
-        for filename in _candidates(named):
-            if path := self.find(filename):
+        candidates = _candidates(named)
+        if not (self.is_local or self.cached(candidates[0])) and self.hub.is_offline():
+            candidates = list(filter(self.cached, candidates))  # the hub may list a format that was never fetched
+        for filename in candidates:
+            if path := self.weight_files([filename])[filename]:
                 return self._sharded(path) if filename.endswith(_INDEX) else read_weight_file(path)
         if self.is_local and (parts := read_parts(Path(self.name).expanduser(), WEIGHTS)):
             return parts
@@ -193,10 +139,16 @@ class ModelFolder:
             "Use a checkpoint that transformers saved, or a GGUF file. ONNX, TensorFlow and Flax files cannot be read."
         )
 
+    def weight_files(self, filenames: Sequence[str]) -> dict[str, Path | None]:
+        """Large files, which are downloaded side by side if that is allowed."""
+        if self.is_local or not self.download_weights:
+            return {name: self.cached(name) for name in filenames}
+        self.hub.download(filenames)
+        return {name: self.find(name) for name in filenames}
+
     def _sharded(self, index: Path) -> dict[str, TensorSource]:
         tensors = {}
-        for shard in _shards_in(index):
-            path = self.find(shard)
+        for shard, path in self.weight_files(_shards_in(index)).items():
             if path is None:
                 self.refuse_if_offline(shard)
                 raise ShardwiseError(f"{self.name} lacks {shard}, which {index.name} lists. Fetch that file.")

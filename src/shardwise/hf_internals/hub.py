@@ -1,38 +1,33 @@
-"""Files of a model on the Hugging Face hub."""
+"""The layout of the Hugging Face hub's cache, where huggingface_hub has no stable interface for it."""
 
+from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
-from transformers.utils import cached_file, has_file
+import huggingface_hub
+from huggingface_hub import constants, file_download
 
 
-def hub_commit(name: str, revision: str | None) -> str | None:
-    """The commit that a revision stands for. The hub names it in its answer about any file, even a missing one."""
+def hub_cache_folder(name: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, file_download.repo_folder_name(repo_id=name, repo_type="model"))
+
+
+def cached_commit(name: str, revision: str) -> str | None:
+    """The commit that a branch or tag stood for when a file was last taken from it."""
     try:
-        return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
-    except RemoteEntryNotFoundError as error:
-        commit: str | None = error.response.headers.get("X-Repo-Commit")
-        return commit
-    except LocalEntryNotFoundError:
+        return (hub_cache_folder(name) / "refs" / revision).read_text().strip()
+    except OSError:
         return None
 
 
-def hub_has(name: str, filename: str, revision: str | None) -> bool:
-    """Without downloading it. Offline, this says whether it is in the cache."""
-    return bool(has_file(name, filename, revision=revision))
+def record_commit(name: str, revision: str, commit: str) -> None:
+    """Lets a later process find this commit offline. A cache may be read-only."""
+    with suppress(OSError):
+        file_download._cache_commit_hash_for_specific_revision(str(hub_cache_folder(name)), revision, commit)
 
 
-def hub_is_unreachable(name: str, filename: str, revision: str | None) -> bool:
-    """For a file that `hub_file` did not find, which gives None both when it is absent and when we are offline."""
+def cached_listing(name: str, commit: str) -> list[str] | None:
+    """The names of all of a commit's files, which recent releases of the library keep after a parallel download."""
     try:
-        cached_file(name, filename, revision=revision)
-    except OSError as error:
-        return isinstance(error.__cause__, FileNotFoundError)  # huggingface_hub's LocalEntryNotFoundError
-    return False
-
-
-def hub_file(name: str, filename: str, revision: str | None) -> str | None:
-    """The local copy of a hub model's file, downloaded if need be. None if the model has no such file."""
-    found: str | None = cached_file(name, filename, revision=revision, _raise_exceptions_for_missing_entries=False)
-    return found
+        return [each.path for each in huggingface_hub.get_cached_repo_tree(name, revision=commit)]
+    except Exception:  # older releases have neither the function nor its error's class
+        return None

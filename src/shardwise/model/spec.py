@@ -84,7 +84,7 @@ def from_folder(folder: ModelFolder, trust_remote_code: bool = False, *, weights
     """Without `weights`, or if they may not be downloaded, the sources have the config's shapes and no numbers."""
     settings, config = _read_config(folder, trust_remote_code)
     method = method_in(settings, folder.name)
-    model_class = hf_internals.model_class_for(config, folder.name, folder.revision, trust_remote_code)
+    model_class = hf_internals.model_class_for(config, folder.name, folder.commit, trust_remote_code)
     _refuse_without_text(folder.name, config, model_class)
     if model_class is None:
         raise ShardwiseError(
@@ -143,8 +143,10 @@ def _read_config(folder: ModelFolder, trust_remote_code: bool) -> tuple[dict[str
     if settings is None:
         folder.refuse_if_offline("config.json")
         raise ShardwiseError(f"{folder.name} has no config.json. Give a model in the Hugging Face format.")
+    if trust_remote_code and "auto_map" in settings:
+        folder.download(["*.py"])  # transformers would blame the model for a failure of the hub
     try:
-        config = AutoConfig.from_pretrained(folder.name, revision=folder.revision, trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(folder.name, revision=folder.commit, trust_remote_code=trust_remote_code)
     except Exception as error:  # configs validate themselves, with errors of many classes
         needs_trust = "auto_map" in settings and not trust_remote_code
         remedy = "It has its own code: pass --trust-remote-code if you trust it." if needs_trust else ""

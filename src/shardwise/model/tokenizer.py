@@ -21,6 +21,16 @@ _CEREBRAS_STAND_INS = ("cerebras/Cerebras-GPT-13B", "openai-community/gpt2")
 _PROBE = " The  tide's in:\n\t12345 boats, CAFÉ naïve 港 ⛵!"
 _SETTINGS = ("padding_side", "truncation_side", "model_max_length", "clean_up_tokenization_spaces")
 _LOADED = "_shardwise_loaded"
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_VOCABULARY_FILES = (
+    *("config.json", "tokenizer*.json", "tokenizer.model*", "tekken.json", "*vocab*.json", "vocab.txt", "merges.txt"),
+    *("*piece*.model", "spm*.model", "tiktoken.model", "*.tiktoken", "*.spm", _NAMED_TEMPLATES),
+)
+
+
+class NoTokenizer(ShardwiseError):
+    """The folder's files make no tokenizer. A failure of the hub is a plain ShardwiseError."""
 
 
 @dataclass(frozen=True)
@@ -65,27 +75,42 @@ def as_loaded(tokenizer: Tokenizer) -> Loaded | None:
     return vars(tokenizer).get(_LOADED)
 
 
-def load_tokenizer(name: str, revision: str | None = None, trust_remote_code: bool = False) -> Tokenizer:
+def load_tokenizer(folder: ModelFolder, trust_remote_code: bool = False) -> Tokenizer:
     try:
-        return own_tokenizer(name, revision, trust_remote_code)
-    except ShardwiseError:
-        for stand_in in _CEREBRAS_STAND_INS if _CEREBRAS.search(name) else ():
+        return own_tokenizer(folder, trust_remote_code)
+    except NoTokenizer:
+        for stand_in in _CEREBRAS_STAND_INS if _CEREBRAS.search(folder.name) else ():
             with suppress(ShardwiseError):
-                tokenizer = own_tokenizer(stand_in, None, trust_remote_code=False)
-                logger.warning("%s has no tokenizer, so it uses that of %s.", name, stand_in)
+                tokenizer = own_tokenizer(ModelFolder(stand_in), trust_remote_code=False)
+                logger.warning("%s has no tokenizer, so it uses that of %s.", folder.name, stand_in)
                 return tokenizer
         raise
 
 
-def own_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Tokenizer:
+def own_tokenizer(folder: ModelFolder, trust_remote_code: bool) -> Tokenizer:
     """The tokenizer in this folder, and no stand-in."""
-    remedy = "Name a folder or hub model that has one with --tokenizer."
+    # transformers takes a file that the hub fails to give for one that is missing, so they are fetched here first.
+    uncached = folder.download([*_SETTINGS_FILES, *_VOCABULARY_FILES, *(["*.py"] if trust_remote_code else [])])
+    for filename in _SETTINGS_FILES:
+        if filename in uncached:
+            folder.refuse_if_offline(filename)
+    name, remedy = folder.name, "Name a folder or hub model that has one with --tokenizer."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=folder.commit, trust_remote_code=trust_remote_code)
     except Exception as error:  # the tokenizers library raises plain Exception
-        raise ShardwiseError(f"{name} has no usable tokenizer ({first_line(error)}).\n{remedy}") from error
+        raise NoTokenizer(f"{name} has no usable tokenizer ({first_line(error)}).\n{remedy}") from error
     # Without any files, transformers makes a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise ShardwiseError(f"{name} has no tokenizer files.\n{remedy}")
-    vars(tokenizer)[_LOADED] = Loaded(ModelFolder(name, revision), state_of(tokenizer))
+        raise NoTokenizer(f"{name} has no tokenizer files.\n{remedy}")
+    if not folder.is_local:
+        _add_named_templates(tokenizer, folder)
+    vars(tokenizer)[_LOADED] = Loaded(folder, state_of(tokenizer))
     return tokenizer
+
+
+def _add_named_templates(tokenizer: Tokenizer, folder: ModelFolder) -> None:
+    """transformers leaves these out when it is offline, or the hub fails to list them."""
+    paths = folder.hub.snapshot.glob(_NAMED_TEMPLATES)
+    if named := {path.stem: path.read_text(encoding="utf-8") for path in paths}:
+        found = tokenizer.chat_template
+        tokenizer.chat_template = ({"default": found} if isinstance(found, str) else found or {}) | named

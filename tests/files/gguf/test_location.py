@@ -1,19 +1,17 @@
-"""Which file a name and --gguf-file stand for: on disk, and in a repository that a folder here stands in for."""
+"""Which file a name and --gguf-file stand for: on disk, and in a repository that a mock hub serves."""
 
 import shutil
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 import shardwise
-from shardwise import ShardwiseError, hf_internals
+from shardwise import ShardwiseError
 from shardwise.api.opening import open_model
-from shardwise.files import folder as folders
 from shardwise.files.folder import ModelFolder
 from shardwise.model.resolve import resolve
 from shardwise.options.model import ModelOptions
 from tests.support import gguf_files, oracle
+from tests.support.hub import mock_hub
 
 PARTS = [f"split/big-0000{number}-of-00003.gguf" for number in (1, 2, 3)]
 
@@ -85,36 +83,27 @@ def test_a_missing_or_renamed_part_is_named(files, tmp_path):
 
 
 @pytest.fixture
-def downloads(files, monkeypatch):
-    """Serves the files as the repository some/model-GGUF, and lists those that are downloaded."""
-    fetched = []
-
-    def hub_file(name, filename, revision):
-        assert name == "some/model-GGUF"
-        fetched.append(filename)
-        return str(files / filename) if (files / filename).exists() else None
-
-    def open_remote(path, mode, revision):
-        return (files / Path(path).relative_to("some/model-GGUF")).open(mode, buffering=0)
-
-    monkeypatch.setattr(hf_internals, "hub_file", hub_file)
-    monkeypatch.setattr(hf_internals, "hub_commit", lambda *_: None)
-    monkeypatch.setattr(hf_internals, "hub_is_unreachable", lambda *_: False)
-    monkeypatch.setattr(folders, "list_repo_files", lambda name, revision: ModelFolder(str(files)).files())
-    monkeypatch.setattr(folders, "HfFileSystem", lambda: SimpleNamespace(open=open_remote))
-    return fetched
+def hub(files, tmp_path, monkeypatch):
+    with mock_hub(tmp_path / "cache", monkeypatch) as hub:
+        hub.push(files)
+        yield hub
 
 
-def test_only_the_chosen_file_of_a_repository_is_downloaded(downloads):
+def downloaded():
+    snapshot = ModelFolder("some/model-GGUF").hub.snapshot
+    return sorted(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf"))
+
+
+def test_only_the_chosen_file_of_a_repository_is_downloaded(hub):
     name = opened("some/model-GGUF", PARTS[0]).name
-    assert downloads == PARTS
+    assert downloaded() == PARTS
     assert opened(name).name == name == f"some/model-GGUF/{PARTS[0]}"  # as an adapter names its base
 
 
-def test_a_plan_and_a_dry_run_download_nothing(downloads, files):
+def test_a_plan_and_a_dry_run_download_nothing(hub, files):
     plans = [
         shardwise.plan(name, gguf_file="small.gguf", max_memory={"cpu": "64GiB"}) for name in ("some/model-GGUF", files)
     ]
     assert plans[0].memory_by_use["cpu"]["weights"] == plans[1].memory_by_use["cpu"]["weights"]
     assert open_model("some/model-GGUF/small.gguf", ModelOptions(), dry_run=True).tokenizer.eos_token_id == 1
-    assert not downloads
+    assert not downloaded()

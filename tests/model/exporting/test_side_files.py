@@ -78,12 +78,12 @@ def test_another_tokenizer_comes_without_the_bases_vocabulary(base, tmp_path):
 
 def test_files_that_went_during_training_do_not_lose_the_model(base, tmp_path, caplog):
     copy = shutil.copytree(base, tmp_path / "base")
-    tokenizer = load_tokenizer(str(copy))
+    tokenizer = load_tokenizer(ModelFolder(str(copy)))
     files = SideFiles(from_folder(ModelFolder(str(copy))), tokenizer, trust_remote_code=False)
     shutil.rmtree(copy)
     files.write(tmp_path)
     assert "LICENSE.txt has been moved or removed" in caplog.text
-    assert load_tokenizer(str(tmp_path)).encode("Boat 7") == tokenizer.encode("Boat 7")
+    assert load_tokenizer(ModelFolder(str(tmp_path))).encode("Boat 7") == tokenizer.encode("Boat 7")
 
 
 def test_a_models_own_code_is_found_through_its_imports(tmp_path):

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
 import torch
 
@@ -38,16 +37,15 @@ class Contents:
 
 def read_metadata(model: GgufModel) -> Mapping[str, Any]:
     """Nothing is downloaded but the header."""
-    return _read_part(model, model.filename, download=False)[0].metadata
+    return next(_read_parts(model))[0].metadata
 
 
-def read_contents(model: GgufModel, *, download: bool) -> Contents:
-    """Without `download`, the tensors of a part that is not at hand have no numbers."""
+def read_contents(model: GgufModel) -> Contents:
+    """Nothing is downloaded but the headers, so the tensors have numbers only if the model is at hand."""
     parts = model.parts()
     metadata: Mapping[str, Any] = {}
     tensors: dict[str, GgufTensor] = {}
-    for number, part in enumerate(parts):
-        header, file = _read_part(model, part, download=download)
+    for number, (part, (header, file)) in enumerate(zip(parts, _read_parts(model), strict=True)):
         metadata = metadata or header.metadata
         _check_kind(model.name, metadata)
         found = header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1
@@ -68,26 +66,21 @@ def _check_kind(name: str, metadata: Mapping[str, Any]) -> None:
         raise ShardwiseError(f"{name} is {_NOT_MODELS[kind]}.")
 
 
-def _read_part(model: GgufModel, part: str, *, download: bool) -> tuple[Header, OpenFile | None]:
-    holder = model.holder
-    label = model.name.removesuffix(model.filename) + part
-    path = holder.find(part) if download or holder.is_local else holder.cached(part)
-    if path is None and (download or holder.is_local):
-        holder.refuse_if_offline(part)
-        raise ShardwiseError(f"{holder.name} lacks {part}. Check the name, or fetch that file.")
-    with _reading(label):
-        file = OpenFile(path) if path else None  # first, so that a write after the header is read is noticed
-        stream: IO[bytes] = path.open("rb") if path else holder.open_on_hub(part)
-        with stream:
-            return read_header(stream, label), file
-
-
-@contextmanager
-def _reading(label: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ShardwiseError(f"{label} cannot be read: {first_line(error)}.\nCheck it, and try again.") from error
+def _read_parts(model: GgufModel) -> Iterator[tuple[Header, OpenFile | None]]:
+    if not model.is_at_hand:
+        yield from ((header, None) for header in model.remote_headers)
+        return
+    for part in model.parts():
+        if (path := model.holder.find(part)) is None:
+            raise model.lacks(part)
+        label = model.name_of(part)
+        try:
+            file = OpenFile(path)  # first, so that a write after the header is read is noticed
+            with path.open("rb") as stream:
+                header = read_header(stream, label)
+        except OSError as error:
+            raise ShardwiseError(f"{label} cannot be read: {first_line(error)}.\nCheck it, and try again.") from error
+        yield header, file
 
 
 def _tensor(name: str, key: str, entry: TensorEntry, file: OpenFile | None) -> GgufTensor:

@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 
 from shardwise.errors import ShardwiseError, did_you_mean, some_of
 from shardwise.files.folder import ModelFolder, holds_weights
-from shardwise.files.gguf.header import MAGIC
+from shardwise.files.gguf.header import MAGIC, Header, read_header
 
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _ON_THE_HUB = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)/(?P<file>.+\.gguf)", re.IGNORECASE)
+_TAGGED = re.compile(r"((hf|huggingface)\.co/)?(?P<holder>.+):(?P<tag>[\w.-]+)")
 _NO_MODEL = re.compile(r"mmproj|(^|[/._-])imatrix(_\w+)?\.gguf$", re.IGNORECASE)
 _MOST_LISTED = 40
 
@@ -24,9 +25,32 @@ class GgufModel(ModelFolder):
     filename: str
     """Inside `holder`. For a split model, that of the first part."""
 
-    @cached_property
+    @property
     def commit(self) -> str | None:
         return self.holder.commit
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether it needs no download."""
+        return self.holder.is_local or all(map(self.holder.cached, self.parts()))
+
+    @cached_property
+    def remote_headers(self) -> list[Header]:
+        """The header of each part, read from the hub without the weights."""
+        return [self._remote_header(part) for part in self.parts()]
+
+    def _remote_header(self, part: str) -> Header:
+        header = self.holder.hub.read_start(part, partial(read_header, name=self.name_of(part)))
+        if header is None:
+            raise self.lacks(part)
+        return header
+
+    def name_of(self, part: str) -> str:
+        return self.name.removesuffix(self.filename) + part
+
+    def lacks(self, part: str) -> ShardwiseError:
+        self.holder.refuse_if_offline(part)
+        return ShardwiseError(f"{self.holder.name} lacks {part}. Check the name, or fetch that file.")
 
     def find(self, filename: str) -> None:
         """The files beside a GGUF file are no part of its model."""
@@ -39,8 +63,10 @@ class GgufModel(ModelFolder):
 
 
 def named_gguf(folder: ModelFolder) -> GgufModel | None:
-    """If the name is itself that of a GGUF file, on disk or in a repository."""
-    named = _named_file(folder)
+    """If the name is itself that of a GGUF file, on disk or in a repository, or is `repository:Q4_K_M`."""
+    if isinstance(folder, GgufModel):
+        return folder
+    named = _tagged_file(folder) or _named_file(folder)
     return named and _model(*named)
 
 
@@ -79,6 +105,24 @@ def lacks_gguf(folder: ModelFolder, wanted: str) -> ShardwiseError:
     return ShardwiseError(
         f"{folder.name} has no {wanted}, which --gguf-file names.{did_you_mean(wanted, models)}\n{remedy}"
     )
+
+
+def _tagged_file(folder: ModelFolder) -> tuple[ModelFolder, str] | None:
+    """llama.cpp and Ollama choose a file by the quantisation in its name."""
+    match = _TAGGED.fullmatch(folder.name)
+    if not match or Path(folder.name).exists():
+        return None
+    holder, tag = replace(folder, name=match["holder"]), match["tag"]
+    models = _models_among(holder.files())
+    has_tag = re.compile(rf"(^|[/._-]){re.escape(tag)}([/.-]|$)", re.IGNORECASE)
+    found = list(filter(has_tag.search, models))
+    if len(found) == 1:
+        return holder, found[0]
+    if not (found or holder.is_listed):
+        holder.refuse_if_offline(f"{tag} file")
+    choices = some_of(found or models, _MOST_LISTED)
+    remedy = f"Choose among {choices}, with --gguf-file NAME." if choices else "For a branch or tag, use --revision."
+    raise ShardwiseError(f"{holder.name} has {len(found) or 'no'} GGUF files with {tag} in their name.\n{remedy}")
 
 
 def _named_file(folder: ModelFolder) -> tuple[ModelFolder, str] | None:

@@ -31,7 +31,7 @@ class SideFiles:
         self._copied: dict[str, Path] = {}
         if base is not None:
             licences = filter(_LICENCE.fullmatch, base.files())
-            self._copied = base.matching([*_PROCESSORS, *licences], beside="config.json")
+            self._copied = base.matching([*_PROCESSORS, *licences])
             configs = [name for name in self._copied if name.endswith("_config.json")]
             self._copied |= own_code(base, ["config.json", *configs])
 

@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from shardwise import hf_internals
-from shardwise.errors import ShardwiseError
 from shardwise.files.folder import ModelFolder
 from shardwise.hf_internals import Tokenizer
 from shardwise.model.exporting.own_code import own_code
-from shardwise.model.tokenizer import Loaded, TokenizerState, as_loaded, own_tokenizer, state_of
+from shardwise.model.tokenizer import Loaded, NoTokenizer, TokenizerState, as_loaded, own_tokenizer, state_of
 
 _CONFIG, _WHOLE = "tokenizer_config.json", "tokenizer.json"
 _SPECIAL, _ADDED = "special_tokens_map.json", "added_tokens.json"
@@ -37,8 +36,7 @@ class TokenizerFiles:
         self._files: dict[str, Path] = {}
         if self._loaded is not None:
             folder, patterns = self._loaded.folder, [*_FILES, *tokenizer.vocab_files_names.values()]
-            beside = next(filter(folder.find, (_CONFIG, _WHOLE)), "config.json")
-            self._files = folder.matching(patterns, beside) | own_code(folder, [_CONFIG])
+            self._files = folder.matching(patterns) | own_code(folder, [_CONFIG])
 
     @property
     def new_end_token(self) -> int | None:
@@ -83,8 +81,8 @@ def _loaded_form(tokenizer: Tokenizer, base: ModelFolder | None, trust_remote_co
         return own
     named = ModelFolder(str(tokenizer.name_or_path))
     for folder in filter(None, (base, named if own is None and named.name and named.is_local else None)):
-        with suppress(ShardwiseError):  # it has no tokenizer
-            original = own_tokenizer(folder.name, folder.revision, trust_remote_code)
+        with suppress(NoTokenizer):
+            original = own_tokenizer(folder, trust_remote_code)
             if _only_adds_to(tokenizer, original):
                 return as_loaded(original)
     return own
