@@ -1,8 +1,11 @@
 """The processes that share a job. With one process, every operation is trivial."""
 
+import math
+import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from operator import length_hint
 from typing import Any, TypeVar
 
@@ -10,7 +13,7 @@ from torch import distributed
 
 Value = TypeVar("Value")
 
-_BETWEEN_EXCHANGES = 64
+_SECONDS_BETWEEN_EXCHANGES = 0.05
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,42 @@ class Group:
         run = max(min(run, length_hint(items) // self.size), 1)
         return (item for index, item in enumerate(items) if index // run % self.size == self.rank)
 
-    def pooled(self, results: Iterable[Value]) -> Iterator[Value]:
-        """Every process's results, on every process, soon after they come."""
-        mine = iter(results)
+    def pooled(self, passes: Iterable[Iterable[Value]], lead: float = math.inf) -> Iterator[Value]:
+        """Every process's results, on every process, within a pass or two of when they are found.
+
+        `passes` gives this process's results a pass at a time. A thread exchanges them meanwhile, so a process waits
+        for the others only when it has ended, or is more than `lead` results ahead of the slowest.
+        """
+        mine = iter(passes)
         if self.handle is None:
-            yield from mine
-        while any(parts := self.gather(list(islice(mine, _BETWEEN_EXCHANGES)))):
-            yield from chain.from_iterable(parts)
+            yield from chain.from_iterable(mine)
+            return
+        exchanger, unsent = ThreadPoolExecutor(1), list[Value]()
+        sent, ended, ahead = 0, False, False
+        try:
+            while True:
+                sent += len(unsent)
+                exchange, unsent = exchanger.submit(self.gather, (unsent, None if ended else sent)), []
+                due = time.monotonic() + _SECONDS_BETWEEN_EXCHANGES
+                while not (ended or ahead or (exchange.done() and time.monotonic() > due)):
+                    results = next(mine, None)
+                    ended, found = results is None, list(results or ())
+                    unsent += found
+                    yield from found
+                parts = exchange.result()
+                yield from (result for rank, (part, _) in enumerate(parts) if rank != self.rank for result in part)
+                if not (counts := [count for _, count in parts if count is not None]):
+                    return
+                ahead = sent > min(counts) + lead
+        finally:
+            exchanger.shutdown(wait=False)
+
+
+def in_order(results: Iterable[tuple[int, Value]], first: int = 0) -> Iterator[Value]:
+    """Gives each numbered result as soon as all those before it have come."""
+    waiting, due = {}, first
+    for index, result in results:
+        waiting[index] = result
+        while due in waiting:
+            yield waiting.pop(due)
+            due += 1

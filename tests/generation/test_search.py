@@ -132,7 +132,6 @@ def test_an_empty_prompt_starts_from_the_start_token(checkpoint):
         ("Hi", {"num_beam": 2}, "Did you mean num_beams"),
         ("Hi", {"num_beams": 0}, "num_beams .*cannot be 0"),
         ("Hi", {"num_return_sequences": 2}, "--do-sample"),
-        ("Hi", {"do_sample": True, "temperature": 0}, "--temperature"),
     ],
 )
 def test_a_bad_request_is_refused_with_the_cause(checkpoint, prompt, options, message):

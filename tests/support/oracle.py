@@ -7,6 +7,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from shardwise.files.folder import ModelFolder
+from shardwise.generation.requests import seed_at
 from shardwise.model.lora import add_lora
 from shardwise.model.spec import from_folder
 from shardwise.options.training import TrainOptions
@@ -44,8 +45,9 @@ def generate(model, prompt, seed=None, **options):
     return results
 
 
-def generations(model, prompts=PROMPTS, batch_size=None, **options):
-    return [generate(model, prompt, **options) for prompt in prompts]
+def generations(model, prompts=PROMPTS, batch_size=None, seed=None, **options):
+    seeds = [None if seed is None else seed_at(seed, place) for place in range(len(prompts))]
+    return [generate(model, prompt, own, **options) for prompt, own in zip(prompts, seeds, strict=True)]
 
 
 def assert_same_completions(found, generated):

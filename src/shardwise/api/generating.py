@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -14,19 +14,22 @@ from shardwise.api.assistant import MOST_PROMPTS, Assistant
 from shardwise.data.chat.form import ChatFormat
 from shardwise.data.chat.template import Template
 from shardwise.generation.completions import Completion, Generator
-from shardwise.generation.requests import Job, Requests, seed_for
-from shardwise.generation.scheduler import Tally
+from shardwise.generation.requests import Job, Requests, seed_at, seed_of_call
+from shardwise.generation.scheduler import Room, Tally
 from shardwise.generation.schema import BYTES_FOR_A_TOKEN, Schema, read_schema, schema_vocabulary
-from shardwise.generation.settings import Request, Settings
+from shardwise.generation.settings import USUAL_NEW_TOKENS, Request, Settings
 from shardwise.machine.devices import HOST
 from shardwise.machine.rates import bytes_from_disk
 from shardwise.options.base import names_of
 from shardwise.options.data import TemplateOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.unused import note_unused
+from shardwise.planning.plan import Plan
+from shardwise.planning.planner import DoesNotFit
 from shardwise.planning.workloads.speculating import Speculating
 from shardwise.progress import progress
 from shardwise.replay import cpu_graph
+from shardwise.runtime.runner import Runner
 
 if TYPE_CHECKING:
     from shardwise.api.session import Session
@@ -35,6 +38,10 @@ logger = logging.getLogger(__name__)
 
 Results = Iterator[tuple[int, list[Completion]]]
 _RESULT_BYTES, _TOKEN_BYTES, _LOGPROB_BYTES = 512, 48, 32
+_SMALLER_ROOMS = (512, 128)  # new tokens
+_AS_FAST = 1.2
+_MOST_AHEAD = 64  # results, of the slowest process
+_Described = Callable[[int], tuple[Speculating, Counter[str]]]
 
 
 class Generation:
@@ -42,7 +49,8 @@ class Generation:
         self._session = session
         self._noted = GenerationOptions()
         self._assistant: Assistant | None = None
-        self._assistant_memory = Counter[str]()
+        self._in_use = Counter[str]()
+        """The cache, recordings and assistant of the running call take this much of each device."""
         self._vocabulary: Any = None
         self._formats = WeakKeyDictionary[Settings, ChatFormat]()
         self.now: datetime | None = None
@@ -95,13 +103,66 @@ class Generation:
         results_kept: bool = False,
         fill: float = 1,
     ) -> Generator:
-        """Plans for this many prompts on each process, and lays the model out."""
+        """Plans for this many prompts on each process, and lays the model out.
+
+        A default limit on new tokens is far above most completions. So it is given only as much room as costs no
+        speed, and more once a completion needs that.
+        """
+        session, options = self._session, settings.options
+        described = partial(self._described, settings, length, prompts, results_kept, fill)
+        fewest = min(new_tokens, options.max_new_tokens or max(options.min_new_tokens or 0, USUAL_NEW_TOKENS))
+        larger = (size for size in dict.fromkeys([new_tokens, *_SMALLER_ROOMS]) if fewest < size <= new_tokens)
+        count = next((size for size in larger if self._is_as_fast(described, size, fewest)), fewest)
+        (runner, room), self.tally = self._laid_out(described, count, new_tokens), Tally()
+        assistant = self._assistant_for(options.assistant_model)
+        drafting = partial(assistant.runner, session.plan) if assistant else None
+        return Generator(runner, session.tokenizer, settings, self.tally, drafting, room)
+
+    def _is_as_fast(self, described: _Described, count: int, fewest: int) -> bool:
+        """Whether short completions lose little time under a plan that has room for `count` new tokens."""
+        session, (short, held) = self._session, described(fewest)
+        if not (plan := self._fitting(described, count)) or described(count)[0].obstacle != short.obstacle:
+            return False
+        if plan.strategy == "resident" and plan.settings.limit.prompts == short.prompts:
+            return True
+        plain, seconds = session.nearest(short, held), partial(session.planner.seconds, short)
+        is_alike = plan.places == plain.places and plan.settings.limit.prompts >= plain.settings.limit.prompts
+        return is_alike or seconds(plan) <= _AS_FAST * seconds(plain)
+
+    def _fitting(self, described: _Described, count: int) -> Plan | None:
+        with suppress(DoesNotFit):  # an assistant is planned first, and may not fit by itself
+            if (plan := self._session.nearest(*described(count))).fits:
+                return plan
+        return None
+
+    def _laid_out(self, described: _Described, count: int, most: int) -> tuple[Runner, Room | None]:
+        session, (work, held) = self._session, described(count)
+        if work.wanted != "assistant" or not work.assistant_share:
+            self.release_assistant()
+        runner = session.planned(work, held)
+        cache = Counter({device: uses.get("cache", 0) for device, uses in session.plan.memory_by_use.items()})
+        self._in_use = cache + held + Counter({HOST: cpu_graph.MOST_BYTES if session.root.fast.replay else 0})
+
+        def enlarged() -> tuple[Runner, Room | None] | None:
+            for size in (min(max(4 * count, _SMALLER_ROOMS[-1]), most), min(2 * count, most)):
+                if self._fitting(described, size):
+                    return self._laid_out(described, size, most)
+            logger.warning("Completions are cut at %d tokens, as longer ones do not fit. Raise --max-memory.", count)
+            return None
+
+        return runner, Room(count, enlarged) if count < most else None
+
+    def _described(
+        self, settings: Settings, length: int, prompts: int, results_kept: bool, fill: float, new_tokens: int
+    ) -> tuple[Speculating, Counter[str]]:
+        """The job as the planner sees it, and the memory that its results and its assistant take."""
         session, options, layout = self._session, settings.options, self._session.layout
         token = _TOKEN_BYTES + _LOGPROB_BYTES * options.logprobs
         result = settings.config.num_return_sequences * (_RESULT_BYTES + new_tokens * token)
         work = Speculating(
             *(length, new_tokens, prompts, settings.rows, options.batch_size),
             fill=fill,
+            likely_tokens=None if options.max_new_tokens else _SMALLER_ROOMS[-1],
             beams=settings.searches_beams,
             kept=layout.context.cache.shape if layout.context.cache else None,
             waiting_bytes=0 if results_kept else result * session.group.size,
@@ -118,12 +179,7 @@ class Generation:
                     work, batch_size=min(work.batch_size or MOST_PROMPTS, MOST_PROMPTS), assistant_share=share
                 )
                 held += assistant.memory_for(work)
-        if work.wanted != "assistant" or not work.assistant_share:
-            self.release_assistant()
-        self._assistant_memory = held
-        runner, self.tally = session.planned(work, held), Tally()
-        drafting = partial(assistant.runner, session.plan) if assistant else None
-        return Generator(runner, session.tokenizer, settings, self.tally, drafting)
+        return work, held
 
     def _assistant_for(self, given: Any) -> Assistant | None:
         if given is not None and (self._assistant is None or self._assistant.given != given):
@@ -141,10 +197,16 @@ class Generation:
         generator = self.prepare(
             settings, *sizes, results_kept=results_kept, fill=requests.tokens / requests.count / requests.longest
         )
-        by_tokens = group.size == 1 and count <= self._session.plan.settings.limit.prompts
+        batch, seed = self._session.plan.settings.limit.prompts, group.from_leader(seed_of_call(settings))
+        by_tokens = group.size == 1 and count <= batch
         with self._watching_disk(), self._progress(requests, first, settings, by_tokens) as show:
-            found = generator.complete(group.share(requests.jobs(first)), partial(show, 0))
-            for result in group.pooled(found):
+
+            def passes() -> Iterator[list[tuple[int, list[Completion]]]]:
+                for ended in generator.complete(group.share(requests.jobs(seed, first))):
+                    show(0)
+                    yield ended
+
+            for result in group.pooled(passes(), lead=max(batch, _MOST_AHEAD)):
                 show(1)
                 yield result
         self.tally = Tally.of_ranks(group.gather(self.tally))
@@ -174,19 +236,24 @@ class Generation:
         if streamed and tally.passes > 3:
             self._session.planner.rates.missed_cache = bytes_from_disk() - before > streamed * (1 + tally.passes / 4)
 
-    def stream(self, request: Request, settings: Settings) -> Iterator[str]:
-        """While it is paused, other calls plan around its cache, its recordings and its assistant."""
-        session = self._session
+    def stream(self, request: Request, settings: Settings, place: int = 0) -> Iterator[str]:
+        """`place` counts the earlier prompts that had these settings, as the turns of a chat do."""
         self.note_unused_template(settings)
         generator = self.prepare(settings, len(request.prompt), request.new_tokens)
-        held = Counter({device: uses.get("cache", 0) for device, uses in session.plan.memory_by_use.items()})
-        held += self._assistant_memory + Counter({HOST: cpu_graph.MOST_BYTES * session.root.fast.replay})
-        assistant, self._assistant = self._assistant, None
-        session.paused += held
+        job = Job(0, request, seed_at(seed_of_call(settings), place))
+        with self._watching_disk(), closing(generator.stream(job)) as pieces:
+            for piece in pieces:
+                with self._paused():
+                    yield piece
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        """While a stream is paused, other calls plan around its cache, its recordings and its assistant."""
+        held, assistant, self._assistant = self._in_use, self._assistant, None
+        self._session.paused += held
         try:
-            with self._watching_disk():
-                yield from generator.stream(Job(0, request, seed_for(settings)))
+            yield
         finally:
-            session.paused -= held
+            self._session.paused -= held
             self.release_assistant()
-            self._assistant = assistant
+            self._in_use, self._assistant = held, assistant

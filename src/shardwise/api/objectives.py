@@ -181,5 +181,5 @@ def _sample(
         Job(at, settings.request(prompt), seed) for at, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True))
     )
     with engine.sampler(limit) as runner:
-        found = dict(Generator(runner, tokenizer, settings, Tally(), None).complete(jobs, lambda: None))
+        found = dict(chain.from_iterable(Generator(runner, tokenizer, settings, Tally(), None).complete(jobs)))
     return [[Sample(each.token_ids, each.text) for each in found[at]] for at in range(len(prompts))]

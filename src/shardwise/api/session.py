@@ -5,7 +5,7 @@ import time
 import weakref
 from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from functools import cached_property, partial
 from itertools import chain
@@ -31,7 +31,7 @@ from shardwise.model.structure import length_limit
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
-from shardwise.planning.plan import Plan
+from shardwise.planning.plan import Places, Plan
 from shardwise.planning.planner import Planner
 from shardwise.planning.site import Site
 from shardwise.planning.workloads.base import Workload
@@ -96,6 +96,14 @@ class Session:
         self.generation.release_assistant()
         return self.planned(workload, Counter(cpu=extra))
 
+    def nearest(self, workload: Workload, besides: Counter[str]) -> Plan:
+        """Plans this work as `planned` would, whether it fits or not, and moves nothing."""
+        return self.planner.nearest(workload, self._places, self.paused + self.generation.held + besides)
+
+    @property
+    def _places(self) -> Places | None:
+        return self.layout.places if len(self.layout.places) == len(self.root.structure.units) else None
+
     def planned(self, workload: Workload, besides: Counter[str]) -> Runner:
         """Lays the model out for this work, with this much of each device taken `besides`."""
         layout, held = self.layout, self.paused + self.generation.held + besides
@@ -104,8 +112,7 @@ class Session:
         self.planner.begin_call()
 
         def arrange() -> BatchLimit:
-            whole = len(layout.places) == len(self.root.structure.units)
-            plan = self.planner.plan(workload, layout.places if whole else None, held)
+            plan = self.planner.plan(workload, self._places, held)
             if self._on_plan is not None:
                 self._on_plan(plan)
             if plan.unused and plan.unused not in self._warned:
@@ -148,7 +155,8 @@ class Session:
         return ids
 
     def request(self, prompt: Prompt, settings: Settings) -> Request:
-        return settings.request(self._or_start(self.encode(prompt, settings=settings)))
+        ids = self._or_start(self.encode(prompt, settings=settings))
+        return settings.request(ids, is_chat=isinstance(next(iter(prompt), None), Mapping))
 
     def requests(self, prompts: Iterable[Prompt], settings: Settings, count: int) -> Requests:
         def checked() -> Iterator[Request]:
@@ -176,8 +184,8 @@ class Session:
         with closing(Requests(given, settings)) as requests:
             yield from self.generation.answer(requests, settings)
 
-    def stream(self, request: Request, settings: Settings) -> Iterator[str]:
-        yield from self.generation.stream(request, settings)
+    def stream(self, request: Request, settings: Settings, place: int = 0) -> Iterator[str]:
+        yield from self.generation.stream(request, settings, place)
 
     def pair(self, pair: Any) -> Example:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
@@ -205,7 +213,7 @@ class Session:
             )
             mine = list(self.group.share(range(len(examples)), run=64))  # neighbours tend to share a prefix
             found = score_all(runner, [examples[index] for index in mine])
-            yield from self.group.pooled((mine[at], score) for at, score in found)
+            yield from self.group.pooled([(mine[at], score)] for at, score in found)
 
     def perplexity(self, chunks: Iterable[str], options: WindowOptions) -> TextPerplexity:
         structure = self.root.structure

@@ -1,12 +1,12 @@
 """The loss on held-out data, in any of the training formats. Only supervised tokens count."""
 
-from collections.abc import Callable, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
 from shardwise.data.dataset import Dataset
 from shardwise.evaluation.likelihood import score_all
 from shardwise.evaluation.perplexity import Perplexity
-from shardwise.group import Group
+from shardwise.group import Group, in_order
 from shardwise.progress import progress
 from shardwise.runtime.runner import Runner
 
@@ -23,18 +23,21 @@ def dataset_losses(
     totals = {}
     with progress("Evaluating", sum(len(source.examples) for source in sources)) as advance:
         for source in sources:
-            store, logprob = source.examples, 0.0
-            size = group.size * max(TOKENS_AT_HAND // store.longest, 1)
-            for start in range(0, len(store), size):
-                mine = list(group.share(range(start, min(start + size, len(store)))))
-                examples, rows = [store[index] for index in mine], []
-                for at, score in score_all(runner, examples):
-                    logprob += score.logprob
-                    rows.append((mine[at], score.logprob, examples[at].targets(runner.structure.is_encoder_decoder)))
-                    advance(group.size, source.name)
+            totals[source.name] = 0.0
+            for logprob, tokens in in_order(group.pooled(_own_scores(runner, source, group), lead=TOKENS_AT_HAND)):
+                totals[source.name] += logprob
+                advance(1, source.name)
                 if each_example is not None:
-                    for _, own, tokens in sorted(chain.from_iterable(group.gather(rows))):
-                        each_example(own, tokens)
-            totals[source.name] = sum(group.gather(logprob))
+                    each_example(logprob, tokens)
     overall = Perplexity.of(sum(totals.values()), sum(source.examples.targets for source in sources))
     return overall, {source.name: Perplexity.of(totals[source.name], source.examples.targets) for source in sources}
+
+
+def _own_scores(runner: Runner, source: Dataset, group: Group) -> Iterator[list[tuple[int, tuple[float, int]]]]:
+    """Yields the index, log-probability and number of supervised tokens of each of this process's examples."""
+    store = source.examples
+    mine = group.share(range(len(store)))
+    while indices := list(islice(mine, max(TOKENS_AT_HAND // store.longest, 1))):
+        examples = [store[index] for index in indices]
+        for at, score in score_all(runner, examples):
+            yield [(indices[at], (score.logprob, examples[at].targets(runner.structure.is_encoder_decoder)))]

@@ -10,7 +10,7 @@ from shardwise.generation.beam import BeamSearch
 from shardwise.generation.picking import NonFinite
 from shardwise.generation.requests import Job
 from shardwise.generation.sampling import Sampling
-from shardwise.generation.scheduler import Scheduler, Tally
+from shardwise.generation.scheduler import Room, Scheduler, Tally
 from shardwise.generation.search import Hypothesis, Search
 from shardwise.generation.settings import Request, Settings
 from shardwise.generation.text import Transcript
@@ -39,25 +39,27 @@ class Generator:
         settings: Settings,
         tally: Tally,
         assistant: Callable[[], Runner] | None,
+        room: Room | None = None,
     ) -> None:
         self._runner, self._tokenizer, self._settings = runner, tokenizer, settings
-        self._tally, self._assistant = tally, assistant
+        self._tally, self._assistant, self._room = tally, assistant, room
 
-    def complete(self, jobs: Iterator[Job], after_pass: Callable[[], None]) -> Iterator[tuple[int, list[Completion]]]:
-        """Each job's index and completions, as soon as it ends."""
+    def complete(self, jobs: Iterator[Job]) -> Iterator[list[tuple[int, list[Completion]]]]:
+        """Yields after each pass, with the index and the completions of each job that ended in it."""
         for advanced in self._passes(jobs, repeatable=False):
-            after_pass()
-            for search in advanced:
-                if not search.rows:
-                    yield search.job.index, [self._completion(search.request, each) for each in search.results()]
+            yield [
+                (search.job.index, [self._completion(search.request, each) for each in search.results()])
+                for search in advanced
+                if not search.rows
+            ]
 
-    def stream(self, job: Job) -> Iterator[str]:
+    def stream(self, job: Job) -> abc.Generator[str, None, None]:
         """Pieces of the best completion. Beam search gives one piece, as any beam may yet win."""
         transcript, given = self._transcript(job.request), 0
         with closing(self._passes(iter([job]), repeatable=True)) as passes:
             for (search,) in passes:
                 if isinstance(search, Sampling) or not search.rows:
-                    # After running out of memory, a search makes its earlier tokens again.
+                    # A search that begins again makes its earlier tokens again.
                     for token in search.results()[0].tokens[given:]:
                         given += 1
                         self._write(transcript, [token])
@@ -65,7 +67,7 @@ class Generator:
         yield from filter(None, [transcript.take(final=True)])
 
     def _passes(self, jobs: Iterator[Job], *, repeatable: bool) -> abc.Generator[list[Search], None, None]:
-        scheduler = Scheduler(self._runner, self._settings, self._search, self._tally, self._assistant)
+        scheduler = Scheduler(self._runner, self._settings, self._search, self._tally, self._assistant, self._room)
         try:
             yield from scheduler.run(jobs, repeatable=repeatable)
         except NonFinite as error:

@@ -19,11 +19,16 @@ class Job:
     seed: int
 
 
-def seed_for(settings: Settings, repeats: int = 0) -> int:
-    """A prompt samples as it would alone. One that is repeated takes the next seed each time."""
+def seed_at(seed: int, place: int) -> int:
+    """The first prompt keeps the seed, so it samples as in transformers. Each later one gets an unrelated seed."""
+    return int.from_bytes(hashlib.blake2b(f"{seed} {place}".encode(), digest_size=7).digest()) if place else seed
+
+
+def seed_of_call(settings: Settings) -> int:
+    """Without a seed of its own, a call that samples draws one from torch's generator."""
     if not settings.config.do_sample:
         return 0
-    return int(torch.randint(2**62, ())) if settings.seed is None else settings.seed + repeats
+    return int(torch.randint(2**62, ())) if settings.seed is None else settings.seed
 
 
 class Requests:
@@ -36,8 +41,7 @@ class Requests:
         """Of all the prompts' tokens."""
         # SQLite keeps a database without a name in a small cache, and the rest in a file that has no name either.
         self._database = sqlite3.connect("", check_same_thread=False)
-        self._database.execute("CREATE TABLE requests (ids BLOB, new_tokens INTEGER, repeats INTEGER)")
-        self._database.execute("CREATE TABLE seen (digest BLOB PRIMARY KEY, count INTEGER) WITHOUT ROWID")
+        self._database.execute("CREATE TABLE requests (ids BLOB, new_tokens INTEGER)")
         try:
             for request in requests:
                 self._add(request)
@@ -48,25 +52,21 @@ class Requests:
             ) from error
 
     def _add(self, request: Request) -> None:
-        ids, repeats = array("i", request.prompt).tobytes(), 0
-        if self._settings.config.do_sample and self._settings.seed is not None:
-            digest = hashlib.blake2b(ids, digest_size=12).digest()
-            (repeats,) = self._database.execute("SELECT count FROM seen WHERE digest = ?", [digest]).fetchone() or [0]
-            self._database.execute("REPLACE INTO seen VALUES (?, ?)", [digest, repeats + 1])
-        self._database.execute("INSERT INTO requests VALUES (?, ?, ?)", [ids, request.new_tokens, repeats])
+        ids = array("i", request.prompt).tobytes()
+        self._database.execute("INSERT INTO requests VALUES (?, ?)", [ids, request.new_tokens])
         self.digest.update(len(ids).to_bytes(8) + ids)
         self.count, self.tokens = self.count + 1, self.tokens + len(request.prompt)
         self.longest = max(self.longest, len(request.prompt))
         self.most_new_tokens = max(self.most_new_tokens, request.new_tokens)
 
-    def jobs(self, first: int = 0) -> Iterator[Job]:
+    def jobs(self, seed: int, first: int = 0) -> Iterator[Job]:
         """In order, from this index on."""
         start = self._settings.decoder_start
         rows = self._database.execute("SELECT * FROM requests WHERE rowid > ? ORDER BY rowid", [first])
-        for index, (ids, new_tokens, repeats) in enumerate(rows, first):
+        for index, (ids, new_tokens) in enumerate(rows, first):
             prompt = array("i", ids).tolist()
             request = Request(prompt, prompt if start is None else [start], new_tokens)
-            yield Job(index, request, seed_for(self._settings, repeats))
+            yield Job(index, request, seed_at(seed, index))
 
     def close(self) -> None:
         self._database.close()

@@ -1,16 +1,19 @@
 """The one decode loop. A step is: let prompts join, run the model, pick tokens, and let finished prompts leave."""
 
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass
+from contextlib import suppress
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from itertools import chain, islice
+from typing import NamedTuple
 
 from shardwise.generation.drafts import AssistantDraft, Draft, LookupDraft, SelfDraft
 from shardwise.generation.picking import Picker
 from shardwise.generation.requests import Job
-from shardwise.generation.search import Search
+from shardwise.generation.search import Hypothesis, Search
 from shardwise.generation.settings import Settings
 from shardwise.generation.speculation import Speculation
 from shardwise.runtime.decode.decoding import Decoding
@@ -24,17 +27,31 @@ Admit = Callable[[Sequence[Search]], list[Job]]
 """From the running searches to the jobs that join them now."""
 
 
+class Room(NamedTuple):
+    """A plan that holds fewer new tokens than its requests allow, because most completions end long before that."""
+
+    new_tokens: int
+    enlarged: Callable[[], tuple[Runner, "Room | None"] | None]
+    """Plans again for more new tokens, or returns None if no more fit."""
+
+
+class _Outgrown(Exception):
+    """A completion has filled its room without ending."""
+
+
 @dataclass
 class Tally:
     tokens: int = 0
     passes: int = 0
     """That gave tokens. A draft's are not counted."""
     seconds: float = 0
+    cut: int = 0
+    """The completions that reached their limit on new tokens."""
 
     @classmethod
     def of_ranks(cls, tallies: Iterable["Tally"]) -> "Tally":
-        tokens, passes, seconds = zip(*map(astuple, tallies), strict=True)
-        return cls(sum(tokens), sum(passes), max(seconds))
+        tokens, passes, seconds, cut = zip(*map(astuple, tallies), strict=True)
+        return cls(sum(tokens), sum(passes), max(seconds), sum(cut))
 
     @property
     def rate(self) -> float:
@@ -42,9 +59,10 @@ class Tally:
 
     def __str__(self) -> str:
         in_a_pass = self.tokens / max(self.passes, 1)
-        return (
-            f"{self.tokens:,} tokens in {self.seconds:,.2f} s: {self.rate:,.1f} tokens/s, {in_a_pass:.1f} tokens a pass"
-        )
+        speed = f"{self.rate:,.1f} tokens/s, {in_a_pass:.1f} tokens a pass"
+        some = "1 completion was" if self.cut == 1 else f"{self.cut:,} completions were"
+        cut = f". {some} cut at the limit on new tokens (--max-new-tokens)" if self.cut else ""
+        return f"{self.tokens:,} tokens in {self.seconds:,.2f} s: {speed}{cut}"
 
 
 class Scheduler:
@@ -55,22 +73,35 @@ class Scheduler:
         new_search: Callable[[Job], Search],
         tally: Tally,
         assistant: Callable[[], Runner] | None,
+        room: Room | None,
     ) -> None:
         """`assistant` is called only if the runner's limit asks for its drafts."""
         self._runner, self._settings, self._new_search = runner, settings, new_search
         self._tally, self._assistant = tally, assistant
+        self._room, self._cut_at = room, sys.maxsize
         self._unfinished: dict[int, Job] = {}
 
     def run(self, jobs: Iterator[Job], *, repeatable: bool) -> Generator[list[Search], None, None]:
         """After each pass, the searches that it advanced. Those without rows are finished.
 
-        If an accelerator runs out of memory, the unfinished ones begin again. They pick the same tokens only if they
-        are greedy, seeded or `repeatable`.
+        If an accelerator runs out of memory or a completion outgrows its room, the unfinished ones begin again. They
+        pick the same tokens only if they are greedy, seeded or `repeatable`.
         """
-        return self._runner.retrying(partial(self._attempt, jobs, repeatable or self._settings.seed is not None))
+        # Drawing the long samples afresh would favour short ones.
+        repeatable = repeatable or self._settings.seed is not None or self._room is not None
+        while True:
+            with suppress(_Outgrown):
+                yield from self._runner.retrying(partial(self._attempt, jobs, repeatable))
+                return
+            assert self._room is not None
+            if larger := self._room.enlarged():
+                self._runner, self._room = larger
+            else:
+                self._room, self._cut_at = None, self._room.new_tokens
 
     def _attempt(self, rest: Iterator[Job], repeatable: bool) -> Iterator[list[Search]]:
-        jobs = chain(list(self._unfinished.values()), map(self._taken, rest))
+        jobs = map(self._taken, chain(list(self._unfinished.values()), rest))
+        room = self._room.new_tokens if self._room else sys.maxsize
         limit = self._runner.limit
         picker = Picker(self._settings, repeatable=repeatable or limit.draft is not None)
         if pooled := self._runner.pooled_decoding():
@@ -79,12 +110,14 @@ class Scheduler:
             yield from self._decode(pooled, _as_others_end(jobs, limit.prompts), picker, speculation)
             return
         while window := list(islice(jobs, SORTED_BATCHES * limit.prompts)):
-            sizes = [len(job.request.prompt) for job in window], [job.request.new_tokens for job in window]
+            sizes = [len(job.request.prompt) for job in window], [min(job.request.new_tokens, room) for job in window]
             for places, decoding in self._runner.decodings(*sizes, self._settings.rows):
                 yield from self._decode(decoding, _all_at_once([window[at] for at in places]), picker)
                 del decoding  # its cache must be gone before the next is made
 
     def _taken(self, job: Job) -> Job:
+        if job.request.new_tokens > self._cut_at:
+            job = replace(job, request=replace(job.request, new_tokens=self._cut_at))
         self._unfinished[job.index] = job
         return job
 
@@ -127,6 +160,8 @@ class Scheduler:
                 yield advanced
             except GeneratorExit:  # a stream that its reader gave up is as good a prefix as any
                 break
+            if self._room and any(search.length >= self._room.new_tokens for search in running):
+                raise _Outgrown
         decoding.close()
         if speculation:
             speculation.draft.close()
@@ -139,6 +174,12 @@ class Scheduler:
         for search in advanced:
             if not search.rows:
                 del self._unfinished[search.job.index]
+                self._tally.cut += sum(self._was_cut(search, found) for found in search.results())
+
+    def _was_cut(self, search: Search, found: Hypothesis) -> bool:
+        """A model such as BART is forced to write its end token at the limit."""
+        is_forced = self._settings.config.forced_eos_token_id is not None
+        return not found.stopped or (is_forced and len(found.tokens) == search.request.new_tokens)
 
 
 def _all_at_once(jobs: list[Job]) -> Admit:

@@ -20,6 +20,12 @@ from shardwise.options.unused import note_unused
 
 logger = logging.getLogger(__name__)
 
+USUAL_NEW_TOKENS = 20
+"""This is transformers' default. Plain text keeps it, because a base model seldom ends by itself."""
+LONGEST_ANSWER = 2048
+"""This is the default for what has an end: a chat's reply, JSON under a schema, or an encoder-decoder model's text."""
+_COLDEST = 1e-6  # a lower temperature is taken as greedy search
+_OF_SAMPLING = ("temperature", "top_k", "top_p")
 _MINIMUMS = MinLengthLogitsProcessor | MinNewTokensLengthLogitsProcessor
 _NOT_IN_CONFIG = (
     *("stop", "seed", "batch_size", "json_schema", "logprobs", "speculate", "assistant_model"),
@@ -64,6 +70,14 @@ class Settings:
         for name in names_of(options):
             if name not in _NOT_IN_CONFIG and getattr(options, name) is not None:
                 setattr(config, name, getattr(options, name))
+        config.top_k = max(config.top_k, 0)
+        if options.do_sample is None and any(getattr(options, name) is not None for name in _OF_SAMPLING):
+            config.do_sample = True
+        if config.do_sample and config.temperature < _COLDEST:
+            if options.do_sample and options.temperature is None:
+                raise ShardwiseError("The model's own temperature is 0, which is greedy. Give a --temperature above 0.")
+            config.do_sample = False
+        self.longest_answer = LONGEST_ANSWER
         own_stops = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings
         self.stop: Sequence[str] = options.stop or own_stops or ()
         ends = config.eos_token_id
@@ -97,17 +111,17 @@ class Settings:
                 f"--num-return-sequences is {config.num_return_sequences}, and --num-beams only {config.num_beams}.\n"
                 "Raise --num-beams, or use --do-sample with one beam."
             )
-        if config.do_sample and config.temperature < 1e-6:
-            raise ShardwiseError(
-                "Sampling needs a --temperature above 0. For the likeliest tokens, use --no-do-sample."
-            )
+        asks_for_beams = options.length_penalty not in (None, 1) or options.early_stopping
+        if asks_for_beams and not self.searches_beams and options.num_beams is None:
+            name = "--early-stopping" if options.early_stopping else "--length-penalty"
+            raise ShardwiseError(f"{name} applies only to beam search. Give --num-beams too, or leave it out.")
 
     def note_unused(self, options: GenerationOptions) -> None:
         if not self.config.do_sample:
-            unused = ["top_k", "top_p", "seed", *["temperature"] * (options.temperature != 0)]  # 0 asks for greedy
-            note_unused(options, unused, "without --do-sample")
+            unused = ["top_k", "top_p", "seed"] + (["temperature"] if options.temperature else [])
+            note_unused(options, unused, "without sampling")
         if not self.searches_beams:
-            note_unused(options, ["length_penalty", "early_stopping"], "without --num-beams")
+            note_unused(options, ["length_penalty", "early_stopping"], "with one beam")
 
     @property
     def against_drafts(self) -> str | None:
@@ -124,23 +138,18 @@ class Settings:
             raise ShardwiseError("The model has no decoder_start_token_id. Add it to generation_config.json.")
         return int(start)
 
-    def request(self, prompt: Sequence[int]) -> Request:
-        config, context = self.config, self._structure.context
+    def request(self, prompt: Sequence[int], *, is_chat: bool = False) -> Request:
+        context = self._structure.context
         start = prompt if self.decoder_start is None else [self.decoder_start]
         if context is not None and len(prompt) + (start is prompt) > context:
             raise ShardwiseError(
                 f"A prompt has {len(prompt)} tokens, and the model's context holds {context}, new tokens included.\n"
                 "Shorten the prompt."
             )
-        new_tokens = config.max_new_tokens
+        new_tokens = self.options.max_new_tokens
         if new_tokens is None:
-            new_tokens = config.max_length - len(start) * self._has_max_length
+            new_tokens = self._default_new_tokens(len(start), is_chat)
             new_tokens = new_tokens if context is None else min(new_tokens, context - len(start))
-        if new_tokens < 1:
-            raise ShardwiseError(
-                f"A prompt has {len(start)} tokens, and the model's max_length is {config.max_length}.\n"
-                "Give --max-new-tokens."
-            )
         if context is not None and len(start) + new_tokens > context:
             raise ShardwiseError(
                 f"{len(start)} prompt tokens and {new_tokens} new ones make {len(start) + new_tokens}, "
@@ -148,6 +157,22 @@ class Settings:
                 f"Lower --max-new-tokens to {context - len(start)}, or shorten the prompt."
             )
         return Request(prompt, start, new_tokens)
+
+    def _default_new_tokens(self, start: int, is_chat: bool) -> int:
+        config = self.config
+        has_end = is_chat or self.schema is not None or self._structure.is_encoder_decoder
+        usual = self.longest_answer if has_end else USUAL_NEW_TOKENS
+        # Many configs hold a max_length of 20 only because transformers saved its own default in them.
+        is_own = self._has_max_length and not config.max_length == USUAL_NEW_TOKENS < usual
+        count = config.max_new_tokens
+        if count is None:
+            count = config.max_length - start if is_own else usual
+        if count < 1:
+            raise ShardwiseError(
+                f"A prompt has {start} tokens, and the model's max_length is {config.max_length}.\n"
+                "Give --max-new-tokens."
+            )
+        return int(max(count, self.options.min_new_tokens or 0))
 
     def processors(self, request: Request, device: torch.device) -> Processors:
         """transformers' logits processors for this prompt, less those for minimum lengths, which `Picker` applies."""

@@ -15,7 +15,8 @@ from shardwise.options.data import TemplateOptions
 @dataclass(frozen=True, kw_only=True)
 class GenerationOptions(TemplateOptions):
     max_new_tokens: Count | None = None
-    """The most tokens to add. Default: the model's, or 20."""
+    """The most tokens to add. Default: the model's; or 2048 for a chat, a schema or an encoder-decoder model, and
+    otherwise 20."""
     min_new_tokens: Natural | None = None
     """Allow no end token before this many. Default: the model's, or 0."""
     num_beams: Count | None = None
@@ -28,11 +29,12 @@ class GenerationOptions(TemplateOptions):
     """true ends a beam search once enough beams have ended; false, once better ones are unlikely;
     never, once they are impossible. Default: the model's, or false."""
     do_sample: bool | None = None
-    """Sample instead of taking the likeliest token. Default: the model's, or false."""
+    """Sample instead of taking the likeliest token. Default: true with --temperature, --top-k or --top-p, and
+    otherwise the model's, or false."""
     temperature: Annotated[FiniteFloat, Ge(0)] | None = None
-    """Divides the logits when sampling. Default: the model's, or 1."""
-    top_k: Natural | None = None
-    """Sample among this many tokens; 0 for all. Default: the model's, or 50."""
+    """Divides the logits when sampling; 0 is greedy. Default: the model's, or 1."""
+    top_k: Annotated[int, Ge(-1)] | None = None
+    """Sample among this many tokens; 0 or -1 for all. Default: the model's, or 50."""
     top_p: Annotated[float, Gt(0), Le(1)] | None = None
     """Sample among the tokens that make up this much probability. Default: the model's, or 1."""
     repetition_penalty: Annotated[FiniteFloat, Gt(0)] | None = None

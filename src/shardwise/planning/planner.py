@@ -149,7 +149,8 @@ class Planner:
     def _machine(self, held: Mapping[str, int]) -> Hardware:
         return replace(self._hardware, budgets={**self._hardware.budgets, **self._lowered}, held=held)
 
-    def _fitting(self, work: Workload, current: Places | None, held: Mapping[str, int]) -> Plan:
+    def nearest(self, work: Workload, current: Places | None, held: Mapping[str, int]) -> Plan:
+        """The fastest plan that fits, or else the one that comes nearest. It has no notes, forecast or draft."""
         facts, machine = self._facts, self._machine(held)
         if not (self._always_trace or work.trains or facts.recurrent):  # the bound knows nothing of a scan
             rough = activations.bound(facts.structure, work.length, training=False)
@@ -160,7 +161,14 @@ class Planner:
             plan = make_plan(facts, rough, machine, work, self._fixed, current)
             if plan.has_room_to_spare and (plan.strategy == "resident" or self._fixed is not None):
                 return plan
-        plan = self._replan(facts, machine, work, current)
+        return self._replan(facts, machine, work, current)
+
+    def seconds(self, work: Workload, plan: Plan) -> float:
+        """The time of a job under a plan, which may have been made for a larger one."""
+        return self._timer.seconds(self._facts, work, plan)
+
+    def _fitting(self, work: Workload, current: Places | None, held: Mapping[str, int]) -> Plan:
+        plan, machine = self.nearest(work, current, held), self._machine(held)
         if not plan.fits and self._lowered and self._calls_since_lowered:  # an earlier call's shortage may be over
             self._lowered = {}
             return self._fitting(work, current, held)

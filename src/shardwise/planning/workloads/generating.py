@@ -54,6 +54,8 @@ class Generating(Workload):
     """For all prompts together."""
     kept: CacheShape | None = None
     """Of the cache that an earlier call left."""
+    likely_tokens: int | None = None
+    """Plans are ranked for completions of this length, if `new_tokens` is only a generous limit."""
     waiting_bytes: int = 0
     """For each finished prompt that must wait for an earlier one, because results are given in order."""
     schema_bytes: int = 0
@@ -125,8 +127,9 @@ class _GeneratingCosts(Costs):
         work, limit = self.work, self.settings.limit
         batches = math.ceil(work.prompts / limit.prompts)
         prefill_passes = math.ceil(limit.prompts * work.length / limit.tokens)
-        tokens = work.prompts * (work.length + work.rows * work.new_tokens)
-        passes = REPACKING * prefill_passes * pace.pass_of(limit.tokens) + work.new_tokens * pace.pass_of(self._rows)
+        steps = min(work.new_tokens, work.likely_tokens or work.new_tokens)
+        tokens = work.prompts * (work.length + work.rows * steps)
+        passes = REPACKING * prefill_passes * pace.pass_of(limit.tokens) + steps * pace.pass_of(self._rows)
         return batches * passes + tokens * pace.per_token
 
     def of_device(self, device: str) -> Counter[str]:
