@@ -29,6 +29,8 @@ IDLE = [Example([0, 0], [0, 0])]
 
 
 class Engine:
+    """A weight that a step does not use has a gradient of zero, so weight decay and momentum still move it."""
+
     _sums_in_place = False
     """Whether layers may add to a gradient behind autograd's back, which an engine that hooks gradients forbids."""
     rounds_weights = False
@@ -139,7 +141,8 @@ class Engine:
                 loss = criterion.of_pass(group) if group else None
                 scores = self._learner.score(batch, scale if self._sums_in_place else None, loss, criterion.share)
                 self._backward(scores.loss * scale)
-            self.balance += scores.balance * bool(group)
+            if group:
+                self.balance += scores.balance
             found.append(scores._replace(loss=scores.loss.detach()))
         # Read only now, so that the host queues every pass without waiting for the device.
         on_host = (
@@ -189,7 +192,8 @@ class Engine:
         return nullcontext()
 
     def _backward(self, loss: Tensor) -> None:
-        loss.backward()
+        if loss.requires_grad:  # LayerDrop can skip every block that has an adapter
+            loss.backward()
 
     def _gradient_norm(self) -> float:
         return float(nn.utils.get_total_norm(list(self._gradients().values())))

@@ -2,10 +2,13 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
+import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from shardwise.engines.base import Engine
+from shardwise.engines.separate_experts import with_zero_gradient
+from shardwise.examples import Scores
 from shardwise.group import Group
 from shardwise.options.training import OptimizerOptions
 from shardwise.runtime.context import DeviceContext
@@ -23,10 +26,21 @@ class DdpEngine(Engine):
         ]
         untouched += [name for name, _ in root.named_buffers(remove_duplicate=False)]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(root, untouched)
+        # DDP moves an existing gradient into its bucket. It would leave a weight that no process uses without one.
+        for parameter in root.parameters():
+            if parameter.requires_grad:
+                parameter.grad = parameter.new_zeros(()).expand(parameter.shape)
+        root.register_forward_hook(self._with_backward)
         self._wrapper = DistributedDataParallel(
             root, init_sync=False, find_unused_parameters=True, gradient_as_bucket_view=True
         )
         super().__init__(root, context, limit, options, group, self._wrapper)
+
+    def _with_backward(self, _root: object, _inputs: object, output: object) -> Scores | None:
+        """A pass that used no trained weight must still run backward, where the processes exchange gradients."""
+        if not isinstance(output, Scores) or output.loss.requires_grad or not torch.is_grad_enabled():
+            return None
+        return output._replace(loss=with_zero_gradient(output.loss, next(iter(self._parameters.values()))))
 
     def _accumulating(self, *, last: bool) -> AbstractContextManager[object]:
         return nullcontext() if last else self._wrapper.no_sync()

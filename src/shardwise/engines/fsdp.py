@@ -12,6 +12,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 
 from shardwise.engines import optimizers
+from shardwise.engines.separate_experts import reach_every_expert
 from shardwise.engines.sharded import ShardedEngine
 from shardwise.group import Group
 from shardwise.layouts.apply import settle_buffers
@@ -45,7 +46,10 @@ class FsdpEngine(ShardedEngine):
         for unit in root.structure.units:
             if unit.gathered_alone:
                 shard(root.model.get_submodule(unit.name))
-        shard(root)  # the remaining weights, including the head, which the loss uses outside its forward
+        sharded = shard(root)  # the remaining weights, including the head, which the loss uses outside its forward
+        reach_every_expert(root)
+        if hasattr(sharded, "set_reduce_scatter_unused_params"):  # from torch 2.13, for any other unused weight
+            sharded.set_reduce_scatter_unused_params(True)
         for weight in root.structure.weights:
             like = root.model.get_parameter(weight.names[0])
             rows = self._own_rows(like, sources[weight.names[0]], "cpu" if plan.settings.sharding.offload else device)
@@ -75,6 +79,15 @@ class FsdpEngine(ShardedEngine):
 
     def _gradient_norm(self) -> float:
         return math.hypot(*self._group.gather(super()._gradient_norm()))
+
+    def _discard_gradients(self) -> None:
+        self._optimizer.zero_grad()
+
+    def _update(self, learning_rate: float, factor: float) -> None:
+        for parameter in self._parameters.values():
+            if parameter.grad is None:  # before torch 2.13, if no process used it
+                parameter.grad = torch.zeros_like(parameter)
+        super()._update(learning_rate, factor)
 
     def _whole(self, key: str, tensor: Tensor) -> TensorSource:
         if not isinstance(tensor, DTensor):

@@ -5,11 +5,10 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from shardwise.hf_internals import runs_every_expert
+from shardwise.layers.recomputed import recomputed
 from shardwise.layouts.offload.inputs import BlockInputs
 from shardwise.runtime.root import Root
 
@@ -18,7 +17,7 @@ def checkpoint_blocks(root: Root, inputs: BlockInputs | None = None) -> None:
     """With `inputs`, each block's input waits for backward in a store, and not on its device."""
     for unit in root.structure.blocks:
         for block in {root.model.get_submodule(name) for name in unit.modules}:
-            block.forward = partial(_recomputed, block.forward)
+            block.forward = partial(recomputed, block.forward)
             if inputs is not None:
                 block.forward = partial(_storing_input, inputs, block.forward)
 
@@ -56,10 +55,4 @@ def _recomputed_from_same_state(module: nn.Module, forward: Callable[..., Any], 
         vars(module).update(state)
         return forward(*args, **kwargs)
 
-    return _recomputed(from_state, *args, **kwargs)
-
-
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+    return recomputed(from_state, *args, **kwargs)

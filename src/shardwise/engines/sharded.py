@@ -75,8 +75,5 @@ class ShardedEngine(Engine):
             self._gathers[key]()
         self._gathers.clear()
 
-    def _discard_gradients(self) -> None:
-        self._optimizer.zero_grad()
-
     def _backward(self, loss: Tensor) -> None:
         super()._backward(loss * self._group.size)  # the engines average gradients, and we want their sum

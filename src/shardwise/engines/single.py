@@ -61,6 +61,6 @@ class SingleProcessEngine(Engine):
                 "an accelerator ran out of memory, even with one example at a time.\n"
                 "Stop other programs that use it, or give what it really has free with --max-memory, and --resume."
             )
-        how = " with gradient checkpointing" * self._checkpointing
+        how = " with gradient checkpointing" if self._checkpointing else ""
         logger.warning("An accelerator ran out of memory. Trying again at %d tokens a pass%s.", self._tokens, how)
         return replace(self._limit, tokens=self._tokens)

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.engines.base import IDLE
+from shardwise.engines.separate_experts import blocks_with_separate_experts, reach_every_expert
 from shardwise.engines.sharded import ShardedEngine
 from shardwise.errors import import_extra
 from shardwise.group import Group
 from shardwise.layouts.apply import settle_buffers
 from shardwise.layouts.stream import assign
 from shardwise.machine.process import set_environment
-from shardwise.model.structure import Structure
 from shardwise.options.training import OptimizerOptions
 from shardwise.options.zero import ZeroSection
 from shardwise.planning.plan import Plan
@@ -45,22 +45,25 @@ def _import_deepspeed(device: torch.device, group: Group) -> Any:
     return deepspeed
 
 
-def _zero_config(zero: ZeroSection, structure: Structure) -> dict[str, Any]:
+def _zero_config(zero: ZeroSection, root: Root) -> dict[str, Any]:
     config: dict[str, Any] = {
         "stage": zero.stage,
         "max_reuse_distance": 0,  # release a gathered weight as soon as its module has run
         "memory_efficient_linear": False,  # it would replace torch's linear function for the rest of the process
     }
+    has_leaves = zero.stage == 3 and bool(blocks_with_separate_experts(root))
     for key, value in zero.passed.items():
         section, _, name = key.rpartition(".")
         if not section:
             config[name] = value
         elif section == "leaf_module":
-            # A leaf is gathered whole, as experts that only some ranks run must be. Each block becomes one, because
-            # a larger leaf is not billed, and DeepSpeed releases one that is called by keyword too early in backward.
-            config[section] = {"names": [f"model.{module}" for unit in structure.blocks for module in unit.modules]}
+            has_leaves = True
         elif value != "none":
             config[section] = {"device": "cpu", "pin_memory": False}
+    if has_leaves:
+        # A leaf is gathered and reduced whole, as experts that only some ranks run must be. Each block becomes one, as
+        # a larger leaf is not billed, and DeepSpeed releases one that is called by keyword too early in backward.
+        config["leaf_module"] = {"names": [f"model.{name}" for unit in root.structure.blocks for name in unit.modules]}
     return config
 
 
@@ -83,7 +86,7 @@ class ZeroEngine(ShardedEngine):
         self._deepspeed = _import_deepspeed(device, group)
         self._stage, self._linked = zero.stage, False
         config: dict[str, Any] = {
-            "zero_optimization": _zero_config(zero, root.structure),
+            "zero_optimization": _zero_config(zero, root),
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": 1,
             "gradient_clipping": options.max_grad_norm,
@@ -94,6 +97,8 @@ class ZeroEngine(ShardedEngine):
         self._load(root, sources, config, device)
         for name in config["zero_optimization"].get("leaf_module", {}).get("names", ()):
             root.get_submodule(name).register_forward_pre_hook(_with_input_gradient)
+        if zero.stage < 3:
+            reach_every_expert(root)
         super().__init__(
             root, DeviceContext(device), plan.settings.limit, options, group, lambda work: self._engine(work)
         )
@@ -155,6 +160,9 @@ class ZeroEngine(ShardedEngine):
             zero._lazy_init_hp_params_optimizer_state()
         return math.inf if zero.overflow else float(self._engine.get_global_grad_norm())
 
+    def _discard_gradients(self) -> None:
+        """DeepSpeed has done so. An offloaded optimizer's gradients are its lasting buffers, which must stay."""
+
     def weights(self) -> dict[str, TensorSource]:
         read = self._deepspeed.utils.safe_get_full_fp32_param
         return {
@@ -180,13 +188,15 @@ class ZeroEngine(ShardedEngine):
         self._apply(learning_rate=0.0)
         self._root.eval()
         utils = self._deepspeed.utils
+        steps = max(float(source.read()) for key, source in state.items() if key.endswith("/step"))
+        for flat in self._optimizer.state.values():  # ZeRO keeps one count for many weights
+            flat["step"].fill_(steps)
         for key, source in state.items():
             name, _, kind = key.rpartition("/")
             parameter: Any = self._parameters[name]
             if kind == "step":
-                for flat in self._optimizer.state.values():
-                    flat["step"].copy_(source.read())
-            elif self._stage == 3:
+                continue
+            if self._stage == 3:
                 utils.safe_set_local_optimizer_state(parameter, self._own_part(source, len(parameter.ds_tensor)), kind)
             else:
                 utils.safe_set_full_optimizer_state(parameter, source.read(), kind)

@@ -1,31 +1,53 @@
 """torch's global random generators, which belong to the caller. Only unseeded sampling advances them."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from shardwise.machine.devices import HOST, current_device
 
 
+def random_states(devices: Iterable[torch.device] = ()) -> dict[torch.device, Tensor]:
+    """Returns the state of the CPU's generator, and of those of these devices."""
+    accelerators = (device for device in devices if device.type not in (HOST, "meta"))
+    states = {device: torch.get_device_module(device).get_rng_state(device) for device in accelerators}
+    return states | {torch.device(HOST): torch.get_rng_state()}
+
+
+def _set_states(states: Mapping[torch.device, Tensor]) -> None:
+    for device, state in states.items():
+        if device.type == HOST:
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
 @contextmanager
-def random_state_kept() -> Iterator[None]:
-    """The CPU's, for work that runs other libraries' initialisers."""
-    state = torch.get_rng_state()
+def drawing_from(states: Mapping[torch.device, Tensor]) -> Iterator[None]:
+    """Gives the generators these states inside the block, and their own again afterwards."""
+    before = random_states(states)
+    _set_states(states)
     try:
         yield
     finally:
-        torch.set_rng_state(state)
+        _set_states(before)
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    """Restores the CPU's generator after work that runs other libraries' initialisers."""
+    with drawing_from(random_states()):
+        yield
 
 
 @contextmanager
 def seeded(seed: int, devices: Iterable[torch.device]) -> Iterator[None]:
     """Seeds the CPU's generator and those of these devices, and restores them all afterwards."""
-    with random_state_kept(), ExitStack() as restore:
+    with drawing_from(states := random_states(devices)):
         torch.default_generator.manual_seed(seed)
-        for device in (device for device in devices if device.type != HOST):
-            module = torch.get_device_module(device)
-            restore.callback(module.set_rng_state, module.get_rng_state(device), device)
+        for device in (device for device in states if device.type != HOST):
             with current_device(device):
-                module.manual_seed(seed)
+                torch.get_device_module(device).manual_seed(seed)
         yield

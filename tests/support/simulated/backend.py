@@ -13,12 +13,12 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 
 from shardwise.layouts.self_check import CHECKS, check_fast_paths
 from shardwise.machine.capabilities import GPU, TABLE
-from tests.support.simulated import graphs, operations, streams
+from tests.support.simulated import generators, graphs, operations, streams
 from tests.support.simulated.memory import MEMORIES
 
 
 class _DeviceModule(_DummyBackendModule):
-    """The part of `torch.cuda` that torch and we use. All devices share the CPU's random generator."""
+    """The part of `torch.cuda` that torch and we use."""
 
     Stream, Event, CUDAGraph, stream = streams.Stream, streams.Event, graphs.Graph, staticmethod(streams.using)
     with_bfloat16: ClassVar[set[int]] = set()
@@ -48,13 +48,17 @@ class _DeviceModule(_DummyBackendModule):
         pass
 
     def manual_seed(self, seed):
-        torch.default_generator.manual_seed(seed)
+        generators.GENERATORS[self._current].manual_seed(seed)
+
+    def _generator(self, device):
+        index = None if device is None else torch.device(device).index
+        return generators.GENERATORS[self._current if index is None else index]
 
     def get_rng_state(self, device=None):
-        return torch.get_rng_state()
+        return self._generator(device).get_state()
 
     def set_rng_state(self, state, device=None):
-        torch.set_rng_state(state)
+        self._generator(device).set_state(state)
 
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]

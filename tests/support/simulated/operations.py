@@ -7,7 +7,7 @@ import functools
 
 import torch
 
-from tests.support.simulated import streams
+from tests.support.simulated import generators, streams
 from tests.support.simulated.memory import Allocation
 
 aten = torch.ops.aten
@@ -77,6 +77,7 @@ class Kernel:
         self.takes_tensor = {argument.name for argument in schema if str(argument.type) == "Tensor"}
         self.indexes, self.allocates = name in _INDEXING, name in _ALLOCATIONS
         self.takes_scalars = name in _TAKE_HOST_SCALARS or torch.Tag.pointwise in operation.tags
+        self.draws = torch.Tag.nondeterministic_seeded in operation.tags
         self.waits = not self.indexes and not _READ_BY_THE_HOST.isdisjoint(operation.tags)
 
     def __call__(self, *args, **kwargs):
@@ -115,6 +116,8 @@ class Kernel:
         stream = streams.current[index := devices.pop()]
         if waits:
             stream.synchronize()
+        if self.draws:
+            run = generators.drawing_on(index)(run)
         result = run(*args, **kwargs)
         if stream.capture is not None and not self.allocates:
             made = [at for at, tensor in enumerate(_tensors(result)) if id(tensor) not in originals]
@@ -179,7 +182,7 @@ class FusedAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, query, key, value, bias, dropout, causal, scale):
-        ctx.settings, ctx.random_state = (dropout, causal), torch.get_rng_state()
+        ctx.settings, ctx.random_state = (dropout, causal), generators.GENERATORS[query.device.index].get_state()
         ctx.scale = scale
         ctx.save_for_backward(query, key, value, bias)
         return _attention(query, key, value, bias, dropout, causal, scale=scale)

@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils.checkpoint import checkpoint
 
 from shardwise.kernels.fused_attention import fused_attention
 from shardwise.layers.dropout import dropout, dropped_attention
+from shardwise.layers.recomputed import recomputed
 from shardwise.layers.trace_target import capabilities_for
 
 QUERY_BLOCK = 128
@@ -116,7 +116,7 @@ def _in_blocks(
     """
     attend = partial(_unfused)
     if settings.softcap is not None and torch.is_grad_enabled() and query.shape[2] > QUERY_BLOCK:
-        attend = partial(checkpoint, _unfused, use_reentrant=False, preserve_rng_state=settings.dropout > 0)
+        attend = partial(recomputed, _unfused)
     key, value, outputs, stop = key.contiguous(), value.contiguous(), [], 0
     for queries in (query * settings.scale).split(QUERY_BLOCK, 2):
         start, stop = stop, stop + queries.shape[2]
