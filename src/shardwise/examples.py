@@ -39,6 +39,14 @@ class Example:
 
 
 @dataclass(frozen=True)
+class Continuation(Example):
+    """An encoder-decoder model's example whose labels are only a part of a target, so they lack its start or end."""
+
+    lead: Sequence[int]
+    """The decoder's first inputs: its start token, and one more for each label at the beginning that is IGNORED."""
+
+
+@dataclass(frozen=True)
 class Preference(Example):
     """The chosen reply to a prompt, and the rejected one."""
 

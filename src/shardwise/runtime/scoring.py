@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from shardwise.examples import IGNORED, Example, Scores, shared_length
+from shardwise.examples import IGNORED, Continuation, Example, Scores, shared_length
 from shardwise.layers.head_tail import HeadTail, known_output, measured_tail
 from shardwise.layers.linear import autocast_input
 from shardwise.layers.loss import head_logits, head_scores, logit_scores
@@ -157,5 +157,8 @@ def _encoder_decoder(examples: Sequence[Example], labels: list[Tensor], root: Ro
     else:
         shifted = targets.clamp(min=0).roll(1, 1)
         shifted[:, 0] = root.model.config.decoder_start_token_id
+    for row, example in enumerate(examples):
+        if isinstance(example, Continuation):  # mBART would otherwise start from the last label
+            shifted[row, : len(example.lead)] = torch.tensor(example.lead)
     inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted}
     return _Pass(inputs, _places([len(each) for each in labels], targets.shape[1]))
