@@ -3,15 +3,15 @@
 import faulthandler
 import os
 import threading
-import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 
 import torch
 
 from shardwise.machine.allocator import restore_allocator, tune_allocator
 from shardwise.machine.host import usable_threads
+from shardwise.machine.tracebacks import clearing_tracebacks
 
 # oneDNN keeps about 400 KiB of generated code for each of the last 1024 shapes, and passes seldom repeat their
 # number of rows. One pass has fewer shapes than this. Both caches read their limit at their first use.
@@ -39,7 +39,7 @@ def process_settings(*, frugal: bool = True) -> Iterator[None]:
         if not faulthandler.is_enabled():
             faulthandler.enable(_STANDARD_ERROR, all_threads=False)
             _reports_crashes = True
-    with ExitStack() as restore:
+    with clearing_tracebacks(), ExitStack() as restore:
         restore.callback(_leave)
         restore.callback(_call.reset, _call.set(restore))
         tune_allocator(frugal=frugal)
@@ -48,24 +48,7 @@ def process_settings(*, frugal: bool = True) -> Iterator[None]:
             restore.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
         _leave_torch_modes(restore)
-        try:
-            yield
-        except BaseException as error:
-            _clear_frames(error)
-            raise
-
-
-def _clear_frames(error: BaseException) -> None:
-    """A shell keeps its last traceback, whose local variables would keep the call's caches and weights in memory."""
-    waiting, seen = [error], set[int]()
-    while waiting:
-        if id(error := waiting.pop()) not in seen:
-            seen.add(id(error))
-            waiting += [each for each in (error.__cause__, error.__context__) if each is not None]
-            for frame, _ in traceback.walk_tb(error.__traceback__):
-                if frame.f_globals.get("__name__") != "__main__":  # the caller may want to debug its own functions
-                    with suppress(RuntimeError):  # the frame is still running
-                        frame.clear()
+        yield
 
 
 def _leave_torch_modes(restore: ExitStack) -> None:
