@@ -87,7 +87,7 @@ class Generation:
     @property
     def held(self) -> Counter[str]:
         """What stays in memory for later calls, whatever their work."""
-        return Counter({HOST: BYTES_FOR_A_TOKEN * self._session.root.structure.vocabulary * bool(self._vocabulary)})
+        return Counter({HOST: BYTES_FOR_A_TOKEN * self._session.root.structure.vocabulary if self._vocabulary else 0})
 
     def release_assistant(self) -> None:
         if self._assistant is not None:
@@ -166,11 +166,13 @@ class Generation:
             beams=settings.searches_beams,
             kept=layout.context.cache.shape if layout.context.cache else None,
             waiting_bytes=0 if results_kept else result * session.group.size,
+            schema_bytes=settings.schema.row_bytes(new_tokens) if settings.schema else 0,
             wanted=options.speculate,
             obstacle=settings.against_drafts,
             drafts_made=layout.has_drafts,
         )
-        held = Counter({HOST: results_kept * result * prompts * session.group.size})
+        held = Counter({HOST: result * prompts * session.group.size if results_kept else 0})
+        held[HOST] += settings.schema.held_bytes if settings.schema else 0
         if assistant := self._assistant_for(options.assistant_model):
             share = assistant.active_parameters / session.root.structure.active_parameters
             work = replace(work, wanted="assistant", obstacle=work.obstacle or assistant.obstacle(work))
@@ -198,7 +200,7 @@ class Generation:
             settings, *sizes, results_kept=results_kept, fill=requests.tokens / requests.count / requests.longest
         )
         batch, seed = self._session.plan.settings.limit.prompts, group.from_leader(seed_of_call(settings))
-        by_tokens = group.size == 1 and count <= batch
+        by_tokens, wanted, short = group.size == 1 and count <= batch, settings.config.num_return_sequences, 0
         with self._watching_disk(), self._progress(requests, first, settings, by_tokens) as show:
 
             def passes() -> Iterator[list[tuple[int, list[Completion]]]]:
@@ -208,7 +210,15 @@ class Generation:
 
             for result in group.pooled(passes(), lead=max(batch, _MOST_AHEAD)):
                 show(1)
+                if len(result[1]) < wanted:
+                    short += 1
                 yield result
+        if short:
+            logger.warning(
+                "For %s of %s prompts the search found fewer than %d completions, as %s.",
+                *(f"{short:,}", f"{count:,}", wanted),
+                "the schema allows so few" if settings.schema else "too many tokens are banned",
+            )
         self.tally = Tally.of_ranks(group.gather(self.tally))
         logger.info("Generated %s.", self.tally)
 

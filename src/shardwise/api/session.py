@@ -39,7 +39,6 @@ from shardwise.planning.workloads.scoring import Scoring
 from shardwise.progress import progress
 from shardwise.runtime.assembly import assemble
 from shardwise.runtime.runner import BatchLimit, Runner
-from shardwise.weights.borrowed import BorrowedWeights
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +73,6 @@ class Session:
         self.layout = Layout(self.root, spec.sources)
         self.generation = Generation(weakref.proxy(self))
         self._remarks, self._warned = Remarks(), set[str]()
-        self._borrowed = BorrowedWeights(spec.sources.values())
         self.paused = Counter[str]()
         """The caches and recordings of streams that have not ended, by device."""
 
@@ -107,8 +105,6 @@ class Session:
     def planned(self, workload: Workload, besides: Counter[str]) -> Runner:
         """Lays the model out for this work, with this much of each device taken `besides`."""
         layout, held = self.layout, self.paused + self.generation.held + besides
-        if self._borrowed.have_changed():
-            layout.forget()
         self.planner.begin_call()
 
         def arrange() -> BatchLimit:

@@ -1,7 +1,7 @@
 """Turns what the scheduler finds into completions, or into a stream of text."""
 
 from collections import abc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from shardwise.generation.sampling import Sampling
 from shardwise.generation.scheduler import Room, Scheduler, Tally
 from shardwise.generation.search import Hypothesis, Search
 from shardwise.generation.settings import Request, Settings
-from shardwise.generation.text import Transcript
+from shardwise.generation.text import Transcript, tidies_spaces
 from shardwise.hf_internals import Tokenizer
 from shardwise.runtime.runner import Runner
 
@@ -43,6 +43,7 @@ class Generator:
     ) -> None:
         self._runner, self._tokenizer, self._settings = runner, tokenizer, settings
         self._tally, self._assistant, self._room = tally, assistant, room
+        self._tidy = settings.schema is None and tidies_spaces(tokenizer)  # a schema's strings must stay as they are
 
     def complete(self, jobs: Iterator[Job]) -> Iterator[list[tuple[int, list[Completion]]]]:
         """Yields after each pass, with the index and the completions of each job that ended in it."""
@@ -62,7 +63,8 @@ class Generator:
                     # A search that begins again makes its earlier tokens again.
                     for token in search.results()[0].tokens[given:]:
                         given += 1
-                        self._write(transcript, [token])
+                        if token not in self._settings.end_tokens:
+                            transcript.add(token)
                         yield from filter(None, [transcript.take()])
         yield from filter(None, [transcript.take(final=True)])
 
@@ -82,19 +84,13 @@ class Generator:
         return kind(job, self._settings, stop)
 
     def _transcript(self, request: Request) -> Transcript:
-        return Transcript(self._tokenizer, request.start, self._settings.stop)
-
-    def _write(self, transcript: Transcript, tokens: Sequence[int]) -> None:
-        for token in tokens:
-            if token not in self._settings.end_tokens:
-                transcript.add(token)
+        return Transcript(self._tokenizer, request.start, self._settings.stop, self._tidy)
 
     def _completion(self, request: Request, found: Hypothesis) -> Completion:
-        transcript = self._transcript(request)
-        self._write(transcript, found.tokens)
+        written = [token for token in found.tokens if token not in self._settings.end_tokens]
         reason = "stop" if found.stopped else "length"
         logprobs = list(found.logprobs) if self._settings.options.logprobs else None
-        return Completion(transcript.take(final=True), list(found.tokens), found.score, reason, logprobs)
+        return Completion(self._transcript(request).finish(written), list(found.tokens), found.score, reason, logprobs)
 
     def _example(self, request: Request, row: Hypothesis) -> Example:
         """The row so far, with one more token so that the position that failed is scored."""

@@ -79,6 +79,8 @@ class Settings:
             config.do_sample = False
         self.longest_answer = LONGEST_ANSWER
         own_stops = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings
+        if options.json_schema is not None:
+            own_stops = None  # the schema says where the text ends, and these could cut it short
         self.stop: Sequence[str] = options.stop or own_stops or ()
         ends = config.eos_token_id
         self.end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends or ())

@@ -95,11 +95,6 @@ class Layout:
         self._connected = True
         tune_allocator(frugal=plan.frugal)
 
-    def forget(self) -> None:
-        """Drop what was computed from weights that have changed since."""
-        self.context.cache = None
-        drop_drafts(self.root.model, self.root.structure, self.places)
-
     def release(self, units: Sequence[Unit] | None = None) -> None:
         """Free the weights of these units, or of all, without waiting for the garbage collector."""
         self.context.cache = None

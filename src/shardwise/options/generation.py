@@ -11,6 +11,8 @@ from shardwise.errors import ShardwiseError
 from shardwise.options.base import Count, Natural, Texts, as_typed
 from shardwise.options.data import TemplateOptions
 
+_MOST_STOPS = 1000  # each is looked for after every token
+
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationOptions(TemplateOptions):
@@ -42,7 +44,7 @@ class GenerationOptions(TemplateOptions):
     no_repeat_ngram_size: Natural | None = None
     """Never repeat this many tokens in a row. Default: the model's, or 0."""
     stop: Texts = ()
-    """End a completion at this text, which is left out of it. Repeatable."""
+    """End a completion at this text, which is left out of it. Repeatable, up to 1,000 times."""
     seed: Annotated[int, Ge(0), Lt(2**63)] | None = None
     """Makes sampling repeatable. Default: drawn from torch's generator."""
     json_schema: Annotated[Any, Parameter(converter=as_typed, metavar="FILE")] = None
@@ -60,5 +62,7 @@ class GenerationOptions(TemplateOptions):
     def __post_init__(self) -> None:
         if "" in self.stop:
             raise ShardwiseError("--stop cannot be empty. Give the text at which to stop.")
+        if len(self.stop) > _MOST_STOPS:
+            raise ShardwiseError(f"There are {len(self.stop):,} --stop strings. Give at most {_MOST_STOPS:,}.")
         if self.assistant_model is not None and self.speculate != "auto":
             raise ShardwiseError(f"--assistant-model and --speculate {self.speculate} exclude each other. Give one.")
