@@ -5,7 +5,7 @@ Recipes are read before torch is imported, so this module imports neither it nor
 
 import hashlib
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -99,6 +99,13 @@ def written_after(files: Iterable[Path], record: Path) -> Path | None:
 def same_evaluation_loss(settings: Mapping[str, Any]) -> bool:
     """Release 0.1 left --data-weights out of eval_loss."""
     return not settings.get("data_weights")
+
+
+def exported_step(metrics: Sequence[Mapping[str, Any]], *, best: bool) -> int:
+    """Release 0.1 did not record which step it had exported, so its metrics must tell."""
+    evaluated = [line for line in metrics if best and line["step"] and "eval_loss" in line]
+    last = metrics[-1] if metrics else {"step": 0}
+    return int(min(evaluated, key=lambda line: line["eval_loss"], default=last)["step"])
 
 
 def corrected_examples(

@@ -49,7 +49,7 @@ from shardwise.reporting.model_card import write_cards
 from shardwise.reporting.report import Report
 from shardwise.reporting.summary import RunSummary
 from shardwise.runtime.assembly import free_dropped_models
-from shardwise.training.held_out import held_out_metrics
+from shardwise.training.held_out import held_out_metrics, mix_of
 from shardwise.training.interfaces import Position
 from shardwise.training.loop import Loop
 from shardwise.training.metrics import (
@@ -79,6 +79,8 @@ class Run:
     output_dir: Path
     metrics: list[Line]
     """The lines of metrics.jsonl."""
+    exported_step: int = 0
+    """The step whose weights the result has: the last, or the best with `load_best_model_at_end`."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> Run:
 
     `model` may be a transformers model, which is left unchanged, and `tokenizer` a tokenizer. `data` and
     `eval_data` take paths, lists of rows and `datasets` objects. Each of `callbacks` gets every line of
-    metrics.jsonl as it is written, and a true result ends the run there.
+    metrics.jsonl as it is written, and returning True ends the run there.
     """
     named = isinstance(options.get("tokenizer"), str | os.PathLike)
     tokenizer = None if named else options.pop("tokenizer", None)
@@ -138,7 +140,7 @@ def run_training(
         raise ShardwiseError("The processes read different models or data. Give every machine the same files.")
     if group.from_leader(folder.is_finished(setup.candidate)):
         logger.info("The run in %s is finished already.", folder.path)
-        return Run(folder.path, read_metrics(folder.path / METRICS_FILE))
+        return _finished(folder, options)
     start = group.from_leader(folder.resume_point() if group.leads else None)
     if start is not None and not start.path.exists():
         raise ShardwiseError(f"{start.path} is not on this machine. Put --output-dir on storage that all share.")
@@ -148,7 +150,14 @@ def run_training(
     if group.leads and options.merge:
         _report_quantised_merge(setup, group)
     group.wait()
-    return Run(folder.path, read_metrics(folder.path / METRICS_FILE))
+    return _finished(folder, options)
+
+
+def _finished(folder: RunFolder, options: TrainOptions) -> Run:
+    metrics, step = read_metrics(folder.path / METRICS_FILE), folder.exported_step
+    if step is None:
+        step = migrations.exported_step(metrics, best=options.load_best_model_at_end)
+    return Run(folder.path, metrics, step)
 
 
 def _set_up(options: TrainOptions, tokenizer: Tokenizer | None, dry_run: bool) -> _Setup:
@@ -248,8 +257,10 @@ def _train(
         saver = Saver(folder, setup.tuning, identity, options, group, check)
         objective, evaluate = helpers.objective(engine, group), None
         if data.held_out:
-            size = _evaluated_together(options, data, group)
-            evaluate = partial(held_out_metrics, objective, engine.runner, data.held_out, size, options.seed, group)
+            size, mix = _evaluated_together(options, data, group), mix_of(data.held_out, data.mixture)
+            evaluate = partial(
+                held_out_metrics, objective, engine.runner, data.held_out, size, options.seed, group, mix
+            )
         name = options.run_name or folder.path.resolve().name
         summary = RunSummary(name, identity.settings, plan, data.mixture.sources, data.held_out, total, __version__)
         leading = _documented(folder, identity, start, summary, options, callbacks)
@@ -297,9 +308,10 @@ def _documented(
         report = Report(folder.path, summary)
         try:
             yield Journal([write_line, report.add], callbacks, folder.path / COMPLETIONS_FILE)
+            assert folder.exported_step is not None
+            write_cards(folder.path, summary, report.add_export(folder.exported_step))
         finally:
             report.write()
-        write_cards(folder.path, summary, report.history.latest)
 
 
 def _own_share(options: TrainOptions, group: Group) -> TrainOptions:

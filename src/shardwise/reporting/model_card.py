@@ -12,13 +12,14 @@ from shardwise.reporting.summary import RunSummary
 _LIBRARIES = {"model": "transformers", "adapter": "peft"}
 
 
-def write_cards(folder: Path, run: RunSummary, latest: dict[str, Any]) -> None:
+def write_cards(folder: Path, run: RunSummary, exported: dict[str, Any]) -> None:
+    """`exported` has the metrics of the step whose weights were exported."""
     for name, library in _LIBRARIES.items():
         if (folder / name).is_dir():
-            atomic.write_text(folder / name / "README.md", _card(run, library, latest))
+            atomic.write_text(folder / name / "README.md", _card(run, library, exported))
 
 
-def _card(run: RunSummary, library: str, latest: dict[str, Any]) -> str:
+def _card(run: RunSummary, library: str, exported: dict[str, Any]) -> str:
     settings = {name: _without_folders(value) for name, value in run.settings.items()}
     settings["output_dir"] = Path(settings["output_dir"]).name
     header: dict[str, Any] = {"library_name": library, "tags": ["shardwise"]}
@@ -32,18 +33,21 @@ def _card(run: RunSummary, library: str, latest: dict[str, Any]) -> str:
         for use, sources in (("training", run.sources), ("evaluation", run.held_out))
         if sources
     }
-    losses = {name: round(value, 4) for name, value in latest.items() if name == "loss" or name.startswith("eval_")}
+    losses = {name: round(value, 4) for name, value in exported.items() if name == "loss" or name.startswith("eval_")}
     base = {"model": settings["model"], "revision": settings["revision"] or "main"}
     base |= {"gguf_file": settings["gguf_file"]} if settings.get("gguf_file") else {}
+    step, best = (
+        exported["step"],
+        ", which had the lowest evaluation loss" if settings["load_best_model_at_end"] else "",
+    )
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# A fine-tuned {'adapter' if library == 'peft' else 'model'}",
-        f"Trained {how} for {run.steps:,} steps by shardwise {run.version}. The base model's licence applies."
-        + " These are the weights of the trained step with the lowest evaluation loss."
-        * settings["load_best_model_at_end"],
+        f"Trained {how} by shardwise {run.version}. These are the weights after step {step:,} of {run.steps:,}{best}. "
+        "The base model's licence applies.",
         f"## Base model\n\n{_block(base)}",
         f"## Data\n\n{_block(data)}",
-        f"## Losses at the last step\n\n{_block(losses)}",
+        f"## Losses at step {step:,}\n\n{_block(losses)}",
         f"## Recipe\n\n{_block(settings)}",
     ]
     return "\n\n".join(sections) + "\n"

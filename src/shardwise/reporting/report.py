@@ -17,7 +17,7 @@ from shardwise.reporting.history import History
 from shardwise.reporting.plan_view import placements
 from shardwise.reporting.summary import RunSummary
 from shardwise.sizes import format_size
-from shardwise.training.metrics import METRICS_FILE, read_metrics
+from shardwise.training.metrics import METRICS_FILE, Line, metrics_of_step, read_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +43,7 @@ class Report:
     def __init__(self, folder: Path, run: RunSummary) -> None:
         self._path, self._run, self._written = folder / "report.html", run, time.monotonic()
         self.history = History()
+        self._exported: Line | None = None
         for line in read_metrics(folder / METRICS_FILE):
             self.history.add(line)
 
@@ -50,6 +51,11 @@ class Report:
         self.history.add(line)
         if time.monotonic() - self._written > _SECONDS_BETWEEN_WRITES:
             self.write()
+
+    def add_export(self, step: int) -> Line:
+        """Makes the report name the step that was exported, and returns that step's metrics."""
+        self._exported = metrics_of_step(read_metrics(self._path.with_name(METRICS_FILE)), step)
+        return self._exported
 
     def write(self) -> None:
         try:
@@ -62,6 +68,7 @@ class Report:
         return _template().render(
             **vars(self.history),
             run=self._run,
+            exported=self._exported,
             charts=list(filter(None, self._charts())),
             placements=placements(self._run.plan),
             recipe=yaml.safe_dump(dict(self._run.settings), sort_keys=False, allow_unicode=True),

@@ -24,7 +24,8 @@ def mix_of(held_out: Sequence[Dataset], mixture: Mixture) -> dict[str, float]:
     if not mixture.weights or len(held_out) < 2:
         return {}
     names = [source.name for source in mixture.sources]
-    if len(held_out) == len(names) and not any(source.name in names for source in held_out):
+    moved = [source.name for source, name in zip(held_out, names, strict=False) if source.name != name]
+    if len(held_out) == len(names) and moved and not any(name in names for name in moved):
         logger.info("eval_loss weighs the sources of --eval-data by --data-weights, in their order.")
         names = [source.name for source in held_out]
     weights = dict(zip(names, mixture.weights, strict=True))
@@ -50,7 +51,7 @@ def held_out_metrics(
     size: int,
     seed: int,
     group: Group,
-    mix: Mapping[str, float] | None = None,
+    mix: Mapping[str, float],
 ) -> dict[str, float]:
     """`size` examples are at hand at once, over all processes. Every evaluation uses the same seeds."""
     overall, each = Totals(), {source.name: Totals() for source in sources}
@@ -61,7 +62,7 @@ def held_out_metrics(
             for outcome in chain.from_iterable(
                 group.gather(objective.held_out(runner, [source.examples[at] for at in mine], seeds))
             ):
-                overall.add(outcome, (mix or {}).get(source.name, 1))
+                overall.add(outcome, mix.get(source.name, 1))
                 each[source.name].add(outcome)
             advance(len(places), source.name)
     losses = {f"{name}_loss": totals.metrics["loss"] for name, totals in each.items() if "loss" in totals.metrics}

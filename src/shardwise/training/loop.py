@@ -48,8 +48,7 @@ class Loop:
     options: TrainOptions
     group: Group
 
-    def run(self, position: Position) -> int:
-        """Trains from this position to the end, saves the result, and returns the step whose weights that has."""
+    def run(self, position: Position) -> None:
         options = self.options
         self.saver.prune(position)  # a kill may have come between saving a checkpoint and removing an older one
         total = total_steps(options, self.mixture.steps_in_epoch)
@@ -81,7 +80,7 @@ class Loop:
                 ) from error
             if untrained is not None and position.best_loss is not None and untrained < position.best_loss:
                 logger.warning("No trained step is better than the start. Try a lower --learning-rate.")
-            return self.saver.result(self.engine, position)
+            self.saver.result(self.engine, position)
 
     def _asked_to_end(self) -> bool:
         raise_on_all(self.journal.failure, self.group)

@@ -74,7 +74,7 @@ def _is_true(result: object) -> bool:
 
 def metrics_of_step(lines: Iterable[Line], step: int) -> Line:
     """Joins the line of a step with that of its evaluation."""
-    return {name: value for line in lines if line["step"] == step for name, value in line.items()}
+    return {"step": step} | {name: value for line in lines if line["step"] == step for name, value in line.items()}
 
 
 def read_metrics(path: Path) -> list[Line]:

@@ -62,6 +62,12 @@ class RunFolder:
         self._found = self._contents()
         self._record = self._read_record() if self._continues else {}
         self.id: str = self._record.get("id") or uuid.uuid4().hex[:12]
+        self.exported_step: int | None = self._record.get("exported_step")
+        """The step whose weights are in model/ and adapter/."""
+
+    def note_export(self, step: int) -> None:
+        """run.json takes the step when the run is marked as finished."""
+        self.exported_step = step
 
     def _contents(self) -> list[object]:
         """Enough to tell whether another run has written here."""
@@ -238,6 +244,7 @@ class RunFolder:
             "format_version": FORMAT_VERSION,
             "id": self.id,
             "finished": finished,
+            "exported_step": self.exported_step if finished else None,
             "identity": asdict(identity),
         }
         atomic.write_text(self.path / RUN_FILE, json.dumps(record, indent=2))

@@ -104,8 +104,8 @@ class Saver:
         engine.while_gathering((lambda: faults.append(write())) if self.group.leads else None)
         return self.group.from_leader(faults[-1])
 
-    def result(self, engine: Engine, position: Position) -> int:
-        """Exports the last step or the best, and returns its number."""
+    def result(self, engine: Engine, position: Position) -> None:
+        """Exports the last step or the best."""
         best, step = None, position.step
         if self.options.load_best_model_at_end and position.best_step not in (None, position.step):
             best, step = checkpoint_path(self.folder.checkpoints, position.best_step), position.best_step
@@ -122,7 +122,7 @@ class Saver:
                 f"{fault}\nThe training is kept in {best or checkpoint_path(self.folder.checkpoints, position.step)}. "
                 "Check the disk, and make the model from that folder with shardwise export."
             )
-        return step
+        self.folder.note_export(step)
 
     def _write_result(self, trained: Mapping[str, TensorSource] | Path, expected: float | None) -> str | None:
         """`expected` is the loss of the weights in training. For a checkpoint, it is measured here."""
