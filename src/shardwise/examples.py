@@ -70,9 +70,10 @@ class Question(Example):
     row: Mapping[str, Any]
     """Its columns, for reward functions."""
 
-    def answered(self, tokens: Sequence[int], encoder_decoder: bool) -> Example:
-        if encoder_decoder:
-            return Example(self.input_ids, tokens)
+    def answered(self, tokens: Sequence[int], decoder_start: int | None = None) -> Example:
+        """`decoder_start` is the token from which an encoder-decoder model wrote the answer."""
+        if decoder_start is not None:
+            return Continuation(self.input_ids, tokens, [decoder_start])
         return Example([*self.input_ids, *tokens], [*[IGNORED] * len(self.input_ids), *tokens])
 
     @property

@@ -8,16 +8,18 @@ from typing import Any
 
 import jinja2
 
-from shardwise.api.opening import model_options, open_model, with_adapter
+from shardwise.api.opening import model_options, open_model, with_adapter, with_languages
 from shardwise.api.session import Session
 from shardwise.data.tokenizing import encode
 from shardwise.data.tokens import added_around, encode_pair
 from shardwise.errors import ShardwiseError, import_extra
 from shardwise.evaluation.answer_cache import use_own_table
 from shardwise.evaluation.likelihood import Score, continuation_example
+from shardwise.examples import Example
 from shardwise.generation.settings import Request
 from shardwise.machine.devices import accelerators
 from shardwise.machine.process import process_settings
+from shardwise.model.languages import has_language_codes, translates
 from shardwise.model.structure import length_limit
 from shardwise.options.base import parse
 from shardwise.options.generation import GenerationOptions
@@ -71,10 +73,11 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
         if not isinstance(pretrained, Session):
             settings, tokenizer = model_options(_loading_options(options))
             opened = open_model(pretrained, settings, tokenizer)
-            pretrained = Session(with_adapter(opened, peft) if peft else opened, settings)
+            pretrained = Session(with_languages(with_adapter(opened, peft), settings) if peft else opened, settings)
         self._session: Session = pretrained  # its weights are read at the first request, once the tasks are in memory
         self.tokenizer, self.config = self._session.tokenizer, self._session.spec.config
         self.backend = "seq2seq" if self.config.is_encoder_decoder else "causal"
+        self._translates = self.backend == "seq2seq" and translates(self.tokenizer)
         self.max_length = int(max_length or model_utils.resolve_max_length(self.config, self.tokenizer))
         if max_length:
             length_limit(self._session.root.structure, self.max_length, self.max_length)
@@ -121,7 +124,9 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
         super().set_cache_hook(cache_hook)
         if cache_hook.dbdict is not None:
             settings = self._session.dtype, self.max_length, self._add_special, self._prefix, self._think_end_token
-            use_own_table(cache_hook.dbdict, self._session.spec, self.tokenizer, settings)
+            has_codes = has_language_codes(self.tokenizer)
+            languages = (self.tokenizer.src_lang, self.tokenizer.tgt_lang) if has_codes else ()
+            use_own_table(cache_hook.dbdict, self._session.spec, self.tokenizer, (*settings, *languages))
 
     def _with_target(
         self, texts: tuple[str, str], context: list[int], target: list[int]
@@ -130,25 +135,44 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
 
         That happens when the continuation joins the context's last token. It is then cut as `lm.score` cuts it.
         """
+        if self._translates and texts:
+            return context, encode(self.tokenizer, texts[1], target=True)
         if target or self.backend == "seq2seq" or not (texts and texts[1]):
             return context, target
         context, target = encode_pair(self.tokenizer, *texts)
         return context if self._add_special else context[len(added_around(self.tokenizer)[0]) :], target
 
-    def _scores(self, pairs: Sequence[tuple[list[int], list[int]]]) -> Iterator[tuple[int, Score]]:
+    def _example(self, context: list[int], target: list[int]) -> Example:
         """What does not fit is cut from the left, as the `hf` back end cuts it."""
-        examples = []
-        for context, target in pairs:
-            if len(target) > self.max_length:
-                raise ShardwiseError(
-                    f"A continuation has {len(target)} tokens, and max_length is {self.max_length}. Raise it."
-                )
+        if self._translates:
+            example = self._session.framing.answer(self._session.checked(self._end_of(context)), target)
+            target = list(example.labels)
+        else:
             encoder_decoder = self.backend == "seq2seq"
             # A causal model reads the target too, but for its last token.
             room = self.max_length if encoder_decoder else self.max_length + 1 - len(target)
-            examples.append(
-                continuation_example(self._session.checked(context[-room:] or [self._prefix]), target, encoder_decoder)
+            context = context[-room:] or [self._prefix]
+            example = continuation_example(self._session.checked(context), target, encoder_decoder)
+        if len(target) > self.max_length:
+            raise ShardwiseError(
+                f"A continuation has {len(target)} tokens, and max_length is {self.max_length}. Raise it."
             )
+        return example
+
+    def _end_of(self, source: list[int]) -> list[int]:
+        """The end of an encoder's input. A translation model's keeps the code of its language."""
+        if self._translates and self._add_special:
+            return added_around(self.tokenizer).cut(source, self.max_length, "left")
+        return source[-self.max_length :]
+
+    def _windows(self, text: str) -> list[Example]:
+        framing = self._session.framing if self._translates else None
+        ids = list(framing.text_ids([text])) if framing else self.tok_encode(text)
+        length = self.max_length - (len(framing.frame.before + framing.frame.after) if framing else 0)
+        windows = map(utils.make_disjoint_window, utils.get_rolling_token_windows(ids, self._prefix, length, 1))
+        return [framing.window(*each) if framing else self._example(*each) for each in windows]
+
+    def _scores(self, examples: Sequence[Example]) -> Iterator[tuple[int, Score]]:
         with progress("Requests", len(examples)) as advance:
             for result in self._session.run_on_all_ranks("score", examples, self._batch_size):
                 advance(1, "")
@@ -157,20 +181,18 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
     @process_settings()
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         answers = {}
-        for index, score in self._scores([self._with_target(*request) for request in requests]):
+        for index, score in self._scores([self._example(*self._with_target(*request)) for request in requests]):
             answers[index] = (score.logprob, score.is_greedy)
             self.cache_hook.add_partial("loglikelihood", requests[index][0], answers[index])
         return [answers[index] for index in range(len(requests))]
 
     @process_settings()
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
-        windows: list[tuple[list[int], list[int]]] = []
+        windows: list[Example] = []
         owners, left = [], []
         for index, request in enumerate(requests):
-            own = list(
-                utils.get_rolling_token_windows(self.tok_encode(request.args[0]), self._prefix, self.max_length, 1)
-            )
-            windows += map(utils.make_disjoint_window, own)
+            own = self._windows(request.args[0])
+            windows += own
             owners += [index] * len(own)
             left.append(len(own))
         totals = [0.0] * len(requests)
@@ -212,7 +234,7 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
         ids, new_tokens = self.tok_encode(context) or [self._prefix], options.max_new_tokens
         if self.backend == "seq2seq":
             # The `hf` back end adds the context's length to the decoder's limit too, and scores depend on that.
-            ids = ids[-self.max_length :]
+            ids = self._end_of(ids)
             new_tokens = min(new_tokens + len(ids), self._session.root.structure.context or 1 << 30) - 1
         elif new_tokens < self.max_length:
             ids = ids[new_tokens - self.max_length :]

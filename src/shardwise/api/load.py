@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from shardwise.api.built_model import CurrentSession
@@ -20,6 +20,7 @@ from shardwise.machine.process import process_settings
 from shardwise.options.base import parse
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
+from shardwise.options.model import ModelOptions
 from shardwise.options.unused import note_unused
 from shardwise.planning.plan import Plan
 from shardwise.planning.workloads.generating import Generating
@@ -87,18 +88,23 @@ class LanguageModel:
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[list[Completion]]:
         """A list of completions for each prompt, best first. The options are those of `shardwise generate`."""
         prompts = _as_prompts(prompts)
-        with self._turn():
-            found = dict(self._current().complete(prompts, self._options(options)))
+        with self._turn(), self._speaking(options):
+            found = dict(self._session.complete(prompts, self._options(options)))
         return [found[index] for index in range(len(found))]
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """Pieces of text as they come. Joined, they are the text that `generate` gives."""
-        with self._turn():
-            settings = self._current().settings(self._options(options))
+        with self._turn(), self._speaking(options):
+            settings = self._session.settings(self._options(options))
             if settings.config.num_return_sequences > 1:
                 raise ShardwiseError("A stream has one completion. Use generate for num_return_sequences above 1.")
             note_unused(settings.options, ["logprobs"], "in a stream")
             return self._in_turns(self._session.request(prompt, settings), settings)
+
+    def _speaking(self, options: dict[str, Any]) -> AbstractContextManager[None]:
+        """Takes the languages out of a call's options. They replace those of `load` until the call ends."""
+        languages = parse(ModelOptions, {name: options.pop(name, None) for name in ("src_lang", "tgt_lang")})
+        return self._current().speaking(languages.src_lang, languages.tgt_lang)
 
     def _options(self, given: Mapping[str, Any]) -> GenerationOptions:
         return parse(GenerationOptions, given if given.keys() & _DRAFTING else {**self._drafting, **given})
@@ -124,11 +130,17 @@ class LanguageModel:
                 finally:
                     self._lock.release()
 
-    def score(self, pairs: Iterable[tuple[str | Sequence[int], str | Sequence[int]]]) -> list[Score]:
+    def score(
+        self,
+        pairs: Iterable[tuple[str | Sequence[int], str | Sequence[int]]],
+        *,
+        src_lang: str | None = None,
+        tgt_lang: str | None = None,
+    ) -> list[Score]:
         """The likelihood of each continuation after its context. Each is a string or token ids."""
         pairs = list(pairs)
-        with self._turn():
-            session = self._current()
+        with self._turn(), self._speaking({"src_lang": src_lang, "tgt_lang": tgt_lang}):
+            session = self._session
             found = dict(session.score([session.pair(pair) for pair in pairs]))
         return [found[index] for index in range(len(found))]
 

@@ -20,6 +20,7 @@ from shardwise.generation.settings import Settings
 from shardwise.group import Group
 from shardwise.hf_internals import Tokenizer
 from shardwise.model.identity import ModelIdentity, adapter_identity, model_identity
+from shardwise.model.languages import has_language_codes
 from shardwise.model.spec import ModelSpec
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.training import TrainOptions
@@ -138,7 +139,7 @@ class Helpers:
         if options.objective == "dpo":
             return Dpo(self._scores, options.beta or 0.1, options.loss_type, encoder_decoder, share)
         if options.objective == "grpo":
-            settings = _sampling_settings(self._tuning.generation_config, options, student)
+            settings = _sampling_settings(self._tuning.generation_config, options, student, self._tokenizer)
             sample = partial(_sample, engine, self._sampling, self._tokenizer, settings)
             return Grpo(
                 sample,
@@ -153,9 +154,11 @@ class Helpers:
         return Distill(self._runner) if self._runner else Sft(encoder_decoder)
 
 
-def _sampling_settings(own: GenerationConfig, options: TrainOptions, root: Root) -> Settings:
+def _sampling_settings(own: GenerationConfig, options: TrainOptions, root: Root, tokenizer: Tokenizer) -> Settings:
     """Only the model's special tokens carry over, so that samples come from the distribution that is trained."""
     tokens = {name: getattr(own, name) for name in ("bos_token_id", "eos_token_id", "decoder_start_token_id")}
+    if has_language_codes(tokenizer):
+        tokens["forced_bos_token_id"] = own.forced_bos_token_id
     how = GenerationOptions(
         do_sample=True,
         top_k=0,
@@ -182,4 +185,6 @@ def _sample(
     )
     with engine.sampler(limit) as runner:
         found = dict(chain.from_iterable(Generator(runner, tokenizer, settings, Tally(), None).complete(jobs)))
-    return [[Sample(each.token_ids, each.text) for each in found[at]] for at in range(len(prompts))]
+    return [
+        [Sample(each.token_ids, each.text, settings.decoder_start) for each in found[at]] for at in range(len(prompts))
+    ]

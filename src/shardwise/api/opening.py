@@ -1,9 +1,10 @@
 """From a model's name and options to everything that planning needs, without reading a weight."""
 
+import copy
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from shardwise.machine.devices import accelerators, device_name, supports_bfloat
 from shardwise.model.adapter_files import merged, read_adapter, training_quantisation
 from shardwise.model.gguf.spec import from_gguf
 from shardwise.model.gguf.tokenizer import gguf_tokenizer
+from shardwise.model.languages import has_language_codes, set_languages
 from shardwise.model.quantise import flags_for, quantised, scheme_of
 from shardwise.model.resolve import resolve
 from shardwise.model.spec import ModelSpec, from_model
@@ -79,6 +81,8 @@ def open_model(
         if not holders:
             raise ShardwiseError("This model was built in memory, so it has no tokenizer. Pass one as tokenizer=.")
         tokenizer = _tokenizer_in(holders[0], options.trust_remote_code)
+    elif has_language_codes(tokenizer):
+        tokenizer = copy.deepcopy(tokenizer)  # the caller's keeps its languages
     if quantise:
         spec = quantised(spec, options)
         _note_training(options, folders)
@@ -95,7 +99,12 @@ def open_model(
         and scheme.needs_bitsandbytes([device_name(options.device)] if options.device else accelerators())
     ):
         bitsandbytes()  # imported early, so that the plan counts its memory and a missing extra is refused at once
-    return Opened(spec, tokenizer, folders)
+    return with_languages(Opened(spec, tokenizer, folders), options)
+
+
+def with_languages(opened: Opened, options: ModelOptions) -> Opened:
+    """Sets the tokenizer's languages, and the token that generation starts from."""
+    return replace(opened, spec=set_languages(opened.spec, opened.tokenizer, options.src_lang, options.tgt_lang))
 
 
 def _check_header(gguf: GgufModel, options: ModelOptions, *, needs_tokenizer: bool, runs: bool) -> None:

@@ -6,9 +6,8 @@ import weakref
 from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from functools import cached_property, partial
-from itertools import chain
 from typing import Any
 
 from shardwise.api.generating import Generation, Results
@@ -17,6 +16,7 @@ from shardwise.data import tokens
 from shardwise.data.remarks import Remarks
 from shardwise.data.tokens import Prompt
 from shardwise.errors import ShardwiseError
+from shardwise.evaluation.framing import Framing
 from shardwise.evaluation.likelihood import Score, continuation_example, score_all
 from shardwise.evaluation.perplexity import TextPerplexity, Windows, perplexity
 from shardwise.examples import Example
@@ -27,6 +27,7 @@ from shardwise.layouts.apply import Layout
 from shardwise.machine.capabilities import suppress_out_of_memory
 from shardwise.machine.devices import current_device
 from shardwise.machine.process import hold
+from shardwise.model.languages import languages_kept, set_languages
 from shardwise.model.structure import length_limit
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
@@ -73,6 +74,7 @@ class Session:
         self.layout = Layout(self.root, spec.sources)
         self.generation = Generation(weakref.proxy(self))
         self._remarks, self._warned = Remarks(), set[str]()
+        self._framing: Framing | None = None
         self.paused = Counter[str]()
         """The caches and recordings of streams that have not ended, by device."""
 
@@ -130,6 +132,26 @@ class Session:
 
     def settings(self, options: GenerationOptions) -> Settings:
         return self.generation.settings(options)
+
+    @contextmanager
+    def speaking(self, source: str | None, target: str | None) -> Iterator[None]:
+        """Gives a translation model other languages for one call."""
+        if not (source or target):
+            yield
+            return
+        spec, framing = self.spec, self._framing
+        with languages_kept(self.tokenizer):
+            self.spec, self._framing = set_languages(spec, self.tokenizer, source, target), None
+            try:
+                yield
+            finally:
+                self.spec, self._framing = spec, framing
+
+    @property
+    def framing(self) -> Framing:
+        """It is made late, because generation needs no language for its targets."""
+        self._framing = self._framing or Framing(self.tokenizer, self.spec)
+        return self._framing
 
     def checked(self, ids: Sequence[int]) -> Sequence[int]:
         rows = self.root.structure.vocabulary
@@ -190,10 +212,15 @@ class Session:
         encoder_decoder, limit = self.root.structure.is_encoder_decoder, self.root.structure.context
         if isinstance(context, str) and isinstance(continuation, str) and not encoder_decoder:
             before, target = tokens.encode_pair(self.tokenizer, context, continuation, limit)
+        elif isinstance(continuation, str):
+            before = self.encode(context)
+            target = tokens.encode_text(self.tokenizer, continuation, limit, target=encoder_decoder)
         else:
-            before, is_text = self.encode(context), isinstance(continuation, str)
-            target = tokens.encode_text(self.tokenizer, continuation, limit) if is_text else self.encode(continuation)
-        example = continuation_example(self._or_start(before), self.checked(target), encoder_decoder)
+            before, target = self.encode(context), self.encode(continuation)
+        if encoder_decoder and isinstance(continuation, str):
+            example = self.framing.answer(self._or_start(before), self.checked(target))
+        else:
+            example = continuation_example(self._or_start(before), self.checked(target), encoder_decoder)
         if limit is not None and max(len(example.input_ids), len(example.labels)) > limit:
             raise ShardwiseError(
                 f"A context of {len(before)} tokens and a continuation of {len(target)} do not fit in the "
@@ -215,19 +242,17 @@ class Session:
         structure = self.root.structure
         usual = _ENCODER_DECODER_WINDOW if structure.is_encoder_decoder else _DEFAULT_WINDOW
         length = length_limit(structure, options.max_length, usual)
-        before, after = tokens.added_around(self.tokenizer)
-        sizes = []
+        framing, sizes = Framing(self.tokenizer, self.spec), []
 
         def measured(chunk: str) -> str:
             sizes.append(len(chunk.encode(errors="replace")))
             return chunk
 
-        pieces = tokens.encode_long(self.tokenizer, map(measured, chunks))
-        ids = array("i", chain(before, chain.from_iterable(pieces), after))
-        windows = Windows(len(self.checked(ids)), length, options.stride or length)
+        ids = array("i", framing.text_ids(map(measured, chunks)))
+        windows = Windows(len(self.checked(ids)), length, options.stride or length, framing.added, framing.scores_first)
         runner = self.runner(
             Scoring(
-                min(length, len(ids)),
+                min(length, len(ids) + framing.added),
                 windows.passed,
                 options.batch_size,
                 processes=self.group.size,
@@ -237,6 +262,6 @@ class Session:
             24 * min(len(ids), 1 << 19) + 8 * len(ids),
         )
         started = time.perf_counter()
-        found = perplexity(runner, ids, windows, self.group)
+        found = perplexity(runner, ids, windows, framing, self.group)
         logger.info("Scored %s tokens in %.2f s.", f"{windows.passed:,}", time.perf_counter() - started)
         return TextPerplexity.over(found, sum(sizes))

@@ -144,6 +144,8 @@ def evaluate(
     text: Path | None = None,
     stride: int | None = None,
     data: Annotated[tuple[str, ...], Parameter(consume_multiple=True, metavar="FILE")] = (),
+    split: str | None = None,
+    validation_split_percentage: Annotated[float, Parameter(validator=validators.Number(gte=0, lt=100))] = 0,
     output: Path | None = None,
     processes: Processes = 1,
     harness: Annotated[TaskOptions, _under("Harness", 1)] = TaskOptions(),
@@ -159,6 +161,8 @@ def evaluate(
         text: A plain text file, scored in windows of --max-length tokens (default: the context, up to 2048).
         stride: Tokens from one window's start to the next. Default: the window's length.
         data: Files that training could read. Each gets its own loss.
+        split: The split to score, of a folder whose files are named for splits. Default: validation, or else test.
+        validation_split_percentage: Score only the part of --data that train holds out with this option.
         output: With --data, write each example's logprob and tokens to this file, as JSON Lines.
     """
     if not harness.tasks and (idle := [name for name in harness.given() if name != "batch_size"]):
@@ -168,15 +172,17 @@ def evaluate(
         raise ShardwiseError("Give exactly one of --text, --data and --tasks.")
     if stride is not None and not text:
         raise ShardwiseError("--stride applies only to --text. Leave it out.")
-    if output and not data:
-        raise ShardwiseError("--output applies only to --data. Leave it out.")
+    of_data = {"output": output, "split": split, "validation_split_percentage": validation_split_percentage}
+    if not data and (idle := [name for name, value in of_data.items() if value]):
+        raise ShardwiseError(f"{flag(idle[0])} applies only to --data. Leave it out.")
     batch_size = harness.most_in_a_pass()
     if text:
         windows = checked(WindowOptions(max_length=reading.max_length, stride=stride, batch_size=batch_size))
         refuse_unused(reading, all_but(reading, "encoding", "max_length"), "on --text, which is read as it is")
         start("evaluate:on_text", (model, text, reading.encoding, windows, loading), processes, reporting)
     elif data:
-        start("evaluate:on_data", (model, data, output, reading, batch_size, loading), processes, reporting)
+        chosen = data, split, validation_split_percentage
+        start("evaluate:on_data", (model, *chosen, output, reading, batch_size, loading), processes, reporting)
     else:
         of_template = (
             *names_of(TemplateOptions),
@@ -229,6 +235,7 @@ def data(
     model: Model,
     limit: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
     objective: ObjectiveName | None = None,
+    split: str | None = None,
     reading: Reading = ReadingOptions(),
     loading: Loading = _LOADING,
     reporting: Output = _OUTPUT,
@@ -241,16 +248,18 @@ def data(
         file: A file, folder or glob.
         limit: Examples to show from each. Default: 3, or all with --json.
         objective: Read the data as this objective does. Default: sft, or dpo for a file of pairs.
+        split: The split to show, of a folder whose files are named for splits. Default: train.
     """
     if not file:
         raise ShardwiseError("There is no file to read. Give one before the options.")
     reason = "on data, which runs no model and writes nothing"
-    note_unused(loading, all_but(loading, "tokenizer", "revision", "gguf_file", "trust_remote_code"), reason)
+    used = ("tokenizer", "src_lang", "tgt_lang", "revision", "gguf_file", "trust_remote_code")
+    note_unused(loading, all_but(loading, *used), reason)
     note_unused(reporting, ["dry_run"], reason)
     with importing():
         from shardwise.cli.data import run
 
-    run(file, model, checked(reading), objective, checked(loading), limit, reporting.json)
+    run(file, model, checked(reading), objective, checked(loading), limit, reporting.json, split)
 
 
 @app.command

@@ -35,7 +35,7 @@ def run(
     loading: ModelOptions,
     limit: int | None,
     as_json: bool,
-    split: str | None = None,
+    split: str | None,
 ) -> None:
     chosen = [split_of(each, split or TRAIN) for each in files]
     opened = open_model(model, loading, weights=False)
@@ -72,7 +72,7 @@ def run(
 def _sides(example: Example) -> list[tuple[str, Example]]:
     if isinstance(example, Preference):
         return list(zip(("chosen", "rejected"), example.sequences, strict=True))
-    return [("", example.answered([], encoder_decoder=False) if isinstance(example, Question) else example)]
+    return [("", example.answered([]) if isinstance(example, Question) else example)]
 
 
 def _as_json(example: Example) -> dict[str, object]:

@@ -48,6 +48,8 @@ def on_data(
     group: Group,
     model: str,
     files: Sequence[str],
+    split: str | None,
+    percentage: float,
     output: Path | None,
     reading: ReadingOptions,
     batch_size: int | None,
@@ -58,7 +60,7 @@ def on_data(
         check_writable(output, [*chain.from_iterable(map(files_of, files)), *files_named(model, reading, loading)])
     opened = open_model(model, loading, dry_run=reporting.dry_run)
     builder = example_builder_for(opened, reading)
-    sources = evaluation_data(builder, files, reading, None, 0)
+    sources = evaluation_data(builder, files, reading, split, percentage)
     opened = with_new_tokens(opened, builder.vocabulary)
     longest = max(max(each.examples.longest_input, each.examples.longest_target) for each in sources)
     work = Scoring(longest, sum(each.examples.tokens for each in sources), batch_size)

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 
 from shardwise.data.tokenizing import added_around, as_source, encode_long
-from shardwise.data.tokens import encode_text
 from shardwise.evaluation.likelihood import continuation_example
 from shardwise.examples import IGNORED, Continuation, Example
 from shardwise.hf_internals import Tokenizer
@@ -43,13 +42,12 @@ class Framing:
     def window(self, context: Sequence[int], target: Sequence[int]) -> Example:
         if self._encoder_decoder:
             return self._continuing(self.frame.around(as_source(self._tokenizer, context)), target)
-        if self.frame.before and not (context := list(self.frame.inner(context))):
+        if not (context := list(self.frame.inner(context))):  # the window may begin at a start token of the text's own
             target = list(self.frame.inner(target))
         return continuation_example([*self.frame.before, *context], target, encoder_decoder=False)
 
-    def answer(self, source: Sequence[int], text: str, limit: int | None) -> Example:
+    def answer(self, source: Sequence[int], ids: Sequence[int]) -> Example:
         """For an encoder-decoder model. A translation is scored whole, and any other text as a target's beginning."""
-        ids = encode_text(self._tokenizer, text, limit, target=True)
         if translates(self._tokenizer):
             return Example(source, self._target_frame.around(ids))
         return self._continuing(source, list(self._target_frame.inner(ids)))

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from shardwise.errors import ShardwiseError
-from shardwise.evaluation.likelihood import continuation_example, score_all
+from shardwise.evaluation.framing import Framing
+from shardwise.evaluation.likelihood import score_all
 from shardwise.group import Group
 from shardwise.progress import progress
 from shardwise.runtime.runner import Runner
@@ -40,15 +41,23 @@ class TextPerplexity(Perplexity):
 
 @dataclass(frozen=True)
 class Windows:
-    """Sliding windows, `stride` tokens apart. Each scores the tokens after its first that no earlier window scored."""
+    """Sliding windows over a text's tokens, `stride` apart. Each scores the tokens that no earlier window scored."""
 
     total: int
     length: int
     stride: int
+    added: int = 0
+    """How much of a window's length goes to tokens that are not the text's, such as a start token."""
+    scores_first: bool = False
+    """Whether a start token lets a window's first token be scored. Without one, that token is only context."""
 
     def __post_init__(self) -> None:
-        if self.total < 2:
+        if self.total < (1 if self.scores_first else 2):
             raise ShardwiseError(f"The text has {self.total} tokens, and perplexity needs two. Give more text.")
+        if self.length - self.added < (1 if self.scores_first else 2):
+            raise ShardwiseError(
+                f"A window of {self.length} has no room beside its special tokens. Raise --max-length."
+            )
         if self.stride > self.length:
             raise ShardwiseError(
                 f"--stride {self.stride} is longer than the window of {self.length}, so text would be skipped.\n"
@@ -57,28 +66,26 @@ class Windows:
 
     def __iter__(self) -> Iterator[tuple[int, int, int]]:
         """Where each starts, where its scored tokens start, and where it ends."""
-        done = 0
-        for start in range(0, self.total, self.stride):
-            first, end = max(start + 1, done), min(start + self.length, self.total)
+        done, room = 0, self.length - self.added
+        for start in range(0, self.total, min(self.stride, room)):
+            first, end = max(start if self.scores_first else start + 1, done), min(start + room, self.total)
             if first < end:
                 yield start, first, end
             done = end
 
     @property
     def passed(self) -> int:
-        return sum(end - start for start, _, end in self)
+        return sum(self.added + end - start for start, _, end in self)
 
 
-def perplexity(runner: Runner, ids: Sequence[int], windows: Windows, group: Group) -> Perplexity:
+def perplexity(runner: Runner, ids: Sequence[int], windows: Windows, framing: Framing, group: Group) -> Perplexity:
     """The processes share out the windows."""
     encoder_decoder = runner.structure.is_encoder_decoder
     logprob, tokens, remaining = 0.0, 0, group.share(windows)
     with progress("Windows", sum(1 for _ in windows)) as advance:
         while some := list(islice(remaining, max(_TOKENS_AT_HAND // windows.length, 1))):
-            examples = [
-                continuation_example(ids[start:first], ids[first:end], encoder_decoder) for start, first, end in some
-            ]
+            examples = [framing.window(ids[start:first], ids[first:end]) for start, first, end in some]
             for index, score in score_all(runner, examples):
                 logprob, tokens = logprob + score.logprob, tokens + examples[index].targets(encoder_decoder)
-                advance(group.size, f"perplexity {Perplexity.of(logprob, tokens).perplexity:.2f}")
+                advance(group.size, f"perplexity {Perplexity.of(logprob, max(tokens, 1)).perplexity:.2f}")
     return Perplexity.of(sum(group.gather(logprob)), sum(group.gather(tokens)))

@@ -2,6 +2,8 @@
 
 import copy
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -71,6 +73,16 @@ def set_languages(spec: "ModelSpec", tokenizer: Tokenizer, source: str | None, t
         tokenizer.tgt_lang = tokenizer.tgt_lang or own
         return spec
     return starting_from_target(spec, tokenizer)
+
+
+@contextmanager
+def languages_kept(tokenizer: Tokenizer) -> Iterator[None]:
+    earlier = (tokenizer.src_lang, tokenizer.tgt_lang) if has_language_codes(tokenizer) else None
+    try:
+        yield
+    finally:
+        if earlier:
+            tokenizer.tgt_lang, tokenizer.src_lang = earlier[1], earlier[0]
 
 
 def starting_from_target(spec: "ModelSpec", tokenizer: Tokenizer) -> "ModelSpec":

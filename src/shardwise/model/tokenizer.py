@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.files.folder import ModelFolder
 from shardwise.hf_internals import Tokenizer
+from shardwise.model.languages import has_language_codes
 
 logger = logging.getLogger(__name__)
 
@@ -53,12 +54,13 @@ class Loaded:
 
 
 def state_of(tokenizer: Tokenizer) -> TokenizerState:
+    languages = ("src_lang", "tgt_lang") if has_language_codes(tokenizer) else ()
     return TokenizerState(
         {index: token.__getstate__() for index, token in sorted(tokenizer.added_tokens_decoder.items())},
         dict(tokenizer.special_tokens_map),
         list(map(str, tokenizer.extra_special_tokens)),
         copy.copy(tokenizer.chat_template),
-        {name: getattr(tokenizer, name) for name in _SETTINGS},
+        {name: getattr(tokenizer, name) for name in (*_SETTINGS, *languages)},
         _probe(tokenizer),
     )
 

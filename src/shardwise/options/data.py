@@ -89,7 +89,7 @@ class ReadingOptions(TemplateOptions, Given):
     pad_token: str | None = None
     """The padding token to save with the model. Default: the tokenizer's."""
     max_length: Annotated[int, Ge(2)] | None = None
-    """The most tokens in an example. Default: the model's context, up to 1024."""
+    """The most tokens in an example. Default: the model's context, and 1024 for a block of plain text."""
     oasst_top_k: Count = 1
     """How many of the best-ranked replies to follow in an Open-Assistant tree."""
     oasst_lang: Words = ()
@@ -124,6 +124,6 @@ class SourceOptions(Given):
     ] = ()
     """Each source's share of the examples. Default: each example once in an epoch."""
     eval_data: Sources = ()
-    """A file, folder or glob to evaluate on. Repeatable."""
+    """A file, folder or glob to evaluate on, which is never trained on. Repeatable."""
     validation_split_percentage: Annotated[float, Ge(0), Lt(100)] = 0
-    """Hold out this much of each source for evaluation."""
+    """Hold out this much of each source for evaluation. The data alone decides which part."""

@@ -34,6 +34,10 @@ def _check_pair(pair: object) -> object:
 class ModelOptions(QuantisationOptions):
     tokenizer: Location | None = None
     """A folder or hub name to take the tokenizer from. Default: the model's."""
+    src_lang: str | None = None
+    """The sources' language for a multilingual translation model, such as eng_Latn. Default: the tokenizer's."""
+    tgt_lang: str | None = None
+    """The targets' language, from whose code generation starts. Default: the model's."""
     revision: str | None = None
     """A branch, tag or commit on the hub. Default: main."""
     gguf_file: Annotated[Location | None, Parameter(metavar="NAME")] = None

@@ -26,6 +26,8 @@ _LEAST_SPREAD = 1e-4
 class Sample(NamedTuple):
     tokens: Sequence[int]
     text: str
+    decoder_start: int | None = None
+    """The token from which an encoder-decoder model wrote it."""
 
 
 Sampler = Callable[[Sequence[Sequence[int]], Sequence[int]], list[list[Sample]]]
@@ -85,7 +87,7 @@ class Grpo(Objective):
     def lesson(self, examples: Sequence[Example], seeds: Sequence[int]) -> Lesson:
         rollouts = self._rollouts(examples, seeds)
         every = [
-            (number, rollout.question.answered(sample.tokens, self.encoder_decoder), advantage)
+            (number, rollout.question.answered(sample.tokens, sample.decoder_start), advantage)
             for number, rollout in enumerate(rollouts)
             for sample, advantage in zip(rollout.samples, rollout.advantages, strict=True)
         ]
