@@ -45,9 +45,14 @@ def recipe(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_stored_split(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A run of release 0.1 held out examples by its seed, and keeps that split for as long as it is resumed."""
-    split = {"held_out_seed": settings.get("seed", 42)} if settings.get("validation_split_percentage") else {}
-    return {**settings, **split}
+    """A run of release 0.1 keeps its split for as long as it is resumed.
+
+    It held out examples by its seed, and could both train and evaluate on the whole of one file.
+    """
+    trained, evaluated = ({Path(each).resolve() for each in settings.get(name, ())} for name in ("data", "eval_data"))
+    if settings.get("validation_split_percentage") or any(path.exists() for path in trained & evaluated):
+        return {**settings, "held_out_seed": settings.get("seed", 42)}
+    return dict(settings)
 
 
 def run_settings(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -90,14 +90,13 @@ def training_data(
             f"--data-weights has {len(options.data_weights)} weights for {len(given)} sources. Give one for each."
         )
     evaluated, weights = [split_of(each, None) for each in options.eval_data], options.data_weights
-    if percentage and split_seed is not None:
+    if split_seed is not None:
         sides = _sides_as_stored(given, options, builder, scratch, split_seed)
     else:
-        given = [split_of(each, TRAIN) for each in given]
-        rest = without(given, evaluated)
-        if kept := [at for at, each in enumerate(rest) if each is not None]:
-            given, weights = [rest[at] for at in kept], tuple(weights[at] for at in kept if weights)
-        elif split_seed is None:
+        rest = without([split_of(each, TRAIN) for each in given], evaluated)
+        given = [each for each in rest if each is not None]
+        weights = tuple(weight for weight, each in zip(weights, rest, strict=False) if each is not None)
+        if not given:
             raise ShardwiseError(
                 "--eval-data holds out every file of --data, which leaves nothing to train on.\n"
                 "Evaluate on other files, or use --validation-split-percentage instead."
@@ -130,6 +129,8 @@ def _sides_as_stored(
 ) -> tuple[list[Dataset], list[Dataset]]:
     whole = [split_of(each, TRAIN) if isinstance(each, Mapping) else each for each in given]
     sources = read_datasets(whole, options, builder.dividing_files_by(migrations.text_blocks), scratch)
+    if not options.validation_split_percentage:
+        return sources, []
     rule = partial(migrations.seeded_split, options.validation_split_percentage, seed, shuffled)
     sides = [source.sides(rule(source.examples.groups)) for source in sources]
     return [each[0] for each in sides], [each[1] for each in sides]

@@ -17,7 +17,7 @@ from shardwise import __version__, migrations
 from shardwise.api.data import TrainingData, example_builder_for, training_data
 from shardwise.api.merging import report_merge
 from shardwise.api.objectives import Helpers, Steps
-from shardwise.api.opening import Opened, open_model
+from shardwise.api.opening import Opened, open_model, with_languages
 from shardwise.api.read_back import saved_check
 from shardwise.api.train_plan import plan_training
 from shardwise.data.example_builder import ExampleBuilder
@@ -33,6 +33,7 @@ from shardwise.machine.allocator import release_memory
 from shardwise.machine.devices import HOST
 from shardwise.machine.random_state import random_state_kept
 from shardwise.model.identity import ModelIdentity, model_identity
+from shardwise.model.languages import starting_from_target
 from shardwise.model.lora_init import adapter_folder, adapter_in, check_base, with_settings_of
 from shardwise.model.lora_targets import what_lora_trains
 from shardwise.model.quantise import format_in
@@ -174,14 +175,14 @@ def _set_up(options: TrainOptions, tokenizer: Tokenizer | None, dry_run: bool) -
         check_base(first, opened.spec, opened.folders)
         options = with_settings_of(first, options)
         if initial.find("tokenizer_config.json") and tokenizer is None and not options.tokenizer:
-            opened = replace(opened, tokenizer=load_tokenizer(initial))  # it may have tokens of its own
+            # It may have tokens and languages of its own.
+            opened = with_languages(replace(opened, tokenizer=load_tokenizer(initial)), options)
     model = model_identity(opened.spec, opened.tokenizer)  # before a template adds tokens
     builder = example_builder_for(
         opened, options, options, folder.rendering(), borrowed=tokenizer is not None, known=known
     )
-    if options.objective != "grpo":  # whose limit follows from --max-completion-length
-        options = replace(options, max_length=builder.limits.max_length)
-    data = training_data(builder, options, folder.scratch)
+    data = training_data(builder, options, folder.scratch, options.held_out_seed)
+    opened = replace(opened, spec=starting_from_target(opened.spec, builder.vocabulary.tokenizer))
     tuning = Tuning(opened.spec, opened.folders, builder.vocabulary, options, first)
     helpers = Helpers(options, tuning, builder.vocabulary, data, dry_run)
     candidate = _candidate(options, opened, model, builder, data, helpers)

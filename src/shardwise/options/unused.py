@@ -117,7 +117,7 @@ def note_unused_in_training(options: TrainOptions, processes: int) -> None:
 
 
 def check_plan(options: PlanOptions) -> None:
-    note_unused(options, ["tokenizer"], "on a plan, which reads only the model's config")
+    note_unused(options, ["tokenizer", "src_lang", "tgt_lang"], "on a plan, which reads only the model's config")
     if options.task != "generate":
         refuse_unused(options, ["max_new_tokens", "num_beams", "num_return_sequences"], "without --task generate")
     elif options.num_beams >= options.num_return_sequences:

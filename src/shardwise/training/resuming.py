@@ -17,6 +17,7 @@ from shardwise.weights.sources import TensorSource
 # These decide what the saved weights, optimizer state and position in the data mean.
 _FIXED = (
     *("optimizer", "batch_size", "seed", "max_length", "data_weights", "validation_split_percentage"),
+    *("src_lang", "tgt_lang"),
     *names_of(LoraOptions),
     *("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "llm_int8_skip_modules"),
     "quantize_experts",
