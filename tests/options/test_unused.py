@@ -32,7 +32,7 @@ COPYING = {"parse", "checked", "as_recipe", "changed", "record_quantisation"}
 # Another value than the default, for each option that some job does not read.
 OTHER_VALUES = {
     **dict.fromkeys(("revision", "dataset_config", "dataset_text_field", "eos_token", "pad_token", "tokenizer"), "a"),
-    **dict.fromkeys(("additional_special_tokens", "llm_int8_skip_modules", "oasst_lang"), "a"),
+    **dict.fromkeys(("additional_special_tokens", "llm_int8_skip_modules", "oasst_lang", "src_lang", "tgt_lang"), "a"),
     **dict.fromkeys(("lora_target_modules", "lora_target_parameters", "lora_modules_to_save"), "a"),
     **dict.fromkeys(("lora_dropout", "adam_beta1", "adam_beta2"), 0.5),
     **dict.fromkeys(
