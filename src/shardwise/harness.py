@@ -1,13 +1,17 @@
 """A back end for lm-evaluation-harness. Importing this module registers it under the name `shardwise`."""
 
+import glob
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import jinja2
 
+from shardwise.api.built_model import CurrentSession
 from shardwise.api.opening import model_options, open_model, with_adapter, with_languages
 from shardwise.api.session import Session
 from shardwise.data.tokenizing import encode
@@ -16,6 +20,7 @@ from shardwise.errors import ShardwiseError, import_extra
 from shardwise.evaluation.answer_cache import use_own_table
 from shardwise.evaluation.likelihood import Score, continuation_example
 from shardwise.examples import Example
+from shardwise.files.folder import ModelFolder
 from shardwise.generation.settings import Request
 from shardwise.machine.devices import accelerators
 from shardwise.machine.process import process_settings
@@ -39,7 +44,6 @@ logger = logging.getLogger(__name__)
 _NEW_TOKENS = 256
 # The `hf` back end's arguments that only tune what the plan decides here.
 _WITHOUT_EFFECT = (
-    "backend",
     "logits_cache",
     "max_batch_size",
     "offload_folder",
@@ -48,6 +52,7 @@ _WITHOUT_EFFECT = (
     "use_fast_tokenizer",
     "attn_implementation",
 )
+_OTHER_FORMATS = {".pt", ".pth", ".h5", ".msgpack", ".onnx", ".ot", ".gguf"}
 
 
 @register_model("shardwise")
@@ -59,7 +64,9 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
         self,
         pretrained: Any,
         *,
+        subfolder: str | None = None,
         peft: str | None = None,
+        backend: str | None = None,
         batch_size: int | str | None = None,
         max_length: int | None = None,
         add_bos_token: bool | None = None,
@@ -70,13 +77,23 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
         **options: Any,
     ) -> None:
         super().__init__()
-        if not isinstance(pretrained, Session):
+        self._peft, self._parent = peft, None
+        if subfolder:
+            self._parent, pretrained = _in_subfolder(pretrained, options.pop("revision", None), str(subfolder))
+
+        def open_session() -> Session:
+            if isinstance(pretrained, Session):
+                return pretrained
             settings, tokenizer = model_options(_loading_options(options))
             opened = open_model(pretrained, settings, tokenizer)
-            pretrained = Session(with_languages(with_adapter(opened, peft), settings) if peft else opened, settings)
-        self._session: Session = pretrained  # its weights are read at the first request, once the tasks are in memory
+            return Session(with_languages(with_adapter(opened, peft), settings) if peft else opened, settings)
+
+        # The weights are read at the first request, once the tasks are in memory.
+        self._current = CurrentSession(pretrained, open_session)
         self.tokenizer, self.config = self._session.tokenizer, self._session.spec.config
         self.backend = "seq2seq" if self.config.is_encoder_decoder else "causal"
+        if backend not in (None, "default", self.backend):
+            raise ShardwiseError(f"This is a {self.backend} model, and backend is {backend}. Leave that out.")
         self._translates = self.backend == "seq2seq" and translates(self.tokenizer)
         self.max_length = int(max_length or model_utils.resolve_max_length(self.config, self.tokenizer))
         if max_length:
@@ -90,6 +107,22 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
         if add_bos_token:
             self.tokenizer.add_bos_token = True
         self._encode = lru_cache(4)(partial(encode, self.tokenizer))  # each choice asks for its question again
+
+    @property
+    def _session(self) -> Session:
+        return self._current.latest
+
+    def get_model_info(self) -> dict[str, Any]:
+        """The harness records this with its results. A model that is not from the hub has an empty commit."""
+        folders = list(self._session.opened.folders)
+        adapter = {"peft_sha": folders.pop(0).commit or ""} if self._peft else {}
+        named = self._parent or next(iter(folders), None)
+        return {
+            "model_num_parameters": self._session.root.structure.parameters,
+            "model_dtype": str(self._session.dtype),
+            "model_revision": (named and named.revision) or "main",
+            "model_sha": (named and named.commit) or "",
+        } | adapter
 
     @property
     def eot_token_id(self) -> int:
@@ -126,7 +159,7 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
             settings = self._session.dtype, self.max_length, self._add_special, self._prefix, self._think_end_token
             has_codes = has_language_codes(self.tokenizer)
             languages = (self.tokenizer.src_lang, self.tokenizer.tgt_lang) if has_codes else ()
-            use_own_table(cache_hook.dbdict, self._session.spec, self.tokenizer, (*settings, *languages))
+            use_own_table(cache_hook.dbdict, self._current().spec, self.tokenizer, (*settings, *languages))
 
     def _with_target(
         self, texts: tuple[str, str], context: list[int], target: list[int]
@@ -174,7 +207,7 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
 
     def _scores(self, examples: Sequence[Example]) -> Iterator[tuple[int, Score]]:
         with progress("Requests", len(examples)) as advance:
-            for result in self._session.run_on_all_ranks("score", examples, self._batch_size):
+            for result in self._current().run_on_all_ranks("score", examples, self._batch_size):
                 advance(1, "")
                 yield result
 
@@ -206,14 +239,14 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
 
     @process_settings()
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
-        alike: dict[str, list[int]] = {}
+        session, alike = self._current(), dict[str, list[int]]()
         for index, request in enumerate(requests):
             alike.setdefault(repr(sorted(request.args[1].items())), []).append(index)
         answers = {}
         for indices in alike.values():
             options = self._generation_options(requests[indices[0]].args[1])
             prompts = [self._request(requests[index].args[0], options) for index in indices]
-            for at, completions in self._session.run_on_all_ranks("answer", prompts, options):
+            for at, completions in session.run_on_all_ranks("answer", prompts, options):
                 text = self.tokenizer.decode(completions[0].token_ids, skip_special_tokens=True)
                 answers[indices[at]] = model_utils.postprocess_generated_text(
                     text, list(options.stop), self._think_end_token
@@ -241,7 +274,24 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
         return self._session.request(ids, self._session.settings(replace(options, max_new_tokens=new_tokens)))
 
 
+def _in_subfolder(name: Any, revision: str | None, subfolder: str) -> tuple[ModelFolder, str]:
+    """The folder or repository, and the path of its subfolder, whose files are downloaded if need be."""
+    if not isinstance(name, str | os.PathLike):
+        raise ShardwiseError("A built model has no subfolder. Leave that out, or give the model's name.")
+    parent, inside = ModelFolder(os.fspath(name), revision), PurePosixPath(subfolder)
+    files = [path for path in map(PurePosixPath, parent.files()) if path.parent == inside]
+    skipped = _OTHER_FORMATS | {".bin"} if any(path.suffix == ".safetensors" for path in files) else _OTHER_FORMATS
+    parent.download([glob.escape(str(path)) for path in files if path.suffix not in skipped])
+    if not (path := (Path(parent.name) if parent.is_local else parent.hub.snapshot) / inside).is_dir():
+        parent.refuse_if_offline(f"{inside}/config.json")
+        raise ShardwiseError(f"{name} has no subfolder {subfolder} with a model. Correct it, or leave it out.")
+    return parent, str(path)
+
+
 def _loading_options(given: dict[str, Any]) -> dict[str, Any]:
+    given = dict(given)
+    if str(given.pop("softmax_dtype", None)).removeprefix("torch.") not in ("None", "auto", "float", "float32"):
+        logger.warning("softmax_dtype has no effect here, where the softmax is always in float32.")
     if unused := [name for name in _WITHOUT_EFFECT if given.get(name) is not None and name != "parallelize"]:
         logger.warning("These arguments of the hf back end have no effect here: %s.", ", ".join(unused))
     options = {name: value for name, value in given.items() if name not in _WITHOUT_EFFECT and value is not None}

@@ -18,11 +18,6 @@ class ReaderLeft(Exception):
     """The program that reads standard output, such as `head`, has all that it wants."""
 
 
-def inert(text: str) -> str:
-    """With control characters spelt out, if standard output is a terminal."""
-    return printable(text) if sys.stdout.isatty() else text
-
-
 class _GuardedStream:
     """After an error, the stream writes to the null device, and `on_error` decides what that means."""
 

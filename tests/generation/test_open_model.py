@@ -84,8 +84,17 @@ def test_a_stream_that_is_left_during_another_call_ends_after_that_call(checkpoi
     next(left := lm.stream("The sky", **options))
     with lm._session.root.model.register_forward_hook(lambda *_: left.close()):
         assert lm.generate("The sea", **options)[0][0].token_ids == expected
-    lm.score([("a", "b")])
     assert not lm._session.paused
+
+
+def test_a_paused_stream_may_be_collected_with_its_model(checkpoint, monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", (errors := []).append)
+    cycle = [shardwise.load(checkpoint("gpt2"), device="cpu").stream("The sky")]
+    next(cycle[0])
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert not errors
 
 
 class Stop(KeyboardInterrupt):

@@ -260,10 +260,11 @@ class Generation:
     def _paused(self) -> Iterator[None]:
         """While a stream is paused, other calls plan around its cache, its recordings and its assistant."""
         held, assistant, self._assistant = self._in_use, self._assistant, None
-        self._session.paused += held
+        paused = self._session.paused  # the session may be gone by the time that a forgotten stream is closed
+        paused += held
         try:
             yield
         finally:
-            self._session.paused -= held
+            paused -= held
             self.release_assistant()
             self._in_use, self._assistant = held, assistant

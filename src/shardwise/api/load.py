@@ -70,6 +70,7 @@ class LanguageModel:
         with self._lock, process_settings(frugal=self.plan.frugal):
             self._close_left_streams()
             yield
+            self._close_left_streams()
 
     def _close_left_streams(self) -> None:
         while self._left:
@@ -110,10 +111,8 @@ class LanguageModel:
         return parse(GenerationOptions, given if given.keys() & _DRAFTING else {**self._drafting, **given})
 
     def _in_turns(self, request: Request, settings: Settings) -> Iterator[str]:
-        def read() -> Generator[str, None, None]:
-            yield from self._current().stream(request, settings)
-
-        self._streams.add(pieces := read())
+        with self._turn():
+            self._streams.add(pieces := self._current().stream(request, settings))
         try:
             while True:
                 with self._turn():

@@ -5,7 +5,7 @@ import time
 import weakref
 from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
@@ -202,7 +202,7 @@ class Session:
         with closing(Requests(given, settings)) as requests:
             yield from self.generation.answer(requests, settings)
 
-    def stream(self, request: Request, settings: Settings, place: int = 0) -> Iterator[str]:
+    def stream(self, request: Request, settings: Settings, place: int = 0) -> Generator[str, None, None]:
         yield from self.generation.stream(request, settings, place)
 
     def pair(self, pair: Any) -> Example:

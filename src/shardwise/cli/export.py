@@ -11,7 +11,6 @@ from shardwise.group import Group
 from shardwise.machine.process import process_settings
 from shardwise.options.model import ModelOptions
 from shardwise.reporting.plan_view import show_plan
-from shardwise.terminal import inert
 
 
 @process_settings()
@@ -27,4 +26,4 @@ def run(model: str, output: Path, save_dtype: str, loading: ModelOptions, report
         else:
             show_plan(export.plan, sys.stdout)
         line = f"{'Would write' if reporting.dry_run else 'Wrote'} {output} in {export.precision}."
-        print(json.dumps(result) if reporting.json else inert(line))
+        print(json.dumps(result) if reporting.json else line)
