@@ -19,7 +19,7 @@ from shardwise.data.vocabulary import Rendering, Vocabulary
 from shardwise.errors import ShardwiseError
 from shardwise.hf_internals import Config
 from shardwise.model.edits import with_tokens
-from shardwise.model.structure import find_structure, length_limit
+from shardwise.model.structure import find_structure, length_limit, prompt_limit
 from shardwise.options.data import ReadingOptions
 from shardwise.options.objective import ObjectiveOptions
 from shardwise.options.training import TrainOptions
@@ -43,14 +43,8 @@ def example_builder_for(
     objective = objective or ObjectiveOptions()
     length = length_limit(structure, options.max_length, structure.context or MOST_TOKENS)
     wanted = WANTED[objective.objective]
-    if wanted == "prompts" and structure.context is not None:
-        room = structure.context - objective.max_completion_length
-        if room < 1:
-            raise ShardwiseError(
-                f"--max-completion-length {objective.max_completion_length} leaves no room for a prompt in the "
-                f"model's context of {structure.context}. Lower it."
-            )
-        length = length if structure.is_encoder_decoder else min(length, room)
+    if wanted == "prompts":
+        length = prompt_limit(structure, length, objective.max_completion_length)
     ends = opened.spec.generation_config.eos_token_id
     stops = [ends] if isinstance(ends, int) else ends or []
     vocabulary = Vocabulary(opened.tokenizer, options, stops, rendering or Rendering(), borrowed=borrowed, known=known)

@@ -25,10 +25,7 @@ from shardwise.model.spec import ModelSpec
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.training import TrainOptions
 from shardwise.planning.beside import JointPlan
-from shardwise.planning.costs import FLOAT
 from shardwise.planning.planner import Planner
-from shardwise.planning.workloads.generating import Generating
-from shardwise.planning.workloads.scoring import Scoring
 from shardwise.planning.workloads.training import Training
 from shardwise.runtime.limits import BatchLimit
 from shardwise.runtime.root import Root
@@ -84,34 +81,16 @@ class Helpers:
 
     def plan(self, joint: JointPlan, planner: Planner | None, longest_input: int) -> None:
         """`planner` is the frozen model's."""
-        options, work = self._options, self._work
-        scoring = Scoring(
-            work.length,
-            work.tokens,
-            together=work.together,
-            length_shares=work.length_shares,
-            fill=work.fill,
-            supervised=work.supervised,
-        )
-        if planner and options.objective == "dpo":
-            self._frozen_plan = planner.plan(scoring)
-            joint.add_earlier("reference", self._frozen_plan, min(work.steps, self._data.mixture.steps_in_epoch))
-        elif planner and self.frozen and options.objective == "distill":
-            states = 2 * work.tokens * self.frozen.root.structure.width * FLOAT
-            self._frozen_plan = joint.add_model("teacher", planner, scoring, states)
-        elif planner:
-            self._frozen_plan = joint.add_model("reference", planner, scoring, 0)
-        if options.objective == "grpo":
-            prompts = work.tokens // (work.length * options.num_generations)
-            sampling = Generating(longest_input, options.max_completion_length, prompts, options.num_generations)
-            self._sampling = joint.add_sampling(sampling).settings.limit
+        steps = min(self._work.steps, self._data.mixture.steps_in_epoch)
+        joint.add_objective(self._options, planner, longest_input, steps)
+        self._frozen_plan, self._sampling = joint.frozen, joint.sampling
 
     @contextmanager
     def loaded(self, steps: Steps, group: Group) -> Iterator[None]:
         """Before the engine, so that DPO's reference has the whole budget to itself."""
         with ExitStack() as stack:
             self._runner = None
-            if self.frozen:
+            if self.frozen and self._frozen_plan:
                 stack.callback(self.frozen.release)
                 self._runner = self.frozen.runner(self._frozen_plan)
             if self.frozen and self._runner and self._options.objective == "dpo":
@@ -138,9 +117,9 @@ class Helpers:
         encoder_decoder = student.structure.is_encoder_decoder
         if options.objective == "dpo":
             return Dpo(self._scores, options.beta or 0.1, options.loss_type, encoder_decoder, share)
-        if options.objective == "grpo":
+        if self._sampling:
             settings = _sampling_settings(self._tuning.generation_config, options, student, self._tokenizer)
-            sample = partial(_sample, engine, self._sampling, self._tokenizer, settings)
+            sample = partial(_sample, engine, self._sampling.settings.limit, self._tokenizer, settings)
             return Grpo(
                 sample,
                 self._rewards,

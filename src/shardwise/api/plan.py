@@ -2,11 +2,11 @@
 
 import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from shardwise.api.frozen import Frozen
 from shardwise.api.opening import arithmetic_dtype
 from shardwise.errors import ShardwiseError
 from shardwise.files.folder import ModelFolder
@@ -18,14 +18,15 @@ from shardwise.machine.random_state import random_state_kept
 from shardwise.model.lora import add_lora
 from shardwise.model.quantise import quantised, refuse_full_training
 from shardwise.model.resolve import resolve
-from shardwise.model.spec import from_model
-from shardwise.model.structure import length_limit
+from shardwise.model.spec import ModelSpec, from_model
+from shardwise.model.structure import length_limit, prompt_limit
 from shardwise.options.base import parse
+from shardwise.options.model import ModelOptions
 from shardwise.options.planning import PlanOptions
 from shardwise.options.quantisation import spelt_out
 from shardwise.options.training import TrainOptions
 from shardwise.options.unused import check_loading, check_plan
-from shardwise.planning.costs import FLOAT
+from shardwise.planning.beside import JointPlan
 from shardwise.planning.disk import Saving, check_disk, with_saving
 from shardwise.planning.plan import Plan
 from shardwise.planning.planner import DoesNotFit, Planner
@@ -36,6 +37,7 @@ from shardwise.planning.workloads.scoring import Scoring
 from shardwise.planning.workloads.speculating import Speculating
 from shardwise.runtime.assembly import assemble
 from shardwise.runtime.root import Root
+from shardwise.training.tuning import writes_model
 
 _USUAL_LENGTH = 1024
 _TOKENIZER_BYTES = 1024  # for each token in the vocabulary; a real run has one in memory
@@ -52,18 +54,15 @@ def plan(model: Any, **options: Any) -> Plan:
 @process_settings()
 @random_state_kept()
 def forecast(model: Any, options: PlanOptions) -> Plan:
+    if "objective" in options.given() and "task" not in options.given():
+        options = replace(options, task="train")
     check_loading(options, model)
     check_plan(options)
-    if isinstance(model, str | os.PathLike):
-        folder = ModelFolder(os.fspath(model), options.revision)
-        spec, _ = resolve(folder, options.trust_remote_code, weights=False, gguf_file=options.gguf_file)
-    else:
-        spec = from_model(model)
-    spec, training = quantised(spec, options), options.task == "train"
+    spec = _declared(model, options)
+    base = spec = quantised(spec, options)
+    training = options.task == "train"
     if training and not options.lora_rank:
         refuse_full_training(spec)
-    if options.lora_rank and not training:
-        raise ShardwiseError("--lora-rank applies only to training. Add --task train.")
     settings = TrainOptions(**options.for_training() if training else {})
     if options.lora_rank:
         spec = add_lora(spec, replace(settings, lora_alpha=1), range(0), 0, "", None).spec
@@ -72,38 +71,77 @@ def forecast(model: Any, options: PlanOptions) -> Plan:
     site = Site.of(spec, options, Group(), always_trace=True, hardware=options.hardware)
     devices, dtype = site.survey().compute, arithmetic_dtype(options, site)
     root = assemble(spec, torch.float32 if training else dtype)
+    frozen = _frozen(base, options, root, _length(root, options)) if training else None
     # Training is usually fastest with a process for each accelerator. One process can also split the model over them.
     counts = [options.processes] if options.processes else dict.fromkeys([len(devices) if training else 1, 1])
     refusals, plans = [], dict[int, Plan]()
     for count in counts:
         group = Group(size=count, local_size=count, launcher_bytes=resident_memory() * 2 // 3 * (count > 1))
-        held = {HOST: _TOKENIZER_BYTES * root.structure.vocabulary}
+        shared, tokenizer = replace(site, group=group), _TOKENIZER_BYTES * root.structure.vocabulary
+        planner = Planner(spec, root, dtype, shared)
         try:
-            plans[count] = Planner(spec, root, dtype, replace(site, group=group)).plan(
-                _work(root, options, settings, group), held=held
-            )
+            if training:
+                length = _length(root, options)
+                work = workload(root, settings, (length, length), settings.batch_size, group)
+                joint = JointPlan(planner, work, count, tokenizer)
+                other = frozen and Planner(frozen.spec, frozen.root, dtype, replace(shared, stores=None))
+                joint.add_objective(settings, other, length, work.steps)
+                plans[count] = joint.plan
+            else:
+                plans[count] = planner.plan(_work(root, options), held={HOST: tokenizer})
         except DoesNotFit as refusal:
             refusals.append(refusal)
     if not plans:
         raise refusals[0]
     count = min(plans, key=lambda count: plans[count].seconds or 0) if len(plans) > 1 else next(iter(plans))
     notes = (f"Run it with --processes {count}.",) * (count > 1 or len(plans) > 1)
-    return _with_disk(replace(plans[count], notes=plans[count].notes + notes), options, settings, count)
+    chosen = replace(plans[count], notes=plans[count].notes + notes)
+    if not training:
+        return chosen
+    settings = replace(settings, merge=writes_model(spec, settings))
+    return _with_disk(chosen, Saving(spec, root.structure, settings, 0, 1), options)
 
 
-def _with_disk(plan: Plan, options: PlanOptions, settings: TrainOptions, processes: int) -> Plan:
-    """Checkpoints are counted as for a long run with the default options. Only the working file must fit here."""
-    folder = Path(options.offload_folder or Path.cwd()).expanduser()
-    if plan.settings.offloading or plan.disk.working_bytes:
-        kept = settings.save_total_limit
-        plan = with_saving(plan, Saving(kept + 1, kept, FLOAT * plan.parameters))
+def _declared(model: Any, options: ModelOptions) -> ModelSpec:
+    if not isinstance(model, str | os.PathLike):
+        return from_model(model)
+    folder = ModelFolder(os.fspath(model), options.revision)
+    return resolve(folder, options.trust_remote_code, weights=False, gguf_file=options.gguf_file)[0]
+
+
+def _frozen(base: ModelSpec, options: PlanOptions, root: Root, length: int) -> Frozen | None:
+    """The teacher or the reference, if the objective has one."""
+    given = options.teacher_model if options.objective == "distill" else options.ref_model
+    if given is not None:
+        return Frozen(_declared(given, ModelOptions(trust_remote_code=options.trust_remote_code)), root, length)
+    return Frozen(base, root, length) if options.objective == "dpo" or options.beta else None
+
+
+def _with_disk(plan: Plan, shortest: Saving, options: PlanOptions) -> Plan:
+    """The run's length is not known. The plan gives a long run's disk, and is refused if no run would have room."""
+    settings = shortest.options
+    long = replace(shortest, total=(settings.save_total_limit + 1) * max(settings.save_steps, 1))
+    plan = with_saving(plan, long)
     if not options.hardware:
-        check_disk(plan, folder, None, processes)
+        check_disk(plan, shortest)
+        try:
+            check_disk(plan, long)
+        except DoesNotFit as refusal:
+            note = f"A run that saves several checkpoints would be refused. {refusal}"
+            return replace(plan, notes=(*plan.notes, note))
     return plan
 
 
-def _work(root: Root, options: PlanOptions, settings: TrainOptions, group: Group) -> Workload:
+def _length(root: Root, options: PlanOptions) -> int:
+    """The tokens in a sequence. For GRPO, those of the prompt."""
     length = length_limit(root.structure, options.max_length, _USUAL_LENGTH)
+    return (
+        prompt_limit(root.structure, length, options.max_completion_length) if options.objective == "grpo" else length
+    )
+
+
+def _work(root: Root, options: PlanOptions) -> Workload:
+    length = _length(root, options)
     if options.task == "generate":
         new_tokens = options.max_new_tokens or length // 2
         if new_tokens >= length:
@@ -113,6 +151,4 @@ def _work(root: Root, options: PlanOptions, settings: TrainOptions, group: Group
         return Speculating(
             prompt, new_tokens, options.batch_size or 1, rows, options.batch_size, beams=options.num_beams > 1
         )
-    if options.task == "eval":
-        return Scoring(length, length * (options.batch_size or 64), options.batch_size)
-    return workload(root, settings, (length, length), settings.batch_size, group)
+    return Scoring(length, length * (options.batch_size or 64), options.batch_size)

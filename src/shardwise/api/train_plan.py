@@ -1,7 +1,9 @@
 """Plans a training run: its memory, and the disk that offloading and saving take."""
 
-import math
+import logging
+from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -11,8 +13,6 @@ from shardwise.api.opening import arithmetic_dtype
 from shardwise.examples import Preference, shared_length
 from shardwise.files.checkpoint import checkpoints_in
 from shardwise.group import Group
-from shardwise.model.exporting.dtypes import save_dtype_named
-from shardwise.model.lora import result_bytes
 from shardwise.model.spec import ModelSpec
 from shardwise.options.training import TrainOptions
 from shardwise.options.unused import note_unused
@@ -27,6 +27,8 @@ from shardwise.runtime.assembly import assemble
 from shardwise.runtime.root import Autocast, Root
 from shardwise.training.run_folder import RunFolder
 from shardwise.training.tuning import writes_model
+
+logger = logging.getLogger(__name__)
 
 _SAMPLED_STEPS = 32
 
@@ -63,11 +65,17 @@ def plan_training(
             raise
         remark = "With --processes 1 and without DeepSpeed, what does not fit in memory is kept on disk."
         raise DoesNotFit(f"{refusal}\n{remark}", refusal.plan, refusal.fixes) from None
-    if plan.settings.offloading or plan.disk.working_bytes:
-        plan = with_saving(plan, _saving(spec, plan, options, folder, steps))
-        if not hardware:
-            check_disk(plan, options.working_folder, folder.path if group.leads else None, group.local_size)
-        group.wait()  # no process takes its space before all have counted what is free
+    saving = _saving(spec, root, options, folder, steps)
+    plan = with_saving(plan, saving)
+    if not hardware:
+        check_disk(plan, saving, saves_here=group.leads)
+    group.wait()  # no process takes its space before all have counted what is free
+    if options.warmup_steps >= steps.total:
+        logger.warning(
+            "--warmup-steps %d lasts for all of the run's %d steps, so the learning rate never reaches %g. Lower it, "
+            "or give --warmup-ratio instead.",
+            *(options.warmup_steps, steps.total, options.learning_rate),
+        )
     if not plan.disk.working_bytes:
         note_unused(options, ["offload_folder"], "on this plan, which offloads nothing to disk")
     return root, plan
@@ -104,13 +112,13 @@ def _with_lengths(
     return replace(work, steps=len(left), fill=fill, supervised=targets / read, evaluated=held_out // group.size)
 
 
-def _saving(spec: ModelSpec, plan: Plan, options: TrainOptions, folder: RunFolder, steps: Steps) -> Saving:
-    existing = checkpoints_in(folder.checkpoints)
-    count = sum(step <= steps.done for step in existing)
-    if options.save_steps and steps.total > steps.done:
-        count += math.ceil(steps.total / options.save_steps) - steps.done // options.save_steps
-    if options.load_best_model_at_end:  # each evaluation may find a new best
-        count += math.ceil((steps.total - steps.done) / (options.eval_steps or steps.total))
-    result = result_bytes(spec, save_dtype_named(options.save_dtype), model=writes_model(spec, options))
-    size = sum(file.stat().st_size for path in existing.values() for file in path.rglob("*") if file.is_file())
-    return Saving(count, options.save_total_limit + options.load_best_model_at_end, result, size, steps.done > 0)
+def _saving(spec: ModelSpec, root: Root, options: TrainOptions, folder: RunFolder, steps: Steps) -> Saving:
+    earlier = [path for step, path in checkpoints_in(folder.checkpoints).items() if step <= steps.done]
+    options = replace(options, merge=writes_model(spec, options))
+    if not folder.continues:
+        return Saving(spec, root.structure, options, steps.done, steps.total, 0, _size(folder.own_entries))
+    return Saving(spec, root.structure, options, steps.done, steps.total, len(earlier), _size(earlier))
+
+
+def _size(folders: Iterable[Path]) -> int:
+    return sum(file.stat().st_size for folder in folders for file in folder.rglob("*") if file.is_file())

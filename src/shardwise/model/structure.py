@@ -320,3 +320,15 @@ def length_limit(structure: Structure, max_length: int | None, usual: int) -> in
             f"--max-length is {max_length}, and the model's context holds {structure.context}. Lower it."
         )
     return max_length
+
+
+def prompt_limit(structure: Structure, length: int, completion: int) -> int:
+    """Lowers a limit on prompts so that the context has room for GRPO's completion too."""
+    if structure.context is None:
+        return length
+    if structure.context <= completion:
+        raise ShardwiseError(
+            f"--max-completion-length {completion} leaves no room for a prompt in the model's context of "
+            f"{structure.context}. Lower it."
+        )
+    return length if structure.is_encoder_decoder else min(length, structure.context - completion)

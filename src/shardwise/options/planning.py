@@ -5,15 +5,18 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge
 from cyclopts import Parameter
+from pydantic import FiniteFloat
 
-from shardwise.options.base import Count, Given, Location, Natural, Words
+from shardwise.options.base import Count, Given, Location, Natural, Words, as_typed, names_of
 from shardwise.options.model import ModelOptions
+from shardwise.options.objective import ObjectiveName
+from shardwise.options.training import SaveDtype, TrainOptions
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobOptions(Given):
     task: Literal["generate", "eval", "train"] = "generate"
-    """What the model is to do."""
+    """What the model is to do. --objective implies train."""
     hardware: str | None = None
     """Another machine's accelerators: 8xH100, 8x40GiB, or 24GiB,12GiB. --max-memory then describes it."""
     batch_size: Count | None = None
@@ -38,8 +41,30 @@ class JobOptions(Given):
     """As in train."""
     strategy: Literal["auto", "ddp", "fsdp"] = "auto"
     """As in train."""
+    objective: ObjectiveName = "sft"
+    """As in train. For grpo, --max-length is the prompt's."""
+    beta: Annotated[FiniteFloat, Ge(0)] | None = None
+    """As in train. With it, grpo keeps a reference."""
+    ref_model: Annotated[Any, Parameter(converter=as_typed, metavar="MODEL")] = None
+    """As in train."""
+    teacher_model: Annotated[Any, Parameter(converter=as_typed, metavar="MODEL")] = None
+    """As in train."""
+    num_generations: Annotated[int, Ge(2)] = TrainOptions.num_generations
+    """As in train."""
+    max_completion_length: Count = TrainOptions.max_completion_length
+    """As in train."""
+    output_dir: Location | None = None
+    """The run's folder, whose disk is checked. Default: the current folder."""
     offload_folder: Location | None = None
-    """As in train. Default: the current folder."""
+    """As in train."""
+    save_steps: Natural = TrainOptions.save_steps
+    """As in train."""
+    save_total_limit: Count = TrainOptions.save_total_limit
+    """As in train."""
+    save_dtype: SaveDtype = TrainOptions.save_dtype
+    """As in train."""
+    merge: bool | None = None
+    """As in train."""
     processes: Count | None = None
     """Default: one for each accelerator to train, and otherwise 1."""
 
@@ -47,14 +72,6 @@ class JobOptions(Given):
 @dataclass(frozen=True, kw_only=True)
 class PlanOptions(ModelOptions, JobOptions):
     def for_training(self) -> dict[str, Any]:
-        names = (
-            "batch_size",
-            "lora_rank",
-            "optimizer",
-            "gradient_checkpointing",
-            "strategy",
-            "device_map",
-            "offload_folder",
-        )
-        given = {name: getattr(self, name) for name in (*names, "lora_target_modules", "lora_target_parameters")}
-        return {name: value for name, value in given.items() if value is not None}
+        """The options that `train` has too, without those that are left to its defaults."""
+        shared = set(names_of(self)) & set(names_of(TrainOptions))
+        return {name: value for name in shared if (value := getattr(self, name)) is not None}

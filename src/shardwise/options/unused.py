@@ -15,7 +15,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.options.base import flag, names_of
 from shardwise.options.model import ModelOptions
 from shardwise.options.objective import OPTIONS_OF, ObjectiveOptions
-from shardwise.options.planning import PlanOptions
+from shardwise.options.planning import JobOptions, PlanOptions
 from shardwise.options.training import LoraOptions, TrainOptions
 
 logger = logging.getLogger(__name__)
@@ -123,9 +123,20 @@ def check_plan(options: PlanOptions) -> None:
     elif options.num_beams >= options.num_return_sequences:
         note_unused(options, ["num_return_sequences"], "on memory, with at least as many beams")
     if options.task != "train":
-        of_training = ["optimizer", "gradient_checkpointing", "strategy", "offload_folder"]
+        of_training = set(names_of(JobOptions)) & set(names_of(TrainOptions)) - {
+            "batch_size",
+            "max_length",
+            "processes",
+        }
         refuse_unused(options, of_training, "without --task train")
+    others = set(names_of(ObjectiveOptions)) - {"objective", *OPTIONS_OF[options.objective]}
+    refuse_unused(options, others, f"with --objective {options.objective}")
+    if options.objective == "grpo" and not options.beta:
+        refuse_unused(options, ["ref_model"], "without --beta")
+    if options.objective == "distill" and options.teacher_model is None:
+        raise ShardwiseError("--objective distill needs a teacher. Give --teacher-model.")
     if options.hardware:
-        note_unused(options, ["offload_folder"], "with --hardware")
+        note_unused(options, ["offload_folder", "output_dir"], "with --hardware")
     if not options.lora_rank:
+        note_unused(options, ["merge"], "without --lora-rank")
         refuse_unused(options, ["lora_target_modules", "lora_target_parameters"], "without --lora-rank")

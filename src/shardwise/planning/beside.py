@@ -1,32 +1,63 @@
 """One plan for training and for what takes turns with it: a frozen model, or sampling from the trained one."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
-from functools import reduce
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from functools import cached_property, reduce
 
 from shardwise.machine.devices import HOST
+from shardwise.options.training import TrainOptions
+from shardwise.planning.costs import FLOAT
 from shardwise.planning.plan import Plan
-from shardwise.planning.planner import Planner
+from shardwise.planning.planner import DoesNotFit, Planner
 from shardwise.planning.time.clock import Clock
 from shardwise.planning.workloads.base import Workload
+from shardwise.planning.workloads.generating import Generating
+from shardwise.planning.workloads.scoring import Scoring
+from shardwise.planning.workloads.training import Training
 
 _NOT_A_MODELS = ("runtime", "allocator", "inputs")
 
 
-@dataclass
 class JointPlan:
-    """`plan` is that of training, with everything that has been added billed to it."""
+    """`plan` is that of training, with everything that has been added billed to it. What has no room is refused."""
 
-    planner: Planner
-    work: Workload
-    processes: int
-    """On this machine. A plan's figures for the host cover them all."""
-
-    def __post_init__(self) -> None:
-        self._added: dict[str, Counter[str]] = {}
+    def __init__(self, planner: Planner, work: Training, processes: int, tokenizer_bytes: int = 0) -> None:
+        """The host's figures cover all of this machine's `processes`, and a tokenizer that each has yet to load."""
+        self._planner, self._work, self._processes = planner, work, processes
+        self._pending = Counter({HOST: tokenizer_bytes * processes})
+        self._added = {"tokenizer": +self._pending}
         self._timed: list[Callable[[Clock], Clock]] = []
-        self._own = self.planner.plan(self.work)
+        self.frozen: Plan | None = None
+        """The plan of the teacher or the reference."""
+        self.sampling: Plan | None = None
+
+    def add_objective(self, options: TrainOptions, frozen: Planner | None, longest_input: int, steps: int) -> None:
+        """Adds what the objective runs besides training. DPO's reference scores so many `steps` beforehand."""
+        work = self._work
+        scoring = Scoring(
+            work.length,
+            work.tokens,
+            together=work.together,
+            length_shares=work.length_shares,
+            fill=work.fill,
+            supervised=work.supervised,
+        )
+        if frozen and options.objective == "dpo":
+            self.frozen = self._add_earlier("reference", frozen, scoring, steps)
+        elif frozen and options.objective == "distill":
+            self.frozen = self._add_model("teacher", frozen, scoring, 2 * work.tokens * frozen.structure.width * FLOAT)
+        elif frozen:
+            self.frozen = self._add_model("reference", frozen, scoring, 0)
+        if options.objective == "grpo":
+            prompts = work.tokens // (work.length * options.num_generations)
+            sampling = Generating(longest_input, options.max_completion_length, prompts, options.num_generations)
+            self.sampling = self._add_sampling(sampling)
+
+    @cached_property
+    def _own(self) -> Plan:
+        """The plan of training alone, until room is made for something else."""
+        return self._planner.plan(self._work, held=self._each(self._pending))
 
     @property
     def plan(self) -> Plan:
@@ -45,9 +76,9 @@ class JointPlan:
             return replace(plan, frugal=True)
         return plan
 
-    def add_model(self, use: str, planner: Planner, work: Workload, kept: int) -> Plan:
+    def _add_model(self, use: str, planner: Planner, work: Workload, kept: int) -> Plan:
         """A frozen model that runs in every step, and leaves `kept` bytes on the host. It gets what training leaves."""
-        results = Counter({HOST: kept * self.processes})
+        results = Counter({HOST: kept * self._processes})
         least = planner.least(work)
         self._make_room(_bytes(least) + results)
         code = _only(self._own, ["runtime"]) - _only(least, ["runtime"])  # training loads more of the libraries
@@ -57,7 +88,7 @@ class JointPlan:
         self._add(use, _bytes(other) - (_only(other, ["activations"]) & self._idle) + results, other)
         return other
 
-    def add_sampling(self, work: Workload) -> Plan:
+    def _add_sampling(self, work: Workload) -> Plan:
         """Its cache and temporaries use the memory of the activations, which do not exist yet."""
 
         def needed(other: Plan) -> Counter[str]:
@@ -66,17 +97,30 @@ class JointPlan:
                 _only(other, ["cache", "activations", "logits"]) + buffers - self._idle - _only(self._own, ["logits"])
             )
 
-        self._make_room(needed(self.planner.variants(work, self._own.places)[0]))
-        room = Counter(self._own.budgets) - _bytes(self.plan) - _only(self._own, ["runtime"])
-        variants = self.planner.variants(work, self._own.places)
-        chosen = min([each for each in variants if needed(each) <= room] or variants[:1], key=lambda each: each.cost)
-        self._add("sampling", needed(chosen), self.planner.timed(chosen, work))
+        try:
+            variants = self._planner.variants(work, self._own.places)
+        except DoesNotFit as refusal:  # the refusal that follows offers a budget that has room for sampling too
+            self._own = refusal.plan
+            variants = self._planner.variants(work, self._own.places)
+        reserved = Counter[str]()
+        while True:  # making room can shrink the activations, and sampling then needs more of its own
+            reserved |= needed(variants[0])
+            self._make_room(reserved)
+            variants = self._planner.variants(work, self._own.places)
+            room = Counter(self._own.budgets) - _frugal_peak(self.plan)
+            if fitting := [each for each in variants if needed(each) <= room | reserved]:
+                break
+        chosen = min(fitting, key=lambda each: each.cost)
+        self._add("sampling", needed(chosen), self._planner.timed(chosen, work))
         return chosen
 
-    def add_earlier(self, use: str, other: Plan, steps: int) -> None:
-        """A model that is gone before training starts. It does its work for so many steps."""
-        self._added[use] = _bytes(other) - _bytes(self.plan)
+    def _add_earlier(self, use: str, planner: Planner, work: Workload, steps: int) -> Plan:
+        """A model that is gone before training starts, so the peak is the higher of its own and that of training."""
+        training = Counter(self.plan.peak_bytes)
+        other = planner.plan(work, held=self._each(self._pending))
+        self._added[use] = _frugal_peak(other) - training
         self._timed.append(lambda clock: clock.after(other.clock, steps) if other.clock else clock)
+        return other
 
     @property
     def _idle(self) -> Counter[str]:
@@ -87,14 +131,19 @@ class JointPlan:
         self._timed.append(lambda clock: clock.with_each_step(other.clock) if other.clock else clock)
 
     def _make_room(self, sizes: Counter[str]) -> None:
-        self._own = self.planner.plan(self.work, held=self._each(sum(self._added.values(), sizes)))
+        self._own = self._planner.plan(self._work, held=self._each(sum(self._added.values(), sizes)))
 
-    def _each(self, sizes: Counter[str]) -> dict[str, int]:
-        return {device: -(-size // self.processes) if device == HOST else size for device, size in sizes.items()}
+    def _each(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        return {device: -(-size // self._processes) if device == HOST else size for device, size in sizes.items()}
 
 
 def _only(plan: Plan, uses: Collection[str]) -> Counter[str]:
     return Counter({device: sum(sizes.get(use, 0) for use in uses) for device, sizes in plan.memory_by_use.items()})
+
+
+def _frugal_peak(plan: Plan) -> Counter[str]:
+    """The peak on each device, if the host's allocator keeps no freed pages."""
+    return Counter(plan.peak_bytes) - Counter({HOST: plan.memory_by_use[HOST].get("allocator", 0)})
 
 
 def _bytes(plan: Plan) -> Counter[str]:

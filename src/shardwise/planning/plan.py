@@ -89,7 +89,6 @@ class DiskUse:
     """How many processes on this machine have such a file."""
     budget: int | None = None
     """The user's limit on all those files together."""
-    trained_bytes: int = 0
     checkpoint_bytes: int = 0
     saved_bytes: int = 0
     """The most that checkpoints and the result add to the output folder."""

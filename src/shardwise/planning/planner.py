@@ -53,7 +53,7 @@ class Planner:
     ) -> None:
         """A model `beside` another is held whole on that one's first device, in the same budgets."""
         self._hardware: Hardware = beside._hardware if beside else site.survey()
-        self._always_trace = site.always_trace
+        self.structure, self._always_trace = root.structure, site.always_trace
         self._notes = () if beside else tuple(site.notes_on_cards(self._hardware))
         budgets = {**self._hardware.budgets, HOST: self._hardware.budgets[HOST] // site.group.local_size}
         self.rates = MeasuredRates(

@@ -95,15 +95,18 @@ def placements(plan: Plan) -> Iterator[tuple[str, str]]:
             if place.trained and (tier := getattr(place.trained, use)) != place.computes:
                 groups.setdefault(f"{use} on {tier}", []).append(name)
     yield from ((label, _ranges(names)) for label, names in groups.items())
-    if needed := plan.disk.working_bytes + plan.disk.saved_bytes:
-        yield "disk", _disk_use(plan.disk, needed)
+    if plan.disk_bytes or plan.disk.checkpoint_bytes:
+        yield "disk", _disk_use(plan.disk, plan.disk_bytes)
 
 
 def _disk_use(disk: DiskUse, needed: int) -> str:
-    parts = [f"working file {format_size(disk.working_bytes)}"] * bool(disk.working_bytes)
-    parts += [f"checkpoints and result {format_size(disk.saved_bytes)}"]
+    parts = [f"working file {format_size(disk.all_working_bytes)}"] if disk.working_bytes else []
+    each = ""
+    if disk.checkpoint_bytes:
+        parts.append(f"checkpoints and result {format_size(disk.saved_bytes)}")
+        each = f" A checkpoint is {format_size(disk.checkpoint_bytes)}."
     written = f" Each step writes {format_size(disk.written_bytes)}." if disk.written_bytes else ""
-    return f"{format_size(needed)} needed: {', '.join(parts)}.{written}"
+    return f"{format_size(needed)} needed: {', '.join(parts)}.{each}{written}"
 
 
 def _bar(items: list[tuple[str, int]], budget: int, console: Console) -> Text:

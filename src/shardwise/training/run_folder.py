@@ -58,9 +58,9 @@ class RunFolder:
         given = options.resume_from_checkpoint
         self._given = Path(given).expanduser() if given else None
         own = self._given is not None and self._given.resolve().parent == self.checkpoints.resolve()
-        self._continues = own or (options.resume and self._given is None)
+        self.continues = own or (options.resume and self._given is None)
         self._found = self._contents()
-        self._record = self._read_record() if self._continues else {}
+        self._record = self._read_record() if self.continues else {}
         self.id: str = self._record.get("id") or uuid.uuid4().hex[:12]
         self.exported_step: int | None = self._record.get("exported_step")
         """The step whose weights are in model/ and adapter/."""
@@ -91,6 +91,11 @@ class RunFolder:
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.is_dir())
         return nearest if os.access(nearest, os.W_OK) else None
 
+    @property
+    def own_entries(self) -> list[Path]:
+        """What a run writes here, and a new run removes."""
+        return [self.path / name for name in _OURS]
+
     def check_free(self) -> None:
         if re.search("[\ud800-\udfff]", str(self.path)):
             raise ShardwiseError(
@@ -104,7 +109,7 @@ class RunFolder:
                 f"{self.path} holds a model, which this run would replace or hide. Choose another --output-dir."
             )
         taken = [name for name in _OURS if (self.path / name).exists()]
-        resumable = self._continues and (self._record or checkpoints_in(self.checkpoints))
+        resumable = self.continues and (self._record or checkpoints_in(self.checkpoints))
         if taken and not (resumable or self._options.overwrite_output_dir):
             raise ShardwiseError(
                 f"{self.path} holds another run ({some_of(taken)}).\n"
@@ -113,8 +118,8 @@ class RunFolder:
 
     def check_inputs(self, inputs: Iterable[object]) -> None:
         """Refuse to replace anything that the run reads."""
-        ours = [(self.path / name).resolve() for name in _OURS]
-        inputs = [*inputs, *([] if self._continues else [self._given])]
+        ours = [path.resolve() for path in self.own_entries]
+        inputs = [*inputs, *([] if self.continues else [self._given])]
         for path in (Path(each).expanduser() for each in inputs if isinstance(each, str | os.PathLike)):
             if path.exists() and any(path.resolve().is_relative_to(each) for each in ours):
                 raise ShardwiseError(
@@ -124,7 +129,7 @@ class RunFolder:
     def rendering(self) -> Rendering:
         """How the run that this one continues rendered its chats. It is needed before the data is read."""
         identity = self._record.get("identity")
-        if self._given is not None or (identity is None and self._continues):
+        if self._given is not None or (identity is None and self.continues):
             start = self.resume_point()
             identity = start and start.state["identity"]
         return Rendering(**migrations.rendering(identity or {}))
@@ -155,7 +160,7 @@ class RunFolder:
                 return open_checkpoint(self._given)
             except DamagedCheckpoint as error:
                 raise ShardwiseError(f"{error}\nGive another folder from a run's checkpoints/.") from error
-        candidates = list(checkpoints_in(self.checkpoints).values()) if self._continues else []
+        candidates = list(checkpoints_in(self.checkpoints).values()) if self.continues else []
         for path in reversed(candidates):
             try:
                 return open_checkpoint(path)
@@ -219,7 +224,7 @@ class RunFolder:
         if (recipe := self.path / RECIPE_FILE).exists() and not (self.path / RUN_FILE).exists():
             logger.warning("Your own %s is kept as recipe.original.yaml.", recipe)
             recipe.rename(recipe.with_suffix(".original.yaml"))
-        for name in () if self._continues else _OURS:
+        for name in () if self.continues else _OURS:
             atomic.remove(self.path / name)
         self._write_record(identity, finished=False)
         for later, path in checkpoints_in(self.checkpoints).items():

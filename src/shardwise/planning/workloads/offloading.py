@@ -133,10 +133,7 @@ class OffloadingCosts(TrainingCosts):
         if self.settings.inputs_on == DISK:
             working += self._inputs
             written += self._inputs * self._passes
-        trained = [weight for weight in self._structure.weights if weight.trained]
-        weights = sum(FLOAT * weight.count for weight in trained)
-        moments = sum(optimizer_bytes(weight, self.work.optimizer) for weight in trained)
-        return in_pass, in_update, DiskUse(working, written, trained_bytes=weights, checkpoint_bytes=weights + moments)
+        return in_pass, in_update, DiskUse(working, written)
 
     def _advice(self, arithmetic: float, moving: float, update: float) -> Iterator[str]:
         if not self.settings.offloading or moving < _SLOW_FROM * arithmetic:
