@@ -87,7 +87,7 @@ def test_a_unigram_vocabulary_splits_as_sentencepiece_does():
 def test_gemma_4_has_listed_merges_and_falls_back_to_bytes():
     tokens = ["<bos>", "<0x21>", "a", "b", "▁", "▁a", "ab"]
     keys = {"tokens": tokens, "token_type": [3, 6, 1, 1, 1, 1, 1], "merges": ["▁ a", "a b"], "bos_token_id": 0}
-    found = built(model="gemma4", add_space_prefix=False, **keys)
+    found = built(model="gemma4", add_bos_token=False, **keys)  # as published; llama.cpp adds BOS all the same
     assert found.tokenize("ab ab!", add_special_tokens=True) == ["<bos>", "ab", "▁a", "b", "<0x21>"]
     assert found.decode(found.encode("ab ab!"), skip_special_tokens=True) == "ab ab!"
 
@@ -104,6 +104,21 @@ def test_the_file_says_what_begins_and_ends_a_text(keys, before, after):
     found = built(gguf_files.byte_vocabulary(), bos_token_id=0, **keys)
     assert found.encode("Hi") == [*before, *models.byte_tokenizer().encode("Hi"), *after]
     assert len(found) == 258  # without the converter's padding
+
+
+def test_llama_cpp_s_corrections_of_a_file_apply():
+    keys = {"tokens": ["<unk>", "<s>", "</s>", "<end_of_turn>", "a"], "token_type": [2, 3, 3, 1, 1]}
+    keys |= {"model": "llama", "scores": [0.0] * 5, "add_space_prefix": False, "eos_token_id": 99}
+    tokenizer = built({"general.name": "Phi-3-mini"}, **keys)
+    assert (tokenizer.encode("<end_of_turn> a"), tokenizer.eos_token_id) == ([1, 3, 4], 2)
+    assert Vocabulary("model.gguf", {f"tokenizer.ggml.{key}": each for key, each in keys.items()}).end_ids() == [2, 3]
+
+
+def test_the_tokens_that_a_file_suppresses_are_never_generated(tmp_path):
+    _, metadata, tensors = gguf_files.contents("llama")
+    metadata["tokenizer.ggml.suppress_tokens"] = [*(each for each in range(models.VOCABULARY) if each != 70), 9999]
+    model = shardwise.load(gguf_files.write(tmp_path / "model.gguf", metadata, tensors))
+    assert list(model.generate("Hi", max_new_tokens=2)[0][0].token_ids) == [70, 70]
 
 
 def test_every_chat_template_is_kept():

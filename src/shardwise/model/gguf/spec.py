@@ -44,7 +44,9 @@ def _spec(named: GgufModel) -> ModelSpec:
     sources = match_tensors(model, stored, named.name, own_head=False)
     generation_config = GenerationConfig.from_model_config(config)
     ends = vocabulary.end_ids()
-    for key, value in (_sampling(contents) | {"eos_token_id": ends if ends[1:] else next(iter(ends), None)}).items():
+    generation_config.eos_token_id = ends if ends[1:] else next(iter(ends), None)
+    generation_config.suppress_tokens = vocabulary.suppressed_ids() or None
+    for key, value in _sampling(contents).items():
         setattr(generation_config, key, value)
     return ModelSpec(named.name, model_class, config, generation_config, sources)
 

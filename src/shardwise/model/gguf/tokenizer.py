@@ -34,12 +34,16 @@ def tokenizer_from(name: str, metadata: Mapping[str, Any]) -> Tokenizer:
     kind = vocabulary.keys.get("model", str, "none")
     if kind not in _BUILDERS or not vocabulary.tokens:
         raise ShardwiseError(f"{name} has a tokenizer of the kind '{kind}', which cannot be read.\n{_REMEDY}")
-    is_phi3 = kind == "llama" and metadata.get("general.architecture") == "phi3"
+    family = f"{metadata.get('general.architecture')} {metadata.get('general.name')}"  # some Phi-3 files say llama
+    is_phi3 = kind == "llama" and bool(re.search("phi-?3", family, re.IGNORECASE))
     try:
         _drop_padding(vocabulary, sentinels=_T5_SENTINELS * (kind == "t5"))
         backend, adds_bos = _BUILDERS[kind](vocabulary)
         _add_whole_tokens(backend, vocabulary, strips=is_phi3)
-        backend.post_processor = _framing(vocabulary, adds_bos, adds_eos=kind == "t5")
+        # Published Gemma 4 files deny the BOS that the model needs, and llama.cpp overrides them too.
+        adds_bos = kind == "gemma4" or vocabulary.keys.get("add_bos_token", bool, adds_bos)
+        adds_eos = vocabulary.keys.get("add_eos_token", bool, kind == "t5")
+        backend.post_processor = _framing(vocabulary, adds_bos, adds_eos)
     except ShardwiseError:
         raise
     except Exception as error:  # the tokenizers library raises plain Exception
@@ -100,17 +104,19 @@ def _sentencepiece(vocabulary: Vocabulary) -> tuple[Backend, bool]:
         for cut in range(len(token) - 1, 0, -1)
         if token[:cut] in ids and token[cut:] in ids
     ]
-    return _with_byte_fallback(vocabulary, ids, merges), True
+    prefixed = vocabulary.keys.get("add_space_prefix", bool, True)
+    return _with_byte_fallback(vocabulary, ids, merges, prefixed=prefixed), True
 
 
 def _gemma4(vocabulary: Vocabulary) -> tuple[Backend, bool]:
-    return _with_byte_fallback(vocabulary, _ids(vocabulary), _listed_merges(vocabulary)), True
+    return _with_byte_fallback(vocabulary, _ids(vocabulary), _listed_merges(vocabulary), prefixed=False), True
 
 
-def _with_byte_fallback(vocabulary: Vocabulary, ids: dict[str, int], merges: list[tuple[str, str]]) -> Backend:
+def _with_byte_fallback(
+    vocabulary: Vocabulary, ids: dict[str, int], merges: list[tuple[str, str]], *, prefixed: bool
+) -> Backend:
     unknown = vocabulary.tokens[vocabulary.kinds.index(Kind.UNKNOWN)] if Kind.UNKNOWN in vocabulary.kinds else None
     backend = Backend(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    prefixed = vocabulary.keys.get("add_space_prefix", bool, True)
     # As in SentencePiece itself, even a text that begins with a space gets another.
     lead = [normalizers.Prepend(_SPACE)] * prefixed
     backend.normalizer = normalizers.Sequence([*lead, normalizers.Replace(" ", _SPACE)])
@@ -154,11 +160,7 @@ def _add_whole_tokens(backend: Backend, vocabulary: Vocabulary, *, strips: bool)
 
 def _framing(vocabulary: Vocabulary, adds_bos: bool, adds_eos: bool) -> processors.TemplateProcessing:
     wanted = {"bos": adds_bos, "eos": adds_eos}
-    ids = {
-        role: at
-        for role, usual in wanted.items()
-        if vocabulary.keys.get(f"add_{role}_token", bool, usual) and (at := vocabulary.id_of(role)) is not None
-    }
+    ids = {role: at for role, adds in wanted.items() if adds and (at := vocabulary.id_of(role)) is not None}
     before, after = (["bos"] * ("bos" in ids), ["eos"] * ("eos" in ids))
     specials = [{"id": role, "ids": [at], "tokens": [vocabulary.tokens[at]]} for role, at in ids.items()]
     single = [*before, "$A", *after]

@@ -6,11 +6,14 @@ from typing import Any
 
 from shardwise.model.gguf.metadata import Metadata
 
-# A file names one end token. Like llama.cpp, we also stop at the control tokens that are known to end a turn.
+# A file names one end token. Like llama.cpp, we also stop at those that are known to end a turn, whatever their type.
 _ENDS = frozenset(
     {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<eos>"}
-    | {"<|end|>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>"}
+    | {"<|end|>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<|eot|>", "<EOT>", "[EOT]", "[EOS]"}
+    | {"<end_of_utterance>", "<\uff5cend▁of▁sentence\uff5c>"}
 )
+_USUAL_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "t5": {"padding": 0, "eos": 1, "unknown": 2}}
+"""What llama.cpp takes, by the kind of tokenizer, if a file gives no id or one that is out of range."""
 
 
 class Kind(IntEnum):
@@ -36,13 +39,17 @@ class Vocabulary:
         return values
 
     def id_of(self, role: str) -> int | None:
-        """For bos, eos, eot, eom, unknown or padding. Some converters write an id out of range to say none."""
-        index = self.keys.get(f"{role}_token_id", int, -1)
-        return index if 0 <= index < len(self.tokens) else None
+        """The id of the token for bos, eos, eot, eom, unknown or padding, if there is one."""
+        usual = _USUAL_IDS.get(self.keys.get("model", str, ""), {}).get(role, -1)
+        ids = self.keys.get(f"{role}_token_id", int, -1), usual
+        return next((index for index in ids if 0 <= index < len(self.tokens)), None)
+
+    def suppressed_ids(self) -> list[int]:
+        """The tokens that are never to be generated."""
+        return [index for index in self.keys.get("suppress_tokens", list, []) if index in range(len(self.tokens))]
 
     def end_ids(self) -> list[int]:
-        added = (Kind.CONTROL, Kind.USER_DEFINED)
-        known = {token: at for at, token in enumerate(self.tokens) if token in _ENDS and self.kinds[at] in added}
+        known = {token: at for at, token in enumerate(self.tokens) if token in _ENDS}
         if "<|return|>" in known:  # for gpt-oss, <|end|> ends only the reasoning before the answer
             known.pop("<|end|>", None)
         ids = (*map(self.id_of, ("eos", "eot", "eom")), *known.values())
