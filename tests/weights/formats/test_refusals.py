@@ -11,7 +11,7 @@ from shardwise import ShardwiseError
 from shardwise.files.folder import ModelFolder
 from shardwise.model.spec import from_folder
 from tests.support import models
-from tests.support.formats import rewritten, tensors_in
+from tests.support.formats import in_words, rewritten, tensors_in
 
 MODULE = "model.layers.1.mlp.down_proj"
 
@@ -116,3 +116,29 @@ def test_a_model_that_another_library_holds_is_refused(published):
     model.config.quantization_config = settings_of(packed)
     with pytest.raises(ShardwiseError, match=r"(?s)loaded with GPTQ.*name or folder"):
         shardwise.load(model)
+
+
+def _packed_zero_points(value):
+    return in_words(torch.full((3, 64), value + 8), 4).T
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "neutral", "other"),
+    [
+        ("ct-int8", "zero_point", torch.zeros(64, 1).char(), torch.ones(64, 1).char()),
+        ("ct-int4", "zero_point", _packed_zero_points(0), _packed_zero_points(1)),
+        ("ct-nvfp4", "zero_point", *(torch.full((64, 6), each).to(torch.float8_e4m3fn) for each in (0.0, 1.0))),
+        ("ct-fp8-channel", "global_scale", torch.ones(1), torch.full((1,), 2.0)),
+        ("ct-mxfp4", "g_idx", torch.arange(96) // 32, torch.arange(96) % 3),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_part_that_the_scheme_lacks_is_refused_unless_it_changes_nothing(
+    published, name, part, neutral, other, tmp_path
+):
+    packed, plain = published(name)
+    stored, key = tensors_in(packed), f"{MODULE}.weight"
+    found = opened(rewritten(packed, tmp_path / "neutral", stored | {f"{key}_{part}": neutral})).sources[key]
+    torch.testing.assert_close(found.read(), tensors_in(plain)[key])
+    with pytest.raises(ShardwiseError, match=r"zero points are not zero|global scale|activation order"):
+        opened(rewritten(packed, tmp_path / "other", stored | {f"{key}_{part}": other}))

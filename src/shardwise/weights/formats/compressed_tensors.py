@@ -7,7 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from shardwise.weights.experts import Stacked
 from shardwise.weights.formats.eight_bits import (
+    COLUMN,
     FP8,
     ROW,
     WHOLE,
@@ -21,6 +23,7 @@ from shardwise.weights.formats.integers import (
     Grouping,
     IntegerSource,
     Repacked,
+    codes_in,
     declared_integers,
     groups_in,
     zeros_in,
@@ -39,7 +42,7 @@ from shardwise.weights.formats.method import (
 )
 from shardwise.weights.formats.mxfp4 import Mxfp4Source, declared_mxfp4
 from shardwise.weights.formats.nvfp4 import Nvfp4Source, declared_nvfp4
-from shardwise.weights.sources import Declared, TensorSource
+from shardwise.weights.sources import Declared, MemoryTensor, TensorSource
 
 _IN_BYTES = ("float-quantized", "int-quantized", "naive-quantized", "mxfp8-quantized")
 _IN_WORDS, _NVFP4, _MXFP4 = "pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized"
@@ -165,6 +168,9 @@ def _closeness(targets: tuple[str, ...], names: tuple[str, ...], kind: str) -> i
 
 def _read(scheme: _Scheme, key: str, parts: Tensors) -> TensorSource:
     codes, scales = parts[key if scheme.layout in _IN_BYTES else f"{key}_packed"], parts[f"{key}_scale"]
+    _refuse_unused(scheme, key, parts)
+    if scheme.layout == _IN_WORDS and len(codes.shape) == 3:
+        return Stacked([_from_words(scheme, key, each) for each in _each_experts_parts(scheme, key, parts)])
     if scheme.layout == _IN_WORDS:
         return _from_words(scheme, key, parts)
     if scheme.reordered:
@@ -175,8 +181,45 @@ def _read(scheme: _Scheme, key: str, parts: Tensors) -> TensorSource:
         return one_or_stacked(Mxfp4Source, codes, scales)
     checked(codes, "codes", [FP8 if scheme.is_float else torch.int8], codes.shape)
     if scheme.symmetric:
-        return one_or_stacked(partial(EightBitSource, block=scheme.block), codes, scales)
+        is_by_column = scheme.block == ROW and len(codes.shape) == 3 and scales.shape[1:] == (1, codes.shape[2])
+        return one_or_stacked(partial(EightBitSource, block=COLUMN if is_by_column else scheme.block), codes, scales)
     return one_or_stacked(partial(_with_zeros, scheme), codes, scales, parts[f"{key}_zero_point"])
+
+
+def _refuse_unused(scheme: _Scheme, key: str, parts: Tensors) -> None:
+    """A part that this scheme has no use for may be stored, if it holds only the values that change nothing."""
+    zeros, scale, indices = (parts.get(key + ending) for ending in ("_zero_point", "_global_scale", "_g_idx"))
+    if zeros and scheme.symmetric and not _are_zero(zeros, scheme):
+        raise ValueError("its zero points are not zero, and its config says that it is symmetric")
+    if scale and scheme.layout != _NVFP4 and (scale.read(torch.float32) != 1).any():
+        raise ValueError(f"it has a global scale, which the {scheme.layout} layout has no place for")
+    if indices and scheme.layout != _IN_WORDS:
+        found = indices.read()
+        in_order = torch.arange(found.shape[-1]) // (scheme.block[1] or found.shape[-1])
+        if (found != -1).any() and (found != in_order).any():
+            raise Unsupported(f"activation order in the {scheme.layout} layout")
+
+
+def _are_zero(zeros: TensorSource, scheme: _Scheme) -> bool:
+    if not zeros.read(torch.float32).any():
+        return True
+    if scheme.layout != _IN_WORDS or zeros.dtype != torch.int32:
+        return False
+    # Packed ones have half their range added, and each column's last word is filled up with zeros.
+    codes, middle = codes_in(zeros.read().mT.flatten(0, -2), scheme.bits), 1 << scheme.bits - 1
+    used = int((codes[0] == middle).sum())
+    return codes.shape[1] - used < 32 and bool((codes[:, :used] == middle).all()) and not codes[:, used:].any()
+
+
+def _each_experts_parts(scheme: _Scheme, key: str, parts: Tensors) -> list[Tensors]:
+    """The parts of a stack in words, cut into each matrix's. A stack's sizes are stored in several forms, or not."""
+    stacks, (count, rows, words) = dict(parts), parts[f"{key}_packed"].shape
+    sizes = stacks.pop(f"{key}_shape", None)
+    width = int(sizes.read().flatten()[-1]) if sizes else words * 32 // scheme.bits
+    if any(stack.shape[:1] != (count,) for stack in stacks.values()):
+        raise ValueError(f"its scales are not those of {count} experts")
+    shape: Tensors = {f"{key}_shape": MemoryTensor(torch.tensor([rows, width]))}
+    return [shape | {name: stack.expert(index) for name, stack in stacks.items()} for index in range(count)]
 
 
 def _from_words(scheme: _Scheme, key: str, parts: Tensors) -> TensorSource:

@@ -20,6 +20,8 @@ Block = tuple[int | None, int | None]
 """The rows and columns that share a scale. None stands for all."""
 WHOLE: Block = (None, None)
 ROW: Block = (1, None)
+COLUMN: Block = (None, 1)
+"""For the channels of Llama 4's stacked experts, which are [in, out]."""
 
 
 class EightBitSource(PackedSource):

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from shardwise.weights.formats.eight_bits import (
+    COLUMN,
     EXPONENTS,
     FP8,
     ROW,
@@ -54,8 +55,11 @@ class Fp8(Method):
         # Despite its name, `scale_inv` multiplies the codes, as the others do.
         keys = f"{key}_scale_inv", f"{key}_scale", f"{module}.scale", f"{module}.qscale_weight"
         codes, scales = tensors.pop(key), tensors.pop(next((each for each in keys if each in tensors), keys[0]))
-        if self._by_row and len(codes.shape) == 3:
-            raise Unsupported("fbgemm's stacked experts")
+        if self._by_row and len(codes.shape) == 3:  # Llama 4's experts, whose scales may be stored either way round
+            if sorted(scales.shape[1:]) != [1, codes.shape[2]]:
+                raise Unsupported("fbgemm's stacked experts, other than Llama 4's")
+            by_column = scales.viewed((scales.length, 1, codes.shape[2]))
+            return one_or_stacked(partial(EightBitSource, block=COLUMN), codes, by_column)
         return one_or_stacked(partial(_matrix, self._blocks), codes, scales)
 
     def declared(self, layer: Layer) -> TensorSource | None:
