@@ -113,6 +113,11 @@ def lora_settings(config: Mapping[str, Any], name: str) -> LoraSettings:
         raise ShardwiseError(
             f"{name} is an adapter with {settings.peft_type}, and only plain LoRA is supported.\n{_MERGE}"
         )
+    if config.get("task_type") in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
+        raise ShardwiseError(
+            f"{name} is the adapter of a classifier or a reward model, which gives scores and not the next token.\n"
+            "Run it with PEFT, or give an adapter that was trained for text generation."
+        )
     _check_start(settings.init_lora_weights, name)
     for key, value in config.items():
         if key in REFUSED and (value or (value == {} and key != "trainable_token_indices")):  # {} means defaults

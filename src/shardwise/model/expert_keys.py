@@ -1,16 +1,72 @@
-"""Follows transformers' conversions of stored experts on sources, so that nothing is read and formats stay packed."""
+"""Stacks a checkpoint's experts as the model has them. Nothing is read, and quantised formats stay packed."""
 
+import re
 from collections.abc import Mapping
+from itertools import chain
 
-from shardwise.hf_internals import Conversion, ConversionStep
+from torch import nn
+
+from shardwise import hf_internals
+from shardwise.hf_internals import Conversion, ConversionStep, Model
 from shardwise.weights.experts import Stacked, concatenated_experts, each_expert, interleaved_experts
 from shardwise.weights.sources import TensorSource
+
+_EXPERT_KEY = re.compile(r"(?P<module>.+\.experts)\.(?P<inside>(\d+\.)?(gate|up|gate_up|down)_proj)(\.weight)?")
+_STACKS = ("gate_up_proj", "down_proj")
+
+
+def with_experts_stacked(model: Model, stored: Mapping[str, TensorSource]) -> dict[str, TensorSource]:
+    """Gives the experts of a quantised checkpoint the keys and the orientation that its original has.
+
+    Quantisers store [out, in] matrices, often one for each expert. transformers converts those only for the families
+    that were first published so, and not for Gemma 4 or Llama 4.
+    """
+    tensors, state = dict(stored), model.state_dict()
+    modules: dict[str, dict[str, str]] = {}
+    for match in filter(None, map(_EXPERT_KEY.fullmatch, stored)):
+        modules.setdefault(match["module"], {})[match["inside"]] = match.string
+    samples = {module: next(iter(keys.values())) for module, keys in modules.items()}
+    # Some quantisers put Gemma 4's experts inside a module called moe, as vLLM has them.
+    originals = {module: [f"{module.replace('.moe.', '.')}.{stack}" for stack in _STACKS] for module in modules}
+    names, _ = hf_internals.translate_keys(model, {*samples.values(), *chain(*originals.values())})
+    for module, keys in modules.items():
+        wanted = originals[module]
+        if samples[module] not in names or not all(names.get(key) in state for key in wanted):
+            continue  # transformers converts these, or the model has no such stacks
+        shapes = [tuple(state[names[key]].shape) for key in wanted]
+        experts = model.get_submodule(names[wanted[0]].rpartition(".")[0])
+        if stacks := _stacks_for(experts, {inside: stored[key] for inside, key in keys.items()}, shapes):
+            for key in keys.values():
+                del tensors[key]
+            tensors.update(zip(wanted, stacks, strict=True))
+    return tensors
+
+
+def _stacks_for(
+    experts: nn.Module, parts: Mapping[str, TensorSource], shapes: list[tuple[int, ...]]
+) -> list[TensorSource] | None:
+    """None if a part is absent or spare, which is reported when the tensors are matched."""
+    if parts.keys() == {*_STACKS}:
+        stacks = [parts[name] for name in _STACKS]
+        is_flipped = [each.shape for each in stacks] == [(count, columns, rows) for count, rows, columns in shapes]
+        return list(map(_transposed, stacks)) if is_flipped and any(each.packed_bytes for each in stacks) else stacks
+    indices = range(shapes[0][0])
+    apart = "0.gate_proj" in parts and getattr(experts, "is_concatenated", True)  # gpt-oss's rows alternate
+    names = ("gate_proj", "up_proj", "down_proj") if apart else _STACKS
+    if parts.keys() != {f"{index}.{name}" for index in indices for name in names}:
+        return None
+    try:
+        *first, down = (Stacked([parts[f"{index}.{name}"] for index in indices]) for name in names)
+        stacks = [concatenated_experts(first) if apart else first[0], down]
+    except ValueError:
+        return None
+    return list(map(_transposed, stacks)) if any(hf_internals.expert_stacks(experts).values()) else stacks
 
 
 def stacked_experts(
     conversion: Conversion, stored: Mapping[str, TensorSource], shape: tuple[int, ...]
 ) -> TensorSource | None:
-    """None if the conversion is of another kind. It raises ValueError if a part is absent or misshapen."""
+    """Follows one of transformers' conversions. None if it is of another kind, and ValueError for a bad part."""
     steps = conversion.steps()
     if len(shape) != 3 or not steps:
         return None

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from shardwise import hf_internals
 from shardwise.errors import ShardwiseError, some_of
 from shardwise.files.quantised_keys import joined
-from shardwise.hf_internals import Model
+from shardwise.hf_internals import Config, Model
 from shardwise.model.expert_keys import stacked_experts
 from shardwise.model.towers import inside, stripped_towers, unbuilt_towers
 from shardwise.weights.packed import PackedSource
@@ -22,6 +22,12 @@ _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 _OLD_BUFFERS = re.compile(
     r"(att(n|ention)\.(masked_)?bias|\.causal_mask|rotary_emb\.(inv_freq|(cos|sin)_cached)|position_ids)$"
 )
+_PREDICTION_MODULE = re.compile(r"(^|\.)mtp(_\w+)?\.")
+_PREDICTION_BLOCK = re.compile(r"(.+\.\d+)\.(eh_proj|enorm|hnorm)\.")
+_CLASSIFIER = re.compile(
+    r"For(SequenceClassification|TokenClassification|QuestionAnswering|MultipleChoice|RewardModel)$"
+)
+_CLASSIFIER_HEAD = re.compile(r"(score|classifier|classification_head|qa_outputs)\.")
 
 
 def whole_tensors(stored: Mapping[str, TensorSource], label: str) -> dict[str, TensorSource]:
@@ -43,6 +49,9 @@ def match_tensors(
     buffers = dict(model.named_buffers())
     extra = [name for name in found if name not in state and name not in buffers]
     extra = [name for name in extra if not (_OLD_BUFFERS.search(name) or hf_internals.may_be_unused(model, name))]
+    extra = _without_prediction_blocks(extra, state)
+    if any(map(_CLASSIFIER_HEAD.match, extra)):
+        raise _classifier(label)
     found = {name: source for name, source in found.items() if name in state}
     for name, source in found.items():
         if isinstance(source, PackedSource) and isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D):
@@ -77,6 +86,27 @@ def match_tensors(
             "Use the config.json that it was saved with, or remove those tensors if they are not needed."
         )
     return {name: found[name] for name in state if name in found} | passed_on
+
+
+def _without_prediction_blocks(extra: list[str], state: Mapping[str, Tensor]) -> list[str]:
+    """Blocks for multi-token prediction only draft. transformers knows them just at the published models' depths."""
+    blocks = {match[1] for name in extra if (match := _PREDICTION_BLOCK.match(name))}
+    blocks = {block for block in blocks if not any(inside(name, [block]) for name in state)}
+    return [name for name in extra if not (inside(name, blocks) or _PREDICTION_MODULE.search(name))]
+
+
+def refuse_classifier(label: str, config: Config) -> None:
+    """Its config says so before any weight is downloaded."""
+    if config.architectures and all(map(_CLASSIFIER.search, config.architectures)):
+        raise _classifier(label)
+
+
+def _classifier(label: str) -> ShardwiseError:
+    return ShardwiseError(
+        f"{label} is a classifier or a reward model: its head gives scores, and not the next token.\n"
+        "Run it with transformers, or give the language model that it was trained from. "
+        "To reward GRPO with it, call it from a function in --reward-funcs."
+    )
 
 
 def declared_tensors(model: Model, dtype: torch.dtype, *, own_head: bool) -> dict[str, TensorSource]:
