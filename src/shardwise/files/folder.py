@@ -14,11 +14,12 @@ from typing import IO
 
 from safetensors import SafetensorError
 
-from shardwise.errors import ShardwiseError, first_line, some_of
+from shardwise.errors import ShardwiseError, some_of
 from shardwise.files.hub import Repository
 from shardwise.files.row_parts import WEIGHTS, read_parts
-from shardwise.files.safetensors_file import read_safetensors, write_safetensors
+from shardwise.files.safetensors_file import read_safetensors, unreadable, write_safetensors
 from shardwise.files.torch_file import read_torch_file
+from shardwise.files.zero_fill import refuse_zero_fill
 from shardwise.weights.sources import TensorSource
 
 logger = logging.getLogger(__name__)
@@ -165,7 +166,7 @@ def _shards_in(index: Path) -> list[str]:
     try:
         return sorted({os.fspath(shard) for shard in json.loads(index.read_bytes())["weight_map"].values()})
     except (*_DAMAGE, AttributeError, TypeError) as error:
-        raise _damaged(index, error) from error
+        raise unreadable(index, error) from error
 
 
 def holds_weights(files: Iterable[str]) -> bool:
@@ -182,13 +183,11 @@ def read_weight_file(path: Path) -> dict[str, TensorSource]:
     try:
         with path.open("rb") as stream:
             refuse_lfs_pointer(stream, path)
-        return read_torch_file(path) if path.suffix == ".bin" else read_safetensors(path)
+        tensors = read_torch_file(path) if path.suffix == ".bin" else read_safetensors(path)
+        refuse_zero_fill(tensors, path)
     except _DAMAGE as error:
-        raise _damaged(path, error) from error
-
-
-def _damaged(path: Path, error: Exception) -> ShardwiseError:
-    return ShardwiseError(f"{path} is truncated or damaged ({first_line(error)}).\nDownload or copy it again.")
+        raise unreadable(path, error) from error
+    return tensors
 
 
 def write_weights(folder: Path, tensors: Mapping[str, TensorSource]) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from shardwise.errors import ShardwiseError, first_line
-from shardwise.files.safetensors_file import metadata_of, read_safetensors
+from shardwise.errors import ShardwiseError
+from shardwise.files.safetensors_file import metadata_of, read_safetensors, unreadable
 from shardwise.weights.experts import Concatenated
 from shardwise.weights.sources import TensorSource
 
@@ -32,7 +32,7 @@ def read_parts(folder: Path, kind: str) -> dict[str, TensorSource]:
         try:
             metadata, tensors = metadata_of(path), read_safetensors(path)
         except (SafetensorError, OSError) as error:
-            raise ShardwiseError(f"{path} is truncated or damaged ({first_line(error)}).\nCopy it again.") from error
+            raise unreadable(path, error) from error
         saves.add(metadata.get("save"))
         if metadata.get("part") != path.name or len(saves) > 1:
             raise ShardwiseError(

@@ -1,5 +1,6 @@
 """Reads and writes safetensors files a tile at a time, which the library's own functions cannot do."""
 
+import errno
 import json
 import math
 import struct
@@ -9,7 +10,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-from shardwise.errors import ShardwiseError
+from shardwise.errors import ShardwiseError, first_line
 from shardwise.progress import tracked
 from shardwise.weights.open_file import OpenFile, check_mapped_files
 from shardwise.weights.sources import FileTensor, TensorSource
@@ -48,6 +49,14 @@ def read_safetensors(path: Path) -> dict[str, TensorSource]:
             )
         tensors[key] = FileTensor(file, start + entry["data_offsets"][0], entry["shape"], _DTYPES[entry["dtype"]])
     return tensors
+
+
+def unreadable(path: Path, error: Exception) -> ShardwiseError:
+    """The refusal of a weight file. It is called damaged only if the system let us read it."""
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EMFILE, errno.ENFILE):
+        remedy = "Check its permissions." if error.errno == errno.EACCES else "Raise the limit with ulimit -n."
+        return ShardwiseError(f"{path} cannot be opened: {error.strerror}.\n{remedy}")
+    return ShardwiseError(f"{path} is truncated or damaged ({first_line(error)}).\nDownload or copy it again.")
 
 
 def metadata_of(path: Path) -> dict[str, str]:

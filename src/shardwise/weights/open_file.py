@@ -3,10 +3,12 @@
 import ctypes
 import mmap
 import os
+import resource
 import threading
 import weakref
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +32,7 @@ _open = weakref.WeakSet["OpenFile"]()
 
 def largest_open_file() -> int | None:
     """Its descriptor. That file stands for the disk that holds the weights."""
-    descriptors = [file.descriptor for file in _open if file.descriptor >= 0]  # a working file may be closed
+    descriptors = [file.descriptor for file in _open if file.descriptor >= 0]
     return max(descriptors, key=lambda each: os.fstat(each).st_size, default=None)
 
 
@@ -44,24 +46,52 @@ def check_mapped_files() -> None:
 
 
 class OpenFile:
-    """It is read through one descriptor, so renaming, replacing or deleting the path does no harm."""
+    """It is read through one descriptor, so renaming, replacing or deleting the path does no harm.
+
+    Once the process has used half of the descriptors that it may have, a file keeps none, and is opened for each use.
+    """
 
     def __init__(self, path: Path, descriptor: int | None = None) -> None:
-        self.path = path
+        self.path, self._full_path = path, path.resolve()
         self.descriptor = os.open(path, os.O_RDONLY) if descriptor is None else descriptor
+        """It is -1 if none is kept."""
         self._close = weakref.finalize(self, os.close, self.descriptor)
-        self._opened_as = self._version()
+        self._opened_as = _version(self.descriptor)
         self._reader = ThreadPoolExecutor(1)  # its thread starts at the first miss
         self._queued = set[int]()
         _open.add(self)
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if descriptor is None and 0 < limit // 2 <= self.descriptor:  # the system gives out the lowest free number
+            self._close()
+            self.descriptor = -1
 
-    def _version(self) -> tuple[int, int]:
-        # Not the change time, which a rename, a new hard link or a chmod also moves.
-        status = os.fstat(self.descriptor)
-        return status.st_size, status.st_mtime_ns
+    @contextmanager
+    def _opened(self) -> Iterator[int]:
+        if self.descriptor >= 0:
+            yield self.descriptor
+            return
+        try:
+            descriptor = os.open(self._full_path, os.O_RDONLY)
+        except OSError as error:
+            raise ShardwiseError(
+                f"{self.path} cannot be opened again: {error.strerror}.\n"
+                "Leave a model's files in place while it is in use, or raise the limit on open files with ulimit -n."
+            ) from error
+        try:
+            self._check_version(descriptor)
+            yield descriptor
+        finally:
+            os.close(descriptor)
 
     def check_unchanged(self) -> None:
-        if self._version() != self._opened_as:
+        if self.descriptor >= 0:
+            self._check_version(self.descriptor)
+        else:
+            with suppress(FileNotFoundError):  # deleting a file changes nothing that was read from it
+                self._check_version(self._full_path)
+
+    def _check_version(self, file: int | Path) -> None:
+        if _version(file) != self._opened_as:
             _mapped.files.clear()  # this work ends here, and other models' work should not be blamed
             raise ShardwiseError(
                 f"{self.path} was overwritten or truncated while its weights were in use.\n"
@@ -72,11 +102,19 @@ class OpenFile:
     def map(self, offset: int, size: int) -> mmap.mmap:
         """A private mapping, which holds a descriptor of its own until it is freed."""
         try:
-            window = mmap.mmap(self.descriptor, size, access=mmap.ACCESS_COPY, offset=offset)
+            with self._opened() as descriptor:
+                window = mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY, offset=offset)
         finally:  # mapping past the end of a truncated file raises an error that does not name it
             self.check_unchanged()
         _mapped.files.add(self)
         return window
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        """Returns the number of bytes that were read."""
+        if self.descriptor >= 0:  # this is called for each row of an embedding, where a `with` would cost time
+            return os.preadv(self.descriptor, [buffer], offset)
+        with self._opened() as descriptor:
+            return os.preadv(descriptor, [buffer], offset)
 
     def read_ahead(self, offset: int, size: int) -> None:
         """Returns at once. The page cache is not resident memory, so this takes nothing of the budget."""
@@ -85,22 +123,29 @@ class OpenFile:
             self._reader.submit(self._read, offset, size)
 
     def _is_missing(self, offset: int) -> bool:
-        try:
-            os.preadv(self.descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
-        except BlockingIOError:
-            return True
-        except (OSError, AttributeError):  # macOS and some file systems have no read that refuses to wait
-            return _is_page_missing(self.descriptor, offset)
+        with self._opened() as descriptor:
+            try:
+                os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
+            except BlockingIOError:
+                return True
+            except (OSError, AttributeError):  # macOS and some file systems have no read that refuses to wait
+                return _is_page_missing(descriptor, offset)
         return False
 
     def _read(self, offset: int, size: int) -> None:
-        with suppress(OSError), Path(os.devnull).open("wb") as sink:
+        with suppress(OSError, ShardwiseError), self._opened() as descriptor, Path(os.devnull).open("wb") as sink:
             try:  # This reads up to 2 GiB and copies nothing. posix_fadvise stops at the disk's read-ahead size.
-                os.sendfile(sink.fileno(), self.descriptor, offset, size)
+                os.sendfile(sink.fileno(), descriptor, offset, size)
             except OSError:  # macOS sends only to sockets
                 for start in range(offset, offset + size, _READ_BYTES):
-                    os.pread(self.descriptor, _READ_BYTES, start)
+                    os.pread(descriptor, _READ_BYTES, start)
         self._queued.discard(offset)
+
+
+def _version(file: int | Path) -> tuple[int, int]:
+    # Not the change time, which a rename, a new hard link or a chmod also moves.
+    status = os.stat(file)  # noqa: PTH116 (it may be a descriptor)
+    return status.st_size, status.st_mtime_ns
 
 
 def _is_page_missing(descriptor: int, offset: int) -> bool:

@@ -1,7 +1,6 @@
 """Tensors that are read only when asked for, a few rows at a time."""
 
 import math
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 
@@ -182,7 +181,7 @@ class FileTensor(TensorSource):
         for row, index in zip(raw.numpy(), indices, strict=True):
             if not 0 <= index < self.length:
                 raise IndexError(f"row {index} of {self.length}")
-            count += os.preadv(self.file.descriptor, [row], self.offset + index * size)
+            count += self.file.read_into(row.data, self.offset + index * size)
         self.file.check_unchanged()
         if count != raw.nbytes:
             raise OSError(f"{self.file.path} gave {count} of {raw.nbytes} bytes")

@@ -10,6 +10,7 @@ import torch
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.files.gguf.header import Header, TensorEntry, read_header
 from shardwise.files.gguf.location import GgufModel
+from shardwise.files.zero_fill import refuse_zero_fill
 from shardwise.weights.gguf import FLOAT_TYPES, GgufRows, can_dequantise
 from shardwise.weights.open_file import OpenFile
 from shardwise.weights.sources import Declared, FileTensor, TensorSource
@@ -54,7 +55,9 @@ def read_contents(model: GgufModel) -> Contents:
                 f"{part} of {model.holder.name} is part {found[0] + 1} of {found[1]} of a split model.\n"
                 f"Keep all parts in one folder, under their own names, which end as -00001-of-{found[1]:05d}.gguf does."
             )
-        tensors |= {key: _tensor(model.name, key, entry, file) for key, entry in header.tensors.items()}
+        own = {key: _tensor(model.name, key, entry, file) for key, entry in header.tensors.items()}
+        refuse_zero_fill({key: each.rows.stored for key, each in own.items()}, model.name_of(part))
+        tensors |= own
     if len(parts) > 1 and len(tensors) != metadata.get("split.tensors.count"):
         raise ShardwiseError(f"The parts of {model.name} are not of one model. Download or copy them all again.")
     return Contents(model.name, metadata, tensors)
