@@ -99,7 +99,7 @@ KEY = "transformer.h.2.mlp.c_fc.weight"
         (lambda tensors: {key: each for key, each in tensors.items() if key != KEY}, f"lacks {KEY}"),
         (lambda tensors: tensors | {KEY: torch.zeros(3, 3)}, rf"{KEY} with shape \[3, 3\]"),
         (
-            lambda tensors: tensors | {KEY: tensors[KEY].to(torch.int8)},
+            lambda tensors: tensors | {KEY: tensors[KEY].sign().char()},
             f"{KEY} as torch.int8, so it is quantised",
         ),
         (lambda tensors: tensors | {"v_head.weight": torch.zeros(1)}, "holds v_head.weight"),
