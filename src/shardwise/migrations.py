@@ -5,7 +5,9 @@ Recipes are read before torch is imported, so this module imports neither it nor
 
 import hashlib
 import json
+from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -153,7 +155,74 @@ def _run_weights_hash(sources: Sources) -> str:
     return digest.hexdigest()
 
 
-def job_weights_hash(sources: Sources) -> str:
+def job_record(stored: Mapping[str, Any], file: Path) -> dict[str, Any]:
+    """Gives version 1 of FILE.job.json the parts of version 2. It held the settings, but not which were options."""
+    idle = [] if stored.get("do_sample") else ["temperature", "top_k", "top_p"]
+    idle += ["length_penalty", "early_stopping"] if stored.get("num_beams") == 1 else []
+    settings = {
+        key: value for key, value in stored.items() if key not in ("format_version", "weights", "prompts", *idle)
+    }
+    return {
+        "format_version": 1,
+        "began": datetime.fromtimestamp(file.stat().st_mtime).isoformat(),
+        "model": {"weights": stored.get("weights")},
+        "prompts": stored.get("prompts"),
+        "settings": settings | {"longest_answer": 20},
+        "options": {key: value for key, value in settings.items() if key != "json_schema"},  # that is only a hash
+    }
+
+
+def job_quantisation(given: Mapping[str, Any]) -> dict[str, bool]:
+    """A job of version 1 quantised only what its command named: no experts, and no adapter's base."""
+    return {"quantize_experts" if given.get("load_in_4bit") or given.get("load_in_8bit") else "load_in_4bit": False}
+
+
+def checked_job(
+    stored: Mapping[str, Any],
+    now: Mapping[str, Any],
+    sources: Sources,
+    tokenizer: Any,
+    count: int,
+    tokenized: Callable[[bool], Iterator[tuple[bool, Sequence[int], Sequence[int]]]],
+) -> tuple[dict[str, Any], dict[str, Iterable[int]]]:
+    """Checks a job of version 1 as that version did, and gives its record today's value of each part that passes.
+
+    Also returns each correction, with the places of the prompts whose answers it can change. `tokenized` yields, for
+    each prompt, whether it is text, its ids then, and its ids today. Its argument says whether text got special tokens,
+    which it did not from a Gemma 4 GGUF file.
+    """
+    before, after, job = stored["settings"], now["settings"], dict(stored)
+    is_same_model = stored["model"]["weights"] == _job_weights_hash(sources)
+    job["model"] = now["model"] | ({} if is_same_model else {"weights": None})
+    job["settings"] = before | {name: after.get(name) for name in ("forced_bos_token_id", "decoder_start_token_id")}
+    corrections: dict[str, Iterable[int]] = {}
+    if "seed" in before:
+        corrections["each prompt is sampled with a seed of its own, mixed from --seed and its place"] = range(1, count)
+    if any(before.get(name) != value for name, value in job["settings"].items()):
+        corrections["a translation starts from the code of the target's language"] = range(count)
+    if before.get("stop") and "<0x0A>" in tokenizer.get_vocab():
+        corrections["a stop string is also found where byte tokens spell it"] = range(count)
+
+    def digest(special: bool) -> str:
+        found = hashlib.sha256()
+        for _, ids, _ in tokenized(special):
+            found.update((4 * len(ids)).to_bytes(8) + array("i", ids).tobytes())
+        return found.hexdigest()
+
+    def differing(special: bool, texts: bool) -> Iterator[int]:
+        prompts = enumerate(tokenized(special))
+        yield from (place for place, (is_text, then, today) in prompts if is_text == texts and then != today)
+
+    for special in (True, False):
+        if job["prompts"] != now["prompts"] and job["prompts"] == digest(special):
+            job["prompts"] = now["prompts"]
+            held_back = "a row's last assistant turn is held back as its reference, or continued if that is asked for"
+            corrections[held_back] = differing(special, texts=False)
+            corrections["a prompt has exactly one start token"] = differing(special, texts=True)
+    return job, corrections
+
+
+def _job_weights_hash(sources: Sources) -> str:
     """The "weights" of version 1 of FILE.job.json: each tensor's name, shape and last stored row, in bfloat16."""
     digest = hashlib.sha256()
     for name, source in sorted(sources.items()):

@@ -47,6 +47,29 @@ def test_each_reply_sees_the_history_until_it_is_cleared(chat, folder):
     assert chat("Hi\n")[:2] == (0, first + "\n")
 
 
+def test_commands_never_reach_the_model(chat, folder):
+    status, output, errors = chat("/help\n/hlep\n/tmp is?\n", "--json", terminal=True)
+    assert (status, replies(output)) == (0, [answer(folder, "/tmp is?")])
+    assert "/help shows this" in errors and "no command /hlep" in errors
+
+
+def test_each_turn_has_a_seed_of_its_own(chat, folder):
+    found = replies(chat("Hi\n/clear\nHi\n", "--json", "--temperature", 5, "--seed", 1)[1])
+    both = shardwise.load(folder).generate(
+        [[{"role": "user", "content": "Hi"}]] * 2, temperature=5, seed=1, max_new_tokens=4
+    )
+    assert found == [each[0].text for each in both] and found[0] != found[1]
+
+
+def test_a_reply_may_use_all_that_the_history_leaves_and_says_if_it_is_cut(command, folder, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n"))
+    _, output, errors = command("chat", folder, "--max-length", 40, "--min-new-tokens", 50, "--json")
+    ((whole,),) = shardwise.load(folder).generate(
+        [[{"role": "user", "content": "Hi"}]], min_new_tokens=50, max_new_tokens=33
+    )
+    assert (replies(output), "The reply was cut" in errors) == ([whole.text], True)
+
+
 def test_the_oldest_turns_are_forgotten_and_the_system_message_is_not(chat, folder):
     status, output, errors = chat("x" * 45 + "\n" + "y" * 45 + "\n", "--system", "Be brief", "--json")
     assert (status, replies(output)[1]) == (0, answer(folder, "y" * 45, system=["Be brief"]))

@@ -5,7 +5,7 @@ from collections.abc import Generator
 from dataclasses import replace
 
 from shardwise.api.session import Session
-from shardwise.data.tokens import TooLong, require_template
+from shardwise.data.tokens import TooLong
 from shardwise.errors import ShardwiseError
 from shardwise.model.structure import length_limit
 from shardwise.options.base import parse
@@ -15,25 +15,23 @@ from shardwise.options.generation import GenerationOptions
 logger = logging.getLogger(__name__)
 
 _USUAL_LENGTH = 4096
-_USUAL_REPLY = 512
+_KEPT_FOR_A_REPLY = 512  # the history leaves at least this much free
 
 
 class Conversation:
-    def __init__(
-        self, session: Session, options: GenerationOptions, system: str | None, max_length: int | None
-    ) -> None:
-        require_template(session.tokenizer)
+    def __init__(self, session: Session, options: GenerationOptions, max_length: int | None) -> None:
+        self._session, self._settings = session, session.settings(options)
+        session.generation.chat_format(self._settings)  # a model without a template is refused at once
         window = parse(WindowOptions, {"max_length": max_length})
-        limit = length_limit(session.root.structure, window.max_length, _USUAL_LENGTH)
-        own = session.spec.generation_config.max_new_tokens or _USUAL_REPLY
+        self._limit = limit = length_limit(session.root.structure, window.max_length, _USUAL_LENGTH)
+        own = session.spec.generation_config.max_new_tokens or _KEPT_FOR_A_REPLY
         new_tokens = options.max_new_tokens or max(min(own, limit // 4), 1)
-        self._session, self._room = session, limit - new_tokens
-        self._settings = session.settings(replace(options, max_new_tokens=new_tokens))
+        self._room, self._replies = limit - new_tokens, 0
         if self._room < 1:
             raise ShardwiseError(f"--max-new-tokens {new_tokens} fills all {limit} tokens of the chat. Lower it.")
         if self._settings.config.num_return_sequences > 1:
             raise ShardwiseError("A chat has one reply at a time. Leave out --num-return-sequences.")
-        self._system = [{"role": "system", "content": system}] if system else []
+        self._system = [{"role": "system", "content": options.system}] if options.system else []
         self._turns: list[dict[str, str]] = []
         # Plan for the longest chat, so that a budget that is too small is refused before the first message.
         session.generation.prepare(self._settings, self._room, new_tokens)
@@ -44,9 +42,12 @@ class Conversation:
     def reply(self, message: str) -> Generator[str, None, None]:
         """Yields the reply in pieces. If it is interrupted, the pieces so far still join the history."""
         turns, ids = self._fitting([*self._turns, {"role": "user", "content": message}])
-        pieces = []
+        request = self._settings.request(self._session.checked(ids), is_chat=True)
+        request = replace(request, new_tokens=min(request.new_tokens, self._limit - len(ids)))
+        place, pieces = self._replies, []
+        self._replies += 1
         try:
-            for piece in self._session.stream(self._session.request(ids, self._settings), self._settings):
+            for piece in self._session.stream(request, self._settings, place):
                 pieces.append(piece)
                 yield piece
         finally:

@@ -1,5 +1,6 @@
 """An open model's generation: it plans each call, and keeps what later calls can use again."""
 
+import copy
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,6 +14,8 @@ from weakref import WeakKeyDictionary
 from shardwise.api.assistant import MOST_PROMPTS, Assistant
 from shardwise.data.chat.form import ChatFormat
 from shardwise.data.chat.template import Template
+from shardwise.data.tokens import require_template
+from shardwise.data.vocabulary import template_named
 from shardwise.generation.completions import Completion, Generator
 from shardwise.generation.requests import Job, Requests, seed_at, seed_of_call
 from shardwise.generation.scheduler import Room, Tally
@@ -23,7 +26,7 @@ from shardwise.machine.rates import bytes_from_disk
 from shardwise.options.base import names_of
 from shardwise.options.data import TemplateOptions
 from shardwise.options.generation import GenerationOptions
-from shardwise.options.unused import note_unused
+from shardwise.options.unused import refuse_unused
 from shardwise.planning.plan import Plan
 from shardwise.planning.planner import DoesNotFit
 from shardwise.planning.workloads.speculating import Speculating
@@ -77,12 +80,17 @@ class Generation:
 
     def chat_format(self, settings: Settings) -> ChatFormat:
         if settings not in self._formats:
-            self._formats[settings] = ChatFormat(Template(self._session.tokenizer, settings.options, self.now))
+            tokenizer, named = self._session.tokenizer, settings.options.chat_template
+            if named != "auto":
+                tokenizer = copy.copy(tokenizer)
+                tokenizer.chat_template = template_named(named, tokenizer)
+            require_template(tokenizer)
+            self._formats[settings] = ChatFormat(Template(tokenizer, settings.options, self.now))
         return self._formats[settings]
 
-    def note_unused_template(self, settings: Settings) -> None:
+    def refuse_unused_template(self, settings: Settings) -> None:
         if settings not in self._formats:
-            note_unused(settings.options, names_of(TemplateOptions), "on prompts that are not chats")
+            refuse_unused(settings.options, names_of(TemplateOptions), "without --chat or messages")
 
     @property
     def held(self) -> Counter[str]:
@@ -248,7 +256,7 @@ class Generation:
 
     def stream(self, request: Request, settings: Settings, place: int = 0) -> Iterator[str]:
         """`place` counts the earlier prompts that had these settings, as the turns of a chat do."""
-        self.note_unused_template(settings)
+        self.refuse_unused_template(settings)
         generator = self.prepare(settings, len(request.prompt), request.new_tokens)
         job = Job(0, request, seed_at(seed_of_call(settings), place))
         with self._watching_disk(), closing(generator.stream(job)) as pieces:

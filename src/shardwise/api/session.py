@@ -5,7 +5,7 @@ import time
 import weakref
 from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
@@ -168,13 +168,16 @@ class Session:
     def encode(self, prompt: Prompt, room: int | None = None, settings: Settings | None = None) -> list[int]:
         """A text far past `room` tokens, or the model's context, is refused before all of it is tokenized."""
         form = partial(self.generation.chat_format, settings) if settings else None
-        ids = tokens.encode_prompt(self.tokenizer, prompt, room or self.root.structure.context, self._remarks, form)
+        continued, room = settings and settings.options.continue_final_message, room or self.root.structure.context
+        ids = tokens.encode_prompt(self.tokenizer, prompt, room, self._remarks, form, continued)
         self._remarks.log("Prompts")
         return ids
 
     def request(self, prompt: Prompt, settings: Settings) -> Request:
+        if settings.options.system:
+            prompt = tokens.with_system(prompt, settings.options.system, self._remarks)
         ids = self._or_start(self.encode(prompt, settings=settings))
-        return settings.request(ids, is_chat=isinstance(next(iter(prompt), None), Mapping))
+        return settings.request(ids, is_chat=tokens.is_chat(prompt))
 
     def requests(self, prompts: Iterable[Prompt], settings: Settings, count: int) -> Requests:
         def checked() -> Iterator[Request]:
@@ -189,7 +192,7 @@ class Session:
                         advance(1, "")
 
         requests = Requests(checked(), settings)
-        self.generation.note_unused_template(settings)
+        self.generation.refuse_unused_template(settings)
         return requests
 
     def complete(self, prompts: Sequence[Prompt], options: GenerationOptions) -> Results:

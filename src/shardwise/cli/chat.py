@@ -3,9 +3,10 @@
 import io
 import json
 import logging
+import re
 import sys
 from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 
 from shardwise.api.chat import Conversation
 from shardwise.cli.announce import job, open_for
@@ -19,24 +20,32 @@ from shardwise.options.model import ModelOptions
 
 logger = logging.getLogger(__name__)
 
+_HELP = "/clear forgets the chat, Ctrl-C stops a reply, /help shows this, and /exit or Ctrl-D leaves."
+
 
 def run(
     group: Group,
     model: str,
-    system: str | None,
     max_length: int | None,
     options: GenerationOptions,
     loading: ModelOptions,
     reporting: Reporting,
 ) -> None:
     with job(reporting, group) as announce:
-        conversation = Conversation(open_for(model, loading, announce, group, reporting), options, system, max_length)
+        session = open_for(model, loading, announce, group, reporting)
+        conversation = Conversation(session, options, max_length)
         for message in _messages():
-            if message == "/clear":
-                conversation.clear()
-                continue
             try:
-                _show(message, conversation.reply(message), reporting.json)
+                if message == "/clear":
+                    conversation.clear()
+                elif message in ("/help", "/?"):
+                    logger.info(_HELP)
+                elif re.fullmatch(r"/\w+", message):
+                    raise ShardwiseError(f"There is no command {message:.40}. {_HELP}")
+                else:
+                    _show(message, conversation.reply(message), reporting.json)
+                    if session.generation.tally.cut:
+                        logger.info("(The reply was cut. --max-new-tokens and --max-length allow a longer one.)")
             except ShardwiseError as error:
                 if not sys.stdin.isatty():
                     raise
@@ -57,9 +66,9 @@ def _messages() -> Iterator[str]:
 def _typed_lines() -> Iterator[str]:
     import readline  # noqa: F401 (it gives `input` line editing)
 
-    logger.info("Type a message. /clear forgets the chat, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
+    logger.info("Type a message. %s", _HELP)
     while True:
-        yield input("\n> " * sys.stdout.isatty())
+        yield input("\n> " if sys.stdout.isatty() else "")
 
 
 def _piped_lines() -> Iterator[str]:
@@ -71,7 +80,7 @@ def _piped_lines() -> Iterator[str]:
 
 def _show(message: str, reply: Generator[str, None, None], as_json: bool) -> None:
     pieces = []
-    with suppress(*[KeyboardInterrupt] * sys.stdin.isatty()), closing(reply):
+    with suppress(KeyboardInterrupt) if sys.stdin.isatty() else nullcontext(), closing(reply):
         for piece in reply:
             pieces.append(piece)
             if not as_json:

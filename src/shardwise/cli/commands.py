@@ -62,6 +62,7 @@ Rehearsal = Annotated[Rehearsing, _under("Output", 10)]
 Processes = Annotated[
     int, Parameter(help="Share the work among this many on this machine.", validator=validators.Number(gte=1))
 ]
+Overwrite = Annotated[bool, Parameter(help="Let --output replace a file that holds results.", negative=())]
 _LOADING, _OUTPUT, _REHEARSAL = ModelOptions(), Reporting(), Rehearsing()
 
 
@@ -72,6 +73,7 @@ def generate(
     input: Annotated[Path | None, Parameter(allow_leading_hyphen=True)] = None,
     output: Path | None = None,
     resume: bool = False,
+    overwrite: Overwrite = False,
     encoding: Codec = "utf-8",
     chat: bool = False,
     processes: Processes = 1,
@@ -95,22 +97,26 @@ def generate(
         raise ShardwiseError('There is no prompt. Give one after the model, "" for none, or a file with --input.')
     if resume and output is None:
         raise ShardwiseError("--resume continues a file of results. Give --output too.")
+    if resume and overwrite:
+        raise ShardwiseError("--resume keeps the lines of --output, and --overwrite replaces them. Give one.")
     with importing():
         from shardwise.cli.generate import Batch
         from shardwise.cli.prompt_spool import PromptSpool
-        from shardwise.data.readers.prompt_files import read_prompts
+        from shardwise.data.readers.prompt_files import PromptRow, read_prompts
         from shardwise.files.result_lines import check_writable, files_named
 
     if input is None and encoding != "utf-8":
         logger.warning("--encoding has no effect without --input.")
+    if overwrite and not output:
+        logger.warning("--overwrite has no effect without --output.")
     if output:
         read = [Path("/dev/stdin") if str(input) == "-" else input] if input else []
-        check_writable(output, [*read, *files_named(model, search, loading)])
-    given = chain(prompt, read_prompts(input, encoding) if input else ())
+        check_writable(output, [*read, *files_named(model, search, loading)], resume or overwrite)
+    given = chain(map(PromptRow, prompt), read_prompts(input, encoding) if input else ())
     with closing(PromptSpool(given, shared=processes > 1)) as prompts:
         if not (prompts or reporting.dry_run):
             raise ShardwiseError(f"{input} holds no prompt. Put one on each line.")
-        batch = Batch(prompts, chat, output, resume)
+        batch = Batch(prompts, chat, output, resume, overwrite)
         start("generate:run", (model, batch, checked(search), checked(loading)), processes, reporting)
 
 
@@ -118,7 +124,6 @@ def generate(
 def converse(
     model: Model,
     *,
-    system: str | None = None,
     max_length: Annotated[int | None, Parameter(validator=validators.Number(gte=2))] = None,
     search: Annotated[GenerationOptions, _under("Search", 1)] = GenerationOptions(),
     loading: Loading = _LOADING,
@@ -129,12 +134,12 @@ def converse(
     Example: shardwise chat HuggingFaceTB/SmolLM2-135M-Instruct --system "Answer briefly."
 
     Args:
-        system: A system message, which is never forgotten.
-        max_length: Tokens for the history and a reply. Default: the context, up to 4096. A reply has a quarter of
-            them, up to the model's limit or 512, unless --max-new-tokens is given.
+        max_length: Tokens for the history and a reply. Default: the context, up to 4096. The history leaves a
+            quarter of them free, up to the model's limit or 512, unless --max-new-tokens is given.
     """
-    note_unused(search, ["batch_size", "logprobs"], "in a chat")
-    start("chat:run", (model, system, max_length, checked(search), checked(loading)), 1, reporting)
+    refuse_unused(search, ["logprobs", "continue_final_message"], "in a chat")
+    note_unused(search, ["batch_size"], "in a chat")
+    start("chat:run", (model, max_length, checked(search), checked(loading)), 1, reporting)
 
 
 @app.command(name="eval")
@@ -147,6 +152,7 @@ def evaluate(
     split: str | None = None,
     validation_split_percentage: Annotated[float, Parameter(validator=validators.Number(gte=0, lt=100))] = 0,
     output: Path | None = None,
+    overwrite: Overwrite = False,
     processes: Processes = 1,
     harness: Annotated[TaskOptions, _under("Harness", 1)] = TaskOptions(),
     reading: Reading = ReadingOptions(),
@@ -175,6 +181,8 @@ def evaluate(
     of_data = {"output": output, "split": split, "validation_split_percentage": validation_split_percentage}
     if not data and (idle := [name for name, value in of_data.items() if value]):
         raise ShardwiseError(f"{flag(idle[0])} applies only to --data. Leave it out.")
+    if overwrite and not output:
+        logger.warning("--overwrite has no effect without --output.")
     batch_size = harness.most_in_a_pass()
     if text:
         windows = checked(WindowOptions(max_length=reading.max_length, stride=stride, batch_size=batch_size))
@@ -182,11 +190,12 @@ def evaluate(
         start("evaluate:on_text", (model, text, reading.encoding, windows, loading), processes, reporting)
     elif data:
         chosen = data, split, validation_split_percentage
-        start("evaluate:on_data", (model, *chosen, output, reading, batch_size, loading), processes, reporting)
+        start(
+            "evaluate:on_data", (model, *chosen, output, overwrite, reading, batch_size, loading), processes, reporting
+        )
     else:
         of_template = (
             *names_of(TemplateOptions),
-            "chat_template",
             "encoding",
             "additional_special_tokens",
             "eos_token",

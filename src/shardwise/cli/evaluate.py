@@ -51,13 +51,15 @@ def on_data(
     split: str | None,
     percentage: float,
     output: Path | None,
+    overwrite: bool,
     reading: ReadingOptions,
     batch_size: int | None,
     loading: ModelOptions,
     reporting: Reporting,
 ) -> None:
     if output and group.leads:
-        check_writable(output, [*chain.from_iterable(map(files_of, files)), *files_named(model, reading, loading)])
+        read = [*chain.from_iterable(map(files_of, files)), *files_named(model, reading, loading)]
+        check_writable(output, read, overwrite)
     opened = open_model(model, loading, dry_run=reporting.dry_run)
     builder = example_builder_for(opened, reading)
     sources = evaluation_data(builder, files, reading, split, percentage)
@@ -66,7 +68,7 @@ def on_data(
     work = Scoring(longest, sum(each.examples.tokens for each in sources), batch_size)
     with job(reporting, group) as announce:
         runner = open_for(opened, loading, announce, group, reporting).runner(work, 96 * TOKENS_AT_HAND)
-        with ResultLines(output) if output and group.leads else nullcontext() as lines:
+        with ResultLines(output, overwrite) if output and group.leads else nullcontext() as lines:
 
             def write(logprob: float, tokens: int) -> None:
                 if lines is not None:

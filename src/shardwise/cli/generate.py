@@ -4,24 +4,27 @@ import json
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from shardwise.api.generating import Results
 from shardwise.api.session import Session
 from shardwise.cli.announce import job, open_for
+from shardwise.cli.job_record import Record, check_same_job, from_version_1, note_corrections, record_of, with_stored
 from shardwise.cli.prompt_spool import PromptSpool
 from shardwise.cli.starting import Reporting
-from shardwise.data.tokens import Prompt
-from shardwise.files.result_lines import ResultLines, began
+from shardwise.data.readers.prompt_files import PromptRow
+from shardwise.data.tokens import Prompt, as_chat
+from shardwise.files.result_lines import ResultLines, stored_job
 from shardwise.generation.completions import Completion
-from shardwise.generation.identity import job_identity
 from shardwise.generation.settings import Settings
-from shardwise.group import Group
+from shardwise.group import Group, in_order
+from shardwise.options.base import names_of
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
+from shardwise.options.unused import changed
 
 logger = logging.getLogger(__name__)
 
@@ -34,74 +37,94 @@ class Batch:
     chat: bool
     output: Path | None
     resume: bool
+    overwrite: bool
+    continued: bool = False
+    """Whether a row's last turn stays in its prompt, instead of being held back."""
 
-    def for_model(self) -> Iterator[Prompt]:
-        for each in self.prompts or [""]:  # a dry run needs no prompt
-            yield [{"role": "user", "content": each}] if self.chat and isinstance(each, str) else each
+    def rows(self) -> Iterator[PromptRow]:
+        return (PromptRow(row.whole) if self.continued and row.whole else row for row in self.prompts)
+
+    def __iter__(self) -> Iterator[Prompt]:
+        """Yields what the model is given."""
+        for row in self.rows() if self.prompts else [PromptRow("")]:  # a dry run needs no prompt
+            yield as_chat(row.prompt) if self.chat else row.prompt
 
 
 def run(
     group: Group, model: str, batch: Batch, options: GenerationOptions, loading: ModelOptions, reporting: Reporting
 ) -> None:
+    stored = group.from_leader(stored_job(batch.output) if batch.output and batch.resume and group.leads else None)
+    if stored:
+        given = {name: getattr(options, name) for name in changed(options, names_of(options))}
+        options = with_stored(GenerationOptions, given, stored)
+        loading = with_stored(ModelOptions, loading.given(), stored)
+        batch = replace(batch, chat=batch.chat or stored["options"].get("chat", False))
+    batch = replace(batch, continued=bool(options.continue_final_message))
     with job(reporting, group) as announce:
         session = open_for(model, loading, announce, group, reporting)
+        # A template that prints the date must give the same prompts on every rank, and when the job is resumed.
+        session.generation.now = (
+            datetime.fromisoformat(stored["began"]) if stored else group.from_leader(datetime.now())
+        )
         settings = session.settings(options)
+        if stored:
+            settings.longest_answer = stored["settings"].get("longest_answer", settings.longest_answer)
         as_json = reporting.json or batch.output is not None or options.logprobs
         if len(batch.prompts) == settings.rows == group.size == 1 and not as_json:
-            for piece in session.stream(session.request(next(batch.for_model()), settings), settings):
+            for piece in session.stream(session.request(next(iter(batch)), settings), settings):
                 print(piece, end="", flush=True)
             print(flush=True)
             logger.info("Generated %s.", session.generation.tally)
         else:
-            _complete(session, batch, settings, as_json)
+            _complete(session, batch, settings, loading, stored, as_json)
 
 
-def _complete(session: Session, batch: Batch, settings: Settings, as_json: bool) -> None:
+def _complete(
+    session: Session, batch: Batch, settings: Settings, loading: ModelOptions, stored: Record | None, as_json: bool
+) -> None:
     group, count = session.group, len(batch.prompts)
     with ExitStack() as stack:
-        session.generation.now = began(batch.output) if batch.output and batch.resume else None
-        requests = stack.enter_context(closing(session.requests(batch.for_model(), settings, count)))
+        requests = stack.enter_context(closing(session.requests(batch, settings, count)))
         lines, done = None, 0
         if batch.output and group.leads:
-            identity = job_identity(session.spec, session.dtype, settings, requests)
-            lines = stack.enter_context(ResultLines(batch.output, identity))
-            done = _finished(lines, batch) if batch.resume else 0
+            record = record_of(session, settings, requests, loading, batch.chat)
+            lines = stack.enter_context(ResultLines(batch.output, batch.overwrite, record))
+            corrections: Any = {}
+            if stored and stored["format_version"] == 1:
+                whole = replace(batch, continued=True)
+                stored, corrections = from_version_1(stored, record, session, settings, requests, whole)
+            if stored:
+                check_same_job(batch.output, stored, record)
+                done = _finished(lines, batch)
+                note_corrections(corrections, done)
         done = group.from_leader(done)
-        prompts = islice(batch.prompts, done, None)
+        rows = islice(batch.rows(), done, None)
         labelled = count > 1 or settings.config.num_return_sequences > 1
-        for completions in _in_order(session.generation.answer(requests, settings, done, results_kept=False), done):
+        for completions in in_order(session.generation.answer(requests, settings, done, results_kept=False), done):
             if lines is not None:
-                lines.write(_as_json(next(prompts), completions))
+                lines.write(_as_json(next(rows), completions))
             elif group.leads:
-                prompt = next(prompts)
-                print(_as_json(prompt, completions) if as_json else _as_text(prompt, completions, labelled), flush=True)
+                row = next(rows)
+                print(_as_json(row, completions) if as_json else _as_text(row, completions, labelled), flush=True)
 
 
 def _finished(lines: ResultLines, batch: Batch) -> int:
-    expected = (json.loads(json.dumps(prompt, default=str)) for prompt in batch.prompts)
+    expected = (json.loads(json.dumps([row.prompt, row.whole or row.prompt], default=str)) for row in batch.prompts)
 
     def is_next(line: Any) -> bool:
-        return isinstance(line, dict) and "completions" in line and line.get("prompt", ...) == next(expected, None)
+        return isinstance(line, dict) and "completions" in line and line.get("prompt") in next(expected, ())
 
     if done := lines.resume(is_next):
         logger.info("%s has %s of the %s results already.", batch.output, f"{done:,}", f"{len(batch.prompts):,}")
     return done
 
 
-def _as_json(prompt: Prompt, completions: Sequence[Completion]) -> str:
+def _as_json(row: PromptRow, completions: Sequence[Completion]) -> str:
     fields = [{key: value for key, value in vars(each).items() if value is not None} for each in completions]
-    return json.dumps({"prompt": prompt, "completions": fields}, default=str)
+    reference = {} if row.reference is None else {"reference": row.reference}
+    return json.dumps({"prompt": row.prompt, **reference, "completions": fields}, default=str)
 
 
-def _as_text(prompt: Prompt, completions: Sequence[Completion], labelled: bool) -> str:
+def _as_text(row: PromptRow, completions: Sequence[Completion], labelled: bool) -> str:
     texts = [each.text for each in completions]
-    return "\n".join([f">>> {prompt}", *texts, ""] if labelled else texts)
-
-
-def _in_order(results: Results, due: int) -> Iterator[list[Completion]]:
-    waiting = {}
-    for index, completions in results:
-        waiting[index] = completions
-        while due in waiting:
-            yield waiting.pop(due)
-            due += 1
+    return "\n".join([f">>> {row.prompt}", *texts, ""] if labelled else texts)

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from shardwise.data.tokens import Prompt
+from shardwise.data.readers.prompt_files import PromptRow
 from shardwise.files.atomic import writing
 
 
 class PromptSpool:
     """Filled before the ranks start, since only this process has standard input. It has one reader at a time."""
 
-    def __init__(self, prompts: Iterable[Prompt], *, shared: bool) -> None:
+    def __init__(self, prompts: Iterable[PromptRow], *, shared: bool) -> None:
         """The file has a name only if it is `shared` with other processes. Otherwise not even a kill leaves it."""
         self._count = 0
         with writing(Path(tempfile.gettempdir())):
@@ -27,7 +27,7 @@ class PromptSpool:
     def __len__(self) -> int:
         return self._count
 
-    def __iter__(self) -> Iterator[Prompt]:
+    def __iter__(self) -> Iterator[PromptRow]:
         self._file.seek(0)
         return (pickle.load(self._file) for _ in range(self._count))
 

@@ -1,6 +1,7 @@
 """Token ids for prompts, and for pairs of a context and a continuation."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
@@ -71,14 +72,40 @@ def require_template(tokenizer: Tokenizer) -> None:
     if not tokenizer.chat_template:
         raise ShardwiseError(
             "This model has no chat template, so it cannot take messages or a system prompt.\n"
-            "Use generate with plain text, a chat model, or this one after training it on chats."
+            "Use plain text or a chat model, or give a template with --chat-template."
         )
 
 
 class Messages(list[Any]):
     """A chat prompt, with the `tools` and `chat_template_kwargs` of its row."""
 
-    row: Mapping[str, Any] = {}
+    def __init__(self, messages: Iterable[Any], row: Mapping[str, Any]) -> None:
+        super().__init__(messages)
+        self.row = row
+
+
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and all(isinstance(item, Mapping) for item in prompt)
+
+
+def role_of(item: Any) -> str | None:
+    """The role of a message in any of the spellings that are read, or None if it is no message."""
+    with suppress(BadRow):
+        return message_of(item, Remarks()).role
+    return None
+
+
+def as_chat(prompt: Prompt) -> Prompt:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def with_system(prompt: Prompt, system: str, remarks: Remarks) -> Prompt:
+    if not is_chat(turns := as_chat(prompt)):
+        raise ShardwiseError(f"--system needs text or messages, and a prompt is {prompt!r:.60}. Leave it out.")
+    if role_of(turns[0]) in ("system", "developer"):
+        remarks.note("system", "A chat that has its own system message keeps that, in place of --system.")
+        return turns
+    return Messages([{"role": "system", "content": system}, *turns], getattr(turns, "row", {}))
 
 
 def encode_prompt(
@@ -87,8 +114,12 @@ def encode_prompt(
     context: int | None = None,
     remarks: Remarks | None = None,
     chat_format: Callable[[], ChatFormat] | None = None,
+    continued: bool | None = None,
 ) -> list[int]:
-    """`remarks` is told of any part of the messages that the model will not see."""
+    """`remarks` is told of any part of the messages that the model will not see.
+
+    A last message of the assistant's is left open for the model to go on with, unless `continued` is False.
+    """
     if isinstance(prompt, str):
         ids = encode_text(tokenizer, prompt, context, special=True)
         if len(ids) > 1 and ids[0] == ids[1]:  # the text may itself begin with the start token
@@ -99,12 +130,16 @@ def encode_prompt(
         return [int(item) for item in _within_limit(list(items[: _most_counted(context) + 1]), context)]
     if not (isinstance(items, Sequence) and all(isinstance(item, Mapping) for item in items)):
         raise ShardwiseError(f"{prompt!r:.60} is not a prompt. Give a string, token ids or a list of messages.")
-    require_template(tokenizer)
+    if chat_format is None:
+        require_template(tokenizer)
     form = chat_format() if chat_format else ChatFormat(Template(tokenizer, TemplateOptions()))
     remarks = remarks or Remarks()
     try:
         chat = chat_of((message_of(item, remarks, to_learn=False) for item in items), getattr(prompt, "row", {}))
-        return _within_limit(form.prompt(chat, remarks, _most_counted(context) + 1), context)
+        is_open = chat.messages[-1].role == "assistant" and continued is not False
+        if continued and not is_open:
+            remarks.note("continued", "--continue-final-message has no effect where the assistant's turn is not last.")
+        return _within_limit(form.prompt(chat, remarks, _most_counted(context) + 1, continued=is_open), context)
     except BadRow as error:
         raise ShardwiseError(f"A prompt cannot be used: {error}.") from error
 

@@ -26,6 +26,14 @@ _OASST_TEMPLATE = (
 )
 
 
+def template_named(name: str, tokenizer: Tokenizer, encoding: str = "utf-8") -> str:
+    """The text of Open-Assistant's template, or of a Jinja file."""
+    if name != "oasst":
+        return "".join(read_chunks(Path(name), encoding))
+    starts = added_around(tokenizer)[0] == [tokenizer.bos_token_id]
+    return ("{{ bos_token }}" if starts else "") + _OASST_TEMPLATE
+
+
 @dataclass(frozen=True)
 class Rendering:
     """What a resumed run must keep of how it first rendered its chats."""
@@ -63,15 +71,14 @@ class Vocabulary:
         if options.chat_template == "oasst":
             self._use_oasst()
         elif options.chat_template != "auto":
-            self.tokenizer.chat_template = "".join(read_chunks(Path(options.chat_template), options.encoding))
+            self.tokenizer.chat_template = template_named(options.chat_template, self.tokenizer, options.encoding)
 
     def _add(self, tokens: tuple[str, ...]) -> None:
         self.tokenizer.add_tokens(list(tokens), special_tokens=True)
 
     def _use_oasst(self) -> None:
         self._add(_OASST_TOKENS)
-        starts = added_around(self.tokenizer)[0] == [self.tokenizer.bos_token_id]
-        self.tokenizer.chat_template = ("{{ bos_token }}" if starts else "") + _OASST_TEMPLATE
+        self.tokenizer.chat_template = template_named("oasst", self.tokenizer)
 
     def chat(self) -> ChatFormat:
         """A model with no template gets one at the first chat, so that data without chats adds no tokens."""

@@ -29,6 +29,7 @@ _OF_SAMPLING = ("temperature", "top_k", "top_p")
 _MINIMUMS = MinLengthLogitsProcessor | MinNewTokensLengthLogitsProcessor
 _NOT_IN_CONFIG = (
     *("stop", "seed", "batch_size", "json_schema", "logprobs", "speculate", "assistant_model"),
+    *("system", "continue_final_message"),
     *names_of(TemplateOptions),
 )
 # Settings that would need another kind of search, with the values at which they do nothing.
@@ -118,12 +119,16 @@ class Settings:
             name = "--early-stopping" if options.early_stopping else "--length-penalty"
             raise ShardwiseError(f"{name} applies only to beam search. Give --num-beams too, or leave it out.")
 
+    @property
+    def idle(self) -> list[str]:
+        """The names of the settings that this kind of search does not read."""
+        of_sampling = [] if self.config.do_sample else [*_OF_SAMPLING, "seed"]
+        return of_sampling + ([] if self.searches_beams else ["length_penalty", "early_stopping"])
+
     def note_unused(self, options: GenerationOptions) -> None:
-        if not self.config.do_sample:
-            unused = ["top_k", "top_p", "seed"] + (["temperature"] if options.temperature else [])
-            note_unused(options, unused, "without sampling")
-        if not self.searches_beams:
-            note_unused(options, ["length_penalty", "early_stopping"], "with one beam")
+        search = "sampling" if self.config.do_sample else "beam search" if self.searches_beams else "greedy search"
+        unused = [name for name in self.idle if name != "temperature" or options.temperature]  # 0 asks for greedy
+        note_unused(options, unused, f"in {search}")
 
     @property
     def against_drafts(self) -> str | None:
@@ -164,11 +169,13 @@ class Settings:
         config = self.config
         has_end = is_chat or self.schema is not None or self._structure.is_encoder_decoder
         usual = self.longest_answer if has_end else USUAL_NEW_TOKENS
-        # Many configs hold a max_length of 20 only because transformers saved its own default in them.
-        is_own = self._has_max_length and not config.max_length == USUAL_NEW_TOKENS < usual
         count = config.max_new_tokens
         if count is None:
-            count = config.max_length - start if is_own else usual
+            count = config.max_length - start if self._has_max_length else usual
+            # A causal model's max_length counts the prompt too, and one of 20 is only transformers' default, saved.
+            is_meant = self._structure.is_encoder_decoder and config.max_length != USUAL_NEW_TOKENS
+            if usual > USUAL_NEW_TOKENS and not is_meant:
+                count = max(count, usual)
         if count < 1:
             raise ShardwiseError(
                 f"A prompt has {start} tokens, and the model's max_length is {config.max_length}.\n"

@@ -39,6 +39,8 @@ def _as_tools(value: Any) -> object:
 
 @dataclass(frozen=True, kw_only=True)
 class TemplateOptions:
+    chat_template: Location = "auto"
+    """auto, oasst, or a Jinja file. auto is the model's own; to read data for a model that has none, it is oasst."""
     tools: Annotated[Any, BeforeValidator(_as_tools), Parameter(converter=as_typed, metavar="FILE")] = None
     """Tool definitions for chats that have none of their own, as a JSON file. In Python, also a list."""
     chat_template_kwargs: Annotated[
@@ -80,8 +82,6 @@ class ReadingOptions(TemplateOptions, Given):
     """Of text files."""
     skip_bad_rows: bool = False
     """Count rows that cannot be read, and go on."""
-    chat_template: Location = "auto"
-    """auto (the model's own, or else oasst), oasst, or a Jinja file."""
     additional_special_tokens: Words = ()
     """Tokens to add to the vocabulary."""
     eos_token: str | None = None

@@ -16,6 +16,11 @@ _MOST_STOPS = 1000  # each is looked for after every token
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationOptions(TemplateOptions):
+    system: str | None = None
+    """A system message for each chat that has none. It makes a text prompt the user's message in a chat."""
+    continue_final_message: bool | None = None
+    """Go on with a chat's last turn if that is the assistant's. Default: in Python it is continued, and in a file it
+    is held back as the reference."""
     max_new_tokens: Count | None = None
     """The most tokens to add. Default: the model's; or 2048 for a chat, a schema or an encoder-decoder model, and
     otherwise 20."""

@@ -18,7 +18,8 @@ def prompts(request, tmp_path, monkeypatch):
     def call(name, content):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
         (tmp_path / name).write_bytes(content)
-        return list(read_prompts(tmp_path / name if request.param == "file" else Path("-"), "utf-8"))
+        rows = read_prompts(tmp_path / name if request.param == "file" else Path("-"), "utf-8")
+        return [row.prompt if row.reference is None else (row.prompt, row.reference) for row in rows]
 
     return call
 
@@ -38,6 +39,44 @@ def test_system_is_used_and_other_keys_are_named(prompts, caplog):
     lines = [*map(json.dumps, rows), '{"prompt": 3.50, "system": "", "answer": "b"}']
     assert prompts("a.jsonl", "\n".join(lines).encode()) == [BRIEF, BRIEF, "3.50"]
     assert "'answer'" in caplog.text
+
+
+REPLY = {"role": "assistant", "content": "Hello"}
+CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+SHARED = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"messages": [*BRIEF, REPLY]}, (BRIEF, "Hello")),
+        ({"messages": json.dumps([*BRIEF, REPLY])}, (BRIEF, "Hello")),
+        ({"prompt": [*BRIEF, REPLY]}, (BRIEF, "Hello")),
+        ({"conversations": SHARED}, (SHARED[:1], "Hello")),
+        ({"messages": [*BRIEF, REPLY, BRIEF[1]]}, [*BRIEF, REPLY, BRIEF[1]]),
+        ({"messages": [*BRIEF, REPLY, CALL]}, (BRIEF, [REPLY, CALL])),
+        ({"prompt": "2+2=", "completion": 4}, ("2+2=", "4")),
+        ({"prompt": BRIEF, "Completion": [REPLY]}, (BRIEF, "Hello")),
+        ({"input_ids": [5, 6, 7, 0], "labels": [-100, -100, 7, -100], "attention_mask": [1, 1, 1, 0]}, ([5, 6], [7])),
+        ({"input_ids": [5, 6], "labels": [5, 6]}, [5, 6]),
+        ({"input_ids": [5, 6], "labels": [8]}, ([5, 6], [8])),
+    ],
+)
+def test_a_rows_answer_is_kept_out_of_its_prompt(prompts, row, expected, caplog):
+    assert (prompts("a.jsonl", json.dumps(row).encode()), caplog.text) == ([expected], "")
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"), [({"messages": [REPLY]}, "nothing to answer"), ({"prompt": "Hi", "images": ["a.png"]}, "images")]
+)
+def test_a_row_that_cannot_be_answered_as_it_means_is_refused(prompts, row, cause):
+    with pytest.raises(ShardwiseError, match=f"line 1: .*{cause}"):
+        prompts("a.jsonl", json.dumps(row).encode())
+
+
+def test_a_rows_own_settings_are_said_to_have_no_effect(prompts, caplog):
+    assert prompts("a.jsonl", b'{"prompt": "Hi", "max_new_tokens": 3}') == ["Hi"]
+    assert "'max_new_tokens' has no effect. Give --max-new-tokens" in caplog.text
 
 
 def test_a_table_without_its_ending_gets_a_note(prompts, caplog):

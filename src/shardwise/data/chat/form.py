@@ -28,10 +28,10 @@ class ChatFormat:
             remarks.note("variables", f"The chat template never reads {unknown[0]!r}, of chat_template_kwargs.")
         return self._encoder.hide(self.template.adapted(chat))
 
-    def prompt(self, chat: Chat, remarks: Remarks, most: int) -> list[int]:
+    def prompt(self, chat: Chat, remarks: Remarks, most: int, *, continued: bool = False) -> list[int]:
         """The first `most` ids of what precedes the next reply. A part that the template leaves out gets a note."""
         chat, hidden = self._prepared(chat, remarks)
-        text = self.template.apply(chat, generation_prompt=True)
+        text = self.template.left_open(chat) if continued else self.template.apply(chat, generation_prompt=True)
         for part in left_out(self.template, chat, reply=False):
             remarks.note(part, f"The chat template leaves out {part}, so it has no effect.")
         return self._encoder.tokens(text, hidden, most)[0]

@@ -72,10 +72,17 @@ class Template:
         return {**variables, "tools": tools or None, "chat_template": dated}
 
     def apply(self, chat: Chat, *, generation_prompt: bool, call_form: tuple[bool, bool] | None = None) -> str:
+        return self._rendered(self._messages(chat, call_form), chat, add_generation_prompt=generation_prompt)
+
+    def left_open(self, chat: Chat) -> str:
+        """Renders a chat up to the last character of its last message, so that the model goes on with that."""
+        if chat.messages[-1].calls:
+            raise BadRow("it ends with a tool call, which cannot be continued. Add the tool's result")
+        return self._rendered(self._messages(chat, None), chat, continue_final_message=True)
+
+    def _messages(self, chat: Chat, call_form: tuple[bool, bool] | None) -> list[dict[str, Any]]:
         messages = [self._as_given(message, call_form) for message in chat.messages]
-        return self._rendered(
-            list(map(_in_parts, messages)) if self._needs_parts else messages, chat, generation_prompt
-        )
+        return list(map(_in_parts, messages)) if self._needs_parts else messages
 
     @cached_property
     def _needs_parts(self) -> bool:
@@ -83,20 +90,16 @@ class Template:
 
         def shows(messages: list[dict[str, Any]]) -> bool:
             try:
-                return marks_in(self._rendered(messages, None, False)) == {0, 1}
+                return marks_in(self._rendered(messages, None)) == {0, 1}
             except BadRow:
                 return False
 
         plain = [{"role": role, "content": mark(at)} for at, role in enumerate(("user", "assistant"))]
         return not shows(plain) and shows(list(map(_in_parts, plain)))
 
-    def _rendered(self, messages: list[dict[str, Any]], chat: Chat | None, generation_prompt: bool) -> str:
+    def _rendered(self, messages: list[dict[str, Any]], chat: Chat | None, **ending: bool) -> str:
         try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    messages, tokenize=False, add_generation_prompt=generation_prompt, **self.arguments(chat)
-                )
-            )
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **ending, **self.arguments(chat)))
         except jinja2.TemplateSyntaxError as error:
             raise ShardwiseError(
                 f"The chat template is not valid Jinja: {error.message}, line {error.lineno}. Correct it."

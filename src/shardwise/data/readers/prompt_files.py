@@ -4,32 +4,46 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
+from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from shardwise.data.formats.values import list_of, text_of
+from shardwise.data.formats.messages import messages_of
+from shardwise.data.formats.values import list_of, refuse_media, text_of
 from shardwise.data.readers.containers import TextFile, apparent_kind, read_file
 from shardwise.data.readers.json_rows import unwrapped
 from shardwise.data.readers.rows import BadRow, Row
 from shardwise.data.readers.text_files import bounded_lines, open_text
 from shardwise.data.remarks import Remarks, is_empty, plain
-from shardwise.data.tokens import Messages, Prompt
+from shardwise.data.tokens import Messages, Prompt, as_chat, is_chat, role_of
 from shardwise.errors import ShardwiseError
+from shardwise.examples import IGNORED
 from shardwise.files.atomic import writing
+from shardwise.options.base import flag, names_of
+from shardwise.options.generation import GenerationOptions
 
 STANDARD_INPUT = "standard input"
-_KEYS = ("prompt", "messages", "input_ids", "text")
+_KEYS = ("prompt", "messages", "input_ids", "text", "conversations", "conversation")
 _OF_THE_TEMPLATE = {"functions": "tools", "tools": "tools", "chat_template_kwargs": "chat_template_kwargs"}
 _SYSTEM_KEYS = ("system", "system_prompt")
+_SETTINGS = (*names_of(GenerationOptions), "max_tokens", "max_completion_tokens", "response_format", "adapter")
 
 
-def read_prompts(path: Path, encoding: str) -> Iterator[Prompt]:
+class PromptRow(NamedTuple):
+    prompt: Prompt
+    reference: Any = None
+    """The row's own answer, which the model is not shown."""
+    whole: Prompt | None = None
+    """If the reference was cut from the end of the prompt, this is the prompt as it stood."""
+
+
+def read_prompts(path: Path, encoding: str) -> Iterator[PromptRow]:
     remarks, piped = Remarks(), str(path) == "-"
     yield from _from_standard_input(encoding, remarks) if piped else _from_file(path, encoding, remarks)
     remarks.log(STANDARD_INPUT if piped else str(path))
 
 
-def _from_standard_input(encoding: str, remarks: Remarks) -> Iterator[Prompt]:
+def _from_standard_input(encoding: str, remarks: Remarks) -> Iterator[PromptRow]:
     """It is copied to a file, so that it is decoded and checked exactly as a named file is."""
     with writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
         path = Path(folder, STANDARD_INPUT)
@@ -47,21 +61,21 @@ def _knows(key: str) -> bool:
     return plain(key) in (*_KEYS, *_SYSTEM_KEYS)
 
 
-def _from_file(path: Path, encoding: str, remarks: Remarks) -> Iterator[Prompt]:
+def _from_file(path: Path, encoding: str, remarks: Remarks) -> Iterator[PromptRow]:
     part = read_file(path, encoding, _knows, remarks)
     if not isinstance(part, TextFile):
         yield from (_prompt_at(row, remarks) for row in unwrapped(part, _knows, _is_prompt, remarks))
         return
     with open_text(path, encoding) as stream:
         lines = (line.lstrip("\N{BYTE ORDER MARK}") for line in bounded_lines(stream, path))  # of joined files
-        yield from (line.removesuffix("\n") for line in lines if line.strip())
+        yield from (PromptRow(line.removesuffix("\n")) for line in lines if line.strip())
 
 
 def _is_prompt(value: Any) -> bool:
     return isinstance(value, str | list) or (isinstance(value, Mapping) and any(map(_knows, value)))
 
 
-def _prompt_at(row: Row, remarks: Remarks) -> Prompt:
+def _prompt_at(row: Row, remarks: Remarks) -> PromptRow:
     try:
         return _prompt(row.value, remarks)
     except BadRow as error:
@@ -70,28 +84,74 @@ def _prompt_at(row: Row, remarks: Remarks) -> Prompt:
         ) from None
 
 
-def _prompt(value: Any, remarks: Remarks) -> Prompt:
+def _prompt(value: Any, remarks: Remarks) -> PromptRow:
     if isinstance(value, BadRow):
         raise value
     if isinstance(value, str | list):
-        return value
+        return _without_last_turn(value)
     keys = {plain(key): key for key in value if value[key] is not None} if isinstance(value, Mapping) else {}
     present = [name for name in _KEYS if name in keys]
     if not present:
-        raise BadRow(f"it has none of the keys {', '.join(_KEYS)}")
+        raise BadRow(f"it has none of the keys {', '.join(_KEYS[:4])}")
+    refuse_media(value.items(), "it")
+    left = {key: item for key, item in value.items() if not is_empty(item)}
+
+    def take(*names: str) -> Any:
+        return next((left.pop(keys[name]) for name in names if name in keys and keys[name] in left), None)
+
     name = next((name for name in present if value[keys[name]] != ""), present[0])  # a table has empty cells
-    given, used = value[keys[name]], [keys[name]]
-    is_list = name in ("messages", "input_ids") or isinstance(given, list)
+    given = left.pop(keys[name], value[keys[name]])
+    is_list = name not in ("prompt", "text") or isinstance(given, list)
     prompt: Any = list_of(given, name) if is_list else text_of(given, name, remarks)
-    system = next((keys[key] for key in _SYSTEM_KEYS if key in keys and value[keys[key]] != ""), None)
-    if system is not None and (not is_list or all(isinstance(item, Mapping) for item in prompt)):
-        turns = prompt if is_list else [{"role": "user", "content": prompt}]
-        prompt = [{"role": "system", "content": text_of(value[system], "system", remarks)}, *turns]
-        used.append(system)
-    own = {name: key for key, name in _OF_THE_TEMPLATE.items() if key in keys and not is_empty(value[keys[key]])}
-    if own and (isinstance(prompt, str) or all(isinstance(item, Mapping) for item in prompt)):
-        prompt = Messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
-        prompt.row = {name: value[keys[key]] for name, key in own.items()}
-        used += [keys[key] for key in own.values()]
-    remarks.unused(pair for pair in value.items() if pair[0] not in used)
-    return prompt  # type: ignore[no-any-return]
+    if isinstance(prompt, str) or is_chat(prompt):
+        if (system := take(*_SYSTEM_KEYS)) is not None:
+            prompt = [{"role": "system", "content": text_of(system, "system", remarks)}, *as_chat(prompt)]
+        if own := {name: found for key, name in _OF_THE_TEMPLATE.items() if (found := take(key)) is not None}:
+            prompt = Messages(as_chat(prompt), own)
+    if (completion := take("completion", "response")) is not None:
+        row = PromptRow(prompt, _reference(completion, remarks))
+    elif name == "input_ids":
+        row = _without_last_labels(prompt, take("labels"), take("attention_mask"))
+    else:
+        row = _without_last_turn(prompt)
+    for setting in (name for name in keys if name in _SETTINGS and name != "tools" and take(name) is not None):
+        option = f" Give {flag(setting)} for all rows." if setting in names_of(GenerationOptions) else ""
+        remarks.note(setting, f"A row cannot have settings of its own, so its {setting!r} has no effect.{option}")
+    remarks.unused(left.items())
+    return row
+
+
+def _without_last_turn(prompt: Any) -> PromptRow:
+    """A turn may be several messages, as when a tool call follows a reply."""
+    end = len(prompt)
+    while end and role_of(prompt[end - 1]) == "assistant":
+        end -= 1
+    if end == len(prompt):
+        return PromptRow(prompt)
+    if not end:
+        raise BadRow("it has only the assistant's turn, and nothing to answer")
+    return PromptRow(Messages(prompt[:end], getattr(prompt, "row", {})), _reference(prompt[end:], Remarks()), prompt)
+
+
+def _without_last_labels(given: list[Any], labels: Any, mask: Any) -> PromptRow:
+    """In an example that is tokenized already, the answer is the last run of tokens that have labels."""
+    mask = [1] * len(given) if mask is None else list_of(mask, "attention_mask")
+    if len(mask) != len(given):
+        raise BadRow("its attention_mask is not as long as its input_ids")
+    ids, labels = list(compress(given, mask)), [] if labels is None else list_of(labels, "labels")
+    if len(labels) != len(given) or any(label not in (IGNORED, own) for label, own in zip(labels, given, strict=True)):
+        return PromptRow(ids, labels or None)  # these are an encoder-decoder model's target
+    labels = list(compress(labels, mask))
+    starts = [at for at in range(1, len(ids)) if labels[at - 1] == IGNORED != labels[at]]
+    if not starts:
+        return PromptRow(ids)
+    return PromptRow(ids[: starts[-1]], [label for label in labels[starts[-1] :] if label != IGNORED], ids)
+
+
+def _reference(given: Any, remarks: Remarks) -> Any:
+    """Gives the text of a plain reply. Any other, such as one that calls tools, stays as the row has it."""
+    turns = [given] if isinstance(given, Mapping) else given
+    if is_chat(turns) and all(map(role_of, turns)):
+        first, *others = messages_of(turns, remarks)
+        return turns if others or first.calls else first.content
+    return given if isinstance(given, bool | list | Mapping) else text_of(given, "completion", remarks)
