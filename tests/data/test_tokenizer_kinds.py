@@ -186,6 +186,11 @@ def test_a_window_gives_the_encoder_and_the_decoder_their_own_tokens(of_kind, ki
     assert (found.tokens, found.loss) == (len(ids) - 1, pytest.approx(-wanted / (len(ids) - 1), abs=1e-4))
 
 
+def test_by_default_an_encoder_reads_half_of_each_window(of_kind):
+    perplexity = functools.partial(of_kind("unigram").lm().perplexity, LONG, max_length=12)
+    assert perplexity() == perplexity(stride=6) != perplexity(stride=12)
+
+
 @pytest.mark.parametrize("kind", TRANSLATING)
 def test_the_harness_scores_a_translation_as_score_does(of_kind, kind):
     harness = pytest.importorskip("shardwise.harness")

@@ -252,7 +252,9 @@ class Session:
             return chunk
 
         ids = array("i", framing.text_ids(map(measured, chunks)))
-        windows = Windows(len(self.checked(ids)), length, options.stride or length, framing.added, framing.scores_first)
+        # An encoder reads only what a window shares with the one before.
+        stride = options.stride or (length // 2 if structure.is_encoder_decoder else length)
+        windows = Windows(len(self.checked(ids)), length, stride, framing.added, framing.scores_first)
         runner = self.runner(
             Scoring(
                 min(length, len(ids) + framing.added),

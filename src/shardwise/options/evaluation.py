@@ -14,7 +14,7 @@ class WindowOptions:
     max_length: Annotated[int, Ge(2)] | None = None
     """Tokens in a window. Default: the model's context, up to 2048; 512 for encoder-decoder models."""
     stride: Count | None = None
-    """Tokens from one window's start to the next. Default: the window's length."""
+    """Tokens from one window's start to the next. Default: its length, or half for encoder-decoder models."""
     batch_size: Count | None = None
     """The most windows in one pass."""
 
