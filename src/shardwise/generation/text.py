@@ -13,7 +13,7 @@ _CHARACTER_BYTES = 4
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 # The next token can change these endings: a part of a character, and the mark of a word that goes on (CTRL's).
 _OPEN_ENDINGS = (_INCOMPLETE, "@@")
-_TIDIED_ENDING = re.compile(r" (n ?'? ?|'[ vr]?)?\Z")  # such as the beginning of " ." or " n't"
+_TIDIED_ENDING = re.compile(r"([ ']| n| '[vr])\Z")  # such as the beginning of " ." or " n't"
 
 
 def tidies_spaces(tokenizer: Tokenizer) -> bool:
