@@ -77,17 +77,19 @@ def test_an_adapter_for_the_towers_alone_is_refused(gemma, tmp_path):
         shardwise.train(model=gemma, data=ROWS, output_dir=tmp_path, lora_target_modules=["fc1"], **LORA)
 
 
-def test_a_run_that_adapted_towers_is_repeated_resumed_and_loaded(gemma, tmp_path):
+def test_a_run_that_adapted_towers_is_resumed_and_loaded(gemma, tmp_path):
     """Version 1 knew no towers, and gave them adapters that stayed at zero."""
-    old, new = tmp_path / "old", tmp_path / "new"
+    old, whole = tmp_path / "old", tmp_path / "whole"
     with mock.patch.object(hf_internals, "tower_names", return_value=()):
         shardwise.train(model=gemma, data=ROWS, output_dir=old, **LORA | {"max_steps": 1})
+        shardwise.train(model=gemma, data=ROWS, output_dir=whole, **LORA | {"max_steps": 2})
     idle = of_towers(adapter_in(old))
     assert idle and not any(each.any() for key, each in idle.items() if "lora_B" in key)
     assert shardwise.load(old / "adapter").score(oracle.PAIRS) != shardwise.load(gemma).score(oracle.PAIRS)
-    shardwise.train(old / "recipe.yaml", data=ROWS, output_dir=new, max_steps=2)
     shardwise.train(data=ROWS, output_dir=old, resume=True, max_steps=2)
-    oracle.assert_same_weights(adapter_in(new), adapter_in(old))
+    oracle.assert_same_weights(
+        adapter_in(old), {key: each for key, each in adapter_in(whole).items() if key not in idle}
+    )
 
 
 @pytest.mark.parametrize(("kind", "needed"), [("pix2struct", "images"), ("kosmos-2", "images"), ("wav2vec2", None)])

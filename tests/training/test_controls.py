@@ -37,12 +37,12 @@ def test_a_new_run_goes_on_from_an_adapter_and_its_new_tokens(job, tmp_path):
 
 
 @pytest.mark.parametrize("sibling", [False, True])
-def test_an_adapter_from_another_base_says_that_only_its_new_rows_are_taken(job, tmp_path, caplog, sibling):
+def test_an_adapter_from_another_base_says_so(job, tmp_path, caplog, sibling):
     first = shardwise.train(**job | {"output_dir": tmp_path / "first"}, lora_rank=2)
     base = models.reference(job["model"])
     base.get_input_embeddings().weight.data *= 1 + sibling
     shardwise.train(**job | {"model": models.save(base, tmp_path / "base")}, lora_init=first.output_dir)
-    assert ("Only its rows for new tokens are taken" in caplog.text) == sibling
+    assert ("as if it had another base" in caplog.text) == sibling
 
 
 def test_warmup_is_a_share_of_the_steps_rounded_up(job):

@@ -104,6 +104,6 @@ def test_looking_up_many_rows_keeps_few_files_open(tmp_path):
     save_file({"table": table}, tmp_path / "table")
     stored, indices = read_weight_file(tmp_path / "table")["table"], [1001, *range(1000), 1000]
     with few_descriptors():
-        grown = WithRows(stored, 999, new, torch.float32).gather(indices)
+        grown = WithRows(stored, range(999, 999 + len(new)), new, torch.float32).gather(indices)
         part = stored.part(100, 1000).gather(range(900))
     assert torch.equal(grown, torch.cat([table[:999], new])[indices]) and torch.equal(part, table[100:])

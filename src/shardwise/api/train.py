@@ -38,7 +38,6 @@ from shardwise.model.lora_init import adapter_folder, adapter_in, check_base, wi
 from shardwise.model.lora_targets import what_lora_trains
 from shardwise.model.quantise import format_in
 from shardwise.model.tokenizer import load_tokenizer
-from shardwise.model.towers import outside_towers
 from shardwise.options.recipes import as_recipe, train_options
 from shardwise.options.training import RECIPE_VERSION, TrainOptions
 from shardwise.options.unused import unmet_in_training
@@ -148,7 +147,7 @@ def run_training(
     _train(setup, start, callbacks, on_plan, group, hardware)
     free_dropped_models()
     release_memory()
-    if group.leads and options.merge:
+    if group.leads and options.lora_rank and setup.tuning.writes_model:
         _report_quantised_merge(setup, group)
     group.wait()
     return _finished(folder, options)
@@ -173,7 +172,7 @@ def _set_up(options: TrainOptions, tokenizer: Tokenizer | None, dry_run: bool) -
     if options.lora_init:
         first = adapter_in(initial := adapter_folder(str(options.lora_init)))
         check_base(first, opened.spec, opened.folders)
-        options = with_settings_of(first, options)
+        options = with_settings_of(first, options, opened.spec)
         if initial.find("tokenizer_config.json") and tokenizer is None and not options.tokenizer:
             # It may have tokens and languages of its own.
             opened = with_languages(replace(opened, tokenizer=load_tokenizer(initial)), options)
@@ -250,7 +249,8 @@ def _train(
         if options.lora_rank:
             logger.info("%s", what_lora_trains(spec))
         if start is not None:
-            engine.restore(outside_towers(spec.skeleton(), start.optimizer()))  # version 1 had state for them too
+            state = start.optimizer()  # it may cover weights that are frozen now
+            engine.restore({key: state[key] for key in state if "/" not in key or key.split("/")[0] in spec.trained})
         check = saved_check(
             setup.opened.spec, root, plan, data.mixture.batch(0)[0][1].sequences[0], options.trust_remote_code
         )

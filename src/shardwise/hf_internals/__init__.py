@@ -4,6 +4,7 @@ from shardwise.hf_internals.aliases import *
 from shardwise.hf_internals.attention import *
 from shardwise.hf_internals.building import *
 from shardwise.hf_internals.decoding import *
+from shardwise.hf_internals.edits import *
 from shardwise.hf_internals.experts import *
 from shardwise.hf_internals.hub import *
 from shardwise.hf_internals.keys import *

@@ -64,12 +64,12 @@ def head_logits(head: nn.Linear, tail: HeadTail, hidden: Tensor) -> Tensor:
     bias, new, columns = _additions(head, tail, hidden)
     logits = multiply(hidden, head.weight, bias, inputs_first=False).float()
     if new is not None:
-        logits[:, columns] = new
+        logits[:, columns] = new.float()
     return tail.apply_(logits)
 
 
-def _additions(head: nn.Linear, tail: HeadTail, hidden: Tensor) -> tuple[Tensor | None, Tensor | None, slice]:
-    """The whole bias, and the logits of new tokens with their columns."""
+def _additions(head: nn.Linear, tail: HeadTail, hidden: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The whole bias, and the logits of replaced rows with their columns."""
     columns, new = new_logits(head, hidden)
     bias: Tensor | None = head.bias
     if tail.bias is not None:
@@ -115,7 +115,7 @@ class _HeadLoss(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         new: Tensor | None,
-        columns: slice,
+        columns: Tensor,
         labels: Tensor,
         loss_scale: float | None,
         tail: HeadTail,
@@ -131,7 +131,7 @@ class _HeadLoss(torch.autograd.Function):
         for chunk in _chunks(labels, len(weight)):
             grad = multiply(hidden[chunk], weight, bias, inputs_first=False).float()
             if new is not None:
-                grad[:, columns] = new[chunk]
+                grad[:, columns] = new[chunk].float()
             slope = tail.slope(tail.apply_(grad))
             logprobs[chunk] = (loss or TokenLoss()).differentiate(grad, labels[chunk], chunk)
             if slope is not None:
@@ -139,7 +139,7 @@ class _HeadLoss(torch.autograd.Function):
             del slope
             if to_new is not None:
                 to_new[chunk] = grad[:, columns]
-                grad[:, columns] = 0
+                grad.index_fill_(1, columns, 0)
             if to_bias is not None:
                 to_bias += grad.sum(0)
             grad = grad.to(hidden.dtype)

@@ -56,7 +56,7 @@ def with_tokens(spec: ModelSpec, ids: range, seed: int) -> ModelSpec:
         )
     generator = torch.Generator().manual_seed(seed)
     grown = {
-        source: WithRows(source, ids.start, _near_mean(source, ids, generator), source.dtype)
+        source: WithRows(source, ids, _near_mean(source, ids, generator), source.dtype)
         for source in dict.fromkeys(spec.sources[name] for name in names)
     }
     sources = {name: grown.get(source, source) for name, source in spec.sources.items()}

@@ -4,7 +4,7 @@ import copy
 import math
 import re
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from shardwise.layers.parameter_lora import attach_lora
 from shardwise.model.adapter_files import PREFIX, Adapter
 from shardwise.model.edits import token_matrices
 from shardwise.model.exporting.dtypes import SaveDtype, saved_dtypes
-from shardwise.model.lora_targets import lora_targets, matching_modules, names_for_peft, passed_over_in_towers
+from shardwise.model.lora_targets import lora_targets, matching_modules, names_for_peft
 from shardwise.model.parameter_lora.targets import Target, chosen_targets
 from shardwise.model.spec import ModelSpec
 from shardwise.options.training import LoraOptions
@@ -34,14 +34,15 @@ class Lora:
     spec: ModelSpec
     """With the new layers in it, and only what LoRA trains unfrozen."""
     config: Any
-    new_ids: range
+    rows: Sequence[int]
+    """The tokens whose rows of the embedding and head are trained, in rising order."""
     grown: Mapping[str, TensorSource]
     """Frozen tensors that new tokens made longer, such as the head's bias."""
     parameters: Sequence[Target] = ()
     """Those of --lora-target-parameters."""
 
     def adapter(self, trained: Mapping[str, TensorSource]) -> Adapter:
-        """New tokens' rows are saved inside their whole matrix, as PEFT's `save_embedding_layers` does."""
+        """Trained rows are saved inside their whole matrix, as PEFT's `save_embedding_layers` does."""
         tensors = {PREFIX + name: source for name, source in self.grown.items()}
         trained = dict(trained)
         for target in self.parameters:
@@ -49,23 +50,18 @@ class Lora:
             tensors |= {PREFIX + key: half for key, half in zip(target.keys, halves, strict=True)}
         for name, source in trained.items():
             if name.endswith(NEW_ROWS):
-                source = WithRows(self.spec.sources[_matrix_of(name)], self.new_ids.start, source.read(), torch.float32)
+                source = WithRows(self.spec.sources[_matrix_of(name)], self.rows, source.read(), torch.float32)
             tensors[_key(name)] = source
         settings = {
             key: sorted(value) if isinstance(value, set) else value for key, value in self.config.to_dict().items()
         }
         return Adapter(self.spec.name, settings | {"inference_mode": True}, tensors)
 
-    def token_matrices_in(self, adapter: Adapter) -> list[tuple[TensorSource, TensorSource]]:
-        """Each matrix of which only new tokens' rows are trained: as the adapter has it, and as the base has it."""
-        names = [name for name in self.spec.trained if name.endswith(NEW_ROWS) and _key(name) in adapter.tensors]
-        return [(adapter.tensors[_key(name)], self.spec.sources[_matrix_of(name)]) for name in names]
-
     def resumed(self, adapter: Adapter) -> ModelSpec:
         sources, learned = self.spec.sources, {}
         for name in self.spec.trained:
             if saved := adapter.tensors.get(_key(name)):
-                learned[sources[name]] = MemoryTensor(saved.gather(self.new_ids)) if name.endswith(NEW_ROWS) else saved
+                learned[sources[name]] = MemoryTensor(saved.gather(self.rows)) if name.endswith(NEW_ROWS) else saved
         for target in self.parameters:
             halves = target.as_we_have_them(*(adapter.tensors[PREFIX + key] for key in target.keys))
             learned |= {sources[name]: half for name, half in zip(target.our_names, halves, strict=True)}
@@ -101,8 +97,16 @@ def _key(name: str) -> str:
 
 
 def add_lora(
-    base: ModelSpec, options: LoraOptions, new_ids: range, seed: int, base_name: str, revision: str | None
+    base: ModelSpec,
+    options: LoraOptions,
+    new_ids: range,
+    seed: int,
+    base_name: str | None,
+    revision: str | None,
+    other_rows: Collection[int] = (),
+    frozen: Collection[str] = (),
 ) -> Lora:
+    """Layers whose weights are `frozen` get no adapter, unless all of the targets are."""
     import peft
 
     skeleton = base.skeleton()
@@ -113,10 +117,12 @@ def add_lora(
         for name in lora_targets(skeleton, options.lora_target_modules)
         if base.sources[f"{name}.weight"] not in whole
     ]
+    targets = [name for name in targets if f"{name}.weight" not in frozen] or targets
     parameters = chosen_targets(skeleton, options, targets, in_full)
     adapted = [*(f"{name}.weight" for name in targets), *(target.name for target in parameters)]
     _check_rank(options.lora_rank, [base.sources[name].shape[-2:] for name in adapted])
-    with_rows = [name for name in token_matrices(skeleton) if new_ids and base.sources[name] not in whole]
+    ids = sorted({*new_ids, *other_rows})
+    with_rows = [name for name in token_matrices(skeleton) if ids and base.sources[name] not in whole]
     config = peft.LoraConfig(
         task_type="SEQ_2_SEQ_LM" if base.config.is_encoder_decoder else "CAUSAL_LM",
         base_model_name_or_path=base_name,
@@ -140,22 +146,20 @@ def add_lora(
             scale = config.lora_alpha / options.lora_rank
             attach_lora(model.get_submodule(target.module), target.attribute, options.lora_rank, scale)
         for name in with_rows:
-            attach_new_rows(model.get_submodule(name.rpartition(".")[0]), new_ids)
+            attach_new_rows(model.get_submodule(name.rpartition(".")[0]), ids)
 
-    passed_over = passed_over_in_towers(skeleton, options.lora_target_modules)
     adapt(skeleton)
     starts = _parameter_starts(parameters, options.lora_rank, seed)
-    rows = {
-        source: MemoryTensor(source.gather(new_ids).float()) for source in {base.sources[name] for name in with_rows}
-    }
-    sources = _adapted_sources(skeleton, base, starts, rows, passed_over, seed)
+    rows = {source: MemoryTensor(source.gather(ids).float()) for source in {base.sources[name] for name in with_rows}}
+    sources = _adapted_sources(skeleton, base, starts, rows, seed)
     old = set(base.sources.values()) - whole
     trained = frozenset(name for name, source in sources.items() if source not in old)
     # PEFT would untie a module that it saves, so tied ones are left out here and loaded in place.
-    saved = replace(config, modules_to_save=[name for name in in_full if name not in _tied_modules(base)] or None)
+    apart = [name for name in (*in_full, *_heads_tied_on_resizing(base, with_rows)) if name not in _tied_modules(base)]
+    saved = replace(config, modules_to_save=apart or None)
     saved.target_parameters = list(options.lora_target_parameters) or None
     grown = _vocabulary_biases(skeleton, base) if new_ids else {}
-    return Lora(replace(base, sources=sources, adapt=adapt, trained=trained), saved, new_ids, grown, parameters)
+    return Lora(replace(base, sources=sources, adapt=adapt, trained=trained), saved, ids, grown, parameters)
 
 
 def _parameter_starts(parameters: Sequence[Target], rank: int, seed: int) -> dict[str, TensorSource]:
@@ -172,24 +176,26 @@ def _adapted_sources(
     base: ModelSpec,
     starts: Mapping[str, TensorSource],
     new_rows: Mapping[TensorSource, TensorSource],
-    passed_over: Container[str],
     seed: int,
 ) -> dict[str, TensorSource]:
-    """A source for each tensor of the adapted model. `new_rows` has the new tokens' rows of each token matrix."""
+    """A source for each tensor of the adapted model. `new_rows` has the trained rows of each token matrix."""
     sources: dict[str, TensorSource] = {}
-    skipped = 0
     for name, tensor in adapted.state_dict().items():
-        # Version 1 adapted towers too. They still count towards the seeds, so that its recipes repeat their runs.
-        skipped += 2 * (name in passed_over)
         if name in starts:
             sources[name] = starts[name]
         elif ".lora_" in name:
-            sources[name] = _start(tensor.shape, ".lora_A." in name, seed * 100_003 + len(sources) + skipped)
+            sources[name] = _start(tensor.shape, ".lora_A." in name, seed * 100_003 + len(sources))
         elif name.endswith(NEW_ROWS):
             sources[name] = new_rows[base.sources[_matrix_of(name)]]
         elif source := base.sources.get(name.replace(".base_layer.", ".")):
             sources[name] = source
     return sources
+
+
+def _heads_tied_on_resizing(base: ModelSpec, with_rows: Sequence[str]) -> list[str]:
+    """`resize_token_embeddings` ties the head if the config says so, even Flan-T5's, so PEFT must load it as a copy."""
+    ties = getattr(base.config, "tie_word_embeddings", False)
+    return [name.removesuffix(".weight") for name in with_rows[1:][-1:]] if ties else []
 
 
 def _tied_modules(base: ModelSpec) -> set[str]:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,16 +12,16 @@ from shardwise.files.checkpoint import RUN_FILE
 from shardwise.files.folder import ModelFolder
 from shardwise.model.adapter_config import lora_settings
 from shardwise.model.adapter_files import PREFIX, Adapter, read_adapter
+from shardwise.model.edits import token_matrices
 from shardwise.model.lora import Lora
 from shardwise.model.spec import ModelSpec
 from shardwise.options.base import flag
 from shardwise.options.training import LoraOptions
-from shardwise.weights.sources import TensorSource
 
 logger = logging.getLogger(__name__)
 
 Options = TypeVar("Options", bound=LoraOptions)
-_COMPARED_ROWS = 64
+_FEW_ROWS = 256
 _REMEDY = "Give the --model that it was trained on, or merge it with `shardwise export` and train on the result."
 
 
@@ -68,17 +67,20 @@ def adapter_in(folder: ModelFolder) -> Adapter:
     return adapter
 
 
-def with_settings_of(adapter: Adapter, options: Options) -> Options:
+def with_settings_of(adapter: Adapter, options: Options, base: ModelSpec) -> Options:
     settings, rank = lora_settings(adapter.config, adapter.name), adapter.config.get("r", 8)
     names = _adapted_modules(adapter)
     if settings.alpha_pattern or adapter.config.get("rank_pattern"):
         raise ShardwiseError(f"{adapter.name} has several ranks or alphas, and a run trains one of each.\n{_REMEDY}")
+    # A head may be listed only so that PEFT does not tie it. It was trained in full if most of its rows have changed.
+    changed = _changed_rows(adapter, base)
+    in_part = [name for name, rows in changed.items() if len(rows) < base.sources[f"{name}.weight"].length / 2]
     own: dict[str, Any] = {
         "lora_rank": rank,
         "lora_alpha": settings.scale("", rank) * rank,
         "lora_target_modules": tuple(sorted(name for name in names if settings.adapts(name))),
         "lora_target_parameters": tuple(settings.target_parameters),
-        "lora_modules_to_save": tuple(settings.modules_to_save),
+        "lora_modules_to_save": tuple(name for name in settings.modules_to_save if name not in in_part),
     }
     for name in ("lora_rank", "lora_alpha", "lora_target_modules", "lora_target_parameters"):
         if getattr(options, name) and getattr(options, name) != own[name]:
@@ -86,7 +88,7 @@ def with_settings_of(adapter: Adapter, options: Options) -> Options:
                 f"--lora-init takes {flag(name)} from the adapter, which has {own[name]!s:.60}. Leave it out."
             )
     own["lora_modules_to_save"] = options.lora_modules_to_save or own["lora_modules_to_save"]
-    return replace(options, **own)
+    return options.filled(**own)
 
 
 def started_from(adapter: Adapter, lora: Lora) -> ModelSpec:
@@ -98,16 +100,31 @@ def started_from(adapter: Adapter, lora: Lora) -> ModelSpec:
             f"These tensors of {adapter.name} do not suit this model and its tokens: {some_of(unfit)}.\n{_REMEDY} "
             "If it trained a tied module in full, name that in --lora-modules-to-save."
         )
-    if not all(_rows_agree(saved, own, lora.new_ids.start) for saved, own in lora.token_matrices_in(adapter)):
-        logger.warning(
-            "The embeddings saved in %s differ from this model's, as if it had another base. Only its rows for new "
-            "tokens are taken. To keep the others, give the --model that it was trained on.",
-            adapter.name,
-        )
     return lora.resumed(adapter)
 
 
-def _rows_agree(saved: TensorSource, own: TensorSource, count: int) -> bool:
-    """Whether a sample of the first `count` rows is the same, to bfloat16's rounding."""
-    sample = range(0, count, max(1, count // _COMPARED_ROWS))
-    return torch.allclose(saved.gather(sample).float(), own.gather(sample).float(), rtol=2**-7, atol=1e-6)
+def rows_learned_by(adapter: Adapter, base: ModelSpec, in_full: Sequence[str]) -> set[int]:
+    """The tokens whose rows the adapter replaces, apart from those of modules that are trained in full."""
+    changed = _changed_rows(adapter, base)
+    whole = {base.sources[f"{name}.weight"] for name in changed if name.endswith(tuple(in_full))}
+    rows = {row for name in changed if base.sources[f"{name}.weight"] not in whole for row in changed[name]}
+    if len(rows) > _FEW_ROWS:
+        logger.warning(
+            "%d rows of the embeddings saved in %s differ from this model's, as if it had another base. The adapter's "
+            "are taken, as in PEFT, and trained.",
+            *(len(rows), adapter.name),
+        )
+    return rows
+
+
+def _changed_rows(adapter: Adapter, base: ModelSpec) -> dict[str, list[int]]:
+    """For each embedding or head that the adapter holds, those of the base's rows that differ in it."""
+    changed: dict[str, list[int]] = {}
+    for name in token_matrices(base.skeleton()):
+        saved, own = adapter.tensors.get(PREFIX + name), base.sources[name]
+        if saved and own.has_numbers and saved.shape[1:] == own.shape[1:] and saved.length >= own.length:
+            rows = changed[name.removesuffix(".weight")] = []
+            for start, tile in own.tiles():
+                differs = saved.rows(start, start + len(tile)) != tile.to("cpu", saved.dtype)
+                rows += (start + torch.nonzero(differs.any(1))[:, 0]).tolist()
+    return changed

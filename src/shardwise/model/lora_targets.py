@@ -65,17 +65,6 @@ def lora_targets(model: Model, endings: Sequence[str]) -> list[str]:
     return targets
 
 
-def passed_over_in_towers(model: Model, endings: Sequence[str]) -> set[str]:
-    """The towers' matrices that these endings would pick. Text gives them no gradient, so they get no adapter."""
-    towers = hf_internals.tower_names(model)
-    linear = [name for name, each in model.named_modules() if isinstance(each, nn.Linear) and inside(name, towers)]
-    blocks = block_names(model, ())
-    picked = (
-        [name for name in linear if inside(name, blocks)] if tuple(endings) in _ALL else _ending_in(linear, endings)
-    )
-    return {f"{name}.weight" for name in picked}
-
-
 def what_lora_trains(spec: ModelSpec) -> str:
     """For a spec with LoRA's layers in it."""
     adapted = Counter(_kind(name.partition(".lora_A.")[0]) for name in spec.trained if ".lora_A." in name)

@@ -46,7 +46,8 @@ def resolve(
     base_name = adapter.config.get("base_model_name_or_path")
     if not base_name or base_name in seen:
         raise ShardwiseError(
-            f"{folder.name} is an adapter that names no base. Set base_model_name_or_path in its adapter_config.json."
+            f"{folder.name} is an adapter that names no base, as when it was trained on a model edited in memory.\n"
+            "Use its run's model/, or save that base and set base_model_name_or_path in adapter_config.json."
         )
     try:
         base, folders = resolve(

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import AutoConfig, GenerationConfig
 
 from shardwise import hf_internals
-from shardwise.errors import ShardwiseError, first_line
+from shardwise.errors import ShardwiseError, first_line, some_of
 from shardwise.files.bitsandbytes_keys import Bitsandbytes
 from shardwise.files.folder import ModelFolder
 from shardwise.files.quantisation_config import declared_quantised, drop_quantisation, method_in, not_applied
@@ -37,6 +37,18 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class Built:
+    """What a model that the caller built says about itself, besides its config and weights."""
+
+    name_or_path: str
+    commit: str | None
+    quantisation: Mapping[str, Any] | None
+    """Its `quantization_config`."""
+    frozen: frozenset[str]
+    """The weights whose `requires_grad` the caller has turned off."""
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     name: str
     model_class: Any
@@ -51,6 +63,7 @@ class ModelSpec:
     """The tensors that an adapter replaced whole."""
     origin: Origin | None = None
     """None unless the weights are from a folder in the Hugging Face format."""
+    built: Built | None = None
     not_applied: str | None = None
     """What its checkpoint quantises besides the weights, such as "activations"."""
     router_aux_loss_coef: float = 0
@@ -122,12 +135,31 @@ def from_model(built: Model) -> ModelSpec:
         if tensor.is_meta:
             raise ShardwiseError(f"{key} of this model is not in memory. Give the model's name or folder instead.")
         stored[key] = wrapped.setdefault(id(tensor), MemoryTensor(tensor))
-    model_class = type(built)
+    model_class = hf_internals.stock_class(built)
     _refuse_without_text(name, built.config, model_class)
     config = copy.deepcopy(built.config)
     drop_quantisation(config)
-    sources = match_tensors(hf_internals.build_empty(model_class, config, torch.float32), stored, name, own_head=False)
-    return ModelSpec(name, model_class, config, copy.deepcopy(built.generation_config), sources)
+    stock = hf_internals.build_empty(model_class, config, torch.float32)
+    if edits := list(hf_internals.edits_in(built, stock)):
+        raise ShardwiseError(
+            f"This model is not a stock {model_class.__name__}: {some_of(edits)}. Only its config and weights can be "
+            "taken, so it would compute something else here.\n"
+            "Undo that. Give a setting of the config to from_pretrained, and a rate of dropout to train as dropout=."
+        )
+    sources = match_tensors(stock, stored, name, own_head=False)
+    quantisation = built.config.to_dict().get("quantization_config")
+    about = Built(built.name_or_path, hf_internals.commit_of(built), quantisation, _frozen(built, stock, sources))
+    return ModelSpec(name, model_class, config, copy.deepcopy(built.generation_config), sources, built=about)
+
+
+def _frozen(built: Model, stock: Model, sources: Mapping[str, TensorSource]) -> frozenset[str]:
+    """Quantised weights and fixed tables never need a gradient, so their flags say nothing of the caller's wishes."""
+    weights = built.named_parameters(remove_duplicate=False)
+    off = {name.replace("_orig_mod.", "") for name, weight in weights if not weight.requires_grad}
+    usual = {
+        name for name, weight in drop_towers(stock).named_parameters(remove_duplicate=False) if weight.requires_grad
+    }
+    return frozenset(name for name in off & usual if not sources[name].packed_bytes)
 
 
 def _refuse_without_text(name: str, config: Config, model_class: Any | None) -> None:

@@ -39,11 +39,6 @@ def _emptied(tower: nn.Module) -> nn.Module:
     return empty
 
 
-def outside_towers(model: Model, tensors: Mapping[str, TensorSource]) -> dict[str, TensorSource]:
-    towers = hf_internals.tower_names(model)
-    return {name: source for name, source in tensors.items() if not inside(name.partition("/")[0], towers)}
-
-
 def unbuilt_towers(model: Model) -> list[str]:
     return [name for name, module in model.named_modules() if isinstance(module, hf_internals.UnbuiltTower)]
 

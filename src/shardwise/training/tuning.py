@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,27 +11,29 @@ from typing import Any
 import torch
 
 from shardwise.data.vocabulary import Vocabulary
-from shardwise.errors import ShardwiseError
+from shardwise.errors import ShardwiseError, some_of
 from shardwise.files.folder import ModelFolder
 from shardwise.hf_internals import balancing_loss_of
 from shardwise.model import edits
+from shardwise.model.adapter_base import adapter_base
 from shardwise.model.adapter_files import Adapter, merged, read_adapter
 from shardwise.model.edits import token_matrices
 from shardwise.model.export import write_adapter, write_model, write_settings
 from shardwise.model.exporting.side_files import SideFiles
 from shardwise.model.key_matching import match_tensors
 from shardwise.model.lora import Lora, add_lora
-from shardwise.model.lora_init import started_from
-from shardwise.model.quantise import format_in, is_stored_quantised, quantised_part, refuse_full_training
+from shardwise.model.lora_init import rows_learned_by, started_from
+from shardwise.model.quantise import format_in, is_stored_quantised, refuse_full_training
 from shardwise.model.spec import ModelSpec
+from shardwise.model.untrained import untrained_tokens
 from shardwise.options.training import TrainOptions
 from shardwise.options.unused import note_unused
-from shardwise.weights.quantised import Quantising
-from shardwise.weights.sources import TensorSource
+from shardwise.training.scope import Scope
+from shardwise.weights.sources import TensorSource, same_numbers
 
 logger = logging.getLogger(__name__)
 
-_ALIKE = 0.99  # the cosine of two rows
+_SPARE_ROWS = 16  # past the tokenizer's last, where an embedding has any
 Weights = Mapping[str, TensorSource]
 
 
@@ -49,10 +52,6 @@ class Tuning:
         self.first_adapter: Weights = first.tensors if first else {}
         self.side_files = SideFiles(base, vocabulary.tokenizer, options.trust_remote_code)
         self._base = _with_end_tokens(edits.with_tokens(base, vocabulary.new_ids, options.seed), vocabulary, options)
-        self._lora, self._quantisation = (
-            None,
-            options if any(isinstance(quantised_part(each), Quantising) for each in base.sources.values()) else None,
-        )
         self.writes_model = writes_model(base, options)
         if not self.writes_model and options.merge is None:
             logger.info("The base is %s, so only the adapter is saved. --merge adds a float32 model.", format_in(base))
@@ -63,18 +62,49 @@ class Tuning:
                 f"transformers has no load-balancing loss that we can add for {base.name} ({base.config.model_type}).\n"
                 "Leave out --router-aux-loss-coef."
             )
+        self._options, self._first, self._new_ids = options, first, vocabulary.new_ids
+        self._scope = Scope(base.built.frozen if base.built else frozenset())
+        self._frozen_since: Weights = {}
+        """The weights that a resumed run trained once, and that are frozen now."""
+        self._lora: Lora | None = None
         if not options.lora_rank:
             refuse_full_training(base)
-        if options.lora_rank:
-            if len(folders) > 1:
-                raise ShardwiseError(
-                    f"{base.name} is an adapter, and PEFT could not load another on top of it.\n"
-                    "Merge it first with `shardwise export`, and train on the result."
-                )
-            name = _lasting_name(base.name)
-            self._lora = add_lora(self._base, options, vocabulary.new_ids, options.seed, name, options.revision)
-            self._lora = replace(self._lora, spec=started_from(first, self._lora)) if first else self._lora
-            _note_untrained_ends(base, self._lora, vocabulary)
+            _check_frozen(self._base, self._scope.frozen, vocabulary)
+            return
+        if len(folders) > 1:
+            raise ShardwiseError(
+                f"{base.name} is an adapter, and PEFT could not load another on top of it.\n"
+                "Merge it first with `shardwise export`, and train on the result."
+            )
+        self._files = adapter_base(base, folders[0] if folders else None, options)
+        frozen = self._scope.frozen
+        if frozen and all(base.sources[name].packed_bytes for name in base.trainable() - frozen):
+            frozen = frozenset()  # freezing the whole base is how it is prepared for PEFT
+        rows = _untrained_chat_tokens(base, vocabulary, frozen)
+        rows |= rows_learned_by(first, base, options.lora_modules_to_save) if first else set()
+        self._scope = Scope(frozen, frozenset(rows))
+        self._lora = self._with_lora()
+
+    def _with_lora(self) -> Lora:
+        options, scope, files = self._options, self._scope, self._files
+        lora = add_lora(
+            self._base, options, self._new_ids, options.seed, files.name, files.commit, scope.rows, scope.frozen
+        )
+        return replace(lora, spec=started_from(self._first, lora)) if self._first else lora
+
+    def _go_on_with(self, stored: Scope) -> None:
+        """An adapter keeps the layers and rows that it has. A full fine-tune can freeze more weights, but not fewer."""
+        if self._base.built and (thawed := sorted(stored.frozen - self._scope.frozen)):
+            raise ShardwiseError(
+                f"This run was trained with {some_of(thawed)} frozen, and this model has not.\n"
+                "Freeze the same weights, or start a new --output-dir with this run's folder as the model."
+            )
+        if self._lora is None:
+            self._scope = Scope(stored.frozen | self._scope.frozen)
+        elif stored != self._scope:
+            logger.info("The run goes on training the layers and rows that its checkpoint did.")
+            self._scope = stored
+            self._lora = self._with_lora()
 
     @property
     def generation_config(self) -> Any:
@@ -90,28 +120,31 @@ class Tuning:
 
     def spec(self, checkpoint: Path | None) -> ModelSpec:
         """The model to train, with a checkpoint's weights if there is one."""
+        if checkpoint:
+            self._go_on_with(Scope.read(checkpoint))
         if self._lora is not None:
             start = self._lora.resumed(self._adapter_in(checkpoint)) if checkpoint else self._lora.spec
         else:
-            start = self._model_in(checkpoint) if checkpoint else self._base
-            start = replace(start, trained=start.trainable())
+            start = self._resumed_model(checkpoint) if checkpoint else self._base
+            start = replace(start, trained=start.trainable() - self._scope.frozen)
         start = replace(start, router_aux_loss_coef=self._router_aux_loss_coef)
         return start if self._dropout is None else edits.with_dropout(start, self._dropout)
 
     def save(self, folder: Path, trained: Weights) -> None:
         """At full precision, as an adapter if that is what is trained."""
+        self._scope.write(folder)
         if self._lora is not None:
-            write_adapter(
-                folder, self._noted(self._lora.adapter(trained)), self._base.generation_config, self.side_files
-            )
+            adapter = self._noted(self._lora.adapter(trained))
+            write_adapter(folder, adapter, self._base.generation_config, self.side_files)
         else:
-            write_model(folder, self._with(trained), self.side_files, torch.float32)
+            write_model(folder, self._with(trained), self.side_files, None)
 
     def save_all_but(self, folder: Path, trained: Collection[str]) -> Weights:
         """For a full fine-tune whose processes save their own rows. Returns the other tensors, which are not saved."""
+        self._scope.write(folder)
         write_settings(folder, self._base, self.side_files, torch.float32, packed=False)
         learned = {self._base.sources[name] for name in trained}
-        return {name: source for name, source in self._base.sources.items() if source not in learned}
+        return {name: source for name, source in self._with({}).sources.items() if source not in learned}
 
     def result(self, trained: Weights | Path) -> tuple[ModelSpec, Adapter | None]:
         """The finished model, and its adapter, from the weights in training or from a checkpoint."""
@@ -121,11 +154,18 @@ class Tuning:
         return merged(self._base, adapter, read_once=True), self._noted(adapter)
 
     def _noted(self, adapter: Adapter) -> Adapter:
-        return replace(adapter, quantisation=self._quantisation)
+        return replace(adapter, quantisation=self._files.quantisation)
 
     def _with(self, trained: Weights) -> ModelSpec:
-        learned = {self._base.sources[name]: source for name, source in trained.items()}
+        learned = {self._base.sources[name]: source for name, source in {**self._frozen_since, **trained}.items()}
         return replace(self._base, sources={name: learned.get(old, old) for name, old in self._base.sources.items()})
+
+    def _resumed_model(self, checkpoint: Path) -> ModelSpec:
+        """Frozen weights are read from the base, which outlives the checkpoint, unless they were trained earlier."""
+        saved, base, frozen = self._model_in(checkpoint), self._base.sources, self._scope.frozen
+        unchanged = {name: base[name] for name in frozen if same_numbers(saved.sources[name], base[name])}
+        self._frozen_since = {name: saved.sources[name] for name in frozen - unchanged.keys()}
+        return replace(saved, sources={**saved.sources, **unchanged})
 
     def _model_in(self, checkpoint: Path) -> ModelSpec:
         stored = ModelFolder(str(checkpoint)).tensors()
@@ -144,35 +184,42 @@ def writes_model(spec: ModelSpec, options: TrainOptions) -> bool:
     """Whether the run ends with model/. Merging into a base that was published packed makes it many times larger."""
     if not options.lora_rank:
         return True
-    return not is_stored_quantised(spec) if options.merge is None else options.merge
+    if options.merge is not None:
+        return options.merge
+    return spec.built is not None or not is_stored_quantised(spec)  # no files may hold a built model's weights
 
 
-def _note_untrained_ends(base: ModelSpec, lora: Lora, vocabulary: Vocabulary) -> None:
-    """A base model's spare tokens have almost equal rows in its head, which LoRA on the blocks cannot tell apart."""
-    head = token_matrices(base.skeleton())[-1]
-    source = base.sources[head]
-    if not (vocabulary.has_chats and source.has_numbers) or head in lora.spec.trained:
+def _check_frozen(spec: ModelSpec, frozen: frozenset[str], vocabulary: Vocabulary) -> None:
+    if not frozen:
         return
-    added = [index for index in vocabulary.tokenizer.added_tokens_decoder if index < vocabulary.new_ids.start][:256]
-    rows = torch.nn.functional.normalize(source.gather(added).float(), dim=1) if added else torch.empty(0)
-    own = base.generation_config.eos_token_id
-    for end in {*vocabulary.reply_end_ids} & {*added} - {
-        *(own if isinstance(own, list) else [own])
-    }:  # it stops at those
-        if (rows @ rows[added.index(end)] > _ALIKE).sum() > 1:
-            logger.warning(
-                "Replies end with %s, which this model seems never to have been trained on. With LoRA alone it may "
-                "not learn to stop. Add --lora-modules-to-save %s.",
-                *(vocabulary.tokenizer.convert_ids_to_tokens(end), head.rpartition(".")[0]),
-            )
+    if frozen >= spec.trainable():
+        raise ShardwiseError(
+            "Every weight of this model has requires_grad=False, so there is nothing to train.\n"
+            "Turn it on for some, or give lora_rank=16."
+        )
+    if vocabulary.new_ids and (fixed := sorted(frozen.intersection(token_matrices(spec.skeleton())))):
+        token = vocabulary.tokenizer.convert_ids_to_tokens(vocabulary.new_ids.start)
+        logger.warning("%s is frozen, so its rows for new tokens such as %s keep their first values.", fixed[0], token)
 
 
-def _lasting_name(name: str) -> str:
-    """It holds in any working folder. A GGUF file keeps its own name, by which its other parts are found."""
-    path = Path(name)
-    if path.is_file():
-        return str(path.parent.resolve() / path.name)
-    return str(path.resolve()) if path.exists() else name
+def _untrained_chat_tokens(base: ModelSpec, vocabulary: Vocabulary, frozen: frozenset[str]) -> set[int]:
+    """The tokens of the chat template whose rows LoRA must train too, or the model would never learn to stop."""
+    if not vocabulary.has_chats or (frozen and frozen.intersection(token_matrices(base.skeleton()))):
+        return set()
+    tokenizer, known = vocabulary.tokenizer, vocabulary.new_ids.start
+    text = str(tokenizer.chat_template)
+    with suppress(Exception):  # a template may put a role's token together, and may refuse this chat
+        turns = [{"role": role, "content": "a"} for role in ("user", "assistant")]
+        text += tokenizer.apply_chat_template(turns, tokenize=False)
+    added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if index < known}
+    used = {index for index, token in added.items() if token.strip() and token in text}
+    ends, stops = {index for index in vocabulary.reply_end_ids if index in added}, base.generation_config.eos_token_id
+    chats = not ends.isdisjoint(stops if isinstance(stops, list) else [stops])
+    found = untrained_tokens(base, used | ends, [*added, *range(known, known + _SPARE_ROWS)], chats=chats)
+    if found:
+        names = tokenizer.convert_ids_to_tokens(sorted(found))
+        logger.info("The model has not learned the chat tokens %s, so their rows are trained too.", some_of(names))
+    return found
 
 
 def _with_end_tokens(spec: ModelSpec, vocabulary: Vocabulary, options: TrainOptions) -> ModelSpec:

@@ -1,5 +1,6 @@
 """Sources that are worked out from others a tile at a time, so that no whole copy is ever made."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -10,32 +11,33 @@ from shardwise.weights.sources import TILE_BYTES, TensorSource
 
 
 class WithRows(TensorSource):
-    """A tensor with some consecutive rows replaced, which may make it longer."""
+    """A tensor with the rows at some rising `ids` replaced. Those that follow its last row make it longer."""
 
-    def __init__(self, base: TensorSource, first: int, values: Tensor, dtype: torch.dtype) -> None:
-        super().__init__((max(base.length, first + len(values)), *base.shape[1:]), dtype)
-        assert first <= base.length
-        self._base, self._first, self._values = base, first, values.to("cpu", dtype)
+    def __init__(self, base: TensorSource, ids: Sequence[int], values: Tensor, dtype: torch.dtype) -> None:
+        super().__init__((max(base.length, ids[-1] + 1), *base.shape[1:]), dtype)
+        assert self.length - base.length == len(ids) - bisect_left(ids, base.length)
+        self._base, self._ids, self._values = base, ids, values.to("cpu", dtype)
 
     @property
     def overhead(self) -> int:
         return self._base.overhead + min(TILE_BYTES, self.nbytes)
 
     def rows(self, start: int, stop: int) -> Tensor:
-        first, end = self._first, self._first + len(self._values)
-        if stop <= first or (start >= end and stop <= self._base.length):
+        first, end = bisect_left(self._ids, start), bisect_left(self._ids, stop)
+        if first == end:
             return self._base.rows(start, stop).to(self.dtype)
-        parts = [self._base.rows(start, first)] if start < first else []
-        parts.append(self._values[max(start - first, 0) : stop - first])
-        parts += [self._base.rows(end, stop)] if stop > end else []
-        return torch.cat([part.to("cpu", self.dtype) for part in parts])
+        rows = torch.empty((stop - start, *self.shape[1:]), dtype=self.dtype)
+        if start < (stored := min(stop, self._base.length)):
+            rows[: stored - start] = self._base.rows(start, stored)
+        rows[[index - start for index in self._ids[first:end]]] = self._values[first:end]
+        return rows
 
     def gather(self, indices: Sequence[int]) -> Tensor:
-        replaced = range(self._first, self._first + len(self._values))
-        new = [at for at, index in enumerate(indices) if index in replaced]
-        old = [at for at, index in enumerate(indices) if index not in replaced]
+        places = {index: place for place, index in enumerate(self._ids)}
+        new = [at for at, index in enumerate(indices) if index in places]
+        old = [at for at, index in enumerate(indices) if index not in places]
         rows = torch.empty((len(indices), *self.shape[1:]), dtype=self.dtype)
-        rows[new] = self._values[[indices[at] - self._first for at in new]]
+        rows[new] = self._values[[places[indices[at]] for at in new]]
         if old:
             rows[old] = self._base.gather([indices[at] for at in old]).to("cpu", self.dtype)
         return rows

@@ -103,7 +103,8 @@ def _carried_over(model: Model, spec: ModelSpec, unused: Tensors, dtype: torch.d
     for key, source in unused.items():
         tensor = Converted(source, dtype, key) if source.packed_bytes else source
         if source.shape == old.shape and new.length > old.length:  # its own embedding or head must fit the config
-            tensor = WithRows(tensor, old.length, torch.zeros(new.length - old.length, old.shape[1]), tensor.dtype)
+            added = range(old.length, new.length)
+            tensor = WithRows(tensor, added, torch.zeros(len(added), old.shape[1]), tensor.dtype)
         tensors[key] = tensor
     return tensors
 
