@@ -21,6 +21,7 @@ from shardwise.evaluation.answer_cache import use_own_table
 from shardwise.evaluation.likelihood import Score, continuation_example
 from shardwise.examples import Example
 from shardwise.files.folder import ModelFolder
+from shardwise.generation.requests import seed_at
 from shardwise.generation.settings import Request
 from shardwise.machine.devices import accelerators
 from shardwise.machine.process import process_settings
@@ -245,6 +246,8 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
         answers = {}
         for indices in alike.values():
             options = self._generation_options(requests[indices[0]].args[1])
+            if options.seed is not None:  # or each group of requests would draw the same random numbers
+                options = replace(options, seed=seed_at(options.seed, indices[0]))
             prompts = [self._request(requests[index].args[0], options) for index in indices]
             for at, completions in session.run_on_all_ranks("answer", prompts, options):
                 text = self.tokenizer.decode(completions[0].token_ids, skip_special_tokens=True)

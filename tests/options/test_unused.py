@@ -185,7 +185,7 @@ def test_no_parameter_is_dropped_on_its_way_from_a_command_to_the_work():
 @pytest.mark.parametrize(
     ("line", "unused"),
     [
-        ("generate model Hi --seed 1 --top-k 0 --length-penalty 2", ["--top-k, --seed", "--length-penalty"]),
+        ("generate model Hi --temperature 0 --top-k 0 --num-beams 1 --length-penalty 2", ["--length-penalty, --top-k"]),
         (
             "generate model Hi --load-in-4bit --llm-int8-skip-modules lm_head,c_prj --dry-run",
             ["c_prj in --llm-int8-skip-modules"],

@@ -21,7 +21,7 @@ from shardwise.options.base import parse
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
-from shardwise.options.unused import note_unused
+from shardwise.options.unused import refuse_unused
 from shardwise.planning.plan import Plan
 from shardwise.planning.workloads.generating import Generating
 
@@ -99,7 +99,7 @@ class LanguageModel:
             settings = self._session.settings(self._options(options))
             if settings.config.num_return_sequences > 1:
                 raise ShardwiseError("A stream has one completion. Use generate for num_return_sequences above 1.")
-            note_unused(settings.options, ["logprobs"], "in a stream")
+            refuse_unused(settings.options, ["logprobs"], "in a stream")
             return self._in_turns(self._session.request(prompt, settings), settings)
 
     def _speaking(self, options: dict[str, Any]) -> AbstractContextManager[None]:

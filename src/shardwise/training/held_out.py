@@ -58,7 +58,8 @@ def held_out_metrics(
     with progress("Evaluating", sum(len(source.examples) for source in sources)) as advance:
         for source, places in held_out_batches(sources, size):
             mine = list(group.share(places))
-            seeds = [shuffled(at, 2**62, (seed, "held out")) for at in mine]
+            before = sum(len(other.examples) for other in sources[: list(each).index(source.name)])
+            seeds = [shuffled(before + at, 2**62, (seed, "held out")) for at in mine]
             for outcome in chain.from_iterable(
                 group.gather(objective.held_out(runner, [source.examples[at] for at in mine], seeds))
             ):
