@@ -38,9 +38,7 @@ OTHER_VALUES = {
     **dict.fromkeys(
         ("eval_steps", "oasst_top_k", "num_train_epochs", "max_new_tokens", "num_beams", "num_return_sequences"), 2
     ),
-    **dict.fromkeys(
-        ("bnb_4bit_use_double_quant", "skip_bad_rows", "dry_run", "eval_on_start", "quantize_experts"), True
-    ),
+    **dict.fromkeys(("bnb_4bit_use_double_quant", "skip_bad_rows", "dry_run", "eval_on_start"), True),
     **dict.fromkeys(("dtype", "bnb_4bit_compute_dtype"), "float32"),
     "bnb_4bit_quant_type": "fp4",
     "chat_template": "oasst",
@@ -60,6 +58,7 @@ OTHER_VALUES = {
     **dict.fromkeys(("save_steps", "save_total_limit"), 3),
     "save_dtype": "float16",
     "merge": True,
+    "quantize_experts": False,
     "beta": 0.5,
     "temperature": 0.5,
     "num_generations": 2,

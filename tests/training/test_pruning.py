@@ -4,6 +4,7 @@ import errno
 import os
 from pathlib import Path
 
+import psutil
 import pytest
 
 import shardwise
@@ -47,3 +48,19 @@ def test_a_checkpoint_that_will_not_go_is_removed_later(job, monkeypatch, caplog
     monkeypatch.setattr(os, operation, refusing)
     shardwise.train(**job | {"max_steps": 3}, callbacks=[lambda line: line["step"] == 3 and busy.clear()])
     assert kept(job) == ["step-000003"] and "step-000001 cannot be" in caplog.text
+
+
+@pytest.mark.parametrize("kind", [{}, {"lora_rank": 2}, {"device_map": {"": "disk"}}])
+def test_no_checkpoint_is_open_when_it_is_pruned(job, monkeypatch, kind):
+    job |= kind | {"optimizer": "adamw"}
+    shardwise.train(**job | {"max_steps": 1})
+    held = {}
+
+    def watched(path, remove=atomic.remove):
+        if path.name.startswith("step-") and path.exists():
+            held[path.name] = [file.path for file in psutil.Process().open_files() if str(path) in file.path]
+        remove(path)
+
+    monkeypatch.setattr(atomic, "remove", watched)
+    shardwise.train(**job | {"max_steps": 3}, resume=True)
+    assert held == {"step-000001": [], "step-000002": []}

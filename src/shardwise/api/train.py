@@ -5,7 +5,7 @@ import inspect
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -31,10 +31,10 @@ from shardwise.group import Group
 from shardwise.hf_internals import Tokenizer
 from shardwise.machine.allocator import release_memory
 from shardwise.machine.devices import HOST
-from shardwise.machine.random_state import random_state_kept
+from shardwise.machine.random_state import one_run_at_a_time
 from shardwise.model.identity import ModelIdentity, model_identity
 from shardwise.model.languages import starting_from_target
-from shardwise.model.lora_init import adapter_folder, adapter_in, check_base, with_settings_of
+from shardwise.model.lora_init import adapter_folder, adapter_in, check_base, with_base_of, with_settings_of
 from shardwise.model.lora_targets import what_lora_trains
 from shardwise.model.quantise import format_in
 from shardwise.model.tokenizer import load_tokenizer
@@ -68,6 +68,7 @@ from shardwise.training.saved_check import ROUNDED_TOLERANCE
 from shardwise.training.saving import Saver
 from shardwise.training.schedule import total_steps
 from shardwise.training.tuning import Tuning
+from shardwise.weights.open_file import closing_files_in
 
 logger = logging.getLogger(__name__)
 
@@ -123,7 +124,7 @@ def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> Run:
 
 
 @torch.enable_grad()
-@random_state_kept()
+@one_run_at_a_time()
 def run_training(
     group: Group,
     options: TrainOptions,
@@ -164,6 +165,8 @@ def _set_up(options: TrainOptions, tokenizer: Tokenizer | None, dry_run: bool) -
     folder = RunFolder(options)
     folder.check_free()
     import_trackers(options)
+    if options.model is None:
+        options = with_base_of(options)
     resumes = folder.checkpoints.exists() or options.resume_from_checkpoint  # that compares the base's weights
     opened = open_model(options.model, options, tokenizer, dry_run=dry_run and not resumes)
     others = (options.tokenizer, options.lora_init, options.teacher_model, options.ref_model)
@@ -241,6 +244,9 @@ def _train(
     continuation = start and setup.candidate.continuing(start.state["identity"], start.manifest)
     position = _position(start, continuation, folder) if start and continuation else Position()
     total = _last_step(setup, continuation, position)
+    loading = ExitStack()
+    if start is not None:
+        loading.enter_context(closing_files_in(start.path))
     spec = setup.tuning.spec(start.path if start else None)
     steps, helpers = Steps(position.step, total), copy.copy(setup.helpers)  # the copy will hold the model
     root, plan = plan_training(spec, data, options, folder, steps, helpers, group, hardware)
@@ -251,6 +257,8 @@ def _train(
         if start is not None:
             state = start.optimizer()  # it may cover weights that are frozen now
             engine.restore({key: state[key] for key in state if "/" not in key or key.split("/")[0] in spec.trained})
+        if not setup.tuning.reads_checkpoint:
+            loading.close()
         check = saved_check(
             setup.opened.spec, root, plan, data.mixture.batch(0)[0][1].sequences[0], options.trust_remote_code
         )

@@ -6,10 +6,9 @@ from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-import torch
-
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.generation.settings import Request, Settings
+from shardwise.machine.random_state import fresh_seed
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ def seed_of_call(settings: Settings) -> int:
     """Without a seed of its own, a call that samples draws one from torch's generator."""
     if not settings.config.do_sample:
         return 0
-    return int(torch.randint(2**62, ())) if settings.seed is None else settings.seed
+    return fresh_seed() if settings.seed is None else settings.seed
 
 
 class Requests:

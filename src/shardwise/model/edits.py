@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -22,10 +23,11 @@ def dropout_rates(config: Config) -> dict[str, float]:
     return {name: rate for name, rate in settings.items() if _DROPOUT.search(name) and type(rate) in (int, float)}
 
 
-def with_dropout(spec: ModelSpec, rate: float) -> ModelSpec:
+def with_dropout(spec: ModelSpec, rate: float, kept: Collection[str] = ()) -> ModelSpec:
+    """Sets every dropout rate but those that are `kept`."""
     config = copy.deepcopy(spec.config)
     for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
-        for name in dropout_rates(part):
+        for name in dropout_rates(part).keys() - kept:
             if hasattr(part, name) and not (rate and name.endswith("layerdrop")):  # layerdrop skips blocks
                 setattr(part, name, rate or type(getattr(part, name))())  # MPT's must be an int
     return replace(spec, config=config)

@@ -66,6 +66,8 @@ class ModelSpec:
     built: Built | None = None
     not_applied: str | None = None
     """What its checkpoint quantises besides the weights, such as "activations"."""
+    undropped: frozenset[str] = frozenset()
+    """The dropout rates that are off, but that the config keeps because evaluation scales by them."""
     router_aux_loss_coef: float = 0
     """How much of the model's own load-balancing loss a training pass adds."""
 

@@ -89,7 +89,9 @@ def _resumed_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     if not (values.get("resume") and isinstance(values.get("output_dir"), str | os.PathLike)):
         return {}
     folder = Path(values["output_dir"]).expanduser()
-    if "model" in values and not ((folder / "run.json").exists() and (folder / RECIPE_FILE).exists()):
+    if values.keys() & {"model", "lora_init"} and not (
+        (folder / "run.json").exists() and (folder / RECIPE_FILE).exists()
+    ):
         return {}
     settings = read_recipe(folder / RECIPE_FILE)
     return migrations.with_stored_split(settings) if settings.pop("format_version", None) == 1 else settings
@@ -131,7 +133,10 @@ def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any
     _refuse_objects(merged)
     options = parse(TrainOptions, with_config(merged, processes) if merged.get("deepspeed") else merged)
     options = options.filled(format_version=RECIPE_VERSION) if stored else options
-    for name, present in (("model", options.model is not None), ("output-dir", options.output_dir)):
+    for name, present in (
+        ("model", options.model is not None or options.lora_init),
+        ("output-dir", options.output_dir),
+    ):
         if not present:
             raise ShardwiseError(f"Training needs --{name}. Give it, or a recipe that has it.")
     if not (options.data or options.dataset_name):

@@ -43,7 +43,7 @@ def assemble(
         use_shared_attention(model)
     else:
         hf_internals.use_attention(model, "eager")
-    root = Root(model, structure, fast, autocast, spec.router_aux_loss_coef).eval()
+    root = Root(model, structure, fast, autocast, spec.router_aux_loss_coef, spec.undropped).eval()
     if structure.parameters >= _LARGE:
         _large_modules.update(model.modules())
     return root

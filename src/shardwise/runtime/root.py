@@ -1,8 +1,8 @@
 """The one module through which every pass enters, because distributed engines hook nothing else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
@@ -80,8 +80,11 @@ class Root(nn.Module):
         fast: FastPaths,
         autocast: Autocast | None = None,
         router_aux_loss_coef: float = 0,
+        undropped: Collection[str] = (),
     ) -> None:
+        """A module that holds one of the `undropped` rates computes in training as it does in evaluation."""
         super().__init__()
+        self._steady = [module for module in model.modules() if any(name in vars(module) for name in undropped)]
         self.router_aux_loss_coef = router_aux_loss_coef
         self.model, self.structure, self.fast, self.autocast = model, structure, fast, autocast
         self.autocast_dtype = autocast and autocast.dtype
@@ -92,6 +95,12 @@ class Root(nn.Module):
         self.latent = bool(hf_internals.latent_attentions(model))
         self.scan_chunk = hf_internals.scan_chunk(model)
         self.longest_shared_row = hf_internals.longest_shared_row(model)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self._steady:
+            module.training = False
+        return self
 
     def forward(self, work: Callable[["Root"], Any]) -> Any:
         try:

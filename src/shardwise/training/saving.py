@@ -19,6 +19,7 @@ from shardwise.training.resuming import Identity
 from shardwise.training.run_folder import RunFolder
 from shardwise.training.saved_check import SavedCheck
 from shardwise.training.tuning import Tuning
+from shardwise.weights.open_file import closing_files_in
 from shardwise.weights.sources import TensorSource
 
 logger = logging.getLogger(__name__)
@@ -53,9 +54,9 @@ class Saver:
                 with atomic.new_folder(path) as partial:
                     self.tuning.save(partial, weights)
                     finish_checkpoint(partial, state, record)
-            if expected is not None and (fault := self.check.fault(path, expected)):
-                return _rejected(path, fault)
-            return None
+            with closing_files_in(path):
+                fault = None if expected is None else self.check.fault(path, expected)
+            return fault and _rejected(path, fault)
 
         if fault := self._on_the_first(engine, write):
             raise ShardwiseError(

@@ -28,6 +28,7 @@ from shardwise.model.spec import ModelSpec
 from shardwise.model.untrained import untrained_tokens
 from shardwise.options.training import TrainOptions
 from shardwise.options.unused import note_unused
+from shardwise.runtime.dropout_rates import with_safe_dropout
 from shardwise.training.scope import Scope
 from shardwise.weights.sources import TensorSource, same_numbers
 
@@ -128,7 +129,7 @@ class Tuning:
             start = self._resumed_model(checkpoint) if checkpoint else self._base
             start = replace(start, trained=start.trainable() - self._scope.frozen)
         start = replace(start, router_aux_loss_coef=self._router_aux_loss_coef)
-        return start if self._dropout is None else edits.with_dropout(start, self._dropout)
+        return start if self._dropout is None else with_safe_dropout(start, self._dropout)
 
     def save(self, folder: Path, trained: Weights) -> None:
         """At full precision, as an adapter if that is what is trained."""
@@ -161,11 +162,16 @@ class Tuning:
         return replace(self._base, sources={name: learned.get(old, old) for name, old in self._base.sources.items()})
 
     def _resumed_model(self, checkpoint: Path) -> ModelSpec:
-        """Frozen weights are read from the base, which outlives the checkpoint, unless they were trained earlier."""
+        """Untrained weights are read from the base, which outlives the checkpoint, unless they once were trained."""
         saved, base, frozen = self._model_in(checkpoint), self._base.sources, self._scope.frozen
-        unchanged = {name: base[name] for name in frozen if same_numbers(saved.sources[name], base[name])}
-        self._frozen_since = {name: saved.sources[name] for name in frozen - unchanged.keys()}
-        return replace(saved, sources={**saved.sources, **unchanged})
+        changed = [name for name in frozen if not same_numbers(saved.sources[name], base[name])]
+        self._frozen_since = {name: saved.sources[name] for name in changed}
+        return self._with({name: saved.sources[name] for name in saved.trainable() - frozen})
+
+    @property
+    def reads_checkpoint(self) -> bool:
+        """Whether a resumed run has weights that it goes on reading from its checkpoint."""
+        return bool(self._frozen_since)
 
     def _model_in(self, checkpoint: Path) -> ModelSpec:
         stored = ModelFolder(str(checkpoint)).tensors()

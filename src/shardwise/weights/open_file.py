@@ -36,6 +36,19 @@ def largest_open_file() -> int | None:
     return max(descriptors, key=lambda each: os.fstat(each).st_size, default=None)
 
 
+@contextmanager
+def closing_files_in(folder: Path) -> Iterator[None]:
+    """Closes the files of this folder that are opened inside the block, even if something still refers to them.
+
+    A file that is open keeps its space when it is deleted, and on NFS it keeps its folder too.
+    """
+    before = weakref.WeakSet(_open)
+    yield
+    for file in _open - before:
+        if file.path.resolve().is_relative_to(folder.resolve()):
+            file.drop_descriptor()
+
+
 def check_mapped_files() -> None:
     """Call this before a result is given out. A mapping shows later writes, so its file is checked after use too."""
     if _mapped.files:
@@ -62,8 +75,12 @@ class OpenFile:
         _open.add(self)
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         if descriptor is None and 0 < limit // 2 <= self.descriptor:  # the system gives out the lowest free number
-            self._close()
-            self.descriptor = -1
+            self.drop_descriptor()
+
+    def drop_descriptor(self) -> None:
+        """From here on, the file is opened for each use."""
+        self.descriptor = -1
+        self._close()
 
     @contextmanager
     def _opened(self) -> Iterator[int]:

@@ -1,0 +1,31 @@
+"""What other threads ask of shardwise leaves a run's dropout as it would be alone."""
+
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+
+import shardwise
+from shardwise.engines.base import Engine
+from tests.support import oracle
+
+
+@pytest.mark.parametrize("other", ["train", "sample"])
+def test_a_call_that_begins_during_a_step_changes_no_loss(checkpoint, tmp_path, monkeypatch, other):
+    job = oracle.SGD | {"model": checkpoint("gpt2"), "data": [{"text": "Some words"}], "dropout": 0.5, "save_steps": 0}
+
+    def losses(name):
+        return [line["loss"] for line in shardwise.train(**job, output_dir=tmp_path / name).metrics]
+
+    alone, model, started = losses("alone"), shardwise.load(job["model"]), []
+    calls = {"train": lambda: losses("second"), "sample": lambda: model.generate("A", do_sample=True, max_new_tokens=1)}
+
+    def step(*arguments, real=Engine.step):
+        if not started:
+            started.append(pool.submit(calls[other]))
+            wait(started, timeout=0.5)
+        return real(*arguments)
+
+    monkeypatch.setattr(Engine, "step", step)
+    with ThreadPoolExecutor(1) as pool:
+        assert losses("first") == alone
+    assert started[0].result() == alone or other == "sample"
