@@ -17,7 +17,8 @@ from shardwise.files.folder import ModelFolder
 from shardwise.files.quantisation_config import declared_quantised, drop_quantisation, method_in, not_applied
 from shardwise.files.quantised_keys import weights_alone
 from shardwise.hf_internals import Config, Model
-from shardwise.model.key_matching import declared_tensors, match_tensors, whole_tensors
+from shardwise.model.expert_keys import with_experts_stacked
+from shardwise.model.key_matching import declared_tensors, match_tensors, refuse_classifier, whole_tensors
 from shardwise.model.towers import drop_towers, fit_towers
 from shardwise.weights.sources import MemoryTensor, TensorSource
 
@@ -100,6 +101,7 @@ def from_folder(folder: ModelFolder, trust_remote_code: bool = False, *, weights
     settings, config = _read_config(folder, trust_remote_code)
     method = method_in(settings, folder.name)
     model_class = hf_internals.model_class_for(config, folder.name, folder.commit, trust_remote_code)
+    refuse_classifier(folder.name, config)
     _refuse_without_text(folder.name, config, model_class)
     if model_class is None:
         raise ShardwiseError(
@@ -112,6 +114,7 @@ def from_folder(folder: ModelFolder, trust_remote_code: bool = False, *, weights
     # Only the files' headers say for certain which matrices are quantised, so a plan reads those that are here.
     if folder.weights_at_hand(named) if weights else method and _has_readable_weights(folder, named):
         stored = whole_tensors(weights_alone(model, folder.tensors(named), folder.name, method), folder.name)
+        stored = with_experts_stacked(model, stored)
         sources = match_tensors(model, stored, folder.name, own_head=own_head)
         origin = Origin(folder, settings, stored, config, sources)
     else:
