@@ -6,6 +6,7 @@ import resource
 from pathlib import Path
 
 import pytest
+import transformers
 
 import shardwise
 from shardwise import ShardwiseError
@@ -178,3 +179,19 @@ def test_only_the_context_or_a_given_length_cuts_an_example(command, tmp_path):
     run = shardwise.train(model=model, data=rows[:1], output_dir=tmp_path / "run")
     assert run.metrics[0]["tokens"] > 1200
     assert "max_length: null" in (tmp_path / "run/recipe.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("config", "lengths"),
+    [
+        (transformers.RobertaConfig(num_hidden_layers=1, max_position_embeddings=34, is_decoder=True), [32, 32]),
+        (transformers.LEDConfig(max_encoder_position_embeddings=16, max_decoder_position_embeddings=8), [16, 8]),
+    ],
+    ids=["roberta", "led"],
+)
+def test_an_example_is_cut_to_the_positions_that_the_model_has(command, tmp_path, config, lengths):
+    config.save_pretrained(tmp_path)
+    models.byte_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "a" * 20, "completion": "b" * 20}))
+    example = json.loads(command("data", tmp_path / "a.jsonl", "--model", tmp_path, "--json")[1])
+    assert list(map(len, example.values())) == lengths

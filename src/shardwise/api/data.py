@@ -17,7 +17,7 @@ from shardwise.data.readers.split_files import TRAIN, split_of, without
 from shardwise.data.tokens import MOST_TOKENS
 from shardwise.data.vocabulary import Rendering, Vocabulary
 from shardwise.errors import ShardwiseError
-from shardwise.hf_internals import Config
+from shardwise.hf_internals import Config, Model
 from shardwise.model.edits import with_tokens
 from shardwise.model.structure import find_structure, length_limit, prompt_limit
 from shardwise.options.data import ReadingOptions
@@ -39,9 +39,12 @@ def example_builder_for(
     borrowed: bool = False,
     known: int | None = None,
 ) -> ExampleBuilder:
-    structure = find_structure(opened.spec.skeleton(), opened.spec.sources)
+    skeleton = opened.spec.skeleton()
+    structure = find_structure(skeleton, opened.spec.sources)
     objective = objective or ObjectiveOptions()
-    length = length_limit(structure, options.max_length, structure.context or MOST_TOKENS)
+    length = length_limit(
+        structure, options.max_length, (structure.context or MOST_TOKENS) - _unused_positions(skeleton)
+    )
     wanted = WANTED[objective.objective]
     if wanted == "prompts":
         length = prompt_limit(structure, length, objective.max_completion_length)
@@ -52,6 +55,12 @@ def example_builder_for(
     block = options.max_length or _TEXT_BLOCK
     limits = Limits(inputs, structure.is_encoder_decoder, structure.vocabulary, wanted, block, targets)
     return ExampleBuilder(vocabulary, limits, options.encoding)
+
+
+def _unused_positions(model: Model) -> int:
+    """RoBERTa and its kin count positions from after their padding index, so the first rows hold no token's."""
+    tables = (module for name, module in model.named_modules() if name.endswith("embeddings.position_embeddings"))
+    return max((each.padding_idx + 1 for each in tables if getattr(each, "padding_idx", None) is not None), default=0)
 
 
 def _context_of(config: Config, side: str) -> int | None:
