@@ -11,7 +11,7 @@ from tests.support.formats import FORMATS, rewritten, tensors_in
 PAIR = list(range(5, 25)), list(range(40, 46))
 _MIXTURES = {
     "gemma4": {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
-    "llama4": {"intermediate_size": 64},
+    "llama4": {"intermediate_size": 64, "num_local_experts": 4, "moe_layers": [0, 2]},
 }
 
 
@@ -28,7 +28,9 @@ def quantised(original, root, name, layout):
     torch.manual_seed(0)
     (settings, pack), stored, plain = FORMATS[name](), tensors_in(original), tensors_in(original)
     flip = (lambda stack: stack.mT) if "llama4" in original.name else (lambda stack: stack)
-    for key in [key for key in plain if ".experts." in key]:
+    stacks = [key for key in plain if ".experts." in key]
+    assert stacks
+    for key in stacks:
         module, _, stack = key.rpartition(".")
         halves = ["gate_proj", "up_proj"] if layout == "apart" and stack == "gate_up_proj" else [stack]
         packed = [[pack(half.contiguous()) for half in each.chunk(len(halves))] for each in flip(stored.pop(key))]
