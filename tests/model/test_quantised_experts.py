@@ -1,4 +1,4 @@
-"""--quantize-experts: the answers, and what is said where it cannot apply."""
+"""Quantised experts: the answers, and what is said where it cannot apply."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from tests.support.quantised import NF4, SCHEMES, dequantised, quantised
 
 
 def assert_answers_alike(folder, scheme, **options):
-    lm = shardwise.load(folder, **SCHEMES[scheme], quantize_experts=True, **options)
+    lm = shardwise.load(folder, **SCHEMES[scheme], **options)
     model = mixtures.dequantised(folder, **SCHEMES[scheme])
     oracle.assert_scores_alike(lm, model)
     oracle.assert_generates_alike(lm, model, oracle.PROMPTS[:2], max_new_tokens=5)
@@ -43,23 +43,19 @@ def test_quantised_experts_on_accelerators(simulator, layout):
     simulator(assert_answers_alike_on_devices, mixtures.folder("qwen3_moe"), layout)
 
 
-def test_experts_stay_wide_unless_asked_and_when_skipped(caplog):
+def test_experts_stay_wide_when_told_to_and_when_skipped():
     folder = mixtures.folder("qwen3_moe")
     model = dequantised(folder, quantised(folder, **NF4))
-    oracle.assert_scores_alike(shardwise.load(folder, **NF4), model)
-    skipping = shardwise.load(folder, **NF4, quantize_experts=True, llm_int8_skip_modules="experts")
+    oracle.assert_scores_alike(shardwise.load(folder, **NF4, quantize_experts=False), model)
+    skipping = shardwise.load(folder, **NF4, llm_int8_skip_modules="experts")
     oracle.assert_scores_alike(skipping, model)
-    assert "--quantize-experts has no effect" in caplog.text
 
 
 def test_an_export_keeps_experts_wide_and_they_can_be_quantised_on_loading(command, tmp_path):
     folder, out = mixtures.folder("qwen3_moe"), tmp_path / "out"
-    status, _, errors = command("export", folder, out, "--load-in-4bit", "--quantize-experts")
-    assert status == 0 and "--quantize-experts has no effect on an export" in errors
+    status, _, errors = command("export", folder, out, "--load-in-4bit")
+    assert status == 0 and "The experts are written unquantised" in errors
     name = "model.layers.1.mlp.experts.down_proj"
     assert torch.equal(quantised(out).get_parameter(name), models.reference(folder).get_parameter(name))
-    lm = shardwise.load(out, load_in_4bit=True, quantize_experts=True)
+    lm = shardwise.load(out, load_in_4bit=True)
     oracle.assert_scores_alike(lm, mixtures.dequantised(folder, **NF4))
-    assert "With --load-in-4bit --quantize-experts they would" in " ".join(
-        command("generate", out, "Hi", "--dry-run")[1].split()
-    )

@@ -4,7 +4,6 @@ import pytest
 import transformers
 
 import shardwise
-from shardwise import ShardwiseError
 from shardwise.sizes import GIB
 
 QLORA = {
@@ -26,32 +25,18 @@ def qwen(tmp_path_factory):
 
 
 def test_qlora_with_quantised_experts_is_resident_on_one_card(qwen):
-    plan = shardwise.plan(qwen, **QLORA, quantize_experts=True)
+    plan = shardwise.plan(qwen, **QLORA)
     assert (plan.strategy, round(plan.parameters / 1e8), round(plan.active_parameters / 1e8)) == ("resident", 305, 34)
     assert 16 * GIB < plan.peak_bytes["cuda:0"] <= 23 * GIB
-    assert not any("--quantize-experts" in note for note in plan.notes)
 
 
-def test_a_quantised_model_with_wide_experts_is_offered_the_option(qwen):
-    notes = shardwise.plan(qwen, hardware="1x24GiB", max_memory="cpu=32GiB", load_in_4bit=True).notes
-    assert "take 54.0 GiB. With --quantize-experts they would take 15.2 GiB" in notes[0]
-    assert notes[1].startswith("With --quantize-experts no block would be streamed")
-
-
-@pytest.mark.slow
-def test_a_wide_model_is_offered_both_options(qwen):
+def test_the_offer_of_four_bits_counts_the_experts_in(qwen):
     notes = shardwise.plan(qwen, hardware="1x24GiB", max_memory="cpu=32GiB").notes
-    assert any(note.startswith("With --load-in-4bit --quantize-experts no block") for note in notes)
-
-
-@pytest.mark.slow
-def test_a_refusal_offers_it(qwen):
-    with pytest.raises(ShardwiseError, match="--quantize-experts"):
-        shardwise.plan(qwen, **QLORA, device_map="cuda:0")
+    assert any(note.startswith("With --load-in-4bit no block") for note in notes)
 
 
 @pytest.mark.slow
 def test_adapters_on_experts_are_priced(qwen):
-    job = QLORA | {"hardware": "1x80GiB", "quantize_experts": True, "lora_target_parameters": "gate_up_proj,down_proj"}
+    job = QLORA | {"hardware": "1x80GiB", "lora_target_parameters": "gate_up_proj,down_proj"}
     weights = 48 * 128 * 16 * (2048 + 1536 + 768 + 2048)
     assert shardwise.plan(qwen, **job).memory_by_use["cuda:0"]["optimizer"] == pytest.approx(8 * weights, rel=0.03)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from transformers.pytorch_utils import Conv1D
@@ -18,6 +18,7 @@ from shardwise.model.adapter_config import CONFIG_FILE, TRAINING_STATE, lora_set
 from shardwise.model.edits import resized, token_matrices
 from shardwise.model.key_matching import match_tensors
 from shardwise.model.parameter_lora.merging import ParameterUpdates
+from shardwise.model.quantise import flags_for, is_stored_quantised, scheme_of
 from shardwise.model.spec import ModelSpec, read_json
 from shardwise.model.towers import name_in_wrapper
 from shardwise.options.base import names_of
@@ -30,6 +31,9 @@ logger = logging.getLogger(__name__)
 PREFIX = "base_model.model."
 WEIGHTS_FILE = "adapter_model.safetensors"
 QUANTISATION_FILE, _QUANTISATION_VERSION = "base_quantization.json", 1
+_OF_THE_WEIGHTS = ("load_in_4bit", "load_in_8bit", "quantize_experts", "llm_int8_skip_modules")
+_OF_FOUR_BITS = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
+Options = TypeVar("Options", bound=QuantisationOptions)
 _LOW_RANK = re.compile(r"(.+)\.lora_(?:A\.weight|embedding_A)")
 
 
@@ -65,6 +69,21 @@ def training_quantisation(folder: ModelFolder) -> QuantisationOptions | None:
     if settings is not None and settings.get("format_version", _QUANTISATION_VERSION) != _QUANTISATION_VERSION:
         raise ShardwiseError(f"{QUANTISATION_FILE} in {folder.name} is of a newer format. Upgrade shardwise.")
     return None if settings is None else known_settings(settings)
+
+
+def as_trained(options: Options, adapter: ModelFolder, base: ModelSpec) -> Options:
+    """With the quantisation that the adapter's base had in training, wherever the options do not say otherwise."""
+    trained, told = training_quantisation(adapter), options.given()
+    if trained is None or is_stored_quantised(base):
+        return options
+    switches = [name for name in ("load_in_4bit", "load_in_8bit") if name in told]
+    if all(getattr(options, name) == getattr(trained, name) for name in switches):
+        names = [*_OF_THE_WEIGHTS, *(_OF_FOUR_BITS if trained.load_in_4bit else ())]
+        unsaid = [name for name in names if name not in told or not scheme_of(options)]
+        options = options.filled(**{name: getattr(trained, name) for name in unsaid})
+    if flags_for(options) != flags_for(trained):
+        logger.warning("This adapter was trained with %s, so these options change its answers.", flags_for(trained))
+    return options
 
 
 def merged(base: ModelSpec, adapter: Adapter, *, read_once: bool = False) -> ModelSpec:

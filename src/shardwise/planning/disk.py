@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from shardwise.machine import disks
 from shardwise.model.exporting.dtypes import SaveDtype, save_dtype_named
 from shardwise.model.lora import result_bytes
@@ -48,7 +46,7 @@ class Saving:
     def checkpoint_bytes(self) -> int:
         trained = (weight for weight in self.structure.weights if weight.trained)
         state = sum(optimizer_bytes(weight, self.options.optimizer) for weight in trained)
-        return state + self._folder_bytes(torch.float32, model=not self.options.lora_rank)
+        return state + self._folder_bytes(None, model=not self.options.lora_rank)
 
     @property
     def peak_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """What planning knows about a model, and the same for a LoRA or 4-bit version of it that the user might try."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -29,10 +30,8 @@ class ModelFacts:
     """Recurrent blocks pad each row to a multiple of this many tokens."""
     rates: Rates = TYPICAL
     """Of the machine that the job is planned for."""
-    scheme: Scheme | None = None
-    """If it is in one of bitsandbytes' formats."""
     stored_quantised: bool = False
-    """Whether its files are in that format, so that no option had to ask for it."""
+    """Whether no weight has to be quantised as it is read."""
 
     @property
     def recurrent(self) -> bool:
@@ -47,36 +46,20 @@ class ModelFacts:
 
         return self._with_weights(adapted)
 
-    def in_four_bits(self) -> "ModelFacts | None":
-        """None if it is quantised already, or has no frozen matrix to quantise. Its experts stay as they are."""
+    def in_four_bits(self, *, experts: bool = True) -> "ModelFacts | None":
+        """None if it is quantised already, or has no frozen matrix to quantise."""
         weights = self.structure.weights
-        if any(weight.packed_bytes for weight in weights) or not any(w.quantisable and not w.trained for w in weights):
+        chosen = {weight for weight in weights if weight.quantisable and not weight.trained}
+        if experts:
+            chosen |= {weight for unit in self.structure.units for weight in unit.experts.weights}
+        if not chosen or any(weight.packed_bytes for weight in weights):
             return None
 
         def packed(weight: Weight) -> Weight:
-            if not weight.quantisable or weight.trained:
-                return weight
-            size = Scheme("nf4").nbytes(*weight.shape)
+            size = math.prod(weight.shape[:-2]) * Scheme("nf4").nbytes(*weight.shape[-2:])
             return replace(weight, packed_bytes=size, on_host=False, overhead=QUANTISING_BYTES)
 
-        quantised = self._with_weights(lambda unit: [packed(weight) for weight in unit.weights])
-        return replace(quantised, scheme=Scheme("nf4"))
-
-    def with_quantised_experts(self) -> "ModelFacts | None":
-        """None unless it is a 4- or 8-bit model whose frozen experts are all wide."""
-        scheme, stacks = self.scheme, {weight for unit in self.structure.units for weight in unit.experts.weights}
-        if scheme is None or not stacks or any(weight.packed_bytes for weight in stacks):
-            return None
-
-        def packed(weight: Weight) -> Weight:
-            size = weight.shape[0] * scheme.nbytes(*weight.shape[1:])
-            return replace(weight, packed_bytes=size, on_host=False, overhead=QUANTISING_BYTES)
-
-        return self._with_weights(lambda unit: [packed(each) if each in stacks else each for each in unit.weights])
-
-    @property
-    def expert_bytes(self) -> int:
-        return sum(weight.held_bytes(widen=False) for unit in self.structure.units for weight in unit.experts.weights)
+        return self._with_weights(lambda unit: [packed(each) if each in chosen else each for each in unit.weights])
 
     def draft_bytes(self, unit: Unit) -> int:
         """Of the 4-bit copy that a self draft keeps of this unit, if it is streamed."""

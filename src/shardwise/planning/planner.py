@@ -14,7 +14,7 @@ from shardwise.machine.allocator import tune_allocator
 from shardwise.machine.devices import HOST, UNLIMITED, Hardware
 from shardwise.machine.host import resident_memory
 from shardwise.machine.rates import CardRates, MeasuredRates
-from shardwise.model.quantise import quantised_part, scheme_in
+from shardwise.model.quantise import quantised_part
 from shardwise.model.spec import ModelSpec
 from shardwise.planning import activations, advice
 from shardwise.planning.activations import Footprint
@@ -25,11 +25,11 @@ from shardwise.planning.search import make_plan, plan_for_places, plan_of
 from shardwise.planning.site import Site
 from shardwise.planning.time.timer import Changed, Timer
 from shardwise.planning.timing import streamed_bytes
-from shardwise.planning.workloads.base import Workload, flags_for_experts
+from shardwise.planning.workloads.base import Workload
 from shardwise.runtime.assembly import assemble
 from shardwise.runtime.cache_sizes import cache_sizes
 from shardwise.runtime.root import Root
-from shardwise.sizes import GIB, format_size
+from shardwise.sizes import GIB
 from shardwise.weights.open_file import largest_open_file
 from shardwise.weights.quantised import Quantising
 
@@ -77,7 +77,6 @@ class Planner:
             caches,
             root.scan_chunk,
             rates,
-            scheme_in(spec),
             stored_quantised=not on_reading,
         )
         self._sources = spec.sources
@@ -100,14 +99,7 @@ class Planner:
         machine = self._machine(held or {})
         replan = partial(self._replan, self._facts, machine, current=current)
         plan = work.improved(self._facts, plan, replan, partial(self._timer.seconds, self._facts, work))
-        plan = self.timed(replace(plan, notes=plan.notes + self._notes), work, held)
-        if current is None and (packed := self._facts.with_quantised_experts()):
-            note = (
-                f"The experts are not quantised, and take {format_size(self._facts.expert_bytes)}. "
-                f"With {flags_for_experts(self._facts)} they would take {format_size(packed.expert_bytes)}."
-            )
-            return replace(plan, notes=(note, *plan.notes))
-        return plan
+        return self.timed(replace(plan, notes=plan.notes + self._notes), work, held)
 
     def timed(self, plan: Plan, work: Workload, held: Mapping[str, int] | None = None) -> Plan:
         changes = partial(self._changes, plan, work, self._machine(held or {}))

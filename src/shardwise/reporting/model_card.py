@@ -9,6 +9,7 @@ import yaml
 from shardwise.files import atomic
 from shardwise.reporting.summary import RunSummary
 
+_PRIVATE = ("offload_folder",)
 _LIBRARIES = {"model": "transformers", "adapter": "peft"}
 
 
@@ -20,7 +21,9 @@ def write_cards(folder: Path, run: RunSummary, exported: dict[str, Any]) -> None
 
 
 def _card(run: RunSummary, library: str, exported: dict[str, Any]) -> str:
-    settings = {name: _without_folders(value) for name, value in run.settings.items()}
+    settings = {name: _without_folders(value) for name, value in run.settings.items() if name not in _PRIVATE}
+    if isinstance(settings.get("tools"), list):
+        settings["tools"] = f"<{len(settings['tools'])} tools in memory>"
     settings["output_dir"] = Path(settings["output_dir"]).name
     header: dict[str, Any] = {"library_name": library, "tags": ["shardwise"]}
     if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", run.settings["model"]):
@@ -56,7 +59,7 @@ def _card(run: RunSummary, library: str, exported: dict[str, Any]) -> str:
 def _without_folders(value: Any) -> Any:
     if isinstance(value, list):
         return [_without_folders(each) for each in value]
-    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
+    return Path(value).name if isinstance(value, str) and value.startswith(("/", "~/", "./", "../")) else value
 
 
 def _block(value: object) -> str:

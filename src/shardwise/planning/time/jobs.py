@@ -128,4 +128,5 @@ def _generating(passes: Passes, work: Generating) -> Seconds:
 def _drafter(passes: Passes) -> Passes:
     """The same model in 4 bits, and resident."""
     places = {name: Place(place.computes, place.computes) for name, place in passes.plan.places.items()}
-    return replace(passes, facts=passes.facts.in_four_bits() or passes.facts, plan=replace(passes.plan, places=places))
+    facts = passes.facts.in_four_bits(experts=False) or passes.facts
+    return replace(passes, facts=facts, plan=replace(passes.plan, places=places))

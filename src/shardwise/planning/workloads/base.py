@@ -15,7 +15,7 @@ from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import Places, Plan
 from shardwise.runtime.runner import BatchLimit
 
-FOUR_BITS, EXPERTS = "--load-in-4bit", "--quantize-experts"
+FOUR_BITS = "--load-in-4bit"
 MOST_TOKENS = 16384
 """In one pass. Larger ones are no faster."""
 _SHORTEST = 32
@@ -72,10 +72,8 @@ class Workload(ABC):
         return plan
 
     def in_four_bits(self, facts: ModelFacts) -> Alternative | None:
-        """The same job with all that can be quantised and is not: the linear layers, the experts or both."""
+        """The same job with its linear layers and experts quantised, unless some are already."""
         packed = facts.in_four_bits()
-        if with_experts := (packed or facts).with_quantised_experts():
-            return Alternative(f"{FOUR_BITS} {EXPERTS}" if packed else flags_for_experts(facts), with_experts, self)
         return None if packed is None else Alternative(FOUR_BITS, packed, self)
 
     def _pass_limit(self, facts: ModelFacts, tokens: int) -> BatchLimit:
@@ -90,11 +88,6 @@ class Workload(ABC):
             inputs, targets = (min(share * self.length / length, 1) for share in self.length_shares)
             jobs.append((f"--max-length {length}", replace(self, length=length, length_shares=(inputs, targets))))
         return jobs
-
-
-def flags_for_experts(facts: ModelFacts) -> str:
-    """What to add to the options of a 4- or 8-bit model, for its experts to be quantised too."""
-    return f"--load-in-{facts.scheme.bits}bit {EXPERTS}" if facts.scheme and facts.stored_quantised else EXPERTS
 
 
 def widening_choices(facts: ModelFacts) -> tuple[bool, ...]:
