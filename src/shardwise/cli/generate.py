@@ -42,7 +42,7 @@ class Batch:
     """Whether a row's last turn stays in its prompt, instead of being held back."""
 
     def rows(self) -> Iterator[PromptRow]:
-        return (PromptRow(row.whole) if self.continued and row.whole else row for row in self.prompts)
+        return (row.whole if self.continued and row.whole else row for row in self.prompts)
 
     def __iter__(self) -> Iterator[Prompt]:
         """Yields what the model is given."""
@@ -109,7 +109,9 @@ def _complete(
 
 
 def _finished(lines: ResultLines, batch: Batch) -> int:
-    expected = (json.loads(json.dumps([row.prompt, row.whole or row.prompt], default=str)) for row in batch.prompts)
+    """Counts the finished lines. Each has its row's prompt, with or without the turn that can be held back."""
+    spellings = ([row.prompt, (row.whole or row).prompt] for row in batch.prompts)
+    expected = (json.loads(json.dumps(each, default=str)) for each in spellings)
 
     def is_next(line: Any) -> bool:
         return isinstance(line, dict) and "completions" in line and line.get("prompt") in next(expected, ())

@@ -1,5 +1,6 @@
 """The record of a `generate` job: what it stores, and how a resumed job is held to it."""
 
+import copy
 import json
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -60,7 +61,8 @@ def from_version_1(
     stored: Record, record: Record, session: Session, settings: Settings, requests: Requests, whole: Iterable[Prompt]
 ) -> tuple[Record, Mapping[str, Iterable[int]]]:
     """Gives `migrations.checked_job` the `whole` prompts as release 0.1 tokenized them, and as today's does."""
-    closed = session.settings(replace(settings.options, continue_final_message=False))
+    closed = copy.copy(settings)
+    closed.options = replace(settings.options, continue_final_message=False)
 
     def tokenized(special: bool) -> Iterator[tuple[bool, Sequence[int], Sequence[int]]]:
         for prompt, job in zip(whole, requests.jobs(0), strict=True):

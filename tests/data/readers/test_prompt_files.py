@@ -55,6 +55,7 @@ SHARED = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
         ({"conversations": SHARED}, (SHARED[:1], "Hello")),
         ({"messages": [*BRIEF, REPLY, BRIEF[1]]}, [*BRIEF, REPLY, BRIEF[1]]),
         ({"messages": [*BRIEF, REPLY, CALL]}, (BRIEF, [REPLY, CALL])),
+        ({"messages": [*BRIEF, REPLY], "response": "Hello"}, (BRIEF, "Hello")),
         ({"prompt": "2+2=", "completion": 4}, ("2+2=", "4")),
         ({"prompt": BRIEF, "Completion": [REPLY]}, (BRIEF, "Hello")),
         ({"input_ids": [5, 6, 7, 0], "labels": [-100, -100, 7, -100], "attention_mask": [1, 1, 1, 0]}, ([5, 6], [7])),

@@ -4,9 +4,10 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardwise.data.formats.messages import messages_of
 from shardwise.data.formats.values import list_of, refuse_media, text_of
@@ -29,12 +30,13 @@ _SYSTEM_KEYS = ("system", "system_prompt")
 _SETTINGS = (*names_of(GenerationOptions), "max_tokens", "max_completion_tokens", "response_format", "adapter")
 
 
-class PromptRow(NamedTuple):
+@dataclass(frozen=True)
+class PromptRow:
     prompt: Prompt
     reference: Any = None
     """The row's own answer, which the model is not shown."""
-    whole: Prompt | None = None
-    """If the reference was cut from the end of the prompt, this is the prompt as it stood."""
+    whole: "PromptRow | None" = None
+    """If the prompt's last turn was held back, this is the row with that turn in place."""
 
 
 def read_prompts(path: Path, encoding: str) -> Iterator[PromptRow]:
@@ -108,12 +110,13 @@ def _prompt(value: Any, remarks: Remarks) -> PromptRow:
             prompt = [{"role": "system", "content": text_of(system, "system", remarks)}, *as_chat(prompt)]
         if own := {name: found for key, name in _OF_THE_TEMPLATE.items() if (found := take(key)) is not None}:
             prompt = Messages(as_chat(prompt), own)
-    if (completion := take("completion", "response")) is not None:
-        row = PromptRow(prompt, _reference(completion, remarks))
-    elif name == "input_ids":
+    if name == "input_ids":
         row = _without_last_labels(prompt, take("labels"), take("attention_mask"))
     else:
         row = _without_last_turn(prompt)
+    if (completion := take("completion", "response")) is not None:
+        reference = _reference(completion, remarks)
+        row = PromptRow(row.prompt, reference, row.whole and PromptRow(row.whole.prompt, reference))
     for setting in (name for name in keys if name in _SETTINGS and name != "tools" and take(name) is not None):
         option = f" Give {flag(setting)} for all rows." if setting in names_of(GenerationOptions) else ""
         remarks.note(setting, f"A row cannot have settings of its own, so its {setting!r} has no effect.{option}")
@@ -130,7 +133,8 @@ def _without_last_turn(prompt: Any) -> PromptRow:
         return PromptRow(prompt)
     if not end:
         raise BadRow("it has only the assistant's turn, and nothing to answer")
-    return PromptRow(Messages(prompt[:end], getattr(prompt, "row", {})), _reference(prompt[end:], Remarks()), prompt)
+    asked = Messages(prompt[:end], getattr(prompt, "row", {}))
+    return PromptRow(asked, _reference(prompt[end:], Remarks()), PromptRow(prompt))
 
 
 def _without_last_labels(given: list[Any], labels: Any, mask: Any) -> PromptRow:
@@ -138,14 +142,16 @@ def _without_last_labels(given: list[Any], labels: Any, mask: Any) -> PromptRow:
     mask = [1] * len(given) if mask is None else list_of(mask, "attention_mask")
     if len(mask) != len(given):
         raise BadRow("its attention_mask is not as long as its input_ids")
-    ids, labels = list(compress(given, mask)), [] if labels is None else list_of(labels, "labels")
+    ids = list(compress(given, mask))
+    if labels is None or isinstance(labels, int | float):  # a number is a class
+        return PromptRow(ids, labels)
+    labels = list_of(labels, "labels")
     if len(labels) != len(given) or any(label not in (IGNORED, own) for label, own in zip(labels, given, strict=True)):
-        return PromptRow(ids, labels or None)  # these are an encoder-decoder model's target
+        return PromptRow(ids, [label for label in labels if label != IGNORED])  # an encoder-decoder model's target
     labels = list(compress(labels, mask))
-    starts = [at for at in range(1, len(ids)) if labels[at - 1] == IGNORED != labels[at]]
-    if not starts:
-        return PromptRow(ids)
-    return PromptRow(ids[: starts[-1]], [label for label in labels[starts[-1] :] if label != IGNORED], ids)
+    start = max((at for at in range(1, len(ids)) if labels[at - 1] == IGNORED != labels[at]), default=0)
+    answer = [label for label in labels[start:] if label != IGNORED]
+    return PromptRow(ids[:start], answer, PromptRow(ids)) if start else PromptRow(ids)
 
 
 def _reference(given: Any, remarks: Remarks) -> Any:
