@@ -1,9 +1,9 @@
 """Finds what a caller has changed in a built model, other than its config and weights."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from inspect import isroutine
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -48,8 +48,10 @@ def edits_in(built: Model, stock: Model) -> Iterator[str]:
     yield from _in_tree(built, stock, "", tower_names(stock))
 
 
-def _in_tree(module: nn.Module, stock: nn.Module, path: str, towers: Any) -> Iterator[str]:
+def _in_tree(module: nn.Module, stock: nn.Module, path: str, towers: Collection[str]) -> Iterator[str]:
     prefix = f"{path}." if path else ""
+    if hasattr(stock, "set_attention_type"):  # BigBird changes its own attention for a short input
+        cast(Any, stock).set_attention_type(module.attention_type)
     if any(len(_callers_hooks(module, kind)) > len(_callers_hooks(stock, kind)) for kind in _HOOKS):
         yield f"{path or 'the model'} has a hook"
     yield from (f"{prefix}{name} is replaced" for name in _patched_methods(module))
@@ -100,6 +102,8 @@ def _changed_values(module: nn.Module, stock: nn.Module) -> Iterator[str]:
     if any(kind in str(values.get("rope_type")) for kind in ("dynamic", "longrope")):  # these follow the input's length
         values = {name: value for name, value in values.items() if "original" in name or "inv_freq" not in name}
         values = {name: value for name, value in values.items() if not name.endswith("attention_scaling")}
+    if type(stock).__name__ == "NllbMoeTop2Router":  # each pass sets this
+        del values["expert_capacity"]
     for name, value in values.items():
         if name not in _INCIDENTAL and "cached" not in name and not _same(getattr(module, name, value), value):
             yield name
