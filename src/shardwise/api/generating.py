@@ -134,8 +134,10 @@ class Generation:
         if plan.strategy == "resident" and plan.settings.limit.prompts == short.prompts:
             return True
         plain, seconds = session.nearest(short, held), partial(session.planner.seconds, short)
-        is_alike = plan.places == plain.places and plan.settings.limit.prompts >= plain.settings.limit.prompts
-        return is_alike or seconds(plan) <= _AS_FAST * seconds(plain)
+        batch, plain_batch = plan.settings.limit.prompts, plain.settings.limit.prompts
+        if plan.strategy != plain.strategy or 2 * batch < plain_batch:
+            return False
+        return (plan.strategy == "resident" and batch >= plain_batch) or seconds(plan) <= _AS_FAST * seconds(plain)
 
     def _fitting(self, described: _Described, count: int) -> Plan | None:
         with suppress(DoesNotFit):  # an assistant is planned first, and may not fit by itself
