@@ -3,8 +3,10 @@
 import json
 import re
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
+import torch
 
 import shardwise
 from shardwise import ShardwiseError
@@ -104,6 +106,21 @@ def test_completions_that_outgrow_their_room_begin_again_in_a_larger_one(family,
     monkeypatch.setattr(Generation, "_is_as_fast", lambda *_: False)
     assert tokens(lm.generate(prompts, batch_size=2, **how)) == tokens(expected)
     assert "".join(lm.stream(CHAT, **how)) == expected[0][0].text
+
+
+def _sampled_in_growing_room(folder):
+    """Gives the tokens of an unseeded call on an accelerator, and those of a call with the seed that it drew."""
+    lm = shardwise.load(folder)
+    torch.manual_seed(0)
+    seeded = lm.generate([CHAT] * 2, temperature=2, max_new_tokens=24, seed=int(torch.randint(2**62, ())))
+    torch.manual_seed(0)
+    with patch.object(Generation, "_is_as_fast", lambda *_: False):
+        return tokens(lm.generate([CHAT] * 2, temperature=2)), tokens(seeded), lm.plan.first_device
+
+
+def test_on_an_accelerator_unseeded_samples_begin_again_with_the_same_draws(simulator, tmp_path):
+    found, expected, device = simulator(_sampled_in_growing_room, saved(tmp_path, max_new_tokens=24, **ENDLESS))
+    assert (found, len(found[0])) == (expected, 24) and device != "cpu"
 
 
 def test_the_default_limit_takes_little_room_from_the_batch(tmp_path, command):

@@ -168,7 +168,8 @@ class Session:
     def encode(self, prompt: Prompt, room: int | None = None, settings: Settings | None = None) -> list[int]:
         """A text far past `room` tokens, or the model's context, is refused before all of it is tokenized."""
         form = partial(self.generation.chat_format, settings) if settings else None
-        continued, room = settings and settings.options.continue_final_message, room or self.root.structure.context
+        continued = settings.options.continue_final_message if settings else None
+        room = room or self.root.structure.context
         ids = tokens.encode_prompt(self.tokenizer, prompt, room, self._remarks, form, continued)
         self._remarks.log("Prompts")
         return ids

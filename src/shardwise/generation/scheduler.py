@@ -97,7 +97,7 @@ class Scheduler:
             if larger := self._room.enlarged():
                 self._runner, self._room = larger
             else:
-                self._room, self._cut_at = None, self._room.new_tokens
+                self._cut_at, self._room = self._room.new_tokens, None
 
     def _attempt(self, rest: Iterator[Job], repeatable: bool) -> Iterator[list[Search]]:
         jobs = map(self._taken, chain(list(self._unfinished.values()), rest))
