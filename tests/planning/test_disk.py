@@ -69,3 +69,10 @@ def test_plan_refuses_only_if_no_run_would_have_room(checkpoint, monkeypatch):
         shardwise.plan(checkpoint("gpt2"), task="train")
     assert refusal.value.fixes == ("--save-dtype float16", "--save-steps 0")
     assert shardwise.plan(checkpoint("gpt2"), task="train", save_steps=0).fits
+
+
+def test_a_plan_counts_no_merge_on_a_base_whose_config_says_that_it_is_packed(tmp_path):
+    packed = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    transformers.GPT2Config(n_layer=1, quantization_config=packed).save_pretrained(tmp_path)
+    plain, merged = (shardwise.plan(tmp_path, task="train", lora_rank=1, merge=merge) for merge in (None, True))
+    assert plain.disk_bytes < plain.parameters < merged.disk_bytes / 4

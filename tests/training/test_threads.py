@@ -1,6 +1,7 @@
 """What other threads ask of shardwise leaves a run's dropout as it would be alone."""
 
-from concurrent.futures import ThreadPoolExecutor, wait
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -19,13 +20,19 @@ def test_a_call_that_begins_during_a_step_changes_no_loss(checkpoint, tmp_path, 
     alone, model, started = losses("alone"), shardwise.load(job["model"]), []
     calls = {"train": lambda: losses("second"), "sample": lambda: model.generate("A", do_sample=True, max_new_tokens=1)}
 
+    overlapping, ended = threading.Event(), threading.Event()
+
     def step(*arguments, real=Engine.step):
         if not started:
             started.append(pool.submit(calls[other]))
-            wait(started, timeout=0.5)
+            overlapping.wait(0.6)
+        elif threading.current_thread() is not threading.main_thread():
+            overlapping.set()
+            ended.wait(30)
         return real(*arguments)
 
     monkeypatch.setattr(Engine, "step", step)
     with ThreadPoolExecutor(1) as pool:
-        assert losses("first") == alone
-    assert started[0].result() == alone or other == "sample"
+        first = losses("first")
+        ended.set()
+    assert first == alone and (started[0].result() == alone or other == "sample")

@@ -60,7 +60,7 @@ def test_a_callback_that_fails_is_named(callback, cause):
         (lambda: (len(each) for each in (1, 0)), "raised TypeError"),
         (lambda: [1e308, -1e308], "not finite in float32"),
         (lambda: [10**400, 0], "raised OverflowError"),
-        (lambda: iter(int, 1), "a list of 2 numbers"),
+        (lambda: iter(range(3)), "a list of 2 numbers"),
     ],
 )
 def test_a_reward_that_fails_is_named(reward, cause):

@@ -192,6 +192,8 @@ def writes_model(spec: ModelSpec, options: TrainOptions) -> bool:
         return True
     if options.merge is not None:
         return options.merge
+    if not (spec.has_numbers or options.load_in_4bit or options.load_in_8bit):
+        return not format_in(spec)  # a plan from the config alone, which declares what the files hold
     return spec.built is not None or not is_stored_quantised(spec)  # no files may hold a built model's weights
 
 
