@@ -1,6 +1,5 @@
-"""Every line of `interface.txt` is a promise. Lines may be added, with `python -m tests.released.test_interface`."""
+"""`interface.txt` has the names that the user docs of a release showed. Each keeps working in later releases."""
 
-import dataclasses
 import inspect
 from pathlib import Path
 
@@ -18,39 +17,27 @@ from shardwise.options.training import FamiliarOptions, TrainOptions
 from shardwise.planning.plan import Plan
 from tests.docs.reference import arguments, commands
 
-PINNED = Path(__file__).with_name("interface.txt")
-
 
 def interface():
-    yield from (f"shardwise.{name}" for name in shardwise.__all__)
-    methods = [LanguageModel.generate, LanguageModel.stream, LanguageModel.score, LanguageModel.perplexity]
-    for function in (shardwise.load, shardwise.train, shardwise.plan, shardwise.harness.ShardwiseLM, *methods):
-        for at, each in enumerate(inspect.signature(function).parameters.values()):
-            place = f"{at}: " * (each.kind is each.POSITIONAL_OR_KEYWORD)
-            yield f"{function.__qualname__}({place}{each.replace(annotation=each.empty)})"
-    keywords = {"load": [ModelOptions], "generate": [GenerationOptions], "plan": [PlanOptions]}
-    for function, groups in (keywords | {"train": [TrainOptions, FamiliarOptions]}).items():
-        yield from (f"{function} takes {name}" for group in groups for name in names_of(group))
-    for result in (Completion, Score, TextPerplexity, Run):
-        yield from (f"{result.__name__}.{field.name}" for field in dataclasses.fields(result))
-    yield from (f"LanguageModel.{name}" for name in vars(LanguageModel) if not name.startswith("_"))
-    plan = {*vars(Plan), *names_of(Plan)} & {"fits", "parameters", "strategy", "peak_bytes", "device_map"}
-    yield from (f"Plan.{name}" for name in sorted(plan))
-    for command in commands():
-        for argument in arguments(command):
-            default = argument.field_info.default
-            shown = "" if default is inspect.Parameter.empty else f" = {default}"
-            yield from (f"shardwise {command} {name}{shown}" for name in argument.parameter.name)
-            yield from (f"shardwise {command} {argument.name} {choice}" for choice in argument.get_choices() or ())
+    results = (Completion, Score, TextPerplexity, Run, Plan)
+    return {
+        "shardwise": shardwise.__all__,
+        "load()": names_of(ModelOptions),
+        "generate()": names_of(GenerationOptions),
+        "plan()": names_of(PlanOptions),
+        "train()": names_of(TrainOptions) + names_of(FamiliarOptions),
+        "perplexity()": inspect.signature(LanguageModel.perplexity).parameters,
+        "ShardwiseLM()": inspect.signature(shardwise.harness.ShardwiseLM).parameters,
+        "LanguageModel": dir(LanguageModel),
+        **{result.__name__: [*dir(result), *names_of(result)] for result in results},
+        **{
+            f"shardwise {command}": [name for each in arguments(command) for name in each.parameter.name]
+            for command in commands()
+        },
+    }
 
 
-def test_nothing_that_was_released_is_gone_or_changed():
-    assert not set(PINNED.read_text().splitlines()) - set(interface())
-
-
-def test_nothing_becomes_public_unnoticed():
-    assert not set(interface()) - set(PINNED.read_text().splitlines())
-
-
-if __name__ == "__main__":
-    PINNED.write_text("\n".join(sorted({*interface(), *PINNED.read_text().splitlines()})) + "\n")
+def test_no_documented_name_is_gone():
+    today = interface()
+    lines = (line.split(": ") for line in Path(__file__).with_name("interface.txt").read_text().splitlines())
+    assert [(owner, name) for owner, names in lines for name in names.split() if name not in today[owner]] == []

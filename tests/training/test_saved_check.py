@@ -44,7 +44,7 @@ class Reversed(TensorSource):
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_a_wrong_first_checkpoint_stops_the_run_and_the_earlier_one_is_kept(job, tmp_path, lora_rank):
-    job |= {"lora_rank": lora_rank, "lora_alpha": 64, "save_steps": 1, "save_total_limit": 1}
+    job |= {"lora_rank": lora_rank, "lora_alpha": 64 if lora_rank else None, "save_steps": 1, "save_total_limit": 1}
     shardwise.train(**job | {"max_steps": 1})
     with pytest.raises(ShardwiseError, match=r"not what was trained: \S+step-000002 has a loss of"):
         train_with_reversed_rows(**job | {"max_steps": 9}, resume=True)

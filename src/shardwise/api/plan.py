@@ -84,7 +84,7 @@ def forecast(model: Any, options: PlanOptions) -> Plan:
                 length = _length(root, options)
                 work = workload(root, settings, (length, length), settings.batch_size, group)
                 joint = JointPlan(planner, work, count, tokenizer)
-                other = frozen and Planner(frozen.spec, frozen.root, dtype, replace(shared, stores=None))
+                other = Planner(frozen.spec, frozen.root, dtype, replace(shared, stores=None)) if frozen else None
                 joint.add_objective(settings, other, length, work.steps)
                 plans[count] = joint.plan
             else:

@@ -241,7 +241,7 @@ def _train(
 ) -> None:
     """Plans the run, takes its steps and saves the result. The model in training is garbage afterwards."""
     options, folder, data, identity = setup.options, setup.folder, setup.data, setup.candidate.identity
-    continuation = start and setup.candidate.continuing(start.state["identity"], start.manifest)
+    continuation = setup.candidate.continuing(start.state["identity"], start.manifest) if start else None
     position = _position(start, continuation, folder) if start and continuation else Position()
     total = _last_step(setup, continuation, position)
     loading = ExitStack()

@@ -40,7 +40,7 @@ def _reaching_weights(block: nn.Module, forward: Callable[..., Any], *args: Any,
 
 def with_zero_gradient(value: Tensor, weight: Tensor) -> Tensor:
     """Returns `value`, made to depend on `weight`. The weight's gradient is complete only after the value's is."""
-    linked: Tensor = _ZeroGradient.apply(value, weight)
+    linked: Tensor = _ZeroGradient.apply(value, weight)  # type: ignore[no-untyped-call]
     return linked
 
 

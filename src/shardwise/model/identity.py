@@ -57,7 +57,7 @@ def difference(earlier: ModelIdentity, now: ModelIdentity) -> str | None:
 
 def _settings(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The settings of nested configs come out flat, as "text_config.vocab_size"."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in config.items():
         if isinstance(value, dict) and name.endswith("config"):
             flat |= _settings(value, f"{prefix}{name}.")

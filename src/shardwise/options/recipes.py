@@ -50,7 +50,7 @@ _PATHS = (
 # Alternatives: if one of a group is given, the values that a recipe or a resumed run has for that group are dropped.
 _RIVALS = (("max_steps", "num_train_epochs"), ("warmup_steps", "warmup_ratio"))
 _OF_A_RECIPE = (("data", "dataset_name", "dataset_config"), *_RIVALS)
-_OF_A_RUN = (("strategy", "deepspeed"), *_RIVALS)
+_OF_A_RUN = (("strategy", "deepspeed", "device_map"), *_RIVALS)
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,11 @@ def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any
     values, given = _translated(values, processes), _translated(given, processes)
     # A recipe of version 1 may hold options that its run ignored.
     asked = [given] if values.get("format_version") == 1 else [values, given]
-    merged = _overridden(stored, _overridden(values, given, _OF_A_RECIPE), _OF_A_RUN)
+    values = _overridden(values, given, _OF_A_RECIPE)
+    rivals = [
+        group for group in _OF_A_RUN if any(values.get(name, stored.get(name)) != stored.get(name) for name in group)
+    ]
+    merged = _overridden(stored, values, rivals)
     _refuse_objects(merged)
     options = parse(TrainOptions, with_config(merged, processes) if merged.get("deepspeed") else merged)
     options = options.filled(format_version=RECIPE_VERSION) if stored else options
