@@ -9,11 +9,8 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_only_the_table_of_capabilities_names_cuda():
-    naming = [
-        path.name
-        for path in ROOT.glob("src/**/*.py")
-        if re.search(r'is_cuda|"cuda:|"cuda"(?!, "npu")|torch\.cuda', path.read_text())
-    ]
+    cuda = re.compile(r'is_cuda|"cuda(?!", "npu")|torch\.cuda')  # one list names the methods that Accelerate wraps
+    naming = [path.name for path in ROOT.glob("src/**/*.py") if cuda.search(path.read_text())]
     assert naming == ["capabilities.py"]
 
 
