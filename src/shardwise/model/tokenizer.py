@@ -92,10 +92,9 @@ def load_tokenizer(folder: ModelFolder, trust_remote_code: bool = False) -> Toke
 def own_tokenizer(folder: ModelFolder, trust_remote_code: bool) -> Tokenizer:
     """The tokenizer in this folder, and no stand-in."""
     # transformers takes a file that the hub fails to give for one that is missing, so they are fetched here first.
-    uncached = folder.download([*_SETTINGS_FILES, *_VOCABULARY_FILES, *(["*.py"] if trust_remote_code else [])])
+    folder.download([*_SETTINGS_FILES, *_VOCABULARY_FILES, *(["*.py"] if trust_remote_code else [])])
     for filename in _SETTINGS_FILES:
-        if filename in uncached:
-            folder.refuse_if_offline(filename)
+        folder.find(filename)  # for a hub that gives no list of files, or is offline with one of these not cached
     name, remedy = folder.name, "Name a folder or hub model that has one with --tokenizer."
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, revision=folder.commit, trust_remote_code=trust_remote_code)
