@@ -86,7 +86,7 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
             if isinstance(pretrained, Session):
                 return pretrained
             settings, tokenizer = model_options(_loading_options(options))
-            opened = open_model(pretrained, settings, tokenizer)
+            opened = open_model(pretrained, settings, tokenizer, for_adapter=ModelFolder(peft) if peft else None)
             return Session(with_languages(with_adapter(opened, peft), settings) if peft else opened, settings)
 
         # The weights are read at the first request, once the tasks are in memory.

@@ -86,11 +86,22 @@ def run_identity(
     return {
         "settings": run_settings(stored["settings"]),
         "model": known(stored["model"], model, sources),
-        "frozen_model": known(stored.get("frozen_model"), frozen_model, frozen_sources),
+        "frozen_model": known(stored.get("frozen_model"), frozen_model, _as_in_files(frozen_sources)),
         "rendering": rendering(stored),
         "reader_version": stored.get("reader_version", 1),
         **{name: stored[name] for name in ("data", "held_out", "tokens")},
     }
+
+
+def _as_in_files(sources: Sources) -> Sources:
+    """Release 0.1 did not quantise the base of a teacher or a reference that is a QLoRA adapter."""
+
+    def wide(source: Any) -> Any:
+        if hasattr(getattr(source, "stored", None), "wide"):
+            return source.stored.wide.transposed()
+        return getattr(source, "wide", source)
+
+    return {name: wide(source) for name, source in sources.items()}
 
 
 def rendering(identity: Mapping[str, Any]) -> dict[str, Any]:

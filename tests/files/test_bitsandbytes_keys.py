@@ -71,10 +71,13 @@ def test_the_adapter_gives_in_plain_peft_what_it_gives_here(run, settings, caplo
     model = peft.PeftModel.from_pretrained(quantised(settings["model"], **NF4), run / "adapter")
     ids = torch.tensor([oracle.encode("The sky is blue")])
     expected = -model(ids, labels=ids).loss.item() * (ids.shape[1] - 1)
-    for lm in (shardwise.load(run / "adapter", load_in_4bit=True), shardwise.load(run / "model")):
+    for lm in (shardwise.load(run / "adapter"), shardwise.load(run / "model")):
         assert lm.score([("T", "he sky is blue")])[0].logprob == pytest.approx(expected, abs=5e-4)
         assert "was trained with" not in caplog.text
-    assert abs(shardwise.load(run / "adapter").score([("T", "he sky is blue")])[0].logprob - expected) > 2e-3
+    assert (
+        abs(shardwise.load(run / "adapter", load_in_4bit=False).score([("T", "he sky is blue")])[0].logprob - expected)
+        > 2e-3
+    )
     assert "was trained with --load-in-4bit" in caplog.text
 
 
@@ -90,11 +93,11 @@ def test_resuming_gives_the_same_adapter_and_reports_the_merge(run, settings, tm
         shardwise.train(**settings | {"load_in_4bit": False}, resume=True, output_dir=tmp_path)
 
 
-@pytest.mark.parametrize("extra", [[], ["--load-in-4bit"]])
+@pytest.mark.parametrize("extra", [["--no-load-in-4bit"], ["--load-in-4bit"]])
 def test_export_says_what_it_merged_into_and_what_that_cost(command, run, tmp_path, extra):
     status, _, errors = command("export", run / "adapter", tmp_path / "out", *extra)
     assert status == 0 and "merged into its base's unquantised weights" in errors
-    assert ("quantised to 4 bits" in errors) == bool(extra)
+    assert ("quantised to 4 bits" in errors) == (extra == ["--load-in-4bit"])
     assert abs(float(re.search(r"(\S+) apart", errors)[1])) > 1e-4
 
 
@@ -175,7 +178,7 @@ def test_what_is_trained_in_full_or_left_out_keeps_its_update(command, settings,
     assert "was trained with" in caplog.text
 
     stored = models.save(quantised(settings["model"], **SCHEMES["fp4-double"]), tmp_path / "stored")
-    run = shardwise.train(**settings | {"model": stored}, output_dir=tmp_path / "second").output_dir
+    run = shardwise.train(**settings | {"model": stored, "merge": True}, output_dir=tmp_path / "second").output_dir
     status, _, errors = command(
         "export", run / "adapter", tmp_path / "out", "--load-in-4bit", "--llm-int8-skip-modules", "c_attn"
     )

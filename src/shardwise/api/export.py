@@ -33,7 +33,8 @@ class Export:
     def __init__(self, model: str, output: Path, save_dtype: str, options: ModelOptions, *, dry_run: bool) -> None:
         export_folder.check_free(output)
         self._output, self._dtype, self._options = output, save_dtype_named(save_dtype), options
-        self._opened = opened = open_model(model, options, quantise=False, dry_run=dry_run)
+        # With --load-in-4bit or 8bit, an adapter is merged first, and the sum is quantised.
+        self._opened = opened = open_model(model, options, quantise=not scheme_of(options), dry_run=dry_run)
         self._result = quantised(opened.spec, options, with_adapter=True)
         self.scheme = scheme_in(self._result) if scheme_of(options) else None
         """How the written weights are quantised."""
@@ -78,7 +79,8 @@ def _quantised_base_with_adapter(opened: Opened, options: ModelOptions) -> Model
     """What a merged model's loss is compared with. Without quantisation a merge is exact, and this is None."""
     if len(opened.folders) == 1:
         return None
-    spec = quantised(opened.spec, training_quantisation(opened.folders[0]) or options)
+    trained = training_quantisation(opened.folders[0]) or options
+    spec = opened.spec if format_in(opened.spec) else quantised(opened.spec, trained)
     return spec if format_in(spec) else None
 
 

@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,17 +15,17 @@ from shardwise.files.gguf.location import GgufModel, find_gguf, named_gguf
 from shardwise.group import Group
 from shardwise.hf_internals import Tokenizer
 from shardwise.machine.devices import accelerators, device_name, supports_bfloat16
-from shardwise.model.adapter_files import merged, read_adapter, training_quantisation
+from shardwise.model.adapter_files import as_trained, merged, read_adapter
 from shardwise.model.gguf.spec import from_gguf
 from shardwise.model.gguf.tokenizer import gguf_tokenizer
 from shardwise.model.languages import has_language_codes, set_languages
-from shardwise.model.quantise import flags_for, quantised, scheme_of
+from shardwise.model.quantise import quantised, scheme_of
 from shardwise.model.resolve import resolve
 from shardwise.model.spec import ModelSpec, from_model
 from shardwise.model.tokenizer import load_tokenizer
 from shardwise.options.base import parse
 from shardwise.options.model import ModelOptions
-from shardwise.options.quantisation import spelt_out
+from shardwise.options.quantisation import QuantisationOptions, spelt_out
 from shardwise.options.unused import check_loading
 from shardwise.planning.planner import Planner
 from shardwise.planning.site import Site
@@ -51,6 +51,8 @@ class Opened:
     tokenizer: Tokenizer
     folders: Sequence[ModelFolder]
     """The folders that the weights are read from, an adapter's before its base's."""
+    quantisation: QuantisationOptions = field(default_factory=QuantisationOptions)
+    """The options that were given, with those that an adapter recorded."""
 
 
 def open_model(
@@ -61,8 +63,12 @@ def open_model(
     weights: bool = True,
     quantise: bool = True,
     dry_run: bool = False,
+    for_adapter: ModelFolder | None = None,
 ) -> Opened:
-    """A `dry_run` downloads no model's weights. If they are not at hand, the result is good only for planning."""
+    """A `dry_run` downloads no model's weights. If they are not at hand, the result is good only for planning.
+
+    An adapter's base is quantised as it was in training, and so is a model that is opened as the base `for_adapter`.
+    """
     check_loading(options, model)
     free_dropped_models()
     if isinstance(model, str | os.PathLike):
@@ -84,8 +90,9 @@ def open_model(
     elif has_language_codes(tokenizer):
         tokenizer = copy.deepcopy(tokenizer)  # the caller's keeps its languages
     if quantise:
+        if adapter := for_adapter or (folders[0] if len(folders) > 1 else None):
+            options = as_trained(options, adapter, spec)
         spec = quantised(spec, options)
-        _note_training(options, folders)
         if spec.not_applied:
             logger.warning(
                 "%s quantises its %s as well as its weights. Only the weights' quantisation is applied here, "
@@ -99,7 +106,7 @@ def open_model(
         and scheme.needs_bitsandbytes([device_name(options.device)] if options.device else accelerators())
     ):
         bitsandbytes()  # imported early, so that the plan counts its memory and a missing extra is refused at once
-    return with_languages(Opened(spec, tokenizer, folders), options)
+    return with_languages(Opened(spec, tokenizer, folders, options), options)
 
 
 def with_languages(opened: Opened, options: ModelOptions) -> Opened:
@@ -123,12 +130,6 @@ def _tokenizer_in(folder: ModelFolder, trust_remote_code: bool) -> Tokenizer:
     return gguf_tokenizer(gguf) if gguf else load_tokenizer(folder, trust_remote_code)
 
 
-def _note_training(options: ModelOptions, folders: Sequence[ModelFolder]) -> None:
-    trained = training_quantisation(folders[0]) if len(folders) > 1 else None
-    if trained and flags_for(trained) != flags_for(options):
-        logger.warning("This adapter was trained with %s. Give that for the answers it had then.", flags_for(trained))
-
-
 def with_adapter(opened: Opened, name: str) -> Opened:
     """An adapter on this base, whichever base its own config names. Its tokenizer wins if it has one."""
     folder = ModelFolder(name)
@@ -137,7 +138,7 @@ def with_adapter(opened: Opened, name: str) -> Opened:
         folder.refuse_if_offline("adapter_config.json")
         raise ShardwiseError(f"{name} has no adapter_config.json. Give a PEFT adapter.")
     tokenizer = load_tokenizer(folder) if folder.find("tokenizer_config.json") else opened.tokenizer
-    return Opened(merged(opened.spec, adapter), tokenizer, [folder, *opened.folders])
+    return replace(opened, spec=merged(opened.spec, adapter), tokenizer=tokenizer, folders=[folder, *opened.folders])
 
 
 def arithmetic_dtype(options: ModelOptions, site: Site) -> torch.dtype:

@@ -15,8 +15,9 @@ from shardwise.machine.devices import HOST
 from shardwise.machine.host import resident_memory
 from shardwise.machine.process import process_settings
 from shardwise.machine.random_state import random_state_kept
+from shardwise.model.adapter_files import as_trained
 from shardwise.model.lora import add_lora
-from shardwise.model.quantise import quantised, refuse_full_training
+from shardwise.model.quantise import for_full_training, quantised
 from shardwise.model.resolve import resolve
 from shardwise.model.spec import ModelSpec, from_model
 from shardwise.model.structure import length_limit, prompt_limit
@@ -58,11 +59,10 @@ def forecast(model: Any, options: PlanOptions) -> Plan:
         options = replace(options, task="train")
     check_loading(options, model)
     check_plan(options)
-    spec = _declared(model, options)
-    base = spec = quantised(spec, options)
+    base = spec = _declared(model, options)
     training = options.task == "train"
     if training and not options.lora_rank:
-        refuse_full_training(spec)
+        spec = for_full_training(spec)
     settings = TrainOptions(**options.for_training() if training else {})
     if options.lora_rank:
         spec = add_lora(spec, replace(settings, lora_alpha=1), range(0), 0, "", None).spec
@@ -104,9 +104,10 @@ def forecast(model: Any, options: PlanOptions) -> Plan:
 
 def _declared(model: Any, options: ModelOptions) -> ModelSpec:
     if not isinstance(model, str | os.PathLike):
-        return from_model(model)
+        return quantised(from_model(model), options)
     folder = ModelFolder(os.fspath(model), options.revision)
-    return resolve(folder, options.trust_remote_code, weights=False, gguf_file=options.gguf_file)[0]
+    spec, folders = resolve(folder, options.trust_remote_code, weights=False, gguf_file=options.gguf_file)
+    return quantised(spec, as_trained(options, folders[0], spec) if len(folders) > 1 else options)
 
 
 def _frozen(base: ModelSpec, options: PlanOptions, root: Root, length: int) -> Frozen | None:

@@ -38,6 +38,8 @@ from shardwise.model.lora_init import adapter_folder, adapter_in, check_base, wi
 from shardwise.model.lora_targets import what_lora_trains
 from shardwise.model.quantise import format_in
 from shardwise.model.tokenizer import load_tokenizer
+from shardwise.options.base import names_of
+from shardwise.options.quantisation import QuantisationOptions
 from shardwise.options.recipes import as_recipe, train_options
 from shardwise.options.training import RECIPE_VERSION, TrainOptions
 from shardwise.options.unused import unmet_in_training
@@ -165,15 +167,17 @@ def _set_up(options: TrainOptions, tokenizer: Tokenizer | None, dry_run: bool) -
     folder = RunFolder(options)
     folder.check_free()
     import_trackers(options)
-    if options.model is None:
-        options = with_base_of(options)
+    initial = adapter_folder(str(options.lora_init)) if options.lora_init else None
+    first = initial and adapter_in(initial)
+    if first:
+        options = with_base_of(first, options)
     resumes = folder.checkpoints.exists() or options.resume_from_checkpoint  # that compares the base's weights
-    opened = open_model(options.model, options, tokenizer, dry_run=dry_run and not resumes)
+    opened = open_model(options.model, options, tokenizer, dry_run=dry_run and not resumes, for_adapter=initial)
+    options = options.filled(**{name: getattr(opened.quantisation, name) for name in names_of(QuantisationOptions)})
     others = (options.tokenizer, options.lora_init, options.teacher_model, options.ref_model)
     folder.check_inputs([*(each.name for each in opened.folders), *others, *options.data, *options.eval_data])
-    first, known = None, len(opened.tokenizer)
-    if options.lora_init:
-        first = adapter_in(initial := adapter_folder(str(options.lora_init)))
+    known = len(opened.tokenizer)
+    if initial and first:
         check_base(first, opened.spec, opened.folders)
         options = with_settings_of(first, options, opened.spec)
         if initial.find("tokenizer_config.json") and tokenizer is None and not options.tokenizer:

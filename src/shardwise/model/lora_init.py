@@ -11,12 +11,11 @@ from shardwise.errors import ShardwiseError, some_of
 from shardwise.files.checkpoint import RUN_FILE
 from shardwise.files.folder import ModelFolder
 from shardwise.model.adapter_config import lora_settings
-from shardwise.model.adapter_files import PREFIX, Adapter, read_adapter, training_quantisation
+from shardwise.model.adapter_files import PREFIX, Adapter, read_adapter
 from shardwise.model.edits import token_matrices
 from shardwise.model.lora import Lora
 from shardwise.model.spec import ModelSpec
-from shardwise.options.base import flag, names_of
-from shardwise.options.quantisation import QuantisationOptions
+from shardwise.options.base import flag
 from shardwise.options.training import LoraOptions, TrainOptions
 
 logger = logging.getLogger(__name__)
@@ -32,16 +31,17 @@ def adapter_folder(name: str) -> ModelFolder:
     return ModelFolder(str(inner) if inner.is_dir() else name)
 
 
-def with_base_of(options: TrainOptions) -> TrainOptions:
-    """Without --model, a run trains on the base that the adapter of --lora-init names, as that was trained on it."""
-    adapter = adapter_in(folder := adapter_folder(str(options.lora_init)))
-    if not (base := adapter.config.get("base_model_name_or_path")):
-        raise ShardwiseError(f"{adapter.name} is an adapter that names no base. Give its base as --model.")
-    logger.info("The model is %s, which %s names as its base.", base, adapter.name)
-    if (trained := training_quantisation(folder)) and not (options.load_in_4bit or options.load_in_8bit):
-        names = set(names_of(QuantisationOptions)) - {"bnb_4bit_compute_dtype"}
-        options = options.filled(**{name: getattr(trained, name) for name in names})
-    return options.filled(model=base, revision=options.revision or adapter.config.get("revision"))
+def with_base_of(adapter: Adapter, options: TrainOptions) -> TrainOptions:
+    """Without --model, a run trains on the base that the adapter names. That base is taken at the adapter's commit."""
+    base = adapter.config.get("base_model_name_or_path")
+    if options.model is None:
+        if not base:
+            raise ShardwiseError(f"{adapter.name} is an adapter that names no base. Give its base as --model.")
+        logger.info("The model is %s, which %s names as its base.", base, adapter.name)
+        options = options.filled(model=base)
+    if options.model != base or Path(base).exists():
+        return options
+    return options.filled(revision=options.revision or adapter.config.get("revision"))
 
 
 def check_base(adapter: Adapter, base: ModelSpec, folders: Sequence[ModelFolder]) -> None:

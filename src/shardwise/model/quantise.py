@@ -17,7 +17,7 @@ from shardwise.model.structure import find_structure
 from shardwise.options.base import flag
 from shardwise.options.quantisation import QuantisationOptions
 from shardwise.weights.bitsandbytes import NESTED_BLOCK, Scheme
-from shardwise.weights.derived import PlusProduct
+from shardwise.weights.derived import Converted, PlusProduct
 from shardwise.weights.experts import Composite, each_expert
 from shardwise.weights.packed import PackedSource
 from shardwise.weights.quantised import Quantised, Quantising
@@ -81,12 +81,18 @@ def is_stored_quantised(spec: ModelSpec) -> bool:
     return any(not isinstance(part, Quantising) for part in parts)
 
 
-def refuse_full_training(spec: ModelSpec) -> None:
+def for_full_training(spec: ModelSpec) -> ModelSpec:
+    """An adapter whose base is quantised as it is read is dequantised. Other packed weights are refused."""
+    adapted = any(isinstance(each, PlusProduct) for each in spec.sources.values())
+    if adapted and not is_stored_quantised(spec):
+        wide = {each: Converted(each, each.dtype, name) for name, each in spec.sources.items() if each.packed_bytes}
+        return replace(spec, sources={name: wide.get(each, each) for name, each in spec.sources.items()})
     if name := format_in(spec):
         raise ShardwiseError(
             f"{name} weights cannot be trained themselves.\n"
             "Add --lora-rank 16, or train a model that is not quantised. `shardwise export` dequantises a checkpoint."
         )
+    return spec
 
 
 def quantised(spec: ModelSpec, options: QuantisationOptions, *, with_adapter: bool = False) -> ModelSpec:

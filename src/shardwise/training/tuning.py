@@ -23,7 +23,7 @@ from shardwise.model.exporting.side_files import SideFiles
 from shardwise.model.key_matching import match_tensors
 from shardwise.model.lora import Lora, add_lora
 from shardwise.model.lora_init import rows_learned_by, started_from
-from shardwise.model.quantise import format_in, is_stored_quantised, refuse_full_training
+from shardwise.model.quantise import for_full_training, format_in, is_stored_quantised
 from shardwise.model.spec import ModelSpec
 from shardwise.model.untrained import untrained_tokens
 from shardwise.options.training import TrainOptions
@@ -69,7 +69,7 @@ class Tuning:
         """The weights that a resumed run trained once, and that are frozen now."""
         self._lora: Lora | None = None
         if not options.lora_rank:
-            refuse_full_training(base)
+            self._base = for_full_training(self._base)
             _check_frozen(self._base, self._scope.frozen, vocabulary)
             return
         if len(folders) > 1:
