@@ -6,7 +6,7 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/shardwise
 # Tests start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test pytest test-slow test-oldest planted-faults sweep lint demo bench gpu-check
+.PHONY: test pytest test-slow test-oldest planted-faults check-kernels sweep lint demo bench gpu-check
 
 test: $(VENV)/.dev
 	$(MAKE) --jobs 2 --keep-going lint pytest
@@ -24,6 +24,9 @@ test-oldest:
 
 planted-faults: $(VENV)/.dev
 	$(BIN)/python -m tests.planted_faults
+
+check-kernels: $(VENV)/.dev
+	$(BIN)/python -m tests.kernels.builds $(ARGS)
 
 sweep: $(VENV)/.dev
 	$(BIN)/python -m tests.sweep $(ARGS)

@@ -1,8 +1,8 @@
 """Builds the optional CPU kernels, once for each instruction set. All else is in pyproject.toml."""
 
 import copy
-import platform
 import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -10,7 +10,7 @@ from setuptools.command.build_ext import build_ext
 
 KERNELS = Path("src/shardwise/kernels/csrc")
 VARIANTS = {"baseline": []}
-if platform.machine().lower() in ("x86_64", "amd64"):
+if sysconfig.get_platform().endswith(("x86_64", "amd64")):  # the target's, in a cross build
     VARIANTS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     VARIANTS["avx512"] = ["-mavx512f", "-mavx512vl", "-mavx512dq", "-mavx512bw", "-mfma", "-mf16c"]
 
@@ -33,7 +33,7 @@ def variant(name, flags):
         depends=sorted(map(str, KERNELS.glob("*.h"))),
         extra_compile_args=["-O2", "-g0", "-ffp-contract=fast", "-Wno-psabi", *flags],
         libraries=["m"],
-        optional=True,
+        optional=True,  # pip hides the warning for a failed build, so kernels/library.py gives one of its own
         py_limited_api=True,  # they use no Python API at all; this gives one file name for all versions
     )
 

@@ -1,6 +1,7 @@
 """Finds the build of the C kernels that suits this CPU, and calls them."""
 
 import ctypes
+import logging
 import os
 import struct
 from collections.abc import Sequence
@@ -11,7 +12,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from shardwise.errors import ShardwiseError
 from shardwise.replay.cpu_graph import recording
+
+logger = logging.getLogger(__name__)
 
 Argument: TypeAlias = "Tensor | ctypes.Structure | ctypes.Array[Any] | float | None"
 
@@ -36,10 +40,14 @@ _SIGNATURES = {
 }
 
 
+def _runnable_variants() -> list[str]:
+    wide = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}.get(torch.backends.cpu.get_cpu_capability(), [])
+    return [*wide, "baseline"]
+
+
 def usable_variants() -> list[str]:
     """The builds that are installed and that this CPU can run, fastest first."""
-    runs = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}.get(torch.backends.cpu.get_cpu_capability(), [])
-    return [name for name in [*runs, "baseline"] if _file(name).exists()]
+    return [name for name in _runnable_variants() if _file(name).exists()]
 
 
 def _file(name: str) -> Path:
@@ -49,8 +57,21 @@ def _file(name: str) -> Path:
 @cache
 def variant() -> str | None:
     """The build in use. SHARDWISE_KERNELS can name a slower one, or `off`."""
-    wanted = os.environ.get("SHARDWISE_KERNELS")
-    return next((name for name in usable_variants() if wanted in (None, name) and _open(name)), None)
+    runnable = _runnable_variants()
+    wanted = os.environ.get("SHARDWISE_KERNELS") or runnable[0]
+    if wanted == "off":
+        return None
+    if wanted not in runnable:
+        choices = ", ".join([*runnable, "off"])
+        raise ShardwiseError(f"SHARDWISE_KERNELS is '{wanted}'. On this CPU it can be one of: {choices}.")
+    installed = usable_variants()
+    if wanted not in installed:
+        logger.warning(
+            "The %s build of the C kernels failed when shardwise was installed, so the CPU is slower. Install gcc or "
+            "clang, and reinstall with `pip install --verbose` to see any error. SHARDWISE_KERNELS=off hides this.",
+            wanted,
+        )
+    return next((name for name in runnable[runnable.index(wanted) :] if name in installed and _open(name)), None)
 
 
 @cache

@@ -4,7 +4,7 @@
 
 #define VECTORS (RUN / LANES)
 #define EACH_VECTOR(v) UNROLL for (int v = 0; v < VECTORS; v++)
-#define IN_EACH_BYTE(byte) ((byte) * 0x0101010101010101ull)
+#define IN_EACH_BYTE(byte) ((uint64_t)(byte) * UINT64_C(0x0101010101010101))
 
 // A run's codes, one in each byte. Processors cannot shift bytes, so they are shifted eight together and masked.
 typedef uint64_t codes __attribute__((vector_size(RUN), aligned(1), may_alias));
