@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
@@ -10,6 +10,8 @@ from operator import length_hint
 from typing import Any, TypeVar
 
 from torch import distributed
+
+from shardwise.errors import ShardwiseError
 
 Value = TypeVar("Value")
 
@@ -44,6 +46,15 @@ class Group:
 
     def from_leader(self, value: Value) -> Value:
         return self.gather(value if self.leads else None)[0]  # type: ignore[return-value]
+
+    def check_same(self, facts: Mapping[str, object], remedy: str) -> None:
+        """Raises on every process unless all give the same facts."""
+        first, *others = self.gather(facts)
+        for rank, theirs in enumerate(others, 1):
+            for name in {**first, **theirs}:
+                if first.get(name) != theirs.get(name):
+                    values = f"{first.get(name)} on rank 0, and {theirs.get(name)} on rank {rank}"
+                    raise ShardwiseError(f"The processes differ in their {name}: {values}.\n{remedy}")
 
     def wait(self) -> None:
         self.gather(None)

@@ -27,7 +27,8 @@ def report_merge(
     logger.warning("The adapter is merged into %s.", into)
     gc.collect()
     # Each model runs once, so both are streamed from disk, which leaves room for what the caller still holds.
-    streamed = replace(options, device=Site(options, None, Group()).survey().compute[0], device_map={"": "disk"})
+    site = Site.of(adapted.spec, replace(options, device_map=None), Group())
+    streamed = replace(options, device=site.survey().compute[0], device_map={"": "disk"})
 
     def loss(spec: ModelSpec) -> float:
         session = Session(replace(adapted, spec=spec), streamed)

@@ -145,9 +145,10 @@ def arithmetic_dtype(options: ModelOptions, site: Site) -> torch.dtype:
     given = {options.dtype, options.bnb_4bit_compute_dtype or "auto"} - {"auto"}
     if len(given) > 1:
         raise ShardwiseError("--dtype and --bnb-4bit-compute-dtype disagree. Give one of them.")
+    site.group.check_same({"dtype": next(iter(given), "auto")}, "Give every machine the same --dtype.")
     if given:
         dtype: torch.dtype = getattr(torch, given.pop())
         return dtype
     cards, devices = dict(zip(site.imagined, site.cards, strict=True)), site.survey().compute
     able = (cards[device].bfloat16 if device in cards else supports_bfloat16(device) for device in devices)
-    return torch.bfloat16 if all(able) else torch.float32
+    return torch.bfloat16 if all(site.group.gather(all(able))) else torch.float32

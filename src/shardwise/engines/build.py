@@ -1,5 +1,6 @@
 """Builds the engine that a plan chose."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -18,7 +19,8 @@ from shardwise.layouts.self_check import check_fast_paths
 from shardwise.machine.allocator import tune_allocator
 from shardwise.machine.devices import HOST, current_device
 from shardwise.machine.process import hold
-from shardwise.options.training import TrainOptions
+from shardwise.options.base import flag, names_of
+from shardwise.options.training import OptimizerOptions, SpeedOptions, TrainOptions
 from shardwise.planning.plan import Plan
 from shardwise.planning.strategies import zero_settings
 from shardwise.planning.workloads.offloading import staging_bytes
@@ -31,6 +33,7 @@ def open_engine(
     root: Root, sources: Mapping[str, Any], plan: Plan, options: TrainOptions, group: Group
 ) -> Iterator[Engine]:
     """Reads the weights, and lays them out as the plan says. The end of the block frees any working file."""
+    _check_same_job(plan, options, group)
     hold(current_device(plan.first_device))
     check_fast_paths(plan.first_device)
     tune_allocator(frugal=True)
@@ -46,6 +49,20 @@ def open_engine(
         if not plan.frugal and plan.first_device == HOST:
             trim_heap_between_blocks(root, plan, group)
         yield engine
+
+
+def _check_same_job(plan: Plan, options: TrainOptions, group: Group) -> None:
+    """Processes that differ in these would exchange the wrong tensors, wait for ever, or learn different weights."""
+    numbers = [name for name in names_of(TrainOptions) if type(getattr(options, name)) in (int, float)]
+    names = [name for name in (*names_of(OptimizerOptions), *numbers) if name not in names_of(SpeedOptions)]
+    group.check_same({flag(name): getattr(options, name) for name in names}, "Give every machine the same command.")
+    sharding, devices = plan.settings.sharding, Counter(place.computes for place in plan.places.values())
+    facts = {
+        "plan": plan.kind if sharding.stage else plan.strategy,
+        "sharding": sharding,
+        "numbers of modules on each device": list(devices.values()),
+    }
+    group.check_same(facts, "Give every machine the same command, with --strategy and --max-memory.")
 
 
 def _set_up_recomputation(root: Root, plan: Plan, options: TrainOptions, workspace: Workspace) -> None:

@@ -42,6 +42,8 @@ def _registered(tensor: Tensor) -> Iterator[None]:
 class Capabilities:
     """The defaults suit an accelerator of which nothing is known."""
 
+    complete: bool = False
+    """torch has every operation and dtype there. Any other device is a default only for a model that it can run."""
     streams: bool = False
     """Copies can overlap arithmetic, through streams, events and pinned host memory."""
     allocate_pinned: Callable[[int], Tensor] = _pinned
@@ -80,8 +82,9 @@ class Capabilities:
 
 
 TABLE = {
-    "cpu": Capabilities(fused_optimizer=True, fast_dropout=False, sparse_gradients=True),
+    "cpu": Capabilities(complete=True, fused_optimizer=True, fast_dropout=False, sparse_gradients=True),
     GPU: Capabilities(
+        complete=True,
         streams=True,
         graphs=True,
         fused_attention=True,

@@ -20,6 +20,17 @@ _DRIVER_RESERVE = 512 * MIB  # kernels and libraries that a GPU loads outside Py
 
 
 @dataclass(frozen=True)
+class Seat:
+    """A process's place among those that see the same accelerators, and so divide them.
+
+    Slurm may show each task only its own, and each is then alone.
+    """
+
+    rank: int = 0
+    size: int = 1
+
+
+@dataclass(frozen=True)
 class Hardware:
     budgets: Mapping[str, int]
     """Bytes allowed on the host and on each accelerator in use."""
@@ -28,8 +39,8 @@ class Hardware:
     held: Mapping[str, int] = field(default_factory=dict)
     """What else is on each device: a job's inputs, or the cache of a paused stream."""
     processes: int = 1
-    """Those on this machine. Each has the same needs, and its own run of the accelerators."""
-    rank: int = 0
+    """The processes on this machine, which all have the same needs."""
+    seat: Seat = field(default_factory=Seat)
     launcher: int = 0
     """What the process that started them holds on the host."""
     disk: int | None = None
@@ -37,19 +48,19 @@ class Hardware:
 
     def _accelerators_of(self, rank: int) -> list[str]:
         every = [name for name in self.budgets if name != HOST]
-        share = max(len(every) // self.processes, 1)
-        return every[rank * share :][:share] or every[:1]  # Slurm may show each task only its own
+        share = max(len(every) // self.seat.size, 1)
+        return every[rank * share :][:share] or every[:1]
 
     @cached_property
     def compute(self) -> list[str]:
         """The devices on which this process does arithmetic."""
-        return self._accelerators_of(self.rank) or [HOST]
+        return self._accelerators_of(self.seat.rank) or [HOST]
 
     def counterparts(self, device: str) -> list[str]:
         """The device that plays this one's part in each process."""
         if device not in self.compute:
             return [device]
-        return [self._accelerators_of(rank)[self.compute.index(device)] for rank in range(self.processes)]
+        return [self._accelerators_of(rank)[self.compute.index(device)] for rank in range(self.seat.size)]
 
 
 def device_name(name: str | int) -> str:
@@ -83,8 +94,7 @@ def survey(
     max_memory: Mapping[str, str | int],
     mapped: Sequence[str] | None,
     imagined: Mapping[str, int] | None = None,
-    processes: int = 1,
-    rank: int = 0,
+    seat: Seat = Seat(),
 ) -> Hardware:
     """The budgets that the options give.
 
@@ -93,9 +103,9 @@ def survey(
     present = list(imagined) if imagined else accelerators()
     given = {device_name(name): parse_size(size) for name, size in max_memory.items()}
     named = [name for name in given if name != HOST]
-    if device is not None and processes > 1 and device.strip().isalpha():  # a bare type: each process takes its own
+    if device is not None and device.strip().isalpha():  # a bare type: each process takes its own
         kind = device_name(device).partition(":")[0]
-        chosen = [name for name in present if name.startswith(f"{kind}:")][:processes] or [device_name(device)]
+        chosen = [name for name in present if name.startswith(f"{kind}:")][: seat.size] or [device_name(device)]
     elif device is not None:
         chosen = [device_name(device)]
     elif mapped is not None:
@@ -113,10 +123,11 @@ def survey(
             | {HOST: UNLIMITED}
             | {name: given[name] for name in given if name in (*chosen, HOST)},
             runtime,
+            seat=seat,
         )
     spare = free_host_memory() * 19 // 20
     budgets = {}
-    own = Hardware(dict.fromkeys(chosen, 0), 0, processes=processes, rank=rank).compute
+    own = Hardware(dict.fromkeys(chosen, 0), 0, seat=seat).compute
     for name in chosen:  # asking another process's GPU would put a context of ours on it
         budgets[name] = given[name] if name in given else _free_device_memory(name) if name in own else UNLIMITED
         if _shares_host_memory(name):
@@ -124,7 +135,7 @@ def survey(
                 budgets[name] = min(budgets[name], max(spare - GIB, spare // 2))
             spare = max(spare - budgets[name], 0)
     budgets[HOST] = given.get(HOST, runtime + spare)
-    return Hardware(budgets, runtime)
+    return Hardware(budgets, runtime, seat=seat)
 
 
 def _free_device_memory(name: str) -> int:

@@ -1,5 +1,6 @@
 """Where a model may run: the devices, their budgets and any device map."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -9,14 +10,19 @@ import torch
 
 from shardwise.errors import ShardwiseError
 from shardwise.group import Group
-from shardwise.machine.capabilities import GPU
+from shardwise.machine import devices
+from shardwise.machine.capabilities import GPU, capabilities
 from shardwise.machine.cards import Card, cards_in
-from shardwise.machine.devices import HOST, Hardware, device_name, identity_of, is_device_name, survey
+from shardwise.machine.devices import HOST, Hardware, Seat, device_name, identity_of, is_device_name, survey
 from shardwise.model.spec import ModelSpec
 from shardwise.options.model import ModelOptions
+from shardwise.options.training import TrainOptions
 from shardwise.planning.device_map import read_device_map
 from shardwise.planning.plan import DISK
+from shardwise.runtime.device_trial import fault_on
 from shardwise.sizes import GIB, format_size
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,7 @@ class Site:
         hardware: str | None = None,
     ) -> "Site":
         if options.device_map in ("auto", None):
+            options = options if hardware else _with_default_device(spec, options, group)
             return cls(options, None, group, always_trace, cards_in(hardware))
         given = options.device_map
         if isinstance(given, torch.device | int) or is_device_name(str(given)):
@@ -66,30 +73,60 @@ class Site:
             yield "A card has no bfloat16 arithmetic, so it is timed as float32. --dtype float16 is fast on it."
 
     def survey(self) -> Hardware:
+        """Every process of the group must call this. All get the same figures, so that they choose the same plan."""
         mapped = None
         if self.stores is not None:
             mapped = [store for store in dict.fromkeys(self.stores.values()) if store not in (HOST, DISK)]
         given, group = self.options.budgets(), self.group
-        alone = survey(self.options.device, given, mapped, self.imagined, group.local_size, group.local_rank)
-        count = len(alone.budgets) - 1
-        if 0 < count < group.local_size and (count > 1 or group.launcher_bytes):
-            raise ShardwiseError(
-                f"{group.local_size} processes on this machine need an accelerator each, and there are {count}.\n"
-                "Lower --processes, or use --device cpu."
-            )
-        if group.handle is not None:
-            own = replace(alone, processes=group.local_size, rank=group.local_rank).compute
-            used = group.gather([identity_of(device) for device in own if device != HOST])
-            if shared := [each for each, users in Counter(chain.from_iterable(used)).items() if users > 1]:
-                raise ShardwiseError(
-                    f"Several processes would compute on {shared[0][1]}, and they need an accelerator each.\n"
-                    "Leave out --device, give --max-memory for every accelerator, or start fewer processes."
-                )
-        # All plan from the same figures, so that they choose the same plan.
+        alone = survey(self.options.device, given, mapped, self.imagined, _seat_in(group, self.options.device))
+        _check_own_accelerators(alone, group)
         runtime, budgets = max(group.gather(alone.runtime)), dict(alone.budgets)
         if HOST not in map(device_name, given):
             budgets[HOST] += (group.local_size - 1) * runtime + group.launcher_bytes
-        least = [min(sizes) for sizes in zip(*group.gather(list(budgets.values())), strict=True)]
-        budgets = dict(zip(budgets, least, strict=True))
+        # Machines may have unequal numbers of processes, so it is the room for each process that is made equal.
+        hosts = group.gather((budgets[HOST], group.local_size))
+        budgets[HOST] = min(size * group.local_size // processes for size, processes in hosts)
+        own = [device for device in alone.compute if device != HOST]
+        for device, *sizes in zip(own, *group.gather([budgets[device] for device in own]), strict=True):
+            budgets |= {each: min(budgets[each], *sizes) for each in alone.counterparts(device)}
         disk = self.options.disk_budget()
-        return Hardware(budgets, runtime, {}, group.local_size, group.local_rank, group.launcher_bytes, disk)
+        return Hardware(budgets, runtime, {}, group.local_size, alone.seat, group.launcher_bytes, disk)
+
+
+def _seat_in(group: Group, named: str | None) -> Seat:
+    if group.handle is None:
+        return Seat(group.local_rank, group.local_size)
+    seen = [] if named == HOST else [identity_of(device) for device in devices.accelerators()]
+    sharers = [rank for rank, theirs in enumerate(group.gather(seen)) if theirs == seen]
+    return Seat(sharers.index(group.rank), len(sharers))
+
+
+def _check_own_accelerators(hardware: Hardware, group: Group) -> None:
+    count, own = len(hardware.budgets) - 1, [device for device in hardware.compute if device != HOST]
+    if 0 < count < hardware.seat.size and (count > 1 or group.launcher_bytes):
+        raise ShardwiseError(
+            f"{hardware.seat.size} processes on this machine need an accelerator each, and there are {count}.\n"
+            "Lower --processes, or use --device cpu."
+        )
+    if group.handle is None:
+        return
+    used = Counter(chain.from_iterable(group.gather([identity_of(device) for device in own])))
+    if shared := [each for each, users in used.items() if users > 1]:
+        raise ShardwiseError(
+            f"Several processes would compute on {shared[0][1]}, and they need an accelerator each.\n"
+            "Leave out --device, give --max-memory for every accelerator, or start fewer processes."
+        )
+    kinds = " and ".join(device.partition(":")[0] for device in hardware.compute)
+    group.check_same({"devices": kinds}, "Give each process as many accelerators, or choose one with --device.")
+
+
+def _with_default_device(spec: ModelSpec, options: ModelOptions, group: Group) -> ModelOptions:
+    """Chooses the CPU if the options name no accelerator, and the one that is here fails with this model."""
+    present = devices.accelerators()
+    if options.device or set(map(device_name, options.budgets())) - {HOST} or not present:
+        return options
+    device = present[group.local_rank % len(present)]
+    if capabilities(device).complete or not (fault := fault_on(device, spec, trains=isinstance(options, TrainOptions))):
+        return options
+    logger.warning("The CPU is used, because on %s %s. --device %s tries it anyway.", device, fault, device)
+    return replace(options, device=HOST)

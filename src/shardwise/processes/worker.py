@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import distributed
-from torch._C._distributed_c10d import FileStore, PrefixStore, Store
-from torch.distributed.rendezvous import rendezvous
+from torch._C._distributed_c10d import FileStore, Store
 
 from shardwise.errors import ReportedError, ShardwiseError
 from shardwise.files.atomic import writing
@@ -26,7 +25,7 @@ from shardwise.machine.devices import HOST, accelerators
 from shardwise.machine.process import process_settings
 from shardwise.options.launch import RankInfo, launched_rank
 from shardwise.processes.job import Failure, Job
-from shardwise.processes.rendezvous import set_master_address
+from shardwise.processes.rendezvous import fresh_store, set_master_address
 from shardwise.terminal import guarded_streams
 
 JOB_FILE, OUTCOME_FILE, FAILURE_FILE = "job", "outcome", "failure"
@@ -42,8 +41,7 @@ def under_other_launcher(job: Job, info: RankInfo) -> Any:
     set_master_address()
     if distributed.is_initialized():  # by the caller, or by an earlier job of this process
         return job.run(_group(info, 0))
-    store, _, _ = next(rendezvous("env://", info.rank, info.size, timeout=timedelta(minutes=30)))
-    store = PrefixStore(f"shardwise/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = fresh_store(info)
     try:
         return _take_part(job, info, store, 0)
     except (Exception, KeyboardInterrupt) as error:
