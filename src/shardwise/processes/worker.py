@@ -1,5 +1,6 @@
 """One rank of a job: it joins the group, keeps its own log, and reports a failure only if it is the first."""
 
+import atexit
 import logging
 import os
 import pickle
@@ -7,6 +8,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from datetime import timedelta
@@ -103,7 +105,17 @@ def _backend() -> str:
 @cache
 def _host_group(_world: object) -> Any:
     """One for all the jobs of a process, as each group has threads and sockets of its own."""
-    return distributed.new_group(backend="gloo", timeout=_GROUP_TIMEOUT)
+    handle = distributed.new_group(backend="gloo", timeout=_GROUP_TIMEOUT)
+    atexit.register(_end_host_group, weakref.ref(handle))
+    return handle
+
+
+def _end_host_group(handle: Callable[[], Any]) -> None:
+    """Joins its threads. One that frees a tensor while Python shuts down would abort a job that has succeeded."""
+    with suppress(ValueError):  # the caller may have destroyed every group already
+        if handle() is not None:
+            distributed.destroy_process_group(handle())
+    _host_group.cache_clear()
 
 
 def _group(info: RankInfo, launcher_bytes: int) -> Group:
