@@ -47,6 +47,7 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "scheduler.params.last_batch_iteration": (-1,),
     "scheduler.params.warmup_min_lr": (0.0,),
     "scheduler.params.warmup_min_ratio": (0.0,),
+    "scheduler.params.warmup_type": ("linear",),
 }
 # Sections that would change what is learned, and what each asks for.
 _REFUSED = {

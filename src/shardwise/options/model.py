@@ -45,7 +45,7 @@ class ModelOptions(QuantisationOptions):
     trust_remote_code: bool = False
     """Run the code that comes with the model."""
     device: Annotated[str | None, BeforeValidator(_as_name)] = None
-    """Use only this device for arithmetic: cpu, cuda:1, mps. Default: every accelerator there is."""
+    """Use only this device for arithmetic: cpu, cuda:1, mps. Default: every accelerator that can run the model."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(as_dtype_name)] = "auto"
     """The precision of the arithmetic. auto is bfloat16 on a GPU that has it, and otherwise float32."""
     max_memory: Annotated[
