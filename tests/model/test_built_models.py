@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import shardwise
 from shardwise import ShardwiseError
 from shardwise.model.spec import from_model
-from tests.support import models, oracle, quantised
+from tests.support import models, offloading, oracle, quantised
 
 ROWS = [{"text": "Some words."}, {"text": "And others."}]
 PAIR = [("Some", " words.")]
@@ -98,6 +98,25 @@ def test_every_engine_trains_what_one_process_does_of_a_partly_frozen_model(chec
     shardwise.train(**job | ranks, resume=True)
     assert moved(job["model"], tmp_path / "ranks") == moved(job["model"], tmp_path / "alone")
     oracle.assert_same_weights(*(models.reference(tmp_path / run / "model").state_dict() for run in ("ranks", "alone")))
+
+
+def test_offloading_trains_what_memory_does_of_a_partly_frozen_model(checkpoint, tmp_path):
+    job = JOB | oracle.SGD | {"model": partly_frozen(checkpoint("llama"))}
+    shardwise.train(**job, output_dir=tmp_path / "resident")
+    with offloading.offloading([("disk",) * 3]):
+        shardwise.train(**job, output_dir=tmp_path / "disk")
+    oracle.assert_same_weights(
+        *(models.reference(tmp_path / run / "model").state_dict() for run in ("disk", "resident"))
+    )
+
+
+def test_what_is_published_of_a_run_holds_no_path_but_the_adapters_base(checkpoint, tmp_path):
+    tools = [{"type": "function", "function": {"name": "confidential", "parameters": {}}}]
+    job = JOB | {"tokenizer": None, "lora_rank": 2, "tools": tools, "offload_folder": "confidential/scratch"}
+    shardwise.train(**job, model=models.reference(checkpoint("llama")), output_dir=tmp_path)
+    published = [path for name in ("model", "adapter") for path in (tmp_path / name).iterdir()]
+    private = (b"confidential", str(tmp_path.parent).encode())
+    assert [path.name for path in published if any(map(path.read_bytes().count, private))] == ["adapter_config.json"]
 
 
 def test_lora_leaves_frozen_layers_alone_unless_all_are(checkpoint, tmp_path):

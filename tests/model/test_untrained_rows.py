@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import shardwise
 from shardwise.training import tuning
 from tests.support import models, oracle
+from tests.support.layouts import options_for
 
 CHATS = [{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}]
 JOB = oracle.SGD | {"data": CHATS, "lora_rank": 2}
@@ -71,6 +72,21 @@ def test_resuming_and_lora_init_go_on_with_the_rows(base, tmp_path):
     whole = models.reference(tmp_path / "whole/model").state_dict()
     for run in ("resumed", "second"):
         oracle.assert_same_weights(models.reference(tmp_path / run / "model").state_dict(), whole)
+
+
+def weights_after(job):
+    return models.reference(shardwise.train(**job).output_dir / "model").state_dict()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["mixed", "ddp", "fsdp", "deepspeed"])
+def test_the_rows_are_trained_alike_in_every_layout(base, simulator, tmp_path, layout):
+    job = JOB | {"model": base, "data": CHATS * 2, "output_dir": tmp_path / "other"}
+    if layout == "mixed":
+        found = simulator(weights_after, job | options_for(layout, base, "sim:0", "sim:1"))
+    else:
+        found = weights_after(job | {"processes": 2, "strategy": layout})
+    oracle.assert_same_weights(found, weights_after(job | {"output_dir": tmp_path / "plain"}))
 
 
 def test_a_checkpoint_that_did_not_train_them_goes_on_without(base, tmp_path):

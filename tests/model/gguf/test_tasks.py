@@ -62,7 +62,7 @@ def expected(folder):
 
 
 def training(case, **options):
-    return {"model": case.file, "data": expected(case.plain)[2], **LORA, **oracle.SGD} | options
+    return {"model": case.file, "data": expected(case.plain)[2], "merge": True, **LORA, **oracle.SGD} | options
 
 
 def assert_layout_matches(case, layout, scratch, *devices):

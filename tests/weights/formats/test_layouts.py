@@ -40,7 +40,7 @@ def assert_layout_matches(packed, plain, layout, scratch, *devices):
     lm = shardwise.load(packed, **options)
     assert [score.logprob for score in lm.score(oracle.PAIRS)] == pytest.approx(logprobs, abs=5e-4)
     oracle.assert_same_completions(lm.generate(oracle.PROMPTS, **NEW), generated)
-    options |= {"model": packed, "data": EXAMPLES, "save_steps": 0, "output_dir": scratch / "run"}
+    options |= {"model": packed, "data": EXAMPLES, "save_steps": 0, "output_dir": scratch / "run", "merge": True}
     oracle.assert_same_training(shardwise.train(**options, **LORA, **oracle.SGD), *trained)
 
 
@@ -68,7 +68,9 @@ def test_on_cuda(published, name, layout, tmp_path):
 
 
 def train_and_score(packed, folder):
-    run = shardwise.train(model=packed, data=EXAMPLES, output_dir=folder, device="cpu", **LORA, **oracle.SGD)
+    run = shardwise.train(
+        model=packed, data=EXAMPLES, output_dir=folder, device="cpu", merge=True, **LORA, **oracle.SGD
+    )
     return run, [score.logprob for score in shardwise.load(packed, device="cpu").score(oracle.PAIRS)]
 
 
@@ -86,7 +88,7 @@ def test_on_two_ranks(two, published, name, tmp_path):
 
 @pytest.fixture(scope="module")
 def job(published):
-    return {"model": published("ct-fp8-tensor")[0], "data": EXAMPLES, **LORA, **oracle.SGD}
+    return {"model": published("ct-fp8-tensor")[0], "data": EXAMPLES, "merge": True, **LORA, **oracle.SGD}
 
 
 @pytest.fixture(scope="module")
