@@ -36,6 +36,7 @@ def zero(**section):
         ({"train_micro_batch_size_per_gpu": "many"}, "train_micro_batch_size_per_gpu .* integer"),
         ({"optimizer": {"params": {"betas": 0.9}}}, "optimizer.params.betas"),
         ({"optimizer": {"params": {"amsgrad": True}}}, "amsgrad to true. Only false"),
+        ({"scheduler": {"params": {"warmup_type": "log"}}}, "warmup_type to .*log.*Only linear"),
         ({"optimizer": {"params": {"adam_w_mode": False, "weight_decay": 0.1}}}, "adam_w_mode"),
         ({"scheduler": {"params": {"cos_min_ratio": 0.1}}}, "cos_min_ratio"),
         ({"data_efficiency": {"enabled": True}}, "data_efficiency.enabled .* curriculum"),
