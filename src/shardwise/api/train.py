@@ -28,7 +28,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.evaluation.held_out import TOKENS_AT_HAND
 from shardwise.files.checkpoint import Checkpoint
 from shardwise.group import Group
-from shardwise.hf_internals import Tokenizer
+from shardwise.hf_internals import Tokenizer, tower_names
 from shardwise.machine.allocator import release_memory
 from shardwise.machine.devices import HOST
 from shardwise.machine.random_state import one_run_at_a_time
@@ -193,7 +193,7 @@ def _set_up(options: TrainOptions, tokenizer: Tokenizer | None, dry_run: bool) -
     helpers = Helpers(options, tuning, builder.vocabulary, data, dry_run)
     candidate = _candidate(options, opened, model, builder, data, helpers)
     if options.format_version < RECIPE_VERSION:
-        _note_corrected_defaults(candidate)
+        _note_corrected_defaults(candidate, opened, tuning)
     return _Setup(options, folder, opened, builder, data, tuning, candidate, helpers)
 
 
@@ -227,8 +227,12 @@ def _candidate(
     return Candidate(identity, opened.spec.sources, frozen_sources, files, ignored, corrections)
 
 
-def _note_corrected_defaults(candidate: Candidate) -> None:
-    if corrections := [*candidate.corrections, *migrations.corrected_training(candidate.identity.settings)]:
+def _note_corrected_defaults(candidate: Candidate, opened: Opened, tuning: Tuning) -> None:
+    multimodal = bool(tower_names(opened.spec.skeleton()))
+    others = migrations.corrected_training(
+        candidate.identity.settings, multimodal=multimodal, trains_rows=bool(tuning.scope.rows)
+    )
+    if corrections := [*candidate.corrections, *others]:
         logger.warning(
             "This recipe is from an earlier shardwise. These corrected defaults can make the run differ: %s.",
             "; ".join(corrections),

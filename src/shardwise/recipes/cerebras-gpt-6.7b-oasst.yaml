@@ -19,7 +19,7 @@ weight_decay: 0.1
 eval_steps: 50
 save_steps: 50
 load_best_model_at_end: true
-save_dtype: bfloat16
+save_dtype: float16
 # For one machine with 8 x 40 GiB. Another number of processes gives the same result.
 processes: 8
 strategy: fsdp

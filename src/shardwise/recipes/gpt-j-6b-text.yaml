@@ -13,7 +13,7 @@ adam_beta2: 0.95
 weight_decay: 0.01
 eval_steps: 100
 save_steps: 100
-save_dtype: bfloat16
+save_dtype: float16
 # For one machine with 8 x 40 GiB. Another number of processes gives the same result.
 processes: 8
 strategy: fsdp

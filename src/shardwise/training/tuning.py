@@ -63,14 +63,14 @@ class Tuning:
                 f"transformers has no load-balancing loss that we can add for {base.name} ({base.config.model_type}).\n"
                 "Leave out --router-aux-loss-coef."
             )
-        self._options, self._first, self._new_ids = options, first, vocabulary.new_ids
-        self._scope = Scope(base.built.frozen if base.built else frozenset())
+        self._options, self._first, self._vocabulary = options, first, vocabulary
+        self.scope = Scope(base.built.frozen if base.built else frozenset())
         self._frozen_since: Weights = {}
         """The weights that a resumed run trained once, and that are frozen now."""
         self._lora: Lora | None = None
         if not options.lora_rank:
             self._base = for_full_training(self._base)
-            _check_frozen(self._base, self._scope.frozen, vocabulary)
+            _check_frozen(self._base, self.scope.frozen, vocabulary)
             return
         if len(folders) > 1:
             raise ShardwiseError(
@@ -78,33 +78,40 @@ class Tuning:
                 "Merge it first with `shardwise export`, and train on the result."
             )
         self._files = adapter_base(base, folders[0] if folders else None, options)
-        frozen = self._scope.frozen
+        frozen = self.scope.frozen
         if frozen and all(base.sources[name].packed_bytes for name in base.trainable() - frozen):
             frozen = frozenset()  # freezing the whole base is how it is prepared for PEFT
         rows = _untrained_chat_tokens(base, vocabulary, frozen)
         rows |= rows_learned_by(first, base, options.lora_modules_to_save) if first else set()
-        self._scope = Scope(frozen, frozenset(rows))
+        self.scope = Scope(frozen, frozenset(rows))
         self._lora = self._with_lora()
 
     def _with_lora(self) -> Lora:
-        options, scope, files = self._options, self._scope, self._files
+        options, scope, files = self._options, self.scope, self._files
         lora = add_lora(
-            self._base, options, self._new_ids, options.seed, files.name, files.commit, scope.rows, scope.frozen
+            self._base,
+            options,
+            self._vocabulary.new_ids,
+            options.seed,
+            files.name,
+            files.commit,
+            scope.rows,
+            scope.frozen,
         )
         return replace(lora, spec=started_from(self._first, lora)) if self._first else lora
 
     def _go_on_with(self, stored: Scope) -> None:
         """An adapter keeps the layers and rows that it has. A full fine-tune can freeze more weights, but not fewer."""
-        if self._base.built and (thawed := sorted(stored.frozen - self._scope.frozen)):
+        if self._base.built and (thawed := sorted(stored.frozen - self.scope.frozen)):
             raise ShardwiseError(
                 f"This run was trained with {some_of(thawed)} frozen, and this model has not.\n"
                 "Freeze the same weights, or start a new --output-dir with this run's folder as the model."
             )
         if self._lora is None:
-            self._scope = Scope(stored.frozen | self._scope.frozen)
-        elif stored != self._scope:
+            self.scope = Scope(stored.frozen | self.scope.frozen)
+        elif stored != self.scope:
             logger.info("The run goes on training the layers and rows that its checkpoint did.")
-            self._scope = stored
+            self.scope = stored
             self._lora = self._with_lora()
 
     @property
@@ -123,17 +130,20 @@ class Tuning:
         """The model to train, with a checkpoint's weights if there is one."""
         if checkpoint:
             self._go_on_with(Scope.read(checkpoint))
+        if self.scope.rows:
+            tokens = some_of(self._vocabulary.tokenizer.convert_ids_to_tokens(sorted(self.scope.rows)))
+            logger.info("LoRA also trains the rows of %s, which the base has not learned.", tokens)
         if self._lora is not None:
             start = self._lora.resumed(self._adapter_in(checkpoint)) if checkpoint else self._lora.spec
         else:
             start = self._resumed_model(checkpoint) if checkpoint else self._base
-            start = replace(start, trained=start.trainable() - self._scope.frozen)
+            start = replace(start, trained=start.trainable() - self.scope.frozen)
         start = replace(start, router_aux_loss_coef=self._router_aux_loss_coef)
         return start if self._dropout is None else with_safe_dropout(start, self._dropout)
 
     def save(self, folder: Path, trained: Weights) -> None:
         """At full precision, as an adapter if that is what is trained."""
-        self._scope.write(folder)
+        self.scope.write(folder)
         if self._lora is not None:
             adapter = self._noted(self._lora.adapter(trained))
             write_adapter(folder, adapter, self._base.generation_config, self.side_files)
@@ -142,7 +152,7 @@ class Tuning:
 
     def save_all_but(self, folder: Path, trained: Collection[str]) -> Weights:
         """For a full fine-tune whose processes save their own rows. Returns the other tensors, which are not saved."""
-        self._scope.write(folder)
+        self.scope.write(folder)
         write_settings(folder, self._base, self.side_files, torch.float32, packed=False)
         learned = {self._base.sources[name] for name in trained}
         return {name: source for name, source in self._with({}).sources.items() if source not in learned}
@@ -163,7 +173,7 @@ class Tuning:
 
     def _resumed_model(self, checkpoint: Path) -> ModelSpec:
         """Untrained weights are read from the base, which outlives the checkpoint, unless they once were trained."""
-        saved, base, frozen = self._model_in(checkpoint), self._base.sources, self._scope.frozen
+        saved, base, frozen = self._model_in(checkpoint), self._base.sources, self.scope.frozen
         changed = [name for name in frozen if not same_numbers(saved.sources[name], base[name])]
         self._frozen_since = {name: saved.sources[name] for name in changed}
         return self._with({name: saved.sources[name] for name in saved.trainable() - frozen})
@@ -223,11 +233,7 @@ def _untrained_chat_tokens(base: ModelSpec, vocabulary: Vocabulary, frozen: froz
     used = {index for index, token in added.items() if token.strip() and token in text}
     ends, stops = {index for index in vocabulary.reply_end_ids if index in added}, base.generation_config.eos_token_id
     chats = not ends.isdisjoint(stops if isinstance(stops, list) else [stops])
-    found = untrained_tokens(base, used | ends, [*added, *range(known, known + _SPARE_ROWS)], chats=chats)
-    if found:
-        names = tokenizer.convert_ids_to_tokens(sorted(found))
-        logger.info("The model has not learned the chat tokens %s, so their rows are trained too.", some_of(names))
-    return found
+    return untrained_tokens(base, used | ends, [*added, *range(known, known + _SPARE_ROWS)], chats=chats)
 
 
 def _with_end_tokens(spec: ModelSpec, vocabulary: Vocabulary, options: TrainOptions) -> ModelSpec:

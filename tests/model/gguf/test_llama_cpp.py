@@ -78,7 +78,7 @@ def test_it_takes_lora_as_peft_does(file, dequantised, tmp_path, command):
     assert command("export", file, tmp_path / "plain")[0] == 0
     examples = oracle.uneven_examples(False, (14, 6))
     expected = oracle.trained(oracle.with_starting_adapter(dequantised, tmp_path / "plain", **LORA), examples)
-    trained = shardwise.train(model=file, data=examples, output_dir=tmp_path / "run", **LORA, **oracle.SGD)
+    trained = shardwise.train(model=file, data=examples, output_dir=tmp_path / "run", merge=True, **LORA, **oracle.SGD)
     oracle.assert_same_training(trained, *expected)
 
 
