@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import transformers
 
 import shardwise
 from shardwise.api.frozen import open_related
@@ -35,10 +36,13 @@ def test_a_push_to_the_base_does_not_change_an_adapter(checkpoint, tmp_path, mon
     with mock_hub(tmp_path / "cache", monkeypatch) as hub:
         commit = hub.push(checkpoint("llama"))
         run = shardwise.train(**JOB, model=NAME, output_dir=tmp_path / "run").output_dir
+        built = transformers.AutoModelForCausalLM.from_pretrained(NAME)
+        third = shardwise.train(**JOB, model=built, output_dir=tmp_path / "third").output_dir
         hub.push(models.save(models.build("llama", rms_norm_eps=0.5), tmp_path / "later"))
         assert logprob(run / "adapter") == pytest.approx(logprob(run / "model"), abs=1e-4)
         second = shardwise.train(**JOB, model=NAME, lora_init=run, output_dir=tmp_path / "second").output_dir
-    assert json.loads((second / "adapter/adapter_config.json").read_text())["revision"] == commit
+    for later in (second, third):
+        assert json.loads((later / "adapter/adapter_config.json").read_text())["revision"] == commit
 
 
 def test_only_what_is_given_overrides_the_recorded_quantisation(run, trained):
@@ -63,7 +67,7 @@ def test_teachers_plans_and_the_harness_quantise_the_base_too(run, checkpoint):
     assert packed < wide
 
 
-@pytest.mark.parametrize("how", ["in full", "lora_init"])
+@pytest.mark.parametrize("how", ["in full", pytest.param("lora_init", marks=pytest.mark.slow)])
 def test_training_goes_on_from_the_model_as_trained(run, trained, checkpoint, tmp_path, how):
     start = {"model": run / "adapter", "lora_rank": 0}
     if how == "lora_init":

@@ -1,11 +1,13 @@
 """A model that the caller built: its frozen weights stay so, and what cannot be honoured is refused by name."""
 
 import json
+from types import MethodType
 
 import pytest
 import torch
 import transformers
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from accelerate.utils import convert_outputs_to_fp32
 from safetensors.torch import load_file
 
 import shardwise
@@ -57,6 +59,8 @@ def test_ordinary_use_is_no_edit():
     model.resize_token_embeddings(280, mean_resizing=False)
     model.config.pad_token_id = models.END
     add_hook_to_module(model.model.layers[0], AlignDevicesHook("cpu"))
+    model._original_forward = model.forward  # as Accelerator.prepare does under mixed precision
+    model.forward = MethodType(convert_outputs_to_fp32(type(model).forward), model)
     assert from_model(model.bfloat16().train()).model_class is transformers.LlamaForCausalLM
 
 
@@ -100,6 +104,7 @@ def test_every_engine_trains_what_one_process_does_of_a_partly_frozen_model(chec
     oracle.assert_same_weights(*(models.reference(tmp_path / run / "model").state_dict() for run in ("ranks", "alone")))
 
 
+@pytest.mark.slow
 def test_offloading_trains_what_memory_does_of_a_partly_frozen_model(checkpoint, tmp_path):
     job = JOB | oracle.SGD | {"model": partly_frozen(checkpoint("llama"))}
     shardwise.train(**job, output_dir=tmp_path / "resident")

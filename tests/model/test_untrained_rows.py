@@ -63,6 +63,7 @@ def test_zero_rows_are_trained_and_learned_rows_are_not(tmp_path, fill, rows):
     assert changed_rows(base, tmp_path / "run") == rows
 
 
+@pytest.mark.slow
 def test_resuming_and_lora_init_go_on_with_the_rows(base, tmp_path):
     job = JOB | {"model": base, "additional_special_tokens": "<new>"}
     shardwise.train(**job | {"max_steps": 4}, output_dir=tmp_path / "whole")

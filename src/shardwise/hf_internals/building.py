@@ -59,7 +59,7 @@ def build_empty(model_class: Any, config: Config, dtype: torch.dtype) -> Model:
         if model.get_output_embeddings() is None and (inner := getattr(model, "language_model", None)):
             model.get_output_embeddings = inner.get_output_embeddings
         model.tie_weights()
-    wide = model._get_dtype_plan(dtype)  # such as T5's `wo` under float16, and DeepSeek's router bias, a buffer
+    wide = model._get_dtype_plan(dtype)  # such as T5's `wo` under float16, or a router's bias
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if any(re.search(pattern, name) for pattern in wide) and tensor.is_floating_point():
             tensor.data = tensor.data.float()

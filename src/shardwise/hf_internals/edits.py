@@ -28,11 +28,6 @@ def stock_class(built: Model) -> Any:
     return next((each for each in whole if issubclass(each, transformers.GenerationMixin)), type(built))
 
 
-def commit_of(built: Model) -> str | None:
-    """The hub's commit that the model was loaded from."""
-    return getattr(built.config, "_commit_hash", None)
-
-
 def edits_in(built: Model, stock: Model) -> Iterator[str]:
     """Describes each way in which `built` differs from `stock`, which was just made from the same config."""
     for subclass in (each for each in type(built).__mro__ if each not in type(stock).__mro__):
@@ -89,6 +84,8 @@ def _patched_methods(module: nn.Module) -> Iterator[str]:
         if not isroutine(method) or name in _MOVING:
             continue
         value = getattr(value, "_torchdynamo_orig_callable", value)
+        if name == "forward" and _is_from(value, "accelerate."):  # Trainer leaves its mixed precision on the model
+            value = attributes.get("_original_forward", value)
         if name == "forward" and only_moves and _is_from(value, "accelerate."):
             value = attributes["_old_forward"]
         if getattr(value, "__func__", None) is not method or value.__self__ is not module:

@@ -53,7 +53,7 @@ def _files_of(spec: ModelSpec, built: Built, asked: QuantisationOptions | None, 
     """Refuses a built model that is not what its own files hold."""
     if not built.name_or_path:
         raise ShardwiseError("it was not loaded from files")
-    folder = ModelFolder(built.name_or_path, built.commit, download_weights=False)
+    folder = ModelFolder(built.name_or_path, download_weights=False)
     files, quantisation = from_folder(folder, trust_remote_code), None
     if not is_stored_quantised(files):
         quantisation = known_settings(built.quantisation) if built.quantisation else asked

@@ -42,7 +42,6 @@ class Built:
     """What a model that the caller built says about itself, besides its config and weights."""
 
     name_or_path: str
-    commit: str | None
     quantisation: Mapping[str, Any] | None
     """Its `quantization_config`."""
     frozen: frozenset[str]
@@ -153,7 +152,7 @@ def from_model(built: Model) -> ModelSpec:
         )
     sources = match_tensors(stock, stored, name, own_head=False)
     quantisation = built.config.to_dict().get("quantization_config")
-    about = Built(built.name_or_path, hf_internals.commit_of(built), quantisation, _frozen(built, stock, sources))
+    about = Built(built.name_or_path, quantisation, _frozen(built, stock, sources))
     return ModelSpec(name, model_class, config, copy.deepcopy(built.generation_config), sources, built=about)
 
 

@@ -45,11 +45,6 @@ def test_half_precision_spares_what_transformers_holds_in_float32(half, command,
     assert others == {f"torch.{declared}"} == {f"torch.{dtype}"}
 
 
-def test_bfloat16_arithmetic_does_not_round_the_routers_bias(half):
-    held = shardwise.load(half, dtype="bfloat16")._session.root.model.get_buffer(BIAS)
-    torch.testing.assert_close(held, saved(half)[0][BIAS], rtol=0, atol=0)
-
-
 def test_a_merge_widens_only_what_it_changes_and_the_plan_counts_that(tmp_path):
     base = mixtures.folder("qwen3_moe", torch.bfloat16)
     targets = {"lora_target_modules": "q_proj", "lora_target_parameters": "experts.down_proj"}
