@@ -1,4 +1,6 @@
 import json
+import shutil
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
@@ -6,6 +8,7 @@ import torch
 
 import shardwise
 from shardwise import ShardwiseError
+from shardwise.model.identity import model_identity
 from shardwise.weights.sources import FileTensor
 from tests.support import models, oracle
 
@@ -124,7 +127,9 @@ def test_ddp_on_two_weighted_parlai_tasks_reports_each(two, checkpoint, tmp_path
         "data": [tmp_path / "chitchat.txt", tmp_path / "sums.txt"],
         "data_weights": "3,1",
     }
-    job |= oracle.SGD | {"batch_size": 4, "eval_data": job["data"], "device": "cpu"}
+    (tmp_path / "held").mkdir()
+    held_out = [shutil.copy(each, tmp_path / "held") for each in job["data"]]
+    job |= oracle.SGD | {"batch_size": 4, "eval_data": held_out, "device": "cpu"}
     found = two(shardwise.train, **job, strategy="ddp", output_dir=tmp_path / "many")
     assert {"train_chitchat_loss", "train_sums_loss"} < found.metrics[0].keys()
     assert {"eval_chitchat_loss", "eval_sums_loss"} < found.metrics[-1].keys()
@@ -163,8 +168,14 @@ def share_read(**job):
             counts.append((stop - start) * self.row_bytes)
         return real(self, start, stop)
 
+    def identify(*arguments):
+        identity = model_identity(*arguments)
+        counts.clear()  # it reads samples of a large model, which is all of a tiny one
+        return identity
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(FileTensor, "rows", rows)
+        patch.setattr(import_module("shardwise.api.train"), "model_identity", identify)
         shardwise.train(**job)
     return sum(counts) / (job["model"] / "model.safetensors").stat().st_size
 

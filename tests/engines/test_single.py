@@ -61,7 +61,7 @@ def test_optimizers_and_schedules_are_those_of_transformers(checkpoint, tmp_path
         output_dir=tmp_path,
         max_steps=5,
         optimizer=optimizer,
-        adam_beta2=0.9,
+        **({"adam_beta2": 0.9} if optimizer == "adamw" else {}),
         **options,
         **CPU,
     )
@@ -126,9 +126,8 @@ def test_checkpointing_with_dropout_gives_the_same_steps_and_keeps_less(tmp_path
             kept[-1] += tensor.numel() * (not tensor.is_meta)  # planning traces a pass too
             return tensor.detach()
 
-        options = (
-            oracle.SGD | CPU | {"dropout": 0.2, "lora_rank": lora_rank, "lora_dropout": 0.2, "micro_batch_tokens": 999}
-        )
+        options = oracle.SGD | CPU | {"dropout": 0.2, "micro_batch_tokens": 999}
+        options |= {"lora_rank": lora_rank, "lora_dropout": 0.2} if lora_rank else {}
         with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
             runs.append(
                 shardwise.train(
