@@ -168,7 +168,7 @@ def _set_up(options: TrainOptions, tokenizer: Tokenizer | None, dry_run: bool) -
     folder.check_free()
     import_trackers(options)
     initial = adapter_folder(str(options.lora_init)) if options.lora_init else None
-    first = initial and adapter_in(initial)
+    first = adapter_in(initial) if initial else None
     if first:
         options = with_base_of(first, options)
     resumes = folder.checkpoints.exists() or options.resume_from_checkpoint  # that compares the base's weights
