@@ -90,6 +90,7 @@ def folder(tmp_path, monkeypatch):
     models.save(models.build("gpt2", num_hidden_layers=1), "model")
     Path("model/chat_template.jinja").write_text("{% for m in messages %}{{ m.content + eos_token }}{% endfor %}")
     Path("rows.jsonl").write_text(json.dumps({"text": "Some words"}))
+    Path("held.jsonl").write_text(json.dumps({"text": "Other words"}))
 
 
 def assert_read_or_noted(names, read, run, caplog):
@@ -190,7 +191,7 @@ def test_no_parameter_is_dropped_on_its_way_from_a_command_to_the_work():
             ["c_prj in --llm-int8-skip-modules"],
         ),
         (f"{COMMANDS[5]} --lora-rank 1 --no-merge --save-dtype float16 --dry-run", ["--save-dtype"]),
-        (f"{COMMANDS[5]} --eval-data rows.jsonl --load-best-model-at-end --dry-run", ["--load-best-model-at-end"]),
+        (f"{COMMANDS[5]} --eval-data held.jsonl --load-best-model-at-end --dry-run", ["--load-best-model-at-end"]),
         ("generate model Hi --encoding cp1252", ["--encoding"]),
         ("generate model Hi --do-sample --seed 1 --num-beams 2 --length-penalty 2", []),
         (f"{COMMANDS[5]} --strategy fsdp --dry-run", ["--strategy"]),

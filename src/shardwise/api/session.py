@@ -24,8 +24,7 @@ from shardwise.generation.requests import Requests
 from shardwise.generation.settings import Request, Settings
 from shardwise.group import Group
 from shardwise.layouts.apply import Layout
-from shardwise.machine.capabilities import suppress_out_of_memory
-from shardwise.machine.devices import current_device
+from shardwise.machine.capabilities import current_device, suppress_out_of_memory
 from shardwise.machine.process import hold
 from shardwise.model.languages import languages_kept, set_languages
 from shardwise.model.structure import length_limit

@@ -17,7 +17,8 @@ from shardwise.layouts.offload.layout import OffloadedLayout
 from shardwise.layouts.offload.workspace import Workspace
 from shardwise.layouts.self_check import check_fast_paths
 from shardwise.machine.allocator import tune_allocator
-from shardwise.machine.devices import HOST, current_device
+from shardwise.machine.capabilities import current_device
+from shardwise.machine.devices import HOST
 from shardwise.machine.process import hold
 from shardwise.options.base import flag, names_of
 from shardwise.options.training import OptimizerOptions, SpeedOptions, TrainOptions

@@ -292,7 +292,7 @@ def _bar(add: Callable[[int], None]) -> type[tqdm]:
     class Bar(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
             self._counts_bytes = options.get("name") == "huggingface_hub.snapshot_download"
-            super().__init__(*arguments, **options | {"disable": True})
+            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
         def update(self, n: float | None = 1) -> None:
             if self._counts_bytes:

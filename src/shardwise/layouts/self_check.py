@@ -13,8 +13,8 @@ from shardwise.errors import first_line
 from shardwise.kernels.fused_attention import fused_attention, varlen_attention
 from shardwise.layouts.locking import locked
 from shardwise.layouts.prefetch import TilePrefetcher
-from shardwise.machine.capabilities import TABLE, capabilities, is_out_of_memory
-from shardwise.machine.devices import HOST, current_device, supports_bfloat16
+from shardwise.machine.capabilities import TABLE, capabilities, current_device, is_out_of_memory
+from shardwise.machine.devices import HOST, supports_bfloat16
 from shardwise.weights.sources import MemoryTensor
 
 logger = logging.getLogger(__name__)

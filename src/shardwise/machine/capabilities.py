@@ -4,7 +4,7 @@ The tests' simulated devices have a row too, so every branch that a GPU takes al
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
 import torch
@@ -129,3 +129,11 @@ def suppress_out_of_memory() -> Iterator[None]:
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
+
+
+@contextmanager
+def current_device(name: str | torch.device) -> Iterator[None]:
+    """Collectives, kernels and queries that name no device use this one."""
+    device = torch.device(name)
+    with torch.get_device_module(device).device(device) if capabilities(device).selectable else nullcontext():
+        yield

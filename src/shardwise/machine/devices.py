@@ -1,8 +1,8 @@
 """The devices of this machine, and how much of their memory a job may use."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import permutations
@@ -10,7 +10,7 @@ from itertools import permutations
 import torch
 
 from shardwise.errors import ShardwiseError
-from shardwise.machine.capabilities import GPU, TABLE, capabilities
+from shardwise.machine.capabilities import GPU, TABLE, capabilities, current_device
 from shardwise.machine.host import free_host_memory, peak_resident_memory, resident_memory
 from shardwise.sizes import GIB, MIB, parse_size
 
@@ -168,14 +168,6 @@ def supports_bfloat16(name: str) -> bool:
         return False
     with current_device(name):
         return bool(torch.get_device_module(torch.device(name)).is_bf16_supported(including_emulation=False))
-
-
-@contextmanager
-def current_device(name: str | torch.device) -> Iterator[None]:
-    """Collectives, kernels and queries that name no device use this one."""
-    device = torch.device(name)
-    with torch.get_device_module(device).device(device) if capabilities(device).selectable else nullcontext():
-        yield
 
 
 def check_links(devices: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from shardwise.machine.devices import HOST, current_device
+from shardwise.machine.capabilities import current_device
 
 logger = logging.getLogger(__name__)
 
@@ -20,14 +20,14 @@ _GENERATORS, _TRAINING = threading.RLock(), threading.RLock()
 
 def random_states(devices: Iterable[torch.device] = ()) -> dict[torch.device, Tensor]:
     """Returns the state of the CPU's generator, and of those of these devices."""
-    accelerators = (device for device in devices if device.type not in (HOST, "meta"))
+    accelerators = (device for device in devices if device.type not in ("cpu", "meta"))
     states = {device: torch.get_device_module(device).get_rng_state(device) for device in accelerators}
-    return states | {torch.device(HOST): torch.get_rng_state()}
+    return states | {torch.device("cpu"): torch.get_rng_state()}
 
 
 def _set_states(states: Mapping[torch.device, Tensor]) -> None:
     for device, state in states.items():
-        if device.type == HOST:
+        if device.type == "cpu":
             torch.set_rng_state(state)
         else:
             torch.get_device_module(device).set_rng_state(state, device)
@@ -83,7 +83,7 @@ def seeded(seed: int, devices: Iterable[torch.device]) -> Iterator[None]:
     """Seeds the CPU's generator and those of these devices, and restores them all afterwards."""
     with _GENERATORS, drawing_from(states := random_states(devices)):
         torch.default_generator.manual_seed(seed)
-        for device in (device for device in states if device.type != HOST):
+        for device in (device for device in states if device.type != "cpu"):
             with current_device(device):
                 torch.get_device_module(device).manual_seed(seed)
         yield
