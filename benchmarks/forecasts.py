@@ -115,7 +115,7 @@ def _measure(command):
             with suppress(psutil.Error, OSError, IndexError):
                 for each in (psutil.Process(process.pid), *psutil.Process(process.pid).children()):
                     status = Path(f"/proc/{each.pid}/status").read_text()
-                    if each.pid == process.pid or "shardwise.processes.worker" in each.cmdline():
+                    if each.pid == process.pid or "shardwise.machine.processes.worker" in each.cmdline():
                         peaks[each.pid] = int(status.split("VmHWM:")[1].split()[0]) * 1024
             time.sleep(0.02)
         errors.seek(0)

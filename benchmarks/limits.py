@@ -34,7 +34,7 @@ def meter(device, dtype):
 
 def _sizes(name):
     """The numbers in the matrices that read a prompt, that make a token, and of the head."""
-    from shardwise.files.folder import ModelFolder
+    from shardwise.formats.folder import ModelFolder
     from shardwise.model.spec import from_folder
     from shardwise.model.structure import find_structure
 

@@ -54,7 +54,7 @@ class Job:
 
 def with_shardwise(job, **changes):
     import shardwise
-    from shardwise.engines.base import Engine
+    from shardwise.layouts.training.base import Engine
 
     def steps(end_turn):
         step = Engine.step

@@ -17,12 +17,7 @@ from shardwise.api.session import Session
 from shardwise.data.tokenizing import encode
 from shardwise.data.tokens import added_around, encode_pair
 from shardwise.errors import ShardwiseError, import_extra
-from shardwise.evaluation.answer_cache import use_own_table
-from shardwise.evaluation.likelihood import Score, continuation_example
-from shardwise.examples import Example
-from shardwise.files.folder import ModelFolder
-from shardwise.generation.requests import seed_at
-from shardwise.generation.settings import Request
+from shardwise.formats.folder import ModelFolder
 from shardwise.machine.devices import accelerators
 from shardwise.machine.process import process_settings
 from shardwise.model.languages import has_language_codes, translates
@@ -30,6 +25,11 @@ from shardwise.model.structure import length_limit
 from shardwise.options.base import parse
 from shardwise.options.generation import GenerationOptions
 from shardwise.progress import progress
+from shardwise.runtime.examples import Example
+from shardwise.tasks.evaluation.answer_cache import use_own_table
+from shardwise.tasks.evaluation.likelihood import Score, continuation_example
+from shardwise.tasks.generation.requests import seed_at
+from shardwise.tasks.generation.settings import Request
 
 import_extra("lm_eval.models", "harness")  # first, or registering ours would hide the harness's own
 

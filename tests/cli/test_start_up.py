@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from shardwise import ShardwiseError, api
-from shardwise.importing import importing
+from shardwise.machine.importing import importing
 
 
 def test_windows_gets_one_line_that_points_to_wsl(command, monkeypatch):

@@ -8,7 +8,9 @@ import sys
 import pytest
 from tqdm import tqdm
 
-from shardwise import api, progress  # noqa: F401 (importing api installs the handler for notes)
+from shardwise import (
+    progress,
+)
 from shardwise.cli import main
 from shardwise.errors import ReportedError
 from shardwise.terminal import guarded_streams

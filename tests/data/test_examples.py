@@ -7,8 +7,8 @@ import transformers
 from shardwise import ShardwiseError
 from shardwise.data.mixing import Mixture, shuffled
 from shardwise.data.tokens import encode_prompt
-from tests.generation.test_text import llama_tokenizer
 from tests.support import models
+from tests.tasks.generation.test_text import llama_tokenizer
 
 
 def chat(*turns):

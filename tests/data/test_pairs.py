@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from shardwise.examples import Example
+from shardwise.runtime.examples import Example
 from tests.data.conftest import _show
 from tests.support import models
 

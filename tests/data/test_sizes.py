@@ -12,8 +12,8 @@ from shardwise import ShardwiseError
 from shardwise.data.readers import json_rows
 from shardwise.data.tokens import encode_prompt
 from tests.data.test_examples import chat, with_template
-from tests.generation.test_text import llama_tokenizer
 from tests.support import models
+from tests.tasks.generation.test_text import llama_tokenizer
 
 TEMPLATE = "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
 LONG = "ab " * 60_000

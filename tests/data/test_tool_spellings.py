@@ -2,8 +2,8 @@
 
 import pytest
 
-from shardwise.data.formats.messages import chat_of, messages_of
-from shardwise.data.formats.preferences import choice_of
+from shardwise.data.forms.messages import chat_of, messages_of
+from shardwise.data.forms.preferences import choice_of
 from shardwise.data.readers.rows import BadRow
 from shardwise.data.remarks import Remarks
 

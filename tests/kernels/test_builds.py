@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from shardwise import ShardwiseError
+from shardwise.formats.bitsandbytes.matrix import FourBits
 from shardwise.kernels import library
 from shardwise.kernels.linear import _in_place
 from shardwise.kernels.matrix import PLAIN_DTYPES, Stored
-from shardwise.kernels.packed.four_bits import FourBits
 from tests.support.packed import KINDS, random_bytes, random_packed
 
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwise.kernels.dropout import seeded_dropout, torch_seeded_dropout
-from shardwise.layers.dropout import dropout, dropped_attention
+from shardwise.runtime.layers.dropout import dropout, dropped_attention
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)

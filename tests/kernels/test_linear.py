@@ -8,9 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shardwise.formats.bitsandbytes.matrix import FourBits
 from shardwise.kernels import library
 from shardwise.kernels.linear import add_product, linear
-from shardwise.kernels.packed.four_bits import FourBits
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 

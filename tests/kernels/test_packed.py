@@ -10,14 +10,14 @@ import pytest
 import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from shardwise.formats.bitsandbytes.matrix import FourBits
+from shardwise.formats.eight_bits.matrix import EightBits
+from shardwise.formats.fp4.matrix import Mxfp4
+from shardwise.formats.gguf.matrix import BLOCK_TYPES, GgufBlocks
 from shardwise.kernels.linear import linear, linear_by_row, rough_linear
 from shardwise.kernels.matrix import PackedMatrix
-from shardwise.kernels.packed.eight_bits import EightBits
-from shardwise.kernels.packed.four_bits import FourBits
-from shardwise.kernels.packed.gguf_blocks import BLOCK_TYPES, GgufBlocks
-from shardwise.kernels.packed.mxfp4 import Mxfp4
 from shardwise.kernels.quantise import four_bit_table, to_four_bits
-from shardwise.replay.cpu_graph import record
+from shardwise.kernels.replay.cpu_graph import record
 from tests.support.packed import KINDS, random_bytes, random_packed
 
 

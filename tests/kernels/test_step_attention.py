@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from shardwise.kernels.slot_lookup import ABSENT
 from shardwise.kernels.step_attention import StepAttention
-from shardwise.layers.slot_table import SlotTable
+from shardwise.runtime.layers.slot_table import SlotTable
 
 
 def step_attention(query, keys, values, pools, slots, bias, scale, softcap=None, sinks=None):

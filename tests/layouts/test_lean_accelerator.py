@@ -9,10 +9,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwise
-from shardwise.engines.base import Engine
+from shardwise.kernels.replay.cpu_graph import tensors_in
 from shardwise.layouts import self_check
+from shardwise.layouts.training.base import Engine
 from shardwise.machine.capabilities import TABLE
-from shardwise.replay.cpu_graph import tensors_in
 from tests.support import layouts, models, oracle
 from tests.support.simulated import streams
 
@@ -196,14 +196,14 @@ def test_a_path_that_fails_its_check_is_turned_off_with_a_note(simulator, checkp
 
 
 def with_graphs_that_do_nothing(folder):
-    capture = shardwise.replay.cuda_graph.CudaGraphs._capture
+    capture = shardwise.kernels.replay.cuda_graph.CudaGraphs._capture
 
     def idle(*arguments):
         result, graph = capture(*arguments)
         return torch.zeros_like(result), graph
 
     with (
-        mock.patch("shardwise.replay.cuda_graph.CudaGraphs._capture", idle),
+        mock.patch("shardwise.kernels.replay.cuda_graph.CudaGraphs._capture", idle),
         TestCase().assertLogs("shardwise") as logs,
     ):
         oracle.assert_generates_alike(shardwise.load(folder, **ON_DEVICE), models.reference(folder), max_new_tokens=6)

@@ -6,8 +6,8 @@ import torch
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.group import Group
 from shardwise.machine import devices
+from shardwise.machine.group import Group
 from shardwise.options.model import ModelOptions
 from shardwise.planning.site import Site
 from shardwise.sizes import GIB

@@ -6,8 +6,8 @@ import peft
 import pytest
 import torch
 
-from shardwise import ShardwiseError, hf_internals
-from shardwise.files.folder import ModelFolder
+from shardwise import ShardwiseError, compat
+from shardwise.formats.folder import ModelFolder
 from shardwise.model.resolve import resolve
 from tests.support import models
 
@@ -17,7 +17,7 @@ SMALL = {"r": 2, "target_modules": ["q_proj", "v_proj"]}
 
 def assert_same_as_peft(folder, base):
     spec, _ = resolve(ModelFolder(str(folder)), False)
-    ours = hf_internals.build_empty(spec.model_class, spec.config, torch.float32)
+    ours = compat.build_empty(spec.model_class, spec.config, torch.float32)
     ours.load_state_dict({name: source.read() for name, source in spec.sources.items()}, assign=True)
     theirs = peft.PeftModel.from_pretrained(models.reference(base), folder).eval()
     with torch.no_grad():
@@ -59,7 +59,7 @@ def edited(plain, tmp_path):
 
 
 def test_every_field_of_pefts_config_is_classified():
-    from shardwise.model.adapter_config import (
+    from shardwise.model.lora.config import (
         BASE_CHANGING_STARTS,
         HARMLESS,
         PLAIN_STARTS,

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import shardwise
 from shardwise import ShardwiseError
 from shardwise.api.train import Run
-from tests.engines.test_distributed import assert_same_run, engine_options
+from tests.layouts.training.test_distributed import assert_same_run, engine_options
 from tests.support import mixtures, models, oracle
 from tests.support.layouts import DEVICE_LAYOUTS, options_for
 

@@ -9,13 +9,13 @@ import torch
 import shardwise
 from shardwise import ShardwiseError
 from shardwise.api.opening import open_model
-from shardwise.files.folder import ModelFolder
-from shardwise.files.hub import Repository
-from shardwise.model.lora import add_lora
+from shardwise.formats.folder import ModelFolder
+from shardwise.formats.hub import Repository
+from shardwise.model.lora.adding import add_lora
 from shardwise.model.resolve import resolve
 from shardwise.options.model import ModelOptions
 from shardwise.options.training import LoraOptions
-from shardwise.training.saving import Saver
+from shardwise.tasks.training.saving import Saver
 from tests.support import models, oracle
 
 EMBEDDING = "transformer.wte.weight"

@@ -9,7 +9,7 @@ import safetensors.torch
 import transformers
 
 import shardwise
-from shardwise import ShardwiseError, hf_internals
+from shardwise import ShardwiseError, compat
 from tests.support import models, oracle
 from tests.sweep import tiny
 
@@ -80,7 +80,7 @@ def test_an_adapter_for_the_towers_alone_is_refused(gemma, tmp_path):
 def test_a_run_that_adapted_towers_is_resumed_and_loaded(gemma, tmp_path):
     """Version 1 knew no towers, and gave them adapters that stayed at zero."""
     old, whole = tmp_path / "old", tmp_path / "whole"
-    with mock.patch.object(hf_internals, "tower_names", return_value=()):
+    with mock.patch.object(compat, "tower_names", return_value=()):
         shardwise.train(model=gemma, data=ROWS, output_dir=old, **LORA | {"max_steps": 1})
         shardwise.train(model=gemma, data=ROWS, output_dir=whole, **LORA | {"max_steps": 2})
     idle = of_towers(adapter_in(old))

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import shardwise
-from shardwise.training import tuning
+from shardwise.tasks.training import tuning
 from tests.support import models, oracle
 from tests.support.layouts import options_for
 

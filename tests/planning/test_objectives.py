@@ -9,7 +9,7 @@ import transformers
 import shardwise
 from shardwise import ShardwiseError
 from shardwise.api.opening import open_model
-from shardwise.files.folder import ModelFolder
+from shardwise.formats.folder import ModelFolder
 from shardwise.model.spec import from_folder
 from shardwise.options.model import ModelOptions
 

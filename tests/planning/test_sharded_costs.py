@@ -10,8 +10,8 @@ import torch
 
 import shardwise
 from benchmarks.plans import PUBLISHED
-from shardwise.files.folder import ModelFolder
-from shardwise.group import Group
+from shardwise.formats.folder import ModelFolder
+from shardwise.machine.group import Group
 from shardwise.model.resolve import resolve
 from shardwise.options.recipes import read_recipe, shipped_recipes
 from shardwise.options.training import TrainOptions

@@ -6,15 +6,15 @@ from pathlib import Path
 import shardwise
 from shardwise.api.load import LanguageModel
 from shardwise.api.train import Run
-from shardwise.evaluation.likelihood import Score
-from shardwise.evaluation.perplexity import TextPerplexity
-from shardwise.generation.completions import Completion
 from shardwise.options.base import names_of
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
 from shardwise.options.planning import PlanOptions
 from shardwise.options.training import FamiliarOptions, TrainOptions
 from shardwise.planning.plan import Plan
+from shardwise.tasks.evaluation.likelihood import Score
+from shardwise.tasks.evaluation.perplexity import TextPerplexity
+from shardwise.tasks.generation.completions import Completion
 from tests.docs.reference import arguments, commands
 
 

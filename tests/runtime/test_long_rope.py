@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 import shardwise
-from shardwise.layers.kv_cache import CacheState
+from shardwise.runtime.layers.kv_cache import CacheState
 from tests.support import models, oracle
 
 SWITCH = 24  # past the lengths that the probe tries

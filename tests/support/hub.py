@@ -15,7 +15,7 @@ from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 from transformers.utils import hub as transformers_hub
 
-from shardwise.files import hub as repositories
+from shardwise.formats import hub as repositories
 
 NAME = "some/model"
 CUT = "cut"

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import shardwise
-from shardwise.engines.offloaded import OffloadedEngine
+from shardwise.layouts.training.offloaded import OffloadedEngine
 from shardwise.planning.plan import Tiers
 from shardwise.planning.workloads.offloading import OffloadingCosts
 from shardwise.planning.workloads.training import Training
@@ -32,7 +32,7 @@ def small_tiles(size=4096):
     """The tiny models' larger matrices then have several tiles, and a pass has several chunks of logits."""
     with (
         mock.patch("shardwise.weights.sources.TILE_BYTES", size),
-        mock.patch("shardwise.layers.loss.chunk_tokens", lambda *_, **__: 16),
+        mock.patch("shardwise.runtime.layers.loss.chunk_tokens", lambda *_, **__: 16),
     ):
         yield
 

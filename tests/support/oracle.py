@@ -6,11 +6,11 @@ import pytest
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from shardwise.files.folder import ModelFolder
-from shardwise.generation.requests import seed_at
-from shardwise.model.lora import add_lora
+from shardwise.formats.folder import ModelFolder
+from shardwise.model.lora.adding import add_lora
 from shardwise.model.spec import from_folder
 from shardwise.options.training import TrainOptions
+from shardwise.tasks.generation.requests import seed_at
 from tests.support.layouts import block_names
 from tests.support.models import byte_tokenizer, reference
 

@@ -2,10 +2,10 @@
 
 import torch
 
-from shardwise.kernels.packed.eight_bits import EightBits
-from shardwise.kernels.packed.gguf_blocks import BLOCK_TYPES, GgufBlocks
-from shardwise.kernels.packed.integers import Integers
-from shardwise.kernels.packed.mxfp4 import Mxfp4
+from shardwise.formats.eight_bits.matrix import EightBits
+from shardwise.formats.fp4.matrix import Mxfp4
+from shardwise.formats.gguf.matrix import BLOCK_TYPES, GgufBlocks
+from shardwise.formats.integers.matrix import Integers
 
 KINDS = ["int4", "symmetric int4", "int8", "fp8", "mxfp4", *BLOCK_TYPES]
 # Where each GGUF block has its float16 scales, and how large they may be.

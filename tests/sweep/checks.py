@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 import shardwise
-from shardwise import hf_internals
+from shardwise import compat
 from tests.support import models, oracle
 from tests.sweep import tiny
 
@@ -134,4 +134,4 @@ class Subject:
 
     @property
     def has_towers(self):
-        return bool(hf_internals.tower_names(self.model))
+        return bool(compat.tower_names(self.model))

@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from shardwise import hf_internals
+from shardwise import compat
 from tests.support.models import END, VOCABULARY
 from tests.sweep.settings import AFTER_SHRINKING, BEFORE_SHRINKING
 
@@ -63,7 +63,7 @@ def _lower(config, limits):
 
 def _one_block_of_each_kind(config):
     """And the last block, as some families treat it apart."""
-    settings = hf_internals.block_settings(config)
+    settings = compat.block_settings(config)
     kept = {settings.index(each) for each in settings[:-1]} | {len(settings) - 1} if settings else set()
     spare = (at for at in range(max(len(settings), _BLOCKS)) if at not in kept)
     while len(kept) < _BLOCKS:
@@ -92,15 +92,15 @@ def _change(config, settings):
 
 def tiny_config(kind, **changes):
     config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(BEFORE_SHRINKING.get(kind, {})))
-    of_text = list(hf_internals.text_configs(config))
+    of_text = list(compat.text_configs(config))
     for part in _parts(config):
         if any(part is each for each in of_text):
-            hf_internals.keep_blocks(part, _one_block_of_each_kind(part))
+            compat.keep_blocks(part, _one_block_of_each_kind(part))
             _lower(part, _PATTERNS | _SMALL | {r"\w*(projector|projection|alignment|merged|vision)_\w*(size|dim)": 64})
         else:
-            hf_internals.keep_blocks(part, [0])
+            compat.keep_blocks(part, [0])
             _lower(part, _IN_TOWERS)
-        hf_internals.narrow_config(part, VOCABULARY)
+        compat.narrow_config(part, VOCABULARY)
         _set_tokens(part)
     for part in _parts(config):
         _change(part, AFTER_SHRINKING.get(part.model_type, {}))
@@ -123,7 +123,7 @@ def without_timm():
     from_config = transformers.AutoModel.from_config
 
     def build(config, **options):
-        return _TimmStandIn(config) if hf_internals.is_from_timm(config) else from_config(config, **options)
+        return _TimmStandIn(config) if compat.is_from_timm(config) else from_config(config, **options)
 
     with mock.patch.object(transformers.AutoModel, "from_config", build):
         yield

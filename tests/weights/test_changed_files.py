@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.files.folder import read_weight_file
-from shardwise.files.safetensors_file import write_safetensors
+from shardwise.formats.folder import read_weight_file
+from shardwise.formats.safetensors_file import write_safetensors
 from shardwise.machine.process import process_settings
 from shardwise.weights.derived import PlusProduct, WithRows
 from tests.support import models

@@ -4,16 +4,16 @@ import pytest
 import torch
 from transformers import core_model_loading as ops
 
-from shardwise.files.folder import ModelFolder
-from shardwise.hf_internals import Conversion
-from shardwise.layers.lazy_weight import LazyWeight
-from shardwise.layers.linear import multiply
+from shardwise.compat import Conversion
+from shardwise.formats.bitsandbytes.scheme import Scheme
+from shardwise.formats.bitsandbytes.source import Quantising
+from shardwise.formats.folder import ModelFolder
 from shardwise.model.expert_keys import stacked_experts
 from shardwise.model.spec import from_folder
+from shardwise.runtime.layers.lazy_weight import LazyWeight
+from shardwise.runtime.layers.linear import multiply
 from shardwise.weights import sources
-from shardwise.weights.bitsandbytes import Scheme
 from shardwise.weights.experts import Stacked, each_expert, experts_of
-from shardwise.weights.quantised import Quantising
 from shardwise.weights.sources import FileTensor, MemoryTensor
 from tests.support import models
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import shardwise
+from shardwise.formats.bitsandbytes import source as sources
+from shardwise.formats.bitsandbytes.scheme import BitsandbytesMatrix, Scheme
 from shardwise.kernels.linear import linear
-from shardwise.layers.lazy_weight import LazyWeight
-from shardwise.layers.linear import multiply
-from shardwise.weights import quantised as sources
-from shardwise.weights.bitsandbytes import BitsandbytesMatrix, Scheme
+from shardwise.runtime.layers.lazy_weight import LazyWeight
+from shardwise.runtime.layers.linear import multiply
 from shardwise.weights.sources import MemoryTensor
 from tests.support import layouts, oracle
 from tests.support.quantised import NF4, SCHEMES, dequantised, quantised
@@ -96,7 +96,7 @@ def test_the_call_that_a_gpu_makes_to_bitsandbytes_gives_the_same_numbers():
 def assert_a_device_needs_no_bitsandbytes(device):
     source, x = sources.Quantising(MemoryTensor(torch.randn(8, 64)), Scheme("nf4")), torch.randn(2, 64)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("shardwise.weights.bitsandbytes._is_installed", lambda: False)
+        patch.setattr("shardwise.formats.bitsandbytes.scheme._is_installed", lambda: False)
         patch.setitem(sys.modules, "bitsandbytes.functional", None)
         weight = LazyWeight(source.held(device), torch.float32, device)
         found = multiply(x.to(device), weight, None, inputs_first=False)

@@ -2,7 +2,7 @@
 
 import logging
 
-from shardwise.importing import require_unix
+from shardwise.machine.importing import require_unix
 from shardwise.terminal import PrintableNotes
 
 require_unix()  # before any module here imports what Windows lacks

@@ -8,16 +8,16 @@ from typing import Any
 
 from shardwise import migrations
 from shardwise.api.opening import Opened
+from shardwise.compat import Config, Model
 from shardwise.data.dataset import Dataset, read_datasets
 from shardwise.data.example_builder import ExampleBuilder, Limits
-from shardwise.data.formats.kinds import Wanted
+from shardwise.data.forms.kinds import Wanted
 from shardwise.data.mixing import Mixture, shuffled
 from shardwise.data.readers.containers import HubDataset
 from shardwise.data.readers.split_files import TRAIN, split_of, without
 from shardwise.data.tokens import MOST_TOKENS
 from shardwise.data.vocabulary import Rendering, Vocabulary
 from shardwise.errors import ShardwiseError
-from shardwise.hf_internals import Config, Model
 from shardwise.model.edits import with_tokens
 from shardwise.model.structure import find_structure, length_limit, prompt_limit
 from shardwise.options.data import ReadingOptions

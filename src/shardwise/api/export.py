@@ -8,23 +8,23 @@ import torch
 
 from shardwise.api.merging import report_merge
 from shardwise.api.opening import Opened, open_model
+from shardwise.api.verification.comparison import SAMPLE_TEXT
 from shardwise.data.tokens import encode_prompt
 from shardwise.errors import ShardwiseError
-from shardwise.examples import Example
-from shardwise.files import export_folder
-from shardwise.files.checkpoint import RUN_FILE
-from shardwise.files.folder import ModelFolder
-from shardwise.model.adapter_files import merged, read_adapter, training_quantisation
-from shardwise.model.export import write_model_files
-from shardwise.model.exporting.dtypes import declared_dtype, save_dtype_named
-from shardwise.model.exporting.side_files import SideFiles
+from shardwise.formats.checkpoint import RUN_FILE
+from shardwise.formats.folder import ModelFolder
+from shardwise.model.export import folder as export_folder
+from shardwise.model.export.dtypes import declared_dtype, save_dtype_named
+from shardwise.model.export.rounding import report_rounding
+from shardwise.model.export.side_files import SideFiles
+from shardwise.model.export.writing import write_model_files
+from shardwise.model.lora.files import merged, read_adapter, training_quantisation
 from shardwise.model.quantise import format_in, quantised, scheme_in, scheme_of
-from shardwise.model.rounding import report_rounding
 from shardwise.model.spec import ModelSpec
 from shardwise.options.model import ModelOptions
 from shardwise.options.unused import note_unused
 from shardwise.planning.export import check_room, plan_export
-from shardwise.verification.comparison import SAMPLE_TEXT
+from shardwise.runtime.examples import Example
 
 
 class Export:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from shardwise.api.opening import open_model
+from shardwise.compat import Tokenizer
 from shardwise.data.vocabulary import Vocabulary
 from shardwise.errors import ShardwiseError
-from shardwise.hf_internals import Tokenizer
 from shardwise.layouts.apply import Layout
 from shardwise.machine.allocator import release_memory
 from shardwise.model.spec import ModelSpec

@@ -16,11 +16,7 @@ from shardwise.data.chat.form import ChatFormat
 from shardwise.data.chat.template import Template
 from shardwise.data.tokens import require_template
 from shardwise.data.vocabulary import template_named
-from shardwise.generation.completions import Completion, Generator
-from shardwise.generation.requests import Job, Requests, seed_at, seed_of_call
-from shardwise.generation.scheduler import Room, Tally
-from shardwise.generation.schema import BYTES_FOR_A_TOKEN, Schema, read_schema, schema_vocabulary
-from shardwise.generation.settings import USUAL_NEW_TOKENS, Request, Settings
+from shardwise.kernels.replay import cpu_graph
 from shardwise.machine.devices import HOST
 from shardwise.machine.rates import bytes_from_disk
 from shardwise.options.base import names_of
@@ -31,8 +27,12 @@ from shardwise.planning.plan import Plan
 from shardwise.planning.planner import DoesNotFit
 from shardwise.planning.workloads.speculating import Speculating
 from shardwise.progress import progress
-from shardwise.replay import cpu_graph
 from shardwise.runtime.runner import Runner
+from shardwise.tasks.generation.completions import Completion, Generator
+from shardwise.tasks.generation.requests import Job, Requests, seed_at, seed_of_call
+from shardwise.tasks.generation.scheduler import Room, Tally
+from shardwise.tasks.generation.schema import BYTES_FOR_A_TOKEN, Schema, read_schema, schema_vocabulary
+from shardwise.tasks.generation.settings import USUAL_NEW_TOKENS, Request, Settings
 
 if TYPE_CHECKING:
     from shardwise.api.session import Session

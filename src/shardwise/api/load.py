@@ -9,13 +9,9 @@ from typing import Any
 from shardwise.api.built_model import CurrentSession
 from shardwise.api.opening import model_options, open_model
 from shardwise.api.session import Session
+from shardwise.compat import Tokenizer
 from shardwise.data.tokens import Prompt
 from shardwise.errors import ShardwiseError
-from shardwise.evaluation.likelihood import Score
-from shardwise.evaluation.perplexity import TextPerplexity
-from shardwise.generation.completions import Completion
-from shardwise.generation.settings import Request, Settings
-from shardwise.hf_internals import Tokenizer
 from shardwise.machine.process import process_settings
 from shardwise.options.base import parse
 from shardwise.options.evaluation import WindowOptions
@@ -24,6 +20,10 @@ from shardwise.options.model import ModelOptions
 from shardwise.options.unused import refuse_unused
 from shardwise.planning.plan import Plan
 from shardwise.planning.workloads.generating import Generating
+from shardwise.tasks.evaluation.likelihood import Score
+from shardwise.tasks.evaluation.perplexity import TextPerplexity
+from shardwise.tasks.generation.completions import Completion
+from shardwise.tasks.generation.settings import Request, Settings
 
 _DRAFTING = ("speculate", "assistant_model")
 

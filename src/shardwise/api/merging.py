@@ -9,13 +9,13 @@ from pathlib import Path
 from shardwise.api.opening import Opened
 from shardwise.api.session import Session
 from shardwise.errors import ShardwiseError
-from shardwise.examples import Example
-from shardwise.files.folder import ModelFolder
-from shardwise.group import Group
+from shardwise.formats.folder import ModelFolder
+from shardwise.machine.group import Group
 from shardwise.model.quantise import format_in
 from shardwise.model.spec import ModelSpec, from_folder
 from shardwise.options.model import ModelOptions
 from shardwise.planning.site import Site
+from shardwise.runtime.examples import Example
 
 logger = logging.getLogger(__name__)
 

@@ -10,15 +10,11 @@ from transformers import GenerationConfig
 
 from shardwise.api.data import TrainingData
 from shardwise.api.frozen import Frozen, frozen_spec
+from shardwise.compat import Tokenizer
 from shardwise.data.vocabulary import Vocabulary
-from shardwise.engines.base import Engine
 from shardwise.errors import ShardwiseError
-from shardwise.generation.completions import Generator
-from shardwise.generation.requests import Job
-from shardwise.generation.scheduler import Tally
-from shardwise.generation.settings import Settings
-from shardwise.group import Group
-from shardwise.hf_internals import Tokenizer
+from shardwise.layouts.training.base import Engine
+from shardwise.machine.group import Group
 from shardwise.model.identity import ModelIdentity, adapter_identity, model_identity
 from shardwise.model.languages import has_language_codes
 from shardwise.model.spec import ModelSpec
@@ -29,15 +25,19 @@ from shardwise.planning.planner import Planner
 from shardwise.planning.workloads.training import Training
 from shardwise.runtime.limits import BatchLimit
 from shardwise.runtime.root import Root
-from shardwise.training.held_out import held_out_batches
-from shardwise.training.objectives.base import Objective
-from shardwise.training.objectives.distill import Distill
-from shardwise.training.objectives.dpo import Dpo
-from shardwise.training.objectives.grpo import Grpo, Sample
-from shardwise.training.objectives.reference import ReferenceScores
-from shardwise.training.objectives.rewards import Rewards
-from shardwise.training.objectives.sft import Sft
-from shardwise.training.tuning import Tuning, Weights
+from shardwise.tasks.generation.completions import Generator
+from shardwise.tasks.generation.requests import Job
+from shardwise.tasks.generation.scheduler import Tally
+from shardwise.tasks.generation.settings import Settings
+from shardwise.tasks.training.held_out import held_out_batches
+from shardwise.tasks.training.objectives.base import Objective
+from shardwise.tasks.training.objectives.distill import Distill
+from shardwise.tasks.training.objectives.dpo import Dpo
+from shardwise.tasks.training.objectives.grpo import Grpo, Sample
+from shardwise.tasks.training.objectives.reference import ReferenceScores
+from shardwise.tasks.training.objectives.rewards import Rewards
+from shardwise.tasks.training.objectives.sft import Sft
+from shardwise.tasks.training.tuning import Tuning, Weights
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,17 @@ from typing import Any
 
 import torch
 
+from shardwise.compat import Tokenizer
 from shardwise.errors import ShardwiseError
-from shardwise.files.folder import ModelFolder
-from shardwise.files.gguf.location import GgufModel, find_gguf, named_gguf
-from shardwise.group import Group
-from shardwise.hf_internals import Tokenizer
+from shardwise.formats.bitsandbytes.scheme import bitsandbytes
+from shardwise.formats.folder import ModelFolder
+from shardwise.formats.gguf.location import GgufModel, find_gguf, named_gguf
+from shardwise.formats.gguf.tokenizer import gguf_tokenizer
 from shardwise.machine.devices import accelerators, device_name, supports_bfloat16
-from shardwise.model.adapter_files import as_trained, merged, read_adapter
-from shardwise.model.gguf.spec import from_gguf
-from shardwise.model.gguf.tokenizer import gguf_tokenizer
+from shardwise.machine.group import Group
+from shardwise.model.from_gguf import from_gguf
 from shardwise.model.languages import has_language_codes, set_languages
+from shardwise.model.lora.files import as_trained, merged, read_adapter
 from shardwise.model.quantise import quantised, scheme_of
 from shardwise.model.resolve import resolve
 from shardwise.model.spec import ModelSpec, from_model
@@ -31,7 +32,6 @@ from shardwise.planning.planner import Planner
 from shardwise.planning.site import Site
 from shardwise.planning.workloads.generating import Generating
 from shardwise.runtime.assembly import assemble, free_dropped_models
-from shardwise.weights.bitsandbytes import bitsandbytes
 
 logger = logging.getLogger(__name__)
 

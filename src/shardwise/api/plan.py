@@ -9,14 +9,14 @@ import torch
 from shardwise.api.frozen import Frozen
 from shardwise.api.opening import arithmetic_dtype
 from shardwise.errors import ShardwiseError
-from shardwise.files.folder import ModelFolder
-from shardwise.group import Group
+from shardwise.formats.folder import ModelFolder
 from shardwise.machine.devices import HOST
+from shardwise.machine.group import Group
 from shardwise.machine.host import resident_memory
 from shardwise.machine.process import process_settings
 from shardwise.machine.random_state import random_state_kept
-from shardwise.model.adapter_files import as_trained
-from shardwise.model.lora import add_lora
+from shardwise.model.lora.adding import add_lora
+from shardwise.model.lora.files import as_trained
 from shardwise.model.quantise import for_full_training, quantised
 from shardwise.model.resolve import resolve
 from shardwise.model.spec import ModelSpec, from_model
@@ -38,7 +38,7 @@ from shardwise.planning.workloads.scoring import Scoring
 from shardwise.planning.workloads.speculating import Speculating
 from shardwise.runtime.assembly import assemble
 from shardwise.runtime.root import Root
-from shardwise.training.tuning import writes_model
+from shardwise.tasks.training.tuning import writes_model
 
 _USUAL_LENGTH = 1024
 _TOKENIZER_BYTES = 1024  # for each token in the vocabulary; a real run has one in memory

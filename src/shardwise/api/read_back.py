@@ -5,16 +5,16 @@ from functools import partial
 
 import torch
 
-from shardwise.examples import Example
-from shardwise.layers.lazy_weight import LazyWeight
 from shardwise.layouts.apply import Layout
 from shardwise.machine.allocator import release_memory, tune_allocator
 from shardwise.model.spec import ModelSpec
 from shardwise.planning.plan import DISK, Place, Plan, RunSettings
 from shardwise.runtime.assembly import assemble
+from shardwise.runtime.examples import Example
+from shardwise.runtime.layers.lazy_weight import LazyWeight
 from shardwise.runtime.root import FastPaths, Root
 from shardwise.runtime.runner import Runner
-from shardwise.training.saved_check import SavedCheck, short_example
+from shardwise.tasks.training.saved_check import SavedCheck, short_example
 
 
 def saved_check(base: ModelSpec, root: Root, plan: Plan, example: Example, trust_remote_code: bool) -> SavedCheck:

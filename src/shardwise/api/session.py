@@ -16,15 +16,9 @@ from shardwise.data import tokens
 from shardwise.data.remarks import Remarks
 from shardwise.data.tokens import Prompt
 from shardwise.errors import ShardwiseError
-from shardwise.evaluation.framing import Framing
-from shardwise.evaluation.likelihood import Score, continuation_example, score_all
-from shardwise.evaluation.perplexity import TextPerplexity, Windows, perplexity
-from shardwise.examples import Example
-from shardwise.generation.requests import Requests
-from shardwise.generation.settings import Request, Settings
-from shardwise.group import Group
 from shardwise.layouts.apply import Layout
 from shardwise.machine.capabilities import current_device, suppress_out_of_memory
+from shardwise.machine.group import Group
 from shardwise.machine.process import hold
 from shardwise.model.languages import languages_kept, set_languages
 from shardwise.model.structure import length_limit
@@ -38,7 +32,13 @@ from shardwise.planning.workloads.base import Workload
 from shardwise.planning.workloads.scoring import Scoring
 from shardwise.progress import progress
 from shardwise.runtime.assembly import assemble
+from shardwise.runtime.examples import Example
 from shardwise.runtime.runner import BatchLimit, Runner
+from shardwise.tasks.evaluation.framing import Framing
+from shardwise.tasks.evaluation.likelihood import Score, continuation_example, score_all
+from shardwise.tasks.evaluation.perplexity import TextPerplexity, Windows, perplexity
+from shardwise.tasks.generation.requests import Requests
+from shardwise.tasks.generation.settings import Request, Settings
 
 logger = logging.getLogger(__name__)
 

@@ -19,23 +19,27 @@ from shardwise.api.merging import report_merge
 from shardwise.api.objectives import Helpers, Steps
 from shardwise.api.opening import Opened, open_model, with_languages
 from shardwise.api.read_back import saved_check
+from shardwise.api.reporting.model_card import write_cards
+from shardwise.api.reporting.report import Report
+from shardwise.api.reporting.summary import RunSummary
 from shardwise.api.train_plan import plan_training
+from shardwise.compat import Tokenizer, tower_names
 from shardwise.data.example_builder import ExampleBuilder
 from shardwise.data.readers.containers import files_of
 from shardwise.data.tokens import added_around
-from shardwise.engines.build import open_engine
 from shardwise.errors import ShardwiseError
-from shardwise.evaluation.held_out import TOKENS_AT_HAND
-from shardwise.files.checkpoint import Checkpoint
-from shardwise.group import Group
-from shardwise.hf_internals import Tokenizer, tower_names
+from shardwise.formats.checkpoint import Checkpoint
+from shardwise.layouts.training.build import open_engine
 from shardwise.machine.allocator import release_memory
 from shardwise.machine.devices import HOST
+from shardwise.machine.group import Group
+from shardwise.machine.processes import launcher
+from shardwise.machine.processes.job import Job
 from shardwise.machine.random_state import one_run_at_a_time
 from shardwise.model.identity import ModelIdentity, model_identity
 from shardwise.model.languages import starting_from_target
-from shardwise.model.lora_init import adapter_folder, adapter_in, check_base, with_base_of, with_settings_of
-from shardwise.model.lora_targets import what_lora_trains
+from shardwise.model.lora.starting import adapter_folder, adapter_in, check_base, with_base_of, with_settings_of
+from shardwise.model.lora.targets import what_lora_trains
 from shardwise.model.quantise import format_in
 from shardwise.model.tokenizer import load_tokenizer
 from shardwise.options.base import names_of
@@ -44,17 +48,13 @@ from shardwise.options.recipes import as_recipe, train_options
 from shardwise.options.training import RECIPE_VERSION, TrainOptions
 from shardwise.options.unused import unmet_in_training
 from shardwise.planning.plan import Plan
-from shardwise.processes import launcher
-from shardwise.processes.job import Job
 from shardwise.progress import shown_in_notebook
-from shardwise.reporting.model_card import write_cards
-from shardwise.reporting.report import Report
-from shardwise.reporting.summary import RunSummary
 from shardwise.runtime.assembly import free_dropped_models
-from shardwise.training.held_out import held_out_metrics, mix_of
-from shardwise.training.interfaces import Position
-from shardwise.training.loop import Loop
-from shardwise.training.metrics import (
+from shardwise.tasks.evaluation.held_out import TOKENS_AT_HAND
+from shardwise.tasks.training.held_out import held_out_metrics, mix_of
+from shardwise.tasks.training.interfaces import Position
+from shardwise.tasks.training.loop import Loop
+from shardwise.tasks.training.metrics import (
     COMPLETIONS_FILE,
     METRICS_FILE,
     Callback,
@@ -64,12 +64,12 @@ from shardwise.training.metrics import (
     read_metrics,
     recording,
 )
-from shardwise.training.resuming import Candidate, Continuation, Identity
-from shardwise.training.run_folder import RunFolder
-from shardwise.training.saved_check import ROUNDED_TOLERANCE
-from shardwise.training.saving import Saver
-from shardwise.training.schedule import total_steps
-from shardwise.training.tuning import Tuning
+from shardwise.tasks.training.resuming import Candidate, Continuation, Identity
+from shardwise.tasks.training.run_folder import RunFolder
+from shardwise.tasks.training.saved_check import ROUNDED_TOLERANCE
+from shardwise.tasks.training.saving import Saver
+from shardwise.tasks.training.schedule import total_steps
+from shardwise.tasks.training.tuning import Tuning
 from shardwise.weights.open_file import closing_files_in
 
 logger = logging.getLogger(__name__)

@@ -10,9 +10,8 @@ import torch
 from shardwise.api.data import TrainingData
 from shardwise.api.objectives import Helpers, Steps
 from shardwise.api.opening import arithmetic_dtype
-from shardwise.examples import Preference, shared_length
-from shardwise.files.checkpoint import checkpoints_in
-from shardwise.group import Group
+from shardwise.formats.checkpoint import checkpoints_in
+from shardwise.machine.group import Group
 from shardwise.model.spec import ModelSpec
 from shardwise.options.training import TrainOptions
 from shardwise.options.unused import note_unused
@@ -24,9 +23,10 @@ from shardwise.planning.site import Site
 from shardwise.planning.strategies import workload
 from shardwise.planning.workloads.training import Training
 from shardwise.runtime.assembly import assemble
+from shardwise.runtime.examples import Preference, shared_length
 from shardwise.runtime.root import Autocast, Root
-from shardwise.training.run_folder import RunFolder
-from shardwise.training.tuning import writes_model
+from shardwise.tasks.training.run_folder import RunFolder
+from shardwise.tasks.training.tuning import writes_model
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,11 @@ import torch
 
 from shardwise.api.opening import Opened
 from shardwise.api.session import Session
+from shardwise.api.verification.comparison import SAMPLE_TEXT, Check, Observation, compare, watch_blocks
+from shardwise.api.verification.reference import reference_model
+from shardwise.compat import Model
 from shardwise.data.tokens import encode_prompt
 from shardwise.errors import ShardwiseError
-from shardwise.examples import Example
-from shardwise.hf_internals import Model
 from shardwise.machine.allocator import tune_allocator
 from shardwise.machine.devices import HOST
 from shardwise.machine.host import resident_memory
@@ -21,9 +22,8 @@ from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
 from shardwise.planning.plan import Plan
 from shardwise.planning.workloads.generating import Generating
+from shardwise.runtime.examples import Example
 from shardwise.sizes import MIB, format_size
-from shardwise.verification.comparison import SAMPLE_TEXT, Check, Observation, compare, watch_blocks
-from shardwise.verification.reference import reference_model
 
 logger = logging.getLogger(__name__)
 

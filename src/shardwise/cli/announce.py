@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from shardwise.api.opening import Opened, open_model
+from shardwise.api.reporting.plan_view import show_plan
 from shardwise.api.session import Session
 from shardwise.cli.starting import Rehearsing, Reporting
-from shardwise.group import Group
 from shardwise.machine.devices import HOST, peak_memory
+from shardwise.machine.group import Group
 from shardwise.options.model import ModelOptions
 from shardwise.planning.plan import Plan
 from shardwise.planning.planner import DoesNotFit
-from shardwise.reporting.plan_view import show_plan
 from shardwise.sizes import format_size
 
 logger = logging.getLogger(__name__)

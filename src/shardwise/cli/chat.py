@@ -14,7 +14,7 @@ from shardwise.cli.starting import Reporting
 from shardwise.data.readers.prompt_files import STANDARD_INPUT
 from shardwise.data.readers.text_files import bounded_lines, is_wide_text
 from shardwise.errors import ShardwiseError
-from shardwise.group import Group
+from shardwise.machine.group import Group
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
 

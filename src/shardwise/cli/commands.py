@@ -12,7 +12,7 @@ from shardwise import __version__
 from shardwise.cli.starting import Rehearsing, Reporting, start
 from shardwise.cli.usage import HELP_FORMATTER
 from shardwise.errors import ShardwiseError
-from shardwise.importing import importing
+from shardwise.machine.importing import importing
 from shardwise.options.base import checked, flag, known_encoding, names_of, parse
 from shardwise.options.data import ReadingOptions, SourceOptions, TemplateOptions
 from shardwise.options.evaluation import TaskOptions, WindowOptions
@@ -102,8 +102,8 @@ def generate(
     with importing():
         from shardwise.cli.generate import Batch
         from shardwise.cli.prompt_spool import PromptSpool
+        from shardwise.cli.result_lines import check_writable, files_named
         from shardwise.data.readers.prompt_files import PromptRow, read_prompts
-        from shardwise.files.result_lines import check_writable, files_named
 
     if input is None and encoding != "utf-8":
         logger.warning("--encoding has no effect without --input.")

@@ -15,12 +15,12 @@ from shardwise.data.example_builder import ExampleBuilder
 from shardwise.data.readers.rows import PairsGiven
 from shardwise.data.readers.split_files import TRAIN, split_of
 from shardwise.errors import printable
-from shardwise.examples import IGNORED, Example, Preference, Question
 from shardwise.machine.process import process_settings
 from shardwise.options.base import parse
 from shardwise.options.data import ReadingOptions
 from shardwise.options.model import ModelOptions
 from shardwise.options.objective import ObjectiveOptions
+from shardwise.runtime.examples import IGNORED, Example, Preference, Question
 
 _SHOWN = 3
 _OPEN, _CLOSE = "[[", "]]"

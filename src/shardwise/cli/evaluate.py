@@ -10,17 +10,17 @@ from pathlib import Path
 from shardwise.api.data import evaluation_data, example_builder_for, with_new_tokens
 from shardwise.api.opening import open_model
 from shardwise.cli.announce import job, open_for
+from shardwise.cli.result_lines import ResultLines, check_writable, files_named
 from shardwise.cli.starting import Reporting
 from shardwise.data.readers.containers import files_of
 from shardwise.data.readers.text_files import read_chunks
-from shardwise.evaluation.held_out import TOKENS_AT_HAND, dataset_losses
-from shardwise.evaluation.perplexity import Perplexity
-from shardwise.files.result_lines import ResultLines, check_writable, files_named
-from shardwise.group import Group
+from shardwise.machine.group import Group
 from shardwise.options.data import ReadingOptions
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.model import ModelOptions
 from shardwise.planning.workloads.scoring import Scoring
+from shardwise.tasks.evaluation.held_out import TOKENS_AT_HAND, dataset_losses
+from shardwise.tasks.evaluation.perplexity import Perplexity
 
 
 def _line(found: Perplexity) -> str:

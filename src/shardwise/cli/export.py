@@ -5,12 +5,12 @@ import sys
 from pathlib import Path
 
 from shardwise.api.export import Export
+from shardwise.api.reporting.plan_view import show_plan
 from shardwise.cli.announce import job
 from shardwise.cli.starting import Reporting
-from shardwise.group import Group
+from shardwise.machine.group import Group
 from shardwise.machine.process import process_settings
 from shardwise.options.model import ModelOptions
-from shardwise.reporting.plan_view import show_plan
 
 
 @process_settings()

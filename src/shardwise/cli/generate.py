@@ -14,17 +14,17 @@ from shardwise.api.session import Session
 from shardwise.cli.announce import job, open_for
 from shardwise.cli.job_record import Record, check_same_job, from_version_1, note_corrections, record_of, with_stored
 from shardwise.cli.prompt_spool import PromptSpool
+from shardwise.cli.result_lines import ResultLines, stored_job
 from shardwise.cli.starting import Reporting
 from shardwise.data.readers.prompt_files import PromptRow
 from shardwise.data.tokens import Prompt, as_chat
-from shardwise.files.result_lines import ResultLines, stored_job
-from shardwise.generation.completions import Completion
-from shardwise.generation.settings import Settings
-from shardwise.group import Group, in_order
+from shardwise.machine.group import Group, in_order
 from shardwise.options.base import names_of
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
 from shardwise.options.unused import changed
+from shardwise.tasks.generation.completions import Completion
+from shardwise.tasks.generation.settings import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -10,17 +10,17 @@ from typing import Any
 
 from shardwise import migrations
 from shardwise.api.session import Session
+from shardwise.cli.result_lines import START_AGAIN
 from shardwise.data.tokens import Prompt, encode_text
 from shardwise.errors import ShardwiseError
-from shardwise.files.result_lines import START_AGAIN
-from shardwise.generation.identity import deciding_settings, job_difference
-from shardwise.generation.requests import Requests
-from shardwise.generation.settings import Settings
 from shardwise.model.identity import model_identity
 from shardwise.options.base import Options, names_of, parse
 from shardwise.options.model import ModelOptions
 from shardwise.options.quantisation import QuantisationOptions
 from shardwise.options.unused import all_but, changed
+from shardwise.tasks.generation.identity import deciding_settings, job_difference
+from shardwise.tasks.generation.requests import Requests
+from shardwise.tasks.generation.settings import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from shardwise.cli.starting import Reporting
 from shardwise.data.chat.template import Template
 from shardwise.data.vocabulary import Vocabulary
 from shardwise.errors import ShardwiseError, did_you_mean, first_line, import_extra
-from shardwise.files.atomic import writing
-from shardwise.group import Group
+from shardwise.machine.atomic import writing
+from shardwise.machine.group import Group
 from shardwise.options.data import ReadingOptions
 from shardwise.options.evaluation import TaskOptions
 from shardwise.options.model import ModelOptions

@@ -15,7 +15,7 @@ from cyclopts import CycloptsError
 from shardwise.cli.commands import app
 from shardwise.cli.usage import explained, refuse_fractions
 from shardwise.errors import ReportedError, ShardwiseError, first_line
-from shardwise.importing import require_unix
+from shardwise.machine.importing import require_unix
 from shardwise.terminal import ReaderLeft, guarded_streams, open_closed_streams
 
 FAILED, MENDABLE = 1, 2

@@ -5,7 +5,7 @@ from dataclasses import replace
 from shardwise.api.plan import forecast
 from shardwise.cli.announce import job
 from shardwise.cli.starting import Reporting
-from shardwise.group import Group
+from shardwise.machine.group import Group
 from shardwise.options.planning import PlanOptions
 
 

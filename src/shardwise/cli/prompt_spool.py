@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from shardwise.data.readers.prompt_files import PromptRow
-from shardwise.files.atomic import writing
+from shardwise.machine.atomic import writing
 
 
 class PromptSpool:

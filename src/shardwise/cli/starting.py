@@ -6,8 +6,8 @@ from pathlib import Path
 from cyclopts import Parameter
 
 from shardwise.errors import ShardwiseError
-from shardwise.importing import importing
 from shardwise.machine.cards import cards_in
+from shardwise.machine.importing import importing
 
 
 @Parameter(negative=())
@@ -42,8 +42,8 @@ def start(
     needs_group: bool = False,
 ) -> None:
     with importing():
-        from shardwise.processes import launcher
-        from shardwise.processes.job import Job
+        from shardwise.machine.processes import launcher
+        from shardwise.machine.processes.job import Job
 
     job = Job(f"shardwise.cli.{function}", (*arguments, reporting), None if reporting.dry_run else logs, needs_group)
     launcher.run(job, processes, rehearse=reporting.dry_run)

@@ -5,9 +5,9 @@ import json
 from shardwise.api.train import run_training
 from shardwise.cli.announce import job
 from shardwise.cli.starting import Rehearsing
-from shardwise.group import Group
+from shardwise.machine.group import Group
 from shardwise.options.training import TrainOptions
-from shardwise.training.metrics import metrics_of_step
+from shardwise.tasks.training.metrics import metrics_of_step
 
 _SHOWN = ("loss", "eval_loss", "reward", "eval_reward_accuracy")
 

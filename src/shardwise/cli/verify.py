@@ -8,7 +8,7 @@ from shardwise.api.verify import verify
 from shardwise.cli.announce import job
 from shardwise.cli.starting import Reporting
 from shardwise.errors import ReportedError
-from shardwise.group import Group
+from shardwise.machine.group import Group
 from shardwise.machine.process import process_settings
 from shardwise.options.model import ModelOptions
 

@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.data.example_builder import CutExample, ExampleBuilder
-from shardwise.data.formats.kinds import Pair, Text
-from shardwise.data.formats.records import Entry, Tally, read_entries
+from shardwise.data.forms.kinds import Pair, Text
+from shardwise.data.forms.records import Entry, Tally, read_entries
 from shardwise.data.readers.containers import TextFile, name_of
 from shardwise.data.readers.rows import BadRow
 from shardwise.data.splitting import Split
 from shardwise.data.store import ExampleStore
 from shardwise.errors import ShardwiseError, printable, some_of
-from shardwise.examples import Example, Preference, Question
-from shardwise.files.atomic import writing
+from shardwise.machine.atomic import writing
 from shardwise.options.data import ReadingOptions
 from shardwise.progress import progress
+from shardwise.runtime.examples import Example, Preference, Question
 
 logger = logging.getLogger(__name__)
 

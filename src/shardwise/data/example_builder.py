@@ -9,16 +9,16 @@ from itertools import accumulate, chain, islice
 
 from shardwise.data import tokenizing
 from shardwise.data.chat.template import check_count
-from shardwise.data.formats.kinds import Choice, PaddedExample, Pair, Prompt, Record, Text, Wanted
-from shardwise.data.formats.messages import inline_reasoning
+from shardwise.data.forms.kinds import Choice, PaddedExample, Pair, Prompt, Record, Text, Wanted
+from shardwise.data.forms.messages import inline_reasoning
 from shardwise.data.readers.containers import TextFile
 from shardwise.data.readers.rows import BadRow, Chat, Message
 from shardwise.data.remarks import Remarks
 from shardwise.data.tokens import MOST_TOKENS, start_token
 from shardwise.data.vocabulary import Vocabulary
 from shardwise.errors import ShardwiseError
-from shardwise.examples import IGNORED, Example, Preference, Question, shared_length
 from shardwise.model.languages import has_target_pieces
+from shardwise.runtime.examples import IGNORED, Example, Preference, Question, shared_length
 
 _CHARACTERS_A_TOKEN = 64  # at most; text past this many for each allowed token would be cut anyway
 _SHORT_CHAT = 16  # messages, which are rendered whole sooner than they are measured

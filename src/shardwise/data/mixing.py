@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from shardwise.data.dataset import Dataset
-from shardwise.examples import Example
+from shardwise.runtime.examples import Example
 
 
 def shuffled(index: int, count: int, key: object) -> int:

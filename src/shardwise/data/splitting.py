@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy
 
-from shardwise.data.formats.records import Entry
+from shardwise.data.forms.records import Entry
 from shardwise.data.readers.containers import TextFile
 from shardwise.data.remarks import plain
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from shardwise.examples import Example, Preference, Question
+from shardwise.runtime.examples import Example, Preference, Question
 
 _ENTRY = struct.Struct("<qiiqqq")  # offset of the tokens, number of inputs, number of labels, bytes in all, group, rank
 

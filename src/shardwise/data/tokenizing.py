@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, dropwhile, islice
 from typing import NamedTuple
 
+from shardwise.compat import Tokenizer
 from shardwise.errors import ShardwiseError
-from shardwise.hf_internals import Tokenizer
 from shardwise.model.languages import check_target_language, has_target_pieces
 
 logger = logging.getLogger(__name__)

@@ -5,16 +5,16 @@ from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
+from shardwise.compat import Tokenizer
 from shardwise.data.chat.form import ChatFormat
 from shardwise.data.chat.template import Template
-from shardwise.data.formats.messages import chat_of, message_of
+from shardwise.data.forms.messages import chat_of, message_of
 from shardwise.data.readers.rows import BadRow
 from shardwise.data.remarks import Remarks
 from shardwise.data.tokenizing import added_around, encode, encode_long
 from shardwise.errors import ShardwiseError
-from shardwise.examples import shared_length
-from shardwise.hf_internals import Tokenizer
 from shardwise.options.data import TemplateOptions
+from shardwise.runtime.examples import shared_length
 
 __all__ = [
     "Prompt",

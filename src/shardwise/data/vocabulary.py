@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
+from shardwise.compat import Tokenizer
 from shardwise.data.chat.form import ChatFormat
 from shardwise.data.chat.template import Template
 from shardwise.data.readers.text_files import read_chunks
 from shardwise.data.tokenizing import added_around
 from shardwise.errors import ShardwiseError
-from shardwise.hf_internals import Tokenizer
 from shardwise.options.data import ReadingOptions
 
 logger = logging.getLogger(__name__)

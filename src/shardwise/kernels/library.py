@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import ShardwiseError
-from shardwise.replay.cpu_graph import recording
+from shardwise.kernels.replay.cpu_graph import recording
 
 logger = logging.getLogger(__name__)
 

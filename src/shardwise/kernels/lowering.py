@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from shardwise.kernels.library import KernelCall, in_turn, takes
-from shardwise.replay import cpu_graph
-from shardwise.replay.cpu_graph import Operation, Replay, aten
-from shardwise.replay.step import Work
+from shardwise.kernels.replay import cpu_graph
+from shardwise.kernels.replay.cpu_graph import Operation, Replay, aten
+from shardwise.kernels.replay.step import Work
 
 _COPY, _NEGATE, _ADD, _SUBTRACT, _MULTIPLY = range(5)  # as in elementwise.c
 _CODES = {

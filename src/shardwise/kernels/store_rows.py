@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from shardwise.kernels.library import launch, takes
+from shardwise.kernels.replay.cpu_graph import untraced
 from shardwise.kernels.slot_lookup import SlotLookup
-from shardwise.replay.cpu_graph import untraced
 
 
 def store_rows(pool: Tensor, new: Tensor, lookup: SlotLookup) -> None:

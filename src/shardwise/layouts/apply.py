@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from shardwise.kernels import lowering
+from shardwise.kernels.replay.cuda_graph import CudaGraphs
+from shardwise.kernels.replay.step import Recorder
 from shardwise.layouts import split, stream
 from shardwise.layouts.drafts import drop_drafts, make_drafts
 from shardwise.layouts.self_check import check_fast_paths
@@ -17,8 +19,6 @@ from shardwise.machine.devices import HOST, check_links
 from shardwise.model.structure import Unit, Weight
 from shardwise.planning.plan import Place, Plan
 from shardwise.progress import tracked
-from shardwise.replay.cuda_graph import CudaGraphs
-from shardwise.replay.step import Recorder
 from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.root import Root
 from shardwise.weights.sources import TensorSource

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 
 from transformers.pytorch_utils import Conv1D
 
-from shardwise.hf_internals import Model
-from shardwise.layers.lazy_weight import LazyWeight
+from shardwise.compat import Model
+from shardwise.formats.bitsandbytes.scheme import Scheme
+from shardwise.formats.bitsandbytes.source import Quantising
 from shardwise.model.structure import Structure, Weight
 from shardwise.planning.plan import Place
 from shardwise.progress import tracked
-from shardwise.weights.bitsandbytes import Scheme
-from shardwise.weights.quantised import Quantising
+from shardwise.runtime.layers.lazy_weight import LazyWeight
 
 
 def _streamed(model: Model, structure: Structure, places: Mapping[str, Place]) -> Iterator[tuple[Weight, LazyWeight]]:

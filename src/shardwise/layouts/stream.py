@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from shardwise.hf_internals import Model
-from shardwise.layers.experts import cache_of
-from shardwise.layers.lazy_weight import LazyWeight
+from shardwise.compat import Model
 from shardwise.layouts.locking import locked
 from shardwise.layouts.prefetch import TilePrefetcher
 from shardwise.machine.capabilities import capabilities
 from shardwise.model.structure import Structure, Weight
 from shardwise.planning.plan import DISK, Place
+from shardwise.runtime.layers.experts import cache_of
+from shardwise.runtime.layers.lazy_weight import LazyWeight
 from shardwise.weights.sources import MemoryTensor, TensorSource
 from shardwise.weights.stores import MemoryStore
 

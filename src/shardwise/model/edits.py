@@ -8,8 +8,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from shardwise.compat import Config, Model
 from shardwise.errors import ShardwiseError
-from shardwise.hf_internals import Config, Model
 from shardwise.model.spec import ModelSpec
 from shardwise.weights.derived import WithRows
 from shardwise.weights.sources import MemoryTensor, TensorSource

@@ -6,8 +6,8 @@ from itertools import chain
 
 from torch import nn
 
-from shardwise import hf_internals
-from shardwise.hf_internals import Conversion, ConversionStep, Model
+from shardwise import compat
+from shardwise.compat import Conversion, ConversionStep, Model
 from shardwise.weights.experts import Stacked, concatenated_experts, each_expert, interleaved_experts
 from shardwise.weights.sources import TensorSource
 
@@ -28,7 +28,7 @@ def with_experts_stacked(model: Model, stored: Mapping[str, TensorSource]) -> di
     samples = {module: next(iter(keys.values())) for module, keys in modules.items()}
     # Some quantisers put Gemma 4's experts inside a module called moe, as vLLM has them.
     originals = {module: [f"{module.replace('.moe.', '.')}.{stack}" for stack in _STACKS] for module in modules}
-    names, _ = hf_internals.translate_keys(model, {*samples.values(), *chain(*originals.values())})
+    names, _ = compat.translate_keys(model, {*samples.values(), *chain(*originals.values())})
     for module, keys in modules.items():
         wanted = originals[module]
         if samples[module] not in names or not all(names.get(key) in state for key in wanted):
@@ -60,7 +60,7 @@ def _stacks_for(
         stacks = [concatenated_experts(first) if apart else first[0], down]
     except ValueError:
         return None
-    return list(map(_transposed, stacks)) if any(hf_internals.expert_stacks(experts).values()) else stacks
+    return list(map(_transposed, stacks)) if any(compat.expert_stacks(experts).values()) else stacks
 
 
 def stacked_experts(

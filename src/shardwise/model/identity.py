@@ -8,10 +8,10 @@ from typing import Any
 import transformers
 from torch import nn
 
-from shardwise.hf_internals import Tokenizer
+from shardwise.compat import Tokenizer
+from shardwise.formats.digest import digest_of
 from shardwise.model.edits import token_matrices
 from shardwise.model.spec import ModelSpec
-from shardwise.weights.digest import digest_of
 from shardwise.weights.open_file import check_mapped_files
 from shardwise.weights.sources import TensorSource
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from shardwise import hf_internals
+from shardwise import compat
+from shardwise.compat import Config, Model
 from shardwise.errors import ShardwiseError, some_of
-from shardwise.files.quantised_keys import joined
-from shardwise.hf_internals import Config, Model
+from shardwise.formats.quantised_keys import joined
 from shardwise.model.expert_keys import stacked_experts
 from shardwise.model.towers import inside, stripped_towers, unbuilt_towers
 from shardwise.weights.packed import PackedSource
@@ -48,7 +48,7 @@ def match_tensors(
     passed_on = {name: found.pop(name) for name in list(found) if inside(name, unbuilt)}
     buffers = dict(model.named_buffers())
     extra = [name for name in found if name not in state and name not in buffers]
-    extra = [name for name in extra if not (_OLD_BUFFERS.search(name) or hf_internals.may_be_unused(model, name))]
+    extra = [name for name in extra if not (_OLD_BUFFERS.search(name) or compat.may_be_unused(model, name))]
     extra = _without_prediction_blocks(extra, state)
     if any(map(_CLASSIFIER_HEAD.match, extra)):
         raise _classifier(label)
@@ -65,15 +65,10 @@ def match_tensors(
             found |= {name: first for name in names if same_numbers(first, found.get(name, first))}
 
     for name, tensor in state.items():  # fixed tables, such as Marian's sinusoids, are made and not stored
-        if (
-            name not in found
-            and name not in buffers
-            and not tensor.requires_grad
-            and hf_internals.may_be_absent(model, name)
-        ):
-            found[name] = MemoryTensor(hf_internals.initial_value(model, name))
+        if name not in found and name not in buffers and not tensor.requires_grad and compat.may_be_absent(model, name):
+            found[name] = MemoryTensor(compat.initial_value(model, name))
     missing = [name for name in state if name not in found and not inside(name, stripped)]
-    missing = [name for name in missing if not (name in buffers and hf_internals.may_be_absent(model, name))]
+    missing = [name for name in missing if not (name in buffers and compat.may_be_absent(model, name))]
     if missing:
         others = f" It holds {some_of(extra)}, for which the model has no place." if extra else ""
         raise ShardwiseError(
@@ -128,13 +123,13 @@ def _ties(model: Model, own_head: bool) -> list[list[str]]:
 
 
 def _translate(model: Model, stored: Mapping[str, TensorSource]) -> dict[str, TensorSource]:
-    names, conversions = hf_internals.translate_keys(model, stored)
+    names, conversions = compat.translate_keys(model, stored)
     found = {name: stored[key] for key, name in names.items()}
 
     def empty(key: str) -> Tensor:
         return torch.empty(stored[key].shape, dtype=stored[key].dtype, device="meta")
 
-    def convert(conversion: hf_internals.Conversion, name: str) -> Tensor:
+    def convert(conversion: compat.Conversion, name: str) -> Tensor:
         return conversion.run(model, lambda key: stored[key].read())[name]
 
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()} if conversions else {}

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from shardwise.compat import Tokenizer
 from shardwise.errors import ShardwiseError, did_you_mean, some_of
-from shardwise.hf_internals import Tokenizer
 
 if TYPE_CHECKING:
     from shardwise.model.spec import ModelSpec

@@ -10,17 +10,17 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from shardwise.compat import Model, expert_stacks
 from shardwise.errors import ShardwiseError
-from shardwise.hf_internals import Model, expert_stacks
+from shardwise.formats.bitsandbytes.scheme import NESTED_BLOCK, Scheme
+from shardwise.formats.bitsandbytes.source import Quantised, Quantising
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import find_structure
 from shardwise.options.base import flag
 from shardwise.options.quantisation import QuantisationOptions
-from shardwise.weights.bitsandbytes import NESTED_BLOCK, Scheme
 from shardwise.weights.derived import Converted, PlusProduct
 from shardwise.weights.experts import Composite, each_expert
 from shardwise.weights.packed import PackedSource
-from shardwise.weights.quantised import Quantised, Quantising
 from shardwise.weights.sources import TensorSource, Transposed
 
 logger = logging.getLogger(__name__)

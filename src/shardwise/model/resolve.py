@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardwise.errors import ShardwiseError
-from shardwise.files.checkpoint import RUN_FILE, checkpoints_in
-from shardwise.files.folder import ModelFolder
-from shardwise.files.gguf.location import find_gguf, lacks_gguf
-from shardwise.model.adapter_config import CONFIG_FILE
-from shardwise.model.adapter_files import merged, read_adapter
-from shardwise.model.gguf.spec import from_gguf
+from shardwise.formats.checkpoint import RUN_FILE, checkpoints_in
+from shardwise.formats.folder import ModelFolder
+from shardwise.formats.gguf.location import find_gguf, lacks_gguf
+from shardwise.model.from_gguf import from_gguf
+from shardwise.model.lora.config import CONFIG_FILE
+from shardwise.model.lora.files import merged, read_adapter
 from shardwise.model.quantise import quantised
 from shardwise.model.spec import ModelSpec, from_folder, read_generation_config, read_json
 from shardwise.options.quantisation import known_settings

@@ -10,13 +10,13 @@ import torch
 from torch import nn
 from transformers import AutoConfig, GenerationConfig
 
-from shardwise import hf_internals
+from shardwise import compat
+from shardwise.compat import Config, Model
 from shardwise.errors import ShardwiseError, first_line, some_of
-from shardwise.files.bitsandbytes_keys import Bitsandbytes
-from shardwise.files.folder import ModelFolder
-from shardwise.files.quantisation_config import declared_quantised, drop_quantisation, method_in, not_applied
-from shardwise.files.quantised_keys import weights_alone
-from shardwise.hf_internals import Config, Model
+from shardwise.formats.bitsandbytes.keys import Bitsandbytes
+from shardwise.formats.folder import ModelFolder
+from shardwise.formats.quantisation_config import declared_quantised, drop_quantisation, method_in, not_applied
+from shardwise.formats.quantised_keys import weights_alone
 from shardwise.model.expert_keys import with_experts_stacked
 from shardwise.model.key_matching import declared_tensors, match_tensors, refuse_classifier, whole_tensors
 from shardwise.model.towers import drop_towers, fit_towers
@@ -78,7 +78,7 @@ class ModelSpec:
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> Model:
         """A new model without weights, tied as the checkpoint is. It has its towers, which `drop_towers` removes."""
-        model = hf_internals.build_empty(self.model_class, self.config, dtype)
+        model = compat.build_empty(self.model_class, self.config, dtype)
         fit_towers(model, self.sources)
         if self.adapt is not None:
             self.adapt(model)
@@ -91,7 +91,7 @@ class ModelSpec:
 
     def trainable(self) -> frozenset[str]:
         """All parameters but the towers' and those that the architecture fixes, such as sinusoidal positions."""
-        model = drop_towers(hf_internals.build_empty(self.model_class, self.config, torch.float32))
+        model = drop_towers(compat.build_empty(self.model_class, self.config, torch.float32))
         return frozenset(name for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad)
 
 
@@ -99,7 +99,7 @@ def from_folder(folder: ModelFolder, trust_remote_code: bool = False, *, weights
     """Without `weights`, or if they may not be downloaded, the sources have the config's shapes and no numbers."""
     settings, config = _read_config(folder, trust_remote_code)
     method = method_in(settings, folder.name)
-    model_class = hf_internals.model_class_for(config, folder.name, folder.commit, trust_remote_code)
+    model_class = compat.model_class_for(config, folder.name, folder.commit, trust_remote_code)
     refuse_classifier(folder.name, config)
     _refuse_without_text(folder.name, config, model_class)
     if model_class is None:
@@ -107,7 +107,7 @@ def from_folder(folder: ModelFolder, trust_remote_code: bool = False, *, weights
             f"{folder.name} is a {config.model_type} model, which transformers cannot generate text with.\n"
             "Use a causal or encoder-decoder language model, or pass --trust-remote-code if it has its own code."
         )
-    model = hf_internals.build_empty(model_class, config, torch.float32)
+    model = compat.build_empty(model_class, config, torch.float32)
     own_head = settings.get("tie_word_embeddings") is False
     named = settings.get("transformers_weights")
     # Only the files' headers say for certain which matrices are quantised, so a plan reads those that are here.
@@ -139,12 +139,12 @@ def from_model(built: Model) -> ModelSpec:
         if tensor.is_meta:
             raise ShardwiseError(f"{key} of this model is not in memory. Give the model's name or folder instead.")
         stored[key] = wrapped.setdefault(id(tensor), MemoryTensor(tensor))
-    model_class = hf_internals.stock_class(built)
+    model_class = compat.stock_class(built)
     _refuse_without_text(name, built.config, model_class)
     config = copy.deepcopy(built.config)
     drop_quantisation(config)
-    stock = hf_internals.build_empty(model_class, config, torch.float32)
-    if edits := list(hf_internals.edits_in(built, stock)):
+    stock = compat.build_empty(model_class, config, torch.float32)
+    if edits := list(compat.edits_in(built, stock)):
         raise ShardwiseError(
             f"This model is not a stock {model_class.__name__}: {some_of(edits)}. Only its config and weights can be "
             "taken, so it would compute something else here.\n"
@@ -167,7 +167,7 @@ def _frozen(built: Model, stock: Model, sources: Mapping[str, TensorSource]) -> 
 
 
 def _refuse_without_text(name: str, config: Config, model_class: Any | None) -> None:
-    if needed := hf_internals.input_besides_text(config, model_class):
+    if needed := compat.input_besides_text(config, model_class):
         raise ShardwiseError(
             f"{name} is a {config.model_type} model, which needs {needed}, and shardwise reads and writes only text.\n"
             "Run it with transformers, or use a model that can answer a text prompt."

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from shardwise import hf_internals
+from shardwise import compat
+from shardwise.compat import Config, Model
 from shardwise.errors import ShardwiseError
-from shardwise.hf_internals import Config, Model
-from shardwise.layers.new_rows import NEW_ROWS
-from shardwise.layers.parameter_lora import ParameterLora
+from shardwise.model.lora.new_rows import NEW_ROWS
+from shardwise.model.lora.parameter_layer import ParameterLora
 from shardwise.model.towers import inside
 from shardwise.weights.sources import TILE_BYTES, MemoryTensor, TensorSource
 
@@ -174,7 +174,7 @@ def find_structure(model: Model, sources: Mapping[str, TensorSource], *, experts
     head_size = _largest(layers, "head_dim") or width // heads
     key_heads = _largest(layers, "num_key_value_heads") or heads
     context, rope_rescale_from = _lengths(config)
-    active = hf_internals.active_experts(model, layers[0])
+    active = compat.active_experts(model, layers[0])
     _check_active_experts(model, active)
     return Structure(
         units=tuple(_units(model, sources, active * experts)),
@@ -191,7 +191,7 @@ def find_structure(model: Model, sources: Mapping[str, TensorSource], *, experts
 
 
 def _check_active_experts(model: Model, active: int) -> None:
-    counts = [len(getattr(module, name)) for module in model.modules() for name in hf_internals.expert_stacks(module)]
+    counts = [len(getattr(module, name)) for module in model.modules() for name in compat.expert_stacks(module)]
     if counts and active > max(counts):
         raise ShardwiseError(
             f"The model's config sends each token to {active} experts, but a block has at most {max(counts)}.\n"
@@ -252,7 +252,7 @@ def block_names(model: Model, towers: Sequence[str]) -> list[str]:
 
 def _units(model: Model, sources: Mapping[str, TensorSource], active_experts: int) -> list[Unit]:
     modules = dict(model.named_modules(remove_duplicate=False))
-    head, towers = model.get_output_embeddings(), hf_internals.tower_names(model)
+    head, towers = model.get_output_embeddings(), compat.tower_names(model)
     aliases: dict[Tensor, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if not inside(name, towers):
@@ -264,7 +264,7 @@ def _units(model: Model, sources: Mapping[str, TensorSource], active_experts: in
     def describe(parameter: Tensor) -> Weight:
         names = tuple(aliases[parameter])
         source, holder = sources[names[0]], owners(names)[0]
-        is_stack = names[0].rpartition(".")[2] in hf_internals.expert_stacks(holder) or (
+        is_stack = names[0].rpartition(".")[2] in compat.expert_stacks(holder) or (
             isinstance(holder, ParameterLora) and parameter.ndim == 3
         )
         active = min(active_experts, len(parameter)) if is_stack else 0
@@ -282,7 +282,7 @@ def _units(model: Model, sources: Mapping[str, TensorSource], active_experts: in
             and parameter.ndim == 2
             and type(owner := owners(names)[0]) in _LINEAR
             and owner is not head
-            and not hf_internals.stays_wide(model, names[0]),
+            and not compat.stays_wide(model, names[0]),
             packed_bytes=None if parameter.requires_grad else source.packed_bytes,
             active_experts=active,
         )

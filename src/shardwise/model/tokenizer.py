@@ -9,9 +9,9 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from shardwise.compat import Tokenizer
 from shardwise.errors import ShardwiseError, first_line
-from shardwise.files.folder import ModelFolder
-from shardwise.hf_internals import Tokenizer
+from shardwise.formats.folder import ModelFolder
 from shardwise.model.languages import has_language_codes
 
 logger = logging.getLogger(__name__)

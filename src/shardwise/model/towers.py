@@ -9,8 +9,8 @@ from collections.abc import Container, Iterable, Mapping
 import torch
 from torch import nn
 
-from shardwise import hf_internals
-from shardwise.hf_internals import Model
+from shardwise import compat
+from shardwise.compat import Model
 from shardwise.weights.sources import TensorSource
 
 
@@ -21,7 +21,7 @@ def inside(name: str, modules: Iterable[str]) -> bool:
 
 def drop_towers(model: Model, towers: Iterable[str] | None = None) -> Model:
     """Empties these towers, or all. Each keeps its plain attributes, which the wrapper may read for text too."""
-    for name in hf_internals.tower_names(model) if towers is None else towers:
+    for name in compat.tower_names(model) if towers is None else towers:
         owner, _, attribute = name.rpartition(".")
         parent = model.get_submodule(owner)
         tower = getattr(parent, attribute)
@@ -40,7 +40,7 @@ def _emptied(tower: nn.Module) -> nn.Module:
 
 
 def unbuilt_towers(model: Model) -> list[str]:
-    return [name for name, module in model.named_modules() if isinstance(module, hf_internals.UnbuiltTower)]
+    return [name for name, module in model.named_modules() if isinstance(module, compat.UnbuiltTower)]
 
 
 def fit_towers(model: Model, sources: Mapping[str, TensorSource]) -> None:
@@ -60,7 +60,7 @@ def fit_towers(model: Model, sources: Mapping[str, TensorSource]) -> None:
 
 def stripped_towers(model: Model, stored: Mapping[str, TensorSource]) -> list[str]:
     """Those of which the checkpoint has nothing, as when a model was saved for text alone."""
-    return [tower for tower in hf_internals.tower_names(model) if not any(inside(name, [tower]) for name in stored)]
+    return [tower for tower in compat.tower_names(model) if not any(inside(name, [tower]) for name in stored)]
 
 
 def name_in_wrapper(name: str, known: Container[str]) -> str:

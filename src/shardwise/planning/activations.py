@@ -16,11 +16,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from shardwise import hf_internals
-from shardwise.examples import Example, LengthShares
-from shardwise.layers.trace_target import traced_for
+from shardwise import compat
 from shardwise.machine.capabilities import capabilities
 from shardwise.model.structure import Structure
+from shardwise.runtime.examples import Example, LengthShares
+from shardwise.runtime.layers.trace_target import traced_for
 from shardwise.runtime.root import Root
 from shardwise.runtime.scoring import score_examples
 
@@ -79,7 +79,7 @@ def trace(
     root = build().to("meta").train(training)
     # The first Mamba loops over the tokens in Python, which is slow to trace. Its memory for each token does not depend
     # on their number, and that of our attention depends on it only through the mask, which is added below.
-    longest = _LONGEST_SCAN if root.fast.attention and hf_internals.scans_token_by_token(root.model) else length
+    longest = _LONGEST_SCAN if root.fast.attention and compat.scans_token_by_token(root.model) else length
     masks, length = _FLOAT * max(length - longest, 0), min(length, longest)
     meter, kept = _Meter(), dict[str | None, int]()
     _keep_first_blocks(root)

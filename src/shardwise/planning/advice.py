@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from shardwise.formats.bitsandbytes.scheme import Scheme
 from shardwise.machine.devices import HOST, Hardware
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import DISK, Plan
 from shardwise.planning.workloads.base import FOUR_BITS, Workload
 from shardwise.sizes import KIB, MIB, format_size
-from shardwise.weights.bitsandbytes import Scheme
 
 Replan = Callable[[ModelFacts, Hardware, Workload], Plan]
 

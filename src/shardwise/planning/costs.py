@@ -9,7 +9,6 @@ from functools import cached_property
 import torch
 
 from shardwise.kernels.linear import STACK_BYTES
-from shardwise.layers.loss import chunk_tokens
 from shardwise.machine.allocator import HUGE_PAGE
 from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST
@@ -18,6 +17,7 @@ from shardwise.planning.activations import Footprint
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import Places, Plan, RunSettings
 from shardwise.planning.timing import Pace
+from shardwise.runtime.layers.loss import chunk_tokens
 from shardwise.sizes import MIB
 
 FLOAT = 4

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from shardwise.compat import Model
 from shardwise.errors import ShardwiseError, did_you_mean, first_line, some_of
-from shardwise.hf_internals import Model
 from shardwise.machine.devices import HOST, device_name
 from shardwise.model.structure import Structure, Unit, find_structure
 from shardwise.planning.plan import DISK, Place, Places

@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 
 from shardwise.errors import ShardwiseError
-from shardwise.group import Group
 from shardwise.machine import disks
 from shardwise.machine.allocator import HUGE_PAGE
 from shardwise.machine.devices import HOST
+from shardwise.machine.group import Group
 from shardwise.machine.rates import MeasuredRates
-from shardwise.model.exporting.dtypes import SaveDtype
-from shardwise.model.exporting.keys import stored_tensors
+from shardwise.model.export.dtypes import SaveDtype
+from shardwise.model.export.keys import stored_tensors
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import find_structure
 from shardwise.options.model import ModelOptions

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from shardwise.formats.bitsandbytes.scheme import Scheme
+from shardwise.formats.bitsandbytes.source import QUANTISING_BYTES
 from shardwise.machine.rates import TYPICAL, Rates
 from shardwise.model.structure import Structure, Unit, Weight
 from shardwise.runtime.cache_sizes import BlockCache
 from shardwise.runtime.root import FastPaths
-from shardwise.weights.bitsandbytes import Scheme
-from shardwise.weights.quantised import QUANTISING_BYTES
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from shardwise.errors import ShardwiseError
+from shardwise.formats.bitsandbytes.source import Quantising
 from shardwise.kernels.library import variant
 from shardwise.kernels.linear import linear
 from shardwise.machine.allocator import tune_allocator
@@ -31,7 +32,6 @@ from shardwise.runtime.cache_sizes import cache_sizes
 from shardwise.runtime.root import Root
 from shardwise.sizes import GIB
 from shardwise.weights.open_file import largest_open_file
-from shardwise.weights.quantised import Quantising
 
 _AFTER_RUNNING_OUT = 0.8
 

@@ -9,11 +9,11 @@ from itertools import chain
 import torch
 
 from shardwise.errors import ShardwiseError
-from shardwise.group import Group
 from shardwise.machine import devices
 from shardwise.machine.capabilities import GPU, capabilities
 from shardwise.machine.cards import Card, cards_in
 from shardwise.machine.devices import HOST, Hardware, Seat, device_name, identity_of, is_device_name, survey
+from shardwise.machine.group import Group
 from shardwise.model.spec import ModelSpec
 from shardwise.options.model import ModelOptions
 from shardwise.options.training import TrainOptions

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardwise.errors import ShardwiseError
-from shardwise.group import Group
+from shardwise.machine.group import Group
 from shardwise.model.edits import dropout_rates
 from shardwise.model.structure import Structure
 from shardwise.options.deepspeed_file import read_file

@@ -5,18 +5,18 @@ from weakref import WeakSet
 
 import torch
 
-from shardwise import hf_internals
+from shardwise import compat
 from shardwise.errors import ShardwiseError
-from shardwise.layers.activations import fuse_activations
-from shardwise.layers.attention.interface import use_shared_attention
-from shardwise.layers.dropout import use_cheap_dropout
-from shardwise.layers.experts import use_sourced_experts
-from shardwise.layers.linear import use_sourced_linears
-from shardwise.layers.norms import fuse_norms
-from shardwise.layers.parameter_lora import lora_of
+from shardwise.model.lora.parameter_layer import lora_of
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Structure, find_structure
 from shardwise.model.towers import drop_towers
+from shardwise.runtime.layers.activations import fuse_activations
+from shardwise.runtime.layers.attention.interface import use_shared_attention
+from shardwise.runtime.layers.dropout import use_cheap_dropout
+from shardwise.runtime.layers.experts import use_sourced_experts
+from shardwise.runtime.layers.linear import use_sourced_linears
+from shardwise.runtime.layers.norms import fuse_norms
 from shardwise.runtime.probe import probe
 from shardwise.runtime.root import Autocast, FastPaths, Root
 
@@ -42,15 +42,15 @@ def assemble(
     if fast.attention:
         use_shared_attention(model)
     else:
-        hf_internals.use_attention(model, "eager")
+        compat.use_attention(model, "eager")
     root = Root(model, structure, fast, autocast, spec.router_aux_loss_coef, spec.undropped).eval()
     if structure.parameters >= _LARGE:
         _large_modules.update(model.modules())
     return root
 
 
-def _with_own_experts(model: hf_internals.Model, spec: ModelSpec) -> Structure:
-    if any(lora_of(module, name) for module in model.modules() for name in hf_internals.expert_stacks(module)):
+def _with_own_experts(model: compat.Model, spec: ModelSpec) -> Structure:
+    if any(lora_of(module, name) for module in model.modules() for name in compat.expert_stacks(module)):
         raise ShardwiseError(
             f"The experts of {spec.name} compute in a way of their own, so LoRA cannot be added to them.\n"
             "Leave them out of --lora-target-parameters."

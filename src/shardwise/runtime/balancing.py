@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise import hf_internals
+from shardwise import compat
 from shardwise.errors import ShardwiseError
-from shardwise.examples import Example
 from shardwise.machine.capabilities import sent
+from shardwise.runtime.examples import Example
 from shardwise.runtime.root import Root
 
 
@@ -36,7 +36,7 @@ def balancing_loss(
     root: Root, routers: Sequence[Tensor], examples: Sequence[Example], tokens: Sequence[Tensor]
 ) -> Tensor:
     """The sum over examples of their loss times their targets. `tokens` has each example's rows of the logits."""
-    loss_of = hf_internals.balancing_loss_of(type(root.model))
+    loss_of = compat.balancing_loss_of(type(root.model))
     if loss_of is None or not routers:
         raise ShardwiseError(
             "no block of this model reports a router's logits to balance.\n"

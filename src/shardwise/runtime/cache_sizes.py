@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from shardwise import hf_internals
-from shardwise.hf_internals import Model
-from shardwise.layers.attention.softmax import QUERY_BLOCK
+from shardwise import compat
+from shardwise.compat import Model
 from shardwise.model.structure import Structure
+from shardwise.runtime.layers.attention.softmax import QUERY_BLOCK
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ def cache_sizes(model: Model, structure: Structure) -> dict[str, BlockCache]:
     blocks = {name: module for name, module in model.named_modules(remove_duplicate=False) if name in names}
     if structure.is_encoder_decoder:
         return dict.fromkeys(blocks, BlockCache(structure.key_value_width, attending=2 * structure.width))
-    layers = hf_internals.cache_layers_by_block(model.config, len(blocks))
+    layers = compat.cache_layers_by_block(model.config, len(blocks))
     sizes = {}
     for (name, block), layer in zip(blocks.items(), layers, strict=True):
-        attends = layer is None or hf_internals.holds_keys(layer)
-        state = hf_internals.recurrent_state_size(block) if hf_internals.holds_state(layer) else 0
-        if attends and (latents := hf_internals.latent_attentions(block)):
+        attends = layer is None or compat.holds_keys(layer)
+        state = compat.recurrent_state_size(block) if compat.holds_state(layer) else 0
+        if attends and (latents := compat.latent_attentions(block)):
             sizes[name] = _latent(latents, state)
         else:
             width = _key_value_width(block) or structure.key_value_width
@@ -44,8 +44,8 @@ def cache_sizes(model: Model, structure: Structure) -> dict[str, BlockCache]:
 
 
 def _latent(attentions: list[nn.Module], state: int) -> BlockCache:
-    cached, keys = zip(*map(hf_internals.latent_sizes, attentions), strict=True)
-    up = hf_internals.latent_projection(attentions[0])
+    cached, keys = zip(*map(compat.latent_sizes, attentions), strict=True)
+    up = compat.latent_projection(attentions[0])
     # The projection's input and output, the keys, and the values padded to the keys' size.
     attending = up.in_features + up.out_features + 2 * max(keys)
     return BlockCache(sum(cached), state, attending, up.in_features * up.out_features)

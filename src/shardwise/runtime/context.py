@@ -4,7 +4,7 @@ from weakref import WeakSet
 
 import torch
 
-from shardwise.replay.step import Recorder, ReplayedStep
+from shardwise.kernels.replay.step import Recorder, ReplayedStep
 from shardwise.runtime.decode.prefix_cache import PrefixCache
 from shardwise.runtime.limits import CacheShape
 

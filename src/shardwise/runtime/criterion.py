@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from shardwise.layers.token_loss import TokenLoss
+from shardwise.runtime.layers.token_loss import TokenLoss
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import first_line
-from shardwise.layers.experts import use_sourced_experts
 from shardwise.model.quantise import quantised_part
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import find_structure
 from shardwise.model.towers import drop_towers
+from shardwise.runtime.layers.experts import use_sourced_experts
 from shardwise.runtime.miniature import TOKENS, build_miniature
 
 _TOLERANCE = 0.01  # of the norm

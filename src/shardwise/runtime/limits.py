@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from shardwise.examples import LengthShares
+from shardwise.runtime.examples import LengthShares
 
 ROWS_PICKED_TOGETHER = 32
 """On an accelerator, by logits processors and sampling."""

@@ -5,8 +5,8 @@ import copy
 import torch
 from torch import nn
 
-from shardwise import hf_internals
-from shardwise.hf_internals import Config, Model
+from shardwise import compat
+from shardwise.compat import Config, Model
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Structure
 from shardwise.model.towers import drop_towers
@@ -19,10 +19,10 @@ _VOCABULARY = 32
 def build_miniature(spec: ModelSpec, structure: Structure) -> Model:
     """Its random weights are large enough that a wrong position, mask or bias visibly changes the output."""
     config = copy.deepcopy(spec.config)
-    for part in hf_internals.text_configs(config):  # towers are built without weights, so they may stay large
-        hf_internals.keep_blocks(part, range(_blocks_needed(part, structure)))
-        hf_internals.narrow_config(part, _VOCABULARY)
-    miniature = drop_towers(hf_internals.build_empty(spec.model_class, config, torch.float32))
+    for part in compat.text_configs(config):  # towers are built without weights, so they may stay large
+        compat.keep_blocks(part, range(_blocks_needed(part, structure)))
+        compat.narrow_config(part, _VOCABULARY)
+    miniature = drop_towers(compat.build_empty(spec.model_class, config, torch.float32))
     if sum(parameter.numel() for parameter in miniature.parameters()) > _MOST_PARAMETERS:
         raise ValueError("its sizes have names that are not known here")
     generator = torch.Generator().manual_seed(0)
@@ -34,13 +34,13 @@ def build_miniature(spec: ModelSpec, structure: Structure) -> Model:
             else:
                 values = 0.2 * values + (name == "weight")
             setattr(module, name, nn.Parameter(values))
-    hf_internals.use_attention(miniature, "eager")
+    compat.use_attention(miniature, "eager")
     return miniature
 
 
 def _blocks_needed(config: Config, structure: Structure) -> int:
     """The fewest first blocks among which is one of each kind, by its shapes and its settings. At least two."""
-    settings = dict(enumerate(hf_internals.block_settings(config)))
+    settings = dict(enumerate(compat.block_settings(config)))
     first: dict[object, int] = {}
     for unit in structure.blocks:
         at = int(number) if (number := unit.name.rpartition(".")[2]).isdigit() else 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shardwise.examples import Example, shared_length
+from shardwise.runtime.examples import Example, shared_length
 from shardwise.runtime.limits import BatchLimit
 
 Groups = list[list[int]]

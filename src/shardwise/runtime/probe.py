@@ -10,23 +10,23 @@ from typing import get_args
 import torch
 from torch import Tensor, nn
 
-from shardwise import hf_internals
+from shardwise import compat
+from shardwise.compat import Model
 from shardwise.errors import ShardwiseError
-from shardwise.examples import Example
-from shardwise.hf_internals import Model
 from shardwise.kernels import lowering
-from shardwise.layers.attention.interface import use_shared_attention
-from shardwise.layers.experts import use_sourced_experts
-from shardwise.layers.head_tail import TailKind, known_output, measured_tail
+from shardwise.kernels.replay.cpu_graph import Replay
+from shardwise.kernels.replay.step import Work
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Structure, find_structure
-from shardwise.replay.cpu_graph import Replay
-from shardwise.replay.step import Work
 from shardwise.runtime.cache_sizes import cache_sizes
 from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.decode.decoding import Decoding, FallbackDecoding, SharedDecoding
 from shardwise.runtime.decode.hybrid_decoding import HybridDecoding
 from shardwise.runtime.decode.pooled_decoding import Node, PooledDecoding
+from shardwise.runtime.examples import Example
+from shardwise.runtime.layers.attention.interface import use_shared_attention
+from shardwise.runtime.layers.experts import use_sourced_experts
+from shardwise.runtime.layers.head_tail import TailKind, known_output, measured_tail
 from shardwise.runtime.limits import CacheShape
 from shardwise.runtime.miniature import TOKENS, build_miniature
 from shardwise.runtime.root import FastPaths, Root
@@ -65,7 +65,7 @@ def probe(spec: ModelSpec, structure: Structure) -> FastPaths:
         head = _head_paths(trials)
         use_shared_attention(miniature)
         if (fast := _attention_paths(trials, structure)) is None:
-            hf_internals.use_attention(miniature, "eager")
+            compat.use_attention(miniature, "eager")
             fast = FastPaths(own_padding=_passes(partial(trials.decoding, FallbackDecoding, FastPaths())))
     return replace(fast, head=head.head, head_tail=head.head_tail, experts=experts)
 
@@ -219,7 +219,7 @@ class _Trials:
         root = Root(self._miniature, self._structure, fast)
         if issubclass(kind, FallbackDecoding):
             return kind(root, context, root)
-        if not hf_internals.has_plain_cache(self._miniature.config):
+        if not compat.has_plain_cache(self._miniature.config):
             raise NotImplementedError("its cache has layers of another kind")
         return kind(root, context, root, 2 * len(self._moves), 12)
 

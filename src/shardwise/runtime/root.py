@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import nn
 
-from shardwise import hf_internals
+from shardwise import compat
+from shardwise.compat import Model
 from shardwise.errors import ShardwiseError, first_line
-from shardwise.hf_internals import Model
-from shardwise.layers.head_tail import TailKind
-from shardwise.layers.linear import autocast_input
 from shardwise.machine.capabilities import is_out_of_memory
 from shardwise.model.structure import Structure
+from shardwise.runtime.layers.head_tail import TailKind
+from shardwise.runtime.layers.linear import autocast_input
 
 
 @dataclass(frozen=True)
@@ -88,13 +88,13 @@ class Root(nn.Module):
         self.router_aux_loss_coef = router_aux_loss_coef
         self.model, self.structure, self.fast, self.autocast = model, structure, fast, autocast
         self.autocast_dtype = autocast and autocast.dtype
-        self._rotaries = hf_internals.rotary_modules(model)
+        self._rotaries = compat.rotary_modules(model)
         for rotary in self._rotaries if autocast else ():
             rotary.register_forward_hook(_narrowed)
-        self.recurrent = any(map(hf_internals.holds_state, hf_internals.cache_layers(model.config)))
-        self.latent = bool(hf_internals.latent_attentions(model))
-        self.scan_chunk = hf_internals.scan_chunk(model)
-        self.longest_shared_row = hf_internals.longest_shared_row(model)
+        self.recurrent = any(map(compat.holds_state, compat.cache_layers(model.config)))
+        self.latent = bool(compat.latent_attentions(model))
+        self.scan_chunk = compat.scan_chunk(model)
+        self.longest_shared_row = compat.longest_shared_row(model)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -127,4 +127,4 @@ class Root(nn.Module):
     def forget_lengths(self) -> None:
         """Dynamic rotary scaling remembers the longest sequence so far; make it follow the next one."""
         for rotary in self._rotaries:
-            hf_internals.reset_rotary(rotary)
+            compat.reset_rotary(rotary)

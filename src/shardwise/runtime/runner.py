@@ -6,10 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardwise import hf_internals
+from shardwise import compat
 from shardwise.errors import ShardwiseError
-from shardwise.examples import Example, Scores
-from shardwise.layers.token_loss import TokenLoss
 from shardwise.machine.capabilities import is_out_of_memory
 from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.criterion import CROSS_ENTROPY, Criterion
@@ -17,6 +15,8 @@ from shardwise.runtime.decode.decoding import Decoding, FallbackDecoding, Shared
 from shardwise.runtime.decode.hybrid_decoding import HybridDecoding
 from shardwise.runtime.decode.long_rope import LongRopeDecoding
 from shardwise.runtime.decode.pooled_decoding import PooledDecoding
+from shardwise.runtime.examples import Example, Scores
+from shardwise.runtime.layers.token_loss import TokenLoss
 from shardwise.runtime.limits import BatchLimit
 from shardwise.runtime.non_finite import explain_non_finite
 from shardwise.runtime.passes import fullest_passes, padded_passes, tree_passes
@@ -116,7 +116,7 @@ class Runner:
             length, most = lengths[group[0]], max(new_tokens[index] for index in group)
             crosses = length <= self.structure.rope_rescale_from < max(lengths[i] + new_tokens[i] for i in group)
             make = partial(self._decoding, width, most)
-            if crosses and hf_internals.drops_cache_for_long_rope(self._root.model):
+            if crosses and compat.drops_cache_for_long_rope(self._root.model):
                 yield group, LongRopeDecoding(self._root, make)
             else:
                 yield group, make(0)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from shardwise.examples import IGNORED, Continuation, Example, Scores, shared_length
-from shardwise.layers.head_tail import HeadTail, known_output, measured_tail
-from shardwise.layers.linear import autocast_input
-from shardwise.layers.loss import head_logits, head_scores, logit_scores
-from shardwise.layers.packing import pack
-from shardwise.layers.token_loss import TokenLoss
 from shardwise.machine.capabilities import capabilities, sent
 from shardwise.runtime.balancing import balancing_loss, router_logits
+from shardwise.runtime.examples import IGNORED, Continuation, Example, Scores, shared_length
+from shardwise.runtime.layers.head_tail import HeadTail, known_output, measured_tail
+from shardwise.runtime.layers.linear import autocast_input
+from shardwise.runtime.layers.loss import head_logits, head_scores, logit_scores
+from shardwise.runtime.layers.packing import pack
+from shardwise.runtime.layers.token_loss import TokenLoss
 from shardwise.runtime.root import Root
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from shardwise.data.chat.template import Template, mark, marks_in, renamed
-from shardwise.data.formats.messages import END_THINK, THINK, inline_reasoning
+from shardwise.data.forms.messages import END_THINK, THINK, inline_reasoning
 from shardwise.data.readers.rows import Chat, Message
 
 TOOLS, REASONING = "tool definitions", "a reply's reasoning"

@@ -9,10 +9,10 @@ from dataclasses import asdict, dataclass, replace
 from itertools import count, islice
 from typing import Any
 
-from shardwise.data.formats.messages import END_THINK, THINK
+from shardwise.compat import Tokenizer
+from shardwise.data.forms.messages import END_THINK, THINK
 from shardwise.data.readers.rows import Chat, Message
 from shardwise.data.tokenizing import Span, encode_with_spans
-from shardwise.hf_internals import Tokenizer
 
 _MARGIN = 256  # tokens read past those wanted, since the last few depend on the text that follows
 _PRIVATE_USE = 0xF0000

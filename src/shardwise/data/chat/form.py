@@ -10,7 +10,7 @@ from shardwise.data.chat.replies import Replies, refuse
 from shardwise.data.chat.template import Template
 from shardwise.data.readers.rows import Chat
 from shardwise.data.remarks import Remarks
-from shardwise.examples import IGNORED, Example
+from shardwise.runtime.examples import IGNORED, Example
 
 
 class ChatFormat:

@@ -7,11 +7,11 @@ from functools import cached_property
 
 from shardwise.data.chat.coverage import left_out
 from shardwise.data.chat.template import QUESTION, Template, mark
-from shardwise.data.formats.messages import inline_reasoning
+from shardwise.data.forms.messages import inline_reasoning
 from shardwise.data.readers.rows import BadRow, Chat, Message
 from shardwise.data.remarks import Remarks
 from shardwise.data.tokenizing import Span
-from shardwise.examples import shared_length
+from shardwise.runtime.examples import shared_length
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from typing import Any
 
 import jinja2
 
-from shardwise.data.formats.messages import END_THINK, THINK, inline_reasoning
-from shardwise.data.formats.tools import given_tools
+from shardwise.compat import Tokenizer
+from shardwise.data.forms.messages import END_THINK, THINK, inline_reasoning
+from shardwise.data.forms.tools import given_tools
 from shardwise.data.readers.rows import BadRow, Chat, Message, TooLarge, ToolCall
 from shardwise.errors import ShardwiseError, first_line
-from shardwise.hf_internals import Tokenizer
 from shardwise.options.data import RESERVED_VARIABLES, TemplateOptions
 
 logger = logging.getLogger(__name__)

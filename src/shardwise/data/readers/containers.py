@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardwise.data.formats import parlai
+from shardwise.data.forms import parlai
 from shardwise.data.readers.json_rows import json_rows
 from shardwise.data.readers.padding import unpadded, unpadded_row
 from shardwise.data.readers.rows import Row
@@ -16,7 +16,7 @@ from shardwise.data.readers.table_rows import ROWS_BEFORE_HEADER, delimited_rows
 from shardwise.data.readers.text_files import open_text, read_chunks
 from shardwise.data.remarks import Remarks
 from shardwise.errors import ShardwiseError, first_line, import_extra
-from shardwise.files.checkpoint import RUN_FILE
+from shardwise.formats.checkpoint import RUN_FILE
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}

@@ -9,8 +9,8 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from shardwise.data.formats.messages import messages_of
-from shardwise.data.formats.values import list_of, refuse_media, text_of
+from shardwise.data.forms.messages import messages_of
+from shardwise.data.forms.values import list_of, refuse_media, text_of
 from shardwise.data.readers.containers import TextFile, apparent_kind, read_file
 from shardwise.data.readers.json_rows import unwrapped
 from shardwise.data.readers.rows import BadRow, Row
@@ -18,10 +18,10 @@ from shardwise.data.readers.text_files import bounded_lines, open_text
 from shardwise.data.remarks import Remarks, is_empty, plain
 from shardwise.data.tokens import Messages, Prompt, as_chat, is_chat, role_of
 from shardwise.errors import ShardwiseError
-from shardwise.examples import IGNORED
-from shardwise.files.atomic import writing
+from shardwise.machine.atomic import writing
 from shardwise.options.base import flag, names_of
 from shardwise.options.generation import GenerationOptions
+from shardwise.runtime.examples import IGNORED
 
 STANDARD_INPUT = "standard input"
 _KEYS = ("prompt", "messages", "input_ids", "text", "conversations", "conversation")

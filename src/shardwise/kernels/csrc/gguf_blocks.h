@@ -1,5 +1,5 @@
 // GGUF's block types. Each function gives the values of one run, and returns the scale that they still need.
-// kernels/packed/gguf_blocks.py has the same layouts in torch.
+// formats/gguf/matrix.py has the same layouts in torch.
 #pragma once
 #include "codes.h"
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardwise.layers.linear import add_outer_product
 from shardwise.layouts.offload.link import Link
+from shardwise.runtime.layers.linear import add_outer_product
 from shardwise.weights.sources import TensorSource
 from shardwise.weights.stores import Store
 

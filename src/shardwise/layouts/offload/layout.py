@@ -6,12 +6,12 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from shardwise.layers.trained_weight import trained_weight
 from shardwise.layouts.apply import Layout
 from shardwise.layouts.offload.gradient import Gradient
 from shardwise.layouts.offload.workspace import Workspace
 from shardwise.model.structure import Weight
 from shardwise.planning.plan import Place, Plan
+from shardwise.runtime.layers.trained_weight import trained_weight
 from shardwise.runtime.root import Root
 from shardwise.weights.open_file import check_mapped_files
 from shardwise.weights.sources import TensorSource

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-from shardwise.layers.loss import chunk_tokens
 from shardwise.machine.devices import HOST
 from shardwise.planning.activations import Footprint
 from shardwise.planning.costs import FLOAT
@@ -15,6 +14,7 @@ from shardwise.planning.workloads.offloading import OffloadingCosts
 from shardwise.planning.workloads.scoring import Scoring
 from shardwise.planning.workloads.speculating import expected_tokens
 from shardwise.planning.workloads.training import Training
+from shardwise.runtime.layers.loss import chunk_tokens
 
 _STEP_SECONDS, _ROW_SECONDS = 4e-4, 3e-5  # of Python, in picking a step's tokens
 _UPDATE_BYTES = {"adamw": 44, "sgd": 24, "adafactor": 80}  # for each trained number, with its norm and its zeroing

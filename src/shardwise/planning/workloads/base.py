@@ -8,11 +8,11 @@ from typing import ClassVar, NamedTuple, Self
 
 import torch
 
-from shardwise.examples import LengthShares
 from shardwise.planning.activations import Footprint
 from shardwise.planning.costs import Costs
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import Places, Plan
+from shardwise.runtime.examples import LengthShares
 from shardwise.runtime.runner import BatchLimit
 
 FOUR_BITS = "--load-in-4bit"

@@ -7,7 +7,8 @@ from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from itertools import product
 
-from shardwise.examples import LengthShares
+from shardwise.formats.bitsandbytes.source import QUANTISING_BYTES
+from shardwise.kernels.replay import cpu_graph
 from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST
 from shardwise.model.structure import Unit
@@ -24,12 +25,11 @@ from shardwise.planning.workloads.base import (
     halvings,
     widening_choices,
 )
-from shardwise.replay import cpu_graph
 from shardwise.runtime.cache_sizes import BlockCache
 from shardwise.runtime.decode.hybrid_decoding import FEWEST_IN_CHUNK
+from shardwise.runtime.examples import LengthShares
 from shardwise.runtime.limits import MOST_LEAD, ROWS_PICKED_TOGETHER, SORTED_BATCHES, CacheShape, DraftLimit
 from shardwise.runtime.runner import BatchLimit
-from shardwise.weights.quantised import QUANTISING_BYTES
 
 _FEWEST_TOKENS = 8
 _MOST_ROWS = 256

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
-from shardwise.layers.loss import chunk_tokens
 from shardwise.machine.devices import HOST
 from shardwise.model.structure import Structure, Unit, Weight
 from shardwise.planning.costs import FLOAT, HEAP_MARGIN
 from shardwise.planning.plan import DISK, DiskUse, Places, Plan, Tiers
 from shardwise.planning.timing import Pace
 from shardwise.planning.workloads.training_costs import MOMENTS, TrainingCosts, optimizer_bytes
+from shardwise.runtime.layers.loss import chunk_tokens
 from shardwise.weights import sources
 
 STAGING_BUFFERS = 3

@@ -14,13 +14,13 @@ from torch import Tensor
 from transformers.cache_utils import EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from shardwise import hf_internals
+from shardwise import compat
 from shardwise.kernels.slot_lookup import ABSENT
-from shardwise.layers.kv_cache import CacheState, shared_cache
-from shardwise.layers.slot_table import Indices, SlotTable
 from shardwise.machine.capabilities import sent
 from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.decode.static_steps import StaticSteps
+from shardwise.runtime.layers.kv_cache import CacheState, shared_cache
+from shardwise.runtime.layers.slot_table import Indices, SlotTable
 from shardwise.runtime.root import Root
 from shardwise.runtime.scoring import pad
 from shardwise.weights.open_file import check_mapped_files
@@ -46,9 +46,9 @@ class Decoding(ABC):
 class _ModelDecoding(Decoding):
     def __init__(self, root: Root, context: DeviceContext, call: Callable[..., Any]) -> None:
         self._root, self._context, self._call = root, context, call
-        self._cache_name = hf_internals.cache_argument(root.model)
+        self._cache_name = compat.cache_argument(root.model)
         self._ids_name = "decoder_input_ids" if root.structure.is_encoder_decoder else "input_ids"
-        self._last_only = {"logits_to_keep": 1} if hf_internals.accepts(root.model, "logits_to_keep") else {}
+        self._last_only = {"logits_to_keep": 1} if compat.accepts(root.model, "logits_to_keep") else {}
 
     def _forward(self, **inputs: Any) -> Any:
         device = self._context.input_device
@@ -189,11 +189,11 @@ class FallbackDecoding(_ModelDecoding):
             inputs |= {self._ids_name: self._ids[:, new], str(self._cache_name): self._cache}
         if padded:
             inputs["attention_mask"] = self._mask
-        if self._encoded is None and hf_internals.accepts(self._root.model, "position_ids"):  # as `generate` does
+        if self._encoded is None and compat.accepts(self._root.model, "position_ids"):  # as `generate` does
             inputs["position_ids"] = _positions(self._mask)[:, new]
         if self._encoded is not None:
             inputs["encoder_outputs"] = self._wrap(self._encoded)
         outputs = self._forward(**inputs)
         kept = outputs.get(self._cache_name)
-        self._cache = kept if hf_internals.is_reorderable(kept) else None
+        self._cache = kept if compat.is_reorderable(kept) else None
         return self._logits(outputs)

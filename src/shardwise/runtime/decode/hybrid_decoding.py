@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from shardwise import hf_internals
-from shardwise.layers.kv_cache import hybrid_cache
+from shardwise import compat
 from shardwise.runtime.decode.decoding import SharedDecoding
+from shardwise.runtime.layers.kv_cache import hybrid_cache
 
 FEWEST_IN_CHUNK = 2
 """A recurrent block takes a single token for a decoding step, and does not mask it if it is padding."""
@@ -19,9 +19,9 @@ FEWEST_IN_CHUNK = 2
 class HybridDecoding(SharedDecoding):
     def _new_cache(self) -> Any:
         cache = hybrid_cache(self._own, self._root.model.config)
-        self._stateful = list(filter(hf_internals.holds_state, cache.layers))
-        self._attends = any(map(hf_internals.holds_keys, cache.layers))
-        self._convolutions = hf_internals.mixer_convolutions(self._root.model)
+        self._stateful = list(filter(compat.holds_state, cache.layers))
+        self._attends = any(map(compat.holds_keys, cache.layers))
+        self._convolutions = compat.mixer_convolutions(self._root.model)
         return cache
 
     def _chunks(self, length: int, size: int) -> list[slice]:
@@ -35,7 +35,7 @@ class HybridDecoding(SharedDecoding):
         if self._own.lookup is not None:
             inputs["attention_mask"] = None
             for index, convolution in self._convolutions.items():  # a block may move while a stream is paused
-                hf_internals.move_states(self._cache.layers[index], convolution.weight.device)
+                compat.move_states(self._cache.layers[index], convolution.weight.device)
         elif not self._attends and inputs["attention_mask"] is not None:
             inputs["attention_mask"] = inputs["attention_mask"][:, -inputs["input_ids"].shape[1] :]
         return super()._advance(**inputs)
@@ -44,9 +44,9 @@ class HybridDecoding(SharedDecoding):
         if list(rows) != list(range(len(self._positions))):
             index = torch.tensor(rows)
             for layer in self._stateful:
-                hf_internals.select_states(layer, index)
+                compat.select_states(layer, index)
         super().select(rows)
 
     def state_per_row(self) -> int:
         """How many numbers of recurrent state each row has."""
-        return sum(state[0].numel() for layer in self._stateful for state in hf_internals.states_of(layer))
+        return sum(state[0].numel() for layer in self._stateful for state in compat.states_of(layer))

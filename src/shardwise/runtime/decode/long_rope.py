@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from shardwise import hf_internals
-from shardwise.examples import shared_length
+from shardwise import compat
 from shardwise.runtime.decode.decoding import Decoding
+from shardwise.runtime.examples import shared_length
 from shardwise.runtime.root import Root
 
 
@@ -45,7 +45,7 @@ class LongRopeDecoding(Decoding):
         agreed = min(shared_length(one_row[index], new) for index, new in self._rows)
         agreed *= self._root.fast.prompt_chunks  # without them a prompt is read in one pass, so it may not grow
         self._inner = self._make(agreed)  # this frees the old cache before the new one is filled
-        with hf_internals.rotary_as_if_at(self._root.model, self._switch):
+        with compat.rotary_as_if_at(self._root.model, self._switch):
             self._inner.start([[*self._prompts[index], *new[:agreed]] for index, new in one_row.items()], None)
             self._inner.select([list(one_row).index(index) for index, _ in self._rows])
             for tokens in zip(*(new[agreed:] for _, new in self._rows), strict=True):

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.layers.kv_cache import Prefill
-from shardwise.layers.lazy_weight import drafting
-from shardwise.layers.packing import PackedBatch, continuing_span
-from shardwise.layers.slot_table import Indices, SlotTable
 from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.decode.decoding import SharedDecoding
 from shardwise.runtime.decode.prefix_cache import Claim, PrefixCache
 from shardwise.runtime.decode.static_steps import StaticSteps
+from shardwise.runtime.layers.kv_cache import Prefill
+from shardwise.runtime.layers.lazy_weight import drafting
+from shardwise.runtime.layers.packing import PackedBatch, continuing_span
+from shardwise.runtime.layers.slot_table import Indices, SlotTable
 from shardwise.runtime.limits import CacheShape
 from shardwise.runtime.root import Root
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from shardwise.layers.kv_cache import CacheState, SharedLayer, shared_cache
-from shardwise.layers.slot_table import Indices
 from shardwise.runtime.decode.static_steps import StaticSteps
+from shardwise.runtime.layers.kv_cache import CacheState, SharedLayer, shared_cache
+from shardwise.runtime.layers.slot_table import Indices
 from shardwise.runtime.limits import CacheShape
 
 FEWEST_REUSED = 16

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from shardwise.kernels.linear import FEW_ROWS
 from shardwise.kernels.slot_lookup import ABSENT, SlotLookup, unpacked
-from shardwise.layers.kv_cache import CacheState
-from shardwise.layers.slot_table import Indices, SlotTable
+from shardwise.runtime.layers.kv_cache import CacheState
+from shardwise.runtime.layers.slot_table import Indices, SlotTable
 
 if TYPE_CHECKING:
     from shardwise.runtime.context import DeviceContext

@@ -1,0 +1,163 @@
+"""An `--output` file of JSON lines, and the record beside it that lets an interrupted job go on."""
+
+import fcntl
+import json
+import logging
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import IO, Any, Self
+
+from shardwise import migrations
+from shardwise.errors import ShardwiseError, first_line
+from shardwise.machine.atomic import write_text, writing
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
+_OF_A_MODEL = ("*config.json", "tokenizer.*", "*.index.json", "*.safetensors", "*.bin", "*.gguf", "*.jinja")
+START_AGAIN = "name another --output, or start again with --overwrite in place of --resume."
+_PARTS = {"began": str, "model": dict, "prompts": str, "settings": dict, "options": dict}
+
+
+def _record_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.job.json")
+
+
+def _is_plain_file(path: Path) -> bool:
+    return path.is_file() and not path.absolute().is_relative_to("/dev/fd") and path.parent != Path("/dev")
+
+
+def _has_results(path: Path) -> bool:
+    return _is_plain_file(path) and path.stat().st_size > 0
+
+
+def stored_job(path: Path) -> dict[str, Any] | None:
+    """The record of the job that wrote these lines, or None if there are no lines."""
+    if not _has_results(path):
+        return None
+    file = _record_of(path)
+    record: Any = None
+    with suppress(OSError):
+        record = _parsed(file.read_bytes())
+    version = record.get("format_version") if isinstance(record, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ShardwiseError(f"{file} has format version {version}, which is newer than this shardwise. Upgrade it.")
+    if version == 1:
+        record = migrations.job_record(record, file)
+    if not (version and all(isinstance(record.get(name), kind) for name, kind in _PARTS.items())):
+        raise ShardwiseError(
+            f"{path} cannot be resumed, because {file.name}, which says what made it, is missing or damaged.\n"
+            f"Put that file back, {START_AGAIN}"
+        )
+    return dict(record)
+
+
+def files_named(model: str, *option_groups: object) -> list[Path]:
+    """The files that a job reads besides its data: the model's, and those that options name."""
+    named = [value for group in option_groups for value in vars(group).values() if isinstance(value, str | Path)]
+    paths = []
+    for each in (model, *named):
+        with suppress(OSError, RuntimeError, ValueError):  # a value may be any text
+            path = Path(each).expanduser()
+            paths += [path] * path.exists()
+    return paths + [file for path in paths for pattern in _OF_A_MODEL for file in path.glob(pattern)]
+
+
+def _refuse_to_replace(output: Path) -> None:
+    if _has_results(output):
+        resume = " --resume to go on with its job," if _record_of(output).exists() else ""
+        raise ShardwiseError(
+            f"{output} exists, and its contents would be lost.\n"
+            f"Give{resume} --overwrite to replace it, or another --output."
+        )
+
+
+def check_writable(output: Path, inputs: Iterable[Path], may_exist: bool) -> None:
+    if output.is_file() and any(each.exists() and output.samefile(each) for each in inputs):
+        raise ShardwiseError(f"--output would replace the input in {output}. Name another file.")
+    if not may_exist:
+        _refuse_to_replace(output)
+    try:
+        if not (existed := output.exists()) or not output.is_fifo():
+            output.open("a").close()
+        if not existed:
+            output.unlink()
+    except OSError as error:
+        raise ShardwiseError(f"{output} cannot be written: {first_line(error)}. Name another --output.") from error
+
+
+class ResultLines(ExitStack):
+    """Nothing is changed before the first line is written, so a refused job leaves an earlier file as it was."""
+
+    def __init__(self, path: Path, overwrite: bool, job: Mapping[str, Any] | None = None) -> None:
+        """`job` is all that decides the lines. Without it they cannot be resumed."""
+        super().__init__()
+        self._path, self._record = path, _record_of(path)
+        self._job, self._may_change = job, overwrite
+        self._stream: IO[bytes] | None = None
+        self._kept_bytes, self._begun = 0, False
+
+    def __enter__(self) -> Self:
+        if self._path.is_file():
+            self._open()
+        return self
+
+    def _open(self) -> IO[bytes]:
+        with writing(self._path):
+            self._stream = self.enter_context(self._path.open("ab", buffering=0))
+        if _is_plain_file(self._path):
+            try:
+                fcntl.flock(self._stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ShardwiseError(
+                    f"Another job is writing to {self._path}. Stop it, or name another --output."
+                ) from None
+            except OSError:
+                logger.debug("This file system has no locks.")
+        return self._stream
+
+    def resume(self, is_line: Callable[[Any], bool]) -> int:
+        """The number of finished lines, which are kept. `is_line` is asked about each in turn."""
+        count, self._may_change = 0, True
+        with self._path.open("rb") as stream:
+            for line in stream:
+                if not line.endswith(b"\n"):  # the kill came while it was being written
+                    break
+                if not is_line(_parsed(line)):
+                    raise ShardwiseError(
+                        f"Line {count + 1} of {self._path} is not the result of prompt {count + 1}.\n"
+                        f"Delete that line and those after it, {START_AGAIN}"
+                    )
+                count, self._kept_bytes = count + 1, self._kept_bytes + len(line)
+        return count
+
+    def write(self, line: str) -> None:
+        stream, data = self._stream or self._open(), f"{line}\n".encode()
+        with writing(self._path):
+            if not self._begun and _is_plain_file(self._path):
+                self._begin(stream)
+            self._begun = True
+            while data:
+                data = data[stream.write(data) :]
+
+    def _begin(self, stream: IO[bytes]) -> None:
+        """The old lines go before the new record comes, so that a kill cannot leave the two together."""
+        if not self._may_change:  # another job may have written it since this one started
+            _refuse_to_replace(self._path)
+        stream.truncate(self._kept_bytes)
+        os.fsync(stream.fileno())
+        if self._job is None:
+            self._record.unlink(missing_ok=True)
+        elif not self._kept_bytes:
+            try:
+                write_text(self._record, json.dumps({"format_version": FORMAT_VERSION, **self._job}, indent=2) + "\n")
+            except ShardwiseError:
+                logger.warning("%s cannot be written, so this job cannot be resumed.", self._record)
+
+
+def _parsed(text: bytes) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return None

@@ -1,0 +1,104 @@
+"""The layers of transformers' cache, and the recurrent state that hybrids keep in them."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import cache_utils
+
+from shardwise.compat.aliases import Config, Model
+
+StateLayer: Any = cache_utils.LinearAttentionLayer
+
+# The attributes whose product is a mixer's state: of Mamba 1 and 2, a gated delta net, and Kimi's delta attention.
+_STATE_SHAPES = (
+    ("intermediate_size", "ssm_state_size"),
+    ("num_v_heads", "head_k_dim", "head_v_dim"),
+    ("num_heads", "head_dim", "head_dim"),
+)
+_DELTA_NET_CHUNK = 64
+_PLAIN_LAYERS = {
+    *("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"),
+    *("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
+}
+
+
+def cache_layers(config: Config) -> list[Any]:
+    """The empty layers of the model's own cache. There are none if it brings a cache class of its own."""
+    with suppress(KeyError, AttributeError):
+        return list(cache_utils.DynamicCache(config=config).layers)
+    return []
+
+
+def cache_layers_by_block(config: Config, blocks: int) -> list[Any]:
+    """A cache layer for each block, or None for each if the cache's layers cannot be matched to blocks."""
+    layers = cache_layers(config)
+    reusing = getattr(config.get_text_config(), "num_kv_shared_layers", 0) or 0
+    # transformers 5.17 leaves out the last blocks if they reuse earlier blocks' keys. They cache nothing.
+    if len(layers) + reusing == blocks:
+        layers += [object()] * reusing
+    return layers if len(layers) == blocks else [None] * blocks
+
+
+def has_plain_cache(config: Config) -> bool:
+    """Whether keys, values and recurrent state are all that the model keeps between steps."""
+    return {type(layer).__name__ for layer in cache_utils.DynamicCache(config=config).layers} <= _PLAIN_LAYERS
+
+
+def holds_keys(layer: object) -> bool:
+    return isinstance(layer, cache_utils.CacheLayerMixin)
+
+
+def holds_state(layer: object) -> bool:
+    return isinstance(layer, cache_utils.LinearAttentionCacheLayerMixin)
+
+
+def state_layer_settings(layer: Any) -> dict[str, Any]:
+    return {"number_of_states": layer.number_of_states}
+
+
+def states_of(layer: Any) -> Iterator[Tensor]:
+    return (each for kept in (layer.conv_states, layer.recurrent_states) for each in kept.values() if each is not None)
+
+
+def select_states(layer: Any, rows: Tensor) -> None:
+    StateLayer.reorder_cache(layer, rows)
+
+
+def mixer_convolutions(model: Model) -> dict[int, nn.Conv1d]:
+    """One convolution of each recurrent mixer, by the index of its layer in the cache."""
+    mixers = (module for module in model.modules() if isinstance(getattr(module, "layer_idx", None), int))
+    return {mixer.layer_idx: each for mixer in mixers for each in mixer.modules() if isinstance(each, nn.Conv1d)}
+
+
+def move_states(layer: Any, device: torch.device) -> None:
+    for kept in (layer.conv_states, layer.recurrent_states):
+        kept.update({index: each.to(device) for index, each in kept.items() if each is not None})
+
+
+def recurrent_state_size(block: nn.Module) -> int:
+    """How many numbers a block keeps for one row: its convolutions' last inputs, and its mixers' state."""
+    total = sum(each.in_channels * each.kernel_size[0] for each in block.modules() if isinstance(each, nn.Conv1d))
+    for mixer in block.modules():
+        if any(name.endswith("A_log") for name, _ in mixer.named_parameters()):
+            shapes = (names for names in _STATE_SHAPES if all(hasattr(mixer, name) for name in names))
+            total += next((math.prod(getattr(mixer, name) for name in names) for names in shapes), 0)
+    return int(total)
+
+
+def scan_chunk(model: Model) -> int:
+    """A recurrent mixer pads each row to a multiple of this many tokens, and takes the memory for all of them."""
+    return max(_scan_chunks(model), default=1)
+
+
+def scans_token_by_token(model: Model) -> bool:
+    return 1 in _scan_chunks(model)
+
+
+def _scan_chunks(model: Model) -> list[int]:
+    """The first Mamba has no chunks, and a delta net's size is not among its attributes."""
+    mixers = (module for module in model.modules() if hasattr(module, "A_log"))
+    return [getattr(each, "chunk_size", 1 if hasattr(each, "ssm_state_size") else _DELTA_NET_CHUNK) for each in mixers]

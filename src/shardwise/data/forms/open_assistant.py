@@ -1,0 +1,130 @@
+"""Open-Assistant's exports: whole trees, or flat messages that name their parents."""
+
+import json
+import math
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from shardwise.data.forms.forms import OASST_KEYS
+from shardwise.data.forms.messages import message_of
+from shardwise.data.readers.rows import BadRow, Message
+from shardwise.data.remarks import Remarks
+from shardwise.errors import ShardwiseError
+
+Node = Mapping[str, Any]
+_KEPT = ("message_id", "text", "role", *OASST_KEYS)
+_OF_THE_TREE = ("message_id", "parent_id", "replies", "rank", "deleted", "review_result", "lang")
+
+
+def message_in_tree(node: Node, remarks: Remarks) -> Message:
+    return message_of(node, remarks, read_elsewhere=_OF_THE_TREE)
+
+
+@contextmanager
+def depth_checked() -> Iterator[None]:
+    """Trees are walked by recursion, which allows a few hundred replies to replies."""
+    try:
+        yield
+    except RecursionError:
+        raise BadRow("its chain of replies is nested too deeply. Split it, or write it as a list of messages") from None
+
+
+@contextmanager
+def _on_disk() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise ShardwiseError(
+            f"Open-Assistant's messages cannot be kept in a temporary file: {error}.\n"
+            "Free some space, or set TMPDIR to a folder that has some."
+        ) from error
+
+
+def _says(node: Node, key: str, answer: str) -> bool:
+    return str(node.get(key)).strip().lower() == answer  # a CSV file holds the words
+
+
+def _rank(node: Node) -> float:
+    try:
+        rank = float(node["rank"]) if node.get("rank") not in (None, "") else math.inf
+    except (TypeError, ValueError):
+        raise BadRow(f"the rank {node['rank']!r} is not a number") from None
+    return math.inf if math.isnan(rank) else rank
+
+
+def _is_removed(node: Node) -> bool:
+    return _says(node, "deleted", "true") or _says(node, "review_result", "false")
+
+
+def _is_reply(node: Node) -> bool:
+    return message_in_tree(node, Remarks()).role == "assistant"
+
+
+def _children(node: Node) -> list[Node]:
+    """The best ranked first."""
+    children = node.get("replies") or []
+    if not isinstance(children, list) or not all(isinstance(child, Mapping) for child in children):
+        raise BadRow("its replies are not a list of messages")
+    return sorted(children, key=_rank)
+
+
+def ranked_paths(node: Node) -> list[list[Node]]:
+    """For each prompt that has replies of different ranks: the path to it, its best reply and its worst."""
+    if _is_removed(node):
+        return []
+    children = [child for child in _children(node) if not _is_removed(child)]
+    ranked = [child for child in children if _rank(child) < math.inf and not _is_reply(node)]
+    own = [[ranked[0], ranked[-1]]] if ranked and _rank(ranked[0]) < _rank(ranked[-1]) else []
+    return [[node, *path] for path in [*own, *(path for child in children for path in ranked_paths(child))]]
+
+
+def paths_through(node: Node, top_k: int) -> list[list[Node]]:
+    """Each path to a last reply, through the `top_k` best replies to each prompt and every follow-up."""
+    if _is_removed(node):
+        return []
+    is_reply = _is_reply(node)
+    branches = [paths for child in _children(node) if (paths := paths_through(child, top_k))]
+    below = [path for paths in (branches if is_reply else branches[:top_k]) for path in paths]
+    return [[node, *path] for path in below] or ([[node]] if is_reply else [])
+
+
+class FlatMessages:
+    """Holds messages on disk until all have come, as a reply may be anywhere in the file."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._database = sqlite3.connect("")
+        self._database.execute("CREATE TABLE messages (id TEXT UNIQUE, parent TEXT, place TEXT, body TEXT)")
+        self._database.execute("CREATE INDEX by_parent ON messages (parent)")
+
+    def add(self, where: str, row: Node, remarks: Remarks) -> None:
+        text = message_in_tree({"role": row["role"], "text": row["text"]}, remarks).content
+        parent = str(row.get("parent_id") or "")
+        body = json.dumps({key: row.get(key) for key in _KEPT} | {"text": text}, default=str)
+        try:
+            with _on_disk():
+                self._database.execute(
+                    "INSERT INTO messages VALUES (?, ?, ?, ?)", (str(row["message_id"]), parent, where, body)
+                )
+        except sqlite3.IntegrityError:
+            raise BadRow(f"the message_id {row['message_id']} is used twice") from None
+        self.count += 1
+
+    def roots(self) -> Iterator[tuple[str, str, str]]:
+        """The id, place in the file and body of each message that has no parent."""
+        try:
+            yield from self._children("")
+        finally:
+            self._database.close()
+
+    def tree(self, identifier: str, body: str) -> Node:
+        children = list(self._children(identifier)) if identifier else []
+        return {**json.loads(body), "replies": [self.tree(child, text) for child, _, text in children]}
+
+    def _children(self, parent: str) -> Iterator[tuple[str, str, str]]:
+        with _on_disk():
+            yield from self._database.execute(
+                "SELECT id, place, body FROM messages WHERE parent = ? ORDER BY rowid", (parent,)
+            )

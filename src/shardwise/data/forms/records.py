@@ -1,0 +1,202 @@
+"""From a source's rows to records, with an account of every row."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardwise.data.forms.forms import Recogniser, record_of
+from shardwise.data.forms.kinds import Record, Wanted
+from shardwise.data.forms.messages import REJECTED
+from shardwise.data.forms.open_assistant import (
+    FlatMessages,
+    Node,
+    depth_checked,
+    message_in_tree,
+    paths_through,
+    ranked_paths,
+)
+from shardwise.data.forms.parlai import Episode, unmarked
+from shardwise.data.forms.preferences import choice_after, choice_of, prompt_of
+from shardwise.data.forms.values import parsed, refuse_media, truth_of
+from shardwise.data.readers.containers import TextFile, parts_of
+from shardwise.data.readers.json_rows import unwrapped
+from shardwise.data.readers.rows import BadRow, Chat, IsPair, PairsGiven, Row
+from shardwise.data.remarks import Remarks, plain
+from shardwise.errors import ShardwiseError
+from shardwise.options.data import ReadingOptions
+
+_PASSED_OVER = "deleted, rejected, outranked, unanswered or in another language"
+_FORMS_WITH_A_REPLY = ("pair", "messages", "alpaca")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Records that belong together, such as the paths of one tree, and so are never split for validation."""
+
+    where: str
+    records: Sequence[Record | TextFile]
+    rows: int = 1
+    content: Any = None
+    """What the source holds for it, whichever columns and replies are read. A split is made by this."""
+    rank: int = 0
+    """Its place in the order in which a split holds entries out."""
+
+
+@dataclass
+class Tally:
+    """Rows read are rows used plus rows dropped."""
+
+    skip_bad_rows: bool
+    wanted: Wanted = "replies"
+    read: int = 0
+    used: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    cut: int = 0
+    """Examples shortened to the length limit."""
+    trees: int = 0
+    """Of Open-Assistant, whole or in flat messages."""
+    first_bad: str | None = None
+    remarks: Remarks = field(default_factory=Remarks)
+
+    def bad(self, where: str, error: BadRow, rows: int = 1) -> None:
+        problem = f"{where}: {error}."
+        if not self.skip_bad_rows:
+            if isinstance(error, IsPair):
+                raise PairsGiven(problem) from None
+            raise ShardwiseError(f"{problem}\nCorrect the row, or pass --skip-bad-rows.") from None
+        self.dropped["bad row"] += rows
+        self.first_bad = self.first_bad or problem
+
+    @contextmanager
+    def guard(self, where: str, rows: int = 1) -> Iterator[None]:
+        try:
+            yield
+        except BadRow as error:
+            self.bad(where, error, rows)
+
+
+def read_entries(source: Any, options: ReadingOptions, tally: Tally) -> Iterator[Entry]:
+    recogniser = Recogniser(options.column_names(), tally.wanted)
+    flat = _Flat(options, tally)  # a tree's messages may be in several files
+    for part in parts_of(source, options.encoding, recogniser.knows, tally.remarks):
+        if isinstance(part, TextFile):
+            if tally.wanted != "replies":
+                raise ShardwiseError(f"{part.path} is plain text, and this objective needs rows of {tally.wanted}.")
+            tally.read += 1
+            yield Entry(str(part.path), [part])
+        else:
+            rows = unwrapped(part, recogniser.knows, recogniser.accepts, tally.remarks)
+            yield from _from_rows(rows, recogniser, options, tally, flat)
+    yield from flat.entries()
+
+
+def _take_label(others: dict[Any, Any]) -> bool:
+    """Whether a row's reply is one to learn. Data for KTO marks those to avoid with `label: false`."""
+    keys = [key for key in others if plain(key) in ("label", "kto_tag") and truth_of(others[key]) is not None]
+    return False not in [truth_of(others.pop(key)) for key in keys]
+
+
+def _not_a_pair(record: Record, others: dict[Any, Any]) -> Record:
+    """In ShareGPT's pairs, the conversation is only the prompt."""
+    unanswered = isinstance(record, Chat) and record.messages and record.messages[-1].role != "assistant"
+    if unanswered and {"chosen", "rejected"} <= set(map(plain, others)):
+        raise IsPair("it is a preference pair (chosen and rejected), which needs --objective dpo")
+    return record
+
+
+def _from_rows(
+    rows: Iterable[Row], recogniser: Recogniser, options: ReadingOptions, tally: Tally, flat: "_Flat"
+) -> Iterator[Entry]:
+    episode, marked, remarks = None, False, tally.remarks
+    for where, value in rows:
+        tally.read += 1
+        try:
+            form, row, others = recogniser.recognise(value)
+            if not (form == "text" and options.dataset_text_field):  # that option picks one column on purpose
+                refuse_media(others.items(), "it")
+            if tally.wanted == "prompts":
+                yield Entry(where, [prompt_of(row, others, remarks)], content=value)
+                continue
+            wanted = form not in _FORMS_WITH_A_REPLY or _take_label(others)
+            remarks.unused(others.items())
+            if not wanted:
+                tally.dropped[REJECTED] += 1
+            elif form == "dialogue":
+                episode = episode or Episode(where)
+                if episode.add(row, remarks):
+                    yield _of_episode(episode)
+                    episode, marked = None, True
+            elif form == "message":
+                flat.add(where, row)
+            elif form == "tree":
+                tally.trees += 1
+                paths = _paths(parsed(row["prompt"], "prompt"), options, tally)
+                if not paths:
+                    tally.dropped[_PASSED_OVER] += 1
+                yield from [_of_tree(where, paths, tally)] if paths else []
+            elif form == "choice":
+                yield Entry(where, [choice_of(row, remarks)], content=value)
+            else:
+                yield Entry(where, [_not_a_pair(record_of(form, row, remarks), others)], content=value)
+        except BadRow as error:
+            tally.bad(where, error)
+    if episode is not None and episode.rows:
+        if episode.rows > 1 and not (marked or episode.marked):
+            raise unmarked(episode.where)
+        yield _of_episode(episode)
+
+
+def _of_episode(episode: Episode) -> Entry:
+    return Entry(episode.where, [Chat(episode.messages)], episode.rows, [each.content for each in episode.messages])
+
+
+def _of_tree(where: str, paths: list[list[Node]], tally: Tally, rows: int = 1) -> Entry:
+    """A tree is known by its first message, which is the same whether it comes whole or in flat messages."""
+    root = message_in_tree(paths[0][0], Remarks())
+    return Entry(where, _chats(paths, tally), rows, root.content)
+
+
+@depth_checked()
+def _paths(root: Any, options: ReadingOptions, tally: Tally) -> list[list[Node]]:
+    message_in_tree(root, Remarks())  # refuses a root that is no message
+    wanted = not options.oasst_lang or root.get("lang") in options.oasst_lang
+    if not wanted:
+        return []
+    return ranked_paths(root) if tally.wanted == "pairs" else paths_through(root, options.oasst_top_k)
+
+
+def _chats(paths: list[list[Node]], tally: Tally) -> list[Record]:
+    nodes = {id(node): node for path in paths for node in path}  # paths share their beginnings
+    messages = {key: message_in_tree(node, tally.remarks) for key, node in nodes.items()}
+    chats = [[messages[id(node)] for node in path] for path in paths]
+    return [
+        choice_after(each[:-2], each[-2:-1], each[-1:], {}) if tally.wanted == "pairs" else Chat(each) for each in chats
+    ]
+
+
+class _Flat:
+    def __init__(self, options: ReadingOptions, tally: Tally) -> None:
+        self._options, self._tally = options, tally
+        self._messages: FlatMessages | None = None
+
+    def add(self, where: str, row: Node) -> None:
+        self._messages = self._messages or FlatMessages()
+        self._messages.add(where, row, self._tally.remarks)
+
+    def entries(self) -> Iterator[Entry]:
+        if self._messages is None:
+            return
+        left = self._messages.count
+        for identifier, where, body in self._messages.roots():
+            self._tally.trees += 1
+            with self._tally.guard(where, rows=0):
+                with depth_checked():
+                    root = self._messages.tree(identifier, body)
+                if paths := _paths(root, self._options, self._tally):
+                    used = len({node["message_id"] for path in paths for node in path})
+                    left -= used
+                    yield _of_tree(where, paths, self._tally, used)
+        if left:
+            self._tally.dropped[_PASSED_OVER] += left

@@ -1,1 +1,0 @@
-"""The formats on disk: model folders, safetensors, torch's files and training checkpoints."""

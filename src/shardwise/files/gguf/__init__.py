@@ -1,1 +1,0 @@
-"""llama.cpp's GGUF files: finding the one that is meant, and reading its header."""

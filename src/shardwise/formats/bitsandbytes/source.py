@@ -1,0 +1,107 @@
+"""Sources for matrices in bitsandbytes' formats, [out, in], whether stored so or quantised on reading."""
+
+from collections.abc import Mapping
+from fractions import Fraction
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardwise.formats.bitsandbytes.scheme import Packed, Scheme, Tables, has_kernels, quantise, tables_of
+from shardwise.kernels.matrix import Matrix
+from shardwise.weights.packed import PackedSource, Part
+from shardwise.weights.sources import Declared, TensorSource
+
+_QUANTISED_AT_ONCE = 1 << 19  # numbers
+_WORKING_BYTES = 28  # for each, in the temporaries of bitsandbytes or of torch
+QUANTISING_BYTES = _QUANTISED_AT_ONCE * _WORKING_BYTES
+
+
+class Quantised(PackedSource):
+    """Its parts are flat, because blocks run on from row to row."""
+
+    tables: Tables | None
+    is_operand = True
+
+    def __init__(self, shape: tuple[int, ...], scheme: Scheme, stored: Mapping[str, TensorSource] | None) -> None:
+        parts = {}
+        for name, (numbers, dtype) in scheme.parts(shape[1]).items():
+            flat: TensorSource = Declared((-(-shape[0] * shape[1] // numbers),), dtype)
+            if stored is not None:
+                if stored[name].nbytes != flat.nbytes:
+                    raise ValueError(f"its {name} do not suit the shape {list(shape)}")
+                flat = stored[name].viewed(flat.shape, dtype)  # a file may hold the codes in any shape and dtype
+            parts[name] = Part(flat, Fraction(numbers, shape[1]))
+        super().__init__(shape, parts)
+        self.scheme, self.name = scheme, f"{scheme.bits}-bit"
+
+    def matrix(self, parts: Mapping[str, Tensor], rows: int) -> Matrix:
+        return Packed(self.scheme, (rows, self.shape[1]), dict(parts)).matrix(self.tables)
+
+    def with_parts(self, parts: Mapping[str, Part]) -> "StoredQuantised":
+        codes, tables = parts["codes"].source.operand, self.tables
+        tables = tables.to(codes.device) if tables and isinstance(codes, Tensor) else tables
+        return StoredQuantised(self.shape, self.scheme, {name: part.source for name, part in parts.items()}, tables)
+
+    def part(self, start: int, stop: int) -> TensorSource:
+        return TensorSource.part(self, start, stop)
+
+
+class StoredQuantised(Quantised):
+    """Its parts are in a file or in memory."""
+
+    def __init__(
+        self, shape: tuple[int, ...], scheme: Scheme, parts: Mapping[str, TensorSource] | None, tables: Tables | None
+    ) -> None:
+        super().__init__(shape, scheme, parts)
+        self.tables = tables
+
+    @property
+    def operand(self) -> Matrix | None:
+        if not self.scheme.nested_block:
+            return super().operand
+        codes = self.parts["codes"].source.operand  # its scales are widened for each use
+        whole = isinstance(codes, Tensor) and has_kernels(codes.device)
+        return self.matrix(self.cut(0, self.length), self.length) if whole else None
+
+
+class Quantising(Quantised):
+    """Quantises another source's rows each time that they are asked for."""
+
+    def __init__(self, wide: TensorSource, scheme: Scheme) -> None:
+        super().__init__(wide.shape, scheme, None)
+        self.wide = wide
+
+    @property
+    def tile_numbers(self) -> int:
+        return _QUANTISED_AT_ONCE
+
+    @property
+    def overhead(self) -> int:
+        return self.wide.overhead + _WORKING_BYTES * min(self._step, self.length) * self.shape[1]
+
+    @property
+    def has_numbers(self) -> bool:
+        return self.wide.has_numbers
+
+    @cached_property
+    def tables(self) -> Tables | None:  # type: ignore[override]
+        return tables_of(self.scheme, self._offset) if self.scheme.bits == 4 else None
+
+    @cached_property
+    def _offset(self) -> float:
+        if not self.scheme.nested_block:
+            return 0.0
+        block, scales = self.scheme.block, []
+        for run in self._runs():
+            numbers = self.wide.rows(*run).to("cpu", torch.float32).abs().flatten()
+            scales.append(functional.pad(numbers, (0, -len(numbers) % block)).view(-1, block).amax(1))
+        return float(torch.cat(scales).mean())
+
+    def cut(self, start: int, stop: int, device: str = "cpu") -> dict[str, Tensor]:
+        rows = self.wide.rows(start, stop).to(device if has_kernels(device) else "cpu")
+        return quantise(rows, self.scheme, self._offset).parts
+
+    def read_ahead(self) -> None:
+        self.wide.read_ahead()

@@ -1,0 +1,213 @@
+"""The weight files of a model in the Hugging Face format, in a folder or on the hub."""
+
+import json
+import logging
+import os
+import pickle
+import struct
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from safetensors import SafetensorError
+
+from shardwise.errors import ShardwiseError, some_of
+from shardwise.formats.hub import Repository
+from shardwise.formats.row_parts import WEIGHTS, read_parts
+from shardwise.formats.safetensors_file import read_safetensors, unreadable, write_safetensors
+from shardwise.formats.torch_file import read_torch_file
+from shardwise.formats.zero_fill import refuse_zero_fill
+from shardwise.weights.sources import TensorSource
+
+logger = logging.getLogger(__name__)
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_INDEX = ".index.json"
+_SHARD_BYTES = 5 * 10**9
+_DAMAGE = (
+    *(SafetensorError, pickle.UnpicklingError, zipfile.BadZipFile, struct.error),
+    *(EOFError, LookupError, OSError, ValueError),
+)
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    name: str
+    """A path, or a name on the hub."""
+    revision: str | None = None
+    download_weights: bool = True
+    """If not, a hub model's weights are taken only from the cache."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", os.path.expanduser(self.name))  # noqa: PTH111 (a hub name is not a path)
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).is_dir()
+
+    @cached_property
+    def hub(self) -> Repository:
+        """Where the files are, unless this is a local folder."""
+        if Path(self.name).exists():
+            raise ShardwiseError(
+                f"{self.name} is a file. Give the folder that holds the model's config.json, or a GGUF file."
+            )
+        return Repository(self.name, self.revision)
+
+    @property
+    def commit(self) -> str | None:
+        """The hub's commit that all of this model's files are read from. A local folder has none."""
+        return None if self.is_local else self.hub.commit
+
+    @property
+    def _on_disk(self) -> Path:
+        """For a hub model, this holds whichever files have been downloaded."""
+        return Path(self.name) if self.is_local else self.hub.snapshot
+
+    def find(self, filename: str) -> Path | None:
+        """A file of this model, downloaded if need be."""
+        return self.cached(filename) if self.is_local else self.hub.file(filename)
+
+    def cached(self, filename: str) -> Path | None:
+        """A file of this model, if it needs no download."""
+        return path if (path := self._on_disk / filename).is_file() else None
+
+    def files(self) -> list[str]:
+        """Their names, down to one folder deep on disk. If the hub gives no list, those that are in its cache."""
+        if not self.is_local and self.hub.listing is not None:
+            return self.hub.listing
+        found = [*self._on_disk.glob("*"), *self._on_disk.glob("*/*")]
+        return [path.relative_to(self._on_disk).as_posix() for path in found if path.is_file()]
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether `files` are all that there are."""
+        return self.is_local or self.hub.listing is not None
+
+    def has_weights_at_hand(self) -> bool:
+        """Whether a model or an adapter in the Hugging Face format is here or in the cache."""
+        return holds_weights(path.name for path in self._on_disk.glob("*"))
+
+    def download(self, patterns: Sequence[str]) -> list[str]:
+        """Fetches a hub model's files that match these globs. It returns those that it could not, being offline."""
+        if self.is_local:
+            return []
+        wanted = [name for name in self.files() if any(PurePosixPath("/", name).match(f"/{p}") for p in patterns)]
+        self.hub.download(wanted)
+        return [name for name in wanted if not self.cached(name) and (self.hub.is_offline() or not self.find(name))]
+
+    def matching(self, patterns: Sequence[str]) -> dict[str, Path]:
+        """The files that match these globs, downloaded if need be."""
+        if missing := self.download(patterns):
+            logger.warning("The hub cannot be reached, so the saved model will lack %s.", some_of(missing))
+        paths = sorted(path for pattern in patterns for path in self._on_disk.glob(pattern) if path.is_file())
+        return {path.relative_to(self._on_disk).as_posix(): path for path in paths}
+
+    def refuse_if_offline(self, filename: str) -> None:
+        """For a file that `find` did not give, before the model is blamed for lacking it."""
+        if not self.is_local and self.hub.is_offline():
+            raise self.hub.unreachable(filename)
+
+    def hub_has_weights(self) -> bool:
+        """Whether the hub has a whole model's weights under this name. Nothing is downloaded."""
+        return any(map(self.hub.has, _candidates(None)))
+
+    def weights_at_hand(self, named: str | None = None) -> bool:
+        """Whether `tensors` can be called, which it cannot if that would need a download that is not allowed."""
+        if self.is_local or self.download_weights:
+            return True
+        first = next(filter(None, map(self.cached, _candidates(named))), None)
+        return first is not None and (not first.name.endswith(_INDEX) or all(map(self.cached, _shards_in(first))))
+
+    def tensors(self, named: str | None = None) -> dict[str, TensorSource]:
+        """`named` is the weight file or index that the config names, if it does."""
+        candidates = _candidates(named)
+        if not (self.is_local or self.cached(candidates[0])) and self.hub.is_offline():
+            candidates = list(filter(self.cached, candidates))  # the hub may list a format that was never fetched
+        for filename in candidates:
+            if path := self.weight_files([filename])[filename]:
+                return self._sharded(path) if filename.endswith(_INDEX) else read_weight_file(path)
+        if self.is_local and (parts := read_parts(Path(self.name).expanduser(), WEIGHTS)):
+            return parts
+        self.refuse_if_offline(named or _WEIGHT_FILES[0])
+        if named:
+            raise ShardwiseError(f"{self.name} lacks {named}, which its config.json names. Fetch that file.")
+        raise ShardwiseError(
+            f"{self.name} has no weights: there is no {' or '.join(_WEIGHT_FILES)}, whole or sharded.\n"
+            "Use a checkpoint that transformers saved, or a GGUF file. ONNX, TensorFlow and Flax files cannot be read."
+        )
+
+    def weight_files(self, filenames: Sequence[str]) -> dict[str, Path | None]:
+        """Large files, which are downloaded side by side if that is allowed."""
+        if self.is_local or not self.download_weights:
+            return {name: self.cached(name) for name in filenames}
+        self.hub.download(filenames)
+        return {name: self.find(name) for name in filenames}
+
+    def _sharded(self, index: Path) -> dict[str, TensorSource]:
+        tensors = {}
+        for shard, path in self.weight_files(_shards_in(index)).items():
+            if path is None:
+                self.refuse_if_offline(shard)
+                raise ShardwiseError(f"{self.name} lacks {shard}, which {index.name} lists. Fetch that file.")
+            tensors.update(read_weight_file(path))
+        return tensors
+
+
+def _candidates(named: str | None) -> list[str]:
+    """The files that may hold or list the weights, in transformers' order of preference."""
+    return [named] if named else [filename + ending for filename in _WEIGHT_FILES for ending in ("", _INDEX)]
+
+
+def _shards_in(index: Path) -> list[str]:
+    try:
+        return sorted({os.fspath(shard) for shard in json.loads(index.read_bytes())["weight_map"].values()})
+    except (*_DAMAGE, AttributeError, TypeError) as error:
+        raise unreadable(index, error) from error
+
+
+def holds_weights(files: Iterable[str]) -> bool:
+    """Whether these files include a model's or an adapter's weights in the Hugging Face format."""
+    return any(name in (*_candidates(None), "adapter_config.json") or name.endswith(".safetensors") for name in files)
+
+
+def refuse_lfs_pointer(stream: IO[bytes], name: object) -> None:
+    if stream.read(23) == b"version https://git-lfs":
+        raise ShardwiseError(f"{name} is a Git LFS pointer, not weights. Fetch them with: git lfs pull")
+
+
+def read_weight_file(path: Path) -> dict[str, TensorSource]:
+    try:
+        with path.open("rb") as stream:
+            refuse_lfs_pointer(stream, path)
+        tensors = read_torch_file(path) if path.suffix == ".bin" else read_safetensors(path)
+        refuse_zero_fill(tensors, path)
+    except _DAMAGE as error:
+        raise unreadable(path, error) from error
+    return tensors
+
+
+def write_weights(folder: Path, tensors: Mapping[str, TensorSource]) -> None:
+    """Write `model.safetensors`, or shards and their index, as transformers does."""
+    shards: list[dict[str, TensorSource]] = [{}]
+    used = total = 0
+    for key, source in tensors.items():
+        size = source.nbytes
+        if used and used + size > _SHARD_BYTES:
+            shards.append({})
+            used = 0
+        shards[-1][key] = source
+        used, total = used + size, total + size
+    if len(shards) == 1:
+        write_safetensors(folder / _WEIGHT_FILES[0], shards[0])
+        return
+    weight_map = {}
+    for number, shard in enumerate(shards, 1):
+        filename = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        write_safetensors(folder / filename, shard)
+        weight_map.update(dict.fromkeys(shard, filename))
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    (folder / (_WEIGHT_FILES[0] + _INDEX)).write_text(json.dumps(index, indent=2))

@@ -1,0 +1,1 @@
+"""4-bit floats: MXFP4 and NVFP4."""

@@ -1,0 +1,55 @@
+"""MXFP4: 4-bit floats, with a power of two for each 32. gpt-oss has its stacked experts in it."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from shardwise.formats.eight_bits.source import EXPONENTS
+from shardwise.formats.fp4.matrix import Mxfp4 as Mxfp4Matrix
+from shardwise.formats.method import Layer, Method, Settings, Tensors, checked, matrix_shape, one_or_stacked
+from shardwise.kernels.matrix import Matrix
+from shardwise.weights.packed import PackedSource, Part
+from shardwise.weights.sources import Declared, TensorSource
+
+_BLOCK_BYTES = 16
+
+
+class Mxfp4Source(PackedSource):
+    name = "MXFP4"
+    is_operand = True
+
+    def __init__(self, codes: TensorSource, scales: TensorSource) -> None:
+        rows, size = matrix_shape(codes)
+        blocks = -(-size // _BLOCK_BYTES)
+        codes = checked(codes, "codes", [torch.uint8], (rows, blocks * _BLOCK_BYTES))
+        scales = checked(scales, "scales", EXPONENTS, (rows, blocks)).viewed((rows, blocks), torch.uint8)
+        super().__init__((rows, 2 * size), {"codes": Part(codes), "scales": Part(scales)})
+
+    def matrix(self, parts: Mapping[str, Tensor], rows: int) -> Matrix:
+        return Mxfp4Matrix(parts["codes"], parts["scales"])
+
+
+def declared_mxfp4(shape: tuple[int, int]) -> Mxfp4Source:
+    rows, blocks = shape[0], -(-shape[1] // (2 * _BLOCK_BYTES))
+    return Mxfp4Source(Declared((rows, blocks * _BLOCK_BYTES), torch.uint8), Declared((rows, blocks), torch.uint8))
+
+
+class Mxfp4(Method):
+    name = "MXFP4"
+
+    def __init__(self, settings: Settings) -> None:
+        self._skipped = settings.get("modules_to_not_convert")
+
+    def weight_key(self, key: str, source: TensorSource) -> str | None:
+        return key.removesuffix("_blocks") if key.endswith("_blocks") else None
+
+    def read(self, key: str, tensors: Tensors) -> TensorSource:
+        blocks, scales = tensors.pop(f"{key}_blocks"), tensors.pop(f"{key}_scales")
+        if len(blocks.shape) != 4 or blocks.shape[3] != _BLOCK_BYTES:
+            raise ValueError(f"its blocks have the shape {list(blocks.shape)}, and not [experts, out, in / 32, 16]")
+        codes = blocks.viewed((*blocks.shape[:2], blocks.shape[2] * _BLOCK_BYTES))
+        return one_or_stacked(Mxfp4Source, codes, scales).transposed()  # the model has each expert as [in, out]
+
+    def declared(self, layer: Layer) -> TensorSource | None:
+        return declared_mxfp4(layer.shape) if layer.kind == "experts" and not layer.is_listed(self._skipped) else None

@@ -1,0 +1,1 @@
+"""llama.cpp's GGUF files: their header, architectures, tokenizers and block types."""

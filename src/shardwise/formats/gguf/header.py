@@ -1,0 +1,160 @@
+"""Reads the metadata and the table of tensors at the start of a GGUF file.
+
+gguf's own reader makes several arrays for each token, which takes seconds and hundreds of MiB for a large
+vocabulary, and it cannot read a file that is still on the hub.
+"""
+
+import math
+import os
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import IO, Any
+
+from shardwise.errors import ShardwiseError, first_line
+from shardwise.formats.folder import refuse_lfs_pointer
+from shardwise.formats.gguf.source import block_of, gguf_library
+
+MAGIC = b"GGUF"
+_VERSIONS = (2, 3)
+_EARLIER_FORMATS = (b"lmgg", b"fmgg", b"tjgg")
+# struct's code for each of gguf's value types that is a number.
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_MOST_DIMENSIONS = 4
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    shape: tuple[int, ...]
+    """In torch's order."""
+    kind: str
+    """GGUF's name for its type, such as F16 or Q4_K."""
+    offset: int
+    """From the start of the file."""
+
+    @property
+    def row_bytes(self) -> int:
+        numbers, size = block_of(self.kind)
+        return self.shape[-1] // numbers * size
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape[:-1]) * self.row_bytes
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: Mapping[str, Any]
+    tensors: Mapping[str, TensorEntry]
+
+
+def read_header(stream: IO[bytes], name: str) -> Header:
+    """Every tensor is checked to lie inside the file."""
+    reader = _Reader(stream)
+    _check_format(stream, name)
+    try:
+        tensor_count, key_count = reader.numbers("Q", 2)
+        metadata = {reader.text(): reader.value(reader.number("I")) for _ in reader.times(key_count)}
+        table = [reader.tensor() for _ in reader.times(tensor_count)]
+        alignment = metadata.get("general.alignment", gguf_library().GGUF_DEFAULT_ALIGNMENT)
+        start = stream.tell() + -stream.tell() % alignment
+        tensors = {key: TensorEntry(shape, _kind(code, key, name), start + at) for key, shape, code, at in table}
+        _check_table(tensors, reader.size)
+        if len(tensors) != len(table):
+            raise ValueError("two tensors have one name")
+    except (ValueError, TypeError, ArithmeticError, struct.error) as error:
+        raise ShardwiseError(
+            f"{name} is truncated or damaged ({first_line(error)}).\nDownload or copy it again."
+        ) from error
+    return Header(metadata, tensors)
+
+
+def _check_format(stream: IO[bytes], name: str) -> None:
+    refuse_lfs_pointer(stream, name)
+    stream.seek(0)
+    magic, version = stream.read(4), stream.read(4)
+    if magic in _EARLIER_FORMATS:
+        raise ShardwiseError(f"{name} is in GGML's format from before GGUF. Download the model as GGUF.")
+    if magic != MAGIC or len(version) < 4:
+        raise ShardwiseError(f"{name} is truncated or damaged: it does not begin as GGUF does.\nDownload it again.")
+    if int.from_bytes(version, "big") in _VERSIONS:
+        raise ShardwiseError(f"{name} is a big-endian GGUF file. Convert it with gguf-convert-endian.")
+    if (number := int.from_bytes(version, "little")) not in _VERSIONS:
+        remedy = "Download a newer conversion of the model." if number < min(_VERSIONS) else "Upgrade shardwise."
+        raise ShardwiseError(f"{name} has GGUF version {number}, and only versions 2 and 3 can be read.\n{remedy}")
+
+
+def _kind(code: int, key: str, name: str) -> str:
+    try:
+        return str(gguf_library().GGMLQuantizationType(code).name)
+    except ValueError:
+        raise ShardwiseError(
+            f"{name} stores {key} as GGUF type {code}, which the gguf library does not know.\n"
+            "Upgrade that library, or use another quantisation of the model, such as Q4_K_M."
+        ) from None
+
+
+def _check_table(tensors: Mapping[str, TensorEntry], size: int) -> None:
+    end = 0
+    for key, entry in sorted(tensors.items(), key=lambda item: item[1].offset):
+        if not all(entry.shape) or entry.shape[-1] % block_of(entry.kind)[0]:
+            raise ValueError(f"{key} has the shape {list(entry.shape)}, which is not whole {entry.kind} blocks")
+        if entry.offset < end:
+            raise ValueError(f"{key} overlaps the tensor before it")
+        end = entry.offset + entry.nbytes
+    if end > size:
+        raise ValueError(f"it has {size:,} bytes, and its tensors need {end:,}")
+
+
+class _Reader:
+    """Each length is compared with the file's size before it is used, so a damaged one allocates nothing."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self.size = stream.seek(0, os.SEEK_END)
+        stream.seek(0)
+        self._limit = min(self.size, 1 << 26)
+
+    def _checked(self, length: int) -> int:
+        if length > self._limit:
+            raise ValueError(f"its header has a length of {length:,}")
+        return length
+
+    def _read(self, size: int) -> bytes:
+        found = self._stream.read(self._checked(size))
+        if len(found) < size:
+            raise ValueError("it ends inside its header")
+        return found
+
+    def times(self, count: int) -> range:
+        return range(self._checked(count))
+
+    def numbers(self, code: str, count: int) -> tuple[Any, ...]:
+        found = self._read(count * struct.calcsize(f"<{code}"))
+        return struct.unpack(f"<{count}{code}", found)
+
+    def number(self, code: str) -> Any:
+        return self.numbers(code, 1)[0]
+
+    def text(self) -> str:
+        return self._read(int.from_bytes(self._read(8), "little")).decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        if kind != _ARRAY:
+            return self._values(kind, 1)[0]
+        return self._values(self.number("I"), self.number("Q"))
+
+    def _values(self, kind: int, count: int) -> list[Any]:
+        if kind == _STRING:
+            return [self.text() for _ in self.times(count)]
+        if kind not in _NUMBERS:
+            raise ValueError(f"its header has a value of type {kind}")
+        return list(self.numbers(_NUMBERS[kind], count))
+
+    def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
+        """Its name, its shape, the code of its type, and its offset after the header."""
+        key, dimensions = self.text(), self.number("I")
+        if not 1 <= dimensions <= _MOST_DIMENSIONS:
+            raise ValueError(f"a tensor has {dimensions} dimensions")
+        return key, self.numbers("Q", dimensions)[::-1], self.number("I"), self.number("Q")

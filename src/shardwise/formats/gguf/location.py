@@ -1,0 +1,177 @@
+"""Which GGUF file a model's name and --gguf-file stand for."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path, PurePosixPath
+
+from shardwise.errors import ShardwiseError, did_you_mean, some_of
+from shardwise.formats.folder import ModelFolder, holds_weights
+from shardwise.formats.gguf.header import MAGIC, Header, read_header
+
+_PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+_ON_THE_HUB = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)/(?P<file>.+\.gguf)", re.IGNORECASE)
+_TAGGED = re.compile(r"((hf|huggingface)\.co/)?(?P<holder>.+):(?P<tag>[\w.-]+)")
+_NO_MODEL = re.compile(r"mmproj|(^|[/._-])imatrix(_\w+)?\.gguf$", re.IGNORECASE)
+_MOST_LISTED = 40
+
+
+@dataclass(frozen=True, kw_only=True)
+class GgufModel(ModelFolder):
+    """A model that is all in a GGUF file. Its `name` includes the file's, so that the name alone finds it again."""
+
+    holder: ModelFolder
+    filename: str
+    """Inside `holder`. For a split model, that of the first part."""
+
+    @property
+    def commit(self) -> str | None:
+        return self.holder.commit
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether it needs no download."""
+        return self.holder.is_local or all(map(self.holder.cached, self.parts()))
+
+    @cached_property
+    def remote_headers(self) -> list[Header]:
+        """The header of each part, read from the hub without the weights."""
+        return [self._remote_header(part) for part in self.parts()]
+
+    def _remote_header(self, part: str) -> Header:
+        header = self.holder.hub.read_start(part, partial(read_header, name=self.name_of(part)))
+        if header is None:
+            raise self.lacks(part)
+        return header
+
+    def name_of(self, part: str) -> str:
+        return self.name.removesuffix(self.filename) + part
+
+    def lacks(self, part: str) -> ShardwiseError:
+        self.holder.refuse_if_offline(part)
+        return ShardwiseError(f"{self.holder.name} lacks {part}. Check the name, or fetch that file.")
+
+    def find(self, filename: str) -> None:
+        """The files beside a GGUF file are no part of its model."""
+
+    def files(self) -> list[str]:
+        return []
+
+    def parts(self) -> list[str]:
+        return list(_parts(self.filename))
+
+
+def named_gguf(folder: ModelFolder) -> GgufModel | None:
+    """If the name is itself that of a GGUF file, on disk or in a repository, or is `repository:Q4_K_M`."""
+    if isinstance(folder, GgufModel):
+        return folder
+    named = _tagged_file(folder) or _named_file(folder)
+    return named and _model(*named)
+
+
+def find_gguf(folder: ModelFolder, wanted: str | None) -> GgufModel | None:
+    """None for a folder with other weights or no GGUF file, and for one that lacks the `wanted` file."""
+    if named := named_gguf(folder):
+        if wanted and _first_part(PurePosixPath(wanted).name) != PurePosixPath(named.filename).name:
+            raise ShardwiseError(f"{folder.name} is a file already, and --gguf-file names another. Give only one.")
+        return named
+    if wanted:
+        return _model(folder, wanted) if _may_hold(folder, wanted) else None
+    if folder.has_weights_at_hand():
+        return None
+    files = folder.files()
+    models = _models_among(files)
+    if not models or holds_weights(files):
+        return None
+    if len(models) > 1:
+        raise ShardwiseError(
+            f"{folder.name} holds {len(models)} GGUF models: {some_of(models, _MOST_LISTED)}.\n"
+            "Choose one with --gguf-file NAME."
+        )
+    return _model(folder, models[0])
+
+
+def _may_hold(folder: ModelFolder, filename: str) -> bool:
+    if folder.is_local:
+        return Path(folder.name, filename).is_file()
+    files = folder.files()
+    return filename in files or not (folder.is_listed or holds_weights(files))
+
+
+def lacks_gguf(folder: ModelFolder, wanted: str) -> ShardwiseError:
+    models = _models_among(folder.files())
+    remedy = f"Choose among {some_of(models, _MOST_LISTED)}." if models else "It has no GGUF file: leave that out."
+    return ShardwiseError(
+        f"{folder.name} has no {wanted}, which --gguf-file names.{did_you_mean(wanted, models)}\n{remedy}"
+    )
+
+
+def _tagged_file(folder: ModelFolder) -> tuple[ModelFolder, str] | None:
+    """llama.cpp and Ollama choose a file by the quantisation in its name."""
+    match = _TAGGED.fullmatch(folder.name)
+    if not match or Path(folder.name).exists():
+        return None
+    holder, tag = replace(folder, name=match["holder"]), match["tag"]
+    models = _models_among(holder.files())
+    has_tag = re.compile(rf"(^|[/._-]){re.escape(tag)}([/.-]|$)", re.IGNORECASE)
+    found = list(filter(has_tag.search, models))
+    if len(found) == 1:
+        return holder, found[0]
+    if not (found or holder.is_listed):
+        holder.refuse_if_offline(f"{tag} file")
+    choices = some_of(found or models, _MOST_LISTED)
+    remedy = f"Choose among {choices}, with --gguf-file NAME." if choices else "For a branch or tag, use --revision."
+    raise ShardwiseError(f"{holder.name} has {len(found) or 'no'} GGUF files with {tag} in their name.\n{remedy}")
+
+
+def _named_file(folder: ModelFolder) -> tuple[ModelFolder, str] | None:
+    path = Path(folder.name)
+    if path.is_file() and (_is_gguf(path.name) or _begins_as_gguf(path)):
+        return ModelFolder(str(path.parent)), path.name
+    if path.exists() or not _is_gguf(path.name):
+        return None
+    match = _ON_THE_HUB.fullmatch(folder.name)
+    if match and not path.parent.exists():
+        return ModelFolder(match["repository"], folder.revision, folder.download_weights), match["file"]
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", folder.name) and not path.parent.exists():
+        return None  # a repository's own name may end so
+    raise ShardwiseError(f"There is no file {folder.name}. Check the path.")
+
+
+def _is_gguf(filename: str) -> bool:
+    return filename.lower().endswith(".gguf")
+
+
+def _begins_as_gguf(path: Path) -> bool:
+    """Ollama and the hub's cache keep files under their hashes."""
+    try:
+        with path.open("rb") as stream:
+            return stream.read(len(MAGIC)) == MAGIC
+    except OSError as error:
+        raise ShardwiseError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
+
+
+def _model(holder: ModelFolder, filename: str) -> GgufModel:
+    filename = _first_part(filename)
+    name = str(PurePosixPath(holder.name, filename))
+    return GgufModel(name, holder.revision, holder.download_weights, holder=holder, filename=filename)
+
+
+def _models_among(files: list[str]) -> list[str]:
+    """A vision projector or an importance matrix counts only if there is nothing else, to be refused by name."""
+    found = sorted({_first_part(each) for each in files if _is_gguf(each)})
+    return [each for each in found if not _NO_MODEL.search(each)] or found
+
+
+def _parts(filename: str) -> Iterator[str]:
+    match = _PART.fullmatch(filename)
+    if not (match and int(match["count"])):
+        yield filename
+        return
+    for number in range(1, int(match["count"]) + 1):
+        yield f"{match['stem']}-{number:05d}-of-{match['count']}{match['suffix']}"
+
+
+def _first_part(filename: str) -> str:
+    return next(_parts(filename))

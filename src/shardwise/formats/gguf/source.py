@@ -1,0 +1,135 @@
+"""The tensors of a GGUF file. Each row is whole blocks, so rows can be cut out and reordered while they are packed."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from types import ModuleType
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise.errors import import_extra
+from shardwise.formats.gguf.matrix import BLOCK_TYPES, GgufBlocks
+from shardwise.kernels.matrix import Matrix
+from shardwise.weights.experts import Reordered
+from shardwise.weights.packed import PackedSource, Part
+from shardwise.weights.sources import TILE_BYTES, TensorSource, Transposed
+
+FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+def gguf_library() -> ModuleType:
+    return import_extra("gguf", "gguf")
+
+
+@cache
+def block_of(kind: str) -> tuple[int, int]:
+    """How many numbers and bytes a block of this type has."""
+    gguf = gguf_library()
+    numbers, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    return numbers, size
+
+
+def _dequantised(codes: np.ndarray, kind: str) -> Tensor:
+    gguf = gguf_library()
+    return torch.from_numpy(gguf.dequantize(codes, gguf.GGMLQuantizationType[kind]))
+
+
+@cache
+def can_dequantise(kind: str) -> bool:
+    try:
+        _dequantised(np.zeros((1, block_of(kind)[1]), np.uint8), kind)
+    except NotImplementedError:
+        return False
+    return True
+
+
+class GgufSource(PackedSource):
+    """`codes` is [rows, bytes of a row]. The types that have no operand are dequantised on the host, by gguf."""
+
+    def __init__(self, codes: TensorSource, kind: str) -> None:
+        numbers, size = block_of(kind)
+        super().__init__((codes.length, codes.shape[1] // size * numbers), {"codes": Part(codes)})
+        self.name, self.is_operand = kind, kind in BLOCK_TYPES
+
+    @property
+    def overhead(self) -> int:
+        codes = self.parts["codes"].source
+        return min(codes.overhead, self.tile_numbers * codes.shape[1] // self.shape[1])
+
+    def matrix(self, parts: Mapping[str, Tensor], rows: int) -> Matrix:
+        codes = parts["codes"]
+        if self.is_operand:
+            return GgufBlocks(codes, self.name)
+        return _dequantised(codes.cpu().numpy(), self.name).to(codes.device)
+
+
+@dataclass(frozen=True)
+class GgufRows:
+    """Rows as the file has them: numbers for a floating-point type, and otherwise the bytes of their blocks."""
+
+    stored: TensorSource
+    kind: str
+
+    def source(self) -> TensorSource:
+        return self.stored if self.kind in FLOAT_TYPES else GgufSource(self.stored, self.kind)
+
+    def part(self, start: int, stop: int) -> "GgufRows":
+        return replace(self, stored=self.stored.part(start, stop))
+
+    def permuted(self, order: Tensor) -> "GgufRows":
+        return replace(self, stored=_Permuted(self.stored, order))
+
+
+class _Permuted(TensorSource):
+    """Row `i` is row `order[i]` of the stored tensor. A resident copy has the new order, and so costs no time."""
+
+    def __init__(self, stored: TensorSource, order: Tensor) -> None:
+        super().__init__(stored.shape, stored.dtype)
+        self._stored, self._order = stored, order
+
+    @property
+    def overhead(self) -> int:
+        return min(self.nbytes, TILE_BYTES)
+
+    @property
+    def has_numbers(self) -> bool:
+        return self._stored.has_numbers
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        if start == stop:
+            return self._stored.rows(0, 0)
+        wanted = self._order[start:stop]
+        first, last = map(int, wanted.aminmax())
+        return self._stored.rows(first, last + 1).index_select(0, wanted - first)  # it touches only the wanted pages
+
+    def gather(self, indices: Sequence[int]) -> Tensor:
+        return self._stored.gather(self._order[list(indices)].tolist())
+
+    def read_ahead(self) -> None:
+        self._stored.read_ahead()
+
+
+class PermutedColumns(Transposed):
+    """Column `i` is column `order[i]` of a matrix. Packed columns cannot move, so a product reorders its input."""
+
+    def __init__(self, matrix: TensorSource, order: Tensor) -> None:
+        super().__init__(Reordered(matrix.transposed(), order))
+        self._matrix, self._order = matrix, order
+
+    @property
+    def overhead(self) -> int:
+        return self._matrix.overhead + min(self.nbytes, TILE_BYTES)
+
+    def held(self, device: str) -> TensorSource:
+        return PermutedColumns(self._matrix.held(device), self._order)
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        return self._matrix.rows(start, stop)[:, self._order]
+
+    def tiles(self) -> Iterator[tuple[int, Tensor]]:
+        return ((start, tile[:, self._order]) for start, tile in self._matrix.tiles())
+
+    def _fill(self, whole: Tensor) -> None:
+        TensorSource._fill(self, whole)

@@ -1,0 +1,176 @@
+"""Builds the tokenizer that a GGUF file describes.
+
+transformers can too, but it splits the digits of SmolLM and Granite wrongly, and guesses where it does not know.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Tokenizer as Backend
+from transformers import PreTrainedTokenizerFast
+
+from shardwise.compat import Tokenizer
+from shardwise.errors import ShardwiseError, first_line
+from shardwise.formats.gguf.contents import read_metadata
+from shardwise.formats.gguf.location import GgufModel
+from shardwise.formats.gguf.splitting import SPLITTINGS
+from shardwise.formats.gguf.vocabulary import Kind, Vocabulary
+
+_REMEDY = "Name a folder or hub model that has its tokenizer with --tokenizer."
+_SPACE = "▁"
+_TEMPLATE = "tokenizer.chat_template"
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_T5_SENTINELS = 100
+
+
+def gguf_tokenizer(model: GgufModel) -> Tokenizer:
+    return tokenizer_from(model.name, read_metadata(model))
+
+
+def tokenizer_from(name: str, metadata: Mapping[str, Any]) -> Tokenizer:
+    vocabulary = Vocabulary(name, metadata)
+    kind = vocabulary.keys.get("model", str, "none")
+    if kind not in _BUILDERS or not vocabulary.tokens:
+        raise ShardwiseError(f"{name} has a tokenizer of the kind '{kind}', which cannot be read.\n{_REMEDY}")
+    family = f"{metadata.get('general.architecture')} {metadata.get('general.name')}"  # some Phi-3 files say llama
+    is_phi3 = kind == "llama" and bool(re.search("phi-?3", family, re.IGNORECASE))
+    try:
+        _drop_padding(vocabulary, sentinels=_T5_SENTINELS * (kind == "t5"))
+        backend, adds_bos = _BUILDERS[kind](vocabulary)
+        _add_whole_tokens(backend, vocabulary, strips=is_phi3)
+        # Published Gemma 4 files deny the BOS that the model needs, and llama.cpp overrides them too.
+        adds_bos = kind == "gemma4" or vocabulary.keys.get("add_bos_token", bool, adds_bos)
+        adds_eos = vocabulary.keys.get("add_eos_token", bool, kind == "t5")
+        backend.post_processor = _framing(vocabulary, adds_bos, adds_eos)
+    except ShardwiseError:
+        raise
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise ShardwiseError(f"{name} has no usable tokenizer ({first_line(error)}).\n{_REMEDY}") from error
+    roles = {key: vocabulary.tokens[at] for key, role in _ROLES.items() if (at := vocabulary.id_of(role)) is not None}
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=_templates(metadata), clean_up_tokenization_spaces=False, **roles
+    )
+    tokenizer.name_or_path = name
+    return tokenizer
+
+
+def _drop_padding(vocabulary: Vocabulary, sentinels: int) -> None:
+    """The converter makes up a token for each spare row of the embedding, and for T5's <extra_id_N> too."""
+    tokens, kinds = vocabulary.tokens, vocabulary.kinds
+    end = len(tokens)
+    while end and kinds[end - 1] != Kind.NORMAL and re.fullmatch(r"\[PAD\d+\]", tokens[end - 1]):
+        end -= 1
+    named = [f"<extra_id_{number}>" for number in reversed(range(sentinels))] * (len(tokens) - end >= sentinels)
+    tokens[end:], kinds[end:] = named, [Kind.CONTROL] * len(named)
+
+
+def _ids(vocabulary: Vocabulary) -> dict[str, int]:
+    return {token: index for index, token in enumerate(vocabulary.tokens)}
+
+
+def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    return [merge.partition(" ")[::2] for merge in vocabulary.keys.get("merges", list, [])]
+
+
+def _byte_level(vocabulary: Vocabulary) -> tuple[Backend, bool]:
+    keys = vocabulary.keys
+    way = keys.get("pre", str, "default")
+    if way not in SPLITTINGS:
+        raise ShardwiseError(f"{keys.name} splits text in a way that is unknown here ('{way}').\n{_REMEDY}")
+    splitting = SPLITTINGS[way]
+    backend = Backend(models.BPE(_ids(vocabulary), _listed_merges(vocabulary), ignore_merges=splitting.whole_words))
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*splits, as_bytes]), decoders.ByteLevel()
+    if splitting.composes:
+        backend.normalizer = normalizers.NFC()
+    return backend, splitting.adds_bos
+
+
+def _sentencepiece(vocabulary: Vocabulary) -> tuple[Backend, bool]:
+    """It has no list of merges: any two pieces join if their sum is a token, that with the best score first."""
+    tokens, kinds, scores = vocabulary.tokens, vocabulary.kinds, vocabulary.keys.items("scores", float)
+    tokens[:] = [
+        token.replace(_SPACE, " ") if kind == Kind.USER_DEFINED else token
+        for token, kind in zip(tokens, kinds, strict=True)
+    ]
+    ids = _ids(vocabulary)
+    ranked = sorted((at for at, kind in enumerate(kinds) if kind == Kind.NORMAL), key=lambda at: -scores[at])
+    merges = [
+        (token[:cut], token[cut:])
+        for token in map(tokens.__getitem__, ranked)
+        for cut in range(len(token) - 1, 0, -1)
+        if token[:cut] in ids and token[cut:] in ids
+    ]
+    prefixed = vocabulary.keys.get("add_space_prefix", bool, True)
+    return _with_byte_fallback(vocabulary, ids, merges, prefixed=prefixed), True
+
+
+def _gemma4(vocabulary: Vocabulary) -> tuple[Backend, bool]:
+    return _with_byte_fallback(vocabulary, _ids(vocabulary), _listed_merges(vocabulary), prefixed=False), True
+
+
+def _with_byte_fallback(
+    vocabulary: Vocabulary, ids: dict[str, int], merges: list[tuple[str, str]], *, prefixed: bool
+) -> Backend:
+    unknown = vocabulary.tokens[vocabulary.kinds.index(Kind.UNKNOWN)] if Kind.UNKNOWN in vocabulary.kinds else None
+    backend = Backend(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    # As in SentencePiece itself, even a text that begins with a space gets another.
+    lead = [normalizers.Prepend(_SPACE)] * prefixed
+    backend.normalizer = normalizers.Sequence([*lead, normalizers.Replace(" ", _SPACE)])
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * prefixed)
+    return backend
+
+
+def _unigram(vocabulary: Vocabulary) -> tuple[Backend, bool]:
+    keys, scores = vocabulary.keys, vocabulary.keys.items("scores", float)
+    pieces = list(zip(vocabulary.tokens, scores[: len(vocabulary.tokens)], strict=True))
+    backend = Backend(models.Unigram(pieces, vocabulary.kinds.index(Kind.UNKNOWN), byte_fallback=False))
+    if "precompiled_charsmap" in keys:
+        backend.normalizer = normalizers.Precompiled(bytes(keys.items("precompiled_charsmap", int)))
+    scheme = "always" if keys.get("add_space_prefix", bool, False) else "never"
+    splits = [pre_tokenizers.WhitespaceSplit()] * keys.get("remove_extra_whitespaces", bool, False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.Metaspace(_SPACE, scheme)])
+    backend.decoder = decoders.Metaspace(_SPACE, scheme)
+    return backend, False
+
+
+_BUILDERS: dict[str, Callable[[Vocabulary], tuple[Backend, bool]]] = {
+    "gemma4": _gemma4,
+    "gpt2": _byte_level,
+    "llama": _sentencepiece,
+    "t5": _unigram,
+}
+"""By tokenizer.ggml.model. Each also says whether a text begins with BOS if the file does not."""
+
+
+def _add_whole_tokens(backend: Backend, vocabulary: Vocabulary, *, strips: bool) -> None:
+    """These are found in the text before it is split. With `strips`, the white space after most is dropped."""
+    ends, whole = set(vocabulary.end_ids()), []
+    for index, (token, kind) in enumerate(zip(vocabulary.tokens, vocabulary.kinds, strict=True)):
+        special = kind in (Kind.CONTROL, Kind.UNKNOWN) or index in ends
+        if special or kind == Kind.USER_DEFINED:
+            rstrip = strips and token not in ("<unk>", "<s>", "<|endoftext|>")
+            whole.append(AddedToken(token, special=special, normalized=False, rstrip=rstrip))
+    backend.add_tokens(whole)
+
+
+def _framing(vocabulary: Vocabulary, adds_bos: bool, adds_eos: bool) -> processors.TemplateProcessing:
+    wanted = {"bos": adds_bos, "eos": adds_eos}
+    ids = {role: at for role, adds in wanted.items() if adds and (at := vocabulary.id_of(role)) is not None}
+    before, after = (["bos"] * ("bos" in ids), ["eos"] * ("eos" in ids))
+    specials = [{"id": role, "ids": [at], "tokens": [vocabulary.tokens[at]]} for role, at in ids.items()]
+    single = [*before, "$A", *after]
+    return processors.TemplateProcessing(single, [*single, *before, "$B", *after], specials)
+
+
+def _templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
+    found = {
+        key.removeprefix(_TEMPLATE).lstrip(".") or "default": value
+        for key, value in metadata.items()
+        if key.startswith(_TEMPLATE) and isinstance(value, str)
+    }
+    return found if found.keys() - {"default"} else found.get("default")

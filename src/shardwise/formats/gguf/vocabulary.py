@@ -1,0 +1,56 @@
+"""The tokens in a GGUF file's metadata, and which of them begin and end a text."""
+
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import Any
+
+from shardwise.formats.gguf.metadata import Metadata
+
+# A file names one end token. Like llama.cpp, we also stop at those that are known to end a turn, whatever their type.
+_ENDS = frozenset(
+    {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<eos>"}
+    | {"<|end|>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<|eot|>", "<EOT>", "[EOT]", "[EOS]"}
+    | {"<end_of_utterance>", "<\uff5cend▁of▁sentence\uff5c>"}
+)
+_USUAL_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "t5": {"padding": 0, "eos": 1, "unknown": 2}}
+"""What llama.cpp takes, by the kind of tokenizer, if a file gives no id or one that is out of range."""
+
+
+class Kind(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+class Vocabulary:
+    def __init__(self, name: str, metadata: Mapping[str, Any]) -> None:
+        self.keys = keys = Metadata(name, metadata, "tokenizer.ggml.")
+        self.tokens = keys.items("tokens", str) if "tokens" in keys else []
+        self.kinds = self.for_each("token_type", int) if "token_type" in keys else [Kind.NORMAL] * len(self.tokens)
+
+    def for_each(self, key: str, kind: type) -> list[Any]:
+        """An array that has a value for each token."""
+        values: list[Any] = self.keys.items(key, kind)
+        if len(values) != len(self.tokens):
+            raise self.keys.invalid(key, f"has {len(values)} values for {len(self.tokens)} tokens")
+        return values
+
+    def id_of(self, role: str) -> int | None:
+        """The id of the token for bos, eos, eot, eom, unknown or padding, if there is one."""
+        usual = _USUAL_IDS.get(self.keys.get("model", str, ""), {}).get(role, -1)
+        ids = self.keys.get(f"{role}_token_id", int, -1), usual
+        return next((index for index in ids if 0 <= index < len(self.tokens)), None)
+
+    def suppressed_ids(self) -> list[int]:
+        """The tokens that are never to be generated."""
+        return [index for index in self.keys.get("suppress_tokens", list, []) if index in range(len(self.tokens))]
+
+    def end_ids(self) -> list[int]:
+        known = {token: at for at, token in enumerate(self.tokens) if token in _ENDS}
+        if "<|return|>" in known:  # for gpt-oss, <|end|> ends only the reasoning before the answer
+            known.pop("<|end|>", None)
+        ids = (*map(self.id_of, ("eos", "eot", "eom")), *known.values())
+        return list(dict.fromkeys(each for each in ids if each is not None))

@@ -1,0 +1,1 @@
+"""Grouped integers: GPTQ and AWQ."""

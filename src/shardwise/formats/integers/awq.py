@@ -1,0 +1,98 @@
+"""AWQ in AutoAWQ's GEMM layout. Its tensors are [in, out], and each int32 holds the codes of 8 outputs, interleaved."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from shardwise.formats.integers.source import Columns, Grouping, IntegerSource, Repacked, codes_in, declared_integers
+from shardwise.formats.method import (
+    FLOATS,
+    Layer,
+    Method,
+    Settings,
+    Tensors,
+    Unsupported,
+    checked,
+    matrix_shape,
+    whole_number,
+)
+from shardwise.kernels.matrix import Matrix
+from shardwise.weights.sources import TensorSource
+
+_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
+"""Where in a word each of its 8 outputs is."""
+_LOW_HALVES = 0x0F0F0F0F
+# In a block with no gate, AutoAWQ divides the activation function's result by scales of its own.
+_SCALED_ACTIVATIONS = ("act", "gelu_impl")
+_AFTER_ACTIVATIONS = ("dense_4h_to_h", "fc_out", "c_proj", "down_proj")
+
+
+class Awq(Method):
+    name = "AWQ"
+
+    def __init__(self, settings: Settings) -> None:
+        variant = str(settings.get("version") or settings.get("format") or "gemm").lower()
+        if variant != "gemm" or settings.get("backend") == "llm-awq":
+            raise Unsupported(f"the {'llm-awq' if variant == 'gemm' else variant} layout")
+        if settings.get("bits", 4) != 4:
+            raise Unsupported(f"{settings['bits']} bits")
+        group = settings.get("group_size", 128)
+        self._group = None if group == -1 else whole_number(group, "group_size")
+        self._skipped = settings.get("modules_to_not_convert")
+
+    def weight_key(self, key: str, source: TensorSource) -> str | None:
+        return key.removesuffix("qweight") + "weight" if key.endswith(".qweight") else None
+
+    def read(self, key: str, tensors: Tensors) -> TensorSource:
+        module = key.removesuffix(".weight")
+        codes, zeros, scales = (tensors.pop(f"{module}.{part}") for part in ("qweight", "qzeros", "scales"))
+        columns, words = matrix_shape(codes)
+        grouping = Grouping(8 * words, columns, 4, self._group or columns)
+        checked(codes, "codes", [torch.int32], (columns + columns % 2, words))
+        checked(zeros, "zero points", [torch.int32], (grouping.groups, words))
+        divisors = _activation_scales(module, tensors)
+        return (_WithDivisors if divisors else IntegerSource)(
+            self.name,
+            grouping,
+            Repacked(Columns(codes), (grouping.rows, columns // 2), _in_pairs, gives=8),
+            scales=Columns(checked(scales, "scales", FLOATS, (grouping.groups, grouping.rows))),
+            zeros=Repacked(Columns(zeros), (grouping.rows, grouping.groups), _apart, gives=8),
+            divisors=divisors and checked(divisors, "activation's scales", FLOATS, (columns,)),
+        )
+
+    def declared(self, layer: Layer) -> TensorSource | None:
+        if layer.kind not in ("linear", "experts") or layer.is_listed(self._skipped):
+            return None
+        grouping = Grouping(*layer.shape, 4, self._group or layer.shape[1])
+        return declared_integers(self.name, grouping, zeros=True, reordered=False)
+
+
+class _WithDivisors(IntegerSource):
+    """Dividing its columns has the effect of dividing its inputs, so the model needs no other activation module."""
+
+    is_operand = False
+
+    def matrix(self, parts: Mapping[str, Tensor], rows: int) -> Matrix:
+        return super().matrix(parts, rows).to(torch.float32).div_(parts["divisors"])
+
+
+def _activation_scales(module: str, tensors: Tensors) -> TensorSource | None:
+    parent, _, own = module.rpartition(".")
+    keys = [f"{parent}.{name}.scales" for name in _SCALED_ACTIVATIONS if own in _AFTER_ACTIVATIONS]
+    return next((tensors.pop(key) for key in keys if key in tensors), None)
+
+
+def _apart(words: Tensor) -> Tensor:
+    """From [outputs / 8, groups] to a byte for each of [outputs, groups]."""
+    return codes_in(words, 4).view(*words.shape, 8)[..., _PLACES].transpose(1, 2).flatten(0, 1)
+
+
+def _in_pairs(words: Tensor) -> Tensor:
+    """From [outputs / 8, inputs] to [outputs, inputs / 2], with the codes of two inputs in each byte."""
+    first, second = words[:, 0::2], words[:, 1::2]
+    even = first & _LOW_HALVES | (second & _LOW_HALVES) << 4  # for the outputs at places 0, 2, 4 and 6
+    odd = first >> 4 & _LOW_HALVES | second & ~_LOW_HALVES
+    # Byte 2a + b of half h is for output 4b + 2h + a.
+    pairs = torch.stack([even, odd], 1).view(torch.uint8).view(len(words), 2, first.shape[1], 2, 2)
+    return pairs.permute(0, 4, 1, 3, 2).flatten(0, 3)

@@ -1,0 +1,142 @@
+"""A source for the grouped integers of GPTQ, AWQ and compressed-tensors, each of which orders the bits its own way."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardwise.formats.integers.matrix import Integers, unpacked
+from shardwise.formats.method import checked
+from shardwise.kernels.matrix import Matrix
+from shardwise.weights import sources
+from shardwise.weights.packed import PackedSource, Part
+from shardwise.weights.sources import Declared, TensorSource
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """A matrix of [rows, columns], whose rows have a scale for each `group` columns."""
+
+    rows: int
+    columns: int
+    bits: int
+    group: int
+
+    @property
+    def groups(self) -> int:
+        return -(-self.columns // self.group)
+
+    def words(self, count: int) -> int:
+        """The int32s that hold this many codes."""
+        return -(-count * self.bits // 32)
+
+
+class IntegerSource(PackedSource):
+    """Its parts are those of `Integers`. Scales and zeros of one row serve every row."""
+
+    is_operand = True
+
+    def __init__(self, name: str, grouping: Grouping, codes: TensorSource, **others: TensorSource | None) -> None:
+        parts = {"codes": Part(codes)}
+        for part, source in others.items():
+            if source is not None:
+                by_row = len(source.shape) == 2 and source.length == grouping.rows
+                parts[part] = Part(source, 1 if by_row else None, widened=source.dtype.is_floating_point)
+        super().__init__((grouping.rows, grouping.columns), parts)
+        self.name, self._grouping = name, grouping
+
+    @property
+    def tile_numbers(self) -> int:
+        return sources.TILE_BYTES // 8  # most variants are dequantised by torch
+
+    def matrix(self, parts: Mapping[str, Tensor], rows: int) -> Matrix:
+        scales, zeros = (parts[name].expand(rows, -1) if name in parts else None for name in ("scales", "zeros"))
+        assert scales is not None
+        each = self._grouping
+        return Integers(parts["codes"], scales, zeros, each.bits, each.columns, each.group, parts.get("groups"))
+
+
+class Repacked(TensorSource):
+    """Bytes that are rearranged as they are read. Each `takes` rows of the stored tensor make `gives` rows."""
+
+    def __init__(
+        self,
+        stored: TensorSource,
+        shape: tuple[int, int],
+        change: Callable[[Tensor], Tensor],
+        takes: int = 1,
+        gives: int = 1,
+    ) -> None:
+        super().__init__(shape, torch.uint8)
+        self.stored, self._change, self._takes, self._gives = stored, change, takes, gives
+
+    @property
+    def has_numbers(self) -> bool:
+        return self.stored.has_numbers
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        first, end = start // self._gives, -(-stop // self._gives)
+        stored = self.stored.rows(first * self._takes, min(end * self._takes, self.stored.length))
+        return self._change(stored)[start - first * self._gives : stop - first * self._gives].contiguous()
+
+    def read_ahead(self) -> None:
+        self.stored.read_ahead()
+
+
+class Columns(TensorSource):
+    """The columns of a stored matrix, as contiguous rows."""
+
+    def __init__(self, stored: TensorSource) -> None:
+        super().__init__(stored.shape[::-1], stored.dtype)
+        self.stored = stored
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        rows = torch.empty(stop - start, self.shape[1], dtype=self.dtype)
+        # All of a mapping becomes resident, though only a slice of each row is wanted, so little is mapped at once.
+        step = max(sources.TILE_BYTES // 4 // self.stored.row_bytes, 1)
+        for first in range(0, self.stored.length, step):
+            end = min(first + step, self.stored.length)
+            rows[:, first:end] = self.stored.rows(first, end)[:, start:stop].T
+        return rows
+
+    def read_ahead(self) -> None:
+        self.stored.read_ahead()
+
+
+def as_bytes(words: Tensor) -> Tensor:
+    return words.reshape(-1).view(torch.uint8).view(len(words), words.shape[1] * words.itemsize)
+
+
+def codes_in(words: Tensor, bits: int) -> Tensor:
+    """A byte for each code in these rows of int32s."""
+    return unpacked(as_bytes(words), bits)
+
+
+def zeros_in(words: TensorSource, grouping: Grouping, decode: Callable[[Tensor, int], Tensor] = codes_in) -> Repacked:
+    """From [words, groups], in which each column is a stream of bits."""
+    checked(words, "zero points", [torch.int32], (grouping.words(grouping.rows), grouping.groups))
+    shape, bits = (grouping.rows, grouping.groups), grouping.bits
+    return Repacked(words, shape, lambda run: decode(run.T, bits).T, takes=bits, gives=32)
+
+
+def groups_in(indices: TensorSource, grouping: Grouping) -> TensorSource | None:
+    """Each column's group, as quantising in the order of the activations leaves it. None if the groups are runs."""
+    found = checked(indices, "group indices", (torch.int32, torch.int64), (grouping.columns,)).rows(0, indices.length)
+    if torch.equal(found, torch.arange(grouping.columns, dtype=found.dtype) // grouping.group):
+        return None
+    if found.min() < 0 or found.max() >= grouping.groups:
+        raise ValueError(f"its group indices are not all among its {grouping.groups} groups")
+    return indices
+
+
+def declared_integers(name: str, grouping: Grouping, *, zeros: bool, reordered: bool) -> IntegerSource:
+    grid = grouping.rows, grouping.groups
+    return IntegerSource(
+        name,
+        grouping,
+        Declared((grouping.rows, 4 * grouping.words(grouping.columns)), torch.uint8),
+        scales=Declared(grid, torch.float32),
+        zeros=Declared(grid, torch.uint8) if zeros else None,
+        groups=Declared((grouping.columns,), torch.int32) if reordered and grouping.groups > 1 else None,
+    )

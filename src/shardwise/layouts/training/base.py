@@ -1,0 +1,231 @@
+"""One optimizer step on a model that has been laid out. Engines for several processes extend this one."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.errors import ShardwiseError
+from shardwise.layouts.training import optimizers
+from shardwise.machine.group import Group
+from shardwise.machine.random_state import seeded
+from shardwise.options.training import OptimizerOptions
+from shardwise.runtime.context import DeviceContext
+from shardwise.runtime.criterion import CROSS_ENTROPY, Criterion
+from shardwise.runtime.examples import Example, Scores
+from shardwise.runtime.layers.trained_weight import TrainedWeight
+from shardwise.runtime.root import Root
+from shardwise.runtime.runner import BatchLimit, Runner
+from shardwise.runtime.scoring import score_examples
+from shardwise.weights.sources import MemoryTensor, TensorSource
+
+# float16 gradients underflow unless the loss is scaled up, and overflow if it is scaled too far.
+_FIRST_SCALE, _LEAST_SCALE, _STEPS_TO_DOUBLE = 2.0**16, 2.0**-4, 500
+IDLE = [Example([0, 0], [0, 0])]
+"""For a process that has nothing to do in a pass that all must make."""
+
+
+class Engine:
+    """A weight that a step does not use has a gradient of zero, so weight decay and momentum still move it."""
+
+    _sums_in_place = False
+    """Whether layers may add to a gradient behind autograd's back, which an engine that hooks gradients forbids."""
+    rounds_weights = False
+    """Whether even `exact_loss` sees the weights only in half precision."""
+    balance = 0.0
+    """The sum of `Scores.balance` over this process's passes in the last step."""
+
+    def __init__(
+        self,
+        root: Root,
+        context: DeviceContext,
+        limit: BatchLimit,
+        options: OptimizerOptions,
+        group: Group,
+        call: Callable[..., Any] | None = None,
+    ) -> None:
+        self.runner = Runner(root, context, limit)
+        """For scoring without gradients."""
+        self._root, self._context, self._options, self._group = root, context, options, group
+        self._learner, self._call = Runner(root, context, limit, call), call or root
+        trained = [weight for weight in root.structure.weights if weight.trained]
+        every = {weight.names[0]: root.model.get_parameter(weight.names[0]) for weight in trained}
+        self._parameters = {name: each for name, each in every.items() if not isinstance(each, TrainedWeight)}
+        matrices = {weight.names[0] for weight in trained if len(weight.shape) > 1}
+        self._optimizer = optimizers.build_optimizer(self._parameters, matrices, options)
+        self._half = root.autocast_dtype == torch.float16
+        self._scale, self._steady_steps = _FIRST_SCALE if self._half else 1.0, 0
+
+    def step(
+        self, examples: Sequence[Example], divisor: int, learning_rate: float, criterion: Criterion = CROSS_ENTROPY
+    ) -> tuple[list[float], float]:
+        """Learn from this process's examples. The loss is summed over all processes, and divided by `divisor`.
+
+        Returns each example's score, such as its log-probability, and the gradient's norm before clipping.
+        """
+        self._root.train()
+        try:
+            while True:
+                logprobs = self._accumulate(examples, self._scale / divisor, criterion)
+                self._check_finite(examples, logprobs)
+                if math.isfinite(norm := self._apply(learning_rate)):
+                    break
+                self._lower_scale()  # and run the step again, so that no example is skipped
+        finally:
+            self._root.eval()
+        self._steady_steps += 1
+        if self._half and self._steady_steps % _STEPS_TO_DOUBLE == 0:
+            self._scale *= 2
+        return logprobs, norm
+
+    @contextmanager
+    def sampler(self, limit: BatchLimit) -> Iterator[Runner]:
+        """Decodes with the weights as they are now. Its cache would be stale after a step, so it is dropped."""
+        try:
+            yield Runner(self._root, self._context, limit)
+        finally:
+            self._context.cache = None
+            self._context.drop_recordings()
+
+    def seeded(self, seed: int) -> AbstractContextManager[None]:
+        """Dropout inside this block follows the seed, and the caller's random state comes back after it."""
+        return seeded(seed, {self._context.input_device, *(each.device for each in self._root.parameters())})
+
+    def check(self, example: Example) -> None:
+        """Raise if the weights, as the last step left them, no longer give a finite loss."""
+        with torch.no_grad():
+            self._check_finite([example], self._learner.score([example]).logprobs.tolist())
+
+    def exact_loss(self, example: Example) -> float:
+        """The mean over its targets, in float32 whatever the precision of training. Every process must call this."""
+        device = self._context.input_device
+
+        def score(root: Root) -> Scores:
+            with torch.autocast(device.type, enabled=False):
+                return score_examples([example], root, device)
+
+        with torch.no_grad():
+            logprob = float(self._call(score).logprobs[0])
+        return -logprob / example.targets(self._root.structure.is_encoder_decoder)
+
+    def weights(self) -> dict[str, TensorSource]:
+        """The trained ones. Read them only inside `while_gathering`."""
+        return {name: self._whole(name, parameter) for name, parameter in self._parameters.items()}
+
+    def state(self) -> dict[str, TensorSource]:
+        """The optimizer's, to be read as the weights are."""
+        return self._optimizer_state() | {
+            "loss_scale": MemoryTensor(torch.tensor([self._scale, self._steady_steps], dtype=torch.float64))
+        }
+
+    def own_rows(self) -> tuple[dict[str, TensorSource], dict[str, TensorSource]] | None:
+        """This process's rows of the `weights` and of the `state`, if the engine divides tensors that way."""
+        return None
+
+    def restore(self, state: Mapping[str, TensorSource]) -> None:
+        state = dict(state)
+        scale, steady_steps = state.pop("loss_scale").read().tolist()
+        self._scale, self._steady_steps = scale if self._half else 1.0, int(steady_steps)
+        self._restore_optimizer(state)
+
+    def _accumulate(self, examples: Sequence[Example], weight: float, criterion: Criterion) -> list[float]:
+        groups = list(self._learner.passes(examples, criterion))
+        count = max(self._group.gather(len(groups)))
+        logprobs, self.balance, found = [0.0] * len(examples), 0.0, []
+        for number, group in enumerate(groups + [[]] * (count - len(groups))):
+            with self._accumulating(last=number == count - 1):
+                batch, scale = ([examples[index] for index in group], weight) if group else (IDLE, 0.0)
+                loss = criterion.of_pass(group) if group else None
+                scores = self._learner.score(batch, scale if self._sums_in_place else None, loss, criterion.share)
+                self._backward(scores.loss * scale)
+            if group:
+                self.balance += scores.balance
+            found.append(scores._replace(loss=scores.loss.detach()))
+        # Read only now, so that the host queues every pass without waiting for the device.
+        on_host = (
+            torch.cat([each.tokens for each in found], 1).cpu().split([len(each.owners) for each in found], 1)
+            if found
+            else ()
+        )
+        for group, scores, tokens in zip(groups, found, on_host, strict=False):
+            for index, logprob in zip(group, scores._replace(tokens=tokens).logprobs.tolist(), strict=False):
+                logprobs[index] = logprob
+        return logprobs
+
+    def _check_finite(self, examples: Sequence[Example], logprobs: Sequence[float]) -> None:
+        bad = [example for example, logprob in zip(examples, logprobs, strict=True) if not math.isfinite(logprob)]
+        if self._group.any(bool(bad)):
+            explanation = str(self._learner.non_finite(bad[:1] or IDLE))
+            explanations = self._group.gather(explanation if bad else None)
+            raise ShardwiseError(f"the loss is not finite. {next(filter(None, explanations))}")
+
+    def _lower_scale(self) -> None:
+        if not self._half or self._scale <= _LEAST_SCALE:
+            remedy = "Use --dtype bfloat16 or --dtype float32." if self._half else "Lower --learning-rate."
+            raise ShardwiseError(f"the gradient of {self._worst_gradient()} is not finite.\n{remedy}")
+        self._scale, self._steady_steps = self._scale / 4, 0
+        self._discard_gradients()
+
+    def _gradients(self) -> dict[str, Tensor]:
+        return {name: parameter.grad for name, parameter in self._parameters.items() if parameter.grad is not None}
+
+    def _not_finite(self) -> list[str]:
+        """The weights whose gradients are not finite, in the model's order."""
+        return [name for name, gradient in self._gradients().items() if not gradient.isfinite().all()]
+
+    def _worst_gradient(self) -> str:
+        """Backward runs from the last module to the first, so the fault began at the last bad one."""
+        return next((names[-1] for names in self._group.gather(self._not_finite()) if names), "the model")
+
+    # What follows differs from one engine to another.
+
+    def while_gathering(self, write: Callable[[], None] | None) -> None:
+        """One process writes, and the others supply their parts of whatever it reads."""
+        if write is not None:
+            write()
+        self._group.wait()
+
+    def _accumulating(self, *, last: bool) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def _backward(self, loss: Tensor) -> None:
+        if loss.requires_grad:  # LayerDrop can skip every block that has an adapter
+            loss.backward()
+
+    def _gradient_norm(self) -> float:
+        return float(nn.utils.get_total_norm(list(self._gradients().values())))
+
+    def _discard_gradients(self) -> None:
+        if gradients := self._gradients():
+            torch._foreach_zero_(list(gradients.values()))  # fresh memory is slow to touch
+
+    def _apply(self, learning_rate: float) -> float:
+        """Clip the gradient and step along it, unless its norm, which is returned, is not finite."""
+        norm, limit = self._gradient_norm() / self._scale, self._options.max_grad_norm
+        if math.isfinite(norm):
+            self._update(learning_rate, (min(limit / (norm + 1e-6), 1.0) if limit else 1.0) / self._scale)
+            self._discard_gradients()
+        return norm
+
+    def _update(self, learning_rate: float, factor: float) -> None:
+        """`factor` clips the gradient and undoes the loss scale."""
+        if factor != 1 and (gradients := self._gradients()):
+            torch._foreach_mul_(list(gradients.values()), factor)
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate
+        self._optimizer.step()
+
+    def _whole(self, key: str, tensor: Tensor) -> TensorSource:
+        return MemoryTensor(tensor)
+
+    def _optimizer_state(self) -> dict[str, TensorSource]:
+        state = optimizers.state_of(self._optimizer, self._parameters)
+        return {key: self._whole(key, value) for key, value in state.items()}
+
+    def _restore_optimizer(self, state: Mapping[str, TensorSource]) -> None:
+        optimizers.restore_state(
+            self._optimizer, self._parameters, state, lambda like, source: source.read(device=like.device)
+        )

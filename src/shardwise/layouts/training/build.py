@@ -1,0 +1,94 @@
+"""Builds the engine that a plan chose."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from shardwise.layouts.apply import Layout
+from shardwise.layouts.offload.inputs import BlockInputs
+from shardwise.layouts.offload.layout import OffloadedLayout
+from shardwise.layouts.offload.workspace import Workspace
+from shardwise.layouts.self_check import check_fast_paths
+from shardwise.layouts.training.base import Engine
+from shardwise.layouts.training.heap import trim_heap_between_blocks
+from shardwise.layouts.training.offloaded import OffloadedEngine
+from shardwise.layouts.training.recompute import checkpoint_blocks, checkpoint_other_layers
+from shardwise.layouts.training.single import SingleProcessEngine
+from shardwise.machine.allocator import tune_allocator
+from shardwise.machine.capabilities import current_device
+from shardwise.machine.devices import HOST
+from shardwise.machine.group import Group
+from shardwise.machine.process import hold
+from shardwise.options.base import flag, names_of
+from shardwise.options.training import OptimizerOptions, SpeedOptions, TrainOptions
+from shardwise.planning.plan import Plan
+from shardwise.planning.strategies import zero_settings
+from shardwise.planning.workloads.offloading import staging_bytes
+from shardwise.planning.workloads.training_costs import MOMENTS
+from shardwise.runtime.root import Root
+
+
+@contextmanager
+def open_engine(
+    root: Root, sources: Mapping[str, Any], plan: Plan, options: TrainOptions, group: Group
+) -> Iterator[Engine]:
+    """Reads the weights, and lays them out as the plan says. The end of the block frees any working file."""
+    _check_same_job(plan, options, group)
+    hold(current_device(plan.first_device))
+    check_fast_paths(plan.first_device)
+    tune_allocator(frugal=True)
+    with Workspace(plan, options.working_folder, staging_bytes(root.structure)) as workspace:
+        _set_up_recomputation(root, plan, options, workspace)
+        if plan.settings.offloading:
+            layout = OffloadedLayout(root, sources, workspace, MOMENTS[options.optimizer])
+            layout.apply(plan)
+            engine: Engine = OffloadedEngine(layout, plan, options)
+        else:
+            engine = _engine(root, sources, plan, options, group)
+        tune_allocator(frugal=plan.frugal, training=True)
+        if not plan.frugal and plan.first_device == HOST:
+            trim_heap_between_blocks(root, plan, group)
+        yield engine
+
+
+def _check_same_job(plan: Plan, options: TrainOptions, group: Group) -> None:
+    """Processes that differ in these would exchange the wrong tensors, wait for ever, or learn different weights."""
+    numbers = [name for name in names_of(TrainOptions) if type(getattr(options, name)) in (int, float)]
+    names = [name for name in (*names_of(OptimizerOptions), *numbers) if name not in names_of(SpeedOptions)]
+    group.check_same({flag(name): getattr(options, name) for name in names}, "Give every machine the same command.")
+    sharding, devices = plan.settings.sharding, Counter(place.computes for place in plan.places.values())
+    facts = {
+        "plan": plan.kind if sharding.stage else plan.strategy,
+        "sharding": sharding,
+        "numbers of modules on each device": list(devices.values()),
+    }
+    group.check_same(facts, "Give every machine the same command, with --strategy and --max-memory.")
+
+
+def _set_up_recomputation(root: Root, plan: Plan, options: TrainOptions, workspace: Workspace) -> None:
+    copies_weights = root.autocast_dtype or options.lora_rank or plan.settings.offloading
+    if plan.settings.checkpointing:
+        checkpoint_blocks(root, BlockInputs(root, plan, workspace) if plan.settings.inputs_on else None)
+    elif copies_weights or plan.settings.sharding.stage == 3:
+        checkpoint_other_layers(root, gathered=plan.settings.sharding.stage == 3)
+
+
+def _engine(root: Root, sources: Mapping[str, Any], plan: Plan, options: TrainOptions, group: Group) -> Engine:
+    """Each engine is imported only if used, as some take seconds."""
+    name = plan.settings.sharding.engine
+    if name == "fsdp":
+        from shardwise.layouts.training.fsdp import FsdpEngine
+
+        return FsdpEngine(root, sources, plan, options, group)
+    if name == "deepspeed":
+        from shardwise.layouts.training.zero import ZeroEngine
+
+        return ZeroEngine(root, sources, plan, options, group, zero_settings(options, root.structure))
+    layout = Layout(root, sources)
+    layout.apply(plan)
+    if name == "ddp":
+        from shardwise.layouts.training.ddp import DdpEngine
+
+        return DdpEngine(root, layout.context, plan.settings.limit, options, group)
+    return SingleProcessEngine(root, layout.context, plan.settings, options)

@@ -1,0 +1,51 @@
+"""Every process holds the whole model, laid out as it would be alone, and gradients are summed."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from shardwise.layouts.training.base import Engine
+from shardwise.layouts.training.separate_experts import with_zero_gradient
+from shardwise.machine.group import Group
+from shardwise.options.training import OptimizerOptions
+from shardwise.runtime.context import DeviceContext
+from shardwise.runtime.examples import Scores
+from shardwise.runtime.root import Root
+from shardwise.runtime.runner import BatchLimit
+
+
+class DdpEngine(Engine):
+    def __init__(
+        self, root: Root, context: DeviceContext, limit: BatchLimit, options: OptimizerOptions, group: Group
+    ) -> None:
+        # DDP's initial broadcast is off: every process reads the same files, and a streamed weight cannot be sent.
+        untouched = [
+            name for name, parameter in root.named_parameters(remove_duplicate=False) if not parameter.requires_grad
+        ]
+        untouched += [name for name, _ in root.named_buffers(remove_duplicate=False)]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(root, untouched)
+        # DDP moves an existing gradient into its bucket. It would leave a weight that no process uses without one.
+        for parameter in root.parameters():
+            if parameter.requires_grad:
+                parameter.grad = parameter.new_zeros(()).expand(parameter.shape)
+        root.register_forward_hook(self._with_backward)
+        self._wrapper = DistributedDataParallel(
+            root, init_sync=False, find_unused_parameters=True, gradient_as_bucket_view=True
+        )
+        super().__init__(root, context, limit, options, group, self._wrapper)
+
+    def _with_backward(self, _root: object, _inputs: object, output: object) -> Scores | None:
+        """A pass that used no trained weight must still run backward, where the processes exchange gradients."""
+        if not isinstance(output, Scores) or output.loss.requires_grad or not torch.is_grad_enabled():
+            return None
+        return output._replace(loss=with_zero_gradient(output.loss, next(iter(self._parameters.values()))))
+
+    def _accumulating(self, *, last: bool) -> AbstractContextManager[object]:
+        return nullcontext() if last else self._wrapper.no_sync()
+
+    def _backward(self, loss: Tensor) -> None:
+        if self._wrapper.require_backward_grad_sync:
+            self._group.wait()  # a process with less to do must not spend a whole step in the all-reduce's timeout
+        super()._backward(loss * self._group.size)  # DDP averages gradients, and we want their sum

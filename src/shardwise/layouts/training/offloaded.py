@@ -1,0 +1,52 @@
+"""Training in one process, with the trained matrices, their gradients and their optimizer state in stores."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+
+from shardwise.layouts.offload.layout import OffloadedLayout
+from shardwise.layouts.training.single import SingleProcessEngine
+from shardwise.layouts.training.tiled_update import TiledOptimizer
+from shardwise.options.training import OptimizerOptions
+from shardwise.planning.plan import Plan
+from shardwise.weights.sources import TensorSource
+
+
+class OffloadedEngine(SingleProcessEngine):
+    """The engine that it extends trains the ordinary parameters, such as biases and norms."""
+
+    def __init__(self, layout: OffloadedLayout, plan: Plan, options: OptimizerOptions) -> None:
+        super().__init__(layout.root, layout.context, plan.settings, options)
+        self._matrices, self._workspace = layout.matrices, layout.workspace
+        self._tiled = TiledOptimizer(self._matrices, options, layout.workspace.link(plan.first_device).staging)
+
+    def weights(self) -> dict[str, TensorSource]:
+        return super().weights() | {name: matrix.weight for name, matrix in self._matrices.items()}
+
+    def _not_finite(self) -> list[str]:
+        stored = (name for name, matrix in self._matrices.items() if not matrix.gradient.norm().isfinite())
+        bad = {*super()._not_finite(), *stored}
+        return [weight.names[0] for weight in self._root.structure.weights if weight.names[0] in bad]
+
+    def _gradient_norm(self) -> float:
+        norms = [matrix.gradient.norm().to(self._context.input_device) for matrix in self._matrices.values()]
+        return math.hypot(super()._gradient_norm(), *torch.stack(norms).tolist())
+
+    def _discard_gradients(self) -> None:
+        super()._discard_gradients()
+        for matrix in self._matrices.values():
+            matrix.gradient.discard()
+
+    def _update(self, learning_rate: float, factor: float) -> None:
+        super()._update(learning_rate, factor)
+        self._workspace.wait()
+        self._tiled.step(learning_rate, factor)
+
+    def _optimizer_state(self) -> dict[str, TensorSource]:
+        return super()._optimizer_state() | self._tiled.state()
+
+    def _restore_optimizer(self, state: Mapping[str, TensorSource]) -> None:
+        stored = {key: source for key, source in state.items() if key.rpartition("/")[0] in self._matrices}
+        self._tiled.restore(stored)
+        super()._restore_optimizer({key: source for key, source in state.items() if key not in stored})

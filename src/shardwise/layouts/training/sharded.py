@@ -1,0 +1,79 @@
+"""What FSDP2 and ZeRO share. Their passes and saves use collectives, so every process must take part."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.layouts.training.base import IDLE, Engine
+from shardwise.machine.group import Group
+from shardwise.options.training import OptimizerOptions
+from shardwise.runtime.context import DeviceContext
+from shardwise.runtime.criterion import CROSS_ENTROPY, Criterion
+from shardwise.runtime.examples import Example, Scores
+from shardwise.runtime.layers.token_loss import TokenLoss
+from shardwise.runtime.root import Root
+from shardwise.runtime.runner import BatchLimit, Runner
+from shardwise.weights.sources import Computed, TensorSource
+
+
+class LockstepRunner(Runner):
+    """Keeps the processes' passes in step: one that has no examples left runs idle passes until the others finish."""
+
+    def __init__(
+        self, root: Root, context: DeviceContext, limit: BatchLimit, call: Callable[..., Any] | None, group: Group
+    ) -> None:
+        super().__init__(root, context, limit, call)
+        self._group = group
+
+    def score(
+        self,
+        examples: Sequence[Example],
+        loss_scale: float | None = None,
+        loss: TokenLoss | None = None,
+        share: bool = False,
+    ) -> Scores:
+        self._group.any(True)
+        return super().score(examples, loss_scale, loss, share)
+
+    def passes(self, examples: Sequence[Example], criterion: Criterion = CROSS_ENTROPY) -> Iterator[list[int]]:
+        yield from super().passes(examples, criterion)
+        while self._group.any(False):
+            with torch.no_grad():
+                super().score(IDLE)
+
+
+class ShardedEngine(Engine):
+    def __init__(
+        self,
+        root: Root,
+        context: DeviceContext,
+        limit: BatchLimit,
+        options: OptimizerOptions,
+        group: Group,
+        call: Callable[..., Any] | None = None,
+    ) -> None:
+        super().__init__(root, context, limit, options, group, call)
+        self.runner = LockstepRunner(root, context, limit, call, group)
+        self._gathers: dict[str, Callable[[], Tensor]] = {}
+
+    def _gathered(self, key: str, shape: Sequence[int], gather: Callable[[], Tensor]) -> TensorSource:
+        """A lazy tensor. When the first process reads it, it sends the key, and every process calls `gather`."""
+        self._gathers[key] = gather
+        return Computed(shape, torch.float32, partial(self._request, key), overhead=0)
+
+    def _request(self, key: str) -> Tensor:
+        return self._gathers[self._group.from_leader(key)]()
+
+    def while_gathering(self, write: Callable[[], None] | None) -> None:
+        if write is not None:
+            write()
+        # The others wait on the host, with no timeout, for each key. The empty key ends the loop.
+        while key := self._group.from_leader(""):
+            self._gathers[key]()
+        self._gathers.clear()
+
+    def _backward(self, loss: Tensor) -> None:
+        super()._backward(loss * self._group.size)  # the engines average gradients, and we want their sum

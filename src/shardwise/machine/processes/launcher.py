@@ -1,0 +1,135 @@
+"""Runs a job in this process, as one rank under another launcher, or on processes started here."""
+
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from subprocess import Popen
+from typing import Any
+
+import psutil
+from torch.distributed.elastic import multiprocessing as elastic
+
+from shardwise.errors import ShardwiseError, first_line
+from shardwise.machine.group import Group
+from shardwise.machine.host import usable_threads
+from shardwise.machine.processes import worker
+from shardwise.machine.processes.job import Failure, Job
+from shardwise.options.launch import launched_rank
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+def run(job: Job, processes: int, *, rehearse: bool = False) -> Any:
+    """The first rank's result. To `rehearse` is to act as that rank without starting any other."""
+    if info := launched_rank():
+        return worker.under_other_launcher(job, info)
+    if processes == 1 and not job.needs_group:
+        return job.run(Group())
+    if rehearse:
+        return job.run(Group(size=processes, local_size=processes, launcher_bytes=_own_memory()))
+    with tempfile.TemporaryDirectory(prefix="shardwise-") as name:
+        folder = Path(name)
+        with (folder / worker.JOB_FILE).open("wb") as stream:
+            try:
+                pickle.dump(job, stream)
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                raise ShardwiseError(
+                    f"An option cannot be sent to other processes: {first_line(error)}.\n"
+                    "Define functions at the top of a module that they can import, or use one process."
+                ) from error
+        _launch(job, processes, folder)
+        return pickle.loads((folder / worker.OUTCOME_FILE).read_bytes())
+
+
+def _own_memory() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def _launch(job: Job, processes: int, folder: Path) -> None:
+    loopback = next(name for name in psutil.net_if_addrs() if name in ("lo", "lo0"))
+    shared = {
+        "WORLD_SIZE": str(processes),
+        "OMP_NUM_THREADS": str(max(usable_threads() // processes, 1)),
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),  # exactly the modules that this process sees
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    }
+    arguments = ("-P", "-m", worker.__name__, str(folder), str(os.getpid()), str(_own_memory()))
+    nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    with _handlers_restored():
+        context: Any = elastic.start_processes(
+            name="shardwise",
+            entrypoint=sys.executable,
+            args=dict.fromkeys(range(processes), arguments),
+            envs={rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(processes)},
+            logs_specs=elastic.DefaultLogsSpecs(log_dir=os.devnull),
+        )
+        ranks = {rank: handler.proc for rank, handler in context.subprocess_handlers.items()}
+        try:
+            statuses, interrupted = _wait(ranks, nohup)
+        finally:
+            for process in ranks.values():
+                process.kill()
+                process.wait()
+            context.close()
+    if any(statuses.values()):
+        raise _first_failure(job, folder, statuses, interrupted).error()
+
+
+@contextmanager
+def _handlers_restored() -> Iterator[None]:
+    """torch's launcher installs signal handlers, and leaves them there."""
+    before = {number: signal.getsignal(number) for number in _STOP_SIGNALS if _can_handle_signals()}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _can_handle_signals() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _wait(ranks: Mapping[int, "Popen[bytes]"], nohup: bool) -> tuple[dict[int, int | None], bool]:
+    """Until all have ended or one has failed. A signal is passed on, and saving may take as long as it needs."""
+    received: list[int] = []
+
+    def pass_on(number: int, _frame: object) -> None:
+        if received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        received.append(number)
+        for process in ranks.values():
+            process.terminate()
+
+    for number in _STOP_SIGNALS if _can_handle_signals() else ():
+        signal.signal(number, signal.SIG_IGN if nohup and number == signal.SIGHUP else pass_on)
+    while True:
+        statuses = {rank: process.poll() for rank, process in ranks.items()}
+        if any(statuses.values()) or None not in statuses.values():
+            time.sleep(0.1)  # a rank that was killed can be reaped later than one that noticed its absence
+            return {rank: process.poll() for rank, process in ranks.items()}, bool(received)
+        time.sleep(0.05)
+
+
+def _first_failure(job: Job, folder: Path, statuses: Mapping[int, int | None], interrupted: bool) -> Failure:
+    reported = folder / worker.FAILURE_FILE
+    for rank, status in statuses.items():
+        if status is not None and status < 0 and not interrupted:
+            hint = " The system may have run out of memory." if -status == signal.SIGKILL else ""
+            return Failure.crash(f"was killed by {signal.Signals(-status).name}.{hint}", rank, job)
+    if reported.exists():
+        failure: Failure = pickle.loads(reported.read_bytes())
+        return failure
+    if interrupted:
+        return Failure(KeyboardInterrupt, "")
+    rank = next(rank for rank, status in statuses.items() if status)
+    return Failure.crash(f"ended with status {statuses[rank]}.", rank, job)

@@ -1,0 +1,160 @@
+"""One rank of a job: it joins the group, keeps its own log, and reports a failure only if it is the first."""
+
+import atexit
+import logging
+import os
+import pickle
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from torch import distributed
+from torch._C._distributed_c10d import FileStore, Store
+
+from shardwise.errors import ReportedError, ShardwiseError
+from shardwise.machine.atomic import writing
+from shardwise.machine.capabilities import capabilities
+from shardwise.machine.devices import HOST, accelerators
+from shardwise.machine.group import Group
+from shardwise.machine.process import process_settings
+from shardwise.machine.processes.job import Failure, Job
+from shardwise.machine.processes.rendezvous import fresh_store, set_master_address
+from shardwise.options.launch import RankInfo, launched_rank
+from shardwise.terminal import guarded_streams
+
+JOB_FILE, OUTCOME_FILE, FAILURE_FILE = "job", "outcome", "failure"
+# Ranks wait for one that tokenizes, loads or saves only through `Group`, on the host, and for as long as it takes.
+# They enter the engines' collectives together, so a long wait in one of those is a hang.
+_GROUP_TIMEOUT, _COLLECTIVE_TIMEOUT = timedelta(days=30), timedelta(minutes=30)
+
+
+@process_settings()
+def under_other_launcher(job: Job, info: RankInfo) -> Any:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        _end_with(os.getppid())
+    set_master_address()
+    if distributed.is_initialized():  # by the caller, or by an earlier job of this process
+        return job.run(_group(info, 0))
+    store = fresh_store(info)
+    try:
+        return _take_part(job, info, store, 0)
+    except (Exception, KeyboardInterrupt) as error:
+        if _is_first_failure(store):
+            raise Failure.of(error, info.rank, job).error() from error
+        time.sleep(1)  # or the launcher may end the first before it has spoken
+        raise (ShardwiseError if isinstance(error, ShardwiseError) else ReportedError)() from None
+
+
+def _under_our_launcher(folder: Path, launcher: int, launcher_bytes: int) -> None:
+    _end_with(launcher)
+    info, store = launched_rank() or RankInfo(0, 1, 0, ""), FileStore(str(folder / "store"))
+    job: Job = pickle.loads((folder / JOB_FILE).read_bytes())
+    try:
+        outcome = _take_part(job, info, store, launcher_bytes)
+        if info.rank == 0:
+            (folder / OUTCOME_FILE).write_bytes(pickle.dumps(outcome))
+    except (Exception, KeyboardInterrupt) as error:
+        if _is_first_failure(store):
+            (folder / FAILURE_FILE).write_bytes(pickle.dumps(Failure.of(error, info.rank, job)))
+        else:
+            time.sleep(10)  # the launcher ends this rank once the first has reported
+        os._exit(1)
+    os._exit(0)  # the engines' own clean-up can wait for ranks that have gone
+
+
+def _is_first_failure(store: Store) -> bool:
+    with suppress(distributed.DistError):  # the store went with the rank that failed first
+        return store.add("failures", 1) == 1
+    return False
+
+
+def _end_with(parent: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _take_part(job: Job, info: RankInfo, store: Store, launcher_bytes: int) -> Any:
+    with _own_log(job, info.rank):
+        distributed.init_process_group(
+            _backend(), store=store, rank=info.rank, world_size=info.size, timeout=_COLLECTIVE_TIMEOUT
+        )
+        group = _group(info, launcher_bytes)
+        outcome = job.run(group)
+        group.wait()
+        return outcome
+
+
+def _backend() -> str:
+    kind = next(iter(accelerators()), HOST).partition(":")[0]
+    collectives = capabilities(kind).collectives
+    return f"cpu:gloo,{kind}:{collectives}" if collectives else "gloo"
+
+
+@cache
+def _host_group(_world: object) -> Any:
+    """One for all the jobs of a process, as each group has threads and sockets of its own."""
+    handle = distributed.new_group(backend="gloo", timeout=_GROUP_TIMEOUT)
+    atexit.register(_end_host_group, weakref.ref(handle))
+    return handle
+
+
+def _end_host_group(handle: Callable[[], Any]) -> None:
+    """Joins its threads. One that frees a tensor while Python shuts down would abort a job that has succeeded."""
+    with suppress(ValueError):  # the caller may have destroyed every group already
+        if handle() is not None:
+            distributed.destroy_process_group(handle())
+    _host_group.cache_clear()
+
+
+def _group(info: RankInfo, launcher_bytes: int) -> Group:
+    handle = _host_group(distributed.group.WORLD)
+    neighbours = Group(info.rank, info.size, handle).gather(info.node).count(info.node)
+    return Group(info.rank, info.size, handle, info.local_rank, neighbours, launcher_bytes)
+
+
+@contextmanager
+def _own_log(job: Job, rank: int) -> Iterator[None]:
+    """Everything that libraries print goes to the log. Only the first rank's own words reach the user too."""
+    path = job.log_of(rank) or Path(os.devnull)
+    logger = logging.getLogger("shardwise")
+    with ExitStack() as stack:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            log = stack.enter_context(path.open("a", buffering=1, encoding="utf-8"))
+        redirects: dict[int, Callable[[Any], Any]] = {1: redirect_stdout, 2: redirect_stderr}
+        for descriptor, redirect in redirects.items():
+            users = stack.enter_context(os.fdopen(os.dup(descriptor), "w", buffering=1))
+            stack.callback(os.dup2, users.fileno(), descriptor)
+            os.dup2(log.fileno(), descriptor)
+            stack.enter_context(redirect(users if rank == 0 else log))
+        stack.enter_context(guarded_streams())
+        stack.callback(setattr, logger, "handlers", logger.handlers)
+        stack.callback(logger.setLevel, logger.level)
+        logger.handlers = [logging.StreamHandler(log)]
+        logger.handlers[0].setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        logger.setLevel(min(job.log_level, logging.INFO))
+        if rank == 0:
+            logger.addHandler(logging.StreamHandler(sys.stderr))
+            logger.handlers[1].setLevel(job.log_level)
+        logger.handlers[0].handle(logging.makeLogRecord({"msg": f"Rank {rank} is process {os.getpid()}."}))
+        try:
+            yield
+        except BaseException:
+            traceback.print_exc(file=log)
+            raise
+
+
+if __name__ == "__main__":
+    _under_our_launcher(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))

@@ -1,0 +1,56 @@
+"""Writes model folders in the form that their base has, and adapters in the form that PEFT loads."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from shardwise import compat
+from shardwise.formats.bitsandbytes.keys import apart
+from shardwise.formats.folder import write_weights
+from shardwise.formats.safetensors_file import write_safetensors
+from shardwise.model.export.config import config_settings
+from shardwise.model.export.dtypes import SaveDtype
+from shardwise.model.export.keys import stored_tensors
+from shardwise.model.export.rounding import report_rounding
+from shardwise.model.export.side_files import SideFiles
+from shardwise.model.lora.config import CONFIG_FILE
+from shardwise.model.lora.files import WEIGHTS_FILE, Adapter, record_quantisation
+from shardwise.model.spec import ModelSpec
+
+
+def write_model(folder: Path, spec: ModelSpec, side_files: SideFiles, dtype: SaveDtype) -> None:
+    """Writes the model, with quantised weights dequantised, and reports what rounding to `dtype` loses."""
+    write_model_files(folder, spec, side_files, dtype, packed=False)
+    report_rounding(spec, spec, dtype, packed=False)
+
+
+def write_model_files(folder: Path, spec: ModelSpec, side_files: SideFiles, dtype: SaveDtype, *, packed: bool) -> None:
+    """Quantised weights are written dequantised, unless `packed`."""
+    write_weights(folder, apart(stored_tensors(spec, dtype, packed=packed)))
+    write_settings(folder, spec, side_files, dtype, packed=packed)
+
+
+def write_settings(folder: Path, spec: ModelSpec, side_files: SideFiles, dtype: SaveDtype, *, packed: bool) -> None:
+    """All of a model's folder but its weights."""
+    settings = config_settings(spec, dtype, packed=packed, end_token=side_files.tokenizer.new_end_token)
+    (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    _write_generation_config(folder, spec.generation_config)
+    side_files.write(folder)
+    if spec.origin is None:
+        compat.save_own_code(spec.skeleton(), folder)
+
+
+def write_adapter(folder: Path, adapter: Adapter, generation_config: Any, side_files: SideFiles) -> None:
+    write_safetensors(folder / WEIGHTS_FILE, adapter.tensors)
+    (folder / CONFIG_FILE).write_text(json.dumps(adapter.config, indent=2))
+    if adapter.quantisation is not None:
+        record_quantisation(folder, adapter.quantisation)
+    _write_generation_config(folder, generation_config)
+    side_files.tokenizer.write(folder, beside_config=False)
+
+
+def _write_generation_config(folder: Path, generation_config: Any) -> None:
+    # Not save_pretrained, which refuses harmless settings, such as a temperature with sampling off.
+    settings = generation_config.to_diff_dict() | {"use_cache": True}
+    settings.pop("_from_model_config", None)
+    (folder / "generation_config.json").write_text(json.dumps(settings, indent=2))

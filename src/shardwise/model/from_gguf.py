@@ -1,0 +1,58 @@
+"""A spec from a GGUF file alone."""
+
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from shardwise import compat
+from shardwise.errors import ShardwiseError, first_line
+from shardwise.formats.gguf.architectures import architecture_of, config_of
+from shardwise.formats.gguf.contents import Contents, read_contents
+from shardwise.formats.gguf.location import GgufModel
+from shardwise.formats.gguf.metadata import Metadata
+from shardwise.formats.gguf.tensors import model_tensors
+from shardwise.formats.gguf.vocabulary import Vocabulary
+from shardwise.model.key_matching import match_tensors
+from shardwise.model.spec import ModelSpec
+
+_SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p"}
+
+
+def from_gguf(named: GgufModel, *, weights: bool = True) -> ModelSpec:
+    """Without `weights`, or if they may not be downloaded, only the header of a file on the hub is fetched."""
+    if weights and named.download_weights and not named.is_at_hand:
+        _spec(named)  # refuses from the header what cannot be read
+        named.holder.weight_files(named.parts())
+    return _spec(named)
+
+
+def _spec(named: GgufModel) -> ModelSpec:
+    contents = read_contents(named)
+    vocabulary = Vocabulary(contents.name, contents.metadata)
+    roles = {"bos_token_id": "bos", "eos_token_id": "eos", "pad_token_id": "padding"}
+    config = config_of(contents, {key: vocabulary.id_of(role) for key, role in roles.items()})
+    model_class = compat.model_class_for(config, named.name, None, trust_remote_code=False)
+    try:
+        model = compat.build_empty(model_class, config, torch.float32)
+    except (ValueError, AssertionError, RuntimeError) as error:
+        raise ShardwiseError(
+            f"{named.name} is damaged: transformers cannot build the model of its metadata ({first_line(error)}).\n"
+            "Download it again."
+        ) from error
+    stored = model_tensors(model, contents, architecture_of(contents))
+    sources = match_tensors(model, stored, named.name, own_head=False)
+    generation_config = GenerationConfig.from_model_config(config)
+    ends = vocabulary.end_ids()
+    generation_config.eos_token_id = ends if ends[1:] else next(iter(ends), None)
+    generation_config.suppress_tokens = vocabulary.suppressed_ids() or None
+    for key, value in _sampling(contents).items():
+        setattr(generation_config, key, value)
+    return ModelSpec(named.name, model_class, config, generation_config, sources)
+
+
+def _sampling(contents: Contents) -> dict[str, Any]:
+    """The author's settings, which apply under --do-sample. A file does not say whether to sample."""
+    keys = Metadata(contents.name, contents.metadata, "general.sampling.")
+    settings = {ours: keys.get(key, float, 0.0) for key, ours in _SAMPLING.items()}
+    return {key: value for key, value in (settings | {"top_k": keys.get("top_k", int, 0)}).items() if value > 0}

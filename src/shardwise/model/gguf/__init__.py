@@ -1,1 +1,0 @@
-"""The transformers model and tokenizer that a GGUF file describes."""

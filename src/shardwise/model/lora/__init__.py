@@ -1,0 +1,1 @@
+"""LoRA: choosing its targets, adding it to a model, and reading and merging adapters."""

@@ -1,0 +1,227 @@
+"""Adds PEFT's LoRA layers to a spec, and names what they learn as PEFT's files do."""
+
+import copy
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from shardwise.compat import Model
+from shardwise.errors import ShardwiseError, first_line
+from shardwise.model.edits import token_matrices
+from shardwise.model.export.dtypes import SaveDtype, saved_dtypes
+from shardwise.model.lora.files import PREFIX, Adapter
+from shardwise.model.lora.new_rows import NEW_ROWS, attach_new_rows
+from shardwise.model.lora.parameter_layer import attach_lora
+from shardwise.model.lora.parameter_targets import Target, chosen_targets
+from shardwise.model.lora.targets import lora_targets, matching_modules, names_for_peft
+from shardwise.model.spec import ModelSpec
+from shardwise.options.training import LoraOptions
+from shardwise.weights.derived import WithRows
+from shardwise.weights.sources import Computed, MemoryTensor, TensorSource
+
+_ALWAYS_ALLOWED_RANK = 1024  # so that a recipe for a large model can be tried on a small one
+
+
+@dataclass(frozen=True)
+class Lora:
+    spec: ModelSpec
+    """With the new layers in it, and only what LoRA trains unfrozen."""
+    config: Any
+    rows: Sequence[int]
+    """The tokens whose rows of the embedding and head are trained, in rising order."""
+    grown: Mapping[str, TensorSource]
+    """Frozen tensors that new tokens made longer, such as the head's bias."""
+    parameters: Sequence[Target] = ()
+    """Those of --lora-target-parameters."""
+
+    def adapter(self, trained: Mapping[str, TensorSource]) -> Adapter:
+        """Trained rows are saved inside their whole matrix, as PEFT's `save_embedding_layers` does."""
+        tensors = {PREFIX + name: source for name, source in self.grown.items()}
+        trained = dict(trained)
+        for target in self.parameters:
+            halves = target.as_peft_has_them(*map(trained.pop, target.our_names))
+            tensors |= {PREFIX + key: half for key, half in zip(target.keys, halves, strict=True)}
+        for name, source in trained.items():
+            if name.endswith(NEW_ROWS):
+                source = WithRows(self.spec.sources[_matrix_of(name)], self.rows, source.read(), torch.float32)
+            tensors[_key(name)] = source
+        settings = {
+            key: sorted(value) if isinstance(value, set) else value for key, value in self.config.to_dict().items()
+        }
+        return Adapter(self.spec.name, settings | {"inference_mode": True}, tensors)
+
+    def resumed(self, adapter: Adapter) -> ModelSpec:
+        sources, learned = self.spec.sources, {}
+        for name in self.spec.trained:
+            if saved := adapter.tensors.get(_key(name)):
+                learned[sources[name]] = MemoryTensor(saved.gather(self.rows)) if name.endswith(NEW_ROWS) else saved
+        for target in self.parameters:
+            halves = target.as_we_have_them(*(adapter.tensors[PREFIX + key] for key in target.keys))
+            learned |= {sources[name]: half for name, half in zip(target.our_names, halves, strict=True)}
+        return replace(self.spec, sources={name: learned.get(source, source) for name, source in sources.items()})
+
+
+def _matrix_of(name: str) -> str:
+    return name.replace(NEW_ROWS, "weight")
+
+
+def result_bytes(spec: ModelSpec, dtype: SaveDtype, *, model: bool) -> int:
+    """The size of what training this spec leaves: its adapter if it has LoRA's layers, and the `model` if asked."""
+    adapter = sum(4 * math.prod(spec.sources[_matrix_of(name)].shape) for name in spec.trained) if spec.adapt else 0
+    if not model:
+        return adapter
+    added = {spec.sources[name] for name in spec.trained if ".lora_" in name or name.endswith(NEW_ROWS)}
+    changed = {spec.sources[_updated_by(name)] for name in spec.trained}
+    return adapter + sum(
+        math.prod(source.shape) * (torch.float32 if source in changed and own != dtype else own).itemsize
+        for source, own in saved_dtypes(spec, dtype).items()
+        if source not in added
+    )
+
+
+def _updated_by(trained: str) -> str:
+    """The name of the base's weight that a trained one is merged into."""
+    name = re.sub(r"\.lora_[AB]\..*", ".base_layer.weight", _matrix_of(trained))
+    return re.sub(r"\.lora_(\w+)\.(left|right)$", r".\1", name)
+
+
+def _key(name: str) -> str:
+    return PREFIX + _matrix_of(name).replace(".default.", ".")
+
+
+def add_lora(
+    base: ModelSpec,
+    options: LoraOptions,
+    new_ids: range,
+    seed: int,
+    base_name: str | None,
+    revision: str | None,
+    other_rows: Collection[int] = (),
+    frozen: Collection[str] = (),
+) -> Lora:
+    """Layers whose weights are `frozen` get no adapter, unless all of the targets are."""
+    import peft
+
+    skeleton = base.skeleton()
+    in_full = matching_modules(skeleton, options.lora_modules_to_save, "--lora-modules-to-save")
+    whole = {source for name, source in base.sources.items() if name.startswith(tuple(f"{m}." for m in in_full))}
+    targets = [
+        name
+        for name in lora_targets(skeleton, options.lora_target_modules)
+        if base.sources[f"{name}.weight"] not in whole
+    ]
+    targets = [name for name in targets if f"{name}.weight" not in frozen] or targets
+    parameters = chosen_targets(skeleton, options, targets, in_full)
+    adapted = [*(f"{name}.weight" for name in targets), *(target.name for target in parameters)]
+    _check_rank(options.lora_rank, [base.sources[name].shape[-2:] for name in adapted])
+    ids = sorted({*new_ids, *other_rows})
+    with_rows = [name for name in token_matrices(skeleton) if ids and base.sources[name] not in whole]
+    config = peft.LoraConfig(
+        task_type="SEQ_2_SEQ_LM" if base.config.is_encoder_decoder else "CAUSAL_LM",
+        base_model_name_or_path=base_name,
+        revision=revision,
+        r=options.lora_rank,
+        lora_alpha=options.lora_alpha,
+        lora_dropout=options.lora_dropout,
+        target_modules=names_for_peft(targets, skeleton),
+        fan_in_fan_out=any(isinstance(skeleton.get_submodule(name), Conv1D) for name in targets),
+    )
+
+    def adapt(model: Model) -> None:
+        try:
+            with torch.device("meta"):  # nothing is allocated until a plan has found room for it
+                peft.inject_adapter_in_model(copy.deepcopy(config), model)
+        except ValueError as error:
+            raise ShardwiseError(
+                f"PEFT cannot adapt this model: {first_line(error)}.\nChoose other --lora-target-modules."
+            ) from error
+        for target in parameters:
+            scale = config.lora_alpha / options.lora_rank
+            attach_lora(model.get_submodule(target.module), target.attribute, options.lora_rank, scale)
+        for name in with_rows:
+            attach_new_rows(model.get_submodule(name.rpartition(".")[0]), ids)
+
+    adapt(skeleton)
+    starts = _parameter_starts(parameters, options.lora_rank, seed)
+    rows = {source: MemoryTensor(source.gather(ids).float()) for source in {base.sources[name] for name in with_rows}}
+    sources = _adapted_sources(skeleton, base, starts, rows, seed)
+    old = set(base.sources.values()) - whole
+    trained = frozenset(name for name, source in sources.items() if source not in old)
+    # PEFT would untie a module that it saves, so tied ones are left out here and loaded in place.
+    apart = [name for name in (*in_full, *_heads_tied_on_resizing(base, with_rows)) if name not in _tied_modules(base)]
+    saved = replace(config, modules_to_save=apart or None)
+    saved.target_parameters = list(options.lora_target_parameters) or None
+    grown = _vocabulary_biases(skeleton, base) if new_ids else {}
+    return Lora(replace(base, sources=sources, adapt=adapt, trained=trained), saved, ids, grown, parameters)
+
+
+def _parameter_starts(parameters: Sequence[Target], rank: int, seed: int) -> dict[str, TensorSource]:
+    starts: dict[str, TensorSource] = {}
+    for number, target in enumerate(parameters):
+        first, second = target.peft_shapes(rank)
+        down, up = _start(first, True, seed * 100_003 - 1 - number), _start(second, False, 0)
+        starts |= dict(zip(target.our_names, target.as_we_have_them(down, up), strict=True))
+    return starts
+
+
+def _adapted_sources(
+    adapted: Model,
+    base: ModelSpec,
+    starts: Mapping[str, TensorSource],
+    new_rows: Mapping[TensorSource, TensorSource],
+    seed: int,
+) -> dict[str, TensorSource]:
+    """A source for each tensor of the adapted model. `new_rows` has the trained rows of each token matrix."""
+    sources: dict[str, TensorSource] = {}
+    for name, tensor in adapted.state_dict().items():
+        if name in starts:
+            sources[name] = starts[name]
+        elif ".lora_" in name:
+            sources[name] = _start(tensor.shape, ".lora_A." in name, seed * 100_003 + len(sources))
+        elif name.endswith(NEW_ROWS):
+            sources[name] = new_rows[base.sources[_matrix_of(name)]]
+        elif source := base.sources.get(name.replace(".base_layer.", ".")):
+            sources[name] = source
+    return sources
+
+
+def _heads_tied_on_resizing(base: ModelSpec, with_rows: Sequence[str]) -> list[str]:
+    """`resize_token_embeddings` ties the head if the config says so, even Flan-T5's, so PEFT must load it as a copy."""
+    ties = getattr(base.config, "tie_word_embeddings", False)
+    return [name.removesuffix(".weight") for name in with_rows[1:][-1:]] if ties else []
+
+
+def _tied_modules(base: ModelSpec) -> set[str]:
+    uses = Counter(base.sources.values())
+    return {name.rpartition(".")[0] for name, source in base.sources.items() if uses[source] > 1}
+
+
+def _vocabulary_biases(skeleton: Model, base: ModelSpec) -> dict[str, TensorSource]:
+    tokens = base.sources[token_matrices(skeleton)[0]].length
+    return {name: each for name, each in base.sources.items() if name.endswith("bias") and each.shape[-1] == tokens}
+
+
+def _check_rank(rank: int, shapes: Sequence[tuple[int, ...]]) -> None:
+    full = max(map(min, shapes), default=0)
+    if rank > max(full, _ALWAYS_ALLOWED_RANK):
+        raise ShardwiseError(
+            f"--lora-rank is {rank}, and no layer that it adapts has a rank above {full}.\n"
+            "Lower it: 8 to 64 is usual. To train every weight, leave it out."
+        )
+
+
+def _start(shape: Sequence[int], random: bool, seed: int) -> TensorSource:
+    return Computed(shape, torch.float32, partial(_starting_values, shape, random, seed), overhead=0)
+
+
+def _starting_values(shape: Sequence[int], random: bool, seed: int) -> torch.Tensor:
+    """PEFT's initialisation, uniform for A and zero for B, from a seeded generator so that all processes agree."""
+    bound = 1 / math.sqrt(shape[1]) if random else 0
+    return torch.empty(shape).uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed % 2**63))

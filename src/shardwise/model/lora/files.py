@@ -1,0 +1,155 @@
+"""Merges a PEFT LoRA adapter into a spec. Each weight is merged as it is read, in float32."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from shardwise import compat
+from shardwise.errors import ShardwiseError, some_of
+from shardwise.formats.folder import ModelFolder, read_weight_file
+from shardwise.model.edits import resized, token_matrices
+from shardwise.model.key_matching import match_tensors
+from shardwise.model.lora.config import CONFIG_FILE, TRAINING_STATE, lora_settings, refusal
+from shardwise.model.lora.parameter_merging import ParameterUpdates
+from shardwise.model.quantise import flags_for, is_stored_quantised, scheme_of
+from shardwise.model.spec import ModelSpec, read_json
+from shardwise.model.towers import name_in_wrapper
+from shardwise.options.base import names_of
+from shardwise.options.quantisation import QuantisationOptions, known_settings
+from shardwise.weights.derived import PlusProduct
+from shardwise.weights.sources import TensorSource
+
+logger = logging.getLogger(__name__)
+
+PREFIX = "base_model.model."
+WEIGHTS_FILE = "adapter_model.safetensors"
+QUANTISATION_FILE, _QUANTISATION_VERSION = "base_quantization.json", 1
+_OF_THE_WEIGHTS = ("load_in_4bit", "load_in_8bit", "quantize_experts", "llm_int8_skip_modules")
+_OF_FOUR_BITS = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
+Options = TypeVar("Options", bound=QuantisationOptions)
+_LOW_RANK = re.compile(r"(.+)\.lora_(?:A\.weight|embedding_A)")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    config: Mapping[str, Any]
+    tensors: Mapping[str, TensorSource]
+    quantisation: QuantisationOptions | None = None
+    """How the base was quantised in training, which is saved beside the adapter."""
+
+
+def read_adapter(folder: ModelFolder) -> Adapter | None:
+    config = read_json(folder, CONFIG_FILE)
+    if config is None:
+        return None
+    lora_settings(config, folder.name)
+    weights = folder.find(WEIGHTS_FILE) or folder.find("adapter_model.bin")
+    if weights is None:
+        folder.refuse_if_offline(WEIGHTS_FILE)
+        raise ShardwiseError(f"{folder.name} has an adapter's config and no {WEIGHTS_FILE}. Fetch that file.")
+    return Adapter(folder.name, config, read_weight_file(weights))
+
+
+def record_quantisation(folder: Path, options: QuantisationOptions) -> None:
+    settings = {name: getattr(options, name) for name in names_of(QuantisationOptions)}
+    (folder / QUANTISATION_FILE).write_text(json.dumps({"format_version": _QUANTISATION_VERSION} | settings, indent=2))
+
+
+def training_quantisation(folder: ModelFolder) -> QuantisationOptions | None:
+    """How the base was quantised while we trained this adapter."""
+    settings = read_json(folder, QUANTISATION_FILE)
+    if settings is not None and settings.get("format_version", _QUANTISATION_VERSION) != _QUANTISATION_VERSION:
+        raise ShardwiseError(f"{QUANTISATION_FILE} in {folder.name} is of a newer format. Upgrade shardwise.")
+    return None if settings is None else known_settings(settings)
+
+
+def as_trained(options: Options, adapter: ModelFolder, base: ModelSpec) -> Options:
+    """With the quantisation that the adapter's base had in training, wherever the options do not say otherwise."""
+    trained, told = training_quantisation(adapter), options.given()
+    if trained is None or is_stored_quantised(base):
+        return options
+    switches = [name for name in ("load_in_4bit", "load_in_8bit") if name in told]
+    if all(getattr(options, name) == getattr(trained, name) for name in switches):
+        names = [*_OF_THE_WEIGHTS, *(_OF_FOUR_BITS if trained.load_in_4bit else ())]
+        unsaid = [name for name in names if name not in told or not scheme_of(options)]
+        options = options.filled(**{name: getattr(trained, name) for name in unsaid})
+    if flags_for(options) != flags_for(trained):
+        logger.warning("This adapter was trained with %s, so these options change its answers.", flags_for(trained))
+    return options
+
+
+def merged(base: ModelSpec, adapter: Adapter, *, read_once: bool = False) -> ModelSpec:
+    """If the result is to be `read_once`, the updates of stacked experts, which are large, are not kept in memory."""
+    model, settings = base.skeleton(), lora_settings(adapter.config, adapter.name)
+    stored = {key.removeprefix(PREFIX): source for key, source in adapter.tensors.items()}
+    updates = ParameterUpdates(model, base, settings, adapter.name, read_once=read_once)
+    adapted_parameters = updates.of_parameters(stored) | updates.of_single_experts(stored)
+    stored = {key.replace(".base_layer.", "."): source for key, source in stored.items()}
+    stored = {key: source for key, source in stored.items() if not TRAINING_STATE.search(key)}
+    pairs = {}
+    for key in list(stored):
+        if (match := _LOW_RANK.fullmatch(key)) and (other := _second_half(key)) in stored:
+            pairs[f"{match[1]}.weight"] = stored.pop(key), stored.pop(other)
+    names, _ = compat.translate_keys(model, [*stored, *pairs])
+    names = {key: name_in_wrapper(name, base.sources) for key, name in names.items()}
+    # With ensure_weight_tying, PEFT also adapts the layers that are tied to a target.
+    tied_targets = token_matrices(model) if settings.ensure_weight_tying else []
+    unused = [key for key in pairs if not (settings.adapts(_module(key)) or names.get(key) in tied_targets)]
+    if unused:
+        logger.warning(
+            "%s holds matrices for %s, which its %s does not target. They are left out, as in PEFT.",
+            *(adapter.name, some_of(map(_module, unused)), CONFIG_FILE),
+        )
+        pairs = {key: pair for key, pair in pairs.items() if key not in unused}
+    sources = {**base.sources, **adapted_parameters}
+    for key, source in stored.items():
+        name = names.get(key, key)
+        # PEFT loads a whole tensor in place, keeping its ties, unless it made a copy of that module.
+        apart = _module(key).endswith(tuple(settings.modules_to_save)) and not settings.ensure_weight_tying
+        tied = [] if apart else [other for other, old in base.sources.items() if old is base.sources.get(name)]
+        sources |= dict.fromkeys([name, *tied], source)
+    for key, (down, up) in pairs.items():
+        name = names.get(key, key)
+        if name not in sources:
+            raise ShardwiseError(
+                f"{adapter.name} adapts {key}, which {base.name} does not have. Use the base that it was trained on."
+            )
+        if len(down.shape) != 2 or len(up.shape) != 2:
+            raise refusal(adapter.name, f"LoRA on {_module(key)}", "that layer is a convolution")
+        left, right = up.read(torch.float32).mul_(settings.scale(_module(key), down.length)), down.read(torch.float32)
+        if isinstance(model.get_submodule(_module(name)), Conv1D | torch.nn.Embedding):
+            left, right = right.T, left.T
+        if (len(left), right.shape[1]) != sources[name].shape or left.shape[1] != len(right):
+            if settings.use_qalora:  # PEFT heeds it only on a GPTQ base, and the shapes tell whether it did
+                raise refusal(adapter.name, "use_qalora", "its A matrices take pooled inputs")
+            raise ShardwiseError(
+                f"{adapter.name} has another shape for {key} than {base.name}. Use the base that it was trained on."
+            )
+        sources[name] = PlusProduct(sources[name], left, right)
+    embedding = token_matrices(model)[0]
+    rows = sources[embedding].length  # some have more rows than their vocabulary
+    config = base.config if rows == base.sources[embedding].length else resized(base.config, rows)
+    empty = compat.build_empty(base.model_class, config, torch.float32)
+    return replace(
+        base,
+        name=adapter.name,
+        config=config,
+        from_adapter=frozenset(names.get(key, key) for key in stored),
+        sources=match_tensors(empty, sources, adapter.name, own_head=False),
+    )
+
+
+def _second_half(key: str) -> str:
+    return key.replace("lora_A", "lora_B").replace("lora_embedding_A", "lora_embedding_B")
+
+
+def _module(key: str) -> str:
+    return key.rpartition(".")[0]

@@ -1,0 +1,138 @@
+"""Finds the parameters that are adapted, and converts their matrices between PEFT's layout and ours.
+
+For E experts and rank r, PEFT stores A as [E * r, in] and B as [out, r * E]. We keep one pair for each expert:
+`left` is [E, rows, r] and `right` is [E, r, columns], so that `left @ right` has the parameter's own shape.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from shardwise.compat import Model, expert_stacks
+from shardwise.errors import ShardwiseError, did_you_mean
+from shardwise.options.training import LoraOptions
+from shardwise.weights.sources import Computed, TensorSource
+
+Pair = tuple[TensorSource, TensorSource]
+
+_OPTION = "--lora-target-parameters"
+
+
+@dataclass(frozen=True)
+class Target:
+    module: str
+    attribute: str
+    shape: tuple[int, ...]
+    flipped: bool
+    """Whether PEFT takes its matrices to be [in, out]."""
+    depth: int
+    """PEFT wraps a module once for each adapted parameter. This many wrappers are around this one's."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.module}.{self.attribute}"
+
+    @property
+    def keys(self) -> tuple[str, str]:
+        """Of A and B in PEFT's files."""
+        wrapper = self.module + ".base_layer" * self.depth
+        return f"{wrapper}.lora_A.weight", f"{wrapper}.lora_B.weight"
+
+    @property
+    def our_names(self) -> tuple[str, str]:
+        return f"{self.module}.lora_{self.attribute}.left", f"{self.module}.lora_{self.attribute}.right"
+
+    @property
+    def experts(self) -> int:
+        return self.shape[0] if len(self.shape) == 3 else 1
+
+    def peft_shapes(self, rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
+        outputs, inputs = self.shape[-2:][:: -1 if self.flipped else 1]
+        return (self.experts * rank, inputs), (outputs, rank * self.experts)
+
+    def as_we_have_them(self, down: TensorSource, up: TensorSource) -> Pair:
+        """`left` and `right`, from A and B."""
+        rank, (*stacked, rows, columns) = down.length // self.experts, self.shape
+        left, right = (*stacked, rows, rank), (*stacked, rank, columns)
+
+        def by_expert(a: Tensor) -> Tensor:  # [E, r, in]
+            return a.view(self.experts, rank, -1)
+
+        def experts_first(b: Tensor) -> Tensor:  # [E, out, r]
+            return b.view(-1, rank, self.experts).permute(2, 0, 1)
+
+        if self.flipped:
+            return _changed(down, left, lambda a: by_expert(a).mT), _changed(up, right, lambda b: experts_first(b).mT)
+        return _changed(up, left, experts_first), _changed(down, right, by_expert)
+
+    def as_peft_has_them(self, left: TensorSource, right: TensorSource) -> Pair:
+        """A and B, from `left` and `right`."""
+        down, up = self.peft_shapes(left.shape[-1])
+        if self.flipped:
+            return _changed(left, down, lambda a: a.mT), _changed(right, up, lambda b: b.permute(2, 1, 0))
+        return _changed(right, down, lambda a: a), _changed(left, up, lambda b: b.movedim(0, -1) if b.ndim == 3 else b)
+
+
+def _changed(source: TensorSource, shape: tuple[int, ...], change: Callable[[Tensor], Tensor]) -> TensorSource:
+    def compute() -> Tensor:
+        return change(source.read(torch.float32)).contiguous().view(shape)
+
+    return Computed(shape, torch.float32, compute, overhead=source.overhead + 2 * source.nbytes)
+
+
+def find_targets(model: Model, endings: Collection[str]) -> list[Target]:
+    """As PEFT matches them, by the ends of their names."""
+    targets, ends = [], tuple(f".{ending}" for ending in endings)
+    for owner, module in model.named_modules() if endings else ():
+        own = [
+            (name, each) for name, each in module.named_parameters(recurse=False) if f".{owner}.{name}".endswith(ends)
+        ]
+        for number, (name, parameter) in enumerate(own):
+            flipped = parameter.ndim == 3 and bool(getattr(module, "is_transposed", False))
+            targets.append(Target(owner, name, tuple(parameter.shape), flipped, depth=len(own) - 1 - number))
+    return targets
+
+
+def chosen_targets(model: Model, options: LoraOptions, layers: Sequence[str], in_full: Sequence[str]) -> list[Target]:
+    """For training. `layers` get LoRA already, and the modules `in_full` are trained whole."""
+    for ending in options.lora_target_parameters:
+        if not find_targets(model, [ending]):
+            known = _adaptable(model)
+            has = f"It has: {', '.join(known)}." if known else "It has no stacked experts, so leave the option out."
+            raise ShardwiseError(
+                f"{_OPTION} names {ending}, which this model lacks.{did_you_mean(ending, known)} {has}"
+            )
+    targets = find_targets(model, options.lora_target_parameters)
+    if targets and options.lora_dropout:
+        raise ShardwiseError(f"PEFT cannot load an adapter with both {_OPTION} and --lora-dropout.\nLeave one out.")
+    adapted = {*layers, *(target.module for target in targets)}
+    for target in targets:
+        if not _can_adapt(model, target.name):
+            raise ShardwiseError(
+                f"{_OPTION} names {target.name}, which is neither a stack of experts nor a block's bare matrix.\n"
+                "Name a linear layer in --lora-target-modules, and anything else in --lora-modules-to-save."
+            )
+        overlaps = target.module in layers or any(name.startswith(f"{target.module}.") for name in adapted)
+        if overlaps or target.name.startswith(tuple(f"{name}." for name in in_full)):
+            raise ShardwiseError(
+                f"{_OPTION} names {target.name}, and another option trains {target.module} or a part of it.\n"
+                "Leave one out."
+            )
+    return targets
+
+
+def _can_adapt(model: Model, name: str) -> bool:
+    owner, _, attribute = name.rpartition(".")
+    module = model.get_submodule(owner)
+    if attribute in expert_stacks(module):
+        return True
+    is_layer = type(module) in (nn.Linear, Conv1D) or isinstance(module, nn.Embedding)
+    in_block = any(part.isdigit() for part in owner.split("."))
+    return in_block and not is_layer and model.get_parameter(name).ndim == 2
+
+
+def _adaptable(model: Model) -> list[str]:
+    return sorted({".".join(name.split(".")[-2:]) for name, _ in model.named_parameters() if _can_adapt(model, name)})

@@ -1,1 +1,0 @@
-"""LoRA on bare parameters, such as stacked experts, which PEFT calls `target_parameters`."""

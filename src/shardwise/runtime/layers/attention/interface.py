@@ -1,0 +1,113 @@
+"""The attention function that transformers' models call. Only it knows that rows are packed or share a KV cache."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise import compat
+from shardwise.kernels.fused_attention import takes_varlen, varlen_attention
+from shardwise.kernels.step_attention import StepAttention
+from shardwise.runtime.layers.attention.latent import keep_latents, latent_step
+from shardwise.runtime.layers.attention.masks import Mask
+from shardwise.runtime.layers.attention.softmax import AttentionSettings, additive, softmax_attention
+from shardwise.runtime.layers.kv_cache import SharedLayer
+from shardwise.runtime.layers.packing import PackedBatch
+
+# Arguments that are safe to ignore: they either do not affect attention, or are already part of the mask.
+_HARMLESS = frozenset(
+    {
+        *("cache_position", "encoder_attention_mask", "encoder_hidden_states", "position_ids"),
+        *("output_attentions", "output_hidden_states", "output_router_logits"),
+        *("logits_to_keep", "sliding_window", "use_cache"),
+    }
+)
+
+
+def use_shared_attention(model: compat.Model) -> None:
+    compat.register_attention(attend, Mask)
+    compat.use_attention(model, compat.ATTENTION)
+    keep_latents(model)
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Mask | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    position_bias: Tensor | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    is_causal: bool | None = None,
+    packed_batch: PackedBatch | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """From [rows, heads, tokens, size] to [rows, tokens, heads, size]. `s_aux` is transformers' name for sinks."""
+    for name, setting in others.items():
+        if setting is not None and name not in _HARMLESS:
+            raise NotImplementedError(f"attention has the unknown argument {name}")
+    if softcap is not None and s_aux is not None:
+        raise NotImplementedError("attention has both a soft cap and sinks")
+    settings = AttentionSettings(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout, s_aux)
+    if layer := getattr(key, "layer", None):
+        # A block that reuses another's keys and values may be on another device. Its query goes to them.
+        queries = query[:, :, 0].to(value.device, value.dtype)
+        step = _step_attention(layer, attention_mask, position_bias, queries)
+        return _one_step(module, queries, layer, step, settings)[:, None].to(query.device), None
+    key, value = key.to(query.device), value.to(query.device)
+    if query.dtype != value.dtype:  # under autocast, rotary embeddings promote queries and keys to float32
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    if packed_batch is not None:
+        assert attention_mask is not None and position_bias is None
+        return _over_packed_batch(query, key, value, attention_mask, packed_batch, settings), None
+    sees = None if attention_mask is None else attention_mask.dense(query.device)
+    if attention_mask is not None:
+        is_causal = attention_mask.causal
+    elif is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    causal = bool(is_causal) and sees is None and query.shape[2] > 1
+    return softmax_attention(query, key, value, sees, causal, position_bias, settings).contiguous(), None
+
+
+def _one_step(
+    module: nn.Module, query: Tensor, layer: SharedLayer, step: StepAttention, settings: AttentionSettings
+) -> Tensor:
+    attend = partial(step, scale=settings.scale, softcap=settings.softcap, sinks=settings.sinks)
+    if compat.is_latent_attention(module):
+        return latent_step(module, query, layer.joined, attend)
+    return attend(query, *layer.pools)
+
+
+def _step_attention(layer: SharedLayer, mask: Mask | None, bias: Tensor | None, query: Tensor) -> StepAttention:
+    state, kind = layer.state, (mask, query.device)
+    assert state.lookup is not None
+    if kind not in state.attentions or state.attentions[kind][0] is not bias:
+        added = additive(None if mask is None else mask.unskipped(query.device), bias, query)
+        step = StepAttention(state.lookup.on(query.device), None if added is None else added[:, :, 0])
+        state.attentions[kind] = bias, step
+    return state.attentions[kind][1]
+
+
+def _over_packed_batch(
+    query: Tensor, key: Tensor, value: Tensor, mask: Mask, packed_batch: PackedBatch, settings: AttentionSettings
+) -> Tensor:
+    plain = not settings.dropout and settings.softcap is None and settings.sinks is None
+    if plain and takes_varlen(query, value) and (varlen := mask.varlen(packed_batch, query.device)):
+        order, *lengths = varlen
+        query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+        key, value = (each if order is None else each.index_select(0, order) for each in (key, value))
+        return varlen_attention(query, key, value, *lengths, scale=settings.scale)[None]
+    sizes = [span.size for span in packed_batch.spans]
+    key_sizes = [span.history + span.size for span in packed_batch.spans]
+    parts = ((query, sizes), (key, key_sizes), (value, key_sizes))
+    own = zip(*(each.split(lengths, 2) if sizes[1:] else (each,) for each, lengths in parts), strict=True)
+    outputs = []
+    for (queries, keys, values), (seen, sees) in zip(own, mask.over(packed_batch, query.device), strict=True):
+        if seen is not None:
+            keys, values = key.index_select(2, seen), value.index_select(2, seen)
+        outputs.append(softmax_attention(queries, keys, values, sees, sees is None, None, settings))
+    return torch.cat(outputs, 1) if outputs[1:] else outputs[0].contiguous()

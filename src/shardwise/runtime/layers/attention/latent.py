@@ -1,0 +1,48 @@
+"""A decoding step of multi-head latent attention, as in DeepSeek, computed on the cached latents themselves.
+
+The model would expand every cached latent into each head's key and value, in every step. Both expansions are linear,
+so the keys' one is applied to the query instead, and the values' one to the result.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from shardwise import compat
+from shardwise.kernels.replay.cpu_graph import untraced
+from shardwise.runtime.layers.lazy_weight import LazyWeight
+
+
+def keep_latents(model: compat.Model) -> None:
+    """In a decoding step, the cache's stand-ins then reach attention as they are."""
+    for module in compat.latent_attentions(model):
+        compat.wrap_latent_expansion(module, _unless_stand_ins)
+
+
+def _unless_stand_ins(expand: Callable[..., tuple[Tensor, Tensor]], *states: Tensor) -> tuple[Tensor, ...]:
+    return states if hasattr(states[0], "layer") else expand(*states)
+
+
+def latent_step(
+    module: nn.Module, query: Tensor, cached: Tensor, attend: Callable[[Tensor, Tensor, Tensor], Tensor]
+) -> Tensor:
+    """The query and the result are [rows, heads, size]. In `cached`, each latent is followed by its rotary key."""
+    projection = compat.latent_projection(module)
+    rank, by_head = projection.in_features, query.transpose(0, 1)
+    plain = query.shape[-1] - (cached.shape[-1] - rank)  # the part of a query that is not rotated
+    matrix = _matrix(projection, query).reshape(query.shape[1], -1, rank)  # [heads, plain + value size, rank]
+    absorbed = torch.cat([by_head[..., :plain] @ matrix[:, :plain], by_head[..., plain:]], -1)
+    mixed = attend(absorbed.transpose(0, 1), cached, cached)[..., :rank]
+    return (mixed.transpose(0, 1) @ matrix[:, plain:].mT).transpose(0, 1)
+
+
+def _matrix(projection: nn.Linear, like: Tensor) -> Tensor:
+    """[out, in]. Under an adapter that is being trained, or ZeRO-3, only a call to the module shows all of it."""
+    if not isinstance(projection, nn.Linear) or not projection.weight.numel():
+        transposed: Tensor = projection(torch.eye(projection.in_features, dtype=like.dtype, device=like.device))
+        return transposed.T
+    if isinstance(weight := projection.weight, LazyWeight):
+        return untraced(partial(weight.source.read, like.dtype, like.device))
+    return weight.to(like.dtype)

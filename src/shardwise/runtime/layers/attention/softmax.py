@@ -1,0 +1,147 @@
+"""Attention over whole sequences: in torch's fused kernels wherever they can do it, and otherwise in blocks."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from shardwise.kernels.fused_attention import fused_attention
+from shardwise.runtime.layers.dropout import dropout, dropped_attention
+from shardwise.runtime.layers.recomputed import recomputed
+from shardwise.runtime.layers.trace_target import capabilities_for
+
+QUERY_BLOCK = 128
+"""How many queries' scores exist at once, where attention is not fused."""
+_ALIGNMENT = 8  # of a head's size, for the fused kernels
+
+
+@dataclass(frozen=True)
+class AttentionSettings:
+    scale: float
+    softcap: float | None = None
+    dropout: float = 0.0
+    sinks: Tensor | None = None
+    """[heads]: a score that takes part in each softmax, and has no value."""
+
+
+def additive(sees: Tensor | None, bias: Tensor | None, like: Tensor) -> Tensor | None:
+    if sees is None:
+        return bias
+    # Not -inf: a padding token attends to nothing, and its softmax must still be finite.
+    return torch.where(sees, like.new_zeros(()) if bias is None else bias.to(like.dtype), torch.finfo(like.dtype).min)
+
+
+def softmax_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sees: Tensor | None,
+    causal: bool,
+    bias: Tensor | None,
+    settings: AttentionSettings,
+) -> Tensor:
+    """From [rows, heads, tokens, size] to [rows, tokens, heads, size]. `causal` stands in for a mask in `sees`."""
+    if causal and bias is not None:
+        sees = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).tril()
+        causal = False
+    if settings.softcap is not None:
+        return _in_blocks(query, *_ungrouped(query, key, value), sees, causal, bias, settings)
+    if settings.sinks is None:
+        return _uncapped(query, key, value, additive(sees, bias, query), causal, settings)
+    query, key, value = _with_sink_token(query, key, value, settings.sinks / settings.scale, causal)
+    added = additive(None if sees is None else pad(sees, (1, 0), value=True), _with_first_column(bias), query)
+    return _uncapped(query, key, value, added, causal, settings)[:, int(causal) :]
+
+
+def _with_first_column(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else pad(bias, (1, 0))
+
+
+def _with_sink_token(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, causal: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Turns the sinks into a first token, so that the fused kernels compute them and their gradient.
+
+    Each query gets its head's sink as one more element, which only the new key reads. The new value is zero.
+    Causal attention needs as many queries as keys, so it gets a first query too.
+    """
+    size = query.shape[-1]
+    extra = _ALIGNMENT - size % _ALIGNMENT
+    columns = pad(sinks.to(query.dtype).view(1, -1, 1, 1), (0, extra - 1)).expand(*query.shape[:-1], -1)
+    query, key = torch.cat([query, columns], -1), pad(key, (0, extra, 1, 0))
+    key[:, :, 0, size].fill_(1)
+    return pad(query, (0, 0, 1, 0)) if causal else query, key, pad(value, (0, 0, 1, 0))
+
+
+def _ungrouped(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    if (group := query.shape[1] // key.shape[1]) > 1:
+        return key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    return key, value
+
+
+def _uncapped(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, settings: AttentionSettings
+) -> Tensor:
+    if settings.dropout > 0 and not capabilities_for(query).fused_attention:
+        key, value = _ungrouped(query, key, value)
+        if causal:
+            return _in_blocks(query, key, value, None, True, None, settings)
+        return _unfused(query * settings.scale, key, value, None, False, bias, settings)
+    # The fused kernels need keys and values of one size, and zeros change nothing.
+    size, widest = value.shape[-1], max(key.shape[-1], value.shape[-1])
+    query, key, value = (
+        each if each.shape[-1] == widest else pad(each, (0, widest - each.shape[-1])) for each in (query, key, value)
+    )
+    # On an accelerator, grouped heads could send it to the kernel that keeps every score.
+    grouped = {"enable_gqa": True} if query.is_cpu and key.shape[1] < query.shape[1] else {}
+    key, value = (key, value) if grouped else _ungrouped(query, key, value)
+    out = fused_attention(query, key, value, bias, settings.dropout, is_causal=causal, scale=settings.scale, **grouped)
+    return (out if size == widest else out[..., :size]).transpose(1, 2)
+
+
+def _in_blocks(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sees: Tensor | None,
+    causal: bool,
+    bias: Tensor | None,
+    settings: AttentionSettings,
+) -> Tensor:
+    """A causal block of queries attends only to the keys up to its end, which nearly halves the work.
+
+    Backward recomputes a block's capped scores, so that memory does not grow with the square of the length.
+    """
+    attend = partial(_unfused)
+    if settings.softcap is not None and torch.is_grad_enabled() and query.shape[2] > QUERY_BLOCK:
+        attend = partial(recomputed, _unfused)
+    key, value, outputs, stop = key.contiguous(), value.contiguous(), [], 0
+    for queries in (query * settings.scale).split(QUERY_BLOCK, 2):
+        start, stop = stop, stop + queries.shape[2]
+        keys, values = (key[:, :, :stop], value[:, :, :stop]) if causal else (key, value)
+        seen, added = (m if m is None or m.shape[-2] == 1 else m[..., start:stop, :] for m in (sees, bias))
+        outputs.append(attend(queries, keys, values, seen, causal, added, settings))
+    return torch.cat(outputs, 1)
+
+
+def _unfused(
+    scaled_query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sees: Tensor | None,
+    causal: bool,
+    bias: Tensor | None,
+    settings: AttentionSettings,
+) -> Tensor:
+    """If `causal`, the queries are those of the last keys."""
+    bias = additive(sees, bias, scaled_query)
+    if causal:
+        queries, keys = scaled_query.shape[2], key.shape[2]
+        bias = scaled_query.new_full((queries, keys), -torch.inf).triu_(keys - queries + 1)
+    if settings.softcap is None:
+        return dropped_attention(scaled_query, key, value, bias, settings.dropout).transpose(1, 2)
+    scores = (scaled_query @ key.mT).div_(settings.softcap).tanh_() * settings.softcap
+    weights = (scores if bias is None else scores.add_(bias)).softmax(-1, dtype=torch.float32)
+    return (dropout(weights, settings.dropout).to(value.dtype) @ value).transpose(1, 2)

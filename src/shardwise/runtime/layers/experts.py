@@ -1,0 +1,184 @@
+"""A mixture's experts, computed one at a time by the linear layer. Only those that a router chose are read."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+
+from shardwise import compat
+from shardwise.kernels.library import takes
+from shardwise.kernels.linear import linear_by_row
+from shardwise.kernels.replay.cpu_graph import untraced
+from shardwise.machine.allocator import HUGE_PAGE
+from shardwise.model.lora.parameter_layer import lora_of
+from shardwise.runtime.layers.expert_cache import ExpertCache
+from shardwise.runtime.layers.lazy_weight import LazyWeight
+from shardwise.runtime.layers.linear import SUMS_IN_PLACE, autocast_input, project
+from shardwise.sizes import GIB
+from shardwise.weights.experts import Concatenated
+from shardwise.weights.packed import PackedSource
+from shardwise.weights.sources import TILE_BYTES, FileTensor, MemoryTensor, TensorSource
+
+_READ_AHEAD_BYTES = GIB  # more could push the first experts out of the page cache before they are used
+
+
+class _Groups(NamedTuple):
+    """Rows that are sorted by expert: the experts that have any, and how many each has."""
+
+    experts: list[int]
+    sizes: list[int]
+
+
+def use_sourced_experts(model: nn.Module, *, used: bool = True) -> None:
+    """If not `used`, the modules get their own forward back."""
+    for module in model.modules():
+        if compat.has_experts_interface(module):
+            compat.use_registered_experts(module, used=used and bool(compat.expert_stacks(module)))
+        elif compat.is_parallel_experts(module) or compat.runs_every_expert(module):
+            vars(module).pop("forward", None)
+            if used:
+                forward = _parallel_experts if compat.is_parallel_experts(module) else _scaled_inputs
+                vars(module)["forward"] = partial(forward, module)
+
+
+def cache_of(stack: LazyWeight, held_dtype: torch.dtype | None = None) -> ExpertCache:
+    """It is made at the first call, and lives as long as the stack."""
+    if "cache" not in vars(stack):
+        vars(stack)["cache"] = ExpertCache(stack, held_dtype or stack.dtype)
+    cache: ExpertCache = vars(stack)["cache"]
+    return cache
+
+
+def _routed(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    # Which experts run depends on the tokens, so a replayed step calls this again.
+    return untraced(_mixture, module, hidden_states, top_k_index, top_k_weights)
+
+
+compat.register_experts(_routed)
+
+
+def _mixture(module: Any, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """`tokens` is [tokens, width]. `chosen` and `weights` are [tokens, active experts]."""
+    experts, order, groups = _sorted(chosen, module)
+    first, second = compat.expert_stacks(module)
+
+    def layer(name: str, rows: Tensor) -> Tensor:
+        rows = _by_expert(rows, module, name, groups, inputs_first=module.is_transposed)
+        return rows + getattr(module, f"{name}_bias")[experts].to(rows.dtype) if module.has_bias else rows
+
+    rows = autocast_input(tokens).index_select(0, order // chosen.shape[-1])
+    rows = compat.expert_activation(module, layer(first, rows))
+    rows = compat.expert_norm(module, layer(second, rows), experts)
+    rows = _by_token(rows, order, chosen)
+    return (rows * weights[..., None]).sum(1).to(tokens.dtype)
+
+
+def _scaled_inputs(mixture: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    """Llama 4 weights an expert's input and not its output, so the experts that were not chosen give zeros."""
+    tokens = hidden_states.flatten(0, -2)
+    scores, logits = mixture.router(tokens)
+    weights, chosen = scores.topk(mixture.top_k)
+    return mixture.shared_expert(tokens) + untraced(_of_scaled_inputs, mixture.experts, tokens, chosen, weights), logits
+
+
+def _of_scaled_inputs(module: Any, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    _, order, groups = _sorted(chosen, module)
+    rows = (tokens[:, None] * weights[..., None]).flatten(0, 1).index_select(0, order)
+    gate, up = _by_expert(rows, module, "gate_up_proj", groups, inputs_first=True).chunk(2, -1)
+    rows = _by_expert(up * module.act_fn(gate), module, "down_proj", groups, inputs_first=True)
+    return _by_token(rows, order, chosen).sum(1)
+
+
+def _parallel_experts(module: Any, inputs: Tensor, expert_size: Sequence[int]) -> Tensor:
+    groups = _Groups([at for at, size in enumerate(expert_size) if size], [size for size in expert_size if size])
+    _read_ahead([module.weight], groups)
+    return _by_expert(inputs, module, "weight", groups, inputs_first=False)
+
+
+def _sorted(chosen: Tensor, module: nn.Module) -> tuple[Tensor, Tensor, _Groups]:
+    """Sorts the router's choices, and starts reading them. Gives each row's expert, and its place among the choices."""
+    experts, order = chosen.flatten().sort(stable=True)
+    if chosen.is_meta:  # in a trace; the memory does not depend on how the rows are shared out
+        return experts, order, _Groups([0], [len(experts)])
+    groups = _Groups(*(each.tolist() for each in experts.cpu().unique_consecutive(return_counts=True)))
+    _read_ahead([getattr(module, name) for name in compat.expert_stacks(module)], groups)
+    return experts, order, groups
+
+
+def _by_token(rows: Tensor, order: Tensor, chosen: Tensor) -> Tensor:
+    """Undoes the sorting: [tokens, active experts, width]."""
+    return rows.index_select(0, order.argsort()).view(*chosen.shape, rows.shape[-1])
+
+
+def _read_ahead(stacks: Sequence[Tensor], groups: _Groups) -> None:
+    left = _READ_AHEAD_BYTES
+    for weights in (cache_of(stack).weights for stack in stacks if isinstance(stack, LazyWeight)):
+        for source in (weights[expert].source for expert in groups.experts):
+            if left > 0:
+                source.read_ahead()
+                left -= source.packed_bytes or source.nbytes
+
+
+def _by_expert(rows: Tensor, module: nn.Module, name: str, groups: _Groups, *, inputs_first: bool) -> Tensor:
+    """Each group of rows times its own expert's matrix, and that expert's LoRA update if it has one."""
+    stack, rows = getattr(module, name), autocast_input(rows)
+    outputs = _grouped(rows, stack, groups, inputs_first)
+    if isinstance(stack, LazyWeight) and outputs.requires_grad:
+        outputs.register_hook(lambda _: _read_ahead([stack], groups))
+    if lora := lora_of(module, name):
+        first, second = (lora.left, lora.right) if inputs_first else (lora.right, lora.left)
+        low = _grouped(rows, first, groups, inputs_first) * lora.scale
+        outputs = outputs + _grouped(low, second, groups, inputs_first)
+    return outputs
+
+
+def _grouped(rows: Tensor, stack: Tensor, groups: _Groups, inputs_first: bool) -> Tensor:
+    matrices = _matrices(stack, groups)
+    if isinstance(stack, LazyWeight) and len(rows) == len(matrices) and takes(rows) and not inputs_first:
+        sources = [cast(LazyWeight, matrix).source for matrix in matrices]
+        if not torch.is_grad_enabled() and all(map(_gives_operands, sources)):
+            return _row_for_each(rows.contiguous(), stack, sources)
+    pairs = zip(rows.split_with_sizes(groups.sizes), matrices, strict=True)
+    return torch.cat([project(part, matrix, None, inputs_first=inputs_first) for part, matrix in pairs])
+
+
+def _gives_operands(source: TensorSource) -> bool:
+    if isinstance(source, Concatenated):
+        return all(map(_gives_operands, source.members))
+    return isinstance(source, FileTensor | MemoryTensor) or (isinstance(source, PackedSource) and source.is_operand)
+
+
+def _row_for_each(rows: Tensor, stack: LazyWeight, sources: Sequence[TensorSource]) -> Tensor:
+    """As in decoding one token. The tiles that are mapped together take no more than a plan allows for one."""
+    first, outputs = sources[0], rows.new_empty(len(rows), stack.shape[1])
+    allowed = min(TILE_BYTES, stack.numel() * rows.itemsize)
+    most = max(allowed // ((first.packed_bytes or first.nbytes) + HUGE_PAGE), 1)
+    tiles = ((row, *tile) for row, source in enumerate(sources) for tile in source.operands(stack.move))
+    linear_by_row(rows, tiles, outputs, most)
+    return outputs
+
+
+def _matrices(stack: Tensor, groups: _Groups) -> Sequence[Tensor]:
+    if isinstance(stack, LazyWeight):
+        cache = cache_of(stack)
+        cache.count(*groups)
+        weights = [cache.weights[expert] for expert in groups.experts]
+        for weight in weights:
+            weight.move = stack.move
+        return weights
+    if not (stack.requires_grad and torch.is_grad_enabled()):
+        return [stack[expert] for expert in groups.experts]
+    if getattr(stack, SUMS_IN_PLACE, False):
+        return [_summing_in_place(stack, expert) for expert in groups.experts]
+    every = stack.unbind()  # indexing would make a gradient of the whole stack's size for each expert
+    return [every[expert] for expert in groups.experts]
+
+
+def _summing_in_place(stack: Tensor, expert: int) -> Tensor:
+    assert stack.grad is not None
+    matrix = stack.detach()[expert].requires_grad_()
+    matrix.grad = stack.grad[expert]
+    setattr(matrix, SUMS_IN_PLACE, True)
+    return matrix

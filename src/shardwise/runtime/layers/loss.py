@@ -1,0 +1,157 @@
+"""The head and the cross-entropy, a chunk of tokens at a time, so that all logits never exist at once."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.model.lora.new_rows import new_logits
+from shardwise.runtime.layers.head_tail import HeadTail
+from shardwise.runtime.layers.linear import add_outer_product, autocast_input, multiply, summed_gradient
+from shardwise.runtime.layers.token_loss import TokenLoss, softmax_in_place
+from shardwise.sizes import MIB
+
+_HOST_CHUNK_BYTES, _ACCELERATOR_CHUNK_BYTES = 32 * MIB, 128 * MIB
+_NO_TAIL = HeadTail()
+
+
+def chunk_tokens(vocabulary: int, *, on_host: bool) -> int:
+    return max((_HOST_CHUNK_BYTES if on_host else _ACCELERATOR_CHUNK_BYTES) // (4 * vocabulary), 64)
+
+
+def head_scores(
+    head: nn.Linear,
+    hidden: Tensor,
+    labels: Tensor,
+    loss_scale: float | None,
+    tail: HeadTail = _NO_TAIL,
+    loss: TokenLoss | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The summed loss, and for each token its log-probability and whether greedy decoding would choose it.
+
+    `loss_scale` is a promise that backward will start from the loss times this number. The head's gradient is then
+    added to `head.weight.grad` during forward, and no second matrix of that size is made. With a `loss`, the
+    gradient is that one's, and its scores take the place of the log-probabilities.
+    """
+    hidden = autocast_input(hidden)
+
+    @torch.no_grad()
+    def scored(loss: TokenLoss | None) -> tuple[Tensor, Tensor]:
+        scores, greedy = torch.empty_like(labels, dtype=torch.float32), torch.empty_like(labels, dtype=torch.bool)
+        for chunk in _chunks(labels, head.out_features):
+            logits = head_logits(head, tail, hidden[chunk])
+            greedy[chunk] = _likeliest(logits) == labels[chunk]
+            scores[chunk] = (
+                loss.differentiate(logits, labels[chunk], chunk) if loss else softmax_in_place(logits, labels[chunk])
+            )
+            del logits
+        return scores, greedy
+
+    if loss is not None:
+        loss.prepare(lambda: scored(None)[0])
+    if not torch.is_grad_enabled():
+        scores, greedy = scored(loss)
+        return -scores.sum(), scores, greedy
+    total, scores = _HeadLoss.apply(
+        hidden, head.weight, *_additions(head, tail, hidden), labels, loss_scale, tail, loss
+    )  # type: ignore[no-untyped-call]
+    return total, scores, torch.zeros_like(labels, dtype=torch.bool)
+
+
+def head_logits(head: nn.Linear, tail: HeadTail, hidden: Tensor) -> Tensor:
+    """In float32, without gradients."""
+    bias, new, columns = _additions(head, tail, hidden)
+    logits = multiply(hidden, head.weight, bias, inputs_first=False).float()
+    if new is not None:
+        logits[:, columns] = new.float()
+    return tail.apply_(logits)
+
+
+def _additions(head: nn.Linear, tail: HeadTail, hidden: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The whole bias, and the logits of replaced rows with their columns."""
+    columns, new = new_logits(head, hidden)
+    bias: Tensor | None = head.bias
+    if tail.bias is not None:
+        bias = tail.bias if bias is None else bias + tail.bias
+        new = None if new is None else new + tail.bias[columns]
+    return bias, new, columns
+
+
+def _chunks(labels: Tensor, vocabulary: int) -> list[slice]:
+    tokens, most = len(labels), chunk_tokens(vocabulary, on_host=labels.is_cpu)
+    size = math.ceil(tokens / math.ceil(tokens / most)) if tokens else 1
+    return [slice(start, start + size) for start in range(0, tokens, size)]
+
+
+def logit_scores(logits: Tensor, labels: Tensor, loss: TokenLoss | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """The same from the model's own logits, for heads that are more than one linear layer."""
+    logprobs = logits.float().log_softmax(-1).gather(1, labels[:, None])[:, 0]
+    greedy = logits.argmax(-1) == labels
+    if loss is None:
+        return -logprobs.sum(), logprobs.detach(), greedy
+    loss.prepare(logprobs.detach)
+    gradient = logits.detach().to(torch.float32, copy=True)
+    with torch.no_grad():
+        scores = loss.differentiate(gradient, labels, slice(0, len(labels)))
+    return (logits * gradient).sum(), scores, greedy
+
+
+def _likeliest(logits: Tensor) -> Tensor:
+    """The lowest id among equals, as in greedy decoding. On the host, numpy's argmax is faster than torch's."""
+    return torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
+
+
+class _HeadLoss(torch.autograd.Function):
+    """Works out the gradients along with the loss, while each chunk's probabilities are at hand.
+
+    `new` holds logits that replace those in `columns`.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        new: Tensor | None,
+        columns: Tensor,
+        labels: Tensor,
+        loss_scale: float | None,
+        tail: HeadTail,
+        loss: TokenLoss | None,
+    ) -> tuple[Tensor, Tensor]:
+        to_hidden = torch.empty_like(hidden, dtype=torch.float32)
+        to_weight = None
+        if ctx.needs_input_grad[1]:
+            to_weight = to_hidden.new_zeros(weight.shape) if loss_scale is None else summed_gradient(weight)
+        to_bias = to_hidden.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
+        to_new = None if new is None else to_hidden.new_empty(new.shape)
+        logprobs = to_hidden.new_empty(len(labels))
+        for chunk in _chunks(labels, len(weight)):
+            grad = multiply(hidden[chunk], weight, bias, inputs_first=False).float()
+            if new is not None:
+                grad[:, columns] = new[chunk].float()
+            slope = tail.slope(tail.apply_(grad))
+            logprobs[chunk] = (loss or TokenLoss()).differentiate(grad, labels[chunk], chunk)
+            if slope is not None:
+                grad *= slope
+            del slope
+            if to_new is not None:
+                to_new[chunk] = grad[:, columns]
+                grad.index_fill_(1, columns, 0)
+            if to_bias is not None:
+                to_bias += grad.sum(0)
+            grad = grad.to(hidden.dtype)
+            to_hidden[chunk] = multiply(grad, weight, None, inputs_first=True)
+            if to_weight is not None:
+                add_outer_product(to_weight, grad, hidden[chunk], 1.0 if loss_scale is None else loss_scale)
+            del grad
+        ctx.gradients = to_hidden, to_weight if loss_scale is None else None, to_bias, to_new
+        ctx.mark_non_differentiable(logprobs)
+        return -logprobs.sum(), logprobs
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), *[None] * 5

@@ -1,0 +1,81 @@
+"""A lazy weight that is trained. Backward adds its gradient to a store, and `.grad` stays empty."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardwise.runtime.layers.lazy_weight import LazyWeight
+from shardwise.weights.sources import TensorSource
+
+
+class StoredGradient(Protocol):
+    def add_outer_product(self, left: Tensor, right: Tensor, factor: float) -> None:
+        """Adds `factor * left.T @ right`, for matrices with a row for each token."""
+
+    def add_rows(self, ids: Tensor, rows: Tensor) -> None:
+        """Adds each of `rows` to the row that its id names."""
+
+    def add(self, whole: Tensor) -> None: ...
+
+    def expert(self, index: int) -> "StoredGradient":
+        """The part for one matrix of a stack."""
+
+
+class TrainedWeight(LazyWeight):
+    """Linear layers, the loss and embeddings add to `gradient` a tile at a time.
+
+    Any other operation gets a whole gradient from autograd, which is added to the store and dropped at once.
+    """
+
+    gradient: StoredGradient
+
+    def expert(self, index: int, source: TensorSource) -> LazyWeight:
+        return trained_weight(source, self.gradient.expert(index), self.device)
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with torch._C.DisableTorchFunctionSubclass():
+            if function is functional.embedding and torch.is_grad_enabled():
+                return _embedding(*args, **kwargs or {})
+            return function(*args, **kwargs or {})
+
+
+def trained_weight(source: TensorSource, gradient: StoredGradient, device: str | torch.device) -> TrainedWeight:
+    weight = TrainedWeight(source, torch.float32, device)
+    weight.gradient = gradient
+    weight.requires_grad_().register_post_accumulate_grad_hook(_move_to_store)
+    return weight
+
+
+def _move_to_store(weight: Any) -> None:
+    whole, weight.grad = weight.grad, None
+    if whole is not None:
+        weight.gradient.add(whole.to_dense())
+
+
+def _embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
+    if options.get("max_norm") is not None or options.get("scale_grad_by_freq") or not weight.requires_grad:
+        return functional.embedding(ids, weight, padding_idx, **options)
+    padding = None if padding_idx is None else padding_idx % len(weight)
+    rows: Tensor = _Lookup.apply(ids, weight, padding)  # type: ignore[no-untyped-call]
+    return rows
+
+
+class _Lookup(torch.autograd.Function):
+    """torch's own backward would make a gradient as large as the whole embedding."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: TrainedWeight, padding: int | None) -> Tensor:
+        ctx.ids, ctx.gradient, ctx.padding = ids, weight.gradient, padding
+        return torch.embedding(weight, ids).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        ids = ctx.ids.cpu().flatten()
+        if ctx.padding is not None:  # the padding token's row is never trained, and no row has this id
+            ids = ids.masked_fill(ids == ctx.padding, -1)
+        ctx.gradient.add_rows(ids, grad.reshape(len(ids), grad.shape[-1]))
+        return None, None, None

@@ -1,0 +1,91 @@
+"""Perplexity of a long text, in windows."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from shardwise.errors import ShardwiseError
+from shardwise.machine.group import Group
+from shardwise.progress import progress
+from shardwise.runtime.runner import Runner
+from shardwise.tasks.evaluation.framing import Framing
+from shardwise.tasks.evaluation.likelihood import score_all
+
+_TOKENS_AT_HAND = 1 << 16
+
+
+@dataclass(frozen=True)
+class Perplexity:
+    perplexity: float
+    loss: float
+    """The mean negative log-likelihood of a token, in nats."""
+    tokens: int
+    """How many were scored."""
+
+    @classmethod
+    def of(cls, logprob: float, tokens: int) -> "Perplexity":
+        loss = -logprob / tokens
+        return cls(math.exp(loss) if loss < 700 else math.inf, loss, tokens)
+
+
+@dataclass(frozen=True)
+class TextPerplexity(Perplexity):
+    bits_per_byte: float
+    """The summed loss in bits, over the whole text's length in UTF-8."""
+
+    @classmethod
+    def over(cls, found: Perplexity, size: int) -> "TextPerplexity":
+        return cls(found.perplexity, found.loss, found.tokens, found.loss * found.tokens / math.log(2) / size)
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Sliding windows over a text's tokens, `stride` apart. Each scores the tokens that no earlier window scored."""
+
+    total: int
+    length: int
+    stride: int
+    added: int = 0
+    """How much of a window's length goes to tokens that are not the text's, such as a start token."""
+    scores_first: bool = False
+    """Whether a start token lets a window's first token be scored. Without one, that token is only context."""
+
+    def __post_init__(self) -> None:
+        if self.total < (1 if self.scores_first else 2):
+            raise ShardwiseError(f"The text has {self.total} tokens, and perplexity needs two. Give more text.")
+        if self.length - self.added < (1 if self.scores_first else 2):
+            raise ShardwiseError(
+                f"A window of {self.length} has no room beside its special tokens. Raise --max-length."
+            )
+        if self.stride > self.length:
+            raise ShardwiseError(
+                f"--stride {self.stride} is longer than the window of {self.length}, so text would be skipped.\n"
+                "Lower --stride."
+            )
+
+    def __iter__(self) -> Iterator[tuple[int, int, int]]:
+        """Where each starts, where its scored tokens start, and where it ends."""
+        done, room = 0, self.length - self.added
+        for start in range(0, self.total, min(self.stride, room)):
+            first, end = max(start if self.scores_first else start + 1, done), min(start + room, self.total)
+            if first < end:
+                yield start, first, end
+            done = end
+
+    @property
+    def passed(self) -> int:
+        return sum(self.added + end - start for start, _, end in self)
+
+
+def perplexity(runner: Runner, ids: Sequence[int], windows: Windows, framing: Framing, group: Group) -> Perplexity:
+    """The processes share out the windows."""
+    encoder_decoder = runner.structure.is_encoder_decoder
+    logprob, tokens, remaining = 0.0, 0, group.share(windows)
+    with progress("Windows", sum(1 for _ in windows)) as advance:
+        while some := list(islice(remaining, max(_TOKENS_AT_HAND // windows.length, 1))):
+            examples = [framing.window(ids[start:first], ids[first:end]) for start, first, end in some]
+            for index, score in score_all(runner, examples):
+                logprob, tokens = logprob + score.logprob, tokens + examples[index].targets(encoder_decoder)
+                advance(group.size, f"perplexity {Perplexity.of(logprob, max(tokens, 1)).perplexity:.2f}")
+    return Perplexity.of(sum(group.gather(logprob)), sum(group.gather(tokens)))

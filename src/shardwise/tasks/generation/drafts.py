@@ -1,0 +1,155 @@
+"""Guesses at the tokens that a search will pick. A wrong guess costs only time."""
+
+import heapq
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise.runtime.decode.pooled_decoding import Node, PooledDecoding
+from shardwise.runtime.limits import DraftLimit
+from shardwise.tasks.generation.picking import Picker
+from shardwise.tasks.generation.search import Search
+
+Path = tuple[int, ...]
+"""Tokens that follow what a search has picked."""
+
+_SHORTEST_MATCH, _LONGEST_MATCH, _MATCHES = 2, 8, 3
+_BRANCHES = 6
+# How far a draft's logits usually are from the model's. It turns their gaps into the chances of being picked.
+_SELF_ERROR, _ASSISTANT_ERROR = 0.4, 0.9
+
+
+class Tree:
+    """Numbers the paths from the last token that a search picked, which the model has not read yet."""
+
+    def __init__(self, row: int, search: Search, paths: Sequence[Path] = ()) -> None:
+        self.nodes: dict[Path, Node] = {(): Node(row, search.rows[0].tokens[-1], (0,))}
+        for path in paths:
+            self.add(path)
+
+    def add(self, path: Path) -> Node:
+        parent = self.nodes[path[:-1]]
+        return self.nodes.setdefault(path, Node(parent.row, path[-1], (*parent.path, len(self.nodes))))
+
+
+def _deepest(search: Search) -> int:
+    """The last token is picked from the logits of the one before it, so it need not be drafted."""
+    return search.request.new_tokens - search.length - 1
+
+
+class Draft(ABC):
+    def __init__(self, limit: DraftLimit) -> None:
+        self.limit = limit
+        self.steps = 0
+        """Of a draft model, so far."""
+
+    @abstractmethod
+    def propose(self, searches: Sequence[Search]) -> list[list[Path]]:
+        """For each search, paths that each come after their parent."""
+
+    def close(self) -> None:  # noqa: B027
+        """No more will be drafted, and no call failed."""
+
+
+class LookupDraft(Draft):
+    """Where the latest tokens appeared before, in the prompt or the completion, what followed them then."""
+
+    def propose(self, searches: Sequence[Search]) -> list[list[Path]]:
+        return [self._paths(search) for search in searches]
+
+    def _paths(self, search: Search) -> list[Path]:
+        ids = np.array([*search.request.prompt, *search.rows[0].tokens])
+        ends = np.flatnonzero(ids[:-1] == ids[-1])[::-1]
+        back = np.arange(min(_LONGEST_MATCH, len(ids)))
+        same = (ends[:, None] >= back) & (ids[np.maximum(ends[:, None] - back, 0)] == ids[-1 - back])
+        lengths = np.logical_and.accumulate(same, 1).sum(1)
+        paths: dict[Path, None] = {}
+        for at in np.argsort(-lengths, kind="stable")[:_MATCHES]:
+            if lengths[at] >= max(_SHORTEST_MATCH, lengths.max() - 1):
+                # A longer match is trusted further. One that runs into the end of the text is taken to repeat.
+                tokens = np.resize(ids[ends[at] + 1 :], min(2 * lengths[at], _deepest(search))).tolist()
+                paths |= dict.fromkeys(tuple(tokens[:size]) for size in range(1, len(tokens) + 1))
+        return list(paths)[: self.limit.nodes]
+
+
+class _Growth:
+    """A tree that grows where the model is likeliest to follow it."""
+
+    def __init__(self, row: int, search: Search, limit: DraftLimit) -> None:
+        self.search, self.tree, self._limit = search, Tree(row, search), limit
+        self._chances: dict[Path, float] = {(): 1.0}
+
+    def add(self, parent: Path, children: Sequence[tuple[int, float]]) -> None:
+        self._chances |= {(*parent, token): self._chances[parent] * chance for token, chance in children}
+
+    def best(self) -> list[Path]:
+        """No child is likelier than its parent, so these form a tree. The first is its root."""
+        likely = (path for path, chance in self._chances.items() if chance >= self._limit.node_cost)
+        return heapq.nlargest(self._limit.nodes + 1, likely, key=self._chances.__getitem__)
+
+    def to_expand(self) -> list[Path]:
+        leaves = [path for path in self.best() if path not in self.tree.nodes and len(path) < _deepest(self.search)]
+        chosen = leaves[: self._limit.width]
+        return chosen if sum(map(self._chances.__getitem__, chosen)) >= self._limit.step_cost else []
+
+
+class _ModelDraft(Draft):
+    def __init__(self, limit: DraftLimit, decoding: PooledDecoding, picker: Picker) -> None:
+        super().__init__(limit)
+        self._decoding, self._picker = decoding, picker
+
+    def _grown(
+        self, searches: Sequence[Search], step: Callable[[list[Node]], Tensor], error: float
+    ) -> list[list[Path]]:
+        growths = [_Growth(row, search, self.limit) for row, search in enumerate(searches)]
+        expanding: list[tuple[_Growth, Path]] = [(growth, ()) for growth in growths if _deepest(growth.search)]
+        for _ in range(self.limit.steps):
+            if not expanding:
+                break
+            logits = step([growth.tree.add(path) if path else growth.tree.nodes[()] for growth, path in expanding])
+            self.steps += 1
+            histories = [(growth.search, path) for growth, path in expanding]
+            children = self._picker.likely_picks(histories, logits, _BRANCHES, error)
+            for (growth, path), own in zip(expanding, children, strict=True):
+                growth.add(path, own)
+            expanding = [(growth, path) for growth in growths for path in growth.to_expand()]
+        return [growth.best()[1:] for growth in growths]
+
+
+class SelfDraft(_ModelDraft):
+    """The model itself, with its weights' drafts. It shares the model's cache, whose slots the check overwrites."""
+
+    def propose(self, searches: Sequence[Search]) -> list[list[Path]]:
+        return self._grown(searches, lambda nodes: self._decoding.draft(nodes, self.limit.width), _SELF_ERROR)
+
+
+class AssistantDraft(_ModelDraft):
+    """Another model. For each tree it starts from the whole text, of which its own cache has all but the end."""
+
+    def __init__(
+        self, limit: DraftLimit, decoding: PooledDecoding, picker: Picker, vocabularies: tuple[int, int]
+    ) -> None:
+        super().__init__(limit, decoding, picker)
+        self._own_vocabulary, self._vocabulary = vocabularies
+
+    def propose(self, searches: Sequence[Search]) -> list[list[Path]]:
+        def step(nodes: list[Node]) -> Tensor:
+            if len(nodes[0].path) == 1:
+                logits = roots[[node.row for node in nodes]]
+            else:  # its rows end with the roots, so their numbers are left out
+                logits = self._decoding.draft([node._replace(path=node.path[1:]) for node in nodes], self.limit.width)
+            # The embeddings may have different numbers of spare rows.
+            return torch.nn.functional.pad(logits, (0, self._vocabulary - logits.shape[1]), value=-torch.inf)
+
+        texts = [chain(search.request.prompt, search.rows[0].tokens) for search in searches]
+        roots = self._decoding.start([[min(token, self._own_vocabulary - 1) for token in text] for text in texts])
+        paths = self._grown(searches, step, _ASSISTANT_ERROR)
+        self._decoding.select([])
+        return paths
+
+    def close(self) -> None:
+        self._decoding.close()

@@ -1,0 +1,32 @@
+"""Greedy search and sampling: each row takes one token in each step, and rows do not compete."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shardwise.tasks.generation.search import Candidate, Hypothesis, Search
+
+
+class Sampling(Search):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._samples = dict.fromkeys(range(self._settings.rows), 0)
+        """The row that each unfinished sample continues. At first, all continue the prompt."""
+        self.latest = dict.fromkeys(self._samples, self.rows[0])
+
+    @property
+    def draws(self) -> dict[int, int]:
+        return self._samples
+
+    def _extend(self, candidates: Sequence[Sequence[Candidate]]) -> list[int]:
+        going = {}
+        for (sample, row), (picked,) in zip(self._samples.items(), candidates, strict=True):
+            parent = self.rows[row]
+            self.latest[sample] = self._child(parent, picked, parent.score + picked.logprob)
+            if not self._has_ended(self.latest[sample]):
+                going[sample] = row
+        self.rows = [self.latest[sample] for sample in going]
+        self._samples = {sample: row for row, sample in enumerate(going)}
+        return list(going.values())
+
+    def results(self) -> list[Hypothesis]:
+        return list(self.latest.values())

@@ -1,0 +1,162 @@
+"""Makes completions follow a JSON schema, through llguidance."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise.compat import Tokenizer
+from shardwise.errors import ShardwiseError, first_line, import_extra, some_of
+from shardwise.sizes import KIB, MIB, format_size
+from shardwise.tasks.generation.one_of import without_one_of
+
+logger = logging.getLogger(__name__)
+
+BYTES_FOR_A_TOKEN = 640
+"""What llguidance holds for each token of the vocabulary, at its peak."""
+_LARGEST = MIB
+# Free white space would let a model write nothing else until its length ran out.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_CONSTRAINTS = {"type", "properties", "required", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
+_LEXER_FUEL = 4_000_000  # llguidance's default gives up on an enum of some thousands of names
+_COMPILED_BYTES = 128  # for each character of a schema, at the peak of compiling it
+_COUNTED_STRING = re.compile(r'"(?:minLength|maxLength)":(\d+)|"(?:pattern|patternProperties|format)":')
+_TOO_LARGE = f"Shorten its largest enum or pattern. A schema may have at most {format_size(_LARGEST)}."
+# llguidance's own advice is for those who write its grammars. These are a part of its message, the cause and a remedy.
+_REFUSALS = (
+    (
+        "coerce_one_of",
+        "a value could match several branches of a oneOf",
+        "Write anyOf if that is allowed, or give each branch a required property with a const of its own.",
+    ),
+    (
+        "left-recursive",
+        "it allows too many different things at one place",
+        "Make more of its properties required, or put fewer objects in an enum or anyOf.",
+    ),
+    ("too big", "it is too large", _TOO_LARGE),
+    ("too many", "it is too large", _TOO_LARGE),
+    ("noextension", "no token can come next", "Check that some JSON fits it, and that the tokenizer can write that."),
+)
+
+
+def read_schema(given: Any) -> dict[str, Any]:
+    """From a file or a mapping. OpenAI's `response_format` may be around it."""
+    name = "json_schema"
+    if isinstance(given, str | os.PathLike):
+        name, given = os.fspath(given), _parsed(os.fspath(given))
+    for wrapper in ("json_schema", "schema"):
+        if isinstance(given, Mapping) and isinstance(given.get(wrapper), Mapping) and "properties" not in given:
+            given = given[wrapper]
+    if not isinstance(given, Mapping) or (given and _CONSTRAINTS.isdisjoint(given)):
+        found = f"has only the keys {some_of(given)}" if isinstance(given, Mapping) else "is not a JSON object"
+        raise ShardwiseError(
+            f"{name} is not a JSON schema: it {found}.\n"
+            'Give one such as {"type": "object", "properties": {"name": {"type": "string"}}}.'
+        )
+    return dict(given)
+
+
+def _parsed(name: str) -> Any:
+    try:
+        with Path(name).expanduser().open("rb") as stream:
+            text = stream.read(_LARGEST + 1)
+        if len(text) > _LARGEST:
+            raise ValueError(f"it is larger than {format_size(_LARGEST)}")
+        return json.loads(text)
+    except (OSError, ValueError, RecursionError) as error:
+        raise ShardwiseError(
+            f"The schema {name!r:.80} cannot be read: {getattr(error, 'strerror', None) or first_line(error)}.\n"
+            "Give --json-schema the name of a JSON file."
+        ) from error
+
+
+def schema_vocabulary(tokenizer: Tokenizer, size: int, end_tokens: Sequence[int]) -> Any:
+    """llguidance's form of a tokenizer, which takes about a second to make."""
+    adapters = import_extra("llguidance.hf", "schema")
+    try:
+        if not end_tokens:
+            raise ValueError("the model has no end token")
+        return adapters.from_tokenizer(tokenizer, max(size, len(tokenizer)), list(end_tokens))
+    except ValueError as error:
+        raise ShardwiseError(
+            f"A schema cannot be applied to this model's tokens: {first_line(error)}.\nLeave out --json-schema."
+        ) from error
+
+
+def _refusal(message: str) -> ShardwiseError:
+    message = message.partition("<state>")[0]
+    cause, remedy = " ".join(message.split())[:300].rstrip(". "), "Correct it, or leave that keyword out."
+    cause, remedy = next((ours for part, *ours in _REFUSALS if part in message.lower()), (cause, remedy))
+    return ShardwiseError(f"The JSON schema cannot be followed: {cause}.\n{remedy}")
+
+
+class Schema:
+    def __init__(self, source: dict[str, Any], vocabulary: Any) -> None:
+        self.source = source
+        library = import_extra("llguidance", "schema")
+        kind, limits = library.LLMatcher, library.LLParserLimits(step_lexer_fuel=_LEXER_FUEL)
+        try:
+            text = json.dumps(source, ensure_ascii=False, separators=(",", ":"))
+            if len(text) > _LARGEST:
+                raise ValueError("too big")
+            grammar = kind.grammar_from_json_schema(without_one_of(source, source), _ONE_LINE)
+            words = {word for word in text.split('"') if not word.isalnum()}
+            if any(vocabulary.is_special_token(token) for word in words for token in vocabulary.tokenize_str(word)):
+                # llguidance would force that special token, and not the letters that spell it.
+                inner = json.dumps(json.loads(grammar)["grammars"][0]["json_schema"])
+                grammar = kind.grammar_from_lark(f'%llguidance {{"no_forcing": true}}\nstart: %json {inner}')
+            self._start = kind(vocabulary, grammar, log_level=0, limits=limits)
+            if self._start.is_error():
+                raise ValueError(self._start.get_error())
+        except (TypeError, ValueError, RecursionError) as error:
+            raise _refusal(str(error)) from error
+        self._size, self._vocabulary_size = len(text), int(vocabulary.vocab_size)
+        self._counted = sum(int(length or 64) for length in _COUNTED_STRING.findall(text))
+        """The characters of strings whose length or form is limited, each of which can need a state of its own."""
+        self.held_bytes = _COMPILED_BYTES * len(text)
+        for warning in self._start.get_grammar_warnings():
+            logger.warning("In the JSON schema: %s", warning)
+
+    def row_bytes(self, new_tokens: int) -> int:
+        """The host memory for each row or drafted token, which has a matcher for this step and one for the last.
+
+        The factors are measured. A matcher copies the grammar, and adds states as it tries each token on it.
+        """
+        states = min(48 * self._size, 160 * self._vocabulary_size) + 2 * KIB * min(self._counted, 4 * new_tokens)
+        return 2 * (64 * KIB + self._size + states)
+
+    def matchers(self) -> "Matchers":
+        return Matchers(self._start)
+
+
+class Matchers:
+    """The state of the schema after each history of one prompt that may still be extended."""
+
+    def __init__(self, start: Any) -> None:
+        self._after: dict[tuple[int, ...], Any] = {(): start}
+
+    def banned(self, histories: Sequence[tuple[int, ...]], vocabulary: int) -> Tensor:
+        """[histories, vocabulary], true for each token that may not come next."""
+        masks = np.stack([np.frombuffer(self._mask(history), np.uint8) for history in histories])
+        return torch.from_numpy(np.unpackbits(masks, axis=1, count=vocabulary, bitorder="little") == 0)
+
+    def forget_before(self, length: int) -> None:
+        self._after = {history: each for history, each in self._after.items() if len(history) >= length}
+
+    def _mask(self, history: tuple[int, ...]) -> bytes:
+        if history not in self._after:
+            self._after[history] = self._after[history[:-1]].deep_copy()
+            self._after[history].consume_token(history[-1])
+        matcher = self._after[history]
+        mask: bytes = matcher.compute_bitmask()
+        if matcher.is_error():
+            raise _refusal(matcher.get_error())
+        return mask

@@ -1,0 +1,198 @@
+"""Joins the options given with the model's own generation settings, as transformers does."""
+
+import copy
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from transformers import MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor
+
+from shardwise import compat
+from shardwise.errors import ShardwiseError
+from shardwise.model.structure import Structure
+from shardwise.options.base import names_of
+from shardwise.options.data import TemplateOptions
+from shardwise.options.generation import GenerationOptions
+from shardwise.options.unused import note_unused
+from shardwise.tasks.generation.schema import Schema
+
+logger = logging.getLogger(__name__)
+
+USUAL_NEW_TOKENS = 20
+"""This is transformers' default. Plain text keeps it, because a base model seldom ends by itself."""
+LONGEST_ANSWER = 2048
+"""This is the default for what has an end: a chat's reply, JSON under a schema, or an encoder-decoder model's text."""
+_COLDEST = 1e-6  # a lower temperature is taken as greedy search
+_OF_SAMPLING = ("temperature", "top_k", "top_p")
+_MINIMUMS = MinLengthLogitsProcessor | MinNewTokensLengthLogitsProcessor
+_NOT_IN_CONFIG = (
+    *("stop", "seed", "batch_size", "json_schema", "logprobs", "speculate", "assistant_model"),
+    *("system", "continue_final_message"),
+    *names_of(TemplateOptions),
+)
+# Settings that would need another kind of search, with the values at which they do nothing.
+_UNSUPPORTED = {
+    "guidance_scale": 1,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0,
+    "dola_layers": None,
+    "force_words_ids": None,
+    "constraints": None,
+    "token_healing": False,
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """One prompt, checked against the model's limits."""
+
+    prompt: Sequence[int]
+    start: Sequence[int]
+    """What the decoder holds before the first new token."""
+    new_tokens: int
+
+
+class Processors(NamedTuple):
+    own: list[Any]
+    """Those that read one prompt's history."""
+    warpers: list[Any]
+    """Those that follow, which read only the scores, and so can take many prompts' rows at once."""
+
+
+class Settings:
+    def __init__(self, defaults: Any, options: GenerationOptions, model: compat.Model, structure: Structure) -> None:
+        self._model, self._structure = model, structure
+        self._has_max_length = defaults.max_length is not None
+        self.config = config = compat.with_library_defaults(defaults)
+        for name in names_of(options):
+            if name not in _NOT_IN_CONFIG and getattr(options, name) is not None:
+                setattr(config, name, getattr(options, name))
+        config.top_k = max(config.top_k, 0)
+        if options.do_sample is None and any(getattr(options, name) is not None for name in _OF_SAMPLING):
+            config.do_sample = True
+        if config.do_sample and config.temperature < _COLDEST:
+            if options.do_sample and options.temperature is None:
+                raise ShardwiseError("The model's own temperature is 0, which is greedy. Give a --temperature above 0.")
+            config.do_sample = False
+        self.longest_answer = LONGEST_ANSWER
+        own_stops = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings
+        if options.json_schema is not None:
+            own_stops = None  # the schema says where the text ends, and these could cut it short
+        self.stop: Sequence[str] = options.stop or own_stops or ()
+        ends = config.eos_token_id
+        self.end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends or ())
+        self.options, self.seed = options, options.seed
+        self.schema: Schema | None = None
+        self.samples_as_torch = True
+        """Whether a seed gives the tokens that torch.multinomial does. Other noise is several times as fast."""
+        self.searches_beams: bool = config.num_beams > 1
+        self.rows: int = config.num_beams if self.searches_beams else config.num_return_sequences
+        self.candidates: int = max(2, 1 + len(self.end_tokens)) * config.num_beams
+        """That a beam search ranks: enough to fill the beams even if every end token is among them."""
+        self._check(options)
+
+    def _check(self, options: GenerationOptions) -> None:
+        config = self.config
+        if hook := compat.unsupported_generation(self._model.config):
+            raise ShardwiseError(
+                f"To generate with {type(self._model).__name__}, transformers {hook}, which is not supported.\n"
+                "Generate with transformers itself."
+            )
+        if config.max_time is not None:
+            logger.warning("The model's max_time has no effect here. Limit the length with --max-new-tokens.")
+        for name, idle in _UNSUPPORTED.items():
+            if getattr(config, name, None) not in (None, idle):
+                raise ShardwiseError(
+                    f"The model sets {name}, which is not supported. Remove it from generation_config.json."
+                )
+        if config.num_return_sequences > config.num_beams and (config.num_beams > 1 or not config.do_sample):
+            raise ShardwiseError(
+                f"--num-return-sequences is {config.num_return_sequences}, and --num-beams only {config.num_beams}.\n"
+                "Raise --num-beams, or use --do-sample with one beam."
+            )
+        asks_for_beams = options.length_penalty not in (None, 1) or options.early_stopping
+        if asks_for_beams and not self.searches_beams and options.num_beams is None:
+            name = "--early-stopping" if options.early_stopping else "--length-penalty"
+            raise ShardwiseError(f"{name} applies only to beam search. Give --num-beams too, or leave it out.")
+
+    @property
+    def idle(self) -> list[str]:
+        """The names of the settings that this kind of search does not read."""
+        of_sampling = [] if self.config.do_sample else [*_OF_SAMPLING, "seed"]
+        return of_sampling + ([] if self.searches_beams else ["length_penalty", "early_stopping"])
+
+    def note_unused(self, options: GenerationOptions) -> None:
+        search = "sampling" if self.config.do_sample else "beam search" if self.searches_beams else "greedy search"
+        unused = [name for name in self.idle if name != "temperature" or options.temperature]  # 0 asks for greedy
+        note_unused(options, unused, f"in {search}")
+
+    @property
+    def against_drafts(self) -> str | None:
+        """Why a draft cannot be used with these settings."""
+        return None if self.config.watermarking_config is None else "a watermark must see one token at a time"
+
+    @property
+    def decoder_start(self) -> int | None:
+        if not self._structure.is_encoder_decoder:
+            return None
+        known = (self.config.decoder_start_token_id, self.config.bos_token_id)
+        start = next((token for token in known if token is not None), None)
+        if start is None:
+            raise ShardwiseError("The model has no decoder_start_token_id. Add it to generation_config.json.")
+        return int(start)
+
+    def request(self, prompt: Sequence[int], *, is_chat: bool = False) -> Request:
+        context = self._structure.context
+        start = prompt if self.decoder_start is None else [self.decoder_start]
+        if context is not None and len(prompt) + (start is prompt) > context:
+            raise ShardwiseError(
+                f"A prompt has {len(prompt)} tokens, and the model's context holds {context}, new tokens included.\n"
+                "Shorten the prompt."
+            )
+        new_tokens = self.options.max_new_tokens
+        if new_tokens is None:
+            new_tokens = self._default_new_tokens(len(start), is_chat)
+            new_tokens = new_tokens if context is None else min(new_tokens, context - len(start))
+        if context is not None and len(start) + new_tokens > context:
+            raise ShardwiseError(
+                f"{len(start)} prompt tokens and {new_tokens} new ones make {len(start) + new_tokens}, "
+                f"and the model's context holds {context}.\n"
+                f"Lower --max-new-tokens to {context - len(start)}, or shorten the prompt."
+            )
+        return Request(prompt, start, new_tokens)
+
+    def _default_new_tokens(self, start: int, is_chat: bool) -> int:
+        config = self.config
+        has_end = is_chat or self.schema is not None or self._structure.is_encoder_decoder
+        usual = self.longest_answer if has_end else USUAL_NEW_TOKENS
+        count = config.max_new_tokens
+        if count is None:
+            count = config.max_length - start if self._has_max_length else usual
+            # A causal model's max_length counts the prompt too, and one of 20 is only transformers' default, saved.
+            is_meant = self._structure.is_encoder_decoder and config.max_length != USUAL_NEW_TOKENS
+            if usual > USUAL_NEW_TOKENS and not is_meant:
+                count = max(count, usual)
+        if count < 1:
+            raise ShardwiseError(
+                f"A prompt has {start} tokens, and the model's max_length is {config.max_length}.\n"
+                "Give --max-new-tokens."
+            )
+        return int(max(count, self.options.min_new_tokens or 0))
+
+    def processors(self, request: Request, device: torch.device) -> Processors:
+        """transformers' logits processors for this prompt, less those for minimum lengths, which `Picker` applies."""
+        config = copy.copy(self.config)
+        config.max_length = len(request.start) + request.new_tokens
+        prompt = torch.tensor([request.prompt], device=device)
+        made = compat.logits_processors(self._model, config, len(request.start), prompt, self.end_tokens)
+        own = [each for each in made if not isinstance(each, _MINIMUMS)]
+        warpers: list[Any] = []
+        while own and type(own[-1]).__name__.endswith(("LogitsWarper", "LogitNormalization")):
+            warpers.insert(0, own.pop())
+        return Processors(own, warpers)
+
+    def fewest_tokens(self, request: Request) -> int:
+        config = self.config
+        return int(config.min_length - len(request.start) if config.min_new_tokens is None else config.min_new_tokens)

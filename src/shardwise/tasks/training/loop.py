@@ -1,0 +1,153 @@
+"""The training loop. It is the same for every objective, every layout and any number of processes."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain
+
+from shardwise.data.mixing import Mixture, shuffled
+from shardwise.errors import ShardwiseError
+from shardwise.machine.group import Group
+from shardwise.options.training import TrainOptions
+from shardwise.progress import progress
+from shardwise.tasks.training.interfaces import Engine, Position
+from shardwise.tasks.training.metrics import Journal, Line
+from shardwise.tasks.training.objectives.base import Objective, Totals
+from shardwise.tasks.training.saving import Saver
+from shardwise.tasks.training.schedule import learning_rates, total_steps
+from shardwise.tasks.training.signals import stop_requests
+from shardwise.tasks.training.user_code import UserCodeFailed, UserCodeInterrupted, raise_on_all
+
+logger = logging.getLogger(__name__)
+
+_SHOWN = 2  # examples of each step whose completions are kept
+_IN_PROGRESS = ("loss", "reward", "reward_accuracy")
+
+
+@contextmanager
+def _naming(step: int) -> Iterator[None]:
+    try:
+        yield
+    except UserCodeFailed:
+        raise
+    except ShardwiseError as error:
+        raise ShardwiseError(f"Training stopped at step {step}: {error}") from error
+
+
+@dataclass(frozen=True)
+class Loop:
+    engine: Engine
+    objective: Objective
+    mixture: Mixture
+    encoder_decoder: bool
+    evaluate: Callable[[], dict[str, float]] | None
+    saver: Saver
+    journal: Journal
+    options: TrainOptions
+    group: Group
+
+    def run(self, position: Position) -> None:
+        options = self.options
+        self.saver.prune(position)  # a kill may have come between saving a checkpoint and removing an older one
+        total = total_steps(options, self.mixture.steps_in_epoch)
+        rate, untrained = learning_rates(options, total), None
+        with stop_requests() as stop, progress("Steps", total, position.step) as advance:
+            try:
+                if options.eval_on_start and position.step == 0:
+                    untrained = self._evaluated(position).best_loss
+                if position.evaluation_due:
+                    position = self._evaluated(position)
+                ended = self._out_of_patience(position) or self._asked_to_end()
+                while position.step < total and not ended:
+                    line = self._step(step := position.step + 1, rate(position.step))
+                    due = step == total or bool(options.eval_steps and step % options.eval_steps == 0)
+                    position = replace(position, step=step, evaluation_due=due)
+                    self.journal.record(line)
+                    advance(1, ", ".join(f"{name} {line[name]:.3f}" for name in _IN_PROGRESS if name in line))
+                    ended = self._asked_to_end() or position.step == total
+                    if ended or due:
+                        position = self._evaluated(position)
+                        ended |= self._asked_to_end() or self._out_of_patience(position)
+                    self._save(position, ended=ended, stopping=self.group.any(stop.is_set()) and not ended)
+            except UserCodeFailed as error:
+                self._save(position, ended=False, stopping=False, failed=True)
+                kind = KeyboardInterrupt if isinstance(error, UserCodeInterrupted) else ShardwiseError
+                raise kind(
+                    f"Training stopped after step {position.step}, which is saved: {error}\n"
+                    "Correct that, and continue with --resume."
+                ) from error
+            if untrained is not None and position.best_loss is not None and untrained < position.best_loss:
+                logger.warning("No trained step is better than the start. Try a lower --learning-rate.")
+            self.saver.result(self.engine, position)
+
+    def _asked_to_end(self) -> bool:
+        raise_on_all(self.journal.failure, self.group)
+        return self.group.from_leader(self.journal.wants_end)
+
+    def _save(self, position: Position, *, ended: bool, stopping: bool, failed: bool = False) -> None:
+        step, every = position.step, self.options.save_steps
+        due = stopping or failed or position.best_step == step or (every and (step % every == 0 or ended))
+        if due or ended:
+            with _naming(step):  # so that ruined weights never replace a checkpoint, or become the model
+                self.engine.check(self.mixture.batch(max(step - 1, 0))[0][1].sequences[0])
+        if due:
+            self.saver.checkpoint(self.engine, position)
+        if stopping:
+            raise KeyboardInterrupt(f"Stopped after step {step}, which is saved. Continue with --resume.")
+
+    def _step(self, step: int, learning_rate: float) -> Line:
+        started, group, seed = time.perf_counter(), self.group, self.options.seed
+        batch = self.mixture.batch(step - 1)
+        mine = list(group.share(sorted(range(len(batch)), key=lambda at: -batch[at][1].length(self.encoder_decoder))))
+        with _naming(step):
+            lesson = self.objective.lesson(
+                [batch[at][1] for at in mine], [shuffled(at, 2**62, (seed, step)) for at in mine]
+            )
+            with self.engine.seeded(shuffled(step, 2**32, (seed, group.rank))):
+                divisor = sum(group.gather(lesson.weight))
+                scores, norm = self.engine.step(lesson.sequences, divisor, learning_rate, lesson.criterion)
+        outcomes = dict(chain.from_iterable(group.gather(list(zip(mine, lesson.outcomes(scores), strict=True)))))
+        for shown in filter(None, (outcomes[at].shown for at in range(len(batch))[:_SHOWN])):
+            self.journal.keep({"step": step, **shown})
+        totals = Totals(outcomes.values())
+        line = {
+            "step": step,
+            **totals.metrics,
+            "learning_rate": learning_rate,
+            "grad_norm": norm,
+            "tokens": totals.tokens,
+            "seconds": time.perf_counter() - started,
+        }
+        if self.options.router_aux_loss_coef:
+            line["aux_loss"] = sum(group.gather(self.engine.balance)) / divisor
+        for source in sorted({source for source, _ in batch}) if len(self.mixture.sources) > 1 else ():
+            own = Totals(each for at, each in outcomes.items() if batch[at][0] == source)
+            line[f"train_{source}_loss"] = own.metrics["loss"]
+        return line
+
+    def _evaluated(self, position: Position) -> Position:
+        position = replace(position, evaluation_due=False)
+        if self.evaluate is None:
+            return position
+        with _naming(position.step):
+            losses = self.evaluate()
+        self.journal.record({"step": position.step, **losses})
+        if (loss := losses.get("eval_loss")) is None:
+            logger.warning("Step %d has no evaluation loss, as no held-out completion was scored.", position.step)
+            return position
+        logger.info("Step %d: evaluation loss %.4f.", position.step, loss)
+        if position.lowest_loss is None or loss < position.lowest_loss:
+            position = replace(position, lowest_loss=loss, evaluations_since=0)
+        else:
+            position = replace(position, evaluations_since=position.evaluations_since + 1)
+        if self.options.load_best_model_at_end and (position.best_loss is None or loss < position.best_loss):
+            return replace(position, best_step=position.step, best_loss=loss)
+        return position
+
+    def _out_of_patience(self, position: Position) -> bool:
+        patience = self.options.early_stopping_patience
+        if ended := patience is not None and position.evaluations_since >= patience:
+            logger.info("Ending early, as %d evaluations in a row have not lowered the loss.", patience)
+        return ended

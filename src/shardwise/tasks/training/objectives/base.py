@@ -1,0 +1,99 @@
+"""What the loop asks of an objective."""
+
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import isfinite
+from typing import Any
+
+import torch
+
+from shardwise.runtime.criterion import CROSS_ENTROPY, Criterion
+from shardwise.runtime.examples import Example
+from shardwise.runtime.runner import Runner
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one example."""
+
+    loss: float
+    weight: int
+    """A mean loss is the sum of the losses over the sum of the weights."""
+    tokens: int
+    metrics: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """Each metric is reported as the mean of all the values that the examples have for it."""
+    shown: Mapping[str, Any] | None = None
+    """What the model wrote, for the run folder."""
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """Each count is reported as its sum over the examples."""
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One process's part of a step."""
+
+    sequences: Sequence[Example]
+    weight: int
+    outcomes: Callable[[Sequence[float]], list[Outcome]]
+    """From each sequence's score to each example's outcome."""
+    criterion: Criterion = CROSS_ENTROPY
+
+
+class Objective(ABC):
+    """Every process calls each method, even one that has no examples."""
+
+    @abstractmethod
+    def lesson(self, examples: Sequence[Example], seeds: Sequence[int]) -> Lesson:
+        """Each example has a seed, which does not depend on the number of processes."""
+
+    def held_out(self, runner: Runner, examples: Sequence[Example], seeds: Sequence[int]) -> list[Outcome]:
+        lesson = self.lesson(examples, seeds)
+        return lesson.outcomes(scores_of(runner, lesson.sequences, lesson.criterion))
+
+
+@torch.no_grad()
+def scores_of(runner: Runner, sequences: Sequence[Example], criterion: Criterion = CROSS_ENTROPY) -> list[float]:
+    def attempt() -> Iterator[tuple[int, float]]:
+        for group in runner.passes(sequences, criterion):
+            found = runner.score([sequences[at] for at in group], None, criterion.of_pass(group)).logprobs.tolist()
+            if bad := [sequences[at] for at, score in zip(group, found, strict=True) if not isfinite(score)]:
+                raise runner.non_finite(bad[:1])
+            yield from zip(group, found, strict=True)
+
+    return [score for _, score in sorted(dict(runner.retrying(attempt)).items())]
+
+
+class Totals:
+    """Running sums of outcomes."""
+
+    def __init__(self, outcomes: Iterable[Outcome] = ()) -> None:
+        self._sums, self._weights = defaultdict[str, float](float), defaultdict[str, float](float)
+        self._counts, self.tokens = Counter[str](), 0
+        for outcome in outcomes:
+            self.add(outcome)
+
+    def add(self, outcome: Outcome, times: float = 1) -> None:
+        """In the means, the example counts as if it had occurred this many `times`."""
+        parts = {name: (sum(values), len(values)) for name, values in outcome.metrics.items()}
+        for name, (total, weight) in {"loss": (outcome.loss, outcome.weight), **parts}.items():
+            self._sums[name] += times * total
+            self._weights[name] += times * weight
+        self._counts.update(outcome.counts)
+        self.tokens += outcome.tokens
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The loss, the other means and the counts. A mean of nothing is left out."""
+        return {name: self._sums[name] / weight for name, weight in self._weights.items() if weight} | self._counts
+
+
+def lesson_by_token(examples: Sequence[Example], encoder_decoder: bool, criterion: Criterion = CROSS_ENTROPY) -> Lesson:
+    """For a loss that is the mean over supervised tokens."""
+    counts = [example.targets(encoder_decoder) for example in examples]
+
+    def outcomes(scores: Sequence[float]) -> list[Outcome]:
+        return [Outcome(-score, count, count) for score, count in zip(scores, counts, strict=True)]
+
+    return Lesson(examples, sum(counts), outcomes, criterion)

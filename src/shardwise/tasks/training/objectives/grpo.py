@@ -1,0 +1,194 @@
+"""Group relative policy optimisation, with TRL's default loss: one update from each batch, averaged over its tokens."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, stdev
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from shardwise.machine.group import Group
+from shardwise.runtime.criterion import Criterion
+from shardwise.runtime.examples import Example, Question
+from shardwise.runtime.layers.token_loss import TokenLoss
+from shardwise.runtime.runner import Runner
+from shardwise.tasks.training.objectives.base import Lesson, Objective, Outcome, scores_of
+from shardwise.tasks.training.objectives.rewards import Rewards
+from shardwise.tasks.training.user_code import UserCodeFailed, raise_on_all
+
+logger = logging.getLogger(__name__)
+
+_LEAST_SPREAD = 1e-4
+
+
+class Sample(NamedTuple):
+    tokens: Sequence[int]
+    text: str
+    decoder_start: int | None = None
+    """The token from which an encoder-decoder model wrote it."""
+
+
+Sampler = Callable[[Sequence[Sequence[int]], Sequence[int]], list[list[Sample]]]
+"""From prompts and their seeds to a group of completions for each."""
+
+
+@dataclass(frozen=True)
+class _Rollout:
+    question: Question
+    samples: Sequence[Sample]
+    rewards: Sequence[float | None]
+    """A completion that no function scored has None."""
+
+    @property
+    def scores(self) -> list[float]:
+        return [reward for reward in self.rewards if reward is not None]
+
+    @property
+    def advantages(self) -> list[float]:
+        """As in TRL, an unscored completion has no advantage, and no part in its group's mean and spread."""
+        if len(scores := self.scores) < 2:
+            return [0.0] * len(self.rewards)
+        mean, spread = fmean(scores), stdev(scores) + _LEAST_SPREAD
+        return [0.0 if reward is None else (reward - mean) / spread for reward in self.rewards]
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(sample.tokens) for sample in self.samples)
+
+    def outcome(self, loss: float, weight: int) -> Outcome:
+        scores = self.scores
+        metrics = {
+            "reward": scores,
+            "reward_std": [stdev(scores)] if len(scores) > 1 else [],
+            "completion_length": [self.tokens / len(self.samples)],
+        }
+        pairs = list(zip(self.rewards, (sample.text for sample in self.samples), strict=True))
+        ranked = sorted(pair for pair in pairs if pair[0] is not None) or pairs
+        best, worst = ({"completion": text, "reward": reward} for reward, text in (ranked[-1], ranked[0]))
+        shown = {"prompt": self.question.row["prompts"], "best": best, "worst": worst}
+        return Outcome(loss, weight, self.tokens, metrics, shown, {"unscored": len(self.rewards) - len(scores)})
+
+
+@dataclass(frozen=True)
+class Grpo(Objective):
+    sample: Sampler
+    rewards: Rewards
+    reference: Runner | None
+    """For the KL term, whose weight is `beta`."""
+    beta: float
+    temperature: float
+    encoder_decoder: bool
+    share: bool
+    group: Group
+    _noted: set[str] = field(default_factory=set)
+
+    def lesson(self, examples: Sequence[Example], seeds: Sequence[int]) -> Lesson:
+        rollouts = self._rollouts(examples, seeds)
+        every = [
+            (number, rollout.question.answered(sample.tokens, sample.decoder_start), advantage)
+            for number, rollout in enumerate(rollouts)
+            for sample, advantage in zip(rollout.samples, rollout.advantages, strict=True)
+        ]
+        # A completion with no advantage has no gradient. One is kept, so that the optimizer still takes its step.
+        taught = [each for each in every if each[2] or self.reference] or every[:1]
+        if not self.group.any(any(advantage for _, _, advantage in every)):
+            self._note_once("In this step no prompt's completions got different rewards, so it teaches nothing.")
+        sequences = [sequence for _, sequence, _ in taught]
+        advantages = [torch.full((each.targets(self.encoder_decoder),), value) for _, each, value in taught]
+        reference = self._reference_logprobs(sequences)
+
+        def of_pass(indices: Sequence[int]) -> TokenLoss:
+            anchor = torch.cat([reference[at] for at in indices]) if reference else None
+            return _PolicyLoss(self.temperature, torch.cat([advantages[at] for at in indices]), anchor, self.beta)
+
+        def outcomes(scores: Sequence[float]) -> list[Outcome]:
+            losses = [0.0] * len(rollouts)
+            for (number, _, _), score in zip(taught, scores, strict=True):
+                losses[number] -= score
+            return [rollout.outcome(loss, rollout.tokens) for rollout, loss in zip(rollouts, losses, strict=True)]
+
+        weight = sum(rollout.tokens for rollout in rollouts)
+        return Lesson(sequences, weight, outcomes, Criterion(of_pass, share=self.share))
+
+    def held_out(self, runner: Runner, examples: Sequence[Example], seeds: Sequence[int]) -> list[Outcome]:
+        """The training loss says nothing about quality, so the loss here is minus the reward."""
+        return [each.outcome(-sum(each.scores), len(each.scores)) for each in self._rollouts(examples, seeds)]
+
+    def _note_once(self, note: str) -> None:
+        if note not in self._noted:
+            self._noted.add(note)
+            logger.warning(note)
+
+    def _rollouts(self, examples: Sequence[Example], seeds: Sequence[int]) -> list[_Rollout]:
+        questions = cast(Sequence[Question], examples)
+        groups = self.sample([question.input_ids for question in questions], seeds)
+        rows = [
+            _row(question, sample) for question, samples in zip(questions, groups, strict=True) for sample in samples
+        ]
+        rewards, failure = [], None
+        try:
+            names = dict.fromkeys(name for row in rows for name in row)
+            rewards = self.rewards({name: [row.get(name) for row in rows] for name in names}) if rows else []
+        except UserCodeFailed as error:
+            failure = error
+        raise_on_all(failure, self.group)
+        if self.group.any(None in rewards):
+            self._note_once(
+                "Every reward function gave None for a completion. Such completions are left out of their groups, "
+                "and counted as `unscored` in metrics.jsonl."
+            )
+        left = iter(rewards)
+        return [
+            _Rollout(question, samples, [next(left) for _ in samples])
+            for question, samples in zip(questions, groups, strict=True)
+        ]
+
+    def _reference_logprobs(self, sequences: Sequence[Example]) -> dict[int, Tensor]:
+        if self.reference is None:
+            return {}
+        found: dict[int, Tensor] = {}
+
+        def of_pass(indices: Sequence[int]) -> TokenLoss:
+            counts = [sequences[at].targets(self.encoder_decoder) for at in indices]
+            loss = _Recorded(self.temperature, torch.empty(sum(counts)))
+            found.update(zip(indices, loss.logprobs.split(counts), strict=True))
+            return loss
+
+        scores_of(self.reference, sequences, Criterion(of_pass))
+        return found
+
+
+def _row(question: Question, sample: Sample) -> Mapping[str, Any]:
+    is_chat = not isinstance(question.row["prompts"], str)
+    completion = [{"role": "assistant", "content": sample.text}] if is_chat else sample.text
+    return {**question.row, "completions": completion, "completion_ids": list(sample.tokens)}
+
+
+@dataclass(frozen=True)
+class _Recorded(TokenLoss):
+    temperature: float
+    logprobs: Tensor
+
+    def differentiate(self, logits: Tensor, labels: Tensor, chunk: slice) -> Tensor:
+        self.logprobs[chunk] = found = super().differentiate(logits.div_(self.temperature), labels, chunk)
+        return found
+
+
+@dataclass(frozen=True)
+class _PolicyLoss(TokenLoss):
+    temperature: float
+    advantages: Tensor
+    reference: Tensor | None
+    beta: float
+
+    def differentiate(self, logits: Tensor, labels: Tensor, chunk: slice) -> Tensor:
+        """A token's loss is the ratio of its probability to that in sampling, which is 1, times KL less advantage."""
+        logprobs = super().differentiate(logits.div_(self.temperature), labels, chunk)
+        weights = scores = self.advantages[chunk].to(logprobs) + 0 * logprobs  # a NaN must show in the score
+        if self.reference is not None:
+            gap = self.reference[chunk].to(logprobs) - logprobs
+            weights, scores = weights + self.beta * gap, scores - self.beta * (gap.expm1() - gap)
+        logits *= weights[:, None] / self.temperature
+        return scores

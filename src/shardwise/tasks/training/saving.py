@@ -1,0 +1,156 @@
+"""Saves checkpoints and the result. Every process takes part, and the first writes all that is not in parts."""
+
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from shardwise.errors import ShardwiseError, first_line
+from shardwise.formats.checkpoint import checkpoint_path, checkpoints_in, finish_checkpoint, write_manifest, write_parts
+from shardwise.machine import atomic
+from shardwise.machine.group import Group
+from shardwise.model.export.dtypes import save_dtype_named
+from shardwise.model.export.writing import write_adapter, write_model
+from shardwise.options.training import TrainOptions
+from shardwise.tasks.training.interfaces import Engine, Position
+from shardwise.tasks.training.resuming import Identity
+from shardwise.tasks.training.run_folder import RunFolder
+from shardwise.tasks.training.saved_check import SavedCheck
+from shardwise.tasks.training.tuning import Tuning
+from shardwise.weights.open_file import closing_files_in
+from shardwise.weights.sources import TensorSource
+
+logger = logging.getLogger(__name__)
+
+
+class _NotShared(Exception):
+    """Some process cannot see the output folder."""
+
+
+@dataclass
+class Saver:
+    folder: RunFolder
+    tuning: Tuning
+    identity: Identity
+    options: TrainOptions
+    group: Group
+    check: SavedCheck
+    _saved_step: int | None = None
+    """Of the last checkpoint that this process took part in. The first is read back and checked."""
+
+    def checkpoint(self, engine: Engine, position: Position) -> None:
+        if self.group.from_leader(checkpoint_path(self.folder.checkpoints, position.step).exists()):
+            return
+        expected = engine.exact_loss(self.check.example) if self._saved_step is None else None
+        path = checkpoint_path(self.folder.checkpoints, position.step)
+        record = {**asdict(position), "identity": asdict(self.identity)}
+        in_parts = not self.options.lora_rank and self._saved_in_parts(engine, path, record)
+        weights, state = engine.weights(), engine.state()
+
+        def write() -> str | None:
+            if not in_parts:
+                with atomic.new_folder(path) as partial:
+                    self.tuning.save(partial, weights)
+                    finish_checkpoint(partial, state, record)
+            with closing_files_in(path):
+                fault = None if expected is None else self.check.fault(path, expected)
+            return fault and _rejected(path, fault)
+
+        if fault := self._on_the_first(engine, write):
+            raise ShardwiseError(
+                f"{fault}\nTraining has stopped, and any earlier checkpoint is kept. Check the disk, or try another "
+                "--strategy, and --resume."
+            )
+        self._saved_step = position.step
+        self.prune(position)
+
+    def prune(self, position: Position) -> None:
+        """Removes all but the latest checkpoints and the best. One that will not go is tried again the next time."""
+        if not self.group.leads:
+            return
+        atomic.clear_leftovers(self.folder.checkpoints, "step-[0-9]*")
+        for step, path in list(checkpoints_in(self.folder.checkpoints).items())[: -self.options.save_total_limit]:
+            if step != position.best_step:
+                try:
+                    atomic.remove(path)
+                except OSError as error:
+                    logger.warning("The old checkpoint %s cannot be removed: %s.", path, first_line(error))
+
+    def _saved_in_parts(self, engine: Engine, path: Path, record: Mapping[str, Any]) -> bool:
+        """Each process writes its own rows, if the engine has them so and all see the folder. The first names it."""
+        if (rows := engine.own_rows()) is None:
+            return False
+        group, (weights, state) = self.group, rows
+        with suppress(_NotShared), ExitStack() as stack:
+            folder = Path()
+            if group.leads:
+                folder = stack.enter_context(atomic.new_folder(path))
+                weights = {**weights, **self.tuning.save_all_but(folder, weights)}
+            folder, record = group.from_leader((folder, record))
+            if group.any(not (folder / "config.json").exists()):
+                raise _NotShared
+            with atomic.writing(path):
+                checksums = write_parts(folder, group.rank, group.size, weights, state, record)
+            parts = {name: checksum for each in group.gather(checksums) for name, checksum in each.items()}
+            if group.leads:
+                write_manifest(folder, record, parts)
+            return True
+        return False
+
+    def _on_the_first(self, engine: Engine, write: Callable[[], str | None]) -> str | None:
+        """The first process writes. All learn what is wrong with the result, if anything."""
+        faults: list[str | None] = [None]
+        engine.while_gathering((lambda: faults.append(write())) if self.group.leads else None)
+        return self.group.from_leader(faults[-1])
+
+    def result(self, engine: Engine, position: Position) -> None:
+        """Exports the last step or the best."""
+        best, step = None, position.step
+        if self.options.load_best_model_at_end and position.best_step not in (None, position.step):
+            best, step = checkpoint_path(self.folder.checkpoints, position.best_step), position.best_step
+            logger.info(
+                "Exporting step %d, whose evaluation loss of %.4f is the lowest of the trained steps.",
+                position.best_step,
+                position.best_loss,
+            )
+        expected = engine.exact_loss(self.check.example) if best is None else None
+        trained = best or engine.weights()
+        if fault := self._on_the_first(engine, lambda: self._write_result(trained, expected)):
+            self.checkpoint(engine, position)
+            raise ShardwiseError(
+                f"{fault}\nThe training is kept in {best or checkpoint_path(self.folder.checkpoints, position.step)}. "
+                "Check the disk, and make the model from that folder with shardwise export."
+            )
+        self.folder.note_export(step)
+
+    def _write_result(self, trained: Mapping[str, TensorSource] | Path, expected: float | None) -> str | None:
+        """`expected` is the loss of the weights in training. For a checkpoint, it is measured here."""
+        if expected is None:
+            assert isinstance(trained, Path)
+            expected = self.check.loss(self.check.read(trained))
+        model, adapter = self.tuning.result(trained)
+        side_files, folder, dtype = self.tuning.side_files, self.folder.path, save_dtype_named(self.options.save_dtype)
+        if adapter is not None:
+            with atomic.new_folder(folder / "adapter") as partial:
+                write_adapter(partial, adapter, model.generation_config, side_files)
+            if fault := self.check.fault(folder / "adapter", expected):
+                return _rejected(folder / "adapter", fault)
+        if self.tuning.writes_model:
+            with atomic.new_folder(folder / "model") as partial:
+                write_model(partial, model, side_files, dtype)
+            if fault := self.check.fault_when_rounded(folder / "model", expected, model, dtype):
+                return _rejected(folder / "model", fault)
+        else:
+            atomic.remove(folder / "model")
+        return None
+
+
+def _rejected(folder: Path, fault: str) -> str:
+    """Renames the folder, so that nothing loads it or resumes from it by mistake."""
+    aside = folder.with_name(f"rejected-{folder.name}")
+    with atomic.writing(aside):
+        atomic.remove(aside)
+        folder.rename(aside)
+    return f"What was saved is not what was trained: {folder} {fault}\nIt has been renamed {aside.name}."

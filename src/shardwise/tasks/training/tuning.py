@@ -1,0 +1,249 @@
+"""What a run trains, and how its trained weights become a model or an adapter."""
+
+import copy
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwise.compat import balancing_loss_of
+from shardwise.data.vocabulary import Vocabulary
+from shardwise.errors import ShardwiseError, some_of
+from shardwise.formats.folder import ModelFolder
+from shardwise.model import edits
+from shardwise.model.edits import token_matrices
+from shardwise.model.export.side_files import SideFiles
+from shardwise.model.export.writing import write_adapter, write_model, write_settings
+from shardwise.model.key_matching import match_tensors
+from shardwise.model.lora.adding import Lora, add_lora
+from shardwise.model.lora.base import adapter_base
+from shardwise.model.lora.files import Adapter, merged, read_adapter
+from shardwise.model.lora.starting import rows_learned_by, started_from
+from shardwise.model.lora.untrained import untrained_tokens
+from shardwise.model.quantise import for_full_training, format_in, is_stored_quantised
+from shardwise.model.spec import ModelSpec
+from shardwise.options.training import TrainOptions
+from shardwise.options.unused import note_unused
+from shardwise.runtime.dropout_rates import with_safe_dropout
+from shardwise.tasks.training.scope import Scope
+from shardwise.weights.sources import TensorSource, same_numbers
+
+logger = logging.getLogger(__name__)
+
+_SPARE_ROWS = 16  # past the tokenizer's last, where an embedding has any
+Weights = Mapping[str, TensorSource]
+
+
+class Tuning:
+    def __init__(
+        self,
+        base: ModelSpec,
+        folders: Sequence[ModelFolder],
+        vocabulary: Vocabulary,
+        options: TrainOptions,
+        first: Adapter | None = None,
+    ) -> None:
+        """LoRA goes on from the `first` adapter, if there is one."""
+        self._dropout = 0.0 if options.dropout is None and options.objective in ("dpo", "grpo") else options.dropout
+        self.has_dropout = self._dropout != 0 or options.lora_dropout > 0
+        self.first_adapter: Weights = first.tensors if first else {}
+        self.side_files = SideFiles(base, vocabulary.tokenizer, options.trust_remote_code)
+        self._base = _with_end_tokens(edits.with_tokens(base, vocabulary.new_ids, options.seed), vocabulary, options)
+        self.writes_model = writes_model(base, options)
+        if not self.writes_model and options.merge is None:
+            logger.info("The base is %s, so only the adapter is saved. --merge adds a float32 model.", format_in(base))
+            note_unused(options, ["save_dtype"], "without --merge, as an adapter is always float32")
+        self._router_aux_loss_coef = options.router_aux_loss_coef
+        if options.router_aux_loss_coef and balancing_loss_of(base.model_class) is None:
+            raise ShardwiseError(
+                f"transformers has no load-balancing loss that we can add for {base.name} ({base.config.model_type}).\n"
+                "Leave out --router-aux-loss-coef."
+            )
+        self._options, self._first, self._vocabulary = options, first, vocabulary
+        self.scope = Scope(base.built.frozen if base.built else frozenset())
+        self._frozen_since: Weights = {}
+        """The weights that a resumed run trained once, and that are frozen now."""
+        self._lora: Lora | None = None
+        if not options.lora_rank:
+            self._base = for_full_training(self._base)
+            _check_frozen(self._base, self.scope.frozen, vocabulary)
+            return
+        if len(folders) > 1:
+            raise ShardwiseError(
+                f"{base.name} is an adapter, and PEFT could not load another on top of it.\n"
+                "Merge it first with `shardwise export`, and train on the result."
+            )
+        self._files = adapter_base(base, folders[0] if folders else None, options)
+        frozen = self.scope.frozen
+        if frozen and all(base.sources[name].packed_bytes for name in base.trainable() - frozen):
+            frozen = frozenset()  # freezing the whole base is how it is prepared for PEFT
+        rows = _untrained_chat_tokens(base, vocabulary, frozen)
+        rows |= rows_learned_by(first, base, options.lora_modules_to_save) if first else set()
+        self.scope = Scope(frozen, frozenset(rows))
+        self._lora = self._with_lora()
+
+    def _with_lora(self) -> Lora:
+        options, scope, files = self._options, self.scope, self._files
+        lora = add_lora(
+            self._base,
+            options,
+            self._vocabulary.new_ids,
+            options.seed,
+            files.name,
+            files.commit,
+            scope.rows,
+            scope.frozen,
+        )
+        return replace(lora, spec=started_from(self._first, lora)) if self._first else lora
+
+    def _go_on_with(self, stored: Scope) -> None:
+        """An adapter keeps the layers and rows that it has. A full fine-tune can freeze more weights, but not fewer."""
+        if self._base.built and (thawed := sorted(stored.frozen - self.scope.frozen)):
+            raise ShardwiseError(
+                f"This run was trained with {some_of(thawed)} frozen, and this model has not.\n"
+                "Freeze the same weights, or start a new --output-dir with this run's folder as the model."
+            )
+        if self._lora is None:
+            self.scope = Scope(stored.frozen | self.scope.frozen)
+        elif stored != self.scope:
+            logger.info("The run goes on training the layers and rows that its checkpoint did.")
+            self.scope = stored
+            self._lora = self._with_lora()
+
+    @property
+    def generation_config(self) -> Any:
+        return self._base.generation_config
+
+    @property
+    def initial(self) -> ModelSpec:
+        """The model as the run began, frozen."""
+        if self._lora is None or not self.first_adapter:
+            return self._base
+        start = self._lora.spec
+        return merged(self._base, self._lora.adapter({name: start.sources[name] for name in start.trained}))
+
+    def spec(self, checkpoint: Path | None) -> ModelSpec:
+        """The model to train, with a checkpoint's weights if there is one."""
+        if checkpoint:
+            self._go_on_with(Scope.read(checkpoint))
+        if self.scope.rows:
+            tokens = some_of(self._vocabulary.tokenizer.convert_ids_to_tokens(sorted(self.scope.rows)))
+            logger.info("LoRA also trains the rows of %s, which the base has not learned.", tokens)
+        if self._lora is not None:
+            start = self._lora.resumed(self._adapter_in(checkpoint)) if checkpoint else self._lora.spec
+        else:
+            start = self._resumed_model(checkpoint) if checkpoint else self._base
+            start = replace(start, trained=start.trainable() - self.scope.frozen)
+        start = replace(start, router_aux_loss_coef=self._router_aux_loss_coef)
+        return start if self._dropout is None else with_safe_dropout(start, self._dropout)
+
+    def save(self, folder: Path, trained: Weights) -> None:
+        """At full precision, as an adapter if that is what is trained."""
+        self.scope.write(folder)
+        if self._lora is not None:
+            adapter = self._noted(self._lora.adapter(trained))
+            write_adapter(folder, adapter, self._base.generation_config, self.side_files)
+        else:
+            write_model(folder, self._with(trained), self.side_files, None)
+
+    def save_all_but(self, folder: Path, trained: Collection[str]) -> Weights:
+        """For a full fine-tune whose processes save their own rows. Returns the other tensors, which are not saved."""
+        self.scope.write(folder)
+        write_settings(folder, self._base, self.side_files, torch.float32, packed=False)
+        learned = {self._base.sources[name] for name in trained}
+        return {name: source for name, source in self._with({}).sources.items() if source not in learned}
+
+    def result(self, trained: Weights | Path) -> tuple[ModelSpec, Adapter | None]:
+        """The finished model, and its adapter, from the weights in training or from a checkpoint."""
+        if self._lora is None:
+            return self._model_in(trained) if isinstance(trained, Path) else self._with(trained), None
+        adapter = self._adapter_in(trained) if isinstance(trained, Path) else self._lora.adapter(trained)
+        return merged(self._base, adapter, read_once=True), self._noted(adapter)
+
+    def _noted(self, adapter: Adapter) -> Adapter:
+        return replace(adapter, quantisation=self._files.quantisation)
+
+    def _with(self, trained: Weights) -> ModelSpec:
+        learned = {self._base.sources[name]: source for name, source in {**self._frozen_since, **trained}.items()}
+        return replace(self._base, sources={name: learned.get(old, old) for name, old in self._base.sources.items()})
+
+    def _resumed_model(self, checkpoint: Path) -> ModelSpec:
+        """Untrained weights are read from the base, which outlives the checkpoint, unless they once were trained."""
+        saved, base, frozen = self._model_in(checkpoint), self._base.sources, self.scope.frozen
+        changed = [name for name in frozen if not same_numbers(saved.sources[name], base[name])]
+        self._frozen_since = {name: saved.sources[name] for name in changed}
+        return self._with({name: saved.sources[name] for name in saved.trainable() - frozen})
+
+    @property
+    def reads_checkpoint(self) -> bool:
+        """Whether a resumed run has weights that it goes on reading from its checkpoint."""
+        return bool(self._frozen_since)
+
+    def _model_in(self, checkpoint: Path) -> ModelSpec:
+        stored = ModelFolder(str(checkpoint)).tensors()
+        return replace(
+            self._base, sources=match_tensors(self._base.skeleton(), stored, str(checkpoint), own_head=False)
+        )
+
+    @staticmethod
+    def _adapter_in(checkpoint: Path) -> Adapter:
+        adapter = read_adapter(ModelFolder(str(checkpoint)))
+        assert adapter is not None, "the settings of a LoRA run were checked against the checkpoint's"
+        return adapter
+
+
+def writes_model(spec: ModelSpec, options: TrainOptions) -> bool:
+    """Whether the run ends with model/. Merging into a base that was published packed makes it many times larger."""
+    if not options.lora_rank:
+        return True
+    if options.merge is not None:
+        return options.merge
+    if not (spec.has_numbers or options.load_in_4bit or options.load_in_8bit):
+        return not format_in(spec)  # a plan from the config alone, which declares what the files hold
+    return spec.built is not None or not is_stored_quantised(spec)  # no files may hold a built model's weights
+
+
+def _check_frozen(spec: ModelSpec, frozen: frozenset[str], vocabulary: Vocabulary) -> None:
+    if not frozen:
+        return
+    if frozen >= spec.trainable():
+        raise ShardwiseError(
+            "Every weight of this model has requires_grad=False, so there is nothing to train.\n"
+            "Turn it on for some, or give lora_rank=16."
+        )
+    if vocabulary.new_ids and (fixed := sorted(frozen.intersection(token_matrices(spec.skeleton())))):
+        token = vocabulary.tokenizer.convert_ids_to_tokens(vocabulary.new_ids.start)
+        logger.warning("%s is frozen, so its rows for new tokens such as %s keep their first values.", fixed[0], token)
+
+
+def _untrained_chat_tokens(base: ModelSpec, vocabulary: Vocabulary, frozen: frozenset[str]) -> set[int]:
+    """The tokens of the chat template whose rows LoRA must train too, or the model would never learn to stop."""
+    if not vocabulary.has_chats or (frozen and frozen.intersection(token_matrices(base.skeleton()))):
+        return set()
+    tokenizer, known = vocabulary.tokenizer, vocabulary.new_ids.start
+    text = str(tokenizer.chat_template)
+    with suppress(Exception):  # a template may put a role's token together, and may refuse this chat
+        turns = [{"role": role, "content": "a"} for role in ("user", "assistant")]
+        text += tokenizer.apply_chat_template(turns, tokenize=False)
+    added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if index < known}
+    used = {index for index, token in added.items() if token.strip() and token in text}
+    ends, stops = {index for index in vocabulary.reply_end_ids if index in added}, base.generation_config.eos_token_id
+    chats = not ends.isdisjoint(stops if isinstance(stops, list) else [stops])
+    return untrained_tokens(base, used | ends, [*added, *range(known, known + _SPARE_ROWS)], chats=chats)
+
+
+def _with_end_tokens(spec: ModelSpec, vocabulary: Vocabulary, options: TrainOptions) -> ModelSpec:
+    """So that the trained model stops by itself wherever it is loaded."""
+    config, generation = copy.deepcopy((spec.config, spec.generation_config))
+    own = generation.eos_token_id
+    ends = list(dict.fromkeys([*vocabulary.end_ids, *([own] if isinstance(own, int) else own or ())]))
+    generation.eos_token_id = ends if len(ends) > 1 else ends[0]
+    if options.eos_token:
+        config.eos_token_id = ends[0]
+    if options.pad_token:
+        generation.pad_token_id = vocabulary.tokenizer.pad_token_id
+    return replace(spec, config=config, generation_config=generation)

@@ -1,1 +1,0 @@
-"""The quantised formats that models are published in: what a config says of them, and how their tensors are read."""

@@ -1,0 +1,116 @@
+"""Each architecture's config and tensors, against the model that the file was written from."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from shardwise import ShardwiseError
+from shardwise.api.verification.reference import reference_model
+from shardwise.formats.folder import ModelFolder
+from shardwise.formats.gguf.architectures import ARCHITECTURES
+from shardwise.model.resolve import resolve
+from tests.support import gguf_files
+
+IDS = torch.randint(2, 258, (1, 40), generator=torch.Generator().manual_seed(0))
+
+
+def spec_of(path):
+    return resolve(ModelFolder(str(path)), trust_remote_code=False)[0]
+
+
+def assert_same_logits(found, expected):
+    for ids in (IDS[:, :12], IDS):  # LongRoPE has other factors for the longer
+        more = {"decoder_input_ids": ids} if expected.config.is_encoder_decoder else {}
+        with torch.no_grad():
+            torch.testing.assert_close(found(ids, **more).logits, expected(ids, **more).logits, atol=2e-4, rtol=0)
+
+
+def test_every_architecture_has_a_case():
+    assert {architecture for architecture, _, _ in gguf_files.ARCHITECTURES.values()} == set(ARCHITECTURES)
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "F16"])
+@pytest.mark.parametrize("name", gguf_files.ARCHITECTURES)
+@pytest.mark.covering
+def test_the_model_is_the_one_that_was_converted(name, kind, tmp_path, caplog):
+    model, metadata, tensors = gguf_files.contents(name, kind)
+    spec = spec_of(gguf_files.write(tmp_path / "model.gguf", metadata, tensors))
+    assert "has no effect" not in caplog.text
+    assert spec.model_class is type(model)
+    assert_same_logits(reference_model(spec, whole=True), model)
+
+
+@pytest.mark.parametrize(
+    ("name", "assumed"), [("llama", {}), ("qwen3", {"head_dim": 128}), ("gpt2", {"max_position_embeddings": 1024})]
+)
+def test_transformers_reads_the_same_model_from_the_file(name, assumed, tmp_path):
+    """It takes the `assumed` settings from its defaults, and not from the file."""
+    _, metadata, tensors = gguf_files.contents(name, "Q5_1", **assumed)
+    path = gguf_files.write(tmp_path / "model.gguf", metadata, tensors)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name, dtype=torch.float32)
+    assert_same_logits(reference_model(spec_of(path), whole=True), theirs)
+
+
+@pytest.mark.parametrize(
+    ("name", "fused", "parts"),
+    [("llama-biases", "attn_qkv", "attn_q attn_k attn_v"), ("qwen35", "attn_qkv_gate", "attn_qkv attn_gate")],
+)
+def test_fused_tensors_are_taken_apart(name, fused, parts, tmp_path):
+    model, metadata, tensors = gguf_files.contents(name)
+    for role in ("weight", "bias") if "bias" in name else ("weight",):
+        rows, kinds = zip(*(tensors.pop(f"blk.0.{part}.{role}") for part in parts.split()), strict=True)
+        tensors[f"blk.0.{fused}.{role}"] = np.concatenate(rows), kinds[0]
+    spec = spec_of(gguf_files.write(tmp_path / "model.gguf", metadata, tensors))
+    assert_same_logits(reference_model(spec, whole=True), model)
+
+
+def test_blocks_that_only_draft_are_left_out(tmp_path):
+    model, metadata, tensors = gguf_files.contents("qwen35")
+    metadata |= {"qwen35.block_count": 3, "qwen35.nextn_predict_layers": 1}
+    metadata["qwen35.attention.recurrent_layers"] += [False]
+    tensors["blk.2.nextn.eh_proj.weight"] = tensors["blk.1.attn_q.weight"]
+    spec = spec_of(gguf_files.write(tmp_path / "model.gguf", metadata, tensors))
+    assert spec.sources.keys() == model.state_dict().keys()
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return gguf_files.contents("llama")[1:]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"general.architecture": "rwkv7"}, r"(?s)architecture rwkv7.*made from.*qwen3"),
+        ({"general.architecture": "clip"}, "projector"),
+        ({"general.type": "adapter"}, "LoRA adapter in GGUF"),
+        ({"llama.pooling_type": 1}, "embeddings"),
+        ({"llama.embedding_length": None}, "llama.embedding_length is missing"),
+        ({"llama.embedding_length": "wide"}, "llama.embedding_length is of type str"),
+        ({"llama.attention.head_count": 0}, "head_count is 0"),
+        ({"llama.attention.head_count_kv": [2, 1]}, "head_count_kv is of type list"),
+        ({"llama.attention.head_count_kv": 4}, r"blk.0.attn_k.weight as \[32, 64\]"),
+        ({"llama.block_count": 2**31}, "block_count is 2147483648"),
+        ({"llama.block_count": 3}, "lacks blk.2"),
+        ({"llama.block_count": 1}, "holds blk.1"),
+        ({"llama.rope.dimension_count": 8}, "rope.dimension_count is 8"),
+        ({"llama.rope.scaling.type": "spiral"}, "rope.scaling.type is spiral"),
+        ({"tokenizer.ggml.token_type": [1]}, "1 values for 270 tokens"),
+    ],
+)
+def test_what_cannot_be_read_is_refused_by_name(llama, changes, message, tmp_path):
+    with pytest.raises(ShardwiseError, match=message):
+        spec_of(gguf_files.write(tmp_path / "model.gguf", llama[0] | changes, llama[1]))
+
+
+def test_a_setting_that_is_not_applied_is_named(llama, tmp_path, caplog):
+    spec_of(gguf_files.write(tmp_path / "model.gguf", llama[0] | {"llama.attention.clamp_kqv": 8.0}, llama[1]))
+    assert "llama.attention.clamp_kqv" in caplog.text
+
+
+def test_end_tokens_and_sampling_settings_are_the_files(llama, tmp_path):
+    changes = {"tokenizer.ggml.eot_token_id": 7, "general.sampling.temp": 0.7, "general.sampling.top_k": 20}
+    settings = spec_of(gguf_files.write(tmp_path / "model.gguf", llama[0] | changes, llama[1])).generation_config
+    assert (settings.eos_token_id, settings.temperature, settings.top_k) == ([1, 7], 0.7, 20)
+    assert not settings.do_sample

@@ -1,0 +1,49 @@
+"""Attention over whole sequences, and its gradients, against the formula in float64."""
+
+import pytest
+import torch
+
+from shardwise.runtime.layers.attention import softmax
+from shardwise.runtime.layers.attention.softmax import AttentionSettings, softmax_attention
+
+TOKENS = 11
+
+
+def formula(query, key, value, sees, softcap, sinks):
+    key, value = (each.double().repeat_interleave(2, 1) for each in (key, value))
+    scores = 0.4 * query.double() @ key.mT
+    scores = (softcap * torch.tanh(scores / softcap) if softcap else scores).masked_fill(~sees, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
+    return (scores.softmax(-1)[..., :TOKENS] @ value).transpose(1, 2).float()
+
+
+@pytest.mark.parametrize("window", [None, 3])
+@pytest.mark.parametrize("value_size", [5, 8, 24])
+@pytest.mark.parametrize("kind", ["plain", "soft cap", "sinks"])
+def test_outputs_and_gradients(monkeypatch, kind, value_size, window):
+    monkeypatch.setattr(softmax, "QUERY_BLOCK", 4)
+    torch.manual_seed(0)
+    shapes = (2, 4, TOKENS, 8), (2, 2, TOKENS, 8), (2, 2, TOKENS, value_size), (4,)
+    *states, sinks = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    settings = AttentionSettings(0.4, 1.5 if kind == "soft cap" else None, sinks=sinks if kind == "sinks" else None)
+    sees = torch.ones(TOKENS, TOKENS, dtype=torch.bool).tril().triu(1 - (window or TOKENS))
+    found = softmax_attention(*states, window and sees, window is None, None, settings)
+    expected, weights = formula(*states, sees, settings.softcap, settings.sinks), torch.randn_like(found)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, inputs, weights, materialize_grads=True) for each in (found, expected))
+    )
+
+
+def test_capped_scores_are_not_kept_for_backward(monkeypatch):
+    monkeypatch.setattr(softmax, "QUERY_BLOCK", 16)
+    query, kept = torch.randn(1, 1, 256, 2, requires_grad=True), {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        softmax_attention(query, query, query, None, True, None, AttentionSettings(1.0, 2.0))
+    assert 0 < sum(kept.values()) < 4 * query.nbytes
