@@ -54,17 +54,17 @@ class Job:
 
 def with_shardwise(job, **changes):
     import shardwise
-    from shardwise.layouts.training.base import Engine
+    from shardwise.layouts.training.base import Trainer
 
     def steps(end_turn):
-        step = Engine.step
+        step = Trainer.step
 
-        def one_turn(engine, examples, tokens, *others):
-            logprobs, norm = step(engine, examples, tokens, *others)
+        def one_turn(trainer, examples, tokens, *others):
+            logprobs, norm = step(trainer, examples, tokens, *others)
             end_turn(-sum(logprobs) / tokens)
             return logprobs, norm
 
-        with tempfile.TemporaryDirectory() as folder, mock.patch.object(Engine, "step", one_turn):
+        with tempfile.TemporaryDirectory() as folder, mock.patch.object(Trainer, "step", one_turn):
             shardwise.train(**job.options(rows) | changes, batch_size=len(rows), max_steps=_ENDLESS, output_dir=folder)
 
     rows = job.rows()

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import shardwise
 from shardwise.kernels.replay.cpu_graph import tensors_in
 from shardwise.layouts import self_check
-from shardwise.layouts.training.base import Engine
+from shardwise.layouts.training.base import Trainer
 from shardwise.machine.capabilities import TABLE
 from tests.support import layouts, models, oracle
 from tests.support.simulated import streams
@@ -61,7 +61,7 @@ def test_only_what_comes_from_disk_is_staged(simulator, checkpoint, store, optio
 
 
 def around_last_step(watch, folder, scratch, options):
-    seen, step = [], Engine.step
+    seen, step = [], Trainer.step
 
     def watched(*arguments):
         with watch() as counts:
@@ -69,7 +69,7 @@ def around_last_step(watch, folder, scratch, options):
         seen.append(replace(counts) if watch is streams.counting else (counts.operations, counts.bytes))
         return result
 
-    with mock.patch.object(Engine, "step", watched):
+    with mock.patch.object(Trainer, "step", watched):
         run = shardwise.train(
             model=folder, **oracle.SGD | {"data": ROWS, "save_steps": 0} | ON_DEVICE | options, output_dir=scratch
         )

@@ -67,7 +67,7 @@ def devices_of_two_ranks(cards, options_by_rank, uuids="aa"):
         mock.patch.object(devices, "_free_device_memory", lambda _: GIB),
         mock.patch.object(torch.cuda, "get_device_properties", lambda name: SimpleNamespace(uuid=uuids[rank] + name)),
     ):
-        return group.gather(Site(ModelOptions(**options_by_rank[rank]), None, group).survey().compute)
+        return group.all_gather(Site(ModelOptions(**options_by_rank[rank]), None, group).survey().compute)
 
 
 def test_each_rank_takes_its_own_card_or_the_job_is_refused(two):

@@ -94,7 +94,7 @@ def test_weights_can_be_frozen_on_resuming(checkpoint, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed"])
-def test_every_engine_trains_what_one_process_does_of_a_partly_frozen_model(checkpoint, tmp_path, strategy):
+def test_every_trainer_trains_what_one_process_does_of_a_partly_frozen_model(checkpoint, tmp_path, strategy):
     job = JOB | oracle.SGD | {"model": partly_frozen(checkpoint("llama")), "max_steps": 3}
     shardwise.train(**job, output_dir=tmp_path / "alone")
     ranks = {"output_dir": tmp_path / "ranks", "processes": 2, "strategy": strategy}

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import shardwise
 from shardwise import ShardwiseError
 from shardwise.api.train import Run
-from tests.layouts.training.test_distributed import assert_same_run, engine_options
+from tests.layouts.training.test_distributed import assert_same_run, trainer_options
 from tests.support import mixtures, models, oracle
 from tests.support.layouts import DEVICE_LAYOUTS, options_for
 
@@ -74,12 +74,14 @@ def test_training_on_accelerators(simulator, tmp_path, layout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero3"])
-def test_ranks_train_and_balance_as_one_process(engine, tmp_path):
-    if engine == "zero3":
+@pytest.mark.parametrize("trainer", ["ddp", "fsdp", "zero3"])
+def test_ranks_train_and_balance_as_one_process(trainer, tmp_path):
+    if trainer == "zero3":
         pytest.importorskip("deepspeed")
     settings = job("qwen3_moe", router_aux_loss_coef=0.5, device="cpu")
-    together = shardwise.train(**settings, **engine_options(engine, tmp_path), processes=2, output_dir=tmp_path / "two")
+    together = shardwise.train(
+        **settings, **trainer_options(trainer, tmp_path), processes=2, output_dir=tmp_path / "two"
+    )
     assert_same_run(together, shardwise.train(**settings, output_dir=tmp_path / "one"))
 
 

@@ -1,4 +1,4 @@
-"""Sharded state is billed where the engine puts it, and the shipped recipes fit the hardware that they name."""
+"""Sharded state is billed where the trainer puts it, and the shipped recipes fit the hardware that they name."""
 
 import json
 import re

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import shardwise
-from shardwise.layouts.training.offloaded import OffloadedEngine
+from shardwise.layouts.training.offloaded import OffloadedTrainer
 from shardwise.planning.plan import Tiers
 from shardwise.planning.workloads.offloading import OffloadingCosts
 from shardwise.planning.workloads.training import Training
@@ -39,8 +39,8 @@ def small_tiles(size=4096):
 
 @contextmanager
 def offloading(tiers, inputs_on=None):
-    """Plans offload, and units take these tiers in turn. Fails unless the offloading engine was then used."""
-    real_offloading, real_step, steps = Training._offloading, OffloadedEngine._update, []
+    """Plans offload, and units take these tiers in turn. Fails unless the offloading trainer was then used."""
+    real_offloading, real_step, steps = Training._offloading, OffloadedTrainer._update, []
 
     def preferences(work, facts, footprint, fixed):
         yield [costs for costs in real_offloading(work, facts, footprint) if costs.settings.inputs_on == inputs_on]
@@ -53,7 +53,7 @@ def offloading(tiers, inputs_on=None):
     with (
         mock.patch.object(Training, "preferences", preferences),
         mock.patch.object(OffloadingCosts, "with_stores", with_stores),
-        mock.patch.object(OffloadedEngine, "_update", lambda *given: steps.append(real_step(*given))),
+        mock.patch.object(OffloadedTrainer, "_update", lambda *given: steps.append(real_step(*given))),
     ):
         yield
     assert steps

@@ -116,4 +116,4 @@ def failing(group, error):
     """A job for the launcher, in a module that its ranks can import quickly."""
     if group.rank == 1:
         raise error
-    group.wait()
+    group.barrier()

@@ -209,7 +209,7 @@ class Generation:
         generator = self.prepare(
             settings, *sizes, results_kept=results_kept, fill=requests.tokens / requests.count / requests.longest
         )
-        batch, seed = self._session.plan.settings.limit.prompts, group.from_leader(seed_of_call(settings))
+        batch, seed = self._session.plan.settings.limit.prompts, group.broadcast(seed_of_call(settings))
         by_tokens, wanted, short = group.size == 1 and count <= batch, settings.config.num_return_sequences, 0
         with self._watching_disk(), self._progress(requests, first, settings, by_tokens) as show:
 
@@ -229,7 +229,7 @@ class Generation:
                 *(f"{short:,}", f"{count:,}", wanted),
                 "the schema allows so few" if settings.schema else "too many tokens are banned",
             )
-        self.tally = Tally.of_ranks(group.gather(self.tally))
+        self.tally = Tally.of_ranks(group.all_gather(self.tally))
         logger.info("Generated %s.", self.tally)
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""Gives each objective what it needs besides the engine: a teacher, a reference or a sampler, and room for them."""
+"""Gives each objective what it needs besides the trainer: a teacher, a reference or a sampler, and room for them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -13,7 +13,7 @@ from shardwise.api.frozen import Frozen, frozen_spec
 from shardwise.compat import Tokenizer
 from shardwise.data.vocabulary import Vocabulary
 from shardwise.errors import ShardwiseError
-from shardwise.layouts.training.base import Engine
+from shardwise.layouts.training.base import Trainer
 from shardwise.machine.group import Group
 from shardwise.model.identity import ModelIdentity, adapter_identity, model_identity
 from shardwise.model.languages import has_language_codes
@@ -87,7 +87,7 @@ class Helpers:
 
     @contextmanager
     def loaded(self, steps: Steps, group: Group) -> Iterator[None]:
-        """Before the engine, so that DPO's reference has the whole budget to itself."""
+        """Before the trainer, so that DPO's reference has the whole budget to itself."""
         with ExitStack() as stack:
             self._runner = None
             if self.frozen and self._frozen_plan:
@@ -112,14 +112,14 @@ class Helpers:
                 self.frozen.release()
             yield
 
-    def objective(self, engine: Engine, group: Group) -> Objective:
+    def objective(self, trainer: Trainer, group: Group) -> Objective:
         options, student, share = self._options, self._student, not self._tuning.has_dropout
         encoder_decoder = student.structure.is_encoder_decoder
         if options.objective == "dpo":
             return Dpo(self._scores, options.beta or 0.1, options.loss_type, encoder_decoder, share)
         if self._sampling:
             settings = _sampling_settings(self._tuning.generation_config, options, student, self._tokenizer)
-            sample = partial(_sample, engine, self._sampling.settings.limit, self._tokenizer, settings)
+            sample = partial(_sample, trainer, self._sampling.settings.limit, self._tokenizer, settings)
             return Grpo(
                 sample,
                 self._rewards,
@@ -152,7 +152,7 @@ def _sampling_settings(own: GenerationConfig, options: TrainOptions, root: Root,
 
 
 def _sample(
-    engine: Engine,
+    trainer: Trainer,
     limit: BatchLimit,
     tokenizer: Tokenizer,
     settings: Settings,
@@ -162,7 +162,7 @@ def _sample(
     jobs = (
         Job(at, settings.request(prompt), seed) for at, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True))
     )
-    with engine.sampler(limit) as runner:
+    with trainer.sampler(limit) as runner:
         found = dict(chain.from_iterable(Generator(runner, tokenizer, settings, Tally(), None).complete(jobs)))
     return [
         [Sample(each.token_ids, each.text, settings.decoder_start) for each in found[at]] for at in range(len(prompts))

@@ -151,4 +151,4 @@ def arithmetic_dtype(options: ModelOptions, site: Site) -> torch.dtype:
         return dtype
     cards, devices = dict(zip(site.imagined, site.cards, strict=True)), site.survey().compute
     able = (cards[device].bfloat16 if device in cards else supports_bfloat16(device) for device in devices)
-    return torch.bfloat16 if all(site.group.gather(all(able))) else torch.float32
+    return torch.bfloat16 if all(site.group.all_gather(all(able))) else torch.float32

@@ -83,11 +83,11 @@ class Session:
 
     def run_on_all_ranks(self, method: str, *arguments: Any) -> Iterator[Any]:
         """Run a method that shares out its work, with the other processes in `serve`."""
-        self.group.from_leader((method, arguments))
+        self.group.broadcast((method, arguments))
         yield from getattr(self, method)(*arguments)
 
     def serve(self) -> None:
-        while order := self.group.from_leader(tuple[Any, ...]()):
+        while order := self.group.broadcast(tuple[Any, ...]()):
             deque(getattr(self, order[0])(*order[1]), maxlen=0)
 
     def runner(self, workload: Workload, extra: int = 0) -> Runner:

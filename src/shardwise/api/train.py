@@ -29,7 +29,7 @@ from shardwise.data.readers.containers import files_of
 from shardwise.data.tokens import added_around
 from shardwise.errors import ShardwiseError
 from shardwise.formats.checkpoint import Checkpoint
-from shardwise.layouts.training.build import open_engine
+from shardwise.layouts.training.build import open_trainer
 from shardwise.machine.allocator import release_memory
 from shardwise.machine.devices import HOST
 from shardwise.machine.group import Group
@@ -139,12 +139,12 @@ def run_training(
     """Everything that can be refused is, before the output folder is touched."""
     setup = _set_up(options, tokenizer, dry_run)
     folder, identity = setup.folder, setup.candidate.identity
-    if len(set(map(repr, group.gather((identity.model["weights"], identity.data))))) > 1:
+    if len(set(map(repr, group.all_gather((identity.model["weights"], identity.data))))) > 1:
         raise ShardwiseError("The processes read different models or data. Give every machine the same files.")
-    if group.from_leader(folder.is_finished(setup.candidate)):
+    if group.broadcast(folder.is_finished(setup.candidate)):
         logger.info("The run in %s is finished already.", folder.path)
         return _finished(folder, options)
-    start = group.from_leader(folder.resume_point() if group.leads else None)
+    start = group.broadcast(folder.resume_point() if group.leads else None)
     if start is not None and not start.path.exists():
         raise ShardwiseError(f"{start.path} is not on this machine. Put --output-dir on storage that all share.")
     _train(setup, start, callbacks, on_plan, group, hardware)
@@ -152,7 +152,7 @@ def run_training(
     release_memory()
     if group.leads and options.lora_rank and setup.tuning.writes_model:
         _report_quantised_merge(setup, group)
-    group.wait()
+    group.barrier()
     return _finished(folder, options)
 
 
@@ -259,31 +259,31 @@ def _train(
     steps, helpers = Steps(position.step, total), copy.copy(setup.helpers)  # the copy will hold the model
     root, plan = plan_training(spec, data, options, folder, steps, helpers, group, hardware)
     on_plan(plan)
-    with helpers.loaded(steps, group), open_engine(root, spec.sources, plan, options, group) as engine:
+    with helpers.loaded(steps, group), open_trainer(root, spec.sources, plan, options, group) as trainer:
         if options.lora_rank:
             logger.info("%s", what_lora_trains(spec))
         if start is not None:
             state = start.optimizer()  # it may cover weights that are frozen now
-            engine.restore({key: state[key] for key in state if "/" not in key or key.split("/")[0] in spec.trained})
+            trainer.restore({key: state[key] for key in state if "/" not in key or key.split("/")[0] in spec.trained})
         if not setup.tuning.reads_checkpoint:
             loading.close()
         check = saved_check(
             setup.opened.spec, root, plan, data.mixture.batch(0)[0][1].sequences[0], options.trust_remote_code
         )
-        check = replace(check, tolerance=ROUNDED_TOLERANCE) if engine.rounds_weights else check
+        check = replace(check, tolerance=ROUNDED_TOLERANCE) if trainer.rounds_weights else check
         saver = Saver(folder, setup.tuning, identity, options, group, check)
-        objective, evaluate = helpers.objective(engine, group), None
+        objective, evaluate = helpers.objective(trainer, group), None
         if data.held_out:
             size, mix = _evaluated_together(options, data, group), mix_of(data.held_out, data.mixture)
             evaluate = partial(
-                held_out_metrics, objective, engine.runner, data.held_out, size, options.seed, group, mix
+                held_out_metrics, objective, trainer.runner, data.held_out, size, options.seed, group, mix
             )
         name = options.run_name or folder.path.resolve().name
         summary = RunSummary(name, identity.settings, plan, data.mixture.sources, data.held_out, total, __version__)
         leading = _documented(folder, identity, start, summary, options, callbacks)
         with leading if group.leads else nullcontext(Journal()) as journal:
             encoder_decoder = setup.builder.limits.encoder_decoder
-            Loop(engine, objective, data.mixture, encoder_decoder, evaluate, saver, journal, options, group).run(
+            Loop(trainer, objective, data.mixture, encoder_decoder, evaluate, saver, journal, options, group).run(
                 position
             )
 

@@ -69,7 +69,7 @@ def plan_training(
     plan = with_saving(plan, saving)
     if not hardware:
         check_disk(plan, saving, saves_here=group.leads)
-    group.wait()  # no process takes its space before all have counted what is free
+    group.barrier()  # no process takes its space before all have counted what is free
     if options.warmup_steps >= steps.total:
         logger.warning(
             "--warmup-steps %d lasts for all of the run's %d steps, so the learning rate never reaches %g. Lower it, "

@@ -58,7 +58,7 @@ def job(reporting: Reporting, group: Group, *, forecast: bool = True) -> Iterato
 
 def _report_peaks(plans: list[Plan], group: Group, forecast: bool) -> None:
     budgets = plans[-1].budgets
-    here = group.gather({device: peak_memory(device) or 0 for device in budgets})[: group.local_size]
+    here = group.all_gather({device: peak_memory(device) or 0 for device in budgets})[: group.local_size]
     for device, budget in budgets.items():
         peaks = [each.get(device, 0) for each in here]
         if total := sum(peaks) + group.launcher_bytes * (device == HOST):

@@ -53,7 +53,7 @@ class Batch:
 def run(
     group: Group, model: str, batch: Batch, options: GenerationOptions, loading: ModelOptions, reporting: Reporting
 ) -> None:
-    stored = group.from_leader(stored_job(batch.output) if batch.output and batch.resume and group.leads else None)
+    stored = group.broadcast(stored_job(batch.output) if batch.output and batch.resume and group.leads else None)
     if stored:
         given = {name: getattr(options, name) for name in changed(options, names_of(options))}
         options = with_stored(GenerationOptions, given, stored)
@@ -63,9 +63,7 @@ def run(
     with job(reporting, group) as announce:
         session = open_for(model, loading, announce, group, reporting)
         # A template that prints the date must give the same prompts on every rank, and when the job is resumed.
-        session.generation.now = (
-            datetime.fromisoformat(stored["began"]) if stored else group.from_leader(datetime.now())
-        )
+        session.generation.now = datetime.fromisoformat(stored["began"]) if stored else group.broadcast(datetime.now())
         settings = session.settings(options)
         if stored:
             settings.longest_answer = stored["settings"].get("longest_answer", settings.longest_answer)
@@ -97,7 +95,7 @@ def _complete(
                 check_same_job(batch.output, stored, record)
                 done = _finished(lines, batch)
                 note_corrections(corrections, done)
-        done = group.from_leader(done)
+        done = group.broadcast(done)
         rows = islice(batch.rows(), done, None)
         labelled = count > 1 or settings.config.num_return_sequences > 1
         for completions in in_order(session.generation.answer(requests, settings, done, results_kept=False), done):

@@ -62,7 +62,7 @@ def run(
                 manager,
                 options,
             )
-        group.from_leader(None)
+        group.broadcast(None)
         utils = import_extra("lm_eval.utils", "harness")
         if reporting.json:
             print(json.dumps(results, default=utils.handle_non_serializable))

@@ -34,7 +34,7 @@ class Group:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def gather(self, value: Value) -> list[Value]:
+    def all_gather(self, value: Value) -> list[Value]:
         """Every process's value, in rank order, on every process."""
         values = [value] * self.size
         if self.handle is not None:
@@ -42,22 +42,22 @@ class Group:
         return values
 
     def any(self, condition: bool) -> bool:
-        return any(self.gather(condition))
+        return any(self.all_gather(condition))
 
-    def from_leader(self, value: Value) -> Value:
-        return self.gather(value if self.leads else None)[0]  # type: ignore[return-value]
+    def broadcast(self, value: Value) -> Value:
+        return self.all_gather(value if self.leads else None)[0]  # type: ignore[return-value]
 
     def check_same(self, facts: Mapping[str, object], remedy: str) -> None:
         """Raises on every process unless all give the same facts."""
-        first, *others = self.gather(facts)
+        first, *others = self.all_gather(facts)
         for rank, theirs in enumerate(others, 1):
             for name in {**first, **theirs}:
                 if first.get(name) != theirs.get(name):
                     values = f"{first.get(name)} on rank 0, and {theirs.get(name)} on rank {rank}"
                     raise ShardwiseError(f"The processes differ in their {name}: {values}.\n{remedy}")
 
-    def wait(self) -> None:
-        self.gather(None)
+    def barrier(self) -> None:
+        self.all_gather(None)
 
     def share(self, items: Iterable[Value], run: int = 1) -> Iterator[Value]:
         """This process's items. They are dealt out in turn, `run` neighbours at a time if there are enough for all."""
@@ -79,7 +79,7 @@ class Group:
         try:
             while True:
                 sent += len(unsent)
-                exchange, unsent = exchanger.submit(self.gather, (unsent, None if ended else sent)), []
+                exchange, unsent = exchanger.submit(self.all_gather, (unsent, None if ended else sent)), []
                 due = time.monotonic() + _SECONDS_BETWEEN_EXCHANGES
                 while not (ended or ahead or (exchange.done() and time.monotonic() > due)):
                     results = next(mine, None)

@@ -176,7 +176,7 @@ class Plan:
     @property
     def strategy(self) -> str:
         if self.settings.sharding != SINGLE:
-            return self.settings.sharding.engine
+            return self.settings.sharding.trainer
         split = len({place.computes for place in self.places.values()}) > 1
         streamed = self.settings.offloading or any(place.streamed for place in self.places.values())
         return "+".join(["split"] * split + ["streamed"] * streamed) or "resident"

@@ -80,14 +80,14 @@ class Site:
         given, group = self.options.budgets(), self.group
         alone = survey(self.options.device, given, mapped, self.imagined, _seat_in(group, self.options.device))
         _check_own_accelerators(alone, group)
-        runtime, budgets = max(group.gather(alone.runtime)), dict(alone.budgets)
+        runtime, budgets = max(group.all_gather(alone.runtime)), dict(alone.budgets)
         if HOST not in map(device_name, given):
             budgets[HOST] += (group.local_size - 1) * runtime + group.launcher_bytes
         # Machines may have unequal numbers of processes, so it is the room for each process that is made equal.
-        hosts = group.gather((budgets[HOST], group.local_size))
+        hosts = group.all_gather((budgets[HOST], group.local_size))
         budgets[HOST] = min(size * group.local_size // processes for size, processes in hosts)
         own = [device for device in alone.compute if device != HOST]
-        for device, *sizes in zip(own, *group.gather([budgets[device] for device in own]), strict=True):
+        for device, *sizes in zip(own, *group.all_gather([budgets[device] for device in own]), strict=True):
             budgets |= {each: min(budgets[each], *sizes) for each in alone.counterparts(device)}
         disk = self.options.disk_budget()
         return Hardware(budgets, runtime, {}, group.local_size, alone.seat, group.launcher_bytes, disk)
@@ -97,7 +97,7 @@ def _seat_in(group: Group, named: str | None) -> Seat:
     if group.handle is None:
         return Seat(group.local_rank, group.local_size)
     seen = [] if named == HOST else [identity_of(device) for device in devices.accelerators()]
-    sharers = [rank for rank, theirs in enumerate(group.gather(seen)) if theirs == seen]
+    sharers = [rank for rank, theirs in enumerate(group.all_gather(seen)) if theirs == seen]
     return Seat(sharers.index(group.rank), len(sharers))
 
 
@@ -110,7 +110,7 @@ def _check_own_accelerators(hardware: Hardware, group: Group) -> None:
         )
     if group.handle is None:
         return
-    used = Counter(chain.from_iterable(group.gather([identity_of(device) for device in own])))
+    used = Counter(chain.from_iterable(group.all_gather([identity_of(device) for device in own])))
     if shared := [each for each, users in used.items() if users > 1]:
         raise ShardwiseError(
             f"Several processes would compute on {shared[0][1]}, and they need an accelerator each.\n"

@@ -10,7 +10,7 @@ from shardwise.runtime.limits import CacheShape
 
 
 class DeviceContext:
-    """Only the layout or engine that made it changes it. A paused decoding reads it again at its next step."""
+    """Only the layout or trainer that made it changes it. A paused decoding reads it again at its next step."""
 
     def __init__(self, input_device: str | torch.device = "cpu", recorder: Recorder | None = None) -> None:
         self.input_device = torch.device(input_device)

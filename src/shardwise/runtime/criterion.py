@@ -1,4 +1,4 @@
-"""What an objective tells an engine about a step's sequences."""
+"""What an objective tells a trainer about a step's sequences."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

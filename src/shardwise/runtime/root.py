@@ -1,4 +1,4 @@
-"""The one module through which every pass enters, because distributed engines hook nothing else."""
+"""The one module through which every pass enters, because distributed trainers hook nothing else."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -71,7 +71,7 @@ def _narrowed(_rotary: nn.Module, _inputs: object, output: object) -> object:
 
 
 class Root(nn.Module):
-    """Layouts and engines replace the model's weights. Nothing else here changes once it is built."""
+    """Layouts and trainers replace the model's weights. Nothing else here changes once it is built."""
 
     def __init__(
         self,

@@ -39,7 +39,7 @@ class Runner:
         call: Callable[..., Any] | None = None,
         make_room: Callable[[], BatchLimit] | None = None,
     ) -> None:
-        """`call` is the root inside an engine's wrapper, if it has one. `make_room` plans for less memory."""
+        """`call` is the root inside a trainer's wrapper, if it has one. `make_room` plans for less memory."""
         self._make_room = make_room
         self._root, self._context, self._limit, self._call = root, context, limit, call or root
         self.structure = root.structure

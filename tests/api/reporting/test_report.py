@@ -9,7 +9,7 @@ from huggingface_hub import ModelCard
 import shardwise
 from shardwise.api.reporting.charts import chart
 from shardwise.api.reporting.history import Curve
-from shardwise.layouts.training.base import Engine
+from shardwise.layouts.training.base import Trainer
 
 HOSTILE = "<img src=x onerror=alert(1)>{{7}}```"
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -51,8 +51,8 @@ def test_in_a_browser_it_is_one_file_light_and_dark_and_text_stays_text(run):
 
 
 def test_an_interrupted_run_has_a_report(checkpoint, tmp_path, monkeypatch):
-    step = Engine.step
-    monkeypatch.setattr(Engine, "step", lambda *args: (os.kill(os.getpid(), signal.SIGTERM), step(*args))[1])
+    step = Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *args: (os.kill(os.getpid(), signal.SIGTERM), step(*args))[1])
     with pytest.raises(KeyboardInterrupt):
         shardwise.train(model=checkpoint("gpt2"), data=[{"text": "Hello"}], max_steps=9, output_dir=tmp_path)
     assert "1 of 9" in (tmp_path / "report.html").read_text()

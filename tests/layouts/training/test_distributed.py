@@ -19,17 +19,17 @@ def alone():
     return {}
 
 
-def engine_options(engine, folder):
-    if not engine.startswith("zero"):
-        return {"strategy": engine}
-    zero = {"stage": int(engine[4]), "reduce_bucket_size": "auto"}
-    if engine.endswith("offload"):
+def trainer_options(trainer, folder):
+    if not trainer.startswith("zero"):
+        return {"strategy": trainer}
+    zero = {"stage": int(trainer[4]), "reduce_bucket_size": "auto"}
+    if trainer.endswith("offload"):
         zero |= {"offload_optimizer": {"device": "cpu"}} | (
             {"offload_param": {"device": "cpu"}} if zero["stage"] == 3 else {}
         )
     usual = {"train_batch_size": "auto", "gradient_clipping": "auto", "bf16": {"enabled": "auto"}}
-    (folder / f"{engine}.json").write_text(json.dumps({"zero_optimization": zero, **usual}))
-    return {"deepspeed": folder / f"{engine}.json"}
+    (folder / f"{trainer}.json").write_text(json.dumps({"zero_optimization": zero, **usual}))
+    return {"deepspeed": folder / f"{trainer}.json"}
 
 
 def uneven_job(checkpoint, family):
@@ -73,10 +73,10 @@ COMBINATIONS = [
 ]
 
 
-def assert_one_processs_result(request, alone, checkpoint, tmp_path, ranks, engine, family, changes):
+def assert_one_processs_result(request, alone, checkpoint, tmp_path, ranks, trainer, family, changes):
     job = uneven_job(checkpoint, family) | changes
     found = request.getfixturevalue(ranks)(
-        shardwise.train, **job, **engine_options(engine, tmp_path), output_dir=tmp_path / "many"
+        shardwise.train, **job, **trainer_options(trainer, tmp_path), output_dir=tmp_path / "many"
     )
     if (key := repr(job)) not in alone:
         alone[key] = shardwise.train(**job, output_dir=tmp_path / "one")
@@ -88,18 +88,18 @@ def assert_one_processs_result(request, alone, checkpoint, tmp_path, ranks, engi
 @pytest.mark.covering
 @pytest.mark.parametrize("ranks", ["two", "three"])
 @pytest.mark.parametrize("family", ["gpt2", "neox"])
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero1", "zero2", "zero3"])
-def test_each_engine_gives_one_processs_result(request, alone, checkpoint, tmp_path, ranks, engine, family):
-    assert_one_processs_result(request, alone, checkpoint, tmp_path, ranks, engine, family, {})
+@pytest.mark.parametrize("trainer", ["ddp", "fsdp", "zero1", "zero2", "zero3"])
+def test_each_trainer_gives_one_processs_result(request, alone, checkpoint, tmp_path, ranks, trainer, family):
+    assert_one_processs_result(request, alone, checkpoint, tmp_path, ranks, trainer, family, {})
 
 
 @pytest.mark.parametrize(
-    ("ranks", "engine", "family", "changes"),
+    ("ranks", "trainer", "family", "changes"),
     [("two", *case) for case in FSDP_CASES + COMBINATIONS]
     + [pytest.param("three", *case, marks=pytest.mark.slow) for case in FSDP_CASES],
 )
-def test_engines_with_other_features(request, alone, checkpoint, tmp_path, ranks, engine, family, changes):
-    assert_one_processs_result(request, alone, checkpoint, tmp_path, ranks, engine, family, changes)
+def test_trainers_with_other_features(request, alone, checkpoint, tmp_path, ranks, trainer, family, changes):
+    assert_one_processs_result(request, alone, checkpoint, tmp_path, ranks, trainer, family, changes)
 
 
 @pytest.mark.parametrize(
@@ -107,15 +107,17 @@ def test_engines_with_other_features(request, alone, checkpoint, tmp_path, ranks
     [("fsdp", "zero3"), ("zero2", "fsdp")]
     + [pytest.param(*pair, marks=pytest.mark.slow) for pair in [("zero3", "ddp"), ("ddp", "zero1")]],
 )
-def test_a_checkpoint_resumes_under_another_engine_on_more_processes(two, three, checkpoint, tmp_path, first, second):
+def test_a_checkpoint_resumes_under_another_trainer_on_more_processes(two, three, checkpoint, tmp_path, first, second):
     job = uneven_job(checkpoint, "llama") | {
         "optimizer": "adamw",
         "learning_rate": 1e-3,
         "weight_decay": 0.1,
         "max_steps": 4,
     }
-    two(shardwise.train, **job | {"max_steps": 2}, **engine_options(first, tmp_path), output_dir=tmp_path / "many")
-    found = three(shardwise.train, **job, **engine_options(second, tmp_path), output_dir=tmp_path / "many", resume=True)
+    two(shardwise.train, **job | {"max_steps": 2}, **trainer_options(first, tmp_path), output_dir=tmp_path / "many")
+    found = three(
+        shardwise.train, **job, **trainer_options(second, tmp_path), output_dir=tmp_path / "many", resume=True
+    )
     assert_same_run(found, shardwise.train(**job, output_dir=tmp_path / "one"), 5e-5)
 
 
@@ -137,10 +139,10 @@ def test_ddp_on_two_weighted_parlai_tasks_reports_each(two, checkpoint, tmp_path
     assert_same_run(found, shardwise.train(**job, output_dir=tmp_path / "one"))
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2"])
-def test_float16_trains_or_names_the_module_that_overflows(two, checkpoint, tmp_path, engine):
+@pytest.mark.parametrize("trainer", ["ddp", "fsdp", "zero2"])
+def test_float16_trains_or_names_the_module_that_overflows(two, checkpoint, tmp_path, trainer):
     job = uneven_job(checkpoint, "neox")
-    half = engine_options(engine, tmp_path) | {"dtype": "float16"}
+    half = trainer_options(trainer, tmp_path) | {"dtype": "float16"}
     assert_same_run(
         two(shardwise.train, **job, **half, output_dir=tmp_path / "many"),
         shardwise.train(**job, output_dir=tmp_path / "one"),
@@ -180,14 +182,14 @@ def share_read(**job):
     return sum(counts) / (job["model"] / "model.safetensors").stat().st_size
 
 
-@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
-def test_a_rank_reads_only_its_share(three, checkpoint, tmp_path, engine):
+@pytest.mark.parametrize("trainer", ["fsdp", "zero3"])
+def test_a_rank_reads_only_its_share(three, checkpoint, tmp_path, trainer):
     assert (
         0.25
         < three(
             share_read,
             **uneven_job(checkpoint, "neox"),
-            **engine_options(engine, tmp_path),
+            **trainer_options(trainer, tmp_path),
             output_dir=tmp_path / "run",
         )
         < 0.4
@@ -195,12 +197,12 @@ def test_a_rank_reads_only_its_share(three, checkpoint, tmp_path, engine):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3-offload"])
-def test_each_engine_on_cuda(checkpoint, tmp_path, engine):
-    if engine.startswith("zero") and not find_spec("deepspeed"):
+@pytest.mark.parametrize("trainer", ["ddp", "fsdp", "zero2", "zero3-offload"])
+def test_each_trainer_on_cuda(checkpoint, tmp_path, trainer):
+    if trainer.startswith("zero") and not find_spec("deepspeed"):
         pytest.skip("needs DeepSpeed")
     job = uneven_job(checkpoint, "neox") | {"dtype": "float32"}
-    many = engine_options(engine, tmp_path) | {"device": None, "processes": min(torch.cuda.device_count(), 2)}
+    many = trainer_options(trainer, tmp_path) | {"device": None, "processes": min(torch.cuda.device_count(), 2)}
     assert_same_run(
         shardwise.train(**job | many, output_dir=tmp_path / "many"),
         shardwise.train(**job, output_dir=tmp_path / "one"),

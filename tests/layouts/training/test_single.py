@@ -6,7 +6,7 @@ import transformers
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.layouts.training.base import Engine
+from shardwise.layouts.training.base import Trainer
 from tests.support import layouts, models, oracle
 from tests.support.remembering import remembered
 
@@ -176,12 +176,12 @@ def test_float16_gradients_that_overflow_are_retried_at_a_lower_scale(checkpoint
 
 
 def test_a_non_finite_loss_stops_the_run_and_exports_nothing(checkpoint, tmp_path, monkeypatch):
-    def step(self, *arguments, real=Engine.step):
+    def step(self, *arguments, real=Trainer.step):
         if (tmp_path / "checkpoints/step-000002").exists():
             self._parameters["transformer.h.1.mlp.c_fc.weight"].data[0, 0] = torch.nan
         return real(self, *arguments)
 
-    monkeypatch.setattr(Engine, "step", step)
+    monkeypatch.setattr(Trainer, "step", step)
     with pytest.raises(ShardwiseError, match=r"step 3.*transformer\.h\.1\.mlp\.c_fc"):
         shardwise.train(
             model=checkpoint("gpt2"), data=[{"text": "words"}], output_dir=tmp_path, max_steps=5, save_steps=1

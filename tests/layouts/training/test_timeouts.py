@@ -1,4 +1,4 @@
-"""The engines' collectives time out, so no rank may enter one while another could still be doing something slow."""
+"""The trainers' collectives time out, so no rank may enter one while another could still be doing something slow."""
 
 from datetime import timedelta
 from types import SimpleNamespace
@@ -12,7 +12,7 @@ from shardwise.machine.group import Group
 from shardwise.machine.processes import worker
 from shardwise.options.launch import RankInfo
 from shardwise.weights.sources import FileTensor
-from tests.layouts.training.test_distributed import engine_options, uneven_job
+from tests.layouts.training.test_distributed import trainer_options, uneven_job
 from tests.support import models
 
 
@@ -54,9 +54,9 @@ def collectives_after_reading(**job):
     return counts
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
-def test_ranks_meet_on_the_host_between_reading_and_a_collective(two, tmp_path, engine):
+@pytest.mark.parametrize("trainer", ["ddp", "fsdp", "zero2", "zero3"])
+def test_ranks_meet_on_the_host_between_reading_and_a_collective(two, tmp_path, trainer):
     folder = models.save(models.build("llama", num_hidden_layers=1), tmp_path / "base")
     job = uneven_job(lambda _: folder, "llama") | {"max_steps": 1, "batch_size": 2, "eval_data": []}
-    job |= engine_options(engine, tmp_path) | {"output_dir": tmp_path / "run", "eval_steps": None}
+    job |= trainer_options(trainer, tmp_path) | {"output_dir": tmp_path / "run", "eval_steps": None}
     assert set(two(collectives_after_reading, **job)) == {0}

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import shardwise
-from tests.layouts.training.test_distributed import assert_same_run, engine_options
+from tests.layouts.training.test_distributed import assert_same_run, trainer_options
 from tests.support import models, oracle
 
 TOKENS = {"vocab_size": models.VOCABULARY, "eos_token_id": models.END, "pad_token_id": 0, "decoder_start_token_id": 0}
@@ -60,19 +60,21 @@ def train_without_torchs_switch(**job):
 LORA = {"lora_rank": 2, "lora_alpha": 20}
 QUICK = [("fsdp-2.11", "switch", {}), ("zero2", "switch", {}), ("zero3", "switch", {})]
 EVERY = [
-    (engine, family, changes)
-    for engine in ("ddp", "fsdp", "fsdp-2.11", "zero1", "zero2", "zero2-offload", "zero3", "zero3-offload")
+    (trainer, family, changes)
+    for trainer in ("ddp", "fsdp", "fsdp-2.11", "zero1", "zero2", "zero2-offload", "zero3", "zero3-offload")
     for family, changes in [("nllb", {}), ("switch", LORA | {"gradient_checkpointing": "on"})]
 ]
 
 
 @pytest.mark.parametrize(
-    ("engine", "family", "changes"), QUICK + [pytest.param(*case, marks=pytest.mark.slow) for case in EVERY]
+    ("trainer", "family", "changes"), QUICK + [pytest.param(*case, marks=pytest.mark.slow) for case in EVERY]
 )
-def test_ranks_that_use_different_experts_give_one_processs_weights(two, job, tmp_path, engine, family, changes):
-    train = train_without_torchs_switch if engine.endswith("2.11") else shardwise.train
+def test_ranks_that_use_different_experts_give_one_processs_weights(two, job, tmp_path, trainer, family, changes):
+    train = train_without_torchs_switch if trainer.endswith("2.11") else shardwise.train
     options = job(family) | changes
-    found = two(train, **options, **engine_options(engine.removesuffix("-2.11"), tmp_path), output_dir=tmp_path / "two")
+    found = two(
+        train, **options, **trainer_options(trainer.removesuffix("-2.11"), tmp_path), output_dir=tmp_path / "two"
+    )
     assert_same_run(found, shardwise.train(**options, output_dir=tmp_path / "one"))
 
 
@@ -80,7 +82,7 @@ def test_ranks_that_use_different_experts_give_one_processs_weights(two, job, tm
 def test_adamw_under_ddp_moves_experts_that_no_rank_has_used_and_resumes(two, job, tmp_path, second):
     options, two_ranks = job("switch") | ADAMW, {"output_dir": tmp_path / "two"}
     two(shardwise.train, **options | {"max_steps": 1}, strategy="ddp", **two_ranks)
-    found = two(shardwise.train, **options, **engine_options(second, tmp_path), **two_ranks, resume=True)
+    found = two(shardwise.train, **options, **trainer_options(second, tmp_path), **two_ranks, resume=True)
     assert_same_run(found, shardwise.train(**options, output_dir=tmp_path / "one"), 5e-5)
 
 
@@ -92,10 +94,10 @@ def test_a_step_in_which_layerdrop_skips_every_adapter_only_decays_them(two, job
     assert_same_run(found, expected)
 
 
-@pytest.mark.parametrize("engine", ["zero2-offload", pytest.param("zero3-offload", marks=pytest.mark.slow)])
-def test_an_offloaded_optimizer_runs_a_step_again_after_float16_overflows(two, checkpoint, tmp_path, engine):
+@pytest.mark.parametrize("trainer", ["zero2-offload", pytest.param("zero3-offload", marks=pytest.mark.slow)])
+def test_an_offloaded_optimizer_runs_a_step_again_after_float16_overflows(two, checkpoint, tmp_path, trainer):
     data = oracle.uneven_examples(False, (2, 3))  # with so few tokens, the first loss scale is too large
     options = oracle.SGD | {"model": checkpoint("llama"), "data": data, "max_steps": 2, "device": "cpu"}
     options |= {"dtype": "float16", "batch_size": 2}
-    found = two(shardwise.train, **options, **engine_options(engine, tmp_path), output_dir=tmp_path / "two")
+    found = two(shardwise.train, **options, **trainer_options(trainer, tmp_path), output_dir=tmp_path / "two")
     assert_same_run(found, shardwise.train(**options, output_dir=tmp_path / "one"), 1e-3)

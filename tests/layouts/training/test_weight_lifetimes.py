@@ -116,12 +116,12 @@ def copies_alive(two, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+@pytest.mark.parametrize("trainer", ["fsdp", "zero3"])
 @pytest.mark.parametrize(("family", "lora_rank"), [("gpt2", 0), ("mixtral", 0), ("falcon-alibi", 2)])
 @pytest.mark.covering
-def test_no_gathered_or_cast_weight_is_alive_at_the_end_of_forward(copies_alive, engine, family, lora_rank):
+def test_no_gathered_or_cast_weight_is_alive_at_the_end_of_forward(copies_alive, trainer, family, lora_rank):
     without_prefetch = STOCK_ZERO_3 | {"stage3_prefetch_bucket_size": 0}
-    assert copies_alive(family, without_prefetch if engine == "zero3" else None, lora_rank) == [set(), set()]
+    assert copies_alive(family, without_prefetch if trainer == "zero3" else None, lora_rank) == [set(), set()]
 
 
 def test_a_stock_zero_3_file_prefetches_only_the_blocks_where_backward_begins(copies_alive):
@@ -163,12 +163,12 @@ def trained_like_a_gpu(offload=False, **job):
         return shardwise.train(**job)
 
 
-@pytest.mark.parametrize(("family", "engine"), [("mixtral", "zero3"), ("falcon-alibi", "offloaded fsdp")])
-def test_recomputed_layers_give_one_processs_result_and_nothing_is_pinned(two, tmp_path, family, engine):
+@pytest.mark.parametrize(("family", "trainer"), [("mixtral", "zero3"), ("falcon-alibi", "offloaded fsdp")])
+def test_recomputed_layers_give_one_processs_result_and_nothing_is_pinned(two, tmp_path, family, trainer):
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": STOCK_ZERO_3}))
     folder = models.save(models.build(family, num_hidden_layers=2), tmp_path / "base")
     job = uneven_job(lambda _: folder, family) | {"max_steps": 2, "eval_data": [], "eval_steps": None}
     job |= {"gradient_checkpointing": "off"}
-    many = {"deepspeed": tmp_path / "ds.json"} if engine == "zero3" else {"offload": True}
+    many = {"deepspeed": tmp_path / "ds.json"} if trainer == "zero3" else {"offload": True}
     found = two(trained_like_a_gpu, **job, **many, output_dir=tmp_path / "many")
     assert_same_run(found, shardwise.train(**job, output_dir=tmp_path / "one"))

@@ -22,13 +22,13 @@ from shardwise.machine.processes.job import Job
 
 def work(group, folder):
     first_attempt = not (folder / "failed").exists()
-    group.wait()
+    group.barrier()
     if first_attempt and group.rank == 1:
         (folder / "failed").touch()
         os._exit(1)
     if first_attempt and sys.argv[2] == "c10d":  # its agent restarts it without counting that as a failure
         time.sleep(600)
-    (folder / f"done-{group.rank}").write_text(str(group.gather(group.rank)))
+    (folder / f"done-{group.rank}").write_text(str(group.all_gather(group.rank)))
 
 launcher.run(Job("__main__:work", (pathlib.Path(sys.argv[1]),)), 1)
 """

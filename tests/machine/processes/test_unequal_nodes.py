@@ -27,7 +27,7 @@ def surveyed(cards_by_rank):
         mock.patch.object(torch.cuda, "get_device_properties", lambda name: SimpleNamespace(uuid=cards[int(name[-1])])),
     ):
         hardware = Site(ModelOptions(), None, group).survey()
-        return group.gather({cards[int(name[-1])]: hardware.budgets[name] // GIB for name in hardware.compute})
+        return group.all_gather({cards[int(name[-1])]: hardware.budgets[name] // GIB for name in hardware.compute})
 
 
 def test_each_task_uses_all_the_gpus_that_slurm_gives_it(two, three):
@@ -48,7 +48,7 @@ def dtypes_if_only_the_first_has_bfloat16():
     rank = torch.distributed.get_rank()
     group = Group(rank, 2, torch.distributed.group.WORLD, rank, 2)
     with mock.patch.object(opening, "supports_bfloat16", lambda _: rank == 0):
-        return group.gather(opening.arithmetic_dtype(ModelOptions(), Site(ModelOptions(), None, group)))
+        return group.all_gather(opening.arithmetic_dtype(ModelOptions(), Site(ModelOptions(), None, group)))
 
 
 def test_the_default_dtype_is_one_that_every_node_has(two):

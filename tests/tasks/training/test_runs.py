@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import shardwise
 from shardwise import ShardwiseError
 from shardwise.formats import checkpoint
-from shardwise.layouts.training.base import Engine
+from shardwise.layouts.training.base import Trainer
 from shardwise.options.recipes import read_recipe, shipped_recipes
 from shardwise.tasks.training.metrics import read_metrics
 from tests.data.test_examples import oasst_tree
@@ -46,14 +46,14 @@ def job(checkpoint, tmp_path):
 def interrupted(job, after, number=signal.SIGINT):
     steps = []
 
-    def step(*arguments, real=Engine.step):
+    def step(*arguments, real=Trainer.step):
         steps.append(None)
         if len(steps) == after:
             signal.raise_signal(number)
         return real(*arguments)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt, match="--resume"):
-        patch.setattr(Engine, "step", step)
+        patch.setattr(Trainer, "step", step)
         shardwise.train(**job)
 
 

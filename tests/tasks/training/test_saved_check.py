@@ -8,8 +8,8 @@ import pytest
 import shardwise
 from shardwise import ShardwiseError
 from shardwise.formats.bitsandbytes.source import Quantising
-from shardwise.layouts.training.base import Engine
-from shardwise.layouts.training.fsdp import FsdpEngine
+from shardwise.layouts.training.base import Trainer
+from shardwise.layouts.training.fsdp import FsdpTrainer
 from shardwise.tasks.training import saving
 from shardwise.weights.sources import TensorSource
 from tests.support import models, oracle
@@ -25,11 +25,11 @@ def names_in(folder):
     return {path.name for path in folder.iterdir()}
 
 
-def train_with_reversed_rows(engine=Engine, **job):
-    def weights(self, real=engine.weights):
+def train_with_reversed_rows(trainer=Trainer, **job):
+    def weights(self, real=trainer.weights):
         return {name: Reversed(source) for name, source in real(self).items()}
 
-    with mock.patch.object(engine, "weights", weights):
+    with mock.patch.object(trainer, "weights", weights):
         return shardwise.train(**job)
 
 
@@ -53,7 +53,7 @@ def test_a_wrong_first_checkpoint_stops_the_run_and_the_earlier_one_is_kept(job,
 
 def test_every_rank_stops_when_the_shards_were_gathered_wrongly(two, job, tmp_path):
     with pytest.raises(ShardwiseError, match="not what was trained"):
-        two(train_with_reversed_rows, engine=FsdpEngine, **job, strategy="fsdp", save_steps=0, save_dtype="bfloat16")
+        two(train_with_reversed_rows, trainer=FsdpTrainer, **job, strategy="fsdp", save_steps=0, save_dtype="bfloat16")
     assert "model" not in names_in(tmp_path)
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import shardwise
-from shardwise.layouts.training.base import Engine
+from shardwise.layouts.training.base import Trainer
 from tests.support import oracle
 
 
@@ -22,7 +22,7 @@ def test_a_call_that_begins_during_a_step_changes_no_loss(checkpoint, tmp_path, 
 
     overlapping, ended = threading.Event(), threading.Event()
 
-    def step(*arguments, real=Engine.step):
+    def step(*arguments, real=Trainer.step):
         if not started:
             started.append(pool.submit(calls[other]))
             overlapping.wait(0.6)
@@ -31,7 +31,7 @@ def test_a_call_that_begins_during_a_step_changes_no_loss(checkpoint, tmp_path, 
             ended.wait(30)
         return real(*arguments)
 
-    monkeypatch.setattr(Engine, "step", step)
+    monkeypatch.setattr(Trainer, "step", step)
     with ThreadPoolExecutor(1) as pool:
         first = losses("first")
         ended.set()

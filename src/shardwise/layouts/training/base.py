@@ -1,4 +1,4 @@
-"""One optimizer step on a model that has been laid out. Engines for several processes extend this one."""
+"""One optimizer step on a model that has been laid out. Trainers for several processes extend this one."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,11 +28,11 @@ IDLE = [Example([0, 0], [0, 0])]
 """For a process that has nothing to do in a pass that all must make."""
 
 
-class Engine:
+class Trainer:
     """A weight that a step does not use has a gradient of zero, so weight decay and momentum still move it."""
 
     _sums_in_place = False
-    """Whether layers may add to a gradient behind autograd's back, which an engine that hooks gradients forbids."""
+    """Whether layers may add to a gradient behind autograd's back, which a trainer that hooks gradients forbids."""
     rounds_weights = False
     """Whether even `exact_loss` sees the weights only in half precision."""
     balance = 0.0
@@ -122,7 +122,7 @@ class Engine:
         }
 
     def own_rows(self) -> tuple[dict[str, TensorSource], dict[str, TensorSource]] | None:
-        """This process's rows of the `weights` and of the `state`, if the engine divides tensors that way."""
+        """This process's rows of the `weights` and of the `state`, if the trainer divides tensors that way."""
         return None
 
     def restore(self, state: Mapping[str, TensorSource]) -> None:
@@ -133,7 +133,7 @@ class Engine:
 
     def _accumulate(self, examples: Sequence[Example], weight: float, criterion: Criterion) -> list[float]:
         groups = list(self._learner.passes(examples, criterion))
-        count = max(self._group.gather(len(groups)))
+        count = max(self._group.all_gather(len(groups)))
         logprobs, self.balance, found = [0.0] * len(examples), 0.0, []
         for number, group in enumerate(groups + [[]] * (count - len(groups))):
             with self._accumulating(last=number == count - 1):
@@ -159,7 +159,7 @@ class Engine:
         bad = [example for example, logprob in zip(examples, logprobs, strict=True) if not math.isfinite(logprob)]
         if self._group.any(bool(bad)):
             explanation = str(self._learner.non_finite(bad[:1] or IDLE))
-            explanations = self._group.gather(explanation if bad else None)
+            explanations = self._group.all_gather(explanation if bad else None)
             raise ShardwiseError(f"the loss is not finite. {next(filter(None, explanations))}")
 
     def _lower_scale(self) -> None:
@@ -178,15 +178,15 @@ class Engine:
 
     def _worst_gradient(self) -> str:
         """Backward runs from the last module to the first, so the fault began at the last bad one."""
-        return next((names[-1] for names in self._group.gather(self._not_finite()) if names), "the model")
+        return next((names[-1] for names in self._group.all_gather(self._not_finite()) if names), "the model")
 
-    # What follows differs from one engine to another.
+    # What follows differs from one trainer to another.
 
     def while_gathering(self, write: Callable[[], None] | None) -> None:
         """One process writes, and the others supply their parts of whatever it reads."""
         if write is not None:
             write()
-        self._group.wait()
+        self._group.barrier()
 
     def _accumulating(self, *, last: bool) -> AbstractContextManager[object]:
         return nullcontext()

@@ -1,4 +1,4 @@
-"""Builds the engine that a plan chose."""
+"""Builds the trainer that a plan chose."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -10,11 +10,11 @@ from shardwise.layouts.offload.inputs import BlockInputs
 from shardwise.layouts.offload.layout import OffloadedLayout
 from shardwise.layouts.offload.workspace import Workspace
 from shardwise.layouts.self_check import check_fast_paths
-from shardwise.layouts.training.base import Engine
+from shardwise.layouts.training.base import Trainer
 from shardwise.layouts.training.heap import trim_heap_between_blocks
-from shardwise.layouts.training.offloaded import OffloadedEngine
+from shardwise.layouts.training.offloaded import OffloadedTrainer
 from shardwise.layouts.training.recompute import checkpoint_blocks, checkpoint_other_layers
-from shardwise.layouts.training.single import SingleProcessEngine
+from shardwise.layouts.training.single import SingleProcessTrainer
 from shardwise.machine.allocator import tune_allocator
 from shardwise.machine.capabilities import current_device
 from shardwise.machine.devices import HOST
@@ -30,9 +30,9 @@ from shardwise.runtime.root import Root
 
 
 @contextmanager
-def open_engine(
+def open_trainer(
     root: Root, sources: Mapping[str, Any], plan: Plan, options: TrainOptions, group: Group
-) -> Iterator[Engine]:
+) -> Iterator[Trainer]:
     """Reads the weights, and lays them out as the plan says. The end of the block frees any working file."""
     _check_same_job(plan, options, group)
     hold(current_device(plan.first_device))
@@ -43,13 +43,13 @@ def open_engine(
         if plan.settings.offloading:
             layout = OffloadedLayout(root, sources, workspace, MOMENTS[options.optimizer])
             layout.apply(plan)
-            engine: Engine = OffloadedEngine(layout, plan, options)
+            trainer: Trainer = OffloadedTrainer(layout, plan, options)
         else:
-            engine = _engine(root, sources, plan, options, group)
+            trainer = _trainer(root, sources, plan, options, group)
         tune_allocator(frugal=plan.frugal, training=True)
         if not plan.frugal and plan.first_device == HOST:
             trim_heap_between_blocks(root, plan, group)
-        yield engine
+        yield trainer
 
 
 def _check_same_job(plan: Plan, options: TrainOptions, group: Group) -> None:
@@ -74,21 +74,21 @@ def _set_up_recomputation(root: Root, plan: Plan, options: TrainOptions, workspa
         checkpoint_other_layers(root, gathered=plan.settings.sharding.stage == 3)
 
 
-def _engine(root: Root, sources: Mapping[str, Any], plan: Plan, options: TrainOptions, group: Group) -> Engine:
-    """Each engine is imported only if used, as some take seconds."""
-    name = plan.settings.sharding.engine
+def _trainer(root: Root, sources: Mapping[str, Any], plan: Plan, options: TrainOptions, group: Group) -> Trainer:
+    """Each trainer is imported only if used, as some take seconds."""
+    name = plan.settings.sharding.trainer
     if name == "fsdp":
-        from shardwise.layouts.training.fsdp import FsdpEngine
+        from shardwise.layouts.training.fsdp import FsdpTrainer
 
-        return FsdpEngine(root, sources, plan, options, group)
+        return FsdpTrainer(root, sources, plan, options, group)
     if name == "deepspeed":
-        from shardwise.layouts.training.zero import ZeroEngine
+        from shardwise.layouts.training.zero import ZeroTrainer
 
-        return ZeroEngine(root, sources, plan, options, group, zero_settings(options, root.structure))
+        return ZeroTrainer(root, sources, plan, options, group, zero_settings(options, root.structure))
     layout = Layout(root, sources)
     layout.apply(plan)
     if name == "ddp":
-        from shardwise.layouts.training.ddp import DdpEngine
+        from shardwise.layouts.training.ddp import DdpTrainer
 
-        return DdpEngine(root, layout.context, plan.settings.limit, options, group)
-    return SingleProcessEngine(root, layout.context, plan.settings, options)
+        return DdpTrainer(root, layout.context, plan.settings.limit, options, group)
+    return SingleProcessTrainer(root, layout.context, plan.settings, options)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from shardwise.layouts.training.base import Engine
+from shardwise.layouts.training.base import Trainer
 from shardwise.layouts.training.separate_experts import with_zero_gradient
 from shardwise.machine.group import Group
 from shardwise.options.training import OptimizerOptions
@@ -16,7 +16,7 @@ from shardwise.runtime.root import Root
 from shardwise.runtime.runner import BatchLimit
 
 
-class DdpEngine(Engine):
+class DdpTrainer(Trainer):
     def __init__(
         self, root: Root, context: DeviceContext, limit: BatchLimit, options: OptimizerOptions, group: Group
     ) -> None:
@@ -47,5 +47,5 @@ class DdpEngine(Engine):
 
     def _backward(self, loss: Tensor) -> None:
         if self._wrapper.require_backward_grad_sync:
-            self._group.wait()  # a process with less to do must not spend a whole step in the all-reduce's timeout
+            self._group.barrier()  # a process with less to do must not spend a whole step in the all-reduce's timeout
         super()._backward(loss * self._group.size)  # DDP averages gradients, and we want their sum

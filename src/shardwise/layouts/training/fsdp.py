@@ -15,7 +15,7 @@ from shardwise.layouts.apply import settle_buffers
 from shardwise.layouts.stream import assign
 from shardwise.layouts.training import optimizers
 from shardwise.layouts.training.separate_experts import reach_every_expert
-from shardwise.layouts.training.sharded import ShardedEngine
+from shardwise.layouts.training.sharded import ShardedTrainer
 from shardwise.machine.group import Group
 from shardwise.options.training import OptimizerOptions
 from shardwise.planning.plan import Plan
@@ -24,7 +24,7 @@ from shardwise.runtime.root import Root
 from shardwise.weights.sources import MemoryTensor, TensorSource
 
 
-class FsdpEngine(ShardedEngine):
+class FsdpTrainer(ShardedTrainer):
     def __init__(
         self, root: Root, sources: Mapping[str, TensorSource], plan: Plan, options: OptimizerOptions, group: Group
     ) -> None:
@@ -78,7 +78,7 @@ class FsdpEngine(ShardedEngine):
         return {name: _local(gradient) for name, gradient in super()._gradients().items()}
 
     def _gradient_norm(self) -> float:
-        return math.hypot(*self._group.gather(super()._gradient_norm()))
+        return math.hypot(*self._group.all_gather(super()._gradient_norm()))
 
     def _discard_gradients(self) -> None:
         self._optimizer.zero_grad()

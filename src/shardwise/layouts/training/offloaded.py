@@ -6,15 +6,15 @@ from collections.abc import Mapping
 import torch
 
 from shardwise.layouts.offload.layout import OffloadedLayout
-from shardwise.layouts.training.single import SingleProcessEngine
+from shardwise.layouts.training.single import SingleProcessTrainer
 from shardwise.layouts.training.tiled_update import TiledOptimizer
 from shardwise.options.training import OptimizerOptions
 from shardwise.planning.plan import Plan
 from shardwise.weights.sources import TensorSource
 
 
-class OffloadedEngine(SingleProcessEngine):
-    """The engine that it extends trains the ordinary parameters, such as biases and norms."""
+class OffloadedTrainer(SingleProcessTrainer):
+    """The trainer that it extends trains the ordinary parameters, such as biases and norms."""
 
     def __init__(self, layout: OffloadedLayout, plan: Plan, options: OptimizerOptions) -> None:
         super().__init__(layout.root, layout.context, plan.settings, options)

@@ -14,7 +14,7 @@ from shardwise.weights.sources import TensorSource
 def build_optimizer(
     parameters: Mapping[str, nn.Parameter], matrices: set[str], options: OptimizerOptions
 ) -> torch.optim.Optimizer:
-    """Weight decay applies only to `matrices`. The engine sets the learning rate before each step."""
+    """Weight decay applies only to `matrices`. The trainer sets the learning rate before each step."""
     groups = [
         {"params": members, "weight_decay": options.weight_decay * decays}
         for decays in (True, False)

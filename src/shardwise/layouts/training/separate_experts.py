@@ -1,4 +1,4 @@
-"""Supports experts that are separate modules, as in Switch and NLLB-MoE, under the engines that shard gradients.
+"""Supports experts that are separate modules, as in Switch and NLLB-MoE, under the trainers that shard gradients.
 
 A process runs only the experts that its own tokens choose. FSDP2 and ZeRO pack gradients as backward produces them,
 so unless every process produces the same ones in the same order, one expert is given another's.

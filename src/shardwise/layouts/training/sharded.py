@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.layouts.training.base import IDLE, Engine
+from shardwise.layouts.training.base import IDLE, Trainer
 from shardwise.machine.group import Group
 from shardwise.options.training import OptimizerOptions
 from shardwise.runtime.context import DeviceContext
@@ -45,7 +45,7 @@ class LockstepRunner(Runner):
                 super().score(IDLE)
 
 
-class ShardedEngine(Engine):
+class ShardedTrainer(Trainer):
     def __init__(
         self,
         root: Root,
@@ -65,15 +65,15 @@ class ShardedEngine(Engine):
         return Computed(shape, torch.float32, partial(self._request, key), overhead=0)
 
     def _request(self, key: str) -> Tensor:
-        return self._gathers[self._group.from_leader(key)]()
+        return self._gathers[self._group.broadcast(key)]()
 
     def while_gathering(self, write: Callable[[], None] | None) -> None:
         if write is not None:
             write()
         # The others wait on the host, with no timeout, for each key. The empty key ends the loop.
-        while key := self._group.from_leader(""):
+        while key := self._group.broadcast(""):
             self._gathers[key]()
         self._gathers.clear()
 
     def _backward(self, loss: Tensor) -> None:
-        super()._backward(loss * self._group.size)  # the engines average gradients, and we want their sum
+        super()._backward(loss * self._group.size)  # the trainers average gradients, and we want their sum

@@ -1,4 +1,4 @@
-"""Training in one process. No engine watches the gradients, so they can be summed in place."""
+"""Training in one process. No trainer watches the gradients, so they can be summed in place."""
 
 import logging
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from shardwise.errors import ShardwiseError
-from shardwise.layouts.training.base import Engine
+from shardwise.layouts.training.base import Trainer
 from shardwise.layouts.training.recompute import checkpoint_blocks
 from shardwise.machine.allocator import host_zeros
 from shardwise.machine.capabilities import capabilities, suppress_out_of_memory
@@ -25,7 +25,7 @@ from shardwise.runtime.runner import BatchLimit, Runner
 logger = logging.getLogger(__name__)
 
 
-class SingleProcessEngine(Engine):
+class SingleProcessTrainer(Trainer):
     _sums_in_place = True
 
     def __init__(self, root: Root, context: DeviceContext, settings: RunSettings, options: OptimizerOptions) -> None:

@@ -15,7 +15,7 @@ from shardwise.layouts.apply import settle_buffers
 from shardwise.layouts.stream import assign
 from shardwise.layouts.training.base import IDLE
 from shardwise.layouts.training.separate_experts import blocks_with_separate_experts, reach_every_expert
-from shardwise.layouts.training.sharded import ShardedEngine
+from shardwise.layouts.training.sharded import ShardedTrainer
 from shardwise.machine.group import Group
 from shardwise.machine.process import set_environment
 from shardwise.options.training import OptimizerOptions
@@ -72,7 +72,7 @@ def _with_input_gradient(_block: nn.Module, args: tuple[Any, ...]) -> tuple[Any,
     return (args[0].detach().requires_grad_(), *args[1:]) if args and not args[0].requires_grad else None
 
 
-class ZeroEngine(ShardedEngine):
+class ZeroTrainer(ShardedTrainer):
     def __init__(
         self,
         root: Root,
@@ -103,7 +103,7 @@ class ZeroEngine(ShardedEngine):
             root, DeviceContext(device), plan.settings.limit, options, group, lambda work: self._engine(work)
         )
         self._shapes = {weight.names[0]: weight.shape for weight in root.structure.weights}
-        group.wait()  # reading may be slow, and DeepSpeed begins with collectives, which have a timeout
+        group.barrier()  # reading may be slow, and DeepSpeed begins with collectives, which have a timeout
         self._engine = self._deepspeed.initialize(model=root, optimizer=self._optimizer, config=config)[0]
 
     def _load(
@@ -117,7 +117,7 @@ class ZeroEngine(ShardedEngine):
                 assign(root.model, weight, nn.Parameter(source.read(torch.float32, device), weight.trained))
                 continue
             parameter: Any = nn.Parameter(torch.empty(weight.shape, device=device), weight.trained)
-            self._group.wait()  # for the last tensor's read, because partitioning begins with a broadcast
+            self._group.barrier()  # for the last tensor's read, because partitioning begins with a broadcast
             if first is None:
                 first, holder = parameter, nn.ParameterList([parameter])
                 self._deepspeed.zero.Init(
@@ -143,7 +143,7 @@ class ZeroEngine(ShardedEngine):
 
     def _backward(self, loss: Tensor) -> None:
         if self._stage < 3:
-            self._group.wait()  # forward had no collectives, so a process with less to do may be far ahead
+            self._group.barrier()  # forward had no collectives, so a process with less to do may be far ahead
         # DeepSpeed averages gradients where we want their sum, and applies the loss scale itself.
         self._engine.backward(loss * self._group.size / self._scale)
         if not self._engine.is_gradient_accumulation_boundary():

@@ -50,7 +50,7 @@ def agreed_prefix(store: Store, info: RankInfo) -> str:
         return prefix
     while time.monotonic() < deadline:
         others = [each.decode() for each in store.multi_get([f"asks/{rank}" for rank in range(1, info.size)])]
-        store.multi_set([f"answer/{other}" for other in others], [token] * len(others))
+        store.multi_set([f"answer/{other}" for other in others], [token] * len(others))  # type: ignore[attr-defined]
         if store.check([f"{token}/confirmed/{other}" for other in others]):
             return token
         time.sleep(0.05)

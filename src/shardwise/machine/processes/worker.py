@@ -32,7 +32,7 @@ from shardwise.terminal import guarded_streams
 
 JOB_FILE, OUTCOME_FILE, FAILURE_FILE = "job", "outcome", "failure"
 # Ranks wait for one that tokenizes, loads or saves only through `Group`, on the host, and for as long as it takes.
-# They enter the engines' collectives together, so a long wait in one of those is a hang.
+# They enter the trainers' collectives together, so a long wait in one of those is a hang.
 _GROUP_TIMEOUT, _COLLECTIVE_TIMEOUT = timedelta(days=30), timedelta(minutes=30)
 
 
@@ -67,7 +67,7 @@ def _under_our_launcher(folder: Path, launcher: int, launcher_bytes: int) -> Non
         else:
             time.sleep(10)  # the launcher ends this rank once the first has reported
         os._exit(1)
-    os._exit(0)  # the engines' own clean-up can wait for ranks that have gone
+    os._exit(0)  # the trainers' own clean-up can wait for ranks that have gone
 
 
 def _is_first_failure(store: Store) -> bool:
@@ -92,7 +92,7 @@ def _take_part(job: Job, info: RankInfo, store: Store, launcher_bytes: int) -> A
         )
         group = _group(info, launcher_bytes)
         outcome = job.run(group)
-        group.wait()
+        group.barrier()
         return outcome
 
 
@@ -120,7 +120,7 @@ def _end_host_group(handle: Callable[[], Any]) -> None:
 
 def _group(info: RankInfo, launcher_bytes: int) -> Group:
     handle = _host_group(distributed.group.WORLD)
-    neighbours = Group(info.rank, info.size, handle).gather(info.node).count(info.node)
+    neighbours = Group(info.rank, info.size, handle).all_gather(info.node).count(info.node)
     return Group(info.rank, info.size, handle, info.local_rank, neighbours, launcher_bytes)
 
 

@@ -89,7 +89,7 @@ def _step(passes: Passes, work: Training) -> Seconds:
         update[DISK] = in_update[DISK] / passes.rates.disk(work.folder)
     busy = sum(one_pass.values())
     hidden = math.hypot(busy, *moved.values()) / (busy + sum(moved.values()))
-    gathered = facts.dtype.itemsize if plan.settings.sharding.engine == "fsdp" else FLOAT
+    gathered = facts.dtype.itemsize if plan.settings.sharding.trainer == "fsdp" else FLOAT
     slowdown = passes.overheads.gathering if plan.settings.sharding.stage == 3 else passes.overheads.between_processes
     exchanging = costs.exchanging(count, gathered, passes.rates.between(plan.first_device)) * slowdown
     return total(total(one_pass, moved, times=count * hidden), overlapped(update), {LINK: exchanging})

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from shardwise.planning.workloads.training import Training
 
 _TRAINING_CODE = 36 * MIB
-_ENGINE_CODE = {"ddp": 8 * MIB, "fsdp": 8 * MIB, "deepspeed": 160 * MIB}
+_TRAINER_CODE = {"ddp": 8 * MIB, "fsdp": 8 * MIB, "deepspeed": 160 * MIB}
 _SHARDED_FROM_STAGE = {"optimizer": 1, "gradients": 2, "weights": 3}
 MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": (), "adafactor": ()}
 """The parts of each optimizer's state that are as large as the weight."""
@@ -57,18 +57,18 @@ class TrainingCosts(Costs):
     def of_device(self, device: str) -> Counter[str]:
         gradient = max((self._temporary_gradient(weight, device) for weight in self._structure.weights), default=0)
         gradient *= (
-            self.settings.sharding.engine != "fsdp"
+            self.settings.sharding.trainer != "fsdp"
         )  # it is freed before the flat copy is made, and is no larger
         return super().of_device(device) + Counter(gradients=gradient, communication=self._communication())
 
     def of_host(self, runtime: int, devices: Collection[str]) -> Counter[str]:
-        code = _TRAINING_CODE + _ENGINE_CODE.get(self.settings.sharding.engine, 0)
+        code = _TRAINING_CODE + _TRAINER_CODE.get(self.settings.sharding.trainer, 0)
         return super().of_host(runtime + code, devices) + Counter(buffers=self._zero_staging(devices))
 
     def _zero_staging(self, devices: Collection[str]) -> int:
         """The host memory that ZeRO-3 takes, beyond the shards, to put its trained weights in flat buffers."""
         sharding = self.settings.sharding
-        if (sharding.engine, sharding.stage) != ("deepspeed", 3) or HOST in devices:
+        if (sharding.trainer, sharding.stage) != ("deepspeed", 3) or HOST in devices:
             return 0
         buffers = Counter[bool]()  # one for the matrices and one for the rest, as the optimizer groups them
         for weight in self._structure.weights:
@@ -103,7 +103,7 @@ class TrainingCosts(Costs):
         sharding, state = self.settings.sharding, Counter[str]()
         for weight in unit.weights:
             if sharding.stage or not weight.streamable:
-                state["weights"] += weight.count * weight.held_dtype(widen=sharding.engine == "deepspeed").itemsize
+                state["weights"] += weight.count * weight.held_dtype(widen=sharding.trainer == "deepspeed").itemsize
             if weight.trained:
                 size, moments = weight.count * FLOAT, optimizer_bytes(weight, self.work.optimizer)
                 state["gradients"] += size
@@ -116,7 +116,7 @@ class TrainingCosts(Costs):
     def _zero_copies(self) -> int:
         """How many float32 copies of its shard DeepSpeed keeps with the optimizer's state."""
         sharding = self.settings.sharding
-        if sharding.engine != "deepspeed":
+        if sharding.trainer != "deepspeed":
             return 0
         # Master weights and their gradient. Offloading below stage 3 adds a buffer for sending the weights back
         # and one for summing gradients, which at stage 2 is billed as the gradients' shard.

@@ -19,7 +19,7 @@ from shardwise.weights.experts import Concatenated, Reordered
 from shardwise.weights.sources import Move, TensorSource, Transposed
 
 SUMS_IN_PLACE = "sums_in_place"
-"""Marks a parameter whose `.grad` backward may add to directly, because it exists and no engine hooks it."""
+"""Marks a parameter whose `.grad` backward may add to directly, because it exists and no trainer hooks it."""
 MADE_BY = "made_by"
 """Marks an activation that backward recomputes. It holds a cheap function and its input, which is saved anyway."""
 
@@ -183,7 +183,7 @@ class _Projection(torch.autograd.Function):
     """Saves the parameter itself for backward, and never a cast, a view or a tile of it.
 
     torch's own linear saves what it multiplied by. That would keep autocast's copy of every weight until backward,
-    and under FSDP2 or ZeRO-3 the whole of a weight that the engine has just released.
+    and under FSDP2 or ZeRO-3 the whole of a weight that the trainer has just released.
     """
 
     @staticmethod

@@ -88,4 +88,4 @@ def perplexity(runner: Runner, ids: Sequence[int], windows: Windows, framing: Fr
             for index, score in score_all(runner, examples):
                 logprob, tokens = logprob + score.logprob, tokens + examples[index].targets(encoder_decoder)
                 advance(group.size, f"perplexity {Perplexity.of(logprob, max(tokens, 1)).perplexity:.2f}")
-    return Perplexity.of(sum(group.gather(logprob)), sum(group.gather(tokens)))
+    return Perplexity.of(sum(group.all_gather(logprob)), sum(group.all_gather(tokens)))

@@ -61,7 +61,7 @@ def held_out_metrics(
             before = sum(len(other.examples) for other in sources[: list(each).index(source.name)])
             seeds = [shuffled(before + at, 2**62, (seed, "held out")) for at in mine]
             for outcome in chain.from_iterable(
-                group.gather(objective.held_out(runner, [source.examples[at] for at in mine], seeds))
+                group.all_gather(objective.held_out(runner, [source.examples[at] for at in mine], seeds))
             ):
                 overall.add(outcome, mix.get(source.name, 1))
                 each[source.name].add(outcome)

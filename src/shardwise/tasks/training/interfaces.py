@@ -10,7 +10,7 @@ from shardwise.runtime.examples import Example
 from shardwise.weights.sources import TensorSource
 
 
-class Engine(Protocol):
+class Trainer(Protocol):
     balance: float
     rounds_weights: bool
 

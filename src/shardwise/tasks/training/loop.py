@@ -12,7 +12,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.machine.group import Group
 from shardwise.options.training import TrainOptions
 from shardwise.progress import progress
-from shardwise.tasks.training.interfaces import Engine, Position
+from shardwise.tasks.training.interfaces import Position, Trainer
 from shardwise.tasks.training.metrics import Journal, Line
 from shardwise.tasks.training.objectives.base import Objective, Totals
 from shardwise.tasks.training.saving import Saver
@@ -38,7 +38,7 @@ def _naming(step: int) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Loop:
-    engine: Engine
+    trainer: Trainer
     objective: Objective
     mixture: Mixture
     encoder_decoder: bool
@@ -80,20 +80,20 @@ class Loop:
                 ) from error
             if untrained is not None and position.best_loss is not None and untrained < position.best_loss:
                 logger.warning("No trained step is better than the start. Try a lower --learning-rate.")
-            self.saver.result(self.engine, position)
+            self.saver.result(self.trainer, position)
 
     def _asked_to_end(self) -> bool:
         raise_on_all(self.journal.failure, self.group)
-        return self.group.from_leader(self.journal.wants_end)
+        return self.group.broadcast(self.journal.wants_end)
 
     def _save(self, position: Position, *, ended: bool, stopping: bool, failed: bool = False) -> None:
         step, every = position.step, self.options.save_steps
         due = stopping or failed or position.best_step == step or (every and (step % every == 0 or ended))
         if due or ended:
             with _naming(step):  # so that ruined weights never replace a checkpoint, or become the model
-                self.engine.check(self.mixture.batch(max(step - 1, 0))[0][1].sequences[0])
+                self.trainer.check(self.mixture.batch(max(step - 1, 0))[0][1].sequences[0])
         if due:
-            self.saver.checkpoint(self.engine, position)
+            self.saver.checkpoint(self.trainer, position)
         if stopping:
             raise KeyboardInterrupt(f"Stopped after step {step}, which is saved. Continue with --resume.")
 
@@ -105,10 +105,10 @@ class Loop:
             lesson = self.objective.lesson(
                 [batch[at][1] for at in mine], [shuffled(at, 2**62, (seed, step)) for at in mine]
             )
-            with self.engine.seeded(shuffled(step, 2**32, (seed, group.rank))):
-                divisor = sum(group.gather(lesson.weight))
-                scores, norm = self.engine.step(lesson.sequences, divisor, learning_rate, lesson.criterion)
-        outcomes = dict(chain.from_iterable(group.gather(list(zip(mine, lesson.outcomes(scores), strict=True)))))
+            with self.trainer.seeded(shuffled(step, 2**32, (seed, group.rank))):
+                divisor = sum(group.all_gather(lesson.weight))
+                scores, norm = self.trainer.step(lesson.sequences, divisor, learning_rate, lesson.criterion)
+        outcomes = dict(chain.from_iterable(group.all_gather(list(zip(mine, lesson.outcomes(scores), strict=True)))))
         for shown in filter(None, (outcomes[at].shown for at in range(len(batch))[:_SHOWN])):
             self.journal.keep({"step": step, **shown})
         totals = Totals(outcomes.values())
@@ -121,7 +121,7 @@ class Loop:
             "seconds": time.perf_counter() - started,
         }
         if self.options.router_aux_loss_coef:
-            line["aux_loss"] = sum(group.gather(self.engine.balance)) / divisor
+            line["aux_loss"] = sum(group.all_gather(self.trainer.balance)) / divisor
         for source in sorted({source for source, _ in batch}) if len(self.mixture.sources) > 1 else ():
             own = Totals(each for at, each in outcomes.items() if batch[at][0] == source)
             line[f"train_{source}_loss"] = own.metrics["loss"]

@@ -1,4 +1,4 @@
-"""Reads back what a run has saved, and compares its loss on one example with the engine's own."""
+"""Reads back what a run has saved, and compares its loss on one example with the trainer's own."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from shardwise.weights.derived import Converted
 _TOKENS = 32
 _TOLERANCE = 0.005  # nats a token, with float32 arithmetic on both sides
 ROUNDED_TOLERANCE = 0.15
-"""For an engine that can compute only with half-precision weights."""
+"""For a trainer that can compute only with half-precision weights."""
 
 
 def short_example(example: Example, encoder_decoder: bool) -> Example:

@@ -14,7 +14,7 @@ from shardwise.machine.group import Group
 from shardwise.model.export.dtypes import save_dtype_named
 from shardwise.model.export.writing import write_adapter, write_model
 from shardwise.options.training import TrainOptions
-from shardwise.tasks.training.interfaces import Engine, Position
+from shardwise.tasks.training.interfaces import Position, Trainer
 from shardwise.tasks.training.resuming import Identity
 from shardwise.tasks.training.run_folder import RunFolder
 from shardwise.tasks.training.saved_check import SavedCheck
@@ -40,14 +40,14 @@ class Saver:
     _saved_step: int | None = None
     """Of the last checkpoint that this process took part in. The first is read back and checked."""
 
-    def checkpoint(self, engine: Engine, position: Position) -> None:
-        if self.group.from_leader(checkpoint_path(self.folder.checkpoints, position.step).exists()):
+    def checkpoint(self, trainer: Trainer, position: Position) -> None:
+        if self.group.broadcast(checkpoint_path(self.folder.checkpoints, position.step).exists()):
             return
-        expected = engine.exact_loss(self.check.example) if self._saved_step is None else None
+        expected = trainer.exact_loss(self.check.example) if self._saved_step is None else None
         path = checkpoint_path(self.folder.checkpoints, position.step)
         record = {**asdict(position), "identity": asdict(self.identity)}
-        in_parts = not self.options.lora_rank and self._saved_in_parts(engine, path, record)
-        weights, state = engine.weights(), engine.state()
+        in_parts = not self.options.lora_rank and self._saved_in_parts(trainer, path, record)
+        weights, state = trainer.weights(), trainer.state()
 
         def write() -> str | None:
             if not in_parts:
@@ -58,7 +58,7 @@ class Saver:
                 fault = None if expected is None else self.check.fault(path, expected)
             return fault and _rejected(path, fault)
 
-        if fault := self._on_the_first(engine, write):
+        if fault := self._on_the_first(trainer, write):
             raise ShardwiseError(
                 f"{fault}\nTraining has stopped, and any earlier checkpoint is kept. Check the disk, or try another "
                 "--strategy, and --resume."
@@ -78,9 +78,9 @@ class Saver:
                 except OSError as error:
                     logger.warning("The old checkpoint %s cannot be removed: %s.", path, first_line(error))
 
-    def _saved_in_parts(self, engine: Engine, path: Path, record: Mapping[str, Any]) -> bool:
-        """Each process writes its own rows, if the engine has them so and all see the folder. The first names it."""
-        if (rows := engine.own_rows()) is None:
+    def _saved_in_parts(self, trainer: Trainer, path: Path, record: Mapping[str, Any]) -> bool:
+        """Each process writes its own rows, if the trainer has them so and all see the folder. The first names it."""
+        if (rows := trainer.own_rows()) is None:
             return False
         group, (weights, state) = self.group, rows
         with suppress(_NotShared), ExitStack() as stack:
@@ -88,24 +88,24 @@ class Saver:
             if group.leads:
                 folder = stack.enter_context(atomic.new_folder(path))
                 weights = {**weights, **self.tuning.save_all_but(folder, weights)}
-            folder, record = group.from_leader((folder, record))
+            folder, record = group.broadcast((folder, record))
             if group.any(not (folder / "config.json").exists()):
                 raise _NotShared
             with atomic.writing(path):
                 checksums = write_parts(folder, group.rank, group.size, weights, state, record)
-            parts = {name: checksum for each in group.gather(checksums) for name, checksum in each.items()}
+            parts = {name: checksum for each in group.all_gather(checksums) for name, checksum in each.items()}
             if group.leads:
                 write_manifest(folder, record, parts)
             return True
         return False
 
-    def _on_the_first(self, engine: Engine, write: Callable[[], str | None]) -> str | None:
+    def _on_the_first(self, trainer: Trainer, write: Callable[[], str | None]) -> str | None:
         """The first process writes. All learn what is wrong with the result, if anything."""
         faults: list[str | None] = [None]
-        engine.while_gathering((lambda: faults.append(write())) if self.group.leads else None)
-        return self.group.from_leader(faults[-1])
+        trainer.while_gathering((lambda: faults.append(write())) if self.group.leads else None)
+        return self.group.broadcast(faults[-1])
 
-    def result(self, engine: Engine, position: Position) -> None:
+    def result(self, trainer: Trainer, position: Position) -> None:
         """Exports the last step or the best."""
         best, step = None, position.step
         if self.options.load_best_model_at_end and position.best_step not in (None, position.step):
@@ -115,10 +115,10 @@ class Saver:
                 position.best_step,
                 position.best_loss,
             )
-        expected = engine.exact_loss(self.check.example) if best is None else None
-        trained = best or engine.weights()
-        if fault := self._on_the_first(engine, lambda: self._write_result(trained, expected)):
-            self.checkpoint(engine, position)
+        expected = trainer.exact_loss(self.check.example) if best is None else None
+        trained = best or trainer.weights()
+        if fault := self._on_the_first(trainer, lambda: self._write_result(trained, expected)):
+            self.checkpoint(trainer, position)
             raise ShardwiseError(
                 f"{fault}\nThe training is kept in {best or checkpoint_path(self.folder.checkpoints, position.step)}. "
                 "Check the disk, and make the model from that folder with shardwise export."

@@ -42,7 +42,7 @@ def user_code(what: str) -> Iterator[None]:
 
 def raise_on_all(failure: UserCodeFailed | None, group: Group) -> None:
     """Every process calls this. If the user's code failed on any, all raise, so that all take part in saving."""
-    if first := next(filter(None, group.gather(failure)), None):
+    if first := next(filter(None, group.all_gather(failure)), None):
         raise failure or first
 
 

@@ -39,7 +39,7 @@ class ReferenceScores:
                 mine = list(group.share(new))
                 scores = scores_of(runner, [side for _, pair in mine for side in pair.sequences], Criterion(together=2))
                 rows = [(digest, *scores[2 * at : 2 * at + 2]) for at, (digest, _) in enumerate(mine)]
-                for part in group.gather(rows):
+                for part in group.all_gather(rows):
                     self._database.executemany("INSERT OR IGNORE INTO scores VALUES (?, ?, ?)", part)
                 tokens += sum(pair.length(runner.structure.is_encoder_decoder) for _, pair in new)
                 advance(1, "")
