@@ -8,6 +8,7 @@ from shardwise.compat.edits import *
 from shardwise.compat.experts import *
 from shardwise.compat.hub import *
 from shardwise.compat.keys import *
+from shardwise.compat.patching import *
 from shardwise.compat.recurrent import *
 from shardwise.compat.rotary import *
 from shardwise.compat.shrinking import *

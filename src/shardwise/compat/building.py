@@ -3,8 +3,7 @@
 import copy
 import re
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +13,10 @@ from torch import Tensor, nn
 from transformers import initialization
 
 from shardwise.compat.aliases import Config, Model
+from shardwise.compat.patching import patched_for_this_thread
 from shardwise.compat.wrappers import UnbuiltTower, is_from_timm
 
 _BUILDING = threading.RLock()
-
-
-@contextmanager
-def _patched_for_this_thread(owner: object, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """torch's hooks and transformers' `no_init_weights` would also reach the layers that other threads make."""
-    original, thread = getattr(owner, name), threading.get_ident()
-
-    def either(*args: Any, **kwargs: Any) -> Any:
-        return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
-
-    setattr(owner, name, either)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
 
 
 def build_empty(model_class: Any, config: Config, dtype: torch.dtype) -> Model:
@@ -45,13 +30,14 @@ def build_empty(model_class: Any, config: Config, dtype: torch.dtype) -> Model:
     def without_timm(config: Config, **options: Any) -> nn.Module:
         return UnbuiltTower(config) if is_from_timm(config) else from_config(config, **options)
 
+    # torch's hooks and transformers' `no_init_weights` would also reach the layers that other threads make.
     with _BUILDING, ExitStack() as patches:
         register, from_config = nn.Module.register_parameter, transformers.AutoModel.from_config
-        patches.enter_context(_patched_for_this_thread(transformers.AutoModel, "from_config", without_timm))
-        patches.enter_context(_patched_for_this_thread(nn.Module, "register_parameter", register_on_meta))
+        patches.enter_context(patched_for_this_thread(transformers.AutoModel, "from_config", without_timm))
+        patches.enter_context(patched_for_this_thread(nn.Module, "register_parameter", register_on_meta))
         skipped = [(nn.init, name) for name in initialization.TORCH_INIT_FUNCTIONS]
         for owner, name in [*skipped, (transformers.PreTrainedModel, "init_weights")]:
-            patches.enter_context(_patched_for_this_thread(owner, name, lambda *_, **__: None))
+            patches.enter_context(patched_for_this_thread(owner, name, lambda *_, **__: None))
         config = copy.deepcopy(config)
         if config.model_type == "rwkv":  # it would divide its weights in place, which its norms then undo
             config.rescale_every = 0
