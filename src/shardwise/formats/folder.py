@@ -76,7 +76,7 @@ class ModelFolder:
         return path if (path := self._on_disk / filename).is_file() else None
 
     def files(self) -> list[str]:
-        """Their names, down to one folder deep on disk. If the hub gives no list, those that are in its cache."""
+        """Lists the files, down to one folder deep on disk. If the hub gives no list, its cache is listed."""
         if not self.is_local and self.hub.listing is not None:
             return self.hub.listing
         found = [*self._on_disk.glob("*"), *self._on_disk.glob("*/*")]
@@ -113,7 +113,7 @@ class ModelFolder:
 
     def hub_has_weights(self) -> bool:
         """Whether the hub has a whole model's weights under this name. Nothing is downloaded."""
-        return any(map(self.hub.has, _candidates(None)))
+        return not {*_candidates(None)}.isdisjoint(self.files())
 
     def weights_at_hand(self, named: str | None = None) -> bool:
         """Whether `tensors` can be called, which it cannot if that would need a download that is not allowed."""
@@ -130,7 +130,7 @@ class ModelFolder:
         for filename in candidates:
             if path := self.weight_files([filename])[filename]:
                 return self._sharded(path) if filename.endswith(_INDEX) else read_weight_file(path)
-        if self.is_local and (parts := read_parts(Path(self.name).expanduser(), WEIGHTS)):
+        if self.is_local and (parts := read_parts(self._on_disk, WEIGHTS)):
             return parts
         self.refuse_if_offline(named or _WEIGHT_FILES[0])
         if named:
@@ -141,7 +141,7 @@ class ModelFolder:
         )
 
     def weight_files(self, filenames: Sequence[str]) -> dict[str, Path | None]:
-        """Large files, which are downloaded side by side if that is allowed."""
+        """Finds large files, and downloads them side by side if that is allowed."""
         if self.is_local or not self.download_weights:
             return {name: self.cached(name) for name in filenames}
         self.hub.download(filenames)

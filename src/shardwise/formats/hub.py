@@ -9,8 +9,7 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -22,7 +21,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from shardwise import compat
 from shardwise.errors import ShardwiseError, first_line, some_of
 from shardwise.machine.disks import free_disk_space
-from shardwise.progress import progress
+from shardwise.progress import Advance, progress
 from shardwise.sizes import MIB, format_size
 
 logger = logging.getLogger(__name__)
@@ -36,51 +35,47 @@ _HEADER_CHUNK = MIB // 2
 class Repository:
     def __init__(self, name: str, revision: str | None) -> None:
         self.name, self._revision = name, revision or "main"
-        self._has_answered = False
+        self._is_pinned = re.fullmatch("[0-9a-f]{40}", self._revision) is not None
 
     @cached_property
-    def commit(self) -> str:
-        """The hub is asked once. If it fails, and the cache has this revision, that commit is used."""
-        if re.fullmatch("[0-9a-f]{40}", self._revision):
-            return self._revision
-        cached = compat.cached_commit(self.name, self._revision)
+    def _answer(self) -> str | Exception:
+        """The commit that the hub names for the revision, or why it names none. The hub is asked once."""
+        can_do_without = self._is_pinned or compat.cached_commit(self.name, self._revision) is not None
         try:
-            return _retried(partial(self._commit_of, self._revision), if_unreachable=cached is None)
+            return _retried(self._ask_commit, if_unreachable=not can_do_without)
         except Exception as error:  # the HTTP client's errors have no common base with the hub's
-            if cached is None or isinstance(error, errors.RevisionNotFoundError):
-                raise self._refusal("config.json", error) from error
-            if _status(error):
-                logger.warning("The hub answered %d for %s, so its cached copy is used.", _status(error), self.name)
-            return cached
+            return error
 
-    def _commit_of(self, revision: str) -> str:
+    def _ask_commit(self) -> str:
         """The hub names the commit in its answer about any file, even a missing one."""
         try:
-            commit = self._metadata("config.json", revision).commit_hash
+            commit = self._metadata("config.json", self._revision).commit_hash
         except errors.HfHubHTTPError as error:
             if not _is_missing(error):
                 raise
             commit = error.response.headers.get("X-Repo-Commit")
-        self._has_answered = True
-        return commit or str(hub.model_info(self.name, revision=revision).sha)
+        return commit or str(hub.model_info(self.name, revision=self._revision).sha)
 
     def _metadata(self, filename: str, revision: str) -> hub.HfFileMetadata:
         url = hub.hf_hub_url(self.name, filename, revision=revision)
         return hub.get_hf_file_metadata(url, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
 
-    def _failure(self) -> Exception | None:
-        """Why the hub cannot be used at this moment. Once it has answered, failures are left to be retried."""
-        commit = self.commit
-        try:
-            if not self._has_answered:
-                self._commit_of(commit)
-        except Exception as error:
-            return error
-        return None
+    @cached_property
+    def commit(self) -> str:
+        """The commit that every file is read from. If the hub fails, it is the one that the cache recorded."""
+        answer = self._revision if self._is_pinned else self._answer
+        if isinstance(answer, str):
+            return answer
+        cached = compat.cached_commit(self.name, self._revision)
+        if cached is None or isinstance(answer, errors.RevisionNotFoundError):
+            raise self._refusal("config.json", answer) from answer
+        if _status(answer):
+            logger.warning("The hub answered %d for %s, so its cached copy is used.", _status(answer), self.name)
+        return cached
 
     def is_offline(self) -> bool:
         """Whether the cache is all that there is. A hub that answers with an error does not count."""
-        return (failure := self._failure()) is not None and _is_unreachable(failure)
+        return isinstance(self._answer, Exception) and _is_unreachable(self._answer)
 
     @property
     def snapshot(self) -> Path:
@@ -96,18 +91,9 @@ class Repository:
         """The names of all the files. None if the cache must do without the hub, or a mirror gives no lists."""
         if self._cached_listing is not None:
             return self._cached_listing
-        if self.snapshot.is_dir() and not self._recovers():
+        if self.snapshot.is_dir() and isinstance(self._answer, Exception):
             return None
         return self._ask("list of files", partial(hub.list_repo_files, self.name, revision=self.commit))
-
-    def _recovers(self) -> bool:
-        """Whether the hub answers, at once or after errors that pass."""
-        for pause in _PAUSES:
-            failure = self._failure()
-            if failure is None or _is_unreachable(failure) or not _may_pass(failure):
-                return failure is None
-            time.sleep(pause)
-        return False
 
     def file(self, filename: str) -> Path | None:
         """The local copy, downloaded if need be. None if the repository has no such file."""
@@ -119,14 +105,6 @@ class Repository:
                 return None
         compat.record_commit(self.name, self._revision, self.commit)
         return path
-
-    def has(self, filename: str) -> bool:
-        """Nothing is downloaded."""
-        if (self.snapshot / filename).is_file():
-            return True
-        if self._cached_listing is not None:
-            return filename in self._cached_listing
-        return self._may_have(filename) and bool(self._ask(filename, partial(self._metadata, filename, self.commit)))
 
     def _may_have(self, filename: str) -> bool:
         """Whether to ask the hub for a file that is not in the cache."""
@@ -153,7 +131,7 @@ class Repository:
             raise self._refusal(some_of(left), error) from error
 
     def _download(self, fetch: Callable[..., Any]) -> None:
-        new = [each for each in fetch(dry_run=True, tqdm_class=_bar(lambda _: None)) if each.will_download]
+        new = [each for each in fetch(dry_run=True, tqdm_class=_bar(lambda *_: None)) if each.will_download]
         size, cache = sum(each.file_size or 0 for each in new), Path(hub.constants.HF_HUB_CACHE)
         if size > (free := free_disk_space(cache)):
             raise ShardwiseError(
@@ -163,8 +141,9 @@ class Repository:
         if new:
             names = some_of(sorted(each.filename for each in new))
             logger.info("Downloading %s of %s (%s).", names, self.name, format_size(size))
-        with _shown(size) as bar:
-            fetch(tqdm_class=bar)
+        with progress("Downloaded MiB", -(-size // MIB)) as advance:
+            # The library's own bars show nothing in a log, so ours takes their place wherever it is shown.
+            fetch(tqdm_class=_bar(advance) if logger.isEnabledFor(logging.INFO) else None)
 
     def read_start(self, filename: str, read: Callable[[IO[bytes]], T]) -> T | None:
         """Calls `read` on the remote file, of which only the parts that it reads are fetched. None if there is none."""
@@ -179,7 +158,7 @@ class Repository:
         return self._ask(filename, attempt) if self._may_have(filename) else None
 
     def _ask(self, what: str, request: Callable[[], T]) -> T | None:
-        """None if the hub says that there is no such thing."""
+        """Makes a request, and returns None if the hub says that there is no such thing."""
         try:
             return _retried(request)
         except ShardwiseError:
@@ -197,7 +176,7 @@ class Repository:
 
     def _refusal(self, what: str, error: Exception) -> ShardwiseError:
         cause = _cause(error)
-        if _is_unreachable(error) and not self._has_answered:
+        if _is_unreachable(error) and self.is_offline():
             return self.unreachable(what)
         if _is_local(error):
             return ShardwiseError(
@@ -268,34 +247,19 @@ def _may_pass(error: Exception) -> bool:
     return _is_unreachable(error) and not hub.constants.HF_HUB_OFFLINE
 
 
-@contextmanager
-def _shown(size: int) -> Iterator[type[tqdm] | None]:
-    """The class of bar for a download. The library's own, which is None, shows nothing in a log."""
-    if not logger.isEnabledFor(logging.INFO):
-        yield None
-        return
-    lock, done = threading.Lock(), 0
-    with progress("Downloaded MiB", -(-size // MIB)) as advance:
-
-        def add(count: int) -> None:
-            nonlocal done
-            with lock:
-                advance((done + count) // MIB - done // MIB, "")
-                done += count
-
-        yield _bar(add)
-
-
-def _bar(add: Callable[[int], None]) -> type[tqdm]:
-    """A silent stand-in for the library's bars, which passes on the bytes that are written."""
+def _bar(advance: Advance) -> type[tqdm]:
+    """Makes a silent stand-in for the library's bars, which passes on each whole MiB that is written."""
+    lock = threading.Lock()
 
     class Bar(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            self._counts_bytes = options.get("name") == "huggingface_hub.snapshot_download"
+            self._counts_bytes, self._bytes = options.get("name") == "huggingface_hub.snapshot_download", 0
             super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
         def update(self, n: float | None = 1) -> None:
             if self._counts_bytes:
-                add(int(n or 0))
+                with lock:
+                    whole, self._bytes = divmod(self._bytes + int(n or 0), MIB)
+                    advance(whole, "")
 
     return Bar
