@@ -33,7 +33,7 @@ def test_the_parts_of_three_ranks_open_as_a_model_and_resume_on_one_and_on_two(t
     whole = three(shardwise.train, **job, strategy="fsdp", output_dir=tmp_path / "three")
     middle, last = sorted((whole.output_dir / "checkpoints").iterdir())
     assert len(list(middle.glob("*.rows"))) == 6 and not list(middle.glob("*.safetensors"))
-    assert json.loads((middle / "checkpoint.json").read_text())["format_version"] == 2
+    assert json.loads((middle / "checkpoint.json").read_text())["format_version"] == 3
     for options in ({}, {"device_map": {"": "disk"}}):
         oracle.assert_scores_alike(shardwise.load(last, **options), models.reference(whole.output_dir / "model"))
     assert_same_run(shardwise.train(**job, resume_from_checkpoint=middle, output_dir=tmp_path / "one"), whole, 2e-4)

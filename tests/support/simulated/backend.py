@@ -79,7 +79,7 @@ class _Guard(torch._C._acc.DeviceGuard):
         return _DEVICE_TYPE
 
 
-def _backward(*args, run=torch.autograd._trainer_run_backward, **kwargs):
+def _backward(*args, run=torch.autograd._engine_run_backward, **kwargs):
     try:
         return run(*args, **kwargs)
     except Exception as error:
@@ -115,7 +115,7 @@ def install():
         libraries["aten"].impl("scaled_dot_product_attention", operations.attention, key)
     libraries["_"].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     _libraries.extend(libraries.values())
-    torch.autograd._trainer_run_backward = _backward
+    torch.autograd._engine_run_backward = _backward
     torch.autograd.set_multithreading_enabled(False)
     # They have no libraries or workspaces, whose allowances would dwarf a tiny model's.
     sizes = dict.fromkeys(("workspace_bytes", "graph_bytes", "host_library_bytes"), 0)
