@@ -1,6 +1,5 @@
 """An `--output` file of JSON lines, and the record beside it that lets an interrupted job go on."""
 
-import fcntl
 import json
 import logging
 import os
@@ -11,7 +10,7 @@ from typing import IO, Any, Self
 
 from shardwise import migrations
 from shardwise.errors import ShardwiseError, first_line
-from shardwise.machine.atomic import write_text, writing
+from shardwise.machine.atomic import lock, write_text, writing
 
 logger = logging.getLogger(__name__)
 
@@ -108,14 +107,7 @@ class ResultLines(ExitStack):
         with writing(self._path):
             self._stream = self.enter_context(self._path.open("ab", buffering=0))
         if _is_plain_file(self._path):
-            try:
-                fcntl.flock(self._stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ShardwiseError(
-                    f"Another job is writing to {self._path}. Stop it, or name another --output."
-                ) from None
-            except OSError:
-                logger.debug("This file system has no locks.")
+            lock(self._stream.fileno(), f"Another job is writing to {self._path}. Stop it, or name another --output.")
         return self._stream
 
     def resume(self, is_line: Callable[[Any], bool]) -> int:

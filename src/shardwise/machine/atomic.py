@@ -1,5 +1,6 @@
-"""Files and folders that appear whole or not at all."""
+"""Writes files and folders so that they appear whole or not at all, and keeps a second writer out."""
 
+import fcntl
 import logging
 import os
 import shutil
@@ -22,6 +23,30 @@ def writing(what: Path) -> Iterator[None]:
             f"{what} cannot be written: {first_line(error)}.\n"
             "Free some space or correct the permissions, and run again."
         ) from error
+
+
+def lock(descriptor: int, refusal: str) -> None:
+    """Locks an open file or folder until it is closed, and raises `refusal` if another writer has the lock.
+
+    No lock file is made, so a process that is killed leaves nothing behind.
+    """
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise ShardwiseError(refusal) from None
+    except OSError:
+        logger.debug("This file system has no locks.")
+
+
+@contextmanager
+def locked_folder(folder: Path, refusal: str) -> Iterator[None]:
+    with writing(folder):
+        descriptor = os.open(folder, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        lock(descriptor, refusal)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager

@@ -4,10 +4,9 @@ The files are staged inside the folder, because it may be a mount point, which c
 up one by one, with config.json last, after their names have been written down.
 """
 
-import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from shardwise.errors import ShardwiseError
@@ -57,17 +56,6 @@ def _leftovers(folder: Path) -> list[Path]:
     raise ShardwiseError(f"{folder} is not an empty folder, and exporting would replace it. Name a new one.")
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """So that the files of an export in progress are not taken for leftovers."""
-    with atomic.writing(folder):
-        descriptor = os.open(folder, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        with suppress(OSError):  # not every file system has locks
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ShardwiseError(f"Another export is writing to {folder}. Stop it, or name a new one.") from None
-        yield
-    finally:
-        os.close(descriptor)
+def _locked(folder: Path) -> AbstractContextManager[None]:
+    """Keeps the files of an export in progress from being taken for leftovers."""
+    return atomic.locked_folder(folder, f"Another export is writing to {folder}. Stop it, or name a new one.")

@@ -1,6 +1,5 @@
 """A run's output folder: who may write to it, and where a resumed run starts."""
 
-import fcntl
 import json
 import logging
 import os
@@ -185,16 +184,8 @@ class RunFolder:
         """Makes the folder this run's, as it was at the start. Leaving without an error marks it finished."""
         with atomic.writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = os.open(self.path, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ShardwiseError(
-                    f"Another run is writing to {self.path}. Stop it, or choose another --output-dir."
-                ) from None
-            except OSError:
-                logger.debug("This file system has no locks.")
+        refusal = f"Another run is writing to {self.path}. Stop it, or choose another --output-dir."
+        with atomic.locked_folder(self.path, refusal):
             if self._contents() != self._found:
                 raise ShardwiseError(
                     f"Another run wrote to {self.path} while this one was starting, and its files are untouched.\n"
@@ -206,8 +197,6 @@ class RunFolder:
                 self._rewind(identity, start)
             yield
             self._write_record(identity, finished=True)
-        finally:
-            os.close(lock)
 
     def _clear_leftovers(self) -> None:
         """Of an earlier run that was killed while it wrote or removed something."""
