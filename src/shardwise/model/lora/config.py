@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pydantic import BaseModel, FiniteFloat, ValidationError
@@ -41,29 +41,16 @@ class LoraSettings(BaseModel):
 
     def adapts(self, module: str) -> bool:
         """Whether PEFT would put a LoRA layer here. It passes over stored matrices for any other module."""
-        targets = self.target_modules
-        if _names(self.exclude_modules, module):
-            return False
-        if targets is None or (isinstance(targets, str) and targets.lower() == "all-linear"):
-            return True
-        if isinstance(targets, str) or module in targets:
-            return _names(targets, module)
-        return _names(targets, module) and self._in_chosen_layer(module)
+        from peft.tuners.tuners_utils import check_target_module_exists
 
-    def _in_chosen_layer(self, module: str) -> bool:
-        chosen, stacks = self.layers_to_transform, self.layers_pattern or r"[^.]*"
-        if chosen == []:
-            return True
-        stack = stacks if isinstance(stacks, str) else "|".join(stacks)
-        match = re.search(rf"(?:^|\.)(?:{stack})\.(?P<layer>\d+)\.", module)
-        return match is not None and int(match["layer"]) in ([chosen] if isinstance(chosen, int) else chosen)
+        is_every = self.target_modules is None or str(self.target_modules).lower() == "all-linear"
+        settings = self.model_copy(update={"target_modules": ".*"}) if is_every else self
+        return bool(check_target_module_exists(settings, module))
 
 
-def _names(modules: str | list[str], module: str) -> bool:
-    """PEFT takes a string as a regular expression, and a list as the endings of names."""
-    if isinstance(modules, str):
-        return re.fullmatch(modules, module) is not None
-    return f".{module}".endswith(tuple(f".{ending}" for ending in modules))
+def ending_in(names: Iterable[str], endings: Iterable[str]) -> list[str]:
+    """The names that PEFT picks out when its config lists these endings."""
+    return list(filter(LoraSettings(peft_type="LORA", target_modules=list(endings)).adapts, names))
 
 
 HARMLESS = frozenset(

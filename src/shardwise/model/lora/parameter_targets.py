@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from shardwise.compat import Model, expert_stacks
 from shardwise.errors import ShardwiseError, did_you_mean
+from shardwise.model.lora.config import ending_in
 from shardwise.options.training import LoraOptions
 from shardwise.weights.sources import Computed, TensorSource
 
@@ -84,15 +85,14 @@ def _changed(source: TensorSource, shape: tuple[int, ...], change: Callable[[Ten
 
 
 def find_targets(model: Model, endings: Collection[str]) -> list[Target]:
-    """As PEFT matches them, by the ends of their names."""
-    targets, ends = [], tuple(f".{ending}" for ending in endings)
+    """Finds the parameters that PEFT adapts for these `target_parameters`."""
+    targets = []
     for owner, module in model.named_modules() if endings else ():
-        own = [
-            (name, each) for name, each in module.named_parameters(recurse=False) if f".{owner}.{name}".endswith(ends)
-        ]
-        for number, (name, parameter) in enumerate(own):
-            flipped = parameter.ndim == 3 and bool(getattr(module, "is_transposed", False))
-            targets.append(Target(owner, name, tuple(parameter.shape), flipped, depth=len(own) - 1 - number))
+        own = ending_in((name for name, _ in module.named_parameters(owner, recurse=False)), endings)
+        for number, name in enumerate(own):
+            shape = tuple(model.get_parameter(name).shape)
+            flipped = len(shape) == 3 and bool(getattr(module, "is_transposed", False))
+            targets.append(Target(owner, name.rpartition(".")[2], shape, flipped, depth=len(own) - 1 - number))
     return targets
 
 

@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import nn
@@ -14,6 +14,7 @@ from shardwise import compat
 from shardwise.compat import Model
 from shardwise.errors import ShardwiseError, did_you_mean
 from shardwise.model.edits import token_matrices
+from shardwise.model.lora.config import ending_in
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import block_names
 from shardwise.model.towers import inside
@@ -30,28 +31,24 @@ def matching_modules(model: Model, endings: Sequence[str], option: str) -> list[
     towers = compat.tower_names(model)
     everywhere = [name for name, _ in model.named_modules(remove_duplicate=False)]
     names = [name for name in everywhere if not inside(name, towers)]
-    for ending in (ending for ending in endings if not _ending_in(names, [ending])):
-        if not _ending_in(everywhere, [ending]):
+    for ending in (ending for ending in endings if not ending_in(names, [ending])):
+        if not ending_in(everywhere, [ending]):
             known = sorted({name.rpartition(".")[2] for name in names if hasattr(model.get_submodule(name), "weight")})
             raise ShardwiseError(
                 f"{option} names {ending}, which this model lacks.{did_you_mean(ending, known)} It has: "
                 f"{', '.join(known)}."
             )
         cause = f"{option} names {ending}, which only images or audio pass through, so text cannot train it."
-        if not _ending_in(names, endings):
+        if not ending_in(names, endings):
             raise ShardwiseError(f"{cause}\nName a part of the text model, or leave the option out.")
         logger.warning("%s It is left as it is.", cause)
-    return _ending_in(names, endings)
-
-
-def _ending_in(names: Iterable[str], endings: Sequence[str]) -> list[str]:
-    return [name for name in names if f".{name}".endswith(tuple(f".{ending}" for ending in endings))]
+    return ending_in(names, endings)
 
 
 def lora_targets(model: Model, endings: Sequence[str]) -> list[str]:
     """With no endings, every linear layer in the text model's blocks that can take an adapter."""
     linear = [name for name, module in model.named_modules() if _is_linear(module)]
-    bypassed = _ending_in(linear, compat.bypassed_linears(model.config))
+    bypassed = ending_in(linear, compat.bypassed_linears(model.config))
     if tuple(endings) in _ALL:
         blocks = block_names(model, compat.tower_names(model))
         return [name for name in linear if inside(name, blocks) and name not in bypassed]
@@ -97,5 +94,5 @@ def names_for_peft(targets: list[str], model: Model) -> list[str]:
     """The last parts of the names, if PEFT would pick out the same modules by those."""
     endings = sorted({name.rpartition(".")[2] for name in targets})
     has_experts = any(each.ndim > 2 and "experts" in name for name, each in model.named_parameters())
-    same = set(_ending_in([name for name, _ in model.named_modules(remove_duplicate=False)], endings)) == set(targets)
+    same = set(ending_in([name for name, _ in model.named_modules(remove_duplicate=False)], endings)) == set(targets)
     return endings if same and not (has_experts and _NAMES_OF_EXPERTS.intersection(endings)) else targets
