@@ -29,6 +29,17 @@ _NAMES = {
     "joining": "joining",
     "experts": "experts",
 }
+# By some words of our refusal, the reason that the page gives.
+_REASONS = {
+    "see those after it": "It is an encoder, in which a token sees those after it",
+    "cannot generate text": "transformers cannot generate text with it",
+    "needs images": "It needs images",
+    "for which the model has no place": "Its checkpoint's keys do not match the class that generates text",
+}
+
+
+def _reason(task, error):
+    return next((reason for words, reason in _REASONS.items() if words in error), f"{task} is refused")
 
 
 def _rows(groups):
@@ -44,8 +55,8 @@ def text(outcomes):
         elif outcome.not_compared:
             apart[outcome.not_compared.partition(". ")[0]].append(kind)
         else:
-            reasons = [f"{task} is refused: {why}" for task, why in outcome.refused.items()]
-            others[" ".join([*reasons, *(f"{task} fails the comparison." for task in outcome.failed)])].append(kind)
+            reasons = [_reason(task, error) for task, error in outcome.refused.items()]
+            others["; ".join([*reasons, *(f"{task} fails the comparison" for task in outcome.failed)])].append(kind)
     passed = sum(map(len, passing.values()))
     head = _HEAD.format(
         version=transformers.__version__, passed=passed, compared=passed + sum(map(len, others.values()))
