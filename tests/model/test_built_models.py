@@ -155,3 +155,16 @@ def test_an_adapter_on_a_model_that_transformers_quantised_records_how(checkpoin
     recorded = json.loads((tmp_path / "adapter/base_quantization.json").read_text())
     assert recorded["load_in_4bit"] and recorded["bnb_4bit_quant_type"] == "fp4"
     assert len(load_file(tmp_path / "adapter/adapter_model.safetensors")) == 2 * 7 * 4
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_ties_are_the_models_own_whatever_its_config_says(tmp_path, tied):
+    model = models.build("llama", tie_word_embeddings=not tied)
+    embedding = model.model.embed_tokens.weight
+    model.lm_head.weight = embedding if tied else torch.nn.Parameter(embedding.detach().clone())
+    if tied:
+        model.model.layers[1].mlp = model.model.layers[0].mlp
+    shardwise.train(**JOB, model=model, output_dir=tmp_path)
+    saved = models.reference(tmp_path / "model")
+    assert torch.equal(saved.lm_head.weight, saved.model.embed_tokens.weight) == tied
+    assert torch.equal(*(layer.mlp.up_proj.weight for layer in saved.model.layers[:2])) == tied

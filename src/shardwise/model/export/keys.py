@@ -3,7 +3,7 @@
 transformers renames, stacks and splits some tensors as it loads them. Other tools know only the published keys.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from functools import partial, reduce
 from itertools import accumulate
 
@@ -64,7 +64,10 @@ def _layout(model: Model, spec: ModelSpec) -> Mapping[str, TensorSource]:
     origin = spec.origin
     if origin is not None and not _is_mixed(model, origin):
         return origin.stored
-    saved = compat.saved_tensors(model, _once_each(spec.sources))
+    # Loading restores only the architecture's own ties, so a weight that a caller tied is written under each name.
+    stock = compat.build_empty(spec.model_class, spec.config, torch.float32).state_dict(keep_vars=True)
+    ties = {name: (source, id(stock.get(name))) for name, source in spec.sources.items()}
+    saved = compat.saved_tensors(model, _once_each(ties))
     return {key: Declared(like.shape, like.dtype) for key, like in saved.items()}
 
 
@@ -76,9 +79,9 @@ def _is_mixed(model: Model, origin: Origin) -> bool:
     return origin.stored.keys() == set(compat.stored_keys(model, names).values())
 
 
-def _once_each(sources: Mapping[str, TensorSource]) -> list[str]:
+def _once_each(sources: Mapping[str, Hashable]) -> list[str]:
     """The first name of each group of tied weights."""
-    first: dict[TensorSource, str] = {}
+    first: dict[Hashable, str] = {}
     return [name for name, source in sources.items() if first.setdefault(source, name) == name]
 
 
