@@ -60,7 +60,7 @@ def with_shardwise(job, search=(), **loading):
 
 def forget(lm):
     """A repeated prompt would be served from the lasting cache, which no peer has."""
-    lm._session.layout.context.cache = None
+    lm._session.model.context.cache = None
 
 
 def with_transformers(job, adjust=None, **loading):

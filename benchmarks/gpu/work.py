@@ -102,7 +102,7 @@ def tuning(setting, shape, profile, rows, length, options, steps=_STEPS):
     ids, plans, lines, profiler = ids_of(setting, rows, length), [], [], _profiling(setting)
 
     def planned(*arguments, real=training.plan_training):
-        plans.append((found := real(*arguments))[1])
+        plans.append((found := real(*arguments)).plan)
         profiler.start()
         return found
 

@@ -155,7 +155,7 @@ def test_every_command_is_walked():
     ("groups", "call"),
     [
         ([ModelOptions], lambda options: shardwise.load("model", **options)),
-        ([ModelOptions], lambda options: shardwise.harness.ShardwiseLM("model", **options)._session.planner),
+        ([ModelOptions], lambda options: shardwise.harness.ShardwiseLM("model", **options)._session.model.planner),
         ([GenerationOptions], lambda options: shardwise.load("model").generate("Hi", **options)),
         ([GenerationOptions], lambda options: list(shardwise.load("model").stream("Hi", **options))),
         ([PlanOptions], lambda options: shardwise.plan("model", **options)),

@@ -66,7 +66,7 @@ def moved_while_paused(folder):
     expected, paused = lm.generate("Hi", **options)[0][0].text, lm.stream("Hi", **options)
     first = next(paused)
     swapped = shardwise.load(folder, **layouts.options_for("split", folder, "sim:1", "sim:0"))
-    lm._session.layout.apply(swapped.plan)
+    lm._session.model.apply(swapped.plan)
     return first, first + "".join(paused), expected
 
 

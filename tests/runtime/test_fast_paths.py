@@ -39,7 +39,7 @@ def test_prompts_read_in_chunks_give_the_same(checkpoint, family, monkeypatch):
     monkeypatch.setattr(
         lm._session,
         "runner",
-        lambda *_: Runner(lm._session.root, lm._session.layout.context, BatchLimit(tokens=7, prompts=2)),
+        lambda *_: Runner(lm._session.root, lm._session.model.context, BatchLimit(tokens=7, prompts=2)),
     )
     oracle.assert_generates_alike(
         lm,

@@ -5,42 +5,36 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from shardwise.api.frozen import open_related
-from shardwise.api.opening import Opened
-from shardwise.layouts.apply import Layout
+from shardwise.api.planned_model import PlannedModel
+from shardwise.compat import Tokenizer
+from shardwise.layouts.apply import LoadedModel
 from shardwise.machine.devices import HOST
 from shardwise.machine.host import resident_memory
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import Plan
-from shardwise.planning.planner import Planner
-from shardwise.planning.site import Site
 from shardwise.planning.workloads.generating import Generating
-from shardwise.runtime.assembly import assemble
 from shardwise.runtime.limits import DraftLimit
 from shardwise.runtime.runner import BatchLimit, Runner
 
 MOST_PROMPTS = 8
-"""That are decoded together. With more, a pass has no room for trees."""
+"""The largest batch when an assistant model drafts. With more, a pass has no room for trees."""
 
 
-class Assistant:
+class Assistant(LoadedModel):
     _plan: Plan
 
-    def __init__(self, given: Any, main: Opened, dtype: torch.dtype, site: Site, planner: Planner) -> None:
-        before = resident_memory()
-        spec, _ = open_related(given, "--assistant-model", main.tokenizer, site.options)
-        self.given, self._site, self._root = given, site, assemble(spec, dtype)
-        self._layout = Layout(self._root, spec.sources)
-        self._planner = Planner(spec, self._root, dtype, replace(site, stores=None), beside=planner)
+    def __init__(self, given: Any, main: PlannedModel, tokenizer: Tokenizer) -> None:
+        beside, before = main.planner, resident_memory()
+        super().__init__(open_related(given, "--assistant-model", tokenizer, main.site.options)[0], main.dtype)
+        self.given, self._site = given, main.site
+        self._planner = self.new_planner(replace(main.site, stores=None), beside)
         self._overhead = max(resident_memory() - before, 0)
-        self.active_parameters = self._root.structure.active_parameters
 
     def obstacle(self, work: Generating) -> str | None:
-        """Why it cannot draft for this job."""
-        structure, length = self._root.structure, work.length + work.new_tokens
-        if not self._root.fast.joining:
+        """Says why it cannot draft for this job, if it cannot."""
+        structure, length = self.root.structure, work.length + work.new_tokens
+        if not self.root.fast.joining:
             return "the assistant's architecture cannot draft a tree of tokens"
         if length + 1 > (most := min(structure.context or length + 1, structure.rope_rescale_from)):
             return f"the job has {length} tokens, and the assistant can draft within {most:.0f}"
@@ -58,12 +52,8 @@ class Assistant:
         return held
 
     def runner(self, main: Plan) -> Runner:
-        """Once the main model has made room for it."""
-        self._layout.apply(replace(self._plan, frugal=main.frugal))
-        return Runner(self._root, self._layout.context, self._plan.settings.limit)
-
-    def release(self) -> None:
-        self._layout.release()
+        """Reads the weights, once the main model has made room for them."""
+        return self.apply(replace(self._plan, frugal=main.frugal))
 
 
 @dataclass(frozen=True)

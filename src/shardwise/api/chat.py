@@ -47,7 +47,7 @@ class Conversation:
         place, pieces = self._replies, []
         self._replies += 1
         try:
-            for piece in self._session.stream(request, self._settings, place):
+            for piece in self._session.generation.stream(request, self._settings, place):
                 pieces.append(piece)
                 yield piece
         finally:

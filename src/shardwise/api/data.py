@@ -11,7 +11,6 @@ from shardwise.api.opening import Opened
 from shardwise.compat import Config, Model
 from shardwise.data.dataset import Dataset, read_datasets
 from shardwise.data.example_builder import ExampleBuilder, Limits
-from shardwise.data.forms.kinds import Wanted
 from shardwise.data.mixing import Mixture, shuffled
 from shardwise.data.readers.containers import HubDataset
 from shardwise.data.readers.split_files import TRAIN, split_of, without
@@ -26,8 +25,6 @@ from shardwise.options.training import TrainOptions
 from shardwise.options.unused import note_unused
 
 _TEXT_BLOCK = 1024
-
-WANTED: dict[str, Wanted] = {"sft": "replies", "distill": "replies", "dpo": "pairs", "grpo": "prompts"}
 
 
 def example_builder_for(
@@ -45,8 +42,8 @@ def example_builder_for(
     length = length_limit(
         structure, options.max_length, (structure.context or MOST_TOKENS) - _unused_positions(skeleton)
     )
-    wanted = WANTED[objective.objective]
-    if wanted == "prompts":
+    wanted = objective.needs.learns_from
+    if objective.samples:
         length = prompt_limit(structure, length, objective.max_completion_length)
     ends = opened.spec.generation_config.eos_token_id
     stops = [ends] if isinstance(ends, int) else ends or []

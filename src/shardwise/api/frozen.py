@@ -9,14 +9,12 @@ from shardwise.api.opening import open_model
 from shardwise.compat import Tokenizer
 from shardwise.data.vocabulary import Vocabulary
 from shardwise.errors import ShardwiseError
-from shardwise.layouts.apply import Layout
-from shardwise.machine.allocator import release_memory
+from shardwise.layouts.apply import LoadedModel
+from shardwise.model.identity import ModelIdentity, adapter_identity, model_identity
 from shardwise.model.spec import ModelSpec
 from shardwise.options.model import ModelOptions
-from shardwise.planning.plan import Plan
-from shardwise.runtime.assembly import assemble
-from shardwise.runtime.root import Root
-from shardwise.runtime.runner import Runner
+from shardwise.options.training import TrainOptions
+from shardwise.tasks.training.tuning import Tuning, Weights
 
 _RENAMED = 0.005  # the share of tokens that may differ, as spare special tokens do within a family
 
@@ -24,7 +22,7 @@ _RENAMED = 0.005  # the share of tokens that may differ, as spare special tokens
 def open_related(
     given: Any, flag: str, tokenizer: Tokenizer, options: ModelOptions, *, dry_run: bool = False
 ) -> tuple[ModelSpec, Tokenizer]:
-    """Another model with this tokenizer. Either may have tokens added after the other's last."""
+    """Opens another model with this tokenizer. Either may have tokens added after the other's last."""
     in_memory = getattr(given, "name_or_path", None) == ""  # it has no tokenizer to compare
     opened = open_model(
         given,
@@ -42,8 +40,14 @@ def open_related(
     return opened.spec, opened.tokenizer
 
 
-def frozen_spec(given: Any, flag: str, vocabulary: Vocabulary, options: ModelOptions, *, dry_run: bool) -> ModelSpec:
-    spec, tokenizer = open_related(given, flag, vocabulary.tokenizer, options, dry_run=dry_run)
+def frozen_spec(options: TrainOptions, tuning: Tuning, vocabulary: Vocabulary, *, dry_run: bool) -> ModelSpec | None:
+    """Opens the objective's teacher or reference, if it has one."""
+    if (role := options.needs.frozen_at(options.beta)) is None:
+        return None
+    if options.frozen_model is None:
+        return tuning.initial
+    flag = "--teacher-model" if role == "teacher" else "--ref-model"
+    spec, tokenizer = open_related(options.frozen_model, flag, vocabulary.tokenizer, options, dry_run=dry_run)
     if len(tokenizer) < len(vocabulary.tokenizer):
         token = vocabulary.tokenizer.convert_ids_to_tokens(len(tokenizer))
         raise ShardwiseError(
@@ -53,24 +57,29 @@ def frozen_spec(given: Any, flag: str, vocabulary: Vocabulary, options: ModelOpt
     return spec
 
 
-class Frozen:
-    def __init__(self, spec: ModelSpec, student: Root, length: int) -> None:
-        """It computes in the student's precision. No weight is read yet."""
-        self.spec = spec = replace(spec, trained=frozenset())
-        self.root = assemble(spec, torch.float32, autocast=student.autocast)
-        self._layout, structure = Layout(self.root, spec.sources), self.root.structure
-        if structure.is_encoder_decoder != student.structure.is_encoder_decoder:
-            raise ShardwiseError(f"Only one of {spec.name} and the model has an encoder. Give two of the same kind.")
-        if structure.context is not None and structure.context < length:
-            raise ShardwiseError(
-                f"The context of {spec.name} holds {structure.context} tokens, and an example has {length}. "
-                "Lower --max-length."
-            )
+def identify(spec: ModelSpec | None, options: TrainOptions, tuning: Tuning) -> tuple[ModelIdentity | None, Weights]:
+    """Returns the identity and the tensors of the frozen model, or of what it has beyond the base."""
+    if spec is None:
+        return None, {}
+    if options.frozen_model is None:
+        return adapter_identity(tuning.first_adapter), tuning.first_adapter
+    return model_identity(spec, None), spec.sources
 
-    def runner(self, plan: Plan) -> Runner:
-        self._layout.apply(replace(plan, frugal=True))
-        return Runner(self.root, self._layout.context, plan.settings.limit)
 
-    def release(self) -> None:
-        self._layout.release()
-        release_memory()
+def frozen_beside(student: LoadedModel, spec: ModelSpec, length: int, options: TrainOptions) -> LoadedModel:
+    """It computes in the student's precision, on sequences of this `length`. No weight is read yet."""
+    model = LoadedModel(replace(spec, trained=frozenset()), torch.float32, autocast=student.root.autocast)
+    structure = model.root.structure
+    if structure.is_encoder_decoder != student.root.structure.is_encoder_decoder:
+        raise ShardwiseError(f"Only one of {spec.name} and the model has an encoder. Give two of the same kind.")
+    if structure.context is not None and structure.context < length:
+        raise ShardwiseError(
+            f"The context of {spec.name} holds {structure.context} tokens, and an example has {length}. "
+            "Lower --max-length."
+        )
+    if options.needs.frozen == "teacher" and not model.root.fast.head:
+        raise ShardwiseError(
+            f"The logits of {spec.name} do not come from one linear layer, so they cannot be made a chunk at a time.\n"
+            "Choose another --teacher-model."
+        )
+    return model

@@ -2,16 +2,18 @@
 
 import copy
 import logging
-from collections import Counter
+from collections import Counter, abc
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from shardwise.api.assistant import MOST_PROMPTS, Assistant
+from shardwise.api.planned_model import PlannedModel
+from shardwise.compat import Tokenizer
 from shardwise.data.chat.form import ChatFormat
 from shardwise.data.chat.template import Template
 from shardwise.data.tokens import require_template
@@ -34,9 +36,6 @@ from shardwise.tasks.generation.scheduler import Room, Tally
 from shardwise.tasks.generation.schema import BYTES_FOR_A_TOKEN, Schema, read_schema, schema_vocabulary
 from shardwise.tasks.generation.settings import USUAL_NEW_TOKENS, Request, Settings
 
-if TYPE_CHECKING:
-    from shardwise.api.session import Session
-
 logger = logging.getLogger(__name__)
 
 Results = Iterator[tuple[int, list[Completion]]]
@@ -48,8 +47,8 @@ _Described = Callable[[int], tuple[Speculating, Counter[str]]]
 
 
 class Generation:
-    def __init__(self, session: "Session") -> None:
-        self._session = session
+    def __init__(self, model: PlannedModel, tokenizer: Tokenizer) -> None:
+        self._model, self._tokenizer, self._group = model, tokenizer, model.site.group
         self._noted = GenerationOptions()
         self._assistant: Assistant | None = None
         self._in_use = Counter[str]()
@@ -59,11 +58,12 @@ class Generation:
         self.now: datetime | None = None
         """The time that chat templates are told, if not that of each call."""
         self.tally = Tally()
-        """Of the latest call."""
+        """The counts of the latest call."""
 
-    def settings(self, options: GenerationOptions) -> Settings:
-        session = self._session
-        settings = Settings(session.spec.generation_config, options, session.root.model, session.root.structure)
+    def settings(self, defaults: Any, options: GenerationOptions) -> Settings:
+        """`defaults` is the model's generation config, with the languages of this call."""
+        root = self._model.root
+        settings = Settings(defaults, options, root.model, root.structure)
         if (given := replace(options, max_new_tokens=None)) != self._noted:  # once for calls that are alike
             self._noted = given
             settings.note_unused(options)
@@ -73,14 +73,15 @@ class Generation:
                     "With --json-schema, a stop string can cut the JSON short, and --min-new-tokens and "
                     "--no-repeat-ngram-size give way where the schema leaves no other token."
                 )
-            source, size = read_schema(options.json_schema), session.root.structure.vocabulary
-            self._vocabulary = self._vocabulary or schema_vocabulary(session.tokenizer, size, settings.end_tokens)
+            source, size = read_schema(options.json_schema), root.structure.vocabulary
+            self._vocabulary = self._vocabulary or schema_vocabulary(self._tokenizer, size, settings.end_tokens)
+            self._model.kept[HOST] = BYTES_FOR_A_TOKEN * size
             settings.schema = Schema(source, self._vocabulary)
         return settings
 
     def chat_format(self, settings: Settings) -> ChatFormat:
         if settings not in self._formats:
-            tokenizer, named = self._session.tokenizer, settings.options.chat_template
+            tokenizer, named = self._tokenizer, settings.options.chat_template
             if named != "auto":
                 tokenizer = copy.copy(tokenizer)
                 tokenizer.chat_template = template_named(named, tokenizer)
@@ -91,11 +92,6 @@ class Generation:
     def refuse_unused_template(self, settings: Settings) -> None:
         if settings not in self._formats:
             refuse_unused(settings.options, names_of(TemplateOptions), "without --chat or messages")
-
-    @property
-    def held(self) -> Counter[str]:
-        """What stays in memory for later calls, whatever their work."""
-        return Counter({HOST: BYTES_FOR_A_TOKEN * self._session.root.structure.vocabulary if self._vocabulary else 0})
 
     def release_assistant(self) -> None:
         if self._assistant is not None:
@@ -116,24 +112,24 @@ class Generation:
         A default limit on new tokens is far above most completions. So it is given only as much room as costs no
         speed, and more once a completion needs that.
         """
-        session, options = self._session, settings.options
+        model, options = self._model, settings.options
         described = partial(self._described, settings, length, prompts, results_kept, fill)
         fewest = min(new_tokens, options.max_new_tokens or max(options.min_new_tokens or 0, USUAL_NEW_TOKENS))
         larger = (size for size in dict.fromkeys([new_tokens, *_SMALLER_ROOMS]) if fewest < size <= new_tokens)
         count = next((size for size in larger if self._is_as_fast(described, size, fewest)), fewest)
         (runner, room), self.tally = self._laid_out(described, count, new_tokens), Tally()
         assistant = self._assistant_for(options.assistant_model)
-        drafting = partial(assistant.runner, session.plan) if assistant else None
-        return Generator(runner, session.tokenizer, settings, self.tally, drafting, room)
+        drafting = partial(assistant.runner, model.plan) if assistant else None
+        return Generator(runner, self._tokenizer, settings, self.tally, drafting, room)
 
     def _is_as_fast(self, described: _Described, count: int, fewest: int) -> bool:
         """Whether short completions lose little time under a plan that has room for `count` new tokens."""
-        session, (short, held) = self._session, described(fewest)
+        model, (short, held) = self._model, described(fewest)
         if not (plan := self._fitting(described, count)) or described(count)[0].obstacle != short.obstacle:
             return False
         if plan.strategy == "resident" and plan.settings.limit.prompts == short.prompts:
             return True
-        plain, seconds = session.nearest(short, held), partial(session.planner.seconds, short)
+        plain, seconds = model.nearest(short, held), partial(model.planner.seconds, short)
         batch, plain_batch = plan.settings.limit.prompts, plain.settings.limit.prompts
         if plan.strategy != plain.strategy or 2 * batch < plain_batch:
             return False
@@ -141,17 +137,17 @@ class Generation:
 
     def _fitting(self, described: _Described, count: int) -> Plan | None:
         with suppress(DoesNotFit):  # an assistant is planned first, and may not fit by itself
-            if (plan := self._session.nearest(*described(count))).fits:
+            if (plan := self._model.nearest(*described(count))).fits:
                 return plan
         return None
 
     def _laid_out(self, described: _Described, count: int, most: int) -> tuple[Runner, Room | None]:
-        session, (work, held) = self._session, described(count)
+        model, (work, held) = self._model, described(count)
         if work.wanted != "assistant" or not work.assistant_share:
             self.release_assistant()
-        runner = session.planned(work, held)
-        cache = Counter({device: uses.get("cache", 0) for device, uses in session.plan.memory_by_use.items()})
-        self._in_use = cache + held + Counter({HOST: cpu_graph.MOST_BYTES if session.root.fast.replay else 0})
+        runner = model.runner(work, held)
+        cache = Counter({device: uses.get("cache", 0) for device, uses in model.plan.memory_by_use.items()})
+        self._in_use = cache + held + Counter({HOST: cpu_graph.MOST_BYTES if model.root.fast.replay else 0})
 
         def enlarged() -> tuple[Runner, Room | None] | None:
             for size in (min(max(4 * count, _SMALLER_ROOMS[-1]), most), min(2 * count, most)):
@@ -166,7 +162,7 @@ class Generation:
         self, settings: Settings, length: int, prompts: int, results_kept: bool, fill: float, new_tokens: int
     ) -> tuple[Speculating, Counter[str]]:
         """The job as the planner sees it, and the memory that its results and its assistant take."""
-        session, options, layout = self._session, settings.options, self._session.layout
+        model, options = self._model, settings.options
         token = _TOKEN_BYTES + _LOGPROB_BYTES * options.logprobs
         result = settings.config.num_return_sequences * (_RESULT_BYTES + new_tokens * token)
         work = Speculating(
@@ -174,17 +170,17 @@ class Generation:
             fill=fill,
             likely_tokens=None if options.max_new_tokens else _SMALLER_ROOMS[-1],
             beams=settings.searches_beams,
-            kept=layout.context.cache.shape if layout.context.cache else None,
-            waiting_bytes=0 if results_kept else result * session.group.size,
+            kept=model.context.cache.shape if model.context.cache else None,
+            waiting_bytes=0 if results_kept else result * self._group.size,
             schema_bytes=settings.schema.row_bytes(new_tokens) if settings.schema else 0,
             wanted=options.speculate,
             obstacle=settings.against_drafts,
-            drafts_made=layout.has_drafts,
+            drafts_made=model.has_drafts,
         )
-        held = Counter({HOST: result * prompts * session.group.size if results_kept else 0})
+        held = Counter({HOST: result * prompts * self._group.size if results_kept else 0})
         held[HOST] += settings.schema.held_bytes if settings.schema else 0
         if assistant := self._assistant_for(options.assistant_model):
-            share = assistant.active_parameters / session.root.structure.active_parameters
+            share = assistant.root.structure.active_parameters / model.root.structure.active_parameters
             work = replace(work, wanted="assistant", obstacle=work.obstacle or assistant.obstacle(work))
             if work.obstacle is None and work.rows == 1:
                 work = replace(
@@ -196,20 +192,19 @@ class Generation:
     def _assistant_for(self, given: Any) -> Assistant | None:
         if given is not None and (self._assistant is None or self._assistant.given != given):
             self.release_assistant()
-            session = self._session
-            self._assistant = Assistant(given, session.opened, session.dtype, session.site, session.planner)
+            self._assistant = Assistant(given, self._model, self._tokenizer)
         return None if given is None else self._assistant
 
     def answer(self, requests: Requests, settings: Settings, first: int = 0, *, results_kept: bool = True) -> Results:
         """The results from this index on, as they finish. Each process takes a share, and gets all results."""
-        group, count = self._session.group, requests.count - first
+        group, count = self._group, requests.count - first
         if count <= 0:
             return
         sizes = requests.longest, requests.most_new_tokens, -(-count // group.size)
         generator = self.prepare(
             settings, *sizes, results_kept=results_kept, fill=requests.tokens / requests.count / requests.longest
         )
-        batch, seed = self._session.plan.settings.limit.prompts, group.broadcast(seed_of_call(settings))
+        batch, seed = self._model.plan.settings.limit.prompts, group.broadcast(seed_of_call(settings))
         by_tokens, wanted, short = group.size == 1 and count <= batch, settings.config.num_return_sequences, 0
         with self._watching_disk(), self._progress(requests, first, settings, by_tokens) as show:
 
@@ -237,7 +232,7 @@ class Generation:
         self, requests: Requests, first: int, settings: Settings, by_tokens: bool
     ) -> Iterator[Callable[[int], None]]:
         """Takes the number of prompts that have just finished. The prompts of a single batch are counted in tokens."""
-        tally, shown, processes = self.tally, 0, self._session.group.size
+        tally, shown, processes = self.tally, 0, self._group.size
         most = (requests.count - first) * requests.most_new_tokens * (1 if settings.searches_beams else settings.rows)
         with progress("Tokens", most) if by_tokens else progress("Prompts", requests.count, first) as advance:
 
@@ -251,12 +246,12 @@ class Generation:
     @contextmanager
     def _watching_disk(self) -> Iterator[None]:
         """Tells the planner if weights came from the disk itself after the first passes had read them."""
-        tally, before, streamed = self.tally, bytes_from_disk(), self._session.planner.on_disk(self._session.plan)
+        tally, before, streamed = self.tally, bytes_from_disk(), self._model.planner.on_disk(self._model.plan)
         yield
         if streamed and tally.passes > 3:
-            self._session.planner.rates.missed_cache = bytes_from_disk() - before > streamed * (1 + tally.passes / 4)
+            self._model.planner.rates.missed_cache = bytes_from_disk() - before > streamed * (1 + tally.passes / 4)
 
-    def stream(self, request: Request, settings: Settings, place: int = 0) -> Iterator[str]:
+    def stream(self, request: Request, settings: Settings, place: int = 0) -> abc.Generator[str, None, None]:
         """`place` counts the earlier prompts that had these settings, as the turns of a chat do."""
         self.refuse_unused_template(settings)
         generator = self.prepare(settings, len(request.prompt), request.new_tokens)
@@ -270,11 +265,10 @@ class Generation:
     def _paused(self) -> Iterator[None]:
         """While a stream is paused, other calls plan around its cache, its recordings and its assistant."""
         held, assistant, self._assistant = self._in_use, self._assistant, None
-        paused = self._session.paused  # the session may be gone by the time that a forgotten stream is closed
-        paused += held
+        self._model.paused += held
         try:
             yield
         finally:
-            paused -= held
+            self._model.paused -= held
             self.release_assistant()
             self._in_use, self._assistant = held, assistant

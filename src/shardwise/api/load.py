@@ -80,7 +80,7 @@ class LanguageModel:
     @property
     def plan(self) -> Plan:
         """The plan of the latest call."""
-        return self._session.plan
+        return self._session.model.plan
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -112,7 +112,7 @@ class LanguageModel:
 
     def _in_turns(self, request: Request, settings: Settings) -> Iterator[str]:
         with self._turn():
-            self._streams.add(pieces := self._current().stream(request, settings))
+            self._streams.add(pieces := self._current().generation.stream(request, settings))
         try:
             while True:
                 with self._turn():

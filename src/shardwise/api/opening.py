@@ -15,6 +15,7 @@ from shardwise.formats.bitsandbytes.scheme import bitsandbytes
 from shardwise.formats.folder import ModelFolder
 from shardwise.formats.gguf.location import GgufModel, find_gguf, named_gguf
 from shardwise.formats.gguf.tokenizer import gguf_tokenizer
+from shardwise.layouts.apply import LoadedModel
 from shardwise.machine.devices import accelerators, device_name, supports_bfloat16
 from shardwise.machine.group import Group
 from shardwise.model.from_gguf import from_gguf
@@ -28,10 +29,9 @@ from shardwise.options.base import parse
 from shardwise.options.model import ModelOptions
 from shardwise.options.quantisation import QuantisationOptions, spelt_out
 from shardwise.options.unused import check_loading
-from shardwise.planning.planner import Planner
 from shardwise.planning.site import Site
 from shardwise.planning.workloads.generating import Generating
-from shardwise.runtime.assembly import assemble, free_dropped_models
+from shardwise.runtime.assembly import free_dropped_models
 
 logger = logging.getLogger(__name__)
 
@@ -121,8 +121,7 @@ def _check_header(gguf: GgufModel, options: ModelOptions, *, needs_tokenizer: bo
         gguf_tokenizer(gguf)
     if runs and not (torch.distributed.is_initialized() and accelerators()):  # a rank must not survey the others' GPUs
         spec, site = quantised(spec, options), Site.of(spec, options, Group())
-        dtype = arithmetic_dtype(options, site)
-        Planner(spec, assemble(spec, dtype), dtype, site).plan(Generating(length=8, new_tokens=8))
+        LoadedModel(spec, arithmetic_dtype(site)).new_planner(site).plan(Generating(length=8, new_tokens=8))
 
 
 def _tokenizer_in(folder: ModelFolder, trust_remote_code: bool) -> Tokenizer:
@@ -141,7 +140,8 @@ def with_adapter(opened: Opened, name: str) -> Opened:
     return replace(opened, spec=merged(opened.spec, adapter), tokenizer=tokenizer, folders=[folder, *opened.folders])
 
 
-def arithmetic_dtype(options: ModelOptions, site: Site) -> torch.dtype:
+def arithmetic_dtype(site: Site) -> torch.dtype:
+    options = site.options
     given = {options.dtype, options.bnb_4bit_compute_dtype or "auto"} - {"auto"}
     if len(given) > 1:
         raise ShardwiseError("--dtype and --bnb-4bit-compute-dtype disagree. Give one of them.")

@@ -4,12 +4,11 @@ import os
 from dataclasses import replace
 from typing import Any
 
-import torch
-
-from shardwise.api.frozen import Frozen
 from shardwise.api.opening import arithmetic_dtype
+from shardwise.api.train_plan import model_to_train, plan_together
 from shardwise.errors import ShardwiseError
 from shardwise.formats.folder import ModelFolder
+from shardwise.layouts.apply import LoadedModel
 from shardwise.machine.devices import HOST
 from shardwise.machine.group import Group
 from shardwise.machine.host import resident_memory
@@ -23,20 +22,19 @@ from shardwise.model.spec import ModelSpec, from_model
 from shardwise.model.structure import length_limit, prompt_limit
 from shardwise.options.base import parse
 from shardwise.options.model import ModelOptions
+from shardwise.options.objective import NEEDS
 from shardwise.options.planning import PlanOptions
 from shardwise.options.quantisation import spelt_out
 from shardwise.options.training import TrainOptions
 from shardwise.options.unused import check_loading, check_plan
-from shardwise.planning.beside import JointPlan
 from shardwise.planning.disk import Saving, check_disk, with_saving
 from shardwise.planning.plan import Plan
-from shardwise.planning.planner import DoesNotFit, Planner
+from shardwise.planning.planner import DoesNotFit
 from shardwise.planning.site import Site
 from shardwise.planning.strategies import workload
 from shardwise.planning.workloads.base import Workload
 from shardwise.planning.workloads.scoring import Scoring
 from shardwise.planning.workloads.speculating import Speculating
-from shardwise.runtime.assembly import assemble
 from shardwise.runtime.root import Root
 from shardwise.tasks.training.tuning import writes_model
 
@@ -69,26 +67,21 @@ def forecast(model: Any, options: PlanOptions) -> Plan:
     elif training:
         spec = replace(spec, trained=spec.trainable())
     site = Site.of(spec, options, Group(), always_trace=True, hardware=options.hardware)
-    devices, dtype = site.survey().compute, arithmetic_dtype(options, site)
-    root = assemble(spec, torch.float32 if training else dtype)
-    frozen = _frozen(base, options, root, _length(root, options)) if training else None
+    loaded = model_to_train(spec, site) if training else LoadedModel(spec, arithmetic_dtype(site))
+    root, devices, frozen = loaded.root, site.survey().compute, _frozen(base, settings)
     # Training is usually fastest with a process for each accelerator. One process can also split the model over them.
     counts = [options.processes] if options.processes else dict.fromkeys([len(devices) if training else 1, 1])
     refusals, plans = [], dict[int, Plan]()
     for count in counts:
         group = Group(size=count, local_size=count, launcher_bytes=resident_memory() * 2 // 3 * (count > 1))
         shared, tokenizer = replace(site, group=group), _TOKENIZER_BYTES * root.structure.vocabulary
-        planner = Planner(spec, root, dtype, shared)
         try:
             if training:
                 length = _length(root, options)
                 work = workload(root, settings, (length, length), settings.batch_size, group)
-                joint = JointPlan(planner, work, count, tokenizer)
-                other = Planner(frozen.spec, frozen.root, dtype, replace(shared, stores=None)) if frozen else None
-                joint.add_objective(settings, other, length, work.steps)
-                plans[count] = joint.plan
+                plans[count] = plan_together(loaded, frozen, shared, work, settings, length, work.steps, tokenizer).plan
             else:
-                plans[count] = planner.plan(_work(root, options), held={HOST: tokenizer})
+                plans[count] = loaded.new_planner(shared).plan(_work(root, options), held={HOST: tokenizer})
         except DoesNotFit as refusal:
             refusals.append(refusal)
     if not plans:
@@ -110,12 +103,11 @@ def _declared(model: Any, options: ModelOptions) -> ModelSpec:
     return quantised(spec, as_trained(options, folders[0], spec) if len(folders) > 1 else options)
 
 
-def _frozen(base: ModelSpec, options: PlanOptions, root: Root, length: int) -> Frozen | None:
-    """The teacher or the reference, if the objective has one."""
-    given = options.teacher_model if options.objective == "distill" else options.ref_model
-    if given is not None:
-        return Frozen(_declared(given, ModelOptions(trust_remote_code=options.trust_remote_code)), root, length)
-    return Frozen(base, root, length) if options.objective == "dpo" or options.beta else None
+def _frozen(base: ModelSpec, options: TrainOptions) -> ModelSpec | None:
+    """Returns the teacher or the reference, if the objective has one."""
+    if options.frozen_model is not None:
+        return _declared(options.frozen_model, ModelOptions(trust_remote_code=options.trust_remote_code))
+    return base if options.needs.frozen_at(options.beta) else None
 
 
 def _with_disk(plan: Plan, shortest: Saving, options: PlanOptions) -> Plan:
@@ -134,11 +126,10 @@ def _with_disk(plan: Plan, shortest: Saving, options: PlanOptions) -> Plan:
 
 
 def _length(root: Root, options: PlanOptions) -> int:
-    """The tokens in a sequence. For GRPO, those of the prompt."""
+    """Returns the tokens in a sequence, or in the prompt of an objective that samples."""
     length = length_limit(root.structure, options.max_length, _USUAL_LENGTH)
-    return (
-        prompt_limit(root.structure, length, options.max_completion_length) if options.objective == "grpo" else length
-    )
+    samples = NEEDS[options.objective].learns_from == "prompts"
+    return prompt_limit(root.structure, length, options.max_completion_length) if samples else length
 
 
 def _work(root: Root, options: PlanOptions) -> Workload:

@@ -5,15 +5,13 @@ from functools import partial
 
 import torch
 
-from shardwise.layouts.apply import Layout
-from shardwise.machine.allocator import release_memory, tune_allocator
+from shardwise.layouts.apply import LoadedModel
+from shardwise.machine.allocator import tune_allocator
 from shardwise.model.spec import ModelSpec
 from shardwise.planning.plan import DISK, Place, Plan, RunSettings
-from shardwise.runtime.assembly import assemble
 from shardwise.runtime.examples import Example
 from shardwise.runtime.layers.lazy_weight import LazyWeight
 from shardwise.runtime.root import FastPaths, Root
-from shardwise.runtime.runner import Runner
 from shardwise.tasks.training.saved_check import SavedCheck, short_example
 
 
@@ -36,18 +34,16 @@ def _sharing_quantised(base: ModelSpec, root: Root) -> ModelSpec:
 
 def _streamed_loss(example: Example, fast: FastPaths, training: Plan, spec: ModelSpec) -> float:
     tune_allocator(frugal=True)
-    root = assemble(spec, torch.float32, fast)
+    model = LoadedModel(spec, torch.float32, fast)
+    structure = model.root.structure
     places: dict[str, Place] = {}
-    for unit in root.structure.units:  # each on the device that has room for it, and may hold its quantised matrices
+    for unit in structure.units:  # each on the device that has room for it, and may hold its quantised matrices
         device = training.places[unit.name].computes if unit.name in training.places else training.first_device
         places |= dict.fromkeys(unit.modules, Place(device if unit.loose else DISK, device))
-    layout = Layout(root, spec.sources)
+    plan = replace(training, places=places, settings=RunSettings(training.settings.limit))
     try:
-        layout.apply(replace(training, places=places, settings=RunSettings(training.settings.limit), frugal=True))
-        with torch.no_grad():
-            scores = Runner(root, layout.context, training.settings.limit).score([example])
+        with model.temporarily(plan) as runner, torch.no_grad():
+            scores = runner.score([example])
     finally:
-        layout.release()
-        release_memory()
         tune_allocator(frugal=training.frugal, training=True)
-    return -float(scores.logprobs[0]) / example.targets(root.structure.is_encoder_decoder)
+    return -float(scores.logprobs[0]) / example.targets(structure.is_encoder_decoder)

@@ -2,38 +2,33 @@
 
 import logging
 import time
-import weakref
 from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from shardwise.api.generating import Generation, Results
-from shardwise.api.opening import Opened, arithmetic_dtype
+from shardwise.api.opening import Opened
+from shardwise.api.planned_model import PlannedModel
 from shardwise.data import tokens
 from shardwise.data.remarks import Remarks
 from shardwise.data.tokens import Prompt
 from shardwise.errors import ShardwiseError
-from shardwise.layouts.apply import Layout
-from shardwise.machine.capabilities import current_device, suppress_out_of_memory
 from shardwise.machine.group import Group
-from shardwise.machine.process import hold
 from shardwise.model.languages import languages_kept, set_languages
 from shardwise.model.structure import length_limit
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
-from shardwise.planning.plan import Places, Plan
-from shardwise.planning.planner import Planner
+from shardwise.planning.plan import Plan
 from shardwise.planning.site import Site
 from shardwise.planning.workloads.base import Workload
 from shardwise.planning.workloads.scoring import Scoring
 from shardwise.progress import progress
-from shardwise.runtime.assembly import assemble
 from shardwise.runtime.examples import Example
-from shardwise.runtime.runner import BatchLimit, Runner
+from shardwise.runtime.runner import Runner
 from shardwise.tasks.evaluation.framing import Framing
 from shardwise.tasks.evaluation.likelihood import Score, continuation_example, score_all
 from shardwise.tasks.evaluation.perplexity import TextPerplexity, Windows, perplexity
@@ -51,9 +46,6 @@ _ENCODER_DECODER_WINDOW = 512
 class Session:
     """Weights are read for the first piece of work, and move only if a later one needs or gains by it."""
 
-    plan: Plan
-    """Of the latest work."""
-
     def __init__(
         self,
         opened: Opened,
@@ -64,22 +56,13 @@ class Session:
         always_trace: bool = False,
         hardware: str | None = None,
     ) -> None:
-        spec, self.tokenizer = opened.spec, opened.tokenizer
-        self.opened, self.group = opened, group or Group()
-        self.site = Site.of(spec, options, self.group, always_trace=always_trace, hardware=hardware)
-        self.dtype = arithmetic_dtype(options, self.site)
-        self.spec, self._on_plan = spec, on_plan
-        self.root = assemble(spec, self.dtype)
-        self.layout = Layout(self.root, spec.sources)
-        self.generation = Generation(weakref.proxy(self))
-        self._remarks, self._warned = Remarks(), set[str]()
+        self.opened, self.spec, self.tokenizer, self.group = opened, opened.spec, opened.tokenizer, group or Group()
+        site = Site.of(self.spec, options, self.group, always_trace=always_trace, hardware=hardware)
+        self.model = PlannedModel(self.spec, site, on_plan)
+        self.root, self.dtype = self.model.root, self.model.dtype
+        self.generation = Generation(self.model, self.tokenizer)
+        self._remarks = Remarks()
         self._framing: Framing | None = None
-        self.paused = Counter[str]()
-        """The caches and recordings of streams that have not ended, by device."""
-
-    @cached_property
-    def planner(self) -> Planner:
-        return Planner(self.spec, self.root, self.dtype, self.site)
 
     def run_on_all_ranks(self, method: str, *arguments: Any) -> Iterator[Any]:
         """Run a method that shares out its work, with the other processes in `serve`."""
@@ -91,46 +74,12 @@ class Session:
             deque(getattr(self, order[0])(*order[1]), maxlen=0)
 
     def runner(self, workload: Workload, extra: int = 0) -> Runner:
-        """`extra` is host memory that the call's own inputs and results take."""
+        """Lays the model out for this work. `extra` is host memory that the call's own inputs and results take."""
         self.generation.release_assistant()
-        return self.planned(workload, Counter(cpu=extra))
-
-    def nearest(self, workload: Workload, besides: Counter[str]) -> Plan:
-        """Plans this work as `planned` would, whether it fits or not, and moves nothing."""
-        return self.planner.nearest(workload, self._places, self.paused + self.generation.held + besides)
-
-    @property
-    def _places(self) -> Places | None:
-        return self.layout.places if len(self.layout.places) == len(self.root.structure.units) else None
-
-    def planned(self, workload: Workload, besides: Counter[str]) -> Runner:
-        """Lays the model out for this work, with this much of each device taken `besides`."""
-        layout, held = self.layout, self.paused + self.generation.held + besides
-        self.planner.begin_call()
-
-        def arrange() -> BatchLimit:
-            plan = self.planner.plan(workload, self._places, held)
-            if self._on_plan is not None:
-                self._on_plan(plan)
-            if plan.unused and plan.unused not in self._warned:
-                self._warned.add(plan.unused)
-                logger.warning("%s", plan.unused)
-            self.plan = plan
-            hold(current_device(plan.first_device))  # or pinned memory would put a context on the first GPU
-            with suppress_out_of_memory():
-                layout.apply(plan)
-                return plan.settings.limit
-            return make_room()
-
-        def make_room() -> BatchLimit:
-            logger.warning("An accelerator ran out of memory. Planning again with less.")
-            self.planner.tighten(self.plan)
-            return arrange()
-
-        return Runner(self.root, layout.context, arrange(), make_room=make_room)
+        return self.model.runner(workload, Counter(cpu=extra))
 
     def settings(self, options: GenerationOptions) -> Settings:
-        return self.generation.settings(options)
+        return self.generation.settings(self.spec.generation_config, options)
 
     @contextmanager
     def speaking(self, source: str | None, target: str | None) -> Iterator[None]:
@@ -204,9 +153,6 @@ class Session:
         settings = self.settings(options)
         with closing(Requests(given, settings)) as requests:
             yield from self.generation.answer(requests, settings)
-
-    def stream(self, request: Request, settings: Settings, place: int = 0) -> Generator[str, None, None]:
-        yield from self.generation.stream(request, settings, place)
 
     def pair(self, pair: Any) -> Example:
         if not isinstance(pair, tuple | list) or len(pair) != 2:

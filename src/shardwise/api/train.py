@@ -1,6 +1,5 @@
 """`train`: from options to a finished run."""
 
-import copy
 import inspect
 import logging
 import os
@@ -15,14 +14,15 @@ import torch
 
 from shardwise import __version__, migrations
 from shardwise.api.data import TrainingData, example_builder_for, training_data
+from shardwise.api.frozen import frozen_spec, identify
 from shardwise.api.merging import report_merge
-from shardwise.api.objectives import Helpers, Steps
 from shardwise.api.opening import Opened, open_model, with_languages
 from shardwise.api.read_back import saved_check
 from shardwise.api.reporting.model_card import write_cards
 from shardwise.api.reporting.report import Report
 from shardwise.api.reporting.summary import RunSummary
-from shardwise.api.train_plan import plan_training
+from shardwise.api.sampling import sampler
+from shardwise.api.train_plan import model_to_train, plan_training
 from shardwise.compat import Tokenizer, tower_names
 from shardwise.data.example_builder import ExampleBuilder
 from shardwise.data.readers.containers import files_of
@@ -41,6 +41,7 @@ from shardwise.model.languages import starting_from_target
 from shardwise.model.lora.starting import adapter_folder, adapter_in, check_base, with_base_of, with_settings_of
 from shardwise.model.lora.targets import what_lora_trains
 from shardwise.model.quantise import format_in
+from shardwise.model.spec import ModelSpec
 from shardwise.model.tokenizer import load_tokenizer
 from shardwise.options.base import names_of
 from shardwise.options.quantisation import QuantisationOptions
@@ -48,6 +49,7 @@ from shardwise.options.recipes import as_recipe, train_options
 from shardwise.options.training import RECIPE_VERSION, TrainOptions
 from shardwise.options.unused import unmet_in_training
 from shardwise.planning.plan import Plan
+from shardwise.planning.site import Site
 from shardwise.progress import shown_in_notebook
 from shardwise.runtime.assembly import free_dropped_models
 from shardwise.tasks.evaluation.held_out import TOKENS_AT_HAND
@@ -64,12 +66,15 @@ from shardwise.tasks.training.metrics import (
     read_metrics,
     recording,
 )
+from shardwise.tasks.training.objectives.resources import Resources
+from shardwise.tasks.training.objectives.rewards import Rewards
+from shardwise.tasks.training.objectives.table import OBJECTIVES
 from shardwise.tasks.training.resuming import Candidate, Continuation, Identity
 from shardwise.tasks.training.run_folder import RunFolder
 from shardwise.tasks.training.saved_check import ROUNDED_TOLERANCE
 from shardwise.tasks.training.saving import Saver
 from shardwise.tasks.training.schedule import total_steps
-from shardwise.tasks.training.tuning import Tuning
+from shardwise.tasks.training.tuning import Tuning, Weights
 from shardwise.weights.open_file import closing_files_in
 
 logger = logging.getLogger(__name__)
@@ -97,7 +102,9 @@ class _Setup:
     data: TrainingData
     tuning: Tuning
     candidate: Candidate
-    helpers: Helpers
+    rewards: Rewards
+    frozen: ModelSpec | None
+    """The teacher or the reference."""
 
 
 def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> Run:
@@ -190,11 +197,11 @@ def _set_up(options: TrainOptions, tokenizer: Tokenizer | None, dry_run: bool) -
     data = training_data(builder, options, folder.scratch, options.held_out_seed)
     opened = replace(opened, spec=starting_from_target(opened.spec, builder.vocabulary.tokenizer))
     tuning = Tuning(opened.spec, opened.folders, builder.vocabulary, options, first)
-    helpers = Helpers(options, tuning, builder.vocabulary, data, dry_run)
-    candidate = _candidate(options, opened, model, builder, data, helpers)
+    rewards, frozen = Rewards(options.reward_funcs), frozen_spec(options, tuning, builder.vocabulary, dry_run=dry_run)
+    candidate = _candidate(options, opened, model, builder, data, identify(frozen, options, tuning))
     if options.format_version < RECIPE_VERSION:
         _note_corrected_defaults(candidate, opened, tuning)
-    return _Setup(options, folder, opened, builder, data, tuning, candidate, helpers)
+    return _Setup(options, folder, opened, builder, data, tuning, candidate, rewards, frozen)
 
 
 def _candidate(
@@ -203,9 +210,9 @@ def _candidate(
     model: ModelIdentity,
     builder: ExampleBuilder,
     data: TrainingData,
-    helpers: Helpers,
+    frozen: tuple[ModelIdentity | None, Weights],
 ) -> Candidate:
-    vocabulary, (frozen_model, frozen_sources) = builder.vocabulary, helpers.identify()
+    vocabulary, (frozen_model, frozen_sources) = builder.vocabulary, frozen
     identity = Identity(
         as_recipe(options),
         model,
@@ -256,10 +263,22 @@ def _train(
     if start is not None:
         loading.enter_context(closing_files_in(start.path))
     spec = setup.tuning.spec(start.path if start else None)
-    steps, helpers = Steps(position.step, total), copy.copy(setup.helpers)  # the copy will hold the model
-    root, plan = plan_training(spec, data, options, folder, steps, helpers, group, hardware)
+    site, steps = Site.of(spec, options, group, hardware=hardware), range(position.step, total)
+    model = model_to_train(spec, site)
+    planned = plan_training(model, setup.frozen, site, data, options, folder, steps)
+    root, plan, encoder_decoder = model.root, planned.plan, setup.builder.limits.encoder_decoder
     on_plan(plan)
-    with helpers.loaded(steps, group), open_trainer(root, spec.sources, plan, options, group) as trainer:
+    with ExitStack() as cleanup:
+        resources = Resources(
+            *(options, data.mixture, data.held_out, steps, group, encoder_decoder),
+            share=not setup.tuning.has_dropout,
+            rewards=setup.rewards,
+            frozen=planned.hold_frozen,
+            sampler=partial(sampler, model, planned.sampling, setup.builder.vocabulary.tokenizer, options),
+            cleanup=cleanup,
+        )
+        objective, evaluate = OBJECTIVES[options.objective](resources), None
+        trainer = cleanup.enter_context(open_trainer(model, plan, options, group))
         if options.lora_rank:
             logger.info("%s", what_lora_trains(spec))
         if start is not None:
@@ -272,7 +291,6 @@ def _train(
         )
         check = replace(check, tolerance=ROUNDED_TOLERANCE) if trainer.rounds_weights else check
         saver = Saver(folder, setup.tuning, identity, options, group, check)
-        objective, evaluate = helpers.objective(trainer, group), None
         if data.held_out:
             size, mix = _evaluated_together(options, data, group), mix_of(data.held_out, data.mixture)
             evaluate = partial(
@@ -282,7 +300,6 @@ def _train(
         summary = RunSummary(name, identity.settings, plan, data.mixture.sources, data.held_out, total, __version__)
         leading = _documented(folder, identity, start, summary, options, callbacks)
         with leading if group.leads else nullcontext(Journal()) as journal:
-            encoder_decoder = setup.builder.limits.encoder_decoder
             Loop(trainer, objective, data.mixture, encoder_decoder, evaluate, saver, journal, options, group).run(
                 position
             )
@@ -365,6 +382,6 @@ def _position(start: Checkpoint, continuation: Continuation, folder: RunFolder) 
 
 def _evaluated_together(options: TrainOptions, data: TrainingData, group: Group) -> int:
     """The plan has room for one step's hidden states of a teacher, or samples."""
-    if options.objective in ("distill", "grpo"):
+    if options.samples or options.needs.frozen == "teacher":
         return min(options.batch_size, data.mixture.size)
     return group.size * max(TOKENS_AT_HAND // max(source.examples.longest for source in data.held_out), 1)

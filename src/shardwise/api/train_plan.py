@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from shardwise.api.data import TrainingData
-from shardwise.api.objectives import Helpers, Steps
+from shardwise.api.frozen import frozen_beside
 from shardwise.api.opening import arithmetic_dtype
 from shardwise.formats.checkpoint import checkpoints_in
+from shardwise.layouts.apply import LoadedModel
 from shardwise.machine.group import Group
 from shardwise.model.spec import ModelSpec
 from shardwise.options.training import TrainOptions
@@ -18,13 +20,13 @@ from shardwise.options.unused import note_unused
 from shardwise.planning.beside import JointPlan
 from shardwise.planning.disk import Saving, check_disk, with_saving
 from shardwise.planning.plan import Plan
-from shardwise.planning.planner import DoesNotFit, Planner
+from shardwise.planning.planner import DoesNotFit
 from shardwise.planning.site import Site
 from shardwise.planning.strategies import workload
 from shardwise.planning.workloads.training import Training
-from shardwise.runtime.assembly import assemble
 from shardwise.runtime.examples import Preference, shared_length
 from shardwise.runtime.root import Autocast, Root
+from shardwise.runtime.runner import Runner
 from shardwise.tasks.training.run_folder import RunFolder
 from shardwise.tasks.training.tuning import writes_model
 
@@ -33,66 +35,93 @@ logger = logging.getLogger(__name__)
 _SAMPLED_STEPS = 32
 
 
+@dataclass(frozen=True)
+class PlannedRun:
+    plan: Plan
+    """The plan of training, with everything that the objective runs besides billed to it."""
+    sampling: Plan | None
+    frozen: tuple[LoadedModel, Plan] | None
+
+    def hold_frozen(self) -> AbstractContextManager[Runner]:
+        assert self.frozen is not None, "a frozen model is planned for an objective that needs one"
+        model, plan = self.frozen
+        return model.temporarily(plan)
+
+
+def model_to_train(spec: ModelSpec, site: Site) -> LoadedModel:
+    """Trained weights are float32, and narrower arithmetic is mixed precision."""
+    dtype, device = arithmetic_dtype(site), torch.device(site.survey().compute[0])
+    return LoadedModel(spec, torch.float32, autocast=None if dtype == torch.float32 else Autocast(device.type, dtype))
+
+
+def plan_together(
+    model: LoadedModel,
+    frozen: ModelSpec | None,
+    site: Site,
+    work: Training,
+    options: TrainOptions,
+    longest_input: int,
+    steps_in_epoch: int,
+    tokenizer_bytes: int = 0,
+) -> PlannedRun:
+    """Plans training with its teacher, reference or sampling, both for a run and for `shardwise plan`."""
+    other = frozen_beside(model, frozen, work.length, options) if frozen else None
+    planner = other.new_planner(replace(site, stores=None)) if other else None
+    joint = JointPlan(model.new_planner(site), work, site.group.local_size, tokenizer_bytes)
+    joint.add_objective(options, planner, longest_input, min(work.steps, steps_in_epoch))
+    return PlannedRun(joint.plan, joint.sampling, (other, joint.frozen) if other and joint.frozen else None)
+
+
 def plan_training(
-    spec: ModelSpec,
+    model: LoadedModel,
+    frozen: ModelSpec | None,
+    site: Site,
     data: TrainingData,
     options: TrainOptions,
     folder: RunFolder,
-    steps: Steps,
-    helpers: Helpers,
-    group: Group,
-    hardware: str | None,
-) -> tuple[Root, Plan]:
-    """The model without its weights, and the plan for it. A job with too little memory or disk is refused."""
-    site = Site.of(spec, options, group, hardware=hardware)
-    devices = site.survey().compute
-    dtype = arithmetic_dtype(options, site)
-    autocast = None if dtype == torch.float32 else Autocast(torch.device(devices[0]).type, dtype)
-    root = assemble(spec, torch.float32, autocast=autocast)
+    steps: range,
+) -> PlannedRun:
+    """Plans the `steps` that are left. A job with too little memory or disk is refused."""
+    root, group = model.root, site.group
     stores = [source.examples for source in (*data.mixture.sources, *data.held_out)]
     longest = max(each.longest_input for each in stores), max(each.longest_target for each in stores)
     work = workload(root, options, longest, min(options.batch_size, data.mixture.size), group)
     work = _with_lengths(work, data, options, root, steps, group)
-    helpers.assemble(root, work)
-    other = helpers.frozen
-    frozen = Planner(other.spec, other.root, dtype, replace(site, stores=None)) if other else None
     try:
-        joint = JointPlan(Planner(spec, root, dtype, site), work, group.local_size)
-        helpers.plan(joint, frozen, longest[0])
-        plan = joint.plan
+        planned = plan_together(model, frozen, site, work, options, longest[0], data.mixture.steps_in_epoch)
     except DoesNotFit as refusal:
         if options.lora_rank or (group.size == 1 and options.strategy != "deepspeed"):
             raise
         remark = "With --processes 1 and without DeepSpeed, what does not fit in memory is kept on disk."
         raise DoesNotFit(f"{refusal}\n{remark}", refusal.plan, refusal.fixes) from None
-    saving = _saving(spec, root, options, folder, steps)
-    plan = with_saving(plan, saving)
-    if not hardware:
+    saving = _saving(model.spec, root, options, folder, steps)
+    plan = with_saving(planned.plan, saving)
+    if not site.cards:
         check_disk(plan, saving, saves_here=group.leads)
     group.barrier()  # no process takes its space before all have counted what is free
-    if options.warmup_steps >= steps.total:
+    if options.warmup_steps >= steps.stop:
         logger.warning(
             "--warmup-steps %d lasts for all of the run's %d steps, so the learning rate never reaches %g. Lower it, "
             "or give --warmup-ratio instead.",
-            *(options.warmup_steps, steps.total, options.learning_rate),
+            *(options.warmup_steps, steps.stop, options.learning_rate),
         )
     if not plan.disk.working_bytes:
         note_unused(options, ["offload_folder"], "on this plan, which offloads nothing to disk")
-    return root, plan
+    return replace(planned, plan=plan)
 
 
 def _with_lengths(
-    work: Training, data: TrainingData, options: TrainOptions, root: Root, steps: Steps, group: Group
+    work: Training, data: TrainingData, options: TrainOptions, root: Root, left: range, group: Group
 ) -> Training:
-    """With what the time depends on besides. Some of the steps to come stand for all."""
-    left, encoder_decoder = range(steps.done, steps.total), root.structure.is_encoder_decoder
+    """Estimates the mean lengths, on which the time depends, from a sample of the batches that are `left`."""
+    encoder_decoder = root.structure.is_encoder_decoder
     batches = [
         [example for _, example in data.mixture.batch(step)] for step in left[:: len(left) // _SAMPLED_STEPS + 1]
     ]
     examples = [example for batch in batches for example in batch]
     if not examples:
         return replace(work, steps=0)
-    if options.objective == "grpo":
+    if options.samples:
         new = options.num_generations * options.max_completion_length
         read, targets = sum(len(each.input_ids) + new for each in examples), new * len(examples)
     else:
@@ -104,7 +133,7 @@ def _with_lengths(
         )
         targets = sum(example.targets(encoder_decoder) for example in examples)
     evaluations = len(
-        [step for step in left if (step + 1) % (options.eval_steps or steps.total) == 0 or step + 1 == steps.total]
+        [step for step in left if (step + 1) % (options.eval_steps or left.stop) == 0 or step + 1 == left.stop]
     )
     held_out = sum(source.examples.tokens for source in data.held_out) * (evaluations + options.eval_on_start)
     fill = read / len(batches) / group.size / work.tokens
@@ -112,12 +141,12 @@ def _with_lengths(
     return replace(work, steps=len(left), fill=fill, supervised=targets / read, evaluated=held_out // group.size)
 
 
-def _saving(spec: ModelSpec, root: Root, options: TrainOptions, folder: RunFolder, steps: Steps) -> Saving:
-    earlier = [path for step, path in checkpoints_in(folder.checkpoints).items() if step <= steps.done]
+def _saving(spec: ModelSpec, root: Root, options: TrainOptions, folder: RunFolder, steps: range) -> Saving:
+    earlier = [path for step, path in checkpoints_in(folder.checkpoints).items() if step <= steps.start]
     options = replace(options, merge=writes_model(spec, options))
     if not folder.continues:
-        return Saving(spec, root.structure, options, steps.done, steps.total, 0, _size(folder.own_entries))
-    return Saving(spec, root.structure, options, steps.done, steps.total, len(earlier), _size(earlier))
+        return Saving(spec, root.structure, options, steps.start, steps.stop, 0, _size(folder.own_entries))
+    return Saving(spec, root.structure, options, steps.start, steps.stop, len(earlier), _size(earlier))
 
 
 def _size(folders: Iterable[Path]) -> int:

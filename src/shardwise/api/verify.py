@@ -37,7 +37,7 @@ def verify(opened: Opened, options: ModelOptions, on_plan: Callable[[Plan], None
     ids = encode_prompt(opened.tokenizer, SAMPLE_TEXT)[:_TOKENS]
     session = Session(opened, options, on_plan)
     found = _in_layout(session, ids)
-    structure, dtype, budget = session.root.structure, session.dtype, session.plan.budgets[HOST]
+    structure, dtype, budget = session.root.structure, session.dtype, session.model.plan.budgets[HOST]
     del session
     gc.collect()
     tune_allocator(frugal=True)

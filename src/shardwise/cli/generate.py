@@ -69,7 +69,7 @@ def run(
             settings.longest_answer = stored["settings"].get("longest_answer", settings.longest_answer)
         as_json = reporting.json or batch.output is not None or options.logprobs
         if len(batch.prompts) == settings.rows == group.size == 1 and not as_json:
-            for piece in session.stream(session.request(next(iter(batch)), settings), settings):
+            for piece in session.generation.stream(session.request(next(iter(batch)), settings), settings):
                 print(piece, end="", flush=True)
             print(flush=True)
             logger.info("Generated %s.", session.generation.tally)

@@ -1,11 +1,11 @@
-"""A model in one process: resident, split over devices, streamed, or any mixture of those."""
+"""The one way to lay a model out in a process: resident, split over devices, streamed, or any mixture of those."""
 
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import torch
-from torch import nn
 
 from shardwise.kernels import lowering
 from shardwise.kernels.replay.cuda_graph import CudaGraphs
@@ -16,20 +16,33 @@ from shardwise.layouts.self_check import check_fast_paths
 from shardwise.machine.allocator import release_memory, tune_allocator
 from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST, check_links
+from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Unit, Weight
 from shardwise.planning.plan import Place, Plan
+from shardwise.planning.planner import Planner
+from shardwise.planning.site import Site
 from shardwise.progress import tracked
+from shardwise.runtime.assembly import assemble
 from shardwise.runtime.context import DeviceContext
-from shardwise.runtime.root import Root
-from shardwise.weights.sources import TensorSource
+from shardwise.runtime.root import Autocast, FastPaths
+from shardwise.runtime.runner import Runner
+
+Offload = Callable[[Weight, Place], torch.Tensor]
+"""Gives a trained matrix its storage, in a run that offloads."""
 
 
-class Layout:
-    def __init__(self, root: Root, sources: Mapping[str, TensorSource]) -> None:
-        self.root, self._sources = root, sources
+class LoadedModel:
+    """A model whose weights are read when a plan is first applied. A later plan moves only those that it must."""
+
+    def __init__(
+        self, spec: ModelSpec, dtype: torch.dtype, fast: FastPaths | None = None, autocast: Autocast | None = None
+    ) -> None:
+        self.spec, self.root = spec, assemble(spec, dtype, fast, autocast)
+        self.dtype = autocast.dtype if autocast else dtype
+        """The precision of its arithmetic."""
         self.context = DeviceContext()
         self.places: dict[str, Place] = {}
-        """By unit, as they are now."""
+        """Where each unit is now."""
         self._widened = self._frugal = False
         self._connected = False
         """Whether the last move ran to its end, which an interruption can prevent."""
@@ -39,8 +52,12 @@ class Layout:
         self._buffers = 0
         """The last plan's allowance for buffers on its first device, which includes the graphs' memory."""
 
-    def apply(self, plan: Plan) -> None:
-        """Move whatever is not yet where the plan has it, and keep what the plan has room for of drafts and cache."""
+    def new_planner(self, site: Site, beside: Planner | None = None) -> Planner:
+        """A planner measures what the process holds, so it is made once everything else is in memory."""
+        return Planner(self.spec, self.root, self.dtype, site, beside)
+
+    def apply(self, plan: Plan, offload: Offload | None = None) -> Runner:
+        """Moves whatever is not yet where the plan has it, and keeps what it has room for of drafts and cache."""
         model, structure, limit = self.root.model, self.root.structure, plan.settings.limit
         drafts = limit.draft is not None and limit.draft.kind == "self"
         self.context.drop_recordings(lasting=drafts != self.has_drafts)
@@ -50,12 +67,21 @@ class Layout:
         if drafts and not self.has_drafts:
             self.context.cache = None
         self.has_drafts = drafts
-        self._move(plan)
+        self._move(plan, offload)
         self.context.fit_cache(limit.cache)
         if drafts:
             make_drafts(model, structure, self.places)
+        return Runner(self.root, self.context, limit)
 
-    def _move(self, plan: Plan) -> None:
+    @contextmanager
+    def temporarily(self, plan: Plan) -> Iterator[Runner]:
+        """Holds the weights for one block, inside the budget of another model."""
+        try:
+            yield self.apply(replace(plan, frugal=True))
+        finally:
+            self.release()
+
+    def _move(self, plan: Plan, offload: Offload | None) -> None:
         model, widen = self.root.model, plan.settings.widen
         if widen != self._widened:
             self.places, self._widened = {}, widen
@@ -79,16 +105,18 @@ class Layout:
         for device in dict.fromkeys(map(str, devices.values())):
             check_fast_paths(device)
         self.release(moving)  # all make room before any is read
-        release_memory()
         for unit in tracked("Loading", moving):
             place = plan.places[unit.name]
             for weight in unit.weights:
-                stream.assign(model, weight, self._fetch(weight, place.of(weight), widen=widen))
+                if offload and weight.offloadable:
+                    stream.assign(model, weight, offload(weight, place.of(weight)))
+                else:
+                    source = self.spec.sources[weight.names[0]]
+                    stream.assign(model, weight, stream.fetch(model, weight, source, place.of(weight), widen=widen))
             self.places[unit.name] = place
         stream.keep_experts(model, self.root.structure, plan.places)
         stream.overlap(model, self.root.structure, plan.places)
-        settle_buffers(self.root, self._sources, devices)
-        self.context.input_device = devices[next(unit.name for unit in self.root.structure.units if not unit.loose)]
+        self.settle(devices)
         self.context.recorder = self._recorder(set(plan.places.values()), widen)
         self._hooks.close()
         self._hooks = split.connect(self.root, devices, self.context.input_device)
@@ -96,15 +124,24 @@ class Layout:
         tune_allocator(frugal=plan.frugal)
 
     def release(self, units: Sequence[Unit] | None = None) -> None:
-        """Free the weights of these units, or of all, without waiting for the garbage collector."""
+        """Frees the weights of these units, or of all, without waiting for the garbage collector."""
+        self.context.drop_recordings()
         self.context.cache = None
         for unit in self.root.structure.units if units is None else units:
             self.places.pop(unit.name, None)
             for weight in unit.weights:
                 stream.assign(self.root.model, weight, torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+        release_memory()
 
-    def _fetch(self, weight: Weight, place: Place, *, widen: bool) -> torch.Tensor:
-        return stream.fetch(self.root.model, weight, self._sources[weight.names[0]], place, widen=widen)
+    def settle(self, devices: Mapping[str, torch.device]) -> None:
+        """Puts the buffers and the inputs on the `devices` of their units. A sharded trainer places the weights."""
+        model, sources = self.root.model, self.spec.sources
+        for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+            device = next(device for part, device in devices.items() if f"{name}.".startswith(f"{part}."))
+            owner, _, attribute = name.rpartition(".")
+            settled = sources[name].read(buffer.dtype, device) if name in sources else buffer.to(device)
+            model.get_submodule(owner)._buffers[attribute] = settled
+        self.context.input_device = devices[next(unit.name for unit in self.root.structure.units if not unit.loose)]
 
     def _recorder(self, places: set[Place], widen: bool) -> Recorder | None:
         if all(place.computes == HOST for place in places):
@@ -123,13 +160,3 @@ class Layout:
         device = torch.device(place.computes)
         self._graphs = self._graphs if self._graphs and self._graphs.device == device else CudaGraphs(device)
         return self._graphs.record
-
-
-def settle_buffers(root: Root, sources: Mapping[str, TensorSource], devices: Mapping[str, torch.device]) -> None:
-    """Read those that the checkpoint has, and put each on the device of the module that it is in."""
-    model: nn.Module = root.model
-    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-        device = next(device for part, device in devices.items() if f"{name}.".startswith(f"{part}."))
-        owner, _, attribute = name.rpartition(".")
-        settled = sources[name].read(buffer.dtype, device) if name in sources else buffer.to(device)
-        model.get_submodule(owner)._buffers[attribute] = settled

@@ -122,16 +122,6 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def suppress_out_of_memory() -> Iterator[None]:
-    """Only after this block has the failed work let go of its tensors, which the traceback holds."""
-    try:
-        yield
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-
-
-@contextmanager
 def current_device(name: str | torch.device) -> Iterator[None]:
     """Collectives, kernels and queries that name no device use this one."""
     device = torch.device(name)

@@ -9,12 +9,35 @@ from pydantic import BeforeValidator, FiniteFloat
 
 from shardwise.options.base import Count, Given, as_typed
 
+FrozenRole = Literal["teacher", "reference", "earlier reference"]
+"""A teacher and a reference run in every step. An earlier reference scores the data and is gone before training."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What an objective needs of the options, the data and the plan."""
+
+    learns_from: Literal["replies", "pairs", "prompts"]
+    """An objective that learns from prompts samples their completions."""
+    options: tuple[str, ...] = ()
+    frozen: FrozenRole | None = None
+    required: str | None = None
+    """One of its options that must be given."""
+    beta: float | None = None
+    """The default, for an objective that learns nothing without one."""
+
+    def frozen_at(self, beta: float | None) -> FrozenRole | None:
+        """A reference that runs in every step is there for the KL term, so it is left out without `beta`."""
+        return None if self.frozen == "reference" and not beta else self.frozen
+
+
+_OF_SAMPLING = ("reward_funcs", "num_generations", "max_completion_length", "temperature")
 ObjectiveName = Literal["sft", "dpo", "distill", "grpo"]
-OPTIONS_OF: dict[str, tuple[str, ...]] = {
-    "sft": (),
-    "dpo": ("beta", "loss_type", "ref_model"),
-    "distill": ("teacher_model",),
-    "grpo": ("beta", "ref_model", "reward_funcs", "num_generations", "max_completion_length", "temperature"),
+NEEDS: dict[str, Needs] = {
+    "sft": Needs("replies"),
+    "dpo": Needs("pairs", ("beta", "loss_type", "ref_model"), "earlier reference", beta=0.1),
+    "distill": Needs("replies", ("teacher_model",), "teacher", required="teacher_model"),
+    "grpo": Needs("prompts", ("beta", "ref_model", *_OF_SAMPLING), "reference", required="reward_funcs"),
 }
 
 
@@ -50,3 +73,16 @@ class ObjectiveOptions(Given):
     """For grpo: the most tokens in a completion."""
     temperature: Annotated[FiniteFloat, Gt(0)] = 1
     """For grpo's sampling."""
+
+    @property
+    def needs(self) -> Needs:
+        return NEEDS[self.objective]
+
+    @property
+    def samples(self) -> bool:
+        return self.needs.learns_from == "prompts"
+
+    @property
+    def frozen_model(self) -> Any:
+        """The teacher or the reference that was given, if one was."""
+        return self.teacher_model if self.needs.frozen == "teacher" else self.ref_model

@@ -16,6 +16,7 @@ from shardwise.options.base import flag, names_of, parse
 from shardwise.options.data import TemplateOptions
 from shardwise.options.deepspeed import batch_factors, with_config
 from shardwise.options.launch import total_processes
+from shardwise.options.objective import NEEDS
 from shardwise.options.quantisation import spelt_out
 from shardwise.options.recipe_files import read_yaml
 from shardwise.options.training import RECIPE_VERSION, FamiliarOptions, SpeedOptions, TrainOptions
@@ -152,7 +153,7 @@ def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any
     note_unused_in_training(options, processes)
     usual_rate = 2e-4 if options.lora_rank or options.lora_init else 5e-5
     return options.filled(
-        beta=0.1 if options.beta is None and options.objective == "dpo" else options.beta,
+        beta=options.needs.beta if options.beta is None else options.beta,
         learning_rate=usual_rate if options.learning_rate is None else options.learning_rate,
         lora_alpha=options.lora_alpha or (None if options.lora_init else 2.0 * options.lora_rank) or None,
     )
@@ -185,19 +186,22 @@ def _check_together(options: TrainOptions) -> None:
             "--early-stopping-patience counts evaluations. Give --eval-steps, and --eval-data or "
             "--validation-split-percentage."
         )
-    for needs, name in (("distill", "teacher_model"), ("grpo", "reward_funcs")):
-        if (objective == needs) == (getattr(options, name) in (None, ())):
-            raise ShardwiseError(f"--objective {needs} and {flag(name)} go together. Give both or neither.")
-    if objective == "dpo" and options.beta == 0:
-        raise ShardwiseError("With --beta 0, dpo would learn nothing. Raise it: 0.1 is usual.")
-    if objective in ("dpo", "grpo") and options.router_aux_loss_coef:
+    for name, needs in NEEDS.items():
+        if needs.required and (objective == name) == (getattr(options, needs.required) in (None, ())):
+            raise ShardwiseError(f"--objective {name} and {flag(needs.required)} go together. Give both or neither.")
+    if options.needs.beta and options.beta == 0:
+        raise ShardwiseError(
+            f"With --beta 0, {objective} would learn nothing. Raise it: {options.needs.beta} is usual."
+        )
+    if options.needs.learns_from != "replies" and options.router_aux_loss_coef:
         raise ShardwiseError(
             f"--router-aux-loss-coef counts every sequence's own tokens, and {objective} reads a prompt once for "
             "several. Leave it out."
         )
-    if objective == "grpo" and options.strategy in ("fsdp", "deepspeed"):
+    if options.samples and options.strategy in ("fsdp", "deepspeed"):
         raise ShardwiseError(
-            f"grpo samples from whole weights, and --strategy {options.strategy} cuts them up. Use --strategy ddp."
+            f"{objective} samples from whole weights, and --strategy {options.strategy} cuts them up. "
+            "Use --strategy ddp."
         )
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from shardwise.errors import ShardwiseError
 from shardwise.options.base import flag, names_of
 from shardwise.options.model import ModelOptions
-from shardwise.options.objective import OPTIONS_OF, ObjectiveOptions
+from shardwise.options.objective import NEEDS, ObjectiveOptions
 from shardwise.options.planning import JobOptions, PlanOptions
 from shardwise.options.training import LoraOptions, TrainOptions
 
@@ -78,14 +78,19 @@ def check_loading(options: ModelOptions, model: object) -> None:
         refuse_unused(options, ["gguf_file"], "on a model that is in memory already")
 
 
+def _unmet_in_objective(options: TrainOptions | PlanOptions) -> Iterator[Unmet]:
+    needs = NEEDS[options.objective]
+    others = set(names_of(ObjectiveOptions)) - {"objective", *needs.options}
+    yield Unmet(others, "objective", f"with --objective {options.objective}")
+    if needs.frozen and not needs.frozen_at(options.beta):
+        yield Unmet(["ref_model"], "beta", "without --beta")
+
+
 def unmet_in_training(options: TrainOptions) -> Iterator[Unmet]:
     yield from _unmet_in_loading(options)
     if isinstance(options.model, str) and Path(os.path.expanduser(options.model)).exists():  # noqa: PTH111
         yield Unmet(["revision"] if options.revision != "main" else [], "model", "on a model that is not from the hub")
-    others = set(names_of(ObjectiveOptions)) - {"objective", *OPTIONS_OF[options.objective]}
-    yield Unmet(others, "objective", f"with --objective {options.objective}")
-    if options.objective == "grpo" and not options.beta:
-        yield Unmet(["ref_model"], "beta", "without --beta")
+    yield from _unmet_in_objective(options)
     if not (options.lora_rank or options.lora_init):
         yield Unmet(set(names_of(LoraOptions)) - {"lora_rank", "lora_init"}, "lora_rank", "without --lora-rank")
     if not (options.eval_data or options.validation_split_percentage):
@@ -129,12 +134,10 @@ def check_plan(options: PlanOptions) -> None:
             "processes",
         }
         refuse_unused(options, of_training, "without --task train")
-    others = set(names_of(ObjectiveOptions)) - {"objective", *OPTIONS_OF[options.objective]}
-    refuse_unused(options, others, f"with --objective {options.objective}")
-    if options.objective == "grpo" and not options.beta:
-        refuse_unused(options, ["ref_model"], "without --beta")
-    if options.objective == "distill" and options.teacher_model is None:
-        raise ShardwiseError("--objective distill needs a teacher. Give --teacher-model.")
+    for each in _unmet_in_objective(options):
+        refuse_unused(options, each.names, each.when)
+    if NEEDS[options.objective].frozen == "teacher" and options.teacher_model is None:
+        raise ShardwiseError(f"--objective {options.objective} needs a teacher. Give --teacher-model.")
     if options.hardware:
         note_unused(options, ["offload_folder", "output_dir"], "with --hardware")
     if not options.lora_rank:

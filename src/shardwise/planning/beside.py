@@ -43,13 +43,13 @@ class JointPlan:
             fill=work.fill,
             supervised=work.supervised,
         )
-        if frozen and options.objective == "dpo":
+        if frozen and options.needs.frozen == "earlier reference":
             self.frozen = self._add_earlier("reference", frozen, scoring, steps)
-        elif frozen and options.objective == "distill":
+        elif frozen and options.needs.frozen == "teacher":
             self.frozen = self._add_model("teacher", frozen, scoring, 2 * work.tokens * frozen.structure.width * FLOAT)
         elif frozen:
             self.frozen = self._add_model("reference", frozen, scoring, 0)
-        if options.objective == "grpo":
+        if options.samples:
             prompts = work.tokens // (work.length * options.num_generations)
             sampling = Generating(longest_input, options.max_completion_length, prompts, options.num_generations)
             self.sampling = self._add_sampling(sampling)

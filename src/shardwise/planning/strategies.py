@@ -79,7 +79,7 @@ def shardings(options: TrainOptions, group: Group, root: Root) -> tuple[Sharding
             raise ShardwiseError(f"--strategy {options.strategy} cannot hold a quantised base. Use --strategy ddp.")
         return (DDP,)
     skips_blocks = any(rate for name, rate in dropout_rates(root.model.config).items() if name.endswith("layerdrop"))
-    if options.objective == "grpo":  # it samples from whole weights
+    if options.samples:  # it samples from whole weights
         return (DDP,)
     if skips_blocks or options.optimizer == "adafactor" or options.device_map not in ("auto", None):
         if DDP not in chosen:
@@ -94,8 +94,9 @@ def shardings(options: TrainOptions, group: Group, root: Root) -> tuple[Sharding
 
 def workload(root: Root, options: TrainOptions, longest: tuple[int, int], examples: int, group: Group) -> Training:
     """A step has this many `examples`. `longest` holds the lengths of the longest input and target."""
-    sequences = {"dpo": 2, "grpo": options.num_generations}.get(options.objective, 1)
-    if options.objective == "grpo":
+    together = 2 if options.needs.learns_from == "pairs" else 1
+    sequences = options.num_generations if options.samples else together
+    if options.samples:
         new = options.max_completion_length
         longest = (longest[0], new) if root.structure.is_encoder_decoder else (longest[0] - 1 + new,) * 2
     length = max(longest)
@@ -111,5 +112,5 @@ def workload(root: Root, options: TrainOptions, longest: tuple[int, int], exampl
         processes=group.size,
         shardings=shardings(options, group, root),
         folder=options.working_folder,
-        together=2 if options.objective == "dpo" else 1,
+        together=together,
     )

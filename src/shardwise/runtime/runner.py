@@ -27,7 +27,21 @@ from shardwise.weights.open_file import check_mapped_files
 Result = TypeVar("Result")
 
 
-__all__ = ["BatchLimit", "Runner"]
+__all__ = ["BatchLimit", "Runner", "retrying"]
+
+
+def retrying(
+    attempt: Callable[[], Iterable[Result]], make_room: Callable[[], None] | None
+) -> Generator[Result, None, None]:
+    """Yields the results of `attempt`, which begins again after `make_room` if an accelerator runs out of memory."""
+    while True:
+        try:
+            yield from attempt()
+            return
+        except RuntimeError as error:
+            if make_room is None or not is_out_of_memory(error):
+                raise
+        make_room()  # outside `except`, where the traceback no longer holds the pass's tensors
 
 
 class Runner:
@@ -41,12 +55,8 @@ class Runner:
     ) -> None:
         """`call` is the root inside a trainer's wrapper, if it has one. `make_room` plans for less memory."""
         self._make_room = make_room
-        self._root, self._context, self._limit, self._call = root, context, limit, call or root
+        self._root, self._context, self.limit, self._call = root, context, limit, call or root
         self.structure = root.structure
-
-    @property
-    def limit(self) -> BatchLimit:
-        return self._limit
 
     def score(
         self,
@@ -71,7 +81,7 @@ class Runner:
 
     def passes(self, examples: Sequence[Example], criterion: Criterion = CROSS_ENTROPY) -> Iterator[list[int]]:
         """The indices of all examples, in groups that fit a pass and waste little of it."""
-        root, limit, together = self._root, self._limit, criterion.together
+        root, limit, together = self._root, self.limit, criterion.together
         bundles = [list(range(first, first + together)) for first in range(0, len(examples), together)]
         alone = [
             each
@@ -92,8 +102,8 @@ class Runner:
 
     def pooled_decoding(self) -> PooledDecoding | None:
         """None if this job's prompts cannot join one. They are then decoded in the batches of `decodings`."""
-        shape = self._limit.cache
-        return shape and PooledDecoding(self._root, self._context, self._call, shape, self._limit.tokens)
+        shape = self.limit.cache
+        return shape and PooledDecoding(self._root, self._context, self._call, shape, self.limit.tokens)
 
     def decodings(
         self, lengths: Sequence[int], new_tokens: Sequence[int], width: int
@@ -109,7 +119,7 @@ class Runner:
             return None if self._root.fast.unequal_prompts and steady else lengths[index]
 
         for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-            if not groups or len(groups[-1]) == self._limit.prompts or kind(groups[-1][0]) != kind(index):
+            if not groups or len(groups[-1]) == self.limit.prompts or kind(groups[-1][0]) != kind(index):
                 groups.append([])
             groups[-1].append(index)
         for group in groups:
@@ -126,27 +136,14 @@ class Runner:
         if not self._root.fast.shared_cache:
             return FallbackDecoding(self._root, self._context, self._call)
         shared = HybridDecoding if self._root.recurrent else SharedDecoding
-        return shared(self._root, self._context, self._call, width * (new_tokens - in_prompt), self._limit.tokens)
-
-    def retry_on_oom(
-        self, indices: Iterable[int], attempt: Callable[[list[int]], Iterable[tuple[int, Result]]]
-    ) -> Iterator[tuple[int, Result]]:
-        """The results of `attempt`. If an accelerator runs out of memory, it is given what is left, with more room."""
-        left = dict.fromkeys(indices)
-        for index, result in self.retrying(lambda: attempt(list(left)) if left else ()):
-            del left[index]
-            yield index, result
+        return shared(self._root, self._context, self._call, width * (new_tokens - in_prompt), self.limit.tokens)
 
     def retrying(self, attempt: Callable[[], Iterable[Result]]) -> Generator[Result, None, None]:
         """Each time that an accelerator runs out of memory, `attempt` is called again under a smaller `limit`."""
-        while True:
-            try:
-                yield from attempt()
-                return
-            except RuntimeError as error:
-                if self._make_room is None or not is_out_of_memory(error):
-                    raise
-            self._limit = self._make_room()  # outside `except`, where the traceback no longer holds the pass's tensors
+        return retrying(attempt, partial(self._lower_limit, self._make_room) if self._make_room else None)
+
+    def _lower_limit(self, make_room: Callable[[], BatchLimit]) -> None:
+        self.limit = make_room()
 
     def non_finite(self, examples: Sequence[Example]) -> ShardwiseError:
         """The error for examples that gave NaN or infinity. It runs them again to find the first bad module."""

@@ -110,7 +110,7 @@ def test_a_dropped_cache_is_freed_without_the_garbage_collector(checkpoint, monk
     gc.disable()
     try:
         lm.generate("Hi", **LONG)
-        lm._session.layout.context.cache = None
+        lm._session.model.context.cache = None
         assert layers and not any(layer() for layer in layers)
     finally:
         gc.enable()

@@ -58,8 +58,8 @@ def test_paused_streams_take_turns_and_outlive_a_move(checkpoint):
     for turn in range(13):
         found = [text + next(stream, "") for text, stream in zip(found, streams, strict=True)]
         if turn == 4:
-            lm._session.layout.places = {}
-            lm._session.layout.apply(lm.plan)
+            lm._session.model.places = {}
+            lm._session.model.apply(lm.plan)
     assert found == expected
 
 

@@ -57,8 +57,8 @@ def paused_streams(folder):
     for turn in range(8):
         found = [text + next(stream, "") for text, stream in zip(found, paused, strict=True)]
         if turn == 2:
-            lm._session.layout.places = {}
-            lm._session.layout.apply(lm.plan)
+            lm._session.model.places = {}
+            lm._session.model.apply(lm.plan)
     return found, expected
 
 

@@ -84,7 +84,7 @@ def test_a_stream_that_is_left_during_another_call_ends_after_that_call(checkpoi
     next(left := lm.stream("The sky", **options))
     with lm._session.root.model.register_forward_hook(lambda *_: left.close()):
         assert lm.generate("The sea", **options)[0][0].token_ids == expected
-    assert not lm._session.paused
+    assert not lm._session.model.paused
 
 
 def test_a_paused_stream_may_be_collected_with_its_model(checkpoint, monkeypatch):
@@ -137,7 +137,7 @@ def test_a_kept_traceback_holds_no_cache(checkpoint, monkeypatch, family, method
         errors = []
         for point in range(1, points + 1):
             errors.append(interrupted(call, count * point // (points + 1)))
-            kept = lm._session.layout.context.cache
+            kept = lm._session.model.context.cache
             assert set(caches) <= {kept and kept.state}, errors[-1]
     finally:
         gc.enable()

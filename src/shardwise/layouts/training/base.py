@@ -1,31 +1,32 @@
 """One optimizer step on a model that has been laid out. Trainers for several processes extend this one."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardwise.errors import ShardwiseError
+from shardwise.layouts.apply import LoadedModel
 from shardwise.layouts.training import optimizers
 from shardwise.machine.group import Group
 from shardwise.machine.random_state import seeded
 from shardwise.options.training import OptimizerOptions
-from shardwise.runtime.context import DeviceContext
+from shardwise.planning.plan import Plan
 from shardwise.runtime.criterion import CROSS_ENTROPY, Criterion
 from shardwise.runtime.examples import Example, Scores
 from shardwise.runtime.layers.trained_weight import TrainedWeight
 from shardwise.runtime.root import Root
-from shardwise.runtime.runner import BatchLimit, Runner
+from shardwise.runtime.runner import Runner
 from shardwise.runtime.scoring import score_examples
 from shardwise.weights.sources import MemoryTensor, TensorSource
 
 # float16 gradients underflow unless the loss is scaled up, and overflow if it is scaled too far.
 _FIRST_SCALE, _LEAST_SCALE, _STEPS_TO_DOUBLE = 2.0**16, 2.0**-4, 500
 IDLE = [Example([0, 0], [0, 0])]
-"""For a process that has nothing to do in a pass that all must make."""
+"""A process scores this when it has no examples for a pass that all must make."""
 
 
 class Trainer:
@@ -40,15 +41,16 @@ class Trainer:
 
     def __init__(
         self,
-        root: Root,
-        context: DeviceContext,
-        limit: BatchLimit,
+        model: LoadedModel,
+        plan: Plan,
         options: OptimizerOptions,
         group: Group,
         call: Callable[..., Any] | None = None,
     ) -> None:
+        """The model's weights are in place. `call` runs its root inside the trainer's wrapper, if it has one."""
+        root, context, limit = model.root, model.context, plan.settings.limit
         self.runner = Runner(root, context, limit)
-        """For scoring without gradients."""
+        """Scores without gradients."""
         self._root, self._context, self._options, self._group = root, context, options, group
         self._learner, self._call = Runner(root, context, limit, call), call or root
         trained = [weight for weight in root.structure.weights if weight.trained]
@@ -81,15 +83,6 @@ class Trainer:
             self._scale *= 2
         return logprobs, norm
 
-    @contextmanager
-    def sampler(self, limit: BatchLimit) -> Iterator[Runner]:
-        """Decodes with the weights as they are now. Its cache would be stale after a step, so it is dropped."""
-        try:
-            yield Runner(self._root, self._context, limit)
-        finally:
-            self._context.cache = None
-            self._context.drop_recordings()
-
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         """Dropout inside this block follows the seed, and the caller's random state comes back after it."""
         return seeded(seed, {self._context.input_device, *(each.device for each in self._root.parameters())})
@@ -100,7 +93,7 @@ class Trainer:
             self._check_finite([example], self._learner.score([example]).logprobs.tolist())
 
     def exact_loss(self, example: Example) -> float:
-        """The mean over its targets, in float32 whatever the precision of training. Every process must call this."""
+        """Returns the example's mean loss, in float32 whatever the precision of training. All ranks must call this."""
         device = self._context.input_device
 
         def score(root: Root) -> Scores:
@@ -112,11 +105,11 @@ class Trainer:
         return -logprob / example.targets(self._root.structure.is_encoder_decoder)
 
     def weights(self) -> dict[str, TensorSource]:
-        """The trained ones. Read them only inside `while_gathering`."""
+        """Returns the trained weights. Read them only inside `while_gathering`."""
         return {name: self._whole(name, parameter) for name, parameter in self._parameters.items()}
 
     def state(self) -> dict[str, TensorSource]:
-        """The optimizer's, to be read as the weights are."""
+        """Returns the optimizer's state. Read it only inside `while_gathering`."""
         return self._optimizer_state() | {
             "loss_scale": MemoryTensor(torch.tensor([self._scale, self._steady_steps], dtype=torch.float64))
         }

@@ -1,13 +1,11 @@
 """Builds the trainer that a plan chose."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from shardwise.layouts.apply import Layout
+from shardwise.layouts.apply import LoadedModel
 from shardwise.layouts.offload.inputs import BlockInputs
-from shardwise.layouts.offload.layout import OffloadedLayout
 from shardwise.layouts.offload.workspace import Workspace
 from shardwise.layouts.self_check import check_fast_paths
 from shardwise.layouts.training.base import Trainer
@@ -23,32 +21,23 @@ from shardwise.machine.process import hold
 from shardwise.options.base import flag, names_of
 from shardwise.options.training import OptimizerOptions, SpeedOptions, TrainOptions
 from shardwise.planning.plan import Plan
-from shardwise.planning.strategies import zero_settings
 from shardwise.planning.workloads.offloading import staging_bytes
-from shardwise.planning.workloads.training_costs import MOMENTS
 from shardwise.runtime.root import Root
 
 
 @contextmanager
-def open_trainer(
-    root: Root, sources: Mapping[str, Any], plan: Plan, options: TrainOptions, group: Group
-) -> Iterator[Trainer]:
+def open_trainer(model: LoadedModel, plan: Plan, options: TrainOptions, group: Group) -> Iterator[Trainer]:
     """Reads the weights, and lays them out as the plan says. The end of the block frees any working file."""
     _check_same_job(plan, options, group)
     hold(current_device(plan.first_device))
     check_fast_paths(plan.first_device)
     tune_allocator(frugal=True)
-    with Workspace(plan, options.working_folder, staging_bytes(root.structure)) as workspace:
-        _set_up_recomputation(root, plan, options, workspace)
-        if plan.settings.offloading:
-            layout = OffloadedLayout(root, sources, workspace, MOMENTS[options.optimizer])
-            layout.apply(plan)
-            trainer: Trainer = OffloadedTrainer(layout, plan, options)
-        else:
-            trainer = _trainer(root, sources, plan, options, group)
+    with Workspace(plan, options.working_folder, staging_bytes(model.root.structure)) as workspace:
+        _set_up_recomputation(model.root, plan, options, workspace)
+        trainer = _trainer(model, plan, options, group, workspace)
         tune_allocator(frugal=plan.frugal, training=True)
         if not plan.frugal and plan.first_device == HOST:
-            trim_heap_between_blocks(root, plan, group)
+            trim_heap_between_blocks(model.root, plan, group)
         yield trainer
 
 
@@ -74,21 +63,22 @@ def _set_up_recomputation(root: Root, plan: Plan, options: TrainOptions, workspa
         checkpoint_other_layers(root, gathered=plan.settings.sharding.stage == 3)
 
 
-def _trainer(root: Root, sources: Mapping[str, Any], plan: Plan, options: TrainOptions, group: Group) -> Trainer:
-    """Each trainer is imported only if used, as some take seconds."""
+def _trainer(model: LoadedModel, plan: Plan, options: TrainOptions, group: Group, workspace: Workspace) -> Trainer:
+    """A distributed trainer is imported only if it is used, as that can take seconds."""
+    if plan.settings.offloading:
+        return OffloadedTrainer(model, plan, options, workspace)
     name = plan.settings.sharding.trainer
     if name == "fsdp":
         from shardwise.layouts.training.fsdp import FsdpTrainer
 
-        return FsdpTrainer(root, sources, plan, options, group)
+        return FsdpTrainer(model, plan, options, group)
     if name == "deepspeed":
         from shardwise.layouts.training.zero import ZeroTrainer
 
-        return ZeroTrainer(root, sources, plan, options, group, zero_settings(options, root.structure))
-    layout = Layout(root, sources)
-    layout.apply(plan)
+        return ZeroTrainer(model, plan, options, group)
+    model.apply(plan)
     if name == "ddp":
         from shardwise.layouts.training.ddp import DdpTrainer
 
-        return DdpTrainer(root, layout.context, plan.settings.limit, options, group)
-    return SingleProcessTrainer(root, layout.context, plan.settings, options)
+        return DdpTrainer(model, plan, options, group)
+    return SingleProcessTrainer(model, plan, options)

@@ -6,20 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from shardwise.layouts.apply import LoadedModel
 from shardwise.layouts.training.base import Trainer
 from shardwise.layouts.training.separate_experts import with_zero_gradient
 from shardwise.machine.group import Group
 from shardwise.options.training import OptimizerOptions
-from shardwise.runtime.context import DeviceContext
+from shardwise.planning.plan import Plan
 from shardwise.runtime.examples import Scores
-from shardwise.runtime.root import Root
-from shardwise.runtime.runner import BatchLimit
 
 
 class DdpTrainer(Trainer):
-    def __init__(
-        self, root: Root, context: DeviceContext, limit: BatchLimit, options: OptimizerOptions, group: Group
-    ) -> None:
+    def __init__(self, model: LoadedModel, plan: Plan, options: OptimizerOptions, group: Group) -> None:
+        root = model.root
         # DDP's initial broadcast is off: every process reads the same files, and a streamed weight cannot be sent.
         untouched = [
             name for name, parameter in root.named_parameters(remove_duplicate=False) if not parameter.requires_grad
@@ -34,7 +32,7 @@ class DdpTrainer(Trainer):
         self._wrapper = DistributedDataParallel(
             root, init_sync=False, find_unused_parameters=True, gradient_as_bucket_view=True
         )
-        super().__init__(root, context, limit, options, group, self._wrapper)
+        super().__init__(model, plan, options, group, self._wrapper)
 
     def _with_backward(self, _root: object, _inputs: object, output: object) -> Scores | None:
         """A pass that used no trained weight must still run backward, where the processes exchange gradients."""

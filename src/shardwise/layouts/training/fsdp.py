@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from shardwise.layouts.apply import settle_buffers
+from shardwise.layouts.apply import LoadedModel
 from shardwise.layouts.stream import assign
 from shardwise.layouts.training import optimizers
 from shardwise.layouts.training.separate_experts import reach_every_expert
@@ -19,18 +19,15 @@ from shardwise.layouts.training.sharded import ShardedTrainer
 from shardwise.machine.group import Group
 from shardwise.options.training import OptimizerOptions
 from shardwise.planning.plan import Plan
-from shardwise.runtime.context import DeviceContext
-from shardwise.runtime.root import Root
 from shardwise.weights.sources import MemoryTensor, TensorSource
 
 
 class FsdpTrainer(ShardedTrainer):
-    def __init__(
-        self, root: Root, sources: Mapping[str, TensorSource], plan: Plan, options: OptimizerOptions, group: Group
-    ) -> None:
+    def __init__(self, model: LoadedModel, plan: Plan, options: OptimizerOptions, group: Group) -> None:
+        root, sources = model.root, model.spec.sources
         self._group, device = group, torch.device(plan.first_device)
         self.rounds_weights = root.autocast_dtype is not None
-        settle_buffers(root, sources, dict.fromkeys(plan.places, device))
+        model.settle(dict.fromkeys(plan.places, device))
         for weight in root.structure.weights:  # a frozen shard keeps its file's dtype, and is widened to gather
             empty = torch.empty(weight.shape, dtype=weight.held_dtype(widen=False), device="meta")
             assign(root.model, weight, nn.Parameter(empty, weight.trained))
@@ -54,7 +51,7 @@ class FsdpTrainer(ShardedTrainer):
             like = root.model.get_parameter(weight.names[0])
             rows = self._own_rows(like, sources[weight.names[0]], "cpu" if plan.settings.sharding.offload else device)
             torch.utils.swap_tensors(like, nn.Parameter(rows, weight.trained))
-        super().__init__(root, DeviceContext(device), plan.settings.limit, options, group)
+        super().__init__(model, plan, options, group)
 
     def _own_rows(self, like: Tensor, source: TensorSource, device: str | torch.device | None = None) -> Tensor:
         """Reads only this process's rows of a tensor, and wraps them as a shard like `like`."""

@@ -5,21 +5,24 @@ from collections.abc import Mapping
 
 import torch
 
-from shardwise.layouts.offload.layout import OffloadedLayout
+from shardwise.layouts.apply import LoadedModel
+from shardwise.layouts.offload.layout import apply_offloaded
+from shardwise.layouts.offload.workspace import Workspace
 from shardwise.layouts.training.single import SingleProcessTrainer
 from shardwise.layouts.training.tiled_update import TiledOptimizer
 from shardwise.options.training import OptimizerOptions
 from shardwise.planning.plan import Plan
+from shardwise.planning.workloads.training_costs import MOMENTS
 from shardwise.weights.sources import TensorSource
 
 
 class OffloadedTrainer(SingleProcessTrainer):
     """The trainer that it extends trains the ordinary parameters, such as biases and norms."""
 
-    def __init__(self, layout: OffloadedLayout, plan: Plan, options: OptimizerOptions) -> None:
-        super().__init__(layout.root, layout.context, plan.settings, options)
-        self._matrices, self._workspace = layout.matrices, layout.workspace
-        self._tiled = TiledOptimizer(self._matrices, options, layout.workspace.link(plan.first_device).staging)
+    def __init__(self, model: LoadedModel, plan: Plan, options: OptimizerOptions, workspace: Workspace) -> None:
+        self._matrices, self._workspace = apply_offloaded(model, plan, workspace, MOMENTS[options.optimizer]), workspace
+        super().__init__(model, plan, options)
+        self._tiled = TiledOptimizer(self._matrices, options, workspace.link(plan.first_device).staging)
 
     def weights(self) -> dict[str, TensorSource]:
         return super().weights() | {name: matrix.weight for name, matrix in self._matrices.items()}

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwise.compat import runs_every_expert
+from shardwise.compat.patching import attach
 from shardwise.layouts.offload.inputs import BlockInputs
 from shardwise.runtime.layers.recomputed import recomputed
 from shardwise.runtime.root import Root
@@ -52,7 +53,7 @@ def _recomputed_from_same_state(module: nn.Module, forward: Callable[..., Any], 
     state = {name: value for name, value in vars(module).items() if value is None or isinstance(value, Tensor)}
 
     def from_state(*args: Any, **kwargs: Any) -> Any:
-        vars(module).update(state)
+        attach(module, **state)
         return forward(*args, **kwargs)
 
     return recomputed(from_state, *args, **kwargs)

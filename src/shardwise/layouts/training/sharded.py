@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.layouts.apply import LoadedModel
 from shardwise.layouts.training.base import IDLE, Trainer
 from shardwise.machine.group import Group
 from shardwise.options.training import OptimizerOptions
+from shardwise.planning.plan import Plan
 from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.criterion import CROSS_ENTROPY, Criterion
 from shardwise.runtime.examples import Example, Scores
@@ -48,15 +50,14 @@ class LockstepRunner(Runner):
 class ShardedTrainer(Trainer):
     def __init__(
         self,
-        root: Root,
-        context: DeviceContext,
-        limit: BatchLimit,
+        model: LoadedModel,
+        plan: Plan,
         options: OptimizerOptions,
         group: Group,
         call: Callable[..., Any] | None = None,
     ) -> None:
-        super().__init__(root, context, limit, options, group, call)
-        self.runner = LockstepRunner(root, context, limit, call, group)
+        super().__init__(model, plan, options, group, call)
+        self.runner = LockstepRunner(model.root, model.context, plan.settings.limit, call, group)
         self._gathers: dict[str, Callable[[], Tensor]] = {}
 
     def _gathered(self, key: str, shape: Sequence[int], gather: Callable[[], Tensor]) -> TensorSource:

@@ -3,23 +3,24 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
 
+from shardwise.compat.patching import set_attributes
 from shardwise.errors import ShardwiseError
+from shardwise.layouts.apply import LoadedModel
 from shardwise.layouts.training.base import Trainer
 from shardwise.layouts.training.recompute import checkpoint_blocks
 from shardwise.machine.allocator import host_zeros
-from shardwise.machine.capabilities import capabilities, suppress_out_of_memory
+from shardwise.machine.capabilities import capabilities
 from shardwise.machine.group import Group
 from shardwise.options.training import OptimizerOptions
-from shardwise.planning.plan import RunSettings
-from shardwise.runtime.context import DeviceContext
+from shardwise.planning.plan import Plan
 from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.examples import Example
 from shardwise.runtime.layers.linear import SUMS_IN_PLACE
-from shardwise.runtime.root import Root
 from shardwise.runtime.runner import BatchLimit, Runner
 
 logger = logging.getLogger(__name__)
@@ -28,31 +29,34 @@ logger = logging.getLogger(__name__)
 class SingleProcessTrainer(Trainer):
     _sums_in_place = True
 
-    def __init__(self, root: Root, context: DeviceContext, settings: RunSettings, options: OptimizerOptions) -> None:
-        super().__init__(root, context, settings.limit, options, Group())
-        self._tokens, self._checkpointing = settings.limit.tokens, settings.checkpointing
-        self._limit = settings.limit
-        self.runner = Runner(root, context, settings.limit, make_room=self._make_room)
+    def __init__(self, model: LoadedModel, plan: Plan, options: OptimizerOptions) -> None:
+        super().__init__(model, plan, options, Group())
+        self.runner = self._learner = Runner(model.root, model.context, plan.settings.limit, make_room=self._make_room)
+        self._checkpointing = plan.settings.checkpointing
+        self._least_tokens = 1
+        """During a step, a pass must hold its longest example."""
         for parameter in self._parameters.values():
             parameter.grad = (
                 host_zeros(parameter.shape, parameter.dtype) if parameter.is_cpu else torch.zeros_like(parameter)
             )
-            setattr(parameter, SUMS_IN_PLACE, True)
-        for module in root.model.modules():
+            set_attributes(parameter, {SUMS_IN_PLACE: True})
+        for module in model.root.model.modules():
             if isinstance(module, nn.Embedding) and capabilities(module.weight.device).sparse_gradients:
                 module.sparse = True  # only the rows that were used, instead of a whole matrix in each pass
 
     def _accumulate(self, examples: Sequence[Example], weight: float, criterion: Criterion) -> list[float]:
-        while True:
-            with suppress_out_of_memory():
-                return super()._accumulate(examples, weight, criterion)
-            self._discard_gradients()
-            longest = criterion.together * max(example.longer_side for example in examples)
-            self._learner = Runner(self._root, self._context, self._make_room(longest))
+        self._least_tokens = criterion.together * max((example.longer_side for example in examples), default=1)
+        try:
+            return list(self._learner.retrying(partial(super()._accumulate, examples, weight, criterion)))
+        finally:
+            self._least_tokens = 1
 
-    def _make_room(self, longest: int = 1) -> BatchLimit:
-        if self._tokens > longest:
-            self._tokens = max(self._tokens // 2, longest)
+    def _make_room(self) -> BatchLimit:
+        """Halves the passes or, if they cannot shrink, recomputes the blocks. The step then begins again."""
+        self._discard_gradients()
+        tokens = self._learner.limit.tokens
+        if tokens > self._least_tokens:
+            tokens = max(tokens // 2, self._least_tokens)
         elif not self._checkpointing:
             checkpoint_blocks(self._root)
             self._checkpointing = True
@@ -62,5 +66,5 @@ class SingleProcessTrainer(Trainer):
                 "Stop other programs that use it, or give what it really has free with --max-memory, and --resume."
             )
         how = " with gradient checkpointing" if self._checkpointing else ""
-        logger.warning("An accelerator ran out of memory. Trying again at %d tokens a pass%s.", self._tokens, how)
-        return replace(self._limit, tokens=self._tokens)
+        logger.warning("An accelerator ran out of memory. Trying again at %d tokens a pass%s.", tokens, how)
+        return replace(self._learner.limit, tokens=tokens)

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.errors import import_extra
-from shardwise.layouts.apply import settle_buffers
+from shardwise.layouts.apply import LoadedModel
 from shardwise.layouts.stream import assign
 from shardwise.layouts.training.base import IDLE
 from shardwise.layouts.training.separate_experts import blocks_with_separate_experts, reach_every_expert
 from shardwise.layouts.training.sharded import ShardedTrainer
 from shardwise.machine.group import Group
 from shardwise.machine.process import set_environment
-from shardwise.options.training import OptimizerOptions
+from shardwise.options.training import TrainOptions
 from shardwise.options.zero import ZeroSection
 from shardwise.planning.plan import Plan
-from shardwise.runtime.context import DeviceContext
+from shardwise.planning.strategies import zero_settings
 from shardwise.runtime.criterion import CROSS_ENTROPY
 from shardwise.runtime.root import Root
 from shardwise.weights.sources import MemoryTensor, TensorSource
@@ -73,15 +73,8 @@ def _with_input_gradient(_block: nn.Module, args: tuple[Any, ...]) -> tuple[Any,
 
 
 class ZeroTrainer(ShardedTrainer):
-    def __init__(
-        self,
-        root: Root,
-        sources: Mapping[str, TensorSource],
-        plan: Plan,
-        options: OptimizerOptions,
-        group: Group,
-        zero: ZeroSection,
-    ) -> None:
+    def __init__(self, model: LoadedModel, plan: Plan, options: TrainOptions, group: Group) -> None:
+        root, zero = model.root, zero_settings(options, model.root.structure)
         self._group, device = group, torch.device(plan.first_device)
         self._deepspeed = _import_deepspeed(device, group)
         self._stage, self._linked = zero.stage, False
@@ -93,15 +86,13 @@ class ZeroTrainer(ShardedTrainer):
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
         }
-        settle_buffers(root, sources, dict.fromkeys(plan.places, device))
-        self._load(root, sources, config, device)
+        model.settle(dict.fromkeys(plan.places, device))
+        self._load(root, model.spec.sources, config, device)
         for name in config["zero_optimization"].get("leaf_module", {}).get("names", ()):
             root.get_submodule(name).register_forward_pre_hook(_with_input_gradient)
         if zero.stage < 3:
             reach_every_expert(root)
-        super().__init__(
-            root, DeviceContext(device), plan.settings.limit, options, group, lambda work: self._engine(work)
-        )
+        super().__init__(model, plan, options, group, lambda work: self._engine(work))
         self._shapes = {weight.names[0]: weight.shape for weight in root.structure.weights}
         group.barrier()  # reading may be slow, and DeepSpeed begins with collectives, which have a timeout
         self._engine = self._deepspeed.initialize(model=root, optimizer=self._optimizer, config=config)[0]

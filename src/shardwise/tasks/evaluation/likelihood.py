@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
@@ -31,9 +30,10 @@ def score_all(runner: Runner, examples: Sequence[Example]) -> Iterator[tuple[int
     yield from ((index, Score(0.0, True)) for index, count in enumerate(counts) if not count)
     if not any(counts):
         yield from _score_some(runner, examples, [])  # a sharded model needs every rank to join each pass
-    yield from runner.retry_on_oom(
-        (index for index, count in enumerate(counts) if count), partial(_score_some, runner, examples)
-    )
+    left = dict.fromkeys(index for index, count in enumerate(counts) if count)
+    for index, score in runner.retrying(lambda: _score_some(runner, examples, list(left)) if left else ()):
+        del left[index]
+        yield index, score
 
 
 def _score_some(runner: Runner, examples: Sequence[Example], wanted: list[int]) -> Iterator[tuple[int, Score]]:

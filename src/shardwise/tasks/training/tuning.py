@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -48,7 +47,8 @@ class Tuning:
         first: Adapter | None = None,
     ) -> None:
         """LoRA goes on from the `first` adapter, if there is one."""
-        self._dropout = 0.0 if options.dropout is None and options.objective in ("dpo", "grpo") else options.dropout
+        compares = options.needs.learns_from != "replies"  # dropout would blur the comparison of its sequences
+        self._dropout = 0.0 if options.dropout is None and compares else options.dropout
         self.has_dropout = self._dropout != 0 or options.lora_dropout > 0
         self.first_adapter: Weights = first.tensors if first else {}
         self.side_files = SideFiles(base, vocabulary.tokenizer, options.trust_remote_code)
@@ -113,10 +113,6 @@ class Tuning:
             logger.info("The run goes on training the layers and rows that its checkpoint did.")
             self.scope = stored
             self._lora = self._with_lora()
-
-    @property
-    def generation_config(self) -> Any:
-        return self._base.generation_config
 
     @property
     def initial(self) -> ModelSpec:

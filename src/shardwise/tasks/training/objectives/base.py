@@ -12,11 +12,12 @@ import torch
 from shardwise.runtime.criterion import CROSS_ENTROPY, Criterion
 from shardwise.runtime.examples import Example
 from shardwise.runtime.runner import Runner
+from shardwise.tasks.training.objectives.resources import Resources
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one example."""
+    """The loss and the metrics of one example."""
 
     loss: float
     weight: int
@@ -43,6 +44,10 @@ class Lesson:
 
 class Objective(ABC):
     """Every process calls each method, even one that has no examples."""
+
+    def __init__(self, run: Resources) -> None:
+        """It is made once the run is planned, and before the trained model's weights are read."""
+        self.run = run
 
     @abstractmethod
     def lesson(self, examples: Sequence[Example], seeds: Sequence[int]) -> Lesson:

@@ -9,19 +9,20 @@ from torch import Tensor
 from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.examples import Example
 from shardwise.runtime.layers.token_loss import TokenLoss
-from shardwise.runtime.runner import Runner
 from shardwise.tasks.training.objectives.base import Lesson, Objective, lesson_by_token
+from shardwise.tasks.training.objectives.resources import Resources
 
 _ROWS = 16  # at a time, so that the logits' difference takes little memory
 
 
-@dataclass(frozen=True)
 class Distill(Objective):
-    teacher: Runner
+    def __init__(self, run: Resources) -> None:
+        super().__init__(run)
+        self.teacher = run.cleanup.enter_context(run.frozen())
 
     def lesson(self, examples: Sequence[Example], seeds: Sequence[int]) -> Lesson:
         """The teacher reads all the examples first, and only its last hidden states are kept, on the host."""
-        encoder_decoder, states, heads = self.teacher.structure.is_encoder_decoder, dict[int, Tensor](), []
+        encoder_decoder, states, heads = self.run.encoder_decoder, dict[int, Tensor](), []
         with torch.no_grad():
             for group in self.teacher.passes(examples):
                 hidden, logits_of = self.teacher.head_inputs([examples[at] for at in group])

@@ -1,7 +1,7 @@
 """Direct preference optimisation, with TRL's sigmoid, hinge and IPO losses."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import closing
 
 import torch
 from torch import Tensor
@@ -10,22 +10,24 @@ from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.examples import Example
 from shardwise.runtime.layers.token_loss import TokenLoss
 from shardwise.tasks.training.objectives.base import Lesson, Objective, Outcome
+from shardwise.tasks.training.objectives.reference import ReferenceScores
+from shardwise.tasks.training.objectives.resources import Resources
 
 _TIE = 1e-3  # log-ratios this close differ by rounding, as they do before the first step
 
 
-@dataclass(frozen=True)
 class Dpo(Objective):
-    reference: Callable[[Example], tuple[float, float]]
-    """The reference model's log-probabilities of a pair's two replies."""
-    beta: float
-    loss_type: str
-    encoder_decoder: bool
-    share: bool
+    def __init__(self, run: Resources) -> None:
+        """The reference scores every pair now, while it has the whole budget to itself."""
+        super().__init__(run)
+        self.beta, self.loss_type = run.options.beta or 0.1, run.options.loss_type
+        self.reference = run.cleanup.enter_context(closing(ReferenceScores()))
+        with run.frozen() as runner:
+            self.reference.score(runner, run)
 
     def lesson(self, examples: Sequence[Example], seeds: Sequence[int]) -> Lesson:
         sequences = [side for pair in examples for side in pair.sequences]
-        lengths = torch.tensor([each.targets(self.encoder_decoder) for each in sequences], dtype=torch.long)
+        lengths = torch.tensor([each.targets(self.run.encoder_decoder) for each in sequences], dtype=torch.long)
         reference = torch.tensor([self.reference(pair) for pair in examples], dtype=torch.float64).flatten()
 
         def of_pass(indices: Sequence[int]) -> TokenLoss:
@@ -41,10 +43,10 @@ class Dpo(Objective):
                 for loss, count, margin in rows
             ]
 
-        return Lesson(sequences, len(examples), outcomes, Criterion(of_pass, together=2, share=self.share))
+        return Lesson(sequences, len(examples), outcomes, Criterion(of_pass, together=2, share=self.run.share))
 
     def _losses(self, ratios: Tensor, lengths: Tensor) -> Tensor:
-        """Each pair's, from the log-ratios of policy to reference. Chosen and rejected alternate."""
+        """Returns each pair's loss, from the log-ratios of policy to reference. Chosen and rejected alternate."""
         ratios = ratios / lengths if self.loss_type == "ipo" else ratios
         gap = ratios[::2] - ratios[1::2]
         if self.loss_type == "ipo":

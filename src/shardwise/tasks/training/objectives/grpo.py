@@ -1,37 +1,25 @@
 """Group relative policy optimisation, with TRL's default loss: one update from each batch, averaged over its tokens."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean, stdev
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from shardwise.machine.group import Group
 from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.examples import Example, Question
 from shardwise.runtime.layers.token_loss import TokenLoss
 from shardwise.runtime.runner import Runner
 from shardwise.tasks.training.objectives.base import Lesson, Objective, Outcome, scores_of
-from shardwise.tasks.training.objectives.rewards import Rewards
+from shardwise.tasks.training.objectives.resources import Resources, Sample
 from shardwise.tasks.training.user_code import UserCodeFailed, raise_on_all
 
 logger = logging.getLogger(__name__)
 
 _LEAST_SPREAD = 1e-4
-
-
-class Sample(NamedTuple):
-    tokens: Sequence[int]
-    text: str
-    decoder_start: int | None = None
-    """The token from which an encoder-decoder model wrote it."""
-
-
-Sampler = Callable[[Sequence[Sequence[int]], Sequence[int]], list[list[Sample]]]
-"""From prompts and their seeds to a group of completions for each."""
 
 
 @dataclass(frozen=True)
@@ -71,18 +59,13 @@ class _Rollout:
         return Outcome(loss, weight, self.tokens, metrics, shown, {"unscored": len(self.rewards) - len(scores)})
 
 
-@dataclass(frozen=True)
 class Grpo(Objective):
-    sample: Sampler
-    rewards: Rewards
-    reference: Runner | None
-    """For the KL term, whose weight is `beta`."""
-    beta: float
-    temperature: float
-    encoder_decoder: bool
-    share: bool
-    group: Group
-    _noted: set[str] = field(default_factory=set)
+    def __init__(self, run: Resources) -> None:
+        super().__init__(run)
+        self.sample, self.beta, self.temperature = run.sampler(), run.options.beta or 0, run.options.temperature
+        self.reference = run.cleanup.enter_context(run.frozen()) if self.beta else None
+        """It is needed only for the KL term, whose weight is `beta`."""
+        self._noted = set[str]()
 
     def lesson(self, examples: Sequence[Example], seeds: Sequence[int]) -> Lesson:
         rollouts = self._rollouts(examples, seeds)
@@ -93,10 +76,10 @@ class Grpo(Objective):
         ]
         # A completion with no advantage has no gradient. One is kept, so that the optimizer still takes its step.
         taught = [each for each in every if each[2] or self.reference] or every[:1]
-        if not self.group.any(any(advantage for _, _, advantage in every)):
+        if not self.run.group.any(any(advantage for _, _, advantage in every)):
             self._note_once("In this step no prompt's completions got different rewards, so it teaches nothing.")
         sequences = [sequence for _, sequence, _ in taught]
-        advantages = [torch.full((each.targets(self.encoder_decoder),), value) for _, each, value in taught]
+        advantages = [torch.full((each.targets(self.run.encoder_decoder),), value) for _, each, value in taught]
         reference = self._reference_logprobs(sequences)
 
         def of_pass(indices: Sequence[int]) -> TokenLoss:
@@ -110,7 +93,7 @@ class Grpo(Objective):
             return [rollout.outcome(loss, rollout.tokens) for rollout, loss in zip(rollouts, losses, strict=True)]
 
         weight = sum(rollout.tokens for rollout in rollouts)
-        return Lesson(sequences, weight, outcomes, Criterion(of_pass, share=self.share))
+        return Lesson(sequences, weight, outcomes, Criterion(of_pass, share=self.run.share))
 
     def held_out(self, runner: Runner, examples: Sequence[Example], seeds: Sequence[int]) -> list[Outcome]:
         """The training loss says nothing about quality, so the loss here is minus the reward."""
@@ -130,11 +113,11 @@ class Grpo(Objective):
         rewards, failure = [], None
         try:
             names = dict.fromkeys(name for row in rows for name in row)
-            rewards = self.rewards({name: [row.get(name) for row in rows] for name in names}) if rows else []
+            rewards = self.run.rewards({name: [row.get(name) for row in rows] for name in names}) if rows else []
         except UserCodeFailed as error:
             failure = error
-        raise_on_all(failure, self.group)
-        if self.group.any(None in rewards):
+        raise_on_all(failure, self.run.group)
+        if self.run.group.any(None in rewards):
             self._note_once(
                 "Every reward function gave None for a completion. Such completions are left out of their groups, "
                 "and counted as `unscored` in metrics.jsonl."
@@ -151,7 +134,7 @@ class Grpo(Objective):
         found: dict[int, Tensor] = {}
 
         def of_pass(indices: Sequence[int]) -> TokenLoss:
-            counts = [sequences[at].targets(self.encoder_decoder) for at in indices]
+            counts = [sequences[at].targets(self.run.encoder_decoder) for at in indices]
             loss = _Recorded(self.temperature, torch.empty(sum(counts)))
             found.update(zip(indices, loss.logprobs.split(counts), strict=True))
             return loss

@@ -5,13 +5,15 @@ import logging
 import sqlite3
 import time
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
-from shardwise.machine.group import Group
 from shardwise.progress import progress
 from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.examples import Example
 from shardwise.runtime.runner import Runner
+from shardwise.tasks.training.held_out import held_out_batches
 from shardwise.tasks.training.objectives.base import scores_of
+from shardwise.tasks.training.objectives.resources import Resources
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +32,9 @@ class ReferenceScores:
         row: tuple[float, ...] | None = self._database.execute(query, [digest]).fetchone()
         return row
 
-    def score(self, runner: Runner, batches: Iterable[Sequence[Example]], count: int, group: Group) -> None:
-        """A pair is scored with the first of the `count` batches that has it, so a resumed run gets the same bits."""
-        started, tokens = time.perf_counter(), 0
+    def score(self, runner: Runner, run: Resources) -> None:
+        """A pair is scored with the first batch that has it, so a resumed run gets the same bits."""
+        started, tokens, group, (batches, count) = time.perf_counter(), 0, run.group, _batches(run)
         with progress("Scoring the reference", count) as advance:
             for batch in batches:
                 new = [(digest, pair) for pair in batch if self._row(digest := _digest(pair)) is None]
@@ -47,6 +49,19 @@ class ReferenceScores:
 
     def close(self) -> None:
         self._database.close()
+
+
+def _batches(run: Resources) -> tuple[Iterable[Sequence[Example]], int]:
+    """Returns batches that hold every pair that the run has yet to see, and their number."""
+    mixture, steps = run.mixture, range(run.steps.stop)
+    if not mixture.weights:  # the first epoch has every pair
+        steps = run.steps if len(steps) <= mixture.steps_in_epoch else range(mixture.steps_in_epoch)
+    held_out = list(held_out_batches(run.held_out, run.options.batch_size))
+    batches = chain(
+        ([source.examples[at] for at in places] for source, places in held_out),
+        ([example for _, example in mixture.batch(step)] for step in steps),
+    )
+    return batches, len(held_out) + len(steps)
 
 
 def _digest(pair: Example) -> bytes:

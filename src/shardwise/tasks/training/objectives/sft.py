@@ -1,15 +1,11 @@
 """Supervised fine-tuning: the cross-entropy of the replies."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from shardwise.runtime.examples import Example
 from shardwise.tasks.training.objectives.base import Lesson, Objective, lesson_by_token
 
 
-@dataclass(frozen=True)
 class Sft(Objective):
-    encoder_decoder: bool
-
     def lesson(self, examples: Sequence[Example], seeds: Sequence[int]) -> Lesson:
-        return lesson_by_token(examples, self.encoder_decoder)
+        return lesson_by_token(examples, self.run.encoder_decoder)

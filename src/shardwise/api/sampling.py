@@ -1,0 +1,52 @@
+"""Samples completions from a model in training, for an objective that learns from them."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+from transformers import GenerationConfig
+
+from shardwise.compat import Tokenizer
+from shardwise.layouts.apply import LoadedModel
+from shardwise.model.languages import has_language_codes
+from shardwise.options.generation import GenerationOptions
+from shardwise.options.training import TrainOptions
+from shardwise.planning.plan import Plan
+from shardwise.runtime.runner import Runner
+from shardwise.tasks.generation.completions import Generator
+from shardwise.tasks.generation.requests import Job
+from shardwise.tasks.generation.scheduler import Tally
+from shardwise.tasks.generation.settings import Settings
+from shardwise.tasks.training.objectives.resources import Sample, Sampler
+
+
+def sampler(model: LoadedModel, plan: Plan | None, tokenizer: Tokenizer, options: TrainOptions) -> Sampler:
+    """Only the model's special tokens carry over, so that samples come from the distribution that is trained."""
+    assert plan is not None, "sampling is planned for an objective that learns from prompts"
+    root, context, own = model.root, model.context, model.spec.generation_config
+    tokens = {name: getattr(own, name) for name in ("bos_token_id", "eos_token_id", "decoder_start_token_id")}
+    if has_language_codes(tokenizer):
+        tokens["forced_bos_token_id"] = own.forced_bos_token_id
+    how = GenerationOptions(
+        do_sample=True,
+        top_k=0,
+        temperature=options.temperature,
+        seed=options.seed,
+        max_new_tokens=options.max_completion_length,
+        num_return_sequences=options.num_generations,
+    )
+    settings = Settings(GenerationConfig(**tokens), how, root.model, root.structure)
+    settings.samples_as_torch = False
+
+    def sample(prompts: Sequence[Sequence[int]], seeds: Sequence[int]) -> list[list[Sample]]:
+        jobs = (Job(at, settings.request(prompts[at]), seed) for at, seed in enumerate(seeds))
+        generator = Generator(Runner(root, context, plan.settings.limit), tokenizer, settings, Tally(), None)
+        try:
+            found = dict(chain.from_iterable(generator.complete(jobs)))
+        finally:  # the cache would be stale after a step
+            context.cache = None
+            context.drop_recordings()
+        return [
+            [Sample(each.token_ids, each.text, settings.decoder_start) for each in found[at]] for at in sorted(found)
+        ]
+
+    return sample
