@@ -173,3 +173,9 @@ def test_a_gated_gguf_file_gets_advice_to_log_in(gguf_hub, failing):
     gguf_hub.failures[failing] = itertools.repeat(403)
     with pytest.raises(ShardwiseError, match=r"(?s)is gated.*hf auth login"):
         shardwise.plan(f"{NAME}/m-Q8_0.gguf")
+
+
+@pytest.mark.parametrize("name", ["/no/such", "./model", "runs/first/model", "my model", "./no.gguf", "./no:Q4_0"])
+def test_a_mistyped_path_is_refused_as_one(hub, name):
+    with pytest.raises(ShardwiseError, match="There is no file"):
+        opened(name)

@@ -16,6 +16,7 @@ from typing import IO, Any, TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import errors
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from shardwise import compat
@@ -34,6 +35,12 @@ _HEADER_CHUNK = MIB // 2
 
 class Repository:
     def __init__(self, name: str, revision: str | None) -> None:
+        try:
+            validate_repo_id(name)
+        except errors.HFValidationError:
+            raise ShardwiseError(
+                f"There is no file or folder {name}.\nCheck the path, or give a name on the hub, such as owner/model."
+            ) from None
         self.name, self._revision = name, revision or "main"
         self._is_pinned = re.fullmatch("[0-9a-f]{40}", self._revision) is not None
 
