@@ -52,6 +52,17 @@ def test_an_interrupted_download_is_refused_by_name(originals, tmp_path, pattern
         opened(root / pattern.partition("/")[0])
 
 
+@pytest.mark.parametrize("pattern", ["whole/model.safetensors", "model.gguf", "adapter/*.safetensors"])
+def test_a_download_in_several_parts_is_refused_though_its_last_part_arrived(originals, tmp_path, pattern):
+    root = shutil.copytree(originals, tmp_path / "copy")
+    size = (path := next(root.glob(pattern))).stat().st_size
+    with path.open("r+b") as stream:
+        stream.seek(size * 2 // 5)
+        stream.write(bytes(size // 2))
+    with pytest.raises(ShardwiseError, match=f"{path.name} is truncated or damaged"):
+        opened(root / pattern.partition("/")[0])
+
+
 def test_a_fresh_adapter_loads(originals):
     key = "model.layers.3.self_attn.v_proj.weight"
     assert torch.equal(opened(originals / "fresh").sources[key].read(), opened(originals / "whole").sources[key].read())
@@ -73,7 +84,8 @@ def padded(rows, columns):
     ],
     ids=["rows", "both and a norm", "columns", "a new block", "sparse", "optimizer"],
 )
-def test_zeros_that_belong_there_are_read(tmp_path, last):
-    save_file({"a.weight": torch.ones(4, 64)} | last, tmp_path / "model.safetensors")
+@pytest.mark.parametrize("after", [{}, {"z.weight": torch.ones(4, 64)}], ids=["at the end", "inside"])
+def test_zeros_that_belong_there_are_read(tmp_path, last, after):
+    save_file({"a.weight": torch.ones(4, 64)} | last | after, tmp_path / "model.safetensors")
     found = read_weight_file(tmp_path / "model.safetensors")
     assert all(torch.equal(found[key].read(), tensor) for key, tensor in last.items())
