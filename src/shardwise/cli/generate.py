@@ -40,9 +40,13 @@ class Batch:
     overwrite: bool
     continued: bool = False
     """Whether a row's last turn stays in its prompt, instead of being held back."""
+    is_of_version_1: bool = False
+
+    def read(self) -> Iterator[PromptRow]:
+        return (row.bare if self.is_of_version_1 and row.bare else row for row in self.prompts)
 
     def rows(self) -> Iterator[PromptRow]:
-        return (row.whole if self.continued and row.whole else row for row in self.prompts)
+        return (row.whole if self.continued and row.whole else row for row in self.read())
 
     def __iter__(self) -> Iterator[Prompt]:
         """Yields what the model is given."""
@@ -58,7 +62,8 @@ def run(
         given = {name: getattr(options, name) for name in changed(options, names_of(options))}
         options = with_stored(GenerationOptions, given, stored)
         loading = with_stored(ModelOptions, loading.given(), stored)
-        batch = replace(batch, chat=batch.chat or stored["options"].get("chat", False))
+        chat = batch.chat or stored["options"].get("chat", False)
+        batch = replace(batch, chat=chat, is_of_version_1=stored["format_version"] == 1)
     batch = replace(batch, continued=bool(options.continue_final_message))
     with job(reporting, group) as announce:
         session = open_for(model, loading, announce, group, reporting)
@@ -88,7 +93,7 @@ def _complete(
             record = record_of(session, settings, requests, loading, batch.chat)
             lines = stack.enter_context(ResultLines(batch.output, batch.overwrite, record))
             corrections: Any = {}
-            if stored and stored["format_version"] == 1:
+            if stored and batch.is_of_version_1:
                 whole = replace(batch, continued=True)
                 stored, corrections = from_version_1(stored, record, session, settings, requests, whole)
             if stored:
@@ -108,7 +113,7 @@ def _complete(
 
 def _finished(lines: ResultLines, batch: Batch) -> int:
     """Counts the finished lines. Each has its row's prompt, with or without the turn that can be held back."""
-    spellings = ([row.prompt, (row.whole or row).prompt] for row in batch.prompts)
+    spellings = ([row.prompt, (row.whole or row).prompt] for row in batch.read())
     expected = (json.loads(json.dumps(each, default=str)) for each in spellings)
 
     def is_next(line: Any) -> bool:

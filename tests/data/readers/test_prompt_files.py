@@ -56,6 +56,10 @@ SHARED = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
         ({"messages": [*BRIEF, REPLY, BRIEF[1]]}, [*BRIEF, REPLY, BRIEF[1]]),
         ({"messages": [*BRIEF, REPLY, CALL]}, (BRIEF, [REPLY, CALL])),
         ({"messages": [*BRIEF, REPLY], "response": "Hello"}, (BRIEF, "Hello")),
+        ({"prompt": "Hi", "messages": [*BRIEF, REPLY]}, (BRIEF, "Hello")),
+        ({"prompt": "Hi", "messages": []}, "Hi"),
+        ({"prompt": [*BRIEF, REPLY], "completion": " there"}, ([*BRIEF, REPLY], " there")),
+        ({"prompt": [*BRIEF, REPLY], "completion": [REPLY]}, (BRIEF, "Hello")),
         ({"prompt": "2+2=", "completion": 4}, ("2+2=", "4")),
         ({"prompt": BRIEF, "Completion": [REPLY]}, (BRIEF, "Hello")),
         ({"input_ids": [5, 6, 7, 0], "labels": [-100, -100, 7, -100], "attention_mask": [1, 1, 1, 0]}, ([5, 6], [7])),
@@ -64,7 +68,8 @@ SHARED = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
     ],
 )
 def test_a_rows_answer_is_kept_out_of_its_prompt(prompts, row, expected, caplog):
-    assert (prompts("a.jsonl", json.dumps(row).encode()), caplog.text) == ([expected], "")
+    assert prompts("a.jsonl", json.dumps(row).encode()) == [expected]
+    assert "not used: 'prompt'" in caplog.text if row.get("messages") and "prompt" in row else not caplog.text
 
 
 @pytest.mark.parametrize(

@@ -88,3 +88,19 @@ def test_a_job_of_version_1_keeps_its_lines_and_limit_and_says_where_answers_cha
     assert (status, "earlier release" in errors, lines_of(output)) == (0, False, found)
     file.write_text(json.dumps(record | {"weights": "0"}))
     assert "another model" in command(*job)[2]
+
+
+def test_a_job_of_version_1_goes_on_with_the_prompt_of_rows_that_have_messages_too(folder, output, command, tmp_path):
+    job = ["generate", folder, "--input", tmp_path / "in.jsonl", "--output", output, "--resume"]
+    keep(tmp_path / "in.jsonl", [{"prompt": text} for text in "ab"])
+    assert command(*job, "--batch-size", 1)[0] == 0
+    whole, file = lines_of(output), tmp_path / "out.jsonl.job.json"
+    record, weights = json.loads(file.read_text()), open_model(folder, ModelOptions()).spec.sources
+    earlier = {"format_version": 1, "weights": migrations._job_weights_hash(weights), "prompts": record["prompts"]}
+    file.write_text(json.dumps(record["settings"] | earlier))
+    keep(output, whole[:1])
+    keep(tmp_path / "in.jsonl", [{"prompt": text, "messages": BEGUN} for text in "ab"])
+    assert command(*job)[0] == 0
+    assert [(line["prompt"], line["completions"][0]["token_ids"]) for line in lines_of(output)] == [
+        (line["prompt"], line["completions"][0]["token_ids"]) for line in whole
+    ]

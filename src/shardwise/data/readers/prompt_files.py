@@ -4,7 +4,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,8 @@ from shardwise.options.generation import GenerationOptions
 from shardwise.runtime.examples import IGNORED
 
 STANDARD_INPUT = "standard input"
-_KEYS = ("prompt", "messages", "input_ids", "text", "conversations", "conversation")
+_CHAT_KEYS = ("messages", "conversations", "conversation")
+_KEYS = (*_CHAT_KEYS, "prompt", "input_ids", "text")  # as in training, a chat comes before a copy of its first turn
 _OF_THE_TEMPLATE = {"functions": "tools", "tools": "tools", "chat_template_kwargs": "chat_template_kwargs"}
 _SYSTEM_KEYS = ("system", "system_prompt")
 _SETTINGS = (*names_of(GenerationOptions), "max_tokens", "max_completion_tokens", "response_format", "adapter")
@@ -37,6 +38,8 @@ class PromptRow:
     """The row's own answer, which the model is not shown."""
     whole: "PromptRow | None" = None
     """If the prompt's last turn was held back, this is the row with that turn in place."""
+    bare: "PromptRow | None" = None
+    """If the row has a `prompt` beside its messages, this is that prompt, which is what release 0.1 answered."""
 
 
 def read_prompts(path: Path, encoding: str) -> Iterator[PromptRow]:
@@ -94,14 +97,14 @@ def _prompt(value: Any, remarks: Remarks) -> PromptRow:
     keys = {plain(key): key for key in value if value[key] is not None} if isinstance(value, Mapping) else {}
     present = [name for name in _KEYS if name in keys]
     if not present:
-        raise BadRow(f"it has none of the keys {', '.join(_KEYS[:4])}")
+        raise BadRow("it has none of the keys prompt, messages, input_ids, text")
     refuse_media(value.items(), "it")
     left = {key: item for key, item in value.items() if not is_empty(item)}
 
     def take(*names: str) -> Any:
         return next((left.pop(keys[name]) for name in names if name in keys and keys[name] in left), None)
 
-    name = next((name for name in present if value[keys[name]] != ""), present[0])  # a table has empty cells
+    name = next((name for name in present if keys[name] in left), present[-1])  # a table has empty cells
     given = left.pop(keys[name], value[keys[name]])
     is_list = name not in ("prompt", "text") or isinstance(given, list)
     prompt: Any = list_of(given, name) if is_list else text_of(given, name, remarks)
@@ -116,11 +119,15 @@ def _prompt(value: Any, remarks: Remarks) -> PromptRow:
         row = _without_last_turn(prompt)
     if (completion := take("completion", "response")) is not None:
         reference = _reference(completion, remarks)
+        if name == "prompt" and reference != row.reference:  # the assistant's turn only begins the answer
+            row = row.whole or row
         row = PromptRow(row.prompt, reference, row.whole and PromptRow(row.whole.prompt, reference))
     for setting in (name for name in keys if name in _SETTINGS and name != "tools" and take(name) is not None):
         option = f" Give {flag(setting)} for all rows." if setting in names_of(GenerationOptions) else ""
         remarks.note(setting, f"A row cannot have settings of its own, so its {setting!r} has no effect.{option}")
     remarks.unused(left.items())
+    if name in _CHAT_KEYS and isinstance(value.get(keys.get("prompt")), str):
+        row = replace(row, bare=_prompt({key: value[key] for key in value if plain(key) not in _CHAT_KEYS}, Remarks()))
     return row
 
 
