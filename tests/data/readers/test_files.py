@@ -91,6 +91,9 @@ CONTAINERS = {
     ),
     "tabs.csv": lambda rows: as_table(rows, "\t"),
     "a.tsv": lambda rows: as_table(rows, "\t"),
+    "unicode.tsv": lambda rows: as_table(rows, "\t").decode().encode("utf-16"),
+    "notepad.jsonl": lambda rows: b"\xfe\xff" + as_lines(rows, "\r\n").decode().encode("utf-16-be"),
+    "fenced.csv": lambda rows: b"```csv\n" + as_table(rows, ",") + b"```\n",
     "a.parquet": as_parquet,
 }
 
@@ -220,3 +223,16 @@ def test_a_space_after_the_separator_is_text_unless_the_header_has_it_too(read, 
     for header, expected in {"prompt,completion": "a{ b$}", "prompt, completion": "a{b$}"}.items():
         (tmp_path / "a.csv").write_text(f"{header}\na, b\n")
         assert read(tmp_path / "a.csv").shown == [expected]
+
+
+def test_a_comma_in_the_only_column_is_text(read, tmp_path):
+    (tmp_path / "a.csv").write_text('text\nYes, please\n"No; thanks"\n')
+    found = read(tmp_path / "a.csv")
+    assert found.shown == ["{Yes, please$}", "{No; thanks$}"]
+    assert "the comma in line 2 is text" in found.summary()
+
+
+def test_a_line_with_too_many_separators_is_refused(read, tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,completion\n" + "," * 1_000_001)
+    with pytest.raises(ShardwiseError, match="line 2 has over 1,000,000 separators"):
+        read(tmp_path / "a.csv")

@@ -24,11 +24,12 @@ def prompts(request, tmp_path, monkeypatch):
     return call
 
 
-def test_byte_order_marks_are_dropped(prompts):
-    assert prompts("a.txt", "\ufeffone\r\n\r\n\ufefftwo\r".encode()) == ["one", "two"]
+@pytest.mark.parametrize("codec", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_byte_order_marks_are_heeded_and_dropped(prompts, codec):
+    assert prompts("a.txt", "\ufeffone\r\n\r\n\ufefftwo\r".encode(codec)) == ["one", "two"]
 
 
-@pytest.mark.parametrize("codec", ["utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("codec", ["utf-32", "utf-16-le", "cp1252"])
 def test_another_encoding_is_refused(prompts, codec):
     with pytest.raises(ShardwiseError, match=r"(?s)(a\.txt|^standard input) is not utf-8.*--encoding"):
         prompts("a.txt", ("café\n" if codec == "cp1252" else "tea\n").encode(codec))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.data.forms import parlai
-from shardwise.data.readers.json_rows import json_rows
+from shardwise.data.readers.json_rows import has_known_key, json_rows
 from shardwise.data.readers.padding import unpadded, unpadded_row
 from shardwise.data.readers.rows import Row
 from shardwise.data.readers.table_rows import ROWS_BEFORE_HEADER, delimited_rows, find_header, parquet_rows
@@ -36,7 +36,6 @@ _NOT_TEXT = (
     ".pkl",
 )
 _JSON_START = re.compile(r'(?:\s*(?:```|//|#).*\n)?[\s\[]*\{\s*"|\s*\[\s*"')  # perhaps under a comment or a fence
-_JSON_KEY = re.compile(r'"([^"\n]{1,60})"\s*:')
 
 
 @dataclass(frozen=True)
@@ -105,7 +104,7 @@ def files_of(source: str | os.PathLike[str]) -> list[Path]:
 
 
 def _is_data(file: Path, folder: Path) -> bool:
-    """Not hidden, not a notice, and not part of a training run that was put in the folder."""
+    """Leaves out hidden files, notices, and the files of a training run that was put in the folder."""
     inside = file.relative_to(folder)
     if kind_of(file) not in _READ_IN_FOLDERS or file.stem.lower() in ("readme", "license"):
         return False
@@ -116,7 +115,7 @@ def _is_data(file: Path, folder: Path) -> bool:
 def parts_of(
     source: Any, encoding: str, known: Callable[[str], bool], remarks: Remarks
 ) -> Iterator[TextFile | Iterator[Row]]:
-    """One part for each file. `known` says whether a column's name means something."""
+    """Yields one part for each file. `known` says whether a column's name means something."""
     if isinstance(source, str | os.PathLike | Files):
         paths = source.paths if isinstance(source, Files) else files_of(source)
         yield from (read_file(path, encoding, known, remarks) for path in paths)
@@ -158,7 +157,7 @@ def apparent_kind(path: Path, encoding: str, known: Callable[[str], bool]) -> st
     with open_text(path, encoding) as stream:
         beginning = stream.read(1 << 16)
     if _JSON_START.match(beginning):
-        return ".jsonl" if any(known(key) or key == "role" for key in _JSON_KEY.findall(beginning)) else ".json"
+        return ".jsonl" if has_known_key(beginning, lambda key: known(key) or key == "role") else ".json"
     lines = [line for line in beginning.split("\n") if line.strip()][:ROWS_BEFORE_HEADER]
     _, above, names = find_header(lines, ",", known)
     is_header = names > 1 or (names == 1 and above < 5)

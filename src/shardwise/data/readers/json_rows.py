@@ -14,6 +14,7 @@ from shardwise.errors import ShardwiseError
 
 _CHUNK = 1 << 16
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
+_KEY = re.compile(r'"([^"\n]{1,60})"\s*:')
 # The start of an object around the rows, up to their array, which may follow keys with simple values.
 _WRAPPER = re.compile(r'\s*\{[^\[\]{}]*:\s*(?=\[\s*(?:"|\[?\s*\{\s*"))')
 
@@ -22,7 +23,7 @@ def json_rows(path: Path, encoding: str, known: Callable[[str], bool], remarks: 
     with open_text(path, encoding) as stream:
         beginning = stream.read(_CHUNK)
         wrapper = _WRAPPER.match(beginning)
-        if wrapper and _wraps_rows(wrapper[0], known) and _is_too_large(beginning + stream.read(ROW_LIMIT)):
+        if wrapper and not has_known_key(wrapper[0], known) and _is_too_large(beginning + stream.read(ROW_LIMIT)):
             yield from _wrapped_values(stream, path, wrapper[0], known, remarks)
             return
         stream.seek(0)
@@ -49,11 +50,9 @@ def unwrapped(
             yield row
 
 
-def _wraps_rows(opening: str, known: Callable[[str], bool]) -> bool:
-    try:
-        return not any(map(known, loads(opening + "[]}")))
-    except (json.JSONDecodeError, BadRow):
-        return False
+def has_known_key(text: str, known: Callable[[str], bool]) -> bool:
+    """Looks through JSON text that may be cut short, and so cannot be parsed."""
+    return any(map(known, _KEY.findall(text)))
 
 
 def _is_too_large(text: str) -> bool:
@@ -67,14 +66,14 @@ def _is_too_large(text: str) -> bool:
 def _wrapped_values(
     stream: IO[str], path: Path, opening: str, known: Callable[[str], bool], remarks: Remarks
 ) -> Iterator[Row]:
-    """The rows inside an object that is too large to be parsed whole."""
+    """Yields the rows inside an object that is too large to be parsed whole."""
     stream.seek(0)
     stream.read(len(opening))
     rest = yield from _values(stream, path, in_array=True, line=1 + opening.count("\n"), only_array=True)
     try:
         others = loads(f"{opening}[]{rest}{stream.read(ROW_LIMIT)}")
     except (json.JSONDecodeError, BadRow):
-        raise ShardwiseError(f"{path}: what follows its array of rows is not valid JSON. Correct it.") from None
+        raise ShardwiseError(f"{path}: the object around its array of rows is not valid JSON. Correct it.") from None
     if any(map(known, others)) or any(isinstance(value, list) and value for value in others.values()):
         raise too_large(f"{path}, line 1")  # it was one row after all, or there are several arrays
     remarks.unused(others.items())
@@ -95,7 +94,7 @@ def _lines(stream: IO[str], path: Path) -> Iterator[Row]:
 def _values(
     stream: IO[str], path: Path, *, in_array: bool, line: int = 1, only_array: bool = False
 ) -> Generator[Row, None, str]:
-    """Values one after another, read through a window that grows only to hold one of them.
+    """Yields values one after another, read through a window that grows only to hold one of them.
 
     With `only_array`, it stops at the array's end, and returns what it has read past that.
     """

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import IO
 
 from shardwise.data.readers.json_values import VALUE_LIMIT, as_mapping
 from shardwise.data.readers.padding import unpadded_row
@@ -18,6 +19,7 @@ from shardwise.errors import ShardwiseError, first_line
 
 ROWS_BEFORE_HEADER = 20
 _SEPARATORS = ",;\t|"
+_FENCE = "```"  # around a table that was copied from Markdown
 _RAISING_LIMIT = threading.Lock()
 _QUOTED = re.compile(r'"((?:[^"]++|"")*+)("?)')  # a quoted cell's text, and its closing quote if it has one
 _PARQUET_BATCH_BYTES = 1 << 22
@@ -28,35 +30,26 @@ def delimited_rows(
 ) -> Iterator[Row]:
     """The header is the first row with the most `known` column names, under the separator that shows them."""
     with open_text(path, encoding) as stream:
-
-        def lines_after(count: int, separators: str) -> Iterator[str]:
-            stream.seek(0)
-            for number, line in islice(enumerate(bounded_lines(stream, path), 1), count, None):
-                if len(line) > VALUE_LIMIT and _has_too_many_cells(line, separators):
-                    raise ShardwiseError(
-                        f"{path}, line {number} has over {VALUE_LIMIT:,} cells, which is the limit. Remove columns."
-                    )
-                yield line
-
-        beginning = [line[: 1 << 16] for line in islice(lines_after(0, ""), ROWS_BEFORE_HEADER)]
+        beginning = [line[: 1 << 16] for line in islice(bounded_lines(stream, path), ROWS_BEFORE_HEADER)]
         if not beginning:
             return
         delimiter, skipped, _ = find_header(beginning, usual, known)
         if any(line.strip(f"{_SEPARATORS} \n") for line in beginning[:skipped]):
             remarks.note("title", f"Line {skipped + 1} of {path.name} is the header. What is above it is not used.")
-        as_typed = delimiter == "\t" and _quotes_are_text(lines_after(skipped, delimiter))
+        as_typed = delimiter == "\t" and _quotes_are_text(_lines_after(skipped, stream, path, delimiter))
         if as_typed:
             remarks.note("quotes", f"Each line of {path.name} is a row, so the quotes in its cells are kept as text.")
         spaced = _space_is_separator(beginning[skipped], delimiter)
         if spaced:
             remarks.note("spaces", f"As in the header of {path.name}, spaces after a separator are not part of a cell.")
         reader = csv.reader(
-            lines_after(skipped, delimiter),
+            _lines_after(skipped, stream, path, delimiter),
             delimiter=delimiter,
             strict=True,
             skipinitialspace=spaced,
             quoting=csv.QUOTE_NONE if as_typed else csv.QUOTE_MINIMAL,
         )
+        fenced = any(line.startswith(_FENCE) for line in beginning[:skipped])
         header: list[str] | None = None
         while True:
             first = skipped + reader.line_num + 1
@@ -81,18 +74,24 @@ def delimited_rows(
                 _check_header(header, where, known)
             elif len(cells) == len(header) > 1 and _names(cells) == header:  # as in files that were joined
                 remarks.note("header", f"Line {first} of {path.name} repeats the header, and is not used.")
-            elif any(cell.strip() for cell in cells):
+            elif len(header) == 1 and delimiter == "," and any(cells[1:]):  # Excel, where semicolons separate
+                remarks.note("column", f"{path.name} has one column, so the comma in line {first} is text.")
+                yield Row(where, {header[0]: delimiter.join(cells)})
+            elif any(cell.strip() for cell in cells) and not (fenced and cells == [_FENCE]):
                 if any(header[len(cells) :]):
                     remarks.note("short", f"Line {first} of {path.name} has fewer cells than the header has names.")
                 yield Row(where, _named(header, cells))
 
 
-def _has_too_many_cells(line: str, separators: str) -> bool:
-    """Counted before the line is split, as each cell becomes an object."""
-    if sum(map(line.count, separators)) <= VALUE_LIMIT:
-        return False
-    outside_quotes = (part for part in re.finditer(f'"[^"]*"?|([{separators}])', line) if part[1])
-    return next(islice(outside_quotes, VALUE_LIMIT, None), None) is not None
+def _lines_after(count: int, stream: IO[str], path: Path, delimiter: str) -> Iterator[str]:
+    """Separators are counted before a line is split, because each cell becomes an object."""
+    stream.seek(0)
+    for number, line in islice(enumerate(bounded_lines(stream, path), 1), count, None):
+        if len(line) > VALUE_LIMIT and line.count(delimiter) > VALUE_LIMIT:
+            raise ShardwiseError(
+                f"{path}, line {number} has over {VALUE_LIMIT:,} separators, which is the limit. Remove columns."
+            )
+        yield line
 
 
 def _quotes_are_text(lines: Iterable[str]) -> bool:
@@ -119,7 +118,7 @@ def _quotes_are_text(lines: Iterable[str]) -> bool:
 
 
 def _may_be_several_rows(cells: Sequence[str], delimiter: str, header: Sequence[str] | None) -> bool:
-    """For a row of several lines. In a CSV file that is usual, unless each line could be a row of its own."""
+    """A row of several lines is usual in a CSV file, unless each of its lines could be a row of its own."""
     if delimiter == "\t" or header is None:
         return True
     text = delimiter.join(cells)
@@ -147,7 +146,10 @@ def _next_cells(reader: Iterator[list[str]]) -> list[str] | None:
 
 
 def find_header(lines: Sequence[str], usual: str, known: Callable[[str], bool]) -> tuple[str, int, int]:
-    """The separator, the number of lines above the header, and how many known names the header has."""
+    """Returns the separator, the number of lines above the header, and how many known names the header has.
+
+    `csv.Sniffer` cannot do this: it fails on a title row or one column, and prefers a comma inside a column's name.
+    """
     candidates = []
     for number, line in enumerate(lines):
         for delimiter in (usual, *_SEPARATORS):

@@ -18,12 +18,15 @@ _HIGH_BYTES = re.compile("[\x00-\x08\x0e-\x1a]")  # what UTF-16 has beside each 
 
 @contextmanager
 def open_text(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
-    """Line ends become \\n, a byte-order mark is dropped, and `.gz` is unpacked."""
+    """Line ends become \\n and `.gz` is unpacked. The default encoding gives way to a byte-order mark."""
     if path.exists() and not path.is_file():  # files are read more than once, and a pipe cannot be
         raise ShardwiseError(f"{path} is a folder or a pipe, not a file. Save the text to a file, and give that.")
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+        codec = encoding
+        if codecs.lookup(encoding).name == "utf-8":
+            with opener(path, "rb") as raw:
+                codec = "utf-16" if raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
         with opener(path, "rt", encoding=codec) as stream:
             if is_wide_text(stream.read(4096)):
                 raise UnicodeError("it is full of NUL or other control characters, as UTF-16 is")
@@ -32,7 +35,7 @@ def open_text(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
     except UnicodeError as error:
         raise ShardwiseError(
             f"{path} is not {encoding} text ({first_line(error)}).\n"
-            "Save it as UTF-8, or name its encoding with --encoding, such as cp1252, utf-16 or utf-16-le."
+            "Save it as UTF-8, or name its encoding with --encoding, such as cp1252 or utf-16-le."
         ) from error
     except (OSError, EOFError, zlib.error) as error:
         raise ShardwiseError(f"{path} cannot be read: {first_line(error)}.\nCheck the path and the file.") from error
