@@ -74,6 +74,8 @@ def _refuse_to_replace(output: Path) -> None:
 
 
 def check_writable(output: Path, inputs: Iterable[Path], may_exist: bool) -> None:
+    if str(output) == "-":
+        raise ShardwiseError("--output takes the name of a file. For standard output, give /dev/stdout.")
     if output.is_file() and any(each.exists() and output.samefile(each) for each in inputs):
         raise ShardwiseError(f"--output would replace the input in {output}. Name another file.")
     if not may_exist:

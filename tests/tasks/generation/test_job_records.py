@@ -42,6 +42,12 @@ def test_results_are_replaced_only_when_that_is_asked_for(job, folder, output, c
     assert (command(*job, "--overwrite")[0], len(lines_of(output))) == (0, 1)
 
 
+def test_a_dash_is_not_taken_for_a_file_of_results(folder, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, _, errors = command("generate", folder, "a", "--output", "-")
+    assert (status, "/dev/stdout" in errors, (tmp_path / "-").exists()) == (2, True, False)
+
+
 def test_a_job_goes_on_with_the_options_that_it_began_with(folder, output, command):
     job = ["generate", folder, "a", "b", "c", "--output", output, "--resume"]
     how = ["--temperature", 3, "--seed", 1, "--max-new-tokens", 3, "--chat", "--dtype", "bfloat16", "--logprobs"]
