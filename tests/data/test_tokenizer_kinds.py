@@ -286,6 +286,16 @@ def test_a_language_that_cannot_be_used_is_refused(of_kind, kind, given, message
         shardwise.load(of_kind(kind).folder, **given).score([(SOURCE, TARGET)])
 
 
+@pytest.mark.parametrize("kind", ["nllb", "m2m100", "mbart50"])
+def test_generation_says_once_that_no_target_language_is_set(of_kind, kind, caplog):
+    lm = shardwise.load(of_kind(kind).folder)
+    lm.generate(SOURCE, max_new_tokens=2, **languages(kind))
+    assert "--tgt-lang" not in caplog.text
+    for _ in range(2):
+        lm.generate(SOURCE, max_new_tokens=2)
+    assert caplog.text.count("--tgt-lang") == 1
+
+
 def test_a_callers_tokenizer_keeps_its_languages(of_kind):
     own = of_kind("mbart50")
     lm = shardwise.load(own.folder, tokenizer=own.tokenizer, src_lang="ja_XX", tgt_lang="ko_KR")

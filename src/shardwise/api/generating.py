@@ -21,6 +21,7 @@ from shardwise.data.vocabulary import template_named
 from shardwise.kernels.replay import cpu_graph
 from shardwise.machine.devices import HOST
 from shardwise.machine.rates import bytes_from_disk
+from shardwise.model.languages import chooses_own_language
 from shardwise.options.base import names_of
 from shardwise.options.data import TemplateOptions
 from shardwise.options.generation import GenerationOptions
@@ -49,7 +50,7 @@ _Described = Callable[[int], tuple[Speculating, Counter[str]]]
 class Generation:
     def __init__(self, model: PlannedModel, tokenizer: Tokenizer) -> None:
         self._model, self._tokenizer, self._group = model, tokenizer, model.site.group
-        self._noted = GenerationOptions()
+        self._noted, self._noted_language = GenerationOptions(), False
         self._assistant: Assistant | None = None
         self._in_use = Counter[str]()
         """The cache, recordings and assistant of the running call take this much of each device."""
@@ -67,6 +68,9 @@ class Generation:
         if (given := replace(options, max_new_tokens=None)) != self._noted:  # once for calls that are alike
             self._noted = given
             settings.note_unused(options)
+        if not self._noted_language and chooses_own_language(self._tokenizer, defaults):
+            self._noted_language = True
+            logger.warning("No target language is set, so the model chooses one. To translate, give --tgt-lang.")
         if options.json_schema is not None:
             if settings.stop or options.min_new_tokens or options.no_repeat_ngram_size:
                 logger.warning(

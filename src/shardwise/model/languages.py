@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from shardwise.compat import Tokenizer
 from shardwise.errors import ShardwiseError, did_you_mean, some_of
@@ -55,6 +55,16 @@ def _checked(tokenizer: Tokenizer, flag: str, code: str) -> str:
     return code
 
 
+def _starting_code(tokenizer: Tokenizer, generation: Any) -> str | None:
+    starts = (generation.forced_bos_token_id, generation.decoder_start_token_id)
+    return next((code for code, index in _codes(tokenizer).items() if index in starts), None)
+
+
+def chooses_own_language(tokenizer: Tokenizer, generation: Any) -> bool:
+    """Whether the tokenizer has language codes, and this generation config starts from none of them."""
+    return has_language_codes(tokenizer) and _starting_code(tokenizer, generation) is None
+
+
 def set_languages(spec: "ModelSpec", tokenizer: Tokenizer, source: str | None, target: str | None) -> "ModelSpec":
     """Gives the tokenizer these languages, and returns the spec whose generation starts from the target's code.
 
@@ -67,8 +77,7 @@ def set_languages(spec: "ModelSpec", tokenizer: Tokenizer, source: str | None, t
     if not has_language_codes(tokenizer):
         return spec
     tokenizer.src_lang = source or tokenizer.src_lang  # setting it also puts the tokenizer back to reading sources
-    starts = (spec.generation_config.forced_bos_token_id, spec.generation_config.decoder_start_token_id)
-    own = next((code for code, index in _codes(tokenizer).items() if index in starts), None)
+    own = _starting_code(tokenizer, spec.generation_config)
     if own and not target:
         tokenizer.tgt_lang = tokenizer.tgt_lang or own
         return spec
