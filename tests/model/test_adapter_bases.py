@@ -1,11 +1,13 @@
 """An adapter opens on the base that it was trained on: the same commit, quantised in the same way."""
 
 import json
+import shutil
 
 import pytest
 import transformers
 
 import shardwise
+from shardwise import ShardwiseError
 from shardwise.api.frozen import open_related
 from shardwise.harness import ShardwiseLM
 from shardwise.model.quantise import format_in
@@ -93,3 +95,26 @@ def test_on_a_packed_checkpoint_only_the_adapter_is_saved_unless_a_merge_is_aske
     before = logprob(run)
     shardwise.train(**job, output_dir=run, resume=True, merge=True)
     assert logprob(run / "model") == pytest.approx(before, abs=1e-3)
+
+
+def test_quantising_a_qlora_run_keeps_its_update(run, trained, caplog):
+    assert logprob(run, load_in_4bit=True) == trained
+    logprob(run / "model", load_in_4bit=True)
+    assert "can round its update away" in caplog.text
+
+
+def test_a_local_base_may_be_saved_again_but_not_changed(checkpoint, tmp_path):
+    base = shutil.copytree(checkpoint("llama"), tmp_path / "base")
+    adapter = shardwise.train(**JOB, model=base, output_dir=tmp_path / "run").output_dir / "adapter"
+    wanted, model = logprob(adapter), models.reference(checkpoint("llama"))
+    (base / "model.safetensors").unlink()
+    model.save_pretrained(base, max_shard_size="20KB")
+    assert logprob(adapter) == wanted
+    model.model.layers[1].mlp.up_proj.weight.data *= 2
+    model.save_pretrained(base, max_shard_size="20KB")
+    with pytest.raises(ShardwiseError, match="other weights than"):
+        logprob(adapter)
+    with pytest.raises(ShardwiseError, match="other weights than"):
+        shardwise.train(**JOB, lora_init=adapter, output_dir=tmp_path / "second")
+    (adapter / "base_weights.json").unlink()
+    assert logprob(adapter) != wanted

@@ -22,7 +22,7 @@ from shardwise.model.from_gguf import from_gguf
 from shardwise.model.languages import has_language_codes, set_languages
 from shardwise.model.lora.files import as_trained, merged, read_adapter
 from shardwise.model.quantise import quantised, scheme_of
-from shardwise.model.resolve import resolve
+from shardwise.model.resolve import resolve, to_quantise
 from shardwise.model.spec import ModelSpec, from_model
 from shardwise.model.tokenizer import load_tokenizer
 from shardwise.options.base import parse
@@ -77,6 +77,8 @@ def open_model(
             named = gguf
             if weights and not (dry_run or gguf.is_at_hand):
                 _check_header(gguf, options, needs_tokenizer=tokenizer is None and not options.tokenizer, runs=quantise)
+        if quantise and for_adapter is None:
+            named = to_quantise(named, options)
         spec, folders = resolve(named, options.trust_remote_code, weights, options.gguf_file)
         holders = [folder for folder in folders[:-1] if folder.find("tokenizer_config.json")] + folders[-1:]
     else:

@@ -17,7 +17,7 @@ from shardwise.machine.random_state import random_state_kept
 from shardwise.model.lora.adding import add_lora
 from shardwise.model.lora.files import as_trained
 from shardwise.model.quantise import for_full_training, quantised
-from shardwise.model.resolve import resolve
+from shardwise.model.resolve import resolve, to_quantise
 from shardwise.model.spec import ModelSpec, from_model
 from shardwise.model.structure import length_limit, prompt_limit
 from shardwise.options.base import parse
@@ -98,7 +98,7 @@ def forecast(model: Any, options: PlanOptions) -> Plan:
 def _declared(model: Any, options: ModelOptions) -> ModelSpec:
     if not isinstance(model, str | os.PathLike):
         return quantised(from_model(model), options)
-    folder = ModelFolder(os.fspath(model), options.revision)
+    folder = to_quantise(ModelFolder(os.fspath(model), options.revision), options)
     spec, folders = resolve(folder, options.trust_remote_code, weights=False, gguf_file=options.gguf_file)
     return quantised(spec, as_trained(options, folders[0], spec) if len(folders) > 1 else options)
 

@@ -10,10 +10,10 @@ from shardwise.formats.folder import ModelFolder
 from shardwise.formats.gguf.location import find_gguf, lacks_gguf
 from shardwise.model.from_gguf import from_gguf
 from shardwise.model.lora.config import CONFIG_FILE
-from shardwise.model.lora.files import merged, read_adapter
-from shardwise.model.quantise import quantised
+from shardwise.model.lora.files import QUANTISATION_FILE, merged, read_adapter, refuse_changed_base
+from shardwise.model.quantise import quantised, scheme_of
 from shardwise.model.spec import ModelSpec, from_folder, read_generation_config, read_json
-from shardwise.options.quantisation import known_settings
+from shardwise.options.quantisation import QuantisationOptions, known_settings
 
 logger = logging.getLogger(__name__)
 
@@ -61,8 +61,24 @@ def resolve(
         raise ShardwiseError(
             f"{folder.name} is an adapter, and its adapter_config.json names {base_name} as the base.\n{error}"
         ) from error
+    refuse_changed_base(adapter, base)
     generation_config = read_generation_config(folder) or base.generation_config
     return replace(merged(base, adapter), generation_config=generation_config), [folder, *folders]
+
+
+def to_quantise(folder: ModelFolder, options: QuantisationOptions) -> ModelFolder:
+    """With 4 or 8 bits a QLoRA run stands for its adapter, as its model/ would be rounded back to the base."""
+    if not scheme_of(options):
+        return folder
+    path = Path(folder.name).resolve()
+    run = path if (path / RUN_FILE).is_file() else path.parent
+    adapter, model = run / "adapter", run / "model"
+    if path not in (run, model) or not (model.is_dir() and (adapter / QUANTISATION_FILE).is_file()):
+        return folder
+    if path == model or getattr(options, "lora_rank", 0):  # a new adapter needs a whole model
+        logger.warning("Quantising %s can round its update away. Give %s as the model or --lora-init.", model, adapter)
+        return folder
+    return replace(folder, name=str(adapter)) if _is_finished(folder) else folder
 
 
 def _may_be_adapter(folder: ModelFolder) -> bool:

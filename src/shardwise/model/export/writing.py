@@ -14,7 +14,7 @@ from shardwise.model.export.keys import stored_tensors
 from shardwise.model.export.rounding import report_rounding
 from shardwise.model.export.side_files import SideFiles
 from shardwise.model.lora.config import CONFIG_FILE
-from shardwise.model.lora.files import WEIGHTS_FILE, Adapter, record_quantisation
+from shardwise.model.lora.files import BASE_FILE, WEIGHTS_FILE, Adapter, record_quantisation
 from shardwise.model.spec import ModelSpec
 
 
@@ -45,6 +45,8 @@ def write_adapter(folder: Path, adapter: Adapter, generation_config: Any, side_f
     (folder / CONFIG_FILE).write_text(json.dumps(adapter.config, indent=2))
     if adapter.quantisation is not None:
         record_quantisation(folder, adapter.quantisation)
+    if adapter.base_digest is not None:
+        (folder / BASE_FILE).write_text(json.dumps({"format_version": 1, "digest": adapter.base_digest}))
     _write_generation_config(folder, generation_config)
     side_files.tokenizer.write(folder, beside_config=False)
 

@@ -9,6 +9,7 @@ import torch
 
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.formats.folder import ModelFolder
+from shardwise.model.lora.files import local_digest
 from shardwise.model.quantise import is_stored_quantised, quantised, scheme_in
 from shardwise.model.spec import Built, ModelSpec, from_folder
 from shardwise.model.towers import name_in_wrapper
@@ -31,13 +32,14 @@ class AdapterBase:
     commit: str | None = None
     quantisation: QuantisationOptions | None = None
     """How the files' weights are quantised as they are read."""
+    digest: str | None = None
 
 
 def adapter_base(spec: ModelSpec, folder: ModelFolder | None, options: ModelOptions) -> AdapterBase:
     """`folder` is where the spec was opened from, unless it is of a built model."""
     quantisation = options if scheme_in(spec) and not is_stored_quantised(spec) else None
     if folder is not None:
-        return AdapterBase(_lasting_name(spec.name), folder.commit, quantisation)
+        return AdapterBase(_lasting_name(spec.name), folder.commit, quantisation, local_digest(spec))
     assert spec.built is not None
     try:
         return _files_of(spec, spec.built, quantisation, options.trust_remote_code)
@@ -67,7 +69,7 @@ def _files_of(spec: ModelSpec, built: Built, asked: QuantisationOptions | None, 
     for (source, original), name in pairs.items():
         if original is None or not _same_weights(source, original):
             raise ShardwiseError(f"its {name} is not that of {folder.name}")
-    return AdapterBase(_lasting_name(folder.name), folder.commit, quantisation)
+    return AdapterBase(_lasting_name(folder.name), folder.commit, quantisation, local_digest(files))
 
 
 def _settings(spec: ModelSpec) -> dict[str, Any]:

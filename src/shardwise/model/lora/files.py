@@ -1,5 +1,6 @@
 """Merges a PEFT LoRA adapter into a spec. Each weight is merged as it is read, in float32."""
 
+import hashlib
 import json
 import logging
 import re
@@ -13,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from shardwise import compat
 from shardwise.errors import ShardwiseError, some_of
+from shardwise.formats.digest import digest_of
 from shardwise.formats.folder import ModelFolder, read_weight_file
 from shardwise.model.edits import resized, token_matrices
 from shardwise.model.key_matching import match_tensors
@@ -31,6 +33,7 @@ logger = logging.getLogger(__name__)
 PREFIX = "base_model.model."
 WEIGHTS_FILE = "adapter_model.safetensors"
 QUANTISATION_FILE, _QUANTISATION_VERSION = "base_quantization.json", 1
+BASE_FILE, _ROWS_OF_THE_BASE = "base_weights.json", 4
 _OF_THE_WEIGHTS = ("load_in_4bit", "load_in_8bit", "quantize_experts", "llm_int8_skip_modules")
 _OF_FOUR_BITS = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
 Options = TypeVar("Options", bound=QuantisationOptions)
@@ -44,6 +47,8 @@ class Adapter:
     tensors: Mapping[str, TensorSource]
     quantisation: QuantisationOptions | None = None
     """How the base was quantised in training, which is saved beside the adapter."""
+    base_digest: str | None = None
+    """The `local_digest` of the base in training, which is saved beside the adapter too."""
 
 
 def read_adapter(folder: ModelFolder) -> Adapter | None:
@@ -55,7 +60,24 @@ def read_adapter(folder: ModelFolder) -> Adapter | None:
     if weights is None:
         folder.refuse_if_offline(WEIGHTS_FILE)
         raise ShardwiseError(f"{folder.name} has an adapter's config and no {WEIGHTS_FILE}. Fetch that file.")
-    return Adapter(folder.name, config, read_weight_file(weights))
+    base = read_json(folder, BASE_FILE) if folder.is_local else None
+    return Adapter(folder.name, config, read_weight_file(weights), base_digest=(base or {}).get("digest"))
+
+
+def local_digest(base: ModelSpec) -> str | None:
+    """Hashes a few rows of each weight in a local folder. It stands in for the commit that pins a base on the hub."""
+    if base.origin is None or not base.origin.folder.is_local:
+        return None
+    digests = {digest_of(source, _ROWS_OF_THE_BASE) for source in base.origin.stored.values()}
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+
+
+def refuse_changed_base(adapter: Adapter, base: ModelSpec) -> None:
+    if adapter.base_digest and local_digest(base) not in (None, adapter.base_digest):
+        raise ShardwiseError(
+            f"{base.name} has other weights than {adapter.name} was trained on.\n"
+            f"Restore them, or use its run's model/. To use it on these weights anyway, delete its {BASE_FILE}."
+        )
 
 
 def record_quantisation(folder: Path, options: QuantisationOptions) -> None:

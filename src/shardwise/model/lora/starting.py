@@ -13,7 +13,7 @@ from shardwise.formats.folder import ModelFolder
 from shardwise.model.edits import token_matrices
 from shardwise.model.lora.adding import Lora
 from shardwise.model.lora.config import lora_settings
-from shardwise.model.lora.files import PREFIX, Adapter, read_adapter
+from shardwise.model.lora.files import PREFIX, Adapter, read_adapter, refuse_changed_base
 from shardwise.model.spec import ModelSpec
 from shardwise.options.base import flag
 from shardwise.options.training import LoraOptions, TrainOptions
@@ -54,6 +54,8 @@ def check_base(adapter: Adapter, base: ModelSpec, folders: Sequence[ModelFolder]
             f"{merged} has this adapter merged into it already.\n"
             f"Give its base as --model ({adapter.config.get('base_model_name_or_path')}), or leave out --lora-init."
         )
+    if base.name == adapter.config.get("base_model_name_or_path"):  # any other base is the user's own choice
+        refuse_changed_base(adapter, base)
     adapted = _adapted_modules(adapter)
     if (
         adapted

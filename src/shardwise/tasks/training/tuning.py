@@ -161,7 +161,7 @@ class Tuning:
         return merged(self._base, adapter, read_once=True), self._noted(adapter)
 
     def _noted(self, adapter: Adapter) -> Adapter:
-        return replace(adapter, quantisation=self._files.quantisation)
+        return replace(adapter, quantisation=self._files.quantisation, base_digest=self._files.digest)
 
     def _with(self, trained: Weights) -> ModelSpec:
         learned = {self._base.sources[name]: source for name, source in {**self._frozen_since, **trained}.items()}
