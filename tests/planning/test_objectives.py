@@ -55,7 +55,7 @@ def test_a_reference_that_fills_the_budget_before_training_leaves_the_plan_fitti
     transformers.GPT2Config(vocab_size=512, n_embd=512, n_head=4, n_layer=12).save_pretrained(tmp_path / "large")
     spec = from_folder(ModelFolder(str(tmp_path / "large")), weights=False)
     opened = replace(open_model(checkpoint("gpt2"), ModelOptions()), spec=spec)
-    monkeypatch.setattr("shardwise.api.train.open_model", lambda *_, **__: opened)
+    monkeypatch.setattr("shardwise.api.train_setup.open_model", lambda *_, **__: opened)
     (tmp_path / "pairs.jsonl").write_text('{"prompt": "Sky?", "chosen": " Blue", "rejected": " Green"}')
     words = ["--model", "large", "--data", tmp_path / "pairs.jsonl", "--output-dir", tmp_path / "run", "--lora-rank", 1]
     status, output, _ = command("train", *words, "--objective=dpo", "--max-memory=cpu=700MiB", "--dry-run", "--json")

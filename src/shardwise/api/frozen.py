@@ -7,14 +7,11 @@ import torch
 
 from shardwise.api.opening import open_model
 from shardwise.compat import Tokenizer
-from shardwise.data.vocabulary import Vocabulary
 from shardwise.errors import ShardwiseError
 from shardwise.layouts.apply import LoadedModel
-from shardwise.model.identity import ModelIdentity, adapter_identity, model_identity
 from shardwise.model.spec import ModelSpec
 from shardwise.options.model import ModelOptions
 from shardwise.options.training import TrainOptions
-from shardwise.tasks.training.tuning import Tuning, Weights
 
 _RENAMED = 0.005  # the share of tokens that may differ, as spare special tokens do within a family
 
@@ -38,32 +35,6 @@ def open_related(
             f"Give {flag} a model of the same family."
         )
     return opened.spec, opened.tokenizer
-
-
-def frozen_spec(options: TrainOptions, tuning: Tuning, vocabulary: Vocabulary, *, dry_run: bool) -> ModelSpec | None:
-    """Opens the objective's teacher or reference, if it has one."""
-    if (role := options.needs.frozen_at(options.beta)) is None:
-        return None
-    if options.frozen_model is None:
-        return tuning.initial
-    flag = "--teacher-model" if role == "teacher" else "--ref-model"
-    spec, tokenizer = open_related(options.frozen_model, flag, vocabulary.tokenizer, options, dry_run=dry_run)
-    if len(tokenizer) < len(vocabulary.tokenizer):
-        token = vocabulary.tokenizer.convert_ids_to_tokens(len(tokenizer))
-        raise ShardwiseError(
-            f"{spec.name} does not know the token {token}, which the model or its chat template has.\n"
-            f"Give {flag} a model that does, or use a --chat-template that adds no tokens."
-        )
-    return spec
-
-
-def identify(spec: ModelSpec | None, options: TrainOptions, tuning: Tuning) -> tuple[ModelIdentity | None, Weights]:
-    """Returns the identity and the tensors of the frozen model, or of what it has beyond the base."""
-    if spec is None:
-        return None, {}
-    if options.frozen_model is None:
-        return adapter_identity(tuning.first_adapter), tuning.first_adapter
-    return model_identity(spec, None), spec.sources
 
 
 def frozen_beside(student: LoadedModel, spec: ModelSpec, length: int, options: TrainOptions) -> LoadedModel:

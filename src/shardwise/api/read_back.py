@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from shardwise.api.train_setup import TrainingSetup
 from shardwise.layouts.apply import LoadedModel
 from shardwise.machine.allocator import tune_allocator
 from shardwise.model.spec import ModelSpec
@@ -12,18 +13,19 @@ from shardwise.planning.plan import DISK, Place, Plan, RunSettings
 from shardwise.runtime.examples import Example
 from shardwise.runtime.layers.lazy_weight import LazyWeight
 from shardwise.runtime.root import FastPaths, Root
-from shardwise.tasks.training.saved_check import SavedCheck, short_example
+from shardwise.tasks.training.saved_check import ROUNDED_TOLERANCE, SavedCheck, short_example
 
 
-def saved_check(base: ModelSpec, root: Root, plan: Plan, example: Example, trust_remote_code: bool) -> SavedCheck:
-    """`root` is the model in training, laid out by `plan`."""
-    example = short_example(example, root.structure.is_encoder_decoder)
+def saved_check(setup: TrainingSetup, root: Root, plan: Plan, *, rounded: bool) -> SavedCheck:
+    """`root` is the model in training, laid out by `plan`. A trainer may see its weights only `rounded`."""
+    example = short_example(setup.data.mixture.batch(0)[0][1].sequences[0], root.structure.is_encoder_decoder)
     loss = partial(_streamed_loss, example, root.fast, plan)
-    return SavedCheck(example, loss, _sharing_quantised(base, root), trust_remote_code)
+    check = SavedCheck(example, loss, _sharing_quantised(setup.opened.spec, root), setup.options.trust_remote_code)
+    return replace(check, tolerance=ROUNDED_TOLERANCE) if rounded else check
 
 
 def _sharing_quantised(base: ModelSpec, root: Root) -> ModelSpec:
-    """With the quantised matrices that training holds, since quantising them again would take as long as loading."""
+    """Gives the base the quantised matrices that training holds, as quantising again would take as long as loading."""
     held = {
         name.replace(".base_layer.", "."): weight.source
         for name, weight in root.model.named_parameters()

@@ -4,8 +4,8 @@ import inspect
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import asdict, dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,20 +13,15 @@ from typing import Any
 import torch
 
 from shardwise import __version__, migrations
-from shardwise.api.data import TrainingData, example_builder_for, training_data
-from shardwise.api.frozen import frozen_spec, identify
 from shardwise.api.merging import report_merge
-from shardwise.api.opening import Opened, open_model, with_languages
 from shardwise.api.read_back import saved_check
 from shardwise.api.reporting.model_card import write_cards
 from shardwise.api.reporting.report import Report
 from shardwise.api.reporting.summary import RunSummary
 from shardwise.api.sampling import sampler
 from shardwise.api.train_plan import model_to_train, plan_training
-from shardwise.compat import Tokenizer, tower_names
-from shardwise.data.example_builder import ExampleBuilder
-from shardwise.data.readers.containers import files_of
-from shardwise.data.tokens import added_around
+from shardwise.api.train_setup import TrainingSetup
+from shardwise.compat import Tokenizer
 from shardwise.errors import ShardwiseError
 from shardwise.formats.checkpoint import Checkpoint
 from shardwise.layouts.training.build import open_trainer
@@ -36,24 +31,16 @@ from shardwise.machine.group import Group
 from shardwise.machine.processes import launcher
 from shardwise.machine.processes.job import Job
 from shardwise.machine.random_state import one_run_at_a_time
-from shardwise.model.identity import ModelIdentity, model_identity
-from shardwise.model.languages import starting_from_target
-from shardwise.model.lora.starting import adapter_folder, adapter_in, check_base, with_base_of, with_settings_of
 from shardwise.model.lora.targets import what_lora_trains
 from shardwise.model.quantise import format_in
-from shardwise.model.spec import ModelSpec
-from shardwise.model.tokenizer import load_tokenizer
-from shardwise.options.base import names_of
-from shardwise.options.quantisation import QuantisationOptions
-from shardwise.options.recipes import as_recipe, train_options
-from shardwise.options.training import RECIPE_VERSION, TrainOptions
-from shardwise.options.unused import unmet_in_training
+from shardwise.options.recipes import train_options
+from shardwise.options.training import TrainOptions
 from shardwise.planning.plan import Plan
 from shardwise.planning.site import Site
 from shardwise.progress import shown_in_notebook
 from shardwise.runtime.assembly import free_dropped_models
 from shardwise.tasks.evaluation.held_out import TOKENS_AT_HAND
-from shardwise.tasks.training.held_out import held_out_metrics, mix_of
+from shardwise.tasks.training.held_out import evaluation
 from shardwise.tasks.training.interfaces import Position
 from shardwise.tasks.training.loop import Loop
 from shardwise.tasks.training.metrics import (
@@ -62,19 +49,15 @@ from shardwise.tasks.training.metrics import (
     Callback,
     Journal,
     Line,
-    import_trackers,
     read_metrics,
     recording,
 )
 from shardwise.tasks.training.objectives.resources import Resources
-from shardwise.tasks.training.objectives.rewards import Rewards
 from shardwise.tasks.training.objectives.table import OBJECTIVES
-from shardwise.tasks.training.resuming import Candidate, Continuation, Identity
+from shardwise.tasks.training.resuming import Continuation
 from shardwise.tasks.training.run_folder import RunFolder
-from shardwise.tasks.training.saved_check import ROUNDED_TOLERANCE
 from shardwise.tasks.training.saving import Saver
 from shardwise.tasks.training.schedule import total_steps
-from shardwise.tasks.training.tuning import Tuning, Weights
 from shardwise.weights.open_file import closing_files_in
 
 logger = logging.getLogger(__name__)
@@ -89,22 +72,6 @@ class Run:
     """The lines of metrics.jsonl."""
     exported_step: int = 0
     """The step whose weights the result has: the last, or the best with `load_best_model_at_end`."""
-
-
-@dataclass(frozen=True)
-class _Setup:
-    """What the options name, opened and checked. No weight has been read."""
-
-    options: TrainOptions
-    folder: RunFolder
-    opened: Opened
-    builder: ExampleBuilder
-    data: TrainingData
-    tuning: Tuning
-    candidate: Candidate
-    rewards: Rewards
-    frozen: ModelSpec | None
-    """The teacher or the reference."""
 
 
 def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> Run:
@@ -144,7 +111,7 @@ def run_training(
     hardware: str | None = None,
 ) -> Run:
     """Everything that can be refused is, before the output folder is touched."""
-    setup = _set_up(options, tokenizer, dry_run)
+    setup = TrainingSetup(options, tokenizer, dry_run)
     folder, identity = setup.folder, setup.candidate.identity
     if len(set(map(repr, group.all_gather((identity.model["weights"], identity.data))))) > 1:
         raise ShardwiseError("The processes read different models or data. Give every machine the same files.")
@@ -170,84 +137,8 @@ def _finished(folder: RunFolder, options: TrainOptions) -> Run:
     return Run(folder.path, metrics, step)
 
 
-def _set_up(options: TrainOptions, tokenizer: Tokenizer | None, dry_run: bool) -> _Setup:
-    folder = RunFolder(options)
-    folder.check_free()
-    import_trackers(options)
-    initial = adapter_folder(str(options.lora_init)) if options.lora_init else None
-    first = adapter_in(initial) if initial else None
-    if first:
-        options = with_base_of(first, options)
-    resumes = folder.checkpoints.exists() or options.resume_from_checkpoint  # that compares the base's weights
-    opened = open_model(options.model, options, tokenizer, dry_run=dry_run and not resumes, for_adapter=initial)
-    options = options.filled(**{name: getattr(opened.quantisation, name) for name in names_of(QuantisationOptions)})
-    others = (options.tokenizer, options.lora_init, options.teacher_model, options.ref_model)
-    folder.check_inputs([*(each.name for each in opened.folders), *others, *options.data, *options.eval_data])
-    known = len(opened.tokenizer)
-    if initial and first:
-        check_base(first, opened.spec, opened.folders)
-        options = with_settings_of(first, options, opened.spec)
-        if initial.find("tokenizer_config.json") and tokenizer is None and not options.tokenizer:
-            # It may have tokens and languages of its own.
-            opened = with_languages(replace(opened, tokenizer=load_tokenizer(initial)), options)
-    model = model_identity(opened.spec, opened.tokenizer)  # before a template adds tokens
-    builder = example_builder_for(
-        opened, options, options, folder.rendering(), borrowed=tokenizer is not None, known=known
-    )
-    data = training_data(builder, options, folder.scratch, options.held_out_seed)
-    opened = replace(opened, spec=starting_from_target(opened.spec, builder.vocabulary.tokenizer))
-    tuning = Tuning(opened.spec, opened.folders, builder.vocabulary, options, first)
-    rewards, frozen = Rewards(options.reward_funcs), frozen_spec(options, tuning, builder.vocabulary, dry_run=dry_run)
-    candidate = _candidate(options, opened, model, builder, data, identify(frozen, options, tuning))
-    if options.format_version < RECIPE_VERSION:
-        _note_corrected_defaults(candidate, opened, tuning)
-    return _Setup(options, folder, opened, builder, data, tuning, candidate, rewards, frozen)
-
-
-def _candidate(
-    options: TrainOptions,
-    opened: Opened,
-    model: ModelIdentity,
-    builder: ExampleBuilder,
-    data: TrainingData,
-    frozen: tuple[ModelIdentity | None, Weights],
-) -> Candidate:
-    vocabulary, (frozen_model, frozen_sources) = builder.vocabulary, frozen
-    identity = Identity(
-        as_recipe(options),
-        model,
-        frozen_model,
-        {source.name: source.examples.fingerprint for source in data.mixture.sources},
-        [source.examples.fingerprint for source in data.held_out],
-        len(vocabulary.tokenizer),
-        asdict(vocabulary.rendering),
-    )
-    named = [each for each in (*options.data, *options.eval_data) if isinstance(each, str | os.PathLike)]
-    files = [file for each in named for file in files_of(each)]
-    corrections = migrations.corrected_examples(
-        identity.settings,
-        files,
-        encoder_decoder=builder.limits.encoder_decoder,
-        start_token=bool(added_around(vocabulary.tokenizer)[0]),
-    )
-    ignored = {name for unmet in unmet_in_training(options) for name in unmet.names}
-    return Candidate(identity, opened.spec.sources, frozen_sources, files, ignored, corrections)
-
-
-def _note_corrected_defaults(candidate: Candidate, opened: Opened, tuning: Tuning) -> None:
-    multimodal = bool(tower_names(opened.spec.skeleton()))
-    others = migrations.corrected_training(
-        candidate.identity.settings, multimodal=multimodal, trains_rows=bool(tuning.scope.rows)
-    )
-    if corrections := [*candidate.corrections, *others]:
-        logger.warning(
-            "This recipe is from an earlier shardwise. These corrected defaults can make the run differ: %s.",
-            "; ".join(corrections),
-        )
-
-
 def _train(
-    setup: _Setup,
+    setup: TrainingSetup,
     start: Checkpoint | None,
     callbacks: Sequence[Callback],
     on_plan: Callable[[Plan], None],
@@ -255,57 +146,46 @@ def _train(
     hardware: str | None,
 ) -> None:
     """Plans the run, takes its steps and saves the result. The model in training is garbage afterwards."""
-    options, folder, data, identity = setup.options, setup.folder, setup.data, setup.candidate.identity
+    options, data, tuning = setup.options, setup.data, setup.tuning
     continuation = setup.candidate.continuing(start.state["identity"], start.manifest) if start else None
-    position = _position(start, continuation, folder) if start and continuation else Position()
-    total = _last_step(setup, continuation, position)
+    position = _position(start, continuation, setup.folder) if start and continuation else Position()
+    steps = range(position.step, _last_step(setup, continuation, position))
     loading = ExitStack()
     if start is not None:
         loading.enter_context(closing_files_in(start.path))
-    spec = setup.tuning.spec(start.path if start else None)
-    site, steps = Site.of(spec, options, group, hardware=hardware), range(position.step, total)
+    spec = tuning.spec(start.path if start else None)
+    site = Site.of(spec, options, group, hardware=hardware)
     model = model_to_train(spec, site)
-    planned = plan_training(model, setup.frozen, site, data, options, folder, steps)
-    root, plan, encoder_decoder = model.root, planned.plan, setup.builder.limits.encoder_decoder
-    on_plan(plan)
+    planned = plan_training(model, site, setup, steps)
+    on_plan(plan := planned.plan)
     with ExitStack() as cleanup:
         resources = Resources(
-            *(options, data.mixture, data.held_out, steps, group, encoder_decoder),
-            share=not setup.tuning.has_dropout,
+            *(options, data.mixture, data.held_out, steps, group, model.root.structure.is_encoder_decoder),
+            share=not tuning.has_dropout,
             rewards=setup.rewards,
             frozen=planned.hold_frozen,
-            sampler=partial(sampler, model, planned.sampling, setup.builder.vocabulary.tokenizer, options),
+            sampler=partial(sampler, model, planned.sampling, setup.tokenizer, options),
             cleanup=cleanup,
         )
-        objective, evaluate = OBJECTIVES[options.objective](resources), None
+        objective = OBJECTIVES[options.objective](resources)
         trainer = cleanup.enter_context(open_trainer(model, plan, options, group))
         if options.lora_rank:
             logger.info("%s", what_lora_trains(spec))
         if start is not None:
             state = start.optimizer()  # it may cover weights that are frozen now
             trainer.restore({key: state[key] for key in state if "/" not in key or key.split("/")[0] in spec.trained})
-        if not setup.tuning.reads_checkpoint:
+        if not tuning.reads_checkpoint:
             loading.close()
-        check = saved_check(
-            setup.opened.spec, root, plan, data.mixture.batch(0)[0][1].sequences[0], options.trust_remote_code
-        )
-        check = replace(check, tolerance=ROUNDED_TOLERANCE) if trainer.rounds_weights else check
-        saver = Saver(folder, setup.tuning, identity, options, group, check)
-        if data.held_out:
-            size, mix = _evaluated_together(options, data, group), mix_of(data.held_out, data.mixture)
-            evaluate = partial(
-                held_out_metrics, objective, trainer.runner, data.held_out, size, options.seed, group, mix
-            )
-        name = options.run_name or folder.path.resolve().name
-        summary = RunSummary(name, identity.settings, plan, data.mixture.sources, data.held_out, total, __version__)
-        leading = _documented(folder, identity, start, summary, options, callbacks)
-        with leading if group.leads else nullcontext(Journal()) as journal:
-            Loop(trainer, objective, data.mixture, encoder_decoder, evaluate, saver, journal, options, group).run(
-                position
-            )
+        check = saved_check(setup, model.root, plan, rounded=trainer.rounds_weights)
+        saver = Saver(setup.folder, tuning, setup.candidate.identity, options, group, check)
+        evaluate = evaluation(objective, trainer.runner, TOKENS_AT_HAND) if data.held_out else None
+        journal = Journal()
+        if group.leads:
+            journal = cleanup.enter_context(_documented(setup, start, plan, steps.stop, callbacks))
+        Loop(trainer, objective, evaluate, saver, journal).run(position)
 
 
-def _last_step(setup: _Setup, continuation: Continuation | None, position: Position) -> int:
+def _last_step(setup: TrainingSetup, continuation: Continuation | None, position: Position) -> int:
     options = setup.options
     total = total_steps(options, setup.data.mixture.steps_in_epoch)
     if continuation and continuation.examples_corrected and options.max_steps is None:
@@ -315,7 +195,7 @@ def _last_step(setup: _Setup, continuation: Continuation | None, position: Posit
     return total
 
 
-def _report_quantised_merge(setup: _Setup, group: Group) -> None:
+def _report_quantised_merge(setup: TrainingSetup, group: Group) -> None:
     if stored := format_in(setup.opened.spec):
         folder = setup.folder.path
         adapted = replace(setup.opened, spec=setup.tuning.result(folder / "adapter")[0])
@@ -326,14 +206,12 @@ def _report_quantised_merge(setup: _Setup, group: Group) -> None:
 
 @contextmanager
 def _documented(
-    folder: RunFolder,
-    identity: Identity,
-    start: Checkpoint | None,
-    summary: RunSummary,
-    options: TrainOptions,
-    callbacks: Sequence[Callback],
+    setup: TrainingSetup, start: Checkpoint | None, plan: Plan, total: int, callbacks: Sequence[Callback]
 ) -> Iterator[Journal]:
     """Claims the folder, and keeps its metrics, report and model cards."""
+    folder, options, identity, data = setup.folder, setup.options, setup.candidate.identity, setup.data
+    name = options.run_name or folder.path.resolve().name
+    summary = RunSummary(name, identity.settings, plan, data.mixture.sources, data.held_out, total, __version__)
     step = start.state["step"] if start else 0
     with (
         folder.claimed(identity, start),
@@ -378,10 +256,3 @@ def _position(start: Checkpoint, continuation: Continuation, folder: RunFolder) 
         )
         return position
     return replace(position, best_step=best, best_loss=start.state["best_loss"])
-
-
-def _evaluated_together(options: TrainOptions, data: TrainingData, group: Group) -> int:
-    """The plan has room for one step's hidden states of a teacher, or samples."""
-    if options.samples or options.needs.frozen == "teacher":
-        return min(options.batch_size, data.mixture.size)
-    return group.size * max(TOKENS_AT_HAND // max(source.examples.longest for source in data.held_out), 1)

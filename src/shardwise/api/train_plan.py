@@ -11,6 +11,7 @@ import torch
 from shardwise.api.data import TrainingData
 from shardwise.api.frozen import frozen_beside
 from shardwise.api.opening import arithmetic_dtype
+from shardwise.api.train_setup import TrainingSetup
 from shardwise.formats.checkpoint import checkpoints_in
 from shardwise.layouts.apply import LoadedModel
 from shardwise.machine.group import Group
@@ -72,29 +73,21 @@ def plan_together(
     return PlannedRun(joint.plan, joint.sampling, (other, joint.frozen) if other and joint.frozen else None)
 
 
-def plan_training(
-    model: LoadedModel,
-    frozen: ModelSpec | None,
-    site: Site,
-    data: TrainingData,
-    options: TrainOptions,
-    folder: RunFolder,
-    steps: range,
-) -> PlannedRun:
+def plan_training(model: LoadedModel, site: Site, setup: TrainingSetup, steps: range) -> PlannedRun:
     """Plans the `steps` that are left. A job with too little memory or disk is refused."""
-    root, group = model.root, site.group
+    root, group, data, options = model.root, site.group, setup.data, setup.options
     stores = [source.examples for source in (*data.mixture.sources, *data.held_out)]
     longest = max(each.longest_input for each in stores), max(each.longest_target for each in stores)
     work = workload(root, options, longest, min(options.batch_size, data.mixture.size), group)
     work = _with_lengths(work, data, options, root, steps, group)
     try:
-        planned = plan_together(model, frozen, site, work, options, longest[0], data.mixture.steps_in_epoch)
+        planned = plan_together(model, setup.frozen, site, work, options, longest[0], data.mixture.steps_in_epoch)
     except DoesNotFit as refusal:
         if options.lora_rank or (group.size == 1 and options.strategy != "deepspeed"):
             raise
         remark = "With --processes 1 and without DeepSpeed, what does not fit in memory is kept on disk."
         raise DoesNotFit(f"{refusal}\n{remark}", refusal.plan, refusal.fixes) from None
-    saving = _saving(model.spec, root, options, folder, steps)
+    saving = _saving(model.spec, root, options, setup.folder, steps)
     plan = with_saving(planned.plan, saving)
     if not site.cards:
         check_disk(plan, saving, saves_here=group.leads)

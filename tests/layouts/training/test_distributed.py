@@ -177,7 +177,7 @@ def share_read(**job):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(FileTensor, "rows", rows)
-        patch.setattr(import_module("shardwise.api.train"), "model_identity", identify)
+        patch.setattr(import_module("shardwise.api.train_setup"), "model_identity", identify)
         shardwise.train(**job)
     return sum(counts) / (job["model"] / "model.safetensors").stat().st_size
 

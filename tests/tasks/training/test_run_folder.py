@@ -4,7 +4,7 @@ import pytest
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.api import train as training
+from shardwise.api import train_setup
 from shardwise.options.recipes import read_recipe
 
 
@@ -17,13 +17,13 @@ def job(checkpoint, tmp_path):
 def test_a_run_that_finishes_while_another_is_tokenizing_is_left_alone(job, tmp_path, monkeypatch, switch):
     weights = []
 
-    def slowly(*arguments, real=training.training_data):
+    def slowly(*arguments, real=train_setup.training_data):
         monkeypatch.undo()
         shardwise.train(**job, save_steps=0)
         weights.append((tmp_path / "run/model/model.safetensors").read_bytes())
         return real(*arguments)
 
-    monkeypatch.setattr(training, "training_data", slowly)
+    monkeypatch.setattr(train_setup, "training_data", slowly)
     with pytest.raises(ShardwiseError, match="Another run wrote to"):
         shardwise.train(**job, **switch, learning_rate=1)
     assert weights == [(tmp_path / "run/model/model.safetensors").read_bytes()]

@@ -1,18 +1,20 @@
 """An objective's loss and metrics on held-out data, during training."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 
 from shardwise.data.dataset import Dataset
 from shardwise.data.mixing import Mixture, shuffled
 from shardwise.errors import some_of
-from shardwise.machine.group import Group
 from shardwise.progress import progress
 from shardwise.runtime.runner import Runner
 from shardwise.tasks.training.objectives.base import Objective, Totals
 
 logger = logging.getLogger(__name__)
+
+Evaluation = Callable[[], dict[str, float]]
 
 
 def mix_of(held_out: Sequence[Dataset], mixture: Mixture) -> dict[str, float]:
@@ -38,25 +40,22 @@ def mix_of(held_out: Sequence[Dataset], mixture: Mixture) -> dict[str, float]:
     return {name: weights[name] / total * sum(sizes.values()) / size for name, size in sizes.items()}
 
 
-def held_out_batches(sources: Sequence[Dataset], size: int) -> Iterator[tuple[Dataset, range]]:
-    for source in sources:
-        every = range(len(source.examples))
-        yield from ((source, every[start : start + size]) for start in every[::size])
+def evaluation(objective: Objective, runner: Runner, tokens_at_hand: int) -> Evaluation:
+    """Returns the function that evaluates. It has examples of so many tokens at hand at once, on each process."""
+    run = objective.run
+    if run.options.samples or run.options.needs.frozen == "teacher":
+        size = min(run.options.batch_size, run.mixture.size)  # the plan has room for one step's samples or states
+    else:
+        size = run.group.size * max(tokens_at_hand // max(source.examples.longest for source in run.held_out), 1)
+    return partial(_metrics, objective, runner, size, mix_of(run.held_out, run.mixture))
 
 
-def held_out_metrics(
-    objective: Objective,
-    runner: Runner,
-    sources: Sequence[Dataset],
-    size: int,
-    seed: int,
-    group: Group,
-    mix: Mapping[str, float],
-) -> dict[str, float]:
-    """`size` examples are at hand at once, over all processes. Every evaluation uses the same seeds."""
+def _metrics(objective: Objective, runner: Runner, size: int, mix: dict[str, float]) -> dict[str, float]:
+    """Every evaluation uses the same seeds."""
+    sources, seed, group = objective.run.held_out, objective.run.options.seed, objective.run.group
     overall, each = Totals(), {source.name: Totals() for source in sources}
     with progress("Evaluating", sum(len(source.examples) for source in sources)) as advance:
-        for source, places in held_out_batches(sources, size):
+        for source, places in objective.run.held_out_batches(size):
             mine = list(group.share(places))
             before = sum(len(other.examples) for other in sources[: list(each).index(source.name)])
             seeds = [shuffled(before + at, 2**62, (seed, "held out")) for at in mine]

@@ -2,21 +2,20 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 
-from shardwise.data.mixing import Mixture, shuffled
+from shardwise.data.mixing import shuffled
 from shardwise.errors import ShardwiseError
-from shardwise.machine.group import Group
-from shardwise.options.training import TrainOptions
 from shardwise.progress import progress
+from shardwise.tasks.training.held_out import Evaluation
 from shardwise.tasks.training.interfaces import Position, Trainer
 from shardwise.tasks.training.metrics import Journal, Line
 from shardwise.tasks.training.objectives.base import Objective, Totals
 from shardwise.tasks.training.saving import Saver
-from shardwise.tasks.training.schedule import learning_rates, total_steps
+from shardwise.tasks.training.schedule import learning_rates
 from shardwise.tasks.training.signals import stop_requests
 from shardwise.tasks.training.user_code import UserCodeFailed, UserCodeInterrupted, raise_on_all
 
@@ -36,22 +35,17 @@ def _naming(step: int) -> Iterator[None]:
         raise ShardwiseError(f"Training stopped at step {step}: {error}") from error
 
 
-@dataclass(frozen=True)
 class Loop:
-    trainer: Trainer
-    objective: Objective
-    mixture: Mixture
-    encoder_decoder: bool
-    evaluate: Callable[[], dict[str, float]] | None
-    saver: Saver
-    journal: Journal
-    options: TrainOptions
-    group: Group
+    def __init__(
+        self, trainer: Trainer, objective: Objective, evaluate: Evaluation | None, saver: Saver, journal: Journal
+    ) -> None:
+        self.trainer, self.objective, self.evaluate = trainer, objective, evaluate
+        self.saver, self.journal = saver, journal
+        self.options, self.mixture, self.group = objective.run.options, objective.run.mixture, objective.run.group
 
     def run(self, position: Position) -> None:
-        options = self.options
+        options, total = self.options, self.objective.run.steps.stop
         self.saver.prune(position)  # a kill may have come between saving a checkpoint and removing an older one
-        total = total_steps(options, self.mixture.steps_in_epoch)
         rate, untrained = learning_rates(options, total), None
         with stop_requests() as stop, progress("Steps", total, position.step) as advance:
             try:
@@ -99,8 +93,8 @@ class Loop:
 
     def _step(self, step: int, learning_rate: float) -> Line:
         started, group, seed = time.perf_counter(), self.group, self.options.seed
-        batch = self.mixture.batch(step - 1)
-        mine = list(group.share(sorted(range(len(batch)), key=lambda at: -batch[at][1].length(self.encoder_decoder))))
+        batch, encoder_decoder = self.mixture.batch(step - 1), self.objective.run.encoder_decoder
+        mine = list(group.share(sorted(range(len(batch)), key=lambda at: -batch[at][1].length(encoder_decoder))))
         with _naming(step):
             lesson = self.objective.lesson(
                 [batch[at][1] for at in mine], [shuffled(at, 2**62, (seed, step)) for at in mine]

@@ -11,7 +11,6 @@ from shardwise.progress import progress
 from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.examples import Example
 from shardwise.runtime.runner import Runner
-from shardwise.tasks.training.held_out import held_out_batches
 from shardwise.tasks.training.objectives.base import scores_of
 from shardwise.tasks.training.objectives.resources import Resources
 
@@ -56,7 +55,7 @@ def _batches(run: Resources) -> tuple[Iterable[Sequence[Example]], int]:
     mixture, steps = run.mixture, range(run.steps.stop)
     if not mixture.weights:  # the first epoch has every pair
         steps = run.steps if len(steps) <= mixture.steps_in_epoch else range(mixture.steps_in_epoch)
-    held_out = list(held_out_batches(run.held_out, run.options.batch_size))
+    held_out = list(run.held_out_batches(run.options.batch_size))
     batches = chain(
         ([source.examples[at] for at in places] for source, places in held_out),
         ([example for _, example in mixture.batch(step)] for step in steps),

@@ -1,6 +1,6 @@
 """What a run offers to its objective, which sets up the parts that it needs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -44,3 +44,8 @@ class Resources:
     """Makes a sampler, which decodes with the trained weights as they are at each call."""
     cleanup: ExitStack
     """It is closed when the run ends."""
+
+    def held_out_batches(self, size: int) -> Iterator[tuple[Dataset, range]]:
+        for source in self.held_out:
+            every = range(len(source.examples))
+            yield from ((source, every[start : start + size]) for start in every[::size])

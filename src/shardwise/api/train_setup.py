@@ -1,0 +1,129 @@
+"""Opens and checks everything that the options of a training run name."""
+
+import logging
+import os
+from dataclasses import asdict, replace
+
+from shardwise import migrations
+from shardwise.api.data import example_builder_for, training_data
+from shardwise.api.frozen import open_related
+from shardwise.api.opening import open_model, with_languages
+from shardwise.compat import Tokenizer, tower_names
+from shardwise.data.example_builder import ExampleBuilder
+from shardwise.data.readers.containers import files_of
+from shardwise.data.tokens import added_around
+from shardwise.errors import ShardwiseError
+from shardwise.model.identity import ModelIdentity, adapter_identity, model_identity
+from shardwise.model.languages import starting_from_target
+from shardwise.model.lora.starting import adapter_folder, adapter_in, check_base, with_base_of, with_settings_of
+from shardwise.model.spec import ModelSpec
+from shardwise.model.tokenizer import load_tokenizer
+from shardwise.options.base import names_of
+from shardwise.options.quantisation import QuantisationOptions
+from shardwise.options.recipes import as_recipe
+from shardwise.options.training import RECIPE_VERSION, TrainOptions
+from shardwise.options.unused import unmet_in_training
+from shardwise.tasks.training.metrics import (
+    import_trackers,
+)
+from shardwise.tasks.training.objectives.rewards import Rewards
+from shardwise.tasks.training.resuming import Candidate, Identity
+from shardwise.tasks.training.run_folder import RunFolder
+from shardwise.tasks.training.tuning import Tuning, Weights
+
+logger = logging.getLogger(__name__)
+
+
+class TrainingSetup:
+    """Making one refuses what it can. It reads no weight, and leaves the output folder untouched."""
+
+    def __init__(self, options: TrainOptions, tokenizer: Tokenizer | None, dry_run: bool) -> None:
+        self.folder = folder = RunFolder(options)
+        folder.check_free()
+        import_trackers(options)
+        initial = adapter_folder(str(options.lora_init)) if options.lora_init else None
+        first = adapter_in(initial) if initial else None
+        if first:
+            options = with_base_of(first, options)
+        resumes = folder.checkpoints.exists() or options.resume_from_checkpoint  # that compares the base's weights
+        opened = open_model(options.model, options, tokenizer, dry_run=dry_run and not resumes, for_adapter=initial)
+        options = options.filled(**{name: getattr(opened.quantisation, name) for name in names_of(QuantisationOptions)})
+        others = (options.tokenizer, options.lora_init, options.teacher_model, options.ref_model)
+        folder.check_inputs([*(each.name for each in opened.folders), *others, *options.data, *options.eval_data])
+        known = len(opened.tokenizer)
+        if initial and first:
+            check_base(first, opened.spec, opened.folders)
+            options = with_settings_of(first, options, opened.spec)
+            if initial.find("tokenizer_config.json") and tokenizer is None and not options.tokenizer:
+                # It may have tokens and languages of its own.
+                opened = with_languages(replace(opened, tokenizer=load_tokenizer(initial)), options)
+        model = model_identity(opened.spec, opened.tokenizer)  # before a template adds tokens
+        builder = example_builder_for(
+            opened, options, options, folder.rendering(), borrowed=tokenizer is not None, known=known
+        )
+        self.data = training_data(builder, options, folder.scratch, options.held_out_seed)
+        opened = replace(opened, spec=starting_from_target(opened.spec, builder.vocabulary.tokenizer))
+        self.options, self.opened, self.tokenizer = options, opened, builder.vocabulary.tokenizer
+        self.tuning = Tuning(opened.spec, opened.folders, builder.vocabulary, options, first)
+        self.rewards = Rewards(options.reward_funcs)
+        self.frozen = self._open_frozen(dry_run) if options.needs.frozen_at(options.beta) else None
+        """The teacher or the reference."""
+        self.candidate = self._candidate(model, builder)
+        if options.format_version < RECIPE_VERSION:
+            self._note_corrected_defaults()
+
+    def _open_frozen(self, dry_run: bool) -> ModelSpec:
+        options = self.options
+        if options.frozen_model is None:
+            return self.tuning.initial
+        flag = "--teacher-model" if options.needs.frozen == "teacher" else "--ref-model"
+        spec, tokenizer = open_related(options.frozen_model, flag, self.tokenizer, options, dry_run=dry_run)
+        if len(tokenizer) < len(self.tokenizer):
+            token = self.tokenizer.convert_ids_to_tokens(len(tokenizer))
+            raise ShardwiseError(
+                f"{spec.name} does not know the token {token}, which the model or its chat template has.\n"
+                f"Give {flag} a model that does, or use a --chat-template that adds no tokens."
+            )
+        return spec
+
+    def _identify_frozen(self) -> tuple[ModelIdentity | None, Weights]:
+        """Returns the identity and the tensors of the frozen model, or of what it has beyond the base."""
+        if self.frozen is None:
+            return None, {}
+        if self.options.frozen_model is None:
+            return adapter_identity(self.tuning.first_adapter), self.tuning.first_adapter
+        return model_identity(self.frozen, None), self.frozen.sources
+
+    def _candidate(self, model: ModelIdentity, builder: ExampleBuilder) -> Candidate:
+        options, data, vocabulary = self.options, self.data, builder.vocabulary
+        frozen_model, frozen_sources = self._identify_frozen()
+        identity = Identity(
+            as_recipe(options),
+            model,
+            frozen_model,
+            {source.name: source.examples.fingerprint for source in data.mixture.sources},
+            [source.examples.fingerprint for source in data.held_out],
+            len(vocabulary.tokenizer),
+            asdict(vocabulary.rendering),
+        )
+        named = [each for each in (*options.data, *options.eval_data) if isinstance(each, str | os.PathLike)]
+        files = [file for each in named for file in files_of(each)]
+        corrections = migrations.corrected_examples(
+            identity.settings,
+            files,
+            encoder_decoder=builder.limits.encoder_decoder,
+            start_token=bool(added_around(vocabulary.tokenizer)[0]),
+        )
+        ignored = {name for unmet in unmet_in_training(options) for name in unmet.names}
+        return Candidate(identity, self.opened.spec.sources, frozen_sources, files, ignored, corrections)
+
+    def _note_corrected_defaults(self) -> None:
+        multimodal = bool(tower_names(self.opened.spec.skeleton()))
+        others = migrations.corrected_training(
+            self.candidate.identity.settings, multimodal=multimodal, trains_rows=bool(self.tuning.scope.rows)
+        )
+        if corrections := [*self.candidate.corrections, *others]:
+            logger.warning(
+                "This recipe is from an earlier shardwise. These corrected defaults can make the run differ: %s.",
+                "; ".join(corrections),
+            )
