@@ -215,4 +215,4 @@ class Session:
         started = time.perf_counter()
         found = perplexity(runner, ids, windows, framing, self.group)
         logger.info("Scored %s tokens in %.2f s.", f"{windows.passed:,}", time.perf_counter() - started)
-        return TextPerplexity.over(found, sum(sizes))
+        return TextPerplexity.over(found, len(ids), sum(sizes))

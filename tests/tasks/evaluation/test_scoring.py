@@ -24,7 +24,7 @@ def test_each_target_weighs_once(checkpoint, family, stride):
             scored.update(new)
     found = shardwise.load(checkpoint(family), device="cpu").perplexity(TEXT, max_length=20, stride=stride)
     assert found.tokens == len(scored)
-    assert found.bits_per_byte == pytest.approx(-total / math.log(2) / len(TEXT))
+    assert found.bits_per_byte == pytest.approx(-total / len(scored) * len(ids) / math.log(2) / len(TEXT))
     assert (found.loss, math.log(found.perplexity)) == pytest.approx((-total / len(scored),) * 2, abs=1e-5)
 
 

@@ -32,11 +32,12 @@ class Perplexity:
 @dataclass(frozen=True)
 class TextPerplexity(Perplexity):
     bits_per_byte: float
-    """The summed loss in bits, over the whole text's length in UTF-8."""
+    """The whole text's loss in bits, over its length in UTF-8. A token that was only context has the mean loss."""
 
     @classmethod
-    def over(cls, found: Perplexity, size: int) -> "TextPerplexity":
-        return cls(found.perplexity, found.loss, found.tokens, found.loss * found.tokens / math.log(2) / size)
+    def over(cls, found: Perplexity, tokens: int, size: int) -> "TextPerplexity":
+        bits = found.loss * max(found.tokens, tokens) / math.log(2)
+        return cls(found.perplexity, found.loss, found.tokens, bits / size)
 
 
 @dataclass(frozen=True)
