@@ -29,7 +29,7 @@ from shardwise.machine.allocator import release_memory
 from shardwise.machine.devices import HOST
 from shardwise.machine.group import Group
 from shardwise.machine.processes import launcher
-from shardwise.machine.processes.job import Job
+from shardwise.machine.processes.entrypoint import Entrypoint
 from shardwise.machine.random_state import one_run_at_a_time
 from shardwise.model.lora.targets import what_lora_trains
 from shardwise.model.quantise import format_in
@@ -91,7 +91,7 @@ def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> Run:
     if any(map(inspect.iscoroutinefunction, callbacks)):
         raise ShardwiseError("callbacks are not awaited. Give plain functions, in place of those with async def.")
     settings = train_options(recipe, options)
-    job = Job(
+    job = Entrypoint(
         f"{__name__}:run_training", (settings, tokenizer, callbacks), settings.logs, settings.strategy == "deepspeed"
     )
     with shown_in_notebook():

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from shardwise.api.opening import Opened, open_model
 from shardwise.api.reporting.plan_view import show_plan
 from shardwise.api.session import Session
-from shardwise.cli.starting import Rehearsing, Reporting
+from shardwise.cli.starting import HardwareReporting, Reporting
 from shardwise.machine.devices import HOST, peak_memory
 from shardwise.machine.group import Group
 from shardwise.options.model import ModelOptions
@@ -72,5 +72,5 @@ def open_for(
     model: str | Opened, options: ModelOptions, announce: Callable[[Plan], None], group: Group, reporting: Reporting
 ) -> Session:
     opened = model if isinstance(model, Opened) else open_model(model, options, dry_run=reporting.dry_run)
-    hardware = reporting.hardware if isinstance(reporting, Rehearsing) else None
+    hardware = reporting.hardware if isinstance(reporting, HardwareReporting) else None
     return Session(opened, options, announce, group, always_trace=reporting.dry_run, hardware=hardware)

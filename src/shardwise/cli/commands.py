@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from cyclopts import App, Group, Parameter, validators
 
 from shardwise import __version__
-from shardwise.cli.starting import Rehearsing, Reporting, start
+from shardwise.cli.starting import HardwareReporting, Reporting, start
 from shardwise.cli.usage import HELP_FORMATTER
 from shardwise.errors import ShardwiseError
 from shardwise.machine.importing import importing
@@ -58,12 +58,12 @@ Reading = Annotated[ReadingOptions, _under("Reading data", 2)]
 Codec = Annotated[str, Parameter(validator=lambda _, name: known_encoding(name))]
 Loading = Annotated[ModelOptions, _under("Model and memory", 8)]
 Output = Annotated[Reporting, _under("Output", 10)]
-Rehearsal = Annotated[Rehearsing, _under("Output", 10)]
+HardwareOutput = Annotated[HardwareReporting, _under("Output", 10)]
 Processes = Annotated[
     int, Parameter(help="Share the work among this many on this machine.", validator=validators.Number(gte=1))
 ]
 Overwrite = Annotated[bool, Parameter(help="Let --output replace a file that holds results.", negative=())]
-_LOADING, _OUTPUT, _REHEARSAL = ModelOptions(), Reporting(), Rehearsing()
+_LOADING, _OUTPUT, _HARDWARE_OUTPUT = ModelOptions(), Reporting(), HardwareReporting()
 
 
 @app.command
@@ -79,7 +79,7 @@ def generate(
     processes: Processes = 1,
     search: Annotated[GenerationOptions, _under("Search", 1)] = GenerationOptions(),
     loading: Loading = _LOADING,
-    reporting: Rehearsal = _REHEARSAL,
+    reporting: HardwareOutput = _HARDWARE_OUTPUT,
 ) -> None:
     """Continue prompts by greedy search, sampling or beam search.
 
@@ -157,7 +157,7 @@ def evaluate(
     harness: Annotated[TaskOptions, _under("Harness", 1)] = TaskOptions(),
     reading: Reading = ReadingOptions(),
     loading: Loading = _LOADING,
-    reporting: Rehearsal = _REHEARSAL,
+    reporting: HardwareOutput = _HARDWARE_OUTPUT,
 ) -> None:
     """Measure perplexity on a text, the loss on training data, or lm-evaluation-harness tasks.
 
@@ -223,7 +223,7 @@ def train(
     speed: Annotated[SpeedOptions, _under("Memory and speed", 6)] = SpeedOptions(),
     familiar: Annotated[FamiliarOptions, _under("Familiar spellings", 7)] = FamiliarOptions(),
     loading: Loading = _LOADING,
-    reporting: Rehearsal = _REHEARSAL,
+    reporting: HardwareOutput = _HARDWARE_OUTPUT,
 ) -> None:
     """Fine-tune a model, in full or with LoRA.
 

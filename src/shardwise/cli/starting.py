@@ -23,7 +23,7 @@ class Reporting:
 
 @Parameter(negative=())
 @dataclass(frozen=True, kw_only=True)
-class Rehearsing(Reporting):
+class HardwareReporting(Reporting):
     hardware: str | None = None
     """With --dry-run, plan for other accelerators: 8xH100, 2xRTX4090 or 8x40GiB. --max-memory describes their host."""
 
@@ -43,7 +43,9 @@ def start(
 ) -> None:
     with importing():
         from shardwise.machine.processes import launcher
-        from shardwise.machine.processes.job import Job
+        from shardwise.machine.processes.entrypoint import Entrypoint
 
-    job = Job(f"shardwise.cli.{function}", (*arguments, reporting), None if reporting.dry_run else logs, needs_group)
-    launcher.run(job, processes, rehearse=reporting.dry_run)
+    job = Entrypoint(
+        f"shardwise.cli.{function}", (*arguments, reporting), None if reporting.dry_run else logs, needs_group
+    )
+    launcher.run(job, processes, dry_run=reporting.dry_run)

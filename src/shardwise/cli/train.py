@@ -4,7 +4,7 @@ import json
 
 from shardwise.api.train import run_training
 from shardwise.cli.announce import job
-from shardwise.cli.starting import Rehearsing
+from shardwise.cli.starting import HardwareReporting
 from shardwise.machine.group import Group
 from shardwise.options.training import TrainOptions
 from shardwise.tasks.training.metrics import metrics_of_step
@@ -12,7 +12,7 @@ from shardwise.tasks.training.metrics import metrics_of_step
 _SHOWN = ("loss", "eval_loss", "reward", "eval_reward_accuracy")
 
 
-def run(group: Group, options: TrainOptions, reporting: Rehearsing) -> None:
+def run(group: Group, options: TrainOptions, reporting: HardwareReporting) -> None:
     with job(reporting, group) as announce:
         finished = run_training(group, options, None, (), announce, reporting.dry_run, reporting.hardware)
         exported = metrics_of_step(finished.metrics, finished.exported_step)

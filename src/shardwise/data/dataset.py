@@ -9,7 +9,7 @@ from typing import Any
 
 from shardwise.data.example_builder import CutExample, ExampleBuilder
 from shardwise.data.forms.kinds import Pair, Text
-from shardwise.data.forms.records import Entry, Tally, read_entries
+from shardwise.data.forms.records import Entry, RowCounts, read_entries
 from shardwise.data.readers.containers import TextFile, name_of
 from shardwise.data.readers.rows import BadRow
 from shardwise.data.splitting import Split
@@ -33,7 +33,7 @@ _TOO_LONG = "the prompt is too long"
 class Dataset:
     name: str
     examples: ExampleStore
-    tally: Tally
+    tally: RowCounts
     split: Split | None = None
     """Says which examples are held out, if the source was read with a percentage."""
 
@@ -81,7 +81,7 @@ def read_datasets(
         with writing(folder or Path(tempfile.gettempdir())):
             store = ExampleStore(builder.limits.encoder_decoder, folder, sources[-1].examples if sources else None)
             split = Split(percentage, options.encoding) if percentage else None
-            source = Dataset(name, store, Tally(options.skip_bad_rows, builder.limits.wanted), split)
+            source = Dataset(name, store, RowCounts(options.skip_bad_rows, builder.limits.wanted), split)
             _fill(source, read_entries(each, options, source.tally), builder)
         if report:
             notable = source.tally.dropped or source.tally.cut or source.tally.remarks.lines()

@@ -64,19 +64,22 @@ Words = Annotated[tuple[str, ...], BeforeValidator(as_words), Parameter(consume_
 class Given:
     """Remembers which options were given, so that only those override a recipe's or an adapter's."""
 
+    _given: dict[str, Any]
+
     def __new__(cls, **given: Any) -> Self:
-        options = super().__new__(cls)
-        vars(options)["_given"] = given
-        return options
+        return super().__new__(cls).remembering(given)
+
+    def remembering(self, given: Mapping[str, Any]) -> Self:
+        """Counts these options, and no others, as given. The record is no field, so it takes no part in equality."""
+        object.__setattr__(self, "_given", dict(given))  # the groups are frozen dataclasses
+        return self
 
     def given(self) -> dict[str, Any]:
-        return dict(vars(self)["_given"])
+        return dict(self._given)
 
     def filled(self, **values: Any) -> Self:
-        """Like `dataclasses.replace`, after which every option would count as given."""
-        options = replace(self, **values)  # type: ignore[type-var]
-        vars(options)["_given"] = self.given()
-        return options
+        """Changes values as `dataclasses.replace` does, after which every option would count as given."""
+        return replace(self, **values).remembering(self._given)  # type: ignore[type-var]
 
 
 def flag(name: str) -> str:
@@ -110,9 +113,7 @@ def parse(group: type[Options], values: Mapping[str, Any]) -> Options:
             raise ShardwiseError(f"{name} ({flag(name)}) cannot be {value}. It is not a switch.")
         if name != "seed" and isinstance(number := getattr(options, name), int) and number > _LARGEST:
             raise ShardwiseError(f"{name} ({flag(name)}) is too large. Give a number of at most {_LARGEST:,}.")
-    if isinstance(options, Given):
-        vars(options)["_given"] = dict(values)
-    return options
+    return options.remembering(values) if isinstance(options, Given) else options
 
 
 def checked(options: Options) -> Options:

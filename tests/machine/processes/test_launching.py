@@ -13,7 +13,7 @@ import shardwise
 from shardwise import ShardwiseError
 from shardwise.errors import ReportedError
 from shardwise.machine.processes import launcher
-from shardwise.machine.processes.job import Job
+from shardwise.machine.processes.entrypoint import Entrypoint
 from shardwise.options.launch import RankInfo, launched_rank
 from shardwise.tasks.training.metrics import read_metrics
 from tests.layouts.training.test_distributed import assert_same_run
@@ -77,7 +77,7 @@ def test_sigterm_saves_on_all_ranks(job, tmp_path):
 )
 def test_the_first_error_is_shown_once_and_logged_in_full(tmp_path, capfd, raised, seen, message):
     with pytest.raises(seen, match=message):
-        launcher.run(Job("tests.support.processes:failing", (raised,), tmp_path), 2)
+        launcher.run(Entrypoint("tests.support.processes:failing", (raised,), tmp_path), 2)
     assert capfd.readouterr() == ("", "")
     assert "Traceback" in (tmp_path / "rank-1.log").read_text()
 

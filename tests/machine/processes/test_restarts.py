@@ -18,7 +18,7 @@ from shardwise.options.launch import RankInfo
 FAILS_ONCE = """
 import os, pathlib, sys, time
 from shardwise.machine.processes import launcher
-from shardwise.machine.processes.job import Job
+from shardwise.machine.processes.entrypoint import Entrypoint
 
 def work(group, folder):
     first_attempt = not (folder / "failed").exists()
@@ -30,7 +30,7 @@ def work(group, folder):
         time.sleep(600)
     (folder / f"done-{group.rank}").write_text(str(group.all_gather(group.rank)))
 
-launcher.run(Job("__main__:work", (pathlib.Path(sys.argv[1]),)), 1)
+launcher.run(Entrypoint("__main__:work", (pathlib.Path(sys.argv[1]),)), 1)
 """
 
 

@@ -45,7 +45,7 @@ class Entry:
 
 
 @dataclass
-class Tally:
+class RowCounts:
     """Rows read are rows used plus rows dropped."""
 
     skip_bad_rows: bool
@@ -77,7 +77,7 @@ class Tally:
             self.bad(where, error, rows)
 
 
-def read_entries(source: Any, options: ReadingOptions, tally: Tally) -> Iterator[Entry]:
+def read_entries(source: Any, options: ReadingOptions, tally: RowCounts) -> Iterator[Entry]:
     recogniser = Recogniser(options.column_names(), tally.wanted)
     flat = _Flat(options, tally)  # a tree's messages may be in several files
     for part in parts_of(source, options.encoding, recogniser.knows, tally.remarks):
@@ -107,7 +107,7 @@ def _not_a_pair(record: Record, others: dict[Any, Any]) -> Record:
 
 
 def _from_rows(
-    rows: Iterable[Row], recogniser: Recogniser, options: ReadingOptions, tally: Tally, flat: "_Flat"
+    rows: Iterable[Row], recogniser: Recogniser, options: ReadingOptions, tally: RowCounts, flat: "_Flat"
 ) -> Iterator[Entry]:
     episode, marked, remarks = None, False, tally.remarks
     for where, value in rows:
@@ -152,14 +152,14 @@ def _of_episode(episode: Episode) -> Entry:
     return Entry(episode.where, [Chat(episode.messages)], episode.rows, [each.content for each in episode.messages])
 
 
-def _of_tree(where: str, paths: list[list[Node]], tally: Tally, rows: int = 1) -> Entry:
+def _of_tree(where: str, paths: list[list[Node]], tally: RowCounts, rows: int = 1) -> Entry:
     """A tree is known by its first message, which is the same whether it comes whole or in flat messages."""
     root = message_in_tree(paths[0][0], Remarks())
     return Entry(where, _chats(paths, tally), rows, root.content)
 
 
 @depth_checked()
-def _paths(root: Any, options: ReadingOptions, tally: Tally) -> list[list[Node]]:
+def _paths(root: Any, options: ReadingOptions, tally: RowCounts) -> list[list[Node]]:
     message_in_tree(root, Remarks())  # refuses a root that is no message
     wanted = not options.oasst_lang or root.get("lang") in options.oasst_lang
     if not wanted:
@@ -167,7 +167,7 @@ def _paths(root: Any, options: ReadingOptions, tally: Tally) -> list[list[Node]]
     return ranked_paths(root) if tally.wanted == "pairs" else paths_through(root, options.oasst_top_k)
 
 
-def _chats(paths: list[list[Node]], tally: Tally) -> list[Record]:
+def _chats(paths: list[list[Node]], tally: RowCounts) -> list[Record]:
     nodes = {id(node): node for path in paths for node in path}  # paths share their beginnings
     messages = {key: message_in_tree(node, tally.remarks) for key, node in nodes.items()}
     chats = [[messages[id(node)] for node in path] for path in paths]
@@ -177,7 +177,7 @@ def _chats(paths: list[list[Node]], tally: Tally) -> list[Record]:
 
 
 class _Flat:
-    def __init__(self, options: ReadingOptions, tally: Tally) -> None:
+    def __init__(self, options: ReadingOptions, tally: RowCounts) -> None:
         self._options, self._tally = options, tally
         self._messages: FlatMessages | None = None
 

@@ -20,19 +20,19 @@ from shardwise.errors import ShardwiseError, first_line
 from shardwise.machine.group import Group
 from shardwise.machine.host import usable_threads
 from shardwise.machine.processes import worker
-from shardwise.machine.processes.job import Failure, Job
+from shardwise.machine.processes.entrypoint import Entrypoint, Failure
 from shardwise.options.launch import launched_rank
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
-def run(job: Job, processes: int, *, rehearse: bool = False) -> Any:
-    """The first rank's result. To `rehearse` is to act as that rank without starting any other."""
+def run(job: Entrypoint, processes: int, *, dry_run: bool = False) -> Any:
+    """The first rank's result. A `dry_run` acts as that rank without starting any other."""
     if info := launched_rank():
         return worker.under_other_launcher(job, info)
     if processes == 1 and not job.needs_group:
         return job.run(Group())
-    if rehearse:
+    if dry_run:
         return job.run(Group(size=processes, local_size=processes, launcher_bytes=_own_memory()))
     with tempfile.TemporaryDirectory(prefix="shardwise-") as name:
         folder = Path(name)
@@ -52,7 +52,7 @@ def _own_memory() -> int:
     return psutil.Process().memory_info().rss
 
 
-def _launch(job: Job, processes: int, folder: Path) -> None:
+def _launch(job: Entrypoint, processes: int, folder: Path) -> None:
     loopback = next(name for name in psutil.net_if_addrs() if name in ("lo", "lo0"))
     shared = {
         "WORLD_SIZE": str(processes),
@@ -120,7 +120,7 @@ def _wait(ranks: Mapping[int, "Popen[bytes]"], nohup: bool) -> tuple[dict[int, i
         time.sleep(0.05)
 
 
-def _first_failure(job: Job, folder: Path, statuses: Mapping[int, int | None], interrupted: bool) -> Failure:
+def _first_failure(job: Entrypoint, folder: Path, statuses: Mapping[int, int | None], interrupted: bool) -> Failure:
     reported = folder / worker.FAILURE_FILE
     for rank, status in statuses.items():
         if status is not None and status < 0 and not interrupted:

@@ -25,7 +25,7 @@ from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST, accelerators
 from shardwise.machine.group import Group
 from shardwise.machine.process import process_settings
-from shardwise.machine.processes.job import Failure, Job
+from shardwise.machine.processes.entrypoint import Entrypoint, Failure
 from shardwise.machine.processes.rendezvous import fresh_store, set_master_address
 from shardwise.options.launch import RankInfo, launched_rank
 from shardwise.terminal import guarded_streams
@@ -37,7 +37,7 @@ _GROUP_TIMEOUT, _COLLECTIVE_TIMEOUT = timedelta(days=30), timedelta(minutes=30)
 
 
 @process_settings()
-def under_other_launcher(job: Job, info: RankInfo) -> Any:
+def under_other_launcher(job: Entrypoint, info: RankInfo) -> Any:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         _end_with(os.getppid())
     set_master_address()
@@ -56,7 +56,7 @@ def under_other_launcher(job: Job, info: RankInfo) -> Any:
 def _under_our_launcher(folder: Path, launcher: int, launcher_bytes: int) -> None:
     _end_with(launcher)
     info, store = launched_rank() or RankInfo(0, 1, 0, ""), FileStore(str(folder / "store"))
-    job: Job = pickle.loads((folder / JOB_FILE).read_bytes())
+    job: Entrypoint = pickle.loads((folder / JOB_FILE).read_bytes())
     try:
         outcome = _take_part(job, info, store, launcher_bytes)
         if info.rank == 0:
@@ -85,7 +85,7 @@ def _end_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _take_part(job: Job, info: RankInfo, store: Store, launcher_bytes: int) -> Any:
+def _take_part(job: Entrypoint, info: RankInfo, store: Store, launcher_bytes: int) -> Any:
     with _own_log(job, info.rank):
         distributed.init_process_group(
             _backend(), store=store, rank=info.rank, world_size=info.size, timeout=_COLLECTIVE_TIMEOUT
@@ -125,7 +125,7 @@ def _group(info: RankInfo, launcher_bytes: int) -> Group:
 
 
 @contextmanager
-def _own_log(job: Job, rank: int) -> Iterator[None]:
+def _own_log(job: Entrypoint, rank: int) -> Iterator[None]:
     """Everything that libraries print goes to the log. Only the first rank's own words reach the user too."""
     path = job.log_of(rank) or Path(os.devnull)
     logger = logging.getLogger("shardwise")

@@ -10,6 +10,7 @@ import torch
 from transformers import MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor
 
 from shardwise import compat
+from shardwise.compat.patching import set_attributes
 from shardwise.errors import ShardwiseError
 from shardwise.model.structure import Structure
 from shardwise.options.base import names_of
@@ -66,9 +67,8 @@ class Settings:
         self._model, self._structure = model, structure
         self._has_max_length = defaults.max_length is not None
         self.config = config = compat.with_library_defaults(defaults)
-        for name in names_of(options):
-            if name not in _NOT_IN_CONFIG and getattr(options, name) is not None:
-                setattr(config, name, getattr(options, name))
+        values = {name: getattr(options, name) for name in names_of(options) if name not in _NOT_IN_CONFIG}
+        set_attributes(config, {name: value for name, value in values.items() if value is not None})
         config.top_k = max(config.top_k, 0)
         if options.do_sample is None and any(getattr(options, name) is not None for name in _OF_SAMPLING):
             config.do_sample = True

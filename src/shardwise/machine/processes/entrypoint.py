@@ -14,7 +14,7 @@ from shardwise.terminal import ReaderLeft
 
 
 @dataclass(frozen=True)
-class Job:
+class Entrypoint:
     function: str
     """As `module:name`, so that the launcher need not import it. Its first argument is the group."""
     arguments: tuple[Any, ...]
@@ -41,7 +41,7 @@ class Failure:
     fixes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, error: BaseException, rank: int, job: Job) -> "Failure":
+    def of(cls, error: BaseException, rank: int, job: Entrypoint) -> "Failure":
         if isinstance(error, KeyboardInterrupt | ReaderLeft):
             return cls(type(error), str(error))
         if isinstance(error, ShardwiseError):
@@ -49,7 +49,7 @@ class Failure:
         return cls.crash(f"failed with {type(error).__name__}: {error}", rank, job)
 
     @classmethod
-    def crash(cls, what: str, rank: int, job: Job) -> "Failure":
+    def crash(cls, what: str, rank: int, job: Entrypoint) -> "Failure":
         log = job.log_of(rank)
         return cls(ReportedError, f"Rank {rank} {what}" + (f"\nIts full log is {log}." if log else ""))
 
