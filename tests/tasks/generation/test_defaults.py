@@ -142,3 +142,13 @@ def test_completions_are_cut_and_not_refused_where_no_more_fits(tmp_path, monkey
     monkeypatch.setattr(Generation, "_fitting", lambda *_: None)
     ((found,),) = shardwise.load(saved(tmp_path, **ENDLESS)).generate([CHAT])
     assert (len(found.token_ids), found.finish_reason, "cut at 20 tokens" in caplog.text) == (20, "length", True)
+
+
+def test_a_models_penalty_alpha_is_refused_only_where_it_means_contrastive_search(tmp_path):
+    folder = saved(tmp_path, penalty_alpha=0.6, top_k=4)
+    lm, model = shardwise.load(folder), models.reference(folder)
+    with pytest.raises(ShardwiseError, match="penalty_alpha"):
+        lm.generate("Hi")
+    for how in ({"do_sample": True, "seed": 1}, {"num_beams": 2}):
+        wanted = oracle.generate(model, "Hi", max_new_tokens=4, **how)[0][0]
+        assert tokens(lm.generate("Hi", max_new_tokens=4, **how)) == [wanted]

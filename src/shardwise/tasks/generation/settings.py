@@ -102,6 +102,8 @@ class Settings:
             )
         if config.max_time is not None:
             logger.warning("The model's max_time has no effect here. Limit the length with --max-new-tokens.")
+        if config.do_sample or self.searches_beams or config.top_k <= 1:
+            config.penalty_alpha = None  # it asks for contrastive search only in place of greedy search
         for name, idle in _UNSUPPORTED.items():
             if getattr(config, name, None) not in (None, idle):
                 raise ShardwiseError(
