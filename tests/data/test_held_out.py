@@ -123,6 +123,17 @@ def test_a_folder_gives_the_splits_that_datasets_finds_in_it(tmp_path, names, ca
     assert list(map(Path, found.get("validation") or found["test"])) == [tmp_path / names[1]]
 
 
+def test_a_splits_name_may_have_capitals(tmp_path):
+    write(tmp_path, "Train.jsonl", "TEST.jsonl", "Dog Training.jsonl")
+    assert sides(tmp_path, eval_data=tmp_path)[:2] == (["Train.jsonl"], ["TEST.jsonl"])
+
+
+def test_the_records_of_a_saved_data_set_are_not_taken_for_its_rows(tmp_path):
+    write(tmp_path, "train/data-00000-of-00001.arrow", "train/state.json", "train/dataset_info.json")
+    with pytest.raises(ShardwiseError, match="load_from_disk"):
+        sides(tmp_path)
+
+
 def test_without_a_training_split_only_files_with_no_splits_name_are_trained_on(tmp_path):
     write(tmp_path, "test.jsonl")
     with pytest.raises(ShardwiseError, match="has no train split, only test"):

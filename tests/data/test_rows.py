@@ -64,6 +64,8 @@ def asking(message):
         (chat("u:What?", "a:A boat") | {"images": ["a.jpg"]}, "replies"),
         ({"prompt": "What?", "chosen": "a", "rejected": "b", "Audio": {"path": "a.wav"}}, "pairs"),
         ({"prompt": "What?", "video": "a.mp4"}, "prompts"),
+        ({"prompt": "What?", "image_path": "a.jpg"}, "prompts"),
+        ({"prompt": "What?", "photo": {"bytes": b"JFIF", "path": None}}, "prompts"),
         (asking({"content": "What?", "images": ["a.jpg"]}), "replies"),
         (asking({"content": [{"type": "image", "text": ""}]}), "replies"),
         (asking({"content": [{"text": "What?", "image": "a.jpg"}]}), "replies"),

@@ -211,6 +211,7 @@ def test_an_option_that_needs_another_is_named_once(line, unused, folder, comman
         (f"{COMMANDS[5]} --revision v2", "--revision has no effect"),
         ("generate model Hi --bnb-4bit-use-double-quant", "Give --load-in-4bit"),
         ("eval model --text rows.jsonl --dataset-text-field text", "--dataset-text-field has no effect on --text"),
+        ("export model OUT --dtype float16", "Give --save-dtype"),
         ("plan model --optimizer sgd", "Give --task train"),
     ],
 )

@@ -47,6 +47,8 @@ class Export:
         if self._unmerged is not None:
             note = "Comparing the losses afterwards is planned by itself, inside the same budget."
             self.plan = replace(self.plan, notes=(note,), traced=False)
+        elif options.dtype not in ("auto", self.precision) and save_dtype == "auto" and not self.scheme:
+            raise ShardwiseError("--dtype has no effect on what an export writes. Give --save-dtype instead.")
         else:
             unused = ["dtype", "bnb_4bit_compute_dtype", "device_map", *["device"] * (options.device != "cpu")]
             note_unused(options, unused, "on an export that runs no model; --save-dtype sets the dtype that is written")

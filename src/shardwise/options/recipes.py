@@ -90,10 +90,11 @@ def _resumed_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     if not (values.get("resume") and isinstance(values.get("output_dir"), str | os.PathLike)):
         return {}
     folder = Path(values["output_dir"]).expanduser()
-    if values.keys() & {"model", "lora_init"} and not (
-        (folder / "run.json").exists() and (folder / RECIPE_FILE).exists()
-    ):
+    has_recipe = (folder / RECIPE_FILE).exists()
+    if values.keys() & {"model", "lora_init"} and not (has_recipe and (folder / "run.json").exists()):
         return {}
+    if not has_recipe:
+        raise ShardwiseError(f"{folder} holds no run to resume. Check --output-dir, or give --model to start one.")
     settings = read_recipe(folder / RECIPE_FILE)
     return migrations.with_stored_split(settings) if settings.pop("format_version", None) == 1 else settings
 
@@ -134,6 +135,7 @@ def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any
     rivals = [
         group for group in _OF_A_RUN if any(values.get(name, stored.get(name)) != stored.get(name) for name in group)
     ]
+    rivals += [group for group in _RIVALS if group[1] in given]  # a stored first one would override it
     merged = _overridden(stored, values, rivals)
     _refuse_objects(merged)
     options = parse(TrainOptions, with_config(merged, processes) if merged.get("deepspeed") else merged)

@@ -26,6 +26,9 @@ def test_a_resumed_run_keeps_each_option_that_is_not_given(job, tmp_path):
     elsewhere = {"output_dir": tmp_path / "other", "resume_from_checkpoint": tmp_path / "run/checkpoints/step-000001"}
     options = train_options(None, elsewhere | {"num_train_epochs": 3})
     assert (options.lora_rank, options.batch_size, options.max_steps) == (2, 2, None)
+    assert train_options(None, elsewhere | {"num_train_epochs": 1}).max_steps is None
+    with pytest.raises(ShardwiseError, match="holds no run to resume"):
+        shardwise.train(output_dir=tmp_path / "mistyped", resume=True)
 
 
 def test_what_was_in_memory_must_be_given_again(job):

@@ -11,14 +11,16 @@ from shardwise.data.remarks import Remarks, is_empty, plain
 from shardwise.data.tokenizing import half_character
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
-_MEDIA = ("image", "images", "audio", "audios", "video", "videos", "pixel_values")
+_MEDIA = re.compile(r"(image|img|audio|video)s?(_(path|file|bytes|base64)s?)?|pixel_values")
 _MEDIA_PARTS = re.compile("image|audio|video")
 
 
 def refuse_media(items: Iterable[tuple[Any, Any]], owner: str) -> None:
     """A model that learned the text without the images that it is about would learn to make things up."""
     for key, value in items:
-        if plain(key) in _MEDIA and not is_empty(value) and plain(value) not in ("[]", "false"):  # a table's cells
+        is_file = isinstance(value, Mapping) and isinstance(value.get("bytes"), bytes)  # as `datasets` embeds one
+        is_media = is_file or _MEDIA.fullmatch(plain(key))
+        if is_media and not is_empty(value) and plain(value) not in ("[]", "false"):  # a table's cells
             raise BadRow(f"{owner} has {plain(key)}, and only text is read")
 
 

@@ -92,6 +92,11 @@ def name_of(source: Any) -> str:
 def files_of(source: str | os.PathLike[str]) -> list[Path]:
     path = Path(source).expanduser()
     if path.is_dir():
+        if any(file.with_name("state.json").exists() for file in path.rglob("*.arrow")):
+            raise ShardwiseError(
+                f"{source} was written by `save_to_disk`, whose Arrow files cannot be read.\n"
+                "Save it with `to_parquet`, or in Python give what `datasets.load_from_disk` returns."
+            )
         files = [file for file in path.rglob("*") if _is_data(file, path)]
     else:
         files = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207

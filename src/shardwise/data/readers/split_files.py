@@ -19,6 +19,8 @@ _WORDS = {TRAIN: "train|training", "validation": "validation|valid|dev|val", "te
 _SHARD = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*")
 _IN_FOLDER_NAME = r"(^|[-._ 0-9/])({})([-._ 0-9][^/]*)?/"
 _IN_FILE_NAME = r"(^|[-._ 0-9/])({})[-._ 0-9][^/]*$"
+# Test.csv counts too, though a title such as Dog Training.txt does not.
+_WHOLE_NAME = re.compile(rf"(?<![^/])({'|'.join(_WORDS.values())})(?=[./])", re.IGNORECASE)
 
 
 def split_of(source: Any, split: str | None) -> Any:
@@ -49,7 +51,7 @@ def split_of(source: Any, split: str | None) -> Any:
 
 
 def _splits_in(folder: Path, files: Sequence[Path]) -> dict[str, list[Path]]:
-    names = {file: file.relative_to(folder).as_posix() for file in files}
+    names = {file: _WHOLE_NAME.sub(lambda word: word[0].lower(), file.relative_to(folder).as_posix()) for file in files}
     found: dict[str, list[Path]] = {}
     for file, name in names.items():
         if shard := _SHARD.fullmatch(name):
