@@ -16,7 +16,7 @@ _USE_PEFT = "It cannot be merged into its base, so run it with PEFT itself."
 
 
 class LoraSettings(BaseModel):
-    """The keys that are honoured, with PEFT's defaults."""
+    """The keys that are honoured, with PEFT's defaults. PEFT itself reads those that choose the targets."""
 
     peft_type: str
     base_model_name_or_path: str | None = None
