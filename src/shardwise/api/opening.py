@@ -63,14 +63,17 @@ def open_model(
     weights: bool = True,
     quantise: bool = True,
     dry_run: bool = False,
+    config_only: bool = False,
     for_adapter: ModelFolder | None = None,
 ) -> Opened:
     """A `dry_run` downloads no model's weights. If they are not at hand, the result is good only for planning.
 
     An adapter's base is quantised as it was in training, and so is a model that is opened as the base `for_adapter`.
+    With `config_only`, which is for `plan`, the result has neither weights nor a tokenizer.
     """
     check_loading(options, model)
     free_dropped_models()
+    weights = weights and not config_only
     if isinstance(model, str | os.PathLike):
         named = ModelFolder(os.fspath(model), options.revision, download_weights=not dry_run)
         if not named.is_local and (gguf := find_gguf(named, options.gguf_file)):
@@ -84,13 +87,6 @@ def open_model(
     else:
         spec, folders = from_model(model), []
         holders = [ModelFolder(model.name_or_path)] if model.name_or_path else []
-    if tokenizer is None:
-        holders = [ModelFolder(options.tokenizer)] if options.tokenizer else holders
-        if not holders:
-            raise ShardwiseError("This model was built in memory, so it has no tokenizer. Pass one as tokenizer=.")
-        tokenizer = _tokenizer_in(holders[0], options.trust_remote_code)
-    elif has_language_codes(tokenizer):
-        tokenizer = copy.deepcopy(tokenizer)  # the caller's keeps its languages
     if quantise:
         if adapter := for_adapter or (folders[0] if len(folders) > 1 else None):
             options = as_trained(options, adapter, spec)
@@ -101,6 +97,15 @@ def open_model(
                 "so the answers can differ a little from vLLM's.",
                 *(folders[-1].name, spec.not_applied),
             )
+    if config_only:
+        return Opened(spec, None, folders, options)
+    if tokenizer is None:
+        holders = [ModelFolder(options.tokenizer)] if options.tokenizer else holders
+        if not holders:
+            raise ShardwiseError("This model was built in memory, so it has no tokenizer. Pass one as tokenizer=.")
+        tokenizer = _tokenizer_in(holders[0], options.trust_remote_code)
+    elif has_language_codes(tokenizer):
+        tokenizer = copy.deepcopy(tokenizer)  # the caller's keeps its languages
     scheme = scheme_of(options)
     if (
         weights

@@ -1,13 +1,11 @@
 """`plan`: a forecast from a model's config alone, for this machine or another."""
 
-import os
 from dataclasses import replace
 from typing import Any
 
-from shardwise.api.opening import arithmetic_dtype
+from shardwise.api.opening import arithmetic_dtype, open_model
 from shardwise.api.train_plan import model_to_train, plan_together
 from shardwise.errors import ShardwiseError
-from shardwise.formats.folder import ModelFolder
 from shardwise.layouts.apply import LoadedModel
 from shardwise.machine.devices import HOST
 from shardwise.machine.group import Group
@@ -15,10 +13,8 @@ from shardwise.machine.host import resident_memory
 from shardwise.machine.process import process_settings
 from shardwise.machine.random_state import random_state_kept
 from shardwise.model.lora.adding import add_lora
-from shardwise.model.lora.files import as_trained
-from shardwise.model.quantise import for_full_training, quantised
-from shardwise.model.resolve import resolve, to_quantise
-from shardwise.model.spec import ModelSpec, from_model
+from shardwise.model.quantise import for_full_training
+from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import length_limit, prompt_limit
 from shardwise.options.base import parse
 from shardwise.options.model import ModelOptions
@@ -26,7 +22,7 @@ from shardwise.options.objective import NEEDS
 from shardwise.options.planning import PlanOptions
 from shardwise.options.quantisation import spelt_out
 from shardwise.options.training import TrainOptions
-from shardwise.options.unused import check_loading, check_plan
+from shardwise.options.unused import check_plan
 from shardwise.planning.disk import Saving, check_disk, with_saving
 from shardwise.planning.plan import Plan
 from shardwise.planning.planner import DoesNotFit
@@ -55,9 +51,8 @@ def plan(model: Any, **options: Any) -> Plan:
 def forecast(model: Any, options: PlanOptions) -> Plan:
     if "objective" in options.given() and "task" not in options.given():
         options = replace(options, task="train")
-    check_loading(options, model)
     check_plan(options)
-    base = spec = _declared(model, options)
+    base = spec = open_model(model, options, config_only=True).spec
     training = options.task == "train"
     if training and not options.lora_rank:
         spec = for_full_training(spec)
@@ -95,18 +90,12 @@ def forecast(model: Any, options: PlanOptions) -> Plan:
     return _with_disk(chosen, Saving(spec, root.structure, settings, 0, 1), options)
 
 
-def _declared(model: Any, options: ModelOptions) -> ModelSpec:
-    if not isinstance(model, str | os.PathLike):
-        return quantised(from_model(model), options)
-    folder = to_quantise(ModelFolder(os.fspath(model), options.revision), options)
-    spec, folders = resolve(folder, options.trust_remote_code, weights=False, gguf_file=options.gguf_file)
-    return quantised(spec, as_trained(options, folders[0], spec) if len(folders) > 1 else options)
-
-
 def _frozen(base: ModelSpec, options: TrainOptions) -> ModelSpec | None:
     """Returns the teacher or the reference, if the objective has one."""
     if options.frozen_model is not None:
-        return _declared(options.frozen_model, ModelOptions(trust_remote_code=options.trust_remote_code))
+        return open_model(
+            options.frozen_model, ModelOptions(trust_remote_code=options.trust_remote_code), config_only=True
+        ).spec
     return base if options.needs.frozen_at(options.beta) else None
 
 

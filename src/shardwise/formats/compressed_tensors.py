@@ -7,17 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shardwise.formats.eight_bits.source import (
-    COLUMN,
-    FP8,
-    ROW,
-    WHOLE,
-    Block,
-    EightBitSource,
-    as_grid,
-    declared_eight_bits,
-    grid,
-)
+from shardwise.formats.eight_bits.source import COLUMN, ROW, WHOLE, Block, EightBitSource, declared_eight_bits, grid
 from shardwise.formats.fp4.mxfp4 import Mxfp4Source, declared_mxfp4
 from shardwise.formats.fp4.nvfp4 import Nvfp4Source, declared_nvfp4
 from shardwise.formats.integers.source import (
@@ -31,11 +21,13 @@ from shardwise.formats.integers.source import (
 )
 from shardwise.formats.method import (
     FLOATS,
+    FP8,
     Layer,
     Method,
     Settings,
     Tensors,
     Unsupported,
+    as_grid,
     checked,
     matrix_shape,
     one_or_stacked,

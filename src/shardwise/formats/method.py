@@ -1,5 +1,6 @@
 """What a checkpoint's `quantization_config` stands for. Each `quant_method` has a subclass."""
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -14,6 +15,9 @@ from shardwise.weights.sources import TensorSource
 Settings = Mapping[str, Any]
 Tensors = dict[str, TensorSource]
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+FP8 = torch.float8_e4m3fn
+EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
+"""Scales that are powers of two."""
 
 
 class Unsupported(ValueError):
@@ -85,3 +89,9 @@ def whole_number(value: Any, what: str) -> int:
     if type(value) is not int or value < 1:
         raise ValueError(f"its {what} is {value!r}")
     return value
+
+
+def as_grid(scales: TensorSource, shape: tuple[int, int]) -> TensorSource:
+    """One scale, or one for each row, may be stored with fewer dimensions."""
+    is_flat = len(scales.shape) < 2 and shape[1] == 1 and math.prod(scales.shape) == shape[0]
+    return scales.viewed(shape) if is_flat else scales

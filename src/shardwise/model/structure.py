@@ -12,11 +12,11 @@ from transformers.pytorch_utils import Conv1D
 from shardwise import compat
 from shardwise.compat import Config, Model
 from shardwise.errors import ShardwiseError
-from shardwise.model.lora.new_rows import NEW_ROWS
-from shardwise.model.lora.parameter_layer import ParameterLora
 from shardwise.model.towers import inside
 from shardwise.weights.sources import TILE_BYTES, MemoryTensor, TensorSource
 
+NEW_ROWS = "new_rows"
+"""The name of the parameter in which LoRA trains new tokens' rows."""
 _LINEAR = (nn.Linear, Conv1D)
 
 
@@ -265,7 +265,7 @@ def _units(model: Model, sources: Mapping[str, TensorSource], active_experts: in
         names = tuple(aliases[parameter])
         source, holder = sources[names[0]], owners(names)[0]
         is_stack = names[0].rpartition(".")[2] in compat.expert_stacks(holder) or (
-            isinstance(holder, ParameterLora) and parameter.ndim == 3
+            ".lora_" in names[0] and names[0].endswith((".left", ".right")) and parameter.ndim == 3
         )
         active = min(active_experts, len(parameter)) if is_stack else 0
         return Weight(

@@ -4,25 +4,17 @@ from functools import partial
 
 import torch
 
-from shardwise.formats.eight_bits.source import (
-    COLUMN,
-    EXPONENTS,
-    FP8,
-    ROW,
-    WHOLE,
-    Block,
-    EightBitSource,
-    as_grid,
-    declared_eight_bits,
-    grid,
-)
+from shardwise.formats.eight_bits.source import COLUMN, ROW, WHOLE, Block, EightBitSource, declared_eight_bits, grid
 from shardwise.formats.fp4.mxfp4 import Mxfp4Source, declared_mxfp4
 from shardwise.formats.method import (
+    EXPONENTS,
+    FP8,
     Layer,
     Method,
     Settings,
     Tensors,
     Unsupported,
+    as_grid,
     matrix_shape,
     one_or_stacked,
     whole_number,

@@ -1,20 +1,15 @@
 """A source for FP8 or int8 codes, with a scale for the whole matrix, for each row or for each block."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from shardwise.formats.eight_bits.matrix import EightBits
-from shardwise.formats.method import FLOATS, checked, matrix_shape
+from shardwise.formats.method import EXPONENTS, FLOATS, FP8, as_grid, checked, matrix_shape
 from shardwise.kernels.matrix import Matrix
 from shardwise.weights.packed import PackedSource, Part
 from shardwise.weights.sources import Declared, TensorSource
-
-FP8 = torch.float8_e4m3fn
-EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
-"""Scales that are powers of two."""
 
 Block = tuple[int | None, int | None]
 """The rows and columns that share a scale. None stands for all."""
@@ -43,12 +38,6 @@ class EightBitSource(PackedSource):
 def grid(shape: Sequence[int], block: Block) -> tuple[int, int]:
     """The shape of a matrix's scales."""
     return -(-shape[0] // (block[0] or shape[0])), -(-shape[1] // (block[1] or shape[1]))
-
-
-def as_grid(scales: TensorSource, shape: tuple[int, int]) -> TensorSource:
-    """One scale, or one for each row, may be stored with fewer dimensions."""
-    is_flat = len(scales.shape) < 2 and shape[1] == 1 and math.prod(scales.shape) == shape[0]
-    return scales.viewed(shape) if is_flat else scales
 
 
 def declared_eight_bits(shape: tuple[int, int], dtype: torch.dtype, block: Block) -> EightBitSource:

@@ -5,9 +5,17 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from shardwise.formats.eight_bits.source import EXPONENTS
 from shardwise.formats.fp4.matrix import Mxfp4 as Mxfp4Matrix
-from shardwise.formats.method import Layer, Method, Settings, Tensors, checked, matrix_shape, one_or_stacked
+from shardwise.formats.method import (
+    EXPONENTS,
+    Layer,
+    Method,
+    Settings,
+    Tensors,
+    checked,
+    matrix_shape,
+    one_or_stacked,
+)
 from shardwise.kernels.matrix import Matrix
 from shardwise.weights.packed import PackedSource, Part
 from shardwise.weights.sources import Declared, TensorSource

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from shardwise.formats.eight_bits.source import FP8, as_grid
 from shardwise.formats.fp4.matrix import e2m1_pairs
-from shardwise.formats.method import FLOATS, checked, matrix_shape
+from shardwise.formats.method import FLOATS, FP8, as_grid, checked, matrix_shape
 from shardwise.kernels.matrix import Matrix
 from shardwise.weights.packed import PackedSource, Part
 from shardwise.weights.sources import Declared, TensorSource

@@ -17,11 +17,12 @@ from shardwise.errors import ShardwiseError, first_line
 from shardwise.model.edits import token_matrices
 from shardwise.model.export.dtypes import SaveDtype, saved_dtypes
 from shardwise.model.lora.files import PREFIX, Adapter
-from shardwise.model.lora.new_rows import NEW_ROWS, attach_new_rows
+from shardwise.model.lora.new_rows import attach_new_rows
 from shardwise.model.lora.parameter_layer import attach_lora
 from shardwise.model.lora.parameter_targets import Target, chosen_targets
 from shardwise.model.lora.targets import lora_targets, matching_modules, names_for_peft
 from shardwise.model.spec import ModelSpec
+from shardwise.model.structure import NEW_ROWS
 from shardwise.options.training import LoraOptions
 from shardwise.weights.derived import WithRows
 from shardwise.weights.sources import Computed, MemoryTensor, TensorSource

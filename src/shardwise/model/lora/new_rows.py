@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-NEW_ROWS = "new_rows"
+from shardwise.model.structure import NEW_ROWS
 
 
 def attach_new_rows(module: nn.Module, ids: Sequence[int]) -> None:
