@@ -14,12 +14,12 @@ from shardwise.errors import ShardwiseError
 from shardwise.formats.checkpoint import RUN_FILE
 from shardwise.formats.folder import ModelFolder
 from shardwise.model.export import folder as export_folder
-from shardwise.model.export.dtypes import declared_dtype, save_dtype_named
 from shardwise.model.export.rounding import report_rounding
 from shardwise.model.export.side_files import SideFiles
 from shardwise.model.export.writing import write_model_files
 from shardwise.model.lora.files import merged, read_adapter, training_quantisation
 from shardwise.model.quantise import format_in, quantised, scheme_in, scheme_of
+from shardwise.model.save_dtypes import declared_dtype, save_dtype_named
 from shardwise.model.spec import ModelSpec
 from shardwise.options.model import ModelOptions
 from shardwise.options.unused import note_unused

@@ -11,7 +11,7 @@ from contextlib import closing, nullcontext, suppress
 from shardwise.api.chat import Conversation
 from shardwise.cli.announce import job, open_for
 from shardwise.cli.starting import Reporting
-from shardwise.data.readers.prompt_files import STANDARD_INPUT
+from shardwise.data.prompt_files import STANDARD_INPUT
 from shardwise.data.readers.text_files import bounded_lines, is_wide_text
 from shardwise.errors import ShardwiseError
 from shardwise.machine.group import Group

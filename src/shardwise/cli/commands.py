@@ -103,7 +103,7 @@ def generate(
         from shardwise.cli.generate import Batch
         from shardwise.cli.prompt_spool import PromptSpool
         from shardwise.cli.result_lines import check_writable, files_named
-        from shardwise.data.readers.prompt_files import PromptRow, read_prompts
+        from shardwise.data.prompt_files import PromptRow, read_prompts
 
     if input is None and encoding != "utf-8":
         logger.warning("--encoding has no effect without --input.")

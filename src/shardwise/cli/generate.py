@@ -16,7 +16,7 @@ from shardwise.cli.job_record import Record, check_same_job, from_version_1, not
 from shardwise.cli.prompt_spool import PromptSpool
 from shardwise.cli.result_lines import ResultLines, stored_job
 from shardwise.cli.starting import Reporting
-from shardwise.data.readers.prompt_files import PromptRow
+from shardwise.data.prompt_files import PromptRow
 from shardwise.data.tokens import Prompt, as_chat
 from shardwise.machine.group import Group, in_order
 from shardwise.options.base import names_of

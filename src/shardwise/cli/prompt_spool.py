@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from shardwise.data.readers.prompt_files import PromptRow
+from shardwise.data.prompt_files import PromptRow
 from shardwise.machine.atomic import writing
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.machine import disks
-from shardwise.model.export.dtypes import SaveDtype, save_dtype_named
 from shardwise.model.lora.adding import result_bytes
+from shardwise.model.save_dtypes import SaveDtype, save_dtype_named
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Structure
 from shardwise.options.training import TrainOptions

@@ -12,8 +12,8 @@ from shardwise.machine.allocator import HUGE_PAGE
 from shardwise.machine.devices import HOST
 from shardwise.machine.group import Group
 from shardwise.machine.rates import MeasuredRates
-from shardwise.model.export.dtypes import SaveDtype
 from shardwise.model.export.keys import stored_tensors
+from shardwise.model.save_dtypes import SaveDtype
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import find_structure
 from shardwise.options.model import ModelOptions

@@ -7,7 +7,7 @@ import pytest
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.data.readers.prompt_files import read_prompts
+from shardwise.data.prompt_files import read_prompts
 from tests.support import models
 
 BRIEF = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]

@@ -17,11 +17,11 @@ from shardwise.data.forms.open_assistant import (
     paths_through,
     ranked_paths,
 )
-from shardwise.data.forms.parlai import Episode, unmarked
 from shardwise.data.forms.preferences import choice_after, choice_of, prompt_of
 from shardwise.data.forms.values import parsed, refuse_media, truth_of
 from shardwise.data.readers.containers import TextFile, parts_of
 from shardwise.data.readers.json_rows import unwrapped
+from shardwise.data.readers.parlai import Episode, unmarked
 from shardwise.data.readers.rows import BadRow, Chat, IsPair, PairsGiven, Row
 from shardwise.data.remarks import Remarks, plain
 from shardwise.errors import ShardwiseError

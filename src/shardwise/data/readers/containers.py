@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardwise.data.forms import parlai
+from shardwise.data.readers import parlai
 from shardwise.data.readers.json_rows import has_known_key, json_rows
 from shardwise.data.readers.padding import unpadded, unpadded_row
 from shardwise.data.readers.rows import Row

@@ -11,8 +11,8 @@ from typing import Any
 
 from shardwise import compat
 from shardwise.compat import Config
-from shardwise.model.export.dtypes import SaveDtype, declared_dtype
 from shardwise.model.quantise import config_entry, scheme_in
+from shardwise.model.save_dtypes import SaveDtype, declared_dtype
 from shardwise.model.spec import ModelSpec
 
 Settings = dict[str, Any]

@@ -13,8 +13,8 @@ from torch import Tensor
 from shardwise import compat
 from shardwise.compat import Conversion, Model
 from shardwise.model.edits import token_matrices
-from shardwise.model.export.dtypes import SaveDtype, saved_dtypes
 from shardwise.model.quantise import as_stored
+from shardwise.model.save_dtypes import SaveDtype, saved_dtypes
 from shardwise.model.spec import ModelSpec, Origin
 from shardwise.weights.derived import Converted, WithRows
 from shardwise.weights.experts import each_expert, experts_of, interleaved_experts

@@ -6,8 +6,8 @@ import math
 import torch
 from torch import Tensor
 
-from shardwise.model.export.dtypes import SaveDtype, saved_dtypes
 from shardwise.model.quantise import as_stored, scheme_in
+from shardwise.model.save_dtypes import SaveDtype, saved_dtypes
 from shardwise.model.spec import ModelSpec
 from shardwise.weights.derived import PlusProduct
 from shardwise.weights.experts import Stacked

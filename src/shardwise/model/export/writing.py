@@ -9,12 +9,12 @@ from shardwise.formats.bitsandbytes.keys import apart
 from shardwise.formats.folder import write_weights
 from shardwise.formats.safetensors_file import write_safetensors
 from shardwise.model.export.config import config_settings
-from shardwise.model.export.dtypes import SaveDtype
 from shardwise.model.export.keys import stored_tensors
 from shardwise.model.export.rounding import report_rounding
 from shardwise.model.export.side_files import SideFiles
 from shardwise.model.lora.config import CONFIG_FILE
 from shardwise.model.lora.files import BASE_FILE, WEIGHTS_FILE, Adapter, record_quantisation
+from shardwise.model.save_dtypes import SaveDtype
 from shardwise.model.spec import ModelSpec
 
 

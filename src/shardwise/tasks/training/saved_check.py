@@ -8,8 +8,8 @@ import torch
 
 from shardwise.errors import ShardwiseError
 from shardwise.formats.folder import ModelFolder
-from shardwise.model.export.dtypes import SaveDtype, saved_dtypes
 from shardwise.model.lora.files import merged, read_adapter
+from shardwise.model.save_dtypes import SaveDtype, saved_dtypes
 from shardwise.model.spec import ModelSpec, from_folder
 from shardwise.runtime.examples import IGNORED, Example
 from shardwise.weights.derived import Converted

@@ -11,8 +11,8 @@ from shardwise.errors import ShardwiseError, first_line
 from shardwise.formats.checkpoint import checkpoint_path, checkpoints_in, finish_checkpoint, write_manifest, write_parts
 from shardwise.machine import atomic
 from shardwise.machine.group import Group
-from shardwise.model.export.dtypes import save_dtype_named
 from shardwise.model.export.writing import write_adapter, write_model
+from shardwise.model.save_dtypes import save_dtype_named
 from shardwise.options.training import TrainOptions
 from shardwise.tasks.training.interfaces import Position, Trainer
 from shardwise.tasks.training.resuming import Identity
