@@ -84,9 +84,14 @@ FAULTS = {
         "max(*",
         "layouts/training/test_distributed.py -k two-fsdp",
     ),
-    "no wait for the copy": ("layouts/prefetch.py", "computing.wait_event(buffer.copied)", "pass", PREFETCH),
-    "no wait for the reader": ("layouts/prefetch.py", "self._copying.wait_event(buffer.consumed)", "pass", PREFETCH),
-    "no wait on the host": ("layouts/prefetch.py", "buffer.copied.synchronize()", "pass", PREFETCH),
+    "no wait for the copy": ("layouts/device_buffers.py", ".wait_event(self.filled)", "", PREFETCH),
+    "no wait for the reader": (
+        "layouts/device_buffers.py",
+        "self.inbound.wait_event(buffer.released)",
+        "pass",
+        PREFETCH,
+    ),
+    "no wait on the host": ("layouts/prefetch.py", "buffer.filled.synchronize()", "pass", PREFETCH),
     "graph never run": (
         "kernels/replay/cuda_graph.py",
         "self._latest.replay()  #",

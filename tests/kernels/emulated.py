@@ -45,7 +45,7 @@ class _Emulator:
 
     def run(self, call):
         """Copies the tensors to the shared memory, and what has changed back again."""
-        calls, self._used = vars(call).get("calls", [call]), 0
+        calls, self._used = call.calls or [call], 0
         self._copies = {}
         for start, size in _joined(span for each in calls for span in _spans(each)):
             own = np.frombuffer((ctypes.c_char * size).from_address(start), np.uint8)

@@ -10,8 +10,8 @@ import torch
 from shardwise import ShardwiseError
 from shardwise.formats.bitsandbytes.matrix import FourBits
 from shardwise.kernels import library
-from shardwise.kernels.linear import _in_place
-from shardwise.kernels.matrix import PLAIN_DTYPES, Stored
+from shardwise.kernels.linear import _c_linear
+from shardwise.kernels.matrix import PLAIN_DTYPES
 from tests.support.packed import KINDS, random_bytes, random_packed
 
 
@@ -60,5 +60,5 @@ def test_each_product_kernel_reads_each_format(variant, kind):
     for kernel in kernels:
         for rows in (1, 3, 20):
             x, bias = torch.randn(rows, 512), torch.randn(19)
-            error = _in_place(x, Stored(weight), bias, kernel) - (x.double() @ numbers.double().T + bias)
+            error = _c_linear(x, weight, bias, kernel) - (x.double() @ numbers.double().T + bias)
             assert (error.abs() <= 1e-6 * (x.abs() @ numbers.abs().T + 1)).all(), (kernel, rows)

@@ -157,7 +157,7 @@ def plain_traffic(folder, ids, lora):
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_block_makes_no_more_operations_and_moves_no_more_bytes_than_in_a_plain_loop(tmp_path, monkeypatch, lora):
     """On the host, whose autocast is real, with a GPU's paths. A block's share is the difference of two depths."""
-    monkeypatch.setattr("shardwise.kernels.linear.reads_in_place", lambda *_: False)
+    monkeypatch.setattr("shardwise.kernels.linear.KERNELS", ())
     monkeypatch.setattr("torch.nn.functional.rms_norm", lambda x, _, weight, __: OneKernelNorm.apply(x, weight))
     rows, ours, theirs = oracle.uneven_examples(False, [64]), [], []
     options = {

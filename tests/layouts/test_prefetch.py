@@ -1,3 +1,4 @@
+import gc
 import warnings
 from unittest import mock
 
@@ -41,6 +42,7 @@ def test_each_wait_is_needed(simulator, skipped):
 
 def counted_generation(folder, store):
     lm = shardwise.load(folder, device="sim:0", device_map={"": store})
+    gc.collect()  # an earlier model waits for its copies when it unlocks its pages
     with streams.counting() as counts:
         lm.generate(["Hi", "The sky"], num_beams=2, min_new_tokens=4, max_new_tokens=4)
     return counts

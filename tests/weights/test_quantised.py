@@ -7,7 +7,8 @@ import torch
 
 import shardwise
 from shardwise.formats.bitsandbytes import source as sources
-from shardwise.formats.bitsandbytes.scheme import BitsandbytesMatrix, Scheme
+from shardwise.formats.bitsandbytes.scheme import Scheme
+from shardwise.kernels import bitsandbytes
 from shardwise.kernels.linear import linear
 from shardwise.runtime.layers.lazy_weight import LazyWeight
 from shardwise.runtime.layers.linear import multiply
@@ -90,13 +91,16 @@ def test_quantising_in_tiles_equals_quantising_the_whole(shape, nested_block, mo
 
 def test_the_call_that_a_gpu_makes_to_bitsandbytes_gives_the_same_numbers():
     ours = sources.Quantising(MemoryTensor(torch.randn(8, 64)), Scheme("nf4")).held("cpu").operand
-    torch.testing.assert_close(BitsandbytesMatrix(**vars(ours)).T.to(torch.float32), ours.T.to(torch.float32))
+    torch.testing.assert_close(bitsandbytes.widened(ours, torch.float32), ours.to(torch.float32))
+    for weight in (ours, ours.T):
+        x, bias = torch.randn(3, weight.shape[1]), torch.randn(weight.shape[0])
+        torch.testing.assert_close(bitsandbytes.linear(x, weight, bias), linear(x, weight, bias))
 
 
 def assert_a_device_needs_no_bitsandbytes(device):
     source, x = sources.Quantising(MemoryTensor(torch.randn(8, 64)), Scheme("nf4")), torch.randn(2, 64)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("shardwise.formats.bitsandbytes.scheme._is_installed", lambda: False)
+        patch.setattr("shardwise.kernels.bitsandbytes._is_installed", lambda: False)
         patch.setitem(sys.modules, "bitsandbytes.functional", None)
         weight = LazyWeight(source.held(device), torch.float32, device)
         found = multiply(x.to(device), weight, None, inputs_first=False)

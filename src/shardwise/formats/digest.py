@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise.formats.bitsandbytes.source import Quantising
-from shardwise.formats.integers.source import Columns, Repacked
+from shardwise.formats.integers.source import Repacked
 from shardwise.weights.derived import PlusProduct
 from shardwise.weights.experts import Concatenated, Reordered, experts_of
 from shardwise.weights.packed import PackedSource
@@ -43,8 +43,8 @@ def _pieces(source: TensorSource, rows: int | None) -> Iterator[Tensor]:
     elif len(source.shape) == 3 and min(source.shape) > 1:
         for expert in experts_of(source):
             yield from _pieces(expert, rows)
-    elif isinstance(source, Transposed | Reordered | Repacked | Columns):  # one of their rows needs all stored ones
-        yield from _pieces(source.stored, rows)
+    elif isinstance(source, Transposed | Reordered | Repacked):  # one of their rows needs all stored ones
+        yield from _pieces(source.inner[0], rows)
     elif rows and len(source.shape) == 1 and source.length > _LONGEST_VECTOR:
         run = math.gcd(source.length, _RUN)
         yield from _pieces(source.viewed((source.length // run, run)), rows)

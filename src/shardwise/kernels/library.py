@@ -97,10 +97,11 @@ def takes(*tensors: Tensor) -> bool:
 class KernelCall:
     """A C kernel with its arguments. Nothing is checked here, so the caller must have checked every size and stride."""
 
-    def __init__(self, kernel: str, *arguments: Argument) -> None:
+    def __init__(self, kernel: str, *arguments: Argument, calls: Sequence["KernelCall"] = ()) -> None:
         self.name, self.function = kernel, getattr(_open(variant()), kernel)
         self.raw = list(map(_raw, arguments))
-        self._arguments = arguments  # a replay uses the raw pointers, so their tensors must stay alive
+        # A replay uses raw pointers, so the tensors must stay alive, and so must those of the calls that this makes.
+        self._arguments, self.calls = arguments, calls
 
     def __call__(self) -> None:
         self.function(*self.raw)
@@ -127,9 +128,8 @@ def in_turn(calls: Sequence[KernelCall]) -> KernelCall:
     packed = b"".join(
         _layout(call.name).pack(ctypes.c_void_p.from_buffer(call.function).value, *call.raw) for call in calls
     )
-    together = KernelCall("in_turn", (ctypes.c_int64 * (len(packed) // 8)).from_buffer_copy(packed), len(calls))
-    vars(together)["calls"] = calls  # they keep their tensors alive
-    return together
+    table = (ctypes.c_int64 * (len(packed) // 8)).from_buffer_copy(packed)
+    return KernelCall("in_turn", table, len(calls), calls=calls)
 
 
 @cache

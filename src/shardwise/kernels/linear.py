@@ -1,14 +1,16 @@
 """Matrix products by the fastest route for their size. Autograd tracks none of them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardwise.kernels import bitsandbytes
 from shardwise.kernels.library import KernelCall, in_turn, launch, variant
 from shardwise.kernels.matrix import Matrix, PackedMatrix, Stored, is_readable, is_transposed
 
@@ -36,8 +38,8 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     outputs, inputs = weight.shape
     if x.shape[-1] != inputs or (bias is not None and bias.shape != (outputs,)):
         raise ValueError(f"cannot multiply {tuple(x.shape)} by a weight of {tuple(weight.shape)}")
-    if reads_in_place(x, weight):
-        return _in_place(x.float().contiguous(), Stored(weight), bias).to(x.dtype)
+    if kernel := kernel_for(x, weight):
+        return kernel.linear(x, weight, bias)
     if x.is_cpu and x.dtype is torch.float32 and x.numel() and outputs:
         weight = weight.to(x.dtype)
         if _ONEDNN_ALWAYS or (_ONEDNN_IF_CONTIGUOUS and x.is_contiguous() and weight.is_contiguous()):
@@ -45,13 +47,34 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
             bias = None if bias is None else bias.float().contiguous()
             y: Tensor = torch.ops.mkldnn._linear_pointwise(x, dense, bias, "none", [], "")
             return y
-    return torch_linear(x, weight, bias)
+    return functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+def kernel_for(x: Tensor, weight: Matrix) -> "Kernel | None":
+    """Finds the first of `KERNELS` that takes this product."""
+    for kernel in KERNELS:
+        is_listed = kernel.on_host is x.is_cpu and (kernel.formats is None or _format(weight) in kernel.formats)
+        if is_listed and kernel.takes(x, weight):
+            return kernel
+    return None
+
+
+def _format(weight: Matrix) -> str | torch.dtype | None:
+    if isinstance(weight, Tensor):
+        return weight.dtype
+    return layout.format if (layout := weight.layout) else None
+
+
+def needs_no_copy(x: Tensor, weight: Matrix) -> bool:
+    """Whether `linear` reads this weight as it is stored. If not, a large one is better multiplied in tiles."""
+    is_alike = isinstance(weight, Tensor) and (weight.dtype, weight.device) == (x.dtype, x.device)
+    return is_alike or kernel_for(x, weight) is not None
 
 
 def rough_linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     """For a draft. With AVX2 and 4-bit weights it rounds x to 8 bits, and is within about 1% of `linear`."""
     if variant() == "avx2" and isinstance(weight, PackedMatrix) and reads_in_place(x, weight):
-        return _in_place(x.float().contiguous(), Stored(weight), bias, "rough_rows").to(x.dtype)
+        return _c_linear(x, weight, bias, "rough_rows")
     return linear(x, weight, bias)
 
 
@@ -88,13 +111,6 @@ def reads_in_place(x: Tensor, weight: Matrix) -> bool:
     return rows <= FEW_ROWS or _is_some(rows, is_transposed(weight))
 
 
-def torch_linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-    bias = None if bias is None else bias.to(x.dtype)
-    return (
-        weight.product(x, bias) if isinstance(weight, PackedMatrix) else functional.linear(x, weight.to(x.dtype), bias)
-    )
-
-
 def add_product(total: Tensor, left: Tensor, right: Tensor, factor: float = 1.0) -> None:
     """`total += factor * left @ right.T`, with no second matrix of the total's size."""
     if left.dtype is total.dtype and not (total.is_cpu and _ONEDNN_ALWAYS):
@@ -115,10 +131,27 @@ def _kernel(rows: int, weight: Stored) -> str:
     return "few_rows" if isinstance(weight.matrix, Tensor) else "packed_rows"
 
 
-def _in_place(x: Tensor, weight: Stored, bias: Tensor | None, kernel: str | None = None) -> Tensor:
-    outputs, inputs = weight.matrix.shape
-    rows, y = x.numel() // inputs, x.new_empty((*x.shape[:-1], outputs))
+def _c_linear(x: Tensor, weight: Matrix, bias: Tensor | None, kernel: str | None = None) -> Tensor:
+    (outputs, inputs), stored, wide = weight.shape, Stored(weight), x.float().contiguous()
+    rows, y = x.numel() // inputs, wide.new_empty((*x.shape[:-1], outputs))
     bias = None if bias is None else bias.float().contiguous()
-    kernel = kernel or _kernel(rows, weight)
-    launch(kernel, x, weight, bias, y, rows, inputs, outputs, weight.transposed, torch.get_num_threads())
-    return y
+    kernel = kernel or _kernel(rows, stored)
+    launch(kernel, wide, stored, bias, y, rows, inputs, outputs, stored.transposed, torch.get_num_threads())
+    return y.to(x.dtype)
+
+
+class Kernel(NamedTuple):
+    """A product that reads a weight as it is stored. Where none applies, torch multiplies by a widened copy."""
+
+    formats: Collection[str | torch.dtype] | None
+    """The dtypes of plain weights, or the `Layout.format` of packed ones. None stands for all."""
+    on_host: bool
+    takes: Callable[[Tensor, Any], bool]
+    """Says whether it is installed, and suits this input's device, dtype and size."""
+    linear: Callable[[Tensor, Any, Tensor | None], Tensor]
+
+
+KERNELS = (
+    Kernel(None, on_host=True, takes=reads_in_place, linear=_c_linear),
+    Kernel({"four_bits"}, on_host=False, takes=bitsandbytes.takes, linear=bitsandbytes.linear),
+)

@@ -7,7 +7,6 @@ from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from shardwise.kernels.library import launch, variant
 
@@ -24,7 +23,7 @@ _FORMATS = (
 
 @dataclass(frozen=True)
 class Layout:
-    """What the C kernels need to know of a packed matrix, beside its codes. Its tensors are the matrix's own."""
+    """What kernels need to know of a packed matrix, beside its codes. Its tensors are the matrix's own."""
 
     format: str
     stride: int
@@ -34,11 +33,13 @@ class Layout:
     block_bits: int = 0
     """A scale serves `2 ** block_bits` columns of `block_rows` rows."""
     block_rows: int = 1
+    kind: str = ""
+    """Which table it is, for kernels that have their tables built in."""
 
 
 @dataclass(frozen=True)
 class PackedMatrix(ABC):
-    """A quantised matrix. A format gives `stored_shape` and `torch_widened`, and a `layout` if C kernels read it."""
+    """A quantised matrix. A format gives `stored_shape` and `torch_widened`, and a `layout` if kernels read it."""
 
     codes: Tensor
     transposed: bool = field(default=False, kw_only=True)
@@ -56,11 +57,6 @@ class PackedMatrix(ABC):
         return None
 
     @property
-    def has_device_kernels(self) -> bool:
-        """Whether `product` is an accelerator's own kernel, which needs no dequantised copy."""
-        return False
-
-    @property
     def shape(self) -> tuple[int, int]:
         return self.stored_shape[::-1] if self.transposed else self.stored_shape
 
@@ -70,10 +66,6 @@ class PackedMatrix(ABC):
 
     def to(self, dtype: torch.dtype) -> Tensor:
         return self.widened(dtype).T if self.transposed else self.widened(dtype)
-
-    def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """`x @ self.T + bias` through a dequantised copy, for products that no C kernel takes."""
-        return functional.linear(x, self.to(x.dtype), bias)
 
     def widened(self, dtype: torch.dtype) -> Tensor:
         """The dequantised matrix in `stored_shape`, whether or not it is marked as transposed."""
@@ -88,8 +80,8 @@ Matrix = Tensor | PackedMatrix
 
 
 def has_dense_rows(*parts: Tensor) -> bool:
-    """Whether each row of these matrices is contiguous in host memory. The rows may be any distance apart."""
-    return all(each.is_cpu and (each.stride(1) == 1 or each.shape[1] == 1) for each in parts)
+    """Whether each row of these matrices is contiguous. The rows may be any distance apart."""
+    return all(each.stride(1) == 1 or each.shape[1] == 1 for each in parts)
 
 
 def is_readable(matrix: Matrix) -> bool:
@@ -112,6 +104,7 @@ class Stored(ctypes.Structure):
     )
 
     def __init__(self, matrix: Matrix) -> None:
+        self.transposed = is_transposed(matrix)
         if isinstance(matrix, PackedMatrix):
             layout = matrix.layout
             assert layout is not None
@@ -122,7 +115,7 @@ class Stored(ctypes.Structure):
                 self.scales, self.scales_stride = scales.data_ptr(), scales.stride(0) * scales.itemsize
                 self.block_bits, self.block_rows = layout.block_bits, layout.block_rows
         else:
-            matrix = matrix if is_transposed(matrix) or matrix.stride(1) == 1 else matrix.contiguous()
-            stride = matrix.stride()[is_transposed(matrix)]
+            matrix = matrix if self.transposed or matrix.stride(1) == 1 else matrix.contiguous()
+            stride = matrix.stride(1 if self.transposed else 0)
             super().__init__(matrix.data_ptr(), stride=stride, dtype=_FORMATS.index(matrix.dtype))
-        self.matrix, self.transposed = matrix, is_transposed(matrix)
+        self.matrix = matrix

@@ -5,8 +5,6 @@ from collections.abc import Iterator, Mapping
 from transformers.pytorch_utils import Conv1D
 
 from shardwise.compat import Model
-from shardwise.formats.bitsandbytes.scheme import Scheme
-from shardwise.formats.bitsandbytes.source import Quantising
 from shardwise.model.structure import Structure, Weight
 from shardwise.planning.plan import Place
 from shardwise.progress import tracked
@@ -21,16 +19,11 @@ def _streamed(model: Model, structure: Structure, places: Mapping[str, Place]) -
 
 
 def make_drafts(model: Model, structure: Structure, places: Mapping[str, Place]) -> None:
-    missing = [(weight, lazy) for weight, lazy in _streamed(model, structure, places) if lazy.draft is None]
+    missing = [(weight, lazy) for weight, lazy in _streamed(model, structure, places) if not lazy.has_draft]
     for weight, lazy in tracked("Making the draft", missing) if missing else ():
-        for source in lazy.upcoming:
-            source.read_ahead()
-        flipped = isinstance(model.get_submodule(weight.names[0].rpartition(".")[0]), Conv1D)
-        lazy.draft = Quantising(lazy.source.transposed() if flipped else lazy.source, Scheme("nf4")).held(
-            str(lazy.device)
-        )
+        lazy.make_draft(inputs_first=isinstance(model.get_submodule(weight.names[0].rpartition(".")[0]), Conv1D))
 
 
 def drop_drafts(model: Model, structure: Structure, places: Mapping[str, Place]) -> None:
     for _, lazy in _streamed(model, structure, places):
-        lazy.draft = None
+        lazy.drop_draft()

@@ -3,7 +3,7 @@
 import logging
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,59 +11,38 @@ from torch import Tensor
 
 from shardwise.errors import ShardwiseError
 from shardwise.machine.capabilities import capabilities
-from shardwise.weights.derived import PlusProduct
-from shardwise.weights.experts import Composite
-from shardwise.weights.packed import PackedSource
-from shardwise.weights.sources import MemoryTensor, TensorSource, Transposed
+from shardwise.weights.sources import MemoryTensor, TensorSource
 
 logger = logging.getLogger(__name__)
 
-
-class PageLock:
-    """Of one storage, for as long as this object lives."""
-
-    def __init__(self, tensor: Tensor, device: str) -> None:
-        self.readers: set[Any] = set()
-        """The streams that have copied from it."""
-        stack, whole = ExitStack(), torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-        stack.enter_context(capabilities(device).page_locked(whole))
-        weakref.finalize(self, _unlock, stack, self.readers).atexit = False
+_readers: dict[int, set[Any]] = {}
 
 
-def _unlock(stack: ExitStack, readers: set[Any]) -> None:
-    with stack:
-        for stream in readers:
-            stream.synchronize()
-
-
-_locks = weakref.WeakValueDictionary[int, PageLock]()
-
-
-def lock_of(tensor: Tensor) -> PageLock | None:
-    return _locks.get(tensor.untyped_storage().data_ptr())
-
-
-def locked(source: TensorSource, device: str) -> list[PageLock]:
-    """What cannot be locked goes on through a staging buffer."""
-    locks = []
-    for tensor in (each for each in _memory_of(source) if each.is_cpu and each.nbytes):
+@contextmanager
+def page_locked(tensor: Tensor, device: str) -> Iterator[None]:
+    """Locks a tensor's whole storage. It is unlocked once the streams that copied from it have finished."""
+    storage = tensor.untyped_storage()
+    with capabilities(device).page_locked(torch.empty(0, dtype=torch.uint8).set_(storage)):
+        _readers[storage.data_ptr()] = set()
         try:
-            locks.append(
-                _locks.setdefault(tensor.untyped_storage().data_ptr(), lock_of(tensor) or PageLock(tensor, device))
-            )
-        except ShardwiseError as error:
-            logger.debug("%s", error)
-    return locks
+            yield
+        finally:
+            for stream in _readers.pop(storage.data_ptr()):
+                stream.synchronize()
 
 
-def _memory_of(source: TensorSource) -> Iterator[Tensor]:
-    if isinstance(source, MemoryTensor):
-        yield source.tensor
-    elif isinstance(source, Transposed):
-        yield from _memory_of(source.stored)
-    elif isinstance(source, PlusProduct):
-        yield from _memory_of(source.base)
-    elif isinstance(source, PackedSource):
-        yield from (tensor for part in source.parts.values() for tensor in _memory_of(part.source))
-    elif isinstance(source, Composite):
-        yield from (tensor for member in source.members for tensor in _memory_of(member))
+def readers_of(tensor: Tensor) -> set[Any] | None:
+    """The streams that have copied from this tensor's storage, or None if it is not locked."""
+    return _readers.get(tensor.untyped_storage().data_ptr())
+
+
+def lock_pages(source: TensorSource, device: str) -> None:
+    """Locks a source's host memory until the source is collected. What cannot be locked is staged when it is copied."""
+    for each in source.walk():
+        if isinstance(each, MemoryTensor) and each.tensor.is_cpu and each.nbytes and readers_of(each.tensor) is None:
+            lock = ExitStack()
+            try:
+                lock.enter_context(page_locked(each.tensor, device))
+            except ShardwiseError as error:
+                logger.debug("%s", error)
+            weakref.finalize(each, lock.close).atexit = False

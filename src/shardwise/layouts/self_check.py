@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from shardwise.errors import first_line
 from shardwise.kernels.fused_attention import fused_attention, varlen_attention
-from shardwise.layouts.locking import locked
+from shardwise.layouts.locking import lock_pages
 from shardwise.layouts.prefetch import TilePrefetcher
 from shardwise.machine.capabilities import TABLE, capabilities, current_device, is_out_of_memory
 from shardwise.machine.devices import HOST, supports_bfloat16
@@ -120,9 +120,9 @@ def _optimizer(device: str) -> Both:
 def _streams(device: str) -> Both:
     """Tiles in turn through both buffers, staged and from locked pages."""
     staged, in_place = _numbers(3, 256), _numbers(4, 256)
-    prefetcher, locks = TilePrefetcher(device, 1024), locked(MemoryTensor(in_place), device)
+    prefetcher, locked = TilePrefetcher(device, 1024), MemoryTensor(in_place)
+    lock_pages(locked, device)
     arrived = torch.stack([prefetcher.to_device(tile).clone() for tile in (*staged, *in_place)]).cpu()
-    locks.clear()
     return arrived, torch.cat([staged, in_place])
 
 

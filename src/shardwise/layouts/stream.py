@@ -1,24 +1,20 @@
 """Gives each weight the storage that the plan says: its device, host memory or the checkpoint's files."""
 
 from collections.abc import Mapping
-from functools import partial
 from operator import attrgetter
-from typing import cast
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from shardwise.compat import Model
-from shardwise.layouts.locking import locked
+from shardwise.layouts.locking import lock_pages
 from shardwise.layouts.prefetch import TilePrefetcher
 from shardwise.machine.capabilities import capabilities
 from shardwise.model.structure import Structure, Weight
 from shardwise.planning.plan import DISK, Place
-from shardwise.runtime.layers.experts import cache_of
 from shardwise.runtime.layers.lazy_weight import LazyWeight
 from shardwise.weights.sources import MemoryTensor, TensorSource
-from shardwise.weights.stores import MemoryStore
 
 _WEIGHTS_AHEAD = 3
 
@@ -59,7 +55,7 @@ def keep_experts(model: Model, structure: Structure, places: Mapping[str, Place]
     for unit in structure.units:
         for weight in unit.experts.weights:
             if isinstance(stack := attrgetter(weight.names[0])(model), LazyWeight):
-                cache_of(stack, weight.held_dtype(widen=False)).resize(places[unit.name].kept)
+                stack.experts.keep(places[unit.name].kept, weight.held_dtype(widen=False))
 
 
 def overlap(model: Model, structure: Structure, places: Mapping[str, Place]) -> None:
@@ -72,18 +68,17 @@ def overlap(model: Model, structure: Structure, places: Mapping[str, Place]) -> 
         if (place := places[unit.name].of(weight)).streamed
         if isinstance(lazy := model.get_parameter(weight.names[0]), LazyWeight)
     ]
+    devices = {place.computes for _, place, _ in streamed if capabilities(place.computes).streams}
+    moves = {device: TilePrefetcher(device, structure.tile_bytes).to_device for device in devices}
     # Experts are read ahead once a router has chosen them.
-    on_disk = [lazy for lazy, place, weight in streamed if place.stored == DISK and not weight.active_experts]
-    sources = [lazy.source for lazy in on_disk] * 2  # the last weights prefetch the first ones of the next pass
-    for at, lazy in enumerate(on_disk):
-        lazy.upcoming = sources[at : at + 1 + _WEIGHTS_AHEAD]
-    for device in {place.computes for _, place, _ in streamed if capabilities(place.computes).streams}:
-        prefetcher = TilePrefetcher(device, structure.tile_bytes)
-        for lazy, place, weight in streamed:
-            if place.computes == device:
-                in_store = isinstance(lazy.source, MemoryStore)
-                if place.stored != DISK and not (in_store or weight.on_host):  # a caller's own memory is left as it is
-                    lazy.locks = locked(lazy.source, device)
-                lazy.move = partial(
-                    prefetcher.to_device, page_locked=in_store and cast(MemoryStore, lazy.source).page_locked
-                )
+    on_disk = {
+        weight.names: lazy.source
+        for lazy, place, weight in streamed
+        if place.stored == DISK and not weight.active_experts
+    }
+    sources = [*on_disk.values()] * 2  # the last weights prefetch the first ones of the next pass
+    upcoming = {names: sources[at : at + 1 + _WEIGHTS_AHEAD] for at, names in enumerate(on_disk)}
+    for lazy, place, weight in streamed:
+        lazy.stream(upcoming.get(weight.names, ()), moves.get(place.computes))
+        if place.computes in moves and place.stored != DISK and not weight.on_host:  # a caller's memory is left alone
+            lock_pages(lazy.source, place.computes)

@@ -19,7 +19,7 @@ from shardwise.model.structure import find_structure
 from shardwise.options.base import flag
 from shardwise.options.quantisation import QuantisationOptions
 from shardwise.weights.derived import Converted, PlusProduct
-from shardwise.weights.experts import Composite, each_expert
+from shardwise.weights.experts import each_expert
 from shardwise.weights.packed import PackedSource
 from shardwise.weights.sources import TensorSource, Transposed
 
@@ -47,11 +47,7 @@ def flags_for(options: QuantisationOptions) -> str:
 
 
 def quantised_part(source: TensorSource) -> PackedSource | None:
-    if isinstance(source, Transposed | PlusProduct):
-        return quantised_part(source.stored if isinstance(source, Transposed) else source.base)
-    if isinstance(source, Composite):
-        return next(filter(None, map(quantised_part, source.members)), None) if source.packed_bytes else None
-    return source if isinstance(source, PackedSource) else None
+    return next(each for each in source.walk() if isinstance(each, PackedSource)) if source.packed_bytes else None
 
 
 def as_stored(source: TensorSource) -> Quantised | None:

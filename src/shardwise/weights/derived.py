@@ -1,26 +1,26 @@
 """Sources that are worked out from others a tile at a time, so that no whole copy is ever made."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from shardwise.errors import ShardwiseError
-from shardwise.weights.sources import TILE_BYTES, TensorSource
+from shardwise.kernels.linear import linear
+from shardwise.kernels.replay.cpu_graph import untraced
+from shardwise.weights.sources import Move, TensorSource
 
 
 class WithRows(TensorSource):
     """A tensor with the rows at some rising `ids` replaced. Those that follow its last row make it longer."""
 
     def __init__(self, base: TensorSource, ids: Sequence[int], values: Tensor, dtype: torch.dtype) -> None:
-        super().__init__((max(base.length, ids[-1] + 1), *base.shape[1:]), dtype)
+        super().__init__((max(base.length, ids[-1] + 1), *base.shape[1:]), dtype, base)
         assert self.length - base.length == len(ids) - bisect_left(ids, base.length)
         self._base, self._ids, self._values = base, ids, values.to("cpu", dtype)
-
-    @property
-    def overhead(self) -> int:
-        return self._base.overhead + min(TILE_BYTES, self.nbytes)
+        self.overhead += self.tile_bytes
 
     def rows(self, start: int, stop: int) -> Tensor:
         first, end = bisect_left(self._ids, start), bisect_left(self._ids, stop)
@@ -43,16 +43,18 @@ class WithRows(TensorSource):
         return rows
 
 
+def lora_update(x: Tensor, down: Callable[..., Tensor], up: Callable[..., Tensor], scale: float = 1.0) -> Tensor:
+    """What LoRA adds to a layer's output. The scale is applied at the low rank, where there are few numbers."""
+    return up(down(x) if scale == 1 else down(x) * scale)
+
+
 class PlusProduct(TensorSource):
     """`base + left @ right`, in float32: a weight with a low-rank update merged in."""
 
     def __init__(self, base: TensorSource, left: Tensor, right: Tensor) -> None:
-        super().__init__(base.shape, torch.float32)
+        super().__init__(base.shape, torch.float32, base)
         self.base, self.left, self.right = base, left, right
-
-    @property
-    def overhead(self) -> int:
-        return self.base.overhead + 2 * min(TILE_BYTES, self.nbytes)
+        self.overhead += 2 * self.tile_bytes
 
     def rows(self, start: int, stop: int) -> Tensor:
         return self._merged(start, self.base.rows(start, stop))
@@ -74,20 +76,21 @@ class PlusProduct(TensorSource):
     def transposed(self) -> TensorSource:
         return PlusProduct(self.base.transposed(), self.right.T, self.left.T)
 
-    def read_ahead(self) -> None:
-        self.base.read_ahead()
+    def matmul(self, x: Tensor, bias: Tensor | None, inputs_first: bool, move: Move) -> Tensor:
+        # Merging would cost more than the product itself.
+        return self.base.matmul(x, bias, inputs_first, move).add_(untraced(self._update, x, inputs_first))
+
+    def _update(self, x: Tensor, inputs_first: bool) -> Tensor:
+        down, up = (self.left.T, self.right.T) if inputs_first else (self.right, self.left)
+        return lora_update(x, partial(linear, weight=down.to(x.device)), partial(linear, weight=up.to(x.device)))
 
 
 class Converted(TensorSource):
-    """In another dtype, if it is a floating-point tensor."""
+    """A floating-point tensor in another dtype. Any other tensor keeps its own."""
 
     def __init__(self, base: TensorSource, dtype: torch.dtype, name: str) -> None:
-        super().__init__(base.shape, dtype if base.dtype.is_floating_point else base.dtype)
+        super().__init__(base.shape, dtype if base.dtype.is_floating_point else base.dtype, base)
         self._base, self._name = base, name
-
-    @property
-    def overhead(self) -> int:
-        return self._base.overhead
 
     def rows(self, start: int, stop: int) -> Tensor:
         return self._converted(self._base.rows(start, stop))

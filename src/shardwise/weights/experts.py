@@ -8,23 +8,15 @@ import torch
 from torch import Tensor
 
 from shardwise.kernels.matrix import Matrix
-from shardwise.weights.sources import Move, TensorSource
+from shardwise.weights.sources import FileTensor, Move, TensorSource
 
 
 class Composite(TensorSource):
-    """Made of other sources, which keep their own formats."""
+    """A tensor that is joined from other sources, which keep their own formats."""
 
     def __init__(self, shape: Sequence[int], members: Sequence[TensorSource]) -> None:
-        super().__init__(shape, reduce(torch.promote_types, {member.dtype for member in members}))
+        super().__init__(shape, reduce(torch.promote_types, {member.dtype for member in members}), *members)
         self.members = tuple(members)
-
-    @cached_property
-    def overhead(self) -> int:
-        return max(member.overhead for member in self.members)
-
-    @cached_property
-    def has_numbers(self) -> bool:
-        return all(member.has_numbers for member in self.members)
 
     @cached_property
     def packed_bytes(self) -> int | None:
@@ -32,10 +24,6 @@ class Composite(TensorSource):
         if not any(sizes):
             return None
         return sum(size or member.nbytes for size, member in zip(sizes, self.members, strict=True))
-
-    def read_ahead(self) -> None:
-        for member in self.members:
-            member.read_ahead()
 
 
 class Stacked(Composite):
@@ -80,6 +68,7 @@ class Concatenated(Composite):
         super().__init__((length, *matrices[0].shape[1:]), matrices)
         self.placed = tuple(zip(starts, matrices, strict=True))
         """Each matrix, after the index of its first row."""
+        self.is_operand = all(matrix.is_operand for matrix in matrices)
 
     def rows(self, start: int, stop: int) -> Tensor:
         rows = torch.empty((stop - start, *self.shape[1:]), dtype=self.dtype)
@@ -92,6 +81,14 @@ class Concatenated(Composite):
     def operands(self, move: Move) -> Iterator[tuple[int, Matrix]]:
         return ((first + start, tile) for first, matrix in self.placed for start, tile in matrix.operands(move))
 
+    def matmul(self, x: Tensor, bias: Tensor | None, inputs_first: bool, move: Move) -> Tensor:
+        if inputs_first:
+            parts = [each.matmul(x[..., at : at + each.length], None, True, move) for at, each in self.placed]
+            y = sum(parts[1:], parts[0])
+        else:
+            y = torch.cat([each.matmul(x, None, False, move) for each in self.members], -1)
+        return y if bias is None else y.add_(bias)
+
     def held(self, device: str) -> TensorSource:
         return Concatenated([each.held(device) for each in self.members]) if self.packed_bytes else super().held(device)
 
@@ -100,22 +97,49 @@ class Concatenated(Composite):
             matrix._fill(whole[first : first + matrix.length])
 
 
-class Reordered(Composite):
-    """Row `i` is row `order[i]` of a stored matrix. A product reorders its result, so the matrix can stay packed."""
+class Permuted(TensorSource):
+    """Row `i` is row `order[i]` of `base`. A copy in memory has the new order, and so costs no time."""
 
-    def __init__(self, stored: TensorSource, order: Tensor) -> None:
-        super().__init__(stored.shape, [stored])
-        self.stored, self.order = stored, order
+    def __init__(self, base: TensorSource, order: Tensor) -> None:
+        super().__init__(base.shape, base.dtype, base)
+        self.base, self.order = base, order
+        self.overhead += self.tile_bytes
 
     def rows(self, start: int, stop: int) -> Tensor:
-        rows, wanted = torch.empty((stop - start, *self.shape[1:]), dtype=self.dtype), self.order[start:stop]
-        for first, tile in self.stored.tiles():
+        wanted = self.order[start:stop]
+        if isinstance(self.base, FileTensor) and start < stop:  # of a mapping, only the wanted pages are touched
+            first, last = map(int, wanted.aminmax())
+            return self.base.rows(first, last + 1).index_select(0, wanted - first)
+        rows = torch.empty((stop - start, *self.shape[1:]), dtype=self.dtype)
+        for first, tile in self.base.tiles():
             inside = (wanted >= first) & (wanted < first + len(tile))
             rows[inside] = tile.cpu()[wanted[inside] - first].to(self.dtype)
         return rows
 
+    def gather(self, indices: Sequence[int]) -> Tensor:
+        return self.base.gather(self.order[list(indices)].tolist())
+
+
+class Reordered(Permuted):
+    """A permuted matrix that keeps its stored order, and so can stay packed. A product reorders its result."""
+
+    def __init__(self, base: TensorSource, order: Tensor) -> None:
+        super().__init__(base, order)
+        self.overhead = base.overhead
+
+    @property
+    def packed_bytes(self) -> int | None:
+        return self.base.packed_bytes
+
     def held(self, device: str) -> TensorSource:
-        return Reordered(self.stored.held(device), self.order) if self.packed_bytes else super().held(device)
+        return Reordered(self.base.held(device), self.order) if self.packed_bytes else super().held(device)
+
+    def matmul(self, x: Tensor, bias: Tensor | None, inputs_first: bool, move: Move) -> Tensor:
+        order = self.order.to(x.device)
+        if inputs_first:
+            return self.base.matmul(x.index_select(-1, order.argsort()), bias, True, move)
+        y = self.base.matmul(x, None, False, move).index_select(-1, order)
+        return y if bias is None else y.add_(bias)
 
 
 def experts_of(stacked: TensorSource) -> list[TensorSource]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardwise.kernels.matrix import Matrix
 from shardwise.machine.allocator import host_zeros
-from shardwise.machine.capabilities import capabilities
+from shardwise.machine.capabilities import sent
 from shardwise.weights import sources
 from shardwise.weights.open_file import check_mapped_files
 from shardwise.weights.sources import MemoryTensor, Move, TensorSource
@@ -44,16 +44,15 @@ class Part:
 class PackedSource(TensorSource):
     """A quantised matrix. Its rows are the dequantised numbers in float32, and products take it packed.
 
-    A format gives a `name`, its parts, of which the largest is called "codes", and `matrix`.
+    A format gives a `name`, its parts, of which the largest is called "codes", and `matrix`. It sets
+    `is_operand` if `matrix` gives a `PackedMatrix` that shares the parts' memory.
     """
 
     name: str
     """For plans and messages, as in "its FP8 base"."""
-    is_operand = False
-    """Whether `matrix` gives a `PackedMatrix` that shares the parts' memory. If not, it is called only for tiles."""
 
     def __init__(self, shape: Sequence[int], parts: Mapping[str, Part]) -> None:
-        super().__init__(shape, torch.float32)
+        super().__init__(shape, torch.float32, *(part.source for part in parts.values()))
         self.parts = parts
         self._whole: Matrix | None = None
         # Rows can be cut off only where every part has a boundary.
@@ -78,12 +77,8 @@ class PackedSource(TensorSource):
     def with_parts(self, parts: Mapping[str, Part]) -> "PackedSource":
         """The same matrix, with its parts stored elsewhere."""
         other = copy.copy(self)
-        other.parts, other._whole = parts, None
+        PackedSource.__init__(other, self.shape, parts)
         return other
-
-    @property
-    def has_numbers(self) -> bool:
-        return self.parts["codes"].source.has_numbers
 
     @property
     def packed_bytes(self) -> int:
@@ -147,17 +142,8 @@ class PackedSource(TensorSource):
             for name, part in self.parts.items()
         }
         other = self.with_parts(parts)
-        other.shape = stop - start, self.shape[1]
+        other.shape, other.length = (stop - start, self.shape[1]), stop - start
         return other
-
-    def read_ahead(self) -> None:
-        for part in self.parts.values():
-            part.source.read_ahead()
-
-
-def sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """Without making the host wait for the device, as it otherwise would in every layer."""
-    return tensor if tensor.device == device else tensor.to(device, non_blocking=capabilities(device).streams)
 
 
 def _room_for(part: Part, device: str) -> Tensor:

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from shardwise.kernels.linear import linear, needs_no_copy
 from shardwise.kernels.matrix import Matrix
+from shardwise.kernels.replay.cpu_graph import untraced
 from shardwise.machine.allocator import HUGE_PAGE, host_zeros
 from shardwise.sizes import MIB
 from shardwise.weights.open_file import OpenFile, check_mapped_files
@@ -18,19 +20,29 @@ Move = Callable[[Tensor], Tensor]
 
 
 class TensorSource(ABC):
-    """A tensor's shape and dtype, and its numbers on request."""
+    """A tensor's shape and dtype, and its numbers on request.
 
-    def __init__(self, shape: Sequence[int], dtype: torch.dtype) -> None:
-        self.shape = tuple(shape)
-        self.dtype = dtype
+    A source that wraps others gives them as `inner`, and so takes over their `overhead`, `has_numbers` and
+    `read_ahead`.
+    """
+
+    is_operand = False
+    """Whether `operands` gives the stored bytes themselves, and so needs no memory for a copy."""
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, *inner: "TensorSource") -> None:
+        self.shape, self.dtype, self.inner = tuple(shape), dtype, inner
+        self.length = shape[0] if shape else 1
+        self.overhead = 0
+        """Bytes held beyond the rows themselves while they are fetched."""
+        self.has_numbers = True
+        """False for a tensor that is known only from a config."""
+        for each in inner:
+            self.overhead = max(self.overhead, each.overhead)
+            self.has_numbers &= each.has_numbers
 
     @abstractmethod
     def rows(self, start: int, stop: int) -> Tensor:
         """A slice of the first dimension, only for reading. A scalar counts as one row."""
-
-    @property
-    def length(self) -> int:
-        return self.shape[0] if self.shape else 1
 
     @property
     def row_bytes(self) -> int:
@@ -41,14 +53,14 @@ class TensorSource(ABC):
         return self.length * self.row_bytes
 
     @property
-    def overhead(self) -> int:
-        """Bytes held beyond the rows themselves while they are fetched."""
-        return 0
+    def tile_bytes(self) -> int:
+        return min(TILE_BYTES, self.nbytes)
 
-    @property
-    def has_numbers(self) -> bool:
-        """False for a tensor that is known only from a config."""
-        return True
+    def walk(self) -> Iterator["TensorSource"]:
+        """Yields this source, and then all that it is made of."""
+        yield self
+        for each in self.inner:
+            yield from each.walk()
 
     def tiles(self) -> Iterator[tuple[int, Tensor]]:
         """Each tile of rows, with the index of its first."""
@@ -67,6 +79,31 @@ class TensorSource(ABC):
         """The whole tensor as an operand of a matrix multiplication, if it is in memory."""
         return None
 
+    def matmul(self, x: Tensor, bias: Tensor | None, inputs_first: bool, move: Move) -> Tensor:
+        """Multiplies x by this matrix, which is [in, out] if `inputs_first` and otherwise [out, in]."""
+        whole = self.operand
+        if whole is not None and needs_no_copy(x, whole := whole.T if inputs_first else whole):
+            return linear(x, whole, bias)
+        return untraced(self._sum_over_tiles if inputs_first else self._side_by_side, x, bias, move)
+
+    def _side_by_side(self, x: Tensor, bias: Tensor | None, move: Move) -> Tensor:
+        y = x.new_empty((*x.shape[:-1], self.length))
+        for start, tile in self.operands(move):
+            outputs = slice(start, start + tile.shape[0])
+            part = linear(x, tile, None if bias is None else bias[outputs])
+            if tile.shape[0] == self.length:
+                return part
+            y[..., outputs] = part
+        return y
+
+    def _sum_over_tiles(self, x: Tensor, bias: Tensor | None, move: Move) -> Tensor:
+        total = None
+        for start, tile in self.operands(move):
+            part = linear(x[..., start : start + tile.shape[0]], tile.T, None if start else bias)
+            total = part if total is None else total.float().add_(part)
+        assert total is not None
+        return total.to(x.dtype)
+
     @property
     def packed_bytes(self) -> int | None:
         """The size of the copy that `held` makes, if this is quantised."""
@@ -79,8 +116,10 @@ class TensorSource(ABC):
     def transposed(self) -> "TensorSource":
         return Transposed(self)
 
-    def read_ahead(self) -> None:  # noqa: B027
+    def read_ahead(self) -> None:
         """A hint that all rows will be asked for soon."""
+        for each in self.inner:
+            each.read_ahead()
 
     def part(self, start: int, stop: int) -> "TensorSource":
         """Some of the rows, still unread."""
@@ -115,35 +154,23 @@ class TensorSource(ABC):
 
 class _Part(TensorSource):
     def __init__(self, whole: TensorSource, start: int, stop: int) -> None:
-        super().__init__((stop - start, *whole.shape[1:]), whole.dtype)
+        super().__init__((stop - start, *whole.shape[1:]), whole.dtype, whole)
         self._whole, self._start = whole, start
-
-    @property
-    def overhead(self) -> int:
-        return self._whole.overhead
 
     def rows(self, start: int, stop: int) -> Tensor:
         return self._whole.rows(self._start + start, self._start + stop)
 
-    @property
-    def has_numbers(self) -> bool:
-        return self._whole.has_numbers
-
 
 class _Expert(TensorSource):
-    """For a stack that gives nothing smaller than an expert."""
+    """One matrix of a stack that gives nothing smaller than an expert."""
 
     def __init__(self, stack: TensorSource, index: int) -> None:
-        super().__init__(stack.shape[1:], stack.dtype)
+        super().__init__(stack.shape[1:], stack.dtype, stack)
         self._stack, self._index = stack, index
+        self.overhead += self.nbytes
 
-    @property
-    def overhead(self) -> int:
-        return self._stack.overhead + self.nbytes
-
-    @property
-    def has_numbers(self) -> bool:
-        return self._stack.has_numbers
+    def read_ahead(self) -> None:
+        """Does nothing, since the stack would read every expert."""
 
     def rows(self, start: int, stop: int) -> Tensor:
         return self._stack.rows(self._index, self._index + 1)[0, start:stop]
@@ -154,6 +181,8 @@ class _Expert(TensorSource):
 
 class FileTensor(TensorSource):
     """A contiguous tensor at an offset in a file. Weights that a plan puts on disk are read through this."""
+
+    is_operand = True
 
     def __init__(self, file: OpenFile, offset: int, shape: Sequence[int], dtype: torch.dtype) -> None:
         super().__init__(shape, dtype)
@@ -200,13 +229,11 @@ class FileTensor(TensorSource):
 class MemoryTensor(TensorSource):
     """A tensor that exists already, on any device."""
 
+    is_operand = True
+
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(tensor.shape, tensor.dtype)
-        self.tensor = tensor.detach()
-
-    @property
-    def has_numbers(self) -> bool:
-        return not self.tensor.is_meta
+        self.tensor, self.has_numbers = tensor.detach(), not tensor.is_meta
 
     @property
     def operand(self) -> Tensor:
@@ -229,9 +256,9 @@ class MemoryTensor(TensorSource):
 class Declared(TensorSource):
     """A tensor that is known only from a config, for planning. It reads as zeros, so that a dry run can edit it."""
 
-    @property
-    def has_numbers(self) -> bool:
-        return False
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype) -> None:
+        super().__init__(shape, dtype)
+        self.has_numbers = False
 
     def rows(self, start: int, stop: int) -> Tensor:
         return torch.zeros((stop - start, *self.shape[1:]), dtype=self.dtype)
@@ -247,16 +274,8 @@ class Transposed(TensorSource):
     """A matrix that is stored the other way round."""
 
     def __init__(self, stored: TensorSource) -> None:
-        super().__init__(stored.shape[::-1], stored.dtype)
+        super().__init__(stored.shape[::-1], stored.dtype, stored)
         self.stored = stored
-
-    @property
-    def overhead(self) -> int:
-        return self.stored.overhead
-
-    @property
-    def has_numbers(self) -> bool:
-        return self.stored.has_numbers
 
     @property
     def packed_bytes(self) -> int | None:
@@ -268,18 +287,23 @@ class Transposed(TensorSource):
     def transposed(self) -> TensorSource:
         return self.stored
 
-    def read_ahead(self) -> None:
-        self.stored.read_ahead()
+    def matmul(self, x: Tensor, bias: Tensor | None, inputs_first: bool, move: Move) -> Tensor:
+        return self.stored.matmul(x, bias, not inputs_first, move)
 
     def tiles(self) -> Iterator[tuple[int, Tensor]]:
         # Each tile needs every stored row, so they are quantised once and not once for each.
         return TensorSource.tiles(self.held("cpu") if self.packed_bytes else self)
 
     def rows(self, start: int, stop: int) -> Tensor:
-        return torch.cat([tile[:, start:stop].clone() for _, tile in self.stored.tiles()]).T
+        return self._columns(slice(start, stop))
 
     def gather(self, indices: Sequence[int]) -> Tensor:
-        return torch.cat([tile[:, list(indices)] for _, tile in self.stored.tiles()]).T
+        return self._columns(list(indices))
+
+    def _columns(self, wanted: slice | list[int]) -> Tensor:
+        """Gives contiguous rows. Each tile's share is copied at once, so that its mapping ends."""
+        shares = [tile[:, wanted].T.clone(memory_format=torch.contiguous_format) for _, tile in self.stored.tiles()]
+        return torch.cat(shares, 1)
 
     def _fill(self, whole: Tensor) -> None:
         for start, tile in self.stored.tiles():
@@ -291,11 +315,7 @@ class Computed(TensorSource):
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, compute: Callable[[], Tensor], overhead: int) -> None:
         super().__init__(shape, dtype)
-        self._compute, self._overhead = compute, overhead
-
-    @property
-    def overhead(self) -> int:
-        return self._overhead
+        self._compute, self.overhead = compute, overhead
 
     def rows(self, start: int, stop: int) -> Tensor:
         return MemoryTensor(self._compute()).rows(start, stop).clone()

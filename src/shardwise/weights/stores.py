@@ -105,9 +105,9 @@ class FileStore(FileTensor):
 class MemoryStore(MemoryTensor):
     """A contiguous tensor on the host or on a device."""
 
-    def __init__(self, tensor: Tensor, *, page_locked: bool = False) -> None:
+    def __init__(self, tensor: Tensor) -> None:
         super().__init__(tensor)
-        self.page_locked, self._flat = page_locked, self.tensor.view(-1)
+        self._flat = self.tensor.view(-1)
 
     def numbers(self, first: int, count: int) -> Tensor:
         return self._flat[first : first + count]

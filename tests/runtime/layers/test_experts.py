@@ -6,7 +6,6 @@ import torch
 import shardwise
 from shardwise import compat
 from shardwise.runtime.layers import experts
-from shardwise.runtime.layers.expert_cache import ExpertCache
 from shardwise.runtime.layers.lazy_weight import LazyWeight
 from shardwise.weights.sources import FileTensor, MemoryTensor
 from tests.support import mixtures, models, oracle
@@ -84,17 +83,17 @@ def test_decoding_reads_and_prefetches_only_the_chosen_experts(monkeypatch):
 
 def test_the_cache_keeps_the_most_used_and_follows_a_change():
     stored = torch.randn(8, 4, 4).bfloat16()
-    cache = ExpertCache(LazyWeight(MemoryTensor(stored), torch.float32, "cpu"), torch.bfloat16)
-    cache.resize(2)
-    cache.count([0, 1, 2], [5, 1, 9])
+    cache = LazyWeight(MemoryTensor(stored), torch.float32, "cpu").experts
+    cache.keep(2, torch.bfloat16)
+    cache.chosen([0, 1, 2], [5, 1, 9])
     assert cache.kept == {0, 2}
-    cache.count([1], [6])
+    cache.chosen([1], [6])
     assert cache.kept == {0, 2}  # it is only a little ahead
     for _ in range(300):
-        cache.count([2, 7], [1, 1])
+        cache.chosen([2, 7], [1, 1])
     assert cache.kept == {2, 7}
-    cache.count([7], [50])
-    cache.resize(1)
+    cache.chosen([7], [50])
+    cache.keep(1, torch.bfloat16)
     assert cache.kept == {7}
     copied = [each.source.operand.data_ptr() != row.data_ptr() for each, row in zip(cache.weights, stored, strict=True)]
     assert copied == [False] * 7 + [True] and torch.equal(cache.weights[7].source.operand, stored[7])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise.formats.bitsandbytes.scheme import NESTED_BLOCK, Scheme, Tables
-from shardwise.formats.bitsandbytes.source import Quantised, StoredQuantised
+from shardwise.formats.bitsandbytes.source import Quantised
 from shardwise.formats.method import Layer, Method, Settings, Tensors
 from shardwise.weights.packed import PackedSource
 from shardwise.weights.sources import Computed, MemoryTensor, TensorSource
@@ -44,7 +44,7 @@ class Bitsandbytes(Method):
             return None
         scheme = self._scheme
         tables = Tables(torch.zeros(16), torch.zeros(256) if scheme.nested_block else None)
-        return StoredQuantised(layer.shape, scheme, None, tables if scheme.bits == 4 else None)
+        return Quantised(layer.shape, scheme, None, tables if scheme.bits == 4 else None)
 
 
 def _four_bits(tensors: dict[str, TensorSource], state_key: str) -> Quantised:
@@ -55,14 +55,14 @@ def _four_bits(tensors: dict[str, TensorSource], state_key: str) -> Quantised:
     nested = tensors.pop(f"{name}.nested_quant_map").read(torch.float32) if scheme.nested_block else None
     tables = Tables(tensors.pop(f"{name}.quant_map").read(torch.float32), nested, state.get("nested_offset", 0.0))
     parts = {part: tensors.pop(name + _ENDINGS[part]) for part in scheme.parts(inputs)}
-    return StoredQuantised((rows, inputs), scheme, parts, tables)
+    return Quantised((rows, inputs), scheme, parts, tables)
 
 
 def _eight_bits(tensors: dict[str, TensorSource], prefix: str) -> Quantised:
     if (order := tensors.pop(f"{prefix}weight_format", None)) and order.read().any():
         raise ValueError("its rows are in an old GPU's order")
     parts = {"codes": tensors.pop(f"{prefix}weight"), "scales": tensors.pop(f"{prefix}SCB")}
-    return StoredQuantised(parts["codes"].shape, Scheme("int8"), parts, None)
+    return Quantised(parts["codes"].shape, Scheme("int8"), parts)
 
 
 def apart(tensors: Mapping[str, TensorSource]) -> dict[str, TensorSource]:

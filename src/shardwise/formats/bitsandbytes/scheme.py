@@ -1,23 +1,17 @@
-"""Some rows of a matrix in one of bitsandbytes' formats, and how they are made and turned back into numbers."""
+"""The variants of bitsandbytes' formats, and how rows of a matrix are quantised in each."""
 
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
-from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise.errors import import_extra
-from shardwise.formats.bitsandbytes.matrix import FourBits
-from shardwise.formats.eight_bits.matrix import EightBits
-from shardwise.kernels.matrix import Matrix
+from shardwise.kernels.bitsandbytes import has_kernels
 from shardwise.kernels.quantise import four_bit_table, to_four_bits
-from shardwise.machine.capabilities import capabilities
-from shardwise.weights.packed import sent
+from shardwise.machine.capabilities import capabilities, sent
 
 NESTED_BLOCK = 256
 
@@ -26,16 +20,6 @@ def bitsandbytes() -> ModuleType:
     # On some CPUs it would ask users to install or trust a kernel from the hub, which we never call.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     return import_extra("bitsandbytes.functional", "bitsandbytes")
-
-
-def has_kernels(device: str | torch.device) -> bool:
-    """Whether bitsandbytes quantises and multiplies there. If not, we quantise on the host and torch dequantises."""
-    return capabilities(device).bitsandbytes and _is_installed()
-
-
-@cache
-def _is_installed() -> bool:
-    return find_spec("bitsandbytes") is not None
 
 
 @dataclass(frozen=True)
@@ -78,67 +62,16 @@ class Tables:
         return Tables(sent(self.codes, device), None if self.scales is None else sent(self.scales, device), self.offset)
 
 
-@dataclass(frozen=True)
-class Packed:
-    scheme: Scheme
-    shape: tuple[int, int]
-    parts: dict[str, Tensor]
-    """All are flat."""
-
-    def matrix(self, tables: Tables | None) -> Matrix:
-        """On the device of the codes."""
-        codes = self.parts["codes"]
-        scales = sent(self.parts["scales"], codes.device)
-        if tables is None:
-            return EightBits(codes.view(self.shape), scales[:, None] / 127, (1, self.shape[1]))
-        tables = tables.to(codes.device)
-        if tables.scales is not None:
-            nested = sent(self.parts["nested"], codes.device)
-            spread = nested[:, None].expand(-1, self.scheme.nested_block).flatten()[: len(scales)]
-            scales = tables.scales.index_select(0, scales.int()).mul_(spread).add_(tables.offset)
-        arguments = codes, tables.codes, scales, self.scheme.block, self.shape
-        if has_kernels(codes.device):
-            return BitsandbytesMatrix(*arguments, kind=self.scheme.kind)
-        return FourBits(*arguments)
-
-
-@dataclass(frozen=True)
-class BitsandbytesMatrix(FourBits):
-    """On a device where bitsandbytes' own kernels multiply and dequantise."""
-
-    kind: str = "nf4"
-
-    @property
-    def has_device_kernels(self) -> bool:
-        return True
-
-    def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if self.transposed or self.stored_shape[1] % self.block:
-            return super().product(x, bias)
-        multiply = import_extra("bitsandbytes", "bitsandbytes").matmul_4bit
-        y: Tensor = multiply(x, self.codes, self._state(x.dtype), bias=bias)
-        return y
-
-    def widened(self, dtype: torch.dtype) -> Tensor:
-        matrix: Tensor = bitsandbytes().dequantize_4bit(self.codes[:, None], self._state(dtype))
-        return matrix
-
-    def _state(self, dtype: torch.dtype) -> Any:
-        shape = torch.Size(self.stored_shape)
-        return bitsandbytes().QuantState(self.scales, shape, self.table, self.block, self.kind, dtype)
-
-
 def tables_of(scheme: Scheme, offset: float) -> Tables:
     codes = four_bit_table(scheme.kind)
     return Tables(codes, bitsandbytes().create_dynamic_map(), offset) if scheme.nested_block else Tables(codes)
 
 
-def quantise(rows: Tensor, scheme: Scheme, offset: float) -> Packed:
-    """As transformers would these rows of a matrix. `offset` is the mean of the whole matrix's scales."""
-    shape = rows.shape[0], rows.shape[1]
+def quantise(rows: Tensor, scheme: Scheme, offset: float) -> dict[str, Tensor]:
+    """Gives the flat parts that transformers would. `offset` is the mean of the whole matrix's scales."""
     if scheme.bits == 8:
         codes, scales, _ = bitsandbytes().int8_vectorwise_quant(rows.half().contiguous())
-        return Packed(scheme, shape, {"codes": codes.flatten(), "scales": scales})
+        return {"codes": codes.flatten(), "scales": scales}
     if has_kernels(rows.device):
         codes, state = bitsandbytes().quantize_4bit(
             rows.float().contiguous(), blocksize=scheme.block, quant_type=scheme.kind
@@ -150,4 +83,4 @@ def quantise(rows: Tensor, scheme: Scheme, offset: float) -> Packed:
     if scheme.nested_block:
         parts["scales"], inner = bitsandbytes().quantize_blockwise(scales - offset, blocksize=scheme.nested_block)
         parts["nested"] = inner.absmax
-    return Packed(scheme, shape, parts)
+    return parts

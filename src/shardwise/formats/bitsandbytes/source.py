@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardwise.formats.bitsandbytes.scheme import Packed, Scheme, Tables, has_kernels, quantise, tables_of
+from shardwise.formats.bitsandbytes.matrix import FourBits
+from shardwise.formats.bitsandbytes.scheme import Scheme, Tables, quantise, tables_of
+from shardwise.formats.eight_bits.matrix import EightBits
+from shardwise.kernels.bitsandbytes import has_kernels
 from shardwise.kernels.matrix import Matrix
 from shardwise.weights.packed import PackedSource, Part
 from shardwise.weights.sources import Declared, TensorSource
@@ -21,10 +24,17 @@ QUANTISING_BYTES = _QUANTISED_AT_ONCE * _WORKING_BYTES
 class Quantised(PackedSource):
     """Its parts are flat, because blocks run on from row to row."""
 
-    tables: Tables | None
+    tables: Tables | None = None
+    """An 8-bit matrix has none."""
     is_operand = True
 
-    def __init__(self, shape: tuple[int, ...], scheme: Scheme, stored: Mapping[str, TensorSource] | None) -> None:
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        scheme: Scheme,
+        stored: Mapping[str, TensorSource] | None,
+        tables: Tables | None = None,
+    ) -> None:
         parts = {}
         for name, (numbers, dtype) in scheme.parts(shape[1]).items():
             flat: TensorSource = Declared((-(-shape[0] * shape[1] // numbers),), dtype)
@@ -35,27 +45,26 @@ class Quantised(PackedSource):
             parts[name] = Part(flat, Fraction(numbers, shape[1]))
         super().__init__(shape, parts)
         self.scheme, self.name = scheme, f"{scheme.bits}-bit"
+        if tables is not None:
+            self.tables = tables
 
     def matrix(self, parts: Mapping[str, Tensor], rows: int) -> Matrix:
-        return Packed(self.scheme, (rows, self.shape[1]), dict(parts)).matrix(self.tables)
+        codes, scales, shape = parts["codes"], parts["scales"], (rows, self.shape[1])
+        if self.tables is None:
+            return EightBits(codes.view(shape), scales[:, None] / 127, (1, shape[1]))
+        tables = self.tables.to(codes.device)
+        if tables.scales is not None:
+            spread = parts["nested"][:, None].expand(-1, self.scheme.nested_block).flatten()[: len(scales)]
+            scales = tables.scales.index_select(0, scales.int()).mul_(spread).add_(tables.offset)
+        return FourBits(codes, tables.codes, scales, self.scheme.block, shape, self.scheme.kind)
 
-    def with_parts(self, parts: Mapping[str, Part]) -> "StoredQuantised":
+    def with_parts(self, parts: Mapping[str, Part]) -> "Quantised":
         codes, tables = parts["codes"].source.operand, self.tables
         tables = tables.to(codes.device) if tables and isinstance(codes, Tensor) else tables
-        return StoredQuantised(self.shape, self.scheme, {name: part.source for name, part in parts.items()}, tables)
+        return Quantised(self.shape, self.scheme, {name: part.source for name, part in parts.items()}, tables)
 
     def part(self, start: int, stop: int) -> TensorSource:
         return TensorSource.part(self, start, stop)
-
-
-class StoredQuantised(Quantised):
-    """Its parts are in a file or in memory."""
-
-    def __init__(
-        self, shape: tuple[int, ...], scheme: Scheme, parts: Mapping[str, TensorSource] | None, tables: Tables | None
-    ) -> None:
-        super().__init__(shape, scheme, parts)
-        self.tables = tables
 
     @property
     def operand(self) -> Matrix | None:
@@ -71,19 +80,12 @@ class Quantising(Quantised):
 
     def __init__(self, wide: TensorSource, scheme: Scheme) -> None:
         super().__init__(wide.shape, scheme, None)
-        self.wide = wide
+        self.wide, self.inner, self.has_numbers = wide, (wide,), wide.has_numbers
+        self.overhead = wide.overhead + _WORKING_BYTES * min(self._step, self.length) * self.shape[1]
 
     @property
     def tile_numbers(self) -> int:
         return _QUANTISED_AT_ONCE
-
-    @property
-    def overhead(self) -> int:
-        return self.wide.overhead + _WORKING_BYTES * min(self._step, self.length) * self.shape[1]
-
-    @property
-    def has_numbers(self) -> bool:
-        return self.wide.has_numbers
 
     @cached_property
     def tables(self) -> Tables | None:  # type: ignore[override]
@@ -101,7 +103,4 @@ class Quantising(Quantised):
 
     def cut(self, start: int, stop: int, device: str = "cpu") -> dict[str, Tensor]:
         rows = self.wide.rows(start, stop).to(device if has_kernels(device) else "cpu")
-        return quantise(rows, self.scheme, self._offset).parts
-
-    def read_ahead(self) -> None:
-        self.wide.read_ahead()
+        return quantise(rows, self.scheme, self._offset)

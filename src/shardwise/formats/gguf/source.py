@@ -1,6 +1,6 @@
 """The tensors of a GGUF file. Each row is whole blocks, so rows can be cut out and reordered while they are packed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from types import ModuleType
@@ -12,9 +12,9 @@ from torch import Tensor
 from shardwise.errors import import_extra
 from shardwise.formats.gguf.matrix import BLOCK_TYPES, GgufBlocks
 from shardwise.kernels.matrix import Matrix
-from shardwise.weights.experts import Reordered
+from shardwise.weights.experts import Permuted, Reordered
 from shardwise.weights.packed import PackedSource, Part
-from shardwise.weights.sources import TILE_BYTES, TensorSource, Transposed
+from shardwise.weights.sources import TensorSource, Transposed
 
 FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -52,11 +52,7 @@ class GgufSource(PackedSource):
         numbers, size = block_of(kind)
         super().__init__((codes.length, codes.shape[1] // size * numbers), {"codes": Part(codes)})
         self.name, self.is_operand = kind, kind in BLOCK_TYPES
-
-    @property
-    def overhead(self) -> int:
-        codes = self.parts["codes"].source
-        return min(codes.overhead, self.tile_numbers * codes.shape[1] // self.shape[1])
+        self.overhead = min(codes.overhead, self.tile_numbers * codes.shape[1] // self.shape[1])
 
     def matrix(self, parts: Mapping[str, Tensor], rows: int) -> Matrix:
         codes = parts["codes"]
@@ -79,36 +75,7 @@ class GgufRows:
         return replace(self, stored=self.stored.part(start, stop))
 
     def permuted(self, order: Tensor) -> "GgufRows":
-        return replace(self, stored=_Permuted(self.stored, order))
-
-
-class _Permuted(TensorSource):
-    """Row `i` is row `order[i]` of the stored tensor. A resident copy has the new order, and so costs no time."""
-
-    def __init__(self, stored: TensorSource, order: Tensor) -> None:
-        super().__init__(stored.shape, stored.dtype)
-        self._stored, self._order = stored, order
-
-    @property
-    def overhead(self) -> int:
-        return min(self.nbytes, TILE_BYTES)
-
-    @property
-    def has_numbers(self) -> bool:
-        return self._stored.has_numbers
-
-    def rows(self, start: int, stop: int) -> Tensor:
-        if start == stop:
-            return self._stored.rows(0, 0)
-        wanted = self._order[start:stop]
-        first, last = map(int, wanted.aminmax())
-        return self._stored.rows(first, last + 1).index_select(0, wanted - first)  # it touches only the wanted pages
-
-    def gather(self, indices: Sequence[int]) -> Tensor:
-        return self._stored.gather(self._order[list(indices)].tolist())
-
-    def read_ahead(self) -> None:
-        self._stored.read_ahead()
+        return replace(self, stored=Permuted(self.stored, order))
 
 
 class PermutedColumns(Transposed):
@@ -117,10 +84,7 @@ class PermutedColumns(Transposed):
     def __init__(self, matrix: TensorSource, order: Tensor) -> None:
         super().__init__(Reordered(matrix.transposed(), order))
         self._matrix, self._order = matrix, order
-
-    @property
-    def overhead(self) -> int:
-        return self._matrix.overhead + min(self.nbytes, TILE_BYTES)
+        self.overhead += self.tile_bytes
 
     def held(self, device: str) -> TensorSource:
         return PermutedColumns(self._matrix.held(device), self._order)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from shardwise.formats.integers.source import Columns, Grouping, IntegerSource, Repacked, codes_in, declared_integers
+from shardwise.formats.integers.source import Grouping, IntegerSource, Repacked, codes_in, declared_integers
 from shardwise.formats.method import (
     FLOATS,
     Layer,
@@ -18,7 +18,7 @@ from shardwise.formats.method import (
     whole_number,
 )
 from shardwise.kernels.matrix import Matrix
-from shardwise.weights.sources import TensorSource
+from shardwise.weights.sources import TensorSource, Transposed
 
 _PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 """Where in a word each of its 8 outputs is."""
@@ -55,9 +55,9 @@ class Awq(Method):
         return (_WithDivisors if divisors else IntegerSource)(
             self.name,
             grouping,
-            Repacked(Columns(codes), (grouping.rows, columns // 2), _in_pairs, gives=8),
-            scales=Columns(checked(scales, "scales", FLOATS, (grouping.groups, grouping.rows))),
-            zeros=Repacked(Columns(zeros), (grouping.rows, grouping.groups), _apart, gives=8),
+            Repacked(Transposed(codes), (grouping.rows, columns // 2), _in_pairs, gives=8),
+            scales=Transposed(checked(scales, "scales", FLOATS, (grouping.groups, grouping.rows))),
+            zeros=Repacked(Transposed(zeros), (grouping.rows, grouping.groups), _apart, gives=8),
             divisors=divisors and checked(divisors, "activation's scales", FLOATS, (columns,)),
         )
 

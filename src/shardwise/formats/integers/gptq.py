@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from shardwise.formats.integers.source import (
-    Columns,
     Grouping,
     IntegerSource,
     Repacked,
@@ -27,7 +26,7 @@ from shardwise.formats.method import (
     matrix_shape,
     whole_number,
 )
-from shardwise.weights.sources import TensorSource
+from shardwise.weights.sources import TensorSource, Transposed
 
 
 class Gptq(Method):
@@ -57,15 +56,15 @@ class Gptq(Method):
         grouping = _grouping(settings, rows, indices.length if indices else words * 32 // settings["bits"])
         checked(codes, "codes", [torch.int32], (grouping.words(grouping.columns), rows))
         checked(zeros, "zero points", [torch.int32], (grouping.groups, grouping.words(rows)))
-        zeros = zeros_in(Columns(zeros), grouping, _plus_one if self._zeros_less_one else codes_in)
+        zeros = zeros_in(Transposed(zeros), grouping, _plus_one if self._zeros_less_one else codes_in)
         is_suspect = grouping.bits == 3 and settings.get("sym") and "gptqmodel" in str(settings.get("meta"))
         if is_suspect and (zeros.rows(0, min(rows, 32)) != 4).any():
             raise Unsupported("3-bit zero points as older releases of GPTQModel wrote them")
         return IntegerSource(
             self.name,
             grouping,
-            Repacked(Columns(codes), (rows, 4 * words), as_bytes),
-            scales=Columns(checked(scales, "scales", FLOATS, (grouping.groups, rows))),
+            Repacked(Transposed(codes), (rows, 4 * words), as_bytes),
+            scales=Transposed(checked(scales, "scales", FLOATS, (grouping.groups, rows))),
             zeros=zeros,
             groups=indices and groups_in(indices, grouping),
         )

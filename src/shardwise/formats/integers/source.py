@@ -68,40 +68,13 @@ class Repacked(TensorSource):
         takes: int = 1,
         gives: int = 1,
     ) -> None:
-        super().__init__(shape, torch.uint8)
+        super().__init__(shape, torch.uint8, stored)
         self.stored, self._change, self._takes, self._gives = stored, change, takes, gives
-
-    @property
-    def has_numbers(self) -> bool:
-        return self.stored.has_numbers
 
     def rows(self, start: int, stop: int) -> Tensor:
         first, end = start // self._gives, -(-stop // self._gives)
         stored = self.stored.rows(first * self._takes, min(end * self._takes, self.stored.length))
         return self._change(stored)[start - first * self._gives : stop - first * self._gives].contiguous()
-
-    def read_ahead(self) -> None:
-        self.stored.read_ahead()
-
-
-class Columns(TensorSource):
-    """The columns of a stored matrix, as contiguous rows."""
-
-    def __init__(self, stored: TensorSource) -> None:
-        super().__init__(stored.shape[::-1], stored.dtype)
-        self.stored = stored
-
-    def rows(self, start: int, stop: int) -> Tensor:
-        rows = torch.empty(stop - start, self.shape[1], dtype=self.dtype)
-        # All of a mapping becomes resident, though only a slice of each row is wanted, so little is mapped at once.
-        step = max(sources.TILE_BYTES // 4 // self.stored.row_bytes, 1)
-        for first in range(0, self.stored.length, step):
-            end = min(first + step, self.stored.length)
-            rows[:, first:end] = self.stored.rows(first, end)[:, start:stop].T
-        return rows
-
-    def read_ahead(self) -> None:
-        self.stored.read_ahead()
 
 
 def as_bytes(words: Tensor) -> Tensor:

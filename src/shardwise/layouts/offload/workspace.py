@@ -10,7 +10,8 @@ from typing import Self
 
 import torch
 
-from shardwise.layouts.offload.link import Link, StreamLink
+from shardwise.layouts.locking import page_locked
+from shardwise.layouts.offload.link import Link
 from shardwise.layouts.offload.staging import Staging
 from shardwise.machine.allocator import host_zeros
 from shardwise.machine.capabilities import capabilities
@@ -65,15 +66,14 @@ class Workspace(ExitStack):
         # size up to a power of two.
         memory = mmap.mmap(-1, FLOAT * math.prod(shape), flags=mmap.MAP_PRIVATE)
         tensor = torch.frombuffer(memory, dtype=torch.float32).view(*shape)
-        self.enter_context(capabilities(copied_to).page_locked(tensor))
-        return MemoryStore(tensor, page_locked=True)
+        self.enter_context(page_locked(tensor, copied_to))
+        return MemoryStore(tensor)
 
     def link(self, device: str) -> Link:
         if device not in self._links:
             buffers = self.store((STAGING_BUFFERS, self._tile_numbers), HOST, copied_to=device)
             assert isinstance(buffers, MemoryStore)
-            kind = StreamLink if capabilities(device).streams else Link
-            self._links[device] = kind(device, Staging(buffers.tensor, self._threads))
+            self._links[device] = Link(device, Staging(buffers.tensor, self._threads))
         return self._links[device]
 
     def wait(self) -> None:

@@ -27,12 +27,9 @@ class _PlusReadProduct(PlusProduct):
     """One expert, whose factors are asked for each time."""
 
     def __init__(self, base: TensorSource, factors: Callable[[], _Factors], expert: int, overhead: int) -> None:
-        TensorSource.__init__(self, base.shape, torch.float32)
-        self.base, self._factors, self._expert, self._overhead = base, factors, expert, overhead
-
-    @property
-    def overhead(self) -> int:
-        return super().overhead + self._overhead
+        TensorSource.__init__(self, base.shape, torch.float32, base)
+        self.base, self._factors, self._expert = base, factors, expert
+        self.overhead += 2 * self.tile_bytes + overhead
 
     @property
     def left(self) -> Tensor:  # type: ignore[override]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import activations
 
+from shardwise import compat
 from shardwise.kernels.gelu import tanh_gelu
 from shardwise.runtime.layers.linear import MADE_BY
 
@@ -17,7 +18,7 @@ class TanhGelu(nn.Module):
         if not torch.is_grad_enabled():
             return tanh_gelu(x)
         y: Tensor = _TanhGelu.apply(x)  # type: ignore[no-untyped-call]
-        setattr(y, MADE_BY, (tanh_gelu, x))
+        compat.set_attributes(y, {MADE_BY: (tanh_gelu, x)})
         return y
 
 
@@ -25,7 +26,7 @@ def fuse_activations(model: nn.Module) -> None:
     for module in list(model.modules()):
         for name, child in module.named_children():
             if type(child) in _TANH_GELUS:
-                setattr(module, name, TanhGelu())
+                module.add_module(name, TanhGelu())
 
 
 class _TanhGelu(torch.autograd.Function):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +13,11 @@ from shardwise.kernels.linear import linear_by_row
 from shardwise.kernels.replay.cpu_graph import untraced
 from shardwise.machine.allocator import HUGE_PAGE
 from shardwise.model.lora.parameter_layer import lora_of
-from shardwise.runtime.layers.expert_cache import ExpertCache
 from shardwise.runtime.layers.lazy_weight import LazyWeight
 from shardwise.runtime.layers.linear import SUMS_IN_PLACE, autocast_input, project
 from shardwise.sizes import GIB
-from shardwise.weights.experts import Concatenated
-from shardwise.weights.packed import PackedSource
-from shardwise.weights.sources import TILE_BYTES, FileTensor, MemoryTensor, TensorSource
+from shardwise.weights.derived import lora_update
+from shardwise.weights.sources import TILE_BYTES, TensorSource
 
 _READ_AHEAD_BYTES = GIB  # more could push the first experts out of the page cache before they are used
 
@@ -37,18 +35,10 @@ def use_sourced_experts(model: nn.Module, *, used: bool = True) -> None:
         if compat.has_experts_interface(module):
             compat.use_registered_experts(module, used=used and bool(compat.expert_stacks(module)))
         elif compat.is_parallel_experts(module) or compat.runs_every_expert(module):
-            vars(module).pop("forward", None)
+            compat.detach(module, "forward")
             if used:
                 forward = _parallel_experts if compat.is_parallel_experts(module) else _scaled_inputs
-                vars(module)["forward"] = partial(forward, module)
-
-
-def cache_of(stack: LazyWeight, held_dtype: torch.dtype | None = None) -> ExpertCache:
-    """It is made at the first call, and lives as long as the stack."""
-    if "cache" not in vars(stack):
-        vars(stack)["cache"] = ExpertCache(stack, held_dtype or stack.dtype)
-    cache: ExpertCache = vars(stack)["cache"]
-    return cache
+                compat.attach(module, forward=partial(forward, module))
 
 
 def _routed(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -114,7 +104,7 @@ def _by_token(rows: Tensor, order: Tensor, chosen: Tensor) -> Tensor:
 
 def _read_ahead(stacks: Sequence[Tensor], groups: _Groups) -> None:
     left = _READ_AHEAD_BYTES
-    for weights in (cache_of(stack).weights for stack in stacks if isinstance(stack, LazyWeight)):
+    for weights in (stack.experts.weights for stack in stacks if isinstance(stack, LazyWeight)):
         for source in (weights[expert].source for expert in groups.experts):
             if left > 0:
                 source.read_ahead()
@@ -128,46 +118,36 @@ def _by_expert(rows: Tensor, module: nn.Module, name: str, groups: _Groups, *, i
     if isinstance(stack, LazyWeight) and outputs.requires_grad:
         outputs.register_hook(lambda _: _read_ahead([stack], groups))
     if lora := lora_of(module, name):
-        first, second = (lora.left, lora.right) if inputs_first else (lora.right, lora.left)
-        low = _grouped(rows, first, groups, inputs_first) * lora.scale
-        outputs = outputs + _grouped(low, second, groups, inputs_first)
+        factors = (lora.left, lora.right) if inputs_first else (lora.right, lora.left)
+        down, up = (partial(_grouped, stack=each, groups=groups, inputs_first=inputs_first) for each in factors)
+        outputs = outputs + lora_update(rows, down, up, lora.scale)
     return outputs
 
 
 def _grouped(rows: Tensor, stack: Tensor, groups: _Groups, inputs_first: bool) -> Tensor:
-    matrices = _matrices(stack, groups)
-    if isinstance(stack, LazyWeight) and len(rows) == len(matrices) and takes(rows) and not inputs_first:
-        sources = [cast(LazyWeight, matrix).source for matrix in matrices]
-        if not torch.is_grad_enabled() and all(map(_gives_operands, sources)):
-            return _row_for_each(rows.contiguous(), stack, sources)
+    matrices: Sequence[Tensor]
+    if isinstance(stack, LazyWeight):
+        matrices = chosen = stack.experts.chosen(*groups)
+        is_decoding = len(rows) == len(chosen) and not inputs_first and not torch.is_grad_enabled()
+        if is_decoding and takes(rows) and all(each.source.is_operand for each in chosen):
+            return _row_for_each(rows.contiguous(), stack, [each.source for each in chosen])
+    else:
+        matrices = _matrices(stack, groups)
     pairs = zip(rows.split_with_sizes(groups.sizes), matrices, strict=True)
     return torch.cat([project(part, matrix, None, inputs_first=inputs_first) for part, matrix in pairs])
 
 
-def _gives_operands(source: TensorSource) -> bool:
-    if isinstance(source, Concatenated):
-        return all(map(_gives_operands, source.members))
-    return isinstance(source, FileTensor | MemoryTensor) or (isinstance(source, PackedSource) and source.is_operand)
-
-
 def _row_for_each(rows: Tensor, stack: LazyWeight, sources: Sequence[TensorSource]) -> Tensor:
-    """As in decoding one token. The tiles that are mapped together take no more than a plan allows for one."""
+    """Gives each row its own expert, on the host. The tiles mapped together take no more than a plan allows for one."""
     first, outputs = sources[0], rows.new_empty(len(rows), stack.shape[1])
     allowed = min(TILE_BYTES, stack.numel() * rows.itemsize)
     most = max(allowed // ((first.packed_bytes or first.nbytes) + HUGE_PAGE), 1)
-    tiles = ((row, *tile) for row, source in enumerate(sources) for tile in source.operands(stack.move))
+    tiles = ((row, *tile) for row, source in enumerate(sources) for tile in source.operands(Tensor.cpu))
     linear_by_row(rows, tiles, outputs, most)
     return outputs
 
 
 def _matrices(stack: Tensor, groups: _Groups) -> Sequence[Tensor]:
-    if isinstance(stack, LazyWeight):
-        cache = cache_of(stack)
-        cache.count(*groups)
-        weights = [cache.weights[expert] for expert in groups.experts]
-        for weight in weights:
-            weight.move = stack.move
-        return weights
     if not (stack.requires_grad and torch.is_grad_enabled()):
         return [stack[expert] for expert in groups.experts]
     if getattr(stack, SUMS_IN_PLACE, False):
@@ -180,5 +160,5 @@ def _summing_in_place(stack: Tensor, expert: int) -> Tensor:
     assert stack.grad is not None
     matrix = stack.detach()[expert].requires_grad_()
     matrix.grad = stack.grad[expert]
-    setattr(matrix, SUMS_IN_PLACE, True)
+    compat.set_attributes(matrix, {SUMS_IN_PLACE: True})
     return matrix

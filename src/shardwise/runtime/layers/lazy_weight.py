@@ -10,17 +10,26 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from shardwise.formats.bitsandbytes.scheme import Scheme
+from shardwise.formats.bitsandbytes.source import Quantising
+from shardwise.kernels.linear import reads_in_place, rough_linear
+from shardwise.kernels.replay.cpu_graph import untraced
 from shardwise.machine.capabilities import sent
-from shardwise.weights.sources import Move, TensorSource
+from shardwise.weights.experts import experts_of
+from shardwise.weights.sources import MemoryTensor, Move, TensorSource
 
 aten = torch.ops.aten
 
 _drafting = ContextVar("drafting", default=False)
 
+_USES_REMEMBERED = 32  # for each expert, on average
+# Replacing an expert costs more than streaming it once, so the newcomer must be clearly ahead.
+_LEAD_FACTOR, _LEAD_USES = 1.25, 2
+
 
 @contextmanager
 def drafting() -> Iterator[None]:
-    """Products use the weights' drafts."""
+    """Inside this block, a weight that has a draft multiplies by that."""
     token = _drafting.set(True)
     try:
         yield
@@ -31,34 +40,68 @@ def drafting() -> Iterator[None]:
 class LazyWeight(Tensor):
     """It has the shape, dtype and device that the model expects, and holds no memory.
 
-    Our linear layers ask its source for tiles, and an embedding for the rows that it needs. Any other
+    Our linear layers call `matmul`, and an embedding reads only the rows that it needs. Any other
     operation gets a temporary copy of the whole, so no architecture computes with a placeholder.
     """
 
-    locks: Sequence[object] = ()
-    """They keep its pages on the host locked."""
     source: TensorSource
-    move: Move
+    _move: Move
     """Copies a tile to this weight's device."""
-    upcoming: Sequence[TensorSource] = ()
-    """The sources to prefetch from disk when this weight is used."""
-    draft: TensorSource | None = None
-    """A small, inexact copy on the device of a weight that is streamed, as [out, in]."""
+    _upcoming: Sequence[TensorSource] = ()
+    _draft: TensorSource | None = None
+    _experts: "Experts | None" = None
     _is_param = True
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, source: TensorSource, dtype: torch.dtype, device: str | torch.device) -> Self:
+    def __new__(
+        cls, source: TensorSource, dtype: torch.dtype, device: str | torch.device, move: Move | None = None
+    ) -> Self:
         weight: Self = Tensor._make_wrapper_subclass(cls, source.shape, dtype=dtype, device=torch.device(device))
-        weight.source, weight.move = source, partial(Tensor.to, device=weight.device)
+        weight.source, weight._move = source, move or partial(Tensor.to, device=weight.device)
         return weight
 
-    @property
-    def draft_in_use(self) -> TensorSource | None:
-        return self.draft if _drafting.get() else None
+    def matmul(self, x: Tensor, bias: Tensor | None, inputs_first: bool) -> Tensor:  # type: ignore[override]
+        """Multiplies x by this weight, which is [in, out] if `inputs_first`. Autograd does not track it."""
+        if self._draft is not None and _drafting.get():
+            if (whole := self._draft.operand) is not None and reads_in_place(x, whole):
+                return rough_linear(x, whole, bias)
+            return self._draft.matmul(x, bias, False, self._move)
+        if self._upcoming:
+            untraced(_read_ahead, self._upcoming)
+        return self.source.matmul(x, bias, inputs_first, self._move)
 
-    def expert(self, index: int, source: TensorSource) -> "LazyWeight":
-        """One matrix of this stack, whose numbers are in `source`."""
-        return LazyWeight(source, self.dtype, self.device)
+    def stream(self, upcoming: Sequence[TensorSource], move: Move | None) -> None:
+        """From here on each product prefetches `upcoming` from disk, and copies tiles with `move` if that is given."""
+        self._upcoming, self._move = upcoming, move or self._move
+        for expert in self._experts.weights if self._experts else ():
+            expert.stream((), move)
+
+    def prefetch(self) -> None:
+        """Starts to read this weight from disk, and those that are used after it."""
+        _read_ahead(self._upcoming)
+
+    @property
+    def has_draft(self) -> bool:
+        return self._draft is not None
+
+    def make_draft(self, *, inputs_first: bool) -> None:
+        """Keeps a small, inexact copy on the device, as [out, in]."""
+        self.prefetch()
+        matrix = self.source.transposed() if inputs_first else self.source
+        self._draft = Quantising(matrix, Scheme("nf4")).held(str(self.device))
+
+    def drop_draft(self) -> None:
+        self._draft = None
+
+    @property
+    def experts(self) -> "Experts":
+        """The matrices of this stack."""
+        if self._experts is None:
+            self._experts = Experts([self._expert(*each) for each in enumerate(experts_of(self.source))])
+        return self._experts
+
+    def _expert(self, index: int, source: TensorSource) -> "LazyWeight":
+        return LazyWeight(source, self.dtype, self.device, self._move)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"LazyWeight({tuple(self.shape)}, {self.dtype}, {self.device})"
@@ -69,9 +112,7 @@ class LazyWeight(Tensor):
     ) -> Any:
         weight = args[0]
         if operation is aten.detach.default:
-            detached = cls(weight.source, weight.dtype, weight.device)
-            detached.move = weight.move
-            return detached
+            return cls(weight.source, weight.dtype, weight.device, weight._move)
         if operation is aten.embedding.default:
             wanted, order = args[1].cpu().unique(return_inverse=True)
             rows = sent(weight.source.gather(wanted.tolist()), weight.device).to(weight.dtype)
@@ -85,3 +126,61 @@ class LazyWeight(Tensor):
             raise RuntimeError(f"{operation} would change a weight that is only read")
         args, kwargs = tree_map_only(cls, lambda lazy: lazy.source.read(lazy.dtype, lazy.device), (args, kwargs))
         return operation(*args, **(kwargs or {}))
+
+
+def _read_ahead(sources: Sequence[TensorSource]) -> None:
+    for source in sources:
+        source.read_ahead()
+
+
+class Experts:
+    """The matrices of a lazy stack, of which the most used are cached on the device that computes.
+
+    A cached expert's source is swapped for a copy. Backward holds the weight and not the copy, so an expert that is
+    dropped is freed at once.
+    """
+
+    def __init__(self, weights: Sequence[LazyWeight]) -> None:
+        self.weights, self._stored = weights, [weight.source for weight in weights]
+        self._device, self._held_dtype = str(weights[0].device), weights[0].dtype
+        self.kept = set[int]()
+        self._uses, self._room = [0.0] * len(weights), 0
+
+    def keep(self, room: int, held_dtype: torch.dtype) -> None:
+        """Caches at most this many experts. Those that are not packed are held in `held_dtype`."""
+        self._room, self._held_dtype = room, held_dtype
+        while len(self.kept) > room:
+            self._drop(self._least_used())
+
+    def chosen(self, experts: Sequence[int], tokens: Sequence[int]) -> list[LazyWeight]:
+        """Gives these experts, which are about to be used for this many tokens each."""
+        if self._room:
+            self._count(experts, tokens)
+        return [self.weights[expert] for expert in experts]
+
+    def _count(self, experts: Sequence[int], tokens: Sequence[int]) -> None:
+        """Counts the uses, and caches the experts that have earned it."""
+        uses = self._uses
+        for expert, count in zip(experts, tokens, strict=True):
+            uses[expert] += count
+        if (total := sum(uses)) > (most := _USES_REMEMBERED * len(uses)):
+            uses[:] = [each * most / (2 * total) for each in uses]
+        for expert in sorted(set(experts) - self.kept, key=uses.__getitem__, reverse=True):
+            if len(self.kept) == self._room:
+                if uses[expert] <= _LEAD_FACTOR * uses[least := self._least_used()] + _LEAD_USES:
+                    return
+                self._drop(least)
+            self.weights[expert].source = self._copy(self._stored[expert])
+            self.kept.add(expert)
+
+    def _copy(self, source: TensorSource) -> TensorSource:
+        if source.packed_bytes:
+            return source.held(self._device)
+        return MemoryTensor(source.read(self._held_dtype, self._device))
+
+    def _least_used(self) -> int:
+        return min(self.kept, key=self._uses.__getitem__)
+
+    def _drop(self, expert: int) -> None:
+        self.kept.remove(expert)
+        self.weights[expert].source = self._stored[expert]

@@ -1,7 +1,6 @@
 """One linear layer for every kind of weight: trained or frozen, resident, narrow or streamed."""
 
 import weakref
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,14 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from shardwise.kernels.linear import add_product, linear, reads_in_place, rough_linear
-from shardwise.kernels.matrix import Matrix
-from shardwise.kernels.replay.cpu_graph import untraced
+from shardwise import compat
+from shardwise.kernels.linear import add_product, linear
 from shardwise.runtime.layers.lazy_weight import LazyWeight
 from shardwise.runtime.layers.trained_weight import StoredGradient, TrainedWeight
-from shardwise.weights.derived import PlusProduct
-from shardwise.weights.experts import Concatenated, Reordered
-from shardwise.weights.sources import Move, TensorSource, Transposed
+from shardwise.weights.derived import lora_update
 
 SUMS_IN_PLACE = "sums_in_place"
 """Marks a parameter whose `.grad` backward may add to directly, because it exists and no trainer hooks it."""
@@ -43,16 +39,16 @@ def use_sourced_linears(model: nn.Module) -> None:
             module.__class__ = SourcedConv1D
         elif hasattr(module, "cast_input_dtype_enabled"):
             # PEFT would widen an adapter's input for autocast to narrow again, and backward would keep that copy.
-            vars(module)["cast_input_dtype_enabled"] = False
+            compat.attach(module, cast_input_dtype_enabled=False)
             if type(module).__name__ == "Linear" and not getattr(module, "lora_variant", None):
-                vars(module)["forward"] = partial(_with_adapter, module)
+                compat.attach(module, forward=partial(_with_adapter, module))
 
 
 def _with_adapter(layer: Any, x: Tensor) -> Tensor:
-    """PEFT's LoRA layer, with one cast of the input for both products, and the scale applied at the low rank."""
+    """PEFT's LoRA layer, with one cast of the input for both products."""
     (name,), x = layer.lora_A.keys(), autocast_input(x)
-    low_rank = layer.lora_A[name](layer.lora_dropout[name](x)) * layer.scaling[name]
-    y: Tensor = layer.base_layer(x) + layer.lora_B[name](low_rank)
+    update = lora_update(layer.lora_dropout[name](x), layer.lora_A[name], layer.lora_B[name], layer.scaling[name])
+    y: Tensor = layer.base_layer(x) + update
     return y
 
 
@@ -66,7 +62,7 @@ def autocast_input(x: Tensor) -> Tensor:
     version, earlier = vars(x).get("cast", (None, None))
     if version != x._version or (cast := earlier()) is None:
         cast = x.to(dtype)
-        vars(x)["cast"] = x._version, weakref.ref(cast)
+        compat.attach(x, cast=(x._version, weakref.ref(cast)))
     narrow: Tensor = cast
     return narrow
 
@@ -81,83 +77,9 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None, *, inputs_first: boo
 
 def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, *, inputs_first: bool) -> Tensor:
     """x times a weight of [in, out] or [out, in], with no gradient."""
-    if not isinstance(weight, LazyWeight):
-        return linear(x, weight.T if inputs_first else weight, bias)
-    if (draft := weight.draft_in_use) is not None:
-        if (whole := draft.operand) is not None and reads_in_place(x, whole):
-            return rough_linear(x, whole, bias)
-        return _by_source(x, draft, bias, False, _in_place)
-    if weight.upcoming:
-        untraced(_read_ahead, weight.upcoming)
-    return _by_source(x, weight.source, bias, inputs_first, weight.move)
-
-
-def _in_place(tile: Tensor) -> Tensor:
-    return tile
-
-
-def _read_ahead(sources: Sequence[TensorSource]) -> None:
-    for source in sources:
-        source.read_ahead()
-
-
-def _by_source(x: Tensor, source: TensorSource, bias: Tensor | None, inputs_first: bool, move: Move) -> Tensor:
-    if isinstance(source, Transposed):
-        return _by_source(x, source.stored, bias, not inputs_first, move)
-    if isinstance(source, PlusProduct):  # merging would cost more than the product itself
-        return _by_source(x, source.base, bias, inputs_first, move).add_(untraced(_low_rank, x, source, inputs_first))
-    if isinstance(source, Concatenated):
-        return _by_members(x, source, bias, inputs_first, move)
-    if isinstance(source, Reordered):
-        order = source.order.to(x.device)
-        if inputs_first:
-            return _by_source(x.index_select(-1, order.argsort()), source.stored, bias, True, move)
-        y = _by_source(x, source.stored, None, False, move).index_select(-1, order)
-        return y if bias is None else y.add_(bias)
-    whole = source.operand
-    if whole is not None and _usable_whole(x, whole := whole.T if inputs_first else whole):
-        return linear(x, whole, bias)
-    return untraced(_sum_over_tiles if inputs_first else _side_by_side, x, source, bias, move)
-
-
-def _by_members(x: Tensor, source: Concatenated, bias: Tensor | None, inputs_first: bool, move: Move) -> Tensor:
-    if inputs_first:
-        parts = [_by_source(x[..., at : at + each.length], each, None, True, move) for at, each in source.placed]
-        y = sum(parts[1:], parts[0])
-    else:
-        y = torch.cat([_by_source(x, each, None, False, move) for each in source.members], -1)
-    return y if bias is None else y.add_(bias)
-
-
-def _usable_whole(x: Tensor, weight: Matrix) -> bool:
-    if isinstance(weight, Tensor):
-        return (weight.dtype, weight.device) == (x.dtype, x.device) or reads_in_place(x, weight)
-    return weight.has_device_kernels or reads_in_place(x, weight)
-
-
-def _low_rank(x: Tensor, source: PlusProduct, inputs_first: bool) -> Tensor:
-    first, second = (source.left.T, source.right.T) if inputs_first else (source.right, source.left)
-    return linear(linear(x, first.to(x.device)), second.to(x.device))
-
-
-def _side_by_side(x: Tensor, source: TensorSource, bias: Tensor | None, move: Move) -> Tensor:
-    y = x.new_empty((*x.shape[:-1], source.length))
-    for start, tile in source.operands(move):
-        outputs = slice(start, start + tile.shape[0])
-        part = linear(x, tile, None if bias is None else bias[outputs])
-        if tile.shape[0] == source.length:
-            return part
-        y[..., outputs] = part
-    return y
-
-
-def _sum_over_tiles(x: Tensor, source: TensorSource, bias: Tensor | None, move: Move) -> Tensor:
-    total = None
-    for start, tile in source.operands(move):
-        part = linear(x[..., start : start + tile.shape[0]], tile.T, None if start else bias)
-        total = part if total is None else total.float().add_(part)
-    assert total is not None
-    return total.to(x.dtype)
+    if isinstance(weight, LazyWeight):
+        return weight.matmul(x, bias, inputs_first)
+    return linear(x, weight.T if inputs_first else weight, bias)
 
 
 def outer_product(left: Tensor, right: Tensor) -> Tensor:

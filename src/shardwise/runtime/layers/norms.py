@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from shardwise import compat
 from shardwise.kernels.library import takes
 from shardwise.kernels.norm import norm, torch_norm
 from shardwise.machine.capabilities import capabilities
@@ -18,12 +19,12 @@ def fuse_norms(model: nn.Module) -> None:
         if getattr(module._parameters.get("weight"), "ndim", 0) != 1:
             continue
         if type(module) is nn.LayerNorm:
-            vars(module)["forward"] = partial(_forward, module, module.eps, True)
+            compat.attach(module, forward=partial(_forward, module, module.eps, True))
         elif isinstance(epsilon := getattr(module, "variance_epsilon", None), float):
             if type(module) not in is_rms:
                 is_rms[type(module)] = _is_rms_norm(module, epsilon)
             if is_rms[type(module)]:
-                vars(module)["forward"] = partial(_forward, module, epsilon, False)
+                compat.attach(module, forward=partial(_forward, module, epsilon, False))
 
 
 def _is_rms_norm(module: nn.Module, epsilon: float) -> bool:

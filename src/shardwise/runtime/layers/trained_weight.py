@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardwise.runtime.layers.lazy_weight import LazyWeight
-from shardwise.weights.sources import TensorSource
+from shardwise.weights.sources import Move, TensorSource
 
 
 class StoredGradient(Protocol):
@@ -32,8 +32,8 @@ class TrainedWeight(LazyWeight):
 
     gradient: StoredGradient
 
-    def expert(self, index: int, source: TensorSource) -> LazyWeight:
-        return trained_weight(source, self.gradient.expert(index), self.device)
+    def _expert(self, index: int, source: TensorSource) -> LazyWeight:
+        return trained_weight(source, self.gradient.expert(index), self.device, self._move)
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -43,8 +43,10 @@ class TrainedWeight(LazyWeight):
             return function(*args, **kwargs or {})
 
 
-def trained_weight(source: TensorSource, gradient: StoredGradient, device: str | torch.device) -> TrainedWeight:
-    weight = TrainedWeight(source, torch.float32, device)
+def trained_weight(
+    source: TensorSource, gradient: StoredGradient, device: str | torch.device, move: Move | None = None
+) -> TrainedWeight:
+    weight = TrainedWeight(source, torch.float32, device, move)
     weight.gradient = gradient
     weight.requires_grad_().register_post_accumulate_grad_hook(_move_to_store)
     return weight
