@@ -54,7 +54,7 @@ class Conversation:
             self._turns = [*turns, {"role": "assistant", "content": "".join(pieces)}] if pieces else self._turns
 
     def _fitting(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[int]]:
-        """The latest turns that fit, and their ids."""
+        """Returns the latest turns that fit, and their ids."""
         count = "far too many"
         for first in range(0, len(turns), 2):
             try:

@@ -67,7 +67,7 @@ def _context_of(config: Config, side: str) -> int | None:
 
 
 def with_new_tokens(opened: Opened, vocabulary: Vocabulary) -> Opened:
-    """For evaluation: a template's new tokens get the rows that training would start them with."""
+    """Gives a template's new tokens the rows that training would start them with, for evaluation."""
     return replace(opened, spec=with_tokens(opened.spec, vocabulary.new_ids, TrainOptions().seed))
 
 
@@ -119,7 +119,7 @@ def evaluation_data(
 
 
 def _sides(sources: Sequence[Dataset]) -> tuple[list[Dataset], list[Dataset]]:
-    """The parts to train on, and the held-out parts if the sources were read with a percentage."""
+    """Returns the parts to train on, and the held-out parts if the sources were read with a percentage."""
     sides = [source.sides(source.split.is_held_out) for source in sources if source.split]
     return [each[0] for each in sides] or list(sources), [each[1] for each in sides]
 

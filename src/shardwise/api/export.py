@@ -78,7 +78,7 @@ class Export:
 
 
 def _quantised_base_with_adapter(opened: Opened, options: ModelOptions) -> ModelSpec | None:
-    """What a merged model's loss is compared with. Without quantisation a merge is exact, and this is None."""
+    """Returns the model to compare a merged one with. Without quantisation a merge is exact, so there is none."""
     if len(opened.folders) == 1:
         return None
     trained = training_quantisation(opened.folders[0]) or options

@@ -127,7 +127,7 @@ class Generation:
         return Generator(runner, self._tokenizer, settings, self.tally, drafting, room)
 
     def _is_as_fast(self, described: _Described, count: int, fewest: int) -> bool:
-        """Whether short completions lose little time under a plan that has room for `count` new tokens."""
+        """Says whether short completions lose little time under a plan that has room for `count` new tokens."""
         model, (short, held) = self._model, described(fewest)
         if not (plan := self._fitting(described, count)) or described(count)[0].obstacle != short.obstacle:
             return False
@@ -165,7 +165,7 @@ class Generation:
     def _described(
         self, settings: Settings, length: int, prompts: int, results_kept: bool, fill: float, new_tokens: int
     ) -> tuple[Speculating, Counter[str]]:
-        """The job as the planner sees it, and the memory that its results and its assistant take."""
+        """Returns the job as the planner sees it, and the memory that its results and its assistant take."""
         model, options = self._model, settings.options
         token = _TOKEN_BYTES + _LOGPROB_BYTES * options.logprobs
         result = settings.config.num_return_sequences * (_RESULT_BYTES + new_tokens * token)
@@ -200,7 +200,7 @@ class Generation:
         return None if given is None else self._assistant
 
     def answer(self, requests: Requests, settings: Settings, first: int = 0, *, results_kept: bool = True) -> Results:
-        """The results from this index on, as they finish. Each process takes a share, and gets all results."""
+        """Yields the results from `first` on, as they finish. Each process takes a share, and gets all results."""
         group, count = self._group, requests.count - first
         if count <= 0:
             return

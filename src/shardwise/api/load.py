@@ -50,7 +50,7 @@ def load(model: Any, **options: Any) -> "LanguageModel":
 
 
 class LanguageModel:
-    """Made by `load`. Each call is planned, so that it stays inside the budget. Threads take turns."""
+    """`load` returns this. Each call is planned, so that it stays inside the budget. Threads take turns."""
 
     def __init__(self, current: CurrentSession, drafting: Mapping[str, Any] | None = None) -> None:
         self._current, self._drafting = current, drafting or {}
@@ -87,14 +87,14 @@ class LanguageModel:
         return self._session.tokenizer
 
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[list[Completion]]:
-        """A list of completions for each prompt, best first. The options are those of `shardwise generate`."""
+        """Returns each prompt's completions, best first. The options are those of `shardwise generate`."""
         prompts = _as_prompts(prompts)
         with self._turn(), self._speaking(options):
             found = dict(self._session.complete(prompts, self._options(options)))
         return [found[index] for index in range(len(found))]
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
-        """Pieces of text as they come. Joined, they are the text that `generate` gives."""
+        """Yields pieces of text as they come. Joined, they are the text that `generate` gives."""
         with self._turn(), self._speaking(options):
             settings = self._session.settings(self._options(options))
             if settings.config.num_return_sequences > 1:
@@ -136,7 +136,7 @@ class LanguageModel:
         src_lang: str | None = None,
         tgt_lang: str | None = None,
     ) -> list[Score]:
-        """The likelihood of each continuation after its context. Each is a string or token ids."""
+        """Returns the likelihood of each continuation after its context. Each is a string or token ids."""
         pairs = list(pairs)
         with self._turn(), self._speaking({"src_lang": src_lang, "tgt_lang": tgt_lang}):
             session = self._session
@@ -144,7 +144,7 @@ class LanguageModel:
         return [found[index] for index in range(len(found))]
 
     def perplexity(self, text: str, *, max_length: int | None = None, stride: int | None = None) -> TextPerplexity:
-        """In windows of `max_length` tokens, one every `stride`."""
+        """Scores the text in windows of `max_length` tokens, one every `stride`."""
         if not isinstance(text, str):
             raise ShardwiseError(f"perplexity takes the text itself, not a {type(text).__name__}.")
         with self._turn():

@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 
 def model_options(values: Mapping[str, Any]) -> tuple[ModelOptions, Tokenizer | None]:
-    """The options, and apart from them a tokenizer that the caller built."""
+    """Returns the options, and apart from them a tokenizer that the caller built."""
     values = spelt_out(values)
     tokenizer = values.get("tokenizer")
     if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
@@ -137,7 +137,7 @@ def _tokenizer_in(folder: ModelFolder, trust_remote_code: bool) -> Tokenizer:
 
 
 def with_adapter(opened: Opened, name: str) -> Opened:
-    """An adapter on this base, whichever base its own config names. Its tokenizer wins if it has one."""
+    """Puts an adapter on this base, whichever base its own config names. Its tokenizer wins if it has one."""
     folder = ModelFolder(name)
     adapter = read_adapter(folder)
     if adapter is None:

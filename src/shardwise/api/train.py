@@ -227,7 +227,7 @@ def _documented(
 
 
 def _own_share(options: TrainOptions, group: Group) -> TrainOptions:
-    """For what the first process does alone, while the others still hold their part of the host's budget."""
+    """Lowers the host's budget for work that the first process does alone, while the others hold their parts."""
     budget = options.budgets().get(HOST)
     if budget is None:
         return options

@@ -65,7 +65,7 @@ class Runner:
         loss: TokenLoss | None = None,
         share: bool = False,
     ) -> Scores:
-        """One pass, with gradients if they are on. `passes` says which examples fit in one."""
+        """Runs one pass, with gradients if they are on. `passes` says which examples fit in one."""
         device = self._context.input_device
         scores: Scores = self._call(
             partial(score_examples, examples, device=device, loss_scale=loss_scale, token_loss=loss, share=share)
@@ -74,13 +74,13 @@ class Runner:
         return scores
 
     def head_inputs(self, examples: Sequence[Example]) -> tuple[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]]:
-        """One pass that stops before the head. See `scoring.head_inputs`."""
+        """Runs one pass that stops before the head. See `scoring.head_inputs`."""
         hidden, logits_of = self._call(partial(head_inputs, examples, device=self._context.input_device))
         check_mapped_files()
         return hidden, logits_of
 
     def passes(self, examples: Sequence[Example], criterion: Criterion = CROSS_ENTROPY) -> Iterator[list[int]]:
-        """The indices of all examples, in groups that fit a pass and waste little of it."""
+        """Yields the indices of all examples, in groups that fit a pass and waste little of it."""
         root, limit, together = self._root, self.limit, criterion.together
         bundles = [list(range(first, first + together)) for first in range(0, len(examples), together)]
         alone = [
@@ -101,14 +101,14 @@ class Runner:
         yield from (*alone, *groups)
 
     def pooled_decoding(self) -> PooledDecoding | None:
-        """None if this job's prompts cannot join one. They are then decoded in the batches of `decodings`."""
+        """Returns None if this job's prompts cannot join a running batch. They then go through `decodings`."""
         shape = self.limit.cache
         return shape and PooledDecoding(self._root, self._context, self._call, shape, self.limit.tokens)
 
     def decodings(
         self, lengths: Sequence[int], new_tokens: Sequence[int], width: int
     ) -> Iterator[tuple[list[int], Decoding]]:
-        """Groups of prompts that fit together, each with a decoding for up to `width` rows a prompt."""
+        """Yields groups of prompts that fit together, each with a decoding for up to `width` rows a prompt."""
         groups: list[list[int]] = []
         most_new = max(new_tokens, default=0)
 
@@ -146,6 +146,6 @@ class Runner:
         self.limit = make_room()
 
     def non_finite(self, examples: Sequence[Example]) -> ShardwiseError:
-        """The error for examples that gave NaN or infinity. It runs them again to find the first bad module."""
+        """Returns the error for examples that gave NaN or infinity, after running them again to find the module."""
         with torch.no_grad():
             return explain_non_finite(self._root, lambda: self.score(examples))

@@ -115,7 +115,7 @@ class Trainer:
         }
 
     def own_rows(self) -> tuple[dict[str, TensorSource], dict[str, TensorSource]] | None:
-        """This process's rows of the `weights` and of the `state`, if the trainer divides tensors that way."""
+        """Returns this process's rows of the `weights` and of the `state`, if the trainer divides tensors that way."""
         return None
 
     def restore(self, state: Mapping[str, TensorSource]) -> None:
@@ -166,7 +166,7 @@ class Trainer:
         return {name: parameter.grad for name, parameter in self._parameters.items() if parameter.grad is not None}
 
     def _not_finite(self) -> list[str]:
-        """The weights whose gradients are not finite, in the model's order."""
+        """Names the weights whose gradients are not finite, in the model's order."""
         return [name for name, gradient in self._gradients().items() if not gradient.isfinite().all()]
 
     def _worst_gradient(self) -> str:

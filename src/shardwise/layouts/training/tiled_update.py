@@ -57,7 +57,7 @@ class TiledOptimizer:
         self._steps = {name: count + 1 for name, count in self._steps.items()}
 
     def state(self) -> dict[str, TensorSource]:
-        """With the keys that an ordinary optimizer's state has."""
+        """Returns the state under the keys that an ordinary optimizer's state has."""
         state: dict[str, TensorSource] = {}
         for name, matrix in self._matrices.items():
             small = {"step": self._steps[name]} if matrix.moments else self._factors[name]

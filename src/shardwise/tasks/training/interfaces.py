@@ -41,7 +41,7 @@ class Position:
     best_step: int | None = None
     best_loss: float | None = None
     lowest_loss: float | None = None
-    """For early stopping, as is the number of evaluations since it."""
+    """Early stopping counts the evaluations since the lowest loss."""
     evaluations_since: int = 0
     evaluation_due: bool = False
     """Whether the step's evaluation is still to come, as when a callback or a reward has stopped the run."""

@@ -69,7 +69,7 @@ class RunFolder:
         self.exported_step = step
 
     def _contents(self) -> list[object]:
-        """Enough to tell whether another run has written here."""
+        """Returns enough to tell whether another run has written here."""
         files = [(self.path / name).stat() for name in (RUN_FILE, METRICS_FILE) if (self.path / name).exists()]
         return [*((each.st_ino, each.st_size, each.st_mtime_ns) for each in files), *checkpoints_in(self.checkpoints)]
 
@@ -149,7 +149,7 @@ class RunFolder:
         return not changes
 
     def resume_point(self) -> Checkpoint | None:
-        """The checkpoint asked for, or the latest that is whole."""
+        """Returns the checkpoint asked for, or the latest that is whole."""
         if self._given is not None:
             if not self._given.is_dir():
                 raise ShardwiseError(
@@ -173,7 +173,7 @@ class RunFolder:
         return None
 
     def best_checkpoint(self, start: Checkpoint) -> Path | None:
-        """The one that had the lowest evaluation loss when `start` was saved, which may be in another run's folder."""
+        """Finds the checkpoint that had the lowest loss when `start` was saved. It may be in another run's folder."""
         if (step := start.state["best_step"]) is None:
             return None
         places = [checkpoint_path(folder, step) for folder in (self.checkpoints, start.path.parent)]
@@ -199,7 +199,7 @@ class RunFolder:
             self._write_record(identity, finished=True)
 
     def _clear_leftovers(self) -> None:
-        """Of an earlier run that was killed while it wrote or removed something."""
+        """Removes what an earlier run left when it was killed while writing or removing something."""
         for name in (*_OURS, RECIPE_FILE):
             atomic.clear_leftovers(self.path, name)
         atomic.clear_leftovers(self.checkpoints, "*step-[0-9]*")

@@ -17,11 +17,11 @@ from shardwise.weights.derived import Converted
 _TOKENS = 32
 _TOLERANCE = 0.005  # nats a token, with float32 arithmetic on both sides
 ROUNDED_TOLERANCE = 0.15
-"""For a trainer that can compute only with half-precision weights."""
+"""This tolerance is for a trainer that can compute only with half-precision weights."""
 
 
 def short_example(example: Example, encoder_decoder: bool) -> Example:
-    """Its beginning, with every token supervised. That takes less memory than a training pass."""
+    """Returns the example's beginning, with every token supervised. That takes less memory than a training pass."""
     ids = example.input_ids[:_TOKENS]
     return Example(ids, [label for label in example.labels if label != IGNORED][:_TOKENS] if encoder_decoder else ids)
 
@@ -30,9 +30,9 @@ def short_example(example: Example, encoder_decoder: bool) -> Example:
 class SavedCheck:
     example: Example
     loss: Callable[[ModelSpec], float]
-    """Of the example, in float32, with the model's weights streamed."""
+    """Scores the example in float32, with the model's weights streamed."""
     base: ModelSpec
-    """What an adapter is loaded onto."""
+    """A saved adapter is loaded onto this model."""
     trust_remote_code: bool
     tolerance: float = _TOLERANCE
 
@@ -44,14 +44,14 @@ class SavedCheck:
         return merged(self.base, adapter, read_once=True)
 
     def fault(self, folder: Path, expected: float) -> str | None:
-        """What is wrong with a float32 model or an adapter, if anything."""
+        """Says what is wrong with a float32 model or an adapter, if anything."""
         try:
             return _difference(self.loss(self.read(folder)), expected, self.tolerance)
         except ShardwiseError as error:
             return f"cannot be read back: {error}"
 
     def fault_when_rounded(self, folder: Path, expected: float, exact: ModelSpec, dtype: SaveDtype) -> str | None:
-        """For `exact`, saved as `dtype`. Rounding may move the loss far, so it is allowed for exactly."""
+        """Checks `exact`, saved as `dtype`. Rounding may move the loss far, so it is allowed for exactly."""
         fault = self.fault(folder, expected)
         if fault is None or dtype in (None, torch.float32) or _difference(self.loss(exact), expected, self.tolerance):
             return fault

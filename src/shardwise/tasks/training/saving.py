@@ -38,7 +38,7 @@ class Saver:
     group: Group
     check: SavedCheck
     _saved_step: int | None = None
-    """Of the last checkpoint that this process took part in. The first is read back and checked."""
+    """The step of this process's latest checkpoint. Its first checkpoint is read back and checked."""
 
     def checkpoint(self, trainer: Trainer, position: Position) -> None:
         if self.group.broadcast(checkpoint_path(self.folder.checkpoints, position.step).exists()):

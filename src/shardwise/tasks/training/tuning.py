@@ -123,7 +123,7 @@ class Tuning:
         return merged(self._base, self._lora.adapter({name: start.sources[name] for name in start.trained}))
 
     def spec(self, checkpoint: Path | None) -> ModelSpec:
-        """The model to train, with a checkpoint's weights if there is one."""
+        """Returns the model to train, with a checkpoint's weights if there is one."""
         if checkpoint:
             self._go_on_with(Scope.read(checkpoint))
         if self.scope.rows:
@@ -138,7 +138,7 @@ class Tuning:
         return start if self._dropout is None else with_safe_dropout(start, self._dropout)
 
     def save(self, folder: Path, trained: Weights) -> None:
-        """At full precision, as an adapter if that is what is trained."""
+        """Saves at full precision, as an adapter if that is what is trained."""
         self.scope.write(folder)
         if self._lora is not None:
             adapter = self._noted(self._lora.adapter(trained))
@@ -147,14 +147,14 @@ class Tuning:
             write_model(folder, self._with(trained), self.side_files, None)
 
     def save_all_but(self, folder: Path, trained: Collection[str]) -> Weights:
-        """For a full fine-tune whose processes save their own rows. Returns the other tensors, which are not saved."""
+        """Saves the settings of a model whose processes save their own rows, and returns its untrained tensors."""
         self.scope.write(folder)
         write_settings(folder, self._base, self.side_files, torch.float32, packed=False)
         learned = {self._base.sources[name] for name in trained}
         return {name: source for name, source in self._with({}).sources.items() if source not in learned}
 
     def result(self, trained: Weights | Path) -> tuple[ModelSpec, Adapter | None]:
-        """The finished model, and its adapter, from the weights in training or from a checkpoint."""
+        """Returns the finished model, and its adapter, from the weights in training or from a checkpoint."""
         if self._lora is None:
             return self._model_in(trained) if isinstance(trained, Path) else self._with(trained), None
         adapter = self._adapter_in(trained) if isinstance(trained, Path) else self._lora.adapter(trained)
@@ -233,7 +233,7 @@ def _untrained_chat_tokens(base: ModelSpec, vocabulary: Vocabulary, frozen: froz
 
 
 def _with_end_tokens(spec: ModelSpec, vocabulary: Vocabulary, options: TrainOptions) -> ModelSpec:
-    """So that the trained model stops by itself wherever it is loaded."""
+    """Records the end tokens, so that the trained model stops by itself wherever it is loaded."""
     config, generation = copy.deepcopy((spec.config, spec.generation_config))
     own = generation.eos_token_id
     ends = list(dict.fromkeys([*vocabulary.end_ids, *([own] if isinstance(own, int) else own or ())]))

@@ -38,7 +38,7 @@ class Lesson:
     sequences: Sequence[Example]
     weight: int
     outcomes: Callable[[Sequence[float]], list[Outcome]]
-    """From each sequence's score to each example's outcome."""
+    """Turns the sequences' scores into the examples' outcomes."""
     criterion: Criterion = CROSS_ENTROPY
 
 
@@ -95,7 +95,7 @@ class Totals:
 
 
 def lesson_by_token(examples: Sequence[Example], encoder_decoder: bool, criterion: Criterion = CROSS_ENTROPY) -> Lesson:
-    """For a loss that is the mean over supervised tokens."""
+    """Makes the lesson of a loss that is the mean over supervised tokens."""
     counts = [example.targets(encoder_decoder) for example in examples]
 
     def outcomes(scores: Sequence[float]) -> list[Outcome]:
