@@ -16,7 +16,7 @@ pytest.register_assert_rewrite("tests.support")
 import torch
 
 from shardwise.cli.main import run
-from tests.support import models, remembering
+from tests.support import models, patches, remembering
 from tests.support.covering import mark_the_rest_slow
 from tests.support.processes import PRELOADED
 from tests.support.ranks import standing_ranks
@@ -59,11 +59,23 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     remembering.install()
+    patches.install()
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device, and -m gpu")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    result = yield
+    patches.assert_all_used()
+    return result
+
+
+def pytest_runtest_teardown():
+    patches.forget()
 
 
 @pytest.fixture(scope="session")
@@ -85,7 +97,7 @@ def simulator():
     from tests.support.simulated import backend
 
     with ProcessPoolExecutor(1, PRELOADED, backend.install) as pool:
-        yield lambda function, *arguments: pool.submit(function, *arguments).result()
+        yield lambda *call: patches.adopt(*pool.submit(patches.observed, *call).result())
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ from contextlib import suppress
 from importlib import import_module
 from unittest import mock
 
-from tests.support import models, remembering
+from tests.support import models, patches, remembering
 
 for _name in ("peft", "torch._dynamo", "torch.distributed.fsdp", "shardwise.cli.main", "shardwise.api.train"):
     import_module(_name)
@@ -14,3 +14,4 @@ for _kind, _ in models.FAMILIES.values():
 with suppress(ImportError), mock.patch.dict(os.environ, DS_ACCELERATOR="cpu"):
     import_module("deepspeed")
 remembering.install()
+patches.install()

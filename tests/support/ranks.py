@@ -5,6 +5,7 @@ import traceback
 from contextlib import contextmanager
 from datetime import timedelta
 
+from tests.support import patches
 from tests.support.processes import PRELOADED
 
 
@@ -19,7 +20,7 @@ def _serve(rank, size, folder, pipe):
     while True:
         function, options = pipe.recv()
         try:
-            pipe.send(function(**options))
+            pipe.send(patches.observed(function, **options))
         except (Exception, KeyboardInterrupt) as error:
             error.add_note(traceback.format_exc())
             pipe.send(error)
@@ -41,6 +42,7 @@ def standing_ranks(size, folder):
         for result in results:
             if isinstance(result, BaseException):
                 raise result
+        results = [patches.adopt(*result) for result in results]
         return results[0]
 
     for process in processes:
