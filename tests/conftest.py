@@ -2,6 +2,7 @@ import functools
 import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 
 os.environ.setdefault("USE_HUB_KERNELS", "NO")
 os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")  # or bitsandbytes compiles its CPU code for each new shape
@@ -16,13 +17,17 @@ pytest.register_assert_rewrite("tests.support")
 import torch
 
 from shardwise.cli.main import run
-from tests.support import models, patches, remembering
+from tests.support import models, patches, remembering, steps_only
 from tests.support.covering import mark_the_rest_slow
 from tests.support.processes import PRELOADED
 from tests.support.ranks import standing_ranks
 
 
 def pytest_configure(config):
+    # With fewer cores than processes, gloo's polling thread would preempt the thread whose lock it then spins on.
+    # Batch threads do not preempt, which makes a collective four times cheaper. Child processes inherit the policy.
+    with suppress(AttributeError, PermissionError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if not config.option.markexpr.startswith("gpu"):  # the other tests expect a machine without one
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if "PYTEST_XDIST_WORKER" not in os.environ:
@@ -41,7 +46,11 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker runs all of a group, so what its tests share is made once. The longest groups start first."""
+    """One worker runs all of a group, so what its tests share is made once.
+
+    The ranks' group is the longest and starts first. Files that use no model are quick, and fill the gaps at the end.
+    """
+    with_models = {item.path for item in items if {"checkpoint", "simulator", "command"} & {*item.fixturenames}}
 
     def group(item):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
@@ -49,7 +58,7 @@ def pytest_collection_modifyitems(items):
             return 0, "ranks"
         if item.path.name == "test_matrix.py":
             return 2, parameters["family"]
-        return 3 if item.path.parent.name in ("data", "readers", "kernels", "options") else 1, item.module.__name__
+        return 1 if item.path in with_models else 3, item.module.__name__
 
     mark_the_rest_slow(items)
     items.sort(key=lambda item: group(item)[0])
@@ -58,11 +67,13 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    remembering.install()
     patches.install()
+    steps_only.install()
+    remembering.install()
 
 
 def pytest_runtest_setup(item):
+    steps_only.turn(item.get_closest_marker("steps_only") is not None)
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device, and -m gpu")
 

@@ -8,6 +8,7 @@ from shardwise.kernels import library
 from shardwise.kernels.matrix import _FORMATS, Stored
 from tests.kernels import builds
 from tests.kernels.emulated import emulating
+from tests.support import patches
 
 FOLDER = os.environ.get(builds.FOLDER)
 CALLS = defaultdict(Counter)
@@ -34,6 +35,7 @@ def variant(request):
             patch.setattr(library, "_file", lambda _: builds.library_of(FOLDER, build))
         if FOLDER:
             _count_calls(CALLS[build], patch)
+        patches.forget()  # these serve the whole module, and `make check-kernels` counts their calls itself
         _forget_library()
         yield name
 

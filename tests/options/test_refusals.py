@@ -8,6 +8,7 @@ import shardwise
 from shardwise import ShardwiseError
 from shardwise.errors import did_you_mean
 from shardwise.options.recipes import train_options
+from tests.support.patches import forbidden
 
 JOB = {"model": "m", "data": "d", "output_dir": "o"}
 
@@ -98,7 +99,7 @@ def test_a_nested_device_map_is_refused(checkpoint, tmp_path, text):
 
 
 def test_a_recipe_with_too_many_values_is_not_parsed(tmp_path, monkeypatch):
-    monkeypatch.setattr("yaml.compose", lambda *_: pytest.fail("it was parsed"))
+    monkeypatch.setattr("yaml.compose", forbidden("it was parsed"))
     (tmp_path / "r.yaml").write_text("run_name: [" + "a," * 300_000 + "]")
     with pytest.raises(shardwise.ShardwiseError, match="over 100,000 values"):
         shardwise.train(tmp_path / "r.yaml")

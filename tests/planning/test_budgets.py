@@ -20,11 +20,12 @@ from shardwise.sizes import MIB, parse_size
 from shardwise.weights.sources import FileTensor
 from tests.support import layouts, models, oracle
 from tests.support.forecasts import held_to_forecast, offered_budgets
+from tests.support.patches import forbidden
 from tests.support.processes import measured
 
 
 def test_a_budget_too_small_is_refused_before_any_weight_is_read(checkpoint, monkeypatch):
-    monkeypatch.setattr(FileTensor, "rows", lambda *_: pytest.fail("a weight was read"))
+    monkeypatch.setattr(FileTensor, "rows", forbidden("a weight was read"))
     with pytest.raises(
         ShardwiseError, match=r"needs \d+ MiB on cpu .* budget is 100 MiB.\nRaise it with --max-memory cpu="
     ):

@@ -7,8 +7,8 @@ import torch
 
 import shardwise
 from shardwise.runtime.root import FastPaths
-from shardwise.runtime.runner import BatchLimit, Runner
 from tests import test_matrix as matrix
+from tests.runtime.test_fast_paths import in_short_passes
 from tests.support import layouts, models, oracle
 
 CURRENT = [*models.VARIANTS, *models.HYBRIDS]
@@ -51,13 +51,11 @@ QUICK = ("deepseek-v3", "falcon-h1", "lfm2")
 
 @pytest.mark.parametrize("family", [pytest.param(each, marks=[slow] * (each not in QUICK)) for each in CURRENT])
 def test_unequal_prompts_share_a_batch_and_are_read_in_chunks(checkpoint, family, monkeypatch):
-    lm, rows = shardwise.load(checkpoint(family), device="cpu"), []
-    session, prompts = lm._session, ["The sky above the", "H", "Short one"]
-    limit = BatchLimit(tokens=12, prompts=3)
-    monkeypatch.setattr(session, "runner", lambda *_: Runner(session.root, session._layout.context, limit))
-    session.root.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: rows.append(len(ids[0])))
+    lm, prompts = shardwise.load(checkpoint(family), device="cpu"), ["The sky above the", "H", "Short one"]
+    shapes = in_short_passes(lm, 12, monkeypatch)
     oracle.assert_generates_alike(lm, models.reference(checkpoint(family)), prompts, num_beams=2, max_new_tokens=4)
-    assert max(rows) == 2 * len(prompts)
+    assert max(rows for rows, _ in shapes) == 2 * len(prompts)
+    assert max(columns for _, columns in shapes) <= 12 or family == "jamba"  # it takes only whole prompts
 
 
 def moved_while_paused(folder):

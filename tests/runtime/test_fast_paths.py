@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import transformers
 
 import shardwise
 from shardwise import ShardwiseError
 from shardwise.runtime.root import FastPaths
-from shardwise.runtime.runner import BatchLimit, Runner
+from shardwise.runtime.runner import Runner
 from tests.support import models, oracle
 
 
@@ -33,21 +35,26 @@ def test_the_probe_turns_down_what_would_be_wrong(checkpoint):
     assert fast_paths(checkpoint("bart")) == FastPaths(attention=True, head=True, head_tail="bias")
 
 
+def in_short_passes(lm, tokens, monkeypatch):
+    """Lowers the plan's limit on a pass. Gives a list that gets the rows and the columns of each pass."""
+
+    def limited(runner, root, context, limit, *rest, make=Runner.__init__, **options):
+        make(runner, root, context, replace(limit, tokens=tokens), *rest, **options)
+
+    monkeypatch.setattr(Runner, "__init__", limited)
+    shapes = []
+    lm._session.root.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: shapes.append(ids[0].shape))
+    return shapes
+
+
 @pytest.mark.parametrize("family", ["gpt2-scaled-by-depth", "mistral-window", "gemma2-soft-caps", "llama-dynamic-rope"])
 def test_prompts_read_in_chunks_give_the_same(checkpoint, family, monkeypatch):
-    lm = shardwise.load(checkpoint(family), device="cpu")
-    monkeypatch.setattr(
-        lm._session,
-        "runner",
-        lambda *_: Runner(lm._session.root, lm._session.model.context, BatchLimit(tokens=7, prompts=2)),
-    )
-    oracle.assert_generates_alike(
-        lm,
-        models.reference(checkpoint(family)),
-        [*oracle.PROMPTS, "Short one"],
-        num_beams=2,
-        max_new_tokens=5,
-    )
+    lm, prompts = shardwise.load(checkpoint(family), device="cpu"), [*oracle.PROMPTS, "Short one"]
+    shapes = in_short_passes(lm, 7, monkeypatch)
+    reference = models.reference(checkpoint(family))
+    oracle.assert_generates_alike(lm, reference, prompts, num_beams=2, max_new_tokens=5, batch_size=2)
+    # Dynamic rotary scaling depends on the whole prompt's length, so such a prompt must not be cut.
+    assert max(columns for _, columns in shapes) == (max(map(len, prompts)) if "dynamic" in family else 7)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral-window"])

@@ -16,6 +16,7 @@ from huggingface_hub.utils import _http
 from transformers.utils import hub as transformers_hub
 
 from shardwise.formats import hub as repositories
+from tests.support import patches
 
 NAME = "some/model"
 CUT = "cut"
@@ -95,12 +96,13 @@ def mock_hub(cache, monkeypatch):
         endpoint = f"http://127.0.0.1:{hub.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
         settings = {"ENDPOINT": endpoint, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(cache)}
-        for name, value in (settings | {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}).items():
-            monkeypatch.setattr(constants, name, value)
-        for api in (huggingface_hub.hf_api.api, *[transformers_hub.hf_api()] * hasattr(transformers_hub, "hf_api")):
-            monkeypatch.setattr(api, "endpoint", endpoint)
-        for module in (repositories, file_download, _http):
-            monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
+        with patches.optional():
+            for name, value in (settings | {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}).items():
+                monkeypatch.setattr(constants, name, value)
+            for api in (huggingface_hub.hf_api.api, *[transformers_hub.hf_api()] * hasattr(transformers_hub, "hf_api")):
+                monkeypatch.setattr(api, "endpoint", endpoint)
+            for module in (repositories, file_download, _http):
+                monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         huggingface_hub.close_session()
         try:

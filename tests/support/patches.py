@@ -4,7 +4,7 @@ This covers `MonkeyPatch.setattr` and `mock.patch`, also on ranks and in the sim
 
 - A function must be called.
 - Any other value must be read: a function outside the tests that looks its name up must run while it is in place.
-- A guard, `forbidden(...)`, must not be called. No module of ours may hold a copy of the original, which would evade it.
+- A guard, `forbidden(...)`, must not be called. No module of ours may evade it with a copy of the original.
 - Patches inside `with optional():` are exempt. It is for a setting that many tests share and only some of them reach.
 """
 

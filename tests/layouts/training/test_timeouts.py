@@ -42,14 +42,14 @@ def collectives_after_reading(**job):
         at_read.append(begun())
         return real(*args)
 
-    def gather(*args, real=Group.gather):
+    def all_gather(*args, real=Group.all_gather):
         counts.extend(begun() - count for count in at_read)
         at_read.clear()
         return real(*args)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(FileTensor, "rows", rows)
-        patch.setattr(Group, "gather", gather)
+        patch.setattr(Group, "all_gather", all_gather)
         shardwise.train(**job)
     return counts
 

@@ -12,6 +12,11 @@ from shardwise.tasks.training.metrics import read_metrics
 from tests.support.processes import started
 
 
+def on_a_terminal():
+    """The tests themselves may be running under nohup."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
 def nohup():
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
@@ -27,7 +32,7 @@ def hung_up(folder, scratch, processes, prepare):
 
 
 def test_a_hang_up_saves(checkpoint, tmp_path):
-    done = hung_up(checkpoint("gpt2"), tmp_path, 1, None)
+    done = hung_up(checkpoint("gpt2"), tmp_path, 1, on_a_terminal)
     assert (done.status, "which is saved" in done.errors) == (1, True)
     assert len(list(tmp_path.glob("run/checkpoints/step-*/checkpoint.json"))) == 1
 

@@ -1,0 +1,37 @@
+"""Under the `steps_only` mark, `train` neither reads back what it saves nor writes its report.
+
+Those take a third of a tiny run. The mark is for tests that compare the losses and the saved weights themselves.
+"""
+
+import functools
+import os
+from pathlib import Path
+
+from tests.support.remembering import FOLDER
+
+
+def _switch():
+    """It is a file, so that this worker's ranks and simulator see it too."""
+    return Path(os.environ[FOLDER], f"steps-only-{os.environ.get('PYTEST_XDIST_WORKER')}")
+
+
+def turn(on):
+    if on:
+        _switch().touch()
+    else:
+        _switch().unlink(missing_ok=True)
+
+
+def _skippable(method):
+    @functools.wraps(method)
+    def call(*arguments):
+        return None if _switch().exists() else method(*arguments)
+
+    return call
+
+
+def install():
+    from shardwise.api.reporting.report import Report
+    from shardwise.tasks.training.saved_check import SavedCheck
+
+    SavedCheck.fault, Report.write = _skippable(SavedCheck.fault), _skippable(Report.write)
