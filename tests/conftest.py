@@ -90,14 +90,23 @@ def pytest_runtest_teardown():
 
 
 @pytest.fixture(scope="session")
-def checkpoint(tmp_path_factory):
-    """The folder of a tiny model, by its name in `models`. Tests must not change it."""
-
+def saved_models(tmp_path_factory):
     @functools.cache
-    def folder(name):
-        return models.save(models.build(name), tmp_path_factory.mktemp(name))
+    def folder(name, shallow=False):
+        return models.save(
+            models.build(name, **models.two_blocks(name) if shallow else {}), tmp_path_factory.mktemp(name)
+        )
 
     return folder
+
+
+@pytest.fixture(scope="module")
+def checkpoint(saved_models, request):
+    """The folder of a tiny model, by its name in `models`. Tests must not change it.
+
+    In a file that is marked `shallow`, it has two blocks unless it is asked for with `shallow=False`.
+    """
+    return functools.partial(saved_models, shallow=request.node.get_closest_marker("shallow") is not None)
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,14 @@
 """`make gpu-check` runs from end to end without a GPU."""
 
+import multiprocessing
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+
+from tests.support.processes import PRELOADED
 
 
 def check(out, *words):
@@ -13,6 +17,29 @@ def check(out, *words):
     return done.returncode, done.stdout + done.stderr
 
 
+def check_in_forks(*words):
+    """The program's own fork server would import torch again, so its rows are forked from this process."""
+    from benchmarks.gpu.__main__ import main
+
+    fork = multiprocessing.get_context("fork")
+    fork.set_forkserver_preload = lambda _: None
+    sys.argv[1:] = ["--tiny", *map(str, words)]
+    with mock.patch.object(multiprocessing, "get_context", lambda _: fork):
+        sys.exit(main())
+
+
+def test_a_row_of_each_kind_is_measured_and_profiled(tmp_path):
+    rows = ["greedy", "lora", "scoring", "experts-streamed", "full-offloaded"]
+    process = PRELOADED.Process(target=check_in_forks, args=["--out", tmp_path, *rows])
+    process.start()
+    process.join()
+    table = (tmp_path / "table.md").read_text()
+    assert process.exitcode == 0, table
+    assert [line.split()[1] for line in table.splitlines()[4:]] == rows
+    assert {path.stem for path in tmp_path.glob("*.txt")} == set(rows)
+
+
+@pytest.mark.slow
 def test_every_row_is_measured_and_profiled(tmp_path):
     status, output = check(tmp_path, "--seconds", "900", "--row-seconds", "300")
     assert status == 0, output

@@ -119,6 +119,13 @@ def auto_class(config):
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 
+def two_blocks(name):
+    """The changes that give a model two blocks a stack. A model whose blocks differ keeps them all."""
+    if name not in FAMILIES and name not in ("mixtral", "mamba"):
+        return {}
+    return {"num_layers" if "t5" in name else "num_hidden_layers": 2}
+
+
 def build(name, **changes):
     kind, settings = (FAMILIES | OTHERS | VARIANTS | HYBRIDS)[name]
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": END, "eos_token_id": END, "pad_token_id": 0}
