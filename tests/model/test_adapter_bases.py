@@ -97,10 +97,12 @@ def test_on_a_packed_checkpoint_only_the_adapter_is_saved_unless_a_merge_is_aske
     assert logprob(run / "model") == pytest.approx(before, abs=1e-3)
 
 
-def test_quantising_a_qlora_run_keeps_its_update(run, trained, caplog):
+def test_quantising_a_qlora_run_keeps_its_update(run, trained, caplog, tmp_path):
     assert logprob(run, load_in_4bit=True) == trained
     logprob(run / "model", load_in_4bit=True)
     assert "can round its update away" in caplog.text
+    with pytest.raises(ShardwiseError, match="Give --lora-init"):
+        shardwise.train(**JOB, model=run, load_in_4bit=True, output_dir=tmp_path)
 
 
 def test_a_local_base_may_be_saved_again_but_not_changed(checkpoint, tmp_path):

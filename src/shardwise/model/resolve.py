@@ -75,9 +75,14 @@ def to_quantise(folder: ModelFolder, options: QuantisationOptions) -> ModelFolde
     adapter, model = run / "adapter", run / "model"
     if path not in (run, model) or not (model.is_dir() and (adapter / QUANTISATION_FILE).is_file()):
         return folder
-    if path == model or getattr(options, "lora_rank", 0):  # a new adapter needs a whole model
-        logger.warning("Quantising %s can round its update away. Give %s as the model or --lora-init.", model, adapter)
+    settings = vars(options)
+    is_base = bool(settings.get("lora_rank"))  # a new adapter needs a whole model
+    loss = f"Quantising {model} can round its update away."
+    if path == model or (is_base and (settings.get("resume") or settings.get("resume_from_checkpoint"))):
+        logger.warning("%s Give %s as the model or as --lora-init.", loss, adapter)
         return folder
+    if is_base:
+        raise ShardwiseError(f"{loss}\nGive --lora-init {run} in place of --model, or --model {model} to do it anyway.")
     return replace(folder, name=str(adapter)) if _is_finished(folder) else folder
 
 

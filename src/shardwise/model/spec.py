@@ -150,8 +150,8 @@ def from_model(built: Model) -> ModelSpec:
             "taken, so it would compute something else here.\n"
             "Undo that. Give a setting of the config to from_pretrained, and a rate of dropout to train as dropout=."
         )
-    head = wrapped.get(id(built.get_output_embeddings().weight))
-    sources = match_tensors(stock, stored, name, own_head=list(stored.values()).count(head) == 1)
+    head = wrapped.get(id(getattr(built.get_output_embeddings(), "weight", None)))
+    sources = match_tensors(stock, stored, name, own_head=sum(each is head for each in stored.values()) == 1)
     quantisation = built.config.to_dict().get("quantization_config")
     about = Built(built.name_or_path, quantisation, _frozen(built, stock, sources))
     return ModelSpec(name, model_class, config, copy.deepcopy(built.generation_config), sources, built=about)
