@@ -106,8 +106,12 @@ def open_closed_streams() -> None:
 
     Otherwise the next file to be opened would take its descriptor, and libraries would print into that file.
     """
-    for descriptor, (name, mode) in enumerate((("stdin", "r"), ("stdout", "w"), ("stderr", "w"))):
-        if getattr(sys, name) is None:
-            if (null := os.open(os.devnull, os.O_RDWR)) == descriptor:
-                os.set_inheritable(null, True)
-            setattr(sys, name, os.fdopen(null, mode))
+    sys.stdin = sys.stdin or _null_stream(0, "r")
+    sys.stdout = sys.stdout or _null_stream(1, "w")
+    sys.stderr = sys.stderr or _null_stream(2, "w")
+
+
+def _null_stream(descriptor: int, mode: str) -> Any:
+    if (null := os.open(os.devnull, os.O_RDWR)) == descriptor:
+        os.set_inheritable(null, True)
+    return os.fdopen(null, mode)

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import cache_utils
 
 from shardwise.compat.aliases import Config, Model
+from shardwise.compat.patching import set_attributes
 
 
 @cache
@@ -33,9 +34,8 @@ def is_reorderable(found: object) -> bool:
 
 def with_library_defaults(generation_config: Any) -> Any:
     filled = copy.deepcopy(generation_config)
-    for key, value in filled._get_default_generation_params().items():
-        if getattr(filled, key, None) is None:
-            setattr(filled, key, value)
+    defaults = filled._get_default_generation_params()
+    set_attributes(filled, {key: value for key, value in defaults.items() if getattr(filled, key, None) is None})
     return filled
 
 

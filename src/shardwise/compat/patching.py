@@ -23,7 +23,7 @@ def replace_member(model: nn.Module, path: str, value: Any) -> None:
     setattr(model.get_submodule(owner), name, value)
 
 
-def attach(owner: object, **values: Any) -> None:
+def attach(owner: object, /, **values: Any) -> None:
     """Keeps values on an object without running its `__setattr__`, so a module does not register them."""
     vars(owner).update(values)
 

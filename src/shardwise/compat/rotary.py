@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwise.compat.aliases import Model
+from shardwise.compat.patching import set_attributes
 
 
 def rotary_modules(model: Model) -> list[nn.Module]:
@@ -18,9 +19,9 @@ def reset_rotary(rotary: Any) -> None:
     """Dynamic scaling caches the frequencies of the longest sequence so far. This brings the original ones back."""
     for name in [name for name in vars(rotary) if name.endswith("max_seq_len_cached")]:
         if getattr(rotary, name) > rotary.original_max_seq_len:
-            setattr(rotary, name, rotary.original_max_seq_len)
             prefix = name.removesuffix("max_seq_len_cached")
-            setattr(rotary, f"{prefix}inv_freq", getattr(rotary, f"{prefix}original_inv_freq"))
+            original = getattr(rotary, f"{prefix}original_inv_freq")
+            set_attributes(rotary, {name: rotary.original_max_seq_len, f"{prefix}inv_freq": original})
 
 
 def drops_cache_for_long_rope(model: Model) -> bool:

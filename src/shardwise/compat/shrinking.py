@@ -10,6 +10,7 @@ from typing import Any
 import transformers
 
 from shardwise.compat.aliases import Config
+from shardwise.compat.patching import set_attributes
 
 _HEADS, _HEAD_SIZE = 4, 16
 _WIDTH = _HEADS * _HEAD_SIZE
@@ -57,8 +58,7 @@ def text_configs(config: Config) -> Iterator[Config]:
 def narrow_config(config: Config, vocabulary: int) -> None:
     """Changes the widths of one config, and not of those inside it."""
     old = dict(vars(config))
-    for name, value in _narrowed(old, old, vocabulary).items():
-        setattr(config, name, value)
+    set_attributes(config, _narrowed(old, old, vocabulary))
     if layers := _per_layer_settings(config):
         config.per_layer_config = {at: each | _narrowed(each, old | each, vocabulary) for at, each in layers.items()}
     rope = old.get("rope_parameters") or {}
@@ -134,11 +134,11 @@ def keep_blocks(config: Config, kept: Sequence[int]) -> None:
     if shared := old.get("num_kv_shared_layers"):  # these are the last ones
         config.num_kv_shared_layers = sum(at >= config.num_hidden_layers - shared for at in kept)
     for name, values in _per_block_lists(config).items():
-        setattr(config, name, type(values)([values[at % len(values)] for at in kept]))  # type: ignore[call-arg]
+        set_attributes(config, {name: type(values)([values[at % len(values)] for at in kept])})  # type: ignore[call-arg]
     for name, value in old.items():
         if name in _BLOCK_NUMBERS and value:
-            setattr(config, name, [new for new, at in enumerate(kept) if at in value])
+            set_attributes(config, {name: [new for new, at in enumerate(kept) if at in value]})
         elif _DEPTH.fullmatch(name) and type(value) is int:
-            setattr(config, name, min(value, len(kept)))
+            set_attributes(config, {name: min(value, len(kept))})
     if own:
         config.per_layer_config = {new: own[at] for new, at in enumerate(kept) if at in own}

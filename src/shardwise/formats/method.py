@@ -48,6 +48,8 @@ class Method(ABC):
     rounds_activations = False
     rounds_cache = False
     """Whether the checkpoint asks for these as well. Only its weights' quantisation is applied."""
+    is_readable_once_loaded = False
+    """Whether a model that transformers has loaded still holds the tensors as its files do."""
 
     @abstractmethod
     def weight_key(self, key: str, source: TensorSource) -> str | None:

@@ -74,7 +74,7 @@ def drop_quantisation(config: Config) -> None:
     """Each source knows its own quantisation, so the model is built as a plain one."""
     for part in (config, getattr(config, "text_config", None) or config):
         for key in _KEYS:
-            part.__dict__.pop(key, None)
+            compat.detach(part, key)
 
 
 def not_applied(method: Method | None) -> str | None:

@@ -11,7 +11,6 @@ from shardwise.kernels import lowering
 from shardwise.kernels.replay.cuda_graph import CudaGraphs
 from shardwise.kernels.replay.step import Recorder
 from shardwise.layouts import split, stream
-from shardwise.layouts.drafts import drop_drafts, make_drafts
 from shardwise.layouts.self_check import check_fast_paths
 from shardwise.machine.allocator import release_memory, tune_allocator
 from shardwise.machine.capabilities import capabilities
@@ -62,7 +61,7 @@ class LoadedModel:
         drafts = limit.draft is not None and limit.draft.kind == "self"
         self.context.drop_recordings(lasting=drafts != self.has_drafts)
         if self.has_drafts and not drafts:
-            drop_drafts(model, structure, self.places)
+            stream.drop_drafts(model)
             release_memory()
         if drafts and not self.has_drafts:
             self.context.cache = None
@@ -70,7 +69,7 @@ class LoadedModel:
         self._move(plan, offload)
         self.context.fit_cache(limit.cache)
         if drafts:
-            make_drafts(model, structure, self.places)
+            stream.make_drafts(model, structure, self.places)
         return Runner(self.root, self.context, limit)
 
     @contextmanager

@@ -13,7 +13,7 @@ from shardwise.runtime.root import Root
 
 
 def connect(root: Root, devices: Mapping[str, torch.device], input_device: torch.device) -> ExitStack:
-    """Hook the modules named in `devices`. Closing the result unhooks them."""
+    """Hooks the modules named in `devices`. Closing the result unhooks them."""
     hooks = ExitStack()
     if len(set(devices.values())) == 1:
         return hooks

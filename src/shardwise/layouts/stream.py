@@ -13,6 +13,7 @@ from shardwise.layouts.prefetch import TilePrefetcher
 from shardwise.machine.capabilities import capabilities
 from shardwise.model.structure import Structure, Weight
 from shardwise.planning.plan import DISK, Place
+from shardwise.progress import tracked
 from shardwise.runtime.layers.lazy_weight import LazyWeight
 from shardwise.weights.sources import MemoryTensor, TensorSource
 
@@ -39,7 +40,7 @@ def fetch(model: Model, weight: Weight, source: TensorSource, place: Place, *, w
         torch.device(place.stored),
     ):
         held = source.tensor
-    elif isinstance(model.get_submodule(weight.names[0].rpartition(".")[0]), Conv1D):
+    elif _is_inputs_first(model, weight):
         held = source.transposed().read(dtype, place.stored).T  # [out, in] is the faster order to read
     else:
         held = source.read(dtype, place.stored)
@@ -50,8 +51,31 @@ def fetch(model: Model, weight: Weight, source: TensorSource, place: Place, *, w
     return LazyWeight(in_memory, weight.dtype, place.computes)
 
 
+def _is_inputs_first(model: Model, weight: Weight) -> bool:
+    return isinstance(model.get_submodule(weight.names[0].rpartition(".")[0]), Conv1D)
+
+
+def make_drafts(model: Model, structure: Structure, places: Mapping[str, Place]) -> None:
+    """Gives each streamed matrix a 4-bit copy on the device where it computes. Together they are the self draft."""
+    missing = [
+        (weight, lazy)
+        for unit in structure.units
+        if places[unit.name].of_dense.streamed
+        for weight in unit.drafted
+        if isinstance(lazy := model.get_parameter(weight.names[0]), LazyWeight) and not lazy.has_draft
+    ]
+    for weight, lazy in tracked("Making the draft", missing) if missing else ():
+        lazy.make_draft(inputs_first=_is_inputs_first(model, weight))
+
+
+def drop_drafts(model: Model) -> None:
+    for weight in model.parameters():
+        if isinstance(weight, LazyWeight):
+            weight.drop_draft()
+
+
 def keep_experts(model: Model, structure: Structure, places: Mapping[str, Place]) -> None:
-    """Give each streamed stack of experts the room that the plan has for its most used."""
+    """Gives each streamed stack of experts the room that the plan has for its most used."""
     for unit in structure.units:
         for weight in unit.experts.weights:
             if isinstance(stack := attrgetter(weight.names[0])(model), LazyWeight):
@@ -59,7 +83,7 @@ def keep_experts(model: Model, structure: Structure, places: Mapping[str, Place]
 
 
 def overlap(model: Model, structure: Structure, places: Mapping[str, Place]) -> None:
-    """Set up prefetching: streamed weights are read and copied to their device while earlier ones are multiplied."""
+    """Sets up prefetching: streamed weights are read and copied to their device while earlier ones are multiplied."""
     streamed = [
         (lazy, place, weight)
         for unit in structure.units

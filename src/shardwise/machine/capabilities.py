@@ -111,6 +111,8 @@ def capabilities(device: str | torch.device) -> Capabilities:
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
     """On the device. A copy from the host does not wait for the work that is queued there."""
+    if tensor.device == device:
+        return tensor
     return tensor.to(device, non_blocking=tensor.is_cpu and capabilities(device).streams)
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from shardwise import compat
 from shardwise.compat import Config, Model
 from shardwise.errors import ShardwiseError
 from shardwise.model.spec import ModelSpec
@@ -29,7 +30,7 @@ def with_dropout(spec: ModelSpec, rate: float, kept: Collection[str] = ()) -> Mo
     for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
         for name in dropout_rates(part).keys() - kept:
             if hasattr(part, name) and not (rate and name.endswith("layerdrop")):  # layerdrop skips blocks
-                setattr(part, name, rate or type(getattr(part, name))())  # MPT's must be an int
+                compat.set_attributes(part, {name: rate or type(getattr(part, name))()})  # MPT's must be an int
     return replace(spec, config=config)
 
 

@@ -46,8 +46,7 @@ def _spec(named: GgufModel) -> ModelSpec:
     ends = vocabulary.end_ids()
     generation_config.eos_token_id = ends if ends[1:] else next(iter(ends), None)
     generation_config.suppress_tokens = vocabulary.suppressed_ids() or None
-    for key, value in _sampling(contents).items():
-        setattr(generation_config, key, value)
+    compat.set_attributes(generation_config, _sampling(contents))
     return ModelSpec(named.name, model_class, config, generation_config, sources)
 
 

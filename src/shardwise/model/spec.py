@@ -13,7 +13,6 @@ from transformers import AutoConfig, GenerationConfig
 from shardwise import compat
 from shardwise.compat import Config, Model
 from shardwise.errors import ShardwiseError, first_line, some_of
-from shardwise.formats.bitsandbytes.keys import Bitsandbytes
 from shardwise.formats.folder import ModelFolder
 from shardwise.formats.quantisation_config import declared_quantised, drop_quantisation, method_in, not_applied
 from shardwise.formats.quantised_keys import weights_alone
@@ -84,9 +83,8 @@ class ModelSpec:
             self.adapt(model)
         made: dict[TensorSource, nn.Parameter] = {}
         for name, parameter in list(model.named_parameters(remove_duplicate=False)):
-            owner, _, attribute = name.rpartition(".")
             fresh = nn.Parameter(torch.empty_like(parameter), requires_grad=name in self.trained)
-            setattr(model.get_submodule(owner), attribute, made.setdefault(self.sources[name], fresh))
+            compat.replace_member(model, name, made.setdefault(self.sources[name], fresh))
         return model
 
     def trainable(self) -> frozenset[str]:
@@ -198,7 +196,7 @@ def _read_config(folder: ModelFolder, trust_remote_code: bool) -> tuple[dict[str
 def _refuse_other_formats(built: Model) -> None:
     """Their libraries rearrange the tensors in memory to suit their kernels."""
     method = method_in(built.config.to_dict(), type(built).__name__)
-    if method is not None and not isinstance(method, Bitsandbytes):
+    if method is not None and not method.is_readable_once_loaded:
         raise ShardwiseError(
             f"This {type(built).__name__} was loaded with {method.name}, which can be read only from its files.\n"
             "Give the model's name or folder instead."

@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from shardwise import compat
 from shardwise.compat import Tokenizer
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.formats.folder import ModelFolder
@@ -105,7 +106,7 @@ def own_tokenizer(folder: ModelFolder, trust_remote_code: bool) -> Tokenizer:
         raise NoTokenizer(f"{name} has no tokenizer files.\n{remedy}")
     if not folder.is_local:
         _add_named_templates(tokenizer, folder)
-    vars(tokenizer)[_LOADED] = Loaded(folder, state_of(tokenizer))
+    compat.attach(tokenizer, **{_LOADED: Loaded(folder, state_of(tokenizer))})
     return tokenizer
 
 

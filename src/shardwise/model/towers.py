@@ -5,6 +5,7 @@ structure, so nothing plans, loads, quantises or trains them.
 """
 
 from collections.abc import Container, Iterable, Mapping
+from operator import attrgetter
 
 import torch
 from torch import nn
@@ -22,20 +23,14 @@ def inside(name: str, modules: Iterable[str]) -> bool:
 def drop_towers(model: Model, towers: Iterable[str] | None = None) -> Model:
     """Empties these towers, or all. Each keeps its plain attributes, which the wrapper may read for text too."""
     for name in compat.tower_names(model) if towers is None else towers:
-        owner, _, attribute = name.rpartition(".")
-        parent = model.get_submodule(owner)
-        tower = getattr(parent, attribute)
-        if isinstance(tower, nn.Module):
-            setattr(parent, attribute, _emptied(tower))
-        else:
-            setattr(parent, attribute, None)
+        tower = attrgetter(name)(model)
+        compat.replace_member(model, name, _emptied(tower) if isinstance(tower, nn.Module) else None)
     return model
 
 
 def _emptied(tower: nn.Module) -> nn.Module:
-    empty = nn.Module()
-    vars(empty)["device"] = torch.device("cpu")
-    vars(empty).update({key: value for key, value in vars(tower).items() if not key.startswith("_")})
+    empty, plain = nn.Module(), {key: value for key, value in vars(tower).items() if not key.startswith("_")}
+    compat.attach(empty, **{"device": torch.device("cpu")} | plain)
     return empty
 
 

@@ -33,7 +33,7 @@ def build_miniature(spec: ModelSpec, structure: Structure) -> Model:
                 values *= 0.7 if isinstance(module, nn.Embedding) else max(empty.shape[-2:]) ** -0.5
             else:
                 values = 0.2 * values + (name == "weight")
-            setattr(module, name, nn.Parameter(values))
+            module.register_parameter(name, nn.Parameter(values))
     compat.use_attention(miniature, "eager")
     return miniature
 

@@ -127,7 +127,8 @@ class TensorSource(ABC):
 
     def expert(self, index: int) -> "TensorSource":
         """One matrix of a stack of experts, still unread."""
-        return _Expert(self, index)
+        overhead = self.overhead + self.row_bytes
+        return Computed(self.shape[1:], self.dtype, lambda: self.rows(index, index + 1)[0], overhead, self.has_numbers)
 
     def viewed(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> "TensorSource":
         """The same bytes as a tensor of another shape or dtype. Those in a file stay unread."""
@@ -159,24 +160,6 @@ class _Part(TensorSource):
 
     def rows(self, start: int, stop: int) -> Tensor:
         return self._whole.rows(self._start + start, self._start + stop)
-
-
-class _Expert(TensorSource):
-    """One matrix of a stack that gives nothing smaller than an expert."""
-
-    def __init__(self, stack: TensorSource, index: int) -> None:
-        super().__init__(stack.shape[1:], stack.dtype, stack)
-        self._stack, self._index = stack, index
-        self.overhead += self.nbytes
-
-    def read_ahead(self) -> None:
-        """Does nothing, since the stack would read every expert."""
-
-    def rows(self, start: int, stop: int) -> Tensor:
-        return self._stack.rows(self._index, self._index + 1)[0, start:stop]
-
-    def tiles(self) -> Iterator[tuple[int, Tensor]]:
-        return MemoryTensor(self.rows(0, self.length)).tiles()
 
 
 class FileTensor(TensorSource):
@@ -313,9 +296,16 @@ class Transposed(TensorSource):
 class Computed(TensorSource):
     """A tensor that can only be made whole, such as one that a checkpoint stores in another arrangement."""
 
-    def __init__(self, shape: Sequence[int], dtype: torch.dtype, compute: Callable[[], Tensor], overhead: int) -> None:
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        compute: Callable[[], Tensor],
+        overhead: int,
+        has_numbers: bool = True,
+    ) -> None:
         super().__init__(shape, dtype)
-        self._compute, self.overhead = compute, overhead
+        self._compute, self.overhead, self.has_numbers = compute, overhead, has_numbers
 
     def rows(self, start: int, stop: int) -> Tensor:
         return MemoryTensor(self._compute()).rows(start, stop).clone()

@@ -21,6 +21,7 @@ class Bitsandbytes(Method):
     """Its tensors describe themselves, so the settings serve only to plan without them."""
 
     name = "bitsandbytes"
+    is_readable_once_loaded = True
 
     def __init__(self, settings: Settings) -> None:
         nested = NESTED_BLOCK * bool(settings.get("bnb_4bit_use_double_quant"))

@@ -10,7 +10,7 @@ import torch
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.formats.gguf.header import Header, TensorEntry, read_header
 from shardwise.formats.gguf.location import GgufModel
-from shardwise.formats.gguf.source import FLOAT_TYPES, GgufRows, can_dequantise
+from shardwise.formats.gguf.source import FLOAT_TYPES, GgufTensor, can_dequantise
 from shardwise.formats.zero_fill import refuse_zero_fill
 from shardwise.weights.open_file import OpenFile
 from shardwise.weights.sources import Declared, FileTensor, TensorSource
@@ -20,13 +20,6 @@ _NOT_MODELS = {
     "mmproj": "a projector for images or audio (mmproj). Give the language model's GGUF file, which came with it",
     "imatrix": "an importance matrix for llama-quantize. Give the model's GGUF file",
 }
-
-
-@dataclass(frozen=True)
-class GgufTensor:
-    shape: tuple[int, ...]
-    rows: GgufRows
-    """A vector's rows are its numbers. Stacked matrices are one after another."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +49,7 @@ def read_contents(model: GgufModel) -> Contents:
                 f"Keep all parts in one folder, under their own names, which end as -00001-of-{found[1]:05d}.gguf does."
             )
         own = {key: _tensor(model.name, key, entry, file) for key, entry in header.tensors.items()}
-        refuse_zero_fill({key: each.rows.stored for key, each in own.items()}, model.name_of(part))
+        refuse_zero_fill({key: each.stored for key, each in own.items()}, model.name_of(part))
         tensors |= own
     if len(parts) > 1 and len(tensors) != metadata.get("split.tensors.count"):
         raise ShardwiseError(f"The parts of {model.name} are not of one model. Download or copy them all again.")
@@ -98,4 +91,4 @@ def _tensor(name: str, key: str, entry: TensorEntry, file: OpenFile | None) -> G
     stored: TensorSource = Declared(shape, dtype or torch.uint8)
     if file is not None:
         stored = FileTensor(file, entry.offset, shape, stored.dtype)
-    return GgufTensor(entry.shape, GgufRows(stored, entry.kind))
+    return GgufTensor(entry.shape, stored, entry.kind)

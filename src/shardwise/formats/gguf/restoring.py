@@ -8,8 +8,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from shardwise.compat import Config, Model
-from shardwise.formats.gguf.contents import GgufTensor
-from shardwise.formats.gguf.source import PermutedColumns
+from shardwise.formats.gguf.source import GgufTensor, PermutedColumns
 from shardwise.weights.experts import Stacked, concatenated_experts, interleaved_experts
 from shardwise.weights.sources import Computed, Declared, TensorSource
 
@@ -33,7 +32,7 @@ class Restorer:
         if ".experts." in name and len(shape) == 3:
             source = self._experts(stored, *shape[:2])
         elif len(stored) == 2:  # gpt-oss's biases for the gate and up projections alternate
-            source = _computed(_alternating, [each.rows.source() for each in stored], self._shapes[name])
+            source = _computed(_alternating, [each.source() for each in stored], self._shapes[name])
         else:
             source = self._own_numbers(name, self._in_order(name, stored[0]), shape)
         return source.transposed() if self._is_flipped(name) else source
@@ -45,32 +44,30 @@ class Restorer:
         return name.endswith(".weight") and isinstance(self._model.get_submodule(name.rpartition(".")[0]), Conv1D)
 
     def _experts(self, stored: list[GgufTensor], count: int, rows: int) -> TensorSource:
-        stacks = [
-            Stacked([each.rows.part(at * rows, (at + 1) * rows).source() for at in range(count)]) for each in stored
-        ]
+        stacks = [Stacked([each.part(at * rows, (at + 1) * rows).source() for at in range(count)]) for each in stored]
         if len(stacks) == 1:
             return stacks[0]
         joined = concatenated_experts(stacks)
         return interleaved_experts(joined) if self._architecture == "gpt-oss" else joined
 
     def _in_order(self, name: str, stored: GgufTensor) -> TensorSource:
-        config, module, rows = self._model.config, name.split(".")[-2], stored.rows
-        count = rows.stored.length
+        config, module, count = self._model.config, name.split(".")[-2], stored.stored.length
+        order = None
         if self._architecture in _PAIRED_ROPE and module in ("q_proj", "k_proj"):
             # The file has each rotated pair side by side, and the model has it in the two halves of a head.
-            rows = rows.permuted(torch.arange(count).view(-1, config.head_dim // 2, 2).mT.flatten())
+            order = torch.arange(count).view(-1, config.head_dim // 2, 2).mT.flatten()
         elif self._architecture == "gptneox" and module == "query_key_value":
             # The file has all queries, all keys and all values, and the model has the three of each head together.
-            rows = rows.permuted(torch.arange(count).view(3, config.num_attention_heads, -1).transpose(0, 1).flatten())
+            order = torch.arange(count).view(3, config.num_attention_heads, -1).transpose(0, 1).flatten()
         elif ".linear_attn." in name and config.linear_num_value_heads > config.linear_num_key_heads:
             if module == "out_proj":
-                return PermutedColumns(rows.source(), _grouped(config, stored.shape[1]))
+                return PermutedColumns(stored.source(), _grouped(config, stored.shape[1]))
             if module in ("in_proj_qkv", "conv1d"):
                 first = 2 * config.linear_num_key_heads * config.linear_key_head_dim  # the queries and keys
-                rows = rows.permuted(torch.cat([torch.arange(first), first + _grouped(config, count - first)]))
+                order = torch.cat([torch.arange(first), first + _grouped(config, count - first)])
             elif module != "norm":
-                rows = rows.permuted(_grouped(config, count))
-        return rows.source()
+                order = _grouped(config, count)
+        return stored.source(order)
 
     def _own_numbers(self, name: str, source: TensorSource, shape: tuple[int, ...]) -> TensorSource:
         is_norm = name.endswith("norm.weight") and not name.endswith("linear_attn.norm.weight")

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.formats.gguf.contents import GgufTensor
 from shardwise.formats.gguf.metadata import Metadata
+from shardwise.formats.gguf.source import GgufTensor
 
 ROPE_TENSORS = _FREQUENCIES, _LONG, _SHORT = (
     "rope_freqs.weight",
@@ -65,7 +65,7 @@ def proportional_rope(keys: Metadata, tensors: Mapping[str, GgufTensor], size: i
 def _factors(keys: Metadata, key: str, tensor: GgufTensor, size: int) -> Tensor:
     if tensor.shape != (size // 2,):
         raise keys.invalid("rope.dimension_count", f"is {size}, and {key} has the shape {list(tensor.shape)}")
-    source = tensor.rows.source()
+    source = tensor.source()
     return source.read(torch.float32) if source.has_numbers else torch.ones(tensor.shape)
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shardwise.formats.gguf.contents import GgufTensor
 from shardwise.formats.gguf.metadata import Metadata
 from shardwise.formats.gguf.rope import rope_parameters
+from shardwise.formats.gguf.source import GgufTensor
 
 Settings = dict[str, Any]
 Tensors = Mapping[str, GgufTensor]

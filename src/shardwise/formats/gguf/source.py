@@ -1,7 +1,7 @@
 """The tensors of a GGUF file. Each row is whole blocks, so rows can be cut out and reordered while they are packed."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
 
@@ -62,20 +62,22 @@ class GgufSource(PackedSource):
 
 
 @dataclass(frozen=True)
-class GgufRows:
-    """Rows as the file has them: numbers for a floating-point type, and otherwise the bytes of their blocks."""
-
+class GgufTensor:
+    shape: tuple[int, ...]
     stored: TensorSource
+    """Its rows as the file has them: numbers for a floating-point type, and otherwise the bytes of their blocks.
+
+    A vector's rows are its numbers. Stacked matrices are one after another.
+    """
     kind: str
 
-    def source(self) -> TensorSource:
-        return self.stored if self.kind in FLOAT_TYPES else GgufSource(self.stored, self.kind)
+    def source(self, order: Tensor | None = None) -> TensorSource:
+        """If `order` is given, row `i` is the file's row `order[i]`."""
+        stored = self.stored if order is None else Permuted(self.stored, order)
+        return stored if self.kind in FLOAT_TYPES else GgufSource(stored, self.kind)
 
-    def part(self, start: int, stop: int) -> "GgufRows":
-        return replace(self, stored=self.stored.part(start, stop))
-
-    def permuted(self, order: Tensor) -> "GgufRows":
-        return replace(self, stored=Permuted(self.stored, order))
+    def part(self, start: int, stop: int) -> "GgufTensor":
+        return GgufTensor((stop - start, *self.shape[1:]), self.stored.part(start, stop), self.kind)
 
 
 class PermutedColumns(Transposed):

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 
 from shardwise.compat import Config, Model
 from shardwise.errors import ShardwiseError, some_of
-from shardwise.formats.gguf.contents import Contents, GgufTensor
+from shardwise.formats.gguf.contents import Contents
 from shardwise.formats.gguf.restoring import Restorer
 from shardwise.formats.gguf.rope import ROPE_TENSORS
-from shardwise.formats.gguf.source import gguf_library
+from shardwise.formats.gguf.source import GgufTensor, gguf_library
 from shardwise.weights.sources import TensorSource
 
 _NEVER_USED = (*ROPE_TENSORS, "dec.blk.0.cross_attn_rel_b.weight")
@@ -83,7 +83,7 @@ def _unfused(
             continue
         start = 0
         for part, length in lengths.items():
-            yield part, GgufTensor((length, *tensor.shape[1:]), tensor.rows.part(start, start + length))
+            yield part, tensor.part(start, start + length)
             start += length
 
 

@@ -1,9 +1,9 @@
 """Sums a weight's gradient in a store, a tile at a time, and keeps each tile's norm."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -25,26 +25,28 @@ class Gradient:
         self.tiles = _tiles(store.shape, link.staging.size)
         self._norms: dict[range, Tensor | None] = {}
         """Of the tiles that were added to. That of a tile in the device's own memory is taken only when needed."""
-        self.upcoming: Sequence[tuple[TensorSource, Gradient]] = ()
+        self.upcoming: list[tuple[TensorSource, Gradient]] = []
         """The weights that backward comes to next, with their gradients."""
+        self._first = 0
+        """The row at which additions begin."""
 
-    def add_outer_product(self, left: Tensor, right: Tensor, factor: float, first: int = 0) -> None:
-        """`first` is the row at which the product's rows begin."""
+    def add_outer_product(self, left: Tensor, right: Tensor, factor: float) -> None:
         if not len(left):
             return
         for weight, gradient in self.upcoming:
             weight.read_ahead()
             if gradient._norms:
                 gradient.store.read_ahead()
-        for rows, total in self._parts(first, left.shape[1]):
+        for rows, total in self._parts(left.shape[1]):
             add_outer_product(total, left[:, rows], right, factor)
 
-    def add(self, whole: Tensor, first: int = 0) -> None:
+    def add(self, whole: Tensor) -> None:
         whole = whole.reshape(-1, self.columns)
-        for rows, total in self._parts(first, len(whole)):
+        for rows, total in self._parts(len(whole)):
             total.add_(whole[rows])
 
     def add_rows(self, ids: Tensor, rows: Tensor) -> None:
+        assert not self._first, "an expert is not an embedding"
         for tile in self.tiles:
             inside = ((ids >= tile.start) & (ids < tile.stop)).nonzero()[:, 0]
             if len(inside):
@@ -52,8 +54,11 @@ class Gradient:
                 with self._adding(tile) as total:
                     total.index_add_(0, at, rows.index_select(0, chosen).float())
 
-    def expert(self, index: int) -> "_ExpertGradient":
-        return _ExpertGradient(self, index * self.store.shape[-2])
+    def expert(self, index: int) -> "Gradient":
+        """Shares the store, the norms and `upcoming` with this gradient, and adds to one matrix of the stack."""
+        part = copy.copy(self)
+        part._first = index * self.store.shape[-2]
+        return part
 
     def is_zero(self, tile: range) -> bool:
         return tile not in self._norms
@@ -76,8 +81,9 @@ class Gradient:
         """The index of its first number in the flattened store, and how many it has."""
         return tile.start * self.columns, len(tile) * self.columns
 
-    def _parts(self, first: int, count: int) -> Iterator[tuple[slice, Tensor]]:
-        """`count` rows to add to, a tile at a time. The slices count from `first`."""
+    def _parts(self, count: int) -> Iterator[tuple[slice, Tensor]]:
+        """Yields `count` rows to add to, a tile at a time. The slices count from the first of them."""
+        first = self._first
         for tile in self.tiles:
             start, stop = max(tile.start, first), min(tile.stop, first + count)
             if start < stop:
@@ -90,24 +96,6 @@ class Gradient:
         with self._link.tile(self.store, *self.span(tile), load=not zero, save=True) as numbers:
             yield (numbers.zero_() if zero else numbers).view(len(tile), self.columns)
             self._norms[tile] = None if self._link.is_local(self.store) else torch.linalg.vector_norm(numbers)
-
-
-@dataclass(frozen=True)
-class _ExpertGradient:
-    stack: Gradient
-    first: int
-
-    def add_outer_product(self, left: Tensor, right: Tensor, factor: float) -> None:
-        self.stack.add_outer_product(left, right, factor, self.first)
-
-    def add(self, whole: Tensor) -> None:
-        self.stack.add(whole, self.first)
-
-    def add_rows(self, ids: Tensor, rows: Tensor) -> None:
-        self.stack.add_rows(ids + self.first, rows)
-
-    def expert(self, index: int) -> "_ExpertGradient":
-        raise AssertionError("an expert's matrix is not a stack")
 
 
 def _tiles(shape: Sequence[int], most: int) -> list[range]:

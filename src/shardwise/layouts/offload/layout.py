@@ -55,4 +55,4 @@ def _read_ahead_in_backward(structure: Structure, matrices: Mapping[str, StoredM
     ]
     for before, after in pairwise(filter(None, stored)):
         for matrix in after:
-            matrix.gradient.upcoming = [(each.weight, each.gradient) for each in before]
+            matrix.gradient.upcoming += [(each.weight, each.gradient) for each in before]

@@ -6,10 +6,18 @@ from typing import Any
 
 from torch import Tensor
 
+from shardwise.layouts.device_buffers import DeviceBuffer, device_buffers
+from shardwise.machine.devices import HOST
+from shardwise.weights.stores import Store
+
 
 class StagingBuffer:
-    def __init__(self, numbers: Tensor, threads: Executor) -> None:
-        self.numbers, self._threads = numbers, threads
+    """Room for a tile on the host. Its `twin` is the same on the device that computes, unless that is the host."""
+
+    def __init__(self, numbers: Tensor, twin: DeviceBuffer | None, threads: Executor) -> None:
+        self.numbers, self.twin, self._threads = numbers, twin, threads
+        self.last_tile: tuple[Store, int] | None = None
+        """The store and the place of what it last held, which may still be on its way back."""
         self._jobs: list[Future[None]] = []
 
     def start(self, job: Callable[..., None], *arguments: Any) -> None:
@@ -21,11 +29,16 @@ class StagingBuffer:
         while self._jobs:
             self._jobs.pop().result()
 
+    def wait_for_device(self) -> None:
+        if self.twin:
+            self.twin.released.synchronize()
+
 
 class Staging:
-    def __init__(self, memory: Tensor, threads: Executor) -> None:
+    def __init__(self, memory: Tensor, device: str, threads: Executor) -> None:
         """`memory` is [buffers, numbers]."""
-        self.buffers = [StagingBuffer(row, threads) for row in memory]
+        twins = [None] * len(memory) if device == HOST else device_buffers(device, len(memory), memory[0].nbytes)
+        self.buffers = [StagingBuffer(row, twin, threads) for row, twin in zip(memory, twins, strict=True)]
         self.size = memory.shape[1]
         self._turn = 0
 
@@ -37,4 +50,5 @@ class Staging:
 
     def wait(self) -> None:
         for buffer in self.buffers:
+            buffer.wait_for_device()
             buffer.wait()

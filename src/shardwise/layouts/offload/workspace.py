@@ -48,7 +48,8 @@ class Workspace(ExitStack):
         """Every copy ends before its memory is unlocked or its file is closed."""
         self._threads.shutdown(cancel_futures=True)
         for link in self._links.values():
-            self.callback(link.synchronize)
+            for buffer in link.staging.buffers:
+                self.callback(buffer.wait_for_device)
         super().__exit__(None, None, None)
 
     def store(self, shape: Sequence[int], tier: str, *, copied_to: str = HOST) -> Store:
@@ -73,13 +74,12 @@ class Workspace(ExitStack):
         if device not in self._links:
             buffers = self.store((STAGING_BUFFERS, self._tile_numbers), HOST, copied_to=device)
             assert isinstance(buffers, MemoryStore)
-            self._links[device] = Link(device, Staging(buffers.tensor, self._threads))
+            self._links[device] = Link(device, Staging(buffers.tensor, device, self._threads))
         return self._links[device]
 
     def wait(self) -> None:
         """Until the stores hold all that was written to them."""
         for link in self._links.values():
-            link.synchronize()
             link.staging.wait()
 
 

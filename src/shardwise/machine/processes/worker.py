@@ -140,9 +140,10 @@ def _own_log(job: Entrypoint, rank: int) -> Iterator[None]:
             os.dup2(log.fileno(), descriptor)
             stack.enter_context(redirect(users if rank == 0 else log))
         stack.enter_context(guarded_streams())
-        stack.callback(setattr, logger, "handlers", logger.handlers)
+        stack.callback(logger.handlers.extend, list(logger.handlers))
+        stack.callback(logger.handlers.clear)
         stack.callback(logger.setLevel, logger.level)
-        logger.handlers = [logging.StreamHandler(log)]
+        logger.handlers[:] = [logging.StreamHandler(log)]
         logger.handlers[0].setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         logger.setLevel(min(job.log_level, logging.INFO))
         if rank == 0:

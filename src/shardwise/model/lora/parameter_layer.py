@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise import compat
+
 
 class ParameterLora(nn.Module):
     """The update is `scale * left @ right`, for each expert if the parameter is a stack."""
@@ -30,7 +32,7 @@ def attach_lora(module: nn.Module, name: str, rank: int, scale: float) -> None:
     lora = ParameterLora(shape, rank, scale)
     module.add_module(f"lora_{name}", lora)
     if len(shape) == 2:
-        vars(module)["forward"] = partial(_with_update, module, name, lora, module.forward)
+        compat.attach(module, forward=partial(_with_update, module, name, lora, module.forward))
 
 
 def _with_update(
