@@ -14,8 +14,8 @@ import jinja2
 from shardwise.api.built_model import CurrentSession
 from shardwise.api.opening import model_options, open_model, with_adapter, with_languages
 from shardwise.api.session import Session
-from shardwise.data.tokenizing import encode
-from shardwise.data.tokens import added_around, encode_pair
+from shardwise.data.tokenizing import added_around, encode
+from shardwise.data.tokens import encode_pair
 from shardwise.errors import ShardwiseError, import_extra
 from shardwise.formats.folder import ModelFolder
 from shardwise.machine.devices import accelerators

@@ -15,7 +15,7 @@ from shardwise.data.mixing import Mixture, shuffled
 from shardwise.data.readers.containers import HubDataset
 from shardwise.data.readers.split_files import TRAIN, split_of, without
 from shardwise.data.tokens import MOST_TOKENS
-from shardwise.data.vocabulary import Rendering, Vocabulary
+from shardwise.data.vocabulary import Vocabulary
 from shardwise.errors import ShardwiseError
 from shardwise.model.edits import with_tokens
 from shardwise.model.structure import find_structure, length_limit, prompt_limit
@@ -31,7 +31,7 @@ def example_builder_for(
     opened: Opened,
     options: ReadingOptions,
     objective: ObjectiveOptions | None = None,
-    rendering: Rendering | None = None,
+    time: str | None = None,
     *,
     borrowed: bool = False,
     known: int | None = None,
@@ -47,7 +47,7 @@ def example_builder_for(
         length = prompt_limit(structure, length, objective.max_completion_length)
     ends = opened.spec.generation_config.eos_token_id
     stops = [ends] if isinstance(ends, int) else ends or []
-    vocabulary = Vocabulary(opened.tokenizer, options, stops, rendering or Rendering(), borrowed=borrowed, known=known)
+    vocabulary = Vocabulary(opened.tokenizer, options, stops, time, borrowed=borrowed, known=known)
     inputs, targets = (min(length, _context_of(opened.spec.config, side) or length) for side in ("encoder", "decoder"))
     block = options.max_length or _TEXT_BLOCK
     limits = Limits(inputs, structure.is_encoder_decoder, structure.vocabulary, wanted, block, targets)

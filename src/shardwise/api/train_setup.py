@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from shardwise import migrations
 from shardwise.api.data import example_builder_for, training_data
@@ -11,7 +11,7 @@ from shardwise.api.opening import open_model, with_languages
 from shardwise.compat import Tokenizer, tower_names
 from shardwise.data.example_builder import ExampleBuilder
 from shardwise.data.readers.containers import files_of
-from shardwise.data.tokens import added_around
+from shardwise.data.tokenizing import added_around
 from shardwise.errors import ShardwiseError
 from shardwise.model.identity import ModelIdentity, adapter_identity, model_identity
 from shardwise.model.languages import starting_from_target
@@ -59,7 +59,7 @@ class TrainingSetup:
                 opened = with_languages(replace(opened, tokenizer=load_tokenizer(initial)), options)
         model = model_identity(opened.spec, opened.tokenizer)  # before a template adds tokens
         builder = example_builder_for(
-            opened, options, options, folder.rendering(), borrowed=tokenizer is not None, known=known
+            opened, options, options, folder.printed_time(), borrowed=tokenizer is not None, known=known
         )
         self.data = training_data(builder, options, folder.scratch, options.held_out_seed)
         opened = replace(opened, spec=starting_from_target(opened.spec, builder.vocabulary.tokenizer))
@@ -104,7 +104,7 @@ class TrainingSetup:
             {source.name: source.examples.fingerprint for source in data.mixture.sources},
             [source.examples.fingerprint for source in data.held_out],
             len(vocabulary.tokenizer),
-            asdict(vocabulary.rendering),
+            {"time": vocabulary.printed_time},
         )
         named = [each for each in (*options.data, *options.eval_data) if isinstance(each, str | os.PathLike)]
         files = [file for each in named for file in files_of(each)]

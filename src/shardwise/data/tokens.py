@@ -11,23 +11,10 @@ from shardwise.data.chat.template import Template
 from shardwise.data.forms.messages import chat_of, message_of
 from shardwise.data.readers.rows import BadRow
 from shardwise.data.remarks import Remarks
-from shardwise.data.tokenizing import added_around, encode, encode_long
+from shardwise.data.tokenizing import added_around, encode
 from shardwise.errors import ShardwiseError
 from shardwise.options.data import TemplateOptions
 from shardwise.runtime.examples import shared_length
-
-__all__ = [
-    "Prompt",
-    "TooLong",
-    "added_around",
-    "encode",
-    "encode_long",
-    "encode_pair",
-    "encode_prompt",
-    "encode_text",
-    "require_template",
-    "start_token",
-]
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 

@@ -3,7 +3,6 @@
 import copy
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
@@ -34,14 +33,6 @@ def template_named(name: str, tokenizer: Tokenizer, encoding: str = "utf-8") -> 
     return ("{{ bos_token }}" if starts else "") + _OASST_TEMPLATE
 
 
-@dataclass(frozen=True)
-class Rendering:
-    """What a resumed run must keep of how it first rendered its chats."""
-
-    time: str | None = None
-    """The date and time that the template printed, if it prints them."""
-
-
 class Vocabulary:
     """With `borrowed`, the tokenizer is the caller's, and a copy is changed instead."""
 
@@ -50,14 +41,14 @@ class Vocabulary:
         tokenizer: Tokenizer,
         options: ReadingOptions,
         stop_ids: Sequence[int] = (),
-        rendering: Rendering = Rendering(),
+        time: str | None = None,
         *,
         borrowed: bool = False,
         known: int | None = None,
     ) -> None:
-        """The model has rows for `known` of the tokenizer's tokens. By default that is all."""
+        """`time` is a resumed run's `printed_time`. The model has rows for `known` tokens, or by default for all."""
         self._options, self._stop_ids = options, stop_ids
-        self._now = datetime.fromisoformat(rendering.time) if rendering.time else datetime.now()
+        self._now = datetime.fromisoformat(time) if time else datetime.now()
         self.tokenizer = copy.deepcopy(tokenizer) if borrowed else tokenizer
         self._known = known or len(tokenizer)
         self._chat: ChatFormat | None = None
@@ -65,7 +56,7 @@ class Vocabulary:
         own_end = None if self.tokenizer.eos_token else self.tokenizer.sep_token
         named = {"eos_token": options.eos_token or own_end, "pad_token": options.pad_token}
         self.tokenizer.add_special_tokens({name: token for name, token in named.items() if token})
-        self._add(options.additional_special_tokens)
+        self.tokenizer.add_tokens(list(options.additional_special_tokens), special_tokens=True)
         if self.tokenizer.eos_token is None:
             raise ShardwiseError("The tokenizer has no end token. Name one with --eos-token.")
         if options.chat_template == "oasst":
@@ -73,11 +64,8 @@ class Vocabulary:
         elif options.chat_template != "auto":
             self.tokenizer.chat_template = template_named(options.chat_template, self.tokenizer, options.encoding)
 
-    def _add(self, tokens: tuple[str, ...]) -> None:
-        self.tokenizer.add_tokens(list(tokens), special_tokens=True)
-
     def _use_oasst(self) -> None:
-        self._add(_OASST_TOKENS)
+        self.tokenizer.add_tokens(list(_OASST_TOKENS), special_tokens=True)
         self.tokenizer.chat_template = template_named("oasst", self.tokenizer)
 
     def chat(self) -> ChatFormat:
@@ -96,9 +84,9 @@ class Vocabulary:
         return self._chat is not None
 
     @property
-    def rendering(self) -> Rendering:
-        timed = self._chat is not None and self._chat.template.prints_time
-        return Rendering(self._now.isoformat() if timed else None)
+    def printed_time(self) -> str | None:
+        """Returns the date and time that the template printed, if any. A resumed run must print the same."""
+        return self._now.isoformat() if self._chat and self._chat.template.prints_time else None
 
     @property
     def new_ids(self) -> range:

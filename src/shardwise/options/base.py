@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from functools import cache
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from annotated_types import Ge
 from cyclopts import Parameter
@@ -20,7 +20,7 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
 
 
-def _path_as_text(value: object) -> object:
+def path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
@@ -41,6 +41,10 @@ def as_typed(_hint: object, tokens: Any) -> object:
     return tokens[-1].value
 
 
+def all_as_typed(_hint: object, tokens: Any) -> object:
+    return tuple(token.value for token in tokens)
+
+
 def as_dtype_name(value: object) -> object:
     return str(value).removeprefix("torch.")
 
@@ -55,7 +59,8 @@ def known_encoding(name: str) -> str:
 
 Count = Annotated[int, Ge(1)]
 Natural = Annotated[int, Ge(0)]
-Location = Annotated[str, BeforeValidator(_path_as_text)]
+Location = Annotated[str, BeforeValidator(path_as_text)]
+Dtype = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(as_dtype_name)]
 Encoding = Annotated[str, AfterValidator(known_encoding)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(as_tuple), Parameter(allow_leading_hyphen=True)]
 Words = Annotated[tuple[str, ...], BeforeValidator(as_words), Parameter(consume_multiple=True)]

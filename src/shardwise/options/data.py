@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -12,7 +11,17 @@ from cyclopts import Parameter
 from pydantic import BeforeValidator, FiniteFloat
 
 from shardwise.errors import ShardwiseError
-from shardwise.options.base import Count, Encoding, Given, Location, Words, as_typed, as_words
+from shardwise.options.base import (
+    Count,
+    Encoding,
+    Given,
+    Location,
+    Words,
+    all_as_typed,
+    as_typed,
+    as_words,
+    path_as_text,
+)
 
 RESERVED_VARIABLES = (
     *("messages", "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
@@ -33,15 +42,11 @@ def _as_variables(value: Any) -> object:
     return value
 
 
-def _as_tools(value: Any) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
 @dataclass(frozen=True, kw_only=True)
 class TemplateOptions:
     chat_template: Location = "auto"
     """auto, oasst, or a Jinja file. auto is the model's own; to read data for a model that has none, it is oasst."""
-    tools: Annotated[Any, BeforeValidator(_as_tools), Parameter(converter=as_typed, metavar="FILE")] = None
+    tools: Annotated[Any, BeforeValidator(path_as_text), Parameter(converter=as_typed, metavar="FILE")] = None
     """Tool definitions for chats that have none of their own, as a JSON file. In Python, also a list."""
     chat_template_kwargs: Annotated[
         Any, BeforeValidator(_as_variables), Parameter(converter=as_typed, metavar="JSON")
@@ -64,11 +69,7 @@ def _as_mappings(value: object) -> object:
 Sources = Annotated[
     tuple[Any, ...],
     BeforeValidator(_as_sources),
-    Parameter(
-        converter=lambda _, tokens: tuple(token.value for token in tokens),
-        consume_multiple=True,
-        metavar="FILE",
-    ),
+    Parameter(converter=all_as_typed, consume_multiple=True, metavar="FILE"),
 ]
 
 
@@ -120,7 +121,7 @@ class SourceOptions(Given):
     data_weights: Annotated[
         tuple[Annotated[FiniteFloat, Gt(0)], ...],
         BeforeValidator(as_words),
-        Parameter(converter=lambda _, tokens: tuple(token.value for token in tokens), metavar="3,1"),
+        Parameter(converter=all_as_typed, metavar="3,1"),
     ] = ()
     """Each source's share of the examples. Default: each example once in an epoch."""
     eval_data: Sources = ()

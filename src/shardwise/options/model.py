@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 from pydantic import BeforeValidator
 
-from shardwise.options.base import Location, as_dtype_name, as_tuple
+from shardwise.options.base import Dtype, Location, as_tuple, as_typed
 from shardwise.options.quantisation import QuantisationOptions
 from shardwise.sizes import parse_size
 
@@ -16,10 +16,6 @@ def _as_pairs(value: object) -> object:
     if isinstance(value, int | float):
         return (str(value),)
     return [f"{device}={size}" for device, size in value.items()] if isinstance(value, Mapping) else as_tuple(value)
-
-
-def _as_name(value: object) -> object:
-    return None if value is None else str(value)
 
 
 def _check_pair(pair: object) -> object:
@@ -44,9 +40,9 @@ class ModelOptions(QuantisationOptions):
     """The GGUF file to take from a folder or repository that has several, or other weights too."""
     trust_remote_code: bool = False
     """Run the code that comes with the model."""
-    device: Annotated[str | None, BeforeValidator(_as_name)] = None
+    device: Annotated[str, BeforeValidator(str)] | None = None
     """Use only this device for arithmetic: cpu, cuda:1, mps. Default: every accelerator that can run the model."""
-    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(as_dtype_name)] = "auto"
+    dtype: Dtype = "auto"
     """The precision of the arithmetic. auto is bfloat16 on a GPU that has it, and otherwise float32."""
     max_memory: Annotated[
         tuple[Annotated[str, BeforeValidator(_check_pair)], ...],
@@ -54,7 +50,7 @@ class ModelOptions(QuantisationOptions):
         Parameter(metavar="DEVICE=SIZE"),
     ] = ()
     """A budget: cpu=4GiB, cuda:0=20GiB, 0=20GB, or disk=9GiB for working files. Repeatable. Default: what is free."""
-    device_map: Annotated[Any, Parameter(converter=lambda _, tokens: tokens[0].value, metavar="auto|FILE")] = "auto"
+    device_map: Annotated[Any, Parameter(converter=as_typed, metavar="auto|FILE")] = "auto"
     """A JSON file with an Accelerate or parallelize() map, or auto to plan one."""
 
     def budgets(self) -> dict[str, str | int]:

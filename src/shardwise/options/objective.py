@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt
 from cyclopts import Parameter
-from pydantic import BeforeValidator, FiniteFloat
+from pydantic import FiniteFloat
 
 from shardwise.options.base import Count, Given, as_typed
+from shardwise.options.data import Sources
 
 FrozenRole = Literal["teacher", "reference", "earlier reference"]
 """A teacher and a reference run in every step. An earlier reference scores the data and is gone before training."""
@@ -41,10 +42,6 @@ NEEDS: dict[str, Needs] = {
 }
 
 
-def _as_several(value: Any) -> object:
-    return tuple(value) if isinstance(value, list | tuple) else () if value is None else (value,)
-
-
 @dataclass(frozen=True, kw_only=True)
 class ObjectiveOptions(Given):
     objective: ObjectiveName = "sft"
@@ -57,15 +54,7 @@ class ObjectiveOptions(Given):
     """The reference. Default: the model as the run began."""
     teacher_model: Annotated[Any, Parameter(converter=as_typed, metavar="MODEL")] = None
     """For distill: a model of any size with the same tokenizer."""
-    reward_funcs: Annotated[
-        tuple[Any, ...],
-        BeforeValidator(_as_several),
-        Parameter(
-            converter=lambda _, tokens: tuple(token.value for token in tokens),
-            consume_multiple=True,
-            metavar="FILE.py:NAME",
-        ),
-    ] = ()
+    reward_funcs: Annotated[Sources, Parameter(metavar="FILE.py:NAME")] = ()
     """For grpo: functions whose results are summed. In Python, also the functions themselves."""
     num_generations: Annotated[int, Ge(2)] = 8
     """For grpo: completions of each prompt."""

@@ -7,10 +7,10 @@ from annotated_types import Ge
 from cyclopts import Parameter
 from pydantic import FiniteFloat
 
-from shardwise.options.base import Count, Given, Location, Natural, Words, as_typed, names_of
+from shardwise.options.base import Count, Dtype, Given, Location, Natural, Words, as_typed, names_of
 from shardwise.options.model import ModelOptions
 from shardwise.options.objective import ObjectiveName
-from shardwise.options.training import SaveDtype, TrainOptions
+from shardwise.options.training import TrainOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ class JobOptions(Given):
     """As in train."""
     save_total_limit: Count = TrainOptions.save_total_limit
     """As in train."""
-    save_dtype: SaveDtype = TrainOptions.save_dtype
+    save_dtype: Dtype = TrainOptions.save_dtype
     """As in train."""
     merge: bool | None = None
     """As in train."""

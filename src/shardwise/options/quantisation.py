@@ -11,10 +11,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.options.base import Given, Words, as_dtype_name, names_of, parse
 
 _GROUPED = Parameter(group=Group("Quantisation", sort_key=9))
-
-
-def _as_optional_dtype(value: object) -> object:
-    return None if value is None else as_dtype_name(value)
+_ComputeDtype = Annotated[Literal["float32", "bfloat16", "float16"], BeforeValidator(as_dtype_name)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,9 +27,7 @@ class QuantisationOptions(Given):
     """The sixteen values that a 4-bit code can stand for."""
     bnb_4bit_use_double_quant: Annotated[bool, _GROUPED] = False
     """Quantise the blocks' scales too, which saves 0.37 bits a weight."""
-    bnb_4bit_compute_dtype: Annotated[
-        Literal["float32", "bfloat16", "float16"] | None, BeforeValidator(_as_optional_dtype), _GROUPED
-    ] = None
+    bnb_4bit_compute_dtype: Annotated[_ComputeDtype | None, _GROUPED] = None
     """The same as --dtype."""
     llm_int8_skip_modules: Annotated[Words, _GROUPED] = ()
     """More layers to leave as they are, in 4 bits as in 8."""

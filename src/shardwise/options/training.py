@@ -8,7 +8,17 @@ from annotated_types import Ge, Gt, Le, Lt
 from cyclopts import Parameter
 from pydantic import BeforeValidator, FiniteFloat
 
-from shardwise.options.base import Count, Given, Location, Natural, Words, as_dtype_name, as_words
+from shardwise.options.base import (
+    Count,
+    Dtype,
+    Given,
+    Location,
+    Natural,
+    Words,
+    all_as_typed,
+    as_typed,
+    as_words,
+)
 from shardwise.options.data import ReadingOptions, SourceOptions
 from shardwise.options.model import ModelOptions
 from shardwise.options.objective import ObjectiveOptions
@@ -17,9 +27,7 @@ RECIPE_VERSION = 2
 
 Fraction = Annotated[float, Ge(0), Lt(1)]
 Amount = Annotated[FiniteFloat, Ge(0)]
-SaveDtype = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(as_dtype_name)]
 Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt", "polynomial"]
-_AS_TYPED = Parameter(converter=lambda _, tokens: tokens[0].value)
 
 
 def _as_optimizer(name: object) -> object:
@@ -49,8 +57,7 @@ class OptimizerOptions(Given):
     optimizer: Annotated[
         Literal["adamw", "adafactor", "sgd"],
         BeforeValidator(_as_optimizer),
-        _AS_TYPED,
-        Parameter(alias="--optim"),
+        Parameter(converter=as_typed, alias="--optim"),
     ] = "adamw"
     """sgd has no momentum."""
     adam_beta1: Fraction = 0.9
@@ -91,7 +98,7 @@ class LoraOptions(Given):
 class RunOptions(Given):
     output_dir: Location | None = None
     """The folder for this run."""
-    save_dtype: SaveDtype = "auto"
+    save_dtype: Dtype = "auto"
     """Of the weights in model/. auto is exact: float32 for those that training changed, and the base's for the rest."""
     merge: bool | None = None
     """With LoRA, write the merged model as well as the adapter. Default: unless the base's files are quantised."""
@@ -114,9 +121,7 @@ class RunOptions(Given):
     resume_from_checkpoint: Location | None = None
     """Continue from this checkpoint."""
     report_to: Annotated[
-        tuple[Literal["tensorboard", "wandb"], ...],
-        BeforeValidator(_as_trackers),
-        Parameter(converter=lambda _, tokens: tuple(token.value for token in tokens)),
+        tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(_as_trackers), Parameter(converter=all_as_typed)
     ] = ()
     """Also send the metrics here."""
     run_name: str | None = None

@@ -7,6 +7,7 @@ import transformers
 import shardwise
 from shardwise import ShardwiseError
 from shardwise.data import tokenizing, tokens
+from shardwise.data.tokenizing import encode, encode_long
 from tests.support import models, oracle
 from tests.tasks.generation.test_text import llama_tokenizer
 
@@ -87,6 +88,6 @@ def test_a_text_tokenized_in_pieces_gives_the_ids_of_the_whole(name, monkeypatch
         "x" * 40,
     ]
     text = "".join(random.Random(0).choices(words, k=12_000))
-    pieces = list(tokens.encode_long(tokenizer, [text[:777], text[777:]]))
+    pieces = list(encode_long(tokenizer, [text[:777], text[777:]]))
     assert len(pieces) > 10
-    assert [token for piece in pieces for token in piece] == tokens.encode(tokenizer, text)
+    assert [token for piece in pieces for token in piece] == encode(tokenizer, text)

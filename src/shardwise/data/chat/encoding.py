@@ -5,7 +5,7 @@ import re
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from itertools import count, islice
 from typing import Any
 
@@ -17,20 +17,17 @@ from shardwise.data.tokenizing import Span, encode_with_spans
 _MARGIN = 256  # tokens read past those wanted, since the last few depend on the text that follows
 _PRIVATE_USE = 0xF0000
 
+Hidden = Mapping[str, str]
+"""Maps each typed special token to a stand-in of the same length, on which the template cannot act."""
 
-@dataclass(frozen=True)
-class Hidden:
-    """Stand-ins of the same length for typed special tokens, so that the template cannot act on those."""
 
-    stand_ins: Mapping[str, str]
-
-    def revealed(self, text: str) -> tuple[str, list[Span]]:
-        """The text as it was typed, and the places of its typed special tokens."""
-        spans = []
-        for spelling, stand_in in self.stand_ins.items():
-            spans += [match.span() for match in re.finditer(stand_in, text)]
-            text = text.replace(stand_in, spelling)
-        return text, sorted(spans)
+def _revealed(text: str, hidden: Hidden) -> tuple[str, list[Span]]:
+    """Returns the text as it was typed, and the places of its typed special tokens."""
+    spans = []
+    for spelling, stand_in in hidden.items():
+        spans += [match.span() for match in re.finditer(stand_in, text)]
+        text = text.replace(stand_in, spelling)
+    return text, sorted(spans)
 
 
 class ChatEncoder:
@@ -69,13 +66,13 @@ class ChatEncoder:
             content = hidden(given.content, given.role == "assistant")
             return Message(given.role, content, given.supervised, hidden(given.reasoning), calls, answers)
 
-        return Chat(list(map(message, chat.messages)), hidden(chat.tools), chat.variables), Hidden(stand_ins)
+        return Chat(list(map(message, chat.messages)), hidden(chat.tools), chat.variables), stand_ins
 
     def tokens(
         self, rendered: str, hidden: Hidden, most: int | None, part: Span | None = None
     ) -> tuple[list[int], Iterable[Span]]:
         """The first `most` ids of the text or of a part of it, and the characters that each stands for."""
-        (text, typed), (first, last) = hidden.revealed(rendered), part or (0, len(rendered))
+        (text, typed), (first, last) = _revealed(rendered, hidden), part or (0, len(rendered))
         budget = None if most is None else most + _MARGIN
         ids, starts, ends = array("i"), array("q"), array("q")
         run_start, has_spelling = 0, False  # of the tokens since the template's last special token

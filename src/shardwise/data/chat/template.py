@@ -15,7 +15,7 @@ import jinja2
 from shardwise.compat import Tokenizer
 from shardwise.data.forms.messages import END_THINK, THINK, inline_reasoning
 from shardwise.data.forms.tools import given_tools
-from shardwise.data.readers.rows import BadRow, Chat, Message, TooLarge, ToolCall
+from shardwise.data.readers.rows import BadRow, Chat, Message, ToolCall
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.options.data import RESERVED_VARIABLES, TemplateOptions
 
@@ -38,7 +38,7 @@ def marks_in(text: str) -> set[int]:
 
 def check_count(messages: Sequence[Message]) -> None:
     if len(messages) > MESSAGE_LIMIT:
-        raise TooLarge(f"it has {len(messages):,} messages, and the limit is {MESSAGE_LIMIT:,}")
+        raise BadRow(f"it has {len(messages):,} messages, and the limit is {MESSAGE_LIMIT:,}")
 
 
 class Template:

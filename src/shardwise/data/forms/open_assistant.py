@@ -9,6 +9,7 @@ from typing import Any
 
 from shardwise.data.forms.forms import OASST_KEYS
 from shardwise.data.forms.messages import message_of
+from shardwise.data.forms.values import truth_of
 from shardwise.data.readers.rows import BadRow, Message
 from shardwise.data.remarks import Remarks
 from shardwise.errors import ShardwiseError
@@ -42,10 +43,6 @@ def _on_disk() -> Iterator[None]:
         ) from error
 
 
-def _says(node: Node, key: str, answer: str) -> bool:
-    return str(node.get(key)).strip().lower() == answer  # a CSV file holds the words
-
-
 def _rank(node: Node) -> float:
     try:
         rank = float(node["rank"]) if node.get("rank") not in (None, "") else math.inf
@@ -55,7 +52,7 @@ def _rank(node: Node) -> float:
 
 
 def _is_removed(node: Node) -> bool:
-    return _says(node, "deleted", "true") or _says(node, "review_result", "false")
+    return truth_of(node.get("deleted")) is True or truth_of(node.get("review_result")) is False
 
 
 def _is_reply(node: Node) -> bool:
@@ -112,18 +109,15 @@ class FlatMessages:
             raise BadRow(f"the message_id {row['message_id']} is used twice") from None
         self.count += 1
 
-    def roots(self) -> Iterator[tuple[str, str, str]]:
-        """The id, place in the file and body of each message that has no parent."""
-        try:
-            yield from self._children("")
-        finally:
-            self._database.close()
+    def close(self) -> None:
+        self._database.close()
 
     def tree(self, identifier: str, body: str) -> Node:
-        children = list(self._children(identifier)) if identifier else []
+        children = list(self.children(identifier)) if identifier else []
         return {**json.loads(body), "replies": [self.tree(child, text) for child, _, text in children]}
 
-    def _children(self, parent: str) -> Iterator[tuple[str, str, str]]:
+    def children(self, parent: str) -> Iterator[tuple[str, str, str]]:
+        """Yields the id, place in the file and body of each reply to a message. The roots have an empty `parent`."""
         with _on_disk():
             yield from self._database.execute(
                 "SELECT id, place, body FROM messages WHERE parent = ? ORDER BY rowid", (parent,)

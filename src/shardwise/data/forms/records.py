@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,27 +69,20 @@ class RowCounts:
         self.dropped["bad row"] += rows
         self.first_bad = self.first_bad or problem
 
-    @contextmanager
-    def guard(self, where: str, rows: int = 1) -> Iterator[None]:
-        try:
-            yield
-        except BadRow as error:
-            self.bad(where, error, rows)
-
 
 def read_entries(source: Any, options: ReadingOptions, tally: RowCounts) -> Iterator[Entry]:
     recogniser = Recogniser(options.column_names(), tally.wanted)
-    flat = _Flat(options, tally)  # a tree's messages may be in several files
-    for part in parts_of(source, options.encoding, recogniser.knows, tally.remarks):
-        if isinstance(part, TextFile):
-            if tally.wanted != "replies":
-                raise ShardwiseError(f"{part.path} is plain text, and this objective needs rows of {tally.wanted}.")
-            tally.read += 1
-            yield Entry(str(part.path), [part])
-        else:
-            rows = unwrapped(part, recogniser.knows, recogniser.accepts, tally.remarks)
-            yield from _from_rows(rows, recogniser, options, tally, flat)
-    yield from flat.entries()
+    with closing(FlatMessages()) as flat:  # a tree's messages may be in several files
+        for part in parts_of(source, options.encoding, recogniser.knows, tally.remarks):
+            if isinstance(part, TextFile):
+                if tally.wanted != "replies":
+                    raise ShardwiseError(f"{part.path} is plain text, and this objective needs rows of {tally.wanted}.")
+                tally.read += 1
+                yield Entry(str(part.path), [part])
+            else:
+                rows = unwrapped(part, recogniser.knows, recogniser.accepts, tally.remarks)
+                yield from _from_rows(rows, recogniser, options, tally, flat)
+        yield from _from_flat(flat, options, tally)
 
 
 def _take_label(others: dict[Any, Any]) -> bool:
@@ -107,7 +100,7 @@ def _not_a_pair(record: Record, others: dict[Any, Any]) -> Record:
 
 
 def _from_rows(
-    rows: Iterable[Row], recogniser: Recogniser, options: ReadingOptions, tally: RowCounts, flat: "_Flat"
+    rows: Iterable[Row], recogniser: Recogniser, options: ReadingOptions, tally: RowCounts, flat: FlatMessages
 ) -> Iterator[Entry]:
     episode, marked, remarks = None, False, tally.remarks
     for where, value in rows:
@@ -129,13 +122,13 @@ def _from_rows(
                     yield _of_episode(episode)
                     episode, marked = None, True
             elif form == "message":
-                flat.add(where, row)
+                flat.add(where, row, remarks)
             elif form == "tree":
                 tally.trees += 1
-                paths = _paths(parsed(row["prompt"], "prompt"), options, tally)
-                if not paths:
+                if paths := _paths(parsed(row["prompt"], "prompt"), options, tally):
+                    yield _of_tree(where, paths, tally)
+                else:
                     tally.dropped[_PASSED_OVER] += 1
-                yield from [_of_tree(where, paths, tally)] if paths else []
             elif form == "choice":
                 yield Entry(where, [choice_of(row, remarks)], content=value)
             else:
@@ -161,8 +154,7 @@ def _of_tree(where: str, paths: list[list[Node]], tally: RowCounts, rows: int = 
 @depth_checked()
 def _paths(root: Any, options: ReadingOptions, tally: RowCounts) -> list[list[Node]]:
     message_in_tree(root, Remarks())  # refuses a root that is no message
-    wanted = not options.oasst_lang or root.get("lang") in options.oasst_lang
-    if not wanted:
+    if options.oasst_lang and root.get("lang") not in options.oasst_lang:
         return []
     return ranked_paths(root) if tally.wanted == "pairs" else paths_through(root, options.oasst_top_k)
 
@@ -176,27 +168,18 @@ def _chats(paths: list[list[Node]], tally: RowCounts) -> list[Record]:
     ]
 
 
-class _Flat:
-    def __init__(self, options: ReadingOptions, tally: RowCounts) -> None:
-        self._options, self._tally = options, tally
-        self._messages: FlatMessages | None = None
-
-    def add(self, where: str, row: Node) -> None:
-        self._messages = self._messages or FlatMessages()
-        self._messages.add(where, row, self._tally.remarks)
-
-    def entries(self) -> Iterator[Entry]:
-        if self._messages is None:
-            return
-        left = self._messages.count
-        for identifier, where, body in self._messages.roots():
-            self._tally.trees += 1
-            with self._tally.guard(where, rows=0):
-                with depth_checked():
-                    root = self._messages.tree(identifier, body)
-                if paths := _paths(root, self._options, self._tally):
-                    used = len({node["message_id"] for path in paths for node in path})
-                    left -= used
-                    yield _of_tree(where, paths, self._tally, used)
-        if left:
-            self._tally.dropped[_PASSED_OVER] += left
+def _from_flat(messages: FlatMessages, options: ReadingOptions, tally: RowCounts) -> Iterator[Entry]:
+    left = messages.count
+    for identifier, where, body in messages.children(""):
+        tally.trees += 1
+        try:
+            with depth_checked():
+                root = messages.tree(identifier, body)
+            if paths := _paths(root, options, tally):
+                used = len({node["message_id"] for path in paths for node in path})
+                left -= used
+                yield _of_tree(where, paths, tally, used)
+        except BadRow as error:
+            tally.bad(where, error, rows=0)
+    if left:
+        tally.dropped[_PASSED_OVER] += left

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from shardwise.data.readers.json_values import decode, end_of_value, loads, skip_blanks
-from shardwise.data.readers.rows import ROW_LIMIT, BadRow, Row, TooLarge, too_large
+from shardwise.data.readers.rows import ROW_LIMIT, BadRow, Row, too_large
 from shardwise.data.readers.text_files import bounded_lines, open_text
 from shardwise.data.remarks import Remarks
 from shardwise.errors import ShardwiseError
@@ -59,7 +59,7 @@ def _is_too_large(text: str) -> bool:
     """Whether the first value is past the limits on one row."""
     try:
         return (end_of_value(text, 0) or len(text)) > ROW_LIMIT
-    except TooLarge:
+    except BadRow:
         return True
 
 

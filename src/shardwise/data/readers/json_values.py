@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from shardwise.data.readers.rows import BadRow, TooLarge
+from shardwise.data.readers.rows import BadRow
 
 VALUE_LIMIT = 1_000_000
 """Keys and values in one row. Two characters of JSON can become 80 bytes of Python objects."""
@@ -48,7 +48,7 @@ def end_of_value(text: str, start: int) -> int | None:
         if depth <= 0:
             return part.end()
         if values > VALUE_LIMIT:
-            raise TooLarge(f"it holds over {VALUE_LIMIT:,} keys and values, which is the limit")
+            raise BadRow(f"it holds over {VALUE_LIMIT:,} keys and values, which is the limit")
     return None
 
 

@@ -13,10 +13,6 @@ class BadRow(Exception):
     """One row cannot be used. The message gives the cause, and the caller adds the place."""
 
 
-class TooLarge(BadRow):
-    """A row has more values or messages than the limit."""
-
-
 class IsPair(BadRow):
     """A row is a preference pair, and the objective takes none."""
 

@@ -52,7 +52,7 @@ class Identity:
     tokens: int
     """The size of the vocabulary, with any new tokens."""
     rendering: Mapping[str, Any]
-    """The fields of a `Rendering`."""
+    """Holds the `time` that the chat template printed, if it prints one."""
     reader_version: int = READER_VERSION
 
 

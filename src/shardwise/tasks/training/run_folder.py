@@ -15,7 +15,6 @@ from typing import Any
 import yaml
 
 from shardwise import migrations
-from shardwise.data.vocabulary import Rendering
 from shardwise.errors import ShardwiseError, some_of
 from shardwise.formats.checkpoint import (
     RUN_FILE,
@@ -125,13 +124,13 @@ class RunFolder:
                     f"This run reads {path}, which its own output would replace. Choose another --output-dir."
                 )
 
-    def rendering(self) -> Rendering:
-        """How the run that this one continues rendered its chats. It is needed before the data is read."""
+    def printed_time(self) -> str | None:
+        """Returns the time that the continued run gave its chat template. It is needed before the data is read."""
         identity = self._record.get("identity")
         if self._given is not None or (identity is None and self.continues):
             start = self.resume_point()
             identity = start and start.state["identity"]
-        return Rendering(**migrations.rendering(identity or {}))
+        return migrations.rendering(identity or {}).get("time")
 
     def is_finished(self, candidate: Candidate) -> bool:
         if not self._record.get("finished") or self._given is not None:
