@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import shardwise
 from shardwise.api import train as training
 from shardwise.machine.devices import peak_memory
+from shardwise.planning import demand
 
 _STEPS = 3
 
@@ -127,7 +128,9 @@ def tuning(setting, shape, profile, rows, length, options, steps=_STEPS):
     ):
         shardwise.train(**job, **options, output_dir=folder)
     _keep(setting, profiler, profile)
-    return _of_plan(setting, ids.numel(), lines[-1]["seconds"], plans[0], plans[0].clock.step_seconds)
+    return _of_plan(
+        setting, ids.numel(), lines[-1]["seconds"], plans[0], demand.seconds(plans[0].rates, *plans[0].demand.each_step)
+    )
 
 
 def _peer(setting, shape, dtype=None, **loading):

@@ -2,17 +2,21 @@
 
 import json
 import pickle
+from unittest import mock
 
 import pytest
-import torch
 import transformers
 
 import shardwise
 from benchmarks.plans import PUBLISHED
 from shardwise import ShardwiseError
+from shardwise.api.plan import forecast
 from shardwise.machine import rates
 from shardwise.machine.cards import CARDS, cards_in
-from shardwise.machine.host import resident_memory
+from shardwise.machine.rates import Resource
+from shardwise.options.base import parse
+from shardwise.options.planning import PlanOptions
+from shardwise.planning.demand import Demand
 from shardwise.sizes import MIB
 from tests.support import oracle
 
@@ -35,8 +39,8 @@ def test_a_token_takes_at_least_the_reading_of_the_weights_and_the_bound_is_name
         shardwise.plan(tmp_path, hardware=card, max_new_tokens=100, max_length=128) for card in ("H100", "1x8GiB")
     )
     assert 1 < resident.seconds / (100 * 2 * resident.parameters / 3350e9) < 4
-    assert (streamed.clock.bound, streamed.seconds > 5 * resident.seconds) == ("link", True)
-    assert pickle.loads(pickle.dumps(resident)).seconds == resident.seconds
+    assert streamed.demand.bound(streamed.rates) == "the link" and streamed.seconds > 5 * resident.seconds
+    assert pickle.loads(pickle.dumps(resident)) == resident
 
 
 def test_a_card_without_bfloat16_plans_in_float32(gptj):
@@ -74,26 +78,48 @@ def test_a_dry_run_times_all_steps_on_other_hardware(command, checkpoint, tmp_pa
     assert (status, "Add --dry-run" in errors, (tmp_path / "run").exists()) == (2, True, False)
 
 
-@pytest.mark.parametrize("words", [["generate", "Hi"], ["eval", "--text", __file__]])
-def test_the_other_commands_take_hardware(command, checkpoint, words):
-    plan = json.loads(command(words[0], checkpoint("gpt2"), *words[1:], "--hardware", "T4", "--dry-run", "--json")[1])
-    assert plan["seconds"] > 0 and set(plan["device_map"].values()) == {"cuda:0"}
+def test_the_other_commands_take_hardware_and_take_longer_for_more_work(command, checkpoint, tmp_path):
+    def seconds(task, *words):
+        plan = json.loads(command(task, checkpoint("gpt2"), *words, "--hardware", "T4", "--dry-run", "--json")[1])
+        assert set(plan["device_map"].values()) == {"cuda:0"}
+        return plan["seconds"]
+
+    few, more, most = (seconds("generate", "Hi", "--max-new-tokens", count) for count in (10, 20, 30))
+    assert more > few and most - more == pytest.approx(more - few, rel=0.05)
+    for lines in (100, 1000):
+        (tmp_path / f"{lines}.txt").write_text("The sky is blue. " * lines)
+    short, long = (seconds("eval", "--text", tmp_path / f"{lines}.txt", "--batch-size", 1) for lines in (100, 1000))
+    assert long == pytest.approx(10 * short, rel=0.1)
 
 
-def test_nothing_is_measured_until_a_time_is_wanted(checkpoint, monkeypatch):
-    asked = []
-    monkeypatch.setattr(rates, "_arithmetic", lambda *_: asked.append(None) or 1e11)
+def test_a_call_measures_nothing_and_its_plan_keeps_the_time_that_it_was_given(checkpoint, monkeypatch):
     lm = shardwise.load(checkpoint("gpt2"))
-    lm.generate("Hi", max_new_tokens=2)
-    assert not asked
-    assert lm.plan.seconds > 0 and asked
+    with monkeypatch.context() as patch:
+        patch.setattr(rates.MeasuredRates, "of", measuring := mock.Mock(return_value=1e6))
+        lm.generate("Hi", max_new_tokens=2)
+        assert not measuring.called
+        slow = lm.plan
+        measuring.return_value = 2e6
+        assert slow.seconds == pytest.approx(2 * lm.plan.seconds)
+
+
+def test_the_link_works_beside_a_device_and_stages_take_turns():
+    copying, multiplying = {Resource("link", "cuda:0"): 3e10}, {Resource("arithmetic", "cuda:0"): 2e14}
+    assert Demand((copying, multiplying)).seconds(rates.TYPICAL) == pytest.approx(3 + 4)
+    assert Demand((copying | multiplying,)).seconds(rates.TYPICAL) == pytest.approx(5)
+    assert Demand((copying,), each_step=(multiplying,), steps=2).seconds(rates.TYPICAL) == pytest.approx(3 + 8)
+
+
+def set_rates(monkeypatch, given):
+    """The machine has these rates, and otherwise typical ones."""
+    monkeypatch.setattr(rates.MeasuredRates, "of", lambda _, used: given.get(used.kind) or rates.TYPICAL.of(used))
 
 
 def test_the_machines_rates_never_choose_the_size_of_a_training_pass(tmp_path, monkeypatch):
     transformers.GPT2Config(n_layer=24).save_pretrained(tmp_path)
     limits = set()
     for speed in (1e9, 1e14):
-        monkeypatch.setattr(rates.MeasuredRates, "arithmetic", lambda *_, speed=speed: speed)
+        set_rates(monkeypatch, {"arithmetic": speed})
         monkeypatch.setattr("shardwise.machine.devices.resident_memory", lambda: 1 << 29)
         plan = shardwise.plan(
             tmp_path, task="train", lora_rank=4, max_length=256, device="cpu", max_memory="cpu=1200MiB"
@@ -102,29 +128,35 @@ def test_the_machines_rates_never_choose_the_size_of_a_training_pass(tmp_path, m
     assert len(limits) == 1 and limits.pop()[0] == "streamed"
 
 
-def test_an_export_has_a_time(command, checkpoint, tmp_path):
-    assert json.loads(command("export", checkpoint("gpt2"), tmp_path / "out", "--dry-run", "--json")[1])["seconds"] > 0
+def test_an_export_takes_as_long_as_writing_its_weights(command, checkpoint, tmp_path, monkeypatch):
+    set_rates(monkeypatch, {"working file": 1e6})
+    plan = json.loads(command("export", checkpoint("gpt2"), tmp_path / "out", "--dry-run", "--json")[1])
+    assert plan["seconds"] == pytest.approx(4 * plan["parameters"] / 1e6)
+
+
+ON_THE_DEVICE = [Resource(kind, "sim:0") for kind in ("memory", "link", "arithmetic")]
 
 
 def measured_on_the_device():
-    measured = rates.MeasuredRates(lambda: None, {"sim:0": 1 << 30}, 1 << 30)
-    return measured.memory("sim:0"), measured.link("sim:0"), measured.arithmetic("sim:0", torch.float32)
+    return [*map(rates.MeasuredRates({"sim:0": 1 << 30}, 1 << 30).of, ON_THE_DEVICE)]
 
 
 def test_an_accelerator_with_room_is_measured(simulator):
-    typical = (
-        rates.TYPICAL.memory("sim:0"),
-        rates.TYPICAL.link("sim:0"),
-        rates.TYPICAL.arithmetic("sim:0", torch.float32),
-    )
+    typical = map(rates.TYPICAL.of, ON_THE_DEVICE)
     assert all(0 < found != usual for found, usual in zip(simulator(measured_on_the_device), typical, strict=True))
+
+
+def test_a_plan_warns_if_offloaded_state_moves_for_longer_than_it_computes(gptj):
+    job = {"task": "train", "hardware": "RTX4090", "max_memory": "cpu=32GiB", "max_length": 512}
+    small, large = ("".join(shardwise.plan(gptj, **job, batch_size=size).notes) for size in (1, 1024))
+    assert "This will be slow" in small and "--lora-rank 16" in small and "slow" not in large.replace("slower", "")
 
 
 def test_a_card_without_bfloat16_is_fast_only_in_float16(command, gptj):
     job = {"task": "train", "lora_rank": 8, "hardware": "V100-32GB", "gradient_checkpointing": "on"}
     emulated, fast = (shardwise.plan(gptj, **job, dtype=dtype) for dtype in ("bfloat16", "float16"))
     assert emulated.seconds > 2 * fast.seconds and "no bfloat16" in "".join(emulated.notes)
-    assert "--dtype float16" in shardwise.plan(gptj, **job).clock.advice()
+    assert "--dtype float16" in forecast(gptj, parse(PlanOptions, job), advises=True).advice
     chosen, alone = shardwise.plan(gptj, hardware="T4,H100", device="cuda:1"), shardwise.plan(gptj, hardware="H100")
     assert chosen.seconds == pytest.approx(alone.seconds)
 
@@ -148,9 +180,10 @@ def test_plan_takes_the_faster_number_of_processes(gptj):
 def test_auto_drafts_when_the_forecast_is_shorter_with_a_draft(tmp_path, monkeypatch, disk, drafts):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
     transformers.GPTNeoXConfig(**sizes, dtype="float16").save_pretrained(tmp_path)
-    given = {"arithmetic": 2.2e11, "memory": 1.8e10, "storage": disk, "calls": 4e5, "fresh_pages": 3e9, "is_cold": True}
-    for name, rate in given.items():
-        monkeypatch.setattr(rates.MeasuredRates, name, lambda *_, rate=rate: rate)
-    budget = {"cpu": resident_memory() + 640 * MIB}
+    given = {"arithmetic": 2.2e11, "memory": 1.8e10, "launches": 4e5, "pages": 3e9}
+    set_rates(monkeypatch, given | {"weight files": rates._IN_TURN * disk})
+    monkeypatch.setattr(rates.MeasuredRates, "is_cached", lambda *_: False)
+    monkeypatch.setattr("shardwise.machine.devices.resident_memory", lambda: 512 * MIB)
+    budget = {"cpu": (512 + 640) * MIB}
     found = shardwise.plan(tmp_path, device="cpu", max_memory=budget, max_length=96, max_new_tokens=64).settings.limit
     assert (found.draft is not None and found.draft.kind == "self") == drafts

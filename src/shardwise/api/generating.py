@@ -253,7 +253,7 @@ class Generation:
         tally, before, streamed = self.tally, bytes_from_disk(), self._model.planner.on_disk(self._model.plan)
         yield
         if streamed and tally.passes > 3:
-            self._model.planner.rates.missed_cache = bytes_from_disk() - before > streamed * (1 + tally.passes / 4)
+            self._model.planner.note_cache(missed=bytes_from_disk() - before > streamed * (1 + tally.passes / 4))
 
     def stream(self, request: Request, settings: Settings, place: int = 0) -> abc.Generator[str, None, None]:
         """`place` counts the earlier prompts that had these settings, as the turns of a chat do."""

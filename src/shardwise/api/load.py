@@ -67,7 +67,7 @@ class LanguageModel:
     @contextmanager
     def _turn(self) -> Iterator[None]:
         """The caller's own code, such as a generator of prompts, must not run in a turn: it may need one too."""
-        with self._lock, process_settings(frugal=self.plan.frugal):
+        with self._lock, process_settings(frugal=self._session.model.plan.frugal):
             self._close_left_streams()
             yield
             self._close_left_streams()
@@ -79,8 +79,8 @@ class LanguageModel:
 
     @property
     def plan(self) -> Plan:
-        """The plan of the latest call."""
-        return self._session.model.plan
+        """The plan of the latest call. The first one that is asked for takes a second, to time the machine."""
+        return self._session.model.plan.timed()
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -43,12 +43,12 @@ def plan(model: Any, **options: Any) -> Plan:
 
     A job that does not fit raises ShardwiseError, whose `plan` is the nearest.
     """
-    return forecast(model, parse(PlanOptions, spelt_out(options)))
+    return forecast(model, parse(PlanOptions, spelt_out(options))).timed()
 
 
 @process_settings()
 @random_state_kept()
-def forecast(model: Any, options: PlanOptions) -> Plan:
+def forecast(model: Any, options: PlanOptions, *, advises: bool = False) -> Plan:
     if "objective" in options.given() and "task" not in options.given():
         options = replace(options, task="train")
     check_plan(options)
@@ -69,7 +69,7 @@ def forecast(model: Any, options: PlanOptions) -> Plan:
     refusals, plans = [], dict[int, Plan]()
     for count in counts:
         group = Group(size=count, local_size=count, launcher_bytes=resident_memory() * 2 // 3 * (count > 1))
-        shared, tokenizer = replace(site, group=group), _TOKENIZER_BYTES * root.structure.vocabulary
+        shared, tokenizer = replace(site, group=group, advises=advises), _TOKENIZER_BYTES * root.structure.vocabulary
         try:
             if training:
                 length = _length(root, options)
@@ -81,7 +81,7 @@ def forecast(model: Any, options: PlanOptions) -> Plan:
             refusals.append(refusal)
     if not plans:
         raise refusals[0]
-    count = min(plans, key=lambda count: plans[count].seconds or 0) if len(plans) > 1 else next(iter(plans))
+    count = min(plans, key=lambda count: plans[count].timed().seconds) if len(plans) > 1 else next(iter(plans))
     notes = (f"Run it with --processes {count}.",) * (count > 1 or len(plans) > 1)
     chosen = replace(plans[count], notes=plans[count].notes + notes)
     if not training:

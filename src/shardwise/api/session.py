@@ -6,6 +6,7 @@ from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -58,7 +59,7 @@ class Session:
     ) -> None:
         self.opened, self.spec, self.tokenizer, self.group = opened, opened.spec, opened.tokenizer, group or Group()
         site = Site.of(self.spec, options, self.group, always_trace=always_trace, hardware=hardware)
-        self.model = PlannedModel(self.spec, site, on_plan)
+        self.model = PlannedModel(self.spec, replace(site, advises=always_trace), on_plan)
         self.root, self.dtype = self.model.root, self.model.dtype
         self.generation = Generation(self.model, self.tokenizer)
         self._remarks = Remarks()

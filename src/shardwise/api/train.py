@@ -121,7 +121,7 @@ def run_training(
     start = group.broadcast(folder.resume_point() if group.leads else None)
     if start is not None and not start.path.exists():
         raise ShardwiseError(f"{start.path} is not on this machine. Put --output-dir on storage that all share.")
-    _train(setup, start, callbacks, on_plan, group, hardware)
+    _train(setup, start, callbacks, on_plan, group, dry_run, hardware)
     free_dropped_models()
     release_memory()
     if group.leads and options.lora_rank and setup.tuning.writes_model:
@@ -143,6 +143,7 @@ def _train(
     callbacks: Sequence[Callback],
     on_plan: Callable[[Plan], None],
     group: Group,
+    dry_run: bool,
     hardware: str | None,
 ) -> None:
     """Plans the run, takes its steps and saves the result. The model in training is garbage afterwards."""
@@ -154,7 +155,7 @@ def _train(
     if start is not None:
         loading.enter_context(closing_files_in(start.path))
     spec = tuning.spec(start.path if start else None)
-    site = Site.of(spec, options, group, hardware=hardware)
+    site = replace(Site.of(spec, options, group, hardware=hardware), advises=dry_run)
     model = model_to_train(spec, site)
     planned = plan_training(model, site, setup, steps)
     on_plan(plan := planned.plan)

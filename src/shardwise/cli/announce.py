@@ -32,7 +32,7 @@ def job(reporting: Reporting, group: Group, *, forecast: bool = True) -> Iterato
 
     def show_dry_run(plan: Plan) -> None:
         if reporting.json:
-            print(json.dumps(plan.summary()), file=output)
+            print(json.dumps(plan.timed().summary()), file=output)
         else:
             show_plan(plan, output, reasons=True)
 

@@ -22,7 +22,7 @@ def run(model: str, output: Path, save_dtype: str, loading: ModelOptions, report
             announce(export.plan)
             export.write()
         elif reporting.json:
-            result |= export.plan.summary()
+            result |= export.plan.timed().summary()
         else:
             show_plan(export.plan, sys.stdout)
         line = f"{'Would write' if reporting.dry_run else 'Wrote'} {output} in {export.precision}."

@@ -11,4 +11,4 @@ from shardwise.options.planning import PlanOptions
 
 def run(model: str, options: PlanOptions, reporting: Reporting) -> None:
     with job(replace(reporting, dry_run=True), Group()) as announce:
-        announce(forecast(model, options))
+        announce(forecast(model, options, advises=True))

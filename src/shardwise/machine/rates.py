@@ -5,186 +5,141 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import psutil
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardwise.machine.allocator import HUGE_PAGE
 from shardwise.machine.capabilities import capabilities
 from shardwise.machine.cards import Card
 from shardwise.machine.devices import HOST
+from shardwise.machine.disks import nearest_existing
 from shardwise.machine.host import free_host_memory, resident_memory
 from shardwise.sizes import GIB, MIB
 
 _SECONDS = 0.25  # for each measurement
 _BUFFER = 32 * MIB  # which every plan has room for before its first pass
 _ROWS = 256
-Linear = Callable[[Tensor, Tensor], Tensor]
-_MEMORY: dict[tuple[str, int], dict[int, float]] = {}
-# The shares of an H200's published figures that it gave in a trial.
+_IN_TURN = 0.6  # Weights that are read in turn come from the disk at this share of the rate of one long read.
+# An H200 gave these shares of its published figures in a trial.
 _OF_THROUGHPUT, _OF_BANDWIDTH, _OF_LINK = 0.71, 0.81, 0.72
+_LARGEST_MEASURED: dict[tuple[str, int], int] = {}
+
+Linear = Callable[[Tensor, Tensor], Tensor]
+Kind = Literal["arithmetic", "memory", "launches", "pages", "link", "exchange", "weight files", "working file"]
+# Round figures for the host and for an accelerator. Arithmetic is in operations a second, and most are in bytes.
+_TYPICAL: Mapping[Kind, tuple[float, float]] = {
+    "arithmetic": (2e11, 5e13),
+    "memory": (2.5e10, 1e12),
+    "launches": (6e5, 6e5),  # torch's operations on tiny tensors, which stand for all that Python does
+    "pages": (4e9, 4e9),  # writing to host memory that the system must first supply
+    "link": (1e10, 1e10),  # from the host to the device
+    "exchange": (1e9, 4e10),  # from one process's device to another's
+    "weight files": (5e9, 5e9),
+    "working file": (2e9, 2e9),
+}
 
 
+class Resource(NamedTuple):
+    kind: Kind
+    device: str = HOST
+    dtype: torch.dtype = torch.float32
+    size: float = 0
+    """For files, the host memory in which the job and the page cache could hold them together."""
+    folder: Path | None = None
+    """Where a working file is."""
+
+
+@dataclass(frozen=True)
 class Rates:
-    """Round figures for typical hardware, in operations or bytes a second."""
+    """The rates of typical hardware. They are the same everywhere, so they make the choices that affect results."""
 
-    def arithmetic(self, device: str, dtype: torch.dtype) -> float:
-        return 2e11 if device == HOST else 5e13
+    def of(self, resource: Resource) -> float:
+        on_host, on_accelerator = _TYPICAL[resource.kind]
+        return on_host if resource.device == HOST else on_accelerator
 
-    def memory(self, device: str) -> float:
-        return 2.5e10 if device == HOST else 1e12
-
-    def calls(self) -> float:
-        """Of torch's operations on tiny tensors, which stand for all that Python does."""
-        return 6e5
-
-    def fresh_pages(self) -> float:
-        """Of writing to host memory that the system must first supply, and of giving it back."""
-        return 4e9
-
-    def link(self, device: str) -> float:
-        """From the host."""
-        return 1e10
-
-    def between(self, device: str) -> float:
-        """From one process's device to another's."""
-        return 1e9 if device == HOST else 4e10
-
-    def storage(self, streamed: int) -> float:
-        """Of the weights' files, if each pass reads this many bytes of them."""
-        return 5e9
-
-    def mapping(self) -> float:
-        """Of mapping those files from the page cache and unmapping them, which depends on the size of its pages."""
-        return 2e10
-
-    def is_cold(self, streamed: int) -> bool:
-        """Whether those bytes come from the disk itself in every pass, and not from the page cache."""
-        return False
-
-    def disk(self, folder: Path | None) -> float:
-        """Of writing to a working file in this folder, and reading it back, past the page cache."""
-        return 2e9
-
-    def is_cached(self, size: int) -> bool:
-        """Whether the page cache has room for a working file of this size."""
+    def is_cached(self, size: float) -> bool:
+        """Whether the host has this much room for a job and its files, so that no pass waits for the disk."""
         return False
 
 
 TYPICAL = Rates()
 
 
+@dataclass(frozen=True)
 class CardRates(Rates):
-    """Of another machine. Its host and disk are taken to be typical."""
+    """The rates of another machine, from its cards' published figures."""
 
-    def __init__(self, cards: Sequence[Card]) -> None:
-        self._cards = cards
+    cards: tuple[Card, ...]
 
-    def _card(self, device: str) -> Card:
-        return self._cards[int(device.partition(":")[2])]
-
-    def arithmetic(self, device: str, dtype: torch.dtype) -> float:
-        if device == HOST:
-            return super().arithmetic(device, dtype)
-        card = self._card(device)
+    def of(self, resource: Resource) -> float:
+        kind, device, dtype, *_ = resource
+        if device == HOST:  # A server has faster memory than most hosts, and its files are not in the page cache.
+            return {"memory": 1e11, "weight files": 1.4e9}.get(kind) or super().of(resource)
+        card = self.cards[int(device.partition(":")[2])]
         is_fast = dtype == torch.float16 or (dtype == torch.bfloat16 and card.bfloat16)
-        return 1e12 * _OF_THROUGHPUT * (card.half_precision if is_fast else card.float32)
-
-    def memory(self, device: str) -> float:
-        return 1e11 if device == HOST else 1e9 * _OF_BANDWIDTH * self._card(device).bandwidth
-
-    def link(self, device: str) -> float:
-        return 1e9 * _OF_LINK * self._card(device).link
-
-    def between(self, device: str) -> float:
-        if device == HOST:
-            return super().between(device)
-        return 1e9 * _OF_LINK * min(card.nvlink or card.link for card in self._cards)
-
-    def storage(self, streamed: int) -> float:
-        return self.disk(None)
-
-    def is_cold(self, streamed: int) -> bool:
-        return streamed > 0
+        published = {
+            "arithmetic": 1e12 * _OF_THROUGHPUT * (card.half_precision if is_fast else card.float32),
+            "memory": 1e9 * _OF_BANDWIDTH * card.bandwidth,
+            "link": 1e9 * _OF_LINK * card.link,
+            "exchange": 1e9 * _OF_LINK * min(each.nvlink or each.link for each in self.cards),
+        }
+        return published.get(kind) or super().of(resource)
 
 
+@dataclass(frozen=True)
 class MeasuredRates(Rates):
-    """This machine's. Each is measured when it is first asked for."""
+    """This machine's rates. Each is measured when a process first asks for it."""
 
-    def __init__(
-        self,
-        descriptor: Callable[[], int | None],
-        budgets: Mapping[str, int] | None = None,
-        weights: int = 0,
-        linear: Linear = functional.linear,
-    ) -> None:
-        """`descriptor` gives an open file of the weights, if they are in one. `weights` is about their size."""
-        self._descriptor, self._budgets, self._weights = descriptor, budgets or {}, weights
-        self._linear = linear
-        self._disk: float | None = None
-        self._mapping: float | None = None
-        self.unloaded = 0
-        """What the job will hold on the host beyond what the process holds now. The page cache cannot use that."""
-        self.missed_cache = False
-        """Whether the latest job's passes read from the disk, whatever memory is free."""
+    budgets: Mapping[str, int]
+    weight_bytes: int = 0
+    descriptor: Callable[[], int | None] | None = None
+    """Gives an open file of the weights, if they are in one."""
+    linear: Linear = functional.linear
+    processes: int = 1
+    """How many processes will share the host that is measured alone."""
+    missed_cache: bool = False
+    """Whether the latest job's passes read from the disk, whatever memory is free."""
 
-    def arithmetic(self, device: str, dtype: torch.dtype) -> float:
-        if not self._has_room(device):
-            return super().arithmetic(device, dtype)
-        return _arithmetic(self._linear, device, dtype, torch.get_num_threads())
+    def of(self, resource: Resource) -> float:
+        kind, device, dtype, _, folder = resource
+        if device != HOST and min(self.budgets.get(device, 0), self.weight_bytes) < 8 * _BUFFER:
+            return super().of(resource)  # Measuring would take more memory than this tiny job's plan has.
+        threads, sharing = torch.get_num_threads(), self.processes if device == HOST else 1
+        match kind:
+            case "arithmetic":
+                return _arithmetic(self.linear, device, dtype, threads) / sharing
+            case "memory":
+                return _memory(device, self._buffer_bytes(device, threads), threads) / sharing
+            case "launches" if device == HOST:
+                return _calls()
+            case "pages":
+                return _fresh_pages(threads) / sharing
+            case "link":
+                return _link(device)
+            case "weight files" if self.descriptor and (file := self.descriptor()) is not None:
+                return _IN_TURN * _reading(file, os.fstat(file).st_ino) / sharing
+            case "working file":
+                return _writing(nearest_existing(folder or Path())) or super().of(resource)
+        return super().of(resource)
 
-    def memory(self, device: str) -> float:
-        """A buffer that fits in the processor's cache would flatter it, unless the weights fit there too."""
-        if not self._has_room(device):
-            return super().memory(device)
-        budget = self._budgets.get(device, 0)
-        room = min(budget - resident_memory() - _BUFFER if device == HOST else budget // 8, self._weights)
-        measured = _MEMORY.setdefault((device, torch.get_num_threads()), {})
+    def is_cached(self, size: float) -> bool:
+        return not self.missed_cache and size < free_host_memory() + resident_memory()
+
+    def _buffer_bytes(self, device: str, threads: int) -> int:
+        """A buffer that fits in the processor's cache would flatter it, so the largest that has had room is used."""
+        budget = self.budgets.get(device, 0)
+        room = min(budget - resident_memory() - _BUFFER if device == HOST else budget // 8, self.weight_bytes)
         size = next((size for size in (6 * _BUFFER, 4 * _BUFFER, 2 * _BUFFER) if size <= room), _BUFFER)
-        if size > max(measured, default=0):
-            measured[size] = _per_second(size, torch.ones(size // 4, device=device).sum)
-        return measured[max(measured)]
-
-    def calls(self) -> float:
-        return _calls()
-
-    def fresh_pages(self) -> float:
-        return _fresh_pages(torch.get_num_threads())
-
-    def link(self, device: str) -> float:
-        return _link(device) if self._has_room(device) else super().link(device)
-
-    def _has_room(self, device: str) -> bool:
-        """For a tiny job on an accelerator, measuring would take more memory than the plan has."""
-        return device == HOST or min(self._budgets.get(device, 0), self._weights) >= 8 * _BUFFER
-
-    def is_cold(self, streamed: int) -> bool:
-        return streamed > 0 and (self.missed_cache or streamed > free_host_memory() - self.unloaded)
-
-    def storage(self, streamed: int) -> float:
-        if not self.is_cold(streamed) or (descriptor := self._descriptor()) is None:
-            return self.memory(HOST) / 2  # mapping cached pages takes about as long as reading them
-        self._disk = self._disk or _disk(descriptor)
-        return self._disk
-
-    def mapping(self) -> float:
-        if (descriptor := self._descriptor()) is None or os.fstat(descriptor).st_size < 2 * _BUFFER:
-            return super().mapping()
-        self._mapping = self._mapping or _mapping(descriptor)
-        return self._mapping
-
-    def disk(self, folder: Path | None) -> float:
-        folder = (folder or Path()).absolute()
-        return _writing(next(each for each in (folder, *folder.parents) if each.is_dir())) or super().disk(folder)
-
-    def is_cached(self, size: int) -> bool:
-        return size < free_host_memory() - self.unloaded
+        _LARGEST_MEASURED[device, threads] = max(size, _LARGEST_MEASURED.get((device, threads), 0))
+        return _LARGEST_MEASURED[device, threads]
 
 
 def bytes_from_disk() -> int:
@@ -204,7 +159,8 @@ def _per_second(amount: int, work: Callable[[], Tensor], duration: float = _SECO
         work().view(-1)[0].item()
         seconds = time.perf_counter() - started
         rates += [repeats * amount / seconds] * repeats
-        repeats *= 1 + (seconds < duration / 20)
+        if seconds < duration / 20:
+            repeats *= 2
     return statistics.median(rates)
 
 
@@ -214,6 +170,11 @@ def _arithmetic(linear: Linear, device: str, dtype: torch.dtype, threads: int) -
     rows, depth, outputs = (_ROWS, 6144, 512) if device == HOST else (2048, 2048, 2048)
     inputs, weight = (torch.ones(each, depth, dtype=dtype, device=device) for each in (rows, outputs))
     return _per_second(2 * rows * depth * outputs, lambda: linear(inputs, weight))
+
+
+@cache
+def _memory(device: str, size: int, threads: int) -> float:
+    return _per_second(size, torch.ones(size // 4, device=device).sum)
 
 
 @cache
@@ -239,21 +200,8 @@ def _link(device: str) -> float:
     return _per_second(size, lambda: target.copy_(source))
 
 
-def _mapping(descriptor: int) -> float:
-    """Touches each page of a few windows, spread over the file."""
-    size, windows = _BUFFER // 4, 6
-    gap = (os.fstat(descriptor).st_size - size) // windows // HUGE_PAGE * HUGE_PAGE
-
-    def touch() -> Tensor:
-        for window in range(windows):
-            pages = mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY, offset=(window + 1) * gap)
-            total = torch.frombuffer(pages, dtype=torch.uint8)[:: mmap.PAGESIZE].sum()
-        return total
-
-    return _per_second(windows * size, touch, _SECONDS / 4)
-
-
-def _disk(descriptor: int) -> float:
+@cache
+def _reading(descriptor: int, inode: int) -> float:
     """Reads part of the file as streaming does, after dropping that part from the page cache."""
     size, done, seconds = min(os.fstat(descriptor).st_size, GIB), 0, 0.0
     with suppress(OSError, AttributeError), Path(os.devnull).open("wb") as sink:

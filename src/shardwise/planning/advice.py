@@ -1,17 +1,18 @@
-"""What to tell a user whose job does not fit. Every change offered has been planned, and fits."""
+"""What to tell a user whose job does not fit, or is slow. Every change offered has been planned, and fits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from shardwise.formats.bitsandbytes.scheme import Scheme
 from shardwise.machine.devices import HOST, Hardware
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import DISK, Plan
-from shardwise.planning.workloads.base import FOUR_BITS, Workload
-from shardwise.sizes import KIB, MIB, format_size
+from shardwise.planning.workloads.base import Alternative, Workload
+from shardwise.sizes import KIB, MIB, format_duration, format_size
 
 Replan = Callable[[ModelFacts, Hardware, Workload], Plan]
 
+_WORTH_ADVISING = 0.85
 _BITSANDBYTES_CODE = 16 * MIB
 _PEFT_CODE = 96 * MIB
 _VARIATION = 16 * MIB  # of the runtime's size, from one start to the next
@@ -47,14 +48,32 @@ def larger_budgets(plan: Plan, replan: Replan, facts: ModelFacts, hardware: Hard
     )
 
 
-def smaller_jobs(replan: Replan, facts: ModelFacts, hardware: Hardware, work: Workload) -> Iterator[tuple[str, Plan]]:
-    """For each kind of change, the flags for the least of it that fits."""
+def smaller_jobs(
+    replan: Replan, facts: ModelFacts, hardware: Hardware, work: Workload
+) -> Iterator[tuple[Alternative, Plan]]:
+    """For each kind of change, the least of it that fits."""
     quantised = work.in_four_bits(facts)
-    bitsandbytes = _BITSANDBYTES_CODE * Scheme("nf4").needs_bitsandbytes(hardware.compute)
     for kind in (*work.smaller(facts), [quantised] if quantised else []):
-        for flags, changed, workload in kind:
-            extra = _VARIATION + _PEFT_CODE * ("--lora-rank" in flags) + bitsandbytes * (FOUR_BITS in flags)
-            plan = replan(changed, replace(hardware, runtime=hardware.runtime + extra), workload)
+        for job in kind:
+            runtime = hardware.runtime + _VARIATION + (_PEFT_CODE if job.adds_lora else 0)
+            if job.quantises and Scheme("nf4").needs_bitsandbytes(hardware.compute):
+                runtime += _BITSANDBYTES_CODE
+            plan = replan(job.facts, replace(hardware, runtime=runtime), job.workload)
             if plan.fits:
-                yield flags, plan
+                yield job, plan
                 break
+
+
+def fastest_change(plan: Plan, changes: Iterable[tuple[Alternative, Plan]]) -> str | None:
+    """Names the change that saves most time for each token, if it saves enough."""
+    times = [
+        (other.timed().seconds * plan.demand.tokens / other.demand.tokens, job)
+        for job, other in changes
+        if other.fits and other.demand.tokens
+    ]
+    time, best = min(times, key=lambda each: each[0], default=(0, None))
+    if best is None or time > _WORTH_ADVISING * plan.timed().seconds:
+        return None
+    return f"With {best.flags} it would take {format_duration(time)}." + (
+        "" if best.exact else " That changes the result."
+    )

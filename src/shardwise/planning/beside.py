@@ -1,16 +1,17 @@
 """One plan for training and for what takes turns with it: a frozen model, or sampling from the trained one."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from functools import cached_property, reduce
+from functools import cached_property
 
 from shardwise.machine.devices import HOST
+from shardwise.machine.rates import TYPICAL
 from shardwise.options.training import TrainOptions
 from shardwise.planning.costs import FLOAT
+from shardwise.planning.demand import Stage, total
 from shardwise.planning.plan import Plan
 from shardwise.planning.planner import DoesNotFit, Planner
-from shardwise.planning.time.clock import Clock
 from shardwise.planning.workloads.base import Workload
 from shardwise.planning.workloads.generating import Generating
 from shardwise.planning.workloads.scoring import Scoring
@@ -27,7 +28,8 @@ class JointPlan:
         self._planner, self._work, self._processes = planner, work, processes
         self._pending = Counter({HOST: tokenizer_bytes * processes})
         self._added = {"tokenizer": +self._pending}
-        self._timed: list[Callable[[Clock], Clock]] = []
+        self._each_step: list[Stage] = []
+        self._before: list[Stage] = []
         self.frozen: Plan | None = None
         """The plan of the teacher or the reference."""
         self.sampling: Plan | None = None
@@ -68,10 +70,10 @@ class JointPlan:
         for use, sizes in self._added.items():
             for device, size in sizes.items():
                 memory.setdefault(device, {})[use] = size
-        assert self._own.clock is not None
-        plan = replace(
-            self._own, memory_by_use=memory, clock=reduce(lambda clock, add: add(clock), self._timed, self._own.clock)
-        )
+        own = self._own.demand
+        demand = replace(own, once=(*own.once, *self._before), each_step=(*own.each_step, *self._each_step))
+        demand = replace(demand, may_stop_early=self.sampling is not None)
+        plan = replace(self._own, memory_by_use=memory, demand=demand, seconds=demand.seconds(TYPICAL))
         if not plan.fits and memory[HOST].pop("allocator", 0):
             return replace(plan, frugal=True)
         return plan
@@ -110,8 +112,8 @@ class JointPlan:
             room = Counter(self._own.budgets) - _frugal_peak(self.plan)
             if fitting := [each for each in variants if needed(each) <= room | reserved]:
                 break
-        chosen = min(fitting, key=lambda each: each.cost)
-        self._add("sampling", needed(chosen), self._planner.timed(chosen, work))
+        chosen = min(fitting, key=lambda each: each.seconds)
+        self._add("sampling", needed(chosen), chosen)
         return chosen
 
     def _add_earlier(self, use: str, planner: Planner, work: Workload, steps: int) -> Plan:
@@ -119,7 +121,7 @@ class JointPlan:
         training = Counter(self.plan.peak_bytes)
         other = planner.plan(work, held=self._each(self._pending))
         self._added[use] = _frugal_peak(other) - training
-        self._timed.append(lambda clock: clock.after(other.clock, steps) if other.clock else clock)
+        self._before += [total(stage, times=steps) for stage in other.demand.stages]
         return other
 
     @property
@@ -128,7 +130,7 @@ class JointPlan:
 
     def _add(self, use: str, sizes: Counter[str], other: Plan) -> None:
         self._added[use] = sizes
-        self._timed.append(lambda clock: clock.with_each_step(other.clock) if other.clock else clock)
+        self._each_step += other.demand.stages
 
     def _make_room(self, sizes: Counter[str]) -> None:
         self._own = self._planner.plan(self._work, held=self._each(sum(self._added.values(), sizes)))

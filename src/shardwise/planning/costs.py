@@ -1,4 +1,4 @@
-"""The memory and time of one way to run a job. This is what all kinds of workload share, and each adds its own."""
+"""The memory of one way to run a job. This is what all kinds of workload share, and each adds its own."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -16,7 +16,6 @@ from shardwise.model.structure import Structure, Unit
 from shardwise.planning.activations import Footprint
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import Places, Plan, RunSettings
-from shardwise.planning.timing import Pace
 from shardwise.runtime.layers.loss import chunk_tokens
 from shardwise.sizes import MIB
 
@@ -34,10 +33,6 @@ class Costs(ABC):
     facts: ModelFacts
     footprint: Footprint
     settings: RunSettings
-
-    @abstractmethod
-    def seconds(self, pace: Pace) -> float:
-        """A rough time for the whole job."""
 
     def matrices(self, unit: Unit, device: str, *, resident: bool = True) -> int:
         """The bytes of a unit that could be streamed, if they are stored on this device."""
@@ -95,7 +90,7 @@ class Costs(ABC):
         """Gives those the room that is left on each device."""
         return places
 
-    def amended(self, plan: Plan, pace: Pace) -> Plan:
+    def amended(self, plan: Plan) -> Plan:
         """With whatever else depends on the plan's places."""
         return plan
 

@@ -11,20 +11,19 @@ from shardwise.machine import disks
 from shardwise.machine.allocator import HUGE_PAGE
 from shardwise.machine.devices import HOST
 from shardwise.machine.group import Group
-from shardwise.machine.rates import MeasuredRates
+from shardwise.machine.rates import MeasuredRates, Resource
 from shardwise.model.export.keys import stored_tensors
 from shardwise.model.save_dtypes import SaveDtype
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import find_structure
 from shardwise.options.model import ModelOptions
 from shardwise.planning import advice
+from shardwise.planning.demand import Demand
 from shardwise.planning.plan import DISK, Place, Plan, RunSettings
 from shardwise.planning.planner import DoesNotFit
 from shardwise.planning.site import Site
-from shardwise.planning.time.clock import Clock
 from shardwise.runtime.runner import BatchLimit
 from shardwise.sizes import MIB, format_size
-from shardwise.weights.open_file import largest_open_file
 from shardwise.weights.sources import TILE_BYTES, TensorSource
 
 _LIBRARY_CODE = 40 * MIB  # pages of torch's libraries that the first conversion touches
@@ -45,21 +44,9 @@ def plan_export(spec: ModelSpec, options: ModelOptions) -> Plan:
         "buffers": max(map(_writing_bytes, sources)) + _PACKED_COPIES * packed + 4 * HUGE_PAGE,
     }
     places = {unit.name: Place(DISK, HOST) for unit in structure.units}
-
-    def written() -> dict[str, float]:
-        return {DISK: 4 * structure.parameters / MeasuredRates(largest_open_file).disk(None)}
-
-    settings = RunSettings(BatchLimit(tokens=0))
-    plan = Plan(
-        structure.parameters,
-        places,
-        settings,
-        {HOST: uses},
-        hardware.budgets,
-        cost=0,
-        traced=True,
-        clock=Clock(written, 0),
-    )
+    demand = Demand(({Resource("working file", size=math.inf): 4 * structure.parameters},))
+    settings, rates = RunSettings(BatchLimit(tokens=0)), MeasuredRates(hardware.budgets)
+    plan = Plan(structure.parameters, places, settings, {HOST: uses}, hardware.budgets, demand=demand, rates=rates)
     if not plan.fits:
         fix = f"--max-memory {HOST}={math.ceil((plan.peak_bytes[HOST] + _VARIATION) / (16 * MIB)) * 16}MiB"
         raise DoesNotFit(f"{spec.name} needs {advice.shortfall(plan)}.\nRaise it with {fix}.", plan, (fix,))

@@ -8,7 +8,6 @@ import torch
 
 from shardwise.formats.bitsandbytes.scheme import Scheme
 from shardwise.formats.bitsandbytes.source import QUANTISING_BYTES
-from shardwise.machine.rates import TYPICAL, Rates
 from shardwise.model.structure import Structure, Unit, Weight
 from shardwise.runtime.cache_sizes import BlockCache
 from shardwise.runtime.root import FastPaths
@@ -28,10 +27,10 @@ class ModelFacts:
     """Of the decoder's blocks, by the name of the module."""
     scan_chunk: int = 1
     """Recurrent blocks pad each row to a multiple of this many tokens."""
-    rates: Rates = TYPICAL
-    """Of the machine that the job is planned for."""
     stored_quantised: bool = False
     """Whether no weight has to be quantised as it is read."""
+    processes: int = 1
+    """How many processes each run a copy of the job."""
 
     @property
     def recurrent(self) -> bool:

@@ -2,16 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from shardwise.machine.rates import TYPICAL, Rates
 from shardwise.model.structure import Weight
+from shardwise.planning.demand import Demand
 from shardwise.planning.sharding import SINGLE, Sharding
 from shardwise.runtime.runner import BatchLimit
 from shardwise.sizes import format_size
-
-if TYPE_CHECKING:
-    from shardwise.planning.time.clock import Clock
 
 DISK = "disk"
 
@@ -101,6 +99,15 @@ class DiskUse:
 
 
 @dataclass(frozen=True)
+class Traffic:
+    """The bytes of offloaded state that move to and from the host and the disk."""
+
+    link_in_pass: int = 0
+    disk_in_pass: int = 0
+    disk_in_update: int = 0
+
+
+@dataclass(frozen=True)
 class Plan:
     """Only `fits`, `parameters`, `strategy`, `peak_bytes`, `disk_bytes`, `device_map` and `seconds` are public."""
 
@@ -111,9 +118,9 @@ class Plan:
     memory_by_use: Mapping[str, Mapping[str, int]]
     """For each device, bytes by purpose."""
     budgets: Mapping[str, int]
-    cost: float
-    """A rough time on typical hardware. It is the same everywhere, so it makes the choices that affect results."""
-    traced: bool
+    cost: float = 0
+    """The seconds by which a search ranked this plan."""
+    traced: bool = True
     """Whether the activations were traced, rather than given a generous upper bound."""
     frugal: bool = True
     """Whether freed memory must go back to the system at once."""
@@ -127,15 +134,18 @@ class Plan:
     unused: str | None = None
     """A warning that this plan leaves out something that the user asked for."""
     disk: DiskUse = DiskUse()
-    clock: "Clock | None" = field(default=None, compare=False)
+    traffic: Traffic = Traffic()
+    demand: Demand = field(default_factory=Demand)
+    rates: Rates = TYPICAL
+    """The rates of the machine that the plan is for."""
+    seconds: float = 0
+    """The expected time of the work, without start-up, loading and saving. Until `timed`, it is for typical rates."""
+    advice: str | None = None
+    """The one change that would save most time, if the site asked for that."""
 
-    @cached_property
-    def seconds(self) -> float:
-        """The expected time of the work, without start-up, loading and saving. Asking may take a second."""
-        return self.clock.seconds if self.clock else 0.0
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "seconds": self.seconds, "clock": None}
+    def timed(self) -> "Plan":
+        """The same plan with its time on its own machine. Measuring that may take a second."""
+        return replace(self, seconds=self.demand.seconds(self.rates))
 
     @property
     def peak_bytes(self) -> dict[str, int]:

@@ -13,20 +13,18 @@ from shardwise.kernels.library import variant
 from shardwise.kernels.linear import linear
 from shardwise.machine.allocator import tune_allocator
 from shardwise.machine.devices import HOST, UNLIMITED, Hardware
-from shardwise.machine.host import resident_memory
-from shardwise.machine.rates import CardRates, MeasuredRates
+from shardwise.machine.rates import TYPICAL, CardRates, MeasuredRates
 from shardwise.model.quantise import quantised_part
 from shardwise.model.spec import ModelSpec
 from shardwise.planning import activations, advice
 from shardwise.planning.activations import Footprint
 from shardwise.planning.device_map import places_of
 from shardwise.planning.facts import ModelFacts
+from shardwise.planning.passes import Passes
 from shardwise.planning.plan import DISK, Place, Places, Plan
 from shardwise.planning.search import make_plan, plan_for_places, plan_of
 from shardwise.planning.site import Site
-from shardwise.planning.time.timer import Changed, Timer
-from shardwise.planning.timing import streamed_bytes
-from shardwise.planning.workloads.base import Workload
+from shardwise.planning.workloads.base import Alternative, Workload
 from shardwise.runtime.assembly import assemble
 from shardwise.runtime.cache_sizes import cache_sizes
 from shardwise.runtime.root import Root
@@ -53,17 +51,13 @@ class Planner:
     ) -> None:
         """A model `beside` another is held whole on that one's first device, in the same budgets."""
         self._hardware: Hardware = beside._hardware if beside else site.survey()
-        self.structure, self._always_trace = root.structure, site.always_trace
+        self.structure, self._always_trace, self._advises = root.structure, site.always_trace, site.advises
         self._notes = () if beside else tuple(site.notes_on_cards(self._hardware))
         budgets = {**self._hardware.budgets, HOST: self._hardware.budgets[HOST] // site.group.local_size}
-        self.rates = MeasuredRates(
-            largest_open_file,
-            budgets,
-            2 * root.structure.parameters,
-            linear,
-        )
-        rates, group = CardRates(site.cards) if site.cards else self.rates, site.group
-        self._timer = Timer(rates, group.size, 1 / group.local_size if group.handle is None and not site.cards else 1)
+        group = site.group
+        sharing = group.local_size if group.handle is None else 1  # Ranks that are running measure side by side.
+        measured = MeasuredRates(budgets, 2 * root.structure.parameters, largest_open_file, linear, sharing)
+        self._rates = CardRates(site.cards) if site.cards else measured
         self._ranks_by_time = group.size == 1 or bool(site.cards)  # several processes must all choose the same plan
         host = variant() is not None, torch.get_num_threads(), self._hardware.compute == [HOST]
         caches = cache_sizes(root.model, root.structure)
@@ -76,8 +70,8 @@ class Planner:
             *host,
             caches,
             root.scan_chunk,
-            rates,
             stored_quantised=not on_reading,
+            processes=group.size,
         )
         self._sources = spec.sources
         self._build = partial(assemble, spec, dtype, root.fast)
@@ -93,37 +87,41 @@ class Planner:
 
     def plan(self, work: Workload, current: Places | None = None, held: Mapping[str, int] | None = None) -> Plan:
         """`held` is memory that inputs and unfinished work have on each device."""
-        plan = self._fitting(work, current, held or {})
-        if plan.strategy != "resident":
-            self.rates.unloaded = max(plan.peak_bytes[HOST] - resident_memory(), 0)
-        machine = self._machine(held or {})
-        replan = partial(self._replan, self._facts, machine, current=current)
-        plan = work.improved(self._facts, plan, replan, partial(self._timer.seconds, self._facts, work))
-        return self.timed(replace(plan, notes=plan.notes + self._notes), work, held)
+        plan, machine = self._fitting(work, current, held or {}), self._machine(held or {})
+        plan = self._final(self._facts, machine, work, plan, current)
+        plan = replace(plan, notes=plan.notes + self._notes)
+        if self._advises:
+            return replace(plan, advice=advice.fastest_change(plan, self._changes(plan, work, machine)))
+        return plan
 
-    def timed(self, plan: Plan, work: Workload, held: Mapping[str, int] | None = None) -> Plan:
-        changes = partial(self._changes, plan, work, self._machine(held or {}))
-        return replace(plan, clock=self._timer.clock(self._facts, work, plan, changes))
+    def _final(
+        self, facts: ModelFacts, machine: Hardware, work: Workload, plan: Plan, current: Places | None = None
+    ) -> Plan:
+        """Lets the workload choose among its variants, each of which is planned only if it is looked at."""
+        plan = replace(plan, rates=self._rates)
+        variants = (self._replan(facts, machine, each, current) for each in work.variants(facts, plan))
+        chosen = work.final(facts, plan, (replace(each, rates=self._rates) for each in variants))
+        return self._with_demand(facts, work, chosen)
 
-    def _changes(self, plan: Plan, work: Workload, machine: Hardware) -> Iterator[Changed]:
+    def _with_demand(self, facts: ModelFacts, work: Workload, plan: Plan) -> Plan:
+        demand = work.demand(Passes.of(facts, plan), plan)
+        return replace(plan, demand=demand, rates=self._rates, seconds=demand.seconds(TYPICAL))
+
+    def _changes(self, plan: Plan, work: Workload, machine: Hardware) -> Iterator[tuple[Alternative, Plan]]:
+        """Each change that may save time, with its plan."""
+
         def planned(facts: ModelFacts, machine: Hardware, work: Workload) -> Plan:
             first = self._replan(facts, machine, work)
-            replan, seconds = partial(self._replan, facts, machine), partial(self._timer.seconds, facts, work)
-            return work.improved(facts, first, replan, seconds) if first.fits else first
+            return self._final(facts, machine, work, first) if first.fits else first
 
-        for flags, facts, job in work.cheaper(self._facts, plan):
-            yield flags, facts, job, planned(facts, machine, job)
-        if (
-            machine.compute == [HOST]
-            or DISK in {place.stored for place in plan.places.values()}
-            or plan.disk.working_bytes
-        ):
-            larger = replace(machine, budgets={**machine.budgets, HOST: UNLIMITED})
-            if (
-                self._fixed is None
-                and (roomy := planned(self._facts, larger, work)).peak_bytes[HOST] > plan.budgets[HOST]
-            ):
-                yield f"--max-memory cpu={math.ceil(roomy.peak_bytes[HOST] * 1.1 / GIB)}GiB", self._facts, work, roomy
+        for job in work.cheaper(self._facts, plan):
+            yield job, planned(job.facts, machine, job.workload)
+        uses_disk = plan.disk.working_bytes or any(place.stored == DISK for place in plan.places.values())
+        if self._fixed is None and (machine.compute == [HOST] or uses_disk):
+            roomy = planned(self._facts, replace(machine, budgets={**machine.budgets, HOST: UNLIMITED}), work)
+            if roomy.peak_bytes[HOST] > plan.budgets[HOST]:
+                flags = f"--max-memory cpu={math.ceil(roomy.peak_bytes[HOST] * 1.1 / GIB)}GiB"
+                yield Alternative(flags, self._facts, work, exact=True), roomy
 
     def least(self, work: Workload) -> Plan:
         """The plan that takes the least memory, whether it fits or not."""
@@ -132,11 +130,17 @@ class Planner:
     def variants(self, work: Workload, places: Places) -> list[Plan]:
         """Every way to run a job on weights that are laid out already, the smallest first."""
         ways = work.candidates(self._facts, self._footprint(work))
-        return [plan_of(costs, self._hardware, places) for costs in ways if not costs.settings.widen]
+        plans = (plan_of(costs, self._hardware, places) for costs in ways if not costs.settings.widen)
+        return [self._with_demand(self._facts, work, plan) for plan in plans]
 
     def on_disk(self, plan: Plan) -> int:
         """The bytes that a pass of many tokens reads from files."""
-        return 0 if plan.strategy == "resident" else streamed_bytes(self._facts, plan.places, DISK)
+        return 0 if plan.strategy == "resident" else Passes.of(self._facts, plan).streamed_bytes(DISK)
+
+    def note_cache(self, *, missed: bool) -> None:
+        """Later plans are timed by whether the latest job's passes `missed` the page cache."""
+        if isinstance(self._rates, MeasuredRates):
+            self._rates = replace(self._rates, missed_cache=missed)
 
     def _machine(self, held: Mapping[str, int]) -> Hardware:
         return replace(self._hardware, budgets={**self._hardware.budgets, **self._lowered}, held=held)
@@ -157,7 +161,7 @@ class Planner:
 
     def seconds(self, work: Workload, plan: Plan) -> float:
         """The time of a job under a plan, which may have been made for a larger one."""
-        return self._timer.seconds(self._facts, work, plan)
+        return self._with_demand(self._facts, work, plan).timed().seconds
 
     def _fitting(self, work: Workload, current: Places | None, held: Mapping[str, int]) -> Plan:
         plan, machine = self.nearest(work, current, held), self._machine(held)
@@ -200,8 +204,8 @@ class Planner:
             self._lowered, self._calls_to_wait = {}, 2 * self._calls_to_wait + 1
 
     def _replan(self, facts: ModelFacts, machine: Hardware, work: Workload, current: Places | None = None) -> Plan:
-        seconds = partial(self._timer.seconds, facts, work) if self._ranks_by_time else None
-        return make_plan(facts, self._footprint(work), machine, work, self._fixed, current, seconds)
+        rates = self._rates if self._ranks_by_time else TYPICAL
+        return make_plan(facts, self._footprint(work), machine, work, self._fixed, current, rates)
 
     def _footprint(self, work: Workload) -> Footprint:
         structure, training = self._facts.structure, work.trains
@@ -221,8 +225,11 @@ class Planner:
     def _refusal(self, plan: Plan, machine: Hardware, work: Workload) -> DoesNotFit:
         arguments = self._replan, self._facts, machine, work
         budgets, smaller = advice.larger_budgets(plan, *arguments), list(advice.smaller_jobs(*arguments))
-        options = [f"{flags} ({other.strategy})" if flags.startswith("--lora") else flags for flags, other in smaller]
-        options += ["a device map with more blocks on disk"] * (self._fixed is not None)
+        options = [f"{job.flags} ({other.strategy})" if job.adds_lora else job.flags for job, other in smaller]
+        if self._fixed is not None:
+            options.append("a device map with more blocks on disk")
         others = f", or use {' or '.join(options)}" if options else ""
         message = f"{self._facts.name} needs {advice.shortfall(plan)}.\nRaise it with {budgets}{others}."
-        return DoesNotFit(message, self.timed(plan, work), (*(flags for flags, _ in smaller), budgets))
+        return DoesNotFit(
+            message, self._with_demand(self._facts, work, plan), (*(job.flags for job, _ in smaller), budgets)
+        )

@@ -1,20 +1,20 @@
 """Chooses, among the ways to run a job, the fastest that fits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from shardwise.machine.devices import HOST, Hardware
+from shardwise.machine.rates import TYPICAL, Rates
 from shardwise.planning.activations import Footprint
 from shardwise.planning.advice import shortfall
 from shardwise.planning.costs import HEAP_MARGIN, Costs
 from shardwise.planning.facts import ModelFacts
+from shardwise.planning.passes import Passes
 from shardwise.planning.placement import memory_by_use, place
 from shardwise.planning.plan import Place, Places, Plan
-from shardwise.planning.timing import pace_of
-from shardwise.planning.workloads.base import Workload
+from shardwise.planning.workloads.base import AS_FAST, Workload
 from shardwise.sizes import MIB
 
-_AS_FAST = 1.04  # within this of the fastest plan, the smallest is taken
 _WORTH_MOVING, _WORTH_STREAMING = 1.15, 1.15
 _LEAST_FRAGMENTATION = 32 * MIB
 _TRANSIENT = ("activations", "logits")
@@ -27,27 +27,30 @@ def make_plan(
     workload: Workload,
     fixed: Places | None = None,
     current: Places | None = None,
-    seconds: Callable[[Plan], float] | None = None,
+    rates: Rates = TYPICAL,
 ) -> Plan:
     """The plan for a job; if none fits, the nearest. `current` places are kept unless moving pays.
 
-    Where memory is short, the machine's own `seconds` rank the plans, but never choose the size of a training pass.
+    Where memory is short, the machine's own `rates` rank the plans, but never choose the size of a training pass.
     """
-    candidates, plans = list[Costs](), list[Plan]()
+    candidates, plans, nominal = list[Costs](), list[Plan](), workload.nominal
+
+    def ranked(plan: Plan, rates: Rates) -> Plan:
+        passes = replace(Passes.of(facts, plan), frugal=False)
+        return replace(plan, cost=nominal.demand(passes, plan).seconds(rates))
+
     for choices in workload.preferences(facts, footprint, fixed):
         candidates += choices
-        plans += [plan_of(costs, hardware, fixed) for costs in candidates[len(plans) :]]
+        plans += [ranked(plan_of(costs, hardware, fixed), TYPICAL) for costs in candidates[len(plans) :]]
         if any(plan.fits for plan in plans):
             break
-    best = _fastest(plans)
-    timed = (
-        seconds
-        if best and (best.strategy != "resident" or best.settings.checkpointing) and _have_choice(plans)
-        else None
-    )
-    if best and timed:
+    best = _fastest(plans, workload.tolerance(facts))
+    is_roomy = best is not None and best.strategy == "resident" and not best.settings.checkpointing
+    if best is None or is_roomy or sum(plan.fits for plan in plans) == 1:
+        rates = TYPICAL
+    else:
         limit = best.settings.limit
-        plans = [replace(plan, cost=timed(plan)) if plan.fits else plan for plan in plans]
+        plans = [ranked(plan, rates) if plan.fits else plan for plan in plans]
         best = _fastest([plan for plan in plans if not workload.trains or plan.settings.limit == limit])
     reasons = tuple(_reasons(best, plans))
     if best is None:
@@ -57,8 +60,11 @@ def make_plan(
         whole = plan_of(candidates[0], hardware, dict.fromkeys(best.places, Place(device, device)))
         reasons += () if whole.fits else (f"resident: needs {shortfall(whole)}.",)
     if current is not None and any(best.places[name] != spot for name, spot in current.items()):
-        kept = _fastest([plan_of(costs, hardware, current) for costs in candidates])
-        best = kept if kept is not None and (timed(kept) if timed else kept.cost) <= best.cost * _WORTH_MOVING else best
+        kept = _fastest(
+            [ranked(plan_of(costs, hardware, current), TYPICAL) for costs in candidates], workload.tolerance(facts)
+        )
+        if kept is not None and ranked(kept, rates).cost <= best.cost * _WORTH_MOVING:
+            best = kept
     chosen = next(costs for costs in candidates if costs.settings == best.settings)
     return _with_allocator(replace(best, rejected=reasons), hardware, chosen)
 
@@ -67,24 +73,22 @@ def plan_for_places(
     facts: ModelFacts, footprint: Footprint, hardware: Hardware, work: Workload, places: Places
 ) -> Plan:
     """The fastest plan with these places, whether it fits or not. It takes a fraction of the time of `make_plan`."""
-    candidates = list(work.candidates(facts, footprint))
-    paces = {widen: pace_of(facts, places, widen=widen) for widen in {costs.settings.widen for costs in candidates}}
-    seconds = [costs.seconds(paces[costs.settings.widen]) for costs in candidates]
-    best = next(costs for costs, time in zip(candidates, seconds, strict=True) if time <= min(seconds) * _AS_FAST)
+    candidates, nominal = list(work.candidates(facts, footprint)), work.nominal
+    passes = {widen: Passes(facts, places, widen) for widen in (False, True)}
+    sketches = (Plan(0, places, costs.settings, {}, {}) for costs in candidates)  # Their memory is not needed.
+    seconds = [nominal.demand(passes[plan.settings.widen], plan).seconds(TYPICAL) for plan in sketches]
+    enough = min(seconds) * work.tolerance(facts)
+    best = next(costs for costs, time in zip(candidates, seconds, strict=True) if time <= enough)
     return _with_allocator(plan_of(best, hardware, places), hardware, best)
 
 
-def _have_choice(plans: list[Plan]) -> bool:
-    return sum(plan.fits for plan in plans) > 1
-
-
-def _fastest(plans: list[Plan]) -> Plan | None:
+def _fastest(plans: list[Plan], tolerance: float = AS_FAST) -> Plan | None:
     """The plans come smallest first."""
     fitting = [plan for plan in plans if plan.fits]
     least = min((plan.cost for plan in fitting), default=0)
     resident = [plan for plan in fitting if "streamed" not in plan.strategy and plan.cost <= least * _WORTH_STREAMING]
     fitting, least = resident or fitting, min((plan.cost for plan in resident), default=least)
-    return next((plan for plan in fitting if plan.cost <= least * _AS_FAST), None)
+    return next((plan for plan in fitting if plan.cost <= least * tolerance), None)
 
 
 def plan_of(costs: Costs, hardware: Hardware, fixed: Places | None) -> Plan:
@@ -97,20 +101,18 @@ def plan_of(costs: Costs, hardware: Hardware, fixed: Places | None) -> Plan:
         notes.append("This architecture takes the fallback path: transformers' own attention and cache.")
     elif not facts.fast.shared_cache:
         notes.append("This architecture generates with transformers' own cache, which is slower.")
-    pace = pace_of(facts, places, widen=costs.settings.widen)
     plan = Plan(
         parameters=facts.structure.parameters,
         places={module: places[unit.name] for unit in facts.structure.units for module in unit.modules},
         settings=costs.settings,
         memory_by_use=memory_by_use(costs, hardware, places),
         budgets=hardware.budgets,
-        cost=costs.seconds(pace),
         traced=costs.footprint.traced,
         notes=tuple(notes),
         expert_modules={unit.name: unit.experts.modules for unit in facts.structure.units if unit.experts.weights},
         active_parameters=facts.structure.active_parameters,
     )
-    plan = costs.amended(plan, pace)
+    plan = costs.amended(plan)
     if plan.disk.working_bytes:
         return replace(plan, disk=replace(plan.disk, processes=hardware.processes, budget=hardware.disk))
     return plan
@@ -143,11 +145,11 @@ def _reasons(best: Plan | None, plans: list[Plan]) -> Iterator[str]:
             ratio = fastest.cost / best.cost
             yield f"{kind}: " + (
                 f"about {ratio:.1f} times as slow."
-                if ratio > _AS_FAST
+                if ratio > AS_FAST
                 else f"about {1 / ratio:.1f} times as fast, with --micro-batch-tokens {fastest.settings.limit.tokens}."
-                if ratio * _WORTH_STREAMING * _AS_FAST < 1
+                if ratio * _WORTH_STREAMING * AS_FAST < 1
                 else "faster, but not by enough to count on."
-                if ratio < 1 / _AS_FAST
+                if ratio < 1 / AS_FAST
                 else "no faster."
             )
 

@@ -36,6 +36,8 @@ class Site:
     """Even for a job that plainly has room."""
     cards: tuple[Card, ...] = ()
     """The accelerators of another machine, to plan for instead of this one."""
+    advises: bool = False
+    """Whether each plan also names the change that would save most time, which takes several more searches."""
 
     @property
     def imagined(self) -> dict[str, int]:

@@ -9,8 +9,9 @@ from rich.text import Text
 
 from shardwise.console import Console
 from shardwise.machine.devices import UNLIMITED
+from shardwise.machine.rates import CardRates
+from shardwise.planning.demand import seconds
 from shardwise.planning.plan import DiskUse, Place, Plan
-from shardwise.planning.time.clock import Clock
 from shardwise.sizes import format_duration, format_size, two_figures
 
 _BAR = 40
@@ -53,10 +54,8 @@ def show_plan(plan: Plan, stream: IO[str], *, reasons: bool = False) -> None:
             )
         )
     rows += [(label, Text(modules)) for label, modules in placements(plan)]
-    if plan.clock and plan.fits and (reasons or plan.cost * max(plan.clock.steps, 1) > _LONG):
-        rows.append(
-            ("time", Text(" ".join(filter(None, [_time(plan.clock), plan.clock.advice() if reasons else None]))))
-        )
+    if plan.fits and (reasons or plan.seconds > _LONG):
+        rows.append(("time", Text(_time(plan.timed()))))
     rows += [("rejected", Text(reason)) for reason in plan.rejected if reasons]
     margin = max(len(label) for label, _ in rows) + 4
     for label, text in rows:
@@ -67,14 +66,20 @@ def show_plan(plan: Plan, stream: IO[str], *, reasons: bool = False) -> None:
         console.print(note)
 
 
-def _time(clock: Clock) -> str:
-    steps = f" for {clock.steps:,} steps" if clock.steps > 1 else " for one step" * clock.steps
-    rates = [f"{two_figures(clock.step_seconds)} s a step"] * (clock.steps > 1)
-    rates += [f"{two_figures(clock.tokens / clock.seconds)} tokens/s"] if clock.tokens and clock.seconds else []
-    bound = clock.bound if clock.bound in ("arithmetic", "memory") else f"the {clock.bound}"
-    length = " at the full length" * clock.may_stop_early
-    source = " This is an estimate, from the cards' published figures." * clock.estimate
-    return f"About {format_duration(clock.seconds)}{steps}{length}: {', '.join([*rates, f'bound by {bound}'])}.{source}"
+def _time(plan: Plan) -> str:
+    demand, time, rates = plan.demand, f"About {format_duration(plan.seconds)}", []
+    if demand.steps > 1:
+        time += f" for {demand.steps:,} steps"
+        rates.append(f"{two_figures(seconds(plan.rates, *demand.each_step))} s a step")
+    elif demand.steps:
+        time += " for one step"
+    if demand.may_stop_early:
+        time += " at the full length"
+    if demand.tokens and plan.seconds:
+        rates.append(f"{two_figures(demand.tokens / plan.seconds)} tokens/s")
+    source = "This is an estimate, from the cards' published figures." if isinstance(plan.rates, CardRates) else None
+    rates.append(f"bound by {demand.bound(plan.rates)}")
+    return " ".join(filter(None, [f"{time}: {', '.join(rates)}.", source, plan.advice]))
 
 
 def placements(plan: Plan) -> Iterator[tuple[str, str]]:

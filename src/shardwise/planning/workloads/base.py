@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
@@ -10,23 +10,29 @@ import torch
 
 from shardwise.planning.activations import Footprint
 from shardwise.planning.costs import Costs
+from shardwise.planning.demand import Demand, Stage, total
 from shardwise.planning.facts import ModelFacts
+from shardwise.planning.passes import Passes
 from shardwise.planning.plan import Places, Plan
 from shardwise.runtime.examples import LengthShares
 from shardwise.runtime.runner import BatchLimit
 
-FOUR_BITS = "--load-in-4bit"
 MOST_TOKENS = 16384
 """In one pass. Larger ones are no faster."""
+AS_FAST = 1.04
 _SHORTEST = 32
 
 
 class Alternative(NamedTuple):
-    """A smaller job, and the flags that ask for it."""
+    """A smaller or faster job, and the flags that ask for it."""
 
     flags: str
     facts: ModelFacts
     workload: "Workload"
+    exact: bool = False
+    """Whether its result is the same."""
+    adds_lora: bool = False
+    quantises: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,19 @@ class Workload(ABC):
         yield self.candidates(facts, footprint)
 
     @abstractmethod
+    def demand(self, passes: Passes, plan: Plan) -> Demand:
+        """What the job asks of the machine under this plan, whose places `passes` has."""
+
+    @property
+    def nominal(self) -> "Workload":
+        """The job whose time ranks the plans."""
+        return self
+
+    def tolerance(self, facts: ModelFacts) -> float:
+        """Of the plans that take at most this many times as long as the fastest, the smallest is chosen."""
+        return AS_FAST
+
+    @abstractmethod
     def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:
         """One list for each kind of change, with the mildest change first."""
 
@@ -62,23 +81,33 @@ class Workload(ABC):
         if facts.dtype == torch.float32 and not facts.on_host:
             yield Alternative("--dtype float16", replace(facts, dtype=torch.float16), self)
 
-    def improved(
-        self, facts: ModelFacts, plan: Plan, replan: Callable[["Workload"], Plan], seconds: Callable[[Plan], float]
-    ) -> Plan:
-        """Given a plan that fits, the final one. `replan` plans a variant of this job, which may not fit.
+    def variants(self, facts: ModelFacts, plan: Plan) -> Iterator["Workload"]:
+        """Other ways to the same result that may be better than this plan, the most promising first."""
+        yield from ()
 
-        `seconds` gives this job's time under a plan.
-        """
+    def final(self, facts: ModelFacts, plan: Plan, variants: Iterable[Plan]) -> Plan:
+        """Chooses between a plan that fits and those of its `variants`, which may not, and completes the choice."""
         return plan
 
     def in_four_bits(self, facts: ModelFacts) -> Alternative | None:
         """The same job with its linear layers and experts quantised, unless some are already."""
         packed = facts.in_four_bits()
-        return None if packed is None else Alternative(FOUR_BITS, packed, self)
+        return None if packed is None else Alternative("--load-in-4bit", packed, self, quantises=True)
 
     def _pass_limit(self, facts: ModelFacts, tokens: int) -> BatchLimit:
         """For passes of this many tokens that score or train."""
         return BatchLimit(tokens, length_shares=self.length_shares, row_step=min(facts.scan_chunk, self.length))
+
+    def _blocks(self, passes: Passes, tokens: float, products: int = 1) -> Stage:
+        """The blocks of one pass that scores or trains on this many real tokens."""
+        length = min(self.length * min(2 * self.fill, 1), tokens)
+        return passes.sequences(tokens, length, self.length_shares, products)
+
+    def _scoring(self, passes: Passes, plan: Plan, tokens: float) -> Stage:
+        """All the passes that score this many real tokens."""
+        count = math.ceil(tokens / plan.settings.limit.tokens)
+        each = tokens / max(count, 1)
+        return total(self._blocks(passes, each), passes.loss(each * self.supervised), times=count)
 
     def _shorter(self) -> list[tuple[str, Self]]:
         """The same job at lower values of --max-length, with that flag."""

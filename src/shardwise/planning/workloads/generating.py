@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -14,9 +14,10 @@ from shardwise.machine.devices import HOST
 from shardwise.model.structure import Unit
 from shardwise.planning.activations import Footprint
 from shardwise.planning.costs import FLOAT, Costs
+from shardwise.planning.demand import Demand, Stage, total
 from shardwise.planning.facts import ModelFacts
+from shardwise.planning.passes import Passes
 from shardwise.planning.plan import Plan, RunSettings
-from shardwise.planning.timing import REPACKING, Pace
 from shardwise.planning.workloads.base import (
     MOST_TOKENS,
     Alternative,
@@ -83,9 +84,33 @@ class Generating(Workload):
         """Whether prompts can join a running decoding, over a cache that lasts."""
         return facts.fast.joining and self.length + self.new_tokens <= facts.structure.rope_rescale_from
 
-    def improved(
-        self, facts: ModelFacts, plan: Plan, replan: Callable[[Workload], Plan], seconds: Callable[[Plan], float]
-    ) -> Plan:
+    def demand(self, passes: Passes, plan: Plan) -> Demand:
+        limit, encoder = plan.settings.limit, passes.facts.structure.is_encoder_decoder
+        batches, length = math.ceil(self.prompts / limit.prompts), self.length * self.fill
+        prompts = self.prompts / batches
+        reads = math.ceil(prompts * length / limit.tokens)
+        chunk = passes.blocks(prompts * length / reads, length if encoder else length / 2, encoder=encoder)
+        steps = self.new_tokens if encoder else self.new_tokens - 1
+        stages = total(chunk, times=reads), passes.head(prompts), *self._decoding(passes, plan, prompts, steps)
+        tokens = self.prompts * self.new_tokens * (1 if self.beams else self.rows) * passes.facts.processes
+        return Demand(tuple(total(stage, times=batches) for stage in stages), tokens, may_stop_early=True)
+
+    def _decoding(self, passes: Passes, plan: Plan, prompts: float, steps: int) -> tuple[Stage, ...]:
+        """Gives each of a batch's prompts this many more tokens."""
+        return (total(self._step(passes, prompts * self.rows), times=steps),)
+
+    def _step(self, passes: Passes, rows: float) -> Stage:
+        return passes.step(rows, self.length * self.fill + self.new_tokens / 2)
+
+    @property
+    def nominal(self) -> Workload:
+        return replace(self, new_tokens=min(self.new_tokens, self.likely_tokens or self.new_tokens))
+
+    def tolerance(self, facts: ModelFacts) -> float:
+        """Small chunks of a prompt add little to the whole time, but they delay the first token."""
+        return 1.015
+
+    def final(self, facts: ModelFacts, plan: Plan, variants: Iterable[Plan]) -> Plan:
         """A model that is called again gets a larger cache if there is room, for more prefixes and longer ones.
 
         On an accelerator the first call gets it, because a new cache needs a new graph.
@@ -122,15 +147,6 @@ def _with_cache(plan: Plan, old: CacheShape, new: CacheShape) -> Plan:
 @dataclass(frozen=True)
 class _GeneratingCosts(Costs):
     work: Generating
-
-    def seconds(self, pace: Pace) -> float:
-        work, limit = self.work, self.settings.limit
-        batches = math.ceil(work.prompts / limit.prompts)
-        prefill_passes = math.ceil(limit.prompts * work.length / limit.tokens)
-        steps = min(work.new_tokens, work.likely_tokens or work.new_tokens)
-        tokens = work.prompts * (work.length + work.rows * steps)
-        passes = REPACKING * prefill_passes * pace.pass_of(limit.tokens) + steps * pace.pass_of(self._rows)
-        return batches * passes + tokens * pace.per_token
 
     def of_device(self, device: str) -> Counter[str]:
         return super().of_device(device) + Counter(buffers=self._recording(device) if self.facts.fast.replay else 0)

@@ -3,7 +3,7 @@
 import math
 import mmap
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -11,18 +11,13 @@ from itertools import product
 from shardwise.machine.devices import HOST
 from shardwise.model.structure import Structure, Unit, Weight
 from shardwise.planning.costs import FLOAT, HEAP_MARGIN
-from shardwise.planning.plan import DISK, DiskUse, Places, Plan, Tiers
-from shardwise.planning.timing import Pace
+from shardwise.planning.plan import DISK, DiskUse, Places, Plan, Tiers, Traffic
 from shardwise.planning.workloads.training_costs import MOMENTS, TrainingCosts, optimizer_bytes
 from shardwise.runtime.layers.loss import chunk_tokens
 from shardwise.weights import sources
 
 STAGING_BUFFERS = 3
 """One is read into, one computed on and one written out."""
-# Round figures for typical hardware, in bytes a second. They only rank plans and decide on advice.
-_DISK_RATE, _LINK_RATE, _HOST_UPDATE_RATE = 2e9, 2e10, 4e10
-_FRUGAL_SLOWDOWN = 1.2  # of arithmetic on the host, when each tensor's pages are faulted in afresh
-_SLOW_FROM, _WELL_HIDDEN = 0.5, 0.25  # the time spent moving state, as a share of that spent on arithmetic
 
 
 def staging_bytes(structure: Structure) -> int:
@@ -98,55 +93,33 @@ class OffloadingCosts(TrainingCosts):
             uses["optimizer"] += 5 * FLOAT * max((weight.count for weight in matrices), default=0)
         return super().of_host(runtime, devices) + uses
 
-    def amended(self, plan: Plan, pace: Pace) -> Plan:
-        arithmetic = (3 + self.settings.checkpointing) * self.work.tokens * pace.per_token
-        in_pass, in_update, disk = self.traffic(plan)
-        each_pass = in_pass[DISK] / _DISK_RATE + in_pass[HOST] / _LINK_RATE
-        update = in_update[DISK] / _DISK_RATE + in_update[HOST] / _HOST_UPDATE_RATE
-        seconds = plan.cost + self._passes * each_pass + update
-        room = plan.budgets[HOST] - plan.peak_bytes[HOST]
-        seconds += (_FRUGAL_SLOWDOWN - 1) * arithmetic * (0 < self._heap_room > room)
-        notes = self._advice(arithmetic, self._passes * each_pass + update, update)
+    def amended(self, plan: Plan) -> Plan:
+        traffic, disk = self._traffic(plan)
         places = dict(plan.places)
         for unit in (unit for unit in self._structure.units if self._stored[unit.name]["weights"]):
             places |= dict.fromkeys(unit.modules, replace(places[unit.name], trained=places[unit.name].tiers))
-        return replace(plan, places=places, cost=seconds, disk=disk, notes=(*plan.notes, *notes))
+        return replace(plan, places=places, traffic=traffic, disk=disk)
 
-    def traffic(self, plan: Plan) -> tuple[Counter[str], Counter[str], DiskUse]:
-        """The bytes that each store moves in each pass and in the update, and what that asks of the disk."""
-        in_pass, in_update, written, working = Counter[str](), Counter[str](), 0, 0
+    def _traffic(self, plan: Plan) -> tuple[Traffic, DiskUse]:
+        in_pass, in_update, written, working = Counter[str](), 0, 0, 0
         chunks = math.ceil(self._tokens / chunk_tokens(self._structure.vocabulary, on_host=self.facts.on_host))
         for unit in self._structure.units:
             place, sizes = plan.places[unit.name], self._stored[unit.name]
             away = {use: tier for use, tier in place.tiers._asdict().items() if sizes[use] and tier != place.computes}
             additions = chunks if unit is self._head and self.facts.fast.head else 1  # to the gradient, in a pass
             for use, store in away.items():
-                # The first read of a weight in each direction is in the pace already.
+                # The first read of a weight in each direction is counted with the pass itself.
                 in_pass[store] += sizes[use] * {"weights": 2 * (additions - 1), "gradients": 2 * additions}.get(use, 0)
-                in_update[store] += sizes[use] * (1 if use == "gradients" else 2) * (store == DISK)
                 if store == DISK:
+                    in_update += sizes[use] * (1 if use == "gradients" else 2)
                     written += sizes[use] * (additions * self._passes if use == "gradients" else 1)
                     working += self._file_bytes(unit, use)
-            in_update[HOST] += 2 * sizes.total() * bool(away)
         if self.settings.inputs_on is not None:
             in_pass[self.settings.inputs_on] += 2 * self._inputs
         if self.settings.inputs_on == DISK:
             working += self._inputs
             written += self._inputs * self._passes
-        return in_pass, in_update, DiskUse(working, written)
-
-    def _advice(self, arithmetic: float, moving: float, update: float) -> Iterator[str]:
-        if not self.settings.offloading or moving < _SLOW_FROM * arithmetic:
-            return
-        examples = self.work.tokens // self.work.length
-        larger = examples << max(math.ceil(math.log2(update / (_WELL_HIDDEN * arithmetic))), 0) if update else examples
-        remedies = [f"--batch-size {larger} spreads each update over more tokens"] * (larger > examples)
-        remedies += ["--lora-rank 16 trains only an adapter, which stays in memory"] * (not self.work.lora)
-        yield (
-            f"This will be slow: on typical hardware, moving weights, gradients and optimizer state takes about "
-            f"{moving / arithmetic:.1f} times as long as the arithmetic."
-            + ("".join(f" {remedy}." for remedy in remedies))
-        )
+        return Traffic(in_pass[HOST], in_pass[DISK], in_update), DiskUse(working, written)
 
     @property
     def _passes(self) -> int:

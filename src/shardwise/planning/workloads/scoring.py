@@ -1,15 +1,15 @@
 """Scoring: passes without gradients, for likelihoods and perplexity."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
 from shardwise.planning.activations import Footprint
 from shardwise.planning.costs import FLOAT, Costs
+from shardwise.planning.demand import Demand
 from shardwise.planning.facts import ModelFacts
-from shardwise.planning.plan import RunSettings
-from shardwise.planning.timing import REPACKING, Pace
+from shardwise.planning.passes import Passes
+from shardwise.planning.plan import Plan, RunSettings
 from shardwise.planning.workloads.base import (
     MOST_TOKENS,
     Alternative,
@@ -35,6 +35,10 @@ class Scoring(Workload):
             limit = self._pass_limit(facts, tokens)
             yield _ScoringCosts(facts, footprint, RunSettings(limit, widen=widen), self)
 
+    def demand(self, passes: Passes, plan: Plan) -> Demand:
+        tokens = self.tokens * self.fill
+        return Demand((self._scoring(passes, plan, tokens / self.processes),), tokens)
+
     def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:
         yield [Alternative(flag, facts, shorter) for flag, shorter in self._shorter()]
 
@@ -42,10 +46,6 @@ class Scoring(Workload):
 @dataclass(frozen=True)
 class _ScoringCosts(Costs):
     work: Scoring
-
-    def seconds(self, pace: Pace) -> float:
-        passes = math.ceil(self.work.tokens / self._tokens)
-        return REPACKING * passes * pace.per_pass + self.work.tokens * pace.per_token
 
     @property
     def _keys(self) -> int:

@@ -1,39 +1,26 @@
 """Generation that may speculate: whether a draft can be used, whether it pays, and how large its trees should be."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from shardwise.machine.devices import HOST
+from shardwise.machine.rates import Resource
 from shardwise.planning.advice import shortfall
+from shardwise.planning.demand import Stage, seconds, total
 from shardwise.planning.facts import ModelFacts
-from shardwise.planning.plan import DISK, Place, Plan
-from shardwise.planning.timing import pace_of, streamed_bytes
+from shardwise.planning.passes import QUANTISING, Passes
+from shardwise.planning.plan import Place, Plan
 from shardwise.planning.workloads.base import Alternative, Workload
 from shardwise.planning.workloads.generating import Generating
 from shardwise.runtime.limits import MOST_DRAFTED, DraftLimit
 from shardwise.sizes import MIB
 
 Wanted = Literal["auto", "off", "self", "lookup", "assistant"]
-_Replan = Callable[[Workload], Plan]
-_Seconds = Callable[[Plan], float]
 
-_LEAST_STREAMED = 32 * MIB  # less is read faster than Python drafts
-_DRAFTED_A_SECOND = 2e8  # weights that are quantised
-_DECODED_PACKED = 0.35  # a draft step takes as long as multiplying this share of its rows in full
-
-
-class _Times(NamedTuple):
-    """Seconds."""
-
-    of_pass: float
-    of_row: float
-    of_draft_step: float
-
-    def of_tree(self, limit: DraftLimit, prompts: int) -> float:
-        steps = min(limit.steps, 1.5 * expected_tokens(limit)) * (limit.kind == "self")
-        return self.of_pass + prompts * (limit.nodes + 1) * self.of_row + steps * self.of_draft_step
+_LEAST_STREAMED = 32 * MIB  # Less than this is read faster than Python drafts.
+_ROW_SHARE = 0.03  # Where reading is fast, one more row is taken to add this share of a step's time.
 
 
 def expected_tokens(limit: DraftLimit) -> float:
@@ -52,107 +39,113 @@ class Speculating(Generating):
     assistant_share: float = 0
     """The assistant's active weights, as a share of the model's."""
 
-    def improved(self, facts: ModelFacts, plan: Plan, replan: _Replan, seconds: _Seconds) -> Plan:
-        return super().improved(facts, self._with_draft(facts, plan, replan, seconds), replan, seconds)
-
     def cheaper(self, facts: ModelFacts, plan: Plan) -> Iterator[Alternative]:
         yield from super().cheaper(facts, plan)
         if self.wanted == "off":
-            yield Alternative("--speculate auto", facts, replace(self, wanted="auto"))
+            yield Alternative("--speculate auto", facts, replace(self, wanted="auto"), exact=True)
         if self.batch_size and self.batch_size < self.prompts:
-            yield Alternative(
-                f"--batch-size {min(self.prompts, 64)}", facts, replace(self, batch_size=min(self.prompts, 64))
-            )
+            size = min(self.prompts, 64)
+            yield Alternative(f"--batch-size {size}", facts, replace(self, batch_size=size), exact=True)
 
-    def _with_draft(self, facts: ModelFacts, plan: Plan, replan: _Replan, seconds: _Seconds) -> Plan:
+    def variants(self, facts: ModelFacts, plan: Plan) -> Iterator[Workload]:
+        """The same job with each draft that is worth planning."""
         if self.wanted == "off" or (self.wanted == "auto" and not _reading_is_slow(facts, plan)):
-            return plan
-        if reason := next(self._obstacles(facts, plan, self.wanted), None):
-            return self._plain(plan, reason)
-        if self.wanted == "auto":
-            return self._fastest(facts, plan, replan, seconds)
-        for nodes in (MOST_DRAFTED, 16, 4):
-            found = self._planned(facts, replan, DraftLimit(self.wanted, nodes), timed=_reading_is_slow(facts, plan))
-            if found.fits:
-                return found
-        return self._plain(plan, f"with the draft the job needs {shortfall(found)}")
+            return
+        if any(self._obstacles(facts, plan, self.wanted)):
+            return
+        if self.wanted != "auto":
+            drafts = [DraftLimit(self.wanted, nodes) for nodes in (MOST_DRAFTED, 16, 4)]
+        else:
+            drafts = [DraftLimit("self", MOST_DRAFTED), DraftLimit("self", 16), DraftLimit("lookup", 8)]
+        yield from (replace(self, draft=each) for each in drafts if not any(self._obstacles(facts, plan, each.kind)))
 
-    def _plain(self, plan: Plan, reason: str) -> Plan:
-        if self.wanted == "auto":
-            return plan
-        flag = "--assistant-model" if self.wanted == "assistant" else f"--speculate {self.wanted}"
-        return replace(plan, unused=f"{flag} has no effect, because {reason}. Tokens are decoded one at a time.")
+    def final(self, facts: ModelFacts, plan: Plan, variants: Iterable[Plan]) -> Plan:
+        reason = None
+        for found in variants:
+            if not found.fits:
+                reason = f"with the draft the job needs {shortfall(found)}"
+                continue
+            found = self._with_trees_cut(facts, found, timed=_reading_is_slow(facts, plan))
+            if self.wanted != "auto" or self._pays(facts, found, plan):
+                return super().final(facts, found, ())
+        if self.wanted not in ("auto", "off"):
+            flag = "--assistant-model" if self.wanted == "assistant" else f"--speculate {self.wanted}"
+            reason = reason or next(self._obstacles(facts, plan, self.wanted))
+            plan = replace(plan, unused=f"{flag} has no effect, because {reason}. Tokens are decoded one at a time.")
+        return super().final(facts, plan, ())
+
+    def _decoding(self, passes: Passes, plan: Plan, prompts: float, steps: int) -> tuple[Stage, ...]:
+        draft = plan.settings.limit.draft
+        if draft is None or draft.kind == "lookup":  # Lookup may find nothing.
+            return super()._decoding(passes, plan, prompts, steps)
+        gained = expected_tokens(draft)
+        trees, nodes = math.ceil(steps / gained), min(draft.nodes, 1 / max(4 * draft.node_cost, 1e-9))
+        drafting = total(self._draft_step(passes, prompts * draft.width), times=trees * min(draft.steps, 1.5 * gained))
+        return drafting, total(self._step(passes, prompts * (nodes + 1)), times=trees)
+
+    def _draft_step(self, passes: Passes, rows: float) -> Stage:
+        """A self draft is the same model, resident in 4 bits. An assistant is timed as a share of that."""
+        places = {name: Place(place.computes, place.computes) for name, place in passes.places.items()}
+        drafter = replace(passes, facts=passes.facts.in_four_bits(experts=False) or passes.facts, places=places)
+        return total(self._step(drafter, rows), times=self.assistant_share or 1)
 
     def _obstacles(self, facts: ModelFacts, plan: Plan, kind: Wanted) -> Iterator[str]:
         yield from filter(None, [self.obstacle])
         if self.rows > 1:
             yield "each prompt has several beams or samples"
         if not self.can_join(facts):
-            yield "this model cannot check a tree of tokens in one pass" + " at this length" * facts.fast.joining
-        if kind == "self":
-            streamed = [unit for unit in facts.structure.units if plan.places[unit.name].streamed]
-            if any(unit.experts.weights for unit in streamed):
-                yield "a tree of tokens would read most of the streamed experts"
-            if not any(unit.drafted for unit in streamed):
-                yield "no weights are streamed"
-            if sum(map(facts.draft_bytes, streamed)) > 0.75 * streamed_bytes(facts, plan.places):
-                yield "the streamed weights are about as small as a draft of them"
+            at_length = " at this length" if facts.fast.joining else ""
+            yield f"this model cannot check a tree of tokens in one pass{at_length}"
+        streamed = [unit for unit in facts.structure.units if plan.places[unit.name].streamed]
+        if kind in ("self", "auto") and any(unit.experts.weights for unit in streamed):
+            yield "a tree of tokens would read most of the streamed experts"
+        if kind == "self" and not any(unit.drafted for unit in streamed):
+            yield "no weights are streamed"
+        if kind == "self" and sum(map(facts.draft_bytes, streamed)) > 0.75 * Passes.of(facts, plan).streamed_bytes():
+            yield "the streamed weights are about as small as a draft of them"
 
-    def _fastest(self, facts: ModelFacts, plain: Plan, replan: _Replan, seconds: _Seconds) -> Plan:
-        """The self draft if it repays its making, and otherwise lookup, which costs little when it finds nothing."""
-        if any(unit.experts.weights and plain.places[unit.name].streamed for unit in facts.structure.units):
-            return plain
-        prompts, times = plain.settings.limit.prompts, _times(facts, plain)
-        if not any(self._obstacles(facts, plain, "self")):
-            for nodes in (MOST_DRAFTED, 16):
-                found = self._planned(facts, replan, DraftLimit("self", nodes), timed=True)
-                if found.fits and self._making(facts, found) + seconds(found) < seconds(plain):
-                    return found
-        if 4 * prompts * times.of_row > times.of_pass:
-            return plain
-        found = self._planned(facts, replan, DraftLimit("lookup", 8), timed=True)
-        same_batch = found.settings.limit.prompts == prompts
-        return found if found.fits and same_batch and _times(facts, found).of_pass < 1.02 * times.of_pass else plain
-
-    def _making(self, facts: ModelFacts, plan: Plan) -> float:
-        """The seconds that the self draft takes before its first use."""
-        streamed = (unit for unit in facts.structure.units if plan.places[unit.name].streamed)
-        quantising = sum(each.count for unit in streamed for each in unit.drafted) / _DRAFTED_A_SECOND
-        return 0 if self.drafts_made else _times(facts, plan).of_pass + quantising
-
-    def _planned(self, facts: ModelFacts, replan: _Replan, draft: DraftLimit, *, timed: bool) -> Plan:
-        """If it is `timed`, its trees are cut where one more node or step would cost more than it is likely to gain."""
-        plan = replan(replace(self, draft=draft))
-        limit = plan.settings.limit
+    def _pays(self, facts: ModelFacts, found: Plan, plain: Plan) -> bool:
+        """A self draft must repay its making. Lookup must cost little when it finds nothing."""
+        limit, passes, before = found.settings.limit, Passes.of(facts, found), Passes.of(facts, plain)
         assert limit.draft is not None
+        step = self._step(passes, 1)
+        if limit.draft.kind == "lookup":
+            of_step = seconds(plain.rates, self._step(before, 1))
+            rows_are_cheap = 4 * limit.prompts * _row_seconds(passes, plain) <= of_step
+            same_batch = limit.prompts == plain.settings.limit.prompts
+            return rows_are_cheap and same_batch and seconds(plain.rates, step) < 1.02 * of_step
+        stages = self.demand(passes, found).stages
+        if not self.drafts_made:
+            streamed = (unit for unit in facts.structure.units if found.places[unit.name].streamed)
+            numbers = sum(weight.count for unit in streamed for weight in unit.drafted)
+            stages += (total(step, {Resource("arithmetic"): QUANTISING * numbers}),)
+        return seconds(plain.rates, *stages) < self.demand(before, plain).seconds(plain.rates)
+
+    def _with_trees_cut(self, facts: ModelFacts, plan: Plan, *, timed: bool) -> Plan:
+        """A tree ends where one more node or step would cost more than it is likely to gain."""
+        limit, passes = plan.settings.limit, Passes.of(facts, plan)
+        draft, prompts = limit.draft, limit.prompts
+        assert draft is not None
         if draft.kind == "self" and not timed:
             return plan
-        times = _times(facts, plan) if timed else _Times(1, 0.03, 0)
-        if draft.kind == "assistant":
-            times = times._replace(of_draft_step=times.of_draft_step or self.assistant_share)
-        token = times.of_pass + limit.prompts * times.of_row
-        if draft.kind == "self":
-            token = times.of_tree(limit.draft, limit.prompts) / expected_tokens(limit.draft)
-        costs = {"node_cost": limit.prompts * times.of_row / token, "step_cost": min(times.of_draft_step / token, 0.9)}
-        limit = replace(limit, draft=replace(limit.draft, **costs))  # type: ignore[arg-type]
-        return replace(plan, settings=replace(plan.settings, limit=limit))
+        row, token, drafting = prompts * _ROW_SHARE, 1 + prompts * _ROW_SHARE, self.assistant_share
+        if timed:
+            row, token = prompts * _row_seconds(passes, plan), seconds(plan.rates, self._step(passes, prompts))
+            if draft.kind != "lookup":
+                drafting = seconds(plan.rates, self._draft_step(passes, prompts * draft.width))
+            if draft.kind == "self":
+                token = seconds(plan.rates, *self._decoding(passes, plan, prompts, 1)) / expected_tokens(draft)
+        draft = replace(draft, node_cost=row / token, step_cost=min(drafting / token, 0.9))
+        return replace(plan, settings=replace(plan.settings, limit=replace(limit, draft=draft)))
 
 
 def _reading_is_slow(facts: ModelFacts, plan: Plan) -> bool:
     """Whether weights come over a link or from the disk itself. From the page cache a CPU reads them nearly at once."""
-    if plan.strategy == "resident" or streamed_bytes(facts, plan.places) < _LEAST_STREAMED:
+    if plan.strategy == "resident" or (passes := Passes.of(facts, plan)).streamed_bytes() < _LEAST_STREAMED:
         return False
-    return plan.first_device != HOST or facts.rates.is_cold(streamed_bytes(facts, plan.places, DISK))
+    return plan.first_device != HOST or not plan.rates.is_cached(passes.files.size)
 
 
-def _times(facts: ModelFacts, plan: Plan) -> _Times:
-    rates, places, limit = facts.rates, plan.places, plan.settings.limit
-    pace = pace_of(facts, places, widen=plan.settings.widen, rates=rates)
-    if limit.draft is None or limit.draft.kind != "self":
-        return _Times(pace.per_pass, pace.per_token, 0)
-    streamed = [unit for unit in facts.structure.units if places[unit.name].streamed]
-    resident = {name: Place(place.computes, place.computes) for name, place in places.items()}
-    saved = streamed_bytes(facts, places) - sum(map(facts.draft_bytes, streamed))
-    reading = pace_of(facts, resident, widen=False, rates=rates).per_pass - saved / rates.memory(plan.first_device)
-    rows = limit.prompts * limit.draft.width
-    return _Times(pace.per_pass, pace.per_token, reading + _DECODED_PACKED * rows * pace.per_token)
+def _row_seconds(passes: Passes, plan: Plan) -> float:
+    """The arithmetic that one more row adds to a step."""
+    return 2 * passes.facts.structure.active_parameters / plan.rates.of(passes.arithmetic())

@@ -1,5 +1,6 @@
-"""Training: the ways to run it, and the smaller jobs that a refusal offers."""
+"""Training: the ways to run it, what a step asks of the machine, and the smaller jobs that a refusal offers."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -8,23 +9,31 @@ from typing import ClassVar
 
 from shardwise.errors import ShardwiseError, some_of
 from shardwise.machine.devices import HOST
+from shardwise.machine.rates import TYPICAL, Resource
 from shardwise.planning.activations import Footprint
-from shardwise.planning.costs import Costs
+from shardwise.planning.costs import FLOAT, Costs
+from shardwise.planning.demand import Demand, Stage, total
 from shardwise.planning.facts import ModelFacts
+from shardwise.planning.passes import Passes
 from shardwise.planning.plan import DISK, Places, Plan, RunSettings
 from shardwise.planning.sharding import FSDP_OFFLOADED, SINGLE, Sharding
 from shardwise.planning.workloads.base import (
+    AS_FAST,
     MOST_TOKENS,
     Alternative,
     Workload,
     doublings,
 )
 from shardwise.planning.workloads.offloading import OffloadingCosts
-from shardwise.planning.workloads.training_costs import TrainingCosts
+from shardwise.planning.workloads.training_costs import MOMENTS, Step, TrainingCosts
 from shardwise.runtime.runner import BatchLimit
 
 _OFFERED_RANK = 16
 _MOST_OFFLOADED_TOKENS = 65536  # weights and gradients move once a pass, so larger passes go on paying
+# These are fitted, like those of passes.py.
+_UPDATE_MOVES = 7  # An update moves each trained number this often for its weight, gradient, norm and zeroing.
+_FIRST_USE = 1.6  # The pages of a run's first step take this many times as long as pages that were just freed.
+_GATHERING = 2.5  # Between host processes, sharded weights take this many times as long as their bytes alone would.
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,7 @@ class Training(Workload):
         """Those that keep all that is trained in memory."""
         usable = [each for each in self.shardings if each != FSDP_OFFLOADED or not facts.on_host]
         for sharding, checkpointing, limit in product(usable, self._switches, self._limits(facts, MOST_TOKENS)):
-            yield TrainingCosts(facts, footprint, RunSettings(limit, checkpointing, sharding=sharding), self)
+            yield TrainingCosts(facts, footprint, RunSettings(limit, checkpointing, sharding=sharding), self._step)
         if not facts.on_host:
             yield from self._storing_inputs(facts, footprint, HOST)
 
@@ -80,7 +89,7 @@ class Training(Workload):
         whole = [each for each in self.shardings if not each.stage and True in self._switches]
         for sharding, limit in product(whole, self._limits(facts, MOST_TOKENS)):
             settings = RunSettings(limit, checkpointing=True, sharding=sharding, inputs_on=store)
-            yield OffloadingCosts(facts, footprint, settings, self)
+            yield OffloadingCosts(facts, footprint, settings, self._step)
 
     def _offloading(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
         stores = (None, DISK) if facts.on_host else (None, HOST, DISK)
@@ -89,7 +98,11 @@ class Training(Workload):
         for limit, store, checkpointing in product(limits, stores, self._switches):
             if checkpointing or store is None:
                 settings = RunSettings(limit, checkpointing, offloading=True, inputs_on=store)
-                yield OffloadingCosts(facts, footprint, settings, self)
+                yield OffloadingCosts(facts, footprint, settings, self._step)
+
+    @property
+    def _step(self) -> Step:
+        return Step(self.length, self.tokens, self.optimizer, self.processes)
 
     @property
     def _switches(self) -> tuple[bool, ...]:
@@ -102,25 +115,85 @@ class Training(Workload):
             sizes = [max(min(self.micro_batch_tokens, self.tokens), least)]
         return [self._pass_limit(facts, tokens) for tokens in sizes]
 
+    @property
+    def nominal(self) -> Workload:
+        """One full step, so that a run which resumes chooses the same passes, whatever data it has left."""
+        return replace(self, fill=1, supervised=1, steps=1, from_start=False, evaluated=0)
+
+    def tolerance(self, facts: ModelFacts) -> float:
+        """On the host, larger passes gain a little at a great cost in memory."""
+        return 1.07 if facts.on_host else AS_FAST
+
+    def demand(self, passes: Passes, plan: Plan) -> Demand:
+        tokens, traffic, sharding = self.tokens * self.fill, plan.traffic, plan.settings.sharding
+        count = max(math.ceil(tokens / plan.settings.limit.tokens), 1)
+        each, backward = tokens / count, 1 if self.lora else 2  # A trained weight's gradient is one more product.
+        file = Resource("working file", size=passes.host_bytes + plan.disk.working_bytes, folder=self.folder)
+        one_pass = total(
+            total(self._blocks(passes, each), times=2 if plan.settings.checkpointing else 1),
+            self._blocks(passes, each, backward),
+            passes.loss(each * self.supervised),
+            passes.loss(each * self.supervised, backward + self.together - 1),
+            {file: traffic.disk_in_pass, Resource("link", passes.device): traffic.link_in_pass},
+        )
+        trained = sum(weight.count for weight in passes.facts.structure.weights if weight.trained)
+        own = trained // self.processes if sharding.stage else trained
+        memory = Resource("memory", HOST if plan.settings.offloading or sharding.offload else passes.device)
+        moves = _UPDATE_MOVES + 2 * len(MOMENTS[self.optimizer])
+        update = {memory: own * FLOAT * moves, file: traffic.disk_in_update}
+        once = [self._scoring(passes, plan, self.evaluated)]
+        if self.from_start:
+            fresh = sum(plan.memory_by_use[HOST].get(use, 0) for use in ("optimizer", "gradients", "activations"))
+            once.append({Resource("pages"): _FIRST_USE * fresh / self.processes})
+        step = total(one_pass, times=count), update, self._exchange(passes, sharding, count, FLOAT * trained)
+        return Demand(tuple(once), self.steps * tokens * self.processes, step, self.steps)
+
+    def _exchange(self, passes: Passes, sharding: Sharding, count: int, gradient_bytes: int) -> Stage:
+        """The traffic between processes in a step of this many passes."""
+        facts, exchange = passes.facts, Resource("exchange", passes.device)
+        if sharding.stage < 3:
+            return {exchange: 2 * gradient_bytes if self.processes > 1 else 0}
+        # The weights travel for forward and for backward, and the gradients once.
+        itemsize = facts.dtype.itemsize if sharding.trainer == "fsdp" else FLOAT
+        sent = count * (2 * itemsize * facts.structure.parameters + gradient_bytes)
+        if facts.on_host:
+            return {exchange: _GATHERING * sent}
+        return {exchange: sent, Resource("link", passes.device): 3 * sent if sharding.offload else 0}
+
+    def final(self, facts: ModelFacts, plan: Plan, variants: Iterable[Plan]) -> Plan:
+        """Warns if moving the offloaded state takes longer than the arithmetic."""
+        if not plan.settings.offloading:
+            return plan
+        if self.nominal.demand(Passes.of(facts, plan), plan).bound(TYPICAL) == "arithmetic":
+            return plan
+        note = (
+            "This will be slow: on typical hardware, moving weights, gradients and optimizer state takes longer than "
+            "the arithmetic. A larger --batch-size spreads each update over more tokens."
+        )
+        if not self.lora:
+            note += f" --lora-rank {_OFFERED_RANK} trains only an adapter, which stays in memory."
+        return replace(plan, notes=(*plan.notes, note))
+
+    def _with_lora(self, facts: ModelFacts, flags: str = "") -> Alternative:
+        flags = f"--lora-rank {_OFFERED_RANK} {flags}".strip()
+        return Alternative(flags, facts, replace(self, lora=True), adds_lora=True)
+
     def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:
         if not self.lora:
             adapted = facts.with_lora(_OFFERED_RANK)
-            yield [
-                Alternative(f"--lora-rank {_OFFERED_RANK} {flag}".strip(), adapted, replace(work, lora=True))
-                for flag, work in [("", self), *self._shorter()]
-            ]
+            yield [work._with_lora(adapted, flag) for flag, work in [("", self), *self._shorter()]]
             if self.optimizer == "adamw" and (unsharded := self._unsharded()):
                 yield [Alternative("--optimizer adafactor", facts, replace(unsharded, optimizer="adafactor"))]
         yield [Alternative(flag, facts, shorter) for flag, shorter in self._shorter()]
         if not self.lora and (qlora := replace(self, lora=True).in_four_bits(facts.with_lora(_OFFERED_RANK))):
-            yield [qlora._replace(flags=f"--lora-rank {_OFFERED_RANK} {qlora.flags}")]
+            yield [qlora._replace(flags=f"--lora-rank {_OFFERED_RANK} {qlora.flags}", adds_lora=True)]
 
     def cheaper(self, facts: ModelFacts, plan: Plan) -> Iterator[Alternative]:
         yield from super().cheaper(facts, plan)
         if not self.lora:
-            yield Alternative(f"--lora-rank {_OFFERED_RANK}", facts.with_lora(_OFFERED_RANK), replace(self, lora=True))
+            yield self._with_lora(facts.with_lora(_OFFERED_RANK))
         if self.checkpointing:
-            yield Alternative("--gradient-checkpointing auto", facts, replace(self, checkpointing=None))
+            yield Alternative("--gradient-checkpointing auto", facts, replace(self, checkpointing=None), exact=True)
         if "streamed" in plan.strategy:
             examples = 4 * self.processes * self.tokens // (self.together * self.length)
             yield Alternative(f"--batch-size {examples}", facts, replace(self, tokens=4 * self.tokens))

@@ -1,25 +1,20 @@
-"""The costs of training: gradients, optimizer state, saved activations and the traffic between processes."""
+"""The memory of training: gradients, optimizer state, saved activations and the buffers between processes."""
 
 import math
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import torch
 
-from shardwise.machine.capabilities import GPU, capabilities
+from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST
-from shardwise.machine.rates import TYPICAL
 from shardwise.model.structure import Unit, Weight
 from shardwise.planning.costs import FLOAT, Costs
 from shardwise.planning.sharding import DDP, SINGLE
-from shardwise.planning.timing import Pace
 from shardwise.sizes import MIB
 from shardwise.weights.sources import TILE_BYTES
-
-if TYPE_CHECKING:
-    from shardwise.planning.workloads.training import Training
 
 _TRAINING_CODE = 36 * MIB
 _TRAINER_CODE = {"ddp": 8 * MIB, "fsdp": 8 * MIB, "deepspeed": 160 * MIB}
@@ -28,25 +23,18 @@ MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": (), "adafactor": ()}
 """The parts of each optimizer's state that are as large as the weight."""
 
 
+class Step(NamedTuple):
+    """What the memory of a training step depends on."""
+
+    length: int
+    tokens: int
+    optimizer: str
+    processes: int
+
+
 @dataclass(frozen=True)
 class TrainingCosts(Costs):
-    work: "Training"
-
-    def seconds(self, pace: Pace) -> float:
-        passes = math.ceil(self.work.tokens / self._tokens)
-        forward = passes * pace.per_pass + self.work.tokens * pace.per_token
-        between = TYPICAL.between(HOST if self.facts.on_host else GPU)
-        return (3 + self.settings.checkpointing) * forward + self.exchanging(passes, FLOAT, between)
-
-    def exchanging(self, passes: int, gathered_size: int, between: float) -> float:
-        """The seconds that a step's traffic between processes takes, at this rate."""
-        sharding = self.settings.sharding
-        trained = sum(FLOAT * weight.count for weight in self._structure.weights if weight.trained)
-        if sharding.stage < 3:
-            return 2 * trained * (self.work.processes > 1) / between
-        # The weights travel for forward and for backward, and the gradients once.
-        sent = passes * (2 * gathered_size * self._structure.parameters + trained)
-        return sent / between + 3 * sharding.offload * sent / min(between, TYPICAL.between(GPU))
+    work: Step
 
     def sharded(self, unit: Unit) -> Counter[str]:
         if not (stage := self.settings.sharding.stage):
@@ -55,10 +43,9 @@ class TrainingCosts(Costs):
         return Counter({use: size // self.work.processes for use, size in state if stage >= _SHARDED_FROM_STAGE[use]})
 
     def of_device(self, device: str) -> Counter[str]:
-        gradient = max((self._temporary_gradient(weight, device) for weight in self._structure.weights), default=0)
-        gradient *= (
-            self.settings.sharding.trainer != "fsdp"
-        )  # it is freed before the flat copy is made, and is no larger
+        gradient = 0  # FSDP frees it before the flat copy is made, and it is no larger than that.
+        if self.settings.sharding.trainer != "fsdp":
+            gradient = max((self._temporary_gradient(weight, device) for weight in self._structure.weights), default=0)
         return super().of_device(device) + Counter(gradients=gradient, communication=self._communication())
 
     def of_host(self, runtime: int, devices: Collection[str]) -> Counter[str]:

@@ -1,0 +1,192 @@
+"""The operations, bytes and launches of one pass through a layout. Each workload builds its demand from these."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from shardwise.machine.devices import HOST
+from shardwise.machine.rates import Resource
+from shardwise.planning.demand import Stage, total
+from shardwise.planning.facts import ModelFacts
+from shardwise.planning.plan import DISK, Place, Places, Plan
+from shardwise.runtime.examples import LengthShares
+from shardwise.runtime.layers.loss import chunk_tokens
+from shardwise.runtime.limits import MOST_DRAFTED
+
+
+class _Overheads(NamedTuple):
+    """What a kind of device spends besides the products themselves."""
+
+    activation: float
+    """The bytes that elementwise work moves for each number that a matrix takes or gives."""
+    repacking: float
+    """How many times a product of many rows moves its weight, to put it in another order."""
+    few_rows: float
+    """How many times as long the operations take in a product of few rows."""
+    unpacking: float
+    """The operations that read one quantised number."""
+    matrix_launches: int
+    block_launches: int
+    """Python's work around the products is counted for each matrix on the host, and for each block elsewhere."""
+    replayed: float
+    """The share of its launches that a recorded step still pays for."""
+
+
+# These are fitted: the host's to `benchmarks.forecasts --calibration`, and an accelerator's to one trial on an H200.
+_ON_HOST = _Overheads(27, 2, 1.25, 2.4, 150, 0, 0.025)
+_ON_ACCELERATOR = _Overheads(8, 0, 1, 100, 0, 600, 0.17)
+_EXPERT_LAUNCHES = 70  # for each matrix of a chosen expert
+_LOGIT = 2.5  # A logit costs as much as this many activations.
+_FRESH = 0.25  # If freed memory goes back to the system, this share of temporary bytes lands on new pages.
+QUANTISING = 1000
+"""The host's operations that quantise one number."""
+
+_Part = Literal["encoder", "decoder", "head"]
+
+
+class _Group(NamedTuple):
+    """Matrices that cost the same for each number."""
+
+    place: Place
+    missed: float
+    """The share of what a pass reads that the device does not keep as its favourite experts."""
+    active: float
+    """The share that one token uses, which is 1 unless they are experts."""
+    packed: bool
+    narrow: bool
+    """Whether they are held in fewer bytes than the arithmetic's dtype."""
+
+
+@dataclass
+class _Sums:
+    numbers: int = 0
+    bytes: int = 0
+    ends: int = 0
+    """The numbers that the matrices take and give for each token."""
+    matrices: int = 0
+
+
+@dataclass(frozen=True)
+class Passes:
+    facts: ModelFacts
+    places: Places
+    widen: bool
+    frugal: bool = False
+    host_bytes: int = 0
+    """What the job holds on the host, which the page cache cannot use."""
+
+    @classmethod
+    def of(cls, facts: ModelFacts, plan: Plan) -> "Passes":
+        return cls(facts, plan.places, plan.settings.widen, plan.frugal, plan.peak_bytes.get(HOST, 0))
+
+    @cached_property
+    def device(self) -> str:
+        return next(iter(self.places.values())).computes
+
+    @cached_property
+    def files(self) -> Resource:
+        return Resource("weight files", size=self.host_bytes + self.streamed_bytes(DISK))
+
+    def streamed_bytes(self, store: str | None = None) -> int:
+        """What a pass of many tokens reads from this store, or from any but the device that computes."""
+        groups = (each for part in self._groups.values() for each in part.items())
+        return sum(sums.bytes for (place, *_), sums in groups if place.streamed and store in (None, place.stored))
+
+    def arithmetic(self, device: str | None = None) -> Resource:
+        return Resource("arithmetic", device or self.device, self.facts.dtype)
+
+    def blocks(
+        self, tokens: float, keys: float, *, encoder: bool = False, step: bool = False, products: int = 1
+    ) -> Stage:
+        """One stack, in which a token attends to this many `keys`. A decoding `step` reads them from the cache."""
+        structure, part = self.facts.structure, self._groups["encoder" if encoder else "decoder"]
+        count = sum(len(unit.modules) for unit in structure.blocks if structure.in_encoder(unit) == encoder)
+        stage = {self.arithmetic(): products * 4 * tokens * keys * structure.width * count}
+        if step:
+            width = sum(cache.per_token for cache in self.facts.caches.values())
+            stage[Resource("memory", self.device)] = tokens * keys * width * self.facts.dtype.itemsize
+        ends = tokens * sum(sums.ends for sums in part.values())
+        overheads, launcher = self._overheads, HOST
+        matrices = sum(sums.matrices for group, sums in part.items() if group.active == 1)
+        launches: float = matrices * overheads.matrix_launches + count * overheads.block_launches
+        if step and self.facts.fast.replay and (self.facts.on_host or self._is_resident):
+            launches, launcher = launches * overheads.replayed, self.device  # A graph's kernels take the device's time.
+        stage[Resource("launches", launcher)] = launches
+        return total(stage, self._products(part, tokens, products), self._temporaries(ends * overheads.activation))
+
+    def head(self, rows: float, chunks: int = 1, products: int = 1) -> Stage:
+        multiplying = total(self._products(self._groups["head"], rows / chunks, products), times=chunks)
+        logits = rows * self.facts.structure.vocabulary
+        return total(multiplying, self._temporaries(logits * _LOGIT * self._overheads.activation))
+
+    def step(self, rows: float, keys: float) -> Stage:
+        """One step of decoding."""
+        return total(self.blocks(rows, keys, step=True), self.head(rows))
+
+    def sequences(self, tokens: float, length: float, shares: LengthShares, products: int = 1) -> Stage:
+        """The blocks of a pass that scores or trains on sequences of this length."""
+        if not self.facts.structure.is_encoder_decoder:
+            return self.blocks(tokens, length / 2, products=products)
+        inputs, outputs = shares
+        encoding = self.blocks(tokens * inputs, length * inputs, encoder=True, products=products)
+        return total(encoding, self.blocks(tokens * outputs, length * (inputs + outputs), products=products))
+
+    def loss(self, rows: float, products: int = 1) -> Stage:
+        chunk = chunk_tokens(self.facts.structure.vocabulary, on_host=self.facts.on_host)
+        return self.head(rows, max(math.ceil(rows / chunk), 1), products=products)
+
+    @property
+    def _overheads(self) -> _Overheads:
+        return _ON_HOST if self.facts.on_host else _ON_ACCELERATOR
+
+    def _temporaries(self, size: float) -> Stage:
+        fresh = _FRESH * size if self.frugal and self.facts.on_host else 0
+        return {Resource("memory", self.device): size, Resource("pages"): fresh}
+
+    def _products(self, part: dict[_Group, _Sums], tokens: float, products: int) -> Stage:
+        facts, overheads, stage = self.facts, self._overheads, defaultdict[Resource, float](float)
+        widened = 0.0
+        for (place, missed, active, packed, narrow), sums in part.items():
+            chosen = 1 - (1 - active) ** tokens  # Few tokens read only the experts that they choose.
+            numbers, size, device = chosen * sums.numbers, chosen * sums.bytes, place.computes
+            many_rows = tokens * active > MOST_DRAFTED + 1
+            operations = 2 * sums.numbers * active * tokens * products * (1 if many_rows else overheads.few_rows)
+            stage[self.arithmetic(device)] += operations + (numbers * overheads.unpacking if packed else 0)
+            wide = numbers * facts.dtype.itemsize
+            stage[Resource("memory", device)] += size + (wide * overheads.repacking if many_rows else 0)
+            if narrow and (many_rows or not (packed or (facts.on_host and facts.has_kernels))):
+                widened += 2 * wide  # No kernel reads it as it is, so it is written out wide and read again.
+            if active < 1:
+                stage[Resource("launches")] += chosen * sums.matrices * _EXPERT_LAUNCHES
+            if device not in (HOST, place.stored):
+                stage[Resource("link", device)] += missed * size
+            if place.stored == DISK:
+                stage[self.files] += missed * size
+                if packed and not facts.stored_quantised:
+                    stage[Resource("arithmetic")] += missed * numbers * QUANTISING
+        return total(stage, self._temporaries(widened))
+
+    @cached_property
+    def _is_resident(self) -> bool:
+        return all(place.stored == self.device and not place.streamed for place in self.places.values())
+
+    @cached_property
+    def _groups(self) -> dict[_Part, dict[_Group, _Sums]]:
+        """The matrices that a pass reads. They are summed once, as a search times many passes in one layout."""
+        structure, itemsize = self.facts.structure, self.facts.dtype.itemsize
+        parts = defaultdict[_Part, dict[_Group, _Sums]](lambda: defaultdict(_Sums))
+        for unit in (unit for unit in structure.units if not unit.lookup_only):
+            part = parts["head" if unit.stack is None else "encoder" if structure.in_encoder(unit) else "decoder"]
+            repeats = len(unit.modules) if unit.stack else 1
+            for weight in (weight for weight in unit.weights if len(weight.shape) > 1 and weight.count):
+                place = self.places[unit.name].of(weight)
+                size = weight.held_bytes(self.widen and not place.streamed)
+                missed, active = 1 - place.kept / weight.shape[0], weight.active_count / weight.count
+                sums = part[_Group(place, missed, active, bool(weight.packed_bytes), size < weight.count * itemsize)]
+                sums.numbers += repeats * weight.count
+                sums.bytes += repeats * size
+                sums.ends += repeats * sum(weight.shape[-2:]) * (weight.active_experts or 1)
+                sums.matrices += repeats * (weight.shape[0] if weight.active_experts else 1)
+        return {name: parts[name] for name in ("encoder", "decoder", "head")}
