@@ -15,6 +15,7 @@ from shardwise import ShardwiseError
 from shardwise.machine import allocator, host, process
 from shardwise.sizes import KIB, MIB
 from tests.support import models
+from tests.support.processes import in_a_new_process
 
 
 def plans(folder, scratch):
@@ -67,10 +68,8 @@ def test_every_borrowed_setting_comes_back(checkpoint, tmp_path, monkeypatch, ca
     assert (thresholds[0], thresholds[-1]) == ((128 * KIB, MIB), (32 * MIB, 64 * MIB))
 
 
-def test_malloc_keeps_freed_memory_again_once_the_last_call_ends(monkeypatch):
+def assert_malloc_maps_only_while_asked():
     libc = ctypes.CDLL(None)
-    if not hasattr(libc, "mallinfo2"):
-        pytest.skip("needs glibc 2.33")
 
     class Info(ctypes.Structure):
         _fields_ = [(f"field_{at}", ctypes.c_size_t) for at in range(10)]
@@ -87,10 +86,16 @@ def test_malloc_keeps_freed_memory_again_once_the_last_call_ends(monkeypatch):
             pass
         assert is_mapped()
     assert not is_mapped()
-    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "200000")
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "200000"
     with process.process_settings(frugal=False):
         assert not is_mapped()
     assert is_mapped()
+
+
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
+def test_malloc_keeps_freed_memory_again_once_the_last_call_ends():
+    """In this process, an earlier test's garbage could be unmapped meanwhile, or its heap have room for all blocks."""
+    in_a_new_process(assert_malloc_maps_only_while_asked)
 
 
 def test_unseeded_sampling_follows_and_advances_torchs_generator(checkpoint):

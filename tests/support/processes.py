@@ -7,9 +7,12 @@ import signal
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+from tests.support import patches
 
 COMMAND = [sys.executable, "-m", "shardwise"]
 # A child's peak starts at its parent's size, so a small process stands between the tests and the command.
@@ -36,6 +39,12 @@ def measured(*arguments):
         command = [sys.executable, "-c", _METER, meter.name, *COMMAND, *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, timeout=600)
         return Finished(done.returncode, done.stdout, done.stderr, int(Path(meter.name).read_text()) * 1024)
+
+
+def in_a_new_process(function, *arguments):
+    """For a test that needs a heap, or process-wide settings, that no earlier test has used."""
+    with ProcessPoolExecutor(1, PRELOADED) as pool:
+        return patches.adopt(*pool.submit(patches.observed, function, *arguments).result())
 
 
 class Running:
