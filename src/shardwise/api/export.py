@@ -16,7 +16,7 @@ from shardwise.formats.folder import ModelFolder
 from shardwise.model.export import folder as export_folder
 from shardwise.model.export.rounding import report_rounding
 from shardwise.model.export.side_files import SideFiles
-from shardwise.model.export.writing import write_model_files
+from shardwise.model.export.writing import write_model
 from shardwise.model.lora.files import merged, read_adapter, training_quantisation
 from shardwise.model.quantise import format_in, quantised, scheme_in, scheme_of
 from shardwise.model.save_dtypes import declared_dtype, save_dtype_named
@@ -63,7 +63,7 @@ class Export:
     def write(self) -> None:
         opened, packed = self._opened, self.scheme is not None
         with export_folder.filling(self._output) as staged:
-            write_model_files(staged, self._result, self._side_files, self._dtype, packed=packed)
+            write_model(staged, self._result, self._side_files, self._dtype, packed=packed)
         report_rounding(opened.spec, self._result, self._dtype, packed=packed, adapted=self._earlier_merge)
         if self._unmerged is not None:
             self._compare_losses(self._unmerged)

@@ -15,7 +15,7 @@ from shardwise.data.tokenizing import added_around
 from shardwise.errors import ShardwiseError
 from shardwise.model.identity import ModelIdentity, adapter_identity, model_identity
 from shardwise.model.languages import starting_from_target
-from shardwise.model.lora.starting import adapter_folder, adapter_in, check_base, with_base_of, with_settings_of
+from shardwise.model.lora.starting import adapter_folder, adapter_in, check_base, going_on_from, with_base_of
 from shardwise.model.spec import ModelSpec
 from shardwise.model.tokenizer import load_tokenizer
 from shardwise.options.base import names_of
@@ -53,7 +53,7 @@ class TrainingSetup:
         known = len(opened.tokenizer)
         if initial and first:
             check_base(first, opened.spec, opened.folders)
-            options = with_settings_of(first, options, opened.spec)
+            first, options = going_on_from(first, opened.spec, options)
             if initial.find("tokenizer_config.json") and tokenizer is None and not options.tokenizer:
                 # It may have tokens and languages of its own.
                 opened = with_languages(replace(opened, tokenizer=load_tokenizer(initial)), options)

@@ -115,14 +115,11 @@ def quantised(spec: ModelSpec, options: QuantisationOptions, *, with_adapter: bo
         )
         logger.warning("--load-in-%dbit quantises nothing in %s: %s.", scheme.bits, spec.name, reason)
     for name in chosen:
-        if name in spec.from_adapter and not with_adapter:
-            continue
         source, flipped = sources[name], _is_flipped(model, name)
-        if isinstance(source, PlusProduct) and not with_adapter:
-            base = source.base if stored else _quantising(source.base, scheme, flipped)
-            sources[name] = PlusProduct(base, source.left, source.right)
-        elif not stored or (isinstance(source, PlusProduct) and source.packed_bytes):
+        if with_adapter and (not stored or (isinstance(source, PlusProduct) and source.packed_bytes)):
             sources[name] = _quantising(source, stored or scheme, flipped)
+        elif not (stored or name in spec.from_adapter):
+            sources[name] = _under_update(source, scheme, flipped)
     return replace(spec, sources=sources)
 
 
@@ -153,11 +150,11 @@ def _chosen_stacks(model: Model, spec: ModelSpec, options: QuantisationOptions, 
     return {} if exporting else {name: flipped for name, flipped in stacks.items() if name not in left}
 
 
-def _under_update(expert: TensorSource, scheme: Scheme, flipped: bool) -> TensorSource:
-    """Quantised, with any adapter's update kept exact beside it."""
-    if isinstance(expert, PlusProduct):
-        return PlusProduct(_quantising(expert.base, scheme, flipped), expert.left, expert.right)
-    return _quantising(expert, scheme, flipped)
+def _under_update(matrix: TensorSource, scheme: Scheme, flipped: bool) -> TensorSource:
+    """Quantises a matrix, and keeps any adapter's update exact beside it."""
+    if isinstance(matrix, PlusProduct):
+        return PlusProduct(_quantising(matrix.base, scheme, flipped), matrix.left, matrix.right)
+    return _quantising(matrix, scheme, flipped)
 
 
 def _is_flipped(model: Model, name: str) -> bool:

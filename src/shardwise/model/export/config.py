@@ -31,12 +31,7 @@ def config_settings(spec: ModelSpec, dtype: SaveDtype, *, packed: bool, end_toke
     if end_token is not None:
         config.eos_token_id = end_token
     head = model.get_output_embeddings().weight
-    own = next(
-        spec.sources[name]
-        for name, each in reversed(list(model.named_parameters(remove_duplicate=False)))
-        if each is head
-    )
-    untied = list(spec.sources.values()).count(own) == 1
+    untied = sum(each is head for _, each in model.named_parameters(remove_duplicate=False)) == 1
     if untied and not getattr(config, "scale_decoder_outputs", False):  # for T5, "untied" also means "unscaled"
         for part in (config, config.get_text_config(decoder=True) if config.sub_configs else config):
             part.tie_word_embeddings = False

@@ -10,7 +10,6 @@ from shardwise.formats.folder import write_weights
 from shardwise.formats.safetensors_file import write_safetensors
 from shardwise.model.export.config import config_settings
 from shardwise.model.export.keys import stored_tensors
-from shardwise.model.export.rounding import report_rounding
 from shardwise.model.export.side_files import SideFiles
 from shardwise.model.lora.config import CONFIG_FILE
 from shardwise.model.lora.files import BASE_FILE, WEIGHTS_FILE, Adapter, record_quantisation
@@ -18,13 +17,9 @@ from shardwise.model.save_dtypes import SaveDtype
 from shardwise.model.spec import ModelSpec
 
 
-def write_model(folder: Path, spec: ModelSpec, side_files: SideFiles, dtype: SaveDtype) -> None:
-    """Writes the model, with quantised weights dequantised, and reports what rounding to `dtype` loses."""
-    write_model_files(folder, spec, side_files, dtype, packed=False)
-    report_rounding(spec, spec, dtype, packed=False)
-
-
-def write_model_files(folder: Path, spec: ModelSpec, side_files: SideFiles, dtype: SaveDtype, *, packed: bool) -> None:
+def write_model(
+    folder: Path, spec: ModelSpec, side_files: SideFiles, dtype: SaveDtype, *, packed: bool = False
+) -> None:
     """Quantised weights are written dequantised, unless `packed`."""
     write_weights(folder, apart(stored_tensors(spec, dtype, packed=packed)))
     write_settings(folder, spec, side_files, dtype, packed=packed)

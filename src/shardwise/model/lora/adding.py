@@ -23,6 +23,7 @@ from shardwise.model.lora.targets import lora_targets, matching_modules, names_f
 from shardwise.model.save_dtypes import SaveDtype, saved_dtypes
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import NEW_ROWS
+from shardwise.model.towers import inside
 from shardwise.options.training import LoraOptions
 from shardwise.weights.derived import WithRows
 from shardwise.weights.sources import Computed, MemoryTensor, TensorSource
@@ -112,7 +113,7 @@ def add_lora(
 
     skeleton = base.skeleton()
     in_full = matching_modules(skeleton, options.lora_modules_to_save, "--lora-modules-to-save")
-    whole = {source for name, source in base.sources.items() if name.startswith(tuple(f"{m}." for m in in_full))}
+    whole = {source for name, source in base.sources.items() if inside(name, in_full)}
     targets = [
         name
         for name in lora_targets(skeleton, options.lora_target_modules)

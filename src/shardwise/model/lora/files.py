@@ -1,11 +1,12 @@
-"""Merges a PEFT LoRA adapter into a spec. Each weight is merged as it is read, in float32."""
+"""Reads a PEFT LoRA adapter, and merges it into a spec. Each weight is merged as it is read, in float32."""
 
 import hashlib
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ from shardwise.formats.digest import digest_of
 from shardwise.formats.folder import ModelFolder, read_weight_file
 from shardwise.model.edits import resized, token_matrices
 from shardwise.model.key_matching import match_tensors
-from shardwise.model.lora.config import CONFIG_FILE, TRAINING_STATE, lora_settings, refusal
+from shardwise.model.lora.config import CONFIG_FILE, TRAINING_STATE, LoraSettings, lora_settings, refusal
 from shardwise.model.lora.parameter_merging import ParameterUpdates
 from shardwise.model.quantise import flags_for, is_stored_quantised, scheme_of
 from shardwise.model.spec import ModelSpec, read_json
@@ -49,6 +50,10 @@ class Adapter:
     """How the base was quantised in training, which is saved beside the adapter."""
     base_digest: str | None = None
     """The `local_digest` of the base in training, which is saved beside the adapter too."""
+
+    @cached_property
+    def settings(self) -> LoraSettings:
+        return lora_settings(self.config, self.name)
 
 
 def read_adapter(folder: ModelFolder) -> Adapter | None:
@@ -108,38 +113,46 @@ def as_trained(options: Options, adapter: ModelFolder, base: ModelSpec) -> Optio
     return options
 
 
-def merged(base: ModelSpec, adapter: Adapter, *, read_once: bool = False) -> ModelSpec:
-    """If the result is to be `read_once`, the updates of stacked experts, which are large, are not kept in memory."""
-    model, settings = base.skeleton(), lora_settings(adapter.config, adapter.name)
-    stored = {key.removeprefix(PREFIX): source for key, source in adapter.tensors.items()}
-    updates = ParameterUpdates(model, base, settings, adapter.name, read_once=read_once)
-    adapted_parameters = updates.of_parameters(stored) | updates.of_single_experts(stored)
-    stored = {key.replace(".base_layer.", "."): source for key, source in stored.items()}
-    stored = {key: source for key, source in stored.items() if not TRAINING_STATE.search(key)}
-    pairs = {}
-    for key in list(stored):
-        if (match := _LOW_RANK.fullmatch(key)) and (other := _second_half(key)) in stored:
-            pairs[f"{match[1]}.weight"] = stored.pop(key), stored.pop(other)
-    names, _ = compat.translate_keys(model, [*stored, *pairs])
-    names = {key: name_in_wrapper(name, base.sources) for key, name in names.items()}
+def names_in_base(
+    model: compat.Model, base: ModelSpec, adapter: Adapter, keys: Collection[str]
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Finds the base's tensor for each of these keys of an adapter. `model` is the base's skeleton.
+
+    Returns the names of those that are replaced, by key, and of those that are adapted, by the key of their A matrix.
+    What PEFT would not load is left out.
+    """
+    known = set(keys)
+    adapted = {key: f"{_module(key)}.weight" for key in keys if _LOW_RANK.fullmatch(key) and key_of_b(key) in known}
+    halves = {*adapted, *map(key_of_b, adapted)}
+    others = (key for key in keys if key not in halves and not TRAINING_STATE.search(key))
+    replaced = {key: key.replace(".base_layer.", ".") for key in others}
+    renamed, _ = compat.translate_keys(model, [*replaced.values(), *adapted.values()])
+    names = {key: name_in_wrapper(renamed.get(each, each), base.sources) for key, each in (replaced | adapted).items()}
     # With ensure_weight_tying, PEFT also adapts the layers that are tied to a target.
-    tied_targets = token_matrices(model) if settings.ensure_weight_tying else []
-    unused = [key for key in pairs if not (settings.adapts(_module(key)) or names.get(key) in tied_targets)]
-    if unused:
+    tied = token_matrices(model) if adapter.settings.ensure_weight_tying else []
+    used = {key: names[key] for key in adapted if adapter.settings.adapts(_module(key)) or names[key] in tied}
+    if unused := [_module(key) for key in adapted if key not in used]:
         logger.warning(
             "%s holds matrices for %s, which its %s does not target. They are left out, as in PEFT.",
-            *(adapter.name, some_of(map(_module, unused)), CONFIG_FILE),
+            *(adapter.name, some_of(unused), CONFIG_FILE),
         )
-        pairs = {key: pair for key, pair in pairs.items() if key not in unused}
-    sources = {**base.sources, **adapted_parameters}
-    for key, source in stored.items():
-        name = names.get(key, key)
+    return {key: names[key] for key in replaced}, used
+
+
+def merged(base: ModelSpec, adapter: Adapter, *, read_once: bool = False) -> ModelSpec:
+    """If the result is to be `read_once`, the updates of stacked experts, which are large, are not kept in memory."""
+    model, settings = base.skeleton(), adapter.settings
+    stored = {key.removeprefix(PREFIX): source for key, source in adapter.tensors.items()}
+    updates = ParameterUpdates(model, base, settings, adapter.name, read_once=read_once)
+    sources = {**base.sources, **updates.of_parameters(stored), **updates.of_single_experts(stored)}
+    replaced, adapted = names_in_base(model, base, adapter, stored)
+    for key, name in replaced.items():
         # PEFT loads a whole tensor in place, keeping its ties, unless it made a copy of that module.
         apart = _module(key).endswith(tuple(settings.modules_to_save)) and not settings.ensure_weight_tying
         tied = [] if apart else [other for other, old in base.sources.items() if old is base.sources.get(name)]
-        sources |= dict.fromkeys([name, *tied], source)
-    for key, (down, up) in pairs.items():
-        name = names.get(key, key)
+        sources |= dict.fromkeys([name, *tied], stored[key])
+    for key_of_a, name in adapted.items():
+        down, up, key = stored[key_of_a], stored[key_of_b(key_of_a)], f"{_module(key_of_a)}.weight"
         if name not in sources:
             raise ShardwiseError(
                 f"{adapter.name} adapts {key}, which {base.name} does not have. Use the base that it was trained on."
@@ -164,14 +177,15 @@ def merged(base: ModelSpec, adapter: Adapter, *, read_once: bool = False) -> Mod
         base,
         name=adapter.name,
         config=config,
-        from_adapter=frozenset(names.get(key, key) for key in stored),
+        from_adapter=frozenset(replaced.values()),
         sources=match_tensors(empty, sources, adapter.name, own_head=False),
     )
 
 
-def _second_half(key: str) -> str:
-    return key.replace("lora_A", "lora_B").replace("lora_embedding_A", "lora_embedding_B")
+def key_of_b(key_of_a: str) -> str:
+    return key_of_a.replace("lora_A", "lora_B").replace("lora_embedding_A", "lora_embedding_B")
 
 
 def _module(key: str) -> str:
-    return key.rpartition(".")[0]
+    """Returns the layer that a tensor or an A matrix belongs to."""
+    return found[1] if (found := _LOW_RANK.fullmatch(key)) else key.rpartition(".")[0].removesuffix(".base_layer")

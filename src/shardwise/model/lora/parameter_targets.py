@@ -4,7 +4,7 @@ For E experts and rank r, PEFT stores A as [E * r, in] and B as [out, r * E]. We
 `left` is [E, rows, r] and `right` is [E, r, columns], so that `left @ right` has the parameter's own shape.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,11 +14,13 @@ from transformers.pytorch_utils import Conv1D
 from shardwise.compat import Model, expert_stacks
 from shardwise.errors import ShardwiseError, did_you_mean
 from shardwise.model.lora.config import ending_in
+from shardwise.model.towers import inside
 from shardwise.options.training import LoraOptions
 from shardwise.weights.sources import Computed, TensorSource
 
 Pair = tuple[TensorSource, TensorSource]
 
+_Shape = tuple[int, ...]
 _OPTION = "--lora-target-parameters"
 
 
@@ -55,31 +57,26 @@ class Target:
         return (self.experts * rank, inputs), (outputs, rank * self.experts)
 
     def as_we_have_them(self, down: TensorSource, up: TensorSource) -> Pair:
-        """`left` and `right`, from A and B."""
+        """Returns `left` and `right`, from A and B."""
         rank, (*stacked, rows, columns) = down.length // self.experts, self.shape
         left, right = (*stacked, rows, rank), (*stacked, rank, columns)
-
-        def by_expert(a: Tensor) -> Tensor:  # [E, r, in]
-            return a.view(self.experts, rank, -1)
-
-        def experts_first(b: Tensor) -> Tensor:  # [E, out, r]
-            return b.view(-1, rank, self.experts).permute(2, 0, 1)
-
+        a, b = (self.experts, rank, -1), (-1, rank, self.experts)
         if self.flipped:
-            return _changed(down, left, lambda a: by_expert(a).mT), _changed(up, right, lambda b: experts_first(b).mT)
-        return _changed(up, left, experts_first), _changed(down, right, by_expert)
+            return _permuted(down, a, (0, 2, 1), left), _permuted(up, b, (2, 1, 0), right)
+        return _permuted(up, b, (2, 0, 1), left), _permuted(down, a, (0, 1, 2), right)
 
     def as_peft_has_them(self, left: TensorSource, right: TensorSource) -> Pair:
-        """A and B, from `left` and `right`."""
-        down, up = self.peft_shapes(left.shape[-1])
+        """Returns A and B, from `left` and `right`."""
+        down, up = self.peft_shapes(rank := left.shape[-1])
+        of_left, of_right = (self.experts, -1, rank), (self.experts, rank, -1)
         if self.flipped:
-            return _changed(left, down, lambda a: a.mT), _changed(right, up, lambda b: b.permute(2, 1, 0))
-        return _changed(right, down, lambda a: a), _changed(left, up, lambda b: b.movedim(0, -1) if b.ndim == 3 else b)
+            return _permuted(left, of_left, (0, 2, 1), down), _permuted(right, of_right, (2, 1, 0), up)
+        return _permuted(right, of_right, (0, 1, 2), down), _permuted(left, of_left, (1, 2, 0), up)
 
 
-def _changed(source: TensorSource, shape: tuple[int, ...], change: Callable[[Tensor], Tensor]) -> TensorSource:
+def _permuted(source: TensorSource, view: _Shape, dims: _Shape, shape: _Shape) -> TensorSource:
     def compute() -> Tensor:
-        return change(source.read(torch.float32)).contiguous().view(shape)
+        return source.read(torch.float32).reshape(view).permute(dims).contiguous().view(shape)
 
     return Computed(shape, torch.float32, compute, overhead=source.overhead + 2 * source.nbytes)
 
@@ -116,7 +113,7 @@ def chosen_targets(model: Model, options: LoraOptions, layers: Sequence[str], in
                 "Name a linear layer in --lora-target-modules, and anything else in --lora-modules-to-save."
             )
         overlaps = target.module in layers or any(name.startswith(f"{target.module}.") for name in adapted)
-        if overlaps or target.name.startswith(tuple(f"{name}." for name in in_full)):
+        if overlaps or inside(target.name, in_full):
             raise ShardwiseError(
                 f"{_OPTION} names {target.name}, and another option trains {target.module} or a part of it.\n"
                 "Leave one out."

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -12,15 +13,14 @@ from shardwise.formats.checkpoint import RUN_FILE
 from shardwise.formats.folder import ModelFolder
 from shardwise.model.edits import token_matrices
 from shardwise.model.lora.adding import Lora
-from shardwise.model.lora.config import lora_settings
-from shardwise.model.lora.files import PREFIX, Adapter, read_adapter, refuse_changed_base
+from shardwise.model.lora.files import PREFIX, Adapter, key_of_b, names_in_base, read_adapter, refuse_changed_base
+from shardwise.model.lora.parameter_targets import find_targets
 from shardwise.model.spec import ModelSpec
 from shardwise.options.base import flag
-from shardwise.options.training import LoraOptions, TrainOptions
+from shardwise.options.training import TrainOptions
 
 logger = logging.getLogger(__name__)
 
-Options = TypeVar("Options", bound=LoraOptions)
 _FEW_ROWS = 256
 _REMEDY = "Give the --model that it was trained on, or merge it with `shardwise export` and train on the result."
 
@@ -56,21 +56,6 @@ def check_base(adapter: Adapter, base: ModelSpec, folders: Sequence[ModelFolder]
         )
     if base.name == adapter.config.get("base_model_name_or_path"):  # any other base is the user's own choice
         refuse_changed_base(adapter, base)
-    adapted = _adapted_modules(adapter)
-    if (
-        adapted
-        and not any(f"{name}.weight" in base.sources for name in adapted)
-        and not adapter.config.get("target_parameters")
-    ):
-        raise ShardwiseError(f"{adapter.name} adapts {adapted[0]}, which {base.name} lacks.\n{_REMEDY}")
-
-
-def _adapted_modules(adapter: Adapter) -> list[str]:
-    return [
-        key.removeprefix(PREFIX).removesuffix(".lora_A.weight")
-        for key in adapter.tensors
-        if key.endswith(".lora_A.weight")
-    ]
 
 
 def adapter_in(folder: ModelFolder) -> Adapter:
@@ -82,9 +67,24 @@ def adapter_in(folder: ModelFolder) -> Adapter:
     return adapter
 
 
-def with_settings_of(adapter: Adapter, options: Options, base: ModelSpec) -> Options:
-    settings, rank = lora_settings(adapter.config, adapter.name), adapter.config.get("r", 8)
-    names = _adapted_modules(adapter)
+def going_on_from(adapter: Adapter, base: ModelSpec, options: TrainOptions) -> tuple[Adapter, TrainOptions]:
+    """Returns the adapter under the keys that this run saves, and the options with the adapter's settings."""
+    model, settings, rank = base.skeleton(), adapter.settings, adapter.config.get("r", 8)
+    stored = {key.removeprefix(PREFIX): source for key, source in adapter.tensors.items()}
+    of_parameters = {key for target in find_targets(model, settings.target_parameters) for key in target.keys}
+    replaced, adapted = names_in_base(model, base, adapter, sorted(stored.keys() - of_parameters))
+    if adapted and base.sources.keys().isdisjoint(adapted.values()) and not settings.target_parameters:
+        layer = min(adapted).rpartition(".lora_")[0]
+        raise ShardwiseError(f"{adapter.name} adapts {layer}, which {base.name} lacks.\n{_REMEDY}")
+    pairs = {key: name.removesuffix(".weight") + key[key.rindex(".lora_") :] for key, name in adapted.items()}
+    keys = (
+        {key: key for key in of_parameters}
+        | replaced
+        | pairs
+        | {key_of_b(a): key_of_b(own) for a, own in pairs.items()}
+    )
+    adapter = replace(adapter, tensors={PREFIX + keys[key]: each for key, each in stored.items() if key in keys})
+    layers = [key.removesuffix(".lora_A.weight") for key in pairs.values() if key.endswith(".lora_A.weight")]
     if settings.alpha_pattern or adapter.config.get("rank_pattern"):
         raise ShardwiseError(f"{adapter.name} has several ranks or alphas, and a run trains one of each.\n{_REMEDY}")
     # A head may be listed only so that PEFT does not tie it. It was trained in full if most of its rows have changed.
@@ -93,7 +93,7 @@ def with_settings_of(adapter: Adapter, options: Options, base: ModelSpec) -> Opt
     own: dict[str, Any] = {
         "lora_rank": rank,
         "lora_alpha": settings.scale("", rank) * rank,
-        "lora_target_modules": tuple(sorted(name for name in names if settings.adapts(name))),
+        "lora_target_modules": tuple(sorted(layers)),
         "lora_target_parameters": tuple(settings.target_parameters),
         "lora_modules_to_save": tuple(name for name in settings.modules_to_save if name not in in_part),
     }
@@ -103,7 +103,7 @@ def with_settings_of(adapter: Adapter, options: Options, base: ModelSpec) -> Opt
                 f"--lora-init takes {flag(name)} from the adapter, which has {own[name]!s:.60}. Leave it out."
             )
     own["lora_modules_to_save"] = options.lora_modules_to_save or own["lora_modules_to_save"]
-    return options.filled(**own)
+    return adapter, options.filled(**own)
 
 
 def started_from(adapter: Adapter, lora: Lora) -> ModelSpec:

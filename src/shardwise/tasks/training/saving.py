@@ -11,6 +11,7 @@ from shardwise.errors import ShardwiseError, first_line
 from shardwise.formats.checkpoint import checkpoint_path, checkpoints_in, finish_checkpoint, write_manifest, write_parts
 from shardwise.machine import atomic
 from shardwise.machine.group import Group
+from shardwise.model.export.rounding import report_rounding
 from shardwise.model.export.writing import write_adapter, write_model
 from shardwise.model.save_dtypes import save_dtype_named
 from shardwise.options.training import TrainOptions
@@ -140,6 +141,7 @@ class Saver:
         if self.tuning.writes_model:
             with atomic.new_folder(folder / "model") as partial:
                 write_model(partial, model, side_files, dtype)
+                report_rounding(model, model, dtype, packed=False)
             if fault := self.check.fault_when_rounded(folder / "model", expected, model, dtype):
                 return _rejected(folder / "model", fault)
         else:
