@@ -72,7 +72,7 @@ def needs_no_copy(x: Tensor, weight: Matrix) -> bool:
 
 
 def rough_linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-    """For a draft. With AVX2 and 4-bit weights it rounds x to 8 bits, and is within about 1% of `linear`."""
+    """Multiplies by a draft. With AVX2 and 4-bit weights it rounds x to 8 bits, which is off by about 1%."""
     if variant() == "avx2" and isinstance(weight, PackedMatrix) and reads_in_place(x, weight):
         return _c_linear(x, weight, bias, "rough_rows")
     return linear(x, weight, bias)

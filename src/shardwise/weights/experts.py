@@ -27,7 +27,7 @@ class Composite(TensorSource):
 
 
 class Stacked(Composite):
-    """[experts, rows, columns], from one matrix for each expert."""
+    """A stack of [experts, rows, columns] that is made of one matrix for each expert."""
 
     def __init__(self, experts: Sequence[TensorSource]) -> None:
         if len({expert.shape for expert in experts}) != 1:

@@ -37,7 +37,7 @@ class Part:
         return math.prod(self.source.shape) * self.dtype.itemsize
 
     def span(self, start: int, stop: int) -> tuple[int, int]:
-        """Its rows for these rows of the matrix."""
+        """Gives the range of its own rows that these rows of the matrix need."""
         return (0, self.source.length) if self.covers is None else (start // self.covers, -(-stop // self.covers))
 
 
@@ -49,7 +49,7 @@ class PackedSource(TensorSource):
     """
 
     name: str
-    """For plans and messages, as in "its FP8 base"."""
+    """Plans and messages call the format by this, as in "its FP8 base"."""
 
     def __init__(self, shape: Sequence[int], parts: Mapping[str, Part]) -> None:
         super().__init__(shape, torch.float32, *(part.source for part in parts.values()))
@@ -134,7 +134,7 @@ class PackedSource(TensorSource):
         )
 
     def part(self, start: int, stop: int) -> TensorSource:
-        """Still packed, if it begins at a boundary."""
+        """The rows stay packed if they begin at a boundary."""
         if start % self._together:
             return super().part(start, stop)
         parts = {

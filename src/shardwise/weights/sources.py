@@ -63,7 +63,7 @@ class TensorSource(ABC):
             yield from each.walk()
 
     def tiles(self) -> Iterator[tuple[int, Tensor]]:
-        """Each tile of rows, with the index of its first."""
+        """Yields each tile of rows, with the index of its first."""
         # A tile fits TILE_BYTES once converted to float32, and all tiles have about the same number of rows.
         most = max(TILE_BYTES // max(math.prod(self.shape[1:]) * 4, 1), 1)
         step = math.ceil(self.length / math.ceil(self.length / most)) if self.length else 1
@@ -71,7 +71,7 @@ class TensorSource(ABC):
             yield start, self.rows(start, min(start + step, self.length))
 
     def operands(self, move: Move) -> Iterator[tuple[int, Matrix]]:
-        """The tiles as operands of a matrix multiplication, on the device that `move` copies tensors to."""
+        """Yields the tiles as operands of a product, on the device that `move` copies tensors to."""
         return ((start, move(tile)) for start, tile in self.tiles())
 
     @property
@@ -117,7 +117,7 @@ class TensorSource(ABC):
         return Transposed(self)
 
     def read_ahead(self) -> None:
-        """A hint that all rows will be asked for soon."""
+        """Hints that all rows will be asked for soon."""
         for each in self.inner:
             each.read_ahead()
 

@@ -22,7 +22,7 @@ QUANTISING_BYTES = _QUANTISED_AT_ONCE * _WORKING_BYTES
 
 
 class Quantised(PackedSource):
-    """Its parts are flat, because blocks run on from row to row."""
+    """A matrix whose parts are in a file or in memory. They are flat, because blocks run on from row to row."""
 
     tables: Tables | None = None
     """An 8-bit matrix has none."""

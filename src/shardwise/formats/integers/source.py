@@ -87,7 +87,7 @@ def codes_in(words: Tensor, bits: int) -> Tensor:
 
 
 def zeros_in(words: TensorSource, grouping: Grouping, decode: Callable[[Tensor, int], Tensor] = codes_in) -> Repacked:
-    """From [words, groups], in which each column is a stream of bits."""
+    """Unpacks zero points from [words, groups], in which each column is a stream of bits."""
     checked(words, "zero points", [torch.int32], (grouping.words(grouping.rows), grouping.groups))
     shape, bits = (grouping.rows, grouping.groups), grouping.bits
     return Repacked(words, shape, lambda run: decode(run.T, bits).T, takes=bits, gives=32)

@@ -112,7 +112,7 @@ def _read_ahead(stacks: Sequence[Tensor], groups: _Groups) -> None:
 
 
 def _by_expert(rows: Tensor, module: nn.Module, name: str, groups: _Groups, *, inputs_first: bool) -> Tensor:
-    """Each group of rows times its own expert's matrix, and that expert's LoRA update if it has one."""
+    """Multiplies each group of rows by its own expert's matrix, and adds that expert's LoRA update if it has one."""
     stack, rows = getattr(module, name), autocast_input(rows)
     outputs = _grouped(rows, stack, groups, inputs_first)
     if isinstance(stack, LazyWeight) and outputs.requires_grad:

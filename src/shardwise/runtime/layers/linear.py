@@ -45,7 +45,7 @@ def use_sourced_linears(model: nn.Module) -> None:
 
 
 def _with_adapter(layer: Any, x: Tensor) -> Tensor:
-    """PEFT's LoRA layer, with one cast of the input for both products."""
+    """Computes PEFT's LoRA layer with one cast of the input for both products."""
     (name,), x = layer.lora_A.keys(), autocast_input(x)
     update = lora_update(layer.lora_dropout[name](x), layer.lora_A[name], layer.lora_B[name], layer.scaling[name])
     y: Tensor = layer.base_layer(x) + update
@@ -76,7 +76,7 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None, *, inputs_first: boo
 
 
 def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, *, inputs_first: bool) -> Tensor:
-    """x times a weight of [in, out] or [out, in], with no gradient."""
+    """Multiplies x by a weight of [in, out] or [out, in]. Autograd does not track it."""
     if isinstance(weight, LazyWeight):
         return weight.matmul(x, bias, inputs_first)
     return linear(x, weight.T if inputs_first else weight, bias)
