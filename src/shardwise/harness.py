@@ -3,6 +3,7 @@
 import glob
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -48,7 +49,6 @@ _WITHOUT_EFFECT = (
     "logits_cache",
     "max_batch_size",
     "offload_folder",
-    "parallelize",
     "truncation",
     "use_fast_tokenizer",
     "attn_implementation",
@@ -222,16 +222,11 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
 
     @process_settings()
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
-        windows: list[Example] = []
-        owners, left = [], []
-        for index, request in enumerate(requests):
-            own = self._windows(request.args[0])
-            windows += own
-            owners += [index] * len(own)
-            left.append(len(own))
+        windows = [(index, each) for index, request in enumerate(requests) for each in self._windows(request.args[0])]
+        left = Counter(index for index, _ in windows)
         totals = [0.0] * len(requests)
-        for at, score in self._scores(windows):
-            index = owners[at]
+        for at, score in self._scores([each for _, each in windows]):
+            index = windows[at][0]
             totals[index] += score.logprob
             left[index] -= 1
             if not left[index]:
@@ -295,13 +290,13 @@ def _loading_options(given: dict[str, Any]) -> dict[str, Any]:
     given = dict(given)
     if str(given.pop("softmax_dtype", None)).removeprefix("torch.") not in ("None", "auto", "float", "float32"):
         logger.warning("softmax_dtype has no effect here, where the softmax is always in float32.")
-    if unused := [name for name in _WITHOUT_EFFECT if given.get(name) is not None and name != "parallelize"]:
+    if unused := [name for name in _WITHOUT_EFFECT if given.get(name) is not None]:
         logger.warning("These arguments of the hf back end have no effect here: %s.", ", ".join(unused))
     options = {name: value for name, value in given.items() if name not in _WITHOUT_EFFECT and value is not None}
     budgets = {"cpu": options.pop("max_cpu_memory")} if "max_cpu_memory" in options else {}
     if "max_memory_per_gpu" in options:
         budgets |= dict.fromkeys(accelerators(), options.pop("max_memory_per_gpu"))
-    if given.get("parallelize"):
+    if options.pop("parallelize", False):
         options.pop("device", None)
     if options.get("dtype") in ("float", "half"):
         options["dtype"] = {"float": "float32", "half": "float16"}[options["dtype"]]

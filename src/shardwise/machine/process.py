@@ -21,8 +21,8 @@ _STANDARD_ERROR = 2
 _call = ContextVar[ExitStack]("call")
 _lock = threading.Lock()
 _callers = 0
-_reports_crashes = False
-_original_environment: dict[str, str | None] = {}
+_shared = ExitStack()
+"""Undoes the settings that all threads share."""
 
 
 @contextmanager
@@ -32,13 +32,13 @@ def process_settings(*, frugal: bool = True) -> Iterator[None]:
     malloc starts `frugal` unless a plan has said otherwise, because building a model allocates each weight for a
     moment. In glibc's heap that can leave gigabytes of holes, which later tensors would fill and never give back.
     """
-    global _callers, _reports_crashes
+    global _callers
     with _lock:
         _callers += 1
         # Truncating a weight file while a tile of it is being read raises SIGBUS, which would end us in silence.
         if not faulthandler.is_enabled():
             faulthandler.enable(_STANDARD_ERROR, all_threads=False)
-            _reports_crashes = True
+            _shared.callback(faulthandler.disable)
     with clearing_tracebacks(), ExitStack() as restore:
         restore.callback(_leave)
         restore.callback(_call.reset, _call.set(restore))
@@ -67,28 +67,22 @@ def _leave_torch_modes(restore: ExitStack) -> None:
 
 
 def _leave() -> None:
-    global _callers, _reports_crashes
+    global _callers
     with _lock:
         _callers -= 1
-        if _callers:
-            return
-        if _reports_crashes:
-            faulthandler.disable()
-            _reports_crashes = False
-        restore_allocator()
-        while _original_environment:
-            name, value = _original_environment.popitem()
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        if not _callers:
+            restore_allocator()
+            _shared.close()
 
 
 def set_environment(values: Mapping[str, str]) -> None:
     """For libraries that take their settings in no other way."""
     with _lock:
         for name, value in values.items():
-            _original_environment.setdefault(name, os.environ.get(name))
+            if name in os.environ:
+                _shared.callback(os.environ.update, {name: os.environ[name]})
+            else:
+                _shared.callback(os.environ.pop, name, None)
             os.environ[name] = value
 
 

@@ -33,28 +33,16 @@ class Entrypoint:
     def log_of(self, rank: int) -> Path | None:
         return self.logs and self.logs / f"rank-{rank}.log"
 
-
-@dataclass(frozen=True)
-class Failure:
-    kind: type[BaseException]
-    message: str
-    fixes: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, error: BaseException, rank: int, job: Entrypoint) -> "Failure":
+    def failure(self, error: BaseException, rank: int) -> BaseException:
+        """Returns the error to show the user for one that a rank raised. It can be pickled."""
         if isinstance(error, KeyboardInterrupt | ReaderLeft):
-            return cls(type(error), str(error))
-        if isinstance(error, ShardwiseError):
-            return cls(ShardwiseError, f"Rank {rank}: {error}", error.fixes)
-        return cls.crash(f"failed with {type(error).__name__}: {error}", rank, job)
+            return type(error)(str(error))
+        if not isinstance(error, ShardwiseError):
+            return self.crash(f"failed with {type(error).__name__}: {error}", rank)
+        shown = ShardwiseError(f"Rank {rank}: {error}")
+        shown.fixes = error.fixes
+        return shown
 
-    @classmethod
-    def crash(cls, what: str, rank: int, job: Entrypoint) -> "Failure":
-        log = job.log_of(rank)
-        return cls(ReportedError, f"Rank {rank} {what}" + (f"\nIts full log is {log}." if log else ""))
-
-    def error(self) -> BaseException:
-        error = self.kind(self.message)
-        if isinstance(error, ShardwiseError):
-            error.fixes = self.fixes
-        return error
+    def crash(self, what: str, rank: int) -> ReportedError:
+        log = self.log_of(rank)
+        return ReportedError(f"Rank {rank} {what}" + (f"\nIts full log is {log}." if log else ""))

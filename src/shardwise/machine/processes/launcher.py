@@ -7,8 +7,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from subprocess import Popen
 from typing import Any
@@ -20,7 +20,7 @@ from shardwise.errors import ShardwiseError, first_line
 from shardwise.machine.group import Group
 from shardwise.machine.host import usable_threads
 from shardwise.machine.processes import worker
-from shardwise.machine.processes.entrypoint import Entrypoint, Failure
+from shardwise.machine.processes.entrypoint import Entrypoint
 from shardwise.options.launch import launched_rank
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -63,8 +63,11 @@ def _launch(job: Entrypoint, processes: int, folder: Path) -> None:
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     }
     arguments = ("-P", "-m", worker.__name__, str(folder), str(os.getpid()), str(_own_memory()))
-    nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-    with _handlers_restored():
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS if in_main_thread}
+    with ExitStack() as restore:  # torch's launcher installs signal handlers, and leaves them there
+        for number, handler in handlers.items():
+            restore.callback(signal.signal, number, handler)
         context: Any = elastic.start_processes(
             name="shardwise",
             entrypoint=sys.executable,
@@ -74,32 +77,19 @@ def _launch(job: Entrypoint, processes: int, folder: Path) -> None:
         )
         ranks = {rank: handler.proc for rank, handler in context.subprocess_handlers.items()}
         try:
-            statuses, interrupted = _wait(ranks, nohup)
+            statuses, interrupted = _wait(ranks, handlers)
         finally:
             for process in ranks.values():
                 process.kill()
                 process.wait()
             context.close()
     if any(statuses.values()):
-        raise _first_failure(job, folder, statuses, interrupted).error()
+        raise _first_failure(job, folder, statuses, interrupted)
 
 
-@contextmanager
-def _handlers_restored() -> Iterator[None]:
-    """torch's launcher installs signal handlers, and leaves them there."""
-    before = {number: signal.getsignal(number) for number in _STOP_SIGNALS if _can_handle_signals()}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-def _can_handle_signals() -> bool:
-    return threading.current_thread() is threading.main_thread()
-
-
-def _wait(ranks: Mapping[int, "Popen[bytes]"], nohup: bool) -> tuple[dict[int, int | None], bool]:
+def _wait(
+    ranks: Mapping[int, "Popen[bytes]"], handlers: Mapping[signal.Signals, object]
+) -> tuple[dict[int, int | None], bool]:
     """Until all have ended or one has failed. A signal is passed on, and saving may take as long as it needs."""
     received: list[int] = []
 
@@ -110,8 +100,9 @@ def _wait(ranks: Mapping[int, "Popen[bytes]"], nohup: bool) -> tuple[dict[int, i
         for process in ranks.values():
             process.terminate()
 
-    for number in _STOP_SIGNALS if _can_handle_signals() else ():
-        signal.signal(number, signal.SIG_IGN if nohup and number == signal.SIGHUP else pass_on)
+    for number, handler in handlers.items():
+        under_nohup = number == signal.SIGHUP and handler is signal.SIG_IGN
+        signal.signal(number, signal.SIG_IGN if under_nohup else pass_on)
     while True:
         statuses = {rank: process.poll() for rank, process in ranks.items()}
         if any(statuses.values()) or None not in statuses.values():
@@ -120,16 +111,18 @@ def _wait(ranks: Mapping[int, "Popen[bytes]"], nohup: bool) -> tuple[dict[int, i
         time.sleep(0.05)
 
 
-def _first_failure(job: Entrypoint, folder: Path, statuses: Mapping[int, int | None], interrupted: bool) -> Failure:
+def _first_failure(
+    job: Entrypoint, folder: Path, statuses: Mapping[int, int | None], interrupted: bool
+) -> BaseException:
     reported = folder / worker.FAILURE_FILE
     for rank, status in statuses.items():
         if status is not None and status < 0 and not interrupted:
             hint = " The system may have run out of memory." if -status == signal.SIGKILL else ""
-            return Failure.crash(f"was killed by {signal.Signals(-status).name}.{hint}", rank, job)
+            return job.crash(f"was killed by {signal.Signals(-status).name}.{hint}", rank)
     if reported.exists():
-        failure: Failure = pickle.loads(reported.read_bytes())
+        failure: BaseException = pickle.loads(reported.read_bytes())
         return failure
     if interrupted:
-        return Failure(KeyboardInterrupt, "")
+        return KeyboardInterrupt()
     rank = next(rank for rank, status in statuses.items() if status)
-    return Failure.crash(f"ended with status {statuses[rank]}.", rank, job)
+    return job.crash(f"ended with status {statuses[rank]}.", rank)

@@ -25,7 +25,7 @@ from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST, accelerators
 from shardwise.machine.group import Group
 from shardwise.machine.process import process_settings
-from shardwise.machine.processes.entrypoint import Entrypoint, Failure
+from shardwise.machine.processes.entrypoint import Entrypoint
 from shardwise.machine.processes.rendezvous import fresh_store, set_master_address
 from shardwise.options.launch import RankInfo, launched_rank
 from shardwise.terminal import guarded_streams
@@ -48,7 +48,7 @@ def under_other_launcher(job: Entrypoint, info: RankInfo) -> Any:
         return _take_part(job, info, store, 0)
     except (Exception, KeyboardInterrupt) as error:
         if _is_first_failure(store):
-            raise Failure.of(error, info.rank, job).error() from error
+            raise job.failure(error, info.rank) from error
         time.sleep(1)  # or the launcher may end the first before it has spoken
         raise (ShardwiseError if isinstance(error, ShardwiseError) else ReportedError)() from None
 
@@ -63,7 +63,7 @@ def _under_our_launcher(folder: Path, launcher: int, launcher_bytes: int) -> Non
             (folder / OUTCOME_FILE).write_bytes(pickle.dumps(outcome))
     except (Exception, KeyboardInterrupt) as error:
         if _is_first_failure(store):
-            (folder / FAILURE_FILE).write_bytes(pickle.dumps(Failure.of(error, info.rank, job)))
+            (folder / FAILURE_FILE).write_bytes(pickle.dumps(job.failure(error, info.rank)))
         else:
             time.sleep(10)  # the launcher ends this rank once the first has reported
         os._exit(1)
