@@ -14,10 +14,6 @@ from shardwise.compat.aliases import Model
 ATTENTION = "shardwise"
 
 
-def attention_name(model: Model) -> str:
-    return str(model.config._attn_implementation)
-
-
 def use_attention(model: Model, name: str) -> None:
     # Submodels, such as T5's stacks, hold copies of the config.
     for module in model.modules():

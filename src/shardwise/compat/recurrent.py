@@ -89,16 +89,8 @@ def recurrent_state_size(block: nn.Module) -> int:
     return int(total)
 
 
-def scan_chunk(model: Model) -> int:
-    """A recurrent mixer pads each row to a multiple of this many tokens, and takes the memory for all of them."""
-    return max(_scan_chunks(model), default=1)
-
-
-def scans_token_by_token(model: Model) -> bool:
-    return 1 in _scan_chunks(model)
-
-
-def _scan_chunks(model: Model) -> list[int]:
-    """The first Mamba has no chunks, and a delta net's size is not among its attributes."""
+def scan_chunks(model: Model) -> list[int]:
+    """Each recurrent mixer pads a row to a multiple of this many tokens, and takes the memory for all of them."""
+    # The first Mamba has no chunks, and a delta net's size is not among its attributes.
     mixers = (module for module in model.modules() if hasattr(module, "A_log"))
     return [getattr(each, "chunk_size", 1 if hasattr(each, "ssm_state_size") else _DELTA_NET_CHUNK) for each in mixers]

@@ -87,6 +87,7 @@ def stacked_experts(
 
 
 def _after(step: ConversionStep, stacks: list[TensorSource], shape: tuple[int, ...]) -> TensorSource | None:
+    """Applies one step without reading the stacks. Returns None for a step that cannot be taken expert by expert."""
     match step.kind, sorted(dim % 3 for dim in step.dims), stacks:
         case "concatenate", [1], _:
             return concatenated_experts(stacks)

@@ -245,9 +245,9 @@ def _parts(module: nn.Module, towers: Sequence[str], name: str = "") -> Iterator
             yield from _parts(child, towers, child_name)
 
 
-def block_names(model: Model, towers: Sequence[str]) -> list[str]:
-    """Of the blocks outside these towers."""
-    return [name for name, stack, _ in _parts(model, towers) if stack is not None]
+def block_names(model: Model) -> list[str]:
+    """Returns the names of the blocks outside the towers."""
+    return [name for name, stack, _ in _parts(model, compat.tower_names(model)) if stack is not None]
 
 
 def _units(model: Model, sources: Mapping[str, TensorSource], active_experts: int) -> list[Unit]:

@@ -79,7 +79,7 @@ def trace(
     root = build().to("meta").train(training)
     # The first Mamba loops over the tokens in Python, which is slow to trace. Its memory for each token does not depend
     # on their number, and that of our attention depends on it only through the mask, which is added below.
-    longest = _LONGEST_SCAN if root.fast.attention and compat.scans_token_by_token(root.model) else length
+    longest = _LONGEST_SCAN if root.fast.attention and 1 in compat.scan_chunks(root.model) else length
     masks, length = _FLOAT * max(length - longest, 0), min(length, longest)
     meter, kept = _Meter(), dict[str | None, int]()
     _keep_first_blocks(root)

@@ -12,7 +12,7 @@ from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import find_structure
 from shardwise.model.towers import drop_towers
 from shardwise.runtime.layers.experts import use_sourced_experts
-from shardwise.runtime.miniature import TOKENS, build_miniature
+from shardwise.runtime.miniature import TOKENS, build_miniature, own_logits
 
 _TOLERANCE = 0.01  # of the norm
 
@@ -42,10 +42,8 @@ def _miniatures_results(spec: ModelSpec, trains: bool, device: str) -> Tensor:
     structure = find_structure(drop_towers(spec.skeleton()), spec.sources)
     miniature = build_miniature(spec, structure).eval().to(device)
     use_sourced_experts(miniature)
-    ids = torch.tensor([TOKENS[:11]]).to(device)
-    decoder = {"decoder_input_ids": ids} if structure.is_encoder_decoder else {}
     with torch.set_grad_enabled(trains):
-        logits = miniature(input_ids=ids, **decoder, use_cache=False).logits
+        logits = own_logits(miniature, TOKENS[:6], TOKENS[6:11])
         if trains:
             logits.square().mean().backward()
     gradients = [weight.grad for weight in miniature.parameters() if weight.grad is not None]

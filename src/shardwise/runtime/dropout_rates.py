@@ -8,9 +8,9 @@ from torch import Tensor
 
 from shardwise.model.edits import dropout_rates, with_dropout
 from shardwise.model.spec import ModelSpec
-from shardwise.model.structure import Structure, find_structure
+from shardwise.model.structure import find_structure
 from shardwise.model.towers import drop_towers
-from shardwise.runtime.miniature import TOKENS, build_miniature
+from shardwise.runtime.miniature import TOKENS, build_miniature, own_logits
 
 logger = logging.getLogger(__name__)
 
@@ -31,20 +31,17 @@ def _scales(spec: ModelSpec, rate: float) -> frozenset[str]:
         return frozenset()
     structure = find_structure(drop_towers(spec.skeleton()), spec.sources)
 
+    @torch.no_grad()
+    def logits(changed: set[str]) -> Tensor:
+        miniature = build_miniature(with_dropout(spec, rate, names - changed) if changed else spec, structure)
+        return own_logits(miniature, TOKENS[:4], TOKENS[4:8])
+
     def matter(changed: set[str]) -> bool:
-        return not torch.allclose(_logits(with_dropout(spec, rate, names - changed), structure), before, 1e-5, 1e-6)
+        return not torch.allclose(logits(changed), before, 1e-5, 1e-6)
 
     try:
-        before = _logits(spec, structure)
+        before = logits(set())
         return frozenset(name for name in names if matter({name})) if matter(names) else frozenset()
     except Exception:  # an architecture can raise anything when given a small config; what is saved is still checked
         logger.debug("No miniature of %s could be run.", spec.name, exc_info=True)
         return frozenset()
-
-
-@torch.no_grad()
-def _logits(spec: ModelSpec, structure: Structure) -> Tensor:
-    names = ("input_ids", "decoder_input_ids") if structure.is_encoder_decoder else ("input_ids",)
-    inputs = dict.fromkeys(names, torch.tensor([TOKENS[:8]]))
-    logits: Tensor = build_miniature(spec, structure)(**inputs, use_cache=False).logits
-    return logits

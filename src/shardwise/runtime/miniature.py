@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shardwise import compat
 from shardwise.compat import Config, Model
@@ -36,6 +36,16 @@ def build_miniature(spec: ModelSpec, structure: Structure) -> Model:
             module.register_parameter(name, nn.Parameter(values))
     compat.use_attention(miniature, "eager")
     return miniature
+
+
+def own_logits(miniature: Model, prompt: list[int], reply: list[int]) -> Tensor:
+    """Runs the model's own forward, without a cache. A decoder that has an encoder starts from the first of TOKENS."""
+    inputs = {"input_ids": prompt + reply}
+    if miniature.config.is_encoder_decoder:
+        inputs = {"input_ids": prompt, "decoder_input_ids": [TOKENS[0], *reply]}
+    tensors = {name: torch.tensor([ids]).to(miniature.device) for name, ids in inputs.items()}
+    logits: Tensor = miniature(**tensors, use_cache=False).logits
+    return logits
 
 
 def _blocks_needed(config: Config, structure: Structure) -> int:

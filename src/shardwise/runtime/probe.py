@@ -28,7 +28,7 @@ from shardwise.runtime.layers.attention.interface import use_shared_attention
 from shardwise.runtime.layers.experts import use_sourced_experts
 from shardwise.runtime.layers.head_tail import TailKind, known_output, measured_tail
 from shardwise.runtime.limits import CacheShape
-from shardwise.runtime.miniature import TOKENS, build_miniature
+from shardwise.runtime.miniature import TOKENS, build_miniature, own_logits
 from shardwise.runtime.root import FastPaths, Root
 from shardwise.runtime.scoring import score_examples
 from shardwise.weights.sources import MemoryTensor
@@ -118,7 +118,7 @@ def _close(found: Tensor, expected: Tensor) -> bool:
 
 class _Trials:
     def __init__(self, miniature: Model) -> None:
-        self._miniature = miniature
+        self._miniature, self._own_logits = miniature, partial(own_logits, miniature)
         for buffer in miniature.buffers(recurse=False):  # such as Marian's bias of the logits, which starts at zero
             buffer += torch.arange(buffer.numel()).view(buffer.shape) % 3
         sources = {name: MemoryTensor(tensor) for name, tensor in miniature.state_dict().items()}
@@ -134,15 +134,6 @@ class _Trials:
             rows = [(rows[at][0], [*rows[at][1], token]) for at, token in zip(parents, tokens, strict=True)]
         self._logits = torch.stack([self._own_logits(_SEQUENCES[at], tokens)[0, -1] for at, tokens in rows])
         self._next_logits = torch.stack([self._own_logits(prompt, TOKENS[3:4])[0, -1] for prompt in _LONG_AND_SHORT])
-
-    def _own_logits(self, prompt: list[int], tokens: list[int]) -> Tensor:
-        inputs = {"input_ids": prompt + tokens}
-        if self._start is not None:
-            inputs = {"input_ids": prompt, "decoder_input_ids": [self._start, *tokens]}
-        logits: Tensor = self._miniature(
-            **{name: torch.tensor([ids]) for name, ids in inputs.items()}, use_cache=False
-        ).logits
-        return logits
 
     def sees_the_future(self) -> bool:
         one, other = (self._own_logits(_SEQUENCES[1], [token])[0, :-1] for token in TOKENS[:2])

@@ -93,7 +93,7 @@ class Root(nn.Module):
             rotary.register_forward_hook(_narrowed)
         self.recurrent = any(map(compat.holds_state, compat.cache_layers(model.config)))
         self.latent = bool(compat.latent_attentions(model))
-        self.scan_chunk = compat.scan_chunk(model)
+        self.scan_chunk = max(compat.scan_chunks(model), default=1)
         self.longest_shared_row = compat.longest_shared_row(model)
 
     def train(self, mode: bool = True) -> Self:
@@ -104,7 +104,10 @@ class Root(nn.Module):
 
     def forward(self, work: Callable[["Root"], Any]) -> Any:
         try:
-            return self._in_precision(work)
+            if self.autocast is None:
+                return work(self)
+            with torch.autocast(*self.autocast, cache_enabled=False):  # the cache keeps a copy of each weight it casts
+                return work(self)
         except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
             if self.fast.attention or self.fast.head or is_out_of_memory(error):
                 raise
@@ -112,12 +115,6 @@ class Root(nn.Module):
                 f"{type(self.model).__name__} cannot run on text with this config: {first_line(error)}.\n"
                 "Check that transformers itself generates with it. --debug shows where it failed."
             ) from error
-
-    def _in_precision(self, work: Callable[["Root"], Any]) -> Any:
-        if self.autocast is None:
-            return work(self)
-        with torch.autocast(*self.autocast, cache_enabled=False):  # the cache keeps a copy of each weight it casts
-            return work(self)
 
     @property
     def balances_experts(self) -> bool:

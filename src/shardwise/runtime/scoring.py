@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from shardwise.machine.capabilities import capabilities, sent
-from shardwise.runtime.balancing import balancing_loss, router_logits
+from shardwise.runtime.balancing import balancing_loss
 from shardwise.runtime.examples import IGNORED, Continuation, Example, Scores, shared_length
 from shardwise.runtime.layers.head_tail import HeadTail, known_output, measured_tail
 from shardwise.runtime.layers.linear import autocast_input
@@ -17,6 +17,9 @@ from shardwise.runtime.layers.loss import head_logits, head_scores, logit_scores
 from shardwise.runtime.layers.packing import pack
 from shardwise.runtime.layers.token_loss import TokenLoss
 from shardwise.runtime.root import Root
+
+_Routers = Sequence[Tensor]
+"""Each router's logits, in a pass that balances the experts."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ def head_inputs(
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """The last hidden states that predict the targets, and the function from some of those to their logits."""
     work, targets = _arranged(examples, root, device, share=True)
-    head, hidden, tail = _up_to_head(root, work.inputs, targets.places)
+    head, hidden, tail, _ = _up_to_head(root, work.inputs, targets.places)
     device = hidden.device
     return hidden, lambda states: root(lambda _: head_logits(head, tail, autocast_input(sent(states, device))))
 
@@ -75,16 +78,13 @@ def score_examples(
     Equal beginnings are read once, but in training only if they may `share`: with dropout they differ.
     """
     work, (places, labels, owners) = _arranged(examples, root, device, share or not root.training)
-    with router_logits(root) as routers:
-        if root.fast.head:
-            head, hidden, tail = _up_to_head(root, work.inputs, places)
-            loss, logprobs, greedy = head_scores(
-                head, hidden, sent(labels, hidden.device), loss_scale, tail, token_loss
-            )
-        else:
-            logits = root.model(**work.inputs, use_cache=False).logits
-            logits = logits.flatten(0, 1)[sent(places, logits.device)]
-            loss, logprobs, greedy = logit_scores(logits, sent(labels, logits.device), token_loss)
+    if root.fast.head:
+        head, hidden, tail, routers = _up_to_head(root, work.inputs, places)
+        loss, logprobs, greedy = head_scores(head, hidden, sent(labels, hidden.device), loss_scale, tail, token_loss)
+    else:
+        logits, routers = _forward(root, work.inputs)
+        logits = logits.flatten(0, 1)[sent(places, logits.device)]
+        loss, logprobs, greedy = logit_scores(logits, sent(labels, logits.device), token_loss)
     tokens = torch.stack([logprobs.float(), greedy.float()])
     scores = Scores(loss, tokens if torch.is_grad_enabled() else tokens.cpu(), owners, len(examples))
     if not root.balances_experts:
@@ -93,7 +93,14 @@ def score_examples(
     return scores._replace(loss=loss + root.router_aux_loss_coef * balance, balance=float(balance.detach()))
 
 
-def _up_to_head(root: Root, inputs: dict[str, Any], places: Tensor) -> tuple[nn.Linear, Tensor, HeadTail]:
+def _forward(root: Root, inputs: dict[str, Any]) -> tuple[Tensor, _Routers]:
+    if not root.balances_experts:
+        return root.model(**inputs, use_cache=False).logits, ()
+    output = root.model(**inputs, use_cache=False, output_router_logits=True)
+    return output.logits, getattr(output, "router_logits", None) or ()
+
+
+def _up_to_head(root: Root, inputs: dict[str, Any], places: Tensor) -> tuple[nn.Linear, Tensor, HeadTail, _Routers]:
     head = root.model.get_output_embeddings()
     taken = []
 
@@ -105,9 +112,14 @@ def _up_to_head(root: Root, inputs: dict[str, Any], places: Tensor) -> tuple[nn.
         return known_output(root.fast.head_tail, output.detach())
 
     with head.register_forward_pre_hook(take), head.register_forward_hook(replace):
-        tail = measured_tail(root.fast.head_tail, root.model(**inputs, use_cache=False).logits)
+        logits, routers = _forward(root, inputs)
     hidden = taken.pop()
-    return head, hidden.index_select(0, sent(places, hidden.device)), tail
+    return (
+        head,
+        hidden.index_select(0, sent(places, hidden.device)),
+        measured_tail(root.fast.head_tail, logits),
+        routers,
+    )
 
 
 def pad(sequences: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor, Tensor]:

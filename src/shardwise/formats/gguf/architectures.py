@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from transformers import AutoConfig
 
@@ -17,6 +18,10 @@ logger = logging.getLogger(__name__)
 
 _WITHOUT_EFFECT = ("vocab_size", "rope.scaling.finetuned", "attention.layer_norm_epsilon")
 _MOST_BLOCKS = 1024
+
+
+def _plain(model_type: str, keys: Metadata, tensors: Tensors) -> tuple[str, Settings]:
+    return model_type, decoder(keys, tensors)
 
 
 def _llama(keys: Metadata, tensors: Tensors) -> tuple[str, Settings]:
@@ -121,7 +126,7 @@ def _t5(keys: Metadata, tensors: Tensors) -> tuple[str, Settings]:
 
 
 ARCHITECTURES: dict[str, Callable[[Metadata, Tensors], tuple[str, Settings]]] = {
-    "gemma": gemma.gemma,
+    "gemma": partial(_plain, "gemma"),
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "gemma4": gemma.gemma4,
@@ -134,9 +139,9 @@ ARCHITECTURES: dict[str, Callable[[Metadata, Tensors], tuple[str, Settings]]] = 
     "mistral3": _mistral3,
     "olmoe": _olmoe,
     "phi3": _phi3,
-    "qwen2": qwen.qwen2,
+    "qwen2": partial(_plain, "qwen2"),
     "qwen2moe": qwen.qwen2_moe,
-    "qwen3": qwen.qwen3,
+    "qwen3": partial(_plain, "qwen3"),
     "qwen3moe": qwen.qwen3_moe,
     "qwen35": qwen.qwen35,
     "qwen35moe": qwen.qwen35_moe,

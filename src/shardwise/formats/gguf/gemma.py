@@ -5,10 +5,6 @@ from shardwise.formats.gguf.rope import proportional_rope
 from shardwise.formats.gguf.settings import Settings, Tensors, decoder, windows
 
 
-def gemma(keys: Metadata, tensors: Tensors) -> tuple[str, Settings]:
-    return "gemma", decoder(keys, tensors)
-
-
 def _query_scale(settings: Settings, blocks_of_27b: int) -> Settings:
     """The file does not hold it. Only the 27B models differ, and llama.cpp too tells them by their depth."""
     is_27b = settings["num_hidden_layers"] == blocks_of_27b

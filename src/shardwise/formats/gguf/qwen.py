@@ -4,16 +4,8 @@ from shardwise.formats.gguf.metadata import Metadata
 from shardwise.formats.gguf.settings import Settings, Tensors, decoder, experts
 
 
-def qwen2(keys: Metadata, tensors: Tensors) -> tuple[str, Settings]:
-    return "qwen2", decoder(keys, tensors)
-
-
 def qwen2_moe(keys: Metadata, tensors: Tensors) -> tuple[str, Settings]:
     return "qwen2_moe", decoder(keys, tensors) | _with_shared_expert(keys)
-
-
-def qwen3(keys: Metadata, tensors: Tensors) -> tuple[str, Settings]:
-    return "qwen3", decoder(keys, tensors)
 
 
 def qwen3_moe(keys: Metadata, tensors: Tensors) -> tuple[str, Settings]:

@@ -1,7 +1,6 @@
 """Undoes what llama.cpp's converter did to a tensor, so that it is again the one that transformers' model has."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -32,7 +31,9 @@ class Restorer:
         if ".experts." in name and len(shape) == 3:
             source = self._experts(stored, *shape[:2])
         elif len(stored) == 2:  # gpt-oss's biases for the gate and up projections alternate
-            source = _computed(_alternating, [each.source() for each in stored], self._shapes[name])
+            source = _computed(
+                lambda *both: torch.stack(both, -1), [each.source() for each in stored], self._shapes[name]
+            )
         else:
             source = self._own_numbers(name, self._in_order(name, stored[0]), shape)
         return source.transposed() if self._is_flipped(name) else source
@@ -84,17 +85,11 @@ def _grouped(config: Config, count: int) -> Tensor:
     return torch.arange(count).view(values // keys, keys, -1).transpose(0, 1).flatten()
 
 
-def _alternating(*stored: Tensor) -> Tensor:
-    return torch.stack(stored, -1)
-
-
 def _computed(function: Callable[..., Tensor], sources: list[TensorSource], shape: tuple[int, ...]) -> TensorSource:
     """For small tensors, which are made whole."""
     if not all(each.has_numbers for each in sources):
         return Declared(shape, torch.float32)
     overhead = 2 * sum(each.nbytes for each in sources)
-    return Computed(shape, torch.float32, partial(_applied, function, sources, shape), overhead)
-
-
-def _applied(function: Callable[..., Tensor], sources: list[TensorSource], shape: tuple[int, ...]) -> Tensor:
-    return function(*(each.read(torch.float32) for each in sources)).view(shape)
+    return Computed(
+        shape, torch.float32, lambda: function(*(each.read(torch.float32) for each in sources)).view(shape), overhead
+    )

@@ -29,14 +29,9 @@ class Vocabulary:
     def __init__(self, name: str, metadata: Mapping[str, Any]) -> None:
         self.keys = keys = Metadata(name, metadata, "tokenizer.ggml.")
         self.tokens = keys.items("tokens", str) if "tokens" in keys else []
-        self.kinds = self.for_each("token_type", int) if "token_type" in keys else [Kind.NORMAL] * len(self.tokens)
-
-    def for_each(self, key: str, kind: type) -> list[Any]:
-        """An array that has a value for each token."""
-        values: list[Any] = self.keys.items(key, kind)
-        if len(values) != len(self.tokens):
-            raise self.keys.invalid(key, f"has {len(values)} values for {len(self.tokens)} tokens")
-        return values
+        self.kinds = keys.items("token_type", int) if "token_type" in keys else [Kind.NORMAL] * len(self.tokens)
+        if len(self.kinds) != len(self.tokens):
+            raise keys.invalid("token_type", f"has {len(self.kinds)} values for {len(self.tokens)} tokens")
 
     def id_of(self, role: str) -> int | None:
         """The id of the token for bos, eos, eot, eom, unknown or padding, if there is one."""

@@ -126,6 +126,10 @@ def refusal(name: str, key: str, reason: str, remedy: str = _MERGE) -> Shardwise
     return ShardwiseError(f"{name} is an adapter with {key}: {reason}, and only plain LoRA is supported.\n{remedy}")
 
 
+def wrong_base(name: str, problem: str) -> ShardwiseError:
+    return ShardwiseError(f"{name} {problem}. Use the base that it was trained on.")
+
+
 def _is_peft_default(key: str, value: object) -> bool:
     """A newer PEFT writes its new keys into every adapter, ours included."""
     import peft

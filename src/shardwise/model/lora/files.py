@@ -19,7 +19,7 @@ from shardwise.formats.digest import digest_of
 from shardwise.formats.folder import ModelFolder, read_weight_file
 from shardwise.model.edits import resized, token_matrices
 from shardwise.model.key_matching import match_tensors
-from shardwise.model.lora.config import CONFIG_FILE, TRAINING_STATE, LoraSettings, lora_settings, refusal
+from shardwise.model.lora.config import CONFIG_FILE, TRAINING_STATE, LoraSettings, lora_settings, refusal, wrong_base
 from shardwise.model.lora.parameter_merging import ParameterUpdates
 from shardwise.model.quantise import flags_for, is_stored_quantised, scheme_of
 from shardwise.model.spec import ModelSpec, read_json
@@ -154,9 +154,7 @@ def merged(base: ModelSpec, adapter: Adapter, *, read_once: bool = False) -> Mod
     for key_of_a, name in adapted.items():
         down, up, key = stored[key_of_a], stored[key_of_b(key_of_a)], f"{_module(key_of_a)}.weight"
         if name not in sources:
-            raise ShardwiseError(
-                f"{adapter.name} adapts {key}, which {base.name} does not have. Use the base that it was trained on."
-            )
+            raise wrong_base(adapter.name, f"adapts {key}, which {base.name} does not have")
         if len(down.shape) != 2 or len(up.shape) != 2:
             raise refusal(adapter.name, f"LoRA on {_module(key)}", "that layer is a convolution")
         left, right = up.read(torch.float32).mul_(settings.scale(_module(key), down.length)), down.read(torch.float32)
@@ -165,9 +163,7 @@ def merged(base: ModelSpec, adapter: Adapter, *, read_once: bool = False) -> Mod
         if (len(left), right.shape[1]) != sources[name].shape or left.shape[1] != len(right):
             if settings.use_qalora:  # PEFT heeds it only on a GPTQ base, and the shapes tell whether it did
                 raise refusal(adapter.name, "use_qalora", "its A matrices take pooled inputs")
-            raise ShardwiseError(
-                f"{adapter.name} has another shape for {key} than {base.name}. Use the base that it was trained on."
-            )
+            raise wrong_base(adapter.name, f"has another shape for {key} than {base.name}")
         sources[name] = PlusProduct(sources[name], left, right)
     embedding = token_matrices(model)[0]
     rows = sources[embedding].length  # some have more rows than their vocabulary

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from shardwise import compat
 from shardwise.compat import Model
-from shardwise.errors import ShardwiseError
-from shardwise.model.lora.config import LoraSettings, refusal
+from shardwise.model.lora.config import LoraSettings, refusal, wrong_base
 from shardwise.model.lora.parameter_targets import Target, find_targets
 from shardwise.model.spec import ModelSpec
 from shardwise.weights.derived import PlusProduct
@@ -57,12 +56,12 @@ class ParameterUpdates:
         endings, merged = self._settings.target_parameters, {}
         targets = find_targets(self._model, endings)
         if endings and not targets:
-            raise self._wrong_base(f"adapts {endings[0]}, which {self._base.name} does not have")
+            raise wrong_base(self._name, f"adapts {endings[0]}, which {self._base.name} does not have")
         for target in targets:
             if all(key in stored for key in target.keys):
                 merged[target.name] = self._merged(target, *map(stored.pop, target.keys))
             elif not any(key.startswith(f"{target.module}.0.") for key in stored):
-                raise self._wrong_base(f"has no matrices for {target.name}, which its target_parameters names")
+                raise wrong_base(self._name, f"has no matrices for {target.name}, which its target_parameters names")
         return merged
 
     def _merged(self, target: Target, down: TensorSource, up: TensorSource) -> TensorSource:
@@ -70,7 +69,7 @@ class ParameterUpdates:
             raise refusal(self._name, f"LoRA on {target.name}", "that is neither a matrix nor a stack of them")
         rank, base = down.length // target.experts, self._base.sources[target.name]
         if not rank or (down.shape, up.shape) != target.peft_shapes(rank):
-            raise self._wrong_base(f"has another shape for {target.name} than PEFT gives it on {self._base.name}")
+            raise wrong_base(self._name, f"has another shape for {target.name} than PEFT gives it on {self._base.name}")
         left, right = target.as_we_have_them(down, up)
         scale = self._settings.scale(target.name, rank)
         if len(target.shape) == 2:
@@ -102,13 +101,10 @@ class ParameterUpdates:
         down, up = (stored.pop(f"{layer}.lora_{half}.weight").read(torch.float32) for half in "AB")
         rows = stack.shape[1] // parts
         if expert >= stack.length or (up.shape, down.shape[1:]) != ((rows, len(down)), stack.shape[2:]):
-            raise self._wrong_base(f"has another shape for {layer} than {self._base.name}")
+            raise wrong_base(self._name, f"has another shape for {layer} than {self._base.name}")
         left = torch.zeros(stack.shape[1], len(down))
         left[part * rows : (part + 1) * rows] = up * self._settings.scale(layer, len(down))
         return left, down
-
-    def _wrong_base(self, problem: str) -> ShardwiseError:
-        return ShardwiseError(f"{self._name} {problem}. Use the base that it was trained on.")
 
 
 def _with_parts(stack: TensorSource, parts: dict[int, list[_Factors]]) -> Stacked:

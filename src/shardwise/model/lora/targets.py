@@ -50,7 +50,7 @@ def lora_targets(model: Model, endings: Sequence[str]) -> list[str]:
     linear = [name for name, module in model.named_modules() if _is_linear(module)]
     bypassed = ending_in(linear, compat.bypassed_linears(model.config))
     if tuple(endings) in _ALL:
-        blocks = block_names(model, compat.tower_names(model))
+        blocks = block_names(model)
         return [name for name in linear if inside(name, blocks) and name not in bypassed]
     targets = matching_modules(model, endings, "--lora-target-modules")
     matrices = token_matrices(model)
