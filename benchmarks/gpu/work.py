@@ -17,6 +17,7 @@ import shardwise
 from shardwise.api import train as training
 from shardwise.machine.devices import peak_memory
 from shardwise.planning import demand
+from shardwise.tasks.training.saving import Saver
 
 _STEPS = 3
 
@@ -111,8 +112,6 @@ def tuning(setting, shape, profile, rows, length, options, steps=_STEPS):
         lines.append(line)
         if len(lines) == 1:
             profiler.stop()
-        if len(lines) == steps:
-            raise _Enough
 
     job = {
         "model": setting.folder(shape),
@@ -124,6 +123,7 @@ def tuning(setting, shape, profile, rows, length, options, steps=_STEPS):
     with (
         tempfile.TemporaryDirectory(dir=setting.scratch) as folder,
         mock.patch.object(training, "plan_training", planned),
+        mock.patch.object(Saver, "result", side_effect=_Enough),
         suppress(_Enough),
     ):
         shardwise.train(**job, **options, output_dir=folder)

@@ -1,4 +1,7 @@
-"""What a run trains, where its options do not say. A checkpoint records it, so that a resumed run trains the same."""
+"""What a run trains, where its options do not say. A checkpoint records it, so that a resumed run trains the same.
+
+The file is part of the checkpoint, and has the format version of its manifest.
+"""
 
 import json
 from dataclasses import dataclass
