@@ -13,7 +13,7 @@ def meter(device, dtype):
     from shardwise.kernels.linear import linear
     from shardwise.machine.allocator import host_zeros, tune_allocator
 
-    tune_allocator(frugal=False)
+    tune_allocator(release_freed=False)
     large = host_zeros((1 << 17, 1024), torch.float32) if device == "cpu" else torch.empty(1 << 21, 1024, device=device)
     large.fill_(1)
     square = torch.randn([2048 if device == "cpu" else 16384] * 2, device=device, dtype=getattr(torch, dtype))

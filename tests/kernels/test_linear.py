@@ -102,7 +102,7 @@ import torch
 from shardwise.machine.host import resident_memory
 from shardwise.kernels.linear import add_product, linear
 from shardwise.machine.process import process_settings
-(call := process_settings(frugal=False)).__enter__()
+(call := process_settings(release_freed=False)).__enter__()
 weight = torch.ones(256, 256)
 linear(torch.ones(64, 256), weight)
 before = resident_memory()

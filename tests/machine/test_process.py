@@ -87,7 +87,7 @@ def assert_malloc_maps_only_while_asked():
         assert is_mapped()
     assert not is_mapped()
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "200000"
-    with process.process_settings(frugal=False):
+    with process.process_settings(release_freed=False):
         assert not is_mapped()
     assert is_mapped()
 

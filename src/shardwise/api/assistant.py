@@ -53,7 +53,7 @@ class Assistant(LoadedModel):
 
     def runner(self, main: Plan) -> Runner:
         """Reads the weights, once the main model has made room for them."""
-        return self.apply(replace(self._plan, frugal=main.frugal))
+        return self.apply(replace(self._plan, release_freed=main.release_freed))
 
 
 @dataclass(frozen=True)

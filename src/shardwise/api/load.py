@@ -67,7 +67,7 @@ class LanguageModel:
     @contextmanager
     def _turn(self) -> Iterator[None]:
         """The caller's own code, such as a generator of prompts, must not run in a turn: it may need one too."""
-        with self._lock, process_settings(frugal=self._session.model.plan.frugal):
+        with self._lock, process_settings(release_freed=self._session.model.plan.release_freed):
             self._close_left_streams()
             yield
             self._close_left_streams()

@@ -35,7 +35,7 @@ def _sharing_quantised(base: ModelSpec, root: Root) -> ModelSpec:
 
 
 def _streamed_loss(example: Example, fast: FastPaths, training: Plan, spec: ModelSpec) -> float:
-    tune_allocator(frugal=True)
+    tune_allocator(release_freed=True)
     model = LoadedModel(spec, torch.float32, fast)
     structure = model.root.structure
     places: dict[str, Place] = {}
@@ -47,5 +47,5 @@ def _streamed_loss(example: Example, fast: FastPaths, training: Plan, spec: Mode
         with model.temporarily(plan) as runner, torch.no_grad():
             scores = runner.score([example])
     finally:
-        tune_allocator(frugal=training.frugal, training=True)
+        tune_allocator(release_freed=training.release_freed, training=True)
     return -float(scores.logprobs[0]) / example.targets(structure.is_encoder_decoder)

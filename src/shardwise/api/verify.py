@@ -40,7 +40,7 @@ def verify(opened: Opened, options: ModelOptions, on_plan: Callable[[Plan], None
     structure, dtype, budget = session.root.structure, session.dtype, session.model.plan.budgets[HOST]
     del session
     gc.collect()
-    tune_allocator(frugal=True)
+    tune_allocator(release_freed=True)
     expected = _reference(reference_model(opened.spec, whole=_fits_whole(structure, budget)), structure, ids)
     return compare(found, expected, _TOLERANCES[dtype], exact_beams=dtype == torch.float32)
 

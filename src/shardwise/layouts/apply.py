@@ -42,7 +42,7 @@ class LoadedModel:
         self.context = DeviceContext()
         self.places: dict[str, Place] = {}
         """Where each unit is now."""
-        self._widened = self._frugal = False
+        self._widened = self._release_freed = False
         self._connected = False
         """Whether the last move ran to its end, which an interruption can prevent."""
         self.has_drafts = False
@@ -76,7 +76,7 @@ class LoadedModel:
     def temporarily(self, plan: Plan) -> Iterator[Runner]:
         """Holds the weights for one block, inside the budget of another model."""
         try:
-            yield self.apply(replace(plan, frugal=True))
+            yield self.apply(replace(plan, release_freed=True))
         finally:
             self.release()
 
@@ -90,10 +90,10 @@ class LoadedModel:
             self.context.drop_recordings()
         if self._graphs and (moving or buffers != self._buffers):
             self._graphs.release()
-        tune_allocator(frugal=plan.frugal or bool(moving))
-        if plan.frugal and not self._frugal:
+        tune_allocator(release_freed=plan.release_freed or bool(moving))
+        if plan.release_freed and not self._release_freed:
             release_memory()  # what a roomier plan let the allocator keep
-        self._frugal = plan.frugal
+        self._release_freed = plan.release_freed
         self.places |= {name: plan.places[name] for name, place in self.places.items() if place == plan.places[name]}
         stream.keep_experts(model, self.root.structure, plan.places)
         if not moving and self._connected:
@@ -120,7 +120,7 @@ class LoadedModel:
         self._hooks.close()
         self._hooks = split.connect(self.root, devices, self.context.input_device)
         self._connected = True
-        tune_allocator(frugal=plan.frugal)
+        tune_allocator(release_freed=plan.release_freed)
 
     def release(self, units: Sequence[Unit] | None = None) -> None:
         """Frees the weights of these units, or of all, without waiting for the garbage collector."""

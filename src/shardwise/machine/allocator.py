@@ -28,10 +28,10 @@ def release_memory() -> None:
             torch.accelerator.empty_cache()
 
 
-def tune_allocator(*, frugal: bool, training: bool = False) -> None:
-    """If `frugal`, freed tensors go back to the system at once. Otherwise malloc keeps their pages, which is faster."""
+def tune_allocator(*, release_freed: bool, training: bool = False) -> None:
+    """With `release_freed`, freed tensors go back to the system at once. Keeping their pages is faster."""
     largest = 18 * MIB if training else 32 * MIB  # chunks of logits between saved activations would fragment the heap
-    _set_thresholds(*((128 * KIB, MIB) if frugal else (largest, 256 * MIB)))
+    _set_thresholds(*((128 * KIB, MIB) if release_freed else (largest, 256 * MIB)))
 
 
 def restore_allocator() -> None:

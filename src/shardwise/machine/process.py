@@ -26,11 +26,11 @@ _shared = ExitStack()
 
 
 @contextmanager
-def process_settings(*, frugal: bool = True) -> Iterator[None]:
+def process_settings(*, release_freed: bool = True) -> Iterator[None]:
     """Around every public call. What threads share is restored when the last call in progress ends.
 
-    malloc starts `frugal` unless a plan has said otherwise, because building a model allocates each weight for a
-    moment. In glibc's heap that can leave gigabytes of holes, which later tensors would fill and never give back.
+    malloc releases freed memory at once unless a plan has said otherwise, because building a model allocates each
+    weight for a moment. In glibc's heap that can leave gigabytes of holes, which would never be given back.
     """
     global _callers
     with _lock:
@@ -42,7 +42,7 @@ def process_settings(*, frugal: bool = True) -> Iterator[None]:
     with clearing_tracebacks(), ExitStack() as restore:
         restore.callback(_leave)
         restore.callback(_call.reset, _call.set(restore))
-        tune_allocator(frugal=frugal)
+        tune_allocator(release_freed=release_freed)
         set_environment({name: value for name, value in _ONEDNN_CACHES.items() if name not in os.environ})
         if (threads := usable_threads()) < torch.get_num_threads():
             restore.callback(torch.set_num_threads, torch.get_num_threads())

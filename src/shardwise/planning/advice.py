@@ -8,7 +8,7 @@ from shardwise.machine.devices import HOST, Hardware
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import DISK, Plan
 from shardwise.planning.workloads.base import Alternative, Workload
-from shardwise.sizes import KIB, MIB, format_duration, format_size
+from shardwise.sizes import KIB, MIB, format_duration
 
 Replan = Callable[[ModelFacts, Hardware, Workload], Plan]
 
@@ -16,18 +16,6 @@ _WORTH_ADVISING = 0.85
 _BITSANDBYTES_CODE = 16 * MIB
 _PEFT_CODE = 96 * MIB
 _VARIATION = 16 * MIB  # of the runtime's size, from one start to the next
-
-
-def shortfall(plan: Plan) -> str:
-    short, uses = plan.over_budget, plan.memory_by_use
-    first = next(iter(short))
-    alike = [device for device in short if uses.get(device) == uses.get(first)]
-    names = {first: f"each of {len(alike)} accelerators" if alike[1:] else first}
-    names |= {device: device for device in short if device not in alike}
-    return "; and ".join(
-        f"{format_size(short[device][0])} on {name} for this job, and the budget is {format_size(short[device][1])}"
-        for device, name in names.items()
-    )
 
 
 def larger_budgets(plan: Plan, replan: Replan, facts: ModelFacts, hardware: Hardware, work: Workload) -> str:

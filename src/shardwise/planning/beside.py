@@ -75,7 +75,7 @@ class JointPlan:
         demand = replace(demand, may_stop_early=self.sampling is not None)
         plan = replace(self._own, memory_by_use=memory, demand=demand, seconds=demand.seconds(TYPICAL))
         if not plan.fits and memory[HOST].pop("allocator", 0):
-            return replace(plan, frugal=True)
+            return replace(plan, release_freed=True)
         return plan
 
     def _add_model(self, use: str, planner: Planner, work: Workload, kept: int) -> Plan:
@@ -109,7 +109,7 @@ class JointPlan:
             reserved |= needed(variants[0])
             self._make_room(reserved)
             variants = self._planner.variants(work, self._own.places)
-            room = Counter(self._own.budgets) - _frugal_peak(self.plan)
+            room = Counter(self._own.budgets) - _least_peak(self.plan)
             if fitting := [each for each in variants if needed(each) <= room | reserved]:
                 break
         chosen = min(fitting, key=lambda each: each.seconds)
@@ -120,7 +120,7 @@ class JointPlan:
         """A model that is gone before training starts, so the peak is the higher of its own and that of training."""
         training = Counter(self.plan.peak_bytes)
         other = planner.plan(work, held=self._each(self._pending))
-        self._added[use] = _frugal_peak(other) - training
+        self._added[use] = _least_peak(other) - training
         self._before += [total(stage, times=steps) for stage in other.demand.stages]
         return other
 
@@ -143,7 +143,7 @@ def _only(plan: Plan, uses: Collection[str]) -> Counter[str]:
     return Counter({device: sum(sizes.get(use, 0) for use in uses) for device, sizes in plan.memory_by_use.items()})
 
 
-def _frugal_peak(plan: Plan) -> Counter[str]:
+def _least_peak(plan: Plan) -> Counter[str]:
     """The peak on each device, if the host's allocator keeps no freed pages."""
     return Counter(plan.peak_bytes) - Counter({HOST: plan.memory_by_use[HOST].get("allocator", 0)})
 

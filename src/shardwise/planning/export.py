@@ -17,9 +17,8 @@ from shardwise.model.save_dtypes import SaveDtype
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import find_structure
 from shardwise.options.model import ModelOptions
-from shardwise.planning import advice
 from shardwise.planning.demand import Demand
-from shardwise.planning.plan import DISK, Place, Plan, RunSettings
+from shardwise.planning.plan import DISK, Place, Plan, RunSettings, shortfall
 from shardwise.planning.planner import DoesNotFit
 from shardwise.planning.site import Site
 from shardwise.runtime.runner import BatchLimit
@@ -49,7 +48,7 @@ def plan_export(spec: ModelSpec, options: ModelOptions) -> Plan:
     plan = Plan(structure.parameters, places, settings, {HOST: uses}, hardware.budgets, demand=demand, rates=rates)
     if not plan.fits:
         fix = f"--max-memory {HOST}={math.ceil((plan.peak_bytes[HOST] + _VARIATION) / (16 * MIB)) * 16}MiB"
-        raise DoesNotFit(f"{spec.name} needs {advice.shortfall(plan)}.\nRaise it with {fix}.", plan, (fix,))
+        raise DoesNotFit(f"{spec.name} needs {shortfall(plan)}.\nRaise it with {fix}.", plan, (fix,))
     return plan
 
 

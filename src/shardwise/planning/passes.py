@@ -73,13 +73,13 @@ class Passes:
     facts: ModelFacts
     places: Places
     widen: bool
-    frugal: bool = False
+    release_freed: bool = False
     host_bytes: int = 0
     """What the job holds on the host, which the page cache cannot use."""
 
     @classmethod
     def of(cls, facts: ModelFacts, plan: Plan) -> "Passes":
-        return cls(facts, plan.places, plan.settings.widen, plan.frugal, plan.peak_bytes.get(HOST, 0))
+        return cls(facts, plan.places, plan.settings.widen, plan.release_freed, plan.peak_bytes.get(HOST, 0))
 
     @cached_property
     def device(self) -> str:
@@ -142,7 +142,7 @@ class Passes:
         return _ON_HOST if self.facts.on_host else _ON_ACCELERATOR
 
     def _temporaries(self, size: float) -> Stage:
-        fresh = _FRESH * size if self.frugal and self.facts.on_host else 0
+        fresh = _FRESH * size if self.release_freed and self.facts.on_host else 0
         return {Resource("memory", self.device): size, Resource("pages"): fresh}
 
     def _products(self, part: dict[_Group, _Sums], tokens: float, products: int) -> Stage:

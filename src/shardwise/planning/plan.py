@@ -122,7 +122,7 @@ class Plan:
     """The seconds by which a search ranked this plan."""
     traced: bool = True
     """Whether the activations were traced, rather than given a generous upper bound."""
-    frugal: bool = True
+    release_freed: bool = True
     """Whether freed memory must go back to the system at once."""
     notes: tuple[str, ...] = ()
     rejected: tuple[str, ...] = ()
@@ -206,7 +206,7 @@ class Plan:
             peak + 4 * self.memory_by_use[device].get("activations", 0) <= self.budgets[device]
             for device, peak in self.peak_bytes.items()
         )
-        return spare and not self.frugal
+        return spare and not self.release_freed
 
     def summary(self) -> dict[str, Any]:
         names = ("fits", "parameters", "strategy", "peak_bytes", "device_map", "seconds")
@@ -216,3 +216,16 @@ class Plan:
     def __repr__(self) -> str:
         peaks = ", ".join(f"{format_size(peak)} on {device}" for device, peak in self.peak_bytes.items())
         return f"Plan({self.strategy}, {peaks})"
+
+
+def shortfall(plan: Plan) -> str:
+    """Says what a plan that does not fit needs on each device, and what the budget is."""
+    short, uses = plan.over_budget, plan.memory_by_use
+    first = next(iter(short))
+    alike = [device for device in short if uses.get(device) == uses.get(first)]
+    names = {first: f"each of {len(alike)} accelerators" if alike[1:] else first}
+    names |= {device: device for device in short if device not in alike}
+    return "; and ".join(
+        f"{format_size(short[device][0])} on {name} for this job, and the budget is {format_size(short[device][1])}"
+        for device, name in names.items()
+    )

@@ -21,7 +21,7 @@ from shardwise.planning.activations import Footprint
 from shardwise.planning.device_map import places_of
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.passes import Passes
-from shardwise.planning.plan import DISK, Place, Places, Plan
+from shardwise.planning.plan import DISK, Place, Places, Plan, shortfall
 from shardwise.planning.search import make_plan, plan_for_places, plan_of
 from shardwise.planning.site import Site
 from shardwise.planning.workloads.base import Alternative, Workload
@@ -214,7 +214,7 @@ class Planner:
         chunk = self._facts.scan_chunk
         length = -(-length // chunk) * chunk
         if (key := (length, work.length_shares, training)) not in self._footprints:
-            tune_allocator(frugal=True)  # as when the model was opened; the layout sets it again
+            tune_allocator(release_freed=True)  # as when the model was opened; the layout sets it again
             kind = torch.device(self._hardware.compute[0]).type
             traced = activations.trace(self._build, length, work.length_shares, kind, training=training)
             found = traced or activations.bound(structure, length, training=training)
@@ -229,7 +229,7 @@ class Planner:
         if self._fixed is not None:
             options.append("a device map with more blocks on disk")
         others = f", or use {' or '.join(options)}" if options else ""
-        message = f"{self._facts.name} needs {advice.shortfall(plan)}.\nRaise it with {budgets}{others}."
+        message = f"{self._facts.name} needs {shortfall(plan)}.\nRaise it with {budgets}{others}."
         return DoesNotFit(
             message, self._with_demand(self._facts, work, plan), (*(job.flags for job, _ in smaller), budgets)
         )

@@ -6,12 +6,11 @@ from dataclasses import replace
 from shardwise.machine.devices import HOST, Hardware
 from shardwise.machine.rates import TYPICAL, Rates
 from shardwise.planning.activations import Footprint
-from shardwise.planning.advice import shortfall
 from shardwise.planning.costs import HEAP_MARGIN, Costs
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.passes import Passes
 from shardwise.planning.placement import memory_by_use, place
-from shardwise.planning.plan import Place, Places, Plan
+from shardwise.planning.plan import Place, Places, Plan, shortfall
 from shardwise.planning.workloads.base import AS_FAST, Workload
 from shardwise.sizes import MIB
 
@@ -36,7 +35,7 @@ def make_plan(
     candidates, plans, nominal = list[Costs](), list[Plan](), workload.nominal
 
     def ranked(plan: Plan, rates: Rates) -> Plan:
-        passes = replace(Passes.of(facts, plan), frugal=False)
+        passes = replace(Passes.of(facts, plan), release_freed=False)
         return replace(plan, cost=nominal.demand(passes, plan).seconds(rates))
 
     for choices in workload.preferences(facts, footprint, fixed):
@@ -129,7 +128,9 @@ def _with_allocator(plan: Plan, hardware: Hardware, costs: Costs) -> Plan:
         or plan.peak_bytes[HOST] + fragmentation + transient + HEAP_MARGIN * hardware.processes > plan.budgets[HOST]
     ):
         return plan
-    return replace(plan, memory_by_use={**plan.memory_by_use, HOST: {**host, "allocator": fragmentation}}, frugal=False)
+    return replace(
+        plan, memory_by_use={**plan.memory_by_use, HOST: {**host, "allocator": fragmentation}}, release_freed=False
+    )
 
 
 def _reasons(best: Plan | None, plans: list[Plan]) -> Iterator[str]:

@@ -31,12 +31,12 @@ def open_trainer(model: LoadedModel, plan: Plan, options: TrainOptions, group: G
     _check_same_job(plan, options, group)
     hold(current_device(plan.first_device))
     check_fast_paths(plan.first_device)
-    tune_allocator(frugal=True)
+    tune_allocator(release_freed=True)
     with Workspace(plan, options.working_folder, staging_bytes(model.root.structure)) as workspace:
         _set_up_recomputation(model.root, plan, options, workspace)
         trainer = _trainer(model, plan, options, group, workspace)
-        tune_allocator(frugal=plan.frugal, training=True)
-        if not plan.frugal and plan.first_device == HOST:
+        tune_allocator(release_freed=plan.release_freed, training=True)
+        if not plan.release_freed and plan.first_device == HOST:
             trim_heap_between_blocks(model.root, plan, group)
         yield trainer
 

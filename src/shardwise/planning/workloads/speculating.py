@@ -7,11 +7,10 @@ from typing import Literal
 
 from shardwise.machine.devices import HOST
 from shardwise.machine.rates import Resource
-from shardwise.planning.advice import shortfall
 from shardwise.planning.demand import Stage, seconds, total
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.passes import QUANTISING, Passes
-from shardwise.planning.plan import Place, Plan
+from shardwise.planning.plan import Place, Plan, shortfall
 from shardwise.planning.workloads.base import Alternative, Workload
 from shardwise.planning.workloads.generating import Generating
 from shardwise.runtime.limits import MOST_DRAFTED, DraftLimit
