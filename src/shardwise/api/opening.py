@@ -20,7 +20,7 @@ from shardwise.machine.devices import accelerators, device_name, supports_bfloat
 from shardwise.machine.group import Group
 from shardwise.model.from_gguf import from_gguf
 from shardwise.model.languages import has_language_codes, set_languages
-from shardwise.model.lora.files import as_trained, merged, read_adapter
+from shardwise.model.lora.files import adapter_in, as_trained, merged
 from shardwise.model.quantise import quantised, scheme_of
 from shardwise.model.resolve import resolve, to_quantise
 from shardwise.model.spec import ModelSpec, from_model
@@ -139,10 +139,7 @@ def _tokenizer_in(folder: ModelFolder, trust_remote_code: bool) -> Tokenizer:
 def with_adapter(opened: Opened, name: str) -> Opened:
     """Puts an adapter on this base, whichever base its own config names. Its tokenizer wins if it has one."""
     folder = ModelFolder(name)
-    adapter = read_adapter(folder)
-    if adapter is None:
-        folder.refuse_if_offline("adapter_config.json")
-        raise ShardwiseError(f"{name} has no adapter_config.json. Give a PEFT adapter.")
+    adapter = adapter_in(folder)
     tokenizer = load_tokenizer(folder) if folder.find("tokenizer_config.json") else opened.tokenizer
     return replace(opened, spec=merged(opened.spec, adapter), tokenizer=tokenizer, folders=[folder, *opened.folders])
 

@@ -15,7 +15,8 @@ from shardwise.data.tokenizing import added_around
 from shardwise.errors import ShardwiseError
 from shardwise.model.identity import ModelIdentity, adapter_identity, model_identity
 from shardwise.model.languages import starting_from_target
-from shardwise.model.lora.starting import adapter_folder, adapter_in, check_base, going_on_from, with_base_of
+from shardwise.model.lora.files import adapter_in
+from shardwise.model.lora.starting import adapter_folder, check_base, going_on_from, with_base_of
 from shardwise.model.spec import ModelSpec
 from shardwise.model.tokenizer import load_tokenizer
 from shardwise.options.base import names_of
@@ -42,7 +43,7 @@ class TrainingSetup:
         folder.check_free()
         import_trackers(options)
         initial = adapter_folder(str(options.lora_init)) if options.lora_init else None
-        first = adapter_in(initial) if initial else None
+        first = adapter_in(initial, "Give --lora-init a PEFT adapter, such as RUN/adapter.") if initial else None
         if first:
             options = with_base_of(first, options)
         resumes = folder.checkpoints.exists() or options.resume_from_checkpoint  # that compares the base's weights

@@ -79,26 +79,28 @@ def stacked_experts(
     if any(len(stack.shape) != 3 for stack in stacks):
         return None
     for step in steps:
-        changed = _after(step, stacks, shape)
+        changed = after_step(step, stacks, shape)
         if changed is None:
             return None
         stacks = [changed]
     return stacks[0] if len(stacks) == 1 else None
 
 
-def _after(step: ConversionStep, stacks: list[TensorSource], shape: tuple[int, ...]) -> TensorSource | None:
-    """Applies one step without reading the stacks. Returns None for a step that cannot be taken expert by expert."""
+def after_step(
+    step: ConversionStep, stacks: list[TensorSource], shape: tuple[int, ...], *, undo: bool = False
+) -> TensorSource | None:
+    """Takes or undoes a step without reading the stacks. Returns None if that cannot be done expert by expert."""
     match step.kind, sorted(dim % 3 for dim in step.dims), stacks:
-        case "concatenate", [1], _:
+        case "concatenate", [1], _ if not undo:
             return concatenated_experts(stacks)
-        case "concatenate", [2], _:
+        case "concatenate", [2], _ if not undo:
             return _transposed(concatenated_experts([_transposed(stack) for stack in stacks]))
         case "transpose", [1, 2], [stack]:
             return _transposed(stack)
         case "transpose to fit", [1, 2], [stack]:
             return stack if stack.shape == shape else _transposed(stack)
         case "interleave" | "deinterleave", [1], [stack]:
-            return interleaved_experts(stack, inverse=step.kind == "deinterleave")
+            return interleaved_experts(stack, inverse=step.kind == ("interleave" if undo else "deinterleave"))
     return None
 
 

@@ -13,18 +13,19 @@ from torch import Tensor
 from shardwise import compat
 from shardwise.compat import Conversion, Model
 from shardwise.model.edits import token_matrices
+from shardwise.model.expert_keys import after_step
 from shardwise.model.quantise import as_stored
 from shardwise.model.save_dtypes import SaveDtype, saved_dtypes
 from shardwise.model.spec import ModelSpec, Origin
 from shardwise.weights.derived import Converted, WithRows
-from shardwise.weights.experts import each_expert, experts_of, interleaved_experts
+from shardwise.weights.experts import experts_of
 from shardwise.weights.sources import Computed, Declared, TensorSource
 
 Tensors = dict[str, TensorSource]
 
 
 def stored_tensors(spec: ModelSpec, dtype: SaveDtype, *, packed: bool) -> Tensors:
-    """What to write, still unread. Quantised weights are dequantised, unless `packed`."""
+    """Returns what to write, still unread. Quantised weights are dequantised, unless `packed`."""
     model, origin = spec.skeleton(), spec.origin
     whole = {name for name, source in spec.sources.items() if packed and as_stored(source)}
     layout, dtypes = _layout(model, spec), saved_dtypes(spec, dtype)
@@ -86,7 +87,7 @@ def _once_each(sources: Mapping[str, Hashable]) -> list[str]:
 
 
 def _not_written(spec: ModelSpec, written: Collection[str]) -> list[str]:
-    """Such as a head that was tied to the embedding until an adapter changed one of them."""
+    """Finds what has no key in the base, such as a head that was tied to the embedding until one changed."""
     covered = {spec.sources[name] for name in written}
     names = [name for name in _once_each(spec.sources) if spec.sources[name] not in covered]
     if spec.origin is None:
@@ -148,11 +149,5 @@ def _unstacked(conversion: Conversion, stack: TensorSource, layout: Mapping[str,
             tensors |= {key: expert.part(end - layout[key].length, end) for key, end in zip(keys, ends, strict=True)}
         return tensors
     key = conversion.keys[0][0]
-    match [(step.kind, sorted(dim % 3 for dim in step.dims)) for step in steps]:
-        case [("transpose to fit", [1, 2])] if layout[key].shape == stack.shape:
-            return {key: stack}
-        case [("transpose" | "transpose to fit", [1, 2])]:
-            return {key: each_expert(stack, lambda expert: expert.transposed())}
-        case [("interleave" | "deinterleave" as kind, [1])]:
-            return {key: interleaved_experts(stack, inverse=kind == "interleave")}
-    return None
+    undone = after_step(steps[0], [stack], layout[key].shape, undo=True) if len(steps) == 1 else None
+    return None if undone is None else {key: undone}

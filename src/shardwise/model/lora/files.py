@@ -69,6 +69,15 @@ def read_adapter(folder: ModelFolder) -> Adapter | None:
     return Adapter(folder.name, config, read_weight_file(weights), base_digest=(base or {}).get("digest"))
 
 
+def adapter_in(folder: ModelFolder, remedy: str = "Give a PEFT adapter.") -> Adapter:
+    """Reads a folder that must hold an adapter."""
+    adapter = read_adapter(folder)
+    if adapter is None:
+        folder.refuse_if_offline(CONFIG_FILE)
+        raise ShardwiseError(f"{folder.name} has no {CONFIG_FILE}. {remedy}")
+    return adapter
+
+
 def local_digest(base: ModelSpec) -> str | None:
     """Hashes a few rows of each weight in a local folder. It stands in for the commit that pins a base on the hub."""
     if base.origin is None or not base.origin.folder.is_local:
@@ -91,7 +100,7 @@ def record_quantisation(folder: Path, options: QuantisationOptions) -> None:
 
 
 def training_quantisation(folder: ModelFolder) -> QuantisationOptions | None:
-    """How the base was quantised while we trained this adapter."""
+    """Returns how the base was quantised while we trained this adapter."""
     settings = read_json(folder, QUANTISATION_FILE)
     if settings is not None and settings.get("format_version", _QUANTISATION_VERSION) != _QUANTISATION_VERSION:
         raise ShardwiseError(f"{QUANTISATION_FILE} in {folder.name} is of a newer format. Upgrade shardwise.")
@@ -99,7 +108,7 @@ def training_quantisation(folder: ModelFolder) -> QuantisationOptions | None:
 
 
 def as_trained(options: Options, adapter: ModelFolder, base: ModelSpec) -> Options:
-    """With the quantisation that the adapter's base had in training, wherever the options do not say otherwise."""
+    """Fills in the quantisation that the adapter's base had in training, wherever the options do not say otherwise."""
     trained, told = training_quantisation(adapter), options.given()
     if trained is None or is_stored_quantised(base):
         return options

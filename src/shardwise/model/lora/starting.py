@@ -13,7 +13,7 @@ from shardwise.formats.checkpoint import RUN_FILE
 from shardwise.formats.folder import ModelFolder
 from shardwise.model.edits import token_matrices
 from shardwise.model.lora.adding import Lora
-from shardwise.model.lora.files import PREFIX, Adapter, key_of_b, names_in_base, read_adapter, refuse_changed_base
+from shardwise.model.lora.files import PREFIX, Adapter, key_of_b, names_in_base, refuse_changed_base
 from shardwise.model.lora.parameter_targets import find_targets
 from shardwise.model.spec import ModelSpec
 from shardwise.options.base import flag
@@ -56,15 +56,6 @@ def check_base(adapter: Adapter, base: ModelSpec, folders: Sequence[ModelFolder]
         )
     if base.name == adapter.config.get("base_model_name_or_path"):  # any other base is the user's own choice
         refuse_changed_base(adapter, base)
-
-
-def adapter_in(folder: ModelFolder) -> Adapter:
-    adapter = read_adapter(folder)
-    if adapter is None:
-        raise ShardwiseError(
-            f"{folder.name} has no adapter_config.json. Give --lora-init a PEFT adapter, such as RUN/adapter."
-        )
-    return adapter
 
 
 def going_on_from(adapter: Adapter, base: ModelSpec, options: TrainOptions) -> tuple[Adapter, TrainOptions]:
@@ -119,7 +110,7 @@ def started_from(adapter: Adapter, lora: Lora) -> ModelSpec:
 
 
 def rows_learned_by(adapter: Adapter, base: ModelSpec, in_full: Sequence[str]) -> set[int]:
-    """The tokens whose rows the adapter replaces, apart from those of modules that are trained in full."""
+    """Returns the tokens whose rows the adapter replaces, apart from those of modules that are trained in full."""
     changed = _changed_rows(adapter, base)
     whole = {base.sources[f"{name}.weight"] for name in changed if name.endswith(tuple(in_full))}
     rows = {row for name in changed if base.sources[f"{name}.weight"] not in whole for row in changed[name]}
@@ -133,7 +124,7 @@ def rows_learned_by(adapter: Adapter, base: ModelSpec, in_full: Sequence[str]) -
 
 
 def _changed_rows(adapter: Adapter, base: ModelSpec) -> dict[str, list[int]]:
-    """For each embedding or head that the adapter holds, those of the base's rows that differ in it."""
+    """For each embedding or head that the adapter holds, finds the rows that differ from the base's."""
     changed: dict[str, list[int]] = {}
     for name in token_matrices(base.skeleton()):
         saved, own = adapter.tensors.get(PREFIX + name), base.sources[name]

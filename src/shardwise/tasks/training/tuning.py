@@ -20,7 +20,7 @@ from shardwise.model.export.writing import write_adapter, write_model, write_set
 from shardwise.model.key_matching import match_tensors
 from shardwise.model.lora.adding import Lora, add_lora
 from shardwise.model.lora.base import adapter_base
-from shardwise.model.lora.files import Adapter, merged, read_adapter
+from shardwise.model.lora.files import Adapter, adapter_in, merged
 from shardwise.model.lora.starting import rows_learned_by, started_from
 from shardwise.model.lora.untrained import untrained_tokens
 from shardwise.model.quantise import for_full_training, format_in, is_stored_quantised
@@ -130,7 +130,7 @@ class Tuning:
             tokens = some_of(self._vocabulary.tokenizer.convert_ids_to_tokens(sorted(self.scope.rows)))
             logger.info("LoRA also trains the rows of %s, which the base has not learned.", tokens)
         if self._lora is not None:
-            start = self._lora.resumed(self._adapter_in(checkpoint)) if checkpoint else self._lora.spec
+            start = self._lora.resumed(adapter_in(ModelFolder(str(checkpoint)))) if checkpoint else self._lora.spec
         else:
             start = self._resumed_model(checkpoint) if checkpoint else self._base
             start = replace(start, trained=start.trainable() - self.scope.frozen)
@@ -157,7 +157,7 @@ class Tuning:
         """Returns the finished model, and its adapter, from the weights in training or from a checkpoint."""
         if self._lora is None:
             return self._model_in(trained) if isinstance(trained, Path) else self._with(trained), None
-        adapter = self._adapter_in(trained) if isinstance(trained, Path) else self._lora.adapter(trained)
+        adapter = adapter_in(ModelFolder(str(trained))) if isinstance(trained, Path) else self._lora.adapter(trained)
         return merged(self._base, adapter, read_once=True), self._noted(adapter)
 
     def _noted(self, adapter: Adapter) -> Adapter:
@@ -184,12 +184,6 @@ class Tuning:
         return replace(
             self._base, sources=match_tensors(self._base.skeleton(), stored, str(checkpoint), own_head=False)
         )
-
-    @staticmethod
-    def _adapter_in(checkpoint: Path) -> Adapter:
-        adapter = read_adapter(ModelFolder(str(checkpoint)))
-        assert adapter is not None, "the settings of a LoRA run were checked against the checkpoint's"
-        return adapter
 
 
 def writes_model(spec: ModelSpec, options: TrainOptions) -> bool:
