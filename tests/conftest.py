@@ -78,6 +78,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device, and -m gpu")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    result = yield
+    patches.assert_all_used()
+    return result
+
+
 def pytest_runtest_teardown():
     patches.forget()
 

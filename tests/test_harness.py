@@ -11,7 +11,7 @@ from lm_eval.models.huggingface import HFLM
 import shardwise
 from shardwise.harness import ShardwiseLM
 from shardwise.runtime.runner import Runner
-from tests.support import models, oracle
+from tests.support import models, oracle, patches
 from tests.support.processes import finished
 
 LONG = "It went on, and on, for longer than the model can see. " * 12
@@ -124,7 +124,8 @@ def tasks(tmp_path, monkeypatch):
     }
     (tmp_path / "sums.yaml").write_text(json.dumps(task))
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
-    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    with patches.optional():
+        monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
     return ["--tasks", "sums", "--include-path", tmp_path, "--num-fewshot", 1, "--device", "cpu"]
 
 

@@ -12,7 +12,7 @@ from shardwise import ShardwiseError
 from shardwise.data.readers import json_rows
 from shardwise.data.tokens import encode_prompt
 from tests.data.test_examples import chat, with_template
-from tests.support import models
+from tests.support import models, patches
 from tests.tasks.generation.test_text import llama_tokenizer
 
 TEMPLATE = "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
@@ -113,11 +113,9 @@ def test_a_huge_number_is_planned_or_refused(checkpoint, monkeypatch):
             lm.generate("a", **options)
     with pytest.raises(ShardwiseError, match=r"--max-new-tokens\) is too large"):
         lm.generate("a", max_new_tokens=10**400)
-    traced = []
-    monkeypatch.setattr("shardwise.planning.activations.score_examples", lambda *given: traced.append(1))
+    monkeypatch.setattr("shardwise.planning.activations.score_examples", patches.forbidden("it was traced"))
     with pytest.raises(ShardwiseError, match="for this job"):
         shardwise.plan(checkpoint("t5"), max_length=2**21)
-    assert not traced
 
 
 @pytest.mark.parametrize(("name", "frame"), [("a.jsonl", "%s"), ("a.json", "[%s]")])

@@ -12,7 +12,7 @@ import pytest
 
 from shardwise.cli.commands import app
 from tests.docs import reference
-from tests.support import models
+from tests.support import models, patches
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -75,9 +75,10 @@ def local_tasks(users_folder, monkeypatch):
         Path(f"tasks/{name}.yaml").write_text(task.replace("lambada_local", name))
     Path("lambada_test.jsonl").write_text("".join(f'{{"text": "It is {number}"}}\n' for number in range(7)))
     make = TaskManager.__init__
-    monkeypatch.setattr(
-        TaskManager, "__init__", lambda self, **_: make(self, include_path="tasks", include_defaults=False)
-    )
+    with patches.optional():  # only some pages evaluate a task
+        monkeypatch.setattr(
+            TaskManager, "__init__", lambda self, **_: make(self, include_path="tasks", include_defaults=False)
+        )
 
 
 @pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])

@@ -82,7 +82,8 @@ def test_products_equal_those_of_the_dequantised_matrix(variant, kind, monkeypat
         weight, numbers = (weight.T, numbers.T) if transposed else (weight, numbers)
         x = before_a_hole(torch.randn(rows, numbers.shape[1]))
         bias = choose([None, torch.randn(len(numbers))])
-        monkeypatch.setattr(torch, "get_num_threads", partial(choose, [1, 2, 3]))
+        if variant != "off":
+            monkeypatch.setattr(torch, "get_num_threads", partial(choose, [1, 2, 3]))
         assert torch.equal(weight.to(torch.float32), numbers)
         expected = x.double() @ numbers.double().T + (0 if bias is None else bias)
         rounding = 1e-6 * (x.abs() @ numbers.abs().T + 1)
@@ -138,7 +139,8 @@ def test_a_drafts_product_is_within_two_percent(variant, monkeypatch):
         codes, scales = map(before_a_hole, to_four_bits(torch.randn(size), "nf4", 64))
         weight, bias = FourBits(codes, four_bit_table("nf4"), scales, 64, size), choose([None, torch.randn(size[0])])
         x = before_a_hole(torch.randn(rows, columns) * (torch.arange(columns) >= 64 * (columns > 128)))
-        monkeypatch.setattr(torch, "get_num_threads", partial(choose, [1, 2, 3]))
+        if variant != "off":
+            monkeypatch.setattr(torch, "get_num_threads", partial(choose, [1, 2, 3]))
         found, exact = rough_linear(x, weight, bias), linear(x, weight, bias)
         assert ((found - exact).square().mean(1).sqrt() < 0.02 * x.norm(dim=1)).all()
         assert found.allclose(exact, atol=1e-3) != (variant == "avx2" and columns % 64 == 0)

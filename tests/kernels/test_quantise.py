@@ -26,7 +26,8 @@ def test_the_tables_are_those_of_bitsandbytes(kind):
 def test_random_matrices_get_the_codes_and_scales_of_bitsandbytes(variant, kind, dtype, monkeypatch):
     torch.manual_seed(0)
     choose = random.Random(f"{kind} {dtype}").choice
-    monkeypatch.setattr(torch, "get_num_threads", partial(choose, [1, 2, 3]))
+    if variant != "off":
+        monkeypatch.setattr(torch, "get_num_threads", partial(choose, [1, 2, 3]))
     for _ in range(20):
         rows, columns = choose([1, 3, 16, 67]), choose([1, 5, 64, 80, 129, 512])
         numbers = torch.randn(rows, columns) * torch.randn(rows, 1).mul(4).exp() * choose([1, 1e-4, 1e-39])

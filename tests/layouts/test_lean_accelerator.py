@@ -181,7 +181,9 @@ def with_a_broken_path(folder, name, raises):
         assert not raises, "no such kernel"
         return torch.zeros(2), torch.ones(2)
 
-    faults = {"CHECKS": {name: broken}, "_checked": set(), "supports_bfloat16": lambda _: True}
+    faults = {"CHECKS": {name: broken}, "_checked": set()}
+    if name == "varlen_attention":
+        faults["supports_bfloat16"] = lambda _: True
     with mock.patch.dict(TABLE), mock.patch.multiple(self_check, **faults), TestCase().assertLogs("shardwise") as logs:
         lm = shardwise.load(folder, **ON_DEVICE, device_map={"": "cpu"})
         oracle.assert_generates_alike(lm, models.reference(folder), max_new_tokens=3)

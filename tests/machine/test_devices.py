@@ -33,7 +33,6 @@ def test_the_page_cache_is_free_for_a_gpu_that_shares_the_hosts_memory(monkeypat
     monkeypatch.setattr(devices, "free_host_memory", lambda: 60 * GIB)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(is_integrated=True))
     monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda _: (2 * GIB, 64 * GIB))
-    monkeypatch.setattr(torch.accelerator, "memory_reserved", lambda _: 0)
     assert 50 * GIB < devices.survey(None, {}, None).budgets["cuda:0"] < 60 * GIB
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
@@ -10,6 +10,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from shardwise import compat
+from tests.support import patches
 from tests.support.models import END, VOCABULARY
 from tests.sweep.settings import AFTER_SHRINKING, BEFORE_SHRINKING
 
@@ -125,7 +126,9 @@ def without_timm():
     def build(config, **options):
         return _TimmStandIn(config) if compat.is_from_timm(config) else from_config(config, **options)
 
-    with mock.patch.object(transformers.AutoModel, "from_config", build):
+    with ExitStack() as stack:
+        with patches.optional():  # most models have no tower
+            stack.enter_context(mock.patch.object(transformers.AutoModel, "from_config", build))
         yield
 
 

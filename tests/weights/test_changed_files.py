@@ -15,7 +15,7 @@ from shardwise.formats.folder import read_weight_file
 from shardwise.formats.safetensors_file import write_safetensors
 from shardwise.machine.process import process_settings
 from shardwise.weights.derived import PlusProduct, WithRows
-from tests.support import models
+from tests.support import models, patches
 
 ON_DISK = {"device": "cpu", "device_map": {"": "disk"}}
 CHANGED = r"model\.safetensors was overwritten or truncated"
@@ -70,8 +70,9 @@ def test_renaming_linking_and_replacing_a_file_do_no_harm(weights, tmp_path):
 def test_a_bus_error_would_be_reported_only_during_a_call(monkeypatch, callers_own):
     outputs = ["the caller's"] * callers_own  # pytest's own handler must stay in place
     monkeypatch.setattr(faulthandler, "is_enabled", lambda: bool(outputs))
-    monkeypatch.setattr(faulthandler, "enable", lambda file, **_: outputs.append(file))
-    monkeypatch.setattr(faulthandler, "disable", outputs.clear)
+    guard = patches.forbidden("the caller's handler was changed")
+    monkeypatch.setattr(faulthandler, "enable", guard if callers_own else lambda file, **_: outputs.append(file))
+    monkeypatch.setattr(faulthandler, "disable", guard if callers_own else outputs.clear)
     with process_settings():
         with process_settings():
             pass
@@ -84,7 +85,8 @@ def test_a_paused_stream_can_be_closed_after_torch_is_torn_down(weights, monkeyp
     next(stream)
     unraisable = []
     monkeypatch.setattr(sys, "unraisablehook", unraisable.append)
-    monkeypatch.setattr(torch, "OutOfMemoryError", None)  # as at the interpreter's exit
+    with patches.optional():  # the point is that nothing needs it
+        monkeypatch.setattr(torch, "OutOfMemoryError", None)  # as at the interpreter's exit
     del stream
     assert unraisable == []
 

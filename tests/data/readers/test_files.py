@@ -102,7 +102,8 @@ CONTAINERS = {
 @pytest.mark.parametrize("container", CONTAINERS)
 @pytest.mark.parametrize("form", FORMS)
 def test_every_container_and_form_gives_the_same_examples(read, tmp_path, form, container, zipped, monkeypatch):
-    monkeypatch.setattr(json_rows, "_CHUNK", 50)
+    if not container.endswith((".csv", ".tsv", ".parquet")):
+        monkeypatch.setattr(json_rows, "_CHUNK", 50)
     path, raw = tmp_path / (container + ".gz" * zipped), CONTAINERS[container](FORMS[form])
     path.write_bytes(gzip.compress(raw) if zipped else raw)
     assert read(path).shown == EXPECTED

@@ -11,7 +11,7 @@ import shardwise
 from shardwise.kernels.replay import cpu_graph
 from shardwise.runtime.decode import static_steps
 from shardwise.runtime.layers.kv_cache import SharedLayer
-from tests.support import models, oracle
+from tests.support import models, oracle, patches
 
 LONG = {"min_new_tokens": 12, "max_new_tokens": 12}
 FAMILIES = ["gpt2", "neox", "opt", "llama", "flan-t5", "mistral-window", "gemma2-soft-caps", "mixtral"]
@@ -20,7 +20,8 @@ FAMILIES = ["gpt2", "neox", "opt", "llama", "flan-t5", "mistral-window", "gemma2
 @pytest.fixture
 def replayed(monkeypatch):
     calls, original = [], cpu_graph._play
-    monkeypatch.setattr(cpu_graph, "_play", lambda steps: (calls.append(len(steps)), original(steps)))
+    with patches.optional():  # each test says how many replays it expects, which may be none
+        monkeypatch.setattr(cpu_graph, "_play", lambda steps: (calls.append(len(steps)), original(steps)))
     return calls
 
 

@@ -22,7 +22,8 @@ def formula(query, key, value, sees, softcap, sinks):
 @pytest.mark.parametrize("value_size", [5, 8, 24])
 @pytest.mark.parametrize("kind", ["plain", "soft cap", "sinks"])
 def test_outputs_and_gradients(monkeypatch, kind, value_size, window):
-    monkeypatch.setattr(softmax, "QUERY_BLOCK", 4)
+    if kind == "soft cap":  # torch's kernel serves the others
+        monkeypatch.setattr(softmax, "QUERY_BLOCK", 4)
     torch.manual_seed(0)
     shapes = (2, 4, TOKENS, 8), (2, 2, TOKENS, 8), (2, 2, TOKENS, value_size), (4,)
     *states, sinks = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]

@@ -8,7 +8,7 @@ from shardwise import compat
 from shardwise.runtime.layers import experts
 from shardwise.runtime.layers.lazy_weight import LazyWeight
 from shardwise.weights.sources import FileTensor, MemoryTensor
-from tests.support import mixtures, models, oracle
+from tests.support import mixtures, models, oracle, patches
 from tests.support.layouts import DEVICE_LAYOUTS, options_for
 
 KINDS = [pytest.param(kind, marks=[pytest.mark.slow] * (kind == "jetmoe")) for kind in mixtures.MIXTURES]
@@ -105,7 +105,7 @@ def test_the_probe_leaves_experts_to_the_model_if_ours_differ(monkeypatch):
     lm = shardwise.load(folder, **options_for("disk", folder))
     assert not lm._session.root.fast.experts
     assert not any(weight.active_experts for weight in lm._session.root.structure.weights)
-    monkeypatch.setattr(experts, "_mixture", None)
+    monkeypatch.setattr(experts, "_mixture", patches.forbidden("our experts ran"))
     oracle.assert_scores_alike(lm, models.reference(folder))
 
 

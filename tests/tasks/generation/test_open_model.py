@@ -11,7 +11,7 @@ import torch
 
 import shardwise
 from shardwise.runtime.layers.kv_cache import CacheState
-from tests.support import models
+from tests.support import models, patches
 
 PROMPT = list(range(40, 70))
 
@@ -126,7 +126,8 @@ def interrupted(call, after):
 def test_a_kept_traceback_holds_no_cache(checkpoint, monkeypatch, family, method, points):
     lm, caches, make = shardwise.load(checkpoint(family), device="cpu"), weakref.WeakSet(), CacheState.__init__
     monkeypatch.setattr(CacheState, "__init__", lambda self, *a, **k: (make(self, *a, **k), caches.add(self))[0])
-    monkeypatch.setattr(CacheState, "__hash__", object.__hash__)
+    with patches.optional():  # only the set above needs it
+        monkeypatch.setattr(CacheState, "__hash__", object.__hash__)
 
     def call():
         return list(getattr(lm, method)(PROMPT[:12], max_new_tokens=5, min_new_tokens=5))
