@@ -9,10 +9,9 @@ from contextlib import contextmanager
 from shardwise.api.opening import Opened, open_model
 from shardwise.api.reporting.plan_view import show_plan
 from shardwise.api.session import Session
-from shardwise.cli.starting import HardwareReporting, Reporting
+from shardwise.cli.starting import Command, Reporting
 from shardwise.machine.devices import HOST, peak_memory
 from shardwise.machine.group import Group
-from shardwise.options.model import ModelOptions
 from shardwise.planning.plan import Plan
 from shardwise.planning.planner import DoesNotFit
 from shardwise.sizes import format_size
@@ -68,9 +67,13 @@ def _report_peaks(plans: list[Plan], group: Group, forecast: bool) -> None:
             logger.info("Peak memory on %s: %s, %s allowed.%s", device, ", ".join(figures), format_size(budget), each)
 
 
-def open_for(
-    model: str | Opened, options: ModelOptions, announce: Callable[[Plan], None], group: Group, reporting: Reporting
-) -> Session:
-    opened = model if isinstance(model, Opened) else open_model(model, options, dry_run=reporting.dry_run)
-    hardware = reporting.hardware if isinstance(reporting, HardwareReporting) else None
-    return Session(opened, options, announce, group, always_trace=reporting.dry_run, hardware=hardware)
+def open_for(command: Command) -> Opened:
+    return open_model(command.model, command.loading, dry_run=command.reporting.dry_run)
+
+
+@contextmanager
+def session_for(group: Group, command: Command, opened: Opened | None = None) -> Iterator[Session]:
+    """Runs a `job` on the command's model, or on one that the caller has opened and changed."""
+    opened, dry_run = opened or open_for(command), command.reporting.dry_run
+    with job(command.reporting, group) as announce:
+        yield Session(opened, command.loading, announce, group, always_trace=dry_run, hardware=command.hardware)

@@ -9,30 +9,21 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, nullcontext, suppress
 
 from shardwise.api.chat import Conversation
-from shardwise.cli.announce import job, open_for
-from shardwise.cli.starting import Reporting
+from shardwise.cli.announce import session_for
+from shardwise.cli.starting import Command
 from shardwise.data.prompt_files import STANDARD_INPUT
 from shardwise.data.readers.text_files import bounded_lines, is_wide_text
 from shardwise.errors import ShardwiseError
 from shardwise.machine.group import Group
 from shardwise.options.generation import GenerationOptions
-from shardwise.options.model import ModelOptions
 
 logger = logging.getLogger(__name__)
 
 _HELP = "/clear forgets the chat, Ctrl-C stops a reply, /help shows this, and /exit or Ctrl-D leaves."
 
 
-def run(
-    group: Group,
-    model: str,
-    max_length: int | None,
-    options: GenerationOptions,
-    loading: ModelOptions,
-    reporting: Reporting,
-) -> None:
-    with job(reporting, group) as announce:
-        session = open_for(model, loading, announce, group, reporting)
+def run(group: Group, command: Command, max_length: int | None, options: GenerationOptions) -> None:
+    with session_for(group, command) as session:
         conversation = Conversation(session, options, max_length)
         for message in _messages():
             try:
@@ -43,7 +34,7 @@ def run(
                 elif re.fullmatch(r"/\w+", message):
                     raise ShardwiseError(f"There is no command {message:.40}. {_HELP}")
                 else:
-                    _show(message, conversation.reply(message), reporting.json)
+                    _show(message, conversation.reply(message), command.reporting.json)
                     if session.generation.tally.cut:
                         logger.info("(The reply was cut. --max-new-tokens and --max-length allow a longer one.)")
             except ShardwiseError as error:

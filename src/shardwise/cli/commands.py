@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from cyclopts import App, Group, Parameter, validators
 
 from shardwise import __version__
-from shardwise.cli.starting import HardwareReporting, Reporting, start
+from shardwise.cli.starting import Command, HardwareReporting, Reporting, start
 from shardwise.cli.usage import HELP_FORMATTER
 from shardwise.errors import ShardwiseError
 from shardwise.machine.importing import importing
@@ -117,7 +117,7 @@ def generate(
         if not (prompts or reporting.dry_run):
             raise ShardwiseError(f"{input} holds no prompt. Put one on each line.")
         batch = Batch(prompts, chat, output, resume, overwrite)
-        start("generate:run", (model, batch, checked(search), checked(loading)), processes, reporting)
+        start("generate:run", Command(model, checked(loading), reporting), batch, checked(search), processes=processes)
 
 
 @app.command(name="chat")
@@ -139,7 +139,7 @@ def converse(
     """
     refuse_unused(search, ["logprobs", "continue_final_message"], "in a chat")
     note_unused(search, ["batch_size"], "in a chat")
-    start("chat:run", (model, max_length, checked(search), checked(loading)), 1, reporting)
+    start("chat:run", Command(model, checked(loading), reporting), max_length, checked(search))
 
 
 @app.command(name="eval")
@@ -173,7 +173,7 @@ def evaluate(
     """
     if not harness.tasks and (idle := [name for name in harness.given() if name != "batch_size"]):
         raise ShardwiseError(f"{flag(idle[0])} applies only to --tasks. Leave it out.")
-    harness, reading, loading = checked(harness), checked(reading), checked(loading)
+    harness, reading, command = checked(harness), checked(reading), Command(model, checked(loading), reporting)
     if sum(map(bool, (text, data, harness.tasks))) != 1:
         raise ShardwiseError("Give exactly one of --text, --data and --tasks.")
     if stride is not None and not text:
@@ -187,25 +187,17 @@ def evaluate(
     if text:
         windows = checked(WindowOptions(max_length=reading.max_length, stride=stride, batch_size=batch_size))
         refuse_unused(reading, all_but(reading, "encoding", "max_length"), "on --text, which is read as it is")
-        start("evaluate:on_text", (model, text, reading.encoding, windows, loading), processes, reporting)
+        start("evaluate:on_text", command, text, reading.encoding, windows, processes=processes)
     elif data:
         chosen = data, split, validation_split_percentage
-        start(
-            "evaluate:on_data", (model, *chosen, output, overwrite, reading, batch_size, loading), processes, reporting
-        )
+        start("evaluate:on_data", command, *chosen, output, overwrite, reading, batch_size, processes=processes)
     else:
-        of_template = (
-            *names_of(TemplateOptions),
-            "encoding",
-            "additional_special_tokens",
-            "eos_token",
-            "pad_token",
-        )
+        of_template = (*names_of(TemplateOptions), "encoding", "additional_special_tokens", "eos_token", "pad_token")
         refuse_unused(reading, all_but(reading, "max_length", *of_template), "on --tasks, whose data the harness reads")
         if not harness.apply_chat_template:
             refuse_unused(reading, of_template, "without --apply-chat-template")
             note_unused(harness, ["fewshot_as_multiturn"], "without --apply-chat-template")
-        start("lm_eval:run", (model, harness, reading, loading), processes, reporting)
+        start("lm_eval:run", command, harness, reading, processes=processes)
 
 
 @app.command
@@ -235,7 +227,8 @@ def train(
     groups = (sources, reading, objective, optimizer, lora, saving, speed, familiar, loading)
     given = {name: value for group in groups for name, value in group.given().items()}
     options = train_options(recipe, given | ({"model": model} if model else {}))
-    start("train:run", (options,), options.processes, reporting, options.logs, options.strategy == "deepspeed")
+    command, needs_group = Command(options.model, options, reporting), options.strategy == "deepspeed"
+    start("train:run", command, options, processes=options.processes, logs=options.logs, needs_group=needs_group)
 
 
 @app.command

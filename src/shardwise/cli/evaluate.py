@@ -8,16 +8,14 @@ from itertools import chain
 from pathlib import Path
 
 from shardwise.api.data import evaluation_data, example_builder_for, with_new_tokens
-from shardwise.api.opening import open_model
-from shardwise.cli.announce import job, open_for
+from shardwise.cli.announce import open_for, session_for
 from shardwise.cli.result_lines import ResultLines, check_writable, files_named
-from shardwise.cli.starting import Reporting
+from shardwise.cli.starting import Command
 from shardwise.data.readers.containers import files_of
 from shardwise.data.readers.text_files import read_chunks
 from shardwise.machine.group import Group
 from shardwise.options.data import ReadingOptions
 from shardwise.options.evaluation import WindowOptions
-from shardwise.options.model import ModelOptions
 from shardwise.planning.workloads.scoring import Scoring
 from shardwise.tasks.evaluation.held_out import TOKENS_AT_HAND, dataset_losses
 from shardwise.tasks.evaluation.perplexity import Perplexity
@@ -27,26 +25,17 @@ def _line(found: Perplexity) -> str:
     return f"perplexity {found.perplexity:.3f}, loss {found.loss:.4f}, {found.tokens:,} tokens"
 
 
-def on_text(
-    group: Group,
-    model: str,
-    text: Path,
-    encoding: str,
-    options: WindowOptions,
-    loading: ModelOptions,
-    reporting: Reporting,
-) -> None:
+def on_text(group: Group, command: Command, text: Path, encoding: str, options: WindowOptions) -> None:
     next(read_chunks(text, encoding), None)  # a bad file is refused before the model is fetched
-    with job(reporting, group) as announce:
-        found = open_for(model, loading, announce, group, reporting).perplexity(read_chunks(text, encoding), options)
-        print(
-            json.dumps(asdict(found)) if reporting.json else f"{_line(found)}, {found.bits_per_byte:.4f} bits per byte"
-        )
+    with session_for(group, command) as session:
+        found = session.perplexity(read_chunks(text, encoding), options)
+        line = f"{_line(found)}, {found.bits_per_byte:.4f} bits per byte"
+        print(json.dumps(asdict(found)) if command.reporting.json else line)
 
 
 def on_data(
     group: Group,
-    model: str,
+    command: Command,
     files: Sequence[str],
     split: str | None,
     percentage: float,
@@ -54,20 +43,18 @@ def on_data(
     overwrite: bool,
     reading: ReadingOptions,
     batch_size: int | None,
-    loading: ModelOptions,
-    reporting: Reporting,
 ) -> None:
     if output and group.leads:
-        read = [*chain.from_iterable(map(files_of, files)), *files_named(model, reading, loading)]
+        read = [*chain.from_iterable(map(files_of, files)), *files_named(command.model, reading, command.loading)]
         check_writable(output, read, overwrite)
-    opened = open_model(model, loading, dry_run=reporting.dry_run)
+    opened = open_for(command)
     builder = example_builder_for(opened, reading)
     sources = evaluation_data(builder, files, reading, split, percentage)
     opened = with_new_tokens(opened, builder.vocabulary)
     longest = max(max(each.examples.longest_input, each.examples.longest_target) for each in sources)
     work = Scoring(longest, sum(each.examples.tokens for each in sources), batch_size)
-    with job(reporting, group) as announce:
-        runner = open_for(opened, loading, announce, group, reporting).runner(work, 96 * TOKENS_AT_HAND)
+    with session_for(group, command, opened) as session:
+        runner = session.runner(work, 96 * TOKENS_AT_HAND)
         with ResultLines(output, overwrite) if output and group.leads else nullcontext() as lines:
 
             def write(logprob: float, tokens: int) -> None:
@@ -75,7 +62,7 @@ def on_data(
                     lines.write(json.dumps({"logprob": logprob, "tokens": tokens}))
 
             overall, each = dataset_losses(runner, sources, group, write if output else None)
-        if reporting.json:
+        if command.reporting.json:
             print(json.dumps(asdict(overall) | {"sources": {name: asdict(found) for name, found in each.items()}}))
         else:
             print(_line(overall), *(f"  {name}: {_line(found)}" for name, found in each.items()), sep="\n")

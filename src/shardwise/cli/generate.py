@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.api.session import Session
-from shardwise.cli.announce import job, open_for
+from shardwise.cli.announce import session_for
 from shardwise.cli.job_record import Record, check_same_job, from_version_1, note_corrections, record_of, with_stored
 from shardwise.cli.prompt_spool import PromptSpool
 from shardwise.cli.result_lines import ResultLines, stored_job
-from shardwise.cli.starting import Reporting
+from shardwise.cli.starting import Command
 from shardwise.data.prompt_files import PromptRow
 from shardwise.data.tokens import Prompt, as_chat
 from shardwise.machine.group import Group, in_order
@@ -54,32 +54,29 @@ class Batch:
             yield as_chat(row.prompt) if self.chat else row.prompt
 
 
-def run(
-    group: Group, model: str, batch: Batch, options: GenerationOptions, loading: ModelOptions, reporting: Reporting
-) -> None:
+def run(group: Group, command: Command, batch: Batch, options: GenerationOptions) -> None:
     stored = group.broadcast(stored_job(batch.output) if batch.output and batch.resume and group.leads else None)
     if stored:
         given = {name: getattr(options, name) for name in changed(options, names_of(options))}
         options = with_stored(GenerationOptions, given, stored)
-        loading = with_stored(ModelOptions, loading.given(), stored)
+        command = replace(command, loading=with_stored(ModelOptions, command.loading.given(), stored))
         chat = batch.chat or stored["options"].get("chat", False)
         batch = replace(batch, chat=chat, is_of_version_1=stored["format_version"] == 1)
     batch = replace(batch, continued=bool(options.continue_final_message))
-    with job(reporting, group) as announce:
-        session = open_for(model, loading, announce, group, reporting)
+    with session_for(group, command) as session:
         # A template that prints the date must give the same prompts on every rank, and when the job is resumed.
         session.generation.now = datetime.fromisoformat(stored["began"]) if stored else group.broadcast(datetime.now())
         settings = session.settings(options)
         if stored:
             settings.longest_answer = stored["settings"].get("longest_answer", settings.longest_answer)
-        as_json = reporting.json or batch.output is not None or options.logprobs
+        as_json = command.reporting.json or batch.output is not None or options.logprobs
         if len(batch.prompts) == settings.rows == group.size == 1 and not as_json:
             for piece in session.generation.stream(session.request(next(iter(batch)), settings), settings):
                 print(piece, end="", flush=True)
             print(flush=True)
             logger.info("Generated %s.", session.generation.tally)
         else:
-            _complete(session, batch, settings, loading, stored, as_json)
+            _complete(session, batch, settings, command.loading, stored, as_json)
 
 
 def _complete(

@@ -11,10 +11,8 @@ from typing import Any
 import jinja2
 
 from shardwise.api.data import with_new_tokens
-from shardwise.api.opening import open_model
-from shardwise.api.session import Session
-from shardwise.cli.announce import job, open_for
-from shardwise.cli.starting import Reporting
+from shardwise.cli.announce import open_for, session_for
+from shardwise.cli.starting import Command
 from shardwise.data.chat.template import Template
 from shardwise.data.vocabulary import Vocabulary
 from shardwise.errors import ShardwiseError, did_you_mean, first_line, import_extra
@@ -22,49 +20,36 @@ from shardwise.machine.atomic import writing
 from shardwise.machine.group import Group
 from shardwise.options.data import ReadingOptions
 from shardwise.options.evaluation import TaskOptions
-from shardwise.options.model import ModelOptions
+from shardwise.options.unused import all_but
+
+_OUR_OWN = ("tasks", "include_path", "output_path", "gen_kwargs")  # the harness takes the other options as they are
 
 
-def run(
-    group: Group,
-    model: str,
-    options: TaskOptions,
-    reading: ReadingOptions,
-    loading: ModelOptions,
-    reporting: Reporting,
-) -> None:
+def run(group: Group, command: Command, options: TaskOptions, reading: ReadingOptions) -> None:
     """The first process runs the harness, and the others only take their share of its requests."""
-    with job(reporting, group) as announce:
-
-        def open_session() -> Session:
-            opened = open_model(model, loading, dry_run=reporting.dry_run)
-            if options.apply_chat_template and reading != ReadingOptions(max_length=reading.max_length):
-                opened = with_new_tokens(opened, Vocabulary(opened.tokenizer, reading))
-            return open_for(opened, loading, announce, group, reporting)
-
-        if not group.leads:
-            open_session().serve()
-            return
+    if group.leads:
         manager = _task_manager(options)
         from shardwise.harness import ShardwiseLM
 
-        session = open_session()
-        if reporting.dry_run:  # cached answers would leave nothing to plan, and a dry run writes no file
+    opened = open_for(command)
+    if options.apply_chat_template and reading != ReadingOptions(max_length=reading.max_length):
+        opened = with_new_tokens(opened, Vocabulary(opened.tokenizer, reading))
+    with session_for(group, command, opened) as session:
+        if not group.leads:
+            session.serve()
+            return
+        if command.reporting.dry_run:  # cached answers would leave nothing to plan, and a dry run writes no file
             options = replace(options, use_cache=None)
         templated = options.apply_chat_template and session.tokenizer.chat_template
         given = Template(session.tokenizer, reading).arguments() if templated else None
         with redirect_stdout(sys.stderr):  # the harness prints as it works
-            results = _evaluate(
-                ShardwiseLM(
-                    session, batch_size=options.batch_size, max_length=reading.max_length, chat_template_args=given
-                ),
-                model,
-                manager,
-                options,
+            lm = ShardwiseLM(
+                session, batch_size=options.batch_size, max_length=reading.max_length, chat_template_args=given
             )
+            results = _evaluate(lm, command.model, manager, options)
         group.broadcast(None)
         utils = import_extra("lm_eval.utils", "harness")
-        if reporting.json:
+        if command.reporting.json:
             print(json.dumps(results, default=utils.handle_non_serializable))
         else:
             print(*(utils.make_table(results, part) for part in ("results", "groups") if results.get(part)), sep="\n")
@@ -95,25 +80,17 @@ def _evaluate(lm: Any, model: str, manager: Any, options: TaskOptions) -> Any:
     tracker = import_extra("lm_eval.loggers", "harness").EvaluationTracker(output_path=options.output_path)
     names = [name for task in options.tasks for name in manager.match_tasks([task]) or [task]]
     try:
+        gen_kwargs = (
+            json.loads(options.gen_kwargs) if options.gen_kwargs.startswith("{") else options.gen_kwargs or None
+        )
         results = import_extra("lm_eval.evaluator", "harness").simple_evaluate(
             model=lm,
             model_args={"pretrained": model},
             tasks=list(dict.fromkeys(names)),
             task_manager=manager,
             evaluation_tracker=tracker,
-            num_fewshot=options.num_fewshot,
-            limit=options.limit,
-            batch_size=options.batch_size,
-            apply_chat_template=options.apply_chat_template,
-            fewshot_as_multiturn=options.fewshot_as_multiturn,
-            system_instruction=options.system_instruction,
-            gen_kwargs=json.loads(options.gen_kwargs)
-            if options.gen_kwargs.startswith("{")
-            else options.gen_kwargs or None,
-            log_samples=options.log_samples,
-            use_cache=options.use_cache,
-            bootstrap_iters=options.bootstrap_iters,
-            confirm_run_unsafe_code=options.confirm_run_unsafe_code,
+            gen_kwargs=gen_kwargs,
+            **{name: getattr(options, name) for name in all_but(options, *_OUR_OWN)},
         )
     except (OSError, ValueError, jinja2.TemplateError) as error:
         raise ShardwiseError(

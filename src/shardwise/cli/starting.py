@@ -8,6 +8,7 @@ from cyclopts import Parameter
 from shardwise.errors import ShardwiseError
 from shardwise.machine.cards import cards_in
 from shardwise.machine.importing import importing
+from shardwise.options.model import ModelOptions
 
 
 @Parameter(negative=())
@@ -33,19 +34,32 @@ class HardwareReporting(Reporting):
         cards_in(self.hardware)
 
 
+@dataclass(frozen=True)
+class Command:
+    """Holds the arguments that every command which runs a model has."""
+
+    model: str
+    loading: ModelOptions
+    reporting: Reporting
+
+    @property
+    def hardware(self) -> str | None:
+        return self.reporting.hardware if isinstance(self.reporting, HardwareReporting) else None
+
+
 def start(
     function: str,
-    arguments: tuple[object, ...],
-    processes: int,
-    reporting: Reporting,
+    command: Command,
+    *arguments: object,
+    processes: int = 1,
     logs: Path | None = None,
     needs_group: bool = False,
 ) -> None:
+    """Calls `module:name` of this package on each process, with the group, the command and the arguments."""
     with importing():
         from shardwise.machine.processes import launcher
         from shardwise.machine.processes.entrypoint import Entrypoint
 
-    job = Entrypoint(
-        f"shardwise.cli.{function}", (*arguments, reporting), None if reporting.dry_run else logs, needs_group
-    )
-    launcher.run(job, processes, dry_run=reporting.dry_run)
+    dry_run = command.reporting.dry_run
+    job = Entrypoint(f"shardwise.cli.{function}", (command, *arguments), None if dry_run else logs, needs_group)
+    launcher.run(job, processes, dry_run=dry_run)

@@ -4,7 +4,7 @@ import json
 
 from shardwise.api.train import run_training
 from shardwise.cli.announce import job
-from shardwise.cli.starting import HardwareReporting
+from shardwise.cli.starting import Command
 from shardwise.machine.group import Group
 from shardwise.options.training import TrainOptions
 from shardwise.tasks.training.metrics import metrics_of_step
@@ -12,9 +12,10 @@ from shardwise.tasks.training.metrics import metrics_of_step
 _SHOWN = ("loss", "eval_loss", "reward", "eval_reward_accuracy")
 
 
-def run(group: Group, options: TrainOptions, reporting: HardwareReporting) -> None:
+def run(group: Group, command: Command, options: TrainOptions) -> None:
+    reporting = command.reporting
     with job(reporting, group) as announce:
-        finished = run_training(group, options, None, (), announce, reporting.dry_run, reporting.hardware)
+        finished = run_training(group, options, None, (), announce, reporting.dry_run, command.hardware)
         exported = metrics_of_step(finished.metrics, finished.exported_step)
         last = max((line["step"] for line in finished.metrics), default=finished.exported_step)
         if reporting.json:
