@@ -73,6 +73,7 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
+    remembering.freeze_imports()
     steps_only.turn(item.get_closest_marker("steps_only") is not None)
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device, and -m gpu")

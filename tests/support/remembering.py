@@ -5,10 +5,12 @@ import gc
 import hashlib
 import os
 import pickle
+import sys
 from pathlib import Path
 
 FOLDER = "SHARDWISE_TEST_CACHE"
 """The environment variable that names the run's own temporary folder."""
+_frozen_modules = 0
 
 
 def remembered(function, key=lambda *args, **kwargs: (args, kwargs)):
@@ -45,4 +47,13 @@ def install():
     activations.trace = remembered(
         activations.trace, lambda build, *shape, training: (_settings(build.args[0]), build.args[1:], shape, training)
     )
-    gc.freeze()  # the libraries' objects, which every collection would search again
+    freeze_imports()
+
+
+def freeze_imports():
+    """Keeps the collector from searching the libraries' objects again and again. Some are imported only by a test."""
+    global _frozen_modules
+    if len(sys.modules) > _frozen_modules + 100:
+        gc.collect()
+        gc.freeze()
+        _frozen_modules = len(sys.modules)

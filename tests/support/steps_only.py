@@ -1,4 +1,4 @@
-"""Under the `steps_only` mark, `train` neither reads back what it saves nor writes its report.
+"""Under the `steps_only` mark, `train` does not read back what it saves, wait for the disk or write its report.
 
 Those take a third of a tiny run. The mark is for tests that compare the losses and the saved weights themselves.
 """
@@ -35,3 +35,4 @@ def install():
     from shardwise.tasks.training.saved_check import SavedCheck
 
     SavedCheck.fault, Report.write = _skippable(SavedCheck.fault), _skippable(Report.write)
+    os.fsync = _skippable(os.fsync)
