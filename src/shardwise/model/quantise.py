@@ -30,7 +30,8 @@ def scheme_of(options: QuantisationOptions) -> Scheme | None:
     if options.load_in_4bit and options.load_in_8bit:
         raise ShardwiseError("--load-in-4bit and --load-in-8bit exclude each other. Give one.")
     if options.load_in_4bit:
-        return Scheme(options.bnb_4bit_quant_type, nested_block=NESTED_BLOCK * options.bnb_4bit_use_double_quant)
+        nested_block = NESTED_BLOCK if options.bnb_4bit_use_double_quant else 0
+        return Scheme(options.bnb_4bit_quant_type, nested_block=nested_block)
     return Scheme("int8") if options.load_in_8bit else None
 
 
@@ -39,9 +40,9 @@ def flags_for(options: QuantisationOptions) -> str:
     scheme = scheme_of(options)
     if scheme is None:
         return ""
-    others = [" --bnb-4bit-quant-type fp4"] * (scheme.kind == "fp4")
-    others += [" --bnb-4bit-use-double-quant"] * bool(scheme.nested_block)
-    others += [" --no-quantize-experts"] * (not options.quantize_experts)
+    others = [" --bnb-4bit-quant-type fp4"] if scheme.kind == "fp4" else []
+    others += [" --bnb-4bit-use-double-quant"] if scheme.nested_block else []
+    others += [] if options.quantize_experts else [" --no-quantize-experts"]
     others += [f" --llm-int8-skip-modules {name}" for name in sorted(options.llm_int8_skip_modules)]
     return flag(f"load_in_{scheme.bits}bit") + "".join(others)
 
@@ -57,7 +58,7 @@ def as_stored(source: TensorSource) -> Quantised | None:
 
 
 def scheme_in(spec: ModelSpec) -> Scheme | None:
-    """If it is in one of bitsandbytes' formats, which are those that can be written."""
+    """Returns the spec's scheme if it is in one of bitsandbytes' formats, which are those that can be written."""
     parts = map(quantised_part, spec.sources.values())
     return next((part.scheme for part in parts if isinstance(part, Quantised)), None)
 

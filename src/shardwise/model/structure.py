@@ -23,7 +23,7 @@ _LINEAR = (nn.Linear, Conv1D)
 @dataclass(frozen=True)
 class Weight:
     names: tuple[str, ...]
-    """Several, if it is tied."""
+    """A tied weight has several names."""
     shape: tuple[int, ...]
     dtype: torch.dtype
     """The dtype that it computes in."""
@@ -101,7 +101,7 @@ class Unit:
 
     @cached_property
     def dense(self) -> "Unit":
-        """All but those."""
+        """The unit without its frozen stacks of experts."""
         return replace(self, weights=tuple(weight for weight in self.weights if weight not in self.experts.weights))
 
     @cached_property
@@ -177,7 +177,7 @@ def find_structure(model: Model, sources: Mapping[str, TensorSource], *, experts
     active = compat.active_experts(model, layers[0])
     _check_active_experts(model, active)
     return Structure(
-        units=tuple(_units(model, sources, active * experts)),
+        units=tuple(_units(model, sources, active if experts else 0)),
         head=names.get(head),
         encoder=names[model.get_encoder()] if model.config.is_encoder_decoder else None,
         vocabulary=head.out_features if isinstance(head, nn.Linear) else vocabulary,
