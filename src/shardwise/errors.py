@@ -15,24 +15,24 @@ def printable(text: str) -> str:
 
 
 class ShardwiseError(Exception):
-    """Bad input, or a job that does not fit. The message gives the cause and the remedy."""
+    """Signals bad input, or a job that does not fit. The message gives the cause and the remedy."""
 
     fixes: tuple[str, ...] = ()
-    """Flags, any one set of which would make the same command work."""
+    """Holds flags, any one set of which would make the same command work."""
 
     def __str__(self) -> str:
         return printable(super().__str__())
 
 
 def some_of(names: Iterable[object], most: int = 3) -> str:
-    """The first few names, and how many more there are."""
+    """Returns the first few names, and how many more there are."""
     listed = [str(name) for name in names]
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known word of which this is a misspelling, or nothing."""
+    """Returns a sentence that offers the known word of which this is a misspelling, or nothing."""
     spellings = {_bare(each): each for each in known}
     nearest = get_close_matches(_bare(word), spellings, n=3, cutoff=0.7)
     return next((f" Did you mean {spellings[each]}?" for each in nearest if _is_slip(_bare(word), each)), "")
@@ -43,7 +43,7 @@ def _bare(word: str) -> str:
 
 
 def _is_slip(word: str, meant: str) -> bool:
-    """A wrong letter (two in a long word), or a short part added or left out. Sharing a part is not enough."""
+    """A slip is a wrong letter (two in a long word), or a short part added or left out. A shared part is no slip."""
     matcher = SequenceMatcher(None, word, meant)
     same = sum(block.size for block in matcher.get_matching_blocks())
     shorter, longer = sorted((len(word), len(meant)))
@@ -51,13 +51,13 @@ def _is_slip(word: str, meant: str) -> bool:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error."""
+    """Returns the gist of another library's error."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(". ") if lines else type(error).__name__
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say which extra brings it."""
+    """Imports an optional dependency, or says which extra brings it."""
     try:
         return import_module(module)
     except ImportError as error:

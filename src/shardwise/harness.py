@@ -194,7 +194,7 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
         return example
 
     def _end_of(self, source: list[int]) -> list[int]:
-        """The end of an encoder's input. A translation model's keeps the code of its language."""
+        """Returns the end of an encoder's input. A translation model's keeps the code of its language."""
         if self._translates and self._add_special:
             return added_around(self.tokenizer).cut(source, self.max_length, "left")
         return source[-self.max_length :]
@@ -273,7 +273,7 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
 
 
 def _in_subfolder(name: Any, revision: str | None, subfolder: str) -> tuple[ModelFolder, str]:
-    """The folder or repository, and the path of its subfolder, whose files are downloaded if need be."""
+    """Returns the folder or repository, and the path of its subfolder, whose files are downloaded if need be."""
     if not isinstance(name, str | os.PathLike):
         raise ShardwiseError("A built model has no subfolder. Leave that out, or give the model's name.")
     parent, inside = ModelFolder(os.fspath(name), revision), PurePosixPath(subfolder)

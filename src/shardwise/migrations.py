@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 Sources = Mapping[str, Any]
-"""A `TensorSource` for each of a model's tensors."""
+"""Holds a `TensorSource` for each of a model's tensors."""
 
 # What a run did if it was saved before these options existed.
 _BEFORE_THEY_EXISTED: dict[str, Any] = {
@@ -30,7 +30,7 @@ _COPYING_SECONDS = 0.5
 
 
 def recipe(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A recipe of version 1, with that version's defaults spelt out where they have an effect, and only there."""
+    """Returns a recipe of version 1, with its defaults spelt out where they have an effect, and only there."""
     adapts = values.get("lora_rank") or values.get("lora_init")
     defaults = {
         "quantize_experts": (False, values.get("load_in_4bit") or values.get("load_in_8bit")),
@@ -58,7 +58,7 @@ def with_stored_split(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def run_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings in a run.json or checkpoint.json of any version, as today's options."""
+    """Returns the settings in a run.json or checkpoint.json of any version, as today's options."""
     settings = dict(stored)
     if settings.get("format_version") == 1:
         settings = with_stored_split(recipe(_BEFORE_THEY_EXISTED | settings))
@@ -73,7 +73,7 @@ def run_identity(
     frozen_model: Mapping[str, Any] | None,
     frozen_sources: Sources,
 ) -> dict[str, Any]:
-    """The identity in a run.json or checkpoint.json of any version, in today's form.
+    """Returns the identity in a run.json or checkpoint.json of any version, in today's form.
 
     Release 0.1 knew a model by one hash. It is taken to be today's `model` if today's `sources` give that hash.
     """
@@ -129,7 +129,7 @@ def exported_step(metrics: Sequence[Mapping[str, Any]], *, best: bool) -> int:
 def corrected_examples(
     settings: Mapping[str, Any], files: Collection[Path], *, encoder_decoder: bool, start_token: bool
 ) -> list[str]:
-    """The corrections since release 0.1 that can change the examples of a run with these settings."""
+    """Returns the corrections since release 0.1 that can change the examples of a run with these settings."""
     sources = [str(each) for each in settings["data"]]
     applies = {
         "each window and example of text has exactly one start token": start_token,
@@ -146,7 +146,7 @@ def corrected_examples(
 
 
 def corrected_training(settings: Mapping[str, Any], *, multimodal: bool, trains_rows: bool) -> list[str]:
-    """The other corrections that make a recipe of version 1 differ from its run."""
+    """Returns the other corrections that make a recipe of version 1 differ from its run."""
     frozen = Path(str(settings["teacher_model"] or settings["ref_model"]))
     applies = {
         "a multimodal model's LoRA starts from other values": multimodal
@@ -163,7 +163,7 @@ def corrected_training(settings: Mapping[str, Any], *, multimodal: bool, trains_
 
 
 def _run_weights_hash(sources: Sources) -> str:
-    """The hash by which version 1 of run.json knew a model: every shape, and the first numbers of plain tensors."""
+    """Returns the hash by which version 1 of run.json knew a model: every shape, and plain tensors' first numbers."""
     tensors = [source for _, source in sorted(sources.items())]
     digest = hashlib.blake2b(repr([source.shape for source in tensors]).encode(), digest_size=16)
     for source in tensors:
@@ -241,7 +241,7 @@ def checked_job(
 
 
 def _job_weights_hash(sources: Sources) -> str:
-    """The "weights" of version 1 of FILE.job.json: each tensor's name, shape and last stored row, in bfloat16."""
+    """Hashes what version 1 of FILE.job.json did: each tensor's name, shape and last stored row, in bfloat16."""
     digest = hashlib.sha256()
     for name, source in sorted(sources.items()):
         digest.update(f"{name}{source.shape}".encode())
@@ -255,7 +255,7 @@ def _job_weights_hash(sources: Sources) -> str:
 
 
 def answers_table(tables: Collection[str], spec: Any, tokenizer: Any, settings: object) -> str | None:
-    """This model's table in a harness cache of release 0.1, which is named by a hash of every weight.
+    """Returns this model's table in a harness cache of release 0.1, which is named by a hash of every weight.
 
     That release scored an encoder-decoder model's targets as source text, so such a table is never taken.
     """
@@ -290,7 +290,7 @@ def seeded_split(
 
 
 def text_blocks(ids: Iterable[int], length: int, starts: int) -> Iterator[list[int]]:
-    """The blocks of a text file that `seeded_split` counts. Only the first left room for the start tokens."""
+    """Yields the blocks of a text file that `seeded_split` counts. Only the first left room for the start tokens."""
     stream = iter(ids)
     while len(block := list(islice(stream, length - starts))) + starts > 1:
         yield block

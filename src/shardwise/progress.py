@@ -25,7 +25,7 @@ Advance = Callable[[int, str], None]
 
 @contextmanager
 def progress(label: str, total: int | None, done: int = 0) -> Iterator[Advance]:
-    """Silent unless the `shardwise` logger is at INFO, as it is on the command line."""
+    """Shows nothing unless the `shardwise` logger is at INFO, as it is on the command line."""
     if not (_CONSOLE.is_terminal and logger.isEnabledFor(logging.INFO)):
         yield _plain_lines(label, total, done)
         return

@@ -9,7 +9,7 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECA
 
 
 def parse_size(size: str | int) -> int:
-    """Bytes in `4GiB` (powers of 1024), `20GB` (powers of 1000) or a bare number."""
+    """Returns bytes in `4GiB` (powers of 1024), `20GB` (powers of 1000) or a bare number."""
     match = _SIZE.fullmatch(str(size))
     if not match:
         raise ShardwiseError(f"'{size}' is not a size. Write it as 512MiB, 4GiB or 20GB.")
@@ -27,7 +27,7 @@ def format_size(count: int) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """To two figures, in the largest unit of which there are at least two."""
+    """Rounds to two figures, in the largest unit of which there are at least two."""
     units = {"days": 86400, "hours": 3600, "minutes": 60}
     unit, size = next(((unit, size) for unit, size in units.items() if seconds >= 2 * size), ("s", 1))
     return f"{two_figures(seconds / size)} {unit}"

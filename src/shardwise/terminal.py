@@ -85,7 +85,7 @@ def guarded_streams() -> Iterator[None]:
 
 
 class PrintableNotes(logging.Handler):
-    """The first handler of our logger. It spells out a note for the handlers of a caller, whose streams are its own."""
+    """As our first handler, it spells out a note for the handlers of a caller, whose streams are its own."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if (shown := printable(record.getMessage())) != record.getMessage():

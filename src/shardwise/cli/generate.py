@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Batch:
-    """The prompts, and where their results go."""
+    """Holds the prompts, and where their results go."""
 
     prompts: PromptSpool
     chat: bool
@@ -39,7 +39,7 @@ class Batch:
     resume: bool
     overwrite: bool
     continued: bool = False
-    """Whether a row's last turn stays in its prompt, instead of being held back."""
+    """Says whether a row's last turn stays in its prompt, instead of being held back."""
     is_of_version_1: bool = False
 
     def read(self) -> Iterator[PromptRow]:

@@ -11,7 +11,7 @@ from shardwise.machine.atomic import writing
 
 
 class PromptSpool:
-    """Filled before the ranks start, since only this process has standard input. It has one reader at a time."""
+    """It is filled before the ranks start, since only this process has standard input. It has one reader at a time."""
 
     def __init__(self, prompts: Iterable[PromptRow], *, shared: bool) -> None:
         """The file has a name only if it is `shared` with other processes. Otherwise not even a kill leaves it."""

@@ -33,7 +33,7 @@ def _has_results(path: Path) -> bool:
 
 
 def stored_job(path: Path) -> dict[str, Any] | None:
-    """The record of the job that wrote these lines, or None if there are no lines."""
+    """Returns the record of the job that wrote these lines, or None if there are no lines."""
     if not _has_results(path):
         return None
     file = _record_of(path)
@@ -54,7 +54,7 @@ def stored_job(path: Path) -> dict[str, Any] | None:
 
 
 def files_named(model: str, *option_groups: object) -> list[Path]:
-    """The files that a job reads besides its data: the model's, and those that options name."""
+    """Returns the files that a job reads besides its data: the model's, and those that options name."""
     named = [value for group in option_groups for value in vars(group).values() if isinstance(value, str | Path)]
     paths = []
     for each in (model, *named):
@@ -113,7 +113,7 @@ class ResultLines(ExitStack):
         return self._stream
 
     def resume(self, is_line: Callable[[Any], bool]) -> int:
-        """The number of finished lines, which are kept. `is_line` is asked about each in turn."""
+        """Returns the number of finished lines, which are kept. `is_line` is asked about each in turn."""
         count, self._may_change = 0, True
         with self._path.open("rb") as stream:
             for line in stream:

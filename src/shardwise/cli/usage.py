@@ -17,7 +17,7 @@ _DECIMAL = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d{1,3})?", re.IGNORECASE)
 
 
 def _columns(console: Any, options: Any, entries: list[HelpEntry]) -> tuple[ColumnSpec, ...]:
-    """As the parser's own, but wide enough for the longest flag, which would otherwise be split."""
+    """Makes the parser's usual columns wide enough for the longest flag, which would otherwise be split."""
     labels = (word for entry in entries for label in entry.display_labels_with_metavar for word in label.split())
     width = max([console.width * 35 // 100, *(len(label) + 2 for label in labels)])  # later lines are indented
     required = [ColumnSpec(renderer=AsteriskRenderer(), width=1)] * any(entry.required for entry in entries)

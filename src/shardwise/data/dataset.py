@@ -38,7 +38,7 @@ class Dataset:
     """Says which examples are held out, if the source was read with a percentage."""
 
     def sides(self, is_held_out: Callable[[int, int], bool]) -> tuple["Dataset", "Dataset"]:
-        """The part to train on, and the part that is held out. The function gets each example's group and rank."""
+        """Returns the part to train on, and the held-out part. The function gets each example's group and rank."""
         with writing(self.examples.folder):
             training = self.examples.part(lambda group, rank: not is_held_out(group, rank))
             held_out = self.examples.part(is_held_out)
@@ -73,7 +73,7 @@ def read_datasets(
     report: bool = True,
     percentage: float = 0,
 ) -> list[Dataset]:
-    """One data set for each source, with distinct names. The temporary files go in `folder`."""
+    """Returns one data set for each source, with distinct names. The temporary files go in `folder`."""
     sources: list[Dataset] = []
     for each in given:
         name, taken = name_of(each), {*other_names, *(source.name for source in sources)}

@@ -30,20 +30,20 @@ Divide = Callable[[Iterable[int], int, int], Iterable[list[int]]]
 
 @dataclass(frozen=True)
 class Limits:
-    """What the model can take."""
+    """Says what the model can take."""
 
     max_length: int
     encoder_decoder: bool
     vocabulary: int
     wanted: Wanted = "replies"
     block: int = MOST_TOKENS
-    """The length of a block of plain text, if it is below `max_length`."""
+    """This is the length of a block of plain text, if it is below `max_length`."""
     max_target: int = MOST_TOKENS
-    """The context of a decoder, if it has its own and that is below `max_length`."""
+    """This is the context of a decoder, if it has its own and that is below `max_length`."""
 
 
 class CutExample(Example):
-    """An example whose input has lost its beginning to the length limit."""
+    """Marks an example whose input has lost its beginning to the length limit."""
 
 
 class ExampleBuilder:
@@ -59,7 +59,7 @@ class ExampleBuilder:
         self._characters: set[str] = set()
 
     def dividing_files_by(self, divide: Divide) -> "ExampleBuilder":
-        """A builder with the same vocabulary, whose blocks of a text file begin at other places."""
+        """Returns a builder with the same vocabulary, whose blocks of a text file begin at other places."""
         builder = copy.copy(self)
         builder._divide_file = divide
         return builder
@@ -70,7 +70,7 @@ class ExampleBuilder:
         return tokenizing.added_around(self._tokenizer, target=True)
 
     def prepare(self, records: Iterable[Record | TextFile]) -> None:
-        """Tokenize what these records will need in one call, which is several times as fast."""
+        """Tokenizes what these records will need in one call, which is several times as fast."""
         needed = [each for record in records for each in self._texts(record) if len(each[0]) <= tokenizing.AT_ONCE]
         self._ready = {}
         for target in (False, True):
@@ -79,7 +79,7 @@ class ExampleBuilder:
             self._ready.update(zip(keys, found, strict=True))
 
     def _texts(self, record: Record | TextFile) -> list[tuple[str, bool]]:
-        """The texts that a record is tokenized as, each with whether it is a decoder's target."""
+        """Returns the texts that a record is tokenized as, each with whether it is a decoder's target."""
         target = self.limits.encoder_decoder
         if isinstance(record, Pair):
             prompt, completion = self._clipped(record.prompt), self._clipped(record.completion)
@@ -90,7 +90,7 @@ class ExampleBuilder:
         return text[-self._most :] if self._cut_side == "left" else text[: self._most]
 
     def _ids(self, text: str, target: bool = False, **options: bool) -> list[int]:
-        """Enough ids of a clipped text to fill an example, and to show that it must be cut."""
+        """Returns enough ids of a clipped text to fill an example, and to show that it must be cut."""
         self._characters.update(text)
         if not options and (text, target) in self._ready:
             return self._ready[text, target]
@@ -105,7 +105,7 @@ class ExampleBuilder:
             yield self._end
 
     def _target(self, ids: Iterable[int]) -> list[int]:
-        """A decoder's labels, framed as the tokenizer frames a target. An end token in the ids is not repeated."""
+        """Returns a decoder's labels, in the tokenizer's frame for a target. An end token is not repeated."""
         frame = self._target_frame
         inner = list(frame.inner(ids))
         if self._end not in frame.after:
@@ -191,7 +191,7 @@ class ExampleBuilder:
         return list(form.examples(chat, remarks, self.limits.max_length + 1, self._most))
 
     def _replies(self, chat: Chat, remarks: Remarks) -> Iterator[Example]:
-        """For an encoder-decoder model: the end of the chat so far is the input, and each reply is a target."""
+        """For an encoder-decoder model, the end of the chat so far is the input, and each reply is a target."""
         limit, form = self.limits.max_length, self.vocabulary.chat()
         for at, history in self._histories(chat.messages):
             reply = chat.messages[at]
@@ -208,7 +208,7 @@ class ExampleBuilder:
             yield kind(ids[-limit:], self._target([*target, self._end]))
 
     def _histories(self, messages: Sequence[Message]) -> Iterator[tuple[int, Sequence[Message]]]:
-        """The place of each reply to learn, and enough of the messages before it to fill the encoder.
+        """Yields the place of each reply to learn, and enough of the messages before it to fill the encoder.
 
         Rendering all of them for each reply would take quadratic time. The opening messages stay, and the rest go on
         from a reply, so that the template finds the roles in their usual order.
@@ -257,7 +257,7 @@ class ExampleBuilder:
         return Example(cut_to(example.input_ids, limit), cut_to(example.labels, targets))
 
     def lost_characters(self) -> list[str]:
-        """The characters read since the last call that do not survive encoding and decoding."""
+        """Returns the characters read since the last call that do not survive encoding and decoding."""
 
         sides = (False, True) if has_target_pieces(self._tokenizer) else (False,)
 

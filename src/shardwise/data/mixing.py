@@ -11,7 +11,7 @@ from shardwise.runtime.examples import Example
 
 
 def shuffled(index: int, count: int, key: object) -> int:
-    """Where a random permutation of `range(count)` sends an index, without storing the permutation.
+    """Returns where a random permutation of `range(count)` sends an index, without storing the permutation.
 
     A Feistel network permutes the next power of four; a result past the end goes through it again.
     """
@@ -35,7 +35,7 @@ class Mixture:
 
     @property
     def size(self) -> int:
-        """Examples in an epoch."""
+        """Counts examples in an epoch."""
         return sum(len(source.examples) for source in self.sources)
 
     @property
@@ -43,7 +43,7 @@ class Mixture:
         return math.ceil(self.size / self.batch_size)
 
     def batch(self, step: int) -> list[tuple[str, Example]]:
-        """The examples of a step, counted from 0, each with its source's name."""
+        """Returns the examples of a step, counted from 0, each with its source's name."""
         epoch, within = divmod(step, self.steps_in_epoch)
         places = range(within * self.batch_size, min((within + 1) * self.batch_size, self.size))
         picks = [self._by_weight(epoch * self.size + at) if self.weights else self._once(epoch, at) for at in places]
@@ -58,7 +58,7 @@ class Mixture:
         return self.sources[-1], index
 
     def _by_weight(self, place: int) -> tuple[Dataset, int]:
-        """The example at a place in the endless stream of weighted examples.
+        """Returns the example at a place in the endless stream of weighted examples.
 
         The first source takes its share of all places, evenly spaced. The second takes its share of the places
         that remain, and so on. Each source is shuffled again whenever it has been used up.

@@ -35,7 +35,7 @@ _SETTINGS = (*names_of(GenerationOptions), "max_tokens", "max_completion_tokens"
 class PromptRow:
     prompt: Prompt
     reference: Any = None
-    """The row's own answer, which the model is not shown."""
+    """Holds the row's own answer, which the model is not shown."""
     whole: "PromptRow | None" = None
     """If the prompt's last turn was held back, this is the row with that turn in place."""
     bare: "PromptRow | None" = None

@@ -22,7 +22,7 @@ _REASON_OF = {key: reason for keys, reason in _REASONS.items() for key in keys}
 
 
 def plain(key: object) -> str:
-    """The spelling under which keys are compared."""
+    """Returns the spelling under which keys are compared."""
     return str(key).strip().lower()
 
 
@@ -35,13 +35,13 @@ def is_empty(value: Any) -> bool:
 @dataclass
 class Remarks:
     rejected_replies: int = 0
-    """Messages with `label: false`, which stay in their chat and get no loss."""
+    """Counts messages with `label: false`, which stay in their chat and get no loss."""
     _unused: dict[str, str | None] = field(default_factory=dict)
     _notes: dict[str, str] = field(default_factory=dict)
     _logged: set[str] = field(default_factory=set)
 
     def unused(self, items: Iterable[tuple[object, Any]], owner: str = "") -> None:
-        """Record keys that have no effect. `owner` says whose they are, as in "a message's "."""
+        """Records keys that have no effect. `owner` says whose they are, as in "a message's "."""
         for key, value in items:
             reason = _REASON_OF.get(plain(key))
             if not is_empty(value) and len(self._unused) < _MOST_KEYS * (2 if reason else 1):
@@ -64,7 +64,7 @@ class Remarks:
         return [printable(line) for line in (*lines, *self._notes.values())]
 
     def log(self, name: str) -> None:
-        """Warn of whatever has not been logged yet."""
+        """Warns of whatever has not been logged yet."""
         if new := [line for line in self.lines() if line not in self._logged]:
             self._logged.update(new)
             text = "\n".join(new)

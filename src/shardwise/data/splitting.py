@@ -22,7 +22,7 @@ _FEWEST_CHARACTERS = 16
 
 
 class Split:
-    """The split of one source. Its rule is known once `ranked` has given every entry."""
+    """This is the split of one source. Its rule is known once `ranked` has given every entry."""
 
     def __init__(self, percentage: float, encoding: str) -> None:
         self._share, self._encoding = percentage / 100, encoding

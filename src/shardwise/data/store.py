@@ -18,7 +18,7 @@ _ENTRY = struct.Struct("<qiiqqq")  # offset of the tokens, number of inputs, num
 
 
 def _extra(example: Example) -> bytes:
-    """What a pair or a question has besides its own tokens."""
+    """Returns what a pair or a question has besides its own tokens."""
     if isinstance(example, Preference):
         return json.dumps([example.rejected.input_ids, example.rejected.labels]).encode()
     return json.dumps(example.row).encode() if isinstance(example, Question) else b""
@@ -111,7 +111,7 @@ class ExampleStore:
         return self._folder or Path(tempfile.gettempdir())
 
     def part(self, is_wanted: Callable[[int, int], bool]) -> "ExampleStore":
-        """A store of the examples for whose group and rank the function is true. Their tokens are not copied."""
+        """Returns a store of the examples whose group and rank are wanted. Their tokens are not copied."""
         part = ExampleStore(self._encoder_decoder, self._folder, self)
         self.flush()
         for offset, inputs, labels, size, group, rank in map(self._entry, range(self._count)):

@@ -32,11 +32,11 @@ class _Piece(NamedTuple):
     text: str
     ids: list[int]
     overlap: int
-    """How many of the first ids belong to the piece before."""
+    """Says how many of the first ids belong to the piece before."""
 
 
 class Frame(NamedTuple):
-    """The tokens that a tokenizer puts before and after a text."""
+    """Holds the tokens that a tokenizer puts before and after a text."""
 
     before: list[int]
     after: list[int]
@@ -61,7 +61,7 @@ class Frame(NamedTuple):
 
 
 def half_character(text: str) -> str | None:
-    """The first lone surrogate, which is what a wrongly encoded byte or a broken escape becomes."""
+    """Returns the first lone surrogate, which is what a wrongly encoded byte or a broken escape becomes."""
     found = None if text.isascii() else _SURROGATE.search(text)
     return found[0] if found else None
 
@@ -97,7 +97,7 @@ def encode(
 
 
 def encode_batch(tokenizer: Tokenizer, texts: Sequence[str], target: bool = False) -> list[list[int]]:
-    """For short texts, which are several times as fast together."""
+    """Tokenizes short texts, which are several times as fast together."""
     if not texts:
         return []
     if target:
@@ -107,19 +107,19 @@ def encode_batch(tokenizer: Tokenizer, texts: Sequence[str], target: bool = Fals
 
 
 def as_source(tokenizer: Tokenizer, target: Sequence[int]) -> Sequence[int]:
-    """The ids with which the encoder reads a text that was tokenized as a target."""
+    """Returns the ids with which the encoder reads a text that was tokenized as a target."""
     if not has_target_pieces(tokenizer):
         return target
     return encode(tokenizer, tokenizer.decode(list(target), use_source_tokenizer=False))
 
 
 def encode_long(tokenizer: Tokenizer, chunks: Iterable[str], **options: bool) -> Iterator[list[int]]:
-    """The ids of the joined chunks, a piece at a time."""
+    """Yields the ids of the joined chunks, a piece at a time."""
     return (piece.ids[piece.overlap :] for piece in _pieces(tokenizer, chunks, options))
 
 
 def encode_with_spans(tokenizer: Tokenizer, text: str, offset: int, **options: bool) -> Iterator[tuple[int, Span]]:
-    """Each id with the characters that it stands for, counted from `offset`."""
+    """Yields each id with the characters that it stands for, counted from `offset`."""
     for piece in [_Piece(0, text, [], 0)] if len(text) <= AT_ONCE else _pieces(tokenizer, [text], options):
         found = tokenizer(
             _checked(piece.text), add_special_tokens=False, return_offsets_mapping=True, verbose=False, **options
@@ -175,7 +175,7 @@ def _pieces(tokenizer: Tokenizer, chunks: Iterable[str], options: dict[str, bool
 
 
 def _cuts(text: str) -> list[int]:
-    """Places near the end to try: the last word ends, or else the last few characters."""
+    """Returns places near the end to try: the last word ends, or else the last few characters."""
     last = len(text) - _OVERLAP
     word_ends = [match.start() for match in _WORD_END.finditer(text, last - 4 * _OVERLAP, last)]
     return word_ends[:-5:-1] or list(range(last, last - 8, -1))

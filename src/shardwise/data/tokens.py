@@ -19,7 +19,7 @@ from shardwise.runtime.examples import shared_length
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 MOST_TOKENS = 1 << 18
-"""The longest prompt for a model whose context has no limit."""
+"""This is the longest prompt for a model whose context has no limit."""
 
 
 class TooLong(ShardwiseError):
@@ -64,7 +64,7 @@ def require_template(tokenizer: Tokenizer) -> None:
 
 
 class Messages(list[Any]):
-    """A chat prompt, with the `tools` and `chat_template_kwargs` of its row."""
+    """Holds a chat prompt, with the `tools` and `chat_template_kwargs` of its row."""
 
     def __init__(self, messages: Iterable[Any], row: Mapping[str, Any]) -> None:
         super().__init__(messages)
@@ -76,7 +76,7 @@ def is_chat(prompt: Any) -> bool:
 
 
 def role_of(item: Any) -> str | None:
-    """The role of a message in any of the spellings that are read, or None if it is no message."""
+    """Returns the role of a message in any of the spellings that are read, or None if it is no message."""
     with suppress(BadRow):
         return message_of(item, Remarks()).role
     return None
@@ -134,7 +134,7 @@ def encode_prompt(
 def encode_pair(
     tokenizer: Tokenizer, context: str, continuation: str, limit: int | None = None
 ) -> tuple[list[int], list[int]]:
-    """The ids of the joined text, cut before the first token that holds any of the continuation."""
+    """Returns the ids of the joined text, cut before the first token that holds any of the continuation."""
     frame = added_around(tokenizer)
     first, whole = (
         list(frame.inner(encode_text(tokenizer, text, limit))) for text in (context, context + continuation)

@@ -26,7 +26,7 @@ _OASST_TEMPLATE = (
 
 
 def template_named(name: str, tokenizer: Tokenizer, encoding: str = "utf-8") -> str:
-    """The text of Open-Assistant's template, or of a Jinja file."""
+    """Returns the text of Open-Assistant's template, or of a Jinja file."""
     if name != "oasst":
         return "".join(read_chunks(Path(name), encoding))
     starts = added_around(tokenizer)[0] == [tokenizer.bos_token_id]
@@ -94,10 +94,10 @@ class Vocabulary:
 
     @property
     def reply_end_ids(self) -> list[int]:
-        """Those with which the template has ended a reply so far."""
+        """Returns the tokens with which the template has ended a reply so far."""
         return list(self.tokenizer.convert_tokens_to_ids(sorted(self._chat.replies.end_tokens) if self._chat else []))
 
     @property
     def end_ids(self) -> list[int]:
-        """Every token that training teaches the model to stop with."""
+        """Returns every token that training teaches the model to stop with."""
         return list(dict.fromkeys([self.tokenizer.eos_token_id, *self.reply_end_ids]))

@@ -20,7 +20,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def release_memory() -> None:
-    """Hand back what the allocators hold and no tensor uses."""
+    """Hands back what the allocators hold and no tensor uses."""
     if trim := _glibc("malloc_trim"):
         trim(0)
     with suppress(RuntimeError, NotImplementedError):
@@ -35,7 +35,7 @@ def tune_allocator(*, release_freed: bool, training: bool = False) -> None:
 
 
 def restore_allocator() -> None:
-    """To the thresholds that the environment names, or else to the highest that glibc adjusts its own to.
+    """Restores the thresholds that the environment names, or else the highest that glibc adjusts its own to.
 
     glibc can neither report its thresholds, nor go back to adjusting them once they have been set.
     """

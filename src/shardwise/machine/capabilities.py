@@ -14,7 +14,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.sizes import MIB, format_size
 
 GPU = "cuda"
-"""The kind that a bare index means where there is no accelerator, and that `--hardware` describes."""
+"""This is the kind that a bare index means where there is no accelerator, and that `--hardware` describes."""
 _FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 
 
@@ -47,7 +47,7 @@ class Capabilities:
     streams: bool = False
     """Copies can overlap arithmetic, through streams, events and pinned host memory."""
     allocate_pinned: Callable[[int], Tensor] = _pinned
-    """This many bytes of page-locked host memory, if it has streams."""
+    """Allocates this many bytes of page-locked host memory, if it has streams."""
     page_locked: Callable[[Tensor], AbstractContextManager[None]] = _registered
     """Locks a host tensor's pages where they lie, for as long as the context lasts, if it has streams."""
     graphs: bool = False
@@ -69,16 +69,16 @@ class Capabilities:
     selectable: bool = False
     """One of several devices is current, for the collectives and kernels that name none."""
     collectives: str | None = None
-    """The back end of torch.distributed, if gloo does not serve it."""
+    """This is the back end of torch.distributed, if gloo does not serve it."""
     shares_host_memory: bool = False
     out_of_memory: str | None = None
-    """How its error begins, if that is not a `torch.OutOfMemoryError`."""
+    """Says how its error begins, if that is not a `torch.OutOfMemoryError`."""
     workspace_bytes: int = 0
-    """For its BLAS library, with the allocator's partly used segments."""
+    """Its BLAS library takes this much, with the allocator's partly used segments."""
     graph_bytes: int = 0
-    """For a captured graph, besides its tensors."""
+    """A captured graph takes this much, besides its tensors."""
     host_library_bytes: int = 0
-    """What its libraries take on the host."""
+    """This is what its libraries take on the host."""
 
 
 TABLE = {
@@ -110,7 +110,7 @@ def capabilities(device: str | torch.device) -> Capabilities:
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """On the device. A copy from the host does not wait for the work that is queued there."""
+    """Returns the tensor on the device. A copy from the host does not wait for the work that is queued there."""
     if tensor.device == device:
         return tensor
     return tensor.to(device, non_blocking=tensor.is_cpu and capabilities(device).streams)

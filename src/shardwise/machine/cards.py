@@ -14,15 +14,15 @@ _MOST_ACCELERATORS = 64
 class Card:
     gibibytes: float
     bandwidth: float
-    """GB/s."""
+    """Its memory delivers this many GB/s."""
     half_precision: float
-    """Dense TFLOP/s, with sums in float32."""
+    """It computes this many dense TFLOP/s, with sums in float32."""
     float32: float
     link: float
-    """GB/s from the host."""
+    """It receives this many GB/s from the host."""
     bfloat16: bool = True
     nvlink: float = 0
-    """GB/s to the other cards, each way. Without it they talk over the host's link."""
+    """It sends this many GB/s to the other cards, each way. Without it they talk over the host's link."""
 
     @property
     def usable_bytes(self) -> int:

@@ -21,7 +21,7 @@ _DRIVER_RESERVE = 512 * MIB  # kernels and libraries that a GPU loads outside Py
 
 @dataclass(frozen=True)
 class Seat:
-    """A process's place among those that see the same accelerators, and so divide them.
+    """Holds a process's place among those that see the same accelerators, and so divide them.
 
     Slurm may show each task only its own, and each is then alone.
     """
@@ -33,18 +33,18 @@ class Seat:
 @dataclass(frozen=True)
 class Hardware:
     budgets: Mapping[str, int]
-    """Bytes allowed on the host and on each accelerator in use."""
+    """Gives the bytes allowed on the host and on each accelerator in use."""
     runtime: int
-    """What this process holds on the host before any weight is read."""
+    """This is what this process holds on the host before any weight is read."""
     held: Mapping[str, int] = field(default_factory=dict)
-    """What else is on each device: a job's inputs, or the cache of a paused stream."""
+    """This is what else is on each device: a job's inputs, or the cache of a paused stream."""
     processes: int = 1
-    """The processes on this machine, which all have the same needs."""
+    """Counts the processes on this machine, which all have the same needs."""
     seat: Seat = field(default_factory=Seat)
     launcher: int = 0
-    """What the process that started them holds on the host."""
+    """This is what the process that started them holds on the host."""
     disk: int | None = None
-    """The most that the processes' working files may take, if the user has set a limit."""
+    """This is the most that the processes' working files may take, if the user has set a limit."""
 
     def _accelerators_of(self, rank: int) -> list[str]:
         every = [name for name in self.budgets if name != HOST]
@@ -53,18 +53,18 @@ class Hardware:
 
     @cached_property
     def compute(self) -> list[str]:
-        """The devices on which this process does arithmetic."""
+        """Returns the devices on which this process does arithmetic."""
         return self._accelerators_of(self.seat.rank) or [HOST]
 
     def counterparts(self, device: str) -> list[str]:
-        """The device that plays this one's part in each process."""
+        """Returns the device that plays this one's part in each process."""
         if device not in self.compute:
             return [device]
         return [self._accelerators_of(rank)[self.compute.index(device)] for rank in range(self.seat.size)]
 
 
 def device_name(name: str | int) -> str:
-    """The full name of a device: `0` and `cuda` both give `cuda:0`."""
+    """Returns the full name of a device: `0` and `cuda` both give `cuda:0`."""
     text = str(name).strip().lower()
     if text.isdigit():
         accelerator = torch.accelerator.current_accelerator()
@@ -96,7 +96,7 @@ def survey(
     imagined: Mapping[str, int] | None = None,
     seat: Seat = Seat(),
 ) -> Hardware:
-    """The budgets that the options give.
+    """Returns the budgets that the options give.
 
     `mapped` holds the devices that a device map names, and `imagined` the accelerators of another machine.
     """
@@ -158,7 +158,7 @@ def _shares_host_memory(name: str) -> bool:
 
 
 def identity_of(name: str) -> tuple[object, ...]:
-    """The same in two processes only if they mean the same accelerator. Slurm may show each task its own as index 0."""
+    """Identifies an accelerator across processes. Its name cannot, as Slurm may show each task its own as index 0."""
     visible = sorted(item for item in os.environ.items() if item[0].endswith("_VISIBLE_DEVICES"))
     return os.uname().nodename, name, str(_property(name, "uuid")), *visible
 
@@ -171,7 +171,7 @@ def supports_bfloat16(name: str) -> bool:
 
 
 def check_links(devices: Sequence[str]) -> None:
-    """Send a pattern over each link. Some boards deliver zeros from one GPU to another, silently."""
+    """Sends a pattern over each link. Some boards deliver zeros from one GPU to another, silently."""
     pattern = torch.arange(1, 257, dtype=torch.float32)
     for sender, receiver in permutations(devices, 2):
         if not torch.equal(pattern.to(sender).to(receiver).cpu(), pattern):
@@ -182,7 +182,7 @@ def check_links(devices: Sequence[str]) -> None:
 
 
 def peak_memory(name: str) -> int | None:
-    """The most that this process has held on a device, if the device can tell."""
+    """Returns the most that this process has held on a device, if the device can tell."""
     if name != HOST:
         with suppress(RuntimeError, NotImplementedError):
             return torch.accelerator.max_memory_reserved(name)

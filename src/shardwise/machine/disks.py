@@ -10,7 +10,7 @@ _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
 
 
 def nearest_existing(path: Path) -> Path:
-    """The path itself, or its nearest ancestor that exists. A folder made at `path` is on the same file system."""
+    """Returns the path itself, or its nearest existing ancestor. A folder made at `path` is on the same disk."""
     path = path.resolve()
     return next(each for each in (path, *path.parents) if os.path.exists(each))  # noqa: PTH110 (it never raises)
 
@@ -24,7 +24,7 @@ def same_disk(one: Path, other: Path) -> bool:
 
 
 def memory_file_system(folder: Path) -> str | None:
-    """The kind of the folder's file system, if that keeps its files in memory."""
+    """Returns the kind of the folder's file system, if that keeps its files in memory."""
     kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}  # the last mount wins
     path = nearest_existing(folder)
     kind = next((kinds[each] for each in (path, *path.parents) if each in kinds), None)

@@ -23,19 +23,19 @@ class Group:
     rank: int = 0
     size: int = 1
     handle: Any = None
-    """A process group on the host, for small Python values. None if no other process is running."""
+    """Holds a process group on the host, for small Python values. None if no other process is running."""
     local_rank: int = 0
     local_size: int = 1
-    """The processes on this machine."""
+    """Counts the processes on this machine."""
     launcher_bytes: int = 0
-    """Host memory that the process which started them holds."""
+    """Counts host memory that the process which started them holds."""
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
 
     def all_gather(self, value: Value) -> list[Value]:
-        """Every process's value, in rank order, on every process."""
+        """Returns every process's value, in rank order, on every process."""
         values = [value] * self.size
         if self.handle is not None:
             distributed.all_gather_object(values, value, group=self.handle)
@@ -60,12 +60,12 @@ class Group:
         self.all_gather(None)
 
     def share(self, items: Iterable[Value], run: int = 1) -> Iterator[Value]:
-        """This process's items. They are dealt out in turn, `run` neighbours at a time if there are enough for all."""
+        """Yields this process's items. They are dealt in turn, `run` neighbours at a time if there are enough."""
         run = max(min(run, length_hint(items) // self.size), 1)
         return (item for index, item in enumerate(items) if index // run % self.size == self.rank)
 
     def pooled(self, passes: Iterable[Iterable[Value]], lead: float = math.inf) -> Iterator[Value]:
-        """Every process's results, on every process, within a pass or two of when they are found.
+        """Yields every process's results, on every process, within a pass or two of when they are found.
 
         `passes` gives this process's results a pass at a time. A thread exchanges them meanwhile, so a process waits
         for the others only when it has ended, or is more than `lead` results ahead of the slowest.

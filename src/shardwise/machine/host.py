@@ -23,7 +23,7 @@ _OWN_STATUS = Path("/proc/self/status")
 
 
 def _control_groups() -> Iterator[Path]:
-    """Each folder whose limits may bind this process, in either version of cgroups."""
+    """Yields each folder whose limits may bind this process, in either version of cgroups."""
     if not _OWN_CGROUP.exists():
         return
     for line in _OWN_CGROUP.read_text().splitlines():
@@ -33,14 +33,14 @@ def _control_groups() -> Iterator[Path]:
 
 
 def _numbers(*files: Path) -> list[int]:
-    """The numbers in these files; none if one is absent or says `max`."""
+    """Returns the numbers in these files; none if one is absent or says `max`."""
     with suppress(OSError, ValueError):
         return [int(word) for file in files for word in file.read_text().split()]
     return []
 
 
 def free_host_memory() -> int:
-    """Free memory inside any container limit. Page cache counts as free, as the kernel reclaims it."""
+    """Returns free memory inside any container limit. Page cache counts as free, as the kernel reclaims it."""
     free = psutil.virtual_memory().available
     for group in _control_groups():
         new = _numbers(group / "memory.max", group / "memory.current")
@@ -56,7 +56,7 @@ def free_host_memory() -> int:
 
 
 def usable_threads() -> int:
-    """No more of torch's threads than a container's quota pays for, unless the user chose their number."""
+    """Allows no more of torch's threads than a container's quota pays for, unless the user chose their number."""
     threads = torch.get_num_threads()
     return threads if "OMP_NUM_THREADS" in os.environ else min([threads, *_core_quotas()])
 

@@ -27,7 +27,7 @@ _shared = ExitStack()
 
 @contextmanager
 def process_settings(*, release_freed: bool = True) -> Iterator[None]:
-    """Around every public call. What threads share is restored when the last call in progress ends.
+    """Wraps every public call. What threads share is restored when the last call in progress ends.
 
     malloc releases freed memory at once unless a plan has said otherwise, because building a model allocates each
     weight for a moment. In glibc's heap that can leave gigabytes of holes, which would never be given back.
@@ -76,7 +76,7 @@ def _leave() -> None:
 
 
 def set_environment(values: Mapping[str, str]) -> None:
-    """For libraries that take their settings in no other way."""
+    """Sets variables for libraries that take their settings in no other way."""
     with _lock:
         for name, value in values.items():
             if name in os.environ:
@@ -87,5 +87,5 @@ def set_environment(values: Mapping[str, str]) -> None:
 
 
 def hold(setting: AbstractContextManager[None]) -> None:
-    """Enter a context, and leave it when the current call ends."""
+    """Enters a context, and leaves it when the current call ends."""
     _call.get().enter_context(setting)

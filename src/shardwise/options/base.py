@@ -25,19 +25,19 @@ def path_as_text(value: object) -> object:
 
 
 def as_tuple(value: object) -> object:
-    """One value where several are allowed."""
+    """Accepts one value where several are allowed."""
     return (value,) if isinstance(value, str | os.PathLike) else value
 
 
 def as_words(value: Any) -> object:
-    """Several values, given apart or joined by commas."""
+    """Accepts several values, given apart or joined by commas."""
     parts = value if isinstance(value, list | tuple | set) else [] if value is None else [value]
     words = (word for part in parts for word in (part.split(",") if isinstance(part, str) else [part]))
     return [word.strip() if isinstance(word, str) else word for word in words if word != ""]
 
 
 def as_typed(_hint: object, tokens: Any) -> object:
-    """The command line's text, for an option that also takes other types in Python."""
+    """Returns the command line's text, for an option that also takes other types in Python."""
     return tokens[-1].value
 
 

@@ -97,7 +97,7 @@ class ReadingOptions(TemplateOptions, Given):
     """Keep Open-Assistant trees in these languages: en,de. Default: all."""
 
     def column_names(self) -> dict[str, str]:
-        """From each role to the column that holds it."""
+        """Maps each role to the column that holds it."""
         if malformed := [pair for pair in self.columns if "=" not in pair]:
             raise ShardwiseError(
                 f"--columns cannot take '{malformed[0]}'. Write it as prompt=question,completion=answer."

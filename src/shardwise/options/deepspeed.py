@@ -73,13 +73,13 @@ _SPELLINGS = {
 
 
 def batch_factors(path: str) -> dict[str, int]:
-    """Those that the file sets, under the names of the options that mean the same."""
+    """Returns the factors that the file sets, under the names of the options that mean the same."""
     file, names = read_file(path), ("per_device_train_batch_size", "gradient_accumulation_steps")
     return {name: factor for name, key in zip(names, _BATCH_FACTORS, strict=True) if (factor := file.get(key, Count))}
 
 
 def with_config(values: Mapping[str, Any], processes: int) -> dict[str, Any]:
-    """The options, with those that the file decides. One note names the keys that have no effect."""
+    """Returns the options, with those that the file decides. One note names the keys that have no effect."""
     merged = dict(values)
     if merged.get("strategy", "auto") not in ("auto", "deepspeed"):
         raise ShardwiseError(f"--deepspeed contradicts --strategy {merged['strategy']}. Drop one of them.")
@@ -112,7 +112,7 @@ def with_config(values: Mapping[str, Any], processes: int) -> dict[str, Any]:
 
 
 def _implied(file: DeepSpeedFile, processes: int) -> Iterator[tuple[str, str, Any]]:
-    """Each key of the file that decides an option, with that option and its value."""
+    """Yields each key of the file that decides an option, with that option and its value."""
     for key, (option, kind) in _SAME_AS.items():
         if (value := file.get(key, kind)) is not None:
             yield key, option, value

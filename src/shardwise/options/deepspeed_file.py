@@ -18,10 +18,10 @@ _MOST_BYTES = MIB
 class DeepSpeedFile:
     path: str
     settings: dict[str, Any]
-    """By keys such as `optimizer.params.lr`. Values that are null or "auto" are left out."""
+    """The keys are such as `optimizer.params.lr`. Values that are null or "auto" are left out."""
 
     def get(self, key: str, kind: Any) -> Any:
-        """The value as this type, or None if the file leaves it open."""
+        """Returns the value as this type, or None if the file leaves it open."""
         for found, value in self.settings.items():
             if key.startswith(f"{found}."):
                 raise self.refusal(found, value, "It must be a section in braces. Correct it.")
@@ -70,5 +70,5 @@ def _flattened(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def is_open(value: object) -> bool:
-    """Whether a value leaves the choice to us."""
+    """Says whether a value leaves the choice to us."""
     return value is None or (isinstance(value, str) and value.strip().lower() == "auto")

@@ -15,7 +15,7 @@ class RankInfo:
 
 
 def launched_rank() -> RankInfo | None:
-    """None for a process that runs alone."""
+    """Returns this process's place, or None for a process that runs alone."""
     get = os.environ.get
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         rank, size, local, node = get("RANK"), get("WORLD_SIZE"), get("LOCAL_RANK"), get("GROUP_RANK")

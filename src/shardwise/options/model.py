@@ -54,11 +54,11 @@ class ModelOptions(QuantisationOptions):
     """A JSON file with an Accelerate or parallelize() map, or auto to plan one."""
 
     def budgets(self) -> dict[str, str | int]:
-        """The budgets of memory, by the devices' names as they were given."""
+        """Returns the budgets of memory, by the devices' names as they were given."""
         return {name: size for name, size in self._sizes().items() if name != "disk"}
 
     def disk_budget(self) -> int | None:
-        """The most that the working files of this machine's processes may take."""
+        """Returns the most that the working files of this machine's processes may take."""
         return self._sizes().get("disk")
 
     def _sizes(self) -> dict[str, int]:

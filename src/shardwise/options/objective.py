@@ -16,16 +16,16 @@ FrozenRole = Literal["teacher", "reference", "earlier reference"]
 
 @dataclass(frozen=True)
 class Needs:
-    """What an objective needs of the options, the data and the plan."""
+    """Says what an objective needs of the options, the data and the plan."""
 
     learns_from: Literal["replies", "pairs", "prompts"]
     """An objective that learns from prompts samples their completions."""
     options: tuple[str, ...] = ()
     frozen: FrozenRole | None = None
     required: str | None = None
-    """One of its options that must be given."""
+    """Names one of its options that must be given."""
     beta: float | None = None
-    """The default, for an objective that learns nothing without one."""
+    """This is the default, for an objective that learns nothing without one."""
 
     def frozen_at(self, beta: float | None) -> FrozenRole | None:
         """A reference that runs in every step is there for the KL term, so it is left out without `beta`."""
@@ -73,5 +73,5 @@ class ObjectiveOptions(Given):
 
     @property
     def frozen_model(self) -> Any:
-        """The teacher or the reference that was given, if one was."""
+        """Returns the teacher or the reference that was given, if one was."""
         return self.teacher_model if self.needs.frozen == "teacher" else self.ref_model

@@ -72,6 +72,6 @@ class JobOptions(Given):
 @dataclass(frozen=True, kw_only=True)
 class PlanOptions(ModelOptions, JobOptions):
     def for_training(self) -> dict[str, Any]:
-        """The options that `train` has too, without those that are left to its defaults."""
+        """Returns the options that `train` has too, without those that are left to its defaults."""
         shared = set(names_of(self)) & set(names_of(TrainOptions))
         return {name: value for name in shared if (value := getattr(self, name)) is not None}

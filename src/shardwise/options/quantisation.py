@@ -38,12 +38,12 @@ def _known(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def known_settings(settings: Mapping[str, Any]) -> QuantisationOptions:
-    """From what a `BitsAndBytesConfig` or an adapter saves. Experts are quantised only if it says so."""
+    """Reads what a `BitsAndBytesConfig` or an adapter saves. Experts are quantised only if it says so."""
     return parse(QuantisationOptions, {"quantize_experts": False} | _known(settings))
 
 
 def spelt_out(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Options in which a `quantization_config`, as `from_pretrained` takes, is replaced by its settings."""
+    """Returns options in which a `quantization_config`, as `from_pretrained` takes, is replaced by its settings."""
     rest = dict(values)
     if config := rest.pop("quantization_config", None):
         settings = config if isinstance(config, Mapping) else config.to_dict()

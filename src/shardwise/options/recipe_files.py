@@ -30,7 +30,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 
 def read_yaml(path: Path, option_name: Callable[[object], str]) -> dict[str, Any]:
-    """The file's options, under the names that `option_name` gives them."""
+    """Returns the file's options, under the names that `option_name` gives them."""
     try:
         with path.open("rb") as stream:
             text = stream.read(_MOST_BYTES + 1)

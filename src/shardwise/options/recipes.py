@@ -78,7 +78,7 @@ def read_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _resumed_settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of the run that these options resume, if there is one."""
+    """Returns the settings of the run that these options resume, if there is one."""
     if checkpoint := values.get("resume_from_checkpoint"):
         try:
             manifest = json.loads(Path(checkpoint, "checkpoint.json").expanduser().read_bytes())
@@ -110,7 +110,7 @@ def _plain(key: object) -> str:
 
 
 def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> TrainOptions:
-    """The options given, over the recipe's, over those of a run that is resumed."""
+    """Returns the options given, over the recipe's, over those of a run that is resumed."""
     given = spelt_out(given)
     names = [_plain(key) for key in given]
     if repeated := next((name for name in names if names.count(name) > 1), None):
@@ -234,7 +234,7 @@ def _translated(values: dict[str, Any], processes: int) -> dict[str, Any]:
 
 
 def as_recipe(options: TrainOptions) -> dict[str, Any]:
-    """Every setting as plain values. Paths are absolute, and an object in memory is only named."""
+    """Returns every setting as plain values. Paths are absolute, and an object in memory is only named."""
     values: dict[str, Any] = {"format_version": RECIPE_VERSION}
     for name in ("model", *names_of(options)):
         value = getattr(options, name)

@@ -14,7 +14,7 @@ KINDS = {
     "string": "text; in a recipe, put it in quotes",
     "tuple": "one value or a list of them",
 }
-"""By the first word of pydantic's name for the error."""
+"""Names what an option takes, by the first word of pydantic's name for the error."""
 _BOUNDS = {"ge": "of at least", "gt": "above", "le": "of at most", "lt": "below"}
 
 
@@ -23,7 +23,7 @@ def choose_from(choices: Sequence[str]) -> str:
 
 
 def remedy(problems: Sequence[Mapping[str, Any]]) -> str:
-    """For the first option that is wrong. One that takes several types has a problem for each."""
+    """Advises on the first option that is wrong. One that takes several types has a problem for each."""
     first = problems[0]
     context = first.get("ctx", {})
     own = [each for each in problems if each["loc"][:-1] == first["loc"][:-1] and each["input"] is first["input"]]

@@ -148,7 +148,7 @@ class SpeedOptions(Given):
 
 @dataclass(frozen=True, kw_only=True)
 class FamiliarOptions(Given):
-    """Other tools' spellings, which become our options."""
+    """Holds other tools' spellings, which become our options."""
 
     bf16: bool = False
     """The same as --dtype bfloat16."""
@@ -183,5 +183,5 @@ class TrainOptions(
 
     @property
     def logs(self) -> Path:
-        """Where each rank's log goes, when there are several."""
+        """Returns where each rank's log goes, when there are several."""
         return Path(self.output_dir or "").expanduser() / "logs"

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Unmet:
-    """Options that do nothing, because of the value of another."""
+    """Holds options that do nothing, because of the value of another."""
 
     names: Collection[str]
     cause: str
@@ -32,7 +32,7 @@ class Unmet:
 
 
 def changed(options: Any, names: Collection[str]) -> list[str]:
-    """Those of these options that are not at their default."""
+    """Returns those of these options that are not at their default."""
     return [each.name for each in fields(options) if each.name in names and getattr(options, each.name) != each.default]
 
 
@@ -48,7 +48,7 @@ def note_unused(options: Any, names: Collection[str], when: str) -> None:
 
 
 def refuse_unused(options: Any, names: Collection[str], when: str) -> None:
-    """The same, for options without which the result would not be what was asked for."""
+    """Refuses unused options without which the result would not be what was asked for."""
     if message := _without_effect(options, names, when):
         missing = when.removeprefix("without ")
         them = "them" if changed(options, names)[1:] else "it"

@@ -38,7 +38,7 @@ PASSED: dict[str, tuple[Any, tuple[int, ...]]] = {
     "reduce_scatter": (bool, _ANY),
     "sub_group_size": (_Size, _ONLY_3),
 }
-"""Each key's type, and the stages that use it."""
+"""Holds each key's type, and the stages that use it."""
 
 _ROUNDS = "It rounds what the processes exchange, so the result would not be one process's."
 REFUSED = {
@@ -47,7 +47,7 @@ REFUSED = {
     "zero_quantized_weights": (_ROUNDS, _ONLY_3),
     "zenflow": ("ZenFlow delays most updates, so the result would not be one process's.", _ANY),
 }
-"""The reason, and the stages at which the key does harm if it is on."""
+"""Holds the reason, and the stages at which the key does harm if it is on."""
 
 LEFT_OUT = frozenset(
     {
@@ -73,7 +73,7 @@ LEFT_OUT = frozenset(
         *("use_multi_rank_bucket_allreduce", "zero_hpz_partition_size"),
     }
 )
-"""Keys that do not change what is learned, and that DeepSpeed is not given."""
+"""These keys do not change what is learned, and DeepSpeed is not given them."""
 
 OLD_SWITCHES = {"cpu_offload": "offload_optimizer.device", "cpu_offload_param": "offload_param.device"}
 _ALIAS_PREFIX = "stage3_"
@@ -83,9 +83,9 @@ _ALIAS_PREFIX = "stage3_"
 class ZeroSection:
     stage: int
     passed: dict[str, Any] = field(default_factory=dict)
-    """By the keys of `PASSED`."""
+    """Holds the values for DeepSpeed, by the keys of `PASSED`."""
     unused: tuple[str, ...] = ()
-    """As the file spells them."""
+    """Lists the keys that have no effect, as the file spells them."""
 
     def offloads(self, section: Literal["offload_optimizer", "offload_param"]) -> bool:
         return bool(self.passed.get(f"{section}.device", "none") != "none")
@@ -106,7 +106,7 @@ def zero_section(file: DeepSpeedFile) -> ZeroSection:
 
 
 def _passed(file: DeepSpeedFile, spelt: str, stage: int) -> tuple[str, Any] | None:
-    """The key and value for DeepSpeed, or None if the setting is left out."""
+    """Returns the key and value for DeepSpeed, or None if the setting is left out."""
     key, value = spelt.removeprefix(f"{SECTION}.").removeprefix(_ALIAS_PREFIX), file.settings[spelt]
     first = key.partition(".")[0]
     if key in OLD_SWITCHES:

@@ -37,7 +37,7 @@ class Chart:
 
 
 def chart(title: str, curves: Mapping[str, Curve]) -> Chart | None:
-    """None if there is nothing to draw."""
+    """Returns None if there is nothing to draw."""
     drawn = {name: curve.points for name, curve in curves.items() if curve.points}
     if not drawn:
         return None

@@ -63,7 +63,7 @@ def _without_folders(value: Any) -> Any:
 
 
 def _block(value: object) -> str:
-    """A fenced code block. All text from users goes through here, and the fence is one that it cannot close."""
+    """Returns a fenced code block. All text from users goes through here, and the fence is one that it cannot close."""
     text = yaml.safe_dump(value, sort_keys=False, allow_unicode=True)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}yaml\n{text}{fence}"

@@ -83,7 +83,7 @@ def _time(plan: Plan) -> str:
 
 
 def placements(plan: Plan) -> Iterator[tuple[str, str]]:
-    """A label for each placement, such as "kept on cuda:0", with the modules that have it. Then the disk's use."""
+    """Yields a label for each placement, such as "kept on cuda:0", with its modules, and then the disk's use."""
     dense = {name: replace(spot.of_dense, trained=None) for name, spot in plan.places.items()}
     for place in dict.fromkeys(dense.values()):
         label = "sharded" if plan.settings.sharding.stage == 3 else _label(place)

@@ -12,10 +12,10 @@ from shardwise.planning.plan import Plan
 class RunSummary:
     name: str
     settings: Mapping[str, Any]
-    """As in the recipe."""
+    """These are spelt as in the recipe."""
     plan: Plan
     sources: Sequence[Dataset]
     held_out: Sequence[Dataset]
     steps: int
-    """Of the whole run."""
+    """The whole run has this many steps."""
     version: str

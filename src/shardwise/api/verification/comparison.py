@@ -15,9 +15,9 @@ SAMPLE_TEXT = "The keeper of the lighthouse climbed the stair at dusk, and lit t
 @dataclass(frozen=True)
 class Observation:
     outputs: Mapping[str, Tensor]
-    """Of each block, in the order in which they ran."""
+    """Holds each block's output, in the order in which the blocks ran."""
     gradients: Mapping[str, Tensor]
-    """Of the loss with respect to each block's input, last block first."""
+    """Holds the loss's gradient with respect to each block's input, last block first."""
     logits: Tensor
     beams: Sequence[Sequence[int]]
     beam_scores: Tensor
@@ -28,7 +28,7 @@ class Check:
     name: str
     passed: bool
     difference: float
-    """The largest difference, relative to the norm of the reference run's tensor."""
+    """This is the largest difference, relative to the norm of the reference run's tensor."""
     first_block: str | None = None
 
 

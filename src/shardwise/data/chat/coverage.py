@@ -11,7 +11,7 @@ TOOLS, REASONING = "tool definitions", "a reply's reasoning"
 
 
 def left_out(template: Template, chat: Chat, *, reply: bool, context: bool = True) -> Iterator[str]:
-    """The parts that are lost. With `reply`, the last message is one to learn, and the rest is its context.
+    """Yields the lost parts. With `reply`, the last message is one to learn, and the rest is its context.
 
     Templates drop the reasoning of earlier replies on purpose, so that is not counted.
     """

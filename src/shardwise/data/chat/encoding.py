@@ -71,7 +71,7 @@ class ChatEncoder:
     def tokens(
         self, rendered: str, hidden: Hidden, most: int | None, part: Span | None = None
     ) -> tuple[list[int], Iterable[Span]]:
-        """The first `most` ids of the text or of a part of it, and the characters that each stands for."""
+        """Returns the first `most` ids of the text or of a part of it, and the characters that each stands for."""
         (text, typed), (first, last) = _revealed(rendered, hidden), part or (0, len(rendered))
         budget = None if most is None else most + _MARGIN
         ids, starts, ends = array("i"), array("q"), array("q")
@@ -116,5 +116,5 @@ def _holds(chat: Chat, character: str) -> bool:
 
 
 def covers(token: Span, span: Span) -> bool:
-    """Whether a token holds any of a span. Tokenizers report a token of spaces as an empty span at its end."""
+    """Says whether a token holds any of a span. Tokenizers report a token of spaces as an empty span at its end."""
     return token[1] > span[0] and (token[0] < span[1] or token[1] <= span[1])

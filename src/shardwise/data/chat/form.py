@@ -29,7 +29,7 @@ class ChatFormat:
         return self._encoder.hide(self.template.adapted(chat))
 
     def prompt(self, chat: Chat, remarks: Remarks, most: int, *, continued: bool = False) -> list[int]:
-        """The first `most` ids of what precedes the next reply. A part that the template leaves out gets a note."""
+        """Returns the first `most` ids before the next reply. A part that the template leaves out gets a note."""
         chat, hidden = self._prepared(chat, remarks)
         text = self.template.left_open(chat) if continued else self.template.apply(chat, generation_prompt=True)
         for part in left_out(self.template, chat, reply=False):
@@ -37,7 +37,7 @@ class ChatFormat:
         return self._encoder.tokens(text, hidden, most)[0]
 
     def end_of_prompt(self, chat: Chat, remarks: Remarks, characters: int) -> tuple[list[int], bool]:
-        """The ids of at most so many last characters of what precedes the next reply, and whether any are left off."""
+        """Returns the ids of the last `characters` before the next reply, and whether any are left off."""
         chat, hidden = self._prepared(chat, remarks)
         text = self.template.apply(chat, generation_prompt=True)
         refuse(left_out(self.template, chat, reply=False))

@@ -18,17 +18,17 @@ from shardwise.runtime.examples import shared_length
 class Rendered:
     text: str
     replies: Sequence[Span] = ()
-    """What is supervised: all that the model writes, up to each end token."""
+    """This is what is supervised: all that the model writes, up to each end token."""
 
 
 @dataclass(frozen=True)
 class _Reply:
     text: str
-    """The context as generation renders it, and then the reply."""
+    """Holds the context as generation renders it, and then the reply."""
     start: int
     end: int
     ended: bool
-    """Whether the template closed it with a token."""
+    """Says whether the template closed it with a token."""
 
 
 def _shared(one: str, other: str) -> int:
@@ -51,10 +51,10 @@ class Replies:
         self._eos: str = template.tokenizer.eos_token
         self._stops = {self._eos, *stop_tokens}
         self.end_tokens: set[str] = set()
-        """The tokens with which the template has ended a reply so far."""
+        """Holds the tokens with which the template has ended a reply so far."""
 
     def rendered(self, chat: Chat, remarks: Remarks, too_long: Callable[[str], bool]) -> Iterator[Rendered]:
-        """One text for the whole chat, or several where the template changes a reply once another follows it.
+        """Yields one text for the whole chat, or several where the template changes a reply once another follows it.
 
         It stops at the first reply whose context is `too_long`.
         """
@@ -113,7 +113,7 @@ class Replies:
 
     @cached_property
     def _closing(self) -> tuple[str, str | None]:
-        """The template's text after a plain reply, and the token in it that ends the turn."""
+        """Returns the template's text after a plain reply, and the token in it that ends the turn."""
         chat = [QUESTION, Message("assistant", mark(0), False), QUESTION]
         try:
             closing, between = (

@@ -28,7 +28,7 @@ QUESTION = Message("user", "?", False)
 
 
 def mark(number: int) -> str:
-    """A stand-in for a text. It is all digits, so that no filter of a template changes it."""
+    """Returns a stand-in for a text. It is all digits, so that no filter of a template changes it."""
     return f"73914{number:06}58462"
 
 
@@ -59,7 +59,7 @@ class Template:
         return [name for name in variables if not re.search(rf"\b{re.escape(str(name))}\b", self._source)]
 
     def arguments(self, chat: Chat | None = None) -> dict[str, Any]:
-        """For `apply_chat_template`. A chat's own tools and variables come before those of the options."""
+        """Returns `apply_chat_template`'s arguments. A chat's own tools and variables override the options'."""
         tools = list(chat.tools if chat and chat.tools else self._tools)
         variables = {**self._variables, **(chat.variables if chat else {})}
         if taken := [name for name in variables if name in RESERVED_VARIABLES]:
@@ -108,7 +108,7 @@ class Template:
             raise BadRow(f"the chat template refuses it ({first_line(error)})") from error
 
     def adapted(self, chat: Chat) -> Chat:
-        """With its roles and reasoning where this template looks for them."""
+        """Returns the chat with its roles and reasoning where this template looks for them."""
         check_count(chat.messages)
         return replace(chat, messages=list(map(self._adapted, chat.messages)), tools=chat.tools or self._tools)
 
@@ -137,7 +137,7 @@ class Template:
         return given
 
     def _shows(self, chat: Chat, call_form: tuple[bool, bool] | None = None) -> bool:
-        """Whether mark 0 comes out, and not in a Python dict's own spelling."""
+        """Says whether mark 0 comes out, and not in a Python dict's own spelling."""
         try:
             text = self.apply(chat, generation_prompt=False, call_form=call_form)
         except BadRow:
@@ -153,7 +153,7 @@ class Template:
 
     @cached_property
     def _call_form(self) -> tuple[bool, bool]:
-        """Whether arguments are JSON text, and whether a reply with only calls has None as its content."""
+        """Says whether arguments are JSON text, and whether a reply with only calls has None as its content."""
         chat = Chat([QUESTION, Message("assistant", "", False, "", (ToolCall("f", {"x": mark(0)}, "123456789"),))])
         return next((form for form in product((False, True), (False, True)) if self._shows(chat, form)), (False, False))
 

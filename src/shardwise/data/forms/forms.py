@@ -74,7 +74,7 @@ class Recogniser:
         return plain(column) in (*self._keys, *_SYNONYMS, *self._columns.values())
 
     def recognise(self, value: Any) -> tuple[str, dict[str, Any], dict[Any, Any]]:
-        """The form's name, what the form reads under our names for its keys, and the rest of the row."""
+        """Returns the form's name, what the form reads under our names for its keys, and the rest of the row."""
         if isinstance(value, BadRow):
             raise value
         if isinstance(value, str | list):
@@ -141,7 +141,7 @@ def _from_openai(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def record_of(form: str, row: Mapping[str, Any], remarks: Remarks) -> Record:
-    """For the forms in which one row is one record."""
+    """Converts a row of a form in which one row is one record."""
     if form == "text":
         if isinstance(row["text"], list):
             raise BadRow("its text is a list. Give each text a row of its own")

@@ -8,7 +8,7 @@ from shardwise.data.readers.rows import Chat
 from shardwise.runtime.examples import Example
 
 Wanted = Literal["replies", "pairs", "prompts"]
-"""What an objective learns from."""
+"""Says what an objective learns from."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Choice:
 class Prompt:
     prompt: str | Chat
     row: Mapping[str, Any]
-    """As reward functions get it."""
+    """Reward functions get these columns."""
 
 
 Record = Text | Pair | Chat | Example | Choice | Prompt

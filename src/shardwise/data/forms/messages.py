@@ -25,7 +25,7 @@ THINK, END_THINK = "<think>", "</think>"
 
 
 def chat_of(messages: Iterable[Message], row: Mapping[str, Any]) -> Chat:
-    """With the row's `tools` and `chat_template_kwargs`."""
+    """Makes a chat of these messages, with the row's `tools` and `chat_template_kwargs`."""
     variables = parsed(row.get("chat_template_kwargs") or "{}", "chat_template_kwargs")
     if not isinstance(variables, Mapping):
         raise BadRow("its chat_template_kwargs are not a JSON object")
@@ -60,7 +60,7 @@ def _with_calls_matched(messages: Iterable[Message]) -> list[Message]:
 
 
 def inline_reasoning(content: str) -> tuple[str, str]:
-    """The reasoning with which a reply begins, if it does, and the rest."""
+    """Returns the reasoning with which a reply begins, if it does, and the rest."""
     before, end, after = content.partition(END_THINK)
     if not (end and before.lstrip().startswith(THINK)):
         return "", content
@@ -86,7 +86,7 @@ def _with_results_apart(item: Any) -> list[Any]:
 
 
 class _Fields:
-    """A message's values, by their keys in any letter case. Those that are never taken get a note."""
+    """Holds a message's values, by their keys in any letter case. Those that are never taken get a note."""
 
     def __init__(self, item: Mapping[Any, Any]) -> None:
         self.left = {plain(key): (key, value) for key, value in item.items() if value is not None}

@@ -60,7 +60,7 @@ def _is_reply(node: Node) -> bool:
 
 
 def _children(node: Node) -> list[Node]:
-    """The best ranked first."""
+    """Returns the replies, the best ranked first."""
     children = node.get("replies") or []
     if not isinstance(children, list) or not all(isinstance(child, Mapping) for child in children):
         raise BadRow("its replies are not a list of messages")
@@ -68,7 +68,7 @@ def _children(node: Node) -> list[Node]:
 
 
 def ranked_paths(node: Node) -> list[list[Node]]:
-    """For each prompt that has replies of different ranks: the path to it, its best reply and its worst."""
+    """Returns the path to each prompt whose replies differ in rank, followed by its best and its worst reply."""
     if _is_removed(node):
         return []
     children = [child for child in _children(node) if not _is_removed(child)]
@@ -78,7 +78,7 @@ def ranked_paths(node: Node) -> list[list[Node]]:
 
 
 def paths_through(node: Node, top_k: int) -> list[list[Node]]:
-    """Each path to a last reply, through the `top_k` best replies to each prompt and every follow-up."""
+    """Returns each path to a last reply, through the `top_k` best replies to each prompt and every follow-up."""
     if _is_removed(node):
         return []
     is_reply = _is_reply(node)

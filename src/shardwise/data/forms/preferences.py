@@ -61,13 +61,13 @@ def _listed(value: Any) -> Any:
 
 
 def _before(asked: list[Message], side: Sequence[Message]) -> list[Message]:
-    """What comes before a side that begins with the user's turn, and so may repeat the end of the prompt."""
+    """Returns what comes before a side that begins with the user's turn, and so may repeat the end of the prompt."""
     repeated = (at for at in range(len(asked)) if asked[at:] == side[: len(asked) - at])
     return asked[: next(repeated, 0 if asked and asked[-1].role == "user" else len(asked))]
 
 
 def _context(row: Mapping[str, Any], asked: list[Message], remarks: Remarks) -> list[Message]:
-    """For sides that hold only the replies."""
+    """Finds the prompt of sides that hold only the replies."""
     if "messages" in row:
         return _unanswered(messages_of(row["messages"], remarks))
     if "instruction" in row:

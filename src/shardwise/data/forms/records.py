@@ -33,15 +33,15 @@ _FORMS_WITH_A_REPLY = ("pair", "messages", "alpaca")
 
 @dataclass(frozen=True)
 class Entry:
-    """Records that belong together, such as the paths of one tree, and so are never split for validation."""
+    """Holds records that belong together, such as the paths of one tree, and so are never split for validation."""
 
     where: str
     records: Sequence[Record | TextFile]
     rows: int = 1
     content: Any = None
-    """What the source holds for it, whichever columns and replies are read. A split is made by this."""
+    """This is what the source holds for it, whichever columns and replies are read. A split is made by this."""
     rank: int = 0
-    """Its place in the order in which a split holds entries out."""
+    """This is its place in the order in which a split holds entries out."""
 
 
 @dataclass
@@ -54,9 +54,9 @@ class RowCounts:
     used: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     cut: int = 0
-    """Examples shortened to the length limit."""
+    """Counts examples shortened to the length limit."""
     trees: int = 0
-    """Of Open-Assistant, whole or in flat messages."""
+    """Counts Open-Assistant's trees, whole or in flat messages."""
     first_bad: str | None = None
     remarks: Remarks = field(default_factory=Remarks)
 
@@ -86,7 +86,7 @@ def read_entries(source: Any, options: ReadingOptions, tally: RowCounts) -> Iter
 
 
 def _take_label(others: dict[Any, Any]) -> bool:
-    """Whether a row's reply is one to learn. Data for KTO marks those to avoid with `label: false`."""
+    """Says whether a row's reply is one to learn. Data for KTO marks those to avoid with `label: false`."""
     keys = [key for key in others if plain(key) in ("label", "kto_tag") and truth_of(others[key]) is not None]
     return False not in [truth_of(others.pop(key)) for key in keys]
 

@@ -19,7 +19,7 @@ _OF_A_CALL = ("name", "type", "id", "call_id", "index", "status")
 
 
 def _as_json(value: Any, name: str) -> Any:
-    """Only what JSON can hold. pandas gives arrays in place of lists."""
+    """Keeps only what JSON can hold. pandas gives arrays in place of lists."""
     try:
         text = json.dumps(value, ensure_ascii=False, default=lambda each: each.tolist())
     except (AttributeError, TypeError, ValueError):
@@ -42,7 +42,7 @@ def _function_in(item: Any, name: str) -> Mapping[str, Any]:
 
 
 def tools_of(value: Any) -> list[Mapping[str, Any]]:
-    """In transformers' form, in which each definition is inside {"type": "function", "function": ...}."""
+    """Returns tools in transformers' form, in which each definition is inside {"type": "function", "function": ...}."""
     tools = []
     for item in _listed(value, "list of tools"):
         given = _function_in(item, "tool")
@@ -68,7 +68,7 @@ def calls_of(value: Any) -> list[ToolCall]:
 
 
 def given_tools(option: Any) -> list[Mapping[str, Any]]:
-    """Those of --tools: a JSON file, or a list of definitions and documented functions."""
+    """Reads --tools, which is a JSON file, or a list of definitions and documented functions."""
     try:
         if isinstance(option, str):
             with Path(option).expanduser().open(encoding="utf-8-sig") as file:

@@ -53,7 +53,7 @@ def _text_part(part: Mapping[str, Any] | str, name: str, remarks: Remarks) -> st
 
 
 def parsed(value: Any, name: str) -> Any:
-    """A list or object, which a table can hold only as JSON text."""
+    """Returns a list or object, which a table can hold only as JSON text."""
     try:
         return loads(value) if isinstance(value, str) else value
     except json.JSONDecodeError:
@@ -69,5 +69,5 @@ def list_of(value: Any, name: str) -> list[Any]:
 
 
 def truth_of(value: Any) -> bool | None:
-    """True or false, also as the words that a table holds. None for anything else, such as a class number."""
+    """Returns true or false, also as the words that a table holds. None for anything else, such as a class number."""
     return None if isinstance(value, list | Mapping) else {"true": True, "false": False}.get(plain(value))

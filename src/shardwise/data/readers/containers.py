@@ -46,7 +46,7 @@ class HubDataset:
 
 @dataclass(frozen=True)
 class Files:
-    """The files that were chosen from a path, a folder or a glob."""
+    """Holds the files that were chosen from a path, a folder or a glob."""
 
     name: str
     paths: Sequence[Path]
@@ -54,7 +54,7 @@ class Files:
 
 @dataclass(frozen=True)
 class TextFile:
-    """A file that is one long text, rather than rows. `start` and `stop` count its characters."""
+    """Marks a file that is one long text, rather than rows. `start` and `stop` count its characters."""
 
     path: Path
     start: int = 0
@@ -72,7 +72,7 @@ def kind_of(path: Path) -> str:
 
 
 def name_of(source: Any) -> str:
-    """A file's name without its ending."""
+    """Returns a file's name without its ending."""
     if isinstance(source, Files):
         return source.name
     if isinstance(source, HubDataset):
@@ -158,7 +158,7 @@ def read_file(path: Path, encoding: str, known: Callable[[str], bool], remarks: 
 
 
 def apparent_kind(path: Path, encoding: str, known: Callable[[str], bool]) -> str | None:
-    """The ending that a file's content suggests: .jsonl for JSON with known keys, .json for other JSON, or .csv."""
+    """Returns the ending that the content suggests: .jsonl for JSON with known keys, .json for other JSON, or .csv."""
     with open_text(path, encoding) as stream:
         beginning = stream.read(1 << 16)
     if _JSON_START.match(beginning):

@@ -56,7 +56,7 @@ def has_known_key(text: str, known: Callable[[str], bool]) -> bool:
 
 
 def _is_too_large(text: str) -> bool:
-    """Whether the first value is past the limits on one row."""
+    """Says whether the first value is past the limits on one row."""
     try:
         return (end_of_value(text, 0) or len(text)) > ROW_LIMIT
     except BadRow:

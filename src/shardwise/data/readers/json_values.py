@@ -8,13 +8,13 @@ from typing import Any
 from shardwise.data.readers.rows import BadRow
 
 VALUE_LIMIT = 1_000_000
-"""Keys and values in one row. Two characters of JSON can become 80 bytes of Python objects."""
+"""A row may have this many keys and values. Two characters of JSON can become 80 bytes of Python objects."""
 _PARTS = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|([\[{])|([\]}])|([,:])')
 _BLANK = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
 
 
 class Number(float):
-    """A number that Python would print differently, such as 3.50."""
+    """Marks a number that Python would print differently, such as 3.50."""
 
     __slots__ = ("typed",)
     typed: str
@@ -40,7 +40,7 @@ _DECODER = json.JSONDecoder(parse_float=_number, parse_constant=_number, object_
 
 
 def end_of_value(text: str, start: int) -> int | None:
-    """Where the array or object at `start` ends, or None if the text ends first. It builds no objects."""
+    """Returns where the array or object at `start` ends, or None if the text ends first. It builds no objects."""
     depth = values = 0
     for part in _PARTS.finditer(text, start):
         depth += (part.lastindex == 1) - (part.lastindex == 2)
@@ -53,7 +53,7 @@ def end_of_value(text: str, start: int) -> int | None:
 
 
 def decode(text: str, start: int) -> tuple[Any, int]:
-    """The value at `start`, and where it ends."""
+    """Returns the value at `start`, and where it ends."""
     if len(text) - start > VALUE_LIMIT:
         end_of_value(text, start)
     try:

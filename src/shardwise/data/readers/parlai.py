@@ -57,7 +57,7 @@ class Episode:
         self.where = where
         self.rows = 0
         self.marked = False
-        """Whether any row has said if the episode is done."""
+        """Says whether any row has said if the episode is done."""
         self.messages: list[Message] = []
 
     def add(self, row: Mapping[str, Any], remarks: Remarks) -> bool:

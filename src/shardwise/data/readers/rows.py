@@ -18,13 +18,13 @@ class IsPair(BadRow):
 
 
 class PairsGiven(ShardwiseError):
-    """The refusal of such a row."""
+    """Refuses a file whose rows are pairs, so that a caller can read it again as pairs."""
 
 
 class Row(NamedTuple):
     where: str
     value: Any
-    """Usually a mapping. A BadRow if it could not be parsed."""
+    """This is usually a mapping, or a BadRow if the row could not be parsed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,13 +37,13 @@ class ToolCall:
 @dataclass(frozen=True, slots=True)
 class Message:
     role: str
-    """system, developer, user, assistant or tool."""
+    """The role is system, developer, user, assistant or tool."""
     content: str
     supervised: bool
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     answers: ToolCall | None = None
-    """For a tool's result, the name and id of its call, as far as they are given."""
+    """For a tool's result, this holds the name and id of its call, as far as they are given."""
 
     @property
     def is_empty(self) -> bool:
@@ -55,7 +55,7 @@ class Chat:
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)
-    """For the template, from a row's `chat_template_kwargs`."""
+    """The template gets these, from a row's `chat_template_kwargs`."""
 
 
 def too_large(where: str) -> ShardwiseError:

@@ -95,7 +95,7 @@ def _lines_after(count: int, stream: IO[str], path: Path, delimiter: str) -> Ite
 
 
 def _quotes_are_text(lines: Iterable[str]) -> bool:
-    """Whether a tab-separated file has cells that start with a quote, and was written without quoting.
+    """Says whether a tab-separated file has cells that start with a quote, and was written without quoting.
 
     Spreadsheets and pandas quote the cells that need it, and other programs never quote. A file is of the second
     kind if each line is a whole row, and its quotes are not what the first kind would write.

@@ -53,7 +53,7 @@ def read_chunks(path: Path, encoding: str = "utf-8") -> Iterator[str]:
 
 
 def bounded_lines(stream: IO[str], path: Path | str) -> Iterator[str]:
-    """Lines, refusing one past the limit before more of it is read."""
+    """Yields lines, and refuses one past the limit before more of it is read."""
     for number, line in enumerate(iter(lambda: stream.readline(ROW_LIMIT + 1), ""), 1):
         if len(line) > ROW_LIMIT:
             raise too_large(f"{path}, line {number}")

@@ -16,11 +16,11 @@ from shardwise.terminal import ReaderLeft
 @dataclass(frozen=True)
 class Entrypoint:
     function: str
-    """As `module:name`, so that the launcher need not import it. Its first argument is the group."""
+    """It is named as `module:name`, so that the launcher need not import it. Its first argument is the group."""
     arguments: tuple[Any, ...]
     logs: Path | None = None
     needs_group: bool = False
-    """Even with one process, as DeepSpeed does."""
+    """The job needs a process group even with one process, as DeepSpeed does."""
     log_level: int = field(default_factory=logging.getLogger("shardwise").getEffectiveLevel)
 
     def run(self, group: Group) -> Any:

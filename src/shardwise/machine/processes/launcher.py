@@ -27,7 +27,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 def run(job: Entrypoint, processes: int, *, dry_run: bool = False) -> Any:
-    """The first rank's result. A `dry_run` acts as that rank without starting any other."""
+    """Returns the first rank's result. A `dry_run` acts as that rank without starting any other."""
     if info := launched_rank():
         return worker.under_other_launcher(job, info)
     if processes == 1 and not job.needs_group:
@@ -90,7 +90,7 @@ def _launch(job: Entrypoint, processes: int, folder: Path) -> None:
 def _wait(
     ranks: Mapping[int, "Popen[bytes]"], handlers: Mapping[signal.Signals, object]
 ) -> tuple[dict[int, int | None], bool]:
-    """Until all have ended or one has failed. A signal is passed on, and saving may take as long as it needs."""
+    """Waits until all have ended or one has failed. A signal is passed on, and saving may take as long as it needs."""
     received: list[int] = []
 
     def pass_on(number: int, _frame: object) -> None:

@@ -104,7 +104,7 @@ def _backend() -> str:
 
 @cache
 def _host_group(_world: object) -> Any:
-    """One for all the jobs of a process, as each group has threads and sockets of its own."""
+    """Makes one group for all the jobs of a process, as each group has threads and sockets of its own."""
     handle = distributed.new_group(backend="gloo", timeout=_GROUP_TIMEOUT)
     atexit.register(_end_host_group, weakref.ref(handle))
     return handle

@@ -26,16 +26,16 @@ class Framing:
 
     @property
     def added(self) -> int:
-        """How many tokens a window has besides its text. An encoder's first closing token takes the target's place."""
+        """Counts a window's tokens besides its text. An encoder's first closing token takes the target's place."""
         return len(self.frame.before) + (len(self.frame.after[1:]) if self._encoder_decoder else 0)
 
     @property
     def scores_first(self) -> bool:
-        """Whether a window's first token of text has a start token before it, and so can be scored."""
+        """Says whether a window's first token of text has a start token before it, and so can be scored."""
         return bool(self.frame.before) and not self._encoder_decoder
 
     def text_ids(self, chunks: Iterable[str]) -> Iterable[int]:
-        """The ids of a long text, which `window` takes parts of. They end with the tokenizer's end token, if any."""
+        """Returns a long text's ids for `window` to take parts of. They end with the tokenizer's end token, if any."""
         pieces = encode_long(self._tokenizer, chunks, target=self._encoder_decoder)
         return chain(self.frame.inner(chain.from_iterable(pieces)), self.frame.after[:1])
 
@@ -47,7 +47,7 @@ class Framing:
         return continuation_example([*self.frame.before, *context], target, encoder_decoder=False)
 
     def answer(self, source: Sequence[int], ids: Sequence[int]) -> Example:
-        """For an encoder-decoder model. A translation is scored whole, and any other text as a target's beginning."""
+        """Frames an encoder-decoder's answer. A translation is scored whole, and other text as a target's start."""
         if translates(self._tokenizer):
             return Example(source, self._target_frame.around(ids))
         return self._continuing(source, list(self._target_frame.inner(ids)))

@@ -16,7 +16,7 @@ TOKENS_AT_HAND = 1 << 16
 def dataset_losses(
     runner: Runner, sources: Sequence[Dataset], group: Group, each_example: Callable[[float, int], None] | None = None
 ) -> tuple[Perplexity, dict[str, Perplexity]]:
-    """The perplexity over all sources, and that of each source. The examples are divided among the processes.
+    """Returns the perplexity over all sources, and that of each source. The examples are divided among the processes.
 
     `each_example` gets every example's log-probability and number of supervised tokens, in order, on every process.
     """

@@ -13,9 +13,9 @@ from shardwise.runtime.runner import Runner
 @dataclass(frozen=True)
 class Score:
     logprob: float
-    """The summed log-probability of the continuation's tokens."""
+    """This is the summed log-probability of the continuation's tokens."""
     is_greedy: bool
-    """Whether greedy decoding would produce it."""
+    """Says whether greedy decoding would produce it."""
 
 
 def continuation_example(context: Sequence[int], target: Sequence[int], encoder_decoder: bool) -> Example:
@@ -25,7 +25,7 @@ def continuation_example(context: Sequence[int], target: Sequence[int], encoder_
 
 
 def score_all(runner: Runner, examples: Sequence[Example]) -> Iterator[tuple[int, Score]]:
-    """Yield each example's index and score as its batch finishes, which need not be in the order given."""
+    """Yields each example's index and score as its batch finishes, which need not be in the order given."""
     counts = [example.targets(runner.structure.is_encoder_decoder) for example in examples]
     yield from ((index, Score(0.0, True)) for index, count in enumerate(counts) if not count)
     if not any(counts):

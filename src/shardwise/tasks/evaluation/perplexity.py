@@ -19,9 +19,9 @@ _TOKENS_AT_HAND = 1 << 16
 class Perplexity:
     perplexity: float
     loss: float
-    """The mean negative log-likelihood of a token, in nats."""
+    """This is the mean negative log-likelihood of a token, in nats."""
     tokens: int
-    """How many were scored."""
+    """Says how many were scored."""
 
     @classmethod
     def of(cls, logprob: float, tokens: int) -> "Perplexity":
@@ -32,7 +32,7 @@ class Perplexity:
 @dataclass(frozen=True)
 class TextPerplexity(Perplexity):
     bits_per_byte: float
-    """The whole text's loss in bits, over its length in UTF-8. A token that was only context has the mean loss."""
+    """This is the text's loss in bits, over its length in UTF-8. A token that was only context has the mean loss."""
 
     @classmethod
     def over(cls, found: Perplexity, tokens: int, size: int) -> "TextPerplexity":
@@ -42,15 +42,15 @@ class TextPerplexity(Perplexity):
 
 @dataclass(frozen=True)
 class Windows:
-    """Sliding windows over a text's tokens, `stride` apart. Each scores the tokens that no earlier window scored."""
+    """Slides windows over a text's tokens, `stride` apart. Each scores the tokens that no earlier window scored."""
 
     total: int
     length: int
     stride: int
     added: int = 0
-    """How much of a window's length goes to tokens that are not the text's, such as a start token."""
+    """Says how much of a window's length goes to tokens that are not the text's, such as a start token."""
     scores_first: bool = False
-    """Whether a start token lets a window's first token be scored. Without one, that token is only context."""
+    """Says whether a start token lets a window's first token be scored. Without one, that token is only context."""
 
     def __post_init__(self) -> None:
         if self.total < (1 if self.scores_first else 2):
@@ -66,7 +66,7 @@ class Windows:
             )
 
     def __iter__(self) -> Iterator[tuple[int, int, int]]:
-        """Where each starts, where its scored tokens start, and where it ends."""
+        """Yields where each starts, where its scored tokens start, and where it ends."""
         done, room = 0, self.length - self.added
         for start in range(0, self.total, min(self.stride, room)):
             first, end = max(start if self.scores_first else start + 1, done), min(start + room, self.total)

@@ -22,13 +22,13 @@ from shardwise.tasks.generation.text import Transcript, tidies_spaces
 class Completion:
     text: str
     token_ids: list[int]
-    """The new tokens, with the end token if one was produced."""
+    """Holds the new tokens, with the end token if one was produced."""
     score: float
-    """For a beam, transformers' `sequences_scores`. Otherwise the log-probability of the tokens."""
+    """A beam has transformers' `sequences_scores`, and any other completion the log-probability of the tokens."""
     finish_reason: str
-    """`stop` for an end token or a stop string, or `length`."""
+    """This is `stop` for an end token or a stop string, or `length`."""
     token_logprobs: list[float] | None = None
-    """With `logprobs`, the model's own log-probability of each of `token_ids`, before any processor or temperature."""
+    """With `logprobs`, this holds the model's log-probability of each token, before any processor or temperature."""
 
 
 class Generator:
@@ -55,7 +55,7 @@ class Generator:
             ]
 
     def stream(self, job: Job) -> abc.Generator[str, None, None]:
-        """Pieces of the best completion. Beam search gives one piece, as any beam may yet win."""
+        """Yields pieces of the best completion. Beam search gives one piece, as any beam may yet win."""
         transcript, given = self._transcript(job.request), 0
         with closing(self._passes(iter([job]), repeatable=True)) as passes:
             for (search,) in passes:
@@ -93,7 +93,7 @@ class Generator:
         return Completion(self._transcript(request).finish(written), list(found.tokens), found.score, reason, logprobs)
 
     def _example(self, request: Request, row: Hypothesis) -> Example:
-        """The row so far, with one more token so that the position that failed is scored."""
+        """Returns the row so far, with one more token so that the position that failed is scored."""
         if self._runner.structure.is_encoder_decoder:
             return Example(request.prompt, [*row.tokens, 0])
         return Example([*request.prompt, *row.tokens, 0], [*request.prompt, *row.tokens, 0])

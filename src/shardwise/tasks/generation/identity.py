@@ -24,7 +24,7 @@ def deciding_settings(settings: Settings, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def job_difference(stored: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
-    """What the stored job had that this one has not, as in "other prompts", or None if they are the same job."""
+    """Returns what the stored job had that this one has not, as in "other prompts", or None for the same job."""
     if change := difference(stored["model"], now["model"]):
         return f"another model: this one has {change}"
     before, after = stored["settings"], now["settings"]

@@ -29,7 +29,7 @@ def without_one_of(node: Any, root: Any) -> Any:
 
 
 def _resolved(schema: Branch, root: Any, parent: Branch | None = None) -> Branch:
-    """Some of what a value must satisfy, with a local `$ref` followed and the `parent`'s demands added."""
+    """Returns some of what a value must satisfy, with a local `$ref` followed and the `parent`'s demands added."""
     if schema.get("$ref", "").startswith("#"):
         schema = reduce(getitem, schema["$ref"].split("/")[1:], root) | schema
     if parent is None:
@@ -57,7 +57,7 @@ def _are_disjoint(first: Branch, second: Branch) -> bool:
 
 
 def _narrowed(given: Branch, branch: Branch, others: list[Branch], root: Any) -> Branch:
-    """The branch, with a key demanded or forbidden wherever one of its objects could match another branch too."""
+    """Returns the branch, with a key demanded or forbidden wherever its objects could match another branch too."""
     own, required, forbidden = branch.get("properties", {}), list(branch["required"]), list[str]()
     overlapping = [other for other in others if not _are_disjoint(branch, other)]
     is_object = branch["type"] == "object" or (not branch["type"] and (own or required))

@@ -20,7 +20,7 @@ from shardwise.tasks.generation.one_of import without_one_of
 logger = logging.getLogger(__name__)
 
 BYTES_FOR_A_TOKEN = 640
-"""What llguidance holds for each token of the vocabulary, at its peak."""
+"""This is what llguidance holds for each token of the vocabulary, at its peak."""
 _LARGEST = MIB
 # Free white space would let a model write nothing else until its length ran out.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -48,7 +48,7 @@ _REFUSALS = (
 
 
 def read_schema(given: Any) -> dict[str, Any]:
-    """From a file or a mapping. OpenAI's `response_format` may be around it."""
+    """Reads a schema from a file or a mapping. OpenAI's `response_format` may be around it."""
     name = "json_schema"
     if isinstance(given, str | os.PathLike):
         name, given = os.fspath(given), _parsed(os.fspath(given))
@@ -79,7 +79,7 @@ def _parsed(name: str) -> Any:
 
 
 def schema_vocabulary(tokenizer: Tokenizer, size: int, end_tokens: Sequence[int]) -> Any:
-    """llguidance's form of a tokenizer, which takes about a second to make."""
+    """Returns llguidance's form of a tokenizer, which takes about a second to make."""
     adapters = import_extra("llguidance.hf", "schema")
     try:
         if not end_tokens:
@@ -120,13 +120,13 @@ class Schema:
             raise _refusal(str(error)) from error
         self._size, self._vocabulary_size = len(text), int(vocabulary.vocab_size)
         self._counted = sum(int(length or 64) for length in _COUNTED_STRING.findall(text))
-        """The characters of strings whose length or form is limited, each of which can need a state of its own."""
+        """Counts the characters of strings whose length or form is limited, as each can need its own state."""
         self.held_bytes = _COMPILED_BYTES * len(text)
         for warning in self._start.get_grammar_warnings():
             logger.warning("In the JSON schema: %s", warning)
 
     def row_bytes(self, new_tokens: int) -> int:
-        """The host memory for each row or drafted token, which has a matcher for this step and one for the last.
+        """Returns the host memory for each row or drafted token, which has a matcher for this step and the last.
 
         The factors are measured. A matcher copies the grammar, and adds states as it tries each token on it.
         """
@@ -138,13 +138,13 @@ class Schema:
 
 
 class Matchers:
-    """The state of the schema after each history of one prompt that may still be extended."""
+    """Holds the state of the schema after each history of one prompt that may still be extended."""
 
     def __init__(self, start: Any) -> None:
         self._after: dict[tuple[int, ...], Any] = {(): start}
 
     def banned(self, histories: Sequence[tuple[int, ...]], vocabulary: int) -> Tensor:
-        """[histories, vocabulary], true for each token that may not come next."""
+        """Returns [histories, vocabulary], true for each token that may not come next."""
         masks = np.stack([np.frombuffer(self._mask(history), np.uint8) for history in histories])
         return torch.from_numpy(np.unpackbits(masks, axis=1, count=vocabulary, bitorder="little") == 0)
 

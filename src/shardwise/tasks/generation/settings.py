@@ -47,19 +47,19 @@ _UNSUPPORTED = {
 
 @dataclass(frozen=True)
 class Request:
-    """One prompt, checked against the model's limits."""
+    """Holds one prompt, checked against the model's limits."""
 
     prompt: Sequence[int]
     start: Sequence[int]
-    """What the decoder holds before the first new token."""
+    """The decoder holds these before the first new token."""
     new_tokens: int
 
 
 class Processors(NamedTuple):
     own: list[Any]
-    """Those that read one prompt's history."""
+    """These read one prompt's history."""
     warpers: list[Any]
-    """Those that follow, which read only the scores, and so can take many prompts' rows at once."""
+    """These follow and read only the scores, so they can take many prompts' rows at once."""
 
 
 class Settings:
@@ -86,11 +86,11 @@ class Settings:
         self.options, self.seed = options, options.seed
         self.schema: Schema | None = None
         self.samples_as_torch = True
-        """Whether a seed gives the tokens that torch.multinomial does. Other noise is several times as fast."""
+        """Says whether a seed gives the tokens that torch.multinomial does. Other noise is several times as fast."""
         self.searches_beams: bool = config.num_beams > 1
         self.rows: int = config.num_beams if self.searches_beams else config.num_return_sequences
         self.candidates: int = max(2, 1 + len(self.end_tokens)) * config.num_beams
-        """That a beam search ranks: enough to fill the beams even if every end token is among them."""
+        """A beam search ranks this many, which fills the beams even if every end token is among them."""
         self._check(options)
 
     def _check(self, options: GenerationOptions) -> None:
@@ -121,7 +121,7 @@ class Settings:
 
     @property
     def idle(self) -> list[str]:
-        """The names of the settings that this kind of search does not read."""
+        """Returns the names of the settings that this kind of search does not read."""
         of_sampling = [] if self.config.do_sample else [*_OF_SAMPLING, "seed"]
         return of_sampling + ([] if self.searches_beams else ["length_penalty", "early_stopping"])
 
@@ -132,7 +132,7 @@ class Settings:
 
     @property
     def against_drafts(self) -> str | None:
-        """Why a draft cannot be used with these settings."""
+        """Says why a draft cannot be used with these settings."""
         return None if self.config.watermarking_config is None else "a watermark must see one token at a time"
 
     @property
@@ -184,7 +184,7 @@ class Settings:
         return int(max(count, self.options.min_new_tokens or 0))
 
     def processors(self, request: Request, device: torch.device) -> Processors:
-        """transformers' logits processors for this prompt, less those for minimum lengths, which `Picker` applies."""
+        """Returns transformers' processors for this prompt, less those for minimum lengths, which `Picker` applies."""
         config = copy.copy(self.config)
         config.max_length = len(request.start) + request.new_tokens
         prompt = torch.tensor([request.prompt], device=device)

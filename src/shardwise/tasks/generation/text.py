@@ -17,13 +17,13 @@ _TIDIED_ENDING = re.compile(r"([ ']| n| '[vr])\Z")  # such as the beginning of "
 
 
 def tidies_spaces(tokenizer: Tokenizer) -> bool:
-    """Whether the tokenizer's own `decode` drops spaces before punctuation. With BPE that would corrupt the text."""
+    """Says whether the tokenizer's own `decode` drops spaces before punctuation. That would corrupt BPE's text."""
     model = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
     return bool(tokenizer.clean_up_tokenization_spaces) and type(model).__name__ != "BPE"
 
 
 class Transcript:
-    """The text that follows a prompt, up to the first stop string.
+    """Holds the text that follows a prompt, up to the first stop string.
 
     A token's text depends on its neighbours, so pending tokens are decoded after the last ones that settled.
     """
@@ -32,7 +32,7 @@ class Transcript:
         self._tokenizer, self._tidy = tokenizer, tidy
         self._stop: tuple[str, ...] = ()
         self._special_spans: tuple[range, ...] = ()
-        """Where the text spells a special token. It does so only for a stop string that names the token."""
+        """Says where the text spells a special token. It does so only for a stop string that names the token."""
         self._branches: dict[tuple[int, ...], Transcript] = {}
         for size in _PROMPT_TAILS:
             self._settled: tuple[int, ...] = ()
@@ -52,7 +52,7 @@ class Transcript:
         return str(text)
 
     def _read(self, pending: tuple[int, ...]) -> str:
-        """The text that these tokens add to the settled text."""
+        """Returns the text that these tokens add to the settled text."""
         text = self._decode(self._settled + pending)
         # With byte tokens, one bad byte makes the tokenizer replace all the bytes around it, even settled ones.
         text = text[len(self._settled_text) :] if text.startswith(self._settled_text) else self._decode(pending)
@@ -96,12 +96,12 @@ class Transcript:
             self._safe += 1
 
     def _may_stop_at(self, rest: str) -> bool:
-        """Whether this begins with a stop string, or is the beginning of one."""
+        """Says whether this begins with a stop string, or is the beginning of one."""
         at = bisect_left(self._stop, rest)
         return rest.startswith(self._stop) or (at < len(self._stop) and self._stop[at].startswith(rest))
 
     def take(self, *, final: bool = False) -> str:
-        """The text not yet taken. Until the end, it holds back what might become a stop string."""
+        """Returns the text not yet taken. Until the end, it holds back what might become a stop string."""
         text, start = self._text, self._given
         self._given = self._safe if self._stop else len(text)
         if final:
@@ -114,7 +114,7 @@ class Transcript:
         return text[start : self._given]
 
     def finish(self, tokens: Sequence[int]) -> str:
-        """The text of these tokens, which are all the new ones."""
+        """Returns the text of these tokens, which are all the new ones."""
         if not self._stop:
             with suppress(Exception):  # as in `add`
                 if _INCOMPLETE not in (text := self._read((*self._pending, *tokens))):
@@ -124,7 +124,7 @@ class Transcript:
         return self.take(final=True)
 
     def reaches_stop(self, tokens: Sequence[int]) -> bool:
-        """Whether the text of these new tokens has a stop string.
+        """Says whether the text of these new tokens has a stop string.
 
         One transcript serves all of a prompt's beams. It keeps a branch for each, which the next token extends.
         """
