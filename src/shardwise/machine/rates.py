@@ -41,7 +41,7 @@ _TYPICAL: Mapping[Kind, tuple[float, float]] = {
     "launches": (6e5, 6e5),  # torch's operations on tiny tensors, which stand for all that Python does
     "pages": (4e9, 4e9),  # writing to host memory that the system must first supply
     "link": (1e10, 1e10),  # from the host to the device
-    "exchange": (1e9, 4e10),  # from one process's device to another's
+    "exchange": (1e9, 2e10),  # from one process's device to another's
     "weight files": (5e9, 5e9),
     "working file": (2e9, 2e9),
 }

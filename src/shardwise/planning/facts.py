@@ -24,7 +24,7 @@ class ModelFacts:
     on_host: bool = True
     """Whether the arithmetic is done on the CPU."""
     caches: Mapping[str, BlockCache] = field(default_factory=dict)
-    """Of the decoder's blocks, by the name of the module."""
+    """What each of the decoder's blocks caches, by the name of its module."""
     scan_chunk: int = 1
     """Recurrent blocks pad each row to a multiple of this many tokens."""
     stored_quantised: bool = False
@@ -46,7 +46,7 @@ class ModelFacts:
         return self._with_weights(adapted)
 
     def in_four_bits(self, *, experts: bool = True) -> "ModelFacts | None":
-        """None if it is quantised already, or has no frozen matrix to quantise."""
+        """Returns None if the model is quantised already, or has no frozen matrix to quantise."""
         weights = self.structure.weights
         chosen = {weight for weight in weights if weight.quantisable and not weight.trained}
         if experts:
@@ -61,7 +61,7 @@ class ModelFacts:
         return self._with_weights(lambda unit: [packed(each) if each in chosen else each for each in unit.weights])
 
     def draft_bytes(self, unit: Unit) -> int:
-        """Of the 4-bit copy that a self draft keeps of this unit, if it is streamed."""
+        """Returns the size of the 4-bit copy that a self draft keeps of this unit, if it is streamed."""
         return sum(Scheme("nf4").nbytes(*weight.shape) for weight in unit.drafted)
 
     def _with_weights(self, weights_of: Callable[[Unit], list[Weight]]) -> "ModelFacts":

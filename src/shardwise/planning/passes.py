@@ -1,13 +1,14 @@
 """The operations, bytes and launches of one pass through a layout. Each workload builds its demand from these."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from shardwise.machine.devices import HOST
 from shardwise.machine.rates import Resource
+from shardwise.model.structure import Unit
 from shardwise.planning.demand import Stage, total
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import DISK, Place, Places, Plan
@@ -101,12 +102,11 @@ class Passes:
         self, tokens: float, keys: float, *, encoder: bool = False, step: bool = False, products: int = 1
     ) -> Stage:
         """One stack, in which a token attends to this many `keys`. A decoding `step` reads them from the cache."""
-        structure, part = self.facts.structure, self._groups["encoder" if encoder else "decoder"]
-        count = sum(len(unit.modules) for unit in structure.blocks if structure.in_encoder(unit) == encoder)
+        name: _Part = "encoder" if encoder else "decoder"
+        structure, part, count = self.facts.structure, self._groups[name], self._block_counts[name]
         stage = {self.arithmetic(): products * 4 * tokens * keys * structure.width * count}
         if step:
-            width = sum(cache.per_token for cache in self.facts.caches.values())
-            stage[Resource("memory", self.device)] = tokens * keys * width * self.facts.dtype.itemsize
+            stage[Resource("memory", self.device)] = tokens * keys * self._cached_bytes
         ends = tokens * sum(sums.ends for sums in part.values())
         overheads, launcher = self._overheads, HOST
         matrices = sum(sums.matrices for group, sums in part.items() if group.active == 1)
@@ -169,6 +169,20 @@ class Passes:
         return total(stage, self._temporaries(widened))
 
     @cached_property
+    def _block_counts(self) -> Counter[_Part]:
+        return Counter(self._part_of(unit) for unit in self.facts.structure.blocks for _ in unit.modules)
+
+    @cached_property
+    def _cached_bytes(self) -> int:
+        """The bytes of one token's keys and values in all blocks."""
+        return sum(cache.per_token for cache in self.facts.caches.values()) * self.facts.dtype.itemsize
+
+    def _part_of(self, unit: Unit) -> _Part:
+        if unit.stack is None:
+            return "head"
+        return "encoder" if self.facts.structure.in_encoder(unit) else "decoder"
+
+    @cached_property
     def _is_resident(self) -> bool:
         return all(place.stored == self.device and not place.streamed for place in self.places.values())
 
@@ -178,7 +192,7 @@ class Passes:
         structure, itemsize = self.facts.structure, self.facts.dtype.itemsize
         parts = defaultdict[_Part, dict[_Group, _Sums]](lambda: defaultdict(_Sums))
         for unit in (unit for unit in structure.units if not unit.lookup_only):
-            part = parts["head" if unit.stack is None else "encoder" if structure.in_encoder(unit) else "decoder"]
+            part = parts[self._part_of(unit)]
             repeats = len(unit.modules) if unit.stack else 1
             for weight in (weight for weight in unit.weights if len(weight.shape) > 1 and weight.count):
                 place = self.places[unit.name].of(weight)

@@ -57,7 +57,7 @@ class Place:
 
 
 Places = Mapping[str, Place]
-"""By unit name."""
+"""Maps a unit's name to its place."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Plan:
 
     parameters: int
     places: Mapping[str, Place]
-    """By module name."""
+    """Maps each module's name to its place."""
     settings: RunSettings
     memory_by_use: Mapping[str, Mapping[str, int]]
     """For each device, bytes by purpose."""
@@ -130,7 +130,7 @@ class Plan:
     expert_modules: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """By block, the modules that hold its frozen experts."""
     active_parameters: int | None = None
-    """How many one token uses."""
+    """How many parameters one token uses."""
     unused: str | None = None
     """A warning that this plan leaves out something that the user asked for."""
     disk: DiskUse = DiskUse()
@@ -170,7 +170,7 @@ class Plan:
 
     @property
     def device_map(self) -> dict[str, str]:
-        """In Accelerate's form."""
+        """Says where each module is stored, in Accelerate's form."""
         stores = {}
         for name, place in self.places.items():
             stores[name] = place.stored

@@ -44,7 +44,7 @@ class DoesNotFit(ShardwiseError):
 
 
 class Planner:
-    """Made once all else is in memory, as it measures what the process holds."""
+    """Make it once all else is in memory, as it measures what the process holds."""
 
     def __init__(
         self, spec: ModelSpec, root: Root, dtype: torch.dtype, site: Site, beside: "Planner | None" = None

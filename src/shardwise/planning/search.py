@@ -82,7 +82,7 @@ def plan_for_places(
 
 
 def _fastest(plans: list[Plan], tolerance: float = AS_FAST) -> Plan | None:
-    """The plans come smallest first."""
+    """Returns the first plan that fits and is about as fast as any. The plans come smallest first."""
     fitting = [plan for plan in plans if plan.fits]
     least = min((plan.cost for plan in fitting), default=0)
     resident = [plan for plan in fitting if "streamed" not in plan.strategy and plan.cost <= least * _WORTH_STREAMING]
@@ -143,16 +143,16 @@ def _reasons(best: Plan | None, plans: list[Plan]) -> Iterator[str]:
         if fastest is None:
             yield f"{kind}: needs {shortfall(min(members, key=_excess))}."
         elif best is not None and kind != best.kind:
-            ratio = fastest.cost / best.cost
-            yield f"{kind}: " + (
-                f"about {ratio:.1f} times as slow."
-                if ratio > AS_FAST
-                else f"about {1 / ratio:.1f} times as fast, with --micro-batch-tokens {fastest.settings.limit.tokens}."
-                if ratio * _WORTH_STREAMING * AS_FAST < 1
-                else "faster, but not by enough to count on."
-                if ratio < 1 / AS_FAST
-                else "no faster."
-            )
+            yield f"{kind}: {_comparison(fastest, best)}."
+
+
+def _comparison(other: Plan, best: Plan) -> str:
+    ratio = other.cost / best.cost
+    if ratio > AS_FAST:
+        return f"about {ratio:.1f} times as slow"
+    if ratio * _WORTH_STREAMING * AS_FAST < 1:
+        return f"about {1 / ratio:.1f} times as fast, with --micro-batch-tokens {other.settings.limit.tokens}"
+    return "faster, but not by enough to count on" if ratio < 1 / AS_FAST else "no faster"
 
 
 def _excess(plan: Plan) -> int:

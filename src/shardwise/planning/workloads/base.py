@@ -18,7 +18,7 @@ from shardwise.runtime.examples import LengthShares
 from shardwise.runtime.runner import BatchLimit
 
 MOST_TOKENS = 16384
-"""In one pass. Larger ones are no faster."""
+"""A pass of more tokens than this is no faster."""
 AS_FAST = 1.04
 _SHORTEST = 32
 
@@ -42,7 +42,7 @@ class Workload(ABC):
     trains: ClassVar[bool] = False
 
     length: int
-    """Of the longest prompt or example."""
+    """The tokens in the longest prompt or example."""
     _: KW_ONLY
     length_shares: LengthShares = (1, 1)
     fill: float = 1
@@ -95,7 +95,7 @@ class Workload(ABC):
         return None if packed is None else Alternative("--load-in-4bit", packed, self, quantises=True)
 
     def _pass_limit(self, facts: ModelFacts, tokens: int) -> BatchLimit:
-        """For passes of this many tokens that score or train."""
+        """Returns the limit for passes of this many tokens that score or train."""
         return BatchLimit(tokens, length_shares=self.length_shares, row_step=min(facts.scan_chunk, self.length))
 
     def _blocks(self, passes: Passes, tokens: float, products: int = 1) -> Stage:

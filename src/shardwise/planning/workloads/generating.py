@@ -45,20 +45,20 @@ class Generating(Workload):
     new_tokens: int
     prompts: int = 1
     rows: int = 1
-    """For each prompt: its beams or samples."""
+    """The beams or samples of each prompt."""
     batch_size: int | None = None
     _: KW_ONLY
     beams: bool = False
     """Whether the rows are beams, and not samples."""
     length_shares: LengthShares = (1, 0)
     draft: DraftLimit | None = None
-    """For all prompts together."""
+    """The draft that all prompts share."""
     kept: CacheShape | None = None
-    """Of the cache that an earlier call left."""
+    """The shape of the cache that an earlier call left."""
     likely_tokens: int | None = None
     """Plans are ranked for completions of this length, if `new_tokens` is only a generous limit."""
     waiting_bytes: int = 0
-    """For each finished prompt that must wait for an earlier one, because results are given in order."""
+    """The size of a finished prompt's result, which waits for earlier ones because results are given in order."""
     schema_bytes: int = 0
     """Host memory that a JSON schema takes for each row and each drafted token."""
 

@@ -22,12 +22,12 @@ from shardwise.planning.workloads.base import (
 @dataclass(frozen=True)
 class Scoring(Workload):
     tokens: int
-    """In all examples together."""
+    """The tokens in all examples together."""
     batch_size: int | None = None
     together: int = 1
     """Sequences that must share a pass."""
     processes: int = 1
-    """That share the tokens."""
+    """How many processes share the tokens."""
 
     def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
         most = min(self.tokens, self.batch_size * self.length if self.batch_size else MOST_TOKENS)

@@ -23,7 +23,7 @@ _ROW_SHARE = 0.03  # Where reading is fast, one more row is taken to add this sh
 
 
 def expected_tokens(limit: DraftLimit) -> float:
-    """From one pass, for each prompt. A 4-bit copy of a small model gives about 6.4 from 64 nodes."""
+    """Estimates the tokens that one pass gives a prompt. A small model's 4-bit copy gives 6.4 from 64 nodes."""
     return 1 + 0.9 * math.log2(1 + limit.nodes)
 
 

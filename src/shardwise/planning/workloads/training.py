@@ -58,10 +58,10 @@ class Training(Workload):
     evaluated: int = 0
     """The tokens that one process scores in all evaluations."""
     folder: Path | None = None
-    """Of the working file."""
+    """The folder of the working file."""
 
     def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
-        """Those that keep all that is trained in memory."""
+        """Gives the candidates that keep all that is trained in memory."""
         usable = [each for each in self.shardings if each != FSDP_OFFLOADED or not facts.on_host]
         for sharding, checkpointing, limit in product(usable, self._switches, self._limits(facts, MOST_TOKENS)):
             yield TrainingCosts(facts, footprint, RunSettings(limit, checkpointing, sharding=sharding), self._step)
