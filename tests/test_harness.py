@@ -14,6 +14,8 @@ from shardwise.runtime.runner import Runner
 from tests.support import models, oracle, patches
 from tests.support.processes import finished
 
+pytestmark = pytest.mark.shallow
+
 LONG = "It went on, and on, for longer than the model can see. " * 12
 PAIRS = [
     ("The sky is", " blue"),

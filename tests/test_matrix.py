@@ -89,7 +89,7 @@ SIMULATED += [(family, "from-host") for family in ("gpt2", "llama", "t5")]
 
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize(("family", "layout"), SIMULATED)
-@pytest.mark.covering(2)
+@pytest.mark.covering
 def test_on_simulated_devices(simulator, checkpoint, family, layout, task, tmp_path):
     simulator(assert_cell_matches, task, checkpoint(family), layout, tmp_path, "sim:0", "sim:1")
 

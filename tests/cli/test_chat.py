@@ -7,6 +7,8 @@ import pytest
 import shardwise
 from tests.support import models
 
+pytestmark = pytest.mark.shallow
+
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] + ':' + m.content + eos_token }}{% endfor %}{{ 'a:' * add_generation_prompt }}"
 )

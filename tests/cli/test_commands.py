@@ -7,6 +7,8 @@ import pytest
 
 import shardwise
 
+pytestmark = pytest.mark.shallow
+
 
 @pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["train", "--help"], ["generate", "--help"]])
 def test_help_and_version_answer_without_torch(arguments):
@@ -58,7 +60,7 @@ def test_a_dry_run_gives_the_plan_whether_or_not_it_fits(command, checkpoint, bu
     found = command("generate", checkpoint("gpt2"), "Hi", "--max-memory", f"cpu={budget}", "--dry-run", "--json")
     plan = json.loads(found[1])
     assert list(plan) == ["fits", "parameters", "strategy", "peak_bytes", "device_map", "seconds"]
-    assert (found[0], plan["fits"], plan["parameters"]) == (status, status == 0, 62_592)
+    assert (found[0], plan["fits"], plan["parameters"]) == (status, status == 0, 37_184)
 
 
 def test_eval_text(command, checkpoint, tmp_path):

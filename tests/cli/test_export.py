@@ -10,6 +10,8 @@ import pytest
 import shardwise
 from tests.support import models, oracle
 
+pytestmark = pytest.mark.shallow
+
 
 @pytest.fixture(scope="module")
 def run(checkpoint, tmp_path_factory):
@@ -79,4 +81,6 @@ def test_the_budget_that_a_refusal_offers_is_planned_and_works(checkpoint, comma
     plan = json.loads(command(*export, budget[1], "--dry-run", "--json")[1])
     assert plan["fits"] and plan["peak_bytes"]["cpu"] <= int(budget[2]) << 20 and not any(tmp_path.iterdir())
     assert command(*export, budget[1])[0] == 0
-    oracle.assert_same_weights(models.reference(tmp_path / "out").state_dict(), models.build("gpt2").state_dict())
+    oracle.assert_same_weights(
+        *(models.reference(each).state_dict() for each in (tmp_path / "out", checkpoint("gpt2")))
+    )

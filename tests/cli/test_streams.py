@@ -15,6 +15,8 @@ from shardwise.cli.main import run
 from shardwise.data.store import ExampleStore
 from tests.support import models
 
+pytestmark = pytest.mark.shallow
+
 FULL = Path("/dev/full")
 needs_full = pytest.mark.skipif(not FULL.exists(), reason="needs /dev/full")
 

@@ -12,6 +12,8 @@ from shardwise import ShardwiseError
 from shardwise.options.generation import GenerationOptions
 from tests.support import models
 
+pytestmark = [pytest.mark.shallow, pytest.mark.steps_only]
+
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 WITH_TRAINING_FORM = sorted(path.name.removesuffix("_training.jinja") for path in TEMPLATES.glob("*_training.jinja"))
 TOOLS = [

@@ -15,6 +15,8 @@ from shardwise import ShardwiseError
 from tests.support import models, oracle
 from tests.support.quantised import NF4, SCHEMES, dequantised, quantised
 
+pytestmark = pytest.mark.shallow
+
 
 def flags(settings):
     return [f"--{name}={value}" for name, value in settings.items()]
@@ -39,8 +41,9 @@ def assert_split_scores_alike(folder, expected):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_it_can_be_split(simulator, checkpoint, scheme, tmp_path):
-    packed = quantised(checkpoint("gpt2"), **SCHEMES[scheme])
-    expected = models.save(dequantised(checkpoint("gpt2"), packed), tmp_path / "expected")
+    folder = checkpoint("gpt2", shallow=False)
+    packed = quantised(folder, **SCHEMES[scheme])
+    expected = models.save(dequantised(folder, packed), tmp_path / "expected")
     simulator(assert_split_scores_alike, models.save(packed, tmp_path / "packed"), expected)
 
 

@@ -16,6 +16,8 @@ from shardwise.machine.capabilities import TABLE
 from tests.support import layouts, models, oracle
 from tests.support.simulated import streams
 
+pytestmark = pytest.mark.steps_only
+
 PROMPTS = ["Hi", "The sky is"]
 ON_DEVICE = {"device": "sim:0"}
 ROWS = oracle.uneven_examples(False, [20, 13, 17, 10])

@@ -17,6 +17,8 @@ from shardwise.sizes import KIB, MIB
 from tests.support import models
 from tests.support.processes import in_a_new_process
 
+pytestmark = [pytest.mark.shallow, pytest.mark.steps_only]
+
 
 def plans(folder, scratch):
     shardwise.plan(folder, task="train", lora_rank=2, max_length=23)

@@ -16,6 +16,8 @@ from tests.support import mixtures, models, oracle
 from tests.support.hub import NAME, mock_hub
 from tests.support.quantised import NF4, quantised
 
+pytestmark = pytest.mark.shallow
+
 JOB = oracle.SGD | {"data": [{"text": "Some words."}], "lora_rank": 2}
 
 

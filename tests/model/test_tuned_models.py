@@ -10,6 +10,8 @@ from shardwise.model.edits import with_dropout
 from shardwise.model.spec import from_model
 from tests.support import models, oracle
 
+pytestmark = pytest.mark.shallow
+
 CPU = {"device": "cpu", "save_steps": 0}
 
 

@@ -12,6 +12,8 @@ from shardwise.tasks.training import tuning
 from tests.support import models, oracle
 from tests.support.layouts import options_for
 
+pytestmark = pytest.mark.shallow
+
 CHATS = [{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}]
 JOB = oracle.SGD | {"data": CHATS, "lora_rank": 2}
 TEMPLATE = (

@@ -46,11 +46,13 @@ def assert_layout_matches(folder, layout, scratch, *devices):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.covering
 def test_on_the_host(checkpoint, family, layout, tmp_path):
-    assert_layout_matches(checkpoint(family), layout, tmp_path)
+    assert_layout_matches(checkpoint(family, shallow=True), layout, tmp_path)
 
 
 @pytest.mark.parametrize("layout", ["split", "mixed"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", ["gpt2", "t5", *(pytest.param(each, marks=pytest.mark.slow) for each in ("neox", "llama"))]
+)
 @pytest.mark.covering
 def test_on_simulated_devices(simulator, checkpoint, family, layout, tmp_path):
     simulator(assert_layout_matches, checkpoint(family), layout, tmp_path, "sim:0", "sim:1")

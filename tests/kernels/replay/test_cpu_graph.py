@@ -13,6 +13,8 @@ from shardwise.runtime.decode import static_steps
 from shardwise.runtime.layers.kv_cache import SharedLayer
 from tests.support import models, oracle, patches
 
+pytestmark = pytest.mark.shallow
+
 LONG = {"min_new_tokens": 12, "max_new_tokens": 12}
 FAMILIES = ["gpt2", "neox", "opt", "llama", "flan-t5", "mistral-window", "gemma2-soft-caps", "mixtral"]
 

@@ -14,6 +14,8 @@ from shardwise.formats import checkpoint as checkpoint_files
 from tests.layouts.training.test_distributed import assert_same_run
 from tests.support import models, oracle
 
+pytestmark = pytest.mark.shallow
+
 
 @pytest.fixture
 def job(checkpoint):
@@ -94,11 +96,11 @@ class KillsInTheSecondSave:
         checkpoint_files.write_safetensors = dying
 
 
-@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.slow), 1, pytest.param(2, marks=pytest.mark.slow)])
-def test_a_rank_that_is_killed_in_a_save_loses_only_that_checkpoint(job, tmp_path, rank):
+@pytest.mark.parametrize(("size", "rank"), [(2, 1), *(pytest.param(3, at, marks=pytest.mark.slow) for at in range(3))])
+def test_a_rank_that_is_killed_in_a_save_loses_only_that_checkpoint(job, tmp_path, size, rank):
     with pytest.raises(Exception, match="SIGKILL"):
         shardwise.train(
-            **job, strategy="fsdp", processes=3, callbacks=[KillsInTheSecondSave(rank)], output_dir=tmp_path / "run"
+            **job, strategy="fsdp", processes=size, callbacks=[KillsInTheSecondSave(rank)], output_dir=tmp_path / "run"
         )
     assert [path.name for path in (tmp_path / "run/checkpoints").glob("step-*")] == ["step-000002"]
     resumed = shardwise.train(**job, resume=True, output_dir=tmp_path / "run")

@@ -12,6 +12,8 @@ from shardwise.model.identity import model_identity
 from shardwise.weights.sources import FileTensor
 from tests.support import models, oracle
 
+pytestmark = pytest.mark.shallow
+
 
 @pytest.fixture(scope="module")
 def alone():

@@ -7,6 +7,8 @@ import shardwise
 from shardwise.runtime.layers.recomputed import recomputed
 from tests.support import models, oracle
 
+pytestmark = [pytest.mark.shallow, pytest.mark.steps_only]
+
 
 def masks_in_forward_and_backward(by_keyword):
     def dropped(hidden_states):

@@ -10,6 +10,8 @@ from shardwise.layouts.training.base import Trainer
 from tests.support import layouts, models, oracle
 from tests.support.remembering import remembered
 
+pytestmark = pytest.mark.steps_only
+
 CPU = {"device": "cpu", "save_steps": 0}
 
 

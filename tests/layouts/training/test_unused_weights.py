@@ -10,6 +10,8 @@ import shardwise
 from tests.layouts.training.test_distributed import assert_same_run, trainer_options
 from tests.support import models, oracle
 
+pytestmark = [pytest.mark.shallow, pytest.mark.steps_only]
+
 TOKENS = {"vocab_size": models.VOCABULARY, "eos_token_id": models.END, "pad_token_id": 0, "decoder_start_token_id": 0}
 SWITCH = {"d_kv": 8, "d_ff": 24, "num_heads": 4, "num_layers": 2, "num_decoder_layers": 2, "router_jitter_noise": 0.0}
 SWITCH |= {"num_experts": 8, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1}

@@ -20,6 +20,8 @@ from shardwise.runtime import runner
 from tests.layouts.training.test_distributed import assert_same_run, uneven_job
 from tests.support import models, oracle
 
+pytestmark = pytest.mark.steps_only
+
 STOCK_ZERO_3 = {"stage": 3, "stage3_max_live_parameters": 1e9, "stage3_max_reuse_distance": 1e9}
 
 

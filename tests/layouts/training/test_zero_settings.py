@@ -11,6 +11,8 @@ from shardwise.options import deepspeed, deepspeed_file, zero
 from tests.layouts.training.test_distributed import assert_same_run, uneven_job
 from tests.support import models
 
+pytestmark = pytest.mark.steps_only
+
 BUCKETS = {"allgather_bucket_size": 5e8, "reduce_bucket_size": 5e8}
 PINNED = {"device": "cpu", "pin_memory": True}
 STOCK_3 = {"stage": 3, "sub_group_size": 1e9, "stage3_max_live_parameters": 1e9, "stage3_max_reuse_distance": 1e9}

@@ -20,6 +20,8 @@ from tests.layouts.training.test_distributed import assert_same_run
 from tests.support import models, oracle
 from tests.support.processes import finished, started
 
+pytestmark = [pytest.mark.shallow, pytest.mark.steps_only]
+
 
 @pytest.fixture
 def job(checkpoint, tmp_path):

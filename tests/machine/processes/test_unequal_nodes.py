@@ -16,6 +16,8 @@ from shardwise.planning.site import Site
 from shardwise.sizes import GIB
 from tests.support import oracle
 
+pytestmark = [pytest.mark.shallow, pytest.mark.steps_only]
+
 
 def surveyed(cards_by_rank):
     """Each rank sees the cards with these UUIDs, and they have a GiB for each letter."""

@@ -17,6 +17,8 @@ from shardwise.runtime.layers.loss import head_scores, logit_scores
 from shardwise.tasks.generation.text import Transcript
 from tests.support import models
 
+pytestmark = pytest.mark.shallow
+
 PAIR = ("The sky is", " blue")
 
 
@@ -31,7 +33,7 @@ def cached(database, model, **options):
 
 
 def test_a_cache_serves_only_the_same_weights_and_settings(checkpoint, tmp_path, monkeypatch, caplog):
-    database, other = tmp_path / "answers.db", models.build("gpt2")
+    database, other = tmp_path / "answers.db", models.reference(checkpoint("gpt2"))
     other.lm_head.weight.data[200, 7] += 5
     first = cached(database, checkpoint("gpt2"))
     assert cached(database, models.save(other, tmp_path / "other")) != first

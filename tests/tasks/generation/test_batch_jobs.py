@@ -13,6 +13,8 @@ import shardwise
 from tests.support import models, oracle
 from tests.support.processes import started
 
+pytestmark = pytest.mark.shallow
+
 POINT = {
     "type": "object",
     "properties": {"x": {"enum": [1, 22]}, "on": {"type": "boolean"}},

@@ -11,6 +11,8 @@ from shardwise import ShardwiseError
 from shardwise.tasks.generation.picking import top
 from tests.support import models, oracle
 
+pytestmark = pytest.mark.shallow
+
 ENDS = list(range(1, 60, 3))  # many, so that rows end at different times
 
 

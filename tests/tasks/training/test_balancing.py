@@ -14,6 +14,8 @@ from shardwise.runtime import assembly
 from tests.support import mixtures, models, oracle
 from tests.support.layouts import options_for
 
+pytestmark = pytest.mark.steps_only
+
 EXAMPLES = oracle.uneven_examples(False, (9, 20, 3, 7))
 COEF = 0.7
 

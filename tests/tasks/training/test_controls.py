@@ -10,6 +10,8 @@ from shardwise import ShardwiseError
 from tests.support import models, oracle
 from tests.sweep.tiny import tiny_model
 
+pytestmark = [pytest.mark.shallow, pytest.mark.steps_only]
+
 CHATS = [{"instruction": "a" * at, "output": "b" * (9 - at)} for at in range(1, 4)]
 
 

@@ -9,6 +9,8 @@ import shardwise
 from shardwise.tasks.training.held_out import mix_of
 from tests.support import oracle
 
+pytestmark = pytest.mark.shallow
+
 
 def write(path, completions):
     path.write_text("".join(json.dumps({"prompt": f"{at}:", "completion": each}) + "\n" for at, each in completions))

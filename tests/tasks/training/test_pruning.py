@@ -11,6 +11,8 @@ import shardwise
 from shardwise.machine import atomic
 from tests.support import oracle
 
+pytestmark = pytest.mark.shallow
+
 
 @pytest.fixture
 def job(checkpoint, tmp_path):

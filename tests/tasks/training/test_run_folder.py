@@ -7,6 +7,8 @@ from shardwise import ShardwiseError
 from shardwise.api import train_setup
 from shardwise.options.recipes import read_recipe
 
+pytestmark = pytest.mark.shallow
+
 
 @pytest.fixture
 def job(checkpoint, tmp_path):

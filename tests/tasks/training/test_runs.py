@@ -19,6 +19,8 @@ from tests.data.test_examples import oasst_tree
 from tests.support import models, oracle
 from tests.support.processes import started
 
+pytestmark = pytest.mark.shallow
+
 
 @pytest.fixture
 def job(checkpoint, tmp_path):
@@ -135,7 +137,7 @@ def test_resuming_from_a_named_checkpoint_into_another_folder(job, tmp_path):
 
 def test_each_difference_is_applied_or_refused_by_name(job, checkpoint, tmp_path, caplog):
     interrupted(job, 2)
-    other = models.build("neox")
+    other = models.reference(job["model"])
     other.gpt_neox.final_layer_norm.bias.data += 1
     (tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
     refused = {
@@ -233,7 +235,7 @@ def test_the_saved_recipe_repeats_the_run(job, command, tmp_path):
 def test_a_dry_run_writes_nothing(job, command, tmp_path):
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job | {"lora_rank": 2}))
     status, output, _ = command("train", tmp_path / "job.yaml", "--lora-rank", 0, "--dry-run", "--json")
-    assert (status, json.loads(output)["parameters"]) == (0, models.build("neox").num_parameters())
+    assert (status, json.loads(output)["parameters"]) == (0, models.reference(job["model"]).num_parameters())
     assert not (tmp_path / "run").exists()
 
 
@@ -257,7 +259,9 @@ def test_a_wrong_recipe_is_refused_by_name(job, tmp_path, line, message):
 def test_every_shipped_recipe_runs(name, tmp_path):
     family = {"cerebras": "cerebras-gpt", "gpt-j": "gptj", "gpt-neox": "neox", "laptop": "llama"}
     model = models.build(
-        next(kind for start, kind in family.items() if name.startswith(start)), max_position_embeddings=2048
+        next(kind for start, kind in family.items() if name.startswith(start)),
+        max_position_embeddings=2048,
+        num_hidden_layers=1,
     )
     data = (
         [oasst_tree(letter) for letter in "abc"] if "oasst" in name else [{"text": "words " * at} for at in (1, 2, 3)]

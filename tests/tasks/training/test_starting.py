@@ -8,6 +8,8 @@ import shardwise
 from tests.support import oracle
 from tests.support.quantised import NF4
 
+pytestmark = [pytest.mark.shallow, pytest.mark.steps_only]
+
 JOB = oracle.SGD | {"data": [{"text": "Some words"}], "save_steps": 0}
 
 

@@ -9,6 +9,8 @@ import shardwise
 from shardwise.layouts.training.base import Trainer
 from tests.support import oracle
 
+pytestmark = [pytest.mark.shallow, pytest.mark.steps_only]
+
 
 @pytest.mark.parametrize("other", ["train", "sample"])
 def test_a_call_that_begins_during_a_step_changes_no_loss(checkpoint, tmp_path, monkeypatch, other):

@@ -15,6 +15,8 @@ from shardwise.tasks.training.signals import StopAtOnce
 from shardwise.tasks.training.user_code import UserCodeFailed
 from tests.tasks.training.objectives.jobs import job
 
+pytestmark = [pytest.mark.shallow, pytest.mark.steps_only]
+
 
 class UnspeakableError(Exception):
     def __str__(self):

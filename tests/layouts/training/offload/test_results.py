@@ -10,6 +10,8 @@ from shardwise.layouts.offload.gradient import Gradient
 from tests.support import layouts, models, oracle
 from tests.support.offloading import assert_equals_resident, job_for, offloading, small_tiles, tiers_for
 
+pytestmark = pytest.mark.steps_only
+
 DISK, MIXED = tiers_for("disk", "cpu"), tiers_for("mixed", "cpu")
 EVERY_RUN = {
     ("gpt2", "mixed", "cpu"),
@@ -30,7 +32,8 @@ CELLS = [
 
 @pytest.mark.parametrize(("family", "layout", "device"), CELLS)
 def test_adamw_with_clipping(request, checkpoint, tmp_path, family, layout, device):
-    job = job_for(checkpoint(family), gradient_checkpointing="off" if layout == "mixed" else "on")
+    folder = checkpoint(family, shallow=(layout, device) == ("disk", "cpu"))  # the others rotate tiers or buffers
+    job = job_for(folder, gradient_checkpointing="off" if layout == "mixed" else "on")
     inputs_on = None if layout == "mixed" else layout
     arguments = job, tmp_path, device, tiers_for(layout, device), inputs_on
     if device == "cpu":
@@ -71,7 +74,9 @@ def test_a_device_map_over_two_devices_the_host_and_the_disk(simulator, checkpoi
 
 def test_new_tokens_dropout_and_evaluation(checkpoint, tmp_path):
     rows = [{"text": f"<new{at}> words <new{19 - at}> " * 3} for at in range(6)]
-    job = job_for(checkpoint("gpt2"), data=rows, eval_data=rows[:2], eval_steps=1, eval_on_start=True, dropout=0.1)
+    job = job_for(
+        checkpoint("gpt2", shallow=True), data=rows, eval_data=rows[:2], eval_steps=1, eval_on_start=True, dropout=0.1
+    )
     job |= {"additional_special_tokens": [f"<new{at}>" for at in range(20)], "gradient_checkpointing": "on"}
     assert_equals_resident(job, tmp_path, "cpu", DISK, "disk")
     assert models.reference(tmp_path / "offloaded/model").config.vocab_size > models.VOCABULARY
@@ -94,7 +99,7 @@ def test_adafactor(checkpoint, tmp_path):
 @pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.slow)])
 def test_mixed_precision_and_a_loss_scale_that_overflows(checkpoint, tmp_path, monkeypatch, dtype):
     monkeypatch.setattr("shardwise.layouts.training.base._FIRST_SCALE", 2.0**22)
-    job = job_for(checkpoint("neox"), dtype=dtype, optimizer="sgd", max_steps=2)
+    job = job_for(checkpoint("neox", shallow=True), dtype=dtype, optimizer="sgd", max_steps=2)
     assert_equals_resident(job, tmp_path, "cpu", DISK, share=0.02 if dtype == "float16" else 0.1, rel=0.02)
 
 
@@ -116,7 +121,9 @@ def test_a_gradient_that_is_not_finite_is_named(checkpoint, tmp_path, monkeypatc
 
 
 def test_a_module_that_is_trained_beside_an_adapter_follows_the_map(checkpoint, tmp_path, monkeypatch):
-    job = job_for(checkpoint("llama"), lora_rank=2, lora_modules_to_save=["lm_head"], optimizer="sgd", device="cpu")
+    job = job_for(
+        checkpoint("llama", shallow=True), lora_rank=2, lora_modules_to_save=["lm_head"], optimizer="sgd", device="cpu"
+    )
     resident = shardwise.train(**job, output_dir=tmp_path / "resident")
     shapes, real = set(), Gradient.norm
     monkeypatch.setattr(Gradient, "norm", lambda self: (shapes.add(self.store.shape), real(self))[1])

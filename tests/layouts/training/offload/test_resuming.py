@@ -17,6 +17,8 @@ from tests.layouts.training.test_distributed import assert_same_run
 from tests.support import models, oracle
 from tests.support.processes import started
 
+pytestmark = [pytest.mark.shallow, pytest.mark.steps_only]
+
 ON_DISK = {"device_map": {"": "disk"}}
 
 

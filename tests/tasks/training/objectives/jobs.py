@@ -17,7 +17,8 @@ def remainders(completion_ids, modulus):
 
 
 def teacher_in(scratch, family):
-    return models.save(models.build("flan-t5" if family == "t5" else "opt"), scratch / "teacher")
+    name = "flan-t5" if family == "t5" else "opt"
+    return models.save(models.build(name, **models.two_blocks(name)), scratch / "teacher")
 
 
 def job(objective, folder, scratch, family="gpt2", **changes):

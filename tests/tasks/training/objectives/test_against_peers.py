@@ -9,7 +9,12 @@ import shardwise
 from tests.support import models, oracle
 from tests.tasks.training.objectives import jobs
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.xdist_group("trl")]
+pytestmark = [
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.xdist_group("trl"),
+    pytest.mark.shallow,
+    pytest.mark.steps_only,
+]
 AS_OURS = {
     **{name: oracle.SGD[name] for name in ("learning_rate", "lr_scheduler_type", "max_steps")},
     **dict.fromkeys(("bf16", "gradient_checkpointing"), False),

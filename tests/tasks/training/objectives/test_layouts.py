@@ -17,6 +17,8 @@ from tests.support import layouts, models, oracle
 from tests.support.quantised import NF4
 from tests.tasks.training.objectives.jobs import OBJECTIVES, job, remainders
 
+pytestmark = pytest.mark.shallow
+
 LORA = {"lora_rank": 2, "lora_alpha": 16}
 STREAMED = {"device_map": {"": "disk"}}
 each_objective = pytest.mark.parametrize("objective", OBJECTIVES)
@@ -40,6 +42,7 @@ def trained(settings, folder):
         pytest.param("mistral-window", {}, {"micro_batch_tokens": 1}, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.steps_only
 def test_passes_and_streaming_change_nothing(checkpoint, tmp_path, objective, family, kind, layout):
     settings = job(objective, checkpoint(family), tmp_path, family, **kind)
     expected = trained(settings, tmp_path / "plain")
@@ -57,6 +60,7 @@ def test_ranks_change_nothing(two, checkpoint, tmp_path, objective, strategy):
 
 
 @each_objective
+@pytest.mark.steps_only
 def test_on_simulated_devices(simulator, checkpoint, tmp_path, objective):
     settings = job(objective, checkpoint("gpt2"), tmp_path, dtype="float32")
     split = {"device": None} | layouts.options_for("split", checkpoint("gpt2"), "sim:0", "sim:1")
