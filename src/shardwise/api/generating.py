@@ -1,4 +1,4 @@
-"""An open model's generation: it plans each call, and keeps what later calls can use again."""
+"""Plans and runs each call to generate, and keeps what later calls can reuse."""
 
 import copy
 import logging
@@ -57,9 +57,8 @@ class Generation:
         self._vocabulary: Any = None
         self._formats = WeakKeyDictionary[Settings, ChatFormat]()
         self.now: datetime | None = None
-        """The time that chat templates are told, if not that of each call."""
+        """If set, chat templates see this instead of the current time."""
         self.tally = Tally()
-        """The counts of the latest call."""
 
     def settings(self, defaults: Any, options: GenerationOptions) -> Settings:
         """`defaults` is the model's generation config, with the languages of this call."""
@@ -113,8 +112,8 @@ class Generation:
     ) -> Generator:
         """Plans for this many prompts on each process, and lays the model out.
 
-        A default limit on new tokens is far above most completions. So it is given only as much room as costs no
-        speed, and more once a completion needs that.
+        Most completions end far below a default limit on new tokens. So the cache is only as long as costs no
+        speed, and is enlarged when a completion fills it.
         """
         model, options = self._model, settings.options
         described = partial(self._described, settings, length, prompts, results_kept, fill)
@@ -235,7 +234,7 @@ class Generation:
     def _progress(
         self, requests: Requests, first: int, settings: Settings, by_tokens: bool
     ) -> Iterator[Callable[[int], None]]:
-        """Takes the number of prompts that have just finished. The prompts of a single batch are counted in tokens."""
+        """Yields a function that advances the bar by the prompts just finished, or by the new tokens if `by_tokens`."""
         tally, shown, processes = self.tally, 0, self._group.size
         most = (requests.count - first) * requests.most_new_tokens * (1 if settings.searches_beams else settings.rows)
         with progress("Tokens", most) if by_tokens else progress("Prompts", requests.count, first) as advance:
@@ -249,7 +248,7 @@ class Generation:
 
     @contextmanager
     def _watching_disk(self) -> Iterator[None]:
-        """Tells the planner if weights came from the disk itself after the first passes had read them."""
+        """Tells the planner whether streamed weights kept missing the page cache."""
         tally, before, streamed = self.tally, bytes_from_disk(), self._model.planner.on_disk(self._model.plan)
         yield
         if streamed and tally.passes > 3:

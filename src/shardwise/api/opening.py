@@ -1,4 +1,4 @@
-"""From a model's name and options to everything that planning needs, without reading a weight."""
+"""Opens a model's config, tokenizer and tensor sources for planning, without reading a weight."""
 
 import copy
 import logging

@@ -1,4 +1,4 @@
-"""A model that is planned afresh for each piece of work, and again if an accelerator runs out of memory."""
+"""Plans a model's layout for each call, and again if an accelerator runs out of memory."""
 
 import logging
 from collections import Counter
@@ -21,15 +21,14 @@ logger = logging.getLogger(__name__)
 
 class PlannedModel(LoadedModel):
     plan: Plan
-    """The plan of the latest work."""
 
     def __init__(self, spec: ModelSpec, site: Site, on_plan: Callable[[Plan], None] | None = None) -> None:
         super().__init__(spec, arithmetic_dtype(site))
         self.site, self._on_plan, self._warned = site, on_plan, set[str]()
         self.kept = Counter[str]()
-        """The bytes on each device that stay in memory for later calls, whatever their work."""
+        """Counts the bytes on each device that stay allocated between calls."""
         self.paused = Counter[str]()
-        """The bytes on each device that streams hold until they end."""
+        """Counts the bytes that paused streams hold on each device."""
 
     @cached_property
     def planner(self) -> Planner:
@@ -44,7 +43,7 @@ class PlannedModel(LoadedModel):
         return self.planner.nearest(work, self._whole_places, self.paused + self.kept + besides)
 
     def runner(self, work: Workload, besides: Counter[str]) -> Runner:
-        """Lays the model out for this work, with this much of each device taken `besides`."""
+        """Lays the model out for this work. `besides` reserves bytes on each device."""
         held = self.paused + self.kept + besides
 
         def plan_for_less() -> None:

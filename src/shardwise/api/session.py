@@ -1,4 +1,4 @@
-"""An open model: each piece of work is planned, laid out and handed to its task."""
+"""Checks each call's inputs, lays the model out for it and runs its task."""
 
 import logging
 import time
@@ -45,7 +45,7 @@ _ENCODER_DECODER_WINDOW = 512
 
 
 class Session:
-    """Weights are read for the first piece of work, and move only if a later one needs or gains by it."""
+    """Weights are read for the first call, and move only if a later call's plan puts them elsewhere."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Session:
         self._framing: Framing | None = None
 
     def run_on_all_ranks(self, method: str, *arguments: Any) -> Iterator[Any]:
-        """Run a method that shares out its work, with the other processes in `serve`."""
+        """Runs a method on every rank. The other ranks must be waiting in `serve`."""
         self.group.broadcast((method, arguments))
         yield from getattr(self, method)(*arguments)
 
@@ -98,7 +98,7 @@ class Session:
 
     @property
     def framing(self) -> Framing:
-        """It is made late, because generation needs no language for its targets."""
+        """It is built on first use, as generation needs no target language."""
         self._framing = self._framing or Framing(self.tokenizer, self.spec)
         return self._framing
 

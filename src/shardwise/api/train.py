@@ -1,4 +1,4 @@
-"""`train`: from options to a finished run."""
+"""Sets up, plans and runs training."""
 
 import inspect
 import logging
@@ -110,7 +110,7 @@ def run_training(
     dry_run: bool = False,
     hardware: str | None = None,
 ) -> Run:
-    """Everything that can be refused is, before the output folder is touched."""
+    """Runs on each rank. It checks the job before touching the output folder."""
     setup = TrainingSetup(options, tokenizer, dry_run)
     folder, identity = setup.folder, setup.candidate.identity
     if len(set(map(repr, group.all_gather((identity.model["weights"], identity.data))))) > 1:
@@ -146,7 +146,7 @@ def _train(
     dry_run: bool,
     hardware: str | None,
 ) -> None:
-    """Plans the run, takes its steps and saves the result. The model in training is garbage afterwards."""
+    """Plans the run, takes its steps and saves the result. The model can be collected once this returns."""
     options, data, tuning = setup.options, setup.data, setup.tuning
     continuation = setup.candidate.continuing(start.state["identity"], start.manifest) if start else None
     position = _position(start, continuation, setup.folder) if start and continuation else Position()

@@ -39,7 +39,7 @@ _SAMPLED_STEPS = 32
 @dataclass(frozen=True)
 class PlannedRun:
     plan: Plan
-    """The plan of training, with everything that the objective runs besides billed to it."""
+    """This plan also counts any teacher, reference or sampling."""
     sampling: Plan | None
     frozen: tuple[LoadedModel, Plan] | None
 

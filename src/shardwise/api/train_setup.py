@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 
 class TrainingSetup:
-    """Making one refuses what it can. It reads no weight, and leaves the output folder untouched."""
+    """Checks the options, model and data. It loads no model, and leaves the output folder untouched."""
 
     def __init__(self, options: TrainOptions, tokenizer: Tokenizer | None, dry_run: bool) -> None:
         self.folder = folder = RunFolder(options)
@@ -68,7 +68,7 @@ class TrainingSetup:
         self.tuning = Tuning(opened.spec, opened.folders, builder.vocabulary, options, first)
         self.rewards = Rewards(options.reward_funcs)
         self.frozen = self._open_frozen(dry_run) if options.needs.frozen_at(options.beta) else None
-        """The teacher or the reference."""
+        """Holds the teacher or the reference."""
         self.candidate = self._candidate(model, builder)
         if options.format_version < RECIPE_VERSION:
             self._note_corrected_defaults()

@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Batch:
-    """Holds the prompts, and where their results go."""
+    """Holds all prompts, and the output file."""
 
     prompts: PromptSpool
     chat: bool

@@ -1,4 +1,4 @@
-"""From a parsed command to its work, which is imported only now and may run on several processes."""
+"""Imports a parsed command's module, and runs it on one process or several."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Matrix products by the fastest route for their size. Autograd tracks none of them."""
+"""Picks the fastest kernel for each matrix product. Autograd tracks none of them."""
 
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -23,7 +23,7 @@ def _is_intel() -> bool:
 
 FEW_ROWS = 32
 STACK_BYTES = 400 << 10
-"""What some_rows.c takes on each thread's stack."""
+"""some_rows.c takes this much stack per thread."""
 _SOME_ROWS = {"avx2": range(5, 65), "avx512": range(13, 65)}
 _BAND_NUMBERS, _DEVICE_BAND_NUMBERS = 1 << 20, 1 << 25
 _CAPABILITY = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
@@ -34,7 +34,7 @@ _ONEDNN_ALWAYS = _CAPABILITY == "AVX512" and not _is_intel()
 
 
 def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias` in x's dtype. The weight is [out, in], stored in any order and dtype."""
+    """Returns `x @ weight.T + bias` in x's dtype. The weight is [out, in], of any strides and dtype."""
     outputs, inputs = weight.shape
     if x.shape[-1] != inputs or (bias is not None and bias.shape != (outputs,)):
         raise ValueError(f"cannot multiply {tuple(x.shape)} by a weight of {tuple(weight.shape)}")
@@ -66,7 +66,7 @@ def _format(weight: Matrix) -> str | torch.dtype | None:
 
 
 def needs_no_copy(x: Tensor, weight: Matrix) -> bool:
-    """Whether `linear` reads this weight as it is stored. If not, a large one is better multiplied in tiles."""
+    """Says whether `linear` reads this weight in place. If not, a large one is multiplied in tiles."""
     is_alike = isinstance(weight, Tensor) and (weight.dtype, weight.device) == (x.dtype, x.device)
     return is_alike or kernel_for(x, weight) is not None
 
@@ -102,7 +102,7 @@ def linear_by_row(x: Tensor, tiles: Iterable[tuple[int, int, Matrix]], y: Tensor
 
 
 def reads_in_place(x: Tensor, weight: Matrix) -> bool:
-    """Whether a C kernel computes this product straight from the stored weight, with no float32 copy of it."""
+    """Says whether a C kernel computes this product without a float32 copy of the weight."""
     if not (x.is_cpu and x.numel() and variant() and is_readable(weight)):
         return False
     rows = x.numel() // x.shape[-1]
@@ -112,7 +112,7 @@ def reads_in_place(x: Tensor, weight: Matrix) -> bool:
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, factor: float = 1.0) -> None:
-    """`total += factor * left @ right.T`, with no second matrix of the total's size."""
+    """Adds `factor * left @ right.T` to `total`, without a temporary of that size."""
     if left.dtype is total.dtype and not (total.is_cpu and _ONEDNN_ALWAYS):
         total.addmm_(left, right.T, alpha=factor)
         return
@@ -141,10 +141,10 @@ def _c_linear(x: Tensor, weight: Matrix, bias: Tensor | None, kernel: str | None
 
 
 class Kernel(NamedTuple):
-    """A product that reads a weight as it is stored. Where none applies, torch multiplies by a widened copy."""
+    """Multiplies by a weight as it is stored. Where no kernel applies, torch multiplies by a widened copy."""
 
     formats: Collection[str | torch.dtype] | None
-    """The dtypes of plain weights, or the `Layout.format` of packed ones. None stands for all."""
+    """Lists dtypes for plain weights, and `Layout.format` for packed ones. None means all."""
     on_host: bool
     takes: Callable[[Tensor, Any], bool]
     """Says whether it is installed, and suits this input's device, dtype and size."""

@@ -1,4 +1,4 @@
-"""The one way to lay a model out in a process: resident, split over devices, streamed, or any mixture of those."""
+"""Lays a model out in one process: resident, split over devices, streamed, or a mixture of those."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,32 +31,31 @@ Offload = Callable[[Weight, Place], torch.Tensor]
 
 
 class LoadedModel:
-    """A model whose weights are read when a plan is first applied. A later plan moves only those that it must."""
+    """Reads a model's weights when a plan is first applied. A later plan moves only those that it must."""
 
     def __init__(
         self, spec: ModelSpec, dtype: torch.dtype, fast: FastPaths | None = None, autocast: Autocast | None = None
     ) -> None:
         self.spec, self.root = spec, assemble(spec, dtype, fast, autocast)
         self.dtype = autocast.dtype if autocast else dtype
-        """The precision of its arithmetic."""
+        """Arithmetic runs in this dtype."""
         self.context = DeviceContext()
         self.places: dict[str, Place] = {}
-        """Where each unit is now."""
         self._widened = self._release_freed = False
         self._connected = False
-        """Whether the last move ran to its end, which an interruption can prevent."""
+        """It stays False if a move of the weights was interrupted."""
         self.has_drafts = False
         self._hooks = ExitStack()
         self._graphs: CudaGraphs | None = None
         self._buffers = 0
-        """The last plan's allowance for buffers on its first device, which includes the graphs' memory."""
+        """The last plan gave its first device this many bytes for buffers, CUDA graphs included."""
 
     def new_planner(self, site: Site, beside: Planner | None = None) -> Planner:
         """A planner measures what the process holds, so it is made once everything else is in memory."""
         return Planner(self.spec, self.root, self.dtype, site, beside)
 
     def apply(self, plan: Plan, offload: Offload | None = None) -> Runner:
-        """Moves whatever is not yet where the plan has it, and keeps what it has room for of drafts and cache."""
+        """Moves the weights to the plan's places, resizes the prefix cache, and makes or drops the self draft."""
         model, structure, limit = self.root.model, self.root.structure, plan.settings.limit
         drafts = limit.draft is not None and limit.draft.kind == "self"
         self.context.drop_recordings(lasting=drafts != self.has_drafts)
@@ -74,7 +73,7 @@ class LoadedModel:
 
     @contextmanager
     def temporarily(self, plan: Plan) -> Iterator[Runner]:
-        """Holds the weights for one block, inside the budget of another model."""
+        """Loads the weights for a `with` block, within another model's budget."""
         try:
             yield self.apply(replace(plan, release_freed=True))
         finally:
@@ -92,7 +91,7 @@ class LoadedModel:
             self._graphs.release()
         tune_allocator(release_freed=plan.release_freed or bool(moving))
         if plan.release_freed and not self._release_freed:
-            release_memory()  # what a roomier plan let the allocator keep
+            release_memory()  # the last plan let malloc keep freed pages
         self._release_freed = plan.release_freed
         self.places |= {name: plan.places[name] for name, place in self.places.items() if place == plan.places[name]}
         stream.keep_experts(model, self.root.structure, plan.places)
@@ -103,7 +102,7 @@ class LoadedModel:
         check_links(sorted({place.computes for place in plan.places.values()}))
         for device in dict.fromkeys(map(str, devices.values())):
             check_fast_paths(device)
-        self.release(moving)  # all make room before any is read
+        self.release(moving)  # free all before reading any
         for unit in tracked("Loading", moving):
             place = plan.places[unit.name]
             for weight in unit.weights:

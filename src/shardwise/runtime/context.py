@@ -1,4 +1,4 @@
-"""What running a model needs to know about its layout."""
+"""Holds the state that a layout shares with its passes."""
 
 from weakref import WeakSet
 
@@ -10,19 +10,19 @@ from shardwise.runtime.limits import CacheShape
 
 
 class DeviceContext:
-    """Only the layout or trainer that made it changes it. A paused decoding reads it again at its next step."""
+    """The layout sets the device and the recorder. Decodings borrow the cache and register their steps."""
 
     def __init__(self, input_device: str | torch.device = "cpu", recorder: Recorder | None = None) -> None:
         self.input_device = torch.device(input_device)
-        """Where inputs go, and where the model's code between its blocks computes."""
+        """Inputs go here, and the model's code between its blocks computes here."""
         self.recorder = recorder
-        """None if this layout's decoding steps cannot be recorded."""
+        """It is None if this layout cannot record decoding steps."""
         self.cache: PrefixCache | None = None
-        """What the latest generation left. A decoding takes it away while it runs."""
+        """The last decoding left this, and the next takes it until it closes."""
         self._steps = WeakSet[ReplayedStep]()
 
     def fit_cache(self, shape: CacheShape | None) -> None:
-        """Make the kept cache take no more memory than a new plan has for it."""
+        """Resizes the prefix cache, or drops it if it is empty or `shape` is None."""
         cache, self.cache = self.cache, None
         if cache is not None and cache.kept and shape is not None:
             cache.resize(shape)
@@ -38,7 +38,7 @@ class DeviceContext:
         return step
 
     def drop_recordings(self, *, lasting: bool = True) -> None:
-        """Before weights move, because a recording holds on to them. The `lasting` one is the kept cache's."""
+        """Drops the recorded steps, which keep weights alive. `lasting=False` keeps the prefix cache's."""
         kept = None if lasting or self.cache is None or self.cache.steps is None else self.cache.steps.replayed
         for step in self._steps:
             if step is not kept:

@@ -1,4 +1,4 @@
-"""What an objective tells a trainer about a step's sequences."""
+"""Tells a trainer how to group and score a step's sequences."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,14 +8,14 @@ from shardwise.runtime.layers.token_loss import TokenLoss
 
 @dataclass(frozen=True)
 class Criterion:
-    """By default, the cross-entropy of each sequence by itself."""
+    """The default is each sequence's own cross-entropy."""
 
     of_pass: Callable[[Sequence[int]], TokenLoss | None] = lambda indices: None
-    """Given the indices of a pass's sequences."""
+    """Maps a pass's sequence indices to its loss."""
     together: int = 1
     """This many consecutive sequences are never split over passes."""
     share: bool = False
-    """Whether a common beginning may be read once, as it may without dropout."""
+    """Lets a common prefix be computed once, which dropout forbids."""
 
 
 CROSS_ENTROPY = Criterion()

@@ -1,4 +1,4 @@
-"""The sizes that a plan allows a pass, and a generation's cache and drafts."""
+"""Holds a plan's limits on a pass, the KV cache and the drafts."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -6,20 +6,20 @@ from typing import Literal, NamedTuple
 from shardwise.runtime.examples import LengthShares
 
 ROWS_PICKED_TOGETHER = 32
-"""On an accelerator, by logits processors and sampling."""
+"""An accelerator picks tokens for this many rows at once."""
 MOST_DRAFTED = 63
-"""Tokens in one pass. With their root they are the most rows that a CPU multiplies by a weight in place."""
+"""A pass verifies at most this many tokens. With their root they fill the C kernels' 64 rows."""
 SORTED_BATCHES = 16
 """Where a batch must drain before the next starts, this many batches' prompts are sorted by length at a time."""
 MOST_LEAD = 64
-"""In batches: how far later prompts may get ahead of the oldest unfinished one, whose result they must wait for."""
+"""Later prompts may get this many batches ahead of the oldest unfinished one, as their results wait for it."""
 
 
 class CacheShape(NamedTuple):
     pools: int
-    """One for each prompt that is being decoded or kept."""
+    """Each running or cached prompt has one pool."""
     slots: int
-    """The tokens that each pool holds."""
+    """A pool holds this many tokens."""
 
 
 @dataclass(frozen=True)
@@ -48,17 +48,15 @@ class DraftLimit:
 
 @dataclass(frozen=True)
 class BatchLimit:
-    """How much work fits at once."""
-
     tokens: int
-    """In one pass through the model."""
+    """A pass takes at most this many tokens."""
     prompts: int = 1
-    """Decoded together."""
+    """This many prompts decode together."""
     length_shares: LengthShares = (1, 1)
     """The shares of `tokens` that an encoder and a decoder may each take."""
     row_step: int = 1
     """A padded row takes the memory of the next multiple of this many tokens."""
     cache: CacheShape | None = None
-    """Of the lasting cache, if prompts can join a decoding."""
+    """It sizes the prefix cache, under continuous batching."""
     draft: DraftLimit | None = None
-    """For each prompt."""
+    """Limits each prompt's draft."""

@@ -1,4 +1,4 @@
-"""The one module through which every pass enters, because distributed trainers hook nothing else."""
+"""Every pass enters through `Root`, because distributed trainers hook nothing else."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -18,12 +18,12 @@ from shardwise.runtime.layers.linear import autocast_input
 
 @dataclass(frozen=True)
 class FastPaths:
-    """What a probe showed this architecture to be right with. The default is the fallback: no fast path."""
+    """Says which fast paths the probe found correct for this architecture. By default none is on."""
 
     attention: bool = False
-    """Our attention function, and unless `own_cache` the shared cache."""
+    """Our attention works, as does the shared cache unless `own_cache`."""
     packing: bool = False
-    """Many sequences in one row."""
+    """Sequences can share a row."""
     head: bool = False
     """The logits are one linear layer's output, after `head_tail`, so the loss can work in chunks."""
     replay: bool = False
@@ -46,7 +46,7 @@ class FastPaths:
 
     @property
     def unequal_prompts(self) -> bool:
-        """Whether prompts of different lengths can share a batch."""
+        """Prompts of different lengths can share a batch."""
         return self.shared_cache or self.own_padding
 
     @property
@@ -55,7 +55,7 @@ class FastPaths:
 
 
 class Autocast(NamedTuple):
-    """Mixed precision: the arithmetic on this type of device is narrower than the weights."""
+    """Holds the arguments of `torch.autocast`, for mixed precision."""
 
     device_type: str
     dtype: torch.dtype
@@ -82,7 +82,7 @@ class Root(nn.Module):
         router_aux_loss_coef: float = 0,
         undropped: Collection[str] = (),
     ) -> None:
-        """A module that holds one of the `undropped` rates computes in training as it does in evaluation."""
+        """A module that has one of the dropout rates named in `undropped` stays in evaluation mode."""
         super().__init__()
         self._steady = [module for module in model.modules() if any(name in vars(module) for name in undropped)]
         self.router_aux_loss_coef = router_aux_loss_coef
@@ -118,10 +118,10 @@ class Root(nn.Module):
 
     @property
     def balances_experts(self) -> bool:
-        """Whether a pass adds the load-balancing loss. Evaluation never does."""
+        """Only training passes add the load-balancing loss."""
         return self.training and self.router_aux_loss_coef > 0
 
     def forget_lengths(self) -> None:
-        """Dynamic rotary scaling remembers the longest sequence so far; make it follow the next one."""
+        """Resets dynamic rotary scaling, which remembers the longest sequence so far."""
         for rotary in self._rotaries:
             compat.reset_rotary(rotary)

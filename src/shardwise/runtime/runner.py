@@ -1,4 +1,4 @@
-"""A model as the tasks see it. Nothing here tells them how it is laid out."""
+"""Lets tasks run a model without knowing its layout."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial

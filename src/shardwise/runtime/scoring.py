@@ -1,4 +1,4 @@
-"""One pass that scores examples: packed into one row where the model allows it, or else padded."""
+"""Scores examples in one pass, packed into one row if the model allows it, or else padded."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,20 +19,20 @@ from shardwise.runtime.layers.token_loss import TokenLoss
 from shardwise.runtime.root import Root
 
 _Routers = Sequence[Tensor]
-"""Each router's logits, in a pass that balances the experts."""
+"""Holds each router's logits, for the load-balancing loss."""
 
 
 @dataclass(frozen=True)
 class _Pass:
     inputs: dict[str, Any]
     places: Sequence[Tensor]
-    """For each example, the output positions that predict its labels, counted through all rows."""
+    """Holds, for each example, the flattened output positions that predict its labels."""
     tokens: Sequence[Tensor] = ()
-    """For each example of a causal model, the positions of all its tokens that are read."""
+    """Holds, for each example of a causal model, the positions of its input tokens."""
 
 
 class _Targets(NamedTuple):
-    """The supervised tokens of a pass."""
+    """Lists a pass's supervised tokens."""
 
     places: Tensor
     labels: Tensor
@@ -58,7 +58,7 @@ def _arranged(examples: Sequence[Example], root: Root, device: torch.device, sha
 def head_inputs(
     examples: Sequence[Example], root: Root, device: torch.device
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """The last hidden states that predict the targets, and the function from some of those to their logits."""
+    """Returns the final hidden states that predict the targets, and a function from those to logits."""
     work, targets = _arranged(examples, root, device, share=True)
     head, hidden, tail, _ = _up_to_head(root, work.inputs, targets.places)
     device = hidden.device
@@ -75,7 +75,7 @@ def score_examples(
 ) -> Scores:
     """`device` takes the inputs. For `loss_scale`, see `head_scores`.
 
-    Equal beginnings are read once, but in training only if they may `share`: with dropout they differ.
+    A common prefix is computed once. Training does that only with `share`, as dropout would differ.
     """
     work, (places, labels, owners) = _arranged(examples, root, device, share or not root.training)
     if root.fast.head:
@@ -123,7 +123,7 @@ def _up_to_head(root: Root, inputs: dict[str, Any], places: Tensor) -> tuple[nn.
 
 
 def pad(sequences: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor, Tensor]:
-    """Ids and their mask, both [sequences, longest]."""
+    """Returns ids and a mask, as [sequences, longest]."""
     rows = [torch.tensor(sequence, dtype=torch.long) for sequence in sequences]
     ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side)
     return ids.clamp(min=0), (ids >= 0).long()
@@ -147,7 +147,7 @@ def _packed(examples: Sequence[Example], root: Root, device: torch.device, share
 
 
 def _has_varlen(sequences: Sequence[Sequence[int]], root: Root, device: torch.device) -> bool:
-    """Whether one call can take all the sequences. It needs each one's keys in full, so little may be shared."""
+    """Says whether to use varlen attention, which copies shared keys. At most half may be shared."""
     if not capabilities(device).varlen_attention or (root.autocast_dtype or root.model.dtype).itemsize > 2:
         return False
     ordered = sorted(map(list, sequences))

@@ -1,4 +1,4 @@
-"""One optimizer step on a model that has been laid out. Trainers for several processes extend this one."""
+"""Takes optimizer steps on a model that is laid out. Every trainer extends `Trainer`."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -33,11 +33,11 @@ class Trainer:
     """A weight that a step does not use has a gradient of zero, so weight decay and momentum still move it."""
 
     _sums_in_place = False
-    """Whether layers may add to a gradient behind autograd's back, which a trainer that hooks gradients forbids."""
+    """Lets layers add to `.grad` directly. A trainer that hooks gradients must leave it off."""
     rounds_weights = False
-    """Whether even `exact_loss` sees the weights only in half precision."""
+    """If True, even `exact_loss` sees only half-precision weights."""
     balance = 0.0
-    """The sum of `Scores.balance` over this process's passes in the last step."""
+    """Sums the load-balancing loss over this rank's passes in the last step."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class Trainer:
     def step(
         self, examples: Sequence[Example], divisor: int, learning_rate: float, criterion: Criterion = CROSS_ENTROPY
     ) -> tuple[list[float], float]:
-        """Learn from this process's examples. The loss is summed over all processes, and divided by `divisor`.
+        """Trains on this rank's examples. The loss is summed over all processes, and divided by `divisor`.
 
         Returns each example's score, such as its log-probability, and the gradient's norm before clipping.
         """
@@ -88,7 +88,7 @@ class Trainer:
         return seeded(seed, {self._context.input_device, *(each.device for each in self._root.parameters())})
 
     def check(self, example: Example) -> None:
-        """Raise if the weights, as the last step left them, no longer give a finite loss."""
+        """Raises an error if the current weights do not give a finite loss."""
         with torch.no_grad():
             self._check_finite([example], self._learner.score([example]).logprobs.tolist())
 
@@ -196,7 +196,7 @@ class Trainer:
             torch._foreach_zero_(list(gradients.values()))  # fresh memory is slow to touch
 
     def _apply(self, learning_rate: float) -> float:
-        """Clip the gradient and step along it, unless its norm, which is returned, is not finite."""
+        """Returns the gradient's norm. If that is finite, it clips and updates first."""
         norm, limit = self._gradient_norm() / self._scale, self._options.max_grad_norm
         if math.isfinite(norm):
             self._update(learning_rate, (min(limit / (norm + 1e-6), 1.0) if limit else 1.0) / self._scale)

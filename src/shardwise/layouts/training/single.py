@@ -1,4 +1,4 @@
-"""Training in one process. No trainer watches the gradients, so they can be summed in place."""
+"""Trains in one process. Nothing hooks the gradients, so they can be summed in place."""
 
 import logging
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A decoding in progress: `start`, then `select` rows and `step` in turn.
+"""Decodes a batch: call `start`, then `select` and `step` in turn.
 
 Each call gives the next token's logits as [rows, vocabulary], in float32 on the model's device.
 They are valid until the next call.
@@ -29,18 +29,18 @@ from shardwise.weights.open_file import check_mapped_files
 class Decoding(ABC):
     @abstractmethod
     def start(self, prompts: Sequence[Sequence[int]], first_token: int | None) -> Tensor:
-        """Read the prompts, one row each. An encoder-decoder model's decoder begins with `first_token`."""
+        """Prefills one row per prompt. An encoder-decoder model's decoder begins with `first_token`."""
 
     @abstractmethod
     def select(self, rows: Sequence[int]) -> None:
-        """Go on with these rows, in this order. A row may be repeated or left out."""
+        """Keeps these rows, in this order. A row may be repeated or left out."""
 
     @abstractmethod
     def step(self, tokens: Sequence[int]) -> Tensor:
-        """Add one token to each row."""
+        """Adds a token to each row."""
 
     def close(self) -> None:  # noqa: B027
-        """No more will be decoded, and no call failed."""
+        """Ends a decoding in which no call failed."""
 
 
 class _ModelDecoding(Decoding):
@@ -66,7 +66,7 @@ class _ModelDecoding(Decoding):
 
 
 class SharedDecoding(_ModelDecoding):
-    """Over the shared cache. Causal prompts are padded on the left, and read `chunk` tokens at a time."""
+    """Uses the shared KV cache. Causal prompts are left-padded, and prefilled `chunk` tokens a pass."""
 
     def __init__(
         self, root: Root, context: DeviceContext, call: Callable[..., Any], new_slots: int, chunk: int
@@ -150,7 +150,7 @@ def _positions(mask: Tensor) -> Tensor:
 
 
 class FallbackDecoding(_ModelDecoding):
-    """Over the model's own cache, or with none if it cannot be reordered.
+    """Uses the model's own cache, or none if that cannot be reordered.
 
     Prompts have one length, unless the probe has shown that the model leaves padding out.
     """

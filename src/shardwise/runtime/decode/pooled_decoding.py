@@ -1,4 +1,4 @@
-"""A decoding that prompts join at any step, over the lasting cache. One pass can also check a tree of tokens."""
+"""Decodes with continuous batching over the prefix cache. One pass can also verify a tree of draft tokens."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -20,16 +20,16 @@ from shardwise.runtime.root import Root
 
 
 class Node(NamedTuple):
-    """A token in a tree that grows from the end of a row."""
+    """Holds one token of a row's draft tree."""
 
     row: int
     token: int
     path: tuple[int, ...]
-    """The numbers of its ancestors in that tree, and then its own. Each number stands for a cache slot."""
+    """Lists its ancestors' numbers and then its own. Each number stands for a cache slot."""
 
 
 class _Piece(NamedTuple):
-    """The part of a prompt that one pass reads."""
+    """One pass prefills this part of a prompt."""
 
     claim: Claim
     start: int
@@ -64,7 +64,7 @@ class PooledDecoding(SharedDecoding):
         return torch.stack([logits[claim.pool] for claim in ordered])
 
     def _read(self, claims: Sequence[Claim]) -> dict[int, Tensor]:
-        """The logits after each prompt, by its pool."""
+        """Returns each prompt's last logits, by pool."""
         logits = {claim.pool: claim.logits for claim in claims if claim.logits is not None}
         for pieces in self._passes(claims):
             logits |= self._prefill(pieces)
@@ -85,7 +85,7 @@ class PooledDecoding(SharedDecoding):
         yield from filter(None, [pieces])
 
     def _prefill(self, pieces: Sequence[_Piece]) -> dict[int, Tensor]:
-        """One packed pass. Returns the logits of the prompts that end in it."""
+        """Runs a packed pass, and returns logits for prompts that end in it."""
         written = _places([(claim.pool, claim.slots[start:stop]) for claim, start, stop in pieces])
         seen = None
         if any(piece.start for piece in pieces):
@@ -118,11 +118,11 @@ class PooledDecoding(SharedDecoding):
         return super()._step(table, tokens, positions, static)
 
     def check(self, nodes: Sequence[Node]) -> Tensor:
-        """The logits after each node. Its ancestors are among the nodes, or were in an earlier call."""
+        """Returns the logits after each node, whose ancestors must be in this call or an earlier one."""
         return self._step_nodes(nodes, None)
 
     def draft(self, nodes: Sequence[Node], width: int) -> Tensor:
-        """Like `check`, with the weights' drafts if they have any. A row has at most `width` nodes in each call."""
+        """Runs `check` with the weights' 4-bit drafts, if any. A row has at most `width` nodes in a call."""
         if self._static is not None and self._draft_steps is None:
             self._draft_steps = StaticSteps(self._context, lanes=width)
         with drafting():
@@ -133,11 +133,11 @@ class PooledDecoding(SharedDecoding):
         return self._step(table, [node.token for node in nodes], lengths - 1, static)
 
     def accept(self, nodes: Sequence[Node]) -> None:
-        """Each row goes on from its one of these nodes, which were checked. The other nodes' slots are free again."""
+        """Continues each row from its accepted node, and frees the other nodes' slots."""
         self._slot_table, self._positions = self._branches(nodes)
 
     def _branches(self, nodes: Sequence[Node]) -> tuple[SlotTable, Indices]:
-        """A row for each node, and its length."""
+        """Returns a row and a length per node."""
         rows, paths = [node.row for node in nodes], [node.path for node in nodes]
         table = self._slot_table.branched(rows, paths, self._own.capacity)
         return table, self._positions[rows] + np.array([[len(path)] for path in paths])
@@ -148,6 +148,6 @@ class PooledDecoding(SharedDecoding):
 
 
 def _places(runs: Sequence[tuple[int, Indices]]) -> Indices:
-    """[2, tokens]: the pool and the slot of each token."""
+    """Returns each token's pool and slot, as [2, tokens]."""
     pools = np.repeat([pool for pool, _ in runs], [len(slots) for _, slots in runs])
     return np.stack([pools, np.concatenate([slots for _, slots in runs])])

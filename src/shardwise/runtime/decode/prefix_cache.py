@@ -1,4 +1,4 @@
-"""A KV cache that outlasts its prompts, so that what a later prompt begins with is not read again."""
+"""Keeps the KV cache of finished prompts, so that a shared prefix is not prefilled again."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,22 +19,20 @@ _NONE = -1
 
 @dataclass(frozen=True)
 class Claim:
-    """A pool for a prompt."""
-
     pool: int
     slots: Indices
-    """For each of the prompt's tokens."""
+    """Each prompt token has one slot."""
     reused: int
-    """How many of them are there already."""
+    """This many tokens are cached already."""
     logits: Tensor | None = None
-    """Those that follow the prompt, if all of it is there."""
+    """The next token's logits are set if all of it is cached."""
 
 
 class PrefixCache:
-    steps: StaticSteps | None = None
-    """The recorded step that reads this cache, which a later call can replay."""
-
     """Each pool remembers one sequence: its prompt while it is busy, and one of its finished rows afterwards."""
+
+    steps: StaticSteps | None = None
+    """A later call can replay this recorded step, which reads this cache."""
 
     def __init__(self, shape: CacheShape, *, latent: bool) -> None:
         self.state = CacheState(*shape, latent=latent)
@@ -45,22 +43,22 @@ class PrefixCache:
     def _forget_all(self, shape: CacheShape) -> None:
         self.shape = shape
         self.tokens = np.zeros(shape, np.int32)
-        """The token in each slot."""
+        """Holds each slot's token id."""
         self._sequences = np.full(shape, _NONE, np.int32)
         self._slots = [np.zeros(0, np.int64)] * shape.pools
         self._logits: dict[int, tuple[int, Tensor]] = {}
-        """By pool, the length of its prompt and the logits after it. A repeated prompt then needs no pass at all."""
+        """Maps a pool to its prompt's length and last logits, so that a repeated prompt needs no pass."""
         self._prompts: dict[int, int] = {}
-        """By pool, the hash of its prompt."""
+        """Maps a pool to its prompt's hash."""
         self._last_used = np.zeros(shape.pools)
-        """Infinite for a busy pool, and 0 for one with nothing worth keeping."""
+        """It is infinite for a busy pool, and 0 for one not worth keeping."""
 
     @property
     def kept(self) -> int:
         return int(np.count_nonzero(self._last_used))
 
     def _longest_match(self, prompt: Sequence[int]) -> tuple[int, int]:
-        """The pool that begins most like this prompt, and for how many tokens."""
+        """Returns the pool with the longest common prefix, and that length."""
         if len(prompt) < FEWEST_REUSED:
             return 0, 0
         ids = np.asarray(prompt, np.int32)
@@ -71,7 +69,7 @@ class PrefixCache:
         return int(pools[lengths.argmax()]), int(lengths.max())
 
     def waves(self, prompts: Sequence[Sequence[int]]) -> tuple[list[int], list[int]]:
-        """The indices of the prompts to read first, and of those that then find much of their beginning here."""
+        """Splits the prompts' indices into those to prefill first, and those that can then reuse a prefix."""
         first, second, beginnings = list[int](), list[int](), set()
         for index, prompt in enumerate(prompts):
             beginning = tuple(prompt[: self._longest_match(prompt)[1] + _WORTH_WAITING])

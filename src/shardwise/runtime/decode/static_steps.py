@@ -1,4 +1,4 @@
-"""Decoding steps of fixed shapes, so that one can be recorded and replayed.
+"""Pads decoding steps to fixed shapes, so that they can be replayed.
 
 Each row's history is padded on the left to a fixed length, and spare rows repeat the first. The model's Python then
 sees the same shapes and numbers in every step, and all that changes is in one tensor.
@@ -27,7 +27,7 @@ _SPARE_STEPS = 256  # at least; recording new shapes costs about three ordinary 
 
 @dataclass(frozen=True)
 class _StepShapes:
-    """The padded shapes that a run of steps shares."""
+    """Consecutive steps are padded to these shapes."""
 
     rows: range
     members: tuple[int, ...]
@@ -48,11 +48,11 @@ class _StepShapes:
 
 
 OneToken = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""From ids, positions and a padding mask to logits."""
+"""Maps ids, positions and a padding mask to logits."""
 
 
 class StaticSteps:
-    """One recording, which is made again when the rows outgrow its shapes."""
+    """Replays a step, and records it again when its shapes no longer fit."""
 
     def __init__(self, context: "DeviceContext", lanes: int | None = None) -> None:
         """With `lanes`, the shapes serve from one row to that many in each pool."""
@@ -67,7 +67,7 @@ class StaticSteps:
         tokens: Sequence[int],
         positions: Indices,
     ) -> Tensor:
-        """`caches` are that of self-attention, and then any of cross-attention."""
+        """`caches` has the self-attention cache, then any cross-attention one."""
         context, ((own, slot_table), *cross) = self._context, caches
         if self._shapes is None or not self._shapes.suits(slot_table):
             self._shapes = self._shapes_for(slot_table, own.capacity)

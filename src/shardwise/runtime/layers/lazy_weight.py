@@ -1,4 +1,4 @@
-"""A frozen weight whose values are stored elsewhere: on disk, on the host, or in a narrower dtype."""
+"""Stands in for a weight that is on disk, on the host, quantised or in a narrower dtype."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -77,7 +77,7 @@ class LazyWeight(Tensor):
             expert.stream((), move)
 
     def prefetch(self) -> None:
-        """Starts to read this weight from disk, and those that are used after it."""
+        """Starts reading this weight and the next few from disk."""
         _read_ahead(self._upcoming)
 
     @property
@@ -85,7 +85,7 @@ class LazyWeight(Tensor):
         return self._draft is not None
 
     def make_draft(self, *, inputs_first: bool) -> None:
-        """Keeps a small, inexact copy on the device, as [out, in]."""
+        """Keeps an NF4 copy on the device, as [out, in]."""
         self.prefetch()
         matrix = self.source.transposed() if inputs_first else self.source
         self._draft = Quantising(matrix, Scheme("nf4")).held(str(self.device))
@@ -95,7 +95,6 @@ class LazyWeight(Tensor):
 
     @property
     def experts(self) -> "Experts":
-        """The matrices of this stack."""
         if self._experts is None:
             self._experts = Experts([self._expert(*each) for each in enumerate(experts_of(self.source))])
         return self._experts
@@ -134,7 +133,7 @@ def _read_ahead(sources: Sequence[TensorSource]) -> None:
 
 
 class Experts:
-    """The matrices of a lazy stack, of which the most used are cached on the device that computes.
+    """Holds a lazy weight for each expert, and caches the most used on the device that computes.
 
     A cached expert's source is swapped for a copy. Backward holds the weight and not the copy, so an expert that is
     dropped is freed at once.
@@ -153,13 +152,13 @@ class Experts:
             self._drop(self._least_used())
 
     def chosen(self, experts: Sequence[int], tokens: Sequence[int]) -> list[LazyWeight]:
-        """Gives these experts, which are about to be used for this many tokens each."""
+        """Returns these experts' weights, and counts the tokens routed to each."""
         if self._room:
             self._count(experts, tokens)
         return [self.weights[expert] for expert in experts]
 
     def _count(self, experts: Sequence[int], tokens: Sequence[int]) -> None:
-        """Counts the uses, and caches the experts that have earned it."""
+        """Counts the uses, and caches the most used experts."""
         uses = self._uses
         for expert, count in zip(experts, tokens, strict=True):
             uses[expert] += count

@@ -1,4 +1,4 @@
-"""One linear layer for every kind of weight: trained or frozen, resident, narrow or streamed."""
+"""Gives linear layers a forward for any weight: trained or frozen, resident, narrow or streamed."""
 
 import weakref
 from functools import partial
@@ -53,7 +53,7 @@ def _with_adapter(layer: Any, x: Tensor) -> Tensor:
 
 
 def autocast_input(x: Tensor) -> Tensor:
-    """Layers that read the same input share its cast, for as long as backward keeps that."""
+    """Casts x for autocast. Layers with the same input share one copy while it is alive."""
     kind = "cpu" if x.is_cpu or x.is_meta else x.device.type
     if not torch.is_autocast_enabled(kind) or x.dtype is (dtype := torch.get_autocast_dtype(kind)):
         return x
@@ -83,7 +83,7 @@ def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, *, inputs_first: bo
 
 
 def outer_product(left: Tensor, right: Tensor) -> Tensor:
-    """The sum over all rows of `left[row, :, None] * right[row, None, :]`: a weight's gradient."""
+    """Returns `left.T @ right` over all tokens, which is a weight's gradient."""
     return linear(left.flatten(0, -2).T, right.flatten(0, -2).T)
 
 
@@ -95,7 +95,7 @@ def add_outer_product(total: Tensor | StoredGradient, left: Tensor, right: Tenso
 
 
 def summed_gradient(weight: Tensor) -> Tensor | StoredGradient | None:
-    """What a layer may add this weight's gradient to, without handing it to autograd."""
+    """Returns the gradient that a layer may add to in place, bypassing autograd."""
     if isinstance(weight, TrainedWeight):
         return weight.gradient
     return weight.grad if getattr(weight, SUMS_IN_PLACE, False) else None

@@ -1,4 +1,4 @@
-"""The head and the cross-entropy, a chunk of tokens at a time, so that all logits never exist at once."""
+"""Computes the head and the loss a chunk of tokens at a time, so that all logits never exist at once."""
 
 import math
 from typing import Any
@@ -28,7 +28,7 @@ def head_scores(
     tail: HeadTail = _NO_TAIL,
     loss: TokenLoss | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The summed loss, and for each token its log-probability and whether greedy decoding would choose it.
+    """Returns the summed loss, and each token's log-probability and (without gradients) whether it is the argmax.
 
     `loss_scale` is a promise that backward will start from the loss times this number. The head's gradient is then
     added to `head.weight.grad` during forward, and no second matrix of that size is made. With a `loss`, the
@@ -60,7 +60,7 @@ def head_scores(
 
 
 def head_logits(head: nn.Linear, tail: HeadTail, hidden: Tensor) -> Tensor:
-    """In float32, without gradients."""
+    """Returns untracked float32 logits."""
     bias, new, columns = _additions(head, tail, hidden)
     logits = multiply(hidden, head.weight, bias, inputs_first=False).float()
     if new is not None:
@@ -69,7 +69,7 @@ def head_logits(head: nn.Linear, tail: HeadTail, hidden: Tensor) -> Tensor:
 
 
 def _additions(head: nn.Linear, tail: HeadTail, hidden: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """The whole bias, and the logits of replaced rows with their columns."""
+    """Returns the total bias, and the replaced rows' logits and columns."""
     columns, new = new_logits(head, hidden)
     bias: Tensor | None = head.bias
     if tail.bias is not None:
@@ -85,7 +85,7 @@ def _chunks(labels: Tensor, vocabulary: int) -> list[slice]:
 
 
 def logit_scores(logits: Tensor, labels: Tensor, loss: TokenLoss | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    """The same from the model's own logits, for heads that are more than one linear layer."""
+    """Does the work of `head_scores` from the model's own logits, for any other head."""
     logprobs = logits.float().log_softmax(-1).gather(1, labels[:, None])[:, 0]
     greedy = logits.argmax(-1) == labels
     if loss is None:
@@ -98,7 +98,7 @@ def logit_scores(logits: Tensor, labels: Tensor, loss: TokenLoss | None = None) 
 
 
 def _likeliest(logits: Tensor) -> Tensor:
-    """The lowest id among equals, as in greedy decoding. On the host, numpy's argmax is faster than torch's."""
+    """Ties go to the lowest id, as in greedy decoding. On the host, numpy's argmax is faster than torch's."""
     return torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
 
 

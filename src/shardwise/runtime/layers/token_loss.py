@@ -1,4 +1,4 @@
-"""How a chunk of logits becomes its gradient. Each objective has its own way, and this is the cross-entropy's."""
+"""Turns a chunk of logits into the gradient of the cross-entropy. Other losses subclass `TokenLoss`."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class TokenLoss:
-    """For the supervised tokens of one pass, in the order of its examples."""
+    """Sees the supervised tokens of one pass, in its examples' order."""
 
     def prepare(self, logprobs: Callable[[], Tensor]) -> None:
         """A loss that couples tokens may ask for all their log-probabilities first, which runs the head once more."""

@@ -1,4 +1,4 @@
-"""A lazy weight that is trained. Backward adds its gradient to a store, and `.grad` stays empty."""
+"""Trains a lazy weight. Backward adds its gradient to a store, and `.grad` stays empty."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -21,7 +21,7 @@ class StoredGradient(Protocol):
     def add(self, whole: Tensor) -> None: ...
 
     def expert(self, index: int) -> "StoredGradient":
-        """The part for one matrix of a stack."""
+        """Returns one expert's gradient."""
 
 
 class TrainedWeight(LazyWeight):

@@ -1,4 +1,4 @@
-"""The one decode loop. A step is: let prompts join, run the model, pick tokens, and let finished prompts leave."""
+"""Runs the decode loop. Each step admits prompts, runs the model, picks tokens and retires finished prompts."""
 
 import sys
 import time
@@ -24,11 +24,11 @@ from shardwise.tasks.generation.speculation import Speculation
 _FREE_SHARE = 8  # prompts join once this share of the batch is free, because reading them takes a pass of its own
 
 Admit = Callable[[Sequence[Search]], list[Job]]
-"""From the running searches to the jobs that join them now."""
+"""Takes the running searches, and returns the jobs to add."""
 
 
 class Room(NamedTuple):
-    """A plan that holds fewer new tokens than its requests allow, because most completions end long before that."""
+    """Says how many new tokens the plan holds, if that is fewer than the requests allow."""
 
     new_tokens: int
     enlarged: Callable[[], tuple[Runner, "Room | None"] | None]
@@ -43,10 +43,10 @@ class _Outgrown(Exception):
 class Tally:
     tokens: int = 0
     passes: int = 0
-    """That gave tokens. A draft's are not counted."""
+    """Counts only the main model's forward passes."""
     seconds: float = 0
     cut: int = 0
-    """The completions that reached their limit on new tokens."""
+    """Counts the completions cut at the limit on new tokens."""
 
     @classmethod
     def of_ranks(cls, tallies: Iterable["Tally"]) -> "Tally":
@@ -82,7 +82,7 @@ class Scheduler:
         self._unfinished: dict[int, Job] = {}
 
     def run(self, jobs: Iterator[Job], *, repeatable: bool) -> Generator[list[Search], None, None]:
-        """After each pass, the searches that it advanced. Those without rows are finished.
+        """Yields the searches that each pass advanced. Those without rows are finished.
 
         If an accelerator runs out of memory or a completion outgrows its room, the unfinished ones begin again. They
         pick the same tokens only if they are greedy, seeded or `repeatable`.
@@ -158,7 +158,7 @@ class Scheduler:
             self._count(advanced, picker, time.perf_counter() - started)
             try:
                 yield advanced
-            except GeneratorExit:  # a stream that its reader gave up is as good a prefix as any
+            except GeneratorExit:  # an abandoned stream still leaves its prefix in the cache
                 break
             if self._room and any(search.length >= self._room.new_tokens for search in running):
                 raise _Outgrown
@@ -189,7 +189,7 @@ def _all_at_once(jobs: list[Job]) -> Admit:
 
 def _as_others_end(jobs: Iterator[Job], most: int) -> Admit:
     taken: dict[int, int] = {}
-    """How many jobs came before each that is running."""
+    """Maps each running job to its order of arrival."""
     count = 0
 
     def admit(running: Sequence[Search]) -> list[Job]:

@@ -1,4 +1,4 @@
-"""The training loop. It is the same for every objective, every layout and any number of processes."""
+"""Runs the training loop, for every objective, layout and number of processes."""
 
 import logging
 import time

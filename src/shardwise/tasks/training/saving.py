@@ -1,4 +1,4 @@
-"""Saves checkpoints and the result. Every process takes part, and the first writes all that is not in parts."""
+"""Saves checkpoints and the result. Every rank takes part, and rank 0 writes whatever is not sharded."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -39,7 +39,7 @@ class Saver:
     group: Group
     check: SavedCheck
     _saved_step: int | None = None
-    """The step of this process's latest checkpoint. Its first checkpoint is read back and checked."""
+    """It is None until this process saves a checkpoint. Only that first one is read back."""
 
     def checkpoint(self, trainer: Trainer, position: Position) -> None:
         if self.group.broadcast(checkpoint_path(self.folder.checkpoints, position.step).exists()):
@@ -68,7 +68,7 @@ class Saver:
         self.prune(position)
 
     def prune(self, position: Position) -> None:
-        """Removes all but the latest checkpoints and the best. One that will not go is tried again the next time."""
+        """Removes all but the latest checkpoints and the best. A failed removal is tried again next time."""
         if not self.group.leads:
             return
         atomic.clear_leftovers(self.folder.checkpoints, "step-[0-9]*")
@@ -80,7 +80,7 @@ class Saver:
                     logger.warning("The old checkpoint %s cannot be removed: %s.", path, first_line(error))
 
     def _saved_in_parts(self, trainer: Trainer, path: Path, record: Mapping[str, Any]) -> bool:
-        """Each process writes its own rows, if the trainer has them so and all see the folder. The first names it."""
+        """Each rank writes its shard. Returns False if the trainer has no shards or the folder is not shared."""
         if (rows := trainer.own_rows()) is None:
             return False
         group, (weights, state) = self.group, rows
@@ -101,7 +101,7 @@ class Saver:
         return False
 
     def _on_the_first(self, trainer: Trainer, write: Callable[[], str | None]) -> str | None:
-        """The first process writes. All learn what is wrong with the result, if anything."""
+        """Runs `write` on rank 0, and returns its fault, if any, on every rank."""
         faults: list[str | None] = [None]
         trainer.while_gathering((lambda: faults.append(write())) if self.group.leads else None)
         return self.group.broadcast(faults[-1])

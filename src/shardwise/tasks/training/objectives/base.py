@@ -1,4 +1,4 @@
-"""What the loop asks of an objective."""
+"""Defines an objective's interface."""
 
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
@@ -17,7 +17,7 @@ from shardwise.tasks.training.objectives.resources import Resources
 
 @dataclass(frozen=True)
 class Outcome:
-    """The loss and the metrics of one example."""
+    """Holds one example's loss and metrics."""
 
     loss: float
     weight: int
@@ -26,14 +26,14 @@ class Outcome:
     metrics: Mapping[str, Sequence[float]] = field(default_factory=dict)
     """Each metric is reported as the mean of all the values that the examples have for it."""
     shown: Mapping[str, Any] | None = None
-    """What the model wrote, for the run folder."""
+    """The run folder keeps these completions."""
     counts: Mapping[str, int] = field(default_factory=dict)
     """Each count is reported as its sum over the examples."""
 
 
 @dataclass(frozen=True)
 class Lesson:
-    """One process's part of a step."""
+    """Holds a rank's part of a step."""
 
     sequences: Sequence[Example]
     weight: int
@@ -71,8 +71,6 @@ def scores_of(runner: Runner, sequences: Sequence[Example], criterion: Criterion
 
 
 class Totals:
-    """Running sums of outcomes."""
-
     def __init__(self, outcomes: Iterable[Outcome] = ()) -> None:
         self._sums, self._weights = defaultdict[str, float](float), defaultdict[str, float](float)
         self._counts, self.tokens = Counter[str](), 0
@@ -90,7 +88,7 @@ class Totals:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The loss, the other means and the counts. A mean of nothing is left out."""
+        """Returns the means and the counts. A mean of nothing is left out."""
         return {name: self._sums[name] / weight for name, weight in self._weights.items() if weight} | self._counts
 
 
