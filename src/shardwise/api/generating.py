@@ -31,9 +31,9 @@ from shardwise.planning.planner import DoesNotFit
 from shardwise.planning.workloads.speculating import Speculating
 from shardwise.progress import progress
 from shardwise.runtime.runner import Runner
-from shardwise.tasks.generation.completions import Completion, Generator
+from shardwise.tasks.generation.completions import Completer, Completion
 from shardwise.tasks.generation.requests import Job, Requests, seed_at, seed_of_call
-from shardwise.tasks.generation.scheduler import Room, Tally
+from shardwise.tasks.generation.scheduler import GenerationStats, TokenBudget
 from shardwise.tasks.generation.schema import BYTES_FOR_A_TOKEN, Schema, read_schema, schema_vocabulary
 from shardwise.tasks.generation.settings import USUAL_NEW_TOKENS, Request, Settings
 
@@ -58,7 +58,7 @@ class Generation:
         self._formats = WeakKeyDictionary[Settings, ChatFormat]()
         self.now: datetime | None = None
         """If set, chat templates see this instead of the current time."""
-        self.tally = Tally()
+        self.tally = GenerationStats()
 
     def settings(self, defaults: Any, options: GenerationOptions) -> Settings:
         """`defaults` is the model's generation config, with the languages of this call."""
@@ -109,7 +109,7 @@ class Generation:
         *,
         results_kept: bool = False,
         fill: float = 1,
-    ) -> Generator:
+    ) -> Completer:
         """Plans for this many prompts on each process, and lays the model out.
 
         Most completions end far below a default limit on new tokens. So the cache is only as long as costs no
@@ -120,10 +120,10 @@ class Generation:
         fewest = min(new_tokens, options.max_new_tokens or max(options.min_new_tokens or 0, USUAL_NEW_TOKENS))
         larger = (size for size in dict.fromkeys([new_tokens, *_SMALLER_ROOMS]) if fewest < size <= new_tokens)
         count = next((size for size in larger if self._is_as_fast(described, size, fewest)), fewest)
-        (runner, room), self.tally = self._laid_out(described, count, new_tokens), Tally()
+        (runner, room), self.tally = self._laid_out(described, count, new_tokens), GenerationStats()
         assistant = self._assistant_for(options.assistant_model)
         drafting = partial(assistant.runner, model.plan) if assistant else None
-        return Generator(runner, self._tokenizer, settings, self.tally, drafting, room)
+        return Completer(runner, self._tokenizer, settings, self.tally, drafting, room)
 
     def _is_as_fast(self, described: _Described, count: int, fewest: int) -> bool:
         """Says whether short completions lose little time under a plan that has room for `count` new tokens."""
@@ -144,7 +144,7 @@ class Generation:
                 return plan
         return None
 
-    def _laid_out(self, described: _Described, count: int, most: int) -> tuple[Runner, Room | None]:
+    def _laid_out(self, described: _Described, count: int, most: int) -> tuple[Runner, TokenBudget | None]:
         model, (work, held) = self._model, described(count)
         if work.wanted != "assistant" or not work.assistant_share:
             self.release_assistant()
@@ -152,14 +152,14 @@ class Generation:
         cache = Counter({device: uses.get("cache", 0) for device, uses in model.plan.memory_by_use.items()})
         self._in_use = cache + held + Counter({HOST: cpu_graph.MOST_BYTES if model.root.fast.replay else 0})
 
-        def enlarged() -> tuple[Runner, Room | None] | None:
+        def enlarged() -> tuple[Runner, TokenBudget | None] | None:
             for size in (min(max(4 * count, _SMALLER_ROOMS[-1]), most), min(2 * count, most)):
                 if self._fitting(described, size):
                     return self._laid_out(described, size, most)
             logger.warning("Completions are cut at %d tokens, as longer ones do not fit. Raise --max-memory.", count)
             return None
 
-        return runner, Room(count, enlarged) if count < most else None
+        return runner, TokenBudget(count, enlarged) if count < most else None
 
     def _described(
         self, settings: Settings, length: int, prompts: int, results_kept: bool, fill: float, new_tokens: int
@@ -227,7 +227,7 @@ class Generation:
                 *(f"{short:,}", f"{count:,}", wanted),
                 "the schema allows so few" if settings.schema else "too many tokens are banned",
             )
-        self.tally = Tally.of_ranks(group.all_gather(self.tally))
+        self.tally = GenerationStats.of_ranks(group.all_gather(self.tally))
         logger.info("Generated %s.", self.tally)
 
     @contextmanager

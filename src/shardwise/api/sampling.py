@@ -12,9 +12,9 @@ from shardwise.options.generation import GenerationOptions
 from shardwise.options.training import TrainOptions
 from shardwise.planning.plan import Plan
 from shardwise.runtime.runner import Runner
-from shardwise.tasks.generation.completions import Generator
+from shardwise.tasks.generation.completions import Completer
 from shardwise.tasks.generation.requests import Job
-from shardwise.tasks.generation.scheduler import Tally
+from shardwise.tasks.generation.scheduler import GenerationStats
 from shardwise.tasks.generation.settings import Settings
 from shardwise.tasks.training.objectives.resources import Sample, Sampler
 
@@ -39,7 +39,7 @@ def sampler(model: LoadedModel, plan: Plan | None, tokenizer: Tokenizer, options
 
     def sample(prompts: Sequence[Sequence[int]], seeds: Sequence[int]) -> list[list[Sample]]:
         jobs = (Job(at, settings.request(prompts[at]), seed) for at, seed in enumerate(seeds))
-        generator = Generator(Runner(root, context, plan.settings.limit), tokenizer, settings, Tally(), None)
+        generator = Completer(Runner(root, context, plan.settings.limit), tokenizer, settings, GenerationStats(), None)
         try:
             found = dict(chain.from_iterable(generator.complete(jobs)))
         finally:  # the cache would be stale after a step

@@ -41,14 +41,14 @@ from shardwise.progress import shown_in_notebook
 from shardwise.runtime.assembly import free_dropped_models
 from shardwise.tasks.evaluation.held_out import TOKENS_AT_HAND
 from shardwise.tasks.training.held_out import evaluation
-from shardwise.tasks.training.interfaces import Position
+from shardwise.tasks.training.interfaces import TrainerState
 from shardwise.tasks.training.loop import Loop
 from shardwise.tasks.training.metrics import (
     COMPLETIONS_FILE,
     METRICS_FILE,
     Callback,
-    Journal,
     Line,
+    MetricsLog,
     read_metrics,
     recording,
 )
@@ -112,10 +112,10 @@ def run_training(
 ) -> Run:
     """Runs on each rank. It checks the job before touching the output folder."""
     setup = TrainingSetup(options, tokenizer, dry_run)
-    folder, identity = setup.folder, setup.candidate.identity
+    folder, identity = setup.folder, setup.resume_check.identity
     if len(set(map(repr, group.all_gather((identity.model["weights"], identity.data))))) > 1:
         raise ShardwiseError("The processes read different models or data. Give every machine the same files.")
-    if group.broadcast(folder.is_finished(setup.candidate)):
+    if group.broadcast(folder.is_finished(setup.resume_check)):
         logger.info("The run in %s is finished already.", folder.path)
         return _finished(folder, options)
     start = group.broadcast(folder.resume_point() if group.leads else None)
@@ -148,8 +148,8 @@ def _train(
 ) -> None:
     """Plans the run, takes its steps and saves the result. The model can be collected once this returns."""
     options, data, tuning = setup.options, setup.data, setup.tuning
-    continuation = setup.candidate.continuing(start.state["identity"], start.manifest) if start else None
-    position = _position(start, continuation, setup.folder) if start and continuation else Position()
+    continuation = setup.resume_check.continuing(start.state["identity"], start.manifest) if start else None
+    position = _position(start, continuation, setup.folder) if start and continuation else TrainerState()
     steps = range(position.step, _last_step(setup, continuation, position))
     loading = ExitStack()
     if start is not None:
@@ -178,15 +178,15 @@ def _train(
         if not tuning.reads_checkpoint:
             loading.close()
         check = saved_check(setup, model.root, plan, rounded=trainer.rounds_weights)
-        saver = Saver(setup.folder, tuning, setup.candidate.identity, options, group, check)
+        saver = Saver(setup.folder, tuning, setup.resume_check.identity, options, group, check)
         evaluate = evaluation(objective, trainer.runner, TOKENS_AT_HAND) if data.held_out else None
-        journal = Journal()
+        metrics_log = MetricsLog()
         if group.leads:
-            journal = cleanup.enter_context(_documented(setup, start, plan, steps.stop, callbacks))
-        Loop(trainer, objective, evaluate, saver, journal).run(position)
+            metrics_log = cleanup.enter_context(_run_records(setup, start, plan, steps.stop, callbacks))
+        Loop(trainer, objective, evaluate, saver, metrics_log).run(position)
 
 
-def _last_step(setup: TrainingSetup, continuation: Continuation | None, position: Position) -> int:
+def _last_step(setup: TrainingSetup, continuation: Continuation | None, position: TrainerState) -> int:
     options = setup.options
     total = total_steps(options, setup.data.mixture.steps_in_epoch)
     if continuation and continuation.examples_corrected and options.max_steps is None:
@@ -206,11 +206,11 @@ def _report_quantised_merge(setup: TrainingSetup, group: Group) -> None:
 
 
 @contextmanager
-def _documented(
+def _run_records(
     setup: TrainingSetup, start: Checkpoint | None, plan: Plan, total: int, callbacks: Sequence[Callback]
-) -> Iterator[Journal]:
+) -> Iterator[MetricsLog]:
     """Claims the folder, and keeps its metrics, report and model cards."""
-    folder, options, identity, data = setup.folder, setup.options, setup.candidate.identity, setup.data
+    folder, options, identity, data = setup.folder, setup.options, setup.resume_check.identity, setup.data
     name = options.run_name or folder.path.resolve().name
     summary = RunSummary(name, identity.settings, plan, data.mixture.sources, data.held_out, total, __version__)
     step = start.state["step"] if start else 0
@@ -220,7 +220,7 @@ def _documented(
     ):
         report = Report(folder.path, summary)
         try:
-            yield Journal([write_line, report.add], callbacks, folder.path / COMPLETIONS_FILE)
+            yield MetricsLog([write_line, report.add], callbacks, folder.path / COMPLETIONS_FILE)
             assert folder.exported_step is not None
             write_cards(folder.path, summary, report.add_export(folder.exported_step))
         finally:
@@ -236,14 +236,14 @@ def _own_share(options: TrainOptions, group: Group) -> TrainOptions:
     return replace(options, max_memory=(*options.max_memory, f"{HOST}={share}"))
 
 
-def _position(start: Checkpoint, continuation: Continuation, folder: RunFolder) -> Position:
+def _position(start: Checkpoint, continuation: Continuation, folder: RunFolder) -> TrainerState:
     for change in continuation.changes:
         logger.warning("From here on, a change applies: %s.", change)
     for note in continuation.notes:
         logger.warning("%s", note)
     step, best = start.state["step"], start.state["best_step"]
     logger.info("Resuming after step %d.", step)
-    position = Position(step, evaluation_due=start.state.get("evaluation_due", False))
+    position = TrainerState(step, evaluation_due=start.state.get("evaluation_due", False))
     if not continuation.best_loss_holds:
         return position
     position = replace(

@@ -28,7 +28,7 @@ from shardwise.tasks.training.metrics import (
     import_trackers,
 )
 from shardwise.tasks.training.objectives.rewards import Rewards
-from shardwise.tasks.training.resuming import Candidate, Identity
+from shardwise.tasks.training.resuming import Identity, ResumeCheck
 from shardwise.tasks.training.run_folder import RunFolder
 from shardwise.tasks.training.tuning import Tuning, Weights
 
@@ -69,7 +69,7 @@ class TrainingSetup:
         self.rewards = Rewards(options.reward_funcs)
         self.frozen = self._open_frozen(dry_run) if options.needs.frozen_at(options.beta) else None
         """Holds the teacher or the reference."""
-        self.candidate = self._candidate(model, builder)
+        self.resume_check = self._resume_check(model, builder)
         if options.format_version < RECIPE_VERSION:
             self._note_corrected_defaults()
 
@@ -95,7 +95,7 @@ class TrainingSetup:
             return adapter_identity(self.tuning.first_adapter), self.tuning.first_adapter
         return model_identity(self.frozen, None), self.frozen.sources
 
-    def _candidate(self, model: ModelIdentity, builder: ExampleBuilder) -> Candidate:
+    def _resume_check(self, model: ModelIdentity, builder: ExampleBuilder) -> ResumeCheck:
         options, data, vocabulary = self.options, self.data, builder.vocabulary
         frozen_model, frozen_sources = self._identify_frozen()
         identity = Identity(
@@ -116,14 +116,14 @@ class TrainingSetup:
             start_token=bool(added_around(vocabulary.tokenizer)[0]),
         )
         ignored = {name for unmet in unmet_in_training(options) for name in unmet.names}
-        return Candidate(identity, self.opened.spec.sources, frozen_sources, files, ignored, corrections)
+        return ResumeCheck(identity, self.opened.spec.sources, frozen_sources, files, ignored, corrections)
 
     def _note_corrected_defaults(self) -> None:
         multimodal = bool(tower_names(self.opened.spec.skeleton()))
         others = migrations.corrected_training(
-            self.candidate.identity.settings, multimodal=multimodal, trains_rows=bool(self.tuning.scope.rows)
+            self.resume_check.identity.settings, multimodal=multimodal, trains_rows=bool(self.tuning.scope.rows)
         )
-        if corrections := [*self.candidate.corrections, *others]:
+        if corrections := [*self.resume_check.corrections, *others]:
             logger.warning(
                 "This recipe is from an earlier shardwise. These corrected defaults can make the run differ: %s.",
                 "; ".join(corrections),

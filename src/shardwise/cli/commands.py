@@ -100,7 +100,7 @@ def generate(
     if resume and overwrite:
         raise ShardwiseError("--resume keeps the lines of --output, and --overwrite replaces them. Give one.")
     with importing():
-        from shardwise.cli.generate import Batch
+        from shardwise.cli.generate import PromptJob
         from shardwise.cli.prompt_spool import PromptSpool
         from shardwise.cli.result_lines import check_writable, files_named
         from shardwise.data.prompt_files import PromptRow, read_prompts
@@ -116,7 +116,7 @@ def generate(
     with closing(PromptSpool(given, shared=processes > 1)) as prompts:
         if not (prompts or reporting.dry_run):
             raise ShardwiseError(f"{input} holds no prompt. Put one on each line.")
-        batch = Batch(prompts, chat, output, resume, overwrite)
+        batch = PromptJob(prompts, chat, output, resume, overwrite)
         start("generate:run", Command(model, checked(loading), reporting), batch, checked(search), processes=processes)
 
 

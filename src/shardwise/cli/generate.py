@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Batch:
+class PromptJob:
     """Holds all prompts, and the output file."""
 
     prompts: PromptSpool
@@ -54,7 +54,7 @@ class Batch:
             yield as_chat(row.prompt) if self.chat else row.prompt
 
 
-def run(group: Group, command: Command, batch: Batch, options: GenerationOptions) -> None:
+def run(group: Group, command: Command, batch: PromptJob, options: GenerationOptions) -> None:
     stored = group.broadcast(stored_job(batch.output) if batch.output and batch.resume and group.leads else None)
     if stored:
         given = {name: getattr(options, name) for name in changed(options, names_of(options))}
@@ -80,7 +80,7 @@ def run(group: Group, command: Command, batch: Batch, options: GenerationOptions
 
 
 def _complete(
-    session: Session, batch: Batch, settings: Settings, loading: ModelOptions, stored: Record | None, as_json: bool
+    session: Session, batch: PromptJob, settings: Settings, loading: ModelOptions, stored: Record | None, as_json: bool
 ) -> None:
     group, count = session.group, len(batch.prompts)
     with ExitStack() as stack:
@@ -108,7 +108,7 @@ def _complete(
                 print(_as_json(row, completions) if as_json else _as_text(row, completions, labelled), flush=True)
 
 
-def _finished(lines: ResultLines, batch: Batch) -> int:
+def _finished(lines: ResultLines, batch: PromptJob) -> int:
     """Counts the finished lines. Each has its row's prompt, with or without the turn that can be held back."""
     spellings = ([row.prompt, (row.whole or row).prompt] for row in batch.read())
     expected = (json.loads(json.dumps(each, default=str)) for each in spellings)

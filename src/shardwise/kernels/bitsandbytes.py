@@ -41,10 +41,10 @@ def widened(weight: PackedMatrix, dtype: torch.dtype) -> Tensor:
 
 
 def _state(weight: PackedMatrix, dtype: torch.dtype) -> Any:
-    layout, shape = weight.layout, torch.Size(weight.stored_shape)
-    assert layout is not None
-    block = 1 << layout.block_bits
-    return _library().functional.QuantState(layout.scales, shape, layout.table, block, layout.kind, dtype)
+    packing, shape = weight.packing, torch.Size(weight.stored_shape)
+    assert packing is not None
+    block = 1 << packing.block_bits
+    return _library().functional.QuantState(packing.scales, shape, packing.table, block, packing.kind, dtype)
 
 
 def _library() -> Any:

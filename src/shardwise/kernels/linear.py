@@ -62,7 +62,7 @@ def kernel_for(x: Tensor, weight: Matrix) -> "Kernel | None":
 def _format(weight: Matrix) -> str | torch.dtype | None:
     if isinstance(weight, Tensor):
         return weight.dtype
-    return layout.format if (layout := weight.layout) else None
+    return packing.format if (packing := weight.packing) else None
 
 
 def needs_no_copy(x: Tensor, weight: Matrix) -> bool:
@@ -144,7 +144,7 @@ class Kernel(NamedTuple):
     """Multiplies by a weight as it is stored. Where no kernel applies, torch multiplies by a widened copy."""
 
     formats: Collection[str | torch.dtype] | None
-    """Lists dtypes for plain weights, and `Layout.format` for packed ones. None means all."""
+    """Lists dtypes for plain weights, and `Packing.format` for packed ones. None means all."""
     on_host: bool
     takes: Callable[[Tensor, Any], bool]
     """Says whether it is installed, and suits this input's device, dtype and size."""

@@ -22,7 +22,7 @@ _FORMATS = (
 
 
 @dataclass(frozen=True)
-class Layout:
+class Packing:
     """What kernels need to know of a packed matrix, beside its codes. Its tensors are the matrix's own."""
 
     format: str
@@ -39,7 +39,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class PackedMatrix(ABC):
-    """A quantised matrix. A format gives `stored_shape` and `torch_widened`, and a `layout` if kernels read it."""
+    """A quantised matrix. A format gives `stored_shape` and `torch_widened`, and a `packing` if kernels read it."""
 
     codes: Tensor
     transposed: bool = field(default=False, kw_only=True)
@@ -53,7 +53,7 @@ class PackedMatrix(ABC):
         """The dequantised matrix in float32 and `stored_shape`, by torch alone, on the device of the codes."""
 
     @property
-    def layout(self) -> Layout | None:
+    def packing(self) -> Packing | None:
         return None
 
     @property
@@ -86,7 +86,8 @@ def has_dense_rows(*parts: Tensor) -> bool:
 
 def is_readable(matrix: Matrix) -> bool:
     if isinstance(matrix, PackedMatrix):
-        return matrix.codes.is_cpu and matrix.stored_shape[1] % RUN == 0 and matrix.layout is not None
+        packing = matrix.packing if matrix.codes.is_cpu and matrix.stored_shape[1] % RUN == 0 else None
+        return packing is not None and packing.format in _FORMATS
     return matrix.is_cpu and matrix.dtype in _FORMATS
 
 
@@ -106,14 +107,14 @@ class Stored(ctypes.Structure):
     def __init__(self, matrix: Matrix) -> None:
         self.transposed = is_transposed(matrix)
         if isinstance(matrix, PackedMatrix):
-            layout = matrix.layout
-            assert layout is not None
-            super().__init__(matrix.codes.data_ptr(), stride=layout.stride, dtype=_FORMATS.index(layout.format))
-            if layout.table is not None:
-                self.table = layout.table.data_ptr()
-            if (scales := layout.scales) is not None:
+            packing = matrix.packing
+            assert packing is not None
+            super().__init__(matrix.codes.data_ptr(), stride=packing.stride, dtype=_FORMATS.index(packing.format))
+            if packing.table is not None:
+                self.table = packing.table.data_ptr()
+            if (scales := packing.scales) is not None:
                 self.scales, self.scales_stride = scales.data_ptr(), scales.stride(0) * scales.itemsize
-                self.block_bits, self.block_rows = layout.block_bits, layout.block_rows
+                self.block_bits, self.block_rows = packing.block_bits, packing.block_rows
         else:
             matrix = matrix if self.transposed or matrix.stride(1) == 1 else matrix.contiguous()
             stride = matrix.stride(1 if self.transposed else 0)

@@ -11,7 +11,7 @@ from shardwise.kernels import lowering
 from shardwise.kernels.replay.cuda_graph import CudaGraphs
 from shardwise.kernels.replay.step import Recorder
 from shardwise.layouts import split, stream
-from shardwise.layouts.self_check import check_fast_paths
+from shardwise.layouts.self_check import check_device_kernels
 from shardwise.machine.allocator import release_memory, tune_allocator
 from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST, check_links
@@ -101,7 +101,7 @@ class LoadedModel:
         devices = {name: torch.device(place.computes) for name, place in plan.places.items()}
         check_links(sorted({place.computes for place in plan.places.values()}))
         for device in dict.fromkeys(map(str, devices.values())):
-            check_fast_paths(device)
+            check_device_kernels(device)
         self.release(moving)  # free all before reading any
         for unit in tracked("Loading", moving):
             place = plan.places[unit.name]

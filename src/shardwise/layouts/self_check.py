@@ -25,7 +25,7 @@ _TOLERANCE = 0.03  # of the norm, which allows for bfloat16
 _checked: set[str] = set()
 
 
-def check_fast_paths(device: str) -> None:
+def check_device_kernels(device: str) -> None:
     """A path that fails on one device is turned off on all of its kind."""
     if device == HOST or device in _checked:
         return

@@ -11,7 +11,7 @@ import torch
 from torch.nn.attention import varlen
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-from shardwise.layouts.self_check import CHECKS, check_fast_paths
+from shardwise.layouts.self_check import CHECKS, check_device_kernels
 from shardwise.machine.capabilities import GPU, TABLE
 from tests.support.simulated import generators, graphs, operations, streams
 from tests.support.simulated.memory import MEMORIES
@@ -124,5 +124,5 @@ def install():
     varlen.varlen_attn = operations.varlen_attn
     with mock.patch.object(_DeviceModule, "with_bfloat16", range(len(MEMORIES))):
         for index in range(len(MEMORIES)):  # now, so that no test counts these operations
-            check_fast_paths(f"sim:{index}")
+            check_device_kernels(f"sim:{index}")
     assert all(getattr(TABLE["sim"], name) for name in CHECKS)

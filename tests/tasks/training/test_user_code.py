@@ -9,7 +9,7 @@ import torch
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.tasks.training.metrics import Journal
+from shardwise.tasks.training.metrics import MetricsLog
 from shardwise.tasks.training.objectives.rewards import Rewards
 from shardwise.tasks.training.signals import StopAtOnce
 from shardwise.tasks.training.user_code import UserCodeFailed
@@ -35,7 +35,7 @@ def fail(error):
     ],
 )
 def test_only_a_true_boolean_ends_a_run(result, ends):
-    journal = Journal(callbacks=[lambda _: result])
+    journal = MetricsLog(callbacks=[lambda _: result])
     journal.record({"step": 1})
     assert (journal.wants_end, journal.failure) == (ends, None)
 
@@ -49,7 +49,7 @@ def test_only_a_true_boolean_ends_a_run(result, ends):
     ],
 )
 def test_a_callback_that_fails_is_named(callback, cause):
-    journal = Journal(callbacks=[callback])
+    journal = MetricsLog(callbacks=[callback])
     journal.record({"step": 1})
     assert cause in str(journal.failure)
 
@@ -78,13 +78,13 @@ def test_a_reward_file_that_exits_is_refused(tmp_path):
 
 def test_a_callback_leaves_the_gradient_mode_and_working_folder_as_they_were(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Journal(callbacks=[lambda _: os.chdir(".."), lambda _: torch.set_grad_enabled(False)]).record({})
+    MetricsLog(callbacks=[lambda _: os.chdir(".."), lambda _: torch.set_grad_enabled(False)]).record({})
     assert torch.is_grad_enabled() and tmp_path.samefile(".")
 
 
 def test_a_second_interrupt_does_not_wait_for_a_checkpoint():
     with pytest.raises(StopAtOnce):
-        Journal(callbacks=[lambda _: fail(StopAtOnce())]).record({})
+        MetricsLog(callbacks=[lambda _: fail(StopAtOnce())]).record({})
 
 
 def test_an_interrupt_that_a_callback_raises_is_saved_first(checkpoint, tmp_path):

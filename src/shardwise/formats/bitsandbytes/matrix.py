@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardwise.kernels import bitsandbytes
-from shardwise.kernels.matrix import RUN, Layout, PackedMatrix
+from shardwise.kernels.matrix import RUN, PackedMatrix, Packing
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,9 @@ class FourBits(PackedMatrix):
         return self.size
 
     @property
-    def layout(self) -> Layout:
+    def packing(self) -> Packing:
         block_bits = self.block.bit_length() - 1
-        return Layout("four_bits", self.size[1] // 2, self.scales, self.table, block_bits, kind=self.kind)
+        return Packing("four_bits", self.size[1] // 2, self.scales, self.table, block_bits, kind=self.kind)
 
     def widened(self, dtype: torch.dtype) -> Tensor:
         if not self.codes.is_cpu and bitsandbytes.has_kernels(self.codes.device):

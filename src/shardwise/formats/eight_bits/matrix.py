@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardwise.kernels.matrix import RUN, Layout, PackedMatrix, has_dense_rows
+from shardwise.kernels.matrix import RUN, PackedMatrix, Packing, has_dense_rows
 
 _FORMATS = {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}
 
@@ -32,12 +32,12 @@ class EightBits(PackedMatrix):
         return self.codes.shape[0], self.codes.shape[1]
 
     @property
-    def layout(self) -> Layout | None:
+    def packing(self) -> Packing | None:
         (rows, columns), (height, width) = self.stored_shape, self.block
         if not has_dense_rows(self.codes, self.scales) or (width < columns and (width.bit_count() > 1 or width < RUN)):
             return None
         name, block_bits = _FORMATS[self.codes.dtype], (width - 1).bit_length()
-        return Layout(name, self.codes.stride(0), self.scales, block_bits=block_bits, block_rows=min(height, rows))
+        return Packing(name, self.codes.stride(0), self.scales, block_bits=block_bits, block_rows=min(height, rows))
 
     def torch_widened(self) -> Tensor:
         (rows, columns), (height, width) = self.stored_shape, self.block

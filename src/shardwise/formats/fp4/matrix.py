@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from shardwise.kernels.matrix import Layout, PackedMatrix, has_dense_rows
+from shardwise.kernels.matrix import PackedMatrix, Packing, has_dense_rows
 
 _BLOCK = 32
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -33,8 +33,8 @@ class Mxfp4(PackedMatrix):
         return self.codes.shape[0], self.codes.shape[1] * 2
 
     @property
-    def layout(self) -> Layout | None:
-        return Layout("mxfp4", self.codes.stride(0), self.scales) if has_dense_rows(self.codes, self.scales) else None
+    def packing(self) -> Packing | None:
+        return Packing("mxfp4", self.codes.stride(0), self.scales) if has_dense_rows(self.codes, self.scales) else None
 
     def torch_widened(self) -> Tensor:
         numbers = e2m1_pairs(self.codes.device).index_select(0, self.codes.flatten().int())

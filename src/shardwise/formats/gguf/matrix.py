@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise.formats.fp4.matrix import e2m1_values, times_power_of_two
-from shardwise.kernels.matrix import Layout, PackedMatrix, has_dense_rows
+from shardwise.kernels.matrix import PackedMatrix, Packing, has_dense_rows
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class GgufBlocks(PackedMatrix):
         return self.codes.shape[0], self.codes.shape[1] // self._type.nbytes * self._type.numbers
 
     @property
-    def layout(self) -> Layout | None:
-        return Layout(self.kind, self.codes.stride(0)) if has_dense_rows(self.codes) else None
+    def packing(self) -> Packing | None:
+        return Packing(self.kind, self.codes.stride(0)) if has_dense_rows(self.codes) else None
 
     def torch_widened(self) -> Tensor:
         return self._type.widen(self.codes.reshape(-1, self._type.nbytes)).view(self.stored_shape)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardwise.kernels.matrix import RUN, Layout, PackedMatrix, has_dense_rows
+from shardwise.kernels.matrix import RUN, PackedMatrix, Packing, has_dense_rows
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,13 @@ class Integers(PackedMatrix):
         return len(self.codes), self.columns
 
     @property
-    def layout(self) -> Layout | None:
+    def packing(self) -> Packing | None:
         whole_runs = self.group >= self.columns or (self.group.bit_count() == 1 and self.group >= RUN)
         # The kernels find a zero point at its scale's index.
         dense = all(each.is_contiguous() for each in (self.scales, self.zeros) if each is not None)
         if not (self.bits == 4 and self.groups is None and whole_runs and dense and has_dense_rows(self.codes)):
             return None
-        return Layout("int4", self.codes.stride(0), self.scales, self.zeros, (self.group - 1).bit_length())
+        return Packing("int4", self.codes.stride(0), self.scales, self.zeros, (self.group - 1).bit_length())
 
     def torch_widened(self) -> Tensor:
         numbers = unpacked(self.codes, self.bits)[:, : self.columns].float()

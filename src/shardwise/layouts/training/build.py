@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from shardwise.layouts.apply import LoadedModel
 from shardwise.layouts.offload.inputs import BlockInputs
 from shardwise.layouts.offload.workspace import Workspace
-from shardwise.layouts.self_check import check_fast_paths
+from shardwise.layouts.self_check import check_device_kernels
 from shardwise.layouts.training.base import Trainer
 from shardwise.layouts.training.heap import trim_heap_between_blocks
 from shardwise.layouts.training.offloaded import OffloadedTrainer
@@ -30,7 +30,7 @@ def open_trainer(model: LoadedModel, plan: Plan, options: TrainOptions, group: G
     """Reads the weights, and lays them out as the plan says. The end of the block frees any working file."""
     _check_same_job(plan, options, group)
     hold(current_device(plan.first_device))
-    check_fast_paths(plan.first_device)
+    check_device_kernels(plan.first_device)
     tune_allocator(release_freed=True)
     with Workspace(plan, options.working_folder, staging_bytes(model.root.structure)) as workspace:
         _set_up_recomputation(model.root, plan, options, workspace)

@@ -60,7 +60,7 @@ class LazyWeight(Tensor):
         weight.source, weight._move = source, move or partial(Tensor.to, device=weight.device)
         return weight
 
-    def matmul(self, x: Tensor, bias: Tensor | None, inputs_first: bool) -> Tensor:  # type: ignore[override]
+    def project(self, x: Tensor, bias: Tensor | None, inputs_first: bool) -> Tensor:
         """Multiplies x by this weight, which is [in, out] if `inputs_first`. Autograd does not track it."""
         if self._draft is not None and _drafting.get():
             if (whole := self._draft.operand) is not None and reads_in_place(x, whole):

@@ -78,7 +78,7 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None, *, inputs_first: boo
 def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, *, inputs_first: bool) -> Tensor:
     """Multiplies x by a weight of [in, out] or [out, in]. Autograd does not track it."""
     if isinstance(weight, LazyWeight):
-        return weight.matmul(x, bias, inputs_first)
+        return weight.project(x, bias, inputs_first)
     return linear(x, weight.T if inputs_first else weight, bias)
 
 

@@ -12,7 +12,7 @@ from shardwise.tasks.generation.beam import BeamSearch
 from shardwise.tasks.generation.picking import NonFinite
 from shardwise.tasks.generation.requests import Job
 from shardwise.tasks.generation.sampling import Sampling
-from shardwise.tasks.generation.scheduler import Room, Scheduler, Tally
+from shardwise.tasks.generation.scheduler import GenerationStats, Scheduler, TokenBudget
 from shardwise.tasks.generation.search import Hypothesis, Search
 from shardwise.tasks.generation.settings import Request, Settings
 from shardwise.tasks.generation.text import Transcript, tidies_spaces
@@ -31,15 +31,15 @@ class Completion:
     """With `logprobs`, this holds the model's log-probability of each token, before any processor or temperature."""
 
 
-class Generator:
+class Completer:
     def __init__(
         self,
         runner: Runner,
         tokenizer: Tokenizer,
         settings: Settings,
-        tally: Tally,
+        tally: GenerationStats,
         assistant: Callable[[], Runner] | None,
-        room: Room | None = None,
+        room: TokenBudget | None = None,
     ) -> None:
         self._runner, self._tokenizer, self._settings = runner, tokenizer, settings
         self._tally, self._assistant, self._room = tally, assistant, room

@@ -27,11 +27,11 @@ Admit = Callable[[Sequence[Search]], list[Job]]
 """Takes the running searches, and returns the jobs to add."""
 
 
-class Room(NamedTuple):
+class TokenBudget(NamedTuple):
     """Says how many new tokens the plan holds, if that is fewer than the requests allow."""
 
     new_tokens: int
-    enlarged: Callable[[], tuple[Runner, "Room | None"] | None]
+    enlarged: Callable[[], tuple[Runner, "TokenBudget | None"] | None]
     """Plans again for more new tokens, or returns None if no more fit."""
 
 
@@ -40,7 +40,7 @@ class _Outgrown(Exception):
 
 
 @dataclass
-class Tally:
+class GenerationStats:
     tokens: int = 0
     passes: int = 0
     """Counts only the main model's forward passes."""
@@ -49,7 +49,7 @@ class Tally:
     """Counts the completions cut at the limit on new tokens."""
 
     @classmethod
-    def of_ranks(cls, tallies: Iterable["Tally"]) -> "Tally":
+    def of_ranks(cls, tallies: Iterable["GenerationStats"]) -> "GenerationStats":
         tokens, passes, seconds, cut = zip(*map(astuple, tallies), strict=True)
         return cls(sum(tokens), sum(passes), max(seconds), sum(cut))
 
@@ -71,9 +71,9 @@ class Scheduler:
         runner: Runner,
         settings: Settings,
         new_search: Callable[[Job], Search],
-        tally: Tally,
+        tally: GenerationStats,
         assistant: Callable[[], Runner] | None,
-        room: Room | None,
+        room: TokenBudget | None,
     ) -> None:
         """`assistant` is called only if the runner's limit asks for its drafts."""
         self._runner, self._settings, self._new_search = runner, settings, new_search

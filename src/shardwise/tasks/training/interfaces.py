@@ -34,7 +34,7 @@ class Trainer(Protocol):
 
 
 @dataclass(frozen=True)
-class Position:
+class TrainerState:
     """The place in the data, the learning rate and the random numbers all follow from the step."""
 
     step: int = 0

@@ -11,8 +11,8 @@ from shardwise.data.mixing import shuffled
 from shardwise.errors import ShardwiseError
 from shardwise.progress import progress
 from shardwise.tasks.training.held_out import Evaluation
-from shardwise.tasks.training.interfaces import Position, Trainer
-from shardwise.tasks.training.metrics import Journal, Line
+from shardwise.tasks.training.interfaces import Trainer, TrainerState
+from shardwise.tasks.training.metrics import Line, MetricsLog
 from shardwise.tasks.training.objectives.base import Objective, Totals
 from shardwise.tasks.training.saving import Saver
 from shardwise.tasks.training.schedule import learning_rates
@@ -37,13 +37,13 @@ def _naming(step: int) -> Iterator[None]:
 
 class Loop:
     def __init__(
-        self, trainer: Trainer, objective: Objective, evaluate: Evaluation | None, saver: Saver, journal: Journal
+        self, trainer: Trainer, objective: Objective, evaluate: Evaluation | None, saver: Saver, metrics_log: MetricsLog
     ) -> None:
         self.trainer, self.objective, self.evaluate = trainer, objective, evaluate
-        self.saver, self.journal = saver, journal
+        self.saver, self.metrics_log = saver, metrics_log
         self.options, self.mixture, self.group = objective.run.options, objective.run.mixture, objective.run.group
 
-    def run(self, position: Position) -> None:
+    def run(self, position: TrainerState) -> None:
         options, total = self.options, self.objective.run.steps.stop
         self.saver.prune(position)  # a kill may have come between saving a checkpoint and removing an older one
         rate, untrained = learning_rates(options, total), None
@@ -58,7 +58,7 @@ class Loop:
                     line = self._step(step := position.step + 1, rate(position.step))
                     due = step == total or bool(options.eval_steps and step % options.eval_steps == 0)
                     position = replace(position, step=step, evaluation_due=due)
-                    self.journal.record(line)
+                    self.metrics_log.record(line)
                     advance(1, ", ".join(f"{name} {line[name]:.3f}" for name in _IN_PROGRESS if name in line))
                     ended = self._asked_to_end() or position.step == total
                     if ended or due:
@@ -77,10 +77,10 @@ class Loop:
             self.saver.result(self.trainer, position)
 
     def _asked_to_end(self) -> bool:
-        raise_on_all(self.journal.failure, self.group)
-        return self.group.broadcast(self.journal.wants_end)
+        raise_on_all(self.metrics_log.failure, self.group)
+        return self.group.broadcast(self.metrics_log.wants_end)
 
-    def _save(self, position: Position, *, ended: bool, stopping: bool, failed: bool = False) -> None:
+    def _save(self, position: TrainerState, *, ended: bool, stopping: bool, failed: bool = False) -> None:
         step, every = position.step, self.options.save_steps
         due = stopping or failed or position.best_step == step or (every and (step % every == 0 or ended))
         if due or ended:
@@ -96,15 +96,15 @@ class Loop:
         batch, encoder_decoder = self.mixture.batch(step - 1), self.objective.run.encoder_decoder
         mine = list(group.share(sorted(range(len(batch)), key=lambda at: -batch[at][1].length(encoder_decoder))))
         with _naming(step):
-            lesson = self.objective.lesson(
+            prepared = self.objective.prepare_batch(
                 [batch[at][1] for at in mine], [shuffled(at, 2**62, (seed, step)) for at in mine]
             )
             with self.trainer.seeded(shuffled(step, 2**32, (seed, group.rank))):
-                divisor = sum(group.all_gather(lesson.weight))
-                scores, norm = self.trainer.step(lesson.sequences, divisor, learning_rate, lesson.criterion)
-        outcomes = dict(chain.from_iterable(group.all_gather(list(zip(mine, lesson.outcomes(scores), strict=True)))))
+                divisor = sum(group.all_gather(prepared.normalizer))
+                scores, norm = self.trainer.step(prepared.sequences, divisor, learning_rate, prepared.criterion)
+        outcomes = dict(chain.from_iterable(group.all_gather(list(zip(mine, prepared.outcomes(scores), strict=True)))))
         for shown in filter(None, (outcomes[at].shown for at in range(len(batch))[:_SHOWN])):
-            self.journal.keep({"step": step, **shown})
+            self.metrics_log.keep({"step": step, **shown})
         totals = Totals(outcomes.values())
         line = {
             "step": step,
@@ -121,13 +121,13 @@ class Loop:
             line[f"train_{source}_loss"] = own.metrics["loss"]
         return line
 
-    def _evaluated(self, position: Position) -> Position:
+    def _evaluated(self, position: TrainerState) -> TrainerState:
         position = replace(position, evaluation_due=False)
         if self.evaluate is None:
             return position
         with _naming(position.step):
             losses = self.evaluate()
-        self.journal.record({"step": position.step, **losses})
+        self.metrics_log.record({"step": position.step, **losses})
         if (loss := losses.get("eval_loss")) is None:
             logger.warning("Step %d has no evaluation loss, as no held-out completion was scored.", position.step)
             return position
@@ -140,7 +140,7 @@ class Loop:
             return replace(position, best_step=position.step, best_loss=loss)
         return position
 
-    def _out_of_patience(self, position: Position) -> bool:
+    def _out_of_patience(self, position: TrainerState) -> bool:
         patience = self.options.early_stopping_patience
         if ended := patience is not None and position.evaluations_since >= patience:
             logger.info("Ending early, as %d evaluations in a row have not lowered the loss.", patience)

@@ -30,7 +30,7 @@ Callback = Callable[[Line], object]
 
 
 @dataclass
-class Journal:
+class MetricsLog:
     """Takes what the loop has to tell. On all processes but the first it has nowhere to put it."""
 
     sinks: Sequence[Record] = ()

@@ -69,7 +69,7 @@ class Continuation:
 
 
 @dataclass(frozen=True)
-class Candidate:
+class ResumeCheck:
     """The run that a command describes, with what is needed to compare it with a stored one."""
 
     identity: Identity

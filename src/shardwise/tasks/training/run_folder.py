@@ -28,7 +28,7 @@ from shardwise.machine import atomic
 from shardwise.options.recipes import RECIPE_FILE
 from shardwise.options.training import RunOptions
 from shardwise.tasks.training.metrics import COMPLETIONS_FILE, METRICS_FILE, as_text, read_metrics
-from shardwise.tasks.training.resuming import Candidate, Identity
+from shardwise.tasks.training.resuming import Identity, ResumeCheck
 
 logger = logging.getLogger(__name__)
 
@@ -132,10 +132,10 @@ class RunFolder:
             identity = start and start.state["identity"]
         return migrations.rendering(identity or {}).get("time")
 
-    def is_finished(self, candidate: Candidate) -> bool:
+    def is_finished(self, resume_check: ResumeCheck) -> bool:
         if not self._record.get("finished") or self._given is not None:
             return False
-        changes = candidate.continuing(self._record["identity"], self.path / RUN_FILE).changes
+        changes = resume_check.continuing(self._record["identity"], self.path / RUN_FILE).changes
         if changes and not checkpoints_in(self.checkpoints):
             raise ShardwiseError(
                 f"The run in {self.path} is finished and kept no checkpoint, but {changes[0]}.\n"

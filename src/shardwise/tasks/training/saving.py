@@ -15,7 +15,7 @@ from shardwise.model.export.rounding import report_rounding
 from shardwise.model.export.writing import write_adapter, write_model
 from shardwise.model.save_dtypes import save_dtype_named
 from shardwise.options.training import TrainOptions
-from shardwise.tasks.training.interfaces import Position, Trainer
+from shardwise.tasks.training.interfaces import Trainer, TrainerState
 from shardwise.tasks.training.resuming import Identity
 from shardwise.tasks.training.run_folder import RunFolder
 from shardwise.tasks.training.saved_check import SavedCheck
@@ -41,7 +41,7 @@ class Saver:
     _saved_step: int | None = None
     """It is None until this process saves a checkpoint. Only that first one is read back."""
 
-    def checkpoint(self, trainer: Trainer, position: Position) -> None:
+    def checkpoint(self, trainer: Trainer, position: TrainerState) -> None:
         if self.group.broadcast(checkpoint_path(self.folder.checkpoints, position.step).exists()):
             return
         expected = trainer.exact_loss(self.check.example) if self._saved_step is None else None
@@ -67,7 +67,7 @@ class Saver:
         self._saved_step = position.step
         self.prune(position)
 
-    def prune(self, position: Position) -> None:
+    def prune(self, position: TrainerState) -> None:
         """Removes all but the latest checkpoints and the best. A failed removal is tried again next time."""
         if not self.group.leads:
             return
@@ -106,7 +106,7 @@ class Saver:
         trainer.while_gathering((lambda: faults.append(write())) if self.group.leads else None)
         return self.group.broadcast(faults[-1])
 
-    def result(self, trainer: Trainer, position: Position) -> None:
+    def result(self, trainer: Trainer, position: TrainerState) -> None:
         """Exports the last step or the best."""
         best, step = None, position.step
         if self.options.load_best_model_at_end and position.best_step not in (None, position.step):

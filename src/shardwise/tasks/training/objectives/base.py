@@ -32,11 +32,12 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class StepBatch:
     """Holds a rank's part of a step."""
 
     sequences: Sequence[Example]
-    weight: int
+    normalizer: int
+    """Summed over the ranks, it divides the step's loss."""
     outcomes: Callable[[Sequence[float]], list[Outcome]]
     """Turns the sequences' scores into the examples' outcomes."""
     criterion: Criterion = CROSS_ENTROPY
@@ -50,12 +51,12 @@ class Objective(ABC):
         self.run = run
 
     @abstractmethod
-    def lesson(self, examples: Sequence[Example], seeds: Sequence[int]) -> Lesson:
+    def prepare_batch(self, examples: Sequence[Example], seeds: Sequence[int]) -> StepBatch:
         """Each example has a seed, which does not depend on the number of processes."""
 
     def held_out(self, runner: Runner, examples: Sequence[Example], seeds: Sequence[int]) -> list[Outcome]:
-        lesson = self.lesson(examples, seeds)
-        return lesson.outcomes(scores_of(runner, lesson.sequences, lesson.criterion))
+        prepared = self.prepare_batch(examples, seeds)
+        return prepared.outcomes(scores_of(runner, prepared.sequences, prepared.criterion))
 
 
 @torch.no_grad()
@@ -92,11 +93,13 @@ class Totals:
         return {name: self._sums[name] / weight for name, weight in self._weights.items() if weight} | self._counts
 
 
-def lesson_by_token(examples: Sequence[Example], encoder_decoder: bool, criterion: Criterion = CROSS_ENTROPY) -> Lesson:
-    """Makes the lesson of a loss that is the mean over supervised tokens."""
+def batch_by_token(
+    examples: Sequence[Example], encoder_decoder: bool, criterion: Criterion = CROSS_ENTROPY
+) -> StepBatch:
+    """Makes the batch of a loss that is the mean over supervised tokens."""
     counts = [example.targets(encoder_decoder) for example in examples]
 
     def outcomes(scores: Sequence[float]) -> list[Outcome]:
         return [Outcome(-score, count, count) for score, count in zip(scores, counts, strict=True)]
 
-    return Lesson(examples, sum(counts), outcomes, criterion)
+    return StepBatch(examples, sum(counts), outcomes, criterion)

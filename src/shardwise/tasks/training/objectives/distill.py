@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.examples import Example
 from shardwise.runtime.layers.token_loss import TokenLoss
-from shardwise.tasks.training.objectives.base import Lesson, Objective, lesson_by_token
+from shardwise.tasks.training.objectives.base import Objective, StepBatch, batch_by_token
 from shardwise.tasks.training.objectives.resources import Resources
 
 _ROWS = 16  # at a time, so that the logits' difference takes little memory
@@ -20,7 +20,7 @@ class Distill(Objective):
         super().__init__(run)
         self.teacher = run.cleanup.enter_context(run.frozen())
 
-    def lesson(self, examples: Sequence[Example], seeds: Sequence[int]) -> Lesson:
+    def prepare_batch(self, examples: Sequence[Example], seeds: Sequence[int]) -> StepBatch:
         """The teacher reads all the examples first, and only its last hidden states are kept, on the host."""
         encoder_decoder, states, heads = self.run.encoder_decoder, dict[int, Tensor](), []
         with torch.no_grad():
@@ -32,7 +32,7 @@ class Distill(Objective):
                 states |= zip(group, parts, strict=True)
                 heads.append(logits_of)
         criterion = Criterion(lambda indices: _Divergence(torch.cat([states[at] for at in indices]), heads[0]))
-        return lesson_by_token(examples, encoder_decoder, criterion)
+        return batch_by_token(examples, encoder_decoder, criterion)
 
 
 @dataclass(frozen=True)

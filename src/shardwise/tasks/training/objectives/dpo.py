@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.examples import Example
 from shardwise.runtime.layers.token_loss import TokenLoss
-from shardwise.tasks.training.objectives.base import Lesson, Objective, Outcome
+from shardwise.tasks.training.objectives.base import Objective, Outcome, StepBatch
 from shardwise.tasks.training.objectives.reference import ReferenceScores
 from shardwise.tasks.training.objectives.resources import Resources
 
@@ -25,7 +25,7 @@ class Dpo(Objective):
         with run.frozen() as runner:
             self.reference.score(runner, run)
 
-    def lesson(self, examples: Sequence[Example], seeds: Sequence[int]) -> Lesson:
+    def prepare_batch(self, examples: Sequence[Example], seeds: Sequence[int]) -> StepBatch:
         sequences = [side for pair in examples for side in pair.sequences]
         lengths = torch.tensor([each.targets(self.run.encoder_decoder) for each in sequences], dtype=torch.long)
         reference = torch.tensor([self.reference(pair) for pair in examples], dtype=torch.float64).flatten()
@@ -43,7 +43,7 @@ class Dpo(Objective):
                 for loss, count, margin in rows
             ]
 
-        return Lesson(sequences, len(examples), outcomes, Criterion(of_pass, together=2, share=self.run.share))
+        return StepBatch(sequences, len(examples), outcomes, Criterion(of_pass, together=2, share=self.run.share))
 
     def _losses(self, ratios: Tensor, lengths: Tensor) -> Tensor:
         """Returns each pair's loss, from the log-ratios of policy to reference. Chosen and rejected alternate."""

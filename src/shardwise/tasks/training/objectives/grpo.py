@@ -13,7 +13,7 @@ from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.examples import Example, Question
 from shardwise.runtime.layers.token_loss import TokenLoss
 from shardwise.runtime.runner import Runner
-from shardwise.tasks.training.objectives.base import Lesson, Objective, Outcome, scores_of
+from shardwise.tasks.training.objectives.base import Objective, Outcome, StepBatch, scores_of
 from shardwise.tasks.training.objectives.resources import Resources, Sample
 from shardwise.tasks.training.user_code import UserCodeFailed, raise_on_all
 
@@ -67,7 +67,7 @@ class Grpo(Objective):
         """It is needed only for the KL term, whose weight is `beta`."""
         self._noted = set[str]()
 
-    def lesson(self, examples: Sequence[Example], seeds: Sequence[int]) -> Lesson:
+    def prepare_batch(self, examples: Sequence[Example], seeds: Sequence[int]) -> StepBatch:
         rollouts = self._rollouts(examples, seeds)
         every = [
             (number, rollout.question.answered(sample.tokens, sample.decoder_start), advantage)
@@ -93,7 +93,7 @@ class Grpo(Objective):
             return [rollout.outcome(loss, rollout.tokens) for rollout, loss in zip(rollouts, losses, strict=True)]
 
         weight = sum(rollout.tokens for rollout in rollouts)
-        return Lesson(sequences, weight, outcomes, Criterion(of_pass, share=self.run.share))
+        return StepBatch(sequences, weight, outcomes, Criterion(of_pass, share=self.run.share))
 
     def held_out(self, runner: Runner, examples: Sequence[Example], seeds: Sequence[int]) -> list[Outcome]:
         """The training loss says nothing about quality, so the loss here is minus the reward."""

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from shardwise.runtime.examples import Example
-from shardwise.tasks.training.objectives.base import Lesson, Objective, lesson_by_token
+from shardwise.tasks.training.objectives.base import Objective, StepBatch, batch_by_token
 
 
 class Sft(Objective):
-    def lesson(self, examples: Sequence[Example], seeds: Sequence[int]) -> Lesson:
-        return lesson_by_token(examples, self.run.encoder_decoder)
+    def prepare_batch(self, examples: Sequence[Example], seeds: Sequence[int]) -> StepBatch:
+        return batch_by_token(examples, self.run.encoder_decoder)
