@@ -31,7 +31,10 @@ def originals(checkpoint, tmp_path_factory):
     shutil.copytree(base, root / "whole")
     models.save(models.build("llama"), root / "shards", max_shard_size="80KB")
     shutil.copytree(base, root / "old", ignore=shutil.ignore_patterns("*.safetensors"))
-    state = models.build("llama").state_dict()
+    state = dict(sorted(models.build("llama").state_dict().items()))
+    # This format orders storages by their addresses, so one storage keeps the file the same in every run.
+    parts = torch.cat([each.flatten() for each in state.values()]).split([each.numel() for each in state.values()])
+    state = {key: part.view(each.shape) for (key, each), part in zip(state.items(), parts, strict=True)}
     torch.save(state, root / "old/pytorch_model.bin", _use_new_zipfile_serialization=False)
     gguf_files.write(root / "model.gguf", *gguf_files.contents("llama", "Q8_0")[1:])
     for name, fresh in (("adapter", False), ("fresh", True)):

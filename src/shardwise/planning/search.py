@@ -14,7 +14,7 @@ from shardwise.planning.plan import Place, Places, Plan, shortfall
 from shardwise.planning.workloads.base import AS_FAST, Workload
 from shardwise.sizes import MIB
 
-_WORTH_MOVING, _WORTH_STREAMING = 1.15, 1.15
+_WORTH_MOVING = 1.15
 _LEAST_FRAGMENTATION = 32 * MIB
 _TRANSIENT = ("activations", "logits")
 
@@ -85,9 +85,14 @@ def _fastest(plans: list[Plan], tolerance: float = AS_FAST) -> Plan | None:
     """Returns the first plan that fits and is about as fast as any. The plans come smallest first."""
     fitting = [plan for plan in plans if plan.fits]
     least = min((plan.cost for plan in fitting), default=0)
-    resident = [plan for plan in fitting if "streamed" not in plan.strategy and plan.cost <= least * _WORTH_STREAMING]
+    resident = [plan for plan in fitting if "streamed" not in plan.strategy and plan.cost <= least * _margin(plan)]
     fitting, least = resident or fitting, min((plan.cost for plan in resident), default=least)
     return next((plan for plan in fitting if plan.cost <= least * tolerance), None)
+
+
+def _margin(plan: Plan) -> float:
+    """How much faster streaming must look to be chosen. An accelerator's forecast assumes that copies overlap."""
+    return 1.15 if plan.first_device == HOST else 2
 
 
 def plan_of(costs: Costs, hardware: Hardware, fixed: Places | None) -> Plan:
@@ -150,7 +155,7 @@ def _comparison(other: Plan, best: Plan) -> str:
     ratio = other.cost / best.cost
     if ratio > AS_FAST:
         return f"about {ratio:.1f} times as slow"
-    if ratio * _WORTH_STREAMING * AS_FAST < 1:
+    if ratio * _margin(best) * AS_FAST < 1:
         return f"about {1 / ratio:.1f} times as fast, with --micro-batch-tokens {other.settings.limit.tokens}"
     return "faster, but not by enough to count on" if ratio < 1 / AS_FAST else "no faster"
 
