@@ -145,7 +145,7 @@ def corrected_examples(
     return [correction for correction, possible in applies.items() if possible]
 
 
-def corrected_training(settings: Mapping[str, Any], *, multimodal: bool, trains_rows: bool) -> list[str]:
+def corrected_training(settings: Mapping[str, Any], *, multimodal: bool, trains_rows: bool, dropout: bool) -> list[str]:
     """Returns the other corrections that make a recipe of version 1 differ from its run."""
     frozen = Path(str(settings["teacher_model"] or settings["ref_model"]))
     applies = {
@@ -155,6 +155,8 @@ def corrected_training(settings: Mapping[str, Any], *, multimodal: bool, trains_
         "LoRA trains the rows of chat tokens that the base has not learned": trains_rows,
         "a teacher or reference that is a QLoRA adapter has its base quantised": not (frozen / "model").is_dir()
         and any((frozen / inner / "base_quantization.json").is_file() for inner in ("", "adapter")),
+        "the plan may choose another size of pass, which changes dropout's masks": dropout
+        and not settings["micro_batch_tokens"],
         "the held-out split does not follow --seed": settings["validation_split_percentage"],
         "eval_loss follows --data-weights": not same_evaluation_loss(settings)
         and (settings["eval_data"] or settings["validation_split_percentage"]),

@@ -55,8 +55,8 @@ def test_a_recipe_repeats_its_run(name, restored):
 
 def test_a_recipe_names_the_corrected_default_that_makes_it_differ(restored, caplog):
     restored("parts")
-    shardwise.train("run/recipe.yaml", output_dir="again", processes=1)
-    assert "the held-out split does not follow --seed" in caplog.text
+    shardwise.train("run/recipe.yaml", output_dir="again", processes=1, dropout=0.1)
+    assert "changes dropout's masks; the held-out split does not follow --seed" in caplog.text
 
 
 def test_a_recipe_keeps_the_defaults_that_it_had(restored):
@@ -88,3 +88,27 @@ def test_other_examples_are_taken_only_from_files_that_are_unchanged(edited_late
     else:
         assert shardwise.train(output_dir="run", resume=True).metrics[-1]["step"] == 4
         assert "goes on with today's examples" in caplog.text
+
+
+def resumed_job(command, name):
+    """Gives the job's notes, and the tokens of each of its lines."""
+    status, _, errors = command("generate", "base", "--input", "rows.jsonl", "--output", f"{name}.jsonl", "--resume")
+    assert status == 0, errors
+    return " ".join(errors.split()), tokens_of(map(json.loads, Path(f"{name}.jsonl").read_text().splitlines()))
+
+
+def tokens_of(lines):
+    return [line["completions"][0]["token_ids"] for line in lines]
+
+
+def test_an_unfinished_job_goes_on_with_its_stored_settings(restored, command):
+    expected = tokens_of(restored("jobs")["greedy"])
+    notes, tokens = resumed_job(command, "greedy")
+    assert tokens == expected and "line 3" not in notes
+
+
+def test_a_job_keeps_its_lines_and_names_the_first_that_a_correction_changes(restored, command):
+    expected = tokens_of(restored("jobs")["sampled"])
+    notes, tokens = resumed_job(command, "sampled")
+    assert tokens[:2] == expected[:2] and tokens[2:] != expected[2:] and len(tokens) == 4
+    assert "a seed of its own" in notes and "line 3" in notes

@@ -13,6 +13,7 @@ from shardwise.data.example_builder import ExampleBuilder
 from shardwise.data.readers.containers import files_of
 from shardwise.data.tokenizing import added_around
 from shardwise.errors import ShardwiseError
+from shardwise.model.edits import dropout_rates
 from shardwise.model.identity import ModelIdentity, adapter_identity, model_identity
 from shardwise.model.languages import starting_from_target
 from shardwise.model.lora.files import adapter_in
@@ -120,8 +121,12 @@ class TrainingSetup:
 
     def _note_corrected_defaults(self) -> None:
         multimodal = bool(tower_names(self.opened.spec.skeleton()))
+        rates = self.options.lora_dropout, self.options.dropout, *dropout_rates(self.opened.spec.config).values()
         others = migrations.corrected_training(
-            self.resume_check.identity.settings, multimodal=multimodal, trains_rows=bool(self.tuning.scope.rows)
+            self.resume_check.identity.settings,
+            multimodal=multimodal,
+            trains_rows=bool(self.tuning.scope.rows),
+            dropout=self.tuning.has_dropout and any(rates),
         )
         if corrections := [*self.resume_check.corrections, *others]:
             logger.warning(

@@ -12,7 +12,7 @@ Stage = Mapping[Resource, float]
 """The amount of each resource that one part of a job uses, such as a pass. Stages run one after another."""
 
 # A byte that the page cache has room for costs this many bytes of the host's memory, and nothing of the disk.
-_CACHED_BYTES: Mapping[Kind, float] = {"weight files": 0.4, "working file": 4}
+_CACHED_BYTES = 4
 _LANES: Mapping[Kind, str] = {
     "weight files": "the disk",
     "working file": "the disk",
@@ -45,8 +45,8 @@ def _by_cause(rates: Rates, stages: Iterable[Stage]) -> dict[str, float]:
         for resource, amount in stage.items():
             if not amount:
                 continue
-            if resource.kind in _CACHED_BYTES and rates.is_cached(resource.size):
-                resource, amount = Resource("memory"), amount * _CACHED_BYTES[resource.kind]
+            if _LANES.get(resource.kind) == "the disk" and rates.is_cached(resource.size):
+                resource, amount = Resource("memory"), amount * _CACHED_BYTES
             time = amount / rates.of(resource)
             lanes[_LANES.get(resource.kind, HOST if resource.device == HOST else "accelerators")] += time
             parts.append((resource.kind, time))
