@@ -79,9 +79,10 @@ def assert_malloc_maps_only_while_asked():
     def is_mapped():
         libc.mallinfo2.restype = Info
         before, held = libc.mallinfo2().field_3, []  # the number of mapped blocks
-        while libc.mallinfo2().field_3 == before and len(held) < 40:  # until the heap's own free room is used up
+        most = libc.mallinfo2().field_8 // (30 * MIB) + 4  # more than the heap's own free room holds
+        while libc.mallinfo2().field_3 <= before and len(held) < most:
             held.append(torch.empty(30 * MIB, dtype=torch.uint8))
-        return len(held) < 40
+        return libc.mallinfo2().field_3 > before
 
     with process.process_settings():
         with process.process_settings():

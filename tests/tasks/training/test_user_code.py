@@ -12,7 +12,7 @@ from shardwise import ShardwiseError
 from shardwise.tasks.training.metrics import MetricsLog
 from shardwise.tasks.training.objectives.rewards import Rewards
 from shardwise.tasks.training.signals import StopAtOnce
-from shardwise.tasks.training.user_code import UserCodeFailed
+from shardwise.tasks.training.user_code import UserCodeFailed, user_code
 from tests.tasks.training.objectives.jobs import job
 
 pytestmark = [pytest.mark.shallow, pytest.mark.steps_only]
@@ -68,6 +68,11 @@ def test_a_callback_that_fails_is_named(callback, cause):
 def test_a_reward_that_fails_is_named(reward, cause):
     with pytest.raises(UserCodeFailed, match=cause):
         Rewards([reward])({"completions": ["a", "b"]})
+
+
+def test_the_users_line_is_named_when_a_library_raises():
+    with pytest.raises(ShardwiseError, match=r"\(test_user_code.py, line \d+\)"), user_code("the reward"):
+        torch.nn.Dropout(2)
 
 
 def test_a_reward_file_that_exits_is_refused(tmp_path):

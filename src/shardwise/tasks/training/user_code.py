@@ -49,7 +49,14 @@ def raise_on_all(failure: UserCodeFailed | None, group: Group) -> None:
 def _described(error: BaseException) -> str:
     lines = str(traceback.TracebackException.from_exception(error)).strip().splitlines()  # its __str__ may raise too
     gist = ": ".join([type(error).__name__, *(line.rstrip(". ") for line in lines[:1])])
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    if isinstance(error, SyntaxError) or Path(place.filename).is_relative_to(_PACKAGE):
+    frames = traceback.extract_tb(error.__traceback__)
+    # The user's own line says more than that of a library, such as wandb's wrapper of sys.exit.
+    own = [frame for frame in frames if "site-packages" not in Path(frame.filename).parts]
+    place = next((frame for frame in reversed(own) if not _is_ours(frame)), frames[-1])
+    if isinstance(error, SyntaxError) or _is_ours(frames[-1]):
         return gist
     return f"{gist} ({Path(place.filename).name}, line {place.lineno})"
+
+
+def _is_ours(frame: traceback.FrameSummary) -> bool:
+    return Path(frame.filename).is_relative_to(_PACKAGE)
