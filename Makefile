@@ -6,7 +6,7 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/shardwise
 # Tests start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test pytest test-slow test-oldest planted-faults check-kernels sweep lint demo bench gpu-check
+.PHONY: test pytest test-slow test-oldest planted-faults check-kernels sweep lint demo bench bench-large gpu-check
 
 test: $(VENV)/.dev
 	$(MAKE) --jobs 2 --keep-going lint pytest
@@ -46,6 +46,9 @@ demo: $(VENV)/.base
 bench: $(VENV)/.dev
 	$(BIN)/pip install --quiet -c constraints.txt -r benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks $(DATA) $(ARGS)
+
+bench-large: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.large $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,1 @@
+"""Models at their true size, beside llama.cpp. `make bench-large` runs them."""

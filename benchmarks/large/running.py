@@ -1,0 +1,139 @@
+"""Runs shardwise in a process of its own, from Python or as the command, and measures it."""
+
+import json
+import mmap
+import multiprocessing
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from benchmarks.cold import bytes_read
+from benchmarks.large.peer import output_of
+from benchmarks.large.table import Measured
+from benchmarks.race import peak_memory
+
+_COMMAND = sys.executable, "-m", "shardwise"
+
+
+def _serve(pipe, kind, arguments):
+    try:
+        served = kind(*arguments)
+        pipe.send(None)
+        while True:
+            method, given = pipe.recv()
+            pipe.send(getattr(served, method)(*given))
+    except Exception:
+        pipe.send(RuntimeError(traceback.format_exc()))
+
+
+@contextmanager
+def apart(kind, *arguments, fresh=False):
+    """Makes `kind(*arguments)` in another process, and yields a function that calls one of its methods by name.
+
+    A fork starts seconds sooner. A `fresh` interpreter's peak counts all of the libraries' pages, as a user's does.
+    """
+    context = multiprocessing.get_context("spawn" if fresh else "forkserver")
+    context.set_forkserver_preload(["shardwise.api.load", __name__])
+    pipe, theirs = context.Pipe()
+    process = context.Process(target=_serve, args=(theirs, kind, arguments))
+
+    def answer():
+        if isinstance(given := pipe.recv(), Exception):
+            raise given
+        return given
+
+    def call(method, *given):
+        time.sleep(0.2)  # The last program's threads stop spinning meanwhile.
+        pipe.send((method, given))
+        return answer()
+
+    process.start()
+    try:
+        theirs.close()
+        answer()
+        yield call
+    finally:
+        process.kill()
+        process.join()
+
+
+class Ballast:
+    """Holds all of the machine's free memory but `left` bytes, so that the page cache cannot have it."""
+
+    def __init__(self, left):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # If memory runs out, the system ends this process first.
+        size = max(psutil.virtual_memory().available - left, mmap.PAGESIZE)
+        self._pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+
+    def check(self):
+        """A call fails if the system has ended this process."""
+
+
+class Model:
+    """Generates from random tokens, as llama-bench does. No prompt is repeated, so the prefix cache never helps."""
+
+    def __init__(self, path, budget=None, routed=False):
+        import shardwise
+
+        self._model = shardwise.load(path, device="cpu", max_memory=budget and {"cpu": budget}, speculate="off")
+        self._random = random.Random(0)
+        # A greedy search soon repeats itself, and would keep choosing the same few experts.
+        self._search = {"temperature": 1e4, "top_k": 0, "top_p": 1, "seed": 0} if routed else {"do_sample": False}
+
+    def generate(self, length, new_tokens):
+        prompt = self._random.choices(range(len(self._model.tokenizer)), k=length)
+        read, started = bytes_read(), time.perf_counter()
+        self._model.generate(prompt, min_new_tokens=new_tokens, max_new_tokens=new_tokens, **self._search)
+        seconds, read = time.perf_counter() - started, bytes_read() - read
+        return Measured(max(length, new_tokens), seconds, self._model.plan.seconds, peak_memory(), read)
+
+
+@dataclass(frozen=True)
+class Finished:
+    seconds: float
+    """From start to exit."""
+    peak: int
+    read: int
+    system_seconds: float
+    errors: str
+
+
+def command(*arguments):
+    """Runs the command. The system's count of its peak begins at this process's size, which is smaller."""
+    with tempfile.TemporaryFile("w+") as errors:
+        started = time.perf_counter()
+        with subprocess.Popen([*_COMMAND, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=errors) as process:
+            try:
+                _, status, usage = os.wait4(process.pid, 0)
+            finally:
+                process.kill()
+        errors.seek(0)
+        if status:
+            raise RuntimeError(errors.read())
+        seconds = time.perf_counter() - started
+        return Finished(seconds, usage.ru_maxrss << 10, usage.ru_inblock * 512, usage.ru_stime, errors.read())
+
+
+def train(model, scratch, *flags, rows=1, length, steps=1, budget=None):
+    """Trains on random tokens. Returns the steps' measurement, the whole command's, and the last loss."""
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        data, run, draw = Path(folder, "data.jsonl"), Path(folder, "run"), random.Random(0)
+        examples = ({"input_ids": draw.choices(range(50_000), k=length)} for _ in range(rows * steps))
+        data.write_text("".join(json.dumps(example) + "\n" for example in examples))
+        arguments = ["train", "--model", model, "--data", data, "--output-dir", run, "--device", "cpu", *flags]
+        arguments += ["--batch-size", rows, "--max-length", length, "--max-steps", steps, "--save-steps", 0]
+        arguments += ["--max-memory", f"cpu={budget}"] if budget else []
+        forecast = json.loads(output_of(*_COMMAND, *arguments, "--dry-run", "--json"))["seconds"]
+        whole = command(*arguments)
+        lines = [line for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()) if "loss" in line]
+    seconds = sum(line["seconds"] for line in lines)
+    return Measured(rows * length * steps, seconds, forecast, whole.peak, whole.read), whole, lines[-1]["loss"]
