@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,29 +21,41 @@ from shardwise.machine.devices import accelerators, device_name, supports_bfloat
 from shardwise.machine.group import Group
 from shardwise.model.from_gguf import from_gguf
 from shardwise.model.languages import has_language_codes, set_languages
-from shardwise.model.lora.files import adapter_in, as_trained, merged
-from shardwise.model.quantise import quantised, scheme_of
+from shardwise.model.lora.files import (
+    Adapter,
+    adapter_in,
+    as_trained,
+    merged,
+    refuse_changed_base,
+    training_quantisation,
+)
+from shardwise.model.lora.mixing import with_adapters
+from shardwise.model.lora.starting import adapter_folder
+from shardwise.model.quantise import flags_for, is_stored_quantised, quantised, scheme_of
 from shardwise.model.resolve import resolve, to_quantise
 from shardwise.model.spec import ModelSpec, from_model
 from shardwise.model.tokenizer import load_tokenizer
 from shardwise.options.base import parse
-from shardwise.options.model import ModelOptions
+from shardwise.options.model import LoadOptions, ModelOptions
 from shardwise.options.quantisation import QuantisationOptions, spelt_out
 from shardwise.options.unused import check_loading
 from shardwise.planning.site import Site
 from shardwise.planning.workloads.generating import Generating
 from shardwise.runtime.assembly import free_dropped_models
+from shardwise.runtime.mixable import mixable_layers
 
 logger = logging.getLogger(__name__)
 
 
-def model_options(values: Mapping[str, Any]) -> tuple[ModelOptions, Tokenizer | None]:
+def model_options(
+    values: Mapping[str, Any], group: type[ModelOptions] = ModelOptions
+) -> tuple[ModelOptions, Tokenizer | None]:
     """Returns the options, and apart from them a tokenizer that the caller built."""
     values = spelt_out(values)
     tokenizer = values.get("tokenizer")
     if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
-        return parse(ModelOptions, values), None
-    return parse(ModelOptions, {**values, "tokenizer": None}), tokenizer
+        return parse(group, values), None
+    return parse(group, {**values, "tokenizer": None}), tokenizer
 
 
 @dataclass(frozen=True)
@@ -113,7 +126,28 @@ def open_model(
         and scheme.needs_bitsandbytes([device_name(options.device)] if options.device else accelerators())
     ):
         bitsandbytes()  # imported early, so that the plan counts its memory and a missing extra is refused at once
+    if isinstance(options, LoadOptions) and options.lora_modules:
+        adapters = {name: _shared_adapter(path, spec, tokenizer, options) for name, path in options.adapters().items()}
+        spec = with_adapters(spec, adapters, mixable_layers(spec))
     return with_languages(Opened(spec, tokenizer, folders, options), options)
+
+
+def _shared_adapter(path: str, base: ModelSpec, tokenizer: Tokenizer, options: ModelOptions) -> Adapter:
+    """Reads one of --lora-modules, and warns where the base that all of them share is not as it was in training."""
+    folder = adapter_folder(path)
+    adapter, differences = adapter_in(folder, "Give --lora-modules a PEFT adapter, such as NAME=RUN/adapter."), []
+    own_base = adapter.settings.base_model_name_or_path or base.name
+    if Path(own_base).resolve() == Path(base.name).expanduser().resolve():
+        refuse_changed_base(adapter, base)
+    else:
+        differences.append(f"the base {own_base}")
+    if (trained := training_quantisation(folder)) and not is_stored_quantised(base):
+        differences += {flags_for(trained)} - {flags_for(options)}
+    if (template := folder.find("chat_template.jinja")) and template.read_text("utf-8") != tokenizer.chat_template:
+        differences.append(f"the chat template {template}")
+    for difference in differences:
+        logger.warning("%s was trained with %s, so its answers can differ here.", path, difference)
+    return adapter
 
 
 def with_languages(opened: Opened, options: ModelOptions) -> Opened:

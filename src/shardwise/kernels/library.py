@@ -32,6 +32,7 @@ _SIGNATURES = {
     "step_attention": (8, 11, 2),
     "dropout": (2, 4, 1),
     "norm": (4, 4, 1),
+    "lora_rows": (7, 7, 0),
     "gelu": (3, 2, 0),
     "log_sum_exp": (2, 3, 0),
     "elementwise": (4, 2, 0),

@@ -69,6 +69,15 @@ class ModelSpec:
     """The dropout rates that are off, but that the config keeps because evaluation scales by them."""
     router_aux_loss_coef: float = 0
     """How much of the model's own load-balancing loss a training pass adds."""
+    adapters: tuple[str, ...] = ()
+    """The names of the adapters that share this base. The first has the number 1."""
+
+    def adapter_number(self, name: str | None) -> int:
+        """The base alone has no name, and the number 0."""
+        if name is not None and name not in self.adapters:
+            known = f"Use one of: {some_of(self.adapters)}." if self.adapters else "Load it with --lora-modules."
+            raise ShardwiseError(f"There is no adapter called {name!r:.80}. {known}")
+        return 0 if name is None else self.adapters.index(name) + 1
 
     @property
     def has_numbers(self) -> bool:

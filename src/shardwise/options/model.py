@@ -7,15 +7,16 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 from pydantic import BeforeValidator
 
+from shardwise.errors import ShardwiseError
 from shardwise.options.base import Dtype, Location, as_tuple, as_typed
 from shardwise.options.quantisation import QuantisationOptions
 from shardwise.sizes import parse_size
 
 
 def _as_pairs(value: object) -> object:
-    if isinstance(value, int | float):
-        return (str(value),)
-    return [f"{device}={size}" for device, size in value.items()] if isinstance(value, Mapping) else as_tuple(value)
+    if value is None or isinstance(value, int | float):
+        return () if value is None else (str(value),)
+    return [f"{name}={each}" for name, each in value.items()] if isinstance(value, Mapping) else as_tuple(value)
 
 
 def _check_pair(pair: object) -> object:
@@ -46,7 +47,7 @@ class ModelOptions(QuantisationOptions):
     """The precision of the arithmetic. auto is bfloat16 on a GPU that has it, and otherwise float32."""
     max_memory: Annotated[
         tuple[Annotated[str, BeforeValidator(_check_pair)], ...],
-        BeforeValidator(lambda value: () if value is None else _as_pairs(value)),
+        BeforeValidator(_as_pairs),
         Parameter(metavar="DEVICE=SIZE"),
     ] = ()
     """A budget: cpu=4GiB, cuda:0=20GiB, 0=20GB, or disk=9GiB for working files. Repeatable. Default: what is free."""
@@ -64,3 +65,19 @@ class ModelOptions(QuantisationOptions):
     def _sizes(self) -> dict[str, int]:
         pairs = (pair.split("=", 1) for joined in self.max_memory for pair in joined.split(","))
         return {name.strip().lower(): parse_size(size) for name, size in pairs}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions(ModelOptions):
+    """The options of `load`, and of the commands that answer prompts."""
+
+    lora_modules: Annotated[tuple[str, ...], BeforeValidator(_as_pairs), Parameter(metavar="NAME=PATH")] = ()
+    """A LoRA adapter that shares this base, and that --adapter or a row picks by its name. Repeatable."""
+
+    def __post_init__(self) -> None:
+        if len(self.adapters()) < len(self.lora_modules) or not all(map(all, self.adapters().items())):
+            raise ShardwiseError("Write each of --lora-modules as NAME=PATH, and give each a name of its own.")
+
+    def adapters(self) -> dict[str, str]:
+        """Returns each adapter's path, in the order of their names."""
+        return dict(sorted(pair.partition("=")[::2] for pair in self.lora_modules))

@@ -20,6 +20,7 @@ from shardwise import compat
 from shardwise.machine.capabilities import capabilities
 from shardwise.model.structure import Structure
 from shardwise.runtime.examples import Example, LengthShares
+from shardwise.runtime.layers.adapters import using_adapters
 from shardwise.runtime.layers.trace_target import traced_for
 from shardwise.runtime.root import Root
 from shardwise.runtime.scoring import score_examples
@@ -93,9 +94,9 @@ def trace(
         [2] * max(math.ceil(length * share), 1)
         for share in (length_shares if root.structure.is_encoder_decoder else (1, 1))
     )
-    token = traced_for.set(kind)
+    token, adapters = traced_for.set(kind), using_adapters(torch.zeros(1, dtype=torch.long, device="meta"))
     try:
-        with torch.set_grad_enabled(training), _FusedAttention(), meter, suppress(_AtTheHead):
+        with torch.set_grad_enabled(training), _FusedAttention(), adapters, meter, suppress(_AtTheHead):
             score_examples([Example(inputs, labels)], root, torch.device("meta"))
     except Exception:  # an operation that needs real values can raise anything on meta tensors
         logger.debug("The model cannot be traced.", exc_info=True)

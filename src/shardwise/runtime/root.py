@@ -12,6 +12,7 @@ from shardwise.compat import Model
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.machine.capabilities import is_out_of_memory
 from shardwise.model.structure import Structure
+from shardwise.runtime.layers.adapters import hook_adapters
 from shardwise.runtime.layers.head_tail import TailKind
 from shardwise.runtime.layers.linear import autocast_input
 
@@ -91,6 +92,7 @@ class Root(nn.Module):
         self._rotaries = compat.rotary_modules(model)
         for rotary in self._rotaries if autocast else ():
             rotary.register_forward_hook(_narrowed)
+        self.has_adapters = hook_adapters(model)
         self.recurrent = any(map(compat.holds_state, compat.cache_layers(model.config)))
         self.latent = bool(compat.latent_attentions(model))
         self.scan_chunk = max(compat.scan_chunks(model), default=1)

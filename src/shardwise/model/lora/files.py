@@ -161,18 +161,10 @@ def merged(base: ModelSpec, adapter: Adapter, *, read_once: bool = False) -> Mod
         tied = [] if apart else [other for other, old in base.sources.items() if old is base.sources.get(name)]
         sources |= dict.fromkeys([name, *tied], stored[key])
     for key_of_a, name in adapted.items():
-        down, up, key = stored[key_of_a], stored[key_of_b(key_of_a)], f"{_module(key_of_a)}.weight"
-        if name not in sources:
-            raise wrong_base(adapter.name, f"adapts {key}, which {base.name} does not have")
-        if len(down.shape) != 2 or len(up.shape) != 2:
-            raise refusal(adapter.name, f"LoRA on {_module(key)}", "that layer is a convolution")
-        left, right = up.read(torch.float32).mul_(settings.scale(_module(key), down.length)), down.read(torch.float32)
-        if isinstance(model.get_submodule(_module(name)), Conv1D | torch.nn.Embedding):
+        down, up, scale = factors_of(model, replace(base, sources=sources), adapter, stored, key_of_a, name)
+        left, right = up.read(torch.float32).mul_(scale), down.read(torch.float32)
+        if _is_inputs_first(model, name):
             left, right = right.T, left.T
-        if (len(left), right.shape[1]) != sources[name].shape or left.shape[1] != len(right):
-            if settings.use_qalora:  # PEFT heeds it only on a GPTQ base, and the shapes tell whether it did
-                raise refusal(adapter.name, "use_qalora", "its A matrices take pooled inputs")
-            raise wrong_base(adapter.name, f"has another shape for {key} than {base.name}")
         sources[name] = PlusProduct(sources[name], left, right)
     embedding = token_matrices(model)[0]
     rows = sources[embedding].length  # some have more rows than their vocabulary
@@ -185,6 +177,27 @@ def merged(base: ModelSpec, adapter: Adapter, *, read_once: bool = False) -> Mod
         from_adapter=frozenset(replaced.values()),
         sources=match_tensors(empty, sources, adapter.name, own_head=False),
     )
+
+
+def factors_of(
+    model: compat.Model, base: ModelSpec, adapter: Adapter, stored: Mapping[str, TensorSource], key_of_a: str, name: str
+) -> tuple[TensorSource, TensorSource, float]:
+    """Returns A, B and their scale, unless they do not fit the base's weight of this `name`."""
+    down, up, layer = stored[key_of_a], stored[key_of_b(key_of_a)], _module(key_of_a)
+    if name not in base.sources:
+        raise wrong_base(adapter.name, f"adapts {layer}.weight, which {base.name} does not have")
+    if len(down.shape) != 2 or len(up.shape) != 2:
+        raise refusal(adapter.name, f"LoRA on {layer}", "that layer is a convolution")
+    shape = base.sources[name].shape[:: -1 if _is_inputs_first(model, name) else 1]
+    if (up.length, down.shape[1]) != shape or up.shape[1] != down.length:
+        if adapter.settings.use_qalora:  # PEFT heeds it only on a GPTQ base, and the shapes tell whether it did
+            raise refusal(adapter.name, "use_qalora", "its A matrices take pooled inputs")
+        raise wrong_base(adapter.name, f"has another shape for {layer}.weight than {base.name}")
+    return down, up, adapter.settings.scale(layer, down.length)
+
+
+def _is_inputs_first(model: compat.Model, weight: str) -> bool:
+    return isinstance(model.get_submodule(_module(weight)), Conv1D | torch.nn.Embedding)
 
 
 def key_of_b(key_of_a: str) -> str:

@@ -1,0 +1,56 @@
+"""Gives each token of a pass the update of its own adapter, where many adapters share one base."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.kernels.library import launch, takes
+from shardwise.kernels.linear import linear
+from shardwise.kernels.matrix import PLAIN_DTYPES
+from shardwise.model.lora.mixing import LoraStack
+from shardwise.weights.derived import lora_update
+
+_numbers = ContextVar[Tensor | None]("adapters", default=None)
+
+
+@contextmanager
+def using_adapters(numbers: Tensor | None) -> Iterator[None]:
+    """Inside this block a pass uses these adapters: one for each token, for each row, or for all. 0 is the base.
+
+    The layers never read the numbers in Python, so a recorded step follows them when it is replayed.
+    """
+    token = _numbers.set(numbers if numbers is None else numbers.flatten().contiguous())
+    try:
+        yield
+    finally:
+        _numbers.reset(token)
+
+
+def hook_adapters(model: nn.Module) -> bool:
+    """Makes each layer add its adapters' updates, and returns whether the model has any."""
+    stacks = [(layer, each) for layer in model.modules() for each in layer.children() if isinstance(each, LoraStack)]
+    for layer, stack in stacks:
+        layer.register_forward_hook(partial(_add_updates, stack))
+    return bool(stacks)
+
+
+def _add_updates(stack: LoraStack, _layer: nn.Module, inputs: tuple[Tensor, ...], y: Tensor) -> Tensor:
+    x, numbers = inputs[0], _numbers.get()
+    if numbers is None or not x.numel():
+        return y
+    down, up, rows = stack.down, stack.up, x.numel() // x.shape[-1]
+    assert rows % len(numbers) == 0, "a layer's input does not match the pass's adapters"
+    if takes(x, y) and y.is_contiguous() and up.dtype is down.dtype in PLAIN_DTYPES:
+        sizes = rows, rows // len(numbers), x.shape[-1], y.shape[-1], len(down), PLAIN_DTYPES.index(down.dtype)
+        tensors = x.contiguous(), numbers.cpu(), down, up, stack.owners, stack.scales, y
+        launch("lora_rows", *tensors, *sizes, torch.get_num_threads())
+        return y
+    # Two products serve all adapters, because each token's scale is zero at the ranks of the others.
+    scales = torch.where(numbers.to(x.device)[:, None, None] == stack.owners, stack.scales, 0)
+    runs = x.reshape(len(numbers), -1, x.shape[-1])
+    update = lora_update(runs, lambda x: linear(x, down).mul_(scales), partial(linear, weight=up.T))
+    return y.add_(update.view(y.shape))
