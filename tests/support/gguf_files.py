@@ -32,6 +32,16 @@ _HYBRID |= {
 }
 _GEMMA4 = _GROUPED | {"head_dim": 8, "global_head_dim": 16, "sliding_window": 5, "final_logit_softcapping": 4.0}
 _GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"], "hidden_size_per_layer_input": 0}
+_ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_shared_experts": 2}
+_ROUTED |= {"routed_scaling_factor": 1.5, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
+_LATENT = _GROUPED | _ROUTED | {"num_key_value_heads": 4, "q_lora_rank": 96, "kv_lora_rank": 64}
+_LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 8, "v_head_dim": 16}
+_LLAMA4 = _EXPERTS | {"intermediate_size": 32, "intermediate_size_mlp": 96, "head_dim": 16, "num_experts_per_tok": 1}
+_MAMBA = _GRANITE | {"layer_types": ["mamba", "attention"], "mamba_n_heads": 2, "mamba_d_state": 8, "mamba_d_conv": 3}
+_MAMBA |= {"shared_intermediate_size": 32, "mamba_chunk_size": 8}
+_NEMOTRON = _GROUPED | {"head_dim": 8, "mamba_num_heads": 12, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2}
+_NEMOTRON |= {"num_hidden_layers": 3, "layer_norm_epsilon": 1e-3, "conv_kernel": 3, "chunk_size": 8}
+_LFM2 = _GROUPED | {"layer_types": ["conv", "full_attention"], "norm_eps": 1e-3, "conv_L_cache": 4}
 
 
 def _rope(theta=500.0, **scaling):
@@ -109,6 +119,54 @@ ARCHITECTURES = {
         "gpt_oss",
         _EXPERTS | _rope(**_YARN, truncate=False) | {"head_dim": 16, "sliding_window": 5},
     ),
+    "deepseek-v2": (
+        "deepseek2",
+        "deepseek_v2",
+        _LATENT | _rope(**_YARN, mscale=0.707, mscale_all_dim=0.707) | {"topk_method": "group_limited_greedy"},
+    ),
+    "deepseek-v2-lite": ("deepseek2", "deepseek_v2", _LATENT | {"q_lora_rank": None, "n_group": 1, "topk_group": 1}),
+    "deepseek-v3": ("deepseek2", "deepseek_v3", _LATENT | _rope(**_YARN, mscale=1.0, mscale_all_dim=1.0)),
+    "glm-flash": (
+        "deepseek2",
+        "glm4_moe_lite",
+        _LATENT | _rope() | {"num_attention_heads": 6, "num_key_value_heads": 6},
+    ),
+    "glm4moe": (
+        "glm4moe",
+        "glm4_moe",
+        _GROUPED | _ROUTED | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+    ),
+    "qwen3next": ("qwen3next", "qwen3_next", _GROUPED | _HYBRID | _SHARED_EXPERT | _rope()),
+    "llama4": (
+        "llama4",
+        "llama4_text",
+        _LLAMA4
+        | _rope(5e5, **_LLAMA3 | {"high_freq_factor": 1.0})
+        | {"num_hidden_layers": 4, "interleave_moe_layer_step": 2, "max_position_embeddings": 16384},
+    ),
+    "minimax-m2": ("minimax-m2", "minimax_m2", _EXPERTS | _rope(partial_rotary_factor=0.5) | {"head_dim": 16}),
+    "granitehybrid": ("granitehybrid", "granitemoehybrid", _EXPERTS | _MAMBA),
+    "granitehybrid-dense": (
+        "granitehybrid",
+        "granitemoehybrid",
+        _GROUPED | _MAMBA | {"num_local_experts": 0, "num_experts_per_tok": 0},
+    ),
+    "nemotron_h": ("nemotron_h", "nemotron_h", _NEMOTRON | {"hybrid_override_pattern": "M*-"}),
+    "nemotron_h_moe": (
+        "nemotron_h_moe",
+        "nemotron_h",
+        _NEMOTRON
+        | _ROUTED
+        | {"hybrid_override_pattern": "ME*", "moe_shared_expert_intermediate_size": 64, "moe_latent_size": 32},
+    ),
+    "lfm2": ("lfm2", "lfm2", _LFM2 | _rope() | {"block_multiple_of": 32}),
+    "lfm2moe": (
+        "lfm2moe",
+        "lfm2_moe",
+        _LFM2
+        | _rope()
+        | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_dense_layers": 1},
+    ),
     "gpt2": ("gpt2", "gpt2", _BASE),
     "gptneox": ("gptneox", "gpt_neox", _BASE | {"intermediate_size": 96}),
     "t5": ("t5", "t5", _T5),
@@ -123,7 +181,7 @@ _KEYS = {
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
     "attention.value_length": "head_dim",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.layer_norm_rms_epsilon": "norm_eps rms_norm_eps",
     "attention.layer_norm_epsilon": "layer_norm_eps layer_norm_epsilon",
     "attention.sliding_window": "sliding_window",
     "attention.relative_buckets_count": "relative_attention_num_buckets",
@@ -133,13 +191,22 @@ _KEYS = {
     "logit_scale": "logits_scaling",
     "expert_count": "num_local_experts num_experts",
     "expert_used_count": "num_experts_per_tok top_k_experts",
-    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size shared_intermediate_size",
+    "expert_shared_count": "n_shared_experts",
+    "expert_weights_scale": "routed_scaling_factor",
+    "expert_group_count": "n_group",
+    "expert_group_used_count": "topk_group",
+    "leading_dense_block_count": "first_k_dense_replace num_dense_layers",
+    "interleave_moe_layer_step": "interleave_moe_layer_step",
+    "attention.q_lora_rank": "q_lora_rank",
+    "attention.kv_lora_rank": "kv_lora_rank",
+    "shortconv.l_cache": "conv_L_cache",
     "attention.shared_kv_layers": "num_kv_shared_layers",
     "embedding_length_per_layer_input": "hidden_size_per_layer_input",
-    "ssm.conv_kernel": "linear_conv_kernel_dim",
-    "ssm.state_size": "linear_key_head_dim",
-    "ssm.group_count": "linear_num_key_heads",
-    "ssm.time_step_rank": "linear_num_value_heads",
+    "ssm.conv_kernel": "linear_conv_kernel_dim mamba_d_conv",
+    "ssm.state_size": "linear_key_head_dim mamba_d_state",
+    "ssm.group_count": "linear_num_key_heads mamba_n_groups",
+    "ssm.time_step_rank": "linear_num_value_heads mamba_n_heads",
     "expert_feed_forward_length": "moe_intermediate_size",
     **{key: key for key in ("attn_logit_softcapping", "final_logit_softcapping", "use_parallel_residual")},
 }
@@ -149,12 +216,16 @@ _ENDINGS = {
     "router.scale": "ffn_gate_inp.scale",
     "per_expert_scale": "ffn_down_exps.scale",
     "dt_bias": "ssm_dt.bias",
+    "correction_bias": "exp_probs_b.bias",
+    "expert_bias": "exp_probs_b.bias",
+    "input_linear.weight": "ffn_down_shexp.weight",
     "layer_scalar": "layer_output_scale.weight",
 }
 
 
 def _stored(model):
-    return [*model.named_parameters(), *(each for each in model.named_buffers() if each[0].endswith("layer_scalar"))]
+    buffers = (each for each in model.named_buffers() if each[0].endswith(("layer_scalar", "_bias")))
+    return [*model.named_parameters(), *buffers]
 
 
 def build(name, **changes):
@@ -174,12 +245,50 @@ def build(name, **changes):
 def _by_block(model, architecture):
     """The metadata of the architectures whose blocks differ."""
     config = model.config
-    if architecture.startswith("qwen35"):
+    kinds = getattr(config, "layer_types", None) or []
+    attending = (
+        [getattr(config, "num_key_value_heads", 0) * (each in ("attention", "full_attention")) for each in kinds]
+        if architecture != "gemma4"
+        else []
+    )
+    if architecture == "deepseek2":
+        return {
+            "attention.head_count_kv": 1,
+            "attention.key_length": config.kv_lora_rank + config.qk_rope_head_dim,
+            "attention.value_length": config.kv_lora_rank,
+            "attention.key_length_mla": config.qk_nope_head_dim + config.qk_rope_head_dim,
+            "attention.value_length_mla": config.v_head_dim,
+            "rope.dimension_count": config.qk_rope_head_dim,
+            "rope.scaling.yarn_log_multiplier": 0.1 * config.rope_parameters.get("mscale_all_dim", 0) or None,
+            "expert_weights_norm": config.norm_topk_prob,
+        }
+    if architecture == "glm4moe":
+        return {"rope.dimension_count": config.head_dim // 2, "expert_weights_norm": True, "expert_gating_func": 2}
+    if architecture == "llama4":
+        return {
+            "feed_forward_length": config.intermediate_size_mlp,
+            "expert_feed_forward_length": config.intermediate_size,
+        }
+    if architecture.startswith("lfm2"):
+        width = model.model.layers[0].feed_forward.w1.out_features
+        return {"attention.head_count_kv": attending, "feed_forward_length": width, "expert_weights_scale": None}
+    if architecture == "granitehybrid":
+        return {"attention.head_count_kv": attending, "ssm.inner_size": 128, "rope.scaling.finetuned": False}
+    if architecture.startswith("nemotron_h"):
+        widths = {"mlp": config.intermediate_size, "moe": config.moe_intermediate_size}
+        found = {"attention.head_count_kv": attending, "feed_forward_length": [widths.get(each, 0) for each in kinds]}
+        found |= {"ssm.conv_kernel": 3, "ssm.state_size": 8, "ssm.group_count": 2, "ssm.time_step_rank": 12}
+        found |= {"ssm.inner_size": 192, "leading_dense_block_count": None}
+        if "moe" not in kinds:
+            return found | {key: None for key in _KEYS if key.startswith("expert")}
+        return found | {"expert_shared_feed_forward_length": 64, "moe_latent_size": 32, "expert_weights_norm": True}
+    if architecture.startswith(("qwen35", "qwen3next")):
+        sections = config.rope_parameters.get("mrope_section")
         return {
             "attention.recurrent_layers": [each == "linear_attention" for each in config.layer_types],
             "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
             "rope.dimension_count": config.head_dim // 4,
-            "rope.dimension_sections": [*config.rope_parameters["mrope_section"], 0],
+            "rope.dimension_sections": sections and [*sections, 0],
         }
     if architecture != "gemma4":
         return {}
@@ -213,6 +322,7 @@ def metadata_of(model, architecture):
         found["rope.dimension_count"] = int(share * config.hidden_size / config.num_attention_heads)
     found["rope.scaling.yarn_log_multiplier"] = rope.get("mscale_all_dim")
     found["attention.temperature_scale"] = rope.get("llama_4_scaling_beta")
+    found["expert_count"] = found["expert_count"] or getattr(first, "n_routed_experts", None)
     found |= _by_block(model, architecture) | {
         "gpt2": {"feed_forward_length": 4 * config.hidden_size},
         "gpt-oss": {"expert_feed_forward_length": found["feed_forward_length"]},
@@ -257,22 +367,44 @@ def _rope_tensors(model):
 
 def _arranged(config, architecture, name, key, rows):
     """The file's tensors for one of the model's. Only whole rows move."""
-    if ".linear_attn." in name:
+    if "in_proj_qkvz" in name:
+        keys, values = (
+            config.linear_key_head_dim,
+            len(rows) // config.linear_num_key_heads // 2 - config.linear_key_head_dim,
+        )
+        parts = np.split(
+            rows.reshape(config.linear_num_key_heads, -1, rows.shape[1]), np.cumsum([keys, keys, values]), 1
+        )
+        *first, gates = (part.reshape(-1, rows.shape[1]) for part in parts)
+        return {key.replace("ssm_in", "attn_qkv"): np.concatenate(first), key.replace("ssm_in", "attn_gate"): gates}
+    if ".linear_attn." in name and architecture != "qwen3next":
         return {key: _linear_attention(config, name, rows)}
+    if "A_log" in name or "conv1d" in name or "shortconv.conv" in key:
+        return {key: -np.exp(rows) if "A_log" in name else rows.squeeze()}
+    if "ssm_norm" in key:
+        return {key: rows.reshape(getattr(config, "n_groups", 1), -1).squeeze()}
+    if "shared_mlp" in name and not config.num_local_experts:
+        key = key.replace("_shexp", "")
+    if "input_linear" in name:
+        return {key.replace("down", part): half for part, half in zip(("gate", "up"), np.split(rows, 2), strict=True)}
+    if name.endswith("experts.up_proj"):
+        return {key.replace("down", "up"): rows}
     if "gate_up_proj" in name and architecture == "gemma4":
         return {key.replace("down", "gate_up"): rows}
     if "gate_up_proj" in name and ".experts." in name:
         halves = (rows[:, ::2], rows[:, 1::2]) if architecture == "gpt-oss" else np.split(rows, 2, 1)
         return {key.replace("down", part): half for part, half in zip(("gate", "up"), halves, strict=True)}
-    if architecture.startswith(("llama", "mistral", "smollm", "granite")) and key.split(".")[-2] in (
-        "attn_q",
-        "attn_k",
-    ):
+    is_paired = (
+        architecture.startswith(("llama", "mistral", "smollm", "granite", "nemotron")) and architecture != "llama4"
+    )
+    if is_paired and key.split(".")[-2] in ("attn_q", "attn_k"):
         heads = config.num_attention_heads if "attn_q" in key else config.num_key_value_heads
         return {key: rows.reshape(heads, 2, -1, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)}
     if architecture == "gptneox" and "attn_qkv" in key:
         return {key: rows.reshape(4, 3, -1, *rows.shape[1:]).swapaxes(0, 1).reshape(rows.shape)}
-    is_shifted = architecture.startswith(("gemma", "qwen35")) and architecture != "gemma4" and "norm" in key
+    is_shifted = (
+        architecture.startswith(("gemma", "qwen35", "qwen3next")) and architecture != "gemma4" and "norm" in key
+    )
     return {key: rows + 1 if is_shifted else rows[0] if "inp_shexp" in key else rows}
 
 
@@ -296,7 +428,8 @@ def _key(table, name):
     if ".experts." in name:
         return f"{block}ffn_down_exps.{'bias' if name.endswith('bias') else 'weight'}"
     own = [block + key for ending, key in _ENDINGS.items() if name.endswith(ending)]
-    return own[0] if own else table.get_name(name, try_suffixes=(".weight", ".bias"))
+    keys = (table.get_name(each, (".weight", ".bias")) for each in (name, name.replace("model", "backbone")))
+    return next(filter(None, (*own, *keys)))
 
 
 def tensors_of(model, architecture, kind):
@@ -307,10 +440,18 @@ def tensors_of(model, architecture, kind):
     for name, parameter in _stored(model):
         key, weight = _key(table, name), parameter.data
         is_conv = isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D) and weight.ndim == 2
-        weight = weight.mT if is_conv or (architecture == "gpt-oss" and weight.ndim == 3) else weight
-        stays = weight.ndim == 1 or any(part in key for part in ("bias", "gate_inp", "position", "rel_b", "conv1d"))
+        weight = weight.mT if is_conv or (architecture in ("gpt-oss", "llama4") and weight.ndim == 3) else weight
+        stays = weight.ndim == 1 or any(part in key for part in ("bias", "gate_inp", "position", "rel_b", "conv"))
         own = "F32" if stays else kind(key) if callable(kind) else kind
-        if "ssm_out" in key:  # its columns move before it is quantised
+        if "attn_kv_b" in key:  # the keys are transposed before they are quantised
+            heads, size = (
+                weight.view(model.config.num_attention_heads, -1, weight.shape[1]),
+                model.config.qk_nope_head_dim,
+            )
+            tensors[key.replace("kv_b", "k_b")] = _round(heads[:, :size].mT, own), own
+            tensors[key.replace("kv_b", "v_b")] = _round(heads[:, size:], own), own
+            continue
+        if "ssm_out" in key and architecture.startswith("qwen35"):  # its columns move before it is quantised
             order = _dealt(model.config, np.arange(weight.shape[1]))
             moved = weight[:, order]
             tensors[key], weight[:, order] = (_round(moved, own), own), moved

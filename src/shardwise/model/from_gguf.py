@@ -7,7 +7,7 @@ from transformers import GenerationConfig
 
 from shardwise import compat
 from shardwise.errors import ShardwiseError, first_line
-from shardwise.formats.gguf.architectures import architecture_of, config_of
+from shardwise.formats.gguf.architectures import config_of
 from shardwise.formats.gguf.contents import Contents, read_contents
 from shardwise.formats.gguf.location import GgufModel
 from shardwise.formats.gguf.metadata import Metadata
@@ -31,7 +31,7 @@ def _spec(named: GgufModel) -> ModelSpec:
     contents = read_contents(named)
     vocabulary = Vocabulary(contents.name, contents.metadata)
     roles = {"bos_token_id": "bos", "eos_token_id": "eos", "pad_token_id": "padding"}
-    config = config_of(contents, {key: vocabulary.id_of(role) for key, role in roles.items()})
+    config, variant = config_of(contents, {key: vocabulary.id_of(role) for key, role in roles.items()})
     model_class = compat.model_class_for(config, named.name, None, trust_remote_code=False)
     try:
         model = compat.build_empty(model_class, config, torch.float32)
@@ -40,7 +40,7 @@ def _spec(named: GgufModel) -> ModelSpec:
             f"{named.name} is damaged: transformers cannot build the model of its metadata ({first_line(error)}).\n"
             "Download it again."
         ) from error
-    stored = model_tensors(model, contents, architecture_of(contents))
+    stored = model_tensors(model, contents, variant)
     sources = match_tensors(model, stored, named.name, own_head=False)
     generation_config = GenerationConfig.from_model_config(config)
     ends = vocabulary.end_ids()

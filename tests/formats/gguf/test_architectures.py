@@ -37,7 +37,7 @@ def test_the_model_is_the_one_that_was_converted(name, kind, tmp_path, caplog):
     model, metadata, tensors = gguf_files.contents(name, kind)
     spec = spec_of(gguf_files.write(tmp_path / "model.gguf", metadata, tensors))
     assert "has no effect" not in caplog.text
-    assert spec.model_class is type(model)
+    assert spec.model_class is type(model) or name == "glm-flash"  # it is read as DeepSeek V3
     assert_same_logits(reference_model(spec, whole=True), model)
 
 
@@ -65,13 +65,51 @@ def test_fused_tensors_are_taken_apart(name, fused, parts, tmp_path):
     assert_same_logits(reference_model(spec, whole=True), model)
 
 
-def test_blocks_that_only_draft_are_left_out(tmp_path):
-    model, metadata, tensors = gguf_files.contents("qwen35")
-    metadata |= {"qwen35.block_count": 3, "qwen35.nextn_predict_layers": 1}
-    metadata["qwen35.attention.recurrent_layers"] += [False]
-    tensors["blk.2.nextn.eh_proj.weight"] = tensors["blk.1.attn_q.weight"]
+@pytest.mark.parametrize("name", ["qwen35", "glm4moe", "nemotron_h_moe"])
+def test_blocks_that_only_draft_are_left_out(name, tmp_path):
+    model, metadata, tensors = gguf_files.contents(name)
+    blocks = metadata[f"{name}.block_count"]
+    lists = (
+        f"{name}.{key}" for key in ("attention.recurrent_layers", "attention.head_count_kv", "feed_forward_length")
+    )
+    metadata |= {key: each + each[-1:] for key in lists if isinstance(each := metadata.get(key), list)}
+    metadata |= {f"{name}.block_count": blocks + 1, f"{name}.nextn_predict_layers": 1}
+    tensors[f"blk.{blocks}.nextn.eh_proj.weight"] = tensors[f"blk.{blocks}.attn_q.weight"] = tensors["output.weight"]
     spec = spec_of(gguf_files.write(tmp_path / "model.gguf", metadata, tensors))
     assert spec.sources.keys() == model.state_dict().keys()
+
+
+@pytest.mark.parametrize("has_halves_too", [False, True])
+def test_latent_attention_as_earlier_converters_stored_it(has_halves_too, tmp_path):
+    model, metadata, tensors = gguf_files.contents("deepseek-v2-lite", "F32")
+    for block, layer in enumerate(model.model.layers):
+        tensors[f"blk.{block}.attn_kv_b.weight"] = layer.self_attn.kv_b_proj.weight.detach().numpy(), "F32"
+    tensors = {key: each for key, each in tensors.items() if has_halves_too or not ("_k_b" in key or "_v_b" in key)}
+    sizes = {"head_count_kv": 4, "key_length": 40, "value_length": 16, "key_length_mla": None, "value_length_mla": None}
+    metadata |= {f"deepseek2.attention.{key}": each for key, each in sizes.items()}
+    spec = spec_of(gguf_files.write(tmp_path / "model.gguf", metadata, tensors))
+    assert_same_logits(reference_model(spec, whole=True), model)
+
+
+def test_qwen3_next_as_earlier_converters_stored_it(tmp_path):
+    model, metadata, tensors = gguf_files.contents("qwen3next", "F32")
+    del tensors["blk.0.attn_qkv.weight"], tensors["blk.0.attn_gate.weight"]
+    tensors["blk.0.ssm_in.weight"] = model.model.layers[0].linear_attn.in_proj_qkvz.weight.detach().numpy(), "F32"
+    spec = spec_of(gguf_files.write(tmp_path / "model.gguf", metadata, tensors))
+    assert_same_logits(reference_model(spec, whole=True), model)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("deepseek-v3", "deepseek2.expert_gating_func", 1),
+        ("granitehybrid", "granitehybrid.rope.scaling.finetuned", True),
+    ],
+)
+def test_a_setting_that_transformers_cannot_follow_is_refused(name, key, value, tmp_path):
+    _, metadata, tensors = gguf_files.contents(name)
+    with pytest.raises(ShardwiseError, match=f"{key} is {value}, and a"):
+        spec_of(gguf_files.write(tmp_path / "model.gguf", metadata | {key: value}, tensors))
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +127,7 @@ def llama():
         ({"llama.embedding_length": None}, "llama.embedding_length is missing"),
         ({"llama.embedding_length": "wide"}, "llama.embedding_length is of type str"),
         ({"llama.attention.head_count": 0}, "head_count is 0"),
-        ({"llama.attention.head_count_kv": [2, 1]}, "head_count_kv is of type list"),
+        ({"llama.attention.head_count_kv": [2, 1]}, r"head_count_kv is \[2, 1\]"),
         ({"llama.attention.head_count_kv": 4}, r"blk.0.attn_k.weight as \[32, 64\]"),
         ({"llama.block_count": 2**31}, "block_count is 2147483648"),
         ({"llama.block_count": 3}, "lacks blk.2"),

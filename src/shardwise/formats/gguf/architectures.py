@@ -1,18 +1,20 @@
-"""transformers' config for each GGUF architecture. What a file leaves unsaid is what llama.cpp takes it to be."""
+"""The table of GGUF's architectures. What a file leaves unsaid is what llama.cpp takes it to be."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from transformers import AutoConfig
 
 from shardwise.compat import Config
 from shardwise.errors import ShardwiseError, first_line, some_of
-from shardwise.formats.gguf import gemma, qwen
+from shardwise.formats.gguf import gemma, orders
+from shardwise.formats.gguf import settings as table
 from shardwise.formats.gguf.contents import Contents
 from shardwise.formats.gguf.metadata import Metadata
-from shardwise.formats.gguf.rope import rope_parameters
-from shardwise.formats.gguf.settings import Settings, Tensors, biases, decoder, experts, rotated_share, windows
+from shardwise.formats.gguf.settings import BIASES, DECODER, PARTLY_ROTATED, Key, Settings, experts, has, value_of
 
 logger = logging.getLogger(__name__)
 
@@ -20,135 +22,129 @@ _WITHOUT_EFFECT = ("vocab_size", "rope.scaling.finetuned", "attention.layer_norm
 _MOST_BLOCKS = 1024
 
 
-def _plain(model_type: str, keys: Metadata, tensors: Tensors) -> tuple[str, Settings]:
-    return model_type, decoder(keys, tensors)
+@dataclass(frozen=True)
+class Variant:
+    """One of transformers' models, as a GGUF architecture stores it."""
+
+    model_type: str
+    settings: Settings
+    """This is a table of the kind that `settings.py` describes."""
+    order: orders.Orders = field(default_factory=dict)
+    shifts_norms: bool = False
+    """Whether its norms multiply by 1 + weight. The file then has that sum."""
+    when: Any = True
+    """This function of the file tells the variant from those that are listed after it."""
+    requires: Mapping[str, Any] = field(default_factory=dict)
+    """A file may leave these keys out, and transformers' model cannot follow any other value."""
+    implied: tuple[str, ...] = ()
+    """Keys that begin like this only repeat what the settings say, or are written and never used."""
 
 
-def _llama(keys: Metadata, tensors: Tensors) -> tuple[str, Settings]:
-    """Mistral too, whose sliding window the converter leaves out."""
-    if keys.get("expert_count", int, 0):
-        return "mixtral", decoder(keys, tensors) | experts(keys)
-    return "llama", decoder(keys, tensors) | biases(tensors)
-
-
-def _smollm3(keys: Metadata, tensors: Tensors) -> tuple[str, Settings]:
-    own: Settings = {"no_rope_layer_interval": 4}
-    if "attention.rope_pattern" in keys:
-        own["no_rope_layers"] = list(map(int, keys.by_block("attention.rope_pattern", bool)))  # 1 is for rotated
-    return "smollm3", decoder(keys, tensors) | biases(tensors) | own
-
-
-def _mistral3(keys: Metadata, tensors: Tensors) -> tuple[str, Settings]:
-    """Ministral 3 scales its queries by their position. Mistral Small 3 is as Llama."""
-    if not (beta := keys.get("attention.temperature_scale", float, 0.0)):
-        return _llama(keys, tensors)
-    settings = decoder(keys, tensors)
+def _ministral_rope(keys: Metadata) -> Settings:
+    """Ministral 3 scales its queries by their position."""
     original = keys.size("rope.scaling.original_context_length")
-    settings["rope_parameters"] |= {"llama_4_scaling_beta": beta, "original_max_position_embeddings": original}
-    return "ministral3", settings
+    return table.rope(keys) | {"llama_4_scaling_beta": _BETA(keys), "original_max_position_embeddings": original}
 
 
-def _olmoe(keys: Metadata, tensors: Tensors) -> tuple[str, Settings]:
-    return "olmoe", decoder(keys, tensors) | experts(keys, "num_experts")
+def _gpt_oss_rope(keys: Metadata) -> Settings:
+    found = table.rope(keys)
+    return {"truncate": False} | found if found["rope_type"] == "yarn" else found  # as in every published config
 
 
-def _phi3(keys: Metadata, tensors: Tensors) -> tuple[str, Settings]:
-    original = keys.size("rope.scaling.original_context_length", keys.size("context_length"))
-    return "phi3", decoder(keys, tensors, partial_rope=True) | {
-        "original_max_position_embeddings": original,
-        "sliding_window": keys.get("attention.sliding_window", int, 0) or None,
-    }
-
-
-def _granite(keys: Metadata, tensors: Tensors) -> tuple[str, Settings]:
-    if not keys.get("rope.scaling.finetuned", bool, True):
-        raise keys.invalid("rope.scaling.finetuned", "is off, which for Granite means that it has no rotary positions")
-    settings = decoder(keys, tensors) | biases(tensors)
-    settings |= {
-        "attention_multiplier": keys.get("attention.scale", float, 0.0) or settings["head_dim"] ** -0.5,
-        "embedding_multiplier": keys.get("embedding_scale", float, 1.0),
-        "residual_multiplier": keys.get("residual_scale", float, 1.0),
-        "logits_scaling": keys.get("logit_scale", float),
-    }
-    return ("granitemoe", settings | experts(keys)) if keys.get("expert_count", int, 0) else ("granite", settings)
-
-
-def _gpt_oss(keys: Metadata, tensors: Tensors) -> tuple[str, Settings]:
-    settings = decoder(keys, tensors) | experts(keys) | windows(keys, 2)
-    if settings["rope_parameters"]["rope_type"] == "yarn":
-        settings["rope_parameters"].setdefault("truncate", False)  # as in every published config
-    return "gpt_oss", settings | {"intermediate_size": keys.size("expert_feed_forward_length")}
-
-
-def _gpt2(keys: Metadata, tensors: Tensors) -> tuple[str, Settings]:
-    return "gpt2", {
-        "n_embd": keys.size("embedding_length"),
-        "n_inner": keys.size("feed_forward_length"),
-        "n_layer": keys.size("block_count"),
-        "n_head": keys.size("attention.head_count"),
-        "n_positions": keys.size("context_length"),
-        "layer_norm_epsilon": keys.get("attention.layer_norm_epsilon", float),
-    }
-
-
-def _gpt_neox(keys: Metadata, tensors: Tensors) -> tuple[str, Settings]:
-    width, heads = keys.size("embedding_length"), keys.size("attention.head_count")
-    rotated = keys.size("rope.dimension_count")
-    share = {"partial_rotary_factor": rotated_share(rotated, keys.size("attention.key_length", width // heads))}
-    return "gpt_neox", {
-        "hidden_size": width,
-        "intermediate_size": keys.size("feed_forward_length"),
-        "num_hidden_layers": keys.size("block_count"),
-        "num_attention_heads": heads,
-        "max_position_embeddings": keys.size("context_length"),
-        "layer_norm_eps": keys.get("attention.layer_norm_epsilon", float),
-        "use_parallel_residual": keys.get("use_parallel_residual", bool),
-        "rope_parameters": rope_parameters(keys, tensors, rotated) | share,
-    }
-
-
-def _t5(keys: Metadata, tensors: Tensors) -> tuple[str, Settings]:
-    gated, blocks = "enc.blk.0.ffn_gate.weight" in tensors, keys.size("block_count")
-    keys.size("context_length"), keys.size("attention.value_length")  # T5 has no limit, and shapes are checked
-    return "t5", {
-        "d_model": keys.size("embedding_length"),
-        "d_ff": keys.size("feed_forward_length"),
-        "d_kv": keys.size("attention.key_length"),
-        "num_layers": blocks,
-        "num_decoder_layers": min(keys.size("decoder_block_count", blocks), _MOST_BLOCKS),
-        "num_heads": keys.size("attention.head_count"),
-        "relative_attention_num_buckets": keys.size("attention.relative_buckets_count"),
-        "layer_norm_epsilon": keys.get("attention.layer_norm_rms_epsilon", float),
-        "decoder_start_token_id": keys.get("decoder_start_token_id", int, 0),
-        "feed_forward_proj": "gated-gelu" if gated else "relu",
-        "tie_word_embeddings": not gated,  # to T5 this means that it scales its outputs, as only version 1.0 does
-    }
-
-
-ARCHITECTURES: dict[str, Callable[[Metadata, Tensors], tuple[str, Settings]]] = {
-    "gemma": partial(_plain, "gemma"),
-    "gemma2": gemma.gemma2,
-    "gemma3": gemma.gemma3,
-    "gemma4": gemma.gemma4,
-    "gpt-oss": _gpt_oss,
-    "gpt2": _gpt2,
-    "gptneox": _gpt_neox,
-    "granite": _granite,
-    "granitemoe": _granite,
-    "llama": _llama,
-    "mistral3": _mistral3,
-    "olmoe": _olmoe,
-    "phi3": _phi3,
-    "qwen2": partial(_plain, "qwen2"),
-    "qwen2moe": qwen.qwen2_moe,
-    "qwen3": partial(_plain, "qwen3"),
-    "qwen3moe": qwen.qwen3_moe,
-    "qwen35": qwen.qwen35,
-    "qwen35moe": qwen.qwen35_moe,
-    "smollm3": _smollm3,
-    "t5": _t5,
+_BETA, _IS_GATED = Key("attention.temperature_scale", float, 0.0), has("ffn_gate.weight")
+_SIGMOID, _SOFTMAX = {"expert_gating_func": 2}, {"expert_gating_func": 1, "expert_weights_norm": False}
+_NORMALISED = {"norm_topk_prob": True}
+_GPT2 = {
+    "n_embd": table.WIDTH,
+    "n_inner": table.DENSE_WIDTH,
+    "n_layer": table.blocks,
+    "n_head": table.HEADS,
+    "n_positions": table.CONTEXT,
+    "layer_norm_epsilon": table.EPSILON,
 }
-"""By GGUF's names. Each gives transformers' model type, and the settings of its config."""
+_NEOX = table.SIZES | {
+    "layer_norm_eps": table.EPSILON,
+    "use_parallel_residual": Key("use_parallel_residual", bool),
+    "rope_parameters": table.partial_rope,
+}
+_T5 = {
+    "d_model": table.WIDTH,
+    "d_ff": table.DENSE_WIDTH,
+    "d_kv": Key("attention.key_length"),
+    "num_layers": table.blocks,
+    "num_decoder_layers": lambda keys: min(keys.size("decoder_block_count", keys.blocks), _MOST_BLOCKS),
+    "num_heads": table.HEADS,
+    "relative_attention_num_buckets": Key("attention.relative_buckets_count"),
+    "layer_norm_epsilon": table.RMS_EPSILON,
+    "decoder_start_token_id": Key("decoder_start_token_id", int, 0),
+    "feed_forward_proj": lambda keys: "gated-gelu" if _IS_GATED(keys) else "relu",
+    "tie_word_embeddings": lambda keys: not _IS_GATED(keys),  # T5 then scales its outputs, as only version 1.0 does
+}
+_PHI3 = PARTLY_ROTATED | {
+    "original_max_position_embeddings": Key("rope.scaling.original_context_length", int, table.CONTEXT),
+    "sliding_window": table.WINDOW,
+}
+_GPT_OSS = table.windows(2) | {"intermediate_size": table.EXPERT_WIDTH, "rope_parameters": _gpt_oss_rope}
+_GLM = {
+    "first_k_dense_replace": table.DENSE_BLOCKS,
+    "attention_bias": has("attn_q.bias"),
+    "use_qk_norm": has("q_norm.weight"),
+}
+_LFM2_EXPERTS = table.NARROW_EXPERTS | {
+    "num_dense_layers": table.DENSE_BLOCKS,
+    "use_expert_bias": has("exp_probs_b.bias"),
+}
+_QWEN35_MOE = {key: each for key, each in table.QWEN35.items() if key != "intermediate_size"} | table.WITH_SHARED_EXPERT
+_V2_GROUPS = {"topk_method": lambda keys: "group_limited_greedy" if table.GROUPS(keys) > 1 else "greedy"}
+
+_paired, _shifted = partial(Variant, order=orders.PAIRED), partial(Variant, shifts_norms=True)
+_granite = partial(_paired, requires={"rope.scaling.finetuned": True})  # for Granite, this switches rotation on
+_unrotated = partial(_paired, requires={"rope.scaling.finetuned": False}, implied=("rope.",))
+_deepseek = partial(Variant, implied=("attention.head_count_kv", "attention.value_length"))
+# Mistral is as Llama, because the converter leaves out its sliding window.
+_LLAMA = [_paired("mixtral", DECODER | experts(), when=table.HAS_EXPERTS), _paired("llama", DECODER | BIASES)]
+_GRANITE = [
+    _granite("granitemoe", DECODER | table.GRANITE | experts(), when=table.HAS_EXPERTS),
+    _granite("granite", DECODER | table.GRANITE),
+]
+
+ARCHITECTURES = {
+    "deepseek2": [  # Kimi K2 and GLM-4.7-Flash compute as DeepSeek V3 does
+        _deepseek("deepseek_v3", table.DEEPSEEK, when=has("exp_probs_b.bias"), requires=_SIGMOID),
+        _deepseek("deepseek_v2", table.DEEPSEEK | _V2_GROUPS, requires=_SOFTMAX),
+    ],
+    "gemma": [_shifted("gemma", DECODER)],
+    "gemma2": [_shifted("gemma2", gemma.GEMMA2)],
+    "gemma3": [_shifted("gemma3_text", gemma.GEMMA3)],
+    "gemma4": [Variant("gemma4_text", gemma.GEMMA4)],
+    "glm4moe": [Variant("glm4_moe", PARTLY_ROTATED | table.ROUTED | _GLM, requires=_SIGMOID)],
+    "gpt-oss": [Variant("gpt_oss", DECODER | experts() | _GPT_OSS, implied=("feed_forward_length",))],
+    "gpt2": [Variant("gpt2", _GPT2)],
+    "gptneox": [Variant("gpt_neox", _NEOX, orders.NEOX)],
+    "granite": _GRANITE,
+    "granitehybrid": [_unrotated("granitemoehybrid", table.GRANITE_HYBRID)],
+    "granitemoe": _GRANITE,
+    "lfm2": [Variant("lfm2", table.LFM2 | {"block_auto_adjust_ff_dim": False})],
+    "lfm2moe": [Variant("lfm2_moe", table.LFM2 | _LFM2_EXPERTS | _NORMALISED, requires=_SIGMOID)],
+    "llama": _LLAMA,
+    "llama4": [Variant("llama4_text", table.LLAMA4)],
+    "minimax-m2": [Variant("minimax_m2", PARTLY_ROTATED | experts(), requires=_SIGMOID, implied=("expert_feed",))],
+    "mistral3": [_paired("ministral3", DECODER | {"rope_parameters": _ministral_rope}, when=_BETA), *_LLAMA],
+    "nemotron_h": [_unrotated("nemotron_h", table.NEMOTRON_H)],
+    "nemotron_h_moe": [_unrotated("nemotron_h", table.NEMOTRON_H | table.ROUTED | table.NEMOTRON_EXPERTS)],
+    "olmoe": [Variant("olmoe", DECODER | experts("num_experts"))],
+    "phi3": [Variant("phi3", _PHI3)],
+    "qwen2": [Variant("qwen2", DECODER)],
+    "qwen2moe": [Variant("qwen2_moe", DECODER | table.WITH_SHARED_EXPERT)],
+    "qwen3": [Variant("qwen3", DECODER)],
+    "qwen35": [_shifted("qwen3_5_text", table.QWEN35, orders.QWEN35)],
+    "qwen35moe": [_shifted("qwen3_5_moe_text", _QWEN35_MOE, orders.QWEN35)],
+    "qwen3moe": [Variant("qwen3_moe", DECODER | table.NARROW_EXPERTS | _NORMALISED)],
+    "qwen3next": [_shifted("qwen3_next", table.QWEN3_NEXT | table.WITH_SHARED_EXPERT | _NORMALISED, orders.QWEN3_NEXT)],
+    "smollm3": [_paired("smollm3", DECODER | BIASES | {"no_rope_layers": table.rope_pattern})],
+    "t5": [Variant("t5", _T5, implied=("context_length", "attention.value_length"))],
+}
+"""The variants of each architecture, by GGUF's name for it."""
 
 
 def architecture_of(contents: Contents) -> str:
@@ -161,20 +157,24 @@ def architecture_of(contents: Contents) -> str:
     return architecture
 
 
-def config_of(contents: Contents, token_ids: Settings) -> Config:
+def config_of(contents: Contents, token_ids: Settings) -> tuple[Config, Variant]:
     architecture, tensors = architecture_of(contents), contents.tensors
-    keys = Metadata(contents.name, contents.metadata, f"{architecture}.")
+    keys = Metadata(contents.name, contents.metadata, f"{architecture}.", tensors)
     if "token_embd.weight" not in tensors:
         raise ShardwiseError(f"{contents.name} lacks token_embd.weight. Give a GGUF file that holds a whole model.")
     if keys.get("pooling_type", int, 0) or not keys.get("attention.causal", bool, True):
         raise ShardwiseError(f"{contents.name} is a model for embeddings or ranking. Give one that generates text.")
     if keys.size("block_count") > min(len(tensors), _MOST_BLOCKS):
         raise keys.invalid("block_count", f"is {keys.size('block_count')}, and there are {len(tensors)} tensors")
-    model_type, settings = ARCHITECTURES[architecture](keys, tensors)
-    if unread := [key for key in keys.unread() if not key.endswith(_WITHOUT_EFFECT)]:
+    variant = next(each for each in ARCHITECTURES[architecture] if value_of(each.when, keys))
+    for key, needed in variant.requires.items():
+        if (found := keys.get(key, type(needed), needed)) != needed:
+            raise keys.invalid(key, f"is {found}, and a {variant.model_type} model needs {needed}")
+    settings = {name: value_of(setting, keys) for name, setting in variant.settings.items()}
+    if unread := keys.unread(_WITHOUT_EFFECT + variant.implied):
         logger.warning("%s in %s has no effect on a %s model.", some_of(unread), contents.name, architecture)
     rows = {"vocab_size": tensors["token_embd.weight"].shape[0], "tie_word_embeddings": "output.weight" not in tensors}
     try:
-        return AutoConfig.for_model(model_type, **rows | token_ids | settings)
+        return AutoConfig.for_model(variant.model_type, **rows | token_ids | settings), variant
     except Exception as error:  # configs validate themselves, with errors of many classes
         raise keys.invalid("*", f"is refused by transformers ({first_line(error)})") from error

@@ -1,10 +1,12 @@
 """Gives each of a model's tensors its source in a GGUF file."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 
 from shardwise.compat import Config, Model
 from shardwise.errors import ShardwiseError, some_of
+from shardwise.formats.gguf.architectures import Variant, architecture_of
 from shardwise.formats.gguf.contents import Contents
 from shardwise.formats.gguf.restoring import Restorer
 from shardwise.formats.gguf.rope import ROPE_TENSORS
@@ -12,20 +14,27 @@ from shardwise.formats.gguf.source import GgufTensor, gguf_library
 from shardwise.weights.sources import TensorSource
 
 _NEVER_USED = (*ROPE_TENSORS, "dec.blk.0.cross_attn_rel_b.weight")
-# The endings of the names that gguf's own table lacks, and their keys inside a block.
+# The endings of the names that gguf's own table lacks, with the keys of their one or two tensors inside a block.
+# Where files differ, the converter's usual way comes first, and the last that a file has is read.
 _BY_ENDING = {
-    ".experts.gate_up_proj": ("ffn_gate_exps.weight", "ffn_up_exps.weight"),
-    ".experts.gate_up_proj_bias": ("ffn_gate_exps.bias", "ffn_up_exps.bias"),
-    ".experts.down_proj": ("ffn_down_exps.weight",),
-    ".experts.down_proj_bias": ("ffn_down_exps.bias",),
-    ".block_sparse_moe.router.weight": ("ffn_gate_inp.weight",),
-    ".router.scale": ("ffn_gate_inp.scale",),
-    ".router.per_expert_scale": ("ffn_down_exps.scale",),
-    ".self_attn.sinks": ("attn_sinks.weight",),
-    ".linear_attn.dt_bias": ("ssm_dt.bias",),
-    ".layer_scalar": ("layer_output_scale.weight",),
+    "experts.gate_up_proj": ("ffn_gate_exps.weight ffn_up_exps.weight", "ffn_gate_up_exps.weight"),
+    "experts.gate_up_proj_bias": ("ffn_gate_exps.bias ffn_up_exps.bias",),
+    "experts.up_proj": ("ffn_up_exps.weight",),
+    "experts.down_proj": ("ffn_down_exps.weight",),
+    "experts.down_proj_bias": ("ffn_down_exps.bias",),
+    "shared_mlp.input_linear.weight": ("ffn_gate_shexp.weight ffn_up_shexp.weight", "ffn_gate.weight ffn_up.weight"),
+    "shared_mlp.output_linear.weight": ("ffn_down_shexp.weight", "ffn_down.weight"),
+    "block_sparse_moe.router.weight": ("ffn_gate_inp.weight",),
+    "e_score_correction_bias": ("exp_probs_b.bias",),
+    "expert_bias": ("exp_probs_b.bias",),
+    "router.scale": ("ffn_gate_inp.scale",),
+    "router.per_expert_scale": ("ffn_down_exps.scale",),
+    "self_attn.sinks": ("attn_sinks.weight",),
+    "kv_b_proj.weight": ("attn_k_b.weight attn_v_b.weight", "attn_kv_b.weight"),
+    "in_proj_qkvz.weight": ("attn_qkv.weight attn_gate.weight", "ssm_in.weight"),
+    "dt_bias": ("ssm_dt.bias",),
+    "layer_scalar": ("layer_output_scale.weight",),
 }
-_FUSED_EXPERTS = "ffn_gate_up_exps.weight"
 # The converter may store these one after another, as one tensor.
 _FUSED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
@@ -35,11 +44,17 @@ _FUSED = {
 _IN_A_BLOCK = re.compile(r"blk\.(?P<block>\d+)\.(?P<module>\w+)\.")
 
 
-def model_tensors(model: Model, contents: Contents, architecture: str) -> dict[str, TensorSource]:
+def model_tensors(model: Model, contents: Contents, variant: Variant) -> dict[str, TensorSource]:
     """By the model's own names. A weight that is tied to another, and so not stored, is left out."""
-    state, restorer = model.state_dict(keep_vars=True), Restorer(model, architecture)
+    state, restorer, architecture = (
+        model.state_dict(keep_vars=True),
+        Restorer(model, variant),
+        architecture_of(contents),
+    )
     keys = dict(_keys(model, contents, architecture))
-    shapes = {key: restorer.stored_shape(name, len(each)) for name, each in keys.items() for key in each}
+    shapes = dict(
+        pair for name, own in keys.items() for pair in zip(own, restorer.stored_shapes(name, own), strict=True)
+    )
     tensors = dict(_unfused(contents.tensors, shapes))
     found = {name: each for name, each in keys.items() if all(key in tensors for key in each)}
     at_hand = {id(state[name]) for name in found}
@@ -50,14 +65,15 @@ def model_tensors(model: Model, contents: Contents, architecture: str) -> dict[s
     if extra := [key for key in tensors if key not in shapes and not _is_spare(key, model.config, drafting)]:
         raise _mismatch(contents, f"holds {some_of(extra)}, for which {type(model).__name__} has no place")
     for key in filter(shapes.__contains__, tensors):
-        if _squeezed(stored := tensors[key].shape) != _squeezed(shapes[key]):
+        if not _fits(stored := tensors[key].shape, shapes[key]):
             raise _mismatch(contents, f"stores {key} as {list(stored)}, and its metadata says {list(shapes[key])}")
-    return {name: restorer.source(name, [tensors[key] for key in each]) for name, each in found.items()}
+    return {name: restorer.source(name, {key: tensors[key] for key in each}) for name, each in found.items()}
 
 
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    """The converter and the quantiser drop dimensions of 1."""
-    return [size for size in shape if size != 1]
+def _fits(stored: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """The converter and the quantiser drop dimensions of 1, and Mamba's norm has a row for each group."""
+    stored = (math.prod(stored),) if len(wanted) == 1 else stored
+    return [size for size in stored if size != 1] == [size for size in wanted if size != 1]
 
 
 def _is_spare(key: str, config: Config, drafting: object) -> bool:
@@ -68,7 +84,8 @@ def _is_spare(key: str, config: Config, drafting: object) -> bool:
     if from_the_end <= 0:
         return bool(drafting)
     reuses_a_cache = from_the_end <= getattr(config, "num_kv_shared_layers", 0)
-    return reuses_a_cache and match["module"] in ("attn_k", "attn_k_norm", "attn_v")
+    is_a_copy = match["module"] in ("attn_k_b", "attn_v_b")  # some files have attn_kv_b and its halves too
+    return is_a_copy or (reuses_a_cache and match["module"] in ("attn_k", "attn_k_norm", "attn_v"))
 
 
 def _unfused(
@@ -95,14 +112,16 @@ def _mismatch(contents: Contents, how: str) -> ShardwiseError:
 
 
 def _keys(model: Model, contents: Contents, architecture: str) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """The file's key for each of the model's names. Experts' gate and up projections have two."""
+    """The file's key for each of the model's names. A few have two."""
     gguf, config = gguf_library(), model.config
     known = next(each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     table = gguf.get_tensor_name_map(known, max(config.num_hidden_layers, getattr(config, "num_decoder_layers", 0)))
+    prefix = "backbone." if config.model_type == "nemotron_h" else "model."  # the table has its published names
     for name in model.state_dict():
         if ending := next(filter(name.endswith, _BY_ENDING), None):
-            block = f"blk.{name.split('.')[2]}."
-            is_fused = ending.endswith("gate_up_proj") and block + _FUSED_EXPERTS in contents.tensors
-            yield name, tuple(block + key for key in ([_FUSED_EXPERTS] if is_fused else _BY_ENDING[ending]))
-        elif key := table.get_name(name, try_suffixes=(".weight", ".bias")):
+            ways = [tuple(f"blk.{name.split('.')[2]}.{key}" for key in way.split()) for way in _BY_ENDING[ending]]
+            yield name, next((way for way in reversed(ways) if way[0] in contents.tensors), ways[0])
+        elif key := table.get_name(name.replace("model.", prefix, 1), try_suffixes=(".weight", ".bias")):
             yield name, (key,)
+        elif name == "lm_head.weight":
+            yield name, ("output.weight",)

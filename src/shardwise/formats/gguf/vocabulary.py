@@ -10,7 +10,7 @@ from shardwise.formats.gguf.metadata import Metadata
 _ENDS = frozenset(
     {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<eos>"}
     | {"<|end|>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<|eot|>", "<EOT>", "[EOT]", "[EOS]"}
-    | {"<end_of_utterance>", "<\uff5cend▁of▁sentence\uff5c>"}
+    | {"<end_of_utterance>", "[e~[", "<\uff5cend▁of▁sentence\uff5c>"}
 )
 _USUAL_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "t5": {"padding": 0, "eos": 1, "unknown": 2}}
 """What llama.cpp takes, by the kind of tokenizer, if a file gives no id or one that is out of range."""
