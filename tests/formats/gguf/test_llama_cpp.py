@@ -109,7 +109,10 @@ def greedy_vocabulary():
 @pytest.mark.parametrize("pre", SPLITTINGS)
 def test_each_way_of_splitting_is_that_of_llama_cpp(greedy_vocabulary, pre, tmp_path):
     keys, text = byte_level_keys(greedy_vocabulary, pre) | {"add_bos_token": False}, "".join(TEXTS) + "."
-    if pre in ("tekken", "gpt-4o"):  # the published patterns count combining marks as letters, and llama.cpp does not
+    if pre == "kimi-k2":  # the published pattern splits where the case changes, and llama.cpp does not
+        text = text.lower()
+    # The published patterns count combining marks as letters, and llama.cpp does not.
+    if pre in ("tekken", "gpt-4o", "kimi-k2"):
         text = "".join(each for each in text if not unicodedata.category(each).startswith("M"))
     metadata = {"general.architecture": "llama"} | {f"tokenizer.ggml.{key}": each for key, each in keys.items()}
     path = gguf_files.write(tmp_path / "tokens.gguf", metadata, {})

@@ -28,6 +28,7 @@ CASES = {
     "gptneox": ("gptneox", "Q5_1", {}),
     "half": ("llama", "F16", {}),
     **{name: (name, "Q8_0", {}) for name in ("qwen35", "qwen3moe", "gemma4-shared-caches", "phi3", "flan-t5")},
+    **{name: (name, "Q8_0", {}) for name in ("deepseek-v3", "qwen3next", "granitehybrid", "nemotron_h_moe")},
     "gpt-oss": ("gpt-oss", lambda key: "MXFP4" if "exps" in key else "Q8_0", {}),
 }
 USUAL = ["llama", "granitemoe", "gpt2"]
