@@ -17,6 +17,7 @@ from shardwise.formats.fp4.mxfp4 import Mxfp4
 from shardwise.formats.integers.awq import Awq
 from shardwise.formats.integers.gptq import Gptq
 from shardwise.formats.method import Layer, Method, Settings, Tensors, Unsupported
+from shardwise.formats.modelopt import Modelopt
 from shardwise.weights.experts import Concatenated, Stacked
 from shardwise.weights.sources import TensorSource
 
@@ -29,21 +30,24 @@ _METHODS: dict[str, Callable[[Settings], Method]] = {
     "compressed-tensors": CompressedTensors,
     "gptq": Gptq,
     "awq": Awq,
+    **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed", "modelopt_mxfp8"), Modelopt),
 }
 _KEYS = ("quantization_config", "compression_config")
 _BAD_SETTINGS = (AttributeError, LookupError, TypeError, ValueError, re.error)
 
 
-def method_in(settings: Settings, label: str) -> Method | None:
-    """`settings` is a whole config.json. None if it has no quantisation."""
+def method_in(settings: Settings, label: str, read: Callable[[str], Settings | None] = lambda _: None) -> Method | None:
+    """`settings` is a whole config.json, and `read` gives a JSON file beside it. None if it has no quantisation."""
     text = settings.get("text_config")
     holders = [settings, text] if isinstance(text, Mapping) else [settings]
     entry = next((holder[key] for holder in holders for key in _KEYS if holder.get(key)), None)
-    if entry is None:
+    if (entry := entry or (read("hf_quant_config.json") or {}).get("quantization")) is None:
         return None
     try:
         # Early bitsandbytes checkpoints name no method. Neither do MLX's, which have other keys.
         name = entry.get("quant_method") or ("bitsandbytes" if {"load_in_4bit", "load_in_8bit"} & {*entry} else None)
+        if name is None and "quant_algo" in entry:
+            name = "modelopt"
         if name is None:
             raise unsupported(label, "an unknown format (its config names no quant_method)")
         name = str(getattr(name, "value", name)).lower()

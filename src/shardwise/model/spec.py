@@ -105,7 +105,7 @@ class ModelSpec:
 def from_folder(folder: ModelFolder, trust_remote_code: bool = False, *, weights: bool = True) -> ModelSpec:
     """Without `weights`, or if they may not be downloaded, the sources have the config's shapes and no numbers."""
     settings, config = _read_config(folder, trust_remote_code)
-    method = method_in(settings, folder.name)
+    method = method_in(settings, folder.name, lambda name: read_json(folder, name))
     model_class = compat.model_class_for(config, folder.name, folder.commit, trust_remote_code)
     refuse_classifier(folder.name, config)
     _refuse_without_text(folder.name, config, model_class)

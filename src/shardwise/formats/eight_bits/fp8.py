@@ -52,7 +52,7 @@ class Fp8(Method):
                 raise Unsupported("fbgemm's stacked experts, other than Llama 4's")
             by_column = scales.viewed((scales.length, 1, codes.shape[2]))
             return one_or_stacked(partial(EightBitSource, block=COLUMN), codes, by_column)
-        return one_or_stacked(partial(_matrix, self._blocks), codes, scales)
+        return one_or_stacked(partial(fp8_matrix, self._blocks), codes, scales)
 
     def declared(self, layer: Layer) -> TensorSource | None:
         settings = self._settings
@@ -67,7 +67,7 @@ class Fp8(Method):
         return declared_eight_bits(layer.shape, FP8, WHOLE if unblocked else self._blocks[-1])
 
 
-def _matrix(blocks: list[Block], codes: TensorSource, scales: TensorSource) -> TensorSource:
+def fp8_matrix(blocks: list[Block], codes: TensorSource, scales: TensorSource) -> TensorSource:
     shape = matrix_shape(codes)
     if codes.dtype == torch.int8:  # DeepSeek-V4's experts, which are MXFP4 in all but name
         return Mxfp4Source(codes.viewed(shape, torch.uint8), scales)

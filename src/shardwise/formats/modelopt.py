@@ -1,0 +1,69 @@
+"""FP8 and NVFP4 as NVIDIA's Model Optimizer saves them. The dtype of a matrix's codes says which of the two it is."""
+
+from fnmatch import fnmatchcase
+from functools import partial
+
+import torch
+
+from shardwise.formats.eight_bits.fp8 import fp8_matrix
+from shardwise.formats.eight_bits.source import ROW, WHOLE, Block, declared_eight_bits
+from shardwise.formats.fp4.nvfp4 import Nvfp4Source, declared_nvfp4
+from shardwise.formats.method import FP8, Layer, Method, Settings, Tensors, Unsupported, one_or_stacked
+from shardwise.weights.experts import Concatenated
+from shardwise.weights.sources import MemoryTensor, TensorSource
+
+_BLOCKS: dict[str, Block] = {"FP8": WHOLE, "FP8_PER_CHANNEL_PER_TOKEN": ROW, "FP8_PB_WO": (128, 128), "MXFP8": (1, 32)}
+_NVFP4, _WEIGHTS_ONLY = ("NVFP4", "W4A16_NVFP4"), ("FP8_PB_WO", "W4A16_NVFP4")
+
+
+class Modelopt(Method):
+    name = "modelopt"
+
+    def __init__(self, settings: Settings) -> None:
+        layers = settings.get("quantized_layers") or {"*": settings}
+        self._kinds = {name: str(own["quant_algo"]).upper() for name, own in layers.items() if own["quant_algo"]}
+        if unknown := {*self._kinds.values()} - {*_BLOCKS, *_NVFP4}:
+            raise Unsupported(f"the {min(unknown)} algorithm")
+        self._excluded = settings.get("exclude_modules") or settings.get("ignore") or ()
+        self.rounds_activations = any(kind not in _WEIGHTS_ONLY for kind in self._kinds.values())
+        self.rounds_cache = bool(settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme"))
+
+    def weight_key(self, key: str, source: TensorSource) -> str | None:
+        return key if source.dtype in (FP8, torch.uint8) and key.endswith((".weight", "_proj")) else None
+
+    def read(self, key: str, tensors: Tensors) -> TensorSource:
+        codes, own = tensors.pop(key), f"{key}_scale" if key.endswith(".weight") else f"{key}_weight_scale"
+        scales = tensors.pop(f"{own}_inv" if f"{own}_inv" in tensors else own)
+        if codes.dtype == torch.uint8:
+            return one_or_stacked(_nvfp4, codes, scales, _for_each(codes, tensors.pop(f"{own}_2")))
+        if len(scales.shape) == 4:  # the blocks' scales are shaped for broadcasting
+            scales = scales.viewed(scales.shape[::2])
+        return one_or_stacked(partial(fp8_matrix, list(_BLOCKS.values())), codes, _for_each(codes, scales))
+
+    def declared(self, layer: Layer) -> TensorSource | None:
+        def covers(pattern: str) -> bool:
+            return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for name in layer.names)
+
+        kind = next((self._kinds[name] for name in (*layer.names, "*") if name in self._kinds), None)
+        if kind is None or layer.kind == "embedding" or any(map(covers, self._excluded)):
+            return None
+        return declared_nvfp4(layer.shape) if kind in _NVFP4 else declared_eight_bits(layer.shape, FP8, _BLOCKS[kind])
+
+
+def _for_each(codes: TensorSource, scales: TensorSource) -> TensorSource:
+    """One number may serve a whole stack of experts."""
+    is_shared = len(codes.shape) == 3 and scales.nbytes == scales.dtype.itemsize
+    return MemoryTensor(scales.read().view(1).repeat(codes.length)) if is_shared else scales
+
+
+def _nvfp4(codes: TensorSource, scales: TensorSource, factors: TensorSource) -> TensorSource:
+    """The factor multiplies the scales. An expert's gate and up projections may have one each."""
+    if codes.shape[1:] == scales.shape[1:]:  # Llama 4's experts are [in, out]
+        codes, scales = codes.transposed(), scales.transposed()
+    divisors = [MemoryTensor(each) for each in 1 / factors.read(torch.float32).view(-1, 1)]
+    if len(divisors) != 2:
+        return Nvfp4Source(codes, scales, divisors[0] if len(divisors) == 1 else factors)
+    halves = [(0, codes.length // 2), (codes.length // 2, codes.length)]
+    return Concatenated(
+        [Nvfp4Source(codes.part(*rows), scales.part(*rows), divisors[at]) for at, rows in enumerate(halves)]
+    )
