@@ -27,6 +27,7 @@ _SIGNATURES = {
     "some_rows": (4, 5, 0),
     "packed_rows": (4, 5, 0),
     "rough_rows": (4, 5, 0),
+    "by_inputs": (7, 9, 0),
     "widen": (2, 3, 0),
     "to_four_bits": (5, 4, 0),
     "step_attention": (8, 11, 2),

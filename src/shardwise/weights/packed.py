@@ -123,7 +123,7 @@ class PackedSource(TensorSource):
             self._whole = self.matrix(self.cut(0, self.length), self.length)
         return self._whole
 
-    def held(self, device: str) -> "PackedSource":
+    def held(self, device: str) -> TensorSource:
         tensors = {name: _room_for(part, device) for name, part in self.parts.items()}
         for start, stop in self._runs():
             for name, tensor in self.cut(start, stop, device).items():

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from shardwise.formats.integers.by_input import ByInput
 from shardwise.formats.integers.source import Grouping, IntegerSource, Repacked, codes_in, declared_integers
 from shardwise.formats.method import (
     FLOATS,
@@ -56,6 +57,7 @@ class Awq(Method):
             self.name,
             grouping,
             Repacked(Transposed(codes), (grouping.rows, columns // 2), _in_pairs, gives=8),
+            ByInput("awq", codes, zeros, scales),
             scales=Transposed(checked(scales, "scales", FLOATS, (grouping.groups, grouping.rows))),
             zeros=Repacked(Transposed(zeros), (grouping.rows, grouping.groups), _apart, gives=8),
             divisors=divisors and checked(divisors, "activation's scales", FLOATS, (columns,)),

@@ -5,6 +5,7 @@ import re
 import torch
 from torch import Tensor
 
+from shardwise.formats.integers.by_input import ByInput
 from shardwise.formats.integers.source import (
     Grouping,
     IntegerSource,
@@ -37,7 +38,7 @@ class Gptq(Method):
         variant = "marlin" if settings.get("is_marlin_format") else variant
         if variant not in ("gptq", "gptq_v2"):
             raise Unsupported(f"the {variant} layout")
-        self._settings, self._zeros_less_one = settings, variant == "gptq"
+        self._settings, self._layout = settings, variant
         for pattern, own in (settings.get("dynamic") or {}).items():
             re.compile(_without_sign(pattern))
             _grouping({**settings, **own}, 1, 1)
@@ -56,7 +57,8 @@ class Gptq(Method):
         grouping = _grouping(settings, rows, indices.length if indices else words * 32 // settings["bits"])
         checked(codes, "codes", [torch.int32], (grouping.words(grouping.columns), rows))
         checked(zeros, "zero points", [torch.int32], (grouping.groups, grouping.words(rows)))
-        zeros = zeros_in(Transposed(zeros), grouping, _plus_one if self._zeros_less_one else codes_in)
+        stored = ByInput(self._layout, codes, zeros, scales, indices and groups_in(indices, grouping))
+        zeros = zeros_in(Transposed(zeros), grouping, _plus_one if self._layout == "gptq" else codes_in)
         is_suspect = grouping.bits == 3 and settings.get("sym") and "gptqmodel" in str(settings.get("meta"))
         if is_suspect and (zeros.rows(0, min(rows, 32)) != 4).any():
             raise Unsupported("3-bit zero points as older releases of GPTQModel wrote them")
@@ -64,9 +66,10 @@ class Gptq(Method):
             self.name,
             grouping,
             Repacked(Transposed(codes), (rows, 4 * words), as_bytes),
+            stored if grouping.bits == 4 else None,
             scales=Transposed(checked(scales, "scales", FLOATS, (grouping.groups, rows))),
             zeros=zeros,
-            groups=indices and groups_in(indices, grouping),
+            groups=stored.groups,
         )
 
     def declared(self, layer: Layer) -> TensorSource | None:

@@ -1,17 +1,21 @@
 """A source for the grouped integers of GPTQ, AWQ and compressed-tensors, each of which orders the bits its own way."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from shardwise.formats.gguf.source import PermutedColumns
+from shardwise.formats.integers.by_input import ByInput
 from shardwise.formats.integers.matrix import Integers, unpacked
 from shardwise.formats.method import checked
 from shardwise.kernels.matrix import Matrix
+from shardwise.kernels.replay.cpu_graph import untraced
 from shardwise.weights import sources
 from shardwise.weights.packed import PackedSource, Part
-from shardwise.weights.sources import Declared, TensorSource
+from shardwise.weights.sources import Declared, Move, TensorSource
 
 
 @dataclass(frozen=True)
@@ -37,14 +41,21 @@ class IntegerSource(PackedSource):
 
     is_operand = True
 
-    def __init__(self, name: str, grouping: Grouping, codes: TensorSource, **others: TensorSource | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        grouping: Grouping,
+        codes: TensorSource,
+        stored: ByInput | None = None,
+        **others: TensorSource | None,
+    ) -> None:
         parts = {"codes": Part(codes)}
         for part, source in others.items():
             if source is not None:
                 by_row = len(source.shape) == 2 and source.length == grouping.rows
                 parts[part] = Part(source, 1 if by_row else None, widened=source.dtype.is_floating_point)
         super().__init__((grouping.rows, grouping.columns), parts)
-        self.name, self._grouping = name, grouping
+        self.name, self._grouping, self._stored = name, grouping, stored
 
     @property
     def tile_numbers(self) -> int:
@@ -55,6 +66,34 @@ class IntegerSource(PackedSource):
         assert scales is not None
         each = self._grouping
         return Integers(parts["codes"], scales, zeros, each.bits, each.columns, each.group, parts.get("groups"))
+
+    def held(self, device: str) -> TensorSource:
+        return ordered.held(device) if (ordered := self._by_group()) else super().held(device)
+
+    def matmul(self, x: Tensor, bias: Tensor | None, inputs_first: bool, move: Move) -> Tensor:
+        stored = self._stored if isinstance(self.parts["codes"].source, Repacked) else None  # a copy is rearranged
+        if stored and not inputs_first and self.is_operand and stored.takes(x):
+            return untraced(partial(stored.product, self._grouping.group), x, bias)
+        ordered = self._by_group() if x.is_cpu else None
+        return (ordered or super()).matmul(x, bias, inputs_first, move)
+
+    def _by_group(self) -> TensorSource | None:
+        """Sorts the columns of a 4-bit matrix in activation order, so that its groups are runs and kernels read it."""
+        each, parts = self._grouping, {name: part.source for name, part in self.parts.items()}
+        if "groups" not in parts or each.bits != 4 or each.columns % 2:
+            return None
+        groups, order = parts.pop("groups").read().sort(stable=True)
+        if not torch.equal(groups.long(), torch.arange(each.columns) // each.group):
+            return None
+        codes = Repacked(parts.pop("codes"), (self.length, each.columns // 2), partial(_in_order, order))
+        return PermutedColumns(
+            IntegerSource(self.name, replace(each, rows=self.length), codes, None, **parts), order.argsort()
+        )
+
+
+def _in_order(order: Tensor, stream: Tensor) -> Tensor:
+    codes = unpacked(stream, 4).gather(1, order.to(stream.device).expand(len(stream), -1))
+    return codes[:, 0::2] | codes[:, 1::2] << 4
 
 
 class Repacked(TensorSource):
