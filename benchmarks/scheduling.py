@@ -44,7 +44,7 @@ def _answering(data, speculate):
         for chat in chats:
             forget(lm)
             answers.append(lm.generate([chat], max_new_tokens=64, do_sample=False, speculate=speculate)[0][0].token_ids)
-            passes += lm._session.generation.tally.passes
+            passes += lm._session.stats.passes
         print(f"--speculate {speculate}: {sum(map(len, answers)) / passes:.1f} tokens a pass", flush=True)
         return answers
 

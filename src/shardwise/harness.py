@@ -29,8 +29,7 @@ from shardwise.progress import progress
 from shardwise.runtime.examples import Example
 from shardwise.tasks.evaluation.answer_cache import use_own_table
 from shardwise.tasks.evaluation.likelihood import Score, continuation_example
-from shardwise.tasks.generation.requests import seed_at
-from shardwise.tasks.generation.settings import Request
+from shardwise.tasks.generation.requests import seed_at, seed_of_call
 
 import_extra("lm_eval.models", "harness")  # first, or registering ours would hide the harness's own
 
@@ -238,18 +237,18 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
         session, alike = self._current(), dict[str, list[int]]()
         for index, request in enumerate(requests):
             alike.setdefault(repr(sorted(request.args[1].items())), []).append(index)
-        answers = {}
+        answers, questions = {}, {}
         for indices in alike.values():
             options = self._generation_options(requests[indices[0]].args[1])
-            if options.seed is not None:  # or each group of requests would draw the same random numbers
-                options = replace(options, seed=seed_at(options.seed, indices[0]))
-            prompts = [self._request(requests[index].args[0], options) for index in indices]
-            for at, completions in session.run_on_all_ranks("answer", prompts, options):
-                text = self.tokenizer.decode(completions[0].token_ids, skip_special_tokens=True)
-                answers[indices[at]] = model_utils.postprocess_generated_text(
-                    text, list(options.stop), self._think_end_token
-                )
-                self.cache_hook.add_partial("generate_until", requests[indices[at]].args, answers[indices[at]])
+            seed = seed_at(seed_of_call(session.settings(options)), indices[0])  # so that no two groups draw alike
+            for at, index in enumerate(indices):
+                questions[index] = (*self._prompt(requests[index].args[0], options), seed_at(seed, at), options)
+        ordered = [questions[index] for index in range(len(requests))]
+        for index, completions in session.run_on_all_ranks("complete_each", ordered):
+            text = self.tokenizer.decode(completions[0].token_ids, skip_special_tokens=True)
+            stop = list(questions[index][-1].stop)
+            answers[index] = model_utils.postprocess_generated_text(text, stop, self._think_end_token)
+            self.cache_hook.add_partial("generate_until", requests[index].args, answers[index])
         return [answers[index] for index in range(len(requests))]
 
     def _generation_options(self, given: dict[str, Any]) -> GenerationOptions:
@@ -260,7 +259,8 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
         values["max_new_tokens"] = values.pop("max_gen_toks")
         return replace(parse(GenerationOptions, values), stop=tuple(stop), batch_size=self._batch_size)
 
-    def _request(self, context: str, options: GenerationOptions) -> Request:
+    def _prompt(self, context: str, options: GenerationOptions) -> tuple[list[int], int]:
+        """Returns the ids that fit, and the limit on new tokens."""
         assert options.max_new_tokens is not None
         ids, new_tokens = self.tok_encode(context) or [self._prefix], options.max_new_tokens
         if self.backend == "seq2seq":
@@ -269,7 +269,7 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
             new_tokens = min(new_tokens + len(ids), self._session.root.structure.context or 1 << 30) - 1
         elif new_tokens < self.max_length:
             ids = ids[new_tokens - self.max_length :]
-        return self._session.request(ids, self._session.settings(replace(options, max_new_tokens=new_tokens)))
+        return ids, new_tokens
 
 
 def _in_subfolder(name: Any, revision: str | None, subfolder: str) -> tuple[ModelFolder, str]:

@@ -21,9 +21,8 @@ class CurrentSession:
     def __call__(self) -> Session:
         if (marks := _marks(self._model)) != self._marks:
             self._marks = None  # in case the changed model is refused
-            if not self.latest.model.paused:  # a paused stream goes on with the session that it began in
-                self.latest.model.release()
-                self.latest.generation.release_assistant()
+            if not self.latest.shared.is_busy:  # an unfinished call goes on with the session that it began in
+                self.latest.release()
             self.latest, self._marks = self._open(), marks
         return self.latest
 

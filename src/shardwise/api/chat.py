@@ -11,6 +11,9 @@ from shardwise.model.structure import length_limit
 from shardwise.options.base import parse
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
+from shardwise.tasks.generation.capacity import Capacity
+from shardwise.tasks.generation.requests import seed_at, seed_of_call
+from shardwise.tasks.generation.settings import Request
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +24,7 @@ _KEPT_FOR_A_REPLY = 512  # the history leaves at least this much free
 class Conversation:
     def __init__(self, session: Session, options: GenerationOptions, max_length: int | None) -> None:
         self._session, self._settings = session, session.settings(options)
-        session.generation.chat_format(self._settings)  # a model without a template is refused at once
+        session.chat_format(self._settings)  # a model without a template is refused at once
         window = parse(WindowOptions, {"max_length": max_length})
         self._limit = limit = length_limit(session.root.structure, window.max_length, _USUAL_LENGTH)
         own = session.spec.generation_config.max_new_tokens or _KEPT_FOR_A_REPLY
@@ -34,7 +37,7 @@ class Conversation:
         self._system = [{"role": "system", "content": options.system}] if options.system else []
         self._turns: list[dict[str, str]] = []
         # Plan for the longest chat, so that a budget that is too small is refused before the first message.
-        session.generation.prepare(self._settings, self._room, new_tokens)
+        session.planner.lay_out(Capacity.of(Request([0] * self._room, new_tokens, self._settings)))
 
     def clear(self) -> None:
         self._turns = []
@@ -43,11 +46,11 @@ class Conversation:
         """Yields the reply in pieces. If it is interrupted, the pieces so far still join the history."""
         turns, ids = self._fitting([*self._turns, {"role": "user", "content": message}])
         request = self._settings.request(self._session.checked(ids), is_chat=True)
-        request = replace(request, new_tokens=min(request.new_tokens, self._limit - len(ids)))
-        place, pieces = self._replies, []
+        seed, pieces = seed_at(seed_of_call(self._settings), self._replies), []
+        request = replace(request, new_tokens=min(request.new_tokens, self._limit - len(ids)), seed=seed)
         self._replies += 1
         try:
-            for piece in self._session.generation.stream(request, self._settings, place):
+            for piece in filter(None, (delta.text for delta in self._session.stream(request))):
                 pieces.append(piece)
                 yield piece
         finally:

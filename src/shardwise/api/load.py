@@ -1,14 +1,13 @@
 """`load`, and the model that it returns."""
 
-import threading
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from typing import Any, Self
 
 from shardwise.api.built_model import CurrentSession
 from shardwise.api.opening import model_options, open_model
 from shardwise.api.session import Session
+from shardwise.api.sharing import Turns
 from shardwise.compat import Tokenizer
 from shardwise.data.tokens import Prompt
 from shardwise.errors import ShardwiseError
@@ -16,14 +15,13 @@ from shardwise.machine.process import process_settings
 from shardwise.options.base import parse
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
-from shardwise.options.model import ModelOptions
+from shardwise.options.model import LoadOptions, ModelOptions
 from shardwise.options.unused import refuse_unused
 from shardwise.planning.plan import Plan
 from shardwise.planning.workloads.generating import Generating
 from shardwise.tasks.evaluation.likelihood import Score
 from shardwise.tasks.evaluation.perplexity import TextPerplexity
-from shardwise.tasks.generation.completions import Completion
-from shardwise.tasks.generation.settings import Request, Settings
+from shardwise.tasks.generation.completions import Completion, Delta
 
 _DRAFTING = ("speculate", "assistant_model")
 
@@ -37,45 +35,55 @@ def load(model: Any, **options: Any) -> "LanguageModel":
     """
     drafting = {name: options.pop(name) for name in _DRAFTING if name in options}
     parse(GenerationOptions, drafting)
-    settings, tokenizer = model_options(options)
+    settings, tokenizer = model_options(options, LoadOptions)
+    turns = Turns()
 
     def open_session() -> Session:
         nonlocal tokenizer
-        session = Session(open_model(model, settings, tokenizer), settings)
+        session = Session(open_model(model, settings, tokenizer), settings, turns=turns)
         session.runner(Generating(length=8, new_tokens=8))  # a small job; larger ones are planned as they come
         tokenizer = session.tokenizer
         return session
 
-    return LanguageModel(CurrentSession(model, open_session), drafting)
+    return LanguageModel(CurrentSession(model, open_session), turns, drafting)
 
 
 class LanguageModel:
-    """`load` returns this. Each call is planned, so that it stays inside the budget. Threads take turns."""
+    """`load` returns this. Each call is planned, so that it stays inside the budget. Threads share their passes."""
 
-    def __init__(self, current: CurrentSession, drafting: Mapping[str, Any] | None = None) -> None:
-        self._current, self._drafting = current, drafting or {}
-        self._lock = threading.Lock()
-        self._streams = set[Generator[str, None, None]]()
-        """Holds the open streams, so that the garbage collector cannot close one during another thread's turn."""
-        self._left = deque[Generator[str, None, None]]()
-        """The streams whose readers have gone, until they can be closed."""
+    def __init__(self, current: CurrentSession, turns: Turns, drafting: Mapping[str, Any] | None = None) -> None:
+        self._open: CurrentSession | None = current
+        self._turns, self._drafting = turns, drafting or {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the model's memory. Unfinished calls and later ones fail."""
+        with suppress(ShardwiseError), self._turn():  # it may be closed already
+            self._session.release()
+            self._open, self._turns.closed = None, True
+
+    @property
+    def _current(self) -> CurrentSession:
+        self._turns.check()
+        assert self._open is not None
+        return self._open
 
     @property
     def _session(self) -> Session:
         return self._current.latest
 
+    def _settings(self) -> AbstractContextManager[None]:
+        return process_settings(release_freed=self._session.model.plan.release_freed)
+
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        """The caller's own code, such as a generator of prompts, must not run in a turn: it may need one too."""
-        with self._lock, process_settings(release_freed=self._session.model.plan.release_freed):
-            self._close_left_streams()
+        with self._turns.take(), self._settings():
             yield
-            self._close_left_streams()
-
-    def _close_left_streams(self) -> None:
-        while self._left:
-            self._streams.remove(pieces := self._left.popleft())
-            pieces.close()
 
     @property
     def plan(self) -> Plan:
@@ -89,8 +97,12 @@ class LanguageModel:
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[list[Completion]]:
         """Returns each prompt's completions, best first. The options are those of `shardwise generate`."""
         prompts = _as_prompts(prompts)
-        with self._turn(), self._speaking(options):
-            found = dict(self._session.complete(prompts, self._options(options)))
+        with self._settings():
+            with self._turns.take(), self._speaking(options):
+                session = self._session
+                requests = session.requests(prompts, session.settings(self._options(options)), len(prompts))
+            with closing(requests):
+                found: dict[int, Any] = dict(session.answer(requests.numbered(), requests.capacity))
         return [found[index] for index in range(len(found))]
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
@@ -99,8 +111,8 @@ class LanguageModel:
             settings = self._session.settings(self._options(options))
             if settings.config.num_return_sequences > 1:
                 raise ShardwiseError("A stream has one completion. Use generate for num_return_sequences above 1.")
-            refuse_unused(settings.options, ["logprobs"], "in a stream")
-            return self._in_turns(self._session.request(prompt, settings), settings)
+            refuse_unused(settings.options, ["logprobs", "top_logprobs"], "in a stream")
+            return self._pieces(self._session.stream(self._session.request(prompt, settings)))
 
     def _speaking(self, options: dict[str, Any]) -> AbstractContextManager[None]:
         """Takes the languages out of a call's options. They replace those of `load` until the call ends."""
@@ -110,24 +122,14 @@ class LanguageModel:
     def _options(self, given: Mapping[str, Any]) -> GenerationOptions:
         return parse(GenerationOptions, given if given.keys() & _DRAFTING else {**self._drafting, **given})
 
-    def _in_turns(self, request: Request, settings: Settings) -> Iterator[str]:
-        with self._turn():
-            self._streams.add(pieces := self._current().generation.stream(request, settings))
-        try:
-            while True:
-                with self._turn():
-                    piece = next(pieces, None)
-                if piece is None:
-                    return
-                yield piece
-        finally:
-            # The garbage collector may run this in any thread, even inside a turn, so it must not wait for one.
-            self._left.append(pieces)
-            if self._lock.acquire(blocking=False):
-                try:
-                    self._close_left_streams()
-                finally:
-                    self._lock.release()
+    def _pieces(self, deltas: Iterator[Delta]) -> Iterator[str]:
+        """The process has its own settings back whenever the caller has a piece."""
+        while True:
+            with self._settings():
+                piece = next((delta.text for delta in deltas if delta.text), None)
+            if piece is None:
+                return
+            yield piece
 
     def score(
         self,

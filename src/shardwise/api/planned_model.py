@@ -27,8 +27,6 @@ class PlannedModel(LoadedModel):
         self.site, self._on_plan, self._warned = site, on_plan, set[str]()
         self.kept = Counter[str]()
         """Counts the bytes on each device that stay allocated between calls."""
-        self.paused = Counter[str]()
-        """Counts the bytes that paused streams hold on each device."""
 
     @cached_property
     def planner(self) -> Planner:
@@ -40,11 +38,11 @@ class PlannedModel(LoadedModel):
 
     def nearest(self, work: Workload, besides: Counter[str]) -> Plan:
         """Plans this work as `runner` would, whether it fits or not, and moves nothing."""
-        return self.planner.nearest(work, self._whole_places, self.paused + self.kept + besides)
+        return self.planner.nearest(work, self._whole_places, self.kept + besides)
 
     def runner(self, work: Workload, besides: Counter[str]) -> Runner:
         """Lays the model out for this work. `besides` reserves bytes on each device."""
-        held = self.paused + self.kept + besides
+        held = self.kept + besides
 
         def plan_for_less() -> None:
             logger.warning("An accelerator ran out of memory. Planning again with less.")

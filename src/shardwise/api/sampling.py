@@ -1,7 +1,7 @@
 """Samples completions from a model in training, for an objective that learns from them."""
 
 from collections.abc import Sequence
-from itertools import chain
+from dataclasses import replace
 
 from transformers import GenerationConfig
 
@@ -12,9 +12,7 @@ from shardwise.options.generation import GenerationOptions
 from shardwise.options.training import TrainOptions
 from shardwise.planning.plan import Plan
 from shardwise.runtime.runner import Runner
-from shardwise.tasks.generation.completions import Completer
-from shardwise.tasks.generation.requests import Job
-from shardwise.tasks.generation.scheduler import GenerationStats
+from shardwise.tasks.generation.engine import Engine, Setup
 from shardwise.tasks.generation.settings import Settings
 from shardwise.tasks.training.objectives.resources import Sample, Sampler
 
@@ -38,10 +36,15 @@ def sampler(model: LoadedModel, plan: Plan | None, tokenizer: Tokenizer, options
     settings.samples_as_torch = False
 
     def sample(prompts: Sequence[Sequence[int]], seeds: Sequence[int]) -> list[list[Sample]]:
-        jobs = (Job(at, settings.request(prompts[at]), seed) for at, seed in enumerate(seeds))
-        generator = Completer(Runner(root, context, plan.settings.limit), tokenizer, settings, GenerationStats(), None)
+        engine, found = Engine(tokenizer, Setup(Runner(root, context, plan.settings.limit))), {}
         try:
-            found = dict(chain.from_iterable(generator.complete(jobs)))
+            for prompt, seed in zip(prompts, seeds, strict=True):
+                engine.add(replace(settings.request(prompt), seed=seed))
+            while engine.unfinished:
+                for output in engine.step():
+                    if output.error:
+                        raise output.error
+                    found[output.request] = output.completions or []
         finally:  # the cache would be stale after a step
             context.cache = None
             context.drop_recordings()

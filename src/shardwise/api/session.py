@@ -1,28 +1,40 @@
 """Checks each call's inputs, lays the model out for it and runs its task."""
 
+import copy
 import logging
 import time
 from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from shardwise.api.generating import Generation, Results
+from shardwise.api import answering
+from shardwise.api.generating import EnginePlanner
 from shardwise.api.opening import Opened
 from shardwise.api.planned_model import PlannedModel
+from shardwise.api.sharing import SharedEngine, Turns
 from shardwise.data import tokens
+from shardwise.data.chat.form import ChatFormat
+from shardwise.data.chat.template import Template
 from shardwise.data.remarks import Remarks
 from shardwise.data.tokens import Prompt
+from shardwise.data.vocabulary import template_named
 from shardwise.errors import ShardwiseError
+from shardwise.machine.devices import HOST
 from shardwise.machine.group import Group
-from shardwise.model.languages import languages_kept, set_languages
+from shardwise.model.languages import chooses_own_language, languages_kept, set_languages
 from shardwise.model.structure import length_limit
+from shardwise.options.base import names_of
+from shardwise.options.data import TemplateOptions
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
+from shardwise.options.unused import refuse_unused
 from shardwise.planning.plan import Plan
 from shardwise.planning.site import Site
 from shardwise.planning.workloads.base import Workload
@@ -33,8 +45,13 @@ from shardwise.runtime.runner import Runner
 from shardwise.tasks.evaluation.framing import Framing
 from shardwise.tasks.evaluation.likelihood import Score, continuation_example, score_all
 from shardwise.tasks.evaluation.perplexity import TextPerplexity, Windows, perplexity
-from shardwise.tasks.generation.requests import Requests
+from shardwise.tasks.generation.capacity import Capacity
+from shardwise.tasks.generation.completions import Delta
+from shardwise.tasks.generation.engine import Engine
+from shardwise.tasks.generation.requests import Requests, seed_of_call
+from shardwise.tasks.generation.schema import BYTES_FOR_A_TOKEN, Schema, read_schema, schema_vocabulary
 from shardwise.tasks.generation.settings import Request, Settings
+from shardwise.tasks.generation.stats import GenerationStats
 
 logger = logging.getLogger(__name__)
 
@@ -56,12 +73,18 @@ class Session:
         *,
         always_trace: bool = False,
         hardware: str | None = None,
+        turns: Turns | None = None,
     ) -> None:
         self.opened, self.spec, self.tokenizer, self.group = opened, opened.spec, opened.tokenizer, group or Group()
         site = Site.of(self.spec, options, self.group, always_trace=always_trace, hardware=hardware)
         self.model = PlannedModel(self.spec, replace(site, advises=always_trace), on_plan)
         self.root, self.dtype = self.model.root, self.model.dtype
-        self.generation = Generation(self.model, self.tokenizer)
+        self.planner = EnginePlanner(self.model, self.tokenizer)
+        self.shared = SharedEngine(self.planner, turns or Turns())
+        self.now: datetime | None = None
+        """If set, chat templates see this instead of the current time."""
+        self._formats = WeakKeyDictionary[Settings, ChatFormat]()
+        self._noted, self._vocabulary = set[str](), None
         self._remarks = Remarks()
         self._framing: Framing | None = None
 
@@ -76,11 +99,51 @@ class Session:
 
     def runner(self, workload: Workload, extra: int = 0) -> Runner:
         """Lays the model out for this work. `extra` is host memory that the call's own inputs and results take."""
-        self.generation.release_assistant()
+        self.shared.suspend()
         return self.model.runner(workload, Counter(cpu=extra))
 
+    def release(self) -> None:
+        """Frees the weights, the cache and any assistant."""
+        self.shared.suspend()
+        self.model.release()
+
     def settings(self, options: GenerationOptions) -> Settings:
-        return self.generation.settings(self.spec.generation_config, options)
+        defaults, size = self.spec.generation_config, self.root.structure.vocabulary
+        settings = Settings(defaults, options, self.root.model, self.root.structure)
+        settings.adapter = self.spec.adapter_number(options.adapter)
+        settings.note_unused(self._noted)
+        if chooses_own_language(self.tokenizer, defaults):
+            self._note("No target language is set, so the model chooses one. To translate, give --tgt-lang.")
+        if options.json_schema is not None:
+            if settings.stop or options.min_new_tokens or options.no_repeat_ngram_size:
+                self._note(
+                    "With --json-schema, a stop string can cut the JSON short, and --min-new-tokens and "
+                    "--no-repeat-ngram-size give way where the schema leaves no other token."
+                )
+            source = read_schema(options.json_schema)
+            self._vocabulary = self._vocabulary or schema_vocabulary(self.tokenizer, size, settings.end_tokens)
+            self.model.kept[HOST] = BYTES_FOR_A_TOKEN * size
+            settings.schema = Schema(source, self._vocabulary)
+        return settings
+
+    def _note(self, message: str) -> None:
+        if message not in self._noted:
+            self._noted.add(message)
+            logger.warning("%s", message)
+
+    def chat_format(self, settings: Settings) -> ChatFormat:
+        if settings not in self._formats:
+            tokenizer, named = self.tokenizer, settings.options.chat_template
+            if named != "auto":
+                tokenizer = copy.copy(tokenizer)
+                tokenizer.chat_template = template_named(named, tokenizer)
+            tokens.require_template(tokenizer)
+            self._formats[settings] = ChatFormat(Template(tokenizer, settings.options, self.now))
+        return self._formats[settings]
+
+    def refuse_unused_template(self, settings: Settings) -> None:
+        if settings not in self._formats:
+            refuse_unused(settings.options, names_of(TemplateOptions), "without --chat or messages")
 
     @contextmanager
     def speaking(self, source: str | None, target: str | None) -> Iterator[None]:
@@ -116,7 +179,7 @@ class Session:
 
     def encode(self, prompt: Prompt, room: int | None = None, settings: Settings | None = None) -> list[int]:
         """A text far past `room` tokens, or the model's context, is refused before all of it is tokenized."""
-        form = partial(self.generation.chat_format, settings) if settings else None
+        form = partial(self.chat_format, settings) if settings else None
         continued = settings.options.continue_final_message if settings else None
         room = room or self.root.structure.context
         ids = tokens.encode_prompt(self.tokenizer, prompt, room, self._remarks, form, continued)
@@ -124,6 +187,9 @@ class Session:
         return ids
 
     def request(self, prompt: Prompt, settings: Settings) -> Request:
+        return replace(self._unseeded(prompt, settings), seed=seed_of_call(settings))
+
+    def _unseeded(self, prompt: Prompt, settings: Settings) -> Request:
         if settings.options.system:
             prompt = tokens.with_system(prompt, settings.options.system, self._remarks)
         ids = self._or_start(self.encode(prompt, settings=settings))
@@ -134,26 +200,65 @@ class Session:
             with progress("Reading prompts", count) if count > _MANY_PROMPTS else nullcontext() as advance:
                 for number, prompt in enumerate(prompts, 1):
                     try:
-                        yield self.request(prompt, settings)
+                        yield self._unseeded(prompt, settings)
                     except ShardwiseError as error:
                         error.args = (f"Prompt {number}: {error}" if count > 1 else str(error),)
                         raise
                     if advance:
                         advance(1, "")
 
-        requests = Requests(checked(), settings)
-        self.generation.refuse_unused_template(settings)
+        requests = Requests(checked(), settings, self.group.broadcast(seed_of_call(settings)))
+        self.refuse_unused_template(settings)
         return requests
 
-    def complete(self, prompts: Sequence[Prompt], options: GenerationOptions) -> Results:
-        settings = self.settings(options)
-        with closing(self.requests(prompts, settings, len(prompts))) as requests:
-            yield from self.generation.answer(requests, settings)
+    def engine(self, max_length: int | None, settings: Settings, held: int = 0) -> Engine:
+        """Plans once for whatever a server is asked. `settings` are its defaults, and it holds `held` host bytes."""
+        self.shared.suspend()
+        self.model.kept[HOST] = BYTES_FOR_A_TOKEN * self.root.structure.vocabulary  # any request may bring a schema
+        if max_length is not None:
+            max_length = length_limit(self.root.structure, max_length, max_length)
+        return Engine(self.tokenizer, self.planner.lay_out_for_server(max_length, settings, held))
 
-    def answer(self, given: Sequence[Request], options: GenerationOptions) -> Results:
-        settings = self.settings(options)
-        with closing(Requests(given, settings)) as requests:
-            yield from self.generation.answer(requests, settings)
+    @property
+    def stats(self) -> GenerationStats:
+        return self.shared.stats
+
+    def answer(
+        self,
+        requests: answering.Numbered,
+        capacity: Capacity,
+        *,
+        first: int = 0,
+        results_kept: bool = True,
+        keep_going: bool = False,
+    ) -> answering.Results:
+        """Yields each request's index and completions as they come. Its error is raised, unless `keep_going`.
+
+        `capacity` is that of the whole job, of which `first` requests are done already and left out.
+        """
+        if (count := capacity.prompts - first) > 0:
+            tokens = capacity.tokens * count // capacity.prompts
+            capacity = replace(capacity, prompts=count, tokens=tokens, results_kept=results_kept)
+            yield from answering.answer(self.shared, self.model, requests, capacity, first, keep_going)
+
+    def complete(self, prompts: Sequence[Prompt], options: GenerationOptions) -> Iterator[tuple[int, Any]]:
+        with closing(self.requests(prompts, self.settings(options), len(prompts))) as requests:
+            yield from self.answer(requests.numbered(), requests.capacity)
+
+    def complete_each(
+        self, questions: Sequence[tuple[Sequence[int], int, int, GenerationOptions]]
+    ) -> answering.Results:
+        """Answers prompts that each come with a limit on new tokens, a seed and options, which can all be pickled."""
+        made, requests = dict[tuple[int, int], Settings](), []
+        for ids, new_tokens, seed, options in questions:
+            if (key := (id(options), new_tokens)) not in made:
+                made[key] = self.settings(replace(options, max_new_tokens=new_tokens))
+            requests.append(replace(made[key].request(self.checked(ids)), seed=seed))
+        return self.answer(enumerate(requests), sum(map(Capacity.of, requests), Capacity()))
+
+    def stream(self, request: Request) -> Generator[Delta, None, None]:
+        self.refuse_unused_template(request.settings)
+        return answering.stream(self.shared, self.model, request)
 
     def pair(self, pair: Any) -> Example:
         if not isinstance(pair, tuple | list) or len(pair) != 2:

@@ -35,7 +35,7 @@ def run(group: Group, command: Command, max_length: int | None, options: Generat
                     raise ShardwiseError(f"There is no command {message:.40}. {_HELP}")
                 else:
                     _show(message, conversation.reply(message), command.reporting.json)
-                    if session.generation.tally.cut:
+                    if session.stats.cut:
                         logger.info("(The reply was cut. --max-new-tokens and --max-length allow a longer one.)")
             except ShardwiseError as error:
                 if not sys.stdin.isatty():

@@ -65,16 +65,16 @@ def run(group: Group, command: Command, batch: PromptJob, options: GenerationOpt
     batch = replace(batch, continued=bool(options.continue_final_message))
     with session_for(group, command) as session:
         # A template that prints the date must give the same prompts on every rank, and when the job is resumed.
-        session.generation.now = datetime.fromisoformat(stored["began"]) if stored else group.broadcast(datetime.now())
+        session.now = datetime.fromisoformat(stored["began"]) if stored else group.broadcast(datetime.now())
         settings = session.settings(options)
         if stored:
             settings.longest_answer = stored["settings"].get("longest_answer", settings.longest_answer)
-        as_json = command.reporting.json or batch.output is not None or options.logprobs
+        as_json = command.reporting.json or batch.output is not None or options.logprobs or bool(options.top_logprobs)
         if len(batch.prompts) == settings.rows == group.size == 1 and not as_json:
-            for piece in session.generation.stream(session.request(next(iter(batch)), settings), settings):
-                print(piece, end="", flush=True)
+            for delta in session.stream(session.request(next(iter(batch)), settings)):
+                print(delta.text, end="", flush=True)
             print(flush=True)
-            logger.info("Generated %s.", session.generation.tally)
+            logger.info("Generated %s.", session.stats)
         else:
             _complete(session, batch, settings, command.loading, stored, as_json)
 
@@ -100,7 +100,9 @@ def _complete(
         done = group.broadcast(done)
         rows = islice(batch.rows(), done, None)
         labelled = count > 1 or settings.config.num_return_sequences > 1
-        for completions in in_order(session.generation.answer(requests, settings, done, results_kept=False), done):
+        results = session.answer(requests.numbered(done), requests.capacity, first=done, results_kept=False)
+        for completions in in_order(results, done):
+            assert not isinstance(completions, Exception)
             if lines is not None:
                 lines.write(_as_json(next(rows), completions))
             elif group.leads:

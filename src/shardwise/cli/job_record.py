@@ -35,7 +35,7 @@ def record_of(session: Session, settings: Settings, requests: Requests, loading:
     options = {name: getattr(search, name) for name in kept}
     options |= {name: value for name, value in loading.given().items() if name in _OF_THE_MODEL}
     record = {
-        "began": session.generation.now,
+        "began": session.now,
         "model": model_identity(session.spec, session.tokenizer),
         "prompts": requests.digest.hexdigest(),
         "settings": deciding,
@@ -65,14 +65,15 @@ def from_version_1(
     closed.options = replace(settings.options, continue_final_message=False)
 
     def tokenized(special: bool) -> Iterator[tuple[bool, Sequence[int], Sequence[int]]]:
-        for prompt, job in zip(whole, requests.jobs(0), strict=True):
+        for prompt, (_, request) in zip(whole, requests.numbered(), strict=True):
             if isinstance(prompt, str):
                 ids = encode_text(session.tokenizer, prompt, session.root.structure.context, special=special)
             else:
                 ids = session.encode(prompt, settings=closed)
-            yield isinstance(prompt, str), ids or job.request.prompt, job.request.prompt
+            yield isinstance(prompt, str), ids or request.prompt, request.prompt
 
-    return migrations.checked_job(stored, record, session.spec.sources, session.tokenizer, requests.count, tokenized)
+    count = requests.capacity.prompts
+    return migrations.checked_job(stored, record, session.spec.sources, session.tokenizer, count, tokenized)
 
 
 def note_corrections(corrections: Mapping[str, Iterable[int]], done: int) -> None:

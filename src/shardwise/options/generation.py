@@ -1,17 +1,27 @@
 """The options of generation. Those left out come from the model's generation_config.json."""
 
+import json
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Le, Lt
 from cyclopts import Parameter
-from pydantic import FiniteFloat
+from pydantic import BeforeValidator, FiniteFloat, TypeAdapter
 
 from shardwise.errors import ShardwiseError
 from shardwise.options.base import Count, Natural, Texts, as_typed
 from shardwise.options.data import TemplateOptions
 
 _MOST_STOPS = 1000  # each is looked for after every token
+_Penalty = Annotated[float, Ge(-2), Le(2)]
+
+
+def _as_biases(value: Any) -> object:
+    try:
+        given = json.loads(value) if isinstance(value, str) else value
+        return TypeAdapter(dict[Natural, Annotated[float, Ge(-100), Le(100)]] | None).validate_python(given)
+    except ValueError:
+        raise ValueError('Give token ids with numbers from -100 to 100, such as {"50256": -100}') from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,14 +46,23 @@ class GenerationOptions(TemplateOptions):
     """true ends a beam search once enough beams have ended; false, once better ones are unlikely;
     never, once they are impossible. Default: the model's, or false."""
     do_sample: bool | None = None
-    """Sample instead of taking the likeliest token. Default: true with --temperature, --top-k or --top-p, and
-    otherwise the model's, or false."""
+    """Sample instead of taking the likeliest token. Default: true with --temperature, --top-k, --top-p or
+    --min-p, and otherwise the model's, or false."""
     temperature: Annotated[FiniteFloat, Ge(0)] | None = None
     """Divides the logits when sampling; 0 is greedy. Default: the model's, or 1."""
     top_k: Annotated[int, Ge(-1)] | None = None
     """Sample among this many tokens; 0 or -1 for all. Default: the model's, or 50."""
     top_p: Annotated[float, Gt(0), Le(1)] | None = None
     """Sample among the tokens that make up this much probability. Default: the model's, or 1."""
+    min_p: Annotated[float, Ge(0), Le(1)] | None = None
+    """Sample among the tokens with at least this share of the likeliest one's probability. Default: the model's, or
+    0."""
+    presence_penalty: _Penalty | None = None
+    """Taken off the logit of each token that the completion has already. Default: the model's, or 0."""
+    frequency_penalty: _Penalty | None = None
+    """Taken off a token's logit for each time that the completion has it. Default: the model's, or 0."""
+    logit_bias: Annotated[Any, BeforeValidator(_as_biases), Parameter(converter=as_typed, metavar="JSON")] = None
+    """Added to the logits of these token ids: '{"50256": -100}'. In Python, also a dict. Default: the model's."""
     repetition_penalty: Annotated[FiniteFloat, Gt(0)] | None = None
     """Above 1, makes tokens that already occurred less likely. Default: the model's, or 1."""
     no_repeat_ngram_size: Natural | None = None
@@ -56,6 +75,10 @@ class GenerationOptions(TemplateOptions):
     """Make each completion follow the JSON schema in this file. In Python, also a dict."""
     logprobs: bool = False
     """Give the log-probability of each new token, as token_logprobs."""
+    top_logprobs: Natural | None = None
+    """Give this many of the likeliest tokens at each place, with their log-probabilities, as top_logprobs."""
+    adapter: str | None = None
+    """Answer with this adapter of --lora-modules. Default: the base alone."""
     speculate: Literal["auto", "off", "self", "lookup"] = "auto"
     """Draft tokens, and check many in one pass. self drafts with a 4-bit copy of the streamed weights, and lookup from
     the text so far; auto does what the plan expects to be fastest. The tokens are the same."""

@@ -3,14 +3,12 @@
 import json
 import re
 from collections import Counter
-from unittest.mock import patch
 
 import pytest
-import torch
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.api.generating import Generation
+from shardwise.api.generating import EnginePlanner
 from shardwise.tasks.generation import settings
 from tests.support import models, oracle
 
@@ -95,34 +93,6 @@ def test_a_schema_and_an_encoder_decoder_model_go_past_twenty_tokens(lm, tmp_pat
     assert len(tokens(shardwise.load(saved(tmp_path, "t5", **ENDLESS)).generate("Hi"))[0]) == 40
 
 
-@pytest.mark.parametrize(
-    ("family", "how"),
-    [("llama", {"temperature": 2, "seed": 1}), ("llama", {"speculate": "lookup"}), ("t5", {"num_beams": 2})],
-)
-def test_completions_that_outgrow_their_room_begin_again_in_a_larger_one(family, how, tmp_path, monkeypatch):
-    monkeypatch.setattr(settings, "LONGEST_ANSWER", 30)
-    lm, prompts = shardwise.load(saved(tmp_path, family, **ENDLESS)), [CHAT] * 3
-    expected = lm.generate(prompts, max_new_tokens=30, **how)
-    monkeypatch.setattr(Generation, "_is_as_fast", lambda *_: False)
-    assert tokens(lm.generate(prompts, batch_size=2, **how)) == tokens(expected)
-    assert "".join(lm.stream(CHAT, **how)) == expected[0][0].text
-
-
-def _sampled_in_growing_room(folder):
-    """Gives the tokens of an unseeded call on an accelerator, and those of a call with the seed that it drew."""
-    lm = shardwise.load(folder)
-    torch.manual_seed(0)
-    seeded = lm.generate([CHAT] * 2, temperature=2, max_new_tokens=24, seed=int(torch.randint(2**62, ())))
-    torch.manual_seed(0)
-    with patch.object(Generation, "_is_as_fast", lambda *_: False):
-        return tokens(lm.generate([CHAT] * 2, temperature=2)), tokens(seeded), lm.plan.first_device
-
-
-def test_on_an_accelerator_unseeded_samples_begin_again_with_the_same_draws(simulator, tmp_path):
-    found, expected, device = simulator(_sampled_in_growing_room, saved(tmp_path, max_new_tokens=24, **ENDLESS))
-    assert (found, len(found[0])) == (expected, 24) and device != "cpu"
-
-
 def test_the_default_limit_takes_little_room_from_the_batch(tmp_path, command):
     (tmp_path / "in.txt").write_text("Hi\n" * 256)
     job = ["generate", saved(tmp_path / "model", positions=4096), "--input", tmp_path / "in.txt", "--chat", "--dry-run"]
@@ -139,7 +109,7 @@ def test_the_default_limit_takes_little_room_from_the_batch(tmp_path, command):
 
 
 def test_completions_are_cut_and_not_refused_where_no_more_fits(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(Generation, "_fitting", lambda *_: None)
+    monkeypatch.setattr(EnginePlanner, "fitting", lambda _, capacity: capacity.new_tokens <= 20)
     ((found,),) = shardwise.load(saved(tmp_path, **ENDLESS)).generate([CHAT])
     assert (len(found.token_ids), found.finish_reason, "cut at 20 tokens" in caplog.text) == (20, "length", True)
 

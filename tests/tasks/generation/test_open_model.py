@@ -84,7 +84,7 @@ def test_a_stream_that_is_left_during_another_call_ends_after_that_call(checkpoi
     next(left := lm.stream("The sky", **options))
     with lm._session.root.model.register_forward_hook(lambda *_: left.close()):
         assert lm.generate("The sea", **options)[0][0].token_ids == expected
-    assert not lm._session.model.paused
+    assert not lm._session.shared.is_busy
 
 
 def test_a_paused_stream_may_be_collected_with_its_model(checkpoint, monkeypatch):

@@ -72,7 +72,7 @@ def test_a_self_draft_gives_several_tokens_a_pass(checkpoint):
         lm.generate(["Hi"], speculate="self", **options),
         oracle.generations(models.reference(checkpoint("llama")), ["Hi"], **options),
     )
-    assert lm._session.generation.tally.passes <= 12
+    assert lm._session.stats.passes <= 12
 
 
 def test_a_later_call_reads_only_what_is_new(checkpoint):

@@ -24,7 +24,7 @@ class BeamSearch(Search):
         going: list[tuple[int, Hypothesis]] = []
         for rank, (parent, candidate, score) in enumerate(self._best(candidates)):
             child = self._child(self.rows[parent], candidate, score)
-            if not self._has_ended(child):
+            if not self.has_ended(child):
                 going.append((parent, child))
             elif rank < width:
                 self._finished.append(replace(child, score=self._normalised(score, len(child.tokens))))
@@ -39,7 +39,7 @@ class BeamSearch(Search):
     def _best(self, candidates: Sequence[Sequence[Candidate]]) -> list[tuple[int, Candidate, float]]:
         """Parent, candidate and new score of those that lead over all rows, best first."""
         finite = [(row, each) for row, own in enumerate(candidates) for each in own if each.score > -math.inf]
-        drawn = sorted(finite, key=lambda pair: -self.rows[pair[0]].score - pair[1].key)[: self._settings.candidates]
+        drawn = sorted(finite, key=lambda pair: -self.rows[pair[0]].score - pair[1].key)[: self.settings.candidates]
         # transformers sums a beam's score in float32.
         scored = [(row, each, float(np.float32(self.rows[row].score + each.score))) for row, each in drawn]
         return sorted(scored, key=lambda each: -each[2])

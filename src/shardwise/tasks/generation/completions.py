@@ -1,20 +1,12 @@
-"""Turns what the scheduler finds into completions, or into a stream of text."""
+"""Turns what a search finds into completions, or into a stream of text."""
 
-from collections import abc
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
 
 from shardwise.compat import Tokenizer
-from shardwise.runtime.examples import Example
-from shardwise.runtime.runner import Runner
-from shardwise.tasks.generation.beam import BeamSearch
-from shardwise.tasks.generation.picking import NonFinite
-from shardwise.tasks.generation.requests import Job
-from shardwise.tasks.generation.sampling import Sampling
-from shardwise.tasks.generation.scheduler import GenerationStats, Scheduler, TokenBudget
-from shardwise.tasks.generation.search import Hypothesis, Search
-from shardwise.tasks.generation.settings import Request, Settings
+from shardwise.tasks.generation.search import Hypothesis, Search, TopLogprobs
+from shardwise.tasks.generation.settings import Request
 from shardwise.tasks.generation.text import Transcript, tidies_spaces
 
 
@@ -29,71 +21,67 @@ class Completion:
     """This is `stop` for an end token or a stop string, or `length`."""
     token_logprobs: list[float] | None = None
     """With `logprobs`, this holds the model's log-probability of each token, before any processor or temperature."""
+    top_logprobs: list[TopLogprobs] | None = None
+    """With `top_logprobs`, this holds the tokens that the model found likeliest at each place."""
+    prompt_tokens: int = 0
+    cached_tokens: int = field(default=0, compare=False)
+    """Counts the prompt's tokens that were not read again."""
+    stop_string: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
 
 
-class Completer:
-    def __init__(
-        self,
-        runner: Runner,
-        tokenizer: Tokenizer,
-        settings: Settings,
-        tally: GenerationStats,
-        assistant: Callable[[], Runner] | None,
-        room: TokenBudget | None = None,
-    ) -> None:
-        self._runner, self._tokenizer, self._settings = runner, tokenizer, settings
-        self._tally, self._assistant, self._room = tally, assistant, room
-        self._tidy = settings.schema is None and tidies_spaces(tokenizer)  # a schema's strings must stay as they are
+@dataclass(frozen=True)
+class Delta:
+    """Holds what one token adds to a streamed completion."""
 
-    def complete(self, jobs: Iterator[Job]) -> Iterator[list[tuple[int, list[Completion]]]]:
-        """Yields after each pass, with the index and the completions of each job that ended in it."""
-        for advanced in self._passes(jobs, repeatable=False):
-            yield [
-                (search.job.index, [self._completion(search.request, each) for each in search.results()])
-                for search in advanced
-                if not search.rows
-            ]
+    index: int
+    """Says which of the request's completions it belongs to."""
+    text: str
+    token_ids: tuple[int, ...]
+    token_logprobs: tuple[float, ...]
+    top_logprobs: tuple[TopLogprobs, ...]
+    reasoning: str = ""
+    tool_calls: tuple[Any, ...] = ()
 
-    def stream(self, job: Job) -> abc.Generator[str, None, None]:
-        """Yields pieces of the best completion. Beam search gives one piece, as any beam may yet win."""
-        transcript, given = self._transcript(job.request), 0
-        with closing(self._passes(iter([job]), repeatable=True)) as passes:
-            for (search,) in passes:
-                if isinstance(search, Sampling) or not search.rows:
-                    # A search that begins again makes its earlier tokens again.
-                    for token in search.results()[0].tokens[given:]:
-                        given += 1
-                        if token not in self._settings.end_tokens:
-                            transcript.add(token)
-                        yield from filter(None, [transcript.take()])
-        yield from filter(None, [transcript.take(final=True)])
 
-    def _passes(self, jobs: Iterator[Job], *, repeatable: bool) -> abc.Generator[list[Search], None, None]:
-        scheduler = Scheduler(self._runner, self._settings, self._search, self._tally, self._assistant, self._room)
-        try:
-            yield from scheduler.run(jobs, repeatable=repeatable)
-        except NonFinite as error:
-            example = self._example(error.search.request, error.search.rows[0])
-        else:
-            return
-        raise self._runner.non_finite([example])  # outside `except`, whose traceback holds the cache
+class Writer:
+    """Makes the text of one request."""
 
-    def _search(self, job: Job) -> Search:
-        kind = BeamSearch if self._settings.searches_beams else Sampling
-        stop = self._transcript(job.request).reaches_stop if self._settings.stop else lambda _: False
-        return kind(job, self._settings, stop)
+    def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
+        self._tokenizer, self._request, self._settings = tokenizer, request, request.settings
+        self.reaches_stop = self._transcript().reaches_stop if self._settings.stop else lambda _: False
+        self._streams = [self._transcript() for _ in range(self._settings.rows)] if request.streamed else []
+        self._given = Counter[int]()
 
-    def _transcript(self, request: Request) -> Transcript:
-        return Transcript(self._tokenizer, request.start, self._settings.stop, self._tidy)
+    def _transcript(self) -> Transcript:
+        tidy = self._settings.schema is None and tidies_spaces(self._tokenizer)  # a schema's strings stay as they are
+        return Transcript(self._tokenizer, self._request.start, self._settings.stop, tidy)
 
-    def _completion(self, request: Request, found: Hypothesis) -> Completion:
-        written = [token for token in found.tokens if token not in self._settings.end_tokens]
-        reason = "stop" if found.stopped else "length"
-        logprobs = list(found.logprobs) if self._settings.options.logprobs else None
-        return Completion(self._transcript(request).finish(written), list(found.tokens), found.score, reason, logprobs)
+    def deltas(self, search: Search) -> list[Delta]:
+        """Returns one for each token not yet given. Beam search gives all at its end, as any beam may yet win."""
+        if not self._streams or (search.rows and self._settings.searches_beams):
+            return []
+        deltas = []
+        for index, found in enumerate(search.results()):
+            for at in range(self._given[index], len(found.tokens)):
+                transcript, new = self._streams[index], slice(at, at + 1)
+                if found.tokens[at] not in self._settings.end_tokens:
+                    transcript.add(found.tokens[at])
+                text = transcript.take(final=at + 1 == len(found.tokens) and search.has_ended(found))
+                deltas.append(Delta(index, text, found.tokens[new], found.logprobs[new], found.tops[new]))
+            self._given[index] = len(found.tokens)
+        return deltas
 
-    def _example(self, request: Request, row: Hypothesis) -> Example:
-        """Returns the row so far, with one more token so that the position that failed is scored."""
-        if self._runner.structure.is_encoder_decoder:
-            return Example(request.prompt, [*row.tokens, 0])
-        return Example([*request.prompt, *row.tokens, 0], [*request.prompt, *row.tokens, 0])
+    def completion(self, found: Hypothesis, cached: int) -> Completion:
+        options = self._settings.options
+        return Completion(
+            self._transcript().finish([token for token in found.tokens if token not in self._settings.end_tokens]),
+            list(found.tokens),
+            found.score,
+            "stop" if found.stopped else "length",
+            list(found.logprobs) if options.logprobs else None,
+            list(found.tops) if options.top_logprobs else None,
+            len(self._request.prompt),
+            cached,
+        )

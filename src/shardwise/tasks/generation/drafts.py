@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.runtime.decode.pooled_decoding import Node, PooledDecoding
+from shardwise.runtime.decode.rows import Decoding, Node, Prompt, Row, open_decoding
 from shardwise.runtime.limits import DraftLimit
+from shardwise.runtime.runner import Runner
 from shardwise.tasks.generation.picking import Picker
 from shardwise.tasks.generation.search import Search
 
@@ -26,7 +27,7 @@ _SELF_ERROR, _ASSISTANT_ERROR = 0.4, 0.9
 class Tree:
     """Numbers the paths from the last token that a search picked, which the model has not read yet."""
 
-    def __init__(self, row: int, search: Search, paths: Sequence[Path] = ()) -> None:
+    def __init__(self, row: Row, search: Search, paths: Sequence[Path] = ()) -> None:
         self.nodes: dict[Path, Node] = {(): Node(row, search.rows[0].tokens[-1], (0,))}
         for path in paths:
             self.add(path)
@@ -48,7 +49,7 @@ class Draft(ABC):
         """Of a draft model, so far."""
 
     @abstractmethod
-    def propose(self, searches: Sequence[Search]) -> list[list[Path]]:
+    def propose(self, searches: Sequence[Search], rows: Sequence[Row]) -> list[list[Path]]:
         """For each search, paths that each come after their parent."""
 
     def close(self) -> None:  # noqa: B027
@@ -58,7 +59,7 @@ class Draft(ABC):
 class LookupDraft(Draft):
     """Where the latest tokens appeared before, in the prompt or the completion, what followed them then."""
 
-    def propose(self, searches: Sequence[Search]) -> list[list[Path]]:
+    def propose(self, searches: Sequence[Search], rows: Sequence[Row]) -> list[list[Path]]:
         return [self._paths(search) for search in searches]
 
     def _paths(self, search: Search) -> list[Path]:
@@ -79,7 +80,7 @@ class LookupDraft(Draft):
 class _Growth:
     """A tree that grows where the model is likeliest to follow it."""
 
-    def __init__(self, row: int, search: Search, limit: DraftLimit) -> None:
+    def __init__(self, row: Row, search: Search, limit: DraftLimit) -> None:
         self.search, self.tree, self._limit = search, Tree(row, search), limit
         self._chances: dict[Path, float] = {(): 1.0}
 
@@ -98,14 +99,14 @@ class _Growth:
 
 
 class _ModelDraft(Draft):
-    def __init__(self, limit: DraftLimit, decoding: PooledDecoding, picker: Picker) -> None:
+    def __init__(self, limit: DraftLimit, decoding: Decoding, picker: Picker) -> None:
         super().__init__(limit)
         self._decoding, self._picker = decoding, picker
 
     def _grown(
-        self, searches: Sequence[Search], step: Callable[[list[Node]], Tensor], error: float
+        self, searches: Sequence[Search], rows: Sequence[Row], step: Callable[[list[Node]], Tensor], error: float
     ) -> list[list[Path]]:
-        growths = [_Growth(row, search, self.limit) for row, search in enumerate(searches)]
+        growths = [_Growth(row, search, self.limit) for row, search in zip(rows, searches, strict=True)]
         expanding: list[tuple[_Growth, Path]] = [(growth, ()) for growth in growths if _deepest(growth.search)]
         for _ in range(self.limit.steps):
             if not expanding:
@@ -123,33 +124,52 @@ class _ModelDraft(Draft):
 class SelfDraft(_ModelDraft):
     """The model itself, with its weights' drafts. It shares the model's cache, whose slots the check overwrites."""
 
-    def propose(self, searches: Sequence[Search]) -> list[list[Path]]:
-        return self._grown(searches, lambda nodes: self._decoding.draft(nodes, self.limit.width), _SELF_ERROR)
+    def propose(self, searches: Sequence[Search], rows: Sequence[Row]) -> list[list[Path]]:
+        return self._grown(searches, rows, lambda nodes: self._decoding.draft(nodes, self.limit.width), _SELF_ERROR)
 
 
 class AssistantDraft(_ModelDraft):
     """Another model. For each tree it starts from the whole text, of which its own cache has all but the end."""
 
-    def __init__(
-        self, limit: DraftLimit, decoding: PooledDecoding, picker: Picker, vocabularies: tuple[int, int]
-    ) -> None:
+    def __init__(self, limit: DraftLimit, decoding: Decoding, picker: Picker, vocabularies: tuple[int, int]) -> None:
         super().__init__(limit, decoding, picker)
         self._own_vocabulary, self._vocabulary = vocabularies
 
-    def propose(self, searches: Sequence[Search]) -> list[list[Path]]:
+    def propose(self, searches: Sequence[Search], rows: Sequence[Row]) -> list[list[Path]]:
         def step(nodes: list[Node]) -> Tensor:
             if len(nodes[0].path) == 1:
-                logits = roots[[node.row for node in nodes]]
+                logits = torch.cat([roots[node.row] for node in nodes])
             else:  # its rows end with the roots, so their numbers are left out
                 logits = self._decoding.draft([node._replace(path=node.path[1:]) for node in nodes], self.limit.width)
             # The embeddings may have different numbers of spare rows.
             return torch.nn.functional.pad(logits, (0, self._vocabulary - logits.shape[1]), value=-torch.inf)
 
+        decoding, roots = self._decoding, dict[Row, Tensor]()
         texts = [chain(search.request.prompt, search.rows[0].tokens) for search in searches]
-        roots = self._decoding.start([[min(token, self._own_vocabulary - 1) for token in text] for text in texts])
-        paths = self._grown(searches, step, _ASSISTANT_ERROR)
-        self._decoding.select([])
+        prompts = [Prompt([min(token, self._own_vocabulary - 1) for token in text], 1) for text in texts]
+        own = [row for prompt in prompts if decoding.holds(prompt) and (row := decoding.admit(prompt))]
+        paths: list[list[Path]] = [[] for _ in searches]
+        if len(own) == len(searches):
+            while unread := [row for row in own if row.unread]:
+                roots |= decoding.read(unread)
+            if decoding.reserve(own, self.limit.slots):
+                paths = self._grown(searches, own, step, _ASSISTANT_ERROR)
+        for row in own:
+            decoding.free(row)
         return paths
 
     def close(self) -> None:
         self._decoding.close()
+
+
+def draft_for(
+    runner: Runner, decoding: Decoding, picker: Picker, assistant: Callable[[], Runner] | None
+) -> Draft | None:
+    """Makes the draft that the runner's plan has chosen, if any."""
+    if (limit := runner.limit.draft) is None:
+        return None
+    if limit.kind != "assistant":
+        return LookupDraft(limit) if limit.kind == "lookup" else SelfDraft(limit, decoding, picker)
+    assert assistant is not None
+    own = assistant()
+    return AssistantDraft(limit, open_decoding(own), picker, (own.structure.vocabulary, runner.structure.vocabulary))

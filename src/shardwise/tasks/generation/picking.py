@@ -2,24 +2,27 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from shardwise.errors import ShardwiseError
 from shardwise.kernels.log_sum_exp import log_sum_exp
-from shardwise.machine.capabilities import sent
+from shardwise.machine.capabilities import is_out_of_memory, sent
 from shardwise.runtime.limits import ROWS_PICKED_TOGETHER
-from shardwise.tasks.generation.search import Candidate, Search
+from shardwise.tasks.generation.search import Candidate, Search, TopLogprobs
 from shardwise.tasks.generation.settings import Settings
 
 _BLOCK = 128
 
 
 class NonFinite(Exception):
-    def __init__(self, search: Search) -> None:
-        self.search = search
+    def __init__(self, tokens: Sequence[int] = ()) -> None:
+        self.tokens = tokens
+        """The logits after these new tokens had a NaN or an infinity."""
 
 
 def top(values: Tensor, count: int) -> Tensor:
@@ -34,55 +37,102 @@ def top(values: Tensor, count: int) -> Tensor:
     return places.gather(1, values.gather(1, places).topk(count).indices)
 
 
-class Picker:
-    def __init__(self, settings: Settings, *, repeatable: bool) -> None:
-        """If the picks need not be `repeatable` from each search's seed, an accelerator makes its own noise."""
-        self._settings, self._repeatable = settings, repeatable
-        self._sampling: bool = settings.config.do_sample
-        self._by_device: dict[torch.device, tuple[Tensor, bool, list[Any]]] = {}
-        self.picked = 0
-        """Tokens, counting a prompt's beams as one."""
+def _likeliest(logits: Tensor, totals: Tensor, count: int) -> Tensor:
+    """Returns [rows, count, 2]: each row's likeliest tokens and their log-probabilities."""
+    tokens = top(logits, count)
+    return torch.stack([tokens.float(), logits.gather(1, tokens) - totals], 2)
 
-    def advance(self, searches: Sequence[Search], logits: Tensor) -> list[int]:
-        """Extend each search, given the float32 logits of all their rows. Returns the parent of each new row."""
-        totals = log_sum_exp(logits)[:, None]
-        parts = [self._candidates(group, logits[rows], totals[rows]) for group, rows in self._groups(searches, logits)]
-        found = iter(torch.cat(parts).tolist())
-        parents, first = [], 0
-        for search in searches:
-            own, rows = [next(found) for _ in search.draws], len(search.rows)
-            if not all(math.isfinite(draw[0][-1]) for draw in own):
-                raise NonFinite(search)
-            search.processors.forget_before(search.length)
-            self.picked += 1 if self._settings.searches_beams else len(own)
-            candidates = [[Candidate(int(token), *numbers) for token, *numbers, _ in draw] for draw in own]
-            parents += [first + parent for parent in search.advance(candidates)]
-            first += rows
-        return parents
+
+def _named(pairs: Sequence[Sequence[float]]) -> TopLogprobs:
+    return [{"token_id": int(token), "logprob": logprob} for token, logprob in pairs]
+
+
+def scores_of(logits: Tensor, targets: Sequence[int], settings: Settings) -> list[tuple[float, TopLogprobs]]:
+    """Returns the log-probability of each row's target, and the likeliest tokens in its place."""
+    if not targets:
+        return []
+    totals = log_sum_exp(logits)[:, None]
+    logprobs = (logits.gather(1, sent(torch.tensor(targets)[:, None], logits.device)) - totals)[:, 0].tolist()
+    if any(map(math.isnan, logprobs)):
+        raise NonFinite
+    return list(zip(logprobs, map(_named, _likeliest(logits, totals, settings.top_logprobs).tolist()), strict=True))
+
+
+class Picker:
+    """Neighbouring searches whose settings agree are picked for together. One that fails, fails alone."""
+
+    def __init__(self, *, repeatable: bool) -> None:
+        """If the picks need not be `repeatable` from each search's seed, an accelerator makes its own noise."""
+        self._repeatable = repeatable
+        self._made = WeakKeyDictionary[Settings, dict[torch.device, tuple[Tensor, bool, list[Any]]]]()
+        self.picked = 0
+        """Counts tokens, and a prompt's beams as one."""
+
+    def advance(self, searches: Sequence[Search], logits: Tensor) -> None:
+        """Extends each search, given float32 logits that begin with those of all their rows."""
+        if not searches:
+            return
+        totals, groups, parts = log_sum_exp(logits)[:, None], list(self._groups(searches, logits)), []
+        for group, rows in groups:
+            count = group[0].settings.top_logprobs  # these come first, as picking bans tokens in the logits themselves
+            parts.append(_likeliest(logits[rows], totals[rows], count) if count else totals[:0])
+            parts.append(self._candidates(group, logits[rows], totals[rows]))
+        if not logits.is_cpu:  # one copy serves all groups
+            copied = torch.cat([part.flatten() for part in parts]).cpu().split([part.numel() for part in parts])
+            parts = [values.view(part.shape) for values, part in zip(copied, parts, strict=True)]
+        for (group, _), tops, candidates in zip(groups, parts[::2], parts[1::2], strict=True):
+            likeliest, found = map(_named, tops.tolist()), iter(candidates.tolist())
+            for search in group:
+                self._extend(search, [next(found) for _ in search.draws], [next(likeliest, None) for _ in search.rows])
+
+    def _extend(self, search: Search, draws: list[list[list[float]]], tops: list[TopLogprobs | None]) -> None:
+        if not all(math.isfinite(draw[0][-1]) for draw in draws):
+            search.fail(NonFinite(search.rows[0].tokens))
+        elif search.error:
+            search.fail(search.error)
+        else:
+            self.picked += 1 if search.settings.searches_beams else len(draws)
+            search.advance(
+                [
+                    [Candidate(int(token), logprob, score, key, tops[row]) for token, logprob, score, key, _ in draw]
+                    for draw, row in zip(draws, search.draws.values(), strict=True)
+                ]
+            )
 
     def likely_picks(
         self, paths: Sequence[tuple[Search, tuple[int, ...]]], logits: Tensor, count: int, error: float
-    ) -> list[list[tuple[int, float]]]:
-        """For a draft's logits after each path that a search may take, the likeliest picks with their chances.
+    ) -> Iterator[list[tuple[int, float]]]:
+        """For a draft's logits after each path that a search may take, yields the likeliest picks with their chances.
 
         `error` is how far those logits usually are from the model's. End tokens are left out, as nothing follows them.
         """
-        ends, has_own, _ = self._on(paths[0][0], logits)
-        scores, top_k = logits.clone(), self._settings.config.top_k
+        for _, alike in groupby(paths, lambda path: path[0].settings.picking):
+            group = list(alike)
+            try:
+                yield from self._likely_picks(group, logits[: len(group)], count, error)
+            except ShardwiseError:  # a schema has failed on a path that may never be taken
+                yield from ([] for _ in group)
+            logits = logits[len(group) :]
+
+    def _likely_picks(
+        self, paths: Sequence[tuple[Search, tuple[int, ...]]], logits: Tensor, count: int, error: float
+    ) -> list[list[tuple[int, float]]]:
+        settings, (ends, has_own, _) = paths[0][0].settings, self._on(paths[0][0], logits)
+        scores, top_k = logits.clone(), settings.config.top_k
         for row, (search, path) in enumerate(paths):
             if search.length + len(path) < search.fewest_tokens:
                 scores[row].index_fill_(0, ends, -math.inf)
             if has_own:
                 history, rows = search.rows[0].tokens + path, slice(row, row + 1)
                 scores[rows] = search.processors.apply([history], scores[rows], logits[rows])
-        tokens = top(scores, (top_k or scores.shape[1]) if self._sampling else count)
+        tokens = top(scores, (top_k or scores.shape[1]) if settings.config.do_sample else count)
         scores = scores.gather(1, tokens)
-        if self._sampling:
+        if settings.config.do_sample:
             noise = torch.cat([search.noise(logits.shape[1], len(path)) for search, path in paths])
             scores = self._warped(paths[0][0], scores) - sent(noise, scores.device).gather(1, tokens).log_()
         best = scores.topk(min(count, scores.shape[1]))
         found = torch.stack([tokens.gather(1, best.indices).float(), (best.values / error).softmax(1)], 2).tolist()
-        banned = self._settings.end_tokens
+        banned = settings.end_tokens
         return [[(int(token), chance) for token, chance in row if chance > 0 and token not in banned] for row in found]
 
     def _warped(self, search: Search, scores: Tensor) -> Tensor:
@@ -93,42 +143,39 @@ class Picker:
 
     def _on(self, search: Search, logits: Tensor) -> tuple[Tensor, bool, list[Any]]:
         """The end tokens, whether searches have processors of their own, and the warpers."""
-        if (device := logits.device) not in self._by_device:
-            settings = self._settings
+        settings, device = search.settings, logits.device
+        if device not in (made := self._made.setdefault(settings, {})):
             ends = [token for token in settings.end_tokens if token < logits.shape[1]]
             own, warpers = settings.processors(search.request, device)
-            has_own = bool(own or settings.schema)
-            self._by_device[device] = torch.tensor(ends, dtype=torch.long, device=device), has_own, warpers
-        return self._by_device[device]
+            made[device] = torch.tensor(ends, dtype=torch.long, device=device), bool(own or settings.schema), warpers
+        return made[device]
 
     def _groups(self, searches: Sequence[Search], logits: Tensor) -> Iterator[tuple[Sequence[Search], slice]]:
         """Processors and sampling make many copies of their rows, so they take a limited number at a time."""
-        _, has_own, warpers = self._on(searches[0], logits)
-        size = len(searches)
-        if has_own or warpers or self._sampling:
-            size = 1 if logits.is_cpu else max(ROWS_PICKED_TOGETHER // self._settings.rows, 1)
         first = 0
-        for at in range(0, len(searches), size):
-            group = searches[at : at + size]
-            rows = sum(len(search.rows) for search in group)
-            yield group, slice(first, first + rows)
-            first += rows
+        for _, run in groupby(searches, lambda search: search.settings.picking):
+            alike = list(run)
+            size, settings, (_, has_own, warpers) = len(alike), alike[0].settings, self._on(alike[0], logits)
+            if has_own or warpers or settings.config.do_sample:
+                size = 1 if logits.is_cpu else max(ROWS_PICKED_TOGETHER // settings.rows, 1)
+            for group in (alike[at : at + size] for at in range(0, len(alike), size)):
+                rows = sum(len(search.rows) for search in group)
+                yield group, slice(first, first + rows)
+                first += rows
 
     def _candidates(self, searches: Sequence[Search], logits: Tensor, totals: Tensor) -> Tensor:
         """[draws, candidates, 5]: the fields of a `Candidate`, and its row's log-sum-exp."""
-        scores = self._processed(searches, logits, totals)
-        if self._settings.searches_beams:
-            keys = scores - self._noise(searches, scores).log_() if self._sampling else scores
-            tokens = top(keys, self._settings.candidates)
+        settings, scores = searches[0].settings, self._processed(searches, logits, totals)
+        if settings.searches_beams:
+            keys = scores - self._noise(searches, scores).log_() if settings.config.do_sample else scores
+            tokens = top(keys, settings.candidates)
             logprobs = logits.gather(1, tokens) - totals
             ranking = [logprobs if scores is logits else each.gather(1, tokens) for each in (scores, keys)]
             return torch.stack([tokens.float(), logprobs, *ranking, totals.expand_as(tokens)], 2)
-        if self._sampling:
+        if settings.config.do_sample:
             scores = scores.softmax(1)
             if sum(len(search.draws) for search in searches) > len(scores):  # all of a prompt's samples begin alike
-                scores, logits, totals = (
-                    each.repeat_interleave(self._settings.rows, 0) for each in (scores, logits, totals)
-                )
+                scores, logits, totals = (each.repeat_interleave(settings.rows, 0) for each in (scores, logits, totals))
             scores = scores.div_(self._noise(searches, scores))
         # numpy's argmax is several times as fast as torch's on a CPU.
         tokens = (torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1))[:, None]
@@ -137,20 +184,26 @@ class Picker:
 
     def _processed(self, searches: Sequence[Search], logits: Tensor, totals: Tensor) -> Tensor:
         """With no processor this is `logits` itself, in which end tokens that come too early are banned."""
-        ends, has_own, warpers = self._on(searches[0], logits)
+        settings, (ends, has_own, warpers) = searches[0].settings, self._on(searches[0], logits)
         scores = logits
-        if has_own or warpers or self._sampling:
-            scores = logits - totals if self._settings.searches_beams else logits.clone()
+        if has_own or warpers or settings.config.do_sample:
+            scores = logits - totals if settings.searches_beams else logits.clone()
         spans = [slice(*span) for span in pairwise(accumulate((len(each.rows) for each in searches), initial=0))]
         too_short = [rows for each, rows in zip(searches, spans, strict=True) if each.length < each.fewest_tokens]
         for rows in [slice(None)] if len(too_short) == len(searches) else too_short:
             scores[rows].index_fill_(1, ends, -math.inf)
         for search, rows in zip(searches, spans, strict=True) if has_own else ():
-            scores[rows] = search.processors.apply([row.tokens for row in search.rows], scores[rows], logits[rows])
+            try:
+                scores[rows] = search.processors.apply([row.tokens for row in search.rows], scores[rows], logits[rows])
+            except Exception as error:
+                if isinstance(error, RuntimeError) and is_out_of_memory(error):
+                    raise
+                search.error = error
         return self._warped(searches[0], scores)
 
     def _noise(self, searches: Sequence[Search], like: Tensor) -> Tensor:
-        if not (like.is_cpu or self._repeatable):
+        seeded = (each.request.streamed or each.settings.seed is not None for each in searches)
+        if not (like.is_cpu or self._repeatable or any(seeded)):
             return torch.empty_like(like).exponential_()
         # An accelerator is still computing the logits while the host draws this.
         return sent(torch.cat([search.noise(like.shape[1])[list(search.draws)] for search in searches]), like.device)

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from shardwise.machine.capabilities import sent
-from shardwise.tasks.generation.settings import Request, Settings
+from shardwise.tasks.generation.settings import Request
 
 
 class OwnProcessors:
     """They are given a row's whole history each time, so a draft can ask about tokens that are never picked."""
 
-    def __init__(self, settings: Settings, request: Request) -> None:
-        self._settings, self._request = settings, request
+    def __init__(self, request: Request) -> None:
+        self._settings, self._request = request.settings, request
         self._by_device: dict[torch.device, tuple[Tensor, list[Any]]] = {}
-        self._matchers = settings.schema.matchers() if settings.schema else None
+        self._matchers = self._settings.schema.matchers() if self._settings.schema else None
 
     def apply(self, histories: Sequence[tuple[int, ...]], scores: Tensor, logits: Tensor) -> Tensor:
         """`histories` are the rows' new tokens, equally many in each. `scores` may be changed, and `logits` is not."""

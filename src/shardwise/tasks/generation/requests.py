@@ -4,18 +4,11 @@ import hashlib
 import sqlite3
 from array import array
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.machine.random_state import fresh_seed
+from shardwise.tasks.generation.capacity import Capacity
 from shardwise.tasks.generation.settings import Request, Settings
-
-
-@dataclass(frozen=True)
-class Job:
-    index: int
-    request: Request
-    seed: int
 
 
 def seed_at(seed: int, place: int) -> int:
@@ -33,14 +26,14 @@ def seed_of_call(settings: Settings) -> int:
 class Requests:
     """All are read and checked at once, so that a bad one is refused before any work is done."""
 
-    def __init__(self, requests: Iterable[Request], settings: Settings) -> None:
-        self._settings = settings
-        self.count = self.tokens = self.longest = self.most_new_tokens = 0
+    def __init__(self, requests: Iterable[Request], settings: Settings, seed: int) -> None:
+        self._settings, self._seed = settings, seed
+        self.capacity = Capacity()
         self.digest = hashlib.sha256()
         """Of all the prompts' tokens."""
         # SQLite keeps a database without a name in a small cache, and the rest in a file that has no name either.
         self._database = sqlite3.connect("", check_same_thread=False)
-        self._database.execute("CREATE TABLE requests (ids BLOB, new_tokens INTEGER)")
+        self._database.execute("CREATE TABLE requests (ids BLOB, new_tokens INTEGER, is_chat INTEGER)")
         try:
             for request in requests:
                 self._add(request)
@@ -52,20 +45,16 @@ class Requests:
 
     def _add(self, request: Request) -> None:
         ids = array("i", request.prompt).tobytes()
-        self._database.execute("INSERT INTO requests VALUES (?, ?)", [ids, request.new_tokens])
+        self._database.execute("INSERT INTO requests VALUES (?, ?, ?)", [ids, request.new_tokens, request.is_chat])
         self.digest.update(len(ids).to_bytes(8) + ids)
-        self.count, self.tokens = self.count + 1, self.tokens + len(request.prompt)
-        self.longest = max(self.longest, len(request.prompt))
-        self.most_new_tokens = max(self.most_new_tokens, request.new_tokens)
+        self.capacity += Capacity.of(request)
 
-    def jobs(self, seed: int, first: int = 0) -> Iterator[Job]:
-        """In order, from this index on."""
-        start = self._settings.decoder_start
+    def numbered(self, first: int = 0) -> Iterator[tuple[int, Request]]:
+        """Yields them in order from this index on, each with a seed mixed from the call's and its place."""
         rows = self._database.execute("SELECT * FROM requests WHERE rowid > ? ORDER BY rowid", [first])
-        for index, (ids, new_tokens) in enumerate(rows, first):
+        for index, (ids, new_tokens, is_chat) in enumerate(rows, first):
             prompt = array("i", ids).tolist()
-            request = Request(prompt, prompt if start is None else [start], new_tokens)
-            yield Job(index, request, seed_at(seed, index))
+            yield index, Request(prompt, new_tokens, self._settings, seed_at(self._seed, index), is_chat=bool(is_chat))
 
     def close(self) -> None:
         self._database.close()

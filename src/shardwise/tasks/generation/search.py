@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from shardwise.tasks.generation.processors import OwnProcessors
-from shardwise.tasks.generation.requests import Job
-from shardwise.tasks.generation.settings import Settings
+from shardwise.tasks.generation.settings import Request
+
+TopLogprobs = list[dict[str, float]]
+"""Lists the likeliest tokens at one place, best first, each as its `token_id` and its `logprob`."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Hypothesis:
     """By an end token or a stop string, rather than by the limit on its length."""
     logprobs: tuple[float, ...] = ()
     """The model's own, for each token."""
+    tops: tuple[TopLogprobs, ...] = ()
 
 
 class Candidate(NamedTuple):
@@ -35,34 +38,41 @@ class Candidate(NamedTuple):
     """What a beam adds to its score: the log-probability after the processors."""
     key: float
     """Sampled beams are drawn in the order of this: the score with its noise."""
+    top: TopLogprobs | None = None
 
 
 class Search(ABC):
-    def __init__(self, job: Job, settings: Settings, reaches_stop: Callable[[Sequence[int]], bool]) -> None:
-        self.job, self.request = job, job.request
-        self.rows = [Hypothesis((), 0.0)]
+    def __init__(self, request: Request, reaches_stop: Callable[[Sequence[int]], bool]) -> None:
+        self.request, self.settings, self._config = request, request.settings, request.settings.config
+        self.rows = [Hypothesis((), 0.0)] if request.new_tokens else []
         """The hypotheses still being extended, one for each row of the decoding."""
-        self.fewest_tokens = settings.fewest_tokens(job.request)
-        self.processors = OwnProcessors(settings, job.request)
-        self._settings, self._config = settings, settings.config
+        self.parents: list[int] = []
+        """Says which row of the step before each of them extends."""
+        self.error: Exception | None = None
+        self.fewest_tokens = self.settings.fewest_tokens(request)
+        self.processors = OwnProcessors(request)
         self._reaches_stop = reaches_stop
         self._noises = deque[Tensor]()
 
     @property
     def length(self) -> int:
         """The new tokens of each row so far."""
-        return len(self.rows[0].tokens)
+        return len(self.rows[0].tokens) if self.rows else 0
 
     @property
     @abstractmethod
     def draws(self) -> dict[int, int]:
         """For each row of the noise that this step uses, the row of the search that it extends."""
 
-    def advance(self, candidates: Sequence[Sequence[Candidate]]) -> list[int]:
-        """Extend the rows, given the candidates of each draw. Returns the parent of each new row."""
+    def advance(self, candidates: Sequence[Sequence[Candidate]]) -> None:
+        """Extends the rows, given the candidates of each draw."""
+        self.processors.forget_before(self.length)
         if self._noises:
             self._noises.popleft()
-        return self._extend(candidates)
+        self.parents = self._extend(candidates)
+
+    def fail(self, error: Exception) -> None:
+        self.error, self.rows = error, []
 
     @abstractmethod
     def _extend(self, candidates: Sequence[Sequence[Candidate]]) -> list[int]: ...
@@ -77,8 +87,8 @@ class Search(ABC):
         the step, so a draft may look at it first.
         """
         while len(self._noises) <= ahead:
-            noise = torch.empty(self._settings.rows, vocabulary)
-            if self._settings.samples_as_torch:
+            noise = torch.empty(self.settings.rows, vocabulary)
+            if self.settings.samples_as_torch:
                 self._noises.append(noise.exponential_(generator=self._generator))
             else:
                 self._noises.append(noise.uniform_(generator=self._generator).log_().neg_())
@@ -86,12 +96,18 @@ class Search(ABC):
 
     @cached_property
     def _generator(self) -> torch.Generator:
-        return torch.Generator().manual_seed(self.job.seed)
+        return torch.Generator().manual_seed(self.request.seed)
 
     def _child(self, parent: Hypothesis, candidate: Candidate, score: float) -> Hypothesis:
         tokens = (*parent.tokens, candidate.token)
-        stopped = candidate.token in self._settings.end_tokens or self._reaches_stop(tokens)
-        return Hypothesis(tokens, score, stopped, (*parent.logprobs, candidate.logprob))
+        stopped = candidate.token in self.settings.end_tokens or self._reaches_stop(tokens)
+        tops = (*parent.tops, candidate.top) if candidate.top else ()
+        return Hypothesis(tokens, score, stopped, (*parent.logprobs, candidate.logprob), tops)
 
-    def _has_ended(self, hypothesis: Hypothesis) -> bool:
+    def has_ended(self, hypothesis: Hypothesis) -> bool:
         return hypothesis.stopped or len(hypothesis.tokens) == self.request.new_tokens
+
+    def was_cut(self, found: Hypothesis) -> bool:
+        """A model such as BART is forced to write its end token at the limit."""
+        is_forced = self._config.forced_eos_token_id is not None
+        return not found.stopped or (is_forced and len(found.tokens) == self.request.new_tokens)

@@ -3,7 +3,8 @@
 import copy
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +14,11 @@ from shardwise import compat
 from shardwise.compat.patching import set_attributes
 from shardwise.errors import ShardwiseError
 from shardwise.model.structure import Structure
-from shardwise.options.base import names_of
+from shardwise.options.base import names_of, parse
 from shardwise.options.data import TemplateOptions
 from shardwise.options.generation import GenerationOptions
-from shardwise.options.unused import note_unused
+from shardwise.options.unused import changed, note_unused
+from shardwise.tasks.generation.penalties import Bias, Penalties
 from shardwise.tasks.generation.schema import Schema
 
 logger = logging.getLogger(__name__)
@@ -27,6 +29,10 @@ LONGEST_ANSWER = 2048
 """This is the default for what has an end: a chat's reply, JSON under a schema, or an encoder-decoder model's text."""
 _COLDEST = 1e-6  # a lower temperature is taken as greedy search
 _OF_SAMPLING = ("temperature", "top_k", "top_p")
+_AS_IN_VLLM = ("presence_penalty", "frequency_penalty", "logit_bias")
+_NOT_OF_PICKING = ("max_new_tokens", "min_new_tokens", "adapter")
+_TOKEN_BYTES, _LOGPROB_BYTES, _TOP_BYTES = 48, 32, 256  # in a result's Python lists
+_PICKING_BYTES = 10 * 4  # sorting and sampling make this much of each logit
 _MINIMUMS = MinLengthLogitsProcessor | MinNewTokensLengthLogitsProcessor
 _NOT_IN_CONFIG = (
     *("stop", "seed", "batch_size", "json_schema", "logprobs", "speculate", "assistant_model"),
@@ -50,9 +56,43 @@ class Request:
     """Holds one prompt, checked against the model's limits."""
 
     prompt: Sequence[int]
-    start: Sequence[int]
-    """The decoder holds these before the first new token."""
     new_tokens: int
+    settings: "Settings"
+    seed: int = 0
+    streamed: bool = False
+    prompt_logprobs: bool = False
+    is_chat: bool = False
+
+    @property
+    def start(self) -> Sequence[int]:
+        """The decoder holds these before the first new token."""
+        return self.prompt if self.settings.decoder_start is None else [self.settings.decoder_start]
+
+    @property
+    def fewest_new_tokens(self) -> int:
+        """A limit that was given must fit whole. A default one may be cut to this."""
+        options = self.settings.options
+        usual = max(options.min_new_tokens or 0, USUAL_NEW_TOKENS)
+        return self.new_tokens if options.max_new_tokens else min(self.new_tokens, usual)
+
+    @property
+    def host_bytes(self) -> int:
+        """Estimates what its schema, its results and its extra rows take while it runs."""
+        settings, schema = self.settings, self.settings.schema
+        size = settings.token_bytes * (self.new_tokens + (len(self.prompt) if self.prompt_logprobs else 0))
+        size += (settings.rows - 1) * settings.vocabulary * _PICKING_BYTES
+        return size + (schema.held_bytes + settings.rows * schema.row_bytes(self.new_tokens) if schema else 0)
+
+    def within(self, length: int) -> "Request":
+        """Cuts a default limit on new tokens to this whole length, and refuses a request that is still longer."""
+        room, options = length - len(self.start), self.settings.options
+        needed = min(self.new_tokens, options.max_new_tokens or options.min_new_tokens or 1)
+        if len(self.prompt) > length or needed > room:
+            raise ShardwiseError(
+                f"The prompt has {len(self.prompt)} tokens and needs {needed} new ones, and --max-length is {length}.\n"
+                "Shorten the prompt, or ask for fewer new tokens."
+            )
+        return replace(self, new_tokens=min(self.new_tokens, room))
 
 
 class Processors(NamedTuple):
@@ -65,12 +105,13 @@ class Processors(NamedTuple):
 class Settings:
     def __init__(self, defaults: Any, options: GenerationOptions, model: compat.Model, structure: Structure) -> None:
         self._model, self._structure = model, structure
+        self.vocabulary = structure.vocabulary
         self._has_max_length = defaults.max_length is not None
         self.config = config = compat.with_library_defaults(defaults)
         values = {name: getattr(options, name) for name in names_of(options) if name not in _NOT_IN_CONFIG}
         set_attributes(config, {name: value for name, value in values.items() if value is not None})
         config.top_k = max(config.top_k, 0)
-        if options.do_sample is None and any(getattr(options, name) is not None for name in _OF_SAMPLING):
+        if options.do_sample is None and any(getattr(options, name) is not None for name in (*_OF_SAMPLING, "min_p")):
             config.do_sample = True
         if config.do_sample and config.temperature < _COLDEST:
             if options.do_sample and options.temperature is None:
@@ -85,6 +126,16 @@ class Settings:
         self.end_tokens: list[int] = [ends] if isinstance(ends, int) else list(ends or ())
         self.options, self.seed = options, options.seed
         self.schema: Schema | None = None
+        self.adapter = 0
+        """This is the number of the adapter that answers, or 0 for the base alone."""
+        self.logits_processors: Sequence[Any] = ()
+        """The caller's own follow the model's, and come before the temperature, as in transformers."""
+        own = {name: value for name in _AS_IN_VLLM if (value := getattr(config, name, None)) is not None}
+        self._penalties = parse(GenerationOptions, own)  # transformers does not check them in a model's file
+        self.top_logprobs = min(options.top_logprobs or 0, self.vocabulary)
+        token = _TOKEN_BYTES + (_LOGPROB_BYTES if options.logprobs else 0) + _TOP_BYTES * self.top_logprobs
+        self.token_bytes: int = config.num_return_sequences * token
+        """The results take this much for each new token."""
         self.samples_as_torch = True
         """Says whether a seed gives the tokens that torch.multinomial does. Other noise is several times as fast."""
         self.searches_beams: bool = config.num_beams > 1
@@ -114,6 +165,11 @@ class Settings:
                 f"--num-return-sequences is {config.num_return_sequences}, and --num-beams only {config.num_beams}.\n"
                 "Raise --num-beams, or use --do-sample with one beam."
             )
+        if (token := max(self._penalties.logit_bias or [0])) >= self.vocabulary:
+            raise ShardwiseError(
+                f"--logit-bias has the token id {token}, which is outside the model's {self.vocabulary} tokens.\n"
+                "Use the ids of this model's tokenizer."
+            )
         asks_for_beams = options.length_penalty not in (None, 1) or options.early_stopping
         if asks_for_beams and not self.searches_beams and options.num_beams is None:
             name = "--early-stopping" if options.early_stopping else "--length-penalty"
@@ -125,15 +181,27 @@ class Settings:
         of_sampling = [] if self.config.do_sample else [*_OF_SAMPLING, "seed"]
         return of_sampling + ([] if self.searches_beams else ["length_penalty", "early_stopping"])
 
-    def note_unused(self, options: GenerationOptions) -> None:
-        search = "sampling" if self.config.do_sample else "beam search" if self.searches_beams else "greedy search"
-        unused = [name for name in self.idle if name != "temperature" or options.temperature]  # 0 asks for greedy
-        note_unused(options, unused, f"in {search}")
+    def note_unused(self, noted: set[str]) -> None:
+        """Notes the given options that have no effect, unless they are in `noted`, and adds them to that."""
+        options, config = self.options, self.config
+        search = "sampling" if config.do_sample else "beam search" if self.searches_beams else "greedy search"
+        idle = self.idle + ([] if config.do_sample else ["min_p"])
+        unused = [name for name in idle if name != "temperature" or options.temperature]  # 0 asks for greedy
+        note_unused(options, new := [name for name in changed(options, unused) if name not in noted], f"in {search}")
+        noted.update(new)
+
+    @cached_property
+    def picking(self) -> str:
+        """Requests for which this is equal pick their tokens together."""
+        config = sorted((name, value) for name, value in vars(self.config).items() if name not in _NOT_OF_PICKING)
+        return repr((config, self.schema is None, not self.logits_processors))
 
     @property
     def against_drafts(self) -> str | None:
         """Says why a draft cannot be used with these settings."""
-        return None if self.config.watermarking_config is None else "a watermark must see one token at a time"
+        if self.config.watermarking_config is None and not self.logits_processors:
+            return None
+        return f"a {'logits processor' if self.logits_processors else 'watermark'} must see one token at a time"
 
     @property
     def decoder_start(self) -> int | None:
@@ -163,7 +231,7 @@ class Settings:
                 f"and the model's context holds {context}.\n"
                 f"Lower --max-new-tokens to {context - len(start)}, or shorten the prompt."
             )
-        return Request(prompt, start, new_tokens)
+        return Request(prompt, new_tokens, self, is_chat=is_chat)
 
     def _default_new_tokens(self, start: int, is_chat: bool) -> int:
         config = self.config
@@ -190,11 +258,20 @@ class Settings:
         prompt = torch.tensor([request.prompt], device=device)
         made = compat.logits_processors(self._model, config, len(request.start), prompt, self.end_tokens)
         own = [each for each in made if not isinstance(each, _MINIMUMS)]
+        given, extra = self._penalties, list(self.logits_processors)
+        if given.presence_penalty or given.frequency_penalty:
+            extra.insert(0, Penalties(given.presence_penalty or 0, given.frequency_penalty or 0, len(request.start)))
+        first = next((at for at, each in enumerate(own) if _is_warper(each)), len(own))
+        own = [*([Bias(given.logit_bias, device)] if given.logit_bias else []), *own[:first], *extra, *own[first:]]
         warpers: list[Any] = []
-        while own and type(own[-1]).__name__.endswith(("LogitsWarper", "LogitNormalization")):
+        while own and _is_warper(own[-1]) and not any(own[-1] is each for each in extra):
             warpers.insert(0, own.pop())
         return Processors(own, warpers)
 
     def fewest_tokens(self, request: Request) -> int:
         config = self.config
         return int(config.min_length - len(request.start) if config.min_new_tokens is None else config.min_new_tokens)
+
+
+def _is_warper(processor: Any) -> bool:
+    return type(processor).__name__.endswith(("LogitsWarper", "LogitNormalization"))

@@ -6,7 +6,7 @@ decides how many picks one pass allows, so the tokens are the same with any draf
 
 from collections.abc import Sequence
 
-from shardwise.runtime.decode.pooled_decoding import PooledDecoding
+from shardwise.runtime.decode.rows import Decoding, Row
 from shardwise.tasks.generation.drafts import Draft, Path, Tree
 from shardwise.tasks.generation.picking import Picker
 from shardwise.tasks.generation.search import Search
@@ -16,29 +16,31 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 8, 512
 
 
 class Speculation:
-    """For searches of one row each."""
-
-    def __init__(self, decoding: PooledDecoding, picker: Picker, draft: Draft) -> None:
+    def __init__(self, decoding: Decoding, picker: Picker, draft: Draft) -> None:
         self._decoding, self._picker, self.draft = decoding, picker, draft
         self._gains: list[float] = []
         self._resting, self._pause = 0, _SHORTEST_PAUSE
 
-    def step(self, searches: Sequence[Search]) -> list[int] | None:
-        """Advances each search by a token or more, and returns the rows that go on. None if nothing was drafted."""
+    def step(self, searches: Sequence[Search], rows: Sequence[Row]) -> bool:
+        """Advances each search by a token or more. Returns False, and advances none, if nothing was drafted."""
         if self._resting:
             self._resting -= 1
-            return None
+            return False
+        if any(each.settings.rows > 1 or each.settings.against_drafts for each in searches):
+            return False
+        if not self._decoding.reserve(rows, self.draft.limit.slots):
+            return False
         steps = self.draft.steps
-        proposed = self.draft.propose(searches)
-        accepted = self._check(searches, proposed) if any(proposed) else 0
+        proposed = self.draft.propose(searches, rows)
+        accepted = self._check(searches, rows, proposed) if any(proposed) else 0
         if any(proposed) or self.draft.steps > steps:
             limit, drafted = self.draft.limit, sum(map(len, proposed))
             self._judge(accepted - drafted * limit.node_cost - (self.draft.steps - steps) * limit.step_cost)
-        return [row for row, search in enumerate(searches) if search.rows] if any(proposed) else None
+        return any(proposed)
 
-    def _check(self, searches: Sequence[Search], proposed: Sequence[Sequence[Path]]) -> int:
+    def _check(self, searches: Sequence[Search], rows: Sequence[Row], proposed: Sequence[Sequence[Path]]) -> int:
         """Returns how many drafted tokens were right."""
-        trees = [Tree(row, search, proposed[row]) for row, search in enumerate(searches)]
+        trees = [Tree(*each) for each in zip(rows, searches, proposed, strict=True)]
         nodes = [node for tree in trees for node in tree.nodes.values()]
         logits, places = self._decoding.check(nodes), {node: at for at, node in enumerate(nodes)}
         reached: list[Path] = [()] * len(searches)
