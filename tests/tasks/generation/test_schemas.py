@@ -84,7 +84,7 @@ def test_the_plan_counts_a_large_schema_for_each_row(lm):
 def test_fewer_beams_than_were_asked_for_get_a_note(lm, caplog):
     found = lm.generate("a", json_schema=FLAG, num_beams=4, num_return_sequences=4, max_new_tokens=8)[0]
     assert sorted(each.text for each in found) == ["false", "true"]
-    assert "fewer than 4 completions" in caplog.text
+    assert "For 1 of 1 prompts the search found fewer completions" in caplog.text
 
 
 def test_the_models_own_stop_strings_do_not_cut_json(lm, monkeypatch):

@@ -51,6 +51,9 @@ class Decoding:
             return None
         if not self._joins and (any(not row.unread for row in self._live) or len(self._groups(prompts)) > 1):
             return None
+        padded = max(len(each.ids) for each in prompts) + max(each.new_tokens for each in prompts)
+        if self._live and not self._joins and padded > (self._runner.structure.context or padded):
+            return None
         self._live.append(Row(prompt, unread=len(prompt.ids)))
         return self._live[-1]
 
