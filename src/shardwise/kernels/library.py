@@ -39,6 +39,7 @@ _SIGNATURES = {
     "elementwise": (4, 2, 0),
     "store_rows": (4, 10, 0),
     "in_turn": (1, 1, 0),
+    "cache_buffers": (4, 1, 0),
 }
 
 
