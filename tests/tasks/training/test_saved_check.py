@@ -1,6 +1,7 @@
 """What a run saves is read back and compared with what it trained."""
 
 import json
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ from shardwise import ShardwiseError
 from shardwise.formats.bitsandbytes.source import Quantising
 from shardwise.layouts.training.base import Trainer
 from shardwise.layouts.training.fsdp import FsdpTrainer
+from shardwise.runtime.runner import Runner
 from shardwise.tasks.training import saving
 from shardwise.weights.sources import TensorSource
 from tests.support import models, oracle
@@ -85,3 +87,35 @@ def test_the_check_does_not_quantise_the_base_again(job):
     with mock.patch.object(Quantising, "cut", autospec=True, side_effect=Quantising.cut) as packed:
         shardwise.train(**job, lora_rank=2, load_in_4bit=True, merge=False)
     assert packed.call_count == 4 * 7  # once for each matrix of each block
+
+
+STREAMED_LORA = {"lora_rank": 2, "lora_alpha": 64, "merge": False, "device_map": {"": "disk"}}
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "passes"),
+    [("llama", {}, 1), ("gpt2", {"save_steps": 0}, 1), ("llama", {"lora_modules_to_save": "norm", "save_steps": 0}, 2)],
+)
+def test_a_base_on_disk_is_read_once_more_to_check_a_plain_adapter(job, checkpoint, family, options, passes):
+    job |= STREAMED_LORA | options | {"model": checkpoint(family)}
+    with (
+        mock.patch.object(Trainer, "exact_loss", autospec=True, side_effect=Trainer.exact_loss) as in_training,
+        mock.patch.object(Runner, "score", autospec=True, side_effect=Runner.score) as others,
+    ):
+        shardwise.train(**job, micro_batch_tokens=64)
+    assert in_training.call_count + others.call_count == job["max_steps"] + passes
+
+
+@pytest.mark.parametrize("fault", ["rows", "scale", "layer"])
+def test_a_wrong_adapter_is_found_when_its_base_is_on_disk(job, tmp_path, fault):
+    def write_adapter(folder, adapter, *others, real=saving.write_adapter):
+        changes = {
+            "rows": {"tensors": {key: Reversed(source) for key, source in adapter.tensors.items()}},
+            "scale": {"config": adapter.config | {"lora_alpha": 1}},
+            "layer": {"tensors": {key: source for key, source in adapter.tensors.items() if ".0." not in key}},
+        }
+        real(folder, replace(adapter, **changes[fault]), *others)
+
+    with mock.patch.object(saving, "write_adapter", write_adapter), pytest.raises(ShardwiseError, match="not what was"):
+        shardwise.train(**job | STREAMED_LORA, save_steps=0)
+    assert {"adapter", "rejected-adapter"} & names_in(tmp_path) == {"rejected-adapter"}

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.errors import ShardwiseError
+from shardwise.kernels.buffer_cache import reusing_buffers
 from shardwise.layouts.apply import LoadedModel
 from shardwise.layouts.training import optimizers
+from shardwise.machine.devices import HOST
 from shardwise.machine.group import Group
 from shardwise.machine.random_state import seeded
 from shardwise.options.training import OptimizerOptions
@@ -58,6 +60,7 @@ class Trainer:
         self._parameters = {name: each for name, each in every.items() if not isinstance(each, TrainedWeight)}
         matrices = {weight.names[0] for weight in trained if len(weight.shape) > 1}
         self._optimizer = optimizers.build_optimizer(self._parameters, matrices, options)
+        self._memory = reusing_buffers if plan.release_freed and plan.first_device == HOST else nullcontext
         self._half = root.autocast_dtype == torch.float16
         self._scale, self._steady_steps = _FIRST_SCALE if self._half else 1.0, 0
 
@@ -71,7 +74,8 @@ class Trainer:
         self._root.train()
         try:
             while True:
-                logprobs = self._accumulate(examples, self._scale / divisor, criterion)
+                with self._memory():
+                    logprobs = self._accumulate(examples, self._scale / divisor, criterion)
                 self._check_finite(examples, logprobs)
                 if math.isfinite(norm := self._apply(learning_rate)):
                     break
@@ -87,13 +91,11 @@ class Trainer:
         """Dropout inside this block follows the seed, and the caller's random state comes back after it."""
         return seeded(seed, {self._context.input_device, *(each.device for each in self._root.parameters())})
 
-    def check(self, example: Example) -> None:
-        """Raises an error if the current weights do not give a finite loss."""
-        with torch.no_grad():
-            self._check_finite([example], self._learner.score([example]).logprobs.tolist())
-
     def exact_loss(self, example: Example) -> float:
-        """Returns the example's mean loss, in float32 whatever the precision of training. All ranks must call this."""
+        """Returns the example's mean loss, in float32 whatever the precision of training. All ranks must call this.
+
+        It raises an error if the weights do not give a finite loss.
+        """
         device = self._context.input_device
 
         def score(root: Root) -> Scores:
@@ -101,7 +103,10 @@ class Trainer:
                 return score_examples([example], root, device)
 
         with torch.no_grad():
+            if self._half:  # float16 overflows where float32 does not
+                self._check_finite([example], self._learner.score([example]).logprobs.tolist())
             logprob = float(self._call(score).logprobs[0])
+        self._check_finite([example], [logprob])
         return -logprob / example.targets(self._root.structure.is_encoder_decoder)
 
     def weights(self) -> dict[str, TensorSource]:

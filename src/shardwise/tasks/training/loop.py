@@ -85,7 +85,7 @@ class Loop:
         due = stopping or failed or position.best_step == step or (every and (step % every == 0 or ended))
         if due or ended:
             with _naming(step):  # so that ruined weights never replace a checkpoint, or become the model
-                self.trainer.check(self.mixture.batch(max(step - 1, 0))[0][1].sequences[0])
+                self.saver.loss_in_training(self.trainer, step)
         if due:
             self.saver.checkpoint(self.trainer, position)
         if stopping:

@@ -40,11 +40,18 @@ class Saver:
     check: SavedCheck
     _saved_step: int | None = None
     """It is None until this process saves a checkpoint. Only that first one is read back."""
+    _latest_loss: tuple[int, float] | None = None
+
+    def loss_in_training(self, trainer: Trainer, step: int) -> float:
+        """Scores the check's example once for a step, as each pass reads the whole model. Ruined weights raise."""
+        if self._latest_loss is None or self._latest_loss[0] != step:
+            self._latest_loss = step, trainer.exact_loss(self.check.example)
+        return self._latest_loss[1]
 
     def checkpoint(self, trainer: Trainer, position: TrainerState) -> None:
         if self.group.broadcast(checkpoint_path(self.folder.checkpoints, position.step).exists()):
             return
-        expected = trainer.exact_loss(self.check.example) if self._saved_step is None else None
+        expected = self.loss_in_training(trainer, position.step) if self._saved_step is None else None
         path = checkpoint_path(self.folder.checkpoints, position.step)
         record = {**asdict(position), "identity": asdict(self.identity)}
         in_parts = not self.options.lora_rank and self._saved_in_parts(trainer, path, record)
@@ -116,7 +123,7 @@ class Saver:
                 position.best_step,
                 position.best_loss,
             )
-        expected = trainer.exact_loss(self.check.example) if best is None else None
+        expected = self.loss_in_training(trainer, step) if best is None else None
         trained = best or trainer.weights()
         if fault := self._on_the_first(trainer, lambda: self._write_result(trained, expected)):
             self.checkpoint(trainer, position)
