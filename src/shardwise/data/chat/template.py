@@ -3,11 +3,11 @@
 import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
-from itertools import product
+from itertools import count, product
 from typing import Any
 
 import jinja2
@@ -24,6 +24,11 @@ logger = logging.getLogger(__name__)
 MESSAGE_LIMIT = 10_000
 _MARKS = re.compile(r"73914(\d{6})58462")
 _TIME = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+# By a token of the template: the pattern of its calls' ids, and how to make one.
+_ID_FORMS = {
+    "[TOOL_CALLS]": (r"[a-zA-Z0-9]{9}", "{number:09}"),
+    "<|tool_call_begin|>": (r"functions\..+:\d+", "functions.{name}:{number}"),
+}
 QUESTION = Message("user", "?", False)
 
 
@@ -48,15 +53,15 @@ class Template:
             raise ShardwiseError("Chats need a tokenizer that has a tokenizer.json. Name one with --tokenizer.")
         self.tokenizer, self._now = tokenizer, now or datetime.now()
         self._tools, self._variables = given_tools(options.tools), options.chat_template_kwargs or {}
-        self._source = str(tokenizer.chat_template)
-        self.prints_time = bool(_TIME.search(self._source))
+        self.source = str(tokenizer.chat_template)
+        self.prints_time = bool(_TIME.search(self.source))
         if unknown := self.unknown(self._variables):
             logger.warning("--chat-template-kwargs: %s has no effect, as the template never reads it.", unknown[0])
         if self._tools and not self._shows(Chat([QUESTION], [renamed(self._tools[0], mark(0))])):
             raise ShardwiseError("The chat template has no place for --tools. Use a model or template that has one.")
 
     def unknown(self, variables: Mapping[str, Any]) -> list[str]:
-        return [name for name in variables if not re.search(rf"\b{re.escape(str(name))}\b", self._source)]
+        return [name for name in variables if not re.search(rf"\b{re.escape(str(name))}\b", self.source)]
 
     def arguments(self, chat: Chat | None = None) -> dict[str, Any]:
         """Returns `apply_chat_template`'s arguments. A chat's own tools and variables override the options'."""
@@ -110,17 +115,32 @@ class Template:
     def adapted(self, chat: Chat) -> Chat:
         """Returns the chat with its roles and reasoning where this template looks for them."""
         check_count(chat.messages)
-        return replace(chat, messages=list(map(self._adapted, chat.messages)), tools=chat.tools or self._tools)
+        messages = list(self._with_ids(map(self._adapted, chat.messages)))
+        return replace(chat, messages=messages, tools=chat.tools or self._tools)
+
+    def _with_ids(self, messages: Iterable[Message]) -> Iterator[Message]:
+        """Mistral's and Kimi's models know only their own form of a call's id, so any other id is replaced."""
+        form = next((form for token, form in _ID_FORMS.items() if token in self.source), None)
+        numbers, unanswered = count(), list[tuple[str, str]]()
+        for message in messages:
+            if form and message.calls:
+                calls = tuple(replace(call, id=_id_in(form, call, next(numbers))) for call in message.calls)
+                unanswered = [(old.id, new.id) for old, new in zip(message.calls, calls, strict=True)]
+                message = replace(message, calls=calls)
+            elif message.answers and unanswered:
+                at = next((at for at, (old, _) in enumerate(unanswered) if old == message.answers.id), 0)
+                message = replace(message, answers=replace(message.answers, id=unanswered.pop(at)[1]))
+            yield message
 
     def _adapted(self, message: Message) -> Message:
-        if message.role == "developer" and not re.search("""['"]developer['"]""", self._source):
+        if message.role == "developer" and not re.search("""['"]developer['"]""", self.source):
             return replace(message, role="system")
-        if message.reasoning and not self._has_reasoning_field and END_THINK in self._source:
+        if message.reasoning and not self._has_reasoning_field and END_THINK in self.source:
             content = f"{THINK}\n{message.reasoning.strip()}\n{END_THINK}\n\n{message.content}"
             return replace(message, content=content, reasoning="")
         if message.role == "assistant" and END_THINK in message.content and not message.reasoning:
             reasoning, content = inline_reasoning(message.content)
-            if self._has_reasoning_field and not re.search(rf"""\(\s*['"]{END_THINK}""", self._source):
+            if self._has_reasoning_field and not re.search(rf"""\(\s*['"]{END_THINK}""", self.source):
                 return replace(message, content=content, reasoning=reasoning)
         return message
 
@@ -146,7 +166,7 @@ class Template:
 
     @cached_property
     def _has_reasoning_field(self) -> bool:
-        return bool(re.search(r"""reasoning_content|[.'"](thinking|reasoning)\b""", self._source)) and any(
+        return bool(re.search(r"""reasoning_content|[.'"](thinking|reasoning)\b""", self.source)) and any(
             self._shows(Chat([QUESTION, Message("assistant", "!", False, mark(0))], (), variables))
             for variables in ({}, {"enable_thinking": True, "thinking": True})
         )
@@ -160,6 +180,10 @@ class Template:
 
 def renamed(tool: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     return {**tool, "function": {**tool["function"], "name": name}}
+
+
+def _id_in(form: tuple[str, str], call: ToolCall, number: int) -> str:
+    return call.id if re.fullmatch(form[0], call.id) else form[1].format(name=call.name, number=number)
 
 
 def _in_parts(message: dict[str, Any]) -> dict[str, Any]:

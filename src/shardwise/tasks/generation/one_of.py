@@ -49,6 +49,14 @@ def _kinds(schema: Branch) -> set[str]:
     return {"number" if kind == "integer" else kind for kind in ([named] if isinstance(named, str) else named)}
 
 
+def kinds_allowed(schema: Branch, root: Any = None) -> set[str]:
+    """Returns the JSON types that a schema's values may have, with integers among the numbers."""
+    schema = _resolved(schema, root)
+    branches = schema.get("anyOf") or schema.get("oneOf")
+    kinds = {kind for each in branches for kind in kinds_allowed(each, root)} if branches else _kinds(schema)
+    return kinds | {"null"} if schema.get("nullable") else kinds
+
+
 def _are_disjoint(first: Branch, second: Branch) -> bool:
     ours, theirs = _values(first), _values(second)
     if ours is not None and theirs is not None:

@@ -98,22 +98,29 @@ def _refusal(message: str) -> ShardwiseError:
     return ShardwiseError(f"The JSON schema cannot be followed: {cause}.\n{remedy}")
 
 
+def json_rule(schema: Mapping[str, Any], **options: bool) -> str:
+    """Returns the body of a grammar's rule that allows the values of a schema. `options` are llguidance's."""
+    guidance = _ONE_LINE | options | schema.get("x-guidance", {})
+    whole = without_one_of(dict(schema), schema) | {"x-guidance": guidance}
+    return f"%json {json.dumps(whole, ensure_ascii=False, separators=(',', ':'))}"
+
+
 class Schema:
-    def __init__(self, source: dict[str, Any], vocabulary: Any) -> None:
+    def __init__(self, source: dict[str, Any] | str, vocabulary: Any) -> None:
+        """`source` is a JSON schema, or the text of a grammar that holds some."""
         self.source = source
         library = import_extra("llguidance", "schema")
         kind, limits = library.LLMatcher, library.LLParserLimits(step_lexer_fuel=_LEXER_FUEL)
         try:
-            text = json.dumps(source, ensure_ascii=False, separators=(",", ":"))
+            text = source if isinstance(source, str) else json.dumps(source, ensure_ascii=False, separators=(",", ":"))
             if len(text) > _LARGEST:
                 raise ValueError("too big")
-            grammar = kind.grammar_from_json_schema(without_one_of(source, source), _ONE_LINE)
+            grammar = source if isinstance(source, str) else f"start: {json_rule(source)}"
             words = {word for word in text.split('"') if not word.isalnum()}
             if any(vocabulary.is_special_token(token) for word in words for token in vocabulary.tokenize_str(word)):
                 # llguidance would force that special token, and not the letters that spell it.
-                inner = json.dumps(json.loads(grammar)["grammars"][0]["json_schema"])
-                grammar = kind.grammar_from_lark(f'%llguidance {{"no_forcing": true}}\nstart: %json {inner}')
-            self._start = kind(vocabulary, grammar, log_level=0, limits=limits)
+                grammar = f'%llguidance {{"no_forcing": true}}\n{grammar}'
+            self._start = kind(vocabulary, kind.grammar_from_lark(grammar), log_level=0, limits=limits)
             if self._start.is_error():
                 raise ValueError(self._start.get_error())
         except (TypeError, ValueError, RecursionError) as error:

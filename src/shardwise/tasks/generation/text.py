@@ -10,6 +10,7 @@ from shardwise.compat import Tokenizer
 
 _PROMPT_TAILS = (8, 128)  # the longer is read if the shorter has only special tokens
 _CHARACTER_BYTES = 4
+HIDDEN = "\ud800"  # no decoded text has half of a character
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 # The next token can change these endings: a part of a character, and the mark of a word that goes on (CTRL's).
 _OPEN_ENDINGS = (_INCOMPLETE, "@@")
@@ -30,22 +31,23 @@ class Transcript:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str], tidy: bool = False) -> None:
         self._tokenizer, self._tidy = tokenizer, tidy
-        self._stop: tuple[str, ...] = ()
-        self._special_spans: tuple[range, ...] = ()
-        """Says where the text spells a special token. It does so only for a stop string that names the token."""
+        self._stop = tuple(sorted(stop))
+        self.stop_string: str | None = None
+        """Once the final text is taken, this is the stop string that ended it."""
+        self._ready = self._unsafe = self._unsafe_shown = ""
+        """The text not yet taken is ready as far as the first place where a stop string may begin."""
         self._branches: dict[tuple[int, ...], Transcript] = {}
-        for size in _PROMPT_TAILS:
-            self._settled: tuple[int, ...] = ()
-            self._pending: tuple[int, ...] = ()
-            self._text = self._settled_text = self._pending_text = self._in_prompt = ""
+        self._settled: tuple[int, ...] = ()
+        self._pending: tuple[int, ...] = ()
+        self._settled_text = self._pending_text = self._in_prompt = ""
+        for size in _PROMPT_TAILS if prompt else ():
+            tail = Transcript(tokenizer, (), (), tidy)
             for token in prompt[-size:]:
-                self.add(token)
+                tail.add(token)
+            self._settled, self._settled_text = tail._settled, tail._settled_text
+            self._pending, self._in_prompt = tail._pending, tail._pending_text
             if self._settled or len(prompt) <= size:
                 break
-        self._text, self._pending_text, self._in_prompt = "", "", self._pending_text
-        self._stop, self._given = tuple(sorted(stop)), 0
-        self._safe = 0
-        """No stop string begins before this place in the text."""
 
     def _decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
         text = self._tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=self._tidy)
@@ -68,9 +70,9 @@ class Transcript:
         except Exception:  # an embedding may have spare rows, which each kind of tokenizer refuses in its own way
             return
         if text == self._pending_text and not self._decode([token]) and (name := self._decode([token], special=True)):
-            if any(name in stop for stop in self._stop):
-                self._settle(self._pending_text + name, ())
-                self._special_spans += (range(len(self._text) - len(name), len(self._text)),)
+            if self._spells(name):
+                self._settle(self._pending_text, ())
+                self._write(name, HIDDEN * len(name))
             return
         self._pending, self._pending_text = pending, text
         if text.endswith(_INCOMPLETE):
@@ -90,28 +92,45 @@ class Transcript:
         """Later tokens are decoded after `context`, or after the earlier context if it is empty."""
         if context:
             self._settled, self._settled_text = context, self._decode(context)
-        self._text += text
         self._pending, self._pending_text, self._in_prompt = (), "", ""
-        while self._stop and self._safe < len(self._text) and not self._may_stop_at(self._text[self._safe :]):
-            self._safe += 1
+        self._write(text, text)
+
+    def _spells(self, special_token: str) -> bool:
+        """Says whether this token is written out. Any other special token is skipped."""
+        return any(special_token in stop for stop in self._stop)
+
+    def _write(self, text: str, shown: str) -> None:
+        """Adds text that has settled. `shown` is the same, with `HIDDEN` for each character of a special token."""
+        text, shown, safe = self._unsafe + text, self._unsafe_shown + shown, 0
+        while self._stop and safe < len(text) and not self._may_stop_at(text[safe:]):
+            safe += 1
+        safe = safe if self._stop else len(text)
+        self._ready += shown[:safe]
+        self._unsafe, self._unsafe_shown = text[safe:], shown[safe:]
 
     def _may_stop_at(self, rest: str) -> bool:
         """Says whether this begins with a stop string, or is the beginning of one."""
         at = bisect_left(self._stop, rest)
         return rest.startswith(self._stop) or (at < len(self._stop) and self._stop[at].startswith(rest))
 
+    def _end(self) -> None:
+        """Writes what was waiting for another token."""
+        self._settle(self._pending_text, ())
+
     def take(self, *, final: bool = False) -> str:
         """Returns the text not yet taken. Until the end, it holds back what might become a stop string."""
-        text, start = self._text, self._given
-        self._given = self._safe if self._stop else len(text)
         if final:
-            text += self._pending_text
-            found = (text.find(stop, self._safe) for stop in self._stop)
-            self._given = min((at for at in found if at >= 0), default=len(text))
-        if self._special_spans:
-            shown = (at for at in range(start, self._given) if not any(at in span for span in self._special_spans))
-            return "".join(text[at] for at in shown)
-        return text[start : self._given]
+            self._end()
+            found = ((self._unsafe.find(stop), stop) for stop in self._stop if stop in self._unsafe)
+            at, self.stop_string = min(found, default=(None, None))
+            self._ready += self._unsafe_shown[:at]
+        text, self._ready = self._ready, ""
+        return text.replace(HIDDEN, "")
+
+    @property
+    def _unsettled(self) -> str:
+        """Returns the end of the text that a later token may change, which a stop string can still match."""
+        return self._pending_text.rstrip(_INCOMPLETE)
 
     def finish(self, tokens: Sequence[int]) -> str:
         """Returns the text of these tokens, which are all the new ones."""
@@ -137,5 +156,6 @@ class Transcript:
         while self._branches and len(oldest := next(iter(self._branches))) < len(path) - 1:
             del self._branches[oldest]
         self._branches[path] = branch
-        rest = branch._text[branch._safe :] + branch._pending_text.rstrip(_INCOMPLETE)
+        branch.take()
+        rest = branch._unsafe + branch._unsettled
         return any(stop in rest for stop in self._stop)
