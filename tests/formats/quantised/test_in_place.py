@@ -1,4 +1,4 @@
-"""GPTQ and AWQ are multiplied without being dequantised, and for a few rows without being rearranged."""
+"""GPTQ and AWQ are multiplied without being dequantised, and from their files without being rearranged."""
 
 import pytest
 import torch
@@ -31,11 +31,11 @@ def assert_multiplies(source, numbers, rows, tolerance):
 
 @pytest.mark.parametrize("layout", ["gptq", "gptq_v2", "desc_act", "awq"])
 @pytest.mark.parametrize("sizes", [(8, 32, 32), (200, 104, 32), (384, 320, 128), (136, 72, 12), (64, 96, -1)])
-def test_a_few_rows_read_the_files_own_words(layout, sizes, monkeypatch):
+def test_products_read_the_files_own_words(layout, sizes, monkeypatch):
     source, numbers = source_of(layout, *sizes)
     monkeypatch.setattr("shardwise.weights.sources.TILE_BYTES", 5000)
     monkeypatch.setattr("shardwise.formats.integers.source.Repacked.rows", forbidden("nothing is rearranged"))
-    for rows in (1, 2, 32):
+    for rows in (1, 2, 7, 200):
         assert_multiplies(source, numbers, rows, 1e-4)
 
 
@@ -43,8 +43,8 @@ def test_activation_order_permutes_the_input(monkeypatch):
     source, numbers = source_of("desc_act", 48, 256, 64)
     held, dy = source.held("cpu"), torch.randn(3, 48)
     monkeypatch.setattr("shardwise.formats.integers.matrix.Integers.torch_widened", forbidden("kernels read it"))
-    for each, rows in ((held, 1), (held, 40), (source, 40)):
-        assert_multiplies(each, numbers, rows, 2e-3)
+    for rows in (1, 40):
+        assert_multiplies(held, numbers, rows, 2e-3)
     torch.testing.assert_close(held.matmul(dy, None, True, lambda tile: tile), dy @ numbers)
     assert torch.equal(held.read(), numbers)
 

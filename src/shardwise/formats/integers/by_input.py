@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardwise.kernels.library import launch, variant
+from shardwise.kernels.library import launch
 from shardwise.weights.sources import TensorSource
 
-_LAYOUTS = ("gptq", "gptq_v2", "awq")  # these three are as in by_inputs.c
-_MOST_ROWS, _TABLE_ROW = 32, 256
+_LAYOUTS = ("gptq", "gptq_v2", "awq")  # these two are as in by_inputs.c
+_TABLE_ROW = 256
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,6 @@ class ByInput:
     zeros: TensorSource
     scales: TensorSource
     groups: TensorSource | None = None
-
-    def takes(self, x: Tensor) -> bool:
-        """For more rows, rearranging a tile costs little beside its product, which then has a faster kernel."""
-        return x.is_cpu and variant() is not None and 0 < x.numel() <= _MOST_ROWS * x.shape[-1]
 
     def product(self, group: int, x: Tensor, bias: Tensor | None) -> Tensor:
         wide, inputs, threads = x.float().contiguous(), x.shape[-1], torch.get_num_threads()

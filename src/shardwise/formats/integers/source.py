@@ -1,7 +1,7 @@
 """A source for the grouped integers of GPTQ, AWQ and compressed-tensors, each of which orders the bits its own way."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -11,6 +11,7 @@ from shardwise.formats.gguf.source import PermutedColumns
 from shardwise.formats.integers.by_input import ByInput
 from shardwise.formats.integers.matrix import Integers, unpacked
 from shardwise.formats.method import checked
+from shardwise.kernels.library import variant
 from shardwise.kernels.matrix import Matrix
 from shardwise.kernels.replay.cpu_graph import untraced
 from shardwise.weights import sources
@@ -67,33 +68,28 @@ class IntegerSource(PackedSource):
         each = self._grouping
         return Integers(parts["codes"], scales, zeros, each.bits, each.columns, each.group, parts.get("groups"))
 
-    def held(self, device: str) -> TensorSource:
-        return ordered.held(device) if (ordered := self._by_group()) else super().held(device)
-
     def matmul(self, x: Tensor, bias: Tensor | None, inputs_first: bool, move: Move) -> Tensor:
         stored = self._stored if isinstance(self.parts["codes"].source, Repacked) else None  # a copy is rearranged
-        if stored and not inputs_first and self.is_operand and stored.takes(x):
+        if stored and not inputs_first and self.is_operand and x.is_cpu and x.numel() and variant():
             return untraced(partial(stored.product, self._grouping.group), x, bias)
-        ordered = self._by_group() if x.is_cpu else None
-        return (ordered or super()).matmul(x, bias, inputs_first, move)
+        return super().matmul(x, bias, inputs_first, move)
 
-    def _by_group(self) -> TensorSource | None:
+    def held(self, device: str) -> TensorSource:
         """Sorts the columns of a 4-bit matrix in activation order, so that its groups are runs and kernels read it."""
-        each, parts = self._grouping, {name: part.source for name, part in self.parts.items()}
-        if "groups" not in parts or each.bits != 4 or each.columns % 2:
-            return None
-        groups, order = parts.pop("groups").read().sort(stable=True)
-        if not torch.equal(groups.long(), torch.arange(each.columns) // each.group):
-            return None
-        codes = Repacked(parts.pop("codes"), (self.length, each.columns // 2), partial(_in_order, order))
-        return PermutedColumns(
-            IntegerSource(self.name, replace(each, rows=self.length), codes, None, **parts), order.argsort()
-        )
+        each, parts = self._grouping, dict(self.parts)
+        if "groups" in parts and each.bits == 4 and each.columns % 2 == 0:
+            groups, order = parts.pop("groups").source.read(torch.int64).sort(stable=True)
+            if torch.equal(groups, torch.arange(each.columns) // each.group):
+                codes = Repacked(parts["codes"].source, (self.length, each.columns // 2), partial(_in_order, order))
+                return PermutedColumns(self.with_parts(parts | {"codes": Part(codes)}).held(device), order.argsort())
+        return super().held(device)
 
 
 def _in_order(order: Tensor, stream: Tensor) -> Tensor:
-    codes = unpacked(stream, 4).gather(1, order.to(stream.device).expand(len(stream), -1))
-    return codes[:, 0::2] | codes[:, 1::2] << 4
+    low, high = (
+        stream.gather(1, (at // 2).expand(len(stream), -1)) >> (at % 2 * 4).byte() for at in order.view(-1, 2).T
+    )
+    return low & 15 | high << 4
 
 
 class Repacked(TensorSource):

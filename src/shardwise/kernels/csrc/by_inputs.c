@@ -1,13 +1,13 @@
-// Products of a few rows with 4-bit GPTQ and AWQ matrices, read as their files hold them: [inputs, outputs].
+// Products with 4-bit GPTQ and AWQ matrices, read as their files hold them: [inputs, outputs].
 // A word of GPTQ's has 8 inputs of one output, and a word of AWQ's has 8 outputs of one input.
 #include "vector.h"
 
 enum layout { GPTQ, GPTQ_V2, AWQ }; // GPTQ stores each zero point less 1
 
 #define STRIP (8 * LANES) // outputs that are computed together, in 8 vectors
-#define MOST_ROWS 32
+#define MOST_ROWS 192 // that share one decoding of the weights; a multiple of 3
 #define TABLE_ROW 256 // floats for each group in a thread's table
-#define SHARED 32     // inputs that are decoded once for all rows
+#define SHARED 64     // inputs that are decoded once for all rows
 #define EACH(v) UNROLL for (int v = 0; v < 8; v++)
 
 typedef uint32_t stored_word __attribute__((aligned(1), may_alias));
@@ -67,33 +67,50 @@ INLINE void decode(int awq, const struct job *j, const float *tables, int64_t in
     }
 }
 
+INLINE void add_to_y(int awq, const floats *totals, float *y, int64_t width) {
+    EACH(v) for (int lane = 0; lane < LANES; lane++)
+        if (output_at(awq, v, lane) < width) y[output_at(awq, v, lane)] += totals[v][lane];
+}
+
+// Adds `count` inputs' shares to the totals of up to 3 rows, 4 vectors at a time, which is what the registers hold.
+INLINE void add_rows(int rows, const float *x, int64_t stride, int64_t count, floats (*weights)[8], floats (*totals)[8]) {
+    for (int half = 0; half < 8; half += 4) {
+        floats sums[3][4];
+        UNROLL for (int k = 0; k < 4 * rows; k++) sums[k / 4][k % 4] = totals[k / 4][half + k % 4];
+        for (int64_t i = 0; i < count; i++)
+            UNROLL for (int v = 0; v < 4; v++)
+                UNROLL for (int row = 0; row < rows; row++) sums[row][v] += weights[i][half + v] * x[row * stride + i];
+        UNROLL for (int k = 0; k < 4 * rows; k++) totals[k / 4][half + k % 4] = sums[k / 4][k % 4];
+    }
+}
+
 INLINE void add_strip(int awq, const struct job *j, const float *tables, int64_t first, int64_t end, int64_t strip,
                       int64_t width) {
-    floats totals[MOST_ROWS][8], weights[SHARED][8];
     if (j->rows == 1) {
-        floats sums[8] = {{0}}, own[8];
+        floats sums[8] = {{0}}, own[8], total[8];
         for (int64_t input = first; input < end; input++) {
             decode(awq, j, tables, input, strip, width, own);
             EACH(v) sums[v] += own[v] * j->x[input];
         }
-        EACH(v) totals[0][v] = sums[v];
-    } else {
-        memset(totals, 0, j->rows * sizeof totals[0]);
+        EACH(v) total[v] = sums[v];
+        add_to_y(awq, total, j->y + strip, width);
+        return;
+    }
+    floats totals[MOST_ROWS][8] __attribute__((aligned(64))), weights[SHARED][8] __attribute__((aligned(64)));
+    for (int64_t top = 0; top < j->rows; top += MOST_ROWS) {
+        const int64_t rows = MIN(MOST_ROWS, j->rows - top);
+        memset(totals, 0, rows * sizeof totals[0]);
         for (int64_t start = first; start < end; start += SHARED) {
             const int64_t count = MIN(SHARED, end - start);
             for (int64_t i = 0; i < count; i++) decode(awq, j, tables, start + i, strip, width, weights[i]);
-            for (int64_t row = 0; row < j->rows; row++) {
-                floats sums[8];
-                EACH(v) sums[v] = totals[row][v];
-                for (int64_t i = 0; i < count; i++) EACH(v) sums[v] += weights[i][v] * j->x[row * j->inputs + start + i];
-                EACH(v) totals[row][v] = sums[v];
+            for (int64_t row = 0; row < rows; row += 3) {
+                const float *x = j->x + (top + row) * j->inputs + start;
+                if (rows - row >= 3) add_rows(3, x, j->inputs, count, weights, totals + row);
+                else if (rows - row == 2) add_rows(2, x, j->inputs, count, weights, totals + row);
+                else add_rows(1, x, j->inputs, count, weights, totals + row);
             }
         }
-    }
-    for (int64_t row = 0; row < j->rows; row++) {
-        float *y = j->y + row * j->outputs + strip;
-        EACH(v) for (int lane = 0; lane < LANES; lane++)
-            if (output_at(awq, v, lane) < width) y[output_at(awq, v, lane)] += totals[row][v][lane];
+        for (int64_t row = 0; row < rows; row++) add_to_y(awq, totals[row], j->y + (top + row) * j->outputs + strip, width);
     }
 }
 
@@ -129,5 +146,6 @@ void by_inputs(const float *x, const stored_word *codes, const stored_word *zero
                const stored_int *groups, float *tables, float *y, int64_t rows, int64_t inputs, int64_t group_count,
                int64_t outputs, int64_t first, int64_t end, int64_t depth, int64_t layout, int64_t threads) {
     struct job j = {x, codes, zeros, scales, groups, tables, y, rows, inputs, group_count, outputs, first, end, depth, layout};
+    if (rows > 8) j.depth = inputs; // adding to y then costs more than reading the codes out of order
     run_in_parallel(work, &j, threads);
 }
