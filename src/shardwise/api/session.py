@@ -190,10 +190,13 @@ class Session:
         return replace(self._unseeded(prompt, settings), seed=seed_of_call(settings))
 
     def _unseeded(self, prompt: Prompt, settings: Settings) -> Request:
+        is_chat = tokens.is_chat(prompt) or bool(settings.options.system)
+        return settings.request(self.prompt_ids(prompt, settings), is_chat=is_chat)
+
+    def prompt_ids(self, prompt: Prompt, settings: Settings, room: int | None = None) -> Sequence[int]:
         if settings.options.system:
             prompt = tokens.with_system(prompt, settings.options.system, self._remarks)
-        ids = self._or_start(self.encode(prompt, settings=settings))
-        return settings.request(ids, is_chat=tokens.is_chat(prompt))
+        return self._or_start(self.encode(prompt, room, settings))
 
     def requests(self, prompts: Iterable[Prompt], settings: Settings, count: int) -> Requests:
         def checked() -> Iterator[Request]:

@@ -11,16 +11,17 @@ from cyclopts import App, Group, Parameter, validators
 from shardwise import __version__
 from shardwise.cli.starting import Command, HardwareReporting, Reporting, start
 from shardwise.cli.usage import HELP_FORMATTER
-from shardwise.errors import ShardwiseError
+from shardwise.errors import ShardwiseError, import_extra
 from shardwise.machine.importing import importing
 from shardwise.options.base import checked, flag, known_encoding, names_of, parse
 from shardwise.options.data import ReadingOptions, SourceOptions, TemplateOptions
 from shardwise.options.evaluation import TaskOptions, WindowOptions
 from shardwise.options.generation import GenerationOptions
-from shardwise.options.model import ModelOptions
+from shardwise.options.model import LoadOptions, ModelOptions
 from shardwise.options.objective import ObjectiveName, ObjectiveOptions
 from shardwise.options.planning import JobOptions, PlanOptions
 from shardwise.options.recipes import train_options
+from shardwise.options.serving import ServerOptions
 from shardwise.options.training import FamiliarOptions, LoraOptions, OptimizerOptions, RunOptions, SpeedOptions
 from shardwise.options.unused import all_but, note_unused, refuse_unused
 
@@ -140,6 +141,28 @@ def converse(
     refuse_unused(search, ["logprobs", "continue_final_message"], "in a chat")
     note_unused(search, ["batch_size"], "in a chat")
     start("chat:run", Command(model, checked(loading), reporting), max_length, checked(search))
+
+
+@app.command
+def serve(
+    model: Model,
+    *,
+    server: Annotated[ServerOptions, _under("The server", 0)] = ServerOptions(),
+    search: Annotated[GenerationOptions, _under("Search", 1)] = GenerationOptions(),
+    loading: Annotated[LoadOptions, _under("Model and memory", 8)] = LoadOptions(),
+    reporting: HardwareOutput = _HARDWARE_OUTPUT,
+) -> None:
+    """Answer OpenAI's and Anthropic's protocols over HTTP. The search options are the defaults of each request.
+
+    Example: shardwise serve HuggingFaceTB/SmolLM2-360M-Instruct --max-memory cpu=2GiB
+    """
+    refuse_unused(
+        search, ["logprobs", "top_logprobs", "num_return_sequences"], "on a server, where a request says that"
+    )
+    note_unused(reporting, [] if reporting.dry_run else ["json"], "without --dry-run")
+    for module in ("fastapi", "uvicorn", "prometheus_client"):
+        import_extra(module, "serve")
+    start("serve:run", Command(model, checked(loading), reporting), checked(server), checked(search))
 
 
 @app.command(name="eval")

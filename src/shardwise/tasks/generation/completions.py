@@ -28,6 +28,7 @@ class Completion:
     """Counts the prompt's tokens that were not read again."""
     stop_string: str | None = None
     reasoning: str | None = None
+    reasoning_tokens: int = 0
     tool_calls: list[dict[str, Any]] | None = None
 
 

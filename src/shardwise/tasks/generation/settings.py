@@ -12,6 +12,7 @@ from transformers import MinLengthLogitsProcessor, MinNewTokensLengthLogitsProce
 
 from shardwise import compat
 from shardwise.compat.patching import set_attributes
+from shardwise.data.tokens import TooLong
 from shardwise.errors import ShardwiseError
 from shardwise.model.structure import Structure
 from shardwise.options.base import names_of, parse
@@ -217,7 +218,7 @@ class Settings:
         context = self._structure.context
         start = prompt if self.decoder_start is None else [self.decoder_start]
         if context is not None and len(prompt) + (start is prompt) > context:
-            raise ShardwiseError(
+            raise TooLong(
                 f"A prompt has {len(prompt)} tokens, and the model's context holds {context}, new tokens included.\n"
                 "Shorten the prompt."
             )

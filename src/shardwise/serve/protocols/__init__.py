@@ -1,0 +1,1 @@
+"""Each protocol reads a body into a `Call`, and writes the reply in its own form. None of this needs FastAPI."""

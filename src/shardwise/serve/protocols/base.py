@@ -1,0 +1,173 @@
+"""The one kind of request that every protocol is translated to, and what a protocol must provide."""
+
+import json
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+import pydantic_core
+
+from shardwise.data.tokens import Messages, Prompt
+from shardwise.serve.protocols.body import Body, Refusal
+from shardwise.tasks.generation.completions import Completion, Delta, TopLogprobs
+from shardwise.tasks.generation.token_bytes import TokenBytes
+
+logger = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+
+SAMPLING = ("temperature", "top_p", "top_k", "min_p", "seed")
+SEARCH = (*SAMPLING, "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "stop")
+"""These have the same name in a body as among the options."""
+_MOST_TOP_LOGPROBS = 20
+
+
+@dataclass
+class Call:
+    model: str
+    prompts: Sequence[Prompt] = ()
+    options: dict[str, Any] = field(default_factory=dict)
+    """Holds the fields of `GenerationOptions` that the body sets. None of them names a file."""
+    streamed: bool = False
+    prompt_logprobs: bool = False
+
+
+class Answer(NamedTuple):
+    """Holds all that the engine found for one prompt."""
+
+    prompt: Sequence[int]
+    completions: Sequence[Completion]
+    prompt_logprobs: Sequence[tuple[float, TopLogprobs]] | None = None
+
+
+class Usage(NamedTuple):
+    prompt: int
+    cached: int
+    new: int
+
+    @classmethod
+    def of(cls, answers: Sequence[Answer]) -> "Usage":
+        firsts = [answer.completions[0] for answer in answers]
+        new = sum(len(each.token_ids) for answer in answers for each in answer.completions)
+        return cls(sum(each.prompt_tokens for each in firsts), sum(each.cached_tokens for each in firsts), new)
+
+
+def new_id(prefix: str) -> str:
+    return prefix + uuid4().hex[:24]
+
+
+def encoded(reply: Json) -> bytes:
+    """JSON has no infinity, so the log-probability of an impossible token is written as null."""
+    return pydantic_core.to_json(reply, inf_nan_mode="null")
+
+
+def arguments_of(call: Mapping[str, Any]) -> str:
+    return json.dumps(call["arguments"], ensure_ascii=False)
+
+
+class Protocol(ABC):
+    """Serves one request. The reply is `whole`, or else a stream of `opening`, each `delta`, and `closing`."""
+
+    id_prefix: str
+    names_events = True
+    """Each event of a stream is named for its type. If not, the stream ends with [DONE]."""
+
+    def __init__(self, value: Any, tokens: TokenBytes) -> None:
+        self._tokens, self._id, self._created = tokens, new_id(self.id_prefix), int(time.time())
+        body = Body(value)
+        self.call = Call(body.require("model", str), streamed=bool(body.take("stream", bool)))
+        self._read(body)
+
+    @abstractmethod
+    def _read(self, body: Body) -> None:
+        """Fills in `call`, and refuses the fields that are left."""
+
+    @abstractmethod
+    def whole(self, answers: Sequence[Answer]) -> Json: ...
+
+    @abstractmethod
+    def opening(self, prompts: Sequence[Sequence[int]]) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def delta(self, prompt: int, delta: Delta) -> Iterator[Json]:
+        """Yields the events for new text. Tool calls wait for `closing`, so that they follow the text as in `whole`."""
+
+    @abstractmethod
+    def closing(self, answers: Sequence[Answer]) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def heartbeat(self) -> Json:
+        """Returns an event that adds nothing. Clients' timers ignore comments and pings, but not this."""
+
+    @classmethod
+    def error(cls, refusal: Refusal) -> Json:
+        kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
+        return {"error": {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}}
+
+    def failure(self, refusal: Refusal) -> Json:
+        """Returns the event that ends a stream which cannot go on."""
+        return self.error(refusal)
+
+    def _set(self, **options: Any) -> None:
+        self.call.options |= {name: value for name, value in options.items() if value is not None}
+
+    def _read_search(self, body: Body) -> None:
+        given = {name: body.take(name) for name in SEARCH}
+        if isinstance(given["logit_bias"], str):
+            raise body.refusal("logit_bias", "must be an object")
+        if given["temperature"] == 0:  # clients send the other settings of sampling beside it, to no effect
+            given |= dict.fromkeys(SAMPLING) | {"do_sample": False}
+        elif given["temperature"] is not None:
+            given["do_sample"] = True
+        self._set(**given | {"stop": given["stop"] or None}, min_new_tokens=body.take("min_tokens", int))
+
+    def _read_top_logprobs(self, body: Body, name: str) -> int | None:
+        count: int | None = body.take(name, int)
+        if count is not None and not 0 <= count <= _MOST_TOP_LOGPROBS:
+            raise body.refusal(name, f"must be from 0 to {_MOST_TOP_LOGPROBS}")
+        self._set(top_logprobs=count or None, logprobs=None if count is None else True)
+        return count
+
+    def _read_format(self, form: Body) -> None:
+        """Reads the format of an answer, whose schema is beside its type or, in a chat completion, one level down."""
+        kind = form.take("type", str)
+        if kind == "json_schema":
+            nested = form.take("json_schema", dict)
+            schema = (Body(nested, "json_schema") if nested else form).require("schema", dict)
+            self._set(json_schema=schema)
+        elif kind == "json_object":
+            self._set(json_schema={"type": "object"})
+        elif kind not in (None, "text"):
+            raise form.refusal("type", "must be text, json_object or json_schema")
+        form.finish(["name", "description", "strict"])
+
+    def _read_tools(self, body: Body) -> list[Any]:
+        """Reads OpenAI's tools and `tool_choice`. Tools that its own servers would run are skipped."""
+        tools, choice = body.take("tools", list) or [], body.take("tool_choice", str, dict)
+        kinds = [Body(tool, "A tool").take("type", str) or "function" for tool in tools]
+        if skipped := sorted({kind[:30] for kind in kinds} - {"function"}):
+            logger.warning("Only functions are shown to the model, and not tools of the type %s.", ", ".join(skipped))
+        if isinstance(choice, dict):
+            choice = Body(choice.get("function", choice), "tool_choice").require("name", str)
+        functions = [tool for tool, kind in zip(tools, kinds, strict=True) if kind == "function"]
+        self._choose_tools(functions, choice, body.take("parallel_tool_calls", bool))
+        return functions
+
+    def _choose_tools(self, tools: list[Any], choice: str | None, parallel: bool | None) -> None:
+        """Clients send `auto` and the like even with no tools, where they mean nothing."""
+        if tools or choice not in (None, "auto", "none"):
+            self._set(tool_choice=choice, parallel_tool_calls=parallel)
+
+    def _ask(self, body: Body, messages: list[Any], tools: list[Any], **variables: Any) -> None:
+        """Makes the chat. `variables` are for its template, and the body's `chat_template_kwargs` override them."""
+        if not all(isinstance(message, dict) for message in messages):
+            raise Refusal("Each message must be a JSON object.", param="messages")
+        if variables.get("reasoning_effort") == "none":
+            variables = {"enable_thinking": False}
+        variables = {name: value for name, value in variables.items() if value is not None}
+        variables |= body.take("chat_template_kwargs", dict) or {}
+        self.call.prompts = [Messages(messages, {"tools": tools, "chat_template_kwargs": variables})]

@@ -1,0 +1,100 @@
+"""Runs the server. This thread steps the engine, as it loaded the model and gets the signals. Another speaks HTTP."""
+
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import uvicorn
+
+from shardwise.api.session import Session
+from shardwise.errors import ShardwiseError
+from shardwise.options.generation import GenerationOptions
+from shardwise.options.serving import ServerOptions
+from shardwise.serve.routes import Routes
+from shardwise.serve.served_model import ServedModel
+from shardwise.serve.worker import Worker
+from shardwise.sizes import MIB
+
+logger = logging.getLogger(__name__)
+
+_HTTP_BYTES = 64 * MIB
+"""The plan leaves this much for the open requests' bodies and tokens, and for parsing one body."""
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they never reuse one as it closes
+
+
+@contextmanager
+def bound(options: ServerOptions) -> Iterator[socket.socket]:
+    """Takes the address before the model is read, so that a busy port is refused at once."""
+    with ExitStack() as closing:
+        try:
+            family, kind, protocol, _, address = socket.getaddrinfo(
+                options.host, options.port, type=socket.SOCK_STREAM
+            )[0]
+            listener = closing.enter_context(socket.socket(family, kind, protocol))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+        except (OSError, UnicodeError) as error:
+            raise _unusable(options, error) from error
+        yield listener
+
+
+def _unusable(options: ServerOptions, error: Exception) -> ShardwiseError:
+    cause = getattr(error, "strerror", None) or error
+    return ShardwiseError(f"Port {options.port} of {options.host} cannot be used: {cause}.\nChange --port or --host.")
+
+
+class Server:
+    def __init__(self, session: Session, name: str, options: ServerOptions, defaults: GenerationOptions) -> None:
+        if name in session.spec.adapters:
+            raise ShardwiseError(f"The model and an adapter are both named {name}. Give another --served-model-name.")
+        self._worker = Worker(session.engine(options.max_length, session.settings(defaults), held=_HTTP_BYTES))
+        self._model, self._options = ServedModel(session, name, defaults, self._worker.engine.max_length), options
+        self._gate = Routes(self._model, self._worker, options.key).gate
+        config = uvicorn.Config(
+            self._gate, lifespan="off", ws="none", log_config=None, timeout_keep_alive=_KEEP_ALIVE_SECONDS
+        )
+        self._http = uvicorn.Server(config)
+
+    def run(self, listener: socket.socket) -> None:
+        """Serves until `stop`, and then until the open requests are answered."""
+        try:
+            listener.listen(socket.SOMAXCONN)
+        except OSError as error:
+            raise _unusable(self._options, error) from error
+        host, port = listener.getsockname()[:2]
+        logger.info(
+            "Serving %s at http://%s:%d/v1, for requests of up to %s tokens.",
+            *(
+                ", ".join(self._model.adapters),
+                f"[{host}]" if ":" in host else host,
+                port,
+                f"{self._model.max_length:,}",
+            ),
+        )
+        logging.getLogger("uvicorn.error").setLevel(logging.CRITICAL)  # each request has its one line from the gate
+        http = threading.Thread(target=self._http.run, args=[[listener]], daemon=True)
+        http.start()
+        while http.is_alive():
+            self._worker.work()
+            if self._http.should_exit and not self._gate.visits:
+                http.join(1)
+                self._http.force_exit = True  # a stalled client would keep its connection open for ever
+
+    def stop(self) -> None:
+        self._http.should_exit = True
+
+    @contextmanager
+    def stopped_by_signals(self) -> Iterator[None]:
+        def on_signal(*_: object) -> None:
+            if self._http.should_exit:
+                raise KeyboardInterrupt
+            logger.info("Stopping once the open requests are answered. Another signal stops at once.")
+            self.stop()
+
+        with ExitStack() as restore:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                restore.callback(signal.signal, number, signal.signal(number, on_signal))
+            yield
