@@ -1,6 +1,7 @@
 """Times models at their true size, beside llama.cpp. Rates are tokens a second, and a ratio is ours over the peer's."""
 
 import argparse
+import os
 import signal
 import sys
 import tempfile
@@ -55,6 +56,7 @@ def main():
     options = parser.parse_args()
     chosen, failed = _chosen(parser, options.only), False
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # The checkpoint is then removed, as after Ctrl-C.
+    os.environ["TQDM_DISABLE"] = "1"
     options.scratch.mkdir(parents=True, exist_ok=True)
     llama = LlamaCpp(_HOME / "llama.cpp", options.models, torch.get_num_threads())
     print(table.HEADING, flush=True)

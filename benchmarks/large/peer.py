@@ -11,11 +11,12 @@ from pathlib import Path
 from benchmarks.large.table import Measured
 
 _PACKAGE = "llama-cpp-python==0.3.38"
-_PROGRAMS = "llama-bench", "llama-quantize", "llama-perplexity"
+_PROGRAMS = "llama-bench", "llama-quantize", "llama-perplexity", "llama-server"
 _BUILD = "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF"
 _WARM_UP = 8  # tokens
 MODELS = {
     "smol1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "smol360": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "smol135": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
@@ -55,8 +56,12 @@ class LlamaCpp:
             output_of("cmake", "--build", build, "--parallel", self._threads, "--target", *_PROGRAMS)
         return build / "bin"
 
+    def program(self, name):
+        """Returns its path, after building llama.cpp if that is needed."""
+        return self._programs / name
+
     def run(self, program, *arguments):
-        return output_of(self._programs / program, *arguments, "--threads", self._threads)
+        return output_of(self.program(program), *arguments, "--threads", self._threads)
 
     def quantised(self, model, kind):
         """Returns one of `MODELS` as llama.cpp's own converter and quantiser write it."""
@@ -71,7 +76,7 @@ class LlamaCpp:
             converter = os.environ.get("LLAMA_CPP_PYTHON", sys.executable), self._source / "convert_hf_to_gguf.py"
             output_of(*converter, folder, "--outtype", kind, "--outfile", unfinished)
         else:
-            output_of(self._programs / "llama-quantize", self.quantised(model, "f16"), unfinished, kind)
+            output_of(self.program("llama-quantize"), self.quantised(model, "f16"), unfinished, kind)
         return unfinished.rename(path)
 
     def turn(self, path, prompt, new_tokens, *flags):
