@@ -18,7 +18,7 @@ import shardwise
 from shardwise import ShardwiseError
 from shardwise.options.base import flag, names_of
 from shardwise.options.generation import GenerationOptions
-from shardwise.options.model import ModelOptions
+from shardwise.options.model import LoadOptions, ModelOptions
 from shardwise.options.planning import PlanOptions
 from shardwise.options.training import FamiliarOptions, TrainOptions
 from tests.docs import reference
@@ -43,7 +43,7 @@ COMMANDS = {
     "verify": ("verify model", {}),
 }
 FUNCTIONS = {
-    "load()": ([ModelOptions], lambda **given: shardwise.load("model", **given).score([("A", "bc")]), {}),
+    "load()": ([LoadOptions], lambda **given: shardwise.load("model", **given).score([("A", "bc")]), {}),
     "ShardwiseLM()": ([ModelOptions], lambda **given: scored_by_the_harness(**given), {}),
     "generate()": ([GenerationOptions], lambda **given: shardwise.load("model").generate("Hi", **given), SAMPLING),
     "stream()": ([GenerationOptions], lambda **given: list(shardwise.load("model").stream("Hi", **given)), SAMPLING),
@@ -79,7 +79,7 @@ VALUES = {
     **each("quantize_experts merge do_sample fewshot_as_multiturn", False),
     **each("dtype bnb_4bit_compute_dtype save_dtype", "float16"),
     **each("ref_model teacher_model", "model"),
-    **each("data eval_data text input", "held.jsonl"),
+    **each("data eval_data text input prompt_file", "held.jsonl"),
     **each("output output_dir output_path use_cache offload_folder", "out/other"),
     **each("presence_penalty frequency_penalty", 3),
     "adapter": "a",
@@ -96,6 +96,7 @@ VALUES = {
     "gen_kwargs": "max_gen_toks=1",
     "gradient_checkpointing": "on",
     "hardware": "1x1GiB",
+    "lora_modules": "a=./missing",
     "loss_type": "ipo",
     "lr_scheduler_type": "constant",
     "max_grad_norm": 0.001,

@@ -4,11 +4,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from typing import Any, Self
 
+import torch
+
 from shardwise.api.built_model import CurrentSession
 from shardwise.api.opening import model_options, open_model
+from shardwise.api.requests import Requests
 from shardwise.api.session import Session
 from shardwise.api.sharing import Turns
 from shardwise.compat import Tokenizer
+from shardwise.data.prompt_files import given_rows, is_row
 from shardwise.data.tokens import Prompt
 from shardwise.errors import ShardwiseError
 from shardwise.machine.process import process_settings
@@ -19,10 +23,12 @@ from shardwise.options.model import LoadOptions, ModelOptions
 from shardwise.options.unused import refuse_unused
 from shardwise.planning.plan import Plan
 from shardwise.planning.workloads.generating import Generating
+from shardwise.runtime.layers.adapters import using_adapters
 from shardwise.tasks.evaluation.likelihood import Score
 from shardwise.tasks.evaluation.perplexity import TextPerplexity
 from shardwise.tasks.generation.completions import Completion, Delta
 
+Row = Mapping[str, Any]
 _DRAFTING = ("speculate", "assistant_model")
 
 
@@ -94,16 +100,21 @@ class LanguageModel:
     def tokenizer(self) -> Tokenizer:
         return self._session.tokenizer
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[list[Completion]]:
-        """Returns each prompt's completions, best first. The options are those of `shardwise generate`."""
+    def generate(self, prompts: Prompt | Row | Sequence[Prompt | Row], **options: Any) -> list[list[Completion]]:
+        """Returns each prompt's completions, best first. The options are those of `shardwise generate`.
+
+        A dict among the prompts is read as a row of a file is, and may have settings of its own.
+        """
         prompts = _as_prompts(prompts)
         with self._settings():
             with self._turns.take(), self._speaking(options):
                 session = self._session
-                requests = session.requests(prompts, session.settings(self._options(options)), len(prompts))
+                requests = Requests(
+                    session, given_rows(prompts), len(prompts), session.settings(self._options(options))
+                )
             with closing(requests):
-                found: dict[int, Any] = dict(session.answer(requests.numbered(), requests.capacity))
-        return [found[index] for index in range(len(found))]
+                found: list[Any] = list(requests.answers())
+        return found
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """Yields pieces of text as they come. Joined, they are the text that `generate` gives."""
@@ -135,6 +146,7 @@ class LanguageModel:
         self,
         pairs: Iterable[tuple[str | Sequence[int], str | Sequence[int]]],
         *,
+        adapter: str | None = None,
         src_lang: str | None = None,
         tgt_lang: str | None = None,
     ) -> list[Score]:
@@ -142,7 +154,8 @@ class LanguageModel:
         pairs = list(pairs)
         with self._turn(), self._speaking({"src_lang": src_lang, "tgt_lang": tgt_lang}):
             session = self._session
-            found = dict(session.score([session.pair(pair) for pair in pairs]))
+            with using_adapters(torch.tensor([session.spec.adapter_number(adapter)]) if adapter is not None else None):
+                found = dict(session.score([session.pair(pair) for pair in pairs]))
         return [found[index] for index in range(len(found))]
 
     def perplexity(self, text: str, *, max_length: int | None = None, stride: int | None = None) -> TextPerplexity:
@@ -161,4 +174,4 @@ def _as_prompts(prompts: Any) -> list[Any]:
     if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
     listed = list(prompts)
-    return [listed] if listed and isinstance(listed[0], int | Mapping) else listed
+    return [listed] if listed and isinstance(listed[0], int | Mapping) and not is_row(listed[0]) else listed

@@ -6,7 +6,7 @@ import time
 from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -39,7 +39,6 @@ from shardwise.planning.plan import Plan
 from shardwise.planning.site import Site
 from shardwise.planning.workloads.base import Workload
 from shardwise.planning.workloads.scoring import Scoring
-from shardwise.progress import progress
 from shardwise.runtime.examples import Example
 from shardwise.runtime.runner import Runner
 from shardwise.tasks.evaluation.framing import Framing
@@ -48,7 +47,7 @@ from shardwise.tasks.evaluation.perplexity import TextPerplexity, Windows, perpl
 from shardwise.tasks.generation.capacity import Capacity
 from shardwise.tasks.generation.completions import Delta
 from shardwise.tasks.generation.engine import Engine
-from shardwise.tasks.generation.requests import Requests, seed_of_call
+from shardwise.tasks.generation.requests import seed_of_call
 from shardwise.tasks.generation.schema import BYTES_FOR_A_TOKEN, Schema, read_schema, schema_vocabulary
 from shardwise.tasks.generation.settings import Request, Settings
 from shardwise.tasks.generation.stats import GenerationStats
@@ -56,7 +55,6 @@ from shardwise.tasks.generation.stats import GenerationStats
 logger = logging.getLogger(__name__)
 
 _ID_BYTES = 48  # of a token id in a Python list
-_MANY_PROMPTS = 1000
 _DEFAULT_WINDOW = 2048
 _ENCODER_DECODER_WINDOW = 512
 
@@ -107,14 +105,19 @@ class Session:
         self.shared.suspend()
         self.model.release()
 
-    def settings(self, options: GenerationOptions) -> Settings:
-        defaults, size = self.spec.generation_config, self.root.structure.vocabulary
+    def settings(self, options: GenerationOptions, call: Settings | None = None) -> Settings:
+        """A row's settings take the languages, the chat format and the compiled schema from those of its `call`."""
+        defaults, size = call.defaults if call else self.spec.generation_config, self.root.structure.vocabulary
         settings = Settings(defaults, options, self.root.model, self.root.structure)
         settings.adapter = self.spec.adapter_number(options.adapter)
         settings.note_unused(self._noted)
         if chooses_own_language(self.tokenizer, defaults):
             self._note("No target language is set, so the model chooses one. To translate, give --tgt-lang.")
-        if options.json_schema is not None:
+        if call and call in self._formats:
+            self._formats[settings] = self._formats[call]
+        if call and options.json_schema is call.options.json_schema:
+            settings.schema = call.schema
+        elif options.json_schema is not None:
             if settings.stop or options.min_new_tokens or options.no_repeat_ngram_size:
                 self._note(
                     "With --json-schema, a stop string can cut the JSON short, and --min-new-tokens and "
@@ -187,9 +190,9 @@ class Session:
         return ids
 
     def request(self, prompt: Prompt, settings: Settings) -> Request:
-        return replace(self._unseeded(prompt, settings), seed=seed_of_call(settings))
+        return replace(self.unseeded(prompt, settings), seed=seed_of_call(settings))
 
-    def _unseeded(self, prompt: Prompt, settings: Settings) -> Request:
+    def unseeded(self, prompt: Prompt, settings: Settings) -> Request:
         is_chat = tokens.is_chat(prompt) or bool(settings.options.system)
         return settings.request(self.prompt_ids(prompt, settings), is_chat=is_chat)
 
@@ -197,22 +200,6 @@ class Session:
         if settings.options.system:
             prompt = tokens.with_system(prompt, settings.options.system, self._remarks)
         return self._or_start(self.encode(prompt, room, settings))
-
-    def requests(self, prompts: Iterable[Prompt], settings: Settings, count: int) -> Requests:
-        def checked() -> Iterator[Request]:
-            with progress("Reading prompts", count) if count > _MANY_PROMPTS else nullcontext() as advance:
-                for number, prompt in enumerate(prompts, 1):
-                    try:
-                        yield self._unseeded(prompt, settings)
-                    except ShardwiseError as error:
-                        error.args = (f"Prompt {number}: {error}" if count > 1 else str(error),)
-                        raise
-                    if advance:
-                        advance(1, "")
-
-        requests = Requests(checked(), settings, self.group.broadcast(seed_of_call(settings)))
-        self.refuse_unused_template(settings)
-        return requests
 
     def engine(self, max_length: int | None, settings: Settings, held: int = 0) -> Engine:
         """Plans once for whatever a server is asked. `settings` are its defaults, and it holds `held` host bytes."""

@@ -58,6 +58,7 @@ Model = Annotated[str, Parameter(help=_MODEL_HELP)]
 Reading = Annotated[ReadingOptions, _under("Reading data", 2)]
 Codec = Annotated[str, Parameter(validator=lambda _, name: known_encoding(name))]
 Loading = Annotated[ModelOptions, _under("Model and memory", 8)]
+WithAdapters = Annotated[LoadOptions, _under("Model and memory", 8)]
 Output = Annotated[Reporting, _under("Output", 10)]
 HardwareOutput = Annotated[HardwareReporting, _under("Output", 10)]
 Processes = Annotated[
@@ -72,6 +73,8 @@ def generate(
     model: Model,
     *prompt: str,
     input: Annotated[Path | None, Parameter(allow_leading_hyphen=True)] = None,
+    prompt_file: Annotated[tuple[Path, ...], Parameter(metavar="FILE")] = (),
+    skip_bad_rows: Annotated[bool, Parameter(negative=())] = False,
     output: Path | None = None,
     resume: bool = False,
     overwrite: Overwrite = False,
@@ -79,7 +82,7 @@ def generate(
     chat: bool = False,
     processes: Processes = 1,
     search: Annotated[GenerationOptions, _under("Search", 1)] = GenerationOptions(),
-    loading: Loading = _LOADING,
+    loading: WithAdapters = LoadOptions(),
     reporting: HardwareOutput = _HARDWARE_OUTPUT,
 ) -> None:
     """Continue prompts by greedy search, sampling or beam search.
@@ -89,12 +92,14 @@ def generate(
     Args:
         prompt: Text to continue.
         input: A file of prompts: one on each line, or records with a prompt or messages. - is standard input.
+        prompt_file: A text file, all of which is one prompt. Repeatable.
+        skip_bad_rows: Give a row that cannot be answered a line with its error, and answer the rest.
         output: Write the results to this file, as JSON Lines.
         resume: Keep the finished lines of --output, and do the rest.
-        encoding: Of the input file.
+        encoding: Of the input files.
         chat: Give each prompt as a user's message, in the model's chat template.
     """
-    if not (prompt or input or reporting.dry_run):
+    if not (prompt or prompt_file or input or reporting.dry_run):
         raise ShardwiseError('There is no prompt. Give one after the model, "" for none, or a file with --input.')
     if resume and output is None:
         raise ShardwiseError("--resume continues a file of results. Give --output too.")
@@ -102,22 +107,23 @@ def generate(
         raise ShardwiseError("--resume keeps the lines of --output, and --overwrite replaces them. Give one.")
     with importing():
         from shardwise.cli.generate import PromptJob
-        from shardwise.cli.prompt_spool import PromptSpool
         from shardwise.cli.result_lines import check_writable, files_named
-        from shardwise.data.prompt_files import PromptRow, read_prompts
+        from shardwise.data.prompt_files import PromptRow, read_prompts, whole_file
+        from shardwise.machine.spool import Spool
 
-    if input is None and encoding != "utf-8":
-        logger.warning("--encoding has no effect without --input.")
+    if not (input or prompt_file) and encoding != "utf-8":
+        logger.warning("--encoding has no effect without --input or --prompt-file.")
     if overwrite and not output:
         logger.warning("--overwrite has no effect without --output.")
     if output:
         read = [Path("/dev/stdin") if str(input) == "-" else input] if input else []
-        check_writable(output, [*read, *files_named(model, search, loading)], resume or overwrite)
-    given = chain(map(PromptRow, prompt), read_prompts(input, encoding) if input else ())
-    with closing(PromptSpool(given, shared=processes > 1)) as prompts:
+        check_writable(output, [*read, *prompt_file, *files_named(model, search, loading)], resume or overwrite)
+    files = (whole_file(path, encoding) for path in prompt_file)
+    given = chain(map(PromptRow, prompt), files, read_prompts(input, encoding, skip_bad_rows) if input else ())
+    with closing(Spool(given, shared=processes > 1)) as prompts:
         if not (prompts or reporting.dry_run):
             raise ShardwiseError(f"{input} holds no prompt. Put one on each line.")
-        batch = PromptJob(prompts, chat, output, resume, overwrite)
+        batch = PromptJob(prompts, chat, output, resume, overwrite, skip_bad_rows)
         start("generate:run", Command(model, checked(loading), reporting), batch, checked(search), processes=processes)
 
 
@@ -127,7 +133,7 @@ def converse(
     *,
     max_length: Annotated[int | None, Parameter(validator=validators.Number(gte=2))] = None,
     search: Annotated[GenerationOptions, _under("Search", 1)] = GenerationOptions(),
-    loading: Loading = _LOADING,
+    loading: WithAdapters = LoadOptions(),
     reporting: Output = _OUTPUT,
 ) -> None:
     """Talk to a model in its chat template, with a message on each line of standard input.

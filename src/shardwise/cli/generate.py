@@ -2,26 +2,29 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from shardwise.api.requests import Requests
 from shardwise.api.session import Session
 from shardwise.cli.announce import session_for
+from shardwise.cli.batch_rows import batch_line, translated
 from shardwise.cli.job_record import Record, check_same_job, from_version_1, note_corrections, record_of, with_stored
-from shardwise.cli.prompt_spool import PromptSpool
-from shardwise.cli.result_lines import ResultLines, stored_job
+from shardwise.cli.result_lines import FORMAT_VERSION, ResultLines, stored_job
 from shardwise.cli.starting import Command
 from shardwise.data.prompt_files import PromptRow
-from shardwise.data.tokens import Prompt, as_chat
-from shardwise.machine.group import Group, in_order
+from shardwise.data.tokens import as_chat
+from shardwise.machine.group import Group
+from shardwise.machine.spool import Spool
 from shardwise.options.base import names_of
 from shardwise.options.generation import GenerationOptions
-from shardwise.options.model import ModelOptions
+from shardwise.options.model import LoadOptions, ModelOptions
 from shardwise.options.unused import changed
 from shardwise.tasks.generation.completions import Completion
 from shardwise.tasks.generation.settings import Settings
@@ -33,25 +36,28 @@ logger = logging.getLogger(__name__)
 class PromptJob:
     """Holds all prompts, and the output file."""
 
-    prompts: PromptSpool
+    prompts: Spool[PromptRow]
     chat: bool
     output: Path | None
     resume: bool
     overwrite: bool
+    skip_bad_rows: bool
     continued: bool = False
     """Says whether a row's last turn stays in its prompt, instead of being held back."""
-    is_of_version_1: bool = False
+    version: int = FORMAT_VERSION
+    """A job goes on as its record's version began it. Before version 3, a row's own settings had no effect."""
 
     def read(self) -> Iterator[PromptRow]:
-        return (row.bare if self.is_of_version_1 and row.bare else row for row in self.prompts)
+        return (row.bare if self.version == 1 and row.bare else row for row in self.prompts)
 
     def rows(self) -> Iterator[PromptRow]:
-        return (row.whole if self.continued and row.whole else row for row in self.read())
+        return (row.continued if self.continued else row for row in self.read())
 
-    def __iter__(self) -> Iterator[Prompt]:
-        """Yields what the model is given."""
-        for row in self.rows() if self.prompts else [PromptRow("")]:  # a dry run needs no prompt
-            yield as_chat(row.prompt) if self.chat else row.prompt
+    def asked(self, session: Session) -> Iterator[PromptRow]:
+        """Yields the rows as the model is given them."""
+        for given in self.rows() if self.prompts else [PromptRow("")]:  # a dry run needs no prompt
+            row = translated(given, session) if self.version >= 3 else replace(given, settings={})
+            yield replace(row, prompt=as_chat(row.prompt)) if self.chat else row
 
 
 def run(group: Group, command: Command, batch: PromptJob, options: GenerationOptions) -> None:
@@ -59,9 +65,11 @@ def run(group: Group, command: Command, batch: PromptJob, options: GenerationOpt
     if stored:
         given = {name: getattr(options, name) for name in changed(options, names_of(options))}
         options = with_stored(GenerationOptions, given, stored)
-        command = replace(command, loading=with_stored(ModelOptions, command.loading.given(), stored))
+        command = replace(command, loading=with_stored(LoadOptions, command.loading.given(), stored))
         chat = batch.chat or stored["options"].get("chat", False)
-        batch = replace(batch, chat=chat, is_of_version_1=stored["format_version"] == 1)
+        batch = replace(batch, chat=chat, version=stored["format_version"])
+        if batch.version < 3 and any(row.settings for row in batch.prompts):
+            logger.warning("An earlier release began this job, so the rows' own settings have no effect in it.")
     batch = replace(batch, continued=bool(options.continue_final_message))
     with session_for(group, command) as session:
         # A template that prints the date must give the same prompts on every rank, and when the job is resumed.
@@ -69,9 +77,12 @@ def run(group: Group, command: Command, batch: PromptJob, options: GenerationOpt
         settings = session.settings(options)
         if stored:
             settings.longest_answer = stored["settings"].get("longest_answer", settings.longest_answer)
-        as_json = command.reporting.json or batch.output is not None or options.logprobs or bool(options.top_logprobs)
-        if len(batch.prompts) == settings.rows == group.size == 1 and not as_json:
-            for delta in session.stream(session.request(next(iter(batch)), settings)):
+        as_json = command.reporting.json or batch.output is not None
+        row, scores = next(batch.rows(), PromptRow("")), options.logprobs or options.top_logprobs
+        if len(batch.prompts) == settings.rows == group.size == 1 and not (
+            as_json or scores or row.settings or row.error
+        ):
+            for delta in session.stream(session.request(next(batch.asked(session)).prompt, settings)):
                 print(delta.text, end="", flush=True)
             print(flush=True)
             logger.info("Generated %s.", session.stats)
@@ -84,51 +95,66 @@ def _complete(
 ) -> None:
     group, count = session.group, len(batch.prompts)
     with ExitStack() as stack:
-        requests = stack.enter_context(closing(session.requests(batch, settings, count)))
+        requests = stack.enter_context(
+            closing(Requests(session, batch.asked(session), count, settings, batch.skip_bad_rows))
+        )
         lines, done = None, 0
         if batch.output and group.leads:
             record = record_of(session, settings, requests, loading, batch.chat)
             lines = stack.enter_context(ResultLines(batch.output, batch.overwrite, record))
             corrections: Any = {}
-            if stored and batch.is_of_version_1:
-                whole = replace(batch, continued=True)
+            if stored and batch.version == 1:
+                whole = partial(replace(batch, continued=True).asked, session)
                 stored, corrections = from_version_1(stored, record, session, settings, requests, whole)
             if stored:
                 check_same_job(batch.output, stored, record)
                 done = _finished(lines, batch)
                 note_corrections(corrections, done)
         done = group.broadcast(done)
-        rows = islice(batch.rows(), done, None)
-        labelled = count > 1 or settings.config.num_return_sequences > 1
-        results = session.answer(requests.numbered(done), requests.capacity, first=done, results_kept=False)
-        for completions in in_order(results, done):
-            assert not isinstance(completions, Exception)
+        rows, failed = islice(batch.rows(), done, None), 0
+        for answer in requests.answers(done, results_kept=False):
+            row = next(rows)
+            if isinstance(answer, Exception):
+                failed += 1
             if lines is not None:
-                lines.write(_as_json(next(rows), completions))
+                lines.write(_as_json(row, answer, session))
             elif group.leads:
-                row = next(rows)
-                print(_as_json(row, completions) if as_json else _as_text(row, completions, labelled), flush=True)
+                text = None if as_json else _as_text(row, answer, labelled=count > 1)
+                print(_as_json(row, answer, session) if text is None else text, flush=True)
+        if failed:
+            logger.warning("%s of the %s rows have an error in place of an answer.", f"{failed:,}", f"{count - done:,}")
 
 
 def _finished(lines: ResultLines, batch: PromptJob) -> int:
-    """Counts the finished lines. Each has its row's prompt, with or without the turn that can be held back."""
-    spellings = ([row.prompt, (row.whole or row).prompt] for row in batch.read())
-    expected = (json.loads(json.dumps(each, default=str)) for each in spellings)
+    """Counts the finished lines. Each has its row's custom_id, or its prompt with or without the last turn."""
+    names = ([row.batch["custom_id"]] if row.batch else [row.prompt, row.continued.prompt] for row in batch.read())
+    expected = (json.loads(json.dumps(each, default=str)) for each in names)
 
     def is_next(line: Any) -> bool:
-        return isinstance(line, dict) and "completions" in line and line.get("prompt") in next(expected, ())
+        is_result = isinstance(line, dict) and not line.keys().isdisjoint(("completions", "error"))
+        return is_result and line.get("custom_id", line.get("prompt")) in next(expected, ())
 
     if done := lines.resume(is_next):
         logger.info("%s has %s of the %s results already.", batch.output, f"{done:,}", f"{len(batch.prompts):,}")
     return done
 
 
-def _as_json(row: PromptRow, completions: Sequence[Completion]) -> str:
-    fields = [{key: value for key, value in vars(each).items() if value is not None} for each in completions]
-    reference = {} if row.reference is None else {"reference": row.reference}
-    return json.dumps({"prompt": row.prompt, **reference, "completions": fields}, default=str)
+def _as_json(row: PromptRow, answer: list[Completion] | Exception, session: Session) -> str:
+    if row.batch is not None:
+        return batch_line(row.batch, answer, session)
+    line = _present({"id": row.id, "prompt": row.prompt, "reference": row.reference})
+    if isinstance(answer, Exception):
+        return json.dumps(line | {"error": str(answer)}, default=str)
+    return json.dumps(line | {"completions": [_present(vars(each)) for each in answer]}, default=str)
 
 
-def _as_text(row: PromptRow, completions: Sequence[Completion], labelled: bool) -> str:
-    texts = [each.text for each in completions]
-    return "\n".join([f">>> {row.prompt}", *texts, ""] if labelled else texts)
+def _present(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _as_text(row: PromptRow, answer: list[Completion] | Exception, labelled: bool) -> str | None:
+    """Returns None for an answer that only JSON can show."""
+    if row.batch or isinstance(answer, Exception) or any(each.token_logprobs or each.top_logprobs for each in answer):
+        return None
+    texts = [each.text for each in answer]
+    return "\n".join([f">>> {row.prompt}", *texts, ""] if labelled or len(texts) > 1 else texts)

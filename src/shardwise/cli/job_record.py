@@ -3,28 +3,30 @@
 import copy
 import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from shardwise import migrations
+from shardwise.api.requests import Requests
 from shardwise.api.session import Session
 from shardwise.cli.result_lines import START_AGAIN
-from shardwise.data.tokens import Prompt, encode_text
+from shardwise.data.prompt_files import PromptRow
+from shardwise.data.tokens import encode_text
 from shardwise.errors import ShardwiseError
 from shardwise.model.identity import model_identity
 from shardwise.options.base import Options, names_of, parse
-from shardwise.options.model import ModelOptions
+from shardwise.options.model import LoadOptions, ModelOptions
 from shardwise.options.quantisation import QuantisationOptions
 from shardwise.options.unused import all_but, changed
 from shardwise.tasks.generation.identity import deciding_settings, job_difference
-from shardwise.tasks.generation.requests import Requests
 from shardwise.tasks.generation.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 Record = Mapping[str, Any]
+_Rows = Callable[[], Iterable[PromptRow]]
 _OF_THE_MODEL = (*names_of(QuantisationOptions), "src_lang", "tgt_lang")
 
 
@@ -47,7 +49,7 @@ def record_of(session: Session, settings: Settings, requests: Requests, loading:
 def with_stored(group: type[Options], given: Mapping[str, Any], stored: Record) -> Options:
     """Each option of this group that is not given takes the value that the job had."""
     own = {name: value for name, value in stored["options"].items() if name in names_of(group)}
-    if stored["format_version"] == 1 and group is ModelOptions:
+    if stored["format_version"] == 1 and group is LoadOptions:
         own |= migrations.job_quantisation(given)
     return parse(group, own | dict(given))
 
@@ -58,22 +60,21 @@ def check_same_job(output: Path, stored: Record, record: Record) -> None:
 
 
 def from_version_1(
-    stored: Record, record: Record, session: Session, settings: Settings, requests: Requests, whole: Iterable[Prompt]
+    stored: Record, record: Record, session: Session, settings: Settings, requests: Requests, whole: _Rows
 ) -> tuple[Record, Mapping[str, Iterable[int]]]:
     """Gives `migrations.checked_job` the `whole` prompts as release 0.1 tokenized them, and as today's does."""
     closed = copy.copy(settings)
     closed.options = replace(settings.options, continue_final_message=False)
 
     def tokenized(special: bool) -> Iterator[tuple[bool, Sequence[int], Sequence[int]]]:
-        for prompt, (_, request) in zip(whole, requests.numbered(), strict=True):
+        for prompt, request in zip((row.prompt for row in whole()), requests.read(), strict=False):
             if isinstance(prompt, str):
                 ids = encode_text(session.tokenizer, prompt, session.root.structure.context, special=special)
             else:
                 ids = session.encode(prompt, settings=closed)
             yield isinstance(prompt, str), ids or request.prompt, request.prompt
 
-    count = requests.capacity.prompts
-    return migrations.checked_job(stored, record, session.spec.sources, session.tokenizer, count, tokenized)
+    return migrations.checked_job(stored, record, session.spec.sources, session.tokenizer, requests.count, tokenized)
 
 
 def note_corrections(corrections: Mapping[str, Iterable[int]], done: int) -> None:

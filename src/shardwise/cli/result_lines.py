@@ -14,7 +14,7 @@ from shardwise.machine.atomic import lock, write_text, writing
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _OF_A_MODEL = ("*config.json", "tokenizer.*", "*.index.json", "*.safetensors", "*.bin", "*.gguf", "*.jinja")
 START_AGAIN = "name another --output, or start again with --overwrite in place of --resume."
 _PARTS = {"began": str, "model": dict, "prompts": str, "settings": dict, "options": dict}

@@ -1,10 +1,11 @@
-"""Reads the prompts of `generate --input`, from a file or from standard input."""
+"""Reads the prompts of `generate`, with their own settings, from files, standard input or dicts."""
 
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,14 @@ from shardwise.data.forms.messages import messages_of
 from shardwise.data.forms.values import list_of, refuse_media, text_of
 from shardwise.data.readers.containers import TextFile, apparent_kind, read_file
 from shardwise.data.readers.json_rows import unwrapped
-from shardwise.data.readers.rows import BadRow, Row
+from shardwise.data.readers.json_values import loads
+from shardwise.data.readers.rows import ROW_LIMIT, BadRow
 from shardwise.data.readers.text_files import bounded_lines, open_text
 from shardwise.data.remarks import Remarks, is_empty, plain
 from shardwise.data.tokens import Messages, Prompt, as_chat, is_chat, role_of
 from shardwise.errors import ShardwiseError
 from shardwise.machine.atomic import writing
-from shardwise.options.base import flag, names_of
+from shardwise.options.base import names_of, parse
 from shardwise.options.generation import GenerationOptions
 from shardwise.runtime.examples import IGNORED
 
@@ -28,7 +30,14 @@ _CHAT_KEYS = ("messages", "conversations", "conversation")
 _KEYS = (*_CHAT_KEYS, "prompt", "input_ids", "text")  # as in training, a chat comes before a copy of its first turn
 _OF_THE_TEMPLATE = {"functions": "tools", "tools": "tools", "chat_template_kwargs": "chat_template_kwargs"}
 _SYSTEM_KEYS = ("system", "system_prompt")
-_SETTINGS = (*names_of(GenerationOptions), "max_tokens", "max_completion_tokens", "response_format", "adapter")
+# None of these can name a file, and a row can have no others.
+_SETTINGS = (
+    *("max_new_tokens", "min_new_tokens", "stop", "seed", "json_schema", "adapter", "logprobs", "top_logprobs"),
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "logit_bias", "tool_choice", "parallel_tool_calls"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size"),
+    *("num_beams", "num_return_sequences", "length_penalty", "early_stopping"),
+)
+_SPELLINGS = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens"}
 
 
 @dataclass(frozen=True)
@@ -40,15 +49,56 @@ class PromptRow:
     """If the prompt's last turn was held back, this is the row with that turn in place."""
     bare: "PromptRow | None" = None
     """If the row has a `prompt` beside its messages, this is that prompt, which is what release 0.1 answered."""
+    id: Any = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Holds the fields of `GenerationOptions` that the row sets. They are not checked yet."""
+    batch: Mapping[str, Any] | None = None
+    """If the row has OpenAI's batch form, this is all of it, and there is no prompt."""
+    error: str | None = None
+    """Says why the row cannot be used as it is."""
+
+    @property
+    def continued(self) -> "PromptRow":
+        """The row with its last turn in the prompt."""
+        return replace(self.whole, id=self.id, settings=self.settings) if self.whole else self
+
+    def options(self) -> dict[str, Any]:
+        """Returns its settings once they are checked. A bad row is refused."""
+        if self.error:
+            raise ShardwiseError(f"The row cannot be used: {self.error}.")
+        if not isinstance(self.settings.get("json_schema", {}), Mapping):
+            raise ShardwiseError("A row's json_schema cannot name a file. Give the schema itself, as a JSON object.")
+        options = parse(GenerationOptions, self.settings) if self.settings else None
+        return {name: getattr(options, name) for name in self.settings}
 
 
-def read_prompts(path: Path, encoding: str) -> Iterator[PromptRow]:
+def is_row(value: Any) -> bool:
+    """Tells a row from a message, as both are mappings."""
+    return isinstance(value, Mapping) and any(map(_knows, value)) and role_of(value) is None
+
+
+def given_rows(prompts: Iterable[Any]) -> Iterator[PromptRow]:
+    """Reads the prompts that were given in Python, where no turn is held back."""
+    remarks = Remarks()
+    yield from (_row(each, remarks).continued if isinstance(each, Mapping) else PromptRow(each) for each in prompts)
+    remarks.log("Prompts")
+
+
+def whole_file(path: Path, encoding: str) -> PromptRow:
+    with open_text(path, encoding) as stream:
+        if len(text := stream.read(ROW_LIMIT + 1)) > ROW_LIMIT:
+            raise ShardwiseError(f"{path} has over {ROW_LIMIT:,} characters, which is the limit. Shorten it.")
+    return PromptRow(text)
+
+
+def read_prompts(path: Path, encoding: str, skips: bool = False) -> Iterator[PromptRow]:
+    """If it `skips`, a bad row comes with its `error` instead of being refused."""
     remarks, piped = Remarks(), str(path) == "-"
-    yield from _from_standard_input(encoding, remarks) if piped else _from_file(path, encoding, remarks)
+    yield from _from_standard_input(encoding, remarks, skips) if piped else _from_file(path, encoding, remarks, skips)
     remarks.log(STANDARD_INPUT if piped else str(path))
 
 
-def _from_standard_input(encoding: str, remarks: Remarks) -> Iterator[PromptRow]:
+def _from_standard_input(encoding: str, remarks: Remarks, skips: bool) -> Iterator[PromptRow]:
     """It is copied to a file, so that it is decoded and checked exactly as a named file is."""
     with writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
         path = Path(folder, STANDARD_INPUT)
@@ -57,19 +107,26 @@ def _from_standard_input(encoding: str, remarks: Remarks) -> Iterator[PromptRow]
         try:
             if apparent_kind(path, encoding, _knows) == ".jsonl":
                 path = path.rename(path.with_suffix(".jsonl"))
-            yield from _from_file(path, encoding, remarks)
+            yield from _from_file(path, encoding, remarks, skips)
         except ShardwiseError as error:
             raise ShardwiseError(str(error).replace(str(path), STANDARD_INPUT)) from error
 
 
 def _knows(key: str) -> bool:
-    return plain(key) in (*_KEYS, *_SYSTEM_KEYS)
+    return plain(key) in (*_KEYS, *_SYSTEM_KEYS, "custom_id")
 
 
-def _from_file(path: Path, encoding: str, remarks: Remarks) -> Iterator[PromptRow]:
+def _from_file(path: Path, encoding: str, remarks: Remarks, skips: bool) -> Iterator[PromptRow]:
     part = read_file(path, encoding, _knows, remarks)
     if not isinstance(part, TextFile):
-        yield from (_prompt_at(row, remarks) for row in unwrapped(part, _knows, _is_prompt, remarks))
+        for where, value in unwrapped(part, _knows, _is_prompt, remarks):
+            row = _row(value, remarks)
+            if row.error and not (skips or row.batch):
+                raise ShardwiseError(
+                    f"{where}: {row.error}.\n"
+                    "Correct it, give --skip-bad-rows, or put one prompt on each line of a .txt file."
+                )
+            yield row
         return
     with open_text(path, encoding) as stream:
         lines = (line.lstrip("\N{BYTE ORDER MARK}") for line in bounded_lines(stream, path))  # of joined files
@@ -80,13 +137,31 @@ def _is_prompt(value: Any) -> bool:
     return isinstance(value, str | list) or (isinstance(value, Mapping) and any(map(_knows, value)))
 
 
-def _prompt_at(row: Row, remarks: Remarks) -> PromptRow:
+def _row(value: Any, remarks: Remarks) -> PromptRow:
+    """Reads one row. If it is bad, the result has its `error`."""
+    cells = (
+        {plain(key): item for key, item in value.items() if not is_empty(item)} if isinstance(value, Mapping) else {}
+    )
+    if "custom_id" in cells and cells.keys().isdisjoint(_KEYS):
+        batch = cells | {"body": _from_cell(cells.get("body"), dict)}
+        return PromptRow("", batch=batch, error="it has OpenAI's batch form, which only --input takes")
     try:
-        return _prompt(row.value, remarks)
+        row = _prompt(value, remarks)
     except BadRow as error:
-        raise ShardwiseError(
-            f"{row.where}: {error}.\nCorrect it, or put one prompt on each line of a .txt file."
-        ) from None
+        row = PromptRow("", error=str(error))
+    settings = {_SPELLINGS.get(key, key): cells[key] for key in (*_SPELLINGS, *_SETTINGS) if key in cells}
+    for name, kind in (("json_schema", dict), ("logit_bias", dict), ("stop", list)):
+        if name in settings:
+            settings[name] = _from_cell(settings[name], kind)
+    return replace(row, id=cells.get("id"), settings=settings)
+
+
+def _from_cell(value: Any, kind: type) -> Any:
+    """A table holds a list or an object as JSON text. Any other value stays as it is."""
+    with suppress(ValueError, BadRow):
+        if isinstance(value, str) and isinstance(found := loads(value), kind):
+            return found
+    return value
 
 
 def _prompt(value: Any, remarks: Remarks) -> PromptRow:
@@ -122,9 +197,9 @@ def _prompt(value: Any, remarks: Remarks) -> PromptRow:
         if name == "prompt" and reference != row.reference:  # the assistant's turn only begins the answer
             row = row.whole or row
         row = PromptRow(row.prompt, reference, row.whole and PromptRow(row.whole.prompt, reference))
-    for setting in (name for name in keys if name in _SETTINGS and name != "tools" and take(name) is not None):
-        option = f" Give {flag(setting)} for all rows." if setting in names_of(GenerationOptions) else ""
-        remarks.note(setting, f"A row cannot have settings of its own, so its {setting!r} has no effect.{option}")
+    left = {key: item for key, item in left.items() if plain(key) not in ("id", *_SETTINGS, *_SPELLINGS)}
+    for setting in (key for key in names_of(GenerationOptions) if key != "tools" and take(key) is not None):
+        remarks.note(setting, f"A row cannot have its own {setting!r}. Give that option for all rows.")
     remarks.unused(left.items())
     if name in _CHAT_KEYS and isinstance(value.get(keys.get("prompt")), str):
         row = replace(row, bare=_prompt({key: value[key] for key in value if plain(key) not in _CHAT_KEYS}, Remarks()))

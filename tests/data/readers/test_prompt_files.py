@@ -81,9 +81,9 @@ def test_a_row_that_cannot_be_answered_as_it_means_is_refused(prompts, row, caus
         prompts("a.jsonl", json.dumps(row).encode())
 
 
-def test_a_rows_own_settings_are_said_to_have_no_effect(prompts, caplog):
-    assert prompts("a.jsonl", b'{"prompt": "Hi", "max_new_tokens": 3}') == ["Hi"]
-    assert "'max_new_tokens' has no effect. Give --max-new-tokens" in caplog.text
+def test_a_setting_that_a_row_cannot_have_is_named(prompts, caplog):
+    assert prompts("a.jsonl", b'{"prompt": "Hi", "max_new_tokens": 3, "batch_size": 3}') == ["Hi"]
+    assert "cannot have its own 'batch_size'" in caplog.text and "max_new_tokens" not in caplog.text
 
 
 def test_a_table_without_its_ending_gets_a_note(prompts, caplog):

@@ -105,7 +105,7 @@ class Processors(NamedTuple):
 
 class Settings:
     def __init__(self, defaults: Any, options: GenerationOptions, model: compat.Model, structure: Structure) -> None:
-        self._model, self._structure = model, structure
+        self.defaults, self._model, self._structure = defaults, model, structure
         self.vocabulary = structure.vocabulary
         self._has_max_length = defaults.max_length is not None
         self.config = config = compat.with_library_defaults(defaults)
