@@ -225,7 +225,9 @@ def read_generation_config(folder: ModelFolder, model_settings: dict[str, Any] |
     try:
         if settings is None:
             return model_settings and GenerationConfig.from_model_config(dict(model_settings))
-        return GenerationConfig.from_dict(settings)
+        # transformers drops the keys that it does not know from a file that says it was made from config.json.
+        as_in_vllm = settings.keys() & {"presence_penalty", "frequency_penalty", "logit_bias"}
+        return GenerationConfig.from_dict(settings | {"_from_model_config": False} if as_in_vllm else settings)
     except (TypeError, ValueError) as error:
         raise ShardwiseError(
             f"The generation settings of {folder.name} are not valid: {first_line(error)}.\n"
