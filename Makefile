@@ -6,7 +6,7 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/shardwise
 # Tests start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test pytest test-slow test-oldest planted-faults check-kernels sweep lint demo bench bench-large gpu-check
+.PHONY: test pytest test-slow test-oldest planted-faults check-kernels sweep soak lint demo bench bench-large gpu-check
 
 test: $(VENV)/.dev
 	$(MAKE) --jobs 2 --keep-going lint pytest
@@ -30,6 +30,9 @@ check-kernels: $(VENV)/.dev
 
 sweep: $(VENV)/.dev
 	$(BIN)/python -m tests.sweep $(ARGS)
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m tests.serve.soak $(ARGS)
 
 gpu-check: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

@@ -29,6 +29,7 @@ SCALED_DOWN = {
     r"--max-memory cuda:\S+": "",
     r"(cpu=|\"cpu\": \")\d+[GM]iB": r"\g<1>64GiB",
     r"--processes \d+": "--processes 1",
+    r"shardwise serve .*": r"\g<0> --dry-run",  # it would never end
 }
 NAMES = [
     *("MODEL", "distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"),

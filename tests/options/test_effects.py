@@ -237,4 +237,5 @@ def test_an_option_changes_the_outcome(caller, name, outcome, usual):
 
 
 def test_every_command_is_walked():
-    assert {line.split()[0] for line, _ in COMMANDS.values()} == set(reference.commands())
+    """A server has no end, so tests/serve tries its options."""
+    assert {line.split()[0] for line, _ in COMMANDS.values()} == set(reference.commands()) - {"serve"}

@@ -50,8 +50,10 @@ class Server:
     def __init__(self, session: Session, name: str, options: ServerOptions, defaults: GenerationOptions) -> None:
         if name in session.spec.adapters:
             raise ShardwiseError(f"The model and an adapter are both named {name}. Give another --served-model-name.")
-        self._worker = Worker(session.engine(options.max_length, session.settings(defaults), held=_HTTP_BYTES))
-        self._model, self._options = ServedModel(session, name, defaults, self._worker.engine.max_length), options
+        engine = session.engine(options.max_length, session.settings(defaults), held=_HTTP_BYTES)
+        assert engine.max_length is not None
+        self._model = ServedModel(session, name, defaults, engine.max_length)
+        self._worker, self._options = Worker(engine), options
         self._gate = Routes(self._model, self._worker, options.key).gate
         config = uvicorn.Config(
             self._gate, lifespan="off", ws="none", log_config=None, timeout_keep_alive=_KEEP_ALIVE_SECONDS

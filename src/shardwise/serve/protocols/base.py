@@ -13,7 +13,8 @@ import pydantic_core
 
 from shardwise.data.tokens import Messages, Prompt
 from shardwise.serve.protocols.body import Body, Refusal
-from shardwise.tasks.generation.completions import Completion, Delta, TopLogprobs
+from shardwise.tasks.generation.completions import Completion, Delta
+from shardwise.tasks.generation.search import TopLogprobs
 from shardwise.tasks.generation.token_bytes import TokenBytes
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,8 @@ from typing import Any
 
 from shardwise.serve.protocols.base import SEARCH, Answer, Json, Protocol, Usage, arguments_of, new_id
 from shardwise.serve.protocols.body import Body
-from shardwise.tasks.generation.completions import Completion, Delta, TopLogprobs
+from shardwise.tasks.generation.completions import Completion, Delta
+from shardwise.tasks.generation.search import TopLogprobs
 
 _Scored = tuple[int, float | None, TopLogprobs | None]
 """Holds a token, its log-probability, and the likeliest tokens in its place."""
@@ -83,7 +84,7 @@ class ChatCompletions(_Choices):
             numbered = [{"index": at} | call for at, call in enumerate(calls)]
             return {"delta": {"tool_calls": numbered} if calls else {}, "finish_reason": reason}
         content = completion.text or (None if calls else "")
-        message = {"role": "assistant", "content": content, "refusal": None, "annotations": []}
+        message: Json = {"role": "assistant", "content": content, "refusal": None, "annotations": []}
         message |= _present(reasoning_content=completion.reasoning, tool_calls=calls)
         return {"message": message, "logprobs": self._logprobs(completion), "finish_reason": reason}
 

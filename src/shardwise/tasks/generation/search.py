@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from shardwise.tasks.generation.processors import OwnProcessors
 from shardwise.tasks.generation.settings import Request
 
-TopLogprobs = list[dict[str, float]]
+TopLogprobs = list[dict[str, Any]]
 """Lists the likeliest tokens at one place, best first, each as its `token_id` and its `logprob`."""
 
 
