@@ -25,9 +25,10 @@ class ByInput:
         zeros, scales = (each.rows(0, each.length).contiguous() for each in (self.zeros, self.scales))
         groups = self.groups.read(torch.int32) if self.groups else torch.arange(inputs, dtype=torch.int32) // group
         y, tables = wide.new_zeros((*x.shape[:-1], scales.shape[1])), wide.new_empty(threads, len(scales), _TABLE_ROW)
-        others = zeros, scales.float(), groups, tables, y, x.numel() // inputs, inputs, *scales.shape
+        tensors = zeros, scales.float(), groups, tables, y
+        sizes = x.numel() // inputs, inputs, len(scales), y.shape[-1]
         step, depth = 1 if self.layout == "awq" else 8, inputs if self.groups else group
         for start, tile in self.codes.tiles():
-            span = step * start, min(step * (start + len(tile)), inputs)
-            launch("by_inputs", wide, tile.contiguous(), *others, *span, depth, _LAYOUTS.index(self.layout), threads)
+            span = step * start, min(step * (start + len(tile)), inputs), depth
+            launch("by_inputs", wide, tile.contiguous(), *tensors, *sizes, *span, _LAYOUTS.index(self.layout), threads)
         return (y if bias is None else y.add_(bias)).to(x.dtype)

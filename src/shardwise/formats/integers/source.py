@@ -71,7 +71,7 @@ class IntegerSource(PackedSource):
     def matmul(self, x: Tensor, bias: Tensor | None, inputs_first: bool, move: Move) -> Tensor:
         stored = self._stored if isinstance(self.parts["codes"].source, Repacked) else None  # a copy is rearranged
         if stored and not inputs_first and self.is_operand and x.is_cpu and x.numel() and variant():
-            return untraced(partial(stored.product, self._grouping.group), x, bias)
+            return untraced(stored.product, self._grouping.group, x, bias)
         return super().matmul(x, bias, inputs_first, move)
 
     def held(self, device: str) -> TensorSource:
@@ -86,10 +86,8 @@ class IntegerSource(PackedSource):
 
 
 def _in_order(order: Tensor, stream: Tensor) -> Tensor:
-    low, high = (
-        stream.gather(1, (at // 2).expand(len(stream), -1)) >> (at % 2 * 4).byte() for at in order.view(-1, 2).T
-    )
-    return low & 15 | high << 4
+    codes = stream.gather(1, (order // 2).expand(len(stream), -1)).bitwise_right_shift_((order % 2 * 4).byte())
+    return torch.bitwise_or(codes[:, 0::2] & 15, codes[:, 1::2] << 4)
 
 
 class Repacked(TensorSource):
