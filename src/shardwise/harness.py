@@ -244,8 +244,10 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
             for at, index in enumerate(indices):
                 questions[index] = (*self._prompt(requests[index].args[0], options), seed_at(seed, at), options)
         ordered = [questions[index] for index in range(len(requests))]
-        for index, completions in session.run_on_all_ranks("complete_each", ordered):
-            text = self.tokenizer.decode(completions[0].token_ids, skip_special_tokens=True)
+        for index, completions in session.run_on_all_ranks("complete_each", ordered, self._think_end_token):
+            ids, end = completions[0].token_ids, self._think_end_token
+            has_answer = end and end in self.tokenizer.decode(ids)  # or else the harness grades the whole text
+            text = completions[0].text if has_answer else self.tokenizer.decode(ids, skip_special_tokens=True)
             stop = list(questions[index][-1].stop)
             answers[index] = model_utils.postprocess_generated_text(text, stop, self._think_end_token)
             self.cache_hook.add_partial("generate_until", requests[index].args, answers[index])

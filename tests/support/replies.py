@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from shardwise.data.chat.reply_form import learn_reply_form
 from shardwise.data.chat.template import Template
 from shardwise.options.data import TemplateOptions
+from shardwise.tasks.generation.calls import by_name
 from shardwise.tasks.generation.reply import Expected, ReplyParser, place_after
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
@@ -39,9 +40,8 @@ def form_of(tokenizer, ends=ENDS):
     return learn_reply_form(Template(tokenizer, TemplateOptions()), ends)
 
 
-def expecting(tokenizer, form, prompt="", tools=()):
-    by_name = {tool["function"]["name"]: tool["function"] for tool in tools}
-    return Expected(tokenizer, form, place_after(form, prompt), by_name or None)
+def expecting(tokenizer, form, prompt="", tools=(), continued=False):
+    return Expected(tokenizer, form, place_after(form, prompt, continued), by_name(tools) or None)
 
 
 def parsed(expected, ids, stop=(), every=1):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Generator
 from dataclasses import replace
+from typing import Any
 
 from shardwise.api.session import Session
 from shardwise.data.tokens import TooLong
@@ -12,6 +13,7 @@ from shardwise.options.base import parse
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.tasks.generation.capacity import Capacity
+from shardwise.tasks.generation.completions import Delta, assistant_message
 from shardwise.tasks.generation.requests import seed_at, seed_of_call
 from shardwise.tasks.generation.settings import Request
 
@@ -35,28 +37,36 @@ class Conversation:
         if self._settings.config.num_return_sequences > 1:
             raise ShardwiseError("A chat has one reply at a time. Leave out --num-return-sequences.")
         self._system = [{"role": "system", "content": options.system}] if options.system else []
-        self._turns: list[dict[str, str]] = []
+        self._turns: list[dict[str, Any]] = []
         # Plan for the longest chat, so that a budget that is too small is refused before the first message.
         session.planner.lay_out(Capacity.of(Request([0] * self._room, new_tokens, self._settings)))
 
     def clear(self) -> None:
         self._turns = []
 
-    def reply(self, message: str) -> Generator[str, None, None]:
+    def reply(self, message: str) -> Generator[Delta, None, None]:
         """Yields the reply in pieces. If it is interrupted, the pieces so far still join the history."""
         turns, ids = self._fitting([*self._turns, {"role": "user", "content": message}])
-        request = self._settings.request(self._session.checked(ids), is_chat=True)
-        seed, pieces = seed_at(seed_of_call(self._settings), self._replies), []
+        request = self._session.request_of(
+            self._session.checked(ids), self._settings, self._session.turn(turns, ids, self._settings)
+        )
+        seed, deltas = seed_at(seed_of_call(self._settings), self._replies), []
         request = replace(request, new_tokens=min(request.new_tokens, self._limit - len(ids)), seed=seed)
         self._replies += 1
         try:
-            for piece in filter(None, (delta.text for delta in self._session.stream(request))):
-                pieces.append(piece)
-                yield piece
+            for delta in self._session.stream(request):
+                deltas.append(delta)
+                yield delta
         finally:
-            self._turns = [*turns, {"role": "assistant", "content": "".join(pieces)}] if pieces else self._turns
+            reply = assistant_message(
+                "".join(each.text for each in deltas),
+                "".join(each.reasoning for each in deltas),
+                [call for each in deltas for call in each.tool_calls],
+            )
+            if reply["content"] or len(reply) > 2:  # the template decides whether later prompts show the reasoning
+                self._turns = [*turns, reply]
 
-    def _fitting(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[int]]:
+    def _fitting(self, turns: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[int]]:
         """Returns the latest turns that fit, and their ids."""
         count = "far too many"
         for first in range(0, len(turns), 2):

@@ -26,7 +26,7 @@ from shardwise.planning.workloads.generating import Generating
 from shardwise.runtime.layers.adapters import using_adapters
 from shardwise.tasks.evaluation.likelihood import Score
 from shardwise.tasks.evaluation.perplexity import TextPerplexity
-from shardwise.tasks.generation.completions import Completion, Delta
+from shardwise.tasks.generation.completions import Completion, Delta, Piece
 
 Row = Mapping[str, Any]
 _DRAFTING = ("speculate", "assistant_model")
@@ -116,7 +116,7 @@ class LanguageModel:
                 found: list[Any] = list(requests.answers())
         return found
 
-    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[Piece]:
         """Yields pieces of text as they come. Joined, they are the text that `generate` gives."""
         with self._turn(), self._speaking(options):
             settings = self._session.settings(self._options(options))
@@ -133,11 +133,13 @@ class LanguageModel:
     def _options(self, given: Mapping[str, Any]) -> GenerationOptions:
         return parse(GenerationOptions, given if given.keys() & _DRAFTING else {**self._drafting, **given})
 
-    def _pieces(self, deltas: Iterator[Delta]) -> Iterator[str]:
+    def _pieces(self, deltas: Iterator[Delta]) -> Iterator[Piece]:
         """The process has its own settings back whenever the caller has a piece."""
         while True:
             with self._settings():
-                piece = next((delta.text for delta in deltas if delta.text), None)
+                piece = next(
+                    (Piece.of(each) for each in deltas if each.text or each.reasoning or each.tool_calls), None
+                )
             if piece is None:
                 return
             yield piece

@@ -19,6 +19,7 @@ from shardwise.progress import progress
 from shardwise.tasks.generation.capacity import Capacity
 from shardwise.tasks.generation.completions import Completion
 from shardwise.tasks.generation.identity import deciding_settings
+from shardwise.tasks.generation.reply import Turn
 from shardwise.tasks.generation.requests import seed_at, seed_of_call
 from shardwise.tasks.generation.settings import Request, Settings
 
@@ -27,7 +28,7 @@ _MANY_PROMPTS = 1000
 
 class _Checked(NamedTuple):
     prompt: "array[int]"
-    is_chat: bool
+    turn: Turn | None
     own: Mapping[str, Any]
     """Holds the options that the row sets."""
 
@@ -72,12 +73,12 @@ class Requests:
         if own:
             deciding = deciding_settings(settings, self._session.dtype)
             self.digest.update(json.dumps(deciding, sort_keys=True, default=str).encode())
-        if "json_schema" in own:  # each running row may hold a schema of its own
+        if request.settings.schema is not self._settings.schema:  # each running row may hold a schema of its own
             needs = replace(needs, schema_row_bytes=needs.schema_row_bytes + needs.schema_bytes)
         if settings.config.do_sample and "seed" not in own:
             self._sampling = settings
         self._capacity += needs
-        return _Checked(ids, request.is_chat, own)
+        return _Checked(ids, request.turn, own)
 
     def _settings_with(self, own: Mapping[str, Any]) -> Settings:
         return self._session.settings(replace(self._settings.options, **own), self._settings) if own else self._settings
@@ -86,7 +87,7 @@ class Requests:
         """Yields the good rows from this place on. One without a seed gets one from the call's and its place."""
         for place, row in islice(enumerate(self._spool), first, None):
             if isinstance(row, _Checked):
-                request = self._settings_with(row.own).request(row.prompt.tolist(), is_chat=row.is_chat)
+                request = self._session.request_of(row.prompt.tolist(), self._settings_with(row.own), row.turn)
                 yield replace(request, seed=row.own.get("seed", seed_at(self._seed, place)))
 
     def answers(self, first: int = 0, *, results_kept: bool = True) -> Iterator[list[Completion] | Exception]:

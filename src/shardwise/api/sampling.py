@@ -2,18 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 from transformers import GenerationConfig
 
 from shardwise.compat import Tokenizer
+from shardwise.data.chat.form import ChatFormat
+from shardwise.data.chat.template import Template
 from shardwise.layouts.apply import LoadedModel
 from shardwise.model.languages import has_language_codes
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.training import TrainOptions
 from shardwise.planning.plan import Plan
+from shardwise.runtime.examples import Question
 from shardwise.runtime.runner import Runner
+from shardwise.tasks.generation.calls import by_name
+from shardwise.tasks.generation.completions import Completion, assistant_message
 from shardwise.tasks.generation.engine import Engine, Setup
+from shardwise.tasks.generation.reply import Expected, ReplyParser, place_after
 from shardwise.tasks.generation.settings import Settings
+from shardwise.tasks.generation.text import tidies_spaces
 from shardwise.tasks.training.objectives.resources import Sample, Sampler
 
 
@@ -35,11 +43,26 @@ def sampler(model: LoadedModel, plan: Plan | None, tokenizer: Tokenizer, options
     settings = Settings(GenerationConfig(**tokens), how, root.model, root.structure)
     settings.samples_as_torch = False
 
-    def sample(prompts: Sequence[Sequence[int]], seeds: Sequence[int]) -> list[list[Sample]]:
+    @cache
+    def chat_format() -> ChatFormat:
+        ends = [tokenizer.decode([token]) for token in settings.end_tokens]
+        return ChatFormat(Template(tokenizer, options), ends)
+
+    def sampled(question: Question, completion: Completion) -> Sample:
+        sample = Sample(completion.token_ids, completion.text, settings.decoder_start)
+        if isinstance(question.row["prompts"], str):
+            return sample
+        form, tools = chat_format().reply_form, by_name(chat_format().template.tools)
+        expected = Expected(tokenizer, form, place_after(form, tokenizer.decode(question.input_ids)), tools)
+        parser = ReplyParser(expected, settings.request(question.input_ids).start, (), tidies_spaces(tokenizer))
+        answer = parser.finish([token for token in sample.tokens if token not in settings.end_tokens])
+        return sample._replace(message=assistant_message(answer, parser.take_reasoning(), parser.calls))
+
+    def sample(questions: Sequence[Question], seeds: Sequence[int]) -> list[list[Sample]]:
         engine, found = Engine(tokenizer, Setup(Runner(root, context, plan.settings.limit))), {}
         try:
-            for prompt, seed in zip(prompts, seeds, strict=True):
-                engine.add(replace(settings.request(prompt), seed=seed))
+            for question, seed in zip(questions, seeds, strict=True):
+                engine.add(replace(settings.request(question.input_ids), seed=seed))
             while engine.unfinished:
                 for output in engine.step():
                     if output.error:
@@ -49,7 +72,8 @@ def sampler(model: LoadedModel, plan: Plan | None, tokenizer: Tokenizer, options
             context.cache = None
             context.drop_recordings()
         return [
-            [Sample(each.token_ids, each.text, settings.decoder_start) for each in found[at]] for at in sorted(found)
+            [sampled(question, each) for each in found[at]]
+            for question, at in zip(questions, sorted(found), strict=True)
         ]
 
     return sample

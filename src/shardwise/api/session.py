@@ -1,6 +1,6 @@
 """Checks each call's inputs, lays the model out for it and runs its task."""
 
-import copy
+import json
 import logging
 import time
 from array import array
@@ -17,13 +17,14 @@ from shardwise.api import answering
 from shardwise.api.generating import EnginePlanner
 from shardwise.api.opening import Opened
 from shardwise.api.planned_model import PlannedModel
+from shardwise.api.replies import Chats
 from shardwise.api.sharing import SharedEngine, Turns
 from shardwise.data import tokens
 from shardwise.data.chat.form import ChatFormat
-from shardwise.data.chat.template import Template
+from shardwise.data.chat.reply_form import ReasoningForm, ReplyForm
+from shardwise.data.forms.tools import tools_of
 from shardwise.data.remarks import Remarks
 from shardwise.data.tokens import Prompt
-from shardwise.data.vocabulary import template_named
 from shardwise.errors import ShardwiseError
 from shardwise.machine.devices import HOST
 from shardwise.machine.group import Group
@@ -47,14 +48,16 @@ from shardwise.tasks.evaluation.perplexity import TextPerplexity, Windows, perpl
 from shardwise.tasks.generation.capacity import Capacity
 from shardwise.tasks.generation.completions import Delta
 from shardwise.tasks.generation.engine import Engine
+from shardwise.tasks.generation.reply import Expected, Turn, place_after
 from shardwise.tasks.generation.requests import seed_of_call
-from shardwise.tasks.generation.schema import BYTES_FOR_A_TOKEN, Schema, read_schema, schema_vocabulary
+from shardwise.tasks.generation.schema import BYTES_FOR_A_TOKEN, Schema, read_schema
 from shardwise.tasks.generation.settings import Request, Settings
 from shardwise.tasks.generation.stats import GenerationStats
 
 logger = logging.getLogger(__name__)
 
 _ID_BYTES = 48  # of a token id in a Python list
+_TURN_END = 128  # tokens, which hold any mark with which a prompt ends
 _DEFAULT_WINDOW = 2048
 _ENCODER_DECODER_WINDOW = 512
 
@@ -82,7 +85,8 @@ class Session:
         self.now: datetime | None = None
         """If set, chat templates see this instead of the current time."""
         self._formats = WeakKeyDictionary[Settings, ChatFormat]()
-        self._noted, self._vocabulary = set[str](), None
+        self._chats = Chats(self.tokenizer, self.root.structure.vocabulary, self.model.kept)
+        self._noted = set[str]()
         self._remarks = Remarks()
         self._framing: Framing | None = None
 
@@ -107,7 +111,7 @@ class Session:
 
     def settings(self, options: GenerationOptions, call: Settings | None = None) -> Settings:
         """A row's settings take the languages, the chat format and the compiled schema from those of its `call`."""
-        defaults, size = call.defaults if call else self.spec.generation_config, self.root.structure.vocabulary
+        defaults = call.defaults if call else self.spec.generation_config
         settings = Settings(defaults, options, self.root.model, self.root.structure)
         settings.adapter = self.spec.adapter_number(options.adapter)
         settings.note_unused(self._noted)
@@ -123,10 +127,7 @@ class Session:
                     "With --json-schema, a stop string can cut the JSON short, and --min-new-tokens and "
                     "--no-repeat-ngram-size give way where the schema leaves no other token."
                 )
-            source = read_schema(options.json_schema)
-            self._vocabulary = self._vocabulary or schema_vocabulary(self.tokenizer, size, settings.end_tokens)
-            self.model.kept[HOST] = BYTES_FOR_A_TOKEN * size
-            settings.schema = Schema(source, self._vocabulary)
+            settings.schema = Schema(read_schema(options.json_schema), self._chats.vocabulary(settings.end_tokens))
         return settings
 
     def _note(self, message: str) -> None:
@@ -136,17 +137,13 @@ class Session:
 
     def chat_format(self, settings: Settings) -> ChatFormat:
         if settings not in self._formats:
-            tokenizer, named = self.tokenizer, settings.options.chat_template
-            if named != "auto":
-                tokenizer = copy.copy(tokenizer)
-                tokenizer.chat_template = template_named(named, tokenizer)
-            tokens.require_template(tokenizer)
-            self._formats[settings] = ChatFormat(Template(tokenizer, settings.options, self.now))
+            self._formats[settings] = self._chats.format(settings.options, settings.end_tokens, self.now)
         return self._formats[settings]
 
     def refuse_unused_template(self, settings: Settings) -> None:
         if settings not in self._formats:
-            refuse_unused(settings.options, names_of(TemplateOptions), "without --chat or messages")
+            of_a_chat = [*names_of(TemplateOptions), "tool_choice", "parallel_tool_calls"]
+            refuse_unused(settings.options, of_a_chat, "without --chat or messages")
 
     @contextmanager
     def speaking(self, source: str | None, target: str | None) -> Iterator[None]:
@@ -193,8 +190,24 @@ class Session:
         return replace(self.unseeded(prompt, settings), seed=seed_of_call(settings))
 
     def unseeded(self, prompt: Prompt, settings: Settings) -> Request:
-        is_chat = tokens.is_chat(prompt) or bool(settings.options.system)
-        return settings.request(self.prompt_ids(prompt, settings), is_chat=is_chat)
+        ids, is_chat = self.prompt_ids(prompt, settings), tokens.is_chat(prompt) or settings.options.system
+        return self.request_of(ids, settings, self.turn(prompt, ids, settings) if is_chat else None)
+
+    def turn(self, chat: Prompt, ids: Sequence[int], settings: Settings) -> Turn:
+        """Says where the reply to a chat begins, and with which tools. The chat was rendered as `ids`."""
+        form, last = self.chat_format(settings), tokens.role_of(chat[-1] if chat else None)
+        continued = last == "assistant" and settings.options.continue_final_message is not False
+        place = place_after(form.reply_form, self.tokenizer.decode(ids if continued else ids[-_TURN_END:]), continued)
+        return Turn(place, json.dumps(tools_of(getattr(chat, "row", {}).get("tools", ())) or form.template.tools))
+
+    def request_of(self, ids: Sequence[int], settings: Settings, turn: Turn | None) -> Request:
+        """A chat's request says how its reply is parsed, and has settings of its own if it needs its own grammar."""
+        if turn is None:
+            return settings.request(ids)
+        choice, parallel = settings.options.tool_choice or "auto", settings.options.parallel_tool_calls is not False
+        how = self.chat_format(settings), tuple(settings.end_tokens), settings.schema, turn, choice, parallel
+        expected, schema = self._chats.rules(*how)
+        return replace(settings.with_schema(schema).request(ids, is_chat=True), turn=turn, expected=expected)
 
     def prompt_ids(self, prompt: Prompt, settings: Settings, room: int | None = None) -> Sequence[int]:
         if settings.options.system:
@@ -236,18 +249,23 @@ class Session:
             yield from self.answer(requests.numbered(), requests.capacity)
 
     def complete_each(
-        self, questions: Sequence[tuple[Sequence[int], int, int, GenerationOptions]]
+        self, questions: Sequence[tuple[Sequence[int], int, int, GenerationOptions]], think_end: str | None = None
     ) -> answering.Results:
-        """Answers prompts that each come with a limit on new tokens, a seed and options, which can all be pickled."""
+        """Answers prompts that each come with a limit on new tokens, a seed and options, which can all be pickled.
+
+        With `think_end`, the text up to that mark is reasoning.
+        """
+        expected = Expected(self.tokenizer, ReplyForm(ReasoningForm("", think_end)), "reasoning") if think_end else None
         made, requests = dict[tuple[int, int], Settings](), []
         for ids, new_tokens, seed, options in questions:
             if (key := (id(options), new_tokens)) not in made:
                 made[key] = self.settings(replace(options, max_new_tokens=new_tokens))
-            requests.append(replace(made[key].request(self.checked(ids)), seed=seed))
+            requests.append(replace(made[key].request(self.checked(ids)), seed=seed, expected=expected))
         return self.answer(enumerate(requests), sum(map(Capacity.of, requests), Capacity()))
 
     def stream(self, request: Request) -> Generator[Delta, None, None]:
-        self.refuse_unused_template(request.settings)
+        if request.turn is None:
+            self.refuse_unused_template(request.settings)
         return answering.stream(self.shared, self.model, request)
 
     def pair(self, pair: Any) -> Example:

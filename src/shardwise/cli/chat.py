@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, nullcontext, suppress
 
 from shardwise.api.chat import Conversation
@@ -16,6 +16,7 @@ from shardwise.data.readers.text_files import bounded_lines, is_wide_text
 from shardwise.errors import ShardwiseError
 from shardwise.machine.group import Group
 from shardwise.options.generation import GenerationOptions
+from shardwise.tasks.generation.completions import Delta, as_dict
 
 logger = logging.getLogger(__name__)
 
@@ -69,11 +70,30 @@ def _piped_lines() -> Iterator[str]:
         yield line
 
 
-def _show(message: str, reply: Generator[str, None, None], as_json: bool) -> None:
-    pieces = []
+def _show(message: str, reply: Generator[Delta, None, None], as_json: bool) -> None:
+    deltas: list[Delta] = []
     with suppress(KeyboardInterrupt) if sys.stdin.isatty() else nullcontext(), closing(reply):
-        for piece in reply:
-            pieces.append(piece)
-            if not as_json:
-                print(piece, end="", flush=True)
-    print(json.dumps({"message": message, "reply": "".join(pieces)}) if as_json else "", flush=True)
+        for delta in reply if as_json else printed(reply):
+            deltas.append(delta)
+    parts = {
+        "reasoning": "".join(each.reasoning for each in deltas),
+        "tool_calls": [as_dict(call) for each in deltas for call in each.tool_calls],
+    }
+    line = {"message": message, "reply": "".join(each.text for each in deltas)}
+    print(json.dumps(line | {name: part for name, part in parts.items() if part}) if as_json else "", flush=True)
+
+
+def printed(deltas: Iterable[Delta]) -> Iterator[Delta]:
+    """Prints a reply as it comes: reasoning on standard error, and the answer, then a line of JSON for each call."""
+    is_reasoning = has_line = False
+    for delta in deltas:
+        calls = "\n".join(json.dumps(as_dict(call), ensure_ascii=False) for call in delta.tool_calls)
+        if delta.reasoning:
+            print(f"{'' if is_reasoning else '(Reasoning) '}{delta.reasoning}", end="", file=sys.stderr, flush=True)
+            is_reasoning = True
+        if is_reasoning and (delta.text or calls):
+            print("\n", file=sys.stderr, flush=True)
+            is_reasoning = False
+        has_line = has_line or bool(delta.text)
+        print(delta.text, calls, sep="\n" if calls and has_line else "", end="", flush=True)
+        yield delta

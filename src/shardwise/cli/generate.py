@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from shardwise.api.requests import Requests
 from shardwise.api.session import Session
 from shardwise.cli.announce import session_for
 from shardwise.cli.batch_rows import batch_line, translated
+from shardwise.cli.chat import printed
 from shardwise.cli.job_record import Record, check_same_job, from_version_1, note_corrections, record_of, with_stored
 from shardwise.cli.result_lines import FORMAT_VERSION, ResultLines, stored_job
 from shardwise.cli.starting import Command
@@ -82,8 +84,7 @@ def run(group: Group, command: Command, batch: PromptJob, options: GenerationOpt
         if len(batch.prompts) == settings.rows == group.size == 1 and not (
             as_json or scores or row.settings or row.error
         ):
-            for delta in session.stream(session.request(next(batch.asked(session)).prompt, settings)):
-                print(delta.text, end="", flush=True)
+            deque(printed(session.stream(session.request(next(batch.asked(session)).prompt, settings))), maxlen=0)
             print(flush=True)
             logger.info("Generated %s.", session.stats)
         else:

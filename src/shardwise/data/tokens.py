@@ -8,7 +8,7 @@ from typing import Any
 from shardwise.compat import Tokenizer
 from shardwise.data.chat.form import ChatFormat
 from shardwise.data.chat.template import Template
-from shardwise.data.forms.messages import chat_of, message_of
+from shardwise.data.forms.messages import chat_of, message_of, messages_of
 from shardwise.data.readers.rows import BadRow
 from shardwise.data.remarks import Remarks
 from shardwise.data.tokenizing import added_around, encode
@@ -122,7 +122,7 @@ def encode_prompt(
     form = chat_format() if chat_format else ChatFormat(Template(tokenizer, TemplateOptions()))
     remarks = remarks or Remarks()
     try:
-        chat = chat_of((message_of(item, remarks, to_learn=False) for item in items), getattr(prompt, "row", {}))
+        chat = chat_of(messages_of(list(items), remarks, to_learn=False), getattr(prompt, "row", {}))
         is_open = chat.messages[-1].role == "assistant" and continued is not False
         if continued and not is_open:
             remarks.note("continued", "--continue-final-message has no effect where the assistant's turn is not last.")

@@ -73,6 +73,11 @@ class GenerationOptions(TemplateOptions):
     """Makes sampling repeatable. Default: drawn from torch's generator."""
     json_schema: Annotated[Any, Parameter(converter=as_typed, metavar="FILE")] = None
     """Make each completion follow the JSON schema in this file. In Python, also a dict."""
+    tool_choice: Annotated[str | None, Parameter(metavar="CHOICE")] = None
+    """auto lets a chat's reply call its tools, none forbids it, required demands a call, and a tool's name demands one
+    call of that tool. Default: auto."""
+    parallel_tool_calls: bool | None = None
+    """Allow more than one tool call in a reply. Default: true."""
     logprobs: bool = False
     """Give the log-probability of each new token, as token_logprobs."""
     top_logprobs: Natural | None = None

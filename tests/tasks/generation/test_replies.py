@@ -111,7 +111,11 @@ def qwen():
 
 def read(model, text, prompt="", tools=TOOLS, stop=()):
     tokenizer, form = model
-    return parsed(expecting(tokenizer, form, prompt, tools), tokenizer.encode(text, add_special_tokens=False), stop)
+    return parsed(
+        expecting(tokenizer, form, prompt, tools, prompt[-1:].isalpha()),
+        tokenizer.encode(text, add_special_tokens=False),
+        stop,
+    )
 
 
 HEADER = "<|im_start|>user\nUse <think><|im_end|>\n<|im_start|>assistant\n"

@@ -91,7 +91,7 @@ def test_json_without_a_mark_is_forbidden_only_at_the_start():
         ("qwen3", "<think>\n\n</think>\n\n", ["42"], ["<think>a</think>42"]),
         (
             "gptoss",
-            "",
+            "<|end|><|start|>assistant",
             ["<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>42"],
             ["a"],
         ),

@@ -7,6 +7,7 @@ from functools import cached_property
 from shardwise.data.chat.coverage import left_out
 from shardwise.data.chat.encoding import ChatEncoder, Hidden, covers
 from shardwise.data.chat.replies import Replies, refuse
+from shardwise.data.chat.reply_form import ReplyForm, learn_reply_form
 from shardwise.data.chat.template import Template
 from shardwise.data.readers.rows import Chat
 from shardwise.data.remarks import Remarks
@@ -22,6 +23,10 @@ class ChatFormat:
     @cached_property
     def replies(self) -> Replies:
         return Replies(self.template, self._stop_tokens)
+
+    @cached_property
+    def reply_form(self) -> ReplyForm:
+        return learn_reply_form(self.template, self._stop_tokens)
 
     def _prepared(self, chat: Chat, remarks: Remarks) -> tuple[Chat, Hidden]:
         if unknown := self.template.unknown(chat.variables):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardwise.data.chat.template import Template, mark
+from shardwise.data.chat.template import SAMPLE_TOOL, Template, mark
 from shardwise.data.forms.messages import END_THINK, THINK
 from shardwise.data.readers.rows import BadRow, Chat, Message, ToolCall
 from shardwise.runtime.examples import shared_length
@@ -16,7 +16,6 @@ _QUESTION, _THOUGHT, _ANSWER, NAME = map(mark, range(4))
 # A sample call has one string and two numbers, which show how each kind of value is written.
 _ARGUMENTS = {mark(4): mark(5), mark(6): int(mark(7)), mark(8): int(mark(9))}
 _CALL = ToolCall(NAME, _ARGUMENTS, "123456789")
-_TOOL = {"name": "f", "description": "?", "parameters": {"type": "object", "properties": {}, "required": []}}
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ def learn_reply_form(template: Template, end_tokens: Collection[str]) -> ReplyFo
     reasoning = _declared_reasoning(fields) or _known_reasoning(template.source)
     reasoning = reasoning or _reasoning(template, prompt, plain) or _known_reasoning(added)
     header = _common(prompt, plain)
-    if reasoning:
+    if reasoning and not reasoning.before_answer:
         header = header.partition(reasoning.opening)[0].partition(reasoning.closing)[0]
 
     def calls(count: int) -> str:
@@ -114,7 +113,7 @@ def learn_reply_form(template: Template, end_tokens: Collection[str]) -> ReplyFo
 def _rendered(template: Template, content: str | None = None, reasoning: str = "", calls: Sequence[Any] = ()) -> str:
     """Returns what follows a question: a reply, or without `content` the prompt for one."""
     reply = [] if content is None else [Message("assistant", content, False, reasoning, tuple(calls))]
-    tools = [{"type": "function", "function": _TOOL}] if calls else []
+    tools = [SAMPLE_TOOL] if calls else []
     chat = Chat([Message("user", _QUESTION, False), *reply], tools, {"enable_thinking": True, "thinking": True})
     try:
         return template.apply(template.adapted(chat), generation_prompt=not reply).partition(_QUESTION)[2]

@@ -29,6 +29,8 @@ _ID_FORMS = {
     "[TOOL_CALLS]": (r"[a-zA-Z0-9]{9}", "{number:09}"),
     "<|tool_call_begin|>": (r"functions\..+:\d+", "functions.{name}:{number}"),
 }
+_NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
+SAMPLE_TOOL = {"type": "function", "function": {"name": "f", "description": "?", "parameters": _NO_PARAMETERS}}
 QUESTION = Message("user", "?", False)
 
 
@@ -52,20 +54,27 @@ class Template:
         if not tokenizer.is_fast:
             raise ShardwiseError("Chats need a tokenizer that has a tokenizer.json. Name one with --tokenizer.")
         self.tokenizer, self._now = tokenizer, now or datetime.now()
-        self._tools, self._variables = given_tools(options.tools), options.chat_template_kwargs or {}
+        self.tools, self._variables = given_tools(options.tools), options.chat_template_kwargs or {}
         self.source = str(tokenizer.chat_template)
         self.prints_time = bool(_TIME.search(self.source))
         if unknown := self.unknown(self._variables):
             logger.warning("--chat-template-kwargs: %s has no effect, as the template never reads it.", unknown[0])
-        if self._tools and not self._shows(Chat([QUESTION], [renamed(self._tools[0], mark(0))])):
+        if self.tools and not self._shows_tool(self.tools[0]):
             raise ShardwiseError("The chat template has no place for --tools. Use a model or template that has one.")
+
+    def _shows_tool(self, tool: Mapping[str, Any]) -> bool:
+        return self._shows(Chat([QUESTION], [renamed(tool, mark(0))]))
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        return self._shows_tool(SAMPLE_TOOL)
 
     def unknown(self, variables: Mapping[str, Any]) -> list[str]:
         return [name for name in variables if not re.search(rf"\b{re.escape(str(name))}\b", self.source)]
 
     def arguments(self, chat: Chat | None = None) -> dict[str, Any]:
         """Returns `apply_chat_template`'s arguments. A chat's own tools and variables override the options'."""
-        tools = list(chat.tools if chat and chat.tools else self._tools)
+        tools = list(chat.tools if chat and chat.tools else self.tools)
         variables = {**self._variables, **(chat.variables if chat else {})}
         if taken := [name for name in variables if name in RESERVED_VARIABLES]:
             raise BadRow(f"its chat_template_kwargs cannot set {taken[0]}")
@@ -116,7 +125,7 @@ class Template:
         """Returns the chat with its roles and reasoning where this template looks for them."""
         check_count(chat.messages)
         messages = list(self._with_ids(map(self._adapted, chat.messages)))
-        return replace(chat, messages=messages, tools=chat.tools or self._tools)
+        return replace(chat, messages=messages, tools=chat.tools or self.tools)
 
     def _with_ids(self, messages: Iterable[Message]) -> Iterator[Message]:
         """Mistral's and Kimi's models know only their own form of a call's id, so any other id is replaced."""

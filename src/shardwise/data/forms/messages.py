@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardwise.data.forms.tools import calls_of, tools_of
-from shardwise.data.forms.values import list_of, parsed, refuse_media, text_of, truth_of
+from shardwise.data.forms.values import OF_AN_API, list_of, parsed, refuse_media, text_of, truth_of
 from shardwise.data.readers.rows import BadRow, Chat, Message, ToolCall
 from shardwise.data.remarks import Remarks, plain
 from shardwise.errors import some_of
@@ -125,7 +125,7 @@ def message_of(item: Any, remarks: Remarks, *, to_learn: bool = True, read_elsew
         message = Message(role, text_of(content, "message", remarks), False)
     if to_learn and _is_learned(role, fields, remarks):
         message = replace(message, supervised=True)
-    left = (pair for name, pair in fields.left.items() if name not in read_elsewhere)
+    left = (pair for name, pair in fields.left.items() if name not in (*read_elsewhere, *OF_AN_API[1:]))
     remarks.unused([*left, *fields.repeated], "a message's ")
     return message
 
@@ -163,7 +163,9 @@ def _reply(content: Any, fields: _Fields, remarks: Remarks, *, is_call: bool) ->
             if kind in _REASONING:
                 key = next((key for key in (kind, "value", "text", "content") if part.get(key)), None)
                 reasoning += text_of(part[key], "reasoning", remarks) if key else ""
-                remarks.unused((item for item in part.items() if item[0] not in ("type", key)), "a reasoning part's ")
+                remarks.unused(
+                    (item for item in part.items() if item[0] not in (*OF_AN_API, key)), "a reasoning part's "
+                )
             elif kind in ("tool_call", "tool_use", _CALL):
                 calls += calls_of(part.get("value") or part.get(kind) or part)
             else:

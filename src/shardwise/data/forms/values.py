@@ -11,6 +11,8 @@ from shardwise.data.remarks import Remarks, is_empty, plain
 from shardwise.data.tokenizing import half_character
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
+OF_AN_API = ("type", "cache_control", "signature", "annotations", "citations", "logprobs", "refusal", "caller")
+"""APIs add these keys to messages and their parts. They hold nothing for the model to read, and get no note."""
 _MEDIA = re.compile(r"(image|img|audio|video)s?(_(path|file|bytes|base64)s?)?|pixel_values")
 _MEDIA_PARTS = re.compile("image|audio|video")
 
@@ -48,7 +50,7 @@ def _text_part(part: Mapping[str, Any] | str, name: str, remarks: Remarks) -> st
     if not isinstance(text := part.get(key), str) or _MEDIA_PARTS.search(kind):
         raise BadRow(f"its {name} has a part of the type {kind[:40]!r} that is not text, and only text is read")
     refuse_media(part.items(), f"a part of its {name}")
-    remarks.unused((item for item in part.items() if item[0] not in ("type", key)), "a text part's ")
+    remarks.unused((item for item in part.items() if item[0] not in (*OF_AN_API, key)), "a text part's ")
     return text
 
 

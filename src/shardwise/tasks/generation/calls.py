@@ -1,7 +1,7 @@
 """Reads the tool calls in a reply's text, in the form that was learned from the model's template."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -31,6 +31,10 @@ _AS_WRITTEN = {
 }
 _AS_JSON = {"True": "true", "False": "false", "None": "null", "(": "{", ")": "}", "=": ":"}
 _ESCAPES = {"\\'": "'", '"': '\\"'}
+
+
+def by_name(tools: Iterable[Mapping[str, Any]]) -> Tools:
+    return {tool["function"]["name"]: tool["function"] for tool in tools}
 
 
 def loose(mark: str) -> str:

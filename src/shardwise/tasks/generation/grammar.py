@@ -26,21 +26,14 @@ class Grammar:
     def written(self, schema: Mapping[str, Any] | None, tools: Tools, *, may_answer: bool, parallel: bool) -> str:
         """`tools` are those that may be called. An answer follows `schema`, or without one is any text but a call."""
         form, place = self._expected.form, self._expected.place
-        body = []
-        if tools:
-            calls = self._calls(form.calls[0], tools, parallel=parallel)
-            body.append(f"{self._literal(form.calls[0].opening)} {calls}")
+        calls = self._calls(form.calls[0], tools, parallel=parallel) if tools else None
+        body = [f"{self._literal(form.calls[0].opening)} {calls}"] if calls else []
         if may_answer:
-            answer = (
-                self._rule(json_rule(schema))
-                if schema is not None
-                else self._text(form.calls[0], calls if tools else None)
-            )
-            if form.reasoning and form.reasoning.before_answer:
-                before, *after = (
-                    f"({self._literal(each)})?" for each in (form.reasoning.before_answer, *form.reasoning.frames)
-                )
-                answer = " ".join([before, answer, *after])
+            answer = self._text(form.calls[0], calls) if schema is None else self._rule(json_rule(schema))
+            if form.reasoning and (channel := form.reasoning.before_answer):
+                tag = re.findall(PIECE, channel)[0]  # a frame that begins with this would open another part
+                ends = (f"({self._literal(each)})?" for each in form.reasoning.frames if not each.startswith(tag))
+                answer = f"({self._literal(channel)})? {answer} {' '.join(ends)}"
             body.append(answer)
         reasoning = ""
         if form.reasoning and place not in ("closed", "answer"):
@@ -72,11 +65,9 @@ class Grammar:
         """Allows any text, and then the mark."""
         plain, *rest = self._split(mark)
         ending = f"/{_ANY}/ {self._literal(plain)}"
-        return (
-            f"{self._rule(ending, 'TEXT')} {self._literal(''.join(rest))}"
-            if rest
-            else self._rule(ending, "text", "[lazy]")
-        )
+        if rest:  # free text ends at a special token by itself
+            return f"{self._rule(ending, 'TEXT')} {self._literal(''.join(rest))}"
+        return self._rule(ending, "text", "[lazy]")
 
     def _text(self, form: CallForm, calls: str | None) -> str:
         """Allows free text in which no call begins, unless it is one of `calls`."""
@@ -84,9 +75,8 @@ class Grammar:
         if not re.search(r"\w", first):  # such a call can only be the whole answer
             return self._rule(f"/{_ANY}/ & ~({_SPACE} {_quoted(form.opening)} /{_ANY}/)", "TEXT")
         text = self._rule(f"/{_ANY}/ & ~(/{_ANY}/ {_quoted(first)} /{_ANY}/)", "TEXT")
-        return (
-            f"({text} | {self._until(first)} {self._mark(form.opening.removeprefix(first))} {calls})" if calls else text
-        )
+        rest = self._mark(form.opening.removeprefix(first))
+        return f"({text} | {self._until(first)} {rest} {calls})" if calls else text
 
     def _calls(self, form: CallForm, tools: Tools, *, parallel: bool) -> str:
         """Allows what follows the opening of the first call."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import regex
 
@@ -18,19 +18,25 @@ Place = Literal["start", "opened", "reasoning", "closed", "answer"]
 _MOST_FAILURES = 8  # each may read to the end of the reply
 
 
-def place_after(form: ReplyForm, prompt: str) -> Place:
-    """A prompt may open the reasoning, close it to turn it off, or end in a reply that is to be continued."""
-    if form.reasoning is None:
-        return "start"
-    opening, closing = form.reasoning.opening, form.reasoning.closing
-    if prompt.rstrip().endswith(opening):
-        return "opened"
-    said = prompt.rpartition(form.header)[2].lstrip() if form.header else ""
-    if said.startswith(opening) and said.rfind(opening) > said.rfind(closing):
-        return "reasoning"
-    if prompt.endswith(closing):
-        return "closed"
-    return "answer" if prompt.rstrip().endswith(closing) or (said and said.startswith(opening)) else "start"
+class Turn(NamedTuple):
+    """Holds what a reply needs to know of its chat, beyond the prompt's tokens. It can be stored and hashed."""
+
+    place: Place
+    tools: str
+    """The chat's tools, as JSON."""
+
+
+def place_after(form: ReplyForm, prompt: str, continued: bool = False) -> Place:
+    """A prompt may open the reasoning, close it to turn it off, or end in a reply that is to be `continued`."""
+    if marks := form.reasoning:
+        if prompt.rstrip().endswith(marks.opening):
+            return "opened"
+        said = prompt.rpartition(form.header)[2] if form.header else prompt
+        if continued and said.rfind(marks.opening) > said.rfind(marks.closing):
+            return "reasoning"
+        if prompt.rstrip().endswith(marks.before_answer or marks.closing):
+            return "closed" if prompt.endswith(marks.closing) else "answer"
+    return "answer" if continued else "start"
 
 
 @dataclass(frozen=True)
@@ -85,20 +91,24 @@ class ReplyParser(Transcript):
         self._held = self._held_shown = self._reasoning = ""
         self._from_call: list[tuple[str, str]] | None = None
         self._spelled = repr(expected.form if expected.readers else expected.form.reasoning)
-        self.calls: list[ToolCall] = []
+        """A special token that this names is a part of a mark."""
+        self._is_plain = not (expected.form.reasoning or expected.readers)
+        self.calls: tuple[ToolCall, ...] = ()
         """These are known once the final text is taken."""
         self.reasoning_tokens = 0
 
     def add(self, token: int) -> None:
+        super().add(token)
         if self._place in ("opened", "reasoning"):
             self.reasoning_tokens += 1
-        super().add(token)
 
     def take_reasoning(self) -> str:
         text, self._reasoning = self._reasoning, ""
         return text
 
     def finish(self, tokens: Sequence[int]) -> str:
+        if self._is_plain:
+            return super().finish(tokens)
         for token in tokens:
             self.add(token)
         return self.take(final=True)
@@ -112,7 +122,9 @@ class ReplyParser(Transcript):
         return is_verbatim or special_token in self._spelled or super()._spells(special_token)
 
     def _write(self, text: str, shown: str) -> None:
-        if self._from_call is not None:
+        if self._is_plain:
+            super()._write(text, shown)
+        elif self._from_call is not None:
             self._from_call.append((text, shown))
         else:
             self._scan(self._held + text, self._held_shown + shown, final=False)
@@ -123,6 +135,7 @@ class ReplyParser(Transcript):
         self._scan("".join(text for text, _ in pieces), "".join(shown for _, shown in pieces), final=True)
 
     def _scan(self, text: str, shown: str, *, final: bool) -> None:
+        """Gives out the text between marks, as far as no later token can change where they are, and holds the rest."""
         at = failures = 0
         while at < len(text):
             if self._place in ("opened", "closed"):
@@ -163,7 +176,7 @@ class ReplyParser(Transcript):
         """Returns the place after the calls that begin here, which is the same place if there are none."""
         for reader in self._expected.readers:
             if found := list(reader.read(text, at)):
-                self.calls += [ToolCall(call.name, call.arguments) for calls, _ in found for call in calls]
+                self.calls += tuple(ToolCall(call.name, call.arguments) for calls, _ in found for call in calls)
                 end = found[-1][1]
                 return len(text) if regex.compile(r"\s*\Z").match(text, end) else end
         return at

@@ -20,6 +20,7 @@ from shardwise.options.data import TemplateOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.unused import changed, note_unused
 from shardwise.tasks.generation.penalties import Bias, Penalties
+from shardwise.tasks.generation.reply import Expected, Turn
 from shardwise.tasks.generation.schema import Schema
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ LONGEST_ANSWER = 2048
 _COLDEST = 1e-6  # a lower temperature is taken as greedy search
 _OF_SAMPLING = ("temperature", "top_k", "top_p")
 _AS_IN_VLLM = ("presence_penalty", "frequency_penalty", "logit_bias")
-_NOT_OF_PICKING = ("max_new_tokens", "min_new_tokens", "adapter")
+_NOT_OF_PICKING = ("max_new_tokens", "min_new_tokens", "adapter", "tool_choice", "parallel_tool_calls")
 _TOKEN_BYTES, _LOGPROB_BYTES, _TOP_BYTES = 48, 32, 256  # in a result's Python lists
 _PICKING_BYTES = 10 * 4  # sorting and sampling make this much of each logit
 _MINIMUMS = MinLengthLogitsProcessor | MinNewTokensLengthLogitsProcessor
@@ -62,7 +63,10 @@ class Request:
     seed: int = 0
     streamed: bool = False
     prompt_logprobs: bool = False
-    is_chat: bool = False
+    turn: Turn | None = None
+    """A chat has this, from which its request can be made again."""
+    expected: Expected | None = None
+    """With this, the completion is divided into reasoning, answer and tool calls."""
 
     @property
     def start(self) -> Sequence[int]:
@@ -197,6 +201,14 @@ class Settings:
         config = sorted((name, value) for name, value in vars(self.config).items() if name not in _NOT_OF_PICKING)
         return repr((config, self.schema is None, not self.logits_processors))
 
+    def with_schema(self, schema: Schema | None) -> "Settings":
+        if schema is self.schema:
+            return self
+        bound = copy.copy(self)
+        bound.schema = schema
+        vars(bound).pop("picking", None)
+        return bound
+
     @property
     def against_drafts(self) -> str | None:
         """Says why a draft cannot be used with these settings."""
@@ -232,7 +244,7 @@ class Settings:
                 f"and the model's context holds {context}.\n"
                 f"Lower --max-new-tokens to {context - len(start)}, or shorten the prompt."
             )
-        return Request(prompt, new_tokens, self, is_chat=is_chat)
+        return Request(prompt, new_tokens, self)
 
     def _default_new_tokens(self, start: int, is_chat: bool) -> int:
         config = self.config

@@ -106,7 +106,7 @@ class Grpo(Objective):
 
     def _rollouts(self, examples: Sequence[Example], seeds: Sequence[int]) -> list[_Rollout]:
         questions = cast(Sequence[Question], examples)
-        groups = self.sample([question.input_ids for question in questions], seeds)
+        groups = self.sample(questions, seeds)
         rows = [
             _row(question, sample) for question, samples in zip(questions, groups, strict=True) for sample in samples
         ]
@@ -144,8 +144,7 @@ class Grpo(Objective):
 
 
 def _row(question: Question, sample: Sample) -> Mapping[str, Any]:
-    is_chat = not isinstance(question.row["prompts"], str)
-    completion = [{"role": "assistant", "content": sample.text}] if is_chat else sample.text
+    completion = [sample.message] if sample.message else sample.text
     return {**question.row, "completions": completion, "completion_ids": list(sample.tokens)}
 
 

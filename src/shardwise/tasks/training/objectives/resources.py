@@ -1,14 +1,15 @@
 """What a run offers to its objective, which sets up the parts that it needs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardwise.data.dataset import Dataset
 from shardwise.data.mixing import Mixture
 from shardwise.machine.group import Group
 from shardwise.options.training import TrainOptions
+from shardwise.runtime.examples import Question
 from shardwise.runtime.runner import Runner
 from shardwise.tasks.training.objectives.rewards import Rewards
 
@@ -18,9 +19,11 @@ class Sample(NamedTuple):
     text: str
     decoder_start: int | None = None
     """The token from which an encoder-decoder model wrote it."""
+    message: Mapping[str, Any] | None = None
+    """A chat's reply is also given as a message, with its reasoning and tool calls apart."""
 
 
-Sampler = Callable[[Sequence[Sequence[int]], Sequence[int]], list[list[Sample]]]
+Sampler = Callable[[Sequence[Question], Sequence[int]], list[list[Sample]]]
 """Takes prompts and their seeds, and returns a group of completions for each."""
 
 
