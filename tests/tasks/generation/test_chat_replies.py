@@ -144,5 +144,5 @@ def test_a_reward_gets_the_reply_as_a_message(thinker, tmp_path):
         return [0.0] * len(completions)
 
     options = {"objective": "grpo", "num_generations": 2, "max_completion_length": 8, "max_steps": 1, "batch_size": 1}
-    shardwise.train(thinker, [{"prompt": ASKED}], output_dir=tmp_path, reward_funcs=[reward], **options)
+    shardwise.train(model=thinker, data=[{"prompt": ASKED}], output_dir=tmp_path, reward_funcs=[reward], **options)
     assert seen == [[{"role": "assistant", "content": "42", "reasoning_content": "17\n\nno"}]] * 2
