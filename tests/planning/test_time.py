@@ -176,12 +176,12 @@ def test_plan_takes_the_faster_number_of_processes(gptj):
     assert chosen == one < two
 
 
-@pytest.mark.parametrize(("disk", "drafts"), [(2.8e9, True), (2e10, False)])
+@pytest.mark.parametrize(("disk", "drafts"), [(1.7e9, True), (1.2e10, False)])
 def test_auto_drafts_when_the_forecast_is_shorter_with_a_draft(tmp_path, monkeypatch, disk, drafts):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
     transformers.GPTNeoXConfig(**sizes, dtype="float16").save_pretrained(tmp_path)
     given = {"arithmetic": 2.2e11, "memory": 1.8e10, "launches": 4e5, "pages": 3e9}
-    set_rates(monkeypatch, given | {"weight files": rates._IN_TURN * disk})
+    set_rates(monkeypatch, given | {"weight files": disk})
     monkeypatch.setattr(rates.MeasuredRates, "is_cached", lambda *_: False)
     monkeypatch.setattr("shardwise.machine.devices.resident_memory", lambda: 512 * MIB)
     budget = {"cpu": (512 + 640) * MIB}

@@ -6,9 +6,11 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -27,7 +29,6 @@ from shardwise.sizes import GIB, MIB
 _SECONDS = 0.25  # for each measurement
 _BUFFER = 32 * MIB  # which every plan has room for before its first pass
 _ROWS = 256
-_IN_TURN = 0.6  # Weights that are read in turn come from the disk at this share of the rate of one long read.
 # An H200 gave these shares of its published figures in a trial.
 _OF_THROUGHPUT, _OF_BANDWIDTH, _OF_LINK = 0.71, 0.81, 0.72
 _LARGEST_MEASURED: dict[tuple[str, int], int] = {}
@@ -125,7 +126,7 @@ class MeasuredRates(Rates):
             case "link":
                 return _link(device)
             case "weight files" if self.descriptor and (file := self.descriptor()) is not None:
-                return _IN_TURN * _reading(file, os.fstat(file).st_ino) / sharing
+                return _reading(file, os.fstat(file).st_ino) / sharing
             case "working file":
                 return _writing(nearest_existing(folder or Path())) or super().of(resource)
         return super().of(resource)
@@ -202,15 +203,25 @@ def _link(device: str) -> float:
 
 @cache
 def _reading(descriptor: int, inode: int) -> float:
-    """Reads part of the file as streaming does, after dropping that part from the page cache."""
-    size, done, seconds = min(os.fstat(descriptor).st_size, GIB), 0, 0.0
-    with suppress(OSError, AttributeError), Path(os.devnull).open("wb") as sink:
-        while done < size and seconds < 3 * _SECONDS:
-            os.posix_fadvise(descriptor, done, _BUFFER + mmap.PAGESIZE, os.POSIX_FADV_DONTNEED)
-            started = time.perf_counter()
-            done += os.sendfile(sink.fileno(), descriptor, done, _BUFFER) or size
-            seconds += time.perf_counter() - started
-    return done / seconds if seconds else 5e8
+    """Streams part of the file from outside the page cache: a thread reads ahead, and torch reads mapped tiles.
+
+    That can be half as fast as one long read, as the reader shares the cores and the file with the arithmetic.
+    """
+    tile, size, done = _BUFFER // 4, os.fstat(descriptor).st_size, 0
+    starts = range(size // 2 // tile * tile if size > 2 * GIB else 0, size, tile)[: GIB // tile]
+    with suppress(OSError, AttributeError), Path(os.devnull).open("wb") as sink, ThreadPoolExecutor(1) as reader:
+        os.posix_fadvise(descriptor, starts[0], GIB, os.POSIX_FADV_DONTNEED)
+        started = time.perf_counter()
+        for start in starts[::8]:
+            reader.submit(os.sendfile, sink.fileno(), descriptor, start, 8 * tile)
+        for start in takewhile(lambda _: time.perf_counter() < started + 3 * _SECONDS, starts):
+            window = mmap.mmap(descriptor, min(tile, size - start), access=mmap.ACCESS_COPY, offset=start)
+            torch.frombuffer(window, dtype=torch.uint8).max()
+            done += len(window)
+        rate = done / (time.perf_counter() - started)
+        reader.shutdown(cancel_futures=True)
+        return rate
+    return 5e8
 
 
 @cache
