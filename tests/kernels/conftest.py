@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from shardwise.kernels import library
-from shardwise.kernels.matrix import _FORMATS, Stored
+from shardwise.kernels.matrix import Stored
 from tests.kernels import builds
 from tests.kernels.emulated import emulating
 from tests.support import patches
@@ -43,7 +43,7 @@ def variant(request):
 def _count_calls(counts, patch):
     def counted(call, make=library.KernelCall.__call__):
         for each in (call, *vars(call).get("calls", ())):
-            formats = [_FORMATS[argument.dtype] for argument in each._arguments if isinstance(argument, Stored)]
+            formats = [argument.format for argument in each._arguments if isinstance(argument, Stored)]
             counts[each.name, *formats] += 1
         make(call)
 
@@ -52,7 +52,8 @@ def _count_calls(counts, patch):
 
 def _never_called(counts):
     kernels, formats = {key[0] for key in counts}, {each for key in counts for each in key[1:]}
-    return (library._SIGNATURES.keys() - {"use_thread_pool"} - kernels) | (set(_FORMATS) - formats)
+    every_format = set(library.formats_of("baseline"))
+    return (library._SIGNATURES.keys() - {"use_thread_pool"} - kernels) | (every_format - formats)
 
 
 def pytest_sessionfinish(session):

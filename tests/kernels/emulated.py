@@ -20,7 +20,7 @@ def _spans(call):
     """Where each of a call's tensors starts and ends in memory."""
     for argument in call._arguments:
         matrix = argument.matrix if isinstance(argument, Stored) else argument
-        for part in vars(matrix).values() if hasattr(matrix, "codes") else [matrix]:
+        for part in [*vars(matrix).values(), argument.packing.table] if hasattr(matrix, "codes") else [matrix]:
             if isinstance(part, torch.Tensor) and part.numel():
                 last = sum((size - 1) * stride for size, stride in zip(part.shape, part.stride(), strict=True))
                 yield part.data_ptr(), part.data_ptr() + (last + 1) * part.itemsize

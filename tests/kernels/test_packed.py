@@ -8,20 +8,22 @@ from functools import partial
 import gguf
 import pytest
 import torch
+from torch.nn import functional
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from shardwise.formats.bitsandbytes.matrix import FourBits
 from shardwise.formats.eight_bits.matrix import EightBits
-from shardwise.formats.fp4.matrix import Mxfp4
-from shardwise.formats.gguf.matrix import BLOCK_TYPES, GgufBlocks
-from shardwise.kernels.linear import linear, linear_by_row, rough_linear
-from shardwise.kernels.matrix import PackedMatrix
+from shardwise.formats.fp4.matrix import Mxfp4, Nvfp4
+from shardwise.formats.gguf.matrix import IN_TORCH, GgufBlocks, block_of
+from shardwise.formats.integers.matrix import Integers
+from shardwise.kernels.linear import linear, linear_by_row, reads_in_place, rough_linear
+from shardwise.kernels.matrix import FLOAT_FORMATS, PackedMatrix
 from shardwise.kernels.quantise import four_bit_table, to_four_bits
 from shardwise.kernels.replay.cpu_graph import record
-from tests.support.packed import KINDS, random_bytes, random_packed
+from tests.support.packed import GGUF_KINDS, KINDS, random_bytes, random_packed
 
 
-@pytest.mark.parametrize("kind", BLOCK_TYPES)
+@pytest.mark.parametrize("kind", IN_TORCH)
 def test_gguf_blocks_are_what_the_gguf_package_reads(kind):
     weight = random_packed(kind, 5, 512)
     expected = gguf.quants.dequantize(weight.codes.numpy(), gguf.GGMLQuantizationType[kind])
@@ -69,25 +71,95 @@ def laid_out(weight, how):
     return replace(weight, **parts)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_products_equal_those_of_the_dequantised_matrix(variant, kind, monkeypatch):
-    torch.manual_seed(0)
-    choose = random.Random(kind).choice
-    unit = BLOCK_TYPES[kind].numbers if kind in BLOCK_TYPES else 32
-    for rows, transposed in itertools.product([1, 1, 2, 3, 4, 7, 16, 33, 65], [False, True]):
-        stored = choose([1, 2, 5, 18, 67]), unit * choose([1, 2, 3, 1280 // unit, 4352 // unit])
+def dequantised(weight):
+    """By the gguf library if it is one of GGUF's."""
+    if not isinstance(weight, GgufBlocks):
+        return weight.torch_widened()
+    codes = weight.codes.contiguous().numpy()
+    return torch.from_numpy(gguf.dequantize(codes, gguf.GGMLQuantizationType[weight.kind]))
+
+
+def with_outliers(rows, columns):
+    x = torch.randn(rows, columns) * torch.logspace(-3, 3, rows)[torch.randperm(rows), None]
+    return torch.where(torch.rand(rows, columns) < 0.005, x * 3000, x)
+
+
+def steps_of(x):
+    """The step to which each input is rounded: a 32,767th of the largest of its run of 32."""
+    return functional.max_pool1d(x.abs(), 32).repeat_interleave(32, 1) / 32767
+
+
+def check_products(variant, kind, monkeypatch, counts):
+    torch.manual_seed(len(counts))
+    choose = random.Random(f"{kind} {counts}").choice
+    unit = block_of(kind)[0] if kind in GGUF_KINDS else 32
+    for rows, transposed in counts:
+        stored = choose([1, 2, 5, 18, 67, 101]), unit * choose([1, 2, 3, 1280 // unit, 1056 // unit, 4352 // unit])
         block = choose([stored, (1, stored[1]), (1, 32), (4, 128), (128, 128), (3, 48)])
         weight = laid_out(random_packed(kind, *stored, block), choose([before_a_hole, with_gaps]))
-        numbers = weight.torch_widened()
+        numbers = dequantised(weight)
         weight, numbers = (weight.T, numbers.T) if transposed else (weight, numbers)
-        x = before_a_hole(torch.randn(rows, numbers.shape[1]))
+        x = before_a_hole(with_outliers(rows, numbers.shape[1]))
         bias = choose([None, torch.randn(len(numbers))])
         if variant != "off":
             monkeypatch.setattr(torch, "get_num_threads", partial(choose, [1, 2, 3]))
         assert torch.equal(weight.to(torch.float32), numbers)
-        expected = x.double() @ numbers.double().T + (0 if bias is None else bias)
-        rounding = 1e-6 * (x.abs() @ numbers.abs().T + 1)
-        assert ((linear(x, weight, bias) - expected).abs() <= rounding).all()
+        error = linear(x, weight, bias) - (x.double() @ numbers.double().T + (0 if bias is None else bias))
+        # An offset is multiplied apart from its integer, so float32's rounding is that of the largest number near it.
+        near = numbers.abs() if transposed else functional.max_pool1d(numbers.abs(), 32).repeat_interleave(32, 1)
+        allowed = 4e-6 * (x.abs() @ near.T + 1)
+        if reads_in_place(x, weight) and not transposed and kind not in FLOAT_FORMATS:
+            allowed += 0.51 * steps_of(x) @ numbers.abs().T
+        assert (error.abs() <= allowed).all(), (rows, transposed, stored)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_products_equal_those_of_the_dequantised_matrix(variant, kind, monkeypatch):
+    check_products(variant, kind, monkeypatch, [(1, False), (3, False), (21, False), (2, True)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_products_are_right_for_any_number_of_rows(variant, kind, monkeypatch):
+    counts = itertools.product([1, 1, 1, 2, 3, 4, 5, 8, 9, 16, 17, 33, 65, 257, 260], [False, True])
+    check_products(variant, kind, monkeypatch, list(counts))
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "Q5_1"])
+def test_a_rows_result_does_not_depend_on_the_other_rows(variant, kind):
+    torch.manual_seed(0)
+    weight, x = random_packed(kind, 50, 512), with_outliers(32 if variant == "baseline" else 300, 512)
+    whole, size = linear(x, weight), x.abs().sum(1, keepdim=True)
+    for rows in (1, 2, 3, 7, 20):
+        assert ((linear(x[-rows:], weight) - whole[-rows:]).abs() <= 2e-6 * size[-rows:]).all()
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "Q8_0"])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_an_input_that_is_not_finite_spoils_only_its_own_row(variant, kind, bad):
+    weight = random_packed(kind, 7, 512)
+    for rows in (1, 2, 4, 7, 20):
+        x = torch.randn(rows, 512)
+        x[rows // 2, 300] = bad
+        assert torch.equal(linear(x, weight).isfinite(), (torch.arange(rows) != rows // 2)[:, None].expand(-1, 7))
+
+
+@pytest.mark.parametrize("size", [0, 1e-30, 1, 1e30])
+@pytest.mark.parametrize("rows", [1, 2, 20])
+def test_the_largest_integers_do_not_overflow(variant, size, rows):
+    eight_bits = EightBits(torch.full((3, 512), -128, dtype=torch.int8), torch.ones(1, 1), (3, 512))
+    zeros = torch.full((3, 1), 255, dtype=torch.uint8)
+    four_bits = Integers(torch.zeros(3, 256, dtype=torch.uint8), torch.ones(3, 1), zeros, 4, 512, 512)
+    for weight, number in ((eight_bits, -128), (four_bits, -255)):
+        found = linear(torch.full((rows, 512), -float(size)), weight)
+        torch.testing.assert_close(found, torch.full((rows, 3), -512.0 * size * number), atol=0, rtol=1e-5)
+
+
+def test_a_type_that_no_kernel_knows_is_dequantised_by_gguf(variant):
+    codes = gguf.quantize(torch.randn(4, 256).numpy(), gguf.GGMLQuantizationType.TQ2_0)
+    weight, x = GgufBlocks(torch.from_numpy(codes), "TQ2_0"), torch.randn(1, 256)
+    assert not reads_in_place(x, weight)
+    torch.testing.assert_close(linear(x, weight), x @ dequantised(weight).T)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -97,7 +169,7 @@ def test_decoding_makes_no_dequantised_copy(variant, kind, dtype, monkeypatch):
     expected = (x.float() @ weight.torch_widened().T).to(dtype)
     if variant != "off":
         monkeypatch.delattr(PackedMatrix, "widened")
-    torch.testing.assert_close(linear(x, weight), expected, atol=1e-4 if dtype is torch.float32 else 0.1, rtol=0.01)
+    torch.testing.assert_close(linear(x, weight), expected, atol=2e-3 if dtype is torch.float32 else 0.1, rtol=0.01)
 
 
 def test_every_fp8_code_and_every_scale_widens_exactly(variant):
@@ -105,6 +177,8 @@ def test_every_fp8_code_and_every_scale_widens_exactly(variant):
     every_half = torch.arange(-(2**15), 2**15).to(torch.int16)[:, None].view(torch.uint8)
     for weight in (
         EightBits(every_byte.view(torch.float8_e4m3fn).view(8, 32), torch.ones(1, 1), (8, 32)),
+        Nvfp4(random_bytes(128, 16), every_byte.view(torch.float8_e4m3fn).view(128, 2), torch.ones(1, 1)),
+        GgufBlocks(torch.cat([every_byte.view(64, 4), random_bytes(64, 32)], 1), "NVFP4"),
         Mxfp4(random_bytes(255, 16), every_byte[:255, None]),  # the last is no number
         GgufBlocks(torch.cat([every_half, torch.ones(2**16, 32, dtype=torch.uint8)], 1), "Q8_0"),
     ):
@@ -119,7 +193,7 @@ def test_a_recorded_product_is_replayed(variant, kind):
         y, replay = record(lambda fixed: linear(fixed, weight), x)
         x.neg_()
         replay()
-    torch.testing.assert_close(y, expected, atol=1e-4, rtol=1e-5)
+    torch.testing.assert_close(y, expected, atol=2e-3, rtol=0)
 
 
 def test_one_row_takes_every_fp8_code_for_what_it_is(variant):
@@ -131,7 +205,7 @@ def test_one_row_takes_every_fp8_code_for_what_it_is(variant):
         torch.testing.assert_close(linear(x, weight), x @ weight.torch_widened().T, atol=0, rtol=1e-6, equal_nan=True)
 
 
-def test_a_drafts_product_is_within_two_percent(variant, monkeypatch):
+def test_a_drafts_product_is_within_one_percent(variant, monkeypatch):
     torch.manual_seed(0)
     choose = random.Random(0).choice
     for rows, columns in itertools.product([1, 2, 3, 4, 7, 40], [64, 96, 4352]):
@@ -142,8 +216,8 @@ def test_a_drafts_product_is_within_two_percent(variant, monkeypatch):
         if variant != "off":
             monkeypatch.setattr(torch, "get_num_threads", partial(choose, [1, 2, 3]))
         found, exact = rough_linear(x, weight, bias), linear(x, weight, bias)
-        assert ((found - exact).square().mean(1).sqrt() < 0.02 * x.norm(dim=1)).all()
-        assert found.allclose(exact, atol=1e-3) != (variant == "avx2" and columns % 64 == 0)
+        assert ((found - exact).square().mean(1).sqrt() < 0.01 * x.norm(dim=1)).all()
+        assert found.allclose(exact, atol=1e-3) != (variant == "avx2")
 
 
 @pytest.mark.parametrize("most", [1, 3])
@@ -153,4 +227,4 @@ def test_each_row_can_have_tiles_of_its_own(variant, most):
     x, y = torch.randn(3, 64), torch.empty(3, 9)
     linear_by_row(x, ((row, 4 * at, tile) for row in range(3) for at, tile in enumerate(weights[row])), y, most)
     expected = [torch.cat([tile.to(torch.float32) for tile in tiles]) @ x[row] for row, tiles in enumerate(weights)]
-    torch.testing.assert_close(y, torch.stack(expected))
+    torch.testing.assert_close(y, torch.stack(expected), atol=1e-3, rtol=0)

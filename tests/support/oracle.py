@@ -16,6 +16,8 @@ from tests.support.models import byte_tokenizer, reference
 
 PROMPTS = ["The sky above the port", "Hi", "A longer prompt, to need padding"]
 PAIRS = [("The sky is", " blue"), ("The sky is", " grey and low"), ("A", "n other beginning altogether")]
+ROUNDING = 0.002
+"""The docs' bound on how far a packed model's log-probability of a token is from the dequantised one's, on average."""
 
 
 def encode(text):
@@ -50,13 +52,13 @@ def generations(model, prompts=PROMPTS, batch_size=None, seed=None, **options):
     return [generate(model, prompt, own, **options) for prompt, own in zip(prompts, seeds, strict=True)]
 
 
-def assert_same_completions(found, generated):
+def assert_same_completions(found, generated, tolerance=1e-4):
     assert len(found) == len(generated) > 0
     for completions, expected in zip(found, generated, strict=True):
         assert [each.token_ids for each in completions] == [tokens for tokens, _ in expected]
         if expected[0][1] is not None:
             scores = [score for _, score in expected]
-            assert [each.score for each in completions] == pytest.approx(scores, abs=1e-4, rel=1e-6)
+            assert [each.score for each in completions] == pytest.approx(scores, abs=tolerance, rel=1e-6)
 
 
 def assert_generates_alike(lm, model, prompts=PROMPTS, **options):
@@ -76,6 +78,17 @@ def assert_scores_alike(lm, model, pairs=PAIRS, tolerance=5e-4):
     expected = [logprob(model, *pair) for pair in pairs]
     assert expected
     assert [score.logprob for score in lm.score(pairs)] == pytest.approx(expected, abs=tolerance)
+
+
+def within_rounding(logprobs, pairs=PAIRS):
+    """These pairs' log-probabilities, as a packed model may give them: its products round their inputs to 16 bits."""
+    tokens = [len(encode(continuation)) for _, continuation in pairs]
+    return [pytest.approx(each, abs=ROUNDING * count) for each, count in zip(logprobs, tokens, strict=True)]
+
+
+def assert_scores_within_rounding(lm, model, pairs=PAIRS):
+    expected = within_rounding([logprob(model, *pair) for pair in pairs], pairs)
+    assert [score.logprob for score in lm.score(pairs)] == expected
 
 
 def assert_same_weights(found, expected, tolerance=1e-5):
@@ -162,10 +175,11 @@ def trained(model, examples, max_grad_norm=1.0):
     return history, (model.merge_and_unload() if hasattr(model, "merge_and_unload") else model).state_dict()
 
 
-def assert_same_training(run, history, weights):
+def assert_same_training(run, history, weights, *, rounded=False):
+    """`rounded` allows for a packed base, whose products round their inputs to 16 bits in the forward pass."""
     found = [(line["loss"], line["grad_norm"]) for line in run.metrics]
-    assert found == [pytest.approx(each, rel=2e-4) for each in history]
-    assert_same_weights(reference(run.output_dir / "model").state_dict(), weights)
+    assert found == [pytest.approx(each, rel=1e-3 if rounded else 2e-4) for each in history]
+    assert_same_weights(reference(run.output_dir / "model").state_dict(), weights, 5e-5 if rounded else 1e-5)
 
 
 def assert_run_matches(run, model, examples, max_grad_norm=1.0):

@@ -3,20 +3,30 @@
 import torch
 
 from shardwise.formats.eight_bits.matrix import EightBits
-from shardwise.formats.fp4.matrix import Mxfp4
-from shardwise.formats.gguf.matrix import BLOCK_TYPES, GgufBlocks
+from shardwise.formats.fp4.matrix import Mxfp4, Nvfp4
+from shardwise.formats.gguf.matrix import GgufBlocks, block_of
 from shardwise.formats.integers.matrix import Integers
 
-KINDS = ["int4", "symmetric int4", "int8", "fp8", "mxfp4", *BLOCK_TYPES]
-# Where each GGUF block has its float16 scales, and how large they may be.
+# Where each GGUF block has its float16 scales, and how large they may be. The last three have theirs in other forms.
 _HALVES = {
     "Q8_0": ([0], 1 / 128),
     "Q4_0": ([0], 1 / 8),
+    "Q4_1": ([0, 2], 1 / 8),
     "Q5_0": ([0], 1 / 16),
+    "Q5_1": ([0, 2], 1 / 16),
+    "Q2_K": ([80, 82], 1 / 32),
+    "Q3_K": ([108], 1 / 128),
     "Q4_K": ([0, 2], 1 / 512),
     "Q5_K": ([0, 2], 1 / 1024),
     "Q6_K": ([208], 1 / 4096),
+    "IQ4_NL": ([0], 1 / 128),
+    "IQ4_XS": ([0], 1 / 4096),
+    "IQ1_S": ([0], 1 / 16),
+    **dict.fromkeys(["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"], ([0], 1 / 256)),
+    **dict.fromkeys(["IQ1_M", "MXFP4", "NVFP4"], ([], None)),
 }
+GGUF_KINDS = list(_HALVES)
+KINDS = ["int4", "symmetric int4", "int8", "fp8", "mxfp4", "nvfp4", *GGUF_KINDS]
 
 
 def random_bytes(*shape):
@@ -26,7 +36,10 @@ def random_bytes(*shape):
 def random_packed(kind, rows, columns, block=None):
     if kind == "mxfp4":
         return Mxfp4(random_bytes(rows, columns // 2), random_bytes(rows, columns // 32) % 4 + 122)
-    if kind in BLOCK_TYPES:
+    if kind == "nvfp4":
+        scales = (random_bytes(rows, columns // 16) % 127).view(torch.float8_e4m3fn)
+        return Nvfp4(random_bytes(rows, columns // 2), scales, torch.tensor([[1024.0]]))
+    if kind in GGUF_KINDS:
         return GgufBlocks(_random_blocks(kind, rows * columns).view(rows, -1), kind)
     if kind.endswith("int4"):
         group = block[1] if block else 32
@@ -41,10 +54,13 @@ def random_packed(kind, rows, columns, block=None):
 
 
 def _random_blocks(kind, numbers):
-    blocks = random_bytes(numbers // BLOCK_TYPES[kind].numbers, BLOCK_TYPES[kind].nbytes)
+    blocks = random_bytes(numbers // block_of(kind)[0], block_of(kind)[1])
     if kind == "MXFP4":
         blocks[:, 0] = blocks[:, 0] % 4 + 122
-        return blocks
+    if kind == "NVFP4":
+        blocks[:, :4] %= 48
+    if kind == "IQ1_M":  # these four bits are the sign and the top of the exponent
+        blocks[:, 55] = blocks[:, 55] & 0x8F | 0x20
     offsets, largest = _HALVES[kind]
     for at in offsets:
         blocks[:, at : at + 2] = ((torch.rand(len(blocks), 1) * 2 - 1) * largest).half().view(torch.uint8)

@@ -23,10 +23,7 @@ _POOL_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 # How many pointers, integers and floats each kernel takes, in that order.
 _SIGNATURES = {
     "use_thread_pool": (3, 0, 0),
-    "few_rows": (4, 5, 0),
-    "some_rows": (4, 5, 0),
-    "packed_rows": (4, 5, 0),
-    "rough_rows": (4, 5, 0),
+    "product": (5, 5, 0),
     "by_inputs": (7, 9, 0),
     "widen": (2, 3, 0),
     "to_four_bits": (5, 4, 0),
@@ -90,6 +87,13 @@ def _open(name: str) -> ctypes.CDLL | None:
         kernel.restype = None
     kernels.use_thread_pool(*(getattr(torch_library, each) for each in _POOL_FUNCTIONS))
     return kernels
+
+
+@cache
+def formats_of(build: str | None) -> list[str]:
+    """The formats of matrix that a build reads, in the order in which it numbers them."""
+    kernels = _open(build) if build else None
+    return (ctypes.c_char_p.in_dll(kernels, "format_names").value or b"").decode().split() if kernels else []
 
 
 def takes(*tensors: Tensor) -> bool:

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from shardwise.kernels import bitsandbytes
 from shardwise.kernels.library import KernelCall, in_turn, launch, variant
-from shardwise.kernels.matrix import Matrix, PackedMatrix, Stored, is_readable, is_transposed
+from shardwise.kernels.matrix import FLOAT_FORMATS, Matrix, PackedMatrix, Stored, format_of, is_readable, is_transposed
 
 
 def _is_intel() -> bool:
@@ -23,8 +23,8 @@ def _is_intel() -> bool:
 
 FEW_ROWS = 32
 STACK_BYTES = 400 << 10
-"""some_rows.c takes this much stack per thread."""
-_SOME_ROWS = {"avx2": range(5, 65), "avx512": range(13, 65)}
+"""A product takes this much stack per thread."""
+_SOME_ROWS, _SLAB_ROWS = 64, 256
 _BAND_NUMBERS, _DEVICE_BAND_NUMBERS = 1 << 20, 1 << 25
 _CAPABILITY = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
 # torch's default, MKL, is slow for a wide head, and leaves AVX-512 unused on AMD processors. Elsewhere it is up to
@@ -53,16 +53,10 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
 def kernel_for(x: Tensor, weight: Matrix) -> "Kernel | None":
     """Finds the first of `KERNELS` that takes this product."""
     for kernel in KERNELS:
-        is_listed = kernel.on_host is x.is_cpu and (kernel.formats is None or _format(weight) in kernel.formats)
+        is_listed = kernel.on_host is x.is_cpu and (kernel.formats is None or format_of(weight) in kernel.formats)
         if is_listed and kernel.takes(x, weight):
             return kernel
     return None
-
-
-def _format(weight: Matrix) -> str | torch.dtype | None:
-    if isinstance(weight, Tensor):
-        return weight.dtype
-    return packing.format if (packing := weight.packing) else None
 
 
 def needs_no_copy(x: Tensor, weight: Matrix) -> bool:
@@ -72,10 +66,8 @@ def needs_no_copy(x: Tensor, weight: Matrix) -> bool:
 
 
 def rough_linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-    """Multiplies by a draft. With AVX2 and 4-bit weights it rounds x to 8 bits, which is off by about 1%."""
-    if variant() == "avx2" and isinstance(weight, PackedMatrix) and reads_in_place(x, weight):
-        return _c_linear(x, weight, bias, "rough_rows")
-    return linear(x, weight, bias)
+    """Multiplies by a draft in NF4. With AVX2 its values are rounded to integers, which is off by about 0.5%."""
+    return _c_linear(x, weight, bias, "draft") if variant() == "avx2" else linear(x, weight, bias)
 
 
 def linear_by_row(x: Tensor, tiles: Iterable[tuple[int, int, Matrix]], y: Tensor, most: int) -> None:
@@ -91,9 +83,9 @@ def linear_by_row(x: Tensor, tiles: Iterable[tuple[int, int, Matrix]], y: Tensor
             (outputs, inputs), own = tile.shape, x[row]
             place = y[row, first : first + outputs]
             if reads_in_place(own, tile):
-                stored = Stored(tile)
+                stored, scratch = Stored(tile), own.new_empty(prepared_bytes(1, inputs), dtype=torch.uint8)
                 sizes = 1, inputs, outputs, stored.transposed, threads
-                calls.append(KernelCall(_kernel(1, stored), own, stored, None, place, *sizes))
+                calls.append(KernelCall("product", own, stored, None, place, scratch, *sizes))
             else:
                 place.copy_(linear(own, tile))
         if calls:
@@ -103,12 +95,14 @@ def linear_by_row(x: Tensor, tiles: Iterable[tuple[int, int, Matrix]], y: Tensor
 
 def reads_in_place(x: Tensor, weight: Matrix) -> bool:
     """Says whether a C kernel computes this product without a float32 copy of the weight."""
-    if not (x.is_cpu and x.numel() and variant() and is_readable(weight)):
+    if not (x.is_cpu and x.numel() and is_readable(weight)):
         return False
     rows = x.numel() // x.shape[-1]
     if x.dtype is not torch.float32:
         return rows <= FEW_ROWS and (isinstance(weight, PackedMatrix) or x.dtype is weight.dtype)
-    return rows <= FEW_ROWS or _is_some(rows, is_transposed(weight))
+    if rows <= FEW_ROWS or is_transposed(weight) or variant() == "baseline":
+        return rows <= FEW_ROWS  # for more, BLAS is faster
+    return rows <= _SOME_ROWS or (isinstance(weight, PackedMatrix) and format_of(weight) not in FLOAT_FORMATS)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, factor: float = 1.0) -> None:
@@ -121,30 +115,26 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, factor: float = 1.0)
         total[first : first + rows].add_(linear(left[first : first + rows], right), alpha=factor)
 
 
-def _is_some(rows: int, transposed: bool) -> bool:
-    return not transposed and rows in _SOME_ROWS.get(str(variant()), ())
+def prepared_bytes(rows: int, inputs: int) -> int:
+    """The room that product.h needs for the rounded inputs of a product."""
+    return (1 if rows == 1 else rows + -rows % 16) * (inputs + -inputs % 256) * 4
 
 
-def _kernel(rows: int, weight: Stored) -> str:
-    if _is_some(rows, weight.transposed):
-        return "some_rows"
-    return "few_rows" if isinstance(weight.matrix, Tensor) else "packed_rows"
-
-
-def _c_linear(x: Tensor, weight: Matrix, bias: Tensor | None, kernel: str | None = None) -> Tensor:
-    (outputs, inputs), stored, wide = weight.shape, Stored(weight), x.float().contiguous()
+def _c_linear(x: Tensor, weight: Matrix, bias: Tensor | None, read_as: str | None = None) -> Tensor:
+    (outputs, inputs), stored, wide = weight.shape, Stored(weight, read_as), x.float().contiguous()
     rows, y = x.numel() // inputs, wide.new_empty((*x.shape[:-1], outputs))
     bias = None if bias is None else bias.float().contiguous()
-    kernel = kernel or _kernel(rows, stored)
-    launch(kernel, wide, stored, bias, y, rows, inputs, outputs, stored.transposed, torch.get_num_threads())
+    rounds = isinstance(weight, PackedMatrix) and stored.format not in FLOAT_FORMATS and not stored.transposed
+    scratch = wide.new_empty(prepared_bytes(min(rows, _SLAB_ROWS), inputs), dtype=torch.uint8) if rounds else None
+    launch("product", wide, stored, bias, y, scratch, rows, inputs, outputs, stored.transposed, torch.get_num_threads())
     return y.to(x.dtype)
 
 
 class Kernel(NamedTuple):
     """Multiplies by a weight as it is stored. Where no kernel applies, torch multiplies by a widened copy."""
 
-    formats: Collection[str | torch.dtype] | None
-    """Lists dtypes for plain weights, and `Packing.format` for packed ones. None means all."""
+    formats: Collection[str] | None
+    """Lists what `format_of` gives for the weights that it takes. None means all."""
     on_host: bool
     takes: Callable[[Tensor, Any], bool]
     """Says whether it is installed, and suits this input's device, dtype and size."""

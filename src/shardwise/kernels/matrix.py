@@ -8,17 +8,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from shardwise.kernels.library import launch, variant
+from shardwise.kernels.library import formats_of, launch, variant
 
 RUN = 32
 """Codes that the kernels decode together. They read a packed matrix only if its rows are whole runs."""
 PLAIN_DTYPES = torch.float32, torch.float16, torch.bfloat16
-# In the order of `enum dtype` in vector.h.
-_FORMATS = (
-    *PLAIN_DTYPES,
-    *("four_bits", "mxfp4", "int4", "int8", "fp8"),
-    *("Q8_0", "Q4_0", "Q5_0", "MXFP4", "Q4_K", "Q5_K", "Q6_K"),
-)
+FLOAT_FORMATS = "four_bits", "fp8"
+"""The packed formats whose numbers are not small integers. Products with any other round their inputs to 16 bits."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +65,7 @@ class PackedMatrix(ABC):
 
     def widened(self, dtype: torch.dtype) -> Tensor:
         """The dequantised matrix in `stored_shape`, whether or not it is marked as transposed."""
-        if not (variant() and is_readable(self)):
+        if not is_readable(self):
             return self.torch_widened().to(dtype)
         matrix = self.codes.new_empty(self.stored_shape, dtype=torch.float32)
         launch("widen", Stored(self), matrix, *self.stored_shape, torch.get_num_threads())
@@ -84,11 +80,16 @@ def has_dense_rows(*parts: Tensor) -> bool:
     return all(each.stride(1) == 1 or each.shape[1] == 1 for each in parts)
 
 
+def format_of(matrix: Matrix) -> str | None:
+    if isinstance(matrix, Tensor):
+        return str(matrix.dtype)
+    return packing.format if (packing := matrix.packing) else None
+
+
 def is_readable(matrix: Matrix) -> bool:
-    if isinstance(matrix, PackedMatrix):
-        packing = matrix.packing if matrix.codes.is_cpu and matrix.stored_shape[1] % RUN == 0 else None
-        return packing is not None and packing.format in _FORMATS
-    return matrix.is_cpu and matrix.dtype in _FORMATS
+    """Whether the C kernels are available and read this matrix in place."""
+    suits = matrix.is_cpu if isinstance(matrix, Tensor) else matrix.codes.is_cpu and matrix.stored_shape[1] % RUN == 0
+    return suits and format_of(matrix) in formats_of(variant())
 
 
 def is_transposed(matrix: Matrix) -> bool:
@@ -104,12 +105,12 @@ class Stored(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("block_bits", "block_rows", "scales_stride", "stride", "dtype")),
     )
 
-    def __init__(self, matrix: Matrix) -> None:
-        self.transposed = is_transposed(matrix)
+    def __init__(self, matrix: Matrix, read_as: str | None = None) -> None:
+        self.transposed, self.format = is_transposed(matrix), read_as or format_of(matrix) or ""
         if isinstance(matrix, PackedMatrix):
-            packing = matrix.packing
+            self.packing = packing = matrix.packing
             assert packing is not None
-            super().__init__(matrix.codes.data_ptr(), stride=packing.stride, dtype=_FORMATS.index(packing.format))
+            super().__init__(matrix.codes.data_ptr(), stride=packing.stride)
             if packing.table is not None:
                 self.table = packing.table.data_ptr()
             if (scales := packing.scales) is not None:
@@ -117,6 +118,5 @@ class Stored(ctypes.Structure):
                 self.block_bits, self.block_rows = packing.block_bits, packing.block_rows
         else:
             matrix = matrix if self.transposed or matrix.stride(1) == 1 else matrix.contiguous()
-            stride = matrix.stride(1 if self.transposed else 0)
-            super().__init__(matrix.data_ptr(), stride=stride, dtype=_FORMATS.index(matrix.dtype))
-        self.matrix = matrix
+            super().__init__(matrix.data_ptr(), stride=matrix.stride(1 if self.transposed else 0))
+        self.matrix, self.dtype = matrix, formats_of(variant()).index(self.format)

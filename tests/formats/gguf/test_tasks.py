@@ -71,10 +71,10 @@ def assert_layout_matches(case, layout, scratch, *devices):
     options = layouts.options_for(layout, case.plain, *devices)
     with held_to_forecast() if "sim:0" in devices else nullcontext():
         lm = shardwise.load(case.file, **options)
-        assert [score.logprob for score in lm.score(oracle.PAIRS)] == pytest.approx(logprobs, abs=1e-3)
-        oracle.assert_same_completions(lm.generate(oracle.PROMPTS, **BEAMS), generated)
+        assert [score.logprob for score in lm.score(oracle.PAIRS)] == oracle.within_rounding(logprobs)
+        oracle.assert_same_completions(lm.generate(oracle.PROMPTS, **BEAMS), generated, oracle.ROUNDING)
     run = shardwise.train(**training(case, save_steps=0, output_dir=scratch / "run"), **options)
-    oracle.assert_same_training(run, *trained)
+    oracle.assert_same_training(run, *trained, rounded=True)
 
 
 @pytest.mark.parametrize("layout", ["resident", "disk"])

@@ -38,7 +38,7 @@ def assert_layout_matches(packed, plain, layout, scratch, *devices):
     logprobs, generated, trained = expected_of(plain)
     options = layouts.options_for(layout, plain, *devices)
     lm = shardwise.load(packed, **options)
-    assert [score.logprob for score in lm.score(oracle.PAIRS)] == pytest.approx(logprobs, abs=5e-4)
+    assert [score.logprob for score in lm.score(oracle.PAIRS)] == oracle.within_rounding(logprobs)
     oracle.assert_same_completions(lm.generate(oracle.PROMPTS, **NEW), generated)
     options |= {"model": packed, "data": EXAMPLES, "save_steps": 0, "output_dir": scratch / "run", "merge": True}
     oracle.assert_same_training(shardwise.train(**options, **LORA, **oracle.SGD), *trained)
@@ -83,7 +83,7 @@ def test_on_two_ranks(two, published, name, tmp_path):
     logprobs, _, trained = expected_of(plain)
     run, found = two(train_and_score, packed=packed, folder=tmp_path / "run")
     oracle.assert_same_training(run, *trained)
-    assert found == pytest.approx(logprobs, abs=5e-4)
+    assert found == oracle.within_rounding(logprobs)
 
 
 @pytest.fixture(scope="module")

@@ -68,7 +68,7 @@ def test_a_mixture_of_formats_that_only_its_own_file_describes(published, tmp_pa
     settings = {"quant_algo": "MIXED_PRECISION", "kv_cache_quant_algo": "FP8", "quantized_layers": layers}
     (packed / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
     for options in ({}, {"device_map": {"": "disk"}}):
-        oracle.assert_scores_alike(shardwise.load(packed, **options), models.reference(plain))
+        oracle.assert_scores_within_rounding(shardwise.load(packed, **options), models.reference(plain))
     status, _, notes = command("generate", packed, "The sky", "--max-new-tokens", 2)
     assert status == 0 and "activations and KV cache" in " ".join(notes.split())
     assert command("export", packed, tmp_path / "out")[0] == 0

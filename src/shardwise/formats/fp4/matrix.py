@@ -1,4 +1,4 @@
-"""MXFP4 as safetensors files hold it, with the blocks and the scales apart."""
+"""MXFP4 and NVFP4 as safetensors files hold them, with the blocks and the scales apart."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -39,6 +39,35 @@ class Mxfp4(PackedMatrix):
     def torch_widened(self) -> Tensor:
         numbers = e2m1_pairs(self.codes.device).index_select(0, self.codes.flatten().int())
         return times_power_of_two(numbers.view(-1, _BLOCK), self.scales.reshape(-1, 1)).view(self.stored_shape)
+
+
+@dataclass(frozen=True)
+class Nvfp4(PackedMatrix):
+    """Each value is an E2M1 code times `scale / divisor`, with one scale for 16 values of a row.
+
+    The codes are like MXFP4's. The scales are [rows, columns / 16], and the divisor is one float32.
+    """
+
+    scales: Tensor
+    divisor: Tensor
+
+    def __post_init__(self) -> None:
+        if (self.codes.dtype, self.codes.shape) != (torch.uint8, (len(self.scales), self.scales.shape[1] * 8)):
+            raise ValueError(f"{list(self.codes.shape)} and {list(self.scales.shape)} are not an NVFP4 matrix")
+
+    @property
+    def stored_shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], self.codes.shape[1] * 2
+
+    @property
+    def packing(self) -> Packing | None:
+        if self.scales.dtype is not torch.float8_e4m3fn or not has_dense_rows(self.codes, self.scales):
+            return None
+        return Packing("nvfp4", self.codes.stride(0), self.scales, self.divisor)
+
+    def torch_widened(self) -> Tensor:
+        numbers = e2m1_pairs(self.codes.device).index_select(0, self.codes.flatten().int())
+        return numbers.view(-1, 16).mul_((self.scales.float() / self.divisor).reshape(-1, 1)).view(self.stored_shape)
 
 
 @cache

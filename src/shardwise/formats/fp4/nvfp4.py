@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from shardwise.formats.fp4.matrix import e2m1_pairs
+from shardwise.formats.fp4.matrix import Nvfp4
 from shardwise.formats.method import FLOATS, FP8, as_grid, checked, matrix_shape
 from shardwise.kernels.matrix import Matrix
 from shardwise.weights.packed import PackedSource, Part
@@ -16,6 +16,7 @@ _BLOCK = 16
 
 class Nvfp4Source(PackedSource):
     name = "NVFP4"
+    is_operand = True
 
     def __init__(self, codes: TensorSource, scales: TensorSource, divisor: TensorSource) -> None:
         rows, size = matrix_shape(codes)
@@ -28,9 +29,7 @@ class Nvfp4Source(PackedSource):
         super().__init__((rows, 2 * size), parts)
 
     def matrix(self, parts: Mapping[str, Tensor], rows: int) -> Matrix:
-        codes, scales = parts["codes"], parts["scales"].float() / parts["divisor"]
-        numbers = e2m1_pairs(codes.device).index_select(0, codes.flatten().int())
-        return numbers.view(rows, -1, _BLOCK).mul_(scales[..., None]).view(rows, -1)
+        return Nvfp4(parts["codes"], parts["scales"], parts["divisor"])
 
 
 def declared_nvfp4(shape: tuple[int, int]) -> Nvfp4Source:

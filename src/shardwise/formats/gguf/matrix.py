@@ -2,38 +2,64 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from shardwise.errors import import_extra
 from shardwise.formats.fp4.matrix import e2m1_values, times_power_of_two
 from shardwise.kernels.matrix import PackedMatrix, Packing, has_dense_rows
 
 
+def gguf_library() -> ModuleType:
+    return import_extra("gguf", "gguf")
+
+
+@cache
+def block_of(kind: str) -> tuple[int, int]:
+    """How many numbers and bytes a block of this type has."""
+    gguf = gguf_library()
+    numbers, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    return numbers, size
+
+
+@cache
+def _table(kind: str) -> Tensor | None:
+    """The signed bytes that an IQ type's codes stand for."""
+    if not kind.startswith("IQ"):
+        return None
+    known = getattr(gguf_library().quants, "IQ4_NL" if kind == "IQ4_XS" else kind)
+    known.init_grid()
+    return torch.tensor(known.kvalues if known.grid is None else known.grid, device="cpu").to(torch.int8)
+
+
 @dataclass(frozen=True)
 class GgufBlocks(PackedMatrix):
-    """The codes are uint8 [rows, bytes of a row], and `kind` is a key of `BLOCK_TYPES`, such as "Q4_K"."""
+    """The codes are uint8 [rows, bytes of a row], and `kind` is GGUF's name for their type, such as "Q4_K"."""
 
     kind: str
 
     def __post_init__(self) -> None:
-        if (self.codes.dtype, self.codes.ndim) != (torch.uint8, 2) or self.codes.shape[1] % self._type.nbytes:
+        if (self.codes.dtype, self.codes.ndim) != (torch.uint8, 2) or self.codes.shape[1] % block_of(self.kind)[1]:
             raise ValueError(f"{self.codes.dtype} {list(self.codes.shape)} is not rows of {self.kind} blocks")
 
     @property
-    def _type(self) -> "BlockType":
-        return BLOCK_TYPES[self.kind]
-
-    @property
     def stored_shape(self) -> tuple[int, int]:
-        return self.codes.shape[0], self.codes.shape[1] // self._type.nbytes * self._type.numbers
+        numbers, size = block_of(self.kind)
+        return self.codes.shape[0], self.codes.shape[1] // size * numbers
 
     @property
     def packing(self) -> Packing | None:
-        return Packing(self.kind, self.codes.stride(0)) if has_dense_rows(self.codes) else None
+        return Packing(self.kind, self.codes.stride(0), table=_table(self.kind)) if has_dense_rows(self.codes) else None
 
     def torch_widened(self) -> Tensor:
-        return self._type.widen(self.codes.reshape(-1, self._type.nbytes)).view(self.stored_shape)
+        if widen := IN_TORCH.get(self.kind):
+            return widen(self.codes.reshape(-1, block_of(self.kind)[1])).view(self.stored_shape)
+        gguf = gguf_library()
+        numbers = gguf.dequantize(self.codes.cpu().contiguous().numpy(), gguf.GGMLQuantizationType[self.kind])
+        return torch.from_numpy(numbers).to(self.codes.device)
 
 
 def _half(blocks: Tensor, at: int) -> Tensor:
@@ -88,21 +114,13 @@ def _q6_k(blocks: Tensor) -> Tensor:
     return codes.reshape(-1, 16, 16).float().sub_(32).mul_(scales[..., None])
 
 
-@dataclass(frozen=True)
-class BlockType:
-    numbers: int
-    nbytes: int
-    widen: Callable[[Tensor], Tensor]
-    """From uint8 [blocks, nbytes] to the float32 numbers of each block."""
-
-
-BLOCK_TYPES = {
-    "Q8_0": BlockType(32, 34, _q8_0),
-    "Q4_0": BlockType(32, 18, _q4_0),
-    "Q5_0": BlockType(32, 22, _q5_0),
-    "MXFP4": BlockType(32, 17, _mxfp4),
-    "Q4_K": BlockType(256, 144, _q4_k),
-    "Q5_K": BlockType(256, 176, _q5_k),
-    "Q6_K": BlockType(256, 210, _q6_k),
+IN_TORCH: dict[str, Callable[[Tensor], Tensor]] = {
+    "Q8_0": _q8_0,
+    "Q4_0": _q4_0,
+    "Q5_0": _q5_0,
+    "MXFP4": _mxfp4,
+    "Q4_K": _q4_k,
+    "Q5_K": _q5_k,
+    "Q6_K": _q6_k,
 }
-"""By GGUF's names for them."""
+"""Each widens uint8 [blocks, bytes] on any device. Without a kernel, gguf dequantises other types on the host."""

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
-from types import ModuleType
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.errors import import_extra
-from shardwise.formats.gguf.matrix import BLOCK_TYPES, GgufBlocks
+from shardwise.formats.gguf.matrix import IN_TORCH, GgufBlocks
+from shardwise.formats.gguf.matrix import block_of as block_of
+from shardwise.formats.gguf.matrix import gguf_library as gguf_library
+from shardwise.kernels.library import formats_of, variant
 from shardwise.kernels.matrix import Matrix
 from shardwise.weights.experts import Permuted, Reordered
 from shardwise.weights.packed import PackedSource, Part
@@ -19,46 +19,26 @@ from shardwise.weights.sources import TensorSource, Transposed
 FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
-def gguf_library() -> ModuleType:
-    return import_extra("gguf", "gguf")
-
-
-@cache
-def block_of(kind: str) -> tuple[int, int]:
-    """How many numbers and bytes a block of this type has."""
-    gguf = gguf_library()
-    numbers, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-    return numbers, size
-
-
-def _dequantised(codes: np.ndarray, kind: str) -> Tensor:
-    gguf = gguf_library()
-    return torch.from_numpy(gguf.dequantize(codes, gguf.GGMLQuantizationType[kind]))
-
-
 @cache
 def can_dequantise(kind: str) -> bool:
     try:
-        _dequantised(np.zeros((1, block_of(kind)[1]), np.uint8), kind)
+        GgufBlocks(torch.zeros(1, block_of(kind)[1], dtype=torch.uint8, device="cpu"), kind).torch_widened()
     except NotImplementedError:
         return False
     return True
 
 
 class GgufSource(PackedSource):
-    """`codes` is [rows, bytes of a row]. The types that have no operand are dequantised on the host, by gguf."""
+    """`codes` is [rows, bytes of a row]."""
 
     def __init__(self, codes: TensorSource, kind: str) -> None:
         numbers, size = block_of(kind)
         super().__init__((codes.length, codes.shape[1] // size * numbers), {"codes": Part(codes)})
-        self.name, self.is_operand = kind, kind in BLOCK_TYPES
+        self.name, self.is_operand = kind, kind in IN_TORCH or kind in formats_of(variant())
         self.overhead = min(codes.overhead, self.tile_numbers * codes.shape[1] // self.shape[1])
 
     def matrix(self, parts: Mapping[str, Tensor], rows: int) -> Matrix:
-        codes = parts["codes"]
-        if self.is_operand:
-            return GgufBlocks(codes, self.name)
-        return _dequantised(codes.cpu().numpy(), self.name).to(codes.device)
+        return GgufBlocks(parts["codes"], self.name)
 
 
 @dataclass(frozen=True)

@@ -1,132 +1,172 @@
-// From a run of 32 codes to floats: what the packed formats have in common.
+// What the integer formats' decoders are written in. Each decodes a run of 32 numbers, at this width in every build.
 #pragma once
 #include "matrix.h"
 
-#define VECTORS (RUN / LANES)
-#define EACH_VECTOR(v) UNROLL for (int v = 0; v < VECTORS; v++)
+#define RUNS (BLOCK / RUN)
 #define IN_EACH_BYTE(byte) ((uint64_t)(byte) * UINT64_C(0x0101010101010101))
+#define RUN_WIDE __attribute__((vector_size(RUN), aligned(1), may_alias))
 
 // A run's codes, one in each byte. Processors cannot shift bytes, so they are shifted eight together and masked.
-typedef uint64_t codes __attribute__((vector_size(RUN), aligned(1), may_alias));
-typedef int8_t signed_codes __attribute__((vector_size(RUN), aligned(1), may_alias));
+typedef uint64_t codes RUN_WIDE;
+typedef int8_t signed_codes RUN_WIDE;
+typedef int16_t shorts RUN_WIDE;
+typedef uint16_t unsigned_shorts RUN_WIDE;
+typedef int32_t eight_ints RUN_WIDE;
+typedef uint32_t eight_words RUN_WIDE;
+typedef float eight_floats RUN_WIDE;
 
-// Scales by their bits; those of E8M0 are halved.
-// Looking one up takes none of the vector units, which are the bottleneck.
-extern __attribute__((visibility("hidden"))) float float16_values[1 << 16], e8m0_values[1 << 8];
+// Initialisers that apply a macro to each index.
+#define FOUR_FROM(entry, i) entry((i)), entry((i + 1)), entry((i + 2)), entry((i + 3))
+#define FOUR(entry) {FOUR_FROM(entry, 0)}
+#define EIGHT(entry) {FOUR_FROM(entry, 0), FOUR_FROM(entry, 4)}
+#define SIXTEEN(entry) {FOUR_FROM(entry, 0), FOUR_FROM(entry, 4), FOUR_FROM(entry, 8), FOUR_FROM(entry, 12)}
 
-INLINE float float16_at(const uint8_t *from) { return float16_values[from[0] | from[1] << 8]; }
+// Eight lanes, with each two that are `by` apart exchanged.
+#define SWAPPED(v, by) {v[0 ^ by], v[1 ^ by], v[2 ^ by], v[3 ^ by], v[4 ^ by], v[5 ^ by], v[6 ^ by], v[7 ^ by]}
 
-// Makes the compiler store a value. Widening or broadcasting from memory saves a shuffle for each vector.
-#define THROUGH_MEMORY(value) __asm__("" : "+m"(value))
+// A run's integers, which lie within 255 of zero. Parting the even from the odd needs no shuffle.
+struct run {
+    shorts even, odd;
+};
 
-// LANES bytes, each with its sign in a lane of its own.
-INLINE ints load_bytes(const void *from) {
-#if LANES == 16
-    return (ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
-#elif LANES == 8
-    return (ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from));
+// A number is its integer times its group's scale, plus its group's offset. A block has 8 or 16 groups.
+struct factors {
+    float scales[2 * RUNS], offsets[2 * RUNS];
+};
+
+// Where a block lies, for the formats that keep their scales apart, and the matrix's `table`.
+struct place {
+    const void *table;
+    const uint8_t *scales; // the row's
+    int64_t first;         // the index of the row's first scale or number, for formats that need it
+    uint64_t column, block_bits;
+    float unit; // what all of NVFP4's scales are multiplied by
+};
+
+// Gives the integers of the 32 numbers that are run `run` of a block of 256, and sets their factors. `block` points to
+// the format's own block that holds them. If that has all 256 numbers, run 0 sets the factors of all the runs.
+#define DECODER(name) \
+    INLINE struct run decode_##name(const uint8_t *block, int run, const struct place *at, struct factors *f)
+
+INLINE uint16_t u16_at(const uint8_t *from) { uint16_t value; return memcpy(&value, from, 2), value; }
+INLINE uint32_t u32_at(const uint8_t *from) { uint32_t value; return memcpy(&value, from, 4), value; }
+INLINE uint64_t u64_at(const uint8_t *from) { uint64_t value; return memcpy(&value, from, 8), value; }
+
+// Scales by their bits; all but float16's are halved. Looking one up takes none of the vector units, which are
+// the bottleneck. A sign mask has a byte of ones for each of 7 bits, and one more that makes their count even.
+#pragma GCC visibility push(hidden)
+extern float float16_values[1 << 16], e8m0_values[1 << 8], e4m3_values[1 << 8], ue4m3_values[1 << 8];
+extern uint64_t sign_masks[1 << 7];
+#pragma GCC visibility pop
+
+INLINE float float16_at(const uint8_t *from) { return float16_values[u16_at(from)]; }
+
+#if defined(__AVX2__)
+INLINE codes twice(const void *sixteen) { return (codes)_mm256_broadcastsi128_si256(_mm_loadu_si128(sixteen)); }
+
+// A table's entries for codes below 16. The table has 16 bytes.
+INLINE codes look_up(const void *table, codes run) {
+    return (codes)_mm256_shuffle_epi8((__m256i)twice(table), (__m256i)run);
+}
+
+// Each byte of a word, eight times.
+INLINE codes spread(uint32_t word) {
+    codes order = {0, IN_EACH_BYTE(1), IN_EACH_BYTE(2), IN_EACH_BYTE(3)};
+    return (codes)_mm256_shuffle_epi8(_mm256_set1_epi32(word), (__m256i)order);
+}
+
+INLINE shorts even_signed_bytes(codes run) { return (shorts)_mm256_maddubs_epi16(_mm256_set1_epi16(1), (__m256i)run); }
+
+INLINE unsigned_shorts sixteen_bytes(const void *from) {
+    return (unsigned_shorts)_mm256_cvtepu8_epi16(_mm_loadu_si128(from));
+}
+
+INLINE eight_ints signed_bytes(uint64_t bytes) { return (eight_ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bytes)); }
+
+// The sum of each two neighbouring products.
+INLINE eight_ints run_products(shorts a, shorts b) { return (eight_ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
+INLINE eight_floats four_of_each(const float *two) {
+    return (eight_floats)_mm256_blend_ps(_mm256_set1_ps(two[0]), _mm256_set1_ps(two[1]), 0xf0);
+}
 #else
-    typedef int8_t four __attribute__((vector_size(4), aligned(1), may_alias));
-    return __builtin_convertvector(*(const four *)from, ints);
+INLINE codes twice(const void *sixteen) {
+    uint64_t low = u64_at(sixteen), high = u64_at((const uint8_t *)sixteen + 8);
+    return (codes){low, high, low, high};
+}
+
+INLINE codes look_up(const void *table, codes run) {
+    uint8_t bytes[RUN];
+    *(codes *)bytes = run;
+    for (int i = 0; i < RUN; i++) bytes[i] = ((const uint8_t *)table)[bytes[i]];
+    return *(codes *)bytes;
+}
+
+INLINE codes spread(uint32_t word) {
+    return (codes){word & 255, word >> 8 & 255, word >> 16 & 255, word >> 24} * IN_EACH_BYTE(1);
+}
+
+INLINE shorts even_signed_bytes(codes run) { return (shorts)((unsigned_shorts)run << 8) >> 8; }
+
+INLINE unsigned_shorts sixteen_bytes(const void *from) {
+    typedef uint8_t sixteen __attribute__((vector_size(16), aligned(1), may_alias));
+    return __builtin_convertvector(*(const sixteen *)from, unsigned_shorts);
+}
+
+INLINE eight_ints signed_bytes(uint64_t bytes) {
+    typedef int8_t eight __attribute__((vector_size(8)));
+    return __builtin_convertvector((eight)bytes, eight_ints);
+}
+
+INLINE eight_ints run_products(shorts a, shorts b) {
+    union { shorts whole; ints halves[2]; } left = {a}, right = {b};
+    UNROLL for (int i = 0; i < 2; i++) left.halves[i] = pair_products(left.halves[i], right.halves[i]);
+    return (eight_ints)left.whole;
+}
+
+INLINE eight_floats four_of_each(const float *two) {
+    return (eight_floats){two[0], two[0], two[0], two[0], two[1], two[1], two[1], two[1]};
+}
 #endif
+
+INLINE eight_floats as_floats(eight_ints integers) { return __builtin_convertvector(integers, eight_floats); }
+
+INLINE void set_eight(float *to, eight_ints integers, float factor) { *(eight_floats *)to = as_floats(integers) * factor; }
+
+// The eight lowest fields of a word.
+INLINE eight_ints fields(uint32_t word, int bits) {
+    return (eight_ints)(((eight_words){0} + word) >> (eight_words){0, 1, 2, 3, 4, 5, 6, 7} * bits) & ((1 << bits) - 1);
 }
 
-INLINE floats to_floats(ints integers) { return __builtin_convertvector(integers, floats); }
-
-INLINE void bytes_to_floats(const void *from, floats out[VECTORS]) {
-    EACH_VECTOR(v) out[v] = to_floats(load_bytes((const int8_t *)from + v * LANES));
-}
-
-INLINE void codes_less(int8_t offset, codes run, floats out[VECTORS]) {
-    signed_codes stored = (signed_codes)run - offset;
-    THROUGH_MEMORY(stored);
-    bytes_to_floats(&stored, out);
-}
-
-// `count` bits of each byte, moved from bit `at` to bit `to`.
+// `count` bits of each of 32 bytes, moved from bit `at` to bit `to`.
 INLINE codes field(const uint8_t *from, int at, int count, int to) {
     codes all = *(const codes *)from;
     return (at > to ? all >> (at - to) : all << (to - at)) & IN_EACH_BYTE(((1 << count) - 1) << to);
 }
 
-// The low halves of 16 bytes, then their high halves. The upper four bits of each result are left over.
-INLINE codes unmasked_nibbles(const uint8_t *from) {
-#if LANES >= 8
-    return (codes)_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)from)) >> (codes){0, 0, 4, 4};
-#else
-    uint64_t two[2];
-    memcpy(two, from, sizeof two);
-    return (codes){two[0], two[1], two[0] >> 4, two[1] >> 4};
-#endif
+// The low halves of 16 bytes, then their high halves.
+INLINE codes split_nibbles(const uint8_t *from) { return twice(from) >> (codes){0, 0, 4, 4} & IN_EACH_BYTE(15); }
+
+// The low half and then the high half of each of 16 bytes.
+INLINE codes paired_nibbles(const uint8_t *from) {
+    unsigned_shorts both = sixteen_bytes(from);
+    return (codes)(both | both << 4) & IN_EACH_BYTE(15);
 }
 
-INLINE codes split_nibbles(const uint8_t *from) { return unmasked_nibbles(from) & IN_EACH_BYTE(15); }
-
-#if LANES == 16
-#define COUNTING ((floats){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
-
-// The table's entry for the lowest four bits of each lane.
-INLINE floats pick(floats table, ints lanes) { return (floats)_mm512_permutexvar_ps((__m512i)lanes, (__m512)table); }
-
-INLINE void pick_split_nibbles(floats table, const uint8_t *from, floats out[VECTORS]) {
-    ints both = load_bytes(from);
-    out[0] = pick(table, both), out[1] = pick(table, both >> 4);
-}
-#endif
-
-// Any 16 floats. With AVX2, shuffling bytes is several times as fast as permuting floats,
-// so the table holds them byte by byte as well.
-struct table {
-    float values[16];
-    uint8_t bytes[4][32] __attribute__((aligned(32)));
-};
-
-INLINE struct table table_of(const float *values) {
-    struct table table;
-    memcpy(table.values, values, sizeof table.values);
-#if LANES == 8
-    __m128i by_byte = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-    __m128 four[4];
-    UNROLL for (int i = 0; i < 4; i++)
-        four[i] = (__m128)_mm_shuffle_epi8((__m128i)_mm_loadu_ps(values + 4 * i), by_byte);
-    _MM_TRANSPOSE4_PS(four[0], four[1], four[2], four[3]);
-    UNROLL for (int i = 0; i < 4; i++) *(codes *)table.bytes[i] = (codes)_mm256_set_m128(four[i], four[i]);
-#endif
-    return table;
+// A byte of ones for each bit that is set.
+INLINE codes mask_of(uint32_t bits) {
+    codes own = (codes){0} + 0x8040201008040201;
+    return (codes)((signed_codes)(spread(bits) & own) == (signed_codes)own);
 }
 
-// The table's entries for 16 bytes that each hold two consecutive codes.
-INLINE void look_up_pairs(const struct table *table, const uint8_t *from, int high_first, floats out[VECTORS]) {
-#if LANES == 16
-    typedef int32_t eight_codes __attribute__((aligned(1), may_alias));
-    const eight_codes *eights = (const eight_codes *)from;
-    ints shifts = ((ints){0, 1, 2, 3, 4, 5, 6, 7, 0, 1, 2, 3, 4, 5, 6, 7} ^ high_first) * 4;
-    EACH_VECTOR(v) {
-        __m512i spread = _mm512_mask_set1_epi32(_mm512_set1_epi32(eights[2 * v]), 0xff00, eights[2 * v + 1]);
-        out[v] = pick(load(table->values, FLOAT32), (ints)spread >> shifts);
-    }
-#elif LANES == 8
-    // Unpacking works within halves of a vector, so each half takes every other four codes.
-    __m256i order = _mm256_setr_epi8(0, 0, 1, 1, 4, 4, 5, 5, 8, 8, 9, 9, 12, 12, 13, 13, //
-                                     2, 2, 3, 3, 6, 6, 7, 7, 10, 10, 11, 11, 14, 14, 15, 15);
-    __m256i twice = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)from)), order);
-    __m256i run; // of each byte's two copies, one keeps its low half and the other its high half
-    if (high_first) run = _mm256_srli_epi16(twice, 12) | (twice & _mm256_set1_epi16(0x0f00));
-    else run = (twice & _mm256_set1_epi16(0x000f)) | (_mm256_srli_epi16(twice, 4) & _mm256_set1_epi16(0x0f00));
-    __m256i b[4];
-    UNROLL for (int i = 0; i < 4; i++) b[i] = _mm256_shuffle_epi8(*(const __m256i *)table->bytes[i], run);
-    __m256i low[2] = {_mm256_unpacklo_epi8(b[0], b[1]), _mm256_unpackhi_epi8(b[0], b[1])};
-    __m256i high[2] = {_mm256_unpacklo_epi8(b[2], b[3]), _mm256_unpackhi_epi8(b[2], b[3])};
-    UNROLL for (int i = 0; i < 2; i++) {
-        out[2 * i] = (floats)_mm256_unpacklo_epi16(low[i], high[i]);
-        out[2 * i + 1] = (floats)_mm256_unpackhi_epi16(low[i], high[i]);
-    }
-#else
-    const float *t = table->values;
-    int first = high_first * 4, second = 4 - first;
-    EACH_VECTOR(v) {
-        uint8_t a = from[2 * v], b = from[2 * v + 1];
-        out[v] = (floats){t[a >> first & 15], t[a >> second & 15], t[b >> first & 15], t[b >> second & 15]};
-    }
-#endif
+INLINE struct run of_unsigned(codes run) { return (struct run){(shorts)run & 255, (shorts)((unsigned_shorts)run >> 8)}; }
+
+INLINE struct run of_signed(codes run) { return (struct run){even_signed_bytes(run), (shorts)run >> 8}; }
+
+INLINE struct run codes_less(int8_t zero, codes run) { return of_signed((codes)((signed_codes)run - zero)); }
+
+// Twice the value of each E2M1 code, which is an integer.
+INLINE struct run of_e2m1(codes run) {
+    static const int8_t doubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+    return of_signed(look_up(doubled, run));
 }

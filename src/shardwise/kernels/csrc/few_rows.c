@@ -104,17 +104,8 @@ INLINE void sweep_outputs(enum dtype dtype, const struct product *p, int64_t fir
     }
 }
 
-// Each thread computes a contiguous range of outputs, in whole vectors.
-static void product_work(const void *job, int64_t part, int64_t parts) {
-    const struct product p = *(const struct product *)job;
-    int64_t share = CEILING(p.outputs, parts * LANES) * LANES;
-    int64_t first = MIN(part * share, p.outputs), end = MIN(first + share, p.outputs);
+void few_rows(const struct product *product, int64_t first, int64_t end) {
+    const struct product p = *product;
     if (p.inputs_first) FOR_PLAIN(p.weight.dtype, sweep_outputs, &p, first, end)
     else FOR_PLAIN(p.weight.dtype, dot_outputs, &p, first, end)
-}
-
-void few_rows(const float *x, const struct matrix *weight, const float *bias, float *y, int64_t rows,
-              int64_t inputs, int64_t outputs, int64_t inputs_first, int64_t threads) {
-    struct product p = {x, *weight, bias, y, rows, inputs, outputs, inputs_first};
-    run_in_parallel(product_work, &p, threads);
 }

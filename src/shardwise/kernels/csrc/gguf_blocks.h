@@ -1,122 +1,125 @@
-// GGUF's block types. Each function gives the values of one run, and returns the scale that they still need.
-// formats/gguf/matrix.py has the same layouts in torch.
+// GGUF's block types that store a code for each number.
 #pragma once
 #include "codes.h"
 
-// A float16 scale, and 32 signed bytes.
-INLINE float q8_0(const uint8_t *block, floats out[VECTORS]) {
-    bytes_to_floats(block + 2, out);
-    return float16_at(block);
+// A float16 scale, and 32 codes of 4 bits that are 8 too high.
+DECODER(Q4_0) {
+    f->scales[run] = float16_at(block);
+    return codes_less(8, split_nibbles(block + 2));
 }
 
-// A float16 scale, and 32 codes of 4 bits that are 8 too high.
-INLINE float q4_0(const uint8_t *block, floats out[VECTORS]) {
-#if LANES == 16
-    pick_split_nibbles(COUNTING - 8, block + 2, out);
-#else
-    codes_less(8, split_nibbles(block + 2), out);
-#endif
-    return float16_at(block);
+// A float16 scale and offset, and 32 codes of 4 bits.
+DECODER(Q4_1) {
+    f->scales[run] = float16_at(block), f->offsets[run] = float16_at(block + 2);
+    return of_unsigned(split_nibbles(block + 4));
 }
 
 // A float16 scale, the fifth bits of 32 codes, and their other four. The codes are 16 too high.
-INLINE codes q5_0_codes(const uint8_t *block) {
-    const uint8_t *fifth = block + 2;
-#if LANES >= 8
-    codes order = {0, IN_EACH_BYTE(1), IN_EACH_BYTE(2), IN_EACH_BYTE(3)};
-    __m256i spread = _mm256_shuffle_epi8(_mm256_broadcastd_epi32(_mm_loadu_si128((const void *)fifth)), (__m256i)order);
-    // This gives 16 where a bit is set, and 0 elsewhere. The highest bit is a sign, which turns -16 into 16.
-    codes sixteens = (codes){0} + 0xf010101010101010, bits = (codes)spread & 0x8040201008040201;
-    return split_nibbles(block + 6) | (codes)_mm256_sign_epi8((__m256i)sixteens, (__m256i)bits);
-#else
-    codes spread = {IN_EACH_BYTE(fifth[0]), IN_EACH_BYTE(fifth[1]), IN_EACH_BYTE(fifth[2]), IN_EACH_BYTE(fifth[3])};
-    codes in_top_bits = (spread & 0x8040201008040201) + IN_EACH_BYTE(0x7f);
-    return split_nibbles(block + 6) | (in_top_bits >> 3 & IN_EACH_BYTE(16));
-#endif
+DECODER(Q5_0) {
+    f->scales[run] = float16_at(block);
+    return of_signed(split_nibbles(block + 6) | (~mask_of(u32_at(block + 2)) & IN_EACH_BYTE(0xf0)));
 }
 
-INLINE float q5_0(const uint8_t *block, floats out[VECTORS]) {
-#if LANES == 16
-    const uint8_t *fifth = block + 2;
-    pick_split_nibbles(COUNTING - 16, block + 6, out);
-    EACH_VECTOR(v) out[v] = _mm512_mask_add_ps(out[v], fifth[2 * v] | fifth[2 * v + 1] << 8, out[v], broadcast(16));
-#else
-    codes_less(16, q5_0_codes(block), out);
-#endif
-    return float16_at(block);
+// A float16 scale and offset, the fifth bits of 32 codes, and their other four.
+DECODER(Q5_1) {
+    f->scales[run] = float16_at(block), f->offsets[run] = float16_at(block + 2);
+    return of_unsigned(split_nibbles(block + 8) | (mask_of(u32_at(block + 4)) & IN_EACH_BYTE(16)));
 }
 
-// An E8M0 scale, and 32 E2M1 codes. Twice their values are integers.
-INLINE float gguf_mxfp4(const uint8_t *block, floats out[VECTORS]) {
-    static const int8_t twice[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-#if LANES == 16
-    pick_split_nibbles(to_floats(load_bytes(twice)), block + 1, out);
-#elif LANES == 8
-    __m256i table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)twice));
-    codes_less(0, (codes)_mm256_shuffle_epi8(table, (__m256i)split_nibbles(block + 1)), out);
-#else
-    int8_t values[RUN];
-    for (int i = 0; i < RUN; i++) values[i] = twice[block[1 + i % 16] >> i / 16 * 4 & 15];
-    bytes_to_floats(values, out);
-#endif
-    return e8m0_values[block[0]];
+// A float16 scale, and 32 signed bytes.
+DECODER(Q8_0) {
+    f->scales[run] = float16_at(block);
+    return of_signed(*(const codes *)(block + 2));
 }
 
-// The K types have 8 runs in a block, with 16 small integer factors that the block's float16 scales multiply.
-// Their functions apply those factors, and leave no scale.
+// An E8M0 scale, and 32 E2M1 codes.
+DECODER(MXFP4) {
+    f->scales[run] = e8m0_values[block[0]];
+    return of_e2m1(split_nibbles(block + 1));
+}
 
-// Q4_K and Q5_K: 8 scales and then 8 minimums, of 6 bits. The last four of each are split over two bytes.
-INLINE void scales_and_minimums(const uint8_t *block, float factors[16]) {
-    uint32_t packed[3], plain[4];
-    memcpy(packed, block + 4, sizeof packed);
-    UNROLL for (int i = 0; i < 2; i++) {
-        plain[2 * i] = packed[i] & 0x3f3f3f3f;
-        plain[2 * i + 1] = (packed[2] >> 4 * i & 0x0f0f0f0f) | (packed[i] >> 2 & 0x30303030);
+// Four UE4M3 scales. Each has 8 bytes of E2M1 codes, whose low halves come first.
+DECODER(NVFP4) {
+    UNROLL for (int i = 2 * run; i < 2 * run + 2; i++) f->scales[i] = ue4m3_values[block[i % 4]];
+    uint64_t first = u64_at(block + 4 + run % 2 * 16), second = u64_at(block + 12 + run % 2 * 16);
+    return of_e2m1((codes){first, first, second, second} >> (codes){0, 4, 0, 4} & IN_EACH_BYTE(15));
+}
+
+// 16 bytes that each hold a 4-bit scale and minimum, 2-bit codes, and the float16 units of the scales and minimums.
+// Four runs share 32 bytes. Their codes stay where they are in a byte, and the scales make up for that.
+DECODER(Q2_K) {
+    UNROLL for (int i = 0; run == 0 && i < 16; i += 8) {
+        eight_ints both = signed_bytes(u64_at(block + i));
+        set_eight(f->scales + i, (both & 15) << (eight_ints){6, 6, 4, 4, 2, 2, 0, 0}, float16_at(block + 80) / 64);
+        set_eight(f->offsets + i, both >> 4 & 15, -float16_at(block + 82));
     }
-#if LANES == 16
-    floats both = _mm512_mask_blend_ps(0xff00, broadcast(float16_at(block)), broadcast(float16_at(block + 2)));
-    *(floats *)factors = to_floats(load_bytes(plain)) * both;
-#else
-    UNROLL for (int i = 0; i < 16; i += LANES)
-        *(floats *)(factors + i) = to_floats(load_bytes((int8_t *)plain + i)) * float16_at(block + i / 8 * 2);
-#endif
+    shorts all = *(const shorts *)(block + 16 + run / 4 * RUN), mask = (shorts){0} + (int16_t)(3 << run % 4 * 2);
+    return (struct run){all & mask, all >> 8 & mask};
 }
 
-// Two runs share 32 bytes, the first in their low halves.
-INLINE void q4_k(const uint8_t *block, int run, const float factors[16], floats out[VECTORS]) {
-    const uint8_t *from = block + 16 + run / 2 * RUN;
-#if LANES == 16
-    floats table = COUNTING * factors[run] - factors[8 + run];
-    EACH_VECTOR(v) out[v] = pick(table, load_bytes(from + v * LANES) >> run % 2 * 4);
-#else
-    codes_less(0, field(from, run % 2 * 4, 4, 0), out);
-    EACH_VECTOR(v) out[v] = out[v] * factors[run] - factors[8 + run];
-#endif
+// The codes' third bits, their other two, 16 scales of 6 bits and a float16 unit. The codes are 4 too high, and the
+// scales 32. The scales' low four bits come first, and then their high two.
+DECODER(Q3_K) {
+    UNROLL for (int i = 0; run == 0 && i < 2; i++) {
+        uint64_t high = u32_at(block + 104) >> 4 * i, low = u64_at(block + 96) >> 4 * i & IN_EACH_BYTE(15);
+        high = (high | high >> 2 << 32) & IN_EACH_BYTE(3);
+        set_eight(f->scales + 8 * i, signed_bytes(low | high << 4) - 32, float16_at(block + 108));
+    }
+    // Runs that lie two apart are put in the halves of the same bytes, as signed numbers of 4 bits.
+#define SIGNS(i) (i & 1 ? 0 : 0x0c) | (i & 4 ? 0 : 0xc0)
+#define NEXT_SIGNS(i) SIGNS(i / 2)
+    static const uint8_t signs[2][16] = {SIXTEEN(SIGNS), SIXTEEN(NEXT_SIGNS)};
+    codes low = *(const codes *)(block + 32 + run / 4 * RUN) >> run % 2 * 2 & IN_EACH_BYTE(0x33);
+    unsigned_shorts both = (unsigned_shorts)(low | look_up(signs[run % 2], field(block, run / 4 * 4, 4, 0)));
+    return (struct run){(shorts)(both << (12 - run % 4 / 2 * 4)) >> 12, (shorts)(both << (4 - run % 4 / 2 * 4)) >> 12};
+}
+
+// Two float16 units, and 8 scales and 8 minimums of 6 bits. The last four of each are split over two bytes.
+INLINE void scales_and_minimums(const uint8_t *block, struct factors *f) {
+    UNROLL for (int i = 0; i < 2; i++) {
+        uint32_t first = u32_at(block + 4 + 4 * i);
+        uint64_t last = (u32_at(block + 12) >> 4 * i & 0x0f0f0f0f) | (first >> 2 & 0x30303030);
+        eight_ints all = signed_bytes((first & 0x3f3f3f3f) | last << 32);
+        set_eight(i ? f->offsets : f->scales, all, i ? -float16_at(block + 2) : float16_at(block));
+    }
+}
+
+// After the scales, two runs share 32 bytes, the first in their low halves.
+DECODER(Q4_K) {
+    if (run == 0) scales_and_minimums(block, f);
+    unsigned_shorts all = *(const unsigned_shorts *)(block + 16 + run / 2 * RUN);
+    if (run % 2) return (struct run){(shorts)(all >> 4 & 15), (shorts)(all >> 12)};
+    return (struct run){(shorts)(all & 15), (shorts)(all >> 8 & 15)};
 }
 
 // The same, after 32 bytes that hold a fifth bit for each run.
-INLINE codes q5_k_codes(const uint8_t *block, int run) {
-    return field(block + 48 + run / 2 * RUN, run % 2 * 4, 4, 0) | field(block + 16, run, 1, 4);
+DECODER(Q5_K) {
+    if (run == 0) scales_and_minimums(block, f);
+    return of_unsigned(field(block + 48 + run / 2 * RUN, run % 2 * 4, 4, 0) | field(block + 16, run, 1, 4));
 }
 
-INLINE void q5_k(const uint8_t *block, int run, const float factors[16], floats out[VECTORS]) {
-    codes_less(0, q5_k_codes(block, run), out);
-    EACH_VECTOR(v) out[v] = out[v] * factors[run] - factors[8 + run];
-}
-
-// Q6_K: a signed byte for each 16 codes.
-INLINE void q6_k_scales(const uint8_t *block, float factors[16]) {
-    UNROLL for (int i = 0; i < 16; i += LANES)
-        *(floats *)(factors + i) = to_floats(load_bytes(block + 192 + i)) * float16_at(block + 208);
-}
-
-// Four runs share 64 bytes for their low four bits, and 32 for their high two. The codes are 32 too high.
-INLINE codes q6_k_codes(const uint8_t *block, int run) {
+// The codes' low four bits, their high two, 16 scales of a signed byte and a float16 unit. The codes are 32 too high.
+DECODER(Q6_K) {
+    UNROLL for (int i = 0; run == 0 && i < 16; i += 8)
+        set_eight(f->scales + i, signed_bytes(u64_at(block + 192 + i)), float16_at(block + 208));
     codes low = field(block + run / 4 * 64 + run % 2 * RUN, run % 4 / 2 * 4, 4, 0);
-    return low | field(block + 128 + run / 4 * RUN, run % 4 * 2, 2, 4);
+#define TOP(i) (i % 4 - 2) * 16
+#define NEXT_TOP(i) TOP(i / 4)
+    static const int8_t tops[2][16] = {SIXTEEN(TOP), SIXTEEN(NEXT_TOP)};
+    return of_signed(low | look_up(tops[run % 2], field(block + 128 + run / 4 * RUN, run % 4 / 2 * 4, 4, 0)));
 }
 
-INLINE void q6_k(const uint8_t *block, int run, const float factors[16], floats out[VECTORS]) {
-    codes_less(32, q6_k_codes(block, run), out);
-    EACH_VECTOR(v) out[v] *= factors[2 * run + v * LANES / 16];
+// A float16 scale, and 32 codes of 4 bits. The table has the 16 signed bytes that they stand for.
+DECODER(IQ4_NL) {
+    f->scales[run] = float16_at(block);
+    return of_signed(look_up(at->table, split_nibbles(block + 2)));
+}
+
+// A float16 unit, the high two bits and the low four of 8 scales that are 32 too high, and codes like IQ4_NL's.
+DECODER(IQ4_XS) {
+    if (run == 0) {
+        eight_ints scales = fields(u32_at(block + 4), 4) | fields(u16_at(block + 2), 2) << 4;
+        set_eight(f->scales, scales - 32, float16_at(block));
+    }
+    return of_signed(look_up(at->table, split_nibbles(block + 8 + run * 16)));
 }

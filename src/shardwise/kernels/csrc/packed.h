@@ -1,37 +1,63 @@
-// Reads a row of any packed format, block by block, and each block run by run.
+// The packed formats whose numbers are not small integers: bitsandbytes' four bits, and FP8. They decode to floats.
 #pragma once
-#include "gguf_blocks.h"
+#include "matrix.h"
 
-struct cursor {
-    const uint8_t *block;
-    const char *scales; // the row's, if they are kept apart
-    int64_t first;      // the index of the row's first number, where blocks run on from row to row; INT4's first group
+#define VECTORS (RUN / LANES)
+#define EACH_VECTOR(v) UNROLL for (int v = 0; v < VECTORS; v++)
+
+// Any 16 floats. With AVX2, shuffling bytes is several times as fast as permuting floats,
+// so the table holds them byte by byte as well.
+struct table {
+    float values[16];
+    uint8_t bytes[4][32] __attribute__((aligned(32)));
 };
 
-INLINE struct cursor cursor_at(enum dtype dtype, const struct matrix *m, int64_t row, int64_t column) {
-    struct cursor c = {(const uint8_t *)m->data + row * m->stride + bytes_of(dtype, column), m->scales, 0};
-    if (dtype == FOUR_BITS) c.first = row * m->stride * 2;
-    if (dtype == INT4) c.first = row * m->scales_stride / (int64_t)sizeof(float);
-    if (dtype == MXFP4) c.scales += row * m->scales_stride;
-    if (dtype == INT8 || dtype == FP8) c.scales += (uint32_t)row / (uint32_t)m->block_rows * m->scales_stride;
-    return c;
+INLINE struct table table_of(const float *values) {
+    struct table table;
+    memcpy(table.values, values, sizeof table.values);
+#if LANES == 8
+    __m128i by_byte = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    __m128 four[4];
+    UNROLL for (int i = 0; i < 4; i++)
+        four[i] = (__m128)_mm_shuffle_epi8((__m128i)_mm_loadu_ps(values + 4 * i), by_byte);
+    _MM_TRANSPOSE4_PS(four[0], four[1], four[2], four[3]);
+    UNROLL for (int i = 0; i < 4; i++) *(floats *)table.bytes[i] = (floats)_mm256_set_m128(four[i], four[i]);
+#endif
+    return table;
 }
 
-INLINE void next_block(enum dtype dtype, struct cursor *c) { c->block += bytes_of(dtype, block_length(dtype)); }
-
-INLINE struct table table_for(enum dtype dtype, const struct matrix *m) {
-    static const float twice_e2m1[16] = {0, 1, 2, 3, 4, 6, 8, 12, -0.f, -1, -2, -3, -4, -6, -8, -12};
-    static const float counting[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return table_of(dtype == FOUR_BITS ? m->table : dtype == INT4 ? counting : twice_e2m1);
-}
-
-INLINE int has_factors(enum dtype dtype) { return block_length(dtype) > RUN; }
-
-INLINE void read_factors(enum dtype dtype, const struct cursor *c, float (*factors)[16]) {
-    if (!has_factors(dtype)) return;
-    if (dtype == Q6_K) q6_k_scales(c->block, *factors);
-    else scales_and_minimums(c->block, *factors);
-    THROUGH_MEMORY(*factors);
+// The table's entries for 16 bytes that each hold two consecutive codes, the first in its high half.
+INLINE void look_up_pairs(const struct table *table, const uint8_t *from, floats out[VECTORS]) {
+#if LANES == 16
+    typedef int32_t eight_codes __attribute__((aligned(1), may_alias));
+    const eight_codes *eights = (const eight_codes *)from;
+    ints shifts = ((ints){0, 1, 2, 3, 4, 5, 6, 7, 0, 1, 2, 3, 4, 5, 6, 7} ^ 1) * 4;
+    EACH_VECTOR(v) {
+        __m512i spread = _mm512_mask_set1_epi32(_mm512_set1_epi32(eights[2 * v]), 0xff00, eights[2 * v + 1]);
+        out[v] = (floats)_mm512_permutexvar_ps((__m512i)((ints)spread >> shifts), (__m512)load(table->values, FLOAT32));
+    }
+#elif LANES == 8
+    // Unpacking works within halves of a vector, so each half takes every other four codes.
+    __m256i order = _mm256_setr_epi8(0, 0, 1, 1, 4, 4, 5, 5, 8, 8, 9, 9, 12, 12, 13, 13, //
+                                     2, 2, 3, 3, 6, 6, 7, 7, 10, 10, 11, 11, 14, 14, 15, 15);
+    __m256i twice = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)from)), order);
+    // Of each byte's two copies, one keeps its high half and the other its low half.
+    __m256i run = _mm256_srli_epi16(twice, 12) | (twice & _mm256_set1_epi16(0x0f00));
+    __m256i b[4];
+    UNROLL for (int i = 0; i < 4; i++) b[i] = _mm256_shuffle_epi8(*(const __m256i *)table->bytes[i], run);
+    __m256i low[2] = {_mm256_unpacklo_epi8(b[0], b[1]), _mm256_unpackhi_epi8(b[0], b[1])};
+    __m256i high[2] = {_mm256_unpacklo_epi8(b[2], b[3]), _mm256_unpackhi_epi8(b[2], b[3])};
+    UNROLL for (int i = 0; i < 2; i++) {
+        out[2 * i] = (floats)_mm256_unpacklo_epi16(low[i], high[i]);
+        out[2 * i + 1] = (floats)_mm256_unpackhi_epi16(low[i], high[i]);
+    }
+#else
+    const float *t = table->values;
+    EACH_VECTOR(v) {
+        uint8_t a = from[2 * v], b = from[2 * v + 1];
+        out[v] = (floats){t[a >> 4], t[a & 15], t[b >> 4], t[b & 15]};
+    }
+#endif
 }
 
 // E4M3's fields, lined up with float16's, are a 256th of its value, for subnormals too.
@@ -58,42 +84,29 @@ INLINE void fp8(const uint8_t *from, floats out[VECTORS]) {
 // What all of a format's decoded numbers must still be multiplied by.
 INLINE float unit_of(enum dtype dtype) { return dtype == FP8 ? 256 : 1; }
 
-// The values of one run of the cursor's block, which starts at `column`. It returns the scale that they still need.
+INLINE struct table table_for(enum dtype dtype, const struct matrix *m) {
+    return dtype == FOUR_BITS ? table_of(m->table) : (struct table){0};
+}
+
+struct cursor {
+    const uint8_t *codes;
+    const stored_float *scales;
+    int64_t first; // the index of the row's first number, where blocks run on from row to row
+};
+
+INLINE struct cursor cursor_at(enum dtype dtype, const struct matrix *m, int64_t row) {
+    const uint8_t *codes = (const uint8_t *)m->data + row * m->stride;
+    if (dtype == FOUR_BITS) return (struct cursor){codes, (const stored_float *)m->scales, row * m->stride * 2};
+    const char *scales = m->scales + (uint32_t)row / (uint32_t)m->block_rows * m->scales_stride;
+    return (struct cursor){codes, (const stored_float *)scales, 0};
+}
+
+// Gives the values of the run at a column of the cursor's row, and returns the scale that they still need.
 INLINE float decode(enum dtype dtype, const struct matrix *m, const struct table *table, const struct cursor *c,
-                    uint64_t column, int run, const float factors[16], floats out[VECTORS]) {
-    const stored_float *scales = (const stored_float *)c->scales;
-    switch (dtype) {
-    case FOUR_BITS: return look_up_pairs(table, c->block, 1, out), scales[(c->first + column) >> m->block_bits];
-    case MXFP4: return look_up_pairs(table, c->block, 0, out), e8m0_values[(uint8_t)c->scales[column / RUN]];
-    case INT4: {
-        int64_t group = c->first + (column >> m->block_bits);
-        float zero = m->table ? ((const uint8_t *)m->table)[group] : 8;
-        look_up_pairs(table, c->block, 0, out);
-        EACH_VECTOR(v) out[v] -= zero;
-        return scales[group];
-    }
-    case INT8: return bytes_to_floats(c->block, out), scales[column >> m->block_bits];
-    case FP8: return fp8(c->block, out), scales[column >> m->block_bits];
-    case Q8_0: return q8_0(c->block, out);
-    case Q4_0: return q4_0(c->block, out);
-    case Q5_0: return q5_0(c->block, out);
-    case GGUF_MXFP4: return gguf_mxfp4(c->block, out);
-    case Q4_K: return q4_k(c->block, run, factors, out), 1;
-    case Q5_K: return q5_k(c->block, run, factors, out), 1;
-    default: return q6_k(c->block, run, factors, out), 1;
-    }
+                    uint64_t column, floats out[VECTORS]) {
+    const uint8_t *from = c->codes + bytes_of(dtype, column);
+    __builtin_prefetch(from + LOOKAHEAD, 0, 2); // which is harmless past the end of a mapping
+    if (dtype == FOUR_BITS) look_up_pairs(table, from, out);
+    else fp8(from, out);
+    return c->scales[(c->first + column) >> m->block_bits];
 }
-
-// Asks for the bytes that lie a little after the cursor's block. A prefetch past the end of a mapping is harmless.
-INLINE void prefetch_after(enum dtype dtype, const struct cursor *c) {
-    UNROLL for (int at = 0; at < bytes_of(dtype, block_length(dtype)); at += 64)
-        __builtin_prefetch(c->block + LOOKAHEAD + at, 0, 2);
-}
-
-// A `work_function` for any `struct product` with a packed weight.
-void packed_tiles_work(const void *job, int64_t part, int64_t parts);
-
-// A faster one for AVX2, if x is one row of at most MOST_ARRANGED inputs, and W is [out, in] in one of these formats.
-#define MOST_ARRANGED 32768
-INLINE int suits_one_row_avx2(enum dtype dtype) { return dtype >= INT8 && dtype != GGUF_MXFP4; }
-void one_row_avx2_work(const void *job, int64_t part, int64_t parts);

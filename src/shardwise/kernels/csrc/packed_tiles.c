@@ -1,6 +1,6 @@
 // y = x W + bias for a packed W, in either order, and up to some tens of rows of x.
 // Each small tile of W is widened once, into the nearest cache, and multiplied by all the rows there.
-#include "packed.h"
+#include "matrix.h"
 
 #define ROWS 4
 #define TILE (LANES == 16 ? 4 : 3) // rows of W
@@ -71,10 +71,8 @@ static void sweep_outputs(const struct product *p, int64_t first, int64_t end) {
         }
 }
 
-void packed_tiles_work(const void *job, int64_t part, int64_t parts) {
-    const struct product p = *(const struct product *)job;
-    int64_t unit = p.inputs_first ? block_length(p.weight.dtype) : 1, units = p.outputs / unit;
-    int64_t first = units * part / parts * unit, end = units * (part + 1) / parts * unit;
+void packed_tiles(const struct product *product, int64_t first, int64_t end) {
+    const struct product p = *product;
     start_from_bias(&p, first, end);
     if (p.inputs_first) sweep_outputs(&p, first, end);
     else dot_outputs(&p, first, end);

@@ -5,12 +5,11 @@
 
 #define TILE 6
 #define PANEL (2 * LANES) // rows of x that are multiplied by a tile at once, in twelve vector accumulators
-#define MOST_ROWS 64
 #define PACKED 65536      // floats
 #define DEEPEST 4096      // inputs taken at once
 #define LINE 16           // floats in a cache line
 
-typedef float results[MOST_ROWS / PANEL][LINE][TILE][PANEL];
+typedef float results[SOME_ROWS / PANEL][LINE][TILE][PANEL];
 
 // TILE rows of W. They lie `gap` apart: separate sequential streams, which memory serves faster than one.
 struct tile {
@@ -107,22 +106,14 @@ static void pass_by(const struct product *p, const float *packed, int64_t input,
     }
 }
 
-static void product_work(const void *job, int64_t part, int64_t parts) {
-    const struct product p = *(const struct product *)job;
+void some_rows(const struct product *product, int64_t first, int64_t end) {
+    const struct product p = *product;
     float packed[PACKED] __attribute__((aligned(64)));
-    int64_t block = block_length(p.weight.dtype);
-    int64_t deepest = MIN(PACKED / (CEILING(p.rows, PANEL) * PANEL) / block * block, DEEPEST);
-    int64_t depth = CEILING(p.inputs, CEILING(p.inputs, deepest) * block) * block;
+    int64_t deepest = MIN(PACKED / (CEILING(p.rows, PANEL) * PANEL) / RUN * RUN, DEEPEST);
+    int64_t depth = CEILING(p.inputs, CEILING(p.inputs, deepest) * RUN) * RUN;
     for (int64_t input = 0; input < p.inputs; input += depth) {
         if (lanes_of_a_row(&p) == 2) pack(2, &p, input, MIN(depth, p.inputs - input), packed);
         else pack(1, &p, input, MIN(depth, p.inputs - input), packed);
-        pass_by(&p, packed, input, MIN(depth, p.inputs - input), p.outputs * part / parts,
-                p.outputs * (part + 1) / parts);
+        pass_by(&p, packed, input, MIN(depth, p.inputs - input), first, end);
     }
-}
-
-void some_rows(const float *x, const struct matrix *weight, const float *bias, float *y, int64_t rows,
-               int64_t inputs, int64_t outputs, int64_t inputs_first, int64_t threads) {
-    struct product p = {x, *weight, bias, y, rows, inputs, outputs, inputs_first};
-    run_in_parallel(product_work, &p, threads);
 }

@@ -2,11 +2,13 @@
 #pragma once
 #include <stdint.h>
 #include <string.h>
-#if defined(__AVX2__)
+#if defined(__SSE2__)
 #include <immintrin.h>
 #endif
 
-#if defined(__AVX512F__)
+#include "formats.h"
+
+#if defined(__AVX512F__) || defined(EMULATED_AVX512)
 #define LANES 16
 #elif defined(__AVX2__)
 #define LANES 8
@@ -19,6 +21,16 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define CEILING(a, b) (((a) + (b) - 1) / (b))
 
+// Makes the compiler store a value. Widening or broadcasting from memory saves a shuffle for each vector.
+#define THROUGH_MEMORY(value) __asm__("" : "+m"(value))
+
+// Makes the compiler compute a vector here. Otherwise it reorders long sums, and runs out of registers.
+#if defined(__AVX2__) && !defined(EMULATED_AVX512)
+#define IN_THIS_ORDER(value) __asm__ volatile("" : "+v"(value))
+#else
+#define IN_THIS_ORDER(value)
+#endif
+
 // Weights are read where a file has them, so nothing here assumes alignment.
 typedef float stored_float __attribute__((aligned(1), may_alias));
 typedef float floats __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
@@ -26,10 +38,9 @@ typedef int32_t ints __attribute__((vector_size(LANES * 4), aligned(1), may_alia
 typedef uint32_t words __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
 typedef uint16_t halves __attribute__((vector_size(LANES * 2), aligned(1), may_alias));
 
-// Plain numbers, packed formats that keep their scales apart, and GGUF's blocks. kernels/matrix.py has the same order.
-enum dtype {
-    FLOAT32, FLOAT16, BFLOAT16, FOUR_BITS, MXFP4, INT4, INT8, FP8, Q8_0, Q4_0, Q5_0, GGUF_MXFP4, Q4_K, Q5_K, Q6_K
-};
+// Plain numbers, the packed formats that decode to floats, and the integer formats.
+#define ENUMERATOR(name, ...) FORMAT_##name,
+enum dtype { FLOAT32, FLOAT16, BFLOAT16, FOUR_BITS, FP8, INTEGER_FORMATS(ENUMERATOR) };
 
 INLINE int64_t size_of(enum dtype dtype) { return dtype == FLOAT32 ? 4 : 2; }
 
@@ -75,6 +86,48 @@ INLINE float sum_lanes(floats all) {
     return (four[0] + four[2]) + (four[1] + four[3]);
 #else
     return (all[0] + all[2]) + (all[1] + all[3]);
+#endif
+}
+
+// Each lane holds two int16. This gives the sum of their two products.
+INLINE ints pair_products(ints a, ints b) {
+#if LANES == 16
+    return (ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif LANES == 8
+    return (ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(__SSE2__)
+    return (ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#else
+    return ((ints)((words)a << 16) >> 16) * ((ints)((words)b << 16) >> 16) + (a >> 16) * (b >> 16);
+#endif
+}
+
+// Most processors with AVX-512 have VNNI, which adds them to a sum in the same instruction.
+INLINE int has_fused_pair_products(void) {
+#if defined(__AVX512F__)
+    return __builtin_cpu_supports("avx512vnni");
+#else
+    return 0;
+#endif
+}
+
+INLINE ints add_pair_products(int fused, ints sum, ints a, ints b) {
+#if defined(__AVX512F__)
+    if (fused) {
+        __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+        return sum;
+    }
+#endif
+    return sum + pair_products(a, b);
+}
+
+INLINE ints four_words_repeated(const void *from) {
+#if LANES == 16
+    return (ints)_mm512_broadcast_i32x4(_mm_loadu_si128(from));
+#elif LANES == 8
+    return (ints)_mm256_broadcastsi128_si256(_mm_loadu_si128(from));
+#else
+    return *(const ints *)from;
 #endif
 }
 

@@ -1,4 +1,5 @@
 // Converts rows to float32: a tile for another kernel, or a matrix for a product that a BLAS library does better.
+#include "integers.h"
 #include "packed.h"
 
 INLINE void widen_plain(enum dtype dtype, const struct matrix *m, int64_t row, int64_t column, int64_t count,
@@ -13,21 +14,46 @@ INLINE void widen_plain(enum dtype dtype, const struct matrix *m, int64_t row, i
 INLINE void widen_packed(enum dtype dtype, const struct matrix m, int64_t row, int64_t column, int64_t count,
                          float *to) {
     const struct table table = table_for(dtype, &m);
-    struct cursor c = cursor_at(dtype, &m, row, column);
-    for (int64_t end = column + count; column < end; column += block_length(dtype), next_block(dtype, &c)) {
-        float factors[16] __attribute__((aligned(64)));
-        prefetch_after(dtype, &c);
-        read_factors(dtype, &c, &factors);
-        UNROLL for (int run = 0; run < block_length(dtype) / RUN; run++, to += RUN) {
-            floats values[VECTORS];
-            float scale = decode(dtype, &m, &table, &c, column, run, factors, values) * unit_of(dtype);
-            EACH_VECTOR(v) *(floats *)(to + v * LANES) = values[v] * scale;
+    const struct cursor c = cursor_at(dtype, &m, row);
+    for (int64_t end = column + count; column < end; column += RUN, to += RUN) {
+        floats values[VECTORS];
+        float scale = decode(dtype, &m, &table, &c, column, values) * unit_of(dtype);
+        EACH_VECTOR(v) *(floats *)(to + v * LANES) = values[v] * scale;
+    }
+}
+
+// Eight numbers of a run, from its four even and four odd integers at `at`.
+INLINE eight_floats eight_in_order(const struct run *run, int at) {
+    const uint8_t *even = (const uint8_t *)&run->even + 2 * at, *odd = (const uint8_t *)&run->odd + 2 * at;
+#if defined(__AVX2__)
+    __m128i both = _mm_unpacklo_epi16(_mm_loadl_epi64((const void *)even), _mm_loadl_epi64((const void *)odd));
+    return as_floats((eight_ints)_mm256_cvtepi16_epi32(both));
+#else
+    eight_ints both;
+    UNROLL for (int i = 0; i < 8; i++) both[i] = (int16_t)u16_at((i % 2 ? odd : even) + i / 2 * 2);
+    return as_floats(both);
+#endif
+}
+
+static void widen_integers(const struct matrix *m, int64_t row, int64_t column, int64_t count, float *to) {
+    const struct integer_format format = integer_formats[m->dtype];
+    for (int64_t end = column + count; column < end; column += BLOCK) {
+        struct decoded block;
+        int runs = MIN(end - column, BLOCK) / RUN;
+        format.decode(m, row, 1, column, runs, &block);
+        for (int half = 0; half < 2 * runs; half++) {
+            int group = format.group == RUN ? half / 2 : half;
+            float scale = block.factors.scales[group], offset = format.has_offsets ? block.factors.offsets[group] : -0.f;
+            UNROLL for (int at = 0; at < 8; at += 4, to += 8)
+                *(eight_floats *)to = eight_in_order(block.runs + half / 2, half % 2 * 8 + at) * scale + offset;
         }
     }
 }
 
 void widen_row(const struct matrix *m, int64_t row, int64_t column, int64_t count, float *to) {
-    if (is_packed(m->dtype)) FOR_PACKED(m->dtype, widen_packed, *m, row, column, count, to)
+    if (is_integer(m->dtype)) widen_integers(m, row, column, count, to);
+    else if (m->dtype == FOUR_BITS) widen_packed(FOUR_BITS, *m, row, column, count, to);
+    else if (m->dtype == FP8) widen_packed(FP8, *m, row, column, count, to);
     else FOR_PLAIN(m->dtype, widen_plain, m, row, column, count, to)
 }
 
