@@ -13,12 +13,12 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LINES, _MOST_NEW = 256, 128
 
 
-def speculating(job, search, cold, drafts="auto"):
+def _speculating(job, search, cold):
     contenders = {
         f"shardwise, --speculate {way}": partial(
             with_shardwise, job, search | {"speculate": way}, max_memory="cpu=1GiB"
         )
-        for way in (drafts, "off")
+        for way in ("auto", "off")
     }
     # The first call shows auto that the disk is cold, and the second makes the draft.
     race = Race(
@@ -149,9 +149,9 @@ def races(options, scratch):
         lines |= {f"CTranslate2, {size} at once": partial(_ctranslate2_lines, job, scratch, size) for size in sizes}
     drafts = {f"--speculate {way}": partial(_answering, options.data, way) for way in ("self", "off")}
     return {
-        "speculate-cold-greedy": speculating(large, {}, cold=True),
-        "speculate-cold-sampled": speculating(large, {"do_sample": True, "seed": 0}, cold=True),
-        "speculate-cached": speculating(large, {}, cold=False),
+        "speculate-cold-greedy": _speculating(large, {}, cold=True),
+        "speculate-cold-sampled": _speculating(large, {"do_sample": True, "seed": 0}, cold=True),
+        "speculate-cached": _speculating(large, {}, cold=False),
         "speculate-chat": Race(f"{CHAT_MODEL}, all streamed, six Open-Assistant prompts", drafts, warm_ups=0),
         "lines": Race(
             f"{job.model}, {_LINES} prompts, each to its first new line",

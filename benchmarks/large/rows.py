@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks import cold, race, scheduling
-from benchmarks.decoding import Job
+from benchmarks import cold
 from benchmarks.large import checkpoints
 from benchmarks.large.accuracy import accuracy
 from benchmarks.large.peer import MODELS, LlamaCpp
-from benchmarks.large.running import Ballast, Model, apart, command, train
-from benchmarks.large.table import Measured, median, show, show_rates
+from benchmarks.large.running import Ballast, ColdModel, Model, apart, command, train
+from benchmarks.large.table import Measured, median, show_rates
 
 _MIB, _GIB = 1 << 20, 1 << 30
 _RUNTIME = _GIB  # This part of a budget is not scaled.
@@ -110,13 +109,10 @@ def _real(model, kind, setting):
     prompt = tokenizer.decode(tokenizer.encode(setting.text.read_text(), verbose=False)[: setting.prompt])
     lengths = "--min-new-tokens", setting.new_tokens, "--max-new-tokens", setting.new_tokens
     done = command("generate", path, prompt, *lengths, "--device", "cpu", "--speculate", "off")
-    closing = done.errors.strip().splitlines()[-1]
-    rates = [float(rate.replace(",", "")) for rate in re.findall(r"([\d,.]+) tokens/s", closing)]
+    closing = re.search(r"read ([\d,]+) at ([\d,.]+) tokens/s, wrote at ([\d,.]+) tokens/s", done.errors)
+    read, *rates = (float(number.replace(",", "")) for number in closing.groups())
     notes = f"{done.seconds:.1f} s from start to exit."
-    if len(rates) != 2:
-        show(f"{path.stem}, the command", *[""] * 9, f"{notes} {closing}")
-        return
-    counts = {"reading": setting.prompt, "writing after it": setting.new_tokens}
+    counts = {"reading": read, "writing after it": setting.new_tokens}
     for (work, tokens), rate, theirs in zip(counts.items(), rates, peer, strict=True):
         show_rates(
             f"{path.stem}, the command: {work}",
@@ -175,16 +171,18 @@ def _tight_training(setting):
 
 
 def _cold_speculation(setting):
-    job = Job(_PYTHIA, setting.text, "cpu", "float32", 1, 32, 1, 2 * setting.new_tokens)
-    contest = replace(scheduling.speculating(job, {}, cold=True, drafts="self"), warm_ups=1)
-    results, _ = race.run(contest, setting.repeats, job.device, job.dtype)
-    drafted, plain = results.values()
-    assert drafted.turns[-1].output == plain.turns[-1].output, "Speculation changed the tokens."
-    ours, peer = (
-        median([Measured(job.new_tokens, turn.seconds, None, turn.peak, turn.read) for turn in each.turns])
-        for each in (drafted, plain)
-    )
+    model, turns = partial(apart, ColdModel, _PYTHIA, _GIB, fresh=True), []
+    text, new_tokens = setting.text.read_text()[1000:], 2 * setting.new_tokens
+    with model("self", text) as drafting, model("off", text) as plain:
+        drafting("generate", 0, new_tokens)  # This makes the draft.
+        plain("generate", 0, 2)
+        for turn in range(1, setting.repeats + 1):
+            (ours, tokens), (peer, expected) = (each("generate", turn, new_tokens) for each in (drafting, plain))
+            assert tokens == expected, "Speculation changed the tokens."
+            turns.append((ours, peer))
+    ours, peer = map(median, zip(*turns, strict=True))
     show_rates(f"{_PYTHIA}, cold: --speculate self beside off", ours, peer, 2.5, _GIB)
+    show_rates(f"{_PYTHIA}, cold: --speculate off", peer, budget=_GIB)
 
 
 _SMOL_TYPES = "Q4_K_M", "Q3_K_M", "IQ4_XS"

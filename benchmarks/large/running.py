@@ -10,13 +10,15 @@ import sys
 import tempfile
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import psutil
 
-from benchmarks.cold import bytes_read
+from benchmarks import cold
 from benchmarks.large.peer import output_of
 from benchmarks.large.table import Measured
 from benchmarks.race import peak_memory
@@ -72,7 +74,10 @@ class Ballast:
     def __init__(self, left):
         Path("/proc/self/oom_score_adj").write_text("1000")  # If memory runs out, the system ends this process first.
         size = max(psutil.virtual_memory().available - left, mmap.PAGESIZE)
-        self._pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+        self._pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        with suppress(OSError):
+            self._pages.madvise(mmap.MADV_HUGEPAGE)
+        np.frombuffer(self._pages, np.uint8)[:: mmap.PAGESIZE] = 1
 
     def check(self):
         """A call fails if the system has ended this process."""
@@ -91,10 +96,30 @@ class Model:
 
     def generate(self, length, new_tokens):
         prompt = self._random.choices(range(len(self._model.tokenizer)), k=length)
-        read, started = bytes_read(), time.perf_counter()
-        self._model.generate(prompt, min_new_tokens=new_tokens, max_new_tokens=new_tokens, **self._search)
-        seconds, read = time.perf_counter() - started, bytes_read() - read
-        return Measured(max(length, new_tokens), seconds, self._model.plan.seconds, peak_memory(), read)
+        return _timed(self._model, prompt, max(length, new_tokens), new_tokens, **self._search)[0]
+
+
+class ColdModel:
+    """Continues a real text, and drops the weights from the page cache after every pass."""
+
+    def __init__(self, name, budget, speculate, text):
+        import shardwise
+
+        mock.patch("shardwise.machine.rates.free_host_memory", lambda: 0).start()  # The forecast then counts the disk.
+        self._model = shardwise.load(name, device="cpu", max_memory={"cpu": budget}, speculate=speculate)
+        self._ids = self._model.tokenizer.encode(text, verbose=False)
+        cold.after_every_pass(lambda: cold.drop(cold.weight_files(name)), ours=True)
+
+    def generate(self, turn, new_tokens):
+        return _timed(self._model, self._ids[32 * turn :][:32], new_tokens, new_tokens, do_sample=False)
+
+
+def _timed(model, prompt, counted, new_tokens, **search):
+    """Returns the measurement and the new tokens."""
+    read, started = cold.bytes_read(), time.perf_counter()
+    found = model.generate(prompt, min_new_tokens=new_tokens, max_new_tokens=new_tokens, **search)
+    seconds, read = time.perf_counter() - started, cold.bytes_read() - read
+    return Measured(counted, seconds, model.plan.seconds, peak_memory(), read), found[0][0].token_ids
 
 
 @dataclass(frozen=True)
@@ -108,7 +133,8 @@ class Finished:
 
 
 def command(*arguments):
-    """Runs the command. The system's count of its peak begins at this process's size, which is smaller."""
+    """Runs the command. The system's count of its peak begins at this process's, so that is reset first."""
+    Path("/proc/self/clear_refs").write_text("5")
     with tempfile.TemporaryFile("w+") as errors:
         started = time.perf_counter()
         with subprocess.Popen([*_COMMAND, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=errors) as process:

@@ -47,7 +47,7 @@ def show(*cells):
 
 def show_rates(title, ours, peer=None, target="", budget=None, notes=""):
     """Rates are tokens a second, and the ratio is ours divided by the peer's."""
-    rates = [f"{ours.rate:.3g}", *([f"{peer.rate:.3g}", f"{ours.rate / peer.rate:.2f}"] if peer else ["", ""])]
+    rates = [f"{ours.rate:.4g}", *([f"{peer.rate:.4g}", f"{ours.rate / peer.rate:.2f}"] if peer else ["", ""])]
     memory = [str(ours.peak >> 20), str(budget >> 20) if budget else ""]
     if budget and ours.peak > budget:
         memory[0] += " (OVER)"
