@@ -126,7 +126,7 @@ def test_a_round_of_a_tool_call_in_responses(server, lm, stream):
 @both_ways
 def test_a_round_of_a_tool_call_in_messages(server, lm, stream):
     tools, choice = [WEATHER | {"input_schema": CITY}], {"type": "any", "disable_parallel_tool_use": True}
-    first = by_messages(server, stream, tools=tools, tool_choice=choice, max_tokens=32_000)
+    first = by_messages(server, stream, tools=tools, tool_choice=choice, max_tokens=8000)
     (call,) = first.content
     assert first.stop_reason == "tool_use"
     result = {"type": "tool_result", "tool_use_id": call.id, "content": [{"type": "text", "text": "Rain"}]}

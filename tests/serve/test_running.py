@@ -12,6 +12,7 @@ import pytest
 from shardwise.serve import gate, routes
 from shardwise.serve.worker import Worker
 from shardwise.tasks.generation.engine import Engine
+from tests.serve.soak import FULL_BODIES, WRONG_VALUES, places, with_value
 from tests.support.processes import started
 from tests.support.serving import HELLO, NAME, Client, serving, until
 
@@ -63,13 +64,11 @@ def test_what_cannot_be_honoured_is_refused_by_name_in_the_protocols_form(server
 
 
 def test_a_value_of_any_wrong_kind_in_any_place_is_answered_or_refused(server):
-    from tests.serve.soak import FULL_BODIES, WRONG_VALUES, places, with_value
-
     for path, body in FULL_BODIES.items():
         assert server.ask(path, body)[0] == 200
         for number, place in enumerate(places(body)):
-            for value in WRONG_VALUES[number % 4 :: 4]:
-                assert server.ask(path, with_value(body, place, value))[0] in (200, 400, 404), (path, place, value)
+            value = WRONG_VALUES[number % len(WRONG_VALUES)]  # `make soak` tries the others
+            assert server.ask(path, with_value(body, place, value))[0] in (200, 400, 404), (path, place, value)
 
 
 @pytest.mark.parametrize(
