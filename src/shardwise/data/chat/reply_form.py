@@ -61,7 +61,7 @@ class ReplyForm:
 
 
 # Templates often drop reasoning, so that no rendering shows its marks.
-_KNOWN_REASONING = (
+_CHANNELS = (
     ReasoningForm(
         "<|channel|>analysis<|message|>",
         "<|end|><|start|>assistant",
@@ -74,6 +74,8 @@ _KNOWN_REASONING = (
         "<|open|>response<|sep|>",
         ("<|close|>response<|sep|>", "<|close|>message<|sep|>"),
     ),
+)
+_BLOCKS = (
     ReasoningForm("<|channel>thought", "<channel|>"),
     ReasoningForm("[THINK]", "[/THINK]"),
     ReasoningForm(THINK, END_THINK),
@@ -89,8 +91,8 @@ def learn_reply_form(template: Template, end_tokens: Collection[str]) -> ReplyFo
     prompt = _rendered(template)
     plain, _, after_answer = _rendered(template, _ANSWER).partition(_ANSWER)
     added = "".join(template.tokenizer.get_added_vocab())
-    reasoning = _declared_reasoning(fields) or _known_reasoning(template.source)
-    reasoning = reasoning or _reasoning(template, prompt, plain) or _known_reasoning(added)
+    reasoning = _declared_reasoning(fields) or _found(_CHANNELS + _BLOCKS, template.source)
+    reasoning = reasoning or _reasoning(template, prompt, plain) or _found(_BLOCKS, added)
     header = _common(prompt, plain)
     if reasoning and not reasoning.before_answer:
         header = header.partition(reasoning.opening)[0].partition(reasoning.closing)[0]
@@ -136,16 +138,16 @@ def _around(text: str, *marks: str) -> list[str]:
 
 def _declared_reasoning(fields: Mapping[str, Any]) -> ReasoningForm | None:
     """A response template's marks are taken if they are plain text. Patterns are left for rendering to show."""
-    field = next((fields[name] for name in ("reasoning_content", "thinking", "reasoning") if name in fields), {})
-    marks = field.get("open"), field.get("close")
+    field: Any = next((fields[name] for name in ("reasoning_content", "thinking", "reasoning") if name in fields), {})
+    marks = [field.get("open"), field.get("close")]
     if not all(isinstance(each, str) for each in marks) or {"open", "open_pattern"} & fields.get("content", {}).keys():
         return None
     return ReasoningForm(*(each.strip() for each in marks))
 
 
-def _known_reasoning(text: str) -> ReasoningForm | None:
+def _found(forms: Sequence[ReasoningForm], text: str) -> ReasoningForm | None:
     """Returns the form whose first or last tag is in the text."""
-    for form in _KNOWN_REASONING:
+    for form in forms:
         if re.findall(PIECE, form.opening)[0] in text or form.closing in text:
             return form
     return None

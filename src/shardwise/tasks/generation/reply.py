@@ -15,6 +15,7 @@ from shardwise.tasks.generation.text import HIDDEN, Transcript
 
 Place = Literal["start", "opened", "reasoning", "closed", "answer"]
 """Says where a reply is. It is `opened` or `closed` just after a mark of the reasoning, which drops white space."""
+_AFTER: dict[str, Place] = {"opening": "opened", "closing": "closed"}
 _MOST_FAILURES = 8  # each may read to the end of the reply
 
 
@@ -156,7 +157,7 @@ class ReplyParser(Transcript):
             self._give(text[at : found.start()], shown[at : found.start()])
             if found.lastgroup != "call":
                 at = found.end()
-                self._place = {"opening": "opened", "closing": "closed"}.get(found.lastgroup, "answer")
+                self._place = _AFTER.get(found.lastgroup, "answer")
             elif not final:
                 self._from_call, at = [(text[found.start() :], shown[found.start() :])], len(text)
             else:
