@@ -7,9 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwise.data.chat.template import Template
-from shardwise.data.forms.messages import chat_of, messages_of
 from shardwise.data.readers.rows import BadRow, Chat, Message, ToolCall
-from shardwise.data.remarks import Remarks
+from shardwise.data.tokens import Messages, encode_prompt
 from shardwise.options.data import TemplateOptions
 from shardwise.tasks.generation import calls as reading
 from shardwise.tasks.generation.reply import ReplyParser
@@ -250,10 +249,25 @@ HISTORY = [
 ]
 
 
-def rendered(tokenizer, messages):
-    template = Template(tokenizer, TemplateOptions())
-    chat = template.adapted(chat_of(messages_of(messages, Remarks(), to_learn=False), {"tools": TOOLS}))
-    return template.apply(chat, generation_prompt=True)
+def rendered(tokenizer, messages, tools=TOOLS):
+    return tokenizer.decode(encode_prompt(tokenizer, Messages(messages, {"tools": tools})))
+
+
+@pytest.mark.parametrize("name", ["gptoss", "llama3_1", "qwen3_5_think"])
+def test_a_history_that_the_template_refuses_is_rearranged(name):
+    calls = [{"type": "tool_use", "id": key, "name": "run", "input": {"code": key}} for key in ("first", "second")]
+    results = [{"type": "tool_result", "tool_use_id": key, "content": key.upper()} for key in ("second", "first")]
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "developer", "content": "Be kind."},
+        {"role": "user", "content": "What now?"},
+        {"role": "assistant", "reasoning": "Both.", "content": [{"type": "text", "text": "Wait."}, *calls]},
+        {"role": "user", "content": results},
+    ]
+    text = rendered(trl_tokenizer(name), messages, [{"name": "run"}])
+    order = "first.*second.*FIRST" if name == "qwen3_5_think" else "first.*FIRST.*second"
+    assert re.search(f"Be brief.*Be kind.*What now.*{order}.*SECOND", text, re.DOTALL)
+    assert name == "llama3_1" or re.search("Both.*Wait", text, re.DOTALL)
 
 
 @pytest.mark.parametrize("name", QUICK)

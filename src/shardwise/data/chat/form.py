@@ -3,15 +3,20 @@
 from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from functools import cached_property
+from itertools import chain
 
 from shardwise.data.chat.coverage import left_out
 from shardwise.data.chat.encoding import ChatEncoder, Hidden, covers
+from shardwise.data.chat.repairs import rearranged
 from shardwise.data.chat.replies import Replies, refuse
 from shardwise.data.chat.reply_form import ReplyForm, learn_reply_form
 from shardwise.data.chat.template import Template
-from shardwise.data.readers.rows import Chat
+from shardwise.data.readers.rows import BadRow, Chat
 from shardwise.data.remarks import Remarks
 from shardwise.runtime.examples import IGNORED, Example
+
+_REPAIRED = {"several tool calls in one reply", "a system message", "a developer message"}
+"""If a template leaves out one of these, it may show it in a rearranged prompt."""
 
 
 class ChatFormat:
@@ -36,10 +41,24 @@ class ChatFormat:
     def prompt(self, chat: Chat, remarks: Remarks, most: int, *, continued: bool = False) -> list[int]:
         """Returns the first `most` ids before the next reply. A part that the template leaves out gets a note."""
         chat, hidden = self._prepared(chat, remarks)
-        text = self.template.left_open(chat) if continued else self.template.apply(chat, generation_prompt=True)
-        for part in left_out(self.template, chat, reply=False):
+        best: tuple[str, list[str]] | None = None
+        refusals = []
+        for each in chain([chat], rearranged(chat)):
+            try:
+                text = self.template.left_open(each) if continued else self.template.apply(each, generation_prompt=True)
+                lost = list(left_out(self.template, each, reply=False))
+            except BadRow as error:
+                refusals.append(error)
+                continue
+            if best is None or len(_REPAIRED.intersection(lost)) < len(_REPAIRED.intersection(best[1])):
+                best = text, lost
+            if _REPAIRED.isdisjoint(lost):
+                break
+        if best is None:
+            raise refusals[0]
+        for part in best[1]:
             remarks.note(part, f"The chat template leaves out {part}, so it has no effect.")
-        return self._encoder.tokens(text, hidden, most)[0]
+        return self._encoder.tokens(best[0], hidden, most)[0]
 
     def end_of_prompt(self, chat: Chat, remarks: Remarks, characters: int) -> tuple[list[int], bool]:
         """Returns the ids of the last `characters` before the next reply, and whether any are left off."""

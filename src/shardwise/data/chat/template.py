@@ -29,8 +29,8 @@ _ID_FORMS = {
     "[TOOL_CALLS]": (r"[a-zA-Z0-9]{9}", "{number:09}"),
     "<|tool_call_begin|>": (r"functions\..+:\d+", "functions.{name}:{number}"),
 }
-_NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
-SAMPLE_TOOL = {"type": "function", "function": {"name": "f", "description": "?", "parameters": _NO_PARAMETERS}}
+NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
+SAMPLE_TOOL = {"type": "function", "function": {"name": "f", "description": "?", "parameters": NO_PARAMETERS}}
 QUESTION = Message("user", "?", False)
 
 
