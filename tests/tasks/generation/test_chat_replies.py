@@ -106,6 +106,9 @@ def test_tool_choice_decides_the_calls(caller):
     forced = reply(tool_choice="heat")
     assert (forced.text, forced.tool_calls) == ("", [{"name": "heat", "arguments": {"unit": "c"}}])
     assert len(reply(tool_choice="required", parallel_tool_calls=False).tool_calls) == 1
+    assert reply(tool_choice="heat", speculate="lookup").token_ids == forced.token_ids
+    rows = [{"messages": ASKED, "tools": TOOLS, "tool_choice": choice} for choice in ("heat", "auto")]
+    assert [each.text for (each,) in lm.generate(rows, max_new_tokens=90)] == ["", "So."]
     none = reply(tool_choice="none")
     assert (none.text[:3], "<tool_call>" in none.text, none.tool_calls) == ("So.", False, [])
     with pytest.raises(ShardwiseError, match=r"tool_choice is 'heta'.*heat"):

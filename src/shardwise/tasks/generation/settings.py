@@ -196,17 +196,19 @@ class Settings:
         noted.update(new)
 
     @cached_property
+    def _of_picking(self) -> str:
+        return repr(sorted((name, value) for name, value in vars(self.config).items() if name not in _NOT_OF_PICKING))
+
+    @property
     def picking(self) -> str:
         """Requests for which this is equal pick their tokens together."""
-        config = sorted((name, value) for name, value in vars(self.config).items() if name not in _NOT_OF_PICKING)
-        return repr((config, self.schema is None, not self.logits_processors))
+        return f"{self._of_picking} {self.schema is None} {not self.logits_processors}"
 
     def with_schema(self, schema: Schema | None) -> "Settings":
         if schema is self.schema:
             return self
         bound = copy.copy(self)
         bound.schema = schema
-        vars(bound).pop("picking", None)
         return bound
 
     @property
