@@ -6,7 +6,7 @@ import time
 from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -245,8 +245,8 @@ class Session:
             yield from answering.answer(self.shared, self.model, requests, capacity, first, keep_going)
 
     def complete(self, prompts: Sequence[Prompt], options: GenerationOptions) -> Iterator[tuple[int, Any]]:
-        with closing(self.requests(prompts, self.settings(options), len(prompts))) as requests:
-            yield from self.answer(requests.numbered(), requests.capacity)
+        requests = [self.request(prompt, self.settings(options)) for prompt in prompts]
+        return self.answer(enumerate(requests), sum(map(Capacity.of, requests), Capacity()))
 
     def complete_each(
         self, questions: Sequence[tuple[Sequence[int], int, int, GenerationOptions]], think_end: str | None = None
