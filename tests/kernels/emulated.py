@@ -11,14 +11,29 @@ import torch
 
 from shardwise.kernels import library
 from shardwise.kernels.matrix import Stored
+from shardwise.kernels.mixture import StoredExpert
 
 SHARED_BYTES = 1 << 28
 _ALIGNMENT = 64
 
 
+def _is_table(argument):
+    return isinstance(argument, ctypes.Array) and argument._type_ is StoredExpert
+
+
+def _kept_by(value):
+    """The matrices that a table of experts keeps alive."""
+    if isinstance(value, Stored):
+        yield value
+    elif isinstance(value, dict | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _kept_by(each)
+
+
 def _spans(call):
     """Where each of a call's tensors starts and ends in memory."""
-    for argument in call._arguments:
+    in_tables = (matrix for each in call._arguments if _is_table(each) for matrix in _kept_by(each._objects))
+    for argument in (*call._arguments, *in_tables):
         matrix = argument.matrix if isinstance(argument, Stored) else argument
         for part in [*vars(matrix).values(), argument.packing.table] if hasattr(matrix, "codes") else [matrix]:
             if isinstance(part, torch.Tensor) and part.numel():
@@ -80,9 +95,17 @@ class _Emulator:
             argument = Stored.from_buffer_copy(argument)
             for name in ("data", "table", "scales"):
                 setattr(argument, name, self._address(getattr(argument, name)))
+        if _is_table(argument):
+            return self._base + self._put(np.array([self._moved_expert(each) for each in argument]).tobytes())
         if isinstance(argument, ctypes.Structure | ctypes.Array):
             return self._base + self._put(bytes(argument))
         return 0 if argument is None else argument
+
+    def _moved_expert(self, expert):
+        matrices = [self._moved(each.contents) if each else 0 for each in expert.matrices]
+        size = 8 * expert.first_rows * (2 if matrices[2] else 1)
+        order = self._base + self._put(ctypes.string_at(expert.order, size)) if expert.order else 0
+        return [*matrices, order, expert.first_rows]
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from shardwise.formats.eight_bits.matrix import EightBits
 from shardwise.formats.fp4.matrix import Mxfp4, Nvfp4
 from shardwise.formats.gguf.matrix import IN_TORCH, GgufBlocks, block_of
 from shardwise.formats.integers.matrix import Integers
-from shardwise.kernels.linear import linear, linear_by_row, reads_in_place, rough_linear
+from shardwise.kernels.linear import linear, reads_in_place, rough_linear
 from shardwise.kernels.matrix import FLOAT_FORMATS, PackedMatrix
 from shardwise.kernels.quantise import four_bit_table, to_four_bits
 from shardwise.kernels.replay.cpu_graph import record
@@ -218,13 +218,3 @@ def test_a_drafts_product_is_within_one_percent(variant, monkeypatch):
         found, exact = rough_linear(x, weight, bias), linear(x, weight, bias)
         assert ((found - exact).square().mean(1).sqrt() < 0.01 * x.norm(dim=1)).all()
         assert found.allclose(exact, atol=1e-3) != (variant == "avx2")
-
-
-@pytest.mark.parametrize("most", [1, 3])
-def test_each_row_can_have_tiles_of_its_own(variant, most):
-    torch.manual_seed(0)
-    weights = [[torch.randn(9, 64).half()], [random_packed("Q8_0", 4, 64), torch.randn(64, 5).T], [torch.randn(9, 64)]]
-    x, y = torch.randn(3, 64), torch.empty(3, 9)
-    linear_by_row(x, ((row, 4 * at, tile) for row in range(3) for at, tile in enumerate(weights[row])), y, most)
-    expected = [torch.cat([tile.to(torch.float32) for tile in tiles]) @ x[row] for row, tiles in enumerate(weights)]
-    torch.testing.assert_close(y, torch.stack(expected), atol=1e-3, rtol=0)

@@ -60,6 +60,17 @@ def expert_norm(module: Any, outputs: Tensor, experts: Tensor) -> Tensor:
     return outputs
 
 
+def has_usual_experts(module: Any) -> bool:
+    """Whether each expert is two products with an activation between them, and its output is weighted as it is."""
+    return has_experts_interface(module) and not getattr(module, "has_post_expert_norm", False)
+
+
+def router_beside(parent: nn.Module, shape: tuple[int, int]) -> Tensor | None:
+    """The matrix of [experts, width] in the module that holds both them and their router."""
+    routers = (each for name, each in parent.named_parameters() if name.startswith(("router.", "gate.")))
+    return next((each for each in routers if each.shape == shape), None)
+
+
 def balancing_loss_of(model_class: type) -> Callable[..., Tensor] | None:
     """The family's own loss, if it takes each block's router logits, the number of experts and how many are active."""
     function = getattr(sys.modules[model_class.__module__], "load_balancing_loss_func", None)

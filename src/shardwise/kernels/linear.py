@@ -1,8 +1,7 @@
 """Picks the fastest kernel for each matrix product. Autograd tracks none of them."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardwise.kernels import bitsandbytes
-from shardwise.kernels.library import KernelCall, in_turn, launch, variant
+from shardwise.kernels.library import launch, variant
 from shardwise.kernels.matrix import FLOAT_FORMATS, Matrix, PackedMatrix, Stored, format_of, is_readable, is_transposed
 
 
@@ -68,29 +67,6 @@ def needs_no_copy(x: Tensor, weight: Matrix) -> bool:
 def rough_linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     """Multiplies by a draft in NF4. With AVX2 its values are rounded to integers, which is off by about 0.5%."""
     return _c_linear(x, weight, bias, "draft") if variant() == "avx2" else linear(x, weight, bias)
-
-
-def linear_by_row(x: Tensor, tiles: Iterable[tuple[int, int, Matrix]], y: Tensor, most: int) -> None:
-    """Each row of x has a weight of its own. Each tile comes with its row, and with the first of its outputs in y.
-
-    A product empties the processor's caches, and the Python after it is several times as slow. So up to `most` tiles
-    are fetched, and then multiplied in one call.
-    """
-    threads, left = torch.get_num_threads(), iter(tiles)
-    while some := list(islice(left, most)):
-        calls = []
-        for row, first, tile in some:
-            (outputs, inputs), own = tile.shape, x[row]
-            place = y[row, first : first + outputs]
-            if reads_in_place(own, tile):
-                stored, scratch = Stored(tile), own.new_empty(prepared_bytes(1, inputs), dtype=torch.uint8)
-                sizes = 1, inputs, outputs, stored.transposed, threads
-                calls.append(KernelCall("product", own, stored, None, place, scratch, *sizes))
-            else:
-                place.copy_(linear(own, tile))
-        if calls:
-            in_turn(calls)()
-        some.clear()
 
 
 def reads_in_place(x: Tensor, weight: Matrix) -> bool:

@@ -17,12 +17,14 @@ from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST, check_links
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Unit, Weight
+from shardwise.planning.experts import cache_bytes
 from shardwise.planning.plan import Place, Plan
 from shardwise.planning.planner import Planner
 from shardwise.planning.site import Site
 from shardwise.progress import tracked
 from shardwise.runtime.assembly import assemble
 from shardwise.runtime.context import DeviceContext
+from shardwise.runtime.layers.expert_cache import ExpertCache
 from shardwise.runtime.root import Autocast, FastPaths
 from shardwise.runtime.runner import Runner
 
@@ -41,6 +43,7 @@ class LoadedModel:
         """Arithmetic runs in this dtype."""
         self.context = DeviceContext()
         self.places: dict[str, Place] = {}
+        self.expert_caches: dict[str, ExpertCache] = {}
         self._widened = self._release_freed = False
         self._connected = False
         """It stays False if a move of the weights was interrupted."""
@@ -66,6 +69,9 @@ class LoadedModel:
             self.context.cache = None
         self.has_drafts = drafts
         self._move(plan, offload)
+        for device, size in cache_bytes(structure, plan.places).items():
+            if cache := self.expert_caches.get(device):
+                cache.resize(size)
         self.context.fit_cache(limit.cache)
         if drafts:
             stream.make_drafts(model, structure, self.places)
@@ -94,7 +100,6 @@ class LoadedModel:
             release_memory()  # the last plan let malloc keep freed pages
         self._release_freed = plan.release_freed
         self.places |= {name: plan.places[name] for name, place in self.places.items() if place == plan.places[name]}
-        stream.keep_experts(model, self.root.structure, plan.places)
         if not moving and self._connected:
             return
         self._connected = False
@@ -112,7 +117,7 @@ class LoadedModel:
                     source = self.spec.sources[weight.names[0]]
                     stream.assign(model, weight, stream.fetch(model, weight, source, place.of(weight), widen=widen))
             self.places[unit.name] = place
-        stream.keep_experts(model, self.root.structure, plan.places)
+        self.expert_caches = stream.connect_experts(model, self.root.structure, plan.places)
         stream.overlap(model, self.root.structure, plan.places)
         self.settle(devices)
         self.context.recorder = self._recorder(set(plan.places.values()), widen)
@@ -125,6 +130,8 @@ class LoadedModel:
         """Frees the weights of these units, or of all, without waiting for the garbage collector."""
         self.context.drop_recordings()
         self.context.cache = None
+        for cache in self.expert_caches.values():
+            cache.resize(0)
         for unit in self.root.structure.units if units is None else units:
             self.places.pop(unit.name, None)
             for weight in unit.weights:

@@ -1,12 +1,14 @@
 """Gives each weight the storage that the plan says: its device, host memory or the checkpoint's files."""
 
+from collections import defaultdict
 from collections.abc import Mapping
-from operator import attrgetter
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from shardwise import compat
 from shardwise.compat import Model
 from shardwise.layouts.locking import lock_pages
 from shardwise.layouts.prefetch import TilePrefetcher
@@ -14,6 +16,9 @@ from shardwise.machine.capabilities import capabilities
 from shardwise.model.structure import Structure, Weight
 from shardwise.planning.plan import DISK, Place
 from shardwise.progress import tracked
+from shardwise.runtime.layers.block_experts import Experts
+from shardwise.runtime.layers.expert_cache import ExpertCache
+from shardwise.runtime.layers.experts import EXPERTS
 from shardwise.runtime.layers.lazy_weight import LazyWeight
 from shardwise.weights.sources import MemoryTensor, TensorSource
 
@@ -24,6 +29,7 @@ def assign(model: Model, weight: Weight, tensor: Tensor) -> None:
     for name in weight.names:
         owner, _, attribute = name.rpartition(".")
         model.get_submodule(owner)._parameters[attribute] = tensor
+        compat.detach(model.get_submodule(owner), EXPERTS)  # They would keep the old weight alive.
 
 
 def fetch(model: Model, weight: Weight, source: TensorSource, place: Place, *, widen: bool) -> Tensor:
@@ -74,12 +80,22 @@ def drop_drafts(model: Model) -> None:
             weight.drop_draft()
 
 
-def keep_experts(model: Model, structure: Structure, places: Mapping[str, Place]) -> None:
-    """Gives each streamed stack of experts the room that the plan has for its most used."""
+def connect_experts(model: Model, structure: Structure, places: Mapping[str, Place]) -> dict[str, ExpertCache]:
+    """Gives each module of frozen experts its `Experts`. Returns each device's cache for those that are streamed."""
+    caches, streamed = defaultdict[str, ExpertCache](ExpertCache), list[Experts]()
     for unit in structure.units:
-        for weight in unit.experts.weights:
-            if isinstance(stack := attrgetter(weight.names[0])(model), LazyWeight):
-                stack.experts.keep(places[unit.name].kept, weight.held_dtype(widen=False))
+        place = places[unit.name].of_experts
+        for name in unit.experts.modules:
+            module, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
+            stacks = [getattr(module, each) for each in compat.expert_stacks(module)]
+            if stacks and not any(stack.requires_grad for stack in stacks):
+                cache = caches[place.computes] if place.streamed else None
+                experts = Experts(module, compat.router_beside(parent, (len(stacks[0]), structure.width)), cache)
+                compat.attach(module, **{EXPERTS: experts})
+                streamed += [experts] if cache else []
+    for experts, following in pairwise(streamed):
+        experts.following = following if following.cache is experts.cache else None
+    return dict(caches)
 
 
 def overlap(model: Model, structure: Structure, places: Mapping[str, Place]) -> None:

@@ -38,7 +38,8 @@ class _Overheads(NamedTuple):
 # These are fitted: the host's to `benchmarks.forecasts --calibration`, and an accelerator's to one trial on an H200.
 _ON_HOST = _Overheads(27, 2, 1.25, 2.4, 150, 0, 0.025)
 _ON_ACCELERATOR = _Overheads(8, 0, 1, 100, 0, 600, 0.17)
-_EXPERT_LAUNCHES = 70  # for each matrix of a chosen expert
+_EXPERT_LAUNCHES = 70  # for each matrix of a chosen expert that Python reads or multiplies
+_SKEW = 1.6  # Routers have favourites: with room for 30% of granite-3.1-1b's experts, a token misses 42% of its own.
 _LOGIT = 2.5  # A logit costs as much as this many activations.
 _FRESH = 0.25  # If freed memory goes back to the system, this share of temporary bytes lands on new pages.
 QUANTISING = 1000
@@ -51,8 +52,8 @@ class _Group(NamedTuple):
     """Matrices that cost the same for each number."""
 
     place: Place
-    missed: float
-    """The share of what a pass reads that the device does not keep as its favourite experts."""
+    absent: float
+    """The share of them that the device's cache of experts has no room for."""
     active: float
     """The share that one token uses, which is 1 unless they are experts."""
     packed: bool
@@ -148,8 +149,9 @@ class Passes:
     def _products(self, part: dict[_Group, _Sums], tokens: float, products: int) -> Stage:
         facts, overheads, stage = self.facts, self._overheads, defaultdict[Resource, float](float)
         widened = 0.0
-        for (place, missed, active, packed, narrow), sums in part.items():
+        for (place, absent, active, packed, narrow), sums in part.items():
             chosen = 1 - (1 - active) ** tokens  # Few tokens read only the experts that they choose.
+            missed = absent ** (1 + _SKEW * (1 - chosen))
             numbers, size, device = chosen * sums.numbers, chosen * sums.bytes, place.computes
             many_rows = tokens * active > MOST_DRAFTED + 1
             operations = 2 * sums.numbers * active * tokens * products * (1 if many_rows else overheads.few_rows)
@@ -159,7 +161,9 @@ class Passes:
             if narrow and (many_rows or not (packed or (facts.on_host and facts.has_kernels))):
                 widened += 2 * wide  # No kernel reads it as it is, so it is written out wide and read again.
             if active < 1:
-                stage[Resource("launches")] += chosen * sums.matrices * _EXPERT_LAUNCHES
+                is_fused = device == HOST and facts.has_kernels and products == 1
+                by_python = (missed if place.streamed else 0) if is_fused else 1
+                stage[Resource("launches")] += by_python * chosen * sums.matrices * _EXPERT_LAUNCHES
             if device not in (HOST, place.stored):
                 stage[Resource("link", device)] += missed * size
             if place.stored == DISK:
@@ -197,8 +201,8 @@ class Passes:
             for weight in (weight for weight in unit.weights if len(weight.shape) > 1 and weight.count):
                 place = self.places[unit.name].of(weight)
                 size = weight.held_bytes(self.widen and not place.streamed)
-                missed, active = 1 - place.kept / weight.shape[0], weight.active_count / weight.count
-                sums = part[_Group(place, missed, active, bool(weight.packed_bytes), size < weight.count * itemsize)]
+                absent, active = 1 - place.kept, weight.active_count / weight.count
+                sums = part[_Group(place, absent, active, bool(weight.packed_bytes), size < weight.count * itemsize)]
                 sums.numbers += repeats * weight.count
                 sums.bytes += repeats * size
                 sums.ends += repeats * sum(weight.shape[-2:]) * (weight.active_experts or 1)

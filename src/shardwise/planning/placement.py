@@ -5,7 +5,7 @@ from collections import Counter
 from shardwise.machine.devices import HOST, Hardware
 from shardwise.model.structure import Unit
 from shardwise.planning.costs import Costs
-from shardwise.planning.experts import bytes_to_keep, place_experts
+from shardwise.planning.experts import cache_bytes, place_experts
 from shardwise.planning.plan import DISK, Place, Places
 
 _FRAGMENTATION = 1.08  # an accelerator's budget is for what its allocator reserves, not what tensors use
@@ -27,7 +27,8 @@ def memory_by_use(costs: Costs, hardware: Hardware, places: Places) -> dict[str,
             if spot.stored != DISK:
                 uses[spot.stored]["weights"] += costs.matrices(part, spot.stored, resident=not spot.streamed)
         uses[place.computes]["draft"] += costs.draft(unit) * place.of_dense.streamed
-        uses[place.computes]["experts"] += place.kept * bytes_to_keep(unit)
+    for device, size in cache_bytes(costs.facts.structure, places).items():
+        uses[device]["experts"] = size
     for device, stored in costs.of_stores(places).items():
         uses[device].update(stored)
     for device, size in hardware.held.items():

@@ -28,8 +28,8 @@ class Place:
     computes: str
     experts: str | None = None
     """Where a block's frozen experts are stored, if not with the rest of it."""
-    kept: int = field(default=0, compare=False)
-    """How many streamed experts the device keeps, the most used. Changing this moves no weight."""
+    kept: float = field(default=0, compare=False)
+    """The share of streamed experts that the device's cache has room for. Changing this moves no weight."""
     trained: Tiers | None = None
     """For a plan that offloads. None, as in a device map, means that all three are where the unit is stored."""
 

@@ -1,6 +1,8 @@
 """Stacked experts as a source whose rows are experts. Each expert is an ordinary matrix source, packed or not."""
 
+import mmap
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, reduce
 from itertools import accumulate
 
@@ -8,7 +10,9 @@ import torch
 from torch import Tensor
 
 from shardwise.kernels.matrix import Matrix
-from shardwise.weights.sources import FileTensor, Move, TensorSource
+from shardwise.kernels.mixture import StoredExpert, stored_expert
+from shardwise.weights.packed import PackedSource
+from shardwise.weights.sources import FileTensor, MemoryTensor, Move, TensorSource, Transposed
 
 
 class Composite(TensorSource):
@@ -160,3 +164,52 @@ def interleaved_experts(stacked: TensorSource, *, inverse: bool = False) -> Stac
     """Each expert's rows are taken from its two halves in turn. The `inverse` puts the even rows before the odd."""
     order = torch.arange(stacked.shape[1]).view((-1, 2) if inverse else (2, -1)).T.flatten()
     return each_expert(stacked, lambda expert: Reordered(expert, order))
+
+
+def for_kernel(expert: Sequence[TensorSource], inputs_first: bool) -> StoredExpert | None:
+    """Describes an expert's two matrices to the mixture's kernel. None unless it can read them where they are."""
+    first, down = (each.transposed() if inputs_first else each for each in (expert[0], expert[-1]))
+    first, order = (first.base, first.order) if isinstance(first, Reordered) else (first, None)
+    pieces = first.members if isinstance(first, Concatenated) else (first,)
+    return stored_expert([each.operand for each in (down, *pieces)], order)
+
+
+def bytes_to_read(source: TensorSource) -> int:
+    """The memory that `read_into` takes for this source, or 0 if it is more than an arrangement of files' bytes."""
+    if isinstance(source, FileTensor):
+        return source.nbytes + 3 * mmap.PAGESIZE
+    if isinstance(source, PackedSource) and source.inner == tuple(part.source for part in source.parts.values()):
+        widened = sum(part.nbytes for part in source.parts.values() if part.widened)
+    elif type(source) in (Concatenated, Reordered, Transposed):
+        widened = 0
+    else:
+        return 0
+    sizes = [bytes_to_read(each) for each in source.inner]
+    return sum(sizes) + widened if all(sizes) else 0
+
+
+def read_into(memory: Tensor, sources: Sequence[TensorSource], start_read: Callable[..., None]) -> list[TensorSource]:
+    """The same sources, with their files' bytes in this memory once the reads have finished.
+
+    Each tensor of a file takes one read, for which `start_read` gets the file and the arguments of its `read_pages`.
+    """
+    free = memory.numpy().data[-memory.data_ptr() % mmap.PAGESIZE :]
+
+    def moved(source: TensorSource) -> TensorSource:
+        nonlocal free
+        if isinstance(source, FileTensor):
+            lead = source.offset % mmap.PAGESIZE
+            size = lead + source.nbytes
+            span = size + -size % mmap.PAGESIZE
+            pages, free = free[:span], free[span:]
+            start_read(source.file, pages, source.offset - lead, size)
+            return MemoryTensor(torch.frombuffer(pages[lead:size], dtype=source.dtype).view(source.shape))
+        inner = [moved(each) for each in source.inner]
+        if isinstance(source, PackedSource):
+            parts = zip(source.parts.items(), inner, strict=True)
+            return source.with_parts({name: replace(part, source=each) for (name, part), each in parts})
+        if isinstance(source, Reordered):
+            return Reordered(inner[0], source.order)
+        return Transposed(inner[0]) if isinstance(source, Transposed) else Concatenated(inner)
+
+    return [moved(each) for each in sources]

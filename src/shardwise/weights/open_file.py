@@ -133,6 +133,22 @@ class OpenFile:
         with self._opened() as descriptor:
             return os.preadv(descriptor, [buffer], offset)
 
+    def read_pages(self, memory: memoryview, offset: int, size: int, *, direct: bool) -> None:
+        """Reads at least `size` bytes into whole pages of memory, from the start of one of the file's pages.
+
+        A `direct` read leaves nothing in the page cache, and the processor copies nothing.
+        """
+        count = 0
+        with self._opened() as descriptor:
+            if direct:
+                with suppress(OSError, AttributeError):  # Not every system and file system has direct reads.
+                    count = _read_directly(descriptor, memory, offset)
+            if count < size:
+                count = os.preadv(descriptor, [memory], offset)
+        self.check_unchanged()
+        if count < size:
+            raise OSError(f"{self.path} gave {count} of {size} bytes")
+
     def read_ahead(self, offset: int, size: int) -> None:
         """Returns at once. The page cache is not resident memory, so this takes nothing of the budget."""
         if size and offset not in self._queued and self._is_missing(offset + size // 2):
@@ -157,6 +173,14 @@ class OpenFile:
                 for start in range(offset, offset + size, _READ_BYTES):
                     os.pread(descriptor, _READ_BYTES, start)
         self._queued.discard(offset)
+
+
+def _read_directly(descriptor: int, memory: memoryview, offset: int) -> int:
+    direct = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY | os.O_DIRECT)  # the same file, whatever its name is
+    try:
+        return os.preadv(direct, [memory], offset)
+    finally:
+        os.close(direct)
 
 
 def _version(file: int | Path) -> tuple[int, int]:

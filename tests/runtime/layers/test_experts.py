@@ -1,13 +1,12 @@
-"""Experts computed one at a time: the answers, and which experts are read."""
+"""Mixtures of experts give the answers of transformers, by the kernel and one expert at a time."""
 
 import pytest
 import torch
 
 import shardwise
 from shardwise import compat
-from shardwise.runtime.layers import experts
-from shardwise.runtime.layers.lazy_weight import LazyWeight
-from shardwise.weights.sources import FileTensor, MemoryTensor
+from shardwise.kernels.mixture import mixture
+from shardwise.runtime.layers import block_experts, experts
 from tests.support import mixtures, models, oracle, patches
 from tests.support.layouts import DEVICE_LAYOUTS, options_for
 
@@ -60,43 +59,19 @@ def test_training_every_weight_gives_transformers_steps(kind, tmp_path):
     oracle.assert_run_matches(run, models.reference(folder), examples)
 
 
-def test_decoding_reads_and_prefetches_only_the_chosen_experts(monkeypatch):
-    folder = mixtures.folder("granitemoe")
-    lm, model = shardwise.load(folder, **options_for("disk", folder)), models.reference(folder)
-    name, chosen = "model.layers.1.block_sparse_moe.experts", []
-    model.get_submodule(name).register_forward_pre_hook(lambda _, args: chosen.extend(sorted(args[1][0].tolist())))
-    oracle.generate(model, [40], max_new_tokens=6)
-    stack, seen = lm._session.spec.sources[f"{name}.down_proj"], {"rows": [], "read_ahead": []}
-    for method, found in seen.items():
-        real = getattr(FileTensor, method)
-
-        def spy(source, *args, real=real, found=found):
-            if 0 <= (at := source.offset - stack.offset) < stack.nbytes:
-                found.append(at // stack.row_bytes if len(source.shape) == 2 else "all")
-            return real(source, *args)
-
-        monkeypatch.setattr(FileTensor, method, spy)
-    lm.generate([[40]], max_new_tokens=6)
-    assert lm._session.root.fast.replay and len(set(chosen)) > 2
-    assert seen == {"rows": chosen, "read_ahead": chosen}
+@pytest.mark.parametrize("kind", ["qwen3_moe", "granitemoe"])
+def test_a_replayed_step_runs_no_python_for_resident_experts(kind, monkeypatch):
+    folder, calls = mixtures.folder(kind), []
+    lm = shardwise.load(folder, device="cpu", dtype="float32")
+    monkeypatch.setattr(experts, "_mixture", patches.forbidden("the experts were left to Python"))
+    monkeypatch.setattr(block_experts, "mixture", lambda *args, **sizes: calls.append(1) or mixture(*args, **sizes))
+    oracle.assert_generates_alike(lm, models.reference(folder), PROMPTS[:1], max_new_tokens=12)
+    assert len(calls) == 2 * 3  # in each block: the prompt, an eager step and the recording
 
 
-def test_the_cache_keeps_the_most_used_and_follows_a_change():
-    stored = torch.randn(8, 4, 4).bfloat16()
-    cache = LazyWeight(MemoryTensor(stored), torch.float32, "cpu").experts
-    cache.keep(2, torch.bfloat16)
-    cache.chosen([0, 1, 2], [5, 1, 9])
-    assert cache.kept == {0, 2}
-    cache.chosen([1], [6])
-    assert cache.kept == {0, 2}  # it is only a little ahead
-    for _ in range(300):
-        cache.chosen([2, 7], [1, 1])
-    assert cache.kept == {2, 7}
-    cache.chosen([7], [50])
-    cache.keep(1, torch.bfloat16)
-    assert cache.kept == {7}
-    copied = [each.source.operand.data_ptr() != row.data_ptr() for each, row in zip(cache.weights, stored, strict=True)]
-    assert copied == [False] * 7 + [True] and torch.equal(cache.weights[7].source.operand, stored[7])
+def test_an_activation_that_the_kernel_lacks_is_left_to_torch():
+    folder = mixtures.folder("qwen3_moe", hidden_act="gelu")
+    assert_answers_alike(folder, **options_for("half-on-disk", folder))
 
 
 def test_the_probe_leaves_experts_to_the_model_if_ours_differ(monkeypatch):

@@ -91,8 +91,7 @@ def placements(plan: Plan) -> Iterator[tuple[str, str]]:
     apart = {name: spot for name, spot in plan.places.items() if spot.experts or spot.kept}
     for place in dict.fromkeys(spot.of_experts for spot in apart.values()):
         blocks = {name: spot.kept for name, spot in apart.items() if spot.of_experts == place}
-        counts = " or ".join(map(str, sorted(set(blocks.values()))))
-        kept = f"; each keeps its {counts} most used" * any(blocks.values())
+        kept = f"; the most used {share:.0%} are kept" if (share := max(blocks.values())) >= 0.01 else ""
         yield _label(place), f"the experts of {_ranges(list(blocks))}{kept}"
     groups: dict[str, list[str]] = {}
     for use in ("gradients", "optimizer") if plan.settings.offloading else ():

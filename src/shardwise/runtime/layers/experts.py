@@ -1,4 +1,4 @@
-"""A mixture's experts, computed one at a time by the linear layer. Only those that a router chose are read."""
+"""A mixture's experts, computed by one kernel or else one at a time. Only those that a router chose are read."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,17 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import compat
-from shardwise.kernels.library import takes
-from shardwise.kernels.linear import linear_by_row
 from shardwise.kernels.replay.cpu_graph import untraced
-from shardwise.machine.allocator import HUGE_PAGE
 from shardwise.model.lora.parameter_layer import lora_of
+from shardwise.runtime.layers.block_experts import Experts
 from shardwise.runtime.layers.lazy_weight import LazyWeight
 from shardwise.runtime.layers.linear import SUMS_IN_PLACE, autocast_input, project
 from shardwise.sizes import GIB
 from shardwise.weights.derived import lora_update
-from shardwise.weights.sources import TILE_BYTES, TensorSource
 
+EXPERTS = "frozen_experts"
+"""The attribute under which a layout gives a module its `Experts`."""
 _READ_AHEAD_BYTES = GIB  # more could push the first experts out of the page cache before they are used
 
 
@@ -41,9 +40,15 @@ def use_sourced_experts(model: nn.Module, *, used: bool = True) -> None:
                 compat.attach(module, forward=partial(forward, module))
 
 
+def _frozen(module: nn.Module) -> Experts | None:
+    return vars(module).get(EXPERTS)
+
+
 def _routed(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    # Which experts run depends on the tokens, so a replayed step calls this again.
-    return untraced(_mixture, module, hidden_states, top_k_index, top_k_weights)
+    frozen, inputs = _frozen(module), (module, hidden_states, top_k_index, top_k_weights)
+    # Only resident experts can be chosen without Python. For any others, a replayed step calls this again.
+    y = frozen(*inputs) if frozen and not frozen.cache else None
+    return untraced(_mixture, *inputs) if y is None else y
 
 
 compat.register_experts(_routed)
@@ -51,6 +56,8 @@ compat.register_experts(_routed)
 
 def _mixture(module: Any, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     """`tokens` is [tokens, width]. `chosen` and `weights` are [tokens, active experts]."""
+    if (frozen := _frozen(module)) and (y := frozen(module, tokens, chosen, weights)) is not None:
+        return y
     experts, order, groups = _sorted(chosen, module)
     first, second = compat.expert_stacks(module)
 
@@ -83,7 +90,7 @@ def _of_scaled_inputs(module: Any, tokens: Tensor, chosen: Tensor, weights: Tens
 
 def _parallel_experts(module: Any, inputs: Tensor, expert_size: Sequence[int]) -> Tensor:
     groups = _Groups([at for at, size in enumerate(expert_size) if size], [size for size in expert_size if size])
-    _read_ahead([module.weight], groups)
+    _read_ahead(module, groups, len(inputs))
     return _by_expert(inputs, module, "weight", groups, inputs_first=False)
 
 
@@ -93,7 +100,7 @@ def _sorted(chosen: Tensor, module: nn.Module) -> tuple[Tensor, Tensor, _Groups]
     if chosen.is_meta:  # in a trace; the memory does not depend on how the rows are shared out
         return experts, order, _Groups([0], [len(experts)])
     groups = _Groups(*(each.tolist() for each in experts.cpu().unique_consecutive(return_counts=True)))
-    _read_ahead([getattr(module, name) for name in compat.expert_stacks(module)], groups)
+    _read_ahead(module, groups, len(chosen))
     return experts, order, groups
 
 
@@ -102,10 +109,13 @@ def _by_token(rows: Tensor, order: Tensor, chosen: Tensor) -> Tensor:
     return rows.index_select(0, order.argsort()).view(*chosen.shape, rows.shape[-1])
 
 
-def _read_ahead(stacks: Sequence[Tensor], groups: _Groups) -> None:
-    left = _READ_AHEAD_BYTES
-    for weights in (stack.experts.weights for stack in stacks if isinstance(stack, LazyWeight)):
-        for source in (weights[expert].source for expert in groups.experts):
+def _read_ahead(module: nn.Module, groups: _Groups, tokens: int) -> None:
+    """Starts reading these tokens' experts into the cache, and any that it has no room for into the page cache."""
+    if (frozen := _frozen(module)) and frozen.cache:
+        frozen.cache.choose(frozen.numbers, *groups, tokens)
+    left, stacks = _READ_AHEAD_BYTES, (getattr(module, name) for name in compat.expert_stacks(module))
+    for weights in (stack.experts for stack in stacks if isinstance(stack, LazyWeight)):
+        for source in (weights[expert].source for expert in groups.experts if not weights[expert].cached):
             if left > 0:
                 source.read_ahead()
                 left -= source.packed_bytes or source.nbytes
@@ -116,7 +126,7 @@ def _by_expert(rows: Tensor, module: nn.Module, name: str, groups: _Groups, *, i
     stack, rows = getattr(module, name), autocast_input(rows)
     outputs = _grouped(rows, stack, groups, inputs_first)
     if isinstance(stack, LazyWeight) and outputs.requires_grad:
-        outputs.register_hook(lambda _: _read_ahead([stack], groups))
+        outputs.register_hook(lambda _: _read_ahead(module, groups, 0))
     if lora := lora_of(module, name):
         factors = (lora.left, lora.right) if inputs_first else (lora.right, lora.left)
         down, up = (partial(_grouped, stack=each, groups=groups, inputs_first=inputs_first) for each in factors)
@@ -125,29 +135,13 @@ def _by_expert(rows: Tensor, module: nn.Module, name: str, groups: _Groups, *, i
 
 
 def _grouped(rows: Tensor, stack: Tensor, groups: _Groups, inputs_first: bool) -> Tensor:
-    matrices: Sequence[Tensor]
-    if isinstance(stack, LazyWeight):
-        matrices = chosen = stack.experts.chosen(*groups)
-        is_decoding = len(rows) == len(chosen) and not inputs_first and not torch.is_grad_enabled()
-        if is_decoding and takes(rows) and all(each.source.is_operand for each in chosen):
-            return _row_for_each(rows.contiguous(), stack, [each.source for each in chosen])
-    else:
-        matrices = _matrices(stack, groups)
-    pairs = zip(rows.split_with_sizes(groups.sizes), matrices, strict=True)
+    pairs = zip(rows.split_with_sizes(groups.sizes), _matrices(stack, groups), strict=True)
     return torch.cat([project(part, matrix, None, inputs_first=inputs_first) for part, matrix in pairs])
 
 
-def _row_for_each(rows: Tensor, stack: LazyWeight, sources: Sequence[TensorSource]) -> Tensor:
-    """Gives each row its own expert, on the host. The tiles mapped together take no more than a plan allows for one."""
-    first, outputs = sources[0], rows.new_empty(len(rows), stack.shape[1])
-    allowed = min(TILE_BYTES, stack.numel() * rows.itemsize)
-    most = max(allowed // ((first.packed_bytes or first.nbytes) + HUGE_PAGE), 1)
-    tiles = ((row, *tile) for row, source in enumerate(sources) for tile in source.operands(Tensor.cpu))
-    linear_by_row(rows, tiles, outputs, most)
-    return outputs
-
-
 def _matrices(stack: Tensor, groups: _Groups) -> Sequence[Tensor]:
+    if isinstance(stack, LazyWeight):
+        return [stack.experts[expert] for expert in groups.experts]
     if not (stack.requires_grad and torch.is_grad_enabled()):
         return [stack[expert] for expert in groups.experts]
     if getattr(stack, SUMS_IN_PLACE, False):

@@ -1,6 +1,6 @@
 """Stands in for a weight that is on disk, on the host, quantised or in a narrower dtype."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -16,15 +16,11 @@ from shardwise.kernels.linear import reads_in_place, rough_linear
 from shardwise.kernels.replay.cpu_graph import untraced
 from shardwise.machine.capabilities import sent
 from shardwise.weights.experts import experts_of
-from shardwise.weights.sources import MemoryTensor, Move, TensorSource
+from shardwise.weights.sources import Move, TensorSource
 
 aten = torch.ops.aten
 
 _drafting = ContextVar("drafting", default=False)
-
-_USES_REMEMBERED = 32  # for each expert, on average
-# Replacing an expert costs more than streaming it once, so the newcomer must be clearly ahead.
-_LEAD_FACTOR, _LEAD_USES = 1.25, 2
 
 
 @contextmanager
@@ -49,7 +45,9 @@ class LazyWeight(Tensor):
     """Copies a tile to this weight's device."""
     _upcoming: Sequence[TensorSource] = ()
     _draft: TensorSource | None = None
-    _experts: "Experts | None" = None
+    _experts: Sequence["LazyWeight"] = ()
+    cached: Callable[[], TensorSource] | None = None
+    """Waits for an expert's copy, while a cache has one. Backward holds the weight, so a copy is freed at once."""
     _is_param = True
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -68,12 +66,12 @@ class LazyWeight(Tensor):
             return self._draft.matmul(x, bias, False, self._move)
         if self._upcoming:
             untraced(_read_ahead, self._upcoming)
-        return self.source.matmul(x, bias, inputs_first, self._move)
+        return (self.cached() if self.cached else self.source).matmul(x, bias, inputs_first, self._move)
 
     def stream(self, upcoming: Sequence[TensorSource], move: Move | None) -> None:
         """From here on each product prefetches `upcoming` from disk, and copies tiles with `move` if that is given."""
         self._upcoming, self._move = upcoming, move or self._move
-        for expert in self._experts.weights if self._experts else ():
+        for expert in self._experts:
             expert.stream((), move)
 
     def prefetch(self) -> None:
@@ -94,9 +92,9 @@ class LazyWeight(Tensor):
         self._draft = None
 
     @property
-    def experts(self) -> "Experts":
-        if self._experts is None:
-            self._experts = Experts([self._expert(*each) for each in enumerate(experts_of(self.source))])
+    def experts(self) -> Sequence["LazyWeight"]:
+        if not self._experts:
+            self._experts = [self._expert(*each) for each in enumerate(experts_of(self.source))]
         return self._experts
 
     def _expert(self, index: int, source: TensorSource) -> "LazyWeight":
@@ -130,56 +128,3 @@ class LazyWeight(Tensor):
 def _read_ahead(sources: Sequence[TensorSource]) -> None:
     for source in sources:
         source.read_ahead()
-
-
-class Experts:
-    """Holds a lazy weight for each expert, and caches the most used on the device that computes.
-
-    A cached expert's source is swapped for a copy. Backward holds the weight and not the copy, so an expert that is
-    dropped is freed at once.
-    """
-
-    def __init__(self, weights: Sequence[LazyWeight]) -> None:
-        self.weights, self._stored = weights, [weight.source for weight in weights]
-        self._device, self._held_dtype = str(weights[0].device), weights[0].dtype
-        self.kept = set[int]()
-        self._uses, self._room = [0.0] * len(weights), 0
-
-    def keep(self, room: int, held_dtype: torch.dtype) -> None:
-        """Caches at most this many experts. Those that are not packed are held in `held_dtype`."""
-        self._room, self._held_dtype = room, held_dtype
-        while len(self.kept) > room:
-            self._drop(self._least_used())
-
-    def chosen(self, experts: Sequence[int], tokens: Sequence[int]) -> list[LazyWeight]:
-        """Returns these experts' weights, and counts the tokens routed to each."""
-        if self._room:
-            self._count(experts, tokens)
-        return [self.weights[expert] for expert in experts]
-
-    def _count(self, experts: Sequence[int], tokens: Sequence[int]) -> None:
-        """Counts the uses, and caches the most used experts."""
-        uses = self._uses
-        for expert, count in zip(experts, tokens, strict=True):
-            uses[expert] += count
-        if (total := sum(uses)) > (most := _USES_REMEMBERED * len(uses)):
-            uses[:] = [each * most / (2 * total) for each in uses]
-        for expert in sorted(set(experts) - self.kept, key=uses.__getitem__, reverse=True):
-            if len(self.kept) == self._room:
-                if uses[expert] <= _LEAD_FACTOR * uses[least := self._least_used()] + _LEAD_USES:
-                    return
-                self._drop(least)
-            self.weights[expert].source = self._copy(self._stored[expert])
-            self.kept.add(expert)
-
-    def _copy(self, source: TensorSource) -> TensorSource:
-        if source.packed_bytes:
-            return source.held(self._device)
-        return MemoryTensor(source.read(self._held_dtype, self._device))
-
-    def _least_used(self) -> int:
-        return min(self.kept, key=self._uses.__getitem__)
-
-    def _drop(self, expert: int) -> None:
-        self.kept.remove(expert)
-        self.weights[expert].source = self._stored[expert]
