@@ -105,6 +105,6 @@ def test_what_llama_cpp_quantised_stays_packed_and_generates(converted, name, tm
     assert not [key for key, each in matrices.items() if not each.packed_bytes]
 
     lm = shardwise.load(file)
-    oracle.assert_scores_alike(lm, expected, oracle.PAIRS, tolerance=2e-3)
+    oracle.assert_scores_alike(lm, expected, oracle.PAIRS, tolerance=5e-3)  # of a sum, with inputs in 16 bits
     options = {"max_new_tokens": 6}
     oracle.assert_same_completions(lm.generate(oracle.PROMPTS, **options), oracle.generations(expected, **options))

@@ -14,7 +14,7 @@ from shardwise.kernels.library import formats_of, variant
 from shardwise.kernels.matrix import Matrix
 from shardwise.weights.experts import Permuted, Reordered
 from shardwise.weights.packed import PackedSource, Part
-from shardwise.weights.sources import TensorSource, Transposed
+from shardwise.weights.sources import Move, TensorSource, Transposed
 
 FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -63,13 +63,18 @@ class GgufTensor:
 class PermutedColumns(Transposed):
     """Column `i` is column `order[i]` of a matrix. Packed columns cannot move, so a product reorders its input."""
 
-    def __init__(self, matrix: TensorSource, order: Tensor) -> None:
+    def __init__(self, matrix: TensorSource, order: Tensor, device: str = "cpu") -> None:
         super().__init__(Reordered(matrix.transposed(), order))
-        self._matrix, self._order = matrix, order
+        self._matrix, self._order, self._inputs = matrix, order, order.argsort().to(device)
         self.overhead += self.tile_bytes
 
     def held(self, device: str) -> TensorSource:
-        return PermutedColumns(self._matrix.held(device), self._order)
+        return PermutedColumns(self._matrix.held(device), self._order, device)
+
+    def matmul(self, x: Tensor, bias: Tensor | None, inputs_first: bool, move: Move) -> Tensor:
+        if inputs_first:
+            return super().matmul(x, bias, inputs_first, move)
+        return self._matrix.matmul(x.index_select(-1, self._inputs.to(x.device)), bias, False, move)
 
     def rows(self, start: int, stop: int) -> Tensor:
         return self._matrix.rows(start, stop)[:, self._order]
