@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import psutil
 import torch
@@ -33,11 +33,15 @@ _ROWS = 256
 _OF_THROUGHPUT, _OF_BANDWIDTH, _OF_LINK = 0.71, 0.81, 0.72
 _LARGEST_MEASURED: dict[tuple[str, int], int] = {}
 
-Linear = Callable[[Tensor, Tensor], Tensor]
-Kind = Literal["arithmetic", "memory", "launches", "pages", "link", "exchange", "weight files", "working file"]
+Linear = Callable[[Tensor, Any], Tensor]
+Kind = Literal[
+    "arithmetic", "packed products", "unpacking", "memory", "launches", "pages", "link", "exchange", "weight files", "working file"
+]  # fmt: skip
 # Round figures for the host and for an accelerator. Arithmetic is in operations a second, and most are in bytes.
 _TYPICAL: Mapping[Kind, tuple[float, float]] = {
     "arithmetic": (2e11, 5e13),
+    "packed products": (2.5e11, 5e13),  # operations in a product of many rows with quantised weights
+    "unpacking": (6e10, 5e11),  # quantised numbers that one row is multiplied by
     "memory": (2.5e10, 1e12),
     "launches": (6e5, 6e5),  # torch's operations on tiny tensors, which stand for all that Python does
     "pages": (4e9, 4e9),  # writing to host memory that the system must first supply
@@ -56,6 +60,15 @@ class Resource(NamedTuple):
     """For files, the host memory in which the job and the page cache could hold them together."""
     folder: Path | None = None
     """Where a working file is."""
+
+
+@dataclass(frozen=True)
+class PackedSample:
+    """A quantised matrix that stands for a model's."""
+
+    format: str
+    shape: tuple[int, int]
+    matrix: Any = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -106,6 +119,7 @@ class MeasuredRates(Rates):
     linear: Linear = functional.linear
     processes: int = 1
     """How many processes will share the host that is measured alone."""
+    packed: PackedSample | None = None
     missed_cache: bool = False
     """Whether the latest job's passes read from the disk, whatever memory is free."""
 
@@ -117,6 +131,10 @@ class MeasuredRates(Rates):
         match kind:
             case "arithmetic":
                 return _arithmetic(self.linear, device, dtype, threads) / sharing
+            case "packed products" if self.packed:
+                return 2 * _packed(self.linear, self.packed, _ROWS // 2, threads) / sharing
+            case "unpacking" if self.packed:
+                return _packed(self.linear, self.packed, 1, threads) / sharing
             case "memory":
                 return _memory(device, self._buffer_bytes(device, threads), threads) / sharing
             case "launches" if device == HOST:
@@ -171,6 +189,12 @@ def _arithmetic(linear: Linear, device: str, dtype: torch.dtype, threads: int) -
     rows, depth, outputs = (_ROWS, 6144, 512) if device == HOST else (2048, 2048, 2048)
     inputs, weight = (torch.ones(each, depth, dtype=dtype, device=device) for each in (rows, outputs))
     return _per_second(2 * rows * depth * outputs, lambda: linear(inputs, weight))
+
+
+@cache
+def _packed(linear: Linear, sample: PackedSample, rows: int, threads: int) -> float:
+    inputs = torch.ones(rows, sample.shape[1])
+    return _per_second(inputs.numel() * sample.shape[0], lambda: linear(inputs, sample.matrix), _SECONDS / 2)
 
 
 @cache

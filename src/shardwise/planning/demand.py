@@ -18,6 +18,7 @@ _LANES: Mapping[Kind, str] = {
     "working file": "the disk",
     "link": "the link",
     "exchange": "the link",
+    "unpacking": "arithmetic",  # It goes on while the next weights arrive from memory.
 }
 _CAUSES: Mapping[Kind, str] = {**_LANES, "memory": "memory", "pages": "memory"}
 

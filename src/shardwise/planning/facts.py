@@ -31,6 +31,8 @@ class ModelFacts:
     """Whether no weight has to be quantised as it is read."""
     processes: int = 1
     """How many processes each run a copy of the job."""
+    has_packed_sample: bool = False
+    """Whether the speed of its quantised format can be measured."""
 
     @property
     def recurrent(self) -> bool:

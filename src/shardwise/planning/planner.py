@@ -20,6 +20,7 @@ from shardwise.planning import activations, advice
 from shardwise.planning.activations import Footprint
 from shardwise.planning.device_map import places_of
 from shardwise.planning.facts import ModelFacts
+from shardwise.planning.packed_sample import packed_sample
 from shardwise.planning.passes import Passes
 from shardwise.planning.plan import DISK, Place, Places, Plan, shortfall
 from shardwise.planning.search import make_plan, plan_for_places, plan_of
@@ -56,12 +57,13 @@ class Planner:
         budgets = {**self._hardware.budgets, HOST: self._hardware.budgets[HOST] // site.group.local_size}
         group = site.group
         sharing = group.local_size if group.handle is None else 1  # Ranks that are running measure side by side.
-        measured = MeasuredRates(budgets, 2 * root.structure.parameters, largest_open_file, linear, sharing)
+        on_reading = any(isinstance(quantised_part(source), Quantising) for source in spec.sources.values())
+        packed = None if on_reading else packed_sample(spec.sources.values())
+        measured = MeasuredRates(budgets, 2 * root.structure.parameters, largest_open_file, linear, sharing, packed)
         self._rates = CardRates(site.cards) if site.cards else measured
         self._ranks_by_time = group.size == 1 or bool(site.cards)  # several processes must all choose the same plan
         host = variant() is not None, torch.get_num_threads(), self._hardware.compute == [HOST]
         caches = cache_sizes(root.model, root.structure)
-        on_reading = any(isinstance(quantised_part(source), Quantising) for source in spec.sources.values())
         self._facts = ModelFacts(
             spec.name,
             root.structure,
@@ -72,6 +74,7 @@ class Planner:
             root.scan_chunk,
             stored_quantised=not on_reading,
             processes=group.size,
+            has_packed_sample=packed is not None,
         )
         self._sources = spec.sources
         self._build = partial(assemble, spec, dtype, root.fast)

@@ -85,11 +85,11 @@ class PackedSource(TensorSource):
         return sum(part.nbytes for part in self.parts.values())
 
     @property
-    def _step(self) -> int:
+    def tile_rows(self) -> int:
         return max(self.tile_numbers // (self.shape[1] * self._together), 1) * self._together
 
     def _runs(self) -> Iterator[tuple[int, int]]:
-        step = self._step
+        step = self.tile_rows
         return ((start, min(start + step, self.length)) for start in range(0, self.length, step))
 
     def rows(self, start: int, stop: int) -> Tensor:

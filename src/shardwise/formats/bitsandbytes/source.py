@@ -81,7 +81,7 @@ class Quantising(Quantised):
     def __init__(self, wide: TensorSource, scheme: Scheme) -> None:
         super().__init__(wide.shape, scheme, None)
         self.wide, self.inner, self.has_numbers = wide, (wide,), wide.has_numbers
-        self.overhead = wide.overhead + _WORKING_BYTES * min(self._step, self.length) * self.shape[1]
+        self.overhead = wide.overhead + _WORKING_BYTES * min(self.tile_rows, self.length) * self.shape[1]
 
     @property
     def tile_numbers(self) -> int:
