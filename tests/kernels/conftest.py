@@ -53,7 +53,7 @@ def _count_calls(counts, patch):
 def _never_called(counts):
     kernels, formats = {key[0] for key in counts}, {each for key in counts for each in key[1:]}
     every_format = set(library.formats_of("baseline"))
-    return (library._SIGNATURES.keys() - {"use_thread_pool"} - kernels) | (every_format - formats)
+    return (library._SIGNATURES.keys() - {"use_thread_pool", "cache_buffers"} - kernels) | (every_format - formats)
 
 
 def pytest_sessionfinish(session):
