@@ -35,8 +35,17 @@ _LARGEST_MEASURED: dict[tuple[str, int], int] = {}
 
 Linear = Callable[[Tensor, Any], Tensor]
 Kind = Literal[
-    "arithmetic", "packed products", "unpacking", "memory", "launches", "pages", "link", "exchange", "weight files", "working file"
-]  # fmt: skip
+    "arithmetic",
+    "packed products",
+    "unpacking",
+    "memory",
+    "launches",
+    "pages",
+    "link",
+    "exchange",
+    "weight files",
+    "working file",
+]
 # Round figures for the host and for an accelerator. Arithmetic is in operations a second, and most are in bytes.
 _TYPICAL: Mapping[Kind, tuple[float, float]] = {
     "arithmetic": (2e11, 5e13),
