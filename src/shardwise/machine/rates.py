@@ -79,6 +79,10 @@ class PackedSample:
     shape: tuple[int, int]
     matrix: Any = field(compare=False)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """It is pickled as None, as a plan that is sent to another process should carry no tensor."""
+        return type(None), ()
+
 
 @dataclass(frozen=True)
 class Rates:
@@ -128,7 +132,7 @@ class MeasuredRates(Rates):
     linear: Linear = functional.linear
     processes: int = 1
     """How many processes will share the host that is measured alone."""
-    packed: PackedSample | None = None
+    packed: PackedSample | None = field(default=None, compare=False)
     missed_cache: bool = False
     """Whether the latest job's passes read from the disk, whatever memory is free."""
 

@@ -14,7 +14,7 @@ from tests.support.formats import FORMATS
 
 
 @pytest.mark.parametrize("name", [*FORMATS, "mxfp4"])
-def test_the_sample_has_the_models_format_and_can_be_pickled(published, name):
+def test_the_sample_has_the_models_format_and_is_not_pickled(published, name):
     packed, plain = published(name)
     sources = sources_in(packed).values()
     real, sample = next(filter(None, map(quantised_part, sources))), packed_sample(sources)
@@ -22,6 +22,7 @@ def test_the_sample_has_the_models_format_and_can_be_pickled(published, name):
     if not real.is_operand:
         assert sample is None
         return
-    matrix = pickle.loads(pickle.dumps(sample)).matrix
+    matrix = sample.matrix
+    assert pickle.loads(pickle.dumps(sample)) is None
     assert format_of(matrix) == format_of(next(real.operands(lambda tile: tile))[1])
     assert linear(torch.ones(3, sample.shape[1]), matrix).shape == (3, sample.shape[0])
