@@ -32,13 +32,6 @@ def boolean_mask(arguments: Mapping[str, Any]) -> Tensor | None:
     return mask
 
 
-def whole_mask(arguments: Mapping[str, Any]) -> Tensor:
-    mask: Tensor = masking_utils.sdpa_mask(
-        **{**arguments, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    )
-    return mask
-
-
 def is_plain_causal(rule: object) -> bool:
     return rule is masking_utils.causal_mask_function
 

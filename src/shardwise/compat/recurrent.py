@@ -12,6 +12,9 @@ from transformers import cache_utils
 from shardwise.compat.aliases import Config, Model
 
 StateLayer: Any = cache_utils.LinearAttentionLayer
+_STATES = "conv_states", "recurrent_states"
+STATE_ATTRIBUTES = frozenset({*_STATES, *(f"is_{kind}_initialized" for kind in _STATES), "conv_kernel_size"})
+"""A block reads one of these before it uses its state."""
 
 # The attributes whose product is a mixer's state: of Mamba 1 and 2, a gated delta net, and Kimi's delta attention.
 _STATE_SHAPES = (
@@ -56,27 +59,38 @@ def holds_state(layer: object) -> bool:
     return isinstance(layer, cache_utils.LinearAttentionCacheLayerMixin)
 
 
-def state_layer_settings(layer: Any) -> dict[str, Any]:
-    return {"number_of_states": layer.number_of_states}
+def window_of(layer: object) -> int:
+    """Returns how many tokens a layer's attention sees, or 0 if it sees all."""
+    return int(getattr(layer, "sliding_window", None) or 0)
 
 
-def states_of(layer: Any) -> Iterator[Tensor]:
-    return (each for kept in (layer.conv_states, layer.recurrent_states) for each in kept.values() if each is not None)
+def start_state_layer(layer: Any, like: Any, *, continues: bool) -> None:
+    StateLayer.__init__(layer, number_of_states=like.number_of_states)
+    layer.has_previous_state = dict.fromkeys(range(like.number_of_states), continues)
+    layer.cumulative_length_linear = torch.zeros((), dtype=torch.long)  # A recorded step may change only what it made.
 
 
-def select_states(layer: Any, rows: Tensor) -> None:
-    StateLayer.reorder_cache(layer, rows)
+def set_state(layer: Any, name: str, state: Tensor) -> None:
+    kind, index = name.split(".")
+    getattr(layer, kind)[int(index)], getattr(layer, f"is_{kind}_initialized")[int(index)] = state, True
+    layer.device = state.device
+    if kind == "conv_states":
+        layer.dtype, layer.conv_kernel_size[int(index)] = state.dtype, state.shape[-1]
+
+
+def taken_states(layer: Any) -> Iterator[tuple[str, Tensor]]:
+    """Removes a layer's states, and yields each with the name that `set_state` takes."""
+    for kind in _STATES:
+        for index, state in (kept := getattr(layer, kind)).items():
+            if state is not None:
+                kept[index] = None
+                yield f"{kind}.{index}", state
 
 
 def mixer_convolutions(model: Model) -> dict[int, nn.Conv1d]:
     """One convolution of each recurrent mixer, by the index of its layer in the cache."""
     mixers = (module for module in model.modules() if isinstance(getattr(module, "layer_idx", None), int))
     return {mixer.layer_idx: each for mixer in mixers for each in mixer.modules() if isinstance(each, nn.Conv1d)}
-
-
-def move_states(layer: Any, device: torch.device) -> None:
-    for kept in (layer.conv_states, layer.recurrent_states):
-        kept.update({index: each.to(device) for index, each in kept.items() if each is not None})
 
 
 def recurrent_state_size(block: nn.Module) -> int:

@@ -40,8 +40,9 @@ def rotary_as_if_at(model: Model, position: int) -> Iterator[None]:
             return args, kwargs | {"position_ids": nn.functional.pad(kwargs["position_ids"], (0, 1), value=position)}
         return (args[0], nn.functional.pad(args[1], (0, 1), value=position), *args[2:]), kwargs
 
-    def cut(_: nn.Module, _args: object, tables: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return tuple(table[:, :-1] for table in tables)  # cos and sin, as [rows, positions, size]
+    def cut(_: nn.Module, _args: object, tables: Tensor | tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
+        # They are cos and sin, or complex numbers, as [rows, positions, size].
+        return tables[:, :-1] if isinstance(tables, Tensor) else tuple(table[:, :-1] for table in tables)
 
     with ExitStack() as hooks:
         for rotary in rotary_modules(model):

@@ -1,48 +1,90 @@
-"""The slot table as tensors: where each row's keys and values are in the shared KV cache."""
+"""Says, as tensors, which slots of the KV cache hold the history of each row of a decoding step."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shardwise.machine.capabilities import sent
 
-ABSENT = -1
+Indices = NDArray[np.int64]
+
+EMPTY, SCRATCH = 0, 1
+"""Padding reads the first of these slots, which always holds zeros, and writes to the second, which nothing reads."""
+TILE = 64
+"""Each row's slots are padded to a multiple of this many, and not to the longest row's."""
+
+
+def tiles_for(length: int) -> int:
+    return -(-length // TILE)
+
+
+def lookup_table(histories: Sequence[Indices], window: int, rows: int, tiles: int) -> Indices:
+    """Lists the last `window` slots of each history for a `SlotLookup`. Spare rows see only an empty slot."""
+    spare, lengths = rows - len(histories), list(map(len, histories))
+    firsts = [max(length - window, 0) for length in lengths]
+    sizes = [tiles_for(length - first) for length, first in zip(lengths, firsts, strict=True)]
+    bounds = [0, *accumulate(sizes + [1] * spare)]
+    slots = np.zeros(tiles * TILE, np.int64)
+    for history, first, tile in zip(histories, firsts, bounds, strict=False):
+        slots[tile * TILE : tile * TILE + len(history) - first] = history[first:]
+    written = [history[-1] for history in histories] + [SCRATCH] * spare
+    return np.concatenate([written + firsts + [0] * spare + lengths + [1] * spare + bounds, slots])
 
 
 @dataclass(frozen=True, eq=False)
 class SlotLookup:
-    """Each prompt has a pool of cache slots, which its rows (beams or samples) share.
+    """Reads a `lookup_table`. Using it never makes the host synchronise with a device."""
 
-    All tensors are int64. Using them never makes the host synchronise with a device.
-    """
-
-    pools: Tensor
-    """[rows]: the pool of each row."""
-    lanes: Tensor
-    """[rows]: each row's index among the rows of its pool."""
-    members: Tensor
-    """[pools, lanes]: the row at each such index. An unused entry holds an arbitrary row."""
-    slots: Tensor
-    """[rows, length]: the slot for each position, or ABSENT."""
-    used: int
+    table: Tensor
+    rows: int
+    length: int
+    """The model takes every row to have this many keys. No row has more."""
+    capacity: int
     """All slots are below this."""
     _copies: dict[torch.device, "SlotLookup"] = field(default_factory=dict, init=False)
 
+    @staticmethod
+    def size(rows: int, tiles: int) -> int:
+        return 4 * rows + 1 + tiles * TILE
+
     def on(self, device: torch.device) -> "SlotLookup":
-        """This lookup on a device. It is copied there once, and all the layers there share the copy."""
-        if device == self.pools.device:
+        """Returns this lookup on a device. It is copied there once, and all the layers there share the copy."""
+        if device == self.table.device:
             return self
         if device not in self._copies:
-            tensors = self.pools, self.lanes, self.members, self.slots
-            flat = sent(torch.cat([each.flatten() for each in tensors]), device)
-            pools, lanes, members, slots = unpacked(flat, [each.shape for each in tensors])
-            self._copies[device] = SlotLookup(pools, lanes, members, slots, self.used)
+            self._copies[device] = SlotLookup(sent(self.table, device), self.rows, self.length, self.capacity)
         return self._copies[device]
 
+    @cached_property
+    def written(self) -> Tensor:
+        """[rows]: the slot of each row's new token."""
+        return self.table[: self.rows]
 
-def unpacked(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    parts = flat.split([math.prod(shape) for shape in shapes])
-    return [part.view(*shape) for part, shape in zip(parts, shapes, strict=True)]
+    @cached_property
+    def bounds(self) -> Tensor:
+        """[rows + 1]: where each row's tiles begin. Spare tiles follow the last row's."""
+        return self.table[3 * self.rows : 4 * self.rows + 1]
+
+    @cached_property
+    def slots(self) -> Tensor:
+        return self.table[4 * self.rows + 1 :].view(-1, TILE)
+
+    @cached_property
+    def owners(self) -> Tensor:
+        """[tiles]: the row of each tile."""
+        tiles = torch.arange(len(self.slots), device=self.table.device)
+        return torch.searchsorted(self.bounds[1:-1], tiles, right=True)
+
+    @cached_property
+    def positions(self) -> tuple[Tensor, Tensor]:
+        """Gives the positions of each tile's query, as [tiles, 1], and of its keys. Padding has the query's."""
+        firsts, lengths = self.table[self.rows : 3 * self.rows].view(2, -1, 1)
+        places = torch.arange(self.slots.numel(), device=self.table.device).view(-1, TILE)
+        queries = (lengths - 1)[self.owners]
+        return queries, torch.minimum(places + (firsts - TILE * self.bounds[:-1, None])[self.owners], queries)

@@ -1,21 +1,23 @@
-"""Writes a decoding step's keys or values into the cache."""
+"""Writes a decoding step's keys and values into the cache."""
 
+import torch
 from torch import Tensor
 
-from shardwise.kernels.library import launch, takes
+from shardwise.kernels.library import launch, variant
 from shardwise.kernels.replay.cpu_graph import untraced
 from shardwise.kernels.slot_lookup import SlotLookup
 
 
-def store_rows(pool: Tensor, new: Tensor, lookup: SlotLookup) -> None:
-    """Puts [rows, heads, size] into [pools, heads, capacity, size], at the slot of each row's last position."""
-    (rows, heads, size), pools, slots = new.shape, lookup.pools, lookup.slots[:, -1]
-    if lookup.members.shape[0] > pool.shape[0] or lookup.used > pool.shape[2]:
+def store_rows(stored: Tensor, keys: Tensor, values: Tensor, lookup: SlotLookup) -> None:
+    """Puts keys and values of [rows, heads, size] side by side into [slots, heads, width], at each row's new slot."""
+    (rows, heads, key_size), value_size = keys.shape, values.shape[2]
+    if lookup.capacity > len(stored):
         raise ValueError("the lookup points outside the stored keys")
-    if (heads, size) != pool.shape[1::2] or not pools.shape == slots.shape == (rows,):
-        raise ValueError(f"{tuple(new.shape)} does not suit a cache of {tuple(pool.shape)}")
-    if takes(pool, new) and pool.stride(3) == new.stride(2) == 1:
-        strides = *pool.stride()[:3], *new.stride()[:2], pools.stride(0), slots.stride(0)
-        launch("store_rows", pool, new, pools, slots, rows, heads, size, *strides)
+    if (heads, key_size + value_size) != stored.shape[1:] or not (lookup.rows, heads) == values.shape[:2] == (rows, heads):
+        raise ValueError(f"{tuple(keys.shape)} does not suit a cache of {tuple(stored.shape)}")
+    keys, values = keys.to(stored.dtype), values.to(stored.dtype)
+    if variant() and stored.is_cpu and stored.stride(2) == keys.stride(2) == values.stride(2) == 1:
+        sizes = key_size, value_size, *stored.stride()[:2], *keys.stride()[:2], *values.stride()[:2]
+        launch("store_rows", stored, keys, values, lookup.written, rows, heads, *(n * stored.itemsize for n in sizes))
     else:
-        untraced(pool.__setitem__, (pools, slice(None), slots), new)
+        untraced(stored.__setitem__, lookup.written, torch.cat([keys, values], 2))

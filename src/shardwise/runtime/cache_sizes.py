@@ -22,6 +22,13 @@ class BlockCache:
     """The temporaries for each cached token while a prompt is read: its keys and values for every head, and so on."""
     expansion: int = 0
     """The matrix that expands a latent, which a decoding step needs whole."""
+    window: int = 0
+    """Its attention sees only this many tokens, unless this is 0."""
+
+
+def windows_of(model: Model, layers: list[object]) -> list[int]:
+    """Under LongRoPE a prompt is read again, and its beams share that reading only if none of it has been freed."""
+    return [0 if compat.drops_cache_for_long_rope(model) else compat.window_of(layer) for layer in layers]
 
 
 def cache_sizes(model: Model, structure: Structure) -> dict[str, BlockCache]:
@@ -32,14 +39,14 @@ def cache_sizes(model: Model, structure: Structure) -> dict[str, BlockCache]:
         return dict.fromkeys(blocks, BlockCache(structure.key_value_width, attending=2 * structure.width))
     layers = compat.cache_layers_by_block(model.config, len(blocks))
     sizes = {}
-    for (name, block), layer in zip(blocks.items(), layers, strict=True):
+    for (name, block), layer, window in zip(blocks.items(), layers, windows_of(model, layers), strict=True):
         attends = layer is None or compat.holds_keys(layer)
         state = compat.recurrent_state_size(block) if compat.holds_state(layer) else 0
         if attends and (latents := compat.latent_attentions(block)):
             sizes[name] = _latent(latents, state)
         else:
             width = _key_value_width(block) or structure.key_value_width
-            sizes[name] = BlockCache(width * attends, state, _attending(block, structure) * attends)
+            sizes[name] = BlockCache(width * attends, state, _attending(block, structure) * attends, window=window)
     return sizes
 
 

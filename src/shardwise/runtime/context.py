@@ -5,7 +5,7 @@ from weakref import WeakSet
 import torch
 
 from shardwise.kernels.replay.step import Recorder, ReplayedStep
-from shardwise.runtime.decode.prefix_cache import PrefixCache
+from shardwise.runtime.cache.paged import PagedCache
 from shardwise.runtime.limits import CacheShape
 
 
@@ -17,18 +17,18 @@ class DeviceContext:
         """Inputs go here, and the model's code between its blocks computes here."""
         self.recorder = recorder
         """It is None if this layout cannot record decoding steps."""
-        self.cache: PrefixCache | None = None
+        self.cache: PagedCache | None = None
         """The last decoding left this, and the next takes it until it closes."""
         self._steps = WeakSet[ReplayedStep]()
 
     def fit_cache(self, shape: CacheShape | None) -> None:
-        """Resizes the prefix cache, or drops it if it is empty or `shape` is None."""
+        """Resizes the KV cache, or drops it if `shape` is None or it has neither prefixes nor that shape."""
         cache, self.cache = self.cache, None
-        if cache is not None and cache.kept and shape is not None:
+        if cache is not None and shape is not None and (cache.kept or shape == cache.shape):
             cache.resize(shape)
             self.cache = cache
 
-    def take_cache(self, shape: CacheShape) -> PrefixCache | None:
+    def take_cache(self, shape: CacheShape) -> PagedCache | None:
         self.fit_cache(shape)
         cache, self.cache = self.cache, None
         return cache
@@ -38,7 +38,7 @@ class DeviceContext:
         return step
 
     def drop_recordings(self, *, lasting: bool = True) -> None:
-        """Drops the recorded steps, which keep weights alive. `lasting=False` keeps the prefix cache's."""
+        """Drops the recorded steps, which keep weights alive. `lasting=False` keeps the KV cache's."""
         kept = None if lasting or self.cache is None or self.cache.steps is None else self.cache.steps.replayed
         for step in self._steps:
             if step is not kept:

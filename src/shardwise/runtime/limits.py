@@ -13,13 +13,38 @@ SORTED_BATCHES = 16
 """Where a batch must drain before the next starts, this many batches' prompts are sorted by length at a time."""
 MOST_LEAD = 64
 """Later prompts may get this many batches ahead of the oldest unfinished one, as their results wait for it."""
+WINDOW_MARGIN = 64
+"""A sliding window keeps this many more tokens than it sees, so that a prompt can branch off a little earlier."""
 
 
 class CacheShape(NamedTuple):
-    pools: int
-    """Each running or cached prompt has one pool."""
+    """Holds the limits that a plan puts on the KV cache. The cache and the planner both take its sizes from here."""
+
     slots: int
-    """A pool holds this many tokens."""
+    """It holds this many tokens in all, those of running rows and of prefixes."""
+    rows: int
+    """This many rows run at once."""
+    length: int
+    """A row has at most this many tokens."""
+    added: int
+    """A pass adds at most this many tokens."""
+    seen: int
+    """The prompts of one pass have at most this many tokens, with those that were cached."""
+    snapshots: int = 0
+    """This many prefixes can keep a recurrent state or a sliding window, even while all rows run."""
+
+    @property
+    def states(self) -> int:
+        return self.rows + self.snapshots
+
+    @property
+    def listed(self) -> int:
+        """The lengths of the running prompts add up to at most this, however much they share. So do the prefixes'."""
+        return 4 * self.slots
+
+    def slots_for(self, window: int) -> int:
+        """Returns the size of the pool for layers with this sliding window, or for those without one."""
+        return min(self.slots, self.states * (window + WINDOW_MARGIN) + self.added) if window else self.slots
 
 
 @dataclass(frozen=True)
@@ -57,6 +82,6 @@ class BatchLimit:
     row_step: int = 1
     """A padded row takes the memory of the next multiple of this many tokens."""
     cache: CacheShape | None = None
-    """It sizes the prefix cache, under continuous batching."""
+    """It is set in every plan for generation."""
     draft: DraftLimit | None = None
     """Limits each prompt's draft."""

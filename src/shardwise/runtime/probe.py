@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import get_args
@@ -20,14 +20,14 @@ from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Structure, find_structure
 from shardwise.runtime.cache_sizes import cache_sizes
 from shardwise.runtime.context import DeviceContext
-from shardwise.runtime.decode.decoding import Decoding, FallbackDecoding, SharedDecoding
-from shardwise.runtime.decode.hybrid_decoding import HybridDecoding
-from shardwise.runtime.decode.pooled_decoding import Node, PooledDecoding
+from shardwise.runtime.decode.decoding import Decoding, Node, Prompt, Row
+from shardwise.runtime.decode.fallback import FallbackDecoding
+from shardwise.runtime.decode.paged import PagedDecoding
 from shardwise.runtime.examples import Example
 from shardwise.runtime.layers.attention.interface import use_shared_attention
 from shardwise.runtime.layers.experts import use_sourced_experts
 from shardwise.runtime.layers.head_tail import TailKind, known_output, measured_tail
-from shardwise.runtime.limits import CacheShape
+from shardwise.runtime.limits import BatchLimit, CacheShape
 from shardwise.runtime.miniature import TOKENS, build_miniature, own_logits
 from shardwise.runtime.root import FastPaths, Root
 from shardwise.runtime.scoring import score_examples
@@ -43,6 +43,7 @@ _LONG_AND_SHORT = [_SEQUENCES[0], TOKENS[:1]]
 # Each beam's parent at each step of a search on the first two sequences. Beams branch, swap and are dropped.
 # There are enough steps for the last to be a replay.
 _PARENTS = [[0, 0, 1, 1], [1, 0, 3, 3], [0, 0, 3, 2], [1, 0, 2, 3], [1, 3, 2]]
+_LIMIT = BatchLimit(24, cache=CacheShape(slots=64, rows=4, length=32, added=24, seen=64))
 
 
 def probe(spec: ModelSpec, structure: Structure) -> FastPaths:
@@ -66,7 +67,7 @@ def probe(spec: ModelSpec, structure: Structure) -> FastPaths:
         use_shared_attention(miniature)
         if (fast := _attention_paths(trials, structure)) is None:
             compat.use_attention(miniature, "eager")
-            fast = FastPaths(own_padding=_passes(partial(trials.decoding, FallbackDecoding, FastPaths())))
+            fast = FastPaths(own_padding=_passes(partial(trials.decoding, FastPaths(own_padding=True))))
     return replace(fast, head=head.head, head_tail=head.head_tail, experts=experts)
 
 
@@ -86,21 +87,23 @@ def _attention_paths(trials: "_Trials", structure: Structure) -> FastPaths | Non
         return None
     may_pack = not structure.is_encoder_decoder and not trials.root.recurrent
     packing = may_pack and _passes(partial(trials.scoring, replace(plain, packing=True)))
-    may_join = packing and fast.shared_cache and trials.root.longest_shared_row == math.inf
-    return replace(fast, packing=packing, joining=may_join and _passes(trials.joining))
+    trees = replace(fast, packing=packing, trees=True)
+    may_check = packing and fast.joining and trials.root.longest_shared_row == math.inf
+    return replace(trees, trees=may_check and _passes(partial(trials.checking, trees)))
 
 
 def _decoding_paths(trials: "_Trials", plain: FastPaths) -> FastPaths | None:
-    if trials.root.recurrent:
-        for fast in (plain, replace(plain, whole_prompts=True)):
-            if _passes(partial(trials.decoding, HybridDecoding, fast)):
-                return fast
-    elif _passes(partial(trials.decoding, SharedDecoding, plain)):
-        # A replayed step pads each row to a fixed length.
-        return replace(plain, replay=trials.root.longest_shared_row == math.inf and _passes(trials.replaying))
+    paged = [joining := replace(plain, joining=True)]
+    paged += [replace(joining, whole_prompts=True)] if trials.root.recurrent else []
+    paged += [plain] if trials.root.structure.is_encoder_decoder else []  # BART counts positions from its cache.
+    for fast in paged:
+        if _passes(partial(trials.decoding, fast)):
+            # A replayed step tells the model a fixed length.
+            may_replay = fast.joining and trials.root.longest_shared_row == math.inf
+            return replace(fast, replay=may_replay and _passes(partial(trials.replaying, fast)))
     own = replace(plain, own_cache=True)
-    if _passes(partial(trials.decoding, FallbackDecoding, own)):
-        return replace(own, own_padding=True)
+    if _passes(partial(trials.decoding, padded := replace(own, own_padding=True))):
+        return padded
     return own if _passes(trials.decoding_alone) else None
 
 
@@ -124,7 +127,7 @@ class _Trials:
         sources = {name: MemoryTensor(tensor) for name, tensor in miniature.state_dict().items()}
         self._structure = find_structure(miniature, sources)
         self._encoder_decoder = self._structure.is_encoder_decoder
-        self._start = TOKENS[0] if self._encoder_decoder else None
+        self._start = TOKENS[:1] if self._encoder_decoder else []
         self._examples = [Example(ids, ids[::-1] if self._encoder_decoder else ids) for ids in _SEQUENCES]
         self.root = fallback = Root(miniature, self._structure, FastPaths())
         self._scores = torch.cat([score_examples([example], fallback, _CPU).logprobs for example in self._examples])
@@ -133,7 +136,8 @@ class _Trials:
         for parents, tokens in self._moves:
             rows = [(rows[at][0], [*rows[at][1], token]) for at, token in zip(parents, tokens, strict=True)]
         self._logits = torch.stack([self._own_logits(_SEQUENCES[at], tokens)[0, -1] for at, tokens in rows])
-        self._next_logits = torch.stack([self._own_logits(prompt, TOKENS[3:4])[0, -1] for prompt in _LONG_AND_SHORT])
+        replies = zip(_LONG_AND_SHORT, (TOKENS[3:5], TOKENS[4:5]), strict=True)
+        self._next_logits = torch.stack([self._own_logits(prompt, reply)[0, -1] for prompt, reply in replies])
 
     def sees_the_future(self) -> bool:
         one, other = (self._own_logits(_SEQUENCES[1], [token])[0, :-1] for token in TOKENS[:2])
@@ -165,37 +169,41 @@ class _Trials:
         root = Root(self._miniature, self._structure, fast)
         return _close(score_examples(self._examples, root, _CPU).logprobs, self._scores)
 
-    def decoding(self, kind: type[SharedDecoding | FallbackDecoding], fast: FastPaths) -> bool:
-        """Prompts of unequal lengths, in one batch."""
-        decoding = self._new(kind, fast, DeviceContext())
-        if not self._decodes(decoding):
+    def decoding(self, fast: FastPaths) -> bool:
+        """Decodes prompts of unequal lengths in one batch, and then with one a step behind the other."""
+        if self._encoder_decoder and not fast.shared_cache:
+            return False  # The fallback does not mask an encoder's padding.
+        if not self._searches(self._new(fast, DeviceContext())):
             return False
-        if not self.root.recurrent:
+        if not fast.joining and not self.root.recurrent:
             return True
         # Recurrent state forgets, so padding that leaks into it shows best after a very short prompt.
-        decoding = self._new(kind, fast, DeviceContext())
-        decoding.start(_LONG_AND_SHORT, None)
-        return _close(decoding.step(TOKENS[3:4] * 2), self._next_logits) and self._forecasts_state(decoding)
-
-    def _forecasts_state(self, decoding: Decoding) -> bool:
+        decoding = self._new(fast, context := DeviceContext())
+        long, short = self._read(decoding, _LONG_AND_SHORT)
+        if fast.joining:
+            decoding.step([long], TOKENS[3:4])
+            found = decoding.step([long, short], TOKENS[4:5] * 2)
+        else:
+            found = decoding.step([long, short], TOKENS[4:5] * 2)[1:]
+        decoding.close()
+        states = context.cache.states.tensors.values() if context.cache else ()
         forecast = sum(block.per_row for block in cache_sizes(self._miniature, self._structure).values())
-        return not isinstance(decoding, HybridDecoding) or decoding.state_per_row() <= forecast
+        return _close(found, self._next_logits[-len(found) :]) and sum(each[0].numel() for each in states) <= forecast
 
     def decoding_alone(self) -> bool:
-        decoding = self._new(FallbackDecoding, FastPaths(), DeviceContext())
-        decoding.start(_LONG_AND_SHORT[:1], self._start)
-        return _close(decoding.step(TOKENS[3:4]), self._next_logits[:1])
+        decoding = self._new(FastPaths(), DeviceContext())
+        rows = self._read(decoding, _LONG_AND_SHORT[:1])
+        decoding.step(rows, TOKENS[3:4])
+        return _close(decoding.step(rows, TOKENS[4:5]), self._next_logits[:1])
 
-    def joining(self) -> bool:
-        """Prompts that are read in parts, and then a tree whose nodes see their ancestors in the same pass."""
-        root = Root(self._miniature, self._structure, FastPaths(attention=True))
-        decoding = PooledDecoding(root, DeviceContext(), root, CacheShape(2, 16), 8)
-        decoding.start([_LONG_AND_SHORT[0][:-1], _LONG_AND_SHORT[1]])
-        last, token = _LONG_AND_SHORT[0][-1], TOKENS[3]
-        logits = decoding.check([Node(0, last, (0,)), Node(0, token, (0, 1)), Node(1, token, (0,))])
+    def checking(self, fast: FastPaths) -> bool:
+        """Reads packed prompts in parts, and then a tree whose nodes see their ancestors in the same pass."""
+        decoding = self._new(fast, DeviceContext())
+        long, short = self._read(decoding, _LONG_AND_SHORT, 8)
+        logits = decoding.check([Node(long, TOKENS[3], (0,)), Node(long, TOKENS[4], (0, 1)), Node(short, TOKENS[4], (0,))])
         return _close(logits[1:], self._next_logits)
 
-    def replaying(self) -> bool:
+    def replaying(self, fast: FastPaths) -> bool:
         repeatable = []
 
         def record(work: Work, fixed: Tensor) -> tuple[Tensor, Replay | None]:
@@ -203,22 +211,24 @@ class _Trials:
             repeatable.append(replay is not None)
             return result, replay
 
-        decoding = self._new(SharedDecoding, FastPaths(attention=True, replay=True), DeviceContext(recorder=record))
-        return self._decodes(decoding) and any(repeatable)
+        return self._searches(self._new(replace(fast, replay=True), DeviceContext(recorder=record))) and any(repeatable)
 
-    def _new(self, kind: type[SharedDecoding | FallbackDecoding], fast: FastPaths, context: DeviceContext) -> Decoding:
+    def _new(self, fast: FastPaths, context: DeviceContext) -> Decoding:
         root = Root(self._miniature, self._structure, fast)
-        if issubclass(kind, FallbackDecoding):
-            return kind(root, context, root)
-        if not compat.has_plain_cache(self._miniature.config):
+        if fast.shared_cache and not compat.has_plain_cache(self._miniature.config):
             raise NotImplementedError("its cache has layers of another kind")
-        return kind(root, context, root, 2 * len(self._moves), 12)
+        root.scan_chunk = 1  # Otherwise such short prompts would never share a pass.
+        return (PagedDecoding if fast.shared_cache else FallbackDecoding)(root, context, root, _LIMIT)
 
-    def _decodes(self, decoding: Decoding) -> bool:
-        if self._encoder_decoder and isinstance(decoding, FallbackDecoding):
-            return False  # it does not mask an encoder's padding
-        logits = decoding.start(_SEQUENCES[:2], self._start)
+    def _read(self, decoding: Decoding, prompts: Sequence[list[int]], most: int | None = None) -> list[Row]:
+        rows = [row for ids in prompts if (row := decoding.admit(Prompt(ids, len(self._moves), 2, self._start)))]
+        while unread := [row for row in rows if row.unread]:
+            decoding.read(unread, most)
+        return rows
+
+    def _searches(self, decoding: Decoding) -> bool:
+        rows = self._read(decoding, _SEQUENCES[:2], None if self._encoder_decoder else 4)
         for parents, tokens in self._moves:
-            decoding.select(parents)
-            logits = decoding.step(tokens)
+            rows = decoding.select(rows, parents)
+            logits = decoding.step(rows, tokens)
         return _close(logits, self._logits)

@@ -33,7 +33,9 @@ class FastPaths:
     """It has stacked experts, and they can be computed one at a time by our linear layer."""
     head_tail: TailKind = "none"
     joining: bool = False
-    """Packed prompts can be read into the shared cache at any time, after a prefix that is there already."""
+    """Rows at different positions can share a step, so a prompt can join a running batch."""
+    trees: bool = False
+    """Prompts can be read packed, after a prefix that is cached, and one pass can check a tree of draft tokens."""
     own_cache: bool = False
     """Our attention suits it, but decoding needs the model's own cache."""
     own_padding: bool = False
@@ -44,11 +46,6 @@ class FastPaths:
     @property
     def shared_cache(self) -> bool:
         return self.attention and not self.own_cache
-
-    @property
-    def unequal_prompts(self) -> bool:
-        """Prompts of different lengths can share a batch."""
-        return self.shared_cache or self.own_padding
 
     @property
     def prompt_chunks(self) -> bool:
@@ -94,7 +91,6 @@ class Root(nn.Module):
             rotary.register_forward_hook(_narrowed)
         self.has_adapters = hook_adapters(model)
         self.recurrent = any(map(compat.holds_state, compat.cache_layers(model.config)))
-        self.latent = bool(compat.latent_attentions(model))
         self.scan_chunk = max(compat.scan_chunks(model), default=1)
         self.longest_shared_row = compat.longest_shared_row(model)
 

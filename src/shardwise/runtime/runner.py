@@ -6,15 +6,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardwise import compat
 from shardwise.errors import ShardwiseError
 from shardwise.machine.capabilities import is_out_of_memory
 from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.criterion import CROSS_ENTROPY, Criterion
-from shardwise.runtime.decode.decoding import Decoding, FallbackDecoding, SharedDecoding
-from shardwise.runtime.decode.hybrid_decoding import HybridDecoding
-from shardwise.runtime.decode.long_rope import LongRopeDecoding
-from shardwise.runtime.decode.pooled_decoding import PooledDecoding
+from shardwise.runtime.decode.decoding import Decoding
+from shardwise.runtime.decode.fallback import FallbackDecoding
+from shardwise.runtime.decode.paged import PagedDecoding
 from shardwise.runtime.examples import Example, Scores
 from shardwise.runtime.layers.token_loss import TokenLoss
 from shardwise.runtime.limits import BatchLimit
@@ -100,43 +98,9 @@ class Runner:
             groups = tree_passes(examples, bundles, row, training=root.training)
         yield from (*alone, *groups)
 
-    def pooled_decoding(self) -> PooledDecoding | None:
-        """Returns None if this job's prompts cannot join a running batch. They then go through `decodings`."""
-        shape = self.limit.cache
-        return shape and PooledDecoding(self._root, self._context, self._call, shape, self.limit.tokens)
-
-    def decodings(
-        self, lengths: Sequence[int], new_tokens: Sequence[int], width: int
-    ) -> Iterator[tuple[list[int], Decoding]]:
-        """Yields groups of prompts that fit together, each with a decoding for up to `width` rows a prompt."""
-        groups: list[list[int]] = []
-        most_new = max(new_tokens, default=0)
-
-        def kind(index: int) -> object:
-            # Prompts share a padded batch, unless rotary scaling will depend on their length or padding is unsafe.
-            steady = lengths[index] + new_tokens[index] <= self.structure.rope_rescale_from
-            steady &= lengths[index] + most_new <= self._root.longest_shared_row
-            return None if self._root.fast.unequal_prompts and steady else lengths[index]
-
-        for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-            if not groups or len(groups[-1]) == self.limit.prompts or kind(groups[-1][0]) != kind(index):
-                groups.append([])
-            groups[-1].append(index)
-        for group in groups:
-            length, most = lengths[group[0]], max(new_tokens[index] for index in group)
-            crosses = length <= self.structure.rope_rescale_from < max(lengths[i] + new_tokens[i] for i in group)
-            make = partial(self._decoding, width, most)
-            if crosses and compat.drops_cache_for_long_rope(self._root.model):
-                yield group, LongRopeDecoding(self._root, make)
-            else:
-                yield group, make(0)
-
-    def _decoding(self, width: int, new_tokens: int, in_prompt: int) -> Decoding:
-        """`in_prompt` of the new tokens will be read as part of the prompts."""
-        if not self._root.fast.shared_cache:
-            return FallbackDecoding(self._root, self._context, self._call)
-        shared = HybridDecoding if self._root.recurrent else SharedDecoding
-        return shared(self._root, self._context, self._call, width * (new_tokens - in_prompt), self.limit.tokens)
+    def decoding(self) -> Decoding:
+        kind = PagedDecoding if self._root.fast.shared_cache else FallbackDecoding
+        return kind(self._root, self._context, self._call, self.limit)
 
     def retrying(self, attempt: Callable[[], Iterable[Result]]) -> Generator[Result, None, None]:
         """Each time that an accelerator runs out of memory, `attempt` is called again under a smaller `limit`."""

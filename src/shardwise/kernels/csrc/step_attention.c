@@ -1,118 +1,220 @@
-// Attention for one new token in each row. Rows share stored keys and values: a table gives, for each
-// row and position, the slot to read, so beams need no copy of their history.
+// Attention for one new token in each row. A table lists the slots that hold each row's history, in tiles, so rows
+// share stored keys and values, and a row costs only its own length.
+//
+// Each tile's softmax is computed alone and a row's tiles are then joined, so that threads share even a single row,
+// and a row's result does not depend on the others or on the number of threads.
 #include <math.h>
 
 #include "vector.h"
 
-#define SPAN 64 // positions scored between two updates of the running softmax
+#define TILE 64     // as in kernels/slot_lookup.py
+#define EMPTY 0     // the slot that pads a row's last tile
+#define TOGETHER 3  // query heads that share one reading of a key head's values
+#define LINE 64     // bytes
 
 struct attention {
-    const float *query;         // [rows, heads, size], with the strides below
-    const float *keys, *values; // [pools, key_heads, capacity, size]
-    const int64_t *pools;       // [rows]
-    const int64_t *slots;       // [rows, length]; negative for padding, which is at either end
-    const float *bias;          // [rows, heads, length] with the strides below, or null
-    const float *sinks;         // [heads], or null: a score in each softmax that has no value
-    float *out;                 // [rows, heads, size]
-    int64_t rows, heads, key_heads, size, capacity, length;
-    int64_t query_row_stride, query_head_stride, bias_row_stride, bias_head_stride;
+    const float *query;     // [rows, heads, key_size], with the strides below
+    const char *stored;     // [slots, key_heads, width]: each key begins its row, and each value ends it
+    const int64_t *bounds;  // [rows + 1]: where each row's tiles begin
+    const int64_t *slots;   // [tiles, TILE]
+    const float *bias;      // [tiles, bias_heads, TILE], for one head or for all; or null
+    const float *sinks;     // [heads], or null: a score in each softmax that has no value
+    float *parts;           // [tiles, heads, value_size + 2]: a weighted sum, the highest score and the weights' total
+    float *out;             // [rows, heads, value_size]
+    int64_t rows, heads, key_heads, width, key_size, value_size, dtype;
+    int64_t query_row_stride, query_head_stride, bias_heads;
     float scale, softcap; // a soft cap of 0 is none
 };
 
-// The query's dot products with four keys at once, so that the four sums run independently.
-INLINE void dots(const float *query, const float *keys[4], int64_t size, float *out) {
-    floats sums[4] = {0};
+struct task {
+    int64_t row, tile, key_head;
+};
+
+INLINE void sum_eight(const floats sums[8], float *out) {
+#if LANES >= 8
+    __m256 eight[8];
+    UNROLL for (int c = 0; c < 8; c++) {
+        __m256 parts[LANES / 8];
+        memcpy(parts, &sums[c], sizeof parts);
+        eight[c] = parts[0];
+        if (LANES == 16) eight[c] += parts[LANES / 16];
+    }
+    __m256 low = _mm256_hadd_ps(_mm256_hadd_ps(eight[0], eight[1]), _mm256_hadd_ps(eight[2], eight[3]));
+    __m256 high = _mm256_hadd_ps(_mm256_hadd_ps(eight[4], eight[5]), _mm256_hadd_ps(eight[6], eight[7]));
+    _mm256_storeu_ps(out, _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31));
+#else
+    UNROLL for (int c = 0; c < 8; c++) out[c] = sum_lanes(sums[c]);
+#endif
+}
+
+// The query's dot products with eight keys.
+INLINE void dots(enum dtype dtype, const float *query, const char *const *keys, int64_t size, float *out) {
+    floats sums[8] = {0};
     int64_t i = 0;
-    for (; i + LANES <= size; i += LANES)
-        UNROLL for (int c = 0; c < 4; c++) sums[c] += load(query + i, FLOAT32) * load(keys[c] + i, FLOAT32);
-    UNROLL for (int c = 0; c < 4; c++) out[c] = sum_lanes(sums[c]);
-    for (; i < size; i++) UNROLL for (int c = 0; c < 4; c++) out[c] += query[i] * keys[c][i];
+    for (; i + LANES <= size; i += LANES) {
+        floats q = load(query + i, FLOAT32);
+        UNROLL for (int c = 0; c < 8; c++) sums[c] += q * load(keys[c] + i * size_of(dtype), dtype);
+    }
+    sum_eight(sums, out);
+    if (i < size)
+        for (int c = 0; c < 8; c++)
+            out[c] += sum_lanes(load_part(query + i, FLOAT32, size - i) *
+                                load_part(keys[c] + i * size_of(dtype), dtype, size - i));
 }
 
-INLINE void fetch(const float *from, int64_t size) {
-    for (int64_t i = 0; i < size; i += 16) __builtin_prefetch(from + i, 0, 2);
+// Turns a head's products into weights, and stores the highest score and the weights' total after its sum.
+INLINE void weigh(const struct attention *a, float *weights, int64_t count, const float *bias, float *summary) {
+    if (a->softcap)
+        for (int64_t j = 0; j < count; j++) weights[j] = tanhf(weights[j] * a->scale / a->softcap);
+    floats most = broadcast(-0x1p127f), totals = {0};
+    ints places;
+    UNROLL for (int c = 0; c < LANES; c++) places[c] = c;
+    for (int j = 0; j < count; j += LANES) {
+        floats scores = load(weights + j, FLOAT32) * (a->softcap ? a->softcap : a->scale);
+        if (bias) scores += load(bias + j, FLOAT32);
+        scores = *(floats *)(weights + j) = choose(places + j < (int)count, scores, broadcast(-INFINITY));
+        most = choose(scores > most, scores, most);
+    }
+    float highest = most[0];
+    UNROLL for (int c = 1; c < LANES; c++) highest = most[c] > highest ? most[c] : highest;
+    for (int j = 0; j < count; j += LANES)
+        totals += *(floats *)(weights + j) = exp_negative(load(weights + j, FLOAT32) - highest);
+    summary[0] = highest, summary[1] = sum_lanes(totals);
 }
 
-// out = out * keep + sum of weights[j] * values[slots[j]], for `width` vectors of a head.
-INLINE void mix(int width, float *out, float keep, const float *weights, const float *values,
-                const int64_t *slots, int64_t count, int64_t size) {
-    floats sums[8];
-    UNROLL for (int c = 0; c < width; c++) sums[c] = load(out + c * LANES, FLOAT32) * keep;
+// The weighted sums of `vectors` vectors of the values, from byte `at` of their rows, for `heads` heads.
+INLINE void mix(enum dtype dtype, int heads, int vectors, float weights[][TILE], const char *const *rows, int64_t at,
+                int64_t count, float *out, int64_t out_stride) {
+    floats sums[TOGETHER][8];
+    UNROLL for (int h = 0; h < heads; h++) UNROLL for (int c = 0; c < vectors; c++) sums[h][c] = (floats){0};
     for (int64_t j = 0; j < count; j++)
-        UNROLL for (int c = 0; c < width; c++)
-            sums[c] += weights[j] * load(values + slots[j] * size + c * LANES, FLOAT32);
-    UNROLL for (int c = 0; c < width; c++) *(floats *)(out + c * LANES) = sums[c];
+        UNROLL for (int c = 0; c < vectors; c++) {
+            floats value = load(rows[j] + at + c * LANES * size_of(dtype), dtype);
+            UNROLL for (int h = 0; h < heads; h++) sums[h][c] += weights[h][j] * value;
+        }
+    UNROLL for (int h = 0; h < heads; h++)
+        UNROLL for (int c = 0; c < vectors; c++) *(floats *)(out + h * out_stride + c * LANES) = sums[h][c];
 }
 
-static void attend(const struct attention *a, int64_t row, int64_t head) {
-    int64_t size = a->size;
-    int64_t pool = (a->pools[row] * a->key_heads + head / (a->heads / a->key_heads)) * a->capacity * size;
-    const float *query = a->query + row * a->query_row_stride + head * a->query_head_stride;
-    const float *keys = a->keys + pool, *values = a->values + pool;
-    const float *bias = a->bias ? a->bias + row * a->bias_row_stride + head * a->bias_head_stride : NULL;
-    float *out = a->out + (row * a->heads + head) * size;
-    int first_of_pool = row == 0 || a->pools[row - 1] != a->pools[row]; // later rows find the data in the CPU's cache
-    float highest = a->sinks ? a->sinks[head] : -0x1p127f, total = a->sinks ? 1 : 0;
-    memset(out, 0, size * sizeof(float));
+INLINE void mix_all(const struct attention *a, enum dtype dtype, int heads, float weights[][TILE],
+                    const char *const *rows, int64_t count, float *out) {
+    int64_t size = a->value_size, stride = size + 2, first = a->width - size, bytes = size_of(dtype), i = 0;
+#define MIX(vectors) \
+    for (; i + vectors * LANES <= size; i += vectors * LANES) \
+    mix(dtype, heads, vectors, weights, rows, (first + i) * bytes, count, out + i, stride)
+    if (heads == 1) MIX(8);
+    MIX(4);
+    MIX(1);
+    for (int h = 0; h < heads && i < size; h++) {
+        floats sum = {0};
+        for (int64_t j = 0; j < count; j++)
+            sum += weights[h][j] * load_part(rows[j] + (first + i) * bytes, dtype, size - i);
+        memcpy(out + h * stride + i, &sum, (size - i) * sizeof(float));
+    }
+}
 
-    const int64_t *history = a->slots + row * a->length;
-    int64_t first = 0, end = a->length;
-    while (first < end && history[first] < 0) first++;
-    while (first < end && history[end - 1] < 0) end--;
-    for (int64_t start = first; start < end; start += SPAN) {
-        const int64_t *slots = history + start;
-        int64_t count = MIN(SPAN, end - start);
-        float weights[SPAN], before = highest;
-        for (int64_t j = 0; j < count; j += 4) {
-            const float *four[4];
-            UNROLL for (int c = 0; c < 4; c++) {
-                int64_t at = slots[MIN(j + c, count - 1)] * size;
-                four[c] = keys + at;
-                if (first_of_pool) fetch(values + at, size), fetch(keys + at + 16 * size, size);
+// One tile, for the query heads of one key head. Meanwhile it fetches what the `next` task will read.
+INLINE void attend(const struct attention *a, enum dtype dtype, struct task task, struct task next) {
+    int64_t bytes = a->width * size_of(dtype), group = a->heads / a->key_heads, stride = a->value_size + 2, count = TILE;
+    const int64_t *slots = a->slots + task.tile * TILE, *coming = a->slots + next.tile * TILE;
+    while (count && slots[count - 1] == EMPTY) count--;
+    const char *rows[TILE];
+    for (int64_t j = 0; j < TILE; j++) rows[j] = a->stored + (slots[j] * a->key_heads + task.key_head) * bytes;
+    int fetching = next.key_head != task.key_head || coming[0] != slots[0];
+
+    for (int64_t head = task.key_head * group, end = head + group; head < end; fetching = 0) {
+        int heads = end - head == 4 ? 2 : MIN(end - head, TOGETHER);
+        const float *query = a->query + task.row * a->query_row_stride + head * a->query_head_stride;
+        float weights[TOGETHER][TILE], *part = a->parts + (task.tile * a->heads + head) * stride;
+        for (int64_t j = 0; j < CEILING(count, LANES) * LANES; j += 8) {
+            for (int c = 0; c < 8 && fetching; c++) {
+                const char *row = a->stored + (coming[j + c] * a->key_heads + next.key_head) * bytes;
+                for (int64_t i = 0; i < bytes; i += LINE) __builtin_prefetch(row + i, 0, 2);
             }
-            dots(query, four, size, weights + j);
+            for (int h = 0; h < heads; h++)
+                dots(dtype, query + h * a->query_head_stride, rows + j, a->key_size, weights[h] + j);
         }
-        float scale = a->softcap ? a->softcap : a->scale;
-        if (a->softcap)
-            for (int64_t j = 0; j < count; j++) weights[j] = tanhf(weights[j] * a->scale / a->softcap);
-        for (int64_t j = 0; j < count; j++) {
-            weights[j] = weights[j] * scale + (bias ? bias[start + j] : 0);
-            highest = weights[j] > highest ? weights[j] : highest;
+        for (int h = 0; h < heads; h++) {
+            int64_t at = (task.tile * a->bias_heads + (head + h) % a->bias_heads) * TILE;
+            weigh(a, weights[h], count, a->bias ? a->bias + at : NULL, part + h * stride + a->value_size);
         }
-        for (int64_t j = count; j < SPAN; j++) weights[j] = -INFINITY;
-        floats totals = {0};
-        for (int64_t j = 0; j < SPAN; j += LANES)
-            totals += *(floats *)(weights + j) = exp_negative(load(weights + j, FLOAT32) - highest);
-        float keep = expf(before - highest);
-        total = total * keep + sum_lanes(totals);
+        if (heads == 1) mix_all(a, dtype, 1, weights, rows, count, part);
+        if (heads == 2) mix_all(a, dtype, 2, weights, rows, count, part);
+        if (heads == 3) mix_all(a, dtype, 3, weights, rows, count, part);
+        head += heads;
+    }
+}
 
+static void attend_stored(const struct attention *a, struct task task, struct task next) {
+    if (a->dtype == FLOAT32) attend(a, FLOAT32, task, next);
+    if (a->dtype == FLOAT16) attend(a, FLOAT16, task, next);
+    if (a->dtype == BFLOAT16) attend(a, BFLOAT16, task, next);
+}
+
+// A row's last tile is counted by the quarter, so that threads get equal shares of short rows.
+INLINE int64_t cost_of(const struct attention *a, int64_t tile) {
+    const int64_t *slots = a->slots + tile * TILE;
+    return 1 + (slots[TILE / 4] != EMPTY) + (slots[TILE / 2] != EMPTY) + (slots[3 * TILE / 4] != EMPTY);
+}
+
+// Rows that begin with the same slot, such as beams, take each tile in turn, and so find it in the core's cache.
+static void tiles_work(const void *job, int64_t part, int64_t parts) {
+    const struct attention *a = job;
+    int64_t total = 0, done = 0;
+    for (int64_t tile = 0; tile < a->bounds[a->rows]; tile++) total += cost_of(a, tile) * a->key_heads;
+    int64_t from = total * part / parts, to = total * (part + 1) / parts;
+    struct task waiting = {-1};
+    for (int64_t first = 0, end; first < a->rows && done < to; first = end) {
+        int64_t longest = 0, beginning = a->slots[a->bounds[first] * TILE];
+        for (end = first; end < a->rows && a->slots[a->bounds[end] * TILE] == beginning; end++)
+            if (a->bounds[end + 1] - a->bounds[end] > longest) longest = a->bounds[end + 1] - a->bounds[end];
+        for (int64_t k = 0; k < longest && done < to; k++)
+            for (int64_t key_head = 0; key_head < a->key_heads; key_head++)
+                for (int64_t row = first; row < end; row++) {
+                    struct task task = {row, a->bounds[row] + k, key_head};
+                    if (task.tile >= a->bounds[row + 1]) continue;
+                    if (from <= done && done < to) {
+                        if (waiting.row >= 0) attend_stored(a, waiting, task);
+                        waiting = task;
+                    }
+                    done += cost_of(a, task.tile);
+                }
+    }
+    if (waiting.row >= 0) attend_stored(a, waiting, waiting);
+}
+
+static void join(const struct attention *a, int64_t row, int64_t head) {
+    int64_t size = a->value_size, stride = a->heads * (size + 2), tiles = a->bounds[row + 1] - a->bounds[row];
+    const float *part = a->parts + a->bounds[row] * stride + head * (size + 2);
+    float *out = a->out + (row * a->heads + head) * size, highest = a->sinks ? a->sinks[head] : -0x1p127f;
+    for (int64_t t = 0; t < tiles; t++) highest = part[t * stride + size] > highest ? part[t * stride + size] : highest;
+    float total = a->sinks ? expf(a->sinks[head] - highest) : 0;
+    memset(out, 0, size * sizeof(float));
+    for (int64_t t = 0; t < tiles; t++, part += stride) {
+        float share = expf(part[size] - highest);
+        total += share * part[size + 1];
         int64_t i = 0;
-        for (; i + 8 * LANES <= size; i += 8 * LANES) mix(8, out + i, keep, weights, values + i, slots, count, size);
-        for (; i + 4 * LANES <= size; i += 4 * LANES) mix(4, out + i, keep, weights, values + i, slots, count, size);
-        for (; i + LANES <= size; i += LANES) mix(1, out + i, keep, weights, values + i, slots, count, size);
-        for (; i < size; i++) {
-            out[i] *= keep;
-            for (int64_t j = 0; j < count; j++) out[i] += weights[j] * values[slots[j] * size + i];
-        }
+        for (; i + LANES <= size; i += LANES) *(floats *)(out + i) += share * load(part + i, FLOAT32);
+        for (; i < size; i++) out[i] += share * part[i];
     }
     for (int64_t i = 0; i < size; i++) out[i] /= total;
 }
 
-// Rows vary fastest, so that beams find their shared history in the core's cache.
-static void attention_work(const void *job, int64_t part, int64_t parts) {
+static void join_work(const void *job, int64_t part, int64_t parts) {
     const struct attention *a = job;
     int64_t tasks = a->rows * a->heads;
     for (int64_t task = tasks * part / parts; task < tasks * (part + 1) / parts; task++)
-        attend(a, task % a->rows, task / a->rows);
+        join(a, task % a->rows, task / a->rows);
 }
 
-void step_attention(const float *query, const float *keys, const float *values, const int64_t *pools,
-                    const int64_t *slots, const float *bias, const float *sinks, float *out, int64_t rows,
-                    int64_t heads, int64_t key_heads, int64_t size, int64_t capacity, int64_t length,
-                    int64_t query_row_stride, int64_t query_head_stride, int64_t bias_row_stride,
-                    int64_t bias_head_stride, int64_t threads, float scale, float softcap) {
-    struct attention a = {query, keys, values, pools, slots, bias, sinks, out, rows, heads, key_heads, size, capacity,
-                          length, query_row_stride, query_head_stride, bias_row_stride, bias_head_stride, scale,
-                          softcap};
-    run_in_parallel(attention_work, &a, threads);
+void step_attention(const float *query, const char *stored, const int64_t *bounds, const int64_t *slots,
+                    const float *bias, const float *sinks, float *parts, float *out, int64_t rows, int64_t heads,
+                    int64_t key_heads, int64_t width, int64_t key_size, int64_t value_size, int64_t dtype,
+                    int64_t query_row_stride, int64_t query_head_stride, int64_t bias_heads,
+                    int64_t threads, float scale, float softcap) {
+    struct attention a = {query, stored, bounds, slots, bias, sinks, parts, out, rows, heads, key_heads, width,
+                          key_size, value_size, dtype, query_row_stride, query_head_stride, bias_heads, scale, softcap};
+    run_in_parallel(tiles_work, &a, threads);
+    if (bounds[rows] * heads < 256) join_work(&a, 0, 1); // waking the threads would take longer
+    else run_in_parallel(join_work, &a, threads);
 }

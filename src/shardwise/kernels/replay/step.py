@@ -24,6 +24,10 @@ class ReplayedStep:
         self._recorded: tuple[Tensor, Tensor, Replay] | None = None
         self._hopeless = False
 
+    @property
+    def records_next(self) -> bool:
+        return self._warm and self._recorded is None and not self._hopeless
+
     def __call__(self, work: Work, given: Tensor, device: torch.device, record: Recorder | None) -> Tensor:
         """Run the step on `given`. The next call may overwrite the result."""
         queued = capabilities(device).streams

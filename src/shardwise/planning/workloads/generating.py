@@ -9,6 +9,8 @@ from itertools import product
 
 from shardwise.formats.bitsandbytes.source import QUANTISING_BYTES
 from shardwise.kernels.replay import cpu_graph
+from shardwise.kernels.slot_lookup import TILE
+from shardwise.kernels.step_attention import GATHERED_TILES
 from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST
 from shardwise.model.structure import Unit
@@ -27,15 +29,15 @@ from shardwise.planning.workloads.base import (
     widening_choices,
 )
 from shardwise.runtime.cache_sizes import BlockCache
-from shardwise.runtime.decode.hybrid_decoding import FEWEST_IN_CHUNK
 from shardwise.runtime.examples import LengthShares
-from shardwise.runtime.limits import MOST_LEAD, ROWS_PICKED_TOGETHER, SORTED_BATCHES, CacheShape, DraftLimit
+from shardwise.runtime.layers.slot_pool import RESERVED
+from shardwise.runtime.limits import MOST_LEAD, ROWS_PICKED_TOGETHER, CacheShape, DraftLimit
 from shardwise.runtime.runner import BatchLimit
 
 _FEWEST_TOKENS = 8
 _MOST_ROWS = 256
-_KEPT_POOLS = 4
-_RESIZING = 1.1
+_KEPT_PROMPTS = 4
+_RESIZING = 1.1  # Resizing holds one block's keys and values twice, and more slots make longer lookups.
 _TOKEN_BYTES = 48  # of an id or a log-probability in a Python list
 _STATE_COPIES = 5  # the temporaries of a recurrent step, each as large as its state
 
@@ -55,6 +57,8 @@ class Generating(Workload):
     """The draft that all prompts share."""
     kept: CacheShape | None = None
     """The shape of the cache that an earlier call left."""
+    lasting: bool = False
+    """The plan will serve many calls, as a server's does, so the cache gets what memory is left."""
     likely_tokens: int | None = None
     """Plans are ranked for completions of this length, if `new_tokens` is only a generous limit."""
     waiting_bytes: int = 0
@@ -67,22 +71,29 @@ class Generating(Workload):
             yield _GeneratingCosts(facts, footprint, RunSettings(limit, widen=widen), self)
 
     def _limits(self, facts: ModelFacts) -> Iterator[BatchLimit]:
-        structure = facts.structure
-        chunked = (
-            facts.fast.prompt_chunks and not structure.is_encoder_decoder and self.length <= structure.rope_rescale_from
-        )
-        least_chunk = max(facts.scan_chunk, FEWEST_IN_CHUNK) if facts.recurrent else 1
+        fast = facts.fast
         for prompts in doublings(1, min(self.prompts, self.batch_size or max(_MOST_ROWS // self.rows, 1))):
-            whole, draft = prompts * self.length, self.draft and self.draft.shared_by(prompts)
-            slots = self.length + self.rows * self.new_tokens + (draft.slots if draft else 0)
-            cache = CacheShape(prompts, slots) if self.can_join(facts) else None
-            fewest = min(max(prompts * least_chunk, _FEWEST_TOKENS), whole) if chunked else whole
-            for tokens in doublings(fewest, min(whole, MOST_TOKENS)):
-                yield BatchLimit(tokens, prompts, cache=cache, draft=draft)
+            draft = self.draft and self.draft.shared_by(prompts)
+            whole = self._read_together(prompts) if fast.trees else prompts * self.length
+            fewest = self.length if fast.joining else whole
+            if fast.prompt_chunks and not facts.structure.is_encoder_decoder:
+                fewest = min(max(prompts * facts.scan_chunk, _FEWEST_TOKENS), whole)
+            for tokens in doublings(fewest, max(min(whole, MOST_TOKENS), fewest)):
+                yield BatchLimit(tokens, prompts, cache=self.cache_shape(prompts, tokens, draft), draft=draft)
 
-    def can_join(self, facts: ModelFacts) -> bool:
-        """Whether prompts can join a running decoding, over a cache that lasts."""
-        return facts.fast.joining and self.length + self.new_tokens <= facts.structure.rope_rescale_from
+    def _read_together(self, prompts: int) -> int:
+        """Returns room for the longest prompt and others of twice the mean length. Any that do not fit will wait."""
+        return prompts * self.length
+
+    def cache_shape(self, prompts: int, tokens: int, draft: DraftLimit | None) -> CacheShape:
+        """Returns the least cache for a batch. One prompt can reach its limit, and the others their likely length."""
+        rows, trees = prompts * self.rows, prompts * draft.slots if draft else 0
+        replies = self.rows * (self.new_tokens + (prompts - 1) * self.new_tokens)
+        slots = self._read_together(prompts) + replies + prompts + trees
+        return CacheShape(slots, rows, self.length + self.new_tokens + 1, max(tokens, rows, trees), max(slots, tokens))
+
+    def can_check_trees(self, facts: ModelFacts) -> bool:
+        return facts.fast.trees and self.length + self.new_tokens <= facts.structure.rope_rescale_from
 
     def demand(self, passes: Passes, plan: Plan) -> Demand:
         limit, encoder = plan.settings.limit, passes.facts.structure.is_encoder_decoder
@@ -111,18 +122,27 @@ class Generating(Workload):
         return 1.015
 
     def final(self, facts: ModelFacts, plan: Plan, variants: Iterable[Plan]) -> Plan:
-        """A model that is called again gets a larger cache if there is room, for more prefixes and longer ones.
+        """The cache grows if there is room: for replies of full length, and for prefixes if the model is called again.
 
-        On an accelerator the first call gets it, because a new cache needs a new graph.
+        On an accelerator the first call gets room for prefixes too, because a new cache needs a new graph.
         """
-        if (needed := plan.settings.limit.cache) is None or (self.kept is None and facts.on_host):
+        limit = plan.settings.limit
+        if (needed := limit.cache) is None or not facts.fast.shared_cache:
             return plan
-        kept = self.kept or needed
-        longer = kept.slots if kept.slots >= needed.slots else needed.slots * 3 // 2
-        pools = max(needed.pools, _KEPT_POOLS)
-        shapes = (max(pools, kept.pools), longer), (pools, longer), (pools, needed.slots), (needed.pools, longer)
-        larger = (_with_cache(plan, needed, CacheShape(*shape)) for shape in shapes)
-        return next((each for each in larger if each.fits and (self.kept or each.has_room_to_spare)), plan)
+        kept, one = self.kept or needed, self.length + self.rows * self.new_tokens
+        wanted = max(needed.slots, self._read_together(limit.prompts) + needed.rows * self.new_tokens)
+        snapshots = 2 if limit.prompts == 1 else 0
+        if self.lasting:
+            wanted, snapshots = 2 * limit.prompts * one, max(limit.prompts, 2 * _KEPT_PROMPTS)
+        elif self.kept or not facts.on_host:
+            wanted, snapshots = max(wanted, _KEPT_PROMPTS * one), 2 * _KEPT_PROMPTS
+            wanted = kept.slots if kept.slots >= wanted else wanted * 3 // 2 if self.kept else wanted
+        for share in (0.8**power for power in range(32)):
+            slots = needed.slots + round((wanted - needed.slots) * share)
+            larger = _with_cache(facts, plan, needed._replace(slots=slots, snapshots=round(snapshots * share)))
+            if larger.fits and (self.kept or self.lasting or larger.has_room_to_spare):
+                return larger
+        return plan
 
     def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:
         flag = "--num-beams {0} --num-return-sequences 1" if self.beams else "--num-return-sequences {0}"
@@ -133,15 +153,20 @@ class Generating(Workload):
         ]
 
 
-def _with_cache(plan: Plan, old: CacheShape, new: CacheShape) -> Plan:
-    scale = new.pools * max(new.slots / old.slots, 1) / old.pools
-    memory = {}
-    for device, uses in plan.memory_by_use.items():
-        size = uses.get("cache", 0)
-        # Resizing holds one block's keys and values twice.
-        memory[device] = {**uses, "cache": math.ceil(size * scale * _RESIZING)} if size else uses
-    settings = replace(plan.settings, limit=replace(plan.settings.limit, cache=new))
-    return replace(plan, memory_by_use=memory, settings=settings)
+def _with_cache(facts: ModelFacts, plan: Plan, shape: CacheShape) -> Plan:
+    limit, added = plan.settings.limit, Counter[str]()
+    assert limit.cache is not None
+    for unit in facts.structure.units:
+        for cache in (facts.caches[name] for name in unit.modules if name in facts.caches):
+            more = _paged_bytes(facts, cache, shape) - _paged_bytes(facts, cache, limit.cache)
+            added[plan.places[unit.name].computes] += math.ceil(more * _RESIZING)
+    memory = {device: {**uses, "cache": uses.get("cache", 0) + added[device]} if added[device] else uses for device, uses in plan.memory_by_use.items()}
+    return replace(plan, memory_by_use=memory, settings=replace(plan.settings, limit=replace(limit, cache=shape)))
+
+
+def _paged_bytes(facts: ModelFacts, cache: BlockCache, shape: CacheShape) -> int:
+    keys_and_values = (RESERVED + shape.slots_for(cache.window)) * cache.per_token * facts.dtype.itemsize
+    return keys_and_values + (RESERVED + shape.states) * cache.per_row * FLOAT
 
 
 @dataclass(frozen=True)
@@ -156,8 +181,7 @@ class _GeneratingCosts(Costs):
 
     def of_host(self, runtime: int, devices: Collection[str]) -> Counter[str]:
         work, limit = self.work, self.settings.limit
-        taken = min(work.prompts, limit.prompts * (1 if limit.cache else SORTED_BATCHES))
-        scheduled = _TOKEN_BYTES * (taken * work.length + 2 * limit.prompts * work.rows * work.new_tokens)
+        scheduled = _TOKEN_BYTES * (self._shape.listed + 2 * limit.prompts * work.rows * work.new_tokens)
         scheduled += min(work.prompts, MOST_LEAD * limit.prompts) * work.waiting_bytes
         scheduled += (limit.prompts * work.rows + (limit.draft.nodes if limit.draft else 0)) * work.schema_bytes
         # Seeded noise is drawn on the host, and a draft looks ahead at it.
@@ -188,9 +212,13 @@ class _GeneratingCosts(Costs):
         return max(self.settings.limit.tokens, self.settings.limit.prompts * self._lanes)
 
     @property
+    def _shape(self) -> CacheShape:
+        assert self.settings.limit.cache is not None
+        return self.settings.limit.cache
+
+    @property
     def _keys(self) -> int:
-        draft = self.settings.limit.draft
-        return self.work.length + self.work.new_tokens + (draft.slots if draft else 0)
+        return self._shape.length
 
     def _logits(self) -> int:
         """All rows' for two steps, and the copies that sorting and sampling make of the rows that they take."""
@@ -203,39 +231,40 @@ class _GeneratingCosts(Costs):
         uses = super()._unit_state(unit)
         if caches := [self.facts.caches[name] for name in unit.modules if name in self.facts.caches]:
             uses["cache"] = sum(map(self._block_cache, caches))
-        if (shape := self.settings.limit.cache) and unit is self._head:  # each pool keeps its prompt's logits
-            uses["cache"] += shape.pools * self._row_of_logits
         return uses
 
     def _block_cache(self, cache: BlockCache) -> int:
-        work, fast = self.work, self.facts.fast
-        slots = (1 if fast.shared_cache else work.rows) * (work.length + 1) + work.rows * work.new_tokens
-        slots = self.settings.limit.cache.slots if self.settings.limit.cache else slots
+        fast = self.facts.fast
+        if fast.shared_cache:
+            return _paged_bytes(self.facts, cache, self._shape)
         # Nothing has shown that a model on the fallback path caches only what its projections suggest.
         width = cache.per_token and max(cache.per_token, 0 if fast.attention else 2 * self._structure.width)
-        keys_and_values = self.settings.limit.prompts * slots * width * self.facts.dtype.itemsize
-        return keys_and_values + self._rows * cache.per_row * FLOAT
+        return self._rows * (self._shape.length * width * self.facts.dtype.itemsize + cache.per_row * FLOAT)
 
     def _temporaries(self) -> int:
-        scores = self._tokens * self._keys * FLOAT
-        return super()._temporaries() + scores + self._from_cache + self._step_masks
+        scores = self._tokens * self._shape.length * FLOAT
+        return super()._temporaries() + scores + self._from_cache + self._step_attention
 
     @cached_property
     def _from_cache(self) -> int:
         """What one block makes of its cache. transformers' own cache also copies a layer to grow it."""
-        copies = self.settings.limit.prompts if self.facts.fast.shared_cache else self._rows
+        seen = self._shape.seen if self.facts.fast.shared_cache else self._rows * self._shape.length
         return FLOAT * max(
             (
-                copies * self._keys * cache.attending + _STATE_COPIES * self._rows * cache.per_row + 2 * cache.expansion
+                seen * cache.attending + _STATE_COPIES * self._rows * cache.per_row + 2 * cache.expansion
                 for cache in self.facts.caches.values()
             ),
             default=0,
         )
 
-    @property
-    def _step_masks(self) -> int:
-        slots = self._keys * self.work.rows
-        return self.settings.limit.prompts * self._lanes * slots * self._structure.heads * 3 * FLOAT
+    @cached_property
+    def _step_attention(self) -> int:
+        """A step has scores and partial sums for each row's tiles. torch also copies some tiles out of the cache."""
+        shape, facts = self._shape, self.facts
+        listed = self._lanes * (min(self.settings.limit.prompts * shape.length, shape.listed) + TILE * self.settings.limit.prompts)
+        widest = max((cache.per_token for cache in facts.caches.values()), default=0)
+        gathered = 0 if facts.on_host and facts.has_kernels else min(listed, GATHERED_TILES * TILE) * widest
+        return (listed * self._structure.heads * (4 if not gathered else 10) + gathered) * FLOAT
 
     def _recording(self, device: str) -> int:
         """A recorded step keeps its own copy of every tensor that a step makes."""
@@ -247,5 +276,5 @@ class _GeneratingCosts(Costs):
             return sum(min((2 * widths + structure.vocabulary) * FLOAT * each, cpu_graph.MOST_BYTES) for each in rows)
         if not abilities.graphs:
             return 0
-        tensors = self._rows * (self.footprint.passing + 2 * self._row_of_logits) + self._step_masks
+        tensors = self._rows * (self.footprint.passing + 2 * self._row_of_logits) + self._step_attention
         return abilities.graph_bytes + self._dequantised(device) + tensors

@@ -92,8 +92,8 @@ class Speculating(Generating):
         yield from filter(None, [self.obstacle])
         if self.rows > 1:
             yield "each prompt has several beams or samples"
-        if not self.can_join(facts):
-            at_length = " at this length" if facts.fast.joining else ""
+        if not self.can_check_trees(facts):
+            at_length = " at this length" if facts.fast.trees else ""
             yield f"this model cannot check a tree of tokens in one pass{at_length}"
         streamed = [unit for unit in facts.structure.units if plan.places[unit.name].streamed]
         if kind in ("self", "auto") and any(unit.experts.weights for unit in streamed):

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from shardwise import compat
 from shardwise.kernels.fused_attention import takes_varlen, varlen_attention
+from shardwise.kernels.slot_lookup import SlotLookup
 from shardwise.kernels.step_attention import StepAttention
 from shardwise.runtime.layers.attention.latent import keep_latents, latent_step
 from shardwise.runtime.layers.attention.masks import Mask
 from shardwise.runtime.layers.attention.softmax import AttentionSettings, additive, softmax_attention
-from shardwise.runtime.layers.kv_cache import SharedLayer
+from shardwise.runtime.layers.kv_cache import PagedLayer
 from shardwise.runtime.layers.packing import PackedBatch
 
 # Arguments that are safe to ignore: they either do not affect attention, or are already part of the mask.
@@ -57,7 +58,12 @@ def attend(
         # A block that reuses another's keys and values may be on another device. Its query goes to them.
         queries = query[:, :, 0].to(value.device, value.dtype)
         step = _step_attention(layer, attention_mask, position_bias, queries)
-        return _one_step(module, queries, layer, step, settings)[:, None].to(query.device), None
+        attention = partial(step, scale=settings.scale, softcap=settings.softcap, sinks=settings.sinks)
+        if compat.is_latent_attention(module):
+            out = latent_step(module, queries, layer.stored, attention)
+        else:
+            out = attention(queries, layer.stored, value.shape[3])
+        return out[:, None].to(query.device), None
     key, value = key.to(query.device), value.to(query.device)
     if query.dtype != value.dtype:  # under autocast, rotary embeddings promote queries and keys to float32
         query, key = query.to(value.dtype), key.to(value.dtype)
@@ -73,23 +79,20 @@ def attend(
     return softmax_attention(query, key, value, sees, causal, position_bias, settings).contiguous(), None
 
 
-def _one_step(
-    module: nn.Module, query: Tensor, layer: SharedLayer, step: StepAttention, settings: AttentionSettings
-) -> Tensor:
-    attend = partial(step, scale=settings.scale, softcap=settings.softcap, sinks=settings.sinks)
-    if compat.is_latent_attention(module):
-        return latent_step(module, query, layer.joined, attend)
-    return attend(query, *layer.pools)
+def _step_attention(layer: PagedLayer, mask: Mask | None, bias: Tensor | None, query: Tensor) -> StepAttention:
+    made, kind = layer.view.attentions, (mask, query.device)
+    if kind not in made or made[kind][0] is not bias:
+        lookup = layer.view.slots.on(query.device)
+        assert isinstance(lookup, SlotLookup)
+        sees = None if mask is None or mask.is_plain else mask.between(*lookup.positions)[:, None]
+        made[kind] = bias, StepAttention(lookup, additive(sees, None if bias is None else _tiled(bias, lookup), query))
+    return made[kind][1]
 
 
-def _step_attention(layer: SharedLayer, mask: Mask | None, bias: Tensor | None, query: Tensor) -> StepAttention:
-    state, kind = layer.state, (mask, query.device)
-    assert state.lookup is not None
-    if kind not in state.attentions or state.attentions[kind][0] is not bias:
-        added = additive(None if mask is None else mask.unskipped(query.device), bias, query)
-        step = StepAttention(state.lookup.on(query.device), None if added is None else added[:, :, 0])
-        state.attentions[kind] = bias, step
-    return state.attentions[kind][1]
+def _tiled(bias: Tensor, lookup: SlotLookup) -> Tensor:
+    """The model gives a bias for a query that ends the longest row. It depends only on the distance to each key."""
+    queries, keys = lookup.positions
+    return bias[0, :, 0].to(keys.device)[:, keys - queries + (lookup.length - 1)].transpose(0, 1)
 
 
 def _over_packed_batch(

@@ -26,7 +26,7 @@ def _unless_stand_ins(expand: Callable[..., tuple[Tensor, Tensor]], *states: Ten
 
 
 def latent_step(
-    module: nn.Module, query: Tensor, cached: Tensor, attend: Callable[[Tensor, Tensor, Tensor], Tensor]
+    module: nn.Module, query: Tensor, cached: Tensor, attend: Callable[[Tensor, Tensor, int], Tensor]
 ) -> Tensor:
     """The query and the result are [rows, heads, size]. In `cached`, each latent is followed by its rotary key."""
     projection = compat.latent_projection(module)
@@ -34,7 +34,7 @@ def latent_step(
     plain = query.shape[-1] - (cached.shape[-1] - rank)  # the part of a query that is not rotated
     matrix = _matrix(projection, query).reshape(query.shape[1], -1, rank)  # [heads, plain + value size, rank]
     absorbed = torch.cat([by_head[..., :plain] @ matrix[:, :plain], by_head[..., plain:]], -1)
-    mixed = attend(absorbed.transpose(0, 1), cached, cached)[..., :rank]
+    mixed = attend(absorbed.transpose(0, 1), cached, cached.shape[-1])[..., :rank]
     return (mixed.transpose(0, 1) @ matrix[:, plain:].mT).transpose(0, 1)
 
 

@@ -38,15 +38,22 @@ class Mask:
             self._dense[device] = None if self._evaluated is None else self._evaluated.to(device)
         return self._dense[device]
 
-    def unskipped(self, device: torch.device) -> Tensor:
-        """Like `dense`, but never None. Checking whether the mask can be skipped would synchronise with the device."""
-        return compat.whole_mask(self._arguments).to(device)
+    @property
+    def is_plain(self) -> bool:
+        """Says whether each token sees just itself and all those before it."""
+        return compat.is_plain_causal(self._arguments["mask_function"])
+
+    def between(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """Says which of these positions attend to which. They broadcast, and the result is on the queries' device."""
+        home = self._arguments["device"]
+        zero = torch.zeros(1, 1, dtype=torch.long, device=home)
+        allowed: Tensor = self._arguments["mask_function"](zero, zero, sent(queries, home), sent(keys, home))
+        return allowed.to(queries.device)
 
     def varlen(self, packed_batch: PackedBatch, device: torch.device) -> Varlen | None:
         """None unless each span is the end of one sequence, under a plain causal mask."""
         if device not in self._varlen:
-            plain = compat.is_plain_causal(self._arguments["mask_function"])
-            self._varlen[device] = packed_batch.varlen(device) if plain else None
+            self._varlen[device] = packed_batch.varlen(device) if self.is_plain else None
         return self._varlen[device]
 
     def over(self, packed_batch: PackedBatch, device: torch.device) -> list[tuple[Tensor | None, Tensor | None]]:
@@ -59,13 +66,10 @@ class Mask:
         return self._spans[device]
 
     def _sees(self, span: Span, device: torch.device) -> Tensor | None:
-        rule, home = self._arguments["mask_function"], self._arguments["device"]
         sees = None if span.sees is None else sent(span.sees, device)
-        if compat.is_plain_causal(rule):
+        if self.is_plain:
             return sees
         # Another mask, such as a sliding window. It applies to positions within a sequence, not within the packed row.
-        queries = sent(span.positions, home)
-        keys = queries if span.key_positions is None else sent(span.key_positions, home)
-        zero = queries.new_zeros(1, 1)
-        allowed: Tensor = rule(zero, zero, queries[:, None], keys[None, :]).to(device)
+        queries = sent(span.positions, device)
+        allowed = self.between(queries[:, None], (queries if span.key_positions is None else span.key_positions)[None])
         return allowed if sees is None else allowed & sees

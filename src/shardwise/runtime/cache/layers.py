@@ -1,0 +1,110 @@
+"""Builds the cache object that a model is given for one pass, from views of the pools."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, EncoderDecoderCache
+
+from shardwise import compat
+from shardwise.kernels.replay.cpu_graph import untraced
+from shardwise.machine.capabilities import sent
+from shardwise.runtime.cache_sizes import windows_of
+from shardwise.runtime.layers.kv_cache import PagedLayer, PoolView
+from shardwise.runtime.layers.slot_pool import SlotPool
+
+
+class StateView:
+    """Lends the rows' recurrent state to one block at a time. Each row reads one slot, and writes it or another."""
+
+    def __init__(self, pool: SlotPool, read: Tensor | None, written: Tensor) -> None:
+        """`read` is None if the rows have no state yet."""
+        self._pool, self.read, self._written = pool, read, written
+        self._open: _StateLayer | None = None
+        self._stored: set[int] = set()
+
+    def open(self, layer: "_StateLayer") -> None:
+        if layer is self._open:
+            return
+        self.close()
+        self._open, prefix = layer, f"{layer.index}."
+        if (slots := self._written if layer.index in self._stored else self.read) is not None:
+            for name, old in list(self._pool.tensors.items()):
+                if name.startswith(prefix):
+                    stored = self._pool.tensor(name, old.shape[1:], old.dtype, layer.home() or old.device)
+                    compat.set_state(layer, name.removeprefix(prefix), stored[sent(slots, stored.device)])
+
+    def close(self) -> None:
+        """Stores the state of the block that has it. A pass ends with this."""
+        if (layer := self._open) is not None:
+            for name, state in compat.taken_states(layer):
+                stored = self._pool.tensor(f"{layer.index}.{name}", state.shape[1:], state.dtype, state.device)
+                untraced(stored.__setitem__, sent(self._written, state.device), state)
+            self._stored.add(layer.index)
+            self._open = None
+
+
+class _StateLayer(compat.StateLayer):  # type: ignore[misc]
+    def __init__(self, like: Any, states: StateView, index: int, convolution: torch.nn.Module | None, past: int) -> None:
+        compat.start_state_layer(self, like, continues=states.read is not None)
+        self._states, self.index, self._convolution, self._past = states, index, convolution, past
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in compat.STATE_ATTRIBUTES:
+            self._states.open(self)
+        return super().__getattribute__(name)
+
+    def home(self) -> torch.device | None:
+        """A block may have moved since it stored its state."""
+        return self._convolution and next(self._convolution.parameters()).device
+
+    def get_seq_length(self) -> int:
+        return self._past
+
+
+class _HybridLayer(PagedLayer, _StateLayer):
+    """Serves a block that has both attention and a recurrent mixer."""
+
+    def __init__(self, view: PoolView, index: int, *state: Any) -> None:
+        PagedLayer.__init__(self, view, index)
+        _StateLayer.__init__(self, *state)
+
+    lazy_initialization = compat.StateLayer.lazy_initialization
+
+
+class CacheLayers:
+    """Knows what each of a model's blocks caches."""
+
+    def __init__(self, model: compat.Model) -> None:
+        self._own = [] if model.config.is_encoder_decoder else compat.cache_layers(model.config)
+        self._windows = windows_of(model, self._own)
+        self._convolutions = compat.mixer_convolutions(model)
+        self.windows = sorted({0, *self._windows})
+        """Each length of sliding window has a pool. The first, 0, is for the layers that keep every token."""
+        self.recurrent = any(map(compat.holds_state, self._own))
+        self.attends = not self._own or any(map(compat.holds_keys, self._own))
+
+    def for_pass(self, views: Sequence[PoolView], states: StateView | None, source: PoolView | None = None) -> Cache:
+        """Cross-attention keeps the keys of an encoder's `source` in other slots of self-attention's own tensors."""
+        layers = [self._layer(index, views, states) for index in range(len(self._own))]
+        if source is None:
+            return _growing(layers, views[0])
+        cache = EncoderDecoderCache(_growing([], views[0]), _growing([], source))
+        cache.is_updated = dict.fromkeys(range(len(source.pool.tensors)), bool(views[0].past))
+        return cache
+
+    def _layer(self, index: int, views: Sequence[PoolView], states: StateView | None) -> Any:
+        own, view = self._own[index], views[self.windows.index(self._windows[index])]
+        if states is None or not compat.holds_state(own):
+            return PagedLayer(view, index) if compat.holds_keys(own) else own
+        state = own, states, index, self._convolutions.get(index), view.past
+        return _HybridLayer(view, index, *state) if compat.holds_keys(own) else _StateLayer(*state)
+
+
+def _growing(layers: list[Any], view: PoolView) -> Cache:
+    """Returns a cache with these layers, and as many more as the model asks for."""
+    layers += [PagedLayer(view, index) for index in range(len(layers), max(len(view.pool.tensors), 1))]
+    cache = Cache(layers=layers)
+    cache.layer_class_to_replicate = lambda: PagedLayer(view, len(layers))
+    return cache

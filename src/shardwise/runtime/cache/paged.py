@@ -1,0 +1,165 @@
+"""One cache for all rows and prefixes, in pages of one token, called slots. Rows share slots and never copy them.
+
+A row that has ended is kept as a prefix, until its slots are needed. A running row serves as a prefix too.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+
+import numpy as np
+
+from shardwise.kernels.slot_lookup import EMPTY, Indices
+from shardwise.runtime.cache.layers import CacheLayers
+from shardwise.runtime.cache.rows import Row, common_length, no_slots
+from shardwise.runtime.cache.steps import StaticSteps
+from shardwise.runtime.layers.slot_pool import SlotPool
+from shardwise.runtime.limits import WINDOW_MARGIN, CacheShape
+
+FEWEST_REUSED = 16
+"""A shorter prefix is read again, as that is no slower than attending to it in the cache."""
+_MOST_KEPT = 256  # Each prompt is compared with them all.
+
+
+class PagedCache:
+    steps: StaticSteps | None = None
+    """A later call can replay this recorded step, which reads this cache."""
+
+    def __init__(self, layers: CacheLayers, shape: CacheShape) -> None:
+        self.layers, self.shape = layers, shape
+        *self.pools, self.states = map(SlotPool, self._capacities(shape))
+        self.live: dict[Row, None] = {}
+        self.kept: dict[Row, None] = {}
+        """The prefix that was least recently used comes first."""
+
+    def _capacities(self, shape: CacheShape) -> list[int]:
+        return [*map(shape.slots_for, self.layers.windows), shape.states if self.layers.recurrent else 0]
+
+    def _holdings(self, row: Row) -> Iterator[tuple[SlotPool, Indices]]:
+        held = zip((*self.pools, self.pools[0], self.states), (*row.slots, row.source, row.state), strict=True)
+        return ((pool, slots) for pool, slots in held if len(slots))
+
+    @property
+    def used(self) -> int:
+        """Counts the tokens that running rows hold."""
+        return len(np.unique(np.concatenate([no_slots(), *(each for row in self.live for each in (row.slots[0], row.source))])))
+
+    def has_room(self, tokens: int) -> bool:
+        """Says whether these fit beside the running rows and all that they have still to read."""
+        wanted = tokens + sum(row.unread for row in self.live)
+        return wanted <= self.pools[0].free or wanted + self.used <= self.shape.slots
+
+    def add(self, row: Row) -> Row:
+        row.slots, self.live[row] = [no_slots()] * len(self.pools), None
+        return row
+
+    def fork(self, row: Row, among: dict[Row, None]) -> Row:
+        """Adds a row that shares all that this one has read, to the running rows or to the prefixes."""
+        twin = replace(row, tokens=row.tokens[: row.length], slots=[each[: row.length] for each in row.slots])
+        for pool, slots in self._holdings(twin):
+            pool.share(slots)
+        among[twin] = None
+        return twin
+
+    def clear(self, row: Row) -> None:
+        """Releases all that a row holds, so that it is unread again."""
+        for pool, slots in self._holdings(row):
+            pool.release(slots)
+        row.slots, row.source, row.state, row.length = [no_slots()] * len(self.pools), no_slots(), no_slots(), 0
+
+    def drop(self, row: Row) -> None:
+        del (self.live if row in self.live else self.kept)[row]
+        self.clear(row)
+
+    def keep(self, row: Row) -> None:
+        """Keeps what a row has read as a prefix, in place of the shorter ones that it makes useless."""
+        if row.key is None or row.length < FEWEST_REUSED:
+            return
+        new, is_plain = self.fork(row, self.kept), len(self.pools) == 1 and not self.layers.recurrent
+        for old, common in list(self._relatives(new, self.kept)):
+            if common == old.length and (is_plain or common == new.length):
+                self.drop(old)
+        while len(self.kept) > _MOST_KEPT or sum(each.length for each in self.kept) > self.shape.listed:
+            self.drop(next(iter(self.kept)))
+
+    def _relatives(self, row: Row, *groups: dict[Row, None]) -> Iterator[tuple[Row, int]]:
+        """Yields the other rows that begin like this one, each with the length that they have in common."""
+        beginning = row.tokens[:FEWEST_REUSED].tobytes()
+        for other in chain(*groups):
+            is_like = len(beginning) == 8 * FEWEST_REUSED and other.tokens[:FEWEST_REUSED].tobytes() == beginning
+            if (is_like or other.family is row.family) and other is not row and other.key == row.key:
+                yield other, common_length(row.tokens, other.tokens)
+
+    def find_prefix(self, row: Row) -> int:
+        """Gives a row the longest prefix that it can go on from. Returns the longest that any other row has too."""
+        relatives = [] if row.key is None or row.prompt.all_logits else list(self._relatives(row, self.live, self.kept))
+        usable = [(self._usable(other, min(common, len(row.tokens) - 1)), other) for other, common in relatives]
+        length, source = max(usable, key=lambda each: each[0], default=(0, row))
+        if length > row.length:
+            self.clear(row)
+            row.slots, row.state, row.length = [each[:length] for each in source.slots], source.state, length
+            for pool, slots in self._holdings(row):
+                pool.share(slots)
+            if source in self.kept:
+                self.kept[source] = self.kept.pop(source)
+        return max((common for _, common in relatives), default=0)
+
+    def _usable(self, source: Row, common: int) -> int:
+        """Recurrent state cannot go back to an earlier token, and a window cannot go back to what it has freed."""
+        length = min(common, source.length)
+        if not length or (self.layers.recurrent and length < source.length):
+            return 0
+        windows = zip(source.slots[1:], self.layers.windows[1:], strict=True)
+        return length if all(slots[max(length - window, 0)] != EMPTY for slots, window in windows) else 0
+
+    def extend(self, rows: Sequence[Row], counts: Sequence[int]) -> None:
+        """Makes each row hold at least this many slots beyond what it has read."""
+        for at, pool in enumerate(self.pools):
+            missing = [max(row.length + count - len(row.slots[at]), 0) for row, count in zip(rows, counts, strict=True)]
+            new, start = self.take(pool, sum(missing)), 0
+            for row, count in zip(rows, missing, strict=True):
+                row.slots[at], start = np.concatenate([row.slots[at], new[start : start + count]]), start + count
+
+    def settle(self, row: Row, path: Sequence[int]) -> None:
+        """Keeps these of the slots beyond what a row had read, as its next positions, and releases the others."""
+        for at, (pool, slots) in enumerate(zip(self.pools, row.slots, strict=True)):
+            pool.release(np.delete(slots[row.length :], path))
+            row.slots[at] = np.concatenate([slots[: row.length], slots[row.length :][list(path)]])
+
+    def next_states(self, rows: Sequence[Row]) -> tuple[Indices, Indices]:
+        """Returns the slots that a pass reads and writes. It writes to a new slot where another row shares the old."""
+        read = np.concatenate([row.state for row in rows])
+        for row in rows:
+            self.states.release(row.state)
+            row.state = self.take(self.states, 1)
+        return read, np.concatenate([row.state for row in rows])
+
+    def take(self, pool: SlotPool, count: int) -> Indices:
+        self._make_room(pool, count)
+        return pool.take(count)
+
+    def _make_room(self, pool: SlotPool, count: int) -> None:
+        """A window frees what has left it only now, so that until then a prompt can branch off at any token."""
+        if pool.free < count and pool in self.pools[1:]:
+            at = self.pools.index(pool)
+            for row in chain(self.live, self.kept):
+                old = max(row.length - self.layers.windows[at] - WINDOW_MARGIN, 0)
+                pool.release(row.slots[at][:old])
+                row.slots[at] = np.concatenate([np.full(old, EMPTY), row.slots[at][old:]])
+        while pool.free < count and self.kept:
+            self.drop(next(iter(self.kept)))
+
+    def resize(self, shape: CacheShape) -> None:
+        """Keeps the latest prefixes that fit. Only one layer is held twice at a time. No row may be running."""
+        pools, capacities, self.shape = [*self.pools, self.states], self._capacities(shape), shape
+        for pool, capacity in zip(pools, capacities, strict=True):
+            self._make_room(pool, pool.capacity - capacity)
+        for at, capacity in enumerate(capacities):
+            if capacity != pools[at].capacity:
+                self.steps = None
+                pools[at], numbers = pools[at].resized(capacity)
+                for row in self.kept:
+                    held = [*row.slots, row.state]
+                    held[at] = numbers[held[at]]
+                    *row.slots, row.state = held
+        *self.pools, self.states = pools
