@@ -9,8 +9,8 @@ from shardwise.kernels import lowering
 from shardwise.kernels.library import KernelCall
 from shardwise.kernels.linear import linear
 from shardwise.kernels.norm import norm
-from shardwise.kernels.slot_lookup import SlotLookup
 from shardwise.kernels.store_rows import store_rows
+from tests.kernels.test_step_attention import lookup_of
 
 WEIGHT = torch.randn(48, 48, generator=torch.Generator().manual_seed(0))
 
@@ -50,30 +50,26 @@ def test_a_lowered_replay_gives_the_bits_of_an_eager_run(variant, work, left_to_
         assert left_to_torch or len(steps) == 1
 
 
-def lookup_of(pools, slots, used):
-    pools, slots = torch.tensor(pools), torch.tensor([[0, slot] for slot in slots])
-    return SlotLookup(pools, torch.zeros_like(pools), torch.zeros(int(pools.max()) + 1, 1), slots, used)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_new_rows_go_to_their_slots_in_each_replay(variant, dtype):
-    joined, new = torch.zeros(2, 3, 5, 11, dtype=dtype), torch.randn(3, 3, 9).to(dtype)
-    lookup, expected = lookup_of([1, 0, 1], [4, 2, 1], 5), joined.clone()
+    stored, new = torch.zeros(9, 3, 11, dtype=dtype), torch.randn(3, 3, 13).to(dtype)
+    lookup, expected = lookup_of([[2, 8], [6], [4]], 9), stored.clone()
 
     def work(fixed):
-        store_rows(joined[..., 4:], fixed.transpose(0, 1)[..., 1:8], lookup)
+        store_rows(stored, *fixed.transpose(0, 1)[..., 1:12].split([7, 4], 2), lookup)
         return fixed
 
     _, replay = lowering.record(work, new)
     for _ in range(2):
-        expected[lookup.pools, :, lookup.slots[:, -1], 4:] = new.transpose(0, 1)[..., 1:8]
-        assert torch.equal(joined, expected)
+        expected[lookup.written] = new.transpose(0, 1)[..., 1:12]
+        assert torch.equal(stored, expected)
         new.normal_()
-        lookup.slots[:, -1] -= 1
+        lookup.written.sub_(1)
         replay()
 
 
-@pytest.mark.parametrize(("pool", "used", "size"), [(2, 5, 7), (1, 6, 7), (1, 5, 8)])
-def test_rows_that_would_fall_outside_the_cache_are_refused(pool, used, size):
+@pytest.mark.parametrize(("rows", "capacity", "size"), [(2, 5, 7), (1, 6, 7), (1, 5, 8)])
+def test_rows_that_would_fall_outside_the_cache_are_refused(rows, capacity, size):
+    new = torch.ones(rows, 3, size)
     with pytest.raises(ValueError, match=r"outside the stored keys|does not suit a cache"):
-        store_rows(torch.zeros(2, 3, 5, 7), torch.ones(1, 3, size), lookup_of([pool], [used - 1], used))
+        store_rows(torch.zeros(5, 3, 14), new, new, lookup_of([[capacity - 1]], capacity))

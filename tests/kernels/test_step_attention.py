@@ -1,68 +1,66 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn import functional
 
-from shardwise.kernels.slot_lookup import ABSENT
+from shardwise.kernels import step_attention as module
+from shardwise.kernels.slot_lookup import SlotLookup, lookup_table, tiles_for
 from shardwise.kernels.step_attention import StepAttention
-from shardwise.runtime.layers.slot_table import SlotTable
+from tests.support import patches
 
 
-def step_attention(query, keys, values, pools, slots, bias, scale, softcap=None, sinks=None):
-    step = StepAttention(SlotTable(pools.numpy(), slots.numpy()).lookup, bias)
-    return step(query, keys, values, scale, softcap, sinks)
+def lookup_of(histories, capacity, spare_rows=0):
+    rows, tiles = len(histories) + spare_rows, sum(tiles_for(len(each)) for each in histories) + 2 * spare_rows
+    table = lookup_table([np.array(each) for each in histories], 999, rows, tiles)
+    return SlotLookup(torch.from_numpy(table), rows, max(map(len, histories)), capacity)
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=40, derandomize=True, deadline=None)
 @given(
-    rows=st.integers(1, 6),
+    lengths=st.lists(st.integers(1, 150), min_size=1, max_size=6),
     key_heads=st.integers(1, 3),
-    group=st.integers(1, 3),
+    group=st.sampled_from([1, 2, 3, 4, 7, 40]),
     size=st.sampled_from([1, 7, 16, 24, 64, 83]),
-    length=st.integers(1, 150),
-    bias_shape=st.sampled_from([None, "rows", "heads", "both"]),
+    value_size=st.sampled_from([None, None, 6, 136]),
+    bias_heads=st.sampled_from([None, "one", "all"]),
     spread=st.sampled_from([1, 40]),
-    padding=st.sampled_from([(0, 0), (70, 0), (3, 5)]),
+    spare_rows=st.sampled_from([0, 2]),
     softcap=st.sampled_from([None, None, 2.0]),
     has_sinks=st.booleans(),
+    dtype=st.sampled_from([torch.float32, torch.float32, torch.float16, torch.bfloat16]),
 )
 def test_equals_attention_over_each_rows_own_copy(
-    variant, rows, key_heads, group, size, length, bias_shape, spread, padding, softcap, has_sinks
+    variant, lengths, key_heads, group, size, value_size, bias_heads, spread, spare_rows, softcap, has_sinks, dtype
 ):
     torch.manual_seed(0)
-    heads = key_heads * group
+    rows, heads, value_size = len(lengths) + spare_rows, key_heads * group, value_size or size
     query = torch.randn(rows, size, heads).mT * spread if rows % 2 else torch.randn(rows, heads, 3 * size)[..., :size]
-    keys, values = torch.randn(2, 3, key_heads, length + 9, size)
-    pools = torch.randint(3, (rows,))
-    slots = torch.stack([torch.randperm(length + 9)[:length] for _ in range(rows)])
-    bias = None
-    if bias_shape:
-        bias = torch.randn(1 if bias_shape == "heads" else rows, 1 if bias_shape == "rows" else heads, length)
-        bias[..., : length // 2] = -torch.inf
-
-    own_keys, own_values = (
-        each[pools[:, None], :, slots].transpose(1, 2).repeat_interleave(group, 1).double() for each in (keys, values)
-    )
-    scores = torch.einsum("rhd,rhld->rhl", query.double(), own_keys) * 0.3
-    scores = (softcap * torch.tanh(scores / softcap) if softcap else scores) + (0 if bias is None else bias)
-    sinks = 3 * torch.randn(heads) if has_sinks else None
-    if has_sinks:
-        scores = torch.cat([scores, sinks[:, None].expand(rows, -1, -1)], -1)
-    expected = torch.einsum("rhl,rhld->rhd", scores.softmax(-1)[..., :length], own_values).float()
-    slots, bias = functional.pad(slots, padding, value=ABSENT), bias if bias is None else functional.pad(bias, padding)
-    found = step_attention(query, keys, values, pools, slots, bias, 0.3, softcap, sinks)
-    torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
+    stored, shared = torch.randn(162, key_heads, size + value_size).to(dtype), 2 + torch.randperm(160)
+    histories = [(shared if at % 3 < 2 else 2 + torch.randperm(160))[:length] for at, length in enumerate(lengths)]
+    lookup, sinks = lookup_of([each.tolist() for each in histories], 162, spare_rows), 3 * torch.randn(heads)
+    by_distance = torch.randn(heads if bias_heads == "all" else 1, 150) * bool(bias_heads)
+    by_distance[:, 70:] = -torch.inf if bias_heads else 0
+    bias = by_distance[:, torch.sub(*lookup.positions)].transpose(0, 1) if bias_heads else None
+    with pytest.MonkeyPatch.context() as patch, patches.optional():  # Only torch gathers tiles.
+        patch.setattr(module, "GATHERED_TILES", 3)
+        found = StepAttention(lookup, bias)(query, stored, value_size, 0.3, softcap, sinks if has_sinks else None)
+    for row, slots in enumerate(histories):
+        keys, values = stored[slots].repeat_interleave(group, 1).double().split([size, value_size], 2)
+        scores = torch.einsum("hd,lhd->hl", query[row].double(), keys) * 0.3
+        scores = (softcap * torch.tanh(scores / softcap) if softcap else scores) + by_distance[:, : len(slots)].flip(1)
+        weights = (torch.cat([scores, sinks[:, None]], 1) if has_sinks else scores).softmax(-1)[:, : len(slots)]
+        expected, tolerance = torch.einsum("hl,lhd->hd", weights, values), max(2e-4, 3 * torch.finfo(dtype).eps)
+        torch.testing.assert_close(found[row].double(), expected, atol=tolerance, rtol=1e-4)
 
 
-def test_nan_is_not_swallowed(variant):
-    keys = torch.ones(1, 1, 4, 8)
-    keys[0, 0, 2, 3] = torch.nan
-    where = torch.tensor([0]), torch.arange(4)[None]
-    assert step_attention(torch.ones(1, 1, 8), keys, torch.ones_like(keys), *where, None, 1.0).isnan().all()
+def test_nan_is_not_swallowed_and_stays_in_its_row(variant):
+    stored = torch.ones(6, 1, 16)
+    stored[3, 0, 3] = stored[3, 0, 12] = torch.nan
+    found = StepAttention(lookup_of([[2, 3, 4], [2, 5]], 6), None)(torch.ones(2, 1, 8), stored, 8, 1.0, None, None)
+    assert found[0].isnan().all() and (found[1] == 1).all()
 
 
 def test_a_slot_outside_the_pool_is_refused(variant):
-    keys = torch.ones(1, 1, 4, 8)
     with pytest.raises(ValueError, match="outside"):
-        step_attention(torch.ones(1, 1, 8), keys, keys, torch.tensor([0]), torch.tensor([[4]]), None, 1.0)
+        StepAttention(lookup_of([[4]], 5), None)(torch.ones(1, 1, 8), torch.ones(4, 1, 16), 8, 1.0, None, None)

@@ -22,8 +22,9 @@ def assert_takes_the_fast_paths(family, fast):
         attention=True,
         packing=attends_only,
         head=True,
-        replay=attends_only and family != "llama4",
-        joining=attends_only and family != "llama4",
+        replay=family != "llama4",
+        joining=True,
+        trees=attends_only and family != "llama4",
         head_tail="curve" if curved else "none",
         whole_prompts=family == "jamba",
     )

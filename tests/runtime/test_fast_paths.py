@@ -21,7 +21,8 @@ def test_the_named_families_take_every_fast_path(checkpoint, family):
     assert fast_paths(checkpoint(family)) == FastPaths(
         attention=True,
         packing="t5" not in family,
-        joining="t5" not in family,
+        joining=True,
+        trees="t5" not in family,
         head=True,
         replay="dynamic" not in family,
         experts=family == "mixtral",
@@ -30,7 +31,9 @@ def test_the_named_families_take_every_fast_path(checkpoint, family):
 
 def test_the_probe_turns_down_what_would_be_wrong(checkpoint):
     assert fast_paths(checkpoint("bloom")) == FastPaths(head=True, own_padding=True)
-    assert fast_paths(checkpoint("mamba")) == FastPaths(attention=True, head=True, whole_prompts=True)
+    assert fast_paths(checkpoint("mamba")) == FastPaths(
+        attention=True, head=True, replay=True, joining=True, whole_prompts=True
+    )
     # BART's positions count the cache, so it is neither packed nor replayed.
     assert fast_paths(checkpoint("bart")) == FastPaths(attention=True, head=True, head_tail="bias")
 
@@ -53,8 +56,7 @@ def test_prompts_read_in_chunks_give_the_same(checkpoint, family, monkeypatch):
     shapes = in_short_passes(lm, 7, monkeypatch)
     reference = models.reference(checkpoint(family))
     oracle.assert_generates_alike(lm, reference, prompts, num_beams=2, max_new_tokens=5, batch_size=2)
-    # Dynamic rotary scaling depends on the whole prompt's length, so such a prompt must not be cut.
-    assert max(columns for _, columns in shapes) == (max(map(len, prompts)) if "dynamic" in family else 7)
+    assert max(columns for _, columns in shapes) == 7
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral-window"])
@@ -98,4 +100,4 @@ def test_an_encoder_is_refused():
 
 
 def test_a_model_of_one_block_takes_them_too(tmp_path):
-    assert fast_paths(models.save(models.build("gpt2", num_hidden_layers=1), tmp_path)).joining
+    assert fast_paths(models.save(models.build("gpt2", num_hidden_layers=1), tmp_path)).trees

@@ -4,7 +4,6 @@ import pytest
 import transformers
 
 import shardwise
-from shardwise.runtime.layers.kv_cache import CacheState
 from tests.support import models, oracle
 
 SWITCH = 24  # past the lengths that the probe tries
@@ -50,14 +49,15 @@ def test_so_do_a_stream_and_the_fallback(phi3):
     oracle.assert_generates_alike(lm, phi3[1], PROMPTS[:2], max_new_tokens=9, num_beams=2)
 
 
-def test_reading_again_needs_no_larger_pass_or_cache_than_planned(phi3, monkeypatch):
-    lm, passes, caches, make = shardwise.load(phi3[0], device="cpu"), [], [], CacheState.__init__
+@pytest.mark.parametrize("beams", [1, 3])
+def test_reading_again_needs_no_larger_pass_or_cache_than_planned(phi3, beams):
+    lm, passes = shardwise.load(phi3[0], device="cpu"), []
     lm._session.root.model.register_forward_pre_hook(
         lambda _, __, inputs: passes.append(inputs["input_ids"].numel()), with_kwargs=True
     )
-    monkeypatch.setattr(CacheState, "__init__", lambda state, *size, **_: caches.append(size) or make(state, *size))
-    lm.generate([[5, 6, 7]], min_new_tokens=26, max_new_tokens=26)
-    assert caches == [(1, 29), (1, 29)] and max(passes) <= lm.plan.settings.limit.tokens < SWITCH
+    lm.generate([[5, 6, 7]], min_new_tokens=26, max_new_tokens=26, num_beams=beams)
+    assert lm._session.model.context.cache.shape == lm.plan.settings.limit.cache
+    assert max(passes) <= lm.plan.settings.limit.tokens < SWITCH
 
 
 def test_a_model_without_that_hook_keeps_its_cache_as_in_transformers():

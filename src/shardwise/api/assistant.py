@@ -34,7 +34,7 @@ class Assistant(LoadedModel):
     def obstacle(self, work: Generating) -> str | None:
         """Says why it cannot draft for this job, if it cannot."""
         structure, length = self.root.structure, work.length + work.new_tokens
-        if not self.root.fast.joining:
+        if not self.root.fast.trees:
             return "the assistant's architecture cannot draft a tree of tokens"
         if length + 1 > (most := min(structure.context or length + 1, structure.rope_rescale_from)):
             return f"the job has {length} tokens, and the assistant can draft within {most:.0f}"
@@ -58,10 +58,10 @@ class Assistant(LoadedModel):
 
 @dataclass(frozen=True)
 class _Drafting(Generating):
-    """It needs a pool for every prompt that the main model may decode at once, and the trees of a single one."""
+    """It needs room for every prompt that the main model may decode at once, each with the largest tree."""
 
     def _limits(self, facts: ModelFacts) -> Iterator[BatchLimit]:
         for limit in super()._limits(facts):
-            if limit.prompts == self.prompts and limit.cache and self.draft:
-                shape = limit.cache._replace(slots=self.length + self.draft.slots)
-                yield replace(limit, cache=shape, draft=replace(self.draft, nodes=self.draft.width))
+            if limit.prompts == self.prompts and self.draft:
+                cache = self.cache_shape(self.prompts, limit.tokens, self.draft)
+                yield replace(limit, cache=cache, draft=replace(self.draft, nodes=self.draft.width))

@@ -93,6 +93,7 @@ class EnginePlanner:
             likely_tokens=max(_LIKELY_TOKENS, capacity.fewest),
             beams=capacity.beams,
             kept=model.context.cache.shape if model.context.cache else None,
+            lasting=bool(capacity.served_bytes),
             waiting_bytes=0 if capacity.results_kept else result * processes,
             schema_bytes=capacity.schema_row_bytes,
             wanted=options.speculate,

@@ -22,6 +22,7 @@ from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
 from shardwise.planning.plan import Plan
 from shardwise.planning.workloads.generating import Generating
+from shardwise.runtime.decode.decoding import Prompt
 from shardwise.runtime.examples import Example
 from shardwise.sizes import MIB, format_size
 
@@ -64,8 +65,12 @@ def _in_layout(session: Session, ids: Sequence[int]) -> Observation:
     _, beams = next(session.complete([ids], parse(GenerationOptions, _SEARCH)))
     # What backward keeps, for every block, is less than this much cache.
     runner = session.runner(Generating(len(ids), new_tokens=16 * len(ids)))
-    _, decoding = next(runner.decodings([len(ids)], [1], 1))
-    logits = decoding.start([ids], _decoder_start(session.spec.generation_config, structure)).cpu()
+    decoding, start = runner.decoding(), _decoder_start(session.spec.generation_config, structure)
+    row = decoding.admit(Prompt(ids, 1, written=() if start is None else (start,)))
+    assert row is not None
+    while row.unread:
+        read = decoding.read([row])
+    logits = read[row].cpu()
     del decoding
     blocks = [unit.name for unit in structure.blocks]
     outputs, gradients = watch_blocks(session.root.model, blocks, lambda: runner.score([Example(ids, ids)]).loss)

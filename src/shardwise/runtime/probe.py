@@ -200,7 +200,9 @@ class _Trials:
         """Reads packed prompts in parts, and then a tree whose nodes see their ancestors in the same pass."""
         decoding = self._new(fast, DeviceContext())
         long, short = self._read(decoding, _LONG_AND_SHORT, 8)
-        logits = decoding.check([Node(long, TOKENS[3], (0,)), Node(long, TOKENS[4], (0, 1)), Node(short, TOKENS[4], (0,))])
+        logits = decoding.check(
+            [Node(long, TOKENS[3], (0,)), Node(long, TOKENS[4], (0, 1)), Node(short, TOKENS[4], (0,))]
+        )
         return _close(logits[1:], self._next_logits)
 
     def replaying(self, fast: FastPaths) -> bool:

@@ -9,8 +9,8 @@ import torch
 
 import shardwise
 from shardwise.kernels.replay import cpu_graph
-from shardwise.runtime.decode import static_steps
-from shardwise.runtime.layers.kv_cache import SharedLayer
+from shardwise.runtime.cache import steps as static_steps
+from shardwise.runtime.layers.slot_pool import SlotPool
 from tests.support import models, oracle, patches
 
 pytestmark = pytest.mark.shallow
@@ -106,15 +106,13 @@ def test_recordings_stay_inside_their_allowance(checkpoint, monkeypatch, replaye
 
 
 def test_a_dropped_cache_is_freed_without_the_garbage_collector(checkpoint, monkeypatch):
-    lm, layers, original = shardwise.load(checkpoint("gpt2"), device="cpu"), [], SharedLayer.stand_in
-    monkeypatch.setattr(
-        SharedLayer, "stand_in", lambda layer, *pool: (layers.append(weakref.ref(layer)), original(layer, *pool))[1]
-    )
+    lm, layers, original = shardwise.load(checkpoint("gpt2"), device="cpu"), [], SlotPool.tensor
+    monkeypatch.setattr(SlotPool, "tensor", lambda *how: (layers.append(weakref.ref(made := original(*how))), made)[1])
     gc.disable()
     try:
         lm.generate("Hi", **LONG)
         lm._session.model.context.cache = None
-        assert layers and not any(layer() for layer in layers)
+        assert layers and all(layer() is None for layer in layers)
     finally:
         gc.enable()
 

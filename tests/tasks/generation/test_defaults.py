@@ -93,7 +93,6 @@ def test_a_schema_and_an_encoder_decoder_model_go_past_twenty_tokens(lm, tmp_pat
     assert len(tokens(shardwise.load(saved(tmp_path, "t5", **ENDLESS)).generate("Hi"))[0]) == 40
 
 
-@pytest.mark.xfail(reason="every prompt has the cache of the longest")
 def test_the_default_limit_takes_little_room_from_the_batch(tmp_path, command):
     (tmp_path / "in.txt").write_text("Hi\n" * 256)
     job = ["generate", saved(tmp_path / "model", positions=4096), "--input", tmp_path / "in.txt", "--chat", "--dry-run"]

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import shardwise
-from shardwise.runtime.layers.kv_cache import CacheState
-from tests.support import models, patches
+from shardwise.runtime.layers.slot_pool import SlotPool
+from tests.support import models
 
 PROMPT = list(range(40, 70))
 
@@ -124,10 +124,8 @@ def interrupted(call, after):
 @pytest.mark.parametrize("points", [6, pytest.param(150, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("family", "method"), [("llama", "generate"), ("llama", "stream"), ("t5", "generate")])
 def test_a_kept_traceback_holds_no_cache(checkpoint, monkeypatch, family, method, points):
-    lm, caches, make = shardwise.load(checkpoint(family), device="cpu"), weakref.WeakSet(), CacheState.__init__
-    monkeypatch.setattr(CacheState, "__init__", lambda self, *a, **k: (make(self, *a, **k), caches.add(self))[0])
-    with patches.optional():  # only the set above needs it
-        monkeypatch.setattr(CacheState, "__hash__", object.__hash__)
+    lm, caches, make = shardwise.load(checkpoint(family), device="cpu"), weakref.WeakSet(), SlotPool.__init__
+    monkeypatch.setattr(SlotPool, "__init__", lambda self, *a, **k: (make(self, *a, **k), caches.add(self))[0])
 
     def call():
         return list(getattr(lm, method)(PROMPT[:12], max_new_tokens=5, min_new_tokens=5))
@@ -139,7 +137,7 @@ def test_a_kept_traceback_holds_no_cache(checkpoint, monkeypatch, family, method
         for point in range(1, points + 1):
             errors.append(interrupted(call, count * point // (points + 1)))
             kept = lm._session.model.context.cache
-            assert set(caches) <= {kept and kept.state}, errors[-1]
+            assert set(caches) <= ({*kept.pools, kept.states} if kept else set()), errors[-1]
     finally:
         gc.enable()
     assert any(isinstance(error, Stop) for error in errors) and call() == expected

@@ -83,12 +83,16 @@ class Generating(Workload):
 
     def _read_together(self, prompts: int) -> int:
         """Returns room for the longest prompt and others of twice the mean length. Any that do not fit will wait."""
-        return prompts * self.length
+        mean = self.length * self.fill
+        together = min(self.prompts * mean, self.length + (prompts - 1) * min(2 * mean, self.length))
+        return max(round(together), self.length)
 
     def cache_shape(self, prompts: int, tokens: int, draft: DraftLimit | None) -> CacheShape:
         """Returns the least cache for a batch. One prompt can reach its limit, and the others their likely length."""
         rows, trees = prompts * self.rows, prompts * draft.slots if draft else 0
-        replies = self.rows * (self.new_tokens + (prompts - 1) * self.new_tokens)
+        replies = self.rows * (
+            self.new_tokens + (prompts - 1) * min(self.new_tokens, self.likely_tokens or self.new_tokens)
+        )
         slots = self._read_together(prompts) + replies + prompts + trees
         return CacheShape(slots, rows, self.length + self.new_tokens + 1, max(tokens, rows, trees), max(slots, tokens))
 
@@ -160,7 +164,10 @@ def _with_cache(facts: ModelFacts, plan: Plan, shape: CacheShape) -> Plan:
         for cache in (facts.caches[name] for name in unit.modules if name in facts.caches):
             more = _paged_bytes(facts, cache, shape) - _paged_bytes(facts, cache, limit.cache)
             added[plan.places[unit.name].computes] += math.ceil(more * _RESIZING)
-    memory = {device: {**uses, "cache": uses.get("cache", 0) + added[device]} if added[device] else uses for device, uses in plan.memory_by_use.items()}
+    memory = {
+        device: {**uses, "cache": uses.get("cache", 0) + added[device]} if added[device] else uses
+        for device, uses in plan.memory_by_use.items()
+    }
     return replace(plan, memory_by_use=memory, settings=replace(plan.settings, limit=replace(limit, cache=shape)))
 
 
@@ -261,7 +268,9 @@ class _GeneratingCosts(Costs):
     def _step_attention(self) -> int:
         """A step has scores and partial sums for each row's tiles. torch also copies some tiles out of the cache."""
         shape, facts = self._shape, self.facts
-        listed = self._lanes * (min(self.settings.limit.prompts * shape.length, shape.listed) + TILE * self.settings.limit.prompts)
+        listed = self._lanes * (
+            min(self.settings.limit.prompts * shape.length, shape.listed) + TILE * self.settings.limit.prompts
+        )
         widest = max((cache.per_token for cache in facts.caches.values()), default=0)
         gathered = 0 if facts.on_host and facts.has_kernels else min(listed, GATHERED_TILES * TILE) * widest
         return (listed * self._structure.heads * (4 if not gathered else 10) + gathered) * FLOAT

@@ -1,5 +1,6 @@
 """Builds the cache object that a model is given for one pass, from views of the pools."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,14 +22,14 @@ class StateView:
     def __init__(self, pool: SlotPool, read: Tensor | None, written: Tensor) -> None:
         """`read` is None if the rows have no state yet."""
         self._pool, self.read, self._written = pool, read, written
-        self._open: _StateLayer | None = None
+        self._open: weakref.ref[_StateLayer] | None = None
         self._stored: set[int] = set()
 
     def open(self, layer: "_StateLayer") -> None:
-        if layer is self._open:
+        if self._open and self._open() is layer:
             return
         self.close()
-        self._open, prefix = layer, f"{layer.index}."
+        self._open, prefix = weakref.ref(layer), f"{layer.index}."
         if (slots := self._written if layer.index in self._stored else self.read) is not None:
             for name, old in list(self._pool.tensors.items()):
                 if name.startswith(prefix):
@@ -37,7 +38,7 @@ class StateView:
 
     def close(self) -> None:
         """Stores the state of the block that has it. A pass ends with this."""
-        if (layer := self._open) is not None:
+        if self._open and (layer := self._open()) is not None:
             for name, state in compat.taken_states(layer):
                 stored = self._pool.tensor(f"{layer.index}.{name}", state.shape[1:], state.dtype, state.device)
                 untraced(stored.__setitem__, sent(self._written, state.device), state)
@@ -46,7 +47,9 @@ class StateView:
 
 
 class _StateLayer(compat.StateLayer):  # type: ignore[misc]
-    def __init__(self, like: Any, states: StateView, index: int, convolution: torch.nn.Module | None, past: int) -> None:
+    def __init__(
+        self, like: Any, states: StateView, index: int, convolution: torch.nn.Module | None, past: int
+    ) -> None:
         compat.start_state_layer(self, like, continues=states.read is not None)
         self._states, self.index, self._convolution, self._past = states, index, convolution, past
 

@@ -42,7 +42,9 @@ class PagedCache:
     @property
     def used(self) -> int:
         """Counts the tokens that running rows hold."""
-        return len(np.unique(np.concatenate([no_slots(), *(each for row in self.live for each in (row.slots[0], row.source))])))
+        return len(
+            np.unique(np.concatenate([no_slots(), *(each for row in self.live for each in (row.slots[0], row.source))]))
+        )
 
     def has_room(self, tokens: int) -> bool:
         """Says whether these fit beside the running rows and all that they have still to read."""

@@ -73,7 +73,9 @@ class Decoding(ABC):
 
     def select(self, rows: Sequence[Row], parents: Sequence[int]) -> list[Row]:
         """Returns a row for each parent among one prompt's rows, and frees the others. The last to end is kept."""
-        chosen = [self.fork(rows[parent]) if parent in parents[:at] else rows[parent] for at, parent in enumerate(parents)]
+        chosen = [
+            self.fork(rows[parent]) if parent in parents[:at] else rows[parent] for at, parent in enumerate(parents)
+        ]
         for at, row in enumerate(rows):
             if at not in parents:
                 self.free(row, keep=not parents and not at)

@@ -46,7 +46,8 @@ class FallbackDecoding(Decoding):
     def _share_a_batch(self, prompts: Sequence[Prompt]) -> bool:
         longest, rows = max(each.length for each in prompts), sum(each.rows for each in prompts)
         reach = longest + max(each.new_tokens for each in prompts)
-        may_pad = self._root.fast.own_padding and reach <= min(self._switch, self._root.longest_shared_row)
+        longest_padded = min(self._switch, self._root.longest_shared_row, self._root.structure.context or reach)
+        may_pad = self._root.fast.own_padding and reach <= longest_padded
         fits = rows <= self._shape.rows and reach <= self._shape.length and len(prompts) * longest <= self._chunk
         alike = may_pad or len({(len(each.ids), len(each.written)) for each in prompts}) == 1
         return fits and alike and not any(each.all_logits for each in prompts)

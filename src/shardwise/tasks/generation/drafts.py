@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.runtime.decode.rows import Decoding, Node, Prompt, Row, open_decoding
+from shardwise.runtime.decode.decoding import Decoding, Node, Prompt, Row
 from shardwise.runtime.limits import DraftLimit
 from shardwise.runtime.runner import Runner
 from shardwise.tasks.generation.picking import Picker
@@ -172,4 +172,4 @@ def draft_for(
         return LookupDraft(limit) if limit.kind == "lookup" else SelfDraft(limit, decoding, picker)
     assert assistant is not None
     own = assistant()
-    return AssistantDraft(limit, open_decoding(own), picker, (own.structure.vocabulary, runner.structure.vocabulary))
+    return AssistantDraft(limit, own.decoding(), picker, (own.structure.vocabulary, runner.structure.vocabulary))

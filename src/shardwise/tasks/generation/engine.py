@@ -10,7 +10,7 @@ import torch
 
 from shardwise.compat import Tokenizer
 from shardwise.errors import ShardwiseError
-from shardwise.runtime.decode.rows import Decoding, open_decoding
+from shardwise.runtime.decode.decoding import Decoding
 from shardwise.runtime.runner import Runner
 from shardwise.tasks.generation.completions import Completion, Delta
 from shardwise.tasks.generation.drafts import draft_for
@@ -148,7 +148,7 @@ class Engine:
     def _opened(self) -> Decoding:
         if self._decoding is None:
             runner = self.setup.runner
-            decoding, self._picker = open_decoding(runner), Picker(repeatable=runner.limit.draft is not None)
+            decoding, self._picker = runner.decoding(), Picker(repeatable=runner.limit.draft is not None)
             draft = draft_for(runner, decoding, self._picker, self.setup.assistant)
             self._decoding, self._speculation = decoding, draft and Speculation(decoding, self._picker, draft)
         return self._decoding

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from shardwise.compat import Tokenizer
 from shardwise.errors import ShardwiseError
-from shardwise.runtime.decode.rows import Decoding, Prompt, Row
+from shardwise.runtime.decode.decoding import Decoding, Prompt, Row
 from shardwise.runtime.examples import Example, shared_length
 from shardwise.runtime.runner import Runner
 from shardwise.tasks.generation.beam import BeamSearch

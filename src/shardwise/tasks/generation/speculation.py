@@ -6,7 +6,7 @@ decides how many picks one pass allows, so the tokens are the same with any draf
 
 from collections.abc import Sequence
 
-from shardwise.runtime.decode.rows import Decoding, Row
+from shardwise.runtime.decode.decoding import Decoding, Row
 from shardwise.tasks.generation.drafts import Draft, Path, Tree
 from shardwise.tasks.generation.picking import Picker
 from shardwise.tasks.generation.search import Search
