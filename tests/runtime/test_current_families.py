@@ -22,7 +22,7 @@ def assert_takes_the_fast_paths(family, fast):
         attention=True,
         packing=attends_only,
         head=True,
-        replay=family != "llama4",
+        replay=family not in ("llama4", "jamba"),
         joining=True,
         trees=attends_only and family != "llama4",
         head_tail="curve" if curved else "none",

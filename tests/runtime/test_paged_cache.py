@@ -193,7 +193,7 @@ def test_one_rows_nan_reaches_no_other(tmp_path, family, monkeypatch):
     assert logits[0].isnan().all()
     torch.testing.assert_close(logits[1], own_logits(model, [5, 6, 7], [5])[-1], atol=1e-3, rtol=0)
     decoding.free(bad)
-    row, logits = read(decoding, [*ids, 8])
+    _, logits = read(decoding, [*ids, 8])
     torch.testing.assert_close(logits, own_logits(model, [*ids, 8], [])[-1], atol=1e-3, rtol=0)
 
 

@@ -37,7 +37,7 @@ from shardwise.runtime.runner import BatchLimit
 _FEWEST_TOKENS = 8
 _MOST_ROWS = 256
 _KEPT_PROMPTS = 4
-_RESIZING = 1.1  # Resizing holds one block's keys and values twice, and more slots make longer lookups.
+_RESIZING = 1.1  # Resizing holds one block's keys and values twice.
 _TOKEN_BYTES = 48  # of an id or a log-probability in a Python list
 _STATE_COPIES = 5  # the temporaries of a recurrent step, each as large as its state
 
@@ -90,11 +90,25 @@ class Generating(Workload):
     def cache_shape(self, prompts: int, tokens: int, draft: DraftLimit | None) -> CacheShape:
         """Returns the least cache for a batch. One prompt can reach its limit, and the others their likely length."""
         rows, trees = prompts * self.rows, prompts * draft.slots if draft else 0
-        replies = self.rows * (
-            self.new_tokens + (prompts - 1) * min(self.new_tokens, self.likely_tokens or self.new_tokens)
-        )
-        slots = self._read_together(prompts) + replies + prompts + trees
-        return CacheShape(slots, rows, self.length + self.new_tokens + 1, max(tokens, rows, trees), max(slots, tokens))
+        together, length = self._read_together(prompts), self.length + self.new_tokens + 1
+        replies = self.rows * (self.new_tokens + (prompts - 1) * self.nominal.new_tokens)
+        slots = together + replies + prompts + trees
+        return CacheShape(slots, rows, length, added=max(tokens, rows, trees), seen=max(together, length, tokens))
+
+    def lanes(self, limit: BatchLimit) -> int:
+        """Returns the most rows that a prompt has in a step. Each node of a tree is one."""
+        return limit.draft.nodes + 1 if limit.draft else self.rows
+
+    def step_attention(self, facts: ModelFacts, limit: BatchLimit) -> int:
+        """A step has scores and partial sums for each row's tiles. torch also copies some tiles out of the cache."""
+        shape, prompts = limit.cache, limit.prompts
+        assert shape is not None
+        own = min(prompts * shape.length, shape.slots + min(prompts * self.length, shape.listed))
+        tokens = self.lanes(limit) * (own + prompts * TILE)
+        if facts.on_host and facts.has_kernels:
+            return 4 * tokens * facts.structure.heads * FLOAT
+        widest = max((cache.per_token for cache in facts.caches.values()), default=0)
+        return (8 * tokens * facts.structure.heads + min(tokens, GATHERED_TILES * TILE) * widest) * FLOAT
 
     def can_check_trees(self, facts: ModelFacts) -> bool:
         return facts.fast.trees and self.length + self.new_tokens <= facts.structure.rope_rescale_from
@@ -118,7 +132,7 @@ class Generating(Workload):
         return passes.step(rows, self.length * self.fill + self.new_tokens / 2)
 
     @property
-    def nominal(self) -> Workload:
+    def nominal(self) -> "Generating":
         return replace(self, new_tokens=min(self.new_tokens, self.likely_tokens or self.new_tokens))
 
     def tolerance(self, facts: ModelFacts) -> float:
@@ -143,10 +157,23 @@ class Generating(Workload):
             wanted = kept.slots if kept.slots >= wanted else wanted * 3 // 2 if self.kept else wanted
         for share in (0.8**power for power in range(32)):
             slots = needed.slots + round((wanted - needed.slots) * share)
-            larger = _with_cache(facts, plan, needed._replace(slots=slots, snapshots=round(snapshots * share)))
+            larger = self._with_cache(facts, plan, needed._replace(slots=slots, snapshots=round(snapshots * share)))
             if larger.fits and (self.kept or self.lasting or larger.has_room_to_spare):
                 return larger
         return plan
+
+    def _with_cache(self, facts: ModelFacts, plan: Plan, shape: CacheShape) -> Plan:
+        old, new = plan.settings.limit, replace(plan.settings.limit, cache=shape)
+        assert old.cache is not None
+        devices, memory = {place.computes for place in plan.places.values()}, dict(plan.memory_by_use)
+        added = dict.fromkeys(devices, self.step_attention(facts, new) - self.step_attention(facts, old))
+        for unit in facts.structure.units:
+            for cache in (facts.caches[name] for name in unit.modules if name in facts.caches):
+                more = _paged_bytes(facts, cache, shape) - _paged_bytes(facts, cache, old.cache)
+                added[plan.places[unit.name].computes] += math.ceil(more * _RESIZING)
+        for device, size in added.items():
+            memory[device] = {**memory[device], "cache": memory[device].get("cache", 0) + size}
+        return replace(plan, memory_by_use=memory, settings=replace(plan.settings, limit=new))
 
     def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:
         flag = "--num-beams {0} --num-return-sequences 1" if self.beams else "--num-return-sequences {0}"
@@ -155,20 +182,6 @@ class Generating(Workload):
             Alternative(f"--max-new-tokens {count}", facts, replace(self, new_tokens=count))
             for count in halvings(self.new_tokens, 8)
         ]
-
-
-def _with_cache(facts: ModelFacts, plan: Plan, shape: CacheShape) -> Plan:
-    limit, added = plan.settings.limit, Counter[str]()
-    assert limit.cache is not None
-    for unit in facts.structure.units:
-        for cache in (facts.caches[name] for name in unit.modules if name in facts.caches):
-            more = _paged_bytes(facts, cache, shape) - _paged_bytes(facts, cache, limit.cache)
-            added[plan.places[unit.name].computes] += math.ceil(more * _RESIZING)
-    memory = {
-        device: {**uses, "cache": uses.get("cache", 0) + added[device]} if added[device] else uses
-        for device, uses in plan.memory_by_use.items()
-    }
-    return replace(plan, memory_by_use=memory, settings=replace(plan.settings, limit=replace(limit, cache=shape)))
 
 
 def _paged_bytes(facts: ModelFacts, cache: BlockCache, shape: CacheShape) -> int:
@@ -210,9 +223,7 @@ class _GeneratingCosts(Costs):
 
     @property
     def _lanes(self) -> int:
-        """The most rows that a prompt has in a step. Each node of a tree is one."""
-        draft = self.settings.limit.draft
-        return draft.nodes + 1 if draft else self.work.rows
+        return self.work.lanes(self.settings.limit)
 
     @property
     def _tokens(self) -> int:
@@ -249,7 +260,7 @@ class _GeneratingCosts(Costs):
         return self._rows * (self._shape.length * width * self.facts.dtype.itemsize + cache.per_row * FLOAT)
 
     def _temporaries(self) -> int:
-        scores = self._tokens * self._shape.length * FLOAT
+        scores = self._tokens * self._keys * FLOAT
         return super()._temporaries() + scores + self._from_cache + self._step_attention
 
     @cached_property
@@ -264,16 +275,9 @@ class _GeneratingCosts(Costs):
             default=0,
         )
 
-    @cached_property
+    @property
     def _step_attention(self) -> int:
-        """A step has scores and partial sums for each row's tiles. torch also copies some tiles out of the cache."""
-        shape, facts = self._shape, self.facts
-        listed = self._lanes * (
-            min(self.settings.limit.prompts * shape.length, shape.listed) + TILE * self.settings.limit.prompts
-        )
-        widest = max((cache.per_token for cache in facts.caches.values()), default=0)
-        gathered = 0 if facts.on_host and facts.has_kernels else min(listed, GATHERED_TILES * TILE) * widest
-        return (listed * self._structure.heads * (4 if not gathered else 10) + gathered) * FLOAT
+        return self.work.step_attention(self.facts, self.settings.limit)
 
     def _recording(self, device: str) -> int:
         """A recorded step keeps its own copy of every tensor that a step makes."""

@@ -1,4 +1,4 @@
-"""Puts all that changes between decoding steps in one tensor, and pads it to fixed shapes so that they can be replayed."""
+"""Puts all that changes between decoding steps in one tensor, padded to fixed shapes if they are replayed."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -23,10 +23,12 @@ class Histories(NamedTuple):
     slots: Sequence[Indices]
     window: int
     capacity: int
+    longest: int
+    """No history will grow past this."""
 
     def size(self, spare: int = 0) -> tuple[int, int]:
         """Returns the tiles that they take and the longest one's length, after this many more tokens."""
-        lengths = [len(each) + spare for each in self.slots]
+        lengths = [max(min(len(each) + spare, self.longest), len(each)) for each in self.slots]
         return sum(tiles_for(min(length, self.window or length)) for length in lengths), max(lengths)
 
 

@@ -109,7 +109,7 @@ class PagedDecoding(Decoding):
         return pieces
 
     def _begin(self, row: Row) -> None:
-        """Looks for a prefix again, and chooses where to keep recurrent state: at a branch, and shortly before the end."""
+        """Looks for a prefix again, and plans snapshots of recurrent state: at a branch, and shortly before the end."""
         branch = min(self._cache.find_prefix(row), len(row.tokens) - 1)
         row.cached, row.stops = row.length, ()
         if self._layers.recurrent and row.key is not None:
@@ -222,7 +222,7 @@ class PagedDecoding(Decoding):
         return torch.stack([found[row] for row in rows])
 
     def _read_again(self, rows: Sequence[Row]) -> dict[Row, Tensor]:
-        """Keys that were made with LongRoPE's short factors are wrong for a longer row. Beams share the new ones too."""
+        """Keys that were made with LongRoPE's short factors are wrong for a longer row. Beams share the new ones."""
         found = {}
         for row in rows:
             self._cache.clear(row)
@@ -248,7 +248,7 @@ class PagedDecoding(Decoding):
         if self._layers.recurrent:
             per_row[3:] = cache.next_states(rows)
         pools = zip(zip(*slots, strict=True), self._layers.windows, cache.pools, strict=True)
-        histories = [Histories(own, window, RESERVED + pool.capacity) for own, window, pool in pools]
+        histories = [Histories(own, window, RESERVED + pool.capacity, self._longest) for own, window, pool in pools]
         if self._has_encoder:
             histories.append(histories[0]._replace(slots=[row.source for row in rows]))
         inputs, context = StepInputs(per_row, histories), self._context
