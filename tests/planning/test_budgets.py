@@ -64,7 +64,7 @@ def strategy_within(folder, budgets, job):
     ("budgets", "expected"),
     [
         ({"sim:1": 2 * MIB, "sim:2": 2 * MIB}, ("resident", {"sim:1"})),
-        ({"sim:0": 410_000, "sim:1": 410_000}, ("split", {"sim:0", "sim:1"})),
+        ({"sim:0": 440_000, "sim:1": 440_000}, ("split", {"sim:0", "sim:1"})),
         ({"sim:3": 370_000}, ("streamed", {"sim:3", "cpu"})),
     ],
 )
