@@ -14,6 +14,7 @@ import shardwise
 from shardwise import ShardwiseError
 from tests.support import gguf_files, layouts, models, oracle
 from tests.support.forecasts import held_to_forecast
+from tests.support.patches import forbidden
 from tests.support.remembering import remembered
 
 BEAMS = {"num_beams": 2, "max_new_tokens": 5}
@@ -154,3 +155,12 @@ def test_an_unquantised_file_is_trained_in_full(case, tmp_path):
     half, examples = case("half"), expected(case("half").plain)[2]
     run = shardwise.train(model=half.file, data=examples, **oracle.SGD, output_dir=tmp_path / "run")
     oracle.assert_run_matches(run, models.reference(half.plain), examples)
+
+
+@pytest.mark.parametrize("options", [{}, {"device_map": {"": "disk"}}])
+def test_decoding_multiplies_by_the_packed_halves_of_latent_attention(case, options, monkeypatch):
+    deepseek = case("deepseek-v3")
+    lm, wanted = shardwise.load(deepseek.file, **options), oracle.generations(models.reference(deepseek.plain), **BEAMS)
+    lm.generate(oracle.PROMPTS[:1], max_new_tokens=1)  # the probe's miniature has plain weights
+    monkeypatch.setattr("shardwise.runtime.layers.attention.latent._matrix", forbidden("it dequantises the matrix"))
+    oracle.assert_same_completions(lm.generate(oracle.PROMPTS, **BEAMS), wanted)

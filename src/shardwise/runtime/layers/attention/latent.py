@@ -4,7 +4,7 @@ The model would expand every cached latent into each head's key and value, in ev
 so the keys' one is applied to the query instead, and the values' one to the result.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from shardwise import compat
 from shardwise.kernels.replay.cpu_graph import untraced
 from shardwise.runtime.layers.lazy_weight import LazyWeight
+from shardwise.weights.experts import Concatenated
+from shardwise.weights.sources import TensorSource
 
 
 def keep_latents(model: compat.Model) -> None:
@@ -32,10 +34,25 @@ def latent_step(
     projection = compat.latent_projection(module)
     rank, by_head = projection.in_features, query.transpose(0, 1)
     plain = query.shape[-1] - (cached.shape[-1] - rank)  # the part of a query that is not rotated
-    matrix = _matrix(projection, query).reshape(query.shape[1], -1, rank)  # [heads, plain + value size, rank]
-    absorbed = torch.cat([by_head[..., :plain] @ matrix[:, :plain], by_head[..., plain:]], -1)
+    to_latents, to_values = _expansions(projection, query, plain)
+    absorbed = torch.cat([to_latents(by_head[..., :plain]), by_head[..., plain:]], -1)
     mixed = attend(absorbed.transpose(0, 1), cached, cached.shape[-1])[..., :rank]
-    return (mixed.transpose(0, 1) @ matrix[:, plain:].mT).transpose(0, 1)
+    return to_values(mixed.transpose(0, 1)).transpose(0, 1)
+
+
+def _expansions(projection: nn.Linear, query: Tensor, plain: int) -> tuple[Callable[[Tensor], Tensor], ...]:
+    """Gives the products of [heads, rows, size] with each head's matrix for keys, and with its matrix for values."""
+    heads, source = query.shape[1], getattr(getattr(projection, "weight", None), "source", None)
+    if isinstance(projection, nn.Linear) and isinstance(source, Concatenated) and len(source.members) == 2 * heads:
+        # A GGUF file has these matrices apart, so they are multiplied while they are packed.
+        return partial(_by_head, source.members[0::2], True), partial(_by_head, source.members[1::2], False)
+    matrix = _matrix(projection, query).reshape(heads, -1, projection.in_features)  # [heads, plain + value size, rank]
+    return lambda x: x @ matrix[:, :plain], lambda x: x @ matrix[:, plain:].mT
+
+
+def _by_head(matrices: Sequence[TensorSource], inputs_first: bool, x: Tensor) -> Tensor:
+    move = partial(Tensor.to, device=x.device)
+    return torch.stack([each.matmul(own, None, inputs_first, move) for each, own in zip(matrices, x, strict=True)])
 
 
 def _matrix(projection: nn.Linear, like: Tensor) -> Tensor:
