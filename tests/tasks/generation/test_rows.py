@@ -5,7 +5,6 @@ import json
 import tracemalloc
 
 import jsonschema
-import peft
 import pyarrow
 import pytest
 from openai.types import Completion
@@ -18,6 +17,7 @@ from shardwise.api.requests import Requests
 from shardwise.data.prompt_files import PromptRow
 from shardwise.options.generation import GenerationOptions
 from shardwise.tasks.generation.requests import seed_at
+from tests.model.test_many_adapters import adapted
 from tests.support import models, oracle
 from tests.tasks.generation.test_batch_jobs import POINT
 from tests.tasks.generation.test_defaults import saved
@@ -181,7 +181,7 @@ def test_a_job_of_version_2_goes_on_without_its_rows_settings(job, tmp_path):
 
 
 def test_batch_rows_are_answered_in_their_form(job, lm, folder, tmp_path):
-    peft.get_peft_model(models.reference(folder), peft.LoraConfig()).save_pretrained(tmp_path / "adapter")
+    peer = adapted(models.reference(folder), tmp_path / "adapter")
     bodies = [
         ("/v1/chat/completions", {"model": folder.name, "messages": HI, "max_tokens": 3, "logprobs": True}),
         ("/v1/completions", {"model": "tuned", "prompt": "The sky", "temperature": 0}),
@@ -201,7 +201,7 @@ def test_batch_rows_are_answered_in_their_form(job, lm, folder, tmp_path):
     chat, ((own,),) = ChatCompletion.model_validate(chat), lm.generate(HI, max_new_tokens=3)
     assert chat.choices[0].message.content == own.text == response["output"][0]["content"][0]["text"]
     assert (chat.usage.prompt_tokens, chat.usage.completion_tokens) == (own.prompt_tokens, len(own.token_ids))
-    tokens = oracle.generate(models.reference(folder), "The sky", max_new_tokens=5)[0][0]
+    tokens = oracle.generate(peer, "The sky", max_new_tokens=5)[0][0]
     assert Completion.model_validate(text).choices[0].text == lm.tokenizer.decode(tokens, skip_special_tokens=True)
     for line, cause in zip(lines[3:], ["no adapter called 'tunde'", "stream", "url"], strict=True):
         assert line["response"] is None and cause in line["error"]["message"]
