@@ -1,5 +1,6 @@
 """Adapters that share one base, and are mixed in one batch. Each must give what PEFT gives with it alone."""
 
+import copy
 import json
 import shutil
 
@@ -13,7 +14,8 @@ from shardwise import ShardwiseError
 from shardwise.api.opening import open_model
 from shardwise.model.identity import model_identity
 from shardwise.options.model import LoadOptions
-from tests.support import layouts, models, oracle
+from tests.support import gguf_files, layouts, models, oracle
+from tests.support.simulated import streams
 
 pytestmark = pytest.mark.shallow
 
@@ -90,9 +92,11 @@ def test_on_simulated_devices(simulator, checkpoint, layout, tmp_path):
 
 
 def assert_graphs_follow_the_rows(folder, scratch):
-
     peers, paths = three_adapters(lambda: models.reference(folder), scratch)
-    assert_mixes_as_peft(shardwise.load(folder, lora_modules=paths, device="sim:0", dtype="float32"), peers)
+    lm = shardwise.load(folder, lora_modules=paths, device="sim:0", dtype="float32")
+    with streams.counting() as counts:
+        assert_mixes_as_peft(lm, peers)
+    assert counts.replays
 
 
 def test_in_a_devices_graphs(simulator, checkpoint, tmp_path):
@@ -129,6 +133,14 @@ def test_on_a_quantised_base(llama):
     for (mixed,), path in zip(found, paths.values(), strict=True):
         ((alone,),) = shardwise.load(path, load_in_4bit=True).generate("Hi", **SEARCH)
         assert (mixed.token_ids, mixed.score) == (alone.token_ids, pytest.approx(alone.score, abs=0.02))
+
+
+def test_on_a_gguf_file(tmp_path):
+    model, *contents = gguf_files.contents("llama")
+    peers, paths = three_adapters(lambda: copy.deepcopy(model), tmp_path)
+    file = gguf_files.write(tmp_path / "model.gguf", *contents)
+    lm = shardwise.load(file, lora_modules=paths, tokenizer=models.byte_tokenizer())
+    assert_mixes_as_peft(lm, peers)
 
 
 def test_a_plan_counts_the_adapters_at_their_own_size(llama):

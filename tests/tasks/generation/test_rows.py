@@ -20,6 +20,7 @@ from shardwise.tasks.generation.requests import seed_at
 from tests.model.test_many_adapters import adapted
 from tests.support import models, oracle
 from tests.tasks.generation.test_batch_jobs import POINT
+from tests.tasks.generation.test_chat_replies import TOOLS, caller  # noqa: F401
 from tests.tasks.generation.test_defaults import saved
 from tests.tasks.generation.test_job_records import keep, lines_of
 
@@ -207,6 +208,16 @@ def test_batch_rows_are_answered_in_their_form(job, lm, folder, tmp_path):
         assert line["response"] is None and cause in line["error"]["message"]
     with pytest.raises(ShardwiseError, match="only --input takes"):
         lm.generate(rows[:1])
+
+
+def test_a_batch_row_has_its_own_tools_and_gets_their_calls(caller, command, tmp_path):  # noqa: F811
+    body = {"model": "any", "messages": HI, "tools": [{"type": "function", "function": tool} for tool in TOOLS]}
+    choices = ["auto", {"type": "function", "function": {"name": "heat"}}]
+    keep(tmp_path / "in.jsonl", [{"custom_id": "a", "body": body | {"tool_choice": each}} for each in choices])
+    output = command("generate", caller, "--input", tmp_path / "in.jsonl", "--max-new-tokens", 90)[1]
+    replies = [ChatCompletion.model_validate(json.loads(line)["response"]["body"]) for line in output.splitlines()]
+    assert [each.choices[0].message.tool_calls[0].function.name for each in replies] == ["now", "heat"]
+    assert replies[0].choices[0].finish_reason == "tool_calls"
 
 
 def test_a_prompt_file_is_one_prompt(command, folder, tmp_path):
