@@ -19,7 +19,7 @@ def test_each_row_gets_the_update_of_its_own_adapter(variant, dtype, inputs, out
     layer.lora = stack
     assert hook_adapters(layer)
     for shape, count in [((1,), 1), ((7, 1), 7), ((1, 40), 40), ((6, 5), 6), ((18,), 6), ((2, 3), 1)]:
-        x, numbers = torch.randn(*shape, inputs), torch.randint(count == 1, 5, (count,))
+        x, numbers = torch.randn(*shape, inputs), torch.randint(5, (count,)) if count > 1 else torch.tensor([3])
         expected = layer(x).view(count, -1, outputs)
         for at, number in enumerate(numbers):
             down, up = (each[stack.owners == number].float() for each in (stack.down, stack.up))

@@ -86,7 +86,8 @@ def test_each_row_gets_what_peft_gives_it_alone(checkpoint, family, layout, tmp_
     assert_cell_matches(checkpoint(family), layout, tmp_path)
 
 
-@pytest.mark.parametrize("layout", ["split", pytest.param("mixed", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["split", "mixed"])
 def test_on_simulated_devices(simulator, checkpoint, layout, tmp_path):
     simulator(assert_cell_matches, checkpoint("llama"), layout, tmp_path, "sim:0", "sim:1")
 
