@@ -8,68 +8,20 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, FiniteFloat
 
 from shardwise.errors import ShardwiseError
-from shardwise.options.base import Count, Natural, as_dtype_name, flag
-from shardwise.options.deepspeed_file import DeepSpeedFile, is_open, read_file
+from shardwise.options.base import Count, as_dtype_name, flag
+from shardwise.options.deepspeed_file import KEYS, DeepSpeedFile, is_open, read_file
+from shardwise.options.training import OptimizerOptions
 from shardwise.options.zero import SECTION, zero_section
 
 logger = logging.getLogger(__name__)
 
-_SAME_AS: dict[str, tuple[str, Any]] = {
-    "gradient_clipping": ("max_grad_norm", FiniteFloat),
-    "train_batch_size": ("batch_size", Count),
-    "optimizer.params.lr": ("learning_rate", FiniteFloat),
-    "optimizer.params.weight_decay": ("weight_decay", FiniteFloat),
-    "scheduler.params.warmup_max_lr": ("learning_rate", FiniteFloat),
-    "scheduler.params.warmup_num_steps": ("warmup_steps", Natural),
-    "scheduler.params.total_num_steps": ("max_steps", Count),
-}
-_CHOICES = {
-    "optimizer.type": ("optimizer", {"adamw": "adamw", "adam": "adamw", "sgd": "sgd"}),
-    "scheduler.type": (
-        "lr_scheduler_type",
-        {"warmuplr": "constant_with_warmup", "warmupdecaylr": "linear", "warmupcosinelr": "cosine"},
-    ),
-}
-_PRECISIONS = {"bf16.enabled": "bfloat16", "bfloat16.enabled": "bfloat16", "fp16.enabled": "float16"}
 _AUTOCAST, _AUTOCAST_DTYPE = "torch_autocast.enabled", "torch_autocast.dtype"
 _BATCH_FACTORS = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _BETAS, _DECOUPLED_DECAY = "optimizer.params.betas", "optimizer.params.adam_w_mode"
 _Beta = Annotated[FiniteFloat | None, BeforeValidator(lambda value: None if is_open(value) else value)]
-# Keys for which we have no option, and the values that mean what we do.
-_FIXED: dict[str, tuple[Any, ...]] = {
-    "gradient_allreduce_op": ("mean",),
-    "optimizer.params.amsgrad": (False,),
-    "optimizer.params.bias_correction": (True,),
-    "optimizer.params.eps": (1e-8,),
-    "optimizer.params.maximize": (False,),
-    "optimizer.params.momentum": (0.0,),
-    "scheduler.params.cos_min_ratio": (0.0, 1e-4),
-    "scheduler.params.last_batch_iteration": (-1,),
-    "scheduler.params.warmup_min_lr": (0.0,),
-    "scheduler.params.warmup_min_ratio": (0.0,),
-    "scheduler.params.warmup_type": ("linear",),
-}
-# Sections that would change what is learned, and what each asks for.
-_REFUSED = {
-    "amp": "Apex's mixed precision",
-    "compression_training": "pruning or quantising during training",
-    "curriculum_learning": "a curriculum",
-    "data_efficiency": "a curriculum or dropping tokens",
-    "progressive_layer_drop": "dropping layers",
-    "quantize_training": "quantising during training",
-}
-_USED = {
-    *(*_SAME_AS, *_CHOICES, *_PRECISIONS, *_BATCH_FACTORS, *_FIXED),
-    *(_AUTOCAST, _AUTOCAST_DTYPE, _BETAS, _DECOUPLED_DECAY),
-}
-_SPELLINGS = {
-    "constant": "constant_with_warmup",
-    "adamw_torch": "adamw",
-    "adamw_torch_fused": "adamw",
-    "bf16": "bfloat16",
-    "fp16": "float16",
-    "half": "float16",
-}
+_USED = {*_BATCH_FACTORS, _AUTOCAST, _AUTOCAST_DTYPE, _BETAS, _DECOUPLED_DECAY}.union(
+    KEYS["same_as"], KEYS["choices"], KEYS["precisions"], KEYS["fixed"]
+)
 
 
 def batch_factors(path: str) -> dict[str, int]:
@@ -113,21 +65,20 @@ def with_config(values: Mapping[str, Any], processes: int) -> dict[str, Any]:
 
 def _implied(file: DeepSpeedFile, processes: int) -> Iterator[tuple[str, str, Any]]:
     """Yields each key of the file that decides an option, with that option and its value."""
-    for key, (option, kind) in _SAME_AS.items():
-        if (value := file.get(key, kind)) is not None:
+    for key, option in KEYS["same_as"].items():
+        if (value := file.get(key, OptimizerOptions.__annotations__[option])) is not None:
             yield key, option, value
     for option, beta in zip(("adam_beta1", "adam_beta2"), file.get(_BETAS, tuple[_Beta, _Beta]) or (), strict=False):
         if beta is not None:
             yield _BETAS, option, beta
-    for key, (option, known) in _CHOICES.items():
+    for key, choice in KEYS["choices"].items():
         if (name := file.get(key, str)) is not None:
-            if name.lower() not in known:
-                raise file.refusal(key, name, f"That is not supported. Remove it, and use {flag(option)}.")
-            yield key, option, known[name.lower()]
-    yield from ((key, "dtype", dtype) for key, dtype in _PRECISIONS.items() if file.get(key, bool))
+            if name.lower() not in choice["values"]:
+                raise file.refusal(key, name, f"That is not supported. Remove it, and use {flag(choice['option'])}.")
+            yield key, choice["option"], choice["values"][name.lower()]
+    yield from ((key, "dtype", dtype) for key, dtype in KEYS["precisions"].items() if file.get(key, bool))
     if file.get(_AUTOCAST, bool):
-        dtype = str(as_dtype_name(file.get(_AUTOCAST_DTYPE, str) or "float16"))
-        yield _AUTOCAST, "dtype", _SPELLINGS.get(dtype, dtype)
+        yield _AUTOCAST, "dtype", _usual_spelling(file.get(_AUTOCAST_DTYPE, str) or "float16")
     if all(factors := [file.get(key, Count) for key in _BATCH_FACTORS]):
         yield " times ".join(_BATCH_FACTORS), "batch_size", math.prod(factors) * processes
 
@@ -136,32 +87,34 @@ def _agree(one: Any, other: Any) -> bool:
     try:
         return math.isclose(float(one), float(other))
     except (TypeError, ValueError):
-        one, other = str(as_dtype_name(one)), str(other)
-        return _SPELLINGS.get(one, one) == _SPELLINGS.get(other, other)
+        return _usual_spelling(one) == _usual_spelling(other)
+
+
+def _usual_spelling(value: object) -> object:
+    return KEYS["spellings"].get(name := as_dtype_name(value), name)
 
 
 def _refuse_unsupported(file: DeepSpeedFile, options: Mapping[str, Any]) -> None:
-    for key, accepted in _FIXED.items():
+    for key, accepted in KEYS["fixed"].items():
         if (value := file.get(key, type(accepted[0]))) not in (None, *accepted):
             raise file.refusal(key, value, f'Only {str(accepted[0]).lower()} is supported. Make it "auto".')
     if file.get(_DECOUPLED_DECAY, bool) is False and not _agree(options.get("weight_decay", 0), 0):
         raise file.refusal(_DECOUPLED_DECAY, False, "Weight decay is always AdamW's. Remove it.")
     for key, value in file.settings.items():
         section = key.partition(".")[0]
-        if section in _REFUSED and key.endswith(".enabled") and file.get(key, bool):
-            raise file.refusal(key, value, f"That asks for {_REFUSED[section]}, which is not supported. Remove it.")
+        if (feature := KEYS["refused"].get(section)) and key.endswith(".enabled") and file.get(key, bool):
+            raise file.refusal(key, value, f"That asks for {feature}, which is not supported. Remove it.")
         if section == "sparse_attention":  # it has no switch
             raise file.refusal(key, value, "Sparse attention is not supported. Remove it.")
     autocast = file.get(_AUTOCAST, bool)  # DeepSpeed wants the other switches off beside this one
-    for key, dtype in _PRECISIONS.items():
+    for key, dtype in KEYS["precisions"].items():
         if file.get(key, bool) is False and options.get("dtype") == dtype and not autocast:
             raise ShardwiseError(f'{file.path} turns {key} off, and --dtype is {dtype}. Make it "auto" in the file.')
 
 
 def _note_unused(file: DeepSpeedFile) -> None:
     zero = zero_section(file)
-    unused = [key for key in file.settings if key not in _USED and key.partition(".")[0] != SECTION]
-    unused += [key.removeprefix(f"{SECTION}.") for key in zero.unused]
+    unused = [key for key in file.settings if key not in _USED and key.partition(".")[0] != SECTION] + zero.unused
     notes = [f"These keys have no effect here: {', '.join(unused)}."] if unused else []
     if "nvme" in zero.passed.values():
         notes.append("What it offloads to nvme is kept in the host's memory instead.")

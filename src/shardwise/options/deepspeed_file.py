@@ -1,6 +1,7 @@
 """Parses a DeepSpeed config file into settings with dotted keys, and checks their values."""
 
 import json
+import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.sizes import MIB
 
-_MOST_BYTES = MIB
+KEYS = tomllib.loads(Path(__file__).with_name("deepspeed_keys.toml").read_text())
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,8 @@ class DeepSpeedFile:
 def read_file(path: str) -> DeepSpeedFile:
     try:
         with Path(path).open("rb") as file:
-            text = file.read(_MOST_BYTES + 1)
-        if len(text) > _MOST_BYTES:
+            text = file.read(MIB + 1)
+        if len(text) > MIB:
             raise ValueError("it is larger than 1 MiB")
         config = json.loads(text, object_pairs_hook=_without_repeats)
         if not isinstance(config, dict):

@@ -140,16 +140,6 @@ def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any
     _refuse_objects(merged)
     options = parse(TrainOptions, with_config(merged, processes) if merged.get("deepspeed") else merged)
     options = options.filled(format_version=RECIPE_VERSION) if stored else options
-    for name, present in (
-        ("model", options.model is not None or options.lora_init),
-        ("output-dir", options.output_dir),
-    ):
-        if not present:
-            raise ShardwiseError(f"Training needs --{name}. Give it, or a recipe that has it.")
-    if not (options.data or options.dataset_name):
-        raise ShardwiseError("There is nothing to train on. Give --data or --dataset-name.")
-    if options.load_best_model_at_end and not (options.eval_data or options.validation_split_percentage):
-        raise ShardwiseError("--load-best-model-at-end needs --eval-data or --validation-split-percentage.")
     _check_together(options)
     options = _without_unmet(options, asked)
     note_unused_in_training(options, processes)
@@ -180,10 +170,16 @@ def _without_unmet(options: TrainOptions, asked: Sequence[Mapping[str, Any]]) ->
 
 
 def _check_together(options: TrainOptions) -> None:
-    objective = options.objective
-    if options.early_stopping_patience and not (
-        options.eval_steps and (options.eval_data or options.validation_split_percentage)
-    ):
+    objective, holds_out = options.objective, options.eval_data or options.validation_split_percentage
+    if options.model is None and not options.lora_init:
+        raise ShardwiseError("Training needs --model. Give it, or a recipe that has it.")
+    if not options.output_dir:
+        raise ShardwiseError("Training needs --output-dir. Give it, or a recipe that has it.")
+    if not (options.data or options.dataset_name):
+        raise ShardwiseError("There is nothing to train on. Give --data or --dataset-name.")
+    if options.load_best_model_at_end and not holds_out:
+        raise ShardwiseError("--load-best-model-at-end needs --eval-data or --validation-split-percentage.")
+    if options.early_stopping_patience and not (options.eval_steps and holds_out):
         raise ShardwiseError(
             "--early-stopping-patience counts evaluations. Give --eval-steps, and --eval-data or "
             "--validation-split-percentage."

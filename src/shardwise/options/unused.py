@@ -80,8 +80,9 @@ def check_loading(options: ModelOptions, model: object) -> None:
 
 def _unmet_in_objective(options: TrainOptions | PlanOptions) -> Iterator[Unmet]:
     needs = NEEDS[options.objective]
-    others = set(names_of(ObjectiveOptions)) - {"objective", *needs.options}
-    yield Unmet(others, "objective", f"with --objective {options.objective}")
+    yield Unmet(
+        all_but(ObjectiveOptions, "objective", *needs.options), "objective", f"with --objective {options.objective}"
+    )
     if needs.frozen and not needs.frozen_at(options.beta):
         yield Unmet(["ref_model"], "beta", "without --beta")
 
@@ -92,7 +93,7 @@ def unmet_in_training(options: TrainOptions) -> Iterator[Unmet]:
         yield Unmet(["revision"] if options.revision != "main" else [], "model", "on a model that is not from the hub")
     yield from _unmet_in_objective(options)
     if not (options.lora_rank or options.lora_init):
-        yield Unmet(set(names_of(LoraOptions)) - {"lora_rank", "lora_init"}, "lora_rank", "without --lora-rank")
+        yield Unmet(all_but(LoraOptions, "lora_rank", "lora_init"), "lora_rank", "without --lora-rank")
     if not (options.eval_data or options.validation_split_percentage):
         when = "without --eval-data or --validation-split-percentage"
         yield Unmet(["eval_steps", "eval_on_start"], "validation_split_percentage", when)
@@ -128,11 +129,7 @@ def check_plan(options: PlanOptions) -> None:
     elif options.num_beams >= options.num_return_sequences:
         note_unused(options, ["num_return_sequences"], "on memory, with at least as many beams")
     if options.task != "train":
-        of_training = set(names_of(JobOptions)) & set(names_of(TrainOptions)) - {
-            "batch_size",
-            "max_length",
-            "processes",
-        }
+        of_training = all_but(JobOptions, "batch_size", "max_length", "processes") & set(names_of(TrainOptions))
         refuse_unused(options, of_training, "without --task train")
     for each in _unmet_in_objective(options):
         refuse_unused(options, each.names, each.when)

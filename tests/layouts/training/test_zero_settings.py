@@ -130,7 +130,10 @@ def test_every_key_of_the_installed_deepspeed_is_classified(two):
     zero_keys, top_level = two(deepspeeds_keys)
     kinds = [zero.PASSED, zero.REFUSED, zero.LEFT_OUT, zero.OLD_SWITCHES, ["stage"]]
     assert sorted({key.removeprefix("stage3_") for key in zero_keys}) == sorted(key for kind in kinds for key in kind)
-    known = {key.partition(".")[0] for key in (*deepspeed._USED, *deepspeed._REFUSED, zero.SECTION, "sparse_attention")}
+    known = {
+        key.partition(".")[0]
+        for key in (*deepspeed._USED, *deepspeed.KEYS["refused"], zero.SECTION, "sparse_attention")
+    }
     assert top_level - known == set(NAMED_IN_THE_NOTE.split())
 
 
