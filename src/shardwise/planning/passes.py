@@ -40,6 +40,8 @@ _ON_HOST = _Overheads(27, 2, 1.25, 2.4, 150, 0, 0.025)
 _ON_ACCELERATOR = _Overheads(8, 0, 1, 100, 0, 600, 0.17)
 _EXPERT_LAUNCHES = 70  # for each matrix of a chosen expert that Python reads or multiplies
 _SKEW = 1.6  # Routers have favourites: with room for 30% of granite-3.1-1b's experts, a token misses 42% of its own.
+_ROUTING_LAUNCHES = 200  # for each block of a mixture on the host, even if the step is replayed
+_ON_DEMAND = 0.5  # Reading a step's few experts takes this much longer, as little arithmetic can go on meanwhile.
 _LOGIT = 2.5  # A logit costs as much as this many activations.
 _FRESH = 0.25  # If freed memory goes back to the system, this share of temporary bytes lands on new pages.
 QUANTISING = 1000
@@ -78,6 +80,8 @@ class Passes:
     release_freed: bool = False
     host_bytes: int = 0
     """What the job holds on the host, which the page cache cannot use."""
+    backward: bool = False
+    """Backward multiplies by dequantised tiles, where forward multiplies by packed ones."""
 
     @classmethod
     def of(cls, facts: ModelFacts, plan: Plan) -> "Passes":
@@ -114,6 +118,8 @@ class Passes:
         launches: float = matrices * overheads.matrix_launches + count * overheads.block_launches
         if step and self.facts.fast.replay and (self.facts.on_host or self._is_resident):
             launches, launcher = launches * overheads.replayed, self.device  # A graph's kernels take the device's time.
+        if self.facts.on_host and any(group.active < 1 for group in part):
+            launches += count * _ROUTING_LAUNCHES
         stage[Resource("launches", launcher)] = launches
         return total(stage, self._products(part, tokens, products), self._temporaries(ends * overheads.activation))
 
@@ -154,12 +160,17 @@ class Passes:
             missed = absent ** (1 + _SKEW * (1 - chosen))
             numbers, size, device = chosen * sums.numbers, chosen * sums.bytes, place.computes
             many_rows = tokens * active > MOST_DRAFTED + 1
-            operations = 2 * sums.numbers * active * tokens * products * (1 if many_rows else overheads.few_rows)
-            stage[self.arithmetic(device)] += operations + (numbers * overheads.unpacking if packed else 0)
-            wide = numbers * facts.dtype.itemsize
-            stage[Resource("memory", device)] += size + (wide * overheads.repacking if many_rows else 0)
-            if narrow and (many_rows or not (packed or (facts.on_host and facts.has_kernels))):
-                widened += 2 * wide  # No kernel reads it as it is, so it is written out wide and read again.
+            operations, wide = 2 * sums.numbers * active * tokens * products, numbers * facts.dtype.itemsize
+            stage[Resource("memory", device)] += size
+            if packed and facts.has_packed_sample and device == HOST and not self.backward:
+                stage[Resource("unpacking")] += numbers  # This includes the first row's operations.
+                stage[Resource("packed products")] += max(operations - 2 * numbers, 0)
+            else:
+                operations *= 1 if many_rows else overheads.few_rows
+                stage[self.arithmetic(device)] += operations + (numbers * overheads.unpacking if packed else 0)
+                stage[Resource("memory", device)] += wide * overheads.repacking if many_rows else 0
+                if narrow and (many_rows or not (packed or (facts.on_host and facts.has_kernels))):
+                    widened += 2 * wide  # No kernel reads it as it is, so it is written out wide and read again.
             if active < 1:
                 is_fused = device == HOST and facts.has_kernels and products == 1
                 by_python = (missed if place.streamed else 0) if is_fused else 1
@@ -167,7 +178,7 @@ class Passes:
             if device not in (HOST, place.stored):
                 stage[Resource("link", device)] += missed * size
             if place.stored == DISK:
-                stage[self.files] += missed * size
+                stage[self.files] += missed * size * (1 + _ON_DEMAND * (1 - chosen))
                 if packed and not facts.stored_quantised:
                     stage[Resource("arithmetic")] += missed * numbers * QUANTISING
         return total(stage, self._temporaries(widened))

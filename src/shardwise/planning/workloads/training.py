@@ -129,11 +129,12 @@ class Training(Workload):
         count = max(math.ceil(tokens / plan.settings.limit.tokens), 1)
         each, backward = tokens / count, 1 if self.lora else 2  # A trained weight's gradient is one more product.
         file = Resource("working file", size=passes.host_bytes + plan.disk.working_bytes, folder=self.folder)
+        in_backward = replace(passes, backward=True) if passes.facts.has_packed_sample else passes
         one_pass = total(
             total(self._blocks(passes, each), times=2 if plan.settings.checkpointing else 1),
-            self._blocks(passes, each, backward),
+            self._blocks(in_backward, each, backward),
             passes.loss(each * self.supervised),
-            passes.loss(each * self.supervised, backward + self.together - 1),
+            in_backward.loss(each * self.supervised, backward + self.together - 1),
             {file: traffic.disk_in_pass, Resource("link", passes.device): traffic.link_in_pass},
         )
         trained = sum(weight.count for weight in passes.facts.structure.weights if weight.trained)
