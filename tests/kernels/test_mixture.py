@@ -52,13 +52,13 @@ def random_matrix(kind, rows, columns):
 
 
 @pytest.mark.parametrize("name", KNOWN)
-def test_the_sum_is_that_of_each_tokens_experts_in_any_waves(name, monkeypatch):
+def test_the_sums_and_their_gradients_are_right_in_any_waves(name, monkeypatch):
     torch.manual_seed(0)
     choose, own = random.Random(name).choice, KNOWN[name]
     monkeypatch.setattr(torch, "get_num_threads", partial(choose, [1, 2, 3]))
     for tokens, count, active in [(1, 9, 4), (3, 2, 1), (19, 13, 3), (150, 3, 2)]:
         kinds = choose([[torch.float32, torch.bfloat16], ["Q8_0", "fp8", "mxfp4"], ["Q4_0", torch.float16]])
-        width, inner = (choose([32, 96, 160] if isinstance(kinds[0], str) else [5, 50, 101]) for _ in range(2))
+        width, inner = (choose([32, 96, 288] if isinstance(kinds[0], str) else [5, 50, 101]) for _ in range(2))
         pieces = [inner] if name == "squared relu" else choose([[inner, inner], [2 * inner]])
         order = choose([None, torch.randperm(sum(pieces))])
         shapes = [(width, inner), *((rows, width) for rows in pieces)]
@@ -67,18 +67,26 @@ def test_the_sum_is_that_of_each_tokens_experts_in_any_waves(name, monkeypatch):
         chosen = torch.rand(tokens, count).topk(active).indices
         biases = choose([[None, None], [torch.randn(tokens, active, size) for size in (sum(pieces), width)]])
 
+        wide_x, wide_gates, grad = x.double().requires_grad_(), gates.double().requires_grad_(), torch.randn_like(x)
         expected = torch.zeros(tokens, width, dtype=torch.float64)
         for index, ((_, down), *first) in enumerate(experts):
             rows, places = torch.where(chosen == index)
             before, after = (0 if bias is None else bias[rows, places] for bias in biases)
             first = torch.cat([numbers for _, numbers in first])[slice(None) if order is None else order]
-            expected[rows] += (own(x[rows].double() @ first.T + before) @ down.T + after) * gates[rows, places, None]
+            outputs = own(wide_x[rows] @ first.T + before) @ down.T + after
+            expected = expected.index_add(0, rows, outputs * wide_gates[rows, places, None])
+        expected.backward(grad)
 
         tables = [(StoredExpert * count)() for _ in range(choose([1, 2, 5]))]
         for index, expert in enumerate(experts):
             choose(tables)[index] = stored_expert([matrix for matrix, _ in expert], order)
-        found = mixture(tables, x, chosen, gates, *biases, activation_like(own), inner=inner)
-        assert (found - expected).abs().max() <= 3e-4 * expected.abs().max()
+        inputs, y, x_grad = (x, chosen, gates, *biases, activation_like(own)), torch.empty_like(x), torch.empty_like(x)
+        mixture(tables, inner, (*inputs, None), y)
+        gates_grad = mixture(tables, inner, (*inputs, grad), x_grad)
+        for found, wanted in ((y, expected), (x_grad, wide_x.grad), (gates_grad, wide_gates.grad)):
+            # A number that rounding takes over a limit changes its own token's gradient.
+            errors = (found - wanted).abs().amax(1) / wanted.abs().max()
+            assert (errors > 3e-4).sum() <= (tokens // 50 if found is x_grad else 0)
 
 
 @pytest.mark.parametrize("name", UNKNOWN)

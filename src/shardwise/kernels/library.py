@@ -24,7 +24,7 @@ _POOL_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 _SIGNATURES = {
     "use_thread_pool": (3, 0, 0),
     "product": (5, 5, 0),
-    "mixture": (9, 7, 0),
+    "mixture": (11, 7, 0),
     "find_activation": (3, 2, 0),
     "by_inputs": (7, 9, 0),
     "widen": (2, 3, 0),

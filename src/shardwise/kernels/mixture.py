@@ -34,15 +34,17 @@ def activation_like(own: Callable[[Tensor], Tensor]) -> Tensor | None:
 
 
 def mixture(
-    tables: Iterable[ctypes.Array[StoredExpert]], x: Tensor, chosen: Tensor, *settings: Tensor | None, inner: int
+    tables: Iterable[ctypes.Array[StoredExpert]], inner: int, inputs: Sequence[Tensor | None], y: Tensor
 ) -> Tensor:
-    """Each table has a row for every expert, and is filled for those that one call computes.
+    """Writes the sums to y. Each table has a row for every expert, and is filled for those that one call computes.
 
-    The `settings` are float32: the gates and the two biases for each of `chosen`, and the activation's.
+    The `inputs` are the tokens, their experts and gates, two biases for each choice, the activation, and y's gradient.
+    If that is not None, y takes the tokens' gradient, and the gates' gradient is returned.
     """
-    sums, y = x.new_empty(x.shape, dtype=torch.float64), x.new_empty(x.shape)
-    sizes = *chosen.shape, x.shape[1], inner, torch.get_num_threads()
-    inputs = [each if each is None else each.contiguous() for each in (x, chosen.long(), *settings)]
+    x, chosen, *others = (each if each is None else each.contiguous() for each in inputs)
+    assert chosen is not None
+    outputs = y.new_empty(y.shape, dtype=torch.float64), y, y.new_empty(chosen.shape)
+    sizes = *chosen.shape, y.shape[1], inner, torch.get_num_threads()
     for at, table in enumerate(tables):
-        launch("mixture", *inputs, table, sums, y, at == 0, len(table), *sizes)
-    return y
+        launch("mixture", x, chosen, *others, table, *outputs, at == 0, len(table), *sizes)
+    return outputs[-1]

@@ -56,12 +56,17 @@ def test_the_kernel_gives_transformers_answers_while_the_cache_evicts(name, kind
     )
 
 
-@pytest.mark.parametrize("count", [3, *(pytest.param(each, marks=pytest.mark.slow) for each in (0, 16))])
-def test_lora_gives_transformers_steps_while_the_cache_evicts(count, slots, tmp_path):
-    folder, examples = mixtures.folder("qwen3_moe"), oracle.uneven_examples(False, (9, 20, 3))
+@pytest.mark.steps_only
+@pytest.mark.parametrize(
+    ("count", "recomputed"), [(3, "on"), (3, "off"), pytest.param(0, "on", marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])  # The kernel cannot read the second one's matrices.
+def test_lora_gives_transformers_steps_while_the_cache_evicts(kind, count, recomputed, slots, tmp_path):
+    folder, examples = mixtures.folder(kind), oracle.uneven_examples(False, (9, 20, 3))
     lora = {"lora_rank": 2, "lora_alpha": 4, "lora_target_modules": "q_proj"}
     slots(count)
-    run = shardwise.train(model=folder, data=examples, output_dir=tmp_path, **oracle.SGD, **lora, **ON_DISK)
+    options = oracle.SGD | lora | ON_DISK | {"gradient_checkpointing": recomputed}
+    run = shardwise.train(model=folder, data=examples, output_dir=tmp_path, **options)
     oracle.assert_run_matches(run, oracle.with_starting_adapter(models.reference(folder), folder, **lora), examples)
 
 

@@ -64,7 +64,7 @@ def test_a_replayed_step_runs_no_python_for_resident_experts(kind, monkeypatch):
     folder, calls = mixtures.folder(kind), []
     lm = shardwise.load(folder, device="cpu", dtype="float32")
     monkeypatch.setattr(experts, "_mixture", patches.forbidden("the experts were left to Python"))
-    monkeypatch.setattr(block_experts, "mixture", lambda *args, **sizes: calls.append(1) or mixture(*args, **sizes))
+    monkeypatch.setattr(block_experts, "mixture", lambda *args: calls.append(1) or mixture(*args))
     oracle.assert_generates_alike(lm, models.reference(folder), PROMPTS[:1], max_new_tokens=12)
     assert len(calls) == 2 * 3  # in each block: the prompt, an eager step and the recording
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -35,10 +35,12 @@ class Experts:
         self.following: Experts | None = None
         """Those of the next block, whose router guesses what to read ahead."""
         self._inner = stacks[-1].shape[1 if inputs_first else 2]
-        is_usual = compat.has_usual_experts(module) and not any(lora_of(module, name) for name in names)
+        is_usual = compat.has_usual_experts(module) and not any(each.requires_grad for each in module.parameters())
+        is_usual &= not any(lora_of(module, name) for name in names)
         own = partial(compat.expert_activation, module)
         self._activation = activation_like(own) if is_usual and takes(stacks[0]) else None
-        """It is None if the kernel cannot compute these experts."""
+        self._is_readable = True
+        """It turns False once an expert is met whose format the kernel cannot read."""
         if self._activation is None:
             return
         down = sources[-1].expert(0)
@@ -50,20 +52,28 @@ class Experts:
 
     def __call__(self, module: Any, x: Tensor, chosen: Tensor, gates: Tensor) -> Tensor | None:
         """Returns None if the kernel does not suit these experts or these tokens."""
-        if self._activation is None or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not takes(x):
+        if self._activation is None or torch.is_autocast_enabled("cpu") or not takes(x):
             return None
         if chosen.numel() > self._most_rows * len(self.numbers) or (self.cache and not self.cache.room):
             return None
-        tables = self._arriving(self.cache, x, chosen) if self.cache else [self._resident]
+        compute, gates = partial(self._compute, module, chosen.long()), gates.float()
+        # Backward's inputs are saved first, because a block that is recomputed stops at the last that it saves.
+        y: Tensor = _Backward.apply(x, gates, compute)  # type: ignore[no-untyped-call]
+        if self._is_readable:
+            with torch.no_grad():
+                compute(x, gates, None, y)
+        return y if self._is_readable else None
+
+    def _compute(self, module: Any, chosen: Tensor, x: Tensor, gates: Tensor, grad: Tensor | None, y: Tensor) -> Tensor:
+        tables = self._arriving(self.cache, x, chosen, guess=grad is None) if self.cache else [self._resident]
         names = (f"{name}_bias" for name in compat.expert_stacks(module))
         biases = [torch.embedding(getattr(module, name), chosen).float() if module.has_bias else None for name in names]
-        y = mixture(tables, x, chosen, gates.float(), *biases, self._activation, inner=self._inner)
-        return None if self._activation is None else y
+        return mixture(tables, self._inner, (x, chosen, gates, *biases, self._activation, grad), y)
 
-    def _arriving(self, cache: ExpertCache, x: Tensor, chosen: Tensor) -> Iterator[Any]:
+    def _arriving(self, cache: ExpertCache, x: Tensor, chosen: Tensor, *, guess: bool) -> Iterator[Any]:
         rows, guessed = Counter(chosen.flatten().tolist()), []
         wanted = cache.choose(self.numbers, [*rows], [*rows.values()], len(x))
-        following = self.following if cache.is_direct else None
+        following = self.following if guess and cache.is_direct else None
         if following and following.router is not None and cache.credit[following.numbers] >= 0:
             # This block's state is much like the next one's. Each token's likeliest expert is read first.
             best = multiply(x, following.router, None, inputs_first=False).topk(chosen.shape[1]).indices
@@ -75,7 +85,22 @@ class Experts:
         table = (StoredExpert * len(self.numbers))()
         for index, expert in stored.items():
             if expert is None:
-                self._activation = None
+                self._is_readable = False
             else:
                 table[index] = expert
         return table
+
+
+class _Backward(torch.autograd.Function):
+    """Gives an empty result, for the kernel to fill. Backward needs only the tokens and their gates."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gates: Tensor, compute: Callable[..., Tensor]) -> Tensor:
+        ctx.compute = compute
+        ctx.save_for_backward(x, gates)
+        return x.new_empty(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        of_tokens = grad.new_empty(grad.shape)
+        return of_tokens, ctx.compute(*ctx.saved_tensors, grad, of_tokens), None
