@@ -109,7 +109,7 @@ class Runner:
     def _lower_limit(self, make_room: Callable[[], BatchLimit]) -> None:
         self.limit = make_room()
 
-    def non_finite(self, examples: Sequence[Example]) -> ShardwiseError:
-        """Returns the error for examples that gave NaN or infinity, after running them again to find the module."""
+    def non_finite(self, examples: Sequence[Example] | Callable[[], object]) -> ShardwiseError:
+        """Returns the error for a NaN or infinity. To find its module, the examples or the function run again."""
         with torch.no_grad():
-            return explain_non_finite(self._root, lambda: self.score(examples))
+            return explain_non_finite(self._root, examples if callable(examples) else lambda: self.score(examples))

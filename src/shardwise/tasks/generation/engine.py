@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 
 import torch
@@ -93,7 +93,8 @@ class Engine:
         if self.max_length is not None:
             request = request.within(self.max_length)
         job = Job(next(self._ids), request, self._tokenizer)
-        if job.host_bytes > self.setup.host_bytes or not self._opened().holds(job.prompt()):
+        (decoding,) = self.setup.runner.retrying(lambda: [self._opened()])
+        if job.host_bytes > self.setup.host_bytes or not decoding.holds(job.prompt()):
             raise ShardwiseError(
                 "The request needs more memory than the plan has for one.\n"
                 "Ask for fewer completions, new tokens or top_logprobs, or give a smaller schema."
@@ -111,8 +112,10 @@ class Engine:
         """Gives the cache back, so that another plan can be applied. The running requests are recomputed later."""
         decoding, speculation = self._decoding, self._speculation
         self._forget_cache()
-        for each in filter(None, (decoding, speculation and speculation.draft)):
-            each.close()
+        if decoding:
+            decoding.close()
+        if speculation:
+            speculation.draft.close()
 
     def step(self) -> list[Output]:
         """Runs at most one pass that reads and one that writes. If one raises, all is recomputed in later steps."""
@@ -150,7 +153,8 @@ class Engine:
             runner = self.setup.runner
             decoding, self._picker = runner.decoding(), Picker(repeatable=runner.limit.draft is not None)
             draft = draft_for(runner, decoding, self._picker, self.setup.assistant)
-            self._decoding, self._speculation = decoding, draft and Speculation(decoding, self._picker, draft)
+            self._speculation = Speculation(decoding, self._picker, draft) if draft else None
+            self._decoding = decoding
         return self._decoding
 
     def _running(self) -> list[Job]:
@@ -167,10 +171,10 @@ class Engine:
                 return
 
     def _read(self, decoding: Decoding, jobs: Sequence[Job], most: int | None) -> None:
-        started, unread = time.perf_counter(), [job.rows[0].unread + job.rows[0].cached for job in jobs]
+        started, unread = time.perf_counter(), [job.unread for job in jobs]
         logits = decoding.read([job.rows[0] for job in jobs], most)
         for job, before in zip(jobs, unread, strict=True):
-            self.stats.prompt_tokens += before - job.rows[0].unread - job.rows[0].cached
+            self.stats.prompt_tokens += before - job.unread
             self.stats.cached_tokens += job.note_read(logits.get(job.rows[0]))
         done = [job for job in jobs if not job.is_reading]
         if new := sorted((job for job in done if job.search.rows and not job.search.length), key=Job.order):
@@ -204,20 +208,23 @@ class Engine:
 
     def _follow(self, decoding: Decoding, job: Job, parents: Sequence[int]) -> None:
         """Gives a job the rows that its search now has, and tells what is new."""
-        search = job.search
-        output = Output(job.id, job.read, job.writer.deltas(search))
-        if search.rows:
+        search, deltas, completions = job.search, [], None
+        with search.failing_alone():
+            deltas = job.writer.deltas(search)
+            completions = (
+                None if search.rows else [job.writer.completion(each, job.cached) for each in search.results()]
+            )
+        if search.error is None and completions is None:
             job.rows = decoding.select(job.rows, parents)
-            self._outputs += [output] if output.deltas else []
+            self._outputs += [Output(job.id, job.read, deltas)] if deltas else []
             return
         self.abort(job.id)
-        if search.error:
-            self._outputs.append(Output(job.id, job.read, error=job.explained(self.setup.runner)))
+        if search.error is not None:
+            self._outputs.append(Output(job.id, job.read, error=job.explained(self.setup.runner, decoding)))
             return
-        completions = [job.writer.completion(found, job.cached) for found in search.results()]
-        self._outputs.append(replace(output, completions=completions, prompt_logprobs=job.prompt_logprobs))
+        self._outputs.append(Output(job.id, job.read, deltas, completions, prompt_logprobs=job.prompt_logprobs))
         self.stats.cut += sum(map(search.was_cut, search.results()))
-        self.stats.short += len(completions) < search.settings.config.num_return_sequences
+        self.stats.short += len(search.results()) < search.settings.config.num_return_sequences
 
     def _count_pass(self, started: float) -> float:
         self.stats.tokens += self._picker.picked

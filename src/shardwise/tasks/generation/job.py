@@ -1,5 +1,6 @@
 """Holds what the engine knows of one request. Its search outlasts its rows, so it can be dropped and recomputed."""
 
+from collections.abc import Sequence
 from functools import reduce
 
 from torch import Tensor
@@ -7,7 +8,7 @@ from torch import Tensor
 from shardwise.compat import Tokenizer
 from shardwise.errors import ShardwiseError
 from shardwise.runtime.decode.decoding import Decoding, Prompt, Row
-from shardwise.runtime.examples import Example, shared_length
+from shardwise.runtime.examples import shared_length
 from shardwise.runtime.runner import Runner
 from shardwise.tasks.generation.beam import BeamSearch
 from shardwise.tasks.generation.completions import Writer
@@ -41,6 +42,12 @@ class Job:
         return self._fed < self.search.length - 1
 
     @property
+    def unread(self) -> int:
+        """Counts the tokens of its prompt that no pass has read, those in the cache included."""
+        row, has_encoder = self.rows[0], self.request.settings.decoder_start is not None
+        return row.unread + row.cached + (len(row.prompt.ids) - 1 if has_encoder and not row.length else 0)
+
+    @property
     def _fed(self) -> int:
         return self.rows[0].length - len(self.request.start)
 
@@ -51,10 +58,10 @@ class Job:
     def next_tokens(self) -> list[int]:
         return [row.tokens[self._fed] for row in self.search.rows]
 
-    def prompt(self) -> Prompt:
+    def prompt(self, histories: Sequence[Sequence[int]] = ()) -> Prompt:
         """Earlier new tokens on which all rows agree are read with the prompt, and the rest step by step."""
         request, settings = self.request, self.request.settings
-        histories = [row.tokens[:-1] for row in self.search.rows] or [()]
+        histories = histories or [row.tokens[:-1] for row in self.search.rows] or [()]
         agreed = reduce(lambda first, second: first[: shared_length(first, second)], histories)
         written = agreed if settings.decoder_start is None else (settings.decoder_start, *agreed)
         all_logits = request.prompt_logprobs and not self.search.length
@@ -70,22 +77,26 @@ class Job:
     def note_read(self, logits: Tensor | None) -> int:
         """Takes what a pass gave for its prompt. Returns its cached tokens, the first time that it is all read."""
         row, prompt = self.rows[0], self.request.prompt
-        self.read = max(self.read, len(prompt) - row.unread)
+        self.read = max(self.read, len(prompt) - self.unread + row.cached)
         if row.prompt.all_logits and logits is not None and self.prompt_logprobs is not None:
             targets = prompt[len(self.prompt_logprobs) + 1 :][: len(logits)]
-            try:
+            with self.search.failing_alone():
                 self.prompt_logprobs += scores_of(logits[: len(targets)], targets, self.request.settings)
-            except NonFinite as error:
-                self.search.fail(error)
         if row.unread or self.search.length:
             return 0
         self.cached = row.cached
         return row.cached
 
-    def explained(self, runner: Runner) -> Exception | None:
-        """Returns the error that ended its search. For a NaN it finds the module in which that first appears."""
-        if not isinstance(error := self.search.error, NonFinite):
+    def explained(self, runner: Runner, decoding: Decoding) -> Exception | None:
+        """Returns the error that ended its search. After a NaN its text is read again, to find where that appears."""
+        error = self.search.error
+        if not isinstance(error, NonFinite) or not (row := decoding.admit(self.prompt([error.tokens]))):
             return error
-        prompt, new = self.request.prompt, [*error.tokens, 0]  # one more, so that the position that failed is scored
-        is_causal = self.request.settings.decoder_start is None
-        return runner.non_finite([Example([*prompt, *new], [*prompt, *new]) if is_causal else Example(prompt, new)])
+
+        def read() -> None:
+            while row.unread:
+                decoding.read([row])
+
+        error = runner.non_finite(read)
+        decoding.free(row, keep=False)
+        return error

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwise.errors import ShardwiseError
 from shardwise.kernels.log_sum_exp import log_sum_exp
-from shardwise.machine.capabilities import is_out_of_memory, sent
+from shardwise.machine.capabilities import sent
 from shardwise.runtime.limits import ROWS_PICKED_TOGETHER
 from shardwise.tasks.generation.search import Candidate, Search, TopLogprobs
 from shardwise.tasks.generation.settings import Settings
@@ -19,8 +19,9 @@ from shardwise.tasks.generation.settings import Settings
 _BLOCK = 128
 
 
-class NonFinite(Exception):
+class NonFinite(ShardwiseError):
     def __init__(self, tokens: Sequence[int] = ()) -> None:
+        super().__init__("The logits have a NaN or infinity.\nUse --dtype float32, or fetch the weights again.")
         self.tokens = tokens
         """The logits after these new tokens had a NaN or an infinity."""
 
@@ -87,17 +88,17 @@ class Picker:
 
     def _extend(self, search: Search, draws: list[list[list[float]]], tops: list[TopLogprobs | None]) -> None:
         if not all(math.isfinite(draw[0][-1]) for draw in draws):
-            search.fail(NonFinite(search.rows[0].tokens))
-        elif search.error:
-            search.fail(search.error)
-        else:
+            search.error = NonFinite(search.rows[0].tokens)
+        candidates = [
+            [Candidate(int(token), logprob, score, key, tops[row]) for token, logprob, score, key, _ in draw]
+            for draw, row in zip(draws, search.draws.values(), strict=True)
+        ]
+        if search.error is None:
             self.picked += 1 if search.settings.searches_beams else len(draws)
-            search.advance(
-                [
-                    [Candidate(int(token), logprob, score, key, tops[row]) for token, logprob, score, key, _ in draw]
-                    for draw, row in zip(draws, search.draws.values(), strict=True)
-                ]
-            )
+            with search.failing_alone():
+                search.advance(candidates)
+        if search.error is not None:
+            search.rows = []
 
     def likely_picks(
         self, paths: Sequence[tuple[Search, tuple[int, ...]]], logits: Tensor, count: int, error: float
@@ -193,12 +194,8 @@ class Picker:
         for rows in [slice(None)] if len(too_short) == len(searches) else too_short:
             scores[rows].index_fill_(1, ends, -math.inf)
         for search, rows in zip(searches, spans, strict=True) if has_own else ():
-            try:
+            with search.failing_alone():
                 scores[rows] = search.processors.apply([row.tokens for row in search.rows], scores[rows], logits[rows])
-            except Exception as error:
-                if isinstance(error, RuntimeError) and is_out_of_memory(error):
-                    raise
-                search.error = error
         return self._warped(searches[0], scores)
 
     def _noise(self, searches: Sequence[Search], like: Tensor) -> Tensor:

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardwise.machine.capabilities import is_out_of_memory
 from shardwise.tasks.generation.processors import OwnProcessors
 from shardwise.tasks.generation.settings import Request
 
@@ -71,8 +73,15 @@ class Search(ABC):
             self._noises.popleft()
         self.parents = self._extend(candidates)
 
-    def fail(self, error: Exception) -> None:
-        self.error, self.rows = error, []
+    @contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        """An error inside this block ends only this search, unless it is for want of an accelerator's memory."""
+        try:
+            yield
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            self.error = error
 
     @abstractmethod
     def _extend(self, candidates: Sequence[Sequence[Candidate]]) -> list[int]: ...
