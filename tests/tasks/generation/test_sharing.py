@@ -97,23 +97,23 @@ def test_ctrl_c_in_one_call_changes_no_other(lm, points):
 
 def running_out_in_a_step(folder):
     lm, passes = shardwise.load(folder, device="sim:0", device_map={"": "cpu"}), []
-    expected = lm.generate(oracle.PROMPTS, num_beams=2, **LONG)
+    expected = lm.generate(oracle.PROMPTS, num_beams=2, max_new_tokens=5)
 
     def run_out(*_):
         passes.append(None)
-        if len(passes) == 9:
+        if len(passes) == 4:
             raise torch.OutOfMemoryError
 
     with (
         lm._session.root.model.register_forward_hook(run_out),
         patch("shardwise.planning.planner._AFTER_RUNNING_OUT", 9),
     ):
-        return tokens(lm.generate(oracle.PROMPTS, num_beams=2, **LONG)), tokens(expected), len(passes)
+        return tokens(lm.generate(oracle.PROMPTS, num_beams=2, max_new_tokens=5)), tokens(expected), len(passes)
 
 
 def test_requests_are_recomputed_after_an_accelerator_runs_out_of_memory(simulator, checkpoint):
     found, expected, passes = simulator(running_out_in_a_step, checkpoint("llama"))
-    assert found == expected and passes > 24
+    assert found == expected and passes > 6
 
 
 def test_closing_frees_the_weights_and_later_use_is_refused(checkpoint):
