@@ -6,14 +6,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Annotated, Literal
 
-from cyclopts import App, Group, Parameter, validators
+from annotated_types import Ge, Lt
+from cyclopts import App, Group, Parameter
 
 from shardwise import __version__
 from shardwise.cli.starting import Command, HardwareReporting, Reporting, start
-from shardwise.cli.usage import HELP_FORMATTER
+from shardwise.cli.usage import HELP_FORMATTER, converted
 from shardwise.errors import ShardwiseError, import_extra
 from shardwise.machine.importing import importing
-from shardwise.options.base import checked, flag, known_encoding, names_of, parse
+from shardwise.options.base import Count, Encoding, checked, flag, names_of, parse
 from shardwise.options.data import ReadingOptions, SourceOptions, TemplateOptions
 from shardwise.options.evaluation import TaskOptions, WindowOptions
 from shardwise.options.generation import GenerationOptions
@@ -38,7 +39,12 @@ app = App(
     help="Fine-tune, evaluate and generate with language models that do not fit on one device.",
     version=__version__,
     default_parameter=Parameter(
-        negative_iterable=(), json_list=False, json_dict=False, allow_repeating=True, show_default=_shown
+        converter=converted,
+        negative_iterable=(),
+        json_list=False,
+        json_dict=False,
+        allow_repeating=True,
+        show_default=_shown,
     ),
     help_format="plaintext",
     help_formatter=HELP_FORMATTER,
@@ -56,14 +62,12 @@ def _under(heading: str, order: int) -> Parameter:
 _MODEL_HELP = "A hub name, a model folder, a GGUF file, a PEFT adapter, or a training run's folder or checkpoint."
 Model = Annotated[str, Parameter(help=_MODEL_HELP)]
 Reading = Annotated[ReadingOptions, _under("Reading data", 2)]
-Codec = Annotated[str, Parameter(validator=lambda _, name: known_encoding(name))]
+Search = Annotated[GenerationOptions, _under("Search", 1)]
 Loading = Annotated[ModelOptions, _under("Model and memory", 8)]
 WithAdapters = Annotated[LoadOptions, _under("Model and memory", 8)]
 Output = Annotated[Reporting, _under("Output", 10)]
 HardwareOutput = Annotated[HardwareReporting, _under("Output", 10)]
-Processes = Annotated[
-    int, Parameter(help="Share the work among this many on this machine.", validator=validators.Number(gte=1))
-]
+Processes = Annotated[Count, Parameter(help="Share the work among this many on this machine.")]
 Overwrite = Annotated[bool, Parameter(help="Let --output replace a file that holds results.", negative=())]
 _LOADING, _OUTPUT, _HARDWARE_OUTPUT = ModelOptions(), Reporting(), HardwareReporting()
 
@@ -78,10 +82,10 @@ def generate(
     output: Path | None = None,
     resume: bool = False,
     overwrite: Overwrite = False,
-    encoding: Codec = "utf-8",
+    encoding: Encoding = "utf-8",
     chat: bool = False,
     processes: Processes = 1,
-    search: Annotated[GenerationOptions, _under("Search", 1)] = GenerationOptions(),
+    search: Search = GenerationOptions(),
     loading: WithAdapters = LoadOptions(),
     reporting: HardwareOutput = _HARDWARE_OUTPUT,
 ) -> None:
@@ -131,8 +135,8 @@ def generate(
 def converse(
     model: Model,
     *,
-    max_length: Annotated[int | None, Parameter(validator=validators.Number(gte=2))] = None,
-    search: Annotated[GenerationOptions, _under("Search", 1)] = GenerationOptions(),
+    max_length: Annotated[int, Ge(2)] | None = None,
+    search: Search = GenerationOptions(),
     loading: WithAdapters = LoadOptions(),
     reporting: Output = _OUTPUT,
 ) -> None:
@@ -154,8 +158,8 @@ def serve(
     model: Model,
     *,
     server: Annotated[ServerOptions, _under("The server", 0)] = ServerOptions(),
-    search: Annotated[GenerationOptions, _under("Search", 1)] = GenerationOptions(),
-    loading: Annotated[LoadOptions, _under("Model and memory", 8)] = LoadOptions(),
+    search: Search = GenerationOptions(),
+    loading: WithAdapters = LoadOptions(),
     reporting: HardwareOutput = _HARDWARE_OUTPUT,
 ) -> None:
     """Answer OpenAI's and Anthropic's protocols over HTTP. The search options are the defaults of each request.
@@ -179,7 +183,7 @@ def evaluate(
     stride: int | None = None,
     data: Annotated[tuple[str, ...], Parameter(consume_multiple=True, metavar="FILE")] = (),
     split: str | None = None,
-    validation_split_percentage: Annotated[float, Parameter(validator=validators.Number(gte=0, lt=100))] = 0,
+    validation_split_percentage: Annotated[float, Ge(0), Lt(100)] = 0,
     output: Path | None = None,
     overwrite: Overwrite = False,
     processes: Processes = 1,
@@ -264,7 +268,7 @@ def train(
 def data(
     *file: str,
     model: Model,
-    limit: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
+    limit: Count | None = None,
     objective: ObjectiveName | None = None,
     split: str | None = None,
     reading: Reading = ReadingOptions(),

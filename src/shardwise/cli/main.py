@@ -13,7 +13,7 @@ from contextlib import suppress
 from cyclopts import CycloptsError
 
 from shardwise.cli.commands import app
-from shardwise.cli.usage import explained, refuse_fractions
+from shardwise.cli.usage import explained
 from shardwise.errors import ReportedError, ShardwiseError, first_line
 from shardwise.machine.importing import require_unix
 from shardwise.terminal import ReaderLeft, guarded_streams, open_closed_streams
@@ -56,7 +56,6 @@ def _say(message: object) -> None:
 
 def _dispatch(arguments: Sequence[str]) -> int:
     require_unix()
-    refuse_fractions(arguments, app)
     try:
         status = int(app(_switches_joined(arguments)) or 0)
     except OSError as error:

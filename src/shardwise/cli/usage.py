@@ -1,19 +1,14 @@
-"""The layout of --help, and our own words for what the command-line parser refuses."""
+"""The layout of --help, how options are read from text, and our own words for what the parser refuses."""
 
-import re
 from collections.abc import Sequence
-from decimal import Decimal
-from itertools import pairwise, takewhile
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, get_origin
 
 import pydantic
-from cyclopts import App, CoercionError, CycloptsError, UnknownCommandError, UnknownOptionError, ValidationError
+from cyclopts import App, CoercionError, CycloptsError, Token, UnknownCommandError, UnknownOptionError, ValidationError
 from cyclopts.help import AsteriskRenderer, ColumnSpec, DefaultFormatter, DescriptionRenderer, HelpEntry, NameRenderer
 
-from shardwise.errors import ShardwiseError, did_you_mean
-from shardwise.options.refusals import KINDS, choose_from, remedy
-
-_DECIMAL = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d{1,3})?", re.IGNORECASE)
+from shardwise.errors import did_you_mean
+from shardwise.options.refusals import choose_from, remedy
 
 
 def _columns(console: Any, options: Any, entries: list[HelpEntry]) -> tuple[ColumnSpec, ...]:
@@ -26,6 +21,15 @@ def _columns(console: Any, options: Any, entries: list[HelpEntry]) -> tuple[Colu
 
 
 HELP_FORMATTER = DefaultFormatter(column_specs=_columns)
+
+
+def converted(hint: Any, tokens: Sequence[Token]) -> object:
+    """Reads an option's text as a recipe's is read. What cannot be read is passed on, for validation to refuse."""
+    given = tuple(token.value for token in tokens) if get_origin(hint) is tuple else tokens[-1].value
+    try:
+        return pydantic.TypeAdapter(hint).validate_python(given)
+    except pydantic.ValidationError:
+        return None if str(given).lower() in ("none", "null") else given
 
 
 def explained(error: CycloptsError, app: App) -> str:
@@ -41,25 +45,6 @@ def explained(error: CycloptsError, app: App) -> str:
     if isinstance(error, ValidationError) and isinstance(error.__cause__, pydantic.ValidationError) and tokens:
         given = " ".join(token.value for token in tokens)
         return f"{tokens[0].keyword} cannot be {given!r}. {remedy(error.__cause__.errors())}"
-    if isinstance(error, CoercionError) and error.argument and error.token and error.token.keyword:
-        refused = f"{error.token.keyword} cannot be {error.token.value!r}."
-        if get_origin(error.target_type) is Literal:
-            choices = [*["true", "false"] * (bool in get_args(error.argument.hint)), *get_args(error.target_type)]
-            return f"{refused} {choose_from(choices)}.{did_you_mean(error.token.value, choices)}"
-        if kind := KINDS.get(getattr(error.target_type, "__name__", "")):
-            return f"{refused} Give {kind}."
+    if isinstance(error, CoercionError) and error.target_type is bool and error.token:
+        return f"{error.token.keyword} cannot be {error.token.value!r}. Give true or false."
     return str(error)
-
-
-def refuse_fractions(arguments: Sequence[str], app: App) -> None:
-    """The parser would round a value such as 2.5 for an option that takes a whole number."""
-    words = [part for word in takewhile("--".__ne__, arguments) for part in word.split("=", word.startswith("--"))]
-    fractions = {
-        flag.replace("_", "-"): value
-        for flag, value in pairwise(words)
-        if flag.startswith("--") and _DECIMAL.fullmatch(value) and Decimal(value) != int(Decimal(value))
-    }
-    if fractions and arguments[0] in app:
-        for argument in app[arguments[0]].assemble_argument_collection():
-            if argument.hint in (int, int | None) and (flag := next(filter(fractions.get, argument.names), None)):
-                raise ShardwiseError(f"{flag} cannot be {fractions[flag]!r}. Give {KINDS['int']}.")

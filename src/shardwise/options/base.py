@@ -36,20 +36,11 @@ def as_words(value: Any) -> object:
     return [word.strip() if isinstance(word, str) else word for word in words if word != ""]
 
 
-def as_typed(_hint: object, tokens: Any) -> object:
-    """Returns the command line's text, for an option that also takes other types in Python."""
-    return tokens[-1].value
-
-
-def all_as_typed(_hint: object, tokens: Any) -> object:
-    return tuple(token.value for token in tokens)
-
-
 def as_dtype_name(value: object) -> object:
     return str(value).removeprefix("torch.")
 
 
-def known_encoding(name: str) -> str:
+def _known_encoding(name: str) -> str:
     try:
         "a".encode(name)
     except LookupError:
@@ -61,7 +52,7 @@ Count = Annotated[int, Ge(1)]
 Natural = Annotated[int, Ge(0)]
 Location = Annotated[str, BeforeValidator(path_as_text)]
 Dtype = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(as_dtype_name)]
-Encoding = Annotated[str, AfterValidator(known_encoding)]
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(as_tuple), Parameter(allow_leading_hyphen=True)]
 Words = Annotated[tuple[str, ...], BeforeValidator(as_words), Parameter(consume_multiple=True)]
 

@@ -17,8 +17,6 @@ from shardwise.options.base import (
     Given,
     Location,
     Words,
-    all_as_typed,
-    as_typed,
     as_words,
     path_as_text,
 )
@@ -46,11 +44,9 @@ def _as_variables(value: Any) -> object:
 class TemplateOptions:
     chat_template: Location = "auto"
     """auto, oasst, or a Jinja file. auto is the model's own; to read data for a model that has none, it is oasst."""
-    tools: Annotated[Any, BeforeValidator(path_as_text), Parameter(converter=as_typed, metavar="FILE")] = None
+    tools: Annotated[Any, BeforeValidator(path_as_text), Parameter(metavar="FILE")] = None
     """Tool definitions for chats that have none of their own, as a JSON file. In Python, also a list."""
-    chat_template_kwargs: Annotated[
-        Any, BeforeValidator(_as_variables), Parameter(converter=as_typed, metavar="JSON")
-    ] = None
+    chat_template_kwargs: Annotated[Any, BeforeValidator(_as_variables), Parameter(metavar="JSON")] = None
     """Variables for the chat template: '{"enable_thinking": false}'. In Python, also a dict."""
 
 
@@ -69,7 +65,7 @@ def _as_mappings(value: object) -> object:
 Sources = Annotated[
     tuple[Any, ...],
     BeforeValidator(_as_sources),
-    Parameter(converter=all_as_typed, consume_multiple=True, metavar="FILE"),
+    Parameter(consume_multiple=True, metavar="FILE"),
 ]
 
 
@@ -121,7 +117,7 @@ class SourceOptions(Given):
     data_weights: Annotated[
         tuple[Annotated[FiniteFloat, Gt(0)], ...],
         BeforeValidator(as_words),
-        Parameter(converter=all_as_typed, metavar="3,1"),
+        Parameter(metavar="3,1"),
     ] = ()
     """Each source's share of the examples. Default: each example once in an epoch."""
     eval_data: Sources = ()

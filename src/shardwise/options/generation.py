@@ -9,7 +9,7 @@ from cyclopts import Parameter
 from pydantic import BeforeValidator, FiniteFloat, TypeAdapter
 
 from shardwise.errors import ShardwiseError
-from shardwise.options.base import Count, Natural, Texts, as_typed
+from shardwise.options.base import Count, Natural, Texts
 from shardwise.options.data import TemplateOptions
 
 _MOST_STOPS = 1000  # each is looked for after every token
@@ -61,7 +61,7 @@ class GenerationOptions(TemplateOptions):
     """Taken off the logit of each token that the completion has already. Default: the model's, or 0."""
     frequency_penalty: _Penalty | None = None
     """Taken off a token's logit for each time that the completion has it. Default: the model's, or 0."""
-    logit_bias: Annotated[Any, BeforeValidator(_as_biases), Parameter(converter=as_typed, metavar="JSON")] = None
+    logit_bias: Annotated[Any, BeforeValidator(_as_biases), Parameter(metavar="JSON")] = None
     """Added to the logits of these token ids: '{"50256": -100}'. In Python, also a dict. Default: the model's."""
     repetition_penalty: Annotated[FiniteFloat, Gt(0)] | None = None
     """Above 1, makes tokens that already occurred less likely. Default: the model's, or 1."""
@@ -71,7 +71,7 @@ class GenerationOptions(TemplateOptions):
     """End a completion at this text, which is left out of it. Repeatable, up to 1,000 times."""
     seed: Annotated[int, Ge(0), Lt(2**63)] | None = None
     """Makes sampling repeatable. Default: drawn from torch's generator."""
-    json_schema: Annotated[Any, Parameter(converter=as_typed, metavar="FILE")] = None
+    json_schema: Annotated[Any, Parameter(metavar="FILE")] = None
     """Make each completion follow the JSON schema in this file. In Python, also a dict."""
     tool_choice: Annotated[str | None, Parameter(metavar="CHOICE")] = None
     """auto lets a chat's reply call its tools, none forbids it, required demands a call, and a tool's name demands one
@@ -87,7 +87,7 @@ class GenerationOptions(TemplateOptions):
     speculate: Literal["auto", "off", "self", "lookup"] = "auto"
     """Draft tokens, and check many in one pass. self drafts with a 4-bit copy of the streamed weights, and lookup from
     the text so far; auto does what the plan expects to be fastest. The tokens are the same."""
-    assistant_model: Annotated[Any, Parameter(converter=as_typed, metavar="MODEL")] = None
+    assistant_model: Annotated[Any, Parameter(metavar="MODEL")] = None
     """Draft with this smaller model, which has the same tokenizer."""
     batch_size: Count | None = None
     """The most prompts to decode together. Default: as many as fit and help."""

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 from pydantic import BeforeValidator
 
 from shardwise.errors import ShardwiseError
-from shardwise.options.base import Dtype, Location, as_tuple, as_typed
+from shardwise.options.base import Dtype, Location, as_tuple
 from shardwise.options.quantisation import QuantisationOptions
 from shardwise.sizes import parse_size
 
@@ -51,7 +51,7 @@ class ModelOptions(QuantisationOptions):
         Parameter(metavar="DEVICE=SIZE"),
     ] = ()
     """A budget: cpu=4GiB, cuda:0=20GiB, 0=20GB, or disk=9GiB for working files. Repeatable. Default: what is free."""
-    device_map: Annotated[Any, Parameter(converter=as_typed, metavar="auto|FILE")] = "auto"
+    device_map: Annotated[Any, Parameter(metavar="auto|FILE")] = "auto"
     """A JSON file with an Accelerate or parallelize() map, or auto to plan one."""
 
     def budgets(self) -> dict[str, str | int]:

@@ -7,7 +7,7 @@ from annotated_types import Ge, Gt
 from cyclopts import Parameter
 from pydantic import FiniteFloat
 
-from shardwise.options.base import Count, Given, as_typed
+from shardwise.options.base import Count, Given
 from shardwise.options.data import Sources
 
 FrozenRole = Literal["teacher", "reference", "earlier reference"]
@@ -50,9 +50,9 @@ class ObjectiveOptions(Given):
     """How closely to keep to the reference. Default: 0.1 for dpo; 0, which is no KL term, for grpo."""
     loss_type: Literal["sigmoid", "hinge", "ipo"] = "sigmoid"
     """For dpo, as in TRL."""
-    ref_model: Annotated[Any, Parameter(converter=as_typed, metavar="MODEL")] = None
+    ref_model: Annotated[Any, Parameter(metavar="MODEL")] = None
     """The reference. Default: the model as the run began."""
-    teacher_model: Annotated[Any, Parameter(converter=as_typed, metavar="MODEL")] = None
+    teacher_model: Annotated[Any, Parameter(metavar="MODEL")] = None
     """For distill: a model of any size with the same tokenizer."""
     reward_funcs: Annotated[Sources, Parameter(metavar="FILE.py:NAME")] = ()
     """For grpo: functions whose results are summed. In Python, also the functions themselves."""

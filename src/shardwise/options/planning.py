@@ -7,7 +7,7 @@ from annotated_types import Ge
 from cyclopts import Parameter
 from pydantic import FiniteFloat
 
-from shardwise.options.base import Count, Dtype, Given, Location, Natural, Words, as_typed, names_of
+from shardwise.options.base import Count, Dtype, Given, Location, Natural, Words, names_of
 from shardwise.options.model import ModelOptions
 from shardwise.options.objective import ObjectiveName
 from shardwise.options.training import TrainOptions
@@ -45,9 +45,9 @@ class JobOptions(Given):
     """As in train. For grpo, --max-length is the prompt's."""
     beta: Annotated[FiniteFloat, Ge(0)] | None = None
     """As in train. With it, grpo keeps a reference."""
-    ref_model: Annotated[Any, Parameter(converter=as_typed, metavar="MODEL")] = None
+    ref_model: Annotated[Any, Parameter(metavar="MODEL")] = None
     """As in train."""
-    teacher_model: Annotated[Any, Parameter(converter=as_typed, metavar="MODEL")] = None
+    teacher_model: Annotated[Any, Parameter(metavar="MODEL")] = None
     """As in train."""
     num_generations: Annotated[int, Ge(2)] = TrainOptions.num_generations
     """As in train."""

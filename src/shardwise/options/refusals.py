@@ -6,7 +6,7 @@ from typing import Any
 
 from shardwise.errors import did_you_mean
 
-KINDS = {
+_KINDS = {
     "int": "a whole number",
     "float": "a number, with a point for decimals and no separators",
     "finite": "a finite number",
@@ -37,6 +37,6 @@ def remedy(problems: Sequence[Mapping[str, Any]]) -> str:
         return f"{context['error']}."
     if bound := next((name for name in _BOUNDS if name in context), None):
         return f"Give a number {_BOUNDS[bound]} {context[bound]:,}."
-    if kind := KINDS.get(first["type"].partition("_")[0]):
+    if kind := _KINDS.get(first["type"].partition("_")[0]):
         return f"Give {'a whole number or auto' if 'auto' in context.get('pattern', '') else kind}."
     return "See --help for what it takes."

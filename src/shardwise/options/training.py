@@ -8,17 +8,7 @@ from annotated_types import Ge, Gt, Le, Lt
 from cyclopts import Parameter
 from pydantic import BeforeValidator, FiniteFloat
 
-from shardwise.options.base import (
-    Count,
-    Dtype,
-    Given,
-    Location,
-    Natural,
-    Words,
-    all_as_typed,
-    as_typed,
-    as_words,
-)
+from shardwise.options.base import Count, Dtype, Given, Location, Natural, Words, as_words
 from shardwise.options.data import ReadingOptions, SourceOptions
 from shardwise.options.model import ModelOptions
 from shardwise.options.objective import ObjectiveOptions
@@ -57,7 +47,7 @@ class OptimizerOptions(Given):
     optimizer: Annotated[
         Literal["adamw", "adafactor", "sgd"],
         BeforeValidator(_as_optimizer),
-        Parameter(converter=as_typed, alias="--optim"),
+        Parameter(alias="--optim"),
     ] = "adamw"
     """sgd has no momentum."""
     adam_beta1: Fraction = 0.9
@@ -120,9 +110,7 @@ class RunOptions(Given):
     """Continue from the folder's latest checkpoint, if it has one."""
     resume_from_checkpoint: Location | None = None
     """Continue from this checkpoint."""
-    report_to: Annotated[
-        tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(_as_trackers), Parameter(converter=all_as_typed)
-    ] = ()
+    report_to: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(_as_trackers)] = ()
     """Also send the metrics here."""
     run_name: str | None = None
     """For trackers. Default: the folder's name."""
