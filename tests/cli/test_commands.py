@@ -30,7 +30,7 @@ def test_json_has_a_line_for_each_prompt_in_order(command, checkpoint, tmp_path)
     assert [json.loads(line) for line in output.splitlines()] == [
         {
             "prompt": prompt,
-            "completions": [{key: value for key, value in asdict(found[0]).items() if key != "token_logprobs"}],
+            "completions": [{key: value for key, value in asdict(found[0]).items() if value is not None}],
         }
         for prompt, found in zip(prompts, expected, strict=True)
     ]
