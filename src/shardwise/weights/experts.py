@@ -175,7 +175,7 @@ def for_kernel(expert: Sequence[TensorSource], inputs_first: bool) -> StoredExpe
 
 
 def bytes_to_read(source: TensorSource) -> int:
-    """The memory that `read_into` takes for this source, or 0 if it is more than an arrangement of files' bytes."""
+    """The memory that whole pages of this source take, or 0 if it is more than an arrangement of files' bytes."""
     if isinstance(source, FileTensor):
         return source.nbytes + 3 * mmap.PAGESIZE
     if isinstance(source, PackedSource) and source.inner == tuple(part.source for part in source.parts.values()):
@@ -188,28 +188,14 @@ def bytes_to_read(source: TensorSource) -> int:
     return sum(sizes) + widened if all(sizes) else 0
 
 
-def read_into(memory: Tensor, sources: Sequence[TensorSource], start_read: Callable[..., None]) -> list[TensorSource]:
-    """The same sources, with their files' bytes in this memory once the reads have finished.
-
-    Each tensor of a file takes one read, for which `start_read` gets the file and the arguments of its `read_pages`.
-    """
-    free = memory.numpy().data[-memory.data_ptr() % mmap.PAGESIZE :]
-
-    def moved(source: TensorSource) -> TensorSource:
-        nonlocal free
-        if isinstance(source, FileTensor):
-            lead = source.offset % mmap.PAGESIZE
-            size = lead + source.nbytes
-            span = size + -size % mmap.PAGESIZE
-            pages, free = free[:span], free[span:]
-            start_read(source.file, pages, source.offset - lead, size)
-            return MemoryTensor(torch.frombuffer(pages[lead:size], dtype=source.dtype).view(source.shape))
-        inner = [moved(each) for each in source.inner]
-        if isinstance(source, PackedSource):
-            parts = zip(source.parts.items(), inner, strict=True)
-            return source.with_parts({name: replace(part, source=each) for (name, part), each in parts})
-        if isinstance(source, Reordered):
-            return Reordered(inner[0], source.order)
-        return Transposed(inner[0]) if isinstance(source, Transposed) else Concatenated(inner)
-
-    return [moved(each) for each in sources]
+def relocated(source: TensorSource, place: Callable[[FileTensor], Tensor]) -> TensorSource:
+    """The same source, with each of its files' tensors where `place` puts it. `bytes_to_read` must accept it."""
+    if isinstance(source, FileTensor):
+        return MemoryTensor(place(source))
+    inner = [relocated(each, place) for each in source.inner]
+    if isinstance(source, PackedSource):
+        parts = zip(source.parts.items(), inner, strict=True)
+        return source.with_parts({name: replace(part, source=each) for (name, part), each in parts})
+    if isinstance(source, Reordered):
+        return Reordered(inner[0], source.order)
+    return Transposed(inner[0]) if isinstance(source, Transposed) else Concatenated(inner)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import shardwise
+from shardwise import compat
 from shardwise.runtime.layers import expert_cache, experts
 from shardwise.runtime.layers.expert_cache import ExpertCache
 from shardwise.runtime.layers.lazy_weight import LazyWeight
@@ -36,12 +37,14 @@ def cache_of(lm):
 
 
 @pytest.mark.covering
-@pytest.mark.parametrize("count", [1, 3, 6])
+@pytest.mark.parametrize(("count", "page_cache"), [(1, 0), (3, 0), (6, 0), (2, 2**40)])
 @pytest.mark.parametrize("kind", ["Q8_0", "F16", "MXFP4"])
 @pytest.mark.parametrize("name", ["qwen3moe", "gpt-oss", "gemma4-experts"])
-def test_the_kernel_gives_transformers_answers_while_the_cache_evicts(name, kind, count, slots, tmp_path, monkeypatch):
+def test_the_kernel_gives_transformers_answers_while_the_cache_evicts(
+    name, kind, count, page_cache, slots, tmp_path, monkeypatch
+):
     model, metadata, tensors = gguf_files.contents(name, kind)
-    slots(count)
+    slots(count, page_cache)
     lm = shardwise.load(gguf_files.write(tmp_path / "model.gguf", metadata, tensors), **ON_DISK)
     monkeypatch.setattr(experts, "_sorted", patches.forbidden("an expert was computed on its own"))
     ids = [5 + 7 * each % 200 for each in range(14)]
@@ -51,9 +54,8 @@ def test_the_kernel_gives_transformers_answers_while_the_cache_evicts(name, kind
     expected = logprobs[range(6), list(found.token_ids)]
     assert list(found.token_logprobs) == pytest.approx(expected.tolist(), abs=0.01)
     counts = cache_of(lm).counts
-    assert (
-        len(cache_of(lm).slots) <= count < counts["used"] - counts["kept"] and 0 < counts["right"] <= counts["guessed"]
-    )
+    assert len(cache_of(lm).slots) <= count < counts["used"] - counts["kept"]
+    assert counts["guessed"] == 0 if page_cache else 0 < counts["right"] <= counts["guessed"]
 
 
 @pytest.mark.steps_only
@@ -73,7 +75,8 @@ def test_lora_gives_transformers_steps_while_the_cache_evicts(kind, count, recom
 @pytest.mark.parametrize("count", [1, 16])
 def test_only_chosen_experts_are_read_and_those_that_are_kept_only_once(count, slots, monkeypatch):
     folder = mixtures.folder("granitemoe")
-    slots(count, page_cache=2**40)
+    slots(count)
+    monkeypatch.setattr(compat, "router_beside", lambda *_: None)  # so that nothing is guessed
     lm, model = shardwise.load(folder, **ON_DISK), models.reference(folder)
     name, chosen, offsets = "model.layers.1.block_sparse_moe.experts", [], []
     model.get_submodule(name).register_forward_pre_hook(lambda _, args: chosen.extend(args[1].unique().tolist()))

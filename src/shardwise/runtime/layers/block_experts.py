@@ -54,7 +54,7 @@ class Experts:
         """Returns None if the kernel does not suit these experts or these tokens."""
         if self._activation is None or torch.is_autocast_enabled("cpu") or not takes(x):
             return None
-        if chosen.numel() > self._most_rows * len(self.numbers) or (self.cache and not self.cache.room):
+        if chosen.numel() > self._most_rows * len(self.numbers) or (self.cache and not self.cache.serves_kernel):
             return None
         compute, gates = partial(self._compute, module, chosen.long()), gates.float()
         # Backward's inputs are saved first, because a block that is recomputed stops at the last that it saves.

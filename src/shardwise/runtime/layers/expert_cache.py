@@ -1,5 +1,6 @@
 """A device's one cache of streamed experts, for all blocks. On the host, threads read them from disk into its slots."""
 
+import mmap
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -10,16 +11,16 @@ import torch
 from torch import Tensor
 
 from shardwise.kernels.mixture import StoredExpert
-from shardwise.machine.allocator import host_zeros
+from shardwise.machine.allocator import HUGE_PAGE, host_zeros
 from shardwise.machine.host import free_host_memory
 from shardwise.runtime.layers.lazy_weight import LazyWeight
-from shardwise.weights.experts import bytes_to_read, for_kernel, read_into
+from shardwise.weights.experts import bytes_to_read, for_kernel, relocated
 from shardwise.weights.open_file import OpenFile
-from shardwise.weights.sources import MemoryTensor, TensorSource
+from shardwise.weights.sources import TILE_BYTES, FileTensor, MemoryTensor, TensorSource
 
 _READERS = 6
 _DECAY = 0.5 ** (1 / 32)  # A token's choices count half after this many more.
-# On an accelerator, keeping an expert costs more than streaming it once, so the newcomer must be clearly ahead.
+# Keeping an expert costs more than mapping it or streaming it to an accelerator, so the newcomer must be clearly ahead.
 _LEAD_FACTOR, _LEAD_USES = 1.25, 2 * (1 - _DECAY)
 # An early read gains a block one credit if it is used, and otherwise loses one. A block in debt slowly recovers.
 _MOST_CREDIT, _RECOVERY = 8, 0.05
@@ -36,6 +37,10 @@ class _Expert:
         held = (each.source.packed_bytes or each.numel() * _held_dtype(each).itemsize for each in weights)
         self.nbytes = sum(sizes if self.is_plain else held)
 
+    def mapped(self) -> StoredExpert | None:
+        sources = [relocated(each.source, lambda file: file.rows(0, file.length)) for each in self.weights]
+        return for_kernel(sources, self.inputs_first)
+
 
 class _Slot:
     """A copy of an expert, which may still be arriving. Only one that is plain is read into `memory`."""
@@ -45,8 +50,17 @@ class _Slot:
         if memory is None:
             self._sources = [_held(each) for each in expert.weights]
         else:
-            stored = [each.source for each in expert.weights]
-            self._sources = read_into(memory, stored, lambda *arguments: self.reads.append(read(*arguments)))
+            self._free = memory.numpy().data[-memory.data_ptr() % mmap.PAGESIZE :]
+            self._sources = [relocated(each.source, partial(self._start_read, read)) for each in expert.weights]
+
+    def _start_read(self, read: Callable[..., Future[None]], stored: FileTensor) -> Tensor:
+        """Gives the tensor the slot's next pages, at the same offset within a page as it has in its file."""
+        lead = stored.offset % mmap.PAGESIZE
+        size = lead + stored.nbytes
+        span = size + -size % mmap.PAGESIZE
+        pages, self._free = self._free[:span], self._free[span:]
+        self.reads.append(read(stored.file, pages, stored.offset - lead, size))
+        return torch.frombuffer(pages[lead:size], dtype=stored.dtype).view(stored.shape)
 
     def source(self, at: int) -> TensorSource:
         """Waits for the reads, and raises their error if they have one."""
@@ -109,6 +123,19 @@ class ExpertCache:
         self._free.clear()
         self.is_direct = self._stored_bytes + size - len(self.slots) * self._slot_bytes > free_host_memory()
 
+    @property
+    def serves_kernel(self) -> bool:
+        """Whether `arrivals` can give every expert."""
+        return bool(self.room and (self.is_direct or self._most_mapped))
+
+    @property
+    def _most_mapped(self) -> int:
+        return TILE_BYTES // (self._slot_bytes + 3 * HUGE_PAGE)
+
+    def _needs_slot(self, number: int) -> bool:
+        expert = self._experts[number]
+        return self.is_direct if expert.is_plain else expert.weights[0].is_cpu
+
     def choose(self, block: range, experts: Sequence[int], rows: Sequence[int], tokens: int) -> list[int]:
         """Counts the rows that a router gave some of a block's experts, and starts reading. Returns their numbers."""
         wanted, kept = [block[each] for each in experts], _DECAY**tokens
@@ -133,7 +160,7 @@ class ExpertCache:
         if not (missing := [each for each in wanted if each not in self.slots]):
             return
         for expert in (self._experts[each] for each in missing):
-            for weight in () if expert.is_plain else expert.weights:
+            for weight in () if expert.is_plain and self.is_direct else expert.weights:
                 weight.source.read_ahead()
         uses = np.where(self._is_held, self._uses, np.inf)
         uses[[*wanted, *spared]] = np.inf
@@ -141,23 +168,28 @@ class ExpertCache:
             if len(self.slots) >= self.room:
                 least = int(uses.argmin())
                 is_ahead = self._uses[number] > _LEAD_FACTOR * uses[least] + _LEAD_USES
-                if uses[least] == np.inf or not (is_ahead or self._experts[number].weights[0].is_cpu):
+                if uses[least] == np.inf or not (is_ahead or self._needs_slot(number)):
                     return
                 uses[least] = np.inf
                 self._drop(least)
             self._load(number)
 
     def arrivals(self, wanted: list[int], guessed: Sequence[int]) -> Iterator[dict[int, StoredExpert | None]]:
-        """Yields the experts that are in hand, until all have been. The `guessed` are read after them."""
+        """Yields the experts that are in hand, until all have been. The `guessed` are read after them.
+
+        Those that did not earn a slot are mapped from the page cache, as many at a time as fit in a tile.
+        """
         self._guessed, self._read_early = guessed, {each for each in guessed if each not in self.slots}
         while wanted:
-            self.fetch(wanted)
-            self.fetch(guessed, spared=wanted)
+            if any(map(self._needs_slot, wanted)):
+                self.fetch(wanted)
+                self.fetch(guessed, spared=wanted)
             slots = {each: self.slots[each] for each in wanted if each in self.slots}
             arrived = [each for each, slot in slots.items() if all(read.done() for read in slot.reads)]
-            arrived = arrived or [next(iter(slots))]
+            mapped = [each for each in wanted if not (each in slots or self._needs_slot(each))][: self._most_mapped]
+            arrived = arrived + mapped or [next(iter(slots))]
             wanted = [each for each in wanted if each not in arrived]
-            yield {each: slots[each].for_kernel for each in arrived}
+            yield {each: slots[each].for_kernel if each in slots else self._experts[each].mapped() for each in arrived}
 
     def _load(self, number: int) -> None:
         expert, memory = self._experts[number], self._free.pop() if self._free else None
