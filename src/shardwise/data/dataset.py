@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.data.example_builder import CutExample, ExampleBuilder
-from shardwise.data.forms.kinds import Pair, Text
 from shardwise.data.forms.records import Entry, RowCounts, read_entries
 from shardwise.data.readers.containers import TextFile, name_of
-from shardwise.data.readers.rows import BadRow
+from shardwise.data.readers.rows import BadRow, Pair
 from shardwise.data.splitting import Split
 from shardwise.data.store import ExampleStore
 from shardwise.errors import ShardwiseError, printable, some_of
@@ -27,6 +26,7 @@ _NO_TARGET = "no reply or text to learn"
 _CUT_AWAY = "truncation leaves no target"
 _ALIKE = "chosen and rejected are the same"
 _TOO_LONG = "the prompt is too long"
+_OF_LENGTH = {_CUT_AWAY, _TOO_LONG}
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Dataset:
             training = self.examples.part(lambda group, rank: not is_held_out(group, rank))
             held_out = self.examples.part(is_held_out)
         if not (len(training) and len(held_out)):
-            advice = "Raise --max-length, add" if {_CUT_AWAY, _TOO_LONG} & {*self.tally.dropped} else "Add"
+            advice = "Raise --max-length, add" if _OF_LENGTH & {*self.tally.dropped} else "Add"
             raise ShardwiseError(
                 f"{self.name} is too small to hold any of it out.\n"
                 f"{advice} data, or drop --validation-split-percentage."
@@ -109,11 +109,7 @@ def _fill(source: Dataset, entries: Iterable[Entry], builder: ExampleBuilder) ->
             advance(sum(entry.rows for entry in batch), printable(name))
         source.examples.flush()
     if not len(source.examples):
-        remedy = (
-            "Raise --max-length."
-            if {_CUT_AWAY, _TOO_LONG} & {*source.tally.dropped}
-            else "Check the file, or leave it out."
-        )
+        remedy = "Raise --max-length." if _OF_LENGTH & {*source.tally.dropped} else "Check the file, or leave it out."
         raise ShardwiseError(f"{source.summary()}\nSo {name} has nothing to learn from. {remedy}")
 
 
@@ -125,7 +121,7 @@ def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
         if isinstance(record, Pair):
             size += 2 * len(record.prompt) + len(record.completion) + 64
         else:
-            size += len(record.text) + 32 if isinstance(record, Text) else _BATCH_CHARACTERS
+            size += len(record) + 32 if isinstance(record, str) else _BATCH_CHARACTERS
         if size >= _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0

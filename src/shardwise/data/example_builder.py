@@ -9,10 +9,9 @@ from itertools import accumulate, chain, islice
 
 from shardwise.data import tokenizing
 from shardwise.data.chat.template import check_count
-from shardwise.data.forms.kinds import Choice, PaddedExample, Pair, Prompt, Record, Text, Wanted
 from shardwise.data.forms.messages import inline_reasoning
 from shardwise.data.readers.containers import TextFile
-from shardwise.data.readers.rows import BadRow, Chat, Message
+from shardwise.data.readers.rows import BadRow, Chat, Choice, Message, PaddedExample, Pair, Prompt, Record, Wanted
 from shardwise.data.remarks import Remarks
 from shardwise.data.tokens import MOST_TOKENS, start_token
 from shardwise.data.vocabulary import Vocabulary
@@ -84,7 +83,7 @@ class ExampleBuilder:
         if isinstance(record, Pair):
             prompt, completion = self._clipped(record.prompt), self._clipped(record.completion)
             return [(prompt, False), (completion if target else self._clipped(prompt + completion), target)]
-        return [(record.text, target)] if isinstance(record, Text) else []
+        return [(record, target)] if isinstance(record, str) else []
 
     def _clipped(self, text: str) -> str:
         return text[-self._most :] if self._cut_side == "left" else text[: self._most]
@@ -116,11 +115,11 @@ class ExampleBuilder:
         """The examples may be longer than the limit, or have no target."""
         if isinstance(record, TextFile):
             return self._blocks(self._long(record.chunks(self._encoding)), self._divide_file)
-        if isinstance(record, Text):
-            if not record.text or record.text.isspace():
+        if isinstance(record, str):
+            if not record or record.isspace():
                 return []
             (key,) = self._texts(record)
-            ids = self._ids(*key) if key in self._ready else self._long([record.text])
+            ids = self._ids(*key) if key in self._ready else self._long([record])
             return self._blocks(self._ended(ids), self._evenly)
         if isinstance(record, Pair):
             return [self._pair(record)] if record.completion else []

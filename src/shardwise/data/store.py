@@ -43,9 +43,7 @@ class ExampleStore:
         Only the newest store in those files can be added to.
         """
         self._encoder_decoder, self._folder = encoder_decoder, folder
-        self._owner: ExampleStore | None = None  # the first store, which closes the files once it is collected
-        if after is not None:
-            self._owner = after if after._owner is None else after._owner
+        self._after = after  # the first store closes the files once it is collected, so each keeps the one before
         self._tokens: IO[bytes] = self._temporary() if after is None else after._tokens
         self._index: IO[bytes] = self._temporary() if after is None else after._index
         self._first, self._end = self._index.tell(), self._tokens.tell()

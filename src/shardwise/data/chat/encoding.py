@@ -1,6 +1,5 @@
 """Tokenizes a rendered chat. Where a user typed the spelling of a special token, it stays text."""
 
-import json
 import re
 from array import array
 from bisect import bisect_right
@@ -44,7 +43,7 @@ class ChatEncoder:
 
     def hide(self, chat: Chat) -> tuple[Chat, Hidden]:
         stand_ins: dict[str, str] = {}
-        unused = (character for character in map(chr, count(_PRIVATE_USE)) if not _holds(chat, character))
+        unused = (chr(code) for code in count(_PRIVATE_USE) if f"\\U{code:08x}" not in ascii(chat))
 
         def stand_in(spelling: str, in_reply: bool) -> str:
             if in_reply and spelling in self._meant:
@@ -105,14 +104,6 @@ class ChatEncoder:
         if has_spelling:
             tokenize_run_as_text()
         return ids[:most].tolist(), zip(starts[:most], ends[:most], strict=True)
-
-
-def _holds(chat: Chat, character: str) -> bool:
-    texts = (
-        each.content + each.reasoning + json.dumps([call.arguments for call in each.calls], ensure_ascii=False)
-        for each in chat.messages
-    )
-    return any(character in text for text in texts) or character in json.dumps(chat.tools, ensure_ascii=False)
 
 
 def covers(token: Span, span: Span) -> bool:

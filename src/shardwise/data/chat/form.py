@@ -75,11 +75,11 @@ class ChatFormat:
         def too_long(context: str) -> bool:
             return len(context) > most and len(self._encoder.tokens(context[:characters], hidden, most)[0]) == most
 
-        for rendered in self.replies.rendered(chat, remarks, too_long):
-            ids, spans = self._encoder.tokens(rendered.text[:characters], hidden, most)
-            ends = [end for _, end in rendered.replies]
+        for text, replies in self.replies.rendered(chat, remarks, too_long):
+            ids, spans = self._encoder.tokens(text[:characters], hidden, most)
+            ends = [end for _, end in replies]
             labels = []
             for token, span in zip(ids, spans, strict=True):
                 at = bisect_left(ends, span[0])  # only the first two replies that reach the token can hold any of it
-                labels.append(token if any(covers(span, each) for each in rendered.replies[at : at + 2]) else IGNORED)
+                labels.append(token if any(covers(span, each) for each in replies[at : at + 2]) else IGNORED)
             yield Example(ids, labels)

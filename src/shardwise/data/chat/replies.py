@@ -13,12 +13,8 @@ from shardwise.data.remarks import Remarks
 from shardwise.data.tokenizing import Span
 from shardwise.runtime.examples import shared_length
 
-
-@dataclass(frozen=True)
-class Rendered:
-    text: str
-    replies: Sequence[Span] = ()
-    """This is what is supervised: all that the model writes, up to each end token."""
+Rendered = tuple[str, list[Span]]
+"""Holds a chat's text, and the places that are supervised: all that the model writes, up to each end token."""
 
 
 @dataclass(frozen=True)
@@ -138,7 +134,7 @@ class Replies:
             pieces += [text[done:end], inserted]
             spans.append((reply.start + added, end + added + len(inserted)))
             done, added = end, added + len(inserted)
-        return Rendered("".join(pieces) + text[done:], spans)
+        return "".join(pieces) + text[done:], spans
 
     def _check(self, chat: Chat, reply: _Reply, remarks: Remarks, *, context: bool) -> None:
         message, written = chat.messages[-1], reply.text[reply.start : reply.end]

@@ -1,74 +1,45 @@
 """Recognises what a row is by its keys, and turns it into a record."""
 
 import re
+import tomllib
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
-from typing import Any
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from shardwise.data.forms.kinds import PaddedExample, Pair, Record, Text, Wanted
 from shardwise.data.forms.messages import chat_of, messages_of
 from shardwise.data.forms.values import list_of, parsed, text_of
-from shardwise.data.readers.rows import BadRow, IsPair, Message
+from shardwise.data.readers.rows import BadRow, IsPair, Message, PaddedExample, Pair, Record, Wanted
 from shardwise.data.remarks import Remarks, is_empty, plain
 from shardwise.errors import ShardwiseError, did_you_mean, some_of
 from shardwise.runtime.examples import IGNORED, Example
 
 _OF_A_CHAT = ("system", "tools", "chat_template_kwargs")
 _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-_MESSAGE, _TREE = (("message_id", "text", "role"), ("parent_id",)), (("message_tree_id", "prompt"), ())
-# Each form's required keys and optional ones. The first that a row has in full is taken.
-_FORMS: dict[Wanted, dict[str, tuple[tuple[str, ...], tuple[str, ...]]]] = {
-    "replies": {
-        "tokens": (("input_ids",), ("labels", "attention_mask", *_LOSS_MASKS)),
-        "messages": (("messages",), _OF_A_CHAT),
-        "message": _MESSAGE,
-        "alpaca": (("instruction", "output"), ("input", "history", *_OF_A_CHAT)),
-        "pair": (("prompt", "completion"), _OF_A_CHAT),
-        "tree": _TREE,
-        "dialogue": (("text", "labels"), ("episode_done",)),
-        "text": (("text",), ()),
-    },
-    "pairs": {
-        "choice": (
-            ("chosen", "rejected"),
-            ("prompt", "question", "messages", "instruction", "input", "history", *_OF_A_CHAT),
-        ),
-        "message": _MESSAGE,
-        "tree": _TREE,
-    },
-    "prompts": {"prompt": (("prompt",), _OF_A_CHAT), "unanswered": (("messages",), _OF_A_CHAT)},
-}
-_EXPECTED = {
-    "replies": "make no known form, such as text, prompt and completion, instruction and output, or messages. Map "
-    "them, as in --columns prompt=question,completion=answer",
-    "pairs": "make no pair, which --objective dpo needs. Map them, as in --columns chosen=better,rejected=worse",
-    "prompts": "hold no prompt, which --objective grpo needs. Map one, as in --columns prompt=question",
-}
-_SYNONYMS = {
-    "conversations": ("messages",),
-    "conversation": ("messages",),
-    "response": ("output", "completion"),
-    "context": ("input",),
-    "system_prompt": ("system",),
-    "functions": ("tools",),
-}
-# A flat Open-Assistant message is also ranked and filtered by these.
-OASST_KEYS = ("rank", "deleted", "review_result", "lang", "label")
+_TABLE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+_SYNONYMS = _TABLE["synonyms"]
+
+
+class _Form(NamedTuple):
+    required: Sequence[str]
+    optional: Sequence[str] = ()
+    also: Sequence[str] = ()
 
 
 class Recogniser:
     """`columns` maps roles, such as `prompt`, to the user's column names. They then decide the form."""
 
     def __init__(self, columns: Mapping[str, str], wanted: Wanted = "replies") -> None:
-        self._wanted, self._forms = wanted, _FORMS[wanted]
-        self._keys = keys = {key for required, optional in self._forms.values() for key in required + optional}
+        self._wanted, self._forms = wanted, {name: _Form(**keys) for name, keys in _TABLE[wanted].items()}
+        self._keys = keys = {key for form in self._forms.values() for key in (*form.required, *form.optional)}
         for role in columns:
             if role not in keys:
                 raise ShardwiseError(
                     f"--columns cannot map '{role}'.{did_you_mean(role, keys)} It maps: {', '.join(sorted(keys))}."
                 )
         self._columns = {role: plain(column) for role, column in columns.items()}
-        self._seen: dict[tuple[Any, ...], tuple[str, dict[str, Any], list[Any]]] = {}
+        self._matched = lru_cache(1000)(self._match)  # most rows have the keys of an earlier one
 
     def knows(self, column: str) -> bool:
         return plain(column) in (*self._keys, *_SYNONYMS, *self._columns.values())
@@ -83,15 +54,7 @@ class Recogniser:
             raise BadRow(f"{value!r:.40} is not an object with named fields")
         if "preferred_output" in value:
             value = _from_openai(value)
-        keys = tuple(key for key, item in value.items() if item is not None)
-        if keys not in self._seen:
-            if len(self._seen) > 1000:
-                self._seen.clear()
-            form, names = self._match(keys)
-            read = (*self._forms[form][0], *self._forms[form][1], *OASST_KEYS * (form == "message"))
-            names = {name: key for name, key in names.items() if name in read}
-            self._seen[keys] = form, names, [key for key in keys if key not in names.values()]
-        form, names, others = self._seen[keys]
+        form, names, others = self._matched(tuple(key for key, item in value.items() if item is not None))
         return form, {name: value[key] for name, key in names.items()}, {key: value[key] for key in others}
 
     def accepts(self, value: Any) -> bool:
@@ -100,18 +63,18 @@ class Recogniser:
         except BadRow:
             return False
 
-    def _match(self, keys: Sequence[Any]) -> tuple[str, dict[str, Any]]:
+    def _match(self, keys: Sequence[Any]) -> tuple[str, dict[str, Any], list[Any]]:
+        """Returns the form's name, the row's key for each of ours that it reads, and the row's other keys."""
         present = {plain(key): key for key in keys}
         if absent := [column for column in self._columns.values() if column not in present]:
             raise BadRow(f"it has no column {absent[0]}, only {some_of(keys, 8)}")
         names = {role: present[word] for word, roles in _SYNONYMS.items() if word in present for role in roles}
         names |= present | {role: present[column] for role, column in self._columns.items()}
         strange = [key for key in present if not self.knows(key)]
-        forms = {form: parts for form, parts in self._forms.items() if self._columns.keys() <= {*parts[0], *parts[1]}}
-        for form, (required, optional) in forms.items():
-            if self._columns.keys() == {"text"} and form != "text":
+        for form, (required, optional, also) in self._forms.items():
+            if self._columns.keys() - {*required, *optional} or (self._columns.keys() == {"text"} and form != "text"):
                 continue
-            lacking = [key for key in required + optional if key not in names]
+            lacking = [key for key in (*required, *optional) if key not in names]
             near = ((key, word) for key in lacking for word in get_close_matches(key, strange, 1, 0.8))
             slips = {key: word for key, word in near if abs(len(key) - len(word)) < 2}
             if all(key in names or key in slips for key in required):
@@ -121,13 +84,14 @@ class Recogniser:
                         f"it has the key '{slip}'. Did you mean {key}? Rename it, or use --columns {key}={slip}"
                     )
                 if all(key in names for key in required):
-                    return form, names
+                    read = {name: key for name, key in names.items() if name in (*required, *optional, *also)}
+                    return form, read, [key for key in keys if key not in read.values()]
         if self._wanted == "replies" and "chosen" in present and "rejected" in present:
             raise IsPair(
                 "it is a preference pair (chosen and rejected), which needs --objective dpo. To learn the chosen "
                 f"reply alone, use --columns {'completion' if 'prompt' in names else 'messages'}=chosen"
             )
-        raise BadRow(f"its keys ({some_of(keys, 8)}) {_EXPECTED[self._wanted]}")
+        raise BadRow(f"its keys ({some_of(keys, 8)}) {_TABLE['refusals'][self._wanted]}")
 
 
 def _from_openai(row: Mapping[str, Any]) -> dict[str, Any]:
@@ -145,7 +109,7 @@ def record_of(form: str, row: Mapping[str, Any], remarks: Remarks) -> Record:
     if form == "text":
         if isinstance(row["text"], list):
             raise BadRow("its text is a list. Give each text a row of its own")
-        return Text(text_of(row["text"], "text", remarks))
+        return text_of(row["text"], "text", remarks)
     if form == "tokens":
         return _tokens(row)
     system = system_of(row, remarks)
@@ -169,11 +133,9 @@ def is_chat(row: Mapping[str, Any], *values: Any) -> bool:
 
 
 def as_turns(value: Any, role: str) -> list[Any]:
-    return (
-        value
-        if isinstance(value, list)
-        else [value if isinstance(value, Mapping) else {"role": role, "content": value}]
-    )
+    if isinstance(value, list):
+        return value
+    return [value if isinstance(value, Mapping) else {"role": role, "content": value}]
 
 
 def alpaca_turns(row: Mapping[str, Any], remarks: Remarks) -> list[Message]:

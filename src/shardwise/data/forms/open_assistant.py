@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from shardwise.data.forms.forms import OASST_KEYS
 from shardwise.data.forms.messages import message_of
 from shardwise.data.forms.values import truth_of
 from shardwise.data.readers.rows import BadRow, Message
@@ -15,7 +14,6 @@ from shardwise.data.remarks import Remarks
 from shardwise.errors import ShardwiseError
 
 Node = Mapping[str, Any]
-_KEPT = ("message_id", "text", "role", *OASST_KEYS)
 _OF_THE_TREE = ("message_id", "parent_id", "replies", "rank", "deleted", "review_result", "lang")
 
 
@@ -99,7 +97,7 @@ class FlatMessages:
     def add(self, where: str, row: Node, remarks: Remarks) -> None:
         text = message_in_tree({"role": row["role"], "text": row["text"]}, remarks).content
         parent = str(row.get("parent_id") or "")
-        body = json.dumps({key: row.get(key) for key in _KEPT} | {"text": text}, default=str)
+        body = json.dumps({**row, "text": text}, default=str)
         try:
             with _on_disk():
                 self._database.execute(

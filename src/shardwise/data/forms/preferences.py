@@ -7,10 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from shardwise.data.forms.forms import alpaca_turns, as_turns, is_chat, system_of
-from shardwise.data.forms.kinds import Choice, Pair, Prompt
 from shardwise.data.forms.messages import chat_of, messages_of
 from shardwise.data.forms.values import list_of, text_of
-from shardwise.data.readers.rows import BadRow, Message
+from shardwise.data.readers.rows import BadRow, Choice, Message, Pair, Prompt
 from shardwise.data.remarks import Remarks
 from shardwise.runtime.examples import shared_length
 

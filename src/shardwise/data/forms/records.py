@@ -3,26 +3,19 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from shardwise.data.forms import open_assistant
 from shardwise.data.forms.forms import Recogniser, record_of
-from shardwise.data.forms.kinds import Record, Wanted
 from shardwise.data.forms.messages import REJECTED
-from shardwise.data.forms.open_assistant import (
-    FlatMessages,
-    Node,
-    depth_checked,
-    message_in_tree,
-    paths_through,
-    ranked_paths,
-)
+from shardwise.data.forms.open_assistant import FlatMessages, depth_checked, message_in_tree
 from shardwise.data.forms.preferences import choice_after, choice_of, prompt_of
 from shardwise.data.forms.values import parsed, refuse_media, truth_of
 from shardwise.data.readers.containers import TextFile, parts_of
 from shardwise.data.readers.json_rows import unwrapped
 from shardwise.data.readers.parlai import Episode, unmarked
-from shardwise.data.readers.rows import BadRow, Chat, IsPair, PairsGiven, Row
+from shardwise.data.readers.rows import BadRow, Chat, IsPair, PairsGiven, Record, Row, Wanted
 from shardwise.data.remarks import Remarks, plain
 from shardwise.errors import ShardwiseError
 from shardwise.options.data import ReadingOptions
@@ -124,9 +117,8 @@ def _from_rows(
             elif form == "message":
                 flat.add(where, row, remarks)
             elif form == "tree":
-                tally.trees += 1
-                if paths := _paths(parsed(row["prompt"], "prompt"), options, tally):
-                    yield _of_tree(where, paths, tally)
+                if tree := _of_tree(where, parsed(row["prompt"], "prompt"), options, tally):
+                    yield replace(tree, rows=1)
                 else:
                     tally.dropped[_PASSED_OVER] += 1
             elif form == "choice":
@@ -145,40 +137,33 @@ def _of_episode(episode: Episode) -> Entry:
     return Entry(episode.where, [Chat(episode.messages)], episode.rows, [each.content for each in episode.messages])
 
 
-def _of_tree(where: str, paths: list[list[Node]], tally: RowCounts, rows: int = 1) -> Entry:
-    """A tree is known by its first message, which is the same whether it comes whole or in flat messages."""
-    root = message_in_tree(paths[0][0], Remarks())
-    return Entry(where, _chats(paths, tally), rows, root.content)
-
-
 @depth_checked()
-def _paths(root: Any, options: ReadingOptions, tally: RowCounts) -> list[list[Node]]:
-    message_in_tree(root, Remarks())  # refuses a root that is no message
+def _of_tree(where: str, root: Any, options: ReadingOptions, tally: RowCounts) -> Entry | None:
+    """Returns the paths that are used, if any are, with a row for each message in them.
+
+    A tree is known by its first message, which is the same whether it comes whole or in flat messages.
+    """
+    tally.trees += 1
+    first, as_pairs = message_in_tree(root, Remarks()), tally.wanted == "pairs"
     if options.oasst_lang and root.get("lang") not in options.oasst_lang:
-        return []
-    return ranked_paths(root) if tally.wanted == "pairs" else paths_through(root, options.oasst_top_k)
-
-
-def _chats(paths: list[list[Node]], tally: RowCounts) -> list[Record]:
+        return None
+    paths = open_assistant.ranked_paths(root) if as_pairs else open_assistant.paths_through(root, options.oasst_top_k)
     nodes = {id(node): node for path in paths for node in path}  # paths share their beginnings
     messages = {key: message_in_tree(node, tally.remarks) for key, node in nodes.items()}
     chats = [[messages[id(node)] for node in path] for path in paths]
-    return [
-        choice_after(each[:-2], each[-2:-1], each[-1:], {}) if tally.wanted == "pairs" else Chat(each) for each in chats
-    ]
+    records = [choice_after(each[:-2], each[-2:-1], each[-1:], {}) if as_pairs else Chat(each) for each in chats]
+    return Entry(where, records, len(nodes), first.content) if records else None
 
 
 def _from_flat(messages: FlatMessages, options: ReadingOptions, tally: RowCounts) -> Iterator[Entry]:
     left = messages.count
     for identifier, where, body in messages.children(""):
-        tally.trees += 1
         try:
             with depth_checked():
                 root = messages.tree(identifier, body)
-            if paths := _paths(root, options, tally):
-                used = len({node["message_id"] for path in paths for node in path})
-                left -= used
-                yield _of_tree(where, paths, tally, used)
+            if tree := _of_tree(where, root, options, tally):
+                left -= tree.rows
+                yield tree
         except BadRow as error:
             tally.bad(where, error, rows=0)
     if left:

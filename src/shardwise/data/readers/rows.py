@@ -1,12 +1,15 @@
-"""What the readers yield: rows, or the reason that one cannot be read."""
+"""Rows as the readers yield them, the records that they become, and the reasons that one cannot be used."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from shardwise.errors import ShardwiseError
+from shardwise.runtime.examples import Example
 
 ROW_LIMIT = 16_000_000  # characters
+Wanted = Literal["replies", "pairs", "prompts"]
+"""Says what an objective learns from."""
 
 
 class BadRow(Exception):
@@ -56,6 +59,34 @@ class Chat:
     tools: Sequence[Mapping[str, Any]] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)
     """The template gets these, from a row's `chat_template_kwargs`."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    prompt: str
+    completion: str
+
+
+@dataclass(frozen=True)
+class PaddedExample(Example):
+    mask: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Choice:
+    chosen: Pair | Chat
+    rejected: Pair | Chat
+
+
+@dataclass(frozen=True)
+class Prompt:
+    prompt: str | Chat
+    row: Mapping[str, Any]
+    """Reward functions get these columns."""
+
+
+Record = str | Pair | Chat | Example | Choice | Prompt
+"""A string is a row of plain text."""
 
 
 def too_large(where: str) -> ShardwiseError:
