@@ -11,7 +11,7 @@ from benchmarks import cold
 from benchmarks.large import checkpoints
 from benchmarks.large.accuracy import accuracy
 from benchmarks.large.peer import MODELS, LlamaCpp
-from benchmarks.large.running import Ballast, ColdModel, Model, apart, command, train
+from benchmarks.large.running import Ballast, ColdExperts, ColdModel, Model, apart, command, train
 from benchmarks.large.table import Measured, median, show_rates
 
 _MIB, _GIB = 1 << 20, 1 << 30
@@ -134,10 +134,11 @@ def _beyond_memory(setting):
         cold.drop([path])
         with apart(Model, path, budget, True, fresh=True) as ours:
             ours("generate", 8, 1)
+            ours("routing")
             reading = ours("generate", setting.prompt, 1)
-            show_rates(f"{title}: reading {setting.prompt}", reading, peer[0], 1.2, budget)
+            show_rates(f"{title}: reading {setting.prompt}", reading, peer[0], 1.2, budget, ours("routing"))
             writing = ours("generate", 1, setting.new_tokens)
-            show_rates(f"{title}: writing {setting.new_tokens}", writing, peer[1], 2, budget)
+            show_rates(f"{title}: writing {setting.new_tokens}", writing, peer[1], 2, budget, ours("routing"))
         if setting.lora:
             step, whole, _ = train(path, setting.scratch, *_LORA, length=setting.prompt, budget=budget)
             notes = f"The command took {whole.seconds:.0f} s."
@@ -170,6 +171,16 @@ def _tight_training(setting):
     show_rates(f"{model} trained in full for two steps, beside the resident run", tight, resident, 0.9, budget, notes)
 
 
+def _cold_experts(setting):
+    """Hit rates mean something only with a trained router."""
+    path, budget = setting.real("granite", "Q8_0"), 1100 * _MIB
+    cold.drop([path])
+    with apart(ColdExperts, path, budget, setting.text.read_text()[:10_000], fresh=True) as ours:
+        ours("generate", 0, 8)
+        writing = ours("generate", 1, 2 * setting.new_tokens)
+        show_rates(f"{path.stem}, its experts from disk: writing", writing, budget=budget, notes=ours("routing"))
+
+
 def _cold_speculation(setting):
     model, turns = partial(apart, ColdModel, _PYTHIA, _GIB, fresh=True), []
     text, new_tokens = setting.text.read_text()[1000:], 2 * setting.new_tokens
@@ -195,6 +206,7 @@ ROWS = {
     "disk-neox": partial(_from_disk, "neox-20b"),
     **{f"type-{kind}": partial(_other_type, kind) for kind in checkpoints.TYPES if kind != "Q4_K"},
     "tight-training": _tight_training,
+    "cold-experts": _cold_experts,
     "cold-speculation": _cold_speculation,
     **{f"accuracy-{kind}": partial(accuracy, kind) for kind in _SMOL_TYPES},
     **{f"real-smol-{kind}": partial(_real, "smol1.7b", kind) for kind in _SMOL_TYPES},

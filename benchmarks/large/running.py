@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import traceback
+from collections import Counter
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,6 +98,31 @@ class Model:
     def generate(self, length, new_tokens):
         prompt = self._random.choices(range(len(self._model.tokenizer)), k=length)
         return _timed(self._model, prompt, max(length, new_tokens), new_tokens, **self._search)[0]
+
+    def routing(self):
+        """Describes what the cache of streamed experts has done since this was last called."""
+        if not (cache := self._model._session.model.expert_caches.get("cpu")):
+            return ""
+        counts, cache.counts = cache.counts, Counter()
+        kept, right = counts["kept"] / max(counts["used"], 1), counts["right"] / max(counts["guessed"], 1)
+        room = cache.room / len(cache._experts)
+        guesses = f"{right:.0%} of {counts['guessed']} guesses were right." if counts["guessed"] else ""
+        return f"The cache has room for {room:.0%} of the experts, and had {kept:.0%} of those chosen. {guesses}"
+
+
+class ColdExperts(Model):
+    """Continues a real text, as on a machine whose page cache has no room for the experts."""
+
+    def __init__(self, path, budget, text):
+        for module in ("machine.rates", "runtime.layers.expert_cache"):
+            mock.patch(f"shardwise.{module}.free_host_memory", lambda: 0).start()
+        super().__init__(path, budget)
+        self._ids = self._model.tokenizer.encode(text, verbose=False)
+
+    def generate(self, turn, new_tokens):
+        self._model.generate(prompt := self._ids[32 * turn :][:32], max_new_tokens=1)  # The prefix cache keeps it.
+        self.routing()
+        return _timed(self._model, prompt, new_tokens, new_tokens, temperature=1.0, seed=0)[0]
 
 
 class ColdModel:

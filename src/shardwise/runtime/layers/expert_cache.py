@@ -18,7 +18,7 @@ from shardwise.weights.experts import bytes_to_read, for_kernel, relocated
 from shardwise.weights.open_file import OpenFile
 from shardwise.weights.sources import TILE_BYTES, FileTensor, MemoryTensor, TensorSource
 
-_READERS = 6
+_READERS = 2  # Each read is about a megabyte, so a few keep a disk busy.
 _DECAY = 0.5 ** (1 / 32)  # A token's choices count half after this many more.
 # Keeping an expert costs more than mapping it or streaming it to an accelerator, so the newcomer must be clearly ahead.
 _LEAD_FACTOR, _LEAD_USES = 1.25, 2 * (1 - _DECAY)
