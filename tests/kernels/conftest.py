@@ -23,12 +23,14 @@ def _forget_library():
 @pytest.fixture(params=builds.BUILDS if FOLDER else ["avx512", "avx2", "baseline", "off"], scope="module")
 def variant(request):
     build, name = request.param, request.param.rpartition("-")[2]
-    if name != "off" and name not in library.usable_variants():
+    if name != "off" and name not in library.usable_variants() and "emulated" not in build:
         pytest.skip("this build is absent, or this CPU cannot run it")
     with ExitStack() as stack:
         stack.callback(_forget_library)
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setenv("SHARDWISE_KERNELS", name)
+        if "emulated" in build:
+            patch.setattr(library, "_runnable_variants", lambda: [name, "baseline"])
         if "aarch64" in build:
             stack.enter_context(emulating(builds.emulator_of(FOLDER, build), patch))
         elif FOLDER:

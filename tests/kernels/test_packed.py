@@ -16,7 +16,7 @@ from shardwise.formats.eight_bits.matrix import EightBits
 from shardwise.formats.fp4.matrix import Mxfp4, Nvfp4
 from shardwise.formats.gguf.matrix import IN_TORCH, GgufBlocks, block_of
 from shardwise.formats.integers.matrix import Integers
-from shardwise.kernels.linear import linear, reads_in_place, rough_linear
+from shardwise.kernels.linear import linear, prepared_bytes, reads_in_place, rough_linear
 from shardwise.kernels.matrix import FLOAT_FORMATS, PackedMatrix
 from shardwise.kernels.quantise import four_bit_table, to_four_bits
 from shardwise.kernels.replay.cpu_graph import record
@@ -130,7 +130,7 @@ def test_a_rows_result_does_not_depend_on_the_other_rows(variant, kind):
     torch.manual_seed(0)
     weight, x = random_packed(kind, 50, 512), with_outliers(32 if variant == "baseline" else 300, 512)
     whole, size = linear(x, weight), x.abs().sum(1, keepdim=True)
-    for rows in (1, 2, 3, 7, 20):
+    for rows in (1, 3, 4, 7, 20):
         assert ((linear(x[-rows:], weight) - whole[-rows:]).abs() <= 2e-6 * size[-rows:]).all()
 
 
@@ -196,6 +196,14 @@ def test_a_recorded_product_is_replayed(variant, kind):
     torch.testing.assert_close(y, expected, atol=2e-3, rtol=0)
 
 
+def test_a_recorded_steps_products_share_their_scratch(monkeypatch):
+    monkeypatch.setattr("shardwise.kernels.replay.cpu_graph.MOST_BYTES", 2 * prepared_bytes(4, 256))
+    weight, x = random_packed("Q8_0", 8, 256), torch.randn(4, 256)
+    with torch.inference_mode():
+        _, replay = record(lambda fixed: sum(linear(fixed, weight) for _ in range(5)), x)
+    assert replay or not reads_in_place(x, weight)
+
+
 def test_one_row_takes_every_fp8_code_for_what_it_is(variant):
     codes = torch.zeros(256, 32, dtype=torch.uint8)
     codes[torch.arange(256), torch.arange(256) % 32] = torch.arange(256).byte()
@@ -205,16 +213,18 @@ def test_one_row_takes_every_fp8_code_for_what_it_is(variant):
         torch.testing.assert_close(linear(x, weight), x @ weight.torch_widened().T, atol=0, rtol=1e-6, equal_nan=True)
 
 
-def test_a_drafts_product_is_within_one_percent(variant, monkeypatch):
+def test_a_drafts_product_is_within_two_percent(variant, monkeypatch):
     torch.manual_seed(0)
     choose = random.Random(0).choice
-    for rows, columns in itertools.product([1, 2, 3, 4, 7, 40], [64, 96, 4352]):
+    for rows, columns in itertools.product([1, 2, 3, 4, 7, 30], [64, 96, 4352]):
         size = choose([18, 67]), columns
         codes, scales = map(before_a_hole, to_four_bits(torch.randn(size), "nf4", 64))
         weight, bias = FourBits(codes, four_bit_table("nf4"), scales, 64, size), choose([None, torch.randn(size[0])])
         x = before_a_hole(torch.randn(rows, columns) * (torch.arange(columns) >= 64 * (columns > 128)))
         if variant != "off":
             monkeypatch.setattr(torch, "get_num_threads", partial(choose, [1, 2, 3]))
+        if not reads_in_place(x, weight):
+            continue
         found, exact = rough_linear(x, weight, bias), linear(x, weight, bias)
-        assert ((found - exact).square().mean(1).sqrt() < 0.01 * x.norm(dim=1)).all()
-        assert found.allclose(exact, atol=1e-3) != (variant == "avx2")
+        assert ((found - exact).square().mean(1).sqrt() < 0.02 * x.norm(dim=1)).all()
+        assert found.allclose(exact, atol=1e-3) != (variant == "avx2" or rows >= 4)

@@ -178,7 +178,7 @@ def trained(model, examples, max_grad_norm=1.0):
 def assert_same_training(run, history, weights, *, rounded=False):
     """`rounded` allows for a packed base, whose products round their inputs to 16 bits in the forward pass."""
     found = [(line["loss"], line["grad_norm"]) for line in run.metrics]
-    assert found == [pytest.approx(each, rel=1e-3 if rounded else 2e-4) for each in history]
+    assert found == [pytest.approx(each, rel=ROUNDING if rounded else 2e-4) for each in history]
     assert_same_weights(reference(run.output_dir / "model").state_dict(), weights, 5e-5 if rounded else 1e-5)
 
 

@@ -12,6 +12,7 @@ from torch.nn import functional
 from shardwise.kernels import bitsandbytes
 from shardwise.kernels.library import launch, variant
 from shardwise.kernels.matrix import FLOAT_FORMATS, Matrix, PackedMatrix, Stored, format_of, is_readable, is_transposed
+from shardwise.kernels.replay.cpu_graph import recording
 
 
 def _is_intel() -> bool:
@@ -65,8 +66,8 @@ def needs_no_copy(x: Tensor, weight: Matrix) -> bool:
 
 
 def rough_linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-    """Multiplies by a draft in NF4. With AVX2 its values are rounded to integers, which is off by about 0.5%."""
-    return _c_linear(x, weight, bias, "draft") if variant() == "avx2" else linear(x, weight, bias)
+    """Multiplies by a draft in NF4 that is read in place. Its values may be rounded to integers, which is 1% off."""
+    return _c_linear(x, weight, bias, "draft")
 
 
 def reads_in_place(x: Tensor, weight: Matrix) -> bool:
@@ -93,7 +94,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, factor: float = 1.0)
 
 def prepared_bytes(rows: int, inputs: int) -> int:
     """The room that product.h needs for the rounded inputs of a product."""
-    return (1 if rows == 1 else rows + -rows % 16) * (inputs + -inputs % 256) * 4
+    return (rows if rows < 4 else rows + -rows % 16) * (inputs + -inputs % 256) * 4
 
 
 def _c_linear(x: Tensor, weight: Matrix, bias: Tensor | None, read_as: str | None = None) -> Tensor:
@@ -101,7 +102,8 @@ def _c_linear(x: Tensor, weight: Matrix, bias: Tensor | None, read_as: str | Non
     rows, y = x.numel() // inputs, wide.new_empty((*x.shape[:-1], outputs))
     bias = None if bias is None else bias.float().contiguous()
     rounds = isinstance(weight, PackedMatrix) and stored.format not in FLOAT_FORMATS and not stored.transposed
-    scratch = wide.new_empty(prepared_bytes(min(rows, _SLAB_ROWS), inputs), dtype=torch.uint8) if rounds else None
+    room = graph.scratch if (graph := recording.get()) else wide.new_empty
+    scratch = room(prepared_bytes(min(rows, _SLAB_ROWS), inputs) // 4) if rounds else None
     launch("product", wide, stored, bias, y, scratch, rows, inputs, outputs, stored.transposed, torch.get_num_threads())
     return y.to(x.dtype)
 

@@ -41,7 +41,7 @@ def assert_layout_matches(packed, plain, layout, scratch, *devices):
     assert [score.logprob for score in lm.score(oracle.PAIRS)] == oracle.within_rounding(logprobs)
     oracle.assert_same_completions(lm.generate(oracle.PROMPTS, **NEW), generated)
     options |= {"model": packed, "data": EXAMPLES, "save_steps": 0, "output_dir": scratch / "run", "merge": True}
-    oracle.assert_same_training(shardwise.train(**options, **LORA, **oracle.SGD), *trained)
+    oracle.assert_same_training(shardwise.train(**options, **LORA, **oracle.SGD), *trained, rounded=True)
 
 
 @cases(

@@ -98,7 +98,11 @@ INLINE codes twice(const void *sixteen) {
 INLINE codes look_up(const void *table, codes run) {
     uint8_t bytes[RUN];
     *(codes *)bytes = run;
+#if defined(__aarch64__)
+    UNROLL for (int i = 0; i < RUN; i += 16) vst1q_u8(bytes + i, vqtbl1q_u8(vld1q_u8(table), vld1q_u8(bytes + i)));
+#else
     for (int i = 0; i < RUN; i++) bytes[i] = ((const uint8_t *)table)[bytes[i]];
+#endif
     return *(codes *)bytes;
 }
 

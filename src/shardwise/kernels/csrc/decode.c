@@ -35,10 +35,20 @@ INLINE void decode_rows(FORMAT_PARAMETERS, const struct matrix m, int64_t row, i
 
 INLINE eight_floats eight_at(const float *from) { return *(const eight_floats *)from; }
 
-// The scale for each lane of a run's products.
-INLINE eight_floats scales_of(int group, const struct factors *f, int run) {
-    if (group == RUN) return f->scales[run] - (eight_floats){0};
-    return four_of_each(f->scales + 2 * run);
+// The scale for each lane of a run's products, from a long block's scales in memory.
+INLINE eight_floats stored_scales(int group, const float *scales, int run) {
+    if (group == RUN) return scales[run] - (eight_floats){0};
+    eight_floats four = (eight_floats)twice(scales + run / 2 * 4);
+    int low = run % 2 * 2, high = low + 5;
+    return (eight_floats){four[low], four[low], four[low], four[low], four[high], four[high], four[high], four[high]};
+}
+
+// The same from scales that have just been computed one by one.
+INLINE eight_floats own_scales(int group, const float *scales, int run) {
+    if (group != RUN) return four_of_each(scales + 2 * run);
+    eight_floats all = scales[run] - (eight_floats){0};
+    IN_THIS_ORDER(all);
+    return all;
 }
 
 // Sets a block's scales, times those of x, and adds what its offsets give to `sum`. Its integers are not computed.
@@ -69,8 +79,9 @@ INLINE eight_floats dot_row(FORMAT_PARAMETERS, const uint8_t *block, struct plac
             if (numbers < BLOCK && at.column + run * RUN == inputs) break;
             struct factors own;
             struct run w = decode(block + run * RUN / numbers * bytes, run, &at, &own);
-            eight_floats scales = scales_of(group, now, run);
-            if (numbers < BLOCK) scales = scales_of(group, &own, run) * x->scales[run];
+            eight_floats scales;
+            if (numbers == BLOCK) scales = stored_scales(group, now->scales, run);
+            else scales = own_scales(group, own.scales, run) * x->scales[run];
             if (numbers < BLOCK && has_offsets) offsets += own.offsets[run] * x->sums[run];
             eight_ints dots = run_products(w.even, x->runs[run].even) + run_products(w.odd, x->runs[run].odd);
             sums[run % 2] += as_floats(dots) * scales;
@@ -83,6 +94,7 @@ INLINE eight_floats dot_row(FORMAT_PARAMETERS, const uint8_t *block, struct plac
 }
 
 INLINE void one_row(FORMAT_PARAMETERS, const struct product p, int64_t first, int64_t end) {
+    for (int at = 0; at < AHEAD; at += 64) __builtin_prefetch(p.weight.data + first * p.weight.stride + at);
     for (int64_t output = first; output < end; output++) {
         const uint8_t *row = (const uint8_t *)p.weight.data + output * p.weight.stride;
         struct place at = place_of(dtype, &p.weight, output);

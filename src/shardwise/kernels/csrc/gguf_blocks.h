@@ -84,15 +84,17 @@ INLINE void scales_and_minimums(const uint8_t *block, struct factors *f) {
     }
 }
 
-// After the scales, two runs share 32 bytes, the first in their low halves.
+// After the scales, two runs share 32 bytes. The second's codes stay in the high halves, and its scale makes up for that.
 DECODER(Q4_K) {
-    if (run == 0) scales_and_minimums(block, f);
-    unsigned_shorts all = *(const unsigned_shorts *)(block + 16 + run / 2 * RUN);
-    if (run % 2) return (struct run){(shorts)(all >> 4 & 15), (shorts)(all >> 12)};
-    return (struct run){(shorts)(all & 15), (shorts)(all >> 8 & 15)};
+    if (run == 0) {
+        scales_and_minimums(block, f);
+        *(eight_floats *)f->scales *= (eight_floats){1, 0x1p-4f, 1, 0x1p-4f, 1, 0x1p-4f, 1, 0x1p-4f};
+    }
+    shorts all = *(const shorts *)(block + 16 + run / 2 * RUN), mask = (shorts){0} + (int16_t)(15 << run % 2 * 4);
+    return (struct run){all & mask, all >> 8 & mask};
 }
 
-// The same, after 32 bytes that hold a fifth bit for each run.
+// After the scales, 32 bytes hold a fifth bit for each run. Two runs share 32 bytes for their other four.
 DECODER(Q5_K) {
     if (run == 0) scales_and_minimums(block, f);
     return of_unsigned(field(block + 48 + run / 2 * RUN, run % 2 * 4, 4, 0) | field(block + 16, run, 1, 4));

@@ -18,15 +18,18 @@ struct rounded {
 // Where the scales and the sums for groups of this size begin.
 INLINE int first_for(int group) { return group == RUN ? 0 : RUNS; }
 
-// One row is prepared as its `struct rounded` blocks. More are prepared as panels, block by block. Each word of a
-// `struct rounded` is then a vector with a lane for each row, so that a product needs no sum across lanes.
+// Fewer rows than this are prepared one after another, and are multiplied one by one.
+#define PANEL_ROWS 4
+
+// Others are prepared as panels, block by block. Each word of a `struct rounded` is then a vector with a lane for each
+// row, so that a product needs no sum across lanes.
 struct panel {
     ints pairs[BLOCK / 2];
     floats scales[3 * RUNS], sums[3 * RUNS];
 };
 
-// Rows that would leave half the lanes empty take two or four each, for as many consecutive pairs.
-INLINE int lanes_of_a_row(int64_t rows) { return rows * 4 <= LANES ? 4 : rows * 2 <= LANES ? 2 : 1; }
+// Rows that would leave half the lanes empty take two each, for two consecutive pairs.
+INLINE int lanes_of_a_row(int64_t rows) { return rows * 2 <= LANES ? 2 : 1; }
 
 // What is compiled for each format.
 struct integer_format {
@@ -42,6 +45,6 @@ extern const struct integer_format integer_formats[];
 void round_rows(const float *x, int64_t stride, const int64_t *chosen, int64_t rows, int64_t inputs, void *prepared,
                 int64_t part, int64_t parts);
 
-// Computes a range of outputs for two or more rows. `p->x` is what `round_rows` prepared, as it is for `one_row`.
+// Computes a range of outputs for rows in panels. `p->x` is what `round_rows` prepared, as it is for `one_row`.
 void panel_rows(const struct product *p, int64_t first, int64_t end);
 #pragma GCC visibility pop

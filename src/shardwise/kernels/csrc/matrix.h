@@ -55,6 +55,9 @@ void some_rows(const struct product *p, int64_t first, int64_t end);
 void packed_rows(const struct product *p, int64_t first, int64_t end);
 void packed_tiles(const struct product *p, int64_t first, int64_t end);
 
+// Computes a draft's whole product if it suits this kernel, and says whether it did.
+int rough_rows(const struct product *p, int threads);
+
 // Gives `tile` its number of rows, up to four, as a constant, so that the compiler keeps the sums in registers.
 #define FOR_ROWS(count, tile, ...)                                                                         \
     switch (count) {                                                                                       \

@@ -1,4 +1,4 @@
-// y = x W^T + bias for an integer format and two or more rows of x, which `round_rows` has put in panels.
+// y = x W^T + bias for an integer format and rows of x that `round_rows` has put in panels.
 // A block of a band of W's rows is decoded once, into the nearest cache. Each pair of its integers is then broadcast to
 // the lanes of one or two panels, and the sums of a tile of W's rows stay in registers.
 #include "integers.h"
@@ -10,8 +10,7 @@
 INLINE ints repeated(int span, const void *from) {
     typedef uint64_t longs __attribute__((vector_size(LANES * 4)));
     if (span == 1) return (ints)((words){0} + u32_at(from));
-    if (span == 2) return (ints)((longs){0} + u64_at(from));
-    return four_words_repeated(from);
+    return (ints)((longs){0} + u64_at(from));
 }
 
 // Adds the products of a block of a tile with the same block of `width` panels.
@@ -69,8 +68,7 @@ static __attribute__((noinline)) void meet(int width, int span, const struct int
                                            const struct decoded *w, const struct panel *x, int runs, floats *y) {
     if (width == 2) add_shaped(2, 1, format, w, x, runs, y);
     else if (span == 1) add_shaped(1, 1, format, w, x, runs, y);
-    else if (span == 2) add_shaped(1, 2, format, w, x, runs, y);
-    else add_shaped(1, 4, format, w, x, runs, y);
+    else add_shaped(1, 2, format, w, x, runs, y);
 }
 
 static void store(const struct product *p, const floats *y, int64_t first_row, int64_t output, int64_t count) {
@@ -79,8 +77,7 @@ static void store(const struct product *p, const floats *y, int64_t first_row, i
         const stored_float *own = (const stored_float *)(y + (row - first_row) / LANES * BAND) + row % LANES * span;
         float *to = p->y + row * p->outputs + output;
         for (int64_t i = 0; i < count; i++) to[i] = own[i * LANES] + (p->bias ? p->bias[output + i] : 0);
-        for (int s = 1; s < span; s++)
-            for (int64_t i = 0; i < count; i++) to[i] += own[i * LANES + s];
+        for (int64_t i = 0; span == 2 && i < count; i++) to[i] += own[i * LANES + 1];
     }
 }
 

@@ -20,6 +20,17 @@ static void in_floats(struct product p, int64_t first, int64_t end) {
     }
 }
 
+// After the first row of x, the others find a band of W in the cache.
+static void one_by_one(struct product p, int64_t first, int64_t end) {
+    const struct rounded *x = (const struct rounded *)p.x;
+    float *y = p.y;
+    for (int64_t step = p.rows == 1 ? end - first : BAND; first < end; first += step)
+        for (int64_t row = 0; row < p.rows; row++) {
+            p.x = (const float *)(x + row * CEILING(p.inputs, BLOCK)), p.y = y + row * p.outputs;
+            integer_formats[p.weight.dtype].one_row(&p, first, MIN(first + step, end));
+        }
+}
+
 void prepare_rows(const struct matrix *m, const float *x, int64_t stride, const int64_t *chosen, int64_t rows,
                   int64_t inputs, void *prepared) {
     if (rounds_inputs(m)) return round_rows(x, stride, chosen, rows, inputs, prepared, 0, 1);
@@ -31,7 +42,7 @@ void multiply_rows(const struct matrix *m, const void *prepared, int64_t rows, i
                    int64_t end, const float *bias, float *y, int64_t stride) {
     struct product p = {prepared, *m, bias, y, rows, inputs, stride, 0};
     if (!rounds_inputs(m)) in_floats(p, first, end);
-    else if (rows == 1) integer_formats[m->dtype].one_row(&p, first, end);
+    else if (rows < PANEL_ROWS) one_by_one(p, first, end);
     else panel_rows(&p, first, end);
 }
 
@@ -59,7 +70,7 @@ static void integer_work(const void *job, int64_t part, int64_t parts) {
     const struct slab *s = job;
     const struct product *p = &s->product;
     for (int64_t first = 0; first < p->outputs;) {
-        int64_t end = MIN(first + CEILING(p->outputs - first, 2 * parts * BAND) * BAND, p->outputs);
+        int64_t end = MIN(first + CEILING(2 * (p->outputs - first), 3 * parts * BAND) * BAND, p->outputs);
         if (!__atomic_compare_exchange_n(s->next, &first, end, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) continue;
         multiply_rows(&p->weight, s->prepared, p->rows, p->inputs, first, end, p->bias, p->y, p->outputs);
         first = end;
@@ -70,7 +81,9 @@ static void integer_work(const void *job, int64_t part, int64_t parts) {
 void product(const float *x, const struct matrix *weight, const float *bias, float *y, void *scratch, int64_t rows,
              int64_t inputs, int64_t outputs, int64_t inputs_first, int64_t threads) {
     struct product p = {x, *weight, bias, y, rows, inputs, outputs, inputs_first};
-    if (inputs_first || !rounds_inputs(weight)) return run_in_parallel(float_work, &p, threads);
+    if (weight->dtype == FORMAT_draft && !inputs_first && rough_rows(&p, threads)) return;
+    if (weight->dtype == FORMAT_draft && LANES != 8 && rows < PANEL_ROWS) p.weight.dtype = FOUR_BITS; // which is as fast
+    if (inputs_first || !rounds_inputs(&p.weight)) return run_in_parallel(float_work, &p, threads);
     for (int64_t left = rows; left > 0; left -= p.rows) {
         int64_t next = 0;
         p.rows = MIN(left, SLAB);

@@ -8,7 +8,7 @@
 
 // Enough for any format and build. kernels/linear.py has the same formula.
 INLINE int64_t prepared_bytes(int64_t rows, int64_t inputs) {
-    return (rows == 1 ? 1 : CEILING(rows, 16) * 16) * CEILING(inputs, BLOCK) * BLOCK * (int64_t)sizeof(float);
+    return (rows < 4 ? rows : CEILING(rows, 16) * 16) * CEILING(inputs, BLOCK) * BLOCK * (int64_t)sizeof(float);
 }
 
 // Two matrices can share prepared rows if this is the same for both.

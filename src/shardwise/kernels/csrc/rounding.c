@@ -45,7 +45,8 @@ static void round_block(const float *x, int runs, struct rounded *to) {
 // Each of a row's lanes has its scales, and only the first has its sums.
 INLINE void put_in_lanes(int span, const struct rounded *from, int lane, struct panel *to) {
     const uint8_t *pairs = (const uint8_t *)from->runs;
-    UNROLL for (int i = 0; i < BLOCK / 2; i += span) memcpy((char *)(to->pairs + i / span) + 4 * lane, pairs + 4 * i, 4 * span);
+    UNROLL for (int i = 0; i < BLOCK / 2; i += span)
+        memcpy((char *)(to->pairs + i / span) + 4 * lane, pairs + 4 * i, 4 * span);
     for (int i = 0; i < 3 * RUNS; i++)
         for (int s = 0; s < span; s++) {
             ((stored_float *)(to->scales + i))[lane + s] = from->scales[i];
@@ -55,19 +56,17 @@ INLINE void put_in_lanes(int span, const struct rounded *from, int lane, struct 
 
 void round_rows(const float *x, int64_t stride, const int64_t *chosen, int64_t rows, int64_t inputs, void *prepared,
                 int64_t part, int64_t parts) {
-    int64_t panels = CEILING(rows, LANES), count = CEILING(inputs, BLOCK) * panels;
-    int span = lanes_of_a_row(rows);
+    int64_t blocks = CEILING(inputs, BLOCK), panels = CEILING(rows, LANES), count = blocks * panels;
+    int span = lanes_of_a_row(rows), in_panels = rows >= PANEL_ROWS;
     for (int64_t index = count * part / parts; index < count * (part + 1) / parts; index++) {
         int64_t column = index / panels * BLOCK, first = index % panels * LANES;
-        struct panel *panel = (struct panel *)prepared + (rows > 1 ? index : 0);
-        if (rows > 1 && (rows - first) * span < LANES) memset(panel, 0, sizeof *panel);
+        struct panel *all = prepared;
+        if (in_panels && (rows - first) * span < LANES) memset(all + index, 0, sizeof *all);
         for (int64_t row = first; row < MIN(rows, first + LANES); row++) {
-            struct rounded own, *to = rows > 1 ? &own : (struct rounded *)prepared + index;
+            struct rounded own, *to = in_panels ? &own : (struct rounded *)prepared + row * blocks + index;
             round_block(x + (chosen ? chosen[row] : row) * stride + column, MIN(inputs - column, BLOCK) / RUN, to);
-            if (rows == 1) continue;
-            if (span == 1) put_in_lanes(1, to, row - first, panel);
-            else if (span == 2) put_in_lanes(2, to, 2 * row, panel);
-            else put_in_lanes(4, to, 4 * row, panel);
+            if (in_panels && span == 1) put_in_lanes(1, to, row - first, all + index);
+            else if (in_panels) put_in_lanes(2, to, 2 * row, all + index);
         }
     }
 }

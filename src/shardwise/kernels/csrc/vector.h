@@ -4,6 +4,8 @@
 #include <string.h>
 #if defined(__SSE2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "formats.h"
@@ -97,6 +99,9 @@ INLINE ints pair_products(ints a, ints b) {
     return (ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 #elif defined(__SSE2__)
     return (ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#elif defined(__aarch64__)
+    int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
+    return (ints)vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
 #else
     return ((ints)((words)a << 16) >> 16) * ((ints)((words)b << 16) >> 16) + (a >> 16) * (b >> 16);
 #endif
@@ -119,16 +124,6 @@ INLINE ints add_pair_products(int fused, ints sum, ints a, ints b) {
     }
 #endif
     return sum + pair_products(a, b);
-}
-
-INLINE ints four_words_repeated(const void *from) {
-#if LANES == 16
-    return (ints)_mm512_broadcast_i32x4(_mm_loadu_si128(from));
-#elif LANES == 8
-    return (ints)_mm256_broadcastsi128_si256(_mm_loadu_si128(from));
-#else
-    return *(const ints *)from;
-#endif
 }
 
 // e^x for x <= 0, to float32's precision. It is 0 where e^x would be subnormal.

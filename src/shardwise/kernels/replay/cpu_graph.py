@@ -93,6 +93,8 @@ class CpuGraph(TorchDispatchMode):
         self._buffers: dict[int, Tensor] = {}
         self._changing: set[int] = set()
         """The buffers that are written after the operation that made them."""
+        self.scratch = cache(partial(torch.empty, dtype=torch.float32, device="cpu"))
+        """Gives kernels room that they need only during a call. Those that ask for the same size share it."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
