@@ -25,7 +25,7 @@ PLAIN = [f"{target}-{variant}" for target in COMPILERS for variant in VARIANTS[t
 _HERE = Path(__file__).parent
 SANITISED = {"sanitised-avx2": [], "sanitised-emulated-avx512": ["-include", _HERE / "avx512_emulated.h"]}
 BUILDS = list(SANITISED) if "libasan" in os.environ.get("LD_PRELOAD", "") else PLAIN
-"""Those that this process tests. The sanitiser must be loaded ahead of Python, so its builds have a run of their own."""
+"""Those that this process tests. The sanitiser is loaded ahead of Python, so its builds have a run of their own."""
 
 
 def library_of(folder, build):
