@@ -15,7 +15,7 @@ from shardwise.compat import Tokenizer
 from shardwise.data.prompt_files import given_rows, is_row
 from shardwise.data.tokens import Prompt
 from shardwise.errors import ShardwiseError
-from shardwise.machine.process import process_settings
+from shardwise.machine.process import end_own_workers, process_settings
 from shardwise.options.base import parse
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
@@ -49,6 +49,7 @@ def load(model: Any, **options: Any) -> "LanguageModel":
         session = Session(open_model(model, settings, tokenizer), settings, turns=turns)
         session.runner(Generating(length=8, new_tokens=8))  # a small job; larger ones are planned as they come
         tokenizer = session.tokenizer
+        end_own_workers()
         return session
 
     return LanguageModel(CurrentSession(model, open_session), turns, drafting)
@@ -90,6 +91,7 @@ class LanguageModel:
     def _turn(self) -> Iterator[None]:
         with self._turns.take(), self._settings():
             yield
+        end_own_workers()
 
     @property
     def plan(self) -> Plan:

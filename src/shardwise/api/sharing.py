@@ -9,6 +9,7 @@ from itertools import islice
 
 from shardwise.api.generating import EnginePlanner
 from shardwise.errors import ShardwiseError
+from shardwise.machine.process import end_own_workers
 from shardwise.runtime.limits import MOST_LEAD, SORTED_BATCHES
 from shardwise.tasks.generation.capacity import Capacity
 from shardwise.tasks.generation.engine import Engine, Output
@@ -121,11 +122,13 @@ class SharedEngine:
                 if call.error:
                     raise call.error
                 outputs = [call.outputs.popleft() for _ in range(len(call.outputs))]
-                if any(output.deltas for _, output in outputs):  # the caller may pause here
+                if len(self._calls) > 1 and any(output.deltas or output.ended for _, output in outputs):
+                    end_own_workers()  # the caller may pause here, so another thread may have to step
                     self._wake_all()
                 if call.batch:
                     yield outputs
                 call.take_requests(joining=joining)
+            end_own_workers()
         finally:  # the garbage collector may run this in any thread, even inside a turn, so the next step tidies up
             call.is_over = True
             self._wake_all()

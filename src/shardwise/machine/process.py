@@ -1,11 +1,13 @@
 """Settings of the whole process, which a call borrows and gives back: malloc's, threads and environment variables."""
 
+import ctypes
 import faulthandler
 import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import cache
 
 import torch
 
@@ -17,6 +19,7 @@ from shardwise.machine.tracebacks import clearing_tracebacks
 # number of rows. One pass has fewer shapes than this. Both caches read their limit at their first use.
 _ONEDNN_CACHES = {"LRU_CACHE_CAPACITY": "48", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "48"}
 _STANDARD_ERROR = 2
+_SOFT_PAUSE = 1  # from omp.h
 
 _call = ContextVar[ExitStack]("call")
 _lock = threading.Lock()
@@ -84,6 +87,22 @@ def set_environment(values: Mapping[str, str]) -> None:
             else:
                 _shared.callback(os.environ.pop, name, None)
             os.environ[name] = value
+
+
+def end_own_workers() -> None:
+    """Ends the calling thread's OpenMP workers, which start again when it next computes.
+
+    Each thread that computes gets its own. While there are more of them than cores, GNU's runtime lets them sleep
+    between operations, and that makes a small model's step take half as long again.
+    """
+    if pause := _gnu_openmp_pause():
+        pause(_SOFT_PAUSE)
+
+
+@cache
+def _gnu_openmp_pause() -> "ctypes._NamedFuncPointer | None":
+    library = ctypes.CDLL(torch._C.__file__)  # a lookup in it also searches the runtime that it links
+    return None if hasattr(library, "kmp_get_blocktime") else getattr(library, "omp_pause_resource_all", None)
 
 
 def hold(setting: AbstractContextManager[None]) -> None:
