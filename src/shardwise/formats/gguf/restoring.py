@@ -7,12 +7,52 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from shardwise import compat
-from shardwise.compat import Model
+from shardwise.compat import Config, Model
 from shardwise.formats.gguf.architectures import Variant
-from shardwise.formats.gguf.orders import OF_COLUMNS
 from shardwise.formats.gguf.source import GgufTensor, PermutedColumns
 from shardwise.weights.experts import Concatenated, Reordered, Stacked, concatenated_experts, interleaved_experts
 from shardwise.weights.sources import Computed, Declared, TensorSource
+
+
+def _paired(config: Config, count: int) -> Tensor:
+    """The file has each rotated pair side by side, and the model has it in the two halves of a head."""
+    return torch.arange(count).view(-1, config.head_dim // 2, 2).mT.flatten()
+
+
+def _by_head(config: Config, count: int) -> Tensor:
+    """The file has all queries, all keys and all values, and the model has the three of each head together."""
+    return torch.arange(count).view(3, config.num_attention_heads, -1).transpose(0, 1).flatten()
+
+
+def _by_key_head(config: Config, count: int) -> Tensor:
+    """The file has all queries, keys, values and gates, and the model has the four of each key head together."""
+    heads, keys = config.linear_num_key_heads, config.linear_num_key_heads * config.linear_key_head_dim
+    parts = torch.arange(count).split([keys, keys, count // 2 - keys, count // 2 - keys])
+    return torch.cat([part.view(heads, -1) for part in parts], 1).flatten()
+
+
+def _dealt(config: Config, count: int) -> Tensor | None:
+    """The file deals the value heads out to the key heads in turn, and the model has those of each together."""
+    keys, values = config.linear_num_key_heads, config.linear_num_value_heads
+    return torch.arange(count).view(values // keys, keys, -1).transpose(0, 1).flatten() if values > keys else None
+
+
+def _values_dealt(config: Config, count: int) -> Tensor | None:
+    first = 2 * config.linear_num_key_heads * config.linear_key_head_dim  # the queries and keys
+    values = _dealt(config, count - first)
+    return None if values is None else torch.cat([torch.arange(first), first + values])
+
+
+ORDERS: dict[str, dict[str, Callable[[Config, int], Tensor | None]]] = {
+    "paired": {"attn_q": _paired, "attn_k": _paired},
+    "neox": {"attn_qkv": _by_head},
+    "qwen3_next": {"attn_qkv": _by_key_head},
+    "qwen35": dict.fromkeys(("attn_qkv", "ssm_conv1d"), _values_dealt)
+    | dict.fromkeys(("attn_gate", "ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt", "ssm_out"), _dealt),
+}
+"""Each function takes the config and a tensor's number of rows. Row `i` of the model is row `order[i]` of the file."""
+_OF_COLUMNS = ("ssm_out",)
+"""These tensors have their columns reordered, and not their rows."""
 
 
 class Restorer:
@@ -62,12 +102,13 @@ class Restorer:
 
     def _in_order(self, key: str, tensors: list[GgufTensor]) -> TensorSource:
         role = key.split(".")[2] if key.startswith("blk.") else ""
-        count = tensors[0].shape[1] if role in OF_COLUMNS else sum(each.stored.length for each in tensors)
-        order = self._variant.order[role](self._config, count) if role in self._variant.order else None
+        count = tensors[0].shape[1] if role in _OF_COLUMNS else sum(each.stored.length for each in tensors)
+        orders = ORDERS[self._variant.order] if self._variant.order else {}
+        order = orders[role](self._config, count) if role in orders else None
         if tensors[1:]:  # they may differ in type, and then their rows cannot be mixed while they are packed
             joined = Concatenated([each.source() for each in tensors])
             return joined if order is None else Reordered(joined, order)
-        if order is not None and role in OF_COLUMNS:
+        if order is not None and role in _OF_COLUMNS:
             return PermutedColumns(tensors[0].source(), order)
         return tensors[0].source(order)
 

@@ -2,7 +2,9 @@
 
 import math
 import re
+import tomllib
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 from shardwise.compat import Config, Model
 from shardwise.errors import ShardwiseError, some_of
@@ -14,43 +16,15 @@ from shardwise.formats.gguf.source import GgufTensor, gguf_library
 from shardwise.weights.sources import TensorSource
 
 _NEVER_USED = (*ROPE_TENSORS, "dec.blk.0.cross_attn_rel_b.weight")
-# The endings of the names that gguf's own table lacks, with the keys of their one or two tensors inside a block.
-# Where files differ, the converter's usual way comes first, and the last that a file has is read.
-_BY_ENDING = {
-    "experts.gate_up_proj": ("ffn_gate_exps.weight ffn_up_exps.weight", "ffn_gate_up_exps.weight"),
-    "experts.gate_up_proj_bias": ("ffn_gate_exps.bias ffn_up_exps.bias",),
-    "experts.up_proj": ("ffn_up_exps.weight",),
-    "experts.down_proj": ("ffn_down_exps.weight",),
-    "experts.down_proj_bias": ("ffn_down_exps.bias",),
-    "shared_mlp.input_linear.weight": ("ffn_gate_shexp.weight ffn_up_shexp.weight", "ffn_gate.weight ffn_up.weight"),
-    "shared_mlp.output_linear.weight": ("ffn_down_shexp.weight", "ffn_down.weight"),
-    "block_sparse_moe.router.weight": ("ffn_gate_inp.weight",),
-    "e_score_correction_bias": ("exp_probs_b.bias",),
-    "expert_bias": ("exp_probs_b.bias",),
-    "router.scale": ("ffn_gate_inp.scale",),
-    "router.per_expert_scale": ("ffn_down_exps.scale",),
-    "self_attn.sinks": ("attn_sinks.weight",),
-    "kv_b_proj.weight": ("attn_k_b.weight attn_v_b.weight", "attn_kv_b.weight"),
-    "in_proj_qkvz.weight": ("attn_qkv.weight attn_gate.weight", "ssm_in.weight"),
-    "dt_bias": ("ssm_dt.bias",),
-    "layer_scalar": ("layer_output_scale.weight",),
-}
-# The converter may store these one after another, as one tensor.
-_FUSED = {
-    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
-    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
-    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
-}
+_KEYS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+_BY_ENDING, _FUSED = _KEYS["by_ending"], _KEYS["fused"]
 _IN_A_BLOCK = re.compile(r"blk\.(?P<block>\d+)\.(?P<module>\w+)\.")
 
 
 def model_tensors(model: Model, contents: Contents, variant: Variant) -> dict[str, TensorSource]:
     """By the model's own names. A weight that is tied to another, and so not stored, is left out."""
-    state, restorer, architecture = (
-        model.state_dict(keep_vars=True),
-        Restorer(model, variant),
-        architecture_of(contents),
-    )
+    state, restorer = model.state_dict(keep_vars=True), Restorer(model, variant)
+    architecture = architecture_of(contents)
     keys = dict(_keys(model, contents, architecture))
     shapes = dict(
         pair for name, own in keys.items() for pair in zip(own, restorer.stored_shapes(name, own), strict=True)
@@ -119,7 +93,7 @@ def _keys(model: Model, contents: Contents, architecture: str) -> Iterator[tuple
     prefix = "backbone." if config.model_type == "nemotron_h" else "model."  # the table has its published names
     for name in model.state_dict():
         if ending := next(filter(name.endswith, _BY_ENDING), None):
-            ways = [tuple(f"blk.{name.split('.')[2]}.{key}" for key in way.split()) for way in _BY_ENDING[ending]]
+            ways = [tuple(f"blk.{name.split('.')[2]}.{key}" for key in way) for way in _BY_ENDING[ending]]
             yield name, next((way for way in reversed(ways) if way[0] in contents.tensors), ways[0])
         elif key := table.get_name(name.replace("model.", prefix, 1), try_suffixes=(".weight", ".bias")):
             yield name, (key,)

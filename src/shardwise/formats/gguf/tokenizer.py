@@ -15,8 +15,7 @@ from shardwise.compat import Tokenizer
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.formats.gguf.contents import read_metadata
 from shardwise.formats.gguf.location import GgufModel
-from shardwise.formats.gguf.splitting import SPLITTINGS
-from shardwise.formats.gguf.vocabulary import Kind, Vocabulary
+from shardwise.formats.gguf.vocabulary import PATTERNS, SPLITTINGS, Kind, Vocabulary
 
 _REMEDY = "Name a folder or hub model that has its tokenizer with --tokenizer."
 _SPACE = "▁"
@@ -79,14 +78,14 @@ def _byte_level(vocabulary: Vocabulary) -> tuple[Backend, bool]:
     way = keys.get("pre", str, "default")
     if way not in SPLITTINGS:
         raise ShardwiseError(f"{keys.name} splits text in a way that is unknown here ('{way}').\n{_REMEDY}")
-    splitting = SPLITTINGS[way]
-    backend = Backend(models.BPE(_ids(vocabulary), _listed_merges(vocabulary), ignore_merges=splitting.whole_words))
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    splitting, merges = SPLITTINGS[way], _listed_merges(vocabulary)
+    backend = Backend(models.BPE(_ids(vocabulary), merges, ignore_merges=splitting.get("whole_words", False)))
+    splits = [pre_tokenizers.Split(Regex(PATTERNS[name]), "isolated") for name in splitting["patterns"]]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*splits, as_bytes]), decoders.ByteLevel()
-    if splitting.composes:
+    if splitting.get("composes"):
         backend.normalizer = normalizers.NFC()
-    return backend, splitting.adds_bos
+    return backend, splitting.get("adds_bos", False)
 
 
 def _sentencepiece(vocabulary: Vocabulary) -> tuple[Backend, bool]:

@@ -1,19 +1,17 @@
 """The tokens in a GGUF file's metadata, and which of them begin and end a text."""
 
+import tomllib
 from collections.abc import Mapping
 from enum import IntEnum
+from pathlib import Path
 from typing import Any
 
 from shardwise.formats.gguf.metadata import Metadata
 
-# A file names one end token. Like llama.cpp, we also stop at those that are known to end a turn, whatever their type.
-_ENDS = frozenset(
-    {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<eos>"}
-    | {"<|end|>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<|eot|>", "<EOT>", "[EOT]", "[EOS]"}
-    | {"<end_of_utterance>", "[e~[", "<\uff5cend▁of▁sentence\uff5c>"}
-)
-_USUAL_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "t5": {"padding": 0, "eos": 1, "unknown": 2}}
-"""What llama.cpp takes, by the kind of tokenizer, if a file gives no id or one that is out of range."""
+_TABLE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+_ENDS = frozenset(_TABLE["ends"])
+SPLITTINGS = {name: splitting for splitting in _TABLE["splittings"] for name in splitting["names"]}
+PATTERNS = {name: "|".join(alternatives) for name, alternatives in _TABLE["patterns"].items()}
 
 
 class Kind(IntEnum):
@@ -35,7 +33,7 @@ class Vocabulary:
 
     def id_of(self, role: str) -> int | None:
         """The id of the token for bos, eos, eot, eom, unknown or padding, if there is one."""
-        usual = _USUAL_IDS.get(self.keys.get("model", str, ""), {}).get(role, -1)
+        usual = _TABLE["usual_ids"].get(self.keys.get("model", str, ""), {}).get(role, -1)
         ids = self.keys.get(f"{role}_token_id", int, -1), usual
         return next((index for index in ids if 0 <= index < len(self.tokens)), None)
 

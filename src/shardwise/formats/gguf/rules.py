@@ -1,0 +1,172 @@
+"""The settings of a config that must be worked out from a GGUF file. architectures.toml names these functions."""
+
+from typing import Any
+
+from shardwise.formats.gguf.metadata import Metadata
+from shardwise.formats.gguf.rope import proportional_rope, rope_parameters
+
+Settings = dict[str, Any]
+
+MOST_BLOCKS = 1024
+_WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
+
+
+def blocks(keys: Metadata) -> int:
+    return keys.blocks
+
+
+def head_size(keys: Metadata, suffix: str = "") -> int:
+    size = keys.size(f"attention.key_length{suffix}", _width_of_a_head(keys))
+    if keys.size(f"attention.value_length{suffix}", size) != size:
+        raise keys.invalid(f"attention.value_length{suffix}", "differs from the keys' length")
+    return size
+
+
+def _width_of_a_head(keys: Metadata) -> int:
+    return keys.size("embedding_length") // keys.size("attention.head_count")
+
+
+def attention_scale(keys: Metadata) -> float:
+    return float(head_size(keys) ** -0.5)
+
+
+def query_scale(keys: Metadata, blocks_of_27b: int) -> int:
+    """Gemma's file does not hold it. Only the 27B models differ, and llama.cpp too tells them by their depth."""
+    return _width_of_a_head(keys) if keys.blocks == blocks_of_27b else head_size(keys)
+
+
+def unrotated_size(keys: Metadata) -> int:
+    whole = keys.size("attention.key_length_mla", keys.size("attention.key_length"))
+    return whole - keys.size("rope.dimension_count")
+
+
+def _rotated_whole(keys: Metadata, suffix: str = "") -> int:
+    """Gives the size of a head, all of which must be rotated."""
+    size = head_size(keys, suffix)
+    if (rotated := keys.size(f"rope.dimension_count{suffix}", size)) != size:
+        raise keys.invalid(f"rope.dimension_count{suffix}", f"is {rotated}, and a head has {size} numbers")
+    return size
+
+
+def rope(keys: Metadata) -> Settings:
+    return rope_parameters(keys, _rotated_whole(keys))
+
+
+def partial_rope(keys: Metadata) -> Settings:
+    size = head_size(keys)
+    rotated = keys.size("rope.dimension_count", size)
+    share = rotated / size if int(rotated / size * size) == rotated else (rotated + 0.5) / size  # it is rounded down
+    return rope_parameters(keys, rotated) | {"partial_rotary_factor": share}
+
+
+def sectioned_rope(keys: Metadata) -> Settings:
+    return partial_rope(keys) | {"mrope_section": keys.items("rope.dimension_sections", int)[:3]}
+
+
+def latent_rope(keys: Metadata) -> Settings:
+    """The file holds a tenth of mscale_all_dim, and every published config has the same number for mscale."""
+    found = rope_parameters(keys, keys.size("rope.dimension_count"))
+    if "mscale_all_dim" in found:
+        found["mscale"] = found["mscale_all_dim"] = round(10 * found["mscale_all_dim"], 6)
+    return found
+
+
+def ministral_rope(keys: Metadata) -> Settings:
+    """Ministral 3 scales its queries by their position."""
+    original, beta = keys.size("rope.scaling.original_context_length"), keys.get("attention.temperature_scale", float)
+    return rope(keys) | {"llama_4_scaling_beta": beta, "original_max_position_embeddings": original}
+
+
+def gpt_oss_rope(keys: Metadata) -> Settings:
+    found = rope(keys)
+    return {"truncate": False} | found if found["rope_type"] == "yarn" else found  # as in every published config
+
+
+def gemma_ropes(keys: Metadata, proportional: bool = False) -> Settings:
+    full = proportional_rope(keys, head_size(keys)) if proportional else rope(keys)
+    sliding = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", float, 1e4)}
+    return {"full_attention": full, "sliding_attention": sliding}
+
+
+def rope_pattern(keys: Metadata) -> list[int] | None:
+    """Gives 1 for each block that rotates its queries and keys, if the file says which do."""
+    return list(map(int, keys.by_block("attention.rope_pattern", bool))) if "attention.rope_pattern" in keys else None
+
+
+def windowed_blocks(keys: Metadata, period: int, always: bool = False) -> list[str]:
+    """Each `period`th block sees everything, and the others a window, `always` or if the file gives one."""
+    step = keys.size(_PATTERN, period) if always or keys.is_set(_WINDOW) else 1
+    return ["sliding_attention" if number % step else "full_attention" for number in range(1, keys.blocks + 1)]
+
+
+def qwen_blocks(keys: Metadata) -> list[str]:
+    period = keys.size("full_attention_interval", 4)
+    linear = [bool(number % period) for number in range(1, keys.blocks + 1)]
+    if "attention.recurrent_layers" in keys:
+        linear = keys.by_block("attention.recurrent_layers", bool)
+    return ["linear_attention" if each else "full_attention" for each in linear]
+
+
+def block_kinds(keys: Metadata, attention: str, other: str) -> list[str]:
+    """A block without attention has no heads for keys."""
+    return [attention if heads else other for heads in keys.by_block("attention.head_count_kv", int)]
+
+
+def nemotron_blocks(keys: Metadata) -> str:
+    """Each block is only one thing: attention (*), Mamba (M), experts (E) or a dense layer (-)."""
+    dense, widths = "E" if keys.is_set("expert_count") else "-", keys.by_block("feed_forward_length", int)
+    return "".join(dense if width else kind for kind, width in zip(block_kinds(keys, "*", "M"), widths, strict=True))
+
+
+def ssm_head_size(keys: Metadata) -> int:
+    heads = keys.size("ssm.time_step_rank")
+    if heads % keys.size("ssm.group_count"):
+        raise keys.invalid("ssm.group_count", f"does not divide the {heads} heads")
+    return keys.size("ssm.inner_size") // heads
+
+
+def ssm_expansion(keys: Metadata) -> int:
+    return keys.size("ssm.inner_size") // keys.size("embedding_length")
+
+
+def topk_method(keys: Metadata) -> str:
+    return "group_limited_greedy" if keys.get("expert_group_count", int, 1) > 1 else "greedy"
+
+
+def llama4(keys: Metadata) -> Settings:
+    is_unchunked = keys.get(_WINDOW, int, 1) == 0
+    return {
+        "use_qk_norm": keys.size("expert_count") != 128,  # llama.cpp too tells Maverick by its experts
+        "no_rope_layers": rope_pattern(keys) or ([1] * keys.blocks if is_unchunked else None),
+        "layer_types": ["full_attention"] * keys.blocks if is_unchunked else None,
+    }
+
+
+def gemma4(keys: Metadata) -> Settings:
+    """Its blocks differ: in their heads, by whether they have a window, and in whether they reuse an earlier cache."""
+    sliding, widths = keys.by_block(_PATTERN, bool), keys.by_block("feed_forward_length", int)
+    if all(sliding) or not any(sliding):
+        raise keys.invalid(_PATTERN, "has only one kind of block")
+    key_heads, full = keys.by_block("attention.head_count_kv", int), sliding.index(False)
+    embedding = keys.tensors.get("per_layer_token_embd.weight")  # only the small models have one for each block
+    return {
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": widths[-1] == 2 * widths[0],
+        "layer_types": ["sliding_attention" if each else "full_attention" for each in sliding],
+        "num_key_value_heads": key_heads[sliding.index(True)],
+        "num_global_key_value_heads": key_heads[full],
+        "head_dim": _rotated_whole(keys, "_swa"),
+        "global_head_dim": _rotated_whole(keys),
+        "attention_k_eq_v": not any(f"blk.{full}.{key}.weight" in keys.tensors for key in ("attn_v", "attn_qkv")),
+        "vocab_size_per_layer_input": embedding.shape[0] if embedding else 262_144,  # transformers' default
+        "enable_moe_block": keys.is_set("expert_count"),
+    }
+
+
+def t5(keys: Metadata) -> Settings:
+    is_gated = any(key.endswith("ffn_gate.weight") for key in keys.tensors)
+    return {
+        "num_decoder_layers": min(keys.size("decoder_block_count", keys.blocks), MOST_BLOCKS),
+        "feed_forward_proj": "gated-gelu" if is_gated else "relu",
+        "tie_word_embeddings": not is_gated,  # T5 then scales its outputs, as only version 1.0 does
+    }
