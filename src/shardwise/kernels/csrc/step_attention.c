@@ -9,7 +9,7 @@
 
 #define TILE 64     // as in kernels/slot_lookup.py
 #define EMPTY 0     // the slot that pads a row's last tile
-#define TOGETHER 3  // query heads that share one reading of a key head's values
+#define TOGETHER 3  // queries that share one reading of a tile's values
 #define LINE 64     // bytes
 
 struct attention {
@@ -26,9 +26,15 @@ struct attention {
     float scale, softcap; // a soft cap of 0 is none
 };
 
+// The `k`th tile of some consecutive rows, which all have the same slots there, for one key head.
 struct task {
-    int64_t row, tile, key_head;
+    int64_t row, rows, k, key_head;
 };
+
+// A tile's slots are scattered, so the CPU cannot guess them. Asking during all the arithmetic keeps memory busy.
+INLINE void fetch(const char *from, int64_t bytes) {
+    for (int64_t i = 0; i < bytes; i += LINE) __builtin_prefetch(from + i, 0, 3);
+}
 
 INLINE void sum_eight(const floats sums[8], float *out) {
 #if LANES >= 8
@@ -84,24 +90,26 @@ INLINE void weigh(const struct attention *a, float *weights, int64_t count, cons
 
 // The weighted sums of `vectors` vectors of the values, from byte `at` of their rows, for `heads` heads.
 INLINE void mix(enum dtype dtype, int heads, int vectors, float weights[][TILE], const char *const *rows, int64_t at,
-                int64_t count, float *out, int64_t out_stride) {
+                int64_t count, float *const *out, int64_t place, const char *const *coming, int64_t half) {
     floats sums[TOGETHER][8];
     UNROLL for (int h = 0; h < heads; h++) UNROLL for (int c = 0; c < vectors; c++) sums[h][c] = (floats){0};
-    for (int64_t j = 0; j < count; j++)
+    for (int64_t j = 0; j < count; j++) {
+        fetch(coming[j], half);
         UNROLL for (int c = 0; c < vectors; c++) {
             floats value = load(rows[j] + at + c * LANES * size_of(dtype), dtype);
             UNROLL for (int h = 0; h < heads; h++) sums[h][c] += weights[h][j] * value;
         }
+    }
     UNROLL for (int h = 0; h < heads; h++)
-        UNROLL for (int c = 0; c < vectors; c++) *(floats *)(out + h * out_stride + c * LANES) = sums[h][c];
+        UNROLL for (int c = 0; c < vectors; c++) *(floats *)(out[h] + place + c * LANES) = sums[h][c];
 }
 
 INLINE void mix_all(const struct attention *a, enum dtype dtype, int heads, float weights[][TILE],
-                    const char *const *rows, int64_t count, float *out) {
-    int64_t size = a->value_size, stride = size + 2, first = a->width - size, bytes = size_of(dtype), i = 0;
+                    const char *const *rows, int64_t count, float *const *out, const char *const *coming, int64_t half) {
+    int64_t size = a->value_size, first = a->width - size, bytes = size_of(dtype), i = 0;
 #define MIX(vectors) \
-    for (; i + vectors * LANES <= size; i += vectors * LANES) \
-    mix(dtype, heads, vectors, weights, rows, (first + i) * bytes, count, out + i, stride)
+    for (; i + vectors * LANES <= size; i += vectors * LANES, half = 0) \
+    mix(dtype, heads, vectors, weights, rows, (first + i) * bytes, count, out, i, coming, half)
     if (heads == 1) MIX(8);
     MIX(4);
     MIX(1);
@@ -109,39 +117,45 @@ INLINE void mix_all(const struct attention *a, enum dtype dtype, int heads, floa
         floats sum = {0};
         for (int64_t j = 0; j < count; j++)
             sum += weights[h][j] * load_part(rows[j] + (first + i) * bytes, dtype, size - i);
-        memcpy(out + h * stride + i, &sum, (size - i) * sizeof(float));
+        memcpy(out[h] + i, &sum, (size - i) * sizeof(float));
     }
 }
 
-// One tile, for the query heads of one key head. Meanwhile it fetches what the `next` task will read.
-INLINE void attend(const struct attention *a, enum dtype dtype, struct task task, struct task next) {
-    int64_t bytes = a->width * size_of(dtype), group = a->heads / a->key_heads, stride = a->value_size + 2, count = TILE;
-    const int64_t *slots = a->slots + task.tile * TILE, *coming = a->slots + next.tile * TILE;
-    while (count && slots[count - 1] == EMPTY) count--;
-    const char *rows[TILE];
-    for (int64_t j = 0; j < TILE; j++) rows[j] = a->stored + (slots[j] * a->key_heads + task.key_head) * bytes;
-    int fetching = next.key_head != task.key_head || coming[0] != slots[0];
+INLINE const int64_t *slots_of(const struct attention *a, int64_t row, int64_t k) {
+    return a->slots + (a->bounds[row] + k) * TILE;
+}
 
-    for (int64_t head = task.key_head * group, end = head + group; head < end; fetching = 0) {
-        int heads = end - head == 4 ? 2 : MIN(end - head, TOGETHER);
-        const float *query = a->query + task.row * a->query_row_stride + head * a->query_head_stride;
-        float weights[TOGETHER][TILE], *part = a->parts + (task.tile * a->heads + head) * stride;
-        for (int64_t j = 0; j < CEILING(count, LANES) * LANES; j += 8) {
-            for (int c = 0; c < 8 && fetching; c++) {
-                const char *row = a->stored + (coming[j + c] * a->key_heads + next.key_head) * bytes;
-                for (int64_t i = 0; i < bytes; i += LINE) __builtin_prefetch(row + i, 0, 2);
-            }
-            for (int h = 0; h < heads; h++)
-                dots(dtype, query + h * a->query_head_stride, rows + j, a->key_size, weights[h] + j);
-        }
+// Attends with each query head of the task's rows. It fetches the values while it reads the keys, and the `next`
+// task's keys while it reads the values.
+INLINE void attend(const struct attention *a, enum dtype dtype, struct task task, struct task next) {
+    int64_t bytes = a->width * size_of(dtype), group = a->heads / a->key_heads, count = TILE;
+    const int64_t *slots = slots_of(a, task.row, task.k), *later = slots_of(a, next.row, next.k);
+    while (count && slots[count - 1] == EMPTY) count--;
+    const char *rows[TILE], *coming[TILE];
+    for (int64_t j = 0; j < TILE; j++) {
+        rows[j] = a->stored + (slots[j] * a->key_heads + task.key_head) * bytes;
+        coming[j] = a->stored + (later[j] * a->key_heads + next.key_head) * bytes;
+    }
+    int64_t half = bytes / 2, row = task.row, member = 0;
+    for (int64_t left = task.rows * group, heads; left; left -= heads, half = 0) {
+        heads = left == 4 ? 2 : MIN(left, TOGETHER);
+        const float *queries[TOGETHER], *biases[TOGETHER];
+        float weights[TOGETHER][TILE], *parts[TOGETHER];
         for (int h = 0; h < heads; h++) {
-            int64_t at = (task.tile * a->bias_heads + (head + h) % a->bias_heads) * TILE;
-            weigh(a, weights[h], count, a->bias ? a->bias + at : NULL, part + h * stride + a->value_size);
+            int64_t head = task.key_head * group + member, tile = a->bounds[row] + task.k;
+            queries[h] = a->query + row * a->query_row_stride + head * a->query_head_stride;
+            biases[h] = a->bias ? a->bias + (tile * a->bias_heads + (a->bias_heads > 1 ? head : 0)) * TILE : NULL;
+            parts[h] = a->parts + (tile * a->heads + head) * (a->value_size + 2);
+            if (++member == group) row++, member = 0;
         }
-        if (heads == 1) mix_all(a, dtype, 1, weights, rows, count, part);
-        if (heads == 2) mix_all(a, dtype, 2, weights, rows, count, part);
-        if (heads == 3) mix_all(a, dtype, 3, weights, rows, count, part);
-        head += heads;
+        for (int64_t j = 0; j < CEILING(count, LANES) * LANES; j += 8) {
+            for (int c = 0; c < 8; c++) fetch(rows[j + c] + half, half);
+            for (int h = 0; h < heads; h++) dots(dtype, queries[h], rows + j, a->key_size, weights[h] + j);
+        }
+        for (int h = 0; h < heads; h++) weigh(a, weights[h], count, biases[h], parts[h] + a->value_size);
+        if (heads == 1) mix_all(a, dtype, 1, weights, rows, count, parts, coming, half);
+        if (heads == 2) mix_all(a, dtype, 2, weights, rows, count, parts, coming, half);
+        if (heads == 3) mix_all(a, dtype, 3, weights, rows, count, parts, coming, half);
     }
 }
 
@@ -152,39 +166,45 @@ static void attend_stored(const struct attention *a, struct task task, struct ta
 }
 
 // A row's last tile is counted by the quarter, so that threads get equal shares of short rows.
-INLINE int64_t cost_of(const struct attention *a, int64_t tile) {
-    const int64_t *slots = a->slots + tile * TILE;
+INLINE int64_t cost_of(const int64_t *slots) {
     return 1 + (slots[TILE / 4] != EMPTY) + (slots[TILE / 2] != EMPTY) + (slots[3 * TILE / 4] != EMPTY);
 }
 
-// Rows that begin with the same slot, such as beams, take each tile in turn, and so find it in the core's cache.
-static void tiles_work(const void *job, int64_t part, int64_t parts) {
-    const struct attention *a = job;
-    int64_t total = 0, done = 0;
-    for (int64_t tile = 0; tile < a->bounds[a->rows]; tile++) total += cost_of(a, tile) * a->key_heads;
-    int64_t from = total * part / parts, to = total * (part + 1) / parts;
-    struct task waiting = {-1};
-    for (int64_t first = 0, end; first < a->rows && done < to; first = end) {
-        int64_t longest = 0, beginning = a->slots[a->bounds[first] * TILE];
-        for (end = first; end < a->rows && a->slots[a->bounds[end] * TILE] == beginning; end++)
-            if (a->bounds[end + 1] - a->bounds[end] > longest) longest = a->bounds[end + 1] - a->bounds[end];
-        for (int64_t k = 0; k < longest && done < to; k++)
-            for (int64_t key_head = 0; key_head < a->key_heads; key_head++)
-                for (int64_t row = first; row < end; row++) {
-                    struct task task = {row, a->bounds[row] + k, key_head};
-                    if (task.tile >= a->bounds[row + 1]) continue;
-                    if (from <= done && done < to) {
-                        if (waiting.row >= 0) attend_stored(a, waiting, task);
-                        waiting = task;
-                    }
-                    done += cost_of(a, task.tile);
+INLINE int64_t tiles_of(const struct attention *a, int64_t row) { return a->bounds[row + 1] - a->bounds[row]; }
+
+INLINE int shares_previous(const struct attention *a, int64_t row, int64_t k) {
+    return row && row < a->rows && k < MIN(tiles_of(a, row - 1), tiles_of(a, row)) &&
+           !memcmp(slots_of(a, row - 1, k), slots_of(a, row, k), TILE * sizeof(int64_t));
+}
+
+// Goes through all tasks, and does those that begin between two costs. Returns the cost up to where it stopped.
+// Neighbours that share a tile, as beams and a tree's nodes do, read it once. Reading costs as much as one row.
+static int64_t attend_between(const struct attention *a, int64_t from, int64_t to) {
+    struct task waiting = {0};
+    int64_t done = 0;
+    for (int64_t row = 0; row < a->rows && done < to; row++)
+        for (int64_t k = 0; k < tiles_of(a, row) && done < to; k++) {
+            if (shares_previous(a, row, k)) continue;
+            struct task task = {row, 1, k, 0};
+            while (shares_previous(a, row + task.rows, k)) task.rows++;
+            int64_t cost = cost_of(slots_of(a, row, k)) * (1 + task.rows);
+            for (; task.key_head < a->key_heads; task.key_head++, done += cost)
+                if (from <= done && done < to) {
+                    if (waiting.rows) attend_stored(a, waiting, task);
+                    waiting = task;
                 }
-    }
-    if (waiting.row >= 0) attend_stored(a, waiting, waiting);
+        }
+    if (waiting.rows) attend_stored(a, waiting, waiting);
+    return done;
+}
+
+static void tiles_work(const void *job, int64_t part, int64_t parts) {
+    int64_t total = attend_between(job, INT64_MAX, INT64_MAX);
+    attend_between(job, total * part / parts, total * (part + 1) / parts);
 }
 
 static void join(const struct attention *a, int64_t row, int64_t head) {
-    int64_t size = a->value_size, stride = a->heads * (size + 2), tiles = a->bounds[row + 1] - a->bounds[row];
+    int64_t size = a->value_size, stride = a->heads * (size + 2), tiles = tiles_of(a, row);
     const float *part = a->parts + a->bounds[row] * stride + head * (size + 2);
     float *out = a->out + (row * a->heads + head) * size, highest = a->sinks ? a->sinks[head] : -0x1p127f;
     for (int64_t t = 0; t < tiles; t++) highest = part[t * stride + size] > highest ? part[t * stride + size] : highest;
