@@ -5,6 +5,7 @@ from weakref import WeakSet
 import torch
 
 from shardwise.kernels.replay.step import Recorder, ReplayedStep
+from shardwise.runtime.cache.folder import PrefixFolder
 from shardwise.runtime.cache.paged import PagedCache
 from shardwise.runtime.limits import CacheShape
 
@@ -19,12 +20,13 @@ class DeviceContext:
         """It is None if this layout cannot record decoding steps."""
         self.cache: PagedCache | None = None
         """The last decoding left this, and the next takes it until it closes."""
+        self.prefix_folder: PrefixFolder | None = None
         self._steps = WeakSet[ReplayedStep]()
 
     def fit_cache(self, shape: CacheShape | None) -> None:
-        """Resizes the KV cache, or drops it if `shape` is None or it has neither prefixes nor that shape."""
+        """Resizes the KV cache, or drops it if `shape` is None."""
         cache, self.cache = self.cache, None
-        if cache is not None and shape is not None and (cache.kept or shape == cache.shape):
+        if cache is not None and shape is not None:
             cache.resize(shape)
             self.cache = cache
 

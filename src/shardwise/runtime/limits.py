@@ -13,7 +13,7 @@ SORTED_BATCHES = 16
 """Where a batch must drain before the next starts, this many batches' prompts are sorted by length at a time."""
 MOST_LEAD = 64
 """Later prompts may get this many batches ahead of the oldest unfinished one, as their results wait for it."""
-WINDOW_MARGIN = 64
+WINDOW_MARGIN = 128
 """A sliding window keeps this many more tokens than it sees, so that a prompt can branch off a little earlier."""
 
 

@@ -122,6 +122,19 @@ class PagedCache:
             for row, count in zip(rows, missing, strict=True):
                 row.slots[at], start = np.concatenate([row.slots[at], new[start : start + count]]), start + count
 
+    def skip(self, row: Row, stop: int) -> list[int]:
+        """Gives a row the slots that it would have after reading up to `stop`. Returns each pool's first new position."""
+        firsts = [max(stop - window, 0) if window else row.length for window in self.layers.windows]
+        for at, (pool, first) in enumerate(zip(self.pools, firsts, strict=True)):
+            if at:
+                pool.release(row.slots[at])
+                row.slots[at] = np.full(first, EMPTY)
+            row.slots[at] = np.concatenate([row.slots[at], self.take(pool, stop - first)])
+        if self.layers.recurrent:
+            self.next_states([row])
+        row.length = stop
+        return firsts
+
     def settle(self, row: Row, path: Sequence[int]) -> None:
         """Keeps these of the slots beyond what a row had read, as its next positions, and releases the others."""
         for at, (pool, slots) in enumerate(zip(self.pools, row.slots, strict=True)):

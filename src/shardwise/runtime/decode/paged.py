@@ -90,7 +90,7 @@ class PagedDecoding(Decoding):
         for (row, _, stop), is_sound in zip(pieces, logits[:, -1].sum(1).isfinite().tolist(), strict=True):
             row.length, row.key = stop, row.key if is_sound else None
             if stop in row.stops or (not row.unread and len(self._cache.pools) > 1):
-                self._cache.keep(row)
+                self._keep(row)
         read = zip((each.row for each in pieces), logits, strict=True)
         return {row: own for row, own in read if row.prompt.all_logits or not row.unread}
 
@@ -111,6 +111,8 @@ class PagedDecoding(Decoding):
     def _begin(self, row: Row) -> None:
         """Looks for a prefix again, and plans snapshots of recurrent state: at a branch, and shortly before the end."""
         branch = min(self._cache.find_prefix(row), len(row.tokens) - 1)
+        if folder := self._context.prefix_folder:
+            folder.load(self._cache, row)
         row.cached, row.stops = row.length, ()
         if self._layers.recurrent and row.key is not None:
             end, has_room = len(row.tokens) - _RENDERED_AGAIN, len(self._cache.live) < self._shape.snapshots
@@ -190,8 +192,13 @@ class PagedDecoding(Decoding):
 
     def free(self, row: Row, *, keep: bool = True) -> None:
         if keep:
-            self._cache.keep(row)
+            self._keep(row)
         self._cache.drop(row)
+
+    def _keep(self, row: Row) -> None:
+        self._cache.keep(row)
+        if folder := self._context.prefix_folder:
+            folder.save(self._cache, row)
 
     def reserve(self, rows: Sequence[Row], tokens: int = 1) -> bool:
         return self._cache.has_room(sum(max(row.length + tokens - len(row.slots[0]), 0) for row in rows))

@@ -1,0 +1,48 @@
+"""Opens the folder of `--prefix-cache-folder` for one model."""
+
+import json
+import logging
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from shardwise import __version__
+from shardwise.errors import ShardwiseError
+from shardwise.formats.digest import digest_of
+from shardwise.layouts.apply import LoadedModel
+from shardwise.machine.atomic import writing
+from shardwise.machine.disks import free_disk_space
+from shardwise.model.identity import model_identity
+from shardwise.runtime.cache.folder import PATTERN, PrefixFolder
+from shardwise.weights.sources import FileTensor, TensorSource
+
+logger = logging.getLogger(__name__)
+
+
+def open_prefix_folder(path: Path, model: LoadedModel, most_bytes: int | None) -> PrefixFolder | None:
+    """Without a budget, the folder may take half of the room that its disk has for it."""
+    if not model.root.fast.prompt_chunks or model.root.structure.is_encoder_decoder:
+        logger.warning("--prefix-cache-folder has no effect, because this model cannot go on from a prefix.")
+        return None
+    with writing(path):
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        is_open = path.stat().st_mode & 0o077
+        if path.stat().st_uid != os.getuid() or (is_open and not all(each.match(PATTERN) for each in path.iterdir())):
+            raise ShardwiseError(f"{path} is not private, and prefixes reveal prompts.\nName a new folder.")
+        path.chmod(0o700)
+        room = free_disk_space(path) + sum(each.stat().st_size for each in path.glob(PATTERN))
+    # A model's identity reads only some rows of each matrix, and a change to any other must be a miss too.
+    versions = sorted(_versions(model.spec.sources.values()))
+    identity = json.dumps([__version__, model_identity(model.spec, None), str(model.dtype), versions], sort_keys=True)
+    return PrefixFolder(path.resolve(), identity, room // 2 if most_bytes is None else most_bytes)
+
+
+def _versions(sources: Iterable[TensorSource]) -> set[str]:
+    """Returns the size and time of each file of weights, and a hash of each weight that is in no file."""
+    found = set[str]()
+    for each in sources:
+        if each.inner:
+            found |= _versions(each.inner)
+        else:
+            found.add(str(each.file.version) if isinstance(each, FileTensor) else digest_of(each, None).hex())
+    return found

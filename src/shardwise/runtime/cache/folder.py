@@ -1,0 +1,163 @@
+"""Keeps prefixes in files between runs. A file holds one pool's slots for a run of tokens, or a recurrent state.
+
+Its name is a hash of the model's identity and of all the tokens up to its end, so prefixes share their files, and a
+foreign file is never looked for. After a line with the version come its tensors, each with a length and a checksum
+that also covers the name. An empty record ends it.
+"""
+
+import hashlib
+import logging
+import os
+import struct
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import chain, count
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from shardwise.errors import first_line
+from shardwise.kernels.slot_lookup import EMPTY, Indices
+from shardwise.runtime.cache.paged import PagedCache
+from shardwise.runtime.cache.rows import Row
+from shardwise.runtime.layers.slot_pool import SlotPool
+
+logger = logging.getLogger(__name__)
+
+RUN = 64
+"""A file has this many tokens. Only the last before a recurrent state may have fewer."""
+PATTERN = "*.prefix"
+_VERSION = b"shardwise prefix 1\n"
+_RECORD = struct.Struct("<QI")
+_STATE = -1  # in place of a pool's number
+
+Part = tuple[int, int, int]
+"""Describes a file by its pool, and the positions at which it starts and stops."""
+
+
+class PrefixFolder:
+    def __init__(self, path: Path, identity: str, most_bytes: int) -> None:
+        self._path, self._identity, self._most_bytes, self._has_warned = path, identity, most_bytes, False
+
+    def _names(self, row: Row) -> Callable[[Part], Path]:
+        digests = [hashlib.sha256(repr((_VERSION, self._identity, row.key)).encode()).digest()]
+        for start in range(0, len(row.tokens), RUN):
+            digests.append(hashlib.sha256(digests[-1] + row.tokens[start : start + RUN].tobytes()).digest())
+
+        def name(part: Part) -> Path:
+            pool, start, stop = part
+            digest = hashlib.sha256(digests[start // RUN] + row.tokens[start - start % RUN : stop].tobytes())
+            return self._path / f"{'state' if pool == _STATE else pool}-{stop}-{digest.hexdigest()}.prefix"
+
+        return name
+
+    def save(self, cache: PagedCache, row: Row) -> None:
+        """Writes what the folder lacks of a row, in place of the files that were least recently used."""
+        stop = row.length if cache.layers.recurrent else row.length - row.length % RUN
+        if row.key is None or stop < RUN:
+            return
+        name, now = self._names(row), time.time_ns()
+        held = [*row.slots, row.state]
+        wanted = {part: held[part[0]][slice(*part[1:]) if part[0] != _STATE else ...] for part in _parts(cache, 0, stop)}
+        try:
+            sizes = {path: (found.st_mtime_ns, found.st_size) for path, found in self._files()}
+            used, mine = sum(size for _, size in sizes.values()), set(map(name, wanted))
+            others = sorted(sizes.keys() - mine, key=sizes.__getitem__, reverse=True)
+            for at, (part, slots) in enumerate(wanted.items()):
+                pool, path = [*cache.pools, cache.states][part[0]], name(part)
+                if path not in sizes and (slots != EMPTY).all():
+                    used += 256 + sum(256 + len(slots) * each[0].nbytes for each in pool.tensors.values())
+                    while used > self._most_bytes and others:
+                        used -= sizes[others[-1]][1]
+                        others.pop().unlink(missing_ok=True)
+                    if used > self._most_bytes:
+                        return
+                    _write(path, pool, slots)
+                with suppress(FileNotFoundError):  # A prefix loses its end before its beginning.
+                    os.utime(path, ns=(now, now - 1000 * at))
+        except OSError as error:
+            if not self._has_warned:
+                logger.warning("A prefix cannot be kept in %s: %s.", self._path, first_line(error))
+            self._has_warned = True
+
+    def _files(self) -> Iterator[tuple[Path, os.stat_result]]:
+        for path in self._path.glob(PATTERN):
+            with suppress(FileNotFoundError):  # Another process may share the folder.
+                yield path, path.stat()
+
+    def load(self, cache: PagedCache, row: Row) -> None:
+        """Gives an unread row the longest prefix that the folder has, if that is much longer than the one it has."""
+        if row.key is None or row.prompt.all_logits or row.unread <= RUN:
+            return
+        name, stops = self._names(row), set(range(RUN, len(row.tokens), RUN))
+        if cache.layers.recurrent:
+            numbers = (path.name.split("-")[1] for path in self._path.glob(f"state-*-{PATTERN}"))
+            stops = {int(number) for number in numbers if number.isdecimal()}
+        present = set[str]()
+        with suppress(OSError):
+            present = {path.name for path in self._path.iterdir()}
+        for stop in sorted((stop for stop in stops if row.length + RUN <= stop < len(row.tokens)), reverse=True):
+            if all(name(part).name in present for part in _parts(cache, row.length, stop, seen=True)[::-1]):
+                if _fill(cache, row, stop, name):
+                    return
+                present = {each for each in present if (self._path / each).exists()}
+
+
+def _parts(cache: PagedCache, start: int, stop: int, *, seen: bool = False) -> list[Part]:
+    """Lists the files between two positions. With `seen`, a sliding window's are just those that it still sees."""
+    firsts = [max(stop - window, 0) if window and seen else start for window in cache.layers.windows]
+    parts = [(pool, at, min(at + RUN, stop)) for pool, first in enumerate(firsts) for at in range(first - first % RUN, stop, RUN)]
+    return sorted(parts, key=lambda part: part[1]) + ([(_STATE, stop - 1, stop)] if cache.layers.recurrent else [])
+
+
+def _fill(cache: PagedCache, row: Row, stop: int, name: Callable[[Part], Path]) -> bool:
+    """Reads a row's slots up to `stop`. If a file is damaged, it is removed and the row has only what memory holds."""
+    parts, firsts = _parts(cache, row.length, stop, seen=True), cache.skip(row, stop)
+    for pool, start, end in parts:
+        first = max(start, firsts[pool])
+        slots = row.state if pool == _STATE else row.slots[pool][first:end]
+        if not _read(path := name((pool, start, end)), [*cache.pools, cache.states][pool], slots):
+            with suppress(OSError):
+                path.unlink()
+            cache.clear(row)
+            cache.find_prefix(row)
+            return False
+    return True
+
+
+def _checksum(path: Path, number: int, record: bytes) -> int:
+    return zlib.crc32(record, zlib.crc32(f"{path.name} {number}".encode()))
+
+
+def _write(path: Path, pool: SlotPool, slots: Indices) -> None:
+    """A temporary file is readable only by its owner. One that a kill leaves is removed like any old file."""
+    records = (safetensors.torch.save({key: each[torch.from_numpy(slots)].cpu()}) for key, each in pool.tensors.items())
+    descriptor, partial = tempfile.mkstemp(PATTERN[1:], "partial-", path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(_VERSION)
+            for number, record in enumerate(chain(records, [b""])):
+                file.writelines([_RECORD.pack(len(record), _checksum(path, number, record)), record])
+        Path(partial).replace(path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+def _read(path: Path, pool: SlotPool, slots: Indices) -> bool:
+    """Puts a file's last tokens in these slots, and says whether all of it was sound."""
+    with suppress(OSError, struct.error), path.open("rb") as file:
+        most = os.fstat(file.fileno()).st_size
+        for number in count() if file.read(len(_VERSION)) == _VERSION else ():
+            size, checksum = _RECORD.unpack(file.read(_RECORD.size))
+            if _checksum(path, number, record := file.read(min(size, most))) != checksum:
+                break
+            if not record:
+                return True
+            for key, found in safetensors.torch.load(record).items():
+                stored = pool.tensor(key, found.shape[1:], found.dtype, pool.tensors.get(key, found).device)
+                stored[torch.from_numpy(slots)] = found[-len(slots) :].to(stored.device)
+    return False
