@@ -6,7 +6,19 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import adapters, command, decoding, engine, formats, harness, objectives, race, scheduling, training
+from benchmarks import (
+    adapters,
+    command,
+    decoding,
+    engine,
+    formats,
+    harness,
+    objectives,
+    prefixes,
+    race,
+    scheduling,
+    training,
+)
 
 
 def main():
@@ -25,7 +37,7 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         races = {}
-        for kind in (decoding, scheduling, engine, adapters, formats, command, harness, training, objectives):
+        for kind in (decoding, scheduling, engine, prefixes, adapters, formats, command, harness, training, objectives):
             races |= kind.races(options, Path(scratch))
         chosen = [each for name, each in races.items() if name.startswith(tuple(options.only) or "")]
         if options.warm_ups is not None:

@@ -60,7 +60,9 @@ def with_shardwise(job, search=(), **loading):
 
 def forget(lm):
     """A repeated prompt would be served from the lasting cache, which no peer has."""
-    lm._session.model.context.cache = None
+    if cache := lm._session.model.context.cache:
+        for prefix in list(cache.kept):
+            cache.drop(prefix)
 
 
 def with_transformers(job, adjust=None, **loading):

@@ -18,7 +18,10 @@ def _hybrid(folder):
     if not folder.exists():
         sizes = {"hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 8, "num_key_value_heads": 2}
         sizes |= {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16, "vocab_size": 49152}
-        kinds = {"num_hidden_layers": 6, "layer_types": ["linear_attention"] * 3 + ["full_attention"] + ["linear_attention"] * 2}
+        kinds = {
+            "num_hidden_layers": 6,
+            "layer_types": ["linear_attention"] * 3 + ["full_attention"] + ["linear_attention"] * 2,
+        }
         config = transformers.AutoConfig.for_model("qwen3_5_text", **sizes, **kinds, tie_word_embeddings=True)
         transformers.set_seed(0)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
@@ -59,7 +62,10 @@ def races(options, scratch):
     return {
         f"prefix-{name}": Race(
             f"{job.model or 'A random hybrid'}, the first token after {_HISTORY} tokens and {_MESSAGE} more",
-            {f"from the {kept_in}": partial(_next_turn, job, scratch, kept_in), "reading it all": partial(_next_turn, job, scratch, None)},
+            {
+                f"from the {kept_in}": partial(_next_turn, job, scratch, kept_in),
+                "reading it all": partial(_next_turn, job, scratch, None),
+            },
             {"reading it all": 10},
             warm_ups=0,
         )

@@ -118,7 +118,7 @@ VALUES = {
 # These matter only with a fault, several processes, remote code, an earlier run or the like. Other files test them.
 ELSEWHERE = {"debug", "processes", "trust_remote_code", "confirm_run_unsafe_code", "skip_bad_rows", "min_new_tokens"}
 ELSEWHERE |= {"overwrite", "overwrite_output_dir", "resume", "save_total_limit", "run_name"}
-ELSEWHERE |= {"parallel_tool_calls", "format_version", "held_out_seed"}
+ELSEWHERE |= {"parallel_tool_calls", "format_version", "held_out_seed", "prefix_cache_folder"}
 # These leave the outcome of this job as it is: there is one prompt and no chat, or the effect is only on speed or disk.
 ONE_PROMPT = {"batch_size", "continue_final_message"}
 INVISIBLE = {

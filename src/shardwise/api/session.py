@@ -17,6 +17,7 @@ from shardwise.api import answering
 from shardwise.api.generating import EnginePlanner
 from shardwise.api.opening import Opened
 from shardwise.api.planned_model import PlannedModel
+from shardwise.api.prefix_folder import open_prefix_folder
 from shardwise.api.replies import Chats
 from shardwise.api.sharing import SharedEngine, Turns
 from shardwise.data import tokens
@@ -34,7 +35,7 @@ from shardwise.options.base import names_of
 from shardwise.options.data import TemplateOptions
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
-from shardwise.options.model import ModelOptions
+from shardwise.options.model import LoadOptions, ModelOptions
 from shardwise.options.unused import refuse_unused
 from shardwise.planning.plan import Plan
 from shardwise.planning.site import Site
@@ -80,6 +81,10 @@ class Session:
         site = Site.of(self.spec, options, self.group, always_trace=always_trace, hardware=hardware)
         self.model = PlannedModel(self.spec, replace(site, advises=always_trace), on_plan)
         self.root, self.dtype = self.model.root, self.model.dtype
+        if isinstance(options, LoadOptions) and (folder := options.prefix_cache_folder) and self.spec.has_numbers:
+            self.model.context.prefix_folder = open_prefix_folder(
+                folder.expanduser(), self.model, options.disk_budget()
+            )
         self.planner = EnginePlanner(self.model, self.tokenizer)
         self.shared = SharedEngine(self.planner, turns or Turns())
         self.now: datetime | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
@@ -73,6 +74,8 @@ class LoadOptions(ModelOptions):
 
     lora_modules: Annotated[tuple[str, ...], BeforeValidator(_as_pairs), Parameter(metavar="NAME=PATH")] = ()
     """A LoRA adapter that shares this base, and that --adapter or a row picks by its name. Repeatable."""
+    prefix_cache_folder: Annotated[Path | None, Parameter(metavar="DIR")] = None
+    """Keep prefixes here between runs, within --max-memory disk=SIZE. They reveal the prompts. Default: off."""
 
     def __post_init__(self) -> None:
         if len(self.adapters()) < len(self.lora_modules) or not all(map(all, self.adapters().items())):

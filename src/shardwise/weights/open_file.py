@@ -69,7 +69,8 @@ class OpenFile:
         self.descriptor = os.open(path, os.O_RDONLY) if descriptor is None else descriptor
         """It is -1 if none is kept."""
         self._close = weakref.finalize(self, os.close, self.descriptor)
-        self._opened_as = _version(self.descriptor)
+        self.version = _version(self.descriptor)
+        """It had this size and time of change when it was opened."""
         self._reader = ThreadPoolExecutor(1)  # its thread starts at the first miss
         self._queued = set[int]()
         _open.add(self)
@@ -108,7 +109,7 @@ class OpenFile:
                 self._check_version(self._full_path)
 
     def _check_version(self, file: int | Path) -> None:
-        if _version(file) != self._opened_as:
+        if _version(file) != self.version:
             _mapped.files.clear()  # this work ends here, and other models' work should not be blamed
             raise ShardwiseError(
                 f"{self.path} was overwritten or truncated while its weights were in use.\n"

@@ -62,7 +62,9 @@ class PrefixFolder:
             return
         name, now = self._names(row), time.time_ns()
         held = [*row.slots, row.state]
-        wanted = {part: held[part[0]][slice(*part[1:]) if part[0] != _STATE else ...] for part in _parts(cache, 0, stop)}
+        wanted = {
+            part: held[part[0]][slice(*part[1:]) if part[0] != _STATE else ...] for part in _parts(cache, 0, stop)
+        }
         try:
             sizes = {path: (found.st_mtime_ns, found.st_size) for path, found in self._files()}
             used, mine = sum(size for _, size in sizes.values()), set(map(name, wanted))
@@ -110,7 +112,11 @@ class PrefixFolder:
 def _parts(cache: PagedCache, start: int, stop: int, *, seen: bool = False) -> list[Part]:
     """Lists the files between two positions. With `seen`, a sliding window's are just those that it still sees."""
     firsts = [max(stop - window, 0) if window and seen else start for window in cache.layers.windows]
-    parts = [(pool, at, min(at + RUN, stop)) for pool, first in enumerate(firsts) for at in range(first - first % RUN, stop, RUN)]
+    parts = [
+        (pool, at, min(at + RUN, stop))
+        for pool, first in enumerate(firsts)
+        for at in range(first - first % RUN, stop, RUN)
+    ]
     return sorted(parts, key=lambda part: part[1]) + ([(_STATE, stop - 1, stop)] if cache.layers.recurrent else [])
 
 

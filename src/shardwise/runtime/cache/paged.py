@@ -123,7 +123,7 @@ class PagedCache:
                 row.slots[at], start = np.concatenate([row.slots[at], new[start : start + count]]), start + count
 
     def skip(self, row: Row, stop: int) -> list[int]:
-        """Gives a row the slots that it would have after reading up to `stop`. Returns each pool's first new position."""
+        """Gives a row new slots as if it had read up to `stop`. Returns each pool's first new position."""
         firsts = [max(stop - window, 0) if window else row.length for window in self.layers.windows]
         for at, (pool, first) in enumerate(zip(self.pools, firsts, strict=True)):
             if at:
