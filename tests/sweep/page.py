@@ -16,7 +16,7 @@ Only text is read. A multimodal model's towers are not loaded or trained, and ex
 ## These pass
 
 [Architecture](architecture.md#which-fast-path-serves-what) describes the fast paths. A model without one gives the same
-answers more slowly. Speculation and the lasting cache need "joining".
+answers more slowly. With "joining" a prompt joins a running batch, and speculation needs "trees".
 
 | Fast paths | `model_type` |
 |---|---|
@@ -27,6 +27,7 @@ _NAMES = {
     "head": "chunked loss",
     "replay": "replay",
     "joining": "joining",
+    "trees": "trees",
     "experts": "experts",
 }
 # By some words of our refusal, the reason that the page gives.
