@@ -34,18 +34,8 @@ _OF_THROUGHPUT, _OF_BANDWIDTH, _OF_LINK = 0.71, 0.81, 0.72
 _LARGEST_MEASURED: dict[tuple[str, int], int] = {}
 
 Linear = Callable[[Tensor, Any], Tensor]
-Kind = Literal[
-    "arithmetic",
-    "packed products",
-    "unpacking",
-    "memory",
-    "launches",
-    "pages",
-    "link",
-    "exchange",
-    "weight files",
-    "working file",
-]
+_Computing = Literal["arithmetic", "packed products", "unpacking", "launches"]
+Kind = Literal[_Computing, "memory", "pages", "link", "exchange", "weight files", "working file"]
 # Round figures for the host and for an accelerator. Arithmetic is in operations a second, and most are in bytes.
 _TYPICAL: Mapping[Kind, tuple[float, float]] = {
     "arithmetic": (2e11, 5e13),

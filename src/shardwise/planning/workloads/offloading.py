@@ -10,7 +10,7 @@ from itertools import product
 
 from shardwise.machine.devices import HOST
 from shardwise.model.structure import Structure, Unit, Weight
-from shardwise.planning.costs import FLOAT, HEAP_MARGIN
+from shardwise.planning.costs import FLOAT
 from shardwise.planning.plan import DISK, DiskUse, Places, Plan, Tiers, Traffic
 from shardwise.planning.workloads.training_costs import MOMENTS, TrainingCosts, optimizer_bytes
 from shardwise.runtime.layers.loss import chunk_tokens
@@ -46,8 +46,6 @@ class OffloadingCosts(TrainingCosts):
     def with_stores(self, places: Places, room: Mapping[str, int]) -> Places:
         """Each store goes to its unit's device if there is room, and else to the host, and else to the disk."""
         room, units = dict(room), [unit for unit in self._structure.units if self._stored[unit.name]["weights"]]
-        if room[HOST] >= self._heap_room:  # malloc keeping freed pages saves more time than what would fit there
-            room[HOST] -= self._heap_room
         tiers = {unit.name: dict[str, str]() for unit in units}
         for unit, use in sorted(product(units, Tiers._fields), key=self._rank):
             size = self._stored[unit.name][use]
@@ -66,14 +64,6 @@ class OffloadingCosts(TrainingCosts):
         unit, use = claim
         head = unit is self._head  # its gradient is read and written, and its weight only read
         return use == "optimizer", not head, unit.lookup_only, (use == "gradients") != head
-
-    @cached_property
-    def _heap_room(self) -> int:
-        """What the host must have free for malloc to keep freed pages, if that matters to this plan."""
-        if not (self.facts.on_host and self.settings.offloading):
-            return 0
-        saved = sum(self.of_unit(unit)["activations"] for unit in self._structure.blocks)
-        return self.fragmentation() + self.of_device(HOST)["activations"] + saved + self._logits() + HEAP_MARGIN
 
     def of_streaming(self) -> Counter[str]:
         """With `offloading` every product goes tile by tile, so `of_device` has this."""
