@@ -233,8 +233,8 @@ def test_a_prompt_file_is_one_prompt(command, folder, tmp_path):
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_rows(lm):
     session, held = lm._session, []
-    for count in (100, 6000, 12000):
-        rows = (PromptRow([5] * 50, settings={"stop": [str(at)]}) for at in range(count))
+    for count in (10, 150, 300):
+        rows = (PromptRow([5], settings={"stop": [f"{at:010000}"]}) for at in range(count))
         tracemalloc.start()
         requests = Requests(session, rows, count, session.settings(GenerationOptions()))
         held.append(tracemalloc.get_traced_memory()[0])
