@@ -195,7 +195,7 @@ class ExpertCache:
         expert, memory = self._experts[number], self._free.pop() if self._free else None
         if memory is None and expert.is_plain:
             memory = host_zeros((self._slot_bytes,), torch.uint8)
-        read = partial(self._readers.submit, OpenFile.read_pages, direct=self.is_direct)
+        read = partial(self._readers.submit, partial(OpenFile.read_pages, direct=self.is_direct))
         self.slots[number] = slot = _Slot(expert, memory if expert.is_plain else None, read)
         self._is_held[number] = True
         for at, weight in enumerate(expert.weights):
