@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise.formats.eight_bits.source import COLUMN, ROW, WHOLE, Block, EightBitSource, declared_eight_bits, grid
-from shardwise.formats.fp4.mxfp4 import Mxfp4Source, declared_mxfp4
-from shardwise.formats.fp4.nvfp4 import Nvfp4Source, declared_nvfp4
+from shardwise.formats.fp4.source import Mxfp4Source, Nvfp4Source, declared_mxfp4, declared_nvfp4
 from shardwise.formats.integers.source import (
     Grouping,
     IntegerSource,

@@ -51,6 +51,11 @@ class Method(ABC):
     is_readable_once_loaded = False
     """Whether a model that transformers has loaded still holds the tensors as its files do."""
 
+    @property
+    def not_applied(self) -> str | None:
+        """What the checkpoint quantises besides its weights."""
+        return " and ".join(["activations"] * self.rounds_activations + ["KV cache"] * self.rounds_cache) or None
+
     @abstractmethod
     def weight_key(self, key: str, source: TensorSource) -> str | None:
         """If this tensor is a matrix's codes, the key that the matrix would have unquantised."""

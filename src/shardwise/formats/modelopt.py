@@ -5,9 +5,8 @@ from functools import partial
 
 import torch
 
-from shardwise.formats.eight_bits.fp8 import fp8_matrix
-from shardwise.formats.eight_bits.source import ROW, WHOLE, Block, declared_eight_bits
-from shardwise.formats.fp4.nvfp4 import Nvfp4Source, declared_nvfp4
+from shardwise.formats.eight_bits.source import ROW, WHOLE, Block, declared_eight_bits, fp8_matrix
+from shardwise.formats.fp4.source import Nvfp4Source, declared_nvfp4
 from shardwise.formats.method import FP8, Layer, Method, Settings, Tensors, Unsupported, one_or_stacked
 from shardwise.weights.experts import Concatenated
 from shardwise.weights.sources import MemoryTensor, TensorSource

@@ -1,4 +1,4 @@
-"""Reads the `quantization_config` of a config.json, and tells from it alone how a model's matrices are stored."""
+"""Applies a `quantization_config`: joins each matrix's stored parts, or without files, tells how it would be stored."""
 
 import re
 from collections import Counter
@@ -13,7 +13,7 @@ from shardwise.errors import ShardwiseError, first_line
 from shardwise.formats.bitsandbytes.keys import Bitsandbytes
 from shardwise.formats.compressed_tensors import CompressedTensors
 from shardwise.formats.eight_bits.fp8 import Fp8
-from shardwise.formats.fp4.mxfp4 import Mxfp4
+from shardwise.formats.fp4.source import Mxfp4Experts
 from shardwise.formats.integers.awq import Awq
 from shardwise.formats.integers.gptq import Gptq
 from shardwise.formats.method import Layer, Method, Settings, Tensors, Unsupported
@@ -26,7 +26,7 @@ _METHODS: dict[str, Callable[[Settings], Method]] = {
     "fp8": Fp8,
     "fbgemm_fp8": Fp8,
     "mxfp8": Fp8,
-    "mxfp4": Mxfp4,
+    "mxfp4": Mxfp4Experts,
     "compressed-tensors": CompressedTensors,
     "gptq": Gptq,
     "awq": Awq,
@@ -34,6 +34,10 @@ _METHODS: dict[str, Callable[[Settings], Method]] = {
 }
 _KEYS = ("quantization_config", "compression_config")
 _BAD_SETTINGS = (AttributeError, LookupError, TypeError, ValueError, re.error)
+# What rounding the activations or the KV cache would need.
+_NOT_FOR_WEIGHTS = re.compile(
+    r"[._]((input|output|[qkv]|kv|prob)_(global_scale|scale|scale_ub|zero_point)|activation_scale|qscale_act)$"
+)
 
 
 def method_in(settings: Settings, label: str, read: Callable[[str], Settings | None] = lambda _: None) -> Method | None:
@@ -49,18 +53,18 @@ def method_in(settings: Settings, label: str, read: Callable[[str], Settings | N
         if name is None and "quant_algo" in entry:
             name = "modelopt"
         if name is None:
-            raise unsupported(label, "an unknown format (its config names no quant_method)")
+            raise _unsupported(label, "an unknown format (its config names no quant_method)")
         name = str(getattr(name, "value", name)).lower()
         if name not in _METHODS:
-            raise unsupported(label, name.upper())
+            raise _unsupported(label, name.upper())
         return _METHODS[name]({**entry, "quant_method": name})
     except Unsupported as error:
-        raise unsupported(label, f"{str(name).upper()} with {error}") from error
+        raise _unsupported(label, f"{str(name).upper()} with {error}") from error
     except _BAD_SETTINGS as error:
         raise _invalid(label, error) from error
 
 
-def unsupported(label: str, what: str) -> ShardwiseError:
+def _unsupported(label: str, what: str) -> ShardwiseError:
     return ShardwiseError(
         f"{label} is quantised in {what}, which cannot be read.\n"
         "Use its FP8, MXFP4, compressed-tensors, GPTQ, AWQ or GGUF release, or the original with --load-in-4bit."
@@ -81,11 +85,43 @@ def drop_quantisation(config: Config) -> None:
             compat.detach(part, key)
 
 
-def not_applied(method: Method | None) -> str | None:
-    """What the checkpoint quantises besides its weights."""
+def joined(stored: Mapping[str, TensorSource], label: str, method: Method | None = None) -> Tensors:
+    """With one source for each quantised matrix, under its weight's key. bitsandbytes' keys need no config."""
+    method, tensors = method or Bitsandbytes({}), dict(stored)
+    for key, source in stored.items():
+        if key not in tensors or (weight_key := method.weight_key(key, source)) is None:
+            continue
+        try:
+            tensors[weight_key] = method.read(weight_key, tensors)
+        except Unsupported as error:
+            raise _unsupported(label, f"{method.name} with {error}") from error
+        except (LookupError, TypeError, ValueError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+            raise ShardwiseError(
+                f"{label} has a quantised weight that cannot be read as {method.name}, at {key}: {cause}.\n"
+                "Fetch the checkpoint again with its own config.json, or quantise the original with --load-in-4bit."
+            ) from error
+    return tensors
+
+
+def weights_alone(model: Model, stored: Mapping[str, TensorSource], label: str, method: Method | None) -> Tensors:
+    """Joined, and without what the quantiser added: scales of activations, and GPTQ's biases of zeros."""
+    tensors = joined(stored, label, method)
+    for key, source in tensors.items():
+        if source.dtype.is_floating_point and source.dtype.itemsize == 1 and not _NOT_FOR_WEIGHTS.search(key):
+            raise ShardwiseError(
+                f"{label} stores {key} in FP8, and its config.json has no quantization_config that describes it.\n"
+                "Use the config.json that it was saved with, or the model's float32, float16 or bfloat16 checkpoint."
+            )
     if method is None:
-        return None
-    return " and ".join(["activations"] * method.rounds_activations + ["KV cache"] * method.rounds_cache) or None
+        return tensors
+    biases = {key for key in tensors if key.endswith(".bias") and key.removesuffix("bias") + "qweight" in stored}
+    names, _ = compat.translate_keys(model, [*biases, *filter(_NOT_FOR_WEIGHTS.search, tensors)])
+    state = model.state_dict()
+    for key, name in names.items():
+        if name not in state and not (key in biases and tensors[key].read().any()):
+            del tensors[key]
+    return tensors
 
 
 def declared_quantised(model: Model, sources: Mapping[str, TensorSource], label: str, method: Method | None) -> Tensors:

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from shardwise import compat
 from shardwise.compat import Config, Model
 from shardwise.errors import ShardwiseError, some_of
-from shardwise.formats.quantised_keys import joined
+from shardwise.formats.quantisation_config import joined
 from shardwise.model.expert_keys import stacked_experts
 from shardwise.model.towers import inside, stripped_towers, unbuilt_towers
 from shardwise.weights.packed import PackedSource

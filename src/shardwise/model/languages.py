@@ -5,13 +5,11 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardwise.compat import Tokenizer
 from shardwise.errors import ShardwiseError, did_you_mean, some_of
-
-if TYPE_CHECKING:
-    from shardwise.model.spec import ModelSpec
+from shardwise.model.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +63,7 @@ def chooses_own_language(tokenizer: Tokenizer, generation: Any) -> bool:
     return has_language_codes(tokenizer) and _starting_code(tokenizer, generation) is None
 
 
-def set_languages(spec: "ModelSpec", tokenizer: Tokenizer, source: str | None, target: str | None) -> "ModelSpec":
+def set_languages(spec: ModelSpec, tokenizer: Tokenizer, source: str | None, target: str | None) -> ModelSpec:
     """Gives the tokenizer these languages, and returns the spec whose generation starts from the target's code.
 
     With no `target`, generation keeps a code that the model's own settings have. Otherwise the tokenizer's is used.
@@ -94,7 +92,7 @@ def languages_kept(tokenizer: Tokenizer) -> Iterator[None]:
             tokenizer.tgt_lang, tokenizer.src_lang = earlier[1], earlier[0]
 
 
-def starting_from_target(spec: "ModelSpec", tokenizer: Tokenizer) -> "ModelSpec":
+def starting_from_target(spec: ModelSpec, tokenizer: Tokenizer) -> ModelSpec:
     """Makes generation begin as the decoder's input does in training on the tokenizer's targets."""
     if not (has_language_codes(tokenizer) and tokenizer.tgt_lang and spec.config.is_encoder_decoder):
         return spec

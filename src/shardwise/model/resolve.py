@@ -11,9 +11,9 @@ from shardwise.formats.gguf.location import find_gguf, lacks_gguf
 from shardwise.model.from_gguf import from_gguf
 from shardwise.model.lora.config import CONFIG_FILE
 from shardwise.model.lora.files import QUANTISATION_FILE, merged, read_adapter, refuse_changed_base
-from shardwise.model.quantise import quantised, scheme_of
+from shardwise.model.quantise import scheme_of
 from shardwise.model.spec import ModelSpec, from_folder, read_generation_config, read_json
-from shardwise.options.quantisation import QuantisationOptions, known_settings
+from shardwise.options.quantisation import QuantisationOptions
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def resolve(
         spec = from_folder(folder, trust_remote_code, weights=weights)
         if weights and not spec.has_numbers:
             logger.info("The weights of %s are not downloaded, so this plan is from its config alone.", folder.name)
-        return spec if spec.has_numbers else _as_declared(spec, folder), [folder]
+        return spec, [folder]
     base_name = adapter.config.get("base_model_name_or_path")
     if not base_name or base_name in seen:
         raise ShardwiseError(
@@ -91,12 +91,6 @@ def _may_be_adapter(folder: ModelFolder) -> bool:
     if folder.is_local or not folder.find("config.json"):
         return True
     return folder.find(CONFIG_FILE) is not None and not folder.hub_has_weights()
-
-
-def _as_declared(spec: ModelSpec, folder: ModelFolder) -> ModelSpec:
-    """With no weights to look at, the config says what is quantised."""
-    settings = (read_json(folder, "config.json") or {}).get("quantization_config") or {}
-    return quantised(spec, known_settings(settings))
 
 
 def _inside_run(folder: ModelFolder) -> ModelFolder:

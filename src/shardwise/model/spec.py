@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,8 +14,7 @@ from shardwise import compat
 from shardwise.compat import Config, Model
 from shardwise.errors import ShardwiseError, first_line, some_of
 from shardwise.formats.folder import ModelFolder
-from shardwise.formats.quantisation_config import declared_quantised, drop_quantisation, method_in, not_applied
-from shardwise.formats.quantised_keys import weights_alone
+from shardwise.formats.quantisation_config import declared_quantised, drop_quantisation, method_in, weights_alone
 from shardwise.model.expert_keys import with_experts_stacked
 from shardwise.model.key_matching import declared_tensors, match_tensors, refuse_classifier, whole_tensors
 from shardwise.model.towers import drop_towers, fit_towers
@@ -127,8 +126,8 @@ def from_folder(folder: ModelFolder, trust_remote_code: bool = False, *, weights
         sources = declared_tensors(model, config.dtype or torch.float32, own_head=own_head)
         sources, origin = declared_quantised(model, sources, folder.name, method), None
     generation_config = read_generation_config(folder, settings)
-    spec = ModelSpec(folder.name, model_class, config, generation_config, sources, origin=origin)
-    return replace(spec, not_applied=not_applied(method))
+    unused = method.not_applied if method else None
+    return ModelSpec(folder.name, model_class, config, generation_config, sources, origin=origin, not_applied=unused)
 
 
 def from_model(built: Model) -> ModelSpec:

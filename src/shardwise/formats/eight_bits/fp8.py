@@ -4,21 +4,9 @@ from functools import partial
 
 import torch
 
-from shardwise.formats.eight_bits.source import COLUMN, ROW, WHOLE, Block, EightBitSource, declared_eight_bits, grid
-from shardwise.formats.fp4.mxfp4 import Mxfp4Source, declared_mxfp4
-from shardwise.formats.method import (
-    EXPONENTS,
-    FP8,
-    Layer,
-    Method,
-    Settings,
-    Tensors,
-    Unsupported,
-    as_grid,
-    matrix_shape,
-    one_or_stacked,
-    whole_number,
-)
+from shardwise.formats.eight_bits.source import COLUMN, ROW, WHOLE, Block, declared_eight_bits, fp8_matrix
+from shardwise.formats.fp4.source import declared_mxfp4
+from shardwise.formats.method import FP8, Layer, Method, Settings, Tensors, Unsupported, one_or_stacked, whole_number
 from shardwise.weights.sources import TensorSource
 
 _USUAL_BLOCKS: dict[str, Block] = {"fp8": (128, 128), "mxfp8": (1, 32), "fbgemm_fp8": ROW}
@@ -51,7 +39,7 @@ class Fp8(Method):
             if sorted(scales.shape[1:]) != [1, codes.shape[2]]:
                 raise Unsupported("fbgemm's stacked experts, other than Llama 4's")
             by_column = scales.viewed((scales.length, 1, codes.shape[2]))
-            return one_or_stacked(partial(EightBitSource, block=COLUMN), codes, by_column)
+            return one_or_stacked(partial(fp8_matrix, [COLUMN]), codes, by_column)
         return one_or_stacked(partial(fp8_matrix, self._blocks), codes, scales)
 
     def declared(self, layer: Layer) -> TensorSource | None:
@@ -65,13 +53,3 @@ class Fp8(Method):
             return declared_mxfp4(layer.shape)
         unblocked = settings["quant_method"] == "fp8" and not settings.get("weight_block_size")
         return declared_eight_bits(layer.shape, FP8, WHOLE if unblocked else self._blocks[-1])
-
-
-def fp8_matrix(blocks: list[Block], codes: TensorSource, scales: TensorSource) -> TensorSource:
-    shape = matrix_shape(codes)
-    if codes.dtype == torch.int8:  # DeepSeek-V4's experts, which are MXFP4 in all but name
-        return Mxfp4Source(codes.viewed(shape, torch.uint8), scales)
-    # A few layers may differ from the config, with a single scale or with MXFP8's.
-    others: list[Block] = [WHOLE] if len(scales.shape) < 2 else [(1, 32)] if scales.dtype in EXPONENTS else []
-    fitting = (each for each in blocks + others if as_grid(scales, grid(shape, each)).shape == grid(shape, each))
-    return EightBitSource(codes, scales, next(fitting, blocks[-1]))

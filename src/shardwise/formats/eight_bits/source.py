@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from shardwise.formats.eight_bits.matrix import EightBits
+from shardwise.formats.fp4.source import Mxfp4Source
 from shardwise.formats.method import EXPONENTS, FLOATS, FP8, as_grid, checked, matrix_shape
 from shardwise.kernels.matrix import Matrix
 from shardwise.weights.packed import PackedSource, Part
@@ -42,3 +43,13 @@ def grid(shape: Sequence[int], block: Block) -> tuple[int, int]:
 
 def declared_eight_bits(shape: tuple[int, int], dtype: torch.dtype, block: Block) -> EightBitSource:
     return EightBitSource(Declared(shape, dtype), Declared(grid(shape, block), torch.float32), block)
+
+
+def fp8_matrix(blocks: list[Block], codes: TensorSource, scales: TensorSource) -> TensorSource:
+    shape = matrix_shape(codes)
+    if codes.dtype == torch.int8:  # DeepSeek-V4's experts, which are MXFP4 in all but name
+        return Mxfp4Source(codes.viewed(shape, torch.uint8), scales)
+    # A few layers may differ from the config, with a single scale or with MXFP8's.
+    others: list[Block] = [WHOLE] if len(scales.shape) < 2 else [(1, 32)] if scales.dtype in EXPONENTS else []
+    fitting = (each for each in blocks + others if as_grid(scales, grid(shape, each)).shape == grid(shape, each))
+    return EightBitSource(codes, scales, next(fitting, blocks[-1]))

@@ -5,19 +5,16 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from shardwise.formats.integers.by_input import ByInput
-from shardwise.formats.integers.source import Grouping, IntegerSource, Repacked, codes_in, declared_integers
-from shardwise.formats.method import (
-    FLOATS,
-    Layer,
-    Method,
-    Settings,
-    Tensors,
-    Unsupported,
-    checked,
-    matrix_shape,
-    whole_number,
+from shardwise.formats.integers.source import (
+    ByInput,
+    Grouping,
+    IntegerSource,
+    Repacked,
+    codes_in,
+    declared_integers,
+    group_size,
 )
+from shardwise.formats.method import FLOATS, Layer, Method, Settings, Tensors, Unsupported, checked, matrix_shape
 from shardwise.kernels.matrix import Matrix
 from shardwise.weights.sources import TensorSource, Transposed
 
@@ -38,8 +35,7 @@ class Awq(Method):
             raise Unsupported(f"the {'llm-awq' if variant == 'gemm' else variant} layout")
         if settings.get("bits", 4) != 4:
             raise Unsupported(f"{settings['bits']} bits")
-        group = settings.get("group_size", 128)
-        self._group = None if group == -1 else whole_number(group, "group_size")
+        self._group = group_size(settings)
         self._skipped = settings.get("modules_to_not_convert")
 
     def weight_key(self, key: str, source: TensorSource) -> str | None:

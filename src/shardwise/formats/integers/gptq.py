@@ -5,28 +5,19 @@ import re
 import torch
 from torch import Tensor
 
-from shardwise.formats.integers.by_input import ByInput
 from shardwise.formats.integers.source import (
+    ByInput,
     Grouping,
     IntegerSource,
     Repacked,
     as_bytes,
     codes_in,
     declared_integers,
+    group_size,
     groups_in,
     zeros_in,
 )
-from shardwise.formats.method import (
-    FLOATS,
-    Layer,
-    Method,
-    Settings,
-    Tensors,
-    Unsupported,
-    checked,
-    matrix_shape,
-    whole_number,
-)
+from shardwise.formats.method import FLOATS, Layer, Method, Settings, Tensors, Unsupported, checked, matrix_shape
 from shardwise.weights.sources import TensorSource, Transposed
 
 
@@ -100,8 +91,7 @@ def _without_sign(pattern: str) -> str:
 def _grouping(settings: Settings, rows: int, columns: int) -> Grouping:
     if settings["bits"] not in (2, 3, 4, 8):
         raise Unsupported(f"{settings['bits']} bits")
-    group = settings.get("group_size", 128)
-    return Grouping(rows, columns, settings["bits"], columns if group == -1 else whole_number(group, "group_size"))
+    return Grouping(rows, columns, settings["bits"], group_size(settings) or columns)
 
 
 def _plus_one(words: Tensor, bits: int) -> Tensor:

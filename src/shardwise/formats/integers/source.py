@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 
 from shardwise.formats.gguf.source import PermutedColumns
-from shardwise.formats.integers.by_input import ByInput
 from shardwise.formats.integers.matrix import Integers, unpacked
-from shardwise.formats.method import checked
-from shardwise.kernels.library import variant
+from shardwise.formats.method import Settings, checked, whole_number
+from shardwise.kernels.library import launch, variant
 from shardwise.kernels.matrix import Matrix
 from shardwise.kernels.replay.cpu_graph import untraced
 from shardwise.weights import sources
 from shardwise.weights.packed import PackedSource, Part
 from shardwise.weights.sources import Declared, Move, TensorSource
+
+_LAYOUTS = ("gptq", "gptq_v2", "awq")  # these two are as in by_inputs.c
+_TABLE_ROW = 256
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,36 @@ class Grouping:
     def words(self, count: int) -> int:
         """The int32s that hold this many codes."""
         return -(-count * self.bits // 32)
+
+
+def group_size(settings: Settings) -> int | None:
+    """GPTQ's and AWQ's setting. None stands for whole rows."""
+    size = settings.get("group_size", 128)
+    return None if size == -1 else whole_number(size, "group_size")
+
+
+@dataclass(frozen=True)
+class ByInput:
+    """Multiplies by a 4-bit GPTQ or AWQ matrix as its file holds it, which is [in, out]."""
+
+    layout: str
+    codes: TensorSource
+    zeros: TensorSource
+    scales: TensorSource
+    groups: TensorSource | None = None
+
+    def product(self, group: int, x: Tensor, bias: Tensor | None) -> Tensor:
+        wide, inputs, threads = x.float().contiguous(), x.shape[-1], torch.get_num_threads()
+        zeros, scales = (each.rows(0, each.length).contiguous() for each in (self.zeros, self.scales))
+        groups = self.groups.read(torch.int32) if self.groups else torch.arange(inputs, dtype=torch.int32) // group
+        y, tables = wide.new_zeros((*x.shape[:-1], scales.shape[1])), wide.new_empty(threads, len(scales), _TABLE_ROW)
+        tensors = zeros, scales.float(), groups, tables, y
+        sizes = x.numel() // inputs, inputs, len(scales), y.shape[-1]
+        step, depth = 1 if self.layout == "awq" else 8, inputs if self.groups else group
+        for start, tile in self.codes.tiles():
+            span = step * start, min(step * (start + len(tile)), inputs), depth
+            launch("by_inputs", wide, tile.contiguous(), *tensors, *sizes, *span, _LAYOUTS.index(self.layout), threads)
+        return (y if bias is None else y.add_(bias)).to(x.dtype)
 
 
 class IntegerSource(PackedSource):

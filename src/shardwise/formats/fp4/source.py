@@ -1,17 +1,20 @@
-"""MXFP4: 4-bit floats, with a power of two for each 32. gpt-oss has its stacked experts in it."""
+"""Sources for 4-bit floats, and the method in which gpt-oss has its stacked experts."""
 
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from shardwise.formats.fp4.matrix import Mxfp4 as Mxfp4Matrix
+from shardwise.formats.fp4.matrix import Mxfp4, Nvfp4
 from shardwise.formats.method import (
     EXPONENTS,
+    FLOATS,
+    FP8,
     Layer,
     Method,
     Settings,
     Tensors,
+    as_grid,
     checked,
     matrix_shape,
     one_or_stacked,
@@ -20,10 +23,13 @@ from shardwise.kernels.matrix import Matrix
 from shardwise.weights.packed import PackedSource, Part
 from shardwise.weights.sources import Declared, TensorSource
 
-_BLOCK_BYTES = 16
+_BLOCK_BYTES = 16  # of MXFP4
+_NVFP4_BLOCK = 16  # numbers
 
 
 class Mxfp4Source(PackedSource):
+    """It has a power of two for each 32 codes."""
+
     name = "MXFP4"
     is_operand = True
 
@@ -35,7 +41,7 @@ class Mxfp4Source(PackedSource):
         super().__init__((rows, 2 * size), {"codes": Part(codes), "scales": Part(scales)})
 
     def matrix(self, parts: Mapping[str, Tensor], rows: int) -> Matrix:
-        return Mxfp4Matrix(parts["codes"], parts["scales"])
+        return Mxfp4(parts["codes"], parts["scales"])
 
 
 def declared_mxfp4(shape: tuple[int, int]) -> Mxfp4Source:
@@ -43,7 +49,33 @@ def declared_mxfp4(shape: tuple[int, int]) -> Mxfp4Source:
     return Mxfp4Source(Declared((rows, blocks * _BLOCK_BYTES), torch.uint8), Declared((rows, blocks), torch.uint8))
 
 
-class Mxfp4(Method):
+class Nvfp4Source(PackedSource):
+    """It has MXFP4's codes, an FP8 scale for each 16, and one number that divides all of a matrix's scales."""
+
+    name = "NVFP4"
+    is_operand = True
+
+    def __init__(self, codes: TensorSource, scales: TensorSource, divisor: TensorSource) -> None:
+        rows, size = matrix_shape(codes)
+        blocks = -(-2 * size // _NVFP4_BLOCK)
+        parts = {
+            "codes": Part(checked(codes, "codes", [torch.uint8], (rows, blocks * _NVFP4_BLOCK // 2))),
+            "scales": Part(checked(scales, "scales", (FP8, *FLOATS), (rows, blocks))),
+            "divisor": Part(checked(as_grid(divisor, (1, 1)), "global scales", FLOATS, (1, 1)), None, widened=True),
+        }
+        super().__init__((rows, 2 * size), parts)
+
+    def matrix(self, parts: Mapping[str, Tensor], rows: int) -> Matrix:
+        return Nvfp4(parts["codes"], parts["scales"], parts["divisor"])
+
+
+def declared_nvfp4(shape: tuple[int, int]) -> Nvfp4Source:
+    rows, blocks = shape[0], -(-shape[1] // _NVFP4_BLOCK)
+    codes = Declared((rows, blocks * _NVFP4_BLOCK // 2), torch.uint8)
+    return Nvfp4Source(codes, Declared((rows, blocks), FP8), Declared((1,), torch.float32))
+
+
+class Mxfp4Experts(Method):
     name = "MXFP4"
 
     def __init__(self, settings: Settings) -> None:
