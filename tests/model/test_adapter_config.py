@@ -59,18 +59,12 @@ def edited(plain, tmp_path):
 
 
 def test_every_field_of_pefts_config_is_classified():
-    from shardwise.model.lora.config import (
-        BASE_CHANGING_STARTS,
-        HARMLESS,
-        PLAIN_STARTS,
-        REFUSED,
-        LoraSettings,
-    )
+    from shardwise.model.lora.config import KEYS, LoraSettings
 
     fields = {field.name: field for field in dataclasses.fields(peft.LoraConfig)}
-    assert fields.keys() - {*LoraSettings.model_fields, *HARMLESS, *REFUSED} == set()
+    assert fields.keys() - {*LoraSettings.model_fields, *KEYS["harmless"], *KEYS["refused"]} == set()
     starts = str(fields["init_lora_weights"].type).split("'")[1::2]
-    assert starts and all(start.startswith(PLAIN_STARTS + BASE_CHANGING_STARTS) for start in starts)
+    assert starts and all(start.startswith((*KEYS["plain_starts"], *KEYS["base_changing_starts"])) for start in starts)
 
 
 @pytest.mark.parametrize(

@@ -12,5 +12,4 @@ from shardwise.compat.patching import *
 from shardwise.compat.recurrent import *
 from shardwise.compat.rotary import *
 from shardwise.compat.shrinking import *
-from shardwise.compat.tokenizer import *
 from shardwise.compat.wrappers import *

@@ -1,4 +1,4 @@
-"""Chooses a model's class, and builds the model without its weights."""
+"""Chooses a model's class, builds the model without its weights, and saves its code and chat templates."""
 
 import copy
 import re
@@ -12,9 +12,9 @@ import transformers
 from torch import Tensor, nn
 from transformers import initialization
 
-from shardwise.compat.aliases import Config, Model
+from shardwise.compat.aliases import Config, Model, Tokenizer
 from shardwise.compat.patching import patched_for_this_thread
-from shardwise.compat.wrappers import UnbuiltTower, is_from_timm
+from shardwise.compat.wrappers import FAMILIES, UnbuiltTower, is_from_timm
 
 _BUILDING = threading.RLock()
 
@@ -72,10 +72,7 @@ def model_class_for(config: Config, name: str, revision: str | None, trust_remot
 
 def bypassed_linears(config: Config) -> tuple[str, ...]:
     """Linear layers whose weights the model uses without calling them, so that it would pass an adapter by."""
-    kind = config.get_text_config().model_type
-    if kind in ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"):  # PEFT refuses out_proj in these
-        return "out_proj", "dt_proj"
-    return ("correction_coefs", "prediction_coefs") if kind == "gemma3n_text" else ()
+    return tuple(FAMILIES["bypassed_linears"].get(config.get_text_config().model_type, ()))
 
 
 def initial_value(model: Model, name: str) -> Tensor:
@@ -89,6 +86,11 @@ def initial_value(model: Model, name: str) -> Tensor:
 def save_own_code(model: Model, folder: Path) -> None:
     if type(model).__module__.startswith("transformers_modules"):
         transformers.dynamic_module_utils.custom_object_save(model, folder)
+
+
+def save_chat_templates(tokenizer: Tokenizer, folder: Path) -> None:
+    """As Jinja files, which transformers 4 and 5, vLLM and llama.cpp's converter all read."""
+    tokenizer.save_chat_templates(folder, {}, None, save_jinja_files=True)
 
 
 def config_from_json(kind: Any, settings: dict[str, Any]) -> Any:

@@ -12,6 +12,7 @@ from transformers import cache_utils
 
 from shardwise.compat.aliases import Config, Model
 from shardwise.compat.patching import set_attributes
+from shardwise.compat.wrappers import FAMILIES
 
 
 @cache
@@ -49,10 +50,5 @@ def logits_processors(model: Model, config: Any, start: int, prompt: Tensor, end
 
 def unsupported_generation(config: Config) -> str | None:
     """What this model's own `prepare_inputs_for_generation` does that changes its tokens, and that we do not."""
-    return {
-        "xlm": "appends a mask token in every step",
-        "xlnet": "appends a dummy token and a permutation mask in every step",
-        "cpmant": "passes the whole sequence beside its cache in every step",
-        "musicgen_decoder": "delays each of its audio codebooks",
-        "musicgen_melody_decoder": "delays each of its audio codebooks",
-    }.get(config.model_type)
+    reason: str | None = FAMILIES["unsupported_generation"].get(config.model_type)
+    return reason

@@ -24,9 +24,8 @@ def _step(operation: Any) -> ConversionStep:
         kind = "transpose to fit" if operation.check_dims else "transpose"
         return ConversionStep(kind, (operation.dim0, operation.dim1))
     if name == "Interleave":  # its own direction takes interleaved rows apart
-        return ConversionStep(
-            "interleave" if getattr(operation, "inverse", False) else "deinterleave", (operation.dim,)
-        )
+        kind = "interleave" if getattr(operation, "inverse", False) else "deinterleave"
+        return ConversionStep(kind, (operation.dim,))
     known = {"MergeModulelist": "stack", "Concatenate": "concatenate"}.get(name)
     return ConversionStep(known, (operation.dim,)) if known else ConversionStep(name, ())
 

@@ -4,7 +4,9 @@ Each family has its own names for the same sizes. One that is not known here sta
 """
 
 import re
+import tomllib
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -14,32 +16,8 @@ from shardwise.compat.patching import set_attributes
 
 _HEADS, _HEAD_SIZE = 4, 16
 _WIDTH = _HEADS * _HEAD_SIZE
-_SIZES = [
-    (re.compile(pattern), size)
-    for pattern, size in {
-        r"(cross_attention_|backbone_|out_)?hidden_size|d_model|n_embd|word_embed_proj_dim|(ple_)?emb(ed)?_dim": _WIDTH,
-        r"(input_|output_)?embedding_(size|dim)|lru_width|mamba_d_ssm|(pronunciation|shape)_embed_dim": _WIDTH,
-        r"index(er)?_head_dim": 2 * _HEAD_SIZE,
-        r"(\w+_)?head_?dim|d_kv|(mamba_)?d(im)?_head|attention_head_size|kv_channels": _HEAD_SIZE,
-        r"rotary_dim": _HEAD_SIZE // 2,
-        r"(\w+_)?(num_)?(key_value|kv|key)_heads|num_query_groups": _HEADS,  # fewer, if they are grouped
-        r"(\w+_)?attention_heads(_per_layer)?|(\w+_)?(n|num)(_mamba|_value)?_heads?": _HEADS,
-        r".*intermediate_size.*|.*ffn_(dim|hidden_size)|d(im)?_?ff|[nd]_inner|feed_forward_size": 32,
-        r"(moe|router)_hidden_size|share_expert_dim|q_lora_rank|o_lora_rank|prompt_mid_dim": 32,
-        r"kv_lora_rank": 24,
-        r"(laurel|adapter|time_step|mamba_dt|loop_gate)_rank|hc_lowrank|hidden_size_per_layer_input": 8,
-        r"(ssm_)?state_size|mamba_d_state|(mamba_)?chunk_size|block_multiple_of": 8,
-        r"(mamba_)?expand|topk_group": 1,
-        r"(mamba_)?n_groups?|num_expert_group|o_groups": 2,
-        r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num": 4,
-        r"num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts": 2,
-        r"(sliding_|attention_)?window(_size)?|attention_chunk_size|local_attention|local_radius": 4,
-        r"index_topk|indexer_budget": 4,
-        r"ngram_vocab_size_base|encoder_hash_byte_group_vocab|(pronunciation|shape)_vocab_size": 61,
-        r"split_ngram_parts": 2,
-        r"(pad|decoder_start)_token_id": 1,
-    }.items()
-]
+_TABLE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+_SIZES = [(re.compile("|".join(each["names"])), each["size"]) for each in _TABLE["sizes"]]
 _VOCABULARY = re.compile(r"(decoder_|src_|tgt_|unpadded_|output_)?vocab_size(_per_layer_input)?")
 _KEY_HEADS = re.compile(r"(key_value|kv|key)_heads|num_query_groups")
 _DEPTH = re.compile(r"num_(hidden_|encoder_|decoder_)?layers|n_layers?|(en|de)coder_layers|num_blocks")

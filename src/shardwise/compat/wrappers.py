@@ -1,7 +1,9 @@
 """Multimodal models: which of their parts text never reaches, and which cannot run on text alone."""
 
 import inspect
+import tomllib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -9,18 +11,7 @@ from torch import nn
 
 from shardwise.compat.aliases import Config, Model
 
-# These have no text model of its own class inside them, so their towers cannot be found from the modules.
-_TOWERS = {
-    "evolla": ("model.protein_encoder",),
-    "git": ("git.image_encoder", "git.visual_projection"),
-    "phi4_multimodal": ("model.embed_tokens_extend.image_embed", "model.embed_tokens_extend.audio_embed"),
-}
-# Gemma 3n looks every token up in these too, since they embed the last ids of its vocabulary.
-_USED_BY_TEXT = {"gemma3n": ("model.embed_vision", "model.embed_audio")}
-_NEEDS = {
-    "images": ("idefics", "kosmos-2", "kosmos-2.5", "pi0", "pi05", "pp_formulanet", "udop"),
-    "audio": ("kyutai_speech_to_text", "musicgen", "musicgen_melody", "voxtral_realtime"),
-}
+FAMILIES = tomllib.loads(Path(__file__).with_name("families.toml").read_text())
 
 
 class UnbuiltTower(nn.Module):
@@ -38,13 +29,13 @@ def is_from_timm(config: Config) -> bool:
 def tower_names(model: Model) -> tuple[str, ...]:
     """The modules and parameters that only images, video or audio pass through."""
     kind = model.config.model_type
-    found = list(_TOWERS.get(kind, ()))
+    found = list(FAMILIES["towers"].get(kind, ()))
     for name, module in model.named_modules():
         if isinstance(module, transformers.PreTrainedModel) and getattr(module.config, "text_config", None):
             found += _beside_the_text_model(model, module, name)
         if kind == "mllama":  # its decoder skips these blocks when there is no image
             found += [f"{name}.layers.{index}" for index in getattr(module, "cross_attention_layers", ())]
-    return tuple(name for name in dict.fromkeys(found) if name not in _USED_BY_TEXT.get(kind, ()))
+    return tuple(name for name in dict.fromkeys(found) if name not in FAMILIES["used_by_text"].get(kind, ()))
 
 
 def _beside_the_text_model(model: Model, wrapper: Model, name: str) -> Iterator[str]:
@@ -58,12 +49,7 @@ def _beside_the_text_model(model: Model, wrapper: Model, name: str) -> Iterator[
         yield from (prefix + own for own, _ in module.named_parameters(recurse=False))
         for child_name, child in module.named_children():
             if used.isdisjoint(child.modules()):
-                if (
-                    isinstance(child, UnbuiltTower)
-                    or child.state_dict()
-                    or type(child) is nn.Module
-                    or any(child.children())
-                ):
+                if type(child) in (UnbuiltTower, nn.Module) or child.state_dict() or any(child.children()):
                     yield prefix + child_name
             elif child not in used:
                 yield from unused_in(child, f"{prefix}{child_name}.")
@@ -73,8 +59,9 @@ def _beside_the_text_model(model: Model, wrapper: Model, name: str) -> Iterator[
 
 def input_besides_text(config: Config, model_class: Any | None) -> str | None:
     """What this model cannot write text without: "images" or "audio". None if text is enough."""
-    if needed := next((needed for needed, kinds in _NEEDS.items() if config.model_type in kinds), None):
-        return needed
+    for needed, kinds in FAMILIES["needs"].items():
+        if config.model_type in kinds:
+            return str(needed)
     if model_class is None:
         return "audio" if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING else None
     arguments = inspect.signature(model_class.forward).parameters

@@ -2,7 +2,9 @@
 
 import dataclasses
 import re
+import tomllib
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, FiniteFloat, ValidationError
@@ -10,6 +12,9 @@ from pydantic import BaseModel, FiniteFloat, ValidationError
 from shardwise.errors import ShardwiseError
 
 CONFIG_FILE = "adapter_config.json"
+KEYS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+TRAINING_STATE = re.compile(r"\.lora_(velora|monteclora)_")
+"""The tensors that VeLoRA and MonteCLoRA save and use only in training."""
 
 _MERGE = "Merge it with PEFT's merge_and_unload, and use the result."
 _USE_PEFT = "It cannot be merged into its base, so run it with PEFT itself."
@@ -53,36 +58,6 @@ def ending_in(names: Iterable[str], endings: Iterable[str]) -> list[str]:
     return list(filter(LoraSettings(peft_type="LORA", target_modules=list(endings)).adapts, names))
 
 
-HARMLESS = frozenset(
-    {
-        # The stored tensors say the same, by their names and shapes.
-        *("r", "rank_pattern", "bias", "fan_in_fan_out"),
-        # These act only in training.
-        *("lora_dropout", "inference_mode", "velora_config", "monteclora_config"),
-        # These tune a choice that init_lora_weights or use_qalora makes.
-        *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config", "qalora_group_size"),
-        # These say how PEFT builds and wraps the layers, and not what they compute. Early versions wrote the last.
-        *("task_type", "auto_mapping", "peft_version", "runtime_config", "megatron_config", "megatron_core"),
-        "merge_weights",
-    }
-)
-TRAINING_STATE = re.compile(r"\.lora_(velora|monteclora)_")
-"""The tensors that VeLoRA and MonteCLoRA save and use only in training."""
-
-REFUSED = {
-    "use_dora": ("DoRA rescales each row of the merged weights", _MERGE),
-    "lora_bias": ("its B matrices have biases", _MERGE),
-    "layer_replication": ("it repeats blocks of its base", _USE_PEFT),
-    "trainable_token_indices": ("it stores some rows of the embedding in a form of their own", _MERGE),
-    "alora_invocation_tokens": ("it applies only after certain tokens", _USE_PEFT),
-    "arrow_config": ("it routes each token among several adapters", _USE_PEFT),
-    "use_bdlora": ("its matrices are stored as diagonal blocks", _MERGE),
-    "kasa_config": ("KaSA changes the base's weights and adds a diagonal between A and B", _MERGE),
-}
-PLAIN_STARTS = ("gaussian", "eva", "orthogonal", "mica", "nora")
-BASE_CHANGING_STARTS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
-
-
 def lora_settings(config: Mapping[str, Any], name: str) -> LoraSettings:
     """The settings of the adapter called `name`, unless it is more than plain LoRA."""
     try:
@@ -107,17 +82,17 @@ def lora_settings(config: Mapping[str, Any], name: str) -> LoraSettings:
         )
     _check_start(settings.init_lora_weights, name)
     for key, value in config.items():
-        if key in REFUSED and (value or (value == {} and key != "trainable_token_indices")):  # {} means defaults
-            raise refusal(name, key, *REFUSED[key])
-        if value and not (key in HARMLESS or key in LoraSettings.model_fields or _is_peft_default(key, value)):
+        if key in KEYS["refused"] and (value or (value == {} and key != "trainable_token_indices")):  # {} is defaults
+            raise refusal(name, key, KEYS["refused"][key], _USE_PEFT if key in KEYS["unmergeable"] else _MERGE)
+        if value and not (key in KEYS["harmless"] or key in LoraSettings.model_fields or _is_peft_default(key, value)):
             raise refusal(name, key, "that setting is unknown here", f"{_MERGE} If it has no effect, remove the key.")
     return settings
 
 
 def _check_start(start: bool | str, name: str) -> None:
-    if isinstance(start, bool) or start.lower() in PLAIN_STARTS:
+    if isinstance(start, bool) or start.lower() in KEYS["plain_starts"]:
         return
-    known = start.lower().startswith(BASE_CHANGING_STARTS)
+    known = start.lower().startswith(tuple(KEYS["base_changing_starts"]))
     reason = "that start changes the base's weights" if known else "that start is unknown here"
     raise refusal(name, f"init_lora_weights={start}", reason)
 
