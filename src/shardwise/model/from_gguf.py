@@ -8,7 +8,8 @@ from transformers import GenerationConfig
 from shardwise import compat
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.formats.gguf.architectures import config_of
-from shardwise.formats.gguf.contents import Contents, read_contents
+from shardwise.formats.gguf.contents import read_contents
+from shardwise.formats.gguf.header import Contents
 from shardwise.formats.gguf.location import GgufModel
 from shardwise.formats.gguf.metadata import Metadata
 from shardwise.formats.gguf.tensors import model_tensors

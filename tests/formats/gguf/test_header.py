@@ -15,6 +15,7 @@ from shardwise.formats.folder import ModelFolder
 from shardwise.formats.gguf.header import read_header
 from shardwise.formats.gguf.tokenizer import gguf_tokenizer
 from shardwise.model.resolve import resolve
+from shardwise.weights.open_file import OpenFile
 from tests.support import gguf_files
 
 
@@ -29,10 +30,16 @@ def read(data):
     return read_header(io.BytesIO(data), "model.gguf")
 
 
+def opened(path):
+    with path.open("rb") as stream:
+        return read_header(stream, "model.gguf", OpenFile(path))
+
+
 def test_it_reads_what_gguf_reads(path):
-    ours, theirs = read(path.read_bytes()), gguf.GGUFReader(path)
+    ours, theirs = opened(path), gguf.GGUFReader(path)
     assert ours.metadata == {key: each.contents() for key, each in theirs.fields.items() if not key.startswith("GGUF.")}
-    assert {key: (each.shape, each.kind, each.offset, each.nbytes) for key, each in ours.tensors.items()} == {
+    found = {key: (each.shape, each.kind, each.stored.offset, each.stored.nbytes) for key, each in ours.tensors.items()}
+    assert found == {
         each.name: (tuple(each.shape[::-1]), each.tensor_type.name, each.data_offset, each.n_bytes)
         for each in theirs.tensors
     }
@@ -43,7 +50,7 @@ def test_another_alignment_is_followed(tmp_path):
     writer.add_custom_alignment(256)
     writer.add_tensor("only", np.ones(3, np.float32))
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
-    assert read((tmp_path / "model.gguf").read_bytes()).tensors["only"].offset == 256
+    assert opened(tmp_path / "model.gguf").tensors["only"].stored.offset == 256
 
 
 def test_a_file_that_is_cut_anywhere_is_refused(path):
@@ -83,7 +90,7 @@ def test_a_type_that_cannot_be_dequantised_is_named(path, code, message, tmp_pat
 @pytest.mark.parametrize("trials", [40, pytest.param(1500, marks=pytest.mark.slow)])
 def test_a_changed_byte_of_the_header_gives_no_traceback(path, trials, tmp_path):
     data, chance, refused = path.read_bytes(), random.Random(trials), 0
-    end = min(each.offset for each in read(data).tensors.values())
+    end = min(each.stored.offset for each in opened(path).tensors.values())
     places = [*range(data.index(b"tokenizer.ggml.tokens") + 60), *range(data.index(b"tokenizer.ggml.eos"), end)]
     for _ in range(trials):
         at = chance.choice(places)

@@ -12,7 +12,7 @@ from transformers import AutoConfig
 from shardwise.compat import Config
 from shardwise.errors import ShardwiseError, first_line, some_of
 from shardwise.formats.gguf import rules
-from shardwise.formats.gguf.contents import Contents
+from shardwise.formats.gguf.header import Contents
 from shardwise.formats.gguf.metadata import Metadata
 
 logger = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ def config_of(contents: Contents, token_ids: rules.Settings) -> tuple[Config, Va
         logger.warning("%s in %s has no effect on a %s model.", some_of(unread), contents.name, architecture)
     rows = {"vocab_size": tensors["token_embd.weight"].shape[0], "tie_word_embeddings": "output.weight" not in tensors}
     try:
-        return AutoConfig.for_model(variant.model_type, **rows | token_ids | settings), variant
+        return AutoConfig.for_model(variant.model_type, **{**rows, **token_ids, **settings}), variant
     except Exception as error:  # configs validate themselves, with errors of many classes
         raise keys.invalid("*", f"is refused by transformers ({first_line(error)})") from error
 

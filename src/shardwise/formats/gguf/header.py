@@ -11,9 +11,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import IO, Any
 
+import torch
+
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.formats.folder import refuse_lfs_pointer
-from shardwise.formats.gguf.source import block_of, gguf_library
+from shardwise.formats.gguf.source import FLOAT_TYPES, GgufTensor, block_of, can_dequantise, gguf_library
+from shardwise.weights.open_file import OpenFile
+from shardwise.weights.sources import Declared, FileTensor
 
 MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
@@ -25,32 +29,14 @@ _MOST_DIMENSIONS = 4
 
 
 @dataclass(frozen=True)
-class TensorEntry:
-    shape: tuple[int, ...]
-    """In torch's order."""
-    kind: str
-    """GGUF's name for its type, such as F16 or Q4_K."""
-    offset: int
-    """From the start of the file."""
-
-    @property
-    def row_bytes(self) -> int:
-        numbers, size = block_of(self.kind)
-        return self.shape[-1] // numbers * size
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape[:-1]) * self.row_bytes
-
-
-@dataclass(frozen=True)
-class Header:
+class Contents:
+    name: str
     metadata: Mapping[str, Any]
-    tensors: Mapping[str, TensorEntry]
+    tensors: Mapping[str, GgufTensor]
 
 
-def read_header(stream: IO[bytes], name: str) -> Header:
-    """Every tensor is checked to lie inside the file."""
+def read_header(stream: IO[bytes], name: str, file: OpenFile | None = None) -> Contents:
+    """Every tensor is checked to lie inside the file. They have numbers if they can be read from that `file`."""
     reader = _Reader(stream)
     _check_format(stream, name)
     try:
@@ -59,15 +45,19 @@ def read_header(stream: IO[bytes], name: str) -> Header:
         table = [reader.tensor() for _ in reader.times(tensor_count)]
         alignment = metadata.get("general.alignment", gguf_library().GGUF_DEFAULT_ALIGNMENT)
         start = stream.tell() + -stream.tell() % alignment
-        tensors = {key: TensorEntry(shape, _kind(code, key, name), start + at) for key, shape, code, at in table}
-        _check_table(tensors, reader.size)
-        if len(tensors) != len(table):
-            raise ValueError("two tensors have one name")
+        tensors, end = {}, start
+        for key, shape, code, offset in sorted(table, key=lambda entry: entry[3]):
+            if key in tensors or start + offset < end:
+                raise ValueError(f"{key} overlaps an earlier tensor, or has its name")
+            tensors[key] = _tensor(f"{name} stores {key}", shape, code, file, start + offset)
+            end = start + offset + tensors[key].stored.nbytes
+        if tensors and end > reader.size:
+            raise ValueError(f"it has {reader.size:,} bytes, and its tensors need {end:,}")
     except (ValueError, TypeError, ArithmeticError, struct.error) as error:
         raise ShardwiseError(
             f"{name} is truncated or damaged ({first_line(error)}).\nDownload or copy it again."
         ) from error
-    return Header(metadata, tensors)
+    return Contents(name, metadata, tensors)
 
 
 def _check_format(stream: IO[bytes], name: str) -> None:
@@ -85,26 +75,20 @@ def _check_format(stream: IO[bytes], name: str) -> None:
         raise ShardwiseError(f"{name} has GGUF version {number}, and only versions 2 and 3 can be read.\n{remedy}")
 
 
-def _kind(code: int, key: str, name: str) -> str:
-    try:
-        return str(gguf_library().GGMLQuantizationType(code).name)
-    except ValueError:
+def _tensor(subject: str, shape: tuple[int, ...], code: int, file: OpenFile | None, offset: int) -> GgufTensor:
+    """`shape` is in torch's order, and `subject` begins the sentence that refuses its type."""
+    known = next((each.name for each in gguf_library().GGMLQuantizationType if each == code), None)
+    if not (known in FLOAT_TYPES or (known and len(shape) > 1 and can_dequantise(known))):
         raise ShardwiseError(
-            f"{name} stores {key} as GGUF type {code}, which the gguf library does not know.\n"
+            f"{subject} as {known or f'GGUF type {code}'}, which the gguf library cannot dequantise.\n"
             "Upgrade that library, or use another quantisation of the model, such as Q4_K_M."
-        ) from None
-
-
-def _check_table(tensors: Mapping[str, TensorEntry], size: int) -> None:
-    end = 0
-    for key, entry in sorted(tensors.items(), key=lambda item: item[1].offset):
-        if not all(entry.shape) or entry.shape[-1] % block_of(entry.kind)[0]:
-            raise ValueError(f"{key} has the shape {list(entry.shape)}, which is not whole {entry.kind} blocks")
-        if entry.offset < end:
-            raise ValueError(f"{key} overlaps the tensor before it")
-        end = entry.offset + entry.nbytes
-    if end > size:
-        raise ValueError(f"it has {size:,} bytes, and its tensors need {end:,}")
+        )
+    (numbers, size), dtype = block_of(known), FLOAT_TYPES.get(known, torch.uint8)
+    if not all(shape) or shape[-1] % numbers:
+        raise ValueError(f"{subject} as {list(shape)}, which is not whole {known} blocks")
+    width = shape[-1] // numbers * size // dtype.itemsize
+    rows = (math.prod(shape[:-1]), width) if len(shape) > 1 else shape
+    return GgufTensor(shape, FileTensor(file, offset, rows, dtype) if file else Declared(rows, dtype), known)
 
 
 class _Reader:

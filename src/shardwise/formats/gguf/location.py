@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from shardwise.errors import ShardwiseError, did_you_mean, some_of
 from shardwise.formats.folder import ModelFolder, holds_weights
-from shardwise.formats.gguf.header import MAGIC, Header, read_header
+from shardwise.formats.gguf.header import MAGIC, Contents, read_header
 
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _ON_THE_HUB = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)/(?P<file>.+\.gguf)", re.IGNORECASE)
@@ -35,11 +35,11 @@ class GgufModel(ModelFolder):
         return self.holder.is_local or all(map(self.holder.cached, self.parts()))
 
     @cached_property
-    def remote_headers(self) -> list[Header]:
+    def remote_headers(self) -> list[Contents]:
         """The header of each part, read from the hub without the weights."""
         return [self._remote_header(part) for part in self.parts()]
 
-    def _remote_header(self, part: str) -> Header:
+    def _remote_header(self, part: str) -> Contents:
         header = self.holder.hub.read_start(part, partial(read_header, name=self.name_of(part)))
         if header is None:
             raise self.lacks(part)

@@ -9,7 +9,7 @@ from pathlib import Path
 from shardwise.compat import Config, Model
 from shardwise.errors import ShardwiseError, some_of
 from shardwise.formats.gguf.architectures import Variant, architecture_of
-from shardwise.formats.gguf.contents import Contents
+from shardwise.formats.gguf.header import Contents
 from shardwise.formats.gguf.restoring import Restorer
 from shardwise.formats.gguf.rope import ROPE_TENSORS
 from shardwise.formats.gguf.source import GgufTensor, gguf_library

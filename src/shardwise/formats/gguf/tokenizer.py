@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from shardwise.compat import Tokenizer
 from shardwise.errors import ShardwiseError, first_line
-from shardwise.formats.gguf.contents import read_metadata
+from shardwise.formats.gguf.contents import read_headers
 from shardwise.formats.gguf.location import GgufModel
 from shardwise.formats.gguf.vocabulary import PATTERNS, SPLITTINGS, Kind, Vocabulary
 
@@ -25,7 +25,7 @@ _T5_SENTINELS = 100
 
 
 def gguf_tokenizer(model: GgufModel) -> Tokenizer:
-    return tokenizer_from(model.name, read_metadata(model))
+    return tokenizer_from(model.name, next(read_headers(model)).metadata)
 
 
 def tokenizer_from(name: str, metadata: Mapping[str, Any]) -> Tokenizer:
