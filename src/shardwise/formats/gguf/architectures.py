@@ -77,7 +77,7 @@ def config_of(contents: Contents, token_ids: rules.Settings) -> tuple[Config, Va
         logger.warning("%s in %s has no effect on a %s model.", some_of(unread), contents.name, architecture)
     rows = {"vocab_size": tensors["token_embd.weight"].shape[0], "tie_word_embeddings": "output.weight" not in tensors}
     try:
-        return AutoConfig.for_model(variant.model_type, **{**rows, **token_ids, **settings}), variant
+        return AutoConfig.for_model(variant.model_type, **rows | token_ids | settings), variant
     except Exception as error:  # configs validate themselves, with errors of many classes
         raise keys.invalid("*", f"is refused by transformers ({first_line(error)})") from error
 
@@ -104,6 +104,7 @@ def _value(setting: Any, keys: Metadata) -> Any:
             return keys.size(key)
         case {"has": endings}:
             return any(key.endswith(tuple(endings)) for key in keys.tensors)
-        case {"rule": name, **arguments}:
+        case {"rule": name}:
+            arguments = {key: each for key, each in setting.items() if key != "rule"}
             return getattr(rules, name)(keys, **arguments)
     return setting
