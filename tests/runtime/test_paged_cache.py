@@ -226,3 +226,13 @@ def test_every_positions_logits_come_a_slice_at_a_time(checkpoint, family):
     torch.testing.assert_close(
         torch.cat(slices), own_logits(models.reference(checkpoint(family)), ids, []), atol=1e-3, rtol=0
     )
+
+
+def test_one_long_prompt_among_short_ones_needs_the_cache_of_their_sum(tmp_path):
+    lm = shardwise.load(models.save(models.build("llama", max_position_embeddings=9000), tmp_path), device="cpu")
+    tokens, per_token = 8000 + 200 * 20, 4 * 2 * 2 * 8 * 4
+    with process_settings():
+        plan = lm._session.model.nearest(Generating(8000, 10, 201, fill=tokens / 201 / 8000), Counter())
+    prompts = plan.settings.limit.prompts
+    assert prompts > 30
+    assert 8000 + 30 * prompts < plan.memory_by_use["cpu"]["cache"] / per_token < 1.05 * (tokens + 201 * 11)

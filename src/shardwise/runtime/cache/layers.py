@@ -60,7 +60,7 @@ class _StateLayer(compat.StateLayer):  # type: ignore[misc]
 
     def home(self) -> torch.device | None:
         """A block may have moved since it stored its state."""
-        return self._convolution and next(self._convolution.parameters()).device
+        return None if self._convolution is None else next(self._convolution.parameters()).device
 
     def get_seq_length(self) -> int:
         return self._past

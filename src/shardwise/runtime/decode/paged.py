@@ -165,7 +165,7 @@ class PagedDecoding(Decoding):
         if self._layers.recurrent:
             read, written = map(torch.from_numpy, cache.next_states(rows))
             states = StateView(cache.states, self._send(read) if first.start else None, self._send(written))
-        source = reading.source and PoolView(cache.pools[0], reading.source, 0)
+        source = None if reading.source is None else PoolView(cache.pools[0], reading.source, 0)
         reach = int(self._kind(first.row, first.stop)[0])
         is_short = reach > max(each.stop for each in pieces)
         with compat.rotary_as_if_at(self._root.model, reach - 1) if is_short else nullcontext():
@@ -278,7 +278,7 @@ class PagedDecoding(Decoding):
         if self._has_encoder:  # The keys and values made from its output are stored, so only its length matters.
             encoded = BaseModelOutput(torch.empty(last.rows, last.length, 0, device=ids.device))
             inputs = {"decoder_input_ids": ids[:, None], "encoder_outputs": encoded}
-            source = PoolView(cache.pools[0], last, last.length)
+            source = PoolView(cache.pools[0], last, last.length, is_source=True)
         return self._pass(adapters, inputs | {"attention_mask": mask}, views, states, source)[:, -1].float()
 
     def check(self, nodes: Sequence[Node]) -> Tensor:

@@ -41,6 +41,8 @@ class PoolView:
     slots: Prefill | SlotLookup
     past: int
     """The model takes this many tokens to precede those of the pass."""
+    is_source: bool = False
+    """These are an encoder's keys. In a step a row sees all of its own, and no bias depends on their positions."""
     attentions: dict[object, tuple[Tensor | None, StepAttention]] = field(default_factory=dict)
     """Keeps a step's attention objects by mask and device, each with the position bias that it was made for."""
 

@@ -80,6 +80,7 @@ def attend(
 
 
 def _step_attention(layer: PagedLayer, mask: Mask | None, bias: Tensor | None, query: Tensor) -> StepAttention:
+    mask, bias = (None, None) if layer.view.is_source else (mask, bias)
     made, kind = layer.view.attentions, (mask, query.device)
     if kind not in made or made[kind][0] is not bias:
         lookup = layer.view.slots.on(query.device)
