@@ -43,9 +43,10 @@ def of_queries(arguments: Mapping[str, Any], queries: slice) -> dict[str, Any]:
 
 
 def longest_shared_row(model: Model) -> float:
-    """Past this many tokens, Llama 4 scales a query by its place in the row, which padding and packing would change."""
+    """Past this many tokens, Llama 4 and Inkling scale a query by its place in the row, which padding would change."""
     tuned = (module for module in model.modules() if getattr(module, "attn_temperature_tuning", False))
-    return min((module.floor_scale - 1 for module in tuned), default=math.inf)
+    floor = getattr(model.config.get_text_config(), "log_scaling_n_floor", None) or math.inf
+    return float(min([floor, *(module.floor_scale - 1 for module in tuned)]))
 
 
 def latent_attentions(model: nn.Module) -> list[nn.Module]:

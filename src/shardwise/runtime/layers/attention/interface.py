@@ -91,9 +91,10 @@ def _step_attention(layer: PagedLayer, mask: Mask | None, bias: Tensor | None, q
 
 
 def _tiled(bias: Tensor, lookup: SlotLookup) -> Tensor:
-    """The model gives a bias for a query that ends the longest row. It depends only on the distance to each key."""
+    """The model gives each query a bias as if it ended the longest row, so keys are matched by their distance."""
     queries, keys = lookup.positions
-    return bias[0, :, 0].to(keys.device)[:, keys - queries + (lookup.length - 1)].transpose(0, 1)
+    by_key, columns = bias[:, :, 0].to(keys.device).mT, keys - queries + (lookup.length - 1)
+    return (by_key[0][columns] if len(bias) == 1 else by_key[lookup.owners[:, None], columns]).mT
 
 
 def _over_packed_batch(
