@@ -15,7 +15,8 @@ import torch
 
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.formats.folder import refuse_lfs_pointer
-from shardwise.formats.gguf.source import FLOAT_TYPES, GgufTensor, block_of, can_dequantise, gguf_library
+from shardwise.formats.gguf.matrix import block_of, gguf_library
+from shardwise.formats.gguf.source import FLOAT_TYPES, GgufTensor, can_dequantise
 from shardwise.weights.open_file import OpenFile
 from shardwise.weights.sources import Declared, FileTensor
 

@@ -7,9 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from shardwise.formats.gguf.matrix import IN_TORCH, GgufBlocks
-from shardwise.formats.gguf.matrix import block_of as block_of
-from shardwise.formats.gguf.matrix import gguf_library as gguf_library
+from shardwise.formats.gguf.matrix import IN_TORCH, GgufBlocks, block_of
 from shardwise.kernels.library import formats_of, variant
 from shardwise.kernels.matrix import Matrix
 from shardwise.weights.experts import Permuted, Reordered

@@ -10,9 +10,10 @@ from shardwise.compat import Config, Model
 from shardwise.errors import ShardwiseError, some_of
 from shardwise.formats.gguf.architectures import Variant, architecture_of
 from shardwise.formats.gguf.header import Contents
+from shardwise.formats.gguf.matrix import gguf_library
 from shardwise.formats.gguf.restoring import Restorer
 from shardwise.formats.gguf.rope import ROPE_TENSORS
-from shardwise.formats.gguf.source import GgufTensor, gguf_library
+from shardwise.formats.gguf.source import GgufTensor
 from shardwise.weights.sources import TensorSource
 
 _NEVER_USED = (*ROPE_TENSORS, "dec.blk.0.cross_attn_rel_b.weight")

@@ -19,7 +19,12 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#if defined(__clang__) // given a count, it unrolls before inlining has made a loop's length a constant
+#define UNROLL _Pragma("clang loop unroll(full)")
+#pragma clang diagnostic ignored "-Wpass-failed"
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define CEILING(a, b) (((a) + (b) - 1) / (b))
 
