@@ -8,7 +8,7 @@ from cyclopts import App, CoercionError, CycloptsError, Token, UnknownCommandErr
 from cyclopts.help import AsteriskRenderer, ColumnSpec, DefaultFormatter, DescriptionRenderer, HelpEntry, NameRenderer
 
 from shardwise.errors import did_you_mean
-from shardwise.options.refusals import choose_from, remedy
+from shardwise.options.base import choose_from, remedy
 
 
 def _columns(console: Any, options: Any, entries: list[HelpEntry]) -> tuple[ColumnSpec, ...]:
