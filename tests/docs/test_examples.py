@@ -111,6 +111,6 @@ def test_every_link_leads_to_a_file(page):
 
 
 def test_every_listed_error_is_one_that_the_source_has():
-    source = "".join(path.read_text() for path in ROOT.glob("src/**/*.py"))
+    source = "".join(path.read_text() for kind in ("py", "toml") for path in ROOT.glob(f"src/**/*.{kind}"))
     quoted = re.findall(r"^\| `([^`]+)`", PAGES["errors.md"], re.MULTILINE)
     assert quoted and [words for words in quoted if words not in source] == []
