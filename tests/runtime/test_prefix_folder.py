@@ -1,5 +1,7 @@
 """Prefixes outlast a process in --prefix-cache-folder, and a damaged or foreign file is only a miss."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -59,6 +61,20 @@ def test_a_damaged_file_is_a_miss_and_is_written_again(tmp_path):
         assert_same(found := again(), expected)
         assert found.cached_tokens == 64
         assert again().cached_tokens == 192
+    for each in kept.iterdir():
+        each.write_bytes(b"")
+    assert [again().cached_tokens for _ in range(2)] == [0, 192]
+
+
+def test_a_prompt_does_not_look_at_each_file_of_a_large_folder_again(tmp_path, monkeypatch):
+    lm, looked = shardwise.load(saved(tmp_path), device="cpu", prefix_cache_folder=tmp_path / "kept"), []
+    for at in range(100):
+        (tmp_path / "kept" / f"0-64-{at}.prefix").touch()
+    lm.generate([HISTORY], max_new_tokens=1)
+    stat = Path.stat
+    monkeypatch.setattr(Path, "stat", lambda path, **how: looked.append(path.suffix) or stat(path, **how))
+    lm.generate([HISTORY[::-1]], max_new_tokens=1)
+    assert 0 < looked.count(".prefix") < 20
 
 
 def test_other_weights_or_another_dtype_are_a_miss(tmp_path, monkeypatch):
@@ -97,5 +113,7 @@ def test_a_folder_that_others_read_is_refused_and_a_model_without_prefixes_says_
     tmp_path.chmod(0o755)
     with pytest.raises(ShardwiseError, match="not private"):
         shardwise.load(checkpoint("gpt2"), prefix_cache_folder=tmp_path)
+    with pytest.raises(ShardwiseError, match="is a file"):
+        shardwise.load(checkpoint("gpt2"), prefix_cache_folder=tmp_path / "notes.txt")
     shardwise.load(checkpoint("t5"), prefix_cache_folder=tmp_path)
     assert "--prefix-cache-folder has no effect" in caplog.text

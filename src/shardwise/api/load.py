@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -118,14 +119,15 @@ class LanguageModel:
                 found: list[Any] = list(requests.answers())
         return found
 
-    def stream(self, prompt: Prompt, **options: Any) -> Iterator[Piece]:
+    def stream(self, prompt: Prompt | Row, **options: Any) -> Iterator[Piece]:
         """Yields pieces of text as they come. Joined, they are the text that `generate` gives."""
+        (row,) = given_rows([prompt])
         with self._turn(), self._speaking(options):
-            settings = self._session.settings(self._options(options))
+            settings = self._session.settings(replace(self._options(options), **row.options()))
             if settings.config.num_return_sequences > 1:
                 raise ShardwiseError("A stream has one completion. Use generate for num_return_sequences above 1.")
             refuse_unused(settings.options, ["logprobs", "top_logprobs"], "in a stream")
-            return self._pieces(self._session.stream(self._session.request(prompt, settings)))
+            return self._pieces(self._session.stream(self._session.request(row.prompt, settings)))
 
     def _speaking(self, options: dict[str, Any]) -> AbstractContextManager[None]:
         """Takes the languages out of a call's options. They replace those of `load` until the call ends."""

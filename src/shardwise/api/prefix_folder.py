@@ -24,6 +24,8 @@ def open_prefix_folder(path: Path, model: LoadedModel, most_bytes: int | None) -
     if not model.root.fast.prompt_chunks or model.root.structure.is_encoder_decoder:
         logger.warning("--prefix-cache-folder has no effect, because this model cannot go on from a prefix.")
         return None
+    if path.is_file():
+        raise ShardwiseError(f"--prefix-cache-folder is {path}, which is a file. Name a folder.")
     with writing(path):
         path.mkdir(0o700, parents=True, exist_ok=True)
         is_open = path.stat().st_mode & 0o077

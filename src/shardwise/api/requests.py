@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from shardwise.api.session import Session
@@ -15,6 +15,7 @@ from shardwise.data.tokens import is_chat
 from shardwise.errors import ShardwiseError
 from shardwise.machine.group import in_order
 from shardwise.machine.spool import Spool
+from shardwise.options.unused import refuse_unused
 from shardwise.progress import progress
 from shardwise.tasks.generation.capacity import Capacity
 from shardwise.tasks.generation.completions import Completion
@@ -68,6 +69,8 @@ class Requests:
             self._session.chat_format(self._settings)  # it is made once, for all rows
         settings = self._settings_with(own)
         request = self._session.unseeded(row.prompt, settings)
+        if request.turn is None:
+            refuse_unused(settings.options, own.keys() & {"tool_choice", "parallel_tool_calls"}, "without messages")
         ids, needs = array("i", request.prompt), Capacity.of(request)
         self.digest.update((ids.itemsize * len(ids)).to_bytes(8) + ids.tobytes())
         if own:
@@ -100,7 +103,8 @@ class Requests:
             results_kept=results_kept,
             keep_going=self._skips,
         )
-        ordered = in_order(results, done)
+        rest = in_order(results, done)
+        ordered = chain(list(islice(rest, 1)), rest)  # a job that cannot run must end before any bad row is answered
         yield from (next(ordered) if isinstance(row, _Checked) else row for row in islice(self._spool, first, None))
         yield from ordered  # none is left, but the ranks must end the job together
 

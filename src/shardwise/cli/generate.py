@@ -21,12 +21,13 @@ from shardwise.cli.job_record import Record, check_same_job, from_version_1, not
 from shardwise.cli.result_lines import FORMAT_VERSION, ResultLines, stored_job
 from shardwise.cli.starting import Command
 from shardwise.data.prompt_files import PromptRow
-from shardwise.data.tokens import as_chat
+from shardwise.data.tokens import Prompt, as_chat
+from shardwise.errors import ShardwiseError
 from shardwise.machine.group import Group
 from shardwise.machine.spool import Spool
 from shardwise.options.base import names_of
 from shardwise.options.generation import GenerationOptions
-from shardwise.options.model import LoadOptions, ModelOptions
+from shardwise.options.model import LoadOptions
 from shardwise.options.unused import changed
 from shardwise.tasks.generation.completions import Completion
 from shardwise.tasks.generation.settings import Settings
@@ -79,21 +80,25 @@ def run(group: Group, command: Command, batch: PromptJob, options: GenerationOpt
         settings = session.settings(options)
         if stored:
             settings.longest_answer = stored["settings"].get("longest_answer", settings.longest_answer)
-        as_json = command.reporting.json or batch.output is not None
-        row, scores = next(batch.rows(), PromptRow("")), options.logprobs or options.top_logprobs
-        if len(batch.prompts) == settings.rows == group.size == 1 and not (
-            as_json or scores or row.settings or row.error
-        ):
-            deque(printed(session.stream(session.request(next(batch.asked(session)).prompt, settings))), maxlen=0)
+        if group.size == 1 and (prompt := _streamed(session, batch, settings, command)) is not None:
+            deque(printed(session.stream(session.request(prompt, settings))), maxlen=0)
             print(flush=True)
             logger.info("Generated %s.", session.stats)
         else:
-            _complete(session, batch, settings, command.loading, stored, as_json)
+            _complete(session, batch, settings, command, stored)
 
 
-def _complete(
-    session: Session, batch: PromptJob, settings: Settings, loading: ModelOptions, stored: Record | None, as_json: bool
-) -> None:
+def _streamed(session: Session, batch: PromptJob, settings: Settings, command: Command) -> Prompt | None:
+    """Returns the job's one prompt, if nothing but its text is wanted."""
+    options = settings.options
+    needs_json = command.reporting.json or batch.output or options.logprobs or options.top_logprobs
+    if len(batch.prompts) != 1 or settings.rows > 1 or needs_json or batch.skip_bad_rows:
+        return None
+    (given,), (row,) = batch.rows(), batch.asked(session)
+    return None if given.settings or given.error else row.prompt
+
+
+def _complete(session: Session, batch: PromptJob, settings: Settings, command: Command, stored: Record | None) -> None:
     group, count = session.group, len(batch.prompts)
     with ExitStack() as stack:
         requests = stack.enter_context(
@@ -101,7 +106,7 @@ def _complete(
         )
         lines, done = None, 0
         if batch.output and group.leads:
-            record = record_of(session, settings, requests, loading, batch.chat)
+            record = record_of(session, settings, requests, command.loading, batch.chat)
             lines = stack.enter_context(ResultLines(batch.output, batch.overwrite, record))
             corrections: Any = {}
             if stored and batch.version == 1:
@@ -114,13 +119,15 @@ def _complete(
         done = group.broadcast(done)
         rows, failed = islice(batch.rows(), done, None), 0
         for answer in requests.answers(done, results_kept=False):
+            if command.reporting.dry_run:  # it gets here only if no row is good
+                raise ShardwiseError(f"No row can be answered, so there is nothing to plan. The first says: {answer}")
             row = next(rows)
             if isinstance(answer, Exception):
                 failed += 1
             if lines is not None:
                 lines.write(_as_json(row, answer, session))
             elif group.leads:
-                text = None if as_json else _as_text(row, answer, labelled=count > 1)
+                text = None if command.reporting.json else _as_text(row, answer, labelled=count > 1)
                 print(_as_json(row, answer, session) if text is None else text, flush=True)
         if failed:
             logger.warning("%s of the %s rows have an error in place of an answer.", f"{failed:,}", f"{count - done:,}")
@@ -146,7 +153,12 @@ def _as_json(row: PromptRow, answer: list[Completion] | Exception, session: Sess
     line = _present({"id": row.id, "prompt": row.prompt, "reference": row.reference})
     if isinstance(answer, Exception):
         return json.dumps(line | {"error": str(answer)}, default=str)
-    return json.dumps(line | {"completions": [_present(vars(each)) for each in answer]}, default=str)
+    return json.dumps(line | {"completions": list(map(_fields, answer))}, default=str)
+
+
+def _fields(completion: Completion) -> dict[str, Any]:
+    """A chat's completion, which has a list of calls, also has `reasoning` when there is none."""
+    return _present(vars(completion)) | ({} if completion.tool_calls is None else {"reasoning": completion.reasoning})
 
 
 def _present(fields: dict[str, Any]) -> dict[str, Any]:
@@ -155,7 +167,9 @@ def _present(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _as_text(row: PromptRow, answer: list[Completion] | Exception, labelled: bool) -> str | None:
     """Returns None for an answer that only JSON can show."""
-    if row.batch or isinstance(answer, Exception) or any(each.token_logprobs or each.top_logprobs for each in answer):
+    if row.batch or isinstance(answer, Exception):
+        return None
+    if any(each.token_logprobs or each.top_logprobs or each.tool_calls for each in answer):
         return None
     texts = [each.text for each in answer]
     return "\n".join([f">>> {row.prompt}", *texts, ""] if labelled or len(texts) > 1 else texts)

@@ -150,6 +150,8 @@ def _row(value: Any, remarks: Remarks) -> PromptRow:
     except BadRow as error:
         row = PromptRow("", error=str(error))
     settings = {_SPELLINGS.get(key, key): cells[key] for key in (*_SPELLINGS, *_SETTINGS) if key in cells}
+    if other := next((key for key in _SPELLINGS if key in cells and cells[key] != settings[_SPELLINGS[key]]), None):
+        row = replace(row, error=f"its {other} and {_SPELLINGS[other]} are one setting, and they differ")
     for name, kind in (("json_schema", dict), ("logit_bias", dict), ("stop", list)):
         if name in settings:
             settings[name] = _from_cell(settings[name], kind)

@@ -148,6 +148,40 @@ def test_bad_rows_get_their_errors_and_the_job_resumes_among_them(job, alone, tm
         ]
 
 
+@pytest.mark.parametrize(
+    ("rows", "option"), [(ROWS[:1], "--dry-run"), ([], "--dry-run"), (ROWS[:1], "--num-beams=1000000000")]
+)
+def test_a_job_that_does_not_run_writes_no_bad_row_over_earlier_results(job, tmp_path, rows, option):
+    keep(tmp_path / "out.jsonl", [{"earlier": 1}])
+    assert job([BAD[0][0], *rows], "--skip-bad-rows", "--overwrite", option)[1] == [{"earlier": 1}]
+
+
+def test_a_single_bad_prompt_is_skipped_too(command, folder):
+    status, output, _ = command("generate", folder, "Hi", "--max-new-tokens", 10**6, "--skip-bad-rows")
+    assert (status, "context holds" in json.loads(output)["error"]) == (0, True)
+
+
+def test_a_stream_takes_a_dict(lm):
+    assert "".join(lm.stream(ROWS[2], max_new_tokens=5)) == lm.generate(ROWS[2], max_new_tokens=5)[0][0].text
+
+
+@pytest.mark.parametrize("own", [{"tool_choice": "required"}, {"max_tokens": 2, "max_new_tokens": 3}])
+def test_no_setting_of_a_row_is_dropped_in_silence(lm, own):
+    with pytest.raises(ShardwiseError, match=r"tool-choice has no effect|max_tokens and max_new_tokens"):
+        lm.generate([{"messages": HI}, {"prompt": "Hi"} | own], max_new_tokens=1)
+
+
+def test_several_prompts_show_their_calls(caller, command, tmp_path):  # noqa: F811
+    keep(tmp_path / "in.jsonl", [{"messages": HI, "tools": TOOLS}] * 2)
+    output = command("generate", caller, "--input", tmp_path / "in.jsonl", "--max-new-tokens", 90)[1]
+    assert [json.loads(line)["completions"][0]["tool_calls"][0]["name"] for line in output.splitlines()] == ["now"] * 2
+
+
+def test_only_a_chats_line_has_the_parts_of_a_reply(job):
+    chat, text = (line["completions"][0] for line in job([{"messages": HI}, ROWS[0]])[1])
+    assert (chat["reasoning"], chat["tool_calls"], text.keys() & {"reasoning", "tool_calls"}) == (None, [], set())
+
+
 def test_a_file_of_only_bad_rows_is_answered(job, tmp_path):
     (tmp_path / "in.jsonl").write_text('{"id": 1, "prompt": "a", "seed": -1}\n{"prompt": "cut\n{"prompt": {}}\n')
     status, lines, _ = job(None, "--skip-bad-rows")

@@ -12,7 +12,7 @@ import struct
 import tempfile
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
@@ -42,6 +42,8 @@ Part = tuple[int, int, int]
 class PrefixFolder:
     def __init__(self, path: Path, identity: str, most_bytes: int) -> None:
         self._path, self._identity, self._most_bytes, self._has_warned = path, identity, most_bytes, False
+        self._files: dict[str, os.stat_result] = {}
+        """Remembers each file by its name, because asking about them all again can take longer than a prompt."""
 
     def _names(self, row: Row) -> Callable[[Part], Path]:
         digests = [hashlib.sha256(repr((_VERSION, self._identity, row.key)).encode()).digest()]
@@ -61,52 +63,60 @@ class PrefixFolder:
         if row.key is None or stop < RUN:
             return
         name, now = self._names(row), time.time_ns()
-        held = [*row.slots, row.state]
-        wanted = {
-            part: held[part[0]][slice(*part[1:]) if part[0] != _STATE else ...] for part in _parts(cache, 0, stop)
-        }
+        parts = {name(part): part for part in _parts(cache, 0, stop)}
         try:
-            sizes = {path: (found.st_mtime_ns, found.st_size) for path, found in self._files()}
-            used, mine = sum(size for _, size in sizes.values()), set(map(name, wanted))
-            others = sorted(sizes.keys() - mine, key=sizes.__getitem__, reverse=True)
-            for at, (part, slots) in enumerate(wanted.items()):
-                pool, path = [*cache.pools, cache.states][part[0]], name(part)
-                if path not in sizes and (slots != EMPTY).all():
-                    used += 256 + sum(256 + len(slots) * each[0].nbytes for each in pool.tensors.values())
-                    while used > self._most_bytes and others:
-                        used -= sizes[others[-1]][1]
-                        others.pop().unlink(missing_ok=True)
-                    if used > self._most_bytes:
+            self._list_files()
+            for at, (path, (number, start, end)) in enumerate(parts.items()):
+                pool = [*cache.pools, cache.states][number]
+                slots = row.state if number == _STATE else row.slots[number][start:end]
+                if path.name not in self._files and (slots != EMPTY).all():
+                    size = 256 + sum(256 + len(slots) * each[0].nbytes for each in pool.tensors.values())
+                    if not self._make_room(size, spared={each.name for each in parts}):
                         return
                     _write(path, pool, slots)
                 with suppress(FileNotFoundError):  # A prefix loses its end before its beginning.
                     os.utime(path, ns=(now, now - 1000 * at))
+                    self._files[path.name] = path.stat()
         except OSError as error:
             if not self._has_warned:
                 logger.warning("A prefix cannot be kept in %s: %s.", self._path, first_line(error))
             self._has_warned = True
 
-    def _files(self) -> Iterator[tuple[Path, os.stat_result]]:
-        for path in self._path.glob(PATTERN):
-            with suppress(FileNotFoundError):  # Another process may share the folder.
-                yield path, path.stat()
+    def _list_files(self) -> None:
+        """Another process may share the folder, and add, use or remove a file at any time."""
+        names = {name for name in os.listdir(self._path) if name.endswith(PATTERN[1:])}  # noqa: PTH208 (Paths are slow)
+        self._files = {name: found for name, found in self._files.items() if name in names}
+        for name in names - self._files.keys():
+            with suppress(FileNotFoundError):
+                self._files[name] = (self._path / name).stat()
+
+    def _make_room(self, size: int, spared: set[str]) -> bool:
+        excess = sum(found.st_size for found in self._files.values()) + size - self._most_bytes
+        while excess > 0 and (others := self._files.keys() - spared):
+            path = self._path / min(others, key=lambda name: self._files[name].st_mtime_ns)
+            known = self._files.pop(path.name)
+            with suppress(FileNotFoundError):
+                if (found := path.stat()).st_mtime_ns > known.st_mtime_ns:  # Another process has used it since.
+                    self._files[path.name] = found
+                    continue
+                path.unlink()
+            excess -= known.st_size
+        return excess <= 0
 
     def load(self, cache: PagedCache, row: Row) -> None:
         """Gives an unread row the longest prefix that the folder has, if that is much longer than the one it has."""
         if row.key is None or row.prompt.all_logits or row.unread <= RUN:
             return
         name, stops = self._names(row), set(range(RUN, len(row.tokens), RUN))
-        if cache.layers.recurrent:
-            numbers = (path.name.split("-")[1] for path in self._path.glob(f"state-*-{PATTERN}"))
-            stops = {int(number) for number in numbers if number.isdecimal()}
-        present = set[str]()
         with suppress(OSError):
-            present = {path.name for path in self._path.iterdir()}
-        for stop in sorted((stop for stop in stops if row.length + RUN <= stop < len(row.tokens)), reverse=True):
-            if all(name(part).name in present for part in _parts(cache, row.length, stop, seen=True)[::-1]):
-                if _fill(cache, row, stop, name):
+            if cache.layers.recurrent:
+                self._list_files()
+                numbers = (each.split("-")[1] for each in self._files if each.startswith("state-"))
+                stops = {int(number) for number in numbers if number.isdecimal()}
+            for stop in sorted((stop for stop in stops if row.length + RUN <= stop < len(row.tokens)), reverse=True):
+                is_there = all(name(part).exists() for part in _parts(cache, row.length, stop, seen=True)[::-1])
+                if is_there and _fill(cache, row, stop, name):
                     return
-                present = {each for each in present if (self._path / each).exists()}
 
 
 def _parts(cache: PagedCache, start: int, stop: int, *, seen: bool = False) -> list[Part]:
@@ -121,18 +131,19 @@ def _parts(cache: PagedCache, start: int, stop: int, *, seen: bool = False) -> l
 
 
 def _fill(cache: PagedCache, row: Row, stop: int, name: Callable[[Part], Path]) -> bool:
-    """Reads a row's slots up to `stop`. If a file is damaged, it is removed and the row has only what memory holds."""
-    parts, firsts = _parts(cache, row.length, stop, seen=True), cache.skip(row, stop)
+    """Reads a row's slots up to `stop`. If files are damaged, they go, and the row has only what memory holds."""
+    parts, firsts, is_sound = _parts(cache, row.length, stop, seen=True), cache.skip(row, stop), True
     for pool, start, end in parts:
         first = max(start, firsts[pool])
         slots = row.state if pool == _STATE else row.slots[pool][first:end]
         if not _read(path := name((pool, start, end)), [*cache.pools, cache.states][pool], slots):
+            is_sound = False
             with suppress(OSError):
                 path.unlink()
-            cache.clear(row)
-            cache.find_prefix(row)
-            return False
-    return True
+    if not is_sound:
+        cache.clear(row)
+        cache.find_prefix(row)
+    return is_sound
 
 
 def _checksum(path: Path, number: int, record: bytes) -> int:
