@@ -27,13 +27,13 @@ def _outputs(
     shared: SharedEngine, model: PlannedModel, requests: Numbered, capacity: Capacity
 ) -> Generator[list[tuple[int, Output]], None, None]:
     """Shows how far a single prompt is read, and tells the planner whether streamed weights missed the page cache."""
-    shown, advance = 0, None
     with closing(shared.run(requests, capacity)) as steps, ExitStack() as bar:
-        first, before = next(steps, []), bytes_from_disk()
-        for outputs in chain([first], steps):
-            for _, output in outputs if capacity.prompts == 1 else ():
-                if output.read < capacity.tokens and not output.ended:
-                    advance = advance or bar.enter_context(progress("Reading the prompt", capacity.tokens))
+        yield next(steps, [])
+        shown, before = 0, bytes_from_disk()
+        advance = bar.enter_context(progress("Reading the prompt", capacity.tokens)) if capacity.prompts == 1 else None
+        for outputs in steps:
+            for _, output in outputs:
+                if advance and output.read < capacity.tokens and not output.ended:
                     advance(output.read - shown, f"{shared.stats.reading_rate:,.1f} tokens/s")
                     shown = output.read
                 else:

@@ -128,6 +128,19 @@ def test_closing_frees_the_weights_and_later_use_is_refused(checkpoint):
     lm.close()
 
 
+def test_the_bar_for_a_prompt_is_shown_before_its_first_pass(lm, monkeypatch):
+    events = []
+
+    def bar(label, *_):
+        events.append(label)
+        return progress.progress(label, None)
+
+    monkeypatch.setattr("shardwise.api.answering.progress", bar)
+    with lm._session.model.root.model.register_forward_hook(lambda *_: events.append("pass")):
+        list(lm.stream([9, 8, 7], max_new_tokens=1))
+    assert events == ["Reading the prompt", "pass"]
+
+
 def test_reading_shows_progress_and_has_a_rate_of_its_own(lm, caplog, monkeypatch):
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
     lay_out = EnginePlanner.lay_out
