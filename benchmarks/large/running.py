@@ -91,13 +91,17 @@ class Model:
         import shardwise
 
         self._model = shardwise.load(path, device="cpu", max_memory=budget and {"cpu": budget}, speculate="off")
-        self._random = random.Random(0)
-        # A greedy search soon repeats itself, and would keep choosing the same few experts.
-        self._search = {"temperature": 1e4, "top_k": 0, "top_p": 1, "seed": 0} if routed else {"do_sample": False}
+        self._random, self._vocabulary = random.Random(0), range(len(self._model.tokenizer))
+        # A greedy search soon repeats itself, and would keep choosing the same few experts. So each step still picks
+        # a token, but is fed a random one, as in llama-bench.
+        if routed:
+            mock.patch("shardwise.tasks.generation.job.Job.next_tokens", lambda _: self._tokens(1)).start()
+
+    def _tokens(self, count):
+        return self._random.choices(self._vocabulary, k=count)
 
     def generate(self, length, new_tokens):
-        prompt = self._random.choices(range(len(self._model.tokenizer)), k=length)
-        return _timed(self._model, prompt, max(length, new_tokens), new_tokens, **self._search)[0]
+        return _timed(self._model, self._tokens(length), max(length, new_tokens), new_tokens, do_sample=False)[0]
 
     def routing(self):
         """Describes what the cache of streamed experts has done since this was last called."""
