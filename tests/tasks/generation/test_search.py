@@ -8,7 +8,9 @@ import transformers
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.tasks.generation.picking import top
+from shardwise.options.generation import GenerationOptions
+from shardwise.tasks.generation.picking import Picker, top
+from shardwise.tasks.generation.sampling import Sampling
 from tests.support import models, oracle
 
 pytestmark = pytest.mark.shallow
@@ -113,6 +115,21 @@ def test_top_equals_topk(length):
     values = torch.randn(length, generator=torch.Generator().manual_seed(0))
     values[-1] = 9
     assert top(values[None], 5)[0].tolist() == values.topk(5).indices.tolist()
+
+
+@pytest.mark.parametrize("step", [1e-6, 0.02, 1.0])
+@pytest.mark.parametrize(("top_k", "top_p"), [(1, 1.0), (30, 1.0), (30, 0.8), (0, 0.8), (0, 1e-9), (9000, 0.5)])
+def test_a_seed_draws_as_transformers_from_many_logits_with_ties(checkpoint, step, top_k, top_p):
+    session = shardwise.load(checkpoint("gpt2"))._session
+    options = GenerationOptions(temperature=2.0, top_k=top_k, top_p=top_p, seed=3, num_return_sequences=4)
+    request = session.request([5], session.settings(options))
+    warpers = transformers.LogitsProcessorList(request.settings.processors(request, torch.device("cpu")).warpers)
+    for logits in (torch.randn(8, 1, 8000, generator=torch.Generator().manual_seed(0)) / step).round() * step:
+        search = Sampling(request, lambda _: False)
+        Picker(repeatable=False).advance([search], logits.clone())
+        chances = warpers(None, logits).softmax(1).expand(4, -1)
+        expected = torch.multinomial(chances, 1, generator=torch.Generator().manual_seed(3))
+        assert [list(each.tokens) for each in search.results()] == expected.tolist()
 
 
 def test_an_empty_prompt_starts_from_the_start_token(checkpoint):

@@ -17,6 +17,7 @@ from shardwise.tasks.generation.search import Candidate, Search, TopLogprobs
 from shardwise.tasks.generation.settings import Settings
 
 _BLOCK = 128
+_TIES = 8  # Top-k also keeps the tokens that tie with its last, so this many more are looked at.
 
 
 class NonFinite(ShardwiseError):
@@ -28,6 +29,8 @@ class NonFinite(ShardwiseError):
 
 def top(values: Tensor, count: int) -> Tensor:
     """The indices of each long row's `count` largest values. Only the blocks with the highest maxima are searched."""
+    if count == 1:  # numpy's argmax is several times as fast as torch's on a CPU.
+        return (torch.from_numpy(values.numpy().argmax(1)) if values.is_cpu else values.argmax(1))[:, None]
     rows, length = values.shape
     blocks = length // _BLOCK
     if blocks <= count or not values.is_cpu:
@@ -36,6 +39,15 @@ def top(values: Tensor, count: int) -> Tensor:
     inside = (best[:, :, None] * _BLOCK + torch.arange(_BLOCK)).flatten(1)
     places = torch.cat([inside, torch.arange(blocks * _BLOCK, length).expand(rows, -1)], 1)
     return places.gather(1, values.gather(1, places).topk(count).indices)
+
+
+def _contenders(scores: Tensor, config: Any) -> Tensor | None:
+    """Returns a few tokens for each row, in order, among which are all that top-k keeps. None means the whole row."""
+    if config.num_beams > 1 or config.top_h or not (scores.is_cpu and config.do_sample and config.top_k):
+        return None
+    tokens = top(scores, config.top_k + _TIES)
+    last = scores.gather(1, tokens[:, config.top_k - 1 :])
+    return tokens.sort().values if last.numel() and (last[:, -1] < last[:, 0]).all() else None
 
 
 def _likeliest(logits: Tensor, totals: Tensor, count: int) -> Tensor:
@@ -167,21 +179,18 @@ class Picker:
     def _candidates(self, searches: Sequence[Search], logits: Tensor, totals: Tensor) -> Tensor:
         """[draws, candidates, 5]: the fields of a `Candidate`, and its row's log-sum-exp."""
         settings, scores = searches[0].settings, self._processed(searches, logits, totals)
-        if settings.searches_beams:
-            keys = scores - self._noise(searches, scores).log_() if settings.config.do_sample else scores
-            tokens = top(keys, settings.candidates)
-            logprobs = logits.gather(1, tokens) - totals
-            ranking = [logprobs if scores is logits else each.gather(1, tokens) for each in (scores, keys)]
-            return torch.stack([tokens.float(), logprobs, *ranking, totals.expand_as(tokens)], 2)
+        kept = _contenders(scores, settings.config)
+        keys = scores = self._warped(searches[0], scores if kept is None else scores.gather(1, kept))
         if settings.config.do_sample:
-            scores = scores.softmax(1)
             if sum(len(search.draws) for search in searches) > len(scores):  # all of a prompt's samples begin alike
                 scores, logits, totals = (each.repeat_interleave(settings.rows, 0) for each in (scores, logits, totals))
-            scores = scores.div_(self._noise(searches, scores))
-        # numpy's argmax is several times as fast as torch's on a CPU.
-        tokens = (torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1))[:, None]
+            noise = self._noise(searches, logits)
+            keys = scores - (noise if kept is None else noise.take_along_dim(kept, 1)).log_()
+        places = top(keys, settings.candidates if settings.searches_beams else 1)
+        tokens = places if kept is None else kept.take_along_dim(places, 1)
         logprobs = logits.gather(1, tokens) - totals
-        return torch.stack([tokens.float(), logprobs, logprobs, logprobs, totals], 2)
+        ranking = [logprobs if scores is logits else each.gather(1, places) for each in (scores, keys)]
+        return torch.stack([tokens.float(), logprobs, *ranking, totals.expand_as(tokens)], 2)
 
     def _processed(self, searches: Sequence[Search], logits: Tensor, totals: Tensor) -> Tensor:
         """With no processor this is `logits` itself, in which end tokens that come too early are banned."""
@@ -196,7 +205,7 @@ class Picker:
         for search, rows in zip(searches, spans, strict=True) if has_own else ():
             with search.failing_alone():
                 scores[rows] = search.processors.apply([row.tokens for row in search.rows], scores[rows], logits[rows])
-        return self._warped(searches[0], scores)
+        return scores
 
     def _noise(self, searches: Sequence[Search], like: Tensor) -> Tensor:
         seeded = (each.request.streamed or each.settings.seed is not None for each in searches)

@@ -141,7 +141,7 @@ class Settings:
         token = _TOKEN_BYTES + (_LOGPROB_BYTES if options.logprobs else 0) + _TOP_BYTES * self.top_logprobs
         self.token_bytes: int = config.num_return_sequences * token
         """The results take this much for each new token."""
-        self.samples_as_torch = True
+        self.samples_as_torch = options.seed is not None
         """Says whether a seed gives the tokens that torch.multinomial does. Other noise is several times as fast."""
         self.searches_beams: bool = config.num_beams > 1
         self.rows: int = config.num_beams if self.searches_beams else config.num_return_sequences
