@@ -13,10 +13,7 @@ def store_rows(stored: Tensor, keys: Tensor, values: Tensor, lookup: SlotLookup)
     (rows, heads, key_size), value_size = keys.shape, values.shape[2]
     if lookup.capacity > len(stored):
         raise ValueError("the lookup points outside the stored keys")
-    if (heads, key_size + value_size) != stored.shape[1:] or not (lookup.rows, heads) == values.shape[:2] == (
-        rows,
-        heads,
-    ):
+    if (heads, key_size + value_size) != stored.shape[1:] or lookup.rows != rows or values.shape[:2] != (rows, heads):
         raise ValueError(f"{tuple(keys.shape)} does not suit a cache of {tuple(stored.shape)}")
     keys, values = keys.to(stored.dtype), values.to(stored.dtype)
     if variant() and stored.is_cpu and stored.stride(2) == keys.stride(2) == values.stride(2) == 1:

@@ -61,7 +61,8 @@ class LoadedModel:
         """Moves the weights to the plan's places, resizes the prefix cache, and makes or drops the self draft."""
         model, structure, limit = self.root.model, self.root.structure, plan.settings.limit
         drafts = limit.draft is not None and limit.draft.kind == "self"
-        self.context.drop_recordings(lasting=drafts != self.has_drafts)
+        if drafts != self.has_drafts:
+            self.context.drop_recordings()
         if self.has_drafts and not drafts:
             stream.drop_drafts(model)
             release_memory()
@@ -91,9 +92,8 @@ class LoadedModel:
             self.places, self._widened = {}, widen
         moving = [unit for unit in self.root.structure.units if self.places.get(unit.name) != plan.places[unit.name]]
         buffers, self._buffers = self._buffers, plan.memory_by_use[plan.first_device]["buffers"]
-        if moving or buffers != self._buffers:
-            self.context.drop_recordings()
         if self._graphs and (moving or buffers != self._buffers):
+            self.context.drop_recordings()
             self._graphs.release()
         tune_allocator(release_freed=plan.release_freed or bool(moving))
         if plan.release_freed and not self._release_freed:

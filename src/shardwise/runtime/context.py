@@ -30,18 +30,11 @@ class DeviceContext:
             cache.resize(shape)
             self.cache = cache
 
-    def take_cache(self, shape: CacheShape) -> PagedCache | None:
-        self.fit_cache(shape)
-        cache, self.cache = self.cache, None
-        return cache
-
     def new_step(self) -> ReplayedStep:
         self._steps.add(step := ReplayedStep())
         return step
 
-    def drop_recordings(self, *, lasting: bool = True) -> None:
-        """Drops the recorded steps, which keep weights alive. `lasting=False` keeps the KV cache's."""
-        kept = None if lasting or self.cache is None or self.cache.steps is None else self.cache.steps.replayed
+    def drop_recordings(self) -> None:
+        """Drops the recorded steps, which keep weights alive."""
         for step in self._steps:
-            if step is not kept:
-                step.forget()
+            step.forget()

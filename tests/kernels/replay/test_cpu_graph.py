@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import transformers
 
 import shardwise
 from shardwise.kernels.replay import cpu_graph
@@ -136,3 +137,17 @@ def test_a_replay_tracks_no_gradients(checkpoint, monkeypatch):
     monkeypatch.setattr(cpu_graph, "_play", lambda steps: (tracked.append(torch.is_grad_enabled()), original(steps)))
     lm.generate("Hi", **LONG)
     assert set(tracked) == {False}
+
+
+def test_later_calls_of_other_sizes_replay_every_token(checkpoint):
+    folder, greedy = checkpoint("llama"), {"do_sample": False, "speculate": "off"}
+    lm, passes = shardwise.load(folder), []
+    for length, count in ((40, 8), (30, 1), (2, 4)):
+        lm.generate(list(range(3, 3 + length)), min_new_tokens=count, max_new_tokens=count, **greedy)
+    lm._session.model.root.model.register_forward_hook(lambda *_: passes.append(1))
+    found = lm.generate([[7]], min_new_tokens=20, max_new_tokens=20, **greedy)[0][0]
+    assert not passes
+    expected = transformers.AutoModelForCausalLM.from_pretrained(folder).generate(
+        torch.tensor([[7]]), min_new_tokens=20, max_new_tokens=20, do_sample=False
+    )
+    assert found.token_ids == expected[0, 1:].tolist()

@@ -18,9 +18,9 @@ class ReplayedStep:
     def __init__(self) -> None:
         self.forget()
 
-    def forget(self) -> None:
-        """Drop the recording, and with it the references to its buffers and to the model's weights."""
-        self._warm = False
+    def forget(self, *, warm: bool = False) -> None:
+        """Drop the recording, and its references to buffers and weights. A `warm` step is next recorded at once."""
+        self._warm, self.was_replayed = warm, False
         self._recorded: tuple[Tensor, Tensor, Replay] | None = None
         self._hopeless = False
 
@@ -36,6 +36,7 @@ class ReplayedStep:
             fixed.copy_(given, non_blocking=queued)
             with torch.no_grad():
                 replay()
+            self.was_replayed = True
             return result
         fixed = given.to(device, copy=True, non_blocking=queued)
         if record is None or self._hopeless or not self._warm:

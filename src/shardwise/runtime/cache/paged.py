@@ -166,6 +166,8 @@ class PagedCache:
 
     def resize(self, shape: CacheShape) -> None:
         """Keeps the latest prefixes that fit. Only one layer is held twice at a time. No row may be running."""
+        if shape.rows < self.shape.rows:  # The new plan has no room for a step of so many rows.
+            self.steps = None
         pools, capacities, self.shape = [*self.pools, self.states], self._capacities(shape), shape
         for pool, capacity in zip(pools, capacities, strict=True):
             self._make_room(pool, pool.capacity - capacity)

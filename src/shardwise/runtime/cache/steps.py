@@ -92,7 +92,7 @@ class StaticSteps:
         """With `most_rows`, new shapes serve from one row to that many."""
         if self._shapes is None or not self._shapes.suits(inputs):
             self._shapes = _shapes_for(inputs, device, most_rows)
-            self.replayed.forget()
+            self.replayed.forget(warm=device.type == "cpu" and self.replayed.was_replayed)
         shapes, on_host = self._shapes, device.type == "cpu"
         work, given = partial(shapes.work, one_token, inputs.histories), shapes.given(inputs)
         recorder = None if on_host and shapes.rows[-1] > FEW_ROWS else recorder

@@ -36,10 +36,13 @@ class PagedDecoding(Decoding):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         context, self._fast = self._context, self._root.fast
-        self._cache = context.take_cache(self._shape) or PagedCache(CacheLayers(self._root.model), self._shape)
+        context.fit_cache(self._shape)
+        self._cache, context.cache = context.cache or PagedCache(CacheLayers(self._root.model), self._shape), None
         self._layers = self._cache.layers
         self._replays = self._fast.replay and context.recorder is not None
         self._cache.steps = self._cache.steps or StaticSteps(context.new_step(), stateful=self._layers.recurrent)
+        if self._replays and context.input_device.type == "cpu":  # Spare tiles are cheap, and serve longer calls too.
+            self._longest = max(self._longest, int(min(self._root.structure.context or 0, self._switch)))
         self._draft_steps = StaticSteps(context.new_step())
         self._drafted: dict[tuple[Row, int], int] = {}
         """Maps each checked node, by its row and its number, to its token."""
@@ -84,7 +87,12 @@ class PagedDecoding(Decoding):
             found = dict(zip(going, self._advance(going)[:, None], strict=True))
             return {row: logits for row, logits in found.items() if row.prompt.all_logits or not row.unread}
         pieces = self._pieces(rows, min(most or self._chunk, self._chunk) if self._fast.joining else self._chunk)
-        logits = self._prefill(pieces)
+        # If only the last token of each running row is unread, the recorded step reads them much sooner than a pass.
+        is_step = self._replays and self._fast.trees and len(pieces) == len(self._cache.live)
+        if is_step and all(row.unread == row.prompt.rows == 1 < row.prompt.new_tokens for row, _, _ in pieces):
+            logits = self._advance([each.row for each in pieces])[:, None].clone()
+        else:
+            logits = self._prefill(pieces)
         check_mapped_files()
         # Attention multiplies masked values by 0, so a NaN also spoils the keys of the tokens before it in its pass.
         for (row, _, stop), is_sound in zip(pieces, logits[:, -1].sum(1).isfinite().tolist(), strict=True):
