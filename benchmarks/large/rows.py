@@ -71,7 +71,8 @@ def in_memory(setting, title, path, targets=("", ""), routed=False):
     """The programs take turns. Returns llama.cpp's reading and writing."""
     turns = []
     with apart(Model, path, None, routed) as ours:
-        ours("generate", 8, 4)
+        for length in (8, setting.prompt):  # llama-bench also warms up on a whole prompt, and then writes.
+            ours("generate", length, 4)
         for _ in range(setting.repeats):
             turn = [ours("generate", setting.prompt, 1), ours("generate", 1, setting.new_tokens)]
             turns.append(turn + ([] if setting.alone else setting.llama.turn(path, setting.prompt, setting.new_tokens)))
