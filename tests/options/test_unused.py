@@ -94,5 +94,5 @@ def test_samples_are_planned_and_a_sampling_job_is_advised_fewer_of_them(folder)
     one, many = (shardwise.plan("model", num_return_sequences=count, **job) for count in (1, 100))
     assert many.peak_bytes["cuda:0"] > one.peak_bytes["cuda:0"] + 100 * 45 * 64 * 2
     with pytest.raises(ShardwiseError, match=r"or use --num-return-sequences \d+") as caught:
-        shardwise.plan("model", num_return_sequences=2000, **job)
+        shardwise.plan("model", num_return_sequences=100_000, **job)
     assert "--num-beams" not in str(caught.value)
