@@ -54,6 +54,7 @@ def test_every_protocol_gives_generates_answer_and_counts_its_tokens(server, lm,
     chat = by_chat(server, stream, [{"role": "developer", "content": "Be brief."}, *HELLO], max_tokens=12)
     assert (chat.choices[0].message.content, chat.choices[0].finish_reason) == (expected.text, "length")
     assert (chat.usage.prompt_tokens, chat.usage.completion_tokens) == counts
+    assert chat.choices[0].logprobs is None
 
     response = by_responses(server, stream, instructions="Be brief.", max_output_tokens=12)
     assert (response.output_text, response.status) == (expected.text, "incomplete")
@@ -144,6 +145,7 @@ def test_each_protocol_takes_a_schema(server, lm):
         server, False, max_tokens=99, output_config={"format": {"type": "json_schema", "schema": CITY}}
     )
     assert [chat.choices[0].message.content, response.output_text, message.content[0].text] == [expected] * 3
+    assert (response.text.format.name, response.text.format.schema_) == ("city", CITY)
     assert (chat.choices[0].finish_reason, response.status, message.stop_reason) == ("stop", "completed", "end_turn")
 
 
@@ -158,7 +160,7 @@ def test_a_stop_string_is_named_and_a_last_reply_is_continued_in_messages(server
 
 
 def test_reasoning_is_given_apart_in_each_protocol(tmp_path):
-    folder = chat_model(tmp_path, "qwen3_5_think")
+    folder, short = chat_model(tmp_path, "qwen3_5_think"), {"max_output_tokens": 4}
     expected = shardwise.load(folder).generate([HELLO], max_new_tokens=9)[0][0]
     assert expected.reasoning and not expected.text
     with serving(folder) as server:
@@ -167,6 +169,11 @@ def test_reasoning_is_given_apart_in_each_protocol(tmp_path):
             assert by_responses(server, stream, max_output_tokens=9).output[0].content[0].text == expected.reasoning
             assert by_messages(server, stream, max_tokens=9).content[0].thinking == expected.reasoning
         assert by_messages(server, False, max_tokens=9, thinking={"type": "disabled"}).content[0].type == "text"
+        # Codex sends instructions and then a developer's message, and this template takes only one of them.
+        twice = by_responses(server, False, [{"role": "developer", "content": "B"}, *HELLO], instructions="A", **short)
+        once = by_responses(server, False, instructions="A\n\nB", **short)
+        assert twice.output[0].content == once.output[0].content
+        assert twice.usage.input_tokens == once.usage.input_tokens
 
 
 @both_ways

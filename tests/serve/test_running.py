@@ -9,7 +9,10 @@ from contextlib import closing, contextmanager
 
 import pytest
 
+from shardwise.errors import ShardwiseError
+from shardwise.options.serving import ServerOptions
 from shardwise.serve import gate, routes
+from shardwise.serve.server import bound
 from shardwise.serve.worker import Worker
 from shardwise.tasks.generation.engine import Engine
 from tests.serve.soak import FULL_BODIES, WRONG_VALUES, places, with_value
@@ -45,6 +48,11 @@ IMAGE = {"type": "image_url", "image_url": {"url": "http://127.0.0.1:1/a.png"}}
         (CHAT, {"tools": "tools.json"}, 400, "tools must be a list"),
         (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": "a.json"}}}, 400, "schema must"),
         (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, 400, "schema"),
+        (CHAT, {"n": 2, "temperature": 0}, 400, "n cannot"),
+        (CHAT, {"tools": [{"name": "auto"}], "tool_choice": {"function": {"name": "auto"}}}, 400, "Rename"),
+        (MESSAGES, {"tools": [{"name": "none"}], "tool_choice": {"type": "tool", "name": "none"}}, 400, "Rename"),
+        (CHAT, {"reasoning": {"enabled": False}}, 400, "reasoning.enabled"),
+        (MESSAGES, {"thinking": {"type": "off"}}, 400, "thinking.type"),
         (TEXT, {"best_of": 3}, 400, "best_of"),
         (TEXT, {"suffix": "a"}, 400, "suffix"),
         (TEXT, {"prompt": [1, 999]}, 400, "999"),
@@ -76,6 +84,10 @@ def test_a_value_of_any_wrong_kind_in_any_place_is_answered_or_refused(server):
 )
 def test_a_body_that_is_not_a_json_object_is_refused(server, body):
     assert server.ask(CHAT, body)[0] == 400
+
+
+def test_claude_codes_first_probe_is_answered(server):
+    assert server.ask("/api/hello")[0] == 200
 
 
 def test_an_unknown_path_says_which_there_are(server):
@@ -185,15 +197,30 @@ def test_a_failed_step_ends_its_requests_in_their_own_form_and_the_next_is_answe
     assert "The disk is gone" in caplog.text and server.ask(CHAT, GOOD[CHAT])[0] == 200
 
 
+def test_a_request_that_the_engine_fails_to_take_does_not_end_the_server(folder, monkeypatch):
+    with serving(folder) as server:
+        with monkeypatch.context() as patched:
+            patched.setattr(Engine, "add", lambda *_: 1 / 0)
+            assert server.ask(CHAT, GOOD[CHAT])[0] == 500
+        assert server.ask(CHAT, GOOD[CHAT])[0] == 200
+
+
+def test_a_port_is_held_while_its_model_is_read():
+    with bound(ServerOptions(port=0)) as first, pytest.raises(ShardwiseError, match="Change --port"):
+        bound(ServerOptions(port=first.getsockname()[1])).__enter__()
+
+
 def test_each_request_has_one_line_in_the_log_without_its_text_and_is_counted(server, caplog):
     name = 'requests_total{path="/v1/completions",status="200"}'
     with caplog.at_level(logging.INFO, "shardwise"):
         before = server.metric(name)
         server.ask(TEXT, {"prompt": "A secret", "max_tokens": 2})
         server.ask("/secret?secret")
+        server.ask(CHAT, GOOD[CHAT] | {"tools": [{"type": "a\nb"}, {"name": "f"}]})
         assert server.metric(name) == before + 1
     (line,) = [line for line in caplog.messages if TEXT in line]
     assert "200" in line and "8 tokens in" in line and "2 out" in line and "secret" not in caplog.text
+    assert "of the type 'a\\nb'." in caplog.text
 
 
 def test_sigterm_lets_a_request_finish(folder):

@@ -81,7 +81,6 @@ def serving(folder, defaults=None, loading=None, **given):
                 settings, _ = model_options(loading or {}, LoadOptions)
                 session = Session(open_model(folder, settings), settings)
                 servers.append(Server(session, NAME, options, GenerationOptions(**defaults or {})))
-                listener.listen()
                 ready.set()
                 servers[0].run(listener)
         finally:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
@@ -12,11 +13,11 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from shardwise.errors import ShardwiseError, printable
+from shardwise.errors import printable
 from shardwise.options.serving import is_loopback
 from shardwise.serve.metrics import Metrics
-from shardwise.serve.protocols.base import Protocol, Usage, encoded
-from shardwise.serve.protocols.body import Refusal
+from shardwise.serve.protocols.base import Answer, Protocol, Usage, encoded
+from shardwise.serve.protocols.body import Refusal, as_refusal
 from shardwise.serve.protocols.messages import AnthropicMessages
 from shardwise.sizes import MIB, format_size
 
@@ -40,16 +41,9 @@ class Visit:
     body: bytearray = field(default_factory=bytearray)
     completions: int = 0
     status: int = _LEFT
-    usage: Usage | None = None
+    answers: Collection[Answer] = ()
     cleanup: ExitStack = field(default_factory=ExitStack)
     """It is closed when the request ends, in any way."""
-
-
-def as_refusal(error: Exception) -> Refusal:
-    if isinstance(error, ShardwiseError):
-        return error if isinstance(error, Refusal) else Refusal(str(error))
-    logger.error("A request failed.", exc_info=error)
-    return Refusal("The server failed, and its log says why.", 500)
 
 
 class Gate:
@@ -137,7 +131,8 @@ class Gate:
     def _log(self, scope: Scope, visit: Visit) -> None:
         """The path is that of the route, as an unknown one is the client's own text."""
         path = getattr(scope.get("route"), "path", "-")
-        self._metrics.count(path, visit.status, used := visit.usage)
+        used = Usage.of(visit.answers) if visit.answers else None
+        self._metrics.count(path, visit.status, used)
         tokens = f", {used.prompt:,} tokens in ({used.cached:,} cached), {used.new:,} out" if used else ""
         seconds = time.monotonic() - visit.started
         logger.info("%s %s %d in %.2f s%s", printable(scope["method"][:10]), path, visit.status, seconds, tokens)

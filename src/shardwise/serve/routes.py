@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,15 +12,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from shardwise.errors import ShardwiseError
-from shardwise.serve.gate import Gate, Visit, as_refusal, refusing
+from shardwise.serve.gate import Gate, Visit, refusing
 from shardwise.serve.metrics import Metrics
-from shardwise.serve.protocols.base import Answer, Json, Protocol, Usage, encoded
-from shardwise.serve.protocols.body import Refusal
+from shardwise.serve.protocols.base import Json, Protocol, encoded
+from shardwise.serve.protocols.body import Refusal, as_refusal
 from shardwise.serve.protocols.completions import ChatCompletions, TextCompletions
 from shardwise.serve.protocols.messages import AnthropicMessages
 from shardwise.serve.protocols.responses import Responses
 from shardwise.serve.served_model import ServedModel
-from shardwise.serve.worker import Outputs, Worker
+from shardwise.serve.worker import Exchange, Worker
 from shardwise.tasks.generation.completions import Delta
 
 HEARTBEAT_SECONDS = 5.0
@@ -32,33 +32,6 @@ _PROTOCOLS: dict[str, type[Protocol]] = {
 }
 
 
-class _Exchange:
-    """Collects what the engine gives for one request's prompts."""
-
-    def __init__(self, visit: Visit, prompts: Sequence[Sequence[int]], outputs: Outputs) -> None:
-        self._visit, self.prompts, self._outputs = visit, prompts, outputs
-        self._found: dict[int, Answer] = {}
-
-    @property
-    def answers(self) -> list[Answer] | None:
-        """It is None until every prompt is answered."""
-        return [self._found[at] for at in sorted(self._found)] if len(self._found) == len(self.prompts) else None
-
-    async def deltas(self, until: float | None = None) -> list[tuple[int, Delta]]:
-        """Waits for one output, at most `until` the loop's clock shows that, and returns its deltas."""
-        try:
-            async with asyncio.timeout_at(until):
-                place, output = await self._outputs.get()
-        except TimeoutError:
-            return []
-        if isinstance(output, Exception):
-            raise output
-        if output.completions is not None:
-            self._found[place] = Answer(self.prompts[place], output.completions, output.prompt_logprobs)
-            self._visit.usage = Usage.of(list(self._found.values()))
-        return [(place, delta) for delta in output.deltas]
-
-
 class Routes:
     def __init__(self, model: ServedModel, worker: Worker, key: str | None) -> None:
         self._model, self._worker, self._started = model, worker, int(time.time())
@@ -66,13 +39,14 @@ class Routes:
         api = FastAPI(openapi_url=None, redirect_slashes=False)
         for failure in (HTTPException, ShardwiseError, Exception):
             api.add_exception_handler(failure, _refused)
-        for path, kind in _PROTOCOLS.items():
-            api.post(path)(self._answering(kind))
+        for path in _PROTOCOLS:
+            api.post(path)(self._answer)
         api.post("/v1/messages/count_tokens")(self._count_tokens)
         api.get("/v1/models")(self._models)
         api.get("/v1/models/{name:path}")(self._one_model)
         api.get("/metrics")(self._measures)
-        api.api_route("/health", methods=["GET", "HEAD"])(self._health)
+        for path in ("/health", "/api/hello"):  # Claude Code probes the second as it starts
+            api.api_route(path, methods=["GET", "HEAD"])(self._health)
         self.gate = Gate(api, key, self._metrics)
 
     async def _apart(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -99,59 +73,54 @@ class Routes:
         protocol = await self._apart(self._model.read, AnthropicMessages, request.state.visit.body)
         return _as_json({"input_tokens": await self._apart(self._model.count, protocol.call)})
 
-    def _answering(self, kind: type[Protocol]) -> Callable[[Request], Awaitable[Response]]:
-        async def answer(request: Request) -> Response:
-            visit: Visit = request.state.visit
-            self.gate.admit(visit, 1)
-            protocol: Protocol = await self._apart(self._model.read, kind, visit.body)
-            self.gate.admit(visit, len(protocol.call.prompts) * protocol.call.options.get("num_return_sequences", 1))
-            requests = await self._apart(self._model.requests, protocol.call)
-            outputs = visit.cleanup.enter_context(self._worker.submitted(requests))
-            exchange = _Exchange(visit, [each.prompt for each in requests], outputs)
-            if protocol.call.streamed:
-                # The engine's first word is awaited, so that a request which it refuses gets a status and no stream.
-                first = await exchange.deltas(_next_heartbeat())
-                events = self._stream(protocol, exchange, first, visit)
-                return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-            while (answers := exchange.answers) is None:
-                await exchange.deltas()
-            return _as_json(await self._apart(protocol.whole, answers))
-
-        return answer
+    async def _answer(self, request: Request) -> Response:
+        visit: Visit = request.state.visit
+        self.gate.admit(visit, 1)
+        protocol: Protocol = await self._apart(self._model.read, _PROTOCOLS[request.scope["route"].path], visit.body)
+        self.gate.admit(visit, len(protocol.call.prompts) * protocol.call.choices)
+        requests = await self._apart(self._model.requests, protocol.call)
+        exchange = visit.cleanup.enter_context(self._worker.submitted(requests))
+        visit.answers = exchange.found.values()
+        if protocol.call.streamed:
+            # The engine's first word is awaited, so that a request which it refuses gets a status and no stream.
+            events = self._stream(protocol, exchange, await exchange.deltas(_next_heartbeat()), visit)
+            return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        while (answers := exchange.answers) is None:
+            await exchange.deltas()
+        return _as_json(await self._apart(protocol.whole, answers))
 
     async def _stream(
-        self, protocol: Protocol, exchange: _Exchange, deltas: list[tuple[int, Delta]], visit: Visit
+        self, protocol: Protocol, exchange: Exchange, deltas: list[tuple[int, Delta]], visit: Visit
     ) -> AsyncIterator[bytes]:
-        def framed(events: Iterable[Json]) -> bytes:
-            return b"".join(_framed(event, named=protocol.names_events) for event in events)
-
-        yield framed(protocol.opening(exchange.prompts))
+        yield _framed(*protocol.opening(exchange.prompts))
         due, has_begun = _next_heartbeat(), False
         try:
             while True:
                 if deltas and not has_begun:
                     has_begun = True
                     self._metrics.first_token.observe(time.monotonic() - visit.started)
-                events = framed(event for place, delta in deltas for event in protocol.delta(place, delta))
+                events = _framed(*(event for place, delta in deltas for event in protocol.delta(place, delta)))
                 if events or asyncio.get_running_loop().time() >= due:
-                    yield events or framed([protocol.heartbeat()])
+                    yield events or _framed(protocol.heartbeat())
                     due = _next_heartbeat()
                 if answers := exchange.answers:
                     break
                 deltas = await exchange.deltas(due)
-            yield framed(protocol.closing(answers)) + (b"" if protocol.names_events else b"data: [DONE]\n\n")
+            yield _framed(*protocol.closing(answers)) + protocol.after_stream
         except Exception as error:
             refusal = as_refusal(error)
             visit.status = refusal.status
-            yield framed([protocol.failure(refusal)])
+            yield _framed(protocol.failure(refusal))
 
 
 def _next_heartbeat() -> float:
     return asyncio.get_running_loop().time() + HEARTBEAT_SECONDS
 
 
-def _framed(event: Json, *, named: bool) -> bytes:
-    return (f"event: {event['type']}\n".encode() if named else b"") + b"data: " + encoded(event) + b"\n\n"
+def _framed(*events: Json) -> bytes:
+    """Writes server-sent events. One that has a type is named for it."""
+    names = (f"event: {event['type']}\n".encode() if "type" in event else b"" for event in events)
+    return b"".join(name + b"data: " + encoded(event) + b"\n\n" for name, event in zip(names, events, strict=True))
 
 
 def _as_json(reply: Json) -> Response:

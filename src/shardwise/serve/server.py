@@ -6,6 +6,7 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from socket import SOCK_STREAM
 
 import uvicorn
 
@@ -27,23 +28,20 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that
 
 @contextmanager
 def bound(options: ServerOptions) -> Iterator[socket.socket]:
-    """Takes the address before the model is read, so that a busy port is refused at once."""
+    """Takes the address before the model is read, so a busy port is refused at once, and early clients wait."""
     with ExitStack() as closing:
         try:
-            family, kind, protocol, _, address = socket.getaddrinfo(
-                options.host, options.port, type=socket.SOCK_STREAM
-            )[0]
+            family, kind, protocol, _, address = socket.getaddrinfo(options.host, options.port, 0, SOCK_STREAM)[0]
             listener = closing.enter_context(socket.socket(family, kind, protocol))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind(address)
+            listener.listen(socket.SOMAXCONN)
         except (OSError, UnicodeError) as error:
-            raise _unusable(options, error) from error
+            cause = getattr(error, "strerror", None) or error
+            raise ShardwiseError(
+                f"Port {options.port} of {options.host} cannot be used: {cause}.\nChange --port or --host."
+            ) from error
         yield listener
-
-
-def _unusable(options: ServerOptions, error: Exception) -> ShardwiseError:
-    cause = getattr(error, "strerror", None) or error
-    return ShardwiseError(f"Port {options.port} of {options.host} cannot be used: {cause}.\nChange --port or --host.")
 
 
 class Server:
@@ -53,7 +51,7 @@ class Server:
         engine = session.engine(options.max_length, session.settings(defaults), held=_HTTP_BYTES)
         assert engine.max_length is not None
         self._model = ServedModel(session, name, defaults, engine.max_length)
-        self._worker, self._options = Worker(engine), options
+        self._worker = Worker(engine)
         self._gate = Routes(self._model, self._worker, options.key).gate
         config = uvicorn.Config(
             self._gate, lifespan="off", ws="none", log_config=None, timeout_keep_alive=_KEEP_ALIVE_SECONDS
@@ -62,20 +60,10 @@ class Server:
 
     def run(self, listener: socket.socket) -> None:
         """Serves until `stop`, and then until the open requests are answered."""
-        try:
-            listener.listen(socket.SOMAXCONN)
-        except OSError as error:
-            raise _unusable(self._options, error) from error
         host, port = listener.getsockname()[:2]
-        logger.info(
-            "Serving %s at http://%s:%d/v1, for requests of up to %s tokens.",
-            *(
-                ", ".join(self._model.adapters),
-                f"[{host}]" if ":" in host else host,
-                port,
-                f"{self._model.max_length:,}",
-            ),
-        )
+        address = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+        names, longest = ", ".join(self._model.adapters), f"{self._model.max_length:,}"
+        logger.info("Serving %s at %s, for requests of up to %s tokens.", names, address, longest)
         logging.getLogger("uvicorn.error").setLevel(logging.CRITICAL)  # each request has its one line from the gate
         http = threading.Thread(target=self._http.run, args=[[listener]], daemon=True)
         http.start()

@@ -283,3 +283,9 @@ def test_ids_take_the_form_that_the_model_knows():
     assert rendered(tokenizer_for(KIMI), HISTORY).count("functions.run:0") == 2
     mistral = tokenizer_for(KIMI.replace("<|tool_call_begin|>", "[TOOL_CALLS]{{ c.function.name }}[CALL_ID]"))
     assert len(re.findall(r"\b000000000\b", rendered(mistral, HISTORY))) == 2
+
+
+def test_a_call_with_no_name_stays_in_the_answer():
+    tokenizer, text = trl_tokenizer("qwen3"), '<tool_call>\n{"name": "", "arguments": {}}\n</tool_call>'
+    expected = expecting(tokenizer, form_of(tokenizer), tools=[{"function": {"name": "f"}}])
+    assert parsed(expected, tokenizer.encode(text, add_special_tokens=False)) == ("", text, [])

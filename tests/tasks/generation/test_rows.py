@@ -215,6 +215,12 @@ def test_a_job_of_version_2_goes_on_without_its_rows_settings(job, tmp_path):
     assert (status, tokens_of(again), "own settings" in errors) == (0, tokens_of(lines), True)
 
 
+def test_a_batch_row_may_ask_for_several_choices(job, folder):
+    body = {"model": folder.name, "prompt": "The sky", "n": 2}
+    (line,) = job([{"custom_id": "a", "url": "/v1/completions", "body": body}])[1]
+    assert [each["index"] for each in line["response"]["body"]["choices"]] == [0, 1]
+
+
 def test_batch_rows_are_answered_in_their_form(job, lm, folder, tmp_path):
     peer = adapted(models.reference(folder), tmp_path / "adapter")
     bodies = [

@@ -4,7 +4,7 @@ import json
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from uuid import uuid4
@@ -36,6 +36,10 @@ class Call:
     streamed: bool = False
     prompt_logprobs: bool = False
 
+    @property
+    def choices(self) -> int:
+        return int(self.options.get("num_return_sequences", 1))
+
 
 class Answer(NamedTuple):
     """Holds all that the engine found for one prompt."""
@@ -51,7 +55,7 @@ class Usage(NamedTuple):
     new: int
 
     @classmethod
-    def of(cls, answers: Sequence[Answer]) -> "Usage":
+    def of(cls, answers: Collection[Answer]) -> "Usage":
         firsts = [answer.completions[0] for answer in answers]
         new = sum(len(each.token_ids) for answer in answers for each in answer.completions)
         return cls(sum(each.prompt_tokens for each in firsts), sum(each.cached_tokens for each in firsts), new)
@@ -70,12 +74,18 @@ def arguments_of(call: Mapping[str, Any]) -> str:
     return json.dumps(call["arguments"], ensure_ascii=False)
 
 
+def chosen_tool(choice: Body) -> str:
+    name: str = choice.require("name", str)
+    if name in ("auto", "none", "required"):
+        raise choice.refusal("name", f"cannot be {name}, which is also a way to choose", " Rename the tool.")
+    return name
+
+
 class Protocol(ABC):
     """Serves one request. The reply is `whole`, or else a stream of `opening`, each `delta`, and `closing`."""
 
     id_prefix: str
-    names_events = True
-    """Each event of a stream is named for its type. If not, the stream ends with [DONE]."""
+    after_stream = b""
 
     def __init__(self, value: Any, tokens: TokenBytes) -> None:
         self._tokens, self._id, self._created = tokens, new_id(self.id_prefix), int(time.time())
@@ -135,25 +145,22 @@ class Protocol(ABC):
 
     def _read_format(self, form: Body) -> None:
         """Reads the format of an answer, whose schema is beside its type or, in a chat completion, one level down."""
-        kind = form.take("type", str)
+        kind = form.one_of("type", "text", "json_object", "json_schema")
         if kind == "json_schema":
-            nested = form.take("json_schema", dict)
-            schema = (Body(nested, "json_schema") if nested else form).require("schema", dict)
-            self._set(json_schema=schema)
+            inner = form.inner("json_schema") if "json_schema" in form.given else form
+            self._set(json_schema=inner.require("schema", dict))
         elif kind == "json_object":
             self._set(json_schema={"type": "object"})
-        elif kind not in (None, "text"):
-            raise form.refusal("type", "must be text, json_object or json_schema")
         form.finish(["name", "description", "strict"])
 
     def _read_tools(self, body: Body) -> list[Any]:
         """Reads OpenAI's tools and `tool_choice`. Tools that its own servers would run are skipped."""
         tools, choice = body.take("tools", list) or [], body.take("tool_choice", str, dict)
         kinds = [Body(tool, "A tool").take("type", str) or "function" for tool in tools]
-        if skipped := sorted({kind[:30] for kind in kinds} - {"function"}):
+        if skipped := sorted({repr(kind[:30]) for kind in kinds if kind != "function"}):
             logger.warning("Only functions are shown to the model, and not tools of the type %s.", ", ".join(skipped))
         if isinstance(choice, dict):
-            choice = Body(choice.get("function", choice), "tool_choice").require("name", str)
+            choice = chosen_tool(Body(choice.get("function", choice), "tool_choice"))
         functions = [tool for tool, kind in zip(tools, kinds, strict=True) if kind == "function"]
         self._choose_tools(functions, choice, body.take("parallel_tool_calls", bool))
         return functions

@@ -1,9 +1,12 @@
 """Reads the JSON of a request. Each field is honoured, known to be harmless, or refused by name."""
 
+import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from shardwise.errors import ShardwiseError, did_you_mean
+
+logger = logging.getLogger(__name__)
 
 _KINDS = {str: "a string", int: "an integer", bool: "true or false", list: "a list", dict: "an object"}
 _HARMLESS = (
@@ -21,14 +24,26 @@ class Refusal(ShardwiseError):
         self.status, self.param, self.code = status, param, code
 
 
+def as_failure(error: Exception) -> Refusal:
+    """Logs a fault of the server's own. The client is told nothing of it, as it may hold another's text."""
+    logger.error("A request failed.", exc_info=error)
+    return Refusal("The server failed, and its log says why.", 500)
+
+
+def as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, ShardwiseError):
+        return error if isinstance(error, Refusal) else Refusal(str(error))
+    return as_failure(error)
+
+
 class Body:
     """Holds the fields of a JSON object that have not been taken yet. A field that is null counts as left out."""
 
     def __init__(self, value: Any, path: str = "") -> None:
         if not isinstance(value, Mapping):
             raise Refusal(f"{path or 'The body'} must be a JSON object.", param=path or None)
-        self._left = {name: each for name, each in value.items() if each is not None}
-        self._prefix = path and f"{path}."
+        self.given = {name: each for name, each in value.items() if each is not None}
+        self._left, self._prefix = dict(self.given), path and f"{path}."
 
     def take(self, name: str, *kinds: type) -> Any:
         """Returns the field, or None. If `kinds` are given, it must be of one of them."""
@@ -41,6 +56,12 @@ class Body:
         if self._left.get(name) in (None, []):
             raise self.refusal(name, "is missing or empty")
         return self.take(name, *kinds)
+
+    def one_of(self, name: str, *choices: str) -> str | None:
+        value: str | None = self.take(name, str)
+        if value not in (None, *choices):
+            raise self.refusal(name, f"must be {', '.join(choices[:-1])} or {choices[-1]}")
+        return value
 
     def inner(self, name: str) -> "Body":
         return Body(self.take(name, dict) or {}, self._prefix + name)

@@ -21,14 +21,15 @@ def _scored(part: Completion | Delta) -> Iterator[_Scored]:
 
 
 class _Choices(Protocol):
-    names_events = False
+    after_stream = b"data: [DONE]\n\n"
     kind: str
     chunk_kind: str
 
     def _read(self, body: Body) -> None:
-        self._count = body.take("n", int)
-        self._set(num_return_sequences=self._count, do_sample=True if (self._count or 1) > 1 else None)
         self._read_search(body)
+        self._set(num_return_sequences=body.take("n", int))
+        if self.call.choices > 1 and not self.call.options.setdefault("do_sample", True):
+            raise body.refusal("n", "cannot be above 1 at temperature 0", " Raise temperature, or leave n out.")
         self._read_format(body.inner("response_format"))
         self._streams_usage = body.inner("stream_options").take("include_usage", bool)
 
@@ -49,7 +50,7 @@ class _Choices(Protocol):
 
     def _choices(self, answers: Sequence[Answer], *, last_chunk: bool) -> Iterator[Json]:
         for at, answer in enumerate(answers):
-            for index, completion in enumerate(answer.completions, at * (self._count or 1)):
+            for index, completion in enumerate(answer.completions, at * self.call.choices):
                 yield {"index": index} | self._choice(index, answer, completion, last_chunk=last_chunk)
 
     def whole(self, answers: Sequence[Answer]) -> Json:
@@ -70,9 +71,11 @@ class ChatCompletions(_Choices):
         self._set(max_new_tokens=body.take("max_completion_tokens", int))
         self._set(continue_final_message=body.take("continue_final_message", bool))
         self._read_top_logprobs(body, "top_logprobs")
-        effort = body.take("reasoning_effort", str) or body.inner("reasoning").take("effort", str)
+        reasoning = body.inner("reasoning")
+        effort = body.take("reasoning_effort", str) or reasoning.take("effort", str)
+        reasoning.finish(["effort", "summary"], enabled=True, exclude=False)
         self._ask(body, body.require("messages", list), self._read_tools(body), reasoning_effort=effort)
-        body.finish(["reasoning"], SEARCH, modalities=["text"], verbosity="medium")
+        body.finish((), SEARCH, modalities=["text"], verbosity="medium")
 
     def _choice(self, index: int, answer: Answer, completion: Completion, *, last_chunk: bool) -> Json:
         calls = [
@@ -97,10 +100,10 @@ class ChatCompletions(_Choices):
             entry(token, logprob) | {"top_logprobs": [entry(each["token_id"], each["logprob"]) for each in top or ()]}
             for token, logprob, top in _scored(part)
         ]
-        return {"content": content, "refusal": None} if content else None
+        return {"content": content, "refusal": None} if content and self.call.options.get("logprobs") else None
 
     def opening(self, prompts: Sequence[Sequence[int]]) -> Iterator[Json]:
-        for index in range(self._count or 1):
+        for index in range(self.call.choices):
             yield self._chunk(index, delta={"role": "assistant", "content": ""})
 
     def delta(self, prompt: int, delta: Delta) -> Iterator[Json]:
@@ -129,7 +132,7 @@ class TextCompletions(_Choices):
         self._echo, self._scores = body.take("echo", bool), self._read_top_logprobs(body, "logprobs") is not None
         self.call.prompt_logprobs = bool(self._echo and self._scores)
         self._set(max_new_tokens=body.take("max_tokens", int))
-        body.finish((), SEARCH, best_of=self._count or 1, suffix="")
+        body.finish((), SEARCH, best_of=self.call.choices, suffix="")
         self._decoders = defaultdict[int, Any](lambda: codecs.getincrementaldecoder("utf-8")("replace"))
         self._offsets = Counter[int]()
 
@@ -140,7 +143,7 @@ class TextCompletions(_Choices):
     def _choice(self, index: int, answer: Answer, completion: Completion, *, last_chunk: bool) -> Json:
         if last_chunk and not self.call.prompt_logprobs:
             return {"text": "", "finish_reason": completion.finish_reason}
-        text = self._prompt_text(index // (self._count or 1), answer.prompt) if self._echo else ""
+        text = self._prompt_text(index // self.call.choices, answer.prompt) if self._echo else ""
         before = [(None, None), *(answer.prompt_logprobs or ())] if self.call.prompt_logprobs else []
         scored = [(token, *scores) for token, scores in zip(answer.prompt, before, strict=False)]
         logprobs = self._logprobs(index, [*scored, *_scored(completion)])
@@ -163,13 +166,13 @@ class TextCompletions(_Choices):
         return self._tokens.of(token).decode(errors="backslashreplace")
 
     def opening(self, prompts: Sequence[Sequence[int]]) -> Iterator[Json]:
-        count = self._count or 1
+        count = self.call.choices
         for index in range(len(prompts) * count if self._echo and not self._scores else 0):
             yield self._chunk(index, text=self._prompt_text(index // count, prompts[index // count]))
 
     def delta(self, prompt: int, delta: Delta) -> Iterator[Json]:
         """The prompt's log-probabilities come with the finished answer, so such a choice is sent in one chunk."""
-        index = prompt * (self._count or 1) + delta.index
+        index = prompt * self.call.choices + delta.index
         if not self.call.prompt_logprobs and (delta.text or self._scores):
             yield self._chunk(index, text=delta.text, logprobs=self._logprobs(index, list(_scored(delta))))
 

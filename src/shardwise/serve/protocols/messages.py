@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shardwise.serve.protocols.base import SEARCH, Answer, Json, Protocol, Usage, arguments_of, new_id
+from shardwise.serve.protocols.base import SEARCH, Answer, Json, Protocol, Usage, arguments_of, chosen_tool, new_id
 from shardwise.serve.protocols.body import Body, Refusal
 from shardwise.tasks.generation.completions import Completion, Delta
 
 _ERRORS = {400: "invalid_request_error", 401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
 _ERRORS |= {413: "request_too_large", 429: "rate_limit_error", 500: "api_error", 503: "overloaded_error"}
-_CHOICES = {"auto": "auto", "any": "required", "none": "none", None: None}
+_THINKING = {"enabled": True, "adaptive": True, "between_tools": True, "disabled": False}
 _NO_USAGE = dict.fromkeys(
     ("cache_creation", "inference_geo", "output_tokens_details", "server_tool_use", "service_tier")
 )
@@ -50,13 +50,10 @@ class AnthropicMessages(Protocol):
         self._set(max_new_tokens=body.take("max_tokens", int), stop=body.take("stop_sequences", list) or None)
         messages = body.require("messages", list)
         self._set(continue_final_message=Body(messages[-1], "A message").take("role") == "assistant")
-        output, thinking = body.inner("output_config"), body.inner("thinking").take("type", str)
+        output, thinking = body.inner("output_config"), body.inner("thinking").one_of("type", *_THINKING)
         self._read_format(output.inner("format"))
         self._read_format(body.inner("output_format"))
-        variables = {
-            "reasoning_effort": output.take("effort", str),
-            "enable_thinking": thinking and thinking != "disabled",
-        }
+        variables = {"reasoning_effort": output.take("effort", str), "enable_thinking": _THINKING.get(thinking or "")}
         output.finish()
         for edit in body.inner("context_management").take("edits", list) or ():
             if "clear_thinking" not in str(Body(edit, "An edit").take("type")):  # the template decides on that
@@ -74,11 +71,9 @@ class AnthropicMessages(Protocol):
         tools, choice = body.take("tools", list) or [], body.inner("tool_choice")
         if any(Body(tool, "A tool").take("type") not in (None, "custom") for tool in tools):
             raise body.refusal("tools", "cannot have a type", " Send only tools that the client runs.")
-        kind, alone = choice.take("type", str), choice.take("disable_parallel_tool_use", bool)
-        if kind not in (*_CHOICES, "tool"):
-            raise choice.refusal("type", "must be auto, any, tool or none")
-        name = choice.require("name", str) if kind == "tool" else _CHOICES[kind]
-        self._choose_tools(tools, name, False if alone else None)
+        kind = choice.one_of("type", "auto", "any", "tool", "none")
+        name = chosen_tool(choice) if kind == "tool" else "required" if kind == "any" else kind
+        self._choose_tools(tools, name, False if choice.take("disable_parallel_tool_use", bool) else None)
         return [{key: value for key, value in tool.items() if key != "cache_control"} for tool in tools]
 
     def _message(self, content: list[Json], used: Usage) -> Json:

@@ -2,18 +2,19 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from itertools import count, takewhile
+from itertools import count
 from typing import Any
 
 from shardwise.serve.protocols.base import SEARCH, Answer, Json, Protocol, Usage, arguments_of, new_id
 from shardwise.serve.protocols.body import Body, Refusal
-from shardwise.tasks.generation.completions import Delta
+from shardwise.tasks.generation.completions import Completion, Delta
 
 _UNSET = dict.fromkeys(("completed_at", "incomplete_details", "error", "usage", "instructions", "max_output_tokens"))
 _UNSET |= dict.fromkeys(("previous_response_id", "max_tool_calls", "safety_identifier", "prompt_cache_key"))
 _USUAL = _UNSET | {"tool_choice": "auto", "parallel_tool_calls": True, "truncation": "disabled", "metadata": {}}
 _USUAL |= {"temperature": 1, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0, "top_logprobs": 0}
 """A response repeats these fields of its request, and has these values where the request has none."""
+_SCHEMA_FORMAT = {"name": "answer", "description": None, "strict": True}
 
 
 def _messages(instructions: str | None, items: list[Any]) -> list[Json]:
@@ -32,58 +33,49 @@ def _messages(instructions: str | None, items: list[Any]) -> list[Json]:
                 messages[-1]["tool_calls"].append({name: item.take(name) for name in ("name", "arguments", "call_id")})
             else:
                 parts = messages[-1]["content" if kind == "message" else "reasoning_content"]
-                parts += _joined(parts, item.take("content", str, list) or item.take("summary", list) or [])
+                content = item.take("content", str, list) or item.take("summary", list) or []
+                parts += ["\n\n"] if parts else []
+                parts += [content] if isinstance(content, str) else content
         else:
             raise item.refusal("type", f"cannot be {kind[:40]!r}", " Send messages, reasoning and function calls.")
-    # Many templates take only one system message, and only as the first.
-    while len(list(takewhile(lambda each: each["role"] in ("system", "developer"), messages[:2]))) == 2:
-        first = _joined([], messages.pop(0)["content"])
-        messages[0] = {"role": "system", "content": first + _joined(first, messages[0]["content"])}
     return messages
-
-
-def _joined(before: list[Any], content: Any) -> list[Any]:
-    """Returns content as a list of parts, with a blank line first if it follows others."""
-    return [*(["\n\n"] if before else []), *(content if isinstance(content, list) else [content])]
 
 
 class Responses(Protocol):
     id_prefix = "resp_"
 
-    def __init__(self, value: Any, *others: Any) -> None:
-        super().__init__(value, *others)
-        self._given = {name: value[name] for name in _USUAL if value.get(name) is not None}
+    def _read(self, body: Body) -> None:
         self._numbers, self._items = count(), list[Json]()
         self._pieces: list[str] = []
         """Holds the text so far of the last item, if that is still open."""
-
-    def _read(self, body: Body) -> None:
         self._read_search(body)
         self._set(max_new_tokens=body.take("max_output_tokens", int))
         text, reasoning, tools = body.inner("text"), body.inner("reasoning"), self._read_tools(body)
-        self._read_format(text.inner("format"))
+        self._read_format(form := text.inner("format"))
         text.finish(verbosity="medium")
-        self._reasoning = {name: reasoning.take(name, str) for name in ("effort", "summary")}
-        self._tools = [{"description": None, "parameters": None, "strict": None} | tool for tool in tools]
+        effort = reasoning.take("effort", str)
+        unsaid = _SCHEMA_FORMAT if "schema" in form.given else {"type": "text"}
+        self._repeated = {name: body.given.get(name, usual) for name, usual in _USUAL.items()} | {
+            "reasoning": {"effort": effort, "summary": reasoning.take("summary", str)},
+            "tools": [{"description": None, "parameters": None, "strict": None} | tool for tool in tools],
+            "text": {"format": unsaid | form.given},
+        }
         if "message.output_text.logprobs" in (body.take("include", list) or ()):
             raise body.refusal("include", "cannot ask for logprobs", " Use /v1/chat/completions.")
         given = body.require("input", str, list)
         items = [{"role": "user", "content": given}] if isinstance(given, str) else given
         messages = _messages(body.take("instructions", str), items)
-        self._ask(body, messages, tools, reasoning_effort=self._reasoning["effort"])
+        self._ask(body, messages, tools, reasoning_effort=effort)
         for name in ("previous_response_id", "conversation"):
             if body.take(name):
                 raise body.refusal(name, "is not supported, as nothing is stored", " Send the history as input.")
         body.finish(["stream_options"], SEARCH, background=False, truncation="disabled", top_logprobs=0)
 
     def _response(self, status: str, **fields: Any) -> Json:
-        schema = self.call.options.get("json_schema")
-        form = {"type": "json_schema", "name": "answer", "description": None, "schema": schema, "strict": True}
         about = {"id": self._id, "object": "response", "created_at": self._created, "model": self.call.model}
-        about |= {"store": False, "background": False, "service_tier": "default", "reasoning": self._reasoning}
-        about |= {"tools": self._tools, "text": {"format": {"type": "text"} if schema is None else form}}
+        about |= {"store": False, "background": False, "service_tier": "default"}
         output = [item for item in self._items if item["status"] != "in_progress"]
-        return about | _USUAL | self._given | {"status": status, "output": output} | fields
+        return about | self._repeated | {"status": status, "output": output} | fields
 
     def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
@@ -123,20 +115,16 @@ class Responses(Protocol):
             yield self._end(status, content=[part])
 
     def whole(self, answers: Sequence[Answer]) -> Json:
-        completion = answers[0].completions[0]
-        *_, last = *self._texts(completion.reasoning, completion.text), *self.closing(answers)
+        *_, last = *self.delta(0, answers[0].completions[0]), *self.closing(answers)
         return dict(last["response"])
 
     def opening(self, prompts: Sequence[Sequence[int]]) -> Iterator[Json]:
         yield self._event("created", response=self._response("in_progress"))
         yield self.heartbeat()
 
-    def delta(self, prompt: int, delta: Delta) -> Iterator[Json]:
-        return self._texts(delta.reasoning, delta.text)
-
-    def _texts(self, reasoning: str | None, text: str) -> Iterator[Json]:
-        yield from self._write("reasoning", reasoning) if reasoning else ()
-        yield from self._write("message", text) if text else ()
+    def delta(self, prompt: int, delta: Delta | Completion) -> Iterator[Json]:
+        yield from self._write("reasoning", delta.reasoning) if delta.reasoning else ()
+        yield from self._write("message", delta.text) if delta.text else ()
 
     def closing(self, answers: Sequence[Answer]) -> Iterator[Json]:
         completion, used = answers[0].completions[0], Usage.of(answers)

@@ -80,9 +80,8 @@ def _typed(text: str, tool: Mapping[str, Any], key: str) -> Any:
     """Reads an argument that has no quotes. It is a string, unless it spells another value that the schema allows."""
     with suppress(*_NOT_A_CALL):
         value, end = _literal(text, 0, "")
-        if not (isinstance(value, str) or text[end:].strip()) and kinds_allowed({"const": value}) <= kinds_of(
-            tool, key
-        ):
+        is_other_value = not (isinstance(value, str) or text[end:].strip())
+        if is_other_value and kinds_allowed({"const": value}) <= kinds_of(tool, key):
             return value
     return text
 
@@ -111,7 +110,7 @@ class CallReader:
         with suppress(*_NOT_A_CALL):
             while True:
                 given, at = self._call(text, _expect(loose(lead), text, at).end())
-                if self.is_bare and (given["name"] not in self._tools):
+                if given.get("name") == "" or (self.is_bare and given["name"] not in self._tools):
                     return
                 ended = form.ending and regex.compile(GAP + loose(form.ending)).match(text, at)
                 yield calls_of(given), ended.end() if ended else at

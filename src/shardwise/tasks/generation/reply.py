@@ -107,13 +107,6 @@ class ReplyParser(Transcript):
         text, self._reasoning = self._reasoning, ""
         return text
 
-    def finish(self, tokens: Sequence[int]) -> str:
-        if self._is_plain:
-            return super().finish(tokens)
-        for token in tokens:
-            self.add(token)
-        return self.take(final=True)
-
     @property
     def _unsettled(self) -> str:
         return super()._unsettled if self._place in ("start", "answer") and not (self._held or self._from_call) else ""

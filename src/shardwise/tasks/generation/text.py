@@ -29,6 +29,9 @@ class Transcript:
     A token's text depends on its neighbours, so pending tokens are decoded after the last ones that settled.
     """
 
+    _is_plain = True
+    """The text has no marks to look for."""
+
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str], tidy: bool = False) -> None:
         self._tokenizer, self._tidy = tokenizer, tidy
         self._stop = tuple(sorted(stop))
@@ -134,7 +137,7 @@ class Transcript:
 
     def finish(self, tokens: Sequence[int]) -> str:
         """Returns the text of these tokens, which are all the new ones."""
-        if not self._stop:
+        if self._is_plain and not self._stop:
             with suppress(Exception):  # as in `add`
                 if _INCOMPLETE not in (text := self._read((*self._pending, *tokens))):
                     return text
