@@ -73,9 +73,9 @@ FAULTS = {
         MATRIX,
     ),
     "DDP's mean": (
-        "layouts/training/ddp.py",
-        "loss * self._group.size",
-        "loss",
+        "layouts/training/base.py",
+        "scale * self._group.size",
+        "scale",
         "layouts/training/test_distributed.py -k two-ddp",
     ),
     "one rank's norm": (
@@ -84,9 +84,9 @@ FAULTS = {
         "max(*",
         "layouts/training/test_distributed.py -k two-fsdp",
     ),
-    "no wait for the copy": ("layouts/device_buffers.py", ".wait_event(self.filled)", "", PREFETCH),
+    "no wait for the copy": ("layouts/prefetch.py", ".wait_event(self.filled)", "", PREFETCH),
     "no wait for the reader": (
-        "layouts/device_buffers.py",
+        "layouts/prefetch.py",
         "self.inbound.wait_event(buffer.released)",
         "pass",
         PREFETCH,

@@ -1,11 +1,53 @@
-"""Copies streamed weights to an accelerator on a stream of its own, while the tile before is being multiplied."""
+"""Copies tiles between the host and an accelerator on streams of their own, while other tiles are computed on."""
+
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise.layouts.device_buffers import device_buffers
 from shardwise.layouts.locking import readers_of
 from shardwise.machine.capabilities import capabilities
+
+
+class DeviceBuffer:
+    """Room for one tile on a device. Each `fill` is followed by the work on that tile, and then by `release`."""
+
+    def __init__(self, memory: Tensor, module: Any, inbound: Any, outbound: Any) -> None:
+        self._memory, self._module, self.inbound, self._outbound = memory, module, inbound, outbound
+        self._overlaps = module is not torch.cpu
+        self.filled, self.released = module.Event(), module.Event()
+
+    def fill(self, tile: Tensor, *, load: bool = True, after: Iterable["DeviceBuffer"] = ()) -> Tensor:
+        """Gives the tile on the device, or without `load` only room for it. `after` may still be writing it back."""
+        on_device = self._memory[: tile.nbytes].view(tile.dtype).view(tile.shape)
+        for buffer in (self, *after):
+            self.inbound.wait_event(buffer.released)
+        if load:
+            with self._module.stream(self.inbound):
+                on_device.copy_(tile, non_blocking=self._overlaps)
+        self.filled.record(self.inbound)
+        self._module.current_stream(self._memory.device).wait_event(self.filled)
+        return on_device
+
+    def release(self, back_to: Tensor | None = None) -> None:
+        """All work on the tile must be queued by now. Once that is done, the tile is copied to `back_to`."""
+        self.released.record(self._module.current_stream(self._memory.device))
+        if back_to is not None:
+            self._outbound.wait_event(self.released)
+            with self._module.stream(self._outbound):
+                back_to.copy_(self._memory[: back_to.nbytes].view(back_to.dtype), non_blocking=self._overlaps)
+            self.released.record(self._outbound)
+
+
+def device_buffers(device: str, count: int, size: int) -> list[DeviceBuffer]:
+    """Each has `size` bytes. A device without streams gets the CPU's, which do nothing, and its copies block."""
+    module: Any = torch.get_device_module(device) if capabilities(device).streams else torch.cpu
+    memory = [torch.empty(size, dtype=torch.uint8, device=device) for _ in range(count)]
+    inbound, outbound = (module.Stream(memory[0].device) for _ in range(2))
+    # The allocator may have given the buffers memory that queued work still uses.
+    inbound.wait_stream(module.current_stream(memory[0].device))
+    return [DeviceBuffer(each, module, inbound, outbound) for each in memory]
 
 
 class TilePrefetcher:

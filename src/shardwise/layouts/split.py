@@ -30,13 +30,9 @@ def connect(root: Root, devices: Mapping[str, torch.device], input_device: torch
     return hooks
 
 
-def _moved(device: torch.device, values: Any) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor.to(device), values)
-
-
 def _enter(device: torch.device, _module: nn.Module, args: Any, kwargs: Any) -> Any:
-    return _moved(device, (args, kwargs))
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), (args, kwargs))
 
 
 def _leave(device: torch.device, _module: nn.Module, _args: Any, output: Any) -> Any:
-    return _moved(device, output)
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), output)

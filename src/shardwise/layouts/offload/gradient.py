@@ -22,7 +22,7 @@ class Gradient:
     def __init__(self, store: Store, link: Link) -> None:
         self.store, self._link = store, link
         self.columns = store.shape[-1]
-        self.tiles = _tiles(store.shape, link.staging.size)
+        self.tiles = _tiles(store.shape, link.size)
         self._norms: dict[range, Tensor | None] = {}
         """Of the tiles that were added to. That of a tile in the device's own memory is taken only when needed."""
         self.upcoming: list[tuple[TensorSource, Gradient]] = []

@@ -74,7 +74,7 @@ class BlockInputs:
     @staticmethod
     def _tiles(stored: _Stored, tensor: Tensor, *, save: bool) -> Iterator[tuple[Tensor, Tensor]]:
         """Each part of the tensor, with the tile of the store that it belongs in. Both are in the tensor's dtype."""
-        step = stored.link.staging.size
+        step = stored.link.size
         for index, part in enumerate(tensor.view(-1).split(step * FLOAT // tensor.itemsize)):
             with stored.link.tile(stored.store, index * step, part.nbytes // FLOAT, load=not save, save=save) as tile:
                 yield part, tile.view(tensor.dtype)

@@ -12,7 +12,6 @@ import torch
 
 from shardwise.layouts.locking import page_locked
 from shardwise.layouts.offload.link import Link
-from shardwise.layouts.offload.staging import Staging
 from shardwise.machine.allocator import host_zeros
 from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST
@@ -48,7 +47,7 @@ class Workspace(ExitStack):
         """Every copy ends before its memory is unlocked or its file is closed."""
         self._threads.shutdown(cancel_futures=True)
         for link in self._links.values():
-            for buffer in link.staging.buffers:
+            for buffer in link.buffers:
                 self.callback(buffer.wait_for_device)
         super().__exit__(None, None, None)
 
@@ -74,13 +73,13 @@ class Workspace(ExitStack):
         if device not in self._links:
             buffers = self.store((STAGING_BUFFERS, self._tile_numbers), HOST, copied_to=device)
             assert isinstance(buffers, MemoryStore)
-            self._links[device] = Link(device, Staging(buffers.tensor, device, self._threads))
+            self._links[device] = Link(device, buffers.tensor, self._threads)
         return self._links[device]
 
     def wait(self) -> None:
         """Until the stores hold all that was written to them."""
         for link in self._links.values():
-            link.staging.wait()
+            link.wait()
 
 
 def dirty_limit(plan: Plan) -> int:

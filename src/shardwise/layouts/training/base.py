@@ -3,15 +3,16 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from transformers.optimization import Adafactor
 
 from shardwise.errors import ShardwiseError
 from shardwise.kernels.buffer_cache import reusing_buffers
 from shardwise.layouts.apply import LoadedModel
-from shardwise.layouts.training import optimizers
+from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST
 from shardwise.machine.group import Group
 from shardwise.machine.random_state import seeded
@@ -24,6 +25,8 @@ from shardwise.runtime.root import Root
 from shardwise.runtime.runner import Runner
 from shardwise.runtime.scoring import score_examples
 from shardwise.weights.sources import MemoryTensor, TensorSource
+
+Result = TypeVar("Result")
 
 # float16 gradients underflow unless the loss is scaled up, and overflow if it is scaled too far.
 _FIRST_SCALE, _LEAST_SCALE, _STEPS_TO_DOUBLE = 2.0**16, 2.0**-4, 500
@@ -41,25 +44,18 @@ class Trainer:
     balance = 0.0
     """Sums the load-balancing loss over this rank's passes in the last step."""
 
-    def __init__(
-        self,
-        model: LoadedModel,
-        plan: Plan,
-        options: OptimizerOptions,
-        group: Group,
-        call: Callable[..., Any] | None = None,
-    ) -> None:
-        """The model's weights are in place. `call` runs its root inside the trainer's wrapper, if it has one."""
+    def __init__(self, model: LoadedModel, plan: Plan, options: OptimizerOptions, group: Group) -> None:
+        """The model's weights are in place."""
         root, context, limit = model.root, model.context, plan.settings.limit
         self.runner = Runner(root, context, limit)
         """Scores without gradients."""
         self._root, self._context, self._options, self._group = root, context, options, group
-        self._learner, self._call = Runner(root, context, limit, call), call or root
+        self._learner = Runner(root, context, limit, self._call)
         trained = [weight for weight in root.structure.weights if weight.trained]
         every = {weight.names[0]: root.model.get_parameter(weight.names[0]) for weight in trained}
         self._parameters = {name: each for name, each in every.items() if not isinstance(each, TrainedWeight)}
         matrices = {weight.names[0] for weight in trained if len(weight.shape) > 1}
-        self._optimizer = optimizers.build_optimizer(self._parameters, matrices, options)
+        self._optimizer = build_optimizer(self._parameters, matrices, options)
         self._memory = reusing_buffers if plan.release_freed and plan.first_device == HOST else nullcontext
         self._half = root.autocast_dtype == torch.float16
         self._scale, self._steady_steps = _FIRST_SCALE if self._half else 1.0, 0
@@ -138,18 +134,15 @@ class Trainer:
                 batch, scale = ([examples[index] for index in group], weight) if group else (IDLE, 0.0)
                 loss = criterion.of_pass(group) if group else None
                 scores = self._learner.score(batch, scale if self._sums_in_place else None, loss, criterion.share)
-                self._backward(scores.loss * scale)
+                self._backward(scores.loss * scale * self._group.size)  # the ranks' gradients are averaged, not summed
             if group:
                 self.balance += scores.balance
             found.append(scores._replace(loss=scores.loss.detach()))
         # Read only now, so that the host queues every pass without waiting for the device.
-        on_host = (
-            torch.cat([each.tokens for each in found], 1).cpu().split([len(each.owners) for each in found], 1)
-            if found
-            else ()
-        )
-        for group, scores, tokens in zip(groups, found, on_host, strict=False):
-            for index, logprob in zip(group, scores._replace(tokens=tokens).logprobs.tolist(), strict=False):
+        tokens = torch.cat([each.tokens for each in found], 1).cpu() if found else None
+        on_host = () if tokens is None else tokens.split([len(each.owners) for each in found], 1)
+        for group, scores, part in zip(groups, found, on_host, strict=False):
+            for index, logprob in zip(group, scores._replace(tokens=part).logprobs.tolist(), strict=False):
                 logprobs[index] = logprob
         return logprobs
 
@@ -180,11 +173,13 @@ class Trainer:
 
     # What follows differs from one trainer to another.
 
-    def while_gathering(self, write: Callable[[], None] | None) -> None:
-        """One process writes, and the others supply their parts of whatever it reads."""
-        if write is not None:
-            write()
-        self._group.barrier()
+    def while_gathering(self, write: Callable[[], Result]) -> Result | None:
+        """The first rank calls `write`, and the others supply their parts of whatever it reads. All get its result."""
+        return self._group.broadcast(write() if self._group.leads else None)
+
+    def _call(self, work: Callable[[Root], Any]) -> Any:
+        """Runs the root, inside the trainer's wrapper if it has one."""
+        return self._root(work)
 
     def _accumulating(self, *, last: bool) -> AbstractContextManager[object]:
         return nullcontext()
@@ -219,11 +214,46 @@ class Trainer:
     def _whole(self, key: str, tensor: Tensor) -> TensorSource:
         return MemoryTensor(tensor)
 
+    def _state_tensors(self) -> dict[str, Tensor]:
+        """Returns the optimizer's state, under keys such as `transformer.wte.weight/exp_avg`."""
+        return {
+            f"{name}/{kind}": value if isinstance(value, Tensor) else torch.tensor(float(value))
+            for name, parameter in self._parameters.items()
+            for kind, value in self._optimizer.state.get(parameter, {}).items()
+            if value is not None
+        }
+
     def _optimizer_state(self) -> dict[str, TensorSource]:
-        state = optimizers.state_of(self._optimizer, self._parameters)
-        return {key: self._whole(key, value) for key, value in state.items()}
+        return {key: self._whole(key, value) for key, value in self._state_tensors().items()}
 
     def _restore_optimizer(self, state: Mapping[str, TensorSource]) -> None:
-        optimizers.restore_state(
-            self._optimizer, self._parameters, state, lambda like, source: source.read(device=like.device)
-        )
+        for key, source in state.items():
+            name, _, kind = key.rpartition("/")
+            parameter = self._parameters[name]
+            if kind == "step":
+                value = source.read(device=parameter.device if self._optimizer.defaults.get("fused") else "cpu")
+            else:
+                value = self._read_like(parameter, source)
+            self._optimizer.state[parameter][kind] = value
+
+    def _read_like(self, like: Tensor, source: TensorSource) -> Tensor:
+        return source.read(device=like.device)
+
+
+def build_optimizer(
+    parameters: Mapping[str, nn.Parameter], matrices: set[str], options: OptimizerOptions
+) -> torch.optim.Optimizer:
+    """Weight decay applies only to `matrices`. The trainer sets the learning rate before each step."""
+    groups = [
+        {"params": members, "weight_decay": options.weight_decay * decays}
+        for decays in (True, False)
+        if (members := [parameter for name, parameter in parameters.items() if (name in matrices) == decays])
+    ] or [{"params": []}]  # a model that offloads its matrices may have no other parameter
+    if options.optimizer == "sgd":
+        return torch.optim.SGD(groups, foreach=False)
+    if options.optimizer == "adafactor":  # as transformers' Trainer sets it up
+        adafactor: torch.optim.Optimizer = Adafactor(groups, lr=1e-3, scale_parameter=False, relative_step=False)
+        return adafactor
+    # foreach, torch's default on a GPU, would make a temporary copy of all the parameters at once.
+    fused = all(capabilities(parameter.device).fused_optimizer for parameter in parameters.values())
+    return torch.optim.AdamW(groups, betas=(options.adam_beta1, options.adam_beta2), fused=fused, foreach=False)

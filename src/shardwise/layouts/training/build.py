@@ -3,17 +3,19 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+import psutil
 
 from shardwise.layouts.apply import LoadedModel
 from shardwise.layouts.offload.inputs import BlockInputs
 from shardwise.layouts.offload.workspace import Workspace
 from shardwise.layouts.self_check import check_device_kernels
 from shardwise.layouts.training.base import Trainer
-from shardwise.layouts.training.heap import trim_heap_between_blocks
 from shardwise.layouts.training.offloaded import OffloadedTrainer
 from shardwise.layouts.training.recompute import checkpoint_blocks, checkpoint_other_layers
 from shardwise.layouts.training.single import SingleProcessTrainer
-from shardwise.machine.allocator import tune_allocator
+from shardwise.machine.allocator import release_memory, tune_allocator
 from shardwise.machine.capabilities import current_device
 from shardwise.machine.devices import HOST
 from shardwise.machine.group import Group
@@ -37,7 +39,7 @@ def open_trainer(model: LoadedModel, plan: Plan, options: TrainOptions, group: G
         trainer = _trainer(model, plan, options, group, workspace)
         tune_allocator(release_freed=plan.release_freed, training=True)
         if not plan.release_freed and plan.first_device == HOST:
-            trim_heap_between_blocks(model.root, plan, group)
+            _trim_heap_between_blocks(model.root, plan, group)
         yield trainer
 
 
@@ -61,6 +63,29 @@ def _set_up_recomputation(root: Root, plan: Plan, options: TrainOptions, workspa
         checkpoint_blocks(root, BlockInputs(root, plan, workspace) if plan.settings.inputs_on else None)
     elif copies_weights or plan.settings.sharding.stage == 3:
         checkpoint_other_layers(root, gathered=plan.settings.sharding.stage == 3)
+
+
+def _trim_heap_between_blocks(root: Root, plan: Plan, group: Group) -> None:
+    """In forward and in backward, give the holes back whenever the process nears its forecast.
+
+    Saved activations pin the freed temporaries between them, and how much of that malloc reuses varies by model.
+    """
+    uses, process = plan.memory_by_use[HOST], psutil.Process()
+    between_checks = uses.get("logits", 0) + uses.get("allocator", 0) // 2
+    ceiling = (plan.peak_bytes[HOST] - group.launcher_bytes - between_checks) // group.local_size
+
+    def trim(*_: Any) -> None:
+        if process.memory_info().rss > ceiling:
+            release_memory()
+
+    def after_block(_block: Any, _inputs: Any, output: Any) -> None:
+        trim()
+        hidden = output[0] if isinstance(output, tuple | list) else output
+        if getattr(hidden, "requires_grad", False):
+            hidden.register_hook(trim)
+
+    for block in {root.model.get_submodule(name) for unit in root.structure.blocks for name in unit.modules}:
+        block.register_forward_hook(after_block)
 
 
 def _trainer(model: LoadedModel, plan: Plan, options: TrainOptions, group: Group, workspace: Workspace) -> Trainer:

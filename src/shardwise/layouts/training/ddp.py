@@ -1,6 +1,8 @@
 """Every process holds the whole model, laid out as it would be alone, and gradients are summed."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ from shardwise.machine.group import Group
 from shardwise.options.training import OptimizerOptions
 from shardwise.planning.plan import Plan
 from shardwise.runtime.examples import Scores
+from shardwise.runtime.root import Root
 
 
 class DdpTrainer(Trainer):
@@ -32,7 +35,10 @@ class DdpTrainer(Trainer):
         self._wrapper = DistributedDataParallel(
             root, init_sync=False, find_unused_parameters=True, gradient_as_bucket_view=True
         )
-        super().__init__(model, plan, options, group, self._wrapper)
+        super().__init__(model, plan, options, group)
+
+    def _call(self, work: Callable[[Root], Any]) -> Any:
+        return self._wrapper(work)
 
     def _with_backward(self, _root: object, _inputs: object, output: object) -> Scores | None:
         """A pass that used no trained weight must still run backward, where the processes exchange gradients."""
@@ -46,4 +52,4 @@ class DdpTrainer(Trainer):
     def _backward(self, loss: Tensor) -> None:
         if self._wrapper.require_backward_grad_sync:
             self._group.barrier()  # a process with less to do must not spend a whole step in the all-reduce's timeout
-        super()._backward(loss * self._group.size)  # DDP averages gradients, and we want their sum
+        super()._backward(loss)

@@ -1,7 +1,6 @@
 """FSDP2: each process keeps some rows of every weight, and a block is whole only while it computes."""
 
 import math
-from collections.abc import Mapping
 from functools import partial
 from typing import cast
 
@@ -13,7 +12,6 @@ from torch.distributed.tensor import DTensor
 
 from shardwise.layouts.apply import LoadedModel
 from shardwise.layouts.stream import assign
-from shardwise.layouts.training import optimizers
 from shardwise.layouts.training.separate_experts import reach_every_expert
 from shardwise.layouts.training.sharded import ShardedTrainer
 from shardwise.machine.group import Group
@@ -49,11 +47,11 @@ class FsdpTrainer(ShardedTrainer):
             sharded.set_reduce_scatter_unused_params(True)
         for weight in root.structure.weights:
             like = root.model.get_parameter(weight.names[0])
-            rows = self._own_rows(like, sources[weight.names[0]], "cpu" if plan.settings.sharding.offload else device)
+            rows = self._read_like(like, sources[weight.names[0]], "cpu" if plan.settings.sharding.offload else device)
             torch.utils.swap_tensors(like, nn.Parameter(rows, weight.trained))
         super().__init__(model, plan, options, group)
 
-    def _own_rows(self, like: Tensor, source: TensorSource, device: str | torch.device | None = None) -> Tensor:
+    def _read_like(self, like: Tensor, source: TensorSource, device: str | torch.device | None = None) -> Tensor:
         """Reads only this process's rows of a tensor, and wraps them as a shard like `like`."""
         assert isinstance(like, DTensor)
         size = math.ceil(source.length / self._group.size)
@@ -63,10 +61,9 @@ class FsdpTrainer(ShardedTrainer):
 
     def own_rows(self) -> tuple[dict[str, TensorSource], dict[str, TensorSource]]:
         """The first process also has whatever is not divided."""
-        state = optimizers.state_of(self._optimizer, self._parameters)
         shards: list[dict[str, TensorSource]] = [
             {key: MemoryTensor(_local(each)) for key, each in tensors.items() if isinstance(each, DTensor)}
-            for tensors in (self._parameters, state)
+            for tensors in (self._parameters, self._state_tensors())
         ]
         whole = {key: source for key, source in self.state().items() if key not in shards[1] and self._group.leads}
         return shards[0], shards[1] | whole
@@ -92,9 +89,6 @@ class FsdpTrainer(ShardedTrainer):
         return self._gathered(
             key, tensor.shape, lambda: cast(DTensor, tensor.detach().to(self._context.input_device)).full_tensor()
         )
-
-    def _restore_optimizer(self, state: Mapping[str, TensorSource]) -> None:
-        optimizers.restore_state(self._optimizer, self._parameters, state, self._own_rows)
 
 
 def _local(tensor: Tensor) -> Tensor:

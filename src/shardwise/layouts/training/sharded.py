@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 
 from shardwise.layouts.apply import LoadedModel
-from shardwise.layouts.training.base import IDLE, Trainer
+from shardwise.layouts.training.base import IDLE, Result, Trainer
 from shardwise.machine.group import Group
 from shardwise.options.training import OptimizerOptions
 from shardwise.planning.plan import Plan
-from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.criterion import CROSS_ENTROPY, Criterion
 from shardwise.runtime.examples import Example, Scores
 from shardwise.runtime.layers.token_loss import TokenLoss
-from shardwise.runtime.root import Root
 from shardwise.runtime.runner import BatchLimit, Runner
 from shardwise.weights.sources import Computed, TensorSource
 
@@ -24,10 +22,8 @@ from shardwise.weights.sources import Computed, TensorSource
 class LockstepRunner(Runner):
     """Keeps the processes' passes in step: one that has no examples left runs idle passes until the others finish."""
 
-    def __init__(
-        self, root: Root, context: DeviceContext, limit: BatchLimit, call: Callable[..., Any] | None, group: Group
-    ) -> None:
-        super().__init__(root, context, limit, call)
+    def __init__(self, model: LoadedModel, limit: BatchLimit, call: Callable[..., Any], group: Group) -> None:
+        super().__init__(model.root, model.context, limit, call)
         self._group = group
 
     def score(
@@ -48,16 +44,9 @@ class LockstepRunner(Runner):
 
 
 class ShardedTrainer(Trainer):
-    def __init__(
-        self,
-        model: LoadedModel,
-        plan: Plan,
-        options: OptimizerOptions,
-        group: Group,
-        call: Callable[..., Any] | None = None,
-    ) -> None:
-        super().__init__(model, plan, options, group, call)
-        self.runner = LockstepRunner(model.root, model.context, plan.settings.limit, call, group)
+    def __init__(self, model: LoadedModel, plan: Plan, options: OptimizerOptions, group: Group) -> None:
+        super().__init__(model, plan, options, group)
+        self.runner = LockstepRunner(model, plan.settings.limit, self._call, group)
         self._gathers: dict[str, Callable[[], Tensor]] = {}
 
     def _gathered(self, key: str, shape: Sequence[int], gather: Callable[[], Tensor]) -> TensorSource:
@@ -68,13 +57,10 @@ class ShardedTrainer(Trainer):
     def _request(self, key: str) -> Tensor:
         return self._gathers[self._group.broadcast(key)]()
 
-    def while_gathering(self, write: Callable[[], None] | None) -> None:
-        if write is not None:
-            write()
+    def while_gathering(self, write: Callable[[], Result]) -> Result | None:
+        result = write() if self._group.leads else None
         # The others wait on the host, with no timeout, for each key. The empty key ends the loop.
         while key := self._group.broadcast(""):
             self._gathers[key]()
         self._gathers.clear()
-
-    def _backward(self, loss: Tensor) -> None:
-        super()._backward(loss * self._group.size)  # the trainers average gradients, and we want their sum
+        return self._group.broadcast(result)

@@ -8,15 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.layouts.offload.layout import StoredMatrix
-from shardwise.layouts.offload.staging import Staging, StagingBuffer
-from shardwise.layouts.training.optimizers import build_optimizer
+from shardwise.layouts.offload.gradient import Gradient
+from shardwise.layouts.offload.link import Link, StagingBuffer
+from shardwise.layouts.training.base import build_optimizer
 from shardwise.options.training import OptimizerOptions
 from shardwise.weights.sources import MemoryTensor, TensorSource
 from shardwise.weights.stores import FileStore, MemoryStore, Store, fill
 
 _HOST = torch.device("cpu")
 _PARTS = 4  # of a staging buffer: a weight, its gradient and two moments
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    weight: Store
+    gradient: Gradient
+    moments: Mapping[str, Store]
+    """By their names in the optimizer's state."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +45,8 @@ class TiledOptimizer:
     A matrix is updated on its device if all its state is there, and otherwise on the host.
     """
 
-    def __init__(self, matrices: Mapping[str, StoredMatrix], options: OptimizerOptions, staging: Staging) -> None:
-        self._matrices, self._options, self._staging = matrices, options, staging
+    def __init__(self, matrices: Mapping[str, StoredMatrix], options: OptimizerOptions, link: Link) -> None:
+        self._matrices, self._options, self._link = matrices, options, link
         self._steps = dict.fromkeys(matrices, 0)
         self._factors: dict[str, dict[str, Any]] = {name: {} for name in matrices}
         """Adafactor's state, which is small and stays on the host."""
@@ -53,7 +61,7 @@ class TiledOptimizer:
         for tile, _ in pairwise(chain(self._tiles(), [None])):
             assert tile is not None
             self._update_tile(tile, learning_rate, factor)
-        self._staging.wait()
+        self._link.wait()
         self._steps = {name: count + 1 for name, count in self._steps.items()}
 
     def state(self) -> dict[str, TensorSource]:
@@ -78,7 +86,7 @@ class TiledOptimizer:
                 self._factors[name][kind] = source.read()
 
     def _tiles(self) -> Iterator[_Tile]:
-        size = self._staging.size // _PARTS
+        size = self._link.size // _PARTS
         for name, matrix in self._matrices.items():
             for rows in matrix.gradient.tiles:
                 start, count = matrix.gradient.span(rows)
@@ -86,12 +94,12 @@ class TiledOptimizer:
                     yield self._read(name, first, min(size, start + count - first), matrix.gradient.is_zero(rows))
 
     def _read(self, name: str, first: int, count: int, zero_gradient: bool) -> _Tile:
-        matrix, buffer = self._matrices[name], self._staging.next()
+        matrix, buffer = self._matrices[name], self._link.next_buffer()
         stores = [matrix.gradient.store, matrix.weight, *matrix.moments.values()]
         devices = {store.tensor.device if isinstance(store, MemoryStore) else _HOST for store in stores}
         device = devices.pop() if len(devices) == 1 else _HOST
         tensors, copies = [], []
-        for store, room in zip(stores, buffer.numbers.split(self._staging.size // _PARTS), strict=False):
+        for store, room in zip(stores, buffer.numbers.split(self._link.size // _PARTS), strict=False):
             if isinstance(store, MemoryStore) and store.tensor.device == device:
                 tensors.append(store.numbers(first, count))
                 continue

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from functools import partial
 from typing import Any
@@ -92,7 +92,7 @@ class ZeroTrainer(ShardedTrainer):
             root.get_submodule(name).register_forward_pre_hook(_with_input_gradient)
         if zero.stage < 3:
             reach_every_expert(root)
-        super().__init__(model, plan, options, group, lambda work: self._engine(work))
+        super().__init__(model, plan, options, group)
         self._shapes = {weight.names[0]: weight.shape for weight in root.structure.weights}
         group.barrier()  # reading may be slow, and DeepSpeed begins with collectives, which have a timeout
         self._engine = self._deepspeed.initialize(model=root, optimizer=self._optimizer, config=config)[0]
@@ -127,6 +127,9 @@ class ZeroTrainer(ShardedTrainer):
         numbers = source.part(first, stop).read(torch.float32).flatten()[start - first * width :][:size]
         return nn.functional.pad(numbers, (0, size - len(numbers)))
 
+    def _call(self, work: Callable[[Root], Any]) -> Any:
+        return self._engine(work)
+
     def _accumulating(self, *, last: bool) -> AbstractContextManager[object]:
         self._engine.set_gradient_accumulation_boundary(last)
         self._engine.optimizer.override_loss_scale(self._scale)
@@ -135,8 +138,7 @@ class ZeroTrainer(ShardedTrainer):
     def _backward(self, loss: Tensor) -> None:
         if self._stage < 3:
             self._group.barrier()  # forward had no collectives, so a process with less to do may be far ahead
-        # DeepSpeed averages gradients where we want their sum, and applies the loss scale itself.
-        self._engine.backward(loss * self._group.size / self._scale)
+        self._engine.backward(loss / self._scale)  # DeepSpeed applies the loss scale itself
         if not self._engine.is_gradient_accumulation_boundary():
             self._engine.step()
 

@@ -1,7 +1,7 @@
 """Saves checkpoints and the result. Every rank takes part, and rank 0 writes whatever is not sharded."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -66,7 +66,7 @@ class Saver:
                 fault = None if expected is None else self.check.fault(path, expected)
             return fault and _rejected(path, fault)
 
-        if fault := self._on_the_first(trainer, write):
+        if fault := trainer.while_gathering(write):
             raise ShardwiseError(
                 f"{fault}\nTraining has stopped, and any earlier checkpoint is kept. Check the disk, or try another "
                 "--strategy, and --resume."
@@ -107,12 +107,6 @@ class Saver:
             return True
         return False
 
-    def _on_the_first(self, trainer: Trainer, write: Callable[[], str | None]) -> str | None:
-        """Runs `write` on rank 0, and returns its fault, if any, on every rank."""
-        faults: list[str | None] = [None]
-        trainer.while_gathering((lambda: faults.append(write())) if self.group.leads else None)
-        return self.group.broadcast(faults[-1])
-
     def result(self, trainer: Trainer, position: TrainerState) -> None:
         """Exports the last step or the best."""
         best, step = None, position.step
@@ -125,7 +119,7 @@ class Saver:
             )
         expected = self.loss_in_training(trainer, step) if best is None else None
         trained = best or trainer.weights()
-        if fault := self._on_the_first(trainer, lambda: self._write_result(trained, expected)):
+        if fault := trainer.while_gathering(lambda: self._write_result(trained, expected)):
             self.checkpoint(trainer, position)
             raise ShardwiseError(
                 f"{fault}\nThe training is kept in {best or checkpoint_path(self.folder.checkpoints, position.step)}. "
