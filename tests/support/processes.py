@@ -82,14 +82,13 @@ def finished(*arguments):
 
 
 def _command(arguments, environment, folder, prepare):
-    from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
-
     from shardwise.cli.main import run
+    from shardwise.machine.processes import launcher
 
     os.environ.update(environment)
     for descriptor in (1, 2):
         os.dup2(os.open(folder / str(descriptor), os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
-    SubprocessHandler._popen = lambda _, command, environment: _ForkedRank(command, environment)
+    launcher.Popen = lambda command, env, start_new_session: _ForkedRank(command, env)
     if prepare:
         prepare()
     sys.exit(run(arguments))

@@ -1,7 +1,9 @@
 """Accelerators by name, with their makers' published figures, for planning on a machine that is not this one."""
 
 import re
+import tomllib
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from shardwise.errors import ShardwiseError
 from shardwise.sizes import GIB, parse_size
@@ -30,24 +32,8 @@ class Card:
         return size - min(_DRIVER, size // 8)
 
 
-# The T4, A10 and L4 lose a part of their nominal memory to error correction.
-CARDS = {
-    "T4": Card(15, 320, 65, 8.1, 16, bfloat16=False),
-    "V100": Card(16, 900, 125, 15.7, 16, bfloat16=False, nvlink=150),
-    "V100-32GB": Card(32, 900, 125, 15.7, 16, bfloat16=False, nvlink=150),
-    "A10": Card(22.5, 600, 125, 31.2, 32),
-    "L4": Card(22.5, 300, 121, 30.3, 32),
-    "L40S": Card(45, 864, 362, 91.6, 32),
-    "A100-40GB": Card(40, 1555, 312, 19.5, 32, nvlink=300),
-    "A100": Card(80, 2039, 312, 19.5, 32, nvlink=300),
-    "H100": Card(80, 3350, 989, 67, 64, nvlink=450),
-    "H200": Card(140, 4800, 989, 67, 64, nvlink=450),
-    "RTX3060": Card(12, 360, 25.5, 12.7, 32),
-    "RTX3090": Card(24, 936, 71, 35.6, 32),
-    "RTX4090": Card(24, 1008, 165, 82.6, 32),
-    "RTX5090": Card(32, 1792, 209.5, 104.8, 64),
-    "RTXA6000": Card(48, 768, 155, 38.7, 32),
-}
+_FIGURES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+CARDS = {name: Card(**figures) for name, figures in _FIGURES.items()}
 UNNAMED = "A100-40GB"
 """A card that is given only by its size is taken to be as fast as this, without NVLink."""
 

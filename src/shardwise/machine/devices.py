@@ -118,13 +118,8 @@ def survey(
             raise ShardwiseError(f"There is no device {name} here. Use one of: {', '.join([HOST, *present])}.")
     runtime = resident_memory()
     if imagined:
-        return Hardware(
-            {name: imagined[name] for name in chosen}
-            | {HOST: UNLIMITED}
-            | {name: given[name] for name in given if name in (*chosen, HOST)},
-            runtime,
-            seat=seat,
-        )
+        whole = {name: imagined[name] for name in chosen} | {HOST: UNLIMITED}
+        return Hardware({name: given.get(name, size) for name, size in whole.items()}, runtime, seat=seat)
     spare = free_host_memory() * 19 // 20
     budgets = {}
     own = Hardware(dict.fromkeys(chosen, 0), 0, seat=seat).compute

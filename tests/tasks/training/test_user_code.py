@@ -9,9 +9,9 @@ import torch
 
 import shardwise
 from shardwise import ShardwiseError
+from shardwise.machine.signals import StopAtOnce
 from shardwise.tasks.training.metrics import MetricsLog
 from shardwise.tasks.training.objectives.rewards import Rewards
-from shardwise.tasks.training.signals import StopAtOnce
 from shardwise.tasks.training.user_code import UserCodeFailed, user_code
 from tests.tasks.training.objectives.jobs import job
 

@@ -7,23 +7,21 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from subprocess import Popen
 from typing import Any
 
 import psutil
-from torch.distributed.elastic import multiprocessing as elastic
 
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.machine.group import Group
 from shardwise.machine.host import usable_threads
 from shardwise.machine.processes import worker
 from shardwise.machine.processes.entrypoint import Entrypoint
+from shardwise.machine.signals import stop_requests
 from shardwise.options.launch import launched_rank
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 def run(job: Entrypoint, processes: int, *, dry_run: bool = False) -> Any:
@@ -62,60 +60,33 @@ def _launch(job: Entrypoint, processes: int, folder: Path) -> None:
         "NCCL_SOCKET_IFNAME": loopback,
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     }
-    arguments = ("-P", "-m", worker.__name__, str(folder), str(os.getpid()), str(_own_memory()))
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS if in_main_thread}
-    with ExitStack() as restore:  # torch's launcher installs signal handlers, and leaves them there
-        for number, handler in handlers.items():
-            restore.callback(signal.signal, number, handler)
-        context: Any = elastic.start_processes(
-            name="shardwise",
-            entrypoint=sys.executable,
-            args=dict.fromkeys(range(processes), arguments),
-            envs={rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(processes)},
-            logs_specs=elastic.DefaultLogsSpecs(log_dir=os.devnull),
-        )
-        ranks = {rank: handler.proc for rank, handler in context.subprocess_handlers.items()}
-        try:
-            statuses, interrupted = _wait(ranks, handlers)
-        finally:
-            for process in ranks.values():
-                process.kill()
-                process.wait()
-            context.close()
-    if any(statuses.values()):
-        raise _first_failure(job, folder, statuses, interrupted)
+    command = (sys.executable, "-P", "-m", worker.__name__, str(folder), str(os.getpid()), str(_own_memory()))
+    with stop_requests(signal.SIGQUIT) as stop, ExitStack() as cleanup:
+        ranks = []
+        for rank in map(str, range(processes)):  # each has its own session, so that Ctrl-C reaches only the launcher
+            environment = os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank}
+            ranks.append(process := Popen(command, env=environment, start_new_session=True))
+            cleanup.callback(process.wait)
+            cleanup.callback(process.kill)
+        statuses = _wait(ranks, stop)
+    if any(statuses):
+        raise _first_failure(job, folder, statuses, stop.is_set())
 
 
-def _wait(
-    ranks: Mapping[int, "Popen[bytes]"], handlers: Mapping[signal.Signals, object]
-) -> tuple[dict[int, int | None], bool]:
-    """Waits until all have ended or one has failed. A signal is passed on, and saving may take as long as it needs."""
-    received: list[int] = []
-
-    def pass_on(number: int, _frame: object) -> None:
-        if received and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        received.append(number)
-        for process in ranks.values():
-            process.terminate()
-
-    for number, handler in handlers.items():
-        under_nohup = number == signal.SIGHUP and handler is signal.SIG_IGN
-        signal.signal(number, signal.SIG_IGN if under_nohup else pass_on)
-    while True:
-        statuses = {rank: process.poll() for rank, process in ranks.items()}
-        if any(statuses.values()) or None not in statuses.values():
-            time.sleep(0.1)  # a rank that was killed can be reaped later than one that noticed its absence
-            return {rank: process.poll() for rank, process in ranks.items()}, bool(received)
+def _wait(ranks: Sequence["Popen[bytes]"], stop: threading.Event) -> list[int | None]:
+    """Waits until all have ended or one has failed. A stop is passed on, and saving may take as long as it needs."""
+    untold = list(ranks)
+    while None in (statuses := [process.poll() for process in ranks]) and not any(statuses):
+        while stop.is_set() and untold:
+            untold.pop().terminate()
         time.sleep(0.05)
+    time.sleep(0.1)  # a rank that was killed can be reaped later than one that noticed its absence
+    return [process.poll() for process in ranks]
 
 
-def _first_failure(
-    job: Entrypoint, folder: Path, statuses: Mapping[int, int | None], interrupted: bool
-) -> BaseException:
+def _first_failure(job: Entrypoint, folder: Path, statuses: Sequence[int | None], interrupted: bool) -> BaseException:
     reported = folder / worker.FAILURE_FILE
-    for rank, status in statuses.items():
+    for rank, status in enumerate(statuses):
         if status is not None and status < 0 and not interrupted:
             hint = " The system may have run out of memory." if -status == signal.SIGKILL else ""
             return job.crash(f"was killed by {signal.Signals(-status).name}.{hint}", rank)
@@ -124,5 +95,5 @@ def _first_failure(
         return failure
     if interrupted:
         return KeyboardInterrupt()
-    rank = next(rank for rank, status in statuses.items() if status)
+    rank = next(rank for rank, status in enumerate(statuses) if status)
     return job.crash(f"ended with status {statuses[rank]}.", rank)

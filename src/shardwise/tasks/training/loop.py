@@ -9,6 +9,7 @@ from itertools import chain
 
 from shardwise.data.mixing import shuffled
 from shardwise.errors import ShardwiseError
+from shardwise.machine.signals import stop_requests
 from shardwise.progress import progress
 from shardwise.tasks.training.held_out import Evaluation
 from shardwise.tasks.training.interfaces import Trainer, TrainerState
@@ -16,7 +17,6 @@ from shardwise.tasks.training.metrics import Line, MetricsLog
 from shardwise.tasks.training.objectives.base import Objective, Totals
 from shardwise.tasks.training.saving import Saver
 from shardwise.tasks.training.schedule import learning_rates
-from shardwise.tasks.training.signals import stop_requests
 from shardwise.tasks.training.user_code import UserCodeFailed, UserCodeInterrupted, raise_on_all
 
 logger = logging.getLogger(__name__)

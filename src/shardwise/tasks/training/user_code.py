@@ -10,7 +10,7 @@ import torch
 
 from shardwise.errors import ShardwiseError
 from shardwise.machine.group import Group
-from shardwise.tasks.training.signals import StopAtOnce
+from shardwise.machine.signals import StopAtOnce
 
 _PACKAGE = Path(__file__).parents[2]
 

@@ -1,4 +1,4 @@
-"""Turns Ctrl-C, SIGTERM and a lost terminal into a request to stop after the step in hand."""
+"""Turns Ctrl-C, SIGTERM and a lost terminal into a request to stop when that is safe."""
 
 import signal
 import threading
@@ -11,8 +11,8 @@ class StopAtOnce(KeyboardInterrupt):
 
 
 @contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    """A second Ctrl-C stops at once. Under nohup, SIGHUP stays ignored."""
+def stop_requests(*others: signal.Signals) -> Iterator[threading.Event]:
+    """The signals `others` ask too. A second Ctrl-C stops at once. Under nohup, SIGHUP stays ignored."""
     requested = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield requested
@@ -24,7 +24,7 @@ def stop_requests() -> Iterator[threading.Event]:
         requested.set()
 
     hang_up = () if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else (signal.SIGHUP,)
-    before = {number: signal.signal(number, request) for number in (signal.SIGINT, signal.SIGTERM, *hang_up)}
+    before = {each: signal.signal(each, request) for each in (signal.SIGINT, signal.SIGTERM, *hang_up, *others)}
     try:
         yield requested
     finally:
