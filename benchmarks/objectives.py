@@ -41,7 +41,7 @@ def _our_dpo(options):
     from unittest import mock
 
     import shardwise
-    from shardwise.tasks.training.objectives.reference import ReferenceScores
+    from shardwise.tasks.training.objectives.dpo import ReferenceScores
 
     def work():
         spent = []

@@ -31,8 +31,8 @@ def _skippable(method):
 
 
 def install():
+    from shardwise.api.read_back import ReadBack
     from shardwise.api.reporting.report import Report
-    from shardwise.tasks.training.saved_check import SavedCheck
 
-    SavedCheck.fault, Report.write = _skippable(SavedCheck.fault), _skippable(Report.write)
+    ReadBack.fault, Report.write = _skippable(ReadBack.fault), _skippable(Report.write)
     os.fsync = _skippable(os.fsync)

@@ -1,53 +1,110 @@
-"""Scores a saved model during training, in the memory that the training passes have just given up."""
+"""Reads back what a run has saved, and compares its loss on one example with the trainer's own.
+
+The saved model is streamed, in the memory that the training passes have just given up.
+"""
 
 from dataclasses import replace
-from functools import partial
+from pathlib import Path
 
 import torch
 
 from shardwise.api.train_setup import TrainingSetup
+from shardwise.errors import ShardwiseError
+from shardwise.formats.folder import ModelFolder
 from shardwise.layouts.apply import LoadedModel
 from shardwise.machine.allocator import tune_allocator
-from shardwise.model.spec import ModelSpec
+from shardwise.model.lora.files import merged, read_adapter
+from shardwise.model.save_dtypes import SaveDtype, saved_dtypes
+from shardwise.model.spec import ModelSpec, from_folder
 from shardwise.planning.plan import DISK, Place, Plan, RunSettings
-from shardwise.runtime.examples import Example
+from shardwise.runtime.examples import IGNORED, Example
 from shardwise.runtime.layers.lazy_weight import LazyWeight
-from shardwise.runtime.root import FastPaths, Root
-from shardwise.tasks.training.saved_check import ROUNDED_TOLERANCE, SavedCheck, short_example
-from shardwise.weights.derived import PlusProduct
+from shardwise.runtime.root import Root
+from shardwise.weights.derived import Converted, PlusProduct
+
+_TOKENS = 32
+_TOLERANCE = 0.005  # nats a token, with float32 arithmetic on both sides
+_ROUNDED_TOLERANCE = 0.15  # for a trainer that can compute only with half-precision weights
 
 
-def saved_check(setup: TrainingSetup, root: Root, plan: Plan, *, rounded: bool) -> SavedCheck:
-    """`root` is the model in training, laid out by `plan`. A trainer may see its weights only `rounded`."""
-    example = short_example(setup.data.mixture.batch(0)[0][1].sequences[0], root.structure.is_encoder_decoder)
-    loss = partial(_streamed_loss, example, root.fast, plan)
-    base = _sharing_quantised(setup.opened.spec, root)
-    check = SavedCheck(
-        example, loss, base, setup.options.trust_remote_code, partial(_has_same_adapter, base, root, plan)
-    )
-    return replace(check, tolerance=ROUNDED_TOLERANCE) if rounded else check
+class ReadBack:
+    def __init__(self, setup: TrainingSetup, root: Root, plan: Plan, *, rounded: bool) -> None:
+        """`root` is the model in training, laid out by `plan`. A trainer may see its weights only `rounded`."""
+        self._root, self._plan, self._trusts = root, plan, setup.options.trust_remote_code
+        self._tolerance = _ROUNDED_TOLERANCE if rounded else _TOLERANCE
+        self._base = _sharing_quantised(setup.opened.spec, root)
+        first = setup.data.mixture.batch(0)[0][1].sequences[0]
+        ids, targets = first.input_ids[:_TOKENS], [label for label in first.labels if label != IGNORED][:_TOKENS]
+        self.example = Example(ids, targets if root.structure.is_encoder_decoder else ids)
+        """A training example's beginning, with every token supervised. That takes less memory than a training pass."""
 
+    def loss_of(self, folder: Path) -> float:
+        return self._loss(self._read(folder))
 
-def _has_same_adapter(base: ModelSpec, root: Root, plan: Plan, saved: ModelSpec) -> bool:
-    """Compares what `saved` adds to the base with the LoRA layers in training, to spare a pass over the disk.
+    def fault(self, folder: Path, expected: float) -> str | None:
+        """Says what is wrong with a float32 model or an adapter, if anything."""
+        try:
+            saved = self._read(folder)
+            return None if self._has_same_adapter(saved) else self._difference(saved, expected)
+        except ShardwiseError as error:
+            return f"cannot be read back: {error}"
 
-    It returns False if anything else is trained or differs from the base. The loss then decides.
-    """
-    if plan.settings.sharding.stage or DISK not in plan.device_map.values():
-        return False
-    trained = {name: weight for name, weight in root.model.named_parameters() if weight.requires_grad}
-    for name, source in saved.sources.items():
-        if source is base.sources.get(name):
-            continue
-        layer = name.removesuffix(".weight")
-        down, up = (trained.pop(f"{layer}.lora_{half}.default.weight", None) for half in "AB")
-        if down is None or up is None or not isinstance(source, PlusProduct):
+    def fault_when_rounded(self, folder: Path, expected: float, exact: ModelSpec, dtype: SaveDtype) -> str | None:
+        """Checks `exact`, saved as `dtype`. Rounding may move the loss far, so it is allowed for exactly."""
+        fault = self.fault(folder, expected)
+        if fault is None or dtype in (None, torch.float32) or self._difference(exact, expected):
+            return fault
+        dtypes = saved_dtypes(exact, dtype)
+        rounded = {source: Converted(source, dtypes[source], name) for name, source in exact.sources.items()}
+        sources = {name: rounded[source] for name, source in exact.sources.items()}
+        return self.fault(folder, self._loss(replace(exact, sources=sources)))
+
+    def _read(self, folder: Path) -> ModelSpec:
+        adapter = read_adapter(files := ModelFolder(str(folder)))
+        return from_folder(files, self._trusts) if adapter is None else merged(self._base, adapter, read_once=True)
+
+    def _difference(self, spec: ModelSpec, expected: float) -> str | None:
+        if abs((found := self._loss(spec)) - expected) <= self._tolerance:
+            return None
+        return f"has a loss of {found:.4f} on a training example, where the weights in training have {expected:.4f}."
+
+    def _has_same_adapter(self, saved: ModelSpec) -> bool:
+        """Compares what `saved` adds to the base with the LoRA layers in training, to spare a pass over the disk.
+
+        It returns False if anything else is trained or differs from the base. The loss then decides.
+        """
+        if self._plan.settings.sharding.stage or DISK not in self._plan.device_map.values():
             return False
-        adapted = root.model.get_submodule(layer)
-        left, right = (source.right.T, source.left.T) if adapted.fan_in_fan_out else (source.left, source.right)
-        if not (left.equal(up.cpu() * adapted.scaling["default"]) and right.equal(down.cpu())):
-            return False
-    return not trained
+        trained = {name: weight for name, weight in self._root.model.named_parameters() if weight.requires_grad}
+        for name, source in saved.sources.items():
+            if source is self._base.sources.get(name):
+                continue
+            layer = name.removesuffix(".weight")
+            down, up = (trained.pop(f"{layer}.lora_{half}.default.weight", None) for half in "AB")
+            if down is None or up is None or not isinstance(source, PlusProduct):
+                return False
+            adapted = self._root.model.get_submodule(layer)
+            left, right = (source.right.T, source.left.T) if adapted.fan_in_fan_out else (source.left, source.right)
+            if not (left.equal(up.cpu() * adapted.scaling["default"]) and right.equal(down.cpu())):
+                return False
+        return not trained
+
+    def _loss(self, spec: ModelSpec) -> float:
+        """Scores the example in float32."""
+        tune_allocator(release_freed=True)
+        model, training = LoadedModel(spec, torch.float32, self._root.fast), self._plan
+        structure = model.root.structure
+        places: dict[str, Place] = {}
+        for unit in structure.units:  # each on the device that has room for it, and may hold its quantised matrices
+            device = training.places[unit.name].computes if unit.name in training.places else training.first_device
+            places |= dict.fromkeys(unit.modules, Place(device if unit.loose else DISK, device))
+        plan = replace(training, places=places, settings=RunSettings(training.settings.limit))
+        try:
+            with model.temporarily(plan) as runner, torch.no_grad():
+                scores = runner.score([self.example])
+        finally:
+            tune_allocator(release_freed=training.release_freed, training=True)
+        return -float(scores.logprobs[0]) / self.example.targets(structure.is_encoder_decoder)
 
 
 def _sharing_quantised(base: ModelSpec, root: Root) -> ModelSpec:
@@ -58,20 +115,3 @@ def _sharing_quantised(base: ModelSpec, root: Root) -> ModelSpec:
         if isinstance(weight, LazyWeight) and weight.source.packed_bytes
     }
     return replace(base, sources={**base.sources, **held})
-
-
-def _streamed_loss(example: Example, fast: FastPaths, training: Plan, spec: ModelSpec) -> float:
-    tune_allocator(release_freed=True)
-    model = LoadedModel(spec, torch.float32, fast)
-    structure = model.root.structure
-    places: dict[str, Place] = {}
-    for unit in structure.units:  # each on the device that has room for it, and may hold its quantised matrices
-        device = training.places[unit.name].computes if unit.name in training.places else training.first_device
-        places |= dict.fromkeys(unit.modules, Place(device if unit.loose else DISK, device))
-    plan = replace(training, places=places, settings=RunSettings(training.settings.limit))
-    try:
-        with model.temporarily(plan) as runner, torch.no_grad():
-            scores = runner.score([example])
-    finally:
-        tune_allocator(release_freed=training.release_freed, training=True)
-    return -float(scores.logprobs[0]) / example.targets(structure.is_encoder_decoder)

@@ -22,7 +22,7 @@ from shardwise.tasks.generation.engine import Engine, Setup
 from shardwise.tasks.generation.reply import Expected, ReplyParser, place_after
 from shardwise.tasks.generation.settings import Settings
 from shardwise.tasks.generation.text import tidies_spaces
-from shardwise.tasks.training.objectives.resources import Sample, Sampler
+from shardwise.tasks.training.objectives.base import Sample, Sampler
 
 
 def sampler(model: LoadedModel, plan: Plan | None, tokenizer: Tokenizer, options: TrainOptions) -> Sampler:

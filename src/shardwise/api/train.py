@@ -5,19 +5,18 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from shardwise import __version__, migrations
+from shardwise import migrations
 from shardwise.api.merging import report_merge
-from shardwise.api.read_back import saved_check
+from shardwise.api.read_back import ReadBack
 from shardwise.api.reporting.model_card import write_cards
 from shardwise.api.reporting.report import Report
-from shardwise.api.reporting.summary import RunSummary
 from shardwise.api.sampling import sampler
 from shardwise.api.train_plan import model_to_train, plan_training
 from shardwise.api.train_setup import TrainingSetup
@@ -39,25 +38,15 @@ from shardwise.planning.plan import Plan
 from shardwise.planning.site import Site
 from shardwise.progress import shown_in_notebook
 from shardwise.runtime.assembly import free_dropped_models
-from shardwise.tasks.evaluation.held_out import TOKENS_AT_HAND
-from shardwise.tasks.training.held_out import evaluation
+from shardwise.tasks.training import metrics
 from shardwise.tasks.training.interfaces import TrainerState
-from shardwise.tasks.training.loop import Loop
-from shardwise.tasks.training.metrics import (
-    COMPLETIONS_FILE,
-    METRICS_FILE,
-    Callback,
-    Line,
-    MetricsLog,
-    read_metrics,
-    recording,
-)
-from shardwise.tasks.training.objectives.resources import Resources
+from shardwise.tasks.training.loop import Loop, total_steps
+from shardwise.tasks.training.metrics import METRICS_FILE, Callback, Line, MetricsLog, read_metrics
+from shardwise.tasks.training.objectives.base import Resources
 from shardwise.tasks.training.objectives.table import OBJECTIVES
 from shardwise.tasks.training.resuming import Continuation
 from shardwise.tasks.training.run_folder import RunFolder
 from shardwise.tasks.training.saving import Saver
-from shardwise.tasks.training.schedule import total_steps
 from shardwise.weights.open_file import closing_files_in
 
 logger = logging.getLogger(__name__)
@@ -131,10 +120,10 @@ def run_training(
 
 
 def _finished(folder: RunFolder, options: TrainOptions) -> Run:
-    metrics, step = read_metrics(folder.path / METRICS_FILE), folder.exported_step
+    lines, step = read_metrics(folder.path / METRICS_FILE), folder.exported_step
     if step is None:
-        step = migrations.exported_step(metrics, best=options.load_best_model_at_end)
-    return Run(folder.path, metrics, step)
+        step = migrations.exported_step(lines, best=options.load_best_model_at_end)
+    return Run(folder.path, lines, step)
 
 
 def _train(
@@ -177,13 +166,12 @@ def _train(
             trainer.restore({key: state[key] for key in state if "/" not in key or key.split("/")[0] in spec.trained})
         if not tuning.reads_checkpoint:
             loading.close()
-        check = saved_check(setup, model.root, plan, rounded=trainer.rounds_weights)
-        saver = Saver(setup.folder, tuning, setup.resume_check.identity, options, group, check)
-        evaluate = evaluation(objective, trainer.runner, TOKENS_AT_HAND) if data.held_out else None
+        check = ReadBack(setup, model.root, plan, rounded=trainer.rounds_weights)
+        saver = Saver(trainer, setup.folder, tuning, setup.resume_check.identity, options, group, check)
         metrics_log = MetricsLog()
         if group.leads:
             metrics_log = cleanup.enter_context(_run_records(setup, start, plan, steps.stop, callbacks))
-        Loop(trainer, objective, evaluate, saver, metrics_log).run(position)
+        Loop(objective, saver, metrics_log).run(position)
 
 
 def _last_step(setup: TrainingSetup, continuation: Continuation | None, position: TrainerState) -> int:
@@ -212,17 +200,17 @@ def _run_records(
     """Claims the folder, and keeps its metrics, report and model cards."""
     folder, options, identity, data = setup.folder, setup.options, setup.resume_check.identity, setup.data
     name = options.run_name or folder.path.resolve().name
-    summary = RunSummary(name, identity.settings, plan, data.mixture.sources, data.held_out, total, __version__)
     step = start.state["step"] if start else 0
     with (
         folder.claimed(identity, start),
-        recording(folder.path, options, folder.id, identity.settings, step) as write_line,
+        metrics.recording(folder.path, options, folder.id, identity.settings, step) as write_line,
     ):
-        report = Report(folder.path, summary)
+        report = Report(folder.path, name, identity.settings, plan, data.mixture.sources, data.held_out, total)
         try:
-            yield MetricsLog([write_line, report.add], callbacks, folder.path / COMPLETIONS_FILE)
+            yield MetricsLog([write_line, report.add], callbacks, folder.path / metrics.COMPLETIONS_FILE)
             assert folder.exported_step is not None
-            write_cards(folder.path, summary, report.add_export(folder.exported_step))
+            report.exported = metrics.metrics_of_step(read_metrics(folder.path / METRICS_FILE), folder.exported_step)
+            write_cards(report)
         finally:
             report.write()
 
@@ -241,19 +229,12 @@ def _position(start: Checkpoint, continuation: Continuation, folder: RunFolder) 
         logger.warning("From here on, a change applies: %s.", change)
     for note in continuation.notes:
         logger.warning("%s", note)
-    step, best = start.state["step"], start.state["best_step"]
-    logger.info("Resuming after step %d.", step)
-    position = TrainerState(step, evaluation_due=start.state.get("evaluation_due", False))
+    stored = TrainerState(**{name: start.state[name] for name in asdict(TrainerState()) if name in start.state})
+    logger.info("Resuming after step %d.", stored.step)
     if not continuation.best_loss_holds:
-        return position
-    position = replace(
-        position, lowest_loss=start.state.get("lowest_loss"), evaluations_since=start.state.get("evaluations_since", 0)
-    )
-    if best is None:
-        return position
-    if folder.best_checkpoint(start) is None:
-        logger.warning(
-            "Step %d had the lowest evaluation loss, and its checkpoint is gone. Only later steps compete.", best
-        )
-        return position
-    return replace(position, best_step=best, best_loss=start.state["best_loss"])
+        return TrainerState(stored.step, evaluation_due=stored.evaluation_due)
+    if stored.best_step is not None and folder.best_checkpoint(start) is None:
+        note = "Step %d had the lowest evaluation loss, and its checkpoint is gone. Only later steps compete."
+        logger.warning(note, stored.best_step)
+        return replace(stored, best_step=None, best_loss=None)
+    return stored

@@ -25,9 +25,7 @@ from shardwise.options.quantisation import QuantisationOptions
 from shardwise.options.recipes import as_recipe
 from shardwise.options.training import RECIPE_VERSION, TrainOptions
 from shardwise.options.unused import unmet_in_training
-from shardwise.tasks.training.metrics import (
-    import_trackers,
-)
+from shardwise.tasks.training.metrics import import_trackers
 from shardwise.tasks.training.objectives.rewards import Rewards
 from shardwise.tasks.training.resuming import Identity, ResumeCheck
 from shardwise.tasks.training.run_folder import RunFolder

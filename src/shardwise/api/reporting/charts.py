@@ -1,10 +1,33 @@
-"""The geometry of a line chart: axes that cover its curves, with ticks at round numbers."""
+"""Line charts: curves that take no more memory in a long run than in a short one, and axes with round ticks."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from shardwise.api.reporting.history import Curve, Point
+Point = tuple[float, float]
+
+_MOST_POINTS = 400
+
+
+class Curve:
+    """Each point is the mean of consecutive steps. When there are too many points, the steps in each are doubled."""
+
+    def __init__(self) -> None:
+        self._sums: list[tuple[float, float, int]] = []
+        self._run = 1
+
+    def add(self, step: float, value: float) -> None:
+        if not math.isfinite(value):
+            return
+        steps, values, count = self._sums.pop() if self._sums and self._sums[-1][2] < self._run else (0, 0, 0)
+        if len(self._sums) == _MOST_POINTS:
+            pairs = zip(self._sums[::2], self._sums[1::2], strict=True)
+            self._sums, self._run = [(a[0] + b[0], a[1] + b[1], a[2] + b[2]) for a, b in pairs], 2 * self._run
+        self._sums.append((steps + step, values + value, count + 1))
+
+    @property
+    def points(self) -> list[Point]:
+        return [(steps / count, values / count) for steps, values, count in self._sums]
 
 
 @dataclass(frozen=True)

@@ -6,21 +6,22 @@ from typing import Any
 
 import yaml
 
-from shardwise.api.reporting.summary import RunSummary
+from shardwise import __version__
+from shardwise.api.reporting.report import Report
 from shardwise.machine import atomic
 
 _PRIVATE = ("offload_folder",)
 _LIBRARIES = {"model": "transformers", "adapter": "peft"}
 
 
-def write_cards(folder: Path, run: RunSummary, exported: dict[str, Any]) -> None:
-    """`exported` has the metrics of the step whose weights were exported."""
+def write_cards(run: Report) -> None:
     for name, library in _LIBRARIES.items():
-        if (folder / name).is_dir():
-            atomic.write_text(folder / name / "README.md", _card(run, library, exported))
+        if (run.folder / name).is_dir():
+            atomic.write_text(run.folder / name / "README.md", _card(run, library))
 
 
-def _card(run: RunSummary, library: str, exported: dict[str, Any]) -> str:
+def _card(run: Report, library: str) -> str:
+    exported = run.exported
     settings = {name: _without_folders(value) for name, value in run.settings.items() if name not in _PRIVATE}
     if isinstance(settings.get("tools"), list):
         settings["tools"] = f"<{len(settings['tools'])} tools in memory>"
@@ -39,14 +40,12 @@ def _card(run: RunSummary, library: str, exported: dict[str, Any]) -> str:
     losses = {name: round(value, 4) for name, value in exported.items() if name == "loss" or name.startswith("eval_")}
     base = {"model": settings["model"], "revision": settings["revision"] or "main"}
     base |= {"gguf_file": settings["gguf_file"]} if settings.get("gguf_file") else {}
-    step, best = (
-        exported["step"],
-        ", which had the lowest evaluation loss" if settings["load_best_model_at_end"] else "",
-    )
+    step = exported["step"]
+    best = ", which had the lowest evaluation loss" if settings["load_best_model_at_end"] else ""
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# A fine-tuned {'adapter' if library == 'peft' else 'model'}",
-        f"Trained {how} by shardwise {run.version}. These are the weights after step {step:,} of {run.steps:,}{best}. "
+        f"Trained {how} by shardwise {__version__}. These are the weights after step {step:,} of {run.steps:,}{best}. "
         "The base model's licence applies.",
         f"## Base model\n\n{_block(base)}",
         f"## Data\n\n{_block(data)}",

@@ -2,7 +2,9 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,14 +12,14 @@ from typing import Any
 import jinja2
 import yaml
 
-from shardwise.api.reporting.charts import Chart, chart
-from shardwise.api.reporting.history import History
+from shardwise.api.reporting.charts import Chart, Curve, chart
 from shardwise.api.reporting.plan_view import placements
-from shardwise.api.reporting.summary import RunSummary
+from shardwise.data.dataset import Dataset
 from shardwise.errors import ShardwiseError
 from shardwise.machine import atomic
+from shardwise.planning.plan import Plan
 from shardwise.sizes import format_size
-from shardwise.tasks.training.metrics import METRICS_FILE, Line, metrics_of_step, read_metrics
+from shardwise.tasks.training.metrics import METRICS_FILE, Line, read_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -39,45 +41,51 @@ def _template() -> jinja2.Template:
     return pages.get_template("report.html.jinja")
 
 
+@dataclass
 class Report:
-    def __init__(self, folder: Path, run: RunSummary) -> None:
-        self._path, self._run, self._written = folder / "report.html", run, time.monotonic()
-        self.history = History()
-        self._exported: Line | None = None
-        for line in read_metrics(folder / METRICS_FILE):
-            self.history.add(line)
+    folder: Path
+    name: str
+    settings: Mapping[str, Any]
+    """These are spelt as in the recipe."""
+    plan: Plan
+    sources: Sequence[Dataset]
+    held_out: Sequence[Dataset]
+    steps: int
+    """The whole run has this many steps."""
+    exported: Line = field(default_factory=dict)
+    """The metrics of the step that was exported, once there is one."""
 
-    def add(self, line: Mapping[str, Any]) -> None:
-        self.history.add(line)
+    def __post_init__(self) -> None:
+        self._curves, self.latest = defaultdict[str, Curve](Curve), Line()
+        self.tokens, self.seconds, self._written = 0, 0.0, time.monotonic()
+        for line in read_metrics(self.folder / METRICS_FILE):
+            self.add(line)
+
+    def add(self, line: Line) -> None:
+        self.latest |= line
+        self.tokens, self.seconds = self.tokens + line.get("tokens", 0), self.seconds + line.get("seconds", 0)
+        speed = {"speed": line["tokens"] / line["seconds"]} if line.get("seconds") else {}
+        for name, value in (line | speed).items():
+            self._curves[name].add(line["step"], value)
         if time.monotonic() - self._written > _SECONDS_BETWEEN_WRITES:
             self.write()
 
-    def add_export(self, step: int) -> Line:
-        """Makes the report name the step that was exported, and returns that step's metrics."""
-        self._exported = metrics_of_step(read_metrics(self._path.with_name(METRICS_FILE)), step)
-        return self._exported
-
     def write(self) -> None:
         try:
-            atomic.write_text(self._path, self._page())
+            atomic.write_text(self.folder / "report.html", self._page())
         except ShardwiseError as error:  # such as a full disk; training reports that when its own writes fail
             logger.debug("%s", error)
         self._written = time.monotonic()
 
     def _page(self) -> str:
-        return _template().render(
-            **vars(self.history),
-            run=self._run,
-            exported=self._exported,
-            charts=list(filter(None, self._charts())),
-            placements=placements(self._run.plan),
-            recipe=yaml.safe_dump(dict(self._run.settings), sort_keys=False, allow_unicode=True),
-        )
+        recipe = yaml.safe_dump(dict(self.settings), sort_keys=False, allow_unicode=True)
+        charts = list(filter(None, self._charts()))
+        return _template().render(run=self, charts=charts, placements=placements(self.plan), recipe=recipe)
 
     def _charts(self) -> Iterator[Chart | None]:
-        run, curves = self._run, self.history.curves
+        curves = self._curves
         yield chart("Loss", {"training": curves["loss"], "evaluation": curves["eval_loss"]})
-        for title, prefix, sources in (("Training", "train", run.sources), ("Evaluation", "eval", run.held_out)):
+        for title, prefix, sources in (("Training", "train", self.sources), ("Evaluation", "eval", self.held_out)):
             each = {source.name: curves[f"{prefix}_{source.name}_loss"] for source in sources}
             yield chart(f"{title} loss by source", each) if len(each) > 1 else None
         for name, title in _OF_OBJECTIVES.items():

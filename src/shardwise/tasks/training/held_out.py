@@ -14,7 +14,7 @@ from shardwise.tasks.training.objectives.base import Objective, Totals
 
 logger = logging.getLogger(__name__)
 
-Evaluation = Callable[[], dict[str, float]]
+_TOKENS_AT_HAND = 1 << 16  # on each process
 
 
 def mix_of(held_out: Sequence[Dataset], mixture: Mixture) -> dict[str, float]:
@@ -40,13 +40,13 @@ def mix_of(held_out: Sequence[Dataset], mixture: Mixture) -> dict[str, float]:
     return {name: weights[name] / total * sum(sizes.values()) / size for name, size in sizes.items()}
 
 
-def evaluation(objective: Objective, runner: Runner, tokens_at_hand: int) -> Evaluation:
-    """Returns the function that evaluates. It has examples of so many tokens at hand at once, on each process."""
+def evaluation(objective: Objective, runner: Runner) -> Callable[[], dict[str, float]]:
+    """Returns the function that evaluates."""
     run = objective.run
     if run.options.samples or run.options.needs.frozen == "teacher":
         size = min(run.options.batch_size, run.mixture.size)  # the plan has room for one step's samples or states
     else:
-        size = run.group.size * max(tokens_at_hand // max(source.examples.longest for source in run.held_out), 1)
+        size = run.group.size * max(_TOKENS_AT_HAND // max(source.examples.longest for source in run.held_out), 1)
     return partial(_metrics, objective, runner, size, mix_of(run.held_out, run.mixture))
 
 
@@ -59,9 +59,8 @@ def _metrics(objective: Objective, runner: Runner, size: int, mix: dict[str, flo
             mine = list(group.share(places))
             before = sum(len(other.examples) for other in sources[: list(each).index(source.name)])
             seeds = [shuffled(before + at, 2**62, (seed, "held out")) for at in mine]
-            for outcome in chain.from_iterable(
-                group.all_gather(objective.held_out(runner, [source.examples[at] for at in mine], seeds))
-            ):
+            outcomes = objective.held_out(runner, [source.examples[at] for at in mine], seeds)
+            for outcome in chain.from_iterable(group.all_gather(outcomes)):
                 overall.add(outcome, mix.get(source.name, 1))
                 each[source.name].add(outcome)
             advance(len(places), source.name)

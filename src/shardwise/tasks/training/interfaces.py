@@ -7,12 +7,13 @@ from typing import Protocol
 
 from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.examples import Example
+from shardwise.runtime.runner import Runner
 from shardwise.weights.sources import TensorSource
 
 
 class Trainer(Protocol):
     balance: float
-    rounds_weights: bool
+    runner: Runner
 
     def step(
         self, examples: Sequence[Example], divisor: int, learning_rate: float, criterion: Criterion

@@ -1,28 +1,47 @@
 """Runs the training loop, for every objective, layout and number of processes."""
 
 import logging
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from fractions import Fraction
 from itertools import chain
+
+import torch
+from transformers import get_scheduler
 
 from shardwise.data.mixing import shuffled
 from shardwise.errors import ShardwiseError
 from shardwise.machine.signals import stop_requests
+from shardwise.options.training import OptimizerOptions
 from shardwise.progress import progress
-from shardwise.tasks.training.held_out import Evaluation
-from shardwise.tasks.training.interfaces import Trainer, TrainerState
+from shardwise.tasks.training.held_out import evaluation
+from shardwise.tasks.training.interfaces import TrainerState
 from shardwise.tasks.training.metrics import Line, MetricsLog
 from shardwise.tasks.training.objectives.base import Objective, Totals
 from shardwise.tasks.training.saving import Saver
-from shardwise.tasks.training.schedule import learning_rates
 from shardwise.tasks.training.user_code import UserCodeFailed, UserCodeInterrupted, raise_on_all
 
 logger = logging.getLogger(__name__)
 
 _SHOWN = 2  # examples of each step whose completions are kept
 _IN_PROGRESS = ("loss", "reward", "reward_accuracy")
+
+
+def total_steps(options: OptimizerOptions, steps_in_epoch: int) -> int:
+    return options.max_steps or math.ceil(Fraction(str(options.num_train_epochs)) * steps_in_epoch)
+
+
+def _learning_rates(options: OptimizerOptions, total: int) -> Callable[[int], float]:
+    """transformers' schedule, as a function of the steps already taken."""
+    peak, kind = options.learning_rate or 0.0, options.lr_scheduler_type
+    kind = "constant_with_warmup" if kind == "constant" else kind
+    stand_in = torch.optim.SGD([torch.zeros(())], lr=max(peak, 1e-6))
+    warmup = options.warmup_steps or math.ceil(total * options.warmup_ratio)
+    factor = get_scheduler(kind, stand_in, warmup, total).lr_lambdas[0]
+    return lambda done: peak * float(factor(done))
 
 
 @contextmanager
@@ -36,17 +55,15 @@ def _naming(step: int) -> Iterator[None]:
 
 
 class Loop:
-    def __init__(
-        self, trainer: Trainer, objective: Objective, evaluate: Evaluation | None, saver: Saver, metrics_log: MetricsLog
-    ) -> None:
-        self.trainer, self.objective, self.evaluate = trainer, objective, evaluate
-        self.saver, self.metrics_log = saver, metrics_log
+    def __init__(self, objective: Objective, saver: Saver, metrics_log: MetricsLog) -> None:
+        self.trainer, self.objective, self.saver, self.metrics_log = saver.trainer, objective, saver, metrics_log
+        self.evaluate = evaluation(objective, self.trainer.runner) if objective.run.held_out else None
         self.options, self.mixture, self.group = objective.run.options, objective.run.mixture, objective.run.group
 
     def run(self, position: TrainerState) -> None:
         options, total = self.options, self.objective.run.steps.stop
         self.saver.prune(position)  # a kill may have come between saving a checkpoint and removing an older one
-        rate, untrained = learning_rates(options, total), None
+        rate, untrained = _learning_rates(options, total), None
         with stop_requests() as stop, progress("Steps", total, position.step) as advance:
             try:
                 if options.eval_on_start and position.step == 0:
@@ -74,7 +91,7 @@ class Loop:
                 ) from error
             if untrained is not None and position.best_loss is not None and untrained < position.best_loss:
                 logger.warning("No trained step is better than the start. Try a lower --learning-rate.")
-            self.saver.result(self.trainer, position)
+            self.saver.result(position)
 
     def _asked_to_end(self) -> bool:
         raise_on_all(self.metrics_log.failure, self.group)
@@ -85,9 +102,9 @@ class Loop:
         due = stopping or failed or position.best_step == step or (every and (step % every == 0 or ended))
         if due or ended:
             with _naming(step):  # so that ruined weights never replace a checkpoint, or become the model
-                self.saver.loss_in_training(self.trainer, step)
+                self.saver.loss_in_training(step)
         if due:
-            self.saver.checkpoint(self.trainer, position)
+            self.saver.checkpoint(position)
         if stopping:
             raise KeyboardInterrupt(f"Stopped after step {step}, which is saved. Continue with --resume.")
 

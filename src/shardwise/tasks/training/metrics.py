@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,6 @@ _TRACKER_MODULES = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
 
 Line = dict[str, Any]
 Record = Callable[[Line], None]
-
-
 Callback = Callable[[Line], object]
 
 
@@ -109,7 +108,7 @@ def recording(
         sinks: list[Record] = []
         if "tensorboard" in trackers:
             writer = trackers["tensorboard"].SummaryWriter(folder / "tensorboard", purge_step=start + 1 if start else 0)
-            sinks.append(_tensorboard(stack.enter_context(writer)))
+            sinks.append(partial(_to_tensorboard, stack.enter_context(writer)))
         if "wandb" in trackers:
             name = options.run_name or folder.resolve().name
             sinks.append(stack.enter_context(_wandb_run(trackers["wandb"], folder, run_id, name, settings)).log)
@@ -122,13 +121,10 @@ def recording(
         yield record
 
 
-def _tensorboard(writer: Any) -> Record:
-    def record(line: Line) -> None:
-        step = line.pop("step")
-        for name, value in line.items():
-            writer.add_scalar(name, value, step)
-
-    return record
+def _to_tensorboard(writer: Any, line: Line) -> None:
+    step = line.pop("step")
+    for name, value in line.items():
+        writer.add_scalar(name, value, step)
 
 
 def _wandb_run(wandb: Any, folder: Path, run_id: str, name: str, settings: Mapping[str, Any]) -> Any:

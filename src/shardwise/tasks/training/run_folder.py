@@ -34,17 +34,8 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 _RESULTS = ("model", "adapter", "report.html")
-_OURS = (
-    *_RESULTS,
-    "checkpoints",
-    "rejected-model",
-    "rejected-adapter",
-    "tensorboard",
-    "wandb",
-    METRICS_FILE,
-    COMPLETIONS_FILE,
-    RUN_FILE,
-)
+_FOLDERS = ("checkpoints", "rejected-model", "rejected-adapter", "tensorboard", "wandb")
+_OURS = (*_RESULTS, *_FOLDERS, METRICS_FILE, COMPLETIONS_FILE, RUN_FILE)
 
 
 class RunFolder:
@@ -61,11 +52,7 @@ class RunFolder:
         self._record = self._read_record() if self.continues else {}
         self.id: str = self._record.get("id") or uuid.uuid4().hex[:12]
         self.exported_step: int | None = self._record.get("exported_step")
-        """The step whose weights are in model/ and adapter/."""
-
-    def note_export(self, step: int) -> None:
-        """run.json takes the step when the run is marked as finished."""
-        self.exported_step = step
+        """The step whose weights are in model/ and adapter/. run.json takes it when the run is marked as finished."""
 
     def _contents(self) -> list[object]:
         """Returns enough to tell whether another run has written here."""
@@ -224,10 +211,7 @@ class RunFolder:
         if start and best and not (own := checkpoint_path(self.checkpoints, start.state["best_step"])).exists():
             with atomic.new_folder(own) as partial:
                 shutil.copytree(best, partial, dirs_exist_ok=True)
-        atomic.write_text(
-            self.path / RECIPE_FILE,
-            yaml.safe_dump(dict(identity.settings), sort_keys=False, allow_unicode=True),
-        )
+        atomic.write_text(recipe, yaml.safe_dump(dict(identity.settings), sort_keys=False, allow_unicode=True))
         for name, lines in earlier.items():
             if lines or name == METRICS_FILE or (self.path / name).exists():
                 atomic.write_text(self.path / name, "".join(as_text(line) for line in lines if line["step"] <= step))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.formats.checkpoint import checkpoint_path, checkpoints_in, finish_checkpoint, write_manifest, write_parts
@@ -13,17 +13,30 @@ from shardwise.machine import atomic
 from shardwise.machine.group import Group
 from shardwise.model.export.rounding import report_rounding
 from shardwise.model.export.writing import write_adapter, write_model
-from shardwise.model.save_dtypes import save_dtype_named
+from shardwise.model.save_dtypes import SaveDtype, save_dtype_named
+from shardwise.model.spec import ModelSpec
 from shardwise.options.training import TrainOptions
+from shardwise.runtime.examples import Example
 from shardwise.tasks.training.interfaces import Trainer, TrainerState
 from shardwise.tasks.training.resuming import Identity
 from shardwise.tasks.training.run_folder import RunFolder
-from shardwise.tasks.training.saved_check import SavedCheck
 from shardwise.tasks.training.tuning import Tuning
 from shardwise.weights.open_file import closing_files_in
 from shardwise.weights.sources import TensorSource
 
 logger = logging.getLogger(__name__)
+
+
+class SavedCheck(Protocol):
+    """Reads a saved folder back, and compares its loss on `example` with the one that is expected."""
+
+    example: Example
+
+    def loss_of(self, folder: Path) -> float: ...
+
+    def fault(self, folder: Path, expected: float) -> str | None: ...
+
+    def fault_when_rounded(self, folder: Path, expected: float, exact: ModelSpec, dtype: SaveDtype) -> str | None: ...
 
 
 class _NotShared(Exception):
@@ -32,30 +45,31 @@ class _NotShared(Exception):
 
 @dataclass
 class Saver:
+    trainer: Trainer
     folder: RunFolder
     tuning: Tuning
     identity: Identity
     options: TrainOptions
     group: Group
     check: SavedCheck
-    _saved_step: int | None = None
-    """It is None until this process saves a checkpoint. Only that first one is read back."""
+    _has_saved: bool = False
+    """Only the first checkpoint that this process saves is read back."""
     _latest_loss: tuple[int, float] | None = None
 
-    def loss_in_training(self, trainer: Trainer, step: int) -> float:
+    def loss_in_training(self, step: int) -> float:
         """Scores the check's example once for a step, as each pass reads the whole model. Ruined weights raise."""
         if self._latest_loss is None or self._latest_loss[0] != step:
-            self._latest_loss = step, trainer.exact_loss(self.check.example)
+            self._latest_loss = step, self.trainer.exact_loss(self.check.example)
         return self._latest_loss[1]
 
-    def checkpoint(self, trainer: Trainer, position: TrainerState) -> None:
-        if self.group.broadcast(checkpoint_path(self.folder.checkpoints, position.step).exists()):
-            return
-        expected = self.loss_in_training(trainer, position.step) if self._saved_step is None else None
+    def checkpoint(self, position: TrainerState) -> None:
         path = checkpoint_path(self.folder.checkpoints, position.step)
+        if self.group.broadcast(path.exists()):
+            return
+        expected = self.loss_in_training(position.step) if not self._has_saved else None
         record = {**asdict(position), "identity": asdict(self.identity)}
-        in_parts = not self.options.lora_rank and self._saved_in_parts(trainer, path, record)
-        weights, state = trainer.weights(), trainer.state()
+        in_parts = not self.options.lora_rank and self._saved_in_parts(path, record)
+        weights, state = self.trainer.weights(), self.trainer.state()
 
         def write() -> str | None:
             if not in_parts:
@@ -66,12 +80,12 @@ class Saver:
                 fault = None if expected is None else self.check.fault(path, expected)
             return fault and _rejected(path, fault)
 
-        if fault := trainer.while_gathering(write):
+        if fault := self.trainer.while_gathering(write):
             raise ShardwiseError(
                 f"{fault}\nTraining has stopped, and any earlier checkpoint is kept. Check the disk, or try another "
                 "--strategy, and --resume."
             )
-        self._saved_step = position.step
+        self._has_saved = True
         self.prune(position)
 
     def prune(self, position: TrainerState) -> None:
@@ -86,9 +100,9 @@ class Saver:
                 except OSError as error:
                     logger.warning("The old checkpoint %s cannot be removed: %s.", path, first_line(error))
 
-    def _saved_in_parts(self, trainer: Trainer, path: Path, record: Mapping[str, Any]) -> bool:
+    def _saved_in_parts(self, path: Path, record: Mapping[str, Any]) -> bool:
         """Each rank writes its shard. Returns False if the trainer has no shards or the folder is not shared."""
-        if (rows := trainer.own_rows()) is None:
+        if (rows := self.trainer.own_rows()) is None:
             return False
         group, (weights, state) = self.group, rows
         with suppress(_NotShared), ExitStack() as stack:
@@ -107,31 +121,28 @@ class Saver:
             return True
         return False
 
-    def result(self, trainer: Trainer, position: TrainerState) -> None:
+    def result(self, position: TrainerState) -> None:
         """Exports the last step or the best."""
-        best, step = None, position.step
+        step, best = position.step, None
         if self.options.load_best_model_at_end and position.best_step not in (None, position.step):
-            best, step = checkpoint_path(self.folder.checkpoints, position.best_step), position.best_step
-            logger.info(
-                "Exporting step %d, whose evaluation loss of %.4f is the lowest of the trained steps.",
-                position.best_step,
-                position.best_loss,
-            )
-        expected = self.loss_in_training(trainer, step) if best is None else None
-        trained = best or trainer.weights()
-        if fault := trainer.while_gathering(lambda: self._write_result(trained, expected)):
-            self.checkpoint(trainer, position)
+            step, best = position.best_step, checkpoint_path(self.folder.checkpoints, position.best_step)
+            note = "Exporting step %d, whose evaluation loss of %.4f is the lowest of the trained steps."
+            logger.info(note, step, position.best_loss)
+        expected = self.loss_in_training(step) if best is None else None
+        trained = best or self.trainer.weights()
+        if fault := self.trainer.while_gathering(lambda: self._write_result(trained, expected)):
+            self.checkpoint(position)
             raise ShardwiseError(
                 f"{fault}\nThe training is kept in {best or checkpoint_path(self.folder.checkpoints, position.step)}. "
                 "Check the disk, and make the model from that folder with shardwise export."
             )
-        self.folder.note_export(step)
+        self.folder.exported_step = step
 
     def _write_result(self, trained: Mapping[str, TensorSource] | Path, expected: float | None) -> str | None:
         """`expected` is the loss of the weights in training. For a checkpoint, it is measured here."""
         if expected is None:
             assert isinstance(trained, Path)
-            expected = self.check.loss(self.check.read(trained))
+            expected = self.check.loss_of(trained)
         model, adapter = self.tuning.result(trained)
         side_files, folder, dtype = self.tuning.side_files, self.folder.path, save_dtype_named(self.options.save_dtype)
         if adapter is not None:

@@ -1,10 +1,11 @@
 """What a run trains, and how its trained weights become a model or an adapter."""
 
 import copy
+import json
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -24,17 +25,40 @@ from shardwise.model.lora.files import Adapter, adapter_in, merged
 from shardwise.model.lora.starting import rows_learned_by, started_from
 from shardwise.model.lora.untrained import untrained_tokens
 from shardwise.model.quantise import for_full_training, format_in, is_stored_quantised
-from shardwise.model.spec import ModelSpec
+from shardwise.model.spec import ModelSpec, read_json
 from shardwise.options.training import TrainOptions
 from shardwise.options.unused import note_unused
 from shardwise.runtime.dropout_rates import with_safe_dropout
-from shardwise.tasks.training.scope import Scope
 from shardwise.weights.sources import TensorSource, same_numbers
 
 logger = logging.getLogger(__name__)
 
 _SPARE_ROWS = 16  # past the tokenizer's last, where an embedding has any
 Weights = Mapping[str, TensorSource]
+_SCOPE_FILE = "scope.json"
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a run trains, where its options do not say. A checkpoint records it, so that a resumed run trains the same.
+
+    The file is part of the checkpoint, and has the format version of its manifest.
+    """
+
+    frozen: frozenset[str] = frozenset()
+    """The weights that the caller of a built model has frozen."""
+    rows: frozenset[int] = frozenset()
+    """The tokens, other than new ones, whose rows of the embedding and head LoRA trains."""
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> "Scope":
+        stored = read_json(ModelFolder(str(checkpoint)), _SCOPE_FILE) or {}
+        return cls(frozenset(stored.get("frozen", ())), frozenset(stored.get("rows", ())))
+
+    def write(self, checkpoint: Path) -> None:
+        if self.frozen or self.rows:
+            stored = {"frozen": sorted(self.frozen), "rows": sorted(self.rows)}
+            (checkpoint / _SCOPE_FILE).write_text(json.dumps(stored))
 
 
 class Tuning:
@@ -87,17 +111,8 @@ class Tuning:
         self._lora = self._with_lora()
 
     def _with_lora(self) -> Lora:
-        options, scope, files = self._options, self.scope, self._files
-        lora = add_lora(
-            self._base,
-            options,
-            self._vocabulary.new_ids,
-            options.seed,
-            files.name,
-            files.commit,
-            scope.rows,
-            scope.frozen,
-        )
+        options, scope, files, new_ids = self._options, self.scope, self._files, self._vocabulary.new_ids
+        lora = add_lora(self._base, options, new_ids, options.seed, files.name, files.commit, scope.rows, scope.frozen)
         return replace(lora, spec=started_from(self._first, lora)) if self._first else lora
 
     def _go_on_with(self, stored: Scope) -> None:

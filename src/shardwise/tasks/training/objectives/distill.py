@@ -9,8 +9,7 @@ from torch import Tensor
 from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.examples import Example
 from shardwise.runtime.layers.token_loss import TokenLoss
-from shardwise.tasks.training.objectives.base import Objective, StepBatch, batch_by_token
-from shardwise.tasks.training.objectives.resources import Resources
+from shardwise.tasks.training.objectives.base import Objective, Resources, StepBatch, batch_by_token
 
 _ROWS = 16  # at a time, so that the logits' difference takes little memory
 

@@ -1,19 +1,25 @@
 """Direct preference optimisation, with TRL's sigmoid, hinge and IPO losses."""
 
-from collections.abc import Callable, Sequence
+import hashlib
+import logging
+import sqlite3
+import time
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
+from itertools import chain
 
 import torch
 from torch import Tensor
 
+from shardwise.progress import progress
 from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.examples import Example
 from shardwise.runtime.layers.token_loss import TokenLoss
-from shardwise.tasks.training.objectives.base import Objective, Outcome, StepBatch
-from shardwise.tasks.training.objectives.reference import ReferenceScores
-from shardwise.tasks.training.objectives.resources import Resources
+from shardwise.runtime.runner import Runner
+from shardwise.tasks.training.objectives.base import Objective, Outcome, Resources, StepBatch, scores_of
 
 _TIE = 1e-3  # log-ratios this close differ by rounding, as they do before the first step
+logger = logging.getLogger(__name__)
 
 
 class Dpo(Objective):
@@ -28,7 +34,7 @@ class Dpo(Objective):
     def prepare_batch(self, examples: Sequence[Example], seeds: Sequence[int]) -> StepBatch:
         sequences = [side for pair in examples for side in pair.sequences]
         lengths = torch.tensor([each.targets(self.run.encoder_decoder) for each in sequences], dtype=torch.long)
-        reference = torch.tensor([self.reference(pair) for pair in examples], dtype=torch.float64).flatten()
+        reference = torch.tensor([self.reference.of(pair) for pair in examples], dtype=torch.float64).flatten()
 
         def of_pass(indices: Sequence[int]) -> TokenLoss:
             at = list(indices)
@@ -51,11 +57,9 @@ class Dpo(Objective):
         gap = ratios[::2] - ratios[1::2]
         if self.loss_type == "ipo":
             return (gap - 1 / (2 * self.beta)).square()
-        return (
-            (1 - self.beta * gap).relu()
-            if self.loss_type == "hinge"
-            else -torch.nn.functional.logsigmoid(self.beta * gap)
-        )
+        if self.loss_type == "hinge":
+            return (1 - self.beta * gap).relu()
+        return -torch.nn.functional.logsigmoid(self.beta * gap)
 
 
 class _PairLoss(TokenLoss):
@@ -78,3 +82,51 @@ class _PairLoss(TokenLoss):
         if self._weights is not None:
             logits *= self._weights[chunk]
         return logprobs
+
+
+class ReferenceScores:
+    """The reference model's scores of the pairs. They are found before training, so it need not stay in memory."""
+
+    def __init__(self) -> None:
+        self._database = sqlite3.connect("")  # a temporary file, so that memory does not grow with the pairs
+        self._database.execute("CREATE TABLE scores (pair BLOB PRIMARY KEY, chosen REAL, rejected REAL) WITHOUT ROWID")
+
+    def of(self, pair: Example) -> tuple[float, float] | None:
+        query = "SELECT chosen, rejected FROM scores WHERE pair = ?"
+        row: tuple[float, float] | None = self._database.execute(query, [_digest(pair)]).fetchone()
+        return row
+
+    def score(self, runner: Runner, run: Resources) -> None:
+        """A pair is scored with the first batch that has it, so a resumed run gets the same bits."""
+        started, tokens, group, (batches, count) = time.perf_counter(), 0, run.group, _batches(run)
+        with progress("Scoring the reference", count) as advance:
+            for batch in batches:
+                new = [pair for pair in batch if self.of(pair) is None]
+                mine = list(group.share(new))
+                scores = scores_of(runner, [side for pair in mine for side in pair.sequences], Criterion(together=2))
+                rows = [(_digest(pair), *scores[2 * at : 2 * at + 2]) for at, pair in enumerate(mine)]
+                for part in group.all_gather(rows):
+                    self._database.executemany("INSERT OR IGNORE INTO scores VALUES (?, ?, ?)", part)
+                tokens += sum(pair.length(runner.structure.is_encoder_decoder) for pair in new)
+                advance(1, "")
+        logger.info("The reference scored %s tokens in %.2f s.", f"{tokens:,}", time.perf_counter() - started)
+
+    def close(self) -> None:
+        self._database.close()
+
+
+def _batches(run: Resources) -> tuple[Iterable[Sequence[Example]], int]:
+    """Returns batches that hold every pair that the run has yet to see, and their number."""
+    mixture, steps = run.mixture, range(run.steps.stop)
+    if not mixture.weights:  # the first epoch has every pair
+        steps = run.steps if len(steps) <= mixture.steps_in_epoch else range(mixture.steps_in_epoch)
+    held_out = list(run.held_out_batches(run.options.batch_size))
+    batches = chain(
+        ([source.examples[at] for at in places] for source, places in held_out),
+        ([example for _, example in mixture.batch(step)] for step in steps),
+    )
+    return batches, len(held_out) + len(steps)
+
+
+def _digest(pair: Example) -> bytes:
+    return hashlib.blake2b(repr(pair).encode(), digest_size=16).digest()

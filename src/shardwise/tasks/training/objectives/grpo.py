@@ -13,8 +13,7 @@ from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.examples import Example, Question
 from shardwise.runtime.layers.token_loss import TokenLoss
 from shardwise.runtime.runner import Runner
-from shardwise.tasks.training.objectives.base import Objective, Outcome, StepBatch, scores_of
-from shardwise.tasks.training.objectives.resources import Resources, Sample
+from shardwise.tasks.training.objectives.base import Objective, Outcome, Resources, Sample, StepBatch, scores_of
 from shardwise.tasks.training.user_code import UserCodeFailed, raise_on_all
 
 logger = logging.getLogger(__name__)
