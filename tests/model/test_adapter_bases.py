@@ -8,7 +8,7 @@ import transformers
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.api.frozen import open_related
+from shardwise.api.opening import open_related
 from shardwise.harness import ShardwiseLM
 from shardwise.model.quantise import format_in
 from shardwise.options.model import ModelOptions

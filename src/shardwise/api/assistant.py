@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardwise.api.frozen import open_related
+from shardwise.api.opening import open_related
 from shardwise.api.planned_model import PlannedModel
 from shardwise.compat import Tokenizer
 from shardwise.layouts.apply import LoadedModel

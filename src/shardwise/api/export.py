@@ -8,7 +8,7 @@ import torch
 
 from shardwise.api.merging import report_merge
 from shardwise.api.opening import Opened, open_model
-from shardwise.api.verification.comparison import SAMPLE_TEXT
+from shardwise.api.verify import SAMPLE_TEXT
 from shardwise.data.tokens import encode_prompt
 from shardwise.errors import ShardwiseError
 from shardwise.formats.checkpoint import RUN_FILE

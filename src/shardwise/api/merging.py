@@ -36,10 +36,8 @@ def report_merge(
         return -sum(score.logprob for _, score in session.score(examples)) / targets
 
     try:
-        apart, together = (
-            loss(adapted.spec),
-            loss(from_folder(ModelFolder(str(folder)), options.trust_remote_code)),
-        )
+        apart = loss(adapted.spec)
+        together = loss(from_folder(ModelFolder(str(folder)), options.trust_remote_code))
     except ShardwiseError as error:  # the merged model is written, whatever this finds
         logger.warning("Its loss cannot be compared with the unmerged one's. %s", error)
         return

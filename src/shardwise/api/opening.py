@@ -46,6 +46,8 @@ from shardwise.runtime.mixable import mixable_layers
 
 logger = logging.getLogger(__name__)
 
+_RENAMED = 0.005  # the share of tokens that may differ, as spare special tokens do within a family
+
 
 def model_options(
     values: Mapping[str, Any], group: type[ModelOptions] = ModelOptions
@@ -130,6 +132,23 @@ def open_model(
         adapters = {name: _shared_adapter(path, spec, tokenizer, options) for name, path in options.adapters().items()}
         spec = with_adapters(spec, adapters, mixable_layers(spec))
     return with_languages(Opened(spec, tokenizer, folders, options), options)
+
+
+def open_related(
+    given: Any, flag: str, tokenizer: Tokenizer, options: ModelOptions, *, dry_run: bool = False
+) -> tuple[ModelSpec, Tokenizer]:
+    """Opens another model with this tokenizer. Either may have tokens added after the other's last."""
+    in_memory = getattr(given, "name_or_path", None) == ""  # it has no tokenizer to compare
+    plain = ModelOptions(trust_remote_code=options.trust_remote_code)
+    opened = open_model(given, plain, tokenizer if in_memory else None, dry_run=dry_run)
+    fewer, more = sorted((opened.tokenizer.get_vocab(), tokenizer.get_vocab()), key=len)
+    differing = sum(more.get(token) != index for token, index in fewer.items())
+    if differing > _RENAMED * len(fewer):
+        raise ShardwiseError(
+            f"{opened.spec.name} has another tokenizer than the model: {differing:,} tokens differ.\n"
+            f"Give {flag} a model of the same family."
+        )
+    return opened.spec, opened.tokenizer
 
 
 def _shared_adapter(path: str, base: ModelSpec, tokenizer: Tokenizer, options: ModelOptions) -> Adapter:

@@ -93,9 +93,8 @@ def forecast(model: Any, options: PlanOptions, *, advises: bool = False) -> Plan
 def _frozen(base: ModelSpec, options: TrainOptions) -> ModelSpec | None:
     """Returns the teacher or the reference, if the objective has one."""
     if options.frozen_model is not None:
-        return open_model(
-            options.frozen_model, ModelOptions(trust_remote_code=options.trust_remote_code), config_only=True
-        ).spec
+        plain = ModelOptions(trust_remote_code=options.trust_remote_code)
+        return open_model(options.frozen_model, plain, config_only=True).spec
     return base if options.needs.frozen_at(options.beta) else None
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from shardwise.api.data import TrainingData
-from shardwise.api.frozen import frozen_beside
 from shardwise.api.opening import arithmetic_dtype
 from shardwise.api.train_setup import TrainingSetup
+from shardwise.errors import ShardwiseError
 from shardwise.formats.checkpoint import checkpoints_in
 from shardwise.layouts.apply import LoadedModel
 from shardwise.machine.group import Group
@@ -66,11 +66,30 @@ def plan_together(
     tokenizer_bytes: int = 0,
 ) -> PlannedRun:
     """Plans training with its teacher, reference or sampling, both for a run and for `shardwise plan`."""
-    other = frozen_beside(model, frozen, work.length, options) if frozen else None
+    other = _frozen_beside(model, frozen, work.length, options) if frozen else None
     planner = other.new_planner(replace(site, stores=None)) if other else None
     joint = JointPlan(model.new_planner(site), work, site.group.local_size, tokenizer_bytes)
     joint.add_objective(options, planner, longest_input, min(work.steps, steps_in_epoch))
     return PlannedRun(joint.plan, joint.sampling, (other, joint.frozen) if other and joint.frozen else None)
+
+
+def _frozen_beside(student: LoadedModel, spec: ModelSpec, length: int, options: TrainOptions) -> LoadedModel:
+    """A teacher or a reference computes in the student's precision, on sequences of this `length`. No weight is read."""
+    model = LoadedModel(replace(spec, trained=frozenset()), torch.float32, autocast=student.root.autocast)
+    structure = model.root.structure
+    if structure.is_encoder_decoder != student.root.structure.is_encoder_decoder:
+        raise ShardwiseError(f"Only one of {spec.name} and the model has an encoder. Give two of the same kind.")
+    if structure.context is not None and structure.context < length:
+        raise ShardwiseError(
+            f"The context of {spec.name} holds {structure.context} tokens, and an example has {length}. "
+            "Lower --max-length."
+        )
+    if options.needs.frozen == "teacher" and not model.root.fast.head:
+        raise ShardwiseError(
+            f"The logits of {spec.name} do not come from one linear layer, so they cannot be made a chunk at a time.\n"
+            "Choose another --teacher-model."
+        )
+    return model
 
 
 def plan_training(model: LoadedModel, site: Site, setup: TrainingSetup, steps: range) -> PlannedRun:
@@ -125,9 +144,8 @@ def _with_lengths(
             if isinstance(each, Preference) and root.fast.packing
         )
         targets = sum(example.targets(encoder_decoder) for example in examples)
-    evaluations = len(
-        [step for step in left if (step + 1) % (options.eval_steps or left.stop) == 0 or step + 1 == left.stop]
-    )
+    every = options.eval_steps or left.stop
+    evaluations = sum((step + 1) % every == 0 or step + 1 == left.stop for step in left)
     held_out = sum(source.examples.tokens for source in data.held_out) * (evaluations + options.eval_on_start)
     fill = read / len(batches) / group.size / work.tokens
     work = replace(work, from_start=True)

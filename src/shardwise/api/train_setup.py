@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from shardwise import migrations
 from shardwise.api.data import example_builder_for, training_data
-from shardwise.api.frozen import open_related
-from shardwise.api.opening import open_model, with_languages
+from shardwise.api.opening import open_model, open_related, with_languages
 from shardwise.compat import Tokenizer, tower_names
 from shardwise.data.example_builder import ExampleBuilder
 from shardwise.data.readers.containers import files_of

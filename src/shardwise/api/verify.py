@@ -2,14 +2,18 @@
 
 import gc
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from shardwise.api.opening import Opened
+from shardwise.api.reference_model import reference_model
 from shardwise.api.session import Session
-from shardwise.api.verification.comparison import SAMPLE_TEXT, Check, Observation, compare, watch_blocks
-from shardwise.api.verification.reference import reference_model
 from shardwise.compat import Model
 from shardwise.data.tokens import encode_prompt
 from shardwise.errors import ShardwiseError
@@ -32,6 +36,27 @@ _TOKENS = 12
 _SEARCH = {"num_beams": 2, "num_return_sequences": 2, "min_new_tokens": 4, "max_new_tokens": 4, "do_sample": False}
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
 _WORKING_ROOM = 48 * MIB
+SAMPLE_TEXT = "The keeper of the lighthouse climbed the stair at dusk, and lit the lamp."
+
+
+@dataclass(frozen=True)
+class Observation:
+    outputs: Mapping[str, Tensor]
+    """Holds each block's output, in the order in which the blocks ran."""
+    gradients: Mapping[str, Tensor]
+    """Holds the loss's gradient with respect to each block's input, last block first."""
+    logits: Tensor
+    beams: Sequence[Sequence[int]]
+    beam_scores: Tensor
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    difference: float
+    """This is the largest difference, relative to the norm of the reference run's tensor."""
+    first_block: str | None = None
 
 
 def verify(opened: Opened, options: ModelOptions, on_plan: Callable[[Plan], None]) -> list[Check]:
@@ -43,7 +68,7 @@ def verify(opened: Opened, options: ModelOptions, on_plan: Callable[[Plan], None
     gc.collect()
     tune_allocator(release_freed=True)
     expected = _reference(reference_model(opened.spec, whole=_fits_whole(structure, budget)), structure, ids)
-    return compare(found, expected, _TOLERANCES[dtype], exact_beams=dtype == torch.float32)
+    return _compare(found, expected, _TOLERANCES[dtype], exact_beams=dtype == torch.float32)
 
 
 def _fits_whole(structure: Structure, budget: int) -> bool:
@@ -73,7 +98,7 @@ def _in_layout(session: Session, ids: Sequence[int]) -> Observation:
     logits = read[row].cpu()
     del decoding
     blocks = [unit.name for unit in structure.blocks]
-    outputs, gradients = watch_blocks(session.root.model, blocks, lambda: runner.score([Example(ids, ids)]).loss)
+    outputs, gradients = _watch_blocks(session.root.model, blocks, lambda: runner.score([Example(ids, ids)]).loss)
     return Observation(
         outputs, gradients, logits, [each.token_ids for each in beams], torch.tensor([each.score for each in beams])
     )
@@ -93,7 +118,7 @@ def _reference(model: Model, structure: Structure, ids: Sequence[int]) -> Observ
             logits, labels = model(row, labels=row, use_cache=False).logits, row[0]
         return torch.nn.functional.cross_entropy(logits[0], labels, reduction="sum")
 
-    outputs, gradients = watch_blocks(model, [unit.name for unit in structure.blocks], loss)
+    outputs, gradients = _watch_blocks(model, [unit.name for unit in structure.blocks], loss)
     with torch.no_grad():
         logits = model(row, **({} if start is None else {"decoder_input_ids": torch.tensor([[start]])})).logits[:, -1]
         beams = model.generate(
@@ -101,3 +126,51 @@ def _reference(model: Model, structure: Structure, ids: Sequence[int]) -> Observ
         )
     tokens = beams.sequences[:, len(ids) if start is None else 1 :].tolist()
     return Observation(outputs, gradients, logits, tokens, beams.sequences_scores)
+
+
+def _watch_blocks(
+    model: nn.Module, blocks: Sequence[str], loss: Callable[[], Tensor]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    outputs: dict[str, Tensor] = {}
+    gradients: dict[str, Tensor] = {}
+
+    def keep(store: dict[str, Tensor], name: str, tensor: Tensor) -> None:
+        store[name] = tensor.detach().to("cpu", torch.float32)
+
+    def before(name: str, _module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        hidden = args[0].clone().requires_grad_()
+        hidden.register_hook(partial(keep, gradients, name))
+        return hidden, *args[1:]
+
+    def after(name: str, _module: nn.Module, _args: object, output: Any) -> None:
+        keep(outputs, name, output if isinstance(output, Tensor) else output[0])
+
+    with ExitStack() as hooks, torch.enable_grad():
+        for name in blocks:
+            hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(partial(before, name)))
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(after, name)))
+        loss().backward()
+    return outputs, gradients
+
+
+def _difference(found: Tensor, expected: Tensor) -> float:
+    if found.shape != expected.shape:
+        return float("inf")
+    return float(((found - expected).norm() / expected.norm()).nan_to_num(torch.inf))
+
+
+def _by_block(name: str, found: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float) -> Check:
+    differences = {block: _difference(found[block], tensor) for block, tensor in expected.items()}
+    first = next((block for block, difference in differences.items() if difference > tolerance), None)
+    return Check(name, bool(differences) and first is None, max(differences.values(), default=float("inf")), first)
+
+
+def _compare(found: Observation, expected: Observation, tolerance: float, *, exact_beams: bool) -> list[Check]:
+    """In half precision, rounding may swap beams of nearly equal score, so only the scores must agree."""
+    logits, scores = _difference(found.logits, expected.logits), _difference(found.beam_scores, expected.beam_scores)
+    return [
+        _by_block("block outputs", found.outputs, expected.outputs, tolerance),
+        Check("logits", logits <= tolerance, logits),
+        Check("beams", scores <= tolerance and (found.beams == expected.beams or not exact_beams), scores),
+        _by_block("gradient", found.gradients, expected.gradients, 5 * tolerance),
+    ]

@@ -17,8 +17,7 @@ from shardwise.machine.group import Group
 from shardwise.options.data import ReadingOptions
 from shardwise.options.evaluation import WindowOptions
 from shardwise.planning.workloads.scoring import Scoring
-from shardwise.tasks.evaluation.held_out import TOKENS_AT_HAND, dataset_losses
-from shardwise.tasks.evaluation.perplexity import Perplexity
+from shardwise.tasks.evaluation.perplexity import TOKENS_AT_HAND, Perplexity, dataset_losses
 
 
 def _line(found: Perplexity) -> str:

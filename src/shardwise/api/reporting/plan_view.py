@@ -41,18 +41,9 @@ def show_plan(plan: Plan, stream: IO[str], *, reasons: bool = False) -> None:
     for _, alike in groupby(plan.memory_by_use, lambda device: (plan.memory_by_use[device], plan.budgets[device])):
         device, *others = alike
         items = sorted(plan.memory_by_use[device].items(), key=lambda item: -item[1])
-        rows.append(
-            (
-                device + (f"-{others[-1].partition(':')[2]}" if others else ""),
-                _bar(items, plan.budgets[device], console),
-            )
-        )
-        rows.append(
-            (
-                "",
-                Text(", ").join(Text(f"{name} {format_size(size)}", _COLOURS.get(name, "dim")) for name, size in items),
-            )
-        )
+        label = device + (f"-{others[-1].partition(':')[2]}" if others else "")
+        legend = (Text(f"{name} {format_size(size)}", _COLOURS.get(name, "dim")) for name, size in items)
+        rows += [(label, _bar(items, plan.budgets[device], console)), ("", Text(", ").join(legend))]
     rows += [(label, Text(modules)) for label, modules in placements(plan)]
     if plan.fits and (reasons or plan.seconds > _LONG):
         rows.append(("time", Text(_time(plan.timed()))))

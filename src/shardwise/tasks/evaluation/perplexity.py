@@ -1,18 +1,19 @@
-"""Perplexity of a long text, in windows."""
+"""Perplexity of a long text, in windows, and of data in any of the training formats."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from shardwise.data.dataset import Dataset
 from shardwise.errors import ShardwiseError
-from shardwise.machine.group import Group
+from shardwise.machine.group import Group, in_order
 from shardwise.progress import progress
 from shardwise.runtime.runner import Runner
 from shardwise.tasks.evaluation.framing import Framing
 from shardwise.tasks.evaluation.likelihood import score_all
 
-_TOKENS_AT_HAND = 1 << 16
+TOKENS_AT_HAND = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -84,9 +85,39 @@ def perplexity(runner: Runner, ids: Sequence[int], windows: Windows, framing: Fr
     encoder_decoder = runner.structure.is_encoder_decoder
     logprob, tokens, remaining = 0.0, 0, group.share(windows)
     with progress("Windows", sum(1 for _ in windows)) as advance:
-        while some := list(islice(remaining, max(_TOKENS_AT_HAND // windows.length, 1))):
+        while some := list(islice(remaining, max(TOKENS_AT_HAND // windows.length, 1))):
             examples = [framing.window(ids[start:first], ids[first:end]) for start, first, end in some]
             for index, score in score_all(runner, examples):
                 logprob, tokens = logprob + score.logprob, tokens + examples[index].targets(encoder_decoder)
                 advance(group.size, f"perplexity {Perplexity.of(logprob, max(tokens, 1)).perplexity:.2f}")
     return Perplexity.of(sum(group.all_gather(logprob)), sum(group.all_gather(tokens)))
+
+
+def dataset_losses(
+    runner: Runner, sources: Sequence[Dataset], group: Group, each_example: Callable[[float, int], None] | None = None
+) -> tuple[Perplexity, dict[str, Perplexity]]:
+    """Returns the perplexity over all sources, and that of each source. The examples are divided among the processes.
+
+    `each_example` gets every example's log-probability and number of supervised tokens, in order, on every process.
+    """
+    totals = {}
+    with progress("Evaluating", sum(len(source.examples) for source in sources)) as advance:
+        for source in sources:
+            totals[source.name] = 0.0
+            for logprob, tokens in in_order(group.pooled(_own_scores(runner, source, group), lead=TOKENS_AT_HAND)):
+                totals[source.name] += logprob
+                advance(1, source.name)
+                if each_example is not None:
+                    each_example(logprob, tokens)
+    overall = Perplexity.of(sum(totals.values()), sum(source.examples.targets for source in sources))
+    return overall, {source.name: Perplexity.of(totals[source.name], source.examples.targets) for source in sources}
+
+
+def _own_scores(runner: Runner, source: Dataset, group: Group) -> Iterator[list[tuple[int, tuple[float, int]]]]:
+    """Yields the index, log-probability and number of supervised tokens of each of this process's examples."""
+    store = source.examples
+    mine = group.share(range(len(store)))
+    while indices := list(islice(mine, max(TOKENS_AT_HAND // store.longest, 1))):
+        examples = [store[index] for index in indices]
+        for at, score in score_all(runner, examples):
+            yield [(indices[at], (score.logprob, examples[at].targets(runner.structure.is_encoder_decoder)))]

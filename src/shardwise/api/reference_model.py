@@ -24,12 +24,24 @@ def reference_model(spec: ModelSpec, *, whole: bool) -> Model:
     for name, buffer in model.named_buffers():
         if name in spec.sources:
             buffer.copy_(spec.sources[name].read())
+
+    def visit(weights: Sequence[Weight], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def with_weights(*inputs: Any) -> Any:
+            _read(model, spec.sources, weights)
+            try:
+                return forward(*inputs, **kwargs)
+            finally:
+                _drop(model, weights)
+
+        # Autograd would keep every block's weights for backward. This reads them again instead.
+        return checkpoint(with_weights, *args, use_reentrant=False) if torch.is_grad_enabled() else with_weights(*args)
+
     for unit in find_structure(model, spec.sources).units:
         visiting = [] if whole or unit.loose else [weight for weight in unit.weights if weight.streamable]
         _read(model, spec.sources, [weight for weight in unit.weights if weight not in visiting])
         _drop(model, visiting)
         for module in {model.get_submodule(name) for name in unit.modules} if visiting else ():
-            module.forward = partial(_visit, model, spec.sources, visiting, module.forward)
+            module.forward = partial(visit, visiting, module.forward)
     return model
 
 
@@ -41,22 +53,3 @@ def _read(model: Model, sources: Mapping[str, TensorSource], weights: Sequence[W
 def _drop(model: Model, weights: Sequence[Weight]) -> None:
     for weight in weights:
         assign(model, weight, torch.tensor(torch.nan).expand(weight.shape))
-
-
-def _visit(
-    model: Model,
-    sources: Mapping[str, TensorSource],
-    weights: Sequence[Weight],
-    forward: Callable[..., Any],
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    def with_weights(*inputs: Any) -> Any:
-        _read(model, sources, weights)
-        try:
-            return forward(*inputs, **kwargs)
-        finally:
-            _drop(model, weights)
-
-    # Autograd would keep every block's weights for backward. This reads them again instead.
-    return checkpoint(with_weights, *args, use_reentrant=False) if torch.is_grad_enabled() else with_weights(*args)

@@ -1,1 +1,0 @@
-"""Compares a layout with transformers' own model, block by block."""
