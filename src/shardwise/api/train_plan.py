@@ -74,7 +74,7 @@ def plan_together(
 
 
 def _frozen_beside(student: LoadedModel, spec: ModelSpec, length: int, options: TrainOptions) -> LoadedModel:
-    """A teacher or a reference computes in the student's precision, on sequences of this `length`. No weight is read."""
+    """Builds a teacher or reference in the student's precision, for sequences of this `length`. No weight is read."""
     model = LoadedModel(replace(spec, trained=frozenset()), torch.float32, autocast=student.root.autocast)
     structure = model.root.structure
     if structure.is_encoder_decoder != student.root.structure.is_encoder_decoder:

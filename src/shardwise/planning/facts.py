@@ -1,16 +1,23 @@
 """What planning knows about a model, and the same for a LoRA or 4-bit version of it that the user might try."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from shardwise.formats.bitsandbytes.scheme import Scheme
 from shardwise.formats.bitsandbytes.source import QUANTISING_BYTES
+from shardwise.machine.allocator import host_zeros
+from shardwise.machine.rates import PackedSample
+from shardwise.model.quantise import quantised_part
 from shardwise.model.structure import Structure, Unit, Weight
 from shardwise.runtime.cache_sizes import BlockCache
 from shardwise.runtime.root import FastPaths
+from shardwise.weights.sources import TensorSource
+
+_TILES = 4  # With fewer, Python's share of a product would be timed too.
 
 
 @dataclass(frozen=True)
@@ -69,3 +76,19 @@ class ModelFacts:
     def _with_weights(self, weights_of: Callable[[Unit], list[Weight]]) -> "ModelFacts":
         units = tuple(replace(unit, weights=tuple(weights_of(unit))) for unit in self.structure.units)
         return replace(self, structure=replace(self.structure, units=units))
+
+
+def packed_sample(sources: Iterable[TensorSource]) -> PackedSample | None:
+    """Returns zeros in most of these weights' format, to measure its speed on. Nothing is read or paged in."""
+    packed, sizes = [part for source in sources if (part := quantised_part(source)) and part.is_operand], Counter[str]()
+    for source in packed:
+        sizes[source.name] += source.nbytes
+    if not packed:
+        return None
+    source = max(packed, key=lambda each: (sizes[each.name], each.shape[1]))
+    rows = min(_TILES * source.tile_rows, source.length)
+    parts = {
+        name: host_zeros((part.span(0, rows)[1], *part.source.shape[1:]), part.dtype)
+        for name, part in source.parts.items()
+    }
+    return PackedSample(source.name, (rows, source.shape[1]), source.matrix(parts, rows))

@@ -58,8 +58,8 @@ def place(costs: Costs, hardware: Hardware) -> Places:
     def keep(unit: Unit) -> None:
         device = computes[unit.name]
         for store in dict.fromkeys((device, HOST)):
-            size = costs.matrices(unit, store, resident=store == device) * (hardware.processes if store == HOST else 1)
-            size -= costs.draft(unit) * (hardware.processes if store == HOST else 1) * (store == device)
+            size = costs.matrices(unit, store, resident=store == device) - (costs.draft(unit) if store == device else 0)
+            size *= hardware.processes if store == HOST else 1
             if size <= max(room[store], 0):
                 room[store] -= size
                 places[unit.name] = Place(store, device)
@@ -75,11 +75,9 @@ def place(costs: Costs, hardware: Hardware) -> Places:
 
 
 def _usable(hardware: Hardware, device: str) -> int:
-    return (
-        hardware.budgets[device]
-        if device == HOST
-        else int(min(hardware.budgets[each] for each in hardware.counterparts(device)) / _FRAGMENTATION)
-    )
+    if device == HOST:
+        return hardware.budgets[HOST]
+    return int(min(hardware.budgets[each] for each in hardware.counterparts(device)) / _FRAGMENTATION)
 
 
 def _assign_devices(costs: Costs, hardware: Hardware) -> dict[str, str]:
@@ -95,10 +93,10 @@ def _assign_devices(costs: Costs, hardware: Hardware) -> dict[str, str]:
     def size(run: list[Unit], resident: bool) -> int:
         return sum(costs.of_unit(unit).total() + resident * costs.matrices(unit, devices[0]) for unit in run)
 
-    chosen = _fill([size(run, True) for run in runs], room)
+    sizes = [size(run, True) for run in runs]
+    chosen = _fill(sizes, room)
     if chosen is None:
         # Not everything fits. Give each device blocks in proportion to its free memory, so that all of it is used.
-        sizes = [size(run, True) for run in runs]
         slack = max(sizes) // 2
         shares = [sum(sizes) * each // max(sum(room), 1) + slack for each in room]
         chosen = _fill(sizes, shares)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from shardwise.machine.rates import TYPICAL, Rates
 from shardwise.model.structure import Weight
 from shardwise.planning.demand import Demand
-from shardwise.planning.sharding import SINGLE, Sharding
 from shardwise.runtime.runner import BatchLimit
 from shardwise.sizes import format_size
 
@@ -58,6 +57,27 @@ class Place:
 
 Places = Mapping[str, Place]
 """Maps a unit's name to its place."""
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How the processes of a training job divide its weights, gradients and optimizer state."""
+
+    trainer: str
+    stage: int = 0
+    """As in ZeRO: from 1 the optimizer's state is divided, from 2 the gradients, and at 3 the weights."""
+    offloaded: tuple[str, ...] = ()
+    """Which of "weights", "gradients" and "optimizer" have their shards on the host."""
+    buffer_bytes: int = 0
+    """Of the trainer's communication buckets, and of the weights that it gathers early or keeps whole."""
+
+    @property
+    def offload(self) -> bool:
+        return bool(self.offloaded)
+
+
+SINGLE, DDP = Sharding("single"), Sharding("ddp")
+FSDP, FSDP_OFFLOADED = Sharding("fsdp", 3), Sharding("fsdp", 3, ("weights", "gradients", "optimizer"))
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,7 @@ from shardwise.model.spec import ModelSpec
 from shardwise.planning import activations, advice
 from shardwise.planning.activations import Footprint
 from shardwise.planning.device_map import places_of
-from shardwise.planning.facts import ModelFacts
-from shardwise.planning.packed_sample import packed_sample
+from shardwise.planning.facts import ModelFacts, packed_sample
 from shardwise.planning.passes import Passes
 from shardwise.planning.plan import DISK, Place, Places, Plan, shortfall
 from shardwise.planning.search import make_plan, plan_for_places, plan_of

@@ -127,15 +127,12 @@ def _with_allocator(plan: Plan, hardware: Hardware, costs: Costs) -> Plan:
     host = plan.memory_by_use[HOST]
     transient = sum(host.get(item, 0) for item in _TRANSIENT)
     fragmentation = (costs.fragmentation() if hardware.compute == [HOST] else _LEAST_FRAGMENTATION) * hardware.processes
+    needed = plan.peak_bytes[HOST] + fragmentation + transient + HEAP_MARGIN * hardware.processes
     # Sharding is chosen to save memory, and its large temporary buffers would fragment the heap.
-    if (
-        plan.settings.sharding.stage
-        or plan.peak_bytes[HOST] + fragmentation + transient + HEAP_MARGIN * hardware.processes > plan.budgets[HOST]
-    ):
+    if plan.settings.sharding.stage or needed > plan.budgets[HOST]:
         return plan
-    return replace(
-        plan, memory_by_use={**plan.memory_by_use, HOST: {**host, "allocator": fragmentation}}, release_freed=False
-    )
+    memory = {**plan.memory_by_use, HOST: {**host, "allocator": fragmentation}}
+    return replace(plan, memory_by_use=memory, release_freed=False)
 
 
 def _reasons(best: Plan | None, plans: list[Plan]) -> Iterator[str]:

@@ -12,7 +12,7 @@ from shardwise.options.deepspeed_file import read_file
 from shardwise.options.training import TrainOptions
 from shardwise.options.zero import ZeroSection, zero_section
 from shardwise.planning.costs import FLOAT
-from shardwise.planning.sharding import DDP, FSDP, FSDP_OFFLOADED, SINGLE, Sharding
+from shardwise.planning.plan import DDP, FSDP, FSDP_OFFLOADED, SINGLE, Sharding
 from shardwise.planning.workloads.training import Training
 from shardwise.runtime.root import Root
 

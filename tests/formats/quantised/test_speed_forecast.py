@@ -11,7 +11,7 @@ from shardwise.kernels.linear import linear
 from shardwise.kernels.matrix import format_of
 from shardwise.machine.rates import TYPICAL, MeasuredRates
 from shardwise.model.quantise import quantised_part
-from shardwise.planning.packed_sample import packed_sample
+from shardwise.planning.facts import packed_sample
 from tests.formats.quantised.test_reading import sources_in
 from tests.support.formats import FORMATS
 

@@ -14,7 +14,7 @@ import shardwise
 from shardwise.kernels.library import variant
 from shardwise.machine.capabilities import GPU, TABLE
 from shardwise.planning import strategies
-from shardwise.planning.sharding import FSDP_OFFLOADED
+from shardwise.planning.plan import FSDP_OFFLOADED
 from shardwise.planning.workloads import training
 from shardwise.runtime import runner
 from tests.layouts.training.test_distributed import assert_same_run, uneven_job

@@ -10,13 +10,7 @@ from shardwise.planning.demand import Demand
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.passes import Passes
 from shardwise.planning.plan import Plan, RunSettings
-from shardwise.planning.workloads.base import (
-    MOST_TOKENS,
-    Alternative,
-    Workload,
-    doublings,
-    widening_choices,
-)
+from shardwise.planning.workloads.base import MOST_TOKENS, Alternative, Workload, doublings, widening_choices
 
 
 @dataclass(frozen=True)

@@ -15,15 +15,8 @@ from shardwise.planning.costs import FLOAT, Costs
 from shardwise.planning.demand import Demand, Stage, total
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.passes import Passes
-from shardwise.planning.plan import DISK, Places, Plan, RunSettings
-from shardwise.planning.sharding import FSDP_OFFLOADED, SINGLE, Sharding
-from shardwise.planning.workloads.base import (
-    AS_FAST,
-    MOST_TOKENS,
-    Alternative,
-    Workload,
-    doublings,
-)
+from shardwise.planning.plan import DISK, FSDP_OFFLOADED, SINGLE, Places, Plan, RunSettings, Sharding
+from shardwise.planning.workloads.base import AS_FAST, MOST_TOKENS, Alternative, Workload, doublings
 from shardwise.planning.workloads.offloading import OffloadingCosts
 from shardwise.planning.workloads.training_costs import MOMENTS, Step, TrainingCosts
 from shardwise.runtime.runner import BatchLimit

@@ -12,7 +12,7 @@ from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST
 from shardwise.model.structure import Unit, Weight
 from shardwise.planning.costs import FLOAT, Costs
-from shardwise.planning.sharding import DDP, SINGLE
+from shardwise.planning.plan import DDP, SINGLE
 from shardwise.sizes import MIB
 from shardwise.weights.sources import TILE_BYTES
 

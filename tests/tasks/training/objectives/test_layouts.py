@@ -153,7 +153,7 @@ def test_a_teacher_gets_only_the_memory_that_training_leaves(command, checkpoint
         open_model(checkpoint("gpt2"), ModelOptions()),
         spec=from_folder(ModelFolder(str(tmp_path / "teacher")), weights=False),
     )
-    monkeypatch.setattr("shardwise.api.opening.open_model", lambda *_, **__: teacher)
+    monkeypatch.setattr("shardwise.api.train_setup.open_related", lambda *_, **__: (teacher.spec, teacher.tokenizer))
     monkeypatch.setattr("shardwise.machine.devices.resident_memory", lambda: 500 << 20)
     (tmp_path / "rows.jsonl").write_text('{"text": "Some words"}')
     words = [
