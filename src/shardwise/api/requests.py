@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from shardwise.api import answering
 from shardwise.api.session import Session
 from shardwise.data.prompt_files import PromptRow
 from shardwise.data.tokens import is_chat
@@ -95,14 +96,13 @@ class Requests:
 
     def answers(self, first: int = 0, *, results_kept: bool = True) -> Iterator[list[Completion] | Exception]:
         """Yields the answer of each row from this place on."""
+        session, whole = self._session, self._capacity
         done = sum(isinstance(row, _Checked) for row in islice(self._spool, first))
-        results = self._session.answer(
-            enumerate(self.read(first), done),
-            self._capacity,
-            first=done,
-            results_kept=results_kept,
-            keep_going=self._skips,
-        )
+        results: answering.Results = iter(())
+        if left := whole.prompts - done:
+            needs = replace(whole, prompts=left, tokens=whole.tokens * left // whole.prompts, results_kept=results_kept)
+            requests = enumerate(self.read(first), done)
+            results = answering.answer(session.shared, session.model, requests, needs, done, self._skips)
         rest = in_order(results, done)
         ordered = chain(list(islice(rest, 1)), rest)  # a job that cannot run must end before any bad row is answered
         yield from (next(ordered) if isinstance(row, _Checked) else row for row in islice(self._spool, first, None))

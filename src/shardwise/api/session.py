@@ -231,27 +231,14 @@ class Session:
     def stats(self) -> GenerationStats:
         return self.shared.stats
 
-    def answer(
-        self,
-        requests: answering.Numbered,
-        capacity: Capacity,
-        *,
-        first: int = 0,
-        results_kept: bool = True,
-        keep_going: bool = False,
-    ) -> answering.Results:
-        """Yields each request's index and completions as they come. Its error is raised, unless `keep_going`.
-
-        `capacity` is that of the whole job, of which `first` requests are done already and left out.
-        """
-        if (count := capacity.prompts - first) > 0:
-            tokens = capacity.tokens * count // capacity.prompts
-            capacity = replace(capacity, prompts=count, tokens=tokens, results_kept=results_kept)
-            yield from answering.answer(self.shared, self.model, requests, capacity, first, keep_going)
+    def _answers(self, requests: Sequence[Request]) -> answering.Results:
+        """Yields each request's index and completions as they come."""
+        if requests:
+            capacity = replace(sum(map(Capacity.of, requests), Capacity()), results_kept=True)
+            yield from answering.answer(self.shared, self.model, enumerate(requests), capacity, 0, False)
 
     def complete(self, prompts: Sequence[Prompt], options: GenerationOptions) -> Iterator[tuple[int, Any]]:
-        requests = [self.request(prompt, self.settings(options)) for prompt in prompts]
-        return self.answer(enumerate(requests), sum(map(Capacity.of, requests), Capacity()))
+        return self._answers([self.request(prompt, self.settings(options)) for prompt in prompts])
 
     def complete_each(
         self, questions: Sequence[tuple[Sequence[int], int, int, GenerationOptions]], think_end: str | None = None
@@ -266,7 +253,7 @@ class Session:
             if (key := (id(options), new_tokens)) not in made:
                 made[key] = self.settings(replace(options, max_new_tokens=new_tokens))
             requests.append(replace(made[key].request(self.checked(ids)), seed=seed, expected=expected))
-        return self.answer(enumerate(requests), sum(map(Capacity.of, requests), Capacity()))
+        return self._answers(requests)
 
     def stream(self, request: Request) -> Generator[Delta, None, None]:
         if request.turn is None:

@@ -15,12 +15,12 @@ from shardwise.cli.result_lines import START_AGAIN
 from shardwise.data.prompt_files import PromptRow
 from shardwise.data.tokens import encode_text
 from shardwise.errors import ShardwiseError
-from shardwise.model.identity import model_identity
+from shardwise.model.identity import difference, model_identity
 from shardwise.options.base import Options, names_of, parse
 from shardwise.options.model import LoadOptions, ModelOptions
 from shardwise.options.quantisation import QuantisationOptions
 from shardwise.options.unused import all_but, changed
-from shardwise.tasks.generation.identity import deciding_settings, job_difference
+from shardwise.tasks.generation.identity import deciding_settings
 from shardwise.tasks.generation.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -55,8 +55,20 @@ def with_stored(group: type[Options], given: Mapping[str, Any], stored: Record) 
 
 
 def check_same_job(output: Path, stored: Record, record: Record) -> None:
-    if change := job_difference(stored, record):
+    if change := _difference(stored, record):
         raise ShardwiseError(f"{output} was made with {change}.\nGive the same command as then, {START_AGAIN}")
+
+
+def _difference(stored: Record, now: Record) -> str | None:
+    """Returns what the stored job had that this one has not, as in "other prompts", or None for the same job."""
+    if change := difference(stored["model"], now["model"]):
+        return f"another model: this one has {change}"
+    before, after = stored["settings"], now["settings"]
+    for name in {**before, **after}:
+        if before.get(name) != after.get(name):
+            values = f"{json.dumps(before.get(name))} then, {json.dumps(after.get(name))} now"
+            return "another schema" if name == "json_schema" else f"another {name} ({values})"
+    return "other prompts" if stored["prompts"] != now["prompts"] else None
 
 
 def from_version_1(

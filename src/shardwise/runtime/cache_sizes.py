@@ -1,4 +1,4 @@
-"""What each block of a decoder keeps between decoding steps, found from its modules."""
+"""Finds from its modules what each block of a decoder keeps between decoding steps."""
 
 from dataclasses import dataclass
 
@@ -12,16 +12,16 @@ from shardwise.runtime.layers.attention.softmax import QUERY_BLOCK
 
 @dataclass(frozen=True)
 class BlockCache:
-    """In numbers, not bytes."""
+    """Holds the sizes of what one block caches, in numbers and not in bytes."""
 
     per_token: int
-    """Keys and values, or the latent that stands for them."""
+    """Counts its keys and values, or the latent that stands for them."""
     per_row: int = 0
-    """Recurrent state, whatever the length."""
+    """Counts its recurrent state, which does not grow with the length."""
     attending: int = 0
-    """The temporaries for each cached token while a prompt is read: its keys and values for every head, and so on."""
+    """Reading a prompt makes this many temporaries for each cached token, such as its keys for every head."""
     expansion: int = 0
-    """The matrix that expands a latent, which a decoding step needs whole."""
+    """Counts the matrix that expands a latent, which a decoding step needs whole."""
     window: int = 0
     """Its attention sees only this many tokens, unless this is 0."""
 
@@ -32,7 +32,7 @@ def windows_of(model: Model, layers: list[object]) -> list[int]:
 
 
 def cache_sizes(model: Model, structure: Structure) -> dict[str, BlockCache]:
-    """By the name of the block's module."""
+    """Maps the name of each block's module to its sizes."""
     names = {name for unit in structure.blocks if not structure.in_encoder(unit) for name in unit.modules}
     blocks = {name: module for name, module in model.named_modules(remove_duplicate=False) if name in names}
     if structure.is_encoder_decoder:
@@ -64,7 +64,7 @@ def _outputs(block: nn.Module, name: str) -> list[int]:
 
 
 def _key_value_width(block: nn.Module) -> int:
-    """0 if its projections have other names. Some models make their values with the keys' projection."""
+    """Returns 0 if its projections have other names. Some models make their values with the keys' projection."""
     keys = sum(_outputs(block, "k_proj"))
     return keys and keys + (sum(_outputs(block, "v_proj")) or keys)
 

@@ -9,8 +9,6 @@ from torch import Tensor
 from shardwise.errors import first_line
 from shardwise.model.quantise import quantised_part
 from shardwise.model.spec import ModelSpec
-from shardwise.model.structure import find_structure
-from shardwise.model.towers import drop_towers
 from shardwise.runtime.layers.experts import use_sourced_experts
 from shardwise.runtime.miniature import TOKENS, build_miniature, own_logits
 
@@ -39,8 +37,7 @@ def _widened(dtype: torch.dtype, device: str) -> Tensor:
 
 def _miniatures_results(spec: ModelSpec, trains: bool, device: str) -> Tensor:
     """Returns the logits, followed by the weights' gradients if the job trains."""
-    structure = find_structure(drop_towers(spec.skeleton()), spec.sources)
-    miniature = build_miniature(spec, structure).eval().to(device)
+    miniature = build_miniature(spec).eval().to(device)
     use_sourced_experts(miniature)
     with torch.set_grad_enabled(trains):
         logits = own_logits(miniature, TOKENS[:6], TOKENS[6:11])

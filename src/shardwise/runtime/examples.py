@@ -25,7 +25,7 @@ class Example:
         return len(labels) - labels.count(IGNORED)
 
     def length(self, encoder_decoder: bool) -> int:
-        """Tokens that pass through the model."""
+        """Counts the tokens that pass through the model."""
         return len(self.input_ids) + (len(self.labels) if encoder_decoder else 0)
 
     @property
@@ -34,7 +34,7 @@ class Example:
 
     @property
     def sequences(self) -> tuple["Example", ...]:
-        """The plain examples that stand for it in a pass."""
+        """Lists the plain examples that stand for it in a pass."""
         return (self,)
 
 
@@ -68,7 +68,7 @@ class Question(Example):
     """A prompt for which the model writes its own replies. It has no labels."""
 
     row: Mapping[str, Any]
-    """Its columns, for reward functions."""
+    """Holds its columns, for reward functions."""
 
     def answered(self, tokens: Sequence[int], decoder_start: int | None = None) -> Example:
         """`decoder_start` is the token from which an encoder-decoder model wrote the answer."""

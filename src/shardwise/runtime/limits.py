@@ -51,15 +51,15 @@ class CacheShape(NamedTuple):
 class DraftLimit:
     kind: Literal["self", "lookup", "assistant"]
     nodes: int = MOST_DRAFTED
-    """The most tokens in one tree."""
+    """A tree has at most this many tokens."""
     width: int = 4
-    """The nodes of a tree that one step of a draft model expands."""
+    """One step of a draft model expands this many nodes of a tree."""
     steps: int = 20
-    """The most steps of a draft model for one tree."""
+    """A draft model takes at most this many steps for a tree."""
     node_cost: float = 0.002
-    """The time to check one more node, as a share of the time for a token. A less likely node is left out."""
+    """Checking one more node takes this share of a token's time. A less likely node is left out."""
     step_cost: float = 0.05
-    """The same for one more step of a draft model."""
+    """One more step of a draft model takes this share of a token's time."""
 
     def shared_by(self, prompts: int) -> "DraftLimit":
         nodes = max(self.nodes // prompts, 1)
@@ -67,7 +67,7 @@ class DraftLimit:
 
     @property
     def slots(self) -> int:
-        """For a tree that is being grown or checked, with its root."""
+        """Counts the cache slots that a tree takes while it is grown or checked, with its root."""
         return 1 + max(self.nodes, self.width * self.steps)
 
 
@@ -78,7 +78,7 @@ class BatchLimit:
     prompts: int = 1
     """This many prompts decode together."""
     length_shares: LengthShares = (1, 1)
-    """The shares of `tokens` that an encoder and a decoder may each take."""
+    """An encoder and a decoder may each take these shares of `tokens`."""
     row_step: int = 1
     """A padded row takes the memory of the next multiple of this many tokens."""
     cache: CacheShape | None = None

@@ -1,4 +1,4 @@
-"""A model of the same architecture and settings, small enough to run in milliseconds."""
+"""Builds a model of the same architecture and settings, small enough to run in milliseconds."""
 
 import copy
 
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from shardwise import compat
 from shardwise.compat import Config, Model
 from shardwise.model.spec import ModelSpec
-from shardwise.model.structure import Structure
+from shardwise.model.structure import Structure, find_structure
 from shardwise.model.towers import drop_towers
 
 TOKENS = list(range(5, 28))
@@ -16,8 +16,9 @@ _MOST_PARAMETERS = 4_000_000
 _VOCABULARY = 32
 
 
-def build_miniature(spec: ModelSpec, structure: Structure) -> Model:
+def build_miniature(spec: ModelSpec, structure: Structure | None = None) -> Model:
     """Its random weights are large enough that a wrong position, mask or bias visibly changes the output."""
+    structure = structure or find_structure(drop_towers(spec.skeleton()), spec.sources)
     config = copy.deepcopy(spec.config)
     for part in compat.text_configs(config):  # towers are built without weights, so they may stay large
         compat.keep_blocks(part, range(_blocks_needed(part, structure)))
@@ -49,7 +50,7 @@ def own_logits(miniature: Model, prompt: list[int], reply: list[int]) -> Tensor:
 
 
 def _blocks_needed(config: Config, structure: Structure) -> int:
-    """The fewest first blocks among which is one of each kind, by its shapes and its settings. At least two."""
+    """Counts the first blocks that hold one of each kind, by its shapes and its settings. It is at least 2."""
     settings = dict(enumerate(compat.block_settings(config)))
     first: dict[object, int] = {}
     for unit in structure.blocks:

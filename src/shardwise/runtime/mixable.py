@@ -11,8 +11,6 @@ from transformers.pytorch_utils import Conv1D
 from shardwise import compat
 from shardwise.errors import ShardwiseError
 from shardwise.model.spec import ModelSpec
-from shardwise.model.structure import find_structure
-from shardwise.model.towers import drop_towers
 from shardwise.runtime.miniature import TOKENS, build_miniature
 
 
@@ -28,7 +26,7 @@ def mixable_layers(spec: ModelSpec) -> Callable[[str], bool]:
         verdicts[name] &= inputs[0].shape[:-1] in (ids.shape, (ids.numel(),))
 
     try:
-        model = build_miniature(spec, find_structure(drop_towers(spec.skeleton()), spec.sources))
+        model = build_miniature(spec)
         apart = {model.get_output_embeddings(), *map(compat.latent_projection, compat.latent_attentions(model))}
         for name, layer in model.named_modules():
             if isinstance(layer, nn.Linear | Conv1D) and layer not in apart:

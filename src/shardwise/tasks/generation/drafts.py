@@ -16,7 +16,7 @@ from shardwise.tasks.generation.picking import Picker
 from shardwise.tasks.generation.search import Search
 
 Path = tuple[int, ...]
-"""Tokens that follow what a search has picked."""
+"""Lists tokens that follow what a search has picked."""
 
 _SHORTEST_MATCH, _LONGEST_MATCH, _MATCHES = 2, 8, 3
 _BRANCHES = 6
@@ -46,18 +46,18 @@ class Draft(ABC):
     def __init__(self, limit: DraftLimit) -> None:
         self.limit = limit
         self.steps = 0
-        """Of a draft model, so far."""
+        """Counts the passes of a draft model so far."""
 
     @abstractmethod
     def propose(self, searches: Sequence[Search], rows: Sequence[Row]) -> list[list[Path]]:
-        """For each search, paths that each come after their parent."""
+        """Returns paths for each search. Each comes after its parent."""
 
     def close(self) -> None:  # noqa: B027
-        """No more will be drafted, and no call failed."""
+        """Gives back any cache of its own. It is not called after a pass has failed."""
 
 
 class LookupDraft(Draft):
-    """Where the latest tokens appeared before, in the prompt or the completion, what followed them then."""
+    """Finds the latest tokens earlier in the prompt or the completion, and proposes what followed them there."""
 
     def propose(self, searches: Sequence[Search], rows: Sequence[Row]) -> list[list[Path]]:
         return [self._paths(search) for search in searches]
@@ -78,7 +78,7 @@ class LookupDraft(Draft):
 
 
 class _Growth:
-    """A tree that grows where the model is likeliest to follow it."""
+    """Grows a tree where the model is likeliest to follow it."""
 
     def __init__(self, row: Row, search: Search, limit: DraftLimit) -> None:
         self.search, self.tree, self._limit = search, Tree(row, search), limit
@@ -122,14 +122,14 @@ class _ModelDraft(Draft):
 
 
 class SelfDraft(_ModelDraft):
-    """The model itself, with its weights' drafts. It shares the model's cache, whose slots the check overwrites."""
+    """Runs the model with its weights' drafts. It shares the model's cache, whose slots the check overwrites."""
 
     def propose(self, searches: Sequence[Search], rows: Sequence[Row]) -> list[list[Path]]:
         return self._grown(searches, rows, lambda nodes: self._decoding.draft(nodes, self.limit.width), _SELF_ERROR)
 
 
 class AssistantDraft(_ModelDraft):
-    """Another model. For each tree it starts from the whole text, of which its own cache has all but the end."""
+    """Runs another model. Each tree starts from the whole text, of which its own cache has all but the end."""
 
     def __init__(self, limit: DraftLimit, decoding: Decoding, picker: Picker, vocabularies: tuple[int, int]) -> None:
         super().__init__(limit, decoding, picker)

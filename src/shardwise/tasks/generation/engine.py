@@ -51,7 +51,7 @@ class Setup:
     chunk: int | None = None
     """While a streamed request is being written, a pass reads at most this many tokens of prompts."""
     max_length: int | None = None
-    """If this is set, the plan did not know the requests. It limits a prompt and its new tokens."""
+    """If this is set, the plan did not know the requests. Its caller keeps each within this length."""
     host_bytes: float = math.inf
     """The running requests' schemas, results and extra rows may take this much."""
 
@@ -89,9 +89,7 @@ class Engine:
         return self._decoding.used / max(self._decoding.capacity, 1) if self._decoding else 0
 
     def add(self, request: Request) -> int:
-        """Returns the request's id. One that could never fit is refused, and a default limit is cut to fit."""
-        if self.max_length is not None:
-            request = request.within(self.max_length)
+        """Returns the request's id. One that could never fit is refused."""
         job = Job(next(self._ids), request, self._tokenizer)
         (decoding,) = self.setup.runner.retrying(lambda: [self._opened()])
         if job.host_bytes > self.setup.host_bytes or not decoding.holds(job.prompt()):

@@ -2,12 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from shardwise.model.identity import difference
 from shardwise.tasks.generation.settings import Settings
 
 _WITHOUT_EFFECT = ("transformers_version", "_from_model_config", "_commit_hash", "use_cache", "cache_implementation")
@@ -21,15 +19,3 @@ def deciding_settings(settings: Settings, dtype: torch.dtype) -> dict[str, Any]:
     found["longest_answer"] = settings.longest_answer
     skipped = (*_WITHOUT_EFFECT, *settings.idle)
     return {key: value for key, value in found.items() if value is not None and key not in skipped}
-
-
-def job_difference(stored: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
-    """Returns what the stored job had that this one has not, as in "other prompts", or None for the same job."""
-    if change := difference(stored["model"], now["model"]):
-        return f"another model: this one has {change}"
-    before, after = stored["settings"], now["settings"]
-    for name in {**before, **after}:
-        if before.get(name) != after.get(name):
-            values = f"{json.dumps(before.get(name))} then, {json.dumps(after.get(name))} now"
-            return "another schema" if name == "json_schema" else f"another {name} ({values})"
-    return "other prompts" if stored["prompts"] != now["prompts"] else None
