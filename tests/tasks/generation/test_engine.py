@@ -212,11 +212,9 @@ def test_a_prompts_log_probabilities_are_the_models(lm, checkpoint):
 
 
 @process_settings()
-def test_what_can_never_fit_is_refused_and_a_default_limit_is_cut(lm):
+def test_what_can_never_fit_is_refused(lm):
     engine = small_engine(lm)
-    with pytest.raises(ShardwiseError, match="--max-length is 64"):
-        engine.add(request(lm, [5] * 60, max_new_tokens=5))
     with pytest.raises(ShardwiseError, match="fewer completions"):
         engine.add(request(lm, [5], num_beams=40))
-    number = engine.add(request(lm, [5] * 60, logit_bias={models.END: -100}))
+    number = engine.add(request(lm, [5] * 60, min_new_tokens=4, max_new_tokens=4))
     assert len(finish(engine)[number].completions[0].token_ids) == 4

@@ -10,6 +10,7 @@ import shardwise
 from shardwise import ShardwiseError
 from shardwise.options.generation import GenerationOptions
 from shardwise.tasks.generation.picking import Picker, top
+from shardwise.tasks.generation.processors import processors_for
 from shardwise.tasks.generation.sampling import Sampling
 from tests.support import models, oracle
 
@@ -123,7 +124,7 @@ def test_a_seed_draws_as_transformers_from_many_logits_with_ties(checkpoint, ste
     session = shardwise.load(checkpoint("gpt2"))._session
     options = GenerationOptions(temperature=2.0, top_k=top_k, top_p=top_p, seed=3, num_return_sequences=4)
     request = session.request([5], session.settings(options))
-    warpers = transformers.LogitsProcessorList(request.settings.processors(request, torch.device("cpu")).warpers)
+    warpers = transformers.LogitsProcessorList(processors_for(request, torch.device("cpu")).warpers)
     for logits in (torch.randn(8, 1, 8000, generator=torch.Generator().manual_seed(0)) / step).round() * step:
         search = Sampling(request, lambda _: False)
         Picker(repeatable=False).advance([search], logits.clone())

@@ -13,6 +13,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.kernels.log_sum_exp import log_sum_exp
 from shardwise.machine.capabilities import sent
 from shardwise.runtime.limits import ROWS_PICKED_TOGETHER
+from shardwise.tasks.generation.processors import processors_for
 from shardwise.tasks.generation.search import Candidate, Search, TopLogprobs
 from shardwise.tasks.generation.settings import Settings
 
@@ -159,7 +160,7 @@ class Picker:
         settings, device = search.settings, logits.device
         if device not in (made := self._made.setdefault(settings, {})):
             ends = [token for token in settings.end_tokens if token < logits.shape[1]]
-            own, warpers = settings.processors(search.request, device)
+            own, warpers = processors_for(search.request, device)
             made[device] = torch.tensor(ends, dtype=torch.long, device=device), bool(own or settings.schema), warpers
         return made[device]
 

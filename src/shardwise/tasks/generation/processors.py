@@ -1,30 +1,86 @@
-"""The logits processors that depend on one prompt's history: penalties, forced and banned tokens, and a schema."""
+"""Builds the logits processors of a request: those of transformers, the penalties of vLLM, and a schema."""
 
+import copy
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor
 
+from shardwise import compat
 from shardwise.machine.capabilities import sent
 from shardwise.tasks.generation.settings import Request
+
+_MINIMUMS = MinLengthLogitsProcessor | MinNewTokensLengthLogitsProcessor
+
+
+class Processors(NamedTuple):
+    own: list[Any]
+    """These read one prompt's history."""
+    warpers: list[Any]
+    """These follow and read only the scores, so they can take many prompts' rows at once."""
+
+
+def processors_for(request: Request, device: torch.device) -> Processors:
+    """Returns the processors for this prompt, less those for minimum lengths, which `Picker` applies."""
+    settings, start = request.settings, len(request.start)
+    config = copy.copy(settings.config)
+    config.max_length = start + request.new_tokens
+    prompt = torch.tensor([request.prompt], device=device)
+    made = compat.logits_processors(settings.model, config, start, prompt, settings.end_tokens)
+    own = [each for each in made if not isinstance(each, _MINIMUMS)]
+    given, extra = settings.penalties, list(settings.logits_processors)
+    if given.presence_penalty or given.frequency_penalty:
+        extra.insert(0, _Penalties(given.presence_penalty or 0, given.frequency_penalty or 0, start))
+    first = next((at for at, each in enumerate(own) if _is_warper(each)), len(own))
+    own = [*([_Bias(given.logit_bias, device)] if given.logit_bias else []), *own[:first], *extra, *own[first:]]
+    warpers: list[Any] = []
+    while own and _is_warper(own[-1]) and not any(own[-1] is each for each in extra):
+        warpers.insert(0, own.pop())
+    return Processors(own, warpers)
+
+
+def _is_warper(processor: Any) -> bool:
+    return type(processor).__name__.endswith(("LogitsWarper", "LogitNormalization"))
+
+
+class _Bias:
+    def __init__(self, biases: Mapping[int, float], device: torch.device) -> None:
+        self._tokens = torch.tensor(list(biases), device=device)
+        self._values = torch.tensor(list(biases.values()), dtype=torch.float32, device=device)
+
+    def __call__(self, _ids: Tensor, scores: Tensor) -> Tensor:
+        return scores.index_add_(1, self._tokens, self._values.expand(len(scores), -1))
+
+
+class _Penalties:
+    """Unlike a repetition penalty, these count only the new tokens, which follow the first `start`."""
+
+    def __init__(self, presence: float, frequency: float, start: int) -> None:
+        self._presence, self._frequency, self._start = presence, frequency, start
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        new = ids[:, self._start :]
+        counts = torch.zeros_like(scores).scatter_add_(1, new, torch.ones_like(new, dtype=scores.dtype)).gather(1, new)
+        return scores.scatter_(1, new, scores.gather(1, new) - self._frequency * counts - self._presence)
 
 
 class OwnProcessors:
     """They are given a row's whole history each time, so a draft can ask about tokens that are never picked."""
 
     def __init__(self, request: Request) -> None:
-        self._settings, self._request = request.settings, request
+        self._request, schema = request, request.settings.schema
         self._by_device: dict[torch.device, tuple[Tensor, list[Any]]] = {}
-        self._matchers = self._settings.schema.matchers() if self._settings.schema else None
+        self._matchers = schema.matchers() if schema else None
 
     def apply(self, histories: Sequence[tuple[int, ...]], scores: Tensor, logits: Tensor) -> Tensor:
         """`histories` are the rows' new tokens, equally many in each. `scores` may be changed, and `logits` is not."""
         device = scores.device
         if device not in self._by_device:
             start = torch.tensor([self._request.start], device=device)
-            self._by_device[device] = start, self._settings.processors(self._request, device).own
+            self._by_device[device] = start, processors_for(self._request, device).own
         start, processors = self._by_device[device]
         if processors:
             new = sent(torch.tensor(histories, dtype=torch.long), device)

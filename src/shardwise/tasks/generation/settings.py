@@ -3,12 +3,9 @@
 import copy
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
-
-import torch
-from transformers import MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor
+from typing import Any
 
 from shardwise import compat
 from shardwise.compat.patching import set_attributes
@@ -19,7 +16,6 @@ from shardwise.options.base import names_of, parse
 from shardwise.options.data import TemplateOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.unused import changed, note_unused
-from shardwise.tasks.generation.penalties import Bias, Penalties
 from shardwise.tasks.generation.reply import Expected, Turn
 from shardwise.tasks.generation.schema import Schema
 
@@ -35,7 +31,6 @@ _AS_IN_VLLM = ("presence_penalty", "frequency_penalty", "logit_bias")
 _NOT_OF_PICKING = ("max_new_tokens", "min_new_tokens", "adapter", "tool_choice", "parallel_tool_calls")
 _TOKEN_BYTES, _LOGPROB_BYTES, _TOP_BYTES = 48, 32, 256  # in a result's Python lists
 _PICKING_BYTES = 10 * 4  # sorting and sampling make this much of each logit
-_MINIMUMS = MinLengthLogitsProcessor | MinNewTokensLengthLogitsProcessor
 _NOT_IN_CONFIG = (
     *("stop", "seed", "batch_size", "json_schema", "logprobs", "speculate", "assistant_model"),
     *("system", "continue_final_message"),
@@ -88,28 +83,10 @@ class Request:
         size += (settings.rows - 1) * settings.vocabulary * _PICKING_BYTES
         return size + (schema.held_bytes + settings.rows * schema.row_bytes(self.new_tokens) if schema else 0)
 
-    def within(self, length: int) -> "Request":
-        """Cuts a default limit on new tokens to this whole length, and refuses a request that is still longer."""
-        room, options = length - len(self.start), self.settings.options
-        needed = min(self.new_tokens, options.max_new_tokens or options.min_new_tokens or 1)
-        if len(self.prompt) > length or needed > room:
-            raise ShardwiseError(
-                f"The prompt has {len(self.prompt)} tokens and needs {needed} new ones, and --max-length is {length}.\n"
-                "Shorten the prompt, or ask for fewer new tokens."
-            )
-        return replace(self, new_tokens=min(self.new_tokens, room))
-
-
-class Processors(NamedTuple):
-    own: list[Any]
-    """These read one prompt's history."""
-    warpers: list[Any]
-    """These follow and read only the scores, so they can take many prompts' rows at once."""
-
 
 class Settings:
     def __init__(self, defaults: Any, options: GenerationOptions, model: compat.Model, structure: Structure) -> None:
-        self.defaults, self._model, self._structure = defaults, model, structure
+        self.defaults, self.model, self._structure = defaults, model, structure
         self.vocabulary = structure.vocabulary
         self._has_max_length = defaults.max_length is not None
         self.config = config = compat.with_library_defaults(defaults)
@@ -136,7 +113,7 @@ class Settings:
         self.logits_processors: Sequence[Any] = ()
         """The caller's own follow the model's, and come before the temperature, as in transformers."""
         own = {name: value for name in _AS_IN_VLLM if (value := getattr(config, name, None)) is not None}
-        self._penalties = parse(GenerationOptions, own)  # transformers does not check them in a model's file
+        self.penalties = parse(GenerationOptions, own)  # transformers does not check them in a model's file
         self.top_logprobs = min(options.top_logprobs or 0, self.vocabulary)
         token = _TOKEN_BYTES + (_LOGPROB_BYTES if options.logprobs else 0) + _TOP_BYTES * self.top_logprobs
         self.token_bytes: int = config.num_return_sequences * token
@@ -151,9 +128,9 @@ class Settings:
 
     def _check(self, options: GenerationOptions) -> None:
         config = self.config
-        if hook := compat.unsupported_generation(self._model.config):
+        if hook := compat.unsupported_generation(self.model.config):
             raise ShardwiseError(
-                f"To generate with {type(self._model).__name__}, transformers {hook}, which is not supported.\n"
+                f"To generate with {type(self.model).__name__}, transformers {hook}, which is not supported.\n"
                 "Generate with transformers itself."
             )
         if config.max_time is not None:
@@ -170,7 +147,7 @@ class Settings:
                 f"--num-return-sequences is {config.num_return_sequences}, and --num-beams only {config.num_beams}.\n"
                 "Raise --num-beams, or use --do-sample with one beam."
             )
-        if (token := max(self._penalties.logit_bias or [0])) >= self.vocabulary:
+        if (token := max(self.penalties.logit_bias or [0])) >= self.vocabulary:
             raise ShardwiseError(
                 f"--logit-bias has the token id {token}, which is outside the model's {self.vocabulary} tokens.\n"
                 "Use the ids of this model's tokenizer."
@@ -266,27 +243,6 @@ class Settings:
             )
         return int(max(count, self.options.min_new_tokens or 0))
 
-    def processors(self, request: Request, device: torch.device) -> Processors:
-        """Returns transformers' processors for this prompt, less those for minimum lengths, which `Picker` applies."""
-        config = copy.copy(self.config)
-        config.max_length = len(request.start) + request.new_tokens
-        prompt = torch.tensor([request.prompt], device=device)
-        made = compat.logits_processors(self._model, config, len(request.start), prompt, self.end_tokens)
-        own = [each for each in made if not isinstance(each, _MINIMUMS)]
-        given, extra = self._penalties, list(self.logits_processors)
-        if given.presence_penalty or given.frequency_penalty:
-            extra.insert(0, Penalties(given.presence_penalty or 0, given.frequency_penalty or 0, len(request.start)))
-        first = next((at for at, each in enumerate(own) if _is_warper(each)), len(own))
-        own = [*([Bias(given.logit_bias, device)] if given.logit_bias else []), *own[:first], *extra, *own[first:]]
-        warpers: list[Any] = []
-        while own and _is_warper(own[-1]) and not any(own[-1] is each for each in extra):
-            warpers.insert(0, own.pop())
-        return Processors(own, warpers)
-
     def fewest_tokens(self, request: Request) -> int:
         config = self.config
         return int(config.min_length - len(request.start) if config.min_new_tokens is None else config.min_new_tokens)
-
-
-def _is_warper(processor: Any) -> bool:
-    return type(processor).__name__.endswith(("LogitsWarper", "LogitNormalization"))
