@@ -15,10 +15,6 @@ class BeamSearch(Search):
         super().__init__(*arguments)
         self._finished: list[Hypothesis] = []
 
-    @property
-    def draws(self) -> dict[int, int]:
-        return {row: row for row in range(len(self.rows))}
-
     def _extend(self, candidates: Sequence[Sequence[Candidate]]) -> list[int]:
         width = self._config.num_beams
         going: list[tuple[int, Hypothesis]] = []
@@ -34,6 +30,7 @@ class BeamSearch(Search):
         if going and self._is_settled(going[0][1]):
             going = []
         self.rows = [child for _, child in going]
+        self.draws = {row: row for row in range(len(going))}
         return [parent for parent, _ in going]
 
     def _best(self, candidates: Sequence[Sequence[Candidate]]) -> list[tuple[int, Candidate, float]]:

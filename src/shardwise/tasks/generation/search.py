@@ -50,6 +50,8 @@ class Search(ABC):
         """The hypotheses still being extended, one for each row of the decoding."""
         self.parents: list[int] = []
         """Says which row of the step before each of them extends."""
+        self.draws = {0: 0}
+        """For each row of the noise that the next step uses, the row of the search that it extends."""
         self.error: Exception | None = None
         self.fewest_tokens = self.settings.fewest_tokens(request)
         self.processors = OwnProcessors(request)
@@ -60,11 +62,6 @@ class Search(ABC):
     def length(self) -> int:
         """The new tokens of each row so far."""
         return len(self.rows[0].tokens) if self.rows else 0
-
-    @property
-    @abstractmethod
-    def draws(self) -> dict[int, int]:
-        """For each row of the noise that this step uses, the row of the search that it extends."""
 
     def advance(self, candidates: Sequence[Sequence[Candidate]]) -> None:
         """Extends the rows, given the candidates of each draw."""
