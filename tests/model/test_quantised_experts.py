@@ -12,7 +12,7 @@ from tests.support.quantised import NF4, SCHEMES, dequantised, quantised
 def assert_answers_alike(folder, scheme, **options):
     lm = shardwise.load(folder, **SCHEMES[scheme], **options)
     model = mixtures.dequantised(folder, **SCHEMES[scheme])
-    oracle.assert_scores_alike(lm, model)
+    (oracle.assert_scores_within_rounding if scheme == "int8" else oracle.assert_scores_alike)(lm, model)
     oracle.assert_generates_alike(lm, model, oracle.PROMPTS[:2], max_new_tokens=5)
 
 

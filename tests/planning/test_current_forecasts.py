@@ -4,6 +4,7 @@ import pytest
 import transformers
 
 import shardwise
+from shardwise.runtime.layers.slot_pool import RESERVED
 from shardwise.sizes import GIB
 from tests.planning.test_forecasts import LONG, ONE_PASS, served, trained_within
 from tests.support import models
@@ -20,11 +21,11 @@ def test_lora_of_gemma_4_at_8192_tokens_fits_one_card(tmp_path):
 
 ONE_TOKEN = [[5 + row] for row in range(8)]
 BEAMS = {"max_new_tokens": 2, "num_beams": 8}
-# The model, its changes, the prompts, the job, and how many float32 numbers its cache needs.
+# The model, its changes, the prompts, the job, and the float32 numbers that its blocks keep for a token or a row.
 CACHES = {
-    "latents": ("deepseek-v2", {"kv_lora_rank": 60}, LONG[:2], {"max_new_tokens": 2}, 4 * 2 * 93 * (60 + 4)),
-    "reused keys": ("gemma4", {}, LONG[:2], {"max_new_tokens": 2}, 2 * 93 * 2 * 2 * (8 + 16)),
-    "state": ("mamba2", {"state_size": 64}, ONE_TOKEN, BEAMS, 3 * 64 * (64 * 64 + 4 * (64 + 2 * 2 * 64))),
+    "latents": ("deepseek-v2", {"kv_lora_rank": 60}, LONG[:2], {"max_new_tokens": 2}, 4 * (60 + 4)),
+    "reused keys": ("gemma4", {}, LONG[:2], {"max_new_tokens": 2}, 2 * 2 * (8 + 16)),
+    "state": ("mamba2", {"state_size": 64}, ONE_TOKEN, BEAMS, 3 * (64 * 64 + 4 * (64 + 2 * 2 * 64))),
 }
 
 
@@ -33,10 +34,9 @@ def test_the_cache_is_priced_by_what_each_block_keeps(tmp_path, item):
     family, changes, prompts, job, numbers = CACHES[item]
     lm = shardwise.load(models.save(models.build(family, **changes), tmp_path), device="cpu")
     lm.generate(prompts, **job)
-    shape, vocabulary = lm.plan.settings.limit.cache, lm._session.root.structure.vocabulary
-    if shape:  # a lasting cache has a slot for each token, and keeps each prompt's logits
-        numbers = numbers // 93 * shape.slots + shape.pools * vocabulary
-    assert lm.plan.memory_by_use["cpu"]["cache"] == 4 * numbers
+    shape = lm.plan.settings.limit.cache
+    held, needed = (shape.states, 64) if item == "state" else (shape.slots, 2 * 93)
+    assert held == needed and lm.plan.memory_by_use["cpu"]["cache"] == 4 * numbers * (RESERVED + held)
 
 
 JOBS = {
