@@ -56,7 +56,10 @@ def test_converted_experts_are_those_of_transformers(kind, packed, monkeypatch):
             weight = LazyWeight(expert, torch.float32, "cpu")
             for inputs_first, used in ((True, matrix), (False, matrix.T)):
                 x, bias = torch.randn(2, len(used)), torch.randn(used.shape[1])
-                torch.testing.assert_close(multiply(x, weight, bias, inputs_first=inputs_first), x @ used + bias)
+                found = multiply(x, weight, bias, inputs_first=inputs_first)
+                # A packed product rounds each input to 16 bits, on the scale of the largest.
+                rounding = x.abs().max() * used.abs().sum(0).max() * 2**-15 if packed else 0
+                torch.testing.assert_close(found, x @ used + bias, atol=1e-5 + float(rounding), rtol=1.3e-6)
 
 
 @pytest.mark.parametrize("apart", [True, False])
