@@ -34,8 +34,8 @@ def recipe(values: Mapping[str, Any]) -> dict[str, Any]:
     adapts = values.get("lora_rank") or values.get("lora_init")
     defaults = {
         "quantize_experts": (False, values.get("load_in_4bit") or values.get("load_in_8bit")),
-        "merge": (True, adapts and "no_merge" not in values),
-        "save_dtype": ("float32", not adapts or (values.get("merge", True) and not values.get("no_merge"))),
+        "merge": (True, adapts),
+        "save_dtype": ("float32", not adapts or values.get("merge", True)),
     }
     migrated = {name: value for name, value in values.items() if name != "bnb_4bit_quant_storage"}
     for name, (default, has_effect) in defaults.items():

@@ -85,10 +85,10 @@ def test_only_standard_output_can_end_a_command_quietly(checkpoint, broken, monk
     broken("stdout", "closed")
     assert run(["plan", str(checkpoint("gpt2")), "--json"]) == 0
 
-    def fail(*arguments):
+    def fail(*arguments, **options):
         raise BrokenPipeError
 
-    monkeypatch.setattr("shardwise.cli.plan.run", fail)
+    monkeypatch.setattr("shardwise.api.plan.forecast", fail)
     with pytest.raises(BrokenPipeError):
         run(["plan", "model"])
 

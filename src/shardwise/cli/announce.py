@@ -24,7 +24,7 @@ class _DryRunOver(Exception):
 
 
 @contextmanager
-def job(reporting: Reporting, group: Group, *, forecast: bool = True) -> Iterator[Callable[[Plan], None]]:
+def job(reporting: Reporting, group: Group | None = None, *, forecast: bool = True) -> Iterator[Callable[[Plan], None]]:
     """Gives the function to call with each plan, before any weight is read for it."""
     plans: list[Plan] = []
     output = sys.stdout
@@ -52,7 +52,7 @@ def job(reporting: Reporting, group: Group, *, forecast: bool = True) -> Iterato
             show_dry_run(error.plan)
         raise
     if plans:
-        _report_peaks(plans, group, forecast and all(plan.traced for plan in plans))
+        _report_peaks(plans, group or Group(), forecast and all(plan.traced for plan in plans))
 
 
 def _report_peaks(plans: list[Plan], group: Group, forecast: bool) -> None:

@@ -2,11 +2,12 @@
 
 import logging
 from contextlib import closing
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Literal
 
-from annotated_types import Ge, Lt
+from annotated_types import Ge
 from cyclopts import App, Group, Parameter
 
 from shardwise import __version__
@@ -14,9 +15,9 @@ from shardwise.cli.starting import Command, HardwareReporting, Reporting, start
 from shardwise.cli.usage import HELP_FORMATTER, converted
 from shardwise.errors import ShardwiseError, import_extra
 from shardwise.machine.importing import importing
-from shardwise.options.base import Count, Encoding, checked, flag, names_of, parse
+from shardwise.options.base import Count, Encoding, checked, names_of, parse
 from shardwise.options.data import ReadingOptions, SourceOptions, TemplateOptions
-from shardwise.options.evaluation import TaskOptions, WindowOptions
+from shardwise.options.evaluation import FileOptions, TaskOptions, WindowOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import LoadOptions, ModelOptions
 from shardwise.options.objective import ObjectiveName, ObjectiveOptions
@@ -179,13 +180,7 @@ def serve(
 def evaluate(
     model: Model,
     *,
-    text: Path | None = None,
-    stride: int | None = None,
-    data: Annotated[tuple[str, ...], Parameter(consume_multiple=True, metavar="FILE")] = (),
-    split: str | None = None,
-    validation_split_percentage: Annotated[float, Ge(0), Lt(100)] = 0,
-    output: Path | None = None,
-    overwrite: Overwrite = False,
+    files: Annotated[FileOptions, _under("Text and data", 0)] = FileOptions(),
     processes: Processes = 1,
     harness: Annotated[TaskOptions, _under("Harness", 1)] = TaskOptions(),
     reading: Reading = ReadingOptions(),
@@ -195,35 +190,21 @@ def evaluate(
     """Measure perplexity on a text, the loss on training data, or lm-evaluation-harness tasks.
 
     Example: shardwise eval openai-community/gpt2 --text book.txt --stride 512
-
-    Args:
-        text: A plain text file, scored in windows of --max-length tokens (default: the context, up to 2048).
-        stride: Tokens from one window's start to the next. Default: the window's length.
-        data: Files that training could read. Each gets its own loss.
-        split: The split to score, of a folder whose files are named for splits. Default: validation, or else test.
-        validation_split_percentage: Score only the part of --data that train holds out with this option.
-        output: With --data, write each example's logprob and tokens to this file, as JSON Lines.
     """
-    if not harness.tasks and (idle := [name for name in harness.given() if name != "batch_size"]):
-        raise ShardwiseError(f"{flag(idle[0])} applies only to --tasks. Leave it out.")
-    harness, reading, command = checked(harness), checked(reading), Command(model, checked(loading), reporting)
-    if sum(map(bool, (text, data, harness.tasks))) != 1:
+    files, harness, reading = checked(files), checked(harness), checked(reading)
+    command, batch_size = Command(model, checked(loading), reporting), harness.most_in_a_pass()
+    refuse_unused(harness, [] if harness.tasks else all_but(harness, "batch_size"), "without --tasks")
+    if sum(map(bool, (files.text, files.data, harness.tasks))) != 1:
         raise ShardwiseError("Give exactly one of --text, --data and --tasks.")
-    if stride is not None and not text:
-        raise ShardwiseError("--stride applies only to --text. Leave it out.")
-    of_data = {"output": output, "split": split, "validation_split_percentage": validation_split_percentage}
-    if not data and (idle := [name for name, value in of_data.items() if value]):
-        raise ShardwiseError(f"{flag(idle[0])} applies only to --data. Leave it out.")
-    if overwrite and not output:
-        logger.warning("--overwrite has no effect without --output.")
-    batch_size = harness.most_in_a_pass()
-    if text:
-        windows = checked(WindowOptions(max_length=reading.max_length, stride=stride, batch_size=batch_size))
+    refuse_unused(files, [] if files.text else ["stride"], "without --text")
+    refuse_unused(files, [] if files.data else ["output", "split", "validation_split_percentage"], "without --data")
+    note_unused(files, [] if files.output else ["overwrite"], "without --output")
+    if files.text:
+        windows = checked(WindowOptions(max_length=reading.max_length, stride=files.stride, batch_size=batch_size))
         refuse_unused(reading, all_but(reading, "encoding", "max_length"), "on --text, which is read as it is")
-        start("evaluate:on_text", command, text, reading.encoding, windows, processes=processes)
-    elif data:
-        chosen = data, split, validation_split_percentage
-        start("evaluate:on_data", command, *chosen, output, overwrite, reading, batch_size, processes=processes)
+        start("evaluate:on_text", command, files.text, reading.encoding, windows, processes=processes)
+    elif files.data:
+        start("evaluate:on_data", command, files, reading, batch_size, processes=processes)
     else:
         of_template = (*names_of(TemplateOptions), "encoding", "additional_special_tokens", "eos_token", "pad_token")
         refuse_unused(reading, all_but(reading, "max_length", *of_template), "on --tasks, whose data the harness reads")
@@ -294,7 +275,8 @@ def data(
     with importing():
         from shardwise.cli.data import run
 
-    run(file, model, checked(reading), objective, checked(loading), limit, reporting.json, split)
+    files = FileOptions(data=file, split=split)
+    run(Command(model, checked(loading), reporting), files, checked(reading), objective, limit)
 
 
 @app.command
@@ -335,9 +317,11 @@ def plan(
     """
     options = parse(PlanOptions, work.given() | loading.given())
     with importing():
-        from shardwise.cli.plan import run
+        from shardwise.api.plan import forecast
+        from shardwise.cli.announce import job
 
-    run(model, options, reporting)
+    with job(replace(reporting, dry_run=True)) as announce:
+        announce(forecast(model, options, advises=True))
 
 
 @app.command
@@ -349,4 +333,4 @@ def verify(model: Model, *, loading: Loading = _LOADING, reporting: Output = _OU
     with importing():
         from shardwise.cli.verify import run
 
-    run(model, checked(loading), reporting)
+    run(Command(model, checked(loading), reporting))

@@ -2,13 +2,13 @@
 
 import json
 import sys
-from collections.abc import Sequence
 from itertools import groupby, islice
 
 from rich.text import Text
 
 from shardwise.api.data import example_builder_for, note_unused_in_reading
 from shardwise.api.opening import open_model
+from shardwise.cli.starting import Command
 from shardwise.console import Console
 from shardwise.data.dataset import Dataset, read_datasets
 from shardwise.data.example_builder import ExampleBuilder
@@ -18,7 +18,7 @@ from shardwise.errors import printable
 from shardwise.machine.process import process_settings
 from shardwise.options.base import parse
 from shardwise.options.data import ReadingOptions
-from shardwise.options.model import ModelOptions
+from shardwise.options.evaluation import FileOptions
 from shardwise.options.objective import ObjectiveOptions
 from shardwise.runtime.examples import IGNORED, Example, Preference, Question
 
@@ -28,17 +28,10 @@ _OPEN, _CLOSE = "[[", "]]"
 
 @process_settings()
 def run(
-    files: Sequence[str],
-    model: str,
-    reading: ReadingOptions,
-    objective: str | None,
-    loading: ModelOptions,
-    limit: int | None,
-    as_json: bool,
-    split: str | None,
+    command: Command, files: FileOptions, reading: ReadingOptions, objective: str | None, limit: int | None
 ) -> None:
-    chosen = [split_of(each, split or TRAIN) for each in files]
-    opened = open_model(model, loading, weights=False)
+    chosen = [split_of(each, files.split or TRAIN) for each in files.data]
+    opened, as_json = open_model(command.model, command.loading, weights=False), command.reporting.json
 
     def read(objective: str) -> tuple[ExampleBuilder, list[Dataset]]:
         builder = example_builder_for(
@@ -49,7 +42,7 @@ def run(
     try:
         builder, sources = read(objective or "sft")
     except PairsGiven:
-        if objective or "-" in files:
+        if objective or "-" in files.data:
             raise
         builder, sources = read("dpo")
     note_unused_in_reading(reading, sources, builder)
@@ -57,7 +50,8 @@ def run(
     for source in sources:
         if as_json:
             for example in islice(source.examples, limit):
-                print(json.dumps(_as_json(example)))
+                sides = {side: {"input_ids": each.input_ids, "labels": each.labels} for side, each in _sides(example)}
+                print(json.dumps(sides.get("", sides)))
             continue
         for number, example in enumerate(islice(source.examples, limit or _SHOWN), 1):
             encoder_decoder = builder.limits.encoder_decoder
@@ -73,11 +67,6 @@ def _sides(example: Example) -> list[tuple[str, Example]]:
     if isinstance(example, Preference):
         return list(zip(("chosen", "rejected"), example.sequences, strict=True))
     return [("", example.answered([]) if isinstance(example, Question) else example)]
-
-
-def _as_json(example: Example) -> dict[str, object]:
-    sides = {side: {"input_ids": each.input_ids, "labels": each.labels} for side, each in _sides(example)}
-    return {**sides.get("", sides)}
 
 
 def _marked(example: Example, builder: ExampleBuilder) -> Text:

@@ -1,7 +1,6 @@
 """`shardwise eval --text` and `--data`."""
 
 import json
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from itertools import chain
@@ -15,7 +14,7 @@ from shardwise.data.readers.containers import files_of
 from shardwise.data.readers.text_files import read_chunks
 from shardwise.machine.group import Group
 from shardwise.options.data import ReadingOptions
-from shardwise.options.evaluation import WindowOptions
+from shardwise.options.evaluation import FileOptions, WindowOptions
 from shardwise.planning.workloads.scoring import Scoring
 from shardwise.tasks.evaluation.perplexity import TOKENS_AT_HAND, Perplexity, dataset_losses
 
@@ -32,26 +31,17 @@ def on_text(group: Group, command: Command, text: Path, encoding: str, options: 
         print(json.dumps(asdict(found)) if command.reporting.json else line)
 
 
-def on_data(
-    group: Group,
-    command: Command,
-    files: Sequence[str],
-    split: str | None,
-    percentage: float,
-    output: Path | None,
-    overwrite: bool,
-    reading: ReadingOptions,
-    batch_size: int | None,
-) -> None:
+def on_data(group: Group, command: Command, files: FileOptions, reading: ReadingOptions, batch: int | None) -> None:
+    output, overwrite = files.output, files.overwrite
     if output and group.leads:
-        read = [*chain.from_iterable(map(files_of, files)), *files_named(command.model, reading, command.loading)]
+        read = chain(*map(files_of, files.data), files_named(command.model, reading, command.loading))
         check_writable(output, read, overwrite)
     opened = open_for(command)
     builder = example_builder_for(opened, reading)
-    sources = evaluation_data(builder, files, reading, split, percentage)
+    sources = evaluation_data(builder, files.data, reading, files.split, files.validation_split_percentage)
     opened = with_new_tokens(opened, builder.vocabulary)
     longest = max(max(each.examples.longest_input, each.examples.longest_target) for each in sources)
-    work = Scoring(longest, sum(each.examples.tokens for each in sources), batch_size)
+    work = Scoring(longest, sum(each.examples.tokens for each in sources), batch)
     with session_for(group, command, opened) as session:
         runner = session.runner(work, 96 * TOKENS_AT_HAND)
         with ResultLines(output, overwrite) if output and group.leads else nullcontext() as lines:

@@ -8,14 +8,13 @@ from shardwise.api.export import Export
 from shardwise.api.reporting.plan_view import show_plan
 from shardwise.cli.announce import job
 from shardwise.cli.starting import Reporting
-from shardwise.machine.group import Group
 from shardwise.machine.process import process_settings
 from shardwise.options.model import ModelOptions
 
 
 @process_settings()
 def run(model: str, output: Path, save_dtype: str, loading: ModelOptions, reporting: Reporting) -> None:
-    with job(reporting, Group()) as announce:
+    with job(reporting) as announce:
         export = Export(model, output, save_dtype, loading, dry_run=reporting.dry_run)
         result = {"output_dir": str(output)}
         if not reporting.dry_run:

@@ -44,12 +44,6 @@ def _switches_joined(arguments: Sequence[str]) -> list[str]:
     return joined
 
 
-def _with(arguments: Sequence[str], flags: Sequence[str]) -> list[str]:
-    """Adds flags last, so that they override earlier ones, but before any `--`, which ends the options."""
-    end = arguments.index("--") if "--" in arguments else len(arguments)
-    return [*arguments[:end], *flags, *arguments[end:]]
-
-
 def _say(message: object) -> None:
     print(message, file=sys.stderr)
 
@@ -88,7 +82,9 @@ def run(arguments: Sequence[str]) -> int:
         if str(error):  # it is empty if another rank has reported the failure
             _say(traceback.format_exc() if debug else error)
         for flags in getattr(error, "fixes", ())[:1]:
-            _say(f"For example: shardwise {shlex.join([arguments[0], *_with(arguments[1:], flags.split())])}")
+            # They go last, so that they override earlier ones, but before any `--`, which ends the options.
+            end = [*arguments, "--"].index("--")
+            _say(f"For example: shardwise {shlex.join([*arguments[:end], *flags.split(), *arguments[end:]])}")
         return MENDABLE if isinstance(error, ShardwiseError) else FAILED
     except KeyboardInterrupt as stop:
         _say(str(stop) or "Interrupted.")

@@ -7,6 +7,7 @@ from shardwise.cli.announce import session_for
 from shardwise.cli.starting import Command
 from shardwise.errors import ShardwiseError
 from shardwise.machine.group import Group
+from shardwise.machine.signals import stop_requests
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.serving import ServerOptions
 from shardwise.serve.server import Server, bound
@@ -23,5 +24,5 @@ def run(group: Group, command: Command, options: ServerOptions, defaults: Genera
     ):
         server = Server(session, name, options, defaults)  # a dry run ends here, with the plan
         assert listener is not None
-        with server.stopped_by_signals():
-            server.run(listener)
+        with stop_requests() as stop:
+            server.run(listener, stop)

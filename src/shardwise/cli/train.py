@@ -22,10 +22,5 @@ def run(group: Group, command: Command, options: TrainOptions) -> None:
             print(json.dumps({"output_dir": str(finished.output_dir), **exported, "last_step": last}))
             return
         losses = "".join(f", {name} {exported[name]:.4f}" for name in _SHOWN if name in exported)
-        if finished.exported_step == last:
-            print(f"Trained to step {last}{losses}. The result is in {finished.output_dir}.")
-        else:
-            print(
-                f"Trained to step {last}, and exported the best: step {finished.exported_step}{losses}. "
-                f"The result is in {finished.output_dir}."
-            )
+        best = "" if finished.exported_step == last else f", and exported the best: step {finished.exported_step}"
+        print(f"Trained to step {last}{best}{losses}. The result is in {finished.output_dir}.")

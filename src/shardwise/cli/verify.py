@@ -3,27 +3,23 @@
 import json
 from dataclasses import asdict
 
-from shardwise.api.opening import open_model
 from shardwise.api.verify import verify
-from shardwise.cli.announce import job
-from shardwise.cli.starting import Reporting
+from shardwise.cli.announce import job, open_for
+from shardwise.cli.starting import Command
 from shardwise.errors import ReportedError
-from shardwise.machine.group import Group
 from shardwise.machine.process import process_settings
-from shardwise.options.model import ModelOptions
 
 
 @process_settings()
-def run(model: str, loading: ModelOptions, reporting: Reporting) -> None:
+def run(command: Command) -> None:
     checks = []
-    with job(reporting, Group(), forecast=False) as announce:
-        checks = verify(open_model(model, loading, dry_run=reporting.dry_run), loading, announce)
-        if reporting.json:
+    with job(command.reporting, forecast=False) as announce:
+        checks = verify(open_for(command), command.loading, announce)
+        if command.reporting.json:
             print(json.dumps({"passed": all(check.passed for check in checks), "checks": list(map(asdict, checks))}))
-        for check in () if reporting.json else checks:
-            print(
-                f"{check.name}: {'same' if check.passed else 'DIFFERENT'}, relative difference {check.difference:.1e}"
-            )
+        for check in () if command.reporting.json else checks:
+            verdict = "same" if check.passed else "DIFFERENT"
+            print(f"{check.name}: {verdict}, relative difference {check.difference:.1e}")
     if failed := [check for check in checks if not check.passed]:
         where = f" The first block that differs is {failed[0].first_block}." if failed[0].first_block else ""
         raise ReportedError(

@@ -74,11 +74,11 @@ def read_datasets(
     percentage: float = 0,
 ) -> list[Dataset]:
     """Returns one data set for each source, with distinct names. The temporary files go in `folder`."""
-    sources: list[Dataset] = []
+    sources, folder = list[Dataset](), folder or Path(tempfile.gettempdir())
     for each in given:
         name, taken = name_of(each), {*other_names, *(source.name for source in sources)}
         name = next(n for n in (name, *(f"{name}_{i + 2}" for i in range(len(taken)))) if n not in taken)
-        with writing(folder or Path(tempfile.gettempdir())):
+        with writing(folder):
             store = ExampleStore(builder.limits.encoder_decoder, folder, sources[-1].examples if sources else None)
             split = Split(percentage, options.encoding) if percentage else None
             source = Dataset(name, store, RowCounts(options.skip_bad_rows, builder.limits.wanted), split)
@@ -87,11 +87,8 @@ def read_datasets(
             notable = source.tally.dropped or source.tally.cut or source.tally.remarks.lines()
             logger.log(logging.WARNING if notable else logging.INFO, "%s", source.summary())
         if lost := builder.lost_characters():
-            logger.warning(
-                "%s: the tokenizer loses or changes these characters: %s.",
-                printable(name),
-                some_of(map(repr, lost), 20),
-            )
+            characters = some_of(map(repr, lost), 20)
+            logger.warning("%s: the tokenizer loses or changes these characters: %s.", printable(name), characters)
         sources.append(source)
     return sources
 

@@ -257,14 +257,11 @@ class ExampleBuilder:
 
     def lost_characters(self) -> list[str]:
         """Returns the characters read since the last call that do not survive encoding and decoding."""
-
         sides = (False, True) if has_target_pieces(self._tokenizer) else (False,)
 
-        def round_trip(text: str, target: bool) -> str:
-            return str(self._tokenizer.decode(tokenizing.encode(self._tokenizer, text, target=target)))
-
         def survives(character: str) -> bool:
-            return any(character in round_trip(f"a{character}a", target) for target in sides)
+            encoded = (tokenizing.encode(self._tokenizer, f"a{character}a", target=target) for target in sides)
+            return any(character in self._tokenizer.decode(ids) for ids in encoded)
 
         seen, self._characters = self._characters, set()
         return sorted(character for character in seen if not survives(character))

@@ -37,12 +37,12 @@ def _discard(file: IO[bytes]) -> None:
 
 
 class ExampleStore:
-    def __init__(self, encoder_decoder: bool, folder: Path | None, after: "ExampleStore | None" = None) -> None:
+    def __init__(self, encoder_decoder: bool, folder: Path, after: "ExampleStore | None" = None) -> None:
         """It goes on in the two files of the store that it comes `after`, so any number of stores keep two open.
 
         Only the newest store in those files can be added to.
         """
-        self._encoder_decoder, self._folder = encoder_decoder, folder
+        self._encoder_decoder, self.folder = encoder_decoder, folder
         self._after = after  # the first store closes the files once it is collected, so each keeps the one before
         self._tokens: IO[bytes] = self._temporary() if after is None else after._tokens
         self._index: IO[bytes] = self._temporary() if after is None else after._index
@@ -53,7 +53,7 @@ class ExampleStore:
         self.groups = self.longest = self.tokens = self.targets = 0
 
     def _temporary(self) -> IO[bytes]:
-        file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
         weakref.finalize(self, _discard, file)
         return file
 
@@ -104,13 +104,9 @@ class ExampleStore:
     def fingerprint(self) -> str:
         return self._hash.hexdigest()
 
-    @property
-    def folder(self) -> Path:
-        return self._folder or Path(tempfile.gettempdir())
-
     def part(self, is_wanted: Callable[[int, int], bool]) -> "ExampleStore":
         """Returns a store of the examples whose group and rank are wanted. Their tokens are not copied."""
-        part = ExampleStore(self._encoder_decoder, self._folder, self)
+        part = ExampleStore(self._encoder_decoder, self.folder, self)
         self.flush()
         for offset, inputs, labels, size, group, rank in map(self._entry, range(self._count)):
             if is_wanted(group, rank):

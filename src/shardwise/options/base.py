@@ -16,6 +16,7 @@ from shardwise.errors import ShardwiseError, did_you_mean
 
 Options = TypeVar("Options")
 _LARGEST = 10**15  # keeps the planner's arithmetic exact in floats; whether a job fits is for the planner to say
+_adapter = cache(TypeAdapter[Any])
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
 _KINDS = {
@@ -94,11 +95,6 @@ def flag(name: str) -> str:
 
 def names_of(group: Any) -> list[str]:
     return [field.name for field in fields(group)]
-
-
-@cache
-def _adapter(group: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(group)
 
 
 def parse(group: type[Options], values: Mapping[str, Any]) -> Options:

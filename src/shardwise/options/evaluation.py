@@ -1,12 +1,14 @@
 """The options of evaluation."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
-from annotated_types import Ge, Gt
+from annotated_types import Ge, Gt, Lt
+from cyclopts import Parameter
 from pydantic import Field
 
-from shardwise.options.base import Count, Given, Natural, Words
+from shardwise.options.base import Count, Natural, Words
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +22,25 @@ class WindowOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TaskOptions(Given):
+class FileOptions:
+    text: Path | None = None
+    """A plain text file, scored in windows of --max-length tokens (default: the context, up to 2048)."""
+    stride: int | None = None
+    """Tokens from one window's start to the next. Default: the window's length."""
+    data: Annotated[tuple[str, ...], Parameter(consume_multiple=True, metavar="FILE")] = ()
+    """Files that training could read. Each gets its own loss."""
+    split: str | None = None
+    """The split to score, of a folder whose files are named for splits. Default: validation, or else test."""
+    validation_split_percentage: Annotated[float, Ge(0), Lt(100)] = 0
+    """Score only the part of --data that train holds out with this option."""
+    output: Path | None = None
+    """With --data, write each example's logprob and tokens to this file, as JSON Lines."""
+    overwrite: Annotated[bool, Parameter(negative=())] = False
+    """Let --output replace a file that holds results."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskOptions:
     tasks: Words = ()
     """Tasks of lm-evaluation-harness: arc_easy,lambada_openai."""
     num_fewshot: Natural | None = None

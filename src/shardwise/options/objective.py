@@ -43,25 +43,21 @@ NEEDS: dict[str, Needs] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class ObjectiveOptions(Given):
+class PlannedObjective(Given):
+    """Holds the options of an objective that decide its memory, which `plan` takes too."""
+
     objective: ObjectiveName = "sft"
     """Learn replies (sft), preferences (dpo), a teacher's distribution (distill), or what earns rewards (grpo)."""
     beta: Annotated[FiniteFloat, Ge(0)] | None = None
     """How closely to keep to the reference. Default: 0.1 for dpo; 0, which is no KL term, for grpo."""
-    loss_type: Literal["sigmoid", "hinge", "ipo"] = "sigmoid"
-    """For dpo, as in TRL."""
     ref_model: Annotated[Any, Parameter(metavar="MODEL")] = None
     """The reference. Default: the model as the run began."""
     teacher_model: Annotated[Any, Parameter(metavar="MODEL")] = None
     """For distill: a model of any size with the same tokenizer."""
-    reward_funcs: Annotated[Sources, Parameter(metavar="FILE.py:NAME")] = ()
-    """For grpo: functions whose results are summed. In Python, also the functions themselves."""
     num_generations: Annotated[int, Ge(2)] = 8
     """For grpo: completions of each prompt."""
     max_completion_length: Count = 512
     """For grpo: the most tokens in a completion."""
-    temperature: Annotated[FiniteFloat, Gt(0)] = 1
-    """For grpo's sampling."""
 
     @property
     def needs(self) -> Needs:
@@ -75,3 +71,13 @@ class ObjectiveOptions(Given):
     def frozen_model(self) -> Any:
         """Returns the teacher or the reference that was given, if one was."""
         return self.teacher_model if self.needs.frozen == "teacher" else self.ref_model
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectiveOptions(PlannedObjective):
+    loss_type: Literal["sigmoid", "hinge", "ipo"] = "sigmoid"
+    """For dpo, as in TRL."""
+    reward_funcs: Annotated[Sources, Parameter(metavar="FILE.py:NAME")] = ()
+    """For grpo: functions whose results are summed. In Python, also the functions themselves."""
+    temperature: Annotated[FiniteFloat, Gt(0)] = 1
+    """For grpo's sampling."""

@@ -5,16 +5,15 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge
 from cyclopts import Parameter
-from pydantic import FiniteFloat
 
-from shardwise.options.base import Count, Dtype, Given, Location, Natural, Words, names_of
+from shardwise.options.base import Count, Location, Natural, Words, names_of
 from shardwise.options.model import ModelOptions
-from shardwise.options.objective import ObjectiveName
-from shardwise.options.training import TrainOptions
+from shardwise.options.objective import PlannedObjective
+from shardwise.options.training import SavingOptions, TrainOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobOptions(Given):
+class JobOptions(SavingOptions, PlannedObjective):
     task: Literal["generate", "eval", "train"] = "generate"
     """What the model is to do. --objective implies train."""
     hardware: str | None = None
@@ -22,7 +21,7 @@ class JobOptions(Given):
     batch_size: Count | None = None
     """Prompts, or examples in a step. Default: 1 to generate, and 8 to train."""
     max_length: Annotated[int, Ge(2)] | None = None
-    """Tokens in a sequence, new ones included. Default: the model's context, up to 1024."""
+    """Tokens in a sequence, new ones included; for grpo, in a prompt. Default: the model's context, up to 1024."""
     max_new_tokens: Count | None = None
     """Default: half of --max-length."""
     num_beams: Count = 1
@@ -41,29 +40,9 @@ class JobOptions(Given):
     """As in train."""
     strategy: Literal["auto", "ddp", "fsdp"] = "auto"
     """As in train."""
-    objective: ObjectiveName = "sft"
-    """As in train. For grpo, --max-length is the prompt's."""
-    beta: Annotated[FiniteFloat, Ge(0)] | None = None
-    """As in train. With it, grpo keeps a reference."""
-    ref_model: Annotated[Any, Parameter(metavar="MODEL")] = None
-    """As in train."""
-    teacher_model: Annotated[Any, Parameter(metavar="MODEL")] = None
-    """As in train."""
-    num_generations: Annotated[int, Ge(2)] = TrainOptions.num_generations
-    """As in train."""
-    max_completion_length: Count = TrainOptions.max_completion_length
-    """As in train."""
     output_dir: Location | None = None
     """The run's folder, whose disk is checked. Default: the current folder."""
     offload_folder: Location | None = None
-    """As in train."""
-    save_steps: Natural = TrainOptions.save_steps
-    """As in train."""
-    save_total_limit: Count = TrainOptions.save_total_limit
-    """As in train."""
-    save_dtype: Dtype = TrainOptions.save_dtype
-    """As in train."""
-    merge: bool | None = None
     """As in train."""
     processes: Count | None = None
     """Default: one for each accelerator to train, and otherwise 1."""

@@ -85,9 +85,7 @@ class LoraOptions(Given):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions(Given):
-    output_dir: Location | None = None
-    """The folder for this run."""
+class SavingOptions(Given):
     save_dtype: Dtype = "auto"
     """Of the weights in model/. auto is exact: float32 for those that training changed, and the base's for the rest."""
     merge: bool | None = None
@@ -96,6 +94,12 @@ class RunOptions(Given):
     """Save a checkpoint this often, and at the end; 0 saves one only when interrupted."""
     save_total_limit: Count = 2
     """Keep this many checkpoints, and the best if it is to be loaded."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(SavingOptions):
+    output_dir: Location | None = None
+    """The folder for this run."""
     eval_steps: Count | None = None
     """Evaluate this often. Default: only at the end."""
     eval_on_start: bool = False

@@ -14,7 +14,7 @@ from typing import Any
 from shardwise.errors import ShardwiseError
 from shardwise.options.base import flag, names_of
 from shardwise.options.model import ModelOptions
-from shardwise.options.objective import NEEDS, ObjectiveOptions
+from shardwise.options.objective import ObjectiveOptions, PlannedObjective
 from shardwise.options.planning import JobOptions, PlanOptions
 from shardwise.options.training import LoraOptions, TrainOptions
 
@@ -78,11 +78,9 @@ def check_loading(options: ModelOptions, model: object) -> None:
         refuse_unused(options, ["gguf_file"], "on a model that is in memory already")
 
 
-def _unmet_in_objective(options: TrainOptions | PlanOptions) -> Iterator[Unmet]:
-    needs = NEEDS[options.objective]
-    yield Unmet(
-        all_but(ObjectiveOptions, "objective", *needs.options), "objective", f"with --objective {options.objective}"
-    )
+def _unmet_in_objective(options: PlannedObjective) -> Iterator[Unmet]:
+    needs, when = options.needs, f"with --objective {options.objective}"
+    yield Unmet(all_but(ObjectiveOptions, "objective", *needs.options), "objective", when)
     if needs.frozen and not needs.frozen_at(options.beta):
         yield Unmet(["ref_model"], "beta", "without --beta")
 
@@ -133,7 +131,7 @@ def check_plan(options: PlanOptions) -> None:
         refuse_unused(options, of_training, "without --task train")
     for each in _unmet_in_objective(options):
         refuse_unused(options, each.names, each.when)
-    if NEEDS[options.objective].frozen == "teacher" and options.teacher_model is None:
+    if options.needs.frozen == "teacher" and options.teacher_model is None:
         raise ShardwiseError(f"--objective {options.objective} needs a teacher. Give --teacher-model.")
     if options.hardware:
         note_unused(options, ["offload_folder", "output_dir"], "with --hardware")

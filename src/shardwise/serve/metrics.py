@@ -1,11 +1,9 @@
 """The server's metrics, for Prometheus."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 
 from shardwise.serve.protocols.base import Usage
 from shardwise.tasks.generation.engine import Engine
-
-_SECONDS = (0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
 
 class Metrics:
@@ -14,9 +12,6 @@ class Metrics:
         ProcessCollector(registry=registry)
         self._requests = Counter("shardwise_requests", "Requests that ended.", ["path", "status"], registry=registry)
         self._tokens = Counter("shardwise_tokens", "Tokens of answered requests.", ["kind"], registry=registry)
-        self.first_token = Histogram(
-            "shardwise_first_token_seconds", "Time to a stream's first token.", registry=registry, buckets=_SECONDS
-        )
         for name, meaning, read in (
             ("requests_running", "Prompts being read or answered.", lambda: engine.running),
             ("requests_waiting", "Prompts waiting for room.", lambda: engine.waiting),

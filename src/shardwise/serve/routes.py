@@ -93,12 +93,9 @@ class Routes:
         self, protocol: Protocol, exchange: Exchange, deltas: list[tuple[int, Delta]], visit: Visit
     ) -> AsyncIterator[bytes]:
         yield _framed(*protocol.opening(exchange.prompts))
-        due, has_begun = _next_heartbeat(), False
+        due = _next_heartbeat()
         try:
             while True:
-                if deltas and not has_begun:
-                    has_begun = True
-                    self._metrics.first_token.observe(time.monotonic() - visit.started)
                 events = _framed(*(event for place, delta in deltas for event in protocol.delta(place, delta)))
                 if events or asyncio.get_running_loop().time() >= due:
                     yield events or _framed(protocol.heartbeat())

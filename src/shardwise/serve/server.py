@@ -1,7 +1,6 @@
 """Runs the server. This thread steps the engine, as it loaded the model and gets the signals. Another speaks HTTP."""
 
 import logging
-import signal
 import socket
 import threading
 from collections.abc import Iterator
@@ -58,8 +57,8 @@ class Server:
         )
         self._http = uvicorn.Server(config)
 
-    def run(self, listener: socket.socket) -> None:
-        """Serves until `stop`, and then until the open requests are answered."""
+    def run(self, listener: socket.socket, stop: threading.Event) -> None:
+        """Serves until `stop` is set, and then until the open requests are answered."""
         host, port = listener.getsockname()[:2]
         address = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
         names, longest = ", ".join(self._model.adapters), f"{self._model.max_length:,}"
@@ -67,24 +66,14 @@ class Server:
         logging.getLogger("uvicorn.error").setLevel(logging.CRITICAL)  # each request has its one line from the gate
         http = threading.Thread(target=self._http.run, args=[[listener]], daemon=True)
         http.start()
+        threading.Thread(target=self._close_port, args=[stop], daemon=True).start()  # a step can take minutes
         while http.is_alive():
             self._worker.work()
             if self._http.should_exit and not self._gate.visits:
                 http.join(1)
                 self._http.force_exit = True  # a stalled client would keep its connection open for ever
 
-    def stop(self) -> None:
+    def _close_port(self, stop: threading.Event) -> None:
+        stop.wait()
+        logger.info("Stopping once the open requests are answered. Ctrl-C stops at once.")
         self._http.should_exit = True
-
-    @contextmanager
-    def stopped_by_signals(self) -> Iterator[None]:
-        def on_signal(*_: object) -> None:
-            if self._http.should_exit:
-                raise KeyboardInterrupt
-            logger.info("Stopping once the open requests are answered. Another signal stops at once.")
-            self.stop()
-
-        with ExitStack() as restore:
-            for number in (signal.SIGINT, signal.SIGTERM):
-                restore.callback(signal.signal, number, signal.signal(number, on_signal))
-            yield

@@ -147,10 +147,7 @@ def _declared_reasoning(fields: Mapping[str, Any]) -> ReasoningForm | None:
 
 def _found(forms: Sequence[ReasoningForm], text: str) -> ReasoningForm | None:
     """Returns the form whose first or last tag is in the text."""
-    for form in forms:
-        if re.findall(PIECE, form.opening)[0] in text or form.closing in text:
-            return form
-    return None
+    return next((form for form in forms if re.findall(PIECE, form.opening)[0] in text or form.closing in text), None)
 
 
 def _reasoning(template: Template, prompt: str, plain: str) -> ReasoningForm | None:

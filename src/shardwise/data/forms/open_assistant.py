@@ -22,15 +22,6 @@ def message_in_tree(node: Node, remarks: Remarks) -> Message:
 
 
 @contextmanager
-def depth_checked() -> Iterator[None]:
-    """Trees are walked by recursion, which allows a few hundred replies to replies."""
-    try:
-        yield
-    except RecursionError:
-        raise BadRow("its chain of replies is nested too deeply. Split it, or write it as a list of messages") from None
-
-
-@contextmanager
 def _on_disk() -> Iterator[None]:
     try:
         yield

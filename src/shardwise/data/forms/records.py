@@ -9,7 +9,7 @@ from typing import Any
 from shardwise.data.forms import open_assistant
 from shardwise.data.forms.forms import Recogniser, record_of
 from shardwise.data.forms.messages import REJECTED
-from shardwise.data.forms.open_assistant import FlatMessages, depth_checked, message_in_tree
+from shardwise.data.forms.open_assistant import FlatMessages, message_in_tree
 from shardwise.data.forms.preferences import choice_after, choice_of, prompt_of
 from shardwise.data.forms.values import parsed, refuse_media, truth_of
 from shardwise.data.readers.containers import TextFile, parts_of
@@ -21,6 +21,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.options.data import ReadingOptions
 
 _PASSED_OVER = "deleted, rejected, outranked, unanswered or in another language"
+_TOO_DEEP = "it is nested too deeply. Split it, or write a chain of replies as a list of messages"
 _FORMS_WITH_A_REPLY = ("pair", "messages", "alpaca")
 
 
@@ -53,8 +54,8 @@ class RowCounts:
     first_bad: str | None = None
     remarks: Remarks = field(default_factory=Remarks)
 
-    def bad(self, where: str, error: BadRow, rows: int = 1) -> None:
-        problem = f"{where}: {error}."
+    def bad(self, where: str, error: BadRow | RecursionError, rows: int = 1) -> None:
+        problem = f"{where}: {_TOO_DEEP if isinstance(error, RecursionError) else error}."
         if not self.skip_bad_rows:
             if isinstance(error, IsPair):
                 raise PairsGiven(problem) from None
@@ -125,7 +126,7 @@ def _from_rows(
                 yield Entry(where, [choice_of(row, remarks)], content=value)
             else:
                 yield Entry(where, [_not_a_pair(record_of(form, row, remarks), others)], content=value)
-        except BadRow as error:
+        except (BadRow, RecursionError) as error:
             tally.bad(where, error)
     if episode is not None and episode.rows:
         if episode.rows > 1 and not (marked or episode.marked):
@@ -137,7 +138,6 @@ def _of_episode(episode: Episode) -> Entry:
     return Entry(episode.where, [Chat(episode.messages)], episode.rows, [each.content for each in episode.messages])
 
 
-@depth_checked()
 def _of_tree(where: str, root: Any, options: ReadingOptions, tally: RowCounts) -> Entry | None:
     """Returns the paths that are used, if any are, with a row for each message in them.
 
@@ -159,12 +159,10 @@ def _from_flat(messages: FlatMessages, options: ReadingOptions, tally: RowCounts
     left = messages.count
     for identifier, where, body in messages.children(""):
         try:
-            with depth_checked():
-                root = messages.tree(identifier, body)
-            if tree := _of_tree(where, root, options, tally):
+            if tree := _of_tree(where, messages.tree(identifier, body), options, tally):
                 left -= tree.rows
                 yield tree
-        except BadRow as error:
+        except (BadRow, RecursionError) as error:
             tally.bad(where, error, rows=0)
     if left:
         tally.dropped[_PASSED_OVER] += left

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -125,11 +126,12 @@ def parts_of(
         paths = source.paths if isinstance(source, Files) else files_of(source)
         yield from (read_file(path, encoding, known, remarks) for path in paths)
     elif isinstance(source, HubDataset):
-        yield _numbered(source.name, _from_datasets(_from_hub(source)))
+        rows = _from_hub(source)
+        yield _numbered(source.name, map(partial(unpadded_row, features=rows.features), rows))
     elif hasattr(source, "itertuples"):  # a pandas frame, which iterates over its column names
         yield _numbered("data", map(_from_pandas, source.to_dict("records")))
     elif hasattr(source, "features"):
-        yield _numbered("data", _from_datasets(source))
+        yield _numbered("data", map(partial(unpadded_row, features=source.features), source))
     elif isinstance(source, Iterable) and not isinstance(source, Mapping):
         yield _numbered("data", source)
     else:
@@ -173,23 +175,17 @@ def _numbered(name: str, values: Iterable[Any]) -> Iterator[Row]:
     return (Row(f"{name}, row {number}", value) for number, value in enumerate(values, 1))
 
 
-def _from_datasets(rows: Any) -> Iterator[Any]:
-    features = rows.features
-    return (unpadded_row(row, features) for row in rows)
-
-
 def _from_pandas(row: dict[Any, Any]) -> dict[Any, Any]:
     """Only a cell that is an array has come from Arrow. The nulls in any other are the user's own."""
     return {key: unpadded(cell) if hasattr(cell, "dtype") else cell for key, cell in row.items()}
 
 
-def _from_hub(source: HubDataset) -> Iterable[Any]:
+def _from_hub(source: HubDataset) -> Any:
     datasets = import_extra("datasets", "datasets")
     try:
-        rows: Iterable[Any] = datasets.load_dataset(source.name, source.config, split="train", streaming=True)
+        return datasets.load_dataset(source.name, source.config, split="train", streaming=True)
     except (OSError, ValueError) as error:
         raise ShardwiseError(
             f"The data set {source.name} cannot be loaded: {first_line(error)}.\n"
             "Check --dataset-name and --dataset-config, or give a file with --data."
         ) from error
-    return rows
