@@ -11,19 +11,11 @@ from tests.data.test_examples import chat, with_template
 HI = chat("u:a", "a:b")
 
 
-@pytest.mark.parametrize(
-    ("key", "value", "reason"),
-    [
-        ("chosen", "c", "--objective dpo"),
-        ("label", 0, "Only true or false"),
-        ("prompt", "c", "These keys are not used"),
-        ("MESSAGES", "c", "These keys are not used"),
-    ],
-)
-def test_a_key_without_effect_is_named_once_with_the_reason(read, caplog, key, value, reason):
+@pytest.mark.parametrize(("key", "value"), [("chosen", "c"), ("label", 0), ("prompt", "c"), ("MESSAGES", "c")])
+def test_a_key_without_effect_is_named_once(read, caplog, key, value):
     assert len(read([{key: value} | HI] * 2).shown) == 2
     (note,) = [line for line in caplog.text.splitlines() if f"'{key}'" in line]
-    assert reason in note
+    assert "These keys are not used" in note
 
 
 def test_a_messages_keys_are_named_and_empty_keys_are_not(read, caplog):

@@ -73,16 +73,16 @@ def until(condition):
 
 @contextmanager
 def serving(folder, defaults=None, loading=None, **given):
-    options, ready, servers = ServerOptions(port=0, **given), threading.Event(), []
+    options, ready, stop = ServerOptions(port=0, **given), threading.Event(), threading.Event()
 
     def run():
         try:
             with process_settings():
                 settings, _ = model_options(loading or {}, LoadOptions)
                 session = Session(open_model(folder, settings), settings)
-                servers.append(Server(session, NAME, options, GenerationOptions(**defaults or {})))
+                server = Server(session, NAME, options, GenerationOptions(**defaults or {}))
                 ready.set()
-                servers[0].run(listener)
+                server.run(listener, stop)
         finally:
             ready.set()
 
@@ -93,5 +93,5 @@ def serving(folder, defaults=None, loading=None, **given):
         try:
             yield client
         finally:
-            servers[0].stop()
+            stop.set()
             thread.join()
