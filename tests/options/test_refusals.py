@@ -53,7 +53,7 @@ def test_only_a_misspelling_gets_a_suggestion(command):
         assert did_you_mean(word, known) == f" Did you mean {meant}?"
     assert "Did you mean" not in command("train", "--logging-steps", 1)[2]
     assert "Did you mean --max-steps?" in command("train", "--max-step", 1)[2]
-    assert "Did you mean train?" in command("trian")[2]
+    assert 'Did you mean "train"?' in command("trian")[2]
 
 
 def test_help_splits_no_flag_at_80_columns(command, monkeypatch):

@@ -74,7 +74,7 @@ def run(arguments: Sequence[str]) -> int:
     try:
         return _dispatch(arguments)
     except CycloptsError as error:
-        _say(f"{explained(error, app)}\nAdd --help to see the options.")
+        _say(f"{explained(error)}\nAdd --help to see the options.")
         return MENDABLE
     except ReaderLeft:
         return 0

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any, get_origin
 
 import pydantic
-from cyclopts import App, CoercionError, CycloptsError, Token, UnknownCommandError, UnknownOptionError, ValidationError
+from cyclopts import CoercionError, CycloptsError, Token, UnknownOptionError, ValidationError
 from cyclopts.help import AsteriskRenderer, ColumnSpec, DefaultFormatter, DescriptionRenderer, HelpEntry, NameRenderer
 
 from shardwise.errors import did_you_mean
-from shardwise.options.base import choose_from, remedy
+from shardwise.options.base import remedy
 
 
 def _columns(console: Any, options: Any, entries: list[HelpEntry]) -> tuple[ColumnSpec, ...]:
@@ -32,15 +32,12 @@ def converted(hint: Any, tokens: Sequence[Token]) -> object:
         return None if str(given).lower() in ("none", "null") else given
 
 
-def explained(error: CycloptsError, app: App) -> str:
+def explained(error: CycloptsError) -> str:
     """The parser passes on pydantic's text, and suggests names that are only a little alike."""
     if isinstance(error, UnknownOptionError):
         word = (error.token.keyword or error.token.value).partition("=")[0]
         known = [name for argument in error.argument_collection if argument.parse for name in argument.names]
         return f"There is no option {word}.{did_you_mean(word, known)}"
-    if isinstance(error, UnknownCommandError) and error.unused_tokens:
-        word, commands = error.unused_tokens[0], [name for name in app if not name.startswith("-")]
-        return f"There is no command {word}.{did_you_mean(word, commands)} {choose_from(commands)}."
     tokens = error.argument.tokens if error.argument else []
     if isinstance(error, ValidationError) and isinstance(error.__cause__, pydantic.ValidationError) and tokens:
         given = " ".join(token.value for token in tokens)

@@ -124,10 +124,6 @@ def checked(options: Options) -> Options:
     return parse(type(options), {name: getattr(options, name) for name in names})
 
 
-def choose_from(choices: Sequence[str]) -> str:
-    return f"Use {', '.join(choices[:-1])} or {choices[-1]}" if choices[1:] else f"Use {choices[0]}"
-
-
 def remedy(problems: Sequence[Mapping[str, Any]]) -> str:
     """Advises on the first option that is wrong. One that takes several types has a problem for each."""
     first = problems[0]
@@ -138,7 +134,8 @@ def remedy(problems: Sequence[Mapping[str, Any]]) -> str:
     if literal is not None:
         choices = [*["true", "false"] * is_union, *re.findall(r"'([^']*)'", literal["ctx"]["expected"])]
         misspelt = did_you_mean(first["input"], choices) if isinstance(first["input"], str) else ""
-        return f"{choose_from(choices)}.{misspelt}"
+        listed = f"{', '.join(choices[:-1])} or {choices[-1]}" if choices[1:] else choices[0]
+        return f"Use {listed}.{misspelt}"
     if first["type"] == "value_error":  # one of our own checks
         return f"{context['error']}."
     if bound := next((name for name in _BOUNDS if name in context), None):

@@ -38,8 +38,3 @@ def _in_interactive_shell() -> bool:
         return task.pid != os.getpid() and task.terminal() is not None
     except (KeyError, psutil.Error):
         return True
-
-
-def total_processes(requested: int) -> int:
-    info = launched_rank()
-    return info.size if info else requested

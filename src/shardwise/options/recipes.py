@@ -14,7 +14,7 @@ from shardwise.errors import ShardwiseError, did_you_mean
 from shardwise.options.base import flag, names_of, parse
 from shardwise.options.data import TemplateOptions
 from shardwise.options.deepspeed import batch_factors, with_config
-from shardwise.options.launch import total_processes
+from shardwise.options.launch import launched_rank
 from shardwise.options.objective import NEEDS
 from shardwise.options.quantisation import spelt_out
 from shardwise.options.recipe_files import read_yaml
@@ -113,7 +113,7 @@ def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any
     values = read_recipe(recipe) if recipe else {}
     stored = _resumed_settings(values | given)
     requested = parse(SpeedOptions, {"processes": (stored | values | given).get("processes", 1)}).processes
-    processes = total_processes(requested)
+    processes = launched.size if (launched := launched_rank()) else requested
     factors = ("per_device_train_batch_size", "gradient_accumulation_steps")
     if any(name in given for name in factors):  # one may be in the recipe, and the other given
         given = {name: values.pop(name) for name in factors if name in values} | given
