@@ -28,7 +28,8 @@ class BlockCache:
 
 def windows_of(model: Model, layers: list[object]) -> list[int]:
     """Under LongRoPE a prompt is read again, and its beams share that reading only if none of it has been freed."""
-    return [0 if compat.drops_cache_for_long_rope(model) else compat.window_of(layer) for layer in layers]
+    sees_all = model.config.model_type in compat.FAMILIES["window_only_in_cache"]
+    return [0 if sees_all or compat.drops_cache_for_long_rope(model) else compat.window_of(layer) for layer in layers]
 
 
 def cache_sizes(model: Model, structure: Structure) -> dict[str, BlockCache]:
