@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
+from timeit import timeit
 from typing import Any, Literal, NamedTuple
 
 import psutil
@@ -171,9 +172,17 @@ def bytes_from_disk() -> int:
     return 0
 
 
+def _wait_for_cores() -> None:
+    """A shared machine can lose a core for half a second, in which every parallel operation takes milliseconds."""
+    numbers, deadline = torch.zeros(1 << 18), time.perf_counter() + 4 * _SECONDS
+    while timeit(numbers.sum, number=8) > 0.004 and time.perf_counter() < deadline:
+        pass
+
+
 def _per_second(amount: int, work: Callable[[], Tensor], duration: float = _SECONDS) -> float:
     """The median of several runs. Reading one number of a result waits for its device."""
     work().view(-1)[0].item()  # the first run starts the libraries
+    _wait_for_cores()
     rates, repeats, deadline = list[float](), 1, time.perf_counter() + duration
     while (started := time.perf_counter()) < deadline or not rates:
         for _ in range(repeats - 1):
