@@ -110,7 +110,7 @@ def test_with_a_key_only_health_is_open(folder, monkeypatch):
         assert server.ask("/health") == (200, {"status": "ok"})
         for wrong in ({}, {"authorization": "Bearer sesam"}, {"x_api_key": "sésame"}):
             assert [server.ask(*each, **wrong)[0] for each in (["/metrics"], ["/v1/models"], [TEXT, {}])] == [401] * 3
-        assert [each.max_model_len for each in server.openai.models.list()] == [64]
+        assert server.openai.models.retrieve(NAME).max_model_len == 64
         assert server.ask(TEXT, GOOD[TEXT], x_api_key="sesame", host="another.name")[0] == 200
         reply = server.openai.completions.create(
             model=NAME, prompt="a" * 60, max_tokens=99, extra_body={"min_tokens": 4}

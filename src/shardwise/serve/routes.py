@@ -43,6 +43,7 @@ class Routes:
             api.post(path)(self._answer)
         api.post("/v1/messages/count_tokens")(self._count_tokens)
         api.get("/v1/models")(self._models)
+        api.get("/v1/models/{name:path}")(self._one_model)
         api.get("/metrics")(self._measures)
         for path in ("/health", "/api/hello"):  # Claude Code probes the second as it starts
             api.api_route(path, methods=["GET", "HEAD"])(self._health)
@@ -57,10 +58,16 @@ class Routes:
     async def _measures(self) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _models(self) -> Response:
+    def _described(self, name: str) -> Json:
         about = {"object": "model", "created": self._started, "owned_by": "shardwise"}
-        models = [{"id": name, **about, "max_model_len": self._model.max_length} for name in self._model.adapters]
-        return _as_json({"object": "list", "data": models})
+        return {"id": name, **about, "max_model_len": self._model.max_length}
+
+    async def _models(self) -> Response:
+        return _as_json({"object": "list", "data": list(map(self._described, self._model.adapters))})
+
+    async def _one_model(self, name: str) -> Response:
+        self._model.check_name(name)
+        return _as_json(self._described(name))
 
     async def _count_tokens(self, request: Request) -> Response:
         protocol = await self._apart(self._model.read, AnthropicMessages, request.state.visit.body)

@@ -38,10 +38,13 @@ class ServedModel:
         except ValueError as error:
             raise Refusal(f"The body is not valid JSON: {error}.") from None
         protocol = kind(value, self._tokens)
-        if (name := protocol.call.model) not in self.adapters:
+        self.check_name(protocol.call.model)
+        return protocol
+
+    def check_name(self, name: str) -> None:
+        if name not in self.adapters:
             message = f"There is no model {name[:80]!r} here. Ask for {some_of(self.adapters, 10)}."
             raise Refusal(message, 404, "model", "model_not_found")
-        return protocol
 
     def _settings(self, call: Call) -> Settings:
         """A limit on new tokens is left out here, as `requests` cuts it to the room that each prompt leaves."""
