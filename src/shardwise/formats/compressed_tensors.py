@@ -9,15 +9,7 @@ from torch import Tensor
 
 from shardwise.formats.eight_bits.source import COLUMN, ROW, WHOLE, Block, EightBitSource, declared_eight_bits, grid
 from shardwise.formats.fp4.source import Mxfp4Source, Nvfp4Source, declared_mxfp4, declared_nvfp4
-from shardwise.formats.integers.source import (
-    Grouping,
-    IntegerSource,
-    Repacked,
-    codes_in,
-    declared_integers,
-    groups_in,
-    zeros_in,
-)
+from shardwise.formats.integers.source import Grouping, IntegerSource, Repacked, codes_in
 from shardwise.formats.method import (
     FLOATS,
     FP8,
@@ -91,16 +83,15 @@ class CompressedTensors(Method):
 
     def declared(self, layer: Layer) -> TensorSource | None:
         kind = "Embedding" if layer.kind == "embedding" else "Linear"
-        scheme = max(self._schemes, key=lambda each: _closeness(each.targets, layer.names, kind), default=None)
-        if not (scheme and _closeness(scheme.targets, layer.names, kind)) or _closeness(
-            self._ignored, layer.names, kind
-        ):
+        closeness = partial(_closeness, names=layer.names, kind=kind)
+        scheme = max(self._schemes, key=lambda each: closeness(each.targets), default=None)
+        if scheme is None or not closeness(scheme.targets) or closeness(self._ignored):
             return None
         if scheme.layout in (_NVFP4, _MXFP4):
             return (declared_nvfp4 if scheme.layout == _NVFP4 else declared_mxfp4)(layer.shape)
         if scheme.layout == _IN_WORDS:
             grouping = scheme.grouping(*layer.shape)
-            return declared_integers(scheme.name, grouping, zeros=not scheme.symmetric, reordered=scheme.reordered)
+            return grouping.declared(scheme.name, zeros=not scheme.symmetric, reordered=scheme.reordered)
         if scheme.symmetric:
             return declared_eight_bits(layer.shape, FP8 if scheme.is_float else torch.int8, scheme.block)
         like = partial(Declared, grid(layer.shape, scheme.block))
@@ -221,7 +212,7 @@ def _from_words(scheme: _Scheme, key: str, parts: Tensors) -> TensorSource:
     codes = checked(parts[f"{key}_packed"], "codes", [torch.int32], (grouping.rows, grouping.words(grouping.columns)))
     zeros = None if scheme.symmetric else parts[f"{key}_zero_point"]
     if zeros is not None:
-        zeros = zeros_in(zeros, grouping) if zeros.dtype == torch.int32 else _unsigned(zeros, wanted, scheme.bits)
+        zeros = grouping.zeros_in(zeros) if zeros.dtype == torch.int32 else _unsigned(zeros, wanted, scheme.bits)
     indices = parts[f"{key}_g_idx"] if scheme.reordered else parts.get(f"{key}_g_idx")
     if indices and not scheme.reordered and (indices.read() == -1).all():
         indices = None  # it was made, and never filled
@@ -231,7 +222,7 @@ def _from_words(scheme: _Scheme, key: str, parts: Tensors) -> TensorSource:
         codes.viewed((rows, 4 * words), torch.uint8),
         scales=checked(as_grid(parts[f"{key}_scale"], wanted), "scales", FLOATS, wanted),
         zeros=zeros,
-        groups=indices and groups_in(indices, grouping),
+        groups=indices and grouping.groups_in(indices),
     )
 
 

@@ -193,14 +193,13 @@ def read_weight_file(path: Path) -> dict[str, TensorSource]:
 def write_weights(folder: Path, tensors: Mapping[str, TensorSource]) -> None:
     """Write `model.safetensors`, or shards and their index, as transformers does."""
     shards: list[dict[str, TensorSource]] = [{}]
-    used = total = 0
+    used = 0
     for key, source in tensors.items():
-        size = source.nbytes
-        if used and used + size > _SHARD_BYTES:
+        if used and used + source.nbytes > _SHARD_BYTES:
             shards.append({})
             used = 0
         shards[-1][key] = source
-        used, total = used + size, total + size
+        used += source.nbytes
     if len(shards) == 1:
         write_safetensors(folder / _WEIGHT_FILES[0], shards[0])
         return
@@ -209,5 +208,5 @@ def write_weights(folder: Path, tensors: Mapping[str, TensorSource]) -> None:
         filename = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         write_safetensors(folder / filename, shard)
         weight_map.update(dict.fromkeys(shard, filename))
-    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    index = {"metadata": {"total_size": sum(each.nbytes for each in tensors.values())}, "weight_map": weight_map}
     (folder / (_WEIGHT_FILES[0] + _INDEX)).write_text(json.dumps(index, indent=2))

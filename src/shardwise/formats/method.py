@@ -48,8 +48,6 @@ class Method(ABC):
     rounds_activations = False
     rounds_cache = False
     """Whether the checkpoint asks for these as well. Only its weights' quantisation is applied."""
-    is_readable_once_loaded = False
-    """Whether a model that transformers has loaded still holds the tensors as its files do."""
 
     @property
     def not_applied(self) -> str | None:

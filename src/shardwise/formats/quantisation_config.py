@@ -124,18 +124,14 @@ def weights_alone(model: Model, stored: Mapping[str, TensorSource], label: str, 
     return tensors
 
 
-def declared_quantised(model: Model, sources: Mapping[str, TensorSource], label: str, method: Method | None) -> Tensors:
+def declared_quantised(model: Model, sources: Mapping[str, TensorSource], label: str, method: Method) -> Tensors:
     """Those of a config's declared tensors that it says are quantised, with their true sizes."""
-    changed: dict[TensorSource, TensorSource] = {}
-    if method is not None:
-        head, uses = model.get_output_embeddings(), Counter(sources.values())
-        try:
-            for name, source in sources.items():
-                if len(source.shape) > 1 and uses[source] == 1:
-                    changed[source] = _declared(model, head, name, source, method) or source
-        except _BAD_SETTINGS as error:
-            raise _invalid(label, error) from error
-    return {name: changed.get(source, source) for name, source in sources.items()}
+    head, uses = model.get_output_embeddings(), Counter(sources.values())
+    matrices = {name: source for name, source in sources.items() if len(source.shape) > 1 and uses[source] == 1}
+    try:
+        return {name: _declared(model, head, name, each, method) or each for name, each in matrices.items()}
+    except _BAD_SETTINGS as error:
+        raise _invalid(label, error) from error
 
 
 def _declared(model: Model, head: nn.Module, name: str, source: TensorSource, method: Method) -> TensorSource | None:

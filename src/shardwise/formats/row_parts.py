@@ -6,10 +6,10 @@ Its metadata has its own name as `part`, and as `save` a mark that all the files
 from collections import defaultdict
 from pathlib import Path
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from shardwise.errors import ShardwiseError
-from shardwise.formats.safetensors_file import metadata_of, read_safetensors, unreadable
+from shardwise.formats.safetensors_file import read_safetensors, unreadable
 from shardwise.weights.experts import Concatenated
 from shardwise.weights.sources import TensorSource
 
@@ -30,7 +30,8 @@ def read_parts(folder: Path, kind: str) -> dict[str, TensorSource]:
         if not path.is_file():
             raise ShardwiseError(f"{folder} lacks {path.name}. Restore that file, or use another checkpoint.")
         try:
-            metadata, tensors = metadata_of(path), read_safetensors(path)
+            with safe_open(path, framework="numpy") as file:
+                metadata, tensors = file.metadata() or {}, read_safetensors(path)
         except (SafetensorError, OSError) as error:
             raise unreadable(path, error) from error
         saves.add(metadata.get("save"))

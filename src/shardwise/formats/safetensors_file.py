@@ -51,17 +51,12 @@ def read_safetensors(path: Path) -> dict[str, TensorSource]:
     return tensors
 
 
-def unreadable(path: Path, error: Exception) -> ShardwiseError:
+def unreadable(path: Path | str, error: Exception) -> ShardwiseError:
     """The refusal of a weight file. It is called damaged only if the system let us read it."""
     if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EMFILE, errno.ENFILE):
         remedy = "Check its permissions." if error.errno == errno.EACCES else "Raise the limit with ulimit -n."
         return ShardwiseError(f"{path} cannot be opened: {error.strerror}.\n{remedy}")
     return ShardwiseError(f"{path} is truncated or damaged ({first_line(error)}).\nDownload or copy it again.")
-
-
-def metadata_of(path: Path) -> dict[str, str]:
-    with safe_open(path, framework="numpy") as file:
-        return dict(file.metadata() or {})
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, TensorSource], **metadata: str) -> None:

@@ -1,15 +1,11 @@
 """A spec from a GGUF file alone."""
 
-from typing import Any
-
 import torch
 from transformers import GenerationConfig
 
 from shardwise import compat
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.formats.gguf.architectures import config_of
-from shardwise.formats.gguf.contents import read_contents
-from shardwise.formats.gguf.header import Contents
 from shardwise.formats.gguf.location import GgufModel
 from shardwise.formats.gguf.metadata import Metadata
 from shardwise.formats.gguf.tensors import model_tensors
@@ -29,7 +25,7 @@ def from_gguf(named: GgufModel, *, weights: bool = True) -> ModelSpec:
 
 
 def _spec(named: GgufModel) -> ModelSpec:
-    contents = read_contents(named)
+    contents = named.contents()
     vocabulary = Vocabulary(contents.name, contents.metadata)
     roles = {"bos_token_id": "bos", "eos_token_id": "eos", "pad_token_id": "padding"}
     config, variant = config_of(contents, {key: vocabulary.id_of(role) for key, role in roles.items()})
@@ -47,12 +43,9 @@ def _spec(named: GgufModel) -> ModelSpec:
     ends = vocabulary.end_ids()
     generation_config.eos_token_id = ends if ends[1:] else next(iter(ends), None)
     generation_config.suppress_tokens = vocabulary.suppressed_ids() or None
-    compat.set_attributes(generation_config, _sampling(contents))
+    # The author's settings apply under --do-sample. A file does not say whether to sample.
+    sampling = Metadata(contents.name, contents.metadata, "general.sampling.")
+    settings = {ours: sampling.get(key, float, 0.0) for key, ours in _SAMPLING.items()}
+    settings["top_k"] = sampling.get("top_k", int, 0)
+    compat.set_attributes(generation_config, {key: value for key, value in settings.items() if value > 0})
     return ModelSpec(named.name, model_class, config, generation_config, sources)
-
-
-def _sampling(contents: Contents) -> dict[str, Any]:
-    """The author's settings, which apply under --do-sample. A file does not say whether to sample."""
-    keys = Metadata(contents.name, contents.metadata, "general.sampling.")
-    settings = {ours: keys.get(key, float, 0.0) for key, ours in _SAMPLING.items()}
-    return {key: value for key, value in (settings | {"top_k": keys.get("top_k", int, 0)}).items() if value > 0}

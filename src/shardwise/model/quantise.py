@@ -116,7 +116,7 @@ def quantised(spec: ModelSpec, options: QuantisationOptions, *, with_adapter: bo
         )
         logger.warning("--load-in-%dbit quantises nothing in %s: %s.", scheme.bits, spec.name, reason)
     for name in chosen:
-        source, flipped = sources[name], _is_flipped(model, name)
+        source, flipped = sources[name], isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D)
         if with_adapter and (not stored or (isinstance(source, PlusProduct) and source.packed_bytes)):
             sources[name] = _quantising(source, stored or scheme, flipped)
         elif not (stored or name in spec.from_adapter):
@@ -158,12 +158,8 @@ def _under_update(matrix: TensorSource, scheme: Scheme, flipped: bool) -> Tensor
     return _quantising(matrix, scheme, flipped)
 
 
-def _is_flipped(model: Model, name: str) -> bool:
-    """bitsandbytes' matrices are [out, in], whatever the layer's own order."""
-    return isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D)
-
-
 def _quantising(source: TensorSource, scheme: Scheme, flipped: bool) -> TensorSource:
+    """bitsandbytes' matrices are [out, in], whatever the layer's own order."""
     return Quantising(source.transposed(), scheme).transposed() if flipped else Quantising(source, scheme)
 
 

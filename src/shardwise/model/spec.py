@@ -123,8 +123,9 @@ def from_folder(folder: ModelFolder, trust_remote_code: bool = False, *, weights
         sources = match_tensors(model, stored, folder.name, own_head=own_head)
         origin = Origin(folder, settings, stored, config, sources)
     else:
-        sources = declared_tensors(model, config.dtype or torch.float32, own_head=own_head)
-        sources, origin = declared_quantised(model, sources, folder.name, method), None
+        sources, origin = declared_tensors(model, config.dtype or torch.float32, own_head=own_head), None
+        if method is not None:
+            sources |= declared_quantised(model, sources, folder.name, method)
     generation_config = read_generation_config(folder, settings)
     unused = method.not_applied if method else None
     return ModelSpec(folder.name, model_class, config, generation_config, sources, origin=origin, not_applied=unused)
@@ -137,7 +138,12 @@ def from_model(built: Model) -> ModelSpec:
             f"A {type(built).__name__} is not a plain transformers language model.\n"
             "Give a hub name, a model's or an adapter's folder, or a transformers model that has a language-model head."
         )
-    _refuse_other_formats(built)
+    method = method_in(built.config.to_dict(), type(built).__name__)
+    if method is not None and method.name != "bitsandbytes":  # other libraries rearrange the tensors for their kernels
+        raise ShardwiseError(
+            f"This {type(built).__name__} was loaded with {method.name}, which can be read only from its files.\n"
+            "Give the model's name or folder instead."
+        )
     name = built.name_or_path or type(built).__name__
     wrapped: dict[int, TensorSource] = {}
     stored = {}
@@ -165,12 +171,10 @@ def from_model(built: Model) -> ModelSpec:
 
 def _frozen(built: Model, stock: Model, sources: Mapping[str, TensorSource]) -> frozenset[str]:
     """Quantised weights and fixed tables never need a gradient, so their flags say nothing of the caller's wishes."""
-    weights = built.named_parameters(remove_duplicate=False)
+    weights, usual = (each.named_parameters(remove_duplicate=False) for each in (built, drop_towers(stock)))
     off = {name.replace("_orig_mod.", "") for name, weight in weights if not weight.requires_grad}
-    usual = {
-        name for name, weight in drop_towers(stock).named_parameters(remove_duplicate=False) if weight.requires_grad
-    }
-    return frozenset(name for name in off & usual if not sources[name].packed_bytes)
+    frozen = (name for name, weight in usual if weight.requires_grad and name in off)
+    return frozenset(name for name in frozen if not sources[name].packed_bytes)
 
 
 def _refuse_without_text(name: str, config: Config, model_class: Any | None) -> None:
@@ -199,16 +203,6 @@ def _read_config(folder: ModelFolder, trust_remote_code: bool) -> tuple[dict[str
         ) from error
     drop_quantisation(config)
     return settings, config
-
-
-def _refuse_other_formats(built: Model) -> None:
-    """Their libraries rearrange the tensors in memory to suit their kernels."""
-    method = method_in(built.config.to_dict(), type(built).__name__)
-    if method is not None and not method.is_readable_once_loaded:
-        raise ShardwiseError(
-            f"This {type(built).__name__} was loaded with {method.name}, which can be read only from its files.\n"
-            "Give the model's name or folder instead."
-        )
 
 
 def _has_readable_weights(folder: ModelFolder, named: str | None) -> bool:

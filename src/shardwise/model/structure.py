@@ -175,7 +175,12 @@ def find_structure(model: Model, sources: Mapping[str, TensorSource], *, experts
     key_heads = _largest(layers, "num_key_value_heads") or heads
     context, rope_rescale_from = _lengths(config)
     active = compat.active_experts(model, layers[0])
-    _check_active_experts(model, active)
+    counts = [len(getattr(module, name)) for module in model.modules() for name in compat.expert_stacks(module)]
+    if counts and active > max(counts):
+        raise ShardwiseError(
+            f"The model's config sends each token to {active} experts, but a block has at most {max(counts)}.\n"
+            "Correct that number in config.json, or download the model again."
+        )
     return Structure(
         units=tuple(_units(model, sources, active if experts else 0)),
         head=names.get(head),
@@ -188,15 +193,6 @@ def find_structure(model: Model, sources: Mapping[str, TensorSource], *, experts
         context=context,
         rope_rescale_from=rope_rescale_from,
     )
-
-
-def _check_active_experts(model: Model, active: int) -> None:
-    counts = [len(getattr(module, name)) for module in model.modules() for name in compat.expert_stacks(module)]
-    if counts and active > max(counts):
-        raise ShardwiseError(
-            f"The model's config sends each token to {active} experts, but a block has at most {max(counts)}.\n"
-            "Correct that number in config.json, or download the model again."
-        )
 
 
 def _largest(layers: list[Config], name: str) -> int:
@@ -268,21 +264,18 @@ def _units(model: Model, sources: Mapping[str, TensorSource], active_experts: in
             ".lora_" in names[0] and names[0].endswith((".left", ".right")) and parameter.ndim == 3
         )
         active = min(active_experts, len(parameter)) if is_stack else 0
+        is_tiled = all(type(owner) in _LINEAR or isinstance(owner, nn.Embedding) for owner in owners(names))
+        is_own_matrix = len(names) == 1 and parameter.ndim == 2 and type(holder) in _LINEAR
         return Weight(
             names=names,
             shape=tuple(parameter.shape),
             dtype=parameter.dtype,
             stored_dtype=source.dtype,
             trained=parameter.requires_grad,
-            tiled=bool(active)
-            or all(type(owner) in _LINEAR or isinstance(owner, nn.Embedding) for owner in owners(names)),
+            tiled=bool(active) or is_tiled,
             on_host=isinstance(source, MemoryTensor) and source.tensor.is_cpu,
             overhead=source.overhead,
-            quantisable=len(names) == 1
-            and parameter.ndim == 2
-            and type(owner := owners(names)[0]) in _LINEAR
-            and owner is not head
-            and not compat.stays_wide(model, names[0]),
+            quantisable=is_own_matrix and holder is not head and not compat.stays_wide(model, names[0]),
             packed_bytes=None if parameter.requires_grad else source.packed_bytes,
             active_experts=active,
         )

@@ -73,8 +73,7 @@ class WorkingFile(OpenFile):
     def close(self) -> None:
         self._flusher.shutdown()
         self._reader.shutdown(cancel_futures=True)
-        self._close()
-        self.descriptor = -1
+        self.drop_descriptor()
 
     @contextmanager
     def _reporting(self, failure: str) -> Iterator[None]:

@@ -21,7 +21,6 @@ class Bitsandbytes(Method):
     """Its tensors describe themselves, so the settings serve only to plan without them."""
 
     name = "bitsandbytes"
-    is_readable_once_loaded = True
 
     def __init__(self, settings: Settings) -> None:
         nested = NESTED_BLOCK * bool(settings.get("bnb_4bit_use_double_quant"))
@@ -38,7 +37,10 @@ class Bitsandbytes(Method):
         for kind in ("nf4", "fp4"):
             if key + _STATE + kind in tensors:
                 return _four_bits(tensors, key + _STATE + kind)
-        return _eight_bits(tensors, key.removesuffix("weight"))
+        if (order := tensors.pop(f"{key}_format", None)) and order.read().any():
+            raise ValueError("its rows are in an old GPU's order")
+        parts = {"codes": tensors.pop(key), "scales": tensors.pop(key.removesuffix("weight") + "SCB")}
+        return Quantised(parts["codes"].shape, Scheme("int8"), parts)
 
     def declared(self, layer: Layer) -> TensorSource | None:
         if layer.kind != "linear" or layer.is_listed(self._skipped):
@@ -57,13 +59,6 @@ def _four_bits(tensors: dict[str, TensorSource], state_key: str) -> Quantised:
     tables = Tables(tensors.pop(f"{name}.quant_map").read(torch.float32), nested, state.get("nested_offset", 0.0))
     parts = {part: tensors.pop(name + _ENDINGS[part]) for part in scheme.parts(inputs)}
     return Quantised((rows, inputs), scheme, parts, tables)
-
-
-def _eight_bits(tensors: dict[str, TensorSource], prefix: str) -> Quantised:
-    if (order := tensors.pop(f"{prefix}weight_format", None)) and order.read().any():
-        raise ValueError("its rows are in an old GPU's order")
-    parts = {"codes": tensors.pop(f"{prefix}weight"), "scales": tensors.pop(f"{prefix}SCB")}
-    return Quantised(parts["codes"].shape, Scheme("int8"), parts)
 
 
 def apart(tensors: Mapping[str, TensorSource]) -> dict[str, TensorSource]:

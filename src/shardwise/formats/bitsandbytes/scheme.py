@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardwise.errors import import_extra
 from shardwise.kernels.bitsandbytes import has_kernels
-from shardwise.kernels.quantise import four_bit_table, to_four_bits
+from shardwise.kernels.quantise import to_four_bits
 from shardwise.machine.capabilities import capabilities, sent
 
 NESTED_BLOCK = 256
@@ -60,11 +60,6 @@ class Tables:
 
     def to(self, device: torch.device) -> "Tables":
         return Tables(sent(self.codes, device), None if self.scales is None else sent(self.scales, device), self.offset)
-
-
-def tables_of(scheme: Scheme, offset: float) -> Tables:
-    codes = four_bit_table(scheme.kind)
-    return Tables(codes, bitsandbytes().create_dynamic_map(), offset) if scheme.nested_block else Tables(codes)
 
 
 def quantise(rows: Tensor, scheme: Scheme, offset: float) -> dict[str, Tensor]:

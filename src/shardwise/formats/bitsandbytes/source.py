@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardwise.formats.bitsandbytes.matrix import FourBits
-from shardwise.formats.bitsandbytes.scheme import Scheme, Tables, quantise, tables_of
+from shardwise.formats.bitsandbytes.scheme import Scheme, Tables, bitsandbytes, quantise
 from shardwise.formats.eight_bits.matrix import EightBits
 from shardwise.kernels.bitsandbytes import has_kernels
 from shardwise.kernels.matrix import Matrix
+from shardwise.kernels.quantise import four_bit_table
 from shardwise.weights.packed import PackedSource, Part
 from shardwise.weights.sources import Declared, TensorSource
 
@@ -89,7 +90,8 @@ class Quantising(Quantised):
 
     @cached_property
     def tables(self) -> Tables | None:  # type: ignore[override]
-        return tables_of(self.scheme, self._offset) if self.scheme.bits == 4 else None
+        scales = bitsandbytes().create_dynamic_map() if self.scheme.nested_block else None
+        return Tables(four_bit_table(self.scheme.kind), scales, self._offset) if self.scheme.bits == 4 else None
 
     @cached_property
     def _offset(self) -> float:

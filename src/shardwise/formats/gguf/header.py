@@ -13,10 +13,11 @@ from typing import IO, Any
 
 import torch
 
-from shardwise.errors import ShardwiseError, first_line
+from shardwise.errors import ShardwiseError
 from shardwise.formats.folder import refuse_lfs_pointer
 from shardwise.formats.gguf.matrix import block_of, gguf_library
 from shardwise.formats.gguf.source import FLOAT_TYPES, GgufTensor, can_dequantise
+from shardwise.formats.safetensors_file import unreadable
 from shardwise.weights.open_file import OpenFile
 from shardwise.weights.sources import Declared, FileTensor
 
@@ -55,9 +56,7 @@ def read_header(stream: IO[bytes], name: str, file: OpenFile | None = None) -> C
         if tensors and end > reader.size:
             raise ValueError(f"it has {reader.size:,} bytes, and its tensors need {end:,}")
     except (ValueError, TypeError, ArithmeticError, struct.error) as error:
-        raise ShardwiseError(
-            f"{name} is truncated or damaged ({first_line(error)}).\nDownload or copy it again."
-        ) from error
+        raise unreadable(name, error) from error
     return Contents(name, metadata, tensors)
 
 

@@ -1,4 +1,4 @@
-"""Which GGUF file a model's name and --gguf-file stand for."""
+"""Which GGUF file a model's name and --gguf-file stand for, and what its parts hold."""
 
 import re
 from collections.abc import Iterator
@@ -6,15 +6,22 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 
-from shardwise.errors import ShardwiseError, did_you_mean, some_of
+from shardwise.errors import ShardwiseError, did_you_mean, first_line, some_of
 from shardwise.formats.folder import ModelFolder, holds_weights
 from shardwise.formats.gguf.header import MAGIC, Contents, read_header
+from shardwise.formats.zero_fill import refuse_zero_fill
+from shardwise.weights.open_file import OpenFile
 
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _ON_THE_HUB = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)/(?P<file>.+\.gguf)", re.IGNORECASE)
 _TAGGED = re.compile(r"((hf|huggingface)\.co/)?(?P<holder>.+):(?P<tag>[\w.-]+)")
 _NO_MODEL = re.compile(r"mmproj|(^|[/._-])imatrix(_\w+)?\.gguf$", re.IGNORECASE)
 _MOST_LISTED = 40
+_NOT_MODELS = {
+    "adapter": "a LoRA adapter in GGUF. Use the PEFT adapter that it was converted from",
+    "mmproj": "a projector for images or audio (mmproj). Give the language model's GGUF file, which came with it",
+    "imatrix": "an importance matrix for llama-quantize. Give the model's GGUF file",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,23 +41,46 @@ class GgufModel(ModelFolder):
         """Whether it needs no download."""
         return self.holder.is_local or all(map(self.holder.cached, self.parts()))
 
+    def contents(self) -> Contents:
+        """Nothing is downloaded but the headers, so the tensors have numbers only if the model is at hand."""
+        headers = list(self.headers())
+        metadata = headers[0].metadata
+        kind = "mmproj" if metadata.get("general.architecture") == "clip" else str(metadata.get("general.type"))
+        if kind in _NOT_MODELS:
+            raise ShardwiseError(f"{self.name} is {_NOT_MODELS[kind]}.")
+        for number, header in enumerate(headers):
+            found = header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1
+            if found != (number, len(headers)):
+                raise ShardwiseError(
+                    f"{header.name} is part {found[0] + 1} of {found[1]} of a split model.\n"
+                    "Keep all parts in one folder, under their own names, "
+                    f"which end as -00001-of-{found[1]:05d}.gguf does."
+                )
+            refuse_zero_fill({key: each.stored for key, each in header.tensors.items()}, header.name)
+        tensors = {key: each for header in headers for key, each in header.tensors.items()}
+        if len(headers) > 1 and len(tensors) != metadata.get("split.tensors.count"):
+            raise ShardwiseError(f"The parts of {self.name} are not of one model. Download or copy them all again.")
+        return Contents(self.name, metadata, tensors)
+
+    def headers(self) -> Iterator[Contents]:
+        """Yields the contents of each part. The first has the model's metadata."""
+        return map(self._header, self.parts()) if self.is_at_hand else iter(self._remote_headers)
+
     @cached_property
-    def remote_headers(self) -> list[Contents]:
-        """The header of each part, read from the hub without the weights."""
-        return [self._remote_header(part) for part in self.parts()]
+    def _remote_headers(self) -> list[Contents]:
+        """They are read from the hub once, without the weights."""
+        return list(map(self._header, self.parts()))
 
-    def _remote_header(self, part: str) -> Contents:
-        header = self.holder.hub.read_start(part, partial(read_header, name=self.name_of(part)))
+    def _header(self, part: str) -> Contents:
+        name = self.name.removesuffix(self.filename) + part
+        if self.is_at_hand:
+            header = (path := self.holder.find(part)) and _local_header(path, name)
+        else:
+            header = self.holder.hub.read_start(part, partial(read_header, name=name))
         if header is None:
-            raise self.lacks(part)
+            self.holder.refuse_if_offline(part)
+            raise ShardwiseError(f"{self.holder.name} lacks {part}. Check the name, or fetch that file.")
         return header
-
-    def name_of(self, part: str) -> str:
-        return self.name.removesuffix(self.filename) + part
-
-    def lacks(self, part: str) -> ShardwiseError:
-        self.holder.refuse_if_offline(part)
-        return ShardwiseError(f"{self.holder.name} lacks {part}. Check the name, or fetch that file.")
 
     def find(self, filename: str) -> None:
         """The files beside a GGUF file are no part of its model."""
@@ -59,7 +89,16 @@ class GgufModel(ModelFolder):
         return []
 
     def parts(self) -> list[str]:
-        return list(_parts(self.filename))
+        return _parts(self.filename)
+
+
+def _local_header(path: Path, name: str) -> Contents:
+    try:
+        file = OpenFile(path)  # first, so that a write after the header is read is noticed
+        with path.open("rb") as stream:
+            return read_header(stream, name, file)
+    except OSError as error:
+        raise ShardwiseError(f"{name} cannot be read: {first_line(error)}.\nCheck it, and try again.") from error
 
 
 def named_gguf(folder: ModelFolder) -> GgufModel | None:
@@ -73,7 +112,7 @@ def named_gguf(folder: ModelFolder) -> GgufModel | None:
 def find_gguf(folder: ModelFolder, wanted: str | None) -> GgufModel | None:
     """None for a folder with other weights or no GGUF file, and for one that lacks the `wanted` file."""
     if named := named_gguf(folder):
-        if wanted and _first_part(PurePosixPath(wanted).name) != PurePosixPath(named.filename).name:
+        if wanted and _parts(PurePosixPath(wanted).name)[0] != PurePosixPath(named.filename).name:
             raise ShardwiseError(f"{folder.name} is a file already, and --gguf-file names another. Give only one.")
         return named
     if wanted:
@@ -153,25 +192,20 @@ def _begins_as_gguf(path: Path) -> bool:
 
 
 def _model(holder: ModelFolder, filename: str) -> GgufModel:
-    filename = _first_part(filename)
+    filename = _parts(filename)[0]
     name = str(PurePosixPath(holder.name, filename))
     return GgufModel(name, holder.revision, holder.download_weights, holder=holder, filename=filename)
 
 
 def _models_among(files: list[str]) -> list[str]:
     """A vision projector or an importance matrix counts only if there is nothing else, to be refused by name."""
-    found = sorted({_first_part(each) for each in files if _is_gguf(each)})
+    found = sorted({_parts(each)[0] for each in files if _is_gguf(each)})
     return [each for each in found if not _NO_MODEL.search(each)] or found
 
 
-def _parts(filename: str) -> Iterator[str]:
+def _parts(filename: str) -> list[str]:
+    """Lists all the files of the model that this file is a part of."""
     match = _PART.fullmatch(filename)
-    if not (match and int(match["count"])):
-        yield filename
-        return
-    for number in range(1, int(match["count"]) + 1):
-        yield f"{match['stem']}-{number:05d}-of-{match['count']}{match['suffix']}"
-
-
-def _first_part(filename: str) -> str:
-    return next(_parts(filename))
+    if not (match and (count := int(match["count"]))):
+        return [filename]
+    return [f"{match['stem']}-{number:05d}-of-{count:05d}{match['suffix']}" for number in range(1, count + 1)]

@@ -12,7 +12,7 @@ from shardwise.formats.gguf.architectures import Variant, architecture_of
 from shardwise.formats.gguf.header import Contents
 from shardwise.formats.gguf.matrix import gguf_library
 from shardwise.formats.gguf.restoring import Restorer
-from shardwise.formats.gguf.rope import ROPE_TENSORS
+from shardwise.formats.gguf.rules import ROPE_TENSORS
 from shardwise.formats.gguf.source import GgufTensor
 from shardwise.weights.sources import TensorSource
 

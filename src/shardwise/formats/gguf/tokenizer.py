@@ -13,7 +13,6 @@ from transformers import PreTrainedTokenizerFast
 
 from shardwise.compat import Tokenizer
 from shardwise.errors import ShardwiseError, first_line
-from shardwise.formats.gguf.contents import read_headers
 from shardwise.formats.gguf.location import GgufModel
 from shardwise.formats.gguf.vocabulary import PATTERNS, SPLITTINGS, Kind, Vocabulary
 
@@ -25,7 +24,7 @@ _T5_SENTINELS = 100
 
 
 def gguf_tokenizer(model: GgufModel) -> Tokenizer:
-    return tokenizer_from(model.name, next(read_headers(model)).metadata)
+    return tokenizer_from(model.name, next(model.headers()).metadata)
 
 
 def tokenizer_from(name: str, metadata: Mapping[str, Any]) -> Tokenizer:

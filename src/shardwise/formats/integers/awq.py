@@ -5,15 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from shardwise.formats.integers.source import (
-    ByInput,
-    Grouping,
-    IntegerSource,
-    Repacked,
-    codes_in,
-    declared_integers,
-    group_size,
-)
+from shardwise.formats.integers.source import ByInput, Grouping, IntegerSource, Repacked, codes_in, group_size
 from shardwise.formats.method import FLOATS, Layer, Method, Settings, Tensors, Unsupported, checked, matrix_shape
 from shardwise.kernels.matrix import Matrix
 from shardwise.weights.sources import TensorSource, Transposed
@@ -62,8 +54,7 @@ class Awq(Method):
     def declared(self, layer: Layer) -> TensorSource | None:
         if layer.kind not in ("linear", "experts") or layer.is_listed(self._skipped):
             return None
-        grouping = Grouping(*layer.shape, 4, self._group or layer.shape[1])
-        return declared_integers(self.name, grouping, zeros=True, reordered=False)
+        return Grouping(*layer.shape, 4, self._group or layer.shape[1]).declared(self.name, zeros=True, reordered=False)
 
 
 class _WithDivisors(IntegerSource):

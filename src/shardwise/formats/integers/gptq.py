@@ -5,18 +5,7 @@ import re
 import torch
 from torch import Tensor
 
-from shardwise.formats.integers.source import (
-    ByInput,
-    Grouping,
-    IntegerSource,
-    Repacked,
-    as_bytes,
-    codes_in,
-    declared_integers,
-    group_size,
-    groups_in,
-    zeros_in,
-)
+from shardwise.formats.integers.source import ByInput, Grouping, IntegerSource, Repacked, as_bytes, codes_in, group_size
 from shardwise.formats.method import FLOATS, Layer, Method, Settings, Tensors, Unsupported, checked, matrix_shape
 from shardwise.weights.sources import TensorSource, Transposed
 
@@ -48,8 +37,8 @@ class Gptq(Method):
         grouping = _grouping(settings, rows, indices.length if indices else words * 32 // settings["bits"])
         checked(codes, "codes", [torch.int32], (grouping.words(grouping.columns), rows))
         checked(zeros, "zero points", [torch.int32], (grouping.groups, grouping.words(rows)))
-        stored = ByInput(self._layout, codes, zeros, scales, indices and groups_in(indices, grouping))
-        zeros = zeros_in(Transposed(zeros), grouping, _plus_one if self._layout == "gptq" else codes_in)
+        stored = ByInput(self._layout, codes, zeros, scales, indices and grouping.groups_in(indices))
+        zeros = grouping.zeros_in(Transposed(zeros), _plus_one if self._layout == "gptq" else codes_in)
         is_suspect = grouping.bits == 3 and settings.get("sym") and "gptqmodel" in str(settings.get("meta"))
         if is_suspect and (zeros.rows(0, min(rows, 32)) != 4).any():
             raise Unsupported("3-bit zero points as older releases of GPTQModel wrote them")
@@ -73,8 +62,9 @@ class Gptq(Method):
                 return None
         elif chosen and not layer.is_listed(chosen) and not (layer.kind == "experts" and "experts" in str(chosen)):
             return None
-        grouping = _grouping(settings, *layer.shape)
-        return declared_integers(self.name, grouping, zeros=True, reordered=bool(settings.get("desc_act")))
+        return _grouping(settings, *layer.shape).declared(
+            self.name, zeros=True, reordered=bool(settings.get("desc_act"))
+        )
 
     def _settings_of(self, module: str) -> Settings | None:
         """GPTQModel's `dynamic` gives some modules other settings, or with "-:" leaves them unquantised."""

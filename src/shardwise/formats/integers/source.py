@@ -21,6 +21,15 @@ _LAYOUTS = ("gptq", "gptq_v2", "awq")  # these two are as in by_inputs.c
 _TABLE_ROW = 256
 
 
+def as_bytes(words: Tensor) -> Tensor:
+    return words.reshape(-1).view(torch.uint8).view(len(words), words.shape[1] * words.itemsize)
+
+
+def codes_in(words: Tensor, bits: int) -> Tensor:
+    """A byte for each code in these rows of int32s."""
+    return unpacked(as_bytes(words), bits)
+
+
 @dataclass(frozen=True)
 class Grouping:
     """A matrix of [rows, columns], whose rows have a scale for each `group` columns."""
@@ -37,6 +46,32 @@ class Grouping:
     def words(self, count: int) -> int:
         """The int32s that hold this many codes."""
         return -(-count * self.bits // 32)
+
+    def zeros_in(self, words: TensorSource, decode: Callable[[Tensor, int], Tensor] = codes_in) -> TensorSource:
+        """Unpacks zero points from [words, groups], in which each column is a stream of bits."""
+        checked(words, "zero points", [torch.int32], (self.words(self.rows), self.groups))
+        bits = self.bits
+        return Repacked(words, (self.rows, self.groups), lambda run: decode(run.T, bits).T, takes=bits, gives=32)
+
+    def groups_in(self, indices: TensorSource) -> TensorSource | None:
+        """Each column's group, as quantising in the order of the activations leaves it. None if the groups are runs."""
+        found = checked(indices, "group indices", (torch.int32, torch.int64), (self.columns,)).rows(0, indices.length)
+        if torch.equal(found, torch.arange(self.columns, dtype=found.dtype) // self.group):
+            return None
+        if found.min() < 0 or found.max() >= self.groups:
+            raise ValueError(f"its group indices are not all among its {self.groups} groups")
+        return indices
+
+    def declared(self, name: str, *, zeros: bool, reordered: bool) -> TensorSource:
+        """Returns a matrix that is grouped so, without its numbers."""
+        return IntegerSource(
+            name,
+            self,
+            Declared((self.rows, 4 * self.words(self.columns)), torch.uint8),
+            scales=Declared((self.rows, self.groups), torch.float32),
+            zeros=Declared((self.rows, self.groups), torch.uint8) if zeros else None,
+            groups=Declared((self.columns,), torch.int32) if reordered and self.groups > 1 else None,
+        )
 
 
 def group_size(settings: Settings) -> int | None:
@@ -140,41 +175,3 @@ class Repacked(TensorSource):
         first, end = start // self._gives, -(-stop // self._gives)
         stored = self.stored.rows(first * self._takes, min(end * self._takes, self.stored.length))
         return self._change(stored)[start - first * self._gives : stop - first * self._gives].contiguous()
-
-
-def as_bytes(words: Tensor) -> Tensor:
-    return words.reshape(-1).view(torch.uint8).view(len(words), words.shape[1] * words.itemsize)
-
-
-def codes_in(words: Tensor, bits: int) -> Tensor:
-    """A byte for each code in these rows of int32s."""
-    return unpacked(as_bytes(words), bits)
-
-
-def zeros_in(words: TensorSource, grouping: Grouping, decode: Callable[[Tensor, int], Tensor] = codes_in) -> Repacked:
-    """Unpacks zero points from [words, groups], in which each column is a stream of bits."""
-    checked(words, "zero points", [torch.int32], (grouping.words(grouping.rows), grouping.groups))
-    shape, bits = (grouping.rows, grouping.groups), grouping.bits
-    return Repacked(words, shape, lambda run: decode(run.T, bits).T, takes=bits, gives=32)
-
-
-def groups_in(indices: TensorSource, grouping: Grouping) -> TensorSource | None:
-    """Each column's group, as quantising in the order of the activations leaves it. None if the groups are runs."""
-    found = checked(indices, "group indices", (torch.int32, torch.int64), (grouping.columns,)).rows(0, indices.length)
-    if torch.equal(found, torch.arange(grouping.columns, dtype=found.dtype) // grouping.group):
-        return None
-    if found.min() < 0 or found.max() >= grouping.groups:
-        raise ValueError(f"its group indices are not all among its {grouping.groups} groups")
-    return indices
-
-
-def declared_integers(name: str, grouping: Grouping, *, zeros: bool, reordered: bool) -> IntegerSource:
-    grid = grouping.rows, grouping.groups
-    return IntegerSource(
-        name,
-        grouping,
-        Declared((grouping.rows, 4 * grouping.words(grouping.columns)), torch.uint8),
-        scales=Declared(grid, torch.float32),
-        zeros=Declared(grid, torch.uint8) if zeros else None,
-        groups=Declared((grouping.columns,), torch.int32) if reordered and grouping.groups > 1 else None,
-    )

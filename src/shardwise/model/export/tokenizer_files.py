@@ -50,7 +50,10 @@ class TokenizerFiles:
         state = state_of(self._tokenizer)
         before = self._loaded.state if self._loaded and self._loaded.state.probe == state.probe else None
         if before is None or not (self._files and all(path.is_file() for path in self._files.values())):
-            self._save_anew(folder)
+            try:
+                self._tokenizer.save_pretrained(folder)
+            except Exception as error:  # the tokenizers library reports a full disk as plain Exception
+                raise OSError(str(error)) from error
             _restate(folder, self._tokenizer, state, None)
             return
         left_out = [*_MISTRALS * (state != before), *_TEMPLATES * (state.template != before.template)]
@@ -62,12 +65,6 @@ class TokenizerFiles:
             _restate(folder, self._tokenizer, state, before)
         if not (beside_config and self._from_base):  # the base's config.json has a say in which class is loaded
             _write(folder / _CONFIG, _read(folder / _CONFIG) | {"tokenizer_class": _class_name(self._tokenizer)})
-
-    def _save_anew(self, folder: Path) -> None:
-        try:
-            self._tokenizer.save_pretrained(folder)
-        except Exception as error:  # the tokenizers library reports a full disk as plain Exception
-            raise OSError(str(error)) from error
 
 
 def _same_folder(one: ModelFolder, other: ModelFolder | None) -> bool:
@@ -119,17 +116,14 @@ def _restate(folder: Path, tokenizer: Tokenizer, state: TokenizerState, before: 
         config.pop("chat_template", None)
         compat.save_chat_templates(tokenizer, folder)
     if state.template and (before is None or state.template != before.template):
-        _drop_processors_template(folder / "processor_config.json")
+        processor = _read(folder / "processor_config.json")
+        if processor.pop("chat_template", None):
+            _write(folder / "processor_config.json", processor)
     _write(folder / _CONFIG, config)
     if (folder / _SPECIAL).is_file():
         _write(folder / _SPECIAL, special)
     if before is not None and state.added != before.added:
         _restate_added(folder, state, tokenizer.vocab_size)
-
-
-def _drop_processors_template(path: Path) -> None:
-    if (config := _read(path)).pop("chat_template", None):
-        _write(path, config)
 
 
 def _restate_added(folder: Path, state: TokenizerState, first_new: int) -> None:

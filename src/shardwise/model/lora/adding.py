@@ -156,9 +156,7 @@ def add_lora(
     sources = _adapted_sources(skeleton, base, starts, rows, seed)
     old = set(base.sources.values()) - whole
     trained = frozenset(name for name, source in sources.items() if source not in old)
-    # PEFT would untie a module that it saves, so tied ones are left out here and loaded in place.
-    apart = [name for name in (*in_full, *_heads_tied_on_resizing(base, with_rows)) if name not in _tied_modules(base)]
-    saved = replace(config, modules_to_save=apart or None)
+    saved = replace(config, modules_to_save=_saved_apart(base, in_full, with_rows) or None)
     saved.target_parameters = list(options.lora_target_parameters) or None
     grown = _vocabulary_biases(skeleton, base) if new_ids else {}
     return Lora(replace(base, sources=sources, adapt=adapt, trained=trained), saved, ids, grown, parameters)
@@ -194,15 +192,13 @@ def _adapted_sources(
     return sources
 
 
-def _heads_tied_on_resizing(base: ModelSpec, with_rows: Sequence[str]) -> list[str]:
-    """`resize_token_embeddings` ties the head if the config says so, even Flan-T5's, so PEFT must load it as a copy."""
-    ties = getattr(base.config, "tie_word_embeddings", False)
-    return [name.removesuffix(".weight") for name in with_rows[1:][-1:]] if ties else []
-
-
-def _tied_modules(base: ModelSpec) -> set[str]:
+def _saved_apart(base: ModelSpec, in_full: Sequence[str], with_rows: Sequence[str]) -> list[str]:
+    """Lists the modules that PEFT is to load as copies. It would untie them, so tied ones are loaded in place."""
+    # `resize_token_embeddings` ties the head if the config says so, even Flan-T5's, so that must be a copy too.
+    heads = with_rows[1:][-1:] if getattr(base.config, "tie_word_embeddings", False) else []
     uses = Counter(base.sources.values())
-    return {name.rpartition(".")[0] for name, source in base.sources.items() if uses[source] > 1}
+    tied = {name.rpartition(".")[0] for name, source in base.sources.items() if uses[source] > 1}
+    return [name for name in (*in_full, *(head.removesuffix(".weight") for head in heads)) if name not in tied]
 
 
 def _vocabulary_biases(skeleton: Model, base: ModelSpec) -> dict[str, TensorSource]:

@@ -80,21 +80,16 @@ def lora_settings(config: Mapping[str, Any], name: str) -> LoraSettings:
             f"{name} is the adapter of a classifier or a reward model, which gives scores and not the next token.\n"
             "Run it with PEFT, or give an adapter that was trained for text generation."
         )
-    _check_start(settings.init_lora_weights, name)
+    if isinstance(start := settings.init_lora_weights, str) and start.lower() not in KEYS["plain_starts"]:
+        known = start.lower().startswith(tuple(KEYS["base_changing_starts"]))
+        reason = "that start changes the base's weights" if known else "that start is unknown here"
+        raise refusal(name, f"init_lora_weights={start}", reason)
     for key, value in config.items():
         if key in KEYS["refused"] and (value or (value == {} and key != "trainable_token_indices")):  # {} is defaults
             raise refusal(name, key, KEYS["refused"][key], _USE_PEFT if key in KEYS["unmergeable"] else _MERGE)
         if value and not (key in KEYS["harmless"] or key in LoraSettings.model_fields or _is_peft_default(key, value)):
             raise refusal(name, key, "that setting is unknown here", f"{_MERGE} If it has no effect, remove the key.")
     return settings
-
-
-def _check_start(start: bool | str, name: str) -> None:
-    if isinstance(start, bool) or start.lower() in KEYS["plain_starts"]:
-        return
-    known = start.lower().startswith(tuple(KEYS["base_changing_starts"]))
-    reason = "that start changes the base's weights" if known else "that start is unknown here"
-    raise refusal(name, f"init_lora_weights={start}", reason)
 
 
 def refusal(name: str, key: str, reason: str, remedy: str = _MERGE) -> ShardwiseError:

@@ -97,7 +97,8 @@ def chosen_targets(model: Model, options: LoraOptions, layers: Sequence[str], in
     """For training. `layers` get LoRA already, and the modules `in_full` are trained whole."""
     for ending in options.lora_target_parameters:
         if not find_targets(model, [ending]):
-            known = _adaptable(model)
+            adaptable = (name for name, _ in model.named_parameters() if _can_adapt(model, name))
+            known = sorted({".".join(name.split(".")[-2:]) for name in adaptable})
             has = f"It has: {', '.join(known)}." if known else "It has no stacked experts, so leave the option out."
             raise ShardwiseError(
                 f"{_OPTION} names {ending}, which this model lacks.{did_you_mean(ending, known)} {has}"
@@ -129,7 +130,3 @@ def _can_adapt(model: Model, name: str) -> bool:
     is_layer = type(module) in (nn.Linear, Conv1D) or isinstance(module, nn.Embedding)
     in_block = any(part.isdigit() for part in owner.split("."))
     return in_block and not is_layer and model.get_parameter(name).ndim == 2
-
-
-def _adaptable(model: Model) -> list[str]:
-    return sorted({".".join(name.split(".")[-2:]) for name, _ in model.named_parameters() if _can_adapt(model, name)})
