@@ -10,20 +10,8 @@ from torch import Tensor
 from shardwise.formats.eight_bits.source import COLUMN, ROW, WHOLE, Block, EightBitSource, declared_eight_bits, grid
 from shardwise.formats.fp4.source import Mxfp4Source, Nvfp4Source, declared_mxfp4, declared_nvfp4
 from shardwise.formats.integers.source import Grouping, IntegerSource, Repacked, codes_in
-from shardwise.formats.method import (
-    FLOATS,
-    FP8,
-    Layer,
-    Method,
-    Settings,
-    Tensors,
-    Unsupported,
-    as_grid,
-    checked,
-    matrix_shape,
-    one_or_stacked,
-    whole_number,
-)
+from shardwise.formats.method import Layer, Method, Settings, Tensors, Unsupported, whole_number
+from shardwise.formats.stored_parts import FLOATS, FP8, as_grid, checked, matrix_shape, one_or_stacked
 from shardwise.weights.experts import Stacked
 from shardwise.weights.sources import Declared, MemoryTensor, TensorSource
 

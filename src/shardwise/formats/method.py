@@ -1,23 +1,15 @@
 """What a checkpoint's `quantization_config` stands for. Each `quant_method` has a subclass."""
 
-import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from shardwise.weights.experts import Stacked
 from shardwise.weights.sources import TensorSource
 
 Settings = Mapping[str, Any]
 Tensors = dict[str, TensorSource]
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-FP8 = torch.float8_e4m3fn
-EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
-"""Scales that are powers of two."""
 
 
 class Unsupported(ValueError):
@@ -67,36 +59,7 @@ class Method(ABC):
         """What `read` would give for this layer, without the numbers. None if the config leaves it unquantised."""
 
 
-def checked(source: TensorSource, what: str, dtypes: Collection[torch.dtype], shape: Sequence[int]) -> TensorSource:
-    if source.dtype not in dtypes:
-        raise ValueError(f"its {what} are {str(source.dtype).removeprefix('torch.')}")
-    if source.shape != tuple(shape):
-        raise ValueError(f"its {what} have the shape {list(source.shape)}, where {list(shape)} is needed")
-    return source
-
-
-def matrix_shape(codes: TensorSource) -> tuple[int, int]:
-    if len(codes.shape) != 2 or not all(codes.shape):
-        raise ValueError(f"its codes have the shape {list(codes.shape)}, which is not a matrix's")
-    return codes.shape[0], codes.shape[1]
-
-
-def one_or_stacked(read: Callable[..., TensorSource], codes: TensorSource, *others: TensorSource) -> TensorSource:
-    """Reads a matrix from its parts, or a stack of experts from the stacks of theirs."""
-    if len(codes.shape) != 3:
-        return read(codes, *others)
-    if any(other.shape[:1] != codes.shape[:1] for other in others):
-        raise ValueError(f"its scales are not those of {codes.length} experts")
-    return Stacked([read(*(part.expert(index) for part in (codes, *others))) for index in range(codes.length)])
-
-
 def whole_number(value: Any, what: str) -> int:
     if type(value) is not int or value < 1:
         raise ValueError(f"its {what} is {value!r}")
     return value
-
-
-def as_grid(scales: TensorSource, shape: tuple[int, int]) -> TensorSource:
-    """One scale, or one for each row, may be stored with fewer dimensions."""
-    is_flat = len(scales.shape) < 2 and shape[1] == 1 and math.prod(scales.shape) == shape[0]
-    return scales.viewed(shape) if is_flat else scales

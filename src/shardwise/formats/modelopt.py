@@ -7,7 +7,8 @@ import torch
 
 from shardwise.formats.eight_bits.source import ROW, WHOLE, Block, declared_eight_bits, fp8_matrix
 from shardwise.formats.fp4.source import Nvfp4Source, declared_nvfp4
-from shardwise.formats.method import FP8, Layer, Method, Settings, Tensors, Unsupported, one_or_stacked
+from shardwise.formats.method import Layer, Method, Settings, Tensors, Unsupported
+from shardwise.formats.stored_parts import FP8, one_or_stacked
 from shardwise.weights.experts import Concatenated
 from shardwise.weights.sources import MemoryTensor, TensorSource
 

@@ -49,14 +49,9 @@ def resolve(
             f"{folder.name} is an adapter that names no base, as when it was trained on a model edited in memory.\n"
             "Use its run's model/, or save that base and set base_model_name_or_path in adapter_config.json."
         )
+    base_folder = ModelFolder(base_name, adapter.config.get("revision"), folder.download_weights)
     try:
-        base, folders = resolve(
-            ModelFolder(base_name, adapter.config.get("revision"), folder.download_weights),
-            trust_remote_code,
-            weights,
-            gguf_file,
-            (*seen, base_name),
-        )
+        base, folders = resolve(base_folder, trust_remote_code, weights, gguf_file, (*seen, base_name))
     except ShardwiseError as error:
         raise ShardwiseError(
             f"{folder.name} is an adapter, and its adapter_config.json names {base_name} as the base.\n{error}"

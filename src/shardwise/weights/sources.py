@@ -127,8 +127,10 @@ class TensorSource(ABC):
 
     def expert(self, index: int) -> "TensorSource":
         """One matrix of a stack of experts, still unread."""
+        if not self.has_numbers:
+            return Declared(self.shape[1:], self.dtype)
         overhead = self.overhead + self.row_bytes
-        return Computed(self.shape[1:], self.dtype, lambda: self.rows(index, index + 1)[0], overhead, self.has_numbers)
+        return Computed(self.shape[1:], self.dtype, lambda: self.rows(index, index + 1)[0], overhead)
 
     def viewed(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> "TensorSource":
         """The same bytes as a tensor of another shape or dtype. Those in a file stay unread."""
@@ -246,9 +248,6 @@ class Declared(TensorSource):
     def rows(self, start: int, stop: int) -> Tensor:
         return torch.zeros((stop - start, *self.shape[1:]), dtype=self.dtype)
 
-    def expert(self, index: int) -> TensorSource:
-        return Declared(self.shape[1:], self.dtype)
-
     def viewed(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> TensorSource:
         return Declared(shape, dtype or self.dtype)
 
@@ -296,16 +295,9 @@ class Transposed(TensorSource):
 class Computed(TensorSource):
     """A tensor that can only be made whole, such as one that a checkpoint stores in another arrangement."""
 
-    def __init__(
-        self,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        compute: Callable[[], Tensor],
-        overhead: int,
-        has_numbers: bool = True,
-    ) -> None:
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, compute: Callable[[], Tensor], overhead: int) -> None:
         super().__init__(shape, dtype)
-        self._compute, self.overhead, self.has_numbers = compute, overhead, has_numbers
+        self._compute, self.overhead = compute, overhead
 
     def rows(self, start: int, stop: int) -> Tensor:
         return MemoryTensor(self._compute()).rows(start, stop).clone()

@@ -10,8 +10,7 @@ from safetensors.torch import load_file
 
 import shardwise
 from shardwise.formats.folder import ModelFolder
-from shardwise.model.export.own_code import own_code
-from shardwise.model.export.side_files import SideFiles
+from shardwise.model.export.side_files import SideFiles, own_code
 from shardwise.model.spec import from_folder
 from shardwise.model.tokenizer import load_tokenizer, state_of
 from tests.support import models, vocabularies

@@ -6,7 +6,8 @@ import torch
 
 from shardwise.formats.eight_bits.source import COLUMN, ROW, WHOLE, Block, declared_eight_bits, fp8_matrix
 from shardwise.formats.fp4.source import declared_mxfp4
-from shardwise.formats.method import FP8, Layer, Method, Settings, Tensors, Unsupported, one_or_stacked, whole_number
+from shardwise.formats.method import Layer, Method, Settings, Tensors, Unsupported, whole_number
+from shardwise.formats.stored_parts import FP8, one_or_stacked
 from shardwise.weights.sources import TensorSource
 
 _USUAL_BLOCKS: dict[str, Block] = {"fp8": (128, 128), "mxfp8": (1, 32), "fbgemm_fp8": ROW}

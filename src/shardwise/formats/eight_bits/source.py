@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardwise.formats.eight_bits.matrix import EightBits
 from shardwise.formats.fp4.source import Mxfp4Source
-from shardwise.formats.method import EXPONENTS, FLOATS, FP8, as_grid, checked, matrix_shape
+from shardwise.formats.stored_parts import EXPONENTS, FLOATS, FP8, as_grid, checked, matrix_shape
 from shardwise.kernels.matrix import Matrix
 from shardwise.weights.packed import PackedSource, Part
 from shardwise.weights.sources import Declared, TensorSource

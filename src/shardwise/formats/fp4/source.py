@@ -6,19 +6,8 @@ import torch
 from torch import Tensor
 
 from shardwise.formats.fp4.matrix import Mxfp4, Nvfp4
-from shardwise.formats.method import (
-    EXPONENTS,
-    FLOATS,
-    FP8,
-    Layer,
-    Method,
-    Settings,
-    Tensors,
-    as_grid,
-    checked,
-    matrix_shape,
-    one_or_stacked,
-)
+from shardwise.formats.method import Layer, Method, Settings, Tensors
+from shardwise.formats.stored_parts import EXPONENTS, FLOATS, FP8, as_grid, checked, matrix_shape, one_or_stacked
 from shardwise.kernels.matrix import Matrix
 from shardwise.weights.packed import PackedSource, Part
 from shardwise.weights.sources import Declared, TensorSource

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from shardwise.formats.integers.source import ByInput, Grouping, IntegerSource, Repacked, codes_in, group_size
-from shardwise.formats.method import FLOATS, Layer, Method, Settings, Tensors, Unsupported, checked, matrix_shape
+from shardwise.formats.method import Layer, Method, Settings, Tensors, Unsupported
+from shardwise.formats.stored_parts import FLOATS, checked, matrix_shape
 from shardwise.kernels.matrix import Matrix
 from shardwise.weights.sources import TensorSource, Transposed
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from shardwise.formats.integers.source import ByInput, Grouping, IntegerSource, Repacked, as_bytes, codes_in, group_size
-from shardwise.formats.method import FLOATS, Layer, Method, Settings, Tensors, Unsupported, checked, matrix_shape
+from shardwise.formats.method import Layer, Method, Settings, Tensors, Unsupported
+from shardwise.formats.stored_parts import FLOATS, checked, matrix_shape
 from shardwise.weights.sources import TensorSource, Transposed
 
 
@@ -62,9 +63,8 @@ class Gptq(Method):
                 return None
         elif chosen and not layer.is_listed(chosen) and not (layer.kind == "experts" and "experts" in str(chosen)):
             return None
-        return _grouping(settings, *layer.shape).declared(
-            self.name, zeros=True, reordered=bool(settings.get("desc_act"))
-        )
+        grouping = _grouping(settings, *layer.shape)
+        return grouping.declared(self.name, zeros=True, reordered=bool(settings.get("desc_act")))
 
     def _settings_of(self, module: str) -> Settings | None:
         """GPTQModel's `dynamic` gives some modules other settings, or with "-:" leaves them unquantised."""

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from shardwise.formats.gguf.source import PermutedColumns
 from shardwise.formats.integers.matrix import Integers, unpacked
-from shardwise.formats.method import Settings, checked, whole_number
+from shardwise.formats.method import Settings, whole_number
+from shardwise.formats.stored_parts import checked
 from shardwise.kernels.library import launch, variant
 from shardwise.kernels.matrix import Matrix
 from shardwise.kernels.replay.cpu_graph import untraced

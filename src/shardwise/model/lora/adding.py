@@ -114,11 +114,8 @@ def add_lora(
     skeleton = base.skeleton()
     in_full = matching_modules(skeleton, options.lora_modules_to_save, "--lora-modules-to-save")
     whole = {source for name, source in base.sources.items() if inside(name, in_full)}
-    targets = [
-        name
-        for name in lora_targets(skeleton, options.lora_target_modules)
-        if base.sources[f"{name}.weight"] not in whole
-    ]
+    named = lora_targets(skeleton, options.lora_target_modules)
+    targets = [name for name in named if base.sources[f"{name}.weight"] not in whole]
     targets = [name for name in targets if f"{name}.weight" not in frozen] or targets
     parameters = chosen_targets(skeleton, options, targets, in_full)
     adapted = [*(f"{name}.weight" for name in targets), *(target.name for target in parameters)]

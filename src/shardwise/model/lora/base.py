@@ -1,6 +1,7 @@
 """The files that a new adapter names as its base. On them it must give the answers that it gave in training."""
 
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,9 @@ from shardwise.weights.sources import TensorSource, same_numbers
 logger = logging.getLogger(__name__)
 
 # Callers commonly set these for training, and they change no logits.
-_INCIDENTAL = ("_", "use_cache", "dtype", "architectures", "output_", "return_dict", "transformers_version")
-_INCIDENTAL_PARTS = ("_token_id", "drop", "_config", "loss")
+_INCIDENTAL = re.compile(
+    r"^(_|use_cache|dtype|architectures|output_|return_dict|transformers_version)|_token_id|drop|_config|loss"
+)
 _REQUANTISED = 0.05  # the relative difference between quantising on another device, or from another dtype
 
 
@@ -74,11 +76,7 @@ def _files_of(spec: ModelSpec, built: Built, asked: QuantisationOptions | None, 
 
 def _settings(spec: ModelSpec) -> dict[str, Any]:
     settings = spec.skeleton().config.get_text_config().to_dict()  # a model may fill in its config as it is built
-    return {
-        name: value
-        for name, value in settings.items()
-        if not (name.startswith(_INCIDENTAL) or any(part in name for part in _INCIDENTAL_PARTS))
-    }
+    return {name: value for name, value in settings.items() if not _INCIDENTAL.search(name)}
 
 
 def _same_weights(own: TensorSource, original: TensorSource) -> bool:

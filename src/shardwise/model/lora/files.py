@@ -170,13 +170,8 @@ def merged(base: ModelSpec, adapter: Adapter, *, read_once: bool = False) -> Mod
     rows = sources[embedding].length  # some have more rows than their vocabulary
     config = base.config if rows == base.sources[embedding].length else resized(base.config, rows)
     empty = compat.build_empty(base.model_class, config, torch.float32)
-    return replace(
-        base,
-        name=adapter.name,
-        config=config,
-        from_adapter=frozenset(replaced.values()),
-        sources=match_tensors(empty, sources, adapter.name, own_head=False),
-    )
+    sources = match_tensors(empty, sources, adapter.name, own_head=False)
+    return replace(base, name=adapter.name, config=config, sources=sources, from_adapter=frozenset(replaced.values()))
 
 
 def factors_of(

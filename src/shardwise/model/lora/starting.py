@@ -46,10 +46,8 @@ def with_base_of(adapter: Adapter, options: TrainOptions) -> TrainOptions:
 
 def check_base(adapter: Adapter, base: ModelSpec, folders: Sequence[ModelFolder]) -> None:
     merged = Path(adapter.name).expanduser().resolve().with_name("model")
-    if (
-        any(Path(folder.name).expanduser().resolve() == merged for folder in folders)
-        and merged.with_name(RUN_FILE).exists()
-    ):
+    is_in_base = any(Path(folder.name).expanduser().resolve() == merged for folder in folders)
+    if is_in_base and merged.with_name(RUN_FILE).exists():
         raise ShardwiseError(
             f"{merged} has this adapter merged into it already.\n"
             f"Give its base as --model ({adapter.config.get('base_model_name_or_path')}), or leave out --lora-init."
@@ -68,12 +66,8 @@ def going_on_from(adapter: Adapter, base: ModelSpec, options: TrainOptions) -> t
         layer = min(adapted).rpartition(".lora_")[0]
         raise ShardwiseError(f"{adapter.name} adapts {layer}, which {base.name} lacks.\n{_REMEDY}")
     pairs = {key: name.removesuffix(".weight") + key[key.rindex(".lora_") :] for key, name in adapted.items()}
-    keys = (
-        {key: key for key in of_parameters}
-        | replaced
-        | pairs
-        | {key_of_b(a): key_of_b(own) for a, own in pairs.items()}
-    )
+    pairs |= {key_of_b(key): key_of_b(own) for key, own in pairs.items()}
+    keys = {key: key for key in of_parameters} | replaced | pairs
     adapter = replace(adapter, tensors={PREFIX + keys[key]: each for key, each in stored.items() if key in keys})
     layers = [key.removesuffix(".lora_A.weight") for key in pairs.values() if key.endswith(".lora_A.weight")]
     if settings.alpha_pattern or adapter.config.get("rank_pattern"):
