@@ -9,6 +9,5 @@ from shardwise.compat.experts import *
 from shardwise.compat.hub import *
 from shardwise.compat.keys import *
 from shardwise.compat.patching import *
-from shardwise.compat.recurrent import *
 from shardwise.compat.shrinking import *
 from shardwise.compat.wrappers import *

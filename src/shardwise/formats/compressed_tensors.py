@@ -42,7 +42,12 @@ class CompressedTensors(Method):
     name = "compressed-tensors"
 
     def __init__(self, settings: Settings) -> None:
-        _refuse_other_compression(settings)
+        if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+            raise Unsupported(f"{sparsity} sparsity")
+        for group in ((settings.get("transform_config") or {}).get("config_groups") or {}).values():
+            # Those of `weight_input` and `weight_output` are in the weights already.
+            if any(not each["location"].startswith("weight") for each in group.get("apply") or ()):
+                raise Unsupported(f"{group.get('type')} transforms of its activations")
         groups = list((settings.get("config_groups") or {}).values())
         self._schemes = [_scheme(group, settings.get("format")) for group in groups if group.get("weights")]
         self._ignored = tuple(settings.get("ignore") or ())
@@ -84,15 +89,6 @@ class CompressedTensors(Method):
             return declared_eight_bits(layer.shape, FP8 if scheme.is_float else torch.int8, scheme.block)
         like = partial(Declared, grid(layer.shape, scheme.block))
         return _with_zeros(scheme, Declared(layer.shape, torch.int8), like(torch.float32), like(torch.int8))
-
-
-def _refuse_other_compression(settings: Settings) -> None:
-    if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
-        raise Unsupported(f"{sparsity} sparsity")
-    for group in ((settings.get("transform_config") or {}).get("config_groups") or {}).values():
-        # Those of `weight_input` and `weight_output` are in the weights already.
-        if any(not each["location"].startswith("weight") for each in group.get("apply") or ()):
-            raise Unsupported(f"{group.get('type')} transforms of its activations")
 
 
 def _scheme(group: Settings, shared_layout: str | None) -> _Scheme:

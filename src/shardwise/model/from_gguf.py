@@ -9,7 +9,7 @@ from shardwise.formats.gguf.architectures import config_of
 from shardwise.formats.gguf.location import GgufModel
 from shardwise.formats.gguf.metadata import Metadata
 from shardwise.formats.gguf.tensors import model_tensors
-from shardwise.formats.gguf.vocabulary import Vocabulary
+from shardwise.formats.gguf.tokenizer import Vocabulary
 from shardwise.model.key_matching import match_tensors
 from shardwise.model.spec import ModelSpec
 

@@ -213,10 +213,6 @@ def _lengths(config: Config) -> tuple[int | None, float]:
     return context, math.inf
 
 
-def _is_list(module: nn.Module) -> bool:
-    return isinstance(module, nn.ModuleList) or _is_stack(module, list(module.children()))
-
-
 def _is_stack(module: nn.Module, members: Sequence[nn.Module]) -> bool:
     alike = isinstance(module, nn.Sequential) and len({type(member) for member in members}) == 1
     return (isinstance(module, nn.ModuleList) or alike) and bool(members) and all(m._modules for m in members)
@@ -227,10 +223,11 @@ def _parts(module: nn.Module, towers: Sequence[str], name: str = "") -> Iterator
     prefix = f"{name}." if name else ""
     children = {prefix + own: child for own, child in module.named_children() if prefix + own not in towers}
     holds_tower = any(tower.startswith(prefix) for tower in towers)
+    lists = (isinstance(each, nn.ModuleList) or _is_stack(each, list(each.children())) for each in module.modules())
     if _is_stack(module, list(children.values())):
         for block_name, block in children.items():
             yield block_name, name, [*block.parameters(), *block.buffers()]
-    elif name and not holds_tower and not any(_is_list(each) for each in module.modules()):
+    elif name and not holds_tower and not any(lists):
         if tensors := [*module.parameters(), *module.buffers()]:
             yield name, None, tensors
     else:

@@ -17,7 +17,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 import shardwise
-from shardwise.formats.gguf.vocabulary import SPLITTINGS
+from shardwise.formats.gguf.tokenizer import SPLITTINGS
 from tests.formats.gguf.test_tokenizer import TEXTS, assert_same_tokenizer, built, byte_level_keys
 from tests.support import gguf_files, oracle
 

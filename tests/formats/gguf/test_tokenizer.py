@@ -9,8 +9,7 @@ import transformers
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.formats.gguf.tokenizer import tokenizer_from
-from shardwise.formats.gguf.vocabulary import Kind, Vocabulary
+from shardwise.formats.gguf.tokenizer import Kind, Vocabulary, tokenizer_from
 from tests.support import gguf_files, models
 
 TEXTS = [

@@ -1,10 +1,13 @@
-"""Builds the tokenizer that a GGUF file describes.
+"""Reads a GGUF file's vocabulary, and builds the tokenizer that it describes.
 
 transformers can too, but it splits the digits of SmolLM and Granite wrongly, and guesses where it does not know.
 """
 
 import re
+import tomllib
 from collections.abc import Callable, Mapping
+from enum import IntEnum
+from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
@@ -14,13 +17,54 @@ from transformers import PreTrainedTokenizerFast
 from shardwise.compat import Tokenizer
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.formats.gguf.location import GgufModel
-from shardwise.formats.gguf.vocabulary import PATTERNS, SPLITTINGS, Kind, Vocabulary
+from shardwise.formats.gguf.metadata import Metadata
 
 _REMEDY = "Name a folder or hub model that has its tokenizer with --tokenizer."
 _SPACE = "▁"
 _TEMPLATE = "tokenizer.chat_template"
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _T5_SENTINELS = 100
+_TABLE = tomllib.loads(Path(__file__).with_name("vocabulary.toml").read_text("utf-8"))
+_ENDS = frozenset(_TABLE["ends"])
+SPLITTINGS = {name: splitting for splitting in _TABLE["splittings"] for name in splitting["names"]}
+_PATTERNS = {name: "|".join(alternatives) for name, alternatives in _TABLE["patterns"].items()}
+
+
+class Kind(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+class Vocabulary:
+    """The tokens in a file's metadata, and which of them begin and end a text."""
+
+    def __init__(self, name: str, metadata: Mapping[str, Any]) -> None:
+        self.keys = keys = Metadata(name, metadata, "tokenizer.ggml.")
+        self.tokens = keys.items("tokens", str) if "tokens" in keys else []
+        self.kinds = keys.items("token_type", int) if "token_type" in keys else [Kind.NORMAL] * len(self.tokens)
+        if len(self.kinds) != len(self.tokens):
+            raise keys.invalid("token_type", f"has {len(self.kinds)} values for {len(self.tokens)} tokens")
+
+    def id_of(self, role: str) -> int | None:
+        """The id of the token for bos, eos, eot, eom, unknown or padding, if there is one."""
+        usual = _TABLE["usual_ids"].get(self.keys.get("model", str, ""), {}).get(role, -1)
+        ids = self.keys.get(f"{role}_token_id", int, -1), usual
+        return next((index for index in ids if 0 <= index < len(self.tokens)), None)
+
+    def suppressed_ids(self) -> list[int]:
+        """The tokens that are never to be generated."""
+        return [index for index in self.keys.get("suppress_tokens", list, []) if index in range(len(self.tokens))]
+
+    def end_ids(self) -> list[int]:
+        known = {token: at for at, token in enumerate(self.tokens) if token in _ENDS}
+        if "<|return|>" in known:  # for gpt-oss, <|end|> ends only the reasoning before the answer
+            known.pop("<|end|>", None)
+        ids = (*map(self.id_of, ("eos", "eot", "eom")), *known.values())
+        return list(dict.fromkeys(each for each in ids if each is not None))
 
 
 def gguf_tokenizer(model: GgufModel) -> Tokenizer:
@@ -79,7 +123,7 @@ def _byte_level(vocabulary: Vocabulary) -> tuple[Backend, bool]:
         raise ShardwiseError(f"{keys.name} splits text in a way that is unknown here ('{way}').\n{_REMEDY}")
     splitting, merges = SPLITTINGS[way], _listed_merges(vocabulary)
     backend = Backend(models.BPE(_ids(vocabulary), merges, ignore_merges=splitting.get("whole_words", False)))
-    splits = [pre_tokenizers.Split(Regex(PATTERNS[name]), "isolated") for name in splitting["patterns"]]
+    splits = [pre_tokenizers.Split(Regex(_PATTERNS[name]), "isolated") for name in splitting["patterns"]]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*splits, as_bytes]), decoders.ByteLevel()
     if splitting.get("composes"):

@@ -41,7 +41,9 @@ class Awq(Method):
         grouping = Grouping(8 * words, columns, 4, self._group or columns)
         checked(codes, "codes", [torch.int32], (columns + columns % 2, words))
         checked(zeros, "zero points", [torch.int32], (grouping.groups, words))
-        divisors = _activation_scales(module, tensors)
+        parent, _, own = module.rpartition(".")
+        activations = [f"{parent}.{name}.scales" for name in _SCALED_ACTIVATIONS if own in _AFTER_ACTIVATIONS]
+        divisors = next((tensors.pop(each) for each in activations if each in tensors), None)
         return (_WithDivisors if divisors else IntegerSource)(
             self.name,
             grouping,
@@ -65,12 +67,6 @@ class _WithDivisors(IntegerSource):
 
     def matrix(self, parts: Mapping[str, Tensor], rows: int) -> Matrix:
         return super().matrix(parts, rows).to(torch.float32).div_(parts["divisors"])
-
-
-def _activation_scales(module: str, tensors: Tensors) -> TensorSource | None:
-    parent, _, own = module.rpartition(".")
-    keys = [f"{parent}.{name}.scales" for name in _SCALED_ACTIVATIONS if own in _AFTER_ACTIVATIONS]
-    return next((tensors.pop(key) for key in keys if key in tensors), None)
 
 
 def _apart(words: Tensor) -> Tensor:
