@@ -23,15 +23,12 @@ def inside(name: str, modules: Iterable[str]) -> bool:
 def drop_towers(model: Model, towers: Iterable[str] | None = None) -> Model:
     """Empties these towers, or all. Each keeps its plain attributes, which the wrapper may read for text too."""
     for name in compat.tower_names(model) if towers is None else towers:
-        tower = attrgetter(name)(model)
-        compat.replace_member(model, name, _emptied(tower) if isinstance(tower, nn.Module) else None)
+        tower, empty = attrgetter(name)(model), None
+        if isinstance(tower, nn.Module):
+            empty, plain = nn.Module(), {key: value for key, value in vars(tower).items() if not key.startswith("_")}
+            compat.attach(empty, **{"device": torch.device("cpu")} | plain)
+        compat.replace_member(model, name, empty)
     return model
-
-
-def _emptied(tower: nn.Module) -> nn.Module:
-    empty, plain = nn.Module(), {key: value for key, value in vars(tower).items() if not key.startswith("_")}
-    compat.attach(empty, **{"device": torch.device("cpu")} | plain)
-    return empty
 
 
 def unbuilt_towers(model: Model) -> list[str]:

@@ -74,7 +74,7 @@ class GgufModel(ModelFolder):
     def _header(self, part: str) -> Contents:
         name = self.name.removesuffix(self.filename) + part
         if self.is_at_hand:
-            header = (path := self.holder.find(part)) and _local_header(path, name)
+            header = _local_header(path, name) if (path := self.holder.find(part)) else None
         else:
             header = self.holder.hub.read_start(part, partial(read_header, name=name))
         if header is None:

@@ -49,6 +49,9 @@ class Vocabulary:
         if len(self.kinds) != len(self.tokens):
             raise keys.invalid("token_type", f"has {len(self.kinds)} values for {len(self.tokens)} tokens")
 
+    def ids(self) -> dict[str, int]:
+        return {token: index for index, token in enumerate(self.tokens)}
+
     def id_of(self, role: str) -> int | None:
         """The id of the token for bos, eos, eot, eom, unknown or padding, if there is one."""
         usual = _TABLE["usual_ids"].get(self.keys.get("model", str, ""), {}).get(role, -1)
@@ -108,10 +111,6 @@ def _drop_padding(vocabulary: Vocabulary, sentinels: int) -> None:
     tokens[end:], kinds[end:] = named, [Kind.CONTROL] * len(named)
 
 
-def _ids(vocabulary: Vocabulary) -> dict[str, int]:
-    return {token: index for index, token in enumerate(vocabulary.tokens)}
-
-
 def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     return [merge.partition(" ")[::2] for merge in vocabulary.keys.get("merges", list, [])]
 
@@ -122,7 +121,7 @@ def _byte_level(vocabulary: Vocabulary) -> tuple[Backend, bool]:
     if way not in SPLITTINGS:
         raise ShardwiseError(f"{keys.name} splits text in a way that is unknown here ('{way}').\n{_REMEDY}")
     splitting, merges = SPLITTINGS[way], _listed_merges(vocabulary)
-    backend = Backend(models.BPE(_ids(vocabulary), merges, ignore_merges=splitting.get("whole_words", False)))
+    backend = Backend(models.BPE(vocabulary.ids(), merges, ignore_merges=splitting.get("whole_words", False)))
     splits = [pre_tokenizers.Split(Regex(_PATTERNS[name]), "isolated") for name in splitting["patterns"]]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*splits, as_bytes]), decoders.ByteLevel()
@@ -138,7 +137,7 @@ def _sentencepiece(vocabulary: Vocabulary) -> tuple[Backend, bool]:
         token.replace(_SPACE, " ") if kind == Kind.USER_DEFINED else token
         for token, kind in zip(tokens, kinds, strict=True)
     ]
-    ids = _ids(vocabulary)
+    ids = vocabulary.ids()
     ranked = sorted((at for at, kind in enumerate(kinds) if kind == Kind.NORMAL), key=lambda at: -scores[at])
     merges = [
         (token[:cut], token[cut:])
@@ -151,7 +150,7 @@ def _sentencepiece(vocabulary: Vocabulary) -> tuple[Backend, bool]:
 
 
 def _gemma4(vocabulary: Vocabulary) -> tuple[Backend, bool]:
-    return _with_byte_fallback(vocabulary, _ids(vocabulary), _listed_merges(vocabulary), prefixed=False), True
+    return _with_byte_fallback(vocabulary, vocabulary.ids(), _listed_merges(vocabulary), prefixed=False), True
 
 
 def _with_byte_fallback(

@@ -40,7 +40,8 @@ def config_settings(spec: ModelSpec, dtype: SaveDtype, *, packed: bool, end_toke
         settings = json.loads(config.to_json_string())
     else:
         settings = copy.deepcopy(dict(spec.origin.settings))
-        _apply_changes(settings, _all_settings(spec.origin.config), _all_settings(config))
+        before, after = (json.loads(each.to_json_string(use_diff=False)) for each in (spec.origin.config, config))
+        _apply_changes(settings, before, after)
         settings["architectures"] = settings.get("architectures") or [spec.model_class.__name__]
     if not any(key in settings for key in _DTYPE_KEYS):
         settings |= dict.fromkeys(_DTYPE_KEYS)
@@ -51,10 +52,6 @@ def config_settings(spec: ModelSpec, dtype: SaveDtype, *, packed: bool, end_toke
     if packed and (scheme := scheme_in(spec)):
         settings["quantization_config"] = config_entry(scheme, model, spec.sources, dtype_name)
     return dict(settings)
-
-
-def _all_settings(config: Config) -> Settings:
-    return dict(json.loads(config.to_json_string(use_diff=False)))
 
 
 def _apply_changes(settings: Settings, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:

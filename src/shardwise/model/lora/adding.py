@@ -54,10 +54,9 @@ class Lora:
             if name.endswith(NEW_ROWS):
                 source = WithRows(self.spec.sources[_matrix_of(name)], self.rows, source.read(), torch.float32)
             tensors[_key(name)] = source
-        settings = {
-            key: sorted(value) if isinstance(value, set) else value for key, value in self.config.to_dict().items()
-        }
-        return Adapter(self.spec.name, settings | {"inference_mode": True}, tensors)
+        settings = self.config.to_dict() | {"inference_mode": True}
+        settings |= {key: sorted(value) for key, value in settings.items() if isinstance(value, set)}
+        return Adapter(self.spec.name, settings, tensors)
 
     def resumed(self, adapter: Adapter) -> ModelSpec:
         sources, learned = self.spec.sources, {}
@@ -155,7 +154,9 @@ def add_lora(
     trained = frozenset(name for name, source in sources.items() if source not in old)
     saved = replace(config, modules_to_save=_saved_apart(base, in_full, with_rows) or None)
     saved.target_parameters = list(options.lora_target_parameters) or None
-    grown = _vocabulary_biases(skeleton, base) if new_ids else {}
+    tokens = base.sources[token_matrices(skeleton)[0]].length
+    biases = {name: each for name, each in base.sources.items() if new_ids and name.endswith("bias")}
+    grown = {name: each for name, each in biases.items() if each.shape[-1] == tokens}
     return Lora(replace(base, sources=sources, adapt=adapt, trained=trained), saved, ids, grown, parameters)
 
 
@@ -196,11 +197,6 @@ def _saved_apart(base: ModelSpec, in_full: Sequence[str], with_rows: Sequence[st
     uses = Counter(base.sources.values())
     tied = {name.rpartition(".")[0] for name, source in base.sources.items() if uses[source] > 1}
     return [name for name in (*in_full, *(head.removesuffix(".weight") for head in heads)) if name not in tied]
-
-
-def _vocabulary_biases(skeleton: Model, base: ModelSpec) -> dict[str, TensorSource]:
-    tokens = base.sources[token_matrices(skeleton)[0]].length
-    return {name: each for name, each in base.sources.items() if name.endswith("bias") and each.shape[-1] == tokens}
 
 
 def _check_rank(rank: int, shapes: Sequence[tuple[int, ...]]) -> None:

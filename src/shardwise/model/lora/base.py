@@ -65,9 +65,8 @@ def _files_of(spec: ModelSpec, built: Built, asked: QuantisationOptions | None, 
     own, stored = _settings(spec), _settings(files)
     if changed := next((name for name in own if name in stored and own[name] != stored[name]), None):
         raise ShardwiseError(f"its {changed} is not that of {folder.name}")
-    pairs = {
-        (source, files.sources.get(name_in_wrapper(name, files.sources))): name for name, source in spec.sources.items()
-    }
+    originals = {name: files.sources.get(name_in_wrapper(name, files.sources)) for name in spec.sources}
+    pairs = {(source, originals[name]): name for name, source in spec.sources.items()}
     for (source, original), name in pairs.items():
         if original is None or not _same_weights(source, original):
             raise ShardwiseError(f"its {name} is not that of {folder.name}")

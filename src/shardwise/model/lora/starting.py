@@ -80,15 +80,14 @@ def going_on_from(adapter: Adapter, base: ModelSpec, options: TrainOptions) -> t
         "lora_alpha": settings.scale("", rank) * rank,
         "lora_target_modules": tuple(sorted(layers)),
         "lora_target_parameters": tuple(settings.target_parameters),
-        "lora_modules_to_save": tuple(name for name in settings.modules_to_save if name not in in_part),
     }
-    for name in ("lora_rank", "lora_alpha", "lora_target_modules", "lora_target_parameters"):
-        if getattr(options, name) and getattr(options, name) != own[name]:
+    for name, value in own.items():
+        if getattr(options, name) and getattr(options, name) != value:
             raise ShardwiseError(
-                f"--lora-init takes {flag(name)} from the adapter, which has {own[name]!s:.60}. Leave it out."
+                f"--lora-init takes {flag(name)} from the adapter, which has {value!s:.60}. Leave it out."
             )
-    own["lora_modules_to_save"] = options.lora_modules_to_save or own["lora_modules_to_save"]
-    return adapter, options.filled(**own)
+    in_full = options.lora_modules_to_save or tuple(name for name in settings.modules_to_save if name not in in_part)
+    return adapter, options.filled(**own, lora_modules_to_save=in_full)
 
 
 def started_from(adapter: Adapter, lora: Lora) -> ModelSpec:
