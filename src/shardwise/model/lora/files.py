@@ -20,7 +20,7 @@ from shardwise.formats.folder import ModelFolder, read_weight_file
 from shardwise.model.edits import resized, token_matrices
 from shardwise.model.key_matching import match_tensors
 from shardwise.model.lora.config import CONFIG_FILE, TRAINING_STATE, LoraSettings, lora_settings, refusal, wrong_base
-from shardwise.model.lora.parameter_merging import ParameterUpdates
+from shardwise.model.lora.parameter_targets import ParameterUpdates
 from shardwise.model.quantise import flags_for, is_stored_quantised, scheme_of
 from shardwise.model.spec import ModelSpec, read_json
 from shardwise.model.towers import name_in_wrapper
