@@ -17,7 +17,7 @@ from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST, check_links
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Unit, Weight
-from shardwise.planning.experts import cache_bytes
+from shardwise.planning.placement import cache_bytes
 from shardwise.planning.plan import Place, Plan
 from shardwise.planning.planner import Planner
 from shardwise.planning.site import Site

@@ -23,7 +23,7 @@ _NOT_A_MODELS = ("runtime", "allocator", "inputs")
 class JointPlan:
     """`plan` is that of training, with everything that has been added billed to it. What has no room is refused."""
 
-    def __init__(self, planner: Planner, work: Training, processes: int, tokenizer_bytes: int = 0) -> None:
+    def __init__(self, planner: Planner, work: Training, processes: int, tokenizer_bytes: int) -> None:
         """The host's figures cover all of this machine's `processes`, and a tokenizer that each has yet to load."""
         self._planner, self._work, self._processes = planner, work, processes
         self._pending = Counter({HOST: tokenizer_bytes * processes})
@@ -84,9 +84,8 @@ class JointPlan:
         least = planner.least(work)
         self._make_room(_bytes(least) + results)
         code = _only(self._own, ["runtime"]) - _only(least, ["runtime"])  # training loads more of the libraries
-        other = planner.plan(
-            work, held=self._each(_bytes(self.plan) - (self._idle & _only(least, ["activations"])) + results + code)
-        )
+        held = _bytes(self.plan) - (self._idle & _only(least, ["activations"])) + results + code
+        other = planner.plan(work, held=self._each(held))
         self._add(use, _bytes(other) - (_only(other, ["activations"]) & self._idle) + results, other)
         return other
 
@@ -95,9 +94,8 @@ class JointPlan:
 
         def needed(other: Plan) -> Counter[str]:
             buffers = _only(other, ["buffers"]) - _only(self._own, ["buffers"])
-            return (
-                _only(other, ["cache", "activations", "logits"]) + buffers - self._idle - _only(self._own, ["logits"])
-            )
+            reused = self._idle + _only(self._own, ["logits"])
+            return _only(other, ["cache", "activations", "logits"]) + buffers - reused
 
         try:
             variants = self._planner.variants(work, self._own.places)

@@ -33,6 +33,8 @@ class Costs(ABC):
     facts: ModelFacts
     footprint: Footprint
     settings: RunSettings
+    keys: int
+    """The most keys that one token attends to."""
 
     def matrices(self, unit: Unit, device: str, *, resident: bool = True) -> int:
         """The bytes of a unit that could be streamed, if they are stored on this device."""
@@ -96,11 +98,6 @@ class Costs(ABC):
 
     # What a kind of workload overrides.
 
-    @property
-    @abstractmethod
-    def _keys(self) -> int:
-        """The most keys that one token attends to."""
-
     @abstractmethod
     def _logits(self) -> int: ...
 
@@ -121,7 +118,7 @@ class Costs(ABC):
 
     def _temporaries(self) -> int:
         """One block's, and what the model holds around its blocks."""
-        return self._tokens * (self.footprint.passing + self._keys * 2)  # masks are not in the trace
+        return self._tokens * (self.footprint.passing + self.keys * 2)  # masks are not in the trace
 
     # What they share.
 

@@ -41,10 +41,6 @@ class ModelFacts:
     has_packed_sample: bool = False
     """Whether the speed of its quantised format can be measured."""
 
-    @property
-    def recurrent(self) -> bool:
-        return any(cache.per_row for cache in self.caches.values())
-
     def with_lora(self, rank: int) -> "ModelFacts":
         def adapted(unit: Unit) -> list[Weight]:
             frozen = [replace(weight, trained=False) for weight in unit.weights]

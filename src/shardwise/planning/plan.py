@@ -71,10 +71,6 @@ class Sharding:
     buffer_bytes: int = 0
     """Of the trainer's communication buckets, and of the weights that it gathers early or keeps whole."""
 
-    @property
-    def offload(self) -> bool:
-        return bool(self.offloaded)
-
 
 SINGLE, DDP = Sharding("single"), Sharding("ddp")
 FSDP, FSDP_OFFLOADED = Sharding("fsdp", 3), Sharding("fsdp", 3, ("weights", "gradients", "optimizer"))
@@ -214,7 +210,7 @@ class Plan:
     @property
     def kind(self) -> str:
         settings = self.settings
-        extras = ["offload"] * (settings.sharding.offload or settings.offloading)
+        extras = ["offload"] if settings.sharding.offloaded or settings.offloading else []
         if settings.checkpointing:
             extras.append("gradient checkpointing" + (f" to {settings.inputs_on}" if settings.inputs_on else ""))
         return f"{self.strategy} with {' and '.join(extras)}" if extras else self.strategy

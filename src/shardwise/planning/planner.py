@@ -150,7 +150,8 @@ class Planner:
     def nearest(self, work: Workload, current: Places | None, held: Mapping[str, int]) -> Plan:
         """The fastest plan that fits, or else the one that comes nearest. It has no notes, forecast or draft."""
         facts, machine = self._facts, self._machine(held)
-        if not (self._always_trace or work.trains or facts.recurrent):  # the bound knows nothing of a scan
+        is_recurrent = any(cache.per_row for cache in facts.caches.values())  # the bound knows nothing of a scan
+        if not (self._always_trace or work.trains or is_recurrent):
             rough = activations.bound(facts.structure, work.length, training=False)
             if current and len(spots := set(current.values())) == 1 and not spots.pop().streamed:
                 plan = plan_for_places(facts, rough, machine, work, current)
@@ -160,10 +161,6 @@ class Planner:
             if plan.has_room_to_spare and (plan.strategy == "resident" or self._fixed is not None):
                 return plan
         return self._replan(facts, machine, work, current)
-
-    def seconds(self, work: Workload, plan: Plan) -> float:
-        """The time of a job under a plan, which may have been made for a larger one."""
-        return self._with_demand(self._facts, work, plan).timed().seconds
 
     def _fitting(self, work: Workload, current: Places | None, held: Mapping[str, int]) -> Plan:
         plan, machine = self.nearest(work, current, held), self._machine(held)

@@ -16,7 +16,6 @@ from shardwise.sizes import MIB
 
 _WORTH_MOVING = 1.15
 _LEAST_FRAGMENTATION = 32 * MIB
-_TRANSIENT = ("activations", "logits")
 
 
 def make_plan(
@@ -59,9 +58,8 @@ def make_plan(
         whole = plan_of(candidates[0], hardware, dict.fromkeys(best.places, Place(device, device)))
         reasons += () if whole.fits else (f"resident: needs {shortfall(whole)}.",)
     if current is not None and any(best.places[name] != spot for name, spot in current.items()):
-        kept = _fastest(
-            [ranked(plan_of(costs, hardware, current), TYPICAL) for costs in candidates], workload.tolerance(facts)
-        )
+        unmoved = [ranked(plan_of(costs, hardware, current), TYPICAL) for costs in candidates]
+        kept = _fastest(unmoved, workload.tolerance(facts))
         if kept is not None and ranked(kept, rates).cost <= best.cost * _WORTH_MOVING:
             best = kept
     chosen = next(costs for costs in candidates if costs.settings == best.settings)
@@ -125,7 +123,7 @@ def plan_of(costs: Costs, hardware: Hardware, fixed: Places | None) -> Plan:
 def _with_allocator(plan: Plan, hardware: Hardware, costs: Costs) -> Plan:
     """Where there is room, let the host's allocator keep freed pages, which is faster than faulting them in."""
     host = plan.memory_by_use[HOST]
-    transient = sum(host.get(item, 0) for item in _TRANSIENT)
+    transient = host.get("activations", 0) + host.get("logits", 0)
     fragmentation = (costs.fragmentation() if hardware.compute == [HOST] else _LEAST_FRAGMENTATION) * hardware.processes
     needed = plan.peak_bytes[HOST] + fragmentation + transient + HEAP_MARGIN * hardware.processes
     # Sharding is chosen to save memory, and its large temporary buffers would fragment the heap.

@@ -53,15 +53,14 @@ class Site:
         always_trace: bool = False,
         hardware: str | None = None,
     ) -> "Site":
-        if options.device_map in ("auto", None):
-            options = options if hardware else _with_default_device(spec, options, group)
-            return cls(options, None, group, always_trace, cards_in(hardware))
-        given = options.device_map
+        given, stores = options.device_map, None
         if isinstance(given, torch.device | int) or is_device_name(str(given)):
             given = {"": given}  # as transformers reads it
-        return cls(
-            options, read_device_map(given, spec.skeleton(), spec.sources), group, always_trace, cards_in(hardware)
-        )
+        if given not in ("auto", None):
+            stores = read_device_map(given, spec.skeleton(), spec.sources)
+        elif not hardware:
+            options = _with_default_device(spec, options, group)
+        return cls(options, stores, group, always_trace, cards_in(hardware))
 
     def notes_on_cards(self, hardware: Hardware) -> Iterator[str]:
         """Where the options and the other machine do not go together."""

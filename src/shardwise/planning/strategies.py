@@ -32,8 +32,10 @@ def zero_settings(options: TrainOptions, structure: Structure) -> ZeroSection:
     for name in ("reduce_bucket_size", "allgather_bucket_size"):
         size = max(min(passed[name], trained), 1)
         passed[name] = size + size % 2
+    outside = sum(weight.count for unit in structure.units if not unit.gathered_alone for weight in unit.weights)
+    largest_block = max((sum(weight.count for weight in unit.weights) for unit in structure.blocks), default=0)
     # Each module that runs prefetches another bucket, so only this limit keeps DeepSpeed from gathering the model.
-    live = _persistent(passed, structure) + _outside_blocks(structure) + _largest_block(structure)
+    live = _persistent(passed, structure) + outside + largest_block
     passed["max_live_parameters"] = min(passed.get("max_live_parameters", live), live)
     return replace(zero, passed=passed)
 
@@ -42,14 +44,6 @@ def _persistent(passed: Mapping[str, Any], structure: Structure) -> int:
     """How many numbers are in the small weights that ZeRO-3 keeps whole."""
     small = sum(weight.count for weight in structure.weights if weight.count <= passed["param_persistence_threshold"])
     return int(min(small, passed.get("model_persistence_threshold", small)))
-
-
-def _outside_blocks(structure: Structure) -> int:
-    return sum(weight.count for unit in structure.units if not unit.gathered_alone for weight in unit.weights)
-
-
-def _largest_block(structure: Structure) -> int:
-    return max((sum(weight.count for weight in unit.weights) for unit in structure.blocks), default=0)
 
 
 def _zero_sharding(zero: ZeroSection, structure: Structure) -> Sharding:

@@ -22,7 +22,7 @@ from shardwise.weights.sources import MemoryTensor, TensorSource
 
 class FsdpTrainer(ShardedTrainer):
     def __init__(self, model: LoadedModel, plan: Plan, options: OptimizerOptions, group: Group) -> None:
-        root, sources = model.root, model.spec.sources
+        root, sources, offloaded = model.root, model.spec.sources, plan.settings.sharding.offloaded
         self._group, device = group, torch.device(plan.first_device)
         self.rounds_weights = root.autocast_dtype is not None
         model.settle(dict.fromkeys(plan.places, device))
@@ -36,7 +36,7 @@ class FsdpTrainer(ShardedTrainer):
                 root.autocast_dtype or torch.float32, torch.float32, cast_forward_inputs=False
             ),
             # torch rounds each pinned block up to a power of two, which can double the shards' size on the host.
-            offload_policy=CPUOffloadPolicy(pin_memory=False) if plan.settings.sharding.offload else OffloadPolicy(),
+            offload_policy=CPUOffloadPolicy(pin_memory=False) if offloaded else OffloadPolicy(),
         )
         for unit in root.structure.units:
             if unit.gathered_alone:
@@ -47,7 +47,7 @@ class FsdpTrainer(ShardedTrainer):
             sharded.set_reduce_scatter_unused_params(True)
         for weight in root.structure.weights:
             like = root.model.get_parameter(weight.names[0])
-            rows = self._read_like(like, sources[weight.names[0]], "cpu" if plan.settings.sharding.offload else device)
+            rows = self._read_like(like, sources[weight.names[0]], "cpu" if offloaded else device)
             torch.utils.swap_tensors(like, nn.Parameter(rows, weight.trained))
         super().__init__(model, plan, options, group)
 

@@ -68,7 +68,8 @@ class Generating(Workload):
 
     def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
         for widen, limit in product(widening_choices(facts), self._limits(facts)):
-            yield _GeneratingCosts(facts, footprint, RunSettings(limit, widen=widen), self)
+            assert limit.cache is not None
+            yield _GeneratingCosts(facts, footprint, RunSettings(limit, widen=widen), limit.cache.length, self)
 
     def _limits(self, facts: ModelFacts) -> Iterator[BatchLimit]:
         fast = facts.fast
@@ -109,9 +110,6 @@ class Generating(Workload):
             return 4 * tokens * facts.structure.heads * FLOAT
         widest = max((cache.per_token for cache in facts.caches.values()), default=0)
         return (8 * tokens * facts.structure.heads + min(tokens, GATHERED_TILES * TILE) * widest) * FLOAT
-
-    def can_check_trees(self, facts: ModelFacts) -> bool:
-        return facts.fast.trees and self.length + self.new_tokens <= facts.structure.rope_rescale_from
 
     def demand(self, passes: Passes, plan: Plan) -> Demand:
         limit, encoder = plan.settings.limit, passes.facts.structure.is_encoder_decoder
@@ -234,10 +232,6 @@ class _GeneratingCosts(Costs):
         assert self.settings.limit.cache is not None
         return self.settings.limit.cache
 
-    @property
-    def _keys(self) -> int:
-        return self._shape.length
-
     def _logits(self) -> int:
         """All rows' for two steps, and the copies that sorting and sampling make of the rows that they take."""
         limit = self.settings.limit
@@ -257,16 +251,16 @@ class _GeneratingCosts(Costs):
             return _paged_bytes(self.facts, cache, self._shape)
         # Nothing has shown that a model on the fallback path caches only what its projections suggest.
         width = cache.per_token and max(cache.per_token, 0 if fast.attention else 2 * self._structure.width)
-        return self._rows * (self._shape.length * width * self.facts.dtype.itemsize + cache.per_row * FLOAT)
+        return self._rows * (self.keys * width * self.facts.dtype.itemsize + cache.per_row * FLOAT)
 
     def _temporaries(self) -> int:
-        scores = self._tokens * self._keys * FLOAT
+        scores = self._tokens * self.keys * FLOAT
         return super()._temporaries() + scores + self._from_cache + self._step_attention
 
     @cached_property
     def _from_cache(self) -> int:
         """What one block makes of its cache. transformers' own cache also copies a layer to grow it."""
-        seen = self._shape.seen if self.facts.fast.shared_cache else self._rows * self._shape.length
+        seen = self._shape.seen if self.facts.fast.shared_cache else self._rows * self.keys
         return FLOAT * max(
             (
                 seen * cache.attending + _STATE_COPIES * self._rows * cache.per_row + 2 * cache.expansion

@@ -103,7 +103,8 @@ class OffloadingCosts(TrainingCosts):
                 if store == DISK:
                     in_update += sizes[use] * (1 if use == "gradients" else 2)
                     written += sizes[use] * (additions * self._passes if use == "gradients" else 1)
-                    working += self._file_bytes(unit, use)
+                    matrices = filter(self._is_stored, unit.weights)
+                    working += self._copies(use) * sum(on_whole_pages(FLOAT * each.count) for each in matrices)
         if self.settings.inputs_on is not None:
             in_pass[self.settings.inputs_on] += 2 * self._inputs
         if self.settings.inputs_on == DISK:
@@ -136,10 +137,6 @@ class OffloadingCosts(TrainingCosts):
 
     def _copies(self, use: str) -> int:
         return len(MOMENTS[self.work.optimizer]) if use == "optimizer" else 1
-
-    def _file_bytes(self, unit: Unit, use: str) -> int:
-        sizes = (on_whole_pages(FLOAT * weight.count) for weight in unit.weights if self._is_stored(weight))
-        return self._copies(use) * sum(sizes)
 
     def _is_stored(self, weight: Weight) -> bool:
         return self.settings.offloading and weight.offloadable

@@ -27,7 +27,7 @@ class Scoring(Workload):
         most = min(self.tokens, self.batch_size * self.length if self.batch_size else MOST_TOKENS)
         for widen, tokens in product(widening_choices(facts), doublings(self.together * self.length, most)):
             limit = self._pass_limit(facts, tokens)
-            yield _ScoringCosts(facts, footprint, RunSettings(limit, widen=widen), self)
+            yield _ScoringCosts(facts, footprint, RunSettings(limit, widen=widen), self.length)
 
     def demand(self, passes: Passes, plan: Plan) -> Demand:
         tokens = self.tokens * self.fill
@@ -37,14 +37,7 @@ class Scoring(Workload):
         yield [Alternative(flag, facts, shorter) for flag, shorter in self._shorter()]
 
 
-@dataclass(frozen=True)
 class _ScoringCosts(Costs):
-    work: Scoring
-
-    @property
-    def _keys(self) -> int:
-        return self.work.length
-
     def _logits(self) -> int:
         return self._loss_logits(whole_copies=4)
 

@@ -92,7 +92,7 @@ class Speculating(Generating):
         yield from filter(None, [self.obstacle])
         if self.rows > 1:
             yield "each prompt has several beams or samples"
-        if not self.can_check_trees(facts):
+        if not facts.fast.trees or self.length + self.new_tokens > facts.structure.rope_rescale_from:
             at_length = " at this length" if facts.fast.trees else ""
             yield f"this model cannot check a tree of tokens in one pass{at_length}"
         streamed = [unit for unit in facts.structure.units if plan.places[unit.name].streamed]

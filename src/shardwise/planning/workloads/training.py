@@ -57,7 +57,8 @@ class Training(Workload):
         """Gives the candidates that keep all that is trained in memory."""
         usable = [each for each in self.shardings if each != FSDP_OFFLOADED or not facts.on_host]
         for sharding, checkpointing, limit in product(usable, self._switches, self._limits(facts, MOST_TOKENS)):
-            yield TrainingCosts(facts, footprint, RunSettings(limit, checkpointing, sharding=sharding), self._step)
+            settings = RunSettings(limit, checkpointing, sharding=sharding)
+            yield TrainingCosts(facts, footprint, settings, self.length, self._step)
         if not facts.on_host:
             yield from self._storing_inputs(facts, footprint, HOST)
 
@@ -82,7 +83,7 @@ class Training(Workload):
         whole = [each for each in self.shardings if not each.stage and True in self._switches]
         for sharding, limit in product(whole, self._limits(facts, MOST_TOKENS)):
             settings = RunSettings(limit, checkpointing=True, sharding=sharding, inputs_on=store)
-            yield OffloadingCosts(facts, footprint, settings, self._step)
+            yield OffloadingCosts(facts, footprint, settings, self.length, self._step)
 
     def _offloading(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
         stores = (None, DISK) if facts.on_host else (None, HOST, DISK)
@@ -91,11 +92,11 @@ class Training(Workload):
         for limit, store, checkpointing in product(limits, stores, self._switches):
             if checkpointing or store is None:
                 settings = RunSettings(limit, checkpointing, offloading=True, inputs_on=store)
-                yield OffloadingCosts(facts, footprint, settings, self._step)
+                yield OffloadingCosts(facts, footprint, settings, self.length, self._step)
 
     @property
     def _step(self) -> Step:
-        return Step(self.length, self.tokens, self.optimizer, self.processes)
+        return Step(self.tokens, self.optimizer, self.processes)
 
     @property
     def _switches(self) -> tuple[bool, ...]:
@@ -132,7 +133,7 @@ class Training(Workload):
         )
         trained = sum(weight.count for weight in passes.facts.structure.weights if weight.trained)
         own = trained // self.processes if sharding.stage else trained
-        memory = Resource("memory", HOST if plan.settings.offloading or sharding.offload else passes.device)
+        memory = Resource("memory", HOST if plan.settings.offloading or sharding.offloaded else passes.device)
         moves = _UPDATE_MOVES + 2 * len(MOMENTS[self.optimizer])
         update = {memory: own * FLOAT * moves, file: traffic.disk_in_update}
         once = [self._scoring(passes, plan, self.evaluated)]
@@ -152,7 +153,7 @@ class Training(Workload):
         sent = count * (2 * itemsize * facts.structure.parameters + gradient_bytes)
         if facts.on_host:
             return {exchange: _GATHERING * sent}
-        return {exchange: sent, Resource("link", passes.device): 3 * sent if sharding.offload else 0}
+        return {exchange: sent, Resource("link", passes.device): 3 * sent if sharding.offloaded else 0}
 
     def final(self, facts: ModelFacts, plan: Plan, variants: Iterable[Plan]) -> Plan:
         """Warns if moving the offloaded state takes longer than the arithmetic."""

@@ -26,7 +26,6 @@ MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": (), "adafactor": ()}
 class Step(NamedTuple):
     """What the memory of a training step depends on."""
 
-    length: int
     tokens: int
     optimizer: str
     processes: int
@@ -66,10 +65,6 @@ class TrainingCosts(Costs):
             # DeepSpeed always pins these buffers, and torch rounds a pinned block up to a power of two.
             staging += sum((1 << (size - 1).bit_length()) - size for size in buffers.values() if size)
         return staging
-
-    @property
-    def _keys(self) -> int:
-        return self.work.length
 
     def _logits(self) -> int:
         return self._loss_logits(whole_copies=6, slopes=True)
