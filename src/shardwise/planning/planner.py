@@ -1,13 +1,14 @@
 """Plans a model's jobs on a site, tracing it when that matters, and refuses those that do not fit."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
 import torch
 
 from shardwise.errors import ShardwiseError
+from shardwise.formats.bitsandbytes.scheme import Scheme
 from shardwise.formats.bitsandbytes.source import Quantising
 from shardwise.kernels.library import variant
 from shardwise.kernels.linear import linear
@@ -16,7 +17,7 @@ from shardwise.machine.devices import HOST, UNLIMITED, Hardware
 from shardwise.machine.rates import TYPICAL, CardRates, MeasuredRates
 from shardwise.model.quantise import quantised_part
 from shardwise.model.spec import ModelSpec
-from shardwise.planning import activations, advice
+from shardwise.planning import activations
 from shardwise.planning.activations import Footprint
 from shardwise.planning.device_map import places_of
 from shardwise.planning.facts import ModelFacts, packed_sample
@@ -28,10 +29,14 @@ from shardwise.planning.workloads.base import Alternative, Workload
 from shardwise.runtime.assembly import assemble
 from shardwise.runtime.cache_sizes import cache_sizes
 from shardwise.runtime.root import Root
-from shardwise.sizes import GIB
+from shardwise.sizes import GIB, KIB, MIB, format_duration
 from shardwise.weights.open_file import largest_open_file
 
 _AFTER_RUNNING_OUT = 0.8
+_WORTH_ADVISING = 0.85
+_BITSANDBYTES_CODE = 16 * MIB
+_PEFT_CODE = 96 * MIB
+_VARIATION = 16 * MIB  # of the runtime's size, from one start to the next
 
 
 class DoesNotFit(ShardwiseError):
@@ -93,7 +98,7 @@ class Planner:
         plan = self._final(self._facts, machine, work, plan, current)
         plan = replace(plan, notes=plan.notes + self._notes)
         if self._advises:
-            return replace(plan, advice=advice.fastest_change(plan, self._changes(plan, work, machine)))
+            return replace(plan, advice=_fastest_change(plan, self._changes(plan, work, machine)))
         return plan
 
     def _final(
@@ -222,13 +227,58 @@ class Planner:
         return self._footprints[key].scaled(length / work.length) if chunk > 1 else self._footprints[key]
 
     def _refusal(self, plan: Plan, machine: Hardware, work: Workload) -> DoesNotFit:
-        arguments = self._replan, self._facts, machine, work
-        budgets, smaller = advice.larger_budgets(plan, *arguments), list(advice.smaller_jobs(*arguments))
+        """Every change that it offers has been planned, and fits."""
+        budgets, smaller = self._larger_budgets(plan, machine, work), list(self._smaller_jobs(machine, work))
         options = [f"{job.flags} ({other.strategy})" if job.adds_lora else job.flags for job, other in smaller]
         if self._fixed is not None:
             options.append("a device map with more blocks on disk")
         others = f", or use {' or '.join(options)}" if options else ""
         message = f"{self._facts.name} needs {shortfall(plan)}.\nRaise it with {budgets}{others}."
-        return DoesNotFit(
-            message, self._with_demand(self._facts, work, plan), (*(job.flags for job, _ in smaller), budgets)
+        fixes = (*(job.flags for job, _ in smaller), budgets)
+        return DoesNotFit(message, self._with_demand(self._facts, work, plan), fixes)
+
+    def _larger_budgets(self, plan: Plan, machine: Hardware, work: Workload) -> str:
+        raised: dict[str, int] = {}
+        while not plan.fits:
+            for device, (need, _) in plan.over_budget.items():
+                step = 16 * MIB if need > 64 * MIB else KIB
+                raised[device] = ((need + _VARIATION * machine.processes * (device == HOST)) // step + 1) * step
+            budgets = {device: raised.get(device, size) for device, size in machine.budgets.items()}
+            plan = self._replan(
+                self._facts, replace(machine, budgets=budgets, disk=raised.get(DISK, machine.disk)), work
+            )
+        others = raised.keys() - {HOST, DISK}  # naming one accelerator would rule out the others
+        named = {
+            device: size for device, size in machine.budgets.items() if device in raised or (others and device != HOST)
+        }
+        return " ".join(
+            f"--max-memory {device}=" + (f"{size // KIB}KiB" if size % MIB else f"{size // MIB}MiB")
+            for device, size in (named | raised).items()
         )
+
+    def _smaller_jobs(self, machine: Hardware, work: Workload) -> Iterator[tuple[Alternative, Plan]]:
+        """For each kind of change, the least of it that fits."""
+        quantised = work.in_four_bits(self._facts)
+        for kind in (*work.smaller(self._facts), [quantised] if quantised else []):
+            for job in kind:
+                runtime = machine.runtime + _VARIATION + (_PEFT_CODE if job.adds_lora else 0)
+                if job.quantises and Scheme("nf4").needs_bitsandbytes(machine.compute):
+                    runtime += _BITSANDBYTES_CODE
+                plan = self._replan(job.facts, replace(machine, runtime=runtime), job.workload)
+                if plan.fits:
+                    yield job, plan
+                    break
+
+
+def _fastest_change(plan: Plan, changes: Iterable[tuple[Alternative, Plan]]) -> str | None:
+    """Names the change that saves most time for each token, if it saves enough."""
+    times = [
+        (other.timed().seconds * plan.demand.tokens / other.demand.tokens, job)
+        for job, other in changes
+        if other.fits and other.demand.tokens
+    ]
+    time, best = min(times, key=lambda each: each[0], default=(0, None))
+    if best is None or time > _WORTH_ADVISING * plan.timed().seconds:
+        return None
+    caveat = "" if best.exact else " That changes the result."
+    return f"With {best.flags} it would take {format_duration(time)}.{caveat}"
