@@ -11,8 +11,7 @@ from torch.nn import functional
 
 from shardwise.errors import first_line
 from shardwise.kernels.fused_attention import fused_attention, varlen_attention
-from shardwise.layouts.locking import lock_pages
-from shardwise.layouts.prefetch import TilePrefetcher
+from shardwise.layouts.prefetch import TilePrefetcher, lock_pages
 from shardwise.machine.capabilities import TABLE, capabilities, current_device, is_out_of_memory
 from shardwise.machine.devices import HOST, supports_bfloat16
 from shardwise.weights.sources import MemoryTensor
@@ -49,9 +48,8 @@ def _fault(check: Callable[[str], Both], device: str) -> str | None:
         if is_out_of_memory(error):
             raise
         return f"raised {type(error).__name__}: {first_line(error)}"
-    return (
-        None if (found - expected).norm() <= _TOLERANCE * expected.norm() else "gave other numbers than the plain one"
-    )
+    agrees = (found - expected).norm() <= _TOLERANCE * expected.norm()
+    return None if agrees else "gave other numbers than the plain one"
 
 
 def _numbers(*shape: int) -> Tensor:
@@ -78,9 +76,8 @@ def _attention(device: str) -> Both:
         return fused_attention(query, key, value, None, is_causal=True, scale=0.2)[0]
 
     inputs = list(_numbers(3, 2, 9, 16))
-    return _with_gradients(fused, inputs, device, torch.float16), _with_gradients(
-        _plain_attention, inputs, HOST, torch.float32
-    )
+    found = _with_gradients(fused, inputs, device, torch.float16)
+    return found, _with_gradients(_plain_attention, inputs, HOST, torch.float32)
 
 
 def _varlen(device: str) -> Both:
@@ -102,9 +99,8 @@ def _varlen(device: str) -> Both:
 def _norm(device: str) -> Both:
     inputs = [_numbers(3, 32), _numbers(32)]
     fused = _with_gradients(lambda x, w: functional.rms_norm(x, (32,), w, 1e-5), inputs, device, torch.float32)
-    return fused, _with_gradients(
-        lambda x, w: w * x * (x.square().mean(1, True) + 1e-5).rsqrt(), inputs, HOST, torch.float32
-    )
+    plain = _with_gradients(lambda x, w: w * x * (x.square().mean(1, True) + 1e-5).rsqrt(), inputs, HOST, torch.float32)
+    return fused, plain
 
 
 def _optimizer(device: str) -> Both:

@@ -10,8 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from shardwise import compat
 from shardwise.compat import Model
-from shardwise.layouts.locking import lock_pages
-from shardwise.layouts.prefetch import TilePrefetcher
+from shardwise.layouts.prefetch import TilePrefetcher, lock_pages
 from shardwise.machine.capabilities import capabilities
 from shardwise.model.structure import Structure, Weight
 from shardwise.planning.plan import DISK, Place
@@ -40,11 +39,8 @@ def fetch(model: Model, weight: Weight, source: TensorSource, place: Place, *, w
         return LazyWeight(source, weight.dtype, place.computes)
     if weight.packed_bytes:
         return LazyWeight(source.held(place.stored), weight.dtype, place.computes)
-    dtype = weight.held_dtype(widen and not place.streamed)
-    if isinstance(source, MemoryTensor) and (source.dtype, source.tensor.device) == (
-        dtype,
-        torch.device(place.stored),
-    ):
+    dtype, stored = weight.held_dtype(widen and not place.streamed), torch.device(place.stored)
+    if isinstance(source, MemoryTensor) and source.dtype == dtype and source.tensor.device == stored:
         held = source.tensor
     elif _is_inputs_first(model, weight):
         held = source.transposed().read(dtype, place.stored).T  # [out, in] is the faster order to read

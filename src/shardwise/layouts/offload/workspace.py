@@ -10,8 +10,8 @@ from typing import Self
 
 import torch
 
-from shardwise.layouts.locking import page_locked
 from shardwise.layouts.offload.link import Link
+from shardwise.layouts.prefetch import page_locked
 from shardwise.machine.allocator import host_zeros
 from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST

@@ -111,9 +111,8 @@ class Trainer:
 
     def state(self) -> dict[str, TensorSource]:
         """Returns the optimizer's state. Read it only inside `while_gathering`."""
-        return self._optimizer_state() | {
-            "loss_scale": MemoryTensor(torch.tensor([self._scale, self._steady_steps], dtype=torch.float64))
-        }
+        scale = torch.tensor([self._scale, self._steady_steps], dtype=torch.float64)
+        return self._optimizer_state() | {"loss_scale": MemoryTensor(scale)}
 
     def own_rows(self) -> tuple[dict[str, TensorSource], dict[str, TensorSource]] | None:
         """Returns this process's rows of the `weights` and of the `state`, if the trainer divides tensors that way."""
@@ -156,7 +155,9 @@ class Trainer:
     def _lower_scale(self) -> None:
         if not self._half or self._scale <= _LEAST_SCALE:
             remedy = "Use --dtype bfloat16 or --dtype float32." if self._half else "Lower --learning-rate."
-            raise ShardwiseError(f"the gradient of {self._worst_gradient()} is not finite.\n{remedy}")
+            # Backward runs from the last module to the first, so the fault began at the last bad one.
+            worst = next((names[-1] for names in self._group.all_gather(self._not_finite()) if names), "the model")
+            raise ShardwiseError(f"the gradient of {worst} is not finite.\n{remedy}")
         self._scale, self._steady_steps = self._scale / 4, 0
         self._discard_gradients()
 
@@ -166,10 +167,6 @@ class Trainer:
     def _not_finite(self) -> list[str]:
         """Names the weights whose gradients are not finite, in the model's order."""
         return [name for name, gradient in self._gradients().items() if not gradient.isfinite().all()]
-
-    def _worst_gradient(self) -> str:
-        """Backward runs from the last module to the first, so the fault began at the last bad one."""
-        return next((names[-1] for names in self._group.all_gather(self._not_finite()) if names), "the model")
 
     # What follows differs from one trainer to another.
 

@@ -8,12 +8,11 @@ from typing import Any
 import psutil
 
 from shardwise.layouts.apply import LoadedModel
-from shardwise.layouts.offload.inputs import BlockInputs
 from shardwise.layouts.offload.workspace import Workspace
 from shardwise.layouts.self_check import check_device_kernels
 from shardwise.layouts.training.base import Trainer
 from shardwise.layouts.training.offloaded import OffloadedTrainer
-from shardwise.layouts.training.recompute import checkpoint_blocks, checkpoint_other_layers
+from shardwise.layouts.training.recompute import BlockInputs, checkpoint_blocks, checkpoint_other_layers
 from shardwise.layouts.training.single import SingleProcessTrainer
 from shardwise.machine.allocator import release_memory, tune_allocator
 from shardwise.machine.capabilities import current_device

@@ -86,9 +86,8 @@ class FsdpTrainer(ShardedTrainer):
     def _whole(self, key: str, tensor: Tensor) -> TensorSource:
         if not isinstance(tensor, DTensor):
             return MemoryTensor(tensor)
-        return self._gathered(
-            key, tensor.shape, lambda: cast(DTensor, tensor.detach().to(self._context.input_device)).full_tensor()
-        )
+        device = self._context.input_device
+        return self._gathered(key, tensor.shape, lambda: cast(DTensor, tensor.detach().to(device)).full_tensor())
 
 
 def _local(tensor: Tensor) -> Tensor:

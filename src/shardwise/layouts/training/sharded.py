@@ -1,7 +1,6 @@
 """What FSDP2 and ZeRO share. Their passes and saves use collectives, so every process must take part."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -52,10 +51,7 @@ class ShardedTrainer(Trainer):
     def _gathered(self, key: str, shape: Sequence[int], gather: Callable[[], Tensor]) -> TensorSource:
         """A lazy tensor. When the first process reads it, it sends the key, and every process calls `gather`."""
         self._gathers[key] = gather
-        return Computed(shape, torch.float32, partial(self._request, key), overhead=0)
-
-    def _request(self, key: str) -> Tensor:
-        return self._gathers[self._group.broadcast(key)]()
+        return Computed(shape, torch.float32, lambda: self._gathers[self._group.broadcast(key)](), overhead=0)
 
     def while_gathering(self, write: Callable[[], Result]) -> Result | None:
         result = write() if self._group.leads else None
