@@ -42,9 +42,8 @@ def restore_allocator() -> None:
     tunables = dict(each.partition("=")[::2] for each in os.environ.get("GLIBC_TUNABLES", "").split(":"))
 
     def threshold(kind: str, usual: int) -> int:
-        given = tunables.get(f"glibc.malloc.{kind}_threshold") or os.environ.get(
-            f"MALLOC_{kind.upper()}_THRESHOLD_", ""
-        )
+        variable = os.environ.get(f"MALLOC_{kind.upper()}_THRESHOLD_", "")
+        given = tunables.get(f"glibc.malloc.{kind}_threshold") or variable
         return min(int(given), 2**31 - 1) if given.isdecimal() else usual
 
     _set_thresholds(threshold("mmap", 32 * MIB), threshold("trim", 64 * MIB))

@@ -118,9 +118,8 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
 
 def is_out_of_memory(error: BaseException) -> bool:
     beginnings = tuple(row.out_of_memory for row in TABLE.values() if row.out_of_memory)
-    return isinstance(error, torch.OutOfMemoryError) or (
-        type(error) is RuntimeError and str(error).startswith(beginnings)
-    )
+    says_so = type(error) is RuntimeError and str(error).startswith(beginnings)
+    return isinstance(error, torch.OutOfMemoryError) or says_so
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from datetime import timedelta
 import pytest
 from torch.distributed import HashStore
 
-from shardwise.machine.processes.rendezvous import agreed_prefix
+from shardwise.machine.processes.worker import agreed_prefix
 from shardwise.options.launch import RankInfo
 
 FAILS_ONCE = """

@@ -4,6 +4,7 @@ import atexit
 import logging
 import os
 import pickle
+import subprocess
 import sys
 import threading
 import time
@@ -15,18 +16,19 @@ from datetime import timedelta
 from functools import cache
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from torch import distributed
-from torch._C._distributed_c10d import FileStore, Store
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
 
 from shardwise.errors import ReportedError, ShardwiseError
 from shardwise.machine.atomic import writing
 from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST, accelerators
 from shardwise.machine.group import Group
-from shardwise.machine.process import process_settings
+from shardwise.machine.process import process_settings, set_environment
 from shardwise.machine.processes.entrypoint import Entrypoint
-from shardwise.machine.processes.rendezvous import fresh_store, set_master_address
 from shardwise.options.launch import RankInfo, launched_rank
 from shardwise.terminal import guarded_streams
 
@@ -34,16 +36,19 @@ JOB_FILE, OUTCOME_FILE, FAILURE_FILE = "job", "outcome", "failure"
 # Ranks wait for one that tokenizes, loads or saves only through `Group`, on the host, and for as long as it takes.
 # They enter the trainers' collectives together, so a long wait in one of those is a hang.
 _GROUP_TIMEOUT, _COLLECTIVE_TIMEOUT = timedelta(days=30), timedelta(minutes=30)
+_JOINING_TIMEOUT = timedelta(minutes=30)
 
 
 @process_settings()
 def under_other_launcher(job: Entrypoint, info: RankInfo) -> Any:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         _end_with(os.getppid())
-    set_master_address()
+    _set_master_address()
     if distributed.is_initialized():  # by the caller, or by an earlier job of this process
         return job.run(_group(info, 0))
-    store = fresh_store(info)
+    shared, _, _ = next(rendezvous("env://", info.rank, info.size, timeout=_JOINING_TIMEOUT))
+    # No earlier attempt at this job has used this part of the launcher's store.
+    store = PrefixStore(f"shardwise/{agreed_prefix(PrefixStore('shardwise', shared), info)}", shared)
     try:
         return _take_part(job, info, store, 0)
     except (Exception, KeyboardInterrupt) as error:
@@ -51,6 +56,41 @@ def under_other_launcher(job: Entrypoint, info: RankInfo) -> Any:
             raise job.failure(error, info.rank) from error
         time.sleep(1)  # or the launcher may end the first before it has spoken
         raise (ShardwiseError if isinstance(error, ShardwiseError) else ReportedError)() from None
+
+
+def _set_master_address() -> None:
+    """torchrun sets these variables itself. Under srun, they follow from the job."""
+    try:
+        if "MASTER_PORT" not in os.environ:
+            set_environment({"MASTER_PORT": str(20000 + int(os.environ["SLURM_JOB_ID"]) % 10000)})
+        if "MASTER_ADDR" not in os.environ:
+            listing = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
+            set_environment({"MASTER_ADDR": subprocess.check_output(listing, text=True).split()[0]})
+    except (KeyError, OSError, subprocess.CalledProcessError) as error:
+        raise ShardwiseError(
+            "The processes do not know where to meet. Set MASTER_ADDR and MASTER_PORT to the first node's."
+        ) from error
+
+
+def agreed_prefix(store: Store, info: RankInfo) -> str:
+    """Returns the first rank's random token, on every rank.
+
+    torchrun's store outlives a restart, and each node counts restarts differently. So any key may be stale, and a rank
+    believes only an answer that is addressed to its own token. The first rank answers until all have confirmed.
+    """
+    token, deadline = uuid4().hex, time.monotonic() + _JOINING_TIMEOUT.total_seconds()
+    if info.rank:
+        store.set(f"asks/{info.rank}", token)
+        prefix = store.get(f"answer/{token}").decode()
+        store.set(f"{prefix}/confirmed/{token}", "")
+        return prefix
+    while time.monotonic() < deadline:
+        others = [each.decode() for each in store.multi_get([f"asks/{rank}" for rank in range(1, info.size)])]
+        store.multi_set([f"answer/{other}" for other in others], [token] * len(others))  # type: ignore[attr-defined]
+        if store.check([f"{token}/confirmed/{other}" for other in others]):
+            return token
+        time.sleep(0.05)
+    raise ShardwiseError("Some processes did not join the job within 30 minutes. Check that every node is running.")
 
 
 def _under_our_launcher(folder: Path, launcher: int, launcher_bytes: int) -> None:
