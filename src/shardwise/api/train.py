@@ -39,14 +39,13 @@ from shardwise.planning.site import Site
 from shardwise.progress import shown_in_notebook
 from shardwise.runtime.assembly import free_dropped_models
 from shardwise.tasks.training import metrics
-from shardwise.tasks.training.interfaces import TrainerState
 from shardwise.tasks.training.loop import Loop, total_steps
 from shardwise.tasks.training.metrics import METRICS_FILE, Callback, Line, MetricsLog, read_metrics
 from shardwise.tasks.training.objectives.base import Resources
 from shardwise.tasks.training.objectives.table import OBJECTIVES
 from shardwise.tasks.training.resuming import Continuation
 from shardwise.tasks.training.run_folder import RunFolder
-from shardwise.tasks.training.saving import Saver
+from shardwise.tasks.training.saving import Saver, TrainerState
 from shardwise.weights.open_file import closing_files_in
 
 logger = logging.getLogger(__name__)
@@ -164,7 +163,7 @@ def _train(
         if start is not None:
             state = start.optimizer()  # it may cover weights that are frozen now
             trainer.restore({key: state[key] for key in state if "/" not in key or key.split("/")[0] in spec.trained})
-        if not tuning.reads_checkpoint:
+        if not tuning.frozen_since:
             loading.close()
         check = ReadBack(setup, model.root, plan, rounded=trainer.rounds_weights)
         saver = Saver(trainer, setup.folder, tuning, setup.resume_check.identity, options, group, check)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import shardwise
-from shardwise.tasks.training.held_out import mix_of
+from shardwise.tasks.training.loop import mix_of
 from tests.support import oracle
 
 pytestmark = pytest.mark.shallow

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from fractions import Fraction
@@ -12,21 +12,21 @@ from itertools import chain
 import torch
 from transformers import get_scheduler
 
-from shardwise.data.mixing import shuffled
-from shardwise.errors import ShardwiseError
+from shardwise.data.dataset import Dataset
+from shardwise.data.mixing import Mixture, shuffled
+from shardwise.errors import ShardwiseError, some_of
 from shardwise.machine.signals import stop_requests
 from shardwise.options.training import OptimizerOptions
 from shardwise.progress import progress
-from shardwise.tasks.training.held_out import evaluation
-from shardwise.tasks.training.interfaces import TrainerState
 from shardwise.tasks.training.metrics import Line, MetricsLog
 from shardwise.tasks.training.objectives.base import Objective, Totals
-from shardwise.tasks.training.saving import Saver
+from shardwise.tasks.training.saving import Saver, TrainerState
 from shardwise.tasks.training.user_code import UserCodeFailed, UserCodeInterrupted, raise_on_all
 
 logger = logging.getLogger(__name__)
 
 _SHOWN = 2  # examples of each step whose completions are kept
+_TOKENS_AT_HAND = 1 << 16  # of held-out data, on each process
 _IN_PROGRESS = ("loss", "reward", "reward_accuracy")
 
 
@@ -44,6 +44,28 @@ def _learning_rates(options: OptimizerOptions, total: int) -> Callable[[int], fl
     return lambda done: peak * float(factor(done))
 
 
+def mix_of(held_out: Sequence[Dataset], mixture: Mixture) -> dict[str, float]:
+    """Says by a source's name how many times each of its examples counts, for evaluation to follow --data-weights.
+
+    A held-out source stands for the training source of its name, or else for the one in its place if there are as
+    many of each. Those sources divide their examples' total count by the weights. The examples of others count once.
+    """
+    if not mixture.weights or len(held_out) < 2:
+        return {}
+    names = [source.name for source in mixture.sources]
+    moved = [source.name for source, name in zip(held_out, names, strict=False) if source.name != name]
+    if len(held_out) == len(names) and moved and not any(name in names for name in moved):
+        logger.info("eval_loss weighs the sources of --eval-data by --data-weights, in their order.")
+        names = [source.name for source in held_out]
+    weights = dict(zip(names, mixture.weights, strict=True))
+    sizes = {source.name: len(source.examples) for source in held_out if source.name in weights}
+    if others := [source.name for source in held_out if source.name not in weights]:
+        note = "--data-weights has no weight for %s, so eval_loss counts each example there once."
+        logger.info(note, some_of(others))
+    total = sum(weights[name] for name in sizes)
+    return {name: weights[name] / total * sum(sizes.values()) / size for name, size in sizes.items()}
+
+
 @contextmanager
 def _naming(step: int) -> Iterator[None]:
     try:
@@ -57,8 +79,8 @@ def _naming(step: int) -> Iterator[None]:
 class Loop:
     def __init__(self, objective: Objective, saver: Saver, metrics_log: MetricsLog) -> None:
         self.trainer, self.objective, self.saver, self.metrics_log = saver.trainer, objective, saver, metrics_log
-        self.evaluate = evaluation(objective, self.trainer.runner) if objective.run.held_out else None
         self.options, self.mixture, self.group = objective.run.options, objective.run.mixture, objective.run.group
+        self._mix = mix_of(objective.run.held_out, self.mixture)
 
     def run(self, position: TrainerState) -> None:
         options, total = self.options, self.objective.run.steps.stop
@@ -140,10 +162,10 @@ class Loop:
 
     def _evaluated(self, position: TrainerState) -> TrainerState:
         position = replace(position, evaluation_due=False)
-        if self.evaluate is None:
+        if not self.objective.run.held_out:
             return position
         with _naming(position.step):
-            losses = self.evaluate()
+            losses = self._held_out_metrics()
         self.metrics_log.record({"step": position.step, **losses})
         if (loss := losses.get("eval_loss")) is None:
             logger.warning("Step %d has no evaluation loss, as no held-out completion was scored.", position.step)
@@ -156,6 +178,27 @@ class Loop:
         if self.options.load_best_model_at_end and (position.best_loss is None or loss < position.best_loss):
             return replace(position, best_step=position.step, best_loss=loss)
         return position
+
+    def _held_out_metrics(self) -> dict[str, float]:
+        """Every evaluation uses the same seeds."""
+        objective, options, group, sources = self.objective, self.options, self.group, self.objective.run.held_out
+        if options.samples or options.needs.frozen == "teacher":
+            size = min(options.batch_size, self.mixture.size)  # the plan has room for one step's samples or states
+        else:
+            size = group.size * max(_TOKENS_AT_HAND // max(source.examples.longest for source in sources), 1)
+        overall, each = Totals(), {source.name: Totals() for source in sources}
+        with progress("Evaluating", sum(len(source.examples) for source in sources)) as advance:
+            for source, places in objective.run.held_out_batches(size):
+                mine = list(group.share(places))
+                before = sum(len(other.examples) for other in sources[: list(each).index(source.name)])
+                seeds = [shuffled(before + at, 2**62, (options.seed, "held out")) for at in mine]
+                outcomes = objective.held_out(self.trainer.runner, [source.examples[at] for at in mine], seeds)
+                for outcome in chain.from_iterable(group.all_gather(outcomes)):
+                    overall.add(outcome, self._mix.get(source.name, 1))
+                    each[source.name].add(outcome)
+                advance(len(places), source.name)
+        losses = {f"{name}_loss": totals.metrics["loss"] for name, totals in each.items() if "loss" in totals.metrics}
+        return {f"eval_{name}": value for name, value in (overall.metrics | losses).items()}
 
     def _out_of_patience(self, position: TrainerState) -> bool:
         patience = self.options.early_stopping_patience

@@ -179,16 +179,12 @@ class RunFolder:
                 )
             self.check_free()
             with atomic.writing(self.path):
-                self._clear_leftovers()
+                for name in (*_OURS, RECIPE_FILE):  # an earlier run may have been killed while writing or removing one
+                    atomic.clear_leftovers(self.path, name)
+                atomic.clear_leftovers(self.checkpoints, "*step-[0-9]*")
                 self._rewind(identity, start)
             yield
             self._write_record(identity, finished=True)
-
-    def _clear_leftovers(self) -> None:
-        """Removes what an earlier run left when it was killed while writing or removing something."""
-        for name in (*_OURS, RECIPE_FILE):
-            atomic.clear_leftovers(self.path, name)
-        atomic.clear_leftovers(self.checkpoints, "*step-[0-9]*")
 
     def _rewind(self, identity: Identity, start: Checkpoint | None) -> None:
         step = start.state["step"] if start else 0

@@ -1,8 +1,8 @@
 """Saves checkpoints and the result. Every rank takes part, and rank 0 writes whatever is not sharded."""
 
 import logging
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,8 +16,9 @@ from shardwise.model.export.writing import write_adapter, write_model
 from shardwise.model.save_dtypes import SaveDtype, save_dtype_named
 from shardwise.model.spec import ModelSpec
 from shardwise.options.training import TrainOptions
+from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.examples import Example
-from shardwise.tasks.training.interfaces import Trainer, TrainerState
+from shardwise.runtime.runner import Runner
 from shardwise.tasks.training.resuming import Identity
 from shardwise.tasks.training.run_folder import RunFolder
 from shardwise.tasks.training.tuning import Tuning
@@ -25,6 +26,43 @@ from shardwise.weights.open_file import closing_files_in
 from shardwise.weights.sources import TensorSource
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """The place in the data, the learning rate and the random numbers all follow from the step."""
+
+    step: int = 0
+    best_step: int | None = None
+    best_loss: float | None = None
+    lowest_loss: float | None = None
+    """Early stopping counts the evaluations since the lowest loss."""
+    evaluations_since: int = 0
+    evaluation_due: bool = False
+    """Whether the step's evaluation is still to come, as when a callback or a reward has stopped the run."""
+
+
+class Trainer(Protocol):
+    """What training needs from a layout."""
+
+    balance: float
+    runner: Runner
+
+    def step(
+        self, examples: Sequence[Example], divisor: int, learning_rate: float, criterion: Criterion
+    ) -> tuple[list[float], float]: ...
+
+    def seeded(self, seed: int) -> AbstractContextManager[None]: ...
+
+    def exact_loss(self, example: Example) -> float: ...
+
+    def weights(self) -> Mapping[str, TensorSource]: ...
+
+    def state(self) -> Mapping[str, TensorSource]: ...
+
+    def own_rows(self) -> tuple[Mapping[str, TensorSource], Mapping[str, TensorSource]] | None: ...
+
+    def while_gathering(self, write: Callable[[], str | None]) -> str | None: ...
 
 
 class SavedCheck(Protocol):

@@ -89,8 +89,8 @@ class Tuning:
             )
         self._options, self._first, self._vocabulary = options, first, vocabulary
         self.scope = Scope(base.built.frozen if base.built else frozenset())
-        self._frozen_since: Weights = {}
-        """The weights that a resumed run trained once, and that are frozen now."""
+        self.frozen_since: Weights = {}
+        """The weights that a resumed run trained once and are frozen now. It goes on reading its checkpoint for them."""
         self._lora: Lora | None = None
         if not options.lora_rank:
             self._base = for_full_training(self._base)
@@ -179,26 +179,20 @@ class Tuning:
         return replace(adapter, quantisation=self._files.quantisation, base_digest=self._files.digest)
 
     def _with(self, trained: Weights) -> ModelSpec:
-        learned = {self._base.sources[name]: source for name, source in {**self._frozen_since, **trained}.items()}
+        learned = {self._base.sources[name]: source for name, source in {**self.frozen_since, **trained}.items()}
         return replace(self._base, sources={name: learned.get(old, old) for name, old in self._base.sources.items()})
 
     def _resumed_model(self, checkpoint: Path) -> ModelSpec:
         """Untrained weights are read from the base, which outlives the checkpoint, unless they once were trained."""
         saved, base, frozen = self._model_in(checkpoint), self._base.sources, self.scope.frozen
         changed = [name for name in frozen if not same_numbers(saved.sources[name], base[name])]
-        self._frozen_since = {name: saved.sources[name] for name in changed}
+        self.frozen_since = {name: saved.sources[name] for name in changed}
         return self._with({name: saved.sources[name] for name in saved.trainable() - frozen})
-
-    @property
-    def reads_checkpoint(self) -> bool:
-        """Whether a resumed run has weights that it goes on reading from its checkpoint."""
-        return bool(self._frozen_since)
 
     def _model_in(self, checkpoint: Path) -> ModelSpec:
         stored = ModelFolder(str(checkpoint)).tensors()
-        return replace(
-            self._base, sources=match_tensors(self._base.skeleton(), stored, str(checkpoint), own_head=False)
-        )
+        sources = match_tensors(self._base.skeleton(), stored, str(checkpoint), own_head=False)
+        return replace(self._base, sources=sources)
 
 
 def writes_model(spec: ModelSpec, options: TrainOptions) -> bool:

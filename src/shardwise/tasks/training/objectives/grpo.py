@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from statistics import fmean, stdev
 from typing import Any, cast
 
@@ -64,7 +65,7 @@ class Grpo(Objective):
         self.sample, self.beta, self.temperature = run.sampler(), run.options.beta or 0, run.options.temperature
         self.reference = run.cleanup.enter_context(run.frozen()) if self.beta else None
         """It is needed only for the KL term, whose weight is `beta`."""
-        self._noted = set[str]()
+        self._note_once = cache(logger.warning)
 
     def prepare_batch(self, examples: Sequence[Example], seeds: Sequence[int]) -> StepBatch:
         rollouts = self._rollouts(examples, seeds)
@@ -97,11 +98,6 @@ class Grpo(Objective):
     def held_out(self, runner: Runner, examples: Sequence[Example], seeds: Sequence[int]) -> list[Outcome]:
         """The training loss says nothing about quality, so the loss here is minus the reward."""
         return [each.outcome(-sum(each.scores), len(each.scores)) for each in self._rollouts(examples, seeds)]
-
-    def _note_once(self, note: str) -> None:
-        if note not in self._noted:
-            self._noted.add(note)
-            logger.warning(note)
 
     def _rollouts(self, examples: Sequence[Example], seeds: Sequence[int]) -> list[_Rollout]:
         questions = cast(Sequence[Question], examples)

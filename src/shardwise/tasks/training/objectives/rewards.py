@@ -58,9 +58,8 @@ def _named(given: object, names_in: Callable[[Path], dict[str, Any]]) -> Reward:
     file, _, name = str(given).rpartition(":")
     if not file:
         raise ShardwiseError(f"{given} names no reward function. Give FILE.py:NAME, or in Python the function.")
-    functions: dict[str, Reward] = {
-        key: each for key, each in names_in(Path(file).expanduser()).items() if callable(each)
-    }
+    names = names_in(Path(file).expanduser())
+    functions: dict[str, Reward] = {key: each for key, each in names.items() if callable(each)}
     if name not in functions:
         raise ShardwiseError(f"{file} has no function {name}.{did_you_mean(name, functions)} Check --reward-funcs.")
     return functions[name]
