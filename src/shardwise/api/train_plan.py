@@ -127,10 +127,8 @@ def _with_lengths(
 ) -> Training:
     """Estimates the mean lengths, on which the time depends, from a sample of the batches that are `left`."""
     encoder_decoder = root.structure.is_encoder_decoder
-    batches = [
-        [example for _, example in data.mixture.batch(step)] for step in left[:: len(left) // _SAMPLED_STEPS + 1]
-    ]
-    examples = [example for batch in batches for example in batch]
+    sampled = left[:: len(left) // _SAMPLED_STEPS + 1]
+    examples = [example for step in sampled for _, example in data.mixture.batch(step)]
     if not examples:
         return replace(work, steps=0)
     if options.samples:
@@ -147,7 +145,7 @@ def _with_lengths(
     every = options.eval_steps or left.stop
     evaluations = sum((step + 1) % every == 0 or step + 1 == left.stop for step in left)
     held_out = sum(source.examples.tokens for source in data.held_out) * (evaluations + options.eval_on_start)
-    fill = read / len(batches) / group.size / work.tokens
+    fill = read / len(sampled) / group.size / work.tokens
     work = replace(work, from_start=True)
     return replace(work, steps=len(left), fill=fill, supervised=targets / read, evaluated=held_out // group.size)
 

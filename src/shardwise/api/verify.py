@@ -10,17 +10,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from shardwise import compat
 from shardwise.api.opening import Opened
-from shardwise.api.reference_model import reference_model
 from shardwise.api.session import Session
 from shardwise.compat import Model
 from shardwise.data.tokens import encode_prompt
 from shardwise.errors import ShardwiseError
+from shardwise.layouts.stream import assign
 from shardwise.machine.allocator import tune_allocator
 from shardwise.machine.devices import HOST
 from shardwise.machine.host import resident_memory
-from shardwise.model.structure import Structure
+from shardwise.model.spec import ModelSpec
+from shardwise.model.structure import Structure, Weight, find_structure
+from shardwise.model.towers import drop_towers
 from shardwise.options.base import parse
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import ModelOptions
@@ -29,6 +33,7 @@ from shardwise.planning.workloads.generating import Generating
 from shardwise.runtime.decode.decoding import Prompt
 from shardwise.runtime.examples import Example
 from shardwise.sizes import MIB, format_size
+from shardwise.weights.sources import TensorSource
 
 logger = logging.getLogger(__name__)
 
@@ -99,13 +104,51 @@ def _in_layout(session: Session, ids: Sequence[int]) -> Observation:
     del decoding
     blocks = [unit.name for unit in structure.blocks]
     outputs, gradients = _watch_blocks(session.root.model, blocks, lambda: runner.score([Example(ids, ids)]).loss)
-    return Observation(
-        outputs, gradients, logits, [each.token_ids for each in beams], torch.tensor([each.score for each in beams])
-    )
+    scores = torch.tensor([each.score for each in beams])
+    return Observation(outputs, gradients, logits, [each.token_ids for each in beams], scores)
 
 
 def _decoder_start(generation_config: Model, structure: Structure) -> int | None:
     return generation_config.decoder_start_token_id if structure.is_encoder_decoder else None
+
+
+def reference_model(spec: ModelSpec, *, whole: bool) -> Model:
+    """Returns transformers' own model on the CPU. It holds one block's weights at a time, or with `whole` all."""
+    model = drop_towers(spec.skeleton())
+    model.generation_config = spec.generation_config
+    compat.use_attention(model, "eager")
+    for name, buffer in model.named_buffers():
+        if name in spec.sources:
+            buffer.copy_(spec.sources[name].read())
+
+    def visit(weights: Sequence[Weight], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def with_weights(*inputs: Any) -> Any:
+            _read(model, spec.sources, weights)
+            try:
+                return forward(*inputs, **kwargs)
+            finally:
+                _drop(model, weights)
+
+        # Autograd would keep every block's weights for backward. This reads them again instead.
+        return checkpoint(with_weights, *args, use_reentrant=False) if torch.is_grad_enabled() else with_weights(*args)
+
+    for unit in find_structure(model, spec.sources).units:
+        visiting = [] if whole or unit.loose else [weight for weight in unit.weights if weight.streamable]
+        _read(model, spec.sources, [weight for weight in unit.weights if weight not in visiting])
+        _drop(model, visiting)
+        for module in {model.get_submodule(name) for name in unit.modules} if visiting else ():
+            module.forward = partial(visit, visiting, module.forward)
+    return model
+
+
+def _read(model: Model, sources: Mapping[str, TensorSource], weights: Sequence[Weight]) -> None:
+    for weight in weights:
+        assign(model, weight, sources[weight.names[0]].read(torch.float32))
+
+
+def _drop(model: Model, weights: Sequence[Weight]) -> None:
+    for weight in weights:
+        assign(model, weight, torch.tensor(torch.nan).expand(weight.shape))
 
 
 def _reference(model: Model, structure: Structure, ids: Sequence[int]) -> Observation:
