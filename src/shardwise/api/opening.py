@@ -121,12 +121,8 @@ def open_model(
         tokenizer = _tokenizer_in(holders[0], options.trust_remote_code)
     elif has_language_codes(tokenizer):
         tokenizer = copy.deepcopy(tokenizer)  # the caller's keeps its languages
-    scheme = scheme_of(options)
-    if (
-        weights
-        and scheme
-        and scheme.needs_bitsandbytes([device_name(options.device)] if options.device else accelerators())
-    ):
+    scheme = scheme_of(options) if weights else None
+    if scheme and scheme.needs_bitsandbytes([device_name(options.device)] if options.device else accelerators()):
         bitsandbytes()  # imported early, so that the plan counts its memory and a missing extra is refused at once
     if isinstance(options, LoadOptions) and options.lora_modules:
         adapters = {name: _shared_adapter(path, spec, tokenizer, options) for name, path in options.adapters().items()}

@@ -72,9 +72,8 @@ def train(recipe: str | os.PathLike[str] | None = None, **options: Any) -> Run:
     named = isinstance(options.get("tokenizer"), str | os.PathLike)
     tokenizer = None if named else options.pop("tokenizer", None)
     callbacks = options.pop("callbacks", None) or ()
-    if not (
-        isinstance(callbacks, list | tuple) and all(callable(each) and not isinstance(each, type) for each in callbacks)
-    ):
+    is_list = isinstance(callbacks, list | tuple)
+    if not (is_list and all(callable(each) and not isinstance(each, type) for each in callbacks)):
         raise ShardwiseError("callbacks must be a list of functions, each of which takes a line of metrics.")
     if any(map(inspect.iscoroutinefunction, callbacks)):
         raise ShardwiseError("callbacks are not awaited. Give plain functions, in place of those with async def.")

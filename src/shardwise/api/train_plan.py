@@ -1,10 +1,8 @@
 """Plans a training run: its memory, and the disk that offloading and saving take."""
 
 import logging
-from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 
@@ -151,12 +149,9 @@ def _with_lengths(
 
 
 def _saving(spec: ModelSpec, root: Root, options: TrainOptions, folder: RunFolder, steps: range) -> Saving:
-    earlier = [path for step, path in checkpoints_in(folder.checkpoints).items() if step <= steps.start]
+    found = checkpoints_in(folder.checkpoints) if folder.continues else {}
+    earlier = [path for step, path in found.items() if step <= steps.start]
+    replaced = earlier if folder.continues else folder.own_entries
+    size = sum(file.stat().st_size for each in replaced for file in each.rglob("*") if file.is_file())
     options = replace(options, merge=writes_model(spec, options))
-    if not folder.continues:
-        return Saving(spec, root.structure, options, steps.start, steps.stop, 0, _size(folder.own_entries))
-    return Saving(spec, root.structure, options, steps.start, steps.stop, len(earlier), _size(earlier))
-
-
-def _size(folders: Iterable[Path]) -> int:
-    return sum(file.stat().st_size for folder in folders for file in folder.rglob("*") if file.is_file())
+    return Saving(spec, root.structure, options, steps.start, steps.stop, len(earlier), size)

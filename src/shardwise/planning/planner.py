@@ -244,9 +244,8 @@ class Planner:
                 step = 16 * MIB if need > 64 * MIB else KIB
                 raised[device] = ((need + _VARIATION * machine.processes * (device == HOST)) // step + 1) * step
             budgets = {device: raised.get(device, size) for device, size in machine.budgets.items()}
-            plan = self._replan(
-                self._facts, replace(machine, budgets=budgets, disk=raised.get(DISK, machine.disk)), work
-            )
+            larger = replace(machine, budgets=budgets, disk=raised.get(DISK, machine.disk))
+            plan = self._replan(self._facts, larger, work)
         others = raised.keys() - {HOST, DISK}  # naming one accelerator would rule out the others
         named = {
             device: size for device, size in machine.budgets.items() if device in raised or (others and device != HOST)

@@ -7,7 +7,7 @@ import yaml
 from huggingface_hub import ModelCard
 
 import shardwise
-from shardwise.api.reporting.charts import Curve, chart
+from shardwise.api.reporting.report import Curve, chart
 from shardwise.layouts.training.base import Trainer
 
 HOSTILE = "<img src=x onerror=alert(1)>{{7}}```"

@@ -111,7 +111,6 @@ class Workload(ABC):
 
     def _shorter(self) -> list[tuple[str, Self]]:
         """The same job at lower values of --max-length, with that flag."""
-
         jobs = []
         for length in halvings(self.length, _SHORTEST):
             inputs, targets = (min(share * self.length / length, 1) for share in self.length_shares)

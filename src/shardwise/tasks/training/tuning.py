@@ -90,7 +90,7 @@ class Tuning:
         self._options, self._first, self._vocabulary = options, first, vocabulary
         self.scope = Scope(base.built.frozen if base.built else frozenset())
         self.frozen_since: Weights = {}
-        """The weights that a resumed run trained once and are frozen now. It goes on reading its checkpoint for them."""
+        """The weights that a resumed run trained once and are frozen now. It reads them from its checkpoint."""
         self._lora: Lora | None = None
         if not options.lora_rank:
             self._base = for_full_training(self._base)
