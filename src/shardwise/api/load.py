@@ -111,10 +111,8 @@ class LanguageModel:
         prompts = _as_prompts(prompts)
         with self._settings():
             with self._turns.take(), self._speaking(options):
-                session = self._session
-                requests = Requests(
-                    session, given_rows(prompts), len(prompts), session.settings(self._options(options))
-                )
+                settings = self._session.settings(self._options(options))
+                requests = Requests(self._session, given_rows(prompts), len(prompts), settings)
             with closing(requests):
                 found: list[Any] = list(requests.answers())
         return found
@@ -139,11 +137,10 @@ class LanguageModel:
 
     def _pieces(self, deltas: Iterator[Delta]) -> Iterator[Piece]:
         """The process has its own settings back whenever the caller has a piece."""
+        pieces = (Piece.of(each) for each in deltas if each.text or each.reasoning or each.tool_calls)
         while True:
             with self._settings():
-                piece = next(
-                    (Piece.of(each) for each in deltas if each.text or each.reasoning or each.tool_calls), None
-                )
+                piece = next(pieces, None)
             if piece is None:
                 return
             yield piece
@@ -169,9 +166,8 @@ class LanguageModel:
         if not isinstance(text, str):
             raise ShardwiseError(f"perplexity takes the text itself, not a {type(text).__name__}.")
         with self._turn():
-            return self._current().perplexity(
-                [text], parse(WindowOptions, {"max_length": max_length, "stride": stride})
-            )
+            window = parse(WindowOptions, {"max_length": max_length, "stride": stride})
+            return self._current().perplexity([text], window)
 
 
 def _as_prompts(prompts: Any) -> list[Any]:

@@ -61,7 +61,7 @@ def forecast(model: Any, options: PlanOptions, *, advises: bool = False) -> Plan
         spec = add_lora(spec, replace(settings, lora_alpha=1), range(0), 0, "", None).spec
     elif training:
         spec = replace(spec, trained=spec.trainable())
-    site = Site.of(spec, options, Group(), always_trace=True, hardware=options.hardware)
+    site = replace(Site.of(spec, options, Group(), hardware=options.hardware), always_trace=True)
     loaded = model_to_train(spec, site) if training else LoadedModel(spec, arithmetic_dtype(site))
     root, devices, frozen = loaded.root, site.survey().compute, _frozen(base, settings)
     # Training is usually fastest with a process for each accelerator. One process can also split the model over them.

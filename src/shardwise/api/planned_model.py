@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 
 from shardwise.api.opening import arithmetic_dtype
 from shardwise.layouts.apply import LoadedModel
@@ -24,7 +24,7 @@ class PlannedModel(LoadedModel):
 
     def __init__(self, spec: ModelSpec, site: Site, on_plan: Callable[[Plan], None] | None = None) -> None:
         super().__init__(spec, arithmetic_dtype(site))
-        self.site, self._on_plan, self._warned = site, on_plan, set[str]()
+        self.site, self._on_plan, self._warn_once = site, on_plan, cache(logger.warning)
         self.kept = Counter[str]()
         """Counts the bytes on each device that stay allocated between calls."""
 
@@ -65,8 +65,7 @@ class PlannedModel(LoadedModel):
         plan = self.planner.plan(work, self._whole_places, held)
         if self._on_plan is not None:
             self._on_plan(plan)
-        if plan.unused and plan.unused not in self._warned:
-            self._warned.add(plan.unused)
-            logger.warning("%s", plan.unused)
+        if plan.unused:
+            self._warn_once("%s", plan.unused)
         self.plan = plan
         hold(current_device(plan.first_device))  # or pinned memory would put a context on the first GPU

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -78,20 +78,19 @@ class Session:
         turns: Turns | None = None,
     ) -> None:
         self.opened, self.spec, self.tokenizer, self.group = opened, opened.spec, opened.tokenizer, group or Group()
-        site = Site.of(self.spec, options, self.group, always_trace=always_trace, hardware=hardware)
-        self.model = PlannedModel(self.spec, replace(site, advises=always_trace), on_plan)
+        site = Site.of(self.spec, options, self.group, hardware=hardware)
+        self.model = PlannedModel(self.spec, replace(site, always_trace=always_trace, advises=always_trace), on_plan)
         self.root, self.dtype = self.model.root, self.model.dtype
-        if isinstance(options, LoadOptions) and (folder := options.prefix_cache_folder) and self.spec.has_numbers:
-            self.model.context.prefix_folder = open_prefix_folder(
-                folder.expanduser(), self.model, options.disk_budget()
-            )
+        if isinstance(options, LoadOptions) and options.prefix_cache_folder and self.spec.has_numbers:
+            folder = options.prefix_cache_folder.expanduser()
+            self.model.context.prefix_folder = open_prefix_folder(folder, self.model, options.disk_budget())
         self.planner = EnginePlanner(self.model, self.tokenizer)
         self.shared = SharedEngine(self.planner, turns or Turns())
         self.now: datetime | None = None
         """If set, chat templates see this instead of the current time."""
         self._formats = WeakKeyDictionary[Settings, ChatFormat]()
         self._chats = Chats(self.tokenizer, self.root.structure.vocabulary, self.model.kept)
-        self._noted = set[str]()
+        self._noted, self._note_once = set[str](), cache(logger.warning)
         self._remarks = Remarks()
         self._framing: Framing | None = None
 
@@ -121,24 +120,19 @@ class Session:
         settings.adapter = self.spec.adapter_number(options.adapter)
         settings.note_unused(self._noted)
         if chooses_own_language(self.tokenizer, defaults):
-            self._note("No target language is set, so the model chooses one. To translate, give --tgt-lang.")
+            self._note_once("No target language is set, so the model chooses one. To translate, give --tgt-lang.")
         if call and call in self._formats:
             self._formats[settings] = self._formats[call]
         if call and options.json_schema is call.options.json_schema:
             settings.schema = call.schema
         elif options.json_schema is not None:
             if settings.stop or options.min_new_tokens or options.no_repeat_ngram_size:
-                self._note(
+                self._note_once(
                     "With --json-schema, a stop string can cut the JSON short, and --min-new-tokens and "
                     "--no-repeat-ngram-size give way where the schema leaves no other token."
                 )
             settings.schema = Schema(read_schema(options.json_schema), self._chats.vocabulary(settings.end_tokens))
         return settings
-
-    def _note(self, message: str) -> None:
-        if message not in self._noted:
-            self._noted.add(message)
-            logger.warning("%s", message)
 
     def chat_format(self, settings: Settings) -> ChatFormat:
         if settings not in self._formats:
@@ -231,15 +225,6 @@ class Session:
     def stats(self) -> GenerationStats:
         return self.shared.stats
 
-    def _answers(self, requests: Sequence[Request]) -> answering.Results:
-        """Yields each request's index and completions as they come."""
-        if requests:
-            capacity = replace(sum(map(Capacity.of, requests), Capacity()), results_kept=True)
-            yield from answering.answer(self.shared, self.model, enumerate(requests), capacity, 0, False)
-
-    def complete(self, prompts: Sequence[Prompt], options: GenerationOptions) -> Iterator[tuple[int, Any]]:
-        return self._answers([self.request(prompt, self.settings(options)) for prompt in prompts])
-
     def complete_each(
         self, questions: Sequence[tuple[Sequence[int], int, int, GenerationOptions]], think_end: str | None = None
     ) -> answering.Results:
@@ -253,7 +238,9 @@ class Session:
             if (key := (id(options), new_tokens)) not in made:
                 made[key] = self.settings(replace(options, max_new_tokens=new_tokens))
             requests.append(replace(made[key].request(self.checked(ids)), seed=seed, expected=expected))
-        return self._answers(requests)
+        if requests:
+            capacity = replace(sum(map(Capacity.of, requests), Capacity()), results_kept=True)
+            yield from answering.answer(self.shared, self.model, enumerate(requests), capacity, 0, False)
 
     def stream(self, request: Request) -> Generator[Delta, None, None]:
         if request.turn is None:
@@ -286,9 +273,8 @@ class Session:
     def score(self, examples: Sequence[Example], batch_size: int | None = None) -> Iterator[tuple[int, Score]]:
         lengths = [example.longer_side for example in examples]
         if lengths:
-            runner = self.runner(
-                Scoring(max(lengths), sum(lengths), batch_size, processes=self.group.size), _ID_BYTES * sum(lengths)
-            )
+            work = Scoring(max(lengths), sum(lengths), batch_size, processes=self.group.size)
+            runner = self.runner(work, _ID_BYTES * sum(lengths))
             mine = list(self.group.share(range(len(examples)), run=64))  # neighbours tend to share a prefix
             found = score_all(runner, [examples[index] for index in mine])
             yield from self.group.pooled([(mine[at], score)] for at, score in found)
@@ -307,17 +293,15 @@ class Session:
         # An encoder reads only what a window shares with the one before.
         stride = options.stride or (length // 2 if structure.is_encoder_decoder else length)
         windows = Windows(len(self.checked(ids)), length, stride, framing.added, framing.scores_first)
-        runner = self.runner(
-            Scoring(
-                min(length, len(ids) + framing.added),
-                windows.passed,
-                options.batch_size,
-                processes=self.group.size,
-                fill=1 / (1 + structure.is_encoder_decoder),
-                supervised=min(len(ids) / max(windows.passed, 1), 1),
-            ),
-            24 * min(len(ids), 1 << 19) + 8 * len(ids),
+        work = Scoring(
+            min(length, len(ids) + framing.added),
+            windows.passed,
+            options.batch_size,
+            processes=self.group.size,
+            fill=1 / (1 + structure.is_encoder_decoder),
+            supervised=min(len(ids) / max(windows.passed, 1), 1),
         )
+        runner = self.runner(work, 24 * min(len(ids), 1 << 19) + 8 * len(ids))
         started = time.perf_counter()
         found = perplexity(runner, ids, windows, framing, self.group)
         logger.info("Scored %s tokens in %.2f s.", f"{windows.passed:,}", time.perf_counter() - started)

@@ -92,7 +92,8 @@ def _fits_whole(structure: Structure, budget: int) -> bool:
 
 def _in_layout(session: Session, ids: Sequence[int]) -> Observation:
     structure = session.root.structure
-    _, beams = next(session.complete([ids], parse(GenerationOptions, _SEARCH)))
+    _, beams = next(session.complete_each([(ids, _SEARCH["max_new_tokens"], 0, parse(GenerationOptions, _SEARCH))]))
+    assert not isinstance(beams, Exception)
     # What backward keeps, for every block, is less than this much cache.
     runner = session.runner(Generating(len(ids), new_tokens=16 * len(ids)))
     decoding, start = runner.decoding(), _decoder_start(session.spec.generation_config, structure)

@@ -44,15 +44,7 @@ class Site:
         return {f"{GPU}:{index}": card.usable_bytes for index, card in enumerate(self.cards)}
 
     @classmethod
-    def of(
-        cls,
-        spec: ModelSpec,
-        options: ModelOptions,
-        group: Group,
-        *,
-        always_trace: bool = False,
-        hardware: str | None = None,
-    ) -> "Site":
+    def of(cls, spec: ModelSpec, options: ModelOptions, group: Group, *, hardware: str | None = None) -> "Site":
         given, stores = options.device_map, None
         if isinstance(given, torch.device | int) or is_device_name(str(given)):
             given = {"": given}  # as transformers reads it
@@ -60,7 +52,7 @@ class Site:
             stores = read_device_map(given, spec.skeleton(), spec.sources)
         elif not hardware:
             options = _with_default_device(spec, options, group)
-        return cls(options, stores, group, always_trace, cards_in(hardware))
+        return cls(options, stores, group, cards=cards_in(hardware))
 
     def notes_on_cards(self, hardware: Hardware) -> Iterator[str]:
         """Where the options and the other machine do not go together."""
