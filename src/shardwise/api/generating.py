@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 _RESULT_BYTES = 512
 _LIKELY_TOKENS = 128  # in a completion whose limit is only a default
-_CHUNK = 192  # tokens of a prompt between two of a stream; fewer would slow the reading
+_CHUNK = 256  # tokens of a prompt between two of a stream; fewer would slow the reading
 _SERVED_PROMPTS, _USUAL_PROMPT, _SHORTEST_SERVED = 64, 512, 2048
 _SERVED_BYTES = 64 * MIB  # for the schemas, results and extra rows of a server's running requests
 _MOST_PROMPTS = 8  # when an assistant drafts; with more, a pass has no room for trees
