@@ -87,7 +87,7 @@ def test_a_recipe_that_could_be_misread_is_refused(recipe, text, cause):
 
 
 def test_a_recipes_values_are_read_as_typed(recipe):
-    options = recipe("seed: 010\nrun_name: 2024-01-02\nmerge: 'true'\nformat_version: '1'")
+    options = recipe("seed: 010\nrun_name: 2024-01-02\nno_merge: 'false'\nformat_version: '1'")
     assert (options.seed, options.run_name, options.merge) == (10, "2024-01-02", True)
 
 

@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,11 @@ _PATHS = (
 _RIVALS = (("max_steps", "num_train_epochs"), ("warmup_steps", "warmup_ratio"))
 _OF_A_RECIPE = (("data", "dataset_name", "dataset_config"), *_RIVALS)
 _OF_A_RUN = (("strategy", "deepspeed", "device_map"), *_RIVALS)
+
+
+@dataclass(frozen=True)
+class _Negated:
+    no_merge: bool
 
 
 def shipped_recipes() -> list[str]:
@@ -199,6 +205,10 @@ def _check_together(options: TrainOptions) -> None:
 
 def _translated(values: dict[str, Any], processes: int) -> dict[str, Any]:
     familiar = parse(FamiliarOptions, {name: values.pop(name) for name in names_of(FamiliarOptions) if name in values})
+    if "no_merge" in values:
+        merge = not parse(_Negated, {"no_merge": values.pop("no_merge") or False}).no_merge
+        if values.setdefault("merge", merge) != merge:
+            raise ShardwiseError("merge and no_merge disagree. Give one of them.")
     if familiar.bf16 or familiar.fp16:
         dtype = "bfloat16" if familiar.bf16 else "float16"
         if (familiar.bf16 and familiar.fp16) or values.setdefault("dtype", dtype) != dtype:

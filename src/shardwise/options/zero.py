@@ -35,6 +35,8 @@ class ZeroSection:
 
 
 def zero_section(file: DeepSpeedFile) -> ZeroSection:
+    if isinstance(switch := file.settings.get(SECTION), bool):  # the format of DeepSpeed's first releases
+        return ZeroSection(int(switch))
     section = ZeroSection(file.get(f"{SECTION}.stage", Annotated[int, Ge(0), Le(3)]) or 0)
     for spelt in file.settings:
         if spelt.startswith(f"{SECTION}.") and spelt != f"{SECTION}.stage":
