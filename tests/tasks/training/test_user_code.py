@@ -10,9 +10,9 @@ import torch
 import shardwise
 from shardwise import ShardwiseError
 from shardwise.machine.signals import StopAtOnce
+from shardwise.machine.user_code import UserCodeFailed, user_code
 from shardwise.tasks.training.metrics import MetricsLog
 from shardwise.tasks.training.objectives.rewards import Rewards
-from shardwise.tasks.training.user_code import UserCodeFailed, user_code
 from tests.tasks.training.objectives.jobs import job
 
 pytestmark = [pytest.mark.shallow, pytest.mark.steps_only]

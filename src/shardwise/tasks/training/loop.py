@@ -16,12 +16,12 @@ from shardwise.data.dataset import Dataset
 from shardwise.data.mixing import Mixture, shuffled
 from shardwise.errors import ShardwiseError, some_of
 from shardwise.machine.signals import stop_requests
+from shardwise.machine.user_code import UserCodeFailed, UserCodeInterrupted, raise_on_all
 from shardwise.options.training import OptimizerOptions
 from shardwise.progress import progress
 from shardwise.tasks.training.metrics import Line, MetricsLog
 from shardwise.tasks.training.objectives.base import Objective, Totals
 from shardwise.tasks.training.saving import Saver, TrainerState
-from shardwise.tasks.training.user_code import UserCodeFailed, UserCodeInterrupted, raise_on_all
 
 logger = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ import torch
 
 from shardwise.errors import ShardwiseError, first_line, import_extra
 from shardwise.machine.atomic import writing
+from shardwise.machine.user_code import UserCodeFailed, name_of, user_code
 from shardwise.options.training import RunOptions
-from shardwise.tasks.training.user_code import UserCodeFailed, name_of, user_code
 
 logger = logging.getLogger(__name__)
 

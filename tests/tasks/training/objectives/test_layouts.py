@@ -131,7 +131,7 @@ def test_a_bad_reward_is_named(checkpoint, tmp_path, body, message):
         ("distill", {"additional_special_tokens": "<new>"}, "does not know the token <new>"),
         ("grpo", {"strategy": "fsdp"}, "samples from whole weights"),
         ("grpo", {"max_completion_length": 4096}, "no room for a prompt"),
-        ("grpo", {"reward_funcs": "rewards"}, "names no reward function"),
+        ("grpo", {"reward_funcs": "rewards"}, "names no function"),
     ],
 )
 def test_what_cannot_work_is_refused_before_the_folder_is_made(checkpoint, tmp_path, objective, changes, message):

@@ -10,12 +10,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from shardwise.machine.user_code import UserCodeFailed, raise_on_all
 from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.examples import Example, Question
 from shardwise.runtime.layers.token_loss import TokenLoss
 from shardwise.runtime.runner import Runner
 from shardwise.tasks.training.objectives.base import Objective, Outcome, Resources, Sample, StepBatch, scores_of
-from shardwise.tasks.training.user_code import UserCodeFailed, raise_on_all
 
 logger = logging.getLogger(__name__)
 
