@@ -12,7 +12,7 @@ from typing import Any
 
 import jinja2
 
-from shardwise.api.built_model import CurrentSession
+from shardwise.api.load import CurrentSession
 from shardwise.api.opening import model_options, open_model, with_adapter, with_languages
 from shardwise.api.session import Session
 from shardwise.data.tokenizing import added_around, encode

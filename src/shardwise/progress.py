@@ -10,8 +10,7 @@ from typing import TypeVar
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from shardwise.console import Console
-from shardwise.terminal import caller_handles_notes
+from shardwise.terminal import Console, caller_handles_notes
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,10 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from typing import Any, TextIO, cast
+from typing import IO, Any, TextIO, cast
+
+import rich.console
+from rich.segment import Segment
 
 from shardwise.errors import ShardwiseError, first_line, printable
 
@@ -115,3 +118,17 @@ def _null_stream(descriptor: int, mode: str) -> Any:
     if (null := os.open(os.devnull, os.O_RDWR)) == descriptor:
         os.set_inheritable(null, True)
     return os.fdopen(null, mode)
+
+
+class Console(rich.console.Console):
+    """Writes escape codes for its own styles, and spells out those in the text. It reads no markup."""
+
+    def __init__(self, stream: IO[str] | None = None) -> None:
+        """Without a `stream`, it writes to whatever standard error is at the time."""
+        super().__init__(file=stream, stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def render(
+        self, renderable: rich.console.RenderableType, options: rich.console.ConsoleOptions | None = None
+    ) -> Iterable[Segment]:
+        for segment in super().render(renderable, options):
+            yield segment if segment.control else Segment(printable(segment.text), segment.style)

@@ -16,7 +16,7 @@ from shardwise.data.dataset import read_datasets
 from shardwise.options.base import parse
 from shardwise.options.data import ReadingOptions
 from shardwise.options.model import ModelOptions
-from shardwise.options.objective import ObjectiveOptions
+from shardwise.options.training import ObjectiveOptions
 from tests.support import models, tokenizer_kinds
 from tests.support.tokenizer_kinds import CAUSAL, ENCODER_DECODER, LANGUAGES, SOURCE, TARGET, TRANSLATING, languages
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import get_args
 
-from shardwise.cli.commands import app
+from shardwise.cli.main import app
 
 PAGE = Path(__file__).parents[2] / "docs/options.md"
 _OPENING = """# Options

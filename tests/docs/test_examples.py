@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from shardwise.cli.commands import app
+from shardwise.cli.main import app
 from tests.docs import reference
 from tests.support import models, patches
 

@@ -20,8 +20,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.model.edits import with_tokens
 from shardwise.model.structure import find_structure, length_limit, prompt_limit
 from shardwise.options.data import ReadingOptions
-from shardwise.options.objective import ObjectiveOptions
-from shardwise.options.training import TrainOptions
+from shardwise.options.training import ObjectiveOptions, TrainOptions
 from shardwise.options.unused import note_unused
 
 _TEXT_BLOCK = 1024

@@ -1,18 +1,21 @@
 """Turns an adapter, a checkpoint or any other model into a plain model folder."""
 
+import gc
+import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from shardwise.api.merging import report_merge
 from shardwise.api.opening import Opened, open_model
-from shardwise.api.verify import SAMPLE_TEXT
+from shardwise.api.session import Session
 from shardwise.data.tokens import encode_prompt
 from shardwise.errors import ShardwiseError
 from shardwise.formats.checkpoint import RUN_FILE
 from shardwise.formats.folder import ModelFolder
+from shardwise.machine.group import Group
 from shardwise.model.export import folder as export_folder
 from shardwise.model.export.rounding import report_rounding
 from shardwise.model.export.side_files import SideFiles
@@ -20,11 +23,16 @@ from shardwise.model.export.writing import write_model
 from shardwise.model.lora.files import merged, read_adapter, training_quantisation
 from shardwise.model.quantise import format_in, quantised, scheme_in, scheme_of
 from shardwise.model.save_dtypes import declared_dtype, save_dtype_named
-from shardwise.model.spec import ModelSpec
+from shardwise.model.spec import ModelSpec, from_folder
 from shardwise.options.model import ModelOptions
 from shardwise.options.unused import note_unused
 from shardwise.planning.export import check_room, plan_export
+from shardwise.planning.site import Site
 from shardwise.runtime.examples import Example
+
+logger = logging.getLogger(__name__)
+
+SAMPLE_TEXT = "The keeper of the lighthouse climbed the stair at dusk, and lit the lamp."
 
 
 class Export:
@@ -94,3 +102,30 @@ def _earlier_merge(opened: Opened) -> ModelSpec | None:
             adapter = read_adapter(ModelFolder(str(folder.parent / "adapter")))
             return None if adapter is None else merged(opened.spec, adapter)
     return None
+
+
+def report_merge(
+    adapted: Opened, into: str, folder: Path, examples: Sequence[Example], where: str, options: ModelOptions
+) -> None:
+    """`adapted` is the quantised base with its adapter, and `folder` holds the merged model."""
+    logger.warning("The adapter is merged into %s.", into)
+    gc.collect()
+    # Each model runs once, so both are streamed from disk, which leaves room for what the caller still holds.
+    site = Site.of(adapted.spec, replace(options, device_map=None), Group())
+    streamed = replace(options, device=site.survey().compute[0], device_map={"": "disk"})
+
+    def loss(spec: ModelSpec) -> float:
+        session = Session(replace(adapted, spec=spec), streamed)
+        targets = sum(example.targets(session.root.structure.is_encoder_decoder) for example in examples)
+        return -sum(score.logprob for _, score in session.score(examples)) / targets
+
+    try:
+        apart = loss(adapted.spec)
+        together = loss(from_folder(ModelFolder(str(folder)), options.trust_remote_code))
+    except ShardwiseError as error:  # the merged model is written, whatever this finds
+        logger.warning("Its loss cannot be compared with the unmerged one's. %s", error)
+        return
+    logger.warning(
+        "On %s the merged model's loss is %.4f, and that of the %s base with its adapter %.4f: %+.4f apart.",
+        *(where, together, format_in(adapted.spec), apart, together - apart),
+    )

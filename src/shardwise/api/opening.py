@@ -36,8 +36,7 @@ from shardwise.model.resolve import resolve, to_quantise
 from shardwise.model.spec import ModelSpec, from_model
 from shardwise.model.tokenizer import load_tokenizer
 from shardwise.options.base import parse
-from shardwise.options.model import LoadOptions, ModelOptions
-from shardwise.options.quantisation import QuantisationOptions, spelt_out
+from shardwise.options.model import LoadOptions, ModelOptions, QuantisationOptions, spelt_out
 from shardwise.options.unused import check_loading
 from shardwise.planning.site import Site
 from shardwise.planning.workloads.generating import Generating

@@ -17,11 +17,9 @@ from shardwise.model.quantise import for_full_training
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import length_limit, prompt_limit
 from shardwise.options.base import parse
-from shardwise.options.model import ModelOptions
-from shardwise.options.objective import NEEDS
+from shardwise.options.model import ModelOptions, spelt_out
 from shardwise.options.planning import PlanOptions
-from shardwise.options.quantisation import spelt_out
-from shardwise.options.training import TrainOptions
+from shardwise.options.training import NEEDS, TrainOptions
 from shardwise.options.unused import check_plan
 from shardwise.planning.disk import Saving, check_disk, with_saving
 from shardwise.planning.plan import Plan

@@ -14,9 +14,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from shardwise.api import answering
-from shardwise.api.generating import EnginePlanner
 from shardwise.api.opening import Opened
-from shardwise.api.planned_model import PlannedModel
+from shardwise.api.planned_model import EnginePlanner, PlannedModel
 from shardwise.api.prefix_folder import open_prefix_folder
 from shardwise.api.replies import Chats
 from shardwise.api.sharing import SharedEngine, Turns

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import islice
 
-from shardwise.api.generating import EnginePlanner
+from shardwise.api.planned_model import EnginePlanner
 from shardwise.errors import ShardwiseError
 from shardwise.machine.process import end_own_workers
 from shardwise.runtime.limits import MOST_LEAD, SORTED_BATCHES

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from shardwise import migrations
-from shardwise.api.merging import report_merge
+from shardwise.api.export import report_merge
 from shardwise.api.read_back import ReadBack
 from shardwise.api.reporting.model_card import write_cards
 from shardwise.api.reporting.report import Report

@@ -20,7 +20,7 @@ from shardwise.model.lora.starting import adapter_folder, check_base, going_on_f
 from shardwise.model.spec import ModelSpec
 from shardwise.model.tokenizer import load_tokenizer
 from shardwise.options.base import names_of
-from shardwise.options.quantisation import QuantisationOptions
+from shardwise.options.model import QuantisationOptions
 from shardwise.options.recipes import as_recipe
 from shardwise.options.training import RECIPE_VERSION, TrainOptions
 from shardwise.options.unused import unmet_in_training

@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from annotated_types import Ge
-from cyclopts import App, Group, Parameter
+from cyclopts import Group, Parameter
 
-from shardwise import __version__
 from shardwise.cli.starting import Command, HardwareReporting, Reporting, start
-from shardwise.cli.usage import HELP_FORMATTER, converted
 from shardwise.errors import ShardwiseError, import_extra
 from shardwise.machine.importing import importing
 from shardwise.options.base import Count, Encoding, checked, names_of, parse
@@ -20,40 +18,21 @@ from shardwise.options.data import ReadingOptions, SourceOptions, TemplateOption
 from shardwise.options.evaluation import FileOptions, TaskOptions, WindowOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import LoadOptions, ModelOptions
-from shardwise.options.objective import ObjectiveName, ObjectiveOptions
 from shardwise.options.planning import JobOptions, PlanOptions
 from shardwise.options.recipes import train_options
 from shardwise.options.serving import ServerOptions
-from shardwise.options.training import FamiliarOptions, LoraOptions, OptimizerOptions, RunOptions, SpeedOptions
+from shardwise.options.training import (
+    FamiliarOptions,
+    LoraOptions,
+    ObjectiveName,
+    ObjectiveOptions,
+    OptimizerOptions,
+    RunOptions,
+    SpeedOptions,
+)
 from shardwise.options.unused import all_but, note_unused, refuse_unused
 
 logger = logging.getLogger(__name__)
-
-
-def _shown(default: object) -> str | None:
-    """The help's own words give the defaults that are not values."""
-    return None if default in (None, ()) else str(default)
-
-
-app = App(
-    name="shardwise",
-    help="Fine-tune, evaluate and generate with language models that do not fit on one device.",
-    version=__version__,
-    default_parameter=Parameter(
-        converter=converted,
-        negative_iterable=(),
-        json_list=False,
-        json_dict=False,
-        allow_repeating=True,
-        show_default=_shown,
-    ),
-    help_format="plaintext",
-    help_formatter=HELP_FORMATTER,
-    print_error=False,
-    exit_on_error=False,
-    suppress_keyboard_interrupt=False,
-    result_action="return_value",
-)
 
 
 def _under(heading: str, order: int) -> Parameter:
@@ -73,7 +52,6 @@ Overwrite = Annotated[bool, Parameter(help="Let --output replace a file that hol
 _LOADING, _OUTPUT, _HARDWARE_OUTPUT = ModelOptions(), Reporting(), HardwareReporting()
 
 
-@app.command
 def generate(
     model: Model,
     *prompt: str,
@@ -132,8 +110,7 @@ def generate(
         start("generate:run", Command(model, checked(loading), reporting), batch, checked(search), processes=processes)
 
 
-@app.command(name="chat")
-def converse(
+def chat(
     model: Model,
     *,
     max_length: Annotated[int, Ge(2)] | None = None,
@@ -154,7 +131,6 @@ def converse(
     start("chat:run", Command(model, checked(loading), reporting), max_length, checked(search))
 
 
-@app.command
 def serve(
     model: Model,
     *,
@@ -176,7 +152,6 @@ def serve(
     start("serve:run", Command(model, checked(loading), reporting), checked(server), checked(search))
 
 
-@app.command(name="eval")
 def evaluate(
     model: Model,
     *,
@@ -214,7 +189,6 @@ def evaluate(
         start("lm_eval:run", command, harness, reading, processes=processes)
 
 
-@app.command
 def train(
     recipe: str | None = None,
     /,
@@ -245,7 +219,6 @@ def train(
     start("train:run", command, options, processes=options.processes, logs=options.logs, needs_group=needs_group)
 
 
-@app.command
 def data(
     *file: str,
     model: Model,
@@ -279,7 +252,6 @@ def data(
     run(Command(model, checked(loading), reporting), files, checked(reading), objective, limit)
 
 
-@app.command
 def export(
     model: Model,
     *output_dir: Path,
@@ -303,7 +275,6 @@ def export(
     run(model, output_dir[0], save_dtype, checked(loading), reporting)
 
 
-@app.command
 def plan(
     model: Model,
     *,
@@ -324,7 +295,6 @@ def plan(
         announce(forecast(model, options, advises=True))
 
 
-@app.command
 def verify(model: Model, *, loading: Loading = _LOADING, reporting: Output = _OUTPUT) -> None:
     """Compare logits, beams and a gradient in the chosen layout with a plain run of transformers.
 

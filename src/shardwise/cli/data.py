@@ -9,7 +9,6 @@ from rich.text import Text
 from shardwise.api.data import example_builder_for, note_unused_in_reading
 from shardwise.api.opening import open_model
 from shardwise.cli.starting import Command
-from shardwise.console import Console
 from shardwise.data.dataset import Dataset, read_datasets
 from shardwise.data.example_builder import ExampleBuilder
 from shardwise.data.readers.rows import PairsGiven
@@ -19,8 +18,9 @@ from shardwise.machine.process import process_settings
 from shardwise.options.base import parse
 from shardwise.options.data import ReadingOptions
 from shardwise.options.evaluation import FileOptions
-from shardwise.options.objective import ObjectiveOptions
+from shardwise.options.training import ObjectiveOptions
 from shardwise.runtime.examples import IGNORED, Example, Preference, Question
+from shardwise.terminal import Console
 
 _SHOWN = 3
 _OPEN, _CLOSE = "[[", "]]"

@@ -17,8 +17,17 @@ from shardwise.api.session import Session
 from shardwise.cli.announce import session_for
 from shardwise.cli.batch_rows import batch_line, translated
 from shardwise.cli.chat import printed
-from shardwise.cli.job_record import Record, check_same_job, from_version_1, note_corrections, record_of, with_stored
-from shardwise.cli.result_lines import FORMAT_VERSION, ResultLines, stored_job
+from shardwise.cli.result_lines import (
+    FORMAT_VERSION,
+    Record,
+    ResultLines,
+    check_same_job,
+    from_version_1,
+    note_corrections,
+    record_of,
+    stored_job,
+    with_stored,
+)
 from shardwise.cli.starting import Command
 from shardwise.data.prompt_files import PromptRow
 from shardwise.data.tokens import Prompt, as_chat

@@ -17,7 +17,7 @@ from shardwise.formats.bitsandbytes.source import Quantised, Quantising
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import find_structure
 from shardwise.options.base import flag
-from shardwise.options.quantisation import QuantisationOptions
+from shardwise.options.model import QuantisationOptions
 from shardwise.weights.derived import Converted, PlusProduct
 from shardwise.weights.experts import each_expert
 from shardwise.weights.packed import PackedSource

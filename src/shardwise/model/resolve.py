@@ -13,7 +13,7 @@ from shardwise.model.lora.config import CONFIG_FILE
 from shardwise.model.lora.files import QUANTISATION_FILE, merged, read_adapter, refuse_changed_base
 from shardwise.model.quantise import scheme_of
 from shardwise.model.spec import ModelSpec, from_folder, read_generation_config, read_json
-from shardwise.options.quantisation import QuantisationOptions
+from shardwise.options.model import QuantisationOptions
 
 logger = logging.getLogger(__name__)
 

@@ -1,20 +1,35 @@
-"""Turns a DeepSpeed config file's settings into our options, unless they contradict those given."""
+"""Reads a DeepSpeed config file, and turns its settings into our options unless they contradict those given."""
 
+import json
 import logging
 import math
+import tomllib
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, FiniteFloat
+from annotated_types import Ge, Le
+from pydantic import AfterValidator, BeforeValidator, FiniteFloat, TypeAdapter, ValidationError
 
-from shardwise.errors import ShardwiseError
-from shardwise.options.base import Count, as_dtype_name, flag
-from shardwise.options.deepspeed_file import KEYS, DeepSpeedFile, is_open, read_file
+from shardwise.errors import ShardwiseError, did_you_mean, first_line
+from shardwise.options.base import Count, as_dtype_name, as_tuple, flag
 from shardwise.options.training import OptimizerOptions
-from shardwise.options.zero import SECTION, zero_section
+from shardwise.sizes import MIB
 
 logger = logging.getLogger(__name__)
 
+KEYS = tomllib.loads(Path(__file__).with_name("deepspeed_keys.toml").read_text())
+SECTION = "zero_optimization"
+PASSED, REFUSED, LEFT_OUT, OLD_SWITCHES = (
+    KEYS["zero"][name] for name in ("passed", "refused", "left_out", "old_switches")
+)
+_KINDS = {
+    "switch": bool,
+    "size": Annotated[FiniteFloat, Ge(0), AfterValidator(int)],  # files write 5e8
+    "device": Annotated[Literal["none", "cpu", "nvme"], BeforeValidator(lambda name: str(name).strip().lower())],
+    "names": Annotated[tuple[str, ...], BeforeValidator(as_tuple)],
+}
 _AUTOCAST, _AUTOCAST_DTYPE = "torch_autocast.enabled", "torch_autocast.dtype"
 _BATCH_FACTORS = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _BETAS, _DECOUPLED_DECAY = "optimizer.params.betas", "optimizer.params.adam_w_mode"
@@ -22,6 +37,114 @@ _Beta = Annotated[FiniteFloat | None, BeforeValidator(lambda value: None if is_o
 _USED = {*_BATCH_FACTORS, _AUTOCAST, _AUTOCAST_DTYPE, _BETAS, _DECOUPLED_DECAY}.union(
     KEYS["same_as"], KEYS["choices"], KEYS["precisions"], KEYS["fixed"]
 )
+
+
+@dataclass(frozen=True)
+class DeepSpeedFile:
+    path: str
+    settings: dict[str, Any]
+    """The keys are such as `optimizer.params.lr`. Values that are null or "auto" are left out."""
+
+    def get(self, key: str, kind: Any) -> Any:
+        """Returns the value as this type, or None if the file leaves it open."""
+        for found, value in self.settings.items():
+            if key.startswith(f"{found}."):
+                raise self.refusal(found, value, "It must be a section in braces. Correct it.")
+            if found.startswith(f"{key}."):
+                raise ShardwiseError(f"{self.path} makes {key} a section, and it must be one value. Correct it.")
+        if key not in self.settings:
+            return None
+        try:
+            return TypeAdapter(kind).validate_python(self.settings[key])
+        except ValidationError as error:
+            reason = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise self.refusal(key, self.settings[key], f'{reason}. Correct it, or make it "auto".') from None
+
+    def refusal(self, key: str, value: Any, reason: str) -> ShardwiseError:
+        return ShardwiseError(f"{self.path} sets {key} to {json.dumps(value)[:60]}. {reason}")
+
+
+def read_file(path: str) -> DeepSpeedFile:
+    try:
+        with Path(path).open("rb") as file:
+            text = file.read(MIB + 1)
+        if len(text) > MIB:
+            raise ValueError("it is larger than 1 MiB")
+        config = json.loads(text, object_pairs_hook=_without_repeats)
+        if not isinstance(config, dict):
+            raise ValueError("it must be one JSON object, in braces")
+        return DeepSpeedFile(path, dict(_flattened(config)))
+    except (OSError, ValueError, RecursionError) as error:
+        raise ShardwiseError(f"The DeepSpeed config {path} cannot be read: {first_line(error)}. Correct it.") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    section: dict[str, Any] = {}
+    for key, value in pairs:
+        if section.setdefault(key, value) is not value and section[key] != value:
+            raise ValueError(f"it gives {key} two values")
+    return section
+
+
+def _flattened(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif not is_open(value):
+            yield prefix + key, value
+
+
+def is_open(value: object) -> bool:
+    """Says whether a value leaves the choice to us."""
+    return value is None or (isinstance(value, str) and value.strip().lower() == "auto")
+
+
+@dataclass(frozen=True)
+class ZeroSection:
+    stage: int
+    passed: dict[str, Any] = field(default_factory=dict)
+    """Holds the values for DeepSpeed, by the keys of `PASSED`."""
+    unused: list[str] = field(default_factory=list)
+    """Lists the keys that have no effect, as the file spells them."""
+
+    def offloads(self, section: Literal["offload_optimizer", "offload_param"]) -> bool:
+        return bool(self.passed.get(f"{section}.device", "none") != "none")
+
+
+def zero_section(file: DeepSpeedFile) -> ZeroSection:
+    if isinstance(switch := file.settings.get(SECTION), bool):  # the format of DeepSpeed's first releases
+        return ZeroSection(int(switch))
+    section = ZeroSection(file.get(f"{SECTION}.stage", Annotated[int, Ge(0), Le(3)]) or 0)
+    for spelt in file.settings:
+        if spelt.startswith(f"{SECTION}.") and spelt != f"{SECTION}.stage":
+            setting = _passed(file, spelt, section.stage) if section.stage else None
+            if setting is None:
+                section.unused.append(spelt.removeprefix(f"{SECTION}."))
+            elif section.passed.setdefault(*setting) != setting[1]:
+                raise file.refusal(spelt, file.settings[spelt], "Another spelling of that key disagrees. Remove one.")
+    return section
+
+
+def _passed(file: DeepSpeedFile, spelt: str, stage: int) -> tuple[str, Any] | None:
+    """Returns the key and value for DeepSpeed, or None if the setting is left out."""
+    key, value = spelt.removeprefix(f"{SECTION}.").removeprefix("stage3_"), file.settings[spelt]
+    first = key.partition(".")[0]
+    if key in OLD_SWITCHES:
+        applies = stage in PASSED[OLD_SWITCHES[key]]["stages"] and file.get(spelt, bool)
+        return (OLD_SWITCHES[key], "cpu") if applies else None
+    if refused := REFUSED.get(first):
+        if stage in refused["stages"] and (key != first or file.get(spelt, bool)):
+            harm = f"{refused['reason']}, so the result would not be one process's."
+            raise file.refusal(spelt, value, f"{harm} Remove {first}.")
+        return None
+    if passed := PASSED.get(key):
+        return (key, file.get(spelt, _KINDS[passed["kind"]])) if stage in passed["stages"] else None
+    if key in LEFT_OUT or first in LEFT_OUT:
+        return None
+    if any(known.startswith(f"{key}.") for known in PASSED):
+        raise file.refusal(spelt, value, "It must be a section in braces. Correct it.")
+    nearest = did_you_mean(key, [*PASSED, *REFUSED, *LEFT_OUT, *OLD_SWITCHES, "stage"])
+    raise ShardwiseError(f"{file.path} sets {spelt}, which is not a key of DeepSpeed's.{nearest} Correct or remove it.")
 
 
 def batch_factors(path: str) -> dict[str, int]:

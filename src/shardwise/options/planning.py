@@ -8,8 +8,7 @@ from cyclopts import Parameter
 
 from shardwise.options.base import Count, Location, Natural, Words, names_of
 from shardwise.options.model import ModelOptions
-from shardwise.options.objective import PlannedObjective
-from shardwise.options.training import SavingOptions, TrainOptions
+from shardwise.options.training import PlannedObjective, SavingOptions, TrainOptions
 
 
 @dataclass(frozen=True, kw_only=True)

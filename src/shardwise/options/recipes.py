@@ -16,10 +16,9 @@ from shardwise.options.base import flag, names_of, parse
 from shardwise.options.data import TemplateOptions
 from shardwise.options.deepspeed import batch_factors, with_config
 from shardwise.options.launch import launched_rank
-from shardwise.options.objective import NEEDS
-from shardwise.options.quantisation import spelt_out
+from shardwise.options.model import spelt_out
 from shardwise.options.recipe_files import read_yaml
-from shardwise.options.training import RECIPE_VERSION, FamiliarOptions, SpeedOptions, TrainOptions
+from shardwise.options.training import NEEDS, RECIPE_VERSION, FamiliarOptions, SpeedOptions, TrainOptions
 from shardwise.options.unused import changed, note_unused, note_unused_in_training, refuse_unused, unmet_in_training
 
 logger = logging.getLogger(__name__)

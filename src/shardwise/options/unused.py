@@ -14,9 +14,8 @@ from typing import Any
 from shardwise.errors import ShardwiseError
 from shardwise.options.base import flag, names_of
 from shardwise.options.model import ModelOptions
-from shardwise.options.objective import ObjectiveOptions, PlannedObjective
 from shardwise.options.planning import JobOptions, PlanOptions
-from shardwise.options.training import LoraOptions, TrainOptions
+from shardwise.options.training import LoraOptions, ObjectiveOptions, PlannedObjective, TrainOptions
 
 logger = logging.getLogger(__name__)
 

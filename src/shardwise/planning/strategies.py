@@ -8,9 +8,8 @@ from shardwise.errors import ShardwiseError
 from shardwise.machine.group import Group
 from shardwise.model.edits import dropout_rates
 from shardwise.model.structure import Structure
-from shardwise.options.deepspeed_file import read_file
+from shardwise.options.deepspeed import ZeroSection, read_file, zero_section
 from shardwise.options.training import TrainOptions
-from shardwise.options.zero import ZeroSection, zero_section
 from shardwise.planning.costs import FLOAT
 from shardwise.planning.plan import DDP, FSDP, FSDP_OFFLOADED, SINGLE, Sharding
 from shardwise.planning.workloads.training import Training

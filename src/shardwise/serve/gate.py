@@ -10,16 +10,16 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from fastapi import Request, Response
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shardwise.errors import printable
 from shardwise.options.serving import is_loopback
-from shardwise.serve.metrics import Metrics
-from shardwise.serve.protocols.base import Answer, Protocol, Usage, encoded
-from shardwise.serve.protocols.body import Refusal, as_refusal
+from shardwise.serve.protocols.base import Answer, Protocol, Refusal, Usage, as_refusal, encoded
 from shardwise.serve.protocols.messages import AnthropicMessages
 from shardwise.sizes import MIB, format_size
+from shardwise.tasks.generation.engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,25 @@ MOST_COMPLETIONS = 256
 STALL_SECONDS = 60.0
 """A client has this long to send its body, and to take each part of a reply."""
 _LEFT = 499  # nginx's status for a client that has gone
+
+
+class Metrics:
+    def __init__(self, engine: Engine) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._requests = Counter("shardwise_requests", "Requests that ended.", ["path", "status"], registry=registry)
+        self._tokens = Counter("shardwise_tokens", "Tokens of answered requests.", ["kind"], registry=registry)
+        for name, meaning, read in (
+            ("requests_running", "Prompts being read or answered.", lambda: engine.running),
+            ("requests_waiting", "Prompts waiting for room.", lambda: engine.waiting),
+            ("cache_use_ratio", "The share of the KV cache that running prompts hold.", lambda: engine.cache_use),
+        ):
+            Gauge(f"shardwise_{name}", meaning, registry=registry).set_function(read)
+
+    def count(self, path: str, status: int, usage: Usage | None) -> None:
+        self._requests.labels(path, status).inc()
+        for kind, count in usage._asdict().items() if usage else ():
+            self._tokens.labels(kind).inc(count)
 
 
 @dataclass

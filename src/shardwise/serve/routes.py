@@ -12,10 +12,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from shardwise.errors import ShardwiseError
-from shardwise.serve.gate import Gate, Visit, refusing
-from shardwise.serve.metrics import Metrics
-from shardwise.serve.protocols.base import Json, Protocol, encoded
-from shardwise.serve.protocols.body import Refusal, as_refusal
+from shardwise.serve.gate import Gate, Metrics, Visit, refusing
+from shardwise.serve.protocols.base import Json, Protocol, Refusal, as_refusal, encoded
 from shardwise.serve.protocols.completions import ChatCompletions, TextCompletions
 from shardwise.serve.protocols.messages import AnthropicMessages
 from shardwise.serve.protocols.responses import Responses

@@ -10,8 +10,7 @@ from shardwise.data.tokens import MOST_TOKENS, Prompt, TooLong, is_chat
 from shardwise.errors import some_of
 from shardwise.options.base import names_of, parse
 from shardwise.options.generation import GenerationOptions
-from shardwise.serve.protocols.base import Call, Protocol
-from shardwise.serve.protocols.body import Refusal
+from shardwise.serve.protocols.base import Call, Protocol, Refusal
 from shardwise.tasks.generation.requests import seed_at
 from shardwise.tasks.generation.settings import Request, Settings
 from shardwise.tasks.generation.token_bytes import TokenBytes

@@ -6,8 +6,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from shardwise.serve.protocols.base import Answer
-from shardwise.serve.protocols.body import as_failure, as_refusal
+from shardwise.serve.protocols.base import Answer, as_failure, as_refusal
 from shardwise.tasks.generation.completions import Delta
 from shardwise.tasks.generation.engine import Engine, Output
 from shardwise.tasks.generation.settings import Request

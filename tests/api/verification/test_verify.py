@@ -12,7 +12,7 @@ from tests.support import layouts
 def test_verify_passes_and_names_a_block_with_a_planted_fault(
     command, checkpoint, tmp_path, monkeypatch, family, whole
 ):
-    monkeypatch.setattr("shardwise.api.verify._fits_whole", lambda *_: whole)
+    monkeypatch.setattr("shardwise.cli.verify._fits_whole", lambda *_: whole)
     (tmp_path / "map.json").write_text(
         json.dumps(layouts.options_for("half-on-disk", checkpoint(family))["device_map"])
     )

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from shardwise import ShardwiseError
-from shardwise.api.verify import reference_model
+from shardwise.cli.verify import reference_model
 from shardwise.formats.folder import ModelFolder
 from shardwise.formats.gguf.architectures import ARCHITECTURES
 from shardwise.model.resolve import resolve

@@ -14,7 +14,7 @@ import gguf
 import pytest
 
 import shardwise
-from shardwise.api.verify import reference_model
+from shardwise.cli.verify import reference_model
 from tests.formats.gguf.test_architectures import assert_same_logits, spec_of
 from tests.support import gguf_files, models, oracle
 

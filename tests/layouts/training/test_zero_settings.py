@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import shardwise
-from shardwise.options import deepspeed, deepspeed_file, zero
+from shardwise.options import deepspeed
 from tests.layouts.training.test_distributed import assert_same_run, uneven_job
 from tests.support import models
 
@@ -87,8 +87,8 @@ def test_those_runs_try_every_key_that_is_passed_on(tmp_path):
     tried = set()
     for section in SECTIONS.values():
         (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": section}))
-        tried |= zero.zero_section(deepspeed_file.read_file(str(tmp_path / "ds.json"))).passed.keys()
-    assert tried == zero.PASSED.keys()
+        tried |= deepspeed.zero_section(deepspeed.read_file(str(tmp_path / "ds.json"))).passed.keys()
+    assert tried == deepspeed.PASSED.keys()
 
 
 def deepspeeds_keys():
@@ -128,11 +128,11 @@ def deepspeeds_keys():
 
 def test_every_key_of_the_installed_deepspeed_is_classified(two):
     zero_keys, top_level = two(deepspeeds_keys)
-    kinds = [zero.PASSED, zero.REFUSED, zero.LEFT_OUT, zero.OLD_SWITCHES, ["stage"]]
+    kinds = [deepspeed.PASSED, deepspeed.REFUSED, deepspeed.LEFT_OUT, deepspeed.OLD_SWITCHES, ["stage"]]
     assert sorted({key.removeprefix("stage3_") for key in zero_keys}) == sorted(key for kind in kinds for key in kind)
     known = {
         key.partition(".")[0]
-        for key in (*deepspeed._USED, *deepspeed.KEYS["refused"], zero.SECTION, "sparse_attention")
+        for key in (*deepspeed._USED, *deepspeed.KEYS["refused"], deepspeed.SECTION, "sparse_attention")
     }
     assert top_level - known == set(NAMED_IN_THE_NOTE.split())
 

@@ -8,7 +8,7 @@ import pytest
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.api.generating import EnginePlanner
+from shardwise.api.planned_model import EnginePlanner
 from shardwise.tasks.generation import settings
 from tests.support import models, oracle
 

@@ -13,7 +13,7 @@ import torch
 
 import shardwise
 from shardwise import ShardwiseError, progress
-from shardwise.api.generating import EnginePlanner
+from shardwise.api.planned_model import EnginePlanner
 from shardwise.runtime.limits import BatchLimit
 from tests.support import models, oracle
 from tests.tasks.generation.test_defaults import tokens

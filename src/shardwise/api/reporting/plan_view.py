@@ -7,12 +7,12 @@ from typing import IO
 
 from rich.text import Text
 
-from shardwise.console import Console
 from shardwise.machine.devices import UNLIMITED
 from shardwise.machine.rates import CardRates
 from shardwise.planning.demand import seconds
 from shardwise.planning.plan import DiskUse, Place, Plan
 from shardwise.sizes import format_duration, format_size, two_figures
+from shardwise.terminal import Console
 
 _BAR = 40
 _LONG = 30  # seconds on typical hardware. A shorter run is not held up to be timed

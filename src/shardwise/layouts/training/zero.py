@@ -18,8 +18,8 @@ from shardwise.layouts.training.separate_experts import blocks_with_separate_exp
 from shardwise.layouts.training.sharded import ShardedTrainer
 from shardwise.machine.group import Group
 from shardwise.machine.process import set_environment
+from shardwise.options.deepspeed import ZeroSection
 from shardwise.options.training import TrainOptions
-from shardwise.options.zero import ZeroSection
 from shardwise.planning.plan import Plan
 from shardwise.planning.strategies import zero_settings
 from shardwise.runtime.criterion import CROSS_ENTROPY

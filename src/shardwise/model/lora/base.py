@@ -14,8 +14,7 @@ from shardwise.model.lora.files import local_digest
 from shardwise.model.quantise import is_stored_quantised, quantised, scheme_in
 from shardwise.model.spec import Built, ModelSpec, from_folder
 from shardwise.model.towers import name_in_wrapper
-from shardwise.options.model import ModelOptions
-from shardwise.options.quantisation import QuantisationOptions, known_settings
+from shardwise.options.model import ModelOptions, QuantisationOptions, known_settings
 from shardwise.weights.sources import TensorSource, same_numbers
 
 logger = logging.getLogger(__name__)

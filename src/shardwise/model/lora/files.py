@@ -25,7 +25,7 @@ from shardwise.model.quantise import flags_for, is_stored_quantised, scheme_of
 from shardwise.model.spec import ModelSpec, read_json
 from shardwise.model.towers import name_in_wrapper
 from shardwise.options.base import names_of
-from shardwise.options.quantisation import QuantisationOptions, known_settings
+from shardwise.options.model import QuantisationOptions, known_settings
 from shardwise.weights.derived import PlusProduct
 from shardwise.weights.sources import TensorSource
 

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
-from shardwise.serve.protocols.base import SEARCH, Answer, Json, Protocol, Usage, arguments_of, new_id
-from shardwise.serve.protocols.body import Body
+from shardwise.serve.protocols.base import SEARCH, Answer, Body, Json, Protocol, Usage, arguments_of, new_id
 from shardwise.tasks.generation.completions import Completion, Delta
 from shardwise.tasks.generation.search import TopLogprobs
 

@@ -3,8 +3,18 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shardwise.serve.protocols.base import SEARCH, Answer, Json, Protocol, Usage, arguments_of, chosen_tool, new_id
-from shardwise.serve.protocols.body import Body, Refusal
+from shardwise.serve.protocols.base import (
+    SEARCH,
+    Answer,
+    Body,
+    Json,
+    Protocol,
+    Refusal,
+    Usage,
+    arguments_of,
+    chosen_tool,
+    new_id,
+)
 from shardwise.tasks.generation.completions import Completion, Delta
 
 _ERRORS = {400: "invalid_request_error", 401: "authentication_error", 403: "permission_error", 404: "not_found_error"}

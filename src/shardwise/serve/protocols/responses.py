@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
-from shardwise.serve.protocols.base import SEARCH, Answer, Json, Protocol, Usage, arguments_of, new_id
-from shardwise.serve.protocols.body import Body, Refusal
+from shardwise.serve.protocols.base import SEARCH, Answer, Body, Json, Protocol, Refusal, Usage, arguments_of, new_id
 from shardwise.tasks.generation.completions import Completion, Delta
 
 _UNSET = dict.fromkeys(("completed_at", "incomplete_details", "error", "usage", "instructions", "max_output_tokens"))

@@ -10,8 +10,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.model.identity import ModelIdentity, difference
 from shardwise.options.base import flag, names_of
 from shardwise.options.data import ReadingOptions
-from shardwise.options.objective import ObjectiveOptions
-from shardwise.options.training import LoraOptions, OptimizerOptions
+from shardwise.options.training import LoraOptions, ObjectiveOptions, OptimizerOptions
 from shardwise.weights.sources import TensorSource
 
 # These decide what the saved weights, optimizer state and position in the data mean.
