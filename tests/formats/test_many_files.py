@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from shardwise import ShardwiseError
 from shardwise.formats.folder import ModelFolder
-from shardwise.formats.row_parts import WEIGHTS, part_name
+from shardwise.formats.safetensors_file import WEIGHTS, part_name
 
 
 @pytest.fixture

@@ -5,8 +5,7 @@ import torch
 from transformers import core_model_loading as ops
 
 from shardwise.compat import Conversion
-from shardwise.formats.bitsandbytes.scheme import Scheme
-from shardwise.formats.bitsandbytes.source import Quantising
+from shardwise.formats.bitsandbytes.source import Quantising, Scheme
 from shardwise.formats.folder import ModelFolder
 from shardwise.model.expert_keys import stacked_experts
 from shardwise.model.spec import from_folder

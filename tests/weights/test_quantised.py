@@ -7,7 +7,7 @@ import torch
 
 import shardwise
 from shardwise.formats.bitsandbytes import source as sources
-from shardwise.formats.bitsandbytes.scheme import Scheme
+from shardwise.formats.bitsandbytes.source import Scheme
 from shardwise.kernels import bitsandbytes
 from shardwise.kernels.linear import linear
 from shardwise.runtime.layers.lazy_weight import LazyWeight

@@ -12,7 +12,7 @@ import torch
 
 from shardwise.compat import Tokenizer
 from shardwise.errors import ShardwiseError
-from shardwise.formats.bitsandbytes.scheme import bitsandbytes
+from shardwise.formats.bitsandbytes.source import bitsandbytes
 from shardwise.formats.folder import ModelFolder
 from shardwise.formats.gguf.location import GgufModel, find_gguf, named_gguf
 from shardwise.formats.gguf.tokenizer import gguf_tokenizer

@@ -14,8 +14,7 @@ from typing import Any
 
 from shardwise.errors import ShardwiseError
 from shardwise.formats.folder import read_weight_file
-from shardwise.formats.row_parts import STATE, WEIGHTS, part_name, read_parts
-from shardwise.formats.safetensors_file import write_safetensors
+from shardwise.formats.safetensors_file import STATE, WEIGHTS, part_name, read_parts, write_safetensors
 from shardwise.machine.atomic import sync
 from shardwise.weights.sources import TensorSource
 

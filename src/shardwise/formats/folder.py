@@ -16,8 +16,7 @@ from safetensors import SafetensorError
 
 from shardwise.errors import ShardwiseError, some_of
 from shardwise.formats.hub import Repository
-from shardwise.formats.row_parts import WEIGHTS, read_parts
-from shardwise.formats.safetensors_file import read_safetensors, unreadable, write_safetensors
+from shardwise.formats.safetensors_file import WEIGHTS, read_parts, read_safetensors, unreadable, write_safetensors
 from shardwise.formats.torch_file import read_torch_file
 from shardwise.formats.zero_fill import refuse_zero_fill
 from shardwise.weights.sources import TensorSource

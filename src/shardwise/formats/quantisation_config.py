@@ -10,12 +10,11 @@ from transformers.pytorch_utils import Conv1D
 from shardwise import compat
 from shardwise.compat import Config, Model
 from shardwise.errors import ShardwiseError, first_line
-from shardwise.formats.bitsandbytes.keys import Bitsandbytes
+from shardwise.formats.bitsandbytes.source import Bitsandbytes
 from shardwise.formats.compressed_tensors import CompressedTensors
-from shardwise.formats.eight_bits.fp8 import Fp8
+from shardwise.formats.eight_bits.source import Fp8
 from shardwise.formats.fp4.source import Mxfp4Experts
-from shardwise.formats.integers.awq import Awq
-from shardwise.formats.integers.gptq import Gptq
+from shardwise.formats.integers.methods import Awq, Gptq
 from shardwise.formats.method import Layer, Method, Settings, Tensors, Unsupported
 from shardwise.formats.modelopt import Modelopt
 from shardwise.weights.experts import Concatenated, Stacked

@@ -1,17 +1,23 @@
-"""Reads and writes safetensors files a tile at a time, which the library's own functions cannot do."""
+"""Reads and writes safetensors files a tile at a time, which the library's own functions cannot do.
+
+Where several processes save a checkpoint, each one's file holds the next rows of each tensor. Its metadata has its own
+name as `part`, and as `save` a mark that all the files of that checkpoint share.
+"""
 
 import errno
 import json
 import math
 import struct
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.progress import tracked
+from shardwise.weights.experts import Concatenated
 from shardwise.weights.open_file import OpenFile, check_mapped_files
 from shardwise.weights.sources import FileTensor, TensorSource
 
@@ -31,6 +37,7 @@ _DTYPES = {
     "BOOL": torch.bool,
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+WEIGHTS, STATE = "weights", "optimizer"
 
 
 def read_safetensors(path: Path) -> dict[str, TensorSource]:
@@ -75,3 +82,32 @@ def write_safetensors(path: Path, tensors: Mapping[str, TensorSource], **metadat
             for _, tile in source.tiles():
                 stream.write(tile.to("cpu", source.dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
     check_mapped_files()
+
+
+def part_name(kind: str, rank: int, count: int) -> str:
+    """Loaders of weights pass over such a name."""
+    return f"{kind}-{rank + 1:05}-of-{count:05}.rows"
+
+
+def read_parts(folder: Path, kind: str) -> dict[str, TensorSource]:
+    """Empty if the folder has none."""
+    found = next(folder.glob(f"{kind}-*-of-{'[0-9]' * 5}.rows"), None)
+    count, parts = int(found.stem[-5:]) if found else 0, defaultdict[str, list[TensorSource]](list)
+    saves = set[str | None]()
+    for path in (folder / part_name(kind, rank, count) for rank in range(count)):
+        if not path.is_file():
+            raise ShardwiseError(f"{folder} lacks {path.name}. Restore that file, or use another checkpoint.")
+        try:
+            with safe_open(path, framework="numpy") as file:
+                metadata, tensors = file.metadata() or {}, read_safetensors(path)
+        except (SafetensorError, OSError) as error:
+            raise unreadable(path, error) from error
+        saves.add(metadata.get("save"))
+        if metadata.get("part") != path.name or len(saves) > 1:
+            raise ShardwiseError(
+                f"{path} was saved under another name, or in another checkpoint than the parts before it.\n"
+                "Copy all the parts of one checkpoint again."
+            )
+        for name, source in tensors.items():
+            parts[name].append(source)
+    return {name: Concatenated(each) if each[1:] else each[0] for name, each in parts.items()}

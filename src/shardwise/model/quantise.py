@@ -12,8 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from shardwise.compat import Model, expert_stacks
 from shardwise.errors import ShardwiseError
-from shardwise.formats.bitsandbytes.scheme import NESTED_BLOCK, Scheme
-from shardwise.formats.bitsandbytes.source import Quantised, Quantising
+from shardwise.formats.bitsandbytes.source import NESTED_BLOCK, Quantised, Quantising, Scheme
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import find_structure
 from shardwise.options.base import flag

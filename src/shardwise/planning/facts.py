@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from shardwise.formats.bitsandbytes.scheme import Scheme
-from shardwise.formats.bitsandbytes.source import QUANTISING_BYTES
+from shardwise.formats.bitsandbytes.source import QUANTISING_BYTES, Scheme
 from shardwise.machine.allocator import host_zeros
 from shardwise.machine.rates import PackedSample
 from shardwise.model.quantise import quantised_part

@@ -8,8 +8,7 @@ from functools import partial
 import torch
 
 from shardwise.errors import ShardwiseError
-from shardwise.formats.bitsandbytes.scheme import Scheme
-from shardwise.formats.bitsandbytes.source import Quantising
+from shardwise.formats.bitsandbytes.source import Quantising, Scheme
 from shardwise.kernels.library import variant
 from shardwise.kernels.linear import linear
 from shardwise.machine.allocator import tune_allocator

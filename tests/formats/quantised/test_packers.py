@@ -14,8 +14,7 @@ from types import ModuleType
 import pytest
 import torch
 
-from shardwise.formats.integers.awq import Awq
-from shardwise.formats.integers.gptq import Gptq
+from shardwise.formats.integers.methods import Awq, Gptq
 from shardwise.weights.sources import MemoryTensor
 from tests.support.formats import awq_parts, gptq_parts, random_integers
 

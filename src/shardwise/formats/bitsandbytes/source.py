@@ -1,25 +1,99 @@
-"""Sources for matrices in bitsandbytes' formats, [out, in], whether stored so or quantised on reading."""
+"""Matrices in bitsandbytes' formats, [out, in]: how they are quantised, read, and stored under transformers' keys."""
 
-from collections.abc import Mapping
+import json
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
+from types import ModuleType
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardwise.errors import import_extra
 from shardwise.formats.bitsandbytes.matrix import FourBits
-from shardwise.formats.bitsandbytes.scheme import Scheme, Tables, bitsandbytes, quantise
 from shardwise.formats.eight_bits.matrix import EightBits
+from shardwise.formats.method import Layer, Method, Settings, Tensors
 from shardwise.kernels.bitsandbytes import has_kernels
 from shardwise.kernels.matrix import Matrix
-from shardwise.kernels.quantise import four_bit_table
+from shardwise.kernels.quantise import four_bit_table, to_four_bits
+from shardwise.machine.capabilities import capabilities, sent
 from shardwise.weights.packed import PackedSource, Part
-from shardwise.weights.sources import Declared, TensorSource
+from shardwise.weights.sources import Computed, Declared, MemoryTensor, TensorSource
 
+NESTED_BLOCK = 256
 _QUANTISED_AT_ONCE = 1 << 19  # numbers
 _WORKING_BYTES = 28  # for each, in the temporaries of bitsandbytes or of torch
 QUANTISING_BYTES = _QUANTISED_AT_ONCE * _WORKING_BYTES
+_STATE = ".quant_state.bitsandbytes__"
+_ENDINGS = {"codes": "", "scales": ".absmax", "nested": ".nested_absmax"}
+
+
+def bitsandbytes() -> ModuleType:
+    # On some CPUs it would ask users to install or trust a kernel from the hub, which we never call.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    return import_extra("bitsandbytes.functional", "bitsandbytes")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    kind: str
+    """nf4, fp4 or int8. With int8 each row has one scale."""
+    block: int = 64
+    """Numbers that share a scale."""
+    nested_block: int = 0
+    """With double quantisation the scales are bytes, and this many share a scale of their own."""
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.kind == "int8" else 4
+
+    def needs_bitsandbytes(self, devices: Iterable[str]) -> bool:
+        """Our own kernel makes only plain 4-bit matrices, and on a GPU products would be slow without it."""
+        return self.bits == 8 or bool(self.nested_block) or any(capabilities(each).bitsandbytes for each in devices)
+
+    def parts(self, inputs: int) -> dict[str, tuple[int, torch.dtype]]:
+        """For each part of a matrix, how many of its numbers one entry stands for, and the entry's dtype."""
+        if self.bits == 8:
+            return {"codes": (1, torch.int8), "scales": (inputs, torch.float32)}
+        parts = {"codes": (2, torch.uint8), "scales": (self.block, torch.uint8 if self.nested_block else torch.float32)}
+        return parts | ({"nested": (self.block * self.nested_block, torch.float32)} if self.nested_block else {})
+
+    def nbytes(self, rows: int, inputs: int) -> int:
+        return sum(-(-rows * inputs // numbers) * dtype.itemsize for numbers, dtype in self.parts(inputs).values())
+
+
+@dataclass(frozen=True)
+class Tables:
+    """What the codes of one 4-bit matrix stand for."""
+
+    codes: Tensor
+    scales: Tensor | None = None
+    offset: float = 0.0
+
+    def to(self, device: torch.device) -> "Tables":
+        return Tables(sent(self.codes, device), None if self.scales is None else sent(self.scales, device), self.offset)
+
+
+def quantise(rows: Tensor, scheme: Scheme, offset: float) -> dict[str, Tensor]:
+    """Gives the flat parts that transformers would. `offset` is the mean of the whole matrix's scales."""
+    if scheme.bits == 8:
+        codes, scales, _ = bitsandbytes().int8_vectorwise_quant(rows.half().contiguous())
+        return {"codes": codes.flatten(), "scales": scales}
+    if has_kernels(rows.device):
+        codes, state = bitsandbytes().quantize_4bit(
+            rows.float().contiguous(), blocksize=scheme.block, quant_type=scheme.kind
+        )
+        scales = state.absmax
+    else:
+        codes, scales = to_four_bits(rows, scheme.kind, scheme.block)
+    parts = {"codes": codes.flatten(), "scales": scales}
+    if scheme.nested_block:
+        parts["scales"], inner = bitsandbytes().quantize_blockwise(scales - offset, blocksize=scheme.nested_block)
+        parts["nested"] = inner.absmax
+    return parts
 
 
 class Quantised(PackedSource):
@@ -106,3 +180,76 @@ class Quantising(Quantised):
     def cut(self, start: int, stop: int, device: str = "cpu") -> dict[str, Tensor]:
         rows = self.wide.rows(start, stop).to(device if has_kernels(device) else "cpu")
         return quantise(rows, self.scheme, self._offset)
+
+
+class Bitsandbytes(Method):
+    """Its tensors describe themselves, so the settings serve only to plan without them."""
+
+    name = "bitsandbytes"
+
+    def __init__(self, settings: Settings) -> None:
+        nested = NESTED_BLOCK * bool(settings.get("bnb_4bit_use_double_quant"))
+        four_bits = Scheme(settings.get("bnb_4bit_quant_type", "fp4"), nested_block=nested)
+        self._scheme = Scheme("int8") if settings.get("load_in_8bit") else four_bits
+        self._skipped = settings.get("llm_int8_skip_modules")
+
+    def weight_key(self, key: str, source: TensorSource) -> str | None:
+        if key.endswith(".SCB"):
+            return key.removesuffix("SCB") + "weight"
+        return key.partition(_STATE)[0] if _STATE in key else None
+
+    def read(self, key: str, tensors: Tensors) -> TensorSource:
+        for kind in ("nf4", "fp4"):
+            if key + _STATE + kind in tensors:
+                return _four_bits(tensors, key + _STATE + kind)
+        if (order := tensors.pop(f"{key}_format", None)) and order.read().any():
+            raise ValueError("its rows are in an old GPU's order")
+        parts = {"codes": tensors.pop(key), "scales": tensors.pop(key.removesuffix("weight") + "SCB")}
+        return Quantised(parts["codes"].shape, Scheme("int8"), parts)
+
+    def declared(self, layer: Layer) -> TensorSource | None:
+        if layer.kind != "linear" or layer.is_listed(self._skipped):
+            return None
+        scheme = self._scheme
+        tables = Tables(torch.zeros(16), torch.zeros(256) if scheme.nested_block else None)
+        return Quantised(layer.shape, scheme, None, tables if scheme.bits == 4 else None)
+
+
+def _four_bits(tensors: dict[str, TensorSource], state_key: str) -> Quantised:
+    name = state_key.partition(_STATE)[0]
+    state = json.loads(tensors.pop(state_key).read().numpy().tobytes())
+    scheme = Scheme(state["quant_type"], state["blocksize"], state.get("nested_blocksize", 0))
+    rows, inputs = state["shape"]
+    nested = tensors.pop(f"{name}.nested_quant_map").read(torch.float32) if scheme.nested_block else None
+    tables = Tables(tensors.pop(f"{name}.quant_map").read(torch.float32), nested, state.get("nested_offset", 0.0))
+    parts = {part: tensors.pop(name + _ENDINGS[part]) for part in scheme.parts(inputs)}
+    return Quantised((rows, inputs), scheme, parts, tables)
+
+
+def apart(tensors: Mapping[str, TensorSource]) -> dict[str, TensorSource]:
+    """The reverse of reading. Each matrix is quantised when its first part is read, and only the latest is kept."""
+    held = lru_cache(1)(lambda source: source.held("cpu"))
+    stored: dict[str, TensorSource] = {}
+    for key, source in tensors.items():
+        stored |= _parts(key, source, partial(held, source)) if isinstance(source, Quantised) else {key: source}
+    return stored
+
+
+def _parts(key: str, source: Quantised, held: Callable[[], PackedSource]) -> dict[str, TensorSource]:
+    def part(name: str, *shape: int) -> TensorSource:
+        return Computed(shape, source.parts[name].dtype, lambda: held().parts[name].source.read().view(shape), 0)
+
+    scheme, tables, (rows, inputs) = source.scheme, source.tables, source.shape
+    if tables is None:
+        return {key: part("codes", rows, inputs), key.removesuffix("weight") + "SCB": part("scales", rows)}
+    stored = {
+        key + _ENDINGS[name]: part(name, each.source.length, *[1] * (name == "codes"))
+        for name, each in source.parts.items()
+    }
+    state = {"quant_type": scheme.kind, "blocksize": scheme.block, "dtype": "float32", "shape": source.shape}
+    small: dict[str, Tensor] = {".quant_map": tables.codes}
+    if tables.scales is not None:
+        state |= {"nested_blocksize": scheme.nested_block, "nested_dtype": "float32", "nested_offset": tables.offset}
+        small[".nested_quant_map"] = tables.scales
+    small[_STATE + scheme.kind] = torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8)
+    return stored | {key + ending: MemoryTensor(tensor) for ending, tensor in small.items()}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise import compat
-from shardwise.formats.bitsandbytes.keys import apart
+from shardwise.formats.bitsandbytes.source import apart
 from shardwise.formats.folder import write_weights
 from shardwise.formats.safetensors_file import write_safetensors
 from shardwise.model.export.config import config_settings

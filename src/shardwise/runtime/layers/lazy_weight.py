@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from shardwise.formats.bitsandbytes.scheme import Scheme
-from shardwise.formats.bitsandbytes.source import Quantising
+from shardwise.formats.bitsandbytes.source import Quantising, Scheme
 from shardwise.kernels.linear import reads_in_place, rough_linear
 from shardwise.kernels.replay.cpu_graph import untraced
 from shardwise.machine.capabilities import sent
