@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwise.kernels.dropout import seeded_dropout, torch_seeded_dropout
+from shardwise.kernels.activations import seeded_dropout, torch_seeded_dropout
 from shardwise.runtime.layers.dropout import dropout, dropped_attention
 
 

@@ -2,9 +2,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwise.kernels.gelu import tanh_gelu, torch_tanh_gelu
-from shardwise.kernels.log_sum_exp import log_sum_exp
-from shardwise.kernels.norm import norm, torch_norm
+from shardwise.kernels.activations import log_sum_exp, norm, tanh_gelu, torch_norm, torch_tanh_gelu
 
 SPECIAL = st.sampled_from([0.0, -0.0, 1e-40, 30.0, -30.0, 1e4, -1e4, torch.inf, -torch.inf, torch.nan])
 SHAPES = {"rows": st.integers(1, 5), "length": st.integers(1, 1500), "special": SPECIAL, "place": st.integers(0, 9999)}

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from shardwise.kernels import lowering
+from shardwise.kernels.activations import norm
 from shardwise.kernels.library import KernelCall
 from shardwise.kernels.linear import linear
-from shardwise.kernels.norm import norm
-from shardwise.kernels.store_rows import store_rows
+from shardwise.kernels.slot_lookup import store_rows
 from tests.kernels.test_step_attention import lookup_of
 
 WEIGHT = torch.randn(48, 48, generator=torch.Generator().manual_seed(0))

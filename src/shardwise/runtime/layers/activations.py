@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import activations
 
 from shardwise import compat
-from shardwise.kernels.gelu import tanh_gelu
+from shardwise.kernels.activations import tanh_gelu
 from shardwise.runtime.layers.linear import MADE_BY
 
 _TANH_GELUS = (activations.NewGELUActivation, activations.FastGELUActivation)

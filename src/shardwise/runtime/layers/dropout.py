@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shardwise.kernels.dropout import seeded_dropout
+from shardwise.kernels.activations import seeded_dropout
 from shardwise.kernels.library import variant
 from shardwise.runtime.layers.trace_target import capabilities_for
 

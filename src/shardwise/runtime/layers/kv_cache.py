@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
-from shardwise.kernels.slot_lookup import SlotLookup
+from shardwise.kernels.slot_lookup import SlotLookup, store_rows
 from shardwise.kernels.step_attention import StepAttention
-from shardwise.kernels.store_rows import store_rows
 from shardwise.machine.capabilities import sent
 from shardwise.runtime.layers.slot_pool import SlotPool
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shardwise import compat
+from shardwise.kernels.activations import norm, torch_norm
 from shardwise.kernels.library import takes
-from shardwise.kernels.norm import norm, torch_norm
 from shardwise.machine.capabilities import capabilities
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import ShardwiseError
-from shardwise.kernels.log_sum_exp import log_sum_exp
+from shardwise.kernels.activations import log_sum_exp
 from shardwise.machine.capabilities import sent
 from shardwise.runtime.limits import ROWS_PICKED_TOGETHER
 from shardwise.tasks.generation.processors import processors_for

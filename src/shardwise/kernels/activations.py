@@ -1,0 +1,80 @@
+"""The operations on activations that are fused into one pass over memory. Autograd tracks none of them."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardwise.kernels.library import launch, takes
+
+_WIDEST_VECTOR = 16
+_SHORTEST = 16  # one vector
+_LEVELS = 1 << 24
+_WORD = (1 << 32) - 1
+
+
+def tanh_gelu(x: Tensor, grad: Tensor | None = None) -> Tensor:
+    """GELU of x. Given the output's gradient `grad`, it returns the gradient with respect to x instead."""
+    if grad is not None and (grad.shape, grad.dtype) != (x.shape, x.dtype):
+        raise ValueError(f"a gradient of {tuple(grad.shape)} does not suit an input of {tuple(x.shape)}")
+    if not takes(x):
+        return torch_tanh_gelu(x, grad)
+    y = x.new_empty(x.shape)
+    launch("gelu", x.contiguous(), None if grad is None else grad.contiguous(), y, x.numel(), torch.get_num_threads())
+    return y
+
+
+def torch_tanh_gelu(x: Tensor, grad: Tensor | None = None) -> Tensor:
+    if grad is None:
+        return functional.gelu(x, approximate="tanh")
+    slope: Tensor = torch.ops.aten.gelu_backward(grad, x, approximate="tanh")
+    return slope
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, *, centred: bool) -> Tensor:
+    width, tensors = x.shape[-1], (weight,) if bias is None else (weight, bias)
+    if any(each.shape != (width,) for each in tensors):
+        raise ValueError(f"a norm of {tuple(weight.shape)} does not suit an input of {tuple(x.shape)}")
+    if not takes(x, *tensors) or width % _WIDEST_VECTOR:
+        return torch_norm(x, weight, bias, epsilon, centred=centred)
+    y, bias = x.new_empty(x.shape), None if bias is None else bias.contiguous()
+    sizes = x.numel() // width, width, centred, torch.get_num_threads()
+    launch("norm", x.contiguous(), weight.contiguous(), bias, y, *sizes, epsilon)
+    return y
+
+
+def torch_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, *, centred: bool) -> Tensor:
+    if centred:
+        return functional.layer_norm(x, weight.shape, weight, bias, epsilon)
+    y = functional.rms_norm(x, weight.shape, weight, epsilon)
+    return y if bias is None else y + bias
+
+
+def log_sum_exp(x: Tensor) -> Tensor:
+    """From [rows, length] to [rows]. Where torch gives an infinity, this may give NaN instead."""
+    rows, length = x.shape
+    if not takes(x) or length < _SHORTEST:
+        return x.logsumexp(1)
+    y = x.new_empty(rows)
+    launch("log_sum_exp", x.contiguous(), y, rows, length, torch.get_num_threads())
+    return y
+
+
+def seeded_dropout(x: Tensor, rate: float, seed: int) -> Tensor:
+    if not (0 <= rate < 1 and 0 <= seed <= _WORD):
+        raise ValueError(f"cannot drop at the rate {rate} with the seed {seed}")
+    if x.is_meta:
+        return torch.empty_like(x)
+    if not takes(x):
+        return torch_seeded_dropout(x, rate, seed)
+    x = x.contiguous()
+    y = torch.empty_like(x)
+    threshold = round(rate * _LEVELS)
+    launch("dropout", x, y, x.numel(), seed, threshold, torch.get_num_threads(), 1 / (1 - rate))
+    return y
+
+
+def torch_seeded_dropout(x: Tensor, rate: float, seed: int) -> Tensor:
+    hashes = (torch.arange(x.numel(), device=x.device) * 0x9E3779B1 + seed) & _WORD
+    hashes = (hashes ^ hashes >> 16) * 0x85EBCA6B & _WORD
+    hashes = (hashes ^ hashes >> 13) * 0xC2B2AE35 & _WORD
+    return x * ((hashes >> 8 >= round(rate * _LEVELS)).view(x.shape) * (1 / (1 - rate))).to(x.dtype)
