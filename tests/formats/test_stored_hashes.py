@@ -7,9 +7,9 @@ import torch
 
 from shardwise import migrations
 from shardwise.formats.bitsandbytes.source import Quantising, Scheme
-from shardwise.formats.digest import digest_of
 from shardwise.formats.gguf.source import GgufTensor, PermutedColumns
 from shardwise.formats.integers.methods import Awq, Gptq
+from shardwise.model.identity import digest_of
 from shardwise.weights.derived import PlusProduct
 from shardwise.weights.experts import Stacked, concatenated_experts, interleaved_experts
 from shardwise.weights.sources import MemoryTensor

@@ -7,7 +7,7 @@ from transformers import core_model_loading as ops
 from shardwise.compat import Conversion
 from shardwise.formats.bitsandbytes.source import Quantising, Scheme
 from shardwise.formats.folder import ModelFolder
-from shardwise.model.expert_keys import stacked_experts
+from shardwise.model.key_matching import stacked_experts
 from shardwise.model.spec import from_folder
 from shardwise.runtime.layers.lazy_weight import LazyWeight
 from shardwise.runtime.layers.linear import multiply

@@ -8,11 +8,10 @@ from pathlib import Path
 
 from shardwise import __version__
 from shardwise.errors import ShardwiseError
-from shardwise.formats.digest import digest_of
 from shardwise.layouts.apply import LoadedModel
 from shardwise.machine.atomic import writing
 from shardwise.machine.disks import free_disk_space
-from shardwise.model.identity import model_identity
+from shardwise.model.identity import digest_of, model_identity
 from shardwise.runtime.cache.folder import PATTERN, PrefixFolder
 from shardwise.weights.sources import FileTensor, TensorSource
 

@@ -15,8 +15,13 @@ from shardwise.compat import Config, Model
 from shardwise.errors import ShardwiseError, first_line, some_of
 from shardwise.formats.folder import ModelFolder
 from shardwise.formats.quantisation_config import declared_quantised, drop_quantisation, method_in, weights_alone
-from shardwise.model.expert_keys import with_experts_stacked
-from shardwise.model.key_matching import declared_tensors, match_tensors, refuse_classifier, whole_tensors
+from shardwise.model.key_matching import (
+    declared_tensors,
+    match_tensors,
+    refuse_classifier,
+    whole_tensors,
+    with_experts_stacked,
+)
 from shardwise.model.towers import drop_towers, fit_towers
 from shardwise.weights.sources import MemoryTensor, TensorSource
 

@@ -7,7 +7,7 @@ import torch
 
 from shardwise import compat
 from shardwise.errors import ShardwiseError
-from shardwise.model.lora.parameter_layer import lora_of
+from shardwise.model.lora.layers import lora_of
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Structure, find_structure
 from shardwise.model.towers import drop_towers

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 import shardwise
-from shardwise.model.lora.new_rows import NEW_ROWS, attach_new_rows
+from shardwise.model.lora.layers import NEW_ROWS, attach_new_rows
 from shardwise.runtime.layers import loss, token_loss
 from shardwise.runtime.layers.head_tail import HeadTail
 from shardwise.runtime.layers.linear import SUMS_IN_PLACE

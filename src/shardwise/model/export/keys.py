@@ -13,7 +13,7 @@ from torch import Tensor
 from shardwise import compat
 from shardwise.compat import Conversion, Model
 from shardwise.model.edits import token_matrices
-from shardwise.model.expert_keys import after_step
+from shardwise.model.key_matching import after_step
 from shardwise.model.quantise import as_stored
 from shardwise.model.save_dtypes import SaveDtype, saved_dtypes
 from shardwise.model.spec import ModelSpec, Origin

@@ -16,8 +16,7 @@ from shardwise.compat import Model
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.model.edits import token_matrices
 from shardwise.model.lora.files import PREFIX, Adapter
-from shardwise.model.lora.new_rows import attach_new_rows
-from shardwise.model.lora.parameter_layer import attach_lora
+from shardwise.model.lora.layers import attach_lora, attach_new_rows
 from shardwise.model.lora.parameter_targets import Target, chosen_targets
 from shardwise.model.lora.targets import lora_targets, matching_modules, names_for_peft
 from shardwise.model.save_dtypes import SaveDtype, saved_dtypes

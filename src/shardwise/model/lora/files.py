@@ -15,9 +15,9 @@ from transformers.pytorch_utils import Conv1D
 
 from shardwise import compat
 from shardwise.errors import ShardwiseError, some_of
-from shardwise.formats.digest import digest_of
 from shardwise.formats.folder import ModelFolder, read_weight_file
 from shardwise.model.edits import resized, token_matrices
+from shardwise.model.identity import digest_of
 from shardwise.model.key_matching import match_tensors
 from shardwise.model.lora.config import CONFIG_FILE, TRAINING_STATE, LoraSettings, lora_settings, refusal, wrong_base
 from shardwise.model.lora.parameter_targets import ParameterUpdates

@@ -1,13 +1,15 @@
-"""Chooses the layers that LoRA adapts, and names them so that PEFT finds the same ones."""
+"""Chooses the layers and the tokens' rows that LoRA trains, and names the layers so that PEFT finds the same ones."""
 
 import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import compress
 
 import torch
 from torch import nn
+from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from shardwise import compat
@@ -24,6 +26,9 @@ logger = logging.getLogger(__name__)
 _ALL = ((), ("all-linear",))
 # PEFT takes these endings to mean the stacked experts too, as they did before transformers stacked them.
 _NAMES_OF_EXPERTS = {"gate", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
+_ALIKE, _IDENTICAL = 0.99, 0.9999  # the cosine of two rows
+_NEAR_ZERO = 0.01  # of an ordinary row's length
+_COMPARED = 256
 
 
 def matching_modules(model: Model, endings: Sequence[str], option: str) -> list[str]:
@@ -96,3 +101,26 @@ def names_for_peft(targets: list[str], model: Model) -> list[str]:
     has_experts = any(each.ndim > 2 and "experts" in name for name, each in model.named_parameters())
     same = set(ending_in([name for name, _ in model.named_modules(remove_duplicate=False)], endings)) == set(targets)
     return endings if same and not (has_experts and _NAMES_OF_EXPERTS.intersection(endings)) else targets
+
+
+def untrained_tokens(spec: ModelSpec, used: Collection[int], added: Collection[int], *, chats: bool) -> set[int]:
+    """Those of the `used` tokens whose row in the embedding or head is zero, or like that of another `added` token.
+
+    LoRA on the blocks can neither read such a token nor predict it. A model that `chats` already has learned to tell
+    rows apart that are merely alike.
+    """
+    model, found = spec.skeleton(), set[int]()
+    padding = getattr(model.get_input_embeddings(), "padding_idx", None)  # its row is zero on purpose
+    for source in {spec.sources[name] for name in token_matrices(model)}:
+        asked = sorted(index for index in used if index < source.length)
+        if not (asked and source.has_numbers):
+            continue
+        others = sorted(index for index in {*added} - {*asked} if index < source.length)[:_COMPARED]
+        rows = source.gather(asked + others).to("cpu", torch.float32)
+        ordinary = source.gather(range(0, source.length, source.length // 16 + 1)).to("cpu", torch.float32)
+        directions = functional.normalize(rows, dim=1)
+        twinned = (directions[: len(asked)] @ directions.T > (_IDENTICAL if chats else _ALIKE)).sum(1) > 1
+        empty = rows[: len(asked)].norm(dim=1) < _NEAR_ZERO * ordinary.norm(dim=1).median()
+        untrained = twinned | (empty & torch.tensor([index != padding for index in asked]))
+        found.update(compress(asked, untrained))
+    return found

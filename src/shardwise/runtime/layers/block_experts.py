@@ -13,7 +13,7 @@ from shardwise import compat
 from shardwise.kernels.library import takes
 from shardwise.kernels.linear import reads_in_place
 from shardwise.kernels.mixture import StoredExpert, activation_like, mixture
-from shardwise.model.lora.parameter_layer import lora_of
+from shardwise.model.lora.layers import lora_of
 from shardwise.runtime.layers.expert_cache import ExpertCache
 from shardwise.runtime.layers.lazy_weight import LazyWeight
 from shardwise.runtime.layers.linear import multiply

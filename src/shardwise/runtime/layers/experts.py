@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shardwise import compat
 from shardwise.kernels.replay.cpu_graph import untraced
-from shardwise.model.lora.parameter_layer import lora_of
+from shardwise.model.lora.layers import lora_of
 from shardwise.runtime.layers.block_experts import Experts
 from shardwise.runtime.layers.lazy_weight import LazyWeight
 from shardwise.runtime.layers.linear import SUMS_IN_PLACE, autocast_input, project

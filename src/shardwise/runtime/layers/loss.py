@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.model.lora.new_rows import new_logits
+from shardwise.model.lora.layers import new_logits
 from shardwise.runtime.layers.head_tail import HeadTail
 from shardwise.runtime.layers.linear import add_outer_product, autocast_input, multiply, summed_gradient
 from shardwise.runtime.layers.token_loss import TokenLoss, softmax_in_place

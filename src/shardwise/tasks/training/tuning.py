@@ -23,7 +23,7 @@ from shardwise.model.lora.adding import Lora, add_lora
 from shardwise.model.lora.base import adapter_base
 from shardwise.model.lora.files import Adapter, adapter_in, merged
 from shardwise.model.lora.starting import rows_learned_by, started_from
-from shardwise.model.lora.untrained import untrained_tokens
+from shardwise.model.lora.targets import untrained_tokens
 from shardwise.model.quantise import for_full_training, format_in, is_stored_quantised
 from shardwise.model.spec import ModelSpec, read_json
 from shardwise.options.training import TrainOptions

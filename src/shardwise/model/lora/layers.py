@@ -1,11 +1,54 @@
-"""Trains the rows of some tokens while the rest of an embedding and head stays frozen, or streamed."""
+"""The trained layers that PEFT does not supply: LoRA on a bare parameter, and the rows of new tokens.
 
-from collections.abc import Sequence
+A bare parameter is a stack of experts or a router's matrix. Rows are trained while the rest of their embedding and
+head stays frozen, or streamed.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from shardwise import compat
 from shardwise.model.structure import NEW_ROWS
+
+
+class ParameterLora(nn.Module):
+    """The update is `scale * left @ right`, for each expert if the parameter is a stack."""
+
+    def __init__(self, shape: torch.Size, rank: int, scale: float) -> None:
+        super().__init__()
+        *experts, rows, columns = shape
+        self.left = nn.Parameter(torch.empty(*experts, rows, rank, device="meta"))
+        self.right = nn.Parameter(torch.empty(*experts, rank, columns, device="meta"))
+        self.scale = scale
+
+
+def lora_of(module: nn.Module, name: str) -> ParameterLora | None:
+    lora = module._modules.get(f"lora_{name}")
+    return lora if isinstance(lora, ParameterLora) else None
+
+
+def attach_lora(module: nn.Module, name: str, rank: int, scale: float) -> None:
+    """Our experts apply a stack's update themselves. A single matrix is given to its module with the update added."""
+    shape = module.get_parameter(name).shape
+    lora = ParameterLora(shape, rank, scale)
+    module.add_module(f"lora_{name}", lora)
+    if len(shape) == 2:
+        compat.attach(module, forward=partial(_with_update, module, name, lora, module.forward))
+
+
+def _with_update(
+    module: Any, name: str, lora: ParameterLora, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    frozen: Tensor = module._parameters[name]
+    module._parameters[name] = frozen + (lora.scale * lora.left @ lora.right).to(frozen.dtype)
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        module._parameters[name] = frozen
 
 
 def attach_new_rows(module: nn.Module, ids: Sequence[int]) -> None:
