@@ -28,7 +28,7 @@ from shardwise.machine.allocator import release_memory
 from shardwise.machine.devices import HOST
 from shardwise.machine.group import Group
 from shardwise.machine.processes import launcher
-from shardwise.machine.processes.entrypoint import Entrypoint
+from shardwise.machine.processes.worker import Entrypoint
 from shardwise.machine.random_state import one_run_at_a_time
 from shardwise.model.lora.targets import what_lora_trains
 from shardwise.model.quantise import format_in

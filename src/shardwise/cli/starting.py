@@ -58,7 +58,7 @@ def start(
     """Calls `module:name` of this package on each process, with the group, the command and the arguments."""
     with importing():
         from shardwise.machine.processes import launcher
-        from shardwise.machine.processes.entrypoint import Entrypoint
+        from shardwise.machine.processes.worker import Entrypoint
 
     dry_run = command.reporting.dry_run
     job = Entrypoint(f"shardwise.cli.{function}", (command, *arguments), None if dry_run else logs, needs_group)

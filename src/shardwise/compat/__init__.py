@@ -10,4 +10,3 @@ from shardwise.compat.hub import *
 from shardwise.compat.keys import *
 from shardwise.compat.patching import *
 from shardwise.compat.shrinking import *
-from shardwise.compat.wrappers import *

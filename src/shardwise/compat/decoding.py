@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from transformers import cache_utils
 
 from shardwise.compat.aliases import Config, Model
+from shardwise.compat.building import FAMILIES
 from shardwise.compat.patching import set_attributes
-from shardwise.compat.wrappers import FAMILIES
 
 StateLayer: Any = cache_utils.LinearAttentionLayer
 _STATES = "conv_states", "recurrent_states"

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 from shardwise.compat.aliases import Model
-from shardwise.compat.wrappers import tower_names
+from shardwise.compat.building import tower_names
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")

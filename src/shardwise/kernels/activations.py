@@ -7,13 +7,12 @@ from torch.nn import functional
 from shardwise.kernels.library import launch, takes
 
 _WIDEST_VECTOR = 16
-_SHORTEST = 16  # one vector
 _LEVELS = 1 << 24
 _WORD = (1 << 32) - 1
 
 
 def tanh_gelu(x: Tensor, grad: Tensor | None = None) -> Tensor:
-    """GELU of x. Given the output's gradient `grad`, it returns the gradient with respect to x instead."""
+    """GELU of x, in its tanh form. Given the output's gradient `grad`, it returns that of x instead."""
     if grad is not None and (grad.shape, grad.dtype) != (x.shape, x.dtype):
         raise ValueError(f"a gradient of {tuple(grad.shape)} does not suit an input of {tuple(x.shape)}")
     if not takes(x):
@@ -31,6 +30,7 @@ def torch_tanh_gelu(x: Tensor, grad: Tensor | None = None) -> Tensor:
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, *, centred: bool) -> Tensor:
+    """Layer norm if `centred`, and otherwise RMS norm, over the last dimension."""
     width, tensors = x.shape[-1], (weight,) if bias is None else (weight, bias)
     if any(each.shape != (width,) for each in tensors):
         raise ValueError(f"a norm of {tuple(weight.shape)} does not suit an input of {tuple(x.shape)}")
@@ -50,9 +50,9 @@ def torch_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, *
 
 
 def log_sum_exp(x: Tensor) -> Tensor:
-    """From [rows, length] to [rows]. Where torch gives an infinity, this may give NaN instead."""
+    """The softmax's normaliser for each row. Where torch gives an infinity, this may give NaN instead."""
     rows, length = x.shape
-    if not takes(x) or length < _SHORTEST:
+    if not takes(x) or length < _WIDEST_VECTOR:
         return x.logsumexp(1)
     y = x.new_empty(rows)
     launch("log_sum_exp", x.contiguous(), y, rows, length, torch.get_num_threads())
@@ -60,6 +60,7 @@ def log_sum_exp(x: Tensor) -> Tensor:
 
 
 def seeded_dropout(x: Tensor, rate: float, seed: int) -> Tensor:
+    """The mask is computed from the seed, so that it need not be stored for backward."""
     if not (0 <= rate < 1 and 0 <= seed <= _WORD):
         raise ValueError(f"cannot drop at the rate {rate} with the seed {seed}")
     if x.is_meta:

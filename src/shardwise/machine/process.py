@@ -1,19 +1,25 @@
-"""Settings of the whole process, which a call borrows and gives back: malloc's, threads and environment variables."""
+"""What a public call borrows from its process and gives back: malloc's settings, threads and environment variables.
+
+A failed call also empties its traceback, because a shell keeps the last one, and with it the call's caches and weights.
+"""
 
 import ctypes
 import faulthandler
+import gc
 import os
+import sys
 import threading
+import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
+from types import CellType, FrameType, FunctionType
 
 import torch
 
 from shardwise.machine.allocator import restore_allocator, tune_allocator
 from shardwise.machine.host import usable_threads
-from shardwise.machine.tracebacks import clearing_tracebacks
 
 # oneDNN keeps about 400 KiB of generated code for each of the last 1024 shapes, and passes seldom repeat their
 # number of rows. One pass has fewer shapes than this. Both caches read their limit at their first use.
@@ -108,3 +114,36 @@ def _gnu_openmp_pause() -> "ctypes._NamedFuncPointer | None":
 def hold(setting: AbstractContextManager[None]) -> None:
     """Enters a context, and leaves it when the current call ends."""
     _call.get().enter_context(setting)
+
+
+@contextmanager
+def clearing_tracebacks() -> Iterator[None]:
+    """An error that leaves this block still prints in full, but its frames have lost their local variables."""
+    seen = {id(sys.exception())}  # an error that the caller is handling is not ours to clear
+    try:
+        yield
+    except BaseException as raised:
+        waiting: list[BaseException | None] = [raised]
+        while waiting:
+            if (error := waiting.pop()) is not None and id(error) not in seen:
+                seen.add(id(error))
+                waiting += [error.__cause__, error.__context__]
+                for frame, _ in traceback.walk_tb(error.__traceback__):
+                    with suppress(RuntimeError):  # the frame is still running
+                        _clear(frame)
+        raise
+
+
+def _clear(frame: FrameType) -> None:
+    module = str(frame.f_globals.get("__name__"))
+    if module == "__main__":  # the caller may want to debug its own functions
+        return
+    held = gc.get_referents(frame)
+    frame.clear()
+    if module.startswith(("shardwise.", "torch.nn.")):
+        # The variables that this frame shared with inner functions would live on in those functions' frames.
+        functions = [each for each in held if type(each) is FunctionType and each.__code__ is frame.f_code]
+        outer = {id(cell) for function in functions for cell in function.__closure__ or ()}
+        for cell in held if functions else ():
+            if type(cell) is CellType and id(cell) not in outer:
+                cell.cell_contents = None

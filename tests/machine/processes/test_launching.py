@@ -13,7 +13,7 @@ import shardwise
 from shardwise import ShardwiseError
 from shardwise.errors import ReportedError
 from shardwise.machine.processes import launcher
-from shardwise.machine.processes.entrypoint import Entrypoint
+from shardwise.machine.processes.worker import Entrypoint
 from shardwise.options.launch import RankInfo, launched_rank
 from shardwise.tasks.training.metrics import read_metrics
 from tests.layouts.training.test_distributed import assert_same_run

@@ -18,7 +18,7 @@ from shardwise.options.launch import RankInfo
 FAILS_ONCE = """
 import os, pathlib, sys, time
 from shardwise.machine.processes import launcher
-from shardwise.machine.processes.entrypoint import Entrypoint
+from shardwise.machine.processes.worker import Entrypoint
 
 def work(group, folder):
     first_attempt = not (folder / "failed").exists()

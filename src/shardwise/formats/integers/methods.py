@@ -13,7 +13,7 @@ from shardwise.kernels.matrix import Matrix
 from shardwise.weights.sources import TensorSource, Transposed
 
 _PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
-"""Where in a word each of its 8 outputs is."""
+"""AWQ packs the codes of 8 outputs into each int32, at these places."""
 _LOW_HALVES = 0x0F0F0F0F
 # In a block with no gate, AutoAWQ divides the activation function's result by scales of its own.
 _SCALED_ACTIVATIONS = ("act", "gelu_impl")
@@ -21,6 +21,8 @@ _AFTER_ACTIVATIONS = ("dense_4h_to_h", "fc_out", "c_proj", "down_proj")
 
 
 class Gptq(Method):
+    """Each int32 holds the codes of several inputs."""
+
     name = "GPTQ"
 
     def __init__(self, settings: Settings) -> None:

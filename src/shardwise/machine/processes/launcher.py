@@ -19,7 +19,7 @@ from shardwise.errors import ShardwiseError, first_line
 from shardwise.machine.group import Group
 from shardwise.machine.host import usable_threads
 from shardwise.machine.processes import worker
-from shardwise.machine.processes.entrypoint import Entrypoint
+from shardwise.machine.processes.worker import Entrypoint
 from shardwise.machine.signals import stop_requests
 from shardwise.options.launch import launched_rank
 

@@ -1,4 +1,4 @@
-"""One rank of a job: it joins the group, keeps its own log, and reports a failure only if it is the first."""
+"""One rank of a job: it joins the group, runs the job, keeps its own log, and reports a failure if it is the first."""
 
 import atexit
 import logging
@@ -12,8 +12,10 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -27,16 +29,51 @@ from shardwise.machine.atomic import writing
 from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST, accelerators
 from shardwise.machine.group import Group
+from shardwise.machine.importing import importing
 from shardwise.machine.process import process_settings, set_environment
-from shardwise.machine.processes.entrypoint import Entrypoint
 from shardwise.options.launch import RankInfo, launched_rank
-from shardwise.terminal import guarded_streams
+from shardwise.terminal import ReaderLeft, guarded_streams
 
 JOB_FILE, OUTCOME_FILE, FAILURE_FILE = "job", "outcome", "failure"
 # Ranks wait for one that tokenizes, loads or saves only through `Group`, on the host, and for as long as it takes.
 # They enter the trainers' collectives together, so a long wait in one of those is a hang.
 _GROUP_TIMEOUT, _COLLECTIVE_TIMEOUT = timedelta(days=30), timedelta(minutes=30)
 _JOINING_TIMEOUT = timedelta(minutes=30)
+
+
+@dataclass(frozen=True)
+class Entrypoint:
+    function: str
+    """It is named as `module:name`, so that the launcher need not import it. Its first argument is the group."""
+    arguments: tuple[Any, ...]
+    logs: Path | None = None
+    needs_group: bool = False
+    """The job needs a process group even with one process, as DeepSpeed does."""
+    log_level: int = field(default_factory=logging.getLogger("shardwise").getEffectiveLevel)
+
+    def run(self, group: Group) -> Any:
+        module, _, name = self.function.partition(":")
+        with importing():
+            function = getattr(import_module(module), name)
+        with process_settings():
+            return function(group, *self.arguments)
+
+    def log_of(self, rank: int) -> Path | None:
+        return self.logs and self.logs / f"rank-{rank}.log"
+
+    def failure(self, error: BaseException, rank: int) -> BaseException:
+        """Returns the error to show the user for one that a rank raised. It can be pickled."""
+        if isinstance(error, KeyboardInterrupt | ReaderLeft):
+            return type(error)(str(error))
+        if not isinstance(error, ShardwiseError):
+            return self.crash(f"failed with {type(error).__name__}: {error}", rank)
+        shown = ShardwiseError(f"Rank {rank}: {error}")
+        shown.fixes = error.fixes
+        return shown
+
+    def crash(self, what: str, rank: int) -> ReportedError:
+        log = self.log_of(rank)
+        return ReportedError(f"Rank {rank} {what}" + (f"\nIts full log is {log}." if log else ""))
 
 
 @process_settings()
