@@ -41,7 +41,7 @@ from shardwise.options.unused import check_loading
 from shardwise.planning.site import Site
 from shardwise.planning.workloads.generating import Generating
 from shardwise.runtime.assembly import free_dropped_models
-from shardwise.runtime.mixable import mixable_layers
+from shardwise.runtime.miniature import mixable_layers
 
 logger = logging.getLogger(__name__)
 

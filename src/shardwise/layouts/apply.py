@@ -4,13 +4,17 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from shardwise.kernels import lowering
 from shardwise.kernels.replay.cuda_graph import CudaGraphs
 from shardwise.kernels.replay.step import Recorder
-from shardwise.layouts import split, stream
+from shardwise.layouts import stream
 from shardwise.layouts.self_check import check_device_kernels
 from shardwise.machine.allocator import release_memory, tune_allocator
 from shardwise.machine.capabilities import capabilities
@@ -25,7 +29,7 @@ from shardwise.progress import tracked
 from shardwise.runtime.assembly import assemble
 from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.layers.expert_cache import ExpertCache
-from shardwise.runtime.root import Autocast, FastPaths
+from shardwise.runtime.root import Autocast, FastPaths, Root
 from shardwise.runtime.runner import Runner
 
 Offload = Callable[[Weight, Place], torch.Tensor]
@@ -122,7 +126,7 @@ class LoadedModel:
         self.settle(devices)
         self.context.recorder = self._recorder(set(plan.places.values()), widen)
         self._hooks.close()
-        self._hooks = split.connect(self.root, devices, self.context.input_device)
+        self._hooks = _follow_blocks(self.root, devices, self.context.input_device)
         self._connected = True
         tune_allocator(release_freed=plan.release_freed)
 
@@ -165,3 +169,29 @@ class LoadedModel:
         device = torch.device(place.computes)
         self._graphs = self._graphs if self._graphs and self._graphs.device == device else CudaGraphs(device)
         return self._graphs.record
+
+
+def _follow_blocks(root: Root, devices: Mapping[str, torch.device], input_device: torch.device) -> ExitStack:
+    """Makes every tensor argument follow a block to its device, until the result is closed."""
+    hooks = ExitStack()
+    if len(set(devices.values())) == 1:
+        return hooks
+    modules = dict(root.model.named_modules(remove_duplicate=False))
+    blocks = [(unit.stack, name) for unit in root.structure.blocks for name in unit.modules]
+    # A block's output stays on its device for the next block, and the head's stays too. Other outputs, including
+    # that of a stack's last block, go back to the input device, where the model's code between the blocks runs.
+    stays = {name for _, name in blocks} - set(dict(blocks).values()) | {root.structure.head}
+    for name, device in devices.items():
+        if name in modules:
+            hooks.enter_context(modules[name].register_forward_pre_hook(partial(_enter, device), with_kwargs=True))
+            if name not in stays and device != input_device:
+                hooks.enter_context(modules[name].register_forward_hook(partial(_leave, input_device)))
+    return hooks
+
+
+def _enter(device: torch.device, _module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), (args, kwargs))
+
+
+def _leave(device: torch.device, _module: nn.Module, _args: Any, output: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), output)

@@ -5,6 +5,7 @@ The tests' simulated devices have a row too, so every branch that a GPU takes al
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
@@ -103,10 +104,16 @@ TABLE = {
     "xpu": Capabilities(bfloat16=True),
 }
 _UNKNOWN = Capabilities()
+traced_for = ContextVar("traced_for", default="cpu")
+"""The planner traces a pass on meta tensors, which take the paths of this type of device."""
 
 
 def capabilities(device: str | torch.device) -> Capabilities:
     return TABLE.get(device.partition(":")[0] if isinstance(device, str) else device.type, _UNKNOWN)
+
+
+def capabilities_for(tensor: Tensor) -> Capabilities:
+    return capabilities(traced_for.get() if tensor.is_meta else tensor.device)
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:

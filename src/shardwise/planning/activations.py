@@ -17,11 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from shardwise import compat
-from shardwise.machine.capabilities import capabilities
+from shardwise.machine.capabilities import capabilities, traced_for
 from shardwise.model.structure import Structure
 from shardwise.runtime.examples import Example, LengthShares
 from shardwise.runtime.layers.adapters import using_adapters
-from shardwise.runtime.layers.trace_target import traced_for
 from shardwise.runtime.root import Root
 from shardwise.runtime.scoring import score_examples
 

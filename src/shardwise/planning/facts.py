@@ -12,7 +12,7 @@ from shardwise.machine.allocator import host_zeros
 from shardwise.machine.rates import PackedSample
 from shardwise.model.quantise import quantised_part
 from shardwise.model.structure import Structure, Unit, Weight
-from shardwise.runtime.cache_sizes import BlockCache
+from shardwise.runtime.cache.layers import BlockCache
 from shardwise.runtime.root import FastPaths
 from shardwise.weights.sources import TensorSource
 

@@ -18,15 +18,14 @@ from shardwise.model.quantise import quantised_part
 from shardwise.model.spec import ModelSpec
 from shardwise.planning import activations
 from shardwise.planning.activations import Footprint
-from shardwise.planning.device_map import places_of
 from shardwise.planning.facts import ModelFacts, packed_sample
 from shardwise.planning.passes import Passes
 from shardwise.planning.plan import DISK, Place, Places, Plan, shortfall
 from shardwise.planning.search import make_plan, plan_for_places, plan_of
-from shardwise.planning.site import Site
+from shardwise.planning.site import Site, places_of
 from shardwise.planning.workloads.base import Alternative, Workload
 from shardwise.runtime.assembly import assemble
-from shardwise.runtime.cache_sizes import cache_sizes
+from shardwise.runtime.cache.layers import cache_sizes
 from shardwise.runtime.root import Root
 from shardwise.sizes import GIB, KIB, MIB, format_duration
 from shardwise.weights.open_file import largest_open_file

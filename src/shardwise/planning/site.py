@@ -1,28 +1,35 @@
-"""Where a model may run: the devices, their budgets and any device map."""
+"""Says where a model may run: the devices, their budgets, and any map in Accelerate's or `parallelize()`'s form."""
 
+import json
 import logging
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from shardwise.errors import ShardwiseError
+from shardwise.compat import Model
+from shardwise.errors import ShardwiseError, did_you_mean, first_line, some_of
 from shardwise.machine import devices
 from shardwise.machine.capabilities import GPU, capabilities
 from shardwise.machine.cards import Card, cards_in
 from shardwise.machine.devices import HOST, Hardware, Seat, device_name, identity_of, is_device_name, survey
 from shardwise.machine.group import Group
 from shardwise.model.spec import ModelSpec
+from shardwise.model.structure import Structure, Unit, find_structure
 from shardwise.options.model import ModelOptions
 from shardwise.options.training import TrainOptions
-from shardwise.planning.device_map import read_device_map
-from shardwise.planning.plan import DISK
-from shardwise.runtime.device_trial import fault_on
+from shardwise.planning.plan import DISK, Place, Places
+from shardwise.runtime.miniature import fault_on
 from shardwise.sizes import GIB, format_size
+from shardwise.weights.sources import TensorSource
 
 logger = logging.getLogger(__name__)
+_MOST_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -123,3 +130,132 @@ def _with_default_device(spec: ModelSpec, options: ModelOptions, group: Group) -
         return options
     logger.warning("The CPU is used, because on %s %s. --device %s tries it anyway.", device, fault, device)
     return replace(options, device=HOST)
+
+
+def read_device_map(
+    given: str | Path | Mapping[Any, Any], model: Model, sources: Mapping[str, TensorSource]
+) -> dict[str, str]:
+    """Where each unit is stored, and under the name of their first module any experts that are stored apart."""
+    structure = find_structure(model, sources)
+    names = [*dict(model.named_modules(remove_duplicate=False)), *dict(model.named_buffers()), *sources]
+    if not isinstance(given, Mapping | str | os.PathLike):
+        raise _not_a_map(f"--device-map is a {type(given).__name__}")
+    entries = list(given.items()) if isinstance(given, Mapping) else _read_file(Path(given))
+    for key, value in entries:
+        parts = value if isinstance(value, list | tuple) else [value]
+        if any(isinstance(part, Mapping | list | tuple) for part in parts):
+            raise _not_a_map(f"The value for '{key}' is nested")
+    if entries and all(isinstance(value, list | tuple | range) for _, value in entries):
+        return _from_block_numbers(entries, structure)
+    stores: dict[str, str] = {}
+    for key, value in entries:
+        if key not in names:
+            raise ShardwiseError(
+                f"The device map names '{key}', which this model does not have.{did_you_mean(str(key), names)}"
+            )
+        if key in stores:
+            raise ShardwiseError(f"The device map names {key} twice. Give it one device.")
+        stores[key] = DISK if value == DISK else device_name(value)
+    found = {unit.name: _store_of(_around_experts(unit), stores) for unit in structure.units}
+    for unit in (unit for unit in structure.units if unit.experts.weights):
+        if (store := _store_of(unit.experts, stores)) is None:
+            found[unit.name] = None
+        elif store != found[unit.name]:
+            found[unit.experts.name] = store
+    if missing := [unit.name for unit in structure.units if unit.weights and found[unit.name] is None]:
+        raise ShardwiseError(f"The device map leaves out {some_of(missing)}. Give each a device, cpu or disk.")
+    first = next(store for store in found.values() if store)
+    return {name: store or first for name, store in found.items()}
+
+
+def _read_file(path: Path) -> list[tuple[Any, Any]]:
+    try:
+        with path.open("rb") as stream:
+            text = stream.read(_MOST_BYTES + 1)
+        if len(text) > _MOST_BYTES:
+            raise ValueError("it is over 4 MiB, which is the limit")
+        entries = json.loads(text, object_pairs_hook=tuple)  # keeps a key that is repeated
+    except RecursionError:
+        entries = None
+    except (OSError, ValueError) as error:
+        raise ShardwiseError(
+            f"The device map {path} cannot be read: {first_line(error)}.\nGive auto, or a JSON file."
+        ) from error
+    if not isinstance(entries, tuple):
+        raise _not_a_map(f"{path} is not a flat JSON object")
+    if nested := [key for key, value in entries if isinstance(value, tuple)]:
+        raise _not_a_map(f"{path} has a nested object under '{nested[0]}'")
+    return list(entries)
+
+
+def _not_a_map(cause: str) -> ShardwiseError:
+    return ShardwiseError(f'{cause}, so it is not a device map. Write one like {{"transformer.h.3": "disk", ...}}.')
+
+
+def _within(name: str, key: str) -> bool:
+    return key in ("", name) or name.startswith(f"{key}.")
+
+
+def _around_experts(unit: Unit) -> Unit:
+    """The small tensors beside the stacks, such as their biases, stay with the block wherever the experts go."""
+    modules = unit.experts.modules
+    return replace(unit, weights=tuple(w for w in unit.weights if not any(_within(w.names[0], m) for m in modules)))
+
+
+def _store_of(unit: Unit, stores: Mapping[str, str]) -> str | None:
+    """The most specific key wins. Tied modules follow the first, as they are one storage."""
+    chosen = []
+    for module in unit.modules:
+        inside = [name for weight in unit.weights for name in weight.names if _within(name, module)]
+        keys = [
+            max((key for key in stores if _within(name, key)), key=len, default=None) for name in inside or [module]
+        ]
+        found = {None if key is None else stores[key] for key in keys}
+        if len(found) > 1:
+            raise ShardwiseError(
+                f"The device map cuts {module} into parts, or leaves a part out. Give all of it one device."
+            )
+        chosen += [store for store in found if store is not None]
+    if len(set(chosen)) > 1:
+        logger.warning("%s share a weight, so they are kept together on %s.", some_of(unit.modules, 4), chosen[0])
+    return chosen[0] if chosen else None
+
+
+def _from_block_numbers(entries: list[tuple[Any, Any]], structure: Structure) -> dict[str, str]:
+    numbers = {unit.name: int(unit.name.rpartition(".")[2]) for unit in structure.blocks}
+    stores: dict[int, str] = {}
+    for device, blocks in entries:
+        for block in blocks:
+            if type(block) is not int or block not in numbers.values():
+                raise ShardwiseError(
+                    f"The device map names block {block!r}, and this model has blocks 0 to {max(numbers.values())}."
+                )
+            if block in stores:
+                raise ShardwiseError(f"The device map names block {block} twice. Give it one device.")
+            stores[block] = DISK if device == DISK else device_name(device)
+    if missing := sorted(set(numbers.values()) - set(stores)):
+        raise ShardwiseError(f"The device map leaves out block {some_of(missing)}. Give each block a device.")
+    return {unit.name: stores[numbers.get(unit.name, 0)] for unit in structure.units}
+
+
+def places_of(stores: Mapping[str, str], structure: Structure, devices: list[str]) -> Places:
+    """As in Accelerate, what is stored on the host or on disk computes on an accelerator, if there is one."""
+    if foreign := {store for store in stores.values() if store not in (*devices, HOST, DISK)}:
+        raise ShardwiseError(f"The device map uses {some_of(foreign)}, which --device rules out. Drop one of them.")
+    places: dict[str, Place] = {}
+    device = next((store for store in stores.values() if store in devices), devices[0])
+    for unit in structure.units:
+        store = stores[unit.name]
+        device = store if store in devices else device
+        experts = stores.get(unit.experts.name, store) if unit.experts.weights else store
+        device = experts if experts in devices and store not in devices else device
+        places[unit.name] = Place(store, device).with_experts(experts)
+        if experts not in (device, HOST, DISK):
+            raise ShardwiseError(
+                f"The device map puts {unit.name} on {device} and its experts on {experts}.\n"
+                "Put the experts with their block, or on cpu or disk."
+            )
+    if cut := stores.keys() - places.keys() - {name for unit in structure.units for name in unit.experts.modules}:
+        raise ShardwiseError(f"The device map cuts {some_of(sorted(cut))} from its block. Give all of it one device.")
+    home = places[next(unit.name for unit in structure.units if not unit.loose)].computes
+    return places | {unit.name: Place(home, home) for unit in structure.units if unit.loose}

@@ -11,12 +11,11 @@ from shardwise.model.lora.layers import lora_of
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Structure, find_structure
 from shardwise.model.towers import drop_towers
-from shardwise.runtime.layers.activations import fuse_activations
 from shardwise.runtime.layers.attention.interface import use_shared_attention
 from shardwise.runtime.layers.dropout import use_cheap_dropout
 from shardwise.runtime.layers.experts import use_sourced_experts
+from shardwise.runtime.layers.fused import fuse_activations, fuse_norms
 from shardwise.runtime.layers.linear import use_sourced_linears
-from shardwise.runtime.layers.norms import fuse_norms
 from shardwise.runtime.probe import probe
 from shardwise.runtime.root import Autocast, FastPaths, Root
 

@@ -18,7 +18,7 @@ from shardwise.kernels.replay.cpu_graph import Replay
 from shardwise.kernels.replay.step import Work
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Structure, find_structure
-from shardwise.runtime.cache_sizes import cache_sizes
+from shardwise.runtime.cache.layers import cache_sizes
 from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.decode.decoding import Decoding, Node, Prompt, Row
 from shardwise.runtime.decode.fallback import FallbackDecoding
@@ -26,7 +26,7 @@ from shardwise.runtime.decode.paged import PagedDecoding
 from shardwise.runtime.examples import Example
 from shardwise.runtime.layers.attention.interface import use_shared_attention
 from shardwise.runtime.layers.experts import use_sourced_experts
-from shardwise.runtime.layers.head_tail import TailKind, known_output, measured_tail
+from shardwise.runtime.layers.loss import TailKind, known_output, measured_tail
 from shardwise.runtime.limits import BatchLimit, CacheShape
 from shardwise.runtime.miniature import TOKENS, build_miniature, own_logits
 from shardwise.runtime.root import FastPaths, Root

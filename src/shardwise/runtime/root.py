@@ -13,8 +13,8 @@ from shardwise.errors import ShardwiseError, first_line
 from shardwise.machine.capabilities import is_out_of_memory
 from shardwise.model.structure import Structure
 from shardwise.runtime.layers.adapters import hook_adapters
-from shardwise.runtime.layers.head_tail import TailKind
 from shardwise.runtime.layers.linear import autocast_input
+from shardwise.runtime.layers.loss import TailKind
 
 
 @dataclass(frozen=True)

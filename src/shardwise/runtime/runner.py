@@ -1,10 +1,12 @@
-"""Lets tasks run a model without knowing its layout."""
+"""Lets tasks run a model without knowing its layout. It divides their examples among passes, and runs those."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor, nn
 
 from shardwise.errors import ShardwiseError
 from shardwise.machine.capabilities import is_out_of_memory
@@ -13,11 +15,9 @@ from shardwise.runtime.criterion import CROSS_ENTROPY, Criterion
 from shardwise.runtime.decode.decoding import Decoding
 from shardwise.runtime.decode.fallback import FallbackDecoding
 from shardwise.runtime.decode.paged import PagedDecoding
-from shardwise.runtime.examples import Example, Scores
+from shardwise.runtime.examples import Example, Scores, shared_length
 from shardwise.runtime.layers.token_loss import TokenLoss
 from shardwise.runtime.limits import BatchLimit
-from shardwise.runtime.non_finite import explain_non_finite
-from shardwise.runtime.passes import fullest_passes, padded_passes, tree_passes
 from shardwise.runtime.root import Root
 from shardwise.runtime.scoring import head_inputs, score_examples
 from shardwise.weights.open_file import check_mapped_files
@@ -26,6 +26,8 @@ Result = TypeVar("Result")
 
 
 __all__ = ["BatchLimit", "Runner", "retrying"]
+Groups = list[list[int]]
+_SAVED_BY_SHARING = 0.75  # in training, where each sequence still keeps a shared token's keys and values
 
 
 def retrying(
@@ -113,3 +115,88 @@ class Runner:
         """Returns the error for a NaN or infinity. To find its module, the examples or the function run again."""
         with torch.no_grad():
             return explain_non_finite(self._root, examples if callable(examples) else lambda: self.score(examples))
+
+
+def fullest_passes(examples: Sequence[Example], bundles: Groups, most: int) -> Groups:
+    """First-fit decreasing packing. The fullest pass runs first, so that the others can reuse its memory."""
+
+    def size(indices: list[int]) -> int:
+        return sum(len(examples[index].input_ids) for index in indices)
+
+    groups: Groups = []
+    room: list[int] = []
+    for bundle in sorted(bundles, key=size, reverse=True):
+        needed = size(bundle)
+        at = next((at for at, left in enumerate(room) if left >= needed), len(room))
+        if at == len(room):
+            groups.append([])
+            room.append(most)
+        groups[at] += bundle
+        room[at] -= needed
+    return sorted(groups, key=size, reverse=True)
+
+
+def tree_passes(examples: Sequence[Example], bundles: Groups, most: int, *, training: bool) -> Groups:
+    """For rows in which a common beginning is stored once."""
+
+    def added(before: list[int], bundle: list[int]) -> int:
+        size, last = 0, examples[before[-1]].input_ids if before else ()
+        for ids in (examples[index].input_ids for index in bundle):
+            size += len(ids) - int(shared_length(last[:-1], ids) * (_SAVED_BY_SHARING if training else 1))
+            last = ids
+        return size
+
+    groups: Groups = []
+    used = 0
+    for bundle in sorted(bundles, key=lambda bundle: list(examples[bundle[0]].input_ids)):
+        if not groups or (used := used + added(groups[-1], bundle)) > most:
+            groups.append([])
+            used = added([], bundle)
+        groups[-1] += bundle
+    return groups
+
+
+def padded_passes(examples: Sequence[Example], bundles: Groups, limit: BatchLimit, encoder_decoder: bool) -> Groups:
+    input_share, output_share = limit.length_shares
+    groups: Groups = []
+    longest = 0.0
+    for bundle in sorted(bundles, key=lambda bundle: -max(examples[at].length(encoder_decoder) for at in bundle)):
+        inputs = -(-max(len(examples[at].input_ids) for at in bundle) // limit.row_step) * limit.row_step
+        own = max(inputs / input_share, max(len(examples[at].labels) for at in bundle) * encoder_decoder / output_share)
+        longest = max(longest, own)
+        if not groups or round((len(groups[-1]) + len(bundle)) * longest) > limit.tokens:
+            groups.append([])
+            longest = own
+        groups[-1] += bundle
+    return groups
+
+
+def explain_non_finite(root: Root, run: Callable[[], object]) -> ShardwiseError:
+    found: list[tuple[str, torch.dtype]] = []
+
+    def check(name: str, values: object) -> None:
+        first = values[0] if isinstance(values, tuple) and values else values
+        if not found and isinstance(first, Tensor) and not first.isfinite().all():
+            found.append((name, first.dtype))
+
+    def before(name: str, _module: nn.Module, args: object) -> None:
+        check(name.rpartition(".")[0] or name, args)  # the parent computed it between its children
+
+    def after(name: str, _module: nn.Module, _args: object, output: object) -> None:
+        check(name, output)
+
+    with ExitStack() as hooks:
+        for name, module in root.model.named_modules():
+            if name:
+                hooks.enter_context(module.register_forward_pre_hook(partial(before, name)))
+                hooks.enter_context(module.register_forward_hook(partial(after, name)))
+        run()
+    dtype = root.autocast_dtype or root.model.config.dtype
+    name, dtype = found[0] if found else (root.structure.head or "the head", dtype)
+    if torch.float16 in (dtype, root.autocast_dtype):
+        remedy = "float16 overflows past 65504. Use --dtype bfloat16 or --dtype float32."
+    elif root.training:
+        remedy = "Lower --learning-rate, or check that the checkpoint's weights are finite."
+    else:
+        remedy = "The checkpoint's weights may be damaged. Fetch them again."
+    return ShardwiseError(f"NaN or infinity first appears in {name}.\n{remedy}")

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from shardwise import compat
+from shardwise.errors import ShardwiseError
 from shardwise.machine.capabilities import capabilities, sent
-from shardwise.runtime.balancing import balancing_loss
 from shardwise.runtime.examples import IGNORED, Continuation, Example, Scores, shared_length
-from shardwise.runtime.layers.head_tail import HeadTail, known_output, measured_tail
 from shardwise.runtime.layers.linear import autocast_input
-from shardwise.runtime.layers.loss import head_logits, head_scores, logit_scores
+from shardwise.runtime.layers.loss import HeadTail, head_logits, head_scores, known_output, logit_scores, measured_tail
 from shardwise.runtime.layers.packing import pack
 from shardwise.runtime.layers.token_loss import TokenLoss
 from shardwise.runtime.root import Root
@@ -91,6 +91,28 @@ def score_examples(
         return scores
     balance = balancing_loss(root, routers, examples, work.tokens).to(loss.device)
     return scores._replace(loss=loss + root.router_aux_loss_coef * balance, balance=float(balance.detach()))
+
+
+def balancing_loss(
+    root: Root, routers: Sequence[Tensor], examples: Sequence[Example], tokens: Sequence[Tensor]
+) -> Tensor:
+    """Sums each example's own load-balancing loss times its targets, so that no batching or layout changes it.
+
+    `routers` has each router's logits, and `tokens` each example's rows of them.
+    """
+    loss_of = compat.balancing_loss_of(type(root.model))
+    if loss_of is None or not routers:
+        raise ShardwiseError(
+            "no block of this model reports a router's logits to balance.\n"
+            "Leave out --router-aux-loss-coef or, if the model has experts, upgrade transformers."
+        )
+    rows, lengths = torch.cat(list(tokens)), [len(each) for each in tokens]
+    by_router = [
+        each.flatten(0, -2).index_select(0, sent(rows, each.device)).float().split(lengths) for each in routers
+    ]
+    experts, active = routers[0].shape[-1], root.structure.experts_per_token
+    by_example = zip(examples, zip(*by_router, strict=True), strict=True)
+    return torch.stack([each.targets(False) * loss_of(logits, experts, active) for each, logits in by_example]).sum()
 
 
 def _forward(root: Root, inputs: dict[str, Any]) -> tuple[Tensor, _Routers]:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from shardwise.runtime.layers.activations import TanhGelu
+from shardwise.runtime.layers.fused import TanhGelu
 from shardwise.runtime.layers.linear import SourcedLinear
 
 

@@ -8,8 +8,8 @@ from torch.nn import functional
 import shardwise
 from shardwise.model.lora.layers import NEW_ROWS, attach_new_rows
 from shardwise.runtime.layers import loss, token_loss
-from shardwise.runtime.layers.head_tail import HeadTail
 from shardwise.runtime.layers.linear import SUMS_IN_PLACE
+from shardwise.runtime.layers.loss import HeadTail
 from shardwise.weights import sources
 from tests.support import models, oracle
 

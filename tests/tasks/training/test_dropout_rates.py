@@ -7,7 +7,7 @@ import transformers
 import shardwise
 from shardwise.formats.folder import ModelFolder
 from shardwise.model.spec import from_folder
-from shardwise.runtime.dropout_rates import with_safe_dropout
+from shardwise.runtime.miniature import with_safe_dropout
 from tests.support import models, oracle
 
 

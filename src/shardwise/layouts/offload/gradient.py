@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from shardwise.layouts.offload.link import Link
+from shardwise.layouts.offload.workspace import Link
 from shardwise.runtime.layers.linear import add_outer_product
 from shardwise.weights.sources import TensorSource
 from shardwise.weights.stores import Store

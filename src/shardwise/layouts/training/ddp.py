@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardwise.layouts.apply import LoadedModel
 from shardwise.layouts.training.base import Trainer
-from shardwise.layouts.training.separate_experts import with_zero_gradient
+from shardwise.layouts.training.sharded import with_zero_gradient
 from shardwise.machine.group import Group
 from shardwise.options.training import OptimizerOptions
 from shardwise.planning.plan import Plan

@@ -12,8 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwise.layouts.apply import LoadedModel
 from shardwise.layouts.stream import assign
-from shardwise.layouts.training.separate_experts import reach_every_expert
-from shardwise.layouts.training.sharded import ShardedTrainer
+from shardwise.layouts.training.sharded import ShardedTrainer, reach_every_expert
 from shardwise.machine.group import Group
 from shardwise.options.training import OptimizerOptions
 from shardwise.planning.plan import Plan

@@ -1,10 +1,11 @@
 """What FSDP2 and ZeRO share. Their passes and saves use collectives, so every process must take part."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwise.layouts.apply import LoadedModel
 from shardwise.layouts.training.base import IDLE, Result, Trainer
@@ -14,6 +15,7 @@ from shardwise.planning.plan import Plan
 from shardwise.runtime.criterion import CROSS_ENTROPY, Criterion
 from shardwise.runtime.examples import Example, Scores
 from shardwise.runtime.layers.token_loss import TokenLoss
+from shardwise.runtime.root import Root
 from shardwise.runtime.runner import BatchLimit, Runner
 from shardwise.weights.sources import Computed, TensorSource
 
@@ -60,3 +62,48 @@ class ShardedTrainer(Trainer):
             self._gathers[key]()
         self._gathers.clear()
         return self._group.broadcast(result)
+
+
+def blocks_with_separate_experts(root: Root) -> list[nn.Module]:
+    blocks = dict.fromkeys(root.model.get_submodule(name) for unit in root.structure.blocks for name in unit.modules)
+    return [block for block in blocks if any(_holds_experts(*each) for each in block.named_modules())]
+
+
+def _holds_experts(name: str, module: nn.Module) -> bool:
+    return name.endswith("experts") and isinstance(module, nn.ModuleList | nn.ModuleDict)
+
+
+def reach_every_expert(root: Root) -> None:
+    """Makes backward give a gradient to each trained weight of these blocks, in one order, whether or not it ran.
+
+    Experts may be separate modules, as in Switch and NLLB-MoE, and a process runs only those that its own tokens
+    choose. FSDP2 and ZeRO pack gradients as backward produces them, so one expert could be given another's.
+    """
+    for block in blocks_with_separate_experts(root):
+        block.forward = partial(_reaching_weights, block, block.forward)
+
+
+def _reaching_weights(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    hidden, *others = args or [kwargs.pop("hidden_states")]
+    if torch.is_grad_enabled():
+        for weight in block.parameters():
+            if weight.requires_grad:
+                hidden = with_zero_gradient(hidden, weight)
+    return forward(hidden, *others, **kwargs)
+
+
+def with_zero_gradient(value: Tensor, weight: Tensor) -> Tensor:
+    """Returns `value`, made to depend on `weight`. The weight's gradient is complete only after the value's is."""
+    linked: Tensor = _ZeroGradient.apply(value, weight)  # type: ignore[no-untyped-call]
+    return linked
+
+
+class _ZeroGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, weight: Tensor) -> Tensor:
+        ctx.zeros = weight.new_zeros(()).expand(weight.shape)
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient, ctx.zeros

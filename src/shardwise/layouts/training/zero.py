@@ -14,8 +14,7 @@ from shardwise.errors import import_extra
 from shardwise.layouts.apply import LoadedModel
 from shardwise.layouts.stream import assign
 from shardwise.layouts.training.base import IDLE
-from shardwise.layouts.training.separate_experts import blocks_with_separate_experts, reach_every_expert
-from shardwise.layouts.training.sharded import ShardedTrainer
+from shardwise.layouts.training.sharded import ShardedTrainer, blocks_with_separate_experts, reach_every_expert
 from shardwise.machine.group import Group
 from shardwise.machine.process import set_environment
 from shardwise.options.deepspeed import ZeroSection

@@ -28,7 +28,7 @@ from shardwise.planning.workloads.base import (
     halvings,
     widening_choices,
 )
-from shardwise.runtime.cache_sizes import BlockCache
+from shardwise.runtime.cache.layers import BlockCache
 from shardwise.runtime.examples import LengthShares
 from shardwise.runtime.layers.slot_pool import RESERVED
 from shardwise.runtime.limits import MOST_LEAD, ROWS_PICKED_TOGETHER, CacheShape, DraftLimit

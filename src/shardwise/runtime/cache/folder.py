@@ -22,8 +22,7 @@ import torch
 
 from shardwise.errors import first_line
 from shardwise.kernels.slot_lookup import EMPTY, Indices
-from shardwise.runtime.cache.paged import PagedCache
-from shardwise.runtime.cache.rows import Row
+from shardwise.runtime.cache.paged import PagedCache, Row
 from shardwise.runtime.layers.slot_pool import SlotPool
 
 logger = logging.getLogger(__name__)

@@ -3,15 +3,14 @@
 A row that has ended is kept as a prefix, until its slots are needed. A running row serves as a prefix too.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import numpy as np
 
 from shardwise.kernels.slot_lookup import EMPTY, Indices
 from shardwise.runtime.cache.layers import CacheLayers
-from shardwise.runtime.cache.rows import Row, common_length, no_slots
 from shardwise.runtime.cache.steps import StaticSteps
 from shardwise.runtime.layers.slot_pool import SlotPool
 from shardwise.runtime.limits import WINDOW_MARGIN, CacheShape
@@ -19,6 +18,65 @@ from shardwise.runtime.limits import WINDOW_MARGIN, CacheShape
 FEWEST_REUSED = 16
 """A shorter prefix is read again, as that is no slower than attending to it in the cache."""
 _MOST_KEPT = 256  # Each prompt is compared with them all.
+
+
+def no_slots() -> Indices:
+    return np.zeros(0, np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    ids: Sequence[int]
+    new_tokens: int
+    """At most this many tokens will follow `written`."""
+    rows: int = 1
+    """It will have at most this many beams or samples at once."""
+    written: Sequence[int] = ()
+    """These tokens of its reply are read too. An encoder-decoder model's begin with the decoder's first token."""
+    adapter: int = 0
+    key: str = ""
+    """Names whatever else changes its keys and values. Only prompts with one adapter and key share a prefix."""
+    all_logits: bool = False
+    """Reading gives the logits after every token, so no prefix is used."""
+
+    @property
+    def length(self) -> int:
+        return len(self.ids) + len(self.written)
+
+
+@dataclass(eq=False)
+class Row:
+    """Stands for one sequence that is being decoded, or that is kept as a prefix. Its arrays are never changed."""
+
+    prompt: Prompt
+    tokens: Indices
+    """Holds what the decoder has read, and then what it has still to read."""
+    key: Hashable = None
+    """Rows share slots only if their keys are equal, and not None."""
+    family: object = field(default_factory=object)
+    """Forks of one prompt have this in common."""
+    length: int = 0
+    """This many tokens have been read."""
+    cached: int = 0
+    """This many of them came from a prefix."""
+    slots: list[Indices] = field(default_factory=list)
+    """Lists each pool's slot for each position, and then those of a draft tree. A window's oldest may be EMPTY."""
+    source: Indices = field(default_factory=no_slots)
+    """Lists the slots of the keys that cross-attention reads."""
+    state: Indices = field(default_factory=no_slots)
+    """Holds the slot of the recurrent state after `length` tokens, if there is any."""
+    stops: Sequence[int] = ()
+    """Reading pauses at these lengths, to keep a snapshot of the recurrent state."""
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.length
+
+
+def common_length(one: Indices, other: Indices) -> int:
+    length = min(len(one), len(other))
+    differing = np.flatnonzero(one[:length] != other[:length])
+    return int(differing[0]) if len(differing) else length
 
 
 class PagedCache:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardwise import compat
 from shardwise.machine.capabilities import sent
-from shardwise.runtime.cache.rows import Prompt, Row
+from shardwise.runtime.cache.paged import Prompt, Row
 from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.layers.adapters import using_adapters
 from shardwise.runtime.limits import BatchLimit

@@ -13,8 +13,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from shardwise import compat
 from shardwise.kernels.slot_lookup import Indices, SlotLookup
 from shardwise.runtime.cache.layers import CacheLayers, StateView
-from shardwise.runtime.cache.paged import PagedCache
-from shardwise.runtime.cache.rows import common_length
+from shardwise.runtime.cache.paged import PagedCache, common_length
 from shardwise.runtime.cache.steps import Histories, StaticSteps, StepInputs, plain_step
 from shardwise.runtime.decode.decoding import Decoding, Node, Prompt, Row
 from shardwise.runtime.decode.reading import Piece, packed_reading, padded_reading

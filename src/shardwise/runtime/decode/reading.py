@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise.kernels.slot_lookup import EMPTY, SCRATCH, Indices
-from shardwise.runtime.cache.rows import Row
+from shardwise.runtime.cache.paged import Row
 from shardwise.runtime.layers.kv_cache import Prefill
 from shardwise.runtime.layers.packing import PackedBatch, continuing_span
 

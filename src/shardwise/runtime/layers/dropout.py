@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from shardwise.kernels.activations import seeded_dropout
 from shardwise.kernels.library import variant
-from shardwise.runtime.layers.trace_target import capabilities_for
+from shardwise.machine.capabilities import capabilities_for
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:

@@ -28,7 +28,7 @@ from shardwise.model.quantise import for_full_training, format_in, is_stored_qua
 from shardwise.model.spec import ModelSpec, read_json
 from shardwise.options.training import TrainOptions
 from shardwise.options.unused import note_unused
-from shardwise.runtime.dropout_rates import with_safe_dropout
+from shardwise.runtime.miniature import with_safe_dropout
 from shardwise.weights.sources import TensorSource, same_numbers
 
 logger = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from shardwise.kernels.fused_attention import fused_attention
+from shardwise.machine.capabilities import capabilities_for
 from shardwise.runtime.layers.dropout import dropout, dropped_attention
 from shardwise.runtime.layers.recomputed import recomputed
-from shardwise.runtime.layers.trace_target import capabilities_for
 
 QUERY_BLOCK = 128
 """How many queries' scores exist at once, where attention is not fused."""
