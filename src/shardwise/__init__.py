@@ -16,19 +16,13 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = ["ShardwiseError", "load", "plan", "train"]
 
-_HOMES = {
-    "load": "shardwise.api.load",
-    "plan": "shardwise.api.plan",
-    "train": "shardwise.api.train",
-}
-
 
 def __getattr__(name: str) -> Any:
     if name == "harness":
         return import_module("shardwise.harness")
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'shardwise' has no attribute '{name}'")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(f"shardwise.api.{name}"), name)
 
 
 def __dir__() -> list[str]:

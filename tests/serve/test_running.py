@@ -11,7 +11,7 @@ import pytest
 
 from shardwise.errors import ShardwiseError
 from shardwise.options.serving import ServerOptions
-from shardwise.serve import gate, routes
+from shardwise.serve import gate
 from shardwise.serve.server import bound
 from shardwise.serve.worker import Worker
 from shardwise.tasks.generation.engine import Engine
@@ -149,7 +149,7 @@ def engine_held(monkeypatch):
 
 def test_a_full_queue_is_refused_at_once_and_silence_is_filled_with_real_events(folder, monkeypatch):
     monkeypatch.setattr(gate, "MOST_COMPLETIONS", len(GOOD))
-    monkeypatch.setattr(routes, "HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr("shardwise.serve.server.HEARTBEAT_SECONDS", 0.01)
     with serving(folder) as server:
         with engine_held(monkeypatch):
             waiting = {path: server.open(path, body | {"stream": True}).getresponse() for path, body in GOOD.items()}

@@ -1,11 +1,12 @@
 """`shardwise chat`: a chat with a model, whose history is kept inside the context."""
 
 import io
+import itertools
 import json
 import logging
 import re
 import sys
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -42,40 +43,34 @@ class Conversation:
         self._limit = limit = length_limit(session.root.structure, window.max_length, _USUAL_LENGTH)
         own = session.spec.generation_config.max_new_tokens or _KEPT_FOR_A_REPLY
         new_tokens = options.max_new_tokens or max(min(own, limit // 4), 1)
-        self._room, self._replies = limit - new_tokens, 0
+        self._room, self._replies = limit - new_tokens, itertools.count()
         if self._room < 1:
             raise ShardwiseError(f"--max-new-tokens {new_tokens} fills all {limit} tokens of the chat. Lower it.")
         if self._settings.config.num_return_sequences > 1:
             raise ShardwiseError("A chat has one reply at a time. Leave out --num-return-sequences.")
         self._system = [{"role": "system", "content": options.system}] if options.system else []
-        self._turns: list[dict[str, Any]] = []
+        self.turns: list[dict[str, Any]] = []
         # Plan for the longest chat, so that a budget that is too small is refused before the first message.
         session.planner.lay_out(Capacity.of(Request([0] * self._room, new_tokens, self._settings)))
 
-    def clear(self) -> None:
-        self._turns = []
-
-    def reply(self, message: str) -> Generator[Delta, None, None]:
-        """Yields the reply in pieces. If it is interrupted, the pieces so far still join the history."""
-        turns, ids = self._fitting([*self._turns, {"role": "user", "content": message}])
-        request = self._session.request_of(
-            self._session.checked(ids), self._settings, self._session.turn(turns, ids, self._settings)
-        )
-        seed, deltas = seed_at(seed_of_call(self._settings), self._replies), []
-        request = replace(request, new_tokens=min(request.new_tokens, self._limit - len(ids)), seed=seed)
-        self._replies += 1
-        try:
-            for delta in self._session.stream(request):
-                deltas.append(delta)
-                yield delta
-        finally:
-            reply = assistant_message(
-                "".join(each.text for each in deltas),
-                "".join(each.reasoning for each in deltas),
-                [call for each in deltas for call in each.tool_calls],
-            )
-            if reply["content"] or len(reply) > 2:  # the template decides whether later prompts show the reasoning
-                self._turns = [*turns, reply]
+    def answer(self, message: str, as_json: bool) -> None:
+        """Prints the reply. If a person interrupts it, the pieces so far still join the history."""
+        session, settings, deltas = self._session, self._settings, list[Delta]()
+        turns, ids = self._fitting([*self.turns, {"role": "user", "content": message}])
+        request = session.request_of(session.checked(ids), settings, session.turn(turns, ids, settings))
+        seed = seed_at(seed_of_call(settings), next(self._replies))
+        stream = session.stream(replace(request, new_tokens=min(request.new_tokens, self._limit - len(ids)), seed=seed))
+        with suppress(KeyboardInterrupt) if sys.stdin.isatty() else nullcontext(), closing(stream):
+            deltas.extend(stream if as_json else printed(stream))
+        text, reasoning = "".join(each.text for each in deltas), "".join(each.reasoning for each in deltas)
+        calls = [call for each in deltas for call in each.tool_calls]
+        if text or reasoning or calls:  # the template decides whether later prompts show the reasoning
+            self.turns = [*turns, assistant_message(text, reasoning, calls)]
+        parts = {"reasoning": reasoning, "tool_calls": list(map(as_dict, calls))}
+        line = {"message": message, "reply": text} | {name: part for name, part in parts.items() if part}
+        print(json.dumps(line) if as_json else "", flush=True)
+        if session.stats.cut:
+            logger.info("(The reply was cut. --max-new-tokens and --max-length allow a longer one.)")
 
     def _fitting(self, turns: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[int]]:
         """Returns the latest turns that fit, and their ids."""
@@ -102,15 +97,13 @@ def run(group: Group, command: Command, max_length: int | None, options: Generat
         for message in _messages():
             try:
                 if message == "/clear":
-                    conversation.clear()
+                    conversation.turns.clear()
                 elif message in ("/help", "/?"):
                     logger.info(_HELP)
                 elif re.fullmatch(r"/\w+", message):
                     raise ShardwiseError(f"There is no command {message:.40}. {_HELP}")
                 else:
-                    _show(message, conversation.reply(message), command.reporting.json)
-                    if session.stats.cut:
-                        logger.info("(The reply was cut. --max-new-tokens and --max-length allow a longer one.)")
+                    conversation.answer(message, command.reporting.json)
             except ShardwiseError as error:
                 if not sys.stdin.isatty():
                     raise
@@ -141,19 +134,6 @@ def _piped_lines() -> Iterator[str]:
         if is_wide_text(line[:4096]):
             raise ShardwiseError("Standard input is full of NUL characters, as UTF-16 is. Convert it to UTF-8.")
         yield line
-
-
-def _show(message: str, reply: Generator[Delta, None, None], as_json: bool) -> None:
-    deltas: list[Delta] = []
-    with suppress(KeyboardInterrupt) if sys.stdin.isatty() else nullcontext(), closing(reply):
-        for delta in reply if as_json else printed(reply):
-            deltas.append(delta)
-    parts = {
-        "reasoning": "".join(each.reasoning for each in deltas),
-        "tool_calls": [as_dict(call) for each in deltas for call in each.tool_calls],
-    }
-    line = {"message": message, "reply": "".join(each.text for each in deltas)}
-    print(json.dumps(line | {name: part for name, part in parts.items() if part}) if as_json else "", flush=True)
 
 
 def printed(deltas: Iterable[Delta]) -> Iterator[Delta]:

@@ -5,7 +5,6 @@ import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
@@ -48,36 +47,55 @@ _TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
 _WORKING_ROOM = 48 * MIB
 
 
-@dataclass(frozen=True)
-class Observation:
-    outputs: Mapping[str, Tensor]
-    """Holds each block's output, in the order in which the blocks ran."""
-    gradients: Mapping[str, Tensor]
-    """Holds the loss's gradient with respect to each block's input, last block first."""
-    logits: Tensor
-    beams: Sequence[Sequence[int]]
-    beam_scores: Tensor
+Observed = Mapping[str, Mapping[str | None, Tensor]]
+"""Maps each check to the tensors that it compares. Those of blocks are under their names, in the order of use."""
+Beams = Sequence[Sequence[int]]
 
 
-@dataclass(frozen=True)
-class Check:
-    name: str
-    passed: bool
-    difference: float
-    """This is the largest difference, relative to the norm of the reference run's tensor."""
-    first_block: str | None = None
+@process_settings()
+def run(command: Command) -> None:
+    checks = []
+    with job(command.reporting, forecast=False) as announce:
+        checks = _checks(open_for(command), command.loading, announce)
+        if command.reporting.json:
+            print(json.dumps({"passed": all(check["passed"] for check in checks), "checks": checks}))
+        for check in () if command.reporting.json else checks:
+            verdict = "same" if check["passed"] else "DIFFERENT"
+            print(f"{check['name']}: {verdict}, relative difference {check['difference']:.1e}")
+    if failed := next((check for check in checks if not check["passed"]), None):
+        where = f" The first block that differs is {failed['first_block']}." if failed["first_block"] else ""
+        raise ReportedError(
+            f"This layout differs from the plain run in its {failed['name']}.{where}\n"
+            "Try --dtype float32, another --device, and SHARDWISE_KERNELS=off, to see which part is at fault."
+        )
 
 
-def verify(opened: Opened, options: ModelOptions, on_plan: Callable[[Plan], None]) -> list[Check]:
+def _checks(opened: Opened, options: ModelOptions, on_plan: Callable[[Plan], None]) -> list[dict[str, Any]]:
+    """Each check has its largest difference, relative to the norm of the reference run's tensor."""
     ids = encode_prompt(opened.tokenizer, SAMPLE_TEXT)[:_TOKENS]
     session = Session(opened, options, on_plan)
-    found = _in_layout(session, ids)
+    found, beams = _in_layout(session, ids)
     structure, dtype, budget = session.root.structure, session.dtype, session.model.plan.budgets[HOST]
     del session
     gc.collect()
     tune_allocator(release_freed=True)
-    expected = _reference(reference_model(opened.spec, whole=_fits_whole(structure, budget)), structure, ids)
-    return _compare(found, expected, _TOLERANCES[dtype], exact_beams=dtype == torch.float32)
+    model, checks = reference_model(opened.spec, whole=_fits_whole(structure, budget)), []
+    expected, expected_beams = _reference(model, structure, ids)
+    for name, tensors in expected.items():
+        tolerance = _TOLERANCES[dtype] * (5 if name == "gradient" else 1)
+        differences = {block: _difference(found[name][block], tensor) for block, tensor in tensors.items()}
+        first = next((block for block, difference in differences.items() if difference > tolerance), None)
+        largest = max(differences.values(), default=torch.inf)
+        # In half precision, rounding may swap beams of nearly equal score, so only the scores must agree.
+        passed = largest <= tolerance and (name != "beams" or dtype != torch.float32 or beams == expected_beams)
+        checks.append({"name": name, "passed": passed, "difference": largest, "first_block": first})
+    return checks
+
+
+def _difference(found: Tensor, expected: Tensor) -> float:
+    if found.shape != expected.shape:
+        return torch.inf
+    return float(((found - expected).norm() / expected.norm()).nan_to_num(torch.inf))
 
 
 def _fits_whole(structure: Structure, budget: int) -> bool:
@@ -94,7 +112,7 @@ def _fits_whole(structure: Structure, budget: int) -> bool:
     return whole
 
 
-def _in_layout(session: Session, ids: Sequence[int]) -> Observation:
+def _in_layout(session: Session, ids: Sequence[int]) -> tuple[Observed, Beams]:
     structure = session.root.structure
     _, beams = next(session.complete_each([(ids, _SEARCH["max_new_tokens"], 0, parse(GenerationOptions, _SEARCH))]))
     assert not isinstance(beams, Exception)
@@ -107,10 +125,9 @@ def _in_layout(session: Session, ids: Sequence[int]) -> Observation:
         read = decoding.read([row])
     logits = read[row].cpu()
     del decoding
-    blocks = [unit.name for unit in structure.blocks]
-    outputs, gradients = _watch_blocks(session.root.model, blocks, lambda: runner.score([Example(ids, ids)]).loss)
     scores = torch.tensor([each.score for each in beams])
-    return Observation(outputs, gradients, logits, [each.token_ids for each in beams], scores)
+    found = _observe(session.root.model, structure, lambda: runner.score([Example(ids, ids)]).loss, logits, scores)
+    return found, [each.token_ids for each in beams]
 
 
 def _decoder_start(generation_config: Model, structure: Structure) -> int | None:
@@ -156,7 +173,7 @@ def _drop(model: Model, weights: Sequence[Weight]) -> None:
         assign(model, weight, torch.tensor(torch.nan).expand(weight.shape))
 
 
-def _reference(model: Model, structure: Structure, ids: Sequence[int]) -> Observation:
+def _reference(model: Model, structure: Structure, ids: Sequence[int]) -> tuple[Observed, Beams]:
     row, start = torch.tensor([ids]), _decoder_start(model.generation_config, structure)
 
     def loss() -> torch.Tensor:
@@ -166,23 +183,20 @@ def _reference(model: Model, structure: Structure, ids: Sequence[int]) -> Observ
             logits, labels = model(row, labels=row, use_cache=False).logits, row[0]
         return torch.nn.functional.cross_entropy(logits[0], labels, reduction="sum")
 
-    outputs, gradients = _watch_blocks(model, [unit.name for unit in structure.blocks], loss)
     with torch.no_grad():
         logits = model(row, **({} if start is None else {"decoder_input_ids": torch.tensor([[start]])})).logits[:, -1]
         beams = model.generate(
             row, attention_mask=torch.ones_like(row), return_dict_in_generate=True, output_scores=True, **_SEARCH
         )
     tokens = beams.sequences[:, len(ids) if start is None else 1 :].tolist()
-    return Observation(outputs, gradients, logits, tokens, beams.sequences_scores)
+    return _observe(model, structure, loss, logits, beams.sequences_scores), tokens
 
 
-def _watch_blocks(
-    model: nn.Module, blocks: Sequence[str], loss: Callable[[], Tensor]
-) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    outputs: dict[str, Tensor] = {}
-    gradients: dict[str, Tensor] = {}
+def _observe(model: Model, structure: Structure, loss: Callable[[], Tensor], logits: Tensor, beams: Tensor) -> Observed:
+    """Runs the loss and its backward pass, for each block's output and its input's gradient. `beams` are scores."""
+    outputs, gradients = dict[str | None, Tensor](), dict[str | None, Tensor]()
 
-    def keep(store: dict[str, Tensor], name: str, tensor: Tensor) -> None:
+    def keep(store: dict[str | None, Tensor], name: str, tensor: Tensor) -> None:
         store[name] = tensor.detach().to("cpu", torch.float32)
 
     def before(name: str, _module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -194,49 +208,8 @@ def _watch_blocks(
         keep(outputs, name, output if isinstance(output, Tensor) else output[0])
 
     with ExitStack() as hooks, torch.enable_grad():
-        for name in blocks:
+        for name in (unit.name for unit in structure.blocks):
             hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(partial(before, name)))
             hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(after, name)))
         loss().backward()
-    return outputs, gradients
-
-
-def _difference(found: Tensor, expected: Tensor) -> float:
-    if found.shape != expected.shape:
-        return float("inf")
-    return float(((found - expected).norm() / expected.norm()).nan_to_num(torch.inf))
-
-
-def _by_block(name: str, found: Mapping[str, Tensor], expected: Mapping[str, Tensor], tolerance: float) -> Check:
-    differences = {block: _difference(found[block], tensor) for block, tensor in expected.items()}
-    first = next((block for block, difference in differences.items() if difference > tolerance), None)
-    return Check(name, bool(differences) and first is None, max(differences.values(), default=float("inf")), first)
-
-
-def _compare(found: Observation, expected: Observation, tolerance: float, *, exact_beams: bool) -> list[Check]:
-    """In half precision, rounding may swap beams of nearly equal score, so only the scores must agree."""
-    logits, scores = _difference(found.logits, expected.logits), _difference(found.beam_scores, expected.beam_scores)
-    return [
-        _by_block("block outputs", found.outputs, expected.outputs, tolerance),
-        Check("logits", logits <= tolerance, logits),
-        Check("beams", scores <= tolerance and (found.beams == expected.beams or not exact_beams), scores),
-        _by_block("gradient", found.gradients, expected.gradients, 5 * tolerance),
-    ]
-
-
-@process_settings()
-def run(command: Command) -> None:
-    checks = []
-    with job(command.reporting, forecast=False) as announce:
-        checks = verify(open_for(command), command.loading, announce)
-        if command.reporting.json:
-            print(json.dumps({"passed": all(check.passed for check in checks), "checks": list(map(asdict, checks))}))
-        for check in () if command.reporting.json else checks:
-            verdict = "same" if check.passed else "DIFFERENT"
-            print(f"{check.name}: {verdict}, relative difference {check.difference:.1e}")
-    if failed := [check for check in checks if not check.passed]:
-        where = f" The first block that differs is {failed[0].first_block}." if failed[0].first_block else ""
-        raise ReportedError(
-            f"This layout differs from the plain run in its {failed[0].name}.{where}\n"
-            "Try --dtype float32, another --device, and SHARDWISE_KERNELS=off, to see which part is at fault."
-        )
+    return {"block outputs": outputs, "logits": {None: logits}, "beams": {None: beams}, "gradient": gradients}

@@ -1,25 +1,45 @@
 """Runs the server. This thread steps the engine, as it loaded the model and gets the signals. Another speaks HTTP."""
 
+import asyncio
 import logging
 import socket
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from socket import SOCK_STREAM
+from typing import Any
 
 import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
 
 from shardwise.api.session import Session
 from shardwise.errors import ShardwiseError
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.serving import ServerOptions
-from shardwise.serve.routes import Routes
+from shardwise.serve.gate import Gate, Metrics, Visit, refusing
+from shardwise.serve.protocols.base import Json, Protocol, Refusal, as_refusal, encoded
+from shardwise.serve.protocols.completions import ChatCompletions, TextCompletions
+from shardwise.serve.protocols.messages import AnthropicMessages
+from shardwise.serve.protocols.responses import Responses
 from shardwise.serve.served_model import ServedModel
-from shardwise.serve.worker import Worker
+from shardwise.serve.worker import Exchange, Worker
 from shardwise.sizes import MIB
+from shardwise.tasks.generation.completions import Delta
 
 logger = logging.getLogger(__name__)
 
+HEARTBEAT_SECONDS = 5.0
+_PROTOCOLS: dict[str, type[Protocol]] = {
+    "/v1/chat/completions": ChatCompletions,
+    "/v1/completions": TextCompletions,
+    "/v1/responses": Responses,
+    "/v1/messages": AnthropicMessages,
+}
 _HTTP_BYTES = 64 * MIB
 """The plan leaves this much for the open requests' bodies and tokens, and for parsing one body."""
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they never reuse one as it closes
@@ -44,14 +64,28 @@ def bound(options: ServerOptions) -> Iterator[socket.socket]:
 
 
 class Server:
+    """Each route that generates reads its protocol's body, runs it on the engine, and writes the reply."""
+
     def __init__(self, session: Session, name: str, options: ServerOptions, defaults: GenerationOptions) -> None:
         if name in session.spec.adapters:
             raise ShardwiseError(f"The model and an adapter are both named {name}. Give another --served-model-name.")
         engine = session.engine(options.max_length, session.settings(defaults), held=_HTTP_BYTES)
         assert engine.max_length is not None
         self._model = ServedModel(session, name, defaults, engine.max_length)
-        self._worker = Worker(engine)
-        self._gate = Routes(self._model, self._worker, options.key).gate
+        self._worker, self._started = Worker(engine), int(time.time())
+        self._metrics, self._tokenizing = Metrics(engine), ThreadPoolExecutor(1)
+        api = FastAPI(openapi_url=None, redirect_slashes=False)
+        for failure in (HTTPException, ShardwiseError, Exception):
+            api.add_exception_handler(failure, _refused)
+        for path in _PROTOCOLS:
+            api.post(path)(self._answer)
+        api.post("/v1/messages/count_tokens")(self._count_tokens)
+        api.get("/v1/models")(self._models)
+        api.get("/v1/models/{name:path}")(self._one_model)
+        api.get("/metrics")(self._measures)
+        for path in ("/health", "/api/hello"):  # Claude Code probes the second as it starts
+            api.api_route(path, methods=["GET", "HEAD"])(self._health)
+        self._gate = Gate(api, options.key, self._metrics)
         config = uvicorn.Config(
             self._gate, lifespan="off", ws="none", log_config=None, timeout_keep_alive=_KEEP_ALIVE_SECONDS
         )
@@ -77,3 +111,83 @@ class Server:
         stop.wait()
         logger.info("Stopping once the open requests are answered. Ctrl-C stops at once.")
         self._http.should_exit = True
+
+    async def _apart(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return await asyncio.get_running_loop().run_in_executor(self._tokenizing, function, *arguments)
+
+    async def _health(self) -> Response:
+        return _as_json({"status": "ok"})
+
+    async def _measures(self) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    def _described(self, name: str) -> Json:
+        about = {"object": "model", "created": self._started, "owned_by": "shardwise"}
+        return {"id": name, **about, "max_model_len": self._model.max_length}
+
+    async def _models(self) -> Response:
+        return _as_json({"object": "list", "data": list(map(self._described, self._model.adapters))})
+
+    async def _one_model(self, name: str) -> Response:
+        self._model.check_name(name)
+        return _as_json(self._described(name))
+
+    async def _count_tokens(self, request: Request) -> Response:
+        protocol = await self._apart(self._model.read, AnthropicMessages, request.state.visit.body)
+        return _as_json({"input_tokens": await self._apart(self._model.count, protocol.call)})
+
+    async def _answer(self, request: Request) -> Response:
+        visit: Visit = request.state.visit
+        self._gate.admit(visit, 1)
+        protocol: Protocol = await self._apart(self._model.read, _PROTOCOLS[request.scope["route"].path], visit.body)
+        self._gate.admit(visit, len(protocol.call.prompts) * protocol.call.choices)
+        requests = await self._apart(self._model.requests, protocol.call)
+        exchange = visit.cleanup.enter_context(self._worker.submitted(requests))
+        visit.answers = exchange.found.values()
+        if protocol.call.streamed:
+            # The engine's first word is awaited, so that a request which it refuses gets a status and no stream.
+            events = self._stream(protocol, exchange, await exchange.deltas(_next_heartbeat()), visit)
+            return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        while (answers := exchange.answers) is None:
+            await exchange.deltas()
+        return _as_json(await self._apart(protocol.whole, answers))
+
+    async def _stream(
+        self, protocol: Protocol, exchange: Exchange, deltas: list[tuple[int, Delta]], visit: Visit
+    ) -> AsyncIterator[bytes]:
+        yield _framed(*protocol.opening(exchange.prompts))
+        due = _next_heartbeat()
+        try:
+            while True:
+                events = _framed(*(event for place, delta in deltas for event in protocol.delta(place, delta)))
+                if events or asyncio.get_running_loop().time() >= due:
+                    yield events or _framed(protocol.heartbeat())
+                    due = _next_heartbeat()
+                if answers := exchange.answers:
+                    break
+                deltas = await exchange.deltas(due)
+            yield _framed(*protocol.closing(answers)) + protocol.after_stream
+        except Exception as error:
+            refusal = as_refusal(error)
+            visit.status = refusal.status
+            yield _framed(protocol.failure(refusal))
+
+
+def _next_heartbeat() -> float:
+    return asyncio.get_running_loop().time() + HEARTBEAT_SECONDS
+
+
+def _framed(*events: Json) -> bytes:
+    """Writes server-sent events. One that has a type is named for it."""
+    names = (f"event: {event['type']}\n".encode() if "type" in event else b"" for event in events)
+    return b"".join(name + b"data: " + encoded(event) + b"\n\n" for name, event in zip(names, events, strict=True))
+
+
+def _as_json(reply: Json) -> Response:
+    return Response(encoded(reply), media_type="application/json")
+
+
+async def _refused(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = Refusal(f"{error.detail}. POST to {', '.join(_PROTOCOLS)}, or GET /v1/models.", error.status_code)
+    return refusing(request, error)
