@@ -11,7 +11,7 @@ from shardwise import ShardwiseError
 from shardwise.options.generation import GenerationOptions
 from shardwise.tasks.generation.picking import Picker, top
 from shardwise.tasks.generation.processors import processors_for
-from shardwise.tasks.generation.sampling import Sampling
+from shardwise.tasks.generation.search import Search
 from tests.support import models, oracle
 
 pytestmark = pytest.mark.shallow
@@ -126,7 +126,7 @@ def test_a_seed_draws_as_transformers_from_many_logits_with_ties(checkpoint, ste
     request = session.request([5], session.settings(options))
     warpers = transformers.LogitsProcessorList(processors_for(request, torch.device("cpu")).warpers)
     for logits in (torch.randn(8, 1, 8000, generator=torch.Generator().manual_seed(0)) / step).round() * step:
-        search = Sampling(request, lambda _: False)
+        search = Search(request, lambda _: False)
         Picker(repeatable=False).advance([search], logits.clone())
         chances = warpers(None, logits).softmax(1).expand(4, -1)
         expected = torch.multinomial(chances, 1, generator=torch.Generator().manual_seed(3))

@@ -10,11 +10,9 @@ from shardwise.errors import ShardwiseError
 from shardwise.runtime.decode.decoding import Decoding, Prompt, Row
 from shardwise.runtime.examples import shared_length
 from shardwise.runtime.runner import Runner
-from shardwise.tasks.generation.beam import BeamSearch
 from shardwise.tasks.generation.completions import Writer
 from shardwise.tasks.generation.picking import NonFinite, scores_of
-from shardwise.tasks.generation.sampling import Sampling
-from shardwise.tasks.generation.search import TopLogprobs
+from shardwise.tasks.generation.search import BeamSearch, Search, TopLogprobs
 from shardwise.tasks.generation.settings import Request
 
 
@@ -24,7 +22,7 @@ class Job:
         if request.prompt_logprobs and settings.decoder_start is not None:
             raise ShardwiseError("An encoder-decoder model gives its prompt no log-probabilities. Ask without them.")
         self.id, self.request, self.writer = number, request, Writer(tokenizer, request)
-        kind = BeamSearch if settings.searches_beams and request.new_tokens else Sampling
+        kind = BeamSearch if settings.searches_beams and request.new_tokens else Search
         self.search = kind(request, self.writer.reaches_stop)
         self.host_bytes = request.host_bytes
         self.rows: list[Row] = []
