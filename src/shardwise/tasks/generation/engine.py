@@ -13,12 +13,11 @@ from shardwise.errors import ShardwiseError
 from shardwise.runtime.decode.decoding import Decoding
 from shardwise.runtime.runner import Runner
 from shardwise.tasks.generation.completions import Completion, Delta
-from shardwise.tasks.generation.drafts import draft_for
+from shardwise.tasks.generation.drafts import Draft, draft_for
 from shardwise.tasks.generation.job import Job
 from shardwise.tasks.generation.picking import Picker
 from shardwise.tasks.generation.search import TopLogprobs
 from shardwise.tasks.generation.settings import Request
-from shardwise.tasks.generation.speculation import Speculation
 from shardwise.tasks.generation.stats import GenerationStats
 
 
@@ -67,7 +66,7 @@ class Engine:
         self.unfinished: dict[int, Job] = {}
         """The jobs are in their order of arrival."""
         self._decoding: Decoding | None = None
-        self._speculation: Speculation | None = None
+        self._draft: Draft | None = None
         self._outputs: list[Output] = []
         self._is_full = self._is_stalled = False
 
@@ -108,12 +107,12 @@ class Engine:
 
     def suspend(self) -> None:
         """Gives the cache back, so that another plan can be applied. The running requests are recomputed later."""
-        decoding, speculation = self._decoding, self._speculation
+        decoding, draft = self._decoding, self._draft
         self._forget_cache()
         if decoding:
             decoding.close()
-        if speculation:
-            speculation.draft.close()
+        if draft:
+            draft.close()
 
     def step(self) -> list[Output]:
         """Runs at most one pass that reads and one that writes. If one raises, all is recomputed in later steps."""
@@ -150,8 +149,7 @@ class Engine:
         if self._decoding is None:
             runner = self.setup.runner
             decoding, self._picker = runner.decoding(), Picker(repeatable=runner.limit.draft is not None)
-            draft = draft_for(runner, decoding, self._picker, self.setup.assistant)
-            self._speculation = Speculation(decoding, self._picker, draft) if draft else None
+            self._draft = draft_for(runner, decoding, self._picker, self.setup.assistant)
             self._decoding = decoding
         return self._decoding
 
@@ -197,7 +195,7 @@ class Engine:
         started, rows = time.perf_counter(), [row for job in jobs for row in job.rows]
         current = [job for job in jobs if not job.is_behind]  # these come first
         searches = [job.search for job in current]
-        if not (self._speculation and current == jobs and self._speculation.step(searches, rows)):
+        if not (self._draft and current == jobs and self._draft.step(searches, rows)):
             logits = decoding.step(rows, [token for job in jobs for token in job.next_tokens()])
             self._picker.advance(searches, logits)
         for job in current:
@@ -237,7 +235,7 @@ class Engine:
             self._decoding.free(row, keep=at == 0 and job.search.error is None)
 
     def _forget_cache(self) -> None:
-        self._decoding = self._speculation = None
+        self._decoding = self._draft = None
         self._is_full = self._is_stalled = False
         for job in self.unfinished.values():
             job.rows = []
