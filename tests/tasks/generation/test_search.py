@@ -10,7 +10,6 @@ import shardwise
 from shardwise import ShardwiseError
 from shardwise.options.generation import GenerationOptions
 from shardwise.tasks.generation.picking import Picker, top
-from shardwise.tasks.generation.processors import processors_for
 from shardwise.tasks.generation.search import Search
 from tests.support import models, oracle
 
@@ -124,11 +123,10 @@ def test_a_seed_draws_as_transformers_from_many_logits_with_ties(checkpoint, ste
     session = shardwise.load(checkpoint("gpt2"))._session
     options = GenerationOptions(temperature=2.0, top_k=top_k, top_p=top_p, seed=3, num_return_sequences=4)
     request = session.request([5], session.settings(options))
-    warpers = transformers.LogitsProcessorList(processors_for(request, torch.device("cpu")).warpers)
     for logits in (torch.randn(8, 1, 8000, generator=torch.Generator().manual_seed(0)) / step).round() * step:
         search = Search(request, lambda _: False)
         Picker(repeatable=False).advance([search], logits.clone())
-        chances = warpers(None, logits).softmax(1).expand(4, -1)
+        chances = search.processors(logits.device).warped(logits).softmax(1).expand(4, -1)
         expected = torch.multinomial(chances, 1, generator=torch.Generator().manual_seed(3))
         assert [list(each.tokens) for each in search.results()] == expected.tolist()
 

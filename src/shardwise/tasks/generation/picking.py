@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -13,7 +12,6 @@ from shardwise.errors import ShardwiseError
 from shardwise.kernels.activations import log_sum_exp
 from shardwise.machine.capabilities import sent
 from shardwise.runtime.limits import ROWS_PICKED_TOGETHER
-from shardwise.tasks.generation.processors import processors_for
 from shardwise.tasks.generation.search import Candidate, Search, TopLogprobs
 from shardwise.tasks.generation.settings import Settings
 
@@ -29,7 +27,7 @@ class NonFinite(ShardwiseError):
 
 
 def top(values: Tensor, count: int) -> Tensor:
-    """The indices of each long row's `count` largest values. Only the blocks with the highest maxima are searched."""
+    """Returns the indices of each row's `count` largest values. Only the blocks with the highest maxima are read."""
     if count == 1:  # numpy's argmax is several times as fast as torch's on a CPU.
         return (torch.from_numpy(values.numpy().argmax(1)) if values.is_cpu else values.argmax(1))[:, None]
     rows, length = values.shape
@@ -78,7 +76,6 @@ class Picker:
     def __init__(self, *, repeatable: bool) -> None:
         """If the picks need not be `repeatable` from each search's seed, an accelerator makes its own noise."""
         self._repeatable = repeatable
-        self._made = WeakKeyDictionary[Settings, dict[torch.device, tuple[Tensor, bool, list[Any]]]]()
         self.picked = 0
         """Counts tokens, and a prompt's beams as one."""
 
@@ -131,46 +128,31 @@ class Picker:
     def _likely_picks(
         self, paths: Sequence[tuple[Search, tuple[int, ...]]], logits: Tensor, count: int, error: float
     ) -> list[list[tuple[int, float]]]:
-        settings, (ends, has_own, _) = paths[0][0].settings, self._on(paths[0][0], logits)
+        settings, shared = paths[0][0].settings, paths[0][0].processors(logits.device)
         scores, top_k = logits.clone(), settings.config.top_k
         for row, (search, path) in enumerate(paths):
             if search.length + len(path) < search.fewest_tokens:
-                scores[row].index_fill_(0, ends, -math.inf)
-            if has_own:
+                scores[row].index_fill_(0, shared.ends, -math.inf)
+            if shared.read_history:
                 history, rows = search.rows[0].tokens + path, slice(row, row + 1)
-                scores[rows] = search.processors.apply([history], scores[rows], logits[rows])
+                scores[rows] = search.processors(logits.device).apply([history], scores[rows], logits[rows])
         tokens = top(scores, (top_k or scores.shape[1]) if settings.config.do_sample else count)
         scores = scores.gather(1, tokens)
         if settings.config.do_sample:
             noise = torch.cat([search.noise(logits.shape[1], len(path)) for search, path in paths])
-            scores = self._warped(paths[0][0], scores) - sent(noise, scores.device).gather(1, tokens).log_()
+            scores = shared.warped(scores) - sent(noise, scores.device).gather(1, tokens).log_()
         best = scores.topk(min(count, scores.shape[1]))
         found = torch.stack([tokens.gather(1, best.indices).float(), (best.values / error).softmax(1)], 2).tolist()
         banned = settings.end_tokens
         return [[(int(token), chance) for token, chance in row if chance > 0 and token not in banned] for row in found]
-
-    def _warped(self, search: Search, scores: Tensor) -> Tensor:
-        """After temperature, top-k, top-p and the like, which are the same for all searches."""
-        for warper in self._on(search, scores)[2]:
-            scores = warper(None, scores)
-        return scores
-
-    def _on(self, search: Search, logits: Tensor) -> tuple[Tensor, bool, list[Any]]:
-        """The end tokens, whether searches have processors of their own, and the warpers."""
-        settings, device = search.settings, logits.device
-        if device not in (made := self._made.setdefault(settings, {})):
-            ends = [token for token in settings.end_tokens if token < logits.shape[1]]
-            own, warpers = processors_for(search.request, device)
-            made[device] = torch.tensor(ends, dtype=torch.long, device=device), bool(own or settings.schema), warpers
-        return made[device]
 
     def _groups(self, searches: Sequence[Search], logits: Tensor) -> Iterator[tuple[Sequence[Search], slice]]:
         """Processors and sampling make many copies of their rows, so they take a limited number at a time."""
         first = 0
         for _, run in groupby(searches, lambda search: search.settings.picking):
             alike = list(run)
-            size, settings, (_, has_own, warpers) = len(alike), alike[0].settings, self._on(alike[0], logits)
-            if has_own or warpers or settings.config.do_sample:
+            size, settings = len(alike), alike[0].settings
+            if alike[0].processors(logits.device).change_scores:
                 size = 1 if logits.is_cpu else max(ROWS_PICKED_TOGETHER // settings.rows, 1)
             for group in (alike[at : at + size] for at in range(0, len(alike), size)):
                 rows = sum(len(search.rows) for search in group)
@@ -178,10 +160,10 @@ class Picker:
                 first += rows
 
     def _candidates(self, searches: Sequence[Search], logits: Tensor, totals: Tensor) -> Tensor:
-        """[draws, candidates, 5]: the fields of a `Candidate`, and its row's log-sum-exp."""
+        """Returns [draws, candidates, 5]: the fields of a `Candidate`, and its row's log-sum-exp."""
         settings, scores = searches[0].settings, self._processed(searches, logits, totals)
         kept = _contenders(scores, settings.config)
-        keys = scores = self._warped(searches[0], scores if kept is None else scores.gather(1, kept))
+        keys = scores = searches[0].processors(logits.device).warped(scores if kept is None else scores.gather(1, kept))
         if settings.config.do_sample:
             if sum(len(search.draws) for search in searches) > len(scores):  # all of a prompt's samples begin alike
                 scores, logits, totals = (each.repeat_interleave(settings.rows, 0) for each in (scores, logits, totals))
@@ -195,17 +177,17 @@ class Picker:
 
     def _processed(self, searches: Sequence[Search], logits: Tensor, totals: Tensor) -> Tensor:
         """With no processor this is `logits` itself, in which end tokens that come too early are banned."""
-        settings, (ends, has_own, warpers) = searches[0].settings, self._on(searches[0], logits)
-        scores = logits
-        if has_own or warpers or settings.config.do_sample:
+        settings, shared, scores = searches[0].settings, searches[0].processors(logits.device), logits
+        if shared.change_scores:
             scores = logits - totals if settings.searches_beams else logits.clone()
         spans = [slice(*span) for span in pairwise(accumulate((len(each.rows) for each in searches), initial=0))]
         too_short = [rows for each, rows in zip(searches, spans, strict=True) if each.length < each.fewest_tokens]
         for rows in [slice(None)] if len(too_short) == len(searches) else too_short:
-            scores[rows].index_fill_(1, ends, -math.inf)
-        for search, rows in zip(searches, spans, strict=True) if has_own else ():
+            scores[rows].index_fill_(1, shared.ends, -math.inf)
+        for search, rows in zip(searches, spans, strict=True) if shared.read_history else ():
             with search.failing_alone():
-                scores[rows] = search.processors.apply([row.tokens for row in search.rows], scores[rows], logits[rows])
+                histories = [row.tokens for row in search.rows]
+                scores[rows] = search.processors(logits.device).apply(histories, scores[rows], logits[rows])
         return scores
 
     def _noise(self, searches: Sequence[Search], like: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,35 +11,10 @@ from transformers import MinLengthLogitsProcessor, MinNewTokensLengthLogitsProce
 
 from shardwise import compat
 from shardwise.machine.capabilities import sent
+from shardwise.tasks.generation.schema import Matchers
 from shardwise.tasks.generation.settings import Request
 
 _MINIMUMS = MinLengthLogitsProcessor | MinNewTokensLengthLogitsProcessor
-
-
-class Processors(NamedTuple):
-    own: list[Any]
-    """These read one prompt's history."""
-    warpers: list[Any]
-    """These follow and read only the scores, so they can take many prompts' rows at once."""
-
-
-def processors_for(request: Request, device: torch.device) -> Processors:
-    """Returns the processors for this prompt, less those for minimum lengths, which `Picker` applies."""
-    settings, start = request.settings, len(request.start)
-    config = copy.copy(settings.config)
-    config.max_length = start + request.new_tokens
-    prompt = torch.tensor([request.prompt], device=device)
-    made = compat.logits_processors(settings.model, config, start, prompt, settings.end_tokens)
-    own = [each for each in made if not isinstance(each, _MINIMUMS)]
-    given, extra = settings.penalties, list(settings.logits_processors)
-    if given.presence_penalty or given.frequency_penalty:
-        extra.insert(0, _Penalties(given.presence_penalty or 0, given.frequency_penalty or 0, start))
-    first = next((at for at, each in enumerate(own) if _is_warper(each)), len(own))
-    own = [*([_Bias(given.logit_bias, device)] if given.logit_bias else []), *own[:first], *extra, *own[first:]]
-    warpers: list[Any] = []
-    while own and _is_warper(own[-1]) and not any(own[-1] is each for each in extra):
-        warpers.insert(0, own.pop())
-    return Processors(own, warpers)
 
 
 def _is_warper(processor: Any) -> bool:
@@ -67,25 +42,40 @@ class _Penalties:
         return scores.scatter_(1, new, scores.gather(1, new) - self._frequency * counts - self._presence)
 
 
-class OwnProcessors:
+class Processors:
     """They are given a row's whole history each time, so a draft can ask about tokens that are never picked."""
 
-    def __init__(self, request: Request) -> None:
-        self._request, schema = request, request.settings.schema
-        self._by_device: dict[torch.device, tuple[Tensor, list[Any]]] = {}
-        self._matchers = schema.matchers() if schema else None
+    def __init__(self, request: Request, matchers: Matchers | None, device: torch.device) -> None:
+        settings, start = request.settings, len(request.start)
+        config = copy.copy(settings.config)
+        config.max_length = start + request.new_tokens
+        prompt = torch.tensor([request.prompt], device=device)
+        made = compat.logits_processors(settings.model, config, start, prompt, settings.end_tokens)
+        own = [each for each in made if not isinstance(each, _MINIMUMS)]
+        given, extra = settings.penalties, list(settings.logits_processors)
+        if given.presence_penalty or given.frequency_penalty:
+            extra.insert(0, _Penalties(given.presence_penalty or 0, given.frequency_penalty or 0, start))
+        first = next((at for at, each in enumerate(own) if _is_warper(each)), len(own))
+        own = [*([_Bias(given.logit_bias, device)] if given.logit_bias else []), *own[:first], *extra, *own[first:]]
+        self._warpers: list[Any] = []
+        """These follow the others and read only the scores, so they can take many prompts' rows at once."""
+        while own and _is_warper(own[-1]) and not any(own[-1] is each for each in extra):
+            self._warpers.insert(0, own.pop())
+        self._own, self._matchers = own, matchers
+        self._start = sent(torch.tensor([request.start]), device)
+        ends = [token for token in settings.end_tokens if token < settings.vocabulary]
+        self.ends = sent(torch.tensor(ends, dtype=torch.long), device)
+        """`Picker` bans these until the minimum length, in place of transformers' processors for that."""
+        self.read_history = bool(own or matchers)
+        self.change_scores = bool(own or matchers or self._warpers or config.do_sample)
 
     def apply(self, histories: Sequence[tuple[int, ...]], scores: Tensor, logits: Tensor) -> Tensor:
         """`histories` are the rows' new tokens, equally many in each. `scores` may be changed, and `logits` is not."""
         device = scores.device
-        if device not in self._by_device:
-            start = torch.tensor([self._request.start], device=device)
-            self._by_device[device] = start, processors_for(self._request, device).own
-        start, processors = self._by_device[device]
-        if processors:
+        if self._own:
             new = sent(torch.tensor(histories, dtype=torch.long), device)
-            ids = torch.cat([start.expand(len(new), -1), new], 1)
-            for processor in processors:
+            ids = torch.cat([self._start.expand(len(new), -1), new], 1)
+            for processor in self._own:
                 scores = processor(ids, scores)
         if self._matchers is None:
             return scores
@@ -95,6 +85,8 @@ class OwnProcessors:
         stuck = scores.amax(1, keepdim=True) == -math.inf
         return torch.where(stuck, logits.log_softmax(1).masked_fill_(banned, -math.inf), scores)
 
-    def forget_before(self, length: int) -> None:
-        if self._matchers is not None:
-            self._matchers.forget_before(length)
+    def warped(self, scores: Tensor) -> Tensor:
+        """Applies the temperature, top-k, top-p and the like, which are the same for searches that pick together."""
+        for warper in self._warpers:
+            scores = warper(None, scores)
+        return scores

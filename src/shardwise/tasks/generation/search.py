@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shardwise.machine.capabilities import is_out_of_memory
-from shardwise.tasks.generation.processors import OwnProcessors
+from shardwise.tasks.generation.processors import Processors
 from shardwise.tasks.generation.settings import Request
 
 TopLogprobs = list[dict[str, Any]]
@@ -58,7 +58,9 @@ class Search:
         self._latest = dict.fromkeys(self.draws, Hypothesis((), 0.0))
         self.error: Exception | None = None
         self.fewest_tokens = self.settings.fewest_tokens(request)
-        self.processors = OwnProcessors(request)
+        self._matchers = self.settings.schema.matchers() if self.settings.schema else None
+        self.processors = cache(partial(Processors, request, self._matchers))
+        """It takes the device of the logits, which a new plan can change."""
         self._reaches_stop = reaches_stop
         self._noises = deque[Tensor]()
 
@@ -69,7 +71,8 @@ class Search:
 
     def advance(self, candidates: Sequence[Sequence[Candidate]]) -> None:
         """Extends the rows, given the candidates of each draw."""
-        self.processors.forget_before(self.length)
+        if self._matchers:
+            self._matchers.forget_before(self.length)
         if self._noises:
             self._noises.popleft()
         self.parents = self._extend(candidates)
