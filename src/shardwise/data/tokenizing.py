@@ -73,16 +73,6 @@ def _checked(text: str) -> str:
     return text
 
 
-def _ids(tokenizer: Tokenizer, text: str, special: bool = False, target: bool = False, **options: bool) -> list[int]:
-    if target:
-        check_target_language(tokenizer)
-        return list(
-            tokenizer(text_target=_checked(text), add_special_tokens=special, verbose=False, **options).input_ids
-        )
-    ids: list[int] = tokenizer.encode(_checked(text), add_special_tokens=special, verbose=False, **options)
-    return ids
-
-
 def encode(
     tokenizer: Tokenizer, text: str, *, special: bool = False, most: int | None = None, **options: bool
 ) -> list[int]:
@@ -91,19 +81,21 @@ def encode(
     With `target=True`, here and in `encode_long`, the text is an encoder-decoder model's target.
     """
     if len(text) <= AT_ONCE:
-        return _ids(tokenizer, text, special, **options)[:most]
+        return encode_batch(tokenizer, [text], special=special, **options)[0][:most]
     before, after = added_around(tokenizer, options.get("target", False)) if special else ([], [])
     return list(islice(chain(before, chain.from_iterable(encode_long(tokenizer, [text], **options)), after), most))
 
 
-def encode_batch(tokenizer: Tokenizer, texts: Sequence[str], target: bool = False) -> list[list[int]]:
+def encode_batch(
+    tokenizer: Tokenizer, texts: Sequence[str], target: bool = False, special: bool = False, **options: bool
+) -> list[list[int]]:
     """Tokenizes short texts, which are several times as fast together."""
     if not texts:
         return []
     if target:
         check_target_language(tokenizer)
-    given = {"text_target" if target else "text": list(map(_checked, texts))}
-    return list(tokenizer(**given, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"])
+    given = {"text_target" if target else "text": list(map(_checked, texts)), **options}
+    return list(tokenizer(**given, add_special_tokens=special, return_attention_mask=False, verbose=False).input_ids)
 
 
 def as_source(tokenizer: Tokenizer, target: Sequence[int]) -> Sequence[int]:
@@ -130,7 +122,7 @@ def encode_with_spans(tokenizer: Tokenizer, text: str, offset: int, **options: b
 
 
 def added_around(tokenizer: Tokenizer, target: bool = False) -> Frame:
-    bare, full = _ids(tokenizer, "a", False, target), _ids(tokenizer, "a", True, target)
+    bare, full = (encode(tokenizer, "a", special=special, target=target) for special in (False, True))
     start = next(at for at in range(len(full) + 1) if full[at : at + len(bare)] == bare)
     return Frame(full[:start], full[start + len(bare) :])
 
@@ -143,7 +135,7 @@ def _pieces(tokenizer: Tokenizer, chunks: Iterable[str], options: dict[str, bool
     """
 
     def ids_of(text: str) -> list[int]:
-        return _ids(tokenizer, text, **options)
+        return encode_batch(tokenizer, [text], **options)[0]
 
     text, start, overlap, wanted, warned = "", 0, 0, _PIECE, False
     for chunk in (each[at : at + _PIECE] for each in chunks for at in range(0, len(each), _PIECE)):
