@@ -11,7 +11,7 @@ from shardwise.compat import Tokenizer
 from shardwise.data.chat.reply_form import PIECE, CallForm
 from shardwise.data.forms.tools import calls_of
 from shardwise.data.readers.rows import BadRow, ToolCall
-from shardwise.tasks.generation.one_of import kinds_allowed
+from shardwise.tasks.generation.schema import kinds_allowed
 
 GAP = r"\s{0,16}"
 """White space at a mark is free. The limit bounds the text that a stream holds back."""
