@@ -12,7 +12,6 @@ from shardwise.serve.protocols.base import Answer, Protocol, encoded, new_id
 from shardwise.serve.protocols.completions import ChatCompletions, TextCompletions
 from shardwise.serve.protocols.responses import Responses
 from shardwise.tasks.generation.completions import Completion
-from shardwise.tasks.generation.token_bytes import TokenBytes
 
 _CHAT = "/v1/chat/completions"
 _PROTOCOLS: dict[str, type[Protocol]]
@@ -22,7 +21,7 @@ _PROTOCOLS = {_CHAT: ChatCompletions, "/v1/completions": TextCompletions, "/v1/r
 def _protocol(batch: Mapping[str, Any], session: Session) -> Protocol:
     if (kind := _PROTOCOLS.get(str(batch.get("url", _CHAT)))) is None:
         raise ShardwiseError(f"its url must be one of {', '.join(_PROTOCOLS)}")
-    protocol = kind(batch["body"], TokenBytes(session.tokenizer))
+    protocol = kind(batch["body"], session.tokenizer)
     if protocol.call.streamed or protocol.call.prompt_logprobs or len(protocol.call.prompts) != 1:
         raise ShardwiseError("it must have one prompt, and neither stream nor echo with logprobs")
     return protocol

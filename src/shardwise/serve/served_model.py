@@ -13,7 +13,6 @@ from shardwise.options.generation import GenerationOptions
 from shardwise.serve.protocols.base import Call, Protocol, Refusal
 from shardwise.tasks.generation.requests import seed_at
 from shardwise.tasks.generation.settings import Request, Settings
-from shardwise.tasks.generation.token_bytes import TokenBytes
 
 _MOST_CONTAINERS = 100_000
 """Parsed JSON takes up to 200 bytes for each list or object, however short its text is."""
@@ -23,7 +22,7 @@ class ServedModel:
     """Its methods tokenize, so one thread calls them, apart from the event loop and the engine."""
 
     def __init__(self, session: Session, name: str, defaults: GenerationOptions, max_length: int) -> None:
-        self._session, self._tokens, self.max_length = session, TokenBytes(session.tokenizer), max_length
+        self._session, self.max_length = session, max_length
         self._defaults = {name: getattr(defaults, name) for name in names_of(defaults)}
         self._defaults |= {"continue_final_message": bool(defaults.continue_final_message), "num_return_sequences": 1}
         self.adapters = {name: defaults.adapter} | {each: each for each in session.spec.adapters}
@@ -36,7 +35,7 @@ class ServedModel:
             value = pydantic_core.from_json(body, allow_inf_nan=False, cache_strings=False)
         except ValueError as error:
             raise Refusal(f"The body is not valid JSON: {error}.") from None
-        protocol = kind(value, self._tokens)
+        protocol = kind(value, self._session.tokenizer)
         self.check_name(protocol.call.model)
         return protocol
 

@@ -6,16 +6,18 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 from uuid import uuid4
 
 import pydantic_core
 
+from shardwise.compat import Tokenizer
 from shardwise.data.tokens import Messages, Prompt
 from shardwise.errors import ShardwiseError, did_you_mean
 from shardwise.tasks.generation.completions import Completion, Delta
 from shardwise.tasks.generation.search import TopLogprobs
-from shardwise.tasks.generation.token_bytes import TokenBytes
+from shardwise.tasks.generation.text import token_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -154,8 +156,12 @@ class Protocol(ABC):
     id_prefix: str
     after_stream = b""
 
-    def __init__(self, value: Any, tokens: TokenBytes) -> None:
-        self._tokens, self._id, self._created = tokens, new_id(self.id_prefix), int(time.time())
+    def __init__(self, value: Any, tokenizer: Tokenizer) -> None:
+        self._bytes_of, self._id, self._created = (
+            partial(token_bytes, tokenizer),
+            new_id(self.id_prefix),
+            int(time.time()),
+        )
         body = Body(value)
         self.call = Call(body.require("model", str), streamed=bool(body.take("stream", bool)))
         self._read(body)

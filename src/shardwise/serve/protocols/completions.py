@@ -92,7 +92,7 @@ class ChatCompletions(_Choices):
 
     def _logprobs(self, part: Completion | Delta) -> Json | None:
         def entry(token: int, logprob: float | None) -> Json:
-            spelling = self._tokens.of(token)
+            spelling = self._bytes_of(token)
             return {"token": spelling.decode(errors="replace"), "logprob": logprob, "bytes": list(spelling)}
 
         content = [
@@ -137,7 +137,7 @@ class TextCompletions(_Choices):
 
     def _prompt_text(self, prompt: int, ids: Sequence[int]) -> str:
         given = self.call.prompts[prompt]
-        return given if isinstance(given, str) else b"".join(map(self._tokens.of, ids)).decode(errors="replace")
+        return given if isinstance(given, str) else b"".join(map(self._bytes_of, ids)).decode(errors="replace")
 
     def _choice(self, index: int, answer: Answer, completion: Completion, *, last_chunk: bool) -> Json:
         if last_chunk and not self.call.prompt_logprobs:
@@ -155,14 +155,14 @@ class TextCompletions(_Choices):
         offsets, tops = [], list[Json | None]()
         for token, logprob, top in scored:
             offsets.append(self._offsets[index])
-            self._offsets[index] += len(self._decoders[index].decode(self._tokens.of(token)))
+            self._offsets[index] += len(self._decoders[index].decode(self._bytes_of(token)))
             others = {self._name(each["token_id"]): each["logprob"] for each in reversed(top or [])}
             tops.append(None if top is None else {self._name(token): logprob} | others)
         names, logprobs = [self._name(each[0]) for each in scored], [each[1] for each in scored]
         return {"tokens": names, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets}
 
     def _name(self, token: int) -> str:
-        return self._tokens.of(token).decode(errors="backslashreplace")
+        return self._bytes_of(token).decode(errors="backslashreplace")
 
     def opening(self, prompts: Sequence[Sequence[int]]) -> Iterator[Json]:
         count = self.call.choices

@@ -6,6 +6,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
 
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
 from shardwise.compat import Tokenizer
 
 _PROMPT_TAILS = (8, 128)  # the longer is read if the shorter has only special tokens
@@ -15,6 +17,8 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 # The next token can change these endings: a part of a character, and the mark of a word that goes on (CTRL's).
 _OPEN_ENDINGS = (_INCOMPLETE, "@@")
 _TIDIED_ENDING = re.compile(r"([ ']| n| '[vr])\Z")  # such as the beginning of " ." or " n't"
+_BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
+_ONE_BYTE = re.compile("<0x([0-9A-F]{2})>")
 
 
 def tidies_spaces(tokenizer: Tokenizer) -> bool:
@@ -162,3 +166,15 @@ class Transcript:
         branch.take()
         rest = branch._unsafe + branch._unsettled
         return any(stop in rest for stop in self._stop)
+
+
+def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
+    """Spells a single token, which may hold only part of a character."""
+    # It is decoded twice over, because many tokenizers drop the space with which a text begins.
+    once, twice = (tokenizer.decode([token] * count, clean_up_tokenization_spaces=False) for count in (1, 2))
+    if _INCOMPLETE not in once:
+        return str(twice[len(once) :]).encode()
+    piece = tokenizer.convert_ids_to_tokens(token)
+    if byte := _ONE_BYTE.fullmatch(piece):
+        return bytes.fromhex(byte[1])
+    return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else str(once).encode()
