@@ -1,12 +1,11 @@
 """Finds what a model must write, from how a chat's text grows with each reply."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from shardwise.data.chat.coverage import left_out
-from shardwise.data.chat.template import QUESTION, Template, mark
+from shardwise.data.chat.template import QUESTION, Template, left_out, mark, refuse
 from shardwise.data.forms.messages import inline_reasoning
 from shardwise.data.readers.rows import BadRow, Chat, Message
 from shardwise.data.remarks import Remarks
@@ -29,12 +28,6 @@ class _Reply:
 
 def _shared(one: str, other: str) -> int:
     return len(one) if other.startswith(one) else shared_length(one, other)
-
-
-def refuse(lost: Iterable[str]) -> None:
-    """A chat is not learned without a part that it has, so the first lost part makes it a bad row."""
-    for part in lost:
-        raise BadRow(f"the chat template has no place for {part}; choose another --chat-template")
 
 
 class Replies:
