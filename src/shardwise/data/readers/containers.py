@@ -11,9 +11,15 @@ from typing import Any
 
 from shardwise.data.readers import parlai
 from shardwise.data.readers.json_rows import has_known_key, json_rows
-from shardwise.data.readers.padding import unpadded, unpadded_row
 from shardwise.data.readers.rows import Row
-from shardwise.data.readers.table_rows import ROWS_BEFORE_HEADER, delimited_rows, find_header, parquet_rows
+from shardwise.data.readers.table_rows import (
+    ROWS_BEFORE_HEADER,
+    delimited_rows,
+    find_header,
+    parquet_rows,
+    unpadded,
+    unpadded_row,
+)
 from shardwise.data.readers.text_files import open_text, read_chunks
 from shardwise.data.remarks import Remarks
 from shardwise.errors import ShardwiseError, first_line, import_extra

@@ -4,14 +4,13 @@ import csv
 import gzip
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from shardwise.data.readers.json_values import VALUE_LIMIT, as_mapping
-from shardwise.data.readers.padding import unpadded_row
 from shardwise.data.readers.rows import ROW_LIMIT, BadRow, Row
 from shardwise.data.readers.text_files import bounded_lines, open_text
 from shardwise.data.remarks import Remarks
@@ -193,3 +192,24 @@ def parquet_rows(path: Path) -> Iterator[Row]:
         raise ShardwiseError(
             f"{path} cannot be read as Parquet: {first_line(error)}.\nFetch or save it again."
         ) from error
+
+
+def unpadded(value: Any, feature: Any = None) -> Any:
+    """Removes the nulls with which Arrow gives each object in a column the keys of all the others.
+
+    `feature` is the value's type in `datasets`, if known. A value that is stored as JSON keeps its own nulls.
+    """
+    if type(feature).__name__ == "Json":
+        return value
+    value = value.tolist() if getattr(value, "dtype", None) == "O" else value  # how pandas holds Arrow's lists
+    if isinstance(value, dict):
+        features = feature if isinstance(feature, Mapping) else {}
+        return {key: unpadded(item, features.get(key)) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and not isinstance(value[0], int | float):
+        return [unpadded(item, getattr(feature, "feature", None)) for item in value]
+    return value
+
+
+def unpadded_row(row: Any, features: Any = None) -> Any:
+    """A row keeps its own empty columns, which error messages list."""
+    return dict.fromkeys(row) | unpadded(row, features) if isinstance(row, dict) else row
