@@ -49,7 +49,7 @@ class Processors:
         settings, start = request.settings, len(request.start)
         config = copy.copy(settings.config)
         config.max_length = start + request.new_tokens
-        prompt = torch.tensor([request.prompt], device=device)
+        prompt = sent(torch.tensor([request.prompt]), device)
         made = compat.logits_processors(settings.model, config, start, prompt, settings.end_tokens)
         own = [each for each in made if not isinstance(each, _MINIMUMS)]
         given, extra = settings.penalties, list(settings.logits_processors)
