@@ -234,17 +234,13 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
 
     @process_settings()
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
-        session, alike = self._current(), dict[str, list[int]]()
-        for index, request in enumerate(requests):
-            alike.setdefault(repr(sorted(request.args[1].items())), []).append(index)
-        answers, questions = {}, {}
-        for indices in alike.values():
-            options = self._generation_options(requests[indices[0]].args[1])
-            seed = seed_at(seed_of_call(session.settings(options)), indices[0])  # so that no two groups draw alike
-            for at, index in enumerate(indices):
-                questions[index] = (*self._prompt(requests[index].args[0], options), seed_at(seed, at), options)
-        ordered = [questions[index] for index in range(len(requests))]
-        for index, completions in session.run_on_all_ranks("complete_each", ordered, self._think_end_token):
+        session, known, questions, answers = self._current(), {}, [], {}
+        for index, (context, given) in enumerate(request.args for request in requests):
+            if (key := repr(sorted(given.items()))) not in known:
+                known[key] = (options := self._generation_options(given)), seed_of_call(session.settings(options))
+            options, seed = known[key]
+            questions.append((*self._prompt(context, options), seed_at(seed, index), options))
+        for index, completions in session.run_on_all_ranks("complete_each", questions, self._think_end_token):
             ids, end = completions[0].token_ids, self._think_end_token
             has_answer = end and end in self.tokenizer.decode(ids)  # or else the harness grades the whole text
             text = completions[0].text if has_answer else self.tokenizer.decode(ids, skip_special_tokens=True)
@@ -255,9 +251,7 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
 
     def _generation_options(self, given: dict[str, Any]) -> GenerationOptions:
         values = dict(model_utils.normalize_gen_kwargs(given, _NEW_TOKENS))
-        stop = [
-            each for each in model_utils.handle_stop_sequences(values.pop("until"), self.tokenizer.eos_token) if each
-        ]
+        stop = filter(None, model_utils.handle_stop_sequences(values.pop("until"), self.tokenizer.eos_token))
         values["max_new_tokens"] = values.pop("max_gen_toks")
         return replace(parse(GenerationOptions, values), stop=tuple(stop), batch_size=self._batch_size)
 

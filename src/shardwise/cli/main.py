@@ -99,18 +99,6 @@ def _say(message: object) -> None:
     print(message, file=sys.stderr)
 
 
-def _dispatch(arguments: Sequence[str]) -> int:
-    require_unix()
-    try:
-        status = int(app(_switches_joined(arguments)) or 0)
-    except OSError as error:
-        if error.errno not in _NO_SPACE:
-            raise
-        raise ShardwiseError(f"A file cannot be written: {first_line(error)}.\nFree some space.") from error
-    sys.stdout.flush()  # here, where a failure can still be reported
-    return status
-
-
 @guarded_streams()
 def run(arguments: Sequence[str]) -> int:
     debug = "--debug" in arguments
@@ -123,7 +111,15 @@ def run(arguments: Sequence[str]) -> int:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        return _dispatch(arguments)
+        require_unix()
+        app(_switches_joined(arguments))
+        sys.stdout.flush()  # here, where a failure can still be reported
+        return 0
+    except OSError as error:
+        if error.errno not in _NO_SPACE:
+            raise
+        _say(traceback.format_exc() if debug else f"A file cannot be written: {first_line(error)}.\nFree some space.")
+        return MENDABLE
     except CycloptsError as error:
         _say(f"{_explained(error)}\nAdd --help to see the options.")
         return MENDABLE
