@@ -4,6 +4,9 @@ import gc
 from weakref import WeakSet
 
 import torch
+from torch import nn
+from transformers.activations import FastGELUActivation, NewGELUActivation
+from transformers.pytorch_utils import Conv1D
 
 from shardwise import compat
 from shardwise.errors import ShardwiseError
@@ -12,15 +15,17 @@ from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Structure, find_structure
 from shardwise.model.towers import drop_towers
 from shardwise.runtime.layers.attention.interface import use_shared_attention
-from shardwise.runtime.layers.dropout import use_cheap_dropout
+from shardwise.runtime.layers.dropout import CheapDropout
 from shardwise.runtime.layers.experts import use_sourced_experts
-from shardwise.runtime.layers.fused import fuse_activations, fuse_norms
-from shardwise.runtime.layers.linear import use_sourced_linears
+from shardwise.runtime.layers.fused import TanhGelu, fuse_norms
+from shardwise.runtime.layers.linear import SourcedConv1D, SourcedLinear, use_own_adapter_layers
 from shardwise.runtime.probe import probe
 from shardwise.runtime.root import Autocast, FastPaths, Root
 
+_OUR_LAYERS: dict[type, type] = {nn.Linear: SourcedLinear, Conv1D: SourcedConv1D, nn.Dropout: CheapDropout}
+_OUR_LAYERS |= dict.fromkeys([NewGELUActivation, FastGELUActivation], TanhGelu)
 _LARGE = 2_000_000  # parameters
-_large_modules = WeakSet[torch.nn.Module]()
+_large_modules = WeakSet[nn.Module]()
 
 
 def assemble(
@@ -34,10 +39,11 @@ def assemble(
         use_sourced_experts(model)
     elif any(weight.active_experts for weight in structure.weights):
         structure = _with_own_experts(model, spec)
-    use_sourced_linears(model)
-    fuse_activations(model)
+    for module in model.modules():  # Subclasses of these layers are left alone, as they may have their own forward.
+        if ours := _OUR_LAYERS.get(type(module)):
+            module.__class__ = ours
+    use_own_adapter_layers(model)
     fuse_norms(model)
-    use_cheap_dropout(model)
     if fast.attention:
         use_shared_attention(model)
     else:

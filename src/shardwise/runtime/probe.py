@@ -61,35 +61,27 @@ def probe(spec: ModelSpec, structure: Structure) -> FastPaths:
                 "Use a causal or encoder-decoder language model."
             )
         use_sourced_experts(miniature)
-        experts = has_experts and _passes(partial(trials.scoring, FastPaths()))
+        experts = has_experts and _passes(trials.scoring, FastPaths())
         use_sourced_experts(miniature, used=experts)
-        head = _head_paths(trials)
+        tail = next((kind for kind in get_args(TailKind) if _passes(trials.head, kind)), None)
         use_shared_attention(miniature)
-        if (fast := _attention_paths(trials, structure)) is None:
+        if (fast := _attention_paths(trials)) is None:
             compat.use_attention(miniature, "eager")
-            fast = FastPaths(own_padding=_passes(partial(trials.decoding, FastPaths(own_padding=True))))
-    return replace(fast, head=head.head, head_tail=head.head_tail, experts=experts)
+            fast = FastPaths(own_padding=_passes(trials.decoding, FastPaths(own_padding=True)))
+    return replace(fast, head=tail is not None, head_tail=tail or "none", experts=experts)
 
 
-def _head_paths(trials: "_Trials") -> FastPaths:
-    for kind in get_args(TailKind):
-        fast = FastPaths(head=True, head_tail=kind)
-        if _passes(partial(trials.head, kind)) and _passes(partial(trials.scoring, fast)):
-            return fast
-    return FastPaths()
-
-
-def _attention_paths(trials: "_Trials", structure: Structure) -> FastPaths | None:
+def _attention_paths(trials: "_Trials") -> FastPaths | None:
     """None if our attention does not suit the model. Scoring and decoding are judged apart."""
     plain = FastPaths(attention=True)
-    fast = _passes(partial(trials.scoring, plain)) and _decoding_paths(trials, plain)
+    fast = _passes(trials.scoring, plain) and _decoding_paths(trials, plain)
     if not fast:
         return None
-    may_pack = not structure.is_encoder_decoder and not trials.root.recurrent
-    packing = may_pack and _passes(partial(trials.scoring, replace(plain, packing=True)))
+    may_pack = not trials.root.structure.is_encoder_decoder and not trials.root.recurrent
+    packing = may_pack and _passes(trials.scoring, replace(plain, packing=True))
     trees = replace(fast, packing=packing, trees=True)
     may_check = packing and fast.joining and trials.root.longest_shared_row == math.inf
-    return replace(trees, trees=may_check and _passes(partial(trials.checking, trees)))
+    return replace(trees, trees=may_check and _passes(trials.checking, trees))
 
 
 def _decoding_paths(trials: "_Trials", plain: FastPaths) -> FastPaths | None:
@@ -97,19 +89,19 @@ def _decoding_paths(trials: "_Trials", plain: FastPaths) -> FastPaths | None:
     paged += [replace(joining, whole_prompts=True)] if trials.root.recurrent else []
     paged += [plain] if trials.root.structure.is_encoder_decoder else []  # BART counts positions from its cache.
     for fast in paged:
-        if _passes(partial(trials.decoding, fast)):
+        if _passes(trials.decoding, fast):
             # A replayed step tells the model a fixed length.
             may_replay = fast.joining and trials.root.longest_shared_row == math.inf
-            return replace(fast, replay=may_replay and _passes(partial(trials.replaying, fast)))
+            return replace(fast, replay=may_replay and _passes(trials.replaying, fast))
     own = replace(plain, own_cache=True)
-    if _passes(partial(trials.decoding, padded := replace(own, own_padding=True))):
+    if _passes(trials.decoding, padded := replace(own, own_padding=True)):
         return padded
     return own if _passes(trials.decoding_alone) else None
 
 
-def _passes(trial: Callable[[], bool]) -> bool:
+def _passes(trial: Callable[..., bool], *arguments: object) -> bool:
     try:
-        return trial()
+        return trial(*arguments)
     except Exception:  # a model can raise anything on a cache, mask or argument that it was not written for
         logger.debug("A fast path does not suit this model.", exc_info=True)
         return False
@@ -152,10 +144,8 @@ class _Trials:
             outputs.append(output * torch.logspace(0, 4, output.shape[1])[:, None])
             return outputs[-1].clone()
 
-        with (
-            torch.set_grad_enabled(kind == "curve"),
-            head.register_forward_hook(lambda _, __, output: known_output(kind, output)),
-        ):
+        known = head.register_forward_hook(lambda _, __, output: known_output(kind, output))
+        with known, torch.set_grad_enabled(kind == "curve"):
             measured = self._own_logits(_SEQUENCES[1], [])
         if kind == "curve" and measured.requires_grad:  # a learned scale would get no gradient
             return False
@@ -163,7 +153,8 @@ class _Trials:
         with head.register_forward_hook(amplify):
             logits = self._own_logits(_SEQUENCES[1], TOKENS[:6])
         expected = tail.apply_(outputs[0] + (0 if tail.bias is None else tail.bias))
-        return type(head) is nn.Linear and len(outputs) == 1 and torch.allclose(logits, expected, 1e-5, 1e-6)
+        agrees = type(head) is nn.Linear and len(outputs) == 1 and torch.allclose(logits, expected, 1e-5, 1e-6)
+        return agrees and self.scoring(FastPaths(head=True, head_tail=kind))
 
     def scoring(self, fast: FastPaths) -> bool:
         root = Root(self._miniature, self._structure, fast)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardwise.errors import ShardwiseError
 from shardwise.machine.capabilities import is_out_of_memory
@@ -82,15 +82,11 @@ class Runner:
     def passes(self, examples: Sequence[Example], criterion: Criterion = CROSS_ENTROPY) -> Iterator[list[int]]:
         """Yields the indices of all examples, in groups that fit a pass and waste little of it."""
         root, limit, together = self._root, self.limit, criterion.together
-        bundles = [list(range(first, first + together)) for first in range(0, len(examples), together)]
-        alone = [
-            each
-            for each in bundles
-            if any(len(examples[at].input_ids) > self.structure.rope_rescale_from for at in each)
-        ]
-        alone = alone if root.fast.attention or root.fast.head else bundles  # no probe has shown that padding is safe
-        apart = {each[0] for each in alone}
-        bundles = [each for each in bundles if each[0] not in apart]
+        # A sequence that starts rotary scaling runs alone, and so do all if no probe has shown that padding is safe.
+        longest = self.structure.rope_rescale_from if root.fast.attention or root.fast.head else -1
+        alone, bundles = list[list[int]](), list[list[int]]()
+        for bundle in (list(range(first, first + together)) for first in range(0, len(examples), together)):
+            (alone if any(len(examples[at].input_ids) > longest for at in bundle) else bundles).append(bundle)
         row = int(min(limit.tokens, root.longest_shared_row))
         if not root.fast.packing:
             groups = padded_passes(examples, bundles, limit, self.structure.is_encoder_decoder)
@@ -113,8 +109,29 @@ class Runner:
 
     def non_finite(self, examples: Sequence[Example] | Callable[[], object]) -> ShardwiseError:
         """Returns the error for a NaN or infinity. To find its module, the examples or the function run again."""
-        with torch.no_grad():
-            return explain_non_finite(self._root, examples if callable(examples) else lambda: self.score(examples))
+        root, found = self._root, list[tuple[str, torch.dtype]]()
+
+        def check(name: str, *given: object) -> None:
+            """A hook's last argument is the module's inputs or its output."""
+            values = given[-1][0] if isinstance(given[-1], tuple) and given[-1] else given[-1]
+            if not found and isinstance(values, Tensor) and not values.isfinite().all():
+                found.append((name, values.dtype))
+
+        with ExitStack() as hooks, torch.no_grad():
+            for name, module in list(root.model.named_modules())[1:]:
+                parent = name.rpartition(".")[0] or name  # It computed this module's input.
+                hooks.enter_context(module.register_forward_pre_hook(partial(check, parent)))
+                hooks.enter_context(module.register_forward_hook(partial(check, name)))
+            examples() if callable(examples) else self.score(examples)
+        found.append((root.structure.head or "the head", root.autocast_dtype or root.model.config.dtype))
+        name, dtype = found[0]
+        if torch.float16 in (dtype, root.autocast_dtype):
+            remedy = "float16 overflows past 65504. Use --dtype bfloat16 or --dtype float32."
+        elif root.training:
+            remedy = "Lower --learning-rate, or check that the checkpoint's weights are finite."
+        else:
+            remedy = "The checkpoint's weights may be damaged. Fetch them again."
+        return ShardwiseError(f"NaN or infinity first appears in {name}.\n{remedy}")
 
 
 def fullest_passes(examples: Sequence[Example], bundles: Groups, most: int) -> Groups:
@@ -169,34 +186,3 @@ def padded_passes(examples: Sequence[Example], bundles: Groups, limit: BatchLimi
             longest = own
         groups[-1] += bundle
     return groups
-
-
-def explain_non_finite(root: Root, run: Callable[[], object]) -> ShardwiseError:
-    found: list[tuple[str, torch.dtype]] = []
-
-    def check(name: str, values: object) -> None:
-        first = values[0] if isinstance(values, tuple) and values else values
-        if not found and isinstance(first, Tensor) and not first.isfinite().all():
-            found.append((name, first.dtype))
-
-    def before(name: str, _module: nn.Module, args: object) -> None:
-        check(name.rpartition(".")[0] or name, args)  # the parent computed it between its children
-
-    def after(name: str, _module: nn.Module, _args: object, output: object) -> None:
-        check(name, output)
-
-    with ExitStack() as hooks:
-        for name, module in root.model.named_modules():
-            if name:
-                hooks.enter_context(module.register_forward_pre_hook(partial(before, name)))
-                hooks.enter_context(module.register_forward_hook(partial(after, name)))
-        run()
-    dtype = root.autocast_dtype or root.model.config.dtype
-    name, dtype = found[0] if found else (root.structure.head or "the head", dtype)
-    if torch.float16 in (dtype, root.autocast_dtype):
-        remedy = "float16 overflows past 65504. Use --dtype bfloat16 or --dtype float32."
-    elif root.training:
-        remedy = "Lower --learning-rate, or check that the checkpoint's weights are finite."
-    else:
-        remedy = "The checkpoint's weights may be damaged. Fetch them again."
-    return ShardwiseError(f"NaN or infinity first appears in {name}.\n{remedy}")

@@ -1,7 +1,6 @@
 """Scores examples in one pass, packed into one row if the model allows it, or else padded."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -20,47 +19,41 @@ from shardwise.runtime.root import Root
 
 _Routers = Sequence[Tensor]
 """Holds each router's logits, for the load-balancing loss."""
+_Arranged = tuple[dict[str, Any], Sequence[Tensor]]
+"""Holds the model's inputs, and each example's positions in its flattened output."""
 
 
-@dataclass(frozen=True)
-class _Pass:
+class _Pass(NamedTuple):
     inputs: dict[str, Any]
-    places: Sequence[Tensor]
-    """Holds, for each example, the flattened output positions that predict its labels."""
-    tokens: Sequence[Tensor] = ()
-    """Holds, for each example of a causal model, the positions of its input tokens."""
-
-
-class _Targets(NamedTuple):
-    """Lists a pass's supervised tokens."""
-
+    positions: Sequence[Tensor]
     places: Tensor
+    """Lists the positions that predict a label. The next two have those labels, and their examples."""
     labels: Tensor
     owners: Tensor
 
 
-def _arranged(examples: Sequence[Example], root: Root, device: torch.device, share: bool) -> tuple[_Pass, _Targets]:
+def _arranged(examples: Sequence[Example], root: Root, device: torch.device, share: bool) -> _Pass:
     root.forget_lengths()
     if root.structure.is_encoder_decoder:
         labels = [torch.tensor(example.labels, dtype=torch.long) for example in examples]
-        work = _encoder_decoder(examples, labels, root)
+        inputs, positions = _encoder_decoder(examples, labels, root)
     else:
         labels = [torch.tensor(example.labels[1:], dtype=torch.long) for example in examples]
-        work = _packed(examples, root, device, share) if root.fast.packing else _padded(examples, root)
-    all_labels = torch.cat(labels)
+        sequences = [_read(example, root) for example in examples]
+        inputs, positions = _packed(sequences, root, device, share) if root.fast.packing else _padded(sequences)
+    inputs = {name: sent(value, device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
+    places = torch.cat([own[: len(each)] for own, each in zip(positions, labels, strict=True)])
+    owners, all_labels = torch.repeat_interleave(torch.tensor([len(each) for each in labels])), torch.cat(labels)
     supervised = all_labels != IGNORED
-    owners = torch.repeat_interleave(torch.tensor([len(each) for each in labels]))[supervised]
-    inputs = {name: sent(value, device) if isinstance(value, Tensor) else value for name, value in work.inputs.items()}
-    targets = _Targets(torch.cat(list(work.places))[supervised], all_labels[supervised], owners)
-    return _Pass(inputs, work.places, work.tokens), targets
+    return _Pass(inputs, positions, places[supervised], all_labels[supervised], owners[supervised])
 
 
 def head_inputs(
     examples: Sequence[Example], root: Root, device: torch.device
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """Returns the final hidden states that predict the targets, and a function from those to logits."""
-    work, targets = _arranged(examples, root, device, share=True)
-    head, hidden, tail, _ = _up_to_head(root, work.inputs, targets.places)
+    work = _arranged(examples, root, device, share=True)
+    head, hidden, tail, _ = _up_to_head(root, work.inputs, work.places)
     device = hidden.device
     return hidden, lambda states: root(lambda _: head_logits(head, tail, autocast_input(sent(states, device))))
 
@@ -77,19 +70,19 @@ def score_examples(
 
     A common prefix is computed once. Training does that only with `share`, as dropout would differ.
     """
-    work, (places, labels, owners) = _arranged(examples, root, device, share or not root.training)
+    inputs, positions, places, labels, owners = _arranged(examples, root, device, share or not root.training)
     if root.fast.head:
-        head, hidden, tail, routers = _up_to_head(root, work.inputs, places)
+        head, hidden, tail, routers = _up_to_head(root, inputs, places)
         loss, logprobs, greedy = head_scores(head, hidden, sent(labels, hidden.device), loss_scale, tail, token_loss)
     else:
-        logits, routers = _forward(root, work.inputs)
+        logits, routers = _forward(root, inputs)
         logits = logits.flatten(0, 1)[sent(places, logits.device)]
         loss, logprobs, greedy = logit_scores(logits, sent(labels, logits.device), token_loss)
     tokens = torch.stack([logprobs.float(), greedy.float()])
     scores = Scores(loss, tokens if torch.is_grad_enabled() else tokens.cpu(), owners, len(examples))
     if not root.balances_experts:
         return scores
-    balance = balancing_loss(root, routers, examples, work.tokens).to(loss.device)
+    balance = balancing_loss(root, routers, examples, positions).to(loss.device)
     return scores._replace(loss=loss + root.router_aux_loss_coef * balance, balance=float(balance.detach()))
 
 
@@ -135,13 +128,8 @@ def _up_to_head(root: Root, inputs: dict[str, Any], places: Tensor) -> tuple[nn.
 
     with head.register_forward_pre_hook(take), head.register_forward_hook(replace):
         logits, routers = _forward(root, inputs)
-    hidden = taken.pop()
-    return (
-        head,
-        hidden.index_select(0, sent(places, hidden.device)),
-        measured_tail(root.fast.head_tail, logits),
-        routers,
-    )
+    hidden, tail = taken.pop(), measured_tail(root.fast.head_tail, logits)
+    return head, hidden.index_select(0, sent(places, hidden.device)), tail, routers
 
 
 def pad(sequences: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor, Tensor]:
@@ -151,8 +139,10 @@ def pad(sequences: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor
     return ids.clamp(min=0), (ids >= 0).long()
 
 
-def _places(lengths: Sequence[int], row_length: int) -> list[Tensor]:
-    return [torch.arange(length) + row * row_length for row, length in enumerate(lengths)]
+def _positions(rows: Sequence[Sized]) -> list[Tensor]:
+    """Returns where each row's tokens are, once the rows are padded and flattened."""
+    longest = max(map(len, rows))
+    return [torch.arange(len(row)) + at * longest for at, row in enumerate(rows)]
 
 
 def _read(example: Example, root: Root) -> Sequence[int]:
@@ -161,11 +151,9 @@ def _read(example: Example, root: Root) -> Sequence[int]:
     return ids[:-1] if 1 < len(ids) <= root.structure.rope_rescale_from and not root.balances_experts else ids
 
 
-def _packed(examples: Sequence[Example], root: Root, device: torch.device, share: bool) -> _Pass:
-    sequences = [_read(example, root) for example in examples]
+def _packed(sequences: Sequence[Sequence[int]], root: Root, device: torch.device, share: bool) -> _Arranged:
     packed_batch = pack(sequences, share=share, by_sequence=root.training or _has_varlen(sequences, root, device))
-    places = [path[: len(each.input_ids) - 1] for path, each in zip(packed_batch.paths, examples, strict=True)]
-    return _Pass(packed_batch.inputs(), places, packed_batch.paths)
+    return packed_batch.inputs(), packed_batch.paths
 
 
 def _has_varlen(sequences: Sequence[Sequence[int]], root: Root, device: torch.device) -> bool:
@@ -176,14 +164,12 @@ def _has_varlen(sequences: Sequence[Sequence[int]], root: Root, device: torch.de
     return 2 * sum(map(shared_length, ordered, ordered[1:])) <= sum(map(len, ordered))
 
 
-def _padded(examples: Sequence[Example], root: Root) -> _Pass:
-    sequences = [_read(example, root) for example in examples]
+def _padded(sequences: Sequence[Sequence[int]]) -> _Arranged:
     ids, mask = pad(sequences)
-    places = _places([len(example.input_ids) - 1 for example in examples], ids.shape[1])
-    return _Pass({"input_ids": ids, "attention_mask": mask}, places, _places(list(map(len, sequences)), ids.shape[1]))
+    return {"input_ids": ids, "attention_mask": mask}, _positions(sequences)
 
 
-def _encoder_decoder(examples: Sequence[Example], labels: list[Tensor], root: Root) -> _Pass:
+def _encoder_decoder(examples: Sequence[Example], labels: list[Tensor], root: Root) -> _Arranged:
     ids, mask = pad([example.input_ids for example in examples])
     targets = pad_sequence(labels, batch_first=True, padding_value=IGNORED)
     if hasattr(root.model, "prepare_decoder_input_ids_from_labels"):
@@ -194,5 +180,4 @@ def _encoder_decoder(examples: Sequence[Example], labels: list[Tensor], root: Ro
     for row, example in enumerate(examples):
         if isinstance(example, Continuation):  # mBART would otherwise start from the last label
             shifted[row, : len(example.lead)] = torch.tensor(example.lead)
-    inputs = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted}
-    return _Pass(inputs, _places([len(each) for each in labels], targets.shape[1]))
+    return {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted}, _positions(labels)

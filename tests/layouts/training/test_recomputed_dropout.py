@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import shardwise
-from shardwise.runtime.layers.recomputed import recomputed
+from shardwise.runtime.layers.backward import recomputed
 from tests.support import models, oracle
 
 pytestmark = [pytest.mark.shallow, pytest.mark.steps_only]

@@ -29,7 +29,7 @@ def test_outputs_and_gradients(monkeypatch, kind, value_size, window):
     *states, sinks = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
     settings = AttentionSettings(0.4, 1.5 if kind == "soft cap" else None, sinks=sinks if kind == "sinks" else None)
     sees = torch.ones(TOKENS, TOKENS, dtype=torch.bool).tril().triu(1 - (window or TOKENS))
-    found = softmax_attention(*states, window and sees, window is None, None, settings)
+    found = softmax_attention(*states, settings._replace(sees=window and sees, causal=window is None))
     expected, weights = formula(*states, sees, settings.softcap, settings.sinks), torch.randn_like(found)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
@@ -46,5 +46,5 @@ def test_capped_scores_are_not_kept_for_backward(monkeypatch):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        softmax_attention(query, query, query, None, True, None, AttentionSettings(1.0, 2.0))
+        softmax_attention(query, query, query, AttentionSettings(1.0, 2.0, causal=True))
     assert 0 < sum(kept.values()) < 4 * query.nbytes

@@ -1,9 +1,9 @@
 """Gradient checkpointing. Weights are fetched inside the recomputed call, so streamed ones are read again."""
 
+import operator
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,19 +16,9 @@ from shardwise.compat.patching import attach
 from shardwise.layouts.offload.workspace import Link, Workspace
 from shardwise.planning.costs import FLOAT
 from shardwise.planning.plan import Plan
-from shardwise.runtime.layers.recomputed import recomputed
+from shardwise.runtime.layers.backward import recomputed
 from shardwise.runtime.root import Root
 from shardwise.weights.stores import Store
-
-
-@dataclass(frozen=True, eq=False)
-class _Stored:
-    store: Store
-    link: Link
-    shape: torch.Size
-    dtype: torch.dtype
-    before: Store | None
-    """Holds the input of the block before, which backward needs next."""
 
 
 class BlockInputs:
@@ -37,52 +27,47 @@ class BlockInputs:
     def __init__(self, root: Root, plan: Plan, workspace: Workspace) -> None:
         assert plan.settings.inputs_on is not None
         self._size = plan.settings.limit.tokens * root.structure.width
-        self._free: dict[torch.device, list[Store]] = {}
-        self._links: dict[torch.device, Link] = {}
+        self._free: dict[torch.device, list[tuple[Store, Link]]] = {}
         self._last: Store | None = None
         for unit in root.structure.blocks:
             link = workspace.link(device := plan.places[unit.name].computes)
-            self._links[link.device] = link
-            self._free.setdefault(link.device, []).extend(
-                workspace.store((self._size,), plan.settings.inputs_on, copied_to=device) for _ in unit.modules
-            )
+            stores = (workspace.store((self._size,), plan.settings.inputs_on, copied_to=device) for _ in unit.modules)
+            self._free.setdefault(link.device, []).extend((store, link) for store in stores)
 
     def storing(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Runs a block. If autograd saves its input, that goes to a store. Other tensors, such as masks, stay."""
         if not args and "hidden_states" in kwargs:  # it is the first argument, and only those by position are saved
             args = (kwargs.pop("hidden_states"),)
         # The hooks live until backward, so they must not hold the tensor.
-        with saved_tensors_hooks(partial(self._pack, id(args[0])), self._unpack) if args else nullcontext():
+        with saved_tensors_hooks(partial(self._pack, id(args[0])), operator.call) if args else nullcontext():
             return forward(*args, **kwargs)
 
-    def _pack(self, wanted: int, tensor: Tensor) -> Tensor | _Stored:
+    def _pack(self, wanted: int, tensor: Tensor) -> Callable[[], Tensor]:
+        """Returns a function that gives the tensor back. Its store is free again once that function is dropped."""
         free = self._free.get(tensor.device)
         if id(tensor) != wanted or not free or tensor.nbytes > self._size * FLOAT or tensor.nbytes % FLOAT:
-            return tensor.detach()
-        stored = _Stored(free.pop(), self._links[tensor.device], tensor.shape, tensor.dtype, self._last)
-        weakref.finalize(stored, free.append, stored.store)
-        self._last = stored.store
-        for part, tile in self._tiles(stored, tensor.detach().contiguous(), save=True):
-            tile.copy_(part)
-        return stored
+            return partial(Tensor.detach, tensor.detach())
+        store, link = free.pop()
+        unpack, self._last = partial(_unpack, store, link, tensor.shape, tensor.dtype, self._last), store
+        weakref.finalize(unpack, free.append, (store, link))
+        _copy(store, link, tensor.detach().contiguous(), save=True)
+        return unpack
 
-    def _unpack(self, stored: Tensor | _Stored) -> Tensor:
-        if isinstance(stored, Tensor):
-            return stored
-        if stored.before is not None:
-            stored.before.read_ahead()
-        tensor = torch.empty(stored.shape, dtype=stored.dtype, device=stored.link.device)
-        for part, tile in self._tiles(stored, tensor, save=False):
-            part.copy_(tile)
-        return tensor
 
-    @staticmethod
-    def _tiles(stored: _Stored, tensor: Tensor, *, save: bool) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each part of the tensor, with the tile of the store that it belongs in. Both are in the tensor's dtype."""
-        step = stored.link.size
-        for index, part in enumerate(tensor.view(-1).split(step * FLOAT // tensor.itemsize)):
-            with stored.link.tile(stored.store, index * step, part.nbytes // FLOAT, load=not save, save=save) as tile:
-                yield part, tile.view(tensor.dtype)
+def _unpack(store: Store, link: Link, shape: torch.Size, dtype: torch.dtype, before: Store | None) -> Tensor:
+    """`before` holds the input of the block before, which backward needs next."""
+    if before is not None:
+        before.read_ahead()
+    return _copy(store, link, torch.empty(shape, dtype=dtype, device=link.device), save=False)
+
+
+def _copy(store: Store, link: Link, tensor: Tensor, *, save: bool) -> Tensor:
+    """Copies the tensor's bytes to the store or from it, a tile at a time, and returns the tensor."""
+    for index, part in enumerate(tensor.view(-1).split(link.size * FLOAT // tensor.itemsize)):
+        with link.tile(store, index * link.size, part.nbytes // FLOAT, load=not save, save=save) as tile:
+            target, source = (tile.view(tensor.dtype), part) if save else (part, tile.view(tensor.dtype))
+            target.copy_(source)
+    return tensor
 
 
 def checkpoint_blocks(root: Root, inputs: BlockInputs | None = None) -> None:

@@ -14,7 +14,7 @@ from shardwise.options.training import OptimizerOptions
 from shardwise.planning.plan import Plan
 from shardwise.runtime.criterion import CROSS_ENTROPY, Criterion
 from shardwise.runtime.examples import Example, Scores
-from shardwise.runtime.layers.token_loss import TokenLoss
+from shardwise.runtime.layers.backward import with_backward
 from shardwise.runtime.root import Root
 from shardwise.runtime.runner import BatchLimit, Runner
 from shardwise.weights.sources import Computed, TensorSource
@@ -27,15 +27,9 @@ class LockstepRunner(Runner):
         super().__init__(model.root, model.context, limit, call)
         self._group = group
 
-    def score(
-        self,
-        examples: Sequence[Example],
-        loss_scale: float | None = None,
-        loss: TokenLoss | None = None,
-        share: bool = False,
-    ) -> Scores:
+    def score(self, *arguments: Any, **options: Any) -> Scores:
         self._group.any(True)
-        return super().score(examples, loss_scale, loss, share)
+        return super().score(*arguments, **options)
 
     def passes(self, examples: Sequence[Example], criterion: Criterion = CROSS_ENTROPY) -> Iterator[list[int]]:
         yield from super().passes(examples, criterion)
@@ -94,16 +88,5 @@ def _reaching_weights(block: nn.Module, forward: Callable[..., Any], *args: Any,
 
 def with_zero_gradient(value: Tensor, weight: Tensor) -> Tensor:
     """Returns `value`, made to depend on `weight`. The weight's gradient is complete only after the value's is."""
-    linked: Tensor = _ZeroGradient.apply(value, weight)  # type: ignore[no-untyped-call]
-    return linked
-
-
-class _ZeroGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, weight: Tensor) -> Tensor:
-        ctx.zeros = weight.new_zeros(()).expand(weight.shape)
-        return value.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        return gradient, ctx.zeros
+    zeros = weight.new_zeros(()).expand(weight.shape)
+    return with_backward(lambda value, _: value.detach(), lambda grad: [grad, zeros], value, weight)

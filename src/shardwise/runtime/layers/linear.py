@@ -30,14 +30,9 @@ class SourcedConv1D(Conv1D):  # type: ignore[misc]
         return project(x, self.weight, self.bias, inputs_first=True)
 
 
-def use_sourced_linears(model: nn.Module) -> None:
-    """Subclasses of these layers are left alone, as they may have a forward of their own."""
+def use_own_adapter_layers(model: nn.Module) -> None:
     for module in model.modules():
-        if type(module) is nn.Linear:
-            module.__class__ = SourcedLinear
-        elif type(module) is Conv1D:
-            module.__class__ = SourcedConv1D
-        elif hasattr(module, "cast_input_dtype_enabled"):
+        if hasattr(module, "cast_input_dtype_enabled"):
             # PEFT would widen an adapter's input for autocast to narrow again, and backward would keep that copy.
             compat.attach(module, cast_input_dtype_enabled=False)
             if type(module).__name__ == "Linear" and not getattr(module, "lora_variant", None):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.model.lora.layers import new_logits
+from shardwise.runtime.layers.backward import with_backward
 from shardwise.runtime.layers.linear import add_outer_product, autocast_input, multiply, summed_gradient
 from shardwise.runtime.layers.token_loss import TokenLoss, softmax_in_place
 from shardwise.sizes import MIB
@@ -98,9 +99,7 @@ def head_scores(
     if not torch.is_grad_enabled():
         scores, greedy = scored(loss)
         return -scores.sum(), scores, greedy
-    total, scores = _HeadLoss.apply(
-        hidden, head.weight, *_additions(head, tail, hidden), labels, loss_scale, tail, loss
-    )  # type: ignore[no-untyped-call]
+    total, scores = _differentiated(head, hidden, labels, loss_scale, tail, loss or TokenLoss())
     return total, scores, torch.zeros_like(labels, dtype=torch.bool)
 
 
@@ -147,38 +146,25 @@ def _likeliest(logits: Tensor) -> Tensor:
     return torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
 
 
-class _HeadLoss(torch.autograd.Function):
-    """Works out the gradients along with the loss, while each chunk's probabilities are at hand.
-
-    `new` holds logits that replace those in `columns`.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        new: Tensor | None,
-        columns: Tensor,
-        labels: Tensor,
-        loss_scale: float | None,
-        tail: HeadTail,
-        loss: TokenLoss | None,
-    ) -> tuple[Tensor, Tensor]:
-        to_hidden = torch.empty_like(hidden, dtype=torch.float32)
-        to_weight = None
-        if ctx.needs_input_grad[1]:
-            to_weight = to_hidden.new_zeros(weight.shape) if loss_scale is None else summed_gradient(weight)
-        to_bias = to_hidden.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
-        to_new = None if new is None else to_hidden.new_empty(new.shape)
-        logprobs = to_hidden.new_empty(len(labels))
+def _differentiated(
+    head: nn.Linear, hidden: Tensor, labels: Tensor, loss_scale: float | None, tail: HeadTail, loss: TokenLoss
+) -> tuple[Tensor, Tensor]:
+    """Works out the gradients along with the loss, while each chunk's probabilities are at hand."""
+    weight, (bias, new, columns) = head.weight, _additions(head, tail, hidden)
+    to_hidden = torch.empty_like(hidden, dtype=torch.float32)
+    to_weight = None
+    if weight.requires_grad:
+        to_weight = to_hidden.new_zeros(weight.shape) if loss_scale is None else summed_gradient(weight)
+    to_bias = to_hidden.new_zeros(len(weight)) if bias is not None and bias.requires_grad else None
+    to_new = None if new is None else to_hidden.new_empty(new.shape)
+    logprobs = to_hidden.new_empty(len(labels))
+    with torch.no_grad():
         for chunk in _chunks(labels, len(weight)):
             grad = multiply(hidden[chunk], weight, bias, inputs_first=False).float()
             if new is not None:
                 grad[:, columns] = new[chunk].float()
             slope = tail.slope(tail.apply_(grad))
-            logprobs[chunk] = (loss or TokenLoss()).differentiate(grad, labels[chunk], chunk)
+            logprobs[chunk] = loss.differentiate(grad, labels[chunk], chunk)
             if slope is not None:
                 grad *= slope
             del slope
@@ -192,11 +178,9 @@ class _HeadLoss(torch.autograd.Function):
             if to_weight is not None:
                 add_outer_product(to_weight, grad, hidden[chunk], 1.0 if loss_scale is None else loss_scale)
             del grad
-        ctx.gradients = to_hidden, to_weight if loss_scale is None else None, to_bias, to_new
-        ctx.mark_non_differentiable(logprobs)
-        return -logprobs.sum(), logprobs
+    gradients: list[Any] = [(to_hidden, to_weight if loss_scale is None else None, to_bias, to_new)]
 
-    @staticmethod
-    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), *[None] * 5
+    def backward(scale: Tensor) -> list[Tensor | None]:
+        return [None if each is None else each.mul_(scale) for each in gradients.pop()]  # so the graph lets go of them
+
+    return with_backward(lambda *_: -logprobs.sum(), backward, hidden, weight, bias, new), logprobs

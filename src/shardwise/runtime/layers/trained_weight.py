@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardwise.runtime.layers.backward import with_backward
 from shardwise.runtime.layers.lazy_weight import LazyWeight
 from shardwise.weights.sources import Move, TensorSource
 
@@ -58,26 +59,16 @@ def _move_to_store(weight: Any) -> None:
         weight.gradient.add(whole.to_dense())
 
 
-def _embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
+def _embedding(ids: Tensor, weight: TrainedWeight, padding_idx: int | None = None, **options: Any) -> Tensor:
+    """torch's own backward would make a gradient as large as the whole embedding."""
     if options.get("max_norm") is not None or options.get("scale_grad_by_freq") or not weight.requires_grad:
         return functional.embedding(ids, weight, padding_idx, **options)
-    padding = None if padding_idx is None else padding_idx % len(weight)
-    rows: Tensor = _Lookup.apply(ids, weight, padding)  # type: ignore[no-untyped-call]
-    return rows
 
+    def backward(grad: Tensor) -> list[None]:
+        rows = ids.cpu().flatten()
+        if padding_idx is not None:  # the padding token's row is never trained, and no row has this id
+            rows = rows.masked_fill(rows == padding_idx % weight.source.length, -1)
+        weight.gradient.add_rows(rows, grad.reshape(len(rows), grad.shape[-1]))
+        return [None]
 
-class _Lookup(torch.autograd.Function):
-    """torch's own backward would make a gradient as large as the whole embedding."""
-
-    @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: TrainedWeight, padding: int | None) -> Tensor:
-        ctx.ids, ctx.gradient, ctx.padding = ids, weight.gradient, padding
-        return torch.embedding(weight, ids).detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        ids = ctx.ids.cpu().flatten()
-        if ctx.padding is not None:  # the padding token's row is never trained, and no row has this id
-            ids = ids.masked_fill(ids == ctx.padding, -1)
-        ctx.gradient.add_rows(ids, grad.reshape(len(ids), grad.shape[-1]))
-        return None, None, None
+    return with_backward(lambda weight: torch.embedding(weight, ids).detach(), backward, weight)

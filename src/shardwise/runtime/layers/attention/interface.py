@@ -1,6 +1,6 @@
 """The attention function that transformers' models call. Only it knows that rows are packed or share a KV cache."""
 
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,14 +43,11 @@ class Mask:
         assert rows == heads == keys == slice(None)
         return Mask(**compat.of_queries(self._arguments, queries))
 
-    @cached_property
-    def _evaluated(self) -> Tensor | None:
-        return compat.boolean_mask(self._arguments)
-
     def dense(self, device: torch.device) -> Tensor | None:
         """[rows, 1, queries, keys], true where a query attends to a key. None if no explicit mask is needed."""
         if device not in self._dense:
-            self._dense[device] = None if self._evaluated is None else self._evaluated.to(device)
+            mask = next(iter(self._dense.values())) if self._dense else compat.boolean_mask(self._arguments)
+            self._dense[device] = None if mask is None else mask.to(device)
         return self._dense[device]
 
     @property
@@ -140,7 +137,8 @@ def attend(
     elif is_causal is None:
         is_causal = getattr(module, "is_causal", True)
     causal = bool(is_causal) and sees is None and query.shape[2] > 1
-    return softmax_attention(query, key, value, sees, causal, position_bias, settings).contiguous(), None
+    settings = settings._replace(sees=sees, causal=causal, bias=position_bias)
+    return softmax_attention(query, key, value, settings).contiguous(), None
 
 
 def _step_attention(layer: PagedLayer, mask: Mask | None, bias: Tensor | None, query: Tensor) -> StepAttention:
@@ -178,5 +176,5 @@ def _over_packed_batch(
     for (queries, keys, values), (seen, sees) in zip(own, mask.over(packed_batch, query.device), strict=True):
         if seen is not None:
             keys, values = key.index_select(2, seen), value.index_select(2, seen)
-        outputs.append(softmax_attention(queries, keys, values, sees, sees is None, None, settings))
+        outputs.append(softmax_attention(queries, keys, values, settings._replace(sees=sees, causal=sees is None)))
     return torch.cat(outputs, 1) if outputs[1:] else outputs[0].contiguous()

@@ -1,7 +1,7 @@
 """Attention over whole sequences: in torch's fused kernels wherever they can do it, and otherwise in blocks."""
 
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,21 +9,24 @@ from torch.nn.functional import pad
 
 from shardwise.kernels.fused_attention import fused_attention
 from shardwise.machine.capabilities import capabilities_for
+from shardwise.runtime.layers.backward import recomputed
 from shardwise.runtime.layers.dropout import dropout, dropped_attention
-from shardwise.runtime.layers.recomputed import recomputed
 
 QUERY_BLOCK = 128
 """How many queries' scores exist at once, where attention is not fused."""
 _ALIGNMENT = 8  # of a head's size, for the fused kernels
 
 
-@dataclass(frozen=True)
-class AttentionSettings:
+class AttentionSettings(NamedTuple):
     scale: float
     softcap: float | None = None
     dropout: float = 0.0
     sinks: Tensor | None = None
     """[heads]: a score that takes part in each softmax, and has no value."""
+    sees: Tensor | None = None
+    causal: bool = False
+    """This stands in for a mask in `sees`."""
+    bias: Tensor | None = None
 
 
 def additive(sees: Tensor | None, bias: Tensor | None, like: Tensor) -> Tensor | None:
@@ -33,30 +36,20 @@ def additive(sees: Tensor | None, bias: Tensor | None, like: Tensor) -> Tensor |
     return torch.where(sees, like.new_zeros(()) if bias is None else bias.to(like.dtype), torch.finfo(like.dtype).min)
 
 
-def softmax_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sees: Tensor | None,
-    causal: bool,
-    bias: Tensor | None,
-    settings: AttentionSettings,
-) -> Tensor:
-    """From [rows, heads, tokens, size] to [rows, tokens, heads, size]. `causal` stands in for a mask in `sees`."""
-    if causal and bias is not None:
+def softmax_attention(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
+    """From [rows, heads, tokens, size] to [rows, tokens, heads, size]."""
+    if settings.causal and settings.bias is not None:
         sees = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).tril()
-        causal = False
+        settings = settings._replace(sees=sees, causal=False)
     if settings.softcap is not None:
-        return _in_blocks(query, *_ungrouped(query, key, value), sees, causal, bias, settings)
+        return _in_blocks(query, *_ungrouped(query, key, value), settings)
     if settings.sinks is None:
-        return _uncapped(query, key, value, additive(sees, bias, query), causal, settings)
-    query, key, value = _with_sink_token(query, key, value, settings.sinks / settings.scale, causal)
-    added = additive(None if sees is None else pad(sees, (1, 0), value=True), _with_first_column(bias), query)
-    return _uncapped(query, key, value, added, causal, settings)[:, int(causal) :]
-
-
-def _with_first_column(bias: Tensor | None) -> Tensor | None:
-    return None if bias is None else pad(bias, (1, 0))
+        return _uncapped(query, key, value, settings)
+    query, key, value = _with_sink_token(query, key, value, settings.sinks / settings.scale, settings.causal)
+    if settings.sees is not None:
+        settings = settings._replace(sees=pad(settings.sees, (1, 0), value=True))
+    bias = None if settings.bias is None else pad(settings.bias, (1, 0))
+    return _uncapped(query, key, value, settings._replace(bias=bias))[:, int(settings.causal) :]
 
 
 def _with_sink_token(
@@ -81,14 +74,13 @@ def _ungrouped(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tenso
     return key, value
 
 
-def _uncapped(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, settings: AttentionSettings
-) -> Tensor:
+def _uncapped(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
     if settings.dropout > 0 and not capabilities_for(query).fused_attention:
         key, value = _ungrouped(query, key, value)
-        if causal:
-            return _in_blocks(query, key, value, None, True, None, settings)
-        return _unfused(query * settings.scale, key, value, None, False, bias, settings)
+        if settings.causal:
+            return _in_blocks(query, key, value, settings)
+        return _unfused(query * settings.scale, key, value, settings)
+    bias, causal = additive(settings.sees, settings.bias, query), settings.causal
     # The fused kernels need keys and values of one size, and zeros change nothing.
     size, widest = value.shape[-1], max(key.shape[-1], value.shape[-1])
     query, key, value = (
@@ -101,15 +93,7 @@ def _uncapped(
     return (out if size == widest else out[..., :size]).transpose(1, 2)
 
 
-def _in_blocks(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sees: Tensor | None,
-    causal: bool,
-    bias: Tensor | None,
-    settings: AttentionSettings,
-) -> Tensor:
+def _in_blocks(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
     """A causal block of queries attends only to the keys up to its end, which nearly halves the work.
 
     Backward recomputes a block's capped scores, so that memory does not grow with the square of the length.
@@ -120,24 +104,17 @@ def _in_blocks(
     key, value, outputs, stop = key.contiguous(), value.contiguous(), [], 0
     for queries in (query * settings.scale).split(QUERY_BLOCK, 2):
         start, stop = stop, stop + queries.shape[2]
-        keys, values = (key[:, :, :stop], value[:, :, :stop]) if causal else (key, value)
-        seen, added = (m if m is None or m.shape[-2] == 1 else m[..., start:stop, :] for m in (sees, bias))
-        outputs.append(attend(queries, keys, values, seen, causal, added, settings))
+        keys, values = (key[:, :, :stop], value[:, :, :stop]) if settings.causal else (key, value)
+        masks = settings.sees, settings.bias
+        sees, bias = (each if each is None or each.shape[-2] == 1 else each[..., start:stop, :] for each in masks)
+        outputs.append(attend(queries, keys, values, settings._replace(sees=sees, bias=bias)))
     return torch.cat(outputs, 1)
 
 
-def _unfused(
-    scaled_query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sees: Tensor | None,
-    causal: bool,
-    bias: Tensor | None,
-    settings: AttentionSettings,
-) -> Tensor:
-    """If `causal`, the queries are those of the last keys."""
-    bias = additive(sees, bias, scaled_query)
-    if causal:
+def _unfused(scaled_query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
+    """In causal attention, the queries are those of the last keys."""
+    bias = additive(settings.sees, settings.bias, scaled_query)
+    if settings.causal:
         queries, keys = scaled_query.shape[2], key.shape[2]
         bias = scaled_query.new_full((queries, keys), -torch.inf).triu_(keys - queries + 1)
     if settings.softcap is None:
