@@ -8,7 +8,7 @@ from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from itertools import count, product
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -40,13 +40,21 @@ def mark(number: int) -> str:
     return f"73914{number:06}58462"
 
 
-def marks_in(text: str) -> set[int]:
+def _marks_in(text: str) -> set[int]:
     return set(map(int, _MARKS.findall(text)))
 
 
 def check_count(messages: Sequence[Message]) -> None:
     if len(messages) > MESSAGE_LIMIT:
         raise BadRow(f"it has {len(messages):,} messages, and the limit is {MESSAGE_LIMIT:,}")
+
+
+class _Spelling(NamedTuple):
+    """Says how a template takes its messages. Some multimodal ones need the content as a list of typed parts."""
+
+    content_in_parts: bool = False
+    arguments_as_text: bool = False
+    none_beside_calls: bool = False
 
 
 class Template:
@@ -60,15 +68,12 @@ class Template:
         self.prints_time = bool(_TIME.search(self.source))
         if unknown := self.unknown(self._variables):
             logger.warning("--chat-template-kwargs: %s has no effect, as the template never reads it.", unknown[0])
-        if self.tools and not self._shows_tool(self.tools[0]):
+        if self.tools and not self._shows(Chat([QUESTION], [_renamed(self.tools[0], mark(0))])):
             raise ShardwiseError("The chat template has no place for --tools. Use a model or template that has one.")
-
-    def _shows_tool(self, tool: Mapping[str, Any]) -> bool:
-        return self._shows(Chat([QUESTION], [renamed(tool, mark(0))]))
 
     @cached_property
     def takes_tools(self) -> bool:
-        return self._shows_tool(SAMPLE_TOOL)
+        return self._shows(Chat([QUESTION], [_renamed(SAMPLE_TOOL, mark(0))]))
 
     def unknown(self, variables: Mapping[str, Any]) -> list[str]:
         return [name for name in variables if not re.search(rf"\b{re.escape(str(name))}\b", self.source)]
@@ -86,33 +91,17 @@ class Template:
         dated = _TIME.sub(lambda call: json.dumps(self._now.strftime(call[2]), ensure_ascii=False), source)
         return {**variables, "tools": tools or None, "chat_template": dated}
 
-    def apply(self, chat: Chat, *, generation_prompt: bool, call_form: tuple[bool, bool] | None = None) -> str:
-        return self._rendered(self._messages(chat, call_form), chat, add_generation_prompt=generation_prompt)
+    def apply(self, chat: Chat, *, generation_prompt: bool) -> str:
+        return self._rendered(chat, self._spelling, add_generation_prompt=generation_prompt)
 
     def left_open(self, chat: Chat) -> str:
         """Renders a chat up to the last character of its last message, so that the model goes on with that."""
         if chat.messages[-1].calls:
             raise BadRow("it ends with a tool call, which cannot be continued. Add the tool's result")
-        return self._rendered(self._messages(chat, None), chat, continue_final_message=True)
+        return self._rendered(chat, self._spelling, continue_final_message=True)
 
-    def _messages(self, chat: Chat, call_form: tuple[bool, bool] | None) -> list[dict[str, Any]]:
-        messages = [self._as_given(message, call_form) for message in chat.messages]
-        return list(map(_in_parts, messages)) if self._needs_parts else messages
-
-    @cached_property
-    def _needs_parts(self) -> bool:
-        """Some multimodal templates take a message's content only as a list of typed parts."""
-
-        def shows(messages: list[dict[str, Any]]) -> bool:
-            try:
-                return marks_in(self._rendered(messages, None)) == {0, 1}
-            except BadRow:
-                return False
-
-        plain = [{"role": role, "content": mark(at)} for at, role in enumerate(("user", "assistant"))]
-        return not shows(plain) and shows(list(map(_in_parts, plain)))
-
-    def _rendered(self, messages: list[dict[str, Any]], chat: Chat | None, **ending: bool) -> str:
+    def _rendered(self, chat: Chat, spelling: _Spelling, **ending: bool) -> str:
+        messages = [_as_given(message, spelling) for message in chat.messages]
         try:
             return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **ending, **self.arguments(chat)))
         except jinja2.TemplateSyntaxError as error:
@@ -154,25 +143,13 @@ class Template:
                 return replace(message, content=content, reasoning=reasoning)
         return message
 
-    def _as_given(self, message: Message, call_form: tuple[bool, bool] | None) -> dict[str, Any]:
-        given: dict[str, Any] = {"role": message.role, "content": message.content}
-        if message.reasoning:
-            given |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning)
-        if message.answers:
-            given |= _present(name=message.answers.name, tool_call_id=message.answers.id)
-        if message.calls:
-            as_text, without_content = call_form or self._call_form
-            given["tool_calls"] = [_call(each, as_text) for each in message.calls]
-            given["content"] = message.content or (None if without_content else "")
-        return given
-
-    def _shows(self, chat: Chat, call_form: tuple[bool, bool] | None = None) -> bool:
-        """Says whether mark 0 comes out, and not in a Python dict's own spelling."""
+    def _shows(self, chat: Chat, spelling: _Spelling | None = None, marks: int = 1) -> bool:
+        """Says whether the first `marks` come out, and not in a Python dict's own spelling."""
         try:
-            text = self.apply(chat, generation_prompt=False, call_form=call_form)
+            text = self._rendered(chat, spelling or self._spelling)
         except BadRow:
             return False
-        return 0 in marks_in(text) and f"'{mark(0)}'}}" not in text
+        return _marks_in(text) == set(range(marks)) and f"'{mark(0)}'}}" not in text
 
     @cached_property
     def _has_reasoning_field(self) -> bool:
@@ -182,13 +159,15 @@ class Template:
         )
 
     @cached_property
-    def _call_form(self) -> tuple[bool, bool]:
-        """Says whether arguments are JSON text, and whether a reply with only calls has None as its content."""
-        chat = Chat([QUESTION, Message("assistant", "", False, "", (ToolCall("f", {"x": mark(0)}, "123456789"),))])
-        return next((form for form in product((False, True), (False, True)) if self._shows(chat, form)), (False, False))
+    def _spelling(self) -> _Spelling:
+        plain = Chat([Message("user", mark(0), False), Message("assistant", mark(1), False)])
+        in_parts = not self._shows(plain, _Spelling(), 2) and self._shows(plain, _Spelling(content_in_parts=True), 2)
+        calling = Chat([QUESTION, Message("assistant", "", False, "", (ToolCall("f", {"x": mark(0)}, "123456789"),))])
+        spellings = [_Spelling(in_parts, *of_calls) for of_calls in product((False, True), repeat=2)]
+        return next((each for each in spellings if self._shows(calling, each)), spellings[0])
 
 
-def renamed(tool: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+def _renamed(tool: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     return {**tool, "function": {**tool["function"], "name": name}}
 
 
@@ -196,8 +175,16 @@ def _id_in(form: tuple[str, str], call: ToolCall, number: int) -> str:
     return call.id if re.fullmatch(form[0], call.id) else form[1].format(name=call.name, number=number)
 
 
-def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
-    return message | {"content": [{"type": "text", "text": message["content"] or ""}]}
+def _as_given(message: Message, spelling: _Spelling) -> dict[str, Any]:
+    given: dict[str, Any] = {"role": message.role, "content": message.content}
+    if message.reasoning:
+        given |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning)
+    if message.answers:
+        given |= _present(name=message.answers.name, tool_call_id=message.answers.id)
+    if message.calls:
+        given["tool_calls"] = [_call(each, spelling.arguments_as_text) for each in message.calls]
+        given["content"] = message.content or (None if spelling.none_beside_calls else "")
+    return given | {"content": [{"type": "text", "text": message.content}]} if spelling.content_in_parts else given
 
 
 def _present(**values: str) -> dict[str, str]:
@@ -234,12 +221,12 @@ def left_out(template: Template, chat: Chat, *, reply: bool, context: bool = Tru
         )
         return replace(message, content=content, reasoning=reasoning, calls=tuple(calls))
 
-    tools = [renamed(tool, marked(TOOLS)) for tool in chat.tools]
+    tools = [_renamed(tool, marked(TOOLS)) for tool in chat.tools]
     messages = [stand_in(each, reply and at == len(chat.messages)) for at, each in enumerate(chat.messages, 1)]
-    found = marks_in(template.apply(Chat(messages, tools, chat.variables), generation_prompt=not reply))
+    found = _marks_in(template.apply(Chat(messages, tools, chat.variables), generation_prompt=not reply))
     lost = [number for number, (_, last) in enumerate(parts) if number not in found and (last or context)]
     if reply and any(not parts[number][1] for number in lost):  # some templates show a part only before a reply
-        found = marks_in(template.apply(Chat(messages[:-1], tools, chat.variables), generation_prompt=True))
+        found = _marks_in(template.apply(Chat(messages[:-1], tools, chat.variables), generation_prompt=True))
     return (parts[number][0] for number in lost if parts[number][1] or number not in found)
 
 
