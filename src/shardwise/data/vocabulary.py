@@ -96,8 +96,3 @@ class Vocabulary:
     def reply_end_ids(self) -> list[int]:
         """Returns the tokens with which the template has ended a reply so far."""
         return list(self.tokenizer.convert_tokens_to_ids(sorted(self._chat.replies.end_tokens) if self._chat else []))
-
-    @property
-    def end_ids(self) -> list[int]:
-        """Returns every token that training teaches the model to stop with."""
-        return list(dict.fromkeys([self.tokenizer.eos_token_id, *self.reply_end_ids]))

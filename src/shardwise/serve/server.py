@@ -70,8 +70,8 @@ class Server:
         if name in session.spec.adapters:
             raise ShardwiseError(f"The model and an adapter are both named {name}. Give another --served-model-name.")
         engine = session.engine(options.max_length, session.settings(defaults), held=_HTTP_BYTES)
-        assert engine.max_length is not None
-        self._model = ServedModel(session, name, defaults, engine.max_length)
+        assert engine.setup.max_length is not None
+        self._model = ServedModel(session, name, defaults, engine.setup.max_length)
         self._worker, self._started = Worker(engine), int(time.time())
         self._metrics, self._tokenizing = Metrics(engine), ThreadPoolExecutor(1)
         api = FastAPI(openapi_url=None, redirect_slashes=False)

@@ -71,10 +71,6 @@ class Engine:
         self._is_full = self._is_stalled = False
 
     @property
-    def max_length(self) -> int | None:
-        return self.setup.max_length
-
-    @property
     def running(self) -> int:
         return len(self._running())
 

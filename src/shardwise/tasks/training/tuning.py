@@ -238,8 +238,8 @@ def _untrained_chat_tokens(base: ModelSpec, vocabulary: Vocabulary, frozen: froz
 def _with_end_tokens(spec: ModelSpec, vocabulary: Vocabulary, options: TrainOptions) -> ModelSpec:
     """Records the end tokens, so that the trained model stops by itself wherever it is loaded."""
     config, generation = copy.deepcopy((spec.config, spec.generation_config))
-    own = generation.eos_token_id
-    ends = list(dict.fromkeys([*vocabulary.end_ids, *([own] if isinstance(own, int) else own or ())]))
+    own, taught = generation.eos_token_id, [vocabulary.tokenizer.eos_token_id, *vocabulary.reply_end_ids]
+    ends = list(dict.fromkeys([*taught, *([own] if isinstance(own, int) else own or ())]))
     generation.eos_token_id = ends if len(ends) > 1 else ends[0]
     if options.eos_token:
         config.eos_token_id = ends[0]

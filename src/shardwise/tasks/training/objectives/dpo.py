@@ -27,7 +27,8 @@ class Dpo(Objective):
         """The reference scores every pair now, while it has the whole budget to itself."""
         super().__init__(run)
         self.beta, self.loss_type = run.options.beta or 0.1, run.options.loss_type
-        self.reference = run.cleanup.enter_context(closing(ReferenceScores()))
+        database = sqlite3.connect("")  # a temporary file, so that memory does not grow with the pairs
+        self.reference = ReferenceScores(run.cleanup.enter_context(closing(database)))
         with run.frozen() as runner:
             self.reference.score(runner, run)
 
@@ -87,8 +88,8 @@ class _PairLoss(TokenLoss):
 class ReferenceScores:
     """The reference model's scores of the pairs. They are found before training, so it need not stay in memory."""
 
-    def __init__(self) -> None:
-        self._database = sqlite3.connect("")  # a temporary file, so that memory does not grow with the pairs
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
         self._database.execute("CREATE TABLE scores (pair BLOB PRIMARY KEY, chosen REAL, rejected REAL) WITHOUT ROWID")
 
     def of(self, pair: Example) -> tuple[float, float] | None:
@@ -110,9 +111,6 @@ class ReferenceScores:
                 tokens += sum(pair.length(runner.structure.is_encoder_decoder) for pair in new)
                 advance(1, "")
         logger.info("The reference scored %s tokens in %.2f s.", f"{tokens:,}", time.perf_counter() - started)
-
-    def close(self) -> None:
-        self._database.close()
 
 
 def _batches(run: Resources) -> tuple[Iterable[Sequence[Example]], int]:
