@@ -179,7 +179,7 @@ def test_a_nan_a_failing_schema_and_a_raising_callback_each_fail_alone(tmp_path)
         [each.token_ids for each in completions] for completions in expected
     ]
     errors = [repr(ended[number].error) for number in failing]
-    for error, wanted in zip(errors, ["NaN", "NaN", "ZeroDivision", "schema"], strict=True):
+    for error, wanted in zip(errors, ["embed_tokens", "embed_tokens", "ZeroDivision", "schema"], strict=True):
         assert wanted in error
     assert_no_page_leaked(engine)
 

@@ -212,7 +212,7 @@ class Engine:
             return
         self.abort(job.id)
         if search.error is not None:
-            self._outputs.append(Output(job.id, job.read, error=search.error))
+            self._outputs.append(Output(job.id, job.read, error=job.explained(self.setup.runner, decoding)))
             return
         self._outputs.append(Output(job.id, job.read, deltas, completions, prompt_logprobs=job.prompt_logprobs))
         self.stats.cut += sum(map(search.was_cut, search.results()))

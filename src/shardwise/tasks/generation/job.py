@@ -1,5 +1,6 @@
 """Holds what the engine knows of one request. Its search outlasts its rows, so it can be dropped and recomputed."""
 
+from collections.abc import Sequence
 from functools import reduce
 
 from torch import Tensor
@@ -8,8 +9,9 @@ from shardwise.compat import Tokenizer
 from shardwise.errors import ShardwiseError
 from shardwise.runtime.decode.decoding import Decoding, Prompt, Row
 from shardwise.runtime.examples import shared_length
+from shardwise.runtime.runner import Runner
 from shardwise.tasks.generation.completions import Writer
-from shardwise.tasks.generation.picking import scores_of
+from shardwise.tasks.generation.picking import NonFinite, scores_of
 from shardwise.tasks.generation.search import BeamSearch, Search, TopLogprobs
 from shardwise.tasks.generation.settings import Request
 
@@ -54,10 +56,10 @@ class Job:
     def next_tokens(self) -> list[int]:
         return [row.tokens[self._fed] for row in self.search.rows]
 
-    def prompt(self) -> Prompt:
+    def prompt(self, histories: Sequence[Sequence[int]] = ()) -> Prompt:
         """Earlier new tokens on which all rows agree are read with the prompt, and the rest step by step."""
         request, settings = self.request, self.request.settings
-        histories = [row.tokens[:-1] for row in self.search.rows] or [()]
+        histories = histories or [row.tokens[:-1] for row in self.search.rows] or [()]
         agreed = reduce(lambda first, second: first[: shared_length(first, second)], histories)
         written = agreed if settings.decoder_start is None else (settings.decoder_start, *agreed)
         all_logits = request.prompt_logprobs and not self.search.length
@@ -82,3 +84,17 @@ class Job:
             return 0
         self.cached = row.cached
         return row.cached
+
+    def explained(self, runner: Runner, decoding: Decoding) -> Exception | None:
+        """Returns the error that ended its search. After a NaN its text is read again, to find where that appears."""
+        error = self.search.error
+        if not isinstance(error, NonFinite) or not (row := decoding.admit(self.prompt([error.tokens]))):
+            return error
+
+        def read() -> None:
+            while row.unread:
+                decoding.read([row])
+
+        error = runner.non_finite(read)
+        decoding.free(row, keep=False)
+        return error

@@ -17,10 +17,13 @@ from shardwise.tasks.generation.settings import Settings
 
 _BLOCK = 128
 _TIES = 8  # Top-k also keeps the tokens that tie with its last, so this many more are looked at.
-_NOT_FINITE = (
-    "The logits have a NaN or infinity.\n"
-    "If the dtype is float16, use --dtype bfloat16 or float32. Otherwise the weights may be damaged: fetch them again."
-)
+
+
+class NonFinite(ShardwiseError):
+    def __init__(self, tokens: Sequence[int] = ()) -> None:
+        super().__init__("The logits have a NaN or infinity.\nUse --dtype float32, or fetch the weights again.")
+        self.tokens = tokens
+        """The logits after these new tokens had a NaN or an infinity."""
 
 
 def top(values: Tensor, count: int) -> Tensor:
@@ -63,7 +66,7 @@ def scores_of(logits: Tensor, targets: Sequence[int], settings: Settings) -> lis
     totals = log_sum_exp(logits)[:, None]
     logprobs = (logits.gather(1, sent(torch.tensor(targets)[:, None], logits.device)) - totals)[:, 0].tolist()
     if any(map(math.isnan, logprobs)):
-        raise ShardwiseError(_NOT_FINITE)
+        raise NonFinite
     return list(zip(logprobs, map(_named, _likeliest(logits, totals, settings.top_logprobs).tolist()), strict=True))
 
 
@@ -95,7 +98,7 @@ class Picker:
 
     def _extend(self, search: Search, draws: list[list[list[float]]], tops: list[TopLogprobs | None]) -> None:
         if not all(math.isfinite(draw[0][-1]) for draw in draws):
-            search.error = ShardwiseError(_NOT_FINITE)
+            search.error = NonFinite(search.rows[0].tokens)
         candidates = [
             [Candidate(int(token), logprob, score, key, tops[row]) for token, logprob, score, key, _ in draw]
             for draw, row in zip(draws, search.draws.values(), strict=True)
