@@ -14,7 +14,8 @@ MATRIX = "test_matrix.py -k llama-resident"
 PREFETCH = "layouts/test_prefetch.py -k in_order"
 # By name: the file, its text, what replaces that, and the tests that must fail.
 FAULTS = {
-    "cache halved": ("planning/workloads/generating.py", "* self.facts.dtype.itemsize", "* 2", FORECAST),
+    "cache halved": ("planning/workloads/generating.py", "* facts.dtype.itemsize", "* 2", FORECAST),
+    "fallback's cache halved": ("planning/workloads/generating.py", "* self.facts.dtype.itemsize", "* 2", FORECAST),
     "weights understated": ("planning/costs.py", "        return total\n", "        return total * 3 // 4\n", FORECAST),
     "temporaries halved": (
         "planning/costs.py",

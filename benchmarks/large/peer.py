@@ -84,3 +84,9 @@ class LlamaCpp:
         sizes = "--n-prompt", f"{_WARM_UP},{prompt}", "--n-gen", new_tokens, "--repetitions", 1, "--no-warmup"
         tests = json.loads(self.run("llama-bench", "--model", path, *sizes, *flags, "--output", "json"))
         return [Measured(test["n_prompt"] + test["n_gen"], test["avg_ns"] / 1e9) for test in tests[1:]]
+
+    def writing_after(self, path, prompt, new_tokens):
+        """Times writing with a prompt of this length in the cache."""
+        sizes = "--n-prompt", 0, "--n-depth", prompt, "--n-gen", new_tokens, "--repetitions", 1
+        (test,) = json.loads(self.run("llama-bench", "--model", path, *sizes, "--output", "json"))
+        return Measured(new_tokens, test["avg_ns"] / 1e9)

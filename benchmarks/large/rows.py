@@ -113,6 +113,8 @@ def _real(model, kind, setting):
     closing = re.search(r"read ([\d,]+) at ([\d,.]+) tokens/s, wrote at ([\d,.]+) tokens/s", done.errors)
     read, *rates = (float(number.replace(",", "")) for number in closing.groups())
     notes = f"{done.seconds:.1f} s from start to exit."
+    if not setting.alone:
+        peer[1] = setting.llama.writing_after(path, int(read), setting.new_tokens)
     counts = {"reading": read, "writing after it": setting.new_tokens}
     for (work, tokens), rate, theirs in zip(counts.items(), rates, peer, strict=True):
         show_rates(

@@ -107,6 +107,12 @@ DOMINATED = {
         [[5], [6]],
         {"max_new_tokens": 900, "stop": tuple(map(chr, range(1, 256)))},
     ),
+    "fallback's cache": (
+        "bloom",
+        {"num_hidden_layers": 12},
+        [[5], [6]],
+        {"max_new_tokens": 90, "min_new_tokens": 90},
+    ),
     "temporaries": ("neox", {"intermediate_size": 1024, "num_hidden_layers": 2}, LONG, {}),
     "logits": ("neox", {"vocab_size": 8000, "hidden_size": 8, "num_hidden_layers": 1}, LONG, {}),
     "activations": ("llama", {}, [90] * 8, ONE_PASS),
