@@ -162,6 +162,7 @@ def use_at_random(folder, turns, **options):
 )
 def test_each_row_gets_its_own_logits_and_no_slot_leaks(checkpoint, family):
     met, fast = use_at_random(checkpoint(family), 30)
+    assert fast.shared_cache or family == "bloom", "The probe rejected the paged cache, so the fallback was tested."
     assert met["waited"] and met["checked"] > 25
     assert met["cached"] or not fast.prompt_chunks or family in ("t5", "bart", "llama-dynamic-rope")
 
