@@ -59,12 +59,16 @@ def with_library_defaults(generation_config: Any) -> Any:
     return filled
 
 
-def logits_processors(model: Model, config: Any, start: int, prompt: Tensor, end_tokens: Sequence[int]) -> Any:
+def logits_processors(model: Model, config: Any, start: int, prompt: Tensor, ends: Sequence[int], given: Any) -> Any:
     """The processors that `generate` would use for one prompt whose decoder holds `start` tokens."""
-    config._eos_token_tensor = torch.tensor(end_tokens, device=prompt.device) if end_tokens else None
+    config._eos_token_tensor = torch.tensor(ends, device=prompt.device) if ends else None
     return model._get_logits_processor(
-        config, input_ids_seq_length=start, encoder_input_ids=prompt, device=prompt.device
+        config, input_ids_seq_length=start, encoder_input_ids=prompt, logits_processor=given, device=prompt.device
     )
+
+
+def omits_first_state(model: Model) -> bool:
+    return accepts(model, "output_hidden_states") and model.config.model_type in FAMILIES["no_first_state"]
 
 
 def unsupported_generation(config: Config) -> str | None:

@@ -74,6 +74,16 @@ def user_code(what: str, *passing: type[BaseException]) -> Iterator[None]:
         raise kind(f"{what} raised {_described(error)}.") from error
 
 
+def tensor_from(what: str, shape: torch.Size, call: Callable[[], object]) -> torch.Tensor:
+    """Calls a function of the user's that must give a tensor of this shape."""
+    with user_code(what, KeyboardInterrupt):
+        result = call()
+    if not isinstance(result, torch.Tensor) or result.shape != shape:
+        found = list(result.shape) if isinstance(result, torch.Tensor) else type(result).__name__
+        raise UserCodeFailed(f"{what} gave {found}, and must give a tensor of {list(shape)}.")
+    return result
+
+
 def raise_on_all(failure: UserCodeFailed | None, group: Group) -> None:
     """Every process calls this. If the user's code failed on any, all raise, so that all take part in saving."""
     if first := next(filter(None, group.all_gather(failure)), None):

@@ -3,9 +3,9 @@
 import logging
 import math
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,8 +18,9 @@ from torch.utils._pytree import tree_leaves
 
 from shardwise import compat
 from shardwise.machine.capabilities import capabilities, traced_for
-from shardwise.model.structure import Structure
+from shardwise.model.structure import Structure, Unit
 from shardwise.runtime.examples import Example, LengthShares
+from shardwise.runtime.hooks import PassEnded
 from shardwise.runtime.layers.adapters import using_adapters
 from shardwise.runtime.root import Root
 from shardwise.runtime.scoring import score_examples
@@ -28,7 +29,6 @@ logger = logging.getLogger(__name__)
 
 aten = torch.ops.aten
 _FLOAT = 4
-_TRACED_BLOCKS = 2
 _ROUTER_COPIES = 5  # the logits, those in the examples' order, the model's softmax and ours, and a gradient
 _LONGEST_SCAN = 64
 _LONGEST_TRACE = 1 << 20  # the ids of a traced example are real, so their number must be bounded
@@ -43,10 +43,12 @@ class Footprint:
     kept: Mapping[str | None, int]
     """What a block of each stack keeps for backward."""
     traced: bool
+    forward_only: Collection[str] = ()
+    """Names the blocks that backward does not reach, which keep nothing."""
 
     def scaled(self, factor: float) -> "Footprint":
         kept = {stack: math.ceil(size * factor) for stack, size in self.kept.items()}
-        return Footprint(math.ceil(self.passing * factor), kept, self.traced)
+        return replace(self, passing=math.ceil(self.passing * factor), kept=kept)
 
 
 def bound(structure: Structure, length: int, *, training: bool) -> Footprint:
@@ -87,7 +89,7 @@ def trace(
         with suppress(AttributeError):
             block = root.model.get_submodule(unit.name)
             block.register_forward_pre_hook(meter.enter_block)
-            block.register_forward_hook(partial(meter.leave_block, kept, unit.stack))
+            block.register_forward_hook(partial(meter.leave_block, kept, unit))
     root.model.get_output_embeddings().register_forward_pre_hook(_stop)
     inputs, labels = (
         [2] * max(math.ceil(length * share), 1)
@@ -95,7 +97,7 @@ def trace(
     )
     token, adapters = traced_for.set(kind), using_adapters(torch.zeros(1, dtype=torch.long, device="meta"))
     try:
-        with torch.set_grad_enabled(training), _FusedAttention(), adapters, meter, suppress(_AtTheHead):
+        with torch.set_grad_enabled(training), _FusedAttention(), adapters, meter, suppress(PassEnded):
             score_examples([Example(inputs, labels)], root, torch.device("meta"))
     except Exception:  # an operation that needs real values can raise anything on meta tensors
         logger.debug("The model cannot be traced.", exc_info=True)
@@ -109,23 +111,21 @@ def trace(
         -(-passing // length) + 2 * masks,
         {stack: (-(-size // length) + masks) * training for stack, size in kept.items()},
         traced=True,
+        forward_only={unit.name for unit in root.structure.blocks if unit.stack not in kept} | meter.forward_only,
     )
 
 
 def _keep_first_blocks(root: Root) -> None:
-    """At least two of each stack, and one of each kind."""
+    """Keeps one block of each kind, and one more, since the first that is trained needs no gradient for its input."""
     for stack in {unit.stack for unit in root.structure.blocks}:
-        kinds = [[weight.shape for weight in unit.weights] for unit in root.structure.blocks if unit.stack == stack]
+        kinds = [[(w.shape, w.trained) for w in unit.weights] for unit in root.structure.blocks if unit.stack == stack]
         if len(kinds) == len(blocks := root.model.get_submodule(stack)):
-            del blocks[max(_TRACED_BLOCKS, max(map(kinds.index, kinds)) + 1) :]
-
-
-class _AtTheHead(Exception):
-    """Ends the trace at the head. The head and the loss are our own code, so their memory is known without a trace."""
+            del blocks[max(map(kinds.index, kinds)) + 2 :]
 
 
 def _stop(_module: nn.Module, _args: object) -> None:
-    raise _AtTheHead
+    """Ends the trace at the head. The head and the loss are our own code, so their memory is known without a trace."""
+    raise PassEnded
 
 
 class _Meter(TorchDispatchMode):
@@ -134,6 +134,7 @@ class _Meter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.live = self.peak = self.kept_in_all = self._at_entry = 0
+        self.forward_only = set[str]()
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operation is aten._local_scalar_dense.default and args[0].is_meta:
@@ -156,8 +157,11 @@ class _Meter(TorchDispatchMode):
     def enter_block(self, _module: nn.Module, _args: object) -> None:
         self._at_entry = self.live
 
-    def leave_block(self, kept: dict[str | None, int], stack: str | None, *_: object) -> None:
-        kept[stack] = max(kept.get(stack, 0), self.live - self._at_entry)
+    def leave_block(self, kept: dict[str | None, int], unit: Unit, _block: object, _args: object, output: Any) -> None:
+        if not any(isinstance(each, Tensor) and each.requires_grad for each in tree_leaves(output)):
+            self.forward_only.add(unit.name)
+            return
+        kept[unit.stack] = max(kept.get(unit.stack, 0), self.live - self._at_entry)
         self.kept_in_all += self.live - self._at_entry
 
 

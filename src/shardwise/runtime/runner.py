@@ -16,6 +16,7 @@ from shardwise.runtime.decode.decoding import Decoding
 from shardwise.runtime.decode.fallback import FallbackDecoding
 from shardwise.runtime.decode.paged import PagedDecoding
 from shardwise.runtime.examples import Example, Scores, shared_length
+from shardwise.runtime.hooks import Layers
 from shardwise.runtime.layers.token_loss import TokenLoss
 from shardwise.runtime.limits import BatchLimit
 from shardwise.runtime.root import Root
@@ -78,6 +79,13 @@ class Runner:
         hidden, logits_of = self._call(partial(head_inputs, examples, device=self._context.input_device))
         check_mapped_files()
         return hidden, logits_of
+
+    def hidden_states(self, examples: Sequence[Example], layers: Layers) -> Iterator[tuple[int, torch.Tensor]]:
+        """Yields each example's index and states, as its pass ends."""
+        for group in self.passes(examples):
+            found = self._call(partial(layers.read, [examples[at] for at in group], self._context.input_device))
+            check_mapped_files()
+            yield from zip(group, found, strict=True)
 
     def passes(self, examples: Sequence[Example], criterion: Criterion = CROSS_ENTROPY) -> Iterator[list[int]]:
         """Yields the indices of all examples, in groups that fit a pass and waste little of it."""

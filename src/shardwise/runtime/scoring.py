@@ -32,14 +32,15 @@ class _Pass(NamedTuple):
     owners: Tensor
 
 
-def _arranged(examples: Sequence[Example], root: Root, device: torch.device, share: bool) -> _Pass:
+def arranged(examples: Sequence[Example], root: Root, device: torch.device, share: bool, whole: bool = False) -> _Pass:
+    """With `whole`, the pass has every input token, and nothing for an encoder-decoder model's decoder."""
     root.forget_lengths()
-    if root.structure.is_encoder_decoder:
+    if root.structure.is_encoder_decoder and not whole:
         labels = [torch.tensor(example.labels, dtype=torch.long) for example in examples]
         inputs, positions = _encoder_decoder(examples, labels, root)
     else:
         labels = [torch.tensor(example.labels[1:], dtype=torch.long) for example in examples]
-        sequences = [_read(example, root) for example in examples]
+        sequences = [example.input_ids if whole else _read(example, root) for example in examples]
         inputs, positions = _packed(sequences, root, device, share) if root.fast.packing else _padded(sequences)
     inputs = {name: sent(value, device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
     places = torch.cat([own[: len(each)] for own, each in zip(positions, labels, strict=True)])
@@ -52,7 +53,7 @@ def head_inputs(
     examples: Sequence[Example], root: Root, device: torch.device
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """Returns the final hidden states that predict the targets, and a function from those to logits."""
-    work = _arranged(examples, root, device, share=True)
+    work = arranged(examples, root, device, share=True)
     head, hidden, tail, _ = _up_to_head(root, work.inputs, work.places)
     device = hidden.device
     return hidden, lambda states: root(lambda _: head_logits(head, tail, autocast_input(sent(states, device))))
@@ -70,7 +71,7 @@ def score_examples(
 
     A common prefix is computed once. Training does that only with `share`, as dropout would differ.
     """
-    inputs, positions, places, labels, owners = _arranged(examples, root, device, share or not root.training)
+    inputs, positions, places, labels, owners = arranged(examples, root, device, share or not root.training)
     if root.fast.head:
         head, hidden, tail, routers = _up_to_head(root, inputs, places)
         loss, logprobs, greedy = head_scores(head, hidden, sent(labels, hidden.device), loss_scale, tail, token_loss)

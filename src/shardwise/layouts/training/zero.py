@@ -66,9 +66,10 @@ def _zero_config(zero: ZeroSection, root: Root) -> dict[str, Any]:
     return config
 
 
-def _with_input_gradient(_block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+def _with_input_gradient(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """DeepSpeed releases a leaf once its input has a gradient, or at once if none is wanted, as under LoRA."""
-    return (args[0].detach().requires_grad_(), *args[1:]) if args and not args[0].requires_grad else None
+    is_lowest = args and not args[0].requires_grad and any(each.requires_grad for each in block.parameters())
+    return (args[0].detach().requires_grad_(), *args[1:]) if is_lowest else None
 
 
 class ZeroTrainer(ShardedTrainer):

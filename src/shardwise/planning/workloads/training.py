@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import dropwhile, product
 from pathlib import Path
 from typing import ClassVar
 
@@ -124,14 +124,17 @@ class Training(Workload):
         each, backward = tokens / count, 1 if self.lora else 2  # A trained weight's gradient is one more product.
         file = Resource("working file", size=passes.host_bytes + plan.disk.working_bytes, folder=self.folder)
         in_backward = replace(passes, backward=True) if passes.facts.has_packed_sample else passes
+        structure = passes.facts.structure
+        reached = dropwhile(lambda unit: not any(weight.trained for weight in unit.weights), structure.units)
+        share = sum(unit.stack is not None for unit in reached) / max(len(structure.blocks), 1)  # for backward
         one_pass = total(
-            total(self._blocks(passes, each), times=2 if plan.settings.checkpointing else 1),
-            self._blocks(in_backward, each, backward),
+            total(self._blocks(passes, each), times=1 + share if plan.settings.checkpointing else 1),
+            total(self._blocks(in_backward, each, backward), times=share),
             passes.loss(each * self.supervised),
             in_backward.loss(each * self.supervised, backward + self.together - 1),
             {file: traffic.disk_in_pass, Resource("link", passes.device): traffic.link_in_pass},
         )
-        trained = sum(weight.count for weight in passes.facts.structure.weights if weight.trained)
+        trained = sum(weight.count for weight in structure.weights if weight.trained)
         own = trained // self.processes if sharding.stage else trained
         memory = Resource("memory", HOST if plan.settings.offloading or sharding.offloaded else passes.device)
         moves = _UPDATE_MOVES + 2 * len(MOMENTS[self.optimizer])

@@ -72,7 +72,7 @@ class TrainingCosts(Costs):
     def _unit_state(self, unit: Unit) -> Counter[str]:
         stage, state = self.settings.sharding.stage, self._whole_state(unit).items()
         uses = Counter({use: size for use, size in state if stage < _SHARDED_FROM_STAGE[use]})
-        if unit.stack is not None:
+        if unit.stack is not None and unit.name not in self.footprint.forward_only:
             kept = self._block_input() if self.settings.checkpointing else self._saved(unit)
             uses["activations"] = kept * len(unit.modules)
         return uses

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,18 @@ from transformers import MinLengthLogitsProcessor, MinNewTokensLengthLogitsProce
 
 from shardwise import compat
 from shardwise.machine.capabilities import sent
+from shardwise.machine.user_code import name_of, tensor_from
 from shardwise.tasks.generation.schema import Matchers
 from shardwise.tasks.generation.settings import Request
 
 _MINIMUMS = MinLengthLogitsProcessor | MinNewTokensLengthLogitsProcessor
+
+
+def _callers(processor: Any, rows: int, ids: Tensor, scores: Tensor) -> Tensor:
+    """Runs the caller's processor. In transformers it always gets all of a prompt's `rows`, so the last repeats."""
+    every = torch.arange(rows, device=ids.device).clamp(max=len(ids) - 1)
+    what, given = f"The logits processor {name_of(processor)}", scores[every]
+    return tensor_from(what, given.shape, lambda: processor(ids[every], given))[: len(ids)].detach().to(scores)
 
 
 def _is_warper(processor: Any) -> bool:
@@ -50,16 +59,17 @@ class Processors:
         config = copy.copy(settings.config)
         config.max_length = start + request.new_tokens
         prompt = sent(torch.tensor([request.prompt]), device)
-        made = compat.logits_processors(settings.model, config, start, prompt, settings.end_tokens)
-        own = [each for each in made if not isinstance(each, _MINIMUMS)]
-        given, extra = settings.penalties, list(settings.logits_processors)
+        callers, given = settings.logits_processors, settings.penalties
+        made = compat.logits_processors(settings.model, config, start, prompt, settings.end_tokens, callers)
+        own = [partial(_callers, each, settings.rows) if each in callers else each for each in made]
+        own = [each for each in own if not isinstance(each, _MINIMUMS)]
         if given.presence_penalty or given.frequency_penalty:
-            extra.insert(0, _Penalties(given.presence_penalty or 0, given.frequency_penalty or 0, start))
-        first = next((at for at, each in enumerate(own) if _is_warper(each)), len(own))
-        own = [*([_Bias(given.logit_bias, device)] if given.logit_bias else []), *own[:first], *extra, *own[first:]]
+            first = next((at for at, each in enumerate(own) if _is_warper(each) or type(each) is partial), len(own))
+            own.insert(first, _Penalties(given.presence_penalty or 0, given.frequency_penalty or 0, start))
+        own = [_Bias(given.logit_bias, device), *own] if given.logit_bias else own
         self._warpers: list[Any] = []
         """These follow the others and read only the scores, so they can take many prompts' rows at once."""
-        while own and _is_warper(own[-1]) and not any(own[-1] is each for each in extra):
+        while own and _is_warper(own[-1]):  # the caller's own are wrapped, so they never count
             self._warpers.insert(0, own.pop())
         self._own, self._matchers = own, matchers
         self._start = sent(torch.tensor([request.start]), device)

@@ -1,0 +1,103 @@
+"""Hooks the modules of a pass, for a user's function or to read hidden states."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
+from statistics import mode
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise import compat
+from shardwise.errors import ShardwiseError, did_you_mean
+from shardwise.machine.user_code import name_of, tensor_from
+from shardwise.model.towers import inside
+from shardwise.runtime.examples import Example
+from shardwise.runtime.root import Root
+from shardwise.runtime.scoring import arranged
+
+_POOLINGS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda states: states,
+    "mean": lambda states: states.mean(0),
+    "last": lambda states: states[-1].clone(),
+}
+
+
+class PassEnded(Exception):
+    """A hook raises this once the rest of the pass is not needed."""
+
+
+@dataclass(frozen=True, eq=False)
+class Hook:
+    """Gives a user's function the output of the module with this name, and lets it return a replacement."""
+
+    name: str
+    function: Callable[[Tensor], Tensor | None]
+
+    def module_in(self, root: Root) -> nn.Module:
+        """Refuses what a pass would not call: a list of modules, or the head, whose weight the loss uses directly."""
+        head = str(root.structure.head)
+        parts = [name for unit in root.structure.units for name in unit.modules if not inside(head, [name])]
+        names = [name for name, module in root.model.named_modules() if not isinstance(module, nn.ModuleList)]
+        if self.name not in names or not inside(self.name, parts):
+            hint = did_you_mean(str(self.name), {*names} - {self.name}) or f" Try {root.structure.blocks[0].name}."
+            raise ShardwiseError(f"{self.name} names no block, part of a block, embedding or norm.{hint}")
+        return root.model.get_submodule(self.name)
+
+    def __call__(self, _module: nn.Module, _inputs: object, output: Any) -> Any:
+        first = output if isinstance(output, Tensor) else output[0]
+        states, what = first.reshape(-1, first.shape[-1]), f"The hook {name_of(self.function)} on {self.name}"
+        new = tensor_from(what, states.shape, lambda: states if (found := self.function(states)) is None else found)
+        new = new.to(first).reshape(first.shape)
+        return new if first is output else type(output)([new, *output[1:]])
+
+
+class Layers:
+    """Reads the hidden states of some layers, which are numbered as in transformers' `output_hidden_states`."""
+
+    def __init__(self, root: Root, numbers: Sequence[int], pooling: str | None) -> None:
+        self._numbers, self._pooling, count = numbers, pooling, len(_layer_hooks(root))
+        is_list = isinstance(numbers, Sequence) and numbers and all(isinstance(each, Integral) for each in numbers)
+        if not (is_list and -count <= min(numbers) <= max(numbers) < count):
+            raise ShardwiseError(f"layers is {numbers!r:.60}. Give a list of numbers from 0 to {count - 1}, or -1.")
+        if pooling not in _POOLINGS:
+            raise ShardwiseError(f'pooling is {pooling!r:.60}. Use "mean", "last" or None.')
+        self._row_bytes = len(numbers) * root.structure.width * torch.float32.itemsize
+
+    def result_bytes(self, example: Example) -> int:
+        return self._row_bytes * (1 if self._pooling else len(example.input_ids))
+
+    @torch.no_grad()
+    def read(self, examples: Sequence[Example], device: torch.device, root: Root) -> list[Tensor]:
+        """Runs a scoring pass as far as the deepest layer. Returns each example's states, in float32 on the host."""
+        work = arranged(examples, root, device, share=True, whole=True)
+        found, widths = dict[int, list[Tensor]](), set[int]()
+
+        def take(number: int, _module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
+            states = (args or kwargs["hidden_states"]) if output is None else output
+            states = states if isinstance(states, Tensor) else states[0]
+            widths.add(states.shape[-1])
+            if states.shape[:-1] != work.inputs["input_ids"].shape or len(widths) > 1:
+                raise ShardwiseError("These layers' states are not [tokens, width] of one width. Ask for -1 alone.")
+            states = states.flatten(0, 1)
+            found[number] = [_POOLINGS[self._pooling](states[path].float()).cpu() for path in work.positions]
+            if found.keys() == {*self._numbers}:
+                raise PassEnded
+
+        with ExitStack() as hooks, suppress(PassEnded):
+            for number in {*self._numbers}:
+                hooks.enter_context(_layer_hooks(root)[number](partial(take, number), with_kwargs=True))
+            root.model.get_submodule(root.structure.encoder or "")(**work.inputs, use_cache=False)
+        return [torch.stack(states) for states in zip(*(found[number] for number in self._numbers), strict=True)]
+
+
+def _layer_hooks(root: Root) -> list[Callable[..., Any]]:
+    """Returns what registers a hook on each layer. The last is the output of the module that holds the blocks."""
+    structure = root.structure
+    stack = str(mode(unit.stack for unit in structure.blocks if structure.in_encoder(unit) or not structure.encoder))
+    blocks, holder = root.model.get_submodule(stack), root.model.get_submodule(stack.rpartition(".")[0])
+    layers = [blocks[0].register_forward_pre_hook, *(block.register_forward_hook for block in blocks)]
+    return [*(layers[1:] if compat.omits_first_state(holder) else layers[:-1]), holder.register_forward_hook]
