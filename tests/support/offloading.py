@@ -11,8 +11,8 @@ import torch
 import shardwise
 from shardwise.layouts.training.offloaded import OffloadedTrainer
 from shardwise.planning.plan import Tiers
-from shardwise.planning.workloads.offloading import OffloadingCosts
 from shardwise.planning.workloads.training import Training
+from shardwise.planning.workloads.training_costs import TrainingCosts
 from tests.support import models, oracle
 
 ADAMW = {
@@ -52,7 +52,7 @@ def offloading(tiers, inputs_on=None):
 
     with (
         mock.patch.object(Training, "preferences", preferences),
-        mock.patch.object(OffloadingCosts, "with_stores", with_stores),
+        mock.patch.object(TrainingCosts, "with_stores", with_stores),
         mock.patch.object(OffloadedTrainer, "_update", lambda *given: steps.append(real_step(*given))),
     ):
         yield

@@ -181,10 +181,8 @@ def _read_file(path: Path) -> list[tuple[Any, Any]]:
         raise ShardwiseError(
             f"The device map {path} cannot be read: {first_line(error)}.\nGive auto, or a JSON file."
         ) from error
-    if not isinstance(entries, tuple):
+    if not isinstance(entries, tuple) or any(isinstance(value, tuple) for _, value in entries):
         raise _not_a_map(f"{path} is not a flat JSON object")
-    if nested := [key for key, value in entries if isinstance(value, tuple)]:
-        raise _not_a_map(f"{path} has a nested object under '{nested[0]}'")
     return list(entries)
 
 

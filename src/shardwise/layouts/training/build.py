@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 
 from shardwise.layouts.apply import LoadedModel
-from shardwise.layouts.offload.workspace import Workspace
+from shardwise.layouts.offload import Workspace
 from shardwise.layouts.self_check import check_device_kernels
 from shardwise.layouts.training.base import Trainer
 from shardwise.layouts.training.offloaded import OffloadedTrainer
@@ -22,7 +22,7 @@ from shardwise.machine.process import hold
 from shardwise.options.base import flag, names_of
 from shardwise.options.training import OptimizerOptions, SpeedOptions, TrainOptions
 from shardwise.planning.plan import Plan
-from shardwise.planning.workloads.offloading import staging_bytes
+from shardwise.planning.workloads.training_costs import staging_bytes
 from shardwise.runtime.root import Root
 
 

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwise.layouts.apply import LoadedModel
-from shardwise.layouts.offload.gradient import Gradient
-from shardwise.layouts.offload.workspace import StagingBuffer, Workspace
+from shardwise.layouts.offload import Gradient, StagingBuffer, Workspace
 from shardwise.layouts.training.base import build_optimizer
 from shardwise.layouts.training.single import SingleProcessTrainer
 from shardwise.model.structure import Structure, Weight
@@ -110,7 +109,7 @@ class OffloadedTrainer(SingleProcessTrainer):
         for update, _ in pairwise(chain(self._tile_updates(), [None])):
             assert update is not None
             update(optimize)
-        self._link.wait()
+        self._workspace.wait()
         for matrix in self._matrices.values():
             matrix.small_state = {kind: steps + 1 for kind, steps in matrix.small_state.items()}
 

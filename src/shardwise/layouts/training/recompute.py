@@ -13,7 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from shardwise.compat import runs_every_expert
 from shardwise.compat.patching import attach
-from shardwise.layouts.offload.workspace import Link, Workspace
+from shardwise.layouts.offload import Link, Workspace
 from shardwise.planning.costs import FLOAT
 from shardwise.planning.plan import Plan
 from shardwise.runtime.layers.backward import recomputed

@@ -17,8 +17,7 @@ from shardwise.planning.facts import ModelFacts
 from shardwise.planning.passes import Passes
 from shardwise.planning.plan import DISK, FSDP_OFFLOADED, SINGLE, Places, Plan, RunSettings, Sharding
 from shardwise.planning.workloads.base import AS_FAST, MOST_TOKENS, Alternative, Workload, doublings
-from shardwise.planning.workloads.offloading import OffloadingCosts
-from shardwise.planning.workloads.training_costs import MOMENTS, Step, TrainingCosts
+from shardwise.planning.workloads.training_costs import MOMENTS, TrainingCosts
 from shardwise.runtime.runner import BatchLimit
 
 _OFFERED_RANK = 16
@@ -58,7 +57,7 @@ class Training(Workload):
         usable = [each for each in self.shardings if each != FSDP_OFFLOADED or not facts.on_host]
         for sharding, checkpointing, limit in product(usable, self._switches, self._limits(facts, MOST_TOKENS)):
             settings = RunSettings(limit, checkpointing, sharding=sharding)
-            yield TrainingCosts(facts, footprint, settings, self.length, self._step)
+            yield TrainingCosts(facts, footprint, settings, self.length, self.tokens, self.optimizer)
         if not facts.on_host:
             yield from self._storing_inputs(facts, footprint, HOST)
 
@@ -83,7 +82,7 @@ class Training(Workload):
         whole = [each for each in self.shardings if not each.stage and True in self._switches]
         for sharding, limit in product(whole, self._limits(facts, MOST_TOKENS)):
             settings = RunSettings(limit, checkpointing=True, sharding=sharding, inputs_on=store)
-            yield OffloadingCosts(facts, footprint, settings, self.length, self._step)
+            yield TrainingCosts(facts, footprint, settings, self.length, self.tokens, self.optimizer)
 
     def _offloading(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
         stores = (None, DISK) if facts.on_host else (None, HOST, DISK)
@@ -92,11 +91,7 @@ class Training(Workload):
         for limit, store, checkpointing in product(limits, stores, self._switches):
             if checkpointing or store is None:
                 settings = RunSettings(limit, checkpointing, offloading=True, inputs_on=store)
-                yield OffloadingCosts(facts, footprint, settings, self.length, self._step)
-
-    @property
-    def _step(self) -> Step:
-        return Step(self.tokens, self.optimizer, self.processes)
+                yield TrainingCosts(facts, footprint, settings, self.length, self.tokens, self.optimizer)
 
     @property
     def _switches(self) -> tuple[bool, ...]:

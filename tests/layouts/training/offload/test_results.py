@@ -6,7 +6,7 @@ import transformers
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.layouts.offload.gradient import Gradient
+from shardwise.layouts.offload import Gradient
 from tests.support import layouts, models, oracle
 from tests.support.offloading import assert_equals_resident, job_for, offloading, small_tiles, tiers_for
 
