@@ -25,13 +25,18 @@ from shardwise.options.model import LoadOptions, ModelOptions
 from shardwise.options.unused import refuse_unused
 from shardwise.planning.plan import Plan
 from shardwise.planning.workloads.generating import Generating
+from shardwise.planning.workloads.scoring import Scoring
+from shardwise.runtime.examples import Example
+from shardwise.runtime.hooks import Layers, register_hook
 from shardwise.runtime.layers.adapters import using_adapters
 from shardwise.tasks.evaluation.likelihood import Score
 from shardwise.tasks.evaluation.perplexity import TextPerplexity
 from shardwise.tasks.generation.completions import Completion, Delta, Piece
+from shardwise.tasks.generation.settings import Settings
 
 Row = Mapping[str, Any]
 _DRAFTING = ("speculate", "assistant_model")
+_WINDOW_TOKENS, _WINDOW_BYTES = 8192, 2**26  # of the prompts whose states are read together, and of those states
 
 
 class CurrentSession:
@@ -44,6 +49,8 @@ class CurrentSession:
 
     def __call__(self) -> Session:
         if (marks := _marks(self._model)) != self._marks:
+            if self.latest.model.context.hooks:
+                raise ShardwiseError("The model was changed inside the block of a hook. Change it before that begins.")
             self._marks = None  # in case the changed model is refused
             if not self.latest.shared.is_busy:  # an unfinished call goes on with the session that it began in
                 self.latest.release()
@@ -148,7 +155,7 @@ class LanguageModel:
         prompts = _as_prompts(prompts)
         with self._settings():
             with self._turns.take(), self._speaking(options):
-                settings = self._session.settings(self._options(options))
+                settings = self._search(options, {})
                 requests = Requests(self._session, given_rows(prompts), len(prompts), settings)
             with closing(requests):
                 found: list[Any] = list(requests.answers())
@@ -158,7 +165,7 @@ class LanguageModel:
         """Yields pieces of text as they come. Joined, they are the text that `generate` gives."""
         (row,) = given_rows([prompt])
         with self._turn(), self._speaking(options):
-            settings = self._session.settings(replace(self._options(options), **row.options()))
+            settings = self._search(options, row.options())
             if settings.config.num_return_sequences > 1:
                 raise ShardwiseError("A stream has one completion. Use generate for num_return_sequences above 1.")
             refuse_unused(settings.options, ["logprobs", "top_logprobs"], "in a stream")
@@ -169,8 +176,14 @@ class LanguageModel:
         languages = parse(ModelOptions, {name: options.pop(name, None) for name in ("src_lang", "tgt_lang")})
         return self._current().speaking(languages.src_lang, languages.tgt_lang)
 
-    def _options(self, given: Mapping[str, Any]) -> GenerationOptions:
-        return parse(GenerationOptions, given if given.keys() & _DRAFTING else {**self._drafting, **given})
+    def _search(self, given: dict[str, Any], of_row: Mapping[str, Any]) -> Settings:
+        processors = given.pop("logits_processor", None) or []
+        if not (isinstance(processors, list | tuple) and all(map(callable, processors))):
+            raise ShardwiseError("logits_processor must be a list of functions, each of input_ids and scores.")
+        options = parse(GenerationOptions, given if given.keys() & _DRAFTING else {**self._drafting, **given})
+        settings = self._session.settings(replace(options, **of_row))
+        settings.logits_processors = processors
+        return settings
 
     def _pieces(self, deltas: Iterator[Delta]) -> Iterator[Piece]:
         """The process has its own settings back whenever the caller has a piece."""
@@ -197,6 +210,43 @@ class LanguageModel:
             with using_adapters(torch.tensor([session.spec.adapter_number(adapter)]) if adapter is not None else None):
                 found = dict(session.score([session.pair(pair) for pair in pairs]))
         return [found[index] for index in range(len(found))]
+
+    def hidden_states(
+        self, prompts: Prompt | Iterable[Prompt], layers: Sequence[int] = (-1,), pooling: str | None = None
+    ) -> Iterator[Tensor]:
+        """Yields each prompt's [layers, tokens, width], or its [layers, width] if `pooling` is "mean" or "last"."""
+        wanted = Layers(self._session.root, layers, pooling)
+        window, tokens, size = list[Example](), 0, 0
+        for prompt in prompts if isinstance(prompts, Iterator) else _as_prompts(prompts):
+            with self._turns.take():
+                window.append(example := self._session.pair((prompt, [])))
+            tokens, size = tokens + example.longer_side, size + wanted.held_bytes(example)
+            if tokens >= _WINDOW_TOKENS or size >= _WINDOW_BYTES:
+                yield from self._states(window, wanted, size)
+                window, tokens, size = [], 0, 0
+        yield from self._states(window, wanted, size) if window else ()
+
+    def _states(self, examples: Sequence[Example], layers: Layers, held: int) -> list[Tensor]:
+        lengths = [example.longer_side for example in examples]
+        with self._turn():
+            runner = self._current().runner(Scoring(max(lengths), sum(lengths), supervised=0), held)
+            found = dict(runner.retrying(lambda: runner.hidden_states(examples, layers)))
+        return [found[index] for index in range(len(found))]
+
+    @contextmanager
+    def hook(self, name: str, function: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
+        """Inside this block, `function` gets that module's output as [tokens, width], and may return a replacement."""
+        with self._turn():
+            session = self._current()
+            session.shared.suspend()  # unfinished requests are read again, under the hooks of that moment
+            handle = register_hook(session.root, name, function)
+            session.model.context.hooks += 1
+        try:
+            yield
+        finally:
+            with suppress(ShardwiseError), self._turn(), handle:  # the model may be closed by now
+                session.shared.suspend()
+                session.model.context.hooks -= 1
 
     def perplexity(self, text: str, *, max_length: int | None = None, stride: int | None = None) -> TextPerplexity:
         """Scores the text in windows of `max_length` tokens, one every `stride`."""

@@ -208,7 +208,7 @@ class EnginePlanner:
             waiting_bytes=0 if capacity.results_kept else result * processes,
             schema_bytes=capacity.schema_row_bytes,
             wanted=options.speculate,
-            obstacle="a hook must not see drafts" if model.context.is_hooked else capacity.obstacle,
+            obstacle="a hook must not see drafts" if model.context.hooks else capacity.obstacle,
             drafts_made=model.has_drafts,
         )
         held = Counter({HOST: capacity.schema_bytes + capacity.served_bytes})

@@ -26,18 +26,18 @@ class Turns:
     def __init__(self) -> None:
         self._queue, self._lock = threading.Lock(), threading.Lock()
         self.closed = False
-        self._holder: int | None = None
+        self._holder = set[int]()
 
     @contextmanager
     def take(self) -> Iterator[None]:
         """The caller's own code, such as a generator of prompts, must not run in a turn: it may need one too."""
-        if self._holder == threading.get_ident():
+        if threading.get_ident() in self._holder:
             raise ShardwiseError("A hook or a logits processor cannot call the model that runs it. Load a second one.")
         with ExitStack() as turn:
             with self._queue:
                 turn.enter_context(self._lock)
-            turn.callback(setattr, self, "_holder", None)
-            self._holder = threading.get_ident()
+            turn.callback(self._holder.clear)
+            self._holder.add(threading.get_ident())
             self.check()
             yield
 

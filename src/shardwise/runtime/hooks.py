@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
 from statistics import mode
@@ -10,49 +9,39 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from shardwise import compat
-from shardwise.errors import ShardwiseError, did_you_mean
+from shardwise.errors import ShardwiseError
 from shardwise.machine.user_code import name_of, tensor_from
 from shardwise.model.towers import inside
 from shardwise.runtime.examples import Example
 from shardwise.runtime.root import Root
 from shardwise.runtime.scoring import arranged
 
-_POOLINGS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda states: states,
-    "mean": lambda states: states.mean(0),
-    "last": lambda states: states[-1].clone(),
-}
+_POOLED = {None: slice(None), "mean": slice(None), "last": slice(-1, None)}
 
 
 class PassEnded(Exception):
     """A hook raises this once the rest of the pass is not needed."""
 
 
-@dataclass(frozen=True, eq=False)
-class Hook:
-    """Gives a user's function the output of the module with this name, and lets it return a replacement."""
+def register_hook(root: Root, name: str, function: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+    """Refuses what a pass would not call: a list of modules, or the head, whose weight the loss uses directly."""
+    structure, what = root.structure, f"The hook {name_of(function)} on {name}"
+    parts = [part for unit in structure.units for part in unit.modules if not inside(str(structure.head), [part])]
+    modules = {key: module for key, module in root.model.named_modules() if inside(key, parts)}
+    if name not in modules or isinstance(modules[name], nn.ModuleList):
+        raise ShardwiseError(f"{name} names no block, part of one, embedding or norm. Try {structure.blocks[0].name}.")
 
-    name: str
-    function: Callable[[Tensor], Tensor | None]
-
-    def module_in(self, root: Root) -> nn.Module:
-        """Refuses what a pass would not call: a list of modules, or the head, whose weight the loss uses directly."""
-        head = str(root.structure.head)
-        parts = [name for unit in root.structure.units for name in unit.modules if not inside(head, [name])]
-        names = [name for name, module in root.model.named_modules() if not isinstance(module, nn.ModuleList)]
-        if self.name not in names or not inside(self.name, parts):
-            hint = did_you_mean(str(self.name), {*names} - {self.name}) or f" Try {root.structure.blocks[0].name}."
-            raise ShardwiseError(f"{self.name} names no block, part of a block, embedding or norm.{hint}")
-        return root.model.get_submodule(self.name)
-
-    def __call__(self, _module: nn.Module, _inputs: object, output: Any) -> Any:
+    def hook(_module: nn.Module, _inputs: object, output: Any) -> Any:
         first = output if isinstance(output, Tensor) else output[0]
-        states, what = first.reshape(-1, first.shape[-1]), f"The hook {name_of(self.function)} on {self.name}"
-        new = tensor_from(what, states.shape, lambda: states if (found := self.function(states)) is None else found)
+        states = first.reshape(-1, first.shape[-1])
+        new = tensor_from(what, states.shape, lambda: states if (found := function(states)) is None else found)
         new = new.to(first).reshape(first.shape)
         return new if first is output else type(output)([new, *output[1:]])
+
+    return modules[name].register_forward_hook(hook)
 
 
 class Layers:
@@ -63,15 +52,16 @@ class Layers:
         is_list = isinstance(numbers, Sequence) and numbers and all(isinstance(each, Integral) for each in numbers)
         if not (is_list and -count <= min(numbers) <= max(numbers) < count):
             raise ShardwiseError(f"layers is {numbers!r:.60}. Give a list of numbers from 0 to {count - 1}, or -1.")
-        if pooling not in _POOLINGS:
+        if pooling not in _POOLED:
             raise ShardwiseError(f'pooling is {pooling!r:.60}. Use "mean", "last" or None.')
         self._row_bytes = len(numbers) * root.structure.width * torch.float32.itemsize
 
-    def result_bytes(self, example: Example) -> int:
-        return self._row_bytes * (1 if self._pooling else len(example.input_ids))
+    def held_bytes(self, example: Example) -> int:
+        """A pass holds its results twice, while it puts the layers together."""
+        return 2 * self._row_bytes * (1 if self._pooling else len(example.input_ids))
 
     @torch.no_grad()
-    def read(self, examples: Sequence[Example], device: torch.device, root: Root) -> list[Tensor]:
+    def read(self, examples: Sequence[Example], root: Root, device: torch.device) -> list[Tensor]:
         """Runs a scoring pass as far as the deepest layer. Returns each example's states, in float32 on the host."""
         work = arranged(examples, root, device, share=True, whole=True)
         found, widths = dict[int, list[Tensor]](), set[int]()
@@ -82,8 +72,8 @@ class Layers:
             widths.add(states.shape[-1])
             if states.shape[:-1] != work.inputs["input_ids"].shape or len(widths) > 1:
                 raise ShardwiseError("These layers' states are not [tokens, width] of one width. Ask for -1 alone.")
-            states = states.flatten(0, 1)
-            found[number] = [_POOLINGS[self._pooling](states[path].float()).cpu() for path in work.positions]
+            own = (states.flatten(0, 1)[path[_POOLED[self._pooling]]].float() for path in work.positions)
+            found[number] = [(each.mean(0) if self._pooling else each).cpu() for each in own]
             if found.keys() == {*self._numbers}:
                 raise PassEnded
 

@@ -67,25 +67,21 @@ class Runner:
         share: bool = False,
     ) -> Scores:
         """Runs one pass, with gradients if they are on. `passes` says which examples fit in one."""
-        device = self._context.input_device
-        scores: Scores = self._call(
-            partial(score_examples, examples, device=device, loss_scale=loss_scale, token_loss=loss, share=share)
-        )
-        check_mapped_files()
-        return scores
+        return self._pass(score_examples, examples, loss_scale=loss_scale, token_loss=loss, share=share)
 
-    def head_inputs(self, examples: Sequence[Example]) -> tuple[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]]:
+    def head_inputs(self, examples: Sequence[Example]) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """Runs one pass that stops before the head. See `scoring.head_inputs`."""
-        hidden, logits_of = self._call(partial(head_inputs, examples, device=self._context.input_device))
-        check_mapped_files()
-        return hidden, logits_of
+        return self._pass(head_inputs, examples)
 
-    def hidden_states(self, examples: Sequence[Example], layers: Layers) -> Iterator[tuple[int, torch.Tensor]]:
+    def hidden_states(self, examples: Sequence[Example], layers: Layers) -> Iterator[tuple[int, Tensor]]:
         """Yields each example's index and states, as its pass ends."""
         for group in self.passes(examples):
-            found = self._call(partial(layers.read, [examples[at] for at in group], self._context.input_device))
-            check_mapped_files()
-            yield from zip(group, found, strict=True)
+            yield from zip(group, self._pass(layers.read, [examples[at] for at in group]), strict=True)
+
+    def _pass(self, work: Callable[..., Result], examples: Sequence[Example], **options: Any) -> Result:
+        result: Result = self._call(partial(work, examples, device=self._context.input_device, **options))
+        check_mapped_files()
+        return result
 
     def passes(self, examples: Sequence[Example], criterion: Criterion = CROSS_ENTROPY) -> Iterator[list[int]]:
         """Yields the indices of all examples, in groups that fit a pass and waste little of it."""

@@ -38,7 +38,7 @@ class PagedDecoding(Decoding):
         context.fit_cache(self._shape)
         self._cache, context.cache = context.cache or PagedCache(CacheLayers(self._root.model), self._shape), None
         self._layers = self._cache.layers
-        self._replays = self._fast.replay and context.recorder is not None and not context.is_hooked
+        self._replays = self._fast.replay and context.recorder is not None and not context.hooks
         self._cache.steps = self._cache.steps or StaticSteps(context.new_step(), stateful=self._layers.recurrent)
         if self._replays and context.input_device.type == "cpu":  # Spare tiles are cheap, and serve longer calls too.
             self._longest = max(self._longest, int(min(self._root.structure.context or 0, self._switch)))
@@ -70,7 +70,7 @@ class PagedDecoding(Decoding):
 
     def _key(self, prompt: Prompt, length: int) -> Hashable:
         """A row has no key if its keys and values will depend on more than the tokens before them."""
-        if self._has_encoder or self._fast.whole_prompts or self._context.is_hooked:
+        if self._has_encoder or self._fast.whole_prompts or self._context.hooks:
             return None
         is_long = self._rereads and length > self._switch
         return (prompt.adapter, prompt.key, is_long) if is_long or length + prompt.new_tokens <= self._switch else None
@@ -204,7 +204,7 @@ class PagedDecoding(Decoding):
 
     def _keep(self, row: Row) -> None:
         self._cache.keep(row)
-        if (folder := self._context.prefix_folder) and not self._context.is_hooked:
+        if (folder := self._context.prefix_folder) and not self._context.hooks:
             folder.save(self._cache, row)
 
     def reserve(self, rows: Sequence[Row], tokens: int = 1) -> bool:
