@@ -1,7 +1,8 @@
 """Finds what each block of a decoder caches, and builds the cache object that the model is given for one pass."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,20 +86,25 @@ class CacheLayers:
     def __init__(self, model: compat.Model) -> None:
         self._own = [] if model.config.is_encoder_decoder else compat.cache_layers(model.config)
         self._windows = windows_of(model, self._own)
-        self._convolutions = compat.mixer_convolutions(model)
+        self._convolutions, self._argument = compat.mixer_convolutions(model), str(compat.cache_argument(model))
         self.windows = sorted({0, *self._windows})
         """Each length of sliding window has a pool. The first, 0, is for the layers that keep every token."""
         self.recurrent = any(map(compat.holds_state, self._own))
         self.attends = not self._own or any(map(compat.holds_keys, self._own))
 
-    def for_pass(self, views: Sequence[PoolView], states: StateView | None, source: PoolView | None = None) -> Cache:
-        """Cross-attention keeps the keys of an encoder's `source` in other slots of self-attention's own tensors."""
-        layers = [self._layer(index, views, states) for index in range(len(self._own))]
+    @contextmanager
+    def for_pass(
+        self, views: Sequence[PoolView], states: StateView | None, source: PoolView | None
+    ) -> Iterator[dict[str, Any]]:
+        """Yields the arguments that give the model its cache. Cross-attention uses other slots of the same tensors."""
         if source is None:
-            return _growing(layers, views[0])
-        cache = EncoderDecoderCache(_growing([], views[0]), _growing([], source))
-        cache.is_updated = dict.fromkeys(range(len(source.pool.tensors)), bool(views[0].past))
-        return cache
+            cache = _growing([self._layer(index, views, states) for index in range(len(self._own))], views[0])
+        else:
+            cache = EncoderDecoderCache(_growing([], views[0]), _growing([], source))
+            cache.is_updated = dict.fromkeys(range(len(source.pool.tensors)), bool(views[0].past))
+        yield {self._argument: cache, "use_cache": True}
+        if states is not None:
+            states.close()
 
     def _layer(self, index: int, views: Sequence[PoolView], states: StateView | None) -> Any:
         own, view = self._own[index], views[self.windows.index(self._windows[index])]

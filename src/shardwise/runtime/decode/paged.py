@@ -175,24 +175,10 @@ class PagedDecoding(Decoding):
         source = None if reading.source is None else PoolView(cache.pools[0], reading.source, 0)
         reach = int(self._kind(first.row, first.stop)[0])
         is_short = reach > max(each.stop for each in pieces)
-        with compat.rotary_as_if_at(self._root.model, reach - 1) if is_short else nullcontext():
-            logits = self._pass(reading.adapters, reading.inputs, views, states, source, kept)
+        rotary = compat.rotary_as_if_at(self._root.model, reach - 1) if is_short else nullcontext()
+        with rotary, self._layers.for_pass(views, states, source) as cached:
+            logits: Tensor = self._forward(reading.adapters, reading.inputs | cached, kept).logits
         return (logits.view(len(pieces), count, logits.shape[-1]) if self._fast.trees else logits[:, -count:]).float()
-
-    def _pass(
-        self,
-        adapters: Tensor,
-        inputs: dict[str, Any],
-        views: Sequence[PoolView],
-        states: StateView | None,
-        source: PoolView | None,
-        kept: int | Tensor = 1,
-    ) -> Tensor:
-        cache = {str(self._cache_name): self._layers.for_pass(views, states, source), "use_cache": True}
-        logits: Tensor = self._forward(adapters, inputs | cache, kept).logits
-        if states is not None:
-            states.close()
-        return logits
 
     def fork(self, row: Row) -> Row:
         return self._cache.fork(row, self._cache.live)
@@ -286,7 +272,9 @@ class PagedDecoding(Decoding):
             encoded = BaseModelOutput(torch.empty(last.rows, last.length, 0, device=ids.device))
             inputs = {"decoder_input_ids": ids[:, None], "encoder_outputs": encoded}
             source = PoolView(cache.pools[0], last, last.length, is_source=True)
-        return self._pass(adapters, inputs | {"attention_mask": mask}, views, states, source)[:, -1].float()
+        with self._layers.for_pass(views, states, source) as cached:
+            logits: Tensor = self._forward(adapters, inputs | cached | {"attention_mask": mask}).logits
+        return logits[:, -1].float()
 
     def check(self, nodes: Sequence[Node]) -> Tensor:
         self._drafted |= {(node.row, node.path[-1]): node.token for node in nodes}

@@ -168,7 +168,7 @@ def _differentiated(
             if slope is not None:
                 grad *= slope
             del slope
-            if to_new is not None:
+            if to_new is not None and columns is not None:
                 to_new[chunk] = grad[:, columns]
                 grad.index_fill_(1, columns, 0)
             if to_bias is not None:
