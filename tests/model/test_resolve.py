@@ -163,4 +163,4 @@ def test_a_rank_beyond_every_layers_is_refused_and_any_other_allocates_nothing(c
 def test_quantising_nothing_is_said(checkpoint, command, tmp_path):
     status, output, errors = command("export", checkpoint("falcon-alibi"), tmp_path, "--load-in-4bit")
     assert status == 0 and output.endswith("in float32.\n")
-    assert "--load-in-4bit quantises nothing" in errors and "FalconLinear" in errors
+    assert "--load-in-4bit quantises nothing" in errors and "no plain linear layer" in errors

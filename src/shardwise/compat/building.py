@@ -18,6 +18,7 @@ from transformers import initialization
 from shardwise.compat.aliases import Config, Model, Tokenizer
 from shardwise.compat.patching import patched_for_this_thread
 
+_FROM_TIMM = ("timm_wrapper", "gemma3n_vision")
 _BUILDING = threading.RLock()
 FAMILIES = tomllib.loads(Path(__file__).with_name("families.toml").read_text())
 
@@ -31,7 +32,7 @@ def build_empty(model_class: Any, config: Config, dtype: torch.dtype) -> Model:
         register(module, name, parameter)
 
     def without_timm(config: Config, **options: Any) -> nn.Module:
-        return UnbuiltTower(config) if is_from_timm(config) else from_config(config, **options)
+        return UnbuiltTower(config) if config.model_type in _FROM_TIMM else from_config(config, **options)
 
     # torch's hooks and transformers' `no_init_weights` would also reach the layers that other threads make.
     with _BUILDING, ExitStack() as patches:
@@ -107,10 +108,6 @@ class UnbuiltTower(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
-
-
-def is_from_timm(config: Config) -> bool:
-    return config.model_type in ("timm_wrapper", "gemma3n_vision")
 
 
 def tower_names(model: Model) -> tuple[str, ...]:

@@ -15,14 +15,10 @@ def tanh_gelu(x: Tensor, grad: Tensor | None = None) -> Tensor:
     """GELU of x, in its tanh form. Given the output's gradient `grad`, it returns that of x instead."""
     if grad is not None and (grad.shape, grad.dtype) != (x.shape, x.dtype):
         raise ValueError(f"a gradient of {tuple(grad.shape)} does not suit an input of {tuple(x.shape)}")
-    if not takes(x):
-        return torch_tanh_gelu(x, grad)
-    y = x.new_empty(x.shape)
-    launch("gelu", x.contiguous(), None if grad is None else grad.contiguous(), y, x.numel(), torch.get_num_threads())
-    return y
-
-
-def torch_tanh_gelu(x: Tensor, grad: Tensor | None = None) -> Tensor:
+    if takes(x):
+        y, grad = x.new_empty(x.shape), None if grad is None else grad.contiguous()
+        launch("gelu", x.contiguous(), grad, y, x.numel(), torch.get_num_threads())
+        return y
     if grad is None:
         return functional.gelu(x, approximate="tanh")
     slope: Tensor = torch.ops.aten.gelu_backward(grad, x, approximate="tanh")
@@ -65,17 +61,12 @@ def seeded_dropout(x: Tensor, rate: float, seed: int) -> Tensor:
         raise ValueError(f"cannot drop at the rate {rate} with the seed {seed}")
     if x.is_meta:
         return torch.empty_like(x)
-    if not takes(x):
-        return torch_seeded_dropout(x, rate, seed)
-    x = x.contiguous()
-    y = torch.empty_like(x)
-    threshold = round(rate * _LEVELS)
-    launch("dropout", x, y, x.numel(), seed, threshold, torch.get_num_threads(), 1 / (1 - rate))
-    return y
-
-
-def torch_seeded_dropout(x: Tensor, rate: float, seed: int) -> Tensor:
+    threshold, scale = round(rate * _LEVELS), 1 / (1 - rate)
+    if takes(x):
+        y = x.new_empty(x.shape)
+        launch("dropout", x.contiguous(), y, x.numel(), seed, threshold, torch.get_num_threads(), scale)
+        return y
     hashes = (torch.arange(x.numel(), device=x.device) * 0x9E3779B1 + seed) & _WORD
     hashes = (hashes ^ hashes >> 16) * 0x85EBCA6B & _WORD
     hashes = (hashes ^ hashes >> 13) * 0xC2B2AE35 & _WORD
-    return x * ((hashes >> 8 >= round(rate * _LEVELS)).view(x.shape) * (1 / (1 - rate))).to(x.dtype)
+    return x * ((hashes >> 8 >= threshold).view(x.shape) * scale).to(x.dtype)

@@ -132,9 +132,6 @@ def _translate(model: Model, stored: Mapping[str, TensorSource]) -> dict[str, Te
     names, conversions = compat.translate_keys(model, stored)
     found = {name: stored[key] for key, name in names.items()}
 
-    def empty(key: str) -> Tensor:
-        return torch.empty(stored[key].shape, dtype=stored[key].dtype, device="meta")
-
     def convert(conversion: compat.Conversion, name: str) -> Tensor:
         return conversion.run(model, lambda key: stored[key].read())[name]
 
@@ -145,12 +142,16 @@ def _translate(model: Model, stored: Mapping[str, TensorSource]) -> dict[str, Te
             if experts := stacked_experts(conversion, stored, shapes[conversion.name]):
                 found[conversion.name] = experts
                 continue
-            results = conversion.run(model, empty)
+            results = conversion.run(model, partial(on_meta, stored))
         except (RuntimeError, ValueError):
             continue  # a part is absent or misshapen, so the tensor is reported as missing
         for name, like in results.items():
             found[name] = Computed(like.shape, like.dtype, partial(convert, conversion, name), overhead)
     return found
+
+
+def on_meta(tensors: Mapping[str, TensorSource], key: str) -> Tensor:
+    return torch.empty(tensors[key].shape, dtype=tensors[key].dtype, device="meta")
 
 
 def _check_tensor(label: str, name: str, source: TensorSource, wanted: Tensor) -> None:

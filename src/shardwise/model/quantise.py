@@ -107,12 +107,7 @@ def quantised(spec: ModelSpec, options: QuantisationOptions, *, with_adapter: bo
     for name, flipped in stacks.items():
         sources[name] = each_expert(sources[name], partial(_under_update, scheme=scheme, flipped=flipped))
     if not (chosen or stored or stacks):
-        own = {type(each).__name__ for each in model.modules() if isinstance(each, nn.Linear)} - {"Linear"}
-        reason = (
-            f"its layers are {min(own)}, and transformers too quantises only plain linear layers"
-            if own
-            else "it has no linear layer but the head and those of --llm-int8-skip-modules"
-        )
+        reason = "it has no plain linear layer but the head and those of --llm-int8-skip-modules"
         logger.warning("--load-in-%dbit quantises nothing in %s: %s.", scheme.bits, spec.name, reason)
     for name in chosen:
         source, flipped = sources[name], isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D)

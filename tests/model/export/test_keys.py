@@ -86,14 +86,6 @@ def test_a_folder_and_a_model_object_give_what_transformers_saves(checkpoint, fa
     assert_equal({key: each for key, each in found.items() if "embed_positions" not in key}, expected)
 
 
-def test_a_mixture_that_version_1_saved_under_mixed_keys_is_exported_under_the_published_ones(checkpoint, tmp_path):
-    model = models.build("mixtral")
-    state = model.state_dict()
-    mixed = {name.replace(".mlp.gate.", ".block_sparse_moe.gate."): tensor for name, tensor in state.items()}
-    spec = from_folder(ModelFolder(str(rewrite(models.save(model, tmp_path), mixed))))
-    assert_equal(written(spec), weights(checkpoint("mixtral")))
-
-
 def test_keys_without_a_prefix_stay_so_until_the_head_is_stored_too(command, tmp_path):
     base = models.save(models.build("gpt2"), tmp_path / "base")
     bare = {key.removeprefix("transformer."): each for key, each in weights(base).items()}

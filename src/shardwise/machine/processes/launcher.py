@@ -17,7 +17,7 @@ import psutil
 
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.machine.group import Group
-from shardwise.machine.host import usable_threads
+from shardwise.machine.host import resident_memory, usable_threads
 from shardwise.machine.processes import worker
 from shardwise.machine.processes.worker import Entrypoint
 from shardwise.machine.signals import stop_requests
@@ -31,7 +31,7 @@ def run(job: Entrypoint, processes: int, *, dry_run: bool = False) -> Any:
     if processes == 1 and not job.needs_group:
         return job.run(Group())
     if dry_run:
-        return job.run(Group(size=processes, local_size=processes, launcher_bytes=_own_memory()))
+        return job.run(Group(size=processes, local_size=processes, launcher_bytes=resident_memory()))
     with tempfile.TemporaryDirectory(prefix="shardwise-") as name:
         folder = Path(name)
         with (folder / worker.JOB_FILE).open("wb") as stream:
@@ -46,10 +46,6 @@ def run(job: Entrypoint, processes: int, *, dry_run: bool = False) -> Any:
         return pickle.loads((folder / worker.OUTCOME_FILE).read_bytes())
 
 
-def _own_memory() -> int:
-    return psutil.Process().memory_info().rss
-
-
 def _launch(job: Entrypoint, processes: int, folder: Path) -> None:
     loopback = next(name for name in psutil.net_if_addrs() if name in ("lo", "lo0"))
     shared = {
@@ -60,7 +56,7 @@ def _launch(job: Entrypoint, processes: int, folder: Path) -> None:
         "NCCL_SOCKET_IFNAME": loopback,
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     }
-    command = (sys.executable, "-P", "-m", worker.__name__, str(folder), str(os.getpid()), str(_own_memory()))
+    command = (sys.executable, "-P", "-m", worker.__name__, str(folder), str(os.getpid()), str(resident_memory()))
     with stop_requests(signal.SIGQUIT) as stop, ExitStack() as cleanup:
         ranks = []
         for rank in map(str, range(processes)):  # each has its own session, so that Ctrl-C reaches only the launcher

@@ -13,7 +13,7 @@ from torch import Tensor
 from shardwise import compat
 from shardwise.compat import Conversion, Model
 from shardwise.model.edits import token_matrices
-from shardwise.model.key_matching import after_step
+from shardwise.model.key_matching import after_step, on_meta
 from shardwise.model.quantise import as_stored
 from shardwise.model.save_dtypes import SaveDtype, saved_dtypes
 from shardwise.model.spec import ModelSpec, Origin
@@ -33,7 +33,7 @@ def stored_tensors(spec: ModelSpec, dtype: SaveDtype, *, packed: bool) -> Tensor
     tensors = {key: spec.sources[name] for key, name in names.items() if name in spec.sources}
     written = {name for name in names.values() if name in spec.sources}
     for conversion in conversions:
-        made = list(conversion.run(model, partial(_empty, layout)))
+        made = list(conversion.run(model, partial(on_meta, layout)))
         if whole.isdisjoint(made):
             parts = _reverted(model, conversion, {name: spec.sources[name] for name in made}, layout, origin)
             if dtype is not None:
@@ -62,22 +62,13 @@ def stored_tensors(spec: ModelSpec, dtype: SaveDtype, *, packed: bool) -> Tensor
 
 def _layout(model: Model, spec: ModelSpec) -> Mapping[str, TensorSource]:
     """The keys and shapes of the base's files. With no such files, those that transformers would save."""
-    origin = spec.origin
-    if origin is not None and not _is_mixed(model, origin):
-        return origin.stored
+    if spec.origin is not None:
+        return spec.origin.stored
     # Loading restores only the architecture's own ties, so a weight that a caller tied is written under each name.
     stock = compat.build_empty(spec.model_class, spec.config, torch.float32).state_dict(keep_vars=True)
     ties = {name: (source, id(stock.get(name))) for name, source in spec.sources.items()}
     saved = compat.saved_tensors(model, _once_each(ties))
     return {key: Declared(like.shape, like.dtype) for key, like in saved.items()}
-
-
-def _is_mixed(model: Model, origin: Origin) -> bool:
-    """Earlier releases saved the published keys beside stacked experts' own names, which only transformers 5 reads."""
-    names = _once_each(origin.sources)
-    if len(names) != len(origin.stored) or origin.stored.keys() == set(names):
-        return False
-    return origin.stored.keys() == set(compat.stored_keys(model, names).values())
 
 
 def _once_each(sources: Mapping[str, Hashable]) -> list[str]:
@@ -113,16 +104,12 @@ def _carried_over(model: Model, spec: ModelSpec, unused: Tensors, dtype: torch.d
     return tensors
 
 
-def _empty(tensors: Mapping[str, TensorSource], key: str) -> Tensor:
-    return torch.empty(tensors[key].shape, device="meta")
-
-
 def _reverted(
     model: Model, conversion: Conversion, made: Tensors, layout: Mapping[str, TensorSource], origin: Origin | None
 ) -> Tensors:
     """The stored tensors that `conversion` turns into `made`."""
     keys = [key for key, _ in conversion.keys]
-    if origin is not None and layout is origin.stored and all(origin.sources[name] is made[name] for name in made):
+    if origin is not None and all(origin.sources[name] is made[name] for name in made):
         return {key: layout[key] for key in keys}
     if experts := _unstacked(conversion, made[conversion.name], layout):
         return experts
@@ -132,7 +119,7 @@ def _reverted(
     def revert(key: str) -> Tensor:
         return conversion.revert(model, {name: each.read(dtype) for name, each in made.items()})[key]
 
-    shapes = conversion.revert(model, {name: _empty(made, name) for name in made})
+    shapes = conversion.revert(model, {name: on_meta(made, name) for name in made})
     overhead = sum(each.overhead + 3 * 4 * each.nbytes // each.dtype.itemsize for each in made.values())
     return {key: Computed(shapes[key].shape, dtype, partial(revert, key), overhead) for key in keys}
 

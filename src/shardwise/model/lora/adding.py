@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -146,9 +145,13 @@ def add_lora(
             attach_new_rows(model.get_submodule(name.rpartition(".")[0]), ids)
 
     adapt(skeleton)
-    starts = _parameter_starts(parameters, options.lora_rank, seed)
     rows = {source: MemoryTensor(source.gather(ids).float()) for source in {base.sources[name] for name in with_rows}}
-    sources = _adapted_sources(skeleton, base, starts, rows, seed)
+    known = {**base.sources, **{name.removesuffix("weight") + NEW_ROWS: rows[base.sources[name]] for name in with_rows}}
+    for number, target in enumerate(parameters):
+        first, second = target.peft_shapes(options.lora_rank)
+        halves = target.as_we_have_them(_start(first, seed * 100_003 - 1 - number), _start(second, None))
+        known |= dict(zip(target.our_names, halves, strict=True))
+    sources = _adapted_sources(skeleton, known, seed)
     old = set(base.sources.values()) - whole
     trained = frozenset(name for name, source in sources.items() if source not in old)
     saved = replace(config, modules_to_save=_saved_apart(base, in_full, with_rows) or None)
@@ -159,33 +162,14 @@ def add_lora(
     return Lora(replace(base, sources=sources, adapt=adapt, trained=trained), saved, ids, grown, parameters)
 
 
-def _parameter_starts(parameters: Sequence[Target], rank: int, seed: int) -> dict[str, TensorSource]:
-    starts: dict[str, TensorSource] = {}
-    for number, target in enumerate(parameters):
-        first, second = target.peft_shapes(rank)
-        down, up = _start(first, True, seed * 100_003 - 1 - number), _start(second, False, 0)
-        starts |= dict(zip(target.our_names, target.as_we_have_them(down, up), strict=True))
-    return starts
-
-
-def _adapted_sources(
-    adapted: Model,
-    base: ModelSpec,
-    starts: Mapping[str, TensorSource],
-    new_rows: Mapping[TensorSource, TensorSource],
-    seed: int,
-) -> dict[str, TensorSource]:
-    """A source for each tensor of the adapted model. `new_rows` has the trained rows of each token matrix."""
+def _adapted_sources(adapted: Model, known: Mapping[str, TensorSource], seed: int) -> dict[str, TensorSource]:
+    """Gives each tensor of the adapted model a source. Those of PEFT's layers are new, and the others are `known`."""
     sources: dict[str, TensorSource] = {}
     for name, tensor in adapted.state_dict().items():
-        if name in starts:
-            sources[name] = starts[name]
-        elif ".lora_" in name:
-            sources[name] = _start(tensor.shape, ".lora_A." in name, seed * 100_003 + len(sources))
-        elif name.endswith(NEW_ROWS):
-            sources[name] = new_rows[base.sources[_matrix_of(name)]]
-        elif source := base.sources.get(name.replace(".base_layer.", ".")):
+        if source := known.get(name.replace(".base_layer.", ".")):
             sources[name] = source
+        elif ".lora_" in name:
+            sources[name] = _start(tensor.shape, seed * 100_003 + len(sources) if ".lora_A." in name else None)
     return sources
 
 
@@ -207,11 +191,13 @@ def _check_rank(rank: int, shapes: Sequence[tuple[int, ...]]) -> None:
         )
 
 
-def _start(shape: Sequence[int], random: bool, seed: int) -> TensorSource:
-    return Computed(shape, torch.float32, partial(_starting_values, shape, random, seed), overhead=0)
+def _start(shape: Sequence[int], seed: int | None) -> TensorSource:
+    """Starts a matrix as PEFT does. A is uniform, from a `seed` that all processes share. B has none, and is zero."""
 
+    def values() -> torch.Tensor:
+        if seed is None:
+            return torch.zeros(shape)
+        bound = 1 / math.sqrt(shape[1])
+        return torch.empty(shape).uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed % 2**63))
 
-def _starting_values(shape: Sequence[int], random: bool, seed: int) -> torch.Tensor:
-    """PEFT's initialisation, uniform for A and zero for B, from a seeded generator so that all processes agree."""
-    bound = 1 / math.sqrt(shape[1]) if random else 0
-    return torch.empty(shape).uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed % 2**63))
+    return Computed(shape, torch.float32, values, overhead=0)
