@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from shardwise.formats.bitsandbytes.matrix import FourBits
 from shardwise.kernels import library
-from shardwise.kernels.linear import KERNELS, Kernel, add_product, linear
+from shardwise.kernels.linear import add_product, linear
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -121,14 +121,3 @@ def test_transposed_products_are_right_by_either_library(monkeypatch, onednn):
     add_product(total, left, right, 2)
     for found in (linear(left, right), (total - 1) / 2):
         torch.testing.assert_close(found, left @ right.T, atol=1e-4, rtol=0)
-
-
-def test_a_row_of_the_table_gets_only_its_formats_on_its_device(monkeypatch):
-    def marking(mark, on_host):
-        return Kernel({"four_bits"}, on_host, lambda x, _: len(x) == 1, lambda *_: torch.tensor(mark))
-
-    monkeypatch.setattr("shardwise.kernels.linear.KERNELS", (marking(1, False), marking(2, True), *KERNELS))
-    packed = FourBits(torch.zeros(64, dtype=torch.uint8), torch.ones(16), torch.ones(2), 64, (2, 64))
-    assert linear(torch.ones(1, 64), packed).tolist() == 2
-    assert linear(torch.ones(2, 64), packed).tolist() == [[64, 64]] * 2
-    assert linear(torch.ones(1, 64), torch.ones(2, 64)).tolist() == [[64, 64]]

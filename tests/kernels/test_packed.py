@@ -14,7 +14,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from shardwise.formats.bitsandbytes.matrix import FourBits
 from shardwise.formats.eight_bits.matrix import EightBits
 from shardwise.formats.fp4.matrix import Mxfp4, Nvfp4
-from shardwise.formats.gguf.matrix import IN_TORCH, GgufBlocks, block_of
+from shardwise.formats.gguf.matrix import GgufBlocks, block_of
 from shardwise.formats.integers.matrix import Integers
 from shardwise.kernels.linear import linear, prepared_bytes, reads_in_place, rough_linear
 from shardwise.kernels.matrix import FLOAT_FORMATS, PackedMatrix
@@ -23,7 +23,7 @@ from shardwise.kernels.replay.cpu_graph import record
 from tests.support.packed import GGUF_KINDS, KINDS, random_bytes, random_packed
 
 
-@pytest.mark.parametrize("kind", IN_TORCH)
+@pytest.mark.parametrize("kind", [*GGUF_KINDS, "TQ2_0"])
 def test_gguf_blocks_are_what_the_gguf_package_reads(kind):
     weight = random_packed(kind, 5, 512)
     expected = gguf.quants.dequantize(weight.codes.numpy(), gguf.GGMLQuantizationType[kind])
@@ -156,8 +156,8 @@ def test_the_largest_integers_do_not_overflow(variant, size, rows):
 
 
 def test_a_type_that_no_kernel_knows_is_dequantised_by_gguf(variant):
-    codes = gguf.quantize(torch.randn(4, 256).numpy(), gguf.GGMLQuantizationType.TQ2_0)
-    weight, x = GgufBlocks(torch.from_numpy(codes), "TQ2_0"), torch.randn(1, 256)
+    codes = gguf.quantize(torch.randn(4, 256).numpy(), gguf.GGMLQuantizationType.TQ1_0)
+    weight, x = GgufBlocks(torch.from_numpy(codes), "TQ1_0"), torch.randn(1, 256)
     assert not reads_in_place(x, weight)
     torch.testing.assert_close(linear(x, weight), x @ dequantised(weight).T)
 
@@ -182,7 +182,7 @@ def test_every_fp8_code_and_every_scale_widens_exactly(variant):
         Mxfp4(random_bytes(255, 16), every_byte[:255, None]),  # the last is no number
         GgufBlocks(torch.cat([every_half, torch.ones(2**16, 32, dtype=torch.uint8)], 1), "Q8_0"),
     ):
-        torch.testing.assert_close(weight.to(torch.float32), weight.torch_widened(), atol=0, rtol=0, equal_nan=True)
+        torch.testing.assert_close(weight.to(torch.float32), dequantised(weight), atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("kind", KINDS)

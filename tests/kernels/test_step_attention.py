@@ -10,9 +10,9 @@ from shardwise.kernels.step_attention import StepAttention
 from tests.support import patches
 
 
-def lookup_of(histories, capacity, spare_rows=0):
+def lookup_of(histories, capacity, spare_rows=0, window=999):
     rows, tiles = len(histories) + spare_rows, sum(tiles_for(len(each)) for each in histories) + 2 * spare_rows
-    table = lookup_table([np.array(each) for each in histories], 999, rows, tiles)
+    table = lookup_table([np.array(each) for each in histories], window, rows, tiles)
     return SlotLookup(torch.from_numpy(table), rows, max(map(len, histories)), capacity)
 
 

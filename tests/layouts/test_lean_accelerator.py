@@ -159,7 +159,7 @@ def plain_traffic(folder, ids, lora):
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_block_makes_no_more_operations_and_moves_no_more_bytes_than_in_a_plain_loop(tmp_path, monkeypatch, lora):
     """On the host, whose autocast is real, with a GPU's paths. A block's share is the difference of two depths."""
-    monkeypatch.setattr("shardwise.kernels.linear.KERNELS", ())
+    monkeypatch.setattr("shardwise.kernels.linear.reads_in_place", lambda *_: False)
     monkeypatch.setattr("torch.nn.functional.rms_norm", lambda x, _, weight, __: OneKernelNorm.apply(x, weight))
     rows, ours, theirs = oracle.uneven_examples(False, [64]), [], []
     options = {
@@ -187,13 +187,14 @@ def with_a_broken_path(folder, name, raises):
     if name == "varlen_attention":
         faults["supports_bfloat16"] = lambda _: True
     with mock.patch.dict(TABLE), mock.patch.multiple(self_check, **faults), TestCase().assertLogs("shardwise") as logs:
+        TABLE["sim"] = replace(TABLE["sim"], **{name: True})
         lm = shardwise.load(folder, **ON_DEVICE, device_map={"": "cpu"})
         oracle.assert_generates_alike(lm, models.reference(folder), max_new_tokens=3)
         assert not getattr(TABLE["sim"], name)
     return "".join(logs.output)
 
 
-@pytest.mark.parametrize(("name", "raises"), list(zip(self_check.CHECKS, [True, False] * 3, strict=False)))
+@pytest.mark.parametrize(("name", "raises"), list(zip(self_check.CHECKS, [True, False] * 3, strict=True)))
 def test_a_path_that_fails_its_check_is_turned_off_with_a_note(simulator, checkpoint, name, raises):
     note = simulator(with_a_broken_path, checkpoint("llama"), name, raises)
     assert f"{name} is turned off" in note and ("no such kernel" if raises else "other numbers") in note

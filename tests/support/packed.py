@@ -19,13 +19,15 @@ _HALVES = {
     "Q4_K": ([0, 2], 1 / 512),
     "Q5_K": ([0, 2], 1 / 1024),
     "Q6_K": ([208], 1 / 4096),
+    "TQ2_0": ([64], 1),
     "IQ4_NL": ([0], 1 / 128),
     "IQ4_XS": ([0], 1 / 4096),
     "IQ1_S": ([0], 1 / 16),
     **dict.fromkeys(["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"], ([0], 1 / 256)),
     **dict.fromkeys(["IQ1_M", "MXFP4", "NVFP4"], ([], None)),
 }
-GGUF_KINDS = list(_HALVES)
+GGUF_KINDS = [kind for kind in _HALVES if kind != "TQ2_0"]
+"""Those that the C kernels read."""
 KINDS = ["int4", "symmetric int4", "int8", "fp8", "mxfp4", "nvfp4", *GGUF_KINDS]
 
 
@@ -39,7 +41,7 @@ def random_packed(kind, rows, columns, block=None):
     if kind == "nvfp4":
         scales = (random_bytes(rows, columns // 16) % 127).view(torch.float8_e4m3fn)
         return Nvfp4(random_bytes(rows, columns // 2), scales, torch.tensor([[1024.0]]))
-    if kind in GGUF_KINDS:
+    if kind in _HALVES:
         return GgufBlocks(_random_blocks(kind, rows * columns).view(rows, -1), kind)
     if kind.endswith("int4"):
         group = block[1] if block else 32

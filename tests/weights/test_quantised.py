@@ -8,7 +8,6 @@ import torch
 import shardwise
 from shardwise.formats.bitsandbytes import source as sources
 from shardwise.formats.bitsandbytes.source import Scheme
-from shardwise.kernels import bitsandbytes
 from shardwise.kernels.linear import linear
 from shardwise.runtime.layers.lazy_weight import LazyWeight
 from shardwise.runtime.layers.linear import multiply
@@ -91,18 +90,10 @@ def test_quantising_in_tiles_equals_quantising_the_whole(shape, nested_block, mo
         torch.testing.assert_close(found, x @ expected.T, atol=1e-4, rtol=1e-5)
 
 
-def test_the_call_that_a_gpu_makes_to_bitsandbytes_gives_the_same_numbers():
-    ours = sources.Quantising(MemoryTensor(torch.randn(8, 64)), Scheme("nf4")).held("cpu").operand
-    torch.testing.assert_close(bitsandbytes.widened(ours, torch.float32), ours.to(torch.float32))
-    for weight in (ours, ours.T):
-        x, bias = torch.randn(3, weight.shape[1]), torch.randn(weight.shape[0])
-        torch.testing.assert_close(bitsandbytes.linear(x, weight, bias), linear(x, weight, bias))
-
-
 def assert_a_device_needs_no_bitsandbytes(device):
     source, x = sources.Quantising(MemoryTensor(torch.randn(8, 64)), Scheme("nf4")), torch.randn(2, 64)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("shardwise.kernels.bitsandbytes._is_installed", lambda: False)
+        patch.setattr(sources, "find_spec", lambda _: None)
         patch.setitem(sys.modules, "bitsandbytes.functional", None)
         weight = LazyWeight(source.held(device), torch.float32, device)
         found = multiply(x.to(device), weight, None, inputs_first=False)

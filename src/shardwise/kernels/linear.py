@@ -1,15 +1,13 @@
 """Picks the fastest kernel for each matrix product. Autograd tracks none of them."""
 
-from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardwise.kernels import bitsandbytes
+from shardwise.kernels.gpu.products import DeviceMatrix, described
 from shardwise.kernels.library import launch, variant
 from shardwise.kernels.matrix import FLOAT_FORMATS, Matrix, PackedMatrix, Stored, format_of, is_readable, is_transposed
 from shardwise.kernels.replay.cpu_graph import recording
@@ -38,8 +36,10 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     outputs, inputs = weight.shape
     if x.shape[-1] != inputs or (bias is not None and bias.shape != (outputs,)):
         raise ValueError(f"cannot multiply {tuple(x.shape)} by a weight of {tuple(weight.shape)}")
-    if kernel := kernel_for(x, weight):
-        return kernel.linear(x, weight, bias)
+    if reads_in_place(x, weight):
+        return _c_linear(x, weight, bias)
+    if matrix := _for_triton(x, weight):
+        return matrix.linear(x, bias)
     if x.is_cpu and x.dtype is torch.float32 and x.numel() and outputs:
         weight = weight.to(x.dtype)
         if _ONEDNN_ALWAYS or (_ONEDNN_IF_CONTIGUOUS and x.is_contiguous() and weight.is_contiguous()):
@@ -50,19 +50,14 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     return functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
 
-def kernel_for(x: Tensor, weight: Matrix) -> "Kernel | None":
-    """Finds the first of `KERNELS` that takes this product."""
-    for kernel in KERNELS:
-        is_listed = kernel.on_host is x.is_cpu and (kernel.formats is None or format_of(weight) in kernel.formats)
-        if is_listed and kernel.takes(x, weight):
-            return kernel
-    return None
+def _for_triton(x: Tensor, weight: Matrix) -> DeviceMatrix | None:
+    return described(weight) if isinstance(weight, PackedMatrix) and x.numel() and not x.is_cpu else None
 
 
 def needs_no_copy(x: Tensor, weight: Matrix) -> bool:
-    """Says whether `linear` reads this weight in place. If not, a large one is multiplied in tiles."""
+    """Says whether `linear` takes this weight whole. If not, a large one is multiplied in tiles."""
     is_alike = isinstance(weight, Tensor) and (weight.dtype, weight.device) == (x.dtype, x.device)
-    return is_alike or kernel_for(x, weight) is not None
+    return is_alike or reads_in_place(x, weight) or _for_triton(x, weight) is not None
 
 
 def rough_linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
@@ -106,20 +101,3 @@ def _c_linear(x: Tensor, weight: Matrix, bias: Tensor | None, read_as: str | Non
     scratch = room(prepared_bytes(min(rows, _SLAB_ROWS), inputs) // 4) if rounds else None
     launch("product", wide, stored, bias, y, scratch, rows, inputs, outputs, stored.transposed, torch.get_num_threads())
     return y.to(x.dtype)
-
-
-class Kernel(NamedTuple):
-    """Multiplies by a weight as it is stored. Where no kernel applies, torch multiplies by a widened copy."""
-
-    formats: Collection[str] | None
-    """Lists what `format_of` gives for the weights that it takes. None means all."""
-    on_host: bool
-    takes: Callable[[Tensor, Any], bool]
-    """Says whether it is installed, and suits this input's device, dtype and size."""
-    linear: Callable[[Tensor, Any, Tensor | None], Tensor]
-
-
-KERNELS = (
-    Kernel(None, on_host=True, takes=reads_in_place, linear=_c_linear),
-    Kernel({"four_bits"}, on_host=False, takes=bitsandbytes.takes, linear=bitsandbytes.linear),
-)

@@ -29,8 +29,6 @@ class Packing:
     block_bits: int = 0
     """A scale serves `2 ** block_bits` columns of `block_rows` rows."""
     block_rows: int = 1
-    kind: str = ""
-    """Which table it is, for kernels that have their tables built in."""
 
 
 @dataclass(frozen=True)

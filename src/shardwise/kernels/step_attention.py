@@ -6,9 +6,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from shardwise.kernels import gpu
 from shardwise.kernels.library import launch, variant
 from shardwise.kernels.matrix import PLAIN_DTYPES
 from shardwise.kernels.slot_lookup import EMPTY, TILE, SlotLookup
+from shardwise.machine.capabilities import capabilities
 
 GATHERED_TILES = 128
 """Where torch computes it, this many tiles' keys or values are copied out of the cache at a time."""
@@ -24,6 +26,7 @@ class StepAttention:
     def __init__(self, lookup: SlotLookup, bias: Tensor | None) -> None:
         self._lookup, self._parts = lookup, torch.empty(0)
         self._bias = None if bias is None else bias.float().expand(len(lookup.slots), -1, TILE).contiguous()
+        self._bias_heads = 1 if self._bias is None else self._bias.shape[1]
 
     def __call__(
         self, query: Tensor, stored: Tensor, value_size: int, scale: float, softcap: float | None, sinks: Tensor | None
@@ -34,18 +37,37 @@ class StepAttention:
             raise ValueError(f"a query of {tuple(query.shape)} does not suit keys of {tuple(stored.shape)}")
         if lookup.rows != rows or lookup.capacity > capacity:
             raise ValueError("the lookup points outside the stored keys")
-        query, sinks = query.float(), None if sinks is None else sinks.float().reshape(heads).contiguous()
-        if not (variant() and stored.is_cpu and stored.is_contiguous() and stored.dtype in PLAIN_DTYPES):
+        sinks = None if sinks is None else sinks.float().reshape(heads).contiguous()
+        is_readable = stored.is_contiguous() and stored.dtype in PLAIN_DTYPES
+        if is_readable and capabilities(stored.device).step_attention:
+            return self._in_triton(query.contiguous(), stored, value_size, scale, softcap, sinks)
+        query = query.float()
+        if not (is_readable and variant() and stored.is_cpu):
             return self._in_torch(query * scale, stored, value_size, softcap, sinks).to(stored.dtype)
         tiles = lookup.slots.shape[0]
         if self._parts.numel() < (needed := tiles * heads * (value_size + 2)):
             self._parts = query.new_empty(needed)
-        bias_heads = 1 if self._bias is None else self._bias.shape[1]
         query, out = query if query.stride(2) == 1 else query.contiguous(), query.new_empty(rows, heads, value_size)
         tensors = query, stored, lookup.bounds, lookup.slots, self._bias, sinks, self._parts, out
         sizes = rows, heads, key_heads, width, size, value_size, PLAIN_DTYPES.index(stored.dtype), *query.stride()[:2]
-        launch("step_attention", *tensors, *sizes, bias_heads, torch.get_num_threads(), scale, softcap or 0)
+        launch("step_attention", *tensors, *sizes, self._bias_heads, torch.get_num_threads(), scale, softcap or 0)
         return out.to(stored.dtype)
+
+    def _in_triton(
+        self, query: Tensor, stored: Tensor, value_size: int, scale: float, softcap: float | None, sinks: Tensor | None
+    ) -> Tensor:
+        """Each tile is a program of its own, so a long history occupies the whole card."""
+        lookup, (rows, heads, size), (_, key_heads, width) = self._lookup, query.shape, stored.shape
+        tiles, y = len(lookup.slots), stored.new_empty(rows, heads, value_size)
+        parts = [stored.new_empty(tiles, heads, each, dtype=torch.float32) for each in (value_size, 1)]
+        tensors, grid = (
+            (query, stored, lookup.slots, lookup.owners, self._bias),
+            (tiles, key_heads, heads / key_heads / 16),
+        )
+        sizes = heads, key_heads, self._bias_heads, width, size, value_size, TILE
+        gpu.launch("attend_tiles", grid, *parts, *tensors, float(scale), softcap or 0, *sizes)
+        gpu.launch("join_tiles", (rows, heads, value_size / 32), y, *parts, lookup.bounds, sinks, heads, value_size, 32)
+        return y
 
     def _in_torch(
         self, query: Tensor, stored: Tensor, value_size: int, softcap: float | None, sinks: Tensor | None

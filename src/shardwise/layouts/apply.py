@@ -1,6 +1,5 @@
 """Lays a model out in one process: resident, split over devices, streamed, or a mixture of those."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -15,12 +14,12 @@ from shardwise.kernels import lowering
 from shardwise.kernels.replay.cuda_graph import CudaGraphs
 from shardwise.kernels.replay.step import Recorder
 from shardwise.layouts import stream
-from shardwise.layouts.self_check import check_device_kernels
+from shardwise.layouts.self_check import check_device_kernels, check_products
 from shardwise.machine.allocator import release_memory, tune_allocator
-from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST, check_links
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Unit, Weight
+from shardwise.planning.passes import gets_graphs
 from shardwise.planning.placement import cache_bytes
 from shardwise.planning.plan import Place, Plan
 from shardwise.planning.planner import Planner
@@ -59,7 +58,11 @@ class LoadedModel:
 
     def new_planner(self, site: Site, beside: Planner | None = None) -> Planner:
         """A planner measures what the process holds, so it is made once everything else is in memory."""
-        return Planner(self.spec, self.root, self.dtype, site, beside)
+        planner = Planner(self.spec, self.root, self.dtype, site, beside)
+        grouped = any(weight.grouped for weight in self.root.structure.weights)
+        for device in planner.devices:  # Its plans count on the kernels that pass.
+            check_products(device, self.spec.sources.values(), self.dtype, grouped=grouped)
+        return planner
 
     def apply(self, plan: Plan, offload: Offload | None = None) -> Runner:
         """Moves the weights to the plan's places, resizes the prefix cache, and makes or drops the self draft."""
@@ -155,18 +158,9 @@ class LoadedModel:
     def _recorder(self, places: set[Place], widen: bool) -> Recorder | None:
         if all(place.computes == HOST for place in places):
             return lowering.record
-        place, *others = places
-        # The host picks the rows of a narrow or packed embedding, and each expert's tokens.
-        asks_the_host = any(
-            len(weight.shape) > 2
-            or (not weight.quantisable if weight.packed_bytes else weight.held_dtype(widen) != weight.dtype)
-            for weight in self.root.structure.weights
-        )
-        if others or place.streamed or asks_the_host or not capabilities(place.computes).graphs:
+        if not gets_graphs(self.root.structure, places, widen):
             return None
-        if os.environ.get("SHARDWISE_CUDA_GRAPHS") == "off":
-            return None
-        device = torch.device(place.computes)
+        device = torch.device(places.pop().computes)
         self._graphs = self._graphs if self._graphs and self._graphs.device == device else CudaGraphs(device)
         return self._graphs.record
 

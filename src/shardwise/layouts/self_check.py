@@ -1,43 +1,60 @@
 """Compares each of an accelerator's fast paths once with the plain one, and turns off any that differs or raises."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from shardwise.errors import first_line
 from shardwise.kernels.fused_attention import fused_attention, varlen_attention
+from shardwise.kernels.gpu.products import gated, routed, stacked
+from shardwise.kernels.slot_lookup import SlotLookup, lookup_table
+from shardwise.kernels.step_attention import StepAttention
 from shardwise.layouts.prefetch import TilePrefetcher, lock_pages
 from shardwise.machine.capabilities import TABLE, capabilities, current_device, is_out_of_memory
 from shardwise.machine.devices import HOST, supports_bfloat16
-from shardwise.weights.sources import MemoryTensor
+from shardwise.weights.packed import PackedSource
+from shardwise.weights.sources import MemoryTensor, TensorSource
 
 logger = logging.getLogger(__name__)
 
 Both = tuple[Tensor, Tensor]
 """What the fast path gave, and what it should have."""
 _TOLERANCE = 0.03  # of the norm, which allows for bfloat16
-_checked: set[str] = set()
+_checked: set[object] = set()
 
 
 def check_device_kernels(device: str) -> None:
     """A path that fails on one device is turned off on all of its kind."""
-    if device == HOST or device in _checked:
-        return
     for name, check in CHECKS.items():
-        if not getattr(capabilities(device), name):
-            continue
-        known = name == "varlen_attention" and not supports_bfloat16(device)  # its kernel needs a card as new as that
-        if known or (fault := _fault(check, device)):
-            off: dict[str, Any] = {name: False}
-            TABLE[torch.device(device).type] = replace(capabilities(device), **off)
-            if not known:
-                logger.warning("The fast path %s is turned off, as on %s it %s. That is slower.", name, device, fault)
-    _checked.add(device)
+        _judge(name, check, device)
+
+
+def check_products(device: str, sources: Iterable[TensorSource], dtype: torch.dtype, *, grouped: bool) -> None:
+    """Checks the kernels of each format among these weights. A mixture needs the `grouped` ones too."""
+    samples: dict[str, TensorSource] = {"plain": MemoryTensor(_numbers(48, 64).to(dtype))} if grouped else {}
+    for source in sources if capabilities(device).packed_products else ():
+        samples |= {each.name: each for each in source.walk() if isinstance(each, PackedSource) and each.has_numbers}
+    for name, sample in samples.items():
+        _judge("packed_products", partial(_products, sample, dtype, grouped), device, name, dtype, grouped)
+
+
+def _judge(name: str, check: Callable[[str], Both], device: str, *case: object) -> None:
+    if device == HOST or (name, device, case) in _checked or not getattr(capabilities(device), name):
+        return
+    known = name == "varlen_attention" and not supports_bfloat16(device)  # its kernel needs a card as new as that
+    if known or (fault := _fault(check, device)):
+        off: dict[str, Any] = {name: False}
+        TABLE[torch.device(device).type] = replace(capabilities(device), **off)
+        if not known:
+            logger.warning("The fast path %s is turned off, as on %s it %s. That is slower.", name, device, fault)
+    _checked.add((name, device, case))
 
 
 def _fault(check: Callable[[str], Both], device: str) -> str | None:
@@ -96,6 +113,32 @@ def _varlen(device: str) -> Both:
     return _with_gradients(packed, inputs, device, torch.bfloat16), _with_gradients(apart, inputs, HOST, torch.float32)
 
 
+def _step_attention(device: str) -> Both:
+    """One row of two tiles, with grouped heads."""
+    table = torch.from_numpy(lookup_table([np.arange(2, 72)], 70, 1, 2))
+    query, stored = _numbers(4, 1, 16), _numbers(72, 2, 32)
+    attention = StepAttention(SlotLookup(table.to(device), 1, 70, 72), None)
+    found = attention(query.transpose(0, 1).to(device), stored.to(device, torch.float16), 16, 0.2, None, None)
+    return found[0], _plain_attention(query, *stored[2:].transpose(0, 1).chunk(2, 2))[:, 0]
+
+
+def _products(source: TensorSource, dtype: torch.dtype, grouped: bool, device: str) -> Both:
+    """Two copies of the first tile serve as two experts. Each kernel's result counts alike, whatever its size."""
+    stack = stacked([[next(source.operands(lambda tile: tile.to(device)))[1]] for _ in range(2)], None)
+    if stack is None:  # torch has this matrix anyway.
+        return torch.ones(()), torch.ones(())
+    wide = next(source.operands(Tensor.cpu))[1].to(torch.float32)
+    x, grad, chosen = _numbers(40, wide.shape[1]), _numbers(40, len(wide)), torch.arange(40, device=device) % 2
+    given, y, alone = x.to(device, dtype), x @ wide.T, replace(stack, distances=None)
+    pairs = [(alone.dequantised(dtype), wide), *((alone.product(given[:n]), y[:n]) for n in (1, 3))]
+    if grouped:
+        pairs += [(stack.product(given[:n], None, *routed(chosen[:n], 2)), y[:n]) for n in (2, 40)]
+        pairs += [(replace(stack, transposed=True).product(grad.to(given), None, *routed(chosen, 2)), grad @ wide)]
+        pairs += [(gated(given, 2, 1.0, 0.0, torch.inf, 0.0), functional.silu(x[:, ::2]) * x[:, 1::2])]
+    errors = torch.stack([(found.cpu() - plain).norm() / (plain.norm() + 1e-9) for found, plain in pairs])
+    return 1 + errors.max(), torch.ones(())
+
+
 def _norm(device: str) -> Both:
     inputs = [_numbers(3, 32), _numbers(32)]
     fused = _with_gradients(lambda x, w: functional.rms_norm(x, (32,), w, 1e-5), inputs, device, torch.float32)
@@ -125,6 +168,7 @@ def _streams(device: str) -> Both:
 CHECKS: dict[str, Callable[[str], Both]] = {
     "fused_attention": _attention,
     "varlen_attention": _varlen,
+    "step_attention": _step_attention,
     "fused_norm": _norm,
     "fused_optimizer": _optimizer,
     "streams": _streams,

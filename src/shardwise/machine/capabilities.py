@@ -57,6 +57,10 @@ class Capabilities:
     """torch has fused attention kernels for it that support dropout."""
     varlen_attention: bool = False
     """One call attends within each of many packed sequences, in half precision."""
+    step_attention: bool = False
+    """Our Triton kernels attend to the paged cache in place."""
+    packed_products: bool = False
+    """Our Triton kernels multiply by packed matrices and by stacks of experts, and dequantise."""
     fused_norm: bool = False
     fused_optimizer: bool = False
     fast_dropout: bool = True
@@ -64,7 +68,7 @@ class Capabilities:
     sparse_gradients: bool = False
     """Adding an embedding's sparse gradient is faster than adding a dense one."""
     bitsandbytes: bool = False
-    """bitsandbytes has kernels that quantise and multiply there."""
+    """bitsandbytes has kernels that quantise there."""
     bfloat16: bool = False
     """Its torch module can say whether the current device computes in bfloat16."""
     selectable: bool = False
@@ -90,6 +94,8 @@ TABLE = {
         graphs=True,
         fused_attention=True,
         varlen_attention=True,
+        step_attention=True,
+        packed_products=True,
         fused_norm=True,
         fused_optimizer=True,
         bitsandbytes=True,

@@ -40,6 +40,8 @@ class Weight:
     """Its size if it is quantised, and otherwise None."""
     active_experts: int = 0
     """If it is a stack of experts, how many of them a token uses."""
+    grouped: bool = False
+    """Whether it is a frozen stack whose chosen experts one kernel can multiply."""
 
     @cached_property
     def count(self) -> int:
@@ -275,6 +277,7 @@ def _units(model: Model, sources: Mapping[str, TensorSource], active_experts: in
             quantisable=is_own_matrix and holder is not head and not compat.stays_wide(model, names[0]),
             packed_bytes=None if parameter.requires_grad else source.packed_bytes,
             active_experts=active,
+            grouped=bool(active) and compat.has_usual_experts(holder) and not parameter.requires_grad,
         )
 
     units: list[Unit] = []

@@ -18,6 +18,7 @@ from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import Places, Plan, RunSettings
 from shardwise.runtime.layers.loss import chunk_tokens
 from shardwise.sizes import MIB
+from shardwise.weights.packed import DEVICE_TILE_NUMBERS
 
 FLOAT = 4
 _LIBRARY_CODE = 40 * MIB  # pages of torch's libraries that the first real pass touches
@@ -150,11 +151,11 @@ class Costs(ABC):
         return (copies * min(chunk, self._tokens) * row * 5) // 4
 
     def _dequantised(self, device: str) -> int:
-        """bitsandbytes dequantises a 4-bit matrix whole."""
-        if not capabilities(device).bitsandbytes:
-            return 0
+        """Kernels dequantise a matrix whole, and torch a large tile. Another process's card may lack the kernels."""
         largest = max((weight.matrix_count for weight in self._structure.weights if weight.packed_bytes), default=0)
-        return largest * self.facts.dtype.itemsize + largest // 4
+        by_torch = self.facts.processes > 1 or not capabilities(device).packed_products
+        tile = 3 * FLOAT * min(largest, DEVICE_TILE_NUMBERS) - 2 * self._tile if by_torch else 0
+        return 0 if device == HOST else max(largest * self.facts.dtype.itemsize + largest // 4, tile)
 
     def _prefetched(self, device: str) -> int:
         """The prefetcher's two buffers on the device. It has two more in pinned memory."""

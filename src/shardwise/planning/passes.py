@@ -1,14 +1,18 @@
 """The operations, bytes and launches of one pass through a layout. Each workload builds its demand from these."""
 
 import math
+import os
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from shardwise.kernels.gpu.products import MOST_ROWS
+from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST
 from shardwise.machine.rates import Resource
-from shardwise.model.structure import Unit
+from shardwise.model.structure import Structure, Unit, Weight
 from shardwise.planning.demand import Stage, total
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import DISK, Place, Places, Plan
@@ -39,6 +43,7 @@ class _Overheads(NamedTuple):
 _ON_HOST = _Overheads(27, 2, 1.25, 2.4, 150, 0, 0.025)
 _ON_ACCELERATOR = _Overheads(8, 0, 1, 100, 0, 600, 0.17)
 _EXPERT_LAUNCHES = 70  # for each matrix of a chosen expert that Python reads or multiplies
+_DEQUANTISING_BYTES, _DEQUANTISING_LAUNCHES = 32, 40  # torch's, for each number and each matrix on an accelerator
 _SKEW = 1.6  # Routers have favourites: with room for 30% of granite-3.1-1b's experts, a token misses 42% of its own.
 _ROUTING_LAUNCHES = 200  # for each block of a mixture on the host, even if the step is replayed
 _ON_DEMAND = 0.5  # Reading a step's few experts takes this much longer, as little arithmetic can go on meanwhile.
@@ -48,6 +53,23 @@ QUANTISING = 1000
 """The host's operations that quantise one number."""
 
 _Part = Literal["encoder", "decoder", "head"]
+
+
+def gets_graphs(structure: Structure, places: Iterable[Place], widen: bool) -> bool:
+    """Says whether decoding steps are captured as CUDA graphs, for which the host may take no part in them."""
+    place, *others = set(places)
+    abilities = capabilities(place.computes)
+
+    def asks_the_host(weight: Weight) -> bool:
+        """Without our kernels, the host picks each expert's tokens and the rows of a packed embedding."""
+        if weight.active_experts:
+            return not (weight.grouped and abilities.packed_products)
+        if weight.packed_bytes:
+            return not (weight.quantisable or abilities.packed_products)
+        return weight.held_dtype(widen) != weight.dtype or math.prod(weight.shape[1:-1]) > 1
+
+    is_allowed = abilities.graphs and os.environ.get("SHARDWISE_CUDA_GRAPHS") != "off"
+    return is_allowed and not (others or place.streamed or any(map(asks_the_host, structure.weights)))
 
 
 class _Group(NamedTuple):
@@ -61,6 +83,7 @@ class _Group(NamedTuple):
     packed: bool
     narrow: bool
     """Whether they are held in fewer bytes than the arithmetic's dtype."""
+    grouped: bool
 
 
 @dataclass
@@ -116,7 +139,7 @@ class Passes:
         overheads, launcher = self._overheads, HOST
         matrices = sum(sums.matrices for group, sums in part.items() if group.active == 1)
         launches: float = matrices * overheads.matrix_launches + count * overheads.block_launches
-        if step and self.facts.fast.replay and (self.facts.on_host or self._is_resident):
+        if step and self.facts.fast.replay and (self.facts.on_host or self._gets_graphs):
             launches, launcher = launches * overheads.replayed, self.device  # A graph's kernels take the device's time.
         if self.facts.on_host and any(group.active < 1 for group in part):
             launches += count * _ROUTING_LAUNCHES
@@ -155,13 +178,15 @@ class Passes:
     def _products(self, part: dict[_Group, _Sums], tokens: float, products: int) -> Stage:
         facts, overheads, stage = self.facts, self._overheads, defaultdict[Resource, float](float)
         widened = 0.0
-        for (place, absent, active, packed, narrow), sums in part.items():
+        for (place, absent, active, packed, narrow, grouped), sums in part.items():
             chosen = 1 - (1 - active) ** tokens  # Few tokens read only the experts that they choose.
             missed = absent ** (1 + _SKEW * (1 - chosen))
             numbers, size, device = chosen * sums.numbers, chosen * sums.bytes, place.computes
             many_rows = tokens * active > MOST_DRAFTED + 1
             operations, wide = 2 * sums.numbers * active * tokens * products, numbers * facts.dtype.itemsize
             stage[Resource("memory", device)] += size
+            by_triton = capabilities(device).packed_products
+            on_device = by_triton and grouped and not place.streamed
             if packed and facts.has_packed_sample and device == HOST and not self.backward:
                 stage[Resource("unpacking")] += numbers  # This includes the first row's operations.
                 stage[Resource("packed products")] += max(operations - 2 * numbers, 0)
@@ -169,9 +194,13 @@ class Passes:
                 operations *= 1 if many_rows else overheads.few_rows
                 stage[self.arithmetic(device)] += operations + (numbers * overheads.unpacking if packed else 0)
                 stage[Resource("memory", device)] += wide * overheads.repacking if many_rows else 0
-                if narrow and (many_rows or not (packed or (facts.on_host and facts.has_kernels))):
+                in_place = tokens * active <= MOST_ROWS if by_triton else not many_rows
+                if narrow and not (on_device or (in_place and (packed or (facts.on_host and facts.has_kernels)))):
                     widened += 2 * wide  # No kernel reads it as it is, so it is written out wide and read again.
-            if active < 1:
+                if packed and device != HOST and not by_triton and facts.stored_quantised:
+                    widened += numbers * _DEQUANTISING_BYTES
+                    stage[Resource("launches")] += chosen * sums.matrices * _DEQUANTISING_LAUNCHES
+            if active < 1 and not on_device:
                 is_fused = device == HOST and facts.has_kernels and products == 1
                 by_python = (missed if place.streamed else 0) if is_fused else 1
                 stage[Resource("launches")] += by_python * chosen * sums.matrices * _EXPERT_LAUNCHES
@@ -198,8 +227,8 @@ class Passes:
         return "encoder" if self.facts.structure.in_encoder(unit) else "decoder"
 
     @cached_property
-    def _is_resident(self) -> bool:
-        return all(place.stored == self.device and not place.streamed for place in self.places.values())
+    def _gets_graphs(self) -> bool:
+        return gets_graphs(self.facts.structure, self.places.values(), self.widen)
 
     @cached_property
     def _groups(self) -> dict[_Part, dict[_Group, _Sums]]:
@@ -213,7 +242,8 @@ class Passes:
                 place = self.places[unit.name].of(weight)
                 size = weight.held_bytes(self.widen and not place.streamed)
                 absent, active = 1 - place.kept, weight.active_count / weight.count
-                sums = part[_Group(place, absent, active, bool(weight.packed_bytes), size < weight.count * itemsize)]
+                narrow = size < weight.count * itemsize
+                sums = part[_Group(place, absent, active, bool(weight.packed_bytes), narrow, weight.grouped)]
                 sums.numbers += repeats * weight.count
                 sums.bytes += repeats * size
                 sums.ends += repeats * sum(weight.shape[-2:]) * (weight.active_experts or 1)

@@ -56,6 +56,7 @@ class Planner:
         self._hardware: Hardware = beside._hardware if beside else site.survey()
         self.structure, self._always_trace, self._advises = root.structure, site.always_trace, site.advises
         self._notes = () if beside else tuple(site.notes_on_cards(self._hardware))
+        self.devices = [] if site.cards else self._hardware.compute
         budgets = {**self._hardware.budgets, HOST: self._hardware.budgets[HOST] // site.group.local_size}
         group = site.group
         sharing = group.local_size if group.handle is None else 1  # Ranks that are running measure side by side.

@@ -9,8 +9,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from shardwise.kernels.gpu.products import DeviceMatrix, stacked
 from shardwise.kernels.matrix import Matrix
 from shardwise.kernels.mixture import StoredExpert, stored_expert
+from shardwise.machine.capabilities import sent
 from shardwise.weights.packed import PackedSource
 from shardwise.weights.sources import FileTensor, MemoryTensor, Move, TensorSource, Transposed
 
@@ -127,19 +129,19 @@ class Permuted(TensorSource):
 class Reordered(Permuted):
     """A permuted matrix that keeps its stored order, and so can stay packed. A product reorders its result."""
 
-    def __init__(self, base: TensorSource, order: Tensor) -> None:
+    def __init__(self, base: TensorSource, order: Tensor, device: str = "cpu") -> None:
         super().__init__(base, order)
-        self.overhead = base.overhead
+        self.overhead, self._held_order = base.overhead, sent(order, torch.device(device))
 
     @property
     def packed_bytes(self) -> int | None:
         return self.base.packed_bytes
 
     def held(self, device: str) -> TensorSource:
-        return Reordered(self.base.held(device), self.order) if self.packed_bytes else super().held(device)
+        return Reordered(self.base.held(device), self.order, device) if self.packed_bytes else super().held(device)
 
     def matmul(self, x: Tensor, bias: Tensor | None, inputs_first: bool, move: Move) -> Tensor:
-        order = self.order.to(x.device)
+        order = self._held_order.to(x.device)
         if inputs_first:
             return self.base.matmul(x.index_select(-1, order.argsort()), bias, True, move)
         y = self.base.matmul(x, None, False, move).index_select(-1, order)
@@ -169,9 +171,24 @@ def interleaved_experts(stacked: TensorSource, *, inverse: bool = False) -> Stac
 def for_kernel(expert: Sequence[TensorSource], inputs_first: bool) -> StoredExpert | None:
     """Describes an expert's two matrices to the mixture's kernel. None unless it can read them where they are."""
     first, down = (each.transposed() if inputs_first else each for each in (expert[0], expert[-1]))
-    first, order = (first.base, first.order) if isinstance(first, Reordered) else (first, None)
-    pieces = first.members if isinstance(first, Concatenated) else (first,)
-    return stored_expert([each.operand for each in (down, *pieces)], order)
+    pieces, order = _pieces(first)
+    return stored_expert([down.operand, *pieces], order)
+
+
+def for_device(stack: TensorSource, inputs_first: bool) -> DeviceMatrix | None:
+    """Describes a stack to a GPU's kernels. None unless they can read it where it is."""
+    experts = experts_of(stack)
+    flipped = type(experts[0]) is Transposed
+    pieces, orders = zip(*(_pieces(each.transposed() if flipped else each) for each in experts), strict=True)
+    matrix = stacked(pieces, orders[0])
+    return matrix and replace(matrix, transposed=flipped != inputs_first)
+
+
+def _pieces(matrix: TensorSource) -> tuple[list[Matrix | None], Tensor | None]:
+    """Gives the operands whose rows make up a matrix, and their order. One that is made for each use counts as None."""
+    matrix, order = (matrix.base, matrix.order) if isinstance(matrix, Reordered) else (matrix, None)
+    pieces = matrix.members if isinstance(matrix, Concatenated) else (matrix,)
+    return [operand if (operand := each.operand) is each.operand else None for each in pieces], order
 
 
 def bytes_to_read(source: TensorSource) -> int:

@@ -12,10 +12,13 @@ from torch import Tensor
 
 from shardwise.kernels.matrix import Matrix
 from shardwise.machine.allocator import host_zeros
-from shardwise.machine.capabilities import sent
+from shardwise.machine.capabilities import capabilities, sent
 from shardwise.weights import sources
 from shardwise.weights.open_file import check_mapped_files
 from shardwise.weights.sources import MemoryTensor, Move, TensorSource
+
+DEVICE_TILE_NUMBERS = 1 << 25
+"""An accelerator without our kernels dequantises a matrix that it holds this many numbers at a time."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,12 @@ class PackedSource(TensorSource):
 
     @property
     def tile_rows(self) -> int:
-        return max(self.tile_numbers // (self.shape[1] * self._together), 1) * self._together
+        codes = self.parts["codes"].source.operand
+        by_torch = isinstance(codes, Tensor) and not (codes.is_cpu or capabilities(codes.device).packed_products)
+        return (
+            max((DEVICE_TILE_NUMBERS if by_torch else self.tile_numbers) // (self.shape[1] * self._together), 1)
+            * self._together
+        )
 
     def _runs(self) -> Iterator[tuple[int, int]]:
         step = self.tile_rows

@@ -120,9 +120,11 @@ def install():
     # They have no libraries or workspaces, whose allowances would dwarf a tiny model's.
     sizes = dict.fromkeys(("workspace_bytes", "graph_bytes", "host_library_bytes"), 0)
     pinning = {"allocate_pinned": streams.allocate_pinned, "page_locked": streams.page_locked}
-    TABLE["sim"] = replace(TABLE[GPU], collectives=None, **pinning, **sizes)
+    # Triton's interpreter is slow, so only the tests that ask for its kernels get them. The others take the fallbacks.
+    interpreted = {"step_attention": False, "packed_products": False}
+    TABLE["sim"] = replace(TABLE[GPU], collectives=None, **pinning, **sizes, **interpreted)
     varlen.varlen_attn = operations.varlen_attn
     with mock.patch.object(_DeviceModule, "with_bfloat16", range(len(MEMORIES))):
         for index in range(len(MEMORIES)):  # now, so that no test counts these operations
             check_device_kernels(f"sim:{index}")
-    assert all(getattr(TABLE["sim"], name) for name in CHECKS)
+    assert all(getattr(TABLE["sim"], name) for name in CHECKS.keys() - interpreted)

@@ -26,6 +26,8 @@ class Counts:
     bytes_to_device: int = 0
     bytes_to_host: int = 0
     attention_calls: int = 0
+    launches: int = 0
+    """Operations and copies that were queued, outside graphs."""
     captures: int = 0
     replays: int = 0
 
@@ -68,6 +70,7 @@ class Stream:
 
     def launch(self, reads, writes):
         """Queue an operation on these `History` objects."""
+        counts.launches += 1
         self.clock[self] = tick = self.clock[self] + 1
         for history in reads:
             if history.writer is not self:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardwise.kernels import bitsandbytes
 from shardwise.kernels.matrix import RUN, PackedMatrix, Packing
 
 
@@ -20,7 +19,6 @@ class FourBits(PackedMatrix):
     scales: Tensor
     block: int
     size: tuple[int, int]
-    kind: str = "nf4"
 
     def __post_init__(self) -> None:
         count = self.size[0] * self.size[1]
@@ -35,13 +33,7 @@ class FourBits(PackedMatrix):
 
     @property
     def packing(self) -> Packing:
-        block_bits = self.block.bit_length() - 1
-        return Packing("four_bits", self.size[1] // 2, self.scales, self.table, block_bits, kind=self.kind)
-
-    def widened(self, dtype: torch.dtype) -> Tensor:
-        if not self.codes.is_cpu and bitsandbytes.has_kernels(self.codes.device):
-            return bitsandbytes.widened(self, dtype)
-        return super().widened(dtype)
+        return Packing("four_bits", self.size[1] // 2, self.scales, self.table, self.block.bit_length() - 1)
 
     def torch_widened(self) -> Tensor:
         count = self.size[0] * self.size[1]

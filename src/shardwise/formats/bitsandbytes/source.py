@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property, lru_cache, partial
+from importlib.util import find_spec
 from types import ModuleType
 
 import torch
@@ -16,7 +17,6 @@ from shardwise.errors import import_extra
 from shardwise.formats.bitsandbytes.matrix import FourBits
 from shardwise.formats.eight_bits.matrix import EightBits
 from shardwise.formats.method import Layer, Method, Settings, Tensors
-from shardwise.kernels.bitsandbytes import has_kernels
 from shardwise.kernels.matrix import Matrix
 from shardwise.kernels.quantise import four_bit_table, to_four_bits
 from shardwise.machine.capabilities import capabilities, sent
@@ -51,7 +51,7 @@ class Scheme:
         return 8 if self.kind == "int8" else 4
 
     def needs_bitsandbytes(self, devices: Iterable[str]) -> bool:
-        """Our own kernel makes only plain 4-bit matrices, and on a GPU products would be slow without it."""
+        """Our own kernel makes only plain 4-bit matrices, and only on the host."""
         return self.bits == 8 or bool(self.nested_block) or any(capabilities(each).bitsandbytes for each in devices)
 
     def parts(self, inputs: int) -> dict[str, tuple[int, torch.dtype]]:
@@ -82,7 +82,7 @@ def quantise(rows: Tensor, scheme: Scheme, offset: float) -> dict[str, Tensor]:
     if scheme.bits == 8:
         codes, scales, _ = bitsandbytes().int8_vectorwise_quant(rows.half().contiguous())
         return {"codes": codes.flatten(), "scales": scales}
-    if has_kernels(rows.device):
+    if not rows.is_cpu:
         codes, state = bitsandbytes().quantize_4bit(
             rows.float().contiguous(), blocksize=scheme.block, quant_type=scheme.kind
         )
@@ -131,7 +131,7 @@ class Quantised(PackedSource):
         if tables.scales is not None:
             spread = parts["nested"][:, None].expand(-1, self.scheme.nested_block).flatten()[: len(scales)]
             scales = tables.scales.index_select(0, scales.int()).mul_(spread).add_(tables.offset)
-        return FourBits(codes, tables.codes, scales, self.scheme.block, shape, self.scheme.kind)
+        return FourBits(codes, tables.codes, scales, self.scheme.block, shape)
 
     def with_parts(self, parts: Mapping[str, Part]) -> "Quantised":
         codes, tables = parts["codes"].source.operand, self.tables
@@ -146,7 +146,7 @@ class Quantised(PackedSource):
         if not self.scheme.nested_block:
             return super().operand
         codes = self.parts["codes"].source.operand  # its scales are widened for each use
-        whole = isinstance(codes, Tensor) and has_kernels(codes.device)
+        whole = isinstance(codes, Tensor) and capabilities(codes.device).packed_products
         return self.matrix(self.cut(0, self.length), self.length) if whole else None
 
 
@@ -178,8 +178,8 @@ class Quantising(Quantised):
         return float(torch.cat(scales).mean())
 
     def cut(self, start: int, stop: int, device: str = "cpu") -> dict[str, Tensor]:
-        rows = self.wide.rows(start, stop).to(device if has_kernels(device) else "cpu")
-        return quantise(rows, self.scheme, self._offset)
+        there = capabilities(device).bitsandbytes and find_spec("bitsandbytes")
+        return quantise(self.wide.rows(start, stop).to(device if there else "cpu"), self.scheme, self._offset)
 
 
 class Bitsandbytes(Method):

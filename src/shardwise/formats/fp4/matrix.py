@@ -38,7 +38,8 @@ class Mxfp4(PackedMatrix):
 
     def torch_widened(self) -> Tensor:
         numbers = e2m1_pairs(self.codes.device).index_select(0, self.codes.flatten().int())
-        return times_power_of_two(numbers.view(-1, _BLOCK), self.scales.reshape(-1, 1)).view(self.stored_shape)
+        powers = (self.scales.int() << 23).clamp_(min=1 << 22).view(torch.float32)  # An exponent of 0 is a subnormal.
+        return numbers.view(-1, _BLOCK).mul_(powers.reshape(-1, 1)).view(self.stored_shape)
 
 
 @dataclass(frozen=True)
@@ -71,17 +72,7 @@ class Nvfp4(PackedMatrix):
 
 
 @cache
-def e2m1_values(device: torch.device) -> Tensor:
-    return torch.tensor([*_MAGNITUDES, *(-each for each in _MAGNITUDES)], dtype=torch.float32, device=device)
-
-
-@cache
 def e2m1_pairs(device: torch.device) -> Tensor:
     """The two values that each byte stands for."""
-    values = e2m1_values(device)
+    values = torch.tensor([*_MAGNITUDES, *(-each for each in _MAGNITUDES)], dtype=torch.float32, device=device)
     return torch.stack([values.expand(16, 16), values[:, None].expand(16, 16)], 2).view(256, 2)
-
-
-def times_power_of_two(numbers: Tensor, exponents: Tensor) -> Tensor:
-    """Multiplies in place by `2 ** (exponents - 127)`. The exponents are float32's own, and 0 is a subnormal."""
-    return numbers.mul_((exponents.int() << 23).clamp_(min=1 << 22).view(torch.float32))

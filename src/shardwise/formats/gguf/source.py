@@ -7,8 +7,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from shardwise.formats.gguf.matrix import IN_TORCH, GgufBlocks, block_of
-from shardwise.kernels.library import formats_of, variant
+from shardwise.formats.gguf.matrix import GgufBlocks, block_of
+from shardwise.kernels.encoding import ENCODED
 from shardwise.kernels.matrix import Matrix
 from shardwise.weights.experts import Permuted, Reordered
 from shardwise.weights.packed import PackedSource, Part
@@ -32,7 +32,7 @@ class GgufSource(PackedSource):
     def __init__(self, codes: TensorSource, kind: str) -> None:
         numbers, size = block_of(kind)
         super().__init__((codes.length, codes.shape[1] // size * numbers), {"codes": Part(codes)})
-        self.name, self.is_operand = kind, kind in IN_TORCH or kind in formats_of(variant())
+        self.name, self.is_operand = kind, kind in ENCODED
         self.overhead = min(codes.overhead, self.tile_numbers * codes.shape[1] // self.shape[1])
 
     def matrix(self, parts: Mapping[str, Tensor], rows: int) -> Matrix:

@@ -44,9 +44,10 @@ class Integers(PackedMatrix):
         whole_runs = self.group >= self.columns or (self.group.bit_count() == 1 and self.group >= RUN)
         # The kernels find a zero point at its scale's index.
         dense = all(each.is_contiguous() for each in (self.scales, self.zeros) if each is not None)
-        if not (self.bits == 4 and self.groups is None and whole_runs and dense and has_dense_rows(self.codes)):
+        if not (self.groups is None and whole_runs and dense and has_dense_rows(self.codes)):
             return None
-        return Packing("int4", self.codes.stride(0), self.scales, self.zeros, (self.group - 1).bit_length())
+        name = "uint8" if self.bits == 8 else f"int{self.bits}"
+        return Packing(name, self.codes.stride(0), self.scales, self.zeros, (self.group - 1).bit_length())
 
     def torch_widened(self) -> Tensor:
         numbers = unpacked(self.codes, self.bits)[:, : self.columns].float()

@@ -149,7 +149,7 @@ class IntegerSource(PackedSource):
             groups, order = parts.pop("groups").source.read(torch.int64).sort(stable=True)
             if torch.equal(groups, torch.arange(each.columns) // each.group):
                 codes = Repacked(parts["codes"].source, (self.length, each.columns // 2), partial(_in_order, order))
-                return PermutedColumns(self.with_parts(parts | {"codes": Part(codes)}).held(device), order.argsort())
+                return PermutedColumns(self.with_parts(parts | {"codes": Part(codes)}), order.argsort()).held(device)
         return super().held(device)
 
 

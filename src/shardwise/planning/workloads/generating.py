@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import product
 
 from shardwise.formats.bitsandbytes.source import QUANTISING_BYTES
+from shardwise.kernels.gpu.products import MOST_ROWS
 from shardwise.kernels.replay import cpu_graph
 from shardwise.kernels.slot_lookup import TILE
 from shardwise.kernels.step_attention import GATHERED_TILES
@@ -284,4 +285,5 @@ class _GeneratingCosts(Costs):
         if not abilities.graphs:
             return 0
         tensors = self._rows * (self.footprint.passing + 2 * self._row_of_logits) + self._step_attention
-        return abilities.graph_bytes + self._dequantised(device) + tensors
+        in_place = abilities.packed_products and self._rows <= MOST_ROWS and self.facts.processes == 1
+        return abilities.graph_bytes + tensors + (0 if in_place else self._dequantised(device))

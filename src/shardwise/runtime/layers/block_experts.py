@@ -1,8 +1,9 @@
-"""A module's frozen experts: where they are held, and the kernel that computes them together on the host."""
+"""A module's frozen experts: where they are held, and the kernels that compute them together."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,14 +11,17 @@ import torch
 from torch import Tensor
 
 from shardwise import compat
-from shardwise.kernels.library import takes
+from shardwise.kernels.gpu.products import DeviceMatrix, gated, routed
+from shardwise.kernels.library import takes, variant
 from shardwise.kernels.linear import reads_in_place
 from shardwise.kernels.mixture import StoredExpert, activation_like, mixture
+from shardwise.machine.capabilities import capabilities
 from shardwise.model.lora.layers import lora_of
+from shardwise.runtime.layers.backward import with_backward
 from shardwise.runtime.layers.expert_cache import ExpertCache
 from shardwise.runtime.layers.lazy_weight import LazyWeight
-from shardwise.runtime.layers.linear import multiply
-from shardwise.weights.experts import experts_of, for_kernel
+from shardwise.runtime.layers.linear import autocast_input, multiply
+from shardwise.weights.experts import experts_of, for_device, for_kernel
 from shardwise.weights.sources import MemoryTensor
 
 _SOME_ROWS = 64  # for each expert, on average; for more, torch is faster with some formats
@@ -39,6 +43,9 @@ class Experts:
         is_usual &= not any(lora_of(module, name) for name in names)
         own = partial(compat.expert_activation, module)
         self._activation = activation_like(own) if is_usual and takes(stacks[0]) else None
+        is_grouped = is_usual and not cache and capabilities(stacks[0].device).packed_products
+        self._on_device = [matrix for each in sources if is_grouped and (matrix := for_device(each, inputs_first))]
+        self._gating = activation_like(own) if self._on_device and variant() else None
         self._is_readable = True
         """It turns False once an expert is met whose format the kernel cannot read."""
         if self._activation is None:
@@ -52,17 +59,40 @@ class Experts:
 
     def __call__(self, module: Any, x: Tensor, chosen: Tensor, gates: Tensor) -> Tensor | None:
         """Returns None if the kernel does not suit these experts or these tokens."""
+        if len(self._on_device) == 2 and len(x):
+            return self._grouped(module, x, chosen, gates)
         if self._activation is None or torch.is_autocast_enabled("cpu") or not takes(x):
             return None
         if chosen.numel() > self._most_rows * len(self.numbers) or (self.cache and not self.cache.serves_kernel):
             return None
         compute, gates = partial(self._compute, module, chosen.long()), gates.float()
         # Backward's inputs are saved first, because a block that is recomputed stops at the last that it saves.
-        y: Tensor = _Backward.apply(x, gates, compute)  # type: ignore[no-untyped-call]
+        y = with_backward(lambda x, _: x.new_empty(x.shape), partial(_gradients, compute), x, gates, saves=True)
         if self._is_readable:
             with torch.no_grad():
                 compute(x, gates, None, y)
         return y if self._is_readable else None
+
+    def _grouped(self, module: Any, x: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
+        """On a GPU, where the choices stay. A step takes two products, the activation and the weighted sum."""
+        routing = routed(chosen, len(self.numbers))
+
+        def layer(rows: Tensor, stack: DeviceMatrix, name: str) -> Tensor:
+            bias = getattr(module, f"{name}_bias")[:] if module.has_bias else None  # A `LazyWeight`'s slice is real.
+            back, shape = replace(stack, transposed=not stack.transposed), (len(rows), -1, rows.shape[1])
+            return with_backward(
+                lambda rows: stack.product(rows, bias, *routing),
+                lambda grad: [back.product(grad, None, *routing).view(shape).sum(1)],
+                rows,
+            )
+
+        first, down = zip(self._on_device, compat.expert_stacks(module), strict=True)
+        rows = layer(autocast_input(x), *first)
+        if self._gating is not None and module.has_gate and not rows.requires_grad:
+            rows = layer(gated(rows, *self._gating.tolist()), *down)
+        else:
+            rows = layer(compat.expert_activation(module, rows).to(rows.dtype), *down)
+        return torch.bmm(gates[:, None].to(rows.dtype), rows.unflatten(0, chosen.shape))[:, 0].to(x.dtype)
 
     def _compute(self, module: Any, chosen: Tensor, x: Tensor, gates: Tensor, grad: Tensor | None, y: Tensor) -> Tensor:
         tables = self._arriving(self.cache, x, chosen, guess=grad is None) if self.cache else [self._resident]
@@ -91,16 +121,6 @@ class Experts:
         return table
 
 
-class _Backward(torch.autograd.Function):
-    """Gives an empty result, for the kernel to fill. Backward needs only the tokens and their gates."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, gates: Tensor, compute: Callable[..., Tensor]) -> Tensor:
-        ctx.compute = compute
-        ctx.save_for_backward(x, gates)
-        return x.new_empty(x.shape)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        of_tokens = grad.new_empty(grad.shape)
-        return of_tokens, ctx.compute(*ctx.saved_tensors, grad, of_tokens), None
+def _gradients(compute: Callable[..., Tensor], grad: Tensor, x: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+    of_tokens = grad.new_empty(grad.shape)
+    return of_tokens, compute(x, gates, grad, of_tokens)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from shardwise.formats.bitsandbytes.source import Quantising, Scheme
+from shardwise.kernels.gpu.products import described
 from shardwise.kernels.linear import reads_in_place, rough_linear
 from shardwise.kernels.replay.cpu_graph import untraced
 from shardwise.machine.capabilities import sent
@@ -110,6 +111,8 @@ class LazyWeight(Tensor):
         if operation is aten.detach.default:
             return cls(weight.source, weight.dtype, weight.device, weight._move)
         if operation is aten.embedding.default:
+            if matrix := described(weight.source.operand):
+                return matrix.dequantised(weight.dtype, sent(args[1], weight.device))
             wanted, order = args[1].cpu().unique(return_inverse=True)
             rows = sent(weight.source.gather(wanted.tolist()), weight.device).to(weight.dtype)
             return torch.embedding(rows, sent(order, weight.device))
