@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 import jinja2
@@ -276,9 +276,9 @@ def _in_subfolder(name: Any, revision: str | None, subfolder: str) -> tuple[Mode
     files = [path for path in map(PurePosixPath, parent.files()) if path.parent == inside]
     skipped = _OTHER_FORMATS | {".bin"} if any(path.suffix == ".safetensors" for path in files) else _OTHER_FORMATS
     parent.download([glob.escape(str(path)) for path in files if path.suffix not in skipped])
-    if not (path := (Path(parent.name) if parent.is_local else parent.hub.snapshot) / inside).is_dir():
-        parent.refuse_if_offline(f"{inside}/config.json")
-        raise ShardwiseError(f"{name} has no subfolder {subfolder} with a model. Correct it, or leave it out.")
+    if not (path := parent.on_disk / inside).is_dir():
+        refusal = f"has no subfolder {subfolder} with a model. Correct it, or leave it out."
+        raise parent.lacks(f"{inside}/config.json", refusal)
     return parent, str(path)
 
 

@@ -52,18 +52,13 @@ def longest_shared_row(model: Model) -> float:
     return float(min([floor, *(module.floor_scale - 1 for module in tuned)]))
 
 
-def latent_attentions(model: nn.Module) -> list[nn.Module]:
-    """The attention modules that cache a latent and a rotary key, and expand them to keys and values."""
+def latent_attentions(model: nn.Module) -> list[Any]:
+    """The attention modules that cache a latent and a rotary key, and expand them with their `kv_b_proj`."""
     return [module for module in model.modules() if is_latent_attention(module)]
 
 
 def is_latent_attention(module: nn.Module) -> bool:
     return hasattr(module, "expand_kv") and hasattr(module, "kv_b_proj")
-
-
-def latent_projection(attention: Any) -> Any:
-    """The linear layer from a latent to each head's unrotated key and value."""
-    return attention.kv_b_proj
 
 
 def latent_sizes(attention: Any) -> tuple[int, int]:

@@ -48,10 +48,6 @@ def cache_argument(model: Model) -> str | None:
     return next((name for name in ("cache", "past_key_values", "cache_params") if accepts(model, name)), None)
 
 
-def is_reorderable(found: object) -> bool:
-    return isinstance(found, cache_utils.Cache)
-
-
 def with_library_defaults(generation_config: Any) -> Any:
     filled = copy.deepcopy(generation_config)
     defaults = filled._get_default_generation_params()

@@ -7,11 +7,12 @@ import pickle
 import struct
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError
 
 from shardwise.errors import ShardwiseError, some_of
@@ -23,9 +24,10 @@ from shardwise.weights.sources import TensorSource
 
 logger = logging.getLogger(__name__)
 
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_INDEX = ".index.json"
-_SHARD_BYTES = 5 * 10**9
+_WHOLE, _INDEX = ("model.safetensors", "pytorch_model.bin"), ".index.json"
+WEIGHT_FILES = tuple(filename + ending for filename in _WHOLE for ending in ("", _INDEX))
+"""The files that may hold or list a model's weights, in transformers' order of preference."""
+_SHARDS, _SHARD_BYTES = "model{suffix}.safetensors", 5 * 10**9
 _DAMAGE = (
     *(SafetensorError, pickle.UnpicklingError, zipfile.BadZipFile, struct.error),
     *(EOFError, LookupError, OSError, ValueError),
@@ -37,7 +39,7 @@ class ModelFolder:
     name: str
     """A path, or a name on the hub."""
     revision: str | None = None
-    download_weights: bool = True
+    download_weights: bool = field(default=True, compare=False)
     """If not, a hub model's weights are taken only from the cache."""
 
     def __post_init__(self) -> None:
@@ -62,7 +64,7 @@ class ModelFolder:
         return None if self.is_local else self.hub.commit
 
     @property
-    def _on_disk(self) -> Path:
+    def on_disk(self) -> Path:
         """For a hub model, this holds whichever files have been downloaded."""
         return Path(self.name) if self.is_local else self.hub.snapshot
 
@@ -72,23 +74,19 @@ class ModelFolder:
 
     def cached(self, filename: str) -> Path | None:
         """A file of this model, if it needs no download."""
-        return path if (path := self._on_disk / filename).is_file() else None
+        return path if (path := self.on_disk / filename).is_file() else None
 
     def files(self) -> list[str]:
         """Lists the files, down to one folder deep on disk. If the hub gives no list, its cache is listed."""
         if not self.is_local and self.hub.listing is not None:
             return self.hub.listing
-        found = [*self._on_disk.glob("*"), *self._on_disk.glob("*/*")]
-        return [path.relative_to(self._on_disk).as_posix() for path in found if path.is_file()]
+        found = [*self.on_disk.glob("*"), *self.on_disk.glob("*/*")]
+        return [path.relative_to(self.on_disk).as_posix() for path in found if path.is_file()]
 
     @property
     def is_listed(self) -> bool:
         """Whether `files` are all that there are."""
         return self.is_local or self.hub.listing is not None
-
-    def has_weights_at_hand(self) -> bool:
-        """Whether a model or an adapter in the Hugging Face format is here or in the cache."""
-        return holds_weights(path.name for path in self._on_disk.glob("*"))
 
     def download(self, patterns: Sequence[str]) -> list[str]:
         """Fetches a hub model's files that match these globs. It returns those that it could not, being offline."""
@@ -102,42 +100,39 @@ class ModelFolder:
         """The files that match these globs, downloaded if need be."""
         if missing := self.download(patterns):
             logger.warning("The hub cannot be reached, so the saved model will lack %s.", some_of(missing))
-        paths = sorted(path for pattern in patterns for path in self._on_disk.glob(pattern) if path.is_file())
-        return {path.relative_to(self._on_disk).as_posix(): path for path in paths}
+        paths = sorted(path for pattern in patterns for path in self.on_disk.glob(pattern) if path.is_file())
+        return {path.relative_to(self.on_disk).as_posix(): path for path in paths}
 
-    def refuse_if_offline(self, filename: str) -> None:
-        """For a file that `find` did not give, before the model is blamed for lacking it."""
-        if not self.is_local and self.hub.is_offline():
-            raise self.hub.unreachable(filename)
+    def lacks(self, filename: str, refusal: str) -> ShardwiseError:
+        """The error for a file that `find` did not give. The model is not blamed if the hub cannot be reached."""
+        is_offline = not self.is_local and self.hub.is_offline()
+        return self.hub.unreachable(filename) if is_offline else ShardwiseError(f"{self.name} {refusal}")
 
     def hub_has_weights(self) -> bool:
         """Whether the hub has a whole model's weights under this name. Nothing is downloaded."""
-        return not {*_candidates(None)}.isdisjoint(self.files())
+        return not {*WEIGHT_FILES}.isdisjoint(self.files())
 
     def weights_at_hand(self, named: str | None = None) -> bool:
         """Whether `tensors` can be called, which it cannot if that would need a download that is not allowed."""
         if self.is_local or self.download_weights:
             return True
-        first = next(filter(None, map(self.cached, _candidates(named))), None)
+        first = next(filter(None, map(self.cached, [named] if named else WEIGHT_FILES)), None)
         return first is not None and (not first.name.endswith(_INDEX) or all(map(self.cached, _shards_in(first))))
 
     def tensors(self, named: str | None = None) -> dict[str, TensorSource]:
         """`named` is the weight file or index that the config names, if it does."""
-        candidates = _candidates(named)
+        candidates = [named] if named else WEIGHT_FILES
         if not (self.is_local or self.cached(candidates[0])) and self.hub.is_offline():
             candidates = list(filter(self.cached, candidates))  # the hub may list a format that was never fetched
         for filename in candidates:
             if path := self.weight_files([filename])[filename]:
                 return self._sharded(path) if filename.endswith(_INDEX) else read_weight_file(path)
-        if self.is_local and (parts := read_parts(self._on_disk, WEIGHTS)):
+        if self.is_local and (parts := read_parts(self.on_disk, WEIGHTS)):
             return parts
-        self.refuse_if_offline(named or _WEIGHT_FILES[0])
         if named:
-            raise ShardwiseError(f"{self.name} lacks {named}, which its config.json names. Fetch that file.")
-        raise ShardwiseError(
-            f"{self.name} has no weights: there is no {' or '.join(_WEIGHT_FILES)}, whole or sharded.\n"
-            "Use a checkpoint that transformers saved, or a GGUF file. ONNX, TensorFlow and Flax files cannot be read."
-        )
+            raise self.lacks(named, f"lacks {named}, which its config.json names. Fetch that file.")
+        remedy = "Use a checkpoint that transformers saved, or a GGUF file. ONNX, TensorFlow and Flax cannot be read."
+        raise self.lacks(_WHOLE[0], f"has no weights: there is no {' or '.join(_WHOLE)}, whole or sharded.\n{remedy}")
 
     def weight_files(self, filenames: Sequence[str]) -> dict[str, Path | None]:
         """Finds large files, and downloads them side by side if that is allowed."""
@@ -150,15 +145,9 @@ class ModelFolder:
         tensors = {}
         for shard, path in self.weight_files(_shards_in(index)).items():
             if path is None:
-                self.refuse_if_offline(shard)
-                raise ShardwiseError(f"{self.name} lacks {shard}, which {index.name} lists. Fetch that file.")
+                raise self.lacks(shard, f"lacks {shard}, which {index.name} lists. Fetch that file.")
             tensors.update(read_weight_file(path))
         return tensors
-
-
-def _candidates(named: str | None) -> list[str]:
-    """The files that may hold or list the weights, in transformers' order of preference."""
-    return [named] if named else [filename + ending for filename in _WEIGHT_FILES for ending in ("", _INDEX)]
 
 
 def _shards_in(index: Path) -> list[str]:
@@ -170,7 +159,7 @@ def _shards_in(index: Path) -> list[str]:
 
 def holds_weights(files: Iterable[str]) -> bool:
     """Whether these files include a model's or an adapter's weights in the Hugging Face format."""
-    return any(name in (*_candidates(None), "adapter_config.json") or name.endswith(".safetensors") for name in files)
+    return any(name in (*WEIGHT_FILES, "adapter_config.json") or name.endswith(".safetensors") for name in files)
 
 
 def refuse_lfs_pointer(stream: IO[bytes], name: object) -> None:
@@ -190,22 +179,12 @@ def read_weight_file(path: Path) -> dict[str, TensorSource]:
 
 
 def write_weights(folder: Path, tensors: Mapping[str, TensorSource]) -> None:
-    """Write `model.safetensors`, or shards and their index, as transformers does."""
-    shards: list[dict[str, TensorSource]] = [{}]
-    used = 0
-    for key, source in tensors.items():
-        if used and used + source.nbytes > _SHARD_BYTES:
-            shards.append({})
-            used = 0
-        shards[-1][key] = source
-        used += source.nbytes
-    if len(shards) == 1:
-        write_safetensors(folder / _WEIGHT_FILES[0], shards[0])
-        return
-    weight_map = {}
-    for number, shard in enumerate(shards, 1):
-        filename = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        write_safetensors(folder / filename, shard)
-        weight_map.update(dict.fromkeys(shard, filename))
-    index = {"metadata": {"total_size": sum(each.nbytes for each in tensors.values())}, "weight_map": weight_map}
-    (folder / (_WEIGHT_FILES[0] + _INDEX)).write_text(json.dumps(index, indent=2))
+    """Writes `model.safetensors`, or shards and their index, as transformers does."""
+    split = split_state_dict_into_shards_factory(
+        dict(tensors), get_storage_size=lambda each: each.nbytes, filename_pattern=_SHARDS, max_shard_size=_SHARD_BYTES
+    )
+    for filename, keys in split.filename_to_tensors.items():
+        write_safetensors(folder / filename, {key: tensors[key] for key in keys})
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / (_WHOLE[0] + _INDEX)).write_text(json.dumps(index, indent=2))

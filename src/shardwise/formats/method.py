@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 from shardwise.weights.sources import TensorSource
@@ -44,7 +45,7 @@ class Method(ABC):
     @property
     def not_applied(self) -> str | None:
         """What the checkpoint quantises besides its weights."""
-        return " and ".join(["activations"] * self.rounds_activations + ["KV cache"] * self.rounds_cache) or None
+        return " and ".join(compress(("activations", "KV cache"), (self.rounds_activations, self.rounds_cache))) or None
 
     @abstractmethod
     def weight_key(self, key: str, source: TensorSource) -> str | None:

@@ -125,33 +125,29 @@ def weights_alone(model: Model, stored: Mapping[str, TensorSource], label: str, 
 
 def declared_quantised(model: Model, sources: Mapping[str, TensorSource], label: str, method: Method) -> Tensors:
     """Those of a config's declared tensors that it says are quantised, with their true sizes."""
-    head, uses = model.get_output_embeddings(), Counter(sources.values())
+    uses = Counter(sources.values())
     matrices = {name: source for name, source in sources.items() if len(source.shape) > 1 and uses[source] == 1}
     try:
-        return {name: _declared(model, head, name, each, method) or each for name, each in matrices.items()}
+        return {name: _declared(model, name, each, method) or each for name, each in matrices.items()}
     except _BAD_SETTINGS as error:
         raise _invalid(label, error) from error
 
 
-def _declared(model: Model, head: nn.Module, name: str, source: TensorSource, method: Method) -> TensorSource | None:
+def _declared(model: Model, name: str, source: TensorSource, method: Method) -> TensorSource | None:
     path, _, attribute = name.rpartition(".")
     module = model.get_submodule(path)
     if attribute in (stacks := compat.expert_stacks(module)):
-        return _declared_experts(path, attribute, source.shape, method, flipped=stacks[attribute])
+        # As most are published, each expert has its own keys, and its gate and up projections are apart.
+        (experts, rows, columns), flipped = source.shape, stacks[attribute]
+        parts = 2 if attribute == "gate_up_proj" and not flipped else 1
+        paths = [f"{path}.0.{attribute.replace('gate_up', 'gate')}", name, path]
+        matrix = _matrix(method, paths, "experts", (rows // parts, columns), flipped=flipped)
+        return matrix and Stacked([Concatenated([matrix] * parts) if parts > 1 else matrix] * experts)
     if not isinstance(module, nn.Linear | Conv1D | nn.Embedding) or compat.stays_wide(model, name):
         return None
-    kind = "head" if module is head else "embedding" if isinstance(module, nn.Embedding) else "linear"
+    kind = "embedding" if isinstance(module, nn.Embedding) else "linear"
+    kind = "head" if module is model.get_output_embeddings() else kind
     return _matrix(method, [path], kind, source.shape, flipped=isinstance(module, Conv1D))
-
-
-def _declared_experts(
-    path: str, stack: str, shape: Sequence[int], method: Method, *, flipped: bool
-) -> TensorSource | None:
-    """As most are published: each expert has its own keys, and its gate and up projections are apart."""
-    parts = 2 if stack == "gate_up_proj" and not flipped else 1
-    paths = [f"{path}.0.{stack.replace('gate_up', 'gate')}", f"{path}.{stack}", path]
-    matrix = _matrix(method, paths, "experts", (shape[1] // parts, shape[2]), flipped=flipped)
-    return matrix and Stacked([Concatenated([matrix] * parts) if parts > 1 else matrix] * shape[0])
 
 
 def _matrix(method: Method, paths: list[str], kind: str, shape: Sequence[int], *, flipped: bool) -> TensorSource | None:

@@ -193,8 +193,7 @@ def _refuse_without_text(name: str, config: Config, model_class: Any | None) -> 
 def _read_config(folder: ModelFolder, trust_remote_code: bool) -> tuple[dict[str, Any], Config]:
     settings = read_json(folder, "config.json")
     if settings is None:
-        folder.refuse_if_offline("config.json")
-        raise ShardwiseError(f"{folder.name} has no config.json. Give a model in the Hugging Face format.")
+        raise folder.lacks("config.json", "has no config.json. Give a model in the Hugging Face format.")
     if trust_remote_code and "auto_map" in settings:
         folder.download(["*.py"])  # transformers would blame the model for a failure of the hub
     try:

@@ -148,7 +148,7 @@ def mixable_layers(spec: ModelSpec) -> Callable[[str], bool]:
 
     try:
         model = build_miniature(spec)
-        apart = {model.get_output_embeddings(), *map(compat.latent_projection, compat.latent_attentions(model))}
+        apart = {model.get_output_embeddings(), *(each.kv_b_proj for each in compat.latent_attentions(model))}
         for name, layer in model.named_modules():
             if isinstance(layer, nn.Linear | Conv1D) and layer not in apart:
                 verdicts[kind(name)] = True

@@ -35,11 +35,8 @@ class WithRows(TensorSource):
     def gather(self, indices: Sequence[int]) -> Tensor:
         places = {index: place for place, index in enumerate(self._ids)}
         new = [at for at, index in enumerate(indices) if index in places]
-        old = [at for at, index in enumerate(indices) if index not in places]
-        rows = torch.empty((len(indices), *self.shape[1:]), dtype=self.dtype)
+        rows = self._base.gather([0 if index in places else index for index in indices]).to("cpu", self.dtype)
         rows[new] = self._values[[places[indices[at]] for at in new]]
-        if old:
-            rows[old] = self._base.gather([indices[at] for at in old]).to("cpu", self.dtype)
         return rows
 
 

@@ -62,7 +62,7 @@ class WorkingFile(OpenFile):
     def _bound_dirty_pages(self, offset: int, size: int) -> None:
         """One half of the limit is flushed while the other is written."""
         with self._lock:
-            self._dirty_bytes += size * (offset not in self._dirty)
+            self._dirty_bytes += 0 if offset in self._dirty else size
             self._dirty.add(offset)
             if self._dirty_bytes >= self._dirty_limit // 2:
                 if self._flushing is not None:
@@ -104,12 +104,8 @@ class FileStore(FileTensor):
 class MemoryStore(MemoryTensor):
     """A contiguous tensor on the host or on a device."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        super().__init__(tensor)
-        self._flat = self.tensor.view(-1)
-
     def numbers(self, first: int, count: int) -> Tensor:
-        return self._flat[first : first + count]
+        return self.tensor.view(-1)[first : first + count]
 
     def load(self, first: int, target: Tensor) -> None:
         target.copy_(self.numbers(first, len(target)))

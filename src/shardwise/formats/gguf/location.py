@@ -78,8 +78,7 @@ class GgufModel(ModelFolder):
         else:
             header = self.holder.hub.read_start(part, partial(read_header, name=name))
         if header is None:
-            self.holder.refuse_if_offline(part)
-            raise ShardwiseError(f"{self.holder.name} lacks {part}. Check the name, or fetch that file.")
+            raise self.holder.lacks(part, f"lacks {part}. Check the name, or fetch that file.")
         return header
 
     def find(self, filename: str) -> None:
@@ -103,10 +102,7 @@ def _local_header(path: Path, name: str) -> Contents:
 
 def named_gguf(folder: ModelFolder) -> GgufModel | None:
     """If the name is itself that of a GGUF file, on disk or in a repository, or is `repository:Q4_K_M`."""
-    if isinstance(folder, GgufModel):
-        return folder
-    named = _tagged_file(folder) or _named_file(folder)
-    return named and _model(*named)
+    return folder if isinstance(folder, GgufModel) else _tagged_file(folder) or _named_file(folder)
 
 
 def find_gguf(folder: ModelFolder, wanted: str | None) -> GgufModel | None:
@@ -117,7 +113,7 @@ def find_gguf(folder: ModelFolder, wanted: str | None) -> GgufModel | None:
         return named
     if wanted:
         return _model(folder, wanted) if _may_hold(folder, wanted) else None
-    if folder.has_weights_at_hand():
+    if holds_weights(path.name for path in folder.on_disk.glob("*")):  # so the hub need not be asked for its files
         return None
     files = folder.files()
     models = _models_among(files)
@@ -132,10 +128,8 @@ def find_gguf(folder: ModelFolder, wanted: str | None) -> GgufModel | None:
 
 
 def _may_hold(folder: ModelFolder, filename: str) -> bool:
-    if folder.is_local:
-        return Path(folder.name, filename).is_file()
     files = folder.files()
-    return filename in files or not (folder.is_listed or holds_weights(files))
+    return bool(folder.cached(filename)) or filename in files or not (folder.is_listed or holds_weights(files))
 
 
 def lacks_gguf(folder: ModelFolder, wanted: str) -> ShardwiseError:
@@ -146,7 +140,7 @@ def lacks_gguf(folder: ModelFolder, wanted: str) -> ShardwiseError:
     )
 
 
-def _tagged_file(folder: ModelFolder) -> tuple[ModelFolder, str] | None:
+def _tagged_file(folder: ModelFolder) -> GgufModel | None:
     """llama.cpp and Ollama choose a file by the quantisation in its name."""
     match = _TAGGED.fullmatch(folder.name)
     if not match or Path(folder.name).exists():
@@ -156,23 +150,23 @@ def _tagged_file(folder: ModelFolder) -> tuple[ModelFolder, str] | None:
     has_tag = re.compile(rf"(^|[/._-]){re.escape(tag)}([/.-]|$)", re.IGNORECASE)
     found = list(filter(has_tag.search, models))
     if len(found) == 1:
-        return holder, found[0]
-    if not (found or holder.is_listed):
-        holder.refuse_if_offline(f"{tag} file")
+        return _model(holder, found[0])
+    if not (found or holder.is_listed) and holder.hub.is_offline():
+        raise holder.hub.unreachable(f"{tag} file")
     choices = some_of(found or models, _MOST_LISTED)
     remedy = f"Choose among {choices}, with --gguf-file NAME." if choices else "For a branch or tag, use --revision."
     raise ShardwiseError(f"{holder.name} has {len(found) or 'no'} GGUF files with {tag} in their name.\n{remedy}")
 
 
-def _named_file(folder: ModelFolder) -> tuple[ModelFolder, str] | None:
+def _named_file(folder: ModelFolder) -> GgufModel | None:
     path = Path(folder.name)
     if path.is_file() and (_is_gguf(path.name) or _begins_as_gguf(path)):
-        return ModelFolder(str(path.parent)), path.name
+        return _model(ModelFolder(str(path.parent)), path.name)
     if path.exists() or not _is_gguf(path.name):
         return None
     match = _ON_THE_HUB.fullmatch(folder.name)
     if match and not path.parent.exists():
-        return ModelFolder(match["repository"], folder.revision, folder.download_weights), match["file"]
+        return _model(replace(folder, name=match["repository"]), match["file"])
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", folder.name) and not path.parent.exists():
         return None  # a repository's own name may end so
     raise ShardwiseError(f"There is no file {folder.name}. Check the path.")

@@ -72,7 +72,7 @@ class TokenizerFiles:
     def __init__(self, tokenizer: Tokenizer, base: ModelFolder | None, trust_remote_code: bool) -> None:
         self._tokenizer = tokenizer
         self._loaded = _loaded_form(tokenizer, base, trust_remote_code)
-        self._from_base = self._loaded is not None and _same_folder(self._loaded.folder, base)
+        self._from_base = self._loaded is not None and self._loaded.folder == base
         self._files: dict[str, Path] = {}
         if self._loaded is not None:
             folder, patterns = self._loaded.folder, [*_FILES, *tokenizer.vocab_files_names.values()]
@@ -96,7 +96,7 @@ class TokenizerFiles:
                 raise OSError(str(error)) from error
             _restate(folder, self._tokenizer, state, None)
             return
-        left_out = [*_MISTRALS * (state != before), *_TEMPLATES * (state.template != before.template)]
+        left_out = (_MISTRALS if state != before else ()) + (_TEMPLATES if state.template != before.template else ())
         for name, path in self._files.items():
             if not any(map(Path(name).match, left_out)):
                 (folder / name).parent.mkdir(exist_ok=True)
@@ -107,14 +107,10 @@ class TokenizerFiles:
             _write(folder / _CONFIG, _read(folder / _CONFIG) | {"tokenizer_class": _class_name(self._tokenizer)})
 
 
-def _same_folder(one: ModelFolder, other: ModelFolder | None) -> bool:
-    return other is not None and (one.name, one.revision) == (other.name, other.revision)
-
-
 def _loaded_form(tokenizer: Tokenizer, base: ModelFolder | None, trust_remote_code: bool) -> Loaded | None:
     """The files to start from. The base's come first, since an adapter's may lack some that other tools need."""
     own = as_loaded(tokenizer)
-    if own is not None and _same_folder(own.folder, base):
+    if own is not None and own.folder == base:
         return own
     named = ModelFolder(str(tokenizer.name_or_path))
     for folder in filter(None, (base, named if own is None and named.name and named.is_local else None)):

@@ -63,8 +63,7 @@ def read_adapter(folder: ModelFolder) -> Adapter | None:
     lora_settings(config, folder.name)
     weights = folder.find(WEIGHTS_FILE) or folder.find("adapter_model.bin")
     if weights is None:
-        folder.refuse_if_offline(WEIGHTS_FILE)
-        raise ShardwiseError(f"{folder.name} has an adapter's config and no {WEIGHTS_FILE}. Fetch that file.")
+        raise folder.lacks(WEIGHTS_FILE, f"has an adapter's config and no {WEIGHTS_FILE}. Fetch that file.")
     base = read_json(folder, BASE_FILE) if folder.is_local else None
     return Adapter(folder.name, config, read_weight_file(weights), base_digest=(base or {}).get("digest"))
 
@@ -73,8 +72,7 @@ def adapter_in(folder: ModelFolder, remedy: str = "Give a PEFT adapter.") -> Ada
     """Reads a folder that must hold an adapter."""
     adapter = read_adapter(folder)
     if adapter is None:
-        folder.refuse_if_offline(CONFIG_FILE)
-        raise ShardwiseError(f"{folder.name} has no {CONFIG_FILE}. {remedy}")
+        raise folder.lacks(CONFIG_FILE, f"has no {CONFIG_FILE}. {remedy}")
     return adapter
 
 

@@ -165,7 +165,7 @@ def cache_sizes(model: Model, structure: Structure) -> dict[str, BlockCache]:
 
 def _latent(attentions: list[nn.Module], state: int) -> BlockCache:
     cached, keys = zip(*map(compat.latent_sizes, attentions), strict=True)
-    up = compat.latent_projection(attentions[0])
+    up: Any = attentions[0].kv_b_proj
     # The projection's input and output, the keys, and the values padded to the keys' size.
     attending = up.in_features + up.out_features + 2 * max(keys)
     return BlockCache(sum(cached), state, attending, up.in_features * up.out_features)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from shardwise import compat
 from shardwise.runtime.decode.decoding import Decoding, Prompt, Row
@@ -99,7 +100,7 @@ class FallbackDecoding(Decoding):
             inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, new]
         outputs = self._forward(_adapters(rows), inputs | {"use_cache": self._cache_name is not None})
         kept = outputs.get(self._cache_name)
-        self._cache, self._seen = kept if compat.is_reorderable(kept) else None, stop
+        self._cache, self._seen = kept if isinstance(kept, Cache) else None, stop
         for row in rows:
             row.length = len(row.tokens) - (width - stop)
         check_mapped_files()

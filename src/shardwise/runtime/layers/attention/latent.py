@@ -6,6 +6,7 @@ so the keys' one is applied to the query instead, and the values' one to the res
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,11 +28,9 @@ def _unless_stand_ins(expand: Callable[..., tuple[Tensor, Tensor]], *states: Ten
     return states if hasattr(states[0], "layer") else expand(*states)
 
 
-def latent_step(
-    module: nn.Module, query: Tensor, cached: Tensor, attend: Callable[[Tensor, Tensor, int], Tensor]
-) -> Tensor:
+def latent_step(module: Any, query: Tensor, cached: Tensor, attend: Callable[[Tensor, Tensor, int], Tensor]) -> Tensor:
     """The query and the result are [rows, heads, size]. In `cached`, each latent is followed by its rotary key."""
-    projection = compat.latent_projection(module)
+    projection = module.kv_b_proj
     rank, by_head = projection.in_features, query.transpose(0, 1)
     plain = query.shape[-1] - (cached.shape[-1] - rank)  # the part of a query that is not rotated
     to_latents, to_values = _expansions(projection, query, plain)
