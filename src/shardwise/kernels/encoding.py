@@ -79,7 +79,7 @@ def dequantised(blocks: Tensor, name: str, table: Tensor | None) -> Tensor:
 
     terms = ([_factor(blocks, each, table) for each in term] for term in encoding_of(name, True))
     value, *offset = (reduce(lambda *both: joined(Tensor.mul_, *both), factors) for factors in terms)
-    return joined(Tensor.add_, *offset, value) if offset else value
+    return joined(Tensor.add_, offset[0], value) if offset else value
 
 
 def _factor(blocks: Tensor, factor: Factor, table: Tensor | None) -> Tensor:

@@ -67,9 +67,9 @@ def user_code(what: str, *passing: type[BaseException]) -> Iterator[None]:
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled()), chdir(os.curdir):
             yield
-    except (StopAtOnce, UserCodeFailed, *passing):
-        raise
     except BaseException as error:
+        if isinstance(error, (StopAtOnce, UserCodeFailed, *passing)):
+            raise
         kind = UserCodeInterrupted if isinstance(error, KeyboardInterrupt) else UserCodeFailed
         raise kind(f"{what} raised {_described(error)}.") from error
 

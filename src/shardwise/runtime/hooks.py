@@ -30,7 +30,7 @@ def register_hook(root: Root, name: str, function: Callable[[Tensor], Tensor | N
     """Refuses what a pass would not call: a list of modules, or the head, whose weight the loss uses directly."""
     structure, what = root.structure, f"The hook {name_of(function)} on {name}"
     parts = [part for unit in structure.units for part in unit.modules if not inside(str(structure.head), [part])]
-    modules = {key: module for key, module in root.model.named_modules() if inside(key, parts)}
+    modules: dict[str, nn.Module] = {key: each for key, each in root.model.named_modules() if inside(key, parts)}
     if name not in modules or isinstance(modules[name], nn.ModuleList):
         raise ShardwiseError(f"{name} names no block, part of one, embedding or norm. Try {structure.blocks[0].name}.")
 
