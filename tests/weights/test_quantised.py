@@ -77,7 +77,7 @@ def test_other_schemes(checkpoint, scheme):
 def test_quantising_in_tiles_equals_quantising_the_whole(shape, nested_block, monkeypatch):
     import bitsandbytes.functional as theirs
 
-    monkeypatch.setattr(sources, "_QUANTISED_AT_ONCE", 1000)
+    monkeypatch.setattr(sources.Quantising, "tile_numbers", 1000)
     monkeypatch.setattr("shardwise.weights.sources.TILE_BYTES", 8000)
     torch.manual_seed(0)
     weight, x = torch.randn(shape), torch.randn(3, shape[1])

@@ -52,6 +52,7 @@ class PlusProduct(TensorSource):
         super().__init__(base.shape, torch.float32, base)
         self.base, self.left, self.right = base, left, right
         self.overhead += 2 * self.tile_bytes
+        self.packed_bytes = base.packed_bytes and base.packed_bytes + left.nbytes + right.nbytes
 
     def rows(self, start: int, stop: int) -> Tensor:
         return self._merged(start, self.base.rows(start, stop))
@@ -62,10 +63,6 @@ class PlusProduct(TensorSource):
     def _merged(self, start: int, rows: Tensor) -> Tensor:
         merged = rows.to(self.left.device, torch.float32, copy=True)
         return merged.addmm_(self.left[start : start + len(rows)], self.right)
-
-    @property
-    def packed_bytes(self) -> int | None:
-        return self.base.packed_bytes and self.base.packed_bytes + self.left.nbytes + self.right.nbytes
 
     def held(self, device: str) -> TensorSource:
         return PlusProduct(self.base.held(device), self.left.to(device), self.right.to(device))

@@ -3,7 +3,7 @@
 import mmap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import accumulate
 
 import torch
@@ -23,13 +23,8 @@ class Composite(TensorSource):
     def __init__(self, shape: Sequence[int], members: Sequence[TensorSource]) -> None:
         super().__init__(shape, reduce(torch.promote_types, {member.dtype for member in members}), *members)
         self.members = tuple(members)
-
-    @cached_property
-    def packed_bytes(self) -> int | None:
-        sizes = [member.packed_bytes for member in self.members]
-        if not any(sizes):
-            return None
-        return sum(size or member.nbytes for size, member in zip(sizes, self.members, strict=True))
+        if any(member.packed_bytes for member in members):
+            self.packed_bytes = sum(member.packed_bytes or member.nbytes for member in members)
 
 
 class Stacked(Composite):
@@ -132,10 +127,7 @@ class Reordered(Permuted):
     def __init__(self, base: TensorSource, order: Tensor, device: str = "cpu") -> None:
         super().__init__(base, order)
         self.overhead, self._held_order = base.overhead, sent(order, torch.device(device))
-
-    @property
-    def packed_bytes(self) -> int | None:
-        return self.base.packed_bytes
+        self.packed_bytes = base.packed_bytes
 
     def held(self, device: str) -> TensorSource:
         return Reordered(self.base.held(device), self.order, device) if self.packed_bytes else super().held(device)

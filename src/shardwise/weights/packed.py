@@ -56,7 +56,7 @@ class PackedSource(TensorSource):
 
     def __init__(self, shape: Sequence[int], parts: Mapping[str, Part]) -> None:
         super().__init__(shape, torch.float32, *(part.source for part in parts.values()))
-        self.parts = parts
+        self.parts, self.packed_bytes = parts, sum(part.nbytes for part in parts.values())
         self._whole: Matrix | None = None
         # Rows can be cut off only where every part has a boundary.
         self._together = math.lcm(*(part.covers.numerator for part in parts.values() if part.covers))
@@ -82,10 +82,6 @@ class PackedSource(TensorSource):
         other = copy.copy(self)
         PackedSource.__init__(other, self.shape, parts)
         return other
-
-    @property
-    def packed_bytes(self) -> int:
-        return sum(part.nbytes for part in self.parts.values())
 
     @property
     def tile_rows(self) -> int:
@@ -140,18 +136,6 @@ class PackedSource(TensorSource):
         return self.with_parts(
             {name: replace(self.parts[name], source=MemoryTensor(tensors[name])) for name in tensors}
         )
-
-    def part(self, start: int, stop: int) -> TensorSource:
-        """The rows stay packed if they begin at a boundary."""
-        if start % self._together:
-            return super().part(start, stop)
-        parts = {
-            name: replace(part, source=part.source.part(*part.span(start, stop))) if part.covers else part
-            for name, part in self.parts.items()
-        }
-        other = self.with_parts(parts)
-        other.shape, other.length = (stop - start, self.shape[1]), stop - start
-        return other
 
 
 def _room_for(part: Part, device: str) -> Tensor:

@@ -28,29 +28,22 @@ class TensorSource(ABC):
 
     is_operand = False
     """Whether `operands` gives the stored bytes themselves, and so needs no memory for a copy."""
+    packed_bytes: int | None = None
+    """The size of the copy that `held` makes, if this is quantised."""
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, *inner: "TensorSource") -> None:
         self.shape, self.dtype, self.inner = tuple(shape), dtype, inner
         self.length = shape[0] if shape else 1
-        self.overhead = 0
+        self.row_bytes = math.prod(self.shape[1:]) * dtype.itemsize
+        self.nbytes = self.length * self.row_bytes
+        self.overhead: int = max((each.overhead for each in inner), default=0)
         """Bytes held beyond the rows themselves while they are fetched."""
-        self.has_numbers = True
+        self.has_numbers: bool = all(each.has_numbers for each in inner)
         """False for a tensor that is known only from a config."""
-        for each in inner:
-            self.overhead = max(self.overhead, each.overhead)
-            self.has_numbers &= each.has_numbers
 
     @abstractmethod
     def rows(self, start: int, stop: int) -> Tensor:
         """A slice of the first dimension, only for reading. A scalar counts as one row."""
-
-    @property
-    def row_bytes(self) -> int:
-        return math.prod(self.shape[1:]) * self.dtype.itemsize
-
-    @property
-    def nbytes(self) -> int:
-        return self.length * self.row_bytes
 
     @property
     def tile_bytes(self) -> int:
@@ -103,11 +96,6 @@ class TensorSource(ABC):
             total = part if total is None else total.float().add_(part)
         assert total is not None
         return total.to(x.dtype)
-
-    @property
-    def packed_bytes(self) -> int | None:
-        """The size of the copy that `held` makes, if this is quantised."""
-        return None
 
     def held(self, device: str) -> "TensorSource":
         """A copy in a device's memory, and still quantised if it was."""
@@ -257,11 +245,7 @@ class Transposed(TensorSource):
 
     def __init__(self, stored: TensorSource) -> None:
         super().__init__(stored.shape[::-1], stored.dtype, stored)
-        self.stored = stored
-
-    @property
-    def packed_bytes(self) -> int | None:
-        return self.stored.packed_bytes
+        self.stored, self.packed_bytes = stored, stored.packed_bytes
 
     def held(self, device: str) -> TensorSource:
         return Transposed(self.stored.held(device))

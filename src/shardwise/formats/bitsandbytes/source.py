@@ -138,9 +138,6 @@ class Quantised(PackedSource):
         tables = tables.to(codes.device) if tables and isinstance(codes, Tensor) else tables
         return Quantised(self.shape, self.scheme, {name: part.source for name, part in parts.items()}, tables)
 
-    def part(self, start: int, stop: int) -> TensorSource:
-        return TensorSource.part(self, start, stop)
-
     @property
     def operand(self) -> Matrix | None:
         if not self.scheme.nested_block:
@@ -153,14 +150,12 @@ class Quantised(PackedSource):
 class Quantising(Quantised):
     """Quantises another source's rows each time that they are asked for."""
 
+    tile_numbers = _QUANTISED_AT_ONCE
+
     def __init__(self, wide: TensorSource, scheme: Scheme) -> None:
         super().__init__(wide.shape, scheme, None)
         self.wide, self.inner, self.has_numbers = wide, (wide,), wide.has_numbers
         self.overhead = wide.overhead + _WORKING_BYTES * min(self.tile_rows, self.length) * self.shape[1]
-
-    @property
-    def tile_numbers(self) -> int:
-        return _QUANTISED_AT_ONCE
 
     @cached_property
     def tables(self) -> Tables | None:  # type: ignore[override]
@@ -188,7 +183,7 @@ class Bitsandbytes(Method):
     name = "bitsandbytes"
 
     def __init__(self, settings: Settings) -> None:
-        nested = NESTED_BLOCK * bool(settings.get("bnb_4bit_use_double_quant"))
+        nested = NESTED_BLOCK if settings.get("bnb_4bit_use_double_quant") else 0
         four_bits = Scheme(settings.get("bnb_4bit_quant_type", "fp4"), nested_block=nested)
         self._scheme = Scheme("int8") if settings.get("load_in_8bit") else four_bits
         self._skipped = settings.get("llm_int8_skip_modules")

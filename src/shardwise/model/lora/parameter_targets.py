@@ -145,10 +145,11 @@ def _can_adapt(model: Model, name: str) -> bool:
 class _PlusReadProduct(PlusProduct):
     """One expert, whose factors are asked for each time."""
 
-    def __init__(self, base: TensorSource, factors: Callable[[], _Factors], expert: int, overhead: int) -> None:
+    def __init__(self, base: TensorSource, factors: Callable[[], _Factors], expert: int, pair: Pair) -> None:
         TensorSource.__init__(self, base.shape, torch.float32, base)
         self.base, self._factors, self._expert = base, factors, expert
-        self.overhead += 2 * self.tile_bytes + overhead
+        self.overhead += 2 * (self.tile_bytes + sum(each.overhead for each in pair))
+        self.packed_bytes = base.packed_bytes and base.packed_bytes + sum(each.row_bytes for each in pair)
 
     @property
     def left(self) -> Tensor:  # type: ignore[override]
@@ -199,8 +200,8 @@ class ParameterUpdates:
             return PlusProduct(base, *_read_factors(left, right, scale))
         if self._latest is None:
             return Stacked(list(map(PlusProduct, experts_of(base), *_read_factors(left, right, scale))))
-        factors, overhead = partial(self._latest, left, right, scale), 2 * (left.overhead + right.overhead)
-        return Stacked([_PlusReadProduct(each, factors, at, overhead) for at, each in enumerate(experts_of(base))])
+        factors, pair = partial(self._latest, left, right, scale), (left, right)
+        return Stacked([_PlusReadProduct(each, factors, at, pair) for at, each in enumerate(experts_of(base))])
 
     def of_single_experts(self, stored: dict[str, TensorSource]) -> dict[str, TensorSource]:
         """For adapters that were trained while each expert's matrices were linear layers."""
