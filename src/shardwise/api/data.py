@@ -104,6 +104,8 @@ def training_data(
     sources, held_out = sides
     held_out += read_datasets(evaluated, options, builder, scratch, [source.name for source in held_out])
     note_unused_in_reading(options, [*sources, *held_out], builder)
+    for source in held_out:
+        source.note_overlap(sources)
     return TrainingData(Mixture(sources, weights, options.batch_size, options.seed), held_out)
 
 

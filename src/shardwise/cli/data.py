@@ -46,6 +46,8 @@ def run(
             raise
         builder, sources = read("dpo")
     note_unused_in_reading(reading, sources, builder)
+    for at, source in enumerate(sources):
+        source.note_overlap(sources[:at])
     console = Console(sys.stdout)
     for source in sources:
         if as_json:

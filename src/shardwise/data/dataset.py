@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy
+
 from shardwise.data.example_builder import CutExample, ExampleBuilder
 from shardwise.data.forms.records import Entry, RowCounts, read_entries
 from shardwise.data.readers.containers import TextFile, name_of
@@ -50,14 +52,22 @@ class Dataset:
             )
         return replace(self, examples=training), replace(self, examples=held_out)
 
+    def note_overlap(self, others: Iterable["Dataset"]) -> None:
+        """Warns of rows that are also in the `others`, where a model may have learned them by heart."""
+        for other in others:
+            if count := numpy.isin(self.examples.hashes, other.examples.hashes).sum():
+                logger.warning("%s", printable(f"Rows of {self.name} that are also in {other.name}: {count:,}."))
+
     def summary(self) -> str:
         tally, examples = self.tally, self.examples
+        duplicates = examples.groups - len(numpy.unique(examples.hashes))
         dropped = "".join(f", {count:,} dropped ({reason})" for reason, count in tally.dropped.items())
         return printable(
             f"{self.name}: {tally.read:,} rows read, {tally.used:,} used{dropped}. "
             f"{len(examples):,} examples, {tally.cut:,} cut; {examples.tokens:,} tokens, {examples.targets:,} "
             "supervised; "
             f"mean length {examples.tokens / max(len(examples), 1):.0f}, longest {examples.longest}."
+            + (f"\nRows that duplicate an earlier one: {duplicates:,}." if duplicates else "")
             + (f"\nThe first bad row is {tally.first_bad}" if tally.first_bad else "")
             + "".join(f"\n{line}" for line in tally.remarks.lines())
         )

@@ -49,6 +49,8 @@ class ExampleStore:
         self._first, self._end = self._index.tell(), self._tokens.tell()
         self._hash = hashlib.blake2b(digest_size=16)
         self._count = 0
+        self.hashes = array("q")
+        """Each group has a hash of its tokens, by which duplicates are found."""
         self.longest_input = self.longest_target = 0
         self.groups = self.longest = self.tokens = self.targets = 0
 
@@ -68,6 +70,8 @@ class ExampleStore:
 
     def _note(self, example: Example, raw: bytes, offset: int, new_group: bool, rank: int = 0) -> None:
         self.groups += new_group
+        tokens = raw if example.labels else raw[: 4 * len(example.input_ids)]  # a question's columns are left out
+        self.hashes.append(hash((tokens, 0 if new_group else self.hashes.pop())))
         sizes = len(example.input_ids), len(example.labels), len(raw)
         self._index.write(_ENTRY.pack(offset, *sizes, self.groups - 1, rank))
         self._hash.update(struct.pack("<i", len(example.input_ids)) + raw)
@@ -106,10 +110,11 @@ class ExampleStore:
 
     def part(self, is_wanted: Callable[[int, int], bool]) -> "ExampleStore":
         """Returns a store of the examples whose group and rank are wanted. Their tokens are not copied."""
-        part = ExampleStore(self._encoder_decoder, self.folder, self)
+        part, last = ExampleStore(self._encoder_decoder, self.folder, self), None
         self.flush()
         for offset, inputs, labels, size, group, rank in map(self._entry, range(self._count)):
             if is_wanted(group, rank):
-                part._note(*self._read(offset, inputs, labels, size), offset, new_group=True)
+                part._note(*self._read(offset, inputs, labels, size), offset, new_group=group != last)
+            last = group
         part.flush()
         return part
