@@ -82,6 +82,7 @@ VALUES = {
     **each("data eval_data text input prompt_file", "held.jsonl"),
     **each("output output_dir output_path use_cache offload_folder", "out/other"),
     **each("presence_penalty frequency_penalty", 3),
+    **each("metric metric_for_best_model compare", "a"),
     "adapter": "a",
     "logit_bias": '{"7": 100}',
     "min_p": 1.0,

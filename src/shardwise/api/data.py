@@ -74,6 +74,7 @@ def with_new_tokens(opened: Opened, vocabulary: Vocabulary) -> Opened:
 class TrainingData:
     mixture: Mixture
     held_out: Sequence[Dataset]
+    questions: Sequence[Dataset]
 
 
 def training_data(
@@ -106,7 +107,15 @@ def training_data(
     note_unused_in_reading(options, [*sources, *held_out], builder)
     for source in held_out:
         source.note_overlap(sources)
-    return TrainingData(Mixture(sources, weights, options.batch_size, options.seed), held_out)
+    questions = [_questions(source, options, builder, scratch) for source in held_out if options.metric]
+    return TrainingData(Mixture(sources, weights, options.batch_size, options.seed), held_out, questions)
+
+
+def _questions(held_out: Dataset, options: TrainOptions, builder: ExampleBuilder, scratch: Path | None) -> Dataset:
+    """Reads a source again. If it was split, the first reading's rule picks the rows, so none was trained on."""
+    percentage = options.validation_split_percentage if held_out.split else 0
+    (found,) = read_datasets([held_out.given], options, builder.for_metrics(), scratch, percentage=percentage)
+    return found.sides(held_out.split.is_held_out)[1] if held_out.split else found
 
 
 def evaluation_data(

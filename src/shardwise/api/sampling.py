@@ -1,4 +1,4 @@
-"""Samples completions from a model in training, for an objective that learns from them."""
+"""Takes completions from a model in training, for an objective that learns from them or for metrics."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,6 +9,7 @@ from transformers import GenerationConfig
 from shardwise.compat import Tokenizer
 from shardwise.data.chat.form import ChatFormat
 from shardwise.data.chat.template import Template
+from shardwise.data.forms.tools import tools_of
 from shardwise.layouts.apply import LoadedModel
 from shardwise.model.languages import has_language_codes
 from shardwise.options.generation import GenerationOptions
@@ -25,9 +26,11 @@ from shardwise.tasks.generation.text import tidies_spaces
 from shardwise.tasks.training.objectives.base import Sample, Sampler
 
 
-def sampler(model: LoadedModel, plan: Plan | None, tokenizer: Tokenizer, options: TrainOptions) -> Sampler:
+def sampler(
+    model: LoadedModel, plan: Plan | None, tokenizer: Tokenizer, options: TrainOptions, greedy: bool = False
+) -> Sampler:
     """Only the model's special tokens carry over, so that samples come from the distribution that is trained."""
-    assert plan is not None, "sampling is planned for an objective that learns from prompts"
+    assert plan is not None, "sampling is planned for metrics, and for an objective that learns from prompts"
     root, context, own = model.root, model.context, model.spec.generation_config
     tokens = {name: getattr(own, name) for name in ("bos_token_id", "eos_token_id", "decoder_start_token_id")}
     if has_language_codes(tokenizer):
@@ -37,10 +40,10 @@ def sampler(model: LoadedModel, plan: Plan | None, tokenizer: Tokenizer, options
         top_k=0,
         temperature=options.temperature,
         seed=options.seed,
-        max_new_tokens=options.max_completion_length,
         num_return_sequences=options.num_generations,
     )
-    settings = Settings(GenerationConfig(**tokens), how, root.model, root.structure)
+    defaults = GenerationConfig(**tokens, max_new_tokens=options.max_completion_length)  # the context may lower this
+    settings = Settings(defaults, GenerationOptions() if greedy else how, root.model, root.structure)
     settings.samples_as_torch = False
 
     @cache
@@ -52,7 +55,8 @@ def sampler(model: LoadedModel, plan: Plan | None, tokenizer: Tokenizer, options
         sample = Sample(completion.token_ids, completion.text, settings.decoder_start)
         if isinstance(question.row["prompts"], str):
             return sample
-        form, tools = chat_format().reply_form, by_name(chat_format().template.tools)
+        form = chat_format().reply_form
+        tools = by_name(tools_of(question.row.get("tools", ())) or chat_format().template.tools)
         expected = Expected(tokenizer, form, place_after(form, tokenizer.decode(question.input_ids)), tools)
         parser = ReplyParser(expected, settings.request(question.input_ids).start, (), tidies_spaces(tokenizer))
         answer = parser.finish([token for token in sample.tokens if token not in settings.end_tokens])

@@ -22,6 +22,7 @@ from shardwise.api.sharing import SharedEngine, Turns
 from shardwise.data import tokens
 from shardwise.data.chat.form import ChatFormat
 from shardwise.data.chat.reply_form import ReasoningForm, ReplyForm
+from shardwise.data.forms.messages import role_of
 from shardwise.data.forms.tools import tools_of
 from shardwise.data.remarks import Remarks
 from shardwise.data.tokens import Prompt
@@ -193,7 +194,7 @@ class Session:
 
     def turn(self, chat: Prompt, ids: Sequence[int], settings: Settings) -> Turn:
         """Says where the reply to a chat begins, and with which tools. The chat was rendered as `ids`."""
-        form, last = self.chat_format(settings), tokens.role_of(chat[-1] if chat else None)
+        form, last = self.chat_format(settings), role_of(chat[-1] if chat else None)
         continued = last == "assistant" and settings.options.continue_final_message is not False
         place = place_after(form.reply_form, self.tokenizer.decode(ids if continued else ids[-_TURN_END:]), continued)
         return Turn(place, json.dumps(tools_of(getattr(chat, "row", {}).get("tools", ())) or form.template.tools))

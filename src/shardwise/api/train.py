@@ -151,6 +151,8 @@ def _train(
             *(options, data.mixture, data.held_out, steps, group, model.root.structure.is_encoder_decoder),
             share=not tuning.has_dropout,
             rewards=setup.rewards,
+            metrics=setup.metrics,
+            questions=data.questions,
             frozen=planned.hold_frozen,
             sampler=partial(sampler, model, planned.sampling, setup.tokenizer, options),
             cleanup=cleanup,
@@ -205,7 +207,7 @@ def _run_records(
     ):
         report = Report(folder.path, name, identity.settings, plan, data.mixture.sources, data.held_out, total)
         try:
-            yield MetricsLog([write_line, report.add], callbacks, folder.path / metrics.COMPLETIONS_FILE)
+            yield MetricsLog([write_line, report.add], callbacks, folder.path)
             assert folder.exported_step is not None
             report.exported = metrics.metrics_of_step(read_metrics(folder.path / METRICS_FILE), folder.exported_step)
             write_cards(report)
@@ -232,7 +234,7 @@ def _position(start: Checkpoint, continuation: Continuation, folder: RunFolder) 
     if not continuation.best_loss_holds:
         return TrainerState(stored.step, evaluation_due=stored.evaluation_due)
     if stored.best_step is not None and folder.best_checkpoint(start) is None:
-        note = "Step %d had the lowest evaluation loss, and its checkpoint is gone. Only later steps compete."
+        note = "Step %d had the best evaluation, and its checkpoint is gone. Only later steps compete."
         logger.warning(note, stored.best_step)
         return replace(stored, best_step=None, best_loss=None)
     return stored

@@ -62,12 +62,13 @@ def plan_together(
     longest_input: int,
     steps_in_epoch: int,
     tokenizer_bytes: int = 0,
+    questions: int = 0,
 ) -> PlannedRun:
     """Plans training with its teacher, reference or sampling, both for a run and for `shardwise plan`."""
     other = _frozen_beside(model, frozen, work.length, options) if frozen else None
     planner = other.new_planner(replace(site, stores=None)) if other else None
     joint = JointPlan(model.new_planner(site), work, site.group.local_size, tokenizer_bytes)
-    joint.add_objective(options, planner, longest_input, min(work.steps, steps_in_epoch))
+    joint.add_objective(options, planner, longest_input, min(work.steps, steps_in_epoch), questions)
     return PlannedRun(joint.plan, joint.sampling, (other, joint.frozen) if other and joint.frozen else None)
 
 
@@ -93,12 +94,13 @@ def _frozen_beside(student: LoadedModel, spec: ModelSpec, length: int, options: 
 def plan_training(model: LoadedModel, site: Site, setup: TrainingSetup, steps: range) -> PlannedRun:
     """Plans the `steps` that are left. A job with too little memory or disk is refused."""
     root, group, data, options = model.root, site.group, setup.data, setup.options
-    stores = [source.examples for source in (*data.mixture.sources, *data.held_out)]
+    stores = [source.examples for source in (*data.mixture.sources, *data.held_out, *data.questions)]
     longest = max(each.longest_input for each in stores), max(each.longest_target for each in stores)
     work = workload(root, options, longest, min(options.batch_size, data.mixture.size), group)
     work = _with_lengths(work, data, options, root, steps, group)
+    epoch, asked = data.mixture.steps_in_epoch, -(-sum(len(each.examples) for each in data.questions) // group.size)
     try:
-        planned = plan_together(model, setup.frozen, site, work, options, longest[0], data.mixture.steps_in_epoch)
+        planned = plan_together(model, setup.frozen, site, work, options, longest[0], epoch, questions=asked)
     except DoesNotFit as refusal:
         if options.lora_rank or (group.size == 1 and options.strategy != "deepspeed"):
             raise

@@ -60,16 +60,27 @@ class TrainingSetup:
         builder = example_builder_for(
             opened, options, options, folder.printed_time(), borrowed=tokenizer is not None, known=known
         )
-        self.data = training_data(builder, options, folder.scratch, options.held_out_seed)
+        self.data = data = training_data(builder, options, folder.scratch, options.held_out_seed)
+        self.metrics = Rewards(options.metric, "--metric", data.questions)
+        options = options.filled(metric_for_best_model=self._deciding(options))
         opened = replace(opened, spec=starting_from_target(opened.spec, builder.vocabulary.tokenizer))
         self.options, self.opened, self.tokenizer = options, opened, builder.vocabulary.tokenizer
         self.tuning = Tuning(opened.spec, opened.folders, builder.vocabulary, options, first)
-        self.rewards = Rewards(options.reward_funcs)
+        self.rewards = Rewards(options.reward_funcs, "--reward-funcs", [*data.mixture.sources, *data.held_out])
         self.frozen = self._open_frozen(dry_run) if options.needs.frozen_at(options.beta) else None
         """Holds the teacher or the reference."""
         self.resume_check = self._resume_check(model, builder)
         if options.format_version < RECIPE_VERSION:
             self._note_corrected_defaults()
+
+    def _deciding(self, options: TrainOptions) -> str:
+        """Returns the key of the figure that makes an evaluation better."""
+        keys, name = ["eval_loss", *self.metrics.keys], options.metric_for_best_model.rpartition(":")[2]
+        if twice := [key for key in keys if keys.count(key) > 1 or (options.samples and key == "eval_reward")]:
+            raise ShardwiseError(f"Two figures would be called {twice[0]}. Rename a function of --metric.")
+        if name not in keys and f"eval_{name}" not in keys:
+            raise ShardwiseError(f"--metric-for-best-model cannot be {name}. Add it with --metric, or use loss.")
+        return name if name in keys else f"eval_{name}"
 
     def _open_frozen(self, dry_run: bool) -> ModelSpec:
         options = self.options

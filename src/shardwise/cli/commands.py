@@ -16,7 +16,7 @@ from shardwise.machine.importing import importing
 from shardwise.options.base import Count, Encoding, checked, names_of, parse
 from shardwise.options.data import ReadingOptions, SourceOptions, TemplateOptions
 from shardwise.options.evaluation import FileOptions, TaskOptions, WindowOptions
-from shardwise.options.generation import GenerationOptions
+from shardwise.options.generation import GenerationOptions, SearchOptions
 from shardwise.options.model import LoadOptions, ModelOptions
 from shardwise.options.planning import JobOptions, PlanOptions
 from shardwise.options.recipes import train_options
@@ -52,6 +52,15 @@ Overwrite = Annotated[bool, Parameter(help="Let --output replace a file that hol
 _LOADING, _OUTPUT, _HARDWARE_OUTPUT = ModelOptions(), Reporting(), HardwareReporting()
 
 
+def _check_resuming(output: Path | None, resume: bool, overwrite: bool) -> None:
+    if resume and output is None:
+        raise ShardwiseError("--resume continues a file of results. Give --output too.")
+    if resume and overwrite:
+        raise ShardwiseError("--resume keeps the lines of --output, and --overwrite replaces them. Give one.")
+    if overwrite and not output:
+        logger.warning("--overwrite has no effect without --output.")
+
+
 def generate(
     model: Model,
     *prompt: str,
@@ -84,10 +93,7 @@ def generate(
     """
     if not (prompt or prompt_file or input or reporting.dry_run):
         raise ShardwiseError('There is no prompt. Give one after the model, "" for none, or a file with --input.')
-    if resume and output is None:
-        raise ShardwiseError("--resume continues a file of results. Give --output too.")
-    if resume and overwrite:
-        raise ShardwiseError("--resume keeps the lines of --output, and --overwrite replaces them. Give one.")
+    _check_resuming(output, resume, overwrite)
     with importing():
         from shardwise.cli.generate import PromptJob
         from shardwise.cli.result_lines import check_writable, files_named
@@ -96,8 +102,6 @@ def generate(
 
     if not (input or prompt_file) and encoding != "utf-8":
         logger.warning("--encoding has no effect without --input or --prompt-file.")
-    if overwrite and not output:
-        logger.warning("--overwrite has no effect without --output.")
     if output:
         read = [Path("/dev/stdin") if str(input) == "-" else input] if input else []
         check_writable(output, [*read, *prompt_file, *files_named(model, search, loading)], resume or overwrite)
@@ -158,11 +162,12 @@ def evaluate(
     files: Annotated[FileOptions, _under("Text and data", 0)] = FileOptions(),
     processes: Processes = 1,
     harness: Annotated[TaskOptions, _under("Harness", 1)] = TaskOptions(),
+    search: Annotated[SearchOptions, _under("Search, with --metric", 3)] = SearchOptions(),
     reading: Reading = ReadingOptions(),
     loading: Loading = _LOADING,
     reporting: HardwareOutput = _HARDWARE_OUTPUT,
 ) -> None:
-    """Measure perplexity on a text, the loss on training data, or lm-evaluation-harness tasks.
+    """Measure perplexity on a text, the loss or metrics on your own rows, or lm-evaluation-harness tasks.
 
     Example: shardwise eval openai-community/gpt2 --text book.txt --stride 512
     """
@@ -172,12 +177,19 @@ def evaluate(
     if sum(map(bool, (files.text, files.data, harness.tasks))) != 1:
         raise ShardwiseError("Give exactly one of --text, --data and --tasks.")
     refuse_unused(files, [] if files.text else ["stride"], "without --text")
-    refuse_unused(files, [] if files.data else ["output", "split", "validation_split_percentage"], "without --data")
-    note_unused(files, [] if files.output else ["overwrite"], "without --output")
+    refuse_unused(files, [] if files.data else all_but(files, "text", "stride", "overwrite"), "without --data")
+    refuse_unused(files, [] if files.metric else ["compare", "resume"], "without --metric")
+    refuse_unused(search, [] if files.metric else names_of(search), "without --metric")
+    _check_resuming(files.output, files.resume, files.overwrite)
     if files.text:
         windows = checked(WindowOptions(max_length=reading.max_length, stride=files.stride, batch_size=batch_size))
         refuse_unused(reading, all_but(reading, "encoding", "max_length"), "on --text, which is read as it is")
         start("evaluate:on_text", command, files.text, reading.encoding, windows, processes=processes)
+    elif files.metric:
+        refuse_unused(reading, ["additional_special_tokens", "eos_token", "pad_token"], "with --metric")
+        template = {name: getattr(reading, name) for name in names_of(TemplateOptions)}
+        generation = parse(GenerationOptions, vars(search) | template | {"batch_size": batch_size})
+        start("evaluate:on_metrics", command, files, reading, generation, processes=processes)
     elif files.data:
         start("evaluate:on_data", command, files, reading, batch_size, processes=processes)
     else:

@@ -1,22 +1,30 @@
-"""`shardwise eval --text` and `--data`."""
+"""`shardwise eval --text` and `--data`, with or without `--metric`."""
 
 import json
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import chain
 from pathlib import Path
 
 from shardwise.api.data import evaluation_data, example_builder_for, with_new_tokens
+from shardwise.api.opening import open_model
+from shardwise.cli import generate
 from shardwise.cli.announce import open_for, session_for
 from shardwise.cli.result_lines import ResultLines, check_writable, files_named
+from shardwise.cli.scores import Scores, report
 from shardwise.cli.starting import Command
+from shardwise.data.dataset import rows_in
+from shardwise.data.prompt_files import row_to_score
 from shardwise.data.readers.containers import files_of
 from shardwise.data.readers.text_files import read_chunks
 from shardwise.machine.group import Group
+from shardwise.machine.spool import Spool
 from shardwise.options.data import ReadingOptions
 from shardwise.options.evaluation import FileOptions, WindowOptions
+from shardwise.options.generation import GenerationOptions
 from shardwise.planning.workloads.scoring import Scoring
 from shardwise.tasks.evaluation.perplexity import TOKENS_AT_HAND, Perplexity, dataset_losses
+from shardwise.tasks.training.objectives.rewards import Rewards
 
 
 def _line(found: Perplexity) -> str:
@@ -33,9 +41,7 @@ def on_text(group: Group, command: Command, text: Path, encoding: str, options: 
 
 def on_data(group: Group, command: Command, files: FileOptions, reading: ReadingOptions, batch: int | None) -> None:
     output, overwrite = files.output, files.overwrite
-    if output and group.leads:
-        read = chain(*map(files_of, files.data), files_named(command.model, reading, command.loading))
-        check_writable(output, read, overwrite)
+    _check_output(group, output, files, files_named(command.model, reading, command.loading))
     opened = open_for(command)
     builder = example_builder_for(opened, reading)
     sources = evaluation_data(builder, files.data, reading, files.split, files.validation_split_percentage)
@@ -55,3 +61,30 @@ def on_data(group: Group, command: Command, files: FileOptions, reading: Reading
             print(json.dumps(asdict(overall) | {"sources": {name: asdict(found) for name, found in each.items()}}))
         else:
             print(_line(overall), *(f"  {name}: {_line(found)}" for name, found in each.items()), sep="\n")
+
+
+def on_metrics(
+    group: Group, command: Command, files: FileOptions, reading: ReadingOptions, search: GenerationOptions
+) -> None:
+    """Runs a job of `generate` for each model in turn, on the same rows."""
+    jobs = [(command.model, files.output)]
+    if files.compare:
+        open_model(files.compare, command.loading, weights=False)  # a bad name is refused before any work
+        jobs.append((files.compare, files.output and files.output.with_stem(f"{files.output.stem}.compare")))
+    for model, output in jobs:
+        _check_output(group, output, files, files_named(model, reading, search, command.loading))
+    builder = example_builder_for(open_model(command.model, command.loading, weights=False), reading).for_metrics()
+    sources = evaluation_data(builder, files.data, reading, files.split, files.validation_split_percentage)
+    del builder  # its tokenizer would take from the budget
+    metrics, rows = Rewards(files.metric, "--metric", sources), Spool(map(row_to_score, rows_in(sources)))
+    scores = [Scores(metrics, sources) for _ in jobs]
+    for (model, output), each in zip(jobs, scores, strict=True):
+        job = generate.PromptJob(rows, False, output, files.resume, files.overwrite, reading.skip_bad_rows, each)
+        generate.run(group, replace(command, model=model), job, search)
+    if group.leads and not command.reporting.dry_run:
+        report(scores, command.reporting.json)
+
+
+def _check_output(group: Group, output: Path | None, files: FileOptions, others: list[Path]) -> None:
+    if output and group.leads:
+        check_writable(output, chain(*map(files_of, files.data), others), files.overwrite or files.resume)

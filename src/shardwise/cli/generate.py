@@ -28,6 +28,7 @@ from shardwise.cli.result_lines import (
     stored_job,
     with_stored,
 )
+from shardwise.cli.scores import Scores
 from shardwise.cli.starting import Command
 from shardwise.data.prompt_files import PromptRow
 from shardwise.data.tokens import Prompt, as_chat
@@ -54,6 +55,8 @@ class PromptJob:
     resume: bool
     overwrite: bool
     skip_bad_rows: bool
+    scores: Scores | None = None
+    """For `eval`, this takes each result in place of standard output."""
     continued: bool = False
     """Says whether a row's last turn stays in its prompt, instead of being held back."""
     version: int = FORMAT_VERSION
@@ -101,7 +104,7 @@ def _streamed(session: Session, batch: PromptJob, settings: Settings, command: C
     """Returns the job's one prompt, if nothing but its text is wanted."""
     options = settings.options
     needs_json = command.reporting.json or batch.output or options.logprobs or options.top_logprobs
-    if len(batch.prompts) != 1 or settings.rows > 1 or needs_json or batch.skip_bad_rows:
+    if len(batch.prompts) != 1 or settings.rows > 1 or needs_json or batch.skip_bad_rows or batch.scores:
         return None
     (given,), (row,) = batch.rows(), batch.asked(session)
     return None if given.settings or given.error else row.prompt
@@ -116,6 +119,7 @@ def _complete(session: Session, batch: PromptJob, settings: Settings, command: C
         lines, done = None, 0
         if batch.output and group.leads:
             record = record_of(session, settings, requests, command.loading, batch.chat)
+            record["settings"].update(batch.scores.identity if batch.scores else {})
             lines = stack.enter_context(ResultLines(batch.output, batch.overwrite, record))
             corrections: Any = {}
             if stored and batch.version == 1:
@@ -133,11 +137,13 @@ def _complete(session: Session, batch: PromptJob, settings: Settings, command: C
             row = next(rows)
             if isinstance(answer, Exception):
                 failed += 1
+            line = _as_json(row, answer, session)
+            line = json.dumps(batch.scores.add(json.loads(line))) if batch.scores and group.leads else line
             if lines is not None:
-                lines.write(_as_json(row, answer, session))
-            elif group.leads:
+                lines.write(line)
+            elif group.leads and not batch.scores:
                 text = None if command.reporting.json else _as_text(row, answer, labelled=count > 1)
-                print(_as_json(row, answer, session) if text is None else text, flush=True)
+                print(line if text is None else text, flush=True)
         if failed:
             logger.warning("%s of the %s rows have an error in place of an answer.", f"{failed:,}", f"{count - done:,}")
 
@@ -149,7 +155,10 @@ def _finished(lines: ResultLines, batch: PromptJob) -> int:
 
     def is_next(line: Any) -> bool:
         is_result = isinstance(line, dict) and not line.keys().isdisjoint(("completions", "error"))
-        return is_result and line.get("custom_id", line.get("prompt")) in next(expected, ())
+        is_expected = is_result and line.get("custom_id", line.get("prompt")) in next(expected, ())
+        if is_expected and batch.scores:
+            batch.scores.add(line)
+        return is_expected
 
     if done := lines.resume(is_next):
         logger.info("%s has %s of the %s results already.", batch.output, f"{done:,}", f"{len(batch.prompts):,}")

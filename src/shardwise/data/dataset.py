@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,7 @@ class Dataset:
     tally: RowCounts
     split: Split | None = None
     """Says which examples are held out, if the source was read with a percentage."""
+    given: Any = None  # the source, for reading it again
 
     def sides(self, is_held_out: Callable[[int, int], bool]) -> tuple["Dataset", "Dataset"]:
         """Returns the part to train on, and the held-out part. The function gets each example's group and rank."""
@@ -91,7 +92,7 @@ def read_datasets(
         with writing(folder):
             store = ExampleStore(builder.limits.encoder_decoder, folder, sources[-1].examples if sources else None)
             split = Split(percentage, options.encoding) if percentage else None
-            source = Dataset(name, store, RowCounts(options.skip_bad_rows, builder.limits.wanted), split)
+            source = Dataset(name, store, RowCounts(options.skip_bad_rows, builder.limits.wanted), split, each)
             _fill(source, read_entries(each, options, source.tally), builder)
         if report:
             notable = source.tally.dropped or source.tally.cut or source.tally.remarks.lines()
@@ -101,6 +102,11 @@ def read_datasets(
             logger.warning("%s: the tokenizer loses or changes these characters: %s.", printable(name), characters)
         sources.append(source)
     return sources
+
+
+def rows_in(sources: Iterable[Dataset]) -> Iterator[Mapping[str, Any]]:
+    """Yields the columns of each question."""
+    return (each.row for source in sources for each in source.examples if isinstance(each, Question))
 
 
 def _fill(source: Dataset, entries: Iterable[Entry], builder: ExampleBuilder) -> None:

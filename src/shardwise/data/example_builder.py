@@ -63,6 +63,12 @@ class ExampleBuilder:
         builder._divide_file = divide
         return builder
 
+    def for_metrics(self) -> "ExampleBuilder":
+        """Returns a builder with the same vocabulary, which makes each row a question that leaves room to answer."""
+        length = self.limits.max_length - 1 if self.limits.wanted != "prompts" else self.limits.max_length
+        limits = replace(self.limits, wanted="answers", max_length=length)
+        return ExampleBuilder(self.vocabulary, limits, self._encoding)
+
     @cached_property
     def _target_frame(self) -> tokenizing.Frame:
         """It is found late, because data that has no text for a target needs no target language."""

@@ -10,7 +10,7 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from shardwise.data.forms.messages import messages_of
+from shardwise.data.forms.messages import last_turn, reference_of, role_of
 from shardwise.data.forms.values import list_of, refuse_media, text_of
 from shardwise.data.readers.containers import TextFile, apparent_kind, read_file
 from shardwise.data.readers.json_rows import unwrapped
@@ -18,7 +18,7 @@ from shardwise.data.readers.json_values import loads
 from shardwise.data.readers.rows import ROW_LIMIT, BadRow
 from shardwise.data.readers.text_files import bounded_lines, open_text
 from shardwise.data.remarks import Remarks, is_empty, plain
-from shardwise.data.tokens import Messages, Prompt, as_chat, is_chat, role_of
+from shardwise.data.tokens import Messages, Prompt, as_chat, is_chat
 from shardwise.errors import ShardwiseError
 from shardwise.machine.atomic import writing
 from shardwise.options.base import names_of, parse
@@ -82,6 +82,12 @@ def given_rows(prompts: Iterable[Any]) -> Iterator[PromptRow]:
     remarks = Remarks()
     yield from (_row(each, remarks).continued if isinstance(each, Mapping) else PromptRow(each) for each in prompts)
     remarks.log("Prompts")
+
+
+def row_to_score(columns: Mapping[str, Any]) -> PromptRow:
+    """Makes a row of the columns that a metric gets."""
+    own = {key: columns[key] for key in columns if plain(key) in ("id", *_OF_THE_TEMPLATE, *_SETTINGS, *_SPELLINGS)}
+    return replace(_row({**own, "prompt": columns["prompts"]}, Remarks()), reference=columns["reference"])
 
 
 def whole_file(path: Path, encoding: str) -> PromptRow:
@@ -195,7 +201,7 @@ def _prompt(value: Any, remarks: Remarks) -> PromptRow:
     else:
         row = _without_last_turn(prompt)
     if (completion := take("completion", "response")) is not None:
-        reference = _reference(completion, remarks)
+        reference = reference_of(completion, remarks)
         if name == "prompt" and reference != row.reference:  # the assistant's turn only begins the answer
             row = row.whole or row
         row = PromptRow(row.prompt, reference, row.whole and PromptRow(row.whole.prompt, reference))
@@ -209,16 +215,12 @@ def _prompt(value: Any, remarks: Remarks) -> PromptRow:
 
 
 def _without_last_turn(prompt: Any) -> PromptRow:
-    """A turn may be several messages, as when a tool call follows a reply."""
-    end = len(prompt)
-    while end and role_of(prompt[end - 1]) == "assistant":
-        end -= 1
-    if end == len(prompt):
+    if (end := last_turn(prompt)) == len(prompt):
         return PromptRow(prompt)
     if not end:
         raise BadRow("it has only the assistant's turn, and nothing to answer")
     asked = Messages(prompt[:end], getattr(prompt, "row", {}))
-    return PromptRow(asked, _reference(prompt[end:], Remarks()), PromptRow(prompt))
+    return PromptRow(asked, reference_of(prompt[end:], Remarks()), PromptRow(prompt))
 
 
 def _without_last_labels(given: list[Any], labels: Any, mask: Any) -> PromptRow:
@@ -236,12 +238,3 @@ def _without_last_labels(given: list[Any], labels: Any, mask: Any) -> PromptRow:
     start = max((at for at in range(1, len(ids)) if labels[at - 1] == IGNORED != labels[at]), default=0)
     answer = [label for label in labels[start:] if label != IGNORED]
     return PromptRow(ids[:start], answer, PromptRow(ids)) if start else PromptRow(ids)
-
-
-def _reference(given: Any, remarks: Remarks) -> Any:
-    """Gives the text of a plain reply. Any other, such as one that calls tools, stays as the row has it."""
-    turns = [given] if isinstance(given, Mapping) else given
-    if is_chat(turns) and all(map(role_of, turns)):
-        first, *others = messages_of(turns, remarks)
-        return turns if others or first.calls else first.content
-    return given if isinstance(given, bool | list | Mapping) else text_of(given, "completion", remarks)

@@ -1,14 +1,13 @@
 """Token ids for prompts, and for pairs of a context and a continuation."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
 from shardwise.compat import Tokenizer
 from shardwise.data.chat.form import ChatFormat
 from shardwise.data.chat.template import Template
-from shardwise.data.forms.messages import chat_of, message_of, messages_of
+from shardwise.data.forms.messages import chat_of, messages_of, role_of
 from shardwise.data.readers.rows import BadRow
 from shardwise.data.remarks import Remarks
 from shardwise.data.tokenizing import added_around, encode
@@ -73,13 +72,6 @@ class Messages(list[Any]):
 
 def is_chat(prompt: Any) -> bool:
     return isinstance(prompt, Sequence) and len(prompt) > 0 and all(isinstance(item, Mapping) for item in prompt)
-
-
-def role_of(item: Any) -> str | None:
-    """Returns the role of a message in any of the spellings that are read, or None if it is no message."""
-    with suppress(BadRow):
-        return message_of(item, Remarks()).role
-    return None
 
 
 def as_chat(prompt: Prompt) -> Prompt:

@@ -28,13 +28,20 @@ class FileOptions:
     stride: int | None = None
     """Tokens from one window's start to the next. Default: the window's length."""
     data: Annotated[tuple[str, ...], Parameter(consume_multiple=True, metavar="FILE")] = ()
-    """Files that training could read. Each gets its own loss."""
+    """Files that training could read. Without --metric, each gets its own loss."""
+    metric: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = ()
+    """Answer each row of --data and score it: exact_match, contains, json_match, tool_match or FILE.py:NAME.
+    Repeatable."""
+    compare: Annotated[str | None, Parameter(metavar="MODEL")] = None
+    """With --metric, score this model too, and give the difference."""
     split: str | None = None
     """The split to score, of a folder whose files are named for splits. Default: validation, or else test."""
     validation_split_percentage: Annotated[float, Ge(0), Lt(100)] = 0
     """Score only the part of --data that train holds out with this option."""
     output: Path | None = None
-    """With --data, write each example's logprob and tokens to this file, as JSON Lines."""
+    """With --data, write JSON Lines: each example's logprob and tokens, or with --metric its answer and scores."""
+    resume: Annotated[bool, Parameter(negative=())] = False
+    """With --metric, keep the finished lines of --output, and do the rest."""
     overwrite: Annotated[bool, Parameter(negative=())] = False
     """Let --output replace a file that holds results."""
 

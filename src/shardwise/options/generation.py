@@ -25,12 +25,9 @@ def _as_biases(value: Any) -> object:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerationOptions(TemplateOptions):
+class SearchOptions:
     system: str | None = None
     """A system message for each chat that has none. It makes a text prompt the user's message in a chat."""
-    continue_final_message: bool | None = None
-    """Go on with a chat's last turn if that is the assistant's. Default: in Python it is continued, and in a file it
-    is held back as the reference."""
     max_new_tokens: Count | None = None
     """The most tokens to add. Default: the model's; or 2048 for a chat, a schema or an encoder-decoder model, and
     otherwise 20."""
@@ -82,15 +79,11 @@ class GenerationOptions(TemplateOptions):
     """Give the log-probability of each new token, as token_logprobs."""
     top_logprobs: Natural | None = None
     """Give this many of the likeliest tokens at each place, with their log-probabilities, as top_logprobs."""
-    adapter: str | None = None
-    """Answer with this adapter of --lora-modules. Default: the base alone."""
     speculate: Literal["auto", "off", "self", "lookup"] = "auto"
     """Draft tokens, and check many in one pass. self drafts with a 4-bit copy of the streamed weights, and lookup from
     the text so far; auto does what the plan expects to be fastest. The tokens are the same."""
     assistant_model: Annotated[Any, Parameter(metavar="MODEL")] = None
     """Draft with this smaller model, which has the same tokenizer."""
-    batch_size: Count | None = None
-    """The most prompts to decode together. Default: as many as fit and help."""
 
     def __post_init__(self) -> None:
         if "" in self.stop:
@@ -99,3 +92,14 @@ class GenerationOptions(TemplateOptions):
             raise ShardwiseError(f"There are {len(self.stop):,} --stop strings. Give at most {_MOST_STOPS:,}.")
         if self.assistant_model is not None and self.speculate != "auto":
             raise ShardwiseError(f"--assistant-model and --speculate {self.speculate} exclude each other. Give one.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationOptions(SearchOptions, TemplateOptions):
+    continue_final_message: bool | None = None
+    """Go on with a chat's last turn if that is the assistant's. Default: in Python it is continued, and in a file it
+    is held back as the reference."""
+    adapter: str | None = None
+    """Answer with this adapter of --lora-modules. Default: the base alone."""
+    batch_size: Count | None = None
+    """The most prompts to decode together. Default: as many as fit and help."""

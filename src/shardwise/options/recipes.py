@@ -195,11 +195,13 @@ def _check_together(options: TrainOptions) -> None:
             f"--router-aux-loss-coef counts every sequence's own tokens, and {objective} reads a prompt once for "
             "several. Leave it out."
         )
-    if options.samples and options.strategy in ("fsdp", "deepspeed"):
+    if (options.samples or options.metric) and options.strategy in ("fsdp", "deepspeed"):
         raise ShardwiseError(
-            f"{objective} samples from whole weights, and --strategy {options.strategy} cuts them up. "
-            "Use --strategy ddp."
+            f"{objective if options.samples else '--metric'} samples from whole weights, and --strategy "
+            f"{options.strategy} cuts them up. Use --strategy ddp."
         )
+    if options.metric and options.validation_split_percentage and options.held_out_seed is not None:
+        raise ShardwiseError("--metric cannot find the rows that an earlier release held out. Start a new run.")
 
 
 def _translated(values: dict[str, Any], processes: int) -> dict[str, Any]:
@@ -235,7 +237,7 @@ def as_recipe(options: TrainOptions) -> dict[str, Any]:
         value = getattr(options, name)
         if name in names_of(TemplateOptions) and not isinstance(value, str):
             values[name] = json.loads(json.dumps(value, default=lambda each: _plain_value(each, is_path=False)))
-        elif name == "reward_funcs":
+        elif name in ("reward_funcs", "metric"):
             values[name] = list(map(_function_name, value))
         elif name not in _NOT_STORED and (name != "held_out_seed" or value is not None):
             values[name] = _plain_value(value, is_path=name in _PATHS)
@@ -244,7 +246,7 @@ def as_recipe(options: TrainOptions) -> dict[str, Any]:
 
 def _function_name(given: Any) -> str:
     if isinstance(given, str):
-        return str(Path(given).expanduser().absolute())
+        return str(Path(given).expanduser().absolute()) if ":" in given.partition(",")[0] else given
     return f"<{getattr(given, '__name__', type(given).__name__)} in memory>"
 
 

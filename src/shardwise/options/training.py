@@ -65,7 +65,7 @@ class PlannedObjective(Given):
     num_generations: Annotated[int, Ge(2)] = 8
     """For grpo: completions of each prompt."""
     max_completion_length: Count = 512
-    """For grpo: the most tokens in a completion."""
+    """For grpo and --metric: the most tokens in a completion."""
 
     @property
     def needs(self) -> Needs:
@@ -86,7 +86,7 @@ class ObjectiveOptions(PlannedObjective):
     loss_type: Literal["sigmoid", "hinge", "ipo"] = "sigmoid"
     """For dpo, as in TRL."""
     reward_funcs: Annotated[Sources, Parameter(metavar="FILE.py:NAME")] = ()
-    """For grpo: functions whose results are summed. In Python, also the functions themselves."""
+    """For grpo: functions, or names that --metric takes, whose results are summed. In Python, also the functions."""
     temperature: Annotated[FiniteFloat, Gt(0)] = 1
     """For grpo's sampling."""
 
@@ -175,10 +175,14 @@ class RunOptions(SavingOptions):
     """Evaluate this often. Default: only at the end."""
     eval_on_start: bool = False
     """Also evaluate before the first step."""
+    metric: Annotated[Sources, Parameter(metavar="METRIC")] = ()
+    """At each evaluation, answer the held-out rows greedily and score them, as eval --metric does. Repeatable."""
+    metric_for_best_model: str = "eval_loss"
+    """What makes an evaluation better: a lower loss, or a higher score on one of --metric."""
     load_best_model_at_end: bool = False
-    """Export the step with the lowest evaluation loss."""
+    """Export the step with the best evaluation."""
     early_stopping_patience: Count | None = None
-    """End the run once this many evaluations in a row have not lowered the loss."""
+    """End the run once this many evaluations in a row have not been better."""
     overwrite_output_dir: bool = False
     """Replace a run that is in the folder."""
     resume: bool = False

@@ -79,7 +79,8 @@ def check_loading(options: ModelOptions, model: object) -> None:
 
 def _unmet_in_objective(options: PlannedObjective) -> Iterator[Unmet]:
     needs, when = options.needs, f"with --objective {options.objective}"
-    yield Unmet(all_but(ObjectiveOptions, "objective", *needs.options), "objective", when)
+    of_metrics = ["max_completion_length"] if isinstance(options, TrainOptions) and options.metric else []
+    yield Unmet(all_but(ObjectiveOptions, "objective", *needs.options, *of_metrics), "objective", when)
     if needs.frozen and not needs.frozen_at(options.beta):
         yield Unmet(["ref_model"], "beta", "without --beta")
 
@@ -93,7 +94,7 @@ def unmet_in_training(options: TrainOptions) -> Iterator[Unmet]:
         yield Unmet(all_but(LoraOptions, "lora_rank", "lora_init"), "lora_rank", "without --lora-rank")
     if not (options.eval_data or options.validation_split_percentage):
         when = "without --eval-data or --validation-split-percentage"
-        yield Unmet(["eval_steps", "eval_on_start"], "validation_split_percentage", when)
+        yield Unmet(["eval_steps", "eval_on_start", "metric"], "validation_split_percentage", when)
     if options.optimizer != "adamw":
         yield Unmet(["adam_beta1", "adam_beta2"], "optimizer", f"with --optimizer {options.optimizer}")
     if not options.dataset_name:
@@ -107,6 +108,8 @@ def note_unused_in_training(options: TrainOptions, processes: int) -> None:
         note_unused(options, ["merge"], "without --lora-rank")
     if not (options.eval_steps or options.resume or options.resume_from_checkpoint):
         note_unused(options, ["load_best_model_at_end"], "without --eval-steps, as only the last step is evaluated")
+    if not (options.load_best_model_at_end or options.early_stopping_patience):
+        note_unused(options, ["metric_for_best_model"], "without --load-best-model-at-end or --early-stopping-patience")
     if options.lora_rank and options.merge is False:
         note_unused(options, ["save_dtype"], "with --no-merge, as an adapter is always float32")
     if options.max_steps:

@@ -34,8 +34,8 @@ class JointPlan:
         """The plan of the teacher or the reference."""
         self.sampling: Plan | None = None
 
-    def add_objective(self, options: TrainOptions, frozen: Planner | None, longest_input: int, steps: int) -> None:
-        """Adds what the objective runs besides training. DPO's reference scores so many `steps` beforehand."""
+    def add_objective(self, options: TrainOptions, frozen: Planner | None, longest: int, steps: int, rows: int) -> None:
+        """Adds what runs besides training. DPO's reference scores so many `steps` first, and metrics answer `rows`."""
         work = self._work
         scoring = Scoring(
             work.length,
@@ -53,8 +53,12 @@ class JointPlan:
             self.frozen = self._add_model("reference", frozen, scoring, 0)
         if options.samples:
             prompts = work.tokens // (work.length * options.num_generations)
-            sampling = Generating(longest_input, options.max_completion_length, prompts, options.num_generations)
-            self.sampling = self._add_sampling(sampling)
+            sampling = Generating(longest, options.max_completion_length, prompts, options.num_generations)
+            self.sampling = self._add_sampling(sampling, self._each_step)  # any metrics' answers use its room
+        elif rows:
+            new = min(options.max_completion_length, self._planner.structure.context or options.max_completion_length)
+            times = work.steps // options.eval_steps + 1 if options.eval_steps else 1
+            self.sampling = self._add_sampling(Generating(longest, new, rows * times, batch_size=rows), self._before)
 
     @cached_property
     def _own(self) -> Plan:
@@ -86,11 +90,12 @@ class JointPlan:
         code = _only(self._own, ["runtime"]) - _only(least, ["runtime"])  # training loads more of the libraries
         held = _bytes(self.plan) - (self._idle & _only(least, ["activations"])) + results + code
         other = planner.plan(work, held=self._each(held))
-        self._add(use, _bytes(other) - (_only(other, ["activations"]) & self._idle) + results, other)
+        self._added[use] = _bytes(other) - (_only(other, ["activations"]) & self._idle) + results
+        self._each_step += other.demand.stages
         return other
 
-    def _add_sampling(self, work: Workload) -> Plan:
-        """Its cache and temporaries use the memory of the activations, which do not exist yet."""
+    def _add_sampling(self, work: Workload, stages: list[Stage]) -> Plan:
+        """Its cache and temporaries use the activations' memory, which is free then. Its time joins these `stages`."""
 
         def needed(other: Plan) -> Counter[str]:
             buffers = _only(other, ["buffers"]) - _only(self._own, ["buffers"])
@@ -111,7 +116,8 @@ class JointPlan:
             if fitting := [each for each in variants if needed(each) <= room | reserved]:
                 break
         chosen = min(fitting, key=lambda each: each.seconds)
-        self._add("sampling", needed(chosen), chosen)
+        self._added["sampling"] = needed(chosen)
+        stages += chosen.demand.stages
         return chosen
 
     def _add_earlier(self, use: str, planner: Planner, work: Workload, steps: int) -> Plan:
@@ -125,10 +131,6 @@ class JointPlan:
     @property
     def _idle(self) -> Counter[str]:
         return _only(self._own, ["activations"])
-
-    def _add(self, use: str, sizes: Counter[str], other: Plan) -> None:
-        self._added[use] = sizes
-        self._each_step += other.demand.stages
 
     def _make_room(self, sizes: Counter[str]) -> None:
         self._own = self._planner.plan(self._work, held=self._each(sum(self._added.values(), sizes)))

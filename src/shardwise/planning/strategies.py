@@ -72,7 +72,7 @@ def shardings(options: TrainOptions, group: Group, root: Root) -> tuple[Sharding
             raise ShardwiseError(f"--strategy {options.strategy} cannot hold a quantised base. Use --strategy ddp.")
         return (DDP,)
     skips_blocks = any(rate for name, rate in dropout_rates(root.model.config).items() if name.endswith("layerdrop"))
-    if options.samples:  # it samples from whole weights
+    if options.samples or options.metric:  # they generate from whole weights
         return (DDP,)
     if skips_blocks or options.optimizer == "adafactor" or options.device_map not in ("auto", None):
         if DDP not in chosen:

@@ -23,7 +23,7 @@ def test_the_best_step_follows_a_run_into_a_new_folder_or_its_loss_is_noted(wors
     oracle.assert_same_weights(*(models.reference(run.output_dir / "model").state_dict() for run in (first, second)))
     shutil.rmtree(best)
     shardwise.train(**more | {"output_dir": tmp_path / "third"})
-    assert "had the lowest evaluation loss, and its checkpoint is gone" in caplog.text
+    assert "had the best evaluation, and its checkpoint is gone" in caplog.text
 
 
 def test_a_checkpoint_that_does_not_exist_is_not_called_damaged(job, tmp_path):  # noqa: F811

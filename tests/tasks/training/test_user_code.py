@@ -67,7 +67,7 @@ def test_a_callback_that_fails_is_named(callback, cause):
 )
 def test_a_reward_that_fails_is_named(reward, cause):
     with pytest.raises(UserCodeFailed, match=cause):
-        Rewards([reward])({"completions": ["a", "b"]})
+        Rewards([reward], "--reward-funcs", [])([({}, "a", [1]), ({}, "b", [2])])
 
 
 def test_the_users_line_is_named_when_a_library_raises():
@@ -78,7 +78,7 @@ def test_the_users_line_is_named_when_a_library_raises():
 def test_a_reward_file_that_exits_is_refused(tmp_path):
     (tmp_path / "script.py").write_text("import sys\nsys.exit(0)\n")
     with pytest.raises(ShardwiseError, match=r"cannot be loaded: it raised SystemExit: 0 \(script.py, line 2\)"):
-        Rewards([f"{tmp_path}/script.py:score"])
+        Rewards([f"{tmp_path}/script.py:score"], "--reward-funcs", [])
 
 
 def test_a_callback_leaves_the_gradient_mode_and_working_folder_as_they_were(tmp_path, monkeypatch):

@@ -41,7 +41,7 @@ def _card(run: Report, library: str) -> str:
     base = {"model": settings["model"], "revision": settings["revision"] or "main"}
     base |= {"gguf_file": settings["gguf_file"]} if settings.get("gguf_file") else {}
     step = exported["step"]
-    best = ", which had the lowest evaluation loss" if settings["load_best_model_at_end"] else ""
+    best = ", which had the best evaluation" if settings["load_best_model_at_end"] else ""
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# A fine-tuned {'adapter' if library == 'peft' else 'model'}",

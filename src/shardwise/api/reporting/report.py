@@ -19,7 +19,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.machine import atomic
 from shardwise.planning.plan import Plan
 from shardwise.sizes import format_size
-from shardwise.tasks.training.metrics import METRICS_FILE, Line, read_metrics
+from shardwise.tasks.training.metrics import ANSWERS_FILE, METRICS_FILE, Line, read_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -134,17 +134,19 @@ class Report:
 
     def write(self) -> None:
         recipe = yaml.safe_dump(dict(self.settings), sort_keys=False, allow_unicode=True)
-        charts = list(filter(None, self._charts()))
-        page = _template().render(run=self, charts=charts, placements=placements(self.plan), recipe=recipe)
+        answers = read_metrics(self.folder / ANSWERS_FILE)
+        charts = list(filter(None, self._charts(answers[-1]["scores"] if answers else {})))
+        page = _template().render(run=self, charts=charts, places=placements(self.plan), recipe=recipe, answers=answers)
         try:
             atomic.write_text(self.folder / "report.html", page)
         except ShardwiseError as error:  # such as a full disk; training reports that when its own writes fail
             logger.debug("%s", error)
         self._written = time.monotonic()
 
-    def _charts(self) -> Iterator[Chart | None]:
+    def _charts(self, scores: Line) -> Iterator[Chart | None]:
         curves = self._curves
         yield chart("Loss", {"training": curves["loss"], "evaluation": curves["eval_loss"]})
+        yield from (chart(key.replace("eval_", "Held-out ", 1), {"": curves[key]}) for key in scores)
         for title, prefix, sources in (("Training", "train", self.sources), ("Evaluation", "eval", self.held_out)):
             each = {source.name: curves[f"{prefix}_{source.name}_loss"] for source in sources}
             yield chart(f"{title} loss by source", each) if len(each) > 1 else None

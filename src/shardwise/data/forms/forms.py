@@ -25,6 +25,7 @@ class _Form(NamedTuple):
     required: Sequence[str]
     optional: Sequence[str] = ()
     also: Sequence[str] = ()
+    kept: Sequence[str] = ()
 
 
 class Recogniser:
@@ -32,7 +33,7 @@ class Recogniser:
 
     def __init__(self, columns: Mapping[str, str], wanted: Wanted = "replies") -> None:
         self._wanted, self._forms = wanted, {name: _Form(**keys) for name, keys in _TABLE[wanted].items()}
-        self._keys = keys = {key for form in self._forms.values() for key in (*form.required, *form.optional)}
+        self._keys = keys = {key for of in self._forms.values() for key in (*of.required, *of.optional, *of.kept)}
         for role in columns:
             if role not in keys:
                 raise ShardwiseError(
@@ -71,8 +72,9 @@ class Recogniser:
         names = {role: present[word] for word, roles in _SYNONYMS.items() if word in present for role in roles}
         names |= present | {role: present[column] for role, column in self._columns.items()}
         strange = [key for key in present if not self.knows(key)]
-        for form, (required, optional, also) in self._forms.items():
-            if self._columns.keys() - {*required, *optional} or (self._columns.keys() == {"text"} and form != "text"):
+        mapped = self._columns.keys()
+        for form, (required, optional, also, kept) in self._forms.items():
+            if mapped - {*required, *optional, *kept} or (mapped == {"text"} and form != "text"):
                 continue
             lacking = [key for key in (*required, *optional) if key not in names]
             near = ((key, word) for key in lacking for word in get_close_matches(key, strange, 1, 0.8))
@@ -84,8 +86,9 @@ class Recogniser:
                         f"it has the key '{slip}'. Did you mean {key}? Rename it, or use --columns {key}={slip}"
                     )
                 if all(key in names for key in required):
-                    read = {name: key for name, key in names.items() if name in (*required, *optional, *also)}
-                    return form, read, [key for key in keys if key not in read.values()]
+                    read = {name: key for name, key in names.items() if name in (*required, *optional, *also, *kept)}
+                    used = [key for name, key in read.items() if name not in kept]
+                    return form, read, [key for key in keys if key not in used]
         if self._wanted == "replies" and "chosen" in present and "rejected" in present:
             raise IsPair(
                 "it is a preference pair (chosen and rejected), which needs --objective dpo. To learn the chosen "

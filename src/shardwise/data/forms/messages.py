@@ -1,7 +1,8 @@
 """Reads chat messages, with their reasoning, tool calls and typed parts."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -70,6 +71,33 @@ def inline_reasoning(content: str) -> tuple[str, str]:
 def messages_of(value: Any, remarks: Remarks, *, to_learn: bool = True) -> list[Message]:
     items = (each for item in list_of(value, "conversation") for each in _with_results_apart(item))
     return [message_of(item, remarks, to_learn=to_learn) for item in items]
+
+
+def role_of(item: Any) -> str | None:
+    """Returns the role of a message in any of the spellings that are read, or None if it is no message."""
+    with suppress(BadRow):
+        return message_of(item, Remarks()).role
+    return None
+
+
+def are_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(role_of, value))
+
+
+def last_turn(prompt: Sequence[Any]) -> int:
+    """Finds where the assistant's closing turn begins. It may be several messages, as when a call follows a reply."""
+    end = len(prompt)
+    while end and role_of(prompt[end - 1]) == "assistant":
+        end -= 1
+    return end
+
+
+def reference_of(given: Any, remarks: Remarks) -> Any:
+    """Gives the text of a plain reply. Any other, such as one that calls tools, stays as the row has it."""
+    if are_messages(turns := [given] if isinstance(given, Mapping) else given):
+        first, *others = messages_of(turns, remarks)
+        return turns if others or first.calls else first.content
+    return given if isinstance(given, bool | list | Mapping) else text_of(given, "completion", remarks)
 
 
 def _with_results_apart(item: Any) -> list[Any]:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from shardwise.data.forms.forms import alpaca_turns, as_turns, is_chat, system_of
-from shardwise.data.forms.messages import chat_of, messages_of
+from shardwise.data.forms.messages import are_messages, chat_of, last_turn, messages_of, reference_of, role_of
 from shardwise.data.forms.values import list_of, text_of
-from shardwise.data.readers.rows import BadRow, Choice, Message, Pair, Prompt
+from shardwise.data.readers.rows import BadRow, Choice, Message, Pair, Prompt, Wanted
 from shardwise.data.remarks import Remarks
 from shardwise.runtime.examples import shared_length
 
@@ -68,15 +68,12 @@ def _before(asked: list[Message], side: Sequence[Message]) -> list[Message]:
 def _context(row: Mapping[str, Any], asked: list[Message], remarks: Remarks) -> list[Message]:
     """Finds the prompt of sides that hold only the replies."""
     if "messages" in row:
-        return _unanswered(messages_of(row["messages"], remarks))
+        messages = messages_of(row["messages"], remarks)
+        return messages[:-1] if messages and messages[-1].role == "assistant" else messages
     if "instruction" in row:
         return alpaca_turns({**row, "output": ""}, remarks)[:-1]
     remarks.unused((key, row.get(key)) for key in ("history",))
     return asked
-
-
-def _unanswered(messages: list[Message]) -> list[Message]:
-    return messages[:-1] if messages and messages[-1].role == "assistant" else messages
 
 
 def _of_texts(prompt: str, chosen: str, rejected: str, remarks: Remarks) -> Choice:
@@ -91,21 +88,36 @@ def _of_texts(prompt: str, chosen: str, rejected: str, remarks: Remarks) -> Choi
     return Choice(Pair(prompt, chosen), Pair(prompt, rejected))
 
 
-def prompt_of(row: Mapping[str, Any], others: Mapping[Any, Any], remarks: Remarks) -> Prompt:
-    """The `others` are the row's remaining columns. A last message of the assistant's is left to the model to write."""
+def prompt_of(form: str, row: Mapping[str, Any], others: Mapping[Any, Any], wanted: Wanted, remarks: Remarks) -> Prompt:
+    """The `others` are the row's remaining columns. Its own answer is held back, as the column `reference`."""
+    if form == "tree":
+        raise BadRow("it is a tree of replies, and --metric needs one answer")
     if taken := [key for key in others if key in _RESERVED]:
         raise BadRow(f"its column {taken[0]} has the name of an argument that reward functions get. Rename it")
-    given = _listed(row["prompt"]) if "prompt" in row else list_of(row["messages"], "conversation")
+    given, answer = _prompt_and_answer(row, remarks)
     columns = {str(key): value for key, value in others.items()}
+    columns |= {key: row[key] for key in ("tools", "chat_template_kwargs") if key in row}
+    if wanted == "answers" or (answer is not None and "reference" not in columns):
+        columns["reference"] = columns.get("reference") if answer is None else reference_of(answer, remarks)
+    prompt = given if isinstance(given, str) else chat_of(messages_of(given, remarks, to_learn=False), row)
+    return Prompt(prompt, _as_json({**columns, "prompts": given}))
+
+
+def _prompt_and_answer(row: Mapping[str, Any], remarks: Remarks) -> tuple[str | list[Any], Any]:
+    """Returns the text or the messages that the model is shown, and what the row answers, if it does."""
+    given = _listed(row.get("prompt", row.get("question", row.get("input", ""))))
+    if "messages" in row:
+        given = list_of(row["messages"], "conversation")
+    elif "instruction" in row:
+        given = [{"role": each.role, "content": each.content} for each in _context(row, [], remarks)]
+    answer = _listed(row.get("completion", row.get("output", row.get("chosen"))))
+    if are_messages(reply := as_turns(answer, "")):  # they follow the prompt, or hold all of the chat
+        given, answer = as_turns(given, "user") + reply if role_of(reply[0]) == "assistant" else reply, None
     if not is_chat(row, given):
-        text = text_of(given, "prompt", remarks)
-        return Prompt(text, _as_json({**columns, "prompts": text}))
-    turns, system = as_turns(given, "user"), system_of(row, remarks)
-    messages = messages_of(turns, remarks, to_learn=False)
-    if len(asked := _unanswered(messages)) < len(messages):
-        remarks.note("answered", "A last message of the assistant's is left out, as the model writes its own.")
-    shown = [*({"role": "system", "content": each.content} for each in system), *turns[: len(asked)]]
-    return Prompt(chat_of(system + asked, row), _as_json({**columns, "prompts": shown}))
+        return text_of(given, "prompt", remarks), answer
+    turns = [{"role": "system", "content": each.content} for each in system_of(row, remarks)] + as_turns(given, "user")
+    end = last_turn(turns)
+    return turns[:end], turns[end:] or None if answer is None else answer
 
 
 def _as_json(row: Mapping[str, Any]) -> Any:

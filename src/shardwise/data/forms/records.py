@@ -70,7 +70,8 @@ def read_entries(source: Any, options: ReadingOptions, tally: RowCounts) -> Iter
         for part in parts_of(source, options.encoding, recogniser.knows, tally.remarks):
             if isinstance(part, TextFile):
                 if tally.wanted != "replies":
-                    raise ShardwiseError(f"{part.path} is plain text, and this objective needs rows of {tally.wanted}.")
+                    user = "--metric" if tally.wanted == "answers" else "this objective"
+                    raise ShardwiseError(f"{part.path} is plain text, and {user} needs rows of {tally.wanted}.")
                 tally.read += 1
                 yield Entry(str(part.path), [part])
             else:
@@ -103,10 +104,10 @@ def _from_rows(
             form, row, others = recogniser.recognise(value)
             if not (form == "text" and options.dataset_text_field):  # that option picks one column on purpose
                 refuse_media(others.items(), "it")
-            if tally.wanted == "prompts":
-                yield Entry(where, [prompt_of(row, others, remarks)], content=value)
-                continue
             wanted = form not in _FORMS_WITH_A_REPLY or _take_label(others)
+            if wanted and tally.wanted in ("prompts", "answers"):
+                yield Entry(where, [prompt_of(form, row, others, tally.wanted, remarks)], content=value)
+                continue
             remarks.unused(others.items())
             if not wanted:
                 tally.dropped[REJECTED] += 1

@@ -8,8 +8,8 @@ from shardwise.errors import ShardwiseError
 from shardwise.runtime.examples import Example
 
 ROW_LIMIT = 16_000_000  # characters
-Wanted = Literal["replies", "pairs", "prompts"]
-"""Says what an objective learns from."""
+Wanted = Literal["replies", "pairs", "prompts", "answers"]
+"""Says what an objective learns from. Metrics want `answers`, which are prompts with their references."""
 
 
 class BadRow(Exception):

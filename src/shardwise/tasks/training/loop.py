@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from fractions import Fraction
-from itertools import chain
+from itertools import chain, islice
+from typing import Any
 
 import torch
 from transformers import get_scheduler
@@ -19,13 +20,14 @@ from shardwise.machine.signals import stop_requests
 from shardwise.machine.user_code import UserCodeFailed, UserCodeInterrupted, raise_on_all
 from shardwise.options.training import OptimizerOptions
 from shardwise.progress import progress
-from shardwise.tasks.training.metrics import Line, MetricsLog
-from shardwise.tasks.training.objectives.base import Objective, Totals
+from shardwise.tasks.training.metrics import ANSWERS_FILE, COMPLETIONS_FILE, Line, MetricsLog
+from shardwise.tasks.training.objectives.base import Objective, Outcome, Totals
 from shardwise.tasks.training.saving import Saver, TrainerState
 
 logger = logging.getLogger(__name__)
 
 _SHOWN = 2  # examples of each step whose completions are kept
+_ANSWERS_SHOWN, _QUESTIONS_AT_HAND = 4, 256
 _TOKENS_AT_HAND = 1 << 16  # of held-out data, on each process
 _IN_PROGRESS = ("loss", "reward", "reward_accuracy")
 
@@ -90,6 +92,8 @@ class Loop:
             try:
                 if options.eval_on_start and position.step == 0:
                     untrained = self._evaluated(position).best_loss
+                elif position.step == 0 and options.metric:  # for the report, and so that a bad metric fails early
+                    self._scores(0, _ANSWERS_SHOWN)
                 if position.evaluation_due:
                     position = self._evaluated(position)
                 ended = self._out_of_patience(position) or self._asked_to_end()
@@ -143,7 +147,7 @@ class Loop:
                 scores, norm = self.trainer.step(prepared.sequences, divisor, learning_rate, prepared.criterion)
         outcomes = dict(chain.from_iterable(group.all_gather(list(zip(mine, prepared.outcomes(scores), strict=True)))))
         for shown in filter(None, (outcomes[at].shown for at in range(len(batch))[:_SHOWN])):
-            self.metrics_log.keep({"step": step, **shown})
+            self.metrics_log.keep(COMPLETIONS_FILE, {"step": step, **shown})
         totals = Totals(outcomes.values())
         line = {
             "step": step,
@@ -165,12 +169,15 @@ class Loop:
         if not self.objective.run.held_out:
             return position
         with _naming(position.step):
-            losses = self._held_out_metrics()
-        self.metrics_log.record({"step": position.step, **losses})
-        if (loss := losses.get("eval_loss")) is None:
-            logger.warning("Step %d has no evaluation loss, as no held-out completion was scored.", position.step)
+            losses, scores = self._held_out_metrics(), self._scores(position.step) if self.options.metric else {}
+        found, name = losses | scores, self.options.metric_for_best_model
+        self.metrics_log.record({"step": position.step, **found})
+        if name not in found:
+            logger.warning("Step %d has no %s, as no held-out completion was scored.", position.step, name)
             return position
-        logger.info("Step %d: evaluation loss %.4f.", position.step, loss)
+        shown = (f"{key.removeprefix('eval_')} {found[key]:.4f}" for key in ("eval_loss", *scores) if key in found)
+        logger.info("Step %d: evaluation %s.", position.step, ", ".join(shown))
+        loss = -scores[name] if name in scores else found[name]
         if position.lowest_loss is None or loss < position.lowest_loss:
             position = replace(position, lowest_loss=loss, evaluations_since=0)
         else:
@@ -178,6 +185,25 @@ class Loop:
         if self.options.load_best_model_at_end and (position.best_loss is None or loss < position.best_loss):
             return replace(position, best_step=position.step, best_loss=loss)
         return position
+
+    def _scores(self, step: int, most: int | None = None) -> dict[str, float]:
+        """Answers the held-out rows greedily, and returns each metric's mean. The first rows' answers are kept."""
+        run, totals = self.objective.run, Totals()
+        rows: Iterator[Any] = islice(enumerate(chain(*(source.examples for source in run.questions))), most)
+        with progress("Answering", most or sum(len(source.examples) for source in run.questions)) as advance:
+            while batch := list(islice(rows, _QUESTIONS_AT_HAND * run.group.size)):
+                mine = dict(run.group.share(batch))
+                samples = run.sampler(greedy=True)(list(mine.values()), list(mine))
+                answers = [sample.answering(each) for each, (sample,) in zip(mine.values(), samples, strict=True)]
+                scored = list(zip(mine, answers, run.metrics(answers, run.group), strict=True))
+                for at, (row, answer, _), found in sorted(chain.from_iterable(run.group.all_gather(scored))):
+                    scores = dict(zip(run.metrics.keys, found, strict=True))
+                    totals.add(Outcome(0, 0, 0, {key: [x] for key, x in scores.items() if x is not None}))
+                    if at < _ANSWERS_SHOWN:
+                        shown = {"prompt": row["prompts"], "reference": row["reference"], "answer": answer}
+                        self.metrics_log.keep(ANSWERS_FILE, {"step": step, "row": at + 1, **shown, "scores": scores})
+                advance(len(batch), "")
+        return totals.metrics
 
     def _held_out_metrics(self) -> dict[str, float]:
         """Every evaluation uses the same seeds."""
@@ -203,5 +229,5 @@ class Loop:
     def _out_of_patience(self, position: TrainerState) -> bool:
         patience = self.options.early_stopping_patience
         if ended := patience is not None and position.evaluations_since >= patience:
-            logger.info("Ending early, as %d evaluations in a row have not lowered the loss.", patience)
+            logger.info("Ending early, as %d evaluations in a row have not been better.", patience)
         return ended

@@ -20,7 +20,7 @@ from shardwise.options.training import RunOptions
 
 logger = logging.getLogger(__name__)
 
-METRICS_FILE, COMPLETIONS_FILE = "metrics.jsonl", "completions.jsonl"
+METRICS_FILE, COMPLETIONS_FILE, ANSWERS_FILE = LINE_FILES = "metrics.jsonl", "completions.jsonl", "answers.jsonl"
 _TRACKER_MODULES = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
 
 Line = dict[str, Any]
@@ -34,7 +34,7 @@ class MetricsLog:
 
     sinks: Sequence[Record] = ()
     callbacks: Sequence[Callback] = ()
-    completions: Path | None = None
+    folder: Path | None = None
     wants_end: bool = False
     """Whether a callback has asked for the run to end."""
     failure: UserCodeFailed | None = None
@@ -59,9 +59,9 @@ class MetricsLog:
             self.wants_end = True
             logger.warning("The run ends here, because the callback %s returned True.", name)
 
-    def keep(self, shown: Line) -> None:
-        if self.completions is not None:
-            append_line(self.completions, shown)
+    def keep(self, file: str, shown: Line) -> None:
+        if self.folder is not None:
+            append_line(self.folder / file, shown)
 
 
 def _is_true(result: object) -> bool:

@@ -24,7 +24,7 @@ _FIXED = (
 )
 _APPLIED = (
     *(name for name in (*names_of(OptimizerOptions), *names_of(ObjectiveOptions)) if name not in _FIXED),
-    *("dtype", "early_stopping_patience", "save_dtype", "merge", "load_best_model_at_end"),
+    *("dtype", "early_stopping_patience", "save_dtype", "merge", "load_best_model_at_end", "metric_for_best_model"),
 )
 # These change the examples by themselves. Those left out are what a stricter reader may ask the user to add.
 _OF_THE_EXAMPLES = (
@@ -100,7 +100,8 @@ class ResumeCheck:
                 f"An earlier shardwise read {', '.join(corrected)} differently: {reasons}.\n"
                 "The run goes on with today's examples, so their order and the steps in an epoch may change."
             )
-        holds = list(now.held_out) == list(earlier.held_out)
+        same = earlier.settings.get("metric_for_best_model", "eval_loss") == now.settings["metric_for_best_model"]
+        holds = same and list(now.held_out) == list(earlier.held_out)
         if earlier.reader_version < now.reader_version and earlier.held_out:
             holds = holds and migrations.same_evaluation_loss(earlier.settings)
             if not holds:

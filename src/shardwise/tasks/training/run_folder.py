@@ -27,7 +27,7 @@ from shardwise.formats.checkpoint import (
 from shardwise.machine import atomic
 from shardwise.options.recipes import RECIPE_FILE
 from shardwise.options.training import RunOptions
-from shardwise.tasks.training.metrics import COMPLETIONS_FILE, METRICS_FILE, as_text, read_metrics
+from shardwise.tasks.training.metrics import LINE_FILES, METRICS_FILE, as_text, read_metrics
 from shardwise.tasks.training.resuming import Identity, ResumeCheck
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 _RESULTS = ("model", "adapter", "report.html")
 _FOLDERS = ("checkpoints", "rejected-model", "rejected-adapter", "tensorboard", "wandb")
-_OURS = (*_RESULTS, *_FOLDERS, METRICS_FILE, COMPLETIONS_FILE, RUN_FILE)
+_OURS = (*_RESULTS, *_FOLDERS, *LINE_FILES, RUN_FILE)
 
 
 class RunFolder:
@@ -188,10 +188,7 @@ class RunFolder:
 
     def _rewind(self, identity: Identity, start: Checkpoint | None) -> None:
         step = start.state["step"] if start else 0
-        earlier = {
-            name: read_metrics(start.path.parent.parent / name) if start else []
-            for name in (METRICS_FILE, COMPLETIONS_FILE)
-        }
+        earlier = {name: read_metrics(start.path.parent.parent / name) if start else [] for name in LINE_FILES}
         if (recipe := self.path / RECIPE_FILE).exists() and not (self.path / RUN_FILE).exists():
             logger.warning("Your own %s is kept as recipe.original.yaml.", recipe)
             recipe.rename(recipe.with_suffix(".original.yaml"))

@@ -35,6 +35,7 @@ class TrainerState:
     step: int = 0
     best_step: int | None = None
     best_loss: float | None = None
+    """Where a metric decides which step is best, this and `lowest_loss` hold minus that metric."""
     lowest_loss: float | None = None
     """Early stopping counts the evaluations since the lowest loss."""
     evaluations_since: int = 0
@@ -164,8 +165,7 @@ class Saver:
         step, best = position.step, None
         if self.options.load_best_model_at_end and position.best_step not in (None, position.step):
             step, best = position.best_step, checkpoint_path(self.folder.checkpoints, position.best_step)
-            note = "Exporting step %d, whose evaluation loss of %.4f is the lowest of the trained steps."
-            logger.info(note, step, position.best_loss)
+            logger.info("Exporting step %d, whose evaluation is the best of the trained steps.", step)
         expected = self.loss_in_training(step) if best is None else None
         trained = best or self.trainer.weights()
         if fault := self.trainer.while_gathering(lambda: self._write_result(trained, expected)):

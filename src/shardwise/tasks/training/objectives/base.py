@@ -17,7 +17,7 @@ from shardwise.options.training import TrainOptions
 from shardwise.runtime.criterion import CROSS_ENTROPY, Criterion
 from shardwise.runtime.examples import Example, Question
 from shardwise.runtime.runner import Runner
-from shardwise.tasks.training.objectives.rewards import Rewards
+from shardwise.tasks.training.objectives.rewards import Answer, Rewards
 
 
 class Sample(NamedTuple):
@@ -27,6 +27,9 @@ class Sample(NamedTuple):
     """The token from which an encoder-decoder model wrote it."""
     message: Mapping[str, Any] | None = None
     """A chat's reply is also given as a message, with its reasoning and tool calls apart."""
+
+    def answering(self, question: Question) -> Answer:
+        return question.row, [self.message] if self.message else self.text, self.tokens
 
 
 Sampler = Callable[[Sequence[Question], Sequence[int]], list[list[Sample]]]
@@ -47,10 +50,13 @@ class Resources:
     share: bool
     """Whether sequences may share the pass over a common prefix, which dropout forbids."""
     rewards: Rewards
+    metrics: Rewards
+    questions: Sequence[Dataset]
+    """These are the held-out rows as the metrics ask them."""
     frozen: Callable[[], AbstractContextManager[Runner]]
     """Holds the teacher or the reference in memory for a block."""
-    sampler: Callable[[], Sampler]
-    """Makes a sampler, which decodes with the trained weights as they are at each call."""
+    sampler: Callable[..., Sampler]
+    """Makes a sampler, which may be `greedy`. It decodes with the trained weights as they are at each call."""
     cleanup: ExitStack
     """It is closed when the run ends."""
 

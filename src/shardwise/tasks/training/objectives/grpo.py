@@ -1,16 +1,15 @@
 """Group relative policy optimisation, with TRL's default loss: one update from each batch, averaged over its tokens."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from statistics import fmean, stdev
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from shardwise.machine.user_code import UserCodeFailed, raise_on_all
 from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.examples import Example, Question
 from shardwise.runtime.layers.token_loss import TokenLoss
@@ -102,16 +101,11 @@ class Grpo(Objective):
     def _rollouts(self, examples: Sequence[Example], seeds: Sequence[int]) -> list[_Rollout]:
         questions = cast(Sequence[Question], examples)
         groups = self.sample(questions, seeds)
-        rows = [
-            _row(question, sample) for question, samples in zip(questions, groups, strict=True) for sample in samples
+        answers = [each.answering(asked) for asked, samples in zip(questions, groups, strict=True) for each in samples]
+        rewards = [
+            None if all(score is None for score in scores) else sum(filter(None, scores), 0.0)
+            for scores in self.run.rewards(answers, self.run.group)
         ]
-        rewards, failure = [], None
-        try:
-            names = dict.fromkeys(name for row in rows for name in row)
-            rewards = self.run.rewards({name: [row.get(name) for row in rows] for name in names}) if rows else []
-        except UserCodeFailed as error:
-            failure = error
-        raise_on_all(failure, self.run.group)
         if self.run.group.any(None in rewards):
             self._note_once(
                 "Every reward function gave None for a completion. Such completions are left out of their groups, "
@@ -136,11 +130,6 @@ class Grpo(Objective):
 
         scores_of(self.reference, sequences, Criterion(of_pass))
         return found
-
-
-def _row(question: Question, sample: Sample) -> Mapping[str, Any]:
-    completion = [sample.message] if sample.message else sample.text
-    return {**question.row, "completions": completion, "completion_ids": list(sample.tokens)}
 
 
 @dataclass(frozen=True)
