@@ -2,16 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/shardwise/kernels/csrc/*.[ch])
+# torch 2.13 and 2.11 pin these. The tests use the first, and tests/support/triton_kernels.py names it too.
+TRITON_VERSIONS := 3.7.1 3.6.0
+TRITON := $(if $(filter Linux,$(shell uname -s)),$(VENV)/triton/$(firstword $(TRITON_VERSIONS)))
 
 # Tests start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test pytest test-slow test-oldest planted-faults check-kernels sweep soak lint demo bench bench-large gpu-check
+.PHONY: test pytest test-slow test-oldest planted-faults check-kernels check-triton sweep soak lint demo bench bench-large gpu-check
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(TRITON)
 	$(MAKE) --jobs 2 --keep-going lint pytest
 
-pytest: $(VENV)/.dev
+pytest: $(VENV)/.dev $(TRITON)
 	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-slow:
@@ -27,6 +30,13 @@ planted-faults: $(VENV)/.dev
 
 check-kernels: $(VENV)/.dev
 	$(BIN)/python -m tests.kernels.builds $(ARGS)
+
+check-triton: $(VENV)/.dev $(TRITON_VERSIONS:%=$(VENV)/triton/%)
+	set -e; for version in $(TRITON_VERSIONS); do \
+		export TRITON_FOLDER="$(abspath $(VENV))/triton/$$version"; \
+		$(BIN)/pytest -n 2 -m "not gpu" tests/kernels/gpu; \
+		$(BIN)/python -m tests.kernels.gpu.compiling; \
+	done
 
 sweep: $(VENV)/.dev
 	$(BIN)/python -m tests.sweep $(ARGS)
@@ -63,3 +73,8 @@ $(VENV)/.base: $(BUILD_INPUTS) | $(BIN)/python
 $(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
 	touch $@
+
+# Each version has a folder of its own, which appears only when it is whole.
+$(VENV)/triton/%: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $@.partial triton==$*
+	mv $@.partial $@

@@ -30,6 +30,7 @@ def pytest_configure(config):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if not config.option.markexpr.startswith("gpu"):  # the other tests expect a machine without one
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported, which a CUDA build of torch does.
     if "PYTEST_XDIST_WORKER" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="shardwise-tests-")
         config.add_cleanup(folder.cleanup)

@@ -53,7 +53,6 @@ class _Everything(set):
 
 @functools.cache
 def _install():
-    os.environ["TRITON_INTERPRET"] = "1"
     sys.path.insert(0, str(FOLDER))
     from triton.runtime import interpreter
 

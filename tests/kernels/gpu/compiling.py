@@ -89,13 +89,11 @@ def dump(kernel, option):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="?", default="", help="a regular expression for the kernels' names")
-    parser.add_argument("--in-turn", type=int, help="compile each for one architecture, in turn from this index")
     options, faults, registers = parser.parse_args(), 0, []
     sys.path.insert(0, str(FOLDER))
     TABLE["cpu"] = replace(TABLE["cpu"], **dict.fromkeys(PATHS, True))
-    for at, (name, launch) in enumerate(each for each in _launches() if re.search(options.only, each[0])):
-        turn = None if options.in_turn is None else (at + at // 6 + options.in_turn) % len(ARCHITECTURES)
-        for architecture in ARCHITECTURES if turn is None else [ARCHITECTURES[turn]]:
+    for name, launch in (each for each in _launches() if re.search(options.only, each[0])):
+        for architecture in ARCHITECTURES:
             for kernel in compiled(launch, architecture):
                 usage = dump(kernel, "--dump-resource-usage")
                 used, stack, local = (int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("REG", "STACK", "LOCAL"))

@@ -66,7 +66,8 @@ class DeviceMatrix:
         form, count = self.form, len(x if choices is None else choices)
         groups = 1 if choices is None else count if bounds is None else len(bounds) - 1
         is_one_row = bounds is None and count == groups and not self.transposed
-        tile = _ONE_ROW if is_one_row else _FEW_ROWS if count <= groups * _FEW_ROWS[0] else _MANY_ROWS
+        is_few = count <= groups * _FEW_ROWS[0] or x.dtype is torch.float32  # A larger tile of float32 would spill.
+        tile = _ONE_ROW if is_one_row else _FEW_ROWS if is_few else _MANY_ROWS
         y = x.new_empty(count, form.columns if self.transposed else form.rows)
         tensors = y, x.contiguous(), None if bias is None else bias.contiguous(), choices, bounds
         matrix = self.parts, self.order, self.distances, form, self.transposed

@@ -6,8 +6,9 @@ from triton.language import constexpr
 
 
 @triton.jit
-def _field(rows, runs, lanes, field: constexpr):
+def _field(rows, runs, lanes, factor: constexpr, index: constexpr):
     """Loads the words that hold a run's fields, and shifts each lane's out of them."""
+    field: constexpr = factor.fields[index]  # Triton 3.6 cannot pass an item of a constant.
     size: constexpr = field.words[0]
     start, shift = runs // field.block[0] * (8 * field.block[1]) + 8 * field.byte, 0 * lanes + field.bit
     for at in tl.static_range(len(field.steps)):
@@ -22,12 +23,13 @@ def _field(rows, runs, lanes, field: constexpr):
 
 
 @triton.jit
-def _factor(parts, runs, lanes, factor: constexpr, form: constexpr):
-    number = tl.zeros((1, 1, 1), tl.int32)
+def _factor(parts, runs, form: constexpr, term: constexpr, index: constexpr):
+    factor: constexpr = form.terms[term][index]
+    number, lanes = tl.zeros((1, 1, 1), tl.int32), tl.arange(0, 8)[None, None, :]
     if factor.entry:
         number = tl.load(parts[factor.part] + (runs + lanes if factor.part == 0 else runs >> form.block_bits))
     for at in tl.static_range(len(factor.fields)):
-        number = number | _field(parts[factor.part], runs, lanes, factor.fields[at])
+        number = number | _field(parts[factor.part], runs, lanes, factor, at)
     if factor.dtype == "int8":
         number = number.to(tl.int8)
     elif factor.dtype == "float16":
@@ -46,17 +48,18 @@ def _decode(parts, order, distances, expert, rows, first, WIDTH: constexpr, form
     """Dequantises WIDTH columns of some rows, as [rows, runs, 8 lanes]. Columns past the last repeat the last run."""
     rows = (rows if order is None else tl.load(order + rows)).to(tl.int64)[:, None, None]
     runs = tl.minimum(first // 8 + tl.arange(0, WIDTH // 8), form.columns // 8 - 1)[None, :, None] * 8
-    starts = ()
+    starts, total = (), 0.0
     for at in tl.static_range(3):
         start = rows % form.height // (1 if at == 0 else form.block_rows) * form.strides[at]
         if distances is not None:
             start += 16 * tl.load(distances + (expert * form.rows + rows) // form.height * 3 + at)
-        starts = starts + ((parts[at].to(tl.pointer_type(tl.uint8)) + start).to(parts[at].dtype),)  # noqa: RUF005
+        pointers = (parts[at].to(tl.pointer_type(tl.uint8)) + start).to(parts[at].dtype)
+        starts = starts + (pointers,)  # type: ignore[assignment]  # noqa: RUF005
     for term in tl.static_range(len(form.terms)):
         value = 1.0
         for at in tl.static_range(len(form.terms[term])):
-            value = value * _factor(starts, runs, tl.arange(0, 8)[None, None, :], form.terms[term][at], form)
-        total = value if term == 0 else total + value  # noqa: F821
+            value = value * _factor(starts, runs, form, term, at)
+        total += value
     return total
 
 
