@@ -3,11 +3,12 @@
 import torch
 
 from tests.support.simulated import streams
+from tests.support.simulated.clock import CLOCK
 
 
 class Graph:
     def __init__(self):
-        self._steps, self._valid = [], True
+        self._steps, self._work, self._valid = [], [], True
 
     def pool(self):
         return 0
@@ -17,8 +18,9 @@ class Graph:
         self._stream.capture = self
         streams.counts.captures += 1
 
-    def add(self, run, results):
-        """`results` are the new host tensors that `run` gave."""
+    def add(self, run, results, work):
+        """`results` are the new host tensors that `run` gave, and `work` is its operations and bytes."""
+        self._work.append(work)
         self._steps.append((run, results))
 
     def invalidate(self):
@@ -34,6 +36,8 @@ class Graph:
 
     def replay(self):
         streams.counts.replays += 1
+        index = self._stream.index
+        CLOCK.queue(streams.current[index], sum(CLOCK.seconds(index, *work) for work in self._work))
         for run, results in self._steps:
             for result, fresh in zip(results, run(), strict=True):
                 result.data.copy_(fresh)

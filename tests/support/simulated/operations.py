@@ -8,6 +8,7 @@ import functools
 import torch
 
 from tests.support.simulated import generators, streams
+from tests.support.simulated.clock import CLOCK, work_of
 from tests.support.simulated.memory import Allocation
 
 aten = torch.ops.aten
@@ -72,7 +73,7 @@ def _tensors(value):
 class Kernel:
     def __init__(self, operation):
         self.operation, name, schema = operation, operation.overloadpacket.__name__, operation._schema.arguments
-        self.names = [argument.name for argument in schema]
+        self.name, self.names = name, [argument.name for argument in schema]
         self.written = {argument.name for argument in schema if argument.is_write}
         self.takes_tensor = {argument.name for argument in schema if str(argument.type) == "Tensor"}
         self.indexes, self.allocates = name in _INDEXING, name in _ALLOCATIONS
@@ -119,12 +120,13 @@ class Kernel:
         if self.draws:
             run = generators.drawing_on(index)(run)
         result = run(*args, **kwargs)
+        work = work_of(self.name, _tensors(args), _tensors(result))
         if stream.capture is not None and not self.allocates:
             made = [at for at, tensor in enumerate(_tensors(result)) if id(tensor) not in originals]
             again = functools.partial(run, *args, **kwargs)
-            stream.capture.add(lambda: _picked(again(), made), _picked(result, made))
+            stream.capture.add(lambda: _picked(again(), made), _picked(result, made), work)
         elif not self.allocates:
-            stream.launch(reads, writes)
+            stream.launch(reads, writes, CLOCK.seconds(index, *work))
         for tensor, host in resizable:
             if tensor.shape != host.shape:
                 _bind(tensor, host, index)
@@ -157,10 +159,12 @@ def copy(source, target, non_blocking=False):
     sender, *others = [streams.current[each.device.index] for each in (source, target) if not each.is_cpu]
     receiver = others[0] if others else sender
     if sender.capture is not None and sender is receiver and others:
-        sender.capture.add(lambda: [host_target.copy_(host_source)][:0], [])
+        sender.capture.add(lambda: [host_target.copy_(host_source)][:0], [], (0, 2 * target.nbytes))
     else:
         sender.wait_stream(receiver)  # between devices, torch makes each stream wait for the other
-        sender.launch(*([] if storage is None else [storage.history] for storage in ends))
+        is_local, speeds = source.device == target.device, CLOCK.speeds[sender.index]
+        seconds = target.nbytes / (speeds.memory / 2 if is_local else speeds.link)
+        sender.launch(*([] if storage is None else [storage.history] for storage in ends), seconds, computes=is_local)
         receiver.wait_stream(sender)
     if source.is_cpu:
         streams.counts.bytes_to_device += source.nbytes
@@ -195,6 +199,8 @@ class FusedAttention(torch.autograd.Function):
             torch.set_rng_state(ctx.random_state)
             output = aten._scaled_dot_product_attention_math(*inputs, *ctx.settings, scale=ctx.scale)[0]
             gradients = iter(torch.autograd.grad(output, wanted, _on_host(grad, grad.untyped_storage())))
+        operations, size = work_of("scaled_dot_product_attention", inputs[:3], [output])
+        streams.current[index := grad.device.index].launch([], [], CLOCK.seconds(index, 2.5 * operations, 2 * size))
         return tuple(
             _to_device(next(gradients), grad.device.index) if needed else None for needed in ctx.needs_input_grad
         )

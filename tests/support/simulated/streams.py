@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import torch
 
+from tests.support.simulated.clock import CLOCK
+
 
 class MissingWait(AssertionError):
     pass
@@ -54,23 +56,25 @@ def _merge(clock, other):
 class Stream:
     def __init__(self, device):
         self.index, self.clock = torch.device(device).index, {self: 0}
-        self.capture = None
+        self.capture, self.free_at = None, 0
 
     def wait_event(self, event):
         _merge(self.clock, event.clock)
+        self.free_at = max(self.free_at, event.free_at)
 
-    def wait_stream(self, other):
-        _merge(self.clock, other.clock)
+    wait_stream = wait_event
 
     def synchronize(self):
         if self.capture is not None:
             self.capture.invalidate()
         counts.synchronisations += 1
+        CLOCK.wait_until(self.free_at)
         _host_waits_for(self.clock)
 
-    def launch(self, reads, writes):
+    def launch(self, reads, writes, seconds=0, *, computes=True):
         """Queue an operation on these `History` objects."""
         counts.launches += 1
+        CLOCK.queue(self, seconds, computes=computes)
         self.clock[self] = tick = self.clock[self] + 1
         for history in reads:
             if history.writer is not self:
@@ -97,13 +101,14 @@ class History:
 
 class Event:
     def __init__(self):
-        self.clock = {}
+        self.clock, self.free_at = {}, 0
 
     def record(self, stream):
-        self.clock = dict(stream.clock)
+        self.clock, self.free_at = dict(stream.clock), stream.free_at
 
     def synchronize(self):
         counts.event_waits += 1
+        CLOCK.wait_until(self.free_at)
         _host_waits_for(self.clock)
 
 
@@ -182,8 +187,10 @@ def _deliver(copies):
 
 
 def copy_in_background(stream, source):
-    """From pageable memory, the driver takes a copy of its own at once."""
-    if kind := is_page_locked(source):
+    """From pageable memory, the driver takes a copy of its own, and the host may wait for the stream to get to it."""
+    if not (kind := is_page_locked(source)):
+        CLOCK.wait_until(stream.free_at)
+    else:
         with _lock:
             _check_in_flight()
             counts.staged_bytes += source.nbytes * (kind == "staging")
