@@ -6,8 +6,8 @@ import transformers
 
 from shardwise import ShardwiseError
 from shardwise.data.mixing import Mixture, shuffled
-from shardwise.data.tokens import encode_prompt
 from tests.support import models
+from tests.support.prompts import encode_prompt
 from tests.tasks.generation.test_text import llama_tokenizer
 
 

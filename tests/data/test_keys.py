@@ -5,8 +5,8 @@ import json
 import pytest
 
 from shardwise import ShardwiseError
-from shardwise.data.tokens import encode_prompt
 from tests.data.test_examples import chat, with_template
+from tests.support.prompts import encode_prompt
 
 HI = chat("u:a", "a:b")
 

@@ -26,7 +26,7 @@ def zero(**section):
         ([], "one JSON object"),
         (None, "one JSON object"),
         (b"[" * 100_000, "cannot be read"),
-        (b"{}" + b" " * 2**20, "larger than 1 MiB"),
+        (b"{}" + b" " * 2**20, "over 1 MiB"),
         (b'{"gradient_clipping": 1, "gradient_clipping": 2}', "gives gradient_clipping two values"),
         ({"zero_optimization": 2}, "zero_optimization to 2. It must be a section"),
         ({"bf16": True}, "bf16 to true. It must be a section"),

@@ -114,7 +114,9 @@ def training_data(
 def _questions(held_out: Dataset, options: TrainOptions, builder: ExampleBuilder, scratch: Path | None) -> Dataset:
     """Reads a source again. If it was split, the first reading's rule picks the rows, so none was trained on."""
     percentage = options.validation_split_percentage if held_out.split else 0
-    (found,) = read_datasets([held_out.given], options, builder.for_metrics(), scratch, percentage=percentage)
+    (found,) = read_datasets(
+        [held_out.given], options, builder.within(wanted="answers"), scratch, percentage=percentage
+    )
     return found.sides(held_out.split.is_held_out)[1] if held_out.split else found
 
 
@@ -138,7 +140,7 @@ def _sides_as_stored(
     given: Sequence[Any], options: TrainOptions, builder: ExampleBuilder, scratch: Path | None, seed: int
 ) -> tuple[list[Dataset], list[Dataset]]:
     whole = [split_of(each, TRAIN) if isinstance(each, Mapping) else each for each in given]
-    sources = read_datasets(whole, options, builder.dividing_files_by(migrations.text_blocks), scratch)
+    sources = read_datasets(whole, options, builder.within(divide_file=migrations.text_blocks), scratch)
     if not options.validation_split_percentage:
         return sources, []
     rule = partial(migrations.seeded_split, options.validation_split_percentage, seed, shuffled)

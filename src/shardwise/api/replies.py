@@ -13,7 +13,6 @@ from shardwise.data.chat.form import ChatFormat
 from shardwise.data.chat.template import Template
 from shardwise.data.forms.tools import given_tools
 from shardwise.data.remarks import Remarks
-from shardwise.data.tokens import require_template
 from shardwise.data.vocabulary import template_named
 from shardwise.errors import ShardwiseError, did_you_mean
 from shardwise.machine.devices import HOST
@@ -46,7 +45,11 @@ class Chats:
         if options.chat_template != "auto":
             tokenizer = copy.copy(tokenizer)
             tokenizer.chat_template = template_named(options.chat_template, tokenizer)
-        require_template(tokenizer)
+        if not tokenizer.chat_template:
+            raise ShardwiseError(
+                "This model has no chat template, so it cannot take messages or a system prompt.\n"
+                "Use plain text or a chat model, or give a template with --chat-template."
+            )
         source, declared = tokenizer.chat_template, getattr(tokenizer, "response_template", None)
         time = (now or f"{datetime.now():%F %R}") if "strftime_now" in str(source) else None
         key = repr((source, declared, given_tools(options.tools), options.chat_template_kwargs, end_tokens, time))

@@ -11,9 +11,9 @@ from shardwise.api.opening import open_model
 from shardwise.cli.starting import Command
 from shardwise.data.dataset import Dataset, read_datasets
 from shardwise.data.example_builder import ExampleBuilder
-from shardwise.data.readers.rows import PairsGiven
+from shardwise.data.readers.rows import IsPair
 from shardwise.data.readers.split_files import TRAIN, split_of
-from shardwise.errors import printable
+from shardwise.errors import ShardwiseError, printable
 from shardwise.machine.process import process_settings
 from shardwise.options.base import parse
 from shardwise.options.data import ReadingOptions
@@ -41,8 +41,8 @@ def run(
 
     try:
         builder, sources = read(objective or "sft")
-    except PairsGiven:
-        if objective or "-" in files.data:
+    except ShardwiseError as error:
+        if objective or not isinstance(error.__cause__, IsPair):
             raise
         builder, sources = read("dpo")
     note_unused_in_reading(reading, sources, builder)

@@ -15,8 +15,7 @@ from shardwise.cli.scores import Scores, report
 from shardwise.cli.starting import Command
 from shardwise.data.dataset import rows_in
 from shardwise.data.prompt_files import row_to_score
-from shardwise.data.readers.containers import files_of
-from shardwise.data.readers.text_files import read_chunks
+from shardwise.data.readers.containers import TextFile, files_of
 from shardwise.machine.group import Group
 from shardwise.machine.spool import Spool
 from shardwise.options.data import ReadingOptions
@@ -32,9 +31,9 @@ def _line(found: Perplexity) -> str:
 
 
 def on_text(group: Group, command: Command, text: Path, encoding: str, options: WindowOptions) -> None:
-    next(read_chunks(text, encoding), None)  # a bad file is refused before the model is fetched
+    next(TextFile(text).chunks(encoding), None)  # a bad file is refused before the model is fetched
     with session_for(group, command) as session:
-        found = session.perplexity(read_chunks(text, encoding), options)
+        found = session.perplexity(TextFile(text).chunks(encoding), options)
         line = f"{_line(found)}, {found.bits_per_byte:.4f} bits per byte"
         print(json.dumps(asdict(found)) if command.reporting.json else line)
 
@@ -73,7 +72,9 @@ def on_metrics(
         jobs.append((files.compare, files.output and files.output.with_stem(f"{files.output.stem}.compare")))
     for model, output in jobs:
         _check_output(group, output, files, files_named(model, reading, search, command.loading))
-    builder = example_builder_for(open_model(command.model, command.loading, weights=False), reading).for_metrics()
+    builder = example_builder_for(open_model(command.model, command.loading, weights=False), reading).within(
+        wanted="answers"
+    )
     sources = evaluation_data(builder, files.data, reading, files.split, files.validation_split_percentage)
     del builder  # its tokenizer would take from the budget
     metrics, rows = Rewards(files.metric, "--metric", sources), Spool(map(row_to_score, rows_in(sources)))

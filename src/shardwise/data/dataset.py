@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy
 
-from shardwise.data.example_builder import CutExample, ExampleBuilder
+from shardwise.data.example_builder import CutExample, ExampleBuilder, Limits
 from shardwise.data.forms.records import Entry, RowCounts, read_entries
 from shardwise.data.readers.containers import TextFile, name_of
 from shardwise.data.readers.rows import BadRow, Pair
@@ -117,7 +117,7 @@ def _fill(source: Dataset, entries: Iterable[Entry], builder: ExampleBuilder) ->
             for entry in batch:
                 try:
                     _store(entry, builder, source)
-                except BadRow as error:
+                except (BadRow, RecursionError) as error:
                     source.tally.bad(entry.where, error, entry.rows)
             advance(sum(entry.rows for entry in batch), printable(name))
         source.examples.flush()
@@ -147,7 +147,7 @@ def _store(entry: Entry, builder: ExampleBuilder, source: Dataset) -> None:
     for examples in [builder.examples(record, tally.remarks) for record in entry.records]:
         for whole in examples:
             example = builder.shortened(whole)
-            if not (reason := _unusable(whole, example, builder.limits.encoder_decoder)):
+            if not (reason := _unusable(whole, example, builder.limits)):
                 new_group = not stored or isinstance(entry.records[0], TextFile)
                 source.examples.add(example, new_group=new_group, rank=entry.rank)
                 stored += 1
@@ -161,10 +161,17 @@ def _store(entry: Entry, builder: ExampleBuilder, source: Dataset) -> None:
         tally.dropped[reasons[0] if reasons else _NO_TARGET] += entry.rows
 
 
-def _unusable(whole: Example, shortened: Example, encoder_decoder: bool) -> str | None:
+def _unusable(whole: Example, shortened: Example, limits: Limits) -> str | None:
     if isinstance(whole, Question):
-        return _TOO_LONG if shortened is not whole else None if whole.input_ids else "the prompt is empty"
-    if not all(each.targets(encoder_decoder) for each in shortened.sequences):
+        leaves_no_room = limits.wanted == "answers" and len(whole.input_ids) == limits.max_length
+        return (
+            _TOO_LONG
+            if shortened is not whole or leaves_no_room
+            else None
+            if whole.input_ids
+            else "the prompt is empty"
+        )
+    if not all(each.targets(limits.encoder_decoder) for each in shortened.sequences):
         return _NO_TARGET if shortened is whole else _CUT_AWAY
     if isinstance(shortened, Preference) and shortened.sequences[0] == shortened.rejected:
         return _ALIKE if shortened is whole else _CUT_AWAY

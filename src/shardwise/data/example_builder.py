@@ -1,11 +1,11 @@
 """From records to examples: token ids, with labels on what is to be learned."""
 
-import copy
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate, chain, islice
+from typing import Any
 
 from shardwise.data import tokenizing
 from shardwise.data.chat.template import check_count
@@ -39,6 +39,8 @@ class Limits:
     """This is the length of a block of plain text, if it is below `max_length`."""
     max_target: int = MOST_TOKENS
     """This is the context of a decoder, if it has its own and that is below `max_length`."""
+    divide_file: Divide | None = None
+    """This makes the blocks of a text file begin at other places than the usual ones."""
 
 
 class CutExample(Example):
@@ -53,21 +55,12 @@ class ExampleBuilder:
         self._end: int = self._tokenizer.eos_token_id
         self._most = limits.max_length * _CHARACTERS_A_TOKEN
         self._cut_side: str = self._tokenizer.truncation_side if limits.encoder_decoder else "right"
-        self._divide_file: Divide = self._evenly
         self._ready: dict[tuple[str, bool], list[int]] = {}
         self._characters: set[str] = set()
 
-    def dividing_files_by(self, divide: Divide) -> "ExampleBuilder":
-        """Returns a builder with the same vocabulary, whose blocks of a text file begin at other places."""
-        builder = copy.copy(self)
-        builder._divide_file = divide
-        return builder
-
-    def for_metrics(self) -> "ExampleBuilder":
-        """Returns a builder with the same vocabulary, which makes each row a question that leaves room to answer."""
-        length = self.limits.max_length - 1 if self.limits.wanted != "prompts" else self.limits.max_length
-        limits = replace(self.limits, wanted="answers", max_length=length)
-        return ExampleBuilder(self.vocabulary, limits, self._encoding)
+    def within(self, **limits: Any) -> "ExampleBuilder":
+        """Returns a builder with the same vocabulary, and with these limits changed."""
+        return ExampleBuilder(self.vocabulary, replace(self.limits, **limits), self._encoding)
 
     @cached_property
     def _target_frame(self) -> tokenizing.Frame:
@@ -120,7 +113,7 @@ class ExampleBuilder:
     def examples(self, record: Record | TextFile, remarks: Remarks) -> Iterable[Example]:
         """The examples may be longer than the limit, or have no target."""
         if isinstance(record, TextFile):
-            return self._blocks(self._long(record.chunks(self._encoding)), self._divide_file)
+            return self._blocks(self._long(record.chunks(self._encoding)), self.limits.divide_file or self._evenly)
         if isinstance(record, str):
             if not record or record.isspace():
                 return []

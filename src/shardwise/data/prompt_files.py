@@ -10,7 +10,7 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from shardwise.data.forms.messages import last_turn, reference_of, role_of
+from shardwise.data.forms.messages import Fields, last_turn, reference_of, role_of
 from shardwise.data.forms.values import list_of, refuse_media, text_of
 from shardwise.data.readers.containers import TextFile, apparent_kind, read_file
 from shardwise.data.readers.json_rows import unwrapped
@@ -177,18 +177,13 @@ def _prompt(value: Any, remarks: Remarks) -> PromptRow:
         raise value
     if isinstance(value, str | list):
         return _without_last_turn(value)
-    keys = {plain(key): key for key in value if value[key] is not None} if isinstance(value, Mapping) else {}
-    present = [name for name in _KEYS if name in keys]
-    if not present:
+    cells = {plain(key): item for key, item in value.items() if item is not None} if isinstance(value, Mapping) else {}
+    if not (present := [name for name in _KEYS if name in cells]):
         raise BadRow("it has none of the keys prompt, messages, input_ids, text")
     refuse_media(value.items(), "it")
-    left = {key: item for key, item in value.items() if not is_empty(item)}
-
-    def take(*names: str) -> Any:
-        return next((left.pop(keys[name]) for name in names if name in keys and keys[name] in left), None)
-
-    name = next((name for name in present if keys[name] in left), present[-1])  # a table has empty cells
-    given = left.pop(keys[name], value[keys[name]])
+    fields = Fields({key: item for key, item in value.items() if not is_empty(item)})  # a table has empty cells
+    name, take = next((name for name in present if name in fields.left), present[-1]), fields.take
+    given = take(name) if name in fields.left else cells[name]
     is_list = name not in ("prompt", "text") or isinstance(given, list)
     prompt: Any = list_of(given, name) if is_list else text_of(given, name, remarks)
     if isinstance(prompt, str) or is_chat(prompt):
@@ -205,11 +200,11 @@ def _prompt(value: Any, remarks: Remarks) -> PromptRow:
         if name == "prompt" and reference != row.reference:  # the assistant's turn only begins the answer
             row = row.whole or row
         row = PromptRow(row.prompt, reference, row.whole and PromptRow(row.whole.prompt, reference))
-    left = {key: item for key, item in left.items() if plain(key) not in ("id", *_SETTINGS, *_SPELLINGS)}
+    fields.left = {key: pair for key, pair in fields.left.items() if key not in ("id", *_SETTINGS, *_SPELLINGS)}
     for setting in (key for key in names_of(GenerationOptions) if key != "tools" and take(key) is not None):
         remarks.note(setting, f"A row cannot have its own {setting!r}. Give that option for all rows.")
-    remarks.unused(left.items())
-    if name in _CHAT_KEYS and isinstance(value.get(keys.get("prompt")), str):
+    remarks.unused([*fields.left.values(), *fields.repeated])
+    if name in _CHAT_KEYS and isinstance(cells.get("prompt"), str):
         row = replace(row, bare=_prompt({key: value[key] for key in value if plain(key) not in _CHAT_KEYS}, Remarks()))
     return row
 

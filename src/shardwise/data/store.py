@@ -21,7 +21,9 @@ def _extra(example: Example) -> bytes:
     """Returns what a pair or a question has besides its own tokens."""
     if isinstance(example, Preference):
         return json.dumps([example.rejected.input_ids, example.rejected.labels]).encode()
-    return json.dumps(example.row).encode() if isinstance(example, Question) else b""
+    if isinstance(example, Question):  # pandas gives arrays in place of lists
+        return json.dumps(example.row, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x)).encode()
+    return b""
 
 
 def _with_extra(ids: list[int], labels: list[int], extra: bytes) -> Example:

@@ -6,13 +6,11 @@ from typing import Any
 
 from shardwise.compat import Tokenizer
 from shardwise.data.chat.form import ChatFormat
-from shardwise.data.chat.template import Template
 from shardwise.data.forms.messages import chat_of, messages_of, role_of
 from shardwise.data.readers.rows import BadRow
 from shardwise.data.remarks import Remarks
 from shardwise.data.tokenizing import added_around, encode
 from shardwise.errors import ShardwiseError
-from shardwise.options.data import TemplateOptions
 from shardwise.runtime.examples import shared_length
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -52,14 +50,6 @@ def start_token(tokenizer: Tokenizer, configured: int | None) -> int:
     if token is None:
         raise ShardwiseError("A prompt is empty, and the model has no start token. Give some text.")
     return int(token)
-
-
-def require_template(tokenizer: Tokenizer) -> None:
-    if not tokenizer.chat_template:
-        raise ShardwiseError(
-            "This model has no chat template, so it cannot take messages or a system prompt.\n"
-            "Use plain text or a chat model, or give a template with --chat-template."
-        )
 
 
 class Messages(list[Any]):
@@ -109,10 +99,8 @@ def encode_prompt(
         return [int(item) for item in _within_limit(list(items[: _most_counted(context) + 1]), context)]
     if not (isinstance(items, Sequence) and all(isinstance(item, Mapping) for item in items)):
         raise ShardwiseError(f"{prompt!r:.60} is not a prompt. Give a string, token ids or a list of messages.")
-    if chat_format is None:
-        require_template(tokenizer)
-    form = chat_format() if chat_format else ChatFormat(Template(tokenizer, TemplateOptions()))
-    remarks = remarks or Remarks()
+    assert chat_format is not None, "a caller that may be given messages says how they are rendered"
+    form, remarks = chat_format(), remarks or Remarks()
     try:
         chat = chat_of(messages_of(list(items), remarks, to_learn=False), getattr(prompt, "row", {}))
         is_open = chat.messages[-1].role == "assistant" and continued is not False

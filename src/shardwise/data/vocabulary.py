@@ -9,7 +9,7 @@ from pathlib import Path
 from shardwise.compat import Tokenizer
 from shardwise.data.chat.form import ChatFormat
 from shardwise.data.chat.template import Template
-from shardwise.data.readers.text_files import read_chunks
+from shardwise.data.readers.containers import TextFile
 from shardwise.data.tokenizing import added_around
 from shardwise.errors import ShardwiseError
 from shardwise.options.data import ReadingOptions
@@ -28,7 +28,7 @@ _OASST_TEMPLATE = (
 def template_named(name: str, tokenizer: Tokenizer, encoding: str = "utf-8") -> str:
     """Returns the text of Open-Assistant's template, or of a Jinja file."""
     if name != "oasst":
-        return "".join(read_chunks(Path(name), encoding))
+        return "".join(TextFile(Path(name)).chunks(encoding))
     starts = added_around(tokenizer)[0] == [tokenizer.bos_token_id]
     return ("{{ bos_token }}" if starts else "") + _OASST_TEMPLATE
 

@@ -12,10 +12,10 @@ from typing import Annotated, Any, Literal
 from annotated_types import Ge, Le
 from pydantic import AfterValidator, BeforeValidator, FiniteFloat, TypeAdapter, ValidationError
 
-from shardwise.errors import ShardwiseError, did_you_mean, first_line
+from shardwise.errors import ShardwiseError, did_you_mean
 from shardwise.options.base import Count, as_dtype_name, as_tuple, flag
+from shardwise.options.files import json_file
 from shardwise.options.training import OptimizerOptions
-from shardwise.sizes import MIB
 
 logger = logging.getLogger(__name__)
 
@@ -65,17 +65,10 @@ class DeepSpeedFile:
 
 
 def read_file(path: str) -> DeepSpeedFile:
-    try:
-        with Path(path).open("rb") as file:
-            text = file.read(MIB + 1)
-        if len(text) > MIB:
-            raise ValueError("it is larger than 1 MiB")
-        config = json.loads(text, object_pairs_hook=_without_repeats)
+    with json_file(Path(path), "DeepSpeed config", "Correct it.", pairs_hook=_without_repeats) as config:
         if not isinstance(config, dict):
             raise ValueError("it must be one JSON object, in braces")
         return DeepSpeedFile(path, dict(_flattened(config)))
-    except (OSError, ValueError, RecursionError) as error:
-        raise ShardwiseError(f"The DeepSpeed config {path} cannot be read: {first_line(error)}. Correct it.") from error
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

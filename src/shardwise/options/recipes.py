@@ -6,7 +6,6 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,10 @@ from shardwise.errors import ShardwiseError, did_you_mean
 from shardwise.options.base import flag, names_of, parse
 from shardwise.options.data import TemplateOptions
 from shardwise.options.deepspeed import batch_factors, with_config
+from shardwise.options.files import read_yaml
 from shardwise.options.launch import launched_rank
 from shardwise.options.model import spelt_out
-from shardwise.options.recipe_files import read_yaml
-from shardwise.options.training import NEEDS, RECIPE_VERSION, FamiliarOptions, SpeedOptions, TrainOptions
+from shardwise.options.training import NEEDS, RECIPE_VERSION, FamiliarOptions, SavingOptions, SpeedOptions, TrainOptions
 from shardwise.options.unused import changed, note_unused, note_unused_in_training, refuse_unused, unmet_in_training
 
 logger = logging.getLogger(__name__)
@@ -51,11 +50,6 @@ _PATHS = (
 _RIVALS = (("max_steps", "num_train_epochs"), ("warmup_steps", "warmup_ratio"))
 _OF_A_RECIPE = (("data", "dataset_name", "dataset_config"), *_RIVALS)
 _OF_A_RUN = (("strategy", "deepspeed", "device_map"), *_RIVALS)
-
-
-@dataclass(frozen=True)
-class _Negated:
-    no_merge: bool
 
 
 def shipped_recipes() -> list[str]:
@@ -169,20 +163,13 @@ def _without_unmet(options: TrainOptions, asked: Sequence[Mapping[str, Any]]) ->
 
 
 def _check_together(options: TrainOptions) -> None:
-    objective, holds_out = options.objective, options.eval_data or options.validation_split_percentage
+    objective = options.objective
     if options.model is None and not options.lora_init:
         raise ShardwiseError("Training needs --model. Give it, or a recipe that has it.")
     if not options.output_dir:
         raise ShardwiseError("Training needs --output-dir. Give it, or a recipe that has it.")
     if not (options.data or options.dataset_name):
         raise ShardwiseError("There is nothing to train on. Give --data or --dataset-name.")
-    if options.load_best_model_at_end and not holds_out:
-        raise ShardwiseError("--load-best-model-at-end needs --eval-data or --validation-split-percentage.")
-    if options.early_stopping_patience and not (options.eval_steps and holds_out):
-        raise ShardwiseError(
-            "--early-stopping-patience counts evaluations. Give --eval-steps, and --eval-data or "
-            "--validation-split-percentage."
-        )
     for name, needs in NEEDS.items():
         if needs.required and (objective == name) == (getattr(options, needs.required) in (None, ())):
             raise ShardwiseError(f"--objective {name} and {flag(needs.required)} go together. Give both or neither.")
@@ -207,7 +194,7 @@ def _check_together(options: TrainOptions) -> None:
 def _translated(values: dict[str, Any], processes: int) -> dict[str, Any]:
     familiar = parse(FamiliarOptions, {name: values.pop(name) for name in names_of(FamiliarOptions) if name in values})
     if "no_merge" in values:
-        merge = not parse(_Negated, {"no_merge": values.pop("no_merge") or False}).no_merge
+        merge = not parse(SavingOptions, {"merge": values.pop("no_merge")}).merge
         if values.setdefault("merge", merge) != merge:
             raise ShardwiseError("merge and no_merge disagree. Give one of them.")
     if familiar.bf16 or familiar.fp16:

@@ -94,7 +94,10 @@ def unmet_in_training(options: TrainOptions) -> Iterator[Unmet]:
         yield Unmet(all_but(LoraOptions, "lora_rank", "lora_init"), "lora_rank", "without --lora-rank")
     if not (options.eval_data or options.validation_split_percentage):
         when = "without --eval-data or --validation-split-percentage"
-        yield Unmet(["eval_steps", "eval_on_start", "metric"], "validation_split_percentage", when)
+        deciding = ["metric_for_best_model", "load_best_model_at_end", "early_stopping_patience"]
+        yield Unmet(["eval_steps", "eval_on_start", "metric", *deciding], "validation_split_percentage", when)
+    elif not options.eval_steps:
+        yield Unmet(["early_stopping_patience"], "eval_steps", "without --eval-steps")
     if options.optimizer != "adamw":
         yield Unmet(["adam_beta1", "adam_beta2"], "optimizer", f"with --optimizer {options.optimizer}")
     if not options.dataset_name:

@@ -1,6 +1,5 @@
 """Says where a model may run: the devices, their budgets, and any map in Accelerate's or `parallelize()`'s form."""
 
-import json
 import logging
 import os
 from collections import Counter
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 
 from shardwise.compat import Model
-from shardwise.errors import ShardwiseError, did_you_mean, first_line, some_of
+from shardwise.errors import ShardwiseError, did_you_mean, some_of
 from shardwise.machine import devices
 from shardwise.machine.capabilities import GPU, capabilities
 from shardwise.machine.cards import Card, cards_in
@@ -21,6 +20,7 @@ from shardwise.machine.devices import HOST, Hardware, Seat, device_name, identit
 from shardwise.machine.group import Group
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Structure, Unit, find_structure
+from shardwise.options.files import json_file
 from shardwise.options.model import ModelOptions
 from shardwise.options.training import TrainOptions
 from shardwise.planning.plan import DISK, Place, Places
@@ -29,7 +29,6 @@ from shardwise.sizes import GIB, format_size
 from shardwise.weights.sources import TensorSource
 
 logger = logging.getLogger(__name__)
-_MOST_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -169,21 +168,10 @@ def read_device_map(
 
 
 def _read_file(path: Path) -> list[tuple[Any, Any]]:
-    try:
-        with path.open("rb") as stream:
-            text = stream.read(_MOST_BYTES + 1)
-        if len(text) > _MOST_BYTES:
-            raise ValueError("it is over 4 MiB, which is the limit")
-        entries = json.loads(text, object_pairs_hook=tuple)  # keeps a key that is repeated
-    except RecursionError:
-        entries = None
-    except (OSError, ValueError) as error:
-        raise ShardwiseError(
-            f"The device map {path} cannot be read: {first_line(error)}.\nGive auto, or a JSON file."
-        ) from error
-    if not isinstance(entries, tuple) or any(isinstance(value, tuple) for _, value in entries):
-        raise _not_a_map(f"{path} is not a flat JSON object")
-    return list(entries)
+    with json_file(path, "device map", "Give auto, or a JSON file.", 4, tuple) as entries:  # a repeated key is kept
+        if not isinstance(entries, tuple) or any(isinstance(value, tuple) for _, value in entries):
+            raise _not_a_map(f"{path} is not a flat JSON object")
+        return list(entries)
 
 
 def _not_a_map(cause: str) -> ShardwiseError:

@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 
 from shardwise.data.chat.template import Template
 from shardwise.data.readers.rows import BadRow, Chat, Message, ToolCall
-from shardwise.data.tokens import Messages, encode_prompt
+from shardwise.data.tokens import Messages
 from shardwise.options.data import TemplateOptions
 from shardwise.tasks.generation import calls as reading
 from shardwise.tasks.generation.reply import ReplyParser
 from shardwise.tasks.generation.text import Transcript
+from tests.support.prompts import encode_prompt
 from tests.support.replies import ENDS, TEMPLATES, expecting, form_of, parsed, tokenizer_for, trl_tokenizer
 
 _TYPES = {"code": "string", "count": "integer", "deep": "object", "on": "boolean", "zip": "string"}

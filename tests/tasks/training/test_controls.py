@@ -62,7 +62,7 @@ def test_patience_ends_the_run_as_finished(job):
     }
     assert shardwise.train(**settings).metrics[-1]["step"] == 3
     assert shardwise.train(**settings, resume=True).metrics[-1]["step"] == 3
-    with pytest.raises(ShardwiseError, match="counts evaluations"):
+    with pytest.raises(ShardwiseError, match="--early-stopping-patience has no effect without --eval-steps"):
         shardwise.train(**settings | {"eval_steps": None})
 
 

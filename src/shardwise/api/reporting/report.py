@@ -6,7 +6,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +33,9 @@ _OF_OBJECTIVES = {
     "reward_std": "Standard deviation of a prompt's rewards",
     "completion_length": "Completion length",
 }
+_LOADER = jinja2.PackageLoader("shardwise.api.reporting", "")
+_PAGES = jinja2.Environment(loader=_LOADER, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+_PAGES.filters |= {"size": format_size, "grouped": "{:,}".format}
 
 
 class Curve:
@@ -95,14 +97,6 @@ def chart(title: str, curves: Mapping[str, Curve]) -> Chart | None:
     return Chart(title, drawn, Axis.over([0, *steps], least_step=1), Axis.over(values))
 
 
-@cache
-def _template() -> jinja2.Template:
-    loader = jinja2.PackageLoader("shardwise.api.reporting", "")
-    pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    pages.filters |= {"size": format_size, "grouped": "{:,}".format}
-    return pages.get_template("report.html.jinja")
-
-
 @dataclass
 class Report:
     folder: Path
@@ -134,9 +128,9 @@ class Report:
 
     def write(self) -> None:
         recipe = yaml.safe_dump(dict(self.settings), sort_keys=False, allow_unicode=True)
-        answers = read_metrics(self.folder / ANSWERS_FILE)
+        answers, template = read_metrics(self.folder / ANSWERS_FILE), _PAGES.get_template("report.html.jinja")
         charts = list(filter(None, self._charts(answers[-1]["scores"] if answers else {})))
-        page = _template().render(run=self, charts=charts, places=placements(self.plan), recipe=recipe, answers=answers)
+        page = template.render(run=self, charts=charts, places=placements(self.plan), recipe=recipe, answers=answers)
         try:
             atomic.write_text(self.folder / "report.html", page)
         except ShardwiseError as error:  # such as a full disk; training reports that when its own writes fail

@@ -113,8 +113,8 @@ def _with_results_apart(item: Any) -> list[Any]:
     return [*apart, *[{**item, "content": rest}] * bool(rest)] if results else [item]
 
 
-class _Fields:
-    """Holds a message's values, by their keys in any letter case. Those that are never taken get a note."""
+class Fields:
+    """Holds the values of a message or a prompt's row, by keys in any letter case. Those never taken get a note."""
 
     def __init__(self, item: Mapping[Any, Any]) -> None:
         self.left = {plain(key): (key, value) for key, value in item.items() if value is not None}
@@ -132,13 +132,13 @@ def message_of(item: Any, remarks: Remarks, *, to_learn: bool = True, read_elsew
     if not isinstance(item, Mapping):
         raise BadRow(f"the message {item!r:.40} has no role and content")
     refuse_media(item.items(), "a message")
-    fields = _Fields(item)
+    fields = Fields(item)
     names, given = list(fields.left), fields.take("role", "from")
     if given is None and str(fields.get("type")).startswith(_CALL):  # an item of OpenAI's Responses API
         given = fields.take("type")
     content = fields.take("content", "value", "text", "output")
     if given == _CALL and content is None:
-        content, fields = item, _Fields({})
+        content, fields = item, Fields({})
     if given is None or (content is None and not {"tool_calls", _CALL, *_REASONING} & set(names)):
         raise BadRow(f"a message needs a role and content, and has {some_of(names, 6) or 'nothing'}")
     if plain(given) not in _ROLES:
@@ -158,7 +158,7 @@ def message_of(item: Any, remarks: Remarks, *, to_learn: bool = True, read_elsew
     return message
 
 
-def _is_learned(role: str, fields: _Fields, remarks: Remarks) -> bool:
+def _is_learned(role: str, fields: Fields, remarks: Remarks) -> bool:
     learned = role == "assistant"
     for name in ("weight", "loss_weight"):
         if fields.get(name) in ((0, 1) if learned else (0,)):
@@ -177,7 +177,7 @@ def _result(content: Any, remarks: Remarks) -> str:
     return text_of(content, "tool's result", remarks)
 
 
-def _reply(content: Any, fields: _Fields, remarks: Remarks, *, is_call: bool) -> Message:
+def _reply(content: Any, fields: Fields, remarks: Remarks, *, is_call: bool) -> Message:
     thoughts = [fields.take(name) for name in _REASONING if isinstance(fields.get(name), str | list)]
     reasoning = next(filter(None, (text_of(each, "reasoning", remarks) for each in thoughts)), "")
     calls = [call for name in ("tool_calls", _CALL) if name in fields.left for call in calls_of(fields.take(name))]

@@ -4,7 +4,7 @@ import json
 import math
 import sqlite3
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 from shardwise.data.forms.messages import message_of
@@ -19,17 +19,6 @@ _OF_THE_TREE = ("message_id", "parent_id", "replies", "rank", "deleted", "review
 
 def message_in_tree(node: Node, remarks: Remarks) -> Message:
     return message_of(node, remarks, read_elsewhere=_OF_THE_TREE)
-
-
-@contextmanager
-def _on_disk() -> Iterator[None]:
-    try:
-        yield
-    except sqlite3.OperationalError as error:
-        raise ShardwiseError(
-            f"Open-Assistant's messages cannot be kept in a temporary file: {error}.\n"
-            "Free some space, or set TMPDIR to a folder that has some."
-        ) from error
 
 
 def _rank(node: Node) -> float:
@@ -76,7 +65,7 @@ def paths_through(node: Node, top_k: int) -> list[list[Node]]:
     return [[node, *path] for path in below] or ([[node]] if is_reply else [])
 
 
-class FlatMessages:
+class FlatMessages(AbstractContextManager["FlatMessages"]):
     """Holds messages on disk until all have come, as a reply may be anywhere in the file."""
 
     def __init__(self) -> None:
@@ -87,19 +76,21 @@ class FlatMessages:
 
     def add(self, where: str, row: Node, remarks: Remarks) -> None:
         text = message_in_tree({"role": row["role"], "text": row["text"]}, remarks).content
-        parent = str(row.get("parent_id") or "")
+        name, parent = str(row["message_id"]), str(row.get("parent_id") or "")
         body = json.dumps({**row, "text": text}, default=str)
         try:
-            with _on_disk():
-                self._database.execute(
-                    "INSERT INTO messages VALUES (?, ?, ?, ?)", (str(row["message_id"]), parent, where, body)
-                )
+            self._database.execute("INSERT INTO messages VALUES (?, ?, ?, ?)", (name, parent, where, body))
         except sqlite3.IntegrityError:
-            raise BadRow(f"the message_id {row['message_id']} is used twice") from None
+            raise BadRow(f"the message_id {name} is used twice") from None
         self.count += 1
 
-    def close(self) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self._database.close()
+        if isinstance(error, sqlite3.OperationalError) and self.count:  # otherwise it is from the user's own database
+            raise ShardwiseError(
+                f"Open-Assistant's messages cannot be kept in a temporary file: {error}.\n"
+                "Free some space, or set TMPDIR to a folder that has some."
+            ) from error
 
     def tree(self, identifier: str, body: str) -> Node:
         children = list(self.children(identifier)) if identifier else []
@@ -107,7 +98,4 @@ class FlatMessages:
 
     def children(self, parent: str) -> Iterator[tuple[str, str, str]]:
         """Yields the id, place in the file and body of each reply to a message. The roots have an empty `parent`."""
-        with _on_disk():
-            yield from self._database.execute(
-                "SELECT id, place, body FROM messages WHERE parent = ? ORDER BY rowid", (parent,)
-            )
+        return self._database.execute("SELECT id, place, body FROM messages WHERE parent = ? ORDER BY rowid", (parent,))

@@ -1,6 +1,5 @@
 """Reads preference pairs, and the prompts that a model answers by itself."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -100,7 +99,7 @@ def prompt_of(form: str, row: Mapping[str, Any], others: Mapping[Any, Any], want
     if wanted == "answers" or (answer is not None and "reference" not in columns):
         columns["reference"] = columns.get("reference") if answer is None else reference_of(answer, remarks)
     prompt = given if isinstance(given, str) else chat_of(messages_of(given, remarks, to_learn=False), row)
-    return Prompt(prompt, _as_json({**columns, "prompts": given}))
+    return Prompt(prompt, columns | {"prompts": given})
 
 
 def _prompt_and_answer(row: Mapping[str, Any], remarks: Remarks) -> tuple[str | list[Any], Any]:
@@ -118,7 +117,3 @@ def _prompt_and_answer(row: Mapping[str, Any], remarks: Remarks) -> tuple[str | 
     turns = [{"role": "system", "content": each.content} for each in system_of(row, remarks)] + as_turns(given, "user")
     end = last_turn(turns)
     return turns[:end], turns[end:] or None if answer is None else answer
-
-
-def _as_json(row: Mapping[str, Any]) -> Any:
-    return json.loads(json.dumps(row, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)))

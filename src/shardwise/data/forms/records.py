@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +14,7 @@ from shardwise.data.forms.values import parsed, refuse_media, truth_of
 from shardwise.data.readers.containers import TextFile, parts_of
 from shardwise.data.readers.json_rows import unwrapped
 from shardwise.data.readers.parlai import Episode, unmarked
-from shardwise.data.readers.rows import BadRow, Chat, IsPair, PairsGiven, Record, Row, Wanted
+from shardwise.data.readers.rows import BadRow, Chat, IsPair, Record, Row, Wanted
 from shardwise.data.remarks import Remarks, plain
 from shardwise.errors import ShardwiseError
 from shardwise.options.data import ReadingOptions
@@ -57,16 +56,15 @@ class RowCounts:
     def bad(self, where: str, error: BadRow | RecursionError, rows: int = 1) -> None:
         problem = f"{where}: {_TOO_DEEP if isinstance(error, RecursionError) else error}."
         if not self.skip_bad_rows:
-            if isinstance(error, IsPair):
-                raise PairsGiven(problem) from None
-            raise ShardwiseError(f"{problem}\nCorrect the row, or pass --skip-bad-rows.") from None
+            remedy = "" if isinstance(error, IsPair) else "\nCorrect the row, or pass --skip-bad-rows."
+            raise ShardwiseError(problem + remedy) from error
         self.dropped["bad row"] += rows
         self.first_bad = self.first_bad or problem
 
 
 def read_entries(source: Any, options: ReadingOptions, tally: RowCounts) -> Iterator[Entry]:
     recogniser = Recogniser(options.column_names(), tally.wanted)
-    with closing(FlatMessages()) as flat:  # a tree's messages may be in several files
+    with FlatMessages() as flat:  # a tree's messages may be in several files
         for part in parts_of(source, options.encoding, recogniser.knows, tally.remarks):
             if isinstance(part, TextFile):
                 if tally.wanted != "replies":

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,12 @@ from shardwise.data.readers.table_rows import (
     unpadded,
     unpadded_row,
 )
-from shardwise.data.readers.text_files import open_text, read_chunks
+from shardwise.data.readers.text_files import open_text
 from shardwise.data.remarks import Remarks
 from shardwise.errors import ShardwiseError, first_line, import_extra
 from shardwise.formats.checkpoint import RUN_FILE
 
+_CHUNK = 1 << 16
 _JSON = (".json", ".jsonl", ".ndjson")
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 _READ_IN_FOLDERS = (*_JSON, *_DELIMITERS, ".parquet", ".txt", ".text", ".md")
@@ -68,10 +70,9 @@ class TextFile:
     stop: int | None = None
 
     def chunks(self, encoding: str) -> Iterator[str]:
-        done = 0
-        for chunk in read_chunks(self.path, encoding):
-            yield chunk[max(self.start - done, 0) : None if self.stop is None else max(self.stop - done, 0)]
-            done += len(chunk)
+        with open_text(self.path, encoding) as stream:
+            for done, chunk in zip(count(0, _CHUNK), iter(partial(stream.read, _CHUNK), "")):
+                yield chunk[max(self.start - done, 0) : None if self.stop is None else max(self.stop - done, 0)]
 
 
 def kind_of(path: Path) -> str:
@@ -131,13 +132,11 @@ def parts_of(
     if isinstance(source, str | os.PathLike | Files):
         paths = source.paths if isinstance(source, Files) else files_of(source)
         yield from (read_file(path, encoding, known, remarks) for path in paths)
-    elif isinstance(source, HubDataset):
-        rows = _from_hub(source)
-        yield _numbered(source.name, map(partial(unpadded_row, features=rows.features), rows))
     elif hasattr(source, "itertuples"):  # a pandas frame, which iterates over its column names
         yield _numbered("data", map(_from_pandas, source.to_dict("records")))
-    elif hasattr(source, "features"):
-        yield _numbered("data", map(partial(unpadded_row, features=source.features), source))
+    elif isinstance(source, HubDataset) or hasattr(source, "features"):
+        name, rows = (source.name, _from_hub(source)) if isinstance(source, HubDataset) else ("data", source)
+        yield _numbered(name, map(partial(unpadded_row, features=rows.features), rows))
     elif isinstance(source, Iterable) and not isinstance(source, Mapping):
         yield _numbered("data", source)
     else:
@@ -168,7 +167,7 @@ def read_file(path: Path, encoding: str, known: Callable[[str], bool], remarks: 
 def apparent_kind(path: Path, encoding: str, known: Callable[[str], bool]) -> str | None:
     """Returns the ending that the content suggests: .jsonl for JSON with known keys, .json for other JSON, or .csv."""
     with open_text(path, encoding) as stream:
-        beginning = stream.read(1 << 16)
+        beginning = stream.read(_CHUNK)
     if _JSON_START.match(beginning):
         return ".jsonl" if has_known_key(beginning, lambda key: known(key) or key == "role") else ".json"
     lines = [line for line in beginning.split("\n") if line.strip()][:ROWS_BEFORE_HEADER]

@@ -20,10 +20,6 @@ class IsPair(BadRow):
     """A row is a preference pair, and the objective takes none."""
 
 
-class PairsGiven(ShardwiseError):
-    """Refuses a file whose rows are pairs, so that a caller can read it again as pairs."""
-
-
 class Row(NamedTuple):
     where: str
     value: Any

@@ -12,7 +12,6 @@ from typing import IO
 from shardwise.data.readers.rows import ROW_LIMIT, too_large
 from shardwise.errors import ShardwiseError, first_line
 
-_CHUNK = 1 << 16
 _HIGH_BYTES = re.compile("[\x00-\x08\x0e-\x1a]")  # what UTF-16 has beside each letter of most alphabets
 
 
@@ -44,12 +43,6 @@ def open_text(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
 def is_wide_text(beginning: str) -> bool:
     """UTF-16 without a byte-order mark is often valid UTF-8, in which every other character is NUL."""
     return 20 * len(_HIGH_BYTES.findall(beginning)) > len(beginning)
-
-
-def read_chunks(path: Path, encoding: str = "utf-8") -> Iterator[str]:
-    with open_text(path, encoding) as stream:
-        while chunk := stream.read(_CHUNK):
-            yield chunk
 
 
 def bounded_lines(stream: IO[str], path: Path | str) -> Iterator[str]:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from shardwise.compat import Tokenizer
 from shardwise.errors import ShardwiseError, first_line, import_extra, some_of
+from shardwise.options.files import json_file
 from shardwise.sizes import KIB, MIB, format_size
 
 logger = logging.getLogger(__name__)
@@ -54,7 +55,8 @@ def read_schema(given: Any) -> dict[str, Any]:
     """Reads a schema from a file or a mapping. OpenAI's `response_format` may be around it."""
     name = "json_schema"
     if isinstance(given, str | os.PathLike):
-        name, given = os.fspath(given), _parsed(os.fspath(given))
+        with json_file(Path(given), "schema", "Give --json-schema the name of a JSON file.") as found:
+            name, given = os.fspath(given), found
     for wrapper in ("json_schema", "schema"):
         if isinstance(given, Mapping) and isinstance(given.get(wrapper), Mapping) and "properties" not in given:
             given = given[wrapper]
@@ -65,20 +67,6 @@ def read_schema(given: Any) -> dict[str, Any]:
             'Give one such as {"type": "object", "properties": {"name": {"type": "string"}}}.'
         )
     return dict(given)
-
-
-def _parsed(name: str) -> Any:
-    try:
-        with Path(name).expanduser().open("rb") as stream:
-            text = stream.read(_LARGEST + 1)
-        if len(text) > _LARGEST:
-            raise ValueError(f"it is larger than {format_size(_LARGEST)}")
-        return json.loads(text)
-    except (OSError, ValueError, RecursionError) as error:
-        raise ShardwiseError(
-            f"The schema {name!r:.80} cannot be read: {getattr(error, 'strerror', None) or first_line(error)}.\n"
-            "Give --json-schema the name of a JSON file."
-        ) from error
 
 
 def schema_vocabulary(tokenizer: Tokenizer, size: int, end_tokens: Sequence[int]) -> Any:

@@ -1,8 +1,10 @@
-"""Reads a recipe's YAML, within bounds on its size and without YAML's surprises."""
+"""Reads the files of settings that options name, within bounds on their size and without YAML's surprises."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,8 @@ from typing import Any
 import yaml
 
 from shardwise.errors import ShardwiseError, first_line
+from shardwise.sizes import MIB
 
-_MOST_BYTES = 1 << 20
 _MOST_VALUES = 100_000
 _DEEPEST = 20
 _FORM = "Write one `option: value` on each line."
@@ -31,13 +33,27 @@ _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.number)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)  # a run may be named by its date
 
 
+def _bytes_of(path: Path, most_mib: int = 1) -> bytes:
+    with path.expanduser().open("rb") as stream:
+        if len(text := stream.read(most_mib * MIB + 1)) > most_mib * MIB:
+            raise OSError(f"it is over {most_mib} MiB, which is the limit")
+    return text
+
+
+@contextmanager
+def json_file(path: Path, kind: str, remedy: str, most_mib: int = 1, pairs_hook: Any = None) -> Iterator[Any]:
+    """Gives the file's value to a block, whose own ValueError is also reported as a fault of the file."""
+    try:
+        yield json.loads(_bytes_of(path, most_mib), object_pairs_hook=pairs_hook)
+    except (OSError, ValueError, RecursionError) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise ShardwiseError(f"The {kind} {path!s:.200} cannot be read: {cause}.\n{remedy}") from error
+
+
 def read_yaml(path: Path, option_name: Callable[[object], str]) -> dict[str, Any]:
     """Returns the file's options, under the names that `option_name` gives them."""
     try:
-        with path.open("rb") as stream:
-            text = stream.read(_MOST_BYTES + 1)
-        if len(text) > _MOST_BYTES:
-            raise ShardwiseError(f"{path} is over 1 MiB, which is the limit for a recipe. Data goes after --data.")
+        text = _bytes_of(path)
         _check_count(text.count(b",") + text.count(b"- "), path)  # parsing too many takes many seconds
         tree = yaml.compose(text, _Loader)
         if not isinstance(tree, yaml.MappingNode):
