@@ -1,6 +1,6 @@
 """Reads data for a model, in the one way that training, evaluation and `shardwise data` share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -113,6 +113,8 @@ def training_data(
 
 def _questions(held_out: Dataset, options: TrainOptions, builder: ExampleBuilder, scratch: Path | None) -> Dataset:
     """Reads a source again. If it was split, the first reading's rule picks the rows, so none was trained on."""
+    if isinstance(held_out.given, Iterator):
+        raise ShardwiseError("--metric reads the held-out rows again, which a generator does not allow. Give a list.")
     percentage = options.validation_split_percentage if held_out.split else 0
     (found,) = read_datasets(
         [held_out.given], options, builder.within(wanted="answers"), scratch, percentage=percentage

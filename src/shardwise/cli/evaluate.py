@@ -16,6 +16,7 @@ from shardwise.cli.starting import Command
 from shardwise.data.dataset import rows_in
 from shardwise.data.prompt_files import row_to_score
 from shardwise.data.readers.containers import TextFile, files_of
+from shardwise.errors import ShardwiseError
 from shardwise.machine.group import Group
 from shardwise.machine.spool import Spool
 from shardwise.options.data import ReadingOptions
@@ -68,15 +69,17 @@ def on_metrics(
     """Runs a job of `generate` for each model in turn, on the same rows."""
     jobs = [(command.model, files.output)]
     if files.compare:
-        open_model(files.compare, command.loading, weights=False)  # a bad name is refused before any work
         jobs.append((files.compare, files.output and files.output.with_stem(f"{files.output.stem}.compare")))
-    for model, output in jobs:
+    lacking = []
+    for model, output in reversed(jobs):  # both are checked before any work, and the first then reads the rows
         _check_output(group, output, files, files_named(model, reading, search, command.loading))
-    builder = example_builder_for(open_model(command.model, command.loading, weights=False), reading).within(
-        wanted="answers"
-    )
+        opened = open_model(model, command.loading, weights=False)
+        lacking += [] if opened.tokenizer.chat_template or reading.chat_template != "auto" else [model]
+    builder = example_builder_for(opened, reading).within(wanted="answers")
     sources = evaluation_data(builder, files.data, reading, files.split, files.validation_split_percentage)
-    del builder  # its tokenizer would take from the budget
+    if lacking and (builder.vocabulary.has_chats or search.system):
+        raise ShardwiseError(f"{lacking[0]} has no chat template. Give oasst or a Jinja file as --chat-template.")
+    del opened, builder  # their tokenizer would take from the budget
     metrics, rows = Rewards(files.metric, "--metric", sources), Spool(map(row_to_score, rows_in(sources)))
     scores = [Scores(metrics, sources) for _ in jobs]
     for (model, output), each in zip(jobs, scores, strict=True):

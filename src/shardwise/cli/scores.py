@@ -10,7 +10,9 @@ from statistics import fmean, stdev
 from typing import Any
 
 from shardwise.data.dataset import Dataset, rows_in
+from shardwise.data.forms.messages import are_messages, reference_of
 from shardwise.data.readers.rows import ToolCall
+from shardwise.data.remarks import Remarks
 from shardwise.tasks.generation.completions import assistant_message
 from shardwise.tasks.training.objectives.rewards import Rewards
 
@@ -33,9 +35,8 @@ class Scores:
         for name, score in line["scores"].items():
             self.values[name].append(nan if score is None else score)
         if len(self.wrong) < 3 and any(values[-1] < 1 for values in self.values.values()):
-            first = completions[0]
-            cut = " (cut short by --max-new-tokens)" if first["finish_reason"] == "length" else ""
-            texts = (json.dumps(x, ensure_ascii=False) for x in (row["prompts"], row["reference"], _for_rewards(first)))
+            cut = " (cut short by --max-new-tokens)" if completions[0]["finish_reason"] == "length" else ""
+            texts = map(_last_said, (row["prompts"], row["reference"], _for_rewards(completions[0])))
             self.wrong.append("Row {}: {:.200}\n  wanted {:.200}\n  got    {:.200}{}".format(number, *texts, cut))
         return line
 
@@ -44,6 +45,11 @@ def _for_rewards(completion: dict[str, Any]) -> Any:
     """Returns the text, or for a chat a list of one message."""
     text, calls = completion["text"], [ToolCall(**call) for call in completion.get("tool_calls", ())]
     return [assistant_message(text, completion["reasoning"], calls)] if "tool_calls" in completion else text
+
+
+def _last_said(value: Any) -> str:
+    """Shows a chat by its last message, and a plain message by its text."""
+    return json.dumps(reference_of(value[-1:], Remarks()) if are_messages(value) else value, ensure_ascii=False)
 
 
 def _estimate(scores: Iterable[float | None]) -> dict[str, float | None]:
@@ -62,5 +68,5 @@ def report(models: Sequence[Scores], as_json: bool) -> None:
     for name, values in own.values.items():
         shown = [" +- ".join(f"{x:.4f}" for x in each[name].values() if x is not None) for each in found.values()]
         compared = f", against {shown[1]}: a difference of {shown[2]}" if models[1:] else ""
-        lines.append(f"{name} {shown[0] or 'applies'} on {sum(not isnan(x) for x in values):,} rows{compared}")
+        lines.append(f"{name} {shown[0] or 'has no mean'} on {sum(not isnan(x) for x in values):,} rows{compared}")
     print(json.dumps(found) if as_json else "\n".join(lines))

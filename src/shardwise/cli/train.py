@@ -21,6 +21,7 @@ def run(group: Group, command: Command, options: TrainOptions) -> None:
         if reporting.json:
             print(json.dumps({"output_dir": str(finished.output_dir), **exported, "last_step": last}))
             return
-        losses = "".join(f", {name} {exported[name]:.4f}" for name in _SHOWN if name in exported)
+        scores = [f"eval_{name.rpartition(':')[2]}" for each in options.metric for name in each.split(",")]
+        losses = "".join(f", {name} {exported[name]:.4f}" for name in (*_SHOWN, *scores) if name in exported)
         best = "" if finished.exported_step == last else f", and exported the best: step {finished.exported_step}"
         print(f"Trained to step {last}{best}{losses}. The result is in {finished.output_dir}.")

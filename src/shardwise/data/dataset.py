@@ -61,11 +61,12 @@ class Dataset:
 
     def summary(self) -> str:
         tally, examples = self.tally, self.examples
+        noun = "prompts for --metric" if tally.wanted == "answers" else "examples"
         duplicates = examples.groups - len(numpy.unique(examples.hashes))
         dropped = "".join(f", {count:,} dropped ({reason})" for reason, count in tally.dropped.items())
         return printable(
             f"{self.name}: {tally.read:,} rows read, {tally.used:,} used{dropped}. "
-            f"{len(examples):,} examples, {tally.cut:,} cut; {examples.tokens:,} tokens, {examples.targets:,} "
+            f"{len(examples):,} {noun}, {tally.cut:,} cut; {examples.tokens:,} tokens, {examples.targets:,} "
             "supervised; "
             f"mean length {examples.tokens / max(len(examples), 1):.0f}, longest {examples.longest}."
             + (f"\nRows that duplicate an earlier one: {duplicates:,}." if duplicates else "")

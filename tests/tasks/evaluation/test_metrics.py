@@ -81,9 +81,9 @@ def plain_scores(folder):
             same_json = False
         found.append(
             {
-                "exact_match": float(text == wanted),
-                "contains": float(wanted in text),
-                "json_match": float(same_json),
+                "exact_match": float(text == wanted) if wanted else None,
+                "contains": float(wanted in text) if wanted else None,
+                "json_match": float(same_json) if wanted else None,
                 "tool_match": float(calls == [call["function"] for call in reply.get("tool_calls", [])]),
                 "functions.py:brevity": row["weight"] / len(ids) if "weight" in row else None,
             }
@@ -124,7 +124,7 @@ def files(checkpoint, tmp_path_factory):
 @pytest.fixture(scope="module")
 def expected(files):
     tuned, base = plain_scores(files / "run/model"), plain_scores(files / "base")
-    assert all(len({row[name] for row in tuned}) > 1 for name in tuned[0]), "equal scores would prove little"
+    assert all(len({row[name] for row in tuned} - {None}) > 1 for name in tuned[0]), "equal scores would prove little"
     return tuned, base
 
 
@@ -176,12 +176,19 @@ def test_two_processes_give_the_same_scores_also_resumed(two, files, job, expect
         written(tmp_path / "out.jsonl", lines_in(tmp_path / "out.jsonl")[:2])
 
 
+@pytest.mark.slow
+def test_a_metric_that_fails_in_the_first_process_ends_them_all(command, job):
+    status, _, errors = command(*job[:4], "--metric", "functions.py:broken", "--processes", 2)
+    assert status == 2 and "broken raised ZeroDivisionError" in errors
+
+
 def test_a_streamed_model_shows_its_wrong_rows_and_its_means(command, job, expected, tmp_path):
     (tmp_path / "map.json").write_text('{"": "disk"}')
     status, output, _ = command(*job[:6], *job[-2:], "--device-map", tmp_path / "map.json")
-    scores = [row["exact_match"] for row in expected[0]]
+    scores = [row["exact_match"] for row in expected[0] if row["exact_match"] is not None]
+    assert 'Row 2: "A"\n  wanted "fox"\n  got    "red fox"\n' in output
     assert (status, re.findall(r"^Row (\d)", output, re.MULTILINE)) == (0, ["2", "3", "5"])
-    assert f"exact_match {statistics.mean(scores):.4f} +- {statistics.stdev(scores) / 7**0.5:.4f} on 7 rows" in output
+    assert f"exact_match {statistics.mean(scores):.4f} +- {statistics.stdev(scores) / 5**0.5:.4f} on 5 rows" in output
 
 
 @pytest.mark.parametrize(
@@ -210,9 +217,10 @@ def test_each_form_of_row_is_asked_without_its_answer(command, job, tmp_path, ro
     ("rows", "options", "cause"),
     [
         ([{"prompt": "A"}], "--metric contains", "no row has one"),
+        ([{"prompt": "A", "completion": ""}], "--metric contains", "no row has one"),
         ([{"text": "A"}], "--metric contains", "hold no prompt, which --metric needs"),
         ([{"message_tree_id": "1", "prompt": {"role": "prompter", "text": "A"}}], "--metric contains", "a tree"),
-        (TAUGHT, "--metric exact", "exact names no"),
+        (TAUGHT, "--metric exact", "exact names no function. Give --metric as FILE.py:NAME, or exact_match, contains"),
         (TAUGHT, "--metric functions.py:broken", "broken raised ZeroDivisionError"),
         (TAUGHT, "--metric contains --compare ./missing", "missing"),
         (TAUGHT, "--compare base", "no effect without --metric"),
@@ -222,6 +230,18 @@ def test_each_form_of_row_is_asked_without_its_answer(command, job, tmp_path, ro
 def test_what_cannot_be_scored_is_refused(command, job, tmp_path, rows, options, cause):
     status, _, errors = command(*job[:3], written(tmp_path / "rows.jsonl", rows), *options.split())
     assert status == 2 and cause in errors, errors
+
+
+def test_a_model_to_compare_that_has_no_template_is_refused_before_any_work(command, job, checkpoint):
+    status, _, errors = command(*job, "--compare", checkpoint("gpt2"))
+    assert (status, "Plan:" in errors) == (2, False) and f"{checkpoint('gpt2')} has no chat template" in errors
+
+
+def test_a_second_reference_is_named_and_a_prompt_that_fills_the_length_is_dropped(command, job, tmp_path):
+    rows = [{"prompt": "A", "completion": "b", "reference": "c"}, {"prompt": "AAAA", "completion": "b"}]
+    job[3] = written(tmp_path / "rows.jsonl", rows)
+    _, output, errors = command(*job[:6], "--max-length", 4, "--max-new-tokens", 1)
+    assert "not used: 'reference'" in errors and "1 dropped (the prompt is too long)" in errors and '"b"' in output
 
 
 def call(name, **arguments):
@@ -289,7 +309,7 @@ def forgetting(files, tmp_path):
 @pytest.mark.parametrize(
     ("ranks", "changes"),
     [
-        (None, {"dropout": 0.2}),
+        pytest.param(None, {"dropout": 0.2}, marks=pytest.mark.slow),
         ("two", {}),
         pytest.param(None, {"lora_rank": 2, "device_map": {"": "disk"}}, marks=pytest.mark.slow),
     ],
@@ -340,6 +360,14 @@ def test_a_split_is_scored_on_the_rows_that_training_held_out(command, checkpoin
 
 
 @pytest.mark.steps_only
+def test_the_closing_line_has_the_scores(command, job, tmp_path):
+    data = ["--data", written(tmp_path / "rows.jsonl", TAUGHT), "--eval-data", job[3], "--max-steps", 1]
+    scoring = ["--metric", "contains,functions.py:brevity", "--max-completion-length", 1]
+    _, output, _ = command("train", "--model", "run", "--output-dir", tmp_path / "run", *data, *scoring)
+    assert re.search(r"eval_loss [\d.]+, eval_contains [\d.]+, eval_brevity 3.8000\.", output)
+
+
+@pytest.mark.steps_only
 def test_a_built_in_metric_is_a_reward(forgetting):
     torch.manual_seed(0)
     rewarded = {"objective": "grpo", "reward_funcs": "exact_match,contains", "temperature": 0.01, "num_generations": 2}
@@ -352,6 +380,7 @@ def test_a_built_in_metric_is_a_reward(forgetting):
     [
         ({"metric_for_best_model": "exact_match"}, "cannot be exact_match"),
         ({"metric": "functions.py:loss"}, "Two figures would be called eval_loss"),
+        ({"eval_data": iter(TAUGHT)}, "a generator does not allow"),
         ({"strategy": "fsdp"}, "Use --strategy ddp"),
         ({"metric": "functions.py:broken"}, "after step 0, which is saved: .*ZeroDivisionError"),
     ],

@@ -97,6 +97,7 @@ def prompt_of(form: str, row: Mapping[str, Any], others: Mapping[Any, Any], want
     columns = {str(key): value for key, value in others.items()}
     columns |= {key: row[key] for key in ("tools", "chat_template_kwargs") if key in row}
     if wanted == "answers" or (answer is not None and "reference" not in columns):
+        remarks.unused([] if answer is None else [("reference", columns.get("reference"))])
         columns["reference"] = columns.get("reference") if answer is None else reference_of(answer, remarks)
     prompt = given if isinstance(given, str) else chat_of(messages_of(given, remarks, to_learn=False), row)
     return Prompt(prompt, columns | {"prompts": given})

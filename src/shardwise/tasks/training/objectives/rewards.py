@@ -55,8 +55,9 @@ _BUILT_IN: dict[str, Callable[[Any, Any], bool]] = {
 
 
 def _matches(name: str, completions: list[Any], reference: list[Any]) -> list[bool | None]:
-    pairs = zip(completions, reference, strict=True)
-    return [None if wanted is None else _BUILT_IN[name](answer, wanted) for answer, wanted in pairs]
+    """Only `tool_match` applies to a reference without text, which every answer would contain."""
+    applies = (each is not None and (name == "tool_match" or _text(each)) for each in reference)
+    return [_BUILT_IN[name](*pair) if has else None for has, *pair in zip(applies, completions, reference, strict=True)]
 
 
 class Rewards:
@@ -66,10 +67,12 @@ class Rewards:
         given = [part for each in given for part in (re.split(comma, each) if isinstance(each, str) else [each])]
         self.names = [each if isinstance(each, str) else name_of(each) for each in given]
         self.keys = [f"eval_{name.rpartition(':')[2]}" for name in self.names]  # in a run's metrics
-        built_in = [each for each in given if each in [*_BUILT_IN]]
+        built_in = [each for each in given if isinstance(each, str) and ":" not in each]
+        if name := next((each for each in built_in if each not in _BUILT_IN), None):
+            raise ShardwiseError(f"{name} names no function. Give {flag} as FILE.py:NAME, or {', '.join(_BUILT_IN)}.")
         self._functions = functions_named([partial(_matches, x) if x in built_in else x for x in given], flag)
         self._columns = dict.fromkeys(name for row in rows_in(sources) for name in row) if given else {}
-        if built_in and all(row.get("reference") is None for row in rows_in(sources)):
+        if built_in and all(row.get("reference") in (None, "") for row in rows_in(sources)):
             raise ShardwiseError(
                 f"{built_in[0]} compares an answer with its row's reference, and no row has one.\n"
                 "End each chat with the assistant's turn, or name the column, as in --columns completion=answer."
