@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-from collections.abc import Iterable
 from pathlib import Path
 
 from shardwise import __version__
@@ -33,17 +32,12 @@ def open_prefix_folder(path: Path, model: LoadedModel, most_bytes: int | None) -
         path.chmod(0o700)
         room = free_disk_space(path) + sum(each.stat().st_size for each in path.glob(PATTERN))
     # A model's identity reads only some rows of each matrix, and a change to any other must be a miss too.
-    versions = sorted(_versions(model.spec.sources.values()))
+    leaves = (each for source in model.spec.sources.values() for each in source.walk() if not each.inner)
+    versions = sorted(set(map(_version, leaves)))
     identity = json.dumps([__version__, model_identity(model.spec, None), str(model.dtype), versions], sort_keys=True)
     return PrefixFolder(path.resolve(), identity, room // 2 if most_bytes is None else most_bytes)
 
 
-def _versions(sources: Iterable[TensorSource]) -> set[str]:
-    """Returns the size and time of each file of weights, and a hash of each weight that is in no file."""
-    found = set[str]()
-    for each in sources:
-        if each.inner:
-            found |= _versions(each.inner)
-        else:
-            found.add(str(each.file.version) if isinstance(each, FileTensor) else digest_of(each, None).hex())
-    return found
+def _version(source: TensorSource) -> str:
+    """Returns the size and time of a weight's file, or a hash of a weight that is in no file."""
+    return str(source.file.version) if isinstance(source, FileTensor) else digest_of(source, None).hex()

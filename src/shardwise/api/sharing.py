@@ -54,8 +54,6 @@ class _Call:
         self.batch = 0
         """This many of its requests may run together. It is 0 until a plan has room for the call."""
         self.unfinished: dict[int, Request] = {}
-        self.added = set[int]()
-        """Holds the indices of those that the engine has been given."""
         self.outputs, self.news = deque[tuple[int, Output]](), threading.Event()
         self.error: Exception | None = None
         self.is_over = self.has_taken_all = False
@@ -79,13 +77,12 @@ class _Call:
         self._deltas_seen += len(output.deltas)
         if output.ended:
             del self.unfinished[index]
-            self.added.remove(index)
             self._ended += 1
             self.is_over |= self._ended == self.capacity.prompts
         self.news.set()
 
     def begin_again(self) -> None:
-        self.added, self._deltas_seen = set(), 0
+        self._deltas_seen = 0
 
 
 class SharedEngine:
@@ -167,12 +164,11 @@ class SharedEngine:
         if not (calls := list(self._calls)) or (not all(call.batch for call in calls) and self._plan_for_new(calls)):
             self._wake_all()  # they take their requests first
             return
-        engine = self._laid_out(self._capacity)
+        engine, added = self._laid_out(self._capacity), set(self._owners.values())
         for call in filter(lambda call: call.batch, calls):
-            for index, request in [each for each in list(call.unfinished.items()) if each[0] not in call.added]:
+            for index, request in [each for each in list(call.unfinished.items()) if (call, each[0]) not in added]:
                 new_tokens = min(request.new_tokens, call.capacity.new_tokens)
                 self._owners[engine.add(replace(request, new_tokens=new_tokens))] = call, index
-                call.added.add(index)
         for output in engine.step():
             call, index = self._owners.pop(output.request) if output.ended else self._owners[output.request]
             call.give(index, output)

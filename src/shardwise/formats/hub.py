@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, Literal, TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import errors
@@ -58,7 +58,7 @@ class Repository:
         try:
             commit = self._metadata("config.json", self._revision).commit_hash
         except errors.HfHubHTTPError as error:
-            if not _is_missing(error):
+            if _trouble(error) != "missing":
                 raise
             commit = error.response.headers.get("X-Repo-Commit")
         return commit or str(hub.model_info(self.name, revision=self._revision).sha)
@@ -82,7 +82,7 @@ class Repository:
 
     def is_offline(self) -> bool:
         """Whether the cache is all that there is. A hub that answers with an error does not count."""
-        return isinstance(self._answer, Exception) and _is_unreachable(self._answer)
+        return isinstance(self._answer, Exception) and _trouble(self._answer) == "unreachable"
 
     @property
     def snapshot(self) -> Path:
@@ -171,7 +171,7 @@ class Repository:
         except ShardwiseError:
             raise
         except Exception as error:
-            if _is_missing(error):
+            if _trouble(error) == "missing":
                 return None
             raise self._refusal(what, error) from error
 
@@ -183,9 +183,9 @@ class Repository:
 
     def _refusal(self, what: str, error: Exception) -> ShardwiseError:
         cause = _cause(error)
-        if _is_unreachable(error) and self.is_offline():
+        if _trouble(error) == "unreachable" and self.is_offline():
             return self.unreachable(what)
-        if _is_local(error):
+        if _trouble(error) == "local":
             return ShardwiseError(
                 f"The {what} of {self.name} cannot be put in the hub's cache: {first_line(cause)}.\n"
                 "Set HF_HUB_CACHE to a folder that can be written, and has room."
@@ -216,7 +216,7 @@ def _retried(request: Callable[[], T], *, if_unreachable: bool = True) -> T:
             # The library itself retries asking where a file is, for about half a minute, and then raises this.
             was_retried = isinstance(error, errors.LocalEntryNotFoundError | errors.DryRunError)
             was_retried = was_retried and time.monotonic() - started > _LIBRARY_RETRIED_SECONDS
-            if was_retried or not _may_pass(error) or (_is_unreachable(error) and not if_unreachable):
+            if was_retried or not _may_pass(error) or (_trouble(error) == "unreachable" and not if_unreachable):
                 raise
         time.sleep(pause)
     return request()
@@ -234,24 +234,20 @@ def _status(error: Exception) -> int | None:
     return getattr(getattr(_cause(error), "response", None), "status_code", None)
 
 
-def _is_missing(error: Exception) -> bool:
-    """Whether the hub has the repository and the revision, and not the file."""
-    no_repository = isinstance(_cause(error), errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
-    return _status(error) == 404 and not no_repository
-
-
-def _is_local(error: Exception) -> bool:
-    return isinstance(cause := _cause(error), OSError) and bool(cause.errno) and not isinstance(cause, ConnectionError)
-
-
-def _is_unreachable(error: Exception) -> bool:
-    return not (_status(error) or _is_local(error) or isinstance(error, ValueError | ShardwiseError))
+def _trouble(error: Exception) -> Literal["missing", "busy", "refused", "local", "unreachable"]:
+    """Sorts a failed request. A file is missing only if the hub has the repository and the revision."""
+    cause, status = _cause(error), _status(error)
+    if status == 404 and not isinstance(cause, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
+        return "missing"
+    if status:
+        return "busy" if status in (408, 429) or status >= 500 else "refused"
+    if isinstance(cause, OSError) and cause.errno and not isinstance(cause, ConnectionError):
+        return "local"
+    return "refused" if isinstance(error, ValueError | ShardwiseError) else "unreachable"
 
 
 def _may_pass(error: Exception) -> bool:
-    if status := _status(error):
-        return status in (408, 429) or status >= 500
-    return _is_unreachable(error) and not hub.constants.HF_HUB_OFFLINE
+    return _trouble(error) == "busy" or (_trouble(error) == "unreachable" and not hub.constants.HF_HUB_OFFLINE)
 
 
 def _bar(advance: Advance) -> type[tqdm]:

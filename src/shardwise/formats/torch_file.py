@@ -14,37 +14,34 @@ from shardwise.weights.open_file import OpenFile
 from shardwise.weights.sources import Computed, FileTensor, TensorSource, Transposed
 
 _ZIP_ENTRY = struct.Struct("<26xHH")  # the lengths of the name and extra fields, which precede the data
+_Storages = dict[str, torch.UntypedStorage]
 
 
-class _Index(Unpickler):
-    """torch's weights-only unpickler. It makes meta storages in place of reading any, and records each by its key."""
+def _unpickled(stream: IO[bytes], storages: _Storages) -> Any:
+    """Runs torch's weights-only unpickler, which adds a meta storage to `storages` in place of reading each."""
 
-    def __init__(self, stream: IO[bytes]) -> None:
-        super().__init__(stream, encoding="utf-8")
-        self.storages: dict[str, torch.UntypedStorage] = {}
-
-    def next_object(self) -> Any:
-        return self.load()  # type: ignore[no-untyped-call]
-
-    def persistent_load(self, pid: tuple[Any, ...]) -> torch.TypedStorage:
+    def on_meta(pid: tuple[Any, ...]) -> torch.TypedStorage:
         _, kind, key, _, count, *_ = pid
         dtype = getattr(kind, "dtype", torch.uint8)
-        if key not in self.storages:
-            self.storages[key] = torch.UntypedStorage(count * dtype.itemsize, device="meta")
-        return torch.TypedStorage(wrap_storage=self.storages[key], dtype=dtype, _internal=True)
+        storage = storages.setdefault(key, torch.UntypedStorage(count * dtype.itemsize, device="meta"))
+        return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+    unpickler = Unpickler(stream, encoding="utf-8")
+    unpickler.persistent_load = on_meta  # type: ignore[method-assign]
+    return unpickler.load()
 
 
 def read_torch_file(path: Path) -> dict[str, TensorSource]:
-    file = OpenFile(path)  # first, so that a write after the index is read is noticed
+    file, storages = OpenFile(path), _Storages()  # opened first, so that a write after the index is read is noticed
     with path.open("rb") as stream:
         is_zip = stream.read(2) == b"PK"
         stream.seek(0)
-        saved, index, offsets = _index_zip(stream) if is_zip else _index_older(stream)
+        saved, offsets = (_index_zip if is_zip else _index_older)(stream, storages)
     if not isinstance(saved, Mapping) or not all(isinstance(value, Tensor) for value in saved.values()):
         raise ValueError("it holds something other than a state dict")
-    if any(offsets[key] + storage.nbytes() > path.stat().st_size for key, storage in index.storages.items()):
+    if any(offsets[key] + storage.nbytes() > path.stat().st_size for key, storage in storages.items()):
         raise ValueError("it ends before its last tensor")
-    starts = {storage._cdata: offsets[key] for key, storage in index.storages.items()}
+    starts = {storage._cdata: offsets[key] for key, storage in storages.items()}
     found: dict[object, TensorSource] = {}  # tensors that were tied when saved become one source
     tensors = {}
     for name, tensor in saved.items():
@@ -54,32 +51,28 @@ def read_torch_file(path: Path) -> dict[str, TensorSource]:
     return tensors
 
 
-def _index_zip(stream: IO[bytes]) -> tuple[object, _Index, dict[str, int]]:
+def _index_zip(stream: IO[bytes], storages: _Storages) -> tuple[object, dict[str, int]]:
     with zipfile.ZipFile(stream) as archive:
         entries = {PurePosixPath(entry.filename).name: entry for entry in archive.infolist()}
-        index = _Index(archive.open(entries["data.pkl"]))
-        saved = index.next_object()
+        saved = _unpickled(archive.open(entries["data.pkl"]), storages)
     offsets = {}
-    for key in index.storages:
+    for key in storages:
         if entries[key].compress_type != zipfile.ZIP_STORED:
             raise ValueError("it was compressed after torch saved it")
         stream.seek(entries[key].header_offset)
         lengths = _ZIP_ENTRY.unpack(stream.read(_ZIP_ENTRY.size))
         offsets[key] = stream.tell() + sum(lengths)
-    return saved, index, offsets
+    return saved, offsets
 
 
-def _index_older(stream: IO[bytes]) -> tuple[object, _Index, dict[str, int]]:
+def _index_older(stream: IO[bytes], storages: _Storages) -> tuple[object, dict[str, int]]:
     # Five pickles, then each storage behind its 8-byte length, in the order that the last pickle lists.
-    for _ in ("magic number", "protocol", "system"):
-        _Index(stream).next_object()
-    index = _Index(stream)
-    saved, keys = index.next_object(), _Index(stream).next_object()
+    _magic, _protocol, _system, saved, keys = (_unpickled(stream, storages) for _ in range(5))
     offsets, position = {}, stream.tell()
     for key in keys:
         offsets[key] = position + 8
-        position = offsets[key] + index.storages[key].nbytes()
-    return saved, index, offsets
+        position = offsets[key] + storages[key].nbytes()
+    return saved, offsets
 
 
 def _source(file: OpenFile, offset: int, like: Tensor) -> TensorSource:

@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,8 +123,12 @@ def from_folder(folder: ModelFolder, trust_remote_code: bool = False, *, weights
     own_head = settings.get("tie_word_embeddings") is False
     named = settings.get("transformers_weights")
     # Only the files' headers say for certain which matrices are quantised, so a plan reads those that are here.
-    if folder.weights_at_hand(named) if weights else method and _has_readable_weights(folder, named):
-        stored = whole_tensors(weights_alone(model, folder.tensors(named), folder.name, method), folder.name)
+    stored = None
+    if folder.weights_at_hand(named) if weights else method and folder.is_local:
+        with nullcontext() if weights else suppress(ShardwiseError):
+            stored = folder.tensors(named)
+    if stored is not None:
+        stored = whole_tensors(weights_alone(model, stored, folder.name, method), folder.name)
         stored = with_experts_stacked(model, stored)
         sources = match_tensors(model, stored, folder.name, own_head=own_head)
         origin = Origin(folder, settings, stored, config, sources)
@@ -207,13 +212,6 @@ def _read_config(folder: ModelFolder, trust_remote_code: bool) -> tuple[dict[str
         ) from error
     drop_quantisation(config)
     return settings, config
-
-
-def _has_readable_weights(folder: ModelFolder, named: str | None) -> bool:
-    try:
-        return folder.is_local and bool(folder.tensors(named))
-    except ShardwiseError:
-        return False
 
 
 def read_generation_config(folder: ModelFolder, model_settings: dict[str, Any] | None = None) -> Any:

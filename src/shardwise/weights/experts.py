@@ -69,7 +69,6 @@ class Concatenated(Composite):
         super().__init__((length, *matrices[0].shape[1:]), matrices)
         self.placed = tuple(zip(starts, matrices, strict=True))
         """Each matrix, after the index of its first row."""
-        self.is_operand = all(matrix.is_operand for matrix in matrices)
 
     def rows(self, start: int, stop: int) -> Tensor:
         rows = torch.empty((stop - start, *self.shape[1:]), dtype=self.dtype)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from shardwise.kernels.matrix import Matrix
-from shardwise.machine.allocator import host_zeros
 from shardwise.machine.capabilities import capabilities, sent
 from shardwise.weights import sources
 from shardwise.weights.open_file import check_mapped_files
@@ -47,12 +46,13 @@ class Part:
 class PackedSource(TensorSource):
     """A quantised matrix. Its rows are the dequantised numbers in float32, and products take it packed.
 
-    A format gives a `name`, its parts, of which the largest is called "codes", and `matrix`. It sets
-    `is_operand` if `matrix` gives a `PackedMatrix` that shares the parts' memory.
+    A format gives a `name`, its parts, of which the largest is called "codes", and `matrix`.
     """
 
     name: str
     """Plans and messages call the format by this, as in "its FP8 base"."""
+    is_operand = False
+    """A format sets this if `matrix` gives a `PackedMatrix` that shares the parts' memory."""
 
     def __init__(self, shape: Sequence[int], parts: Mapping[str, Part]) -> None:
         super().__init__(shape, torch.float32, *(part.source for part in parts.values()))
@@ -128,7 +128,7 @@ class PackedSource(TensorSource):
         return self._whole
 
     def held(self, device: str) -> TensorSource:
-        tensors = {name: _room_for(part, device) for name, part in self.parts.items()}
+        tensors = {name: part.source.room(part.dtype, device) for name, part in self.parts.items()}
         for start, stop in self._runs():
             for name, tensor in self.cut(start, stop, device).items():
                 tensors[name][slice(*self.parts[name].span(start, stop))].copy_(tensor)
@@ -136,8 +136,3 @@ class PackedSource(TensorSource):
         return self.with_parts(
             {name: replace(self.parts[name], source=MemoryTensor(tensors[name])) for name in tensors}
         )
-
-
-def _room_for(part: Part, device: str) -> Tensor:
-    shape = part.source.shape or (1,)
-    return host_zeros(shape, part.dtype) if device == "cpu" else torch.empty(shape, dtype=part.dtype, device=device)

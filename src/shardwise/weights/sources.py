@@ -26,8 +26,6 @@ class TensorSource(ABC):
     `read_ahead`.
     """
 
-    is_operand = False
-    """Whether `operands` gives the stored bytes themselves, and so needs no memory for a copy."""
     packed_bytes: int | None = None
     """The size of the copy that `held` makes, if this is quantised."""
 
@@ -131,12 +129,15 @@ class TensorSource(ABC):
 
     def read(self, dtype: torch.dtype | None = None, device: str | torch.device = "cpu") -> Tensor:
         """A copy of the whole, which needs only a tile of memory beyond its own."""
-        shape, dtype = self.shape or (1,), dtype or self.dtype
-        on_host = torch.device(device).type == "cpu"
-        whole = host_zeros(shape, dtype) if on_host else torch.empty(shape, dtype=dtype, device=device)
+        whole = self.room(dtype or self.dtype, device)
         self._fill(whole)
         check_mapped_files()
         return whole.view(self.shape).detach()
+
+    def room(self, dtype: torch.dtype, device: str | torch.device) -> Tensor:
+        """Allocates memory for a copy."""
+        shape, on_host = self.shape or (1,), torch.device(device).type == "cpu"
+        return host_zeros(shape, dtype) if on_host else torch.empty(shape, dtype=dtype, device=device)
 
     def _fill(self, whole: Tensor) -> None:
         for start, tile in self.tiles():
@@ -154,8 +155,6 @@ class _Part(TensorSource):
 
 class FileTensor(TensorSource):
     """A contiguous tensor at an offset in a file. Weights that a plan puts on disk are read through this."""
-
-    is_operand = True
 
     def __init__(self, file: OpenFile, offset: int, shape: Sequence[int], dtype: torch.dtype) -> None:
         super().__init__(shape, dtype)
@@ -201,8 +200,6 @@ class FileTensor(TensorSource):
 
 class MemoryTensor(TensorSource):
     """A tensor that exists already, on any device."""
-
-    is_operand = True
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(tensor.shape, tensor.dtype)
