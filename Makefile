@@ -9,7 +9,7 @@ TRITON := $(if $(filter Linux,$(shell uname -s)),$(VENV)/triton/$(firstword $(TR
 # Tests start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test pytest test-slow test-oldest planted-faults check-kernels check-triton sweep soak lint demo bench bench-large gpu-check
+.PHONY: test pytest test-slow test-oldest planted-faults check-kernels check-triton check-gguf sweep soak lint demo bench bench-large gpu-check
 
 test: $(VENV)/.dev $(TRITON)
 	$(MAKE) --jobs 2 --keep-going lint pytest
@@ -37,6 +37,10 @@ check-triton: $(VENV)/.dev $(TRITON_VERSIONS:%=$(VENV)/triton/%)
 		$(BIN)/pytest -n 2 -m "not gpu" tests/kernels/gpu; \
 		$(BIN)/python -m tests.kernels.gpu.compiling; \
 	done
+
+check-gguf: $(VENV)/.dev
+	command -v cmake || $(BIN)/pip install --quiet cmake
+	PATH="$(abspath $(BIN)):$$PATH" python -m tests.support.llama_cpp -m slow tests/formats/gguf/test_export_in_llama_cpp.py $(ARGS)
 
 sweep: $(VENV)/.dev
 	$(BIN)/python -m tests.sweep $(ARGS)
@@ -67,7 +71,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.base: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install --quiet -c constraints.txt -e .
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[gguf,serve]"
 	touch $@
 
 $(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/python

@@ -13,11 +13,10 @@ from pathlib import Path
 import torch
 
 from benchmarks.large import table
-from benchmarks.large.peer import LlamaCpp
+from benchmarks.large.peer import HOME, LlamaCpp
 from benchmarks.large.rows import ROWS, Setting, given_file
 
 _REPOSITORY = Path(__file__).parents[2]
-_HOME = _REPOSITORY / "build" / "bench-large"
 
 
 def _parser():
@@ -31,8 +30,8 @@ def _parser():
     parser.add_argument("--repeats", type=int, default=2, help="the turns of each program, in the rows that are quick")
     parser.add_argument("--alone", action="store_true", help="leave out llama.cpp's timed turns")
     parser.add_argument("--no-lora", action="store_true", help="leave out the LoRA steps on the largest models")
-    parser.add_argument("--models", type=Path, default=_HOME / "models", help="keeps the real models' GGUF files")
-    parser.add_argument("--scratch", type=Path, default=_HOME, help="a folder on a disk with 45 GB free")
+    parser.add_argument("--models", type=Path, default=HOME / "models", help="keeps the real models' GGUF files")
+    parser.add_argument("--scratch", type=Path, default=HOME, help="a folder on a disk with 45 GB free")
     parser.add_argument("--text", type=Path, default=_REPOSITORY / "docs/architecture.md", help="for the real models")
     return parser
 
@@ -58,7 +57,7 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # The checkpoint is then removed, as after Ctrl-C.
     os.environ["TQDM_DISABLE"] = "1"
     options.scratch.mkdir(parents=True, exist_ok=True)
-    llama = LlamaCpp(_HOME / "llama.cpp", options.models, torch.get_num_threads())
+    llama = LlamaCpp(HOME / "llama.cpp", options.models, torch.get_num_threads())
     print(table.HEADING, flush=True)
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
         sizes = options.scale, options.prompt, options.new_tokens, options.repeats

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks.large.table import Measured
 
+HOME = Path(__file__).parents[2] / "build" / "bench-large"
 _PACKAGE = "llama-cpp-python==0.3.38"
 _PROGRAMS = "llama-bench", "llama-quantize", "llama-perplexity", "llama-server"
 _BUILD = "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF"
@@ -59,6 +60,10 @@ class LlamaCpp:
     def program(self, name):
         """Returns its path, after building llama.cpp if that is needed."""
         return self._programs / name
+
+    def environment(self):
+        """Returns the variables by which the tests find llama.cpp, after building it if that is needed."""
+        return {"LLAMA_CPP_SOURCE": str(self._source), "LLAMA_CPP_BIN": str(self._programs)}
 
     def run(self, program, *arguments):
         return output_of(self.program(program), *arguments, "--threads", self._threads)

@@ -97,6 +97,7 @@ VALUES = {
     "encoding": "utf-16",
     "gen_kwargs": "max_gen_toks=1",
     "gradient_checkpointing": "on",
+    "gguf_type": "q8_0",
     "hardware": "1x1GiB",
     "lora_modules": "a=./missing",
     "loss_type": "ipo",

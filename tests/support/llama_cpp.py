@@ -3,6 +3,8 @@
 LLAMA_CPP_SOURCE is a folder with `convert_hf_to_gguf.py`, and LLAMA_CPP_BIN one with `llama-server`.
 LLAMA_CPP_PYTHON may name an interpreter that has the versions which the converter pins.
 pythia needs its transformers 4, and Granite needs transformers 5.
+
+Run as a module, it builds llama.cpp if need be, and then runs pytest with its arguments and those variables.
 """
 
 import json
@@ -28,8 +30,17 @@ def convert(folder, file, outtype="f32"):
     return file
 
 
+def quantise(file, target, kind):
+    subprocess.run([Path(_BIN, "llama-quantize"), file, target, kind, "1"], capture_output=True, check=True)
+
+
+def vocabulary(name):
+    """Gives a file of llama.cpp's own tests that has a published model's vocabulary, and no tensors."""
+    return Path(_SOURCE, f"models/ggml-vocab-{name}.gguf")
+
+
 @contextmanager
-def serving(file):
+def serving(file, *flags):
     """Gives a function that posts to a server of this file on the loopback address."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -43,7 +54,7 @@ def serving(file):
 
     arguments = [Path(_BIN, "llama-server"), "--model", file, "--host", "127.0.0.1", "--port", str(port), "--jinja"]
     arguments += ["--ctx-size", "256", "--threads", "1", "--parallel", "1", "--no-warmup", "--flash-attn", "off"]
-    arguments += ["--cache-type-k", "f32", "--cache-type-v", "f32"]  # as exact as our own arithmetic
+    arguments += ["--cache-type-k", "f32", "--cache-type-v", "f32", *flags]  # as exact as our own arithmetic
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace") as server:
         try:
             log = []
@@ -56,3 +67,10 @@ def serving(file):
             yield post
         finally:
             server.kill()
+
+
+if __name__ == "__main__":
+    from benchmarks.large.peer import HOME, LlamaCpp
+
+    found = LlamaCpp(HOME / "llama.cpp", HOME / "models", os.cpu_count()).environment()
+    os.execve(sys.executable, [sys.executable, "-m", "pytest", *sys.argv[1:]], os.environ | found)

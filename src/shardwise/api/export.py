@@ -1,8 +1,8 @@
-"""Turns an adapter, a checkpoint or any other model into a plain model folder."""
+"""Turns an adapter, a checkpoint or any other model into a plain model folder or a GGUF file."""
 
 import gc
 import logging
-from collections.abc import Sequence
+import shlex
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,17 +15,21 @@ from shardwise.data.tokens import encode_prompt
 from shardwise.errors import ShardwiseError
 from shardwise.formats.checkpoint import RUN_FILE
 from shardwise.formats.folder import ModelFolder
+from shardwise.formats.gguf.writing import file_bytes, write_gguf
+from shardwise.machine import atomic
 from shardwise.machine.group import Group
 from shardwise.model.export import folder as export_folder
-from shardwise.model.export.rounding import report_rounding
+from shardwise.model.export.gguf import GGUF_TYPES, adapter_as_gguf, model_as_gguf, read_back
+from shardwise.model.export.keys import stored_tensors
+from shardwise.model.export.rounding import report_merge, report_rounding
 from shardwise.model.export.side_files import SideFiles
 from shardwise.model.export.writing import write_model
-from shardwise.model.lora.files import merged, read_adapter, training_quantisation
+from shardwise.model.lora.files import adapter_in, merged, training_quantisation
 from shardwise.model.quantise import format_in, quantised, scheme_in, scheme_of
 from shardwise.model.save_dtypes import declared_dtype, save_dtype_named
 from shardwise.model.spec import ModelSpec, from_folder
 from shardwise.options.model import ModelOptions
-from shardwise.options.unused import note_unused
+from shardwise.options.unused import note_unused, refuse_unused
 from shardwise.planning.export import check_room, plan_export
 from shardwise.planning.site import Site
 from shardwise.runtime.examples import Example
@@ -44,45 +48,105 @@ class Export:
         # With --load-in-4bit or 8bit, an adapter is merged first, and the sum is quantised.
         self._opened = opened = open_model(model, options, quantise=not scheme_of(options), dry_run=dry_run)
         self._result = quantised(opened.spec, options, with_adapter=True)
-        self.scheme = scheme_in(self._result) if scheme_of(options) else None
-        """How the written weights are quantised."""
-        rounds = self.scheme or self._dtype not in (None, torch.float32)
-        self._earlier_merge = _earlier_merge(opened) if rounds else None
+        self._scheme = scheme = scheme_in(self._result) if scheme_of(options) else None
+        declared = str(declared_dtype(self._result, self._dtype, packed=False)).removeprefix("torch.")
+        self.precision = f"{scheme.bits} bits" if scheme else declared
+        self._earlier_merge = _earlier_merge(opened) if scheme or self._dtype not in (None, torch.float32) else None
         self._unmerged = _quantised_base_with_adapter(opened, options)
         self._side_files = SideFiles(opened.spec, opened.tokenizer, options.trust_remote_code)
-        self.plan = plan_export(self._result, options)
-        check_room(self._result, self._dtype, output, packed=self.scheme is not None, merges=len(opened.folders) > 1)
+        self.plan = plan_export(self._result, stored_tensors(self._result, torch.float32, packed=False), options)
+        written = (stored_tensors(self._result, each, packed=bool(scheme)) for each in (self._dtype, torch.float16))
+        needed, halved = (sum(each.packed_bytes or each.nbytes for each in tensors.values()) for tensors in written)
+        check_room(output, needed, "--save-dtype float16", halved, merges=len(opened.folders) > 1)
         if self._unmerged is not None:
             note = "Comparing the losses afterwards is planned by itself, inside the same budget."
             self.plan = replace(self.plan, notes=(note,), traced=False)
-        elif options.dtype not in ("auto", self.precision) and save_dtype == "auto" and not self.scheme:
+        elif options.dtype not in ("auto", self.precision) and save_dtype == "auto" and not scheme:
             raise ShardwiseError("--dtype has no effect on what an export writes. Give --save-dtype instead.")
         else:
-            unused = ["dtype", "bnb_4bit_compute_dtype", "device_map", *["device"] * (options.device != "cpu")]
-            note_unused(options, unused, "on an export that runs no model; --save-dtype sets the dtype that is written")
-
-    @property
-    def precision(self) -> str:
-        """What the weights are written in, such as "bfloat16" or "4 bits"."""
-        if self.scheme:
-            return f"{self.scheme.bits} bits"
-        return str(declared_dtype(self._result, self._dtype, packed=False)).removeprefix("torch.")
+            when = "on an export that runs no model; --save-dtype sets the dtype that is written"
+            note_unused(options, _of_running(options), when)
 
     def write(self) -> None:
-        opened, packed = self._opened, self.scheme is not None
+        opened, packed = self._opened, self._scheme is not None
         with export_folder.filling(self._output) as staged:
             write_model(staged, self._result, self._side_files, self._dtype, packed=packed)
-        report_rounding(opened.spec, self._result, self._dtype, packed=packed, adapted=self._earlier_merge)
+        quantised_to = (self.precision, "--save-dtype auto without quantising") if packed else ()
+        report_rounding(opened.spec, self._result, self._dtype, self._earlier_merge, *quantised_to)
         if self._unmerged is not None:
             self._compare_losses(self._unmerged)
 
     def _compare_losses(self, unmerged: ModelSpec) -> None:
-        opened, stored = self._opened, format_in(self._opened.spec)
+        opened, options, stored = self._opened, self._options, format_in(self._opened.spec)
         into = f"the dequantised weights of its {stored} base" if stored else "its base's unquantised weights"
-        into += f", and the sum is quantised to {self.scheme.bits} bits" if self.scheme else ""
+        into += f", and the sum is quantised to {self.precision}" if self._scheme else ""
         ids = encode_prompt(opened.tokenizer, SAMPLE_TEXT)[: getattr(unmerged.config, "max_position_embeddings", None)]
-        sample = [Example(ids, ids)]
-        report_merge(replace(opened, spec=unmerged), into, self._output, sample, "a sample sentence", self._options)
+        gc.collect()
+        # Each model runs once, so both are streamed from disk.
+        site = Site.of(unmerged, replace(options, device_map=None), Group())
+        streamed = replace(options, device=site.survey().compute[0], device_map={"": "disk"})
+
+        def loss(spec: ModelSpec) -> float:
+            session, example = Session(replace(opened, spec=spec), streamed), Example(ids, ids)
+            [(_, score)] = session.score([example])
+            return -score.logprob / example.targets(session.root.structure.is_encoder_decoder)
+
+        try:
+            together = loss(from_folder(ModelFolder(str(self._output)), options.trust_remote_code))
+            report_merge(into, "a sample sentence", format_in(unmerged), together, loss(unmerged))
+        except ShardwiseError as error:  # the merged model is written, whatever this finds
+            logger.warning("The adapter is merged into %s. The losses cannot be compared. %s", into, error)
+
+
+class GgufExport:
+    """Writes a model as one GGUF file, or without `merge` its adapter alone. Making one checks and plans it."""
+
+    def __init__(self, model: str, output: Path, kind: str, options: ModelOptions, merge: bool, dry_run: bool) -> None:
+        self._output, self._kind, self._merges = output, kind, merge
+        self.precision = kind if kind != "auto" else "f16" if merge else "f32"
+        if self.precision not in GGUF_TYPES:
+            raise ShardwiseError(
+                f"--gguf-type {kind} is not one of {', '.join(GGUF_TYPES)}.\n"
+                f"For llama.cpp's others, leave it out, and then run: {quantising(output, kind.upper())}"
+            )
+        if output.exists():
+            raise ShardwiseError(f"{output} exists already. Remove it, or name a new file.")
+        export_folder.check_free(output)
+        refuse_unused(options, ["load_in_4bit", "load_in_8bit"], "on a GGUF file, which --gguf-type quantises")
+        note_unused(options, _of_running(options), "on an export that runs no model; --gguf-type sets what is written")
+        opened = open_model(model, options, quantise=merge, dry_run=dry_run)
+        if not merge and (adapter := _adapter_beside(opened)):
+            opened = open_model(adapter, options, quantise=False, dry_run=dry_run)
+        self._spec, self._earlier_merge = opened.spec, _earlier_merge(opened)
+        self._metadata, self._tensors = (
+            model_as_gguf(opened.spec, opened.tokenizer) if merge else adapter_as_gguf(opened.spec, opened.folders)
+        )
+        self.plan = plan_export(opened.spec, self._tensors, options)
+        needed, smaller = (file_bytes(self._tensors, each) for each in (self.precision.upper(), "Q8_0"))
+        check_room(output.parent, needed, "--gguf-type q8_0", smaller, merges=False)
+
+    def write(self) -> None:
+        self._output.parent.mkdir(parents=True, exist_ok=True)
+        with atomic.new_file(self._output) as partial:
+            try:
+                write_gguf(partial, self._metadata, self._tensors, self.precision.upper())
+            except OverflowError as error:
+                if self._kind != "auto":
+                    raise ShardwiseError(f"{error} is too large for float16. Use --gguf-type bf16.") from None
+                self.precision = "bf16"
+                write_gguf(partial, self._metadata, self._tensors, "BF16")
+            if self._merges:
+                written = read_back(self._spec, partial, self.precision)
+                report_rounding(self._spec, written, None, self._earlier_merge, self.precision, "--gguf-type f32")
+
+
+def quantising(file: Path, kind: str) -> str:
+    """Returns the command that makes another of llama.cpp's types from this file."""
+    return shlex.join(["llama-quantize", str(file), str(file.with_stem(f"{file.stem}-{kind}")), kind])
+
+
+def _of_running(options: ModelOptions) -> list[str]:
+    return ["dtype", "bnb_4bit_compute_dtype", "device_map", *["device"] * (options.device != "cpu")]
 
 
 def _quantised_base_with_adapter(opened: Opened, options: ModelOptions) -> ModelSpec | None:
@@ -96,36 +160,13 @@ def _quantised_base_with_adapter(opened: Opened, options: ModelOptions) -> Model
 
 def _earlier_merge(opened: Opened) -> ModelSpec | None:
     """A run's model/ has its adapter merged already. The adapter/ beside it tells how large the update was."""
-    folder = Path(opened.folders[0].name).resolve()
-    if folder.name == "model" and (folder.parent / RUN_FILE).is_file() and (folder.parent / "adapter").is_dir():
+    if folder := _adapter_beside(opened):
         with suppress(ShardwiseError):  # the model is whole without it, and the error is then given for the weights
-            adapter = read_adapter(ModelFolder(str(folder.parent / "adapter")))
-            return None if adapter is None else merged(opened.spec, adapter)
+            return merged(opened.spec, adapter_in(ModelFolder(str(folder))))
     return None
 
 
-def report_merge(
-    adapted: Opened, into: str, folder: Path, examples: Sequence[Example], where: str, options: ModelOptions
-) -> None:
-    """`adapted` is the quantised base with its adapter, and `folder` holds the merged model."""
-    logger.warning("The adapter is merged into %s.", into)
-    gc.collect()
-    # Each model runs once, so both are streamed from disk, which leaves room for what the caller still holds.
-    site = Site.of(adapted.spec, replace(options, device_map=None), Group())
-    streamed = replace(options, device=site.survey().compute[0], device_map={"": "disk"})
-
-    def loss(spec: ModelSpec) -> float:
-        session = Session(replace(adapted, spec=spec), streamed)
-        targets = sum(example.targets(session.root.structure.is_encoder_decoder) for example in examples)
-        return -sum(score.logprob for _, score in session.score(examples)) / targets
-
-    try:
-        apart = loss(adapted.spec)
-        together = loss(from_folder(ModelFolder(str(folder)), options.trust_remote_code))
-    except ShardwiseError as error:  # the merged model is written, whatever this finds
-        logger.warning("Its loss cannot be compared with the unmerged one's. %s", error)
-        return
-    logger.warning(
-        "On %s the merged model's loss is %.4f, and that of the %s base with its adapter %.4f: %+.4f apart.",
-        *(where, together, format_in(adapted.spec), apart, together - apart),
-    )
+def _adapter_beside(opened: Opened) -> Path | None:
+    folder = Path(opened.folders[0].name).resolve()
+    is_of_a_run = folder.name == "model" and (folder.parent / RUN_FILE).is_file()
+    return adapter if is_of_a_run and (adapter := folder.parent / "adapter").is_dir() else None

@@ -180,7 +180,7 @@ def _check_header(gguf: GgufModel, options: ModelOptions, *, needs_tokenizer: bo
 
 
 def _tokenizer_in(folder: ModelFolder, trust_remote_code: bool) -> Tokenizer:
-    gguf = folder if isinstance(folder, GgufModel) else named_gguf(folder)
+    gguf = named_gguf(folder)
     return gguf_tokenizer(gguf) if gguf else load_tokenizer(folder, trust_remote_code)
 
 

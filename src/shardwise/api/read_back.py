@@ -13,7 +13,9 @@ from shardwise.errors import ShardwiseError
 from shardwise.formats.folder import ModelFolder
 from shardwise.layouts.apply import LoadedModel
 from shardwise.machine.allocator import tune_allocator
+from shardwise.model.export.rounding import report_merge
 from shardwise.model.lora.files import merged, read_adapter
+from shardwise.model.quantise import format_in
 from shardwise.model.save_dtypes import SaveDtype, saved_dtypes
 from shardwise.model.spec import ModelSpec, from_folder
 from shardwise.planning.plan import DISK, Place, Plan, RunSettings
@@ -41,32 +43,34 @@ class ReadBack:
     def loss_of(self, folder: Path) -> float:
         return self._loss(self._read(folder))
 
-    def fault(self, folder: Path, expected: float) -> str | None:
-        """Says what is wrong with a float32 model or an adapter, if anything."""
+    def fault(
+        self, folder: Path, expected: float, exact: ModelSpec | None = None, dtype: SaveDtype = None
+    ) -> str | None:
+        """Says what is wrong with a saved model or adapter, if anything. A result is `exact`, saved as `dtype`."""
         try:
-            saved = self._read(folder)
-            return None if self._has_same_adapter(saved) else self._difference(saved, expected)
+            if self._has_same_adapter(saved := self._read(folder)):
+                return None
+            found = self._loss(saved)
         except ShardwiseError as error:
             return f"cannot be read back: {error}"
+        if exact and (stored := format_in(exact)):
+            report_merge(f"the dequantised weights of its {stored} base", "a training example", stored, found, expected)
+        # Rounding may move the loss far, so it is allowed for exactly.
+        is_rounded = dtype not in (None, torch.float32) and not self._agree(found, expected)
+        if exact and is_rounded and self._agree(self._loss(exact), expected):
+            dtypes = saved_dtypes(exact, dtype)
+            rounded = {source: Converted(source, dtypes[source], name) for name, source in exact.sources.items()}
+            expected = self._loss(replace(exact, sources={name: rounded[each] for name, each in exact.sources.items()}))
+        if self._agree(found, expected):
+            return None
+        return f"has a loss of {found:.4f} on a training example, where the weights in training have {expected:.4f}."
 
-    def fault_when_rounded(self, folder: Path, expected: float, exact: ModelSpec, dtype: SaveDtype) -> str | None:
-        """Checks `exact`, saved as `dtype`. Rounding may move the loss far, so it is allowed for exactly."""
-        fault = self.fault(folder, expected)
-        if fault is None or dtype in (None, torch.float32) or self._difference(exact, expected):
-            return fault
-        dtypes = saved_dtypes(exact, dtype)
-        rounded = {source: Converted(source, dtypes[source], name) for name, source in exact.sources.items()}
-        sources = {name: rounded[source] for name, source in exact.sources.items()}
-        return self.fault(folder, self._loss(replace(exact, sources=sources)))
+    def _agree(self, one: float, other: float) -> bool:
+        return abs(one - other) <= self._tolerance
 
     def _read(self, folder: Path) -> ModelSpec:
         adapter = read_adapter(files := ModelFolder(str(folder)))
         return from_folder(files, self._trusts) if adapter is None else merged(self._base, adapter, read_once=True)
-
-    def _difference(self, spec: ModelSpec, expected: float) -> str | None:
-        if abs((found := self._loss(spec)) - expected) <= self._tolerance:
-            return None
-        return f"has a loss of {found:.4f} on a training example, where the weights in training have {expected:.4f}."
 
     def _has_same_adapter(self, saved: ModelSpec) -> bool:
         """Compares what `saved` adds to the base with the LoRA layers in training, to spare a pass over the disk.

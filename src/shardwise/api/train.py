@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from shardwise import migrations
-from shardwise.api.export import report_merge
 from shardwise.api.read_back import ReadBack
 from shardwise.api.reporting.model_card import write_cards
 from shardwise.api.reporting.report import Report
@@ -25,13 +24,11 @@ from shardwise.errors import ShardwiseError
 from shardwise.formats.checkpoint import Checkpoint
 from shardwise.layouts.training.build import open_trainer
 from shardwise.machine.allocator import release_memory
-from shardwise.machine.devices import HOST
 from shardwise.machine.group import Group
 from shardwise.machine.processes import launcher
 from shardwise.machine.processes.worker import Entrypoint
 from shardwise.machine.random_state import one_run_at_a_time
 from shardwise.model.lora.targets import what_lora_trains
-from shardwise.model.quantise import format_in
 from shardwise.options.recipes import train_options
 from shardwise.options.training import TrainOptions
 from shardwise.planning.plan import Plan
@@ -49,8 +46,6 @@ from shardwise.tasks.training.saving import Saver, TrainerState
 from shardwise.weights.open_file import closing_files_in
 
 logger = logging.getLogger(__name__)
-
-_COMPARED = 4
 
 
 @dataclass(frozen=True)
@@ -111,8 +106,6 @@ def run_training(
     _train(setup, start, callbacks, on_plan, group, dry_run, hardware)
     free_dropped_models()
     release_memory()
-    if group.leads and options.lora_rank and setup.tuning.writes_model:
-        _report_quantised_merge(setup, group)
     group.barrier()
     return _finished(folder, options)
 
@@ -184,15 +177,6 @@ def _last_step(setup: TrainingSetup, continuation: Continuation | None, position
     return total
 
 
-def _report_quantised_merge(setup: TrainingSetup, group: Group) -> None:
-    if stored := format_in(setup.opened.spec):
-        folder = setup.folder.path
-        adapted = replace(setup.opened, spec=setup.tuning.result(folder / "adapter")[0])
-        examples = [example.sequences[0] for _, example in setup.data.mixture.batch(0)[:_COMPARED]]
-        into, on = f"the dequantised weights of its {stored} base", f"{len(examples)} training examples"
-        report_merge(adapted, into, folder / "model", examples, on, _own_share(setup.options, group))
-
-
 @contextmanager
 def _run_records(
     setup: TrainingSetup, start: Checkpoint | None, plan: Plan, total: int, callbacks: Sequence[Callback]
@@ -213,15 +197,6 @@ def _run_records(
             write_cards(report)
         finally:
             report.write()
-
-
-def _own_share(options: TrainOptions, group: Group) -> TrainOptions:
-    """Lowers the host's budget for work that the first process does alone, while the others hold their parts."""
-    budget = options.budgets().get(HOST)
-    if budget is None:
-        return options
-    share = (int(budget) - group.launcher_bytes) // group.local_size
-    return replace(options, max_memory=(*options.max_memory, f"{HOST}={share}"))
 
 
 def _position(start: Checkpoint, continuation: Continuation, folder: RunFolder) -> TrainerState:

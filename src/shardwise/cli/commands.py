@@ -268,23 +268,27 @@ def export(
     model: Model,
     *output_dir: Path,
     save_dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
+    gguf_type: str = "auto",
+    merge: bool = True,
     loading: Loading = _LOADING,
     reporting: Output = _OUTPUT,
 ) -> None:
-    """Turn an adapter or a checkpoint into a folder that plain transformers loads, quantised if asked.
+    """Turn an adapter or a checkpoint into a folder for plain transformers, or a GGUF file, quantised if asked.
 
     Example: shardwise export run merged --save-dtype float16
 
     Args:
-        output_dir: A new or empty folder.
+        output_dir: A new or empty folder, or a new FILE.gguf.
         save_dtype: Of the weights written. auto is exact: unchanged weights keep theirs, and the rest are float32.
+        gguf_type: f32, f16, bf16, q8_0 or q4_0. auto is f16, or bf16 if that would overflow, and f32 for an adapter.
+        merge: With --no-merge, FILE.gguf has the adapter alone, for llama.cpp's --lora.
     """
     if len(output_dir) != 1:
-        raise ShardwiseError("Give one folder to write to: shardwise export MODEL OUTPUT_DIR")
+        raise ShardwiseError("Give one folder or FILE.gguf to write to: shardwise export MODEL OUTPUT_DIR")
     with importing():
         from shardwise.cli.export import run
 
-    run(model, output_dir[0], save_dtype, checked(loading), reporting)
+    run(model, output_dir[0], save_dtype, gguf_type.lower(), merge, checked(loading), reporting)
 
 
 def plan(

@@ -1,28 +1,31 @@
 """`shardwise export`."""
 
 import json
-import sys
 from pathlib import Path
 
-from shardwise.api.export import Export
-from shardwise.api.reporting.plan_view import show_plan
+from shardwise.api.export import Export, GgufExport, quantising
 from shardwise.cli.announce import job
 from shardwise.cli.starting import Reporting
+from shardwise.errors import ShardwiseError
 from shardwise.machine.process import process_settings
 from shardwise.options.model import ModelOptions
 
 
 @process_settings()
-def run(model: str, output: Path, save_dtype: str, loading: ModelOptions, reporting: Reporting) -> None:
+def run(
+    model: str, output: Path, dtype: str, kind: str, merge: bool, loading: ModelOptions, reporting: Reporting
+) -> None:
     with job(reporting) as announce:
-        export = Export(model, output, save_dtype, loading, dry_run=reporting.dry_run)
-        result = {"output_dir": str(output)}
-        if not reporting.dry_run:
-            announce(export.plan)
-            export.write()
-        elif reporting.json:
-            result |= export.plan.timed().summary()
+        export: Export | GgufExport
+        if output.suffix.lower() == ".gguf" and dtype == "auto":
+            export = GgufExport(model, output, kind, loading, merge, reporting.dry_run)
+        elif output.suffix.lower() != ".gguf" and merge and kind == "auto":
+            export = Export(model, output, dtype, loading, dry_run=reporting.dry_run)
         else:
-            show_plan(export.plan, sys.stdout)
-        line = f"{'Would write' if reporting.dry_run else 'Wrote'} {output} in {export.precision}."
-        print(json.dumps(result) if reporting.json else line)
+            raise ShardwiseError("--gguf-type and --no-merge are only for a FILE.gguf, and --save-dtype for a folder.")
+        announce(export.plan)
+        export.write()
+        line = f"Wrote {output} in {export.precision}."
+        if merge and export.precision in ("f16", "bf16"):
+            line += f" To quantise it: {quantising(output, 'Q4_K_M')}"
+        print(json.dumps({"output_dir": str(output)}) if reporting.json else line)

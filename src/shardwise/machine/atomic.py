@@ -67,12 +67,23 @@ def new_folder(final: Path) -> Iterator[Path]:
             shutil.rmtree(partial, ignore_errors=True)
 
 
-def write_text(final: Path, text: str) -> None:
+@contextmanager
+def new_file(final: Path) -> Iterator[Path]:
+    """Gives a file to fill, which then takes the final name, replacing whatever has it."""
     partial = final.with_name(f".{final.name}.partial")
-    with writing(final):
+    with writing(final), partial.open("ab") as held:
+        lock(held.fileno(), f"Another process is writing {final}. Stop it, or name another.")
+        try:
+            yield partial
+            sync(partial)
+            partial.replace(final)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_text(final: Path, text: str) -> None:
+    with new_file(final) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")  # a file's name may not be UTF-8
-        sync(partial)
-        partial.replace(final)
 
 
 def remove(path: Path) -> None:

@@ -1,19 +1,19 @@
-"""A spec from a GGUF file alone."""
+"""Makes a spec from a GGUF file alone."""
 
 import torch
 from transformers import GenerationConfig
 
 from shardwise import compat
-from shardwise.errors import ShardwiseError, first_line
+from shardwise.errors import first_line
 from shardwise.formats.gguf.architectures import config_of
 from shardwise.formats.gguf.location import GgufModel
-from shardwise.formats.gguf.metadata import Metadata
+from shardwise.formats.gguf.metadata import Metadata, damaged
 from shardwise.formats.gguf.tensors import model_tensors
 from shardwise.formats.gguf.tokenizer import Vocabulary
 from shardwise.model.key_matching import match_tensors
 from shardwise.model.spec import ModelSpec
 
-_SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p"}
+SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
 def from_gguf(named: GgufModel, *, weights: bool = True) -> ModelSpec:
@@ -33,10 +33,7 @@ def _spec(named: GgufModel) -> ModelSpec:
     try:
         model = compat.build_empty(model_class, config, torch.float32)
     except (ValueError, AssertionError, RuntimeError) as error:
-        raise ShardwiseError(
-            f"{named.name} is damaged: transformers cannot build the model of its metadata ({first_line(error)}).\n"
-            "Download it again."
-        ) from error
+        raise damaged(named.name, f"transformers cannot build its model ({first_line(error)})") from error
     stored = model_tensors(model, contents, variant)
     sources = match_tensors(model, stored, named.name, own_head=False)
     generation_config = GenerationConfig.from_model_config(config)
@@ -45,7 +42,6 @@ def _spec(named: GgufModel) -> ModelSpec:
     generation_config.suppress_tokens = vocabulary.suppressed_ids() or None
     # The author's settings apply under --do-sample. A file does not say whether to sample.
     sampling = Metadata(contents.name, contents.metadata, "general.sampling.")
-    settings = {ours: sampling.get(key, float, 0.0) for key, ours in _SAMPLING.items()}
-    settings["top_k"] = sampling.get("top_k", int, 0)
+    settings = {name: sampling.get(key, int if key == "top_k" else float, 0) for key, name in SAMPLING.items()}
     compat.set_attributes(generation_config, {key: value for key, value in settings.items() if value > 0})
     return ModelSpec(named.name, model_class, config, generation_config, sources)

@@ -1,10 +1,9 @@
 """The memory and disk of an export, which converts and writes one tile of one tensor at a time on the host."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-
-import torch
 
 from shardwise.errors import ShardwiseError
 from shardwise.machine import disks
@@ -12,8 +11,7 @@ from shardwise.machine.allocator import HUGE_PAGE
 from shardwise.machine.devices import HOST
 from shardwise.machine.group import Group
 from shardwise.machine.rates import MeasuredRates, Resource
-from shardwise.model.export.keys import stored_tensors
-from shardwise.model.save_dtypes import SaveDtype
+from shardwise.model.quantise import as_stored
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import find_structure
 from shardwise.options.model import ModelOptions
@@ -23,7 +21,7 @@ from shardwise.planning.planner import DoesNotFit
 from shardwise.planning.site import Site
 from shardwise.runtime.runner import BatchLimit
 from shardwise.sizes import MIB, format_size
-from shardwise.weights.sources import TILE_BYTES, TensorSource
+from shardwise.weights.sources import TILE_BYTES, TensorSource, Transposed
 
 _LIBRARY_CODE = 40 * MIB  # pages of torch's libraries that the first conversion touches
 _TOKENIZER_BYTES = 512  # for each token, while the tokenizer is saved
@@ -32,12 +30,13 @@ _PACKED_COPIES = 3  # the last quantised matrix, the next, and the part of it th
 _VARIATION = 16 * MIB  # of the runtime's size, from one start to the next
 
 
-def plan_export(spec: ModelSpec, options: ModelOptions) -> Plan:
-    """Made once the model is open, as it measures what the process holds. It raises DoesNotFit."""
+def plan_export(spec: ModelSpec, written: Mapping[str, TensorSource], options: ModelOptions) -> Plan:
+    """Call it once the model is open, as it measures what the process holds. It raises DoesNotFit."""
     structure = find_structure(spec.skeleton(), spec.sources)
     hardware = Site(replace(options, device=HOST), None, Group()).survey()
-    sources = [*spec.sources.values(), *stored_tensors(spec, torch.float32, packed=False).values()]
-    packed = max(source.packed_bytes or 0 for source in sources)
+    sources = [*spec.sources.values(), *written.values()]
+    held = (each for source in sources for each in source.walk() if as_stored(each) or isinstance(each, Transposed))
+    packed = max((each.packed_bytes or 0 for each in held), default=0)  # the others are read by rows
     uses = {
         "runtime": hardware.runtime + _LIBRARY_CODE + _TOKENIZER_BYTES * structure.vocabulary,
         "buffers": max(map(_writing_bytes, sources)) + _PACKED_COPIES * packed + 4 * HUGE_PAGE,
@@ -52,18 +51,13 @@ def plan_export(spec: ModelSpec, options: ModelOptions) -> Plan:
     return plan
 
 
-def check_room(spec: ModelSpec, dtype: SaveDtype, folder: Path, *, packed: bool, merges: bool) -> None:
-    """Refuses an export that the folder's disk cannot hold. It `merges` if the spec has an adapter."""
-
-    def size(dtype: SaveDtype) -> int:
-        return sum(each.packed_bytes or each.nbytes for each in stored_tensors(spec, dtype, packed=packed).values())
-
-    needed, free = size(dtype), disks.free_disk_space(folder)
-    if needed <= free:
+def check_room(folder: Path, needed: int, flag: str, with_flag: int, *, merges: bool) -> None:
+    """Refuses an export that the disk cannot hold, and offers the `flag` if that makes it smaller."""
+    if needed <= (free := disks.free_disk_space(folder)):
         return
     remedy = "Free some space, or name a folder on another disk."
-    if (halved := size(torch.float16)) < needed:
-        remedy += f" With --save-dtype float16 it takes {format_size(halved)}."
+    if with_flag < needed:
+        remedy += f" With {flag} it takes {format_size(with_flag)}."
     if merges:
         remedy += " An adapter also works as MODEL without being merged, as `train --no-merge` leaves it."
     raise ShardwiseError(

@@ -67,7 +67,7 @@ class PlusProduct(TensorSource):
     def held(self, device: str) -> TensorSource:
         return PlusProduct(self.base.held(device), self.left.to(device), self.right.to(device))
 
-    def transposed(self) -> TensorSource:
+    def transposed(self) -> "PlusProduct":
         return PlusProduct(self.base.transposed(), self.right.T, self.left.T)
 
     def matmul(self, x: Tensor, bias: Tensor | None, inputs_first: bool, move: Move) -> Tensor:

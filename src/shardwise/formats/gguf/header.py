@@ -16,7 +16,7 @@ import torch
 from shardwise.errors import ShardwiseError
 from shardwise.formats.folder import refuse_lfs_pointer
 from shardwise.formats.gguf.matrix import block_of, gguf_library
-from shardwise.formats.gguf.source import FLOAT_TYPES, GgufTensor, can_dequantise
+from shardwise.formats.gguf.source import FLOAT_TYPES, GgufTensor
 from shardwise.formats.safetensors_file import unreadable
 from shardwise.weights.open_file import OpenFile
 from shardwise.weights.sources import Declared, FileTensor
@@ -39,12 +39,13 @@ class Contents:
 
 def read_header(stream: IO[bytes], name: str, file: OpenFile | None = None) -> Contents:
     """Every tensor is checked to lie inside the file. They have numbers if they can be read from that `file`."""
-    reader = _Reader(stream)
+    size = stream.seek(0, os.SEEK_END)
     _check_format(stream, name)
+    reader = _Reader(stream, longest=min(size, 1 << 26))
     try:
-        tensor_count, key_count = reader.numbers("Q", 2)
-        metadata = {reader.text(): reader.value(reader.number("I")) for _ in reader.times(key_count)}
-        table = [reader.tensor() for _ in reader.times(tensor_count)]
+        tensor_count, key_count = reader.length(), reader.length()
+        metadata = {reader.text(): reader.value(reader.number("I")) for _ in range(key_count)}
+        table = [reader.tensor() for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", gguf_library().GGUF_DEFAULT_ALIGNMENT)
         start = stream.tell() + -stream.tell() % alignment
         tensors, end = {}, start
@@ -53,14 +54,15 @@ def read_header(stream: IO[bytes], name: str, file: OpenFile | None = None) -> C
                 raise ValueError(f"{key} overlaps an earlier tensor, or has its name")
             tensors[key] = _tensor(f"{name} stores {key}", shape, code, file, start + offset)
             end = start + offset + tensors[key].stored.nbytes
-        if tensors and end > reader.size:
-            raise ValueError(f"it has {reader.size:,} bytes, and its tensors need {end:,}")
+        if tensors and end > size:
+            raise ValueError(f"it has {size:,} bytes, and its tensors need {end:,}")
     except (ValueError, TypeError, ArithmeticError, struct.error) as error:
         raise unreadable(name, error) from error
     return Contents(name, metadata, tensors)
 
 
 def _check_format(stream: IO[bytes], name: str) -> None:
+    stream.seek(0)
     refuse_lfs_pointer(stream, name)
     stream.seek(0)
     magic, version = stream.read(4), stream.read(4)
@@ -78,7 +80,7 @@ def _check_format(stream: IO[bytes], name: str) -> None:
 def _tensor(subject: str, shape: tuple[int, ...], code: int, file: OpenFile | None, offset: int) -> GgufTensor:
     """`shape` is in torch's order, and `subject` begins the sentence that refuses its type."""
     known = next((each.name for each in gguf_library().GGMLQuantizationType if each == code), None)
-    if not (known in FLOAT_TYPES or (known and len(shape) > 1 and can_dequantise(known))):
+    if not (known in FLOAT_TYPES or (known and len(shape) > 1 and hasattr(gguf_library().quants, known))):
         raise ShardwiseError(
             f"{subject} as {known or f'GGUF type {code}'}, which the gguf library cannot dequantise.\n"
             "Upgrade that library, or use another quantisation of the model, such as Q4_K_M."
@@ -91,53 +93,39 @@ def _tensor(subject: str, shape: tuple[int, ...], code: int, file: OpenFile | No
     return GgufTensor(shape, FileTensor(file, offset, rows, dtype) if file else Declared(rows, dtype), known)
 
 
+@dataclass(frozen=True)
 class _Reader:
-    """Each length is compared with the file's size before it is used, so a damaged one allocates nothing."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
-        self.size = stream.seek(0, os.SEEK_END)
-        stream.seek(0)
-        self._limit = min(self.size, 1 << 26)
-
-    def _checked(self, length: int) -> int:
-        if length > self._limit:
-            raise ValueError(f"its header has a length of {length:,}")
-        return length
-
-    def _read(self, size: int) -> bytes:
-        found = self._stream.read(self._checked(size))
-        if len(found) < size:
-            raise ValueError("it ends inside its header")
-        return found
-
-    def times(self, count: int) -> range:
-        return range(self._checked(count))
+    stream: IO[bytes]
+    longest: int
+    """Each length is compared with this before it is used, so a damaged one allocates nothing."""
 
     def numbers(self, code: str, count: int) -> tuple[Any, ...]:
-        found = self._read(count * struct.calcsize(f"<{code}"))
+        size = count * struct.calcsize(f"<{code}")
+        if len(found := self.stream.read(size)) < size:
+            raise ValueError("it ends inside its header")
         return struct.unpack(f"<{count}{code}", found)
 
     def number(self, code: str) -> Any:
         return self.numbers(code, 1)[0]
 
+    def length(self) -> int:
+        if (length := int(self.number("Q"))) > self.longest:
+            raise ValueError(f"its header has a length of {length:,}")
+        return length
+
     def text(self) -> str:
-        return self._read(int.from_bytes(self._read(8), "little")).decode(errors="replace")
+        return self.stream.read(self.length()).decode(errors="replace")
 
     def value(self, kind: int) -> Any:
-        if kind != _ARRAY:
-            return self._values(kind, 1)[0]
-        return self._values(self.number("I"), self.number("Q"))
+        return self._values(self.number("I"), self.length()) if kind == _ARRAY else self._values(kind, 1)[0]
 
     def _values(self, kind: int, count: int) -> list[Any]:
-        if kind == _STRING:
-            return [self.text() for _ in self.times(count)]
-        if kind not in _NUMBERS:
+        if kind not in (_STRING, *_NUMBERS):
             raise ValueError(f"its header has a value of type {kind}")
-        return list(self.numbers(_NUMBERS[kind], count))
+        return [self.text() for _ in range(count)] if kind == _STRING else list(self.numbers(_NUMBERS[kind], count))
 
     def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
-        """Its name, its shape, the code of its type, and its offset after the header."""
+        """Returns its name, its shape, the code of its type, and its offset after the header."""
         key, dimensions = self.text(), self.number("I")
         if not 1 <= dimensions <= _MOST_DIMENSIONS:
             raise ValueError(f"a tensor has {dimensions} dimensions")

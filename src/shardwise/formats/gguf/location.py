@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
@@ -112,7 +113,9 @@ def find_gguf(folder: ModelFolder, wanted: str | None) -> GgufModel | None:
             raise ShardwiseError(f"{folder.name} is a file already, and --gguf-file names another. Give only one.")
         return named
     if wanted:
-        return _model(folder, wanted) if _may_hold(folder, wanted) else None
+        files = folder.files()
+        may_hold_it = folder.cached(wanted) or wanted in files or not (folder.is_listed or holds_weights(files))
+        return _model(folder, wanted) if may_hold_it else None
     if holds_weights(path.name for path in folder.on_disk.glob("*")):  # so the hub need not be asked for its files
         return None
     files = folder.files()
@@ -125,11 +128,6 @@ def find_gguf(folder: ModelFolder, wanted: str | None) -> GgufModel | None:
             "Choose one with --gguf-file NAME."
         )
     return _model(folder, models[0])
-
-
-def _may_hold(folder: ModelFolder, filename: str) -> bool:
-    files = folder.files()
-    return bool(folder.cached(filename)) or filename in files or not (folder.is_listed or holds_weights(files))
 
 
 def lacks_gguf(folder: ModelFolder, wanted: str) -> ShardwiseError:
@@ -178,11 +176,9 @@ def _is_gguf(filename: str) -> bool:
 
 def _begins_as_gguf(path: Path) -> bool:
     """Ollama and the hub's cache keep files under their hashes."""
-    try:
-        with path.open("rb") as stream:
-            return stream.read(len(MAGIC)) == MAGIC
-    except OSError as error:
-        raise ShardwiseError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
+    with suppress(OSError), path.open("rb") as stream:
+        return stream.read(len(MAGIC)) == MAGIC
+    return True  # reading its header then says why it cannot be opened
 
 
 def _model(holder: ModelFolder, filename: str) -> GgufModel:

@@ -74,7 +74,11 @@ class Metadata:
         return [self._prefix + key for key in unread if self.is_set(key)]
 
     def invalid(self, key: str, how: str) -> ShardwiseError:
-        return ShardwiseError(
-            f"{self.name} is damaged, or of a variant that cannot be read: {self._prefix}{key} {how}.\n"
-            "Download it again, or use the checkpoint that it was made from."
-        )
+        return damaged(self.name, f"{self._prefix}{key} {how}")
+
+
+def damaged(name: str, fault: str) -> ShardwiseError:
+    return ShardwiseError(
+        f"{name} is damaged, or of a variant that cannot be read: {fault}.\n"
+        "Download a recent conversion, or use the checkpoint that it was made from."
+    )

@@ -1,4 +1,7 @@
-"""The settings of a config that must be worked out from a GGUF file. architectures.toml names these functions."""
+"""The settings of a config that must be worked out from a GGUF file. architectures.toml names these functions.
+
+The last few go the other way, for an export.
+"""
 
 import math
 from typing import Any
@@ -6,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.compat import Config
 from shardwise.formats.gguf.metadata import Metadata
 
 Settings = dict[str, Any]
@@ -15,13 +19,8 @@ _WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_patter
 _FREQUENCIES, _LONG, _SHORT = "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"
 ROPE_TENSORS = _FREQUENCIES, _LONG, _SHORT
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "original_max_position_embeddings": 8192}
-_YARN = {
-    "attn_factor": ("attention_factor", float),
-    "beta_fast": ("beta_fast", float),
-    "beta_slow": ("beta_slow", float),
-    "log_multiplier": ("mscale_all_dim", float),
-    "truncate": ("truncate", bool),
-}
+_YARN = ("attn_factor", "beta_fast", "beta_slow", "log_multiplier", "truncate")
+_YARN_NAMES = {"attn_factor": "attention_factor", "log_multiplier": "mscale_all_dim"}
 
 
 def blocks(keys: Metadata) -> int:
@@ -82,8 +81,8 @@ def _rope_parameters(keys: Metadata, size: int) -> Settings:
         scaling = {"rope_type": "linear", "factor": factor}
     else:
         scaling = {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original}
-        given = {f"rope.scaling.yarn_{key}": ours for key, ours in _YARN.items()}
-        scaling |= {ours: keys.get(key, kind) for key, (ours, kind) in given.items() if key in keys}
+        given = {_YARN_NAMES.get(name, name): key for name in _YARN if (key := f"rope.scaling.yarn_{name}") in keys}
+        scaling |= {name: keys.get(key, bool if name == "truncate" else float) for name, key in given.items()}
         scaling |= {"mscale": 1.0} if "mscale_all_dim" in scaling else {}
     return {"rope_theta": theta} | scaling
 
@@ -107,13 +106,17 @@ def _factors(keys: Metadata, key: str, size: int) -> Tensor:
 
 def _llama3(factors: Tensor, theta: float, context: int) -> Settings:
     """The file has only what each frequency is divided by. Llama's own settings are used if they give that."""
-    factor, original = float(factors.max()), 8192
-    turns = original / (2 * math.pi) * theta ** -(torch.arange(len(factors), dtype=torch.float64) / len(factors))
     for high in (4.0, 1.000001):  # Llama 4 has 1, about which transformers would warn
-        kept = ((turns - 1) / (high - 1)).clamp(0, 1)
-        if torch.allclose(1 / ((1 - kept) / factor + kept), factors.double(), rtol=1e-5):
-            return _LLAMA3 | {"factor": factor, "high_freq_factor": high}
+        scaling = _LLAMA3 | {"rope_theta": theta, "factor": float(factors.max()), "high_freq_factor": high}
+        if torch.allclose(_llama3_factors(scaling, len(factors)), factors, rtol=1e-5):
+            return scaling
     return _long_rope(factors, factors, context, context, 1.0)
+
+
+def _llama3_factors(rope: Settings, count: int) -> Tensor:
+    turns = 8192 / (2 * math.pi) * rope["rope_theta"] ** -(torch.arange(count, dtype=torch.float64) / count)
+    kept = ((turns - 1) / (rope["high_freq_factor"] - 1)).clamp(0, 1)
+    return torch.reciprocal((1 - kept) / rope["factor"] + kept).float()
 
 
 def _long_rope(short: Tensor, long: Tensor, original: int, context: int, attention: float) -> Settings:
@@ -249,3 +252,29 @@ def t5(keys: Metadata) -> Settings:
         "feed_forward_proj": "gated-gelu" if is_gated else "relu",
         "tie_word_embeddings": not is_gated,  # T5 then scales its outputs, as only version 1.0 does
     }
+
+
+def head_dim(config: Config) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+
+def keys_for(config: Config) -> Settings:
+    """Returns the keys from which the rules above work out this config's settings."""
+    found = {"block_count": config.num_hidden_layers, "feed_forward_length": 4 * config.hidden_size}  # GPT-2 omits it
+    if not (rope := getattr(config, "rope_parameters", None)):
+        return found
+    if "sliding_attention" in rope:
+        found["rope.freq_base_swa"], rope = float(rope["sliding_attention"]["rope_theta"]), rope["full_attention"]
+        found[_PATTERN] = [*config.layer_types, "full_attention"].index("full_attention") + 1
+    if rope["rope_type"] in ("linear", "yarn"):
+        found |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": float(rope["factor"])}
+    if rope["rope_type"] == "yarn":
+        found["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
+    found["attention.key_length"] = found["attention.value_length"] = head_dim(config)
+    found["rope.dimension_count"] = int(head_dim(config) * rope.get("partial_rotary_factor", 1))
+    return found | {"rope.freq_base": float(rope["rope_theta"])}
+
+
+def rope_tensors(config: Config) -> dict[str, Tensor]:
+    rope = getattr(config, "rope_parameters", None) or {}
+    return {_FREQUENCIES: _llama3_factors(rope, head_dim(config) // 2)} if rope.get("rope_type") == "llama3" else {}

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -15,15 +14,6 @@ from shardwise.weights.packed import PackedSource, Part
 from shardwise.weights.sources import Move, TensorSource, Transposed
 
 FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-
-
-@cache
-def can_dequantise(kind: str) -> bool:
-    try:
-        GgufBlocks(torch.zeros(1, block_of(kind)[1], dtype=torch.uint8, device="cpu"), kind).torch_widened()
-    except NotImplementedError:
-        return False
-    return True
 
 
 class GgufSource(PackedSource):

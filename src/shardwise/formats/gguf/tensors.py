@@ -1,9 +1,9 @@
-"""Gives each of a model's tensors its source in a GGUF file, and undoes what llama.cpp's converter did to it."""
+"""Gives a model's tensors their sources in a GGUF file, undoing how llama.cpp arranges them, and the reverse."""
 
 import math
 import re
 import tomllib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -12,13 +12,16 @@ from transformers.pytorch_utils import Conv1D
 
 from shardwise import compat
 from shardwise.compat import Config, Model
-from shardwise.errors import ShardwiseError, some_of
-from shardwise.formats.gguf.architectures import Variant, architecture_of
+from shardwise.errors import some_of
+from shardwise.formats.gguf.architectures import Variant
 from shardwise.formats.gguf.header import Contents
 from shardwise.formats.gguf.matrix import gguf_library
-from shardwise.formats.gguf.rules import ROPE_TENSORS
+from shardwise.formats.gguf.metadata import damaged
+from shardwise.formats.gguf.rules import ROPE_TENSORS, head_dim
 from shardwise.formats.gguf.source import GgufTensor, PermutedColumns
-from shardwise.weights.experts import Concatenated, Reordered, Stacked, concatenated_experts, interleaved_experts
+from shardwise.weights import experts
+from shardwise.weights.derived import PlusProduct
+from shardwise.weights.experts import Concatenated, Permuted, Reordered, Stacked
 from shardwise.weights.sources import Computed, Declared, TensorSource
 
 _NEVER_USED = (*ROPE_TENSORS, "dec.blk.0.cross_attn_rel_b.weight")
@@ -29,25 +32,30 @@ _IN_A_BLOCK = re.compile(r"blk\.(?P<block>\d+)\.(?P<module>\w+)\.")
 
 def model_tensors(model: Model, contents: Contents, variant: Variant) -> dict[str, TensorSource]:
     """By the model's own names. A weight that is tied to another, and so not stored, is left out."""
-    state, restorer = model.state_dict(keep_vars=True), _Restorer(model, variant)
-    architecture = architecture_of(contents)
-    keys = dict(_keys(model, contents, architecture))
-    shapes = dict(
-        pair for name, own in keys.items() for pair in zip(own, restorer.stored_shapes(name, own), strict=True)
-    )
+    state, arrangement = model.state_dict(keep_vars=True), _Arrangement(model, variant)
+    architecture = contents.metadata["general.architecture"]
+    keys, shapes = dict(_keys(model, architecture, contents.tensors)), dict[str, tuple[int, ...]]()
+    for name, own in keys.items():
+        shapes.update(zip(own, arrangement.stored_shapes(name, own), strict=True))
     tensors = dict(_unfused(contents.tensors, shapes))
     found = {name: each for name, each in keys.items() if all(key in tensors for key in each)}
     at_hand = {id(state[name]) for name in found}
     if missing := [name for name in state if id(state[name]) not in at_hand]:
         absent = (key for name in missing for key in keys.get(name, [name]) if key not in tensors)
-        raise _mismatch(contents, f"lacks {some_of(absent)}, which {type(model).__name__} needs")
+        raise damaged(contents.name, f"it lacks {some_of(absent)}, which {type(model).__name__} needs")
     drafting = contents.metadata.get(f"{architecture}.nextn_predict_layers", 0)
     if extra := [key for key in tensors if key not in shapes and not _is_spare(key, model.config, drafting)]:
-        raise _mismatch(contents, f"holds {some_of(extra)}, for which {type(model).__name__} has no place")
+        raise damaged(contents.name, f"it holds {some_of(extra)}, for which {type(model).__name__} has no place")
     for key in filter(shapes.__contains__, tensors):
         if not _fits(stored := tensors[key].shape, shapes[key]):
-            raise _mismatch(contents, f"stores {key} as {list(stored)}, and its metadata says {list(shapes[key])}")
-    return {name: restorer.source(name, {key: tensors[key] for key in each}) for name, each in found.items()}
+            raise damaged(contents.name, f"it stores {key} as {list(stored)}, and not as {list(shapes[key])}")
+    return {name: arrangement.source(name, {key: tensors[key] for key in each}) for name, each in found.items()}
+
+
+def file_tensors(model: Model, sources: Mapping[str, TensorSource], variant: Variant) -> dict[str, TensorSource]:
+    """Arranges the model's tensors for a file, by its keys and still unread. An adapter's updates stay apart."""
+    arrangement, keys = _Arrangement(model, variant), _keys(model, variant.architectures[0], ())
+    return {key: source for name, own in keys for key, source in arrangement.stored(name, own, sources[name])}
 
 
 def _fits(stored: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
@@ -84,14 +92,7 @@ def _unfused(
             start += length
 
 
-def _mismatch(contents: Contents, how: str) -> ShardwiseError:
-    return ShardwiseError(
-        f"{contents.name} {how}.\nIt is damaged, or a variant that cannot be read. "
-        "Download a recent conversion, or use the checkpoint that it was made from."
-    )
-
-
-def _keys(model: Model, contents: Contents, architecture: str) -> Iterator[tuple[str, tuple[str, ...]]]:
+def _keys(model: Model, architecture: str, stored: Container[str]) -> Iterator[tuple[str, tuple[str, ...]]]:
     """The file's key for each of the model's names. A few have two."""
     gguf, config = gguf_library(), model.config
     known = next(each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
@@ -100,55 +101,38 @@ def _keys(model: Model, contents: Contents, architecture: str) -> Iterator[tuple
     for name in model.state_dict():
         if ending := next(filter(name.endswith, _BY_ENDING), None):
             ways = [tuple(f"blk.{name.split('.')[2]}.{key}" for key in way) for way in _BY_ENDING[ending]]
-            yield name, next((way for way in reversed(ways) if way[0] in contents.tensors), ways[0])
+            yield name, next((way for way in reversed(ways) if way[0] in stored), ways[0])
         elif key := table.get_name(name.replace("model.", prefix, 1), try_suffixes=(".weight", ".bias")):
             yield name, (key,)
         elif name == "lm_head.weight":
             yield name, ("output.weight",)
 
 
-def _paired(config: Config, count: int) -> Tensor:
-    """The file has each rotated pair side by side, and the model has it in the two halves of a head."""
-    return torch.arange(count).view(-1, config.head_dim // 2, 2).mT.flatten()
+def _order(kind: str | None, key: str, config: Config, count: int) -> Tensor | None:
+    """Row `i` of the model's `count` rows is row `order[i]` of the file's tensor. None if they have one order."""
+    rows, role = torch.arange(count), key.split(".")[2] if key.startswith("blk.") else None
+    match kind, role:
+        case "paired", "attn_q" | "attn_k":
+            # The file has each rotated pair side by side, and the model has it in the two halves of a head.
+            return rows.view(-1, head_dim(config) // 2, 2).mT.flatten()
+        case "neox", "attn_qkv":
+            # The file has all queries, all keys and all values, and the model has the three of each head together.
+            return rows.view(3, config.num_attention_heads, -1).transpose(0, 1).flatten()
+        case "qwen3_next", "attn_qkv":
+            # The file has all queries, keys, values and gates, and the model has the four of each key head together.
+            heads, keys = config.linear_num_key_heads, config.linear_num_key_heads * config.linear_key_head_dim
+            parts = rows.split([keys, keys, count // 2 - keys, count // 2 - keys])
+            return torch.cat([part.view(heads, -1) for part in parts], 1).flatten()
+        case "qwen35", _ if role in _KEYS["dealt"] and config.linear_num_value_heads > config.linear_num_key_heads:
+            # The file deals the value heads out to the key heads in turn, and the model has those of each together.
+            heads = config.linear_num_key_heads
+            first = 2 * heads * config.linear_key_head_dim if role in ("attn_qkv", "ssm_conv1d") else 0
+            values = rows[first:].view(config.linear_num_value_heads // heads, heads, -1)
+            return torch.cat([rows[:first], values.transpose(0, 1).flatten()])
+    return None
 
 
-def _by_head(config: Config, count: int) -> Tensor:
-    """The file has all queries, all keys and all values, and the model has the three of each head together."""
-    return torch.arange(count).view(3, config.num_attention_heads, -1).transpose(0, 1).flatten()
-
-
-def _by_key_head(config: Config, count: int) -> Tensor:
-    """The file has all queries, keys, values and gates, and the model has the four of each key head together."""
-    heads, keys = config.linear_num_key_heads, config.linear_num_key_heads * config.linear_key_head_dim
-    parts = torch.arange(count).split([keys, keys, count // 2 - keys, count // 2 - keys])
-    return torch.cat([part.view(heads, -1) for part in parts], 1).flatten()
-
-
-def _dealt(config: Config, count: int) -> Tensor | None:
-    """The file deals the value heads out to the key heads in turn, and the model has those of each together."""
-    keys, values = config.linear_num_key_heads, config.linear_num_value_heads
-    return torch.arange(count).view(values // keys, keys, -1).transpose(0, 1).flatten() if values > keys else None
-
-
-def _values_dealt(config: Config, count: int) -> Tensor | None:
-    first = 2 * config.linear_num_key_heads * config.linear_key_head_dim  # the queries and keys
-    values = _dealt(config, count - first)
-    return None if values is None else torch.cat([torch.arange(first), first + values])
-
-
-ORDERS: dict[str, dict[str, Callable[[Config, int], Tensor | None]]] = {
-    "paired": {"attn_q": _paired, "attn_k": _paired},
-    "neox": {"attn_qkv": _by_head},
-    "qwen3_next": {"attn_qkv": _by_key_head},
-    "qwen35": dict.fromkeys(("attn_qkv", "ssm_conv1d"), _values_dealt)
-    | dict.fromkeys(("attn_gate", "ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt", "ssm_out"), _dealt),
-}
-"""Each function takes the config and a tensor's number of rows. Row `i` of the model is row `order[i]` of the file."""
-_OF_COLUMNS = ("ssm_out",)
-"""These tensors have their columns reordered, and not their rows."""
-
-
-class _Restorer:
+class _Arrangement:
     """Its methods take one of the model's names, and the file's one or two tensors for it by their keys."""
 
     def __init__(self, model: Model, variant: Variant) -> None:
@@ -173,9 +157,9 @@ class _Restorer:
         stacks = (_stack(each, *shape[:2]) for each, shape in zip(tensors, shapes, strict=True))
         source: TensorSource
         if ".experts." in name and len(shapes[0]) == 3:
-            source = concatenated_experts(list(stacks)) if tensors[1:] else next(stacks)
+            source = experts.concatenated_experts(list(stacks)) if tensors[1:] else next(stacks)
             if tensors[1:] and self._config.model_type == "gpt_oss":
-                source = interleaved_experts(source)
+                source = experts.interleaved_experts(source)
         elif ".experts." in name and tensors[1:]:  # gpt-oss's biases for the gate and up projections alternate
             biases = [each.source() for each in tensors]
             source = _computed(lambda *both: torch.stack(both, -1), biases, self._shapes[name])
@@ -186,6 +170,20 @@ class _Restorer:
             source = self._own_numbers(name, self._in_order(next(iter(stored)), tensors))
         return source.transposed() if self._is_flipped(name) else source
 
+    def stored(self, name: str, keys: Sequence[str], source: TensorSource) -> Iterator[tuple[str, TensorSource]]:
+        """Does the reverse of `source`, for the architectures that are exported."""
+        source = source.transposed() if self._is_flipped(name) else source
+        if keys[1:]:  # each expert's gate and up projections
+            for key, rows in zip(keys, torch.arange(source.shape[1]).chunk(2), strict=True):
+                yield key, Stacked([_chosen_rows(expert, rows) for expert in experts.experts_of(source)])
+        elif (order := _order(self._variant.order, keys[0], self._config, source.length)) is not None:
+            yield keys[0], _chosen_rows(source, order.argsort())
+        else:
+            yield keys[0], _computed(lambda own: own + 1, [source], source.shape) if self._is_shifted(name) else source
+
+    def _is_shifted(self, name: str) -> bool:
+        return self._variant.shifts_norms and name.endswith("norm.weight") and ".linear_attn." not in name
+
     def _is_flipped(self, name: str) -> bool:
         """GGUF's matrices are [out, in], and those of GPT-2 and of some families' experts are [in, out]."""
         path, _, own = name.rpartition(".")
@@ -193,24 +191,30 @@ class _Restorer:
         return compat.expert_stacks(module).get(own, own == "weight" and isinstance(module, Conv1D))
 
     def _in_order(self, key: str, tensors: list[GgufTensor]) -> TensorSource:
-        role = key.split(".")[2] if key.startswith("blk.") else ""
-        count = tensors[0].shape[1] if role in _OF_COLUMNS else sum(each.stored.length for each in tensors)
-        orders = ORDERS[self._variant.order] if self._variant.order else {}
-        order = orders[role](self._config, count) if role in orders else None
+        of_columns = ".ssm_out." in key  # the others have their rows reordered
+        count = tensors[0].shape[1] if of_columns else sum(each.stored.length for each in tensors)
+        order = _order(self._variant.order, key, self._config, count)
         if tensors[1:]:  # they may differ in type, and then their rows cannot be mixed while they are packed
             joined = Concatenated([each.source() for each in tensors])
             return joined if order is None else Reordered(joined, order)
-        if order is not None and role in _OF_COLUMNS:
+        if order is not None and of_columns:
             return PermutedColumns(tensors[0].source(), order)
         return tensors[0].source(order)
 
     def _own_numbers(self, name: str, source: TensorSource) -> TensorSource:
         shape = self._shapes[name][::-1] if self._is_flipped(name) else self._shapes[name]
-        if self._variant.shifts_norms and name.endswith("norm.weight") and ".linear_attn." not in name:
+        if self._is_shifted(name):
             return _computed(lambda stored: stored - 1, [source], shape)
         if name.endswith(".A_log"):
             return _computed(lambda stored: stored.neg().log(), [source], shape)
         return source if source.shape == shape else _computed(Tensor.contiguous, [source], shape)
+
+
+def _chosen_rows(source: TensorSource, rows: Tensor) -> TensorSource:
+    """`rows` are a run of its rows, or all of them in another order."""
+    if isinstance(source, PlusProduct):
+        return PlusProduct(_chosen_rows(source.base, rows), source.left[rows], source.right)
+    return Permuted(source, rows) if len(rows) == source.length else source.part(int(rows[0]), int(rows[-1]) + 1)
 
 
 def _stack(tensor: GgufTensor, count: int, rows: int) -> Stacked:

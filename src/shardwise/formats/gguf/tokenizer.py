@@ -1,11 +1,12 @@
-"""Reads a GGUF file's vocabulary, and builds the tokenizer that it describes.
+"""Builds the tokenizer that a GGUF file's vocabulary describes, and describes a tokenizer for such a file.
 
 transformers can too, but it splits the digits of SmolLM and Granite wrongly, and guesses where it does not know.
 """
 
+import json
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
@@ -28,22 +29,14 @@ _TABLE = tomllib.loads(Path(__file__).with_name("vocabulary.toml").read_text("ut
 _ENDS = frozenset(_TABLE["ends"])
 SPLITTINGS = {name: splitting for splitting in _TABLE["splittings"] for name in splitting["names"]}
 _PATTERNS = {name: "|".join(alternatives) for name, alternatives in _TABLE["patterns"].items()}
-
-
-class Kind(IntEnum):
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
-    BYTE = 6
+Kind = IntEnum("Kind", "NORMAL UNKNOWN CONTROL USER_DEFINED UNUSED BYTE")
 
 
 class Vocabulary:
     """The tokens in a file's metadata, and which of them begin and end a text."""
 
-    def __init__(self, name: str, metadata: Mapping[str, Any]) -> None:
-        self.keys = keys = Metadata(name, metadata, "tokenizer.ggml.")
+    def __init__(self, name: str, metadata: Mapping[str, Any], prefix: str = "tokenizer.ggml.") -> None:
+        self.keys = keys = Metadata(name, metadata, prefix)
         self.tokens = keys.items("tokens", str) if "tokens" in keys else []
         self.kinds = keys.items("token_type", int) if "token_type" in keys else [Kind.NORMAL] * len(self.tokens)
         if len(self.kinds) != len(self.tokens):
@@ -145,19 +138,12 @@ def _sentencepiece(vocabulary: Vocabulary) -> tuple[Backend, bool]:
         for cut in range(len(token) - 1, 0, -1)
         if token[:cut] in ids and token[cut:] in ids
     ]
-    prefixed = vocabulary.keys.get("add_space_prefix", bool, True)
-    return _with_byte_fallback(vocabulary, ids, merges, prefixed=prefixed), True
+    return _with_byte_fallback(vocabulary, merges, prefixed=vocabulary.keys.get("add_space_prefix", bool, True)), True
 
 
-def _gemma4(vocabulary: Vocabulary) -> tuple[Backend, bool]:
-    return _with_byte_fallback(vocabulary, vocabulary.ids(), _listed_merges(vocabulary), prefixed=False), True
-
-
-def _with_byte_fallback(
-    vocabulary: Vocabulary, ids: dict[str, int], merges: list[tuple[str, str]], *, prefixed: bool
-) -> Backend:
+def _with_byte_fallback(vocabulary: Vocabulary, merges: list[tuple[str, str]], *, prefixed: bool) -> Backend:
     unknown = vocabulary.tokens[vocabulary.kinds.index(Kind.UNKNOWN)] if Kind.UNKNOWN in vocabulary.kinds else None
-    backend = Backend(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    backend = Backend(models.BPE(vocabulary.ids(), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     # As in SentencePiece itself, even a text that begins with a space gets another.
     lead = [normalizers.Prepend(_SPACE)] * prefixed
     backend.normalizer = normalizers.Sequence([*lead, normalizers.Replace(" ", _SPACE)])
@@ -180,7 +166,7 @@ def _unigram(vocabulary: Vocabulary) -> tuple[Backend, bool]:
 
 
 _BUILDERS: dict[str, Callable[[Vocabulary], tuple[Backend, bool]]] = {
-    "gemma4": _gemma4,
+    "gemma4": lambda vocabulary: (_with_byte_fallback(vocabulary, _listed_merges(vocabulary), prefixed=False), True),
     "gpt2": _byte_level,
     "llama": _sentencepiece,
     "t5": _unigram,
@@ -215,3 +201,48 @@ def _templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
         if key.startswith(_TEMPLATE) and isinstance(value, str)
     }
     return found if found.keys() - {"default"} else found.get("default")
+
+
+def vocabulary_of(tokenizer: Tokenizer, rows: int, ends: Collection[int]) -> dict[str, Any] | None:
+    """Returns the metadata for an embedding of this many `rows`, or None if a file cannot describe the tokenizer."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    ways = [*({"model": "gpt2", "pre": name} for name in SPLITTINGS), *_TABLE["sentencepiece"]]
+    tried = ((way, _BUILDERS[way["model"]](Vocabulary("", way, prefix=""))[0]) for way in ways)
+    keys = next((dict(way) for way, empty in tried if backend and _behaviour(empty) == _behaviour(backend)), None)
+    # llama.cpp knows many end tokens by their text, and a file can name two more.
+    unknown = [at for at in ends if at != tokenizer.eos_token_id and tokenizer.convert_ids_to_tokens(at) not in _ENDS]
+    if backend is None or keys is None or unknown[2:]:
+        return None
+    tokens, added = [*map(backend.id_to_token, range(rows))], backend.get_added_tokens_decoder()
+    keys["tokens"] = [token or f"[PAD{at}]" for at, token in enumerate(tokens)]
+    keys["token_type"] = [_kind_of(token, added.get(at)) for at, token in enumerate(tokens)]
+    merges = json.loads(backend.model.__getstate__())["merges"]
+    if keys["model"] == "llama":
+        ranks = {"".join(pair): rank for rank, pair in enumerate(merges)}
+        keys["scores"] = [-float(ranks.get(token, len(merges))) for token in tokens]
+    else:
+        keys["merges"] = [*map(" ".join, merges)]
+    keys |= {f"{role}_token_id": getattr(tokenizer, f"{name}_id") for name, role in _ROLES.items()}
+    keys |= dict(zip(("eot_token_id", "eom_token_id"), unknown, strict=False))
+    first, *_, last = tokenizer.encode("a a")
+    keys |= {"add_bos_token": first == tokenizer.bos_token_id, "add_eos_token": last == tokenizer.eos_token_id}
+    given = tokenizer.chat_template
+    templates = given if isinstance(given, dict) else {"default": given}
+    named = {f"{_TEMPLATE}.{name}".removesuffix(".default"): each for name, each in templates.items()}
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | named
+
+
+def _behaviour(backend: Backend) -> tuple[Any, ...]:
+    """Shows what a tokenizer does besides merging: how it cuts a varied text, and what it does with the pieces."""
+    text = backend.normalizer.normalize_str(_TABLE["probe"]) if backend.normalizer else _TABLE["probe"]
+    pieces = [piece for piece, _ in backend.pre_tokenizer.pre_tokenize_str(text)] if backend.pre_tokenizer else [text]
+    strips = any(token.lstrip or token.rstrip for token in backend.get_added_tokens_decoder().values())
+    return pieces, strips, *(getattr(backend.model, name, None) for name in ("byte_fallback", "ignore_merges"))
+
+
+def _kind_of(token: str | None, added: AddedToken | None) -> Kind:
+    if token is None:
+        return Kind.UNUSED
+    if added and token.strip(_SPACE):  # Gemma lists its runs of spaces as added, and merging is what makes them
+        return Kind.CONTROL if added.special else Kind.USER_DEFINED
+    return Kind.BYTE if re.fullmatch("<0x..>", token) else Kind.NORMAL

@@ -43,40 +43,23 @@ _RELATIVE_IMPORT = re.compile(rb"^\s*(?:from\s+\.\s+import\s+|from\s+\.|import\s
 
 
 class SideFiles:
-    """Making one finds the files, and fetches them from the hub, so that saving needs no network."""
+    """Making one finds the files, and fetches them from the hub, so that saving needs no network.
+
+    It may load the base's tokenizer to compare with, so it is made before memory is planned.
+    """
 
     def __init__(self, spec: ModelSpec, tokenizer: Tokenizer, trust_remote_code: bool) -> None:
         base = spec.origin.folder if spec.origin else None
-        self.tokenizer = TokenizerFiles(tokenizer, base, trust_remote_code)
-        self._copied: dict[str, Path] = {}
-        if base is not None:
-            licences = filter(_LICENCE.fullmatch, base.files())
-            self._copied = base.matching([*_PROCESSORS, *licences])
-            configs = [name for name in self._copied if name.endswith("_config.json")]
-            self._copied |= own_code(base, ["config.json", *configs])
-
-    def write(self, folder: Path) -> None:
-        """All that a whole model has. An adapter has only the tokenizer."""
-        for name, path in self._copied.items():
-            if path.is_file():
-                (folder / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, folder / name)
-            else:
-                logger.warning("%s has been moved or removed, so the saved model lacks it.", path)
-        self.tokenizer.write(folder, beside_config=True)
-
-
-class TokenizerFiles:
-    """Making one may load the base's tokenizer to compare with, so it is done before memory is planned."""
-
-    def __init__(self, tokenizer: Tokenizer, base: ModelFolder | None, trust_remote_code: bool) -> None:
-        self._tokenizer = tokenizer
-        self._loaded = _loaded_form(tokenizer, base, trust_remote_code)
+        self._tokenizer, self._loaded = tokenizer, _loaded_form(tokenizer, base, trust_remote_code)
         self._from_base = self._loaded is not None and self._loaded.folder == base
-        self._files: dict[str, Path] = {}
+        self._of_the_tokenizer, self._of_the_model = dict[str, Path](), dict[str, Path]()
         if self._loaded is not None:
             folder, patterns = self._loaded.folder, [*_FILES, *tokenizer.vocab_files_names.values()]
-            self._files = folder.matching(patterns) | own_code(folder, [_CONFIG])
+            self._of_the_tokenizer = folder.matching(patterns) | own_code(folder, [_CONFIG])
+        if base is not None:
+            found = base.matching([*_PROCESSORS, *filter(_LICENCE.fullmatch, base.files())])
+            configs = [name for name in found if name.endswith("_config.json")]
+            self._of_the_model = found | own_code(base, ["config.json", *configs])
 
     @property
     def new_end_token(self) -> int | None:
@@ -85,11 +68,12 @@ class TokenizerFiles:
         changed = self._from_base and before != self._tokenizer.eos_token
         return self._tokenizer.eos_token_id if changed else None
 
-    def write(self, folder: Path, *, beside_config: bool) -> None:
-        """`beside_config` says that the folder has the model's config.json, from which a class can be chosen."""
-        state = state_of(self._tokenizer)
+    def write(self, folder: Path, *, whole: bool = True) -> None:
+        """The folder of a `whole` model gets them all, and an adapter's only the tokenizer."""
+        _copy(self._of_the_model if whole else {}, folder)
+        state, files = state_of(self._tokenizer), self._of_the_tokenizer
         before = self._loaded.state if self._loaded and self._loaded.state.probe == state.probe else None
-        if before is None or not (self._files and all(path.is_file() for path in self._files.values())):
+        if before is None or not (files and all(path.is_file() for path in files.values())):
             try:
                 self._tokenizer.save_pretrained(folder)
             except Exception as error:  # the tokenizers library reports a full disk as plain Exception
@@ -97,14 +81,20 @@ class TokenizerFiles:
             _restate(folder, self._tokenizer, state, None)
             return
         left_out = (_MISTRALS if state != before else ()) + (_TEMPLATES if state.template != before.template else ())
-        for name, path in self._files.items():
-            if not any(map(Path(name).match, left_out)):
-                (folder / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, folder / name)
+        _copy({name: path for name, path in files.items() if not any(map(Path(name).match, left_out))}, folder)
         if state != before:
             _restate(folder, self._tokenizer, state, before)
-        if not (beside_config and self._from_base):  # the base's config.json has a say in which class is loaded
+        if not (whole and self._from_base):  # the base's config.json has a say in which class is loaded
             _write(folder / _CONFIG, _read(folder / _CONFIG) | {"tokenizer_class": _class_name(self._tokenizer)})
+
+
+def _copy(files: dict[str, Path], folder: Path) -> None:
+    for name, path in files.items():
+        if path.is_file():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / name)
+        else:
+            logger.warning("%s has been moved or removed, so the saved model lacks it.", path)
 
 
 def _loaded_form(tokenizer: Tokenizer, base: ModelFolder | None, trust_remote_code: bool) -> Loaded | None:

@@ -27,7 +27,7 @@ def write_model(
 
 def write_settings(folder: Path, spec: ModelSpec, side_files: SideFiles, dtype: SaveDtype, *, packed: bool) -> None:
     """All of a model's folder but its weights."""
-    settings = config_settings(spec, dtype, packed=packed, end_token=side_files.tokenizer.new_end_token)
+    settings = config_settings(spec, dtype, packed=packed, end_token=side_files.new_end_token)
     (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
     _write_generation_config(folder, spec.generation_config)
     side_files.write(folder)
@@ -43,7 +43,7 @@ def write_adapter(folder: Path, adapter: Adapter, generation_config: Any, side_f
     if adapter.base_digest is not None:
         (folder / BASE_FILE).write_text(json.dumps({"format_version": 1, "digest": adapter.base_digest}))
     _write_generation_config(folder, generation_config)
-    side_files.tokenizer.write(folder, beside_config=False)
+    side_files.write(folder, whole=False)
 
 
 def _write_generation_config(folder: Path, generation_config: Any) -> None:

@@ -73,9 +73,7 @@ class SavedCheck(Protocol):
 
     def loss_of(self, folder: Path) -> float: ...
 
-    def fault(self, folder: Path, expected: float) -> str | None: ...
-
-    def fault_when_rounded(self, folder: Path, expected: float, exact: ModelSpec, dtype: SaveDtype) -> str | None: ...
+    def fault(self, folder: Path, expected: float, exact: ModelSpec = ..., dtype: SaveDtype = ...) -> str | None: ...
 
 
 class _NotShared(Exception):
@@ -191,8 +189,8 @@ class Saver:
         if self.tuning.writes_model:
             with atomic.new_folder(folder / "model") as partial:
                 write_model(partial, model, side_files, dtype)
-                report_rounding(model, model, dtype, packed=False)
-            if fault := self.check.fault_when_rounded(folder / "model", expected, model, dtype):
+                report_rounding(model, model, dtype)
+            if fault := self.check.fault(folder / "model", expected, model, dtype):
                 return _rejected(folder / "model", fault)
         else:
             atomic.remove(folder / "model")
