@@ -16,6 +16,7 @@ from benchmarks import (
     objectives,
     prefixes,
     race,
+    research,
     scheduling,
     training,
 )
@@ -37,7 +38,8 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         races = {}
-        for kind in (decoding, scheduling, engine, prefixes, adapters, formats, command, harness, training, objectives):
+        of_inference = (decoding, scheduling, engine, prefixes, adapters, formats, command, harness)
+        for kind in (*of_inference, training, objectives, research):
             races |= kind.races(options, Path(scratch))
         chosen = [each for name, each in races.items() if name.startswith(tuple(options.only) or "")]
         if options.warm_ups is not None:

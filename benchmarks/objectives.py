@@ -41,17 +41,17 @@ def _our_dpo(options):
     from unittest import mock
 
     import shardwise
-    from shardwise.tasks.training.objectives.dpo import ReferenceScores
+    from shardwise.tasks.training.objectives.dpo import Dpo
 
     def work():
         spent = []
 
-        def timed(*arguments, score=ReferenceScores.score):
+        def timed(*arguments, score=Dpo._score_reference):
             started = time.perf_counter()
             score(*arguments)
             spent.append(time.perf_counter() - started)
 
-        with tempfile.TemporaryDirectory() as folder, mock.patch.object(ReferenceScores, "score", timed):
+        with tempfile.TemporaryDirectory() as folder, mock.patch.object(Dpo, "_score_reference", timed):
             job = _our_job(options, _pairs(options), folder) | {"max_length": _LENGTH, "max_steps": 2}
             lines = shardwise.train(**job, objective="dpo").metrics
         return Timed(spent[0] + lines[-1]["seconds"], None)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import shardwise
-from tests.support import layouts, models, oracle
+from tests.support import layouts, models, oracle, own_code
 from tests.support.remembering import remembered
 
 BEAMS = {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 6}
@@ -51,7 +51,35 @@ def training(folder, options, scratch):
     oracle.assert_same_training(shardwise.train(**settings, **options, output_dir=scratch / "run"), *expected)
 
 
+def looking_inside(folder, options, scratch):
+    """Hidden states and each token's log-probability, and then answers under hooks and logits processors."""
+    lm, model = shardwise.load(folder, **options), models.reference(folder)
+    states = own_code.hidden_states(model, "A")
+    own_code.assert_same_states(lm, model, range(len(states) - 1))
+    own_code.assert_same_states(lm, model, [-1])  # OPT's has another width
+    names = own_code.modules_to_hook(model)
+    with own_code.hooked(lm, names), own_code.hooked(model, names):
+        for score, pair in zip(lm.score(oracle.PAIRS, logprobs=True), oracle.PAIRS, strict=True):
+            assert score.token_ids == oracle.encode(pair[1])
+            assert score.token_logprobs == pytest.approx(oracle.token_logprobs(model, *pair).tolist(), abs=2e-4)
+            assert score.logprob != pytest.approx(expected_answers(folder)[1][oracle.PAIRS.index(pair)], abs=1e-3)
+        oracle.assert_generates_alike(lm, model, **BEAMS)
+    for search in (BEAMS, SAMPLING | {"temperature": 0.7}, {"max_new_tokens": 4}):
+        processors = own_code.processors(search.get("num_beams", 1))
+        oracle.assert_generates_alike(lm, model, oracle.PROMPTS[:2], **search, logits_processor=processors)
+
+
+def training_a_part_on_an_own_loss(folder, options, scratch):
+    patterns, model = own_code.lowest_parts(folder), own_code.with_loss(models.reference(folder))
+    own_code.frozen(model, [*patterns, *(model._keys_to_ignore_on_save or ())])
+    examples = oracle.uneven_examples(model.config.is_encoder_decoder, (40, 9, 27))
+    settings = {"model": folder, "data": examples, "micro_batch_tokens": 70, "save_steps": 0, **oracle.SGD, **options}
+    run = shardwise.train(**settings, freeze=patterns, loss=own_code.focal, output_dir=scratch / "run")
+    oracle.assert_run_matches(run, model, examples)
+
+
 TASKS = [generating, scoring, training]
+WITH_OWN_CODE = [looking_inside, training_a_part_on_an_own_loss]
 
 
 def assert_cell_matches(task, folder, layout, scratch, *devices):
@@ -71,6 +99,22 @@ def test_on_the_host(checkpoint, family, layout, task, tmp_path):
 @pytest.mark.parametrize("family", models.OTHERS)
 @pytest.mark.covering(2)
 def test_other_architectures(checkpoint, family, layout, task, tmp_path):
+    assert_cell_matches(task, checkpoint(family), layout, tmp_path)
+
+
+@pytest.mark.parametrize("task", WITH_OWN_CODE)
+@pytest.mark.parametrize("layout", layouts.HOST_LAYOUTS)
+@pytest.mark.parametrize("family", models.FAMILIES)
+@pytest.mark.covering
+def test_own_code_on_the_host(checkpoint, family, layout, task, tmp_path):
+    assert_cell_matches(task, checkpoint(family), layout, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", WITH_OWN_CODE)
+@pytest.mark.parametrize("layout", ["resident", "disk"])
+@pytest.mark.parametrize("family", models.OTHERS | models.VARIANTS | models.HYBRIDS)
+def test_own_code_in_other_architectures(checkpoint, family, layout, task, tmp_path):
     assert_cell_matches(task, checkpoint(family), layout, tmp_path)
 
 
@@ -94,8 +138,15 @@ def test_on_simulated_devices(simulator, checkpoint, family, layout, task, tmp_p
     simulator(assert_cell_matches, task, checkpoint(family), layout, tmp_path, "sim:0", "sim:1")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("task", WITH_OWN_CODE)
+@pytest.mark.parametrize(("family", "layout"), SIMULATED)
+def test_own_code_on_simulated_devices(simulator, checkpoint, family, layout, task, tmp_path):
+    simulator(assert_cell_matches, task, checkpoint(family), layout, tmp_path, "sim:0", "sim:1")
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", TASKS + WITH_OWN_CODE)
 @pytest.mark.parametrize("layout", layouts.DEVICE_LAYOUTS)
 @pytest.mark.parametrize("family", [*models.FAMILIES, "bloom"])
 def test_on_cuda(checkpoint, family, layout, task, tmp_path):

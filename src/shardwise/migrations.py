@@ -25,6 +25,9 @@ _BEFORE_THEY_EXISTED: dict[str, Any] = {
     "tools": None,
     "chat_template_kwargs": None,
     "early_stopping_patience": None,
+    "metric_for_best_model": "eval_loss",
+    "freeze": [],
+    "loss": None,
 }
 _COPYING_SECONDS = 0.5
 
@@ -84,7 +87,7 @@ def run_identity(
         return now if now is None or earlier == _run_weights_hash(sources) else {**now, "weights": earlier}
 
     return {
-        "settings": run_settings(stored["settings"]),
+        "settings": _BEFORE_THEY_EXISTED | run_settings(stored["settings"]),
         "model": known(stored["model"], model, sources),
         "frozen_model": known(stored.get("frozen_model"), frozen_model, _as_in_files(frozen_sources)),
         "rendering": rendering(stored),

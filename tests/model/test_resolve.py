@@ -14,7 +14,7 @@ from shardwise.formats.hub import Repository
 from shardwise.model.lora.adding import add_lora
 from shardwise.model.resolve import resolve
 from shardwise.options.model import ModelOptions
-from shardwise.options.training import LoraOptions
+from shardwise.options.training import TrainOptions
 from shardwise.tasks.training.saving import Saver
 from tests.support import models, oracle
 
@@ -156,7 +156,7 @@ def test_a_rank_beyond_every_layers_is_refused_and_any_other_allocates_nothing(c
         shardwise.plan(folder, task="train", lora_rank=2000)
     with pytest.raises(ShardwiseError, match=message):
         shardwise.train(model=folder, data=[{"text": "words"}], output_dir=tmp_path, lora_rank=2000)
-    lora = add_lora(spec_of(folder), LoraOptions(lora_rank=1024, lora_alpha=1), range(0), 0, "", None)
+    lora = add_lora(spec_of(folder), TrainOptions(lora_rank=1024, lora_alpha=1))
     assert all(parameter.is_meta for parameter in lora.spec.skeleton().parameters())
 
 

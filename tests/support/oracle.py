@@ -65,13 +65,17 @@ def assert_generates_alike(lm, model, prompts=PROMPTS, **options):
     assert_same_completions(lm.generate(prompts, **options), generations(model, prompts, **options))
 
 
-def logprob(model, context, continuation):
+def token_logprobs(model, context, continuation):
     context, target = encode(context), encode(continuation)
     ids, labels = (context, target) if model.config.is_encoder_decoder else (context + target, None)
     with torch.no_grad():
         logits = _unused(model)(torch.tensor([ids]), labels=labels and torch.tensor([labels])).logits[0]
     logits = logits if labels else logits[len(context) - 1 : -1]
-    return logits.double().log_softmax(-1)[range(len(target)), target].sum().item()
+    return logits.double().log_softmax(-1)[range(len(target)), target]
+
+
+def logprob(model, context, continuation):
+    return token_logprobs(model, context, continuation).sum().item()
 
 
 def assert_scores_alike(lm, model, pairs=PAIRS, tolerance=5e-4):
@@ -157,7 +161,7 @@ def with_starting_adapter(model, folder, lora_rank, lora_alpha, lora_target_modu
     options = TrainOptions(
         lora_rank=lora_rank, lora_alpha=1, lora_target_modules=(lora_target_modules,) if lora_target_modules else ()
     )
-    ours = add_lora(from_folder(ModelFolder(str(folder))), options, range(0), options.seed, "", None).spec.sources
+    ours = add_lora(from_folder(ModelFolder(str(folder))), options).spec.sources
     for name, parameter in model.named_parameters():
         if ".lora_A." in name:
             values, bound = ours[name].read(), parameter.shape[1] ** -0.5

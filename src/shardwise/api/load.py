@@ -199,6 +199,7 @@ class LanguageModel:
         self,
         pairs: Iterable[tuple[str | Sequence[int], str | Sequence[int]]],
         *,
+        logprobs: bool = False,
         adapter: str | None = None,
         src_lang: str | None = None,
         tgt_lang: str | None = None,
@@ -208,7 +209,7 @@ class LanguageModel:
         with self._turn(), self._speaking({"src_lang": src_lang, "tgt_lang": tgt_lang}):
             session = self._session
             with using_adapters(torch.tensor([session.spec.adapter_number(adapter)]) if adapter is not None else None):
-                found = dict(session.score([session.pair(pair) for pair in pairs]))
+                found = dict(session.score([session.pair(pair) for pair in pairs], None, logprobs))
         return [found[index] for index in range(len(found))]
 
     def hidden_states(
@@ -230,7 +231,7 @@ class LanguageModel:
         lengths = [example.longer_side for example in examples]
         with self._turn():
             runner = self._current().runner(Scoring(max(lengths), sum(lengths), supervised=0), held)
-            found = dict(runner.retrying(lambda: runner.hidden_states(examples, layers)))
+            found = dict(runner.hidden_states(examples, layers))
         return [found[index] for index in range(len(found))]
 
     @contextmanager

@@ -30,7 +30,7 @@ from shardwise.planning.workloads.base import Workload
 from shardwise.planning.workloads.scoring import Scoring
 from shardwise.planning.workloads.speculating import Speculating
 from shardwise.runtime.root import Root
-from shardwise.tasks.training.tuning import writes_model
+from shardwise.tasks.training.tuning import frozen_weights, writes_model
 
 _USUAL_LENGTH = 1024
 _TOKENIZER_BYTES = 1024  # for each token in the vocabulary; a real run has one in memory
@@ -52,13 +52,11 @@ def forecast(model: Any, options: PlanOptions, *, advises: bool = False) -> Plan
     check_plan(options)
     base = spec = open_model(model, options, config_only=True).spec
     training = options.task == "train"
-    if training and not options.lora_rank:
-        spec = for_full_training(spec)
     settings = TrainOptions(**options.for_training() if training else {})
     if options.lora_rank:
-        spec = add_lora(spec, replace(settings, lora_alpha=1), range(0), 0, "", None).spec
+        spec = add_lora(spec, replace(settings, lora_alpha=1), frozen_weights(spec, settings)).spec
     elif training:
-        spec = replace(spec, trained=spec.trainable())
+        spec = replace(for_full_training(spec), trained=spec.trainable() - frozen_weights(spec, settings))
     site = replace(Site.of(spec, options, Group(), hardware=options.hardware), always_trace=True)
     loaded = model_to_train(spec, site) if training else LoadedModel(spec, arithmetic_dtype(site))
     root, devices, frozen = loaded.root, site.survey().compute, _frozen(base, settings)

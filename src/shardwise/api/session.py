@@ -114,10 +114,11 @@ class Session:
         self.model.release()
 
     def settings(self, options: GenerationOptions, call: Settings | None = None) -> Settings:
-        """A row's settings take the languages, the chat format and the compiled schema from those of its `call`."""
+        """A row's settings take the languages, processors, chat format and compiled schema from those of its `call`."""
         defaults = call.defaults if call else self.spec.generation_config
         settings = Settings(defaults, options, self.root.model, self.root.structure)
         settings.adapter = self.spec.adapter_number(options.adapter)
+        settings.logits_processors = call.logits_processors if call else ()
         settings.note_unused(self._noted)
         if chooses_own_language(self.tokenizer, defaults):
             self._note_once("No target language is set, so the model chooses one. To translate, give --tgt-lang.")
@@ -270,13 +271,15 @@ class Session:
             )
         return example
 
-    def score(self, examples: Sequence[Example], batch_size: int | None = None) -> Iterator[tuple[int, Score]]:
+    def score(
+        self, examples: Sequence[Example], batch_size: int | None = None, by_token: bool = False
+    ) -> Iterator[tuple[int, Score]]:
         lengths = [example.longer_side for example in examples]
         if lengths:
             work = Scoring(max(lengths), sum(lengths), batch_size, processes=self.group.size)
-            runner = self.runner(work, _ID_BYTES * sum(lengths))
+            runner = self.runner(work, _ID_BYTES * sum(lengths) * (2 if by_token else 1))
             mine = list(self.group.share(range(len(examples)), run=64))  # neighbours tend to share a prefix
-            found = score_all(runner, [examples[index] for index in mine])
+            found = score_all(runner, [examples[index] for index in mine], by_token)
             yield from self.group.pooled([(mine[at], score)] for at, score in found)
 
     def perplexity(self, chunks: Iterable[str], options: WindowOptions) -> TextPerplexity:
@@ -292,7 +295,7 @@ class Session:
         ids = array("i", framing.text_ids(map(measured, chunks)))
         # An encoder reads only what a window shares with the one before.
         stride = options.stride or (length // 2 if structure.is_encoder_decoder else length)
-        windows = Windows(len(self.checked(ids)), length, stride, framing.added, framing.scores_first)
+        windows = Windows(self.checked(ids), length, stride, framing)
         work = Scoring(
             min(length, len(ids) + framing.added),
             windows.passed,
@@ -303,6 +306,6 @@ class Session:
         )
         runner = self.runner(work, 24 * min(len(ids), 1 << 19) + 8 * len(ids))
         started = time.perf_counter()
-        found = perplexity(runner, ids, windows, framing, self.group)
+        found = perplexity(runner, windows, sum(sizes), self.group)
         logger.info("Scored %s tokens in %.2f s.", f"{windows.passed:,}", time.perf_counter() - started)
-        return TextPerplexity.over(found, len(ids), sum(sizes))
+        return found

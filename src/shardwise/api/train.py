@@ -2,10 +2,12 @@
 
 import inspect
 import logging
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
+from fractions import Fraction
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,16 +38,21 @@ from shardwise.planning.site import Site
 from shardwise.progress import shown_in_notebook
 from shardwise.runtime.assembly import free_dropped_models
 from shardwise.tasks.training import metrics
-from shardwise.tasks.training.loop import Loop, total_steps
+from shardwise.tasks.training.loop import Loop
 from shardwise.tasks.training.metrics import METRICS_FILE, Callback, Line, MetricsLog, read_metrics
-from shardwise.tasks.training.objectives.base import Resources
-from shardwise.tasks.training.objectives.table import OBJECTIVES
+from shardwise.tasks.training.objectives.base import Objective, Resources
+from shardwise.tasks.training.objectives.distill import Distill
+from shardwise.tasks.training.objectives.dpo import Dpo
+from shardwise.tasks.training.objectives.grpo import Grpo
+from shardwise.tasks.training.objectives.sft import Sft
 from shardwise.tasks.training.resuming import Continuation
 from shardwise.tasks.training.run_folder import RunFolder
 from shardwise.tasks.training.saving import Saver, TrainerState
 from shardwise.weights.open_file import closing_files_in
 
 logger = logging.getLogger(__name__)
+
+OBJECTIVES: dict[str, type[Objective]] = {"sft": Sft, "dpo": Dpo, "distill": Distill, "grpo": Grpo}
 
 
 @dataclass(frozen=True)
@@ -143,6 +150,7 @@ def _train(
         resources = Resources(
             *(options, data.mixture, data.held_out, steps, group, model.root.structure.is_encoder_decoder),
             share=not tuning.has_dropout,
+            loss=setup.loss,
             rewards=setup.rewards,
             metrics=setup.metrics,
             questions=data.questions,
@@ -169,7 +177,7 @@ def _train(
 
 def _last_step(setup: TrainingSetup, continuation: Continuation | None, position: TrainerState) -> int:
     options = setup.options
-    total = total_steps(options, setup.data.mixture.steps_in_epoch)
+    total = options.max_steps or math.ceil(Fraction(str(options.num_train_epochs)) * setup.data.mixture.steps_in_epoch)
     if continuation and continuation.examples_corrected and options.max_steps is None:
         total = max(total, position.step)  # the corrected epochs may be over already, and only the result is left
     if position.step > total:
@@ -185,13 +193,11 @@ def _run_records(
     folder, options, identity, data = setup.folder, setup.options, setup.resume_check.identity, setup.data
     name = options.run_name or folder.path.resolve().name
     step = start.state["step"] if start else 0
-    with (
-        folder.claimed(identity, start),
-        metrics.recording(folder.path, options, folder.id, identity.settings, step) as write_line,
-    ):
+    with folder.claimed(identity, start), ExitStack() as stack:
+        trackers = list(metrics.trackers(stack, folder.path, options, folder.id, identity.settings, step))
         report = Report(folder.path, name, identity.settings, plan, data.mixture.sources, data.held_out, total)
         try:
-            yield MetricsLog([write_line, report.add], callbacks, folder.path)
+            yield MetricsLog([*trackers, report.add], callbacks, folder.path)
             assert folder.exported_step is not None
             report.exported = metrics.metrics_of_step(read_metrics(folder.path / METRICS_FILE), folder.exported_step)
             write_cards(report)

@@ -12,6 +12,7 @@ from shardwise.data.example_builder import ExampleBuilder
 from shardwise.data.readers.containers import files_of
 from shardwise.data.tokenizing import added_around
 from shardwise.errors import ShardwiseError
+from shardwise.machine.user_code import functions_named
 from shardwise.model.edits import dropout_rates
 from shardwise.model.identity import ModelIdentity, adapter_identity, model_identity
 from shardwise.model.languages import starting_from_target
@@ -40,6 +41,7 @@ class TrainingSetup:
         self.folder = folder = RunFolder(options)
         folder.check_free()
         import_trackers(options)
+        self.loss = None if options.loss is None else functions_named([options.loss], "--loss")[0]
         initial = adapter_folder(str(options.lora_init)) if options.lora_init else None
         first = adapter_in(initial, "Give --lora-init a PEFT adapter, such as RUN/adapter.") if initial else None
         if first:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from annotated_types import Ge
 from cyclopts import Parameter
 
-from shardwise.options.base import Count, Location, Natural, Words, names_of
+from shardwise.options.base import Count, Location, Natural, Texts, Words, names_of
 from shardwise.options.model import ModelOptions
 from shardwise.options.training import PlannedObjective, SavingOptions, TrainOptions
 
@@ -32,6 +32,8 @@ class JobOptions(SavingOptions, PlannedObjective):
     lora_target_modules: Words = ()
     """As in train."""
     lora_target_parameters: Words = ()
+    """As in train."""
+    freeze: Annotated[Texts, Parameter(metavar="PATTERN")] = ()
     """As in train."""
     optimizer: Literal["adamw", "adafactor", "sgd"] = "adamw"
     """As in train."""

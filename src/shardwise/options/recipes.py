@@ -226,6 +226,8 @@ def as_recipe(options: TrainOptions) -> dict[str, Any]:
             values[name] = json.loads(json.dumps(value, default=lambda each: _plain_value(each, is_path=False)))
         elif name in ("reward_funcs", "metric"):
             values[name] = list(map(_function_name, value))
+        elif name == "loss" and value is not None:
+            values[name] = _function_name(value)
         elif name not in _NOT_STORED and (name != "held_out_seed" or value is not None):
             values[name] = _plain_value(value, is_path=name in _PATHS)
     return values

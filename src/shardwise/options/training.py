@@ -8,7 +8,7 @@ from annotated_types import Ge, Gt, Le, Lt
 from cyclopts import Parameter
 from pydantic import BeforeValidator, FiniteFloat
 
-from shardwise.options.base import Count, Dtype, Given, Location, Natural, Words, as_words
+from shardwise.options.base import Count, Dtype, Given, Location, Natural, Texts, Words, as_words
 from shardwise.options.data import ReadingOptions, SourceOptions, Sources
 from shardwise.options.model import ModelOptions
 
@@ -43,7 +43,7 @@ class Needs:
 _OF_SAMPLING = ("reward_funcs", "num_generations", "max_completion_length", "temperature")
 ObjectiveName = Literal["sft", "dpo", "distill", "grpo"]
 NEEDS: dict[str, Needs] = {
-    "sft": Needs("replies"),
+    "sft": Needs("replies", ("loss",)),
     "dpo": Needs("pairs", ("beta", "loss_type", "ref_model"), "earlier reference", beta=0.1),
     "distill": Needs("replies", ("teacher_model",), "teacher", required="teacher_model"),
     "grpo": Needs("prompts", ("beta", "ref_model", *_OF_SAMPLING), "reference", required="reward_funcs"),
@@ -83,6 +83,8 @@ class PlannedObjective(Given):
 
 @dataclass(frozen=True, kw_only=True)
 class ObjectiveOptions(PlannedObjective):
+    loss: Annotated[Any, Parameter(metavar="FILE.py:NAME")] = None
+    """For sft: a function of logits and labels that gives each token's loss. In Python, also the function itself."""
     loss_type: Literal["sigmoid", "hinge", "ipo"] = "sigmoid"
     """For dpo, as in TRL."""
     reward_funcs: Annotated[Sources, Parameter(metavar="FILE.py:NAME")] = ()
@@ -101,6 +103,8 @@ def _as_trackers(value: Any) -> object:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions(Given):
+    freeze: Annotated[Texts, Parameter(metavar="PATTERN")] = ()
+    """Do not train the weights whose names match this glob, such as 'model.layers.0.*'. Repeatable."""
     batch_size: Count = 8
     """Examples in one optimizer step, over all processes."""
     max_steps: Count | None = None

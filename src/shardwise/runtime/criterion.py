@@ -16,6 +16,8 @@ class Criterion:
     """This many consecutive sequences are never split over passes."""
     share: bool = False
     """Lets a common prefix be computed once, which dropout forbids."""
+    check: Callable[[], None] = lambda: None
+    """All processes call this after their passes, and before any update. It raises what went wrong in the loss."""
 
 
 CROSS_ENTROPY = Criterion()

@@ -99,15 +99,7 @@ class Scores(NamedTuple):
     @property
     def logprobs(self) -> Tensor:
         """[examples], float64, on the host."""
-        return self._sums(self.tokens[0])
-
-    @property
-    def greedy(self) -> Tensor:
-        """[examples]: whether every target was the likeliest token. Not worked out during training."""
-        return self._sums(1 - self.tokens[1]) == 0
-
-    def _sums(self, values: Tensor) -> Tensor:
-        values = values.cpu().double()
+        values = self.tokens[0].cpu().double()
         return values.new_zeros(self.examples).index_add_(0, self.owners, values)
 
 

@@ -74,9 +74,38 @@ class Runner:
         return self._pass(head_inputs, examples)
 
     def hidden_states(self, examples: Sequence[Example], layers: Layers) -> Iterator[tuple[int, Tensor]]:
-        """Yields each example's index and states, as its pass ends."""
-        for group in self.passes(examples):
-            yield from zip(group, self._pass(layers.read, [examples[at] for at in group]), strict=True)
+        return self.each(examples, lambda group: self._pass(layers.read, [examples[at] for at in group]))
+
+    def scored(
+        self, examples: Sequence[Example], criterion: Criterion = CROSS_ENTROPY
+    ) -> Iterator[tuple[int, list[list[float]]]]:
+        """Yields each example's index and its part of `Scores.tokens`. A score that is not finite raises an error."""
+
+        def work(group: list[int]) -> list[list[list[float]]]:
+            scores = self.score(batch := [examples[at] for at in group], None, criterion.of_pass(group))
+            if not scores.tokens.isfinite().all():
+                raise self.non_finite(batch)
+            return [each.tolist() for each in scores.tokens.split(scores.owners.bincount(None, len(batch)).tolist(), 1)]
+
+        return self.each(examples, work, criterion)
+
+    def each(
+        self,
+        examples: Sequence[Example],
+        work: Callable[[list[int]], Iterable[Result]],
+        criterion: Criterion = CROSS_ENTROPY,
+    ) -> Iterator[tuple[int, Result]]:
+        """Gives `work` the indices of each pass, without gradients. Yields each index and result as its pass ends."""
+        left = dict.fromkeys(range(len(examples)))
+
+        @torch.no_grad()
+        def attempt(wanted: list[int]) -> Iterator[tuple[int, Result]]:
+            for group in self.passes([examples[index] for index in wanted], criterion):
+                yield from zip(indices := [wanted[at] for at in group], work(indices), strict=True)
+
+        for index, result in self.retrying(lambda: attempt(list(left))):
+            del left[index]
+            yield index, result
 
     def _pass(self, work: Callable[..., Result], examples: Sequence[Example], **options: Any) -> Result:
         result: Result = self._call(partial(work, examples, device=self._context.input_device, **options))

@@ -72,6 +72,7 @@ class Trainer:
             while True:
                 with self._memory():
                     logprobs = self._accumulate(examples, self._scale / divisor, criterion)
+                criterion.check()
                 self._check_finite(examples, logprobs)
                 if math.isfinite(norm := self._apply(learning_rate)):
                     break

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from shardwise.compat import Model
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.model.edits import token_matrices
+from shardwise.model.lora.base import AdapterBase
 from shardwise.model.lora.files import PREFIX, Adapter
 from shardwise.model.lora.layers import attach_lora, attach_new_rows
 from shardwise.model.lora.parameter_targets import Target, chosen_targets
@@ -22,7 +23,7 @@ from shardwise.model.save_dtypes import SaveDtype, saved_dtypes
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import NEW_ROWS
 from shardwise.model.towers import inside
-from shardwise.options.training import LoraOptions
+from shardwise.options.training import TrainOptions
 from shardwise.weights.derived import WithRows
 from shardwise.weights.sources import Computed, MemoryTensor, TensorSource
 
@@ -38,8 +39,9 @@ class Lora:
     """The tokens whose rows of the embedding and head are trained, in rising order."""
     grown: Mapping[str, TensorSource]
     """Frozen tensors that new tokens made longer, such as the head's bias."""
-    parameters: Sequence[Target] = ()
+    parameters: Sequence[Target]
     """Those of --lora-target-parameters."""
+    files: AdapterBase
 
     def adapter(self, trained: Mapping[str, TensorSource]) -> Adapter:
         """Trained rows are saved inside their whole matrix, as PEFT's `save_embedding_layers` does."""
@@ -54,7 +56,7 @@ class Lora:
             tensors[_key(name)] = source
         settings = self.config.to_dict() | {"inference_mode": True}
         settings |= {key: sorted(value) for key, value in settings.items() if isinstance(value, set)}
-        return Adapter(self.spec.name, settings, tensors)
+        return Adapter(self.spec.name, settings, tensors, self.files.quantisation, self.files.digest)
 
     def resumed(self, adapter: Adapter) -> ModelSpec:
         sources, learned = self.spec.sources, {}
@@ -97,18 +99,16 @@ def _key(name: str) -> str:
 
 def add_lora(
     base: ModelSpec,
-    options: LoraOptions,
-    new_ids: range,
-    seed: int,
-    base_name: str | None,
-    revision: str | None,
-    other_rows: Collection[int] = (),
+    options: TrainOptions,
     frozen: Collection[str] = (),
+    files: AdapterBase = AdapterBase(),  # noqa: B008 (it is frozen)
+    new_ids: range = range(0),
+    other_rows: Collection[int] = (),
 ) -> Lora:
-    """Layers whose weights are `frozen` get no adapter, unless all of the targets are."""
+    """Layers whose weights are `frozen` get no adapter, unless all of the targets are, which --freeze refuses."""
     import peft
 
-    skeleton = base.skeleton()
+    skeleton, seed = base.skeleton(), options.seed
     in_full = matching_modules(skeleton, options.lora_modules_to_save, "--lora-modules-to-save")
     whole = {source for name, source in base.sources.items() if inside(name, in_full)}
     named = lora_targets(skeleton, options.lora_target_modules)
@@ -119,10 +119,13 @@ def add_lora(
     _check_rank(options.lora_rank, [base.sources[name].shape[-2:] for name in adapted])
     ids = sorted({*new_ids, *other_rows})
     with_rows = [name for name in token_matrices(skeleton) if ids and base.sources[name] not in whole]
+    changed = [name for name in frozen if name in (*adapted, *with_rows) or base.sources[name] in whole]
+    if changed and options.freeze:
+        raise ShardwiseError(f"LoRA would train {min(changed)}, which is frozen. Leave it out of --freeze.")
     config = peft.LoraConfig(
         task_type="SEQ_2_SEQ_LM" if base.config.is_encoder_decoder else "CAUSAL_LM",
-        base_model_name_or_path=base_name,
-        revision=revision,
+        base_model_name_or_path=files.name,
+        revision=files.commit,
         r=options.lora_rank,
         lora_alpha=options.lora_alpha,
         lora_dropout=options.lora_dropout,
@@ -159,7 +162,7 @@ def add_lora(
     tokens = base.sources[token_matrices(skeleton)[0]].length
     biases = {name: each for name, each in base.sources.items() if new_ids and name.endswith("bias")}
     grown = {name: each for name, each in biases.items() if each.shape[-1] == tokens}
-    return Lora(replace(base, sources=sources, adapt=adapt, trained=trained), saved, ids, grown, parameters)
+    return Lora(replace(base, sources=sources, adapt=adapt, trained=trained), saved, ids, grown, parameters, files)
 
 
 def _adapted_sources(adapted: Model, known: Mapping[str, TensorSource], seed: int) -> dict[str, TensorSource]:

@@ -23,7 +23,6 @@ from shardwise.model.towers import inside
 
 logger = logging.getLogger(__name__)
 
-_ALL = ((), ("all-linear",))
 # PEFT takes these endings to mean the stacked experts too, as they did before transformers stacked them.
 _NAMES_OF_EXPERTS = {"gate", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
 _ALIKE, _IDENTICAL = 0.99, 0.9999  # the cosine of two rows
@@ -54,7 +53,7 @@ def lora_targets(model: Model, endings: Sequence[str]) -> list[str]:
     """With no endings, every linear layer in the text model's blocks that can take an adapter."""
     linear = [name for name, module in model.named_modules() if _is_linear(module)]
     bypassed = ending_in(linear, compat.bypassed_linears(model.config))
-    if tuple(endings) in _ALL:
+    if tuple(endings) in ((), ("all-linear",)):
         blocks = block_names(model)
         return [name for name in linear if inside(name, blocks) and name not in bypassed]
     targets = matching_modules(model, endings, "--lora-target-modules")

@@ -9,6 +9,7 @@ from shardwise.data.dataset import Dataset
 from shardwise.errors import ShardwiseError
 from shardwise.machine.group import Group, in_order
 from shardwise.progress import progress
+from shardwise.runtime.examples import Example
 from shardwise.runtime.runner import Runner
 from shardwise.tasks.evaluation.framing import Framing
 from shardwise.tasks.evaluation.likelihood import score_all
@@ -35,28 +36,20 @@ class TextPerplexity(Perplexity):
     bits_per_byte: float
     """This is the text's loss in bits, over its length in UTF-8. A token that was only context has the mean loss."""
 
-    @classmethod
-    def over(cls, found: Perplexity, tokens: int, size: int) -> "TextPerplexity":
-        bits = found.loss * max(found.tokens, tokens) / math.log(2)
-        return cls(found.perplexity, found.loss, found.tokens, bits / size)
-
 
 @dataclass(frozen=True)
 class Windows:
     """Slides windows over a text's tokens, `stride` apart. Each scores the tokens that no earlier window scored."""
 
-    total: int
+    ids: Sequence[int]
     length: int
     stride: int
-    added: int = 0
-    """Says how much of a window's length goes to tokens that are not the text's, such as a start token."""
-    scores_first: bool = False
-    """Says whether a start token lets a window's first token be scored. Without one, that token is only context."""
+    framing: Framing
 
     def __post_init__(self) -> None:
-        if self.total < (1 if self.scores_first else 2):
-            raise ShardwiseError(f"The text has {self.total} tokens, and perplexity needs two. Give more text.")
-        if self.length - self.added < (1 if self.scores_first else 2):
+        if len(self.ids) < (least := 1 if self.framing.scores_first else 2):
+            raise ShardwiseError(f"The text has {len(self.ids)} tokens, and perplexity needs two. Give more text.")
+        if self.length - self.framing.added < least:
             raise ShardwiseError(
                 f"A window of {self.length} has no room beside its special tokens. Raise --max-length."
             )
@@ -68,29 +61,28 @@ class Windows:
 
     def __iter__(self) -> Iterator[tuple[int, int, int]]:
         """Yields where each starts, where its scored tokens start, and where it ends."""
-        done, room = 0, self.length - self.added
-        for start in range(0, self.total, min(self.stride, room)):
-            first, end = max(start if self.scores_first else start + 1, done), min(start + room, self.total)
+        done, room, total = 0, self.length - self.framing.added, len(self.ids)
+        for start in range(0, total, min(self.stride, room)):
+            first, end = max(start if self.framing.scores_first else start + 1, done), min(start + room, total)
             if first < end:
                 yield start, first, end
             done = end
 
     @property
     def passed(self) -> int:
-        return sum(self.added + end - start for start, _, end in self)
+        return sum(self.framing.added + end - start for start, _, end in self)
 
 
-def perplexity(runner: Runner, ids: Sequence[int], windows: Windows, framing: Framing, group: Group) -> Perplexity:
-    """The processes share out the windows."""
-    encoder_decoder = runner.structure.is_encoder_decoder
-    logprob, tokens, remaining = 0.0, 0, group.share(windows)
+def perplexity(runner: Runner, windows: Windows, size: int, group: Group) -> TextPerplexity:
+    """The text has this `size` in UTF-8. The processes share out the windows."""
+    ids, framing, logprob, tokens = windows.ids, windows.framing, 0.0, 0
+    mine = ((start, framing.window(ids[start:first], ids[first:end])) for start, first, end in group.share(windows))
     with progress("Windows", sum(1 for _ in windows)) as advance:
-        while some := list(islice(remaining, max(TOKENS_AT_HAND // windows.length, 1))):
-            examples = [framing.window(ids[start:first], ids[first:end]) for start, first, end in some]
-            for index, score in score_all(runner, examples):
-                logprob, tokens = logprob + score.logprob, tokens + examples[index].targets(encoder_decoder)
-                advance(group.size, f"perplexity {Perplexity.of(logprob, max(tokens, 1)).perplexity:.2f}")
-    return Perplexity.of(sum(group.all_gather(logprob)), sum(group.all_gather(tokens)))
+        for _, (more, count) in _scores(runner, mine, windows.length):
+            logprob, tokens = logprob + more, tokens + count
+            advance(group.size, f"perplexity {Perplexity.of(logprob, max(tokens, 1)).perplexity:.2f}")
+    found = Perplexity.of(sum(group.all_gather(logprob)), sum(group.all_gather(tokens)))
+    return TextPerplexity(**vars(found), bits_per_byte=found.loss * max(found.tokens, len(ids)) / math.log(2) / size)
 
 
 def dataset_losses(
@@ -103,8 +95,9 @@ def dataset_losses(
     totals = {}
     with progress("Evaluating", sum(len(source.examples) for source in sources)) as advance:
         for source in sources:
-            totals[source.name] = 0.0
-            for logprob, tokens in in_order(group.pooled(_own_scores(runner, source, group), lead=TOKENS_AT_HAND)):
+            totals[source.name], store = 0.0, source.examples
+            own = _scores(runner, ((at, store[at]) for at in group.share(range(len(store)))), store.longest)
+            for logprob, tokens in in_order(group.pooled(([each] for each in own), lead=TOKENS_AT_HAND)):
                 totals[source.name] += logprob
                 advance(1, source.name)
                 if each_example is not None:
@@ -113,11 +106,10 @@ def dataset_losses(
     return overall, {source.name: Perplexity.of(totals[source.name], source.examples.targets) for source in sources}
 
 
-def _own_scores(runner: Runner, source: Dataset, group: Group) -> Iterator[list[tuple[int, tuple[float, int]]]]:
-    """Yields the index, log-probability and number of supervised tokens of each of this process's examples."""
-    store = source.examples
-    mine = group.share(range(len(store)))
-    while indices := list(islice(mine, max(TOKENS_AT_HAND // store.longest, 1))):
-        examples = [store[index] for index in indices]
-        for at, score in score_all(runner, examples):
-            yield [(indices[at], (score.logprob, examples[at].targets(runner.structure.is_encoder_decoder)))]
+def _scores(
+    runner: Runner, examples: Iterator[tuple[int, Example]], longest: int
+) -> Iterator[tuple[int, tuple[float, int]]]:
+    """Takes numbered examples a few at a time. Yields each one's number, log-probability and supervised tokens."""
+    while some := list(islice(examples, max(TOKENS_AT_HAND // longest, 1))):
+        for at, score in score_all(runner, [example for _, example in some]):
+            yield some[at][0], (score.logprob, some[at][1].targets(runner.structure.is_encoder_decoder))

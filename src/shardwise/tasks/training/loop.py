@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from fractions import Fraction
 from itertools import chain, islice
 from typing import Any
 
@@ -30,10 +29,6 @@ _SHOWN = 2  # examples of each step whose completions are kept
 _ANSWERS_SHOWN, _QUESTIONS_AT_HAND = 4, 256
 _TOKENS_AT_HAND = 1 << 16  # of held-out data, on each process
 _IN_PROGRESS = ("loss", "reward", "reward_accuracy")
-
-
-def total_steps(options: OptimizerOptions, steps_in_epoch: int) -> int:
-    return options.max_steps or math.ceil(Fraction(str(options.num_train_epochs)) * steps_in_epoch)
 
 
 def _learning_rates(options: OptimizerOptions, total: int) -> Callable[[int], float]:

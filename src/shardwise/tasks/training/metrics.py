@@ -4,14 +4,11 @@ import inspect
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-import torch
 
 from shardwise.errors import ShardwiseError, first_line, import_extra
 from shardwise.machine.atomic import writing
@@ -24,7 +21,6 @@ METRICS_FILE, COMPLETIONS_FILE, ANSWERS_FILE = LINE_FILES = "metrics.jsonl", "co
 _TRACKER_MODULES = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
 
 Line = dict[str, Any]
-Record = Callable[[Line], None]
 Callback = Callable[[Line], object]
 
 
@@ -32,7 +28,7 @@ Callback = Callable[[Line], object]
 class MetricsLog:
     """Takes what the loop has to tell. On all processes but the first it has nowhere to put it."""
 
-    sinks: Sequence[Record] = ()
+    sinks: Sequence[Callback] = ()
     callbacks: Sequence[Callback] = ()
     folder: Path | None = None
     wants_end: bool = False
@@ -40,6 +36,7 @@ class MetricsLog:
     failure: UserCodeFailed | None = None
 
     def record(self, line: Line) -> None:
+        self.keep(METRICS_FILE, line)
         for sink in self.sinks:
             sink(line)
         for callback in self.callbacks:
@@ -55,20 +52,15 @@ class MetricsLog:
         if inspect.iscoroutine(result) or inspect.isgenerator(result):
             result.close()
             raise UserCodeFailed(f"the callback {name} gave a {type(result).__name__}, which is never run.")
-        if _is_true(result) and not self.wants_end:
+        # Only a boolean counts, be it Python's, NumPy's or torch's. A count of bytes written, for one, does not.
+        if (result.tolist() if hasattr(result, "tolist") else result) is True and not self.wants_end:
             self.wants_end = True
             logger.warning("The run ends here, because the callback %s returned True.", name)
 
-    def keep(self, file: str, shown: Line) -> None:
+    def keep(self, file: str, line: Line) -> None:
         if self.folder is not None:
-            append_line(self.folder / file, shown)
-
-
-def _is_true(result: object) -> bool:
-    """Only a boolean counts, be it Python's, NumPy's or torch's. A count of bytes written, for one, does not."""
-    if isinstance(result, np.generic | np.ndarray | torch.Tensor):
-        result = result.tolist()
-    return result is True
+            with writing(self.folder / file), (self.folder / file).open("a") as stream:
+                stream.write(json.dumps(line) + "\n")
 
 
 def metrics_of_step(lines: Iterable[Line], step: int) -> Line:
@@ -85,46 +77,32 @@ def read_metrics(path: Path) -> list[Line]:
     return lines
 
 
-def as_text(line: Line) -> str:
-    return json.dumps(line) + "\n"
-
-
-def append_line(path: Path, line: Line) -> None:
-    with writing(path), path.open("a") as stream:
-        stream.write(as_text(line))
-
-
 def import_trackers(options: RunOptions) -> dict[str, Any]:
     return {name: import_extra(_TRACKER_MODULES[name], name) for name in options.report_to}
 
 
-@contextmanager
-def recording(
-    folder: Path, options: RunOptions, run_id: str, settings: Mapping[str, Any], start: int
-) -> Iterator[Record]:
-    """Trackers continue the run that has this id, from the step after `start`."""
-    trackers = import_trackers(options)
-    with ExitStack() as stack:
-        sinks: list[Record] = []
-        if "tensorboard" in trackers:
-            writer = trackers["tensorboard"].SummaryWriter(folder / "tensorboard", purge_step=start + 1 if start else 0)
-            sinks.append(partial(_to_tensorboard, stack.enter_context(writer)))
-        if "wandb" in trackers:
-            name = options.run_name or folder.resolve().name
-            sinks.append(stack.enter_context(_wandb_run(trackers["wandb"], folder, run_id, name, settings)).log)
+def trackers(
+    stack: ExitStack, folder: Path, options: RunOptions, run_id: str, settings: Mapping[str, Any], start: int
+) -> Iterator[Callback]:
+    """Each continues the run that has this id, from the step after `start`, until the `stack` is closed."""
+    modules = import_trackers(options)
+    if "tensorboard" in modules:
+        writer = modules["tensorboard"].SummaryWriter(folder / "tensorboard", purge_step=start + 1 if start else 0)
+        yield partial(_to_tensorboard, stack.enter_context(writer))
+    if "wandb" in modules:
+        name = options.run_name or folder.resolve().name
+        run = stack.enter_context(_wandb_run(modules["wandb"], folder, run_id, name, settings))
+        yield lambda line: run.log(_encodable(line))
 
-        def record(line: Line) -> None:
-            append_line(folder / METRICS_FILE, line)
-            for sink in sinks:
-                sink({name.encode(errors="backslashreplace").decode(): value for name, value in line.items()})
 
-        yield record
+def _encodable(line: Line) -> Line:
+    return {name.encode(errors="backslashreplace").decode(): value for name, value in line.items()}
 
 
 def _to_tensorboard(writer: Any, line: Line) -> None:
-    step = line.pop("step")
-    for name, value in line.items():
-        writer.add_scalar(name, value, step)
+    for name, value in _encodable(line).items():
+        if name != "step":
+            writer.add_scalar(name, value, line["step"])
 
 
 def _wandb_run(wandb: Any, folder: Path, run_id: str, name: str, settings: Mapping[str, Any]) -> Any:

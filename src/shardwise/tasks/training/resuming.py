@@ -16,7 +16,7 @@ from shardwise.weights.sources import TensorSource
 # These decide what the saved weights, optimizer state and position in the data mean.
 _FIXED = (
     *("optimizer", "batch_size", "seed", "max_length", "data_weights", "validation_split_percentage"),
-    *("src_lang", "tgt_lang"),
+    *("src_lang", "tgt_lang", "freeze"),
     *names_of(LoraOptions),
     *("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "llm_int8_skip_modules"),
     "quantize_experts",
@@ -100,8 +100,8 @@ class ResumeCheck:
                 f"An earlier shardwise read {', '.join(corrected)} differently: {reasons}.\n"
                 "The run goes on with today's examples, so their order and the steps in an epoch may change."
             )
-        same = earlier.settings.get("metric_for_best_model", "eval_loss") == now.settings["metric_for_best_model"]
-        holds = same and list(now.held_out) == list(earlier.held_out)
+        other_measure = self._differences(earlier, ["loss", "metric_for_best_model"])
+        holds = not other_measure and list(now.held_out) == list(earlier.held_out)
         if earlier.reader_version < now.reader_version and earlier.held_out:
             holds = holds and migrations.same_evaluation_loss(earlier.settings)
             if not holds:

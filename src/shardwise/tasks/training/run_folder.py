@@ -27,15 +27,14 @@ from shardwise.formats.checkpoint import (
 from shardwise.machine import atomic
 from shardwise.options.recipes import RECIPE_FILE
 from shardwise.options.training import RunOptions
-from shardwise.tasks.training.metrics import LINE_FILES, METRICS_FILE, as_text, read_metrics
+from shardwise.tasks.training.metrics import LINE_FILES, METRICS_FILE, read_metrics
 from shardwise.tasks.training.resuming import Identity, ResumeCheck
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
-_RESULTS = ("model", "adapter", "report.html")
-_FOLDERS = ("checkpoints", "rejected-model", "rejected-adapter", "tensorboard", "wandb")
-_OURS = (*_RESULTS, *_FOLDERS, *LINE_FILES, RUN_FILE)
+_FOLDERS = ("model", "adapter", "checkpoints", "rejected-model", "rejected-adapter", "tensorboard", "wandb")
+_OURS = (*_FOLDERS, "report.html", *LINE_FILES, RUN_FILE)
 
 
 class RunFolder:
@@ -206,8 +205,8 @@ class RunFolder:
                 shutil.copytree(best, partial, dirs_exist_ok=True)
         atomic.write_text(recipe, yaml.safe_dump(dict(identity.settings), sort_keys=False, allow_unicode=True))
         for name, lines in earlier.items():
-            if lines or name == METRICS_FILE or (self.path / name).exists():
-                atomic.write_text(self.path / name, "".join(as_text(line) for line in lines if line["step"] <= step))
+            if (path := self.path / name).exists() or lines or name == METRICS_FILE:
+                atomic.write_text(path, "".join(json.dumps(line) + "\n" for line in lines if line["step"] <= step))
 
     def _write_record(self, identity: Identity, *, finished: bool) -> None:
         record = {

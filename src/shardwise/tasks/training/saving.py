@@ -63,7 +63,7 @@ class Trainer(Protocol):
 
     def own_rows(self) -> tuple[Mapping[str, TensorSource], Mapping[str, TensorSource]] | None: ...
 
-    def while_gathering(self, write: Callable[[], str | None]) -> str | None: ...
+    def while_gathering(self, write: Callable[[], Any]) -> Any: ...
 
 
 class SavedCheck(Protocol):
@@ -160,13 +160,13 @@ class Saver:
 
     def result(self, position: TrainerState) -> None:
         """Exports the last step or the best."""
-        step, best = position.step, None
+        step, best, trainer = position.step, None, self.trainer
         if self.options.load_best_model_at_end and position.best_step not in (None, position.step):
             step, best = position.best_step, checkpoint_path(self.folder.checkpoints, position.best_step)
             logger.info("Exporting step %d, whose evaluation is the best of the trained steps.", step)
-        expected = self.loss_in_training(step) if best is None else None
-        trained = best or self.trainer.weights()
-        if fault := self.trainer.while_gathering(lambda: self._write_result(trained, expected)):
+        expected = trainer.while_gathering(lambda: self.check.loss_of(best)) if best else self.loss_in_training(step)
+        trained = best or trainer.weights()
+        if fault := trainer.while_gathering(lambda: self._write_result(trained, expected)):
             self.checkpoint(position)
             raise ShardwiseError(
                 f"{fault}\nThe training is kept in {best or checkpoint_path(self.folder.checkpoints, position.step)}. "
@@ -174,11 +174,8 @@ class Saver:
             )
         self.folder.exported_step = step
 
-    def _write_result(self, trained: Mapping[str, TensorSource] | Path, expected: float | None) -> str | None:
-        """`expected` is the loss of the weights in training. For a checkpoint, it is measured here."""
-        if expected is None:
-            assert isinstance(trained, Path)
-            expected = self.check.loss_of(trained)
+    def _write_result(self, trained: Mapping[str, TensorSource] | Path, expected: float) -> str | None:
+        """`expected` is the loss of the weights in training, or of the checkpoint that is exported."""
         model, adapter = self.tuning.result(trained)
         side_files, folder, dtype = self.tuning.side_files, self.folder.path, save_dtype_named(self.options.save_dtype)
         if adapter is not None:

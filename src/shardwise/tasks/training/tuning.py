@@ -6,6 +6,8 @@ import logging
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import torch
@@ -40,13 +42,13 @@ _SCOPE_FILE = "scope.json"
 
 @dataclass(frozen=True)
 class Scope:
-    """What a run trains, where its options do not say. A checkpoint records it, so that a resumed run trains the same.
+    """What a run trains. A checkpoint records it, so that a resumed run trains the same.
 
     The file is part of the checkpoint, and has the format version of its manifest.
     """
 
     frozen: frozenset[str] = frozenset()
-    """The weights that the caller of a built model has frozen."""
+    """The weights that --freeze matches, or that the caller of a built model has frozen."""
     rows: frozenset[int] = frozenset()
     """The tokens, other than new ones, whose rows of the embedding and head LoRA trains."""
 
@@ -81,20 +83,21 @@ class Tuning:
         if not self.writes_model and options.merge is None:
             logger.info("The base is %s, so only the adapter is saved. --merge adds a float32 model.", format_in(base))
             note_unused(options, ["save_dtype"], "without --merge, as an adapter is always float32")
-        self._router_aux_loss_coef = options.router_aux_loss_coef
         if options.router_aux_loss_coef and balancing_loss_of(base.model_class) is None:
             raise ShardwiseError(
                 f"transformers has no load-balancing loss that we can add for {base.name} ({base.config.model_type}).\n"
                 "Leave out --router-aux-loss-coef."
             )
         self._options, self._first, self._vocabulary = options, first, vocabulary
-        self.scope = Scope(base.built.frozen if base.built else frozenset())
+        self.scope = Scope(frozen := frozen_weights(base, options))
         self.frozen_since: Weights = {}
         """The weights that a resumed run trained once and are frozen now. It reads them from its checkpoint."""
         self._lora: Lora | None = None
         if not options.lora_rank:
             self._base = for_full_training(self._base)
-            _check_frozen(self._base, self.scope.frozen, vocabulary)
+            if frozen and vocabulary.new_ids and (fixed := frozen.intersection(token_matrices(base.skeleton()))):
+                note = "%s is frozen, so its rows for new tokens such as %s keep their first values."
+                logger.warning(note, min(fixed), vocabulary.tokenizer.convert_ids_to_tokens(vocabulary.new_ids.start))
             return
         if len(folders) > 1:
             raise ShardwiseError(
@@ -102,17 +105,14 @@ class Tuning:
                 "Merge it first with `shardwise export`, and train on the result."
             )
         self._files = adapter_base(base, folders[0] if folders else None, options)
-        frozen = self.scope.frozen
-        if frozen and all(base.sources[name].packed_bytes for name in base.trainable() - frozen):
-            frozen = frozenset()  # freezing the whole base is how it is prepared for PEFT
         rows = _untrained_chat_tokens(base, vocabulary, frozen)
         rows |= rows_learned_by(first, base, options.lora_modules_to_save) if first else set()
         self.scope = Scope(frozen, frozenset(rows))
         self._lora = self._with_lora()
 
     def _with_lora(self) -> Lora:
-        options, scope, files, new_ids = self._options, self.scope, self._files, self._vocabulary.new_ids
-        lora = add_lora(self._base, options, new_ids, options.seed, files.name, files.commit, scope.rows, scope.frozen)
+        scope, new_ids = self.scope, self._vocabulary.new_ids
+        lora = add_lora(self._base, self._options, scope.frozen, self._files, new_ids, scope.rows)
         return replace(lora, spec=started_from(self._first, lora)) if self._first else lora
 
     def _go_on_with(self, stored: Scope) -> None:
@@ -149,15 +149,14 @@ class Tuning:
         else:
             start = self._resumed_model(checkpoint) if checkpoint else self._base
             start = replace(start, trained=start.trainable() - self.scope.frozen)
-        start = replace(start, router_aux_loss_coef=self._router_aux_loss_coef)
+        start = replace(start, router_aux_loss_coef=self._options.router_aux_loss_coef)
         return start if self._dropout is None else with_safe_dropout(start, self._dropout)
 
     def save(self, folder: Path, trained: Weights) -> None:
         """Saves at full precision, as an adapter if that is what is trained."""
         self.scope.write(folder)
         if self._lora is not None:
-            adapter = self._noted(self._lora.adapter(trained))
-            write_adapter(folder, adapter, self._base.generation_config, self.side_files)
+            write_adapter(folder, self._lora.adapter(trained), self._base.generation_config, self.side_files)
         else:
             write_model(folder, self._with(trained), self.side_files, None)
 
@@ -172,11 +171,11 @@ class Tuning:
         """Returns the finished model, and its adapter, from the weights in training or from a checkpoint."""
         if self._lora is None:
             return self._model_in(trained) if isinstance(trained, Path) else self._with(trained), None
-        adapter = adapter_in(ModelFolder(str(trained))) if isinstance(trained, Path) else self._lora.adapter(trained)
-        return merged(self._base, adapter, read_once=True), self._noted(adapter)
-
-    def _noted(self, adapter: Adapter) -> Adapter:
-        return replace(adapter, quantisation=self._files.quantisation, base_digest=self._files.digest)
+        if isinstance(trained, Path):
+            saved = self._lora.resumed(adapter_in(ModelFolder(str(trained))))
+            trained = {name: saved.sources[name] for name in saved.trained}
+        adapter = self._lora.adapter(trained)
+        return merged(self._base, adapter, read_once=True), adapter
 
     def _with(self, trained: Weights) -> ModelSpec:
         learned = {self._base.sources[name]: source for name, source in {**self.frozen_since, **trained}.items()}
@@ -206,17 +205,23 @@ def writes_model(spec: ModelSpec, options: TrainOptions) -> bool:
     return spec.built is not None or not is_stored_quantised(spec)  # no files may hold a built model's weights
 
 
-def _check_frozen(spec: ModelSpec, frozen: frozenset[str], vocabulary: Vocabulary) -> None:
-    if not frozen:
-        return
-    if frozen >= spec.trainable():
+def frozen_weights(spec: ModelSpec, options: TrainOptions) -> frozenset[str]:
+    """Returns those that --freeze matches by any of their tied names, and those that a built model's caller froze."""
+    frozen = spec.built.frozen if spec.built else frozenset()
+    trainable = spec.trainable() if frozen or options.freeze else frozenset()
+    if options.lora_rank and all(spec.sources[name].packed_bytes for name in trainable - frozen):
+        frozen = frozenset()  # freezing the whole base is how it is prepared for PEFT
+    for pattern in options.freeze:
+        if not (matched := {source for name, source in spec.sources.items() if fnmatchcase(name, pattern)}):
+            like = some_of(get_close_matches(pattern, trainable, cutoff=0))
+            raise ShardwiseError(f"--freeze {pattern} matches no weight. Give a glob on whole names, such as {like}.")
+        frozen |= {name for name in trainable if spec.sources[name] in matched}
+    if frozen and frozen >= trainable and not options.lora_rank:
         raise ShardwiseError(
-            "Every weight of this model has requires_grad=False, so there is nothing to train.\n"
-            "Turn it on for some, or give lora_rank=16."
+            "Every weight of this model has requires_grad=False or matches --freeze, so there is nothing to train.\n"
+            "Unfreeze some. With lora_rank=16, a built model may be frozen whole."
         )
-    if vocabulary.new_ids and (fixed := sorted(frozen.intersection(token_matrices(spec.skeleton())))):
-        token = vocabulary.tokenizer.convert_ids_to_tokens(vocabulary.new_ids.start)
-        logger.warning("%s is frozen, so its rows for new tokens such as %s keep their first values.", fixed[0], token)
+    return frozen
 
 
 def _untrained_chat_tokens(base: ModelSpec, vocabulary: Vocabulary, frozen: frozenset[str]) -> set[int]:

@@ -5,10 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
-from math import isfinite
 from typing import Any, NamedTuple
-
-import torch
 
 from shardwise.data.dataset import Dataset
 from shardwise.data.mixing import Mixture
@@ -49,6 +46,7 @@ class Resources:
     encoder_decoder: bool
     share: bool
     """Whether sequences may share the pass over a common prefix, which dropout forbids."""
+    loss: Callable[..., Any] | None
     rewards: Rewards
     metrics: Rewards
     questions: Sequence[Dataset]
@@ -110,16 +108,10 @@ class Objective(ABC):
         return prepared.outcomes(scores_of(runner, prepared.sequences, prepared.criterion))
 
 
-@torch.no_grad()
-def scores_of(runner: Runner, sequences: Sequence[Example], criterion: Criterion = CROSS_ENTROPY) -> list[float]:
-    def attempt() -> Iterator[tuple[int, float]]:
-        for group in runner.passes(sequences, criterion):
-            found = runner.score([sequences[at] for at in group], None, criterion.of_pass(group)).logprobs.tolist()
-            if bad := [sequences[at] for at, score in zip(group, found, strict=True) if not isfinite(score)]:
-                raise runner.non_finite(bad[:1])
-            yield from zip(group, found, strict=True)
-
-    return [score for _, score in sorted(dict(runner.retrying(attempt)).items())]
+def scores_of(runner: Runner, sequences: Sequence[Example], criterion: Criterion) -> list[float]:
+    found = sorted((at, sum(scores)) for at, (scores, _) in runner.scored(sequences, criterion))
+    criterion.check()
+    return [score for _, score in found]
 
 
 class Totals:
@@ -142,15 +134,3 @@ class Totals:
     def metrics(self) -> dict[str, float]:
         """Returns the means and the counts. A mean of nothing is left out."""
         return {name: self._sums[name] / weight for name, weight in self._weights.items() if weight} | self._counts
-
-
-def batch_by_token(
-    examples: Sequence[Example], encoder_decoder: bool, criterion: Criterion = CROSS_ENTROPY
-) -> StepBatch:
-    """Makes the batch of a loss that is the mean over supervised tokens."""
-    counts = [example.targets(encoder_decoder) for example in examples]
-
-    def outcomes(scores: Sequence[float]) -> list[Outcome]:
-        return [Outcome(-score, count, count) for score, count in zip(scores, counts, strict=True)]
-
-    return StepBatch(examples, sum(counts), outcomes, criterion)

@@ -9,17 +9,18 @@ from torch import Tensor
 from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.examples import Example
 from shardwise.runtime.layers.token_loss import TokenLoss
-from shardwise.tasks.training.objectives.base import Objective, Resources, StepBatch, batch_by_token
+from shardwise.tasks.training.objectives.base import Resources
+from shardwise.tasks.training.objectives.sft import Sft
 
 _ROWS = 16  # at a time, so that the logits' difference takes little memory
 
 
-class Distill(Objective):
+class Distill(Sft):
     def __init__(self, run: Resources) -> None:
         super().__init__(run)
         self.teacher = run.cleanup.enter_context(run.frozen())
 
-    def prepare_batch(self, examples: Sequence[Example], seeds: Sequence[int]) -> StepBatch:
+    def _criterion(self, examples: Sequence[Example]) -> Criterion:
         """The teacher reads all the examples first, and only its last hidden states are kept, on the host."""
         encoder_decoder, states, heads = self.run.encoder_decoder, dict[int, Tensor](), []
         with torch.no_grad():
@@ -30,8 +31,7 @@ class Distill(Objective):
                 parts = hidden.cpu().split([examples[at].targets(encoder_decoder) for at in group])
                 states |= zip(group, parts, strict=True)
                 heads.append(logits_of)
-        criterion = Criterion(lambda indices: _Divergence(torch.cat([states[at] for at in indices]), heads[0]))
-        return batch_by_token(examples, encoder_decoder, criterion)
+        return Criterion(lambda indices: _Divergence(torch.cat([states[at] for at in indices]), heads[0]))
 
 
 @dataclass(frozen=True)

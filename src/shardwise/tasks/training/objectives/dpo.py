@@ -27,15 +27,35 @@ class Dpo(Objective):
         """The reference scores every pair now, while it has the whole budget to itself."""
         super().__init__(run)
         self.beta, self.loss_type = run.options.beta or 0.1, run.options.loss_type
-        database = sqlite3.connect("")  # a temporary file, so that memory does not grow with the pairs
-        self.reference = ReferenceScores(run.cleanup.enter_context(closing(database)))
+        # This is a temporary file, so that memory does not grow with the pairs.
+        self._database = run.cleanup.enter_context(closing(sqlite3.connect("")))
+        self._database.execute("CREATE TABLE scores (pair BLOB PRIMARY KEY, chosen REAL, rejected REAL) WITHOUT ROWID")
         with run.frozen() as runner:
-            self.reference.score(runner, run)
+            self._score_reference(runner)
+
+    def _score_reference(self, runner: Runner) -> None:
+        """A pair is scored with the first batch that has it, so a resumed run gets the same bits."""
+        started, tokens, group, (batches, count) = time.perf_counter(), 0, self.run.group, _batches(self.run)
+        with progress("Scoring the reference", count) as advance:
+            for batch in batches:
+                new = [pair for pair in batch if self._reference(pair) is None]
+                mine = list(group.share(new))
+                scores = scores_of(runner, [side for pair in mine for side in pair.sequences], Criterion(together=2))
+                rows = [(_digest(pair), *scores[2 * at : 2 * at + 2]) for at, pair in enumerate(mine)]
+                for part in group.all_gather(rows):
+                    self._database.executemany("INSERT OR IGNORE INTO scores VALUES (?, ?, ?)", part)
+                tokens += sum(pair.length(self.run.encoder_decoder) for pair in new)
+                advance(1, "")
+        logger.info("The reference scored %s tokens in %.2f s.", f"{tokens:,}", time.perf_counter() - started)
+
+    def _reference(self, pair: Example) -> object:
+        """Returns the reference's scores of the chosen and the rejected reply, or None if it has yet to see them."""
+        return self._database.execute("SELECT chosen, rejected FROM scores WHERE pair = ?", [_digest(pair)]).fetchone()
 
     def prepare_batch(self, examples: Sequence[Example], seeds: Sequence[int]) -> StepBatch:
         sequences = [side for pair in examples for side in pair.sequences]
         lengths = torch.tensor([each.targets(self.run.encoder_decoder) for each in sequences], dtype=torch.long)
-        reference = torch.tensor([self.reference.of(pair) for pair in examples], dtype=torch.float64).flatten()
+        reference = torch.tensor([self._reference(pair) for pair in examples], dtype=torch.float64).flatten()
 
         def of_pass(indices: Sequence[int]) -> TokenLoss:
             at = list(indices)
@@ -83,34 +103,6 @@ class _PairLoss(TokenLoss):
         if self._weights is not None:
             logits *= self._weights[chunk]
         return logprobs
-
-
-class ReferenceScores:
-    """The reference model's scores of the pairs. They are found before training, so it need not stay in memory."""
-
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._database = database
-        self._database.execute("CREATE TABLE scores (pair BLOB PRIMARY KEY, chosen REAL, rejected REAL) WITHOUT ROWID")
-
-    def of(self, pair: Example) -> tuple[float, float] | None:
-        query = "SELECT chosen, rejected FROM scores WHERE pair = ?"
-        row: tuple[float, float] | None = self._database.execute(query, [_digest(pair)]).fetchone()
-        return row
-
-    def score(self, runner: Runner, run: Resources) -> None:
-        """A pair is scored with the first batch that has it, so a resumed run gets the same bits."""
-        started, tokens, group, (batches, count) = time.perf_counter(), 0, run.group, _batches(run)
-        with progress("Scoring the reference", count) as advance:
-            for batch in batches:
-                new = [pair for pair in batch if self.of(pair) is None]
-                mine = list(group.share(new))
-                scores = scores_of(runner, [side for pair in mine for side in pair.sequences], Criterion(together=2))
-                rows = [(_digest(pair), *scores[2 * at : 2 * at + 2]) for at, pair in enumerate(mine)]
-                for part in group.all_gather(rows):
-                    self._database.executemany("INSERT OR IGNORE INTO scores VALUES (?, ?, ?)", part)
-                tokens += sum(pair.length(runner.structure.is_encoder_decoder) for pair in new)
-                advance(1, "")
-        logger.info("The reference scored %s tokens in %.2f s.", f"{tokens:,}", time.perf_counter() - started)
 
 
 def _batches(run: Resources) -> tuple[Iterable[Sequence[Example]], int]:

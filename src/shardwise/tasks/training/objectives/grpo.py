@@ -14,7 +14,7 @@ from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.examples import Example, Question
 from shardwise.runtime.layers.token_loss import TokenLoss
 from shardwise.runtime.runner import Runner
-from shardwise.tasks.training.objectives.base import Objective, Outcome, Resources, Sample, StepBatch, scores_of
+from shardwise.tasks.training.objectives.base import Objective, Outcome, Resources, Sample, StepBatch
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,9 @@ class Grpo(Objective):
             self._note_once("In this step no prompt's completions got different rewards, so it teaches nothing.")
         sequences = [sequence for _, sequence, _ in taught]
         advantages = [torch.full((each.targets(self.run.encoder_decoder),), value) for _, each, value in taught]
-        reference = self._reference_logprobs(sequences)
+        tempered = Criterion(lambda _: _Tempered(self.temperature))
+        scored = self.reference.scored(sequences, tempered) if self.reference else ()
+        reference = {at: torch.tensor(logprobs, dtype=torch.float32) for at, (logprobs, _) in scored}
 
         def of_pass(indices: Sequence[int]) -> TokenLoss:
             anchor = torch.cat([reference[at] for at in indices]) if reference else None
@@ -117,41 +119,24 @@ class Grpo(Objective):
             for question, samples in zip(questions, groups, strict=True)
         ]
 
-    def _reference_logprobs(self, sequences: Sequence[Example]) -> dict[int, Tensor]:
-        if self.reference is None:
-            return {}
-        found: dict[int, Tensor] = {}
-
-        def of_pass(indices: Sequence[int]) -> TokenLoss:
-            counts = [sequences[at].targets(self.run.encoder_decoder) for at in indices]
-            loss = _Recorded(self.temperature, torch.empty(sum(counts)))
-            found.update(zip(indices, loss.logprobs.split(counts), strict=True))
-            return loss
-
-        scores_of(self.reference, sequences, Criterion(of_pass))
-        return found
-
 
 @dataclass(frozen=True)
-class _Recorded(TokenLoss):
+class _Tempered(TokenLoss):
     temperature: float
-    logprobs: Tensor
 
     def differentiate(self, logits: Tensor, labels: Tensor, chunk: slice) -> Tensor:
-        self.logprobs[chunk] = found = super().differentiate(logits.div_(self.temperature), labels, chunk)
-        return found
+        return super().differentiate(logits.div_(self.temperature), labels, chunk)
 
 
 @dataclass(frozen=True)
-class _PolicyLoss(TokenLoss):
-    temperature: float
+class _PolicyLoss(_Tempered):
     advantages: Tensor
     reference: Tensor | None
     beta: float
 
     def differentiate(self, logits: Tensor, labels: Tensor, chunk: slice) -> Tensor:
         """A token's loss is the ratio of its probability to that in sampling, which is 1, times KL less advantage."""
-        logprobs = super().differentiate(logits.div_(self.temperature), labels, chunk)
+        logprobs = super().differentiate(logits, labels, chunk)
         weights = scores = self.advantages[chunk].to(logprobs) + 0 * logprobs  # a NaN must show in the score
         if self.reference is not None:
             gap = self.reference[chunk].to(logprobs) - logprobs
