@@ -95,8 +95,8 @@ FAULTS = {
     "no wait on the host": ("layouts/prefetch.py", "buffer.filled.synchronize()", "pass", PREFETCH),
     "graph never run": (
         "kernels/replay/cuda_graph.py",
-        "self._latest.replay()  #",
-        "pass  #",
+        "self.graph.replay()",
+        "pass",
         "kernels/replay/test_simulated_graphs.py",
     ),
 }

@@ -1,7 +1,7 @@
 """`load`, and the model that it returns."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any, Self
@@ -129,8 +129,12 @@ class LanguageModel:
     def _session(self) -> Session:
         return self._current.latest
 
-    def _settings(self) -> AbstractContextManager[None]:
-        return process_settings(release_freed=self._session.model.plan.release_freed)
+    @contextmanager
+    def _settings(self) -> Iterator[None]:
+        model = self._session.model
+        with process_settings(release_freed=model.plan.release_freed):
+            model.enforce(model.plan)
+            yield
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

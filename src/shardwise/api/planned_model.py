@@ -89,6 +89,7 @@ class PlannedModel(LoadedModel):
         if plan.unused:
             self._warn_once("%s", plan.unused)
         self.plan = plan
+        self.enforce(plan)
         hold(current_device(plan.first_device))  # or pinned memory would put a context on the first GPU
 
 

@@ -17,6 +17,7 @@ from shardwise.layouts import stream
 from shardwise.layouts.self_check import check_device_kernels, check_products
 from shardwise.machine.allocator import release_memory, tune_allocator
 from shardwise.machine.devices import HOST, check_links
+from shardwise.machine.process import cap_allocator
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Unit, Weight
 from shardwise.planning.passes import gets_graphs
@@ -53,8 +54,8 @@ class LoadedModel:
         self.has_drafts = False
         self._hooks = ExitStack()
         self._graphs: CudaGraphs | None = None
-        self._buffers = 0
-        """The last plan gave its first device this many bytes for buffers, CUDA graphs included."""
+        self._uses: Mapping[str, Mapping[str, int]] = {}
+        """The last plan gave each device these bytes, by use. Its buffers include CUDA graphs."""
 
     def new_planner(self, site: Site, beside: Planner | None = None) -> Planner:
         """A planner measures what the process holds, so it is made once everything else is in memory."""
@@ -83,7 +84,16 @@ class LoadedModel:
         self.context.fit_cache(limit.cache)
         if drafts:
             stream.make_drafts(model, structure, self.places)
+        self._uses = plan.memory_by_use
         return Runner(self.root, self.context, limit)
+
+    def enforce(self, plan: Plan) -> None:
+        """Holds each accelerator to its budget until the call ends. Other tensors in the process do not count."""
+        pools = self.context.cache.pools if self.context.cache else ()
+        for device in {place.computes for place in plan.places.values()}:
+            held = sum(self._uses.get(device, {}).get(use, 0) for use in ("weights", "experts", "draft"))
+            held += sum(each.nbytes for pool in pools for each in pool.tensors.values() if str(each.device) == device)
+            cap_allocator(device, self, plan.budgets[device] - held)
 
     @contextmanager
     def temporarily(self, plan: Plan) -> Iterator[Runner]:
@@ -98,8 +108,8 @@ class LoadedModel:
         if widen != self._widened:
             self.places, self._widened = {}, widen
         moving = [unit for unit in self.root.structure.units if self.places.get(unit.name) != plan.places[unit.name]]
-        buffers, self._buffers = self._buffers, plan.memory_by_use[plan.first_device]["buffers"]
-        if self._graphs and (moving or buffers != self._buffers):
+        before, after = (uses.get(plan.first_device, {}).get("buffers") for uses in (self._uses, plan.memory_by_use))
+        if self._graphs and (moving or before != after):
             self.context.drop_recordings()
             self._graphs.release()
         tune_allocator(release_freed=plan.release_freed or bool(moving))
@@ -136,7 +146,7 @@ class LoadedModel:
     def release(self, units: Sequence[Unit] | None = None) -> None:
         """Frees the weights of these units, or of all, without waiting for the garbage collector."""
         self.context.drop_recordings()
-        self.context.cache = None
+        self.context.cache, self._uses = None, {}
         for cache in self.expert_caches.values():
             cache.resize(0)
         for unit in self.root.structure.units if units is None else units:

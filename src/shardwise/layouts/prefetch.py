@@ -5,10 +5,12 @@ Streamed weights are page-locked where they lie on the host, so that the acceler
 
 import logging
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -18,7 +20,9 @@ from shardwise.weights.sources import MemoryTensor, TensorSource
 
 logger = logging.getLogger(__name__)
 
+_MOST_LOCKED = psutil.virtual_memory().total // 2  # The system can neither swap nor compact what is locked.
 _readers: dict[int, set[Any]] = {}
+_locked_bytes = Counter[str]()
 
 
 @contextmanager
@@ -27,9 +31,11 @@ def page_locked(tensor: Tensor, device: str) -> Iterator[None]:
     storage = tensor.untyped_storage()
     with capabilities(device).page_locked(torch.empty(0, dtype=torch.uint8).set_(storage)):
         _readers[storage.data_ptr()] = set()
+        _locked_bytes[device] += storage.nbytes()
         try:
             yield
         finally:
+            _locked_bytes[device] -= storage.nbytes()
             for stream in _readers.pop(storage.data_ptr()):
                 stream.synchronize()
 
@@ -43,6 +49,8 @@ def lock_pages(source: TensorSource, device: str) -> None:
     """Locks a source's host memory until the source is collected. What cannot be locked is staged when it is copied."""
     for each in source.walk():
         if isinstance(each, MemoryTensor) and each.tensor.is_cpu and each.nbytes and _readers_of(each.tensor) is None:
+            if _locked_bytes.total() + each.nbytes > _MOST_LOCKED:
+                return
             lock = ExitStack()
             try:
                 lock.enter_context(page_locked(each.tensor, device))

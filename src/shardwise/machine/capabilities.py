@@ -3,6 +3,7 @@
 The tests' simulated devices have a row too, so every branch that a GPU takes also runs without one.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -17,6 +18,8 @@ from shardwise.sizes import MIB, format_size
 GPU = "cuda"
 """This is the kind that a bare index means where there is no accelerator, and that `--hardware` describes."""
 _FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
+# Only torch's own allocator for GPUs raises `OutOfMemoryError`. Drivers and libraries say so in a plain error.
+_OUT_OF_MEMORY = re.compile(r"(MPS backend|CUDA( driver)? error:|Triton Error \S+) out of memory|.*_ALLOC_FAILED")
 
 
 def _pinned(size: int) -> Tensor:
@@ -76,8 +79,8 @@ class Capabilities:
     collectives: str | None = None
     """This is the back end of torch.distributed, if gloo does not serve it."""
     shares_host_memory: bool = False
-    out_of_memory: str | None = None
-    """Says how its error begins, if that is not a `torch.OutOfMemoryError`."""
+    capped: bool = False
+    """Its torch module can hold the allocator to a share of the device."""
     workspace_bytes: int = 0
     """Its BLAS library takes this much, with the allocator's partly used segments."""
     graph_bytes: int = 0
@@ -101,12 +104,13 @@ TABLE = {
         bitsandbytes=True,
         bfloat16=True,
         selectable=True,
+        capped=True,
         collectives="nccl",
         workspace_bytes=128 * MIB,
         graph_bytes=64 * MIB,
         host_library_bytes=1024 * MIB,
     ),
-    "mps": Capabilities(shares_host_memory=True, out_of_memory="MPS backend out of memory"),
+    "mps": Capabilities(shares_host_memory=True),
     "xpu": Capabilities(bfloat16=True),
 }
 _UNKNOWN = Capabilities()
@@ -130,8 +134,7 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    beginnings = tuple(row.out_of_memory for row in TABLE.values() if row.out_of_memory)
-    says_so = type(error) is RuntimeError and str(error).startswith(beginnings)
+    says_so = isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.match(str(error)))
     return isinstance(error, torch.OutOfMemoryError) or says_so
 
 

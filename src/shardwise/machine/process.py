@@ -1,4 +1,4 @@
-"""What a public call borrows from its process and gives back: malloc's settings, threads and environment variables.
+"""What a public call borrows from its process and gives back: allocators' settings, threads and the environment.
 
 A failed call also empties its traceback, because a shell keeps the last one, and with it the call's caches and weights.
 """
@@ -19,6 +19,7 @@ from types import CellType, FrameType, FunctionType
 import torch
 
 from shardwise.machine.allocator import restore_allocator, tune_allocator
+from shardwise.machine.capabilities import capabilities
 from shardwise.machine.host import usable_threads
 
 # oneDNN keeps about 400 KiB of generated code for each of the last 1024 shapes, and passes seldom repeat their
@@ -32,6 +33,8 @@ _lock = threading.Lock()
 _callers = 0
 _shared = ExitStack()
 """Undoes the settings that all threads share."""
+_caps: dict[str, tuple[float, dict[int, int]]] = {}
+"""For each capped device, the share of it that the caller allowed, and the room of each model that is in a call."""
 
 
 @contextmanager
@@ -93,6 +96,21 @@ def set_environment(values: Mapping[str, str]) -> None:
             else:
                 _shared.callback(os.environ.pop, name, None)
             os.environ[name] = value
+
+
+def cap_allocator(device: str, model: object, room: int) -> None:
+    """Lets torch take only `room` bytes beyond the tensors that exist now, and the room of other threads' models."""
+    if not capabilities(device).capped:
+        return
+    module = torch.get_device_module(device)
+    with _lock:
+        if device not in _caps:
+            _caps[device] = module.get_per_process_memory_fraction(device), {}
+            _shared.callback(lambda: module.set_per_process_memory_fraction(_caps.pop(device)[0], device))
+        allowed, rooms = _caps[device]
+        rooms[id(model)] = room
+        share = (module.memory_allocated(device) + sum(rooms.values())) / module.get_device_properties(device).total_memory
+        module.set_per_process_memory_fraction(min(share, allowed), device)
 
 
 def end_own_workers() -> None:

@@ -123,7 +123,7 @@ class CpuGraph(TorchDispatchMode):
             recording.reset(token)
         if self.usable:
             made = tensors_in(result)
-            self._steps.append(_Step(partial(_copying_to, made, function), None, self._keep(made)))
+            self._steps.append(_Step(partial(copying_to, made, function), None, self._keep(made)))
         return result
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -155,7 +155,7 @@ class CpuGraph(TorchDispatchMode):
             self._changing.update(self._keep(made))
         elif not reads.issuperset(writes):
             with_out = len(made) == 1 and all(map(is_plain, used)) and _with_out(operation)
-            run = partial(with_out._op, *args, **kwargs, out=made[0]) if with_out else partial(_copying_to, made, again)
+            run = partial(with_out._op, *args, **kwargs, out=made[0]) if with_out else partial(copying_to, made, again)
             self._steps.append(_Step(described(run), reads, self._keep(made)))
 
     def _keep(self, made: Sequence[Tensor]) -> list[int]:
@@ -192,7 +192,7 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
-def _copying_to(buffers: Sequence[Tensor], function: Callable[[], Any]) -> None:
+def copying_to(buffers: Sequence[Tensor], function: Callable[[], Any]) -> None:
     for buffer, fresh in zip(buffers, tensors_in(function()), strict=True):
         buffer.copy_(fresh)
 

@@ -1,19 +1,45 @@
 """CUDA graphs, with which a decoding step costs one launch instead of many hundreds."""
 
 import logging
+import operator
 from collections.abc import Callable
-from typing import Any
+from contextlib import ExitStack
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from shardwise.kernels.replay.cpu_graph import Replay, is_repeatable, tensors_in
+from shardwise.errors import first_line
+from shardwise.kernels.replay.cpu_graph import Replay, copying_to, is_repeatable, tensors_in
+from shardwise.machine.capabilities import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
 aten = torch.ops.aten
+Result = TypeVar("Result")
 _TOLERANCE = 0.01
+_Turn = Callable[[Callable[[], Any]], Any]
+_turns = ContextVar[_Turn | None]("turns", default=None)
+
+
+def host_turn(function: Callable[..., Result], *args: Any) -> Result:
+    """Calls a function in which the host takes part. A recorded step calls it again, between two of its graphs."""
+    if (take := _turns.get()) is None:
+        return function(*args)
+    with _disable_current_modes():
+        result: Result = _with_turns(None, take, partial(function, *args))
+    return result
+
+
+def _with_turns(take: _Turn | None, function: Callable[[Any], Result], argument: Any) -> Result:
+    token = _turns.set(take)
+    try:
+        return function(argument)
+    finally:
+        _turns.reset(token)
 
 
 class _HostWatch(TorchDispatchMode):
@@ -37,6 +63,37 @@ class _HostWatch(TorchDispatchMode):
         return result
 
 
+class _Recording:
+    """A step's graphs, with the host's turns between them. Capturing computes nothing, so each is run as it ends."""
+
+    def __init__(self, module: Any, stream: Any, earlier: Any) -> None:
+        self._module, self._stream, self.graph = module, stream, earlier
+        self._steps, self.capturing = list[Replay](), ExitStack()
+
+    def begin(self) -> None:
+        graph = self._module.CUDAGraph()
+        self.capturing.enter_context(self._module.stream(self._stream))
+        graph.capture_begin(self.graph.pool() if self.graph else None, capture_error_mode="thread_local")
+        self.capturing.callback(graph.capture_end)
+        self.graph = graph
+
+    def end(self) -> None:
+        self.capturing.close()
+        self.graph.replay()
+        self._steps.append(self.graph.replay)
+
+    def turn(self, function: Callable[[], Any]) -> Any:
+        self.end()
+        result = function()
+        self._steps.append(partial(copying_to, tensors_in(result), function))
+        self.begin()
+        return result
+
+    def __call__(self) -> None:
+        for step in self._steps:
+            step()
+
+
 class CudaGraphs:
     """Those of one model on one GPU. They share their memory, so a result holds until any of them runs again."""
 
@@ -54,7 +111,7 @@ class CudaGraphs:
         if self._usable is None:
             # A capture that fails leaves CUDA's random generator broken, so none is begun that would.
             with _HostWatch() as watch:  # type: ignore[no-untyped-call]
-                result = work(fixed)
+                result = _with_turns(operator.call, work, fixed)
             self._usable = watch.operation is None
             if not self._usable:
                 logger.warning("Decoding goes on without CUDA graphs, as the host takes part in %s.", watch.operation)
@@ -62,16 +119,13 @@ class CudaGraphs:
             expected = result
         if self._usable:
             try:
-                result, self._latest = self._capture(work, fixed)
-            except torch.OutOfMemoryError:
-                logger.debug("There is no room to capture this decoding step.")
+                result, replay = self._capture(work, fixed)
             except RuntimeError as error:
-                logger.warning("Decoding goes on without CUDA graphs, which is slower: %s", str(error).split("\n")[0])
-                self._usable = False
+                logger.warning("Decoding goes on without CUDA graphs, which is slower: %s", first_line(error))
+                self._usable = is_out_of_memory(error)  # A step of another shape may have room.
             else:
-                self._latest.replay()  # capturing computes nothing
                 if expected is None or (result - expected).norm() <= _TOLERANCE * expected.norm():
-                    return result, self._latest.replay
+                    return result, replay
                 logger.warning("Decoding goes on without CUDA graphs, as one gave other numbers than the plain step.")
                 self._usable = False
         return work(fixed), None
@@ -82,11 +136,12 @@ class CudaGraphs:
             self._latest = None
             self._module.empty_cache()
 
-    def _capture(self, work: Callable[[Tensor], Tensor], fixed: Tensor) -> tuple[Tensor, Any]:
-        graph = self._module.CUDAGraph()
-        with self._module.stream(self._stream):
-            graph.capture_begin(self._latest.pool() if self._latest else None, capture_error_mode="thread_local")
-            try:
-                return work(fixed), graph
-            finally:
-                graph.capture_end()
+    def _capture(self, work: Callable[[Tensor], Tensor], fixed: Tensor) -> tuple[Tensor, Replay]:
+        self._module.empty_cache()  # A graph cannot use the allocator's cached blocks, nor free them once it has begun.
+        recording = _Recording(self._module, self._stream, self._latest)
+        with recording.capturing:
+            recording.begin()
+            result = _with_turns(recording.turn, work, fixed)
+            recording.end()
+        self._latest = recording.graph
+        return result, recording

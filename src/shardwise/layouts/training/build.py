@@ -32,6 +32,7 @@ def open_trainer(model: LoadedModel, plan: Plan, options: TrainOptions, group: G
     _check_same_job(plan, options, group)
     hold(current_device(plan.first_device))
     check_device_kernels(plan.first_device)
+    model.enforce(plan)
     tune_allocator(release_freed=True)
     with Workspace(plan, options.working_folder, staging_bytes(model.root.structure)) as workspace:
         _set_up_recomputation(model.root, plan, options, workspace)

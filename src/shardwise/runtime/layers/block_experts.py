@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -28,27 +28,27 @@ _SOME_ROWS = 64  # for each expert, on average; for more, torch is faster with s
 
 
 class Experts:
-    """A layout gives one to each module. It has a `cache` if the experts are streamed."""
+    """A layout gives one to each module. It has a `cache` if the host streams the experts."""
 
-    def __init__(self, module: Any, router: Tensor | None, cache: ExpertCache | None) -> None:
+    def __init__(self, module: Any, router: Tensor | None = None, cache: ExpertCache | None = None) -> None:
         names = compat.expert_stacks(module)
         stacks, inputs_first = [getattr(module, name) for name in names], any(names.values())
         sources = [each.source if isinstance(each, LazyWeight) else MemoryTensor(each) for each in stacks]
-        self.cache, self.router = cache, router
+        self.cache, self.router, self.is_resident = cache, router, cache is None
         self.numbers = cache.add(stacks, inputs_first) if cache else range(len(stacks[0]))
         self.following: Experts | None = None
         """Those of the next block, whose router guesses what to read ahead."""
-        self._inner = stacks[-1].shape[1 if inputs_first else 2]
+        self._inner, self._inputs_first = stacks[-1].shape[1 if inputs_first else 2], inputs_first
         is_usual = compat.has_usual_experts(module) and not any(each.requires_grad for each in module.parameters())
         is_usual &= not any(lora_of(module, name) for name in names)
-        own = partial(compat.expert_activation, module)
-        self._activation = activation_like(own) if is_usual and takes(stacks[0]) else None
-        is_grouped = is_usual and not cache and capabilities(stacks[0].device).packed_products
+        is_simple = is_usual and variant() and not any(each.state_dict() for each in module.children())
+        self._activation = activation_like(partial(compat.expert_activation, module)) if is_simple else None
+        is_grouped = is_usual and capabilities(stacks[0].device).packed_products
         self._on_device = [matrix for each in sources if is_grouped and (matrix := for_device(each, inputs_first))]
-        self._gating = activation_like(own) if self._on_device and variant() else None
         self._is_readable = True
         """It turns False once an expert is met whose format the kernel cannot read."""
-        if self._activation is None:
+        if self._activation is None or not takes(stacks[0]):
+            self._most_rows = 0.0
             return
         down = sources[-1].expert(0)
         _, tile = next((down.transposed() if inputs_first else down).operands(Tensor.cpu))
@@ -60,8 +60,8 @@ class Experts:
     def __call__(self, module: Any, x: Tensor, chosen: Tensor, gates: Tensor) -> Tensor | None:
         """Returns None if the kernel does not suit these experts or these tokens."""
         if len(self._on_device) == 2 and len(x):
-            return self._grouped(module, x, chosen, gates)
-        if self._activation is None or torch.is_autocast_enabled("cpu") or not takes(x):
+            return weighted(self._grouped(module, x, chosen), gates).to(x.dtype)
+        if not self._most_rows or torch.is_autocast_enabled("cpu") or not takes(x):
             return None
         if chosen.numel() > self._most_rows * len(self.numbers) or (self.cache and not self.cache.serves_kernel):
             return None
@@ -73,8 +73,13 @@ class Experts:
                 compute(x, gates, None, y)
         return y if self._is_readable else None
 
-    def _grouped(self, module: Any, x: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
-        """On a GPU, where the choices stay. A step takes two products, the activation and the weighted sum."""
+    def note(self, experts: Sequence[int], rows: Sequence[int], tokens: int) -> None:
+        """Counts the rows that these tokens gave some experts, which are about to be used one at a time."""
+        if self.cache:
+            self.cache.choose(self.numbers, experts, rows, tokens)
+
+    def _grouped(self, module: Any, x: Tensor, chosen: Tensor) -> Tensor:
+        """Gives each choice's output on a GPU, where the choices stay. It takes two products and the activation."""
         routing = routed(chosen, len(self.numbers))
 
         def layer(rows: Tensor, stack: DeviceMatrix, name: str) -> Tensor:
@@ -88,11 +93,11 @@ class Experts:
 
         first, down = zip(self._on_device, compat.expert_stacks(module), strict=True)
         rows = layer(autocast_input(x), *first)
-        if self._gating is not None and module.has_gate and not rows.requires_grad:
-            rows = layer(gated(rows, *self._gating.tolist()), *down)
+        if self._activation is not None and module.has_gate and not rows.requires_grad:
+            rows = gated(rows, *self._activation.tolist())
         else:
-            rows = layer(compat.expert_activation(module, rows).to(rows.dtype), *down)
-        return torch.bmm(gates[:, None].to(rows.dtype), rows.unflatten(0, chosen.shape))[:, 0].to(x.dtype)
+            rows = compat.expert_activation(module, rows).to(rows.dtype)
+        return layer(rows, *down).unflatten(0, chosen.shape)
 
     def _compute(self, module: Any, chosen: Tensor, x: Tensor, gates: Tensor, grad: Tensor | None, y: Tensor) -> Tensor:
         tables = self._arriving(self.cache, x, chosen, guess=grad is None) if self.cache else [self._resident]
@@ -119,6 +124,11 @@ class Experts:
             else:
                 table[index] = expert
         return table
+
+
+def weighted(outputs: Tensor, gates: Tensor) -> Tensor:
+    """Sums [tokens, active experts, width] by their gates, in one launch."""
+    return torch.bmm(gates[:, None].to(outputs.dtype), outputs)[:, 0]
 
 
 def _gradients(compute: Callable[..., Tensor], grad: Tensor, x: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:

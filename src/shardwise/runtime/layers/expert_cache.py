@@ -1,4 +1,4 @@
-"""A device's one cache of streamed experts, for all blocks. On the host, threads read them from disk into its slots."""
+"""The host's one cache of the experts that it streams, for all blocks. Threads read them from disk into its slots."""
 
 import mmap
 from collections import Counter, defaultdict
@@ -16,11 +16,11 @@ from shardwise.machine.host import free_host_memory
 from shardwise.runtime.layers.lazy_weight import LazyWeight
 from shardwise.weights.experts import bytes_to_read, for_kernel, relocated
 from shardwise.weights.open_file import OpenFile
-from shardwise.weights.sources import TILE_BYTES, FileTensor, MemoryTensor, TensorSource
+from shardwise.weights.sources import TILE_BYTES, FileTensor, TensorSource
 
 _READERS = 2  # Each read is about a megabyte, so a few keep a disk busy.
 _DECAY = 0.5 ** (1 / 32)  # A token's choices count half after this many more.
-# Keeping an expert costs more than mapping it or streaming it to an accelerator, so the newcomer must be clearly ahead.
+# Keeping an expert costs more than mapping it, so the newcomer must be clearly ahead.
 _LEAD_FACTOR, _LEAD_USES = 1.25, 2 * (1 - _DECAY)
 # An early read gains a block one credit if it is used, and otherwise loses one. A block in debt slowly recovers.
 _MOST_CREDIT, _RECOVERY = 8, 0.05
@@ -32,9 +32,9 @@ class _Expert:
     def __init__(self, weights: Sequence[LazyWeight], inputs_first: bool) -> None:
         self.weights, self.inputs_first = weights, inputs_first
         sizes = [bytes_to_read(each.source) for each in weights]
-        self.is_plain = weights[0].is_cpu and all(sizes)
+        self.is_plain = all(sizes)
         """Whether its bytes can be used as the files have them."""
-        held = (each.source.packed_bytes or each.numel() * _held_dtype(each).itemsize for each in weights)
+        held = (each.source.packed_bytes or each.numel() * each.held_dtype.itemsize for each in weights)
         self.nbytes = sum(sizes if self.is_plain else held)
 
     def mapped(self) -> StoredExpert | None:
@@ -48,7 +48,7 @@ class _Slot:
     def __init__(self, expert: _Expert, memory: Tensor | None, read: Callable[..., Future[None]]) -> None:
         self.memory, self.reads, self._inputs_first = memory, list[Future[None]](), expert.inputs_first
         if memory is None:
-            self._sources = [_held(each) for each in expert.weights]
+            self._sources = [each.held("cpu", inputs_first=expert.inputs_first) for each in expert.weights]
         else:
             self._free = memory.numpy().data[-memory.data_ptr() % mmap.PAGESIZE :]
             self._sources = [relocated(each.source, partial(self._start_read, read)) for each in expert.weights]
@@ -72,15 +72,6 @@ class _Slot:
     @cached_property
     def for_kernel(self) -> StoredExpert | None:
         return for_kernel([self.source(0), self.source(-1)], self._inputs_first)
-
-
-def _held_dtype(weight: LazyWeight) -> torch.dtype:
-    return min(weight.dtype, weight.source.dtype, key=lambda dtype: dtype.itemsize)
-
-
-def _held(weight: LazyWeight) -> TensorSource:
-    source, device = weight.source, str(weight.device)
-    return source.held(device) if source.packed_bytes else MemoryTensor(source.read(_held_dtype(weight), device))
 
 
 class ExpertCache:
@@ -133,8 +124,7 @@ class ExpertCache:
         return TILE_BYTES // (self._slot_bytes + 3 * HUGE_PAGE)
 
     def _needs_slot(self, number: int) -> bool:
-        expert = self._experts[number]
-        return self.is_direct if expert.is_plain else expert.weights[0].is_cpu
+        return self.is_direct or not self._experts[number].is_plain
 
     def choose(self, block: range, experts: Sequence[int], rows: Sequence[int], tokens: int) -> list[int]:
         """Counts the rows that a router gave some of a block's experts, and starts reading. Returns their numbers."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shardwise import compat
 from shardwise.kernels.replay.cpu_graph import untraced
+from shardwise.kernels.replay.cuda_graph import host_turn
 from shardwise.model.lora.layers import lora_of
 from shardwise.runtime.layers.block_experts import Experts
 from shardwise.runtime.layers.lazy_weight import LazyWeight
@@ -47,8 +48,8 @@ def _frozen(module: nn.Module) -> Experts | None:
 def _routed(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     frozen, inputs = _frozen(module), (module, hidden_states, top_k_index, top_k_weights)
     # Only resident experts can be chosen without Python. For any others, a replayed step calls this again.
-    y = frozen(*inputs) if frozen and not frozen.cache else None
-    return untraced(_mixture, *inputs) if y is None else y
+    y = frozen(*inputs) if frozen and frozen.is_resident else None
+    return untraced(host_turn, _mixture, *inputs) if y is None else y
 
 
 compat.register_experts(_routed)
@@ -111,8 +112,8 @@ def _by_token(rows: Tensor, order: Tensor, chosen: Tensor) -> Tensor:
 
 def _read_ahead(module: nn.Module, groups: _Groups, tokens: int) -> None:
     """Starts reading these tokens' experts into the cache, and any that it has no room for into the page cache."""
-    if (frozen := _frozen(module)) and frozen.cache:
-        frozen.cache.choose(frozen.numbers, *groups, tokens)
+    if frozen := _frozen(module):
+        frozen.note(*groups, tokens)
     left, stacks = _READ_AHEAD_BYTES, (getattr(module, name) for name in compat.expert_stacks(module))
     for weights in (stack.experts for stack in stacks if isinstance(stack, LazyWeight)):
         for source in (weights[expert].source for expert in groups.experts if not weights[expert].cached):

@@ -14,9 +14,10 @@ from shardwise.formats.bitsandbytes.source import Quantising, Scheme
 from shardwise.kernels.gpu.products import described
 from shardwise.kernels.linear import reads_in_place, rough_linear
 from shardwise.kernels.replay.cpu_graph import untraced
+from shardwise.kernels.replay.cuda_graph import host_turn
 from shardwise.machine.capabilities import sent
 from shardwise.weights.experts import experts_of
-from shardwise.weights.sources import Move, TensorSource
+from shardwise.weights.sources import MemoryTensor, Move, TensorSource
 
 aten = torch.ops.aten
 
@@ -48,6 +49,8 @@ class LazyWeight(Tensor):
     _experts: Sequence["LazyWeight"] = ()
     cached: Callable[[], TensorSource] | None = None
     """Waits for an expert's copy, while a cache has one. Backward holds the weight, so a copy is freed at once."""
+    host_rows = 0
+    """The host multiplies by it where it lies, for up to this many rows. For more, it is copied to its device."""
     _is_param = True
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -66,7 +69,22 @@ class LazyWeight(Tensor):
             return self._draft.matmul(x, bias, False, self._move)
         if self._upcoming:
             untraced(_read_ahead, self._upcoming)
+        if self.host_rows and 0 < x.numel() <= self.host_rows * x.shape[-1]:
+            y = sent(self.source.matmul(x.cpu().float(), None, inputs_first, Tensor.cpu).to(x.dtype), x.device)
+            return y if bias is None else y + bias.to(x.dtype)
         return (self.cached() if self.cached else self.source).matmul(x, bias, inputs_first, self._move)
+
+    def held(self, device: str, *, inputs_first: bool) -> TensorSource:
+        """Copies an expert's matrix to a device's memory. One that is not packed becomes [out, in], and no wider."""
+        if self.source.packed_bytes:
+            return self.source.held(device)
+        matrix = self.source.transposed() if inputs_first else self.source
+        copy = MemoryTensor(matrix.read(self.held_dtype, device))
+        return copy.transposed() if inputs_first else copy
+
+    @property
+    def held_dtype(self) -> torch.dtype:
+        return min(self.dtype, self.source.dtype, key=lambda dtype: dtype.itemsize)
 
     def stream(self, upcoming: Sequence[TensorSource], move: Move | None) -> None:
         """From here on each product prefetches `upcoming` from disk, and copies tiles with `move` if that is given."""
@@ -100,6 +118,11 @@ class LazyWeight(Tensor):
     def _expert(self, index: int, source: TensorSource) -> "LazyWeight":
         return LazyWeight(source, self.dtype, self.device, self._move)
 
+    def _gathered(self, ids: Tensor) -> Tensor:
+        wanted, order = ids.cpu().unique(return_inverse=True)
+        rows = sent(self.source.gather(wanted.tolist()), self.device).to(self.dtype)
+        return torch.embedding(rows, sent(order, self.device))
+
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"LazyWeight({tuple(self.shape)}, {self.dtype}, {self.device})"
 
@@ -113,9 +136,7 @@ class LazyWeight(Tensor):
         if operation is aten.embedding.default:
             if matrix := described(weight.source.operand):
                 return matrix.dequantised(weight.dtype, sent(args[1], weight.device))
-            wanted, order = args[1].cpu().unique(return_inverse=True)
-            rows = sent(weight.source.gather(wanted.tolist()), weight.device).to(weight.dtype)
-            return torch.embedding(rows, sent(order, weight.device))
+            return host_turn(weight._gathered, args[1])
         if operation is aten.select.int and args[1] == 0:  # selects one expert from a stacked weight
             return weight.source.gather([args[2] % len(weight)])[0].to(weight.device, weight.dtype)
         if isinstance(weight, cls) and operation._schema.is_mutable:
