@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwise.kernels.activations import seeded_dropout
-from shardwise.runtime.layers.dropout import dropout, dropped_attention
+from shardwise.runtime.layers.dropout import dropout
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)
@@ -27,14 +27,7 @@ def test_masks_are_fair_and_independent_and_backward_uses_the_same(variant):
         assert ((first == 0) & (other == 0)).float().mean().item() == pytest.approx(0.01, abs=0.001)
 
 
-def test_attention_that_is_worked_out_again_in_backward_has_the_same_gradients(variant):
-    generator, shapes = torch.Generator().manual_seed(0), [(2, 3, 5, 4), (2, 3, 9, 4), (2, 3, 9, 6), (1, 3, 5, 9)]
-    query, key, value, bias = inputs = [torch.randn(each, generator=generator, requires_grad=True) for each in shapes]
-    results = []
-    for attend in (
-        lambda: dropout((query @ key.mT + bias).softmax(-1), 0.3) @ value,
-        lambda: dropped_attention(*inputs, 0.3),
-    ):
-        torch.manual_seed(0)
-        results.append(torch.autograd.grad(attend().square().sum(), inputs))
-    torch.testing.assert_close(*results)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_part_of_a_tensor_gets_its_part_of_the_mask(variant, dtype):
+    x = torch.ones(300, dtype=dtype)
+    assert torch.equal(seeded_dropout(x[:77], 0.3, 2**32 - 5, first=123), seeded_dropout(x, 0.3, 2**32 - 5)[123:200])

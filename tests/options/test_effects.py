@@ -113,6 +113,7 @@ VALUES = {
     "repetition_penalty": 0.01,
     "report_to": "tensorboard",
     "speculate": "lookup",
+    "tile_tokens": 2,
     "split": "test",
     "stop": "\ufffd",
     "strategy": "ddp",

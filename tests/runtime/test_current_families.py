@@ -26,6 +26,7 @@ def assert_takes_the_fast_paths(family, fast):
         joining=True,
         trees=attends_only and family != "llama4",
         head_tail="curve" if curved else "none",
+        tiles=attends_only and family not in ("llama4", "gemma4"),
         whole_prompts=family == "jamba",
     )
 

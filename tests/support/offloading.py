@@ -11,6 +11,7 @@ import torch
 import shardwise
 from shardwise.layouts.training.offloaded import OffloadedTrainer
 from shardwise.planning.plan import Tiers
+from shardwise.planning.workloads.base import MOST_TOKENS
 from shardwise.planning.workloads.training import Training
 from shardwise.planning.workloads.training_costs import TrainingCosts
 from tests.support import models, oracle
@@ -40,10 +41,10 @@ def small_tiles(size=4096):
 @contextmanager
 def offloading(tiers, inputs_on=None):
     """Plans offload, and units take these tiers in turn. Fails unless the offloading trainer was then used."""
-    real_offloading, real_step, steps = Training._offloading, OffloadedTrainer._update, []
+    real_step, steps = OffloadedTrainer._update, []
 
     def preferences(work, facts, footprint, fixed):
-        yield [costs for costs in real_offloading(work, facts, footprint) if costs.settings.inputs_on == inputs_on]
+        yield work._ways(facts, footprint, work._limits(facts, MOST_TOKENS)[::-1], [inputs_on], offloading=True)
 
     def with_stores(costs, places, room):
         units = [unit for unit in costs.facts.structure.units if any(each.offloadable for each in unit.weights)]

@@ -55,18 +55,18 @@ def log_sum_exp(x: Tensor) -> Tensor:
     return y
 
 
-def seeded_dropout(x: Tensor, rate: float, seed: int) -> Tensor:
-    """The mask is computed from the seed, so that it need not be stored for backward."""
+def seeded_dropout(x: Tensor, rate: float, seed: int, first: int = 0) -> Tensor:
+    """The mask is computed from the seed, so that it need not be stored. x begins at its element `first`."""
     if not (0 <= rate < 1 and 0 <= seed <= _WORD):
         raise ValueError(f"cannot drop at the rate {rate} with the seed {seed}")
     if x.is_meta:
         return torch.empty_like(x)
-    threshold, scale = round(rate * _LEVELS), 1 / (1 - rate)
+    threshold, scale, seed = round(rate * _LEVELS), 1 / (1 - rate), (first * 0x9E3779B1 + seed) & _WORD
     if takes(x):
         y = x.new_empty(x.shape)
         launch("dropout", x.contiguous(), y, x.numel(), seed, threshold, torch.get_num_threads(), scale)
         return y
-    hashes = (torch.arange(x.numel(), device=x.device) * 0x9E3779B1 + seed) & _WORD
-    hashes = (hashes ^ hashes >> 16) * 0x85EBCA6B & _WORD
-    hashes = (hashes ^ hashes >> 13) * 0xC2B2AE35 & _WORD
-    return x * ((hashes >> 8 >= threshold).view(x.shape) * scale).to(x.dtype)
+    hashes = torch.arange(x.numel(), device=x.device).mul_(0x9E3779B1).add_(seed).bitwise_and_(_WORD)
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        hashes.bitwise_xor_(hashes >> shift).mul_(factor).bitwise_and_(_WORD)
+    return x * ((hashes >= threshold << 8).view(x.shape) * scale).to(x.dtype)

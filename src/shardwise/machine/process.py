@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from contextvars import ContextVar
 from functools import cache
 from types import CellType, FrameType, FunctionType
+from typing import Any
 
 import torch
 
@@ -29,6 +30,18 @@ _STANDARD_ERROR = 2
 _SOFT_PAUSE = 1  # from omp.h
 
 _call = ContextVar[ExitStack]("call")
+
+
+@contextmanager
+def setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    """Gives a context variable this value inside the block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
 _lock = threading.Lock()
 _callers = 0
 _shared = ExitStack()

@@ -207,6 +207,8 @@ class SpeedOptions(Given):
     """Recompute activations instead of keeping them. auto does so if it is needed or faster."""
     micro_batch_tokens: Count | None = None
     """Tokens in one pass; an example is never cut. Default: planned."""
+    tile_tokens: Count | None = None
+    """Run each block on this many tokens at a time, to fit a long example. Default: only if it is needed."""
     offload_folder: Location | None = None
     """Where trained weights, gradients and optimizer state go when memory cannot hold them. Default: --output-dir."""
     processes: Count = 1

@@ -18,10 +18,12 @@ from torch.utils._pytree import tree_leaves
 
 from shardwise import compat
 from shardwise.machine.capabilities import capabilities, traced_for
+from shardwise.machine.process import setting
 from shardwise.model.structure import Structure, Unit
 from shardwise.runtime.examples import Example, LengthShares
 from shardwise.runtime.hooks import PassEnded
 from shardwise.runtime.layers.adapters import using_adapters
+from shardwise.runtime.layers.attention.interface import in_place_of_attention
 from shardwise.runtime.root import Root
 from shardwise.runtime.scoring import score_examples
 
@@ -45,6 +47,8 @@ class Footprint:
     traced: bool
     forward_only: Collection[str] = ()
     """Names the blocks that backward does not reach, which keep nothing."""
+    whole: int = 0
+    """What a pass in tiles holds for all of its tokens. The other sizes then apply only to those of one tile."""
 
     def scaled(self, factor: float) -> "Footprint":
         kept = {stack: math.ceil(size * factor) for stack, size in self.kept.items()}
@@ -59,7 +63,9 @@ def bound(structure: Structure, length: int, *, training: bool) -> Footprint:
     ends = max(sum(sum(weight.shape[-2:]) for weight in unit.weights if len(weight.shape) > 1) for unit in blocks)
     kept = (ends * spread + 6 * structure.width) * _FLOAT + scores
     passing = (4 * widest + 10 * structure.width) * spread * _FLOAT + scores
-    return Footprint(passing, {unit.stack: kept * training for unit in blocks}, traced=False)
+    return Footprint(
+        passing, {unit.stack: kept * training for unit in blocks}, False, (), 24 * structure.width * _FLOAT
+    )
 
 
 def router_bytes(structure: Structure) -> int:
@@ -95,15 +101,14 @@ def trace(
         [2] * max(math.ceil(length * share), 1)
         for share in (length_shares if root.structure.is_encoder_decoder else (1, 1))
     )
-    token, adapters = traced_for.set(kind), using_adapters(torch.zeros(1, dtype=torch.long, device="meta"))
+    adapters = using_adapters(torch.zeros(1, dtype=torch.long, device="meta"))
+    gradients, attention = torch.set_grad_enabled(training), setting(in_place_of_attention, meter.attend)
     try:
-        with torch.set_grad_enabled(training), _FusedAttention(), adapters, meter, suppress(PassEnded):
+        with gradients, setting(traced_for, kind), attention, _FusedAttention(), adapters, meter, suppress(PassEnded):
             score_examples([Example(inputs, labels)], root, torch.device("meta"))
     except Exception:  # an operation that needs real values can raise anything on meta tensors
         logger.debug("The model cannot be traced.", exc_info=True)
         return None
-    finally:
-        traced_for.reset(token)
     passing = meter.peak - meter.kept_in_all if training else meter.peak
     if training:  # backward holds a block's temporaries again, and their gradients
         passing += max(kept.values(), default=0) // 2
@@ -112,6 +117,8 @@ def trace(
         {stack: (-(-size // length) + masks) * training for stack, size in kept.items()},
         traced=True,
         forward_only={unit.name for unit in root.structure.blocks if unit.stack not in kept} | meter.forward_only,
+        # Attention's tensors exist twice: joined and as tiles, or with their gradients. So does the residual.
+        whole=-(-(meter.around + 2 * meter.attending) // length) + 2 * root.structure.width * _FLOAT,
     )
 
 
@@ -133,7 +140,7 @@ class _Meter(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.live = self.peak = self.kept_in_all = self._at_entry = 0
+        self.live = self.peak = self.kept_in_all = self._at_entry = self.around = self.attending = 0
         self.forward_only = set[str]()
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -155,7 +162,15 @@ class _Meter(TorchDispatchMode):
         self.peak = max(self.peak, self.live)
 
     def enter_block(self, _module: nn.Module, _args: object) -> None:
-        self._at_entry = self.live
+        self._at_entry, self.around = self.live, self.around or self.live
+
+    def attend(self, attention: Callable[..., Tensor], *states: Tensor) -> Tensor:
+        """Measures attention's inputs, temporaries and output."""
+        before, peak, self.peak = self.live, self.peak, self.live
+        output = attention(*states)
+        self.attending = max(self.attending, self.peak - before + sum(each.nbytes for each in states))
+        self.peak = max(self.peak, peak)
+        return output
 
     def leave_block(self, kept: dict[str | None, int], unit: Unit, _block: object, _args: object, output: Any) -> None:
         if not any(isinstance(each, Tensor) and each.requires_grad for each in tree_leaves(output)):

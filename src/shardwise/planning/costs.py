@@ -17,6 +17,7 @@ from shardwise.planning.activations import Footprint
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import Places, Plan, RunSettings
 from shardwise.runtime.layers.loss import chunk_tokens
+from shardwise.runtime.layers.packing import LONG_SPAN
 from shardwise.sizes import MIB
 from shardwise.weights.packed import DEVICE_TILE_NUMBERS
 
@@ -70,7 +71,7 @@ class Costs(ABC):
         """What an accelerator needs besides if it streams: a product with a matrix's tiles is summed in float32."""
         matrices = [weight for unit in self._structure.blocks for weight in unit.weights if weight.streamable]
         widest = max((max(each.shape) for each in matrices if each.matrix_count * FLOAT > self._tile), default=0)
-        return Counter(activations=self._tokens * widest * (FLOAT + self.facts.dtype.itemsize))
+        return Counter(activations=self._at_once * widest * (FLOAT + self.facts.dtype.itemsize))
 
     def of_host(self, runtime: int, devices: Collection[str]) -> Counter[str]:
         """What the host holds besides weights, when these devices compute."""
@@ -112,6 +113,11 @@ class Costs(ABC):
         """In one pass."""
         return self.settings.limit.tokens
 
+    @property
+    def _at_once(self) -> int:
+        """Counts the tokens that go through a block together."""
+        return min(self.settings.limit.tile or self._tokens, self._tokens)
+
     def _unit_state(self, unit: Unit) -> Counter[str]:
         return Counter(
             weights=sum(w.count * w.held_dtype(widen=False).itemsize for w in unit.weights if not w.streamable)
@@ -119,7 +125,11 @@ class Costs(ABC):
 
     def _temporaries(self) -> int:
         """One block's, and what the model holds around its blocks."""
-        return self._tokens * (self.footprint.passing + self.keys * 2)  # masks are not in the trace
+        limit = self.settings.limit
+        in_blocks = self.facts.fast.packing and limit.cache is None and self.keys > 4 * LONG_SPAN
+        masks = 2 * (LONG_SPAN if in_blocks else self.keys)  # These are not in the trace.
+        whole = self.footprint.whole if limit.tile else 0
+        return self._at_once * self.footprint.passing + self._tokens * (whole + masks)
 
     # What they share.
 

@@ -213,6 +213,7 @@ class Plan:
         extras = ["offload"] if settings.sharding.offloaded or settings.offloading else []
         if settings.checkpointing:
             extras.append("gradient checkpointing" + (f" to {settings.inputs_on}" if settings.inputs_on else ""))
+        extras += ["tiles"] if settings.limit.tile else []
         return f"{self.strategy} with {' and '.join(extras)}" if extras else self.strategy
 
     @property

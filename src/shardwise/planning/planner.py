@@ -221,7 +221,8 @@ class Planner:
             kind = torch.device(self._hardware.compute[0]).type
             traced = activations.trace(self._build, length, work.length_shares, kind, training=training)
             found = traced or activations.bound(structure, length, training=training)
-            self._footprints[key] = replace(found, passing=found.passing + self._router_bytes * training)
+            routers = self._router_bytes if training else 0
+            self._footprints[key] = replace(found, passing=found.passing + routers, whole=found.whole + routers)
         # A recurrent block takes the memory of whole chunks, however few tokens share it.
         return self._footprints[key].scaled(length / work.length) if chunk > 1 else self._footprints[key]
 
@@ -232,7 +233,7 @@ class Planner:
         if self._fixed is not None:
             options.append("a device map with more blocks on disk")
         others = f", or use {' or '.join(options)}" if options else ""
-        message = f"{self._facts.name} needs {shortfall(plan)}.\nRaise it with {budgets}{others}."
+        message = f"{self._facts.name} needs {shortfall(plan)}.\nRaise it with {budgets}{others}.{work.why_not_tiled(self._facts)}"
         fixes = (*(job.flags for job, _ in smaller), budgets)
         return DoesNotFit(message, self._with_demand(self._facts, work, plan), fixes)
 

@@ -94,12 +94,17 @@ def workload(root: Root, options: TrainOptions, longest: tuple[int, int], exampl
         longest = (longest[0], new) if root.structure.is_encoder_decoder else (longest[0] - 1 + new,) * 2
     length = max(longest)
     switch = {"auto": None, "on": True, "off": False, True: True, False: False}[options.gradient_checkpointing]
+    if options.tile_tokens and switch is False:
+        raise ShardwiseError("Tiles are recomputed in backward.\nLeave out --gradient-checkpointing or --tile-tokens.")
+    if options.tile_tokens and not root.fast.tiles:
+        raise ShardwiseError(f"The blocks of {type(root.model).__name__} cannot be tiled.\nLeave out --tile-tokens.")
     return Training(
         length=length,
         tokens=-(-examples // group.size) * sequences * length,
         optimizer=options.optimizer,
         checkpointing=switch,
         micro_batch_tokens=options.micro_batch_tokens,
+        tile_tokens=options.tile_tokens,
         lora=options.lora_rank > 0,
         length_shares=(longest[0] / length, longest[1] / length),
         processes=group.size,

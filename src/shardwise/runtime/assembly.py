@@ -19,6 +19,7 @@ from shardwise.runtime.layers.dropout import CheapDropout
 from shardwise.runtime.layers.experts import use_sourced_experts
 from shardwise.runtime.layers.fused import TanhGelu, fuse_norms
 from shardwise.runtime.layers.linear import SourcedConv1D, SourcedLinear, use_own_adapter_layers
+from shardwise.runtime.layers.tiles import tile_blocks
 from shardwise.runtime.probe import probe
 from shardwise.runtime.root import Autocast, FastPaths, Root
 
@@ -48,6 +49,8 @@ def assemble(
         use_shared_attention(model)
     else:
         compat.use_attention(model, "eager")
+    if fast.tiles:
+        tile_blocks(model, structure)
     root = Root(model, structure, fast, autocast, spec.router_aux_loss_coef, spec.undropped).eval()
     if structure.parameters >= _LARGE:
         _large_modules.update(model.modules())

@@ -61,9 +61,9 @@ class Layers:
         return 2 * self._row_bytes * (1 if self._pooling else len(example.input_ids))
 
     @torch.no_grad()
-    def read(self, examples: Sequence[Example], root: Root, device: torch.device) -> list[Tensor]:
+    def read(self, examples: Sequence[Example], root: Root, device: torch.device, tile: int | None) -> list[Tensor]:
         """Runs a scoring pass as far as the deepest layer. Returns each example's states, in float32 on the host."""
-        work = arranged(examples, root, device, share=True, whole=True)
+        work = arranged(examples, root, device, tile, share=True, whole=True)
         found, widths = dict[int, list[Tensor]](), set[int]()
 
         def take(number: int, _module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:

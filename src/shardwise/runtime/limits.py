@@ -85,3 +85,5 @@ class BatchLimit:
     """It is set in every plan for generation."""
     draft: DraftLimit | None = None
     """Limits each prompt's draft."""
+    tile: int | None = None
+    """A pass that scores or trains runs its blocks on this many tokens at a time."""

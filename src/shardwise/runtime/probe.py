@@ -27,6 +27,7 @@ from shardwise.runtime.examples import Example
 from shardwise.runtime.layers.attention.interface import use_shared_attention
 from shardwise.runtime.layers.experts import use_sourced_experts
 from shardwise.runtime.layers.loss import TailKind, known_output, measured_tail
+from shardwise.runtime.layers.tiles import tile_blocks
 from shardwise.runtime.limits import BatchLimit, CacheShape
 from shardwise.runtime.miniature import TOKENS, build_miniature, own_logits
 from shardwise.runtime.root import FastPaths, Root
@@ -68,7 +69,8 @@ def probe(spec: ModelSpec, structure: Structure) -> FastPaths:
         if (fast := _attention_paths(trials)) is None:
             compat.use_attention(miniature, "eager")
             fast = FastPaths(own_padding=_passes(trials.decoding, FastPaths(own_padding=True)))
-    return replace(fast, head=tail is not None, head_tail=tail or "none", experts=experts)
+        tiles = fast.packing and trials.root.longest_shared_row == math.inf and _passes(trials.tiling)
+    return replace(fast, head=tail is not None, head_tail=tail or "none", experts=experts, tiles=tiles)
 
 
 def _attention_paths(trials: "_Trials") -> FastPaths | None:
@@ -156,9 +158,13 @@ class _Trials:
         agrees = type(head) is nn.Linear and len(outputs) == 1 and torch.allclose(logits, expected, 1e-5, 1e-6)
         return agrees and self.scoring(FastPaths(head=True, head_tail=kind))
 
-    def scoring(self, fast: FastPaths) -> bool:
+    def tiling(self) -> bool:
+        tile_blocks(self._miniature, self._structure)
+        return self.scoring(FastPaths(attention=True, packing=True), tile=9)
+
+    def scoring(self, fast: FastPaths, tile: int | None = None) -> bool:
         root = Root(self._miniature, self._structure, fast)
-        return _close(score_examples(self._examples, root, _CPU).logprobs, self._scores)
+        return _close(score_examples(self._examples, root, _CPU, tile).logprobs, self._scores)
 
     def decoding(self, fast: FastPaths) -> bool:
         """Decodes prompts of unequal lengths in one batch, and then with one a step behind the other."""

@@ -42,6 +42,8 @@ class FastPaths:
     """Over the model's own cache, a prompt that is padded on the left gives what it gives alone."""
     whole_prompts: bool = False
     """A recurrent block cannot go on from its state with several tokens, so a prompt is read in one pass."""
+    tiles: bool = False
+    """All of a block but its one attention works on each token alone, so a packed row can run in tiles."""
 
     @property
     def shared_cache(self) -> bool:

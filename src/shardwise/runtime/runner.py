@@ -108,7 +108,8 @@ class Runner:
             yield index, result
 
     def _pass(self, work: Callable[..., Result], examples: Sequence[Example], **options: Any) -> Result:
-        result: Result = self._call(partial(work, examples, device=self._context.input_device, **options))
+        work = partial(work, examples, device=self._context.input_device, tile=self.limit.tile, **options)
+        result: Result = self._call(work)
         check_mapped_files()
         return result
 

@@ -13,7 +13,7 @@ from shardwise.machine.capabilities import capabilities, sent
 from shardwise.runtime.examples import IGNORED, Continuation, Example, Scores, shared_length
 from shardwise.runtime.layers.linear import autocast_input
 from shardwise.runtime.layers.loss import HeadTail, head_logits, head_scores, known_output, logit_scores, measured_tail
-from shardwise.runtime.layers.packing import pack
+from shardwise.runtime.layers.packing import LONG_SPAN, pack
 from shardwise.runtime.layers.token_loss import TokenLoss
 from shardwise.runtime.root import Root
 
@@ -32,7 +32,9 @@ class _Pass(NamedTuple):
     owners: Tensor
 
 
-def arranged(examples: Sequence[Example], root: Root, device: torch.device, share: bool, whole: bool = False) -> _Pass:
+def arranged(
+    examples: Sequence[Example], root: Root, device: torch.device, tile: int | None, share: bool, whole: bool = False
+) -> _Pass:
     """With `whole`, the pass has every input token, and nothing for an encoder-decoder model's decoder."""
     root.forget_lengths()
     if root.structure.is_encoder_decoder and not whole:
@@ -41,7 +43,7 @@ def arranged(examples: Sequence[Example], root: Root, device: torch.device, shar
     else:
         labels = [torch.tensor(example.labels[1:], dtype=torch.long) for example in examples]
         sequences = [example.input_ids if whole else _read(example, root) for example in examples]
-        inputs, positions = _packed(sequences, root, device, share) if root.fast.packing else _padded(sequences)
+        inputs, positions = _packed(sequences, root, device, tile, share) if root.fast.packing else _padded(sequences)
     inputs = {name: sent(value, device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
     places = torch.cat([own[: len(each)] for own, each in zip(positions, labels, strict=True)])
     owners, all_labels = torch.repeat_interleave(torch.tensor([len(each) for each in labels])), torch.cat(labels)
@@ -50,10 +52,10 @@ def arranged(examples: Sequence[Example], root: Root, device: torch.device, shar
 
 
 def head_inputs(
-    examples: Sequence[Example], root: Root, device: torch.device
+    examples: Sequence[Example], root: Root, device: torch.device, tile: int | None
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """Returns the final hidden states that predict the targets, and a function from those to logits."""
-    work = arranged(examples, root, device, share=True)
+    work = arranged(examples, root, device, tile, share=True)
     head, hidden, tail, _ = _up_to_head(root, work.inputs, work.places)
     device = hidden.device
     return hidden, lambda states: root(lambda _: head_logits(head, tail, autocast_input(sent(states, device))))
@@ -63,6 +65,7 @@ def score_examples(
     examples: Sequence[Example],
     root: Root,
     device: torch.device,
+    tile: int | None = None,
     loss_scale: float | None = None,
     token_loss: TokenLoss | None = None,
     share: bool = False,
@@ -71,7 +74,7 @@ def score_examples(
 
     A common prefix is computed once. Training does that only with `share`, as dropout would differ.
     """
-    inputs, positions, places, labels, owners = arranged(examples, root, device, share or not root.training)
+    inputs, positions, places, labels, owners = arranged(examples, root, device, tile, share or not root.training)
     if root.fast.head:
         head, hidden, tail, routers = _up_to_head(root, inputs, places)
         loss, logprobs, greedy = head_scores(head, hidden, sent(labels, hidden.device), loss_scale, tail, token_loss)
@@ -152,8 +155,12 @@ def _read(example: Example, root: Root) -> Sequence[int]:
     return ids[:-1] if 1 < len(ids) <= root.structure.rope_rescale_from and not root.balances_experts else ids
 
 
-def _packed(sequences: Sequence[Sequence[int]], root: Root, device: torch.device, share: bool) -> _Arranged:
-    packed_batch = pack(sequences, share=share, by_sequence=root.training or _has_varlen(sequences, root, device))
+def _packed(
+    sequences: Sequence[Sequence[int]], root: Root, device: torch.device, tile: int | None, share: bool
+) -> _Arranged:
+    """A tree's masks grow with the square of its depth, so long sequences get a span each."""
+    by_sequence = root.training or max(map(len, sequences)) > 4 * LONG_SPAN or _has_varlen(sequences, root, device)
+    packed_batch = pack(sequences, share=share, by_sequence=by_sequence, tile=tile)
     return packed_batch.inputs(), packed_batch.paths
 
 

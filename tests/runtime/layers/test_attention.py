@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from shardwise.runtime.layers.attention import softmax
-from shardwise.runtime.layers.attention.softmax import AttentionSettings, softmax_attention
+from shardwise.runtime.layers.attention.softmax import AttentionSettings, softmax_attention, under_long_mask
+from shardwise.runtime.layers.dropout import dropout
 
 TOKENS = 11
 
@@ -37,8 +38,22 @@ def test_outputs_and_gradients(monkeypatch, kind, value_size, window):
     )
 
 
-def test_capped_scores_are_not_kept_for_backward(monkeypatch):
-    monkeypatch.setattr(softmax, "QUERY_BLOCK", 16)
+def test_dropped_attention_is_worked_out_again_with_the_same_mask():
+    generator, shapes = torch.Generator().manual_seed(0), [(2, 3, 5, 4), (2, 3, 9, 4), (2, 3, 9, 6), (1, 3, 5, 9)]
+    query, key, value, bias = inputs = [torch.randn(each, generator=generator, requires_grad=True) for each in shapes]
+    results = []
+    for attend in (
+        lambda: dropout((query @ key.mT + bias).softmax(-1), 0.3) @ value,
+        lambda: softmax_attention(query, key, value, AttentionSettings(1.0, dropout=0.3, bias=bias)),
+    ):
+        torch.manual_seed(0)
+        results.append(torch.autograd.grad(attend().square().sum(), inputs))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("kind", ["soft cap", "dropout", "mask"])
+def test_neither_scores_nor_masks_are_kept_for_backward(monkeypatch, kind):
+    monkeypatch.setattr(softmax, "_MASKED_BLOCK" if kind == "mask" else "QUERY_BLOCK", 16)
     query, kept = torch.randn(1, 1, 256, 2, requires_grad=True), {}
 
     def keep(tensor):
@@ -46,5 +61,9 @@ def test_capped_scores_are_not_kept_for_backward(monkeypatch):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        softmax_attention(query, query, query, AttentionSettings(1.0, 2.0, causal=True))
+        if kind == "mask":
+            under_long_mask(query, query, query, torch.ones(256, 256).tril().bool().__getitem__, AttentionSettings(1))
+        else:
+            settings = {"softcap": 2.0} if kind == "soft cap" else {"dropout": 0.1}
+            softmax_attention(query, query, query, AttentionSettings(1.0, causal=True, **settings))
     assert 0 < sum(kept.values()) < 4 * query.nbytes

@@ -33,6 +33,7 @@ def show_plan(plan: Plan, stream: IO[str], *, reasons: bool = False) -> None:
     limit = plan.settings.limit
     at_once = f"{limit.tokens} tokens a pass" + f", {limit.prompts} prompts at once" * (limit.prompts > 1)
     at_once += f", {limit.draft.nodes} drafted tokens ({limit.draft.kind})" if limit.draft else ""
+    at_once += f", in tiles of {limit.tile}" if limit.tile else ""
     at_once = f", up to {at_once}" if limit.tokens else ""  # an export runs no tokens
     verdict = "" if plan.fits else ", which does not fit"
     active = f" ({plan.active_parameters:,} active)" if 0 < (plan.active_parameters or 0) < plan.parameters else ""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from shardwise.machine.process import setting
 from shardwise.sizes import MIB
 
 Arguments = ParamSpec("Arguments")
@@ -38,12 +39,8 @@ def record(
     `lower` may replace the recorded steps with faster ones.
     """
     graph = CpuGraph()
-    token = recording.set(graph)
-    try:
-        with graph:
-            result = work(fixed)
-    finally:
-        recording.reset(token)
+    with setting(recording, graph), graph:
+        result = work(fixed)
     return result, partial(_play, list(lower(graph.steps_after(fixed)))) if graph.usable else None
 
 
@@ -115,12 +112,8 @@ class CpuGraph(TorchDispatchMode):
             self._steps.append(_Step(step))
 
     def call(self, function: Callable[[], Any]) -> Any:
-        token = recording.set(None)
-        try:
-            with _disable_current_modes():
-                result = function()
-        finally:
-            recording.reset(token)
+        with setting(recording, None), _disable_current_modes():
+            result = function()
         if self.usable:
             made = tensors_in(result)
             self._steps.append(_Step(partial(copying_to, made, function), None, self._keep(made)))

@@ -97,7 +97,7 @@ class Trainer:
 
         def score(root: Root) -> Scores:
             with torch.autocast(device.type, enabled=False):
-                return score_examples([example], root, device)
+                return score_examples([example], root, device, self._learner.limit.tile)
 
         with torch.no_grad():
             if self._half:  # float16 overflows where float32 does not

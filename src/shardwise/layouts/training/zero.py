@@ -44,13 +44,13 @@ def _import_deepspeed(device: torch.device, group: Group) -> Any:
     return deepspeed
 
 
-def _zero_config(zero: ZeroSection, root: Root) -> dict[str, Any]:
+def _zero_config(zero: ZeroSection, root: Root, tile: int | None) -> dict[str, Any]:
     config: dict[str, Any] = {
         "stage": zero.stage,
         "max_reuse_distance": 0,  # release a gathered weight as soon as its module has run
         "memory_efficient_linear": False,  # it would replace torch's linear function for the rest of the process
     }
-    has_leaves = zero.stage == 3 and bool(blocks_with_separate_experts(root))
+    has_leaves = zero.stage == 3 and bool(tile or blocks_with_separate_experts(root))
     for key, value in zero.passed.items():
         section, _, name = key.rpartition(".")
         if not section:
@@ -60,8 +60,8 @@ def _zero_config(zero: ZeroSection, root: Root) -> dict[str, Any]:
         elif value != "none":
             config[section] = {"device": "cpu", "pin_memory": False}
     if has_leaves:
-        # A leaf is gathered and reduced whole, as experts that only some ranks run must be. Each block becomes one, as
-        # a larger leaf is not billed, and DeepSpeed releases one that is called by keyword too early in backward.
+        # A leaf is gathered and reduced whole, whichever experts and however many tiles a rank runs. Each block is one,
+        # as a larger leaf is not billed, and DeepSpeed releases one that is called by keyword too early in backward.
         config["leaf_module"] = {"names": [f"model.{name}" for unit in root.structure.blocks for name in unit.modules]}
     return config
 
@@ -79,7 +79,7 @@ class ZeroTrainer(ShardedTrainer):
         self._deepspeed = _import_deepspeed(device, group)
         self._stage, self._linked = zero.stage, False
         config: dict[str, Any] = {
-            "zero_optimization": _zero_config(zero, root),
+            "zero_optimization": _zero_config(zero, root, plan.settings.limit.tile),
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": 1,
             "gradient_clipping": options.max_grad_norm,

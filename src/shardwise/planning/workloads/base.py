@@ -21,6 +21,8 @@ MOST_TOKENS = 16384
 """A pass of more tokens than this is no faster."""
 AS_FAST = 1.04
 _SHORTEST = 32
+_TILES = (512, 2048, 8192)
+_TILED_WORK = 1.1  # In tiles, the part of a block that comes before attention is computed more often.
 
 
 class Alternative(NamedTuple):
@@ -40,6 +42,7 @@ class Workload(ABC):
     """A job, in the few numbers that its memory and time depend on."""
 
     trains: ClassVar[bool] = False
+    may_tile: ClassVar[bool] = False
 
     length: int
     """The tokens in the longest prompt or example."""
@@ -94,20 +97,33 @@ class Workload(ABC):
         packed = facts.in_four_bits()
         return None if packed is None else Alternative("--load-in-4bit", packed, self, quantises=True)
 
-    def _pass_limit(self, facts: ModelFacts, tokens: int) -> BatchLimit:
-        """Returns the limit for passes of this many tokens that score or train."""
-        return BatchLimit(tokens, length_shares=self.length_shares, row_step=min(facts.scan_chunk, self.length))
+    def why_not_tiled(self, facts: ModelFacts) -> str:
+        """Returns a line for a refusal, if tiles might have made the job fit."""
+        if facts.fast.tiles or self.length < 4 * _TILES[0] or not self.may_tile:
+            return ""
+        return "\nA long sequence could run in tiles of tokens, but this architecture's blocks cannot be tiled."
 
-    def _blocks(self, passes: Passes, tokens: float, products: int = 1) -> Stage:
-        """The blocks of one pass that scores or trains on this many real tokens."""
-        length = min(self.length * min(2 * self.fill, 1), tokens)
-        return passes.sequences(tokens, length, self.length_shares, products)
+    def _pass_limit(self, facts: ModelFacts, tokens: int, tile: int | None = None) -> BatchLimit:
+        """Returns the limit for passes of this many tokens that score or train."""
+        return BatchLimit(tokens, 1, self.length_shares, min(facts.scan_chunk, self.length), tile=tile)
+
+    def _tiled(self, facts: ModelFacts, tokens: int) -> list[BatchLimit]:
+        """Returns the limits for passes of this many tokens in tiles."""
+        sizes = _TILES if facts.fast.tiles else ()
+        return [self._pass_limit(facts, tokens, tile) for tile in sizes if 4 * tile <= tokens]
+
+    def _blocks(self, passes: Passes, plan: Plan, tokens: float, products: int = 1) -> Stage:
+        """The blocks of one pass that scores or trains on this many real tokens. Each tile reads the weights."""
+        length, tile = min(self.length * min(2 * self.fill, 1), tokens), plan.settings.limit.tile
+        count = max(math.ceil(tokens / tile), 1) if tile else 1
+        each = passes.sequences(tokens / count, length, self.length_shares, products)
+        return total(each, times=count * _TILED_WORK if tile else 1)
 
     def _scoring(self, passes: Passes, plan: Plan, tokens: float) -> Stage:
         """All the passes that score this many real tokens."""
         count = math.ceil(tokens / plan.settings.limit.tokens)
         each = tokens / max(count, 1)
-        return total(self._blocks(passes, each), passes.loss(each * self.supervised), times=count)
+        return total(self._blocks(passes, plan, each), passes.loss(each * self.supervised), times=count)
 
     def _shorter(self) -> list[tuple[str, Self]]:
         """The same job at lower values of --max-length, with that flag."""

@@ -1,20 +1,24 @@
 """Scoring: passes without gradients, for likelihoods and perplexity."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
+from typing import ClassVar
 
 from shardwise.planning.activations import Footprint
 from shardwise.planning.costs import FLOAT, Costs
 from shardwise.planning.demand import Demand
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.passes import Passes
-from shardwise.planning.plan import Plan, RunSettings
+from shardwise.planning.plan import Places, Plan, RunSettings
 from shardwise.planning.workloads.base import MOST_TOKENS, Alternative, Workload, doublings, widening_choices
+from shardwise.runtime.limits import BatchLimit
 
 
 @dataclass(frozen=True)
 class Scoring(Workload):
+    may_tile: ClassVar[bool] = True
+
     tokens: int
     """The tokens in all examples together."""
     batch_size: int | None = None
@@ -25,8 +29,15 @@ class Scoring(Workload):
 
     def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
         most = min(self.tokens, self.batch_size * self.length if self.batch_size else MOST_TOKENS)
-        for widen, tokens in product(widening_choices(facts), doublings(self.together * self.length, most)):
-            limit = self._pass_limit(facts, tokens)
+        limits = [self._pass_limit(facts, tokens) for tokens in doublings(self.together * self.length, most)]
+        return self._ways(facts, footprint, limits)
+
+    def preferences(self, facts: ModelFacts, footprint: Footprint, fixed: Places | None) -> Iterator[Iterable[Costs]]:
+        yield self.candidates(facts, footprint)
+        yield self._ways(facts, footprint, self._tiled(facts, self.together * self.length))
+
+    def _ways(self, facts: ModelFacts, footprint: Footprint, limits: list[BatchLimit]) -> Iterator[Costs]:
+        for widen, limit in product(widening_choices(facts), limits):
             yield _ScoringCosts(facts, footprint, RunSettings(limit, widen=widen), self.length)
 
     def demand(self, passes: Passes, plan: Plan) -> Demand:

@@ -1,9 +1,10 @@
 """Training: the ways to run it, what a step asks of the machine, and the smaller jobs that a refusal offers."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import dropwhile, product
+from functools import partial
+from itertools import chain, dropwhile, product
 from pathlib import Path
 from typing import ClassVar
 
@@ -21,6 +22,7 @@ from shardwise.planning.workloads.training_costs import MOMENTS, TrainingCosts
 from shardwise.runtime.runner import BatchLimit
 
 _OFFERED_RANK = 16
+_STORES = (None, HOST, DISK)
 _MOST_OFFLOADED_TOKENS = 65536  # weights and gradients move once a pass, so larger passes go on paying
 # These are fitted, like those of passes.py.
 _UPDATE_MOVES = 7  # An update moves each trained number this often for its weight, gradient, norm and zeroing.
@@ -31,6 +33,7 @@ _GATHERING = 2.5  # Between host processes, sharded weights take this many times
 @dataclass(frozen=True)
 class Training(Workload):
     trains: ClassVar[bool] = True
+    may_tile: ClassVar[bool] = True
 
     tokens: int
     """The most that one process sees in one optimizer step."""
@@ -38,6 +41,7 @@ class Training(Workload):
     checkpointing: bool | None = None
     """None leaves it to the plan."""
     micro_batch_tokens: int | None = None
+    tile_tokens: int | None = None
     lora: bool = False
     processes: int = 1
     shardings: tuple[Sharding, ...] = (SINGLE,)
@@ -54,55 +58,51 @@ class Training(Workload):
 
     def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
         """Gives the candidates that keep all that is trained in memory."""
-        usable = [each for each in self.shardings if each != FSDP_OFFLOADED or not facts.on_host]
-        for sharding, checkpointing, limit in product(usable, self._switches, self._limits(facts, MOST_TOKENS)):
-            settings = RunSettings(limit, checkpointing, sharding=sharding)
-            yield TrainingCosts(facts, footprint, settings, self.length, self.tokens, self.optimizer)
-        if not facts.on_host:
-            yield from self._storing_inputs(facts, footprint, HOST)
+        return self._ways(facts, footprint, self._limits(facts, MOST_TOKENS), (None, HOST))
 
     def preferences(self, facts: ModelFacts, footprint: Footprint, fixed: Places | None) -> Iterator[Iterable[Costs]]:
         """A job that fits in memory stays there, even if offloading a part of it would be a little faster."""
         trained = [unit for unit in facts.structure.units if any(weight.offloadable for weight in unit.weights)]
         away = [unit.name for unit in trained if fixed and fixed[unit.name].stored != fixed[unit.name].computes]
-        if away and SINGLE in self.shardings:
-            yield self._offloading(facts, footprint)
-            return
-        if away and not self.lora:
+        offloads = SINGLE in self.shardings and (away or (trained and fixed is None))
+        if away and not offloads and not self.lora:
             raise ShardwiseError(
                 f"The device map keeps {some_of(away)} away from the device that computes, and only a single process "
                 "can train weights there.\nUse --processes 1 without DeepSpeed, or --lora-rank, or leave out the map."
             )
-        yield self.candidates(facts, footprint)
-        yield self._storing_inputs(facts, footprint, DISK)
-        if trained and fixed is None and SINGLE in self.shardings:
-            yield self._offloading(facts, footprint)
+        ways, limits = partial(self._ways, facts, footprint), self._limits(facts, MOST_TOKENS)
+        tiled = [] if self.tile_tokens else self._tiled(facts, limits[0].tokens)
+        if not (away and offloads):
+            yield self.candidates(facts, footprint)
+            yield chain(ways(limits, [DISK]), ways(tiled, _STORES))
+        if offloads:
+            # Of plans that are about as fast, the first is taken. Larger passes write less, which spares the disk.
+            for limit in (reversed(self._limits(facts, _MOST_OFFLOADED_TOKENS)), reversed(tiled)):
+                yield chain.from_iterable(ways([each], _STORES, offloading=True) for each in limit)
 
-    def _storing_inputs(self, facts: ModelFacts, footprint: Footprint, store: str) -> Iterator[Costs]:
-        whole = [each for each in self.shardings if not each.stage and True in self._switches]
-        for sharding, limit in product(whole, self._limits(facts, MOST_TOKENS)):
-            settings = RunSettings(limit, checkpointing=True, sharding=sharding, inputs_on=store)
-            yield TrainingCosts(facts, footprint, settings, self.length, self.tokens, self.optimizer)
-
-    def _offloading(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
-        stores = (None, DISK) if facts.on_host else (None, HOST, DISK)
-        # Of plans that are about as fast, the first is taken. Larger passes write less, which spares the disk.
-        limits = reversed(self._limits(facts, _MOST_OFFLOADED_TOKENS))
-        for limit, store, checkpointing in product(limits, stores, self._switches):
-            if checkpointing or store is None:
-                settings = RunSettings(limit, checkpointing, offloading=True, inputs_on=store)
+    def _ways(
+        self,
+        facts: ModelFacts,
+        footprint: Footprint,
+        limits: list[BatchLimit],
+        stores: Sequence[str | None],
+        offloading: bool = False,
+    ) -> Iterator[Costs]:
+        """The blocks' inputs wait for backward in one of the `stores`, of which None is the device that computes."""
+        shardings = [SINGLE] if offloading else self.shardings
+        switches = (False, True) if self.checkpointing is None else (self.checkpointing,)
+        for store, sharding, checkpointing, limit in product(stores, shardings, switches, limits):
+            is_moot = facts.on_host and (store == HOST or sharding == FSDP_OFFLOADED)
+            if not (is_moot or (store and sharding.stage)) and (checkpointing or not (store or limit.tile)):
+                settings = RunSettings(limit, checkpointing, sharding=sharding, offloading=offloading, inputs_on=store)
                 yield TrainingCosts(facts, footprint, settings, self.length, self.tokens, self.optimizer)
-
-    @property
-    def _switches(self) -> tuple[bool, ...]:
-        return (False, True) if self.checkpointing is None else (self.checkpointing,)
 
     def _limits(self, facts: ModelFacts, most: int) -> list[BatchLimit]:
         sizes = doublings(least := self.together * self.length, min(self.tokens, most))
         sizes = sorted({*sizes, *(min(size * 3 // 2, sizes[-1]) for size in sizes[:2])})
         if self.micro_batch_tokens:
             sizes = [max(min(self.micro_batch_tokens, self.tokens), least)]
-        return [self._pass_limit(facts, tokens) for tokens in sizes]
+        return [self._pass_limit(facts, tokens, self.tile_tokens) for tokens in sizes]
 
     @property
     def nominal(self) -> Workload:
@@ -123,8 +123,8 @@ class Training(Workload):
         reached = dropwhile(lambda unit: not any(weight.trained for weight in unit.weights), structure.units)
         share = sum(unit.stack is not None for unit in reached) / max(len(structure.blocks), 1)  # for backward
         one_pass = total(
-            total(self._blocks(passes, each), times=1 + share if plan.settings.checkpointing else 1),
-            total(self._blocks(in_backward, each, backward), times=share),
+            total(self._blocks(passes, plan, each), times=1 + share if plan.settings.checkpointing else 1),
+            total(self._blocks(in_backward, plan, each, backward), times=share),
             passes.loss(each * self.supervised),
             in_backward.loss(each * self.supervised, backward + self.together - 1),
             {file: traffic.disk_in_pass, Resource("link", passes.device): traffic.link_in_pass},

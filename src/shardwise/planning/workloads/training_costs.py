@@ -57,6 +57,8 @@ class TrainingCosts(Costs):
         gradient = 0  # FSDP frees it before the flat copy is made, and it is no larger than that.
         if self.settings.sharding.trainer != "fsdp":
             gradient = max((self._temporary_gradient(weight, device) for weight in self._structure.weights), default=0)
+        if self.settings.limit.tile and not self.settings.sharding.stage:  # Autograd sums a block's over its tiles.
+            gradient += max(self._whole_state(unit)["gradients"] for unit in self._structure.blocks)
         uses = Counter(gradients=gradient, communication=self._communication())
         uses["buffers"] = 0 if device == HOST else self._staging
         return super().of_device(device) + uses + (super().of_streaming() if self.settings.offloading else Counter())
@@ -138,7 +140,7 @@ class TrainingCosts(Costs):
         """What one block keeps for backward."""
         # A trace in half precision misses the float32 copies that autocast keeps of norms and the residual.
         widened = 2 * self._structure.width * FLOAT * (self.facts.dtype != torch.float32)
-        return self._tokens * (self.footprint.kept.get(unit.stack, 0) + widened)
+        return self._at_once * (self.footprint.kept.get(unit.stack, 0) + widened)
 
     def _temporary_gradient(self, weight: Weight, device: str) -> int:
         """Temporary bytes while a pass adds to this weight's gradient, or while the optimizer updates it."""

@@ -1,7 +1,6 @@
 """Gives each token of a pass the update of its own adapter, where many adapters share one base."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import partial
 
@@ -11,23 +10,19 @@ from torch import Tensor, nn
 from shardwise.kernels.library import launch, takes
 from shardwise.kernels.linear import linear
 from shardwise.kernels.matrix import PLAIN_DTYPES
+from shardwise.machine.process import setting
 from shardwise.model.lora.mixing import LoraStack
 from shardwise.weights.derived import lora_update
 
 _numbers = ContextVar[Tensor | None]("adapters", default=None)
 
 
-@contextmanager
-def using_adapters(numbers: Tensor | None) -> Iterator[None]:
+def using_adapters(numbers: Tensor | None) -> AbstractContextManager[None]:
     """Inside this block a pass uses these adapters: one for each token, for each row, or for all. 0 is the base.
 
     The layers never read the numbers in Python, so a recorded step follows them when it is replayed.
     """
-    token = _numbers.set(numbers if numbers is None else numbers.flatten().contiguous())
-    try:
-        yield
-    finally:
-        _numbers.reset(token)
+    return setting(_numbers, numbers if numbers is None else numbers.flatten().contiguous())
 
 
 def hook_adapters(model: nn.Module) -> bool:

@@ -1,14 +1,18 @@
 """Decides what backward does for a function: it computes the function again, or it calls a gradient of our own."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from shardwise.machine.process import setting
 from shardwise.machine.random_state import drawing_from, random_states
+
+recomputing = ContextVar("recomputing", default=False)
 
 
 def recomputed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -27,8 +31,14 @@ def recomputed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         *args,
         use_reentrant=False,
         preserve_rng_state=False,
-        context_fn=lambda: (nullcontext(), drawing_from(states)),
+        context_fn=lambda: (nullcontext(), _again(states)),
     )
+
+
+@contextmanager
+def _again(states: Mapping[torch.device, Tensor]) -> Iterator[None]:
+    with drawing_from(states), setting(recomputing, True):
+        yield
 
 
 def with_backward(

@@ -1,7 +1,7 @@
 """Stands in for a weight that is on disk, on the host, quantised or in a narrower dtype."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self
@@ -16,6 +16,7 @@ from shardwise.kernels.linear import reads_in_place, rough_linear
 from shardwise.kernels.replay.cpu_graph import untraced
 from shardwise.kernels.replay.cuda_graph import host_turn
 from shardwise.machine.capabilities import sent
+from shardwise.machine.process import setting
 from shardwise.weights.experts import experts_of
 from shardwise.weights.sources import MemoryTensor, Move, TensorSource
 
@@ -24,14 +25,9 @@ aten = torch.ops.aten
 _drafting = ContextVar("drafting", default=False)
 
 
-@contextmanager
-def drafting() -> Iterator[None]:
+def drafting() -> AbstractContextManager[None]:
     """Inside this block, a weight that has a draft multiplies by that."""
-    token = _drafting.set(True)
-    try:
-        yield
-    finally:
-        _drafting.reset(token)
+    return setting(_drafting, True)
 
 
 class LazyWeight(Tensor):

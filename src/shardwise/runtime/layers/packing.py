@@ -1,7 +1,7 @@
 """Sequences packed end to end in one row, without padding. A prefix that several of them share can be stored once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ from torch import Tensor
 from shardwise.machine.capabilities import sent
 from shardwise.runtime.examples import shared_length
 
+LONG_SPAN = 1024
+"""A span of more tokens than this never has a whole mask."""
 _QUERIES = 128  # the most tokens in one span, where sequences share a prefix
 
 
@@ -18,17 +20,17 @@ _QUERIES = 128  # the most tokens in one span, where sequences share a prefix
 class Span:
     """Consecutive tokens of the packed row, whose attention is computed in one call."""
 
-    size: int
     positions: Tensor
+    key_positions: Tensor
     keys: Tensor | None = None
-    """The indices of the tokens that any of them attends to. None if the span is one whole, unshared sequence."""
-    key_positions: Tensor | None = None
+    """The indices of the tokens that any of them attends to. None if those are its `history` and itself."""
     sees: Tensor | None = None
-    """[size, keys]: true where a token attends to a key."""
-    history: int = 0
-    """Keys from a KV cache that come before its own in the row of keys."""
-    ends_sequence: bool = True
-    """Whether its keys are those of one sequence, and its tokens are the last of them."""
+    """[size, keys]: true where a token attends to a key. None if its tokens are the last keys of one sequence."""
+
+    @property
+    def history(self) -> int:
+        """Counts the keys from a KV cache that come before its own in the row of keys."""
+        return len(self.key_positions) - len(self.positions) if self.keys is None else 0
 
 
 class Varlen(NamedTuple):
@@ -49,6 +51,8 @@ class PackedBatch:
     paths: Sequence[Tensor]
     """For each sequence, the index in the packed row of each of its tokens."""
     spans: Sequence[Span]
+    tile: int | None = None
+    """The blocks run on this many tokens at a time. See `tiles.py`."""
 
     def inputs(self) -> dict[str, Any]:
         """The model's arguments. Without a mask, transformers would look for packing itself."""
@@ -61,29 +65,27 @@ class PackedBatch:
         }
 
     def varlen(self, device: torch.device) -> Varlen | None:
-        if not all(span.ends_sequence for span in self.spans):
+        if any(span.sees is not None for span in self.spans):
             return None
-        own = torch.arange(sum(span.history + span.size for span in self.spans)).split(
-            [span.history + span.size for span in self.spans]
-        )
+        lengths = [span.history + len(span.positions) for span in self.spans]
+        own = torch.arange(sum(lengths)).split(lengths)
         keys = [mine if span.keys is None else span.keys for span, mine in zip(self.spans, own, strict=True)]
-        sizes = [[0, *(span.size for span in self.spans)], [0, *map(len, keys)]]
-        if (total := sum(sizes[1])) > 2 * (unshared := sum(map(len, own))):
+        sizes = [[0, *(len(span.positions) for span in self.spans)], [0, *map(len, keys)]]
+        if (total := sum(sizes[1])) > 2 * sum(lengths):
             return None
         query_ends, key_ends = sent(torch.tensor(sizes).cumsum(1, dtype=torch.int32), device)
-        order = sent(torch.cat(keys), device) if total > unshared else None
+        order = sent(torch.cat(keys), device) if total > sum(lengths) else None
         return Varlen(order, query_ends, key_ends, max(sizes[0]), max(sizes[1]))
 
 
-def continuing_span(start: int, stop: int) -> Span:
-    """Part of a sequence whose earlier tokens are in a KV cache."""
-    positions = torch.arange(stop)
-    if not start:
-        return Span(stop, positions)
-    return Span(stop - start, positions[start:], None, positions, positions <= positions[start:, None], start)
+def continuing_span(start: int, stop: int, keys: Tensor | None = None) -> Span:
+    """Part of a sequence. Its earlier tokens are among these `keys`, or else in a KV cache."""
+    return Span(torch.arange(start, stop), torch.arange(stop), keys)
 
 
-def pack(sequences: Sequence[Sequence[int]], *, share: bool, by_sequence: bool = False) -> PackedBatch:
+def pack(
+    sequences: Sequence[Sequence[int]], *, share: bool, by_sequence: bool = False, tile: int | None = None
+) -> PackedBatch:
     """Pack sequences into one row. With `share`, common prefixes are stored once.
 
     Sorting the sequences lays their prefix tree out depth first, so the tokens that attend to a token follow it
@@ -105,10 +107,10 @@ def pack(sequences: Sequence[Sequence[int]], *, share: bool, by_sequence: bool =
         ends[path] = len(tokens)
         paths[index], last = torch.from_numpy(path), sequence
         if by_sequence and kept < len(sequence):
-            spans.append(replace(continuing_span(kept, len(sequence)), keys=paths[index] if kept else None, history=0))
+            spans.append(continuing_span(kept, len(sequence), paths[index] if kept else None))
     depths = torch.tensor(positions)
     spans = spans or _spans(depths, torch.from_numpy(ends[: len(tokens)]))
-    return PackedBatch(torch.tensor(tokens), depths, [paths[index] for index in range(len(sequences))], spans)
+    return PackedBatch(torch.tensor(tokens), depths, [paths[index] for index in range(len(sequences))], spans, tile)
 
 
 def _spans(positions: Tensor, ends: Tensor) -> list[Span]:
@@ -116,12 +118,12 @@ def _spans(positions: Tensor, ends: Tensor) -> list[Span]:
     for root in (positions == 0).nonzero()[:, 0].tolist():
         end = int(ends[root])
         if positions[end - 1] == end - 1 - root:
-            spans.append(Span(end - root, positions[root:end]))
+            spans.append(continuing_span(0, end - root))
             continue
         for start in range(root, end, _QUERIES):
             stop = min(start + _QUERIES, end)
             keys = root + (ends[root:stop] > start).nonzero()[:, 0]
             queries = torch.arange(start, stop)[:, None]
             sees = (keys <= queries) & (queries < ends[keys])
-            spans.append(Span(stop - start, positions[start:stop], keys, positions[keys], sees, ends_sequence=False))
+            spans.append(Span(positions[start:stop], positions[keys], keys, sees))
     return spans

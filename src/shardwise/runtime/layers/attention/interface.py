@@ -1,5 +1,7 @@
 """The attention function that transformers' models call. Only it knows that rows are packed or share a KV cache."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -12,10 +14,12 @@ from shardwise.kernels.slot_lookup import SlotLookup
 from shardwise.kernels.step_attention import StepAttention
 from shardwise.machine.capabilities import sent
 from shardwise.runtime.layers.attention.latent import keep_latents, latent_step
-from shardwise.runtime.layers.attention.softmax import AttentionSettings, additive, softmax_attention
+from shardwise.runtime.layers.attention.softmax import AttentionSettings, additive, softmax_attention, under_long_mask
 from shardwise.runtime.layers.kv_cache import PagedLayer
-from shardwise.runtime.layers.packing import PackedBatch, Span, Varlen
+from shardwise.runtime.layers.packing import LONG_SPAN, PackedBatch, Span, Varlen
 
+in_place_of_attention = ContextVar[Callable[..., Tensor] | None]("in_place_of_attention", default=None)
+"""It is called with a function that attends over the packed row, and with the queries, keys and values."""
 # Arguments that are safe to ignore: they either do not affect attention, or are already part of the mask.
 _HARMLESS = frozenset(
     {
@@ -32,7 +36,7 @@ class Mask:
     def __init__(self, **arguments: Any) -> None:
         self._arguments = arguments
         self._dense: dict[torch.device, Tensor | None] = {}
-        self._spans: dict[torch.device, list[tuple[Tensor | None, Tensor | None]]] = {}
+        self._spans: dict[torch.device, list[tuple[Tensor | None, Any]]] = {}
         self._varlen: dict[torch.device, Varlen | None] = {}
         self.causal = bool(arguments.get("allow_is_causal_skip", True))
         """What a result of None from `dense` means: causal attention if true, and otherwise full attention."""
@@ -68,8 +72,11 @@ class Mask:
             self._varlen[device] = packed_batch.varlen(device) if self.is_plain else None
         return self._varlen[device]
 
-    def over(self, packed_batch: PackedBatch, device: torch.device) -> list[tuple[Tensor | None, Tensor | None]]:
-        """For each span, the indices of its keys (None: its own tokens) and its boolean mask (None: causal)."""
+    def over(self, packed_batch: PackedBatch, device: torch.device) -> list[tuple[Tensor | None, Any]]:
+        """For each span, the indices of its keys (None: its own tokens) and its boolean mask (None: causal).
+
+        A long span gets a function from some of its tokens to their rows of the mask.
+        """
         if device not in self._spans:
             self._spans[device] = [
                 (None if span.keys is None else sent(span.keys, device), self._sees(span, device))
@@ -77,14 +84,19 @@ class Mask:
             ]
         return self._spans[device]
 
-    def _sees(self, span: Span, device: torch.device) -> Tensor | None:
-        sees = None if span.sees is None else sent(span.sees, device)
-        if self.is_plain:
-            return sees
-        # Another mask, such as a sliding window. It applies to positions within a sequence, not within the packed row.
-        queries = sent(span.positions, device)
-        allowed = self.between(queries[:, None], (queries if span.key_positions is None else span.key_positions)[None])
-        return allowed if sees is None else allowed & sees
+    def _sees(self, span: Span, device: torch.device) -> Tensor | Callable[[slice], Tensor] | None:
+        earlier = len(span.key_positions) - len(span.positions)
+
+        def rows(tokens: slice) -> Tensor:
+            """The model's mask applies to positions within a sequence, not within the packed row."""
+            queries, keys = sent(span.positions[tokens], device), span.key_positions[: earlier + tokens.stop]
+            return self.between(queries[:, None], keys[None])
+
+        if span.sees is not None:
+            return sent(span.sees, device) & (self.is_plain or rows(slice(len(span.positions))))
+        if self.is_plain and not earlier:
+            return None
+        return rows if len(span.positions) > LONG_SPAN else rows(slice(len(span.positions)))
 
 
 def use_shared_attention(model: compat.Model) -> None:
@@ -130,7 +142,11 @@ def attend(
         query, key = query.to(value.dtype), key.to(value.dtype)
     if packed_batch is not None:
         assert attention_mask is not None and position_bias is None
-        return _over_packed_batch(query, key, value, attention_mask, packed_batch, settings), None
+        whole, instead = (
+            partial(_over_packed_batch, attention_mask, packed_batch, settings),
+            in_place_of_attention.get(),
+        )
+        return instead(whole, query, key, value) if instead else whole(query, key, value), None
     sees = None if attention_mask is None else attention_mask.dense(query.device)
     if attention_mask is not None:
         is_causal = attention_mask.causal
@@ -160,7 +176,7 @@ def _tiled(bias: Tensor, lookup: SlotLookup) -> Tensor:
 
 
 def _over_packed_batch(
-    query: Tensor, key: Tensor, value: Tensor, mask: Mask, packed_batch: PackedBatch, settings: AttentionSettings
+    mask: Mask, packed_batch: PackedBatch, settings: AttentionSettings, query: Tensor, key: Tensor, value: Tensor
 ) -> Tensor:
     plain = not settings.dropout and settings.softcap is None and settings.sinks is None
     if plain and takes_varlen(query, value) and (varlen := mask.varlen(packed_batch, query.device)):
@@ -168,13 +184,16 @@ def _over_packed_batch(
         query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
         key, value = (each if order is None else each.index_select(0, order) for each in (key, value))
         return varlen_attention(query, key, value, *lengths, scale=settings.scale)[None]
-    sizes = [span.size for span in packed_batch.spans]
-    key_sizes = [span.history + span.size for span in packed_batch.spans]
+    sizes = [len(span.positions) for span in packed_batch.spans]
+    key_sizes = [span.history + len(span.positions) for span in packed_batch.spans]
     parts = ((query, sizes), (key, key_sizes), (value, key_sizes))
     own = zip(*(each.split(lengths, 2) if sizes[1:] else (each,) for each, lengths in parts), strict=True)
     outputs = []
     for (queries, keys, values), (seen, sees) in zip(own, mask.over(packed_batch, query.device), strict=True):
         if seen is not None:
             keys, values = key.index_select(2, seen), value.index_select(2, seen)
-        outputs.append(softmax_attention(queries, keys, values, settings._replace(sees=sees, causal=sees is None)))
+        if callable(sees):
+            outputs.append(under_long_mask(queries, keys, values, sees, settings))
+        else:
+            outputs.append(softmax_attention(queries, keys, values, settings._replace(sees=sees, causal=sees is None)))
     return torch.cat(outputs, 1) if outputs[1:] else outputs[0].contiguous()

@@ -1,7 +1,7 @@
 """Attention over whole sequences: in torch's fused kernels wherever they can do it, and otherwise in blocks."""
 
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -10,10 +10,11 @@ from torch.nn.functional import pad
 from shardwise.kernels.fused_attention import fused_attention
 from shardwise.machine.capabilities import capabilities_for
 from shardwise.runtime.layers.backward import recomputed
-from shardwise.runtime.layers.dropout import dropout, dropped_attention
+from shardwise.runtime.layers.dropout import dropout
 
 QUERY_BLOCK = 128
 """How many queries' scores exist at once, where attention is not fused."""
+_MASKED_BLOCK = 256  # queries
 _ALIGNMENT = 8  # of a head's size, for the fused kernels
 
 
@@ -52,6 +53,20 @@ def softmax_attention(query: Tensor, key: Tensor, value: Tensor, settings: Atten
     return _uncapped(query, key, value, settings._replace(bias=bias))[:, int(settings.causal) :]
 
 
+def under_long_mask(
+    query: Tensor, key: Tensor, value: Tensor, sees: Callable[[slice], Tensor], settings: AttentionSettings
+) -> Tensor:
+    """`sees` gives the mask's rows for some queries. It is never whole, and backward computes it again."""
+
+    def attend(queries: Tensor, key: Tensor, value: Tensor, start: int) -> Tensor:
+        rows = sees(slice(start, start + queries.shape[2]))
+        seen = slice(int(rows.any(0).byte().argmax()), rows.shape[1])  # Keys before a sliding window are skipped.
+        return softmax_attention(queries, key[:, :, seen], value[:, :, seen], settings._replace(sees=rows[:, seen]))
+
+    blocks = enumerate(query.split(_MASKED_BLOCK, 2))
+    return torch.cat([recomputed(attend, queries, key, value, at * _MASKED_BLOCK) for at, queries in blocks], 1)
+
+
 def _with_sink_token(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, causal: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -79,7 +94,7 @@ def _uncapped(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSett
         key, value = _ungrouped(query, key, value)
         if settings.causal:
             return _in_blocks(query, key, value, settings)
-        return _unfused(query * settings.scale, key, value, settings)
+        return cast(Tensor, recomputed(_unfused, query * settings.scale, key, value, settings))
     bias, causal = additive(settings.sees, settings.bias, query), settings.causal
     # The fused kernels need keys and values of one size, and zeros change nothing.
     size, widest = value.shape[-1], max(key.shape[-1], value.shape[-1])
@@ -96,18 +111,15 @@ def _uncapped(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSett
 def _in_blocks(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
     """A causal block of queries attends only to the keys up to its end, which nearly halves the work.
 
-    Backward recomputes a block's capped scores, so that memory does not grow with the square of the length.
+    Backward recomputes a block's scores, so that memory does not grow with the square of the length.
     """
-    attend = partial(_unfused)
-    if settings.softcap is not None and torch.is_grad_enabled() and query.shape[2] > QUERY_BLOCK:
-        attend = partial(recomputed, _unfused)
     key, value, outputs, stop = key.contiguous(), value.contiguous(), [], 0
     for queries in (query * settings.scale).split(QUERY_BLOCK, 2):
         start, stop = stop, stop + queries.shape[2]
         keys, values = (key[:, :, :stop], value[:, :, :stop]) if settings.causal else (key, value)
         masks = settings.sees, settings.bias
         sees, bias = (each if each is None or each.shape[-2] == 1 else each[..., start:stop, :] for each in masks)
-        outputs.append(attend(queries, keys, values, settings._replace(sees=sees, bias=bias)))
+        outputs.append(recomputed(_unfused, queries, keys, values, settings._replace(sees=sees, bias=bias)))
     return torch.cat(outputs, 1)
 
 
@@ -117,8 +129,9 @@ def _unfused(scaled_query: Tensor, key: Tensor, value: Tensor, settings: Attenti
     if settings.causal:
         queries, keys = scaled_query.shape[2], key.shape[2]
         bias = scaled_query.new_full((queries, keys), -torch.inf).triu_(keys - queries + 1)
-    if settings.softcap is None:
-        return dropped_attention(scaled_query, key, value, bias, settings.dropout).transpose(1, 2)
-    scores = (scaled_query @ key.mT).div_(settings.softcap).tanh_() * settings.softcap
+    scores = scaled_query @ key.mT
+    if settings.softcap is not None:
+        scores = scores.div_(settings.softcap).tanh_() * settings.softcap
     weights = (scores if bias is None else scores.add_(bias)).softmax(-1, dtype=torch.float32)
-    return (dropout(weights, settings.dropout).to(value.dtype) @ value).transpose(1, 2)
+    dropped: Tensor = dropout(weights, settings.dropout)
+    return (dropped.to(value.dtype) @ value).transpose(1, 2)
