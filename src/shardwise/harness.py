@@ -25,6 +25,7 @@ from shardwise.model.languages import has_language_codes, translates
 from shardwise.model.structure import length_limit
 from shardwise.options.base import parse
 from shardwise.options.generation import GenerationOptions
+from shardwise.options.model import LoadOptions
 from shardwise.progress import progress
 from shardwise.runtime.examples import Example
 from shardwise.tasks.evaluation.answer_cache import use_own_table
@@ -44,14 +45,7 @@ logger = logging.getLogger(__name__)
 
 _NEW_TOKENS = 256
 # The `hf` back end's arguments that only tune what the plan decides here.
-_WITHOUT_EFFECT = (
-    "logits_cache",
-    "max_batch_size",
-    "offload_folder",
-    "truncation",
-    "use_fast_tokenizer",
-    "attn_implementation",
-)
+_WITHOUT_EFFECT = ("logits_cache", "max_batch_size", "truncation", "use_fast_tokenizer", "attn_implementation")
 _OTHER_FORMATS = {".pt", ".pth", ".h5", ".msgpack", ".onnx", ".ot", ".gguf"}
 
 
@@ -84,7 +78,7 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
         def open_session() -> Session:
             if isinstance(pretrained, Session):
                 return pretrained
-            settings, tokenizer = model_options(_loading_options(options))
+            settings, tokenizer = model_options(_loading_options(options), LoadOptions)
             opened = open_model(pretrained, settings, tokenizer, for_adapter=ModelFolder(peft) if peft else None)
             return Session(with_languages(with_adapter(opened, peft), settings) if peft else opened, settings)
 

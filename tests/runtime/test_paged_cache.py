@@ -72,9 +72,9 @@ def assert_counts_are_exact(cache):
 
 
 class RandomUser:
-    def __init__(self, lm, model, seed):
+    def __init__(self, lm, model, seed, shape=SMALL):
         self.random, self.model, self.fast = random.Random(seed), model, lm._session.root.fast
-        self.decoding, self.start = open_decoding(lm), [0] if model.config.is_encoder_decoder else []
+        self.decoding, self.start = open_decoding(lm, shape), [0] if model.config.is_encoder_decoder else []
         self.replies, self.texts, self.met = {}, [self.tokens(12)], Counter()
 
     def tokens(self, count):
@@ -135,11 +135,11 @@ class RandomUser:
             self.replies[row] += tokens[::2]
 
 
-def use_at_random(folder, turns, **options):
+def use_at_random(folder, turns, shape=SMALL, **options):
     with pytest.MonkeyPatch.context() as patch:
         shrink(patch)
         lm = shardwise.load(folder, **options or {"device": "cpu"})
-        user = RandomUser(lm, models.reference(folder), 0)
+        user = RandomUser(lm, models.reference(folder), 0, shape)
         for _ in range(turns):
             for _ in range(user.random.choice([0, 1, 3])):
                 user.admit()
@@ -150,7 +150,7 @@ def use_at_random(folder, turns, **options):
         user.decoding.close()
     if user.fast.shared_cache:
         cache = lm._session.model.context.cache
-        cache.resize(SMALL._replace(slots=30))
+        cache.resize(shape._replace(slots=30))
         assert_counts_are_exact(cache)
         assert not user.decoding.used
         assert not any(each[0].any() for pool in cache.pools for each in pool.tensors.values())

@@ -189,7 +189,7 @@ class EnginePlanner:
             as_fast = (
                 length
                 for length, plan in plans.items()
-                if short and plan.strategy == short.strategy and on_disk(plan) <= 1.2 * on_disk(short)
+                if short and plan.kind == short.kind and on_disk(plan) <= 1.2 * on_disk(short)
             )
             max_length = next(as_fast, lengths[-1])
         return replace(self.lay_out(capacity(max_length)), max_length=max_length, host_bytes=_SERVED_BYTES)

@@ -17,7 +17,7 @@ from shardwise.weights.sources import FileTensor, TensorSource
 logger = logging.getLogger(__name__)
 
 
-def open_prefix_folder(path: Path, model: LoadedModel, most_bytes: int | None) -> PrefixFolder | None:
+def open_prefix_folder(path: Path, model: LoadedModel, most_bytes: int | None, cache_dtype: str) -> PrefixFolder | None:
     """Without a budget, the folder may take half of the room that its disk has for it."""
     if not model.root.fast.prompt_chunks or model.root.structure.is_encoder_decoder:
         logger.warning("--prefix-cache-folder has no effect, because this model cannot go on from a prefix.")
@@ -34,7 +34,7 @@ def open_prefix_folder(path: Path, model: LoadedModel, most_bytes: int | None) -
     # A model's identity reads only some rows of each matrix, and a change to any other must be a miss too.
     leaves = (each for source in model.spec.sources.values() for each in source.walk() if not each.inner)
     versions = sorted(set(map(_version, leaves)))
-    identity = json.dumps([__version__, model_identity(model.spec, None), str(model.dtype), versions], sort_keys=True)
+    identity = json.dumps([__version__, model_identity(model.spec, None), str(model.dtype), cache_dtype, versions], sort_keys=True)
     return PrefixFolder(path.resolve(), identity, room // 2 if most_bytes is None else most_bytes)
 
 

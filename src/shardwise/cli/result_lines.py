@@ -19,7 +19,7 @@ from shardwise.errors import ShardwiseError, first_line
 from shardwise.machine.atomic import lock, write_text, writing
 from shardwise.model.identity import difference, model_identity
 from shardwise.options.base import Options, names_of, parse
-from shardwise.options.model import LoadOptions, ModelOptions, QuantisationOptions
+from shardwise.options.model import LoadOptions, QuantisationOptions
 from shardwise.options.unused import all_but, changed
 from shardwise.tasks.generation.identity import deciding_settings
 from shardwise.tasks.generation.settings import Settings
@@ -32,7 +32,7 @@ START_AGAIN = "name another --output, or start again with --overwrite in place o
 _PARTS = {"began": str, "model": dict, "prompts": str, "settings": dict, "options": dict}
 Record = Mapping[str, Any]
 _Rows = Callable[[], Iterable[PromptRow]]
-_OF_THE_MODEL = (*names_of(QuantisationOptions), "src_lang", "tgt_lang")
+_OF_THE_MODEL = (*names_of(QuantisationOptions), "src_lang", "tgt_lang", "kv_cache_dtype")
 
 
 def _record_of(path: Path) -> Path:
@@ -172,9 +172,10 @@ def _parsed(text: bytes) -> Any:
     return None
 
 
-def record_of(session: Session, settings: Settings, requests: Requests, loading: ModelOptions, chat: bool) -> Record:
+def record_of(session: Session, settings: Settings, requests: Requests, loading: LoadOptions, chat: bool) -> Record:
     """`settings` holds what a resumed job must match, and `options` what it need not be given again."""
     search, deciding = settings.options, deciding_settings(settings, session.dtype)
+    deciding |= {name: getattr(loading, name) for name in changed(loading, ["kv_cache_dtype"])}
     kept = changed(search, all_but(search, "batch_size", "speculate", "assistant_model"))
     options = {name: getattr(search, name) for name in kept}
     options |= {name: value for name, value in loading.given().items() if name in _OF_THE_MODEL}

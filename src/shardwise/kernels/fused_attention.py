@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from functools import cache
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -40,6 +41,24 @@ def varlen_attention(query: Tensor, key: Tensor, value: Tensor, *lengths: Any, s
         else:
             key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     return cast(Tensor, varlen.varlen_attn(query, key, value, *lengths, scale=scale, **options))
+
+
+def attention_with_sums(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor] | None:
+    """Gives each query's log-sum-exp beside its result, or None if no fused kernel takes these."""
+    size, aten = value.shape[-1], torch.ops.aten
+    if size < key.shape[-1]:  # The kernels need keys and values of one size, and zeros change nothing.
+        value = functional.pad(value, (0, key.shape[-1] - size))
+    if query.is_cpu and size <= key.shape[-1]:
+        found = aten._scaled_dot_product_flash_attention_for_cpu(
+            query, key, value, 0.0, causal, attn_mask=bias, scale=scale
+        )
+    elif bias is None and takes_varlen(query, value):
+        found = aten._scaled_dot_product_flash_attention(query, key, value, 0.0, causal, scale=scale)
+    else:
+        return None
+    return found[0][..., :size], found[1]
 
 
 @cache

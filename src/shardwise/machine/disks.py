@@ -29,3 +29,19 @@ def memory_file_system(folder: Path) -> str | None:
     path = nearest_existing(folder)
     kind = next((kinds[each] for each in (path, *path.parents) if each in kinds), None)
     return kind if kind in _IN_MEMORY else None
+
+
+def unfit_for_offloading(folder: Path) -> str | None:
+    """Says why working files cannot go in this folder, if they cannot."""
+    nearest = nearest_existing(folder)
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        return (
+            f"The working file cannot be made in {folder}, as {nearest} is not a writable folder.\n"
+            "Give another --offload-folder."
+        )
+    if kind := memory_file_system(folder):
+        return (
+            f"This job offloads to {folder}, which is on {kind}. Files there are held in memory, outside the budget.\n"
+            "Give a folder on a disk as --offload-folder."
+        )
+    return None

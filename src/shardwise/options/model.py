@@ -112,7 +112,15 @@ class ModelOptions(QuantisationOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadOptions(ModelOptions):
+class CacheOptions(Given):
+    kv_cache_dtype: Literal["auto", "int8"] = "auto"
+    """Of the KV cache. auto is that of the arithmetic. int8 is smaller, and changes the answers a little."""
+    offload_folder: Location | None = None
+    """For what does not fit in memory. Default: $TMPDIR or /var/tmp for a KV cache, and --output-dir to train."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions(CacheOptions, ModelOptions):
     """The options of `load`, and of the commands that answer prompts."""
 
     lora_modules: Annotated[tuple[str, ...], BeforeValidator(_as_pairs), Parameter(metavar="NAME=PATH")] = ()

@@ -7,12 +7,12 @@ from annotated_types import Ge
 from cyclopts import Parameter
 
 from shardwise.options.base import Count, Location, Natural, Texts, Words, names_of
-from shardwise.options.model import ModelOptions
+from shardwise.options.model import CacheOptions, ModelOptions
 from shardwise.options.training import PlannedObjective, SavingOptions, TrainOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobOptions(SavingOptions, PlannedObjective):
+class JobOptions(CacheOptions, SavingOptions, PlannedObjective):
     task: Literal["generate", "eval", "train"] = "generate"
     """What the model is to do. --objective implies train."""
     hardware: str | None = None
@@ -43,8 +43,6 @@ class JobOptions(SavingOptions, PlannedObjective):
     """As in train."""
     output_dir: Location | None = None
     """The run's folder, whose disk is checked. Default: the current folder."""
-    offload_folder: Location | None = None
-    """As in train."""
     processes: Count | None = None
     """Default: one for each accelerator to train, and otherwise 1."""
 

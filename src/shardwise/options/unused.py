@@ -128,12 +128,13 @@ def note_unused_in_training(options: TrainOptions, processes: int) -> None:
 def check_plan(options: PlanOptions) -> None:
     note_unused(options, ["tokenizer", "src_lang", "tgt_lang"], "on a plan, which reads only the model's config")
     if options.task != "generate":
-        refuse_unused(options, ["max_new_tokens", "num_beams", "num_return_sequences"], "without --task generate")
+        of_generating = ["max_new_tokens", "num_beams", "num_return_sequences", "kv_cache_dtype"]
+        refuse_unused(options, of_generating, "without --task generate")
     elif options.num_beams >= options.num_return_sequences:
         note_unused(options, ["num_return_sequences"], "on memory, with at least as many beams")
     if options.task != "train":
-        of_training = all_but(JobOptions, "batch_size", "max_length", "processes") & set(names_of(TrainOptions))
-        refuse_unused(options, of_training, "without --task train")
+        shared = ["batch_size", "max_length", "processes", *(["offload_folder"] if options.task == "generate" else [])]
+        refuse_unused(options, all_but(JobOptions, *shared) & set(names_of(TrainOptions)), "without --task train")
     for each in _unmet_in_objective(options):
         refuse_unused(options, each.names, each.when)
     if options.needs.frozen == "teacher" and options.teacher_model is None:

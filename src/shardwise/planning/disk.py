@@ -1,7 +1,6 @@
 """Counts the disk that training takes, and refuses a run that has no room or whose folder is really memory."""
 
 import math
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -87,28 +86,13 @@ def check_disk(plan: Plan, saving: Saving, *, saves_here: bool = True) -> None:
     offload_folder, output_folder = saving.options.working_folder, Path(saving.options.output_dir or "").expanduser()
     working, saved = plan.disk.all_working_bytes, saving.peak_bytes if saves_here else 0
     refused = replace(plan, disk=replace(plan.disk, has_room=False))
-    if working and (problem := _unusable(offload_folder)):
+    if working and (problem := disks.unfit_for_offloading(offload_folder)):
         raise DoesNotFit(problem, refused, ())
     if working and disks.same_disk(offload_folder, output_folder):
         _check_room(refused, saving, output_folder, working, saved)
     else:
         _check_room(refused, saving, offload_folder, working, 0)
         _check_room(refused, saving, output_folder, 0, saved)
-
-
-def _unusable(folder: Path) -> str | None:
-    nearest = disks.nearest_existing(folder)
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        return (
-            f"The working file cannot be made in {folder}, as {nearest} is not a writable folder.\n"
-            "Give another --offload-folder."
-        )
-    if kind := disks.memory_file_system(folder):
-        return (
-            f"This job offloads to {folder}, which is on {kind}. Files there are held in memory, outside the budget.\n"
-            "Give a folder on a disk as --offload-folder."
-        )
-    return None
 
 
 def _check_room(refused: Plan, saving: Saving, folder: Path, working: int, saved: int) -> None:

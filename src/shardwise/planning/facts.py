@@ -4,15 +4,19 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import torch
 
 from shardwise.formats.bitsandbytes.source import QUANTISING_BYTES, Scheme
+from shardwise.kernels import int8_cache
 from shardwise.machine.allocator import host_zeros
 from shardwise.machine.rates import PackedSample
 from shardwise.model.quantise import quantised_part
 from shardwise.model.structure import Structure, Unit, Weight
 from shardwise.runtime.cache.layers import BlockCache
+from shardwise.runtime.layers.slot_pool import RESERVED
+from shardwise.runtime.limits import CacheShape
 from shardwise.runtime.root import FastPaths
 from shardwise.weights.sources import TensorSource
 
@@ -39,6 +43,25 @@ class ModelFacts:
     """How many processes each run a copy of the job."""
     has_packed_sample: bool = False
     """Whether the speed of its quantised format can be measured."""
+    quantised_cache: bool = False
+    spill_folder: Path | None = None
+    """It is None if the command has no options for the KV cache, which then stays on its devices."""
+    disk_room: float = 0
+    """That folder can take this many bytes."""
+
+    @property
+    def pages_keys(self) -> bool:
+        return self.fast.shared_cache and any(each.per_token for each in self.caches.values())
+
+    def caches_of(self, unit: Unit) -> list[BlockCache]:
+        return [self.caches[name] for name in unit.modules if name in self.caches]
+
+    def token_bytes(self, cache: BlockCache) -> int:
+        return math.ceil(cache.per_token * (int8_cache.BYTES if self.quantised_cache else self.dtype.itemsize))
+
+    def paged_bytes(self, cache: BlockCache, shape: CacheShape) -> int:
+        """Returns the size of a block's keys and values in a cache of this shape."""
+        return (RESERVED + shape.slots_for(cache.window)) * self.token_bytes(cache)
 
     def with_lora(self, rank: int) -> "ModelFacts":
         def adapted(unit: Unit) -> list[Weight]:

@@ -18,7 +18,7 @@ from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import DISK, Place, Places, Plan
 from shardwise.runtime.examples import LengthShares
 from shardwise.runtime.layers.loss import chunk_tokens
-from shardwise.runtime.limits import MOST_DRAFTED
+from shardwise.runtime.limits import MOST_DRAFTED, CacheShape
 
 
 class _Overheads(NamedTuple):
@@ -102,13 +102,15 @@ class Passes:
     widen: bool
     release_freed: bool = False
     host_bytes: int = 0
-    """What the job holds on the host, which the page cache cannot use."""
+    """What the job holds on the host or has spilled to disk. The page cache cannot use that room for weights."""
     backward: bool = False
     """Backward multiplies by dequantised tiles, where forward multiplies by packed ones."""
+    cache: CacheShape | None = None
 
     @classmethod
     def of(cls, facts: ModelFacts, plan: Plan) -> "Passes":
-        return cls(facts, plan.places, plan.settings.widen, plan.release_freed, plan.peak_bytes.get(HOST, 0))
+        settings, held = plan.settings, plan.peak_bytes.get(HOST, 0) + (plan.disk.working_bytes if plan.spills else 0)
+        return cls(facts, plan.places, settings.widen, plan.release_freed, held, cache=settings.limit.cache)
 
     @cached_property
     def device(self) -> str:
@@ -132,9 +134,7 @@ class Passes:
         """One stack, in which a token attends to this many `keys`. A decoding `step` reads them from the cache."""
         name: _Part = "encoder" if encoder else "decoder"
         structure, part, count = self.facts.structure, self._groups[name], self._block_counts[name]
-        stage = {self.arithmetic(): products * 4 * tokens * keys * structure.width * count}
-        if step:
-            stage[Resource("memory", self.device)] = tokens * keys * self._cached_bytes
+        stage = self._attention(products * 4 * tokens * keys * structure.width * count, tokens, keys, step)
         ends = tokens * sum(sums.ends for sums in part.values())
         overheads, launcher = self._overheads, HOST
         matrices = sum(sums.matrices for group, sums in part.items() if group.active == 1)
@@ -145,6 +145,18 @@ class Passes:
             launches += count * _ROUTING_LAUNCHES
         stage[Resource("launches", launcher)] = launches
         return total(stage, self._products(part, tokens, products), self._temporaries(ends * overheads.activation))
+
+    def _attention(self, operations: float, tokens: float, keys: float, step: bool) -> dict[Resource, float]:
+        """A step attends to spilled keys on the host. For a chunk of a prompt they come to the device."""
+        stage, (whole, spilled, on_disk) = defaultdict[Resource, float](float), self._cached_bytes
+        share, read = (spilled / max(whole, 1), tokens * keys) if step else (0, tokens + keys)
+        for device, part in ((self.device, 1 - share), (HOST, share)):
+            stage[self.arithmetic(device)] += part * operations
+            stage[Resource("memory", device)] += part * read * whole if step else 0
+        if spilled:
+            stage[self.files] += read * on_disk
+            stage[Resource("link", self.device)] += 0 if step or self.device == HOST else read * spilled
+        return stage
 
     def head(self, rows: float, chunks: int = 1, products: int = 1) -> Stage:
         multiplying = total(self._products(self._groups["head"], rows / chunks, products), times=chunks)
@@ -217,9 +229,12 @@ class Passes:
         return Counter(self._part_of(unit) for unit in self.facts.structure.blocks for _ in unit.modules)
 
     @cached_property
-    def _cached_bytes(self) -> int:
-        """The bytes of one token's keys and values in all blocks."""
-        return sum(cache.per_token for cache in self.facts.caches.values()) * self.facts.dtype.itemsize
+    def _cached_bytes(self) -> tuple[int, int, int]:
+        """The bytes of one token's keys and values: in all blocks, in those that spill, and in those on disk."""
+        spilled = self.cache.spilled if self.cache else {}
+        sizes = [(each.layer, self.facts.token_bytes(each)) for each in self.facts.caches.values()]
+        on_disk = sum(size for layer, size in sizes if spilled.get(layer))
+        return sum(size for _, size in sizes), sum(size for layer, size in sizes if layer in spilled), on_disk
 
     def _part_of(self, unit: Unit) -> _Part:
         if unit.stack is None:
@@ -228,7 +243,7 @@ class Passes:
 
     @cached_property
     def _gets_graphs(self) -> bool:
-        return gets_graphs(self.facts.structure, self.places.values(), self.widen)
+        return not self._cached_bytes[1] and gets_graphs(self.facts.structure, self.places.values(), self.widen)
 
     @cached_property
     def _groups(self) -> dict[_Part, dict[_Group, _Sums]]:

@@ -42,13 +42,16 @@ def memory_by_use(costs: Costs, hardware: Hardware, places: Places) -> dict[str,
     return {device: +items for device, items in uses.items()}
 
 
+def room_left(costs: Costs, hardware: Hardware, places: Places) -> dict[str, int]:
+    uses = memory_by_use(costs, hardware, places).items()
+    return {device: _usable(hardware, device) - items.total() + items["allocator"] for device, items in uses}
+
+
 def place(costs: Costs, hardware: Hardware) -> Places:
     units = costs.facts.structure.units
     computes = _assign_devices(costs, hardware)
     places = {unit.name: Place(DISK, computes[unit.name]) for unit in units}
-    room = {device: _usable(hardware, device) for device in hardware.budgets}
-    for device, items in memory_by_use(costs, hardware, places).items():
-        room[device] -= items.total() - items["allocator"]
+    room = room_left(costs, hardware, places)
     for device in set(computes.values()) - {HOST}:
         weights = sum(costs.matrices(unit, device) for unit in units if computes[unit.name] == device)
         drafts = sum(costs.draft(unit) for unit in units if computes[unit.name] == device)

@@ -93,7 +93,7 @@ class RunSettings:
 
 @dataclass(frozen=True)
 class DiskUse:
-    """What training asks of the disk."""
+    """What training, or a spilled KV cache, asks of the disk."""
 
     working_bytes: int = 0
     """The size of one process's working file."""
@@ -208,9 +208,19 @@ class Plan:
         return "+".join(["split"] * split + ["streamed"] * streamed) or "resident"
 
     @property
+    def spills(self) -> bool:
+        return bool(self.settings.limit.cache and self.settings.limit.cache.spilled)
+
+    @property
+    def holds_all(self) -> bool:
+        """Whether the weights and any KV cache stay on the devices that compute."""
+        return "streamed" not in self.strategy and not self.spills
+
+    @property
     def kind(self) -> str:
         settings = self.settings
         extras = ["offload"] if settings.sharding.offloaded or settings.offloading else []
+        extras += ["a spilled cache"] if self.spills else []
         if settings.checkpointing:
             extras.append("gradient checkpointing" + (f" to {settings.inputs_on}" if settings.inputs_on else ""))
         extras += ["tiles"] if settings.limit.tile else []

@@ -78,7 +78,12 @@ class Planner:
             stored_quantised=not on_reading,
             processes=group.size,
             has_packed_sample=packed is not None,
+            **({} if beside else site.for_cache()),
         )
+        if self._facts.quantised_cache and not self._facts.pages_keys:
+            raise ShardwiseError(
+                f"--kv-cache-dtype has no effect on {spec.name}, which keeps no keys in our KV cache. Leave it out."
+            )
         self._sources = spec.sources
         self._build = partial(assemble, spec, dtype, root.fast)
         self._fixed = None if site.stores is None else places_of(site.stores, root.structure, self._hardware.compute)
@@ -229,7 +234,9 @@ class Planner:
     def _refusal(self, plan: Plan, machine: Hardware, work: Workload) -> DoesNotFit:
         """Every change that it offers has been planned, and fits."""
         budgets, smaller = self._larger_budgets(plan, machine, work), list(self._smaller_jobs(machine, work))
-        options = [f"{job.flags} ({other.strategy})" if job.adds_lora else job.flags for job, other in smaller]
+        options = [
+            f"{job.flags} ({other.strategy})" if job.adds_lora else job.flags + job.caveat for job, other in smaller
+        ]
         if self._fixed is not None:
             options.append("a device map with more blocks on disk")
         others = f", or use {' or '.join(options)}" if options else ""

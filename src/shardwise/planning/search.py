@@ -11,6 +11,7 @@ from shardwise.planning.facts import ModelFacts
 from shardwise.planning.passes import Passes
 from shardwise.planning.placement import memory_by_use, place
 from shardwise.planning.plan import Place, Places, Plan, shortfall
+from shardwise.planning.spilling import spilling_least
 from shardwise.planning.workloads.base import AS_FAST, Workload
 from shardwise.sizes import MIB
 
@@ -40,10 +41,10 @@ def make_plan(
     for choices in workload.preferences(facts, footprint, fixed):
         candidates += choices
         plans += [ranked(plan_of(costs, hardware, fixed), TYPICAL) for costs in candidates[len(plans) :]]
-        if any(plan.fits for plan in plans):
+        if any(map(workload.settles_for, plans)):
             break
     best = _fastest(plans, workload.tolerance(facts))
-    is_roomy = best is not None and best.strategy == "resident" and not best.settings.checkpointing
+    is_roomy = best is not None and best.strategy == "resident" and not (best.settings.checkpointing or best.spills)
     if best is None or is_roomy or sum(plan.fits for plan in plans) == 1:
         rates = TYPICAL
     else:
@@ -62,6 +63,8 @@ def make_plan(
         kept = _fastest(unmoved, workload.tolerance(facts))
         if kept is not None and ranked(kept, rates).cost <= best.cost * _WORTH_MOVING:
             best = kept
+    if best.spills:
+        return replace(best, rejected=reasons)
     chosen = next(costs for costs in candidates if costs.settings == best.settings)
     return _with_allocator(replace(best, rejected=reasons), hardware, chosen)
 
@@ -83,7 +86,7 @@ def _fastest(plans: list[Plan], tolerance: float = AS_FAST) -> Plan | None:
     """Returns the first plan that fits and is about as fast as any. The plans come smallest first."""
     fitting = [plan for plan in plans if plan.fits]
     least = min((plan.cost for plan in fitting), default=0)
-    resident = [plan for plan in fitting if "streamed" not in plan.strategy and plan.cost <= least * _margin(plan)]
+    resident = [plan for plan in fitting if plan.holds_all and plan.cost <= least * _margin(plan)]
     fitting, least = resident or fitting, min((plan.cost for plan in resident), default=least)
     return next((plan for plan in fitting if plan.cost <= least * tolerance), None)
 
@@ -95,8 +98,7 @@ def _margin(plan: Plan) -> float:
 
 def plan_of(costs: Costs, hardware: Hardware, fixed: Places | None) -> Plan:
     places = place(costs, hardware) if fixed is None else fixed
-    facts = costs.facts
-    notes = []
+    costs, facts, notes = spilling_least(costs, hardware, places), costs.facts, []
     if hardware.compute == [HOST] and not facts.has_kernels:
         notes.append("The C kernels are not in use, so decoding is slower. Reinstall with a C compiler present.")
     if not facts.fast.attention:

@@ -1,6 +1,7 @@
 """Says where a model may run: the devices, their budgets, and any map in Accelerate's or `parallelize()`'s form."""
 
 import logging
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,7 @@ import torch
 
 from shardwise.compat import Model
 from shardwise.errors import ShardwiseError, did_you_mean, some_of
-from shardwise.machine import devices
+from shardwise.machine import devices, disks
 from shardwise.machine.capabilities import GPU, capabilities
 from shardwise.machine.cards import Card, cards_in
 from shardwise.machine.devices import HOST, Hardware, Seat, device_name, identity_of, is_device_name, survey
@@ -21,7 +22,7 @@ from shardwise.machine.group import Group
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Structure, Unit, find_structure
 from shardwise.options.files import json_file
-from shardwise.options.model import ModelOptions
+from shardwise.options.model import CacheOptions, ModelOptions
 from shardwise.options.training import TrainOptions
 from shardwise.planning.plan import DISK, Place, Places
 from shardwise.runtime.miniature import fault_on
@@ -59,6 +60,16 @@ class Site:
         elif not hardware:
             options = _with_default_device(spec, options, group)
         return cls(options, stores, group, cards=cards_in(hardware))
+
+    def for_cache(self) -> dict[str, Any]:
+        """Returns the facts that say how a KV cache is stored, if the command has options for that."""
+        if not isinstance(options := self.options, CacheOptions):
+            return {}
+        folder = Path(options.offload_folder or os.environ.get("TMPDIR") or "/var/tmp").expanduser().absolute()
+        if (problem := disks.unfit_for_offloading(folder)) and options.offload_folder and not self.cards:
+            raise ShardwiseError(problem)
+        room = math.inf if self.cards else 0 if problem else disks.free_disk_space(folder)
+        return {"quantised_cache": options.kv_cache_dtype == "int8", "spill_folder": folder, "disk_room": room}
 
     def notes_on_cards(self, hardware: Hardware) -> Iterator[str]:
         """Where the options and the other machine do not go together."""

@@ -1,6 +1,8 @@
 """Holds a plan's limits on a pass, the KV cache and the drafts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from shardwise.runtime.examples import LengthShares
@@ -29,9 +31,12 @@ class CacheShape(NamedTuple):
     added: int
     """A pass adds at most this many tokens."""
     seen: int
-    """The prompts of one pass have at most this many tokens, with those that were cached."""
+    """A pass reads at most this many tokens out of the cache at once. A longer prompt attends to them in parts."""
     snapshots: int = 0
     """This many prefixes can keep a recurrent state or a sliding window, even while all rows run."""
+    quantised: bool = False
+    spilled: Mapping[int, Path | None] = {}
+    """These layers keep their keys and values off their devices: in a file in this folder, or else on the host."""
 
     @property
     def states(self) -> int:

@@ -44,7 +44,8 @@ _LONG_AND_SHORT = [_SEQUENCES[0], TOKENS[:1]]
 # Each beam's parent at each step of a search on the first two sequences. Beams branch, swap and are dropped.
 # There are enough steps for the last to be a replay.
 _PARENTS = [[0, 0, 1, 1], [1, 0, 3, 3], [0, 0, 3, 2], [1, 0, 2, 3], [1, 3, 2]]
-_LIMIT = BatchLimit(24, cache=CacheShape(slots=64, rows=4, length=32, added=24, seen=64))
+_SHAPE = CacheShape(slots=64, rows=4, length=32, added=24, seen=64)
+_LIMIT = BatchLimit(24, cache=_SHAPE)
 
 
 def probe(spec: ModelSpec, structure: Structure) -> FastPaths:
@@ -172,6 +173,8 @@ class _Trials:
             return False  # The fallback does not mask an encoder's padding.
         if not self._searches(self._new(fast, DeviceContext())):
             return False
+        if fast.prompt_chunks and not self._encoder_decoder and not self._reads_in_parts(fast):
+            return False
         if not fast.joining and not self.root.recurrent:
             return True
         # Recurrent state forgets, so padding that leaks into it shows best after a very short prompt.
@@ -186,6 +189,11 @@ class _Trials:
         states = context.cache.states.tensors.values() if context.cache else ()
         forecast = sum(block.per_row for block in cache_sizes(self._miniature, self._structure).values())
         return _close(found, self._next_logits[-len(found) :]) and sum(each[0].numel() for each in states) <= forecast
+
+    def _reads_in_parts(self, fast: FastPaths) -> bool:
+        decoding = self._new(fast, DeviceContext(), replace(_LIMIT, cache=_SHAPE._replace(seen=5)))
+        rows = self._read(decoding, [_LONG_AND_SHORT[0] + TOKENS[3:4]], 8)
+        return _close(decoding.step(rows, TOKENS[4:5]), self._next_logits[:1])
 
     def decoding_alone(self) -> bool:
         decoding = self._new(FastPaths(), DeviceContext())
@@ -212,12 +220,12 @@ class _Trials:
 
         return self._searches(self._new(replace(fast, replay=True), DeviceContext(recorder=record))) and any(repeatable)
 
-    def _new(self, fast: FastPaths, context: DeviceContext) -> Decoding:
+    def _new(self, fast: FastPaths, context: DeviceContext, limit: BatchLimit = _LIMIT) -> Decoding:
         root = Root(self._miniature, self._structure, fast)
         if fast.shared_cache and not compat.has_plain_cache(self._miniature.config):
             raise NotImplementedError("its cache has layers of another kind")
         root.scan_chunk = 1  # Otherwise such short prompts would never share a pass.
-        return (PagedDecoding if fast.shared_cache else FallbackDecoding)(root, context, root, _LIMIT)
+        return (PagedDecoding if fast.shared_cache else FallbackDecoding)(root, context, root, limit)
 
     def _read(self, decoding: Decoding, prompts: Sequence[list[int]], most: int | None = None) -> list[Row]:
         rows = [row for ids in prompts if (row := decoding.admit(Prompt(ids, len(self._moves), 2, self._start)))]

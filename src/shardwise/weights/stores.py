@@ -82,7 +82,7 @@ class WorkingFile(OpenFile):
         except OSError as error:
             raise ShardwiseError(
                 f"{failure} in {self.path}: {first_line(error)}.\n"
-                "Free some space or give another --offload-folder, and run again with --resume."
+                "Free some space or give another --offload-folder. With --resume, a job goes on from what it has saved."
             ) from error
 
 

@@ -11,6 +11,8 @@
 #define EMPTY 0     // the slot that pads a row's last tile
 #define TOGETHER 3  // queries that share one reading of a tile's values
 #define LINE 64     // bytes
+#define CODES 3     // the dtype of an 8-bit cache, as in kernels/step_attention.py
+#define GROUP 16    // its numbers that share a scale, as in kernels/int8_cache.py
 
 struct attention {
     const float *query;     // [rows, heads, key_size], with the strides below
@@ -34,6 +36,18 @@ struct task {
 // A tile's slots are scattered, so the CPU cannot guess them. Asking during all the arithmetic keeps memory busy.
 INLINE void fetch(const char *from, int64_t bytes) {
     for (int64_t i = 0; i < bytes; i += LINE) __builtin_prefetch(from + i, 0, 3);
+}
+
+INLINE floats load_codes(const char *from) {
+#if LANES == 8
+    return (floats)_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)from)));
+#elif defined(__AVX512F__)
+    return (floats)_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)from)));
+#else
+    floats numbers;
+    UNROLL for (int c = 0; c < LANES; c++) numbers[c] = (int8_t)from[c];
+    return numbers;
+#endif
 }
 
 INLINE void sum_eight(const floats sums[8], float *out) {
@@ -125,18 +139,37 @@ INLINE const int64_t *slots_of(const struct attention *a, int64_t row, int64_t k
     return a->slots + (a->bounds[row] + k) * TILE;
 }
 
+// An 8-bit row has `width` codes, and then a bfloat16 scale for each group of them.
+INLINE void widen_codes(const char *row, int64_t width, float *out) {
+    for (int64_t i = 0; i < width; i += GROUP) {
+        uint16_t half;
+        memcpy(&half, row + width + i / GROUP * 2, 2);
+        floats scale = (floats)((words){0} + ((uint32_t)half << 16));
+        if (i + GROUP > width)
+            for (int64_t j = i; j < width; j++) out[j] = (int8_t)row[j] * scale[0];
+        else
+            UNROLL for (int c = 0; c < GROUP; c += LANES) *(floats *)(out + i + c) = load_codes(row + i + c) * scale;
+    }
+}
+
 // Attends with each query head of the task's rows. It fetches the values while it reads the keys, and the `next`
-// task's keys while it reads the values.
-INLINE void attend(const struct attention *a, enum dtype dtype, struct task task, struct task next) {
-    int64_t bytes = a->width * size_of(dtype), group = a->heads / a->key_heads, count = TILE;
+// task's keys while it reads the values. 8-bit rows are first `widened` there, once for all the heads.
+INLINE void attend(const struct attention *a, enum dtype dtype, struct task task, struct task next, float *widened) {
+    int64_t bytes = widened ? a->width + 2 * CEILING(a->width, GROUP) : a->width * size_of(dtype);
+    int64_t group = a->heads / a->key_heads, count = TILE;
     const int64_t *slots = slots_of(a, task.row, task.k), *later = slots_of(a, next.row, next.k);
     while (count && slots[count - 1] == EMPTY) count--;
     const char *rows[TILE], *coming[TILE];
     for (int64_t j = 0; j < TILE; j++) {
         rows[j] = a->stored + (slots[j] * a->key_heads + task.key_head) * bytes;
         coming[j] = a->stored + (later[j] * a->key_heads + next.key_head) * bytes;
+        if (widened) {
+            fetch(coming[j], bytes);
+            widen_codes(rows[j], a->width, widened + j * a->width);
+            rows[j] = (const char *)(widened + j * a->width);
+        }
     }
-    int64_t half = bytes / 2, row = task.row, member = 0;
+    int64_t half = widened ? 0 : bytes / 2, row = task.row, member = 0;
     for (int64_t left = task.rows * group, heads; left; left -= heads, half = 0) {
         heads = left == 4 ? 2 : MIN(left, TOGETHER);
         const float *queries[TOGETHER], *biases[TOGETHER];
@@ -159,10 +192,16 @@ INLINE void attend(const struct attention *a, enum dtype dtype, struct task task
     }
 }
 
+static __attribute__((noinline)) void attend_codes(const struct attention *a, struct task task, struct task next) {
+    float widened[TILE * a->width];
+    attend(a, FLOAT32, task, next, widened);
+}
+
 static void attend_stored(const struct attention *a, struct task task, struct task next) {
-    if (a->dtype == FLOAT32) attend(a, FLOAT32, task, next);
-    if (a->dtype == FLOAT16) attend(a, FLOAT16, task, next);
-    if (a->dtype == BFLOAT16) attend(a, BFLOAT16, task, next);
+    if (a->dtype == FLOAT32) attend(a, FLOAT32, task, next, NULL);
+    if (a->dtype == FLOAT16) attend(a, FLOAT16, task, next, NULL);
+    if (a->dtype == BFLOAT16) attend(a, BFLOAT16, task, next, NULL);
+    if (a->dtype == CODES) attend_codes(a, task, next);
 }
 
 // A row's last tile is counted by the quarter, so that threads get equal shares of short rows.

@@ -127,21 +127,31 @@ def gate(y, x, slope, cubic, limit, shift, INNER: constexpr, ALTERNATING: conste
 
 
 @triton.jit
+def _cached(rows, at, live, dtype: constexpr, WIDTH: constexpr):
+    """Loads numbers of some slots' rows. In an 8-bit cache their scales follow them, as in `int8_cache.py`."""
+    numbers = tl.load(rows + at, live, 0)
+    if rows.dtype.element_ty == tl.int8:
+        scales = tl.load((rows + WIDTH).to(tl.pointer_type(tl.uint16)) + at // 16, live, 0).to(tl.uint32) << 16
+        numbers = (numbers.to(tl.float32) * scales.to(tl.float32, bitcast=True)).to(dtype)
+    return numbers
+
+
+@triton.jit
 def attend_tiles(
     means, logs, query, stored, slots, owners, bias, scale, SOFTCAP: constexpr, HEADS: constexpr, KEY_HEADS: constexpr,
-    BIAS_HEADS: constexpr, WIDTH: constexpr, SIZE: constexpr, VALUE_SIZE: constexpr, TILE: constexpr,
+    BIAS_HEADS: constexpr, STRIDE: constexpr, WIDTH: constexpr, SIZE: constexpr, VALUE_SIZE: constexpr, TILE: constexpr,
 ):  # fmt: skip
     """Attends to one tile of slots for 16 heads that share keys. It leaves their results and their log-sum-exps."""
     GROUP: constexpr = HEADS // KEY_HEADS
     tile, key_head, members = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2) * 16 + tl.arange(0, 16)
     heads, live = (key_head * GROUP + tl.minimum(members, GROUP - 1))[:, None], (members < GROUP)[:, None]
     listed = tl.load(slots + tile * TILE + tl.arange(0, TILE))
-    keys = stored + (listed[:, None] * KEY_HEADS + key_head) * WIDTH
+    keys = stored + (listed[:, None] * KEY_HEADS + key_head) * STRIDE
     queries = query + (tl.load(owners + tile) * HEADS + heads) * SIZE
     scores = tl.zeros((16, TILE), tl.float32)
     for first in range(0, SIZE, 32):
         at = first + tl.arange(0, 32)[None, :]
-        key = tl.load(keys + at, at < SIZE, 0.0)
+        key = _cached(keys, at, at < SIZE, query.dtype.element_ty, WIDTH)
         scores = tl.dot(tl.load(queries + at, at < SIZE, 0.0).to(key.dtype), key.trans(), scores, "ieee")
     scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * SOFTCAP if SOFTCAP > 0 else scores * scale
     if bias is not None:
@@ -153,7 +163,7 @@ def attend_tiles(
     tl.store(logs + tile * HEADS + heads, highest + tl.log(total), live)
     for first in range(0, VALUE_SIZE, 32):
         at = first + tl.arange(0, 32)[None, :]
-        value = tl.load(keys + WIDTH - VALUE_SIZE + at, at < VALUE_SIZE, 0.0)
+        value = _cached(keys, WIDTH - VALUE_SIZE + at, at < VALUE_SIZE, query.dtype.element_ty, WIDTH)
         mean = tl.dot(weights.to(value.dtype), value, input_precision="ieee") / total
         tl.store(means + (tile * HEADS + heads) * VALUE_SIZE + at, mean, live & (at < VALUE_SIZE))
 

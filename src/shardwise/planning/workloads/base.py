@@ -35,6 +35,8 @@ class Alternative(NamedTuple):
     """Whether its result is the same."""
     adds_lora: bool = False
     quantises: bool = False
+    caveat: str = ""
+    """A refusal puts this after the flags."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,11 @@ class Workload(ABC):
         """The ways to run it, from the least memory to the most."""
 
     def preferences(self, facts: ModelFacts, footprint: Footprint, fixed: Places | None) -> Iterator[Iterable[Costs]]:
-        """Groups of candidates. A group is considered only if nothing fits in those before it."""
+        """Groups of candidates. A group is considered only if it `settles_for` no plan of those before it."""
         yield self.candidates(facts, footprint)
+
+    def settles_for(self, plan: Plan) -> bool:
+        return plan.fits
 
     @abstractmethod
     def demand(self, passes: Passes, plan: Plan) -> Demand:

@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from itertools import product
+from pathlib import Path
 
 from shardwise.formats.bitsandbytes.source import QUANTISING_BYTES
 from shardwise.kernels.gpu.products import MOST_ROWS
@@ -20,7 +21,7 @@ from shardwise.planning.costs import FLOAT, Costs
 from shardwise.planning.demand import Demand, Stage, total
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.passes import Passes
-from shardwise.planning.plan import Plan, RunSettings
+from shardwise.planning.plan import DiskUse, Places, Plan, RunSettings
 from shardwise.planning.workloads.base import (
     MOST_TOKENS,
     Alternative,
@@ -31,13 +32,17 @@ from shardwise.planning.workloads.base import (
 )
 from shardwise.runtime.cache.layers import BlockCache
 from shardwise.runtime.examples import LengthShares
+from shardwise.runtime.layers.attention.softmax import QUERY_BLOCK
 from shardwise.runtime.layers.slot_pool import RESERVED
 from shardwise.runtime.limits import MOST_LEAD, ROWS_PICKED_TOGETHER, CacheShape, DraftLimit
 from shardwise.runtime.runner import BatchLimit
+from shardwise.sizes import MIB, format_size
 
 _FEWEST_TOKENS = 8
 _MOST_ROWS = 256
 _KEPT_PROMPTS = 4
+_SEEN_AT_ONCE = 2048  # tokens of each prompt. A longer one attends to the cache in parts.
+_WORTH_SPILLING = 32 * MIB  # of one prompt's keys and values
 _RESIZING = 1.1  # Resizing holds one block's keys and values twice.
 _TOKEN_BYTES = 48  # of an id or a log-probability in a Python list
 _STATE_COPIES = 5  # the temporaries of a recurrent step, each as large as its state
@@ -67,10 +72,29 @@ class Generating(Workload):
     schema_bytes: int = 0
     """Host memory that a JSON schema takes for each row and each drafted token."""
 
-    def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
+    def candidates(
+        self, facts: ModelFacts, footprint: Footprint, spilled: Mapping[int, Path | None] = {}
+    ) -> Iterator[Costs]:
         for widen, limit in product(widening_choices(facts), self._limits(facts)):
             assert limit.cache is not None
-            yield _GeneratingCosts(facts, footprint, RunSettings(limit, widen=widen), limit.cache.length, self)
+            shape = limit.cache._replace(quantised=facts.quantised_cache, spilled=spilled)
+            if facts.fast.prompt_chunks and not facts.structure.is_encoder_decoder:
+                shape = shape._replace(seen=min(shape.seen, max(limit.tokens, limit.prompts * _SEEN_AT_ONCE)))
+            settings = RunSettings(replace(limit, cache=shape), widen=widen)
+            yield _GeneratingCosts(facts, footprint, settings, min(shape.length, shape.seen), self)
+
+    def preferences(self, facts: ModelFacts, footprint: Footprint, fixed: Places | None) -> Iterator[Iterable[Costs]]:
+        """If the weights and the cache do not fit together, spilling the cache is weighed against streaming."""
+        yield self.candidates(facts, footprint)
+        size = sum(facts.paged_bytes(each, self.cache_shape(1, 1, None)) for each in facts.caches.values())
+        if facts.spill_folder and facts.pages_keys and size >= _WORTH_SPILLING:
+            spilled = {
+                each.layer: facts.spill_folder for each in facts.caches.values() if each.per_token and each.layer >= 0
+            }
+            yield self.candidates(facts, footprint, spilled)
+
+    def settles_for(self, plan: Plan) -> bool:
+        return plan.fits and plan.holds_all
 
     def _limits(self, facts: ModelFacts) -> Iterator[BatchLimit]:
         fast = facts.fast
@@ -109,7 +133,7 @@ class Generating(Workload):
         tokens = self.lanes(limit) * (own + prompts * TILE)
         if facts.on_host and facts.has_kernels:
             return 4 * tokens * facts.structure.heads * FLOAT
-        widest = max((cache.per_token for cache in facts.caches.values()), default=0)
+        widest = max((cache.per_token for cache in facts.caches.values()), default=0) * (3 if shape.quantised else 1)
         return (8 * tokens * facts.structure.heads + min(tokens, GATHERED_TILES * TILE) * widest) * FLOAT
 
     def demand(self, passes: Passes, plan: Plan) -> Demand:
@@ -144,7 +168,7 @@ class Generating(Workload):
         On an accelerator the first call gets room for prefixes too, because a new cache needs a new graph.
         """
         limit = plan.settings.limit
-        if (needed := limit.cache) is None or not facts.fast.shared_cache:
+        if (needed := limit.cache) is None or not facts.fast.shared_cache or plan.spills:
             return plan
         kept, one = self.kept or needed, self.length + self.rows * self.new_tokens
         wanted = max(needed.slots, self._read_together(limit.prompts) + needed.rows * self.new_tokens)
@@ -167,7 +191,7 @@ class Generating(Workload):
         devices, memory = {place.computes for place in plan.places.values()}, dict(plan.memory_by_use)
         added = dict.fromkeys(devices, self.step_attention(facts, new) - self.step_attention(facts, old))
         for unit in facts.structure.units:
-            for cache in (facts.caches[name] for name in unit.modules if name in facts.caches):
+            for cache in facts.caches_of(unit):
                 more = _paged_bytes(facts, cache, shape) - _paged_bytes(facts, cache, old.cache)
                 added[plan.places[unit.name].computes] += math.ceil(more * _RESIZING)
         for device, size in added.items():
@@ -181,10 +205,23 @@ class Generating(Workload):
             Alternative(f"--max-new-tokens {count}", facts, replace(self, new_tokens=count))
             for count in halvings(self.new_tokens, 8)
         ]
+        yield self._in_eight_bits(facts)
+        why = f" (a folder on a disk with room for the KV cache, which {facts.spill_folder} is not)"
+        yield [Alternative("--offload-folder DIR", replace(facts, disk_room=math.inf), self, caveat=why)]
+
+    def cheaper(self, facts: ModelFacts, plan: Plan) -> Iterator[Alternative]:
+        yield from (*super().cheaper(facts, plan), *self._in_eight_bits(facts))
+
+    def _in_eight_bits(self, facts: ModelFacts) -> list[Alternative]:
+        if facts.quantised_cache or not (facts.spill_folder and facts.pages_keys):
+            return []
+        smaller, caveat = replace(facts, quantised_cache=True), " (which changes the answers a little)"
+        return [Alternative("--kv-cache-dtype int8", smaller, self, caveat=caveat)]
 
 
 def _paged_bytes(facts: ModelFacts, cache: BlockCache, shape: CacheShape) -> int:
-    keys_and_values = (RESERVED + shape.slots_for(cache.window)) * cache.per_token * facts.dtype.itemsize
+    """Returns what a block keeps on its device."""
+    keys_and_values = 0 if cache.layer in shape.spilled else facts.paged_bytes(cache, shape)
     return keys_and_values + (RESERVED + shape.states) * cache.per_row * FLOAT
 
 
@@ -206,7 +243,29 @@ class _GeneratingCosts(Costs):
         # Seeded noise is drawn on the host, and a draft looks ahead at it.
         noise = 2 * min(self._rows, ROWS_PICKED_TOGETHER) + limit.prompts * (limit.draft.steps if limit.draft else 0)
         buffers = scheduled + QUANTISING_BYTES * self._drafts_itself
-        return super().of_host(runtime, devices) + Counter(logits=noise * self._row_of_logits, buffers=buffers)
+        own = Counter(logits=noise * self._row_of_logits, buffers=buffers, cache=sum(self._spilled(on_disk=False)))
+        if self._shape.spilled:  # The host attends to them, and maps or resizes one block's at a time.
+            own["cache"] += max(self.facts.paged_bytes(each, self._shape) for each in self.facts.caches.values())
+            own["buffers"] += 0 if self.facts.on_host else self._temporaries()
+        return super().of_host(runtime, devices) + own
+
+    def _spilled(self, *, on_disk: bool) -> list[int]:
+        folders = self._shape.spilled
+        caches = (each for each in self.facts.caches.values() if each.layer in folders)
+        return [self.facts.paged_bytes(each, self._shape) for each in caches if bool(folders[each.layer]) == on_disk]
+
+    def amended(self, plan: Plan) -> Plan:
+        if not plan.spills:
+            return plan
+        on_host, on_disk = (sum(self._spilled(on_disk=each)) for each in (False, True))
+        parts = (on_host, "on the host"), (on_disk, f"in {self.facts.spill_folder}")
+        note = f"Of the KV cache, {' and '.join(f'{format_size(size)} is {where}' for size, where in parts if size)}."
+        note += (
+            ""
+            if self._shape.quantised
+            else " --kv-cache-dtype int8 makes it smaller, and changes the answers a little."
+        )
+        return replace(plan, disk=DiskUse(on_disk), notes=(*plan.notes, note))
 
     @property
     def _drafts_itself(self) -> bool:
@@ -242,7 +301,7 @@ class _GeneratingCosts(Costs):
 
     def _unit_state(self, unit: Unit) -> Counter[str]:
         uses = super()._unit_state(unit)
-        if caches := [self.facts.caches[name] for name in unit.modules if name in self.facts.caches]:
+        if caches := self.facts.caches_of(unit):
             uses["cache"] = sum(map(self._block_cache, caches))
         return uses
 
@@ -255,20 +314,22 @@ class _GeneratingCosts(Costs):
         return self._rows * (self.keys * width * self.facts.dtype.itemsize + cache.per_row * FLOAT)
 
     def _temporaries(self) -> int:
-        scores = self._tokens * self.keys * FLOAT
+        in_parts = self.keys < self._shape.length and not self.facts.on_host  # Under a mask, these are not fused.
+        scores = (self._tokens + (3 * QUERY_BLOCK * self._structure.heads if in_parts else 0)) * self.keys * FLOAT
         return super()._temporaries() + scores + self._from_cache + self._step_attention
 
     @cached_property
     def _from_cache(self) -> int:
         """What one block makes of its cache. transformers' own cache also copies a layer to grow it."""
         seen = self._shape.seen if self.facts.fast.shared_cache else self._rows * self.keys
-        return FLOAT * max(
-            (
-                seen * cache.attending + _STATE_COPIES * self._rows * cache.per_row + 2 * cache.expansion
-                for cache in self.facts.caches.values()
-            ),
-            default=0,
+        restoring = 3 if self._shape.quantised else 0  # copies of the 8-bit keys and values that a prompt sees
+        sizes = (
+            seen * (each.attending + restoring * each.per_token)
+            + _STATE_COPIES * self._rows * each.per_row
+            + 2 * each.expansion
+            for each in self.facts.caches.values()
         )
+        return FLOAT * max(sizes, default=0)
 
     @property
     def _step_attention(self) -> int:

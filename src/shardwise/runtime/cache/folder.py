@@ -151,7 +151,7 @@ def _checksum(path: Path, number: int, record: bytes) -> int:
 
 def _write(path: Path, pool: SlotPool, slots: Indices) -> None:
     """A temporary file is readable only by its owner. One that a kill leaves is removed like any old file."""
-    records = (safetensors.torch.save({key: each[torch.from_numpy(slots)].cpu()}) for key, each in pool.tensors.items())
+    records = (safetensors.torch.save({key: pool.read(key, torch.from_numpy(slots)).cpu()}) for key in pool.tensors)
     descriptor, partial = tempfile.mkstemp(PATTERN[1:], "partial-", path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:
@@ -174,6 +174,6 @@ def _read(path: Path, pool: SlotPool, slots: Indices) -> bool:
             if not record:
                 return True
             for key, found in safetensors.torch.load(record).items():
-                stored = pool.tensor(key, found.shape[1:], found.dtype, pool.tensors.get(key, found).device)
-                stored[torch.from_numpy(slots)] = found[-len(slots) :].to(stored.device)
+                pool.tensor(key, found.shape[1:], found.dtype, pool.tensors.get(key, found).device)
+                pool.write(key, torch.from_numpy(slots), found[-len(slots) :])
     return False

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,6 @@ from transformers.cache_utils import Cache, EncoderDecoderCache
 
 from shardwise import compat
 from shardwise.compat import Model
-from shardwise.kernels.replay.cpu_graph import untraced
 from shardwise.machine.capabilities import sent
 from shardwise.model.structure import Structure
 from shardwise.runtime.layers.attention.softmax import QUERY_BLOCK
@@ -44,8 +43,8 @@ class StateView:
         """Stores the state of the block that has it. A pass ends with this."""
         if self._open and (layer := self._open()) is not None:
             for name, state in compat.taken_states(layer):
-                stored = self._pool.tensor(f"{layer.index}.{name}", state.shape[1:], state.dtype, state.device)
-                untraced(stored.__setitem__, sent(self._written, state.device), state)
+                self._pool.tensor(f"{layer.index}.{name}", state.shape[1:], state.dtype, state.device)
+                self._pool.write(f"{layer.index}.{name}", self._written, state)
             self._stored.add(layer.index)
             self._open = None
 
@@ -136,6 +135,8 @@ class BlockCache:
     """Counts the matrix that expands a latent, which a decoding step needs whole."""
     window: int = 0
     """Its attention sees only this many tokens, unless this is 0."""
+    layer: int = -1
+    """This is its layer of the cache, or -1 if the layers cannot be matched to the blocks."""
 
 
 def windows_of(model: Model, layers: list[object]) -> list[int]:
@@ -149,7 +150,8 @@ def cache_sizes(model: Model, structure: Structure) -> dict[str, BlockCache]:
     names = {name for unit in structure.blocks if not structure.in_encoder(unit) for name in unit.modules}
     blocks = {name: module for name, module in model.named_modules(remove_duplicate=False) if name in names}
     if structure.is_encoder_decoder:
-        return dict.fromkeys(blocks, BlockCache(structure.key_value_width, attending=2 * structure.width))
+        each = BlockCache(structure.key_value_width, attending=2 * structure.width)
+        return {name: replace(each, layer=index) for index, name in enumerate(blocks)}
     layers = compat.cache_layers_by_block(model.config, len(blocks))
     sizes = {}
     for (name, block), layer, window in zip(blocks.items(), layers, windows_of(model, layers), strict=True):
@@ -160,6 +162,7 @@ def cache_sizes(model: Model, structure: Structure) -> dict[str, BlockCache]:
         else:
             width = _key_value_width(block) or structure.key_value_width
             sizes[name] = BlockCache(width * attends, state, _attending(block, structure) * attends, window=window)
+        sizes[name] = replace(sizes[name], layer=-1 if layer is None else len(sizes) - 1)
     return sizes
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from shardwise.kernels.slot_lookup import EMPTY, Indices
 from shardwise.runtime.cache.layers import CacheLayers
 from shardwise.runtime.cache.steps import StaticSteps
+from shardwise.runtime.layers.kv_cache import tensor_name
 from shardwise.runtime.layers.slot_pool import SlotPool
 from shardwise.runtime.limits import WINDOW_MARGIN, CacheShape
 
@@ -85,13 +86,15 @@ class PagedCache:
 
     def __init__(self, layers: CacheLayers, shape: CacheShape) -> None:
         self.layers, self.shape = layers, shape
-        *self.pools, self.states = map(SlotPool, self._capacities(shape))
+        *self.pools, self.states = self._new_pools()
         self.live: dict[Row, None] = {}
         self.kept: dict[Row, None] = {}
         """The prefix that was least recently used comes first."""
 
-    def _capacities(self, shape: CacheShape) -> list[int]:
-        return [*map(shape.slots_for, self.layers.windows), shape.states if self.layers.recurrent else 0]
+    def _new_pools(self) -> list[SlotPool]:
+        spilled = {tensor_name(layer): folder for layer, folder in self.shape.spilled.items()}
+        states = SlotPool(self.shape.states if self.layers.recurrent else 0, {})
+        return [*(SlotPool(self.shape.slots_for(window), spilled) for window in self.layers.windows), states]
 
     def _holdings(self, row: Row) -> Iterator[tuple[SlotPool, Indices]]:
         held = zip((*self.pools, self.pools[0], self.states), (*row.slots, row.source, row.state), strict=True)
@@ -226,15 +229,15 @@ class PagedCache:
         """Keeps the latest prefixes that fit. Only one layer is held twice at a time. No row may be running."""
         if shape.rows < self.shape.rows:  # The new plan has no room for a step of so many rows.
             self.steps = None
-        pools, capacities, self.shape = [*self.pools, self.states], self._capacities(shape), shape
-        for pool, capacity in zip(pools, capacities, strict=True):
-            self._make_room(pool, pool.capacity - capacity)
-        for at, capacity in enumerate(capacities):
-            if capacity != pools[at].capacity:
-                self.steps = None
-                pools[at], numbers = pools[at].resized(capacity)
+        if shape == self.shape:
+            return
+        pools, self.shape = [*self.pools, self.states], shape
+        for at, (old, new) in enumerate(zip(pools, self._new_pools(), strict=True)):
+            if (old.capacity, old.spilled) != (new.capacity, new.spilled):
+                self._make_room(old, old.capacity - new.capacity)
+                self.steps, pools[at], numbers = None, new, old.move_to(new)
                 for row in self.kept:
                     held = [*row.slots, row.state]
                     held[at] = numbers[held[at]]
                     *row.slots, row.state = held
-        *self.pools, self.states = pools
+                *self.pools, self.states = pools

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from shardwise.runtime.cache.layers import CacheLayers, StateView
 from shardwise.runtime.cache.paged import PagedCache, common_length
 from shardwise.runtime.cache.steps import Histories, StaticSteps, StepInputs, plain_step
 from shardwise.runtime.decode.decoding import Decoding, Node, Prompt, Row
-from shardwise.runtime.decode.reading import Piece, packed_reading, padded_reading
+from shardwise.runtime.decode.reading import Piece, long_reading, packed_reading, padded_reading
 from shardwise.runtime.layers.kv_cache import PoolView
 from shardwise.runtime.layers.lazy_weight import drafting
 from shardwise.runtime.layers.slot_pool import RESERVED
@@ -39,6 +40,7 @@ class PagedDecoding(Decoding):
         self._cache, context.cache = context.cache or PagedCache(CacheLayers(self._root.model), self._shape), None
         self._layers = self._cache.layers
         self._replays = self._fast.replay and context.recorder is not None and not context.hooks
+        self._replays &= context.input_device.type == "cpu" or not self._shape.spilled  # A graph cannot ask the host.
         self._cache.steps = self._cache.steps or StaticSteps(context.new_step(), stateful=self._layers.recurrent)
         if self._replays and context.input_device.type == "cpu":  # Spare tiles are cheap, and serve longer calls too.
             self._longest = max(self._longest, int(min(self._root.structure.context or 0, self._switch)))
@@ -162,23 +164,27 @@ class PagedDecoding(Decoding):
         cache, rows, first = self._cache, [each.row for each in pieces], pieces[0]
         cache.extend(rows, [each.size for each in pieces])
         count = first.size if first.row.prompt.all_logits else 1
-        if self._fast.trees:
+        kept: int | Tensor = count
+        if first.start and first.stop > self._shape.seen:
+            reading = long_reading(first, self._layers.windows, self._shape.seen)
+        elif self._fast.trees:
             reading, ends = packed_reading(pieces), torch.tensor([each.size for each in pieces]).cumsum(0)
-            kept: int | Tensor = (ends[:, None] + torch.arange(-count, 0)).flatten()
+            kept = (ends[:, None] + torch.arange(-count, 0)).flatten()
         else:
-            reading, kept = padded_reading(pieces, has_encoder=self._has_encoder, attends=self._layers.attends), count
-        views = [PoolView(pool, each, reading.past) for pool, each in zip(cache.pools, reading.prefills, strict=True)]
+            reading = padded_reading(pieces, has_encoder=self._has_encoder, attends=self._layers.attends)
+        view = partial(PoolView, quantised=self._shape.quantised)
+        views = [view(pool, each, reading.past) for pool, each in zip(cache.pools, reading.prefills, strict=True)]
         states = None
         if self._layers.recurrent:
             read, written = map(torch.from_numpy, cache.next_states(rows))
             states = StateView(cache.states, self._send(read) if first.start else None, self._send(written))
-        source = None if reading.source is None else PoolView(cache.pools[0], reading.source, 0)
+        source = None if reading.source is None else view(cache.pools[0], reading.source, 0)
         reach = int(self._kind(first.row, first.stop)[0])
         is_short = reach > max(each.stop for each in pieces)
         rotary = compat.rotary_as_if_at(self._root.model, reach - 1) if is_short else nullcontext()
         with rotary, self._layers.for_pass(views, states, source) as cached:
             logits: Tensor = self._forward(reading.adapters, reading.inputs | cached, kept).logits
-        return (logits.view(len(pieces), count, logits.shape[-1]) if self._fast.trees else logits[:, -count:]).float()
+        return (logits.view(len(pieces), count, -1) if isinstance(kept, Tensor) else logits[:, -count:]).float()
 
     def fork(self, row: Row) -> Row:
         return self._cache.fork(row, self._cache.live)
@@ -261,7 +267,8 @@ class PagedDecoding(Decoding):
 
     def _one_token(self, per_row: Tensor, lookups: Sequence[SlotLookup]) -> Tensor:
         cache, (ids, positions, adapters, read, written), last = self._cache, per_row, lookups[-1]
-        views = [PoolView(pool, each, each.length - 1) for pool, each in zip(cache.pools, lookups, strict=False)]
+        view = partial(PoolView, quantised=self._shape.quantised)
+        views = [view(pool, each, each.length - 1) for pool, each in zip(cache.pools, lookups, strict=False)]
         states = StateView(cache.states, read, written) if self._layers.recurrent else None
         # The lookups already leave padding out. A mask of ones is passed anyway, because a model that is given
         # none reads the ids in Python to warn about padding, and that cannot be recorded.
@@ -271,7 +278,7 @@ class PagedDecoding(Decoding):
         if self._has_encoder:  # The keys and values made from its output are stored, so only its length matters.
             encoded = BaseModelOutput(torch.empty(last.rows, last.length, 0, device=ids.device))
             inputs = {"decoder_input_ids": ids[:, None], "encoder_outputs": encoded}
-            source = PoolView(cache.pools[0], last, last.length, is_source=True)
+            source = view(cache.pools[0], last, last.length, is_source=True)
         with self._layers.for_pass(views, states, source) as cached:
             logits: Tensor = self._forward(adapters, inputs | cached | {"attention_mask": mask}).logits
         return logits[:, -1].float()

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 from shardwise import compat
-from shardwise.kernels.mixture import mixture
 from shardwise.machine.capabilities import sent
-from shardwise.machine.devices import HOST
-from shardwise.runtime.layers.block_experts import Experts, weighted
+from shardwise.runtime.layers.block_experts import Experts
 from shardwise.weights.experts import Stacked, for_device, for_kernel
 from shardwise.weights.sources import TensorSource
 

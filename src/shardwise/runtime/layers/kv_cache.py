@@ -3,6 +3,7 @@
 The model sees ordinary rows of one length. Only attention looks at the slots.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
+from shardwise.kernels.int8_cache import quantised, restored, width_of
 from shardwise.kernels.slot_lookup import SlotLookup, store_rows
 from shardwise.kernels.step_attention import StepAttention
 from shardwise.machine.capabilities import sent
@@ -23,12 +25,14 @@ class Prefill:
     written: Tensor
     seen: Tensor | None = None
     """Lists each part's earlier tokens and then its own. It is None if no part has earlier ones."""
+    runs: Sequence[tuple[int, Tensor]] = ()
+    """One long prompt has these instead: the first position and the slots of each run that it sees, its own last."""
     _copies: dict[torch.device, "Prefill"] = field(default_factory=dict, init=False)
 
     def on(self, device: torch.device) -> "Prefill":
         if device not in self._copies:
             seen = None if self.seen is None else sent(self.seen, device)
-            self._copies[device] = Prefill(sent(self.written, device), seen)
+            self._copies[device] = Prefill(sent(self.written, device), seen, self.runs)
         return self._copies[device]
 
 
@@ -40,10 +44,15 @@ class PoolView:
     slots: Prefill | SlotLookup
     past: int
     """The model takes this many tokens to precede those of the pass."""
+    quantised: bool
     is_source: bool = False
     """These are an encoder's keys. In a step a row sees all of its own, and no bias depends on their positions."""
     attentions: dict[object, tuple[Tensor | None, StepAttention]] = field(default_factory=dict)
     """Keeps a step's attention objects by mask and device, each with the position bias that it was made for."""
+
+
+def tensor_name(layer: int) -> str:
+    return f"keys.{layer}"
 
 
 class PagedLayer(DynamicLayer):  # type: ignore[misc]
@@ -51,34 +60,40 @@ class PagedLayer(DynamicLayer):  # type: ignore[misc]
 
     def __init__(self, view: PoolView, index: int) -> None:
         DynamicLayer.__init__(self)
-        self.view, self._name, self._added, self.is_initialized = view, f"keys.{index}", 0, True
+        self.view, self.name, self._added, self.is_initialized = view, tensor_name(index), 0, True
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        sizes, device = [key_states.shape[3], value_states.shape[3]], key_states.device
-        stored = self.view.pool.tensor(self._name, (key_states.shape[1], sum(sizes)), value_states.dtype, device)
-        slots, self._added = self.view.slots.on(device), key_states.shape[2]
-        if isinstance(slots, SlotLookup):
-            store_rows(stored, key_states[:, :, 0], value_states[:, :, 0], slots)
-            return self._stand_in(sizes[0]), self._stand_in(sizes[1])
-        for part, new in zip(stored.split(sizes, 2), (key_states, value_states), strict=True):
-            part[slots.written] = new.transpose(1, 2).to(stored.dtype)
-        if slots.seen is None:
-            return key_states, value_states
-        seen = stored.index_select(0, slots.seen.flatten()).unflatten(0, slots.seen.shape).transpose(1, 2)
-        return seen[..., : sizes[0]], seen[..., sizes[0] :]
+        view, (self._added, size), dtype = self.view, key_states.shape[2:], value_states.dtype
+        slots, is_in_memory = view.slots, self.name in view.pool.tensors and self.name not in view.pool.spilled
+        newest = key_states[:, :, 0], value_states[:, :, 0]
+        if not (isinstance(slots, SlotLookup) and is_in_memory and store_rows(self.stored, *newest, slots)):
+            new = torch.cat([key_states.to(dtype), value_states], 3).transpose(1, 2)
+            new = quantised(new) if view.quantised else new
+            stored = view.pool.tensor(self.name, new.shape[2:], new.dtype, new.device)
+            view.pool.write(self.name, slots.on(stored.device).written.flatten(), new.flatten(0, 1))
+        if isinstance(slots, SlotLookup) or slots.runs:
+            return self._stand_in(key_states, size), self._stand_in(value_states, value_states.shape[3])
+        if (seen := slots.on(stored.device).seen) is not None:
+            return self.read(seen, value_states)
+        return _split(new, value_states) if view.quantised else (key_states, value_states)
 
     @property
     def stored(self) -> Tensor:
-        return self.view.pool.tensors[self._name]
+        return self.view.pool.tensors[self.name]
 
-    def _stand_in(self, size: int) -> Tensor:
+    def read(self, slots: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Copies out the keys and values in [rows, tokens] of slots, for a block that makes values `like` these."""
+        return _split(
+            sent(self.view.pool.read(self.name, slots.flatten()), like.device).unflatten(0, slots.shape), like
+        )
+
+    def _stand_in(self, like: Tensor, size: int) -> Tensor:
         """Returns a placeholder for keys or values, through which attention finds this layer.
 
         It holds one number, so a model that computes with it directly gives wrong results, which the probe sees.
         """
-        lookup, stored = self.view.slots, self.stored
-        assert isinstance(lookup, SlotLookup)
-        stand_in = stored.as_strided((lookup.rows, stored.shape[1], lookup.length, size), (0, 0, 0, 0))
+        shape = len(self.view.slots.written), self.stored.shape[1], self.get_seq_length(), size
+        stand_in = like.as_strided(shape, (0, 0, 0, 0))
         stand_in.layer = self  # type: ignore[attr-defined]
         return stand_in
 
@@ -87,7 +102,13 @@ class PagedLayer(DynamicLayer):  # type: ignore[misc]
 
     def _read(self) -> Tensor | None:
         # In a step, cross-attention reads these attributes instead of calling update.
-        is_stored = isinstance(self.view.slots, SlotLookup) and self._name in self.view.pool.tensors
-        return self._stand_in(self.stored.shape[2] // 2) if is_stored else None
+        if isinstance(lookup := self.view.slots, SlotLookup) and self.name in self.view.pool.tensors:
+            return self._stand_in(lookup.table, width_of(self.stored) // 2)
+        return None
 
     keys = values = property(_read, lambda self, _: None)
+
+
+def _split(rows: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    both = restored(rows, like.dtype).transpose(1, 2)
+    return both[..., : -like.shape[3]], both[..., -like.shape[3] :]

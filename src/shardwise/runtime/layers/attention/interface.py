@@ -1,6 +1,6 @@
 """The attention function that transformers' models call. Only it knows that rows are packed or share a KV cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -14,8 +14,9 @@ from shardwise.kernels.slot_lookup import SlotLookup
 from shardwise.kernels.step_attention import StepAttention
 from shardwise.machine.capabilities import sent
 from shardwise.runtime.layers.attention.latent import keep_latents, latent_step
+from shardwise.runtime.layers.attention.parts import over_parts
 from shardwise.runtime.layers.attention.softmax import AttentionSettings, additive, softmax_attention, under_long_mask
-from shardwise.runtime.layers.kv_cache import PagedLayer
+from shardwise.runtime.layers.kv_cache import PagedLayer, Prefill
 from shardwise.runtime.layers.packing import LONG_SPAN, PackedBatch, Span, Varlen
 
 in_place_of_attention = ContextVar[Callable[..., Tensor] | None]("in_place_of_attention", default=None)
@@ -128,15 +129,14 @@ def attend(
         raise NotImplementedError("attention has both a soft cap and sinks")
     settings = AttentionSettings(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout, s_aux)
     if layer := getattr(key, "layer", None):
-        # A block that reuses another's keys and values may be on another device. Its query goes to them.
-        queries = query[:, :, 0].to(value.device, value.dtype)
-        step = _step_attention(layer, attention_mask, position_bias, queries)
-        attention = partial(step, scale=settings.scale, softcap=settings.softcap, sinks=settings.sinks)
+        settings = settings._replace(bias=position_bias)
+        if isinstance(layer.view.slots, Prefill):
+            query = query.to(value.dtype)
+            return over_parts(query, _parts(module, layer, query, value, attention_mask, settings)), None
+        step = partial(_step, layer, attention_mask, settings)
         if compat.is_latent_attention(module):
-            out = latent_step(module, queries, layer.stored, attention)
-        else:
-            out = attention(queries, layer.stored, value.shape[3])
-        return out[:, None].to(query.device), None
+            return latent_step(module, query[:, :, 0], key.shape[3] + value.shape[3], step)[:, None], None
+        return step(query[:, :, 0], value.shape[3])[:, None], None
     key, value = key.to(query.device), value.to(query.device)
     if query.dtype != value.dtype:  # under autocast, rotary embeddings promote queries and keys to float32
         query, key = query.to(value.dtype), key.to(value.dtype)
@@ -157,15 +157,37 @@ def attend(
     return softmax_attention(query, key, value, settings).contiguous(), None
 
 
-def _step_attention(layer: PagedLayer, mask: Mask | None, bias: Tensor | None, query: Tensor) -> StepAttention:
-    mask, bias = (None, None) if layer.view.is_source else (mask, bias)
-    made, kind = layer.view.attentions, (mask, query.device)
+def _step(layer: PagedLayer, mask: Mask | None, settings: AttentionSettings, query: Tensor, value_size: int) -> Tensor:
+    """The query goes to the keys and values, which may have spilled, or be those of a block on another device."""
+    mask, bias = (None, None) if layer.view.is_source else (mask, settings.bias)
+    there = query.to(layer.stored.device)
+    made, kind = layer.view.attentions, (mask, there.device)
     if kind not in made or made[kind][0] is not bias:
-        lookup = layer.view.slots.on(query.device)
+        lookup = layer.view.slots.on(there.device)
         assert isinstance(lookup, SlotLookup)
         sees = None if mask is None or mask.is_plain else mask.between(*lookup.positions)[:, None]
-        made[kind] = bias, StepAttention(lookup, additive(sees, None if bias is None else _tiled(bias, lookup), query))
-    return made[kind][1]
+        made[kind] = bias, StepAttention(lookup, additive(sees, None if bias is None else _tiled(bias, lookup), there))
+    out = made[kind][1](there, layer.stored, value_size, settings.scale, settings.softcap, settings.sinks)
+    layer.view.pool.drop_pages(layer.name)
+    return out.to(query.device)
+
+
+def _parts(
+    module: Any, layer: PagedLayer, query: Tensor, value: Tensor, mask: Mask | None, settings: AttentionSettings
+) -> Iterator[tuple[Tensor, Tensor, AttentionSettings]]:
+    """Many queries share each part of a long prompt, so the parts come to them. They are its last tokens'."""
+    assert mask is not None and isinstance(layer.view.slots, Prefill)
+    runs, bias, device = layer.view.slots.runs, settings.bias, query.device
+    end = runs[-1][0] + len(runs[-1][1])
+    queries = torch.arange(first := end - query.shape[2], end, device=device)[:, None]
+    for start, slots in runs:
+        stop, found = start + len(slots), layer.read(slots[None], query.new_empty(0, 0, 0, value.shape[3]))
+        keys, values = module.expand_kv(*found) if compat.is_latent_attention(module) else found
+        if mask.is_plain and bias is None and (stop < end or start == first):
+            yield keys, values, settings._replace(causal=stop == end)
+        else:
+            sees = mask.between(queries, torch.arange(start, stop, device=device)[None])
+            yield keys, values, settings._replace(sees=sees, bias=None if bias is None else bias[..., start:stop])
 
 
 def _tiled(bias: Tensor, lookup: SlotLookup) -> Tensor:

@@ -28,14 +28,14 @@ def _unless_stand_ins(expand: Callable[..., tuple[Tensor, Tensor]], *states: Ten
     return states if hasattr(states[0], "layer") else expand(*states)
 
 
-def latent_step(module: Any, query: Tensor, cached: Tensor, attend: Callable[[Tensor, Tensor, int], Tensor]) -> Tensor:
-    """The query and the result are [rows, heads, size]. In `cached`, each latent is followed by its rotary key."""
+def latent_step(module: Any, query: Tensor, width: int, attend: Callable[[Tensor, int], Tensor]) -> Tensor:
+    """The query and the result are [rows, heads, size]. A latent and its rotary key have `width` numbers."""
     projection = module.kv_b_proj
     rank, by_head = projection.in_features, query.transpose(0, 1)
-    plain = query.shape[-1] - (cached.shape[-1] - rank)  # the part of a query that is not rotated
+    plain = query.shape[-1] - (width - rank)  # the part of a query that is not rotated
     to_latents, to_values = _expansions(projection, query, plain)
     absorbed = torch.cat([to_latents(by_head[..., :plain]), by_head[..., plain:]], -1)
-    mixed = attend(absorbed.transpose(0, 1), cached, cached.shape[-1])[..., :rank]
+    mixed = attend(absorbed.transpose(0, 1), width)[..., :rank]
     return to_values(mixed.transpose(0, 1)).transpose(0, 1)
 
 
