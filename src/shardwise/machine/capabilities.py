@@ -116,6 +116,8 @@ TABLE = {
 _UNKNOWN = Capabilities()
 traced_for = ContextVar("traced_for", default="cpu")
 """The planner traces a pass on meta tensors, which take the paths of this type of device."""
+sender = ContextVar[Callable[[Tensor, torch.device], Tensor] | None]("sender", default=None)
+"""During a pass of a split model, this does the work of `sent`."""
 
 
 def capabilities(device: str | torch.device) -> Capabilities:
@@ -130,6 +132,8 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
     """Returns the tensor on the device. A copy from the host does not wait for the work that is queued there."""
     if tensor.device == device:
         return tensor
+    if send := sender.get():
+        return send(tensor, device)
     return tensor.to(device, non_blocking=tensor.is_cpu and capabilities(device).streams)
 
 

@@ -22,7 +22,7 @@ from torch.nn import functional
 
 from shardwise.machine.capabilities import capabilities
 from shardwise.machine.cards import Card
-from shardwise.machine.devices import HOST
+from shardwise.machine.devices import HOST, first_alike
 from shardwise.machine.disks import nearest_existing
 from shardwise.machine.host import free_host_memory, resident_memory
 from shardwise.sizes import GIB, MIB
@@ -60,6 +60,8 @@ class Resource(NamedTuple):
     """For files, the host memory in which the job and the page cache could hold them together."""
     folder: Path | None = None
     """Where a working file is."""
+    in_flight: float = 1
+    """The work is done in this many micro-batches, which pass from one device to the next without waiting."""
 
 
 @dataclass(frozen=True)
@@ -128,9 +130,10 @@ class MeasuredRates(Rates):
     """Whether the latest job's passes read from the disk, whatever memory is free."""
 
     def of(self, resource: Resource) -> float:
-        kind, device, dtype, _, folder = resource
+        kind, device, dtype, _, folder, _ = resource
         if device != HOST and min(self.budgets.get(device, 0), self.weight_bytes) < 8 * _BUFFER:
             return super().of(resource)  # Measuring would take more memory than this tiny job's plan has.
+        device = first_alike(device, self.budgets)  # Equal cards must not differ by the noise of a measurement.
         threads, sharing = torch.get_num_threads(), self.processes if device == HOST else 1
         match kind:
             case "arithmetic":

@@ -160,6 +160,22 @@ class Structure:
         largest = max((each.count for each in self.weights if each.tiled and len(each.shape) > 1), default=0)
         return min(TILE_BYTES, 4 * largest)
 
+    @cached_property
+    def untied(self) -> "Structure":
+        """The same model with a head that is a unit of its own, and has a copy of any weight that it shares."""
+        tied = next((unit for unit in self.units if self.head in unit.modules and unit.modules[1:]), None)
+        if tied is None:
+            return self
+
+        def part(modules: list[str], lookup_only: bool) -> Unit:
+            own = (replace(each, names=tuple(n for n in each.names if inside(n, modules))) for each in tied.weights)
+            weights = tuple(weight for weight in own if weight.names)
+            return replace(tied, modules=tuple(modules), weights=weights, lookup_only=lookup_only)
+
+        embedding = part([name for name in tied.modules if name != self.head], True)
+        units = (embedding if unit is tied else unit for unit in self.units)
+        return replace(self, units=(*units, part([str(self.head)], False)))
+
     def in_encoder(self, unit: Unit) -> bool:
         return self.encoder is not None and unit.name.startswith(self.encoder + ".")
 

@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import torch
 
@@ -38,6 +39,9 @@ class Costs(ABC):
     keys: int
     """The most keys that one token attends to."""
 
+    def with_structure(self, structure: Structure) -> Self:
+        return self if structure is self._structure else replace(self, facts=replace(self.facts, structure=structure))
+
     def matrices(self, unit: Unit, device: str, *, resident: bool = True) -> int:
         """The bytes of a unit that could be streamed, if they are stored on this device."""
         total = 0
@@ -65,7 +69,7 @@ class Costs(ABC):
         if device == HOST:
             buffers += self.facts.threads * STACK_BYTES - self._spare_tile
         buffers += capabilities(device).workspace_bytes + self._dequantised(device) + self._prefetched(device)
-        return Counter(activations=self._temporaries(), buffers=buffers)
+        return Counter(activations=self._temporaries() + self._in_flight(), buffers=buffers)
 
     def of_streaming(self) -> Counter[str]:
         """What an accelerator needs besides if it streams: a product with a matrix's tiles is summed in float32."""
@@ -122,6 +126,16 @@ class Costs(ABC):
         return Counter(
             weights=sum(w.count * w.held_dtype(widen=False).itemsize for w in unit.weights if not w.streamable)
         )
+
+    @property
+    def _waiting_passes(self) -> int:
+        """Counts the other passes that hold memory. The allocator waits for finished ones before it would run out."""
+        return 0 if self.settings.limit.cache else min(self.settings.limit.in_flight - 1, 2)
+
+    def _in_flight(self) -> int:
+        """Each waiting pass has a few hidden states outside its blocks, its masks, and perhaps a bias for each head."""
+        biases = FLOAT * self._structure.heads if self._structure.is_encoder_decoder else 0
+        return self._waiting_passes * self._tokens * (4 * self._structure.width * FLOAT + self.keys * (2 + 2 * biases))
 
     def _temporaries(self) -> int:
         """One block's, and what the model holds around its blocks."""

@@ -31,6 +31,11 @@ def total(*stages: Stage, times: float = 1) -> Stage:
     return summed
 
 
+def overlapped(stage: Stage, count: float) -> Stage:
+    """Marks the accelerators' work as done in this many micro-batches that are in flight together."""
+    return {each if each.device == HOST else each._replace(in_flight=count): amount for each, amount in stage.items()}
+
+
 def seconds(rates: Rates, *stages: Stage) -> float:
     return sum(_by_cause(rates, stages).values())
 
@@ -38,21 +43,24 @@ def seconds(rates: Rates, *stages: Stage) -> float:
 def _by_cause(rates: Rates, stages: Iterable[Stage]) -> dict[str, float]:
     """Within a stage the host, the accelerators, the link and the disk work side by side.
 
-    So a stage takes less than their sum, and a little more than the slowest of them.
+    So a stage takes less than their sum, and a little more than the slowest of them. With micro-batches in flight the
+    busiest accelerator sets the pace, and each of the others adds the time of one micro-batch.
     """
     causes = defaultdict[str, float](float)
     for stage in stages:
-        lanes, parts = defaultdict[str, float](float), list[tuple[Kind, float]]()
+        lanes, busy, parts = defaultdict[str, float](float), defaultdict[str, float](float), []
         for resource, amount in stage.items():
-            if not amount:
-                continue
-            if _LANES.get(resource.kind) == "the disk" and rates.is_cached(resource.size):
+            if amount and _LANES.get(resource.kind) == "the disk" and rates.is_cached(resource.size):
                 resource, amount = Resource("memory"), amount * _CACHED_BYTES
-            time = amount / rates.of(resource)
+            if amount:
+                parts.append((resource, time := amount / rates.of(resource)))
+                busy[resource.device] += time if resource.in_flight > 1 else 0
+        busiest = max(busy, key=busy.__getitem__, default=None)
+        parts = [(each, time if each.device == busiest else time / each.in_flight) for each, time in parts]
+        for resource, time in parts:
             lanes[_LANES.get(resource.kind, HOST if resource.device == HOST else "accelerators")] += time
-            parts.append((resource.kind, time))
-        for kind, time in parts:
-            causes[_CAUSES.get(kind, "arithmetic")] += time * math.hypot(*lanes.values()) / sum(lanes.values())
+        for resource, time in parts:
+            causes[_CAUSES.get(resource.kind, "arithmetic")] += time * math.hypot(*lanes.values()) / sum(lanes.values())
     return causes
 
 

@@ -4,8 +4,9 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby, product
 from typing import Literal, NamedTuple
 
 from shardwise.kernels.gpu.products import MOST_ROWS
@@ -15,7 +16,7 @@ from shardwise.machine.rates import Resource
 from shardwise.model.structure import Structure, Unit, Weight
 from shardwise.planning.demand import Stage, total
 from shardwise.planning.facts import ModelFacts
-from shardwise.planning.plan import DISK, Place, Places, Plan
+from shardwise.planning.plan import DISK, Place, Places, Plan, as_placed
 from shardwise.runtime.examples import LengthShares
 from shardwise.runtime.layers.loss import chunk_tokens
 from shardwise.runtime.limits import MOST_DRAFTED, CacheShape
@@ -70,6 +71,21 @@ def gets_graphs(structure: Structure, places: Iterable[Place], widen: bool) -> b
 
     is_allowed = abilities.graphs and os.environ.get("SHARDWISE_CUDA_GRAPHS") != "off"
     return is_allowed and not (others or place.streamed or any(map(asks_the_host, structure.weights)))
+
+
+def overlaps(facts: ModelFacts, places: Places) -> bool:
+    """Says whether passes can be in flight: none returns to a device, or makes the host route tokens or stage weights."""
+    structure = as_placed(facts.structure, places)
+    order = [places[unit.name] for run in replace(facts, structure=structure).runs for unit in run]
+    devices = [device for device, _ in groupby(place.computes for place in order)]
+    abilities, tied = capabilities(devices[0]), structure.untied is not structure
+    waits = (
+        place.stored == DISK or (weight.active_experts and not (weight.grouped and abilities.packed_products and not place.streamed))
+        for unit in structure.units
+        for weight in unit.weights
+        if (place := places[unit.name].of(weight)) and not unit.lookup_only
+    )
+    return abilities.streams and facts.fast.head and 1 < len(devices) == len({*devices}) and not (tied or any(waits))
 
 
 class _Group(NamedTuple):
@@ -144,7 +160,8 @@ class Passes:
         if self.facts.on_host and any(group.active < 1 for group in part):
             launches += count * _ROUTING_LAUNCHES
         stage[Resource("launches", launcher)] = launches
-        return total(stage, self._products(part, tokens, products), self._temporaries(ends * overheads.activation))
+        around = self._shared_out(total(stage, self._temporaries(ends * overheads.activation)), name)
+        return total(around, self._products(part, tokens, products))
 
     def _attention(self, operations: float, tokens: float, keys: float, step: bool) -> dict[Resource, float]:
         """A step attends to spilled keys on the host. For a chunk of a prompt they come to the device."""
@@ -161,7 +178,7 @@ class Passes:
     def head(self, rows: float, chunks: int = 1, products: int = 1) -> Stage:
         multiplying = total(self._products(self._groups["head"], rows / chunks, products), times=chunks)
         logits = rows * self.facts.structure.vocabulary
-        return total(multiplying, self._temporaries(logits * _LOGIT * self._overheads.activation))
+        return total(multiplying, self._shared_out(self._temporaries(logits * _LOGIT * self._overheads.activation), "head"))
 
     def step(self, rows: float, keys: float) -> Stage:
         """One step of decoding."""
@@ -182,6 +199,16 @@ class Passes:
     @property
     def _overheads(self) -> _Overheads:
         return _ON_HOST if self.facts.on_host else _ON_ACCELERATOR
+
+    def _shared_out(self, stage: Stage, name: _Part) -> Stage:
+        """Divides the first device's work among those that have this part's matrices, by their numbers."""
+        counts, shared = Counter[str](), defaultdict[Resource, float](float)
+        for group, sums in self._groups[name].items():
+            counts[group.place.computes] += sums.numbers
+        for (resource, amount), device in product(stage.items(), counts):
+            own = resource._replace(device=device) if resource.device == self.device else resource
+            shared[own] += amount * counts[device] / counts.total()
+        return shared
 
     def _temporaries(self, size: float) -> Stage:
         fresh = _FRESH * size if self.release_freed and self.facts.on_host else 0
@@ -248,7 +275,7 @@ class Passes:
     @cached_property
     def _groups(self) -> dict[_Part, dict[_Group, _Sums]]:
         """The matrices that a pass reads. They are summed once, as a search times many passes in one layout."""
-        structure, itemsize = self.facts.structure, self.facts.dtype.itemsize
+        structure, itemsize = as_placed(self.facts.structure, self.places), self.facts.dtype.itemsize
         parts = defaultdict[_Part, dict[_Group, _Sums]](lambda: defaultdict(_Sums))
         for unit in (unit for unit in structure.units if not unit.lookup_only):
             part = parts[self._part_of(unit)]

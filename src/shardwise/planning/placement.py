@@ -1,6 +1,7 @@
 """Puts units on devices: what fits stays, and the rest is streamed from the host or from disk."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from shardwise.machine.devices import HOST, Hardware
@@ -9,6 +10,8 @@ from shardwise.planning.costs import Costs
 from shardwise.planning.plan import DISK, Place, Places
 
 _FRAGMENTATION = 1.08  # an accelerator's budget is for what its allocator reserves, not what tensors use
+_Limit = tuple[Sequence[float], Sequence[float]]
+"""Says what each run of units needs of something, and how much of it each device has."""
 
 
 def memory_by_use(costs: Costs, hardware: Hardware, places: Places) -> dict[str, Counter[str]]:
@@ -47,9 +50,12 @@ def room_left(costs: Costs, hardware: Hardware, places: Places) -> dict[str, int
     return {device: _usable(hardware, device) - items.total() + items["allocator"] for device, items in uses}
 
 
-def place(costs: Costs, hardware: Hardware) -> Places:
+def place(costs: Costs, hardware: Hardware, speeds: Mapping[str, float]) -> Places:
+    """`speeds` has the devices that may be used, in their order."""
+    if costs.settings.limit.in_flight > 1:
+        costs = costs.with_structure(costs.facts.structure.untied)
     units = costs.facts.structure.units
-    computes = _assign_devices(costs, hardware)
+    computes = _assign_devices(costs, hardware, speeds)
     places = {unit.name: Place(DISK, computes[unit.name]) for unit in units}
     room = room_left(costs, hardware, places)
     for device in set(computes.values()) - {HOST}:
@@ -123,45 +129,50 @@ def _usable(hardware: Hardware, device: str) -> int:
     return int(min(hardware.budgets[each] for each in hardware.counterparts(device)) / _FRAGMENTATION)
 
 
-def _assign_devices(costs: Costs, hardware: Hardware) -> dict[str, str]:
-    """Give each device a range of consecutive blocks, in the order in which they run."""
-    structure, devices = costs.facts.structure, hardware.compute
+def _assign_devices(costs: Costs, hardware: Hardware, speeds: Mapping[str, float]) -> dict[str, str]:
+    """Gives each device a range of consecutive blocks.
+
+    Devices that take turns are filled one after another. With micro-batches in flight, each gets as much time's work.
+    If not everything fits, each gets blocks in proportion to its free memory, so that all of that is used.
+    """
+    runs, devices, limit = costs.facts.runs, list(speeds), costs.settings.limit
     if len(devices) == 1 or costs.settings.sharding.stage:
-        return {unit.name: devices[0] for unit in structure.units}
-    head = [unit for unit in structure.units if unit.modules == (structure.head,)]
-    around = [unit for unit in structure.units if unit.stack is None and unit not in head]
-    runs = [around, *([unit] for unit in (*structure.blocks, *head))]
+        return {unit.name: devices[0] for unit in costs.facts.structure.units}
     room = [max(_usable(hardware, device) - costs.of_device(device).total(), 0) for device in devices]
+    least = [sum(costs.of_unit(unit).total() for unit in run) for run in runs]
+    whole = [own + sum(costs.matrices(unit, devices[0]) for unit in run) for own, run in zip(least, runs, strict=True)]
 
-    def size(run: list[Unit], resident: bool) -> int:
-        return sum(costs.of_unit(unit).total() + resident * costs.matrices(unit, devices[0]) for unit in run)
+    def work(unit: Unit) -> float:
+        share = limit.length_shares[not costs.facts.structure.in_encoder(unit)] if unit.stack else limit.length_shares[1]
+        return 0 if unit.lookup_only else share * sum(weight.active_count for weight in unit.weights)
 
-    sizes = [size(run, True) for run in runs]
-    chosen = _fill(sizes, room)
-    if chosen is None:
-        # Not everything fits. Give each device blocks in proportion to its free memory, so that all of it is used.
-        slack = max(sizes) // 2
-        shares = [sum(sizes) * each // max(sum(room), 1) + slack for each in room]
-        chosen = _fill(sizes, shares)
-        least = [size(run, False) for run in runs]
-        if chosen is None or not _holds(least, chosen, room):
-            chosen = _fill(least, room) or chosen or [0] * len(runs)
+    if limit.in_flight == 1:
+        chosen = _fill((whole, room))
+    else:
+        chosen = _evenly([sum(map(work, run)) for run in runs], list(speeds.values()), (whole, room))
+    chosen = chosen or _evenly(whole, room, (least, room)) or [0] * len(runs)
     return {unit.name: devices[index] for run, index in zip(runs, chosen, strict=True) for unit in run}
 
 
-def _fill(sizes: list[int], room: list[int]) -> list[int] | None:
-    """The index of the device for each size, filling one after another; None if they do not all fit."""
-    chosen, device, used = [], 0, 0
-    for size in sizes:
-        while used + size > room[device]:
-            device, used = device + 1, 0
-            if device == len(room):
+def _fill(*limits: _Limit) -> list[int] | None:
+    """Returns the index of the device for each run, filling one after another. None means that they do not fit."""
+    chosen, device, first = list[int](), 0, 0
+    for run in range(len(limits[0][0])):
+        while any(sum(needs[first : run + 1]) > room[device] for needs, room in limits):
+            device, first = device + 1, run
+            if device == len(limits[0][1]):
                 return None
-        used += size
         chosen.append(device)
     return chosen
 
 
-def _holds(sizes: list[int], chosen: list[int], room: list[int]) -> bool:
-    placed = list(zip(sizes, chosen, strict=True))
-    return all(sum(size for size, at in placed if at == device) <= room[device] for device in set(chosen))
+def _evenly(loads: Sequence[float], shares: Sequence[float], limit: _Limit) -> list[int] | None:
+    """Finds by bisection the placement within the `limit` in which the greatest load for a device's share is least."""
+    low, high, best = 0.0, 2 * sum(loads) / min(filter(None, shares), default=1), _fill(limit)
+    while best and high - low > high / 256:
+        middle = (low + high) / 2
+        if found := _fill(limit, (loads, [middle * share for share in shares])):
+            high, best = middle, found
+        else:
+            low = middle
+    return best

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from shardwise.machine.rates import TYPICAL, Rates
-from shardwise.model.structure import Weight
+from shardwise.model.structure import Structure, Weight
 from shardwise.planning.demand import Demand
 from shardwise.runtime.runner import BatchLimit
 from shardwise.sizes import format_size
@@ -57,6 +57,13 @@ class Place:
 
 Places = Mapping[str, Place]
 """Maps a unit's name to its place."""
+
+
+def as_placed(structure: Structure, places: Places) -> Structure:
+    """A tied head that computes apart from its embedding has its own copy, so that no pass returns to that device."""
+    head = places.get(str(structure.head))
+    tied = (places[unit.name] for unit in structure.units if structure.head in unit.modules)
+    return structure.untied if head and head.computes != next(tied, head).computes else structure
 
 
 @dataclass(frozen=True)
@@ -224,6 +231,7 @@ class Plan:
         if settings.checkpointing:
             extras.append("gradient checkpointing" + (f" to {settings.inputs_on}" if settings.inputs_on else ""))
         extras += ["tiles"] if settings.limit.tile else []
+        extras += ["micro-batches in flight"] if settings.limit.in_flight > 1 else []
         return f"{self.strategy} with {' and '.join(extras)}" if extras else self.strategy
 
     @property

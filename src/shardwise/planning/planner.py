@@ -21,7 +21,7 @@ from shardwise.planning.activations import Footprint
 from shardwise.planning.facts import ModelFacts, packed_sample
 from shardwise.planning.passes import Passes
 from shardwise.planning.plan import DISK, Place, Places, Plan, shortfall
-from shardwise.planning.search import make_plan, plan_for_places, plan_of
+from shardwise.planning.search import QUICK, make_plan, plan_for_places, plan_of
 from shardwise.planning.site import Site, places_of
 from shardwise.planning.workloads.base import Alternative, Workload
 from shardwise.runtime.assembly import assemble
@@ -164,9 +164,10 @@ class Planner:
             rough = activations.bound(facts.structure, work.length, training=False)
             if current and len(spots := set(current.values())) == 1 and not spots.pop().streamed:
                 plan = plan_for_places(facts, rough, machine, work, current)
-                if plan.has_room_to_spare:
+                if plan.has_room_to_spare and (plan.cost < QUICK or not machine.compute[1:]):
                     return plan
-            plan = make_plan(facts, rough, machine, work, self._fixed, current)
+            rates = self._ranking if machine.compute[1:] else TYPICAL
+            plan = make_plan(facts, rough, machine, work, self._fixed, current, rates)
             if plan.has_room_to_spare and (plan.strategy == "resident" or self._fixed is not None):
                 return plan
         return self._replan(facts, machine, work, current)
@@ -212,8 +213,11 @@ class Planner:
             self._lowered, self._calls_to_wait = {}, 2 * self._calls_to_wait + 1
 
     def _replan(self, facts: ModelFacts, machine: Hardware, work: Workload, current: Places | None = None) -> Plan:
-        rates = self._rates if self._ranks_by_time else TYPICAL
-        return make_plan(facts, self._footprint(work), machine, work, self._fixed, current, rates)
+        return make_plan(facts, self._footprint(work), machine, work, self._fixed, current, self._ranking)
+
+    @property
+    def _ranking(self) -> Rates:
+        return self._rates if self._ranks_by_time else TYPICAL
 
     def _footprint(self, work: Workload) -> Footprint:
         structure, training = self._facts.structure, work.trains

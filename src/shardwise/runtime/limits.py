@@ -92,3 +92,7 @@ class BatchLimit:
     """Limits each prompt's draft."""
     tile: int | None = None
     """A pass that scores or trains runs its blocks on this many tokens at a time."""
+    in_flight: int = 1
+    """A split model queues this many passes before it reads any. In generation they are the parts of one pass."""
+    step_parts: int = 1
+    """A split model decodes its rows in this many micro-batches."""

@@ -10,7 +10,7 @@ import torch
 
 from shardwise.planning.activations import Footprint
 from shardwise.planning.costs import Costs
-from shardwise.planning.demand import Demand, Stage, total
+from shardwise.planning.demand import Demand, Stage, overlapped, total
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.passes import Passes
 from shardwise.planning.plan import Places, Plan
@@ -19,6 +19,7 @@ from shardwise.runtime.runner import BatchLimit
 
 MOST_TOKENS = 16384
 """A pass of more tokens than this is no faster."""
+_MOST_IN_FLIGHT = 65536  # tokens, which is as many as an evaluation has at hand
 AS_FAST = 1.04
 _SHORTEST = 32
 _TILES = (512, 2048, 8192)
@@ -65,6 +66,10 @@ class Workload(ABC):
 
     def settles_for(self, plan: Plan) -> bool:
         return plan.fits
+
+    @abstractmethod
+    def in_flight(self, limit: BatchLimit, stages: int) -> Iterator[BatchLimit]:
+        """Gives ways to keep this many devices busy with micro-batches, in place of a candidate's limit."""
 
     @abstractmethod
     def demand(self, passes: Passes, plan: Plan) -> Demand:
@@ -128,7 +133,7 @@ class Workload(ABC):
         """All the passes that score this many real tokens."""
         count = math.ceil(tokens / plan.settings.limit.tokens)
         each = tokens / max(count, 1)
-        return total(self._blocks(passes, plan, each), passes.loss(each * self.supervised), times=count)
+        return in_waves(total(self._blocks(passes, plan, each), passes.loss(each * self.supervised)), count, plan)
 
     def _shorter(self) -> list[tuple[str, Self]]:
         """The same job at lower values of --max-length, with that flag."""
@@ -137,6 +142,17 @@ class Workload(ABC):
             inputs, targets = (min(share * self.length / length, 1) for share in self.length_shares)
             jobs.append((f"--max-length {length}", replace(self, length=length, length_shares=(inputs, targets))))
         return jobs
+
+
+def waves(limit: BatchLimit, tokens: float, stages: int) -> Iterator[BatchLimit]:
+    """Gives the limit with some of the passes over these tokens in flight. More of them leave the devices idle less."""
+    most = min(math.ceil(min(tokens, _MOST_IN_FLIGHT) / limit.tokens), 8 * stages)
+    return (replace(limit, in_flight=count) for count in [*halvings(most, 2)[::-1], most] if count > 1)
+
+
+def in_waves(one_pass: Stage, count: int, plan: Plan) -> Stage:
+    """Repeats a pass. Those of a wave are in flight together, and the next wave begins when they have ended."""
+    return overlapped(total(one_pass, times=count), count / max(math.ceil(count / plan.settings.limit.in_flight), 1))
 
 
 def widening_choices(facts: ModelFacts) -> tuple[bool, ...]:

@@ -18,7 +18,7 @@ from shardwise.machine.devices import HOST
 from shardwise.model.structure import Unit
 from shardwise.planning.activations import Footprint
 from shardwise.planning.costs import FLOAT, Costs
-from shardwise.planning.demand import Demand, Stage, total
+from shardwise.planning.demand import Demand, Stage, overlapped, total
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.passes import Passes
 from shardwise.planning.plan import DiskUse, Places, Plan, RunSettings
@@ -136,12 +136,22 @@ class Generating(Workload):
         widest = max((cache.per_token for cache in facts.caches.values()), default=0) * (3 if shape.quantised else 1)
         return (8 * tokens * facts.structure.heads + min(tokens, GATHERED_TILES * TILE) * widest) * FLOAT
 
+    def in_flight(self, limit: BatchLimit, stages: int) -> Iterator[BatchLimit]:
+        """Only large passes are worth cutting up. A tree of drafts is checked whole."""
+        if 4 * limit.tokens >= min(self._read_together(limit.prompts), MOST_TOKENS):
+            rows = 1 if limit.draft else limit.prompts * self.rows
+            for parts, step_parts in product((2 * stages, 4 * stages), {1, min(2, rows), min(stages, rows)}):
+                yield replace(limit, in_flight=parts, step_parts=step_parts)
+
     def demand(self, passes: Passes, plan: Plan) -> Demand:
         limit, encoder = plan.settings.limit, passes.facts.structure.is_encoder_decoder
         batches, length = math.ceil(self.prompts / limit.prompts), self.length * self.fill
         prompts = self.prompts / batches
         reads = math.ceil(prompts * length / limit.tokens)
-        chunk = passes.blocks(prompts * length / reads, length if encoder else length / 2, encoder=encoder)
+        parts = math.ceil(prompts * length / reads / limit.tokens * limit.in_flight)
+        parts = parts if passes.facts.fast.trees else min(parts, math.ceil(prompts / reads))
+        part = passes.blocks(prompts * length / reads / parts, length if encoder else length / 2, encoder=encoder)
+        chunk = overlapped(total(part, times=parts), parts)
         steps = self.new_tokens if encoder else self.new_tokens - 1
         stages = total(chunk, times=reads), passes.head(prompts), *self._decoding(passes, plan, prompts, steps)
         tokens = self.prompts * self.new_tokens * (1 if self.beams else self.rows) * passes.facts.processes
@@ -149,7 +159,8 @@ class Generating(Workload):
 
     def _decoding(self, passes: Passes, plan: Plan, prompts: float, steps: int) -> tuple[Stage, ...]:
         """Gives each of a batch's prompts this many more tokens."""
-        return (total(self._step(passes, prompts * self.rows), times=steps),)
+        parts = plan.settings.limit.step_parts
+        return (overlapped(total(self._step(passes, prompts * self.rows / parts), times=steps * parts), parts),)
 
     def _step(self, passes: Passes, rows: float) -> Stage:
         return passes.step(rows, self.length * self.fill + self.new_tokens / 2)

@@ -17,7 +17,7 @@ from shardwise.planning.demand import Demand, Stage, total
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.passes import Passes
 from shardwise.planning.plan import DISK, FSDP_OFFLOADED, SINGLE, Places, Plan, RunSettings, Sharding
-from shardwise.planning.workloads.base import AS_FAST, MOST_TOKENS, Alternative, Workload, doublings
+from shardwise.planning.workloads.base import AS_FAST, MOST_TOKENS, Alternative, Workload, doublings, in_waves, waves
 from shardwise.planning.workloads.training_costs import MOMENTS, TrainingCosts
 from shardwise.runtime.runner import BatchLimit
 
@@ -104,6 +104,9 @@ class Training(Workload):
             sizes = [max(min(self.micro_batch_tokens, self.tokens), least)]
         return [self._pass_limit(facts, tokens, self.tile_tokens) for tokens in sizes]
 
+    def in_flight(self, limit: BatchLimit, stages: int) -> Iterator[BatchLimit]:
+        return waves(limit, self.tokens, stages)
+
     @property
     def nominal(self) -> Workload:
         """One full step, so that a run which resumes chooses the same passes, whatever data it has left."""
@@ -138,7 +141,7 @@ class Training(Workload):
         if self.from_start:
             fresh = sum(plan.memory_by_use[HOST].get(use, 0) for use in ("optimizer", "gradients", "activations"))
             once.append({Resource("pages"): _FIRST_USE * fresh / self.processes})
-        step = total(one_pass, times=count), update, self._exchange(passes, sharding, count, FLOAT * trained)
+        step = in_waves(one_pass, count, plan), update, self._exchange(passes, sharding, count, FLOAT * trained)
         return Demand(tuple(once), self.steps * tokens * self.processes, step, self.steps)
 
     def _exchange(self, passes: Passes, sharding: Sharding, count: int, gradient_bytes: int) -> Stage:

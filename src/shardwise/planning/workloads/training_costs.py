@@ -101,8 +101,12 @@ class TrainingCosts(Costs):
         uses = Counter({use: size for use, size in state if stage < _SHARDED_FROM_STAGE[use]})
         if unit.stack is not None and unit.name not in self.footprint.forward_only and not self.settings.inputs_on:
             kept = self._block_input() if self.settings.checkpointing else self._saved(unit)
-            uses["activations"] = kept * len(unit.modules)
+            uses["activations"] = kept * len(unit.modules) * self.settings.limit.in_flight
         return uses
+
+    @property
+    def _waiting_passes(self) -> int:
+        return self.settings.limit.in_flight - 1
 
     def _block_input(self) -> int:
         return self._structure.width * FLOAT * self._tokens
