@@ -97,11 +97,11 @@ def test_any_end_token_stops_a_generation(tmp_path):
 def test_an_interrupted_evaluation_keeps_what_it_finished(checkpoint, tmp_path, monkeypatch):
     asked, passes = requests("loglikelihood", [(letter * 50, "!") for letter in "abcde"]), []
 
-    def score(self, examples, real=Runner.score):
+    def score(self, examples, *rest, real=Runner.score):
         passes.append(len(examples))
         if len(passes) == 4:
             raise KeyboardInterrupt
-        return real(self, examples)
+        return real(self, examples, *rest)
 
     lm = CachingLM(ShardwiseLM(str(checkpoint("gpt2")), batch_size=1), str(tmp_path / "cache.db"))
     monkeypatch.setattr(Runner, "score", score)

@@ -246,7 +246,7 @@ def test_grpo_samples_and_learns_from_the_targets_code(of_kind, kind, tmp_path, 
     def watched(examples, *rest):
         found = real(examples, *rest)
         if sampled and list(examples[0].labels) in sampled:
-            read.extend(found.inputs["decoder_input_ids"][:, : len(lead)].tolist())
+            read.extend(found[0]["decoder_input_ids"][:, : len(lead)].tolist())
         return found
 
     def reward(completion_ids, **_):

@@ -28,6 +28,8 @@ EXAMPLES = {
 SCALED_DOWN = {
     r"--max-memory cuda:\S+": "",
     r"(cpu=|\"cpu\": \")\d+[GM]iB": r"\g<1>64GiB",
+    r"layers=\[12\]": "layers=[1]",
+    r"gpt_neox\.layers\.11": "transformer.h.0",
     r"--processes \d+": "--processes 1",
     r"shardwise serve .*": r"\g<0> --dry-run",  # it would never end
 }

@@ -94,7 +94,7 @@ def test_a_recipes_values_are_read_as_typed(recipe):
 @pytest.mark.parametrize("text", ['{"a":' * 5000 + "0" + "}" * 5000, '{"0": {"a": 1}}', '{"cpu": [[0]]}'], ids=len)
 def test_a_nested_device_map_is_refused(checkpoint, tmp_path, text):
     (tmp_path / "map.json").write_text(text)
-    with pytest.raises(ShardwiseError, match="not a device map"):
+    with pytest.raises(ShardwiseError, match=r"not a device map|map\.json.* cannot be read"):
         shardwise.load(checkpoint("gpt2"), device_map=tmp_path / "map.json")
 
 

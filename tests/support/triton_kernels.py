@@ -85,7 +85,7 @@ def _launch(kernel, run, *args, grid, warmup):
         return []
 
     if (stream := streams.current[device.index]).capture is not None:
-        stream.capture.add(compute, [])
+        stream.capture.add(compute, [], (0, 0))
         return
     written, *read = (each.untyped_storage().history for each in tensors)
     stream.launch(read, [written])
