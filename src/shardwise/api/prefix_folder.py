@@ -34,7 +34,9 @@ def open_prefix_folder(path: Path, model: LoadedModel, most_bytes: int | None, c
     # A model's identity reads only some rows of each matrix, and a change to any other must be a miss too.
     leaves = (each for source in model.spec.sources.values() for each in source.walk() if not each.inner)
     versions = sorted(set(map(_version, leaves)))
-    identity = json.dumps([__version__, model_identity(model.spec, None), str(model.dtype), cache_dtype, versions], sort_keys=True)
+    identity = json.dumps(
+        [__version__, model_identity(model.spec, None), str(model.dtype), cache_dtype, versions], sort_keys=True
+    )
     return PrefixFolder(path.resolve(), identity, room // 2 if most_bytes is None else most_bytes)
 
 
