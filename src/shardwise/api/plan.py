@@ -59,9 +59,11 @@ def forecast(model: Any, options: PlanOptions, *, advises: bool = False) -> Plan
         spec = replace(for_full_training(spec), trained=spec.trainable() - frozen_weights(spec, settings))
     site = replace(Site.of(spec, options, Group(), hardware=options.hardware), always_trace=True)
     loaded = model_to_train(spec, site) if training else LoadedModel(spec, arithmetic_dtype(site))
-    root, devices, frozen = loaded.root, site.survey().compute, _frozen(base, settings)
-    # Training is usually fastest with a process for each accelerator. One process can also split the model over them.
-    counts = [options.processes] if options.processes else dict.fromkeys([len(devices) if training else 1, 1])
+    root, frozen = loaded.root, _frozen(base, settings)
+    # Each process has a copy of the model or a shard of it, and may split it over its share of the accelerators.
+    cards = len(replace(site, group=Group(size=len(site.cards) or 1)).survey().compute)
+    most = cards if options.task != "generate" or (options.batch_size or 1) > 1 else 1
+    counts = [options.processes] if options.processes else [count for count in range(most, 0, -1) if most % count == 0]
     refusals, plans = [], dict[int, Plan]()
     for count in counts:
         group = Group(size=count, local_size=count, launcher_bytes=resident_memory() * 2 // 3 * (count > 1))
@@ -72,12 +74,12 @@ def forecast(model: Any, options: PlanOptions, *, advises: bool = False) -> Plan
                 work = workload(root, settings, (length, length), settings.batch_size, group)
                 plans[count] = plan_together(loaded, frozen, shared, work, settings, length, work.steps, tokenizer).plan
             else:
-                plans[count] = loaded.new_planner(shared).plan(_work(root, options), held={HOST: tokenizer})
+                plans[count] = loaded.new_planner(shared).plan(_work(root, options, count), held={HOST: tokenizer})
         except DoesNotFit as refusal:
             refusals.append(refusal)
     if not plans:
         raise refusals[0]
-    count = min(plans, key=lambda count: plans[count].timed().seconds) if len(plans) > 1 else next(iter(plans))
+    count = min(plans, key=lambda count: plans[count].timed().seconds / (1 if training else count)) if len(plans) > 1 else next(iter(plans))
     notes = (f"Run it with --processes {count}.",) * (count > 1 or len(plans) > 1)
     chosen = replace(plans[count], notes=plans[count].notes + notes)
     if not training:
@@ -116,7 +118,7 @@ def _length(root: Root, options: PlanOptions) -> int:
     return prompt_limit(root.structure, length, options.max_completion_length) if samples else length
 
 
-def _work(root: Root, options: PlanOptions) -> Workload:
+def _work(root: Root, options: PlanOptions, processes: int) -> Workload:
     length = _length(root, options)
     if options.task == "generate":
         new_tokens = options.max_new_tokens or length // 2
@@ -127,4 +129,4 @@ def _work(root: Root, options: PlanOptions) -> Workload:
         return Speculating(
             prompt, new_tokens, options.batch_size or 1, rows, options.batch_size, beams=options.num_beams > 1
         )
-    return Scoring(length, length * (options.batch_size or 64), options.batch_size)
+    return Scoring(length, length * (options.batch_size or 64) * processes, options.batch_size, processes=processes)

@@ -55,7 +55,7 @@ class PlannedModel(LoadedModel):
 
     @property
     def _whole_places(self) -> Places | None:
-        return self.places if len(self.places) == len(self.root.structure.units) else None
+        return self.places if len(self.places) == sum(len(unit.modules) for unit in self.root.structure.units) else None
 
     def nearest(self, work: Workload, besides: Counter[str]) -> Plan:
         """Plans this work as `runner` would, whether it fits or not, and moves nothing."""

@@ -3,33 +3,30 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from shardwise.kernels import lowering
 from shardwise.kernels.replay.cuda_graph import CudaGraphs
 from shardwise.kernels.replay.step import Recorder
 from shardwise.layouts import stream
 from shardwise.layouts.self_check import check_device_kernels, check_products
+from shardwise.layouts.stages import connect_stages
 from shardwise.machine.allocator import release_memory, tune_allocator
 from shardwise.machine.devices import HOST, check_links
 from shardwise.machine.process import cap_allocator
 from shardwise.model.spec import ModelSpec
-from shardwise.model.structure import Unit, Weight
+from shardwise.model.structure import Structure, Unit, Weight
 from shardwise.planning.passes import gets_graphs
 from shardwise.planning.placement import cache_bytes
-from shardwise.planning.plan import Place, Plan
+from shardwise.planning.plan import Place, Plan, as_placed
 from shardwise.planning.planner import Planner
 from shardwise.planning.site import Site
 from shardwise.progress import tracked
 from shardwise.runtime.assembly import assemble
 from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.layers.expert_cache import ExpertCache
-from shardwise.runtime.root import Autocast, FastPaths, Root
+from shardwise.runtime.root import Autocast, FastPaths
 from shardwise.runtime.runner import Runner
 
 Offload = Callable[[Weight, Place], torch.Tensor]
@@ -53,7 +50,7 @@ class LoadedModel:
         """It stays False if a move of the weights was interrupted."""
         self.has_drafts = False
         self._hooks = ExitStack()
-        self._graphs: CudaGraphs | None = None
+        self._graphs = CudaGraphs()
         self._uses: Mapping[str, Mapping[str, int]] = {}
         """The last plan gave each device these bytes, by use. Its buffers include CUDA graphs."""
 
@@ -67,7 +64,7 @@ class LoadedModel:
 
     def apply(self, plan: Plan, offload: Offload | None = None) -> Runner:
         """Moves the weights to the plan's places, resizes the prefix cache, and makes or drops the self draft."""
-        model, structure, limit = self.root.model, self.root.structure, plan.settings.limit
+        model, structure, limit = self.root.model, as_placed(self.root.structure, plan.places), plan.settings.limit
         drafts = limit.draft is not None and limit.draft.kind == "self"
         if drafts != self.has_drafts:
             self.context.drop_recordings()
@@ -77,7 +74,7 @@ class LoadedModel:
         if drafts and not self.has_drafts:
             self.context.cache = None
         self.has_drafts = drafts
-        self._move(plan, offload)
+        self._move(plan, structure, offload)
         for device, size in cache_bytes(structure, plan.places).items():
             if cache := self.expert_caches.get(device):
                 cache.resize(size)
@@ -103,13 +100,13 @@ class LoadedModel:
         finally:
             self.release()
 
-    def _move(self, plan: Plan, offload: Offload | None) -> None:
+    def _move(self, plan: Plan, structure: Structure, offload: Offload | None) -> None:
         model, widen = self.root.model, plan.settings.widen
         if widen != self._widened:
             self.places, self._widened = {}, widen
-        moving = [unit for unit in self.root.structure.units if self.places.get(unit.name) != plan.places[unit.name]]
+        moving = [unit for unit in structure.units if any(self.places.get(name) != plan.places[name] for name in unit.modules)]
         before, after = (uses.get(plan.first_device, {}).get("buffers") for uses in (self._uses, plan.memory_by_use))
-        if self._graphs and (moving or before != after):
+        if self._graphs.latest and (moving or before != after):
             self.context.drop_recordings()
             self._graphs.release()
         tune_allocator(release_freed=plan.release_freed or bool(moving))
@@ -133,13 +130,13 @@ class LoadedModel:
                 else:
                     source = self.spec.sources[weight.names[0]]
                     stream.assign(model, weight, stream.fetch(model, weight, source, place.of(weight), widen=widen))
-            self.places[unit.name] = place
+            self.places |= dict.fromkeys(unit.modules, place)
         self.expert_caches = stream.connect_experts(model, self.root.structure, plan.places)
-        stream.overlap(model, self.root.structure, plan.places)
+        stream.overlap(model, structure, plan.places)
         self.settle(devices)
         self.context.recorder = self._recorder(set(plan.places.values()), widen)
         self._hooks.close()
-        self._hooks = _follow_blocks(self.root, devices, self.context.input_device)
+        self._hooks = connect_stages(self.root, devices, self.context.input_device)
         self._connected = True
         tune_allocator(release_freed=plan.release_freed)
 
@@ -150,7 +147,7 @@ class LoadedModel:
         for cache in self.expert_caches.values():
             cache.resize(0)
         for unit in self.root.structure.units if units is None else units:
-            self.places.pop(unit.name, None)
+            self.places = {name: place for name, place in self.places.items() if name not in unit.modules}
             for weight in unit.weights:
                 stream.assign(self.root.model, weight, torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
         release_memory()
@@ -168,34 +165,4 @@ class LoadedModel:
     def _recorder(self, places: set[Place], widen: bool) -> Recorder | None:
         if all(place.computes == HOST for place in places):
             return lowering.record
-        if not gets_graphs(self.root.structure, places, widen):
-            return None
-        device = torch.device(places.pop().computes)
-        self._graphs = self._graphs if self._graphs and self._graphs.device == device else CudaGraphs(device)
-        return self._graphs.record
-
-
-def _follow_blocks(root: Root, devices: Mapping[str, torch.device], input_device: torch.device) -> ExitStack:
-    """Makes every tensor argument follow a block to its device, until the result is closed."""
-    hooks = ExitStack()
-    if len(set(devices.values())) == 1:
-        return hooks
-    modules = dict(root.model.named_modules(remove_duplicate=False))
-    blocks = [(unit.stack, name) for unit in root.structure.blocks for name in unit.modules]
-    # A block's output stays on its device for the next block, and the head's stays too. Other outputs, including
-    # that of a stack's last block, go back to the input device, where the model's code between the blocks runs.
-    stays = {name for _, name in blocks} - set(dict(blocks).values()) | {root.structure.head}
-    for name, device in devices.items():
-        if name in modules:
-            hooks.enter_context(modules[name].register_forward_pre_hook(partial(_enter, device), with_kwargs=True))
-            if name not in stays and device != input_device:
-                hooks.enter_context(modules[name].register_forward_hook(partial(_leave, input_device)))
-    return hooks
-
-
-def _enter(device: torch.device, _module: nn.Module, args: Any, kwargs: Any) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor.to(device), (args, kwargs))
-
-
-def _leave(device: torch.device, _module: nn.Module, _args: Any, output: Any) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor.to(device), output)
+        return self._graphs.record if gets_graphs(self.root.structure, places, widen) else None

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -135,6 +137,12 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
     if send := sender.get():
         return send(tensor, device)
     return tensor.to(device, non_blocking=tensor.is_cpu and capabilities(device).streams)
+
+
+@cache
+def side_stream(device: torch.device, *_purpose: object) -> Any:
+    """Returns the same stream each time, because the allocator keeps separate memory for each."""
+    return torch.get_device_module(device).Stream(device)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -10,6 +10,8 @@ from shardwise.sizes import GIB, parse_size
 
 _DRIVER = GIB  # of a card's memory, which PyTorch never gets
 _MOST_ACCELERATORS = 64
+NODE, NETWORK = 8, 100
+"""A machine is taken to hold this many cards, and to reach the others at this many Gb/s."""
 
 
 @dataclass(frozen=True)

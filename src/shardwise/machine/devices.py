@@ -45,6 +45,8 @@ class Hardware:
     """This is what the process that started them holds on the host."""
     disk: int | None = None
     """This is the most that the processes' working files may take, if the user has set a limit."""
+    speeds: Mapping[str, float] = field(default_factory=dict)
+    """If a model may be split, this has the operations a second of each device that it may use, the fastest first."""
 
     def _accelerators_of(self, rank: int) -> list[str]:
         every = [name for name in self.budgets if name != HOST]

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardwise.machine.capabilities import capabilities
-from shardwise.machine.cards import Card
+from shardwise.machine.cards import NETWORK, Card
 from shardwise.machine.devices import HOST, first_alike
 from shardwise.machine.disks import nearest_existing
 from shardwise.machine.host import free_host_memory, resident_memory
@@ -98,18 +98,22 @@ class CardRates(Rates):
     """The rates of another machine, from its cards' published figures."""
 
     cards: tuple[Card, ...]
+    processes: int = 1
+    """Processes keep in step, so the slowest card sets the pace of all."""
+    nodes: int = 1
 
     def of(self, resource: Resource) -> float:
         kind, device, dtype, *_ = resource
         if device == HOST:  # A server has faster memory than most hosts, and its files are not in the page cache.
             return {"memory": 1e11, "weight files": 1.4e9}.get(kind) or super().of(resource)
-        card = self.cards[int(device.partition(":")[2])]
+        own = self.cards[int(device.partition(":")[2])]
+        card = min(self.cards, key=lambda each: each.half_precision) if self.processes > 1 else own
         is_fast = dtype == torch.float16 or (dtype == torch.bfloat16 and card.bfloat16)
         published = {
             "arithmetic": 1e12 * _OF_THROUGHPUT * (card.half_precision if is_fast else card.float32),
             "memory": 1e9 * _OF_BANDWIDTH * card.bandwidth,
             "link": 1e9 * _OF_LINK * card.link,
-            "exchange": 1e9 * _OF_LINK * min(each.nvlink or each.link for each in self.cards),
+            "exchange": 1e9 * _OF_LINK * min(NETWORK / 8 if self.nodes > 1 else each.nvlink or each.link for each in self.cards),
         }
         return published.get(kind) or super().of(resource)
 
@@ -133,6 +137,8 @@ class MeasuredRates(Rates):
         kind, device, dtype, _, folder, _ = resource
         if device != HOST and min(self.budgets.get(device, 0), self.weight_bytes) < 8 * _BUFFER:
             return super().of(resource)  # Measuring would take more memory than this tiny job's plan has.
+        if device != HOST and self.processes > 1:
+            return min(replace(self, processes=1).of(resource._replace(device=each)) for each in self.budgets.keys() - {HOST})
         device = first_alike(device, self.budgets)  # Equal cards must not differ by the noise of a measurement.
         threads, sharing = torch.get_num_threads(), self.processes if device == HOST else 1
         match kind:

@@ -164,7 +164,7 @@ class Structure:
     def untied(self) -> "Structure":
         """The same model with a head that is a unit of its own, and has a copy of any weight that it shares."""
         tied = next((unit for unit in self.units if self.head in unit.modules and unit.modules[1:]), None)
-        if tied is None:
+        if tied is None or any(unit.loose for unit in self.units):  # A loose bias may be added to the logits.
             return self
 
         def part(modules: list[str], lookup_only: bool) -> Unit:

@@ -44,7 +44,7 @@ class JobOptions(CacheOptions, SavingOptions, PlannedObjective):
     output_dir: Location | None = None
     """The run's folder, whose disk is checked. Default: the current folder."""
     processes: Count | None = None
-    """Default: one for each accelerator to train, and otherwise 1."""
+    """Default: the number that is fastest, or 1 for one prompt."""
 
 
 @dataclass(frozen=True, kw_only=True)

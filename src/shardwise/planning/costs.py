@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 
@@ -38,6 +38,8 @@ class Costs(ABC):
     settings: RunSettings
     keys: int
     """The most keys that one token attends to."""
+    waiting_states: ClassVar[int] = 0
+    """Counts the hidden states that a pass in flight keeps. It is 0 if those passes are the parts of one."""
 
     def with_structure(self, structure: Structure) -> Self:
         return self if structure is self._structure else replace(self, facts=replace(self.facts, structure=structure))
@@ -127,15 +129,11 @@ class Costs(ABC):
             weights=sum(w.count * w.held_dtype(widen=False).itemsize for w in unit.weights if not w.streamable)
         )
 
-    @property
-    def _waiting_passes(self) -> int:
-        """Counts the other passes that hold memory. The allocator waits for finished ones before it would run out."""
-        return 0 if self.settings.limit.cache else min(self.settings.limit.in_flight - 1, 2)
-
     def _in_flight(self) -> int:
-        """Each waiting pass has a few hidden states outside its blocks, its masks, and perhaps a bias for each head."""
-        biases = FLOAT * self._structure.heads if self._structure.is_encoder_decoder else 0
-        return self._waiting_passes * self._tokens * (4 * self._structure.width * FLOAT + self.keys * (2 + 2 * biases))
+        """Each other pass keeps hidden states outside its blocks, its masks, and perhaps a bias for each head."""
+        structure, others = self._structure, self.settings.limit.in_flight - 1
+        masks = self.keys * (2 + 2 * FLOAT * structure.heads * structure.is_encoder_decoder)
+        return others * self._tokens * (self.waiting_states * structure.width * FLOAT + masks) if self.waiting_states else 0
 
     def _temporaries(self) -> int:
         """One block's, and what the model holds around its blocks."""

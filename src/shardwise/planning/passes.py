@@ -3,8 +3,8 @@
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, product
 from typing import Literal, NamedTuple
@@ -56,10 +56,9 @@ QUANTISING = 1000
 _Part = Literal["encoder", "decoder", "head"]
 
 
-def gets_graphs(structure: Structure, places: Iterable[Place], widen: bool) -> bool:
+def gets_graphs(structure: Structure, places: Collection[Place], widen: bool) -> bool:
     """Says whether decoding steps are captured as CUDA graphs, for which the host may take no part in them."""
-    place, *others = set(places)
-    abilities = capabilities(place.computes)
+    abilities, streamed = capabilities(next(iter(places)).computes), any(place.streamed for place in places)
 
     def asks_the_host(weight: Weight) -> bool:
         """Without our kernels, the host picks each expert's tokens and the rows of a packed embedding."""
@@ -70,22 +69,20 @@ def gets_graphs(structure: Structure, places: Iterable[Place], widen: bool) -> b
         return weight.held_dtype(widen) != weight.dtype or math.prod(weight.shape[1:-1]) > 1
 
     is_allowed = abilities.graphs and os.environ.get("SHARDWISE_CUDA_GRAPHS") != "off"
-    return is_allowed and not (others or place.streamed or any(map(asks_the_host, structure.weights)))
+    return is_allowed and not (streamed or any(map(asks_the_host, structure.weights)))
 
 
 def overlaps(facts: ModelFacts, places: Places) -> bool:
-    """Says whether passes can be in flight: none returns to a device, or makes the host route tokens or stage weights."""
+    """Says whether passes can be in flight: none returns to a device, or has the host route tokens or read files."""
     structure = as_placed(facts.structure, places)
-    order = [places[unit.name] for run in replace(facts, structure=structure).runs for unit in run]
-    devices = [device for device, _ in groupby(place.computes for place in order)]
-    abilities, tied = capabilities(devices[0]), structure.untied is not structure
-    waits = (
-        place.stored == DISK or (weight.active_experts and not (weight.grouped and abilities.packed_products and not place.streamed))
-        for unit in structure.units
-        for weight in unit.weights
-        if (place := places[unit.name].of(weight)) and not unit.lookup_only
-    )
-    return abilities.streams and facts.fast.head and 1 < len(devices) == len({*devices}) and not (tied or any(waits))
+    inner = [unit for unit in structure.units if not unit.lookup_only and any(w.shape[1:] for w in unit.weights)]
+    first = next(unit for unit in structure.units if not unit.loose)
+    order = [first, *structure.blocks, *(unit for unit in inner if unit.stack is None)]
+    devices = [device for device, _ in groupby(places[unit.name].computes for unit in order)]
+    abilities, spots = capabilities(devices[0]), [(w, places[unit.name].of(w)) for unit in inner for w in unit.weights]
+    routes = any(w.active_experts and (at.streamed or not (w.grouped and abilities.packed_products)) for w, at in spots)
+    waits = routes or any(at.stored == DISK for _, at in spots) or not (abilities.streams and facts.fast.attention)
+    return 1 < len(devices) == len({*devices}) and not waits
 
 
 class _Group(NamedTuple):

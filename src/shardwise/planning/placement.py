@@ -1,7 +1,7 @@
 """Puts units on devices: what fits stays, and the rest is streamed from the host or from disk."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from shardwise.machine.devices import HOST, Hardware
@@ -50,12 +50,11 @@ def room_left(costs: Costs, hardware: Hardware, places: Places) -> dict[str, int
     return {device: _usable(hardware, device) - items.total() + items["allocator"] for device, items in uses}
 
 
-def place(costs: Costs, hardware: Hardware, speeds: Mapping[str, float]) -> Places:
-    """`speeds` has the devices that may be used, in their order."""
+def place(costs: Costs, hardware: Hardware) -> Places:
     if costs.settings.limit.in_flight > 1:
         costs = costs.with_structure(costs.facts.structure.untied)
     units = costs.facts.structure.units
-    computes = _assign_devices(costs, hardware, speeds)
+    computes = _assign_devices(costs, hardware)
     places = {unit.name: Place(DISK, computes[unit.name]) for unit in units}
     room = room_left(costs, hardware, places)
     for device in set(computes.values()) - {HOST}:
@@ -129,27 +128,24 @@ def _usable(hardware: Hardware, device: str) -> int:
     return int(min(hardware.budgets[each] for each in hardware.counterparts(device)) / _FRAGMENTATION)
 
 
-def _assign_devices(costs: Costs, hardware: Hardware, speeds: Mapping[str, float]) -> dict[str, str]:
+def _assign_devices(costs: Costs, hardware: Hardware) -> dict[str, str]:
     """Gives each device a range of consecutive blocks.
 
     Devices that take turns are filled one after another. With micro-batches in flight, each gets as much time's work.
     If not everything fits, each gets blocks in proportion to its free memory, so that all of that is used.
     """
-    runs, devices, limit = costs.facts.runs, list(speeds), costs.settings.limit
+    structure, devices, limit = costs.facts.structure, [*hardware.speeds] or hardware.compute, costs.settings.limit
     if len(devices) == 1 or costs.settings.sharding.stage:
-        return {unit.name: devices[0] for unit in costs.facts.structure.units}
+        return {unit.name: devices[0] for unit in structure.units}
+    head = [unit for unit in structure.units if unit.modules == (structure.head,)]
+    around = [unit for unit in structure.units if unit.stack is None and unit not in head]
+    runs = [around, *([unit] for unit in (*structure.blocks, *head))]
     room = [max(_usable(hardware, device) - costs.of_device(device).total(), 0) for device in devices]
     least = [sum(costs.of_unit(unit).total() for unit in run) for run in runs]
     whole = [own + sum(costs.matrices(unit, devices[0]) for unit in run) for own, run in zip(least, runs, strict=True)]
-
-    def work(unit: Unit) -> float:
-        share = limit.length_shares[not costs.facts.structure.in_encoder(unit)] if unit.stack else limit.length_shares[1]
-        return 0 if unit.lookup_only else share * sum(weight.active_count for weight in unit.weights)
-
-    if limit.in_flight == 1:
-        chosen = _fill((whole, room))
-    else:
-        chosen = _evenly([sum(map(work, run)) for run in runs], list(speeds.values()), (whole, room))
+    shares = [limit.length_shares[not structure.in_encoder(run[0])] if structure.encoder else 1 for run in runs[1:]]
+    work = [0, *(share * sum(w.active_count for w in run[0].weights) for share, run in zip(shares, runs[1:], strict=True))]
+    chosen = _evenly(work, [*hardware.speeds.values()], (whole, room)) if limit.in_flight > 1 else _fill((whole, room))
     chosen = chosen or _evenly(whole, room, (least, room)) or [0] * len(runs)
     return {unit.name: devices[index] for run, index in zip(runs, chosen, strict=True) for unit in run}
 

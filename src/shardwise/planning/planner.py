@@ -1,6 +1,7 @@
 """Plans a model's jobs on a site, tracing it when that matters, and refuses those that do not fit."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,7 @@ from shardwise.kernels.library import variant
 from shardwise.kernels.linear import linear
 from shardwise.machine.allocator import tune_allocator
 from shardwise.machine.devices import HOST, UNLIMITED, Hardware
-from shardwise.machine.rates import TYPICAL, CardRates, MeasuredRates
+from shardwise.machine.rates import TYPICAL, CardRates, MeasuredRates, Rates, Resource
 from shardwise.model.quantise import quantised_part
 from shardwise.model.spec import ModelSpec
 from shardwise.planning import activations
@@ -63,8 +64,11 @@ class Planner:
         on_reading = any(isinstance(quantised_part(source), Quantising) for source in spec.sources.values())
         packed = None if on_reading else packed_sample(spec.sources.values())
         measured = MeasuredRates(budgets, 2 * root.structure.parameters, largest_open_file, linear, sharing, packed)
-        self._rates = CardRates(site.cards) if site.cards else measured
+        self._rates = CardRates(site.cards, group.size, site.nodes) if site.cards else measured
         self._ranks_by_time = group.size == 1 or bool(site.cards)  # several processes must all choose the same plan
+        if (devices := self._hardware.compute)[1:]:
+            speeds = Counter({each: self._ranking.of(Resource("arithmetic", each, dtype)) for each in devices})
+            self._hardware = replace(self._hardware, speeds=dict(speeds.most_common()))
         host = variant() is not None, torch.get_num_threads(), self._hardware.compute == [HOST]
         caches = cache_sizes(root.model, root.structure)
         self._facts = ModelFacts(
@@ -164,10 +168,9 @@ class Planner:
             rough = activations.bound(facts.structure, work.length, training=False)
             if current and len(spots := set(current.values())) == 1 and not spots.pop().streamed:
                 plan = plan_for_places(facts, rough, machine, work, current)
-                if plan.has_room_to_spare and (plan.cost < QUICK or not machine.compute[1:]):
+                if plan.has_room_to_spare and (plan.cost <= QUICK or not machine.speeds):
                     return plan
-            rates = self._ranking if machine.compute[1:] else TYPICAL
-            plan = make_plan(facts, rough, machine, work, self._fixed, current, rates)
+            plan = make_plan(facts, rough, machine, work, self._fixed, current, self._ranking if machine.speeds else TYPICAL)
             if plan.has_room_to_spare and (plan.strategy == "resident" or self._fixed is not None):
                 return plan
         return self._replan(facts, machine, work, current)

@@ -4,17 +4,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from shardwise.machine.devices import HOST, Hardware
-from shardwise.machine.rates import TYPICAL, Rates
+from shardwise.machine.rates import TYPICAL, Rates, Resource
 from shardwise.planning.activations import Footprint
 from shardwise.planning.costs import HEAP_MARGIN, Costs
 from shardwise.planning.facts import ModelFacts
-from shardwise.planning.passes import Passes
+from shardwise.planning.passes import Passes, overlaps
 from shardwise.planning.placement import memory_by_use, place
-from shardwise.planning.plan import Place, Places, Plan, shortfall
+from shardwise.planning.plan import Place, Places, Plan, RunSettings, as_placed, shortfall
 from shardwise.planning.spilling import spilling_least
 from shardwise.planning.workloads.base import AS_FAST, Workload
 from shardwise.sizes import MIB
 
+QUICK = 1
+"""A job of fewer seconds than this on typical hardware is not worth a search among the devices."""
 _WORTH_MOVING = 1.15
 _LEAST_FRAGMENTATION = 32 * MIB
 
@@ -30,7 +32,8 @@ def make_plan(
 ) -> Plan:
     """The plan for a job; if none fits, the nearest. `current` places are kept unless moving pays.
 
-    Where memory is short, the machine's own `rates` rank the plans, but never choose the size of a training pass.
+    Where memory is short or there are several devices, the machine's own `rates` rank the plans. They choose the size of
+    a training pass only if passes are in flight.
     """
     candidates, plans, nominal = list[Costs](), list[Plan](), workload.nominal
 
@@ -44,29 +47,48 @@ def make_plan(
         if any(map(workload.settles_for, plans)):
             break
     best = _fastest(plans, workload.tolerance(facts))
-    is_roomy = best is not None and best.strategy == "resident" and not (best.settings.checkpointing or best.spills)
-    if best is None or is_roomy or sum(plan.fits for plan in plans) == 1:
+    if best is None:
+        return replace(min(plans, key=_excess), rejected=tuple(_reasons(None, plans)))
+    chosen, limit = candidates[plans.index(best)], best.settings.limit
+    spreads = bool(hardware.speeds) and (workload.trains or best.cost > QUICK)
+    plans += _spread(chosen, candidates, workload, hardware, fixed) if spreads else ()
+    is_roomy = best.strategy == "resident" and not (best.settings.checkpointing or best.spills or spreads)
+    if is_roomy or sum(plan.fits for plan in plans) == 1:
         rates = TYPICAL
     else:
-        limit = best.settings.limit
         plans = [ranked(plan, rates) if plan.fits else plan for plan in plans]
-        best = _fastest([plan for plan in plans if not workload.trains or plan.settings.limit == limit])
+        free = [plan for plan in plans if plan.settings.limit == limit or plan.settings.limit.in_flight > 1]
+        best = _fastest(free if workload.trains else plans) or best
     reasons = tuple(_reasons(best, plans))
-    if best is None:
-        return replace(min(plans, key=_excess), rejected=reasons)
     if fixed is None and "streamed" in best.strategy and not any(plan.strategy == "resident" for plan in plans):
         device = hardware.compute[0]
         whole = plan_of(candidates[0], hardware, dict.fromkeys(best.places, Place(device, device)))
         reasons += () if whole.fits else (f"resident: needs {shortfall(whole)}.",)
     if current is not None and any(best.places[name] != spot for name, spot in current.items()):
-        unmoved = [ranked(plan_of(costs, hardware, current), TYPICAL) for costs in candidates]
-        kept = _fastest(unmoved, workload.tolerance(facts))
-        if kept is not None and ranked(kept, rates).cost <= best.cost * _WORTH_MOVING:
+        unmoved = [plan_of(costs, hardware, current) for costs in candidates]
+        unmoved += _spread(chosen, candidates, workload, hardware, current) if spreads else ()
+        kept = _fastest([ranked(plan, rates if spreads else TYPICAL) for plan in unmoved], workload.tolerance(facts))
+        reading = facts.structure.parameters * facts.dtype.itemsize / TYPICAL.of(Resource("weight files"))
+        if kept and ranked(kept, rates).cost <= best.cost * _WORTH_MOVING + (reading if hardware.speeds else 0):
             best = kept
-    if best.spills:
-        return replace(best, rejected=reasons)
-    chosen = next(costs for costs in candidates if costs.settings == best.settings)
+    chosen = next((costs for costs in candidates if costs.settings == best.settings), chosen)
     return _with_allocator(replace(best, rejected=reasons), hardware, chosen)
+
+
+def _spread(best: Costs, ways: list[Costs], work: Workload, hardware: Hardware, fixed: Places | None) -> Iterator[Plan]:
+    """Tries the `best` way on the fastest device, the fastest two and so on, and its batch with passes in flight."""
+    speeds, widen, prompts = [*hardware.speeds.items()], best.settings.widen, best.settings.limit.prompts
+    # A trainer that shards or offloads has room for one pass only.
+    ways = [way for way in ways if way.settings == RunSettings(way.settings.limit, way.settings.checkpointing, widen)]
+    for count in [len({place.computes for place in fixed.values()})] if fixed else range(1, len(speeds) + 1):
+        some = replace(hardware, speeds=dict(speeds[:count]))
+        yield plan_of(best, some, fixed)
+        for way in (way for way in ways if count > 1 and way.settings.limit.prompts == prompts):
+            for limit in work.in_flight(way.settings.limit, count):
+                plan = plan_of(replace(way, settings=replace(way.settings, limit=limit)), some, fixed)
+                if not (plan.fits and overlaps(best.facts, plan.places)) or plan.spills:
+                    break
+                yield plan
 
 
 def plan_for_places(
@@ -79,7 +101,7 @@ def plan_for_places(
     seconds = [nominal.demand(passes[plan.settings.widen], plan).seconds(TYPICAL) for plan in sketches]
     enough = min(seconds) * work.tolerance(facts)
     best = next(costs for costs, time in zip(candidates, seconds, strict=True) if time <= enough)
-    return _with_allocator(plan_of(best, hardware, places), hardware, best)
+    return _with_allocator(replace(plan_of(best, hardware, places), cost=min(seconds)), hardware, best)
 
 
 def _fastest(plans: list[Plan], tolerance: float = AS_FAST) -> Plan | None:
@@ -98,6 +120,7 @@ def _margin(plan: Plan) -> float:
 
 def plan_of(costs: Costs, hardware: Hardware, fixed: Places | None) -> Plan:
     places = place(costs, hardware) if fixed is None else fixed
+    costs = costs.with_structure(as_placed(costs.facts.structure, places))
     costs, facts, notes = spilling_least(costs, hardware, places), costs.facts, []
     if hardware.compute == [HOST] and not facts.has_kernels:
         notes.append("The C kernels are not in use, so decoding is slower. Reinstall with a C compiler present.")
@@ -129,7 +152,7 @@ def _with_allocator(plan: Plan, hardware: Hardware, costs: Costs) -> Plan:
     fragmentation = (costs.fragmentation() if hardware.compute == [HOST] else _LEAST_FRAGMENTATION) * hardware.processes
     needed = plan.peak_bytes[HOST] + fragmentation + transient + HEAP_MARGIN * hardware.processes
     # Sharding is chosen to save memory, and its large temporary buffers would fragment the heap.
-    if plan.settings.sharding.stage or needed > plan.budgets[HOST]:
+    if plan.settings.sharding.stage or plan.spills or needed > plan.budgets[HOST]:
         return plan
     memory = {**plan.memory_by_use, HOST: {**host, "allocator": fragmentation}}
     return replace(plan, memory_by_use=memory, release_freed=False)

@@ -16,7 +16,7 @@ from shardwise.compat import Model
 from shardwise.errors import ShardwiseError, did_you_mean, some_of
 from shardwise.machine import devices, disks
 from shardwise.machine.capabilities import GPU, capabilities
-from shardwise.machine.cards import Card, cards_in
+from shardwise.machine.cards import NETWORK, NODE, Card, cards_in
 from shardwise.machine.devices import HOST, Hardware, Seat, device_name, identity_of, is_device_name, survey
 from shardwise.machine.group import Group
 from shardwise.model.spec import ModelSpec
@@ -48,7 +48,12 @@ class Site:
 
     @property
     def imagined(self) -> dict[str, int]:
-        return {f"{GPU}:{index}": card.usable_bytes for index, card in enumerate(self.cards)}
+        return {f"{GPU}:{index}": card.usable_bytes for index, card in enumerate(self.cards[: NODE * self.nodes])}
+
+    @property
+    def nodes(self) -> int:
+        """Counts the machines that the `cards` in use are in. A process has the cards of only one."""
+        return min(math.ceil(len(self.cards) / NODE), self.group.size) or 1
 
     @classmethod
     def of(cls, spec: ModelSpec, options: ModelOptions, group: Group, *, hardware: str | None = None) -> "Site":
@@ -75,10 +80,15 @@ class Site:
         """Where the options and the other machine do not go together."""
         if self.cards and hardware.compute == [HOST]:
             yield "This plan uses none of the cards, and its time is for a typical host."
-        for (device, room), card in zip(self.imagined.items(), self.cards, strict=True):
+        if self.cards[NODE:]:
+            each = math.ceil(len(self.imagined) / self.nodes)
+            names = (f"node {at} has {GPU}:{at * each}-{min(at * each + each, len(self.imagined)) - 1}" for at in range(self.nodes))
+            network = f"Start it with torchrun or Slurm. The time is for a network of {NETWORK} Gb/s." if self.nodes > 1 else "One process cannot use the other cards."
+            yield f"A machine holds {NODE} cards, so {', '.join(names)}. {network}"
+        for (device, room), card in zip(self.imagined.items(), self.cards, strict=False):
             if hardware.budgets.get(device, 0) > card.gibibytes * GIB:
                 yield f"The budget of {device} is more than that card has. It can give about {format_size(room)}."
-        used = (card for device, card in zip(self.imagined, self.cards, strict=True) if device in hardware.budgets)
+        used = (card for device, card in zip(self.imagined, self.cards, strict=False) if device in hardware.budgets)
         if self.options.dtype == "bfloat16" and not all(card.bfloat16 for card in used):
             yield "A card has no bfloat16 arithmetic, so it is timed as float32. --dtype float16 is fast on it."
 
@@ -99,8 +109,8 @@ class Site:
         own = [device for device in alone.compute if device != HOST]
         for device, *sizes in zip(own, *group.all_gather([budgets[device] for device in own]), strict=True):
             budgets |= {each: min(budgets[each], *sizes) for each in alone.counterparts(device)}
-        disk = self.options.disk_budget()
-        return Hardware(budgets, runtime, {}, group.local_size, alone.seat, group.launcher_bytes, disk)
+        disk, processes = self.options.disk_budget(), math.ceil(group.local_size / self.nodes)
+        return Hardware(budgets, runtime, {}, processes, alone.seat, group.launcher_bytes, disk)
 
 
 def _seat_in(group: Group, named: str | None) -> Seat:

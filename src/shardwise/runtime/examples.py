@@ -89,7 +89,7 @@ class Scores(NamedTuple):
     loss: Tensor
     """The negative log-likelihood of all targets, summed. Gradients flow from it alone."""
     tokens: Tensor
-    """[2, targets]: each one's log-probability, and 1 if it was the likeliest. In training it stays on the device."""
+    """[2, targets]: each one's log-probability, and 1 if it was the likeliest. It stays on the device."""
     owners: Tensor
     """[targets]: the example that each belongs to."""
     examples: int

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import torch
@@ -81,11 +82,13 @@ class Runner:
     ) -> Iterator[tuple[int, list[list[float]]]]:
         """Yields each example's index and its part of `Scores.tokens`. A score that is not finite raises an error."""
 
-        def work(group: list[int]) -> list[list[list[float]]]:
-            scores = self.score(batch := [examples[at] for at in group], None, criterion.of_pass(group))
-            if not scores.tokens.isfinite().all():
+        def work(group: list[int]) -> Iterator[list[list[float]]]:
+            return read(batch := [examples[at] for at in group], self.score(batch, None, criterion.of_pass(group)))
+
+        def read(batch: list[Example], scores: Scores) -> Iterator[list[list[float]]]:
+            if not (tokens := scores.tokens.cpu()).isfinite().all():
                 raise self.non_finite(batch)
-            return [each.tolist() for each in scores.tokens.split(scores.owners.bincount(None, len(batch)).tolist(), 1)]
+            yield from (each.tolist() for each in tokens.split(scores.owners.bincount(None, len(batch)).tolist(), 1))
 
         return self.each(examples, work, criterion)
 
@@ -95,13 +98,17 @@ class Runner:
         work: Callable[[list[int]], Iterable[Result]],
         criterion: Criterion = CROSS_ENTROPY,
     ) -> Iterator[tuple[int, Result]]:
-        """Gives `work` the indices of each pass, without gradients. Yields each index and result as its pass ends."""
+        """Gives `work` the indices of each pass, without gradients. Yields each index and result.
+
+        All the passes that may be in flight are queued before any of their results is asked for.
+        """
         left = dict.fromkeys(range(len(examples)))
 
         @torch.no_grad()
         def attempt(wanted: list[int]) -> Iterator[tuple[int, Result]]:
-            for group in self.passes([examples[index] for index in wanted], criterion):
-                yield from zip(indices := [wanted[at] for at in group], work(indices), strict=True)
+            groups = ([wanted[at] for at in group] for group in self.passes([examples[at] for at in wanted], criterion))
+            while wave := [zip(group, work(group), strict=True) for group in islice(groups, self.limit.in_flight)]:
+                yield from chain.from_iterable(wave)
 
         for index, result in self.retrying(lambda: attempt(list(left))):
             del left[index]

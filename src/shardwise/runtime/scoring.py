@@ -82,8 +82,7 @@ def score_examples(
         logits, routers = _forward(root, inputs)
         logits = logits.flatten(0, 1)[sent(places, logits.device)]
         loss, logprobs, greedy = logit_scores(logits, sent(labels, logits.device), token_loss)
-    tokens = torch.stack([logprobs.float(), greedy.float()])
-    scores = Scores(loss, tokens if torch.is_grad_enabled() else tokens.cpu(), owners, len(examples))
+    scores = Scores(loss, torch.stack([logprobs.float(), greedy.float()]), owners, len(examples))
     if not root.balances_experts:
         return scores
     balance = balancing_loss(root, routers, examples, positions).to(loss.device)

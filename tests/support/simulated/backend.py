@@ -123,6 +123,7 @@ def install():
     # Triton's interpreter is slow, so only the tests that ask for its kernels get them. The others take the fallbacks.
     interpreted = {"step_attention": False, "packed_products": False}
     TABLE["sim"] = replace(TABLE[GPU], collectives=None, **pinning, **sizes, **interpreted)
+    torch.Tensor.record_stream = streams.record_stream  # torch's takes only its own class of streams
     varlen.varlen_attn = operations.varlen_attn
     with mock.patch.object(_DeviceModule, "with_bfloat16", range(len(MEMORIES))):
         for index in range(len(MEMORIES)):  # now, so that no test counts these operations

@@ -10,6 +10,9 @@ from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
+from unittest import mock
+
+from shardwise.machine.rates import Rates
 
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}
 """Says which argument is the left matrix."""
@@ -76,6 +79,19 @@ def timing(speeds, launch):
         found.busy = {f"sim:{index}": time / found.seconds for index, time in sorted(CLOCK.busy.items())}
     finally:
         CLOCK.__init__(now=CLOCK.now, end=CLOCK.end)
+
+
+@contextmanager
+def planned_for(speeds):
+    """Has the planner take the devices to be this fast."""
+
+    def of(rates, resource, real=Rates.of):
+        if resource.device == "cpu" or resource.kind not in Speeds._fields:
+            return real(rates, resource)
+        return getattr(speeds[int(resource.device.partition(":")[2])], resource.kind)
+
+    with mock.patch.object(Rates, "of", of):
+        yield
 
 
 def work_of(name, inputs, results):

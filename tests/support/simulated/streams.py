@@ -79,6 +79,8 @@ class Stream:
         for history in reads:
             if history.writer is not self:
                 self._require(history.writer, history.written_at, "read before its last write")
+            if history.owner not in (None, self):
+                raise MissingWait(f"A buffer on sim:{self.index} may be reused by the stream that it was made on.")
             history.readers[self] = tick
         for history in writes:
             for stream, at in [(history.writer, history.written_at), *history.readers.items()]:
@@ -93,10 +95,16 @@ class Stream:
 class History:
     """Of one storage. The allocator may hand out memory that the stream's earlier work still uses."""
 
-    __slots__ = ("readers", "writer", "written_at")
+    __slots__ = ("owner", "readers", "writer", "written_at")
 
     def __init__(self, stream):
         self.writer, self.written_at, self.readers = stream, stream.clock[stream], {}
+        self.owner = None if stream in DEFAULTS or stream.capture else stream
+        """Another stream may read what a side stream allocated only once the allocator has been told."""
+
+
+def record_stream(tensor, _stream):
+    tensor.untyped_storage().history.owner = None
 
 
 class Event:

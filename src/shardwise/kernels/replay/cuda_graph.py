@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from shardwise.errors import first_line
 from shardwise.kernels.replay.cpu_graph import Replay, copying_to, is_repeatable, tensors_in
-from shardwise.machine.capabilities import is_out_of_memory
+from shardwise.machine.capabilities import is_out_of_memory, side_stream
 
 logger = logging.getLogger(__name__)
 
@@ -42,14 +42,16 @@ def _with_turns(take: _Turn | None, function: Callable[[Any], Result], argument:
         _turns.reset(token)
 
 
-class _HostWatch(TorchDispatchMode):
-    """Notes an operation that a graph cannot hold: one that reads a device's numbers, or copies to or from the host."""
-
-    operation: object = None
-
+class _Watch(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # guarding against the compiler would import it
+
+
+class _HostWatch(_Watch):
+    """Notes an operation that a graph cannot hold: one that reads a device's numbers, or copies to or from the host."""
+
+    operation: object = None
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs or {}))
@@ -63,30 +65,43 @@ class _HostWatch(TorchDispatchMode):
         return result
 
 
-class _Recording:
-    """A step's graphs, with the host's turns between them. Capturing computes nothing, so each is run as it ends."""
+class _Recording(_Watch):
+    """A step's graphs: one for each stretch on one device. Capturing computes nothing, so each is run as it ends."""
 
-    def __init__(self, module: Any, stream: Any, earlier: Any) -> None:
-        self._module, self._stream, self.graph = module, stream, earlier
-        self._steps, self.capturing = list[Replay](), ExitStack()
+    def __init__(self, latest: dict[torch.device, Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.latest, self._steps, self.capturing = dict(latest), list[Replay](), ExitStack()
+        self._device: torch.device | None = None
 
-    def begin(self) -> None:
-        graph = self._module.CUDAGraph()
-        self.capturing.enter_context(self._module.stream(self._stream))
-        graph.capture_begin(self.graph.pool() if self.graph else None, capture_error_mode="thread_local")
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        named = {kwargs.get("device"), *(each.device for each in tensors_in([*args, *kwargs.values()]))}
+        devices = [device for device in named if device and device.type != "cpu"]
+        if devices[1:]:
+            return self.turn(partial(operation, *args, **kwargs))
+        if devices and devices[0] != self._device and not operation.is_view:
+            self.end()
+            self._begin(devices[0])
+        return operation(*args, **kwargs)
+
+    def _begin(self, device: torch.device) -> None:
+        module, earlier = torch.get_device_module(device), self.latest.get(device)
+        self._device, self.latest[device] = device, (graph := module.CUDAGraph())
+        self.capturing.enter_context(module.stream(side_stream(device)))
+        graph.capture_begin(earlier and earlier.pool(), capture_error_mode="thread_local")
         self.capturing.callback(graph.capture_end)
-        self.graph = graph
 
     def end(self) -> None:
         self.capturing.close()
-        self.graph.replay()
-        self._steps.append(self.graph.replay)
+        if self._device:
+            self._steps.append(self.latest[self._device].replay)
+            self._steps[-1]()
+        self._device = None
 
     def turn(self, function: Callable[[], Any]) -> Any:
         self.end()
         result = function()
         self._steps.append(partial(copying_to, tensors_in(result), function))
-        self.begin()
         return result
 
     def __call__(self) -> None:
@@ -95,13 +110,11 @@ class _Recording:
 
 
 class CudaGraphs:
-    """Those of one model on one GPU. They share their memory, so a result holds until any of them runs again."""
+    """Those of one model. They share their memory on each GPU, so a result holds until any of them runs again."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self._module = device, torch.get_device_module(device)
-        self._stream = self._module.Stream(device)
-        self._latest: Any = None
-        """The last graph, which keeps their shared memory pool alive. A pool for each graph would stay reserved."""
+    def __init__(self) -> None:
+        self.latest: dict[torch.device, Any] = {}
+        """Each device's last graph keeps their shared pool alive. A pool for each graph would stay reserved."""
         self._usable: bool | None = None
         """Unknown until a step has been watched."""
 
@@ -132,16 +145,14 @@ class CudaGraphs:
 
     def release(self) -> None:
         """Give the pool back. No graph may be replayed after this."""
-        if self._latest is not None:
-            self._latest = None
-            self._module.empty_cache()
+        while self.latest:
+            torch.get_device_module(self.latest.popitem()[0]).empty_cache()
 
     def _capture(self, work: Callable[[Tensor], Tensor], fixed: Tensor) -> tuple[Tensor, Replay]:
-        self._module.empty_cache()  # A graph cannot use the allocator's cached blocks, nor free them once it has begun.
-        recording = _Recording(self._module, self._stream, self._latest)
-        with recording.capturing:
-            recording.begin()
+        # A graph cannot use the allocator's cached blocks, nor free them once it has begun.
+        torch.get_device_module(fixed.device).empty_cache()
+        with _Recording(self.latest) as recording, recording.capturing:
             result = _with_turns(recording.turn, work, fixed)
             recording.end()
-        self._latest = recording.graph
+        self.latest = recording.latest
         return result, recording

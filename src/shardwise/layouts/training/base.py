@@ -128,13 +128,15 @@ class Trainer:
     def _accumulate(self, examples: Sequence[Example], weight: float, criterion: Criterion) -> list[float]:
         groups = list(self._learner.passes(examples, criterion))
         count = max(self._group.all_gather(len(groups)))
-        logprobs, self.balance, found = [0.0] * len(examples), 0.0, []
+        logprobs, self.balance, found, in_flight = [0.0] * len(examples), 0.0, [], []
         for number, group in enumerate(groups + [[]] * (count - len(groups))):
             with self._accumulating(last=number == count - 1):
                 batch, scale = ([examples[index] for index in group], weight) if group else (IDLE, 0.0)
                 loss = criterion.of_pass(group) if group else None
                 scores = self._learner.score(batch, scale if self._sums_in_place else None, loss, criterion.share)
-                self._backward(scores.loss * scale * self._group.size)  # the ranks' gradients are averaged, not summed
+                in_flight.append(scores.loss * scale * self._group.size)  # the ranks' gradients are averaged
+                while in_flight and ((number + 1) % self._learner.limit.in_flight == 0 or number == count - 1):
+                    self._backward(in_flight.pop(0))
             if group:
                 self.balance += scores.balance
             found.append(scores._replace(loss=scores.loss.detach()))

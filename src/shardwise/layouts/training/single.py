@@ -4,9 +4,10 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shardwise.compat.patching import set_attributes
 from shardwise.errors import ShardwiseError
@@ -35,7 +36,11 @@ class SingleProcessTrainer(Trainer):
         self._checkpointing = plan.settings.checkpointing
         self._least_tokens = 1
         """During a step, a pass must hold its longest example."""
-        for parameter in self._parameters.values():
+        trained = (each.names for each in model.root.structure.weights if each.names[0] in self._parameters)
+        tied = ([*dict.fromkeys(map(model.root.model.get_parameter, names))] for names in trained)
+        self._copies = {copy: original for original, *copies in tied for copy in copies}
+        """A tied head on another device has a copy of the embedding, which takes no step of its own."""
+        for parameter in (*self._parameters.values(), *self._copies):
             parameter.grad = (
                 host_zeros(parameter.shape, parameter.dtype) if parameter.is_cpu else torch.zeros_like(parameter)
             )
@@ -51,11 +56,24 @@ class SingleProcessTrainer(Trainer):
         finally:
             self._least_tokens = 1
 
+    def _apply(self, learning_rate: float) -> float:
+        for copy, original in self._copies.items():
+            cast(Tensor, original.grad).add_(cast(Tensor, copy.grad).to(original.device))
+        norm = super()._apply(learning_rate)
+        for copy, original in self._copies.items():
+            copy.detach().copy_(original.detach())
+        return norm
+
+    def _discard_gradients(self) -> None:
+        super()._discard_gradients()
+        for copy in self._copies:
+            cast(Tensor, copy.grad).zero_()
+
     def _make_room(self) -> BatchLimit:
         """Halves the passes or, if they cannot shrink, recomputes the blocks. The step then begins again."""
         self._discard_gradients()
-        tokens = self._learner.limit.tokens
-        if tokens > self._least_tokens:
+        tokens, in_flight = self._learner.limit.tokens, self._learner.limit.in_flight
+        if tokens > self._least_tokens or in_flight > 1:
             tokens = max(tokens // 2, self._least_tokens)
         elif not self._checkpointing:
             checkpoint_blocks(self._root)
@@ -67,4 +85,4 @@ class SingleProcessTrainer(Trainer):
             )
         how = " with gradient checkpointing" if self._checkpointing else ""
         logger.warning("An accelerator ran out of memory. Trying again at %d tokens a pass%s.", tokens, how)
-        return replace(self._learner.limit, tokens=tokens)
+        return replace(self._learner.limit, tokens=tokens, in_flight=max(in_flight // 2, 1))

@@ -67,9 +67,10 @@ class Workload(ABC):
     def settles_for(self, plan: Plan) -> bool:
         return plan.fits
 
-    @abstractmethod
     def in_flight(self, limit: BatchLimit, stages: int) -> Iterator[BatchLimit]:
-        """Gives ways to keep this many devices busy with micro-batches, in place of a candidate's limit."""
+        """Gives ways to keep this many devices busy. More passes in flight leave them idle less, and take memory."""
+        most = min(8 * stages, _MOST_IN_FLIGHT // limit.tokens)
+        return (replace(limit, in_flight=count) for count in doublings(2, max(most, 2)))
 
     @abstractmethod
     def demand(self, passes: Passes, plan: Plan) -> Demand:
@@ -142,12 +143,6 @@ class Workload(ABC):
             inputs, targets = (min(share * self.length / length, 1) for share in self.length_shares)
             jobs.append((f"--max-length {length}", replace(self, length=length, length_shares=(inputs, targets))))
         return jobs
-
-
-def waves(limit: BatchLimit, tokens: float, stages: int) -> Iterator[BatchLimit]:
-    """Gives the limit with some of the passes over these tokens in flight. More of them leave the devices idle less."""
-    most = min(math.ceil(min(tokens, _MOST_IN_FLIGHT) / limit.tokens), 8 * stages)
-    return (replace(limit, in_flight=count) for count in [*halvings(most, 2)[::-1], most] if count > 1)
 
 
 def in_waves(one_pass: Stage, count: int, plan: Plan) -> Stage:

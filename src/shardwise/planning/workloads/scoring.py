@@ -40,9 +40,6 @@ class Scoring(Workload):
         for widen, limit in product(widening_choices(facts), limits):
             yield _ScoringCosts(facts, footprint, RunSettings(limit, widen=widen), self.length)
 
-    def in_flight(self, limit: BatchLimit, stages: int) -> Iterator[BatchLimit]:
-        return waves(limit, self.tokens / self.processes, stages)
-
     def demand(self, passes: Passes, plan: Plan) -> Demand:
         tokens = self.tokens * self.fill
         return Demand((self._scoring(passes, plan, tokens / self.processes),), tokens)
@@ -52,6 +49,8 @@ class Scoring(Workload):
 
 
 class _ScoringCosts(Costs):
+    waiting_states = 2
+
     def _logits(self) -> int:
         return self._loss_logits(whole_copies=4)
 

@@ -17,7 +17,7 @@ from shardwise.planning.demand import Demand, Stage, total
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.passes import Passes
 from shardwise.planning.plan import DISK, FSDP_OFFLOADED, SINGLE, Places, Plan, RunSettings, Sharding
-from shardwise.planning.workloads.base import AS_FAST, MOST_TOKENS, Alternative, Workload, doublings, in_waves, waves
+from shardwise.planning.workloads.base import AS_FAST, MOST_TOKENS, Alternative, Workload, doublings, in_waves
 from shardwise.planning.workloads.training_costs import MOMENTS, TrainingCosts
 from shardwise.runtime.runner import BatchLimit
 
@@ -103,9 +103,6 @@ class Training(Workload):
         if self.micro_batch_tokens:
             sizes = [max(min(self.micro_batch_tokens, self.tokens), least)]
         return [self._pass_limit(facts, tokens, self.tile_tokens) for tokens in sizes]
-
-    def in_flight(self, limit: BatchLimit, stages: int) -> Iterator[BatchLimit]:
-        return waves(limit, self.tokens, stages)
 
     @property
     def nominal(self) -> Workload:

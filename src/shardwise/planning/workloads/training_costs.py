@@ -46,6 +46,7 @@ def on_whole_pages(size: int) -> int:
 class TrainingCosts(Costs):
     step_tokens: int
     optimizer: str
+    waiting_states = 5
 
     def sharded(self, unit: Unit) -> Counter[str]:
         if not (stage := self.settings.sharding.stage):
@@ -103,10 +104,6 @@ class TrainingCosts(Costs):
             kept = self._block_input() if self.settings.checkpointing else self._saved(unit)
             uses["activations"] = kept * len(unit.modules) * self.settings.limit.in_flight
         return uses
-
-    @property
-    def _waiting_passes(self) -> int:
-        return self.settings.limit.in_flight - 1
 
     def _block_input(self) -> int:
         return self._structure.width * FLOAT * self._tokens

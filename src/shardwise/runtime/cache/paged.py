@@ -81,15 +81,14 @@ def common_length(one: Indices, other: Indices) -> int:
 
 
 class PagedCache:
-    steps: StaticSteps | None = None
-    """A later call can replay this recorded step, which reads this cache."""
-
     def __init__(self, layers: CacheLayers, shape: CacheShape) -> None:
         self.layers, self.shape = layers, shape
         *self.pools, self.states = self._new_pools()
         self.live: dict[Row, None] = {}
         self.kept: dict[Row, None] = {}
         """The prefix that was least recently used comes first."""
+        self.steps: dict[int, StaticSteps] = {}
+        """A later call can replay each micro-batch's recorded step, which reads this cache."""
 
     def _new_pools(self) -> list[SlotPool]:
         spilled = {tensor_name(layer): folder for layer, folder in self.shape.spilled.items()}
@@ -228,14 +227,14 @@ class PagedCache:
     def resize(self, shape: CacheShape) -> None:
         """Keeps the latest prefixes that fit. Only one layer is held twice at a time. No row may be running."""
         if shape.rows < self.shape.rows:  # The new plan has no room for a step of so many rows.
-            self.steps = None
+            self.steps = {}
         if shape == self.shape:
             return
         pools, self.shape = [*self.pools, self.states], shape
         for at, (old, new) in enumerate(zip(pools, self._new_pools(), strict=True)):
             if (old.capacity, old.spilled) != (new.capacity, new.spilled):
                 self._make_room(old, old.capacity - new.capacity)
-                self.steps, pools[at], numbers = None, new, old.move_to(new)
+                self.steps, pools[at], numbers = {}, new, old.move_to(new)
                 for row in self.kept:
                     held = [*row.slots, row.state]
                     held[at] = numbers[held[at]]

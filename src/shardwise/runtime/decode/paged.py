@@ -17,7 +17,7 @@ from shardwise.runtime.cache.layers import CacheLayers, StateView
 from shardwise.runtime.cache.paged import PagedCache, common_length
 from shardwise.runtime.cache.steps import Histories, StaticSteps, StepInputs, plain_step
 from shardwise.runtime.decode.decoding import Decoding, Node, Prompt, Row
-from shardwise.runtime.decode.reading import Piece, long_reading, packed_reading, padded_reading
+from shardwise.runtime.decode.reading import Piece, long_reading, micro_batches, packed_reading, padded_reading
 from shardwise.runtime.layers.kv_cache import PoolView
 from shardwise.runtime.layers.lazy_weight import drafting
 from shardwise.runtime.layers.slot_pool import RESERVED
@@ -41,7 +41,6 @@ class PagedDecoding(Decoding):
         self._layers = self._cache.layers
         self._replays = self._fast.replay and context.recorder is not None and not context.hooks
         self._replays &= context.input_device.type == "cpu" or not self._shape.spilled  # A graph cannot ask the host.
-        self._cache.steps = self._cache.steps or StaticSteps(context.new_step(), stateful=self._layers.recurrent)
         if self._replays and context.input_device.type == "cpu":  # Spare tiles are cheap, and serve longer calls too.
             self._longest = max(self._longest, int(min(self._root.structure.context or 0, self._switch)))
         self._draft_steps = StaticSteps(context.new_step())
@@ -93,7 +92,10 @@ class PagedDecoding(Decoding):
         if is_step and all(row.unread == row.prompt.rows == 1 < row.prompt.new_tokens for row, _, _ in pieces):
             logits = self._advance([each.row for each in pieces])[:, None].clone()
         else:
-            logits = self._prefill(pieces)
+            found = {}
+            for part in micro_batches(pieces, self._part_tokens, cut=self._fast.trees):
+                found |= zip((each.row for each in part), self._prefill(part), strict=True)
+            logits = torch.stack([*found.values()])
         check_mapped_files()
         # Attention multiplies masked values by 0, so a NaN also spoils the keys of the tokens before it in its pass.
         for (row, _, stop), is_sound in zip(pieces, logits[:, -1].sum(1).isfinite().tolist(), strict=True):
@@ -162,7 +164,7 @@ class PagedDecoding(Decoding):
     def _prefill(self, pieces: Sequence[Piece]) -> Tensor:
         """Returns [pieces, tokens, vocabulary], for each piece's last token or for all of the only piece's."""
         cache, rows, first = self._cache, [each.row for each in pieces], pieces[0]
-        cache.extend(rows, [each.size for each in pieces])
+        cache.extend(rows, [each.stop - each.row.length for each in pieces])
         count = first.size if first.row.prompt.all_logits else 1
         kept: int | Tensor = count
         if first.start and first.stop > self._shape.seen:
@@ -210,16 +212,18 @@ class PagedDecoding(Decoding):
         return self._advance(rows)
 
     def _advance(self, rows: Sequence[Row]) -> Tensor:
-        """Reads each row's next token, in one pass for each kind of row."""
+        """Reads each row's next token, in one pass for each kind of row in each micro-batch."""
         outgrown = [row for row in rows if self._rereads and row.length == self._switch]
-        found, kinds = self._read_again(outgrown), dict[object, list[Row]]()
-        for row in rows:
+        found, kinds = self._read_again(outgrown), dict[tuple[int, object], list[Row]]()
+        for at, row in enumerate(rows):
             if row not in found:
-                kinds.setdefault(self._kind(row, row.length + 1), []).append(row)
-        for group in kinds.values():
+                kinds.setdefault((at // self._part_rows, self._kind(row, row.length + 1)), []).append(row)
+        for (part, _), group in kinds.items():
+            if part not in self._cache.steps:
+                self._cache.steps[part] = StaticSteps(self._context.new_step(), stateful=self._layers.recurrent)
             self._cache.extend(group, [1] * len(group))
             tokens = [row.tokens[row.length] for row in group]
-            logits = self._step(group, tokens, [row.slots for row in group], self._cache.steps)
+            logits = self._step(group, tokens, [row.slots for row in group], self._cache.steps[part])
             for row in group:
                 row.length += 1
             if len(group) == len(rows):

@@ -1,6 +1,7 @@
 """Turns parts of prompts into the inputs of one pass: packed in one row, or padded where a model cannot pack."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -27,6 +28,17 @@ class Piece(NamedTuple):
 
     def of(self, whole: Indices) -> Indices:
         return whole[self.start : self.stop]
+
+
+def micro_batches(pieces: Sequence[Piece], size: int, *, cut: bool) -> Iterable[list[Piece]]:
+    """Divides a pass into parts of about this many tokens. With `cut`, a piece may go on in the next part."""
+    parts, before = defaultdict[int, list[Piece]](list), 0
+    for row, start, stop in pieces:
+        ends = range(start + size - before % size, stop, size) if cut and not row.prompt.all_logits else ()
+        for first, last in pairwise([start, *ends, stop]):
+            parts[(before + first - start) // size].append(Piece(row, first, last))
+        before += len(row.source) or stop - start
+    return parts.values()
 
 
 class Reading(NamedTuple):

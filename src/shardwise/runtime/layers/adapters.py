@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from shardwise.kernels.library import launch, takes
 from shardwise.kernels.linear import linear
 from shardwise.kernels.matrix import PLAIN_DTYPES
+from shardwise.machine.capabilities import sent
 from shardwise.machine.process import setting
 from shardwise.model.lora.mixing import LoraStack
 from shardwise.weights.derived import lora_update
@@ -45,7 +46,7 @@ def _add_updates(stack: LoraStack, _layer: nn.Module, inputs: tuple[Tensor, ...]
         launch("lora_rows", *tensors, *sizes, torch.get_num_threads())
         return y
     # Two products serve all adapters, because each token's scale is zero at the ranks of the others.
-    scales = torch.where(numbers.to(x.device)[:, None, None] == stack.owners, stack.scales, 0)
+    scales = torch.where(sent(numbers, x.device)[:, None, None] == stack.owners, stack.scales, 0)
     runs = x.reshape(len(numbers), -1, x.shape[-1])
     update = lora_update(runs, lambda x: linear(x, down).mul_(scales), partial(linear, weight=up.T))
     return y.add_(update.view(y.shape))

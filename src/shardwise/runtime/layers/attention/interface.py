@@ -52,7 +52,7 @@ class Mask:
         """[rows, 1, queries, keys], true where a query attends to a key. None if no explicit mask is needed."""
         if device not in self._dense:
             mask = next(iter(self._dense.values())) if self._dense else compat.boolean_mask(self._arguments)
-            self._dense[device] = None if mask is None else mask.to(device)
+            self._dense[device] = None if mask is None else sent(mask, device)
         return self._dense[device]
 
     @property
@@ -60,12 +60,12 @@ class Mask:
         """Says whether each token sees just itself and all those before it."""
         return compat.is_plain_causal(self._arguments["mask_function"])
 
-    def between(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """Says which of these positions attend to which. They broadcast, and the result is on the queries' device."""
+    def between(self, queries: Tensor, keys: Tensor, device: torch.device) -> Tensor:
+        """Says which of these positions attend to which. They broadcast, and the result is on this device."""
         home = self._arguments["device"]
         zero = torch.zeros(1, 1, dtype=torch.long, device=home)
         allowed: Tensor = self._arguments["mask_function"](zero, zero, sent(queries, home), sent(keys, home))
-        return allowed.to(queries.device)
+        return sent(allowed, device)
 
     def varlen(self, packed_batch: PackedBatch, device: torch.device) -> Varlen | None:
         """None unless each span is the end of one sequence, under a plain causal mask."""
@@ -90,8 +90,7 @@ class Mask:
 
         def rows(tokens: slice) -> Tensor:
             """The model's mask applies to positions within a sequence, not within the packed row."""
-            queries, keys = sent(span.positions[tokens], device), span.key_positions[: earlier + tokens.stop]
-            return self.between(queries[:, None], keys[None])
+            return self.between(span.positions[tokens, None], span.key_positions[None, : earlier + tokens.stop], device)
 
         if span.sees is not None:
             return sent(span.sees, device) & (self.is_plain or rows(slice(len(span.positions))))
@@ -137,7 +136,7 @@ def attend(
         if compat.is_latent_attention(module):
             return latent_step(module, query[:, :, 0], key.shape[3] + value.shape[3], step)[:, None], None
         return step(query[:, :, 0], value.shape[3])[:, None], None
-    key, value = key.to(query.device), value.to(query.device)
+    key, value = sent(key, query.device), sent(value, query.device)
     if query.dtype != value.dtype:  # under autocast, rotary embeddings promote queries and keys to float32
         query, key = query.to(value.dtype), key.to(value.dtype)
     if packed_batch is not None:
@@ -163,9 +162,9 @@ def _step(layer: PagedLayer, mask: Mask | None, settings: AttentionSettings, que
     there = query.to(layer.stored.device)
     made, kind = layer.view.attentions, (mask, there.device)
     if kind not in made or made[kind][0] is not bias:
-        lookup = layer.view.slots.on(there.device)
-        assert isinstance(lookup, SlotLookup)
-        sees = None if mask is None or mask.is_plain else mask.between(*lookup.positions)[:, None]
+        assert isinstance(slots := layer.view.slots, SlotLookup)
+        lookup = slots.on(there.device)
+        sees = None if mask is None or mask.is_plain else mask.between(*slots.positions, there.device)[:, None]
         made[kind] = bias, StepAttention(lookup, additive(sees, None if bias is None else _tiled(bias, lookup), there))
     out = made[kind][1](there, layer.stored, value_size, settings.scale, settings.softcap, settings.sinks)
     layer.view.pool.drop_pages(layer.name)
@@ -179,14 +178,14 @@ def _parts(
     assert mask is not None and isinstance(layer.view.slots, Prefill)
     runs, bias, device = layer.view.slots.runs, settings.bias, query.device
     end = runs[-1][0] + len(runs[-1][1])
-    queries = torch.arange(first := end - query.shape[2], end, device=device)[:, None]
+    queries = torch.arange(first := end - query.shape[2], end)[:, None]
     for start, slots in runs:
         stop, found = start + len(slots), layer.read(slots[None], query.new_empty(0, 0, 0, value.shape[3]))
         keys, values = module.expand_kv(*found) if compat.is_latent_attention(module) else found
         if mask.is_plain and bias is None and (stop < end or start == first):
             yield keys, values, settings._replace(causal=stop == end)
         else:
-            sees = mask.between(queries, torch.arange(start, stop, device=device)[None])
+            sees = mask.between(queries, torch.arange(start, stop)[None], device)
             yield keys, values, settings._replace(sees=sees, bias=None if bias is None else bias[..., start:stop])
 
 
