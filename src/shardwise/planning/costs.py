@@ -19,6 +19,7 @@ from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import Places, Plan, RunSettings
 from shardwise.runtime.layers.loss import chunk_tokens
 from shardwise.runtime.layers.packing import LONG_SPAN
+from shardwise.runtime.limits import BatchLimit
 from shardwise.sizes import MIB
 from shardwise.weights.packed import DEVICE_TILE_NUMBERS
 
@@ -43,6 +44,9 @@ class Costs(ABC):
 
     def with_structure(self, structure: Structure) -> Self:
         return self if structure is self._structure else replace(self, facts=replace(self.facts, structure=structure))
+
+    def with_limit(self, limit: BatchLimit) -> Self:
+        return replace(self, settings=replace(self.settings, limit=limit))
 
     def matrices(self, unit: Unit, device: str, *, resident: bool = True) -> int:
         """The bytes of a unit that could be streamed, if they are stored on this device."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from shardwise.machine.devices import HOST, Hardware
 from shardwise.machine.rates import TYPICAL, Rates, Resource
@@ -51,7 +52,7 @@ def make_plan(
         return replace(min(plans, key=_excess), rejected=tuple(_reasons(None, plans)))
     chosen, limit = candidates[plans.index(best)], best.settings.limit
     spreads = bool(hardware.speeds) and (workload.trains or best.cost > QUICK)
-    plans += _spread(chosen, candidates, workload, hardware, fixed) if spreads else ()
+    plans += _spread(chosen, candidates, workload, hardware, fixed, rates) if spreads else ()
     is_roomy = best.strategy == "resident" and not (best.settings.checkpointing or best.spills or spreads)
     if is_roomy or sum(plan.fits for plan in plans) == 1:
         rates = TYPICAL
@@ -66,7 +67,7 @@ def make_plan(
         reasons += () if whole.fits else (f"resident: needs {shortfall(whole)}.",)
     if current is not None and any(best.places[name] != spot for name, spot in current.items()):
         unmoved = [plan_of(costs, hardware, current) for costs in candidates]
-        unmoved += _spread(chosen, candidates, workload, hardware, current) if spreads else ()
+        unmoved += _spread(chosen, candidates, workload, hardware, current, rates) if spreads else ()
         kept = _fastest([ranked(plan, rates if spreads else TYPICAL) for plan in unmoved], workload.tolerance(facts))
         reading = facts.structure.parameters * facts.dtype.itemsize / TYPICAL.of(Resource("weight files"))
         if kept and ranked(kept, rates).cost <= best.cost * _WORTH_MOVING + (reading if hardware.speeds else 0):
@@ -75,33 +76,39 @@ def make_plan(
     return _with_allocator(replace(best, rejected=reasons), hardware, chosen)
 
 
-def _spread(best: Costs, ways: list[Costs], work: Workload, hardware: Hardware, fixed: Places | None) -> Iterator[Plan]:
-    """Tries the `best` way on the fastest device, the fastest two and so on, and its batch with passes in flight."""
-    speeds, widen, prompts = [*hardware.speeds.items()], best.settings.widen, best.settings.limit.prompts
+def _spread(
+    best: Costs, ways: list[Costs], work: Workload, hardware: Hardware, fixed: Places | None, rates: Rates
+) -> Iterator[Plan]:
+    """Tries the `best` way on the fastest device, the fastest two and so on, and then all `ways` with passes in flight."""
+    facts, speeds, widen = best.facts, [*hardware.speeds.items()], best.settings.widen
     # A trainer that shards or offloads has room for one pass only.
     ways = [way for way in ways if way.settings == RunSettings(way.settings.limit, way.settings.checkpointing, widen)]
     for count in [len({place.computes for place in fixed.values()})] if fixed else range(1, len(speeds) + 1):
         some = replace(hardware, speeds=dict(speeds[:count]))
         yield plan_of(best, some, fixed)
-        for way in (way for way in ways if count > 1 and way.settings.limit.prompts == prompts):
-            for limit in work.in_flight(way.settings.limit, count):
-                plan = plan_of(replace(way, settings=replace(way.settings, limit=limit)), some, fixed)
-                if not (plan.fits and overlaps(best.facts, plan.places)) or plan.spills:
-                    break
-                yield plan
+        varied = [way.with_limit(limit) for way in ways for limit in work.in_flight(way.settings.limit, count)]
+        if varied and overlaps(facts, ideal := fixed or place(varied[0], some)):
+            for way in sorted(varied, key=partial(_sketched, work, Passes(facts, ideal, widen), rates)):
+                if (plan := plan_of(way, some, fixed)).fits and overlaps(facts, plan.places):
+                    yield plan
+                    if ideal.items() <= plan.places.items():  # The others are slower even where memory is no limit.
+                        break
+
+
+def _sketched(work: Workload, passes: Passes, rates: Rates, costs: Costs) -> float:
+    """Times a way to run a job without working out its memory."""
+    return work.nominal.demand(passes, Plan(0, passes.places, costs.settings, {}, {})).seconds(rates)
 
 
 def plan_for_places(
     facts: ModelFacts, footprint: Footprint, hardware: Hardware, work: Workload, places: Places
 ) -> Plan:
     """The fastest plan with these places, whether it fits or not. It takes a fraction of the time of `make_plan`."""
-    candidates, nominal = list(work.candidates(facts, footprint)), work.nominal
     passes = {widen: Passes(facts, places, widen) for widen in (False, True)}
-    sketches = (Plan(0, places, costs.settings, {}, {}) for costs in candidates)  # Their memory is not needed.
-    seconds = [nominal.demand(passes[plan.settings.widen], plan).seconds(TYPICAL) for plan in sketches]
-    enough = min(seconds) * work.tolerance(facts)
-    best = next(costs for costs, time in zip(candidates, seconds, strict=True) if time <= enough)
-    return _with_allocator(replace(plan_of(best, hardware, places), cost=min(seconds)), hardware, best)
+    ways = [(each, _sketched(work, passes[each.settings.widen], TYPICAL, each)) for each in work.candidates(facts, footprint)]
+    least = min(time for _, time in ways)
+    best = next(costs for costs, time in ways if time <= least * work.tolerance(facts))
+    return _with_allocator(replace(plan_of(best, hardware, places), cost=least), hardware, best)
 
 
 def _fastest(plans: list[Plan], tolerance: float = AS_FAST) -> Plan | None:

@@ -30,5 +30,4 @@ def spilling_least(costs: Costs, hardware: Hardware, places: Places) -> Costs:
             else:
                 room[HOST] -= of_all
                 spilled |= {} if device == HOST else {cache.layer: None}
-    limit = replace(limit, cache=limit.cache._replace(spilled=spilled))
-    return replace(costs, settings=replace(costs.settings, limit=limit))
+    return costs.with_limit(replace(limit, cache=limit.cache._replace(spilled=spilled)))
