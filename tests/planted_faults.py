@@ -95,7 +95,7 @@ FAULTS = {
     "no wait on the host": ("layouts/prefetch.py", "buffer.filled.synchronize()", "pass", PREFETCH),
     "graph never run": (
         "kernels/replay/cuda_graph.py",
-        "self.graph.replay()",
+        "steps[-1]()",
         "pass",
         "kernels/replay/test_simulated_graphs.py",
     ),

@@ -105,7 +105,7 @@ class Model:
 
     def routing(self):
         """Describes what the cache of streamed experts has done since this was last called."""
-        if not (cache := self._model._session.model.expert_caches.get("cpu")):
+        if not (cache := self._model._session.model.expert_cache):
             return ""
         counts, cache.counts = cache.counts, Counter()
         kept, right = counts["kept"] / max(counts["used"], 1), counts["right"] / max(counts["guessed"], 1)

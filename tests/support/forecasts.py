@@ -22,7 +22,7 @@ def held_to_forecast(*, traced=False):
     with mock.patch.object(Planner, "plan", plan), memory.limited({}) as peaks:
         yield results
     assert all(each.fits for each in plans)
-    for device, peak in peaks().items():  # simulated devices do not fragment
+    for device, peak in peaks().items():  # Outside `memory.caching`, nothing fragments.
         uses = [each.memory_by_use[device] for each in plans]
         results[device] = peak, max(sum(each.values()) - each.get("allocator", 0) for each in uses)
         assert peak <= results[device][1], f"{device} held {peak} bytes, and the forecast was {uses}"

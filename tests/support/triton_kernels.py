@@ -71,7 +71,7 @@ def _called(interpreter, function, args, kwargs):
     return function.rewrite()(*args, **kwargs)
 
 
-def _launch(kernel, run, *args, grid, warmup):
+def _launch(kernel, run, *args, grid, warmup, **compilers_options):
     """Takes its turn on a stream as an operation does. The first tensor is written, and the others may be read."""
     tensors = [each for each in tree_leaves(args) if isinstance(each, torch.Tensor)]
     (device,) = {each.device for each in tensors}

@@ -80,6 +80,7 @@ class PlannedModel(LoadedModel):
 
         self.planner.begin_call()
         self._choose(work, held)
+        self.enforce(self.plan)  # A budget that is lowered later would leave no room to move the weights.
         return Runner(self.root, self.context, lay_out(), make_room=make_room)
 
     def _choose(self, work: Workload, held: Counter[str]) -> None:
@@ -89,7 +90,6 @@ class PlannedModel(LoadedModel):
         if plan.unused:
             self._warn_once("%s", plan.unused)
         self.plan = plan
-        self.enforce(plan)
         hold(current_device(plan.first_device))  # or pinned memory would put a context on the first GPU
 
 

@@ -15,8 +15,7 @@ from torch import Tensor
 
 from shardwise.kernels.library import KernelCall, in_turn, takes
 from shardwise.kernels.replay import cpu_graph
-from shardwise.kernels.replay.cpu_graph import Operation, Replay, aten
-from shardwise.kernels.replay.step import Work
+from shardwise.kernels.replay.cpu_graph import Replay, Step, Work, aten
 
 _COPY, _NEGATE, _ADD, _SUBTRACT, _MULTIPLY = range(5)  # as in elementwise.c
 _CODES = {
@@ -36,24 +35,24 @@ def record(work: Work, fixed: Tensor) -> tuple[Tensor, Replay | None]:
     return cpu_graph.record(work, fixed, _lowered)
 
 
-def _lowered(steps: Sequence[Replay]) -> Iterator[Replay]:
+def _lowered(steps: Sequence[Step]) -> Iterator[Replay]:
     parts: list[Any] = []
     for step in steps:
-        parts.extend(_as_kernels(step) or (step,))
+        parts.extend((step.call and _as_kernels(*step.call)) or (step.run,))
     for are_kernels, run in groupby(parts, lambda step: isinstance(step, KernelCall)):
         calls = list(run)
         yield from [in_turn(calls)] if are_kernels else calls
 
 
-def _as_kernels(step: Replay) -> list[KernelCall] | None:
-    if not isinstance(step, Operation) or not _is_small(y := step.result):
+def _as_kernels(operation: Any, args: Sequence[Any], kwargs: dict[str, Any], y: Tensor) -> list[KernelCall] | None:
+    if not _is_small(y):
         return None
-    if step.operation is aten.cat.default:
-        return _joined(y, *step.args, **step.kwargs)
-    if step.operation not in _CODES or step.kwargs.get("alpha", 1) != 1:
+    if operation is aten.cat.default:
+        return _joined(y, *args, **kwargs)
+    if operation not in _CODES or kwargs.get("alpha", 1) != 1:
         return None
-    inputs = [torch.tensor(each, dtype=y.dtype) if type(each) in (int, float) else each for each in step.args]
-    return [_elementwise(_CODES[step.operation], y, inputs[0], inputs[-1])] if all(map(_is_small, inputs)) else None
+    inputs = [torch.tensor(each, dtype=y.dtype) if type(each) in (int, float) else each for each in args]
+    return [_elementwise(_CODES[operation], y, inputs[0], inputs[-1])] if all(map(_is_small, inputs)) else None
 
 
 def _joined(y: Tensor, parts: Sequence[Tensor], dim: int = 0) -> list[KernelCall] | None:

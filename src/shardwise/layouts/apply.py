@@ -20,7 +20,7 @@ from shardwise.machine.devices import HOST, check_links
 from shardwise.machine.process import cap_allocator
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Unit, Weight
-from shardwise.planning.passes import gets_graphs
+from shardwise.planning.passes import graphs_in_a_step
 from shardwise.planning.placement import cache_bytes
 from shardwise.planning.plan import Place, Plan
 from shardwise.planning.planner import Planner
@@ -47,10 +47,10 @@ class LoadedModel:
         """Arithmetic runs in this dtype."""
         self.context = DeviceContext()
         self.places: dict[str, Place] = {}
-        self.expert_caches: dict[str, ExpertCache] = {}
+        self.expert_cache: ExpertCache | None = None
         self._widened = self._release_freed = False
-        self._connected = False
-        """It stays False if a move of the weights was interrupted."""
+        self._host_rows: int | None = None
+        """The layers are connected for this setting. It stays None if a move of the weights was interrupted."""
         self.has_drafts = False
         self._hooks = ExitStack()
         self._graphs: CudaGraphs | None = None
@@ -77,11 +77,15 @@ class LoadedModel:
         if drafts and not self.has_drafts:
             self.context.cache = None
         self.has_drafts = drafts
+        for unit in structure.blocks:  # One kind of memory must shrink before another grows.
+            if self.places.get(unit.name) == plan.places[unit.name]:
+                stream.divide_experts(model, unit, plan.places[unit.name], grow=False)
         self._move(plan, offload)
-        for device, size in cache_bytes(structure, plan.places).items():
-            if cache := self.expert_caches.get(device):
-                cache.resize(size)
+        if self.expert_cache:
+            self.expert_cache.resize(cache_bytes(structure, plan.places)[HOST])
         self.context.fit_cache(limit.cache)
+        for unit in structure.blocks:
+            stream.divide_experts(model, unit, plan.places[unit.name])
         if drafts:
             stream.make_drafts(model, structure, self.places)
         self._uses = plan.memory_by_use
@@ -117,9 +121,9 @@ class LoadedModel:
             release_memory()  # the last plan let malloc keep freed pages
         self._release_freed = plan.release_freed
         self.places |= {name: plan.places[name] for name, place in self.places.items() if place == plan.places[name]}
-        if not moving and self._connected:
+        if not moving and self._host_rows == plan.host_rows:
             return
-        self._connected = False
+        self._host_rows = None
         devices = {name: torch.device(place.computes) for name, place in plan.places.items()}
         check_links(sorted({place.computes for place in plan.places.values()}))
         for device in dict.fromkeys(map(str, devices.values())):
@@ -133,22 +137,23 @@ class LoadedModel:
                 else:
                     source = self.spec.sources[weight.names[0]]
                     stream.assign(model, weight, stream.fetch(model, weight, source, place.of(weight), widen=widen))
+            stream.divide_experts(model, unit, place)
             self.places[unit.name] = place
-        self.expert_caches = stream.connect_experts(model, self.root.structure, plan.places)
-        stream.overlap(model, self.root.structure, plan.places)
+        self.expert_cache = stream.connect_experts(model, self.root.structure, plan.places)
+        stream.overlap(model, self.root.structure, plan.places, plan.host_rows)
         self.settle(devices)
-        self.context.recorder = self._recorder(set(plan.places.values()), widen)
+        self.context.recorder = self._recorder(plan)
         self._hooks.close()
         self._hooks = _follow_blocks(self.root, devices, self.context.input_device)
-        self._connected = True
+        self._host_rows = plan.host_rows
         tune_allocator(release_freed=plan.release_freed)
 
     def release(self, units: Sequence[Unit] | None = None) -> None:
         """Frees the weights of these units, or of all, without waiting for the garbage collector."""
         self.context.drop_recordings()
         self.context.cache, self._uses = None, {}
-        for cache in self.expert_caches.values():
-            cache.resize(0)
+        if self.expert_cache:
+            self.expert_cache.resize(0)
         for unit in self.root.structure.units if units is None else units:
             self.places.pop(unit.name, None)
             for weight in unit.weights:
@@ -165,12 +170,12 @@ class LoadedModel:
             model.get_submodule(owner)._buffers[attribute] = settled
         self.context.input_device = devices[next(unit.name for unit in self.root.structure.units if not unit.loose)]
 
-    def _recorder(self, places: set[Place], widen: bool) -> Recorder | None:
-        if all(place.computes == HOST for place in places):
+    def _recorder(self, plan: Plan) -> Recorder | None:
+        if all(place.computes == HOST for place in plan.places.values()):
             return lowering.record
-        if not gets_graphs(self.root.structure, places, widen):
+        if not graphs_in_a_step(self.root.structure, plan.places, plan.settings.widen, plan.host_rows):
             return None
-        device = torch.device(places.pop().computes)
+        device = torch.device(plan.first_device)
         self._graphs = self._graphs if self._graphs and self._graphs.device == device else CudaGraphs(device)
         return self._graphs.record
 

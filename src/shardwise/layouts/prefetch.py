@@ -5,7 +5,6 @@ Streamed weights are page-locked where they lie on the host, so that the acceler
 
 import logging
 import weakref
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -22,38 +21,34 @@ logger = logging.getLogger(__name__)
 
 _MOST_LOCKED = psutil.virtual_memory().total // 2  # The system can neither swap nor compact what is locked.
 _readers: dict[int, set[Any]] = {}
-_locked_bytes = Counter[str]()
+"""Has the address of each locked storage, with the streams that have copied from it."""
+_locked_bytes = 0
 
 
 @contextmanager
 def page_locked(tensor: Tensor, device: str) -> Iterator[None]:
     """Locks a tensor's whole storage. It is unlocked once the streams that copied from it have finished."""
+    global _locked_bytes
     storage = tensor.untyped_storage()
     with capabilities(device).page_locked(torch.empty(0, dtype=torch.uint8).set_(storage)):
         _readers[storage.data_ptr()] = set()
-        _locked_bytes[device] += storage.nbytes()
+        _locked_bytes += storage.nbytes()
         try:
             yield
         finally:
-            _locked_bytes[device] -= storage.nbytes()
+            _locked_bytes -= storage.nbytes()
             for stream in _readers.pop(storage.data_ptr()):
                 stream.synchronize()
 
 
-def _readers_of(tensor: Tensor) -> set[Any] | None:
-    """The streams that have copied from this tensor's storage, or None if it is not locked."""
-    return _readers.get(tensor.untyped_storage().data_ptr())
-
-
 def lock_pages(source: TensorSource, device: str) -> None:
     """Locks a source's host memory until the source is collected. What cannot be locked is staged when it is copied."""
-    for each in source.walk():
-        if isinstance(each, MemoryTensor) and each.tensor.is_cpu and each.nbytes and _readers_of(each.tensor) is None:
-            if _locked_bytes.total() + each.nbytes > _MOST_LOCKED:
-                return
+    for each in source.walk() if capabilities(device).streams else ():
+        if isinstance(each, MemoryTensor) and each.tensor.is_cpu and 0 < each.nbytes <= _MOST_LOCKED - _locked_bytes:
             lock = ExitStack()
             try:
-                lock.enter_context(page_locked(each.tensor, device))
+                if each.tensor.untyped_storage().data_ptr() not in _readers:
+                    lock.enter_context(page_locked(each.tensor, device))
             except ShardwiseError as error:
                 logger.debug("%s", error)
             weakref.finalize(each, lock.close).atexit = False
@@ -117,7 +112,7 @@ class TilePrefetcher:
         previous, buffer = self._buffers
         self._buffers.reverse()
         previous.release()
-        if tile.is_contiguous() and (readers := _readers_of(tile)) is not None:
+        if tile.is_contiguous() and (readers := _readers.get(tile.untyped_storage().data_ptr())) is not None:
             readers.add(buffer.inbound)
             return buffer.fill(tile)
         buffer.filled.synchronize()  # the last copy out of the pinned memory

@@ -1,7 +1,7 @@
 """Gives each weight the storage that the plan says: its device, host memory or the checkpoint's files."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -12,12 +12,14 @@ from shardwise import compat
 from shardwise.compat import Model
 from shardwise.layouts.prefetch import TilePrefetcher, lock_pages
 from shardwise.machine.capabilities import capabilities
-from shardwise.model.structure import Structure, Weight
+from shardwise.machine.devices import HOST
+from shardwise.model.structure import Structure, Unit, Weight
 from shardwise.planning.plan import DISK, Place
 from shardwise.progress import tracked
 from shardwise.runtime.layers.block_experts import Experts
+from shardwise.runtime.layers.divided_experts import DividedExperts
 from shardwise.runtime.layers.expert_cache import ExpertCache
-from shardwise.runtime.layers.experts import EXPERTS
+from shardwise.runtime.layers.experts import EXPERTS, experts_in
 from shardwise.runtime.layers.lazy_weight import LazyWeight
 from shardwise.weights.sources import MemoryTensor, TensorSource
 
@@ -35,7 +37,7 @@ def fetch(model: Model, weight: Weight, source: TensorSource, place: Place, *, w
     """The tensor to put in the model for this weight: a real parameter, or a `LazyWeight` that is read on use."""
     if not weight.streamable:
         return nn.Parameter(source.read(weight.dtype, place.computes), weight.trained)
-    if place.stored == DISK:
+    if place.stored == DISK or (weight.active_experts and place.streamed):  # `DividedExperts` copy their own.
         return LazyWeight(source, weight.dtype, place.computes)
     if weight.packed_bytes:
         return LazyWeight(source.held(place.stored), weight.dtype, place.computes)
@@ -64,7 +66,7 @@ def make_drafts(model: Model, structure: Structure, places: Mapping[str, Place])
         for unit in structure.units
         if places[unit.name].of_dense.streamed
         for weight in unit.drafted
-        if isinstance(lazy := model.get_parameter(weight.names[0]), LazyWeight) and not lazy.has_draft
+        if isinstance(lazy := model.get_parameter(weight.names[0]), LazyWeight) and lazy.draft is None
     ]
     for weight, lazy in tracked("Making the draft", missing) if missing else ():
         lazy.make_draft(inputs_first=_is_inputs_first(model, weight))
@@ -73,28 +75,45 @@ def make_drafts(model: Model, structure: Structure, places: Mapping[str, Place])
 def drop_drafts(model: Model) -> None:
     for weight in model.parameters():
         if isinstance(weight, LazyWeight):
-            weight.drop_draft()
+            weight.draft = None
 
 
-def connect_experts(model: Model, structure: Structure, places: Mapping[str, Place]) -> dict[str, ExpertCache]:
-    """Gives each module of frozen experts its `Experts`. Returns each device's cache for those that are streamed."""
-    caches, streamed = defaultdict[str, ExpertCache](ExpertCache), list[Experts]()
+def _frozen_mixtures(model: Model, unit: Unit) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """Yields each module whose stacks of experts are all frozen, with its parent."""
+    for name in unit.experts.modules:
+        stacks = compat.expert_stacks(module := model.get_submodule(name))
+        if stacks and not any(getattr(module, each).requires_grad for each in stacks):
+            yield module, model.get_submodule(name.rpartition(".")[0])
+
+
+def divide_experts(model: Model, unit: Unit, place: Place, *, grow: bool = True) -> None:
+    """Gives an accelerator its share of the experts that it streams. Without `grow` it only gives some up."""
+    place = place.of_experts
+    for module, _ in _frozen_mixtures(model, unit) if place.streamed and place.computes != HOST else ():
+        if isinstance(experts := experts_in(module), DividedExperts):
+            experts.resize(place.kept, grow=grow)
+        else:
+            is_copied = place.stored == HOST and not unit.experts.weights[0].on_host  # A caller's memory is left alone.
+            lock = partial(lock_pages, device=place.computes) if is_copied else None
+            compat.attach(module, **{EXPERTS: DividedExperts(module, place.kept, lock)})
+
+
+def connect_experts(model: Model, structure: Structure, places: Mapping[str, Place]) -> ExpertCache | None:
+    """Gives each other module of frozen experts its `Experts`. Returns the host's cache, if it streams any."""
+    cache, streamed = ExpertCache(), list[Experts]()
     for unit in structure.units:
-        place = places[unit.name].of_experts
-        for name in unit.experts.modules:
-            module, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
-            stacks = [getattr(module, each) for each in compat.expert_stacks(module)]
-            if stacks and not any(stack.requires_grad for stack in stacks):
-                cache = caches[place.computes] if place.streamed else None
-                experts = Experts(module, compat.router_beside(parent, (len(stacks[0]), structure.width)), cache)
-                compat.attach(module, **{EXPERTS: experts})
-                streamed += [experts] if cache else []
+        is_streamed = places[unit.name].of_experts.streamed
+        for module, parent in _frozen_mixtures(model, unit):
+            if not isinstance(experts_in(module), DividedExperts):
+                router = compat.router_beside(parent, (unit.experts.weights[0].shape[0], structure.width))
+                compat.attach(module, **{EXPERTS: (experts := Experts(module, router, cache if is_streamed else None))})
+                streamed += [experts] if is_streamed else []
     for experts, following in pairwise(streamed):
-        experts.following = following if following.cache is experts.cache else None
-    return dict(caches)
+        experts.following = following
+    return cache if streamed else None
 
 
-def overlap(model: Model, structure: Structure, places: Mapping[str, Place]) -> None:
+def overlap(model: Model, structure: Structure, places: Mapping[str, Place], host_rows: int) -> None:
     """Sets up prefetching: streamed weights are read and copied to their device while earlier ones are multiplied."""
     streamed = [
         (lazy, place, weight)
@@ -115,6 +134,6 @@ def overlap(model: Model, structure: Structure, places: Mapping[str, Place]) -> 
     sources = [*on_disk.values()] * 2  # the last weights prefetch the first ones of the next pass
     upcoming = {names: sources[at : at + 1 + _WEIGHTS_AHEAD] for at, names in enumerate(on_disk)}
     for lazy, place, weight in streamed:
-        lazy.stream(upcoming.get(weight.names, ()), moves.get(place.computes))
-        if place.computes in moves and place.stored != DISK and not weight.on_host:  # a caller's memory is left alone
+        lazy.stream(upcoming.get(weight.names, ()), moves.get(place.computes), host_rows if place.stored == HOST else 0)
+        if place.stored != DISK and not weight.on_host:  # a caller's memory is left alone
             lock_pages(lazy.source, place.computes)

@@ -109,8 +109,8 @@ def cap_allocator(device: str, model: object, room: int) -> None:
             _shared.callback(lambda: module.set_per_process_memory_fraction(_caps.pop(device)[0], device))
         allowed, rooms = _caps[device]
         rooms[id(model)] = room
-        share = (module.memory_allocated(device) + sum(rooms.values())) / module.get_device_properties(device).total_memory
-        module.set_per_process_memory_fraction(min(share, allowed), device)
+        limit, whole = module.memory_allocated(device) + sum(rooms.values()), module.get_device_properties(device)
+        module.set_per_process_memory_fraction(min(limit / whole.total_memory, allowed), device)
 
 
 def end_own_workers() -> None:

@@ -77,6 +77,10 @@ class Costs(ABC):
         libraries = max(capabilities(device).host_library_bytes for device in devices)
         buffers = 2 * HUGE_PAGE + max(weight.overhead for weight in self._structure.weights)
         buffers += sum(map(self._prefetched, devices)) + 2 * self._tile * (HOST not in devices)
+        if HOST not in devices and (stacks := [each for each in self._structure.weights if each.active_experts]):
+            # The host may have the experts' biases, and for a moment one more expert than its share.
+            buffers += 2 * max(each.held_bytes(widen=False) // each.shape[0] for each in stacks)
+            buffers += sum(each.shape[0] * max(each.shape[1:]) * self.facts.dtype.itemsize for each in stacks)
         return Counter(runtime=runtime + _LIBRARY_CODE + libraries, buffers=buffers)
 
     def fragmentation(self) -> int:

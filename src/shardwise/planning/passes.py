@@ -3,17 +3,16 @@
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from shardwise.kernels.gpu.products import MOST_ROWS
 from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST
-from shardwise.machine.rates import Resource
+from shardwise.machine.rates import TYPICAL, Rates, Resource
 from shardwise.model.structure import Structure, Unit, Weight
-from shardwise.planning.demand import Stage, total
+from shardwise.planning.demand import Stage, seconds, total
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.plan import DISK, Place, Places, Plan
 from shardwise.runtime.examples import LengthShares
@@ -46,6 +45,8 @@ _EXPERT_LAUNCHES = 70  # for each matrix of a chosen expert that Python reads or
 _DEQUANTISING_BYTES, _DEQUANTISING_LAUNCHES = 32, 40  # torch's, for each number and each matrix on an accelerator
 _SKEW = 1.6  # Routers have favourites: with room for 30% of granite-3.1-1b's experts, a token misses 42% of its own.
 _ROUTING_LAUNCHES = 200  # for each block of a mixture on the host, even if the step is replayed
+_GRAPH_LAUNCHES, _TURN_LAUNCHES = 6, 50  # estimates, for starting a graph and for the host's wait and copies in a turn
+_WORTH_MEASURING = 256 << 20  # For fewer streamed bytes than this, typical rates decide where they are multiplied.
 _ON_DEMAND = 0.5  # Reading a step's few experts takes this much longer, as little arithmetic can go on meanwhile.
 _LOGIT = 2.5  # A logit costs as much as this many activations.
 _FRESH = 0.25  # If freed memory goes back to the system, this share of temporary bytes lands on new pages.
@@ -55,21 +56,26 @@ QUANTISING = 1000
 _Part = Literal["encoder", "decoder", "head"]
 
 
-def gets_graphs(structure: Structure, places: Iterable[Place], widen: bool) -> bool:
-    """Says whether decoding steps are captured as CUDA graphs, for which the host may take no part in them."""
-    place, *others = set(places)
-    abilities = capabilities(place.computes)
+def graphs_in_a_step(structure: Structure, places: Places, widen: bool, host_rows: int) -> int:
+    """Counts a decoding step's CUDA graphs: one, and one after each of the host's turns. It is 0 for an eager step."""
+    device, *others = {place.computes for place in places.values()}
+    abilities = capabilities(device)
 
-    def asks_the_host(weight: Weight) -> bool:
-        """Without our kernels, the host picks each expert's tokens and the rows of a packed embedding."""
-        if weight.active_experts:
-            return not (weight.grouped and abilities.packed_products)
+    def turns(unit: Unit, weight: Weight, place: Place) -> float:
+        """It is infinite if the host would take part in any other way."""
+        if weight.active_experts:  # A module's two stacks share a turn.
+            return math.inf if not weight.grouped else 0.5 if place.streamed or not abilities.packed_products else 0
+        if weight.streamable and place.streamed:
+            is_turn = unit.lookup_only or (weight.tiled and host_rows and place.stored == HOST)
+            return len(weight.names) if is_turn else math.inf
         if weight.packed_bytes:
-            return not (weight.quantisable or abilities.packed_products)
-        return weight.held_dtype(widen) != weight.dtype or math.prod(weight.shape[1:-1]) > 1
+            return 0 if weight.quantisable or abilities.packed_products else math.inf
+        return math.inf if weight.held_dtype(widen) != weight.dtype or math.prod(weight.shape[1:-1]) > 1 else 0
 
-    is_allowed = abilities.graphs and os.environ.get("SHARDWISE_CUDA_GRAPHS") != "off"
-    return is_allowed and not (others or place.streamed or any(map(asks_the_host, structure.weights)))
+    if others or not abilities.graphs or os.environ.get("SHARDWISE_CUDA_GRAPHS") == "off":
+        return 0
+    count = sum(turns(unit, each, places[unit.name].of(each)) for unit in structure.units for each in unit.weights)
+    return 0 if count == math.inf else 1 + int(count)
 
 
 class _Group(NamedTuple):
@@ -105,10 +111,12 @@ class Passes:
     """What the job holds on the host, which the page cache cannot use."""
     backward: bool = False
     """Backward multiplies by dequantised tiles, where forward multiplies by packed ones."""
+    host_rows: int = 0
 
     @classmethod
     def of(cls, facts: ModelFacts, plan: Plan) -> "Passes":
-        return cls(facts, plan.places, plan.settings.widen, plan.release_freed, plan.peak_bytes.get(HOST, 0))
+        held = plan.peak_bytes.get(HOST, 0)
+        return cls(facts, plan.places, plan.settings.widen, plan.release_freed, held, host_rows=plan.host_rows)
 
     @cached_property
     def device(self) -> str:
@@ -122,6 +130,17 @@ class Passes:
         """What a pass of many tokens reads from this store, or from any but the device that computes."""
         groups = (each for part in self._groups.values() for each in part.items())
         return sum(sums.bytes for (place, *_), sums in groups if place.streamed and store in (None, place.stored))
+
+    def best_host_rows(self, rates: Rates) -> int:
+        """Finds the most rows that the host multiplies by the matrices it holds sooner than the link carries those."""
+        rates = rates if self.streamed_bytes(HOST) > _WORTH_MEASURING else TYPICAL
+        held = [each for part in self._groups.values() for each in part.items() if each[0].place.stored == HOST]
+
+        def time(rows: int, host_rows: int) -> float:
+            passes = replace(self, host_rows=host_rows)
+            return seconds(rates, *(passes._products({group: sums}, rows / group.active, 1) for group, sums in held))
+
+        return max((rows for rows in (1, 2, 4, 8, 16, 32) if time(rows, 2 * rows) < time(rows, 0)), default=0)
 
     def arithmetic(self, device: str | None = None) -> Resource:
         return Resource("arithmetic", device or self.device, self.facts.dtype)
@@ -139,7 +158,8 @@ class Passes:
         overheads, launcher = self._overheads, HOST
         matrices = sum(sums.matrices for group, sums in part.items() if group.active == 1)
         launches: float = matrices * overheads.matrix_launches + count * overheads.block_launches
-        if step and self.facts.fast.replay and (self.facts.on_host or self._gets_graphs):
+        if step and self.facts.fast.replay and (self.facts.on_host or self._graphs):
+            stage[Resource("launches")] = self._graphs * _GRAPH_LAUNCHES
             launches, launcher = launches * overheads.replayed, self.device  # A graph's kernels take the device's time.
         if self.facts.on_host and any(group.active < 1 for group in part):
             launches += count * _ROUTING_LAUNCHES
@@ -184,9 +204,16 @@ class Passes:
             numbers, size, device = chosen * sums.numbers, chosen * sums.bytes, place.computes
             many_rows = tokens * active > MOST_DRAFTED + 1
             operations, wide = 2 * sums.numbers * active * tokens * products, numbers * facts.dtype.itemsize
+            by_host = place.stored == HOST != device and tokens * active <= self.host_rows
+            if by_host:
+                turns = sums.matrices if active == 1 else sums.matrices * active / facts.structure.experts_per_token / 2
+                stage[Resource("launches")] += turns * _TURN_LAUNCHES
+                stage[Resource("memory")] += missed * size
+                stage[Resource("packed products" if packed else "arithmetic")] += missed * operations
+                numbers, size, operations, wide = ((1 - missed) * each for each in (numbers, size, operations, wide))
             stage[Resource("memory", device)] += size
             by_triton = capabilities(device).packed_products
-            on_device = by_triton and grouped and not place.streamed
+            on_device = by_triton and grouped and (by_host or not place.streamed)
             if packed and facts.has_packed_sample and device == HOST and not self.backward:
                 stage[Resource("unpacking")] += numbers  # This includes the first row's operations.
                 stage[Resource("packed products")] += max(operations - 2 * numbers, 0)
@@ -204,7 +231,7 @@ class Passes:
                 is_fused = device == HOST and facts.has_kernels and products == 1
                 by_python = (missed if place.streamed else 0) if is_fused else 1
                 stage[Resource("launches")] += by_python * chosen * sums.matrices * _EXPERT_LAUNCHES
-            if device not in (HOST, place.stored):
+            if device not in (HOST, place.stored) and not by_host:
                 stage[Resource("link", device)] += missed * size
             if place.stored == DISK:
                 stage[self.files] += missed * size * (1 + _ON_DEMAND * (1 - chosen))
@@ -227,8 +254,8 @@ class Passes:
         return "encoder" if self.facts.structure.in_encoder(unit) else "decoder"
 
     @cached_property
-    def _gets_graphs(self) -> bool:
-        return gets_graphs(self.facts.structure, self.places.values(), self.widen)
+    def _graphs(self) -> int:
+        return graphs_in_a_step(self.facts.structure, self.places, self.widen, self.host_rows)
 
     @cached_property
     def _groups(self) -> dict[_Part, dict[_Group, _Sums]]:

@@ -25,7 +25,8 @@ def memory_by_use(costs: Costs, hardware: Hardware, places: Places) -> dict[str,
             uses[HOST if use in costs.settings.sharding.offloaded else place.computes][use] += size
         for part, spot in ((unit.dense, place.of_dense), (unit.experts, place.of_experts)):
             if spot.stored != DISK:
-                uses[spot.stored]["weights"] += costs.matrices(part, spot.stored, resident=not spot.streamed)
+                size = costs.matrices(part, spot.stored, resident=not spot.streamed)
+                uses[spot.stored]["weights"] += size - int(spot.kept * size)
         uses[place.computes]["draft"] += costs.draft(unit) * place.of_dense.streamed
     for device, size in cache_bytes(costs.facts.structure, places).items():
         uses[device]["experts"] = size
@@ -90,7 +91,7 @@ def cache_bytes(structure: Structure, places: Places) -> Counter[str]:
 def _place_experts(costs: Costs, places: Places, room: dict[str, int], processes: int) -> dict[str, Place]:
     """New places for the units that have experts. It takes what they use out of `room`.
 
-    If a device cannot hold all of its blocks' experts, it streams them all through one cache, because a few
+    If a device cannot hold all of its blocks' experts, it keeps a share of each block's, because a few
     favourites in every block serve more tokens than all the experts of a few blocks.
     """
     mixtures = [unit for unit in costs.facts.structure.units if unit.experts.weights]
@@ -104,10 +105,13 @@ def _place_experts(costs: Costs, places: Places, room: dict[str, int], processes
             room[device] -= whole - unneeded
             found |= {unit.name: places[unit.name].with_experts(device) for unit in units}
             continue
-        kept = min(max(room[device], 0) // copies / sum(map(_held_bytes, units)), 1)
+        left = sum(map(_held_bytes, units))
         for unit in units:
+            kept, count = min(max(room[device], 0) // copies / left, 1), unit.experts.weights[0].shape[0]
+            kept = kept if device == HOST else int(kept * count) / count  # An accelerator keeps whole experts.
             room[device] -= copies * int(kept * _held_bytes(unit))
-            size = processes * costs.matrices(unit.experts, HOST, resident=False)
+            left, size = left - _held_bytes(unit), costs.matrices(unit.experts, HOST, resident=False)
+            size = processes * (size - int(kept * size))
             on_host = device != HOST and size <= max(room[HOST], 0)
             room[HOST] -= size * on_host
             found[unit.name] = replace(places[unit.name].with_experts(HOST if on_host else DISK), kept=kept)

@@ -156,6 +156,8 @@ class Plan:
     """The rates of the machine that the plan is for."""
     seconds: float = 0
     """The expected time of the work, without start-up, loading and saving. Until `timed`, it is for typical rates."""
+    host_rows: int = 0
+    """Up to this many rows, the host multiplies by a matrix that it holds for an accelerator. More cross the link."""
     advice: str | None = None
     """The one change that would save most time, if the site asked for that."""
 

@@ -104,10 +104,15 @@ class Planner:
         self, facts: ModelFacts, machine: Hardware, work: Workload, plan: Plan, current: Places | None = None
     ) -> Plan:
         """Lets the workload choose among its variants, each of which is planned only if it is looked at."""
-        plan = replace(plan, rates=self._rates)
+
+        def rated(plan: Plan) -> Plan:
+            may_share = facts.has_kernels and not (facts.on_host or work.trains)
+            rows = Passes.of(facts, plan).best_host_rows(self._rates) if may_share else 0
+            return replace(plan, rates=self._rates, host_rows=rows)
+
+        plan = rated(plan)
         variants = (self._replan(facts, machine, each, current) for each in work.variants(facts, plan))
-        chosen = work.final(facts, plan, (replace(each, rates=self._rates) for each in variants))
-        return self._with_demand(facts, work, chosen)
+        return self._with_demand(facts, work, work.final(facts, plan, map(rated, variants)))
 
     def _with_demand(self, facts: ModelFacts, work: Workload, plan: Plan) -> Plan:
         demand = work.demand(Passes.of(facts, plan), plan)

@@ -14,8 +14,7 @@ from shardwise import compat
 from shardwise.compat import Model
 from shardwise.errors import ShardwiseError
 from shardwise.kernels import lowering
-from shardwise.kernels.replay.cpu_graph import Replay
-from shardwise.kernels.replay.step import Work
+from shardwise.kernels.replay.cpu_graph import Replay, Work
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Structure, find_structure
 from shardwise.runtime.cache.layers import cache_sizes

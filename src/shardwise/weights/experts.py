@@ -16,6 +16,9 @@ from shardwise.machine.capabilities import sent
 from shardwise.weights.packed import PackedSource
 from shardwise.weights.sources import FileTensor, MemoryTensor, Move, TensorSource, Transposed
 
+SLAB_BYTES = 32 << 20
+"""Experts of up to half this size share an accelerator's allocations."""
+
 
 class Composite(TensorSource):
     """A tensor that is joined from other sources, which keep their own formats."""
@@ -48,7 +51,10 @@ class Stacked(Composite):
         return rows
 
     def held(self, device: str) -> TensorSource:
-        return each_expert(self, lambda expert: expert.held(device)) if self.packed_bytes else super().held(device)
+        if not self.packed_bytes:
+            return super().held(device)
+        slots = slots_on(device, self.length, self.packed_bytes // self.length)
+        return Stacked([in_slot(slot, each.held(device)) for slot, each in zip(slots, self.members, strict=True)])
 
     def transposed(self) -> TensorSource:
         """Each expert is transposed, and the experts stay first."""
@@ -146,6 +152,21 @@ def experts_of(stacked: TensorSource) -> list[TensorSource]:
 
 def each_expert(stacked: TensorSource, change: Callable[[TensorSource], TensorSource]) -> Stacked:
     return Stacked([change(expert) for expert in experts_of(stacked)])
+
+
+def slots_on(device: str | torch.device, count: int, size: int) -> Tensor:
+    """Makes one allocation for several experts. Apart, they would leave up to a third of a GPU's segments unused."""
+    size = 0 if str(device) == "cpu" or size > SLAB_BYTES // 2 else size + -size % 16 + 64  # This allows for alignment.
+    return torch.empty(count, size, dtype=torch.uint8, device=device)
+
+
+def in_slot(slot: Tensor, copy: TensorSource) -> TensorSource:
+    """Moves those of a new copy's tensors that fit into the slot, and returns the copy."""
+    for each in copy.walk():
+        if isinstance(each, MemoryTensor) and 0 < each.nbytes <= len(slot):
+            each.tensor = slot[: each.nbytes].view(each.dtype).view(each.shape).copy_(each.tensor)
+            slot = slot[each.nbytes + -each.nbytes % 16 :]
+    return copy
 
 
 def concatenated_experts(stacks: Sequence[TensorSource]) -> Stacked:

@@ -71,7 +71,7 @@ def compiled(launch, architecture):
     # Triton keeps a compiler for each device, so each architecture poses as another.
     device = {"get_current_device": lambda: architecture, "get_current_stream": int}
     triton.runtime.driver.set_active(SimpleNamespace(**device, get_current_target=lambda: target))
-    triton.JITFunction.run = lambda *args, grid, warmup: kernels.append(run(*args, grid=grid, warmup=True))
+    triton.JITFunction.run = lambda *args, **options: kernels.append(run(*args, **options | {"warmup": True}))
     try:
         launch()
     finally:

@@ -87,7 +87,7 @@ def test_finished_rows_leave_the_batch(checkpoint):
 def test_a_graph_keeps_what_its_input_affects_and_never_bakes_in_what_the_data_decides(function, steps, replayed):
     first, second = torch.randn(2, 2, 8, generator=torch.Generator().manual_seed(0))
     fixed = first.clone()
-    result, replay = cpu_graph.record(function, fixed)
+    result, replay = cpu_graph.record(function, fixed, lambda steps: [step.run for step in steps])
     torch.testing.assert_close(result, function(first))
     if steps is None:
         assert replay is None

@@ -33,7 +33,7 @@ def slots(monkeypatch):
 
 
 def cache_of(lm):
-    return lm._session.model.expert_caches["cpu"]
+    return lm._session.model.expert_cache
 
 
 @pytest.mark.covering

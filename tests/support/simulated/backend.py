@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import ClassVar
 from unittest import mock
 
@@ -14,7 +15,7 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 from shardwise.layouts.self_check import CHECKS, check_device_kernels
 from shardwise.machine.capabilities import GPU, TABLE
 from tests.support.simulated import generators, graphs, operations, streams
-from tests.support.simulated.memory import MEMORIES
+from tests.support.simulated.memory import MEMORIES, TOTAL, empty_caches
 
 
 class _DeviceModule(_DummyBackendModule):
@@ -45,7 +46,20 @@ class _DeviceModule(_DummyBackendModule):
         return self._current in self.with_bfloat16
 
     def empty_cache(self):
-        pass
+        empty_caches()
+
+    def memory_allocated(self, device):
+        return MEMORIES[torch.device(device).index].live
+
+    def get_device_properties(self, device):
+        return SimpleNamespace(total_memory=TOTAL)
+
+    def get_per_process_memory_fraction(self, device):
+        return MEMORIES[torch.device(device).index].fraction
+
+    def set_per_process_memory_fraction(self, fraction, device):
+        assert isinstance(fraction, float) and 0 <= fraction <= 1
+        MEMORIES[torch.device(device).index].fraction = fraction
 
     def manual_seed(self, seed):
         generators.GENERATORS[self._current].manual_seed(seed)

@@ -6,16 +6,20 @@ from tests.support.simulated import streams
 from tests.support.simulated.clock import CLOCK
 
 
+class _Pool:
+    """Graphs that share memory have one of these, and the memory stays reserved while it lives."""
+
+
 class Graph:
     def __init__(self):
         self._steps, self._work, self._valid = [], [], True
 
     def pool(self):
-        return 0
+        return self._pool
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
         (self._stream,) = [stream for stream in streams.current if stream not in streams.DEFAULTS]
-        self._stream.capture = self
+        self._stream.capture, self._pool = self, pool or _Pool()
         streams.counts.captures += 1
 
     def add(self, run, results, work):

@@ -84,6 +84,8 @@ def placements(plan: Plan) -> Iterator[tuple[str, str]]:
         blocks = {name: spot.kept for name, spot in apart.items() if spot.of_experts == place}
         kept = f"; the most used {share:.0%} are kept" if (share := max(blocks.values())) >= 0.01 else ""
         yield _label(place), f"the experts of {_ranges(list(blocks))}{kept}"
+    if plan.host_rows:
+        yield "computed on cpu", f"what it holds, for up to {plan.host_rows} of a pass's tokens at each matrix"
     groups: dict[str, list[str]] = {}
     for use in ("gradients", "optimizer") if plan.settings.offloading else ():
         for name, place in plan.places.items():

@@ -71,7 +71,8 @@ class DeviceMatrix:
         y = x.new_empty(count, form.columns if self.transposed else form.rows)
         tensors = y, x.contiguous(), None if bias is None else bias.contiguous(), choices, bounds
         matrix = self.parts, self.order, self.distances, form, self.transposed
-        launch("product", (y.shape[1] / tile[1], groups), *tensors, count, *matrix, count // len(x), *tile)
+        grid, warps = (y.shape[1] / tile[1], groups), 8 if is_one_row else 4  # With 4, one row's kernel may spill.
+        launch("product", grid, *tensors, count, *matrix, count // len(x), *tile, num_warps=warps)
         return y
 
     def dequantised(self, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:

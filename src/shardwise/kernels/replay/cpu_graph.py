@@ -18,6 +18,7 @@ from shardwise.sizes import MIB
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Replay = Callable[[], object]
+Work = Callable[[Tensor], Tensor]
 
 MOST_BYTES = 32 * MIB
 """The limit on a graph's buffers. In a step that needs more, Python's overhead is too small to matter."""
@@ -29,13 +30,11 @@ _ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
 
 
-def record(
-    work: Callable[[Tensor], Tensor], fixed: Tensor, lower: Callable[[Sequence[Replay]], Iterable[Replay]] = list
-) -> tuple[Tensor, Replay | None]:
+def record(work: Work, fixed: Tensor, lower: Callable[..., Iterable[Replay]]) -> tuple[Tensor, Replay | None]:
     """Run `work(fixed)`, and return its result with a replay function, or with None if it cannot be replayed.
 
     The replay overwrites that result, computing from whatever `fixed` holds at that time.
-    `lower` may replace the recorded steps with faster ones.
+    `lower` turns the recorded steps into the calls that a replay makes.
     """
     graph = CpuGraph()
     token = recording.set(graph)
@@ -62,25 +61,13 @@ def untraced(function: Callable[Arguments, Result], *args: Arguments.args, **kwa
 
 
 @dataclass(frozen=True)
-class Operation:
-    """A recorded call of one of torch's operations, with the buffer that takes its only result."""
-
-    operation: Any
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
-    result: Tensor
-    run: Replay
-
-    def __call__(self) -> object:
-        return self.run()
-
-
-@dataclass(frozen=True)
-class _Step:
+class Step:
     run: Replay
     reads: set[int] | None = None
     """The ids of the storages that it reads. None if they are unknown, so that the step is always replayed."""
     writes: Sequence[int] = ()
+    call: tuple[Any, Sequence[Any], dict[str, Any], Tensor] | None = None
+    """If it is one of torch's operations, this has it, its arguments, and the buffer that takes its only result."""
 
 
 class CpuGraph(TorchDispatchMode):
@@ -89,7 +76,7 @@ class CpuGraph(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.usable, self._bytes = True, 0
-        self._steps: list[_Step] = []
+        self._steps: list[Step] = []
         self._buffers: dict[int, Tensor] = {}
         self._changing: set[int] = set()
         """The buffers that are written after the operation that made them."""
@@ -100,19 +87,19 @@ class CpuGraph(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # torch's guard against dynamo would import it, which is slow
 
-    def steps_after(self, fixed: Tensor) -> list[Replay]:
+    def steps_after(self, fixed: Tensor) -> list[Step]:
         """The steps whose results depend on this input. Constants, such as masks and position biases, are left out."""
         changing, kept = self._changing | {_storage(fixed)}, []
         for step in self._steps:
             if step.reads is None or not changing.isdisjoint((*step.reads, *step.writes)):
                 changing.update(step.writes)
-                kept.append(step.run)
+                kept.append(step)
         return kept
 
     def add(self, step: Replay) -> None:
         """Record a C kernel's call. It may write only to tensors from `torch.empty` and the like."""
         if self.usable:
-            self._steps.append(_Step(step))
+            self._steps.append(Step(step))
 
     def call(self, function: Callable[[], Any]) -> Any:
         token = recording.set(None)
@@ -123,7 +110,7 @@ class CpuGraph(TorchDispatchMode):
             recording.reset(token)
         if self.usable:
             made = tensors_in(result)
-            self._steps.append(_Step(partial(copying_to, made, function), None, self._keep(made)))
+            self._steps.append(Step(partial(_copying_to, made, function), None, self._keep(made)))
         return result
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -143,20 +130,17 @@ class CpuGraph(TorchDispatchMode):
             return
         reads, writes = {_storage(each) for each in used if is_plain(each)}, list(map(_storage, made))
         again = partial(operation._op, *args, **kwargs)
-
-        def described(run: Replay) -> Replay:
-            return Operation(operation, args, kwargs, made[0], run) if len(made) == 1 else run
-
+        call = (operation, args, kwargs, made[0]) if len(made) == 1 else None
         if operation._schema.is_mutable:
             self.usable = self._buffers.keys() >= set(writes)  # a replay would not reset any other tensor
             self._changing.update(writes)
-            self._steps.append(_Step(described(again)))
+            self._steps.append(Step(again, call=call))
         elif operation.overloadpacket in _ALLOCATIONS:
             self._changing.update(self._keep(made))
         elif not reads.issuperset(writes):
             with_out = len(made) == 1 and all(map(is_plain, used)) and _with_out(operation)
-            run = partial(with_out._op, *args, **kwargs, out=made[0]) if with_out else partial(copying_to, made, again)
-            self._steps.append(_Step(described(run), reads, self._keep(made)))
+            run = partial(with_out._op, *args, **kwargs, out=made[0]) if with_out else partial(_copying_to, made, again)
+            self._steps.append(Step(run, reads, self._keep(made), call))
 
     def _keep(self, made: Sequence[Tensor]) -> list[int]:
         self._buffers |= {_storage(each): each for each in made}
@@ -192,7 +176,7 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
-def copying_to(buffers: Sequence[Tensor], function: Callable[[], Any]) -> None:
+def _copying_to(buffers: Sequence[Tensor], function: Callable[[], Any]) -> None:
     for buffer, fresh in zip(buffers, tensors_in(function()), strict=True):
         buffer.copy_(fresh)
 

@@ -4,48 +4,38 @@ import logging
 import operator
 from collections.abc import Callable
 from contextlib import ExitStack
-from contextvars import ContextVar
-from functools import partial
-from typing import Any, TypeVar
+from contextvars import ContextVar, copy_context
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from shardwise.errors import first_line
-from shardwise.kernels.replay.cpu_graph import Replay, copying_to, is_repeatable, tensors_in
+from shardwise.kernels.replay.cpu_graph import Replay, Work, aten, is_repeatable, tensors_in
 from shardwise.machine.capabilities import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
-aten = torch.ops.aten
-Result = TypeVar("Result")
 _TOLERANCE = 0.01
-_Turn = Callable[[Callable[[], Any]], Any]
-_turns = ContextVar[_Turn | None]("turns", default=None)
+_turns = ContextVar[Callable[..., Tensor] | None]("turns", default=None)
 
 
-def host_turn(function: Callable[..., Result], *args: Any) -> Result:
+def host_turn(function: Callable[..., Tensor], *args: Any) -> Tensor:
     """Calls a function in which the host takes part. A recorded step calls it again, between two of its graphs."""
     if (take := _turns.get()) is None:
         return function(*args)
     with _disable_current_modes():
-        result: Result = _with_turns(None, take, partial(function, *args))
-    return result
+        return _with_turns(None, take, function, *args)
 
 
-def _with_turns(take: _Turn | None, function: Callable[[Any], Result], argument: Any) -> Result:
-    token = _turns.set(take)
-    try:
-        return function(argument)
-    finally:
-        _turns.reset(token)
+def _with_turns(take: Callable[..., Tensor] | None, function: Callable[..., Tensor], *args: Any) -> Tensor:
+    (context := copy_context()).run(_turns.set, take)
+    return context.run(function, *args)
 
 
 class _HostWatch(TorchDispatchMode):
-    """Notes an operation that a graph cannot hold: one that reads a device's numbers, or copies to or from the host."""
-
-    operation: object = None
+    """Refuses an operation that a graph cannot hold: it reads a device's numbers, or copies to or from the host."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -59,39 +49,8 @@ class _HostWatch(TorchDispatchMode):
         on_host = any(each.is_cpu and (each.ndim or scalars_count) for each in (*used, *made))
         on_device = not all(each.is_cpu for each in (*used, *made))
         if on_device and (on_host or operation.overloadpacket is aten.lift_fresh or not is_repeatable(operation, used)):
-            self.operation = operation
+            raise RuntimeError(f"the host takes part in {operation}")
         return result
-
-
-class _Recording:
-    """A step's graphs, with the host's turns between them. Capturing computes nothing, so each is run as it ends."""
-
-    def __init__(self, module: Any, stream: Any, earlier: Any) -> None:
-        self._module, self._stream, self.graph = module, stream, earlier
-        self._steps, self.capturing = list[Replay](), ExitStack()
-
-    def begin(self) -> None:
-        graph = self._module.CUDAGraph()
-        self.capturing.enter_context(self._module.stream(self._stream))
-        graph.capture_begin(self.graph.pool() if self.graph else None, capture_error_mode="thread_local")
-        self.capturing.callback(graph.capture_end)
-        self.graph = graph
-
-    def end(self) -> None:
-        self.capturing.close()
-        self.graph.replay()
-        self._steps.append(self.graph.replay)
-
-    def turn(self, function: Callable[[], Any]) -> Any:
-        self.end()
-        result = function()
-        self._steps.append(partial(copying_to, tensors_in(result), function))
-        self.begin()
-        return result
-
-    def __call__(self) -> None:
-        for step in self._steps:
-            step()
 
 
 class CudaGraphs:
@@ -105,43 +64,64 @@ class CudaGraphs:
         self._usable: bool | None = None
         """Unknown until a step has been watched."""
 
-    def record(self, work: Callable[[Tensor], Tensor], fixed: Tensor) -> tuple[Tensor, Replay | None]:
+    def record(self, work: Work, fixed: Tensor) -> tuple[Tensor, Replay | None]:
         """As `cpu_graph.record`."""
         expected = None
-        if self._usable is None:
-            # A capture that fails leaves CUDA's random generator broken, so none is begun that would.
-            with _HostWatch() as watch:  # type: ignore[no-untyped-call]
-                result = _with_turns(operator.call, work, fixed)
-            self._usable = watch.operation is None
-            if not self._usable:
-                logger.warning("Decoding goes on without CUDA graphs, as the host takes part in %s.", watch.operation)
-                return result, None
-            expected = result
-        if self._usable:
-            try:
+        try:
+            if self._usable is None:
+                # A capture that fails leaves CUDA's random generator broken, so none is begun that would.
+                with _HostWatch():  # type: ignore[no-untyped-call]
+                    expected = _with_turns(operator.call, work, fixed)
+            if self._usable is not False:
                 result, replay = self._capture(work, fixed)
-            except RuntimeError as error:
-                logger.warning("Decoding goes on without CUDA graphs, which is slower: %s", first_line(error))
-                self._usable = is_out_of_memory(error)  # A step of another shape may have room.
-            else:
-                if expected is None or (result - expected).norm() <= _TOLERANCE * expected.norm():
-                    return result, replay
-                logger.warning("Decoding goes on without CUDA graphs, as one gave other numbers than the plain step.")
-                self._usable = False
+                if expected is not None and not (result - expected).norm() <= _TOLERANCE * expected.norm():
+                    raise RuntimeError("one gave other numbers than the plain step")
+                self._usable = True
+                return result, replay
+        except RuntimeError as error:
+            logger.warning("Decoding goes on without CUDA graphs, which is slower: %s", first_line(error))
+            self._latest = None  # A graph that was cut short has no pool to share.
+            self._usable = None if is_out_of_memory(error) else False  # A step of another shape may have room.
         return work(fixed), None
 
     def release(self) -> None:
-        """Give the pool back. No graph may be replayed after this."""
-        if self._latest is not None:
-            self._latest = None
-            self._module.empty_cache()
+        """Gives back the graphs' memory, once their steps have been dropped. The next layout is watched again."""
+        self._latest, self._usable = None, self._usable and None
+        self._module.empty_cache()
 
-    def _capture(self, work: Callable[[Tensor], Tensor], fixed: Tensor) -> tuple[Tensor, Replay]:
+    def _capture(self, work: Work, fixed: Tensor) -> tuple[Tensor, Replay]:
+        """Captures a graph for each stretch between the host's turns. That computes nothing, so each is then run."""
+        steps, capturing, buffers = list[Replay](), ExitStack(), dict[object, Tensor]()
+
+        def begin() -> None:
+            graph, pool = self._module.CUDAGraph(), self._latest.pool() if self._latest else None
+            capturing.enter_context(self._module.stream(self._stream))
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            capturing.callback(graph.capture_end)
+            steps.append(graph.replay)
+            self._latest = graph
+
+        def end() -> None:
+            capturing.close()
+            steps[-1]()
+
+        def buffered(at: int, value: Any) -> Any:
+            """All turns pass tensors of one shape through one buffer, so that a step does not keep each turn's."""
+            if not isinstance(value, Tensor):
+                return value
+            return buffers.setdefault((at, value.shape, value.dtype), torch.empty_like(value)).copy_(value)
+
+        def turn(function: Callable[..., Tensor], *args: Any) -> Tensor:
+            given = [buffered(*each) for each in enumerate(args)]
+            end()
+            output: Tensor = buffered(-1, function(*given))
+            steps.append(lambda: output.copy_(function(*given)))
+            begin()
+            return output.clone()
+
         self._module.empty_cache()  # A graph cannot use the allocator's cached blocks, nor free them once it has begun.
-        recording = _Recording(self._module, self._stream, self._latest)
-        with recording.capturing:
-            recording.begin()
-            result = _with_turns(recording.turn, work, fixed)
-            recording.end()
-        self._latest = recording.graph
-        return result, recording
+        with capturing:
+            begin()
+            result = _with_turns(turn, work, fixed)
+            end()
+        return result, lambda: [step() for step in steps]

@@ -5,10 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from shardwise.kernels.replay.cpu_graph import Replay
+from shardwise.kernels.replay.cpu_graph import Replay, Work
 from shardwise.machine.capabilities import capabilities
 
-Work = Callable[[Tensor], Tensor]
 Recorder = Callable[[Work, Tensor], tuple[Tensor, Replay | None]]
 
 

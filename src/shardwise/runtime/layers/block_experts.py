@@ -32,23 +32,23 @@ class Experts:
 
     def __init__(self, module: Any, router: Tensor | None = None, cache: ExpertCache | None = None) -> None:
         names = compat.expert_stacks(module)
-        stacks, inputs_first = [getattr(module, name) for name in names], any(names.values())
+        self._stacks = stacks = [getattr(module, name) for name in names]
+        self._inputs_first = inputs_first = any(names.values())
         sources = [each.source if isinstance(each, LazyWeight) else MemoryTensor(each) for each in stacks]
         self.cache, self.router, self.is_resident = cache, router, cache is None
         self.numbers = cache.add(stacks, inputs_first) if cache else range(len(stacks[0]))
         self.following: Experts | None = None
         """Those of the next block, whose router guesses what to read ahead."""
-        self._inner, self._inputs_first = stacks[-1].shape[1 if inputs_first else 2], inputs_first
+        self._biases = [getattr(module, f"{name}_bias", None) for name in names]
         is_usual = compat.has_usual_experts(module) and not any(each.requires_grad for each in module.parameters())
         is_usual &= not any(lora_of(module, name) for name in names)
         is_simple = is_usual and variant() and not any(each.state_dict() for each in module.children())
         self._activation = activation_like(partial(compat.expert_activation, module)) if is_simple else None
         is_grouped = is_usual and capabilities(stacks[0].device).packed_products
         self._on_device = [matrix for each in sources if is_grouped and (matrix := for_device(each, inputs_first))]
-        self._is_readable = True
-        """It turns False once an expert is met whose format the kernel cannot read."""
+        self._most_rows, self._is_readable = 0.0, True
+        """The second turns False once an expert is met whose format the kernel cannot read."""
         if self._activation is None or not takes(stacks[0]):
-            self._most_rows = 0.0
             return
         down = sources[-1].expert(0)
         _, tile = next((down.transposed() if inputs_first else down).operands(Tensor.cpu))
@@ -65,7 +65,7 @@ class Experts:
             return None
         if chosen.numel() > self._most_rows * len(self.numbers) or (self.cache and not self.cache.serves_kernel):
             return None
-        compute, gates = partial(self._compute, module, chosen.long()), gates.float()
+        compute, gates = partial(self._compute, self._biases, chosen.long()), gates.float()
         # Backward's inputs are saved first, because a block that is recomputed stops at the last that it saves.
         y = with_backward(lambda x, _: x.new_empty(x.shape), partial(_gradients, compute), x, gates, saves=True)
         if self._is_readable:
@@ -82,28 +82,27 @@ class Experts:
         """Gives each choice's output on a GPU, where the choices stay. It takes two products and the activation."""
         routing = routed(chosen, len(self.numbers))
 
-        def layer(rows: Tensor, stack: DeviceMatrix, name: str) -> Tensor:
-            bias = getattr(module, f"{name}_bias")[:] if module.has_bias else None  # A `LazyWeight`'s slice is real.
+        def layer(rows: Tensor, stack: DeviceMatrix, bias: Tensor | None) -> Tensor:
             back, shape = replace(stack, transposed=not stack.transposed), (len(rows), -1, rows.shape[1])
             return with_backward(
-                lambda rows: stack.product(rows, bias, *routing),
+                lambda rows: stack.product(rows, bias if bias is None else bias[:], *routing),  # This reads a lazy one.
                 lambda grad: [back.product(grad, None, *routing).view(shape).sum(1)],
                 rows,
             )
 
-        first, down = zip(self._on_device, compat.expert_stacks(module), strict=True)
+        first, down = zip(self._on_device, self._biases, strict=True)
         rows = layer(autocast_input(x), *first)
         if self._activation is not None and module.has_gate and not rows.requires_grad:
             rows = gated(rows, *self._activation.tolist())
         else:
             rows = compat.expert_activation(module, rows).to(rows.dtype)
-        return layer(rows, *down).unflatten(0, chosen.shape)
+        return layer(rows, *down).view(*chosen.shape, -1)
 
-    def _compute(self, module: Any, chosen: Tensor, x: Tensor, gates: Tensor, grad: Tensor | None, y: Tensor) -> Tensor:
+    def _compute(self, biases: Any, chosen: Tensor, x: Tensor, gates: Tensor, grad: Tensor | None, y: Tensor) -> Tensor:
         tables = self._arriving(self.cache, x, chosen, guess=grad is None) if self.cache else [self._resident]
-        names = (f"{name}_bias" for name in compat.expert_stacks(module))
-        biases = [torch.embedding(getattr(module, name), chosen).float() if module.has_bias else None for name in names]
-        return mixture(tables, self._inner, (x, chosen, gates, *biases, self._activation, grad), y)
+        biases = [each if each is None else torch.embedding(each, chosen).float() for each in biases]
+        inner = self._stacks[-1].shape[1 if self._inputs_first else 2]
+        return mixture(tables, inner, (x, chosen, gates, *biases, self._activation, grad), y)
 
     def _arriving(self, cache: ExpertCache, x: Tensor, chosen: Tensor, *, guess: bool) -> Iterator[Any]:
         rows, guessed = Counter(chosen.flatten().tolist()), []

@@ -1,18 +1,17 @@
 """Divides a module's experts between an accelerator, which keeps the most used, and the host or the disk."""
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise import compat
-from shardwise.kernels.mixture import mixture
+from shardwise.kernels.mixture import StoredExpert
 from shardwise.machine.capabilities import sent
-from shardwise.machine.devices import HOST
 from shardwise.runtime.layers.block_experts import Experts, weighted
-from shardwise.weights.experts import Stacked, for_device, for_kernel
+from shardwise.weights.experts import SLAB_BYTES, Stacked, for_device, for_kernel, in_slot, slots_on
 from shardwise.weights.sources import TensorSource
 
 # Experts are ranked again after this many tokens, and their earlier uses then count for this much.
@@ -24,80 +23,86 @@ _LEAD_FACTOR, _LEAD_USES = 1.25, 16
 class DividedExperts(Experts):
     """Each expert is held in one place. For a few rows, the host computes its own while the accelerator does."""
 
-    def __init__(self, module: Any, home: str | None, lock: Callable[[TensorSource], None]) -> None:
-        """The experts that are not kept are copied to `home` and locked there, or else stay where their sources are."""
+    def __init__(self, module: Any, share: float, lock: Callable[[TensorSource], None] | None) -> None:
+        """With `lock`, the host has a copy of each expert that is not kept. Otherwise they stay in their sources."""
         super().__init__(module)
-        stacks = {name: getattr(module, name) for name in compat.expert_stacks(module)}
-        self._weights = list(zip(*(each.experts for each in stacks.values()), strict=True))
+        self._weights = list(zip(*(each.experts for each in self._stacks), strict=True))
         self._originals = [[weight.source for weight in expert] for expert in self._weights]
-        self._device, self._home, self._lock = self._weights[0][0].device, home, lock
-        self.stores: list[str | None] = [None] * len(self.numbers)
-        self.is_resident, self._uses = False, np.zeros(len(self.numbers))
-        self._room = self._tokens = self._host_rows = 0
-        self._resident = self._table({})
-        self._is_kept: Tensor | None = None
-        """Marks the experts that the accelerator has. It is None until they are described, and while they move."""
-        has_bias = self._activation is not None and module.has_bias
-        self._biases = [getattr(module, f"{name}_bias")[:].cpu() if has_bias else None for name in stacks]
+        self._host_biases = [each if each is None else each[:].cpu() for each in self._biases]
+        self._device, self._lock, self.is_resident = self._stacks[0].device, lock, False
+        self._uses, self._tokens, self._resident = np.zeros(len(self.numbers)), 0, self._table({})
+        self.kept: list[tuple[int, Sequence[Tensor]]] = []
+        """Lists the accelerator's experts with their slots, a slab after another."""
+        self._is_absent: Tensor | None = None
+        """Marks the other experts. It is None until the accelerator's have been described to its kernels."""
+        self.resize(share, grow=True)
+        for expert in self._absent():
+            self._send_home(expert)
 
-    def resize(self, share: float, host_rows: int, *, grow: bool) -> None:
+    def resize(self, share: float, *, grow: bool) -> None:
         """Keeps this share of the experts, or without `grow` no more than before."""
-        room = int(share * len(self.numbers) + 1e-6)
-        self._room, self._host_rows = room if grow else min(room, self._room), host_rows
-        if grow or str(self._device) in self.stores:
-            self._rank()
+        room, sizes = round(share * len(self.numbers)), [each.held_bytes for each in self._weights[0]]
+        if room == len(self.kept) or (room > len(self.kept) and not grow):
+            return
+        in_slab = max(SLAB_BYTES // sum(sizes), 1)
+        while len(self.kept) > room or len(self.kept) % in_slab:  # Only the last slab may be a short one.
+            self._send_home(self.kept.pop()[0])
+        while count := min(in_slab, room - len(self.kept)):
+            for slots in zip(*(slots_on(self._device, count, size) for size in sizes), strict=True):
+                self.kept.append(self._keep(self._absent()[0], slots))
 
     def note(self, experts: Sequence[int], rows: Sequence[int], tokens: int) -> None:
-        if tokens:
-            self._uses[experts] += rows
-            self._tokens += tokens
-        if self._tokens >= _PERIOD:
-            self._rank()
-            self._uses *= _DECAY ** min(self._tokens / _PERIOD, 4)
-            self._tokens = 0
+        self._uses[experts] += rows
+        self._tokens += tokens
+        if self._tokens < _PERIOD:
+            return
+        least_first = sorted(enumerate(self.kept), key=lambda each: self._uses[each[1][0]])
+        for (at, (leaving, slots)), arriving in zip(least_first, self._absent(), strict=False):
+            if self._uses[arriving] > _LEAD_FACTOR * self._uses[leaving] + _LEAD_USES:
+                self._send_home(leaving)
+                self.kept[at] = self._keep(arriving, slots)
+        self._uses, self._tokens = _DECAY * self._uses, 0
 
-    def _rank(self) -> None:
-        """Moves the experts that must leave the accelerator first, so that it never holds more than it has room for."""
-        device = str(self._device)
-        claims = np.where([each == device for each in self.stores], _LEAD_FACTOR * self._uses + _LEAD_USES, self._uses)
-        ranked = (-claims).argsort(kind="stable").tolist()
-        leaving, arriving = ([each for each in ranked if self.stores[each] == store] for store in (device, self._home))
-        for at in reversed(range(len(ranked))):
-            self._put(ranked[at], device if at < self._room else self._home)
+    def _absent(self) -> list[int]:
+        """Lists the experts that the accelerator lacks, the most used first."""
+        return [each for each in (-self._uses).argsort(kind="stable").tolist() if not self._weights[each][0].cached]
 
-    def _put(self, expert: int, store: str | None) -> None:
-        weights, is_kept = self._weights[expert], store != self._home
-        if self.stores[expert] != store:
-            self._is_kept, self._on_device, self._resident = None, [], self._table({})
-            copies = [each.held(store, inputs_first=self._inputs_first) for each in weights if store]
-            for weight, source in zip(weights, copies or self._originals[expert], strict=True):
-                weight.source = source
-            self.stores[expert] = store
-            for each in copies:
-                self._lock(each)
-        for weight in weights:
-            weight.host_rows = 0 if is_kept else self._host_rows
+    def _keep(self, expert: int, slots: Sequence[Tensor]) -> tuple[int, Sequence[Tensor]]:
+        for weight, original, slot in zip(self._weights[expert], self._originals[expert], slots, strict=True):
+            copy = in_slot(slot, weight.held(str(self._device), inputs_first=self._inputs_first))
+            weight.source, weight.cached = original, repeat(copy).__next__
+        self._resident[expert], self._is_absent = StoredExpert(), None
+        return expert, slots
 
-    def _describe(self) -> Tensor:
-        """In the accelerator's stacks, one of its own experts stands in for each that it lacks."""
-        sources = [[weight.source for weight in expert] for expert in self._weights]
-        is_kept, self._is_readable = [each != self._home for each in self.stores], True
-        others = {at: for_kernel(each, self._inputs_first) for at, each in enumerate(sources) if not is_kept[at]}
-        self._resident = self._table(others)
-        if any(is_kept):
-            listed = [each if here else sources[is_kept.index(True)] for each, here in zip(sources, is_kept, strict=True)]
-            stacks = (for_device(Stacked(stack), self._inputs_first) for stack in zip(*listed, strict=True))
-            self._on_device = [each for each in stacks if each]
-            self._is_readable &= len(self._on_device) == 2
-        return sent(torch.tensor(is_kept), self._device)
+    def _send_home(self, expert: int) -> None:
+        self._is_absent, self._on_device = None, []
+        for weight in self._weights[expert]:
+            if self._lock:
+                weight.source = weight.held("cpu", inputs_first=self._inputs_first)
+                self._lock(weight.source)
+            weight.cached = None
+        if stored := for_kernel([each.source for each in self._weights[expert]], self._inputs_first):
+            self._resident[expert] = stored
+        self._is_readable &= stored is not None
 
     def __call__(self, module: Any, x: Tensor, chosen: Tensor, gates: Tensor) -> Tensor | None:
         """The host waits once, for the tokens and their choices. Only those and the result cross the link."""
-        is_few = 0 < chosen.numel() <= self._host_rows * len(self.numbers)
-        if self._activation is None or not is_few or x.requires_grad or gates.requires_grad:
+        is_few = 0 < chosen.numel() <= self._stacks[0].host_rows * len(self.numbers)
+        if self._activation is None or not (is_few and self._is_readable) or x.requires_grad or gates.requires_grad:
             return None
-        self._is_kept = self._describe() if self._is_kept is None else self._is_kept
-        if not self._is_readable:
+        if self.kept and self._is_absent is None:  # One of the accelerator's experts stands in for each that it lacks.
+            listed = [each if each[0].cached else self._weights[self.kept[0][0]] for each in self._weights]
+            stacks = (Stacked([each.in_hand for each in stack]) for stack in zip(*listed, strict=True))
+            self._on_device = [matrix for each in stacks if (matrix := for_device(each, self._inputs_first))]
+            self._is_absent = sent(torch.tensor([not each[0].cached for each in self._weights]), self._device)
+        if self.kept and len(self._on_device) < 2:
             return None
-        tokens, weights, choices = torch.cat([x, gates, chosen.float()], 1).cpu().split([x.shape[1], *[len(gates[0])] * 2], 1)
-        y, choices = 0 * x.new_zeros(()), choices.long()
+        given = torch.cat([chosen.float(), gates, x], 1).cpu()
+        choices, weights, tokens = given.tensor_split([chosen.shape[1], 2 * chosen.shape[1]], 1)
+        y: Tensor | int = 0
+        if self._is_absent is not None:
+            y = weighted(self._grouped(module, x, chosen).masked_fill(self._is_absent[chosen, None], 0), gates)
+        self._compute(self._host_biases, choices.long(), tokens, weights, None, of_host := torch.empty(x.shape))
+        experts, rows = choices.long().unique(return_counts=True)
+        self.note(experts.tolist(), rows.tolist(), len(x))
+        return (y + sent(of_host, x.device)).to(x.dtype)

@@ -34,8 +34,7 @@ class _Expert:
         sizes = [bytes_to_read(each.source) for each in weights]
         self.is_plain = all(sizes)
         """Whether its bytes can be used as the files have them."""
-        held = (each.source.packed_bytes or each.numel() * each.held_dtype.itemsize for each in weights)
-        self.nbytes = sum(sizes if self.is_plain else held)
+        self.nbytes = sum(sizes if self.is_plain else (each.held_bytes for each in weights))
 
     def mapped(self) -> StoredExpert | None:
         sources = [relocated(each.source, lambda file: file.rows(0, file.length)) for each in self.weights]

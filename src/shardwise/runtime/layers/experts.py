@@ -41,12 +41,12 @@ def use_sourced_experts(model: nn.Module, *, used: bool = True) -> None:
                 compat.attach(module, forward=partial(forward, module))
 
 
-def _frozen(module: nn.Module) -> Experts | None:
+def experts_in(module: nn.Module) -> Experts | None:
     return vars(module).get(EXPERTS)
 
 
 def _routed(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    frozen, inputs = _frozen(module), (module, hidden_states, top_k_index, top_k_weights)
+    frozen, inputs = experts_in(module), (module, hidden_states, top_k_index, top_k_weights)
     # Only resident experts can be chosen without Python. For any others, a replayed step calls this again.
     y = frozen(*inputs) if frozen and frozen.is_resident else None
     return untraced(host_turn, _mixture, *inputs) if y is None else y
@@ -57,7 +57,7 @@ compat.register_experts(_routed)
 
 def _mixture(module: Any, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     """`tokens` is [tokens, width]. `chosen` and `weights` are [tokens, active experts]."""
-    if (frozen := _frozen(module)) and (y := frozen(module, tokens, chosen, weights)) is not None:
+    if (frozen := experts_in(module)) and (y := frozen(module, tokens, chosen, weights)) is not None:
         return y
     experts, order, groups = _sorted(chosen, module)
     first, second = compat.expert_stacks(module)
@@ -112,7 +112,7 @@ def _by_token(rows: Tensor, order: Tensor, chosen: Tensor) -> Tensor:
 
 def _read_ahead(module: nn.Module, groups: _Groups, tokens: int) -> None:
     """Starts reading these tokens' experts into the cache, and any that it has no room for into the page cache."""
-    if frozen := _frozen(module):
+    if frozen := experts_in(module):
         frozen.note(*groups, tokens)
     left, stacks = _READ_AHEAD_BYTES, (getattr(module, name) for name in compat.expert_stacks(module))
     for weights in (stack.experts for stack in stacks if isinstance(stack, LazyWeight)):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shardwise import compat
-from shardwise.kernels.activations import norm, tanh_gelu, torch_norm
+from shardwise.kernels.activations import norm, tanh_gelu
 from shardwise.kernels.library import takes
 from shardwise.machine.capabilities import capabilities
 from shardwise.runtime.layers.backward import with_backward
@@ -46,7 +46,7 @@ def _is_rms_norm(module: nn.Module, epsilon: float) -> bool:
     x = (weight.cos() + torch.arange(2.0)[:, None]) * epsilon**0.5
     try:
         found = torch.func.functional_call(module, {"weight": weight}, (x[None],))
-        return torch.allclose(found, torch_norm(x, weight, None, epsilon, centred=False), atol=1e-6)
+        return torch.allclose(found, torch.rms_norm(x, weight.shape, weight, epsilon), atol=1e-6)
     except (TypeError, ValueError, RuntimeError, AttributeError):  # it wants other arguments or shapes
         return False
 

@@ -45,7 +45,8 @@ class LazyWeight(Tensor):
     _move: Move
     """Copies a tile to this weight's device."""
     _upcoming: Sequence[TensorSource] = ()
-    _draft: TensorSource | None = None
+    draft: TensorSource | None = None
+    """A self draft keeps this NF4 copy on the device, as [out, in]."""
     _experts: Sequence["LazyWeight"] = ()
     cached: Callable[[], TensorSource] | None = None
     """Waits for an expert's copy, while a cache has one. Backward holds the weight, so a copy is freed at once."""
@@ -63,51 +64,48 @@ class LazyWeight(Tensor):
 
     def project(self, x: Tensor, bias: Tensor | None, inputs_first: bool) -> Tensor:
         """Multiplies x by this weight, which is [in, out] if `inputs_first`. Autograd does not track it."""
-        if self._draft is not None and _drafting.get():
-            if (whole := self._draft.operand) is not None and reads_in_place(x, whole):
+        if self.draft is not None and _drafting.get():
+            if (whole := self.draft.operand) is not None and reads_in_place(x, whole):
                 return rough_linear(x, whole, bias)
-            return self._draft.matmul(x, bias, False, self._move)
+            return self.draft.matmul(x, bias, False, self._move)
         if self._upcoming:
             untraced(_read_ahead, self._upcoming)
-        if self.host_rows and 0 < x.numel() <= self.host_rows * x.shape[-1]:
-            y = sent(self.source.matmul(x.cpu().float(), None, inputs_first, Tensor.cpu).to(x.dtype), x.device)
-            return y if bias is None else y + bias.to(x.dtype)
-        return (self.cached() if self.cached else self.source).matmul(x, bias, inputs_first, self._move)
+        if not self.host_rows or self.cached:
+            return self.in_hand.matmul(x, bias, inputs_first, self._move)
+        y = host_turn(self._from_host, x, inputs_first)
+        return y if bias is None else y + bias.to(x.dtype)
+
+    def _from_host(self, x: Tensor, inputs_first: bool) -> Tensor:
+        if x.numel() > self.host_rows * x.shape[-1]:
+            return self.source.matmul(x, None, inputs_first, self._move)
+        return sent(self.source.matmul(x.cpu().float(), None, inputs_first, Tensor.cpu).to(x.dtype), x.device)
+
+    @property
+    def in_hand(self) -> TensorSource:
+        return self.cached() if self.cached else self.source
 
     def held(self, device: str, *, inputs_first: bool) -> TensorSource:
         """Copies an expert's matrix to a device's memory. One that is not packed becomes [out, in], and no wider."""
         if self.source.packed_bytes:
-            return self.source.held(device)
-        matrix = self.source.transposed() if inputs_first else self.source
-        copy = MemoryTensor(matrix.read(self.held_dtype, device))
+            return self.in_hand.held(device)
+        matrix = self.in_hand.transposed() if inputs_first else self.in_hand
+        copy = MemoryTensor(matrix.read(min(self.dtype, matrix.dtype, key=lambda dtype: dtype.itemsize), device))
         return copy.transposed() if inputs_first else copy
 
     @property
-    def held_dtype(self) -> torch.dtype:
-        return min(self.dtype, self.source.dtype, key=lambda dtype: dtype.itemsize)
+    def held_bytes(self) -> int:
+        return self.source.packed_bytes or min(self.nbytes, self.source.nbytes)
 
-    def stream(self, upcoming: Sequence[TensorSource], move: Move | None) -> None:
+    def stream(self, upcoming: Sequence[TensorSource], move: Move | None, host_rows: int) -> None:
         """From here on each product prefetches `upcoming` from disk, and copies tiles with `move` if that is given."""
-        self._upcoming, self._move = upcoming, move or self._move
+        self._upcoming, self._move, self.host_rows = upcoming, move or self._move, host_rows
         for expert in self._experts:
-            expert.stream((), move)
-
-    def prefetch(self) -> None:
-        """Starts reading this weight and the next few from disk."""
-        _read_ahead(self._upcoming)
-
-    @property
-    def has_draft(self) -> bool:
-        return self._draft is not None
+            expert.stream((), move, host_rows)
 
     def make_draft(self, *, inputs_first: bool) -> None:
-        """Keeps an NF4 copy on the device, as [out, in]."""
-        self.prefetch()
+        _read_ahead(self._upcoming)
         matrix = self.source.transposed() if inputs_first else self.source
-        self._draft = Quantising(matrix, Scheme("nf4")).held(str(self.device))
-
-    def drop_draft(self) -> None:
-        self._draft = None
+        self.draft = Quantising(matrix, Scheme("nf4")).held(str(self.device))
 
     @property
     def experts(self) -> Sequence["LazyWeight"]:

@@ -77,11 +77,6 @@ def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, *, inputs_first: bo
     return linear(x, weight.T if inputs_first else weight, bias)
 
 
-def outer_product(left: Tensor, right: Tensor) -> Tensor:
-    """Returns `left.T @ right` over all tokens, which is a weight's gradient."""
-    return linear(left.flatten(0, -2).T, right.flatten(0, -2).T)
-
-
 def add_outer_product(total: Tensor | StoredGradient, left: Tensor, right: Tensor, factor: float = 1.0) -> None:
     if isinstance(total, Tensor):
         add_product(total, left.flatten(0, -2).T, right.flatten(0, -2).T, factor)
@@ -116,12 +111,12 @@ class _Projection(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
         x = ctx.remake(x) if ctx.remake and wants_weight else x
-        pair = (x, grad) if ctx.inputs_first else (grad, x)
+        left, right = (x, grad) if ctx.inputs_first else (grad, x)
         if ctx.total is not None:
-            add_outer_product(ctx.total, *pair)
+            add_outer_product(ctx.total, left, right)
         return (
             multiply(grad, weight, None, inputs_first=not ctx.inputs_first) if wants_x else None,
-            outer_product(*pair) if wants_weight and ctx.total is None else None,
+            linear(left.flatten(0, -2).T, right.flatten(0, -2).T) if wants_weight and ctx.total is None else None,
             grad.flatten(0, -2).sum(0, dtype=torch.float32) if wants_bias else None,
             None,
         )
