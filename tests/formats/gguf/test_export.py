@@ -168,10 +168,12 @@ def test_a_vocabulary_gives_the_tokenizer_that_it_describes(kind, tmp_path):
 
 def test_a_tokenizer_that_a_file_cannot_describe_is_refused(llama, refusal, tmp_path):
     lower, stripping, ending = (models.byte_tokenizer() for _ in range(3))
+    spaced = vocabularies.save_gemmas(tmp_path)
+    spaced.add_tokens([AddedToken("▁▁", normalized=True)])  # it would cut runs of spaces, which llama.cpp merges
     lower.backend_tokenizer.normalizer = normalizers.Lowercase()
     stripping.add_tokens([AddedToken("<turn>", rstrip=True)])
     others = [tokenizer_kinds.build(kind, tmp_path) for kind in ("wordpiece", "unigram", "byt5")]
-    assert [vocabulary_of(each, 270, []) for each in (stripping, *others)] == [None] * 4
+    assert [vocabulary_of(each, 270, []) for each in (stripping, spaced, *others)] == [None] * 5
     assert vocabulary_of(ending, 270, [5, 6]) and not vocabulary_of(ending, 270, [5, 6, 7])
     lower.save_pretrained(tmp_path / "lower")
     assert "how its tokenizer splits text" in refusal(llama, "--tokenizer", tmp_path / "lower")

@@ -62,7 +62,8 @@ def real_tokenizer(name):
     if name == "qwen2":
         return transformers.Qwen2Tokenizer(vocab=ids, merges=merges, extra_special_tokens=["<|im_start|>"])
     tokenizer = transformers.GemmaTokenizer(vocab=ids, merges=merges, add_bos_token=True)
-    tokenizer.add_tokens(["\n", "\n\n", "▁▁", "▁▁▁", "<table>"])  # as Gemma's published files list them
+    added = ["\n", "\n\n", "▁▁", "▁▁▁", "<table>"]  # as Gemma's published files list them
+    tokenizer.add_tokens([transformers.AddedToken(text, normalized=False) for text in added])
     return tokenizer
 
 

@@ -236,8 +236,9 @@ def _behaviour(backend: Backend) -> tuple[Any, ...]:
     """Shows what a tokenizer does besides merging: how it cuts a varied text, and what it does with the pieces."""
     text = backend.normalizer.normalize_str(_TABLE["probe"]) if backend.normalizer else _TABLE["probe"]
     pieces = [piece for piece, _ in backend.pre_tokenizer.pre_tokenize_str(text)] if backend.pre_tokenizer else [text]
-    strips = any(token.lstrip or token.rstrip for token in backend.get_added_tokens_decoder().values())
-    return pieces, strips, *(getattr(backend.model, name, None) for name in ("byte_fallback", "ignore_merges"))
+    added = backend.get_added_tokens_decoder().values()
+    takes_spaces = any(each.lstrip or each.rstrip or (each.normalized and _SPACE in each.content) for each in added)
+    return pieces, takes_spaces, *(getattr(backend.model, name, None) for name in ("byte_fallback", "ignore_merges"))
 
 
 def _kind_of(token: str | None, added: AddedToken | None) -> Kind:
