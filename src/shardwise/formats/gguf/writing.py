@@ -48,6 +48,8 @@ def write_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Te
             for _, tile in (each for matrix in matrices for each in matrix.tiles()):
                 if kinds[key].name == "F16" and tile.half().isinf().any():
                     raise OverflowError(key)
-                stream.write(gguf.quantize(tile.float().contiguous().numpy(force=True), kinds[key]))
+                # gguf takes 16 rows at a time. Short ones keep its temporaries in the heap, which is faster.
+                rows = tile.float().reshape(-1, math.gcd(tile.numel(), 1024)).contiguous()
+                stream.write(gguf.quantize(rows.numpy(force=True), kinds[key]))
             writer.write_padding(stream, stream.tell())
     check_mapped_files()
