@@ -73,7 +73,7 @@ def _copy(device: torch.device, tensor: Tensor) -> Tensor:
     if not capabilities(device).streams or (tensor.is_cpu and not 0 < tensor.nbytes <= _MOST_PINNED):
         return tensor.to(device)
     if not tensor.is_cpu:
-        return host_turn(_across, device, tensor)
+        return host_turn(partial(_across, device, tensor))
     pinned = capabilities(device).allocate_pinned(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
     return pinned.copy_(tensor).to(device, non_blocking=True)
 

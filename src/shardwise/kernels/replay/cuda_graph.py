@@ -4,109 +4,63 @@ import logging
 import operator
 from collections.abc import Callable
 from contextlib import ExitStack
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from shardwise.errors import first_line
-from shardwise.kernels.replay.cpu_graph import Replay, copying_to, is_repeatable, tensors_in
+from shardwise.kernels.replay.cpu_graph import CpuGraph, Replay, Work, aten, is_repeatable, tensors_in
 from shardwise.machine.capabilities import is_out_of_memory, side_stream
 
 logger = logging.getLogger(__name__)
 
-aten = torch.ops.aten
-Result = TypeVar("Result")
 _TOLERANCE = 0.01
-_Turn = Callable[[Callable[[], Any]], Any]
-_turns = ContextVar[_Turn | None]("turns", default=None)
+_turns = ContextVar[Callable[..., Tensor] | None]("turns", default=None)
 
 
-def host_turn(function: Callable[..., Result], *args: Any) -> Result:
+def host_turn(function: Callable[..., Tensor], *args: Any) -> Tensor:
     """Calls a function in which the host takes part. A recorded step calls it again, between two of its graphs."""
     if (take := _turns.get()) is None:
         return function(*args)
     with _disable_current_modes():
-        result: Result = _with_turns(None, take, partial(function, *args))
-    return result
+        return _with_turns(None, take, function, *args)
 
 
-def _with_turns(take: _Turn | None, function: Callable[[Any], Result], argument: Any) -> Result:
-    token = _turns.set(take)
-    try:
-        return function(argument)
-    finally:
-        _turns.reset(token)
+def _with_turns(take: Callable[..., Tensor] | None, function: Callable[..., Tensor], *args: Any) -> Tensor:
+    (context := copy_context()).run(_turns.set, take)
+    return context.run(function, *args)
 
 
 class _Watch(TorchDispatchMode):
+    """Has a function run each of torch's operations."""
+
+    def __init__(self, run: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._run = run
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # guarding against the compiler would import it
 
-
-class _HostWatch(_Watch):
-    """Notes an operation that a graph cannot hold: one that reads a device's numbers, or copies to or from the host."""
-
-    operation: object = None
-
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operation(*args, **(kwargs or {}))
-        used, made = tensors_in([*args, *(kwargs or {}).values()]), tensors_in(result)
-        # A number on the host is passed to a kernel by value, unless it is being copied.
-        scalars_count = operation.overloadpacket in (aten._to_copy, aten.copy_)
-        on_host = any(each.is_cpu and (each.ndim or scalars_count) for each in (*used, *made))
-        on_device = not all(each.is_cpu for each in (*used, *made))
-        if on_device and (on_host or operation.overloadpacket is aten.lift_fresh or not is_repeatable(operation, used)):
-            self.operation = operation
-        return result
+        return self._run(operation, args, kwargs or {})
 
 
-class _Recording(_Watch):
-    """A step's graphs: one for each stretch on one device. Capturing computes nothing, so each is run as it ends."""
-
-    def __init__(self, latest: dict[torch.device, Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.latest, self._steps, self.capturing = dict(latest), list[Replay](), ExitStack()
-        self._device: torch.device | None = None
-
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        named = {kwargs.get("device"), *(each.device for each in tensors_in([*args, *kwargs.values()]))}
-        devices = [device for device in named if device and device.type != "cpu"]
-        if devices[1:]:
-            return self.turn(partial(operation, *args, **kwargs))
-        if devices and devices[0] != self._device and not operation.is_view:
-            self.end()
-            self._begin(devices[0])
-        return operation(*args, **kwargs)
-
-    def _begin(self, device: torch.device) -> None:
-        module, earlier = torch.get_device_module(device), self.latest.get(device)
-        self._device, self.latest[device] = device, (graph := module.CUDAGraph())
-        self.capturing.enter_context(module.stream(side_stream(device)))
-        graph.capture_begin(earlier and earlier.pool(), capture_error_mode="thread_local")
-        self.capturing.callback(graph.capture_end)
-
-    def end(self) -> None:
-        self.capturing.close()
-        if self._device:
-            self._steps.append(self.latest[self._device].replay)
-            self._steps[-1]()
-        self._device = None
-
-    def turn(self, function: Callable[[], Any]) -> Any:
-        self.end()
-        result = function()
-        self._steps.append(partial(copying_to, tensors_in(result), function))
-        return result
-
-    def __call__(self) -> None:
-        for step in self._steps:
-            step()
+def _without_host(operation: Any, args: Any, kwargs: Any) -> Any:
+    """Refuses an operation that a graph cannot hold: it reads a device's numbers, or copies to or from the host."""
+    result = operation(*args, **kwargs)
+    used, made = tensors_in([*args, *kwargs.values()]), tensors_in(result)
+    # A number on the host is passed to a kernel by value, unless it is being copied.
+    scalars_count = operation.overloadpacket in (aten._to_copy, aten.copy_)
+    on_host = any(each.is_cpu and (each.ndim or scalars_count) for each in (*used, *made))
+    on_device = not all(each.is_cpu for each in (*used, *made))
+    if on_device and (on_host or operation.overloadpacket is aten.lift_fresh or not is_repeatable(operation, used)):
+        raise RuntimeError(f"the host takes part in {operation}")
+    return result
 
 
 class CudaGraphs:
@@ -118,41 +72,80 @@ class CudaGraphs:
         self._usable: bool | None = None
         """Unknown until a step has been watched."""
 
-    def record(self, work: Callable[[Tensor], Tensor], fixed: Tensor) -> tuple[Tensor, Replay | None]:
+    def record(self, work: Work, fixed: Tensor) -> tuple[Tensor, Replay | None]:
         """As `cpu_graph.record`."""
         expected = None
-        if self._usable is None:
-            # A capture that fails leaves CUDA's random generator broken, so none is begun that would.
-            with _HostWatch() as watch:  # type: ignore[no-untyped-call]
-                result = _with_turns(operator.call, work, fixed)
-            self._usable = watch.operation is None
-            if not self._usable:
-                logger.warning("Decoding goes on without CUDA graphs, as the host takes part in %s.", watch.operation)
-                return result, None
-            expected = result
-        if self._usable:
-            try:
+        try:
+            if self._usable is None:
+                # A capture that fails leaves CUDA's random generator broken, so none is begun that would.
+                with _Watch(_without_host):
+                    expected = _with_turns(operator.call, work, fixed)
+            if self._usable is not False:
                 result, replay = self._capture(work, fixed)
-            except RuntimeError as error:
-                logger.warning("Decoding goes on without CUDA graphs, which is slower: %s", first_line(error))
-                self._usable = is_out_of_memory(error)  # A step of another shape may have room.
-            else:
-                if expected is None or (result - expected).norm() <= _TOLERANCE * expected.norm():
-                    return result, replay
-                logger.warning("Decoding goes on without CUDA graphs, as one gave other numbers than the plain step.")
-                self._usable = False
+                if expected is not None and not (result - expected).norm() <= _TOLERANCE * expected.norm():
+                    raise RuntimeError("one gave other numbers than the plain step")
+                self._usable = True
+                return result, replay
+        except RuntimeError as error:
+            logger.warning("Decoding goes on without CUDA graphs, which is slower: %s", first_line(error))
+            self.latest = dict.fromkeys(self.latest)  # A graph that was cut short has no pool to share.
+            self._usable = None if is_out_of_memory(error) else False  # A step of another shape may have room.
         return work(fixed), None
 
     def release(self) -> None:
-        """Give the pool back. No graph may be replayed after this."""
+        """Gives back the graphs' memory, once their steps have been dropped. The next layout is watched again."""
+        self._usable = self._usable and None
         while self.latest:
             torch.get_device_module(self.latest.popitem()[0]).empty_cache()
 
-    def _capture(self, work: Callable[[Tensor], Tensor], fixed: Tensor) -> tuple[Tensor, Replay]:
+    def _capture(self, work: Work, fixed: Tensor) -> tuple[Tensor, Replay]:
+        """Captures a graph for each stretch on one device between turns. That computes nothing, so each is then run."""
+        steps, capturing, buffers = list[Replay](), ExitStack(), dict[object, Tensor]()
+        current: torch.device | None = None
+
+        def go_on(device: torch.device | None) -> None:
+            """Ends any graph on another device, and begins one on this."""
+            nonlocal current
+            if current and current != device:
+                capturing.close()
+                steps[-1]()
+            if device and current != device:
+                module, earlier = torch.get_device_module(device), self.latest.get(device)
+                self.latest[device] = graph = module.CUDAGraph()
+                capturing.enter_context(module.stream(side_stream(device)))
+                graph.capture_begin(earlier and earlier.pool(), capture_error_mode="thread_local")
+                capturing.callback(graph.capture_end)
+                steps.append(graph.replay)
+            current = device
+
+        def follow(operation: Any, args: Any, kwargs: Any) -> Any:
+            named = {kwargs.get("device"), *(each.device for each in tensors_in([*args, *kwargs.values()]))}
+            devices = [device for device in named if device and device.type != "cpu"]
+            if devices[1:]:
+                return turn(partial(operation, *args, **kwargs))
+            go_on(devices[0] if devices and not operation.is_view else current)
+            return operation(*args, **kwargs)
+
+        def buffered(at: int, value: Any) -> Any:
+            """All turns pass tensors of one shape through one buffer, so that a step does not keep each turn's."""
+            if not isinstance(value, Tensor):
+                return value
+            go_on(value.device if at >= 0 else None)
+            return buffers.setdefault((at, value.shape, value.dtype, value.device), torch.empty_like(value)).copy_(value)
+
+        def turn(function: Callable[..., Tensor], *args: Any) -> Tensor:
+            """A copy between devices has no `args`, and keeps its own tensors."""
+            given = [buffered(*each) for each in enumerate(args)]
+            go_on(None)
+            output: Tensor = buffered(-1, function(*given)) if args else function()
+            steps.append(lambda: output.copy_(function(*given)))
+            go_on(output.device if args else None)
+            return output.clone() if args else output
+
         # A graph cannot use the allocator's cached blocks, nor free them once it has begun.
         torch.get_device_module(fixed.device).empty_cache()
-        with _Recording(self.latest) as recording, recording.capturing:
-            result = _with_turns(recording.turn, work, fixed)
-            recording.end()
-        self.latest = recording.latest
-        return result, recording
+        with capturing:
+            with _Watch(follow):
+                result = _with_turns(turn, work, fixed)
+            go_on(None)
+        return result, lambda: [step() for step in steps]
