@@ -13,6 +13,7 @@ from benchmarks import (
     engine,
     formats,
     harness,
+    long_sequences,
     objectives,
     prefixes,
     race,
@@ -39,7 +40,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         races = {}
         of_inference = (decoding, scheduling, engine, prefixes, adapters, formats, command, harness)
-        for kind in (*of_inference, training, objectives, research):
+        for kind in (*of_inference, training, objectives, research, long_sequences):
             races |= kind.races(options, Path(scratch))
         chosen = [each for name, each in races.items() if name.startswith(tuple(options.only) or "")]
         if options.warm_ups is not None:

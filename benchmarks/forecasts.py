@@ -106,7 +106,7 @@ _WHEN_COLD = (
 )
 
 
-def _measure(command):
+def measure(command):
     """The sum of the high-water marks of its processes, and its standard error."""
     peaks = {}
     with tempfile.TemporaryFile("w+") as errors:
@@ -173,7 +173,7 @@ def compare(model, job, data, *, forecast=True):
             with path.open("rb") as file:
                 while file.read(1 << 24):
                     pass
-        peak, errors = _measure(command)
+        peak, errors = measure(command)
         seconds = sum(map(float, re.findall(r"tokens in ([\d.]+) s", errors)))
         if words[0] == "train":
             seconds += sum(

@@ -26,6 +26,7 @@ from shardwise.model.structure import length_limit
 from shardwise.options.base import parse
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.model import LoadOptions
+from shardwise.options.unused import changed, refuse_unused
 from shardwise.progress import progress
 from shardwise.runtime.examples import Example
 from shardwise.tasks.evaluation.answer_cache import use_own_table
@@ -79,6 +80,7 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
             if isinstance(pretrained, Session):
                 return pretrained
             settings, tokenizer = model_options(_loading_options(options), LoadOptions)
+            refuse_unused(settings, ["lora_modules"], "in the harness, which takes one adapter as peft")
             opened = open_model(pretrained, settings, tokenizer, for_adapter=ModelFolder(peft) if peft else None)
             return Session(with_languages(with_adapter(opened, peft), settings) if peft else opened, settings)
 
@@ -153,7 +155,8 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
             settings = self._session.dtype, self.max_length, self._add_special, self._prefix, self._think_end_token
             has_codes = has_language_codes(self.tokenizer)
             languages = (self.tokenizer.src_lang, self.tokenizer.tgt_lang) if has_codes else ()
-            use_own_table(cache_hook.dbdict, self._current().spec, self.tokenizer, (*settings, *languages))
+            rounded = changed(self._session.model.site.options, ["kv_cache_dtype"])
+            use_own_table(cache_hook.dbdict, self._current().spec, self.tokenizer, (*settings, *languages, *rounded))
 
     def _with_target(
         self, texts: tuple[str, str], context: list[int], target: list[int]

@@ -169,7 +169,7 @@ class EnginePlanner:
             self.release_assistant()
         runner = model.runner(work, held)
         drafting = partial(self._assistant.runner, model.plan) if self._assistant else None
-        return Setup(runner, drafting, None if "streamed" in model.plan.strategy else _CHUNK)
+        return Setup(runner, drafting, _CHUNK if model.plan.holds_all else None)
 
     def lay_out_for_server(self, max_length: int | None, settings: Settings, held: int) -> Setup:
         """Without `max_length`, it takes as much of the context as fits without streaming more of the weights."""

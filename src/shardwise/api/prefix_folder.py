@@ -11,18 +11,19 @@ from shardwise.layouts.apply import LoadedModel
 from shardwise.machine.atomic import writing
 from shardwise.machine.disks import free_disk_space
 from shardwise.model.identity import digest_of, model_identity
+from shardwise.options.model import LoadOptions
 from shardwise.runtime.cache.folder import PATTERN, PrefixFolder
 from shardwise.weights.sources import FileTensor, TensorSource
 
 logger = logging.getLogger(__name__)
 
 
-def open_prefix_folder(path: Path, model: LoadedModel, most_bytes: int | None, cache_dtype: str) -> PrefixFolder | None:
+def open_prefix_folder(path: Path, model: LoadedModel, options: LoadOptions) -> PrefixFolder | None:
     """Without a budget, the folder may take half of the room that its disk has for it."""
     if not model.root.fast.prompt_chunks or model.root.structure.is_encoder_decoder:
         logger.warning("--prefix-cache-folder has no effect, because this model cannot go on from a prefix.")
         return None
-    if path.is_file():
+    if (path := path.expanduser()).is_file():
         raise ShardwiseError(f"--prefix-cache-folder is {path}, which is a file. Name a folder.")
     with writing(path):
         path.mkdir(0o700, parents=True, exist_ok=True)
@@ -34,10 +35,9 @@ def open_prefix_folder(path: Path, model: LoadedModel, most_bytes: int | None, c
     # A model's identity reads only some rows of each matrix, and a change to any other must be a miss too.
     leaves = (each for source in model.spec.sources.values() for each in source.walk() if not each.inner)
     versions = sorted(set(map(_version, leaves)))
-    identity = json.dumps(
-        [__version__, model_identity(model.spec, None), str(model.dtype), cache_dtype, versions], sort_keys=True
-    )
-    return PrefixFolder(path.resolve(), identity, room // 2 if most_bytes is None else most_bytes)
+    identity = [__version__, model_identity(model.spec, None), str(model.dtype), options.kv_cache_dtype, versions]
+    most = options.disk_budget()
+    return PrefixFolder(path.resolve(), json.dumps(identity, sort_keys=True), room // 2 if most is None else most)
 
 
 def _version(source: TensorSource) -> str:

@@ -82,10 +82,7 @@ class Session:
         self.model = PlannedModel(self.spec, replace(site, always_trace=always_trace, advises=always_trace), on_plan)
         self.root, self.dtype = self.model.root, self.model.dtype
         if isinstance(options, LoadOptions) and options.prefix_cache_folder and self.spec.has_numbers:
-            folder = options.prefix_cache_folder.expanduser()
-            self.model.context.prefix_folder = open_prefix_folder(
-                folder, self.model, options.disk_budget(), options.kv_cache_dtype
-            )
+            self.model.context.prefix_folder = open_prefix_folder(options.prefix_cache_folder, self.model, options)
         self.planner = EnginePlanner(self.model, self.tokenizer)
         self.shared = SharedEngine(self.planner, turns or Turns())
         self.now: datetime | None = None

@@ -19,7 +19,7 @@ from shardwise.errors import ShardwiseError, first_line
 from shardwise.machine.atomic import lock, write_text, writing
 from shardwise.model.identity import difference, model_identity
 from shardwise.options.base import Options, names_of, parse
-from shardwise.options.model import LoadOptions, QuantisationOptions
+from shardwise.options.model import LoadOptions, ModelOptions, QuantisationOptions
 from shardwise.options.unused import all_but, changed
 from shardwise.tasks.generation.identity import deciding_settings
 from shardwise.tasks.generation.settings import Settings
@@ -172,7 +172,7 @@ def _parsed(text: bytes) -> Any:
     return None
 
 
-def record_of(session: Session, settings: Settings, requests: Requests, loading: LoadOptions, chat: bool) -> Record:
+def record_of(session: Session, settings: Settings, requests: Requests, loading: ModelOptions, chat: bool) -> Record:
     """`settings` holds what a resumed job must match, and `options` what it need not be given again."""
     search, deciding = settings.options, deciding_settings(settings, session.dtype)
     deciding |= {name: getattr(loading, name) for name in changed(loading, ["kv_cache_dtype"])}

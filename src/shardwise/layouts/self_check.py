@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardwise.errors import first_line
-from shardwise.kernels.fused_attention import fused_attention, varlen_attention
+from shardwise.kernels.fused_attention import attention_with_sums, fused_attention, varlen_attention
 from shardwise.kernels.gpu.products import gated, routed, stacked
+from shardwise.kernels.int8_cache import quantised
 from shardwise.kernels.slot_lookup import SlotLookup, lookup_table
 from shardwise.kernels.step_attention import StepAttention
 from shardwise.layouts.prefetch import TilePrefetcher, lock_pages
@@ -34,6 +35,7 @@ def check_device_kernels(device: str) -> None:
     """A path that fails on one device is turned off on all of its kind."""
     for name, check in CHECKS.items():
         _judge(name, check, device)
+    _judge("varlen_attention", _with_sums, device, "with sums")
 
 
 def check_products(device: str, sources: Iterable[TensorSource], dtype: torch.dtype, *, grouped: bool) -> None:
@@ -113,13 +115,22 @@ def _varlen(device: str) -> Both:
     return _with_gradients(packed, inputs, device, torch.bfloat16), _with_gradients(apart, inputs, HOST, torch.float32)
 
 
+def _with_sums(device: str) -> Both:
+    def flattened(device: str) -> Tensor:
+        query, key, value = (_numbers(1, heads, 5, 16).to(device, torch.bfloat16) for heads in (4, 2, 2))
+        return torch.cat([each.flatten() for each in attention_with_sums(query, key, value, None, True, 0.2) or ()])
+
+    return flattened(device), flattened(HOST)
+
+
 def _step_attention(device: str) -> Both:
-    """One row of two tiles, with grouped heads."""
+    """One row of two tiles, with grouped heads, in half precision and in 8 bits."""
     table = torch.from_numpy(lookup_table([np.arange(2, 72)], 70, 1, 2))
     query, stored = _numbers(4, 1, 16), _numbers(72, 2, 32)
     attention = StepAttention(SlotLookup(table.to(device), 1, 70, 72), None)
-    found = attention(query.transpose(0, 1).to(device), stored.to(device, torch.float16), 16, 0.2, None, None)
-    return found[0], _plain_attention(query, *stored[2:].transpose(0, 1).chunk(2, 2))[:, 0]
+    given, caches = query.transpose(0, 1).to(device), (stored.half(), quantised(stored))
+    found = torch.cat([attention(given, each.to(device), 16, 0.2, None, None) for each in caches])
+    return found, _plain_attention(query, *stored[2:].transpose(0, 1).chunk(2, 2))[:, 0].expand_as(found)
 
 
 def _products(source: TensorSource, dtype: torch.dtype, grouped: bool, device: str) -> Both:

@@ -240,7 +240,8 @@ class Planner:
         if self._fixed is not None:
             options.append("a device map with more blocks on disk")
         others = f", or use {' or '.join(options)}" if options else ""
-        message = f"{self._facts.name} needs {shortfall(plan)}.\nRaise it with {budgets}{others}.{work.why_not_tiled(self._facts)}"
+        message = f"{self._facts.name} needs {shortfall(plan)}.\nRaise it with {budgets}{others}."
+        message += work.why_not_tiled(self._facts, plan)
         fixes = (*(job.flags for job, _ in smaller), budgets)
         return DoesNotFit(message, self._with_demand(self._facts, work, plan), fixes)
 

@@ -41,7 +41,7 @@ def make_plan(
     for choices in workload.preferences(facts, footprint, fixed):
         candidates += choices
         plans += [ranked(plan_of(costs, hardware, fixed), TYPICAL) for costs in candidates[len(plans) :]]
-        if any(map(workload.settles_for, plans)):
+        if any(plan.fits and (plan.holds_all or not plan.settings.limit.cache) for plan in plans):
             break
     best = _fastest(plans, workload.tolerance(facts))
     is_roomy = best is not None and best.strategy == "resident" and not (best.settings.checkpointing or best.spills)

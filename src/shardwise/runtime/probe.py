@@ -45,7 +45,7 @@ _LONG_AND_SHORT = [_SEQUENCES[0], TOKENS[:1]]
 # There are enough steps for the last to be a replay.
 _PARENTS = [[0, 0, 1, 1], [1, 0, 3, 3], [0, 0, 3, 2], [1, 0, 2, 3], [1, 3, 2]]
 _SHAPE = CacheShape(slots=64, rows=4, length=32, added=24, seen=64)
-_LIMIT = BatchLimit(24, cache=_SHAPE)
+_LIMIT, _IN_PARTS = BatchLimit(24, cache=_SHAPE), BatchLimit(8, cache=_SHAPE._replace(seen=5))
 
 
 def probe(spec: ModelSpec, structure: Structure) -> FastPaths:
@@ -99,7 +99,7 @@ def _decoding_paths(trials: "_Trials", plain: FastPaths) -> FastPaths | None:
     own = replace(plain, own_cache=True)
     if _passes(trials.decoding, padded := replace(own, own_padding=True)):
         return padded
-    return own if _passes(trials.decoding_alone) else None
+    return own if _passes(trials.decoding_alone, own) else None
 
 
 def _passes(trial: Callable[..., bool], *arguments: object) -> bool:
@@ -173,7 +173,7 @@ class _Trials:
             return False  # The fallback does not mask an encoder's padding.
         if not self._searches(self._new(fast, DeviceContext())):
             return False
-        if fast.prompt_chunks and not self._encoder_decoder and not self._reads_in_parts(fast):
+        if fast.prompt_chunks and not self._encoder_decoder and not self.decoding_alone(fast, _IN_PARTS):
             return False
         if not fast.joining and not self.root.recurrent:
             return True
@@ -190,20 +190,15 @@ class _Trials:
         forecast = sum(block.per_row for block in cache_sizes(self._miniature, self._structure).values())
         return _close(found, self._next_logits[-len(found) :]) and sum(each[0].numel() for each in states) <= forecast
 
-    def _reads_in_parts(self, fast: FastPaths) -> bool:
-        decoding = self._new(fast, DeviceContext(), replace(_LIMIT, cache=_SHAPE._replace(seen=5)))
-        rows = self._read(decoding, [_LONG_AND_SHORT[0] + TOKENS[3:4]], 8)
-        return _close(decoding.step(rows, TOKENS[4:5]), self._next_logits[:1])
-
-    def decoding_alone(self) -> bool:
-        decoding = self._new(FastPaths(), DeviceContext())
+    def decoding_alone(self, fast: FastPaths, limit: BatchLimit = _LIMIT) -> bool:
+        decoding = self._new(fast, DeviceContext(), limit)
         rows = self._read(decoding, _LONG_AND_SHORT[:1])
         decoding.step(rows, TOKENS[3:4])
         return _close(decoding.step(rows, TOKENS[4:5]), self._next_logits[:1])
 
     def checking(self, fast: FastPaths) -> bool:
         """Reads packed prompts in parts, and then a tree whose nodes see their ancestors in the same pass."""
-        decoding = self._new(fast, DeviceContext())
+        decoding = PagedDecoding(root := Root(self._miniature, self._structure, fast), DeviceContext(), root, _LIMIT)
         long, short = self._read(decoding, _LONG_AND_SHORT, 8)
         logits = decoding.check(
             [Node(long, TOKENS[3], (0,)), Node(long, TOKENS[4], (0, 1)), Node(short, TOKENS[4], (0,))]

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import torch
 
 from shardwise.kernels.gpu import products
+from shardwise.kernels.int8_cache import quantised
 from shardwise.kernels.step_attention import StepAttention
 from shardwise.machine.capabilities import TABLE
 from tests.kernels.gpu.cases import KINDS, random_matrix
@@ -46,9 +47,10 @@ def _of_format(kind, dtype):
         yield "experts, one row, backward", by_experts(1, True)
 
 
-def _attention(dtype, heads, key_heads, size, value_size, width, extras):
+def _attention(dtype, heads, key_heads, size, value_size, width, extras, in_8_bits=False):
     bias, sinks = (torch.zeros(1, heads, 64), torch.zeros(heads)) if extras else (None, None)
     query, stored = torch.zeros(1, heads, size, dtype=dtype), torch.zeros(3, key_heads, width, dtype=dtype)
+    stored = quantised(stored) if in_8_bits else stored
     return lambda: StepAttention(lookup_of([[2]], 3), bias)(query, stored, value_size, 0.1, 50.0 * extras, sinks)
 
 
@@ -58,6 +60,7 @@ def _launches():
             yield from ((f"{kind}, {dtype}, {name}", launch) for name, launch in _of_format(kind, dtype))
         for shape in ((32, 8, 128, 128, 256, False), (16, 8, 256, 256, 512, True), (128, 1, 576, 512, 576, False)):
             yield f"attention {shape}, {dtype}", _attention(dtype, *shape)
+            yield f"attention {shape}, {dtype}, in 8 bits", _attention(dtype, *shape, True)
         x = torch.zeros(8, 1536, dtype=dtype)
         yield f"gate, {dtype}", lambda x=x: [products.gated(x, each, 1.0, 0.0, 7.0, 1.0) for each in (1, 2)]
 

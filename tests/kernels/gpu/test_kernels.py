@@ -12,6 +12,7 @@ import torch
 
 from shardwise.kernels.encoding import ENCODED, encoding_of
 from shardwise.kernels.gpu import products
+from shardwise.kernels.int8_cache import quantised, restored
 from shardwise.kernels.linear import linear
 from shardwise.kernels.matrix import format_of
 from shardwise.kernels.step_attention import StepAttention
@@ -98,17 +99,19 @@ def check_gate(device, dtype, choose):
     assert_near(products.gated(x.to(device), 1 + alternating, slope, cubic, limit, shift), expected, dtype)
 
 
-def check_attention(device, dtype, choose, longest=150):
+def check_attention(device, dtype, choose, longest=150, in_8_bits=False):
     lengths, key_heads = [longest, choose([1, 64, 65])], choose([1, 2])
     heads, size, spare = key_heads * choose([1, 3, 20]), choose([7, 32, 40]), choose([0, 1])
     value_size, capacity = choose([size, 6, 48]), longest + 2
     query = (torch.randn(2 + spare, size, heads).mT * choose([1, 20])).to(dtype)
     stored = torch.randn(capacity, key_heads, size + value_size).to(dtype)
+    stored = quantised(stored) if in_8_bits else stored
+    exact = restored(stored, dtype).float()
     lookup = lookup_of([(2 + torch.randperm(longest))[:each].tolist() for each in lengths], capacity, spare, longest)
     by_distance = torch.randn(choose([1, heads]), longest).masked_fill(torch.arange(longest) >= 70, -torch.inf)
     bias = choose([None, by_distance[:, torch.sub(*lookup.positions)].transpose(0, 1)])
     softcap, sinks = choose([None, 2.0]), choose([None, 3 * torch.randn(heads)])
-    expected = StepAttention(lookup, bias)._in_torch(query.float() * 0.3, stored.float(), value_size, softcap, sinks)
+    expected = StepAttention(lookup, bias)._in_torch(query.float(), exact, value_size, 0.3, softcap, sinks)
     query, stored, bias, sinks = (each if each is None else each.to(device) for each in (query, stored, bias, sinks))
     found = StepAttention(lookup.on(torch.device(device)), bias)(query, stored, value_size, 0.3, softcap, sinks)
     assert_near(found[:2], expected[:2].double(), dtype)
@@ -130,6 +133,7 @@ def cases(seeds):
             yield from (((check, seed, kind), seed == 0 and kind in USUAL) for kind in KINDS)
     for check, count in ((check_linear, 2), (check_gate, 6), (check_attention, 24), (check_nan_stays_in_its_row, 4)):
         yield from (((check, seed), seed < 2) for seed in range(count))
+    yield from (((check_attention, seed, 150, True), seed < 1) for seed in range(12))
     yield (check_attention, 0, 4200), False  # Its tiles are joined in two turns.
 
 

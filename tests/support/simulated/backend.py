@@ -113,6 +113,7 @@ def install():
     libraries["aten"].impl("_copy_from", torch.library.fallthrough_kernel, "Conjugate")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         libraries["aten"].impl("scaled_dot_product_attention", operations.attention, key)
+    libraries["aten"].impl("_scaled_dot_product_flash_attention", operations.flash_attention, "PrivateUse1")
     libraries["_"].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     _libraries.extend(libraries.values())
     torch.autograd._engine_run_backward = _backward

@@ -214,6 +214,20 @@ def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False,
     return FusedAttention.apply(query, key, value, attn_mask, dropout_p, is_causal, scale)
 
 
+_flash = Kernel(aten._scaled_dot_product_flash_attention_for_cpu.default)
+
+
+def flash_attention(query, key, value, dropout_p=0.0, is_causal=False, return_debug_mask=False, *, scale=None):
+    """torch's operation, with the demands of its kernel, which aligns a causal mask otherwise than the CPU's does."""
+    streams.counts.attention_calls += 1
+    assert query.dtype == key.dtype == value.dtype and query.dtype.itemsize == 2 and query.shape[-1] % 8 == 0
+    assert all(each.stride(-1) == 1 for each in (query, key, value))
+    assert not is_causal or query.shape[2] == key.shape[2]
+    out, sums = _flash(query, key, value, dropout_p, is_causal, scale=scale)
+    unused = out.new_empty(0)
+    return out, sums, unused, unused, query.shape[2], key.shape[2], unused, unused, unused
+
+
 def varlen_attn(
     query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale=None, window_size=(-1, -1), enable_gqa=False
 ):

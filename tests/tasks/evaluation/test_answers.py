@@ -13,7 +13,7 @@ from tokenizers.models import BPE
 
 import shardwise
 from shardwise.harness import ShardwiseLM
-from shardwise.runtime.layers.loss import head_scores, logit_scores
+from shardwise.runtime.layers.loss import HeadTail, head_scores, logit_scores
 from shardwise.tasks.generation.text import Transcript
 from tests.support import models
 
@@ -62,7 +62,7 @@ def test_a_continuation_that_joins_the_last_token_is_scored_as_score_does(checkp
 def test_of_tied_logits_only_the_first_is_greedy_on_both_paths():
     head, hidden, labels = torch.nn.Linear(1, 3, bias=False), torch.ones(3, 1), torch.arange(3)
     head.weight.copy_(torch.tensor([[0.0], [2.0], [2.0]]))
-    for _, _, greedy in (head_scores(head, hidden, labels, None), logit_scores(head(hidden), labels)):
+    for _, _, greedy in (head_scores(head, hidden, labels, None, HeadTail()), logit_scores(head(hidden), labels)):
         assert greedy.tolist() == [False, True, False]
 
 

@@ -44,7 +44,6 @@ class Workload(ABC):
     """A job, in the few numbers that its memory and time depend on."""
 
     trains: ClassVar[bool] = False
-    may_tile: ClassVar[bool] = False
 
     length: int
     """The tokens in the longest prompt or example."""
@@ -60,11 +59,8 @@ class Workload(ABC):
         """The ways to run it, from the least memory to the most."""
 
     def preferences(self, facts: ModelFacts, footprint: Footprint, fixed: Places | None) -> Iterator[Iterable[Costs]]:
-        """Groups of candidates. A group is considered only if it `settles_for` no plan of those before it."""
+        """Groups of candidates. The next is tried only if nothing fits so far, or if generation would stream."""
         yield self.candidates(facts, footprint)
-
-    def settles_for(self, plan: Plan) -> bool:
-        return plan.fits
 
     @abstractmethod
     def demand(self, passes: Passes, plan: Plan) -> Demand:
@@ -102,9 +98,9 @@ class Workload(ABC):
         packed = facts.in_four_bits()
         return None if packed is None else Alternative("--load-in-4bit", packed, self, quantises=True)
 
-    def why_not_tiled(self, facts: ModelFacts) -> str:
+    def why_not_tiled(self, facts: ModelFacts, plan: Plan) -> str:
         """Returns a line for a refusal, if tiles might have made the job fit."""
-        if facts.fast.tiles or self.length < 4 * _TILES[0] or not self.may_tile:
+        if facts.fast.tiles or self.length < 4 * _TILES[0] or plan.settings.limit.cache:
             return ""
         return "\nA long sequence could run in tiles of tokens, but this architecture's blocks cannot be tiled."
 

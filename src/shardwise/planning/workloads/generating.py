@@ -93,9 +93,6 @@ class Generating(Workload):
             }
             yield self.candidates(facts, footprint, spilled)
 
-    def settles_for(self, plan: Plan) -> bool:
-        return plan.fits and plan.holds_all
-
     def _limits(self, facts: ModelFacts) -> Iterator[BatchLimit]:
         fast = facts.fast
         for prompts in doublings(1, min(self.prompts, self.batch_size or max(_MOST_ROWS // self.rows, 1))):
@@ -260,11 +257,8 @@ class _GeneratingCosts(Costs):
         on_host, on_disk = (sum(self._spilled(on_disk=each)) for each in (False, True))
         parts = (on_host, "on the host"), (on_disk, f"in {self.facts.spill_folder}")
         note = f"Of the KV cache, {' and '.join(f'{format_size(size)} is {where}' for size, where in parts if size)}."
-        note += (
-            ""
-            if self._shape.quantised
-            else " --kv-cache-dtype int8 makes it smaller, and changes the answers a little."
-        )
+        if not self._shape.quantised:
+            note += " --kv-cache-dtype int8 makes it smaller, and changes the answers a little."
         return replace(plan, disk=DiskUse(on_disk), notes=(*plan.notes, note))
 
     @property

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
-from typing import ClassVar
 
 from shardwise.planning.activations import Footprint
 from shardwise.planning.costs import FLOAT, Costs
@@ -17,8 +16,6 @@ from shardwise.runtime.limits import BatchLimit
 
 @dataclass(frozen=True)
 class Scoring(Workload):
-    may_tile: ClassVar[bool] = True
-
     tokens: int
     """The tokens in all examples together."""
     batch_size: int | None = None

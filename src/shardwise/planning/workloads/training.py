@@ -33,7 +33,6 @@ _GATHERING = 2.5  # Between host processes, sharded weights take this many times
 @dataclass(frozen=True)
 class Training(Workload):
     trains: ClassVar[bool] = True
-    may_tile: ClassVar[bool] = True
 
     tokens: int
     """The most that one process sees in one optimizer step."""

@@ -94,7 +94,7 @@ class PagedCache:
     def _new_pools(self) -> list[SlotPool]:
         spilled = {tensor_name(layer): folder for layer, folder in self.shape.spilled.items()}
         states = SlotPool(self.shape.states if self.layers.recurrent else 0, {})
-        return [*(SlotPool(self.shape.slots_for(window), spilled) for window in self.layers.windows), states]
+        return [*(SlotPool(self.shape.slots_for(window), spilled, window) for window in self.layers.windows), states]
 
     def _holdings(self, row: Row) -> Iterator[tuple[SlotPool, Indices]]:
         held = zip((*self.pools, self.pools[0], self.states), (*row.slots, row.source, row.state), strict=True)
@@ -103,9 +103,8 @@ class PagedCache:
     @property
     def used(self) -> int:
         """Counts the tokens that running rows hold."""
-        return len(
-            np.unique(np.concatenate([no_slots(), *(each for row in self.live for each in (row.slots[0], row.source))]))
-        )
+        held = (each for row in self.live for each in (row.slots[0], row.source))
+        return len(np.unique(np.concatenate([no_slots(), *held])))
 
     def has_room(self, tokens: int) -> bool:
         """Says whether these fit beside the running rows and all that they have still to read."""
@@ -172,8 +171,8 @@ class PagedCache:
         length = min(common, source.length)
         if not length or (self.layers.recurrent and length < source.length):
             return 0
-        windows = zip(source.slots[1:], self.layers.windows[1:], strict=True)
-        return length if all(slots[max(length - window, 0)] != EMPTY for slots, window in windows) else 0
+        windows = zip(source.slots[1:], self.pools[1:], strict=True)
+        return length if all(slots[max(length - pool.window, 0)] != EMPTY for slots, pool in windows) else 0
 
     def extend(self, rows: Sequence[Row], counts: Sequence[int]) -> None:
         """Makes each row hold at least this many slots beyond what it has read."""
@@ -216,10 +215,10 @@ class PagedCache:
 
     def _make_room(self, pool: SlotPool, count: int) -> None:
         """A window frees what has left it only now, so that until then a prompt can branch off at any token."""
-        if pool.free < count and pool in self.pools[1:]:
+        if pool.free < count and pool.window:
             at = self.pools.index(pool)
             for row in chain(self.live, self.kept):
-                old = max(row.length - self.layers.windows[at] - WINDOW_MARGIN, 0)
+                old = max(row.length - pool.window - WINDOW_MARGIN, 0)
                 pool.release(row.slots[at][:old])
                 row.slots[at] = np.concatenate([np.full(old, EMPTY), row.slots[at][old:]])
         while pool.free < count and self.kept:

@@ -90,18 +90,6 @@ class Decoding(ABC):
     def step(self, rows: Sequence[Row], tokens: Sequence[int]) -> Tensor:
         """Adds a token to each row. They must be all the running rows that are read."""
 
-    def check(self, nodes: Sequence[Node]) -> Tensor:
-        """Returns the logits after each node, whose ancestors must be in this call or an earlier one."""
-        raise NotImplementedError
-
-    def draft(self, nodes: Sequence[Node], width: int) -> Tensor:
-        """Runs `check` with the weights' 4-bit drafts, if any. A row has at most `width` nodes in a call."""
-        raise NotImplementedError
-
-    def accept(self, nodes: Sequence[Node]) -> None:
-        """Continues each node's row from that node, and frees the slots of its other nodes."""
-        raise NotImplementedError
-
     def close(self) -> None:  # noqa: B027
         """Frees the running rows, and leaves the prefixes for the next decoding."""
 

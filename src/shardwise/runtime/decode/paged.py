@@ -3,7 +3,6 @@
 import math
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from shardwise.runtime.cache.layers import CacheLayers, StateView
 from shardwise.runtime.cache.paged import PagedCache, common_length
 from shardwise.runtime.cache.steps import Histories, StaticSteps, StepInputs, plain_step
 from shardwise.runtime.decode.decoding import Decoding, Node, Prompt, Row
-from shardwise.runtime.decode.reading import Piece, long_reading, packed_reading, padded_reading
+from shardwise.runtime.decode.reading import Piece, packed_reading, padded_reading
 from shardwise.runtime.layers.kv_cache import PoolView
 from shardwise.runtime.layers.lazy_weight import drafting
 from shardwise.runtime.layers.slot_pool import RESERVED
@@ -165,20 +164,17 @@ class PagedDecoding(Decoding):
         cache.extend(rows, [each.size for each in pieces])
         count = first.size if first.row.prompt.all_logits else 1
         kept: int | Tensor = count
-        if first.start and first.stop > self._shape.seen:
-            reading = long_reading(first, self._layers.windows, self._shape.seen)
-        elif self._fast.trees:
+        if self._fast.trees and first.stop <= self._shape.seen:  # A longer one is alone, and attends in parts.
             reading, ends = packed_reading(pieces), torch.tensor([each.size for each in pieces]).cumsum(0)
             kept = (ends[:, None] + torch.arange(-count, 0)).flatten()
         else:
             reading = padded_reading(pieces, has_encoder=self._has_encoder, attends=self._layers.attends)
-        view = partial(PoolView, quantised=self._shape.quantised)
-        views = [view(pool, each, reading.past) for pool, each in zip(cache.pools, reading.prefills, strict=True)]
+        views = [PoolView(*each, reading.past, self._shape) for each in zip(cache.pools, reading.prefills, strict=True)]
         states = None
         if self._layers.recurrent:
             read, written = map(torch.from_numpy, cache.next_states(rows))
             states = StateView(cache.states, self._send(read) if first.start else None, self._send(written))
-        source = None if reading.source is None else view(cache.pools[0], reading.source, 0)
+        source = None if reading.source is None else PoolView(cache.pools[0], reading.source, 0, self._shape)
         reach = int(self._kind(first.row, first.stop)[0])
         is_short = reach > max(each.stop for each in pieces)
         rotary = compat.rotary_as_if_at(self._root.model, reach - 1) if is_short else nullcontext()
@@ -253,8 +249,8 @@ class PagedDecoding(Decoding):
         per_row[:3] = tokens, [len(each[0]) - 1 for each in slots], [row.prompt.adapter for row in rows]
         if self._layers.recurrent:
             per_row[3:] = cache.next_states(rows)
-        pools = zip(zip(*slots, strict=True), self._layers.windows, cache.pools, strict=True)
-        histories = [Histories(own, window, RESERVED + pool.capacity, self._longest) for own, window, pool in pools]
+        pools = zip(zip(*slots, strict=True), cache.pools, strict=True)
+        histories = [Histories(own, pool.window, RESERVED + pool.capacity, self._longest) for own, pool in pools]
         if self._has_encoder:
             histories.append(histories[0]._replace(slots=[row.source for row in rows]))
         inputs, context = StepInputs(per_row, histories), self._context
@@ -267,8 +263,7 @@ class PagedDecoding(Decoding):
 
     def _one_token(self, per_row: Tensor, lookups: Sequence[SlotLookup]) -> Tensor:
         cache, (ids, positions, adapters, read, written), last = self._cache, per_row, lookups[-1]
-        view = partial(PoolView, quantised=self._shape.quantised)
-        views = [view(pool, each, each.length - 1) for pool, each in zip(cache.pools, lookups, strict=False)]
+        views = [PoolView(*own, own[1].length - 1, cache.shape) for own in zip(cache.pools, lookups, strict=False)]
         states = StateView(cache.states, read, written) if self._layers.recurrent else None
         # The lookups already leave padding out. A mask of ones is passed anyway, because a model that is given
         # none reads the ids in Python to warn about padding, and that cannot be recorded.
@@ -278,16 +273,18 @@ class PagedDecoding(Decoding):
         if self._has_encoder:  # The keys and values made from its output are stored, so only its length matters.
             encoded = BaseModelOutput(torch.empty(last.rows, last.length, 0, device=ids.device))
             inputs = {"decoder_input_ids": ids[:, None], "encoder_outputs": encoded}
-            source = view(cache.pools[0], last, last.length, is_source=True)
+            source = PoolView(cache.pools[0], last, last.length, cache.shape, is_source=True)
         with self._layers.for_pass(views, states, source) as cached:
             logits: Tensor = self._forward(adapters, inputs | cached | {"attention_mask": mask}).logits
         return logits[:, -1].float()
 
     def check(self, nodes: Sequence[Node]) -> Tensor:
+        """Returns the logits after each node, whose ancestors must be in this call or an earlier one."""
         self._drafted |= {(node.row, node.path[-1]): node.token for node in nodes}
         return self._step_nodes(nodes, None, 0)
 
     def draft(self, nodes: Sequence[Node], width: int) -> Tensor:
+        """Runs `check` with the weights' 4-bit drafts, if any. A row has at most `width` nodes in a call."""
         with drafting():
             return self._step_nodes(nodes, self._draft_steps, len({node.row for node in nodes}) * width)
 
@@ -301,6 +298,7 @@ class PagedDecoding(Decoding):
         return self._step([node.row for node in nodes], [node.token for node in nodes], slots, static, most_rows)
 
     def accept(self, nodes: Sequence[Node]) -> None:
+        """Continues each node's row from that node, and frees the slots of its other nodes."""
         for row, _, path in nodes:
             self._cache.settle(row, path)
             row.tokens = np.concatenate([row.tokens, [self._drafted[row, number] for number in path]])

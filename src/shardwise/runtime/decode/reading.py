@@ -1,7 +1,6 @@
 """Turns parts of prompts into the inputs of one pass: packed in one row, or padded where a model cannot pack."""
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,17 +43,6 @@ def packed_reading(pieces: Sequence[Piece]) -> Reading:
     packed = PackedBatch(ids, torch.cat([span.positions for span in spans]), (), spans)
     adapters = np.repeat([each.row.prompt.adapter for each in pieces], [each.size for each in pieces])
     return Reading(packed.inputs(), torch.from_numpy(adapters), _prefills(pieces, _joined))
-
-
-def long_reading(piece: Piece, windows: Sequence[int], most: int) -> Reading:
-    """Reads one piece alone, which attends to `most` of its earlier tokens at a time."""
-    row, start, stop = piece
-    prefills = []
-    for slots, window in zip(map(torch.from_numpy, row.slots), windows, strict=True):
-        starts = [*range(max(start - window, 0) if window else 0, start, most), start, stop]
-        prefills.append(Prefill(slots[None, start:stop], runs=[(at, slots[at:end]) for at, end in pairwise(starts)]))
-    inputs = {"input_ids": _joined([piece.of(row.tokens)]), "position_ids": torch.arange(start, stop)[None]}
-    return Reading(inputs, torch.tensor([row.prompt.adapter]), prefills, start)
 
 
 def padded_reading(pieces: Sequence[Piece], *, has_encoder: bool, attends: bool) -> Reading:

@@ -3,7 +3,6 @@
 The model sees ordinary rows of one length. Only attention looks at the slots.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +15,7 @@ from shardwise.kernels.slot_lookup import SlotLookup, store_rows
 from shardwise.kernels.step_attention import StepAttention
 from shardwise.machine.capabilities import sent
 from shardwise.runtime.layers.slot_pool import SlotPool
+from shardwise.runtime.limits import CacheShape
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,14 +25,12 @@ class Prefill:
     written: Tensor
     seen: Tensor | None = None
     """Lists each part's earlier tokens and then its own. It is None if no part has earlier ones."""
-    runs: Sequence[tuple[int, Tensor]] = ()
-    """One long prompt has these instead: the first position and the slots of each run that it sees, its own last."""
     _copies: dict[torch.device, "Prefill"] = field(default_factory=dict, init=False)
 
     def on(self, device: torch.device) -> "Prefill":
         if device not in self._copies:
             seen = None if self.seen is None else sent(self.seen, device)
-            self._copies[device] = Prefill(sent(self.written, device), seen, self.runs)
+            self._copies[device] = Prefill(sent(self.written, device), seen)
         return self._copies[device]
 
 
@@ -44,7 +42,7 @@ class PoolView:
     slots: Prefill | SlotLookup
     past: int
     """The model takes this many tokens to precede those of the pass."""
-    quantised: bool
+    shape: CacheShape
     is_source: bool = False
     """These are an encoder's keys. In a step a row sees all of its own, and no bias depends on their positions."""
     attentions: dict[object, tuple[Tensor | None, StepAttention]] = field(default_factory=dict)
@@ -63,19 +61,19 @@ class PagedLayer(DynamicLayer):  # type: ignore[misc]
         self.view, self.name, self._added, self.is_initialized = view, tensor_name(index), 0, True
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        view, (self._added, size), dtype = self.view, key_states.shape[2:], value_states.dtype
-        slots, is_in_memory = view.slots, self.name in view.pool.tensors and self.name not in view.pool.spilled
-        newest = key_states[:, :, 0], value_states[:, :, 0]
+        view, self._added = self.view, key_states.shape[2]
+        pool, slots, newest = view.pool, view.slots, (key_states[:, :, 0], value_states[:, :, 0])
+        is_in_memory = self.name in pool.tensors and self.name not in pool.spilled
         if not (isinstance(slots, SlotLookup) and is_in_memory and store_rows(self.stored, *newest, slots)):
-            new = torch.cat([key_states.to(dtype), value_states], 3).transpose(1, 2)
-            new = quantised(new) if view.quantised else new
-            stored = view.pool.tensor(self.name, new.shape[2:], new.dtype, new.device)
-            view.pool.write(self.name, slots.on(stored.device).written.flatten(), new.flatten(0, 1))
-        if isinstance(slots, SlotLookup) or slots.runs:
-            return self._stand_in(key_states, size), self._stand_in(value_states, value_states.shape[3])
+            new = torch.cat([key_states.to(value_states.dtype), value_states], 3).transpose(1, 2)
+            new = quantised(new) if view.shape.quantised else new
+            stored = pool.tensor(self.name, new.shape[2:], new.dtype, new.device)
+            pool.write(self.name, slots.on(stored.device).written.flatten(), new.flatten(0, 1))
+        if isinstance(slots, SlotLookup) or (view.past and self.get_seq_length() > view.shape.seen):
+            return self._stand_in(key_states, key_states.shape[3]), self._stand_in(value_states, value_states.shape[3])
         if (seen := slots.on(stored.device).seen) is not None:
             return self.read(seen, value_states)
-        return _split(new, value_states) if view.quantised else (key_states, value_states)
+        return _split(new, value_states) if view.shape.quantised else (key_states, value_states)
 
     @property
     def stored(self) -> Tensor:
@@ -83,9 +81,8 @@ class PagedLayer(DynamicLayer):  # type: ignore[misc]
 
     def read(self, slots: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
         """Copies out the keys and values in [rows, tokens] of slots, for a block that makes values `like` these."""
-        return _split(
-            sent(self.view.pool.read(self.name, slots.flatten()), like.device).unflatten(0, slots.shape), like
-        )
+        rows = sent(self.view.pool.read(self.name, slots.flatten()), like.device)
+        return _split(rows.unflatten(0, slots.shape), like)
 
     def _stand_in(self, like: Tensor, size: int) -> Tensor:
         """Returns a placeholder for keys or values, through which attention finds this layer.

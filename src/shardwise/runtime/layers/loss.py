@@ -44,9 +44,6 @@ class HeadTail:
         return None if self.scale == 1 else self.scale
 
 
-_NO_TAIL = HeadTail()
-
-
 def known_output(kind: TailKind, output: Tensor) -> Tensor:
     """What the model is given in place of its head's output. A curve is measured on the host, so nothing waits."""
     if kind == "curve":
@@ -71,7 +68,7 @@ def head_scores(
     hidden: Tensor,
     labels: Tensor,
     loss_scale: float | None,
-    tail: HeadTail = _NO_TAIL,
+    tail: HeadTail,
     loss: TokenLoss | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the summed loss, and each token's log-probability and (without gradients) whether it is the argmax.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,17 +33,6 @@ class Span:
         return len(self.key_positions) - len(self.positions) if self.keys is None else 0
 
 
-class Varlen(NamedTuple):
-    """A packed row, as `varlen_attention` takes it."""
-
-    keys: Tensor | None
-    """The indices that put each sequence's keys together, if they are not already."""
-    query_ends: Tensor
-    key_ends: Tensor
-    most_queries: int
-    most_keys: int
-
-
 @dataclass(frozen=True, eq=False)
 class PackedBatch:
     tokens: Tensor
@@ -64,7 +53,8 @@ class PackedBatch:
             "packed_batch": self,
         }
 
-    def varlen(self, device: torch.device) -> Varlen | None:
+    def varlen(self, device: torch.device) -> tuple[Any, ...] | None:
+        """Gives the indices that gather each sequence's keys, if they are apart, and `varlen_attention`'s lengths."""
         if any(span.sees is not None for span in self.spans):
             return None
         lengths = [span.history + len(span.positions) for span in self.spans]
@@ -75,7 +65,7 @@ class PackedBatch:
             return None
         query_ends, key_ends = sent(torch.tensor(sizes).cumsum(1, dtype=torch.int32), device)
         order = sent(torch.cat(keys), device) if total > sum(lengths) else None
-        return Varlen(order, query_ends, key_ends, max(sizes[0]), max(sizes[1]))
+        return order, query_ends, key_ends, max(sizes[0]), max(sizes[1])
 
 
 def continuing_span(start: int, stop: int, keys: Tensor | None = None) -> Span:

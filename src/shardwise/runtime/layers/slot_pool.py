@@ -27,8 +27,8 @@ class _SlotFile(WorkingFile):
     def __init__(self, folder: Path, size: Sequence[int], dtype: torch.dtype) -> None:
         super().__init__(folder, math.prod(size) * dtype.itemsize, _DIRTY_BYTES)
         with self._reporting("The working file cannot be mapped"):
-            self.window = mmap.mmap(self.descriptor, 0)
-        self.tensor = torch.frombuffer(self.window, dtype=dtype).view(*size)
+            self.mapping = mmap.mmap(self.descriptor, 0)
+        self.tensor = torch.frombuffer(self.mapping, dtype=dtype).view(*size)
 
     def store(self, slots: Tensor, rows: Tensor) -> None:
         """Each run of neighbouring slots takes one write."""
@@ -40,10 +40,10 @@ class _SlotFile(WorkingFile):
 class SlotPool:
     """Freed slots are taken again first, and then the lowest, so that the host maps only as much as was ever needed."""
 
-    def __init__(self, capacity: int, spilled: Mapping[str, Path | None]) -> None:
+    def __init__(self, capacity: int, spilled: Mapping[str, Path | None], window: int = 0) -> None:
         """The `spilled` tensors are in files in these folders, or else on the host, wherever their blocks compute."""
         self.capacity = self.free = capacity
-        self.spilled, self.files = spilled, dict[str, _SlotFile]()
+        self.spilled, self.window, self.files = spilled, window, dict[str, _SlotFile]()
         self.tensors: dict[str, Tensor] = {}
         """Each layer's storage is indexed by slot, and made when the layer first needs it."""
         self._counts = np.zeros(RESERVED + capacity, np.int32)
@@ -95,7 +95,7 @@ class SlotPool:
     def drop_pages(self, name: str) -> None:
         """Mapped pages count as the process's memory, so after each use a file's are left to the page cache."""
         if name in self.files:
-            untraced(self.files[name].window.madvise, mmap.MADV_DONTNEED)
+            untraced(self.files[name].mapping.madvise, mmap.MADV_DONTNEED)
 
     def move_to(self, pool: "SlotPool") -> Indices:
         """Moves the slots in use to a new pool, a layer at a time. Returns each old slot's new number."""

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from shardwise.runtime.decode.decoding import Decoding, Node, Prompt, Row
+from shardwise.runtime.decode.paged import PagedDecoding
 from shardwise.runtime.limits import DraftLimit
 from shardwise.runtime.runner import Runner
 from shardwise.tasks.generation.picking import Picker
@@ -71,6 +72,7 @@ class _Growth:
 
 class Draft(ABC):
     def __init__(self, limit: DraftLimit, decoding: Decoding, picker: Picker) -> None:
+        assert isinstance(decoding, PagedDecoding)
         self._limit, self._decoding, self._picker = limit, decoding, picker
         self._steps = 0
         """Counts the passes of a draft model for the latest tree."""
@@ -182,6 +184,7 @@ class AssistantDraft(Draft):
 
     def _propose(self, searches: Sequence[Search], rows: Sequence[Row]) -> list[list[Path]]:
         def step(nodes: list[Node]) -> Tensor:
+            assert isinstance(decoding, PagedDecoding)
             if len(nodes[0].path) == 1:
                 logits = torch.cat([roots[node.row] for node in nodes])
             else:  # its rows end with the roots, so their numbers are left out

@@ -1,8 +1,10 @@
 """The attention function that transformers' models call. Only it knows that rows are packed or share a KV cache."""
 
+import operator
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,13 +15,13 @@ from shardwise.kernels.fused_attention import takes_varlen, varlen_attention
 from shardwise.kernels.slot_lookup import SlotLookup
 from shardwise.kernels.step_attention import StepAttention
 from shardwise.machine.capabilities import sent
+from shardwise.runtime.layers.attention import softmax
 from shardwise.runtime.layers.attention.latent import keep_latents, latent_step
-from shardwise.runtime.layers.attention.parts import over_parts
-from shardwise.runtime.layers.attention.softmax import AttentionSettings, additive, softmax_attention, under_long_mask
+from shardwise.runtime.layers.attention.softmax import AttentionSettings, additive, softmax_attention
 from shardwise.runtime.layers.kv_cache import PagedLayer, Prefill
-from shardwise.runtime.layers.packing import LONG_SPAN, PackedBatch, Span, Varlen
+from shardwise.runtime.layers.packing import LONG_SPAN, PackedBatch, Span
 
-in_place_of_attention = ContextVar[Callable[..., Tensor] | None]("in_place_of_attention", default=None)
+in_place_of_attention = ContextVar[Callable[..., Tensor]]("in_place_of_attention", default=operator.call)
 """It is called with a function that attends over the packed row, and with the queries, keys and values."""
 # Arguments that are safe to ignore: they either do not affect attention, or are already part of the mask.
 _HARMLESS = frozenset(
@@ -38,7 +40,7 @@ class Mask:
         self._arguments = arguments
         self._dense: dict[torch.device, Tensor | None] = {}
         self._spans: dict[torch.device, list[tuple[Tensor | None, Any]]] = {}
-        self._varlen: dict[torch.device, Varlen | None] = {}
+        self._varlen: dict[torch.device, tuple[Any, ...] | None] = {}
         self.causal = bool(arguments.get("allow_is_causal_skip", True))
         """What a result of None from `dense` means: causal attention if true, and otherwise full attention."""
 
@@ -67,7 +69,7 @@ class Mask:
         allowed: Tensor = self._arguments["mask_function"](zero, zero, sent(queries, home), sent(keys, home))
         return allowed.to(queries.device)
 
-    def varlen(self, packed_batch: PackedBatch, device: torch.device) -> Varlen | None:
+    def varlen(self, packed_batch: PackedBatch, device: torch.device) -> tuple[Any, ...] | None:
         """None unless each span is the end of one sequence, under a plain causal mask."""
         if device not in self._varlen:
             self._varlen[device] = packed_batch.varlen(device) if self.is_plain else None
@@ -132,21 +134,17 @@ def attend(
         settings = settings._replace(bias=position_bias)
         if isinstance(layer.view.slots, Prefill):
             query = query.to(value.dtype)
-            return over_parts(query, _parts(module, layer, query, value, attention_mask, settings)), None
+            return softmax.over_parts(query, _parts(module, layer, query, value, attention_mask, settings), s_aux), None
         step = partial(_step, layer, attention_mask, settings)
         if compat.is_latent_attention(module):
             return latent_step(module, query[:, :, 0], key.shape[3] + value.shape[3], step)[:, None], None
         return step(query[:, :, 0], value.shape[3])[:, None], None
-    key, value = key.to(query.device), value.to(query.device)
-    if query.dtype != value.dtype:  # under autocast, rotary embeddings promote queries and keys to float32
-        query, key = query.to(value.dtype), key.to(value.dtype)
+    # Under autocast, rotary embeddings promote queries and keys to float32.
+    query, key, value = (each.to(query.device, value.dtype) for each in (query, key, value))
     if packed_batch is not None:
         assert attention_mask is not None and position_bias is None
-        whole, instead = (
-            partial(_over_packed_batch, attention_mask, packed_batch, settings),
-            in_place_of_attention.get(),
-        )
-        return instead(whole, query, key, value) if instead else whole(query, key, value), None
+        whole = partial(_over_packed_batch, attention_mask, packed_batch, settings)
+        return in_place_of_attention.get()(whole, query, key, value), None
     sees = None if attention_mask is None else attention_mask.dense(query.device)
     if attention_mask is not None:
         is_causal = attention_mask.causal
@@ -174,14 +172,15 @@ def _step(layer: PagedLayer, mask: Mask | None, settings: AttentionSettings, que
 
 def _parts(
     module: Any, layer: PagedLayer, query: Tensor, value: Tensor, mask: Mask | None, settings: AttentionSettings
-) -> Iterator[tuple[Tensor, Tensor, AttentionSettings]]:
+) -> Iterator[softmax.Part]:
     """Many queries share each part of a long prompt, so the parts come to them. They are its last tokens'."""
-    assert mask is not None and isinstance(layer.view.slots, Prefill)
-    runs, bias, device = layer.view.slots.runs, settings.bias, query.device
-    end = runs[-1][0] + len(runs[-1][1])
+    view, bias, device = layer.view, settings.bias, query.device
+    assert mask is not None and isinstance(view.slots, Prefill) and view.slots.seen is not None
+    seen, oldest = view.slots.seen, max(view.past - (view.pool.window or view.past), 0)
+    end = seen.shape[1]
     queries = torch.arange(first := end - query.shape[2], end, device=device)[:, None]
-    for start, slots in runs:
-        stop, found = start + len(slots), layer.read(slots[None], query.new_empty(0, 0, 0, value.shape[3]))
+    for start, stop in pairwise([*range(oldest, view.past, view.shape.seen), view.past, end]):
+        found = layer.read(seen[:, start:stop], query.new_empty(0, 0, 0, value.shape[3]))
         keys, values = module.expand_kv(*found) if compat.is_latent_attention(module) else found
         if mask.is_plain and bias is None and (stop < end or start == first):
             yield keys, values, settings._replace(causal=stop == end)
@@ -215,7 +214,7 @@ def _over_packed_batch(
         if seen is not None:
             keys, values = key.index_select(2, seen), value.index_select(2, seen)
         if callable(sees):
-            outputs.append(under_long_mask(queries, keys, values, sees, settings))
+            outputs.append(softmax.under_long_mask(queries, keys, values, sees, settings))
         else:
             outputs.append(softmax_attention(queries, keys, values, settings._replace(sees=sees, causal=sees is None)))
     return torch.cat(outputs, 1) if outputs[1:] else outputs[0].contiguous()

@@ -1,13 +1,13 @@
-"""Attention over whole sequences: in torch's fused kernels wherever they can do it, and otherwise in blocks."""
+"""Attention for many queries: in torch's fused kernels wherever they can do it, and otherwise in blocks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from shardwise.kernels.fused_attention import fused_attention
+from shardwise.kernels.fused_attention import attention_with_sums, fused_attention
 from shardwise.machine.capabilities import capabilities_for
 from shardwise.runtime.layers.backward import recomputed
 from shardwise.runtime.layers.dropout import dropout
@@ -30,6 +30,10 @@ class AttentionSettings(NamedTuple):
     bias: Tensor | None = None
 
 
+Part = tuple[Tensor, Tensor, AttentionSettings]
+"""Holds some keys, their values, and the settings for them."""
+
+
 def additive(sees: Tensor | None, bias: Tensor | None, like: Tensor) -> Tensor | None:
     if sees is None:
         return bias
@@ -43,7 +47,7 @@ def softmax_attention(query: Tensor, key: Tensor, value: Tensor, settings: Atten
         sees = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).tril()
         settings = settings._replace(sees=sees, causal=False)
     if settings.softcap is not None:
-        return _in_blocks(query, *_ungrouped(query, key, value), settings)
+        return _in_blocks(query, key, value, settings)
     if settings.sinks is None:
         return _uncapped(query, key, value, settings)
     query, key, value = _with_sink_token(query, key, value, settings.sinks / settings.scale, settings.causal)
@@ -65,6 +69,29 @@ def under_long_mask(
 
     blocks = enumerate(query.split(_MASKED_BLOCK, 2))
     return torch.cat([recomputed(attend, queries, key, value, at * _MASKED_BLOCK) for at, queries in blocks], 1)
+
+
+def over_parts(query: Tensor, parts: Iterable[Part], sinks: Tensor | None) -> Tensor:
+    """Attends to one part of the keys at a time. Their log-sum-exps join them exactly, and the sinks are a part too."""
+    out = query.new_zeros((), dtype=torch.float32)
+    total = out - torch.inf if sinks is None else sinks.float()[:, None]
+    for key, value, settings in parts:
+        found, sums = _with_sums(query, key, value, settings)
+        total = torch.logaddexp(total, sums)
+        out = out.lerp(found.float(), (sums - total).exp_()[..., None])
+    return out.transpose(1, 2).to(query.dtype).contiguous()
+
+
+def _with_sums(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> tuple[Tensor, Tensor]:
+    if settings.softcap is None:
+        bias = additive(settings.sees, settings.bias, query)
+        if found := attention_with_sums(query, key, value, bias, settings.causal, settings.scale):
+            return found
+    outputs, sums = [], []
+    for queries, (keys, values, own) in _blocks(query, key, value, settings):
+        sums.append((scores := _scores(queries, keys, own).float()).logsumexp(3))
+        outputs.append(scores.softmax(3).to(values.dtype) @ values)
+    return torch.cat(outputs, 2), torch.cat(sums, 2)
 
 
 def _with_sink_token(
@@ -91,10 +118,9 @@ def _ungrouped(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tenso
 
 def _uncapped(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
     if settings.dropout > 0 and not capabilities_for(query).fused_attention:
-        key, value = _ungrouped(query, key, value)
         if settings.causal:
             return _in_blocks(query, key, value, settings)
-        return cast(Tensor, recomputed(_unfused, query * settings.scale, key, value, settings))
+        return cast(Tensor, recomputed(_unfused, query * settings.scale, *_ungrouped(query, key, value), settings))
     bias, causal = additive(settings.sees, settings.bias, query), settings.causal
     # The fused kernels need keys and values of one size, and zeros change nothing.
     size, widest = value.shape[-1], max(key.shape[-1], value.shape[-1])
@@ -109,21 +135,22 @@ def _uncapped(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSett
 
 
 def _in_blocks(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
-    """A causal block of queries attends only to the keys up to its end, which nearly halves the work.
+    """Backward recomputes a block's scores, so that memory does not grow with the square of the length."""
+    return torch.cat([recomputed(_unfused, each, *part) for each, part in _blocks(query, key, value, settings)], 1)
 
-    Backward recomputes a block's scores, so that memory does not grow with the square of the length.
-    """
-    key, value, outputs, stop = key.contiguous(), value.contiguous(), [], 0
+
+def _blocks(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Iterator[tuple[Tensor, Part]]:
+    """Yields blocks of scaled queries. A causal one gets only the keys up to its end, which nearly halves the work."""
+    (key, value), stop = (each.contiguous() for each in _ungrouped(query, key, value)), 0
     for queries in (query * settings.scale).split(QUERY_BLOCK, 2):
         start, stop = stop, stop + queries.shape[2]
         keys, values = (key[:, :, :stop], value[:, :, :stop]) if settings.causal else (key, value)
         masks = settings.sees, settings.bias
         sees, bias = (each if each is None or each.shape[-2] == 1 else each[..., start:stop, :] for each in masks)
-        outputs.append(recomputed(_unfused, queries, keys, values, settings._replace(sees=sees, bias=bias)))
-    return torch.cat(outputs, 1)
+        yield queries, (keys, values, settings._replace(sees=sees, bias=bias))
 
 
-def _unfused(scaled_query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
+def _scores(scaled_query: Tensor, key: Tensor, settings: AttentionSettings) -> Tensor:
     """In causal attention, the queries are those of the last keys."""
     bias = additive(settings.sees, settings.bias, scaled_query)
     if settings.causal:
@@ -132,6 +159,9 @@ def _unfused(scaled_query: Tensor, key: Tensor, value: Tensor, settings: Attenti
     scores = scaled_query @ key.mT
     if settings.softcap is not None:
         scores = scores.div_(settings.softcap).tanh_() * settings.softcap
-    weights = (scores if bias is None else scores.add_(bias)).softmax(-1, dtype=torch.float32)
-    dropped: Tensor = dropout(weights, settings.dropout)
-    return (dropped.to(value.dtype) @ value).transpose(1, 2)
+    return scores if bias is None else scores.add_(bias)
+
+
+def _unfused(scaled_query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
+    weights: Tensor = dropout(_scores(scaled_query, key, settings).softmax(-1, dtype=torch.float32), settings.dropout)
+    return (weights.to(value.dtype) @ value).transpose(1, 2)
