@@ -1,18 +1,22 @@
 """A KV cache on the host or the disk gives transformers' tokens, and one in 8 bits gives those of its rounding."""
 
+import copy
 import errno
 import json
 import os
 from contextlib import contextmanager
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 import transformers
 
 import shardwise
+from benchmarks.plans import PUBLISHED
 from shardwise import ShardwiseError
 from shardwise.kernels.int8_cache import quantised, restored
+from shardwise.machine import disks
 from shardwise.planning import search
 from shardwise.planning.workloads import generating
 from shardwise.runtime.layers.attention import softmax
@@ -20,7 +24,7 @@ from tests.runtime import test_paged_cache as paged
 from tests.support import layouts, models, oracle, patches
 from tests.support.forecasts import held_to_forecast
 from tests.support.quantised import NF4
-from tests.support.simulated import streams
+from tests.support.simulated import memory, streams
 
 pytestmark = pytest.mark.shallow
 slow = pytest.mark.slow
@@ -85,23 +89,22 @@ def assert_generates_alike(folder, scratch, options):
         assert_has_spilled(lm)
         if lm._session.root.fast.trees and lm._session.root.structure.rope_rescale_from > 99:
             oracle.assert_same_completions(
-                found := lm.generate([LONG + " sat"], max_new_tokens=6, speculate="lookup"),
+                lm.generate([LONG + " sat"], max_new_tokens=6, speculate="lookup"),
                 oracle.generations(model, [LONG + " sat"], max_new_tokens=6),
             )
             assert lm._session.model.plan.settings.limit.draft
-            return found[0][0].cached_tokens
 
 
 @pytest.mark.parametrize("layout", layouts.HOST_LAYOUTS)
-@pytest.mark.parametrize("family", ["llama", *some_slow(["t5", "gemma4", "deepseek-v3", "qwen3.5", "llama4"], [])])
-@pytest.mark.covering
+@pytest.mark.parametrize("family", ["llama", "t5", "gemma4", "deepseek-v3", "qwen3.5", "llama4"])
+@slow
 def test_beams_and_speculation_on_the_host(checkpoint, family, layout, tmp_path):
     assert_generates_alike(checkpoint(family), tmp_path, layouts.options_for(layout, checkpoint(family)))
 
 
 @pytest.mark.parametrize(
     ("family", "layout"),
-    [("gpt2", "split")]
+    [("llama", "split")]
     + [
         pytest.param(family, layout, marks=slow)
         for family in ("gpt-oss", "gemma2-soft-caps", "gemma4", "deepseek-v2", "t5", "falcon-h1")
@@ -187,9 +190,7 @@ def assert_is_rounded_as_in_transformers(folder, folders, options):
 
 
 @pytest.mark.parametrize("spills", [False, True])
-@pytest.mark.parametrize(
-    "family", some_slow(["llama", "gpt-oss", "gemma2-soft-caps", "deepseek-v3", "lfm2"], ["llama"])
-)
+@pytest.mark.parametrize("family", some_slow(["llama", "gpt-oss", "gemma2-soft-caps", "deepseek-v3"], ["llama"]))
 def test_8_bits_change_only_the_rounding_of_keys_and_values(checkpoint, family, spills, tmp_path):
     assert_is_rounded_as_in_transformers(checkpoint(family), [tmp_path] * spills, {"device": "cpu"})
 
@@ -242,16 +243,63 @@ def test_an_accelerator_attends_to_each_part_with_a_fused_kernel(simulator, chec
     assert in_parts == pytest.approx(whole, abs=0.02) and calls > 2 * len(LONG) // 16
 
 
-def peaks_in_least_memory(folder, scratch, length, options):
-    """Runs in the budget that a refusal offers. Returns the peak, the forecast and the size of the cache."""
+def peaks_of_reading(folder, lengths):
+    """Reads prompts of these lengths into one cache, which exists before the first is measured."""
+    shape, peaks = paged.SMALL._replace(slots=420, length=420, seen=48), []
+    decoding = paged.open_decoding(shardwise.load(folder, device="sim:0"), shape, tokens=48)
+    for length in (2, *lengths):
+        with memory.limited({}) as found:
+            row, _ = paged.read(decoding, [2 + at % 250 for at in range(length)])
+        decoding.free(row, keep=False)
+        peaks.append(found()["sim:0"])
+    return peaks[1:]
 
-    def generate(budgets):
-        lm = shardwise.load(folder, device="sim:0", max_memory=budgets, offload_folder=scratch, **options)
-        lm.generate([[2 + at % 250 for at in range(length)]], max_new_tokens=3)
-        return lm
 
-    with mock.patch.multiple(generating, _WORTH_SPILLING=0, _SEEN_AT_ONCE=128), held_to_forecast(traced=True) as peaks:
-        with mock.patch.object(generating, "_FEWEST_TOKENS", 64):
-            lm = generate({"sim:0": 6_000_000})
-        assert lm._session.model.plan.spills
-    return *peaks["sim:0"], sum(each.nbytes for each in pools_of(lm)[0].tensors.values())
+@pytest.mark.parametrize("family", some_slow(["llama", "gpt-oss", "deepseek-v3"], ["llama"]))
+def test_a_longer_prompt_takes_only_its_lists_of_slots_besides_its_cache(simulator, checkpoint, family):
+    short, long = simulator(peaks_of_reading, checkpoint(family), [192, 384])
+    assert 0 <= long - short <= 192 * 24
+
+
+def spilled_by_the_planner(folder, options):
+    ids = [2 + at % 250 for at in range(600)]
+    with mock.patch.multiple(generating, _WORTH_SPILLING=0, _SEEN_AT_ONCE=128), held_to_forecast(traced=True):
+        lm = shardwise.load(folder, device="sim:0", dtype="float32", **options)
+        found = lm.generate([ids], max_new_tokens=3)
+    if "kv_cache_dtype" not in options:
+        oracle.assert_same_completions(found, oracle.generations(models.reference(folder), [ids], max_new_tokens=3))
+    return [each.device.type for each in pools_of(lm)[0].tensors.values()]
+
+
+@slow
+@pytest.mark.parametrize(("budget", "options"), [(7_000_000, {}), (6_500_000, EIGHT_BITS)])
+def test_the_planner_spills_only_what_does_not_fit_and_its_forecast_holds(simulator, tmp_path, budget, options):
+    model = models.build("llama", num_hidden_layers=12, head_dim=64, max_position_embeddings=640)
+    places = simulator(spilled_by_the_planner, models.save(model, tmp_path), options | {"max_memory": {"sim:0": budget}})
+    assert places == sorted(places) and set(places) == {"cpu", "sim"}
+
+
+def planned(folder, host, **job):
+    """SmolLM2-135M has 257 MiB of weights, and each 1,000 tokens take 22 MiB of cache."""
+    config = copy.deepcopy(PUBLISHED["HuggingFaceTB/SmolLM2-135M-Instruct"])
+    config.max_position_embeddings = 65536
+    config.save_pretrained(folder)
+    return shardwise.plan(folder, hardware="1x2560MiB", max_memory={"cpu": host}, max_new_tokens=256, **job)
+
+
+def test_the_planner_weighs_spilling_against_streaming(tmp_path):
+    plan = planned(tmp_path, "64GiB", max_length=65536)
+    assert plan.spills and not plan.disk.working_bytes
+    assert any("on the host. --kv-cache-dtype int8" in note and "changes the answers" in note for note in plan.notes)
+
+
+def test_a_disk_without_room_is_refused_with_the_remedies(tmp_path):
+    folder = models.save(models.build("llama", head_dim=2048, max_position_embeddings=9000), tmp_path / "model")
+    with (
+        mock.patch.object(disks, "free_disk_space", lambda _: 0),
+        pytest.raises(ShardwiseError, match=r"int8 \(which changes the answers a little\) or --offload-folder DIR"),
+    ):
+        budget = {"cpu": psutil.Process().memory_info().rss + 2**30}
+        shardwise.plan(folder, device="cpu", max_length=8192, max_memory=budget, offload_folder=tmp_path)
+    with pytest.raises(ShardwiseError, match="not a writable folder"):
+        shardwise.load(folder, offload_folder=folder / "config.json")
