@@ -1,14 +1,15 @@
 """Prints the table of a split model in docs/distributed.md, from the clock of the simulated devices.
 
-The model is GPT-NeoX-20B at a 64th of its width, and each card is an A100-40GB that is slowed to match, so that every
-operation takes as long as it would at full size. Launches are not scaled. Nothing here has run on a GPU.
+The model is GPT-NeoX-20B, made narrower, and each card is an A100-40GB that is slowed to match, so that a product takes
+as long as it would at full size. Launches are not scaled. Nothing here has run on a GPU.
 """
 
 import argparse
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -20,25 +21,38 @@ from shardwise.machine.cards import CARDS
 from shardwise.machine.rates import CardRates, Resource
 from shardwise.planning import search
 from shardwise.planning.demand import seconds
-from shardwise.planning.workloads import base
 from tests.support import models
 from tests.support.simulated import backend, clock
 
-SCALE = 64
 LAUNCH = 1e-5
-LENGTH = 2048 // SCALE
-_SHAPE = {"hidden_size": 6144 // SCALE, "intermediate_size": 24576 // SCALE, "vocab_size": 50432 // SCALE}
-_SHAPE |= {"num_attention_heads": 1, "num_hidden_layers": 44, "tie_word_embeddings": False}
+LENGTH = 32
 
 
-def speeds_of(names, token_scale):
-    """A product has two scaled sides, and a third if tokens are scaled. Float32 stands in for two-byte numbers."""
-    rates = CardRates(tuple(CARDS[name] for name in names))
-    slower = {"arithmetic": SCALE**2 * token_scale, "memory": SCALE**2 / 2, "link": SCALE**2 / 2}
-    return [
-        clock.Speeds(*(rates.of(Resource(kind, f"sim:{at}", torch.bfloat16)) / by for kind, by in slower.items()))
-        for at in range(len(names))
-    ]
+class Scale(NamedTuple):
+    """Divides the model's width, and the tokens in a sequence."""
+
+    width: int = 64
+    tokens: int = 2048 // LENGTH
+    blocks: int = 44
+
+    def saved(self, folder):
+        sizes = {"hidden_size": 6144, "intermediate_size": 24576, "vocab_size": 50432 * self.blocks // 44}
+        config = transformers.GPTNeoXConfig(
+            **{name: size // self.width for name, size in sizes.items()},
+            num_attention_heads=64 // self.width,
+            num_hidden_layers=self.blocks,
+            eos_token_id=models.END,
+        )
+        return models.save(transformers.GPTNeoXForCausalLM(config), Path(folder))
+
+    def speeds(self, cards):
+        """Float32 stands in for two-byte numbers."""
+        rates, area = CardRates(tuple(CARDS[name] for name in cards)), self.width**2 * 44 / self.blocks
+        slower = {"arithmetic": area * self.tokens, "memory": area / 2, "link": self.width * self.tokens / 2}
+        return [
+            clock.Speeds(*(rates.of(Resource(kind, f"sim:{at}", torch.bfloat16)) / by for kind, by in slower.items()))
+            for at in range(len(cards))
+        ]
 
 
 def _ids(rows, length, seed=0):
@@ -87,23 +101,22 @@ def _trained(folder, speeds, options, **job):
 
 
 JOBS = {
-    "score": ("Score 32 x 2048 tokens", SCALE, partial(_called, _score)),
-    "train": ("Train all weights, 32 x 2048 tokens a step", SCALE, _trained),
-    "lora": ("The same with LoRA", SCALE, partial(_trained, lora_rank=1, gradient_checkpointing="on")),
-    "read": ("Read 8 prompts of 1984 tokens", SCALE, partial(_called, partial(_generate, 8, LENGTH - 1, 1))),
-    "decode": ("Decode 16 tokens for 64 short prompts", 1, partial(_called, partial(_generate, 64, 2, 16))),
+    "score": ("Score 32 sequences", Scale(), partial(_called, _score)),
+    "train": ("Train all weights on 32 sequences", Scale(), _trained),
+    "read": ("Read 8 prompts", Scale(), partial(_called, partial(_generate, 8, LENGTH - 1, 1))),
+    # A step's rows cannot be scaled, so this model is wider and has fewer blocks.
+    "decode": ("Decode 8 tokens for 64 short prompts", Scale(8, 1, 8), partial(_called, partial(_generate, 64, 1, 8))),
 }
 
 
-def compared(folder, job, cards):
+def compared(job, cards):
     """Times the planner's layout, and then the same one with the devices taking turns."""
-    _, token_scale, run = JOBS[job]
-    speeds, options = speeds_of(cards, token_scale), {"dtype": "float32"}
-    with ExitStack() as patches:
-        patches.enter_context(clock.planned_for(speeds))
-        patches.enter_context(mock.patch.object(base, "MOST_TOKENS", base.MOST_TOKENS // token_scale))
-        if job == "decode":  # It is no faster on four cards than on one that has room, so none is given room.
-            options["device_map"] = {at: list(range(11 * at, 11 * at + 11)) for at in range(4)}
+    _, scale, run = JOBS[job]
+    speeds, options = scale.speeds(cards), {"dtype": "float32"}
+    if job == "decode":  # The planner would leave it on one card, which the full model does not fit.
+        options["device_map"] = {at: [2 * at, 2 * at + 1] for at in range(4)}
+    with tempfile.TemporaryDirectory() as scratch, clock.planned_for(speeds):
+        folder = scale.saved(scratch)
         timed, plan, forecast = run(folder, speeds, options)
         with mock.patch.object(search, "overlaps", return_value=False):
             turns, _, _ = run(folder, speeds, options | {"device_map": plan.device_map})
@@ -119,16 +132,13 @@ def main():
     backend.install()
     print("| Job | In turns, s | Planned, s | Times as fast | Forecast, s | In flight | Busy, by card |")
     print("|---" * 7 + "|")
-    with tempfile.TemporaryDirectory() as scratch:
-        config = transformers.GPTNeoXConfig(**_SHAPE, bos_token_id=models.END, eos_token_id=models.END)
-        folder = models.save(transformers.GPTNeoXForCausalLM(config), Path(scratch))
-        for job in options.jobs or JOBS:
-            timed, turns, plan, forecast = compared(folder, job, options.cards)
-            figures = (f"{each:.2f}" for each in (turns.seconds, timed.seconds, turns.seconds / timed.seconds, forecast))
-            busy = " ".join(f"{share:.0%}" for share in timed.busy.values())
-            print("|", " | ".join([JOBS[job][0], *figures, str(plan.settings.limit.in_flight), busy]), "|", flush=True)
-            if options.waits:
-                print(plan.kind, plan.settings.limit, timed.waits.most_common(4))
+    for job in options.jobs or JOBS:
+        timed, turns, plan, forecast = compared(job, options.cards)
+        figures = (f"{each:.2f}" for each in (turns.seconds, timed.seconds, turns.seconds / timed.seconds, forecast))
+        busy = " ".join(f"{share:.0%}" for share in timed.busy.values())
+        print("|", " | ".join([JOBS[job][0], *figures, str(plan.settings.limit.in_flight), busy]), "|", flush=True)
+        if options.waits:
+            print(plan.kind, plan.settings.limit, timed.waits.most_common(4))
 
 
 if __name__ == "__main__":

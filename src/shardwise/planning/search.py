@@ -45,7 +45,7 @@ def make_plan(
     for choices in workload.preferences(facts, footprint, fixed):
         candidates += choices
         plans += [ranked(plan_of(costs, hardware, fixed), TYPICAL) for costs in candidates[len(plans) :]]
-        if any(map(workload.settles_for, plans)):
+        if any(plan.fits and (plan.holds_all or not plan.settings.limit.cache) for plan in plans):
             break
     best = _fastest(plans, workload.tolerance(facts))
     if best is None:

@@ -58,17 +58,6 @@ def packed_reading(pieces: Sequence[Piece]) -> Reading:
     return Reading(packed.inputs(), torch.from_numpy(adapters), _prefills(pieces, _joined))
 
 
-def long_reading(piece: Piece, windows: Sequence[int], most: int) -> Reading:
-    """Reads one piece alone, which attends to `most` of its earlier tokens at a time."""
-    row, start, stop = piece
-    prefills = []
-    for slots, window in zip(map(torch.from_numpy, row.slots), windows, strict=True):
-        starts = [*range(max(start - window, 0) if window else 0, start, most), start, stop]
-        prefills.append(Prefill(slots[None, start:stop], runs=[(at, slots[at:end]) for at, end in pairwise(starts)]))
-    inputs = {"input_ids": _joined([piece.of(row.tokens)]), "position_ids": torch.arange(start, stop)[None]}
-    return Reading(inputs, torch.tensor([row.prompt.adapter]), prefills, start)
-
-
 def padded_reading(pieces: Sequence[Piece], *, has_encoder: bool, attends: bool) -> Reading:
     """Padding is on the left, so either no piece has earlier tokens or all have one size."""
     ids, prefills = _padded([each.of(each.row.tokens) for each in pieces]), _prefills(pieces, _padded)
