@@ -1,7 +1,8 @@
 """Errors that a user can mend."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import SequenceMatcher, get_close_matches
 from importlib import import_module
 from types import ModuleType
@@ -56,15 +57,20 @@ def first_line(error: BaseException) -> str:
     return lines[0].rstrip(". ") if lines else type(error).__name__
 
 
+@contextmanager
+def explaining(problem: str, remedy: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Reports an error of these kinds as ours, with its gist between the problem and the remedy."""
+    try:
+        yield
+    except kinds as error:
+        raise ShardwiseError(f"{problem}: {first_line(error):.400}.\n{remedy}") from error
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Imports an optional dependency, or says which extra brings it."""
-    try:
+    remedy = f"Install shardwise's '{extra}' extra: run pip install \".[{extra}]\" in its folder."
+    with explaining(f"This needs {module}, which cannot be imported", remedy, ImportError):
         return import_module(module)
-    except ImportError as error:
-        raise ShardwiseError(
-            f"This needs {module}, which cannot be imported ({first_line(error)}).\n"
-            f"Install shardwise's '{extra}' extra: run pip install \".[{extra}]\" in its folder."
-        ) from error
 
 
 class ReportedError(RuntimeError):

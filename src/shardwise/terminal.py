@@ -36,13 +36,9 @@ class _GuardedStream:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        shown = self._spell(text)
+        encoding = self._stream.encoding or "utf-8"  # the locale's may lack a character
         with self._guard():
-            try:
-                self._stream.write(shown)
-            except UnicodeEncodeError:  # the locale's encoding lacks a character
-                encoding = self._stream.encoding
-                self._stream.write(shown.encode(encoding, "backslashreplace").decode(encoding))
+            self._stream.write(self._spell(text).encode(encoding, "backslashreplace").decode(encoding))
         return len(text)
 
     def writelines(self, lines: Iterable[str]) -> None:

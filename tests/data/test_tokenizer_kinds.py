@@ -1,7 +1,9 @@
 """From text to ids, labels and scores, each kind of tokenizer is held to its own calls."""
 
+import copy
 import functools
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -37,7 +39,7 @@ def of_kind(tmp_path_factory):
 
         def examples(source, objective="sft", **values):
             options, wanted = parse(ReadingOptions, values), ObjectiveOptions(objective=objective)
-            builder = example_builder_for(opened, options, wanted, borrowed=True)
+            builder = example_builder_for(replace(opened, tokenizer=copy.deepcopy(opened.tokenizer)), options, wanted)
             return list(read_datasets([source], options, builder)[0].examples)
 
         return SimpleNamespace(

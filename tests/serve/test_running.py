@@ -207,7 +207,7 @@ def test_a_request_that_the_engine_fails_to_take_does_not_end_the_server(folder,
 
 def test_a_port_is_held_while_its_model_is_read():
     with bound(ServerOptions(port=0)) as first, pytest.raises(ShardwiseError, match="Change --port"):
-        bound(ServerOptions(port=first.getsockname()[1])).__enter__()
+        bound(ServerOptions(port=first.getsockname()[1]))
 
 
 def test_each_request_has_one_line_in_the_log_without_its_text_and_is_counted(server, caplog):
@@ -239,3 +239,10 @@ def test_sigterm_lets_a_request_finish(folder):
         assert response.read().endswith(b"data: [DONE]\n\n")
         finished = running.wait()
     assert finished.status == 0 and "300 out" in finished.errors and "Peak memory" in finished.errors
+
+
+def test_connections_send_each_token_at_once():
+    with bound(ServerOptions(port=0)) as listener, socket.create_connection(listener.getsockname()):
+        accepted, _ = listener.accept()
+        with accepted:
+            assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)

@@ -31,8 +31,6 @@ def example_builder_for(
     options: ReadingOptions,
     objective: ObjectiveOptions | None = None,
     time: str | None = None,
-    *,
-    borrowed: bool = False,
     known: int | None = None,
 ) -> ExampleBuilder:
     skeleton = opened.spec.skeleton()
@@ -46,7 +44,7 @@ def example_builder_for(
         length = prompt_limit(structure, length, objective.max_completion_length)
     ends = opened.spec.generation_config.eos_token_id
     stops = [ends] if isinstance(ends, int) else ends or []
-    vocabulary = Vocabulary(opened.tokenizer, options, stops, time, borrowed=borrowed, known=known)
+    vocabulary = Vocabulary(opened.tokenizer, options, stops, time, known)
     inputs, targets = (min(length, _context_of(opened.spec.config, side) or length) for side in ("encoder", "decoder"))
     block = options.max_length or _TEXT_BLOCK
     limits = Limits(inputs, structure.is_encoder_decoder, structure.vocabulary, wanted, block, targets)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from copy import deepcopy
 from dataclasses import replace
 
 from shardwise import migrations
@@ -47,6 +48,7 @@ class TrainingSetup:
         if first:
             options = with_base_of(first, options)
         resumes = folder.checkpoints.exists() or options.resume_from_checkpoint  # that compares the base's weights
+        tokenizer = deepcopy(tokenizer)  # a template may add tokens, and the caller's own stays as it is
         opened = open_model(options.model, options, tokenizer, dry_run=dry_run and not resumes, for_adapter=initial)
         options = options.filled(**{name: getattr(opened.quantisation, name) for name in names_of(QuantisationOptions)})
         others = (options.tokenizer, options.lora_init, options.teacher_model, options.ref_model)
@@ -59,14 +61,12 @@ class TrainingSetup:
                 # It may have tokens and languages of its own.
                 opened = with_languages(replace(opened, tokenizer=load_tokenizer(initial)), options)
         model = model_identity(opened.spec, opened.tokenizer)  # before a template adds tokens
-        builder = example_builder_for(
-            opened, options, options, folder.printed_time(), borrowed=tokenizer is not None, known=known
-        )
+        builder = example_builder_for(opened, options, options, folder.printed_time(), known)
         self.data = data = training_data(builder, options, folder.scratch, options.held_out_seed)
         self.metrics = Rewards(options.metric, "--metric", data.questions)
         options = options.filled(metric_for_best_model=self._deciding(options))
-        opened = replace(opened, spec=starting_from_target(opened.spec, builder.vocabulary.tokenizer))
-        self.options, self.opened, self.tokenizer = options, opened, builder.vocabulary.tokenizer
+        opened = replace(opened, spec=starting_from_target(opened.spec, opened.tokenizer))
+        self.options, self.opened, self.tokenizer = options, opened, opened.tokenizer
         self.tuning = Tuning(opened.spec, opened.folders, builder.vocabulary, options, first)
         self.rewards = Rewards(options.reward_funcs, "--reward-funcs", [*data.mixture.sources, *data.held_out])
         self.frozen = self._open_frozen(dry_run) if options.needs.frozen_at(options.beta) else None

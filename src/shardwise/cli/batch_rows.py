@@ -13,13 +13,11 @@ from shardwise.serve.protocols.completions import ChatCompletions, TextCompletio
 from shardwise.serve.protocols.responses import Responses
 from shardwise.tasks.generation.completions import Completion
 
-_CHAT = "/v1/chat/completions"
-_PROTOCOLS: dict[str, type[Protocol]]
-_PROTOCOLS = {_CHAT: ChatCompletions, "/v1/completions": TextCompletions, "/v1/responses": Responses}
+_PROTOCOLS = {each.path: each for each in (ChatCompletions, TextCompletions, Responses)}
 
 
 def _protocol(batch: Mapping[str, Any], session: Session) -> Protocol:
-    if (kind := _PROTOCOLS.get(str(batch.get("url", _CHAT)))) is None:
+    if (kind := _PROTOCOLS.get(str(batch.get("url", ChatCompletions.path)))) is None:
         raise ShardwiseError(f"its url must be one of {', '.join(_PROTOCOLS)}")
     protocol = kind(batch["body"], session.tokenizer)
     if protocol.call.streamed or protocol.call.prompt_logprobs or len(protocol.call.prompts) != 1:

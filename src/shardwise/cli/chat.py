@@ -6,7 +6,7 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -20,8 +20,6 @@ from shardwise.data.tokens import TooLong
 from shardwise.errors import ShardwiseError
 from shardwise.machine.group import Group
 from shardwise.model.structure import length_limit
-from shardwise.options.base import parse
-from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.tasks.generation.capacity import Capacity
 from shardwise.tasks.generation.completions import Delta, as_dict, assistant_message
@@ -39,8 +37,7 @@ class Conversation:
     def __init__(self, session: Session, options: GenerationOptions, max_length: int | None) -> None:
         self._session, self._settings = session, session.settings(options)
         session.chat_format(self._settings)  # a model without a template is refused at once
-        window = parse(WindowOptions, {"max_length": max_length})
-        self._limit = limit = length_limit(session.root.structure, window.max_length, _USUAL_LENGTH)
+        self._limit = limit = length_limit(session.root.structure, max_length, _USUAL_LENGTH)
         own = session.spec.generation_config.max_new_tokens or _KEPT_FOR_A_REPLY
         new_tokens = options.max_new_tokens or max(min(own, limit // 4), 1)
         self._room, self._replies = limit - new_tokens, itertools.count()
@@ -48,7 +45,6 @@ class Conversation:
             raise ShardwiseError(f"--max-new-tokens {new_tokens} fills all {limit} tokens of the chat. Lower it.")
         if self._settings.config.num_return_sequences > 1:
             raise ShardwiseError("A chat has one reply at a time. Leave out --num-return-sequences.")
-        self._system = [{"role": "system", "content": options.system}] if options.system else []
         self.turns: list[dict[str, Any]] = []
         # Plan for the longest chat, so that a budget that is too small is refused before the first message.
         session.planner.lay_out(Capacity.of(Request([0] * self._room, new_tokens, self._settings)))
@@ -57,7 +53,7 @@ class Conversation:
         """Prints the reply. If a person interrupts it, the pieces so far still join the history."""
         session, settings, deltas = self._session, self._settings, list[Delta]()
         turns, ids = self._fitting([*self.turns, {"role": "user", "content": message}])
-        request = session.request_of(session.checked(ids), settings, session.turn(turns, ids, settings))
+        request = session.request_of(ids, settings, session.turn(turns, ids, settings))
         seed = seed_at(seed_of_call(settings), next(self._replies))
         stream = session.stream(replace(request, new_tokens=min(request.new_tokens, self._limit - len(ids)), seed=seed))
         with suppress(KeyboardInterrupt) if sys.stdin.isatty() else nullcontext(), closing(stream):
@@ -72,12 +68,12 @@ class Conversation:
         if session.stats.cut:
             logger.info("(The reply was cut. --max-new-tokens and --max-length allow a longer one.)")
 
-    def _fitting(self, turns: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[int]]:
+    def _fitting(self, turns: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], Sequence[int]]:
         """Returns the latest turns that fit, and their ids."""
         count = "far too many"
         for first in range(0, len(turns), 2):
             try:
-                ids = self._session.encode(self._system + turns[first:], self._room, self._settings)
+                ids = self._session.prompt_ids(turns[first:], self._settings, self._room)
             except TooLong:  # the history did fit, so forgetting it would not help
                 break
             if len(ids) <= self._room:

@@ -15,10 +15,9 @@ from shardwise.data.readers.rows import IsPair
 from shardwise.data.readers.split_files import TRAIN, split_of
 from shardwise.errors import ShardwiseError, printable
 from shardwise.machine.process import process_settings
-from shardwise.options.base import parse
 from shardwise.options.data import ReadingOptions
 from shardwise.options.evaluation import FileOptions
-from shardwise.options.training import ObjectiveOptions
+from shardwise.options.training import ObjectiveName, ObjectiveOptions
 from shardwise.runtime.examples import IGNORED, Example, Preference, Question
 from shardwise.terminal import Console
 
@@ -28,15 +27,13 @@ _OPEN, _CLOSE = "[[", "]]"
 
 @process_settings()
 def run(
-    command: Command, files: FileOptions, reading: ReadingOptions, objective: str | None, limit: int | None
+    command: Command, files: FileOptions, reading: ReadingOptions, objective: ObjectiveName | None, limit: int | None
 ) -> None:
     chosen = [split_of(each, files.split or TRAIN) for each in files.data]
     opened, as_json = open_model(command.model, command.loading, weights=False), command.reporting.json
 
-    def read(objective: str) -> tuple[ExampleBuilder, list[Dataset]]:
-        builder = example_builder_for(
-            opened, reading, parse(ObjectiveOptions, {"objective": objective, "max_completion_length": 1})
-        )
+    def read(objective: ObjectiveName) -> tuple[ExampleBuilder, list[Dataset]]:
+        builder = example_builder_for(opened, reading, ObjectiveOptions(objective=objective, max_completion_length=1))
         return builder, read_datasets(chosen, reading, builder, report=as_json)
 
     try:

@@ -62,11 +62,9 @@ class PromptJob:
     version: int = FORMAT_VERSION
     """A job goes on as its record's version began it. Before version 3, a row's own settings had no effect."""
 
-    def read(self) -> Iterator[PromptRow]:
-        return (row.bare if self.version == 1 and row.bare else row for row in self.prompts)
-
     def rows(self) -> Iterator[PromptRow]:
-        return (row.continued if self.continued else row for row in self.read())
+        rows = (row.bare if self.version == 1 and row.bare else row for row in self.prompts)
+        return (row.continued if self.continued else row for row in rows)
 
     def asked(self, session: Session) -> Iterator[PromptRow]:
         """Yields the rows as the model is given them."""
@@ -150,7 +148,7 @@ def _complete(session: Session, batch: PromptJob, settings: Settings, command: C
 
 def _finished(lines: ResultLines, batch: PromptJob) -> int:
     """Counts the finished lines. Each has its row's custom_id, or its prompt with or without the last turn."""
-    names = ([row.batch["custom_id"]] if row.batch else [row.prompt, row.continued.prompt] for row in batch.read())
+    names = ([row.batch["custom_id"]] if row.batch else [row.prompt, row.continued.prompt] for row in batch.rows())
     expected = (json.loads(json.dumps(each, default=str)) for each in names)
 
     def is_next(line: Any) -> bool:

@@ -15,7 +15,7 @@ from shardwise.cli.announce import open_for, session_for
 from shardwise.cli.starting import Command
 from shardwise.data.chat.template import Template
 from shardwise.data.vocabulary import Vocabulary
-from shardwise.errors import ShardwiseError, did_you_mean, first_line, import_extra
+from shardwise.errors import ShardwiseError, did_you_mean, explaining, import_extra
 from shardwise.machine.atomic import writing
 from shardwise.machine.group import Group
 from shardwise.options.data import ReadingOptions
@@ -79,23 +79,18 @@ def _task_manager(options: TaskOptions) -> Any:
 def _evaluate(lm: Any, model: str, manager: Any, options: TaskOptions) -> Any:
     tracker = import_extra("lm_eval.loggers", "harness").EvaluationTracker(output_path=options.output_path)
     names = [name for task in options.tasks for name in manager.match_tasks([task]) or [task]]
-    try:
-        gen_kwargs = (
-            json.loads(options.gen_kwargs) if options.gen_kwargs.startswith("{") else options.gen_kwargs or None
-        )
+    remedy = "Check the task's data and options."
+    with explaining("The harness could not run a task", remedy, OSError, ValueError, jinja2.TemplateError):
+        gen_kwargs = json.loads(options.gen_kwargs) if options.gen_kwargs.startswith("{") else options.gen_kwargs
         results = import_extra("lm_eval.evaluator", "harness").simple_evaluate(
             model=lm,
             model_args={"pretrained": model},
             tasks=list(dict.fromkeys(names)),
             task_manager=manager,
             evaluation_tracker=tracker,
-            gen_kwargs=gen_kwargs,
+            gen_kwargs=gen_kwargs or None,
             **{name: getattr(options, name) for name in all_but(options, *_OUR_OWN)},
         )
-    except (OSError, ValueError, jinja2.TemplateError) as error:
-        raise ShardwiseError(
-            f"The harness could not run a task: {first_line(error)}.\nCheck the task's data and options."
-        ) from error
     if options.output_path:
         samples = results.pop("samples", None)
         tracker.save_results_aggregated(results=results, samples=samples)

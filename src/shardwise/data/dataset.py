@@ -165,13 +165,9 @@ def _store(entry: Entry, builder: ExampleBuilder, source: Dataset) -> None:
 def _unusable(whole: Example, shortened: Example, limits: Limits) -> str | None:
     if isinstance(whole, Question):
         leaves_no_room = limits.wanted == "answers" and len(whole.input_ids) == limits.max_length
-        return (
-            _TOO_LONG
-            if shortened is not whole or leaves_no_room
-            else None
-            if whole.input_ids
-            else "the prompt is empty"
-        )
+        if shortened is not whole or leaves_no_room:
+            return _TOO_LONG
+        return None if whole.input_ids else "the prompt is empty"
     if not all(each.targets(limits.encoder_decoder) for each in shortened.sequences):
         return _NO_TARGET if shortened is whole else _CUT_AWAY
     if isinstance(shortened, Preference) and shortened.sequences[0] == shortened.rejected:

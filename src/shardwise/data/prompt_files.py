@@ -12,11 +12,11 @@ from typing import Any
 
 from shardwise.data.forms.messages import Fields, last_turn, reference_of, role_of
 from shardwise.data.forms.values import list_of, refuse_media, text_of
-from shardwise.data.readers.containers import TextFile, apparent_kind, read_file
+from shardwise.data.readers.containers import TextFile, apparent_kind, first_lines, read_file
 from shardwise.data.readers.json_rows import unwrapped
 from shardwise.data.readers.json_values import loads
 from shardwise.data.readers.rows import ROW_LIMIT, BadRow
-from shardwise.data.readers.text_files import bounded_lines, open_text
+from shardwise.data.readers.text_files import line_rows, open_text
 from shardwise.data.remarks import Remarks, is_empty, plain
 from shardwise.data.tokens import Messages, Prompt, as_chat, is_chat
 from shardwise.errors import ShardwiseError
@@ -111,7 +111,7 @@ def _from_standard_input(encoding: str, remarks: Remarks, skips: bool) -> Iterat
         with path.open("wb") as copy:
             shutil.copyfileobj(sys.stdin.buffer, copy)
         try:
-            if apparent_kind(path, encoding, _knows) == ".jsonl":
+            if apparent_kind(first_lines(path, encoding), _knows) == ".jsonl":
                 path = path.rename(path.with_suffix(".jsonl"))
             yield from _from_file(path, encoding, remarks, skips)
         except ShardwiseError as error:
@@ -124,30 +124,20 @@ def _knows(key: str) -> bool:
 
 def _from_file(path: Path, encoding: str, remarks: Remarks, skips: bool) -> Iterator[PromptRow]:
     part = read_file(path, encoding, _knows, remarks)
-    if not isinstance(part, TextFile):
-        for where, value in unwrapped(part, _knows, _is_prompt, remarks):
-            row = _row(value, remarks)
-            if row.error and not (skips or row.batch):
-                raise ShardwiseError(
-                    f"{where}: {row.error}.\n"
-                    "Correct it, give --skip-bad-rows, or put one prompt on each line of a .txt file."
-                )
-            yield row
-        return
-    with open_text(path, encoding) as stream:
-        lines = (line.lstrip("\N{BYTE ORDER MARK}") for line in bounded_lines(stream, path))  # of joined files
-        yield from (PromptRow(line.removesuffix("\n")) for line in lines if line.strip())
-
-
-def _is_prompt(value: Any) -> bool:
-    return isinstance(value, str | list) or (isinstance(value, Mapping) and any(map(_knows, value)))
+    rows = line_rows(path, encoding, str) if isinstance(part, TextFile) else unwrapped(part, _knows, remarks)
+    for where, value in rows:
+        if (row := _row(value, remarks)).error and not (skips or row.batch):
+            remedy = "Correct it, give --skip-bad-rows, or put one prompt on each line of a .txt file."
+            raise ShardwiseError(f"{where}: {row.error}.\n{remedy}")
+        yield row
 
 
 def _row(value: Any, remarks: Remarks) -> PromptRow:
     """Reads one row. If it is bad, the result has its `error`."""
-    cells = (
-        {plain(key): item for key, item in value.items() if not is_empty(item)} if isinstance(value, Mapping) else {}
-    )
+    if isinstance(value, str):
+        return PromptRow(value)
+    given = value if isinstance(value, Mapping) else {}
+    cells = {plain(key): item for key, item in given.items() if not is_empty(item)}
     if "custom_id" in cells and cells.keys().isdisjoint(_KEYS):
         batch = cells | {"body": _from_cell(cells.get("body"), dict)}
         return PromptRow("", batch=batch, error="it has OpenAI's batch form, which only --input takes")
@@ -166,7 +156,7 @@ def _row(value: Any, remarks: Remarks) -> PromptRow:
 
 def _from_cell(value: Any, kind: type) -> Any:
     """A table holds a list or an object as JSON text. Any other value stays as it is."""
-    with suppress(ValueError, BadRow):
+    with suppress(BadRow):
         if isinstance(value, str) and isinstance(found := loads(value), kind):
             return found
     return value
@@ -175,7 +165,7 @@ def _from_cell(value: Any, kind: type) -> Any:
 def _prompt(value: Any, remarks: Remarks) -> PromptRow:
     if isinstance(value, BadRow):
         raise value
-    if isinstance(value, str | list):
+    if isinstance(value, list):
         return _without_last_turn(value)
     cells = {plain(key): item for key, item in value.items() if item is not None} if isinstance(value, Mapping) else {}
     if not (present := [name for name in _KEYS if name in cells]):

@@ -1,6 +1,5 @@
 """Gives a tokenizer the template and special tokens that the options and the data call for."""
 
-import copy
 import logging
 from collections.abc import Sequence
 from datetime import datetime
@@ -34,7 +33,7 @@ def template_named(name: str, tokenizer: Tokenizer, encoding: str = "utf-8") -> 
 
 
 class Vocabulary:
-    """With `borrowed`, the tokenizer is the caller's, and a copy is changed instead."""
+    """The tokenizer is changed in place."""
 
     def __init__(
         self,
@@ -42,14 +41,11 @@ class Vocabulary:
         options: ReadingOptions,
         stop_ids: Sequence[int] = (),
         time: str | None = None,
-        *,
-        borrowed: bool = False,
         known: int | None = None,
     ) -> None:
         """`time` is a resumed run's `printed_time`. The model has rows for `known` tokens, or by default for all."""
-        self._options, self._stop_ids = options, stop_ids
+        self.tokenizer, self._options, self._stop_ids = tokenizer, options, stop_ids
         self._now = datetime.fromisoformat(time) if time else datetime.now()
-        self.tokenizer = copy.deepcopy(tokenizer) if borrowed else tokenizer
         self._known = known or len(tokenizer)
         self._chat: ChatFormat | None = None
         # BERT's tokenizers end a text with [SEP], and do not call it an end token.

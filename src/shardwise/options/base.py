@@ -126,13 +126,11 @@ def checked(options: Options) -> Options:
 
 def remedy(problems: Sequence[Mapping[str, Any]]) -> str:
     """Advises on the first option that is wrong. One that takes several types has a problem for each."""
-    first = problems[0]
+    is_union = problems[0]["loc"][-1:] == ("bool",)  # of a switch and words, whose problem comes next
+    first = problems[1] if is_union else problems[0]
     context = first.get("ctx", {})
-    own = [each for each in problems if each["loc"][:-1] == first["loc"][:-1] and each["input"] is first["input"]]
-    is_union = first["loc"][-1:] == ("bool",)
-    literal = next((each for each in (own if is_union else [first]) if each["type"] == "literal_error"), None)
-    if literal is not None:
-        choices = [*["true", "false"] * is_union, *re.findall(r"'([^']*)'", literal["ctx"]["expected"])]
+    if first["type"] == "literal_error":
+        choices = [*["true", "false"] * is_union, *re.findall(r"'([^']*)'", context["expected"])]
         misspelt = did_you_mean(first["input"], choices) if isinstance(first["input"], str) else ""
         listed = f"{', '.join(choices[:-1])} or {choices[-1]}" if choices[1:] else choices[0]
         return f"Use {listed}.{misspelt}"

@@ -140,10 +140,9 @@ def _passed(file: DeepSpeedFile, spelt: str, stage: int) -> tuple[str, Any] | No
     raise ShardwiseError(f"{file.path} sets {spelt}, which is not a key of DeepSpeed's.{nearest} Correct or remove it.")
 
 
-def batch_factors(path: str) -> dict[str, int]:
-    """Returns the factors that the file sets, under the names of the options that mean the same."""
-    file, names = read_file(path), ("per_device_train_batch_size", "gradient_accumulation_steps")
-    return {name: factor for name, key in zip(names, _BATCH_FACTORS, strict=True) if (factor := file.get(key, Count))}
+def batch_factors(path: str) -> list[int | None]:
+    """Returns the examples for each device and the accumulation steps, where the file sets them."""
+    return [read_file(path).get(key, Count) for key in _BATCH_FACTORS]
 
 
 def with_config(values: Mapping[str, Any], processes: int) -> dict[str, Any]:

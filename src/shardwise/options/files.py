@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from shardwise.errors import ShardwiseError, first_line
+from shardwise.errors import ShardwiseError, explaining, first_line
 from shardwise.sizes import MIB
 
 _MOST_VALUES = 100_000
@@ -43,11 +43,8 @@ def _bytes_of(path: Path, most_mib: int = 1) -> bytes:
 @contextmanager
 def json_file(path: Path, kind: str, remedy: str, most_mib: int = 1, pairs_hook: Any = None) -> Iterator[Any]:
     """Gives the file's value to a block, whose own ValueError is also reported as a fault of the file."""
-    try:
+    with explaining(f"The {kind} {path!s:.200} cannot be read", remedy, OSError, ValueError, RecursionError):
         yield json.loads(_bytes_of(path, most_mib), object_pairs_hook=pairs_hook)
-    except (OSError, ValueError, RecursionError) as error:
-        cause = getattr(error, "strerror", None) or first_line(error)
-        raise ShardwiseError(f"The {kind} {path!s:.200} cannot be read: {cause}.\n{remedy}") from error
 
 
 def read_yaml(path: Path, option_name: Callable[[object], str]) -> dict[str, Any]:

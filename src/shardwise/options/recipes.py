@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -116,12 +115,8 @@ def train_options(recipe: str | os.PathLike[str] | None, given: Mapping[str, Any
     factors = ("per_device_train_batch_size", "gradient_accumulation_steps")
     if any(name in given for name in factors):  # one may be in the recipe, and the other given
         given = {name: values.pop(name) for name in factors if name in values} | given
-    if config := (values | given).get("deepspeed"):  # or in a DeepSpeed file
-        values, given = (
-            batch_factors(str(config)) | each if any(each.get(name) for name in factors) else each
-            for each in (values, given)
-        )
-    values, given = _translated(values, processes), _translated(given, processes)
+    config = (values | given).get("deepspeed")  # or in a DeepSpeed file
+    values, given = _translated(values, processes, config), _translated(given, processes, config)
     # A recipe of version 1 may hold options that its run ignored.
     asked = [given] if values.get("format_version") == 1 else [values, given]
     values = _overridden(values, given, _OF_A_RECIPE)
@@ -191,7 +186,7 @@ def _check_together(options: TrainOptions) -> None:
         raise ShardwiseError("--metric cannot find the rows that an earlier release held out. Start a new run.")
 
 
-def _translated(values: dict[str, Any], processes: int) -> dict[str, Any]:
+def _translated(values: dict[str, Any], processes: int, deepspeed: object) -> dict[str, Any]:
     familiar = parse(FamiliarOptions, {name: values.pop(name) for name in names_of(FamiliarOptions) if name in values})
     if "no_merge" in values:
         merge = not parse(SavingOptions, {"merge": values.pop("no_merge")}).merge
@@ -207,13 +202,12 @@ def _translated(values: dict[str, Any], processes: int) -> dict[str, Any]:
                 "--batch-size is the whole step, so it leaves no room for --per-device-train-batch-size or "
                 "--gradient-accumulation-steps. Give one or the other."
             )
-        factors = (familiar.per_device_train_batch_size or 8, familiar.gradient_accumulation_steps or 1, processes)
-        values["batch_size"] = math.prod(factors)
-        logger.warning(
-            "%d examples a device, %d accumulation steps and %d processes make --batch-size %d.",
-            *factors,
-            values["batch_size"],
-        )
+        examples, steps = batch_factors(str(deepspeed)) if deepspeed else (None, None)
+        examples = familiar.per_device_train_batch_size or examples or 8
+        steps = familiar.gradient_accumulation_steps or steps or 1
+        values["batch_size"] = examples * steps * processes
+        factors = f"{examples} examples a device, {steps} accumulation steps and {processes} processes"
+        logger.warning("%s make --batch-size %d.", factors, values["batch_size"])
     return values
 
 

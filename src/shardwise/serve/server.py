@@ -5,10 +5,8 @@ import logging
 import socket
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from socket import SOCK_STREAM
 from typing import Any
 
 import uvicorn
@@ -18,7 +16,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from shardwise.api.session import Session
-from shardwise.errors import ShardwiseError
+from shardwise.errors import ShardwiseError, explaining
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.serving import ServerOptions
 from shardwise.serve.gate import Gate, Metrics, Visit, refusing
@@ -34,33 +32,21 @@ from shardwise.tasks.generation.completions import Delta
 logger = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 5.0
-_PROTOCOLS: dict[str, type[Protocol]] = {
-    "/v1/chat/completions": ChatCompletions,
-    "/v1/completions": TextCompletions,
-    "/v1/responses": Responses,
-    "/v1/messages": AnthropicMessages,
-}
+_PROTOCOLS = {each.path: each for each in (ChatCompletions, TextCompletions, Responses, AnthropicMessages)}
 _HTTP_BYTES = 64 * MIB
 """The plan leaves this much for the open requests' bodies and tokens, and for parsing one body."""
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they never reuse one as it closes
 
 
-@contextmanager
-def bound(options: ServerOptions) -> Iterator[socket.socket]:
+def bound(options: ServerOptions) -> socket.socket:
     """Takes the address before the model is read, so a busy port is refused at once, and early clients wait."""
-    with ExitStack() as closing:
-        try:
-            family, kind, protocol, _, address = socket.getaddrinfo(options.host, options.port, 0, SOCK_STREAM)[0]
-            listener = closing.enter_context(socket.socket(family, kind, protocol))
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            listener.bind(address)
-            listener.listen(socket.SOMAXCONN)
-        except (OSError, UnicodeError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise ShardwiseError(
-                f"Port {options.port} of {options.host} cannot be used: {cause}.\nChange --port or --host."
-            ) from error
-        yield listener
+    problem = f"Port {options.port} of {options.host} cannot be used"
+    with explaining(problem, "Change --port or --host.", OSError, ValueError):
+        family, *_, address = socket.getaddrinfo(options.host, options.port, 0, socket.SOCK_STREAM)[0]
+        is_ipv6 = family == socket.AF_INET6
+        listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=is_ipv6)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it, so no token is held back
+    return listener
 
 
 class Server:

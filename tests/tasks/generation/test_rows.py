@@ -111,7 +111,8 @@ def test_each_row_of_a_file_gets_what_it_gets_alone(job, alone, kind, tmp_path):
 
 def test_a_row_never_names_a_file(lm, tmp_path, caplog):
     (file := tmp_path / "schema.json").write_text(json.dumps(POINT))
-    for name, cause in [("json_schema", "cannot name a file"), ("tools", "not JSON"), ("logit_bias", "logit_bias")]:
+    causes = {"json_schema": "cannot name a file", "tools": "not valid JSON", "logit_bias": "logit_bias"}
+    for name, cause in causes.items():
         with pytest.raises(ShardwiseError, match=cause):
             lm.generate({"messages": HI, name: str(file)})
     lm.generate({"messages": HI, "chat_template": str(file), "assistant_model": "./missing"}, max_new_tokens=1)

@@ -50,32 +50,28 @@ class ChatFormat:
     def prompt(self, chat: Chat, remarks: Remarks, most: int, *, continued: bool = False) -> list[int]:
         """Returns the first `most` ids before the next reply. A part that the template leaves out gets a note."""
         chat, hidden = self._prepared(chat, remarks)
-        best: tuple[str, list[str]] | None = None
-        refusals = []
+        tried, refusals = [], []
         for each in chain([chat], _rearranged(chat)):
             try:
                 text = self.template.left_open(each) if continued else self.template.apply(each, generation_prompt=True)
-                lost = list(left_out(self.template, each, reply=False))
+                tried.append((text, lost := list(left_out(self.template, each, reply=False))))
+                if _REPAIRED.isdisjoint(lost):
+                    break
             except BadRow as error:
                 refusals.append(error)
-                continue
-            if best is None or len(_REPAIRED.intersection(lost)) < len(_REPAIRED.intersection(best[1])):
-                best = text, lost
-            if _REPAIRED.isdisjoint(lost):
-                break
-        if best is None:
+        if not tried:
             raise refusals[0]
-        for part in best[1]:
+        text, lost = min(tried, key=lambda each: len(_REPAIRED.intersection(each[1])))
+        for part in lost:
             remarks.note(part, f"The chat template leaves out {part}, so it has no effect.")
-        return self._encoder.tokens(best[0], hidden, most)[0]
+        return self._encoder.tokens(text, hidden, most)[0]
 
     def end_of_prompt(self, chat: Chat, remarks: Remarks, characters: int) -> tuple[list[int], bool]:
         """Returns the ids of the last `characters` before the next reply, and whether any are left off."""
         chat, hidden = self._prepared(chat, remarks)
         text = self.template.apply(chat, generation_prompt=True)
         refuse(left_out(self.template, chat, reply=False))
-        start = max(len(text) - characters, 0)
-        return self._encoder.tokens(text, hidden, None, (start, len(text)))[0], start > 0
+        return self._encoder.tokens(text[-characters:], hidden, None)[0], len(text) > characters
 
     def examples(self, chat: Chat, remarks: Remarks, most: int, characters: int) -> Iterator[Example]:
         """Each has at most `most` tokens, from the first `characters` of its text."""
@@ -143,11 +139,9 @@ class ChatEncoder:
 
         return Chat(list(map(message, chat.messages)), hidden(chat.tools), chat.variables), stand_ins
 
-    def tokens(
-        self, rendered: str, hidden: Hidden, most: int | None, part: Span | None = None
-    ) -> tuple[list[int], Iterable[Span]]:
-        """Returns the first `most` ids of the text or of a part of it, and the characters that each stands for."""
-        (text, typed), (first, last) = _revealed(rendered, hidden), part or (0, len(rendered))
+    def tokens(self, rendered: str, hidden: Hidden, most: int | None) -> tuple[list[int], Iterable[Span]]:
+        """Returns the first `most` ids of the text, and the characters that each stands for."""
+        text, typed = _revealed(rendered, hidden)
         budget = None if most is None else most + _MARGIN
         ids, starts, ends = array("i"), array("q"), array("q")
         run_start, has_spelling = 0, False  # of the tokens since the template's last special token
@@ -162,13 +156,13 @@ class ChatEncoder:
             return at < len(typed) and typed[at][0] < span[1]
 
         def tokenize_run_as_text() -> None:
-            start, end = ends[run_start - 1] if run_start else first, ends[-1]
+            start, end = ends[run_start - 1] if run_start else 0, ends[-1]
             del ids[run_start:], starts[run_start:], ends[run_start:]
             again = encode_with_spans(self._tokenizer, text[start:end], start, split_special_tokens=True)
             for pair in islice(again, None if budget is None else max(budget - run_start, 0)):
                 add(*pair)
 
-        for token, span in encode_with_spans(self._tokenizer, text[first:last], first, split_special_tokens=False):
+        for token, span in encode_with_spans(self._tokenizer, text, 0, split_special_tokens=False):
             is_template_token = token in self._special and not is_typed(span)
             if is_template_token and has_spelling:
                 tokenize_run_as_text()

@@ -58,12 +58,6 @@ class Recogniser:
         form, names, others = self._matched(tuple(key for key, item in value.items() if item is not None))
         return form, {name: value[key] for name, key in names.items()}, {key: value[key] for key in others}
 
-    def accepts(self, value: Any) -> bool:
-        try:
-            return bool(self.recognise(value))
-        except BadRow:
-            return False
-
     def _match(self, keys: Sequence[Any]) -> tuple[str, dict[str, Any], list[Any]]:
         """Returns the form's name, the row's key for each of ours that it reads, and the row's other keys."""
         present = {plain(key): key for key in keys}
@@ -79,16 +73,14 @@ class Recogniser:
             lacking = [key for key in (*required, *optional) if key not in names]
             near = ((key, word) for key in lacking for word in get_close_matches(key, strange, 1, 0.8))
             slips = {key: word for key, word in near if abs(len(key) - len(word)) < 2}
-            if all(key in names or key in slips for key in required):
-                if slips and form != "dialogue":  # `label` is a common column beside `text`
-                    key, slip = next(iter(slips.items()))
-                    raise BadRow(
-                        f"it has the key '{slip}'. Did you mean {key}? Rename it, or use --columns {key}={slip}"
-                    )
-                if all(key in names for key in required):
-                    read = {name: key for name, key in names.items() if name in (*required, *optional, *also, *kept)}
-                    used = [key for name, key in read.items() if name not in kept]
-                    return form, read, [key for key in keys if key not in used]
+            # ParlAI's form is let off, as `label` is a common column beside `text`.
+            if slips and form != "dialogue" and {*required} <= {*names, *slips}:
+                key, slip = next(iter(slips.items()))
+                raise BadRow(f"it has the key '{slip}'. Did you mean {key}? Rename it, or use --columns {key}={slip}")
+            if {*required} <= names.keys():
+                read = {name: key for name, key in names.items() if name in (*required, *optional, *also, *kept)}
+                used = [key for name, key in read.items() if name not in kept]
+                return form, read, [key for key in keys if key not in used]
         if self._wanted == "replies" and "chosen" in present and "rejected" in present:
             raise IsPair(
                 "it is a preference pair (chosen and rejected), which needs --objective dpo. To learn the chosen "

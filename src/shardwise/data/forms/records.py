@@ -73,7 +73,7 @@ def read_entries(source: Any, options: ReadingOptions, tally: RowCounts) -> Iter
                 tally.read += 1
                 yield Entry(str(part.path), [part])
             else:
-                rows = unwrapped(part, recogniser.knows, recogniser.accepts, tally.remarks)
+                rows = unwrapped(part, recogniser.knows, tally.remarks)
                 yield from _from_rows(rows, recogniser, options, tally, flat)
         yield from _from_flat(flat, options, tally)
 

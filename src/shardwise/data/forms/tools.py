@@ -11,7 +11,7 @@ from shardwise.data.forms.values import parsed
 from shardwise.data.readers.json_values import loads
 from shardwise.data.readers.rows import ROW_LIMIT, BadRow, ToolCall
 from shardwise.data.tokenizing import half_character
-from shardwise.errors import ShardwiseError, first_line, some_of
+from shardwise.errors import explaining, some_of
 
 _SCHEMAS = ("input_schema", "inputSchema")  # Anthropic's and MCP's names for a tool's parameters
 _ARGUMENTS = ("arguments", "parameters", "input", "args")
@@ -69,22 +69,11 @@ def calls_of(value: Any) -> list[ToolCall]:
 
 def given_tools(option: Any) -> list[Mapping[str, Any]]:
     """Reads --tools, which is a JSON file, or a list of definitions and documented functions."""
-    try:
+    remedy = "Give a UTF-8 JSON file that lists tools, each with its name, description and parameters."
+    with explaining("--tools cannot be read", remedy, Exception):  # transformers has classes of its own for functions
         if isinstance(option, str):
             with Path(option).expanduser().open(encoding="utf-8-sig") as file:
                 option = loads(file.read(ROW_LIMIT))
             option = option.get("tools", option) if isinstance(option, Mapping) else option
         items = option if isinstance(option, list | tuple) else [option] * (option is not None)
-        return tools_of([_described(item) if callable(item) else item for item in items])
-    except (OSError, ValueError, BadRow) as error:
-        raise ShardwiseError(
-            f"--tools cannot be read: {first_line(error)}.\n"
-            "Give a UTF-8 JSON file that lists tools, each with its name, description and parameters."
-        ) from error
-
-
-def _described(function: Any) -> Any:
-    try:
-        return get_json_schema(function)
-    except Exception as error:  # transformers has its own classes for a missing type or description
-        raise BadRow(first_line(error)) from error
+        return tools_of([get_json_schema(item) if callable(item) else item for item in items])

@@ -1,6 +1,5 @@
 """Reads the values inside a row: texts, lists and truth values."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -56,10 +55,7 @@ def _text_part(part: Mapping[str, Any] | str, name: str, remarks: Remarks) -> st
 
 def parsed(value: Any, name: str) -> Any:
     """Returns a list or object, which a table can hold only as JSON text."""
-    try:
-        return loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError:
-        raise BadRow(f"its {name} is text, and not JSON") from None
+    return loads(value, f"its {name}") if isinstance(value, str) else value
 
 
 def list_of(value: Any, name: str) -> list[Any]:

@@ -13,17 +13,10 @@ from typing import Any
 from shardwise.data.readers import parlai
 from shardwise.data.readers.json_rows import has_known_key, json_rows
 from shardwise.data.readers.rows import Row
-from shardwise.data.readers.table_rows import (
-    ROWS_BEFORE_HEADER,
-    delimited_rows,
-    find_header,
-    parquet_rows,
-    unpadded,
-    unpadded_row,
-)
-from shardwise.data.readers.text_files import open_text
+from shardwise.data.readers.table_rows import ROWS_BEFORE_HEADER, delimited_rows, find_header, parquet_rows, unpadded
+from shardwise.data.readers.text_files import line_rows, open_text
 from shardwise.data.remarks import Remarks
-from shardwise.errors import ShardwiseError, first_line, import_extra
+from shardwise.errors import ShardwiseError, explaining, import_extra
 from shardwise.formats.checkpoint import RUN_FILE
 
 _CHUNK = 1 << 16
@@ -81,9 +74,7 @@ def kind_of(path: Path) -> str:
 
 def name_of(source: Any) -> str:
     """Returns a file's name without its ending."""
-    if isinstance(source, Files):
-        return source.name
-    if isinstance(source, HubDataset):
+    if isinstance(source, Files | HubDataset):
         return Path(source.name).name
     if not isinstance(source, str | os.PathLike):
         return "data"
@@ -136,7 +127,7 @@ def parts_of(
         yield _numbered("data", map(_from_pandas, source.to_dict("records")))
     elif isinstance(source, HubDataset) or hasattr(source, "features"):
         name, rows = (source.name, _from_hub(source)) if isinstance(source, HubDataset) else ("data", source)
-        yield _numbered(name, map(partial(unpadded_row, features=rows.features), rows))
+        yield _numbered(name, map(partial(unpadded, feature=rows.features), rows))
     elif isinstance(source, Iterable) and not isinstance(source, Mapping):
         yield _numbered("data", source)
     else:
@@ -148,14 +139,15 @@ def read_file(path: Path, encoding: str, known: Callable[[str], bool], remarks: 
     if kind in _NOT_TEXT:
         raise ShardwiseError(f"{path} is a {kind} file, which cannot be read. Save it as text, CSV, JSON or Parquet.")
     if kind == ".parquet":
-        return parquet_rows(path)
+        return _numbered(str(path), parquet_rows(path))
     if kind in _JSON:
         return json_rows(path, encoding, known, remarks)
-    if parlai.is_dialogue_file(path, encoding):
-        return parlai.dialogue_rows(path, encoding)
+    lines = first_lines(path, encoding)
+    if parlai.is_dialogue(lines[:8]):
+        return line_rows(path, encoding, parlai.turn_of)
     if kind in _DELIMITERS:
         return delimited_rows(path, encoding, _DELIMITERS[kind], known, remarks)
-    if kind != ".md" and (apparent := apparent_kind(path, encoding, known)):
+    if kind != ".md" and (apparent := apparent_kind(lines, known)):
         remarks.note(
             "kind",
             f"{path.name} looks like {'a table' if apparent == '.csv' else 'JSON'}, and is read as plain text. "
@@ -164,14 +156,16 @@ def read_file(path: Path, encoding: str, known: Callable[[str], bool], remarks: 
     return TextFile(path)
 
 
-def apparent_kind(path: Path, encoding: str, known: Callable[[str], bool]) -> str | None:
+def first_lines(path: Path, encoding: str) -> list[str]:
+    """Returns the lines of a file's beginning that are not blank."""
+    return list(filter(str.strip, next(TextFile(path).chunks(encoding), "").split("\n")))
+
+
+def apparent_kind(lines: Sequence[str], known: Callable[[str], bool]) -> str | None:
     """Returns the ending that the content suggests: .jsonl for JSON with known keys, .json for other JSON, or .csv."""
-    with open_text(path, encoding) as stream:
-        beginning = stream.read(_CHUNK)
-    if _JSON_START.match(beginning):
+    if _JSON_START.match(beginning := "\n".join(lines)):
         return ".jsonl" if has_known_key(beginning, lambda key: known(key) or key == "role") else ".json"
-    lines = [line for line in beginning.split("\n") if line.strip()][:ROWS_BEFORE_HEADER]
-    _, above, names = find_header(lines, ",", known)
+    _, above, names = find_header(lines[:ROWS_BEFORE_HEADER], ",", known)
     is_header = names > 1 or (names == 1 and above < 5)
     return ".csv" if is_header and len(lines) > 1 else None
 
@@ -186,11 +180,7 @@ def _from_pandas(row: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _from_hub(source: HubDataset) -> Any:
-    datasets = import_extra("datasets", "datasets")
-    try:
+    remedy = "Check --dataset-name and --dataset-config, or give a file with --data."
+    with explaining(f"The data set {source.name} cannot be loaded", remedy, OSError, ValueError):
+        datasets = import_extra("datasets", "datasets")
         return datasets.load_dataset(source.name, source.config, split="train", streaming=True)
-    except (OSError, ValueError) as error:
-        raise ShardwiseError(
-            f"The data set {source.name} cannot be loaded: {first_line(error)}.\n"
-            "Check --dataset-name and --dataset-config, or give a file with --data."
-        ) from error

@@ -4,11 +4,11 @@ import json
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from shardwise.data.readers.json_values import decode, end_of_value, loads, skip_blanks
+from shardwise.data.readers.json_values import decode, end_of_value, loads
 from shardwise.data.readers.rows import ROW_LIMIT, BadRow, Row, too_large
-from shardwise.data.readers.text_files import bounded_lines, open_text
+from shardwise.data.readers.text_files import line_rows, open_text
 from shardwise.data.remarks import Remarks
 from shardwise.errors import ShardwiseError
 
@@ -31,19 +31,18 @@ def json_rows(path: Path, encoding: str, known: Callable[[str], bool], remarks: 
         lists_on_lines = first_line.rstrip().endswith("]") and rest.lstrip().startswith("[")
         is_array = first_line.startswith("[") and not lists_on_lines
         is_indented = bool(line_end) and first_line.rstrip().endswith(("{", "[", ",")) and rest[:1] != "{"
-        yield from _values(stream, path, in_array=is_array) if is_array or is_indented else _lines(stream, path)
+        yield from _values(stream, path, is_array) if is_array or is_indented else line_rows(path, encoding, loads)
 
 
-def unwrapped(
-    rows: Iterable[Row], known: Callable[[str], bool], is_row: Callable[[Any], bool], remarks: Remarks
-) -> Iterator[Row]:
+def unwrapped(rows: Iterable[Row], known: Callable[[str], bool], remarks: Remarks) -> Iterator[Row]:
     """Some files are one object, such as `{"data": [...]}`, around their rows."""
     for row in rows:
         is_wrapper = isinstance(row.value, Mapping) and not any(map(known, row.value))
         lists = [key for key, value in row.value.items() if isinstance(value, list)] if is_wrapper else []
         inner = row.value[lists[0]] if len(lists) == 1 else []
-        # A list of strings beside other keys is more likely one row's tags than a file's texts.
-        if inner and is_row(inner[0]) and (len(row.value) == 1 or isinstance(inner[0], Mapping)):
+        # A list of strings beside other keys is more likely one row's tags, and a list of messages is one chat.
+        are_rows = inner and isinstance(inner[0], Mapping) and any(map(known, inner[0].keys() - {"role"}))
+        if are_rows or (inner and isinstance(inner[0], str | list) and len(row.value) == 1):
             remarks.unused(pair for pair in row.value.items() if pair[0] != lists[0])
             yield from (Row(f"{row.where}, item {number}", item) for number, item in enumerate(inner, 1))
         else:
@@ -72,27 +71,15 @@ def _wrapped_values(
     rest = yield from _values(stream, path, in_array=True, line=1 + opening.count("\n"), only_array=True)
     try:
         others = loads(f"{opening}[]{rest}{stream.read(ROW_LIMIT)}")
-    except (json.JSONDecodeError, BadRow):
+    except BadRow:
         raise ShardwiseError(f"{path}: the object around its array of rows is not valid JSON. Correct it.") from None
     if any(map(known, others)) or any(isinstance(value, list) and value for value in others.values()):
         raise too_large(f"{path}, line 1")  # it was one row after all, or there are several arrays
     remarks.unused(others.items())
 
 
-def _lines(stream: IO[str], path: Path) -> Iterator[Row]:
-    for number, line in enumerate(bounded_lines(stream, path), 1):
-        if skip_blanks(line) < len(line):
-            try:
-                value = loads(line)
-            except json.JSONDecodeError as error:
-                value = BadRow(f"it is not valid JSON ({error.msg})")
-            except BadRow as error:
-                value = error
-            yield Row(f"{path}, line {number}", value)
-
-
 def _values(
-    stream: IO[str], path: Path, *, in_array: bool, line: int = 1, only_array: bool = False
+    stream: IO[str], path: Path, in_array: bool, line: int = 1, only_array: bool = False
 ) -> Generator[Row, None, str]:
     """Yields values one after another, read through a window that grows only to hold one of them.
 

@@ -10,7 +10,6 @@ from shardwise.data.readers.rows import BadRow
 VALUE_LIMIT = 1_000_000
 """A row may have this many keys and values. Two characters of JSON can become 80 bytes of Python objects."""
 _PARTS = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|([\[{])|([\]}])|([,:])')
-_BLANK = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
 
 
 class Number(float):
@@ -66,12 +65,12 @@ def decode(text: str, start: int) -> tuple[Any, int]:
         raise BadRow("it holds a number with too many digits") from None
 
 
-def skip_blanks(text: str, start: int = 0) -> int:
-    return _BLANK.match(text, start).end()  # type: ignore[union-attr]
-
-
-def loads(text: str) -> Any:
-    value, end = decode(text, skip_blanks(text))
-    if skip_blanks(text, end) < len(text):
-        raise json.JSONDecodeError("Extra data", text, end)
+def loads(text: str, subject: str = "it") -> Any:
+    """Text that is not one JSON value makes a bad row, whose message names the `subject`."""
+    try:
+        value, end = decode(text := text.strip(), 0)
+    except json.JSONDecodeError as error:
+        raise BadRow(f"{subject} is not valid JSON ({error.msg})") from None
+    if end < len(text):
+        raise BadRow(f"{subject} is not valid JSON (more text follows its value)")
     return value

@@ -1,37 +1,26 @@
 """ParlAI's dialogue format: a line of tab-separated `name:value` fields for each turn."""
 
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardwise.data.readers.rows import BadRow, Message, Row
-from shardwise.data.readers.text_files import bounded_lines, open_text
+from shardwise.data.readers.rows import BadRow, Message
 from shardwise.data.remarks import Remarks
 from shardwise.errors import ShardwiseError
 
 _MOST_UNMARKED = 1000
 
 
-def is_dialogue_file(path: Path, encoding: str) -> bool:
-    with open_text(path, encoding) as stream:
-        lines = [line for line in stream.read(1 << 16).split("\n") if line.strip()][:8]
+def is_dialogue(lines: Sequence[str]) -> bool:
     names = [{field.partition(":")[0].strip().lower() for field in line.split("\t") if ":" in field} for line in lines]
     return any("text" in line and line & {"labels", "eval_labels"} for line in names)
 
 
-def dialogue_rows(path: Path, encoding: str) -> Iterator[Row]:
-    with open_text(path, encoding) as stream:
-        for number, line in enumerate(bounded_lines(stream, path), 1):
-            if line.strip():
-                yield Row(f"{path}, line {number}", _fields(line.rstrip("\n")))
-
-
-def _fields(line: str) -> dict[str, Any] | BadRow:
+def turn_of(line: str) -> dict[str, Any]:
     row: dict[str, Any] = {"labels": [], "episode_done": False}
     for field in filter(str.strip, line.split("\t")):
         name, colon, value = field.partition(":")
         if not colon:
-            return BadRow(f"the field {field[:40]!r} is not written as name:value")
+            raise BadRow(f"the field {field[:40]!r} is not written as name:value")
         if name.strip().lower() in ("labels", "eval_labels"):
             row["labels"] = [_unescaped(label) for label in value.split("|")]
         else:

@@ -14,7 +14,7 @@ from shardwise.data.readers.json_values import VALUE_LIMIT, as_mapping
 from shardwise.data.readers.rows import ROW_LIMIT, BadRow, Row
 from shardwise.data.readers.text_files import bounded_lines, open_text
 from shardwise.data.remarks import Remarks
-from shardwise.errors import ShardwiseError, first_line
+from shardwise.errors import ShardwiseError, explaining
 
 ROWS_BEFORE_HEADER = 20
 _SEPARATORS = ",;\t|"
@@ -62,7 +62,7 @@ def delimited_rows(
                 ) from error
             if cells is None:
                 return
-            if (last := skipped + reader.line_num) > first and _may_be_several_rows(cells, delimiter, header):
+            if (last := skipped + reader.line_num) > first and delimiter == "\t":
                 remarks.note(
                     "merged",
                     f"A cell in {path.name} starts with a quote, so lines {first} to {last} are one row, as later "
@@ -70,7 +70,6 @@ def delimited_rows(
                 )
             if header is None:
                 header = _names(cells)
-                _check_header(header, where, known)
             elif len(cells) == len(header) > 1 and _names(cells) == header:  # as in files that were joined
                 remarks.note("header", f"Line {first} of {path.name} repeats the header, and is not used.")
             elif len(header) == 1 and delimiter == "," and any(cells[1:]):  # Excel, where semicolons separate
@@ -116,14 +115,6 @@ def _quotes_are_text(lines: Iterable[str]) -> bool:
     return malformed or (quoted and not needed)
 
 
-def _may_be_several_rows(cells: Sequence[str], delimiter: str, header: Sequence[str] | None) -> bool:
-    """A row of several lines is usual in a CSV file, unless each of its lines could be a row of its own."""
-    if delimiter == "\t" or header is None:
-        return True
-    text = delimiter.join(cells)
-    return len(header) > 1 and text.count(delimiter) == (text.count("\n") + 1) * (len(header) - 1)
-
-
 def _space_is_separator(header: str, delimiter: str) -> bool:
     """A header such as `prompt, completion` shows that the space belongs to the separator."""
     later = [name for name in _QUOTED.sub("name", header).split(delimiter)[1:] if name.strip()]
@@ -161,37 +152,27 @@ def find_header(lines: Sequence[str], usual: str, known: Callable[[str], bool]) 
     return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else (usual, 0, 0)
 
 
-def _check_header(header: list[str], where: str, known: Callable[[str], bool]) -> None:
-    names = [name.lower() for name in header if known(name)]
-    if repeated := next((name for name in names if names.count(name) > 1), None):
-        raise ShardwiseError(f"{where}: two columns are called {repeated}. Rename one.")
-
-
 def _named(header: list[str], cells: list[str]) -> dict[str, str] | BadRow:
     if any(cells[len(header) :]):
         return BadRow(f"it has {len(cells)} cells under {len(header)} columns, so a cell may lack its quotes")
     return as_mapping(list(zip(header, cells, strict=False)))
 
 
-def parquet_rows(path: Path) -> Iterator[Row]:
+def parquet_rows(path: Path) -> Iterator[Any]:
     import pyarrow
     from pyarrow import parquet
 
-    number = 0
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
-            file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
-            rows = min(_PARQUET_BATCH_BYTES // (row_bytes + 1) + 1, 256)
-            for batch in file.iter_batches(batch_size=rows, use_threads=False):
-                for value in batch.to_pylist():
-                    number += 1
-                    yield Row(f"{path}, row {number}", unpadded_row(value))
-    except (OSError, EOFError, pyarrow.ArrowException) as error:
-        raise ShardwiseError(
-            f"{path} cannot be read as Parquet: {first_line(error)}.\nFetch or save it again."
-        ) from error
+    failures = (OSError, EOFError, pyarrow.ArrowException)
+    with (
+        explaining(f"{path} cannot be read as Parquet", "Fetch or save it again.", *failures),
+        gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream,
+    ):
+        file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+        rows = min(_PARQUET_BATCH_BYTES // (row_bytes + 1) + 1, 256)
+        for batch in file.iter_batches(batch_size=rows, use_threads=False):
+            yield from map(unpadded, batch.to_pylist())
 
 
 def unpadded(value: Any, feature: Any = None) -> Any:
@@ -208,8 +189,3 @@ def unpadded(value: Any, feature: Any = None) -> Any:
     if isinstance(value, list) and value and not isinstance(value[0], int | float):
         return [unpadded(item, getattr(feature, "feature", None)) for item in value]
     return value
-
-
-def unpadded_row(row: Any, features: Any = None) -> Any:
-    """A row keeps its own empty columns, which error messages list."""
-    return dict.fromkeys(row) | unpadded(row, features) if isinstance(row, dict) else row

@@ -153,15 +153,13 @@ def chosen_tool(choice: Body) -> str:
 class Protocol(ABC):
     """Serves one request. The reply is `whole`, or else a stream of `opening`, each `delta`, and `closing`."""
 
+    path: str
     id_prefix: str
     after_stream = b""
 
     def __init__(self, value: Any, tokenizer: Tokenizer) -> None:
-        self._bytes_of, self._id, self._created = (
-            partial(token_bytes, tokenizer),
-            new_id(self.id_prefix),
-            int(time.time()),
-        )
+        self._bytes_of = partial(token_bytes, tokenizer)
+        self._id, self._created = new_id(self.id_prefix), int(time.time())
         body = Body(value)
         self.call = Call(body.require("model", str), streamed=bool(body.take("stream", bool)))
         self._read(body)

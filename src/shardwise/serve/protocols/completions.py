@@ -62,6 +62,7 @@ class _Choices(Protocol):
 
 
 class ChatCompletions(_Choices):
+    path = "/v1/chat/completions"
     id_prefix, kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def _read(self, body: Body) -> None:
@@ -119,6 +120,7 @@ def _present(**fields: Any) -> Json:
 
 
 class TextCompletions(_Choices):
+    path = "/v1/completions"
     id_prefix, kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
 
     def _read(self, body: Body) -> None:

@@ -50,7 +50,7 @@ def _ending(completion: Completion) -> Json:
 
 
 class AnthropicMessages(Protocol):
-    id_prefix = "msg_"
+    path, id_prefix = "/v1/messages", "msg_"
     _open: str | None = None
     """Names the kind of block that the stream has begun and not ended."""
     _index = -1

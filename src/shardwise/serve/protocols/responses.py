@@ -41,7 +41,7 @@ def _messages(instructions: str | None, items: list[Any]) -> list[Json]:
 
 
 class Responses(Protocol):
-    id_prefix = "resp_"
+    path, id_prefix = "/v1/responses", "resp_"
 
     def _read(self, body: Body) -> None:
         self._numbers, self._items = count(), list[Json]()
