@@ -127,7 +127,9 @@ def waits_while_scoring(folder, count):
 @pytest.mark.parametrize("family", ["gpt2", "t5", "mistral-window"])
 def test_devices_work_side_by_side_and_the_host_waits_only_for_results(simulator, checkpoint, family):
     at_once, waits = simulator(waits_while_scoring, checkpoint(family), len(PAIRS))
-    assert at_once > 1.75 and waits - {"compat/attention.py"} == {"runtime/runner.py"}  # That one asks if a row is padded.
+    assert at_once > 1.75 and waits - {"compat/attention.py"} == {
+        "runtime/runner.py"
+    }  # That one asks if a row is padded.
 
 
 def graphs_and_launches(folder):

@@ -24,6 +24,7 @@ from shardwise.options.unused import check_plan
 from shardwise.planning.disk import Saving, check_disk, with_saving
 from shardwise.planning.plan import Plan
 from shardwise.planning.planner import DoesNotFit
+from shardwise.planning.search import fastest
 from shardwise.planning.site import Site
 from shardwise.planning.strategies import workload
 from shardwise.planning.workloads.base import Workload
@@ -63,7 +64,7 @@ def forecast(model: Any, options: PlanOptions, *, advises: bool = False) -> Plan
     # Each process has a copy of the model or a shard of it, and may split it over its share of the accelerators.
     cards = len(replace(site, group=Group(size=len(site.cards) or 1)).survey().compute)
     most = cards if options.task != "generate" or (options.batch_size or 1) > 1 else 1
-    counts = [options.processes] if options.processes else [count for count in range(most, 0, -1) if most % count == 0]
+    counts = [options.processes] if options.processes else [count for count in range(1, most + 1) if most % count == 0]
     refusals, plans = [], dict[int, Plan]()
     for count in counts:
         group = Group(size=count, local_size=count, launcher_bytes=resident_memory() * 2 // 3 * (count > 1))
@@ -72,16 +73,16 @@ def forecast(model: Any, options: PlanOptions, *, advises: bool = False) -> Plan
             if training:
                 length = _length(root, options)
                 work = workload(root, settings, (length, length), settings.batch_size, group)
-                plans[count] = plan_together(loaded, frozen, shared, work, settings, length, work.steps, tokenizer).plan
+                found = plan_together(loaded, frozen, shared, work, settings, length, work.steps, tokenizer).plan
             else:
-                plans[count] = loaded.new_planner(shared).plan(_work(root, options, count), held={HOST: tokenizer})
+                found = loaded.new_planner(shared).plan(_work(root, options, count), held={HOST: tokenizer})
+            plans[count] = replace(found, cost=found.timed().seconds / (1 if training else count) if counts[1:] else 0)
         except DoesNotFit as refusal:
             refusals.append(refusal)
-    if not plans:
-        raise refusals[0]
-    count = min(plans, key=lambda count: plans[count].timed().seconds / (1 if training else count)) if len(plans) > 1 else next(iter(plans))
-    notes = (f"Run it with --processes {count}.",) * (count > 1 or len(plans) > 1)
-    chosen = replace(plans[count], notes=plans[count].notes + notes)
+    if (best := fastest([*plans.values()])) is None:
+        raise refusals[-1 if training else 0]
+    count = next(count for count in plans if plans[count] is best)
+    chosen = replace(best, notes=best.notes + (f"Run it with --processes {count}.",) * (count > 1 or len(plans) > 1))
     if not training:
         return chosen
     settings = replace(settings, merge=writes_model(spec, settings))

@@ -108,7 +108,9 @@ class LoadedModel:
         model, widen = self.root.model, plan.settings.widen
         if widen != self._widened:
             self.places, self._widened = {}, widen
-        moving = [unit for unit in structure.units if any(self.places.get(name) != plan.places[name] for name in unit.modules)]
+        moving = [
+            unit for unit in structure.units if any(self.places.get(name) != plan.places[name] for name in unit.modules)
+        ]
         before, after = (uses.get(plan.first_device, {}).get("buffers") for uses in (self._uses, plan.memory_by_use))
         if self._graphs.latest and (moving or before != after):
             self.context.drop_recordings()

@@ -36,11 +36,11 @@ def connect_stages(root: Root, devices: Mapping[str, torch.device], home: torch.
     ends = {stack: name for name, stack in stacks.items()}.values()
     for name in devices.keys() & modules.keys():
         module, is_norm = modules[name], all(each.ndim < 2 for each in modules[name].parameters())
-        enter = partial(_enter, partial(_unless_leading if is_norm else _plain, devices[name]))
+        enter = partial(_enter, partial(_moved, devices[name], is_norm))
         hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
         # The model's own code makes its tensors at home, so what comes before the blocks goes there.
         if devices[name] != home and name != structure.head and (name in ends or name not in stacks):
-            leave = _leading if name in ends else partial(_unless_leading, home)
+            leave = _leading if name in ends else partial(_moved, home, True)
             hooks.enter_context(module.register_forward_hook(partial(_leave, leave)))
     return hooks
 
@@ -55,13 +55,12 @@ def _leave(change: Callable[[Tensor], Tensor], _module: object, _args: Any, outp
 
 def _pass(forward: Callable[..., Any], work: Any) -> Any:
     """What the blocks of a pass share, such as its positions, is copied once to each device."""
-    copies: Any = WeakTensorKeyDictionary()
+    copies: dict[Tensor, dict[torch.device, Tensor]] = WeakTensorKeyDictionary()  # type: ignore[assignment, no-untyped-call]
 
     def send(tensor: Tensor, device: torch.device) -> Tensor:
-        own: dict[torch.device, Tensor] = {} if tensor.is_cpu else copies.setdefault(tensor, {})
+        own, source = {} if tensor.is_cpu else copies.setdefault(tensor, {}), tensor.device
         if device not in own:
-            back = partial(_copy, tensor.device)
-            own[device] = with_backward(partial(_copy, device), lambda grad: [back(grad)], tensor)
+            own[device] = with_backward(partial(_copy, device), lambda grad: [_copy(source, grad)], tensor)
         return own[device]
 
     with setting(sender, send):
@@ -105,11 +104,10 @@ def _leading(tensor: Tensor) -> Tensor:
     return tensor if isinstance(tensor, _Leading) else tensor.as_subclass(_Leading)
 
 
-def _plain(device: torch.device, tensor: Tensor) -> Tensor:
+def _moved(device: torch.device, may_lead: bool, tensor: Tensor) -> Tensor:
+    """A tensor that leads stays where it is if it may, and otherwise becomes a plain one."""
+    if may_lead and isinstance(tensor, _Leading):
+        return tensor
     with torch._C.DisableTorchFunctionSubclass():
         moved = sent(tensor, device)
     return moved.as_subclass(Tensor) if isinstance(moved, _Leading) else moved
-
-
-def _unless_leading(device: torch.device, tensor: Tensor) -> Tensor:
-    return tensor if isinstance(tensor, _Leading) else sent(tensor, device)

@@ -1,7 +1,7 @@
 """The devices of this machine, and how much of their memory a job may use."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -154,10 +154,8 @@ def _shares_host_memory(name: str) -> bool:
     return capabilities(name).shares_host_memory or bool(_property(name, "is_integrated"))
 
 
-def first_alike(name: str, devices: Iterable[str]) -> str:
-    """Returns the first of these devices that is the same model of card."""
-    model = _property(name, "name")
-    return next((each for each in devices if model and _property(each, "name") == model), name)
+def model_of(name: str) -> object:
+    return _property(name, "name") or name
 
 
 def identity_of(name: str) -> tuple[object, ...]:

@@ -22,7 +22,7 @@ from torch.nn import functional
 
 from shardwise.machine.capabilities import capabilities
 from shardwise.machine.cards import NETWORK, Card
-from shardwise.machine.devices import HOST, first_alike
+from shardwise.machine.devices import HOST, model_of
 from shardwise.machine.disks import nearest_existing
 from shardwise.machine.host import free_host_memory, resident_memory
 from shardwise.sizes import GIB, MIB
@@ -113,7 +113,9 @@ class CardRates(Rates):
             "arithmetic": 1e12 * _OF_THROUGHPUT * (card.half_precision if is_fast else card.float32),
             "memory": 1e9 * _OF_BANDWIDTH * card.bandwidth,
             "link": 1e9 * _OF_LINK * card.link,
-            "exchange": 1e9 * _OF_LINK * min(NETWORK / 8 if self.nodes > 1 else each.nvlink or each.link for each in self.cards),
+            "exchange": 1e9
+            * _OF_LINK
+            * min(NETWORK / 8 if self.nodes > 1 else each.nvlink or each.link for each in self.cards),
         }
         return published.get(kind) or super().of(resource)
 
@@ -137,9 +139,11 @@ class MeasuredRates(Rates):
         kind, device, dtype, _, folder, _ = resource
         if device != HOST and min(self.budgets.get(device, 0), self.weight_bytes) < 8 * _BUFFER:
             return super().of(resource)  # Measuring would take more memory than this tiny job's plan has.
-        if device != HOST and self.processes > 1:
-            return min(replace(self, processes=1).of(resource._replace(device=each)) for each in self.budgets.keys() - {HOST})
-        device = first_alike(device, self.budgets)  # Equal cards must not differ by the noise of a measurement.
+        if device != HOST and self.processes > 1:  # They keep in step, so the slowest card sets the pace.
+            alone = replace(self, processes=1)
+            return min(alone.of(resource._replace(device=each)) for each in self.budgets if each != HOST)
+        # Equal cards must not differ by the noise of a measurement, so the first stands for all.
+        device = next((each for each in self.budgets if model_of(each) == model_of(device)), device)
         threads, sharing = torch.get_num_threads(), self.processes if device == HOST else 1
         match kind:
             case "arithmetic":

@@ -58,7 +58,7 @@ _Part = Literal["encoder", "decoder", "head"]
 
 
 def graphs_in_a_step(structure: Structure, places: Places, widen: bool, host_rows: int) -> int:
-    """Counts a decoding step's CUDA graphs: one a device, and one after each of the host's turns. It is 0 for an eager step."""
+    """Counts a step's CUDA graphs: one a device, and one after each of the host's turns. An eager step has none."""
     device, *others = {place.computes for place in places.values()}
     abilities = capabilities(device)
 
@@ -131,7 +131,9 @@ class Passes:
     @classmethod
     def of(cls, facts: ModelFacts, plan: Plan) -> "Passes":
         settings, held = plan.settings, plan.peak_bytes.get(HOST, 0) + (plan.disk.working_bytes if plan.spills else 0)
-        return cls(facts, plan.places, settings.widen, plan.release_freed, held, False, settings.limit.cache, plan.host_rows)
+        return cls(
+            facts, plan.places, settings.widen, plan.release_freed, held, False, settings.limit.cache, plan.host_rows
+        )
 
     @cached_property
     def device(self) -> str:
@@ -194,8 +196,8 @@ class Passes:
 
     def head(self, rows: float, chunks: int = 1, products: int = 1) -> Stage:
         multiplying = total(self._products(self._groups["head"], rows / chunks, products), times=chunks)
-        logits = rows * self.facts.structure.vocabulary
-        return total(multiplying, self._shared_out(self._temporaries(logits * _LOGIT * self._overheads.activation), "head"))
+        moved = rows * self.facts.structure.vocabulary * self._overheads.activation
+        return total(multiplying, self._shared_out(self._temporaries(_LOGIT * moved), "head"))
 
     def step(self, rows: float, keys: float) -> Stage:
         """One step of decoding."""
@@ -222,6 +224,8 @@ class Passes:
         counts, shared = Counter[str](), defaultdict[Resource, float](float)
         for group, sums in self._groups[name].items():
             counts[group.place.computes] += sums.numbers
+        if counts.keys() <= {self.device}:
+            return stage
         for (resource, amount), device in product(stage.items(), counts):
             own = resource._replace(device=device) if resource.device == self.device else resource
             shared[own] += amount * counts[device] / counts.total()
@@ -294,7 +298,11 @@ class Passes:
 
     @cached_property
     def _graphs(self) -> int:
-        return 0 if self._cached_bytes[1] else graphs_in_a_step(self.facts.structure, self.places, self.widen, self.host_rows)
+        return (
+            0
+            if self._cached_bytes[1]
+            else graphs_in_a_step(self.facts.structure, self.places, self.widen, self.host_rows)
+        )
 
     @cached_property
     def _groups(self) -> dict[_Part, dict[_Group, _Sums]]:

@@ -148,7 +148,10 @@ def _assign_devices(costs: Costs, hardware: Hardware) -> dict[str, str]:
     least = [sum(costs.of_unit(unit).total() for unit in run) for run in runs]
     whole = [own + sum(costs.matrices(unit, devices[0]) for unit in run) for own, run in zip(least, runs, strict=True)]
     shares = [limit.length_shares[not structure.in_encoder(run[0])] if structure.encoder else 1 for run in runs[1:]]
-    work = [0, *(share * sum(w.active_count for w in run[0].weights) for share, run in zip(shares, runs[1:], strict=True))]
+    work = [
+        0,
+        *(share * sum(w.active_count for w in run[0].weights) for share, run in zip(shares, runs[1:], strict=True)),
+    ]
     chosen = _evenly(work, [*hardware.speeds.values()], (whole, room)) if limit.in_flight > 1 else _fill((whole, room))
     chosen = chosen or _evenly(whole, room, (least, room)) or [0] * len(runs)
     return {unit.name: devices[index] for run, index in zip(runs, chosen, strict=True) for unit in run}

@@ -175,7 +175,9 @@ class Planner:
                 plan = plan_for_places(facts, rough, machine, work, current)
                 if plan.has_room_to_spare and (plan.cost <= QUICK or not machine.speeds):
                     return plan
-            plan = make_plan(facts, rough, machine, work, self._fixed, current, self._ranking if machine.speeds else TYPICAL)
+            plan = make_plan(
+                facts, rough, machine, work, self._fixed, current, self._ranking if machine.speeds else TYPICAL
+            )
             if plan.has_room_to_spare and (plan.strategy == "resident" or self._fixed is not None):
                 return plan
         return self._replan(facts, machine, work, current)

@@ -33,8 +33,8 @@ def make_plan(
 ) -> Plan:
     """The plan for a job; if none fits, the nearest. `current` places are kept unless moving pays.
 
-    Where memory is short or there are several devices, the machine's own `rates` rank the plans. They choose the size of
-    a training pass only if passes are in flight.
+    Where memory is short or there are several devices, the machine's own `rates` rank the plans. They choose the size
+    of a training pass only if passes are in flight.
     """
     candidates, plans, nominal = list[Costs](), list[Plan](), workload.nominal
 
@@ -47,7 +47,7 @@ def make_plan(
         plans += [ranked(plan_of(costs, hardware, fixed), TYPICAL) for costs in candidates[len(plans) :]]
         if any(plan.fits and (plan.holds_all or not plan.settings.limit.cache) for plan in plans):
             break
-    best = _fastest(plans, workload.tolerance(facts))
+    best = fastest(plans, workload.tolerance(facts))
     if best is None:
         return replace(min(plans, key=_excess), rejected=tuple(_reasons(None, plans)))
     chosen, limit = candidates[plans.index(best)], best.settings.limit
@@ -59,7 +59,7 @@ def make_plan(
     else:
         plans = [ranked(plan, rates) if plan.fits else plan for plan in plans]
         free = [plan for plan in plans if plan.settings.limit == limit or plan.settings.limit.in_flight > 1]
-        best = _fastest(free if workload.trains else plans) or best
+        best = fastest(free if workload.trains else plans) or best
     reasons = tuple(_reasons(best, plans))
     if fixed is None and "streamed" in best.strategy and not any(plan.strategy == "resident" for plan in plans):
         device = hardware.compute[0]
@@ -68,7 +68,7 @@ def make_plan(
     if current is not None and any(best.places[name] != spot for name, spot in current.items()):
         unmoved = [plan_of(costs, hardware, current) for costs in candidates]
         unmoved += _spread(chosen, candidates, workload, hardware, current, rates) if spreads else ()
-        kept = _fastest([ranked(plan, rates if spreads else TYPICAL) for plan in unmoved], workload.tolerance(facts))
+        kept = fastest([ranked(plan, rates if spreads else TYPICAL) for plan in unmoved], workload.tolerance(facts))
         reading = facts.structure.parameters * facts.dtype.itemsize / TYPICAL.of(Resource("weight files"))
         if kept and ranked(kept, rates).cost <= best.cost * _WORTH_MOVING + (reading if hardware.speeds else 0):
             best = kept
@@ -79,7 +79,7 @@ def make_plan(
 def _spread(
     best: Costs, ways: list[Costs], work: Workload, hardware: Hardware, fixed: Places | None, rates: Rates
 ) -> Iterator[Plan]:
-    """Tries the `best` way on the fastest device, the fastest two and so on, and then all `ways` with passes in flight."""
+    """On the fastest device, the fastest two and so on, tries the `best` way, and all `ways` with passes in flight."""
     facts, speeds, widen = best.facts, [*hardware.speeds.items()], best.settings.widen
     # A trainer that shards or offloads has room for one pass only.
     ways = [way for way in ways if way.settings == RunSettings(way.settings.limit, way.settings.checkpointing, widen)]
@@ -105,13 +105,14 @@ def plan_for_places(
 ) -> Plan:
     """The fastest plan with these places, whether it fits or not. It takes a fraction of the time of `make_plan`."""
     passes = {widen: Passes(facts, places, widen) for widen in (False, True)}
-    ways = [(each, _sketched(work, passes[each.settings.widen], TYPICAL, each)) for each in work.candidates(facts, footprint)]
-    least = min(time for _, time in ways)
-    best = next(costs for costs, time in ways if time <= least * work.tolerance(facts))
-    return _with_allocator(replace(plan_of(best, hardware, places), cost=least), hardware, best)
+    ways = list(work.candidates(facts, footprint))
+    times = [_sketched(work, passes[each.settings.widen], TYPICAL, each) for each in ways]
+    enough = min(times) * work.tolerance(facts)
+    best = next(costs for costs, time in zip(ways, times, strict=True) if time <= enough)
+    return _with_allocator(replace(plan_of(best, hardware, places), cost=min(times)), hardware, best)
 
 
-def _fastest(plans: list[Plan], tolerance: float = AS_FAST) -> Plan | None:
+def fastest(plans: list[Plan], tolerance: float = AS_FAST) -> Plan | None:
     """Returns the first plan that fits and is about as fast as any. The plans come smallest first."""
     fitting = [plan for plan in plans if plan.fits]
     least = min((plan.cost for plan in fitting), default=0)
@@ -171,11 +172,11 @@ def _reasons(best: Plan | None, plans: list[Plan]) -> Iterator[str]:
     for plan in plans:
         kinds.setdefault(plan.kind, []).append(plan)
     for kind, members in kinds.items():
-        fastest = _fastest(members)
-        if fastest is None:
+        first = fastest(members)
+        if first is None:
             yield f"{kind}: needs {shortfall(min(members, key=_excess))}."
         elif best is not None and kind != best.kind:
-            yield f"{kind}: {_comparison(fastest, best)}."
+            yield f"{kind}: {_comparison(first, best)}."
 
 
 def _comparison(other: Plan, best: Plan) -> str:

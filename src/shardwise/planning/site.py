@@ -80,11 +80,12 @@ class Site:
         """Where the options and the other machine do not go together."""
         if self.cards and hardware.compute == [HOST]:
             yield "This plan uses none of the cards, and its time is for a typical host."
-        if self.cards[NODE:]:
+        if self.nodes > 1:
             each = math.ceil(len(self.imagined) / self.nodes)
-            names = (f"node {at} has {GPU}:{at * each}-{min(at * each + each, len(self.imagined)) - 1}" for at in range(self.nodes))
-            network = f"Start it with torchrun or Slurm. The time is for a network of {NETWORK} Gb/s." if self.nodes > 1 else "One process cannot use the other cards."
-            yield f"A machine holds {NODE} cards, so {', '.join(names)}. {network}"
+            names = ", ".join(f"node {at} from {GPU}:{at * each}" for at in range(self.nodes))
+            yield f"It takes {self.nodes} machines ({names}), on a network that is taken to carry {NETWORK} Gb/s."
+        elif self.cards[NODE:]:
+            yield f"One process has the cards of one machine, which is taken to hold {NODE}."
         for (device, room), card in zip(self.imagined.items(), self.cards, strict=False):
             if hardware.budgets.get(device, 0) > card.gibibytes * GIB:
                 yield f"The budget of {device} is more than that card has. It can give about {format_size(room)}."

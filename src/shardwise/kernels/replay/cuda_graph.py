@@ -131,7 +131,9 @@ class CudaGraphs:
             if not isinstance(value, Tensor):
                 return value
             go_on(value.device if at >= 0 else None)
-            return buffers.setdefault((at, value.shape, value.dtype, value.device), torch.empty_like(value)).copy_(value)
+            return buffers.setdefault((at, value.shape, value.dtype, value.device), torch.empty_like(value)).copy_(
+                value
+            )
 
         def turn(function: Callable[..., Tensor], *args: Any) -> Tensor:
             """A copy between devices has no `args`, and keeps its own tensors."""

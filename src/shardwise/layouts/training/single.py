@@ -4,10 +4,10 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from shardwise.compat.patching import set_attributes
 from shardwise.errors import ShardwiseError
@@ -38,7 +38,7 @@ class SingleProcessTrainer(Trainer):
         """During a step, a pass must hold its longest example."""
         trained = (each.names for each in model.root.structure.weights if each.names[0] in self._parameters)
         tied = ([*dict.fromkeys(map(model.root.model.get_parameter, names))] for names in trained)
-        self._copies = {copy: original for original, *copies in tied for copy in copies}
+        self._copies: dict[Any, Any] = {copy: original for original, *copies in tied for copy in copies}
         """A tied head on another device has a copy of the embedding, which takes no step of its own."""
         for parameter in (*self._parameters.values(), *self._copies):
             parameter.grad = (
@@ -56,18 +56,17 @@ class SingleProcessTrainer(Trainer):
         finally:
             self._least_tokens = 1
 
-    def _apply(self, learning_rate: float) -> float:
+    def _gradient_norm(self) -> float:
         for copy, original in self._copies.items():
-            cast(Tensor, original.grad).add_(cast(Tensor, copy.grad).to(original.device))
-        norm = super()._apply(learning_rate)
-        for copy, original in self._copies.items():
-            copy.detach().copy_(original.detach())
-        return norm
+            original.grad += copy.grad.to(original.device)
+        return super()._gradient_norm()
 
     def _discard_gradients(self) -> None:
+        """Every update ends with this, so the copies get their new values here."""
         super()._discard_gradients()
-        for copy in self._copies:
-            cast(Tensor, copy.grad).zero_()
+        for copy, original in self._copies.items():
+            copy.detach().copy_(original.detach())
+            copy.grad.zero_()
 
     def _make_room(self) -> BatchLimit:
         """Halves the passes or, if they cannot shrink, recomputes the blocks. The step then begins again."""

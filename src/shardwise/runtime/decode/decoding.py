@@ -36,7 +36,10 @@ class Decoding(ABC):
         assert limit.cache is not None
         self._root, self._context, self._call = root, context, call
         self._shape, self._chunk, self.capacity = limit.cache, limit.tokens, limit.cache.slots
-        self._part_tokens, self._part_rows = -(-limit.tokens // limit.in_flight), -(-limit.cache.rows // limit.step_parts)
+        self._part_tokens, self._part_rows = (
+            -(-limit.tokens // limit.in_flight),
+            -(-limit.cache.rows // limit.step_parts),
+        )
         self._longest = limit.cache.length + (limit.draft.slots if limit.draft else 0)
         self._has_encoder, self._switch = root.structure.is_encoder_decoder, root.structure.rope_rescale_from
         self._cache_name = compat.cache_argument(root.model)
