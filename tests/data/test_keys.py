@@ -32,13 +32,6 @@ def test_a_repeated_key_is_named(read, tmp_path):
     assert "'text (repeated)'" in read(tmp_path / "a.jsonl").summary()
 
 
-@pytest.mark.parametrize(("header", "named"), [("text,text", "'text (repeated)'"), ("Text,text", "'Text'")])
-def test_a_repeated_column_is_named(read, tmp_path, header, named):
-    (tmp_path / "a.csv").write_text(f"{header}\nfirst,last\n")
-    found = read(tmp_path / "a.csv")
-    assert found.shown == ["{last$}"] and f"not used: {named}" in found.summary()
-
-
 def test_replies_with_a_false_label_are_left_out_and_counted(read):
     rejected = {"role": "assistant", "content": "no", "label": False}
     found = read(

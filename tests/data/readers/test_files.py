@@ -176,6 +176,7 @@ def test_a_bad_row_is_refused_with_its_line_or_counted(read, tmp_path, line, mes
         ("a.json", '[\n{"text": "a"},\n', "not valid JSON"),
         ("a.csv", 'text\nfine\n"never closed\nmore\n', "line 3"),
         ("a.csv", "prompt,completion\na,b,c\n", "line 2: it has 3 cells"),
+        ("a.csv", "text,Text\na,b\n", "two columns"),
         ("a.parquet", "not parquet", "Parquet"),
         ("a.txt.gz", "not gzip", r"a\.txt\.gz"),
         ("a.xlsx", "PK", "Save it as"),

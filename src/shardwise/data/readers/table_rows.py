@@ -62,7 +62,7 @@ def delimited_rows(
                 ) from error
             if cells is None:
                 return
-            if (last := skipped + reader.line_num) > first and delimiter == "\t":
+            if (last := skipped + reader.line_num) > first and _may_be_several_rows(cells, delimiter, header):
                 remarks.note(
                     "merged",
                     f"A cell in {path.name} starts with a quote, so lines {first} to {last} are one row, as later "
@@ -70,6 +70,7 @@ def delimited_rows(
                 )
             if header is None:
                 header = _names(cells)
+                _check_header(header, where, known)
             elif len(cells) == len(header) > 1 and _names(cells) == header:  # as in files that were joined
                 remarks.note("header", f"Line {first} of {path.name} repeats the header, and is not used.")
             elif len(header) == 1 and delimiter == "," and any(cells[1:]):  # Excel, where semicolons separate
@@ -115,6 +116,14 @@ def _quotes_are_text(lines: Iterable[str]) -> bool:
     return malformed or (quoted and not needed)
 
 
+def _may_be_several_rows(cells: Sequence[str], delimiter: str, header: Sequence[str] | None) -> bool:
+    """A row of several lines is usual in a CSV file, unless each of its lines could be a row of its own."""
+    if delimiter == "\t" or header is None:
+        return True
+    text = delimiter.join(cells)
+    return len(header) > 1 and text.count(delimiter) == (text.count("\n") + 1) * (len(header) - 1)
+
+
 def _space_is_separator(header: str, delimiter: str) -> bool:
     """A header such as `prompt, completion` shows that the space belongs to the separator."""
     later = [name for name in _QUOTED.sub("name", header).split(delimiter)[1:] if name.strip()]
@@ -150,6 +159,12 @@ def find_header(lines: Sequence[str], usual: str, known: Callable[[str], bool]) 
         if line.count('"') % 2 or any(rank[0] > 1 for rank, _ in candidates):
             break  # what follows is inside a cell, or under the header
     return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else (usual, 0, 0)
+
+
+def _check_header(header: list[str], where: str, known: Callable[[str], bool]) -> None:
+    names = [name.lower() for name in header if known(name)]
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise ShardwiseError(f"{where}: two columns are called {repeated}. Rename one.")
 
 
 def _named(header: list[str], cells: list[str]) -> dict[str, str] | BadRow:
