@@ -108,7 +108,7 @@ def reserved_for_packed_experts(file):
 
 
 def test_many_small_experts_do_not_waste_their_segments(simulator, tmp_path):
-    """Each matrix has 1,088 bytes. Apart, 18 would fill a segment, but 576 bytes of Q4_0 would leave 16% of one."""
+    """Each matrix has 768 bytes, so apart they would leave a quarter of each small segment unused."""
     _, *contents = gguf_files.contents("qwen3moe", "Q5_1", hidden_size=32, intermediate_size=32, num_local_experts=128)
     assert simulator(reserved_for_packed_experts, gguf_files.write(tmp_path / "model.gguf", *contents)) < 1.2
 

@@ -13,6 +13,7 @@ from shardwise.machine.capabilities import capabilities
 
 # cuDNN's kernel, the default on some GPUs, is left out because it builds a plan for each new shape.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_signature = cache(inspect.signature)
 
 
 def fused_attention(
@@ -32,7 +33,7 @@ def varlen_attention(query: Tensor, key: Tensor, value: Tensor, *lengths: Any, s
     """Causal, on [tokens, heads, size]. A sequence that has fewer queries than keys has its last ones."""
     from torch.nn.attention import varlen  # it is slow to import
 
-    takes = _parameters(varlen.varlen_attn)
+    takes = _signature(varlen.varlen_attn).parameters  # They differ between torch 2.11 and 2.13.
     options: dict[str, Any] = {"window_size": (-1, 0)} if "window_size" in takes else {"is_causal": True}
     if (group := query.shape[1] // key.shape[1]) > 1:
         if "enable_gqa" in takes:
@@ -40,9 +41,3 @@ def varlen_attention(query: Tensor, key: Tensor, value: Tensor, *lengths: Any, s
         else:
             key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     return cast(Tensor, varlen.varlen_attn(query, key, value, *lengths, scale=scale, **options))
-
-
-@cache
-def _parameters(function: Any) -> set[str]:
-    """They differ between torch 2.11 and 2.13."""
-    return set(inspect.signature(function).parameters)

@@ -45,26 +45,24 @@ def _lowered(steps: Sequence[Step]) -> Iterator[Replay]:
 
 
 def _as_kernels(operation: Any, args: Sequence[Any], kwargs: dict[str, Any], y: Tensor) -> list[KernelCall] | None:
-    if not _is_small(y):
-        return None
     if operation is aten.cat.default:
         return _joined(y, *args, **kwargs)
     if operation not in _CODES or kwargs.get("alpha", 1) != 1:
         return None
-    inputs = [torch.tensor(each, dtype=y.dtype) if type(each) in (int, float) else each for each in args]
-    return [_elementwise(_CODES[operation], y, inputs[0], inputs[-1])] if all(map(_is_small, inputs)) else None
+    inputs = [torch.tensor(each, dtype=torch.float32) if type(each) in (int, float) else each for each in args]
+    return [_elementwise(_CODES[operation], y, inputs[0], inputs[-1])] if _are_small(y, *inputs) else None
 
 
 def _joined(y: Tensor, parts: Sequence[Tensor], dim: int = 0) -> list[KernelCall] | None:
     parts = [part for part in parts if part.numel()]
-    if not all(map(_is_small, parts)):
+    if not _are_small(y, *parts):
         return None
     places = y.split_with_sizes([part.shape[dim] for part in parts], dim)
     return [_elementwise(_COPY, place, part, part) for place, part in zip(places, parts, strict=True)]
 
 
-def _is_small(tensor: object) -> bool:
-    return cpu_graph.is_plain(tensor) and takes(tensor) and 0 < tensor.numel() <= _MOST_NUMBERS
+def _are_small(*values: object) -> bool:
+    return all(cpu_graph.is_plain(each) and takes(each) and 0 < each.numel() <= _MOST_NUMBERS for each in values)
 
 
 def _elementwise(code: int, y: Tensor, a: Tensor, b: Tensor) -> KernelCall:

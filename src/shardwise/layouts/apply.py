@@ -71,12 +71,9 @@ class LoadedModel:
         drafts = limit.draft is not None and limit.draft.kind == "self"
         if drafts != self.has_drafts:
             self.context.drop_recordings()
-        if self.has_drafts and not drafts:
             stream.drop_drafts(model)
+            self.context.cache, self.has_drafts = None if drafts else self.context.cache, drafts
             release_memory()
-        if drafts and not self.has_drafts:
-            self.context.cache = None
-        self.has_drafts = drafts
         for unit in structure.blocks:  # One kind of memory must shrink before another grows.
             if self.places.get(unit.name) == plan.places[unit.name]:
                 stream.divide_experts(model, unit, plan.places[unit.name], grow=False)
@@ -125,8 +122,8 @@ class LoadedModel:
             return
         self._host_rows = None
         devices = {name: torch.device(place.computes) for name, place in plan.places.items()}
-        check_links(sorted({place.computes for place in plan.places.values()}))
-        for device in dict.fromkeys(map(str, devices.values())):
+        check_links(computing := sorted({place.computes for place in plan.places.values()}))
+        for device in computing:
             check_device_kernels(device)
         self.release(moving)  # free all before reading any
         for unit in tracked("Loading", moving):

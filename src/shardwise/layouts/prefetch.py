@@ -3,10 +3,9 @@
 Streamed weights are page-locked where they lie on the host, so that the accelerator reads them at the link's rate.
 """
 
-import logging
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import psutil
@@ -16,8 +15,6 @@ from torch import Tensor
 from shardwise.errors import ShardwiseError
 from shardwise.machine.capabilities import capabilities
 from shardwise.weights.sources import MemoryTensor, TensorSource
-
-logger = logging.getLogger(__name__)
 
 _MOST_LOCKED = psutil.virtual_memory().total // 2  # The system can neither swap nor compact what is locked.
 _readers: dict[int, set[Any]] = {}
@@ -46,11 +43,9 @@ def lock_pages(source: TensorSource, device: str) -> None:
     for each in source.walk() if capabilities(device).streams else ():
         if isinstance(each, MemoryTensor) and each.tensor.is_cpu and 0 < each.nbytes <= _MOST_LOCKED - _locked_bytes:
             lock = ExitStack()
-            try:
+            with suppress(ShardwiseError):
                 if each.tensor.untyped_storage().data_ptr() not in _readers:
                     lock.enter_context(page_locked(each.tensor, device))
-            except ShardwiseError as error:
-                logger.debug("%s", error)
             weakref.finalize(each, lock.close).atexit = False
 
 

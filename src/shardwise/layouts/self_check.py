@@ -147,13 +147,11 @@ def _norm(device: str) -> Both:
 
 
 def _optimizer(device: str) -> Both:
-    def stepped(device: str, fused: bool) -> Tensor:
-        weight = torch.zeros(32, device=device, requires_grad=True)
-        weight.grad = _numbers(32).to(device)
-        torch.optim.AdamW([weight], fused=fused, foreach=False).step()
-        return weight
-
-    return stepped(device, True), stepped(HOST, False)
+    fused, plain = (torch.zeros(32, device=each, requires_grad=True) for each in (device, HOST))
+    for weight in (fused, plain):
+        weight.grad = _numbers(32).to(weight)
+        torch.optim.AdamW([weight], fused=weight is fused, foreach=False).step()
+    return fused, plain
 
 
 def _streams(device: str) -> Both:

@@ -61,13 +61,9 @@ def _is_inputs_first(model: Model, weight: Weight) -> bool:
 
 def make_drafts(model: Model, structure: Structure, places: Mapping[str, Place]) -> None:
     """Gives each streamed matrix a 4-bit copy on the device where it computes. Together they are the self draft."""
-    missing = [
-        (weight, lazy)
-        for unit in structure.units
-        if places[unit.name].of_dense.streamed
-        for weight in unit.drafted
-        if isinstance(lazy := model.get_parameter(weight.names[0]), LazyWeight) and lazy.draft is None
-    ]
+    drafted = (weight for unit in structure.units if places[unit.name].of_dense.streamed for weight in unit.drafted)
+    held = ((weight, model.get_parameter(weight.names[0])) for weight in drafted)
+    missing = [(weight, lazy) for weight, lazy in held if isinstance(lazy, LazyWeight) and lazy.draft is None]
     for weight, lazy in tracked("Making the draft", missing) if missing else ():
         lazy.make_draft(inputs_first=_is_inputs_first(model, weight))
 
@@ -135,5 +131,5 @@ def overlap(model: Model, structure: Structure, places: Mapping[str, Place], hos
     upcoming = {names: sources[at : at + 1 + _WEIGHTS_AHEAD] for at, names in enumerate(on_disk)}
     for lazy, place, weight in streamed:
         lazy.stream(upcoming.get(weight.names, ()), moves.get(place.computes), host_rows if place.stored == HOST else 0)
-        if place.stored != DISK and not weight.on_host:  # a caller's memory is left alone
+        if place.stored != DISK and not (weight.on_host or weight.active_experts):  # a caller's memory is left alone
             lock_pages(lazy.source, place.computes)

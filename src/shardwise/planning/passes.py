@@ -65,9 +65,9 @@ def graphs_in_a_step(structure: Structure, places: Places, widen: bool, host_row
         """It is infinite if the host would take part in any other way."""
         if weight.active_experts:  # A module's two stacks share a turn.
             return math.inf if not weight.grouped else 0.5 if place.streamed or not abilities.packed_products else 0
-        if weight.streamable and place.streamed:
+        if len(weight.shape) > 1 and place.streamed:
             is_turn = unit.lookup_only or (weight.tiled and host_rows and place.stored == HOST)
-            return len(weight.names) if is_turn else math.inf
+            return len(weight.names) if is_turn and not weight.trained else math.inf
         if weight.packed_bytes:
             return 0 if weight.quantisable or abilities.packed_products else math.inf
         return math.inf if weight.held_dtype(widen) != weight.dtype or math.prod(weight.shape[1:-1]) > 1 else 0

@@ -208,10 +208,8 @@ def locked_for_each_share(folder):
     with dividing([0.5, 0.5], 1) as options, mock.patch.object(divided_experts, "SLAB_BYTES", 3 * 9216):
         lm = shardwise.load(folder, **options)
         for share in (0.25, 0.875, 0.5, 0):
-            places = {
-                name: replace(each, kept=share) if each.experts else each for name, each in lm.plan.places.items()
-            }
-            lm._session.model.apply(replace(lm.plan, places=places))
+            places = {name: replace(place, kept=share) for name, place in lm.plan.places.items() if place.experts}
+            lm._session.model.apply(replace(lm.plan, places=lm.plan.places | places))
             gc.collect()
             found.append(([len(each) for each in kept_in(lm)], streams.locked_bytes - before))
         oracle.assert_scores_alike(lm, models.reference(folder))
@@ -257,10 +255,11 @@ def test_a_plan_divides_a_mixture_that_neither_could_hold_and_says_what_computes
     assert [Resource("link", "cuda:0") in passes.blocks(tokens, 8) for tokens in (1, 4096)] == [False, True]
 
 
-@pytest.mark.parametrize(("link", "rows"), [(1e9, 32), (1e10, 8), (1e11, 0)])
-def test_the_rates_decide_how_many_rows_the_host_takes(large_plan, link, rows):
+@pytest.mark.parametrize(("changes", "rows"), [({"link": 1e9}, 32), ({}, 8), ({"memory": 5e9}, 0)])
+def test_the_rates_decide_how_many_rows_the_host_takes(large_plan, changes, rows):
     class Machine(Rates):
         def of(self, resource):
-            return link if resource.kind == "link" else super().of(resource)
+            is_changed = resource.kind in changes and (resource.kind, resource.device) != ("memory", "cuda:0")
+            return changes[resource.kind] if is_changed else super().of(resource)
 
     assert large_plan[1].best_host_rows(Machine()) == rows

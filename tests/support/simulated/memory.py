@@ -149,7 +149,7 @@ def empty_caches():
 
 @contextmanager
 def caching(shrink=1):
-    """Allocates as torch does. Its sizes and a GPU's allowances `shrink`, so that a tiny model stands for a large one."""
+    """Allocates as torch does. Its sizes and a GPU's allowances `shrink`, to suit a tiny model."""
     gpu, sizes = TABLE[GPU], Sizes(*(max(each // shrink, 1) for each in Sizes()))
     allowances = {"workspace_bytes": (gpu.workspace_bytes - _BLAS_WORKSPACE) // shrink}
     with mock.patch.dict(TABLE, sim=replace(TABLE["sim"], **allowances, graph_bytes=gpu.graph_bytes // shrink)):

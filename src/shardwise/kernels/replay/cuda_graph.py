@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from shardwise.errors import first_line
-from shardwise.kernels.replay.cpu_graph import Replay, Work, aten, is_repeatable, tensors_in
+from shardwise.kernels.replay.cpu_graph import CpuGraph, Replay, Work, aten, is_repeatable, tensors_in
 from shardwise.machine.capabilities import is_out_of_memory
 
 logger = logging.getLogger(__name__)
@@ -37,9 +37,7 @@ def _with_turns(take: Callable[..., Tensor] | None, function: Callable[..., Tens
 class _HostWatch(TorchDispatchMode):
     """Refuses an operation that a graph cannot hold: it reads a device's numbers, or copies to or from the host."""
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # guarding against the compiler would import it
+    _should_skip_dynamo = CpuGraph._should_skip_dynamo
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs or {}))
@@ -97,9 +95,9 @@ class CudaGraphs:
             graph, pool = self._module.CUDAGraph(), self._latest.pool() if self._latest else None
             capturing.enter_context(self._module.stream(self._stream))
             graph.capture_begin(pool, capture_error_mode="thread_local")
+            capturing.callback(setattr, self, "_latest", graph)  # Freeing the last graph sooner would spoil this one.
             capturing.callback(graph.capture_end)
             steps.append(graph.replay)
-            self._latest = graph
 
         def end() -> None:
             capturing.close()

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -60,7 +60,7 @@ class Experts:
     def __call__(self, module: Any, x: Tensor, chosen: Tensor, gates: Tensor) -> Tensor | None:
         """Returns None if the kernel does not suit these experts or these tokens."""
         if len(self._on_device) == 2 and len(x):
-            return weighted(self._grouped(module, x, chosen), gates).to(x.dtype)
+            return self._grouped(module, x, chosen, gates).to(x.dtype)
         if not self._most_rows or torch.is_autocast_enabled("cpu") or not takes(x):
             return None
         if chosen.numel() > self._most_rows * len(self.numbers) or (self.cache and not self.cache.serves_kernel):
@@ -73,13 +73,13 @@ class Experts:
                 compute(x, gates, None, y)
         return y if self._is_readable else None
 
-    def note(self, experts: Sequence[int], rows: Sequence[int], tokens: int) -> None:
+    def note(self, rows: Mapping[int, int], tokens: int) -> None:
         """Counts the rows that these tokens gave some experts, which are about to be used one at a time."""
         if self.cache:
-            self.cache.choose(self.numbers, experts, rows, tokens)
+            self.cache.choose(self.numbers, [*rows], [*rows.values()], tokens)
 
-    def _grouped(self, module: Any, x: Tensor, chosen: Tensor) -> Tensor:
-        """Gives each choice's output on a GPU, where the choices stay. It takes two products and the activation."""
+    def _grouped(self, module: Any, x: Tensor, chosen: Tensor, gates: Tensor, absent: Tensor | None = None) -> Tensor:
+        """Takes two products, the activation and the sum on a GPU, where the choices stay. The `absent` add nothing."""
         routing = routed(chosen, len(self.numbers))
 
         def layer(rows: Tensor, stack: DeviceMatrix, bias: Tensor | None) -> Tensor:
@@ -96,7 +96,9 @@ class Experts:
             rows = gated(rows, *self._activation.tolist())
         else:
             rows = compat.expert_activation(module, rows).to(rows.dtype)
-        return layer(rows, *down).view(*chosen.shape, -1)
+        rows = layer(rows, *down).view(*chosen.shape, -1)
+        rows = rows if absent is None else rows.masked_fill(absent[chosen, None], 0)
+        return torch.bmm(gates[:, None].to(rows.dtype), rows)[:, 0]
 
     def _compute(self, biases: Any, chosen: Tensor, x: Tensor, gates: Tensor, grad: Tensor | None, y: Tensor) -> Tensor:
         tables = self._arriving(self.cache, x, chosen, guess=grad is None) if self.cache else [self._resident]
@@ -115,19 +117,13 @@ class Experts:
         for arrived in cache.arrivals(wanted, guessed):
             yield self._table({number - self.numbers.start: each for number, each in arrived.items()})
 
-    def _table(self, stored: dict[int, StoredExpert | None]) -> Any:
-        table = (StoredExpert * len(self.numbers))()
+    def _table(self, stored: Mapping[int, StoredExpert | None], table: Any = None) -> Any:
+        """Enters these experts in a table for the kernel, or in a new one."""
+        table = table or (StoredExpert * len(self.numbers))()
+        self._is_readable &= None not in stored.values()
         for index, expert in stored.items():
-            if expert is None:
-                self._is_readable = False
-            else:
-                table[index] = expert
+            table[index] = expert or StoredExpert()
         return table
-
-
-def weighted(outputs: Tensor, gates: Tensor) -> Tensor:
-    """Sums [tokens, active experts, width] by their gates, in one launch."""
-    return torch.bmm(gates[:, None].to(outputs.dtype), outputs)[:, 0]
 
 
 def _gradients(compute: Callable[..., Tensor], grad: Tensor, x: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """Divides a module's experts between an accelerator, which keeps the most used, and the host or the disk."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from shardwise.kernels.mixture import StoredExpert
 from shardwise.machine.capabilities import sent
-from shardwise.runtime.layers.block_experts import Experts, weighted
+from shardwise.runtime.layers.block_experts import Experts
 from shardwise.weights.experts import SLAB_BYTES, Stacked, for_device, for_kernel, in_slot, slots_on
 from shardwise.weights.sources import TensorSource
 
@@ -51,8 +52,8 @@ class DividedExperts(Experts):
             for slots in zip(*(slots_on(self._device, count, size) for size in sizes), strict=True):
                 self.kept.append(self._keep(self._absent()[0], slots))
 
-    def note(self, experts: Sequence[int], rows: Sequence[int], tokens: int) -> None:
-        self._uses[experts] += rows
+    def note(self, rows: Mapping[int, int], tokens: int) -> None:
+        self._uses[[*rows]] += [*rows.values()]
         self._tokens += tokens
         if self._tokens < _PERIOD:
             return
@@ -81,9 +82,8 @@ class DividedExperts(Experts):
                 weight.source = weight.held("cpu", inputs_first=self._inputs_first)
                 self._lock(weight.source)
             weight.cached = None
-        if stored := for_kernel([each.source for each in self._weights[expert]], self._inputs_first):
-            self._resident[expert] = stored
-        self._is_readable &= stored is not None
+        stored = for_kernel([each.source for each in self._weights[expert]], self._inputs_first)
+        self._table({expert: stored}, self._resident)
 
     def __call__(self, module: Any, x: Tensor, chosen: Tensor, gates: Tensor) -> Tensor | None:
         """The host waits once, for the tokens and their choices. Only those and the result cross the link."""
@@ -99,10 +99,7 @@ class DividedExperts(Experts):
             return None
         given = torch.cat([chosen.float(), gates, x], 1).cpu()
         choices, weights, tokens = given.tensor_split([chosen.shape[1], 2 * chosen.shape[1]], 1)
-        y: Tensor | int = 0
-        if self._is_absent is not None:
-            y = weighted(self._grouped(module, x, chosen).masked_fill(self._is_absent[chosen, None], 0), gates)
+        y = self._grouped(module, x, chosen, gates, self._is_absent) if self.kept else 0
         self._compute(self._host_biases, choices.long(), tokens, weights, None, of_host := torch.empty(x.shape))
-        experts, rows = choices.long().unique(return_counts=True)
-        self.note(experts.tolist(), rows.tolist(), len(x))
+        self.note(Counter(choices.long().flatten().tolist()), len(x))
         return (y + sent(of_host, x.device)).to(x.dtype)

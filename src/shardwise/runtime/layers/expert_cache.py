@@ -80,14 +80,14 @@ class ExpertCache:
         self.counts = Counter[str]()
         """The experts that passes `used`, those that were `kept` already, and how many were `guessed` and `right`."""
         self.slots: dict[int, _Slot] = {}
-        self.room, self.is_direct = 0, False
-        """The number of slots, and whether reads go past the page cache."""
+        self.room, self.is_direct, self.serves_kernel = 0, False, False
+        """The number of slots, whether reads go past the page cache, and whether `arrivals` can give every expert."""
         self.credit = defaultdict[range, float](float)
         """Guessing pays for the blocks whose credit is not negative."""
         self._experts: list[_Expert] = []
         self._uses, self._is_held = np.zeros(0), np.zeros(0, bool)
         self._free: list[Tensor] = []
-        self._slot_bytes = self._stored_bytes = 0
+        self._slot_bytes = self._stored_bytes = self._most_mapped = 0
         self._guessed: Collection[int] = ()
         self._read_early = set[int]()
         self._readers = ThreadPoolExecutor(_READERS)
@@ -97,6 +97,7 @@ class ExpertCache:
         added = [_Expert(weights, inputs_first) for weights in zip(*(each.experts for each in stacks), strict=True)]
         self._experts += added
         self._slot_bytes = max(self._slot_bytes, *(each.nbytes for each in added))
+        self._most_mapped = TILE_BYTES // (self._slot_bytes + 3 * HUGE_PAGE)
         self._stored_bytes += sum(each.nbytes for each in added)
         self._uses, self._is_held = np.zeros(len(self._experts)), np.zeros(len(self._experts), bool)
         return range(len(self._experts) - len(added), len(self._experts))
@@ -112,15 +113,7 @@ class ExpertCache:
                 self._drop(number)
         self._free.clear()
         self.is_direct = self._stored_bytes + size - len(self.slots) * self._slot_bytes > free_host_memory()
-
-    @property
-    def serves_kernel(self) -> bool:
-        """Whether `arrivals` can give every expert."""
-        return bool(self.room and (self.is_direct or self._most_mapped))
-
-    @property
-    def _most_mapped(self) -> int:
-        return TILE_BYTES // (self._slot_bytes + 3 * HUGE_PAGE)
+        self.serves_kernel = bool(self.room and (self.is_direct or self._most_mapped))
 
     def _needs_slot(self, number: int) -> bool:
         return self.is_direct or not self._experts[number].is_plain

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,13 +20,8 @@ from shardwise.weights.derived import lora_update
 EXPERTS = "frozen_experts"
 """The attribute under which a layout gives a module its `Experts`."""
 _READ_AHEAD_BYTES = GIB  # more could push the first experts out of the page cache before they are used
-
-
-class _Groups(NamedTuple):
-    """Rows that are sorted by expert: the experts that have any, and how many each has."""
-
-    experts: list[int]
-    sizes: list[int]
+_Groups = dict[int, int]
+"""Describes rows that are sorted by expert: the experts that have any, and how many each has."""
 
 
 def use_sourced_experts(model: nn.Module, *, used: bool = True) -> None:
@@ -90,7 +85,7 @@ def _of_scaled_inputs(module: Any, tokens: Tensor, chosen: Tensor, weights: Tens
 
 
 def _parallel_experts(module: Any, inputs: Tensor, expert_size: Sequence[int]) -> Tensor:
-    groups = _Groups([at for at, size in enumerate(expert_size) if size], [size for size in expert_size if size])
+    groups = {expert: size for expert, size in enumerate(expert_size) if size}
     _read_ahead(module, groups, len(inputs))
     return _by_expert(inputs, module, "weight", groups, inputs_first=False)
 
@@ -99,8 +94,8 @@ def _sorted(chosen: Tensor, module: nn.Module) -> tuple[Tensor, Tensor, _Groups]
     """Sorts the router's choices, and starts reading them. Gives each row's expert, and its place among the choices."""
     experts, order = chosen.flatten().sort(stable=True)
     if chosen.is_meta:  # in a trace; the memory does not depend on how the rows are shared out
-        return experts, order, _Groups([0], [len(experts)])
-    groups = _Groups(*(each.tolist() for each in experts.cpu().unique_consecutive(return_counts=True)))
+        return experts, order, {0: len(experts)}
+    groups = dict(torch.stack(experts.cpu().unique_consecutive(return_counts=True), 1).tolist())
     _read_ahead(module, groups, len(chosen))
     return experts, order, groups
 
@@ -113,10 +108,10 @@ def _by_token(rows: Tensor, order: Tensor, chosen: Tensor) -> Tensor:
 def _read_ahead(module: nn.Module, groups: _Groups, tokens: int) -> None:
     """Starts reading these tokens' experts into the cache, and any that it has no room for into the page cache."""
     if frozen := experts_in(module):
-        frozen.note(*groups, tokens)
+        frozen.note(groups, tokens)
     left, stacks = _READ_AHEAD_BYTES, (getattr(module, name) for name in compat.expert_stacks(module))
     for weights in (stack.experts for stack in stacks if isinstance(stack, LazyWeight)):
-        for source in (weights[expert].source for expert in groups.experts if not weights[expert].cached):
+        for source in (weights[expert].source for expert in groups if not weights[expert].cached):
             if left > 0:
                 source.read_ahead()
                 left -= source.packed_bytes or source.nbytes
@@ -136,19 +131,19 @@ def _by_expert(rows: Tensor, module: nn.Module, name: str, groups: _Groups, *, i
 
 
 def _grouped(rows: Tensor, stack: Tensor, groups: _Groups, inputs_first: bool) -> Tensor:
-    pairs = zip(rows.split_with_sizes(groups.sizes), _matrices(stack, groups), strict=True)
+    pairs = zip(rows.split_with_sizes([*groups.values()]), _matrices(stack, groups), strict=True)
     return torch.cat([project(part, matrix, None, inputs_first=inputs_first) for part, matrix in pairs])
 
 
 def _matrices(stack: Tensor, groups: _Groups) -> Sequence[Tensor]:
     if isinstance(stack, LazyWeight):
-        return [stack.experts[expert] for expert in groups.experts]
+        return [stack.experts[expert] for expert in groups]
     if not (stack.requires_grad and torch.is_grad_enabled()):
-        return [stack[expert] for expert in groups.experts]
+        return [stack[expert] for expert in groups]
     if getattr(stack, SUMS_IN_PLACE, False):
-        return [_summing_in_place(stack, expert) for expert in groups.experts]
+        return [_summing_in_place(stack, expert) for expert in groups]
     every = stack.unbind()  # indexing would make a gradient of the whole stack's size for each expert
-    return [every[expert] for expert in groups.experts]
+    return [every[expert] for expert in groups]
 
 
 def _summing_in_place(stack: Tensor, expert: int) -> Tensor:

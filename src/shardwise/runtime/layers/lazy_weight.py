@@ -69,7 +69,7 @@ class LazyWeight(Tensor):
                 return rough_linear(x, whole, bias)
             return self.draft.matmul(x, bias, False, self._move)
         if self._upcoming:
-            untraced(_read_ahead, self._upcoming)
+            untraced(self._read_ahead)
         if not self.host_rows or self.cached:
             return self.in_hand.matmul(x, bias, inputs_first, self._move)
         y = host_turn(self._from_host, x, inputs_first)
@@ -102,8 +102,12 @@ class LazyWeight(Tensor):
         for expert in self._experts:
             expert.stream((), move, host_rows)
 
+    def _read_ahead(self) -> None:
+        for source in self._upcoming:
+            source.read_ahead()
+
     def make_draft(self, *, inputs_first: bool) -> None:
-        _read_ahead(self._upcoming)
+        self._read_ahead()
         matrix = self.source.transposed() if inputs_first else self.source
         self.draft = Quantising(matrix, Scheme("nf4")).held(str(self.device))
 
@@ -144,8 +148,3 @@ class LazyWeight(Tensor):
             raise RuntimeError(f"{operation} would change a weight that is only read")
         args, kwargs = tree_map_only(cls, lambda lazy: lazy.source.read(lazy.dtype, lazy.device), (args, kwargs))
         return operation(*args, **(kwargs or {}))
-
-
-def _read_ahead(sources: Sequence[TensorSource]) -> None:
-    for source in sources:
-        source.read_ahead()
