@@ -29,7 +29,7 @@ def check_in_forks(*words):
 
 
 def test_a_row_of_each_kind_is_measured_and_profiled(tmp_path):
-    rows = ["greedy", "lora", "scoring", "experts-streamed", "full-offloaded"]
+    rows = ["experts-on-host", "greedy", "lora", "scoring", "full-offloaded"]
     process = PRELOADED.Process(target=check_in_forks, args=["--out", tmp_path, *rows])
     process.start()
     process.join()
@@ -43,7 +43,7 @@ def test_a_row_of_each_kind_is_measured_and_profiled(tmp_path):
 def test_every_row_is_measured_and_profiled(tmp_path):
     status, output = check(tmp_path, "--seconds", "900", "--row-seconds", "300")
     assert status == 0, output
-    assert len((tmp_path / "table.md").read_text().splitlines()) == 4 + 1 + len(list(tmp_path.glob("*.txt"))) == 22
+    assert len((tmp_path / "table.md").read_text().splitlines()) == 4 + 1 + len(list(tmp_path.glob("*.txt"))) == 29
 
 
 @pytest.mark.slow

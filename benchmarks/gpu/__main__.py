@@ -8,20 +8,23 @@ import sys
 import tempfile
 import time
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 
+import psutil
 import torch
-import transformers
 
 from benchmarks.gpu import rows
 from benchmarks.gpu.isolation import isolated
 from benchmarks.gpu.shapes import Setting
+from shardwise.machine.host import usable_threads
 
 ROOT = Path(__file__).parents[2]
-COLUMNS = ["Tokens/s", "Forecast", "Of limit", "Peer", "Times peer", "Target", "Peak MiB", "Forecast MiB", "Note"]
+COLUMNS = ["Blocks", "Tokens/s", "Forecast", "Of limit", "Peer", "Times peer", "Target"]
+COLUMNS += ["Peak MiB", "Forecast MiB", "Note"]
 _TESTS = "tests"
 
 
@@ -36,8 +39,8 @@ def _arguments():
         default=Path(os.environ.get("OUT", "build/gpu-check")),
         help="for the table, logs and profiles",
     )
-    parser.add_argument("--scratch", type=Path, help="for up to 30 GB of checkpoints. Default: the temporary folder")
-    parser.add_argument("--seconds", type=float, default=520, help="for everything")
+    parser.add_argument("--scratch", type=Path, help="for up to 50 GB of checkpoints. Default: the temporary folder")
+    parser.add_argument("--seconds", type=float, default=570, help="for everything")
     parser.add_argument("--row-seconds", type=float, default=100, help="for one row")
     options = parser.parse_args()
     options.device = options.device or ("cpu" if options.tiny else "cuda:0")
@@ -72,7 +75,10 @@ def main():
     for folder in filter(None, (options.out, options.scratch)):
         folder.mkdir(parents=True, exist_ok=True)
     card = "a CPU" if options.device == "cpu" else torch.cuda.get_device_name(options.device)
-    lines = [f"On {card}, with torch {torch.__version__} and transformers {transformers.__version__}.", ""]
+    host = f"{usable_threads()} threads and {psutil.virtual_memory().total >> 30} GiB on the host"
+    libraries = [import_module(name) for name in ("torch", "transformers", "triton") if find_spec(name)]
+    versions = [f"{each.__name__} {each.__version__}" for each in libraries]
+    lines = [f"On {card}, with {host}: {', '.join(versions)}.", ""]
     lines += ["| Row | " + " | ".join(COLUMNS) + " |", "|---" * (1 + len(COLUMNS)) + "|"]
     print(*lines, sep="\n", flush=True)
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:

@@ -1,12 +1,15 @@
 """The rows of the table, the most telling first, and how each is measured."""
 
+import logging
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from logging.handlers import BufferingHandler
 
 import torch
 
-from benchmarks.gpu import work
+from benchmarks.gpu import packed, work
 from shardwise.kernels.linear import linear
 from shardwise.machine import rates
 
@@ -38,6 +41,17 @@ def _decoding(prompts, beams=1):
     return limit
 
 
+def _packed_decoding(setting, shape):
+    """The host reads the experts that the card does not keep, while the card reads the rest."""
+
+    def limit(plan, limits):
+        dense, experts = packed.bytes_of_a_token(setting.config(shape), shape.partition("+")[2])
+        absent = statistics.mean([1 - each.kept for each in plan.places.values() if each.experts] or [0])
+        return 1 / max((dense + (1 - absent) * experts) / limits["memory"], absent * experts / limits["host"])
+
+    return limit
+
+
 def _multiplying(products):
     return lambda plan, limits: limits["arithmetic"] / (2 * products * plan.active_parameters)
 
@@ -59,8 +73,31 @@ def rows(setting):
             limit,
         )
 
+    def decode(shape, target, loading=None):
+        job = partial(work.generating, prompts=1, length=8, new=256, search={}, loading=loading or {})
+        return Row(shape, job, None, target, _packed_decoding(setting, shape))
+
+    def beside_wide(job):
+        def peer(setting, _):
+            return job(setting, "experts", setting.scratch / "peer.txt")
+
+        return Row(
+            "experts+Q4_K",
+            job,
+            peer,
+            "0.5 times the same blocks in bfloat16",
+            _multiplying(1 + (job.func is work.tuning)),
+        )
+
     scored, large = {"rows": 16, "length": 2048}, {"rows": 32, "length": 2048, "steps": 2}
     return {
+        "q4_k": decode("llama+Q4_K", "60% of the limit"),
+        "awq": decode("llama+AWQ", "60% of the limit"),
+        "experts-q4_k": decode("qwen+Q4_K", "150 on an RTX 4090"),
+        "experts-mxfp4": decode("gpt-oss-20b+MXFP4", "170 on an RTX 4090"),
+        "experts-on-host": decode("gpt-oss-120b+MXFP4", "80% of the limit", setting.within(4)),
+        "experts-pass": beside_wide(partial(work.scoring, rows=1, length=512)),
+        "experts-lora": beside_wide(partial(work.tuning, rows=1, length=512, options=LORA)),
         "greedy": generate("llama", "150 on an H100, 180 on an H200"),
         "lora": tune("llama", "14,000", LORA, peer=True),
         "streamed": generate("llama", "90% of the link", new=4, loading=setting.within(4)),
@@ -97,6 +134,7 @@ def _limits(setting):
     found = {
         "arithmetic": rates._per_second(2 * len(square) ** 3, lambda: linear(square, square)),
         "memory": rates._per_second(size, numbers.sum),
+        "host": rates._per_second(size, torch.ones(size // 4).sum),
     }
     return found | {"link": found["memory"] if device == "cpu" else rates._link(device)}
 
@@ -104,10 +142,13 @@ def _limits(setting):
 def measure(setting, name, profiles, report):
     """`report` gets the cells so far, so that ours are kept if the peer fails."""
     row = rows(setting)[name]
-    setting.folder(row.shape)
+    setting.checkpoint(row.shape)
     limits = _limits(setting)
     work.fresh(setting.device)
+    logging.getLogger("shardwise").addHandler(noted := BufferingHandler(1000))
     ours = row.ours(setting, row.shape, profiles / f"{name}.txt")
+    # A kernel that failed its check, or a graph that was given up, explains a slow row.
+    warnings = {f"({each.getMessage()})": None for each in noted.buffer if "slower" in each.getMessage()}
     cells = {
         "Tokens/s": f"{ours.rate:,.1f}",
         "Forecast": f"{ours.forecast_rate:,.1f}",
@@ -115,7 +156,8 @@ def measure(setting, name, profiles, report):
         "Target": row.target,
         "Peak MiB": f"{ours.peak >> 20:,}",
         "Forecast MiB": f"{ours.plan.peak_bytes[setting.device] >> 20:,}",
-        "Note": " ".join([ours.plan.kind, *(note for note in ours.plan.notes if "architecture" in note)]),
+        "Blocks": str(setting.config(row.shape).num_hidden_layers),
+        "Note": " ".join([ours.plan.kind, *(note for note in ours.plan.notes if "architecture" in note), *warnings]),
     }
     report(cells)
     if row.peer:

@@ -66,7 +66,7 @@ def _of_plan(setting, tokens, seconds, plan, forecast):
 
 def generating(setting, shape, profile, prompts, length, new, search, loading):
     lm, new = (
-        shardwise.load(setting.folder(shape), device=setting.device, dtype=setting.dtype, **loading),
+        shardwise.load(setting.checkpoint(shape), device=setting.device, dtype=setting.dtype, **loading),
         setting.tokens(new),
     )
 
@@ -85,7 +85,7 @@ def generating(setting, shape, profile, prompts, length, new, search, loading):
 
 def scoring(setting, shape, profile, rows, length):
     lm, ids = (
-        shardwise.load(setting.folder(shape), device=setting.device, dtype=setting.dtype),
+        shardwise.load(setting.checkpoint(shape), device=setting.device, dtype=setting.dtype),
         ids_of(setting, rows, length),
     )
     call = partial(lm.score, [(row[:1], row[1:]) for row in ids.tolist()])
@@ -114,7 +114,7 @@ def tuning(setting, shape, profile, rows, length, options, steps=_STEPS):
             profiler.stop()
 
     job = {
-        "model": setting.folder(shape),
+        "model": setting.checkpoint(shape),
         "data": [{"input_ids": row} for row in ids.tolist()],
         "batch_size": rows,
         "max_length": ids.shape[1],
@@ -136,7 +136,7 @@ def tuning(setting, shape, profile, rows, length, options, steps=_STEPS):
 def _peer(setting, shape, dtype=None, **loading):
     loading = loading or {"device_map": setting.device}
     return transformers.AutoModelForCausalLM.from_pretrained(
-        setting.folder(shape), dtype=dtype or setting.dtype, **loading
+        setting.checkpoint(shape), dtype=dtype or setting.dtype, **loading
     )
 
 

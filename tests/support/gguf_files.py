@@ -331,10 +331,10 @@ def metadata_of(model, architecture):
     return {f"{architecture}.{key}": value for key, value in found.items() if value is not None}
 
 
-def byte_vocabulary():
+def byte_vocabulary(size=models.VOCABULARY):
     """`models.byte_tokenizer`, with the converter's padding."""
     tokens = models.byte_tokenizer().convert_ids_to_tokens(range(258))
-    spare = range(258, models.VOCABULARY)
+    spare = range(258, size)
     found = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens + [f"[PAD{at}]" for at in spare]}
     found |= {"token_type": [3, 3] + [1] * 256 + [5] * len(spare), "eos_token_id": 1, "padding_token_id": 0}
     return {f"tokenizer.ggml.{key}": value for key, value in found.items()}

@@ -56,14 +56,14 @@ class StepAttention:
     def _in_triton(
         self, query: Tensor, stored: Tensor, value_size: int, scale: float, softcap: float | None, sinks: Tensor | None
     ) -> Tensor:
-        """Each tile is a program of its own, so a long history occupies the whole card."""
+        """Each tile is a program of its own, so a long history fills the card. Without `maxnreg` some would spill."""
         lookup, (rows, heads, size), (_, key_heads, width) = self._lookup, query.shape, stored.shape
         tiles, y = len(lookup.slots), stored.new_empty(rows, heads, value_size)
         parts = [stored.new_empty(tiles, heads, each, dtype=torch.float32) for each in (value_size, 1)]
         tensors = query, stored, lookup.slots, lookup.owners, self._bias
         grid = tiles, key_heads, heads / key_heads / 16
         sizes = heads, key_heads, self._bias_heads, width, size, value_size, TILE
-        gpu.launch("attend_tiles", grid, *parts, *tensors, float(scale), softcap or 0, *sizes, num_stages=2)
+        gpu.launch("attend_tiles", grid, *parts, *tensors, float(scale), softcap or 0, *sizes, maxnreg=168)
         gpu.launch("join_tiles", (rows, heads, value_size / 32), y, *parts, lookup.bounds, sinks, heads, value_size, 32)
         return y
 
