@@ -14,7 +14,7 @@ from shardwise.data.readers.json_values import VALUE_LIMIT, as_mapping
 from shardwise.data.readers.rows import ROW_LIMIT, BadRow, Row
 from shardwise.data.readers.text_files import bounded_lines, open_text
 from shardwise.data.remarks import Remarks
-from shardwise.errors import ShardwiseError, first_line
+from shardwise.errors import ShardwiseError, explaining
 
 ROWS_BEFORE_HEADER = 20
 _SEPARATORS = ",;\t|"
@@ -173,25 +173,21 @@ def _named(header: list[str], cells: list[str]) -> dict[str, str] | BadRow:
     return as_mapping(list(zip(header, cells, strict=False)))
 
 
-def parquet_rows(path: Path) -> Iterator[Row]:
+def parquet_rows(path: Path) -> Iterator[Any]:
     import pyarrow
     from pyarrow import parquet
 
-    number = 0
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
-            file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
-            rows = min(_PARQUET_BATCH_BYTES // (row_bytes + 1) + 1, 256)
-            for batch in file.iter_batches(batch_size=rows, use_threads=False):
-                for value in batch.to_pylist():
-                    number += 1
-                    yield Row(f"{path}, row {number}", unpadded_row(value))
-    except (OSError, EOFError, pyarrow.ArrowException) as error:
-        raise ShardwiseError(
-            f"{path} cannot be read as Parquet: {first_line(error)}.\nFetch or save it again."
-        ) from error
+    failures = (OSError, EOFError, pyarrow.ArrowException)
+    with (
+        explaining(f"{path} cannot be read as Parquet", "Fetch or save it again.", *failures),
+        gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream,
+    ):
+        file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+        rows = min(_PARQUET_BATCH_BYTES // (row_bytes + 1) + 1, 256)
+        for batch in file.iter_batches(batch_size=rows, use_threads=False):
+            yield from map(unpadded, batch.to_pylist())
 
 
 def unpadded(value: Any, feature: Any = None) -> Any:
@@ -208,8 +204,3 @@ def unpadded(value: Any, feature: Any = None) -> Any:
     if isinstance(value, list) and value and not isinstance(value[0], int | float):
         return [unpadded(item, getattr(feature, "feature", None)) for item in value]
     return value
-
-
-def unpadded_row(row: Any, features: Any = None) -> Any:
-    """A row keeps its own empty columns, which error messages list."""
-    return dict.fromkeys(row) | unpadded(row, features) if isinstance(row, dict) else row
