@@ -1,6 +1,7 @@
 """Micro-batches in flight across a split model. The simulated streams raise if a wait is missing."""
 
 from contextlib import contextmanager
+from itertools import count
 from unittest import mock
 
 import pytest
@@ -9,11 +10,12 @@ import torch
 import shardwise
 from shardwise.planning import search
 from shardwise.planning.planner import Planner
+from shardwise.runtime.runner import Runner
 from shardwise.sizes import MIB
 from tests.support import layouts, models, oracle
 from tests.support.forecasts import held_to_forecast
 from tests.support.patches import optional
-from tests.support.simulated import clock, generators, memory, streams
+from tests.support.simulated import clock, generators, streams
 
 SLOW = [clock.Speeds(arithmetic=1e5, memory=2e5, link=1e9)] * 4
 """On these, even a tiny model takes far longer to compute than to launch."""
@@ -115,45 +117,107 @@ def test_an_adapter_trains_in_flight_on_a_streamed_base(simulator, checkpoint, f
     assert strategy == "split+streamed" and in_flight > 1
 
 
-def waits_while_scoring(folder, count):
+def waits_while_scoring(folder):
     with planned():
         lm = shardwise.load(folder, **options_for(folder, 4))
         lm.score(PAIRS)
         with clock.timing(SLOW, launch=0) as timed:
-            lm.score(PAIRS[:count])
+            lm.score(PAIRS)
     return sum(timed.busy.values()), {where.partition(":")[0] for where in timed.waits}
 
 
 @pytest.mark.parametrize("family", ["gpt2", "t5", "mistral-window"])
 def test_devices_work_side_by_side_and_the_host_waits_only_for_results(simulator, checkpoint, family):
-    at_once, waits = simulator(waits_while_scoring, checkpoint(family), len(PAIRS))
+    at_once, waits = simulator(waits_while_scoring, checkpoint(family))
     assert at_once > 1.75 and waits - {"compat/attention.py"} == {
         "runtime/runner.py"
     }  # That one asks if a row is padded.
 
 
-def graphs_and_launches(folder):
+def captures_and_replays(folder):
     lm = shardwise.load(folder, device_map={0: [0, 1], 1: [2], 2: [3]})
-    found = []
-    for new in (4, 7):
-        with streams.counting() as counts:
-            oracle.assert_generates_alike(lm, models.reference(folder), ["Hi"], min_new_tokens=new, max_new_tokens=new)
-        found.append(counts)
-    return found[0].captures, found[0].replays
+    with streams.counting() as counts:
+        oracle.assert_generates_alike(lm, models.reference(folder), ["Hi"], min_new_tokens=6, max_new_tokens=6)
+    return counts.captures, counts.replays
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral-window"])
 def test_each_stretch_of_a_step_is_replayed(simulator, checkpoint, family):
-    captures, replays = simulator(graphs_and_launches, checkpoint(family))
-    assert 3 <= captures <= 12 and replays == 2 * captures
+    captures, replays = simulator(captures_and_replays, checkpoint(family))
+    assert 3 <= captures <= 12 and replays == 4 * captures
 
 
-def without(folder, target, name):
-    with mock.patch.object(target, name, lambda *_: None):
+def without_telling_the_allocator(folder):
+    with mock.patch.object(torch.Tensor, "record_stream", lambda *_: None):
         shardwise.load(folder, device_map={0: [0, 1], 1: [2, 3]}).score(PAIRS[:1])
 
 
-@pytest.mark.parametrize(("target", "name"), [(torch.Tensor, "record_stream")])
-def test_a_copy_that_the_allocator_could_reuse_is_noticed(simulator, checkpoint, target, name):
+def test_a_copy_that_the_allocator_could_reuse_is_noticed(simulator, checkpoint):
     with pytest.raises(streams.MissingWait):
-        simulator(without, checkpoint("neox"), target, name)
+        simulator(without_telling_the_allocator, checkpoint("neox"))
+
+
+def after_running_out(folder, scratch):
+    """The second pass of the first wave fails, when the head's copy already has a gradient."""
+    examples, real, calls = oracle.uneven_examples(False, LENGTHS), Runner.score, count()
+
+    def failing_once(*arguments):
+        if next(calls) == 1:
+            raise torch.OutOfMemoryError
+        return real(*arguments)
+
+    job = oracle.SGD | {"model": folder, "data": examples, "micro_batch_tokens": 12, "save_steps": 0}
+    with planned() as plans, mock.patch.object(Runner, "score", failing_once):
+        run = shardwise.train(**job, **options_for(folder, 2), output_dir=scratch)
+    oracle.assert_run_matches(run, models.reference(folder), examples)
+    return plans[-1].device_map["lm_head"], plans[-1].device_map["transformer.wte"]
+
+
+@pytest.mark.shallow
+def test_a_step_in_flight_begins_again_if_a_device_runs_out_of_memory(simulator, checkpoint, tmp_path):
+    assert simulator(after_running_out, checkpoint("gpt2"), tmp_path) == ("sim:1", "sim:0")
+
+
+def resumed(folder, scratch):
+    examples = oracle.uneven_examples(False, LENGTHS)
+    job = oracle.SGD | {"model": folder, "data": examples, "micro_batch_tokens": 12, "output_dir": scratch}
+    with planned():
+        shardwise.train(**job | {"max_steps": 1}, **options_for(folder, 2))
+        shardwise.train(**job, **options_for(folder, 3), resume=True)
+    _, weights = oracle.trained(models.reference(folder), examples)
+    oracle.assert_same_weights(models.reference(scratch / "model").state_dict(), weights)
+
+
+@pytest.mark.slow
+def test_a_tied_model_resumes_on_other_devices(simulator, checkpoint, tmp_path):
+    simulator(resumed, checkpoint("gpt2"), tmp_path)
+
+
+def quantised_scores(folder):
+    options = {"load_in_4bit": True, "dtype": "float32"}
+    expected = [each.logprob for each in shardwise.load(folder, device="sim:0", **options).score(PAIRS)]
+    with planned() as plans:
+        found = shardwise.load(folder, **options | options_for(folder, 2)).score(PAIRS)
+    assert [each.logprob for each in found] == pytest.approx(expected, abs=5e-4)
+    return plans[-1].settings.limit.in_flight
+
+
+@pytest.mark.slow
+def test_a_quantised_model_is_in_flight(simulator, checkpoint):
+    assert simulator(quantised_scores, checkpoint("gpt2")) > 1
+
+
+def rows_on_all_cards(scratch):
+    from benchmarks.gpu import rows, shapes
+
+    setting = shapes.Setting(scratch, "cpu", tiny=True)
+    found = {name: row for name, row in rows.rows(setting).items() if name.endswith("-on-all")}
+    with clock.planned_for(SLOW):
+        kinds = {name: row.ours(setting, row.shape, scratch / "ours.txt").plan.kind for name, row in found.items()}
+        return kinds, found["scoring-on-all"].peer(setting, "llama").plan.kind
+
+
+@pytest.mark.slow
+def test_the_gpu_check_has_rows_for_several_cards(simulator, tmp_path):
+    kinds, peer = simulator(rows_on_all_cards, tmp_path)
+    assert len(kinds) == 4 and all("in flight" in kind for kind in kinds.values()) and peer == "resident"

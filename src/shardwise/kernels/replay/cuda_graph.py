@@ -42,9 +42,7 @@ class _Watch(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._run = run
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # guarding against the compiler would import it
+    _should_skip_dynamo = CpuGraph._should_skip_dynamo
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._run(operation, args, kwargs or {})
@@ -111,9 +109,10 @@ class CudaGraphs:
                 steps[-1]()
             if device and current != device:
                 module, earlier = torch.get_device_module(device), self.latest.get(device)
-                self.latest[device] = graph = module.CUDAGraph()
+                graph = module.CUDAGraph()
                 capturing.enter_context(module.stream(side_stream(device)))
                 graph.capture_begin(earlier and earlier.pool(), capture_error_mode="thread_local")
+                capturing.callback(self.latest.update, {device: graph})  # Freeing the last one sooner would spoil this.
                 capturing.callback(graph.capture_end)
                 steps.append(graph.replay)
             current = device
