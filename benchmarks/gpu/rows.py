@@ -9,7 +9,7 @@ from logging.handlers import BufferingHandler
 
 import torch
 
-from benchmarks.gpu import packed, work
+from benchmarks.gpu import packed, several, work
 from shardwise.kernels.linear import linear
 from shardwise.machine import rates
 

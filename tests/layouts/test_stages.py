@@ -126,7 +126,9 @@ def waits_while_scoring(folder):
     return sum(timed.busy.values()), {where.partition(":")[0] for where in timed.waits}
 
 
-@pytest.mark.parametrize("family", ["gpt2", "t5", "mistral-window"])
+@pytest.mark.parametrize(
+    "family", ["gpt2", *(pytest.param(each, marks=pytest.mark.slow) for each in ("t5", "mistral-window"))]
+)
 def test_devices_work_side_by_side_and_the_host_waits_only_for_results(simulator, checkpoint, family):
     at_once, waits = simulator(waits_while_scoring, checkpoint(family))
     assert at_once > 1.75 and waits - {"compat/attention.py"} == {

@@ -275,7 +275,9 @@ def spilled_by_the_planner(folder, options):
 @pytest.mark.parametrize(("budget", "options"), [(7_000_000, {}), (6_500_000, EIGHT_BITS)])
 def test_the_planner_spills_only_what_does_not_fit_and_its_forecast_holds(simulator, tmp_path, budget, options):
     model = models.build("llama", num_hidden_layers=12, head_dim=64, max_position_embeddings=640)
-    places = simulator(spilled_by_the_planner, models.save(model, tmp_path), options | {"max_memory": {"sim:0": budget}})
+    places = simulator(
+        spilled_by_the_planner, models.save(model, tmp_path), options | {"max_memory": {"sim:0": budget}}
+    )
     assert places == sorted(places) and set(places) == {"cpu", "sim"}
 
 

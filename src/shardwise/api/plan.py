@@ -64,7 +64,7 @@ def forecast(model: Any, options: PlanOptions, *, advises: bool = False) -> Plan
     # Each process has a copy of the model or a shard of it, and may split it over its share of the accelerators.
     cards = len(replace(site, group=Group(size=len(site.cards) or 1)).survey().compute)
     most = cards if options.task != "generate" or (options.batch_size or 1) > 1 else 1
-    counts = [options.processes] if options.processes else [count for count in range(1, most + 1) if most % count == 0]
+    counts = [options.processes] if options.processes else [count for count in range(most, 0, -1) if most % count == 0]
     refusals, plans = [], dict[int, Plan]()
     for count in counts:
         group = Group(size=count, local_size=count, launcher_bytes=resident_memory() * 2 // 3 * (count > 1))
@@ -79,8 +79,8 @@ def forecast(model: Any, options: PlanOptions, *, advises: bool = False) -> Plan
             plans[count] = replace(found, cost=found.timed().seconds / (1 if training else count) if counts[1:] else 0)
         except DoesNotFit as refusal:
             refusals.append(refusal)
-    if (best := fastest([*plans.values()])) is None:
-        raise refusals[-1 if training else 0]
+    if (best := fastest([*plans.values()], 1)) is None:
+        raise refusals[0 if training else -1]
     count = next(count for count in plans if plans[count] is best)
     chosen = replace(best, notes=best.notes + (f"Run it with --processes {count}.",) * (count > 1 or len(plans) > 1))
     if not training:
