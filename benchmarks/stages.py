@@ -94,9 +94,9 @@ def _trained(folder, speeds, options, **job):
         raise _Timed
 
     job |= {"data": [{"input_ids": row} for row in _ids(32, LENGTH)], "batch_size": 32, "max_length": LENGTH}
-    with mock.patch.object(Trainer, "step", timed_step), mock.patch.object(Trainer, "__init__", started):
-        with tempfile.TemporaryDirectory() as scratch, suppress(_Timed):
-            shardwise.train(model=folder, output_dir=scratch, **job, **options)
+    watched = mock.patch.multiple(Trainer, step=timed_step, __init__=started)
+    with watched, tempfile.TemporaryDirectory() as scratch, suppress(_Timed):
+        shardwise.train(model=folder, output_dir=scratch, **job, **options)
     return found
 
 

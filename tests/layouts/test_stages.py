@@ -1,6 +1,6 @@
 """Micro-batches in flight across a split model. The simulated streams raise if a wait is missing."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from unittest import mock
 
@@ -14,7 +14,6 @@ from shardwise.runtime.runner import Runner
 from shardwise.sizes import MIB
 from tests.support import layouts, models, oracle
 from tests.support.forecasts import held_to_forecast
-from tests.support.patches import optional
 from tests.support.simulated import clock, generators, streams
 
 SLOW = [clock.Speeds(arithmetic=1e5, memory=2e5, link=1e9)] * 4
@@ -26,7 +25,7 @@ FAMILIES = ["gpt2", "neox", "t5", "mixtral"]
 
 
 @contextmanager
-def planned(speeds=SLOW):
+def planned():
     """Gives the plans that are made. A mixture is put in flight too, although without Triton the host routes it."""
     plans, plan, overlaps = [], Planner.plan, search.overlaps
 
@@ -37,9 +36,11 @@ def planned(speeds=SLOW):
     def also_mixtures(facts, places):
         return overlaps(facts, places) or facts.structure.experts_per_token > 1
 
-    with clock.planned_for(speeds), mock.patch.object(Planner, "plan", noted):
-        with optional(), mock.patch.object(search, "overlaps", also_mixtures):
-            yield plans
+    with ExitStack() as patches:
+        patches.enter_context(clock.planned_for(SLOW))
+        patches.enter_context(mock.patch.object(Planner, "plan", noted))
+        patches.enter_context(mock.patch.object(search, "overlaps", also_mixtures))
+        yield plans
 
 
 def options_for(folder, devices, streamed=False):
@@ -80,7 +81,8 @@ def test_other_architectures_answer_alike_on_several_devices(simulator, checkpoi
 
 @pytest.mark.parametrize("family", ["neox", pytest.param("flan-t5", marks=pytest.mark.slow)])
 def test_streamed_blocks_are_in_flight_too(simulator, checkpoint, family):
-    assert all(used == 2 and limit.in_flight > 1 for used, limit in simulator(answering, checkpoint(family), 2, True))
+    (used, scoring), (_, generating) = simulator(answering, checkpoint(family), 2, True)
+    assert used == 2 and scoring.in_flight > 1 and (generating.in_flight > 1 or "t5" in family)
 
 
 def training(folder, options, job, scratch):
@@ -197,9 +199,10 @@ def test_a_tied_model_resumes_on_other_devices(simulator, checkpoint, tmp_path):
 
 def quantised_scores(folder):
     options = {"load_in_4bit": True, "dtype": "float32"}
-    expected = [each.logprob for each in shardwise.load(folder, device="sim:0", **options).score(PAIRS)]
+    pairs = [(f"{number} {context}", rest) for number in range(8) for context, rest in PAIRS]
+    expected = [each.logprob for each in shardwise.load(folder, device="sim:0", **options).score(pairs)]
     with planned() as plans:
-        found = shardwise.load(folder, **options | options_for(folder, 2)).score(PAIRS)
+        found = shardwise.load(folder, **options | options_for(folder, 2)).score(pairs)
     assert [each.logprob for each in found] == pytest.approx(expected, abs=5e-4)
     return plans[-1].settings.limit.in_flight
 

@@ -55,7 +55,7 @@ def _leave(change: Callable[[Tensor], Tensor], _module: object, _args: Any, outp
 
 def _pass(forward: Callable[..., Any], work: Any) -> Any:
     """What the blocks of a pass share, such as its positions, is copied once to each device."""
-    copies: dict[Tensor, dict[torch.device, Tensor]] = WeakTensorKeyDictionary()  # type: ignore[assignment, no-untyped-call]
+    copies: dict[Tensor, dict[torch.device, Tensor]] = WeakTensorKeyDictionary()  # type: ignore[assignment]
 
     def send(tensor: Tensor, device: torch.device) -> Tensor:
         own, source = {} if tensor.is_cpu else copies.setdefault(tensor, {}), tensor.device

@@ -83,7 +83,7 @@ def _spread(
     facts, speeds, widen = best.facts, [*hardware.speeds.items()], best.settings.widen
     # A trainer that shards or offloads has room for one pass only.
     ways = [way for way in ways if way.settings == RunSettings(way.settings.limit, way.settings.checkpointing, widen)]
-    for count in [len({place.computes for place in fixed.values()})] if fixed else range(1, len(speeds) + 1):
+    for count in [len({each.computes for each in fixed.values()})] if fixed else range(1, len(speeds) + 1):
         some = replace(hardware, speeds=dict(speeds[:count]))
         yield plan_of(best, some, fixed)
         varied = [way.with_limit(limit) for way in ways for limit in work.in_flight(way.settings.limit, count)]

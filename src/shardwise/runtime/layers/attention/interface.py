@@ -160,8 +160,8 @@ def _step(layer: PagedLayer, mask: Mask | None, settings: AttentionSettings, que
     there = query.to(layer.stored.device)
     made, kind = layer.view.attentions, (mask, there.device)
     if kind not in made or made[kind][0] is not bias:
-        assert isinstance(slots := layer.view.slots, SlotLookup)
-        lookup = slots.on(there.device)
+        assert isinstance(layer.view.slots, SlotLookup)
+        slots, lookup = layer.view.slots, layer.view.slots.on(there.device)
         sees = None if mask is None or mask.is_plain else mask.between(*slots.positions, there.device)[:, None]
         made[kind] = bias, StepAttention(lookup, additive(sees, None if bias is None else _tiled(bias, lookup), there))
     out = made[kind][1](there, layer.stored, value_size, settings.scale, settings.softcap, settings.sinks)
