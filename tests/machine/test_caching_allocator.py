@@ -101,16 +101,18 @@ def test_budgets_hold_without_running_out(simulator, checkpoint, tmp_path, seed)
     assert 0.2 < simulator(share_of_the_budget_used, folder, tmp_path, budgets, task, seed) <= 1
 
 
-def reserved_for_packed_experts(file):
-    with at_scale(), memory.limited({}) as peaks:
+def reserved_for_packed_experts(file, slab):
+    with at_scale(), mock.patch.object(experts, "SLAB_BYTES", slab), memory.limited({}) as peaks:
         plan = shardwise.load(file, device="sim:2").plan
     return peaks()["sim:2"] / plan.memory_by_use["sim:2"]["weights"]
 
 
-def test_many_small_experts_do_not_waste_their_segments(simulator, tmp_path):
+@pytest.mark.parametrize(("slab", "is_wasteful"), [(32 << 10, False), pytest.param(0, True, marks=pytest.mark.slow)])
+def test_many_small_experts_do_not_waste_their_segments(simulator, tmp_path, slab, is_wasteful):
     """Each matrix has 768 bytes, so apart they would leave a quarter of each small segment unused."""
     _, *contents = gguf_files.contents("qwen3moe", "Q5_1", hidden_size=32, intermediate_size=32, num_local_experts=128)
-    assert simulator(reserved_for_packed_experts, gguf_files.write(tmp_path / "model.gguf", *contents)) < 1.2
+    share = simulator(reserved_for_packed_experts, gguf_files.write(tmp_path / "model.gguf", *contents), slab)
+    assert (share > 1.2) == is_wasteful, share
 
 
 def limits_around_calls(folder, scratch):

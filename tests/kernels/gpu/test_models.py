@@ -13,7 +13,7 @@ from shardwise.machine.capabilities import TABLE
 from shardwise.machine.rates import Resource
 from shardwise.planning.passes import Passes
 from shardwise.runtime.layers.block_experts import Experts
-from tests.support import gguf_files, layouts, mixtures, models, oracle
+from tests.support import formats, gguf_files, layouts, mixtures, models, oracle
 from tests.support.forecasts import held_to_forecast
 from tests.support.simulated import streams
 from tests.support.triton_kernels import interpreted, launched, needs_triton
@@ -106,7 +106,7 @@ def counts_of_a_token(file):
             found.append(vars(replace(counts)))
             step = launched[:] if len(found) == 1 else step  # noqa: F821
     step = step[: step.index("dequantise", 1)] if step.count("dequantise") > 1 else step
-    return {name: found[3][name] - found[2][name] for name in found[0]}, step, of_experts[0]
+    return {name: found[3][name] - found[2][name] for name in found[0]}, step, of_experts[:1]
 
 
 @pytest.mark.parametrize("family", ["qwen3moe", slow("gpt-oss")])
@@ -115,7 +115,18 @@ def test_a_token_takes_one_graph_and_one_sync_and_a_product_one_launch(simulator
     assert (more["replays"], more["synchronisations"], more["captures"]) == (3, 3, 0)
     assert more["bytes_to_host"] < 3 * 64 and more["bytes_to_device"] < 3 * 8192
     block = ["product"] * 3 + ["attend_tiles", "join_tiles", "product", "product", "gate", "product"]
-    assert (step, of_experts) == (["dequantise", *block, *block, "product"], 4)
+    assert (step, of_experts) == (["dequantise", *block, *block, "product"], [4])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Q4_K", "awq"])
+def test_so_does_a_dense_models_token(simulator, files, kind, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    file, _ = formats.published(tmp_path, kind) if kind == "awq" else files("llama", kind, **sizes)
+    more, step, _ = simulator(counts_of_a_token, file)
+    assert (more["replays"], more["synchronisations"], more["captures"]) == (3, 3, 0)
+    block = ["product"] * 3 + ["attend_tiles", "join_tiles"] + ["product"] * 4
+    assert step[:9] == block if kind == "awq" else step == ["dequantise", *block, "product"]
 
 
 @pytest.mark.slow

@@ -91,7 +91,7 @@ def assert_any_division_answers_alike(file, plain, seed, triton, store):
 @pytest.mark.parametrize(
     ("kind", "triton", "store", "seeds"),
     [
-        ("gpt-oss:MXFP4", True, "cpu", 1),
+        ("gpt_oss", True, "cpu", 1),
         ("qwen3_moe", False, "cpu", 1),
         *(slow(kind, True, "cpu", 3) for kind in ("qwen3moe:Q4_0", "gpt-oss:MXFP4", "gpt_oss", "granitemoe")),
         *(slow(kind, False, "cpu", 2) for kind in ("qwen3moe:Q8_0", "gpt_oss", "llama4_text")),
@@ -164,8 +164,9 @@ def costs_of_divided_tokens(file):
 
 
 @needs_triton
-def test_a_token_takes_one_sync_a_block_and_only_activations_cross_the_link(simulator, tmp_path):
-    more, graphs, forecast_bytes = simulator(costs_of_divided_tokens, saved("gpt-oss:MXFP4", tmp_path)[0])
+@pytest.mark.parametrize("kind", ["qwen3_moe", slow("gpt-oss:MXFP4")])
+def test_a_token_takes_one_sync_a_block_and_only_activations_cross_the_link(simulator, kind, tmp_path):
+    more, graphs, forecast_bytes = simulator(costs_of_divided_tokens, saved(kind, tmp_path)[0])
     assert (graphs, more["synchronisations"], forecast_bytes) == (3, 2 * 3, 0)  # The third reads the token.
     activations = 2 * 2 * 4 * 32
     assert more["bytes_to_host"] < activations + 2 * 128 and more["staged_bytes"] == 0
