@@ -132,15 +132,12 @@ def perplexity(data, _scratch):
 
 
 def forecasts(_data, scratch):
-    import transformers
-
     import shardwise
+    from benchmarks.plans import LLAMA_8B
 
-    sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
-    transformers.LlamaConfig(**sizes, max_position_embeddings=131072, dtype="bfloat16").save_pretrained(scratch)
+    LLAMA_8B.save_pretrained(scratch)
     jobs = {
         "QLoRA, one example": {"task": "train", "lora_rank": 16, "load_in_4bit": True, "batch_size": 1},
-        "Scoring": {"task": "eval"},
         "Generating 1,024 tokens": {"max_new_tokens": 1024},
         "The same with the 8-bit cache": {"max_new_tokens": 1024, "kv_cache_dtype": "int8"},
     }

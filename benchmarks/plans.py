@@ -36,6 +36,9 @@ PUBLISHED = {
     f"cerebras/Cerebras-GPT-{size}": transformers.GPT2Config(n_embd=width, n_layer=blocks, n_head=heads, **_CEREBRAS)
     for size, (width, blocks, heads) in _CEREBRAS_SIZES.items()
 }
+LLAMA_8B = transformers.LlamaConfig(
+    intermediate_size=14336, num_key_value_heads=8, vocab_size=128256, max_position_embeddings=131072, dtype="bfloat16"
+)
 MODELS = {
     "GPT-J-6B": PUBLISHED["EleutherAI/gpt-j-6b"],
     "Cerebras-GPT-6.7B": PUBLISHED["cerebras/Cerebras-GPT-6.7B"],

@@ -14,13 +14,13 @@ MATRIX = "test_matrix.py -k llama-resident"
 PREFETCH = "layouts/test_prefetch.py -k in_order"
 # By name: the file, its text, what replaces that, and the tests that must fail.
 FAULTS = {
-    "cache halved": ("planning/workloads/generating.py", "* facts.dtype.itemsize", "* 2", FORECAST),
+    "cache halved": ("planning/facts.py", "else self.dtype.itemsize", "else 2", FORECAST),
     "fallback's cache halved": ("planning/workloads/generating.py", "* self.facts.dtype.itemsize", "* 2", FORECAST),
     "weights understated": ("planning/costs.py", "        return total\n", "        return total * 3 // 4\n", FORECAST),
     "temporaries halved": (
         "planning/costs.py",
-        "(self.footprint.passing +",
-        "(self.footprint.passing // 2 +",
+        "* self.footprint.passing +",
+        "* self.footprint.passing // 2 +",
         FORECAST,
     ),
     "logits halved": ("planning/costs.py", "* row * 5) // 4", "* row * 5) // 8", FORECAST),

@@ -9,6 +9,7 @@ from lm_eval.api.registry import get_model
 from lm_eval.models.huggingface import HFLM
 
 import shardwise
+from shardwise import ShardwiseError
 from shardwise.harness import ShardwiseLM
 from shardwise.runtime.runner import Runner
 from tests.support import models, oracle, patches
@@ -109,6 +110,14 @@ def test_an_interrupted_evaluation_keeps_what_it_finished(checkpoint, tmp_path, 
         lm.loglikelihood(asked)
     assert len(lm.loglikelihood(asked)) == 5
     assert passes == [1] * 6
+
+
+def test_answers_from_an_8_bit_cache_are_stored_apart_and_shared_adapters_are_refused(checkpoint, tmp_path):
+    folder, path = str(checkpoint("gpt2")), str(tmp_path / "cache.db")
+    exact, rounded = (CachingLM(ShardwiseLM(folder, kv_cache_dtype=each), path) for each in ("auto", "int8"))
+    assert exact.dbdict.tablename != rounded.dbdict.tablename
+    with pytest.raises(ShardwiseError, match="lora-modules has no effect in the harness"):
+        ShardwiseLM(folder, lora_modules={"a": folder})
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """A KV cache on the host or the disk gives transformers' tokens, and one in 8 bits gives those of its rounding."""
 
-import copy
 import errno
 import json
 import os
@@ -13,7 +12,7 @@ import torch
 import transformers
 
 import shardwise
-from benchmarks.plans import PUBLISHED
+from benchmarks.plans import LLAMA_8B
 from shardwise import ShardwiseError
 from shardwise.kernels.int8_cache import quantised, restored
 from shardwise.machine import disks
@@ -22,7 +21,7 @@ from shardwise.planning.workloads import generating
 from shardwise.runtime.layers.attention import softmax
 from tests.runtime import test_paged_cache as paged
 from tests.support import layouts, models, oracle, patches
-from tests.support.forecasts import held_to_forecast
+from tests.support.forecasts import held_to_forecast, offered_budgets
 from tests.support.quantised import NF4
 from tests.support.simulated import memory, streams
 
@@ -185,7 +184,7 @@ def assert_is_rounded_as_in_transformers(folder, folders, options):
         with torch.no_grad():
             logits = model(torch.tensor([oracle.encode(LONG) + found.token_ids]), past_key_values=cache).logits
         expected = logits[0, len(LONG) - 1 : -1].log_softmax(1)[range(8), found.token_ids]
-        errors.append((expected - torch.tensor(found.logprobs)).abs().mean())
+        errors.append((expected - torch.tensor(found.token_logprobs)).abs().mean())
     assert errors[0] < 0.1 * errors[1]
 
 
@@ -231,7 +230,7 @@ def in_half_precision(folder):
 
     def logprob():
         lm = shardwise.load(folder, device="sim:0", dtype="float16")
-        return lm.generate([LONG], max_new_tokens=1, logprobs=True)[0][0].logprobs[0]
+        return lm.generate([LONG], max_new_tokens=1, logprobs=True)[0][0].token_logprobs[0]
 
     whole, before = logprob(), streams.counts.attention_calls
     with spilling(), mock.patch.object(softmax, "_scores", patches.forbidden("attention was not fused")):
@@ -261,36 +260,38 @@ def test_a_longer_prompt_takes_only_its_lists_of_slots_besides_its_cache(simulat
     assert 0 <= long - short <= 192 * 24
 
 
-def spilled_by_the_planner(folder, options):
-    ids = [2 + at % 250 for at in range(600)]
-    with mock.patch.multiple(generating, _WORTH_SPILLING=0, _SEEN_AT_ONCE=128), held_to_forecast(traced=True):
-        lm = shardwise.load(folder, device="sim:0", dtype="float32", **options)
-        found = lm.generate([ids], max_new_tokens=3)
+def spilled_by_the_planner(folder, cache_bytes, options):
+    """The budget has room for half of the cache, beside the least that a refusal offers."""
+    ids, options = [2 + at % 250 for at in range(300)], options | {"device": "sim:0", "dtype": "float32"}
+    with mock.patch.multiple(generating, _WORTH_SPILLING=0, _SEEN_AT_ONCE=128):
+        with pytest.raises(ShardwiseError) as refusal:
+            shardwise.plan(folder, max_length=303, max_new_tokens=3, max_memory={"sim:0": 1000}, **options)
+        with held_to_forecast(traced=True):
+            budget = offered_budgets(refusal.value)["sim:0"] + cache_bytes // 2
+            lm = shardwise.load(folder, max_memory={"sim:0": budget}, **options)
+            found = lm.generate([ids], max_new_tokens=3)
     if "kv_cache_dtype" not in options:
         oracle.assert_same_completions(found, oracle.generations(models.reference(folder), [ids], max_new_tokens=3))
     return [each.device.type for each in pools_of(lm)[0].tensors.values()]
 
 
 @slow
-@pytest.mark.parametrize(("budget", "options"), [(7_000_000, {}), (6_500_000, EIGHT_BITS)])
-def test_the_planner_spills_only_what_does_not_fit_and_its_forecast_holds(simulator, tmp_path, budget, options):
-    model = models.build("llama", num_hidden_layers=12, head_dim=64, max_position_embeddings=640)
-    places = simulator(spilled_by_the_planner, models.save(model, tmp_path), options | {"max_memory": {"sim:0": budget}})
+@pytest.mark.parametrize(("number_bytes", "options"), [(4, {}), (1, EIGHT_BITS)])
+def test_the_planner_spills_only_what_does_not_fit_and_its_forecast_holds(simulator, tmp_path, number_bytes, options):
+    model = models.build("llama", hidden_size=4, num_hidden_layers=8, head_dim=64, max_position_embeddings=320)
+    places = simulator(spilled_by_the_planner, models.save(model, tmp_path), 8 * 300 * 256 * number_bytes, options)
     assert places == sorted(places) and set(places) == {"cpu", "sim"}
 
 
-def planned(folder, host, **job):
-    """SmolLM2-135M has 257 MiB of weights, and each 1,000 tokens take 22 MiB of cache."""
-    config = copy.deepcopy(PUBLISHED["HuggingFaceTB/SmolLM2-135M-Instruct"])
-    config.max_position_embeddings = 65536
-    config.save_pretrained(folder)
-    return shardwise.plan(folder, hardware="1x2560MiB", max_memory={"cpu": host}, max_new_tokens=256, **job)
-
-
-def test_the_planner_weighs_spilling_against_streaming(tmp_path):
-    plan = planned(tmp_path, "64GiB", max_length=65536)
-    assert plan.spills and not plan.disk.working_bytes
-    assert any("on the host. --kv-cache-dtype int8" in note and "changes the answers" in note for note in plan.notes)
+@pytest.mark.parametrize(
+    ("length", "kind"), [(131072, "resident with a spilled cache"), pytest.param(49152, "streamed", marks=slow)]
+)
+def test_spilling_is_weighed_against_streaming_and_either_offers_8_bits(tmp_path, length, kind):
+    LLAMA_8B.save_pretrained(tmp_path)
+    job = {"max_length": length, "max_new_tokens": 1024}
+    plan = shardwise.plan(tmp_path, hardware="1xRTX4090", max_memory={"cpu": "64GiB"}, **job)
+    assert plan.kind == kind and any("times as slow" in reason for reason in plan.rejected)
+    assert any("--kv-cache-dtype int8" in note and "changes the answers" in note for note in plan.notes)
 
 
 def test_a_disk_without_room_is_refused_with_the_remedies(tmp_path):

@@ -252,14 +252,15 @@ class _GeneratingCosts(Costs):
         return [self.facts.paged_bytes(each, self._shape) for each in caches if bool(folders[each.layer]) == on_disk]
 
     def amended(self, plan: Plan) -> Plan:
-        if not plan.spills:
-            return plan
-        on_host, on_disk = (sum(self._spilled(on_disk=each)) for each in (False, True))
+        """Says where a spilled cache lies, and offers 8 bits if the cache is much of the reason for a slow plan."""
+        (on_host, on_disk), notes = (sum(self._spilled(on_disk=each)) for each in (False, True)), [*plan.notes]
         parts = (on_host, "on the host"), (on_disk, f"in {self.facts.spill_folder}")
-        note = f"Of the KV cache, {' and '.join(f'{format_size(size)} is {where}' for size, where in parts if size)}."
-        if not self._shape.quantised:
-            note += " --kv-cache-dtype int8 makes it smaller, and changes the answers a little."
-        return replace(plan, disk=DiskUse(on_disk), notes=(*plan.notes, note))
+        notes += [f"Of the KV cache, {format_size(size)} is {where}." for size, where in parts if size]
+        uses = plan.memory_by_use[plan.first_device]
+        is_large = plan.spills or uses.get("cache", 0) > max(uses.get("weights", 0) // 4, _WORTH_SPILLING)
+        if is_large and not plan.holds_all and self.work._in_eight_bits(self.facts):
+            notes.append("--kv-cache-dtype int8 makes the KV cache smaller, and changes the answers a little.")
+        return replace(plan, disk=DiskUse(on_disk), notes=tuple(notes))
 
     @property
     def _drafts_itself(self) -> bool:
