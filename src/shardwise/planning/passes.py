@@ -125,15 +125,14 @@ class Passes:
     """What the job holds on the host or has spilled to disk. The page cache cannot use that room for weights."""
     backward: bool = False
     """Backward multiplies by dequantised tiles, where forward multiplies by packed ones."""
-    cache: CacheShape | None = None
     host_rows: int = 0
+    cache: CacheShape | None = None
 
     @classmethod
     def of(cls, facts: ModelFacts, plan: Plan) -> "Passes":
-        settings, held = plan.settings, plan.peak_bytes.get(HOST, 0) + (plan.disk.working_bytes if plan.spills else 0)
-        return cls(
-            facts, plan.places, settings.widen, plan.release_freed, held, False, settings.limit.cache, plan.host_rows
-        )
+        held = plan.peak_bytes.get(HOST, 0) + (plan.disk.working_bytes if plan.spills else 0)
+        widen, cache = plan.settings.widen, plan.settings.limit.cache
+        return cls(facts, plan.places, widen, plan.release_freed, held, host_rows=plan.host_rows, cache=cache)
 
     @cached_property
     def device(self) -> str:
@@ -298,11 +297,8 @@ class Passes:
 
     @cached_property
     def _graphs(self) -> int:
-        return (
-            0
-            if self._cached_bytes[1]
-            else graphs_in_a_step(self.facts.structure, self.places, self.widen, self.host_rows)
-        )
+        count = graphs_in_a_step(self.facts.structure, self.places, self.widen, self.host_rows)
+        return 0 if self.cache and self.cache.spilled else count
 
     @cached_property
     def _groups(self) -> dict[_Part, dict[_Group, _Sums]]:
