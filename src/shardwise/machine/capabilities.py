@@ -58,6 +58,8 @@ class Capabilities:
     """Its torch module can capture and replay a `CUDAGraph`."""
     fused_attention: bool = False
     """torch has fused attention kernels for it that support dropout."""
+    grouped_attention: bool = False
+    """Its fused attention takes grouped heads as they are. On a GPU they could get the kernel that keeps all scores."""
     varlen_attention: bool = False
     """One call attends within each of many packed sequences, in half precision."""
     step_attention: bool = False
@@ -90,7 +92,9 @@ class Capabilities:
 
 
 TABLE = {
-    "cpu": Capabilities(complete=True, fused_optimizer=True, fast_dropout=False, sparse_gradients=True),
+    "cpu": Capabilities(
+        complete=True, grouped_attention=True, fused_optimizer=True, fast_dropout=False, sparse_gradients=True
+    ),
     GPU: Capabilities(
         complete=True,
         streams=True,

@@ -117,8 +117,8 @@ def trace(
         {stack: (-(-size // length) + masks) * training for stack, size in kept.items()},
         traced=True,
         forward_only={unit.name for unit in root.structure.blocks if unit.stack not in kept} | meter.forward_only,
-        # Attention's tensors exist twice: joined and as tiles, or with their gradients. So does the residual.
-        whole=-(-(meter.around + 2 * meter.attending) // length) + 2 * root.structure.width * _FLOAT,
+        # Attention's tensors exist twice: joined and as tiles, or with their gradients. The last norm is not tiled.
+        whole=-(-(meter.around + max(2 * meter.attending, 5 * length * root.structure.width * _FLOAT)) // length),
     )
 
 

@@ -131,9 +131,10 @@ class Costs(ABC):
         """One block's, and what the model holds around its blocks."""
         limit = self.settings.limit
         in_blocks = self.facts.fast.packing and limit.cache is None and self.keys > 4 * LONG_SPAN
-        masks = 2 * (LONG_SPAN if in_blocks else self.keys)  # These are not in the trace.
-        whole = self.footprint.whole if limit.tile else 0
-        return self._at_once * self.footprint.passing + self._tokens * (whole + masks)
+        of_each = 2 * (LONG_SPAN if in_blocks else self.keys)  # Masks are not in the trace.
+        if limit.tile:  # `whole` has the masks of one sequence, but not those for a prefix that several share.
+            of_each = self.footprint.whole + (of_each if self._tokens > self.keys else 0)
+        return self._at_once * self.footprint.passing + self._tokens * of_each
 
     # What they share.
 

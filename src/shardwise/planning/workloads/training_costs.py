@@ -96,6 +96,12 @@ class TrainingCosts(Costs):
     def _logits(self) -> int:
         return self._loss_logits(whole_copies=6, slopes=True)
 
+    @property
+    def _logits_overlap(self) -> int:
+        """In tiles, the head has the room of attention's tensors, less a few hidden states."""
+        spare = self._temporaries() - 6 * self._block_input() if self.settings.limit.tile else 0
+        return max(min(self._logits(), spare), 0)
+
     def _unit_state(self, unit: Unit) -> Counter[str]:
         stage, state = self.settings.sharding.stage, self._whole_state(unit).items()
         uses = Counter({use: size for use, size in state if stage < _SHARDED_FROM_STAGE[use]})
