@@ -29,7 +29,7 @@ from shardwise.progress import progress
 from shardwise.runtime.examples import Example
 from shardwise.tasks.evaluation.answer_cache import use_own_table
 from shardwise.tasks.evaluation.likelihood import Score, continuation_example
-from shardwise.tasks.generation.requests import seed_at, seed_of_call
+from shardwise.tasks.generation.settings import seed_at
 
 import_extra("lm_eval.models", "harness")  # first, or registering ours would hide the harness's own
 
@@ -237,7 +237,7 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
         session, known, questions, answers = self._current(), {}, [], {}
         for index, (context, given) in enumerate(request.args for request in requests):
             if (key := repr(sorted(given.items()))) not in known:
-                known[key] = (options := self._generation_options(given)), seed_of_call(session.settings(options))
+                known[key] = (options := self._generation_options(given)), session.settings(options).seed_of_call()
             options, seed = known[key]
             questions.append((*self._prompt(context, options), seed_at(seed, index), options))
         for index, completions in session.run_on_all_ranks("complete_each", questions, self._think_end_token):

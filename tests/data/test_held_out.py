@@ -25,10 +25,10 @@ TEXT = "".join(f"{number:04}" for number in range(100))
 
 def sides(data, kind="byte-bpe", split_seed=None, **values):
     """The texts that are trained on, those that are held out, and the mixture."""
-    options = parse(TrainOptions, {"data": data, **values})
+    options = parse(TrainOptions, {"data": data, "held_out_seed": split_seed, **values})
     vocabulary = Vocabulary(tokenizer_kinds.build(kind, None), options)
     builder = ExampleBuilder(vocabulary, Limits(options.max_length or 99, False, 300), "utf-8")
-    found = training_data(builder, options, None, split_seed)
+    found = training_data(builder, options, None)
     texts = [
         [vocabulary.tokenizer.decode(each.input_ids, skip_special_tokens=True) for s in side for each in s.examples]
         for side in (found.mixture.sources, found.held_out)

@@ -10,7 +10,7 @@ from shardwise.formats.folder import ModelFolder
 from shardwise.model.lora.adding import add_lora
 from shardwise.model.spec import from_folder
 from shardwise.options.training import TrainOptions
-from shardwise.tasks.generation.requests import seed_at
+from shardwise.tasks.generation.settings import seed_at
 from tests.support.layouts import block_names
 from tests.support.models import byte_tokenizer, reference
 

@@ -52,4 +52,4 @@ def parsed(expected, ids, stop=(), every=1):
         if count % every == 0:
             answer, reasoning = answer + parser.take(), reasoning + parser.take_reasoning()
     answer += parser.take(final=True)
-    return reasoning + parser.take_reasoning(), answer, [(call.name, call.arguments) for call in parser.calls]
+    return reasoning + parser.take_reasoning(), answer, [(call["name"], call["arguments"]) for call in parser.calls]

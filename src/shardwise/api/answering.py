@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import chain
 
-from shardwise.api.planned_model import PlannedModel
 from shardwise.api.sharing import SharedEngine
 from shardwise.machine.rates import bytes_from_disk
 from shardwise.progress import progress
@@ -23,9 +22,7 @@ Results = Iterator[tuple[int, list[Completion] | Exception]]
 _MOST_AHEAD = 64  # results, of the slowest process
 
 
-def _outputs(
-    shared: SharedEngine, model: PlannedModel, requests: Numbered, capacity: Capacity
-) -> Generator[list[tuple[int, Output]], None, None]:
+def _outputs(shared: SharedEngine, requests: Numbered, capacity: Capacity) -> Generator[list[tuple[int, Output]]]:
     """Shows how far a single prompt is read, and tells the planner whether streamed weights missed the page cache."""
     with closing(shared.run(requests, capacity)) as steps, ExitStack() as bar:
         yield next(steps, [])
@@ -39,23 +36,21 @@ def _outputs(
                 else:
                     bar.close()
             yield outputs
-    if (passes := shared.stats.passes) > 3 and (streamed := model.planner.on_disk(model.plan)):
-        model.planner.note_cache(missed=bytes_from_disk() - before > streamed * (1 + passes / 4))
+    if (passes := shared.stats.passes) > 3 and (streamed := shared.model.planner.on_disk(shared.model.plan)):
+        shared.model.planner.note_cache(missed=bytes_from_disk() - before > streamed * (1 + passes / 4))
 
 
-def stream(shared: SharedEngine, model: PlannedModel, request: Request) -> Generator[Delta, None, None]:
-    with closing(_outputs(shared, model, [(0, replace(request, streamed=True))], Capacity.of(request))) as steps:
+def stream(shared: SharedEngine, request: Request) -> Generator[Delta]:
+    with closing(_outputs(shared, [(0, replace(request, streamed=True))], Capacity.of(request))) as steps:
         for _, output in (each for outputs in steps for each in outputs):
             if output.error:
                 raise output.error
             yield from output.deltas
 
 
-def answer(
-    shared: SharedEngine, model: PlannedModel, requests: Numbered, capacity: Capacity, first: int, keep_going: bool
-) -> Results:
+def answer(shared: SharedEngine, requests: Numbered, capacity: Capacity, first: int, keep_going: bool) -> Results:
     """Each process takes a share of the requests, and gets all results as they finish."""
-    group, count = model.site.group, capacity.prompts
+    group, count = shared.model.site.group, capacity.prompts
 
     def passes(steps: Iterable[list[tuple[int, Output]]]) -> Iterator[list[tuple[int, list[Completion] | Exception]]]:
         shown = 0
@@ -68,8 +63,8 @@ def answer(
                 raise error
             yield [(index, output.error or output.completions or []) for index, output in outputs if output.ended]
 
-    with closing(_outputs(shared, model, group.share(requests), capacity)) as steps:
-        planned, stats, batch = next(steps), shared.stats, model.plan.settings.limit.prompts
+    with closing(_outputs(shared, group.share(requests), capacity)) as steps:
+        planned, stats, batch = next(steps), shared.stats, shared.model.plan.settings.limit.prompts
         by_tokens = group.size == 1 and count <= batch
         most = count * capacity.new_tokens * (1 if capacity.beams else capacity.rows)
         with progress("Tokens", most) if by_tokens else progress("Prompts", first + count, first) as advance:

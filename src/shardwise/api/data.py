@@ -77,10 +77,7 @@ class TrainingData:
     questions: Sequence[Dataset]
 
 
-def training_data(
-    builder: ExampleBuilder, options: TrainOptions, scratch: Path | None, split_seed: int | None = None
-) -> TrainingData:
-    """`split_seed` is the seed of a stored run that release 0.1 began. That run keeps the split that it had."""
+def training_data(builder: ExampleBuilder, options: TrainOptions, scratch: Path | None) -> TrainingData:
     percentage = options.validation_split_percentage
     given = [*options.data]
     if options.dataset_name:
@@ -90,8 +87,8 @@ def training_data(
             f"--data-weights has {len(options.data_weights)} weights for {len(given)} sources. Give one for each."
         )
     evaluated, weights = [split_of(each, None) for each in options.eval_data], options.data_weights
-    if split_seed is not None:
-        sides = _sides_as_stored(given, options, builder, scratch, split_seed)
+    if options.held_out_seed is not None:  # a stored run that release 0.1 began keeps the split that it had
+        sources, held_out = _sides_as_stored(given, options, builder, scratch, options.held_out_seed)
     else:
         rest = without([split_of(each, TRAIN) for each in given], evaluated)
         given = [each for each in rest if each is not None]
@@ -101,8 +98,7 @@ def training_data(
                 "--eval-data holds out every file of --data, which leaves nothing to train on.\n"
                 "Evaluate on other files, or use --validation-split-percentage instead."
             )
-        sides = _sides(read_datasets(given, options, builder, scratch, percentage=percentage))
-    sources, held_out = sides
+        sources, held_out = _sides(read_datasets(given, options, builder, scratch, percentage=percentage))
     held_out += read_datasets(evaluated, options, builder, scratch, [source.name for source in held_out])
     note_unused_in_reading(options, [*sources, *held_out], builder)
     for source in held_out:

@@ -3,6 +3,7 @@
 import gc
 import logging
 import shlex
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -31,113 +32,112 @@ from shardwise.model.spec import ModelSpec, from_folder
 from shardwise.options.model import ModelOptions
 from shardwise.options.unused import note_unused, refuse_unused
 from shardwise.planning.export import check_room, plan_export
+from shardwise.planning.plan import Plan
 from shardwise.planning.site import Site
 from shardwise.runtime.examples import Example
 
 logger = logging.getLogger(__name__)
 
+OnPlan = Callable[[Plan], None]
 SAMPLE_TEXT = "The keeper of the lighthouse climbed the stair at dusk, and lit the lamp."
 
 
-class Export:
-    """Making one checks and plans it, and writes nothing."""
-
-    def __init__(self, model: str, output: Path, save_dtype: str, options: ModelOptions, *, dry_run: bool) -> None:
-        export_folder.check_free(output)
-        self._output, self._dtype, self._options = output, save_dtype_named(save_dtype), options
-        # With --load-in-4bit or 8bit, an adapter is merged first, and the sum is quantised.
-        self._opened = opened = open_model(model, options, quantise=not scheme_of(options), dry_run=dry_run)
-        self._result = quantised(opened.spec, options, with_adapter=True)
-        self._scheme = scheme = scheme_in(self._result) if scheme_of(options) else None
-        declared = str(declared_dtype(self._result, self._dtype, packed=False)).removeprefix("torch.")
-        self.precision = f"{scheme.bits} bits" if scheme else declared
-        self._earlier_merge = _earlier_merge(opened) if scheme or self._dtype not in (None, torch.float32) else None
-        self._unmerged = _quantised_base_with_adapter(opened, options)
-        self._side_files = SideFiles(opened.spec, opened.tokenizer, options.trust_remote_code)
-        self.plan = plan_export(self._result, stored_tensors(self._result, torch.float32, packed=False), options)
-        written = (stored_tensors(self._result, each, packed=bool(scheme)) for each in (self._dtype, torch.float16))
-        needed, halved = (sum(each.packed_bytes or each.nbytes for each in tensors.values()) for tensors in written)
-        check_room(output, needed, "--save-dtype float16", halved, merges=len(opened.folders) > 1)
-        if self._unmerged is not None:
-            note = "Comparing the losses afterwards is planned by itself, inside the same budget."
-            self.plan = replace(self.plan, notes=(note,), traced=False)
-        elif options.dtype not in ("auto", self.precision) and save_dtype == "auto" and not scheme:
-            raise ShardwiseError("--dtype has no effect on what an export writes. Give --save-dtype instead.")
-        else:
-            when = "on an export that runs no model; --save-dtype sets the dtype that is written"
-            note_unused(options, _of_running(options), when)
-
-    def write(self) -> None:
-        opened, packed = self._opened, self._scheme is not None
-        with export_folder.filling(self._output) as staged:
-            write_model(staged, self._result, self._side_files, self._dtype, packed=packed)
-        quantised_to = (self.precision, "--save-dtype auto without quantising") if packed else ()
-        report_rounding(opened.spec, self._result, self._dtype, self._earlier_merge, *quantised_to)
-        if self._unmerged is not None:
-            self._compare_losses(self._unmerged)
-
-    def _compare_losses(self, unmerged: ModelSpec) -> None:
-        opened, options, stored = self._opened, self._options, format_in(self._opened.spec)
-        into = f"the dequantised weights of its {stored} base" if stored else "its base's unquantised weights"
-        into += f", and the sum is quantised to {self.precision}" if self._scheme else ""
-        ids = encode_prompt(opened.tokenizer, SAMPLE_TEXT)[: getattr(unmerged.config, "max_position_embeddings", None)]
-        gc.collect()
-        # Each model runs once, so both are streamed from disk.
-        site = Site.of(unmerged, replace(options, device_map=None), Group())
-        streamed = replace(options, device=site.survey().compute[0], device_map={"": "disk"})
-
-        def loss(spec: ModelSpec) -> float:
-            session, example = Session(replace(opened, spec=spec), streamed), Example(ids, ids)
-            [(_, score)] = session.score([example])
-            return -score.logprob / example.targets(session.root.structure.is_encoder_decoder)
-
-        try:
-            together = loss(from_folder(ModelFolder(str(self._output)), options.trust_remote_code))
-            report_merge(into, "a sample sentence", format_in(unmerged), together, loss(unmerged))
-        except ShardwiseError as error:  # the merged model is written, whatever this finds
-            logger.warning("The adapter is merged into %s. The losses cannot be compared. %s", into, error)
+def export_as_folder(
+    model: str, output: Path, save_dtype: str, options: ModelOptions, on_plan: OnPlan, dry_run: bool
+) -> str:
+    """Returns the precision that it wrote. Nothing is written before `on_plan` returns."""
+    export_folder.check_free(output)
+    dtype, packed = save_dtype_named(save_dtype), bool(scheme_of(options))
+    # With --load-in-4bit or 8bit, an adapter is merged first, and the sum is quantised.
+    opened = open_model(model, options, quantise=not packed, dry_run=dry_run)
+    result = quantised(opened.spec, options, with_adapter=True)
+    scheme = scheme_in(result) if packed else None
+    declared = str(declared_dtype(result, dtype, packed=False)).removeprefix("torch.")
+    precision = f"{scheme.bits} bits" if scheme else declared
+    earlier_merge = _earlier_merge(opened) if scheme or dtype not in (None, torch.float32) else None
+    unmerged = _quantised_base_with_adapter(opened, options)
+    side_files = SideFiles(opened.spec, opened.tokenizer, options.trust_remote_code)
+    plan = plan_export(result, stored_tensors(result, torch.float32, packed=False), options)
+    written = (stored_tensors(result, each, packed=bool(scheme)) for each in (dtype, torch.float16))
+    needed, halved = (sum(each.packed_bytes or each.nbytes for each in tensors.values()) for tensors in written)
+    check_room(output, needed, "--save-dtype float16", halved, merges=len(opened.folders) > 1)
+    if unmerged is not None:
+        note = "Comparing the losses afterwards is planned by itself, inside the same budget."
+        plan = replace(plan, notes=(note,), traced=False)
+    elif options.dtype not in ("auto", precision) and save_dtype == "auto" and not scheme:
+        raise ShardwiseError("--dtype has no effect on what an export writes. Give --save-dtype instead.")
+    else:
+        _note_unused(options, "--save-dtype sets the dtype that is written")
+    on_plan(plan)
+    with export_folder.filling(output) as staged:
+        write_model(staged, result, side_files, dtype, packed=bool(scheme))
+    quantised_to = (precision, "--save-dtype auto without quantising") if scheme else ()
+    report_rounding(opened.spec, result, dtype, earlier_merge, *quantised_to)
+    if unmerged is not None:
+        _compare_losses(opened, unmerged, output, options, precision if scheme else None)
+    return precision
 
 
-class GgufExport:
-    """Writes a model as one GGUF file, or without `merge` its adapter alone. Making one checks and plans it."""
+def _compare_losses(opened: Opened, unmerged: ModelSpec, output: Path, options: ModelOptions, bits: str | None) -> None:
+    stored = format_in(opened.spec)
+    into = f"the dequantised weights of its {stored} base" if stored else "its base's unquantised weights"
+    into += f", and the sum is quantised to {bits}" if bits else ""
+    ids = encode_prompt(opened.tokenizer, SAMPLE_TEXT)[: getattr(unmerged.config, "max_position_embeddings", None)]
+    gc.collect()
+    # Each model runs once, so both are streamed from disk.
+    site = Site.of(unmerged, replace(options, device_map=None), Group())
+    streamed = replace(options, device=site.survey().compute[0], device_map={"": "disk"})
 
-    def __init__(self, model: str, output: Path, kind: str, options: ModelOptions, merge: bool, dry_run: bool) -> None:
-        self._output, self._kind, self._merges = output, kind, merge
-        self.precision = kind if kind != "auto" else "f16" if merge else "f32"
-        if self.precision not in GGUF_TYPES:
-            raise ShardwiseError(
-                f"--gguf-type {kind} is not one of {', '.join(GGUF_TYPES)}.\n"
-                f"For llama.cpp's others, leave it out, and then run: {quantising(output, kind.upper())}"
-            )
-        if output.exists():
-            raise ShardwiseError(f"{output} exists already. Remove it, or name a new file.")
-        export_folder.check_free(output)
-        refuse_unused(options, ["load_in_4bit", "load_in_8bit"], "on a GGUF file, which --gguf-type quantises")
-        note_unused(options, _of_running(options), "on an export that runs no model; --gguf-type sets what is written")
-        opened = open_model(model, options, quantise=merge, dry_run=dry_run)
-        if not merge and (adapter := _adapter_beside(opened)):
-            opened = open_model(adapter, options, quantise=False, dry_run=dry_run)
-        self._spec, self._earlier_merge = opened.spec, _earlier_merge(opened)
-        self._metadata, self._tensors = (
-            model_as_gguf(opened.spec, opened.tokenizer) if merge else adapter_as_gguf(opened.spec, opened.folders)
+    def loss(spec: ModelSpec) -> float:
+        session, example = Session(replace(opened, spec=spec), streamed), Example(ids, ids)
+        [(_, score)] = session.score([example])
+        return -score.logprob / example.targets(session.root.structure.is_encoder_decoder)
+
+    try:
+        together = loss(from_folder(ModelFolder(str(output)), options.trust_remote_code))
+        report_merge(into, "a sample sentence", format_in(unmerged), together, loss(unmerged))
+    except ShardwiseError as error:  # the merged model is written, whatever this finds
+        logger.warning("The adapter is merged into %s. The losses cannot be compared. %s", into, error)
+
+
+def export_as_gguf(
+    model: str, file: Path, kind: str, merge: bool, options: ModelOptions, on_plan: OnPlan, dry_run: bool
+) -> str:
+    """Writes a model, or without `merge` its adapter alone, once `on_plan` returns. Returns the type that it wrote."""
+    precision = kind if kind != "auto" else "f16" if merge else "f32"
+    if precision not in GGUF_TYPES:
+        raise ShardwiseError(
+            f"--gguf-type {kind} is not one of {', '.join(GGUF_TYPES)}.\n"
+            f"For llama.cpp's others, leave it out, and then run: {quantising(file, kind.upper())}"
         )
-        self.plan = plan_export(opened.spec, self._tensors, options)
-        needed, smaller = (file_bytes(self._tensors, each) for each in (self.precision.upper(), "Q8_0"))
-        check_room(output.parent, needed, "--gguf-type q8_0", smaller, merges=False)
-
-    def write(self) -> None:
-        self._output.parent.mkdir(parents=True, exist_ok=True)
-        with atomic.new_file(self._output) as partial:
-            try:
-                write_gguf(partial, self._metadata, self._tensors, self.precision.upper())
-            except OverflowError as error:
-                if self._kind != "auto":
-                    raise ShardwiseError(f"{error} is too large for float16. Use --gguf-type bf16.") from None
-                self.precision = "bf16"
-                write_gguf(partial, self._metadata, self._tensors, "BF16")
-            if self._merges:
-                written = read_back(self._spec, partial, self.precision)
-                report_rounding(self._spec, written, None, self._earlier_merge, self.precision, "--gguf-type f32")
+    if file.exists():
+        raise ShardwiseError(f"{file} exists already. Remove it, or name a new file.")
+    export_folder.check_free(file)
+    refuse_unused(options, ["load_in_4bit", "load_in_8bit"], "on a GGUF file, which --gguf-type quantises")
+    _note_unused(options, "--gguf-type sets what is written")
+    opened = open_model(model, options, quantise=merge, dry_run=dry_run)
+    if not merge and (adapter := _adapter_beside(opened)):
+        opened = open_model(adapter, options, quantise=False, dry_run=dry_run)
+    spec, earlier_merge = opened.spec, _earlier_merge(opened)
+    metadata, tensors = model_as_gguf(spec, opened.tokenizer) if merge else adapter_as_gguf(spec, opened.folders)
+    plan = plan_export(spec, tensors, options)
+    del opened  # its tokenizer is no longer needed
+    needed, smaller = (file_bytes(tensors, each) for each in (precision.upper(), "Q8_0"))
+    check_room(file.parent, needed, "--gguf-type q8_0", smaller, merges=False)
+    on_plan(plan)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with atomic.new_file(file) as partial:
+        try:
+            write_gguf(partial, metadata, tensors, precision.upper())
+        except OverflowError as error:
+            if kind != "auto":
+                raise ShardwiseError(f"{error} is too large for float16. Use --gguf-type bf16.") from None
+            precision = "bf16"
+            write_gguf(partial, metadata, tensors, "BF16")
+        if merge:
+            written = read_back(spec, partial, precision)
+            report_rounding(spec, written, None, earlier_merge, precision, "--gguf-type f32")
+    return precision
 
 
 def quantising(file: Path, kind: str) -> str:
@@ -145,8 +145,9 @@ def quantising(file: Path, kind: str) -> str:
     return shlex.join(["llama-quantize", str(file), str(file.with_stem(f"{file.stem}-{kind}")), kind])
 
 
-def _of_running(options: ModelOptions) -> list[str]:
-    return ["dtype", "bnb_4bit_compute_dtype", "device_map", *["device"] * (options.device != "cpu")]
+def _note_unused(options: ModelOptions, instead: str) -> None:
+    of_running = ["dtype", "bnb_4bit_compute_dtype", "device_map", *["device"] * (options.device != "cpu")]
+    note_unused(options, of_running, f"on an export that runs no model; {instead}")
 
 
 def _quantised_base_with_adapter(opened: Opened, options: ModelOptions) -> ModelSpec | None:

@@ -103,9 +103,8 @@ def load(model: Any, **options: Any) -> "LanguageModel":
 class LanguageModel:
     """`load` returns this. Each call is planned, so that it stays inside the budget. Threads share their passes."""
 
-    def __init__(self, current: CurrentSession, turns: Turns, drafting: Mapping[str, Any] | None = None) -> None:
-        self._open: CurrentSession | None = current
-        self._turns, self._drafting = turns, drafting or {}
+    def __init__(self, current: CurrentSession, turns: Turns, drafting: Mapping[str, Any]) -> None:
+        self._current, self._turns, self._drafting = current, turns, drafting
 
     def __enter__(self) -> Self:
         return self
@@ -117,16 +116,12 @@ class LanguageModel:
         """Frees the model's memory. Unfinished calls and later ones fail."""
         with suppress(ShardwiseError), self._turn():  # it may be closed already
             self._session.release()
-            self._open, self._turns.closed = None, True
-
-    @property
-    def _current(self) -> CurrentSession:
-        self._turns.check()
-        assert self._open is not None
-        return self._open
+            self._turns.closed = True
+            del self._current
 
     @property
     def _session(self) -> Session:
+        self._turns.check()
         return self._current.latest
 
     def _settings(self) -> AbstractContextManager[None]:

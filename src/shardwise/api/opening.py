@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +65,7 @@ class Opened:
     tokenizer: Tokenizer
     folders: Sequence[ModelFolder]
     """The folders that the weights are read from, an adapter's before its base's."""
-    quantisation: QuantisationOptions = field(default_factory=QuantisationOptions)
+    quantisation: QuantisationOptions
     """The options that were given, with those that an adapter recorded."""
 
 
@@ -117,7 +117,8 @@ def open_model(
         holders = [ModelFolder(options.tokenizer)] if options.tokenizer else holders
         if not holders:
             raise ShardwiseError("This model was built in memory, so it has no tokenizer. Pass one as tokenizer=.")
-        tokenizer = _tokenizer_in(holders[0], options.trust_remote_code)
+        gguf = named_gguf(holders[0])
+        tokenizer = gguf_tokenizer(gguf) if gguf else load_tokenizer(holders[0], options.trust_remote_code)
     elif has_language_codes(tokenizer):
         tokenizer = copy.deepcopy(tokenizer)  # the caller's keeps its languages
     scheme = scheme_of(options) if weights else None
@@ -177,11 +178,6 @@ def _check_header(gguf: GgufModel, options: ModelOptions, *, needs_tokenizer: bo
     if runs and not (torch.distributed.is_initialized() and accelerators()):  # a rank must not survey the others' GPUs
         spec, site = quantised(spec, options), Site.of(spec, options, Group())
         LoadedModel(spec, arithmetic_dtype(site)).new_planner(site).plan(Generating(length=8, new_tokens=8))
-
-
-def _tokenizer_in(folder: ModelFolder, trust_remote_code: bool) -> Tokenizer:
-    gguf = named_gguf(folder)
-    return gguf_tokenizer(gguf) if gguf else load_tokenizer(folder, trust_remote_code)
 
 
 def with_adapter(opened: Opened, name: str) -> Opened:

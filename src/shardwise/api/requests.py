@@ -4,7 +4,6 @@ import hashlib
 import json
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -22,10 +21,7 @@ from shardwise.tasks.generation.capacity import Capacity
 from shardwise.tasks.generation.completions import Completion
 from shardwise.tasks.generation.identity import deciding_settings
 from shardwise.tasks.generation.reply import Turn
-from shardwise.tasks.generation.requests import seed_at, seed_of_call
-from shardwise.tasks.generation.settings import Request, Settings
-
-_MANY_PROMPTS = 1000
+from shardwise.tasks.generation.settings import Request, Settings, seed_at
 
 
 class _Checked(NamedTuple):
@@ -47,11 +43,11 @@ class Requests:
         self.digest = hashlib.sha256()
         """It covers the prompts' tokens and the rows' own settings."""
         self._spool = Spool(self._all_checked(rows, count))
-        self._seed = session.group.broadcast(seed_of_call(self._sampling))
+        self._seed = session.group.broadcast(self._sampling.seed_of_call())
         session.refuse_unused_template(settings)
 
     def _all_checked(self, rows: Iterable[PromptRow], count: int) -> Iterator[_Checked | ShardwiseError]:
-        with progress("Reading prompts", count) if count > _MANY_PROMPTS else nullcontext() as advance:
+        with progress("Reading prompts", count) as advance:
             for number, row in enumerate(rows, 1):
                 try:
                     yield self._checked(row)
@@ -61,15 +57,14 @@ class Requests:
                         raise
                     self.digest.update(bytes(8))
                     yield ShardwiseError(str(error))
-                if advance:
-                    advance(1, "")
+                advance(1, "")
 
     def _checked(self, row: PromptRow) -> _Checked:
         own = row.options()
         if is_chat(row.prompt) or self._settings.options.system:
             self._session.chat_format(self._settings)  # it is made once, for all rows
         settings = self._settings_with(own)
-        request = self._session.unseeded(row.prompt, settings)
+        request = self._session.request(row.prompt, settings, seed=0)  # `read` gives it its seed
         if request.turn is None:
             refuse_unused(settings.options, own.keys() & {"tool_choice", "parallel_tool_calls"}, "without messages")
         ids, needs = array("i", request.prompt), Capacity.of(request)
@@ -102,7 +97,7 @@ class Requests:
         if left := whole.prompts - done:
             needs = replace(whole, prompts=left, tokens=whole.tokens * left // whole.prompts, results_kept=results_kept)
             requests = enumerate(self.read(first), done)
-            results = answering.answer(session.shared, session.model, requests, needs, done, self._skips)
+            results = answering.answer(session.shared, requests, needs, done, self._skips)
         rest = in_order(results, done)
         ordered = chain(list(islice(rest, 1)), rest)  # a job that cannot run must end before any bad row is answered
         yield from (next(ordered) if isinstance(row, _Checked) else row for row in islice(self._spool, first, None))

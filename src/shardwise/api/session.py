@@ -50,7 +50,6 @@ from shardwise.tasks.generation.capacity import Capacity
 from shardwise.tasks.generation.completions import Delta
 from shardwise.tasks.generation.engine import Engine
 from shardwise.tasks.generation.reply import Expected, Turn, place_after
-from shardwise.tasks.generation.requests import seed_of_call
 from shardwise.tasks.generation.schema import BYTES_FOR_A_TOKEN, Schema, read_schema
 from shardwise.tasks.generation.settings import Request, Settings
 from shardwise.tasks.generation.stats import GenerationStats
@@ -186,12 +185,10 @@ class Session:
         self._remarks.log("Prompts")
         return ids
 
-    def request(self, prompt: Prompt, settings: Settings) -> Request:
-        return replace(self.unseeded(prompt, settings), seed=seed_of_call(settings))
-
-    def unseeded(self, prompt: Prompt, settings: Settings) -> Request:
+    def request(self, prompt: Prompt, settings: Settings, seed: int | None = None) -> Request:
         ids, is_chat = self.prompt_ids(prompt, settings), tokens.is_chat(prompt) or settings.options.system
-        return self.request_of(ids, settings, self.turn(prompt, ids, settings) if is_chat else None)
+        request = self.request_of(ids, settings, self.turn(prompt, ids, settings) if is_chat else None)
+        return replace(request, seed=settings.seed_of_call() if seed is None else seed)
 
     def turn(self, chat: Prompt, ids: Sequence[int], settings: Settings) -> Turn:
         """Says where the reply to a chat begins, and with which tools. The chat was rendered as `ids`."""
@@ -241,12 +238,12 @@ class Session:
             requests.append(replace(made[key].request(self.checked(ids)), seed=seed, expected=expected))
         if requests:
             capacity = replace(sum(map(Capacity.of, requests), Capacity()), results_kept=True)
-            yield from answering.answer(self.shared, self.model, enumerate(requests), capacity, 0, False)
+            yield from answering.answer(self.shared, enumerate(requests), capacity, 0, False)
 
-    def stream(self, request: Request) -> Generator[Delta, None, None]:
+    def stream(self, request: Request) -> Generator[Delta]:
         if request.turn is None:
             self.refuse_unused_template(request.settings)
-        return answering.stream(self.shared, self.model, request)
+        return answering.stream(self.shared, request)
 
     def pair(self, pair: Any) -> Example:
         if not isinstance(pair, tuple | list) or len(pair) != 2:

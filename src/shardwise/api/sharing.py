@@ -57,7 +57,7 @@ class _Call:
         self.outputs, self.news = deque[tuple[int, Output]](), threading.Event()
         self.error: Exception | None = None
         self.is_over = self.has_taken_all = False
-        self._latest = self._ended = self._deltas_given = self._deltas_seen = 0
+        self._latest = self._ended = self._deltas_given = self.deltas_seen = 0
 
     def take_requests(self, *, joining: bool) -> None:
         """Where a batch must drain before the next, many are taken at once and sorted by length, for less padding."""
@@ -71,23 +71,20 @@ class _Call:
 
     def give(self, index: int, output: Output) -> None:
         """A stream that has begun again is not given its earlier tokens twice."""
-        new = output.deltas[max(self._deltas_given - self._deltas_seen, 0) :]
+        new = output.deltas[max(self._deltas_given - self.deltas_seen, 0) :]
         self.outputs.append((index, replace(output, deltas=new)))
         self._deltas_given += len(new)
-        self._deltas_seen += len(output.deltas)
+        self.deltas_seen += len(output.deltas)
         if output.ended:
             del self.unfinished[index]
             self._ended += 1
             self.is_over |= self._ended == self.capacity.prompts
         self.news.set()
 
-    def begin_again(self) -> None:
-        self._deltas_seen = 0
-
 
 class SharedEngine:
     def __init__(self, planner: EnginePlanner, turns: Turns) -> None:
-        self._planner, self._turns, self._stepping = planner, turns, threading.Lock()
+        self.model, self._planner, self._turns, self._stepping = planner.model, planner, turns, threading.Lock()
         self._calls: list[_Call] = []
         self._owners: dict[int, tuple[_Call, int]] = {}
         self._engine: Engine | None = None
@@ -106,14 +103,12 @@ class SharedEngine:
             self._engine.suspend()
         self._planner.release_assistant()
 
-    def run(
-        self, requests: Iterable[tuple[int, Request]], capacity: Capacity
-    ) -> Generator[list[tuple[int, Output]], None, None]:
+    def run(self, requests: Iterable[tuple[int, Request]], capacity: Capacity) -> Generator[list[tuple[int, Output]]]:
         """Yields the outputs of these requests with their indices: once they are planned for, and after each step.
 
         Call it outside a turn.
         """
-        call, joining = _Call(requests, capacity), self._planner.model.root.fast.joining
+        call, joining = _Call(requests, capacity), self.model.root.fast.joining
         try:
             self._calls.append(call)
             call.take_requests(joining=joining)
@@ -151,7 +146,7 @@ class SharedEngine:
                 except BaseException:  # Ctrl-C can leave any request half advanced, so all begin again
                     self._engine, self._is_laid_out, self._owners = None, False, {}
                     for each in self._calls:
-                        each.begin_again()
+                        each.deltas_seen = 0
                     raise
 
     def _step(self) -> None:
@@ -188,7 +183,7 @@ class SharedEngine:
             self._is_draining = True
             return False
         for call in filter(lambda call: not call.error, calls):
-            most = self._planner.model.plan.settings.limit.prompts
+            most = self.model.plan.settings.limit.prompts
             call.batch = min(call.capacity.options.batch_size or most, most)
         return True
 
@@ -199,7 +194,7 @@ class SharedEngine:
         if self._capacity.covers(wanted):
             return True
         for capacity in (replace(wanted + wanted, longest=wanted.longest * 3 // 2), wanted):
-            if (plan := self._planner.fitting(capacity)) and plan.strategy == self._planner.model.plan.strategy:
+            if (plan := self._planner.fitting(capacity)) and plan.strategy == self.model.plan.strategy:
                 self.suspend()
                 self._laid_out(capacity)
                 return True

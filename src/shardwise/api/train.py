@@ -45,8 +45,6 @@ from shardwise.tasks.training.objectives.distill import Distill
 from shardwise.tasks.training.objectives.dpo import Dpo
 from shardwise.tasks.training.objectives.grpo import Grpo
 from shardwise.tasks.training.objectives.sft import Sft
-from shardwise.tasks.training.resuming import Continuation
-from shardwise.tasks.training.run_folder import RunFolder
 from shardwise.tasks.training.saving import Saver, TrainerState
 from shardwise.weights.open_file import closing_files_in
 
@@ -100,49 +98,35 @@ def run_training(
     hardware: str | None = None,
 ) -> Run:
     """Runs on each rank. It checks the job before touching the output folder."""
-    setup = TrainingSetup(options, tokenizer, dry_run)
+    setup = TrainingSetup(options, tokenizer, dry_run, hardware)
     folder, identity = setup.folder, setup.resume_check.identity
     if len(set(map(repr, group.all_gather((identity.model["weights"], identity.data))))) > 1:
         raise ShardwiseError("The processes read different models or data. Give every machine the same files.")
     if group.broadcast(folder.is_finished(setup.resume_check)):
         logger.info("The run in %s is finished already.", folder.path)
-        return _finished(folder, options)
-    start = group.broadcast(folder.resume_point() if group.leads else None)
-    if start is not None and not start.path.exists():
-        raise ShardwiseError(f"{start.path} is not on this machine. Put --output-dir on storage that all share.")
-    _train(setup, start, callbacks, on_plan, group, dry_run, hardware)
-    free_dropped_models()
-    release_memory()
-    group.barrier()
-    return _finished(folder, options)
-
-
-def _finished(folder: RunFolder, options: TrainOptions) -> Run:
+    else:
+        _train(setup, group, callbacks, on_plan)
+        free_dropped_models()
+        release_memory()
+        group.barrier()
     lines, step = read_metrics(folder.path / METRICS_FILE), folder.exported_step
     if step is None:
         step = migrations.exported_step(lines, best=options.load_best_model_at_end)
     return Run(folder.path, lines, step)
 
 
-def _train(
-    setup: TrainingSetup,
-    start: Checkpoint | None,
-    callbacks: Sequence[Callback],
-    on_plan: Callable[[Plan], None],
-    group: Group,
-    dry_run: bool,
-    hardware: str | None,
-) -> None:
+def _train(setup: TrainingSetup, group: Group, callbacks: Sequence[Callback], on_plan: Callable[[Plan], None]) -> None:
     """Plans the run, takes its steps and saves the result. The model can be collected once this returns."""
     options, data, tuning = setup.options, setup.data, setup.tuning
-    continuation = setup.resume_check.continuing(start.state["identity"], start.manifest) if start else None
-    position = _position(start, continuation, setup.folder) if start and continuation else TrainerState()
-    steps = range(position.step, _last_step(setup, continuation, position))
+    start = group.broadcast(setup.folder.resume_point() if group.leads else None)
+    total = options.max_steps or math.ceil(Fraction(str(options.num_train_epochs)) * data.mixture.steps_in_epoch)
+    position, total = _resumed(setup, start, total) if start else (TrainerState(), total)
+    steps = range(position.step, total)
     loading = ExitStack()
     if start is not None:
         loading.enter_context(closing_files_in(start.path))
     spec = tuning.spec(start.path if start else None)
-    site = replace(Site.of(spec, options, group, hardware=hardware), advises=dry_run)
+    site = replace(Site.of(spec, options, group, hardware=setup.hardware), advises=setup.dry_run)
     model = model_to_train(spec, site)
     planned = plan_training(model, site, setup, steps)
     on_plan(plan := planned.plan)
@@ -175,16 +159,6 @@ def _train(
         Loop(objective, saver, metrics_log).run(position)
 
 
-def _last_step(setup: TrainingSetup, continuation: Continuation | None, position: TrainerState) -> int:
-    options = setup.options
-    total = options.max_steps or math.ceil(Fraction(str(options.num_train_epochs)) * setup.data.mixture.steps_in_epoch)
-    if continuation and continuation.examples_corrected and options.max_steps is None:
-        total = max(total, position.step)  # the corrected epochs may be over already, and only the result is left
-    if position.step > total:
-        raise ShardwiseError(f"The run is at step {position.step}, past the {total} now asked for. Raise --max-steps.")
-    return total
-
-
 @contextmanager
 def _run_records(
     setup: TrainingSetup, start: Checkpoint | None, plan: Plan, total: int, callbacks: Sequence[Callback]
@@ -205,17 +179,22 @@ def _run_records(
             report.write()
 
 
-def _position(start: Checkpoint, continuation: Continuation, folder: RunFolder) -> TrainerState:
-    for change in continuation.changes:
-        logger.warning("From here on, a change applies: %s.", change)
-    for note in continuation.notes:
+def _resumed(setup: TrainingSetup, start: Checkpoint, total: int) -> tuple[TrainerState, int]:
+    """Returns the state from which a run of `total` steps goes on, and the step at which it then ends."""
+    if not start.path.exists():
+        raise ShardwiseError(f"{start.path} is not on this machine. Put --output-dir on storage that all share.")
+    continuation = setup.resume_check.continuing(start.state["identity"], start.manifest)
+    for note in (*(f"From here on, a change applies: {each}." for each in continuation.changes), *continuation.notes):
         logger.warning("%s", note)
     stored = TrainerState(**{name: start.state[name] for name in asdict(TrainerState()) if name in start.state})
     logger.info("Resuming after step %d.", stored.step)
+    # The epochs of corrected examples may be over already, and then only the result is left.
+    if stored.step > total and not (continuation.examples_corrected and setup.options.max_steps is None):
+        raise ShardwiseError(f"The run is at step {stored.step}, past the {total} now asked for. Raise --max-steps.")
     if not continuation.best_loss_holds:
-        return TrainerState(stored.step, evaluation_due=stored.evaluation_due)
-    if stored.best_step is not None and folder.best_checkpoint(start) is None:
+        stored = TrainerState(stored.step, evaluation_due=stored.evaluation_due)
+    elif stored.best_step is not None and setup.folder.best_checkpoint(start) is None:
         note = "Step %d had the best evaluation, and its checkpoint is gone. Only later steps compete."
         logger.warning(note, stored.best_step)
-        return replace(stored, best_step=None, best_loss=None)
-    return stored
+        stored = replace(stored, best_step=None, best_loss=None)
+    return stored, max(total, stored.step)

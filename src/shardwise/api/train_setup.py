@@ -37,7 +37,8 @@ logger = logging.getLogger(__name__)
 class TrainingSetup:
     """Checks the options, model and data. It loads no model, and leaves the output folder untouched."""
 
-    def __init__(self, options: TrainOptions, tokenizer: Tokenizer | None, dry_run: bool) -> None:
+    def __init__(self, options: TrainOptions, tokenizer: Tokenizer | None, dry_run: bool, hardware: str | None) -> None:
+        self.dry_run, self.hardware = dry_run, hardware
         self.folder = folder = RunFolder(options)
         folder.check_free()
         import_trackers(options)
@@ -62,14 +63,14 @@ class TrainingSetup:
         builder = example_builder_for(
             opened, options, options, folder.printed_time(), borrowed=tokenizer is not None, known=known
         )
-        self.data = data = training_data(builder, options, folder.scratch, options.held_out_seed)
+        self.data = data = training_data(builder, options, folder.scratch)
         self.metrics = Rewards(options.metric, "--metric", data.questions)
         options = options.filled(metric_for_best_model=self._deciding(options))
         opened = replace(opened, spec=starting_from_target(opened.spec, builder.vocabulary.tokenizer))
         self.options, self.opened, self.tokenizer = options, opened, builder.vocabulary.tokenizer
         self.tuning = Tuning(opened.spec, opened.folders, builder.vocabulary, options, first)
         self.rewards = Rewards(options.reward_funcs, "--reward-funcs", [*data.mixture.sources, *data.held_out])
-        self.frozen = self._open_frozen(dry_run) if options.needs.frozen_at(options.beta) else None
+        self.frozen = self._open_frozen() if options.needs.frozen_at(options.beta) else None
         """Holds the teacher or the reference."""
         self.resume_check = self._resume_check(model, builder)
         if options.format_version < RECIPE_VERSION:
@@ -84,12 +85,12 @@ class TrainingSetup:
             raise ShardwiseError(f"--metric-for-best-model cannot be {name}. Add it with --metric, or use loss.")
         return name if name in keys else f"eval_{name}"
 
-    def _open_frozen(self, dry_run: bool) -> ModelSpec:
+    def _open_frozen(self) -> ModelSpec:
         options = self.options
         if options.frozen_model is None:
             return self.tuning.initial
         flag = "--teacher-model" if options.needs.frozen == "teacher" else "--ref-model"
-        spec, tokenizer = open_related(options.frozen_model, flag, self.tokenizer, options, dry_run=dry_run)
+        spec, tokenizer = open_related(options.frozen_model, flag, self.tokenizer, options, dry_run=self.dry_run)
         if len(tokenizer) < len(self.tokenizer):
             token = self.tokenizer.convert_ids_to_tokens(len(tokenizer))
             raise ShardwiseError(
@@ -98,17 +99,14 @@ class TrainingSetup:
             )
         return spec
 
-    def _identify_frozen(self) -> tuple[ModelIdentity | None, Weights]:
-        """Returns the identity and the tensors of the frozen model, or of what it has beyond the base."""
-        if self.frozen is None:
-            return None, {}
-        if self.options.frozen_model is None:
-            return adapter_identity(self.tuning.first_adapter), self.tuning.first_adapter
-        return model_identity(self.frozen, None), self.frozen.sources
-
     def _resume_check(self, model: ModelIdentity, builder: ExampleBuilder) -> ResumeCheck:
         options, data, vocabulary = self.options, self.data, builder.vocabulary
-        frozen_model, frozen_sources = self._identify_frozen()
+        frozen_model = None
+        frozen_sources: Weights = {}
+        if self.frozen and options.frozen_model is not None:
+            frozen_model, frozen_sources = model_identity(self.frozen, None), self.frozen.sources
+        elif self.frozen:  # it is known by what it has beyond the base
+            frozen_model, frozen_sources = adapter_identity(self.tuning.first_adapter), self.tuning.first_adapter
         identity = Identity(
             as_recipe(options),
             model,

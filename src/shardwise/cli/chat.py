@@ -24,9 +24,8 @@ from shardwise.options.base import parse
 from shardwise.options.evaluation import WindowOptions
 from shardwise.options.generation import GenerationOptions
 from shardwise.tasks.generation.capacity import Capacity
-from shardwise.tasks.generation.completions import Delta, as_dict, assistant_message
-from shardwise.tasks.generation.requests import seed_at, seed_of_call
-from shardwise.tasks.generation.settings import Request
+from shardwise.tasks.generation.completions import Delta, assistant_message
+from shardwise.tasks.generation.settings import Request, seed_at
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +57,7 @@ class Conversation:
         session, settings, deltas = self._session, self._settings, list[Delta]()
         turns, ids = self._fitting([*self.turns, {"role": "user", "content": message}])
         request = session.request_of(session.checked(ids), settings, session.turn(turns, ids, settings))
-        seed = seed_at(seed_of_call(settings), next(self._replies))
+        seed = seed_at(settings.seed_of_call(), next(self._replies))
         stream = session.stream(replace(request, new_tokens=min(request.new_tokens, self._limit - len(ids)), seed=seed))
         with suppress(KeyboardInterrupt) if sys.stdin.isatty() else nullcontext(), closing(stream):
             deltas.extend(stream if as_json else printed(stream))
@@ -66,7 +65,7 @@ class Conversation:
         calls = [call for each in deltas for call in each.tool_calls]
         if text or reasoning or calls:  # the template decides whether later prompts show the reasoning
             self.turns = [*turns, assistant_message(text, reasoning, calls)]
-        parts = {"reasoning": reasoning, "tool_calls": list(map(as_dict, calls))}
+        parts = {"reasoning": reasoning, "tool_calls": calls}
         line = {"message": message, "reply": text} | {name: part for name, part in parts.items() if part}
         print(json.dumps(line) if as_json else "", flush=True)
         if session.stats.cut:
@@ -140,7 +139,7 @@ def printed(deltas: Iterable[Delta]) -> Iterator[Delta]:
     """Prints a reply as it comes: reasoning on standard error, and the answer, then a line of JSON for each call."""
     is_reasoning = has_line = False
     for delta in deltas:
-        calls = "\n".join(json.dumps(as_dict(call), ensure_ascii=False) for call in delta.tool_calls)
+        calls = "\n".join(json.dumps(call, ensure_ascii=False) for call in delta.tool_calls)
         if delta.reasoning:
             print(f"{'' if is_reasoning else '(Reasoning) '}{delta.reasoning}", end="", file=sys.stderr, flush=True)
             is_reasoning = True

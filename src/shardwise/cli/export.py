@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from shardwise.api.export import Export, GgufExport, quantising
+from shardwise.api.export import export_as_folder, export_as_gguf, quantising
 from shardwise.cli.announce import job
 from shardwise.cli.starting import Reporting
 from shardwise.errors import ShardwiseError
@@ -16,16 +16,13 @@ def run(
     model: str, output: Path, dtype: str, kind: str, merge: bool, loading: ModelOptions, reporting: Reporting
 ) -> None:
     with job(reporting) as announce:
-        export: Export | GgufExport
         if output.suffix.lower() == ".gguf" and dtype == "auto":
-            export = GgufExport(model, output, kind, loading, merge, reporting.dry_run)
+            precision = export_as_gguf(model, output, kind, merge, loading, announce, reporting.dry_run)
         elif output.suffix.lower() != ".gguf" and merge and kind == "auto":
-            export = Export(model, output, dtype, loading, dry_run=reporting.dry_run)
+            precision = export_as_folder(model, output, dtype, loading, announce, reporting.dry_run)
         else:
             raise ShardwiseError("--gguf-type and --no-merge are only for a FILE.gguf, and --save-dtype for a folder.")
-        announce(export.plan)
-        export.write()
-        line = f"Wrote {output} in {export.precision}."
-        if merge and export.precision in ("f16", "bf16"):
+        line = f"Wrote {output} in {precision}."
+        if merge and precision in ("f16", "bf16"):
             line += f" To quantise it: {quantising(output, 'Q4_K_M')}"
         print(json.dumps({"output_dir": str(output)}) if reporting.json else line)

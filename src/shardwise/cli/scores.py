@@ -11,7 +11,6 @@ from typing import Any
 
 from shardwise.data.dataset import Dataset, rows_in
 from shardwise.data.forms.messages import are_messages, reference_of
-from shardwise.data.readers.rows import ToolCall
 from shardwise.data.remarks import Remarks
 from shardwise.tasks.generation.completions import assistant_message
 from shardwise.tasks.training.objectives.rewards import Rewards
@@ -43,8 +42,8 @@ class Scores:
 
 def _for_rewards(completion: dict[str, Any]) -> Any:
     """Returns the text, or for a chat a list of one message."""
-    text, calls = completion["text"], [ToolCall(**call) for call in completion.get("tool_calls", ())]
-    return [assistant_message(text, completion["reasoning"], calls)] if "tool_calls" in completion else text
+    text, calls = completion["text"], completion.get("tool_calls")
+    return text if calls is None else [assistant_message(text, completion["reasoning"], calls)]
 
 
 def _last_said(value: Any) -> str:

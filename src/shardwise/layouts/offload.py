@@ -11,7 +11,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import cycle
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -122,20 +122,17 @@ class Workspace(ExitStack):
 
     def __init__(self, plan: Plan, folder: Path, tile_bytes: int) -> None:
         super().__init__()
-        self._plan, self._folder, self._tile_numbers = plan, folder, tile_bytes // FLOAT
+        self._plan, self._tile_numbers = plan, tile_bytes // FLOAT
         self._links: dict[str, Link] = {}
         self._buffers: list[StagingBuffer] = []
         self._file: WorkingFile | None = None
         self._end = 0
         self._threads = ThreadPoolExecutor(_THREADS)
-
-    def __enter__(self) -> Self:
-        if size := self._plan.disk.working_bytes:
+        if size := plan.disk.working_bytes:
             # Unwritten pages get a quarter of the memory that is free once the run has taken its own.
-            spare = free_host_memory() + resident_memory() - self._plan.peak_bytes[HOST]
-            self._file = WorkingFile(self._folder, size, max(spare // 4, _LEAST_DIRTY_BYTES))
+            spare = free_host_memory() + resident_memory() - plan.peak_bytes[HOST]
+            self._file = WorkingFile(folder, size, max(spare // 4, _LEAST_DIRTY_BYTES))
             self.callback(self._file.close)
-        return self
 
     def __exit__(self, *details: object) -> None:
         """Every copy ends before its memory is unlocked or its file is closed."""

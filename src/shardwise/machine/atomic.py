@@ -93,7 +93,8 @@ def remove(path: Path) -> None:
     """
     if path.is_dir() and not path.is_symlink():
         doomed = path.rename(path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.removed"))
-        if not _deleted(doomed):
+        shutil.rmtree(doomed, ignore_errors=True)
+        if os.path.lexists(doomed):
             logger.warning("Some of %s cannot be deleted yet, and still takes space as %s.", path, doomed.name)
     else:
         path.unlink(missing_ok=True)
@@ -102,14 +103,8 @@ def remove(path: Path) -> None:
 def clear_leftovers(folder: Path, pattern: str) -> None:
     """Removes what a kill left of the writes and removals above, for the names that match."""
     for path in (*folder.glob(f".{pattern}.partial"), *folder.glob(f".{pattern}.*removed")):
-        _deleted(path)
-
-
-def _deleted(path: Path) -> bool:
-    """Deletes as much of a file or folder as it can, and says whether that was all."""
-    with suppress(OSError):
-        shutil.rmtree(path, ignore_errors=True) if path.is_dir() and not path.is_symlink() else path.unlink()
-    return not os.path.lexists(path)
+        with suppress(OSError):
+            shutil.rmtree(path, ignore_errors=True) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
 def sync(path: Path) -> None:

@@ -11,23 +11,13 @@ import torch
 
 from shardwise.errors import ShardwiseError
 from shardwise.machine.capabilities import GPU, TABLE, capabilities, current_device
+from shardwise.machine.group import Group
 from shardwise.machine.host import free_host_memory, peak_resident_memory, resident_memory
 from shardwise.sizes import GIB, MIB, parse_size
 
 HOST = "cpu"
 UNLIMITED = 1 << 60
 _DRIVER_RESERVE = 512 * MIB  # kernels and libraries that a GPU loads outside PyTorch's allocator
-
-
-@dataclass(frozen=True)
-class Seat:
-    """Holds a process's place among those that see the same accelerators, and so divide them.
-
-    Slurm may show each task only its own, and each is then alone.
-    """
-
-    rank: int = 0
-    size: int = 1
 
 
 @dataclass(frozen=True)
@@ -40,7 +30,8 @@ class Hardware:
     """This is what else is on each device: a job's inputs, or the cache of a paused stream."""
     processes: int = 1
     """Counts the processes on this machine, which all have the same needs."""
-    seat: Seat = field(default_factory=Seat)
+    seat: Group = field(default_factory=Group)
+    """These processes see the same accelerators, and so divide them. Slurm may show each task only its own."""
     launcher: int = 0
     """This is what the process that started them holds on the host."""
     disk: int | None = None
@@ -94,7 +85,7 @@ def survey(
     max_memory: Mapping[str, str | int],
     mapped: Sequence[str] | None,
     imagined: Mapping[str, int] | None = None,
-    seat: Seat = Seat(),
+    seat: Group = Group(),  # noqa: B008 (it is frozen)
 ) -> Hardware:
     """Returns the budgets that the options give.
 

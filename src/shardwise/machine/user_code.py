@@ -23,10 +23,6 @@ class UserCodeFailed(ShardwiseError):
     """The user's own code failed. In training, the weights are still those of a whole step."""
 
 
-class UserCodeInterrupted(UserCodeFailed):
-    """The user's own code raised KeyboardInterrupt, which the run raises too once it is saved."""
-
-
 def name_of(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
@@ -36,8 +32,6 @@ def functions_named(given: Iterable[Any], flag: str) -> list[Callable[..., Any]]
 
     @cache
     def functions_in(path: Path) -> dict[str, Callable[..., Any]]:
-        if not path.is_file():
-            raise ShardwiseError(f"There is no file {path}. Give {flag} as FILE.py:NAME.")
         folder = str(path.parent)
         sys.path.insert(0, folder)  # as when Python runs it, so that it can import its neighbours
         try:
@@ -52,9 +46,10 @@ def functions_named(given: Iterable[Any], flag: str) -> list[Callable[..., Any]]
 
     def named(text: str) -> Callable[..., Any]:
         file, _, name = text.rpartition(":")
-        if not file:
-            raise ShardwiseError(f"{text} names no function. Give {flag} as FILE.py:NAME, or in Python the function.")
-        if name not in (functions := functions_in(Path(file).expanduser())):
+        if not (path := Path(file).expanduser()).is_file():
+            cause = f"There is no file {path}" if file else f"{text} names no function"
+            raise ShardwiseError(f"{cause}. Give {flag} as FILE.py:NAME, or in Python the function.")
+        if name not in (functions := functions_in(path)):
             raise ShardwiseError(f"{file} has no function {name}.{did_you_mean(name, functions)} Check {flag}.")
         return functions[name]
 
@@ -70,8 +65,7 @@ def user_code(what: str, *passing: type[BaseException]) -> Iterator[None]:
     except BaseException as error:
         if isinstance(error, (StopAtOnce, UserCodeFailed, *passing)):
             raise
-        kind = UserCodeInterrupted if isinstance(error, KeyboardInterrupt) else UserCodeFailed
-        raise kind(f"{what} raised {_described(error)}.") from error
+        raise UserCodeFailed(f"{what} raised {_described(error)}.") from error
 
 
 def tensor_from(what: str, shape: torch.Size, call: Callable[[], object]) -> torch.Tensor:

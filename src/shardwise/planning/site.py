@@ -16,7 +16,7 @@ from shardwise.errors import ShardwiseError, did_you_mean, some_of
 from shardwise.machine import devices
 from shardwise.machine.capabilities import GPU, capabilities
 from shardwise.machine.cards import Card, cards_in
-from shardwise.machine.devices import HOST, Hardware, Seat, device_name, identity_of, is_device_name, survey
+from shardwise.machine.devices import HOST, Hardware, device_name, identity_of, is_device_name, survey
 from shardwise.machine.group import Group
 from shardwise.model.spec import ModelSpec
 from shardwise.model.structure import Structure, Unit, find_structure
@@ -92,12 +92,12 @@ class Site:
         return Hardware(budgets, runtime, {}, group.local_size, alone.seat, group.launcher_bytes, disk)
 
 
-def _seat_in(group: Group, named: str | None) -> Seat:
+def _seat_in(group: Group, named: str | None) -> Group:
     if group.handle is None:
-        return Seat(group.local_rank, group.local_size)
+        return Group(group.local_rank, group.local_size)
     seen = [] if named == HOST else [identity_of(device) for device in devices.accelerators()]
     sharers = [rank for rank, theirs in enumerate(group.all_gather(seen)) if theirs == seen]
-    return Seat(sharers.index(group.rank), len(sharers))
+    return Group(sharers.index(group.rank), len(sharers))
 
 
 def _check_own_accelerators(hardware: Hardware, group: Group) -> None:

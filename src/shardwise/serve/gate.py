@@ -40,8 +40,8 @@ class Metrics:
         self._requests = Counter("shardwise_requests", "Requests that ended.", ["path", "status"], registry=registry)
         self._tokens = Counter("shardwise_tokens", "Tokens of answered requests.", ["kind"], registry=registry)
         for name, meaning, read in (
-            ("requests_running", "Prompts being read or answered.", lambda: engine.running),
-            ("requests_waiting", "Prompts waiting for room.", lambda: engine.waiting),
+            ("requests_running", "Prompts being read or answered.", lambda: len(engine.running)),
+            ("requests_waiting", "Prompts waiting for room.", lambda: len(engine.unfinished) - len(engine.running)),
             ("cache_use_ratio", "The share of the KV cache that running prompts hold.", lambda: engine.cache_use),
         ):
             Gauge(f"shardwise_{name}", meaning, registry=registry).set_function(read)

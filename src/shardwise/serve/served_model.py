@@ -11,8 +11,7 @@ from shardwise.errors import some_of
 from shardwise.options.base import names_of, parse
 from shardwise.options.generation import GenerationOptions
 from shardwise.serve.protocols.base import Call, Protocol, Refusal
-from shardwise.tasks.generation.requests import seed_at
-from shardwise.tasks.generation.settings import Request, Settings
+from shardwise.tasks.generation.settings import Request, Settings, seed_at
 
 _MOST_CONTAINERS = 100_000
 """Parsed JSON takes up to 200 bytes for each list or object, however short its text is."""

@@ -7,7 +7,7 @@ import yaml
 from huggingface_hub import ModelCard
 
 import shardwise
-from shardwise.api.reporting.report import Curve, chart
+from shardwise.api.reporting.report import Chart, Curve
 from shardwise.layouts.training.base import Trainer
 
 HOSTILE = "<img src=x onerror=alert(1)>{{7}}```"
@@ -62,7 +62,7 @@ def test_any_curve_lies_inside_its_axes(values):
     curve = Curve()
     for step, value in enumerate(values, 1):
         curve.add(step, value)
-    drawn = chart("", {"": curve})
+    drawn = Chart("", {"": curve})
     assert len(values) < 9 or all(y == x - 1 for x, y in curve.points)
     assert 0 < len(drawn.curves[""]) <= 400 and 2 <= len(drawn.y.ticks) <= 8
     assert all(0 <= drawn.x.percent(x) <= 100 and 0 <= drawn.y.percent(y) <= 100 for x, y in drawn.curves[""])

@@ -16,7 +16,7 @@ from shardwise import ShardwiseError
 from shardwise.api.requests import Requests
 from shardwise.data.prompt_files import PromptRow
 from shardwise.options.generation import GenerationOptions
-from shardwise.tasks.generation.requests import seed_at
+from shardwise.tasks.generation.settings import seed_at
 from tests.model.test_many_adapters import adapted
 from tests.support import models, oracle
 from tests.tasks.generation.test_batch_jobs import POINT

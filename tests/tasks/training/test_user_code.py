@@ -94,7 +94,7 @@ def test_a_second_interrupt_does_not_wait_for_a_checkpoint():
 
 def test_an_interrupt_that_a_callback_raises_is_saved_first(checkpoint, tmp_path):
     settings = job("dpo", checkpoint("gpt2"), tmp_path, eval_data=())
-    with pytest.raises(KeyboardInterrupt, match="after step 1, which is saved"):
+    with pytest.raises(ShardwiseError, match=r"after step 1, which is saved: .* raised KeyboardInterrupt"):
         shardwise.train(**settings, output_dir=tmp_path, callbacks=[lambda _: fail(KeyboardInterrupt())])
     assert (tmp_path / "checkpoints/step-000001").is_dir()
 

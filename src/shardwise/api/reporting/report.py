@@ -59,42 +59,26 @@ class Curve:
         return [(steps / count, values / count) for steps, values, count in self._sums]
 
 
-@dataclass(frozen=True)
 class Axis:
-    low: float
-    high: float
-    ticks: list[float]
-
-    @classmethod
-    def over(cls, values: Sequence[float], least_step: float = 0.0) -> "Axis":
+    def __init__(self, values: Sequence[float], least_step: float = 0.0) -> None:
         low, high = min(values), max(values)
         if high - low <= 1e-6 * abs(high):
             low, high = (0.0, 2 * high) if high > 0 else (low - 1, high + 1)
         rough = max((high - low) / 5, least_step)
         power = 10.0 ** math.floor(math.log10(rough))
         step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-        ticks = [step * n for n in range(math.floor(low / step), math.ceil(high / step) + 1)]
-        return cls(ticks[0], ticks[-1], ticks)
+        self.ticks = [step * n for n in range(math.floor(low / step), math.ceil(high / step) + 1)]
 
     def percent(self, value: float) -> float:
-        return round(100 * (value - self.low) / (self.high - self.low), 2)
+        return round(100 * (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]), 2)
 
 
-@dataclass(frozen=True)
 class Chart:
-    title: str
-    curves: Mapping[str, Sequence[Point]]
-    x: Axis
-    y: Axis
-
-
-def chart(title: str, curves: Mapping[str, Curve]) -> Chart | None:
-    """Returns None if there is nothing to draw."""
-    drawn = {name: curve.points for name, curve in curves.items() if curve.points}
-    if not drawn:
-        return None
-    steps, values = zip(*(point for points in drawn.values() for point in points), strict=True)
-    return Chart(title, drawn, Axis.over([0, *steps], least_step=1), Axis.over(values))
+    def __init__(self, title: str, curves: Mapping[str, Curve]) -> None:
+        """Curves that have no points are left out, and at least one must have some."""
+        self.title, self.curves = title, {name: curve.points for name, curve in curves.items() if curve.points}
+        steps, values = zip(*(point for points in self.curves.values() for point in points), strict=True)
+        self.x, self.y = Axis([0, *steps], least_step=1), Axis(values)
 
 
 @dataclass
@@ -129,7 +113,8 @@ class Report:
     def write(self) -> None:
         recipe = yaml.safe_dump(dict(self.settings), sort_keys=False, allow_unicode=True)
         answers, template = read_metrics(self.folder / ANSWERS_FILE), _PAGES.get_template("report.html.jinja")
-        charts = list(filter(None, self._charts(answers[-1]["scores"] if answers else {})))
+        titled = self._titled_curves(answers[-1]["scores"] if answers else {})
+        charts = [Chart(title, curves) for title, curves in titled if any(each.points for each in curves.values())]
         page = template.render(run=self, charts=charts, places=placements(self.plan), recipe=recipe, answers=answers)
         try:
             atomic.write_text(self.folder / "report.html", page)
@@ -137,15 +122,15 @@ class Report:
             logger.debug("%s", error)
         self._written = time.monotonic()
 
-    def _charts(self, scores: Line) -> Iterator[Chart | None]:
+    def _titled_curves(self, scores: Line) -> Iterator[tuple[str, dict[str, Curve]]]:
         curves = self._curves
-        yield chart("Loss", {"training": curves["loss"], "evaluation": curves["eval_loss"]})
-        yield from (chart(key.replace("eval_", "Held-out ", 1), {"": curves[key]}) for key in scores)
+        yield "Loss", {"training": curves["loss"], "evaluation": curves["eval_loss"]}
+        yield from ((key.replace("eval_", "Held-out ", 1), {"": curves[key]}) for key in scores)
         for title, prefix, sources in (("Training", "train", self.sources), ("Evaluation", "eval", self.held_out)):
-            each = {source.name: curves[f"{prefix}_{source.name}_loss"] for source in sources}
-            yield chart(f"{title} loss by source", each) if len(each) > 1 else None
+            if len(sources) > 1:
+                yield f"{title} loss by source", {each.name: curves[f"{prefix}_{each.name}_loss"] for each in sources}
         for name, title in _OF_OBJECTIVES.items():
-            yield chart(title, {"training": curves[name], "evaluation": curves[f"eval_{name}"]})
-        yield chart("Learning rate", {"": curves["learning_rate"]})
-        yield chart("Gradient norm, before clipping", {"": curves["grad_norm"]})
-        yield chart("Supervised tokens a second", {"": curves["speed"]})
+            yield title, {"training": curves[name], "evaluation": curves[f"eval_{name}"]}
+        yield "Learning rate", {"": curves["learning_rate"]}
+        yield "Gradient norm, before clipping", {"": curves["grad_norm"]}
+        yield "Supervised tokens a second", {"": curves["speed"]}

@@ -23,16 +23,10 @@ class Framing:
             start = starting_from_target(spec, tokenizer).generation_config.decoder_start_token_id
             start = spec.config.decoder_start_token_id if start is None else start
             self._lead = [start, *(token for token in self._target_frame.before if token != start)]
-
-    @property
-    def added(self) -> int:
+        self.added = len(self.frame.before) + (len(self.frame.after[1:]) if self._encoder_decoder else 0)
         """Counts a window's tokens besides its text. An encoder's first closing token takes the target's place."""
-        return len(self.frame.before) + (len(self.frame.after[1:]) if self._encoder_decoder else 0)
-
-    @property
-    def scores_first(self) -> bool:
+        self.scores_first = bool(self.frame.before) and not self._encoder_decoder
         """Says whether a window's first token of text has a start token before it, and so can be scored."""
-        return bool(self.frame.before) and not self._encoder_decoder
 
     def text_ids(self, chunks: Iterable[str]) -> Iterable[int]:
         """Returns a long text's ids for `window` to take parts of. They end with the tokenizer's end token, if any."""

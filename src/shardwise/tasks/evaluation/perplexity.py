@@ -37,27 +37,21 @@ class TextPerplexity(Perplexity):
     """This is the text's loss in bits, over its length in UTF-8. A token that was only context has the mean loss."""
 
 
-@dataclass(frozen=True)
 class Windows:
     """Slides windows over a text's tokens, `stride` apart. Each scores the tokens that no earlier window scored."""
 
-    ids: Sequence[int]
-    length: int
-    stride: int
-    framing: Framing
-
-    def __post_init__(self) -> None:
-        if len(self.ids) < (least := 1 if self.framing.scores_first else 2):
-            raise ShardwiseError(f"The text has {len(self.ids)} tokens, and perplexity needs two. Give more text.")
-        if self.length - self.framing.added < least:
+    def __init__(self, ids: Sequence[int], length: int, stride: int, framing: Framing) -> None:
+        self.ids, self.length, self.stride, self.framing = ids, length, stride, framing
+        if len(ids) < (least := 1 if framing.scores_first else 2):
+            raise ShardwiseError(f"The text has {len(ids)} tokens, and perplexity needs two. Give more text.")
+        if length - framing.added < least:
+            raise ShardwiseError(f"A window of {length} has no room beside its special tokens. Raise --max-length.")
+        if stride > length:
             raise ShardwiseError(
-                f"A window of {self.length} has no room beside its special tokens. Raise --max-length."
+                f"--stride {stride} is longer than the window of {length}, so text would be skipped.\nLower --stride."
             )
-        if self.stride > self.length:
-            raise ShardwiseError(
-                f"--stride {self.stride} is longer than the window of {self.length}, so text would be skipped.\n"
-                "Lower --stride."
-            )
+        self.passed = sum(framing.added + end - start for start, _, end in self)
+        """Counts the tokens of all windows."""
 
     def __iter__(self) -> Iterator[tuple[int, int, int]]:
         """Yields where each starts, where its scored tokens start, and where it ends."""
@@ -67,10 +61,6 @@ class Windows:
             if first < end:
                 yield start, first, end
             done = end
-
-    @property
-    def passed(self) -> int:
-        return sum(self.framing.added + end - start for start, _, end in self)
 
 
 def perplexity(runner: Runner, windows: Windows, size: int, group: Group) -> TextPerplexity:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from shardwise.options.generation import GenerationOptions
-from shardwise.tasks.generation.settings import Request
+from shardwise.tasks.generation.settings import USUAL_NEW_TOKENS, Request
 
 _SUMMED = ("prompts", "tokens")
 _LARGEST = (
@@ -22,7 +22,7 @@ class Capacity:
     longest: int = 0
     new_tokens: int = 0
     fewest: int = 0
-    """This many new tokens must fit. A default limit above it may be cut."""
+    """This many new tokens must fit. A limit that was given must fit whole, and a default one may be cut to this."""
     rows: int = 0
     beams: bool = False
     token_bytes: int = 0
@@ -41,8 +41,10 @@ class Capacity:
     @classmethod
     def of(cls, request: Request) -> "Capacity":
         settings, length, new_tokens = request.settings, len(request.prompt), request.new_tokens
+        usual = max(settings.options.min_new_tokens or 0, USUAL_NEW_TOKENS)
+        fewest = new_tokens if settings.options.max_new_tokens else min(new_tokens, usual)
         return cls(
-            *(1, length, length, new_tokens, request.fewest_new_tokens, settings.rows, settings.searches_beams),
+            *(1, length, length, new_tokens, fewest, settings.rows, settings.searches_beams),
             token_bytes=settings.token_bytes,
             schema_bytes=settings.schema.held_bytes if settings.schema else 0,
             schema_row_bytes=settings.schema.row_bytes(new_tokens) if settings.schema else 0,

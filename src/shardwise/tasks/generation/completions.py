@@ -7,7 +7,6 @@ from typing import Any
 
 from shardwise.compat import Tokenizer
 from shardwise.data.chat.reply_form import ReplyForm
-from shardwise.data.readers.rows import ToolCall
 from shardwise.tasks.generation.reply import Expected, ReplyParser
 from shardwise.tasks.generation.search import Hypothesis, Search, TopLogprobs
 from shardwise.tasks.generation.settings import Request
@@ -49,7 +48,7 @@ class Delta:
     token_logprobs: tuple[float, ...]
     top_logprobs: tuple[TopLogprobs, ...]
     reasoning: str = ""
-    tool_calls: tuple[ToolCall, ...] = ()
+    tool_calls: Sequence[dict[str, Any]] = ()
     """They come whole, with the completion's last token."""
 
 
@@ -62,20 +61,13 @@ class Piece(str):
     @classmethod
     def of(cls, delta: Delta) -> "Piece":
         piece = cls(delta.text)
-        piece.reasoning, piece.tool_calls = delta.reasoning or None, list(map(as_dict, delta.tool_calls))
+        piece.reasoning, piece.tool_calls = delta.reasoning or None, list(delta.tool_calls)
         return piece
 
 
-def as_dict(call: ToolCall) -> dict[str, Any]:
-    return {"name": call.name, "arguments": call.arguments}
-
-
-def assistant_message(answer: str, reasoning: str, calls: Sequence[ToolCall]) -> dict[str, Any]:
+def assistant_message(answer: str, reasoning: str, calls: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Returns a reply as a message in transformers' form, which has no key for a part that is empty."""
-    parts = {
-        "reasoning_content": reasoning,
-        "tool_calls": [{"type": "function", "function": as_dict(call)} for call in calls],
-    }
+    parts = {"reasoning_content": reasoning, "tool_calls": [{"type": "function", "function": call} for call in calls]}
     return {"role": "assistant", "content": answer} | {name: part for name, part in parts.items() if part}
 
 
@@ -105,7 +97,7 @@ class Writer:
                     parser.add(found.tokens[at])
                 text = parser.take(final=at + 1 == len(found.tokens) and search.has_ended(found))
                 of_token = found.tokens[new], found.logprobs[new], found.tops[new]
-                deltas.append(Delta(index, text, *of_token, parser.take_reasoning(), parser.calls))
+                deltas.append(Delta(index, text, *of_token, parser.take_reasoning(), tuple(parser.calls)))
             self._given[index] = len(found.tokens)
         return deltas
 
@@ -123,5 +115,5 @@ class Writer:
             stop_string=parser.stop_string,
             reasoning=parser.take_reasoning() or None,
             reasoning_tokens=parser.reasoning_tokens,
-            tool_calls=list(map(as_dict, parser.calls)) if self._request.turn else None,
+            tool_calls=parser.calls if self._request.turn else None,
         )

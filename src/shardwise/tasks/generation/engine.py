@@ -71,12 +71,8 @@ class Engine:
         self._is_full = self._is_stalled = False
 
     @property
-    def running(self) -> int:
-        return len(self._running())
-
-    @property
-    def waiting(self) -> int:
-        return len(self.unfinished) - self.running
+    def running(self) -> list[Job]:
+        return [job for job in self.unfinished.values() if job.rows]
 
     @property
     def cache_use(self) -> float:
@@ -124,9 +120,9 @@ class Engine:
             decoding = self._opened()
             if not (self._is_full or self._is_stalled):
                 self._admit(decoding)
-            writing = [job for job in self._running() if not job.is_reading]
+            writing = [job for job in self.running if not job.is_reading]
             is_watched = any(job.request.streamed for job in writing)
-            if reading := [job for job in self._running() if job.is_reading]:
+            if reading := [job for job in self.running if job.is_reading]:
                 self._read(decoding, reading, self.setup.chunk if is_watched else None)
             # Prompts that came together are all read first, so that they share every later pass. Where a pass costs
             # as much for one token as for many, all who are not watched wait too.
@@ -149,12 +145,9 @@ class Engine:
             self._decoding = decoding
         return self._decoding
 
-    def _running(self) -> list[Job]:
-        return [job for job in self.unfinished.values() if job.rows]
-
     def _admit(self, decoding: Decoding) -> None:
         """So that none starves, a request overtakes an older one only to fill a batch that has just begun."""
-        running = self._running()
+        running = self.running
         free = self.setup.host_bytes - sum(job.host_bytes for job in running)
         for job in [job for job in self.unfinished.values() if not job.rows]:
             if job.host_bytes <= free and job.admit(decoding):
@@ -180,7 +173,7 @@ class Engine:
     def _with_room(self, decoding: Decoding) -> list[Job]:
         """Returns the jobs to write for. While pages are short, the newest is dropped, to be recomputed later."""
         while True:
-            running = self._running()
+            running = self.running
             jobs = sorted((job for job in running if not job.is_reading), key=Job.order)
             if not jobs or decoding.reserve([row for job in jobs for row in job.rows]):
                 return jobs
@@ -203,9 +196,8 @@ class Engine:
         search, deltas, completions = job.search, [], None
         with search.failing_alone():
             deltas = job.writer.deltas(search)
-            completions = (
-                None if search.rows else [job.writer.completion(each, job.cached) for each in search.results()]
-            )
+            if not search.rows:
+                completions = [job.writer.completion(each, job.cached) for each in search.results()]
         if search.error is None and completions is None:
             job.rows = decoding.select(job.rows, parents)
             self._outputs += [Output(job.id, job.read, deltas)] if deltas else []

@@ -15,6 +15,8 @@ from shardwise.tasks.generation.picking import NonFinite, scores_of
 from shardwise.tasks.generation.search import BeamSearch, Search, TopLogprobs
 from shardwise.tasks.generation.settings import Request
 
+_PICKING_BYTES = 10 * 4  # sorting and sampling make this much of each logit
+
 
 class Job:
     def __init__(self, number: int, request: Request, tokenizer: Tokenizer) -> None:
@@ -24,7 +26,10 @@ class Job:
         self.id, self.request, self.writer = number, request, Writer(tokenizer, request)
         kind = BeamSearch if settings.searches_beams and request.new_tokens else Search
         self.search = kind(request, self.writer.reaches_stop)
-        self.host_bytes = request.host_bytes
+        scored, schema = request.new_tokens + (len(request.prompt) if request.prompt_logprobs else 0), settings.schema
+        self.host_bytes = settings.token_bytes * scored + (settings.rows - 1) * settings.vocabulary * _PICKING_BYTES
+        """Estimates what its results, its extra rows and its schema take while it runs."""
+        self.host_bytes += schema.held_bytes + settings.rows * schema.row_bytes(request.new_tokens) if schema else 0
         self.rows: list[Row] = []
         """While it runs, the decoding has one for each row of the search. A prompt that is being read has one."""
         self.read = self.cached = 0

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -30,25 +30,15 @@ def _is_warper(processor: Any) -> bool:
     return type(processor).__name__.endswith(("LogitsWarper", "LogitNormalization"))
 
 
-class _Bias:
-    def __init__(self, biases: Mapping[int, float], device: torch.device) -> None:
-        self._tokens = torch.tensor(list(biases), device=device)
-        self._values = torch.tensor(list(biases.values()), dtype=torch.float32, device=device)
-
-    def __call__(self, _ids: Tensor, scores: Tensor) -> Tensor:
-        return scores.index_add_(1, self._tokens, self._values.expand(len(scores), -1))
+def _biased(tokens: Tensor, biases: Tensor, _ids: Tensor, scores: Tensor) -> Tensor:
+    return scores.index_add_(1, tokens, biases.expand(len(scores), -1))
 
 
-class _Penalties:
+def _penalised(presence: float, frequency: float, start: int, ids: Tensor, scores: Tensor) -> Tensor:
     """Unlike a repetition penalty, these count only the new tokens, which follow the first `start`."""
-
-    def __init__(self, presence: float, frequency: float, start: int) -> None:
-        self._presence, self._frequency, self._start = presence, frequency, start
-
-    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
-        new = ids[:, self._start :]
-        counts = torch.zeros_like(scores).scatter_add_(1, new, torch.ones_like(new, dtype=scores.dtype)).gather(1, new)
-        return scores.scatter_(1, new, scores.gather(1, new) - self._frequency * counts - self._presence)
+    new = ids[:, start:]
+    counts = torch.zeros_like(scores).scatter_add_(1, new, torch.ones_like(new, dtype=scores.dtype)).gather(1, new)
+    return scores.scatter_(1, new, scores.gather(1, new) - frequency * counts - presence)
 
 
 class Processors:
@@ -65,8 +55,10 @@ class Processors:
         own = [each for each in own if not isinstance(each, _MINIMUMS)]
         if given.presence_penalty or given.frequency_penalty:
             first = next((at for at, each in enumerate(own) if _is_warper(each) or type(each) is partial), len(own))
-            own.insert(first, _Penalties(given.presence_penalty or 0, given.frequency_penalty or 0, start))
-        own = [_Bias(given.logit_bias, device), *own] if given.logit_bias else own
+            own.insert(first, partial(_penalised, given.presence_penalty or 0, given.frequency_penalty or 0, start))
+        if given.logit_bias:
+            biases = torch.tensor(list(given.logit_bias.values()), dtype=torch.float32, device=device)
+            own.insert(0, partial(_biased, torch.tensor(list(given.logit_bias), device=device), biases))
         self._warpers: list[Any] = []
         """These follow the others and read only the scores, so they can take many prompts' rows at once."""
         while own and _is_warper(own[-1]):  # the caller's own are wrapped, so they never count

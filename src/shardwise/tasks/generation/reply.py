@@ -9,7 +9,6 @@ import regex
 
 from shardwise.compat import Tokenizer
 from shardwise.data.chat.reply_form import ReplyForm
-from shardwise.data.readers.rows import ToolCall
 from shardwise.tasks.generation.calls import GAP, CallReader, DeclaredReader, Tools, loose
 from shardwise.tasks.generation.text import HIDDEN, Transcript
 
@@ -94,8 +93,8 @@ class ReplyParser(Transcript):
         self._spelled = repr(expected.form if expected.readers else expected.form.reasoning)
         """A special token that this names is a part of a mark."""
         self._is_plain = not (expected.form.reasoning or expected.readers)
-        self.calls: tuple[ToolCall, ...] = ()
-        """These are known once the final text is taken."""
+        self.calls: list[dict[str, Any]] = []
+        """Each has its `name` and `arguments`. They are known once the final text is taken."""
         self.reasoning_tokens = 0
 
     def add(self, token: int) -> None:
@@ -170,7 +169,7 @@ class ReplyParser(Transcript):
         """Returns the place after the calls that begin here, which is the same place if there are none."""
         for reader in self._expected.readers:
             if found := list(reader.read(text, at)):
-                self.calls += tuple(ToolCall(call.name, call.arguments) for calls, _ in found for call in calls)
+                self.calls += [{"name": call.name, "arguments": call.arguments} for calls, _ in found for call in calls]
                 end = found[-1][1]
                 return len(text) if regex.compile(r"\s*\Z").match(text, end) else end
         return at

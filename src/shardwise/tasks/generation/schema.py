@@ -30,23 +30,16 @@ _CONSTRAINTS = {"type", "properties", "required", "items", "enum", "const", "any
 _LEXER_FUEL = 4_000_000  # llguidance's default gives up on an enum of some thousands of names
 _COMPILED_BYTES = 128  # for each character of a schema, at the peak of compiling it
 _COUNTED_STRING = re.compile(r'"(?:minLength|maxLength)":(\d+)|"(?:pattern|patternProperties|format)":')
-_TOO_LARGE = f"Shorten its largest enum or pattern. A schema may have at most {format_size(_LARGEST)}."
-# llguidance's own advice is for those who write its grammars. These are a part of its message, the cause and a remedy.
-_REFUSALS = (
-    (
-        "coerce_one_of",
-        "a value could match several branches of a oneOf",
-        "Write anyOf if that is allowed, or give each branch a required property with a const of its own.",
-    ),
-    (
-        "left-recursive",
-        "it allows too many different things at one place",
-        "Make more of its properties required, or put fewer objects in an enum or anyOf.",
-    ),
-    ("too big", "it is too large", _TOO_LARGE),
-    ("too many", "it is too large", _TOO_LARGE),
-    ("noextension", "no token can come next", "Check that some JSON fits it, and that the tokenizer can write that."),
-)
+# llguidance's own advice is for those who write its grammars. Each of these stands in for its messages that match.
+_REFUSALS = {
+    "coerce_one_of": "a value could match several branches of a oneOf.\n"
+    "Write anyOf if that is allowed, or give each branch a required property with a const of its own.",
+    "left-recursive": "it allows too many different things at one place.\n"
+    "Make more of its properties required, or put fewer objects in an enum or anyOf.",
+    "too big|too many": "it is too large.\n"
+    f"Shorten its largest enum or pattern. A schema may have at most {format_size(_LARGEST)}.",
+    "noextension": "no token can come next.\nCheck that some JSON fits it, and that the tokenizer can write that.",
+}
 _KINDS = {bool: "boolean", int: "number", float: "number", str: "string", list: "array", dict: "object"}
 Branch = dict[str, Any]
 
@@ -84,9 +77,9 @@ def schema_vocabulary(tokenizer: Tokenizer, size: int, end_tokens: Sequence[int]
 
 def _refusal(message: str) -> ShardwiseError:
     message = message.partition("<state>")[0]
-    cause, remedy = " ".join(message.split())[:300].rstrip(". "), "Correct it, or leave that keyword out."
-    cause, remedy = next((ours for part, *ours in _REFUSALS if part in message.lower()), (cause, remedy))
-    return ShardwiseError(f"The JSON schema cannot be followed: {cause}.\n{remedy}")
+    theirs = " ".join(message.split())[:300].rstrip(". ") + ".\nCorrect it, or leave that keyword out."
+    ours = (text for pattern, text in _REFUSALS.items() if re.search(pattern, message, re.IGNORECASE))
+    return ShardwiseError(f"The JSON schema cannot be followed: {next(ours, theirs)}")
 
 
 def json_rule(schema: Mapping[str, Any], **options: bool) -> str:
@@ -111,16 +104,16 @@ class Schema:
             if any(vocabulary.is_special_token(token) for word in words for token in vocabulary.tokenize_str(word)):
                 # llguidance would force that special token, and not the letters that spell it.
                 grammar = f'%llguidance {{"no_forcing": true}}\n{grammar}'
-            self._start = kind(vocabulary, kind.grammar_from_lark(grammar), log_level=0, limits=limits)
-            if self._start.is_error():
-                raise ValueError(self._start.get_error())
+            self.start = kind(vocabulary, kind.grammar_from_lark(grammar), log_level=0, limits=limits)
+            if self.start.is_error():
+                raise ValueError(self.start.get_error())
         except (TypeError, ValueError, RecursionError) as error:
             raise _refusal(str(error)) from error
         self._size, self._vocabulary_size = len(text), int(vocabulary.vocab_size)
         self._counted = sum(int(length or 64) for length in _COUNTED_STRING.findall(text))
         """Counts the characters of strings whose length or form is limited, as each can need its own state."""
         self.held_bytes = _COMPILED_BYTES * len(text)
-        for warning in self._start.get_grammar_warnings():
+        for warning in self.start.get_grammar_warnings():
             logger.warning("In the JSON schema: %s", warning)
 
     def row_bytes(self, new_tokens: int) -> int:
@@ -131,15 +124,12 @@ class Schema:
         states = min(48 * self._size, 160 * self._vocabulary_size) + 2 * KIB * min(self._counted, 4 * new_tokens)
         return 2 * (64 * KIB + self._size + states)
 
-    def matchers(self) -> "Matchers":
-        return Matchers(self._start)
-
 
 class Matchers:
     """Holds the state of the schema after each history of one prompt that may still be extended."""
 
-    def __init__(self, start: Any) -> None:
-        self._after: dict[tuple[int, ...], Any] = {(): start}
+    def __init__(self, schema: Schema) -> None:
+        self._after: dict[tuple[int, ...], Any] = {(): schema.start}
 
     def banned(self, histories: Sequence[tuple[int, ...]], vocabulary: int) -> Tensor:
         """Returns [histories, vocabulary], true for each token that may not come next."""
@@ -239,13 +229,5 @@ def _narrowed(given: Branch, branch: Branch, others: list[Branch], root: Any) ->
             raise ValueError("no key tells the branches apart")
     if not overlapping or (branch["type"] and required == branch["required"] and not forbidden):
         return given
-    return {
-        "allOf": [
-            given,
-            {
-                "type": "object",
-                "required": list(dict.fromkeys(required)),
-                "properties": dict.fromkeys(forbidden, False),
-            },
-        ]
-    }
+    keys = {"required": list(dict.fromkeys(required)), "properties": dict.fromkeys(forbidden, False)}
+    return {"allOf": [given, {"type": "object", **keys}]}

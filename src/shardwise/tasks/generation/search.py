@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shardwise.machine.capabilities import is_out_of_memory
 from shardwise.tasks.generation.processors import Processors
+from shardwise.tasks.generation.schema import Matchers
 from shardwise.tasks.generation.settings import Request
 
 TopLogprobs = list[dict[str, Any]]
@@ -57,12 +58,13 @@ class Search:
         """Maps each row of the next step's noise to the row that it extends. At first, all extend the prompt."""
         self._latest = dict.fromkeys(self.draws, Hypothesis((), 0.0))
         self.error: Exception | None = None
-        self.fewest_tokens = self.settings.fewest_tokens(request)
-        self._matchers = self.settings.schema.matchers() if self.settings.schema else None
+        given = self._config.min_new_tokens
+        self.fewest_tokens: int = self._config.min_length - len(request.start) if given is None else given
+        self._matchers = Matchers(self.settings.schema) if self.settings.schema else None
         self.processors = cache(partial(Processors, request, self._matchers))
         """It takes the device of the logits, which a new plan can change."""
         self._reaches_stop = reaches_stop
-        self._noises = deque[Tensor]()
+        self._generator, self._noises = torch.Generator().manual_seed(request.seed), deque[Tensor]()
 
     @property
     def length(self) -> int:
@@ -114,10 +116,6 @@ class Search:
             else:
                 self._noises.append(noise.uniform_(generator=self._generator).log_().neg_())
         return self._noises[ahead]
-
-    @cached_property
-    def _generator(self) -> torch.Generator:
-        return torch.Generator().manual_seed(self.request.seed)
 
     def _child(self, parent: Hypothesis, candidate: Candidate, score: float) -> Hypothesis:
         tokens = (*parent.tokens, candidate.token)

@@ -1,6 +1,7 @@
 """Joins the options given with the model's own generation settings, as transformers does."""
 
 import copy
+import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from shardwise import compat
 from shardwise.compat.patching import set_attributes
 from shardwise.data.tokens import TooLong
 from shardwise.errors import ShardwiseError
+from shardwise.machine.random_state import fresh_seed
 from shardwise.model.structure import Structure
 from shardwise.options.base import names_of, parse
 from shardwise.options.data import TemplateOptions
@@ -30,7 +32,6 @@ _OF_SAMPLING = ("temperature", "top_k", "top_p")
 _AS_IN_VLLM = ("presence_penalty", "frequency_penalty", "logit_bias")
 _NOT_OF_PICKING = ("max_new_tokens", "min_new_tokens", "adapter", "tool_choice", "parallel_tool_calls")
 _TOKEN_BYTES, _LOGPROB_BYTES, _TOP_BYTES = 48, 32, 256  # in a result's Python lists
-_PICKING_BYTES = 10 * 4  # sorting and sampling make this much of each logit
 _NOT_IN_CONFIG = (
     *("stop", "seed", "batch_size", "json_schema", "logprobs", "speculate", "assistant_model"),
     *("system", "continue_final_message"),
@@ -68,20 +69,10 @@ class Request:
         """The decoder holds these before the first new token."""
         return self.prompt if self.settings.decoder_start is None else [self.settings.decoder_start]
 
-    @property
-    def fewest_new_tokens(self) -> int:
-        """A limit that was given must fit whole. A default one may be cut to this."""
-        options = self.settings.options
-        usual = max(options.min_new_tokens or 0, USUAL_NEW_TOKENS)
-        return self.new_tokens if options.max_new_tokens else min(self.new_tokens, usual)
 
-    @property
-    def host_bytes(self) -> int:
-        """Estimates what its schema, its results and its extra rows take while it runs."""
-        settings, schema = self.settings, self.settings.schema
-        size = settings.token_bytes * (self.new_tokens + (len(self.prompt) if self.prompt_logprobs else 0))
-        size += (settings.rows - 1) * settings.vocabulary * _PICKING_BYTES
-        return size + (schema.held_bytes + settings.rows * schema.row_bytes(self.new_tokens) if schema else 0)
+def seed_at(seed: int, place: int) -> int:
+    """The first prompt keeps the seed, so it samples as in transformers. Each later one gets an unrelated seed."""
+    return int.from_bytes(hashlib.blake2b(f"{seed} {place}".encode(), digest_size=7).digest()) if place else seed
 
 
 class Settings:
@@ -124,15 +115,22 @@ class Settings:
         self.rows: int = config.num_beams if self.searches_beams else config.num_return_sequences
         self.candidates: int = max(2, 1 + len(self.end_tokens)) * config.num_beams
         """A beam search ranks this many, which fills the beams even if every end token is among them."""
-        self._check(options)
+        self.idle = [] if config.do_sample else [*_OF_SAMPLING, "seed"]
+        """Names the settings that this kind of search does not read."""
+        self.idle += [] if self.searches_beams else ["length_penalty", "early_stopping"]
+        start = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
+        self.decoder_start: int | None = start if structure.is_encoder_decoder else None
+        self._check()
 
-    def _check(self, options: GenerationOptions) -> None:
-        config = self.config
+    def _check(self) -> None:
+        options, config = self.options, self.config
         if hook := compat.unsupported_generation(self.model.config):
             raise ShardwiseError(
                 f"To generate with {type(self.model).__name__}, transformers {hook}, which is not supported.\n"
                 "Generate with transformers itself."
             )
+        if self._structure.is_encoder_decoder and self.decoder_start is None:
+            raise ShardwiseError("The model has no decoder_start_token_id. Add it to generation_config.json.")
         if config.max_time is not None:
             logger.warning("The model's max_time has no effect here. Limit the length with --max-new-tokens.")
         if config.do_sample or self.searches_beams or config.top_k <= 1:
@@ -156,12 +154,6 @@ class Settings:
         if asks_for_beams and not self.searches_beams and options.num_beams is None:
             name = "--early-stopping" if options.early_stopping else "--length-penalty"
             raise ShardwiseError(f"{name} applies only to beam search. Give --num-beams too, or leave it out.")
-
-    @property
-    def idle(self) -> list[str]:
-        """Returns the names of the settings that this kind of search does not read."""
-        of_sampling = [] if self.config.do_sample else [*_OF_SAMPLING, "seed"]
-        return of_sampling + ([] if self.searches_beams else ["length_penalty", "early_stopping"])
 
     def note_unused(self, noted: set[str]) -> None:
         """Notes the given options that have no effect, unless they are in `noted`, and adds them to that."""
@@ -195,15 +187,11 @@ class Settings:
             return None
         return f"a {'logits processor' if self.logits_processors else 'watermark'} must see one token at a time"
 
-    @property
-    def decoder_start(self) -> int | None:
-        if not self._structure.is_encoder_decoder:
-            return None
-        known = (self.config.decoder_start_token_id, self.config.bos_token_id)
-        start = next((token for token in known if token is not None), None)
-        if start is None:
-            raise ShardwiseError("The model has no decoder_start_token_id. Add it to generation_config.json.")
-        return int(start)
+    def seed_of_call(self) -> int:
+        """Without a seed of its own, a call that samples draws one from torch's generator."""
+        if not self.config.do_sample:
+            return 0
+        return fresh_seed() if self.seed is None else self.seed
 
     def request(self, prompt: Sequence[int], *, is_chat: bool = False) -> Request:
         context = self._structure.context
@@ -242,7 +230,3 @@ class Settings:
                 "Give --max-new-tokens."
             )
         return int(max(count, self.options.min_new_tokens or 0))
-
-    def fewest_tokens(self, request: Request) -> int:
-        config = self.config
-        return int(config.min_length - len(request.start) if config.min_new_tokens is None else config.min_new_tokens)

@@ -35,15 +35,11 @@ class GenerationStats:
     def reading_rate(self) -> float:
         return self.prompt_tokens / max(self.reading_seconds, 1e-9)
 
-    @property
-    def writing_rate(self) -> float:
-        return (self.tokens - self.first_tokens) / max(self.writing_seconds, 1e-9)
-
     def __str__(self) -> str:
         rates = f"read {self.prompt_tokens:,} at {self.reading_rate:,.1f} tokens/s"
         if self.writing_seconds:
-            in_a_pass = self.tokens / self.passes
-            rates += f", wrote at {self.writing_rate:,.1f} tokens/s, {in_a_pass:.1f} tokens a pass"
+            rate = (self.tokens - self.first_tokens) / self.writing_seconds
+            rates += f", wrote at {rate:,.1f} tokens/s, {self.tokens / self.passes:.1f} tokens a pass"
         some = "1 completion was" if self.cut == 1 else f"{self.cut:,} completions were"
         cut = f". {some} cut at the limit on new tokens (--max-new-tokens)" if self.cut else ""
         return f"{self.tokens:,} tokens in {self.seconds:,.2f} s: {rates}{cut}"

@@ -16,7 +16,7 @@ from shardwise.data.dataset import Dataset
 from shardwise.data.mixing import Mixture, shuffled
 from shardwise.errors import ShardwiseError, some_of
 from shardwise.machine.signals import stop_requests
-from shardwise.machine.user_code import UserCodeFailed, UserCodeInterrupted, raise_on_all
+from shardwise.machine.user_code import UserCodeFailed, raise_on_all
 from shardwise.options.training import OptimizerOptions
 from shardwise.progress import progress
 from shardwise.tasks.training.metrics import ANSWERS_FILE, COMPLETIONS_FILE, Line, MetricsLog
@@ -105,8 +105,7 @@ class Loop:
                     self._save(position, ended=ended, stopping=self.group.any(stop.is_set()) and not ended)
             except UserCodeFailed as error:
                 self._save(position, ended=False, stopping=False, failed=True)
-                kind = KeyboardInterrupt if isinstance(error, UserCodeInterrupted) else ShardwiseError
-                raise kind(
+                raise ShardwiseError(
                     f"Training stopped after step {position.step}, which is saved: {error}\n"
                     "Correct that, and continue with --resume."
                 ) from error

@@ -42,6 +42,8 @@ class RunFolder:
         assert options.output_dir is not None
         self.path = Path(options.output_dir).expanduser()
         self.checkpoints = self.path / "checkpoints"
+        self.own_entries = [self.path / name for name in _OURS]
+        """A run writes these, and a new run removes them."""
         self._options = options
         given = options.resume_from_checkpoint
         self._given = Path(given).expanduser() if given else None
@@ -75,11 +77,6 @@ class RunFolder:
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.is_dir())
         return nearest if os.access(nearest, os.W_OK) else None
 
-    @property
-    def own_entries(self) -> list[Path]:
-        """What a run writes here, and a new run removes."""
-        return [self.path / name for name in _OURS]
-
     def check_free(self) -> None:
         if re.search("[\ud800-\udfff]", str(self.path)):
             raise ShardwiseError(
@@ -92,7 +89,7 @@ class RunFolder:
             raise ShardwiseError(
                 f"{self.path} holds a model, which this run would replace or hide. Choose another --output-dir."
             )
-        taken = [name for name in _OURS if (self.path / name).exists()]
+        taken = [path.name for path in self.own_entries if path.exists()]
         resumable = self.continues and (self._record or checkpoints_in(self.checkpoints))
         if taken and not (resumable or self._options.overwrite_output_dir):
             raise ShardwiseError(
@@ -135,20 +132,15 @@ class RunFolder:
 
     def resume_point(self) -> Checkpoint | None:
         """Returns the checkpoint asked for, or the latest that is whole."""
-        if self._given is not None:
-            if not self._given.is_dir():
-                raise ShardwiseError(
-                    f"There is no checkpoint {self._given}. Give a folder such as RUN/checkpoints/step-000500."
-                )
-            try:
-                return open_checkpoint(self._given)
-            except DamagedCheckpoint as error:
-                raise ShardwiseError(f"{error}\nGive another folder from a run's checkpoints/.") from error
-        candidates = list(checkpoints_in(self.checkpoints).values()) if self.continues else []
+        if (given := self._given) and not given.is_dir():
+            raise ShardwiseError(f"There is no checkpoint {given}. Give a folder such as RUN/checkpoints/step-000500.")
+        candidates = [given] if given else list(checkpoints_in(self.checkpoints).values()) if self.continues else []
         for path in reversed(candidates):
             try:
                 return open_checkpoint(path)
             except DamagedCheckpoint as error:
+                if given:
+                    raise ShardwiseError(f"{error}\nGive another folder from a run's checkpoints/.") from error
                 if path == candidates[0]:
                     raise ShardwiseError(
                         f"{error} No earlier checkpoint is left.\n"
@@ -191,8 +183,8 @@ class RunFolder:
         if (recipe := self.path / RECIPE_FILE).exists() and not (self.path / RUN_FILE).exists():
             logger.warning("Your own %s is kept as recipe.original.yaml.", recipe)
             recipe.rename(recipe.with_suffix(".original.yaml"))
-        for name in () if self.continues else _OURS:
-            atomic.remove(self.path / name)
+        for path in () if self.continues else self.own_entries:
+            atomic.remove(path)
         self._write_record(identity, finished=False)
         for later, path in checkpoints_in(self.checkpoints).items():
             if later > step:

@@ -21,28 +21,20 @@ logger = logging.getLogger(__name__)
 _LEAST_SPREAD = 1e-4
 
 
-@dataclass(frozen=True)
 class _Rollout:
-    question: Question
-    samples: Sequence[Sample]
-    rewards: Sequence[float | None]
-    """A completion that no function scored has None."""
-
-    @property
-    def scores(self) -> list[float]:
-        return [reward for reward in self.rewards if reward is not None]
+    def __init__(self, question: Question, samples: Sequence[Sample], rewards: Sequence[float | None]) -> None:
+        """A completion that no function scored has None as its reward."""
+        self.question, self.samples, self.rewards = question, samples, rewards
+        self.scores = [reward for reward in rewards if reward is not None]
+        self.tokens = sum(len(sample.tokens) for sample in samples)
 
     @property
     def advantages(self) -> list[float]:
         """As in TRL, an unscored completion has no advantage, and no part in its group's mean and spread."""
-        if len(scores := self.scores) < 2:
+        if len(self.scores) < 2:
             return [0.0] * len(self.rewards)
-        mean, spread = fmean(scores), stdev(scores) + _LEAST_SPREAD
+        mean, spread = fmean(self.scores), stdev(self.scores) + _LEAST_SPREAD
         return [0.0 if reward is None else (reward - mean) / spread for reward in self.rewards]
-
-    @property
-    def tokens(self) -> int:
-        return sum(len(sample.tokens) for sample in self.samples)
 
     def outcome(self, loss: float, weight: int) -> Outcome:
         scores = self.scores

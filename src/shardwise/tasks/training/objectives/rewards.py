@@ -21,7 +21,6 @@ from shardwise.errors import ShardwiseError
 from shardwise.machine.group import Group
 from shardwise.machine.user_code import UserCodeFailed, functions_named, name_of, raise_on_all, user_code
 
-Reward = Callable[..., Any]
 Answer = tuple[Mapping[str, Any], Any, Sequence[int]]
 """Holds a row's columns, a completion as text or as a list of one message, and the completion's tokens."""
 _LARGEST = torch.finfo(torch.float32).max  # TRL's limit too. Sums and squares of such rewards stay finite in Python
@@ -91,18 +90,15 @@ class Rewards:
         return list(zip(*scores, strict=True))
 
 
-def _awaited(coroutine: Any) -> Any:
-    with ThreadPoolExecutor(1) as pool:  # a notebook's own thread has a running loop
-        return pool.submit(asyncio.run, coroutine).result()
-
-
-def _called(function: Reward, columns: Mapping[str, Sequence[Any]]) -> list[float | None]:
+def _called(function: Callable[..., Any], columns: Mapping[str, Sequence[Any]]) -> list[float | None]:
     what, count = f"the reward function {name_of(function)}", len(columns["completions"])
     with user_code(what):  # reading the result runs the user's code too, if that is a generator
         parameters = inspect.signature(function).parameters
         takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         result = function(**{key: list(values) for key, values in columns.items() if takes_all or key in parameters})
-        result = _awaited(result) if inspect.iscoroutine(result) else result
+        if inspect.iscoroutine(result):
+            with ThreadPoolExecutor(1) as pool:  # a notebook's own thread has a running loop
+                result = pool.submit(asyncio.run, result).result()
         values = _numbers(result, count + 1)
         if len(values) != count:
             raise UserCodeFailed(
@@ -116,10 +112,8 @@ def _called(function: Reward, columns: Mapping[str, Sequence[Any]]) -> list[floa
 
 def _numbers(result: Any, most: int) -> list[float | None]:
     """Reads the first values of a function's result. One that is not a series of numbers gives none."""
-    if not isinstance(result, Iterable) or isinstance(result, Mapping | set | str | bytes):
-        return []
-    values = list(islice(result, most))
-    try:
-        return [None if value is None else float(value) for value in values]
-    except (TypeError, ValueError):
-        return []
+    if isinstance(result, Iterable) and not isinstance(result, Mapping | set | str | bytes):
+        values = list(islice(result, most))
+        with suppress(TypeError, ValueError):
+            return [None if value is None else float(value) for value in values]
+    return []
