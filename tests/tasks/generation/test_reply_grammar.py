@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from shardwise.tasks.generation.grammar import Grammar
-from shardwise.tasks.generation.schema import Schema, schema_vocabulary
+from shardwise.tasks.generation.schema import Matchers, Schema, schema_vocabulary
 from tests.support.replies import expecting, form_of, parsed, tokenizer_for, trl_tokenizer
 from tests.tasks.generation.test_replies import CALL, KIMI, OWN, QUICK
 
@@ -34,12 +34,12 @@ class Bound:
         return (~matchers.banned([tuple(ids)], len(self.tokenizer))[0]).nonzero()[:, 0].tolist()
 
     def allows(self, text):
-        ids, matchers = self.tokenizer.encode(text + "<eos>", add_special_tokens=False), self.schema.matchers()
+        ids, matchers = self.tokenizer.encode(text + "<eos>", add_special_tokens=False), Matchers(self.schema)
         return all(token in self.allowed(matchers, ids[:at]) for at, token in enumerate(ids))
 
     def drawn(self, seed):
         """Draws a reply. Free text is a few letters, and then whichever mark ends it."""
-        draw, ids, matchers, end = random.Random(seed), [], self.schema.matchers(), self.tokenizer.eos_token_id
+        draw, ids, matchers, end = random.Random(seed), [], Matchers(self.schema), self.tokenizer.eos_token_id
         form = self.expected.form
         marks = [
             form.calls[0].quote.replace("'", '"') + form.calls[0].after_value,
