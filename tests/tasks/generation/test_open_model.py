@@ -136,6 +136,7 @@ def test_a_kept_traceback_holds_no_cache(checkpoint, monkeypatch, family, method
         errors = []
         for point in range(1, points + 1):
             errors.append(interrupted(call, count * point // (points + 1)))
+            lm._session.shared.suspend()  # between two steps the engine has the cache, until the next call does this
             kept = lm._session.model.context.cache
             assert set(caches) <= ({*kept.pools, kept.states} if kept else set()), errors[-1]
     finally:
