@@ -7,3 +7,5 @@ from shardwise.terminal import PrintableNotes
 
 require_unix()  # before any module here imports what Windows lacks
 logging.getLogger("shardwise").handlers.insert(0, PrintableNotes())
+# When we or PEFT import bitsandbytes, on some CPUs it asks users to trust a kernel from the hub, which we never call.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)

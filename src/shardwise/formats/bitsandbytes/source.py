@@ -1,7 +1,6 @@
 """Matrices in bitsandbytes' formats, [out, in]: how they are quantised, read, and stored under transformers' keys."""
 
 import json
-import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -32,8 +31,6 @@ _ENDINGS = {"codes": "", "scales": ".absmax", "nested": ".nested_absmax"}
 
 
 def bitsandbytes() -> ModuleType:
-    # On some CPUs it would ask users to install or trust a kernel from the hub, which we never call.
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     return import_extra("bitsandbytes.functional", "bitsandbytes")
 
 
