@@ -133,9 +133,8 @@ def waits_while_scoring(folder):
 )
 def test_devices_work_side_by_side_and_the_host_waits_only_for_results(simulator, checkpoint, family):
     at_once, waits = simulator(waits_while_scoring, checkpoint(family))
-    assert at_once > 1.75 and waits - {"compat/attention.py"} == {
-        "runtime/runner.py"
-    }  # That one asks if a row is padded.
+    assert at_once > 1.75
+    assert waits - {"compat/attention.py"} == {"runtime/runner.py"}  # There, T5 asks if any row is padded.
 
 
 def captures_and_replays(folder):

@@ -18,7 +18,7 @@ def plan(tmp_path_factory):
     """Plans for a model of 12 blocks, which takes 4.5 GiB."""
     folder = tmp_path_factory.mktemp("config")
     transformers.GPTNeoXConfig(**SIZES, num_hidden_layers=12, dtype="float16").save_pretrained(folder)
-    return lambda hardware, **job: shardwise.plan(folder, hardware=hardware, dtype="float16", max_length=2048, **job)
+    return lambda cards, **job: shardwise.plan(folder, hardware=cards, max_length=2048, **{"dtype": "float16"} | job)
 
 
 def blocks_on(plan):
@@ -71,7 +71,7 @@ def test_more_cards_than_a_machine_holds_are_named_by_node_and_pay_for_the_netwo
 
 
 def test_one_process_gets_the_cards_of_one_machine(plan):
-    found = plan("16xH100", max_new_tokens=2000)
+    found = plan("16xH100", max_new_tokens=2000, dtype="auto")
     assert len(found.budgets) == 8 + 1 and any("one machine" in note for note in found.notes)
 
 
