@@ -263,7 +263,7 @@ def test_a_longer_prompt_takes_only_its_lists_of_slots_besides_its_cache(simulat
 def spilled_by_the_planner(folder, cache_bytes, options):
     """The budget has room for half of the cache, beside the least that a refusal offers."""
     ids, options = [2 + at % 250 for at in range(300)], options | {"device": "sim:0", "dtype": "float32"}
-    with mock.patch.multiple(generating, _WORTH_SPILLING=0, _SEEN_AT_ONCE=128):
+    with mock.patch.multiple(generating, _WORTH_SPILLING=0, _SEEN_AT_ONCE=128, _FEWEST_TOKENS=64, MOST_TOKENS=64):
         with pytest.raises(ShardwiseError) as refusal:
             shardwise.plan(folder, max_length=303, max_new_tokens=3, max_memory={"sim:0": 1000}, **options)
         with held_to_forecast(traced=True):

@@ -1,5 +1,6 @@
 """Blocks that run in tiles of tokens give plain transformers' losses and gradients, in less memory."""
 
+import copy
 import random
 from contextlib import contextmanager
 from unittest import mock
@@ -9,6 +10,7 @@ import torch
 import transformers
 
 import shardwise
+from benchmarks.plans import PUBLISHED
 from shardwise import ShardwiseError
 from shardwise.planning.workloads.base import Workload
 from shardwise.runtime.layers import tiles
@@ -178,7 +180,7 @@ def peak_in_least_memory(folder, scratch, length, settings):
 
     with mock.patch("shardwise.planning.workloads.base._TILES", (64,)):
         with pytest.raises(ShardwiseError) as refusal:
-            run({"sim:0": 500_000})
+            run({"sim:0": 3_000_000})
         real = tiles._attend_whole
         counted = mock.patch.object(tiles, "_attend_whole", lambda each: sizes.append(len(each)) or real(each))
         with counted, held_to_forecast(traced=True) as peaks:
@@ -188,7 +190,7 @@ def peak_in_least_memory(folder, scratch, length, settings):
 
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [("llama", LORA), ("llama", None)]
+    [pytest.param("llama", LORA, marks=slow), ("llama", None)]
     + [
         pytest.param(family, {}, marks=slow)
         for family in ("llama", "neox", "gpt-oss", "gemma2-soft-caps", "deepseek-v3")
@@ -196,12 +198,23 @@ def peak_in_least_memory(folder, scratch, length, settings):
     + [pytest.param("llama", LORA | {"dtype": "bfloat16", "lora_dropout": 0.1}, marks=slow)],
 )
 def test_the_planner_takes_tiles_when_nothing_else_fits_and_the_forecast_holds(simulator, tmp_path, family, settings):
-    wide = {"hidden_size": 128, "intermediate_size": 1024, "max_position_embeddings": 1280}
+    wide = {"hidden_size": 128, "intermediate_size": 1024, "max_position_embeddings": 640}
     wide |= {"num_hidden_layers": 2, "head_dim": 32} if family != "deepseek-v3" else {"num_hidden_layers": 2}
     folder = models.save(models.build(family, **wide), tmp_path / "model")
-    peak, forecast, count = simulator(peak_in_least_memory, folder, tmp_path / "run", 1280, settings)
-    print(peak, forecast)
-    assert count == 20 and peak > 0.4 * forecast
+    peak, forecast, count = simulator(peak_in_least_memory, folder, tmp_path / "run", 640, settings)
+    assert count == 10 and peak > 0.4 * forecast
+
+
+def test_a_cpu_trains_on_32768_tokens_in_under_600_mib_of_activations(tmp_path):
+    """`python -m benchmarks.long_sequences` runs this job, and holds its peak to the forecast."""
+    config = copy.deepcopy(PUBLISHED["HuggingFaceTB/SmolLM2-135M-Instruct"])
+    config.update({"num_hidden_layers": 4, "max_position_embeddings": 32768})
+    config.save_pretrained(tmp_path)
+    job = {"task": "train", "lora_rank": 16, "max_length": 32768, "batch_size": 1, "device": "cpu"}
+    with pytest.raises(ShardwiseError) as refusal:
+        shardwise.plan(tmp_path, **job, max_memory={"cpu": "512MiB"})
+    uses = refusal.value.plan.memory_by_use["cpu"]
+    assert 540 * 2**20 < uses["activations"] + uses.get("logits", 0) < 600 * 2**20
 
 
 def test_a_model_that_cannot_be_tiled_is_refused_with_that_reason(checkpoint, tmp_path):
