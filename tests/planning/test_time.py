@@ -33,13 +33,16 @@ def test_cards_go_by_name_in_any_spelling_and_an_unknown_one_lists_them():
         cards_in("2xH900")
 
 
-def test_a_token_takes_at_least_the_reading_of_the_weights_and_the_bound_is_named(tmp_path):
+def test_a_token_takes_at_least_the_reading_of_the_weights_and_the_bound_is_named(tmp_path, monkeypatch):
     PUBLISHED["cerebras/Cerebras-GPT-6.7B"].save_pretrained(tmp_path)  # has the fast path in every transformers
     resident, streamed = (
         shardwise.plan(tmp_path, hardware=card, max_new_tokens=100, max_length=128) for card in ("H100", "1x8GiB")
     )
     assert 1 < resident.seconds / (100 * 2 * resident.parameters / 3350e9) < 4
-    assert streamed.demand.bound(streamed.rates) == "the link" and streamed.seconds > 5 * resident.seconds
+    assert streamed.demand.bound(streamed.rates) == "memory" and streamed.seconds > 5 * resident.seconds  # the host's
+    monkeypatch.setattr("shardwise.planning.passes.Passes.best_host_rows", lambda *_: 0)
+    sent = shardwise.plan(tmp_path, hardware="1x8GiB", max_new_tokens=100, max_length=128)
+    assert sent.demand.bound(sent.rates) == "the link" and sent.seconds > streamed.seconds
     assert pickle.loads(pickle.dumps(resident)) == resident
 
 
