@@ -137,7 +137,7 @@ def test_a_hook_cannot_call_its_model_and_can_be_interrupted(lm, model):
     oracle.assert_generates_alike(lm, model, ["Hi"], max_new_tokens=4)
 
 
-@pytest.mark.parametrize("name", ["lm_head", "model", "model.layers", "", "model.layer.1", "model.layers.9", 1])
+@pytest.mark.parametrize("name", ["lm_head", "model", "model.layers", "", "model.layer.1", "model.layers.9", 1, [BLOCK]])
 def test_a_module_that_no_pass_would_call_is_refused(lm, name):
     with pytest.raises(ShardwiseError, match=r"names no block.*Try model.layers.0"), lm.hook(name, torch.neg):
         pass
@@ -152,6 +152,8 @@ def test_a_module_that_no_pass_would_call_is_refused(lm, name):
         ({"layers": 2}, "Give a list"),
         ({"layers": [1.0]}, "Give a list"),
         ({"pooling": "max"}, "Use .mean"),
+        ({"pooling": ["mean"]}, "Use .mean"),
+        ({"prompts": [{"role": "user", "content": "Hi"}]}, "no chat template"),
         ({"prompts": ["a" * 97]}, "context"),
         ({"prompts": [[270]]}, "outside the model's"),
     ],
@@ -170,6 +172,31 @@ def test_states_of_one_prompt_no_prompt_and_prompts_that_begin_alike(lm, model):
     own_code.assert_same_states(lm, model, [-1, 0, 4, 0], ["The sky", "The", "The sky", "The sea", "a" * 96, [7]])
     assert [each.shape for each in lm.hidden_states("Hi")] == [(1, 2, 32)]
     assert list(lm.hidden_states([])) == []
+
+
+def test_a_chat_is_read_and_scored_in_its_template(checkpoint, model):
+    tokenizer, chat = models.byte_tokenizer(), [{"role": "user", "content": "Hi"}]
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}|{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    )
+    lm, text = shardwise.load(checkpoint("llama"), tokenizer=tokenizer, device="cpu"), "user:Hi|assistant:"
+    (states,) = lm.hidden_states(chat)
+    torch.testing.assert_close(states[0], own_code.hidden_states(model, text)[-1], atol=1e-4, rtol=0)
+    assert lm.score([(chat, "Yes")])[0].logprob == pytest.approx(oracle.logprob(model, text, "Yes"), abs=5e-4)
+    with pytest.raises(ShardwiseError, match="is not a pair"):
+        lm.score([("Hi", chat)])
+
+
+def test_states_that_were_asked_for_under_a_hook_are_never_computed_without_it(lm):
+    with lm.hook(BLOCK, torch.neg):
+        states = lm.hidden_states("Hi")
+    with pytest.raises(ShardwiseError, match="whose block has ended"), lm.hook(BLOCK, torch.abs):
+        next(states)
+
+
+def test_a_nan_under_a_hook_is_not_blamed_on_the_weights(lm):
+    with pytest.raises(ShardwiseError, match=f"in {BLOCK}.\nCheck what your hooks"), lm.hook(BLOCK, torch.log):
+        lm.generate("Hi")
 
 
 def test_prompts_are_taken_as_their_states_are_wanted(lm, model, monkeypatch):

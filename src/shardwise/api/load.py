@@ -211,20 +211,25 @@ class LanguageModel:
         self, prompts: Prompt | Iterable[Prompt], layers: Sequence[int] = (-1,), pooling: str | None = None
     ) -> Iterator[Tensor]:
         """Yields each prompt's [layers, tokens, width], or its [layers, width] if `pooling` is "mean" or "last"."""
-        wanted = Layers(self._session.root, layers, pooling)
+        session = self._session
+        return self._in_windows(prompts, Layers(session.root, layers, pooling), session.model.context.hooks)
+
+    def _in_windows(self, prompts: Any, wanted: Layers, hooks: frozenset[object]) -> Iterator[Tensor]:
         window, tokens, size = list[Example](), 0, 0
         for prompt in prompts if isinstance(prompts, Iterator) else _as_prompts(prompts):
             with self._turns.take():
                 window.append(example := self._session.pair((prompt, [])))
             tokens, size = tokens + example.longer_side, size + wanted.held_bytes(example)
             if tokens >= _WINDOW_TOKENS or size >= _WINDOW_BYTES:
-                yield from self._states(window, wanted, size)
+                yield from self._states(window, wanted, size, hooks)
                 window, tokens, size = [], 0, 0
-        yield from self._states(window, wanted, size) if window else ()
+        yield from self._states(window, wanted, size, hooks) if window else ()
 
-    def _states(self, examples: Sequence[Example], layers: Layers, held: int) -> list[Tensor]:
+    def _states(self, examples: Sequence[Example], layers: Layers, held: int, hooks: frozenset[object]) -> list[Tensor]:
         lengths = [example.longer_side for example in examples]
         with self._turn():
+            if hooks - self._session.model.context.hooks:
+                raise ShardwiseError("hidden_states was called under a hook whose block has ended. Iterate inside it.")
             runner = self._current().runner(Scoring(max(lengths), sum(lengths), supervised=0), held)
             found = dict(runner.hidden_states(examples, layers))
         return [found[index] for index in range(len(found))]
@@ -236,13 +241,13 @@ class LanguageModel:
             session = self._current()
             session.shared.suspend()  # unfinished requests are read again, under the hooks of that moment
             handle = register_hook(session.root, name, function)
-            session.model.context.hooks += 1
+            session.model.context.hooks |= {handle}
         try:
             yield
         finally:
             with suppress(ShardwiseError), self._turn(), handle:  # the model may be closed by now
                 session.shared.suspend()
-                session.model.context.hooks -= 1
+                session.model.context.hooks -= {handle}
 
     def perplexity(self, text: str, *, max_length: int | None = None, stride: int | None = None) -> TextPerplexity:
         """Scores the text in windows of `max_length` tokens, one every `stride`."""

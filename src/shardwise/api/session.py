@@ -178,7 +178,8 @@ class Session:
 
     def encode(self, prompt: Prompt, room: int | None = None, settings: Settings | None = None) -> list[int]:
         """A text far past `room` tokens, or the model's context, is refused before all of it is tokenized."""
-        form = partial(self.chat_format, settings) if settings else None
+        is_chat = tokens.is_chat(prompt)
+        form = partial(self.chat_format, settings or self.settings(GenerationOptions())) if is_chat else None
         continued = settings.options.continue_final_message if settings else None
         room = room or self.root.structure.context
         ids = tokens.encode_prompt(self.tokenizer, prompt, room, self._remarks, form, continued)
@@ -246,7 +247,7 @@ class Session:
         return answering.stream(self.shared, request)
 
     def pair(self, pair: Any) -> Example:
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
+        if not isinstance(pair, tuple | list) or len(pair) != 2 or tokens.is_chat(pair[1]):
             raise ShardwiseError(f"{pair!r:.60} is not a pair. Give a list such as [('The sky is', ' blue')].")
         context, continuation = pair
         encoder_decoder, limit = self.root.structure.is_encoder_decoder, self.root.structure.context

@@ -21,8 +21,8 @@ class DeviceContext:
         self.cache: PagedCache | None = None
         """The last decoding left this, and the next takes it until it closes."""
         self.prefix_folder: PrefixFolder | None = None
-        self.hooks = 0
-        """Counts the user's hooks. They must see every token, so no step is replayed and no prefix is kept or used."""
+        self.hooks = frozenset[object]()
+        """The user's hooks must see every token, so with any, no step is replayed and no prefix is kept or used."""
         self._steps = WeakSet[ReplayedStep]()
 
     def fit_cache(self, shape: CacheShape | None) -> None:

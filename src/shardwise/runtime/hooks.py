@@ -31,7 +31,7 @@ def register_hook(root: Root, name: str, function: Callable[[Tensor], Tensor | N
     structure, what = root.structure, f"The hook {name_of(function)} on {name}"
     parts = [part for unit in structure.units for part in unit.modules if not inside(str(structure.head), [part])]
     modules: dict[str, nn.Module] = {key: each for key, each in root.model.named_modules() if inside(key, parts)}
-    if name not in modules or isinstance(modules[name], nn.ModuleList):
+    if str(name) not in modules or isinstance(modules[name], nn.ModuleList):
         raise ShardwiseError(f"{name} names no block, part of one, embedding or norm. Try {structure.blocks[0].name}.")
 
     def hook(_module: nn.Module, _inputs: object, output: Any) -> Any:
@@ -52,7 +52,7 @@ class Layers:
         is_list = isinstance(numbers, Sequence) and numbers and all(isinstance(each, Integral) for each in numbers)
         if not (is_list and -count <= min(numbers) <= max(numbers) < count):
             raise ShardwiseError(f"layers is {numbers!r:.60}. Give a list of numbers from 0 to {count - 1}, or -1.")
-        if pooling not in _POOLED:
+        if pooling not in list(_POOLED):
             raise ShardwiseError(f'pooling is {pooling!r:.60}. Use "mean", "last" or None.')
         self._row_bytes = len(numbers) * root.structure.width * torch.float32.itemsize
 

@@ -160,6 +160,8 @@ class Runner:
         name, dtype = found[0]
         if torch.float16 in (dtype, root.autocast_dtype):
             remedy = "float16 overflows past 65504. Use --dtype bfloat16 or --dtype float32."
+        elif self._context.hooks:
+            remedy = "Check what your hooks return."
         elif root.training:
             remedy = "Lower --learning-rate, or check that the checkpoint's weights are finite."
         else:

@@ -54,6 +54,7 @@ def test_streams_and_rows_with_their_own_settings_are_processed(lm):
     [
         ([lambda ids, scores: 1 / 0], r"The logits processor <lambda> raised ZeroDivisionError.*processors.py, line"),
         ([lambda ids, scores: None], r"gave NoneType, and must give a tensor of \[1, 270\]"),
+        ([lambda ids, scores: scores * torch.inf * 0], "The logits processor <lambda> gave NaN"),
         (ending, "must be a list"),
         (["ending"], "must be a list"),
     ],

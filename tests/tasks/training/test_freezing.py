@@ -29,6 +29,8 @@ def test_a_tied_weight_is_frozen_by_any_name_and_a_resumed_run_keeps_its_pattern
 def test_lora_adapts_only_what_is_not_frozen(checkpoint, tmp_path):
     shardwise.train(**JOB, model=checkpoint("llama"), lora_rank=2, freeze=BELOW_THE_TOP, output_dir=tmp_path)
     assert {name.split(".")[2] for name in moved(models.reference(checkpoint("llama")), tmp_path)} == {"3"}
+    with pytest.raises(ShardwiseError, match=r"LoRA would train model.layers.3.mlp.*Leave it out of --freeze"):
+        shardwise.train(**JOB, lora_init=str(tmp_path), freeze="*.mlp.*", output_dir=tmp_path / "next")
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,8 @@ def add_lora(
     whole = {source for name, source in base.sources.items() if inside(name, in_full)}
     named = lora_targets(skeleton, options.lora_target_modules)
     targets = [name for name in named if base.sources[f"{name}.weight"] not in whole]
-    targets = [name for name in targets if f"{name}.weight" not in frozen] or targets
+    if not (options.lora_init and options.freeze):  # an adapter that goes on keeps all its layers
+        targets = [name for name in targets if f"{name}.weight" not in frozen] or targets
     parameters = chosen_targets(skeleton, options, targets, in_full)
     adapted = [*(f"{name}.weight" for name in targets), *(target.name for target in parameters)]
     _check_rank(options.lora_rank, [base.sources[name].shape[-2:] for name in adapted])

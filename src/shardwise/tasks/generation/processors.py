@@ -12,7 +12,7 @@ from transformers import MinLengthLogitsProcessor, MinNewTokensLengthLogitsProce
 
 from shardwise import compat
 from shardwise.machine.capabilities import sent
-from shardwise.machine.user_code import name_of, tensor_from
+from shardwise.machine.user_code import UserCodeFailed, name_of, tensor_from
 from shardwise.tasks.generation.schema import Matchers
 from shardwise.tasks.generation.settings import Request
 
@@ -23,7 +23,10 @@ def _callers(processor: Any, rows: int, ids: Tensor, scores: Tensor) -> Tensor:
     """Runs the caller's processor. In transformers it always gets all of a prompt's `rows`, so the last repeats."""
     every = torch.arange(rows, device=ids.device).clamp(max=len(ids) - 1)
     what, given = f"The logits processor {name_of(processor)}", scores[every]
-    return tensor_from(what, given.shape, lambda: processor(ids[every], given))[: len(ids)].detach().to(scores)
+    result = tensor_from(what, given.shape, lambda: processor(ids[every], given))[: len(ids)].detach().to(scores)
+    if result.isnan().any() and not scores.isnan().any():
+        raise UserCodeFailed(f"{what} gave NaN. Check its arithmetic on banned tokens, whose score is -inf.")
+    return result
 
 
 def _is_warper(processor: Any) -> bool:
