@@ -2,6 +2,7 @@
 
 from itertools import count, islice
 
+import numpy
 import pytest
 import torch
 
@@ -137,7 +138,9 @@ def test_a_hook_cannot_call_its_model_and_can_be_interrupted(lm, model):
     oracle.assert_generates_alike(lm, model, ["Hi"], max_new_tokens=4)
 
 
-@pytest.mark.parametrize("name", ["lm_head", "model", "model.layers", "", "model.layer.1", "model.layers.9", 1, [BLOCK]])
+@pytest.mark.parametrize(
+    "name", ["lm_head", "model", "model.layers", "", "model.layer.1", "model.layers.9", 1, [BLOCK]]
+)
 def test_a_module_that_no_pass_would_call_is_refused(lm, name):
     with pytest.raises(ShardwiseError, match=r"names no block.*Try model.layers.0"), lm.hook(name, torch.neg):
         pass
@@ -180,8 +183,9 @@ def test_a_chat_is_read_and_scored_in_its_template(checkpoint, model):
         "{% for m in messages %}{{ m.role }}:{{ m.content }}|{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
     )
     lm, text = shardwise.load(checkpoint("llama"), tokenizer=tokenizer, device="cpu"), "user:Hi|assistant:"
-    (states,) = lm.hidden_states(chat)
-    torch.testing.assert_close(states[0], own_code.hidden_states(model, text)[-1], atol=1e-4, rtol=0)
+    states, from_pandas = lm.hidden_states([chat, numpy.array(chat)])
+    for found in (states, from_pandas):
+        torch.testing.assert_close(found[0], own_code.hidden_states(model, text)[-1], atol=1e-4, rtol=0)
     assert lm.score([(chat, "Yes")])[0].logprob == pytest.approx(oracle.logprob(model, text, "Yes"), abs=5e-4)
     with pytest.raises(ShardwiseError, match="is not a pair"):
         lm.score([("Hi", chat)])

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
-from functools import cache, partial
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -178,8 +178,10 @@ class Session:
 
     def encode(self, prompt: Prompt, room: int | None = None, settings: Settings | None = None) -> list[int]:
         """A text far past `room` tokens, or the model's context, is refused before all of it is tokenized."""
-        is_chat = tokens.is_chat(prompt)
-        form = partial(self.chat_format, settings or self.settings(GenerationOptions())) if is_chat else None
+
+        def form() -> ChatFormat:
+            return self.chat_format(settings or self.settings(GenerationOptions()))
+
         continued = settings.options.continue_final_message if settings else None
         room = room or self.root.structure.context
         ids = tokens.encode_prompt(self.tokenizer, prompt, room, self._remarks, form, continued)
