@@ -166,6 +166,13 @@ def test_bad_requests_for_states_are_refused(lm, call, message):
         list(lm.hidden_states(**{"prompts": ["Hi"]} | call))
 
 
+def test_a_hook_that_no_pass_called_gets_a_note(checkpoint, caplog):
+    lm = shardwise.load(checkpoint("gpt2"))
+    with lm.hook("transformer.h.0.attn.attn_dropout", lambda _: None), lm.hook("transformer.h.0", lambda _: None):
+        lm.score([("a", "b")])
+    assert "attn_dropout had no effect" in caplog.text and "h.0 had no effect" not in caplog.text
+
+
 def test_layers_of_different_widths_are_refused(checkpoint):
     with pytest.raises(ShardwiseError, match="one width"):
         list(shardwise.load(checkpoint("opt"), device="cpu").hidden_states("Hi", layers=[0, -1]))

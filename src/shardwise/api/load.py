@@ -1,5 +1,6 @@
 """`load`, and the model that it returns."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import replace
@@ -33,6 +34,8 @@ from shardwise.tasks.evaluation.likelihood import Score
 from shardwise.tasks.evaluation.perplexity import TextPerplexity
 from shardwise.tasks.generation.completions import Completion, Delta, Piece
 from shardwise.tasks.generation.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 Row = Mapping[str, Any]
 _DRAFTING = ("speculate", "assistant_model")
@@ -240,7 +243,7 @@ class LanguageModel:
         with self._turn():
             session = self._current()
             session.shared.suspend()  # unfinished requests are read again, under the hooks of that moment
-            handle = register_hook(session.root, name, function)
+            handle, called = register_hook(session.root, name, function)
             session.model.context.hooks |= {handle}
         try:
             yield
@@ -248,6 +251,8 @@ class LanguageModel:
             with suppress(ShardwiseError), self._turn(), handle:  # the model may be closed by now
                 session.shared.suspend()
                 session.model.context.hooks -= {handle}
+        if not called.is_set():
+            logger.warning("The hook on %s had no effect, as no pass called that module.", name)
 
     def perplexity(self, text: str, *, max_length: int | None = None, stride: int | None = None) -> TextPerplexity:
         """Scores the text in windows of `max_length` tokens, one every `stride`."""

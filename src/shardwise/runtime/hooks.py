@@ -5,6 +5,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from numbers import Integral
 from statistics import mode
+from threading import Event
 from typing import Any
 
 import torch
@@ -26,22 +27,23 @@ class PassEnded(Exception):
     """A hook raises this once the rest of the pass is not needed."""
 
 
-def register_hook(root: Root, name: str, function: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
-    """Refuses what a pass would not call: a list of modules, or the head, whose weight the loss uses directly."""
-    structure, what = root.structure, f"The hook {name_of(function)} on {name}"
+def register_hook(root: Root, name: str, function: Callable[[Tensor], Tensor | None]) -> tuple[RemovableHandle, Event]:
+    """The event is set at the first call. A list of modules is refused, and so is the head, which no pass calls."""
+    structure, what, called = root.structure, f"The hook {name_of(function)} on {name}", Event()
     parts = [part for unit in structure.units for part in unit.modules if not inside(str(structure.head), [part])]
     modules: dict[str, nn.Module] = {key: each for key, each in root.model.named_modules() if inside(key, parts)}
     if str(name) not in modules or isinstance(modules[name], nn.ModuleList):
         raise ShardwiseError(f"{name} names no block, part of one, embedding or norm. Try {structure.blocks[0].name}.")
 
     def hook(_module: nn.Module, _inputs: object, output: Any) -> Any:
+        called.set()
         first = output if isinstance(output, Tensor) else output[0]
         states = first.reshape(-1, first.shape[-1])
         new = tensor_from(what, states.shape, lambda: states if (found := function(states)) is None else found)
         new = new.to(first).reshape(first.shape)
         return new if first is output else type(output)([new, *output[1:]])
 
-    return modules[name].register_forward_hook(hook)
+    return modules[name].register_forward_hook(hook), called
 
 
 class Layers:
