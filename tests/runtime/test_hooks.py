@@ -2,6 +2,7 @@
 
 from itertools import count, islice
 
+import numpy
 import pytest
 import torch
 
@@ -137,7 +138,9 @@ def test_a_hook_cannot_call_its_model_and_can_be_interrupted(lm, model):
     oracle.assert_generates_alike(lm, model, ["Hi"], max_new_tokens=4)
 
 
-@pytest.mark.parametrize("name", ["lm_head", "model", "model.layers", "", "model.layer.1", "model.layers.9", 1])
+@pytest.mark.parametrize(
+    "name", ["lm_head", "model", "model.layers", "", "model.layer.1", "model.layers.9", 1, [BLOCK]]
+)
 def test_a_module_that_no_pass_would_call_is_refused(lm, name):
     with pytest.raises(ShardwiseError, match=r"names no block.*Try model.layers.0"), lm.hook(name, torch.neg):
         pass
@@ -152,6 +155,8 @@ def test_a_module_that_no_pass_would_call_is_refused(lm, name):
         ({"layers": 2}, "Give a list"),
         ({"layers": [1.0]}, "Give a list"),
         ({"pooling": "max"}, "Use .mean"),
+        ({"pooling": ["mean"]}, "Use .mean"),
+        ({"prompts": [{"role": "user", "content": "Hi"}]}, "no chat template"),
         ({"prompts": ["a" * 97]}, "context"),
         ({"prompts": [[270]]}, "outside the model's"),
     ],
@@ -159,6 +164,13 @@ def test_a_module_that_no_pass_would_call_is_refused(lm, name):
 def test_bad_requests_for_states_are_refused(lm, call, message):
     with pytest.raises(ShardwiseError, match=message):
         list(lm.hidden_states(**{"prompts": ["Hi"]} | call))
+
+
+def test_a_hook_that_no_pass_called_gets_a_note(checkpoint, caplog):
+    lm = shardwise.load(checkpoint("gpt2"))
+    with lm.hook("transformer.h.0.attn.attn_dropout", lambda _: None), lm.hook("transformer.h.0", lambda _: None):
+        lm.score([("a", "b")])
+    assert "attn_dropout had no effect" in caplog.text and "h.0 had no effect" not in caplog.text
 
 
 def test_layers_of_different_widths_are_refused(checkpoint):
@@ -170,6 +182,32 @@ def test_states_of_one_prompt_no_prompt_and_prompts_that_begin_alike(lm, model):
     own_code.assert_same_states(lm, model, [-1, 0, 4, 0], ["The sky", "The", "The sky", "The sea", "a" * 96, [7]])
     assert [each.shape for each in lm.hidden_states("Hi")] == [(1, 2, 32)]
     assert list(lm.hidden_states([])) == []
+
+
+def test_a_chat_is_read_and_scored_in_its_template(checkpoint, model):
+    tokenizer, chat = models.byte_tokenizer(), [{"role": "user", "content": "Hi"}]
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}|{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    )
+    lm, text = shardwise.load(checkpoint("llama"), tokenizer=tokenizer, device="cpu"), "user:Hi|assistant:"
+    states, from_pandas = lm.hidden_states([chat, numpy.array(chat)])
+    for found in (states, from_pandas):
+        torch.testing.assert_close(found[0], own_code.hidden_states(model, text)[-1], atol=1e-4, rtol=0)
+    assert lm.score([(chat, "Yes")])[0].logprob == pytest.approx(oracle.logprob(model, text, "Yes"), abs=5e-4)
+    with pytest.raises(ShardwiseError, match="is not a pair"):
+        lm.score([("Hi", chat)])
+
+
+def test_states_that_were_asked_for_under_a_hook_are_never_computed_without_it(lm):
+    with lm.hook(BLOCK, torch.neg):
+        states = lm.hidden_states("Hi")
+    with pytest.raises(ShardwiseError, match="whose block has ended"), lm.hook(BLOCK, torch.abs):
+        next(states)
+
+
+def test_a_nan_under_a_hook_is_not_blamed_on_the_weights(lm):
+    with pytest.raises(ShardwiseError, match=f"in {BLOCK}.\nCheck what your hooks"), lm.hook(BLOCK, torch.log):
+        lm.generate("Hi")
 
 
 def test_prompts_are_taken_as_their_states_are_wanted(lm, model, monkeypatch):

@@ -1,5 +1,6 @@
 """`load`, and the model that it returns."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import replace
@@ -33,6 +34,8 @@ from shardwise.tasks.evaluation.likelihood import Score
 from shardwise.tasks.evaluation.perplexity import TextPerplexity
 from shardwise.tasks.generation.completions import Completion, Delta, Piece
 from shardwise.tasks.generation.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 Row = Mapping[str, Any]
 _DRAFTING = ("speculate", "assistant_model")
@@ -215,20 +218,25 @@ class LanguageModel:
         self, prompts: Prompt | Iterable[Prompt], layers: Sequence[int] = (-1,), pooling: str | None = None
     ) -> Iterator[Tensor]:
         """Yields each prompt's [layers, tokens, width], or its [layers, width] if `pooling` is "mean" or "last"."""
-        wanted = Layers(self._session.root, layers, pooling)
+        session = self._session
+        return self._in_windows(prompts, Layers(session.root, layers, pooling), session.model.context.hooks)
+
+    def _in_windows(self, prompts: Any, wanted: Layers, hooks: frozenset[object]) -> Iterator[Tensor]:
         window, tokens, size = list[Example](), 0, 0
         for prompt in prompts if isinstance(prompts, Iterator) else _as_prompts(prompts):
             with self._turns.take():
                 window.append(example := self._session.pair((prompt, [])))
             tokens, size = tokens + example.longer_side, size + wanted.held_bytes(example)
             if tokens >= _WINDOW_TOKENS or size >= _WINDOW_BYTES:
-                yield from self._states(window, wanted, size)
+                yield from self._states(window, wanted, size, hooks)
                 window, tokens, size = [], 0, 0
-        yield from self._states(window, wanted, size) if window else ()
+        yield from self._states(window, wanted, size, hooks) if window else ()
 
-    def _states(self, examples: Sequence[Example], layers: Layers, held: int) -> list[Tensor]:
+    def _states(self, examples: Sequence[Example], layers: Layers, held: int, hooks: frozenset[object]) -> list[Tensor]:
         lengths = [example.longer_side for example in examples]
         with self._turn():
+            if hooks - self._session.model.context.hooks:
+                raise ShardwiseError("hidden_states was called under a hook whose block has ended. Iterate inside it.")
             runner = self._current().runner(Scoring(max(lengths), sum(lengths), supervised=0), held)
             found = dict(runner.hidden_states(examples, layers))
         return [found[index] for index in range(len(found))]
@@ -239,14 +247,16 @@ class LanguageModel:
         with self._turn():
             session = self._current()
             session.shared.suspend()  # unfinished requests are read again, under the hooks of that moment
-            handle = register_hook(session.root, name, function)
-            session.model.context.hooks += 1
+            handle, called = register_hook(session.root, name, function)
+            session.model.context.hooks |= {handle}
         try:
             yield
         finally:
             with suppress(ShardwiseError), self._turn(), handle:  # the model may be closed by now
                 session.shared.suspend()
-                session.model.context.hooks -= 1
+                session.model.context.hooks -= {handle}
+        if not called.is_set():
+            logger.warning("The hook on %s had no effect, as no pass called that module.", name)
 
     def perplexity(self, text: str, *, max_length: int | None = None, stride: int | None = None) -> TextPerplexity:
         """Scores the text in windows of `max_length` tokens, one every `stride`."""
