@@ -60,10 +60,10 @@ class StepAttention:
         lookup, (rows, heads, size), (_, key_heads, width) = self._lookup, query.shape, stored.shape
         tiles, y = len(lookup.slots), stored.new_empty(rows, heads, value_size)
         parts = [stored.new_empty(tiles, heads, each, dtype=torch.float32) for each in (value_size, 1)]
-        tensors = *parts, query, stored, lookup.slots, lookup.owners, self._bias
+        tensors = query, stored, lookup.slots, lookup.owners, self._bias
         grid = tiles, key_heads, heads / key_heads / 16
-        sizes = heads, key_heads, self._bias_heads, width, size, value_size, TILE
-        gpu.launch("attend_tiles", grid, *tensors, float(scale), softcap or 0, *sizes, maxnreg=168)
+        numbers = float(scale), softcap or 0, heads, key_heads, self._bias_heads, width, size, value_size, TILE
+        gpu.launch("attend_tiles", grid, *parts, *tensors, *numbers, maxnreg=168)
         gpu.launch("join_tiles", (rows, heads, value_size / 32), y, *parts, lookup.bounds, sinks, heads, value_size, 32)
         return y
 

@@ -124,8 +124,8 @@ def _step_attention(device: str) -> Both:
 
 def _products(source: TensorSource, dtype: torch.dtype, grouped: bool, device: str) -> Both:
     """Two copies of the first tile serve as two experts. Each kernel's result counts alike, whatever its size."""
-    stack = stacked([[next(source.operands(lambda tile: tile.to(device)))[1]] for _ in range(2)], None)
-    if stack is None:  # torch has this matrix anyway.
+    copies = [[next(source.operands(lambda tile: tile.to(device)))[1]] for _ in range(2)]  # No stack keeps them alive.
+    if (stack := stacked(copies, None)) is None:  # torch has this matrix anyway.
         return torch.ones(()), torch.ones(())
     wide = next(source.operands(Tensor.cpu))[1].to(torch.float32)
     x, grad, chosen = _numbers(40, wide.shape[1]), _numbers(40, len(wide)), torch.arange(40, device=device) % 2

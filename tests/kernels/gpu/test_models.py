@@ -1,6 +1,7 @@
 """Whole models on the Triton kernels: their answers, their counts of launches and syncs, and their forecasts."""
 
 import functools
+from contextlib import nullcontext
 from dataclasses import replace
 from unittest import TestCase, mock
 
@@ -88,7 +89,7 @@ def test_other_layouts_get_no_graph_and_the_same_answers(simulator, files, layou
     simulator(assert_trains_alike, file, plain, tmp_path, options)
 
 
-def counts_of_a_token(file):
+def counts_of_a_token(file, mixture=True):
     """Gives what three more tokens cost, the kernels of a step, and the launches of each call of a block's experts."""
     found, of_experts = [], []
 
@@ -98,7 +99,7 @@ def counts_of_a_token(file):
         of_experts.append(streams.counts.launches - before)
         return result
 
-    with interpreted(large_tiles=True), mock.patch.object(Experts, "__call__", counted):
+    with interpreted(large_tiles=True), mock.patch.object(Experts, "__call__", counted) if mixture else nullcontext():
         lm = shardwise.load(file, **ON_DEVICE)
         for length in (2, 5, 2, 5):
             with streams.counting() as counts:
@@ -123,7 +124,7 @@ def test_a_token_takes_one_graph_and_one_sync_and_a_product_one_launch(simulator
 def test_so_does_a_dense_models_token(simulator, files, kind, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
     file, _ = formats.published(tmp_path, kind) if kind == "awq" else files("llama", kind, **sizes)
-    more, step, _ = simulator(counts_of_a_token, file)
+    more, step, _ = simulator(counts_of_a_token, file, False)
     assert (more["replays"], more["synchronisations"], more["captures"]) == (3, 3, 0)
     block = ["product"] * 3 + ["attend_tiles", "join_tiles"] + ["product"] * 4
     assert step[:9] == block if kind == "awq" else step == ["dequantise", *block, "product"]
