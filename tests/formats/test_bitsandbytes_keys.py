@@ -124,7 +124,16 @@ def test_other_formats_and_damaged_ones_are_refused_by_name(checkpoint, tmp_path
     with pytest.raises(ShardwiseError, match="has 4-bit weights"):
         shardwise.load(folder, load_in_8bit=True)
     tensors = safetensors.torch.load_file(folder / "model.safetensors")
-    del tensors["transformer.h.1.mlp.c_fc.weight.absmax"]
+    key = "transformer.h.1.mlp.c_fc.weight"
+    state = tensors[state_key := f"{key}.quant_state.bitsandbytes__nf4"].numpy().tobytes()
+    for message, change in {
+        "its blocksize is 48": {state_key: torch.tensor([*state.replace(b'ize": 64', b'ize": 48')], dtype=torch.uint8)},
+        r"values have the shape \[8\]": {f"{key}.quant_map": torch.ones(8)},
+    }.items():
+        safetensors.torch.save_file(tensors | change, folder / "model.safetensors")
+        with pytest.raises(ShardwiseError, match=message):
+            shardwise.load(folder)
+    del tensors[f"{key}.absmax"]
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
     with pytest.raises(ShardwiseError, match=r"lacks 'transformer.h.1.mlp.c_fc.weight.absmax'"):
         shardwise.load(folder)

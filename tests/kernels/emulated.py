@@ -35,7 +35,7 @@ def _spans(call):
     in_tables = (matrix for each in call._arguments if _is_table(each) for matrix in _kept_by(each._objects))
     for argument in (*call._arguments, *in_tables):
         matrix = argument.matrix if isinstance(argument, Stored) else argument
-        for part in [*vars(matrix).values(), argument.packing.table] if hasattr(matrix, "codes") else [matrix]:
+        for part in vars(matrix).values() if hasattr(matrix, "codes") else [matrix]:
             if isinstance(part, torch.Tensor) and part.numel():
                 last = sum((size - 1) * stride for size, stride in zip(part.shape, part.stride(), strict=True))
                 yield part.data_ptr(), part.data_ptr() + (last + 1) * part.itemsize

@@ -8,9 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwise.formats.bitsandbytes.matrix import FourBits
 from shardwise.kernels import library
 from shardwise.kernels.linear import add_product, linear
+from tests.support.packed import four_bits
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -76,7 +76,7 @@ def test_four_bits_equal_the_numbers_that_they_stand_for(variant, rows, stored, 
     count = stored[0] * stored[1]
     codes, table, scales = torch.randint(16, (count + count % 2,)), torch.randn(16), torch.rand(-(-count // block))
     packed = misaligned((codes[::2] * 16 + codes[1::2]).byte())
-    weight = FourBits(packed, table, scales, block, stored, transposed=transposed)
+    weight = four_bits(packed, table, scales, block, stored, transposed=transposed)
     numbers = (table[codes[:count]] * scales.repeat_interleave(block)[:count]).view(stored)
     numbers = numbers.T if transposed else numbers
     x, bias = torch.randn(rows, numbers.shape[1]), torch.randn(len(numbers))

@@ -11,16 +11,12 @@ import torch
 from torch.nn import functional
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from shardwise.formats.bitsandbytes.matrix import FourBits
-from shardwise.formats.eight_bits.matrix import EightBits
-from shardwise.formats.fp4.matrix import Mxfp4, Nvfp4
-from shardwise.formats.gguf.matrix import GgufBlocks, block_of
-from shardwise.formats.integers.matrix import Integers
+from shardwise.formats.gguf.matrix import block_of, gguf_matrix
 from shardwise.kernels.linear import linear, prepared_bytes, reads_in_place, rough_linear
 from shardwise.kernels.matrix import FLOAT_FORMATS, PackedMatrix
 from shardwise.kernels.quantise import four_bit_table, to_four_bits
 from shardwise.kernels.replay.cpu_graph import record
-from tests.support.packed import GGUF_KINDS, KINDS, random_bytes, random_packed
+from tests.support.packed import GGUF_KINDS, KINDS, eight_bits, four_bits, fp4, integers, random_bytes, random_packed
 
 
 @pytest.mark.parametrize("kind", [*GGUF_KINDS, "TQ2_0"])
@@ -33,7 +29,7 @@ def test_gguf_blocks_are_what_the_gguf_package_reads(kind):
 def test_mxfp4_is_what_transformers_reads():
     codes, scales = random_bytes(7, 48), torch.arange(0, 252, 12, dtype=torch.uint8).view(7, 3)
     expected = convert_moe_packed_tensors(codes.view(1, 7, 3, 16), scales[None], dtype=torch.float32)
-    assert torch.equal(Mxfp4(codes, scales).torch_widened(), expected[0].T)
+    assert torch.equal(fp4(codes, scales).torch_widened(), expected[0].T)
 
 
 @pytest.mark.parametrize("block", [(7, 50), (1, 50), (4, 16), (1, 25), (128, 128)])
@@ -41,16 +37,7 @@ def test_mxfp4_is_what_transformers_reads():
 def test_eight_bits_take_the_scale_of_their_block(dtype, block):
     codes, scales = (torch.randn(7, 50) * 20).to(dtype), torch.rand(-(-7 // block[0]), -(-50 // block[1]))
     spread = scales[torch.arange(7) // block[0]][:, torch.arange(50) // block[1]]
-    assert torch.equal(EightBits(codes, scales, block).torch_widened(), codes.float() * spread)
-
-
-def test_parts_of_the_wrong_size_are_refused():
-    with pytest.raises(ValueError, match="not an 8-bit matrix"):
-        EightBits(torch.zeros(4, 64, dtype=torch.int8), torch.ones(4, 1), (1, 32))
-    with pytest.raises(ValueError, match="not an MXFP4 matrix"):
-        Mxfp4(random_bytes(4, 32), random_bytes(4, 1))
-    with pytest.raises(ValueError, match="not rows of Q4_0"):
-        GgufBlocks(random_bytes(4, 20), "Q4_0")
+    assert torch.equal(eight_bits(codes, scales, block).torch_widened(), codes.float() * spread)
 
 
 def before_a_hole(tensor):
@@ -67,16 +54,17 @@ def with_gaps(tensor):
 
 
 def laid_out(weight, how):
-    parts = {name: how(part) for name, part in vars(weight).items() if isinstance(part, torch.Tensor)}
+    own = ("codes",) if weight.format.isupper() else ("codes", "scales", "table")  # GGUF's tables are the library's
+    parts = {name: how(part) for name in own if (part := getattr(weight, name)) is not None}
     return replace(weight, **parts)
 
 
 def dequantised(weight):
     """By the gguf library if it is one of GGUF's."""
-    if not isinstance(weight, GgufBlocks):
+    if not weight.format.isupper():
         return weight.torch_widened()
     codes = weight.codes.contiguous().numpy()
-    return torch.from_numpy(gguf.dequantize(codes, gguf.GGMLQuantizationType[weight.kind]))
+    return torch.from_numpy(gguf.dequantize(codes, gguf.GGMLQuantizationType[weight.format]))
 
 
 def with_outliers(rows, columns):
@@ -147,19 +135,19 @@ def test_an_input_that_is_not_finite_spoils_only_its_own_row(variant, kind, bad)
 @pytest.mark.parametrize("size", [0, 1e-30, 1, 1e30])
 @pytest.mark.parametrize("rows", [1, 2, 20])
 def test_the_largest_integers_do_not_overflow(variant, size, rows):
-    eight_bits = EightBits(torch.full((3, 512), -128, dtype=torch.int8), torch.ones(1, 1), (3, 512))
+    signed = eight_bits(torch.full((3, 512), -128, dtype=torch.int8), torch.ones(1, 1), (3, 512))
     zeros = torch.full((3, 1), 255, dtype=torch.uint8)
-    four_bits = Integers(torch.zeros(3, 256, dtype=torch.uint8), torch.ones(3, 1), zeros, 4, 512, 512)
-    for weight, number in ((eight_bits, -128), (four_bits, -255)):
+    unsigned = integers(torch.zeros(3, 256, dtype=torch.uint8), torch.ones(3, 1), zeros, 4, 512, 512)
+    for weight, number in ((signed, -128), (unsigned, -255)):
         found = linear(torch.full((rows, 512), -float(size)), weight)
         torch.testing.assert_close(found, torch.full((rows, 3), -512.0 * size * number), atol=0, rtol=1e-5)
 
 
 def test_a_type_that_no_kernel_knows_is_dequantised_by_gguf(variant):
     codes = gguf.quantize(torch.randn(4, 256).numpy(), gguf.GGMLQuantizationType.TQ1_0)
-    weight, x = GgufBlocks(torch.from_numpy(codes), "TQ1_0"), torch.randn(1, 256)
-    assert not reads_in_place(x, weight)
-    torch.testing.assert_close(linear(x, weight), x @ dequantised(weight).T)
+    weight, x = gguf_matrix(torch.from_numpy(codes), "TQ1_0"), torch.randn(1, 256)
+    expected = torch.from_numpy(gguf.dequantize(codes, gguf.GGMLQuantizationType.TQ1_0))
+    torch.testing.assert_close(linear(x, weight), x @ expected.T)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -168,7 +156,7 @@ def test_decoding_makes_no_dequantised_copy(variant, kind, dtype, monkeypatch):
     weight, x = random_packed(kind, 8, 256), torch.randn(1, 256).to(dtype)
     expected = (x.float() @ weight.torch_widened().T).to(dtype)
     if variant != "off":
-        monkeypatch.delattr(PackedMatrix, "widened")
+        monkeypatch.delattr(PackedMatrix, "to")
     torch.testing.assert_close(linear(x, weight), expected, atol=2e-3 if dtype is torch.float32 else 0.1, rtol=0.01)
 
 
@@ -176,11 +164,11 @@ def test_every_fp8_code_and_every_scale_widens_exactly(variant):
     every_byte = torch.arange(256).byte()
     every_half = torch.arange(-(2**15), 2**15).to(torch.int16)[:, None].view(torch.uint8)
     for weight in (
-        EightBits(every_byte.view(torch.float8_e4m3fn).view(8, 32), torch.ones(1, 1), (8, 32)),
-        Nvfp4(random_bytes(128, 16), every_byte.view(torch.float8_e4m3fn).view(128, 2), torch.ones(1, 1)),
-        GgufBlocks(torch.cat([every_byte.view(64, 4), random_bytes(64, 32)], 1), "NVFP4"),
-        Mxfp4(random_bytes(255, 16), every_byte[:255, None]),  # the last is no number
-        GgufBlocks(torch.cat([every_half, torch.ones(2**16, 32, dtype=torch.uint8)], 1), "Q8_0"),
+        eight_bits(every_byte.view(torch.float8_e4m3fn).view(8, 32), torch.ones(1, 1), (8, 32)),
+        fp4(random_bytes(128, 16), every_byte.view(torch.float8_e4m3fn).view(128, 2), torch.ones(1, 1)),
+        gguf_matrix(torch.cat([every_byte.view(64, 4), random_bytes(64, 32)], 1), "NVFP4"),
+        fp4(random_bytes(255, 16), every_byte[:255, None]),  # the last is no number
+        gguf_matrix(torch.cat([every_half, torch.ones(2**16, 32, dtype=torch.uint8)], 1), "Q8_0"),
     ):
         torch.testing.assert_close(weight.to(torch.float32), dequantised(weight), atol=0, rtol=0, equal_nan=True)
 
@@ -209,7 +197,7 @@ def test_one_row_takes_every_fp8_code_for_what_it_is(variant):
     codes[torch.arange(256), torch.arange(256) % 32] = torch.arange(256).byte()
     x = torch.logspace(-12, 12, 32)[None]
     for rows in (codes, codes[:127], codes[128:255]):  # with its two codes for NaN, and without
-        weight = EightBits(rows.view(torch.float8_e4m3fn), torch.ones(1, 1), rows.shape)
+        weight = eight_bits(rows.view(torch.float8_e4m3fn), torch.ones(1, 1), rows.shape)
         torch.testing.assert_close(linear(x, weight), x @ weight.torch_widened().T, atol=0, rtol=1e-6, equal_nan=True)
 
 
@@ -219,7 +207,7 @@ def test_a_drafts_product_is_within_two_percent(variant, monkeypatch):
     for rows, columns in itertools.product([1, 2, 3, 4, 7, 30], [64, 96, 4352]):
         size = choose([18, 67]), columns
         codes, scales = map(before_a_hole, to_four_bits(torch.randn(size), "nf4", 64))
-        weight, bias = FourBits(codes, four_bit_table("nf4"), scales, 64, size), choose([None, torch.randn(size[0])])
+        weight, bias = four_bits(codes, four_bit_table("nf4"), scales, 64, size), choose([None, torch.randn(size[0])])
         x = before_a_hole(torch.randn(rows, columns) * (torch.arange(columns) >= 64 * (columns > 128)))
         if variant != "off":
             monkeypatch.setattr(torch, "get_num_threads", partial(choose, [1, 2, 3]))

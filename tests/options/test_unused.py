@@ -76,7 +76,9 @@ def test_a_recipes_option_is_refused_unless_the_command_is_what_makes_it_idle(fo
 @pytest.mark.parametrize("source", ["--text", "--data"])
 def test_batch_size_limits_the_passes_of_eval(source, folder, command, monkeypatch):
     sizes, real = [], Runner.score
-    monkeypatch.setattr(Runner, "score", lambda self, batch, *rest: sizes.append(len(batch)) or real(self, batch, *rest))
+    monkeypatch.setattr(
+        Runner, "score", lambda self, batch, *rest: sizes.append(len(batch)) or real(self, batch, *rest)
+    )
     Path("long.txt").write_text("".join(map(chr, range(48, 112))))
     assert command("eval", "model", source, "long.txt", "--max-length", 8, "--batch-size", 2)[0] == 0
     assert sizes == [2] * 4

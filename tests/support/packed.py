@@ -2,10 +2,8 @@
 
 import torch
 
-from shardwise.formats.eight_bits.matrix import EightBits
-from shardwise.formats.fp4.matrix import Mxfp4, Nvfp4
-from shardwise.formats.gguf.matrix import GgufBlocks, block_of
-from shardwise.formats.integers.matrix import Integers
+from shardwise.formats.gguf.matrix import block_of, gguf_matrix
+from shardwise.kernels.matrix import PackedMatrix
 
 # Where each GGUF block has its float16 scales, and how large they may be. The last three have theirs in other forms.
 _HALVES = {
@@ -35,24 +33,41 @@ def random_bytes(*shape):
     return torch.randint(256, shape, dtype=torch.uint8)
 
 
+def eight_bits(codes, scales, block):
+    return PackedMatrix("int8" if codes.dtype == torch.int8 else "fp8", codes, tuple(codes.shape), scales, tuple(block))
+
+
+def fp4(codes, scales, divisor=None):
+    name, width = ("mxfp4", 32) if divisor is None else ("nvfp4", 16)
+    return PackedMatrix(name, codes, (len(codes), 2 * codes.shape[1]), scales, (1, width), divisor)
+
+
+def four_bits(codes, table, scales, block, shape, transposed=False):
+    return PackedMatrix("four_bits", codes, shape, scales, (1, block), table, transposed=transposed)
+
+
+def integers(codes, scales, zeros, bits, columns, group):
+    return PackedMatrix("uint8" if bits == 8 else f"int{bits}", codes, (len(codes), columns), scales, (1, group), zeros)
+
+
 def random_packed(kind, rows, columns, block=None):
     if kind == "mxfp4":
-        return Mxfp4(random_bytes(rows, columns // 2), random_bytes(rows, columns // 32) % 4 + 122)
+        return fp4(random_bytes(rows, columns // 2), random_bytes(rows, columns // 32) % 4 + 122)
     if kind == "nvfp4":
         scales = (random_bytes(rows, columns // 16) % 127).view(torch.float8_e4m3fn)
-        return Nvfp4(random_bytes(rows, columns // 2), scales, torch.tensor([[1024.0]]))
+        return fp4(random_bytes(rows, columns // 2), scales, torch.tensor([[1024.0]]))
     if kind in _HALVES:
-        return GgufBlocks(_random_blocks(kind, rows * columns).view(rows, -1), kind)
+        return gguf_matrix(_random_blocks(kind, rows * columns).view(rows, -1), kind)
     if kind.endswith("int4"):
         group = block[1] if block else 32
         scales = torch.randn(rows, -(-columns // group)) / 16
         zeros = random_bytes(*scales.shape) % 16 if kind == "int4" else None
-        return Integers(random_bytes(rows, columns // 2), scales, zeros, 4, columns, group)
+        return integers(random_bytes(rows, columns // 2), scales, zeros, 4, columns, group)
     block, codes = block or (1, columns), random_bytes(rows, columns)
     scales = torch.randn(-(-rows // block[0]), -(-columns // block[1])) / 256
     if kind == "int8":
-        return EightBits(codes.view(torch.int8), scales, block)
-    return EightBits(codes.masked_fill(codes & 127 == 127, 0).view(torch.float8_e4m3fn), scales, block)
+        return eight_bits(codes.view(torch.int8), scales, block)
+    return eight_bits(codes.masked_fill(codes & 127 == 127, 0).view(torch.float8_e4m3fn), scales, block)
 
 
 def _random_blocks(kind, numbers):

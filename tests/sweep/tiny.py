@@ -124,7 +124,9 @@ def without_timm():
     from_config = transformers.AutoModel.from_config
 
     def build(config, **options):
-        return _TimmStandIn(config) if config.model_type in compat.building._FROM_TIMM else from_config(config, **options)
+        return (
+            _TimmStandIn(config) if config.model_type in compat.building._FROM_TIMM else from_config(config, **options)
+        )
 
     with ExitStack() as stack:
         with patches.optional():  # most models have no tower

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor
 
-from shardwise.formats.eight_bits.source import COLUMN, ROW, WHOLE, Block, EightBitSource, declared_eight_bits, grid
-from shardwise.formats.fp4.source import Mxfp4Source, Nvfp4Source, declared_mxfp4, declared_nvfp4
-from shardwise.formats.integers.source import Grouping, IntegerSource, Repacked, codes_in
+from shardwise.formats.eight_bits import COLUMN, ROW, WHOLE, declared_eight_bits, eight_bit_matrix, grid
+from shardwise.formats.fp4 import declared_fp4, fp4_matrix
+from shardwise.formats.integers.source import Grouping, IntegerSource, Repacked
 from shardwise.formats.method import Layer, Method, Settings, Tensors, Unsupported, whole_number
 from shardwise.formats.stored_parts import FLOATS, FP8, as_grid, checked, matrix_shape, one_or_stacked
-from shardwise.weights.experts import Stacked
-from shardwise.weights.sources import Declared, MemoryTensor, TensorSource
+from shardwise.weights.packed import Block
+from shardwise.weights.sources import Declared, TensorSource
 
 _IN_BYTES = ("float-quantized", "int-quantized", "naive-quantized", "mxfp8-quantized")
 _IN_WORDS, _NVFP4, _MXFP4 = "pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized"
 _PARTS = ("", "_packed", "_scale", "_zero_point", "_g_idx", "_shape", "_global_scale")
+_Optional = TensorSource | None
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,9 @@ class _Scheme:
     reordered: bool
     block: Block
 
-    @property
-    def name(self) -> str:
-        return f"INT{self.bits}"
-
-    def grouping(self, rows: int, columns: int) -> Grouping:
-        return Grouping(rows, columns, self.bits, self.block[1] or columns)
-
 
 class CompressedTensors(Method):
-    name = "compressed-tensors"
+    name, endings = "compressed-tensors", {"_packed": ""}
 
     def __init__(self, settings: Settings) -> None:
         if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
@@ -57,10 +50,8 @@ class CompressedTensors(Method):
         self.rounds_cache = bool(settings.get("kv_cache_scheme"))
 
     def weight_key(self, key: str, source: TensorSource) -> str | None:
-        if key.endswith("_packed"):
-            return key.removesuffix("_packed")
         is_codes = source.dtype in (FP8, torch.int8) and len(source.shape) > 1
-        return key if is_codes and not key.endswith(("_scale", "_zero_point")) else None
+        return super().weight_key(key, source) or (key if is_codes and not key.endswith(_PARTS[1:]) else None)
 
     def read(self, key: str, tensors: Tensors) -> TensorSource:
         parts = {each: tensors.pop(each) for each in (key + ending for ending in _PARTS) if each in tensors}
@@ -81,10 +72,10 @@ class CompressedTensors(Method):
         if scheme is None or not closeness(scheme.targets) or closeness(self._ignored):
             return None
         if scheme.layout in (_NVFP4, _MXFP4):
-            return (declared_nvfp4 if scheme.layout == _NVFP4 else declared_mxfp4)(layer.shape)
+            return declared_fp4(layer.shape, "NVFP4" if scheme.layout == _NVFP4 else "MXFP4")
         if scheme.layout == _IN_WORDS:
-            grouping = scheme.grouping(*layer.shape)
-            return grouping.declared(scheme.name, zeros=not scheme.symmetric, reordered=scheme.reordered)
+            grouping = Grouping(*layer.shape, scheme.bits, scheme.block[1] or layer.shape[1])
+            return grouping.declared(f"INT{scheme.bits}", zeros=not scheme.symmetric, reordered=scheme.reordered)
         if scheme.symmetric:
             return declared_eight_bits(layer.shape, FP8 if scheme.is_float else torch.int8, scheme.block)
         like = partial(Declared, grid(layer.shape, scheme.block))
@@ -134,28 +125,32 @@ def _closeness(targets: tuple[str, ...], names: tuple[str, ...], kind: str) -> i
 
 def _read(scheme: _Scheme, key: str, parts: Tensors) -> TensorSource:
     codes, scales = parts[key if scheme.layout in _IN_BYTES else f"{key}_packed"], parts[f"{key}_scale"]
+    zeros = None if scheme.symmetric else parts[f"{key}_zero_point"]
+    divisor = parts[f"{key}_global_scale"] if scheme.layout == _NVFP4 else None
     _refuse_unused(scheme, key, parts)
-    if scheme.layout == _IN_WORDS and len(codes.shape) == 3:
-        return Stacked([_from_words(scheme, key, each) for each in _each_experts_parts(scheme, key, parts)])
     if scheme.layout == _IN_WORDS:
-        return _from_words(scheme, key, parts)
+        indices = parts[f"{key}_g_idx"] if scheme.reordered else parts.get(f"{key}_g_idx")
+        if len(codes.shape) == 3:  # a stack's sizes are stored in several forms, or not
+            sizes = parts.get(f"{key}_shape")
+        else:
+            sizes = checked(parts[f"{key}_shape"], "sizes", (torch.int64, torch.int32), (2,))
+        width = int(sizes.read().flatten()[-1]) if sizes else codes.shape[-1] * 32 // scheme.bits
+        return one_or_stacked(partial(_from_words, scheme, whole_number(width, "width")), codes, scales, zeros, indices)
     if scheme.reordered:
         raise Unsupported(f"activation order in the {scheme.layout} layout")
-    if scheme.layout == _NVFP4:
-        return one_or_stacked(Nvfp4Source, codes, scales, parts[f"{key}_global_scale"])
-    if scheme.layout == _MXFP4:
-        return one_or_stacked(Mxfp4Source, codes, scales)
+    if scheme.layout not in _IN_BYTES:
+        return one_or_stacked(fp4_matrix, codes, scales, divisor)
     checked(codes, "codes", [FP8 if scheme.is_float else torch.int8], codes.shape)
-    if scheme.symmetric:
-        is_by_column = scheme.block == ROW and len(codes.shape) == 3 and scales.shape[1:] == (1, codes.shape[2])
-        return one_or_stacked(partial(EightBitSource, block=COLUMN if is_by_column else scheme.block), codes, scales)
-    return one_or_stacked(partial(_with_zeros, scheme), codes, scales, parts[f"{key}_zero_point"])
+    if zeros:
+        return one_or_stacked(partial(_with_zeros, scheme), codes, scales, zeros)
+    is_by_column = scheme.block == ROW and len(codes.shape) == 3 and scales.shape[1:] == (1, codes.shape[2])
+    return one_or_stacked(partial(eight_bit_matrix, block=COLUMN if is_by_column else scheme.block), codes, scales)
 
 
 def _refuse_unused(scheme: _Scheme, key: str, parts: Tensors) -> None:
     """A part that this scheme has no use for may be stored, if it holds only the values that change nothing."""
     zeros, scale, indices = (parts.get(key + ending) for ending in ("_zero_point", "_global_scale", "_g_idx"))
-    if zeros and scheme.symmetric and not _are_zero(zeros, scheme):
+    if zeros and scheme.symmetric and zeros.read(torch.float32).any():
         raise ValueError("its zero points are not zero, and its config says that it is symmetric")
     if scale and scheme.layout != _NVFP4 and (scale.read(torch.float32) != 1).any():
         raise ValueError(f"it has a global scale, which the {scheme.layout} layout has no place for")
@@ -166,65 +161,29 @@ def _refuse_unused(scheme: _Scheme, key: str, parts: Tensors) -> None:
             raise Unsupported(f"activation order in the {scheme.layout} layout")
 
 
-def _are_zero(zeros: TensorSource, scheme: _Scheme) -> bool:
-    if not zeros.read(torch.float32).any():
-        return True
-    if scheme.layout != _IN_WORDS or zeros.dtype != torch.int32:
-        return False
-    # Packed ones have half their range added, and each column's last word is filled up with zeros.
-    codes, middle = codes_in(zeros.read().mT.flatten(0, -2), scheme.bits), 1 << scheme.bits - 1
-    used = int((codes[0] == middle).sum())
-    return codes.shape[1] - used < 32 and bool((codes[:, :used] == middle).all()) and not codes[:, used:].any()
-
-
-def _each_experts_parts(scheme: _Scheme, key: str, parts: Tensors) -> list[Tensors]:
-    """The parts of a stack in words, cut into each matrix's. A stack's sizes are stored in several forms, or not."""
-    stacks, (count, rows, words) = dict(parts), parts[f"{key}_packed"].shape
-    sizes = stacks.pop(f"{key}_shape", None)
-    width = int(sizes.read().flatten()[-1]) if sizes else words * 32 // scheme.bits
-    if any(stack.shape[:1] != (count,) for stack in stacks.values()):
-        raise ValueError(f"its scales are not those of {count} experts")
-    shape: Tensors = {f"{key}_shape": MemoryTensor(torch.tensor([rows, width]))}
-    return [shape | {name: stack.expert(index) for name, stack in stacks.items()} for index in range(count)]
-
-
-def _from_words(scheme: _Scheme, key: str, parts: Tensors) -> TensorSource:
+def _from_words(
+    scheme: _Scheme, width: int, codes: TensorSource, scales: TensorSource, zeros: _Optional, indices: _Optional
+) -> TensorSource:
     """The codes and zero points have half their range added, which makes them unsigned."""
-    rows, words = matrix_shape(parts[f"{key}_packed"])
-    shape = checked(parts[f"{key}_shape"], "sizes", (torch.int64, torch.int32), (2,)).rows(0, 2).tolist()
-    grouping, wanted = scheme.grouping(shape[0], whole_number(shape[1], "width")), grid(shape, scheme.block)
-    codes = checked(parts[f"{key}_packed"], "codes", [torch.int32], (grouping.rows, grouping.words(grouping.columns)))
-    zeros = None if scheme.symmetric else parts[f"{key}_zero_point"]
+    rows, words = matrix_shape(codes)
+    grouping, wanted = Grouping(rows, width, scheme.bits, scheme.block[1] or width), grid((rows, width), scheme.block)
+    codes = checked(codes, "codes", [torch.int32], (rows, grouping.words(width))).viewed((rows, 4 * words), torch.uint8)
+    scales = checked(as_grid(scales, wanted), "scales", FLOATS, wanted)
     if zeros is not None:
         zeros = grouping.zeros_in(zeros) if zeros.dtype == torch.int32 else _unsigned(zeros, wanted, scheme.bits)
-    indices = parts[f"{key}_g_idx"] if scheme.reordered else parts.get(f"{key}_g_idx")
-    if indices and not scheme.reordered and (indices.read() == -1).all():
-        indices = None  # it was made, and never filled
-    return IntegerSource(
-        scheme.name,
-        grouping,
-        codes.viewed((rows, 4 * words), torch.uint8),
-        scales=checked(as_grid(parts[f"{key}_scale"], wanted), "scales", FLOATS, wanted),
-        zeros=zeros,
-        groups=indices and grouping.groups_in(indices),
-    )
+    # A scheme without activation order may have made the indices, and never filled them.
+    groups = grouping.groups_in(indices) if indices and (scheme.reordered or (indices.read() != -1).any()) else None
+    return IntegerSource(f"INT{scheme.bits}", grouping, codes, scales=scales, zeros=zeros, groups=groups)
 
 
 def _with_zeros(scheme: _Scheme, codes: TensorSource, scales: TensorSource, zeros: TensorSource) -> TensorSource:
     """Integers that have a byte each, whatever their bits."""
     shape = matrix_shape(codes)
-    wanted = grid(shape, scheme.block)
-    return IntegerSource(
-        scheme.name,
-        Grouping(*shape, 8, scheme.block[1] or shape[1]),
-        _unsigned(codes, shape, 8),
-        scales=checked(as_grid(scales, wanted), "scales", FLOATS, wanted),
-        zeros=_unsigned(zeros, wanted, 8),
-    )
+    grouping, wanted = Grouping(*shape, 8, scheme.block[1] or shape[1]), grid(shape, scheme.block)
+    scales, zeros = checked(as_grid(scales, wanted), "scales", FLOATS, wanted), _unsigned(zeros, wanted, 8)
+    return IntegerSource(f"INT{scheme.bits}", grouping, _unsigned(codes, shape, 8), scales=scales, zeros=zeros)
 
 
 def _unsigned(signed: TensorSource, shape: tuple[int, int], bits: int) -> TensorSource:
-    def shifted(run: Tensor) -> Tensor:
-        return run.view(torch.uint8) + (1 << bits - 1)
-
-    return Repacked(checked(as_grid(signed, shape), "zero points", [torch.int8], shape), shape, shifted)
+    signed = checked(as_grid(signed, shape), "zero points", [torch.int8], shape)
+    return Repacked(signed, shape, lambda run: run.view(torch.uint8) + (1 << bits - 1))

@@ -38,6 +38,8 @@ class Method(ABC):
     """Its constructor takes the settings, and raises `Unsupported` for a variant that it cannot read."""
 
     name: str
+    endings: Mapping[str, str] = {}
+    """A key with one of these endings marks a matrix, whose own key has the second ending in its place."""
     rounds_activations = False
     rounds_cache = False
     """Whether the checkpoint asks for these as well. Only its weights' quantisation is applied."""
@@ -47,9 +49,9 @@ class Method(ABC):
         """What the checkpoint quantises besides its weights."""
         return " and ".join(compress(("activations", "KV cache"), (self.rounds_activations, self.rounds_cache))) or None
 
-    @abstractmethod
     def weight_key(self, key: str, source: TensorSource) -> str | None:
-        """If this tensor is a matrix's codes, the key that the matrix would have unquantised."""
+        """If this tensor marks a matrix, the key that the matrix would have unquantised."""
+        return next((key.removesuffix(mark) + own for mark, own in self.endings.items() if key.endswith(mark)), None)
 
     @abstractmethod
     def read(self, key: str, tensors: Tensors) -> TensorSource:

@@ -5,11 +5,12 @@ from functools import partial
 
 import torch
 
-from shardwise.formats.eight_bits.source import ROW, WHOLE, Block, declared_eight_bits, fp8_matrix
-from shardwise.formats.fp4.source import Nvfp4Source, declared_nvfp4
+from shardwise.formats.eight_bits import ROW, WHOLE, declared_eight_bits, fp8_matrix
+from shardwise.formats.fp4 import declared_fp4, fp4_matrix
 from shardwise.formats.method import Layer, Method, Settings, Tensors, Unsupported
 from shardwise.formats.stored_parts import FP8, one_or_stacked
 from shardwise.weights.experts import Concatenated
+from shardwise.weights.packed import Block
 from shardwise.weights.sources import MemoryTensor, TensorSource
 
 _BLOCKS: dict[str, Block] = {"FP8": WHOLE, "FP8_PER_CHANNEL_PER_TOKEN": ROW, "FP8_PB_WO": (128, 128), "MXFP8": (1, 32)}
@@ -47,7 +48,8 @@ class Modelopt(Method):
         kind = next((self._kinds[name] for name in (*layer.names, "*") if name in self._kinds), None)
         if kind is None or layer.kind == "embedding" or any(map(covers, self._excluded)):
             return None
-        return declared_nvfp4(layer.shape) if kind in _NVFP4 else declared_eight_bits(layer.shape, FP8, _BLOCKS[kind])
+        block = _BLOCKS.get(kind)
+        return declared_eight_bits(layer.shape, FP8, block) if block else declared_fp4(layer.shape, "NVFP4")
 
 
 def _for_each(codes: TensorSource, scales: TensorSource) -> TensorSource:
@@ -62,8 +64,6 @@ def _nvfp4(codes: TensorSource, scales: TensorSource, factors: TensorSource) -> 
         codes, scales = codes.transposed(), scales.transposed()
     divisors = [MemoryTensor(each) for each in 1 / factors.read(torch.float32).view(-1, 1)]
     if len(divisors) != 2:
-        return Nvfp4Source(codes, scales, divisors[0] if len(divisors) == 1 else factors)
-    halves = [(0, codes.length // 2), (codes.length // 2, codes.length)]
-    return Concatenated(
-        [Nvfp4Source(codes.part(*rows), scales.part(*rows), divisors[at]) for at, rows in enumerate(halves)]
-    )
+        return fp4_matrix(codes, scales, divisors[0] if len(divisors) == 1 else factors)
+    halves = zip([(0, codes.length // 2), (codes.length // 2, codes.length)], divisors, strict=True)
+    return Concatenated([fp4_matrix(codes.part(*rows), scales.part(*rows), divisor) for rows, divisor in halves])

@@ -12,8 +12,8 @@ from shardwise.compat import Config, Model
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.formats.bitsandbytes.source import Bitsandbytes
 from shardwise.formats.compressed_tensors import CompressedTensors
-from shardwise.formats.eight_bits.source import Fp8
-from shardwise.formats.fp4.source import Mxfp4Experts
+from shardwise.formats.eight_bits import Fp8
+from shardwise.formats.fp4 import Mxfp4Experts
 from shardwise.formats.integers.methods import Awq, Gptq
 from shardwise.formats.method import Layer, Method, Settings, Tensors, Unsupported
 from shardwise.formats.modelopt import Modelopt

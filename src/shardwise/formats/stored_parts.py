@@ -28,13 +28,15 @@ def matrix_shape(codes: TensorSource) -> tuple[int, int]:
     return codes.shape[0], codes.shape[1]
 
 
-def one_or_stacked(read: Callable[..., TensorSource], codes: TensorSource, *others: TensorSource) -> TensorSource:
+def one_or_stacked(
+    read: Callable[..., TensorSource], codes: TensorSource, *others: TensorSource | None
+) -> TensorSource:
     """Reads a matrix from its parts, or a stack of experts from the stacks of theirs."""
     if len(codes.shape) != 3:
         return read(codes, *others)
-    if any(other.shape[:1] != codes.shape[:1] for other in others):
+    if any(part.shape[:1] != codes.shape[:1] for part in filter(None, others)):
         raise ValueError(f"its scales are not those of {codes.length} experts")
-    return Stacked([read(*(part.expert(index) for part in (codes, *others))) for index in range(codes.length)])
+    return Stacked([read(*(part and part.expert(at) for part in (codes, *others))) for at in range(codes.length)])
 
 
 def as_grid(scales: TensorSource, shape: tuple[int, int]) -> TensorSource:

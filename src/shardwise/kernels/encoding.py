@@ -1,4 +1,4 @@
-"""Reads the formats of `encodings.toml`, which explains each key, and dequantises blocks by them in torch."""
+"""Reads the formats of `encodings.toml`, which explains each key, and decodes their bits in torch."""
 
 import math
 import tomllib
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 LANES = 8
 """Triton's decoder loads a field once for this many neighbouring numbers."""
@@ -71,8 +72,23 @@ def encoding_of(name: str, has_table: bool) -> tuple[tuple[Factor, ...], ...]:
     return tuple(tuple(map(factor, row[term])) for term in ("value", "offset") if term in row)
 
 
-def dequantised(blocks: Tensor, name: str, table: Tensor | None) -> Tensor:
-    """Turns uint8 [blocks, bytes] into float32 [blocks, numbers], if the blocks hold their own scales."""
+def unpacked(stream: Tensor, bits: int) -> Tensor:
+    """A byte for each code in these rows of bits, the lowest first. The rows may gain some codes of padding."""
+    if bits == 8:
+        return stream
+    if 8 % bits == 0:
+        return torch.stack([stream >> shift for shift in range(0, 8, bits)], 2).flatten(1).bitwise_and_(2**bits - 1)
+    eights = functional.pad(stream, (0, -stream.shape[1] % bits)).unflatten(1, (-1, bits))  # the bytes of 8 codes
+    codes = []
+    for at, shift in (divmod(index * bits, 8) for index in range(8)):
+        low = eights[..., at] >> shift
+        codes.append(low | eights[..., at + 1] << 8 - shift if shift + bits > 8 else low)
+    return torch.stack(codes, 2).flatten(1).bitwise_and_(2**bits - 1)
+
+
+def dequantised(codes: Tensor, name: str, table: Tensor | None) -> Tensor:
+    """Turns the bytes of blocks that hold their own scales into float32 [blocks, numbers]."""
+    blocks = codes.reshape(-1, _FACTS["formats"][name]["block"][1])
 
     def joined(join: Any, coarse: Tensor, fine: Tensor) -> Any:
         return join(fine.unflatten(1, (coarse.shape[1], -1)), coarse[..., None]).flatten(1)

@@ -32,7 +32,7 @@ def _intervals(kind: str) -> tuple[Tensor, Tensor]:
 
 
 def to_four_bits(numbers: Tensor, kind: str, block: int) -> tuple[Tensor, Tensor]:
-    """The flat codes and scales of a `FourBits` matrix. The numbers are on the host. The last block may be short."""
+    """The flat codes and scales of a "four_bits" matrix. The numbers are on the host. The last block may be short."""
     flat = numbers.contiguous().view(-1) if numbers.dtype in PLAIN_DTYPES else numbers.float().reshape(-1)
     codes = flat.new_empty(-(-len(flat) // 2), dtype=torch.uint8)
     scales = flat.new_empty(-(-len(flat) // block), dtype=torch.float32)

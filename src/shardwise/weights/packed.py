@@ -2,7 +2,6 @@
 
 import copy
 import math
-from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -10,7 +9,7 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
-from shardwise.kernels.matrix import Matrix
+from shardwise.kernels.matrix import Matrix, PackedMatrix
 from shardwise.machine.capabilities import capabilities, sent
 from shardwise.weights import sources
 from shardwise.weights.open_file import check_mapped_files
@@ -18,6 +17,8 @@ from shardwise.weights.sources import MemoryTensor, Move, TensorSource
 
 DEVICE_TILE_NUMBERS = 1 << 25
 """An accelerator without our kernels dequantises a matrix that it holds this many numbers at a time."""
+Block = tuple[int | None, int | None]
+"""The rows and columns that share a scale. None stands for all."""
 
 
 @dataclass(frozen=True)
@@ -46,27 +47,26 @@ class Part:
 class PackedSource(TensorSource):
     """A quantised matrix. Its rows are the dequantised numbers in float32, and products take it packed.
 
-    A format gives a `name`, its parts, of which the largest is called "codes", and `matrix`.
+    Plans and messages call it by `name`, as in "its FP8 base". Its `format` and parts are those of a `PackedMatrix`.
     """
 
-    name: str
-    """Plans and messages call the format by this, as in "its FP8 base"."""
-    is_operand = False
-    """A format sets this if `matrix` gives a `PackedMatrix` that shares the parts' memory."""
+    is_operand = True
+    """Whether `matrix` gives a `PackedMatrix` that shares the parts' memory, and not dequantised numbers."""
 
-    def __init__(self, shape: Sequence[int], parts: Mapping[str, Part]) -> None:
+    def __init__(
+        self, name: str, format: str, shape: Sequence[int], parts: Mapping[str, Part], block: Block = (1, 1)
+    ) -> None:
         super().__init__(shape, torch.float32, *(part.source for part in parts.values()))
+        self.name, self.format, self.block = name, format, (block[0] or shape[0], block[1] or shape[1])
         self.parts, self.packed_bytes = parts, sum(part.nbytes for part in parts.values())
         self._whole: Matrix | None = None
         # Rows can be cut off only where every part has a boundary.
         self._together = math.lcm(*(part.covers.numerator for part in parts.values() if part.covers))
 
-    @abstractmethod
     def matrix(self, parts: Mapping[str, Tensor], rows: int) -> Matrix:
-        """A run of rows from its share of each part, on their device, whichever that is. It changes no part.
-
-        The result is dequantised in float32, or is a `PackedMatrix`.
-        """
+        """A run of rows from its share of each part, on their device, whichever that is. It changes no part."""
+        scales, table, shape = parts.get("scales"), parts.get("zeros", parts.get("divisor")), (rows, self.shape[1])
+        return PackedMatrix(self.format, parts["codes"], shape, scales, self.block, table, parts.get("groups"))
 
     @property
     def tile_numbers(self) -> int:
@@ -80,7 +80,7 @@ class PackedSource(TensorSource):
     def with_parts(self, parts: Mapping[str, Part]) -> "PackedSource":
         """The same matrix, with its parts stored elsewhere."""
         other = copy.copy(self)
-        PackedSource.__init__(other, self.shape, parts)
+        PackedSource.__init__(other, self.name, self.format, self.shape, parts, self.block)
         return other
 
     @property

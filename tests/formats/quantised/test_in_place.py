@@ -41,7 +41,7 @@ def test_products_read_the_files_own_words(layout, sizes, monkeypatch):
 def test_activation_order_permutes_the_input(monkeypatch):
     source, numbers = source_of("desc_act", 48, 256, 64)
     held, dy = source.held("cpu"), torch.randn(3, 48)
-    monkeypatch.setattr("shardwise.formats.integers.matrix.Integers.torch_widened", forbidden("kernels read it"))
+    monkeypatch.setattr("shardwise.kernels.matrix.PackedMatrix.torch_widened", forbidden("kernels read it"))
     for rows in (1, 40):
         assert_multiplies(held, numbers, rows, 2e-3)
     torch.testing.assert_close(held.matmul(dy, None, True, lambda tile: tile), dy @ numbers)

@@ -118,15 +118,11 @@ def test_a_model_that_another_library_holds_is_refused(published):
         shardwise.load(model)
 
 
-def _packed_zero_points(value):
-    return in_words(torch.full((3, 64), value + 8), 4).T
-
-
 @pytest.mark.parametrize(
     ("name", "part", "neutral", "other"),
     [
         ("ct-int8", "zero_point", torch.zeros(64, 1).char(), torch.ones(64, 1).char()),
-        ("ct-int4", "zero_point", _packed_zero_points(0), _packed_zero_points(1)),
+        ("ct-int4", "zero_point", torch.zeros(64, 3).char(), in_words(torch.full((3, 64), 9), 4).T),
         ("ct-nvfp4", "zero_point", *(torch.full((64, 6), each).to(torch.float8_e4m3fn) for each in (0.0, 1.0))),
         ("ct-fp8-channel", "global_scale", torch.ones(1), torch.full((1,), 2.0)),
         ("ct-mxfp4", "g_idx", torch.arange(96) // 32, torch.arange(96) % 3),

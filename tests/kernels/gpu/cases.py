@@ -4,9 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from shardwise.formats.bitsandbytes.matrix import FourBits
 from shardwise.formats.gguf.matrix import block_of
-from shardwise.formats.integers.matrix import Integers
 from shardwise.kernels.quantise import four_bit_table
 from tests.support import packed
 
@@ -25,12 +23,12 @@ def random_matrix(kind, rows, columns, block=None, dtype=torch.float16):
         return torch.randn(rows, columns).to(dtype)
     if kind == "nf4":
         codes, scales = packed.random_bytes(rows * columns // 2), torch.rand(rows * columns // 64)
-        return FourBits(codes, four_bit_table("nf4"), scales, 64, (rows, columns))
+        return packed.four_bits(codes, four_bit_table("nf4"), scales, 64, (rows, columns))
     if bits := _WIDTHS.get(kind):
         group = block[1] if block else 32
         scales = torch.randn(rows, -(-columns // group)) / 2**bits
         zeros = packed.random_bytes(*scales.shape) >> 8 - bits if bits % 2 else None
-        return Integers(packed.random_bytes(rows, columns * bits // 8), scales, zeros, bits, columns, group)
+        return packed.integers(packed.random_bytes(rows, columns * bits // 8), scales, zeros, bits, columns, group)
     return packed.random_packed(kind, rows, columns, block)
 
 

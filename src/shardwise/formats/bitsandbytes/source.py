@@ -14,10 +14,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardwise.errors import import_extra
-from shardwise.formats.bitsandbytes.matrix import FourBits
-from shardwise.formats.eight_bits.matrix import EightBits
 from shardwise.formats.method import Layer, Method, Settings, Tensors
-from shardwise.kernels.matrix import Matrix
+from shardwise.formats.stored_parts import FLOATS, checked
+from shardwise.kernels.matrix import RUN, Matrix, PackedMatrix
 from shardwise.kernels.quantise import four_bit_table, to_four_bits
 from shardwise.machine.capabilities import capabilities, sent
 from shardwise.weights.packed import PackedSource, Part
@@ -101,7 +100,6 @@ class Quantised(PackedSource):
 
     tables: Tables | None = None
     """An 8-bit matrix has none."""
-    is_operand = True
 
     def __init__(
         self,
@@ -118,20 +116,20 @@ class Quantised(PackedSource):
                     raise ValueError(f"its {name} do not suit the shape {list(shape)}")
                 flat = stored[name].viewed(flat.shape, dtype)  # a file may hold the codes in any shape and dtype
             parts[name] = Part(flat, Fraction(numbers, shape[1]))
-        super().__init__(shape, parts)
-        self.scheme, self.name = scheme, f"{scheme.bits}-bit"
+        super().__init__(f"{scheme.bits}-bit", "four_bits" if scheme.bits == 4 else "int8", shape, parts)
+        self.scheme = scheme
         if tables is not None:
             self.tables = tables
 
     def matrix(self, parts: Mapping[str, Tensor], rows: int) -> Matrix:
         codes, scales, shape = parts["codes"], parts["scales"], (rows, self.shape[1])
         if self.tables is None:
-            return EightBits(codes.view(shape), scales[:, None] / 127, (1, shape[1]))
+            return PackedMatrix(self.format, codes.view(shape), shape, scales[:, None] / 127, (1, shape[1]))
         tables = self.tables.to(codes.device)
         if tables.scales is not None:
             spread = parts["nested"][:, None].expand(-1, self.scheme.nested_block).flatten()[: len(scales)]
             scales = tables.scales.index_select(0, scales.int()).mul_(spread).add_(tables.offset)
-        return FourBits(codes, tables.codes, scales, self.scheme.block, shape)
+        return PackedMatrix(self.format, codes, shape, scales, (1, self.scheme.block), tables.codes)
 
     def with_parts(self, parts: Mapping[str, Part]) -> "Quantised":
         codes, tables = parts["codes"].source.operand, self.tables
@@ -180,18 +178,13 @@ class Quantising(Quantised):
 class Bitsandbytes(Method):
     """Its tensors describe themselves, so the settings serve only to plan without them."""
 
-    name = "bitsandbytes"
+    name, endings = "bitsandbytes", {".SCB": ".weight", f"{_STATE}nf4": "", f"{_STATE}fp4": ""}
 
     def __init__(self, settings: Settings) -> None:
         nested = NESTED_BLOCK if settings.get("bnb_4bit_use_double_quant") else 0
         four_bits = Scheme(settings.get("bnb_4bit_quant_type", "fp4"), nested_block=nested)
         self._scheme = Scheme("int8") if settings.get("load_in_8bit") else four_bits
         self._skipped = settings.get("llm_int8_skip_modules")
-
-    def weight_key(self, key: str, source: TensorSource) -> str | None:
-        if key.endswith(".SCB"):
-            return key.removesuffix("SCB") + "weight"
-        return key.partition(_STATE)[0] if _STATE in key else None
 
     def read(self, key: str, tensors: Tensors) -> TensorSource:
         for kind in ("nf4", "fp4"):
@@ -215,8 +208,11 @@ def _four_bits(tensors: dict[str, TensorSource], state_key: str) -> Quantised:
     state = json.loads(tensors.pop(state_key).read().numpy().tobytes())
     scheme = Scheme(state["quant_type"], state["blocksize"], state.get("nested_blocksize", 0))
     rows, inputs = state["shape"]
+    if scheme.block.bit_count() != 1 or scheme.block < RUN:
+        raise ValueError(f"its blocksize is {scheme.block}")
+    values = checked(tensors.pop(f"{name}.quant_map"), "codes' values", FLOATS, (16,)).read(torch.float32)
     nested = tensors.pop(f"{name}.nested_quant_map").read(torch.float32) if scheme.nested_block else None
-    tables = Tables(tensors.pop(f"{name}.quant_map").read(torch.float32), nested, state.get("nested_offset", 0.0))
+    tables = Tables(values, nested, state.get("nested_offset", 0.0))
     parts = {part: tensors.pop(name + _ENDINGS[part]) for part in scheme.parts(inputs)}
     return Quantised((rows, inputs), scheme, parts, tables)
 

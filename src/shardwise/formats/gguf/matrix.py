@@ -1,6 +1,5 @@
 """GGUF's quantised blocks, as rows of the file's own bytes."""
 
-from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
 
@@ -9,8 +8,8 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import import_extra
-from shardwise.kernels.encoding import ENCODED, dequantised
-from shardwise.kernels.matrix import PackedMatrix, Packing, has_dense_rows
+from shardwise.kernels.encoding import ENCODED
+from shardwise.kernels.matrix import Matrix, PackedMatrix
 
 
 def gguf_library() -> ModuleType:
@@ -42,31 +41,12 @@ def _table(kind: str, device: torch.device) -> Tensor | None:
     return torch.tensor(values, device="cpu").to(device, torch.int8)
 
 
-@dataclass(frozen=True)
-class GgufBlocks(PackedMatrix):
+def gguf_matrix(codes: Tensor, kind: str) -> Matrix:
     """The codes are uint8 [rows, bytes of a row], and `kind` is GGUF's name for their type, such as "Q4_K"."""
-
-    kind: str
-
-    def __post_init__(self) -> None:
-        if (self.codes.dtype, self.codes.ndim) != (torch.uint8, 2) or self.codes.shape[1] % block_of(self.kind)[1]:
-            raise ValueError(f"{self.codes.dtype} {list(self.codes.shape)} is not rows of {self.kind} blocks")
-
-    @property
-    def stored_shape(self) -> tuple[int, int]:
-        numbers, size = block_of(self.kind)
-        return self.codes.shape[0], self.codes.shape[1] // size * numbers
-
-    @property
-    def packing(self) -> Packing | None:
-        table = _table(self.kind, self.codes.device)
-        return Packing(self.kind, self.codes.stride(0), table=table) if has_dense_rows(self.codes) else None
-
-    def torch_widened(self) -> Tensor:
-        """A type that has no encoding is dequantised on the host, by gguf."""
-        if self.kind in ENCODED:
-            blocks = self.codes.reshape(-1, block_of(self.kind)[1])
-            return dequantised(blocks, self.kind, _table(self.kind, blocks.device)).view(self.stored_shape)
-        gguf = gguf_library()
-        numbers = gguf.dequantize(self.codes.cpu().contiguous().numpy(), gguf.GGMLQuantizationType[self.kind])
-        return torch.from_numpy(numbers).to(self.codes.device)
+    numbers, size = block_of(kind)
+    if kind in ENCODED:
+        shape = len(codes), codes.shape[1] // size * numbers
+        return PackedMatrix(kind, codes, shape, table=_table(kind, codes.device))
+    gguf = gguf_library()  # it dequantises the other types, on the host
+    wide = gguf.dequantize(codes.cpu().contiguous().numpy(), gguf.GGMLQuantizationType[kind])
+    return torch.from_numpy(wide).to(codes.device)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardwise.formats.gguf.matrix import GgufBlocks, block_of
+from shardwise.formats.gguf.matrix import block_of, gguf_matrix
 from shardwise.kernels.encoding import ENCODED
 from shardwise.kernels.matrix import Matrix
 from shardwise.weights.experts import Permuted, Reordered
@@ -21,12 +21,12 @@ class GgufSource(PackedSource):
 
     def __init__(self, codes: TensorSource, kind: str) -> None:
         numbers, size = block_of(kind)
-        super().__init__((codes.length, codes.shape[1] // size * numbers), {"codes": Part(codes)})
-        self.name, self.is_operand = kind, kind in ENCODED
+        super().__init__(kind, kind, (codes.length, codes.shape[1] // size * numbers), {"codes": Part(codes)})
+        self.is_operand = kind in ENCODED
         self.overhead = min(codes.overhead, self.tile_numbers * codes.shape[1] // self.shape[1])
 
     def matrix(self, parts: Mapping[str, Tensor], rows: int) -> Matrix:
-        return GgufBlocks(parts["codes"], self.name)
+        return gguf_matrix(parts["codes"], self.name)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ _AFTER_ACTIVATIONS = ("dense_4h_to_h", "fc_out", "c_proj", "down_proj")
 class Gptq(Method):
     """Each int32 holds the codes of several inputs."""
 
-    name = "GPTQ"
+    name, endings = "GPTQ", {".qweight": ".weight"}
 
     def __init__(self, settings: Settings) -> None:
         variant = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
@@ -35,9 +35,6 @@ class Gptq(Method):
             re.compile(_without_sign(pattern))
             _grouping({**settings, **own}, 1, 1)
         _grouping(settings, 1, 1)
-
-    def weight_key(self, key: str, source: TensorSource) -> str | None:
-        return key.removesuffix("qweight") + "weight" if key.endswith(".qweight") else None
 
     def read(self, key: str, tensors: Tensors) -> TensorSource:
         module = key.removesuffix(".weight")
@@ -104,7 +101,7 @@ def _plus_one(words: Tensor, bits: int) -> Tensor:
 
 
 class Awq(Method):
-    name = "AWQ"
+    name, endings = "AWQ", Gptq.endings
 
     def __init__(self, settings: Settings) -> None:
         variant = str(settings.get("version") or settings.get("format") or "gemm").lower()
@@ -114,9 +111,6 @@ class Awq(Method):
             raise Unsupported(f"{settings['bits']} bits")
         self._group = group_size(settings)
         self._skipped = settings.get("modules_to_not_convert")
-
-    def weight_key(self, key: str, source: TensorSource) -> str | None:
-        return key.removesuffix("qweight") + "weight" if key.endswith(".qweight") else None
 
     def read(self, key: str, tensors: Tensors) -> TensorSource:
         module = key.removesuffix(".weight")

@@ -1,6 +1,6 @@
 """A source for the grouped integers of GPTQ, AWQ and compressed-tensors, each of which orders the bits its own way."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from shardwise.formats.gguf.source import PermutedColumns
-from shardwise.formats.integers.matrix import Integers, unpacked
 from shardwise.formats.method import Settings, whole_number
 from shardwise.formats.stored_parts import checked
+from shardwise.kernels.encoding import unpacked
 from shardwise.kernels.library import launch, variant
-from shardwise.kernels.matrix import Matrix
 from shardwise.kernels.replay.cpu_graph import untraced
 from shardwise.weights import sources
 from shardwise.weights.packed import PackedSource, Part
@@ -106,9 +105,7 @@ class ByInput:
 
 
 class IntegerSource(PackedSource):
-    """Its parts are those of `Integers`. Scales and zeros of one row serve every row."""
-
-    is_operand = True
+    """Each row of its codes is a stream of bits, and its zeros are uint8. Scales and zeros of one row serve all."""
 
     def __init__(
         self,
@@ -123,32 +120,27 @@ class IntegerSource(PackedSource):
             if source is not None:
                 by_row = len(source.shape) == 2 and source.length == grouping.rows
                 parts[part] = Part(source, 1 if by_row else None, widened=source.dtype.is_floating_point)
-        super().__init__((grouping.rows, grouping.columns), parts)
-        self.name, self._grouping, self._stored = name, grouping, stored
+        format, height = "uint8" if grouping.bits == 8 else f"int{grouping.bits}", 1 if parts["scales"].covers else None
+        super().__init__(name, format, (grouping.rows, grouping.columns), parts, (height, grouping.group))
+        self._stored = stored
 
     @property
     def tile_numbers(self) -> int:
         return sources.TILE_BYTES // 8  # most variants are dequantised by torch
 
-    def matrix(self, parts: Mapping[str, Tensor], rows: int) -> Matrix:
-        scales, zeros = (parts[name].expand(rows, -1) if name in parts else None for name in ("scales", "zeros"))
-        assert scales is not None
-        each = self._grouping
-        return Integers(parts["codes"], scales, zeros, each.bits, each.columns, each.group, parts.get("groups"))
-
     def matmul(self, x: Tensor, bias: Tensor | None, inputs_first: bool, move: Move) -> Tensor:
         stored = self._stored if isinstance(self.parts["codes"].source, Repacked) else None  # a copy is rearranged
         if stored and not inputs_first and self.is_operand and x.is_cpu and x.numel() and variant():
-            return untraced(stored.product, self._grouping.group, x, bias)
+            return untraced(stored.product, self.block[1], x, bias)
         return super().matmul(x, bias, inputs_first, move)
 
     def held(self, device: str) -> TensorSource:
         """Sorts the columns of a 4-bit matrix in activation order, so that its groups are runs and kernels read it."""
-        each, parts = self._grouping, dict(self.parts)
-        if "groups" in parts and each.bits == 4 and each.columns % 2 == 0:
+        columns, parts = self.shape[1], dict(self.parts)
+        if "groups" in parts and self.format == "int4" and columns % 2 == 0:
             groups, order = parts.pop("groups").source.read(torch.int64).sort(stable=True)
-            if torch.equal(groups, torch.arange(each.columns) // each.group):
-                codes = Repacked(parts["codes"].source, (self.length, each.columns // 2), partial(_in_order, order))
+            if torch.equal(groups, torch.arange(columns) // self.block[1]):
+                codes = Repacked(parts["codes"].source, (self.length, columns // 2), partial(_in_order, order))
                 return PermutedColumns(self.with_parts(parts | {"codes": Part(codes)}), order.argsort()).held(device)
         return super().held(device)
 

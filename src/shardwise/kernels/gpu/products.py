@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardwise.kernels.encoding import ENCODED, LANES, Factor, encoding_of
+from shardwise.kernels.encoding import LANES, Factor, encoding_of
 from shardwise.kernels.gpu import launch
-from shardwise.kernels.matrix import PLAIN_DTYPES, Matrix, PackedMatrix, Packing
+from shardwise.kernels.matrix import PLAIN_DTYPES, Matrix, PackedMatrix
 from shardwise.machine.capabilities import capabilities, sent
 
 MOST_ROWS = 64
@@ -85,28 +85,26 @@ class DeviceMatrix:
 
 def described(matrix: Matrix | None) -> DeviceMatrix | None:
     """Returns None unless the kernels read this matrix where it is."""
-    if isinstance(matrix, PackedMatrix):
-        codes, (rows, columns), packing = matrix.codes, matrix.stored_shape, matrix.packing
-    elif matrix is not None and matrix.dtype in PLAIN_DTYPES and matrix.is_contiguous():
-        codes, (rows, columns), packing = matrix, matrix.shape, Packing("plain", matrix.stride(0) * matrix.itemsize)
-    else:
+    if isinstance(matrix, Tensor) and matrix.dtype in PLAIN_DTYPES and matrix.is_contiguous():
+        matrix = PackedMatrix("plain", matrix, (matrix.shape[0], matrix.shape[1]))
+    if not (isinstance(matrix, PackedMatrix) and matrix.suits_kernels):
         return None
-    if not (capabilities(codes.device).packed_products and packing and packing.format in ENCODED and rows):
+    codes, scales, table, (rows, columns) = matrix.codes, matrix.scales, matrix.table, matrix.stored_shape
+    if not (capabilities(codes.device).packed_products and rows):
         return None
-    scales, table = packing.scales, packing.table
     if scales is not None and scales.ndim == 1:  # These blocks run on from row to row.
-        if columns % 2**packing.block_bits:
+        if columns % matrix.block[1]:
             return None
         scales = scales.view(rows, -1)
-    terms = encoding_of(packing.format, table is not None)
+    terms = encoding_of(matrix.format, table is not None)
     word = max((field.words[0] for factor in terms[0] for field in factor.fields), default=8) // 8
-    if columns % LANES or codes.data_ptr() % word or packing.stride % word:
+    if columns % LANES or codes.data_ptr() % word or matrix.stride % word:
         return None
     others = [codes if each is None else each for each in (scales, table)]
     strides = [each.stride(0) * each.itemsize if each.ndim == 2 and len(each) > 1 else 0 for each in others]
-    form = Form(terms, rows, columns, rows, (packing.stride, *strides), packing.block_rows, packing.block_bits)
+    form = Form(terms, rows, columns, rows, (matrix.stride, *strides), *matrix.kernel_block)
     parts = (each.view(torch.uint8) if each.dtype is torch.float8_e4m3fn else each for each in (codes, *others))
-    return DeviceMatrix(form, tuple(parts), isinstance(matrix, PackedMatrix) and matrix.transposed)
+    return DeviceMatrix(form, tuple(parts), matrix.transposed)
 
 
 def stacked(experts: Sequence[Sequence[Matrix | None]], order: Tensor | None) -> DeviceMatrix | None:

@@ -3,22 +3,17 @@
 DeepSeek, Qwen, Mistral and Meta publish FP8 as E4M3 codes under the weight's own key, with the scales beside them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
 
-from shardwise.formats.eight_bits.matrix import EightBits
-from shardwise.formats.fp4.source import Mxfp4Source, declared_mxfp4
+from shardwise.formats.fp4 import declared_fp4, fp4_matrix
 from shardwise.formats.method import Layer, Method, Settings, Tensors, Unsupported, whole_number
 from shardwise.formats.stored_parts import EXPONENTS, FLOATS, FP8, as_grid, checked, matrix_shape, one_or_stacked
-from shardwise.kernels.matrix import Matrix
-from shardwise.weights.packed import PackedSource, Part
+from shardwise.weights.packed import Block, PackedSource, Part
 from shardwise.weights.sources import Declared, TensorSource
 
-Block = tuple[int | None, int | None]
-"""The rows and columns that share a scale. None stands for all."""
 WHOLE: Block = (None, None)
 ROW: Block = (1, None)
 COLUMN: Block = (None, 1)
@@ -26,20 +21,14 @@ COLUMN: Block = (None, 1)
 _USUAL_BLOCKS: dict[str, Block] = {"fp8": (128, 128), "mxfp8": (1, 32), "fbgemm_fp8": ROW}
 
 
-class EightBitSource(PackedSource):
-    is_operand = True
-
-    def __init__(self, codes: TensorSource, scales: TensorSource, block: Block) -> None:
-        shape = matrix_shape(codes)
-        if scales.dtype == torch.uint8:
-            scales = scales.viewed(scales.shape, torch.float8_e8m0fnu)
-        scales = checked(as_grid(scales, grid(shape, block)), "scales", (*FLOATS, *EXPONENTS), grid(shape, block))
-        codes = checked(codes, "codes", (FP8, torch.int8), shape)
-        super().__init__(shape, {"codes": Part(codes), "scales": Part(scales, block[0], widened=True)})
-        self.name, self._block = "FP8" if codes.dtype == FP8 else "INT8", block
-
-    def matrix(self, parts: Mapping[str, Tensor], rows: int) -> Matrix:
-        return EightBits(parts["codes"], parts["scales"], (self._block[0] or rows, self._block[1] or self.shape[1]))
+def eight_bit_matrix(codes: TensorSource, scales: TensorSource, block: Block) -> PackedSource:
+    shape, name = matrix_shape(codes), "FP8" if codes.dtype == FP8 else "INT8"
+    if scales.dtype == torch.uint8:
+        scales = scales.viewed(scales.shape, torch.float8_e8m0fnu)
+    scales = checked(as_grid(scales, grid(shape, block)), "scales", (*FLOATS, *EXPONENTS), grid(shape, block))
+    codes = checked(codes, "codes", (FP8, torch.int8), shape)
+    parts = {"codes": Part(codes), "scales": Part(scales, block[0], widened=True)}
+    return PackedSource(name, name.lower(), shape, parts, block)
 
 
 def grid(shape: Sequence[int], block: Block) -> tuple[int, int]:
@@ -47,18 +36,18 @@ def grid(shape: Sequence[int], block: Block) -> tuple[int, int]:
     return -(-shape[0] // (block[0] or shape[0])), -(-shape[1] // (block[1] or shape[1]))
 
 
-def declared_eight_bits(shape: tuple[int, int], dtype: torch.dtype, block: Block) -> EightBitSource:
-    return EightBitSource(Declared(shape, dtype), Declared(grid(shape, block), torch.float32), block)
+def declared_eight_bits(shape: tuple[int, int], dtype: torch.dtype, block: Block) -> PackedSource:
+    return eight_bit_matrix(Declared(shape, dtype), Declared(grid(shape, block), torch.float32), block)
 
 
 def fp8_matrix(blocks: list[Block], codes: TensorSource, scales: TensorSource) -> TensorSource:
     shape = matrix_shape(codes)
     if codes.dtype == torch.int8:  # DeepSeek-V4's experts, which are MXFP4 in all but name
-        return Mxfp4Source(codes.viewed(shape, torch.uint8), scales)
+        return fp4_matrix(codes.viewed(shape, torch.uint8), scales)
     # A few layers may differ from the config, with a single scale or with MXFP8's.
     others: list[Block] = [WHOLE] if len(scales.shape) < 2 else [(1, 32)] if scales.dtype in EXPONENTS else []
     fitting = (each for each in blocks + others if as_grid(scales, grid(shape, each)).shape == grid(shape, each))
-    return EightBitSource(codes, scales, next(fitting, blocks[-1]))
+    return eight_bit_matrix(codes, scales, next(fitting, blocks[-1]))
 
 
 class Fp8(Method):
@@ -99,6 +88,6 @@ class Fp8(Method):
         if layer.kind not in ("linear", "experts") or layer.is_listed(skipped):
             return None
         if layer.kind == "experts" and settings.get("expert_dtype") == "fp4":
-            return declared_mxfp4(layer.shape)
+            return declared_fp4(layer.shape, "MXFP4")
         unblocked = settings["quant_method"] == "fp8" and not settings.get("weight_block_size")
         return declared_eight_bits(layer.shape, FP8, WHOLE if unblocked else self._blocks[-1])

@@ -1,1 +1,0 @@
-"""FP8 and int8 codes with scales."""

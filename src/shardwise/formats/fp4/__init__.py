@@ -1,1 +1,0 @@
-"""4-bit floats: MXFP4 and NVFP4."""
