@@ -100,7 +100,7 @@ KEY = "transformer.h.2.mlp.c_fc.weight"
         (lambda tensors: tensors | {KEY: torch.zeros(3, 3)}, rf"{KEY} with shape \[3, 3\]"),
         (
             lambda tensors: tensors | {KEY: tensors[KEY].sign().char()},
-            f"{KEY} as torch.int8, so it is quantised",
+            f"{KEY} as torch.int8, and it has no quantization_config",
         ),
         (lambda tensors: tensors | {"v_head.weight": torch.zeros(1)}, "holds v_head.weight"),
     ],

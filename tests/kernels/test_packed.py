@@ -11,12 +11,22 @@ import torch
 from torch.nn import functional
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from shardwise.formats.gguf.matrix import block_of, gguf_matrix
+from shardwise.formats.gguf.matrix import block_of
 from shardwise.kernels.linear import linear, prepared_bytes, reads_in_place, rough_linear
 from shardwise.kernels.matrix import FLOAT_FORMATS, PackedMatrix
 from shardwise.kernels.quantise import four_bit_table, to_four_bits
 from shardwise.kernels.replay.cpu_graph import record
-from tests.support.packed import GGUF_KINDS, KINDS, eight_bits, four_bits, fp4, integers, random_bytes, random_packed
+from tests.support.packed import (
+    GGUF_KINDS,
+    KINDS,
+    eight_bits,
+    four_bits,
+    fp4,
+    gguf_matrix,
+    integers,
+    random_bytes,
+    random_packed,
+)
 
 
 @pytest.mark.parametrize("kind", [*GGUF_KINDS, "TQ2_0"])

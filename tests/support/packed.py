@@ -2,8 +2,10 @@
 
 import torch
 
-from shardwise.formats.gguf.matrix import block_of, gguf_matrix
+from shardwise.formats.gguf.matrix import block_of
+from shardwise.formats.gguf.source import GgufSource
 from shardwise.kernels.matrix import PackedMatrix
+from shardwise.weights.sources import MemoryTensor
 
 # Where each GGUF block has its float16 scales, and how large they may be. The last three have theirs in other forms.
 _HALVES = {
@@ -44,6 +46,10 @@ def fp4(codes, scales, divisor=None):
 
 def four_bits(codes, table, scales, block, shape, transposed=False):
     return PackedMatrix("four_bits", codes, shape, scales, (1, block), table, transposed=transposed)
+
+
+def gguf_matrix(codes, kind):
+    return GgufSource(MemoryTensor(codes), kind).matrix({"codes": codes}, len(codes))
 
 
 def integers(codes, scales, zeros, bits, columns, group):

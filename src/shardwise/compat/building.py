@@ -15,7 +15,7 @@ import transformers
 from torch import Tensor, nn
 from transformers import initialization
 
-from shardwise.compat.aliases import Config, Model, Tokenizer
+from shardwise.compat.aliases import Config, Model
 from shardwise.compat.patching import patched_for_this_thread
 
 _FROM_TIMM = ("timm_wrapper", "gemma3n_vision")
@@ -74,11 +74,6 @@ def model_class_for(config: Config, name: str, revision: str | None, trust_remot
     return next((each._model_mapping[type(config)] for each in order if type(config) in each._model_mapping), None)
 
 
-def bypassed_linears(config: Config) -> tuple[str, ...]:
-    """Linear layers whose weights the model uses without calling them, so that it would pass an adapter by."""
-    return tuple(FAMILIES["bypassed_linears"].get(config.get_text_config().model_type, ()))
-
-
 def initial_value(model: Model, name: str) -> Tensor:
     owner, _, attribute = name.rpartition(".")
     module = copy.deepcopy(model.get_submodule(owner)).to_empty(device="cpu")
@@ -90,11 +85,6 @@ def initial_value(model: Model, name: str) -> Tensor:
 def save_own_code(model: Model, folder: Path) -> None:
     if type(model).__module__.startswith("transformers_modules"):
         transformers.dynamic_module_utils.custom_object_save(model, folder)
-
-
-def save_chat_templates(tokenizer: Tokenizer, folder: Path) -> None:
-    """As Jinja files, which transformers 4 and 5, vLLM and llama.cpp's converter all read."""
-    tokenizer.save_chat_templates(folder, {}, None, save_jinja_files=True)
 
 
 def config_from_json(kind: Any, settings: dict[str, Any]) -> Any:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from transformers import cache_utils
 
 from shardwise.compat.aliases import Config, Model
-from shardwise.compat.building import FAMILIES
 from shardwise.compat.patching import set_attributes
 
 StateLayer: Any = cache_utils.LinearAttentionLayer
@@ -61,16 +60,6 @@ def logits_processors(model: Model, config: Any, start: int, prompt: Tensor, end
     return model._get_logits_processor(
         config, input_ids_seq_length=start, encoder_input_ids=prompt, logits_processor=given, device=prompt.device
     )
-
-
-def omits_first_state(model: Model) -> bool:
-    return accepts(model, "output_hidden_states") and model.config.model_type in FAMILIES["no_first_state"]
-
-
-def unsupported_generation(config: Config) -> str | None:
-    """What this model's own `prepare_inputs_for_generation` does that changes its tokens, and that we do not."""
-    reason: str | None = FAMILIES["unsupported_generation"].get(config.model_type)
-    return reason
 
 
 def cache_layers(config: Config) -> list[Any]:

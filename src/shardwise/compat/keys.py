@@ -4,7 +4,7 @@ import copy
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from transformers import core_model_loading
@@ -12,22 +12,18 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from shardwise.compat.aliases import Model
 
-
-class ConversionStep(NamedTuple):
-    kind: str
-    dims: tuple[int, ...]
+ConversionStep = tuple[str, tuple[int, ...]]
+"""What it does, and to which dimensions."""
 
 
 def _step(operation: Any) -> ConversionStep:
     name = type(operation).__name__
     if name == "Transpose":
-        kind = "transpose to fit" if operation.check_dims else "transpose"
-        return ConversionStep(kind, (operation.dim0, operation.dim1))
+        return "transpose to fit" if operation.check_dims else "transpose", (operation.dim0, operation.dim1)
     if name == "Interleave":  # its own direction takes interleaved rows apart
-        kind = "interleave" if getattr(operation, "inverse", False) else "deinterleave"
-        return ConversionStep(kind, (operation.dim,))
+        return "interleave" if getattr(operation, "inverse", False) else "deinterleave", (operation.dim,)
     known = {"MergeModulelist": "stack", "Concatenate": "concatenate"}.get(name)
-    return ConversionStep(known, (operation.dim,)) if known else ConversionStep(name, ())
+    return (known, (operation.dim,)) if known else (name, ())
 
 
 @dataclass(frozen=True)

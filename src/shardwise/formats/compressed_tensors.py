@@ -1,7 +1,6 @@
 """compressed-tensors, as llm-compressor saves it. Its config has groups of layers, each group with its own scheme."""
 
 import re
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -20,15 +19,23 @@ _PARTS = ("", "_packed", "_scale", "_zero_point", "_g_idx", "_shape", "_global_s
 _Optional = TensorSource | None
 
 
-@dataclass(frozen=True)
 class _Scheme:
-    targets: tuple[str, ...]
-    layout: str
-    bits: int
-    is_float: bool
-    symmetric: bool
-    reordered: bool
-    block: Block
+    """How one group of layers is quantised. It takes the group's own settings, and the layout that groups share."""
+
+    def __init__(self, group: Settings, shared_layout: str | None) -> None:
+        weights, self.targets = group["weights"], tuple(group.get("targets") or ())
+        self.layout = layout = group.get("format") or shared_layout
+        if layout not in (*_IN_BYTES, _IN_WORDS, _NVFP4, _MXFP4):
+            raise Unsupported(f"the {layout} layout")
+        self.bits = bits = whole_number(weights.get("num_bits", 8), "num_bits")
+        self.is_float, self.symmetric = weights.get("type") == "float", weights.get("symmetric", True)
+        self.block, self.reordered = _block(weights), weights.get("actorder") in (True, "group", "dynamic")
+        if bits > 8 or (self.is_float and (bits != (8 if layout in _IN_BYTES else 4) or layout == _IN_WORDS)):
+            raise Unsupported(f"{bits}-bit {'floats' if self.is_float else 'integers'} in the {layout} layout")
+        if self.is_float and not self.symmetric:
+            raise Unsupported("floats that have zero points")
+        if self.block[0] not in (1, None) and not (layout in _IN_BYTES and self.symmetric):
+            raise Unsupported(f"blocks of {'' if self.symmetric else 'a'}symmetric integers in the {layout} layout")
 
 
 class CompressedTensors(Method):
@@ -42,7 +49,7 @@ class CompressedTensors(Method):
             if any(not each["location"].startswith("weight") for each in group.get("apply") or ()):
                 raise Unsupported(f"{group.get('type')} transforms of its activations")
         groups = list((settings.get("config_groups") or {}).values())
-        self._schemes = [_scheme(group, settings.get("format")) for group in groups if group.get("weights")]
+        self._schemes = [_Scheme(group, settings.get("format")) for group in groups if group.get("weights")]
         self._ignored = tuple(settings.get("ignore") or ())
         self.rounds_activations = any(
             each.get("input_activations") or each.get("output_activations") for each in groups
@@ -80,22 +87,6 @@ class CompressedTensors(Method):
             return declared_eight_bits(layer.shape, FP8 if scheme.is_float else torch.int8, scheme.block)
         like = partial(Declared, grid(layer.shape, scheme.block))
         return _with_zeros(scheme, Declared(layer.shape, torch.int8), like(torch.float32), like(torch.int8))
-
-
-def _scheme(group: Settings, shared_layout: str | None) -> _Scheme:
-    weights, layout = group["weights"], group.get("format") or shared_layout
-    if layout not in (*_IN_BYTES, _IN_WORDS, _NVFP4, _MXFP4):
-        raise Unsupported(f"the {layout} layout")
-    bits, is_float = whole_number(weights.get("num_bits", 8), "num_bits"), weights.get("type") == "float"
-    symmetric, block = weights.get("symmetric", True), _block(weights)
-    if bits > 8 or (is_float and (bits != (8 if layout in _IN_BYTES else 4) or layout == _IN_WORDS)):
-        raise Unsupported(f"{bits}-bit {'floats' if is_float else 'integers'} in the {layout} layout")
-    if is_float and not symmetric:
-        raise Unsupported("floats that have zero points")
-    if block[0] not in (1, None) and not (layout in _IN_BYTES and symmetric):
-        raise Unsupported(f"blocks of {'symmetric' if symmetric else 'asymmetric'} integers in the {layout} layout")
-    reordered = weights.get("actorder") in (True, "group", "dynamic")
-    return _Scheme(tuple(group.get("targets") or ()), layout, bits, is_float, symmetric, reordered, block)
 
 
 def _block(weights: Settings) -> Block:

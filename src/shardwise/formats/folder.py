@@ -108,10 +108,6 @@ class ModelFolder:
         is_offline = not self.is_local and self.hub.is_offline()
         return self.hub.unreachable(filename) if is_offline else ShardwiseError(f"{self.name} {refusal}")
 
-    def hub_has_weights(self) -> bool:
-        """Whether the hub has a whole model's weights under this name. Nothing is downloaded."""
-        return not {*WEIGHT_FILES}.isdisjoint(self.files())
-
     def weights_at_hand(self, named: str | None = None) -> bool:
         """Whether `tensors` can be called, which it cannot if that would need a download that is not allowed."""
         if self.is_local or self.download_weights:

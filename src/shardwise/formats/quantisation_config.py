@@ -33,6 +33,7 @@ _METHODS: dict[str, Callable[[Settings], Method]] = {
 }
 _KEYS = ("quantization_config", "compression_config")
 _BAD_SETTINGS = (AttributeError, LookupError, TypeError, ValueError, re.error)
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 # What rounding the activations or the KV cache would need.
 _NOT_FOR_WEIGHTS = re.compile(
     r"[._]((input|output|[qkv]|kv|prob)_(global_scale|scale|scale_ub|zero_point)|activation_scale|qscale_act)$"
@@ -86,6 +87,7 @@ def drop_quantisation(config: Config) -> None:
 
 def joined(stored: Mapping[str, TensorSource], label: str, method: Method | None = None) -> Tensors:
     """With one source for each quantised matrix, under its weight's key. bitsandbytes' keys need no config."""
+    stored = {_WRAPPERS.sub("", key): source for key, source in stored.items()}
     method, tensors = method or Bitsandbytes({}), dict(stored)
     for key, source in stored.items():
         if key not in tensors or (weight_key := method.weight_key(key, source)) is None:
@@ -106,15 +108,10 @@ def joined(stored: Mapping[str, TensorSource], label: str, method: Method | None
 def weights_alone(model: Model, stored: Mapping[str, TensorSource], label: str, method: Method | None) -> Tensors:
     """Joined, and without what the quantiser added: scales of activations, and GPTQ's biases of zeros."""
     tensors = joined(stored, label, method)
-    for key, source in tensors.items():
-        if source.dtype.is_floating_point and source.dtype.itemsize == 1 and not _NOT_FOR_WEIGHTS.search(key):
-            raise ShardwiseError(
-                f"{label} stores {key} in FP8, and its config.json has no quantization_config that describes it.\n"
-                "Use the config.json that it was saved with, or the model's float32, float16 or bfloat16 checkpoint."
-            )
     if method is None:
         return tensors
-    biases = {key for key in tensors if key.endswith(".bias") and key.removesuffix("bias") + "qweight" in stored}
+    modules = (_WRAPPERS.sub("", key).removesuffix(".qweight") for key in stored if key.endswith(".qweight"))
+    biases = tensors.keys() & {f"{module}.bias" for module in modules}
     names, _ = compat.translate_keys(model, [*biases, *filter(_NOT_FOR_WEIGHTS.search, tensors)])
     state = model.state_dict()
     for key, name in names.items():

@@ -5,7 +5,7 @@ Experts are stacked as the model has them. Nothing is read for that, and quantis
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from shardwise import compat
-from shardwise.compat import Config, Conversion, ConversionStep, Model
+from shardwise.compat import Conversion, ConversionStep, Model
 from shardwise.errors import ShardwiseError, some_of
 from shardwise.formats.quantisation_config import joined
 from shardwise.model.towers import inside, stripped_towers, unbuilt_towers
@@ -22,7 +22,6 @@ from shardwise.weights.experts import Stacked, concatenated_experts, each_expert
 from shardwise.weights.packed import PackedSource
 from shardwise.weights.sources import Computed, Declared, MemoryTensor, TensorSource, same_numbers
 
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 _OLD_BUFFERS = re.compile(
     r"(att(n|ention)\.(masked_)?bias|\.causal_mask|rotary_emb\.(inv_freq|(cos|sin)_cached)|position_ids)$"
 )
@@ -36,11 +35,6 @@ _EXPERT_KEY = re.compile(r"(?P<module>.+\.experts)\.(?P<inside>(\d+\.)?(gate|up|
 _STACKS = ("gate_up_proj", "down_proj")
 
 
-def whole_tensors(stored: Mapping[str, TensorSource], label: str) -> dict[str, TensorSource]:
-    """A checkpoint's tensors under the keys that it would have if it were not quantised."""
-    return joined({_WRAPPERS.sub("", key): source for key, source in stored.items()}, label)
-
-
 def match_tensors(
     model: Model, stored: Mapping[str, TensorSource], label: str, *, own_head: bool
 ) -> dict[str, TensorSource]:
@@ -49,15 +43,14 @@ def match_tensors(
     With `own_head`, the config says that the head is not the embedding, so it must be stored.
     """
     state = model.state_dict(keep_vars=True)
-    found = _translate(model, whole_tensors(stored, label))
+    found = _translate(model, joined(stored, label))
     unbuilt, stripped = unbuilt_towers(model), stripped_towers(model, found)
     passed_on = {name: found.pop(name) for name in list(found) if inside(name, unbuilt)}
     buffers = dict(model.named_buffers())
     extra = [name for name in found if name not in state and name not in buffers]
     extra = [name for name in extra if not (_OLD_BUFFERS.search(name) or compat.may_be_unused(model, name))]
     extra = _without_prediction_blocks(extra, state)
-    if any(map(_CLASSIFIER_HEAD.match, extra)):
-        raise _classifier(label)
+    refuse_classifier(label, None, extra)
     found = {name: source for name, source in found.items() if name in state}
     for name, source in found.items():
         if isinstance(source, PackedSource) and isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D):
@@ -96,18 +89,14 @@ def _without_prediction_blocks(extra: list[str], state: Mapping[str, Tensor]) ->
     return [name for name in extra if not (inside(name, blocks) or _PREDICTION_MODULE.search(name))]
 
 
-def refuse_classifier(label: str, config: Config) -> None:
-    """Its config says so before any weight is downloaded."""
-    if config.architectures and all(map(_CLASSIFIER.search, config.architectures)):
-        raise _classifier(label)
-
-
-def _classifier(label: str) -> ShardwiseError:
-    return ShardwiseError(
-        f"{label} is a classifier or a reward model: its head gives scores, and not the next token.\n"
-        "Run it with transformers, or give the language model that it was trained from. "
-        "To reward GRPO with it, call it from a function in --reward-funcs."
-    )
+def refuse_classifier(label: str, architectures: Sequence[str] | None, extra: Sequence[str] = ()) -> None:
+    """Its config's `architectures` may say so before any weight is downloaded. Otherwise its `extra` tensors do."""
+    if (architectures and all(map(_CLASSIFIER.search, architectures))) or any(map(_CLASSIFIER_HEAD.match, extra)):
+        raise ShardwiseError(
+            f"{label} is a classifier or a reward model: its head gives scores, and not the next token.\n"
+            "Run it with transformers, or give the language model that it was trained from. "
+            "To reward GRPO with it, call it from a function in --reward-funcs."
+        )
 
 
 def declared_tensors(model: Model, dtype: torch.dtype, *, own_head: bool) -> dict[str, TensorSource]:
@@ -155,10 +144,10 @@ def on_meta(tensors: Mapping[str, TensorSource], key: str) -> Tensor:
 
 
 def _check_tensor(label: str, name: str, source: TensorSource, wanted: Tensor) -> None:
-    if wanted.is_floating_point() and not source.dtype.is_floating_point:
+    if wanted.is_floating_point() and (source.dtype.itemsize == 1 or not source.dtype.is_floating_point):
         raise ShardwiseError(
-            f"{label} stores {name} as {source.dtype}, so it is quantised in a format that is not supported.\n"
-            "Use the model's float32, float16 or bfloat16 checkpoint."
+            f"{label} stores {name} as {source.dtype}, and it has no quantization_config that describes it.\n"
+            "Use the config.json that it was saved with, or the model's float32, float16 or bfloat16 checkpoint."
         )
     if source.shape != wanted.shape:
         raise ShardwiseError(
@@ -223,7 +212,7 @@ def stacked_experts(
     if len(shape) != 3 or not steps:
         return None
     groups = [[stored[key] for key in keys] for keys in conversion.keys_by_pattern()]
-    if steps[0] == ConversionStep("stack", (0,)):
+    if steps[0] == ("stack", (0,)):
         stacks: list[TensorSource] = [Stacked(group) for group in groups]
         steps = steps[1:]
     else:
@@ -242,7 +231,8 @@ def after_step(
     step: ConversionStep, stacks: list[TensorSource], shape: tuple[int, ...], *, undo: bool = False
 ) -> TensorSource | None:
     """Takes or undoes a step without reading the stacks. Returns None if that cannot be done expert by expert."""
-    match step.kind, sorted(dim % 3 for dim in step.dims), stacks:
+    kind, dims = step
+    match kind, sorted(dim % 3 for dim in dims), stacks:
         case "concatenate", [1], _ if not undo:
             return concatenated_experts(stacks)
         case "concatenate", [2], _ if not undo:
@@ -252,7 +242,7 @@ def after_step(
         case "transpose to fit", [1, 2], [stack]:
             return stack if stack.shape == shape else _transposed(stack)
         case "interleave" | "deinterleave", [1], [stack]:
-            return interleaved_experts(stack, inverse=step.kind == ("interleave" if undo else "deinterleave"))
+            return interleaved_experts(stack, inverse=kind == ("interleave" if undo else "deinterleave"))
     return None
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -102,15 +102,20 @@ def quantised(spec: ModelSpec, options: QuantisationOptions, *, with_adapter: bo
             f"Leave out --load-in-{scheme.bits}bit, or use the checkpoint that it was made from."
         )
     model, sources = spec.skeleton(), dict(spec.sources)
-    chosen = _chosen(model, spec, options.llm_int8_skip_modules)
-    stacks = _chosen_stacks(model, spec, options, exporting=with_adapter)
-    for name, flipped in stacks.items():
-        sources[name] = each_expert(sources[name], partial(_under_update, scheme=scheme, flipped=flipped))
-    if not (chosen or stored or stacks):
+    layers, stacks = _chosen(model, spec, options)
+    if with_adapter and stacks:
+        logger.warning(
+            "The experts are written unquantised, as transformers cannot load them in bitsandbytes' formats. "
+            "To quantise them too, give the same options when you load the result."
+        )
+    if not (layers or stored or (stacks and not with_adapter)):
         reason = "it has no plain linear layer but the head and those of --llm-int8-skip-modules"
         logger.warning("--load-in-%dbit quantises nothing in %s: %s.", scheme.bits, spec.name, reason)
-    for name in chosen:
-        source, flipped = sources[name], isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D)
+    for name, flipped in stacks.items():
+        if not (with_adapter or sources[name].packed_bytes or name in spec.from_adapter):
+            sources[name] = each_expert(sources[name], partial(_under_update, scheme=scheme, flipped=flipped))
+    for name, flipped in layers.items():
+        source = sources[name]
         if with_adapter and (not stored or (isinstance(source, PlusProduct) and source.packed_bytes)):
             sources[name] = _quantising(source, stored or scheme, flipped)
         elif not (stored or name in spec.from_adapter):
@@ -118,31 +123,17 @@ def quantised(spec: ModelSpec, options: QuantisationOptions, *, with_adapter: bo
     return replace(spec, sources=sources)
 
 
-def _chosen(model: Model, spec: ModelSpec, skipped: Sequence[str]) -> list[str]:
-    modules = [f".{name}." for name, _ in model.named_modules()]
-    for unknown in (each for each in skipped if not any(f".{each}." in module for module in modules)):
+def _chosen(model: Model, spec: ModelSpec, options: QuantisationOptions) -> list[dict[str, bool]]:
+    """The layers' weights and the stacks of experts to quantise, and for each whether its matrices are [in, out]."""
+    modules, skipped = dict(model.named_modules()), options.llm_int8_skip_modules
+    for unknown in (each for each in skipped if not any(f".{each}." in f".{name}." for name in modules)):
         logger.warning("%s in --llm-int8-skip-modules has no effect, as the model has no such module.", unknown)
     names = [weight.names[0] for weight in find_structure(model, spec.sources).weights if weight.quantisable]
-    return [name for name in names if not any(f".{module}." in f".{name}" for module in skipped)]
-
-
-def _chosen_stacks(model: Model, spec: ModelSpec, options: QuantisationOptions, *, exporting: bool) -> dict[str, bool]:
-    """The stacks of experts to quantise, and for each whether its matrices are [in, out]."""
-    if not options.quantize_experts:
-        return {}
-    stacks = {
-        f"{owner}.{name}": flipped
-        for owner, module in model.named_modules()
-        for name, flipped in expert_stacks(module).items()
-    }
-    left = {*spec.from_adapter, *(name for name in stacks if spec.sources[name].packed_bytes)}
-    left |= {name for name in stacks if any(f".{module}." in f".{name}." for module in options.llm_int8_skip_modules)}
-    if exporting and stacks:
-        logger.warning(
-            "The experts are written unquantised, as transformers cannot load them in bitsandbytes' formats. "
-            "To quantise them too, give the same options when you load the result."
-        )
-    return {} if exporting else {name: flipped for name, flipped in stacks.items() if name not in left}
+    layers = {name: isinstance(modules[name.rpartition(".")[0]], Conv1D) for name in names}
+    stacks = {f"{at}.{name}": flipped for at in modules for name, flipped in expert_stacks(modules[at]).items()}
+    left = {name for name in layers | stacks for each in skipped if f".{each}." in f".{name.removesuffix('.weight')}."}
+    chosen = layers, stacks if options.quantize_experts else {}
+    return [{name: flipped for name, flipped in found.items() if name not in left} for found in chosen]
 
 
 def _under_update(matrix: TensorSource, scheme: Scheme, flipped: bool) -> TensorSource:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shardwise.errors import ShardwiseError
 from shardwise.formats.checkpoint import RUN_FILE, checkpoints_in
-from shardwise.formats.folder import ModelFolder
+from shardwise.formats.folder import WEIGHT_FILES, ModelFolder
 from shardwise.formats.gguf.location import find_gguf, lacks_gguf
 from shardwise.model.from_gguf import from_gguf
 from shardwise.model.lora.config import CONFIG_FILE
@@ -85,7 +85,7 @@ def _may_be_adapter(folder: ModelFolder) -> bool:
     """On the hub, adapters often come with their base's config.json, and merged models with their adapter's files."""
     if folder.is_local or not folder.find("config.json"):
         return True
-    return folder.find(CONFIG_FILE) is not None and not folder.hub_has_weights()
+    return folder.find(CONFIG_FILE) is not None and {*WEIGHT_FILES}.isdisjoint(folder.files())
 
 
 def _inside_run(folder: ModelFolder) -> ModelFolder:

@@ -16,13 +16,7 @@ from shardwise.compat import Config, Model
 from shardwise.errors import ShardwiseError, first_line, some_of
 from shardwise.formats.folder import ModelFolder
 from shardwise.formats.quantisation_config import declared_quantised, drop_quantisation, method_in, weights_alone
-from shardwise.model.key_matching import (
-    declared_tensors,
-    match_tensors,
-    refuse_classifier,
-    whole_tensors,
-    with_experts_stacked,
-)
+from shardwise.model.key_matching import declared_tensors, match_tensors, refuse_classifier, with_experts_stacked
 from shardwise.model.towers import drop_towers, fit_towers
 from shardwise.weights.sources import MemoryTensor, TensorSource
 
@@ -112,7 +106,7 @@ def from_folder(folder: ModelFolder, trust_remote_code: bool = False, *, weights
     settings, config = _read_config(folder, trust_remote_code)
     method = method_in(settings, folder.name, lambda name: read_json(folder, name))
     model_class = compat.model_class_for(config, folder.name, folder.commit, trust_remote_code)
-    refuse_classifier(folder.name, config)
+    refuse_classifier(folder.name, config.architectures)
     _refuse_without_text(folder.name, config, model_class)
     if model_class is None:
         raise ShardwiseError(
@@ -128,8 +122,7 @@ def from_folder(folder: ModelFolder, trust_remote_code: bool = False, *, weights
         with nullcontext() if weights else suppress(ShardwiseError):
             stored = folder.tensors(named)
     if stored is not None:
-        stored = whole_tensors(weights_alone(model, stored, folder.name, method), folder.name)
-        stored = with_experts_stacked(model, stored)
+        stored = with_experts_stacked(model, weights_alone(model, stored, folder.name, method))
         sources = match_tensors(model, stored, folder.name, own_head=own_head)
         origin = Origin(folder, settings, stored, config, sources)
     else:

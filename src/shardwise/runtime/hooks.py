@@ -90,4 +90,6 @@ def _layer_hooks(root: Root) -> list[Callable[..., Any]]:
     stack = str(mode(unit.stack for unit in structure.blocks if structure.in_encoder(unit) or not structure.encoder))
     blocks, holder = root.model.get_submodule(stack), root.model.get_submodule(stack.rpartition(".")[0])
     layers = [blocks[0].register_forward_pre_hook, *(block.register_forward_hook for block in blocks)]
-    return [*(layers[1:] if compat.omits_first_state(holder) else layers[:-1]), holder.register_forward_hook]
+    collects_itself = compat.accepts(holder, "output_hidden_states")
+    omits_first = collects_itself and holder.config.model_type in compat.FAMILIES["no_first_state"]
+    return [*(layers[1:] if omits_first else layers[:-1]), holder.register_forward_hook]

@@ -87,10 +87,8 @@ class PackedSource(TensorSource):
     def tile_rows(self) -> int:
         codes = self.parts["codes"].source.operand
         by_torch = isinstance(codes, Tensor) and not (codes.is_cpu or capabilities(codes.device).packed_products)
-        return (
-            max((DEVICE_TILE_NUMBERS if by_torch else self.tile_numbers) // (self.shape[1] * self._together), 1)
-            * self._together
-        )
+        rows = (DEVICE_TILE_NUMBERS if by_torch else self.tile_numbers) // self.shape[1]
+        return max(rows - rows % self._together, self._together)
 
     def _runs(self) -> Iterator[tuple[int, int]]:
         step = self.tile_rows

@@ -63,7 +63,7 @@ def test_a_file_that_is_cut_anywhere_is_refused(path):
 @pytest.mark.parametrize(
     ("at", "written", "message"),
     [
-        (0, b"tjgg", "from before GGUF"),
+        (0, b"tjgg", "is not a GGUF file"),
         (0, b"version https://git-lfs", "Git LFS pointer"),
         (4, struct.pack("<I", 1), "version 1"),
         (4, struct.pack("<I", 4), "(?s)version 4.*Upgrade"),

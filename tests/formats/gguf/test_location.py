@@ -43,6 +43,11 @@ def test_a_file_is_known_by_its_first_bytes(files, tmp_path):
     assert opened(shutil.copy(files / "small.gguf", tmp_path / "sha256-0123")).config.model_type == "llama"
 
 
+def test_a_file_of_another_format_gets_advice_to_give_its_folder(checkpoint):
+    with pytest.raises(ShardwiseError, match=r"(?s)not a GGUF file.*folder that holds its config"):
+        opened(checkpoint("gpt2") / "model.safetensors")
+
+
 def test_other_weights_come_first_unless_the_option_is_given(files, checkpoint, tmp_path):
     shutil.copy(files / "small.gguf", shutil.copytree(checkpoint("gpt2"), tmp_path / "both"))
     assert [opened(tmp_path / "both", each).config.model_type for each in (None, "small.gguf")] == ["gpt2", "llama"]

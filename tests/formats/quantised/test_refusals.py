@@ -86,7 +86,7 @@ _ROTATION = {"config_groups": {"u": {"type": "hadamard", "apply": [{"location": 
         ("fp8-block", {"fmt": "e5m2"}, "FP8 with e5m2 codes"),
         ("fp8-block", {"weight_block_size": [128, 128]}, "its scales have the shape"),
         ("fp8-block", {"weight_block_size": 128}, "quantization_config .* is not valid"),
-        ("fp8-block", None, "in FP8, and its config.json has no quantization_config"),
+        ("fp8-block", None, "float8_e4m3fn, and it has no quantization_config"),
         ("ct-int4", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask sparsity"),
         ("ct-int4", {"transform_config": _ROTATION}, "hadamard transforms of its activations"),
         ("ct-int4", {"format": "marlin-24", "config_groups": {"a": {"weights": {"num_bits": 4}}}}, "marlin-24 layout"),

@@ -21,9 +21,6 @@ from shardwise.formats.safetensors_file import unreadable
 from shardwise.weights.open_file import OpenFile
 from shardwise.weights.sources import Declared, FileTensor
 
-MAGIC = b"GGUF"
-_VERSIONS = (2, 3)
-_EARLIER_FORMATS = (b"lmgg", b"fmgg", b"tjgg")
 # struct's code for each of gguf's value types that is a number.
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -66,15 +63,17 @@ def _check_format(stream: IO[bytes], name: str) -> None:
     refuse_lfs_pointer(stream, name)
     stream.seek(0)
     magic, version = stream.read(4), stream.read(4)
-    if magic in _EARLIER_FORMATS:
-        raise ShardwiseError(f"{name} is in GGML's format from before GGUF. Download the model as GGUF.")
-    if magic != MAGIC or len(version) < 4:
-        raise ShardwiseError(f"{name} is truncated or damaged: it does not begin as GGUF does.\nDownload it again.")
-    if int.from_bytes(version, "big") in _VERSIONS:
-        raise ShardwiseError(f"{name} is a big-endian GGUF file. Convert it with gguf-convert-endian.")
-    if (number := int.from_bytes(version, "little")) not in _VERSIONS:
-        remedy = "Download a newer conversion of the model." if number < min(_VERSIONS) else "Upgrade shardwise."
-        raise ShardwiseError(f"{name} has GGUF version {number}, and only versions 2 and 3 can be read.\n{remedy}")
+    if magic != b"GGUF" or len(version) < 4:
+        raise ShardwiseError(
+            f"{name} is truncated or damaged, or is not a GGUF file.\n"
+            "Download it again. For a model in another format, give the folder that holds its config.json."
+        )
+    if (number := int.from_bytes(version, "little")) not in (2, 3):
+        found = "is big-endian" if number >> 24 else f"has GGUF version {number}"
+        raise ShardwiseError(
+            f"{name} {found}, and only little-endian files of versions 2 and 3 can be read.\n"
+            "Upgrade shardwise if the file is newer. Otherwise download another conversion of the model."
+        )
 
 
 def _tensor(subject: str, shape: tuple[int, ...], code: int, file: OpenFile | None, offset: int) -> GgufTensor:

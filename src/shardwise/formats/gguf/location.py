@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 
-from shardwise.errors import ShardwiseError, did_you_mean, first_line, some_of
+from shardwise.errors import ShardwiseError, did_you_mean, some_of
 from shardwise.formats.folder import ModelFolder, holds_weights
-from shardwise.formats.gguf.header import MAGIC, Contents, read_header
+from shardwise.formats.gguf.header import Contents, read_header
+from shardwise.formats.safetensors_file import unreadable
 from shardwise.formats.zero_fill import refuse_zero_fill
 from shardwise.weights.open_file import OpenFile
 
@@ -74,13 +74,17 @@ class GgufModel(ModelFolder):
 
     def _header(self, part: str) -> Contents:
         name = self.name.removesuffix(self.filename) + part
-        if self.is_at_hand:
-            header = _local_header(path, name) if (path := self.holder.find(part)) else None
-        else:
-            header = self.holder.hub.read_start(part, partial(read_header, name=name))
-        if header is None:
-            raise self.holder.lacks(part, f"lacks {part}. Check the name, or fetch that file.")
-        return header
+        if not self.is_at_hand:
+            if header := self.holder.hub.read_start(part, partial(read_header, name=name)):
+                return header
+        elif path := self.holder.find(part):
+            try:
+                file = OpenFile(path)  # first, so that a write after the header is read is noticed
+                with path.open("rb") as stream:
+                    return read_header(stream, name, file)
+            except OSError as error:
+                raise unreadable(name, error) from error
+        raise self.holder.lacks(part, f"lacks {part}. Check the name, or fetch that file.")
 
     def find(self, filename: str) -> None:
         """The files beside a GGUF file are no part of its model."""
@@ -90,15 +94,6 @@ class GgufModel(ModelFolder):
 
     def parts(self) -> list[str]:
         return _parts(self.filename)
-
-
-def _local_header(path: Path, name: str) -> Contents:
-    try:
-        file = OpenFile(path)  # first, so that a write after the header is read is noticed
-        with path.open("rb") as stream:
-            return read_header(stream, name, file)
-    except OSError as error:
-        raise ShardwiseError(f"{name} cannot be read: {first_line(error)}.\nCheck it, and try again.") from error
 
 
 def named_gguf(folder: ModelFolder) -> GgufModel | None:
@@ -158,7 +153,7 @@ def _tagged_file(folder: ModelFolder) -> GgufModel | None:
 
 def _named_file(folder: ModelFolder) -> GgufModel | None:
     path = Path(folder.name)
-    if path.is_file() and (_is_gguf(path.name) or _begins_as_gguf(path)):
+    if path.is_file():  # Ollama and the hub's cache keep GGUF files under their hashes
         return _model(ModelFolder(str(path.parent)), path.name)
     if path.exists() or not _is_gguf(path.name):
         return None
@@ -172,13 +167,6 @@ def _named_file(folder: ModelFolder) -> GgufModel | None:
 
 def _is_gguf(filename: str) -> bool:
     return filename.lower().endswith(".gguf")
-
-
-def _begins_as_gguf(path: Path) -> bool:
-    """Ollama and the hub's cache keep files under their hashes."""
-    with suppress(OSError), path.open("rb") as stream:
-        return stream.read(len(MAGIC)) == MAGIC
-    return True  # reading its header then says why it cannot be opened
 
 
 def _model(holder: ModelFolder, filename: str) -> GgufModel:

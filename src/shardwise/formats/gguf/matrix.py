@@ -1,4 +1,4 @@
-"""GGUF's quantised blocks, as rows of the file's own bytes."""
+"""What the gguf library knows of the quantised blocks of a matrix: their sizes, and their tables."""
 
 from functools import cache
 from types import ModuleType
@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import import_extra
-from shardwise.kernels.encoding import ENCODED
-from shardwise.kernels.matrix import Matrix, PackedMatrix
 
 
 def gguf_library() -> ModuleType:
@@ -25,7 +23,7 @@ def block_of(kind: str) -> tuple[int, int]:
 
 
 @cache
-def _table(kind: str, device: torch.device) -> Tensor | None:
+def table_of(kind: str, device: torch.device) -> Tensor | None:
     """Gives the numbers that a type's codes stand for, followed by its scales or its signs, as its encoding says."""
     quants = gguf_library().quants
     if kind.endswith("FP4"):
@@ -39,14 +37,3 @@ def _table(kind: str, device: torch.device) -> Tensor | None:
     signs = [1 - 2 * (byte >> bit & 1) for byte in quants.IQ2_XXS.ksigns for bit in range(8)]
     values = known.kvalues if known.grid is None else [*known.grid.flatten().tolist(), *signs]
     return torch.tensor(values, device="cpu").to(device, torch.int8)
-
-
-def gguf_matrix(codes: Tensor, kind: str) -> Matrix:
-    """The codes are uint8 [rows, bytes of a row], and `kind` is GGUF's name for their type, such as "Q4_K"."""
-    numbers, size = block_of(kind)
-    if kind in ENCODED:
-        shape = len(codes), codes.shape[1] // size * numbers
-        return PackedMatrix(kind, codes, shape, table=_table(kind, codes.device))
-    gguf = gguf_library()  # it dequantises the other types, on the host
-    wide = gguf.dequantize(codes.cpu().contiguous().numpy(), gguf.GGMLQuantizationType[kind])
-    return torch.from_numpy(wide).to(codes.device)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardwise.formats.gguf.matrix import block_of, gguf_matrix
+from shardwise.formats.gguf.matrix import block_of, gguf_library, table_of
 from shardwise.kernels.encoding import ENCODED
-from shardwise.kernels.matrix import Matrix
+from shardwise.kernels.matrix import Matrix, PackedMatrix
 from shardwise.weights.experts import Permuted, Reordered
 from shardwise.weights.packed import PackedSource, Part
 from shardwise.weights.sources import Move, TensorSource, Transposed
@@ -17,7 +17,7 @@ FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16,
 
 
 class GgufSource(PackedSource):
-    """`codes` is [rows, bytes of a row]."""
+    """`codes` is [rows, bytes of a row], and `kind` is GGUF's name for their type, such as "Q4_K"."""
 
     def __init__(self, codes: TensorSource, kind: str) -> None:
         numbers, size = block_of(kind)
@@ -26,7 +26,12 @@ class GgufSource(PackedSource):
         self.overhead = min(codes.overhead, self.tile_numbers * codes.shape[1] // self.shape[1])
 
     def matrix(self, parts: Mapping[str, Tensor], rows: int) -> Matrix:
-        return gguf_matrix(parts["codes"], self.name)
+        codes = parts["codes"]
+        if self.is_operand:
+            return PackedMatrix(self.format, codes, (rows, self.shape[1]), table=table_of(self.format, codes.device))
+        gguf = gguf_library()  # it dequantises the other types, on the host
+        numbers = gguf.dequantize(codes.cpu().contiguous().numpy(), gguf.GGMLQuantizationType[self.format])
+        return torch.from_numpy(numbers).to(codes.device)
 
 
 @dataclass(frozen=True)

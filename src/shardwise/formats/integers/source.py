@@ -120,8 +120,9 @@ class IntegerSource(PackedSource):
             if source is not None:
                 by_row = len(source.shape) == 2 and source.length == grouping.rows
                 parts[part] = Part(source, 1 if by_row else None, widened=source.dtype.is_floating_point)
-        format, height = "uint8" if grouping.bits == 8 else f"int{grouping.bits}", 1 if parts["scales"].covers else None
-        super().__init__(name, format, (grouping.rows, grouping.columns), parts, (height, grouping.group))
+        format = "uint8" if grouping.bits == 8 else f"int{grouping.bits}"
+        block = 1 if parts["scales"].covers else None, grouping.group
+        super().__init__(name, format, (grouping.rows, grouping.columns), parts, block)
         self._stored = stored
 
     @property

@@ -58,11 +58,10 @@ def _apply_changes(settings: Settings, before: Mapping[str, Any], after: Mapping
     for key, value in after.items():
         if key in before and before[key] == value:
             continue
-        if not (isinstance(value, dict) and isinstance(before.get(key), dict)):
-            settings[key] = value
-        elif isinstance(settings.get(key), dict):
+        is_nested = isinstance(value, dict) and isinstance(before.get(key), dict)
+        if is_nested and isinstance(settings.get(key), dict):
             _apply_changes(settings[key], before[key], value)
-        elif key == "text_config" and "vocab_size" in settings:  # some wrappers keep the text's settings at the top
+        elif is_nested and key == "text_config" and "vocab_size" in settings:  # some wrappers keep these at the top
             _apply_changes(settings, before[key], value)
         else:
             settings[key] = value

@@ -13,7 +13,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from shardwise import compat
 from shardwise.compat import Tokenizer
 from shardwise.formats.folder import ModelFolder
 from shardwise.model.spec import ModelSpec
@@ -140,7 +139,7 @@ def _restate(folder: Path, tokenizer: Tokenizer, state: TokenizerState, before: 
         config |= {"add_bos_token": starts, "add_eos_token": empty[starts:][-1:] == [tokenizer.eos_token_id]}
     if before is not None and state.template != before.template:
         config.pop("chat_template", None)
-        compat.save_chat_templates(tokenizer, folder)
+        tokenizer.save_chat_templates(folder, {}, None, save_jinja_files=True)  # the form that every other tool reads
     if state.template and (before is None or state.template != before.template):
         processor = _read(folder / "processor_config.json")
         if processor.pop("chat_template", None):

@@ -12,9 +12,11 @@ from shardwise.model.export.config import config_settings
 from shardwise.model.export.keys import stored_tensors
 from shardwise.model.export.side_files import SideFiles
 from shardwise.model.lora.config import CONFIG_FILE
-from shardwise.model.lora.files import BASE_FILE, WEIGHTS_FILE, Adapter, record_quantisation
+from shardwise.model.lora.files import BASE_FILE, PREFIX, QUANTISATION_FILE, WEIGHTS_FILE, Adapter
 from shardwise.model.save_dtypes import SaveDtype
 from shardwise.model.spec import ModelSpec
+from shardwise.options.base import names_of
+from shardwise.options.model import QuantisationOptions
 
 
 def write_model(
@@ -36,10 +38,11 @@ def write_settings(folder: Path, spec: ModelSpec, side_files: SideFiles, dtype: 
 
 
 def write_adapter(folder: Path, adapter: Adapter, generation_config: Any, side_files: SideFiles) -> None:
-    write_safetensors(folder / WEIGHTS_FILE, adapter.tensors)
+    write_safetensors(folder / WEIGHTS_FILE, {PREFIX + key: each for key, each in adapter.tensors.items()})
     (folder / CONFIG_FILE).write_text(json.dumps(adapter.config, indent=2))
     if adapter.quantisation is not None:
-        record_quantisation(folder, adapter.quantisation)
+        settings = {name: getattr(adapter.quantisation, name) for name in names_of(QuantisationOptions)}
+        (folder / QUANTISATION_FILE).write_text(json.dumps({"format_version": 1} | settings, indent=2))
     if adapter.base_digest is not None:
         (folder / BASE_FILE).write_text(json.dumps({"format_version": 1, "digest": adapter.base_digest}))
     _write_generation_config(folder, generation_config)

@@ -15,7 +15,7 @@ from shardwise.compat import Model
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.model.edits import token_matrices
 from shardwise.model.lora.base import AdapterBase
-from shardwise.model.lora.files import PREFIX, Adapter
+from shardwise.model.lora.files import Adapter
 from shardwise.model.lora.layers import attach_lora, attach_new_rows
 from shardwise.model.lora.parameter_targets import Target, chosen_targets
 from shardwise.model.lora.targets import lora_targets, matching_modules, names_for_peft
@@ -45,11 +45,9 @@ class Lora:
 
     def adapter(self, trained: Mapping[str, TensorSource]) -> Adapter:
         """Trained rows are saved inside their whole matrix, as PEFT's `save_embedding_layers` does."""
-        tensors = {PREFIX + name: source for name, source in self.grown.items()}
-        trained = dict(trained)
+        tensors, trained = dict(self.grown), dict(trained)
         for target in self.parameters:
-            halves = target.as_peft_has_them(*map(trained.pop, target.our_names))
-            tensors |= {PREFIX + key: half for key, half in zip(target.keys, halves, strict=True)}
+            tensors |= zip(target.keys, target.as_peft_has_them(*map(trained.pop, target.our_names)), strict=True)
         for name, source in trained.items():
             if name.endswith(NEW_ROWS):
                 source = WithRows(self.spec.sources[_matrix_of(name)], self.rows, source.read(), torch.float32)
@@ -64,7 +62,7 @@ class Lora:
             if saved := adapter.tensors.get(_key(name)):
                 learned[sources[name]] = MemoryTensor(saved.gather(self.rows)) if name.endswith(NEW_ROWS) else saved
         for target in self.parameters:
-            halves = target.as_we_have_them(*(adapter.tensors[PREFIX + key] for key in target.keys))
+            halves = target.as_we_have_them(*(adapter.tensors[key] for key in target.keys))
             learned |= {sources[name]: half for name, half in zip(target.our_names, halves, strict=True)}
         return replace(self.spec, sources={name: learned.get(source, source) for name, source in sources.items()})
 
@@ -94,7 +92,7 @@ def _updated_by(trained: str) -> str:
 
 
 def _key(name: str) -> str:
-    return PREFIX + _matrix_of(name).replace(".default.", ".")
+    return _matrix_of(name).replace(".default.", ".")
 
 
 def add_lora(

@@ -72,9 +72,7 @@ def lora_settings(config: Mapping[str, Any], name: str) -> LoraSettings:
     except re.error as error:
         raise ShardwiseError(f"{name} has a bad pattern in its {CONFIG_FILE}: {error}. Correct it.") from error
     if settings.peft_type != "LORA":
-        raise ShardwiseError(
-            f"{name} is an adapter with {settings.peft_type}, and only plain LoRA is supported.\n{_MERGE}"
-        )
+        raise refusal(name, settings.peft_type, "that is another method")
     if config.get("task_type") in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
         raise ShardwiseError(
             f"{name} is the adapter of a classifier or a reward model, which gives scores and not the next token.\n"

@@ -1,13 +1,11 @@
 """Reads a PEFT LoRA adapter, and merges it into a spec. Each weight is merged as it is read, in float32."""
 
 import hashlib
-import json
 import logging
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -24,7 +22,6 @@ from shardwise.model.lora.parameter_targets import ParameterUpdates
 from shardwise.model.quantise import flags_for, is_stored_quantised, scheme_of
 from shardwise.model.spec import ModelSpec, read_json
 from shardwise.model.towers import name_in_wrapper
-from shardwise.options.base import names_of
 from shardwise.options.model import QuantisationOptions, known_settings
 from shardwise.weights.derived import PlusProduct
 from shardwise.weights.sources import TensorSource
@@ -33,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 PREFIX = "base_model.model."
 WEIGHTS_FILE = "adapter_model.safetensors"
-QUANTISATION_FILE, _QUANTISATION_VERSION = "base_quantization.json", 1
+QUANTISATION_FILE = "base_quantization.json"
 BASE_FILE, _ROWS_OF_THE_BASE = "base_weights.json", 4
 _OF_THE_WEIGHTS = ("load_in_4bit", "load_in_8bit", "quantize_experts", "llm_int8_skip_modules")
 _OF_FOUR_BITS = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
@@ -46,6 +43,7 @@ class Adapter:
     name: str
     config: Mapping[str, Any]
     tensors: Mapping[str, TensorSource]
+    """By PEFT's keys, without the `PREFIX` that its files give them."""
     quantisation: QuantisationOptions | None = None
     """How the base was quantised in training, which is saved beside the adapter."""
     base_digest: str | None = None
@@ -65,7 +63,8 @@ def read_adapter(folder: ModelFolder) -> Adapter | None:
     if weights is None:
         raise folder.lacks(WEIGHTS_FILE, f"has an adapter's config and no {WEIGHTS_FILE}. Fetch that file.")
     base = read_json(folder, BASE_FILE) if folder.is_local else None
-    return Adapter(folder.name, config, read_weight_file(weights), base_digest=(base or {}).get("digest"))
+    tensors = {key.removeprefix(PREFIX): source for key, source in read_weight_file(weights).items()}
+    return Adapter(folder.name, config, tensors, base_digest=(base or {}).get("digest"))
 
 
 def adapter_in(folder: ModelFolder, remedy: str = "Give a PEFT adapter.") -> Adapter:
@@ -92,15 +91,10 @@ def refuse_changed_base(adapter: Adapter, base: ModelSpec) -> None:
         )
 
 
-def record_quantisation(folder: Path, options: QuantisationOptions) -> None:
-    settings = {name: getattr(options, name) for name in names_of(QuantisationOptions)}
-    (folder / QUANTISATION_FILE).write_text(json.dumps({"format_version": _QUANTISATION_VERSION} | settings, indent=2))
-
-
 def training_quantisation(folder: ModelFolder) -> QuantisationOptions | None:
     """Returns how the base was quantised while we trained this adapter."""
     settings = read_json(folder, QUANTISATION_FILE)
-    if settings is not None and settings.get("format_version", _QUANTISATION_VERSION) != _QUANTISATION_VERSION:
+    if settings is not None and settings.get("format_version", 1) != 1:
         raise ShardwiseError(f"{QUANTISATION_FILE} in {folder.name} is of a newer format. Upgrade shardwise.")
     return None if settings is None else known_settings(settings)
 
@@ -148,8 +142,7 @@ def names_in_base(
 
 def merged(base: ModelSpec, adapter: Adapter, *, read_once: bool = False) -> ModelSpec:
     """If the result is to be `read_once`, the updates of stacked experts, which are large, are not kept in memory."""
-    model, settings = base.skeleton(), adapter.settings
-    stored = {key.removeprefix(PREFIX): source for key, source in adapter.tensors.items()}
+    model, settings, stored = base.skeleton(), adapter.settings, dict(adapter.tensors)
     updates = ParameterUpdates(model, base, settings, adapter.name, read_once=read_once)
     sources = {**base.sources, **updates.of_parameters(stored), **updates.of_single_experts(stored)}
     replaced, adapted = names_in_base(model, base, adapter, stored)
@@ -159,7 +152,7 @@ def merged(base: ModelSpec, adapter: Adapter, *, read_once: bool = False) -> Mod
         tied = [] if apart else [other for other, old in base.sources.items() if old is base.sources.get(name)]
         sources |= dict.fromkeys([name, *tied], stored[key])
     for key_of_a, name in adapted.items():
-        down, up, scale = factors_of(model, replace(base, sources=sources), adapter, stored, key_of_a, name)
+        down, up, scale = factors_of(model, replace(base, sources=sources), adapter, key_of_a, name)
         left, right = up.read(torch.float32).mul_(scale), down.read(torch.float32)
         if _is_inputs_first(model, name):
             left, right = right.T, left.T
@@ -173,10 +166,10 @@ def merged(base: ModelSpec, adapter: Adapter, *, read_once: bool = False) -> Mod
 
 
 def factors_of(
-    model: compat.Model, base: ModelSpec, adapter: Adapter, stored: Mapping[str, TensorSource], key_of_a: str, name: str
+    model: compat.Model, base: ModelSpec, adapter: Adapter, key_of_a: str, name: str
 ) -> tuple[TensorSource, TensorSource, float]:
     """Returns A, B and their scale, unless they do not fit the base's weight of this `name`."""
-    down, up, layer = stored[key_of_a], stored[key_of_b(key_of_a)], _module(key_of_a)
+    down, up, layer = adapter.tensors[key_of_a], adapter.tensors[key_of_b(key_of_a)], _module(key_of_a)
     if name not in base.sources:
         raise wrong_base(adapter.name, f"adapts {layer}.weight, which {base.name} does not have")
     if len(down.shape) != 2 or len(up.shape) != 2:

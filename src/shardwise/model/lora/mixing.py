@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from shardwise import compat
 from shardwise.errors import ShardwiseError
-from shardwise.model.lora.files import PREFIX, Adapter, factors_of, names_in_base
+from shardwise.model.lora.files import Adapter, factors_of, names_in_base
 from shardwise.model.spec import ModelSpec
 from shardwise.weights.experts import Concatenated
 from shardwise.weights.sources import MemoryTensor, TensorSource, same_numbers
@@ -61,17 +61,16 @@ def with_adapters(base: ModelSpec, adapters: Mapping[str, Adapter], can_mix: Cal
 
 def _updates(model: compat.Model, base: ModelSpec, adapter: Adapter, number: int) -> Iterator[tuple[str, _Update]]:
     """Yields each layer that the adapter changes, with its update."""
-    stored = {key.removeprefix(PREFIX): source for key, source in adapter.tensors.items()}
-    if adapter.settings.target_parameters or any(".experts." in key for key in stored):
+    if adapter.settings.target_parameters or any(".experts." in key for key in adapter.tensors):
         raise _unmixable(adapter, "adapts a mixture's experts or its router's matrix")
-    replaced, adapted = names_in_base(model, base, adapter, stored)
+    replaced, adapted = names_in_base(model, base, adapter, adapter.tensors)
     for key, name in replaced.items():
-        if name not in base.sources or not same_numbers(stored[key], base.sources[name]):
+        if name not in base.sources or not same_numbers(adapter.tensors[key], base.sources[name]):
             raise _unmixable(adapter, f"has its own {name}, as after training it in full or adding tokens")
     if not adapted:
         raise ShardwiseError(f"{adapter.name} has no LoRA matrices for {base.name}. Save the adapter again.")
     for key, name in adapted.items():
-        down, up, scale = factors_of(model, base, adapter, stored, key, name)
+        down, up, scale = factors_of(model, base, adapter, key, name)
         if not all(each.read().isfinite().all() for each in (down, up)):  # it would spoil the other adapters' rows
             raise ShardwiseError(f"{adapter.name} has NaN or infinity in its update of {name}. Train it again.")
         yield name.removesuffix(".weight"), _Update(number, down, up, scale)

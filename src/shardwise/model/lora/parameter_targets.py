@@ -209,7 +209,7 @@ class ParameterUpdates:
         found = defaultdict[str, defaultdict[int, list[_Factors]]](lambda: defaultdict(list))
         for conversion in compat.translate_keys(self._model, matches)[1] if matches else ():
             stack = self._base.sources.get(conversion.name)
-            if stack is None or any(step.kind not in ("stack", "concatenate") for step in conversion.steps()):
+            if stack is None or any(kind not in ("stack", "concatenate") for kind, _ in conversion.steps()):
                 continue
             parts = conversion.keys_by_pattern()
             for part, key in ((part, key) for part, keys in enumerate(parts) for key in keys):

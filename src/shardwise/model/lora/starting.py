@@ -13,7 +13,7 @@ from shardwise.formats.checkpoint import RUN_FILE
 from shardwise.formats.folder import ModelFolder
 from shardwise.model.edits import token_matrices
 from shardwise.model.lora.adding import Lora
-from shardwise.model.lora.files import PREFIX, Adapter, key_of_b, names_in_base, refuse_changed_base
+from shardwise.model.lora.files import Adapter, key_of_b, names_in_base, refuse_changed_base
 from shardwise.model.lora.parameter_targets import find_targets
 from shardwise.model.spec import ModelSpec
 from shardwise.options.base import flag
@@ -59,16 +59,15 @@ def check_base(adapter: Adapter, base: ModelSpec, folders: Sequence[ModelFolder]
 def going_on_from(adapter: Adapter, base: ModelSpec, options: TrainOptions) -> tuple[Adapter, TrainOptions]:
     """Returns the adapter under the keys that this run saves, and the options with the adapter's settings."""
     model, settings, rank = base.skeleton(), adapter.settings, adapter.config.get("r", 8)
-    stored = {key.removeprefix(PREFIX): source for key, source in adapter.tensors.items()}
     of_parameters = {key for target in find_targets(model, settings.target_parameters) for key in target.keys}
-    replaced, adapted = names_in_base(model, base, adapter, sorted(stored.keys() - of_parameters))
+    replaced, adapted = names_in_base(model, base, adapter, sorted(adapter.tensors.keys() - of_parameters))
     if adapted and base.sources.keys().isdisjoint(adapted.values()) and not settings.target_parameters:
         layer = min(adapted).rpartition(".lora_")[0]
         raise ShardwiseError(f"{adapter.name} adapts {layer}, which {base.name} lacks.\n{_REMEDY}")
     pairs = {key: name.removesuffix(".weight") + key[key.rindex(".lora_") :] for key, name in adapted.items()}
     pairs |= {key_of_b(key): key_of_b(own) for key, own in pairs.items()}
     keys = {key: key for key in of_parameters} | replaced | pairs
-    adapter = replace(adapter, tensors={PREFIX + keys[key]: each for key, each in stored.items() if key in keys})
+    adapter = replace(adapter, tensors={keys[key]: each for key, each in adapter.tensors.items() if key in keys})
     layers = [key.removesuffix(".lora_A.weight") for key in pairs.values() if key.endswith(".lora_A.weight")]
     if settings.alpha_pattern or adapter.config.get("rank_pattern"):
         raise ShardwiseError(f"{adapter.name} has several ranks or alphas, and a run trains one of each.\n{_REMEDY}")
@@ -120,7 +119,7 @@ def _changed_rows(adapter: Adapter, base: ModelSpec) -> dict[str, list[int]]:
     """For each embedding or head that the adapter holds, finds the rows that differ from the base's."""
     changed: dict[str, list[int]] = {}
     for name in token_matrices(base.skeleton()):
-        saved, own = adapter.tensors.get(PREFIX + name), base.sources[name]
+        saved, own = adapter.tensors.get(name), base.sources[name]
         if saved and own.has_numbers and saved.shape[1:] == own.shape[1:] and saved.length >= own.length:
             rows = changed[name.removesuffix(".weight")] = []
             for start, tile in own.tiles():

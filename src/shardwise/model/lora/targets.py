@@ -52,7 +52,7 @@ def matching_modules(model: Model, endings: Sequence[str], option: str) -> list[
 def lora_targets(model: Model, endings: Sequence[str]) -> list[str]:
     """With no endings, every linear layer in the text model's blocks that can take an adapter."""
     linear = [name for name, module in model.named_modules() if _is_linear(module)]
-    bypassed = ending_in(linear, compat.bypassed_linears(model.config))
+    bypassed = ending_in(linear, compat.FAMILIES["bypassed_linears"].get(model.config.get_text_config().model_type, ()))
     if tuple(endings) in ((), ("all-linear",)):
         blocks = block_names(model)
         return [name for name in linear if inside(name, blocks) and name not in bypassed]

@@ -128,7 +128,7 @@ class Settings:
 
     def _check(self, options: GenerationOptions) -> None:
         config = self.config
-        if hook := compat.unsupported_generation(self.model.config):
+        if hook := compat.FAMILIES["unsupported_generation"].get(self.model.config.model_type):
             raise ShardwiseError(
                 f"To generate with {type(self.model).__name__}, transformers {hook}, which is not supported.\n"
                 "Generate with transformers itself."
