@@ -38,7 +38,7 @@ def record(work: Work, fixed: Tensor, lower: Callable[..., Iterable[Replay]]) ->
     `lower` turns the recorded steps into the calls that a replay makes.
     """
     graph = CpuGraph()
-    with setting(recording, graph), graph:
+    with setting(recording, graph), Watch(graph.run):
         result = work(fixed)
     return result, partial(_play, list(lower(graph.steps_after(fixed)))) if graph.usable else None
 
@@ -50,8 +50,7 @@ def _play(steps: Sequence[Replay]) -> None:
 
 def untraced(function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
     """Call a function. A graph does not look inside it, and calls it again in each replay."""
-    graph = recording.get()
-    if graph is None:
+    if (graph := recording.get()) is None:
         return function(*args, **kwargs)
     result: Result = graph.call(partial(function, *args, **kwargs))
     return result
@@ -67,11 +66,25 @@ class Step:
     """If it is one of torch's operations, this has it, its arguments, and the buffer that takes its only result."""
 
 
-class CpuGraph(TorchDispatchMode):
+class Watch(TorchDispatchMode):
+    """Has a function run each of torch's operations."""
+
+    def __init__(self, run: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._run = run
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's guard against dynamo would import it, which is slow
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._run(operation, args, kwargs or {})
+
+
+class CpuGraph:
     """Records the operations that compute. Views are skipped, because a view of a fixed buffer stays valid."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self.usable, self._bytes = True, 0
         self._steps: list[Step] = []
         self._buffers: dict[int, Tensor] = {}
@@ -79,10 +92,6 @@ class CpuGraph(TorchDispatchMode):
         """The buffers that are written after the operation that made them."""
         self.scratch = cache(partial(torch.empty, dtype=torch.float32, device="cpu"))
         """Gives kernels room that they need only during a call. Those that ask for the same size share it."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # torch's guard against dynamo would import it, which is slow
 
     def steps_after(self, fixed: Tensor) -> list[Step]:
         """The steps whose results depend on this input. Constants, such as masks and position biases, are left out."""
@@ -106,8 +115,7 @@ class CpuGraph(TorchDispatchMode):
             self._steps.append(Step(partial(_copying_to, made, function), None, self._keep(made)))
         return result
 
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def run(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = operation(*args, **kwargs)
         if self.usable and not _is_view(operation, args, result):
             self._record(operation, args, kwargs, result)

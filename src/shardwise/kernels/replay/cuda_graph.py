@@ -4,17 +4,18 @@ import logging
 import operator
 from collections.abc import Callable
 from contextlib import ExitStack
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
 from shardwise.errors import first_line
-from shardwise.kernels.replay.cpu_graph import CpuGraph, Replay, Work, aten, is_repeatable, tensors_in
+from shardwise.kernels.replay.cpu_graph import Replay, Watch, Work, aten, is_repeatable, tensors_in
 from shardwise.machine.capabilities import is_out_of_memory, side_stream
+from shardwise.machine.process import setting
 
 logger = logging.getLogger(__name__)
 
@@ -26,26 +27,8 @@ def host_turn(function: Callable[..., Tensor], *args: Any) -> Tensor:
     """Calls a function in which the host takes part. A recorded step calls it again, between two of its graphs."""
     if (take := _turns.get()) is None:
         return function(*args)
-    with _disable_current_modes():
-        return _with_turns(None, take, function, *args)
-
-
-def _with_turns(take: Callable[..., Tensor] | None, function: Callable[..., Tensor], *args: Any) -> Tensor:
-    (context := copy_context()).run(_turns.set, take)
-    return context.run(function, *args)
-
-
-class _Watch(TorchDispatchMode):
-    """Has a function run each of torch's operations."""
-
-    def __init__(self, run: Callable[[Any, Any, Any], Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._run = run
-
-    _should_skip_dynamo = CpuGraph._should_skip_dynamo
-
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._run(operation, args, kwargs or {})
+    with _disable_current_modes(), setting(_turns, None):
+        return take(function, *args)
 
 
 def _without_host(operation: Any, args: Any, kwargs: Any) -> Any:
@@ -76,8 +59,8 @@ class CudaGraphs:
         try:
             if self._usable is None:
                 # A capture that fails leaves CUDA's random generator broken, so none is begun that would.
-                with _Watch(_without_host):
-                    expected = _with_turns(operator.call, work, fixed)
+                with Watch(_without_host), setting(_turns, operator.call):
+                    expected = work(fixed)
             if self._usable is not False:
                 result, replay = self._capture(work, fixed)
                 if expected is not None and not (result - expected).norm() <= _TOLERANCE * expected.norm():
@@ -130,9 +113,8 @@ class CudaGraphs:
             if not isinstance(value, Tensor):
                 return value
             go_on(value.device if at >= 0 else None)
-            return buffers.setdefault((at, value.shape, value.dtype, value.device), torch.empty_like(value)).copy_(
-                value
-            )
+            kind = at, value.shape, value.dtype, value.device
+            return buffers.setdefault(kind, torch.empty_like(value)).copy_(value)
 
         def turn(function: Callable[..., Tensor], *args: Any) -> Tensor:
             """A copy between devices has no `args`, and keeps its own tensors."""
@@ -146,7 +128,7 @@ class CudaGraphs:
         # A graph cannot use the allocator's cached blocks, nor free them once it has begun.
         torch.get_device_module(fixed.device).empty_cache()
         with capturing:
-            with _Watch(follow):
-                result = _with_turns(turn, work, fixed)
+            with Watch(follow), setting(_turns, turn):
+                result = work(fixed)
             go_on(None)
         return result, lambda: [step() for step in steps]
