@@ -23,14 +23,14 @@ class Span:
     positions: Tensor
     key_positions: Tensor
     keys: Tensor | None = None
-    """The indices of the tokens that any of them attends to. None if those are its `history` and itself."""
+    """The indices of the tokens that any of them attends to. None if those are its `own_keys`."""
     sees: Tensor | None = None
     """[size, keys]: true where a token attends to a key. None if its tokens are the last keys of one sequence."""
 
     @property
-    def history(self) -> int:
-        """Counts the keys from a KV cache that come before its own in the row of keys."""
-        return len(self.key_positions) - len(self.positions) if self.keys is None else 0
+    def own_keys(self) -> int:
+        """Counts its stretch of the row of keys: any that come from a KV cache, and then those of its tokens."""
+        return len(self.key_positions if self.keys is None else self.positions)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,18 +46,14 @@ class PackedBatch:
     def inputs(self) -> dict[str, Any]:
         """The model's arguments. Without a mask, transformers would look for packing itself."""
         ids, positions = self.tokens[None], self.positions[None]
-        return {
-            "input_ids": ids,
-            "position_ids": positions,
-            "attention_mask": torch.ones_like(ids),
-            "packed_batch": self,
-        }
+        mask = torch.ones_like(ids)
+        return {"input_ids": ids, "position_ids": positions, "attention_mask": mask, "packed_batch": self}
 
     def varlen(self, device: torch.device) -> tuple[Any, ...] | None:
         """Gives the indices that gather each sequence's keys, if they are apart, and `varlen_attention`'s lengths."""
         if any(span.sees is not None for span in self.spans):
             return None
-        lengths = [span.history + len(span.positions) for span in self.spans]
+        lengths = [span.own_keys for span in self.spans]
         own = torch.arange(sum(lengths)).split(lengths)
         keys = [mine if span.keys is None else span.keys for span, mine in zip(self.spans, own, strict=True)]
         sizes = [[0, *(len(span.positions) for span in self.spans)], [0, *map(len, keys)]]

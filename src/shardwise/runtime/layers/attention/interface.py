@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -16,7 +16,7 @@ from shardwise.kernels.slot_lookup import SlotLookup
 from shardwise.kernels.step_attention import StepAttention
 from shardwise.machine.capabilities import sent
 from shardwise.runtime.layers.attention import softmax
-from shardwise.runtime.layers.attention.latent import keep_latents, latent_step
+from shardwise.runtime.layers.attention.latent import latent_step, unless_stand_ins
 from shardwise.runtime.layers.attention.softmax import AttentionSettings, additive, softmax_attention
 from shardwise.runtime.layers.kv_cache import PagedLayer, Prefill
 from shardwise.runtime.layers.packing import LONG_SPAN, PackedBatch, Span
@@ -24,13 +24,11 @@ from shardwise.runtime.layers.packing import LONG_SPAN, PackedBatch, Span
 in_place_of_attention = ContextVar[Callable[..., Tensor]]("in_place_of_attention", default=operator.call)
 """It is called with a function that attends over the packed row, and with the queries, keys and values."""
 # Arguments that are safe to ignore: they either do not affect attention, or are already part of the mask.
-_HARMLESS = frozenset(
-    {
-        *("cache_position", "encoder_attention_mask", "encoder_hidden_states", "position_ids"),
-        *("output_attentions", "output_hidden_states", "output_router_logits"),
-        *("logits_to_keep", "sliding_window", "use_cache"),
-    }
-)
+_HARMLESS = {
+    *("cache_position", "encoder_attention_mask", "encoder_hidden_states", "position_ids"),
+    *("output_attentions", "output_hidden_states", "output_router_logits"),
+    *("logits_to_keep", "sliding_window", "use_cache"),
+}
 
 
 class Mask:
@@ -40,7 +38,7 @@ class Mask:
         self._arguments = arguments
         self._dense: dict[torch.device, Tensor | None] = {}
         self._spans: dict[torch.device, list[tuple[Tensor | None, Any]]] = {}
-        self._varlen: dict[torch.device, tuple[Any, ...] | None] = {}
+        self.varlen = cache(PackedBatch.varlen)
         self.causal = bool(arguments.get("allow_is_causal_skip", True))
         """What a result of None from `dense` means: causal attention if true, and otherwise full attention."""
 
@@ -57,7 +55,7 @@ class Mask:
             self._dense[device] = None if mask is None else sent(mask, device)
         return self._dense[device]
 
-    @property
+    @cached_property
     def is_plain(self) -> bool:
         """Says whether each token sees just itself and all those before it."""
         return compat.is_plain_causal(self._arguments["mask_function"])
@@ -68,12 +66,6 @@ class Mask:
         zero = torch.zeros(1, 1, dtype=torch.long, device=home)
         allowed: Tensor = self._arguments["mask_function"](zero, zero, sent(queries, home), sent(keys, home))
         return sent(allowed, device)
-
-    def varlen(self, packed_batch: PackedBatch, device: torch.device) -> tuple[Any, ...] | None:
-        """None unless each span is the end of one sequence, under a plain causal mask."""
-        if device not in self._varlen:
-            self._varlen[device] = packed_batch.varlen(device) if self.is_plain else None
-        return self._varlen[device]
 
     def over(self, packed_batch: PackedBatch, device: torch.device) -> list[tuple[Tensor | None, Any]]:
         """For each span, the indices of its keys (None: its own tokens) and its boolean mask (None: causal).
@@ -104,7 +96,8 @@ class Mask:
 def use_shared_attention(model: compat.Model) -> None:
     compat.register_attention(attend, Mask)
     compat.use_attention(model, compat.ATTENTION)
-    keep_latents(model)
+    for module in compat.latent_attentions(model):
+        compat.wrap_latent_expansion(module, unless_stand_ins)
 
 
 def attend(
@@ -199,13 +192,13 @@ def _over_packed_batch(
     mask: Mask, packed_batch: PackedBatch, settings: AttentionSettings, query: Tensor, key: Tensor, value: Tensor
 ) -> Tensor:
     plain = not settings.dropout and settings.softcap is None and settings.sinks is None
-    if plain and takes_varlen(query, value) and (varlen := mask.varlen(packed_batch, query.device)):
+    if plain and takes_varlen(query, value) and mask.is_plain and (varlen := mask.varlen(packed_batch, query.device)):
         order, *lengths = varlen
         query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
         key, value = (each if order is None else each.index_select(0, order) for each in (key, value))
         return varlen_attention(query, key, value, *lengths, scale=settings.scale)[None]
     sizes = [len(span.positions) for span in packed_batch.spans]
-    key_sizes = [span.history + len(span.positions) for span in packed_batch.spans]
+    key_sizes = [span.own_keys for span in packed_batch.spans]
     parts = ((query, sizes), (key, key_sizes), (value, key_sizes))
     own = zip(*(each.split(lengths, 2) if sizes[1:] else (each,) for each, lengths in parts), strict=True)
     outputs = []

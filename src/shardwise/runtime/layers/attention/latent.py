@@ -11,20 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise import compat
 from shardwise.kernels.replay.cpu_graph import untraced
 from shardwise.runtime.layers.lazy_weight import LazyWeight
 from shardwise.weights.experts import Concatenated
 from shardwise.weights.sources import TensorSource
 
 
-def keep_latents(model: compat.Model) -> None:
-    """In a decoding step, the cache's stand-ins then reach attention as they are."""
-    for module in compat.latent_attentions(model):
-        compat.wrap_latent_expansion(module, _unless_stand_ins)
-
-
-def _unless_stand_ins(expand: Callable[..., tuple[Tensor, Tensor]], *states: Tensor) -> tuple[Tensor, ...]:
+def unless_stand_ins(expand: Callable[..., tuple[Tensor, Tensor]], *states: Tensor) -> tuple[Tensor, ...]:
+    """Wraps a model's expansion, so that in a decoding step the cache's stand-ins reach attention as they are."""
     return states if hasattr(states[0], "layer") else expand(*states)
 
 
