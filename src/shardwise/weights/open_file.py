@@ -1,6 +1,7 @@
 """An open weight file: reading it, noticing that it was modified, and filling the page cache ahead of its use."""
 
 import ctypes
+import io
 import mmap
 import os
 import resource
@@ -142,8 +143,9 @@ class OpenFile:
         count = 0
         with self._opened() as descriptor:
             if direct:
-                with suppress(OSError, AttributeError):  # Not every system and file system has direct reads.
-                    count = _read_directly(descriptor, memory, offset)
+                same_file = f"/proc/self/fd/{descriptor}"  # Not every system and file system has direct reads.
+                with suppress(OSError, AttributeError), io.FileIO(os.open(same_file, os.O_DIRECT)) as file:
+                    count = os.preadv(file.fileno(), [memory], offset)
             if count < size:
                 count = os.preadv(descriptor, [memory], offset)
         self.check_unchanged()
@@ -174,14 +176,6 @@ class OpenFile:
                 for start in range(offset, offset + size, _READ_BYTES):
                     os.pread(descriptor, _READ_BYTES, start)
         self._queued.discard(offset)
-
-
-def _read_directly(descriptor: int, memory: memoryview, offset: int) -> int:
-    direct = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY | os.O_DIRECT)  # the same file, whatever its name is
-    try:
-        return os.preadv(direct, [memory], offset)
-    finally:
-        os.close(direct)
 
 
 def _version(file: int | Path) -> tuple[int, int]:
