@@ -102,10 +102,8 @@ def balancing_loss(
             "no block of this model reports a router's logits to balance.\n"
             "Leave out --router-aux-loss-coef or, if the model has experts, upgrade transformers."
         )
-    rows, lengths = torch.cat(list(tokens)), [len(each) for each in tokens]
-    by_router = [
-        each.flatten(0, -2).index_select(0, sent(rows, each.device)).float().split(lengths) for each in routers
-    ]
+    rows, sizes = torch.cat(list(tokens)), [len(each) for each in tokens]
+    by_router = [each.flatten(0, -2).index_select(0, sent(rows, each.device)).float().split(sizes) for each in routers]
     experts, active = routers[0].shape[-1], root.structure.experts_per_token
     by_example = zip(examples, zip(*by_router, strict=True), strict=True)
     return torch.stack([each.targets(False) * loss_of(logits, experts, active) for each, logits in by_example]).sum()
@@ -135,19 +133,6 @@ def _up_to_head(root: Root, inputs: dict[str, Any], places: Tensor) -> tuple[nn.
     return head, hidden.index_select(0, sent(places, hidden.device)), tail, routers
 
 
-def pad(sequences: Sequence[Sequence[int]], side: str = "right") -> tuple[Tensor, Tensor]:
-    """Returns ids and a mask, as [sequences, longest]."""
-    rows = [torch.tensor(sequence, dtype=torch.long) for sequence in sequences]
-    ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side)
-    return ids.clamp(min=0), (ids >= 0).long()
-
-
-def _positions(rows: Sequence[Sized]) -> list[Tensor]:
-    """Returns where each row's tokens are, once the rows are padded and flattened."""
-    longest = max(map(len, rows))
-    return [torch.arange(len(row)) + at * longest for at, row in enumerate(rows)]
-
-
 def _read(example: Example, root: Root) -> Sequence[int]:
     """The last token predicts nothing, but it counts where positions scale with the length, and for routers."""
     ids = example.input_ids
@@ -171,13 +156,17 @@ def _has_varlen(sequences: Sequence[Sequence[int]], root: Root, device: torch.de
     return 2 * sum(map(shared_length, ordered, ordered[1:])) <= sum(map(len, ordered))
 
 
-def _padded(sequences: Sequence[Sequence[int]]) -> _Arranged:
-    ids, mask = pad(sequences)
-    return {"input_ids": ids, "attention_mask": mask}, _positions(sequences)
+def _padded(sequences: Sequence[Sequence[int]], outputs: Sequence[Sized] = ()) -> _Arranged:
+    """A decoder's `outputs` have lengths of their own."""
+    ids = pad_sequence([torch.tensor(each, dtype=torch.long) for each in sequences], True, padding_value=-1)
+    lengths = list(map(len, outputs or sequences))
+    longest = max(lengths)
+    positions = [torch.arange(length) + at * longest for at, length in enumerate(lengths)]
+    return {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long()}, positions
 
 
 def _encoder_decoder(examples: Sequence[Example], labels: list[Tensor], root: Root) -> _Arranged:
-    ids, mask = pad([example.input_ids for example in examples])
+    inputs, positions = _padded([example.input_ids for example in examples], labels)
     targets = pad_sequence(labels, batch_first=True, padding_value=IGNORED)
     if hasattr(root.model, "prepare_decoder_input_ids_from_labels"):
         shifted = root.model.prepare_decoder_input_ids_from_labels(targets)
@@ -187,4 +176,4 @@ def _encoder_decoder(examples: Sequence[Example], labels: list[Tensor], root: Ro
     for row, example in enumerate(examples):
         if isinstance(example, Continuation):  # mBART would otherwise start from the last label
             shifted[row, : len(example.lead)] = torch.tensor(example.lead)
-    return {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted}, _positions(labels)
+    return inputs | {"decoder_input_ids": shifted}, positions

@@ -11,7 +11,6 @@ from transformers import Cache
 
 from shardwise import compat
 from shardwise.runtime.decode.decoding import Decoding, Prompt, Row
-from shardwise.runtime.scoring import pad
 from shardwise.weights.open_file import check_mapped_files
 
 
@@ -87,9 +86,9 @@ class FallbackDecoding(Decoding):
     def _advance(self, rows: Sequence[Row], stop: int, width: int = 0) -> Tensor:
         """Reads up to column `stop` of the rows, which are padded on the left to the longest, or to `width`."""
         self._reorder(rows)
-        ids, mask = pad([row.tokens.tolist() for row in rows], "left")
-        width = max(width, ids.shape[1])
-        ids, mask = (torch.nn.functional.pad(each, (width - each.shape[1], 0))[:, :stop] for each in (ids, mask))
+        width = max(width, *(len(row.tokens) for row in rows))
+        padded = torch.tensor([[-1] * (width - len(row.tokens)) + row.tokens.tolist() for row in rows])[:, :stop]
+        ids, mask = padded.clamp(min=0), (padded >= 0).long()
         new = slice(0 if self._cache is None else self._seen, None)
         inputs = {"decoder_input_ids" if self._has_encoder else "input_ids": ids[:, new]}
         inputs |= {} if mask.all() else {"attention_mask": mask}
