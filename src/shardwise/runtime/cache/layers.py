@@ -50,9 +50,7 @@ class StateView:
 
 
 class _StateLayer(compat.StateLayer):  # type: ignore[misc]
-    def __init__(
-        self, like: Any, states: StateView, index: int, convolution: torch.nn.Module | None, past: int
-    ) -> None:
+    def __init__(self, like: Any, states: StateView, index: int, convolution: nn.Module | None, past: int) -> None:
         compat.start_state_layer(self, like, continues=states.read is not None)
         self._states, self.index, self._convolution, self._past = states, index, convolution, past
 

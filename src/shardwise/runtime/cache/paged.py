@@ -5,6 +5,7 @@ A row that has ended is kept as a prefix, until its slots are needed. A running 
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -19,10 +20,7 @@ from shardwise.runtime.limits import WINDOW_MARGIN, CacheShape
 FEWEST_REUSED = 16
 """A shorter prefix is read again, as that is no slower than attending to it in the cache."""
 _MOST_KEPT = 256  # Each prompt is compared with them all.
-
-
-def no_slots() -> Indices:
-    return np.zeros(0, np.int64)
+no_slots = partial(np.zeros, 0, np.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +76,10 @@ def common_length(one: Indices, other: Indices) -> int:
     length = min(len(one), len(other))
     differing = np.flatnonzero(one[:length] != other[:length])
     return int(differing[0]) if len(differing) else length
+
+
+def along(slots: Indices, length: int, path: Sequence[int]) -> Indices:
+    return np.concatenate([slots[:length], slots[length:][list(path)]])
 
 
 class PagedCache:
@@ -198,7 +200,7 @@ class PagedCache:
         """Keeps these of the slots beyond what a row had read, as its next positions, and releases the others."""
         for at, (pool, slots) in enumerate(zip(self.pools, row.slots, strict=True)):
             pool.release(np.delete(slots[row.length :], path))
-            row.slots[at] = np.concatenate([slots[: row.length], slots[row.length :][list(path)]])
+            row.slots[at] = along(slots, row.length, path)
 
     def next_states(self, rows: Sequence[Row]) -> tuple[Indices, Indices]:
         """Returns the slots that a pass reads and writes. It writes to a new slot where another row shares the old."""

@@ -36,10 +36,8 @@ class Decoding(ABC):
         assert limit.cache is not None
         self._root, self._context, self._call = root, context, call
         self._shape, self._chunk, self.capacity = limit.cache, limit.tokens, limit.cache.slots
-        self._part_tokens, self._part_rows = (
-            -(-limit.tokens // limit.in_flight),
-            -(-limit.cache.rows // limit.step_parts),
-        )
+        self._part_tokens = -(-limit.tokens // limit.in_flight)
+        self._part_rows = -(-limit.cache.rows // limit.step_parts)
         self._longest = limit.cache.length + (limit.draft.slots if limit.draft else 0)
         self._has_encoder, self._switch = root.structure.is_encoder_decoder, root.structure.rope_rescale_from
         self._cache_name = compat.cache_argument(root.model)
@@ -78,9 +76,7 @@ class Decoding(ABC):
 
     def select(self, rows: Sequence[Row], parents: Sequence[int]) -> list[Row]:
         """Returns a row for each parent among one prompt's rows, and frees the others. The last to end is kept."""
-        chosen = [
-            self.fork(rows[parent]) if parent in parents[:at] else rows[parent] for at, parent in enumerate(parents)
-        ]
+        chosen = [self.fork(rows[each]) if each in parents[:at] else rows[each] for at, each in enumerate(parents)]
         for at, row in enumerate(rows):
             if at not in parents:
                 self.free(row, keep=not parents and not at)

@@ -11,9 +11,9 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
 from shardwise import compat
-from shardwise.kernels.slot_lookup import Indices, SlotLookup
+from shardwise.kernels.slot_lookup import SlotLookup
 from shardwise.runtime.cache.layers import CacheLayers, StateView
-from shardwise.runtime.cache.paged import PagedCache, common_length
+from shardwise.runtime.cache.paged import PagedCache, along, common_length
 from shardwise.runtime.cache.steps import Histories, StaticSteps, StepInputs, plain_step
 from shardwise.runtime.decode.decoding import Decoding, Node, Prompt, Row
 from shardwise.runtime.decode.reading import Piece, micro_batches, packed_reading, padded_reading
@@ -218,8 +218,7 @@ class PagedDecoding(Decoding):
             if part not in self._cache.steps:
                 self._cache.steps[part] = StaticSteps(self._context.new_step(), stateful=self._layers.recurrent)
             self._cache.extend(group, [1] * len(group))
-            tokens = [row.tokens[row.length] for row in group]
-            logits = self._step(group, tokens, [row.slots for row in group], self._cache.steps[part])
+            logits = self._step([Node(row, row.tokens[row.length], ()) for row in group], self._cache.steps[part])
             for row in group:
                 row.length += 1
             if len(group) == len(rows):
@@ -240,15 +239,10 @@ class PagedDecoding(Decoding):
                 found[row], row.length = self._prefill([piece])[0, -1], piece.stop
         return found
 
-    def _step(
-        self,
-        rows: Sequence[Row],
-        tokens: Sequence[int],
-        slots: Sequence[Sequence[Indices]],
-        static: StaticSteps | None,
-        most_rows: int = 0,
-    ) -> Tensor:
-        """Each row has slots in each pool, and its token goes in the last of them."""
+    def _step(self, nodes: Sequence[Node], static: StaticSteps | None, most_rows: int = 0) -> Tensor:
+        """Each node's token goes in the last slot of its path. One that has no path takes its row's last slot."""
+        rows, tokens, _ = zip(*nodes, strict=True)
+        slots = [[along(each, row.length, path) for each in row.slots] if path else row.slots for row, _, path in nodes]
         cache, per_row = self._cache, np.zeros((5, len(rows)), np.int64)
         per_row[:3] = tokens, [len(each[0]) - 1 for each in slots], [row.prompt.adapter for row in rows]
         if self._layers.recurrent:
@@ -295,11 +289,7 @@ class PagedDecoding(Decoding):
     def _step_nodes(self, nodes: Sequence[Node], static: StaticSteps | None, most_rows: int) -> Tensor:
         sizes = {node.row: node.path[-1] + 1 for node in sorted(nodes, key=lambda node: node.path[-1])}
         self._cache.extend(list(sizes), list(sizes.values()))
-        slots = [
-            [np.concatenate([each[: row.length], each[row.length :][list(path)]]) for each in row.slots]
-            for row, _, path in nodes
-        ]
-        return self._step([node.row for node in nodes], [node.token for node in nodes], slots, static, most_rows)
+        return self._step(nodes, static, most_rows)
 
     def accept(self, nodes: Sequence[Node]) -> None:
         """Continues each node's row from that node, and frees the slots of its other nodes."""
