@@ -12,7 +12,7 @@ from shardwise import compat
 from shardwise.errors import ShardwiseError
 from shardwise.model.lora.layers import lora_of
 from shardwise.model.spec import ModelSpec
-from shardwise.model.structure import Structure, find_structure
+from shardwise.model.structure import find_structure
 from shardwise.model.towers import drop_towers
 from shardwise.runtime.layers.attention.interface import use_shared_attention
 from shardwise.runtime.layers.dropout import CheapDropout
@@ -39,7 +39,12 @@ def assemble(
     if fast.experts:
         use_sourced_experts(model)
     elif any(weight.active_experts for weight in structure.weights):
-        structure = _with_own_experts(model, spec)
+        if any(lora_of(module, name) for module in model.modules() for name in compat.expert_stacks(module)):
+            raise ShardwiseError(
+                f"The experts of {spec.name} compute in a way of their own, so LoRA cannot be added to them.\n"
+                "Leave them out of --lora-target-parameters."
+            )
+        structure = find_structure(model, spec.sources, experts=False)
     for module in model.modules():  # Subclasses of these layers are left alone, as they may have their own forward.
         if ours := _OUR_LAYERS.get(type(module)):
             module.__class__ = ours
@@ -55,15 +60,6 @@ def assemble(
     if structure.parameters >= _LARGE:
         _large_modules.update(model.modules())
     return root
-
-
-def _with_own_experts(model: compat.Model, spec: ModelSpec) -> Structure:
-    if any(lora_of(module, name) for module in model.modules() for name in compat.expert_stacks(module)):
-        raise ShardwiseError(
-            f"The experts of {spec.name} compute in a way of their own, so LoRA cannot be added to them.\n"
-            "Leave them out of --lora-target-parameters."
-        )
-    return find_structure(model, spec.sources, experts=False)
 
 
 def free_dropped_models() -> None:

@@ -181,9 +181,7 @@ class _Trials:
         long, short = self._read(decoding, _LONG_AND_SHORT)
         if fast.joining:
             decoding.step([long], TOKENS[3:4])
-            found = decoding.step([long, short], TOKENS[4:5] * 2)
-        else:
-            found = decoding.step([long, short], TOKENS[4:5] * 2)[1:]
+        found = decoding.step([long, short], TOKENS[4:5] * 2)[0 if fast.joining else 1 :]
         decoding.close()
         states = context.cache.states.tensors.values() if context.cache else ()
         forecast = sum(block.per_row for block in cache_sizes(self._miniature, self._structure).values())
@@ -199,10 +197,8 @@ class _Trials:
         """Reads packed prompts in parts, and then a tree whose nodes see their ancestors in the same pass."""
         decoding = PagedDecoding(root := Root(self._miniature, self._structure, fast), DeviceContext(), root, _LIMIT)
         long, short = self._read(decoding, _LONG_AND_SHORT, 8)
-        logits = decoding.check(
-            [Node(long, TOKENS[3], (0,)), Node(long, TOKENS[4], (0, 1)), Node(short, TOKENS[4], (0,))]
-        )
-        return _close(logits[1:], self._next_logits)
+        nodes = [Node(long, TOKENS[3], (0,)), Node(long, TOKENS[4], (0, 1)), Node(short, TOKENS[4], (0,))]
+        return _close(decoding.check(nodes)[1:], self._next_logits)
 
     def replaying(self, fast: FastPaths) -> bool:
         repeatable = []

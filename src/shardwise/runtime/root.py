@@ -63,9 +63,7 @@ class Autocast(NamedTuple):
 
 def _narrowed(_rotary: nn.Module, _inputs: object, output: object) -> object:
     """Float32 cosines and sines would widen the queries and keys, which attention then narrows again."""
-    if isinstance(output, tuple) and all(
-        isinstance(each, torch.Tensor) and each.is_floating_point() for each in output
-    ):
+    if isinstance(output, tuple) and all(torch.is_tensor(each) and each.is_floating_point() for each in output):
         return tuple(map(autocast_input, output))
     return output
 

@@ -83,11 +83,11 @@ def head_scores(
     def scored(loss: TokenLoss | None) -> tuple[Tensor, Tensor]:
         scores, greedy = torch.empty_like(labels, dtype=torch.float32), torch.empty_like(labels, dtype=torch.bool)
         for chunk in _chunks(labels, head.out_features):
-            logits = head_logits(head, tail, hidden[chunk])
-            greedy[chunk] = _likeliest(logits) == labels[chunk]
-            scores[chunk] = (
-                loss.differentiate(logits, labels[chunk], chunk) if loss else softmax_in_place(logits, labels[chunk])
-            )
+            logits, own = head_logits(head, tail, hidden[chunk]), labels[chunk]
+            # Ties go to the lowest id, as in greedy decoding. On the host, numpy's argmax is faster than torch's.
+            likeliest = torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
+            greedy[chunk] = likeliest == own
+            scores[chunk] = loss.differentiate(logits, own, chunk) if loss else softmax_in_place(logits, own)
             del logits
         return scores, greedy
 
@@ -136,11 +136,6 @@ def logit_scores(logits: Tensor, labels: Tensor, loss: TokenLoss | None = None) 
     with torch.no_grad():
         scores = loss.differentiate(gradient, labels, slice(0, len(labels)))
     return (logits * gradient).sum(), scores, greedy
-
-
-def _likeliest(logits: Tensor) -> Tensor:
-    """Ties go to the lowest id, as in greedy decoding. On the host, numpy's argmax is faster than torch's."""
-    return torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
 
 
 def _differentiated(
