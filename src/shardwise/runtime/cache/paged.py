@@ -5,7 +5,6 @@ A row that has ended is kept as a prefix, until its slots are needed. A running 
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -20,7 +19,10 @@ from shardwise.runtime.limits import WINDOW_MARGIN, CacheShape
 FEWEST_REUSED = 16
 """A shorter prefix is read again, as that is no slower than attending to it in the cache."""
 _MOST_KEPT = 256  # Each prompt is compared with them all.
-no_slots = partial(np.zeros, 0, np.int64)
+
+
+def no_slots() -> Indices:
+    return np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True, eq=False)
