@@ -15,7 +15,7 @@ from shardwise.api.requests import Requests
 from shardwise.api.session import Session
 from shardwise.data.prompt_files import PromptRow
 from shardwise.data.tokens import encode_text
-from shardwise.errors import ShardwiseError, first_line
+from shardwise.errors import ShardwiseError, explaining
 from shardwise.machine.atomic import lock, write_text, writing
 from shardwise.model.identity import difference, model_identity
 from shardwise.options.base import Options, names_of, parse
@@ -95,13 +95,11 @@ def check_writable(output: Path, inputs: Iterable[Path], may_exist: bool) -> Non
         raise ShardwiseError(f"--output would replace the input in {output}. Name another file.")
     if not may_exist:
         _refuse_to_replace(output)
-    try:
+    with explaining(f"{output} cannot be written", "Name another --output.", OSError):
         if not (existed := output.exists()) or not output.is_fifo():
             output.open("a").close()
         if not existed:
             output.unlink()
-    except OSError as error:
-        raise ShardwiseError(f"{output} cannot be written: {first_line(error)}. Name another --output.") from error
 
 
 class ResultLines(ExitStack):

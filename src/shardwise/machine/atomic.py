@@ -9,20 +9,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from shardwise.errors import ShardwiseError, first_line
+from shardwise.errors import ShardwiseError, explaining
 
 logger = logging.getLogger(__name__)
 
 
 @contextmanager
 def writing(what: Path) -> Iterator[None]:
-    try:
+    with explaining(f"{what} cannot be written", "Free some space or correct the permissions, and run again.", OSError):
         yield
-    except OSError as error:
-        raise ShardwiseError(
-            f"{what} cannot be written: {first_line(error)}.\n"
-            "Free some space or correct the permissions, and run again."
-        ) from error
 
 
 def lock(descriptor: int, refusal: str) -> None:

@@ -13,7 +13,7 @@ from transformers import AutoConfig, GenerationConfig
 
 from shardwise import compat
 from shardwise.compat import Config, Model
-from shardwise.errors import ShardwiseError, first_line, some_of
+from shardwise.errors import ShardwiseError, explaining, first_line, some_of
 from shardwise.formats.folder import ModelFolder
 from shardwise.formats.quantisation_config import declared_quantised, drop_quantisation, method_in, weights_alone
 from shardwise.model.key_matching import declared_tensors, match_tensors, refuse_classifier, with_experts_stacked
@@ -210,22 +210,16 @@ def _read_config(folder: ModelFolder, trust_remote_code: bool) -> tuple[dict[str
 def read_generation_config(folder: ModelFolder, model_settings: dict[str, Any] | None = None) -> Any:
     """Older models keep these settings in config.json. None, if there are neither."""
     settings = read_json(folder, "generation_config.json")
-    try:
+    problem = f"The generation settings of {folder.name} are not valid"
+    with explaining(problem, "Correct generation_config.json.", TypeError, ValueError):
         if settings is None:
             return model_settings and GenerationConfig.from_model_config(dict(model_settings))
         # transformers drops the keys that it does not know from a file that says it was made from config.json.
         as_in_vllm = settings.keys() & {"presence_penalty", "frequency_penalty", "logit_bias"}
         return GenerationConfig.from_dict(settings | {"_from_model_config": False} if as_in_vllm else settings)
-    except (TypeError, ValueError) as error:
-        raise ShardwiseError(
-            f"The generation settings of {folder.name} are not valid: {first_line(error)}.\n"
-            "Correct generation_config.json."
-        ) from error
 
 
 def read_json(folder: ModelFolder, filename: str) -> dict[str, Any] | None:
     path = folder.find(filename)
-    try:
+    with explaining(f"{path} is not a JSON object", "Fetch it again.", TypeError, ValueError):
         return dict(json.loads(path.read_bytes())) if path else None
-    except (TypeError, ValueError) as error:
-        raise ShardwiseError(f"{path} is not a JSON object ({first_line(error)}). Fetch it again.") from error

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shardwise.errors import ShardwiseError, first_line
+from shardwise.errors import explaining
 from shardwise.sizes import format_size
 from shardwise.weights.open_file import OpenFile
 from shardwise.weights.sources import FileTensor, MemoryTensor, TensorSource
@@ -77,13 +77,9 @@ class WorkingFile(OpenFile):
 
     @contextmanager
     def _reporting(self, failure: str) -> Iterator[None]:
-        try:
+        remedy = "Free some space or give another --offload-folder, and run again with --resume."
+        with explaining(f"{failure} in {self.path}", remedy, OSError):
             yield
-        except OSError as error:
-            raise ShardwiseError(
-                f"{failure} in {self.path}: {first_line(error)}.\n"
-                "Free some space or give another --offload-folder, and run again with --resume."
-            ) from error
 
 
 class FileStore(FileTensor):

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from shardwise.errors import ShardwiseError, first_line
+from shardwise.errors import explaining
 from shardwise.machine.group import Group
 from shardwise.machine.host import resident_memory, usable_threads
 from shardwise.machine.processes import worker
@@ -35,13 +35,11 @@ def run(job: Entrypoint, processes: int, *, dry_run: bool = False) -> Any:
     with tempfile.TemporaryDirectory(prefix="shardwise-") as name:
         folder = Path(name)
         with (folder / worker.JOB_FILE).open("wb") as stream:
-            try:
+            remedy = "Define functions at the top of a module that they can import, or use one process."
+            with explaining(
+                "An option cannot be sent to other processes", remedy, pickle.PicklingError, AttributeError, TypeError
+            ):
                 pickle.dump(job, stream)
-            except (pickle.PicklingError, AttributeError, TypeError) as error:
-                raise ShardwiseError(
-                    f"An option cannot be sent to other processes: {first_line(error)}.\n"
-                    "Define functions at the top of a module that they can import, or use one process."
-                ) from error
         _launch(job, processes, folder)
         return pickle.loads((folder / worker.OUTCOME_FILE).read_bytes())
 

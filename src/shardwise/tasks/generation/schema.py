@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from shardwise.compat import Tokenizer
-from shardwise.errors import ShardwiseError, first_line, import_extra, some_of
+from shardwise.errors import ShardwiseError, explaining, import_extra, some_of
 from shardwise.options.files import json_file
 from shardwise.sizes import KIB, MIB, format_size
 
@@ -65,14 +65,10 @@ def read_schema(given: Any) -> dict[str, Any]:
 def schema_vocabulary(tokenizer: Tokenizer, size: int, end_tokens: Sequence[int]) -> Any:
     """Returns llguidance's form of a tokenizer, which takes about a second to make."""
     adapters = import_extra("llguidance.hf", "schema")
-    try:
+    with explaining("A schema cannot be applied to this model's tokens", "Leave out --json-schema.", ValueError):
         if not end_tokens:
             raise ValueError("the model has no end token")
         return adapters.from_tokenizer(tokenizer, max(size, len(tokenizer)), list(end_tokens))
-    except ValueError as error:
-        raise ShardwiseError(
-            f"A schema cannot be applied to this model's tokens: {first_line(error)}.\nLeave out --json-schema."
-        ) from error
 
 
 def _refusal(message: str) -> ShardwiseError:

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shardwise.errors import ShardwiseError, first_line, import_extra
+from shardwise.errors import explaining, import_extra
 from shardwise.machine.atomic import writing
 from shardwise.machine.user_code import UserCodeFailed, name_of, user_code
 from shardwise.options.training import RunOptions
@@ -106,11 +106,7 @@ def _to_tensorboard(writer: Any, line: Line) -> None:
 
 
 def _wandb_run(wandb: Any, folder: Path, run_id: str, name: str, settings: Mapping[str, Any]) -> Any:
-    try:
+    with explaining("wandb cannot start", "Run wandb login, or set WANDB_MODE=offline.", wandb.Error):
         run = wandb.init(id=run_id, resume="allow", name=name, dir=folder, config=dict(settings), allow_val_change=True)
-    except wandb.Error as error:
-        raise ShardwiseError(
-            f"wandb cannot start: {first_line(error)}.\nRun wandb login, or set WANDB_MODE=offline."
-        ) from error
     run.define_metric("*", step_metric="step")  # wandb's own step cannot go back to a checkpoint's
     return run
