@@ -1,6 +1,5 @@
-"""GGUF's quantised blocks, as rows of the file's own bytes."""
+"""What the gguf library knows of the quantised blocks of a matrix: their sizes, and their tables."""
 
-from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
 
@@ -9,8 +8,6 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import import_extra
-from shardwise.kernels.encoding import ENCODED, dequantised
-from shardwise.kernels.matrix import PackedMatrix, Packing, has_dense_rows
 
 
 def gguf_library() -> ModuleType:
@@ -26,7 +23,7 @@ def block_of(kind: str) -> tuple[int, int]:
 
 
 @cache
-def _table(kind: str, device: torch.device) -> Tensor | None:
+def table_of(kind: str, device: torch.device) -> Tensor | None:
     """Gives the numbers that a type's codes stand for, followed by its scales or its signs, as its encoding says."""
     quants = gguf_library().quants
     if kind.endswith("FP4"):
@@ -40,33 +37,3 @@ def _table(kind: str, device: torch.device) -> Tensor | None:
     signs = [1 - 2 * (byte >> bit & 1) for byte in quants.IQ2_XXS.ksigns for bit in range(8)]
     values = known.kvalues if known.grid is None else [*known.grid.flatten().tolist(), *signs]
     return torch.tensor(values, device="cpu").to(device, torch.int8)
-
-
-@dataclass(frozen=True)
-class GgufBlocks(PackedMatrix):
-    """The codes are uint8 [rows, bytes of a row], and `kind` is GGUF's name for their type, such as "Q4_K"."""
-
-    kind: str
-
-    def __post_init__(self) -> None:
-        if (self.codes.dtype, self.codes.ndim) != (torch.uint8, 2) or self.codes.shape[1] % block_of(self.kind)[1]:
-            raise ValueError(f"{self.codes.dtype} {list(self.codes.shape)} is not rows of {self.kind} blocks")
-
-    @property
-    def stored_shape(self) -> tuple[int, int]:
-        numbers, size = block_of(self.kind)
-        return self.codes.shape[0], self.codes.shape[1] // size * numbers
-
-    @property
-    def packing(self) -> Packing | None:
-        table = _table(self.kind, self.codes.device)
-        return Packing(self.kind, self.codes.stride(0), table=table) if has_dense_rows(self.codes) else None
-
-    def torch_widened(self) -> Tensor:
-        """A type that has no encoding is dequantised on the host, by gguf."""
-        if self.kind in ENCODED:
-            blocks = self.codes.reshape(-1, block_of(self.kind)[1])
-            return dequantised(blocks, self.kind, _table(self.kind, blocks.device)).view(self.stored_shape)
-        gguf = gguf_library()
-        numbers = gguf.dequantize(self.codes.cpu().contiguous().numpy(), gguf.GGMLQuantizationType[self.kind])
-        return torch.from_numpy(numbers).to(self.codes.device)
