@@ -168,7 +168,7 @@ def notes_of_the_self_check(file, plain, broken):
     return "".join(found.output) if broken else ""
 
 
-@pytest.mark.parametrize("broken", [True, slow(False)])
+@pytest.mark.parametrize("broken", [True, False])
 def test_kernels_that_fail_their_check_leave_the_work_and_the_forecast_to_torch(simulator, files, broken):
     notes = simulator(notes_of_the_self_check, *files("qwen3moe", **_SMALL), broken)
     assert ("packed_products is turned off" in notes) == broken

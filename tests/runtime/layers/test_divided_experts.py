@@ -128,6 +128,20 @@ def test_experts_that_are_quantised_as_they_are_read_can_be_divided(simulator):
     simulator(quantised_scores, mixtures.folder("qwen3_moe", moe_intermediate_size=64, hidden_size=64))
 
 
+def scores_in_half(folder):
+    with interpreted(large_tiles=True), dividing([0.5, 0.25], 32) as options:
+        on_host = {"device_map": {"": "sim:1", "model.layers.1": "cpu"}, "dtype": "float16"}
+        lm = shardwise.load(folder, **options | on_host)
+        oracle.assert_scores_alike(lm, models.reference(folder), oracle.PAIRS[:1], tolerance=0.05)
+    assert "gate" in launched
+
+
+@pytest.mark.slow
+@needs_triton
+def test_the_host_shares_blocks_and_experts_with_a_card_in_half_precision(simulator):
+    simulator(scores_in_half, mixtures.folder("gpt_oss"))
+
+
 def counts_of_two_more_tokens(lm):
     """Also gives the graphs that were captured, and those that the forecast counts."""
     found = []
