@@ -16,11 +16,11 @@ import torch
 import transformers
 
 import shardwise
-from shardwise.layouts.training.base import Trainer
 from shardwise.machine.cards import CARDS
 from shardwise.machine.rates import CardRates, Resource
 from shardwise.planning import search
 from shardwise.planning.demand import seconds
+from shardwise.runtime.trainer import Trainer
 from tests.support import models
 from tests.support.simulated import backend, clock
 

@@ -54,7 +54,7 @@ class Job:
 
 def with_shardwise(job, **changes):
     import shardwise
-    from shardwise.layouts.training.base import Trainer
+    from shardwise.runtime.trainer import Trainer
 
     def steps(end_turn):
         step = Trainer.step

@@ -68,13 +68,13 @@ FAULTS = {
         "kernels/replay/test_cpu_graph.py -k dropped_cache",
     ),
     "gradient not cleared": (
-        "layouts/training/base.py",
+        "runtime/trainer.py",
         "torch._foreach_zero_(list(gradients.values()))",
         "pass",
         MATRIX,
     ),
     "DDP's mean": (
-        "layouts/training/base.py",
+        "runtime/trainer.py",
         "scale * self._group.size",
         "scale",
         "layouts/training/test_distributed.py -k two-ddp",

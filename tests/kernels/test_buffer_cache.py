@@ -14,9 +14,9 @@ import torch
 import shardwise
 from shardwise.kernels.buffer_cache import reusing_buffers
 from shardwise.kernels.library import variant
-from shardwise.layouts.training import base
 from shardwise.machine.allocator import tune_allocator
 from shardwise.planning import search
+from shardwise.runtime import trainer
 from shardwise.sizes import MIB
 from tests.support import models, oracle
 from tests.support.processes import in_a_new_process
@@ -101,7 +101,7 @@ def faults_of_second_steps(job, scratch):
     found = []
     for name, memory in (("with", reusing_buffers), ("without", nullcontext)):
         counts = []
-        with mock.patch.object(search, "HEAP_MARGIN", 1 << 50), mock.patch.object(base, "reusing_buffers", memory):
+        with mock.patch.object(search, "HEAP_MARGIN", 1 << 50), mock.patch.object(trainer, "reusing_buffers", memory):
             count = [lambda _, counts=counts: counts.append(faults())]
             run = shardwise.train(**job, output_dir=scratch / name, callbacks=count)
         found.append((counts[1] - counts[0], [line["loss"] for line in run.metrics]))

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import shardwise
 from shardwise.kernels.replay.cpu_graph import tensors_in
 from shardwise.layouts import self_check
-from shardwise.layouts.training.base import Trainer
 from shardwise.machine.capabilities import TABLE
+from shardwise.runtime.trainer import Trainer
 from tests.support import layouts, models, oracle
 from tests.support.simulated import streams
 

@@ -8,7 +8,7 @@ from huggingface_hub import ModelCard
 
 import shardwise
 from shardwise.api.reporting.report import Chart, Curve
-from shardwise.layouts.training.base import Trainer
+from shardwise.runtime.trainer import Trainer
 
 HOSTILE = "<img src=x onerror=alert(1)>{{7}}```"
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)

@@ -6,7 +6,7 @@ import transformers
 
 import shardwise
 from shardwise import ShardwiseError
-from shardwise.layouts.training.base import Trainer
+from shardwise.runtime.trainer import Trainer
 from tests.support import layouts, models, oracle
 from tests.support.remembering import remembered
 
@@ -168,7 +168,7 @@ def test_a_half_precision_file_trains_on_float32_masters(tmp_path, dtype):
 
 
 def test_float16_gradients_that_overflow_are_retried_at_a_lower_scale(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardwise.layouts.training.base._FIRST_SCALE", 2.0**30)
+    monkeypatch.setattr("shardwise.runtime.trainer._FIRST_SCALE", 2.0**30)
     examples = oracle.uneven_examples(False)
     run = shardwise.train(
         model=checkpoint("neox"), data=examples, output_dir=tmp_path, dtype="float16", **oracle.SGD, **CPU

@@ -12,8 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import shardwise
 from shardwise import ShardwiseError
 from shardwise.formats import checkpoint
-from shardwise.layouts.training.base import Trainer
 from shardwise.options.recipes import read_recipe, shipped_recipes
+from shardwise.runtime.trainer import Trainer
 from shardwise.tasks.training.metrics import read_metrics
 from tests.data.test_examples import oasst_tree
 from tests.support import models, oracle

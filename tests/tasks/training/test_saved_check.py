@@ -9,9 +9,9 @@ import pytest
 import shardwise
 from shardwise import ShardwiseError
 from shardwise.formats.bitsandbytes.source import Quantising
-from shardwise.layouts.training.base import Trainer
 from shardwise.layouts.training.fsdp import FsdpTrainer
 from shardwise.runtime.runner import Runner
+from shardwise.runtime.trainer import Trainer
 from shardwise.tasks.training import saving
 from shardwise.weights.sources import TensorSource
 from tests.support import models, oracle

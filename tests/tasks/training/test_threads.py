@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import shardwise
-from shardwise.layouts.training.base import Trainer
+from shardwise.runtime.trainer import Trainer
 from tests.support import oracle
 
 pytestmark = [pytest.mark.shallow, pytest.mark.steps_only]

@@ -10,7 +10,6 @@ import psutil
 from shardwise.layouts.apply import LoadedModel
 from shardwise.layouts.offload import Workspace
 from shardwise.layouts.self_check import check_device_kernels
-from shardwise.layouts.training.base import Trainer
 from shardwise.layouts.training.offloaded import OffloadedTrainer
 from shardwise.layouts.training.recompute import BlockInputs, checkpoint_blocks, checkpoint_other_layers
 from shardwise.layouts.training.single import SingleProcessTrainer
@@ -24,6 +23,7 @@ from shardwise.options.training import OptimizerOptions, SpeedOptions, TrainOpti
 from shardwise.planning.plan import Plan
 from shardwise.planning.workloads.training_costs import staging_bytes
 from shardwise.runtime.root import Root
+from shardwise.runtime.trainer import Trainer
 
 
 @contextmanager
@@ -38,6 +38,7 @@ def open_trainer(model: LoadedModel, plan: Plan, options: TrainOptions, group: G
         _set_up_recomputation(model.root, plan, options, workspace)
         trainer = _trainer(model, plan, options, group, workspace)
         tune_allocator(release_freed=plan.release_freed, training=True)
+        trainer.reuses_buffers = plan.release_freed and plan.first_device == HOST
         if not plan.release_freed and plan.first_device == HOST:
             _trim_heap_between_blocks(model.root, plan, group)
         yield trainer

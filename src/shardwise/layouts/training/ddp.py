@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from shardwise.layouts.apply import LoadedModel
-from shardwise.layouts.training.base import Trainer
 from shardwise.layouts.training.sharded import with_zero_gradient
 from shardwise.machine.group import Group
 from shardwise.options.training import OptimizerOptions
 from shardwise.planning.plan import Plan
 from shardwise.runtime.examples import Scores
 from shardwise.runtime.root import Root
+from shardwise.runtime.trainer import Trainer
 
 
 class DdpTrainer(Trainer):
@@ -35,7 +35,7 @@ class DdpTrainer(Trainer):
         self._wrapper = DistributedDataParallel(
             root, init_sync=False, find_unused_parameters=True, gradient_as_bucket_view=True
         )
-        super().__init__(model, plan, options, group)
+        super().__init__(root, model.context, plan.settings.limit, options, group)
 
     def _call(self, work: Callable[[Root], Any]) -> Any:
         return self._wrapper(work)

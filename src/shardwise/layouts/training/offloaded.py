@@ -12,13 +12,13 @@ from torch import Tensor
 
 from shardwise.layouts.apply import LoadedModel
 from shardwise.layouts.offload import Gradient, StagingBuffer, Workspace
-from shardwise.layouts.training.base import build_optimizer
 from shardwise.layouts.training.single import SingleProcessTrainer
 from shardwise.model.structure import Structure, Weight
 from shardwise.options.training import OptimizerOptions
 from shardwise.planning.plan import Place, Plan
 from shardwise.planning.workloads.training_costs import MOMENTS
 from shardwise.runtime.layers.trained_weight import trained_weight
+from shardwise.runtime.trainer import build_optimizer
 from shardwise.weights.open_file import check_mapped_files
 from shardwise.weights.sources import MemoryTensor, TensorSource
 from shardwise.weights.stores import FileStore, MemoryStore, Store, fill

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.layouts.apply import LoadedModel
-from shardwise.layouts.training.base import IDLE, Result, Trainer
 from shardwise.machine.group import Group
 from shardwise.options.training import OptimizerOptions
 from shardwise.planning.plan import Plan
@@ -17,6 +16,7 @@ from shardwise.runtime.examples import Example, Scores
 from shardwise.runtime.layers.backward import with_backward
 from shardwise.runtime.root import Root
 from shardwise.runtime.runner import BatchLimit, Runner
+from shardwise.runtime.trainer import IDLE, Result, Trainer
 from shardwise.weights.sources import Computed, TensorSource
 
 
@@ -40,7 +40,7 @@ class LockstepRunner(Runner):
 
 class ShardedTrainer(Trainer):
     def __init__(self, model: LoadedModel, plan: Plan, options: OptimizerOptions, group: Group) -> None:
-        super().__init__(model, plan, options, group)
+        super().__init__(model.root, model.context, plan.settings.limit, options, group)
         self.runner = LockstepRunner(model, plan.settings.limit, self._call, group)
         self._gathers: dict[str, Callable[[], Tensor]] = {}
 

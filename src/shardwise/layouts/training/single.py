@@ -12,7 +12,6 @@ from torch import nn
 from shardwise.compat.patching import set_attributes
 from shardwise.errors import ShardwiseError
 from shardwise.layouts.apply import LoadedModel
-from shardwise.layouts.training.base import Trainer
 from shardwise.layouts.training.recompute import checkpoint_blocks
 from shardwise.machine.allocator import host_zeros
 from shardwise.machine.capabilities import capabilities
@@ -23,6 +22,7 @@ from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.examples import Example
 from shardwise.runtime.layers.linear import SUMS_IN_PLACE
 from shardwise.runtime.runner import BatchLimit, Runner
+from shardwise.runtime.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class SingleProcessTrainer(Trainer):
     _sums_in_place = True
 
     def __init__(self, model: LoadedModel, plan: Plan, options: OptimizerOptions) -> None:
-        super().__init__(model, plan, options, Group())
+        super().__init__(model.root, model.context, plan.settings.limit, options, Group())
         self.runner = self._learner = Runner(model.root, model.context, plan.settings.limit, make_room=self._make_room)
         self._checkpointing = plan.settings.checkpointing
         self._least_tokens = 1

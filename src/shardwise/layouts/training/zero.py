@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from shardwise.errors import import_extra
 from shardwise.layouts.apply import LoadedModel
 from shardwise.layouts.stream import assign
-from shardwise.layouts.training.base import IDLE
 from shardwise.layouts.training.sharded import ShardedTrainer, blocks_with_separate_experts, reach_every_expert
 from shardwise.machine.group import Group
 from shardwise.machine.process import set_environment
@@ -23,6 +22,7 @@ from shardwise.planning.plan import Plan
 from shardwise.planning.strategies import zero_settings
 from shardwise.runtime.criterion import CROSS_ENTROPY
 from shardwise.runtime.root import Root
+from shardwise.runtime.trainer import IDLE
 from shardwise.weights.sources import MemoryTensor, TensorSource
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -1,8 +1,8 @@
 """Saves checkpoints and the result. Every rank takes part, and rank 0 writes whatever is not sharded."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,9 +16,8 @@ from shardwise.model.export.writing import write_adapter, write_model
 from shardwise.model.save_dtypes import SaveDtype, save_dtype_named
 from shardwise.model.spec import ModelSpec
 from shardwise.options.training import TrainOptions
-from shardwise.runtime.criterion import Criterion
 from shardwise.runtime.examples import Example
-from shardwise.runtime.runner import Runner
+from shardwise.runtime.trainer import Trainer
 from shardwise.tasks.training.resuming import Identity
 from shardwise.tasks.training.run_folder import RunFolder
 from shardwise.tasks.training.tuning import Tuning
@@ -41,29 +40,6 @@ class TrainerState:
     evaluations_since: int = 0
     evaluation_due: bool = False
     """Whether the step's evaluation is still to come, as when a callback or a reward has stopped the run."""
-
-
-class Trainer(Protocol):
-    """What training needs from a layout."""
-
-    balance: float
-    runner: Runner
-
-    def step(
-        self, examples: Sequence[Example], divisor: int, learning_rate: float, criterion: Criterion
-    ) -> tuple[list[float], float]: ...
-
-    def seeded(self, seed: int) -> AbstractContextManager[None]: ...
-
-    def exact_loss(self, example: Example) -> float: ...
-
-    def weights(self) -> Mapping[str, TensorSource]: ...
-
-    def state(self) -> Mapping[str, TensorSource]: ...
-
-    def own_rows(self) -> tuple[Mapping[str, TensorSource], Mapping[str, TensorSource]] | None: ...
-
-    def while_gathering(self, write: Callable[[], Any]) -> Any: ...
 
 
 class SavedCheck(Protocol):

@@ -98,7 +98,7 @@ def test_adafactor(checkpoint, tmp_path):
 
 @pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.slow)])
 def test_mixed_precision_and_a_loss_scale_that_overflows(checkpoint, tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr("shardwise.layouts.training.base._FIRST_SCALE", 2.0**22)
+    monkeypatch.setattr("shardwise.runtime.trainer._FIRST_SCALE", 2.0**22)
     job = job_for(checkpoint("neox", shallow=True), dtype=dtype, optimizer="sgd", max_steps=2)
     assert_equals_resident(job, tmp_path, "cpu", DISK, share=0.02 if dtype == "float16" else 0.1, rel=0.02)
 

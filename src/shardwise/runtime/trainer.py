@@ -11,18 +11,16 @@ from transformers.optimization import Adafactor
 
 from shardwise.errors import ShardwiseError
 from shardwise.kernels.buffer_cache import reusing_buffers
-from shardwise.layouts.apply import LoadedModel
 from shardwise.machine.capabilities import capabilities
-from shardwise.machine.devices import HOST
 from shardwise.machine.group import Group
 from shardwise.machine.random_state import seeded
 from shardwise.options.training import OptimizerOptions
-from shardwise.planning.plan import Plan
+from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.criterion import CROSS_ENTROPY, Criterion
 from shardwise.runtime.examples import Example, Scores
 from shardwise.runtime.layers.trained_weight import TrainedWeight
 from shardwise.runtime.root import Root
-from shardwise.runtime.runner import Runner
+from shardwise.runtime.runner import BatchLimit, Runner
 from shardwise.runtime.scoring import score_examples
 from shardwise.weights.sources import MemoryTensor, TensorSource
 
@@ -43,10 +41,11 @@ class Trainer:
     """If True, even `exact_loss` sees only half-precision weights."""
     balance = 0.0
     """Sums the load-balancing loss over this rank's passes in the last step."""
+    reuses_buffers = False
+    """Lets a step reuse large host buffers, which malloc would give back to the system."""
 
-    def __init__(self, model: LoadedModel, plan: Plan, options: OptimizerOptions, group: Group) -> None:
+    def __init__(self, root: Root, context: DeviceContext, limit: BatchLimit, options: OptimizerOptions, group: Group):
         """The model's weights are in place."""
-        root, context, limit = model.root, model.context, plan.settings.limit
         self.runner = Runner(root, context, limit)
         """Scores without gradients."""
         self._root, self._context, self._options, self._group = root, context, options, group
@@ -56,7 +55,6 @@ class Trainer:
         self._parameters = {name: each for name, each in every.items() if not isinstance(each, TrainedWeight)}
         matrices = {weight.names[0] for weight in trained if len(weight.shape) > 1}
         self._optimizer = build_optimizer(self._parameters, matrices, options)
-        self._memory = reusing_buffers if plan.release_freed and plan.first_device == HOST else nullcontext
         self._half = root.autocast_dtype == torch.float16
         self._scale, self._steady_steps = _FIRST_SCALE if self._half else 1.0, 0
 
@@ -70,7 +68,7 @@ class Trainer:
         self._root.train()
         try:
             while True:
-                with self._memory():
+                with reusing_buffers() if self.reuses_buffers else nullcontext():
                     logprobs = self._accumulate(examples, self._scale / divisor, criterion)
                 criterion.check()
                 self._check_finite(examples, logprobs)
