@@ -119,9 +119,8 @@ class Planner:
             rows = Passes.of(facts, plan).best_host_rows(self._rates) if may_share else 0
             return replace(plan, rates=self._rates, host_rows=rows)
 
-        plan = rated(plan)
-        variants = (self._replan(facts, machine, each, current) for each in work.variants(facts, plan))
-        return self._with_demand(facts, work, work.final(facts, plan, map(rated, variants)))
+        chosen = work.final(facts, rated(plan), lambda other: rated(self._replan(facts, machine, other, current)))
+        return self._with_demand(facts, work, chosen)
 
     def _with_demand(self, facts: ModelFacts, work: Workload, plan: Plan) -> Plan:
         demand = work.demand(Passes.of(facts, plan), plan)

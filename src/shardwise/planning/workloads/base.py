@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
@@ -91,12 +91,8 @@ class Workload(ABC):
         if facts.dtype == torch.float32 and not facts.on_host:
             yield Alternative("--dtype float16", replace(facts, dtype=torch.float16), self)
 
-    def variants(self, facts: ModelFacts, plan: Plan) -> Iterator["Workload"]:
-        """Other ways to the same result that may be better than this plan, the most promising first."""
-        yield from ()
-
-    def final(self, facts: ModelFacts, plan: Plan, variants: Iterable[Plan]) -> Plan:
-        """Chooses between a plan that fits and those of its `variants`, which may not, and completes the choice."""
+    def final(self, facts: ModelFacts, plan: Plan, planned: Callable[["Workload"], Plan]) -> Plan:
+        """Completes a plan that fits. It may take that of another way to the same result, which `planned` gives."""
         return plan
 
     def in_four_bits(self, facts: ModelFacts) -> Alternative | None:

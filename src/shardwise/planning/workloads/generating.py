@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -174,7 +174,7 @@ class Generating(Workload):
         """Small chunks of a prompt add little to the whole time, but they delay the first token."""
         return 1.015
 
-    def final(self, facts: ModelFacts, plan: Plan, variants: Iterable[Plan]) -> Plan:
+    def final(self, facts: ModelFacts, plan: Plan, planned: Callable[[Workload], Plan]) -> Plan:
         """The cache grows if there is room: for replies of full length, and for prefixes if the model is called again.
 
         On an accelerator the first call gets room for prefixes too, because a new cache needs a new graph.

@@ -1,7 +1,7 @@
 """Generation that may speculate: whether a draft can be used, whether it pays, and how large its trees should be."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
 
@@ -46,7 +46,7 @@ class Speculating(Generating):
             size = min(self.prompts, 64)
             yield Alternative(f"--batch-size {size}", facts, replace(self, batch_size=size), exact=True)
 
-    def variants(self, facts: ModelFacts, plan: Plan) -> Iterator[Workload]:
+    def _with_drafts(self, facts: ModelFacts, plan: Plan) -> Iterator[Workload]:
         """The same job with each draft that is worth planning."""
         if self.wanted == "off" or (self.wanted == "auto" and not _reading_is_slow(facts, plan)):
             return
@@ -58,20 +58,20 @@ class Speculating(Generating):
             drafts = [DraftLimit("self", MOST_DRAFTED), DraftLimit("self", 16), DraftLimit("lookup", 8)]
         yield from (replace(self, draft=each) for each in drafts if not any(self._obstacles(facts, plan, each.kind)))
 
-    def final(self, facts: ModelFacts, plan: Plan, variants: Iterable[Plan]) -> Plan:
+    def final(self, facts: ModelFacts, plan: Plan, planned: Callable[[Workload], Plan]) -> Plan:
         reason = None
-        for found in variants:
+        for found in map(planned, self._with_drafts(facts, plan)):
             if not found.fits:
                 reason = f"with the draft the job needs {shortfall(found)}"
                 continue
             found = self._with_trees_cut(facts, found, timed=_reading_is_slow(facts, plan))
             if self.wanted != "auto" or self._pays(facts, found, plan):
-                return super().final(facts, found, ())
+                return super().final(facts, found, planned)
         if self.wanted not in ("auto", "off"):
             flag = "--assistant-model" if self.wanted == "assistant" else f"--speculate {self.wanted}"
             reason = reason or next(self._obstacles(facts, plan, self.wanted))
             plan = replace(plan, unused=f"{flag} has no effect, because {reason}. Tokens are decoded one at a time.")
-        return super().final(facts, plan, ())
+        return super().final(facts, plan, planned)
 
     def _decoding(self, passes: Passes, plan: Plan, prompts: float, steps: int) -> tuple[Stage, ...]:
         draft = plan.settings.limit.draft

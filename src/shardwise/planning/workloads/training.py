@@ -1,7 +1,7 @@
 """Training: the ways to run it, what a step asks of the machine, and the smaller jobs that a refusal offers."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, dropwhile, product
@@ -152,7 +152,7 @@ class Training(Workload):
             return {exchange: _GATHERING * sent}
         return {exchange: sent, Resource("link", passes.device): 3 * sent if sharding.offloaded else 0}
 
-    def final(self, facts: ModelFacts, plan: Plan, variants: Iterable[Plan]) -> Plan:
+    def final(self, facts: ModelFacts, plan: Plan, planned: Callable[[Workload], Plan]) -> Plan:
         """Warns if moving the offloaded state takes longer than the arithmetic."""
         if not plan.settings.offloading:
             return plan
