@@ -247,15 +247,13 @@ class Planner:
     def _refusal(self, plan: Plan, machine: Hardware, work: Workload) -> DoesNotFit:
         """Every change that it offers has been planned, and fits."""
         budgets, smaller = self._larger_budgets(plan, machine, work), list(self._smaller_jobs(machine, work))
-        options = [
-            f"{job.flags} ({other.strategy})" if job.adds_lora else job.flags + job.caveat for job, other in smaller
-        ]
+        options = [job.flags + job.caveat for job in smaller]
         if self._fixed is not None:
             options.append("a device map with more blocks on disk")
         others = f", or use {' or '.join(options)}" if options else ""
         message = f"{self._facts.name} needs {shortfall(plan)}.\nRaise it with {budgets}{others}."
         message += work.why_not_tiled(self._facts, plan)
-        fixes = (*(job.flags for job, _ in smaller), budgets)
+        fixes = (*(job.flags for job in smaller), budgets)
         return DoesNotFit(message, self._with_demand(self._facts, work, plan), fixes)
 
     def _larger_budgets(self, plan: Plan, machine: Hardware, work: Workload) -> str:
@@ -276,17 +274,18 @@ class Planner:
             for device, size in (named | raised).items()
         )
 
-    def _smaller_jobs(self, machine: Hardware, work: Workload) -> Iterator[tuple[Alternative, Plan]]:
+    def _smaller_jobs(self, machine: Hardware, work: Workload) -> Iterator[Alternative]:
         """For each kind of change, the least of it that fits."""
         quantised = work.in_four_bits(self._facts)
         for kind in (*work.smaller(self._facts), [quantised] if quantised else []):
             for job in kind:
-                runtime = machine.runtime + _VARIATION + (_PEFT_CODE if job.adds_lora else 0)
-                if job.quantises and Scheme("nf4").needs_bitsandbytes(machine.compute):
+                adds_lora = "--lora-rank" in job.flags
+                runtime = machine.runtime + _VARIATION + (_PEFT_CODE if adds_lora else 0)
+                if "--load-in-4bit" in job.flags and Scheme("nf4").needs_bitsandbytes(machine.compute):
                     runtime += _BITSANDBYTES_CODE
                 plan = self._replan(job.facts, replace(machine, runtime=runtime), job.workload)
                 if plan.fits:
-                    yield job, plan
+                    yield job._replace(caveat=f" ({plan.strategy})") if adds_lora else job
                     break
 
 

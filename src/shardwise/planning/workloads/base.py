@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -34,8 +34,6 @@ class Alternative(NamedTuple):
     workload: "Workload"
     exact: bool = False
     """Whether its result is the same."""
-    adds_lora: bool = False
-    quantises: bool = False
     caveat: str = ""
     """A refusal puts this after the flags."""
 
@@ -81,9 +79,9 @@ class Workload(ABC):
         """Of the plans that take at most this many times as long as the fastest, the smallest is chosen."""
         return AS_FAST
 
-    @abstractmethod
     def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:
         """One list for each kind of change, with the mildest change first."""
+        yield list(self._shorter(facts))
 
     def cheaper(self, facts: ModelFacts, plan: Plan) -> Iterator[Alternative]:
         """Changes that may save time, with the same number of tokens."""
@@ -98,7 +96,7 @@ class Workload(ABC):
     def in_four_bits(self, facts: ModelFacts) -> Alternative | None:
         """The same job with its linear layers and experts quantised, unless some are already."""
         packed = facts.in_four_bits()
-        return None if packed is None else Alternative("--load-in-4bit", packed, self, quantises=True)
+        return None if packed is None else Alternative("--load-in-4bit", packed, self)
 
     def why_not_tiled(self, facts: ModelFacts, plan: Plan) -> str:
         """Returns a line for a refusal, if tiles might have made the job fit."""
@@ -128,13 +126,11 @@ class Workload(ABC):
         each = tokens / max(count, 1)
         return in_waves(total(self._blocks(passes, plan, each), passes.loss(each * self.supervised)), count, plan)
 
-    def _shorter(self) -> list[tuple[str, Self]]:
-        """The same job at lower values of --max-length, with that flag."""
-        jobs = []
+    def _shorter(self, facts: ModelFacts) -> Iterator[Alternative]:
         for length in halvings(self.length, _SHORTEST):
             inputs, targets = (min(share * self.length / length, 1) for share in self.length_shares)
-            jobs.append((f"--max-length {length}", replace(self, length=length, length_shares=(inputs, targets))))
-        return jobs
+            shorter = replace(self, length=length, length_shares=(inputs, targets))
+            yield Alternative(f"--max-length {length}", facts, shorter)
 
 
 def in_waves(one_pass: Stage, count: int, plan: Plan) -> Stage:

@@ -10,7 +10,7 @@ from shardwise.planning.demand import Demand
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.passes import Passes
 from shardwise.planning.plan import Places, Plan, RunSettings
-from shardwise.planning.workloads.base import MOST_TOKENS, Alternative, Workload, doublings, widening_choices
+from shardwise.planning.workloads.base import MOST_TOKENS, Workload, doublings, widening_choices
 from shardwise.runtime.limits import BatchLimit
 
 
@@ -40,9 +40,6 @@ class Scoring(Workload):
     def demand(self, passes: Passes, plan: Plan) -> Demand:
         tokens = self.tokens * self.fill
         return Demand((self._scoring(passes, plan, tokens / self.processes),), tokens)
-
-    def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:
-        yield [Alternative(flag, facts, shorter) for flag, shorter in self._shorter()]
 
 
 class _ScoringCosts(Costs):

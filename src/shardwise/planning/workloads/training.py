@@ -166,24 +166,23 @@ class Training(Workload):
             note += f" --lora-rank {_OFFERED_RANK} trains only an adapter, which stays in memory."
         return replace(plan, notes=(*plan.notes, note))
 
-    def _with_lora(self, facts: ModelFacts, flags: str = "") -> Alternative:
-        flags = f"--lora-rank {_OFFERED_RANK} {flags}".strip()
-        return Alternative(flags, facts, replace(self, lora=True), adds_lora=True)
+    def _with_lora(self, facts: ModelFacts) -> Alternative:
+        return Alternative(f"--lora-rank {_OFFERED_RANK}", facts.with_lora(_OFFERED_RANK), replace(self, lora=True))
 
     def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:
-        if not self.lora:
-            adapted = facts.with_lora(_OFFERED_RANK)
-            yield [work._with_lora(adapted, flag) for flag, work in [("", self), *self._shorter()]]
+        if lora := None if self.lora else self._with_lora(facts):
+            shorter = lora.workload._shorter(lora.facts)
+            yield [lora, *(job._replace(flags=f"{lora.flags} {job.flags}") for job in shorter)]
             if self.optimizer == "adamw" and (unsharded := self._unsharded()):
                 yield [Alternative("--optimizer adafactor", facts, replace(unsharded, optimizer="adafactor"))]
-        yield [Alternative(flag, facts, shorter) for flag, shorter in self._shorter()]
-        if not self.lora and (qlora := replace(self, lora=True).in_four_bits(facts.with_lora(_OFFERED_RANK))):
-            yield [qlora._replace(flags=f"--lora-rank {_OFFERED_RANK} {qlora.flags}", adds_lora=True)]
+        yield from super().smaller(facts)
+        if lora and (packed := lora.workload.in_four_bits(lora.facts)):
+            yield [packed._replace(flags=f"{lora.flags} {packed.flags}")]
 
     def cheaper(self, facts: ModelFacts, plan: Plan) -> Iterator[Alternative]:
         yield from super().cheaper(facts, plan)
         if not self.lora:
-            yield self._with_lora(facts.with_lora(_OFFERED_RANK))
+            yield self._with_lora(facts)
         if self.checkpointing:
             yield Alternative("--gradient-checkpointing auto", facts, replace(self, checkpointing=None), exact=True)
         if "streamed" in plan.strategy:
