@@ -106,6 +106,8 @@ class DiskUse:
     """The size of one process's working file."""
     written_bytes: int = 0
     """What each step writes to that file."""
+    updated_bytes: int = 0
+    """What each update reads from that file and writes to it."""
     processes: int = 1
     """How many processes on this machine have such a file."""
     budget: int | None = None
@@ -119,15 +121,6 @@ class DiskUse:
     @property
     def all_working_bytes(self) -> int:
         return self.working_bytes * self.processes
-
-
-@dataclass(frozen=True)
-class Traffic:
-    """The bytes of offloaded state that move to and from the host and the disk."""
-
-    link_in_pass: int = 0
-    disk_in_pass: int = 0
-    disk_in_update: int = 0
 
 
 @dataclass(frozen=True)
@@ -157,7 +150,8 @@ class Plan:
     unused: str | None = None
     """A warning that this plan leaves out something that the user asked for."""
     disk: DiskUse = DiskUse()
-    traffic: Traffic = Traffic()
+    moved: Mapping[str, int] = field(default_factory=dict)
+    """The bytes of offloaded state that a pass moves to and from the host and the disk."""
     demand: Demand = field(default_factory=Demand)
     rates: Rates = TYPICAL
     """The rates of the machine that the plan is for."""

@@ -113,7 +113,7 @@ class Training(Workload):
         return 1.07 if facts.on_host else AS_FAST
 
     def demand(self, passes: Passes, plan: Plan) -> Demand:
-        tokens, traffic, sharding = self.tokens * self.fill, plan.traffic, plan.settings.sharding
+        tokens, moved, sharding = self.tokens * self.fill, plan.moved, plan.settings.sharding
         count = max(math.ceil(tokens / plan.settings.limit.tokens), 1)
         each, backward = tokens / count, 1 if self.lora else 2  # A trained weight's gradient is one more product.
         file = Resource("working file", size=passes.host_bytes + plan.disk.working_bytes, folder=self.folder)
@@ -126,13 +126,13 @@ class Training(Workload):
             total(self._blocks(in_backward, plan, each, backward), times=share),
             passes.loss(each * self.supervised),
             in_backward.loss(each * self.supervised, backward + self.together - 1),
-            {file: traffic.disk_in_pass, Resource("link", passes.device): traffic.link_in_pass},
+            {file: moved.get(DISK, 0), Resource("link", passes.device): moved.get(HOST, 0)},
         )
         trained = sum(weight.count for weight in structure.weights if weight.trained)
         own = trained // self.processes if sharding.stage else trained
         memory = Resource("memory", HOST if plan.settings.offloading or sharding.offloaded else passes.device)
         moves = _UPDATE_MOVES + 2 * len(MOMENTS[self.optimizer])
-        update = {memory: own * FLOAT * moves, file: traffic.disk_in_update}
+        update = {memory: own * FLOAT * moves, file: plan.disk.updated_bytes}
         once = [self._scoring(passes, plan, self.evaluated)]
         if self.from_start:
             fresh = sum(plan.memory_by_use[HOST].get(use, 0) for use in ("optimizer", "gradients", "activations"))

@@ -17,7 +17,7 @@ from shardwise.machine.capabilities import capabilities
 from shardwise.machine.devices import HOST
 from shardwise.model.structure import Structure, Unit, Weight
 from shardwise.planning.costs import FLOAT, Costs
-from shardwise.planning.plan import DDP, DISK, SINGLE, DiskUse, Places, Plan, Tiers, Traffic
+from shardwise.planning.plan import DDP, DISK, SINGLE, DiskUse, Places, Plan, Tiers
 from shardwise.runtime.layers.loss import chunk_tokens
 from shardwise.sizes import MIB
 from shardwise.weights import sources
@@ -237,8 +237,7 @@ class TrainingCosts(Costs):
         if self.settings.inputs_on == DISK:
             working += self._inputs
             written += self._inputs * passes
-        traffic = Traffic(in_pass[HOST], in_pass[DISK], in_update)
-        return replace(plan, places=places, traffic=traffic, disk=DiskUse(working, written))
+        return replace(plan, places=places, moved=in_pass, disk=DiskUse(working, written, in_update))
 
     @cached_property
     def _staging(self) -> int:
@@ -249,7 +248,7 @@ class TrainingCosts(Costs):
     def _inputs(self) -> int:
         """Of all blocks, for one pass."""
         blocks = sum(len(unit.modules) for unit in self._structure.blocks)
-        return blocks * on_whole_pages(self._tokens * self._structure.width * FLOAT)
+        return blocks * on_whole_pages(self._block_input())
 
     @cached_property
     def _stored(self) -> dict[str, Counter[str]]:
