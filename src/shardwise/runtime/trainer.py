@@ -57,6 +57,7 @@ class Trainer:
         self._optimizer = build_optimizer(self._parameters, matrices, options)
         self._half = root.autocast_dtype == torch.float16
         self._scale, self._steady_steps = _FIRST_SCALE if self._half else 1.0, 0
+        self._set_up()
 
     def step(
         self, examples: Sequence[Example], divisor: int, learning_rate: float, criterion: Criterion = CROSS_ENTROPY
@@ -170,6 +171,9 @@ class Trainer:
         return [name for name, gradient in self._gradients().items() if not gradient.isfinite().all()]
 
     # What follows differs from one trainer to another.
+
+    def _set_up(self) -> None:
+        """Runs once the optimizer is built."""
 
     def while_gathering(self, write: Callable[[], Result]) -> Result | None:
         """The first rank calls `write`, and the others supply their parts of whatever it reads. All get its result."""

@@ -106,5 +106,5 @@ def _trainer(model: LoadedModel, plan: Plan, options: TrainOptions, group: Group
     if name == "ddp":
         from shardwise.layouts.training.ddp import DdpTrainer
 
-        return DdpTrainer(model, plan, options, group)
+        return DdpTrainer(model.root, model.context, plan.settings.limit, options, group)
     return SingleProcessTrainer(model, plan, options)

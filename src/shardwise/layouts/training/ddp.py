@@ -8,19 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from shardwise.layouts.apply import LoadedModel
 from shardwise.layouts.training.sharded import with_zero_gradient
-from shardwise.machine.group import Group
-from shardwise.options.training import OptimizerOptions
-from shardwise.planning.plan import Plan
 from shardwise.runtime.examples import Scores
 from shardwise.runtime.root import Root
 from shardwise.runtime.trainer import Trainer
 
 
 class DdpTrainer(Trainer):
-    def __init__(self, model: LoadedModel, plan: Plan, options: OptimizerOptions, group: Group) -> None:
-        root = model.root
+    def _set_up(self) -> None:
+        root = self._root
         # DDP's initial broadcast is off: every process reads the same files, and a streamed weight cannot be sent.
         untouched = [
             name for name, parameter in root.named_parameters(remove_duplicate=False) if not parameter.requires_grad
@@ -35,7 +31,6 @@ class DdpTrainer(Trainer):
         self._wrapper = DistributedDataParallel(
             root, init_sync=False, find_unused_parameters=True, gradient_as_bucket_view=True
         )
-        super().__init__(root, model.context, plan.settings.limit, options, group)
 
     def _call(self, work: Callable[[Root], Any]) -> Any:
         return self._wrapper(work)

@@ -48,7 +48,7 @@ class FsdpTrainer(ShardedTrainer):
             like = root.model.get_parameter(weight.names[0])
             rows = self._read_like(like, sources[weight.names[0]], "cpu" if offloaded else device)
             torch.utils.swap_tensors(like, nn.Parameter(rows, weight.trained))
-        super().__init__(model, plan, options, group)
+        super().__init__(root, model.context, plan.settings.limit, options, group)
 
     def _read_like(self, like: Tensor, source: TensorSource, device: str | torch.device | None = None) -> Tensor:
         """Reads only this process's rows of a tensor, and wraps them as a shard like `like`."""

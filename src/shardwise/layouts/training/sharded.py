@@ -7,15 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.layouts.apply import LoadedModel
 from shardwise.machine.group import Group
-from shardwise.options.training import OptimizerOptions
-from shardwise.planning.plan import Plan
 from shardwise.runtime.criterion import CROSS_ENTROPY, Criterion
 from shardwise.runtime.examples import Example, Scores
 from shardwise.runtime.layers.backward import with_backward
 from shardwise.runtime.root import Root
-from shardwise.runtime.runner import BatchLimit, Runner
+from shardwise.runtime.runner import Runner
 from shardwise.runtime.trainer import IDLE, Result, Trainer
 from shardwise.weights.sources import Computed, TensorSource
 
@@ -23,25 +20,23 @@ from shardwise.weights.sources import Computed, TensorSource
 class LockstepRunner(Runner):
     """Keeps the processes' passes in step: one that has no examples left runs idle passes until the others finish."""
 
-    def __init__(self, model: LoadedModel, limit: BatchLimit, call: Callable[..., Any], group: Group) -> None:
-        super().__init__(model.root, model.context, limit, call)
-        self._group = group
+    group: Group
 
     def score(self, *arguments: Any, **options: Any) -> Scores:
-        self._group.any(True)
+        self.group.any(True)
         return super().score(*arguments, **options)
 
     def passes(self, examples: Sequence[Example], criterion: Criterion = CROSS_ENTROPY) -> Iterator[list[int]]:
         yield from super().passes(examples, criterion)
-        while self._group.any(False):
+        while self.group.any(False):
             with torch.no_grad():
                 super().score(IDLE)
 
 
 class ShardedTrainer(Trainer):
-    def __init__(self, model: LoadedModel, plan: Plan, options: OptimizerOptions, group: Group) -> None:
-        super().__init__(model.root, model.context, plan.settings.limit, options, group)
-        self.runner = LockstepRunner(model, plan.settings.limit, self._call, group)
+    def _set_up(self) -> None:
+        self.runner = LockstepRunner(self._root, self._context, self.runner.limit, self._call)
+        self.runner.group = self._group
         self._gathers: dict[str, Callable[[], Tensor]] = {}
 
     def _gathered(self, key: str, shape: Sequence[int], gather: Callable[[], Tensor]) -> TensorSource:

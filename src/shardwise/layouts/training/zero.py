@@ -20,12 +20,11 @@ from shardwise.options.deepspeed import ZeroSection
 from shardwise.options.training import TrainOptions
 from shardwise.planning.plan import Plan
 from shardwise.planning.strategies import zero_settings
+from shardwise.planning.workloads.training_costs import MOMENTS
 from shardwise.runtime.criterion import CROSS_ENTROPY
 from shardwise.runtime.root import Root
 from shardwise.runtime.trainer import IDLE
 from shardwise.weights.sources import MemoryTensor, TensorSource
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def _import_deepspeed(device: torch.device, group: Group) -> Any:
@@ -92,7 +91,7 @@ class ZeroTrainer(ShardedTrainer):
             root.get_submodule(name).register_forward_pre_hook(_with_input_gradient)
         if zero.stage < 3:
             reach_every_expert(root)
-        super().__init__(model, plan, options, group)
+        super().__init__(root, model.context, plan.settings.limit, options, group)
         self._shapes = {weight.names[0]: weight.shape for weight in root.structure.weights}
         group.barrier()  # reading may be slow, and DeepSpeed begins with collectives, which have a timeout
         self._engine = self._deepspeed.initialize(model=root, optimizer=self._optimizer, config=config)[0]
@@ -168,7 +167,7 @@ class ZeroTrainer(ShardedTrainer):
         state: dict[str, TensorSource] = {}
         for name, parameter in self._parameters.items() if flat else ():
             state[f"{name}/step"] = MemoryTensor(flat["step"])  # type: ignore[index]
-            for kind in _MOMENTS:
+            for kind in MOMENTS["adamw"]:
                 read = partial(self._deepspeed.utils.safe_get_full_optimizer_state, parameter, kind)
                 state[f"{name}/{kind}"] = self._gathered(f"{name}/{kind}", self._shapes[name], read)
         return state
