@@ -54,12 +54,12 @@ class Workload(ABC):
     """The share of those that reach the head."""
 
     @abstractmethod
-    def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
-        """The ways to run it, from the least memory to the most."""
-
     def preferences(self, facts: ModelFacts, footprint: Footprint, fixed: Places | None) -> Iterator[Iterable[Costs]]:
-        """Groups of candidates. The next is tried only if nothing fits so far, or if generation would stream."""
-        yield self.candidates(facts, footprint)
+        """Groups of ways to run it. The next is tried only if nothing fits so far, or if generation would stream."""
+
+    def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterable[Costs]:
+        """The first group, from the least memory to the most."""
+        return next(self.preferences(facts, footprint, None))
 
     def in_flight(self, limit: BatchLimit, stages: int) -> Iterator[BatchLimit]:
         """Gives ways to keep this many devices busy. More passes in flight leave them idle less, and take memory."""

@@ -11,7 +11,6 @@ from shardwise.planning.facts import ModelFacts
 from shardwise.planning.passes import Passes
 from shardwise.planning.plan import Places, Plan, RunSettings
 from shardwise.planning.workloads.base import MOST_TOKENS, Workload, doublings, widening_choices
-from shardwise.runtime.limits import BatchLimit
 
 
 @dataclass(frozen=True)
@@ -24,18 +23,12 @@ class Scoring(Workload):
     processes: int = 1
     """How many processes share the tokens."""
 
-    def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
-        most = min(self.tokens, self.batch_size * self.length if self.batch_size else MOST_TOKENS)
-        limits = [self._pass_limit(facts, tokens) for tokens in doublings(self.together * self.length, most)]
-        return self._ways(facts, footprint, limits)
-
     def preferences(self, facts: ModelFacts, footprint: Footprint, fixed: Places | None) -> Iterator[Iterable[Costs]]:
-        yield self.candidates(facts, footprint)
-        yield self._ways(facts, footprint, self._tiled(facts, self.together * self.length))
-
-    def _ways(self, facts: ModelFacts, footprint: Footprint, limits: list[BatchLimit]) -> Iterator[Costs]:
-        for widen, limit in product(widening_choices(facts), limits):
-            yield _ScoringCosts(facts, footprint, RunSettings(limit, widen=widen), self.length)
+        most = min(self.tokens, self.batch_size * self.length if self.batch_size else MOST_TOKENS)
+        whole = [self._pass_limit(facts, tokens) for tokens in doublings(self.together * self.length, most)]
+        for limits in (whole, self._tiled(facts, self.together * self.length)):
+            ways = (RunSettings(limit, widen=widen) for widen, limit in product(widening_choices(facts), limits))
+            yield [_ScoringCosts(facts, footprint, settings, self.length) for settings in ways]
 
     def demand(self, passes: Passes, plan: Plan) -> Demand:
         tokens = self.tokens * self.fill

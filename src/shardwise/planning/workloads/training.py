@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain, dropwhile, product
 from pathlib import Path
 from typing import ClassVar
@@ -55,10 +54,6 @@ class Training(Workload):
     folder: Path | None = None
     """The folder of the working file."""
 
-    def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
-        """Gives the candidates that keep all that is trained in memory."""
-        return self._ways(facts, footprint, self._limits(facts, MOST_TOKENS), (None, HOST))
-
     def preferences(self, facts: ModelFacts, footprint: Footprint, fixed: Places | None) -> Iterator[Iterable[Costs]]:
         """A job that fits in memory stays there, even if offloading a part of it would be a little faster."""
         trained = [unit for unit in facts.structure.units if any(weight.offloadable for weight in unit.weights)]
@@ -69,32 +64,26 @@ class Training(Workload):
                 f"The device map keeps {some_of(away)} away from the device that computes, and only a single process "
                 "can train weights there.\nUse --processes 1 without DeepSpeed, or --lora-rank, or leave out the map."
             )
-        ways, limits = partial(self._ways, facts, footprint), self._limits(facts, MOST_TOKENS)
+        limits = self._limits(facts, MOST_TOKENS)
+        switches = (False, True) if self.checkpointing is None else (self.checkpointing,)
+
+        def ways(limits: list[BatchLimit], stores: Sequence[str | None], offloading: bool = False) -> Iterator[Costs]:
+            """The blocks' inputs wait for backward in one of the `stores`, of which None is their own device."""
+            shardings = [SINGLE] if offloading else self.shardings
+            for store, sharding, recomputes, limit in product(stores, shardings, switches, limits):
+                is_moot = facts.on_host and (store == HOST or sharding == FSDP_OFFLOADED)
+                if not (is_moot or (store and sharding.stage)) and (recomputes or not (store or limit.tile)):
+                    settings = RunSettings(limit, recomputes, sharding=sharding, offloading=offloading, inputs_on=store)
+                    yield TrainingCosts(facts, footprint, settings, self.length, self.tokens, self.optimizer)
+
         tiled = [] if self.tile_tokens else self._tiled(facts, limits[0].tokens)
         if not (away and offloads):
-            yield self.candidates(facts, footprint)
+            yield ways(limits, (None, HOST))
             yield chain(ways(limits, [DISK]), ways(tiled, _STORES))
         if offloads:
             # Of plans that are about as fast, the first is taken. Larger passes write less, which spares the disk.
             for limit in (reversed(self._limits(facts, _MOST_OFFLOADED_TOKENS)), reversed(tiled)):
                 yield chain.from_iterable(ways([each], _STORES, offloading=True) for each in limit)
-
-    def _ways(
-        self,
-        facts: ModelFacts,
-        footprint: Footprint,
-        limits: list[BatchLimit],
-        stores: Sequence[str | None],
-        offloading: bool = False,
-    ) -> Iterator[Costs]:
-        """The blocks' inputs wait for backward in one of the `stores`, of which None is the device that computes."""
-        shardings = [SINGLE] if offloading else self.shardings
-        switches = (False, True) if self.checkpointing is None else (self.checkpointing,)
-        for store, sharding, checkpointing, limit in product(stores, shardings, switches, limits):
-            is_moot = facts.on_host and (store == HOST or sharding == FSDP_OFFLOADED)
-            if not (is_moot or (store and sharding.stage)) and (checkpointing or not (store or limit.tile)):
-                settings = RunSettings(limit, checkpointing, sharding=sharding, offloading=offloading, inputs_on=store)
-                yield TrainingCosts(facts, footprint, settings, self.length, self.tokens, self.optimizer)
 
     def _limits(self, facts: ModelFacts, most: int) -> list[BatchLimit]:
         sizes = doublings(least := self.together * self.length, min(self.tokens, most))
