@@ -8,7 +8,6 @@ import torch
 
 from shardwise.kernels import lowering
 from shardwise.kernels.replay.cuda_graph import CudaGraphs
-from shardwise.kernels.replay.step import Recorder
 from shardwise.layouts import stream
 from shardwise.layouts.self_check import check_device_kernels, check_products
 from shardwise.layouts.stages import connect_stages
@@ -138,7 +137,8 @@ class LoadedModel:
         self.expert_cache = stream.connect_experts(model, self.root.structure, plan.places)
         stream.overlap(model, structure, plan.places, plan.host_rows)
         self.settle(devices)
-        self.context.recorder = self._recorder(plan)
+        graphs = graphs_in_a_step(self.root.structure, plan.places, widen, plan.host_rows)
+        self.context.recorder = lowering.record if computing == [HOST] else self._graphs.record if graphs else None
         self._hooks.close()
         self._hooks = connect_stages(self.root, devices, self.context.input_device)
         self._host_rows = plan.host_rows
@@ -165,9 +165,3 @@ class LoadedModel:
             settled = sources[name].read(buffer.dtype, device) if name in sources else buffer.to(device)
             model.get_submodule(owner)._buffers[attribute] = settled
         self.context.input_device = devices[next(unit.name for unit in self.root.structure.units if not unit.loose)]
-
-    def _recorder(self, plan: Plan) -> Recorder | None:
-        if all(place.computes == HOST for place in plan.places.values()):
-            return lowering.record
-        graphs = graphs_in_a_step(self.root.structure, plan.places, plan.settings.widen, plan.host_rows)
-        return self._graphs.record if graphs else None

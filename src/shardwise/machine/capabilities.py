@@ -154,9 +154,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or says_so
 
 
-@contextmanager
-def current_device(name: str | torch.device) -> Iterator[None]:
+def current_device(name: str | torch.device) -> AbstractContextManager[None]:
     """Collectives, kernels and queries that name no device use this one."""
     device = torch.device(name)
-    with torch.get_device_module(device).device(device) if capabilities(device).selectable else nullcontext():
-        yield
+    return torch.get_device_module(device).device(device) if capabilities(device).selectable else nullcontext()

@@ -109,13 +109,12 @@ class CardRates(Rates):
         own = self.cards[int(device.partition(":")[2])]
         card = min(self.cards, key=lambda each: each.half_precision) if self.processes > 1 else own
         is_fast = dtype == torch.float16 or (dtype == torch.bfloat16 and card.bfloat16)
+        between = NETWORK / 8 if self.nodes > 1 else min(each.nvlink or each.link for each in self.cards)
         published = {
             "arithmetic": 1e12 * _OF_THROUGHPUT * (card.half_precision if is_fast else card.float32),
             "memory": 1e9 * _OF_BANDWIDTH * card.bandwidth,
             "link": 1e9 * _OF_LINK * card.link,
-            "exchange": 1e9
-            * _OF_LINK
-            * min(NETWORK / 8 if self.nodes > 1 else each.nvlink or each.link for each in self.cards),
+            "exchange": 1e9 * _OF_LINK * between,
         }
         return published.get(kind) or super().of(resource)
 

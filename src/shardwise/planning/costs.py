@@ -65,10 +65,6 @@ class Costs(ABC):
         """One process's share of what the processes divide among them."""
         return Counter()
 
-    def of_unit(self, unit: Unit) -> Counter[str]:
-        """What a unit keeps on the device where it computes, even if it is streamed, less what is sharded."""
-        return self._of_units[unit.name]
-
     def of_device(self, device: str) -> Counter[str]:
         """The temporary memory of a device that computes, whichever blocks it has."""
         buffers = 2 * self._tile + 2 * self._largest_whole
@@ -96,7 +92,7 @@ class Costs(ABC):
 
     def fragmentation(self) -> int:
         """What malloc holds beyond all this, if the host computes and freed pages are kept for reuse."""
-        saved = sum(self.of_unit(unit)["activations"] for unit in self._structure.blocks)
+        saved = sum(self.of_units[unit.name]["activations"] for unit in self._structure.blocks)
         transient = self._temporaries() + saved + self._logits()
         return self._logits_overlap + self._spare_tile + int(_HEAP_FRAGMENTATION * transient)
 
@@ -141,11 +137,8 @@ class Costs(ABC):
         """Each other pass keeps hidden states outside its blocks, its masks, and perhaps a bias for each head."""
         structure, others = self._structure, self.settings.limit.in_flight - 1
         masks = self.keys * (2 + 2 * FLOAT * structure.heads * structure.is_encoder_decoder)
-        return (
-            others * self._tokens * (self.waiting_states * structure.width * FLOAT + masks)
-            if self.waiting_states
-            else 0
-        )
+        of_token = self.waiting_states * structure.width * FLOAT + masks
+        return others * self._tokens * of_token if self.waiting_states else 0
 
     def _temporaries(self) -> int:
         """One block's, and what the model holds around its blocks."""
@@ -163,7 +156,8 @@ class Costs(ABC):
         return self.facts.structure
 
     @cached_property
-    def _of_units(self) -> dict[str, Counter[str]]:
+    def of_units(self) -> dict[str, Counter[str]]:
+        """What each unit keeps on the device where it computes, even if it is streamed, less what is sharded."""
         uses = {unit.name: self._unit_state(unit) for unit in self._structure.units}
         for unit in self._structure.units:
             uses[unit.name]["weights"] += unit.buffer_bytes

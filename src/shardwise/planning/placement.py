@@ -23,7 +23,7 @@ def memory_by_use(costs: Costs, hardware: Hardware, places: Places) -> dict[str,
     uses[HOST].update(costs.of_host(hardware.runtime, computing))
     for unit in costs.facts.structure.units:
         place = places[unit.name]
-        uses[place.computes].update(costs.of_unit(unit))
+        uses[place.computes].update(costs.of_units[unit.name])
         for use, size in costs.sharded(unit).items():
             uses[HOST if use in costs.settings.sharding.offloaded else place.computes][use] += size
         for part, spot in ((unit.dense, place.of_dense), (unit.experts, place.of_experts)):
@@ -145,13 +145,10 @@ def _assign_devices(costs: Costs, hardware: Hardware) -> dict[str, str]:
     around = [unit for unit in structure.units if unit.stack is None and unit not in head]
     runs = [around, *([unit] for unit in (*structure.blocks, *head))]
     room = [max(_usable(hardware, device) - costs.of_device(device).total(), 0) for device in devices]
-    least = [sum(costs.of_unit(unit).total() for unit in run) for run in runs]
+    least = [sum(costs.of_units[unit.name].total() for unit in run) for run in runs]
     whole = [own + sum(costs.matrices(unit, devices[0]) for unit in run) for own, run in zip(least, runs, strict=True)]
-    shares = [limit.length_shares[not structure.in_encoder(run[0])] if structure.encoder else 1 for run in runs[1:]]
-    work = [
-        0,
-        *(share * sum(w.active_count for w in run[0].weights) for share, run in zip(shares, runs[1:], strict=True)),
-    ]
+    shares, alone = limit.length_shares if structure.encoder else (1, 1), (*structure.blocks, *head)
+    work = [0, *(shares[not structure.in_encoder(unit)] * sum(w.active_count for w in unit.weights) for unit in alone)]
     chosen = _evenly(work, [*hardware.speeds.values()], (whole, room)) if limit.in_flight > 1 else _fill((whole, room))
     chosen = chosen or _evenly(whole, room, (least, room)) or [0] * len(runs)
     return {unit.name: devices[index] for run, index in zip(runs, chosen, strict=True) for unit in run}

@@ -102,7 +102,15 @@ class Planner:
 
     def plan(self, work: Workload, current: Places | None = None, held: Mapping[str, int] | None = None) -> Plan:
         """`held` is memory that inputs and unfinished work have on each device."""
-        plan, machine = self._fitting(work, current, held or {}), self._machine(held or {})
+        plan = self.nearest(work, current, held := held or {})
+        if not plan.fits and self._lowered and self._calls_since_lowered:  # an earlier call's shortage may be over
+            self._lowered = {}
+            plan = self.nearest(work, current, held)
+        machine = self._machine(held)
+        if not plan.fits:
+            raise self._refusal(plan, machine, work)
+        if current is None and self._fixed is None and "streamed" in plan.strategy:
+            plan = replace(plan, notes=(*plan.notes, *self._instead_of_streaming(plan, machine, work)))
         plan = self._final(self._facts, machine, work, plan, current)
         plan = replace(plan, notes=plan.notes + self._notes)
         if self._advises:
@@ -174,23 +182,11 @@ class Planner:
                 plan = plan_for_places(facts, rough, machine, work, current)
                 if plan.has_room_to_spare and (plan.cost <= QUICK or not machine.speeds):
                     return plan
-            plan = make_plan(
-                facts, rough, machine, work, self._fixed, current, self._ranking if machine.speeds else TYPICAL
-            )
+            rates = self._ranking if machine.speeds else TYPICAL
+            plan = make_plan(facts, rough, machine, work, self._fixed, current, rates)
             if plan.has_room_to_spare and (plan.strategy == "resident" or self._fixed is not None):
                 return plan
         return self._replan(facts, machine, work, current)
-
-    def _fitting(self, work: Workload, current: Places | None, held: Mapping[str, int]) -> Plan:
-        plan, machine = self.nearest(work, current, held), self._machine(held)
-        if not plan.fits and self._lowered and self._calls_since_lowered:  # an earlier call's shortage may be over
-            self._lowered = {}
-            return self._fitting(work, current, held)
-        if not plan.fits:
-            raise self._refusal(plan, machine, work)
-        if current is None and self._fixed is None and "streamed" in plan.strategy:
-            return replace(plan, notes=(*plan.notes, *self._instead_of_streaming(plan, machine, work)))
-        return plan
 
     def _instead_of_streaming(self, plan: Plan, machine: Hardware, work: Workload) -> Iterator[str]:
         if packed := work.in_four_bits(self._facts):

@@ -22,20 +22,12 @@ from shardwise.planning.demand import Demand, Stage, overlapped, total
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.passes import Passes
 from shardwise.planning.plan import DiskUse, Places, Plan, RunSettings
-from shardwise.planning.workloads.base import (
-    MOST_TOKENS,
-    Alternative,
-    Workload,
-    doublings,
-    halvings,
-    widening_choices,
-)
+from shardwise.planning.workloads.base import MOST_TOKENS, Alternative, Workload, doublings, halvings, widening_choices
 from shardwise.runtime.cache.layers import BlockCache
 from shardwise.runtime.examples import LengthShares
 from shardwise.runtime.layers.attention.softmax import QUERY_BLOCK
 from shardwise.runtime.layers.slot_pool import RESERVED
-from shardwise.runtime.limits import MOST_LEAD, ROWS_PICKED_TOGETHER, CacheShape, DraftLimit
-from shardwise.runtime.runner import BatchLimit
+from shardwise.runtime.limits import MOST_LEAD, ROWS_PICKED_TOGETHER, BatchLimit, CacheShape, DraftLimit
 from shardwise.sizes import MIB, format_size
 
 _FEWEST_TOKENS = 8
@@ -135,11 +127,8 @@ class Generating(Workload):
 
     def in_flight(self, limit: BatchLimit, stages: int) -> Iterator[BatchLimit]:
         """Only large passes are worth cutting up. A tree of drafts is checked whole."""
-        if (
-            limit.cache
-            and not limit.cache.spilled
-            and 4 * limit.tokens >= min(self._read_together(limit.prompts), MOST_TOKENS)
-        ):
+        is_large = 4 * limit.tokens >= min(self._read_together(limit.prompts), MOST_TOKENS)
+        if is_large and limit.cache and not limit.cache.spilled:
             rows = 1 if limit.draft else limit.prompts * self.rows
             for parts, step_parts in product(doublings(2, 4 * stages), {1, min(2, rows), min(stages, rows)}):
                 yield replace(limit, in_flight=parts, step_parts=step_parts)
