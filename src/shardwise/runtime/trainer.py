@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +23,6 @@ from shardwise.runtime.root import Root
 from shardwise.runtime.runner import BatchLimit, Runner
 from shardwise.runtime.scoring import score_examples
 from shardwise.weights.sources import MemoryTensor, TensorSource
-
-Result = TypeVar("Result")
 
 # float16 gradients underflow unless the loss is scaled up, and overflow if it is scaled too far.
 _FIRST_SCALE, _LEAST_SCALE, _STEPS_TO_DOUBLE = 2.0**16, 2.0**-4, 500
@@ -175,7 +173,7 @@ class Trainer:
     def _set_up(self) -> None:
         """Runs once the optimizer is built."""
 
-    def while_gathering(self, write: Callable[[], Result]) -> Result | None:
+    def while_gathering(self, write: Callable[[], Any]) -> Any:
         """The first rank calls `write`, and the others supply their parts of whatever it reads. All get its result."""
         return self._group.broadcast(write() if self._group.leads else None)
 

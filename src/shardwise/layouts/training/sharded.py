@@ -13,7 +13,7 @@ from shardwise.runtime.examples import Example, Scores
 from shardwise.runtime.layers.backward import with_backward
 from shardwise.runtime.root import Root
 from shardwise.runtime.runner import Runner
-from shardwise.runtime.trainer import IDLE, Result, Trainer
+from shardwise.runtime.trainer import IDLE, Trainer
 from shardwise.weights.sources import Computed, TensorSource
 
 
@@ -44,7 +44,7 @@ class ShardedTrainer(Trainer):
         self._gathers[key] = gather
         return Computed(shape, torch.float32, lambda: self._gathers[self._group.broadcast(key)](), overhead=0)
 
-    def while_gathering(self, write: Callable[[], Result]) -> Result | None:
+    def while_gathering(self, write: Callable[[], Any]) -> Any:
         result = write() if self._group.leads else None
         # The others wait on the host, with no timeout, for each key. The empty key ends the loop.
         while key := self._group.broadcast(""):
