@@ -7,6 +7,7 @@ from functools import cached_property
 
 from shardwise.machine.devices import HOST
 from shardwise.machine.rates import TYPICAL
+from shardwise.options.base import names_of
 from shardwise.options.training import TrainOptions
 from shardwise.planning.costs import FLOAT
 from shardwise.planning.demand import Stage, total
@@ -37,14 +38,8 @@ class JointPlan:
     def add_objective(self, options: TrainOptions, frozen: Planner | None, longest: int, steps: int, rows: int) -> None:
         """Adds what runs besides training. DPO's reference scores so many `steps` first, and metrics answer `rows`."""
         work = self._work
-        scoring = Scoring(
-            work.length,
-            work.tokens,
-            together=work.together,
-            length_shares=work.length_shares,
-            fill=work.fill,
-            supervised=work.supervised,
-        )
+        shape = {name: getattr(work, name) for name in names_of(Workload)}
+        scoring = Scoring(tokens=work.tokens, together=work.together, **shape)
         if frozen and options.needs.frozen == "earlier reference":
             self.frozen = self._add_earlier("reference", frozen, scoring, steps)
         elif frozen and options.needs.frozen == "teacher":

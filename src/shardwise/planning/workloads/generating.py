@@ -279,12 +279,9 @@ class _GeneratingCosts(Costs):
         return self.settings.limit.prompts * self.work.rows
 
     @property
-    def _lanes(self) -> int:
-        return self.work.lanes(self.settings.limit)
-
-    @property
     def _tokens(self) -> int:
-        return max(self.settings.limit.tokens, self.settings.limit.prompts * self._lanes)
+        limit = self.settings.limit
+        return max(limit.tokens, limit.prompts * self.work.lanes(limit))
 
     @property
     def _shape(self) -> CacheShape:
@@ -295,7 +292,7 @@ class _GeneratingCosts(Costs):
         """All rows' for two steps, and the copies that sorting and sampling make of the rows that they take."""
         limit = self.settings.limit
         picked = self.work.rows if self.facts.on_host else max(min(self._rows, ROWS_PICKED_TOGETHER), self.work.rows)
-        drafted = limit.prompts * (self._lanes + 3 * limit.draft.width) if limit.draft else 0
+        drafted = limit.prompts * (self.work.lanes(limit) + 3 * limit.draft.width) if limit.draft else 0
         return (3 * self._rows + drafted + 10 * picked) * self._row_of_logits
 
     def _unit_state(self, unit: Unit) -> Counter[str]:
