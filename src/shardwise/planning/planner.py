@@ -102,7 +102,15 @@ class Planner:
 
     def plan(self, work: Workload, current: Places | None = None, held: Mapping[str, int] | None = None) -> Plan:
         """`held` is memory that inputs and unfinished work have on each device."""
-        plan, machine = self._fitting(work, current, held or {}), self._machine(held or {})
+        plan = self.nearest(work, current, held := held or {})
+        if not plan.fits and self._lowered and self._calls_since_lowered:  # an earlier call's shortage may be over
+            self._lowered = {}
+            plan = self.nearest(work, current, held)
+        machine = self._machine(held)
+        if not plan.fits:
+            raise self._refusal(plan, machine, work)
+        if current is None and self._fixed is None and "streamed" in plan.strategy:
+            plan = replace(plan, notes=(*plan.notes, *self._instead_of_streaming(plan, machine, work)))
         plan = self._final(self._facts, machine, work, plan, current)
         plan = replace(plan, notes=plan.notes + self._notes)
         if self._advises:
@@ -119,9 +127,8 @@ class Planner:
             rows = Passes.of(facts, plan).best_host_rows(self._rates) if may_share else 0
             return replace(plan, rates=self._rates, host_rows=rows)
 
-        plan = rated(plan)
-        variants = (self._replan(facts, machine, each, current) for each in work.variants(facts, plan))
-        return self._with_demand(facts, work, work.final(facts, plan, map(rated, variants)))
+        chosen = work.final(facts, rated(plan), lambda other: rated(self._replan(facts, machine, other, current)))
+        return self._with_demand(facts, work, chosen)
 
     def _with_demand(self, facts: ModelFacts, work: Workload, plan: Plan) -> Plan:
         demand = work.demand(Passes.of(facts, plan), plan)
@@ -175,23 +182,11 @@ class Planner:
                 plan = plan_for_places(facts, rough, machine, work, current)
                 if plan.has_room_to_spare and (plan.cost <= QUICK or not machine.speeds):
                     return plan
-            plan = make_plan(
-                facts, rough, machine, work, self._fixed, current, self._ranking if machine.speeds else TYPICAL
-            )
+            rates = self._ranking if machine.speeds else TYPICAL
+            plan = make_plan(facts, rough, machine, work, self._fixed, current, rates)
             if plan.has_room_to_spare and (plan.strategy == "resident" or self._fixed is not None):
                 return plan
         return self._replan(facts, machine, work, current)
-
-    def _fitting(self, work: Workload, current: Places | None, held: Mapping[str, int]) -> Plan:
-        plan, machine = self.nearest(work, current, held), self._machine(held)
-        if not plan.fits and self._lowered and self._calls_since_lowered:  # an earlier call's shortage may be over
-            self._lowered = {}
-            return self._fitting(work, current, held)
-        if not plan.fits:
-            raise self._refusal(plan, machine, work)
-        if current is None and self._fixed is None and "streamed" in plan.strategy:
-            return replace(plan, notes=(*plan.notes, *self._instead_of_streaming(plan, machine, work)))
-        return plan
 
     def _instead_of_streaming(self, plan: Plan, machine: Hardware, work: Workload) -> Iterator[str]:
         if packed := work.in_four_bits(self._facts):
@@ -248,15 +243,13 @@ class Planner:
     def _refusal(self, plan: Plan, machine: Hardware, work: Workload) -> DoesNotFit:
         """Every change that it offers has been planned, and fits."""
         budgets, smaller = self._larger_budgets(plan, machine, work), list(self._smaller_jobs(machine, work))
-        options = [
-            f"{job.flags} ({other.strategy})" if job.adds_lora else job.flags + job.caveat for job, other in smaller
-        ]
+        options = [job.flags + job.caveat for job in smaller]
         if self._fixed is not None:
             options.append("a device map with more blocks on disk")
         others = f", or use {' or '.join(options)}" if options else ""
         message = f"{self._facts.name} needs {shortfall(plan)}.\nRaise it with {budgets}{others}."
         message += work.why_not_tiled(self._facts, plan)
-        fixes = (*(job.flags for job, _ in smaller), budgets)
+        fixes = (*(job.flags for job in smaller), budgets)
         return DoesNotFit(message, self._with_demand(self._facts, work, plan), fixes)
 
     def _larger_budgets(self, plan: Plan, machine: Hardware, work: Workload) -> str:
@@ -277,17 +270,18 @@ class Planner:
             for device, size in (named | raised).items()
         )
 
-    def _smaller_jobs(self, machine: Hardware, work: Workload) -> Iterator[tuple[Alternative, Plan]]:
+    def _smaller_jobs(self, machine: Hardware, work: Workload) -> Iterator[Alternative]:
         """For each kind of change, the least of it that fits."""
         quantised = work.in_four_bits(self._facts)
         for kind in (*work.smaller(self._facts), [quantised] if quantised else []):
             for job in kind:
-                runtime = machine.runtime + _VARIATION + (_PEFT_CODE if job.adds_lora else 0)
-                if job.quantises and Scheme("nf4").needs_bitsandbytes(machine.compute):
+                adds_lora = "--lora-rank" in job.flags
+                runtime = machine.runtime + _VARIATION + (_PEFT_CODE if adds_lora else 0)
+                if "--load-in-4bit" in job.flags and Scheme("nf4").needs_bitsandbytes(machine.compute):
                     runtime += _BITSANDBYTES_CODE
                 plan = self._replan(job.facts, replace(machine, runtime=runtime), job.workload)
                 if plan.fits:
-                    yield job, plan
+                    yield job._replace(caveat=f" ({plan.strategy})") if adds_lora else job
                     break
 
 

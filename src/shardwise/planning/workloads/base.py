@@ -2,9 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -34,8 +34,6 @@ class Alternative(NamedTuple):
     workload: "Workload"
     exact: bool = False
     """Whether its result is the same."""
-    adds_lora: bool = False
-    quantises: bool = False
     caveat: str = ""
     """A refusal puts this after the flags."""
 
@@ -56,12 +54,12 @@ class Workload(ABC):
     """The share of those that reach the head."""
 
     @abstractmethod
-    def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
-        """The ways to run it, from the least memory to the most."""
-
     def preferences(self, facts: ModelFacts, footprint: Footprint, fixed: Places | None) -> Iterator[Iterable[Costs]]:
-        """Groups of candidates. The next is tried only if nothing fits so far, or if generation would stream."""
-        yield self.candidates(facts, footprint)
+        """Groups of ways to run it. The next is tried only if nothing fits so far, or if generation would stream."""
+
+    def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterable[Costs]:
+        """The first group, from the least memory to the most."""
+        return next(self.preferences(facts, footprint, None))
 
     def in_flight(self, limit: BatchLimit, stages: int) -> Iterator[BatchLimit]:
         """Gives ways to keep this many devices busy. More passes in flight leave them idle less, and take memory."""
@@ -81,9 +79,9 @@ class Workload(ABC):
         """Of the plans that take at most this many times as long as the fastest, the smallest is chosen."""
         return AS_FAST
 
-    @abstractmethod
     def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:
         """One list for each kind of change, with the mildest change first."""
+        yield list(self._shorter(facts))
 
     def cheaper(self, facts: ModelFacts, plan: Plan) -> Iterator[Alternative]:
         """Changes that may save time, with the same number of tokens."""
@@ -91,18 +89,14 @@ class Workload(ABC):
         if facts.dtype == torch.float32 and not facts.on_host:
             yield Alternative("--dtype float16", replace(facts, dtype=torch.float16), self)
 
-    def variants(self, facts: ModelFacts, plan: Plan) -> Iterator["Workload"]:
-        """Other ways to the same result that may be better than this plan, the most promising first."""
-        yield from ()
-
-    def final(self, facts: ModelFacts, plan: Plan, variants: Iterable[Plan]) -> Plan:
-        """Chooses between a plan that fits and those of its `variants`, which may not, and completes the choice."""
+    def final(self, facts: ModelFacts, plan: Plan, planned: Callable[["Workload"], Plan]) -> Plan:
+        """Completes a plan that fits. It may take that of another way to the same result, which `planned` gives."""
         return plan
 
     def in_four_bits(self, facts: ModelFacts) -> Alternative | None:
         """The same job with its linear layers and experts quantised, unless some are already."""
         packed = facts.in_four_bits()
-        return None if packed is None else Alternative("--load-in-4bit", packed, self, quantises=True)
+        return None if packed is None else Alternative("--load-in-4bit", packed, self)
 
     def why_not_tiled(self, facts: ModelFacts, plan: Plan) -> str:
         """Returns a line for a refusal, if tiles might have made the job fit."""
@@ -132,13 +126,11 @@ class Workload(ABC):
         each = tokens / max(count, 1)
         return in_waves(total(self._blocks(passes, plan, each), passes.loss(each * self.supervised)), count, plan)
 
-    def _shorter(self) -> list[tuple[str, Self]]:
-        """The same job at lower values of --max-length, with that flag."""
-        jobs = []
+    def _shorter(self, facts: ModelFacts) -> Iterator[Alternative]:
         for length in halvings(self.length, _SHORTEST):
             inputs, targets = (min(share * self.length / length, 1) for share in self.length_shares)
-            jobs.append((f"--max-length {length}", replace(self, length=length, length_shares=(inputs, targets))))
-        return jobs
+            shorter = replace(self, length=length, length_shares=(inputs, targets))
+            yield Alternative(f"--max-length {length}", facts, shorter)
 
 
 def in_waves(one_pass: Stage, count: int, plan: Plan) -> Stage:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -22,20 +22,12 @@ from shardwise.planning.demand import Demand, Stage, overlapped, total
 from shardwise.planning.facts import ModelFacts
 from shardwise.planning.passes import Passes
 from shardwise.planning.plan import DiskUse, Places, Plan, RunSettings
-from shardwise.planning.workloads.base import (
-    MOST_TOKENS,
-    Alternative,
-    Workload,
-    doublings,
-    halvings,
-    widening_choices,
-)
+from shardwise.planning.workloads.base import MOST_TOKENS, Alternative, Workload, doublings, halvings, widening_choices
 from shardwise.runtime.cache.layers import BlockCache
 from shardwise.runtime.examples import LengthShares
 from shardwise.runtime.layers.attention.softmax import QUERY_BLOCK
 from shardwise.runtime.layers.slot_pool import RESERVED
-from shardwise.runtime.limits import MOST_LEAD, ROWS_PICKED_TOGETHER, CacheShape, DraftLimit
-from shardwise.runtime.runner import BatchLimit
+from shardwise.runtime.limits import MOST_LEAD, ROWS_PICKED_TOGETHER, BatchLimit, CacheShape, DraftLimit
 from shardwise.sizes import MIB, format_size
 
 _FEWEST_TOKENS = 8
@@ -135,11 +127,8 @@ class Generating(Workload):
 
     def in_flight(self, limit: BatchLimit, stages: int) -> Iterator[BatchLimit]:
         """Only large passes are worth cutting up. A tree of drafts is checked whole."""
-        if (
-            limit.cache
-            and not limit.cache.spilled
-            and 4 * limit.tokens >= min(self._read_together(limit.prompts), MOST_TOKENS)
-        ):
+        is_large = 4 * limit.tokens >= min(self._read_together(limit.prompts), MOST_TOKENS)
+        if is_large and limit.cache and not limit.cache.spilled:
             rows = 1 if limit.draft else limit.prompts * self.rows
             for parts, step_parts in product(doublings(2, 4 * stages), {1, min(2, rows), min(stages, rows)}):
                 yield replace(limit, in_flight=parts, step_parts=step_parts)
@@ -174,7 +163,7 @@ class Generating(Workload):
         """Small chunks of a prompt add little to the whole time, but they delay the first token."""
         return 1.015
 
-    def final(self, facts: ModelFacts, plan: Plan, variants: Iterable[Plan]) -> Plan:
+    def final(self, facts: ModelFacts, plan: Plan, planned: Callable[[Workload], Plan]) -> Plan:
         """The cache grows if there is room: for replies of full length, and for prefixes if the model is called again.
 
         On an accelerator the first call gets room for prefixes too, because a new cache needs a new graph.
@@ -290,12 +279,9 @@ class _GeneratingCosts(Costs):
         return self.settings.limit.prompts * self.work.rows
 
     @property
-    def _lanes(self) -> int:
-        return self.work.lanes(self.settings.limit)
-
-    @property
     def _tokens(self) -> int:
-        return max(self.settings.limit.tokens, self.settings.limit.prompts * self._lanes)
+        limit = self.settings.limit
+        return max(limit.tokens, limit.prompts * self.work.lanes(limit))
 
     @property
     def _shape(self) -> CacheShape:
@@ -306,7 +292,7 @@ class _GeneratingCosts(Costs):
         """All rows' for two steps, and the copies that sorting and sampling make of the rows that they take."""
         limit = self.settings.limit
         picked = self.work.rows if self.facts.on_host else max(min(self._rows, ROWS_PICKED_TOGETHER), self.work.rows)
-        drafted = limit.prompts * (self._lanes + 3 * limit.draft.width) if limit.draft else 0
+        drafted = limit.prompts * (self.work.lanes(limit) + 3 * limit.draft.width) if limit.draft else 0
         return (3 * self._rows + drafted + 10 * picked) * self._row_of_logits
 
     def _unit_state(self, unit: Unit) -> Counter[str]:

@@ -1,9 +1,8 @@
 """Training: the ways to run it, what a step asks of the machine, and the smaller jobs that a refusal offers."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain, dropwhile, product
 from pathlib import Path
 from typing import ClassVar
@@ -55,10 +54,6 @@ class Training(Workload):
     folder: Path | None = None
     """The folder of the working file."""
 
-    def candidates(self, facts: ModelFacts, footprint: Footprint) -> Iterator[Costs]:
-        """Gives the candidates that keep all that is trained in memory."""
-        return self._ways(facts, footprint, self._limits(facts, MOST_TOKENS), (None, HOST))
-
     def preferences(self, facts: ModelFacts, footprint: Footprint, fixed: Places | None) -> Iterator[Iterable[Costs]]:
         """A job that fits in memory stays there, even if offloading a part of it would be a little faster."""
         trained = [unit for unit in facts.structure.units if any(weight.offloadable for weight in unit.weights)]
@@ -69,32 +64,26 @@ class Training(Workload):
                 f"The device map keeps {some_of(away)} away from the device that computes, and only a single process "
                 "can train weights there.\nUse --processes 1 without DeepSpeed, or --lora-rank, or leave out the map."
             )
-        ways, limits = partial(self._ways, facts, footprint), self._limits(facts, MOST_TOKENS)
+        limits = self._limits(facts, MOST_TOKENS)
+        switches = (False, True) if self.checkpointing is None else (self.checkpointing,)
+
+        def ways(limits: list[BatchLimit], stores: Sequence[str | None], offloading: bool = False) -> Iterator[Costs]:
+            """The blocks' inputs wait for backward in one of the `stores`, of which None is their own device."""
+            shardings = [SINGLE] if offloading else self.shardings
+            for store, sharding, recomputes, limit in product(stores, shardings, switches, limits):
+                is_moot = facts.on_host and (store == HOST or sharding == FSDP_OFFLOADED)
+                if not (is_moot or (store and sharding.stage)) and (recomputes or not (store or limit.tile)):
+                    settings = RunSettings(limit, recomputes, sharding=sharding, offloading=offloading, inputs_on=store)
+                    yield TrainingCosts(facts, footprint, settings, self.length, self.tokens, self.optimizer)
+
         tiled = [] if self.tile_tokens else self._tiled(facts, limits[0].tokens)
         if not (away and offloads):
-            yield self.candidates(facts, footprint)
+            yield ways(limits, (None, HOST))
             yield chain(ways(limits, [DISK]), ways(tiled, _STORES))
         if offloads:
             # Of plans that are about as fast, the first is taken. Larger passes write less, which spares the disk.
             for limit in (reversed(self._limits(facts, _MOST_OFFLOADED_TOKENS)), reversed(tiled)):
                 yield chain.from_iterable(ways([each], _STORES, offloading=True) for each in limit)
-
-    def _ways(
-        self,
-        facts: ModelFacts,
-        footprint: Footprint,
-        limits: list[BatchLimit],
-        stores: Sequence[str | None],
-        offloading: bool = False,
-    ) -> Iterator[Costs]:
-        """The blocks' inputs wait for backward in one of the `stores`, of which None is the device that computes."""
-        shardings = [SINGLE] if offloading else self.shardings
-        switches = (False, True) if self.checkpointing is None else (self.checkpointing,)
-        for store, sharding, checkpointing, limit in product(stores, shardings, switches, limits):
-            is_moot = facts.on_host and (store == HOST or sharding == FSDP_OFFLOADED)
-            if not (is_moot or (store and sharding.stage)) and (checkpointing or not (store or limit.tile)):
-                settings = RunSettings(limit, checkpointing, sharding=sharding, offloading=offloading, inputs_on=store)
-                yield TrainingCosts(facts, footprint, settings, self.length, self.tokens, self.optimizer)
 
     def _limits(self, facts: ModelFacts, most: int) -> list[BatchLimit]:
         sizes = doublings(least := self.together * self.length, min(self.tokens, most))
@@ -113,7 +102,7 @@ class Training(Workload):
         return 1.07 if facts.on_host else AS_FAST
 
     def demand(self, passes: Passes, plan: Plan) -> Demand:
-        tokens, traffic, sharding = self.tokens * self.fill, plan.traffic, plan.settings.sharding
+        tokens, moved, sharding = self.tokens * self.fill, plan.moved, plan.settings.sharding
         count = max(math.ceil(tokens / plan.settings.limit.tokens), 1)
         each, backward = tokens / count, 1 if self.lora else 2  # A trained weight's gradient is one more product.
         file = Resource("working file", size=passes.host_bytes + plan.disk.working_bytes, folder=self.folder)
@@ -126,13 +115,13 @@ class Training(Workload):
             total(self._blocks(in_backward, plan, each, backward), times=share),
             passes.loss(each * self.supervised),
             in_backward.loss(each * self.supervised, backward + self.together - 1),
-            {file: traffic.disk_in_pass, Resource("link", passes.device): traffic.link_in_pass},
+            {file: moved.get(DISK, 0), Resource("link", passes.device): moved.get(HOST, 0)},
         )
         trained = sum(weight.count for weight in structure.weights if weight.trained)
         own = trained // self.processes if sharding.stage else trained
         memory = Resource("memory", HOST if plan.settings.offloading or sharding.offloaded else passes.device)
         moves = _UPDATE_MOVES + 2 * len(MOMENTS[self.optimizer])
-        update = {memory: own * FLOAT * moves, file: traffic.disk_in_update}
+        update = {memory: own * FLOAT * moves, file: plan.disk.updated_bytes}
         once = [self._scoring(passes, plan, self.evaluated)]
         if self.from_start:
             fresh = sum(plan.memory_by_use[HOST].get(use, 0) for use in ("optimizer", "gradients", "activations"))
@@ -152,7 +141,7 @@ class Training(Workload):
             return {exchange: _GATHERING * sent}
         return {exchange: sent, Resource("link", passes.device): 3 * sent if sharding.offloaded else 0}
 
-    def final(self, facts: ModelFacts, plan: Plan, variants: Iterable[Plan]) -> Plan:
+    def final(self, facts: ModelFacts, plan: Plan, planned: Callable[[Workload], Plan]) -> Plan:
         """Warns if moving the offloaded state takes longer than the arithmetic."""
         if not plan.settings.offloading:
             return plan
@@ -166,24 +155,23 @@ class Training(Workload):
             note += f" --lora-rank {_OFFERED_RANK} trains only an adapter, which stays in memory."
         return replace(plan, notes=(*plan.notes, note))
 
-    def _with_lora(self, facts: ModelFacts, flags: str = "") -> Alternative:
-        flags = f"--lora-rank {_OFFERED_RANK} {flags}".strip()
-        return Alternative(flags, facts, replace(self, lora=True), adds_lora=True)
+    def _with_lora(self, facts: ModelFacts) -> Alternative:
+        return Alternative(f"--lora-rank {_OFFERED_RANK}", facts.with_lora(_OFFERED_RANK), replace(self, lora=True))
 
     def smaller(self, facts: ModelFacts) -> Iterator[list[Alternative]]:
-        if not self.lora:
-            adapted = facts.with_lora(_OFFERED_RANK)
-            yield [work._with_lora(adapted, flag) for flag, work in [("", self), *self._shorter()]]
+        if lora := None if self.lora else self._with_lora(facts):
+            shorter = lora.workload._shorter(lora.facts)
+            yield [lora, *(job._replace(flags=f"{lora.flags} {job.flags}") for job in shorter)]
             if self.optimizer == "adamw" and (unsharded := self._unsharded()):
                 yield [Alternative("--optimizer adafactor", facts, replace(unsharded, optimizer="adafactor"))]
-        yield [Alternative(flag, facts, shorter) for flag, shorter in self._shorter()]
-        if not self.lora and (qlora := replace(self, lora=True).in_four_bits(facts.with_lora(_OFFERED_RANK))):
-            yield [qlora._replace(flags=f"--lora-rank {_OFFERED_RANK} {qlora.flags}", adds_lora=True)]
+        yield from super().smaller(facts)
+        if lora and (packed := lora.workload.in_four_bits(lora.facts)):
+            yield [packed._replace(flags=f"{lora.flags} {packed.flags}")]
 
     def cheaper(self, facts: ModelFacts, plan: Plan) -> Iterator[Alternative]:
         yield from super().cheaper(facts, plan)
         if not self.lora:
-            yield self._with_lora(facts.with_lora(_OFFERED_RANK))
+            yield self._with_lora(facts)
         if self.checkpointing:
             yield Alternative("--gradient-checkpointing auto", facts, replace(self, checkpointing=None), exact=True)
         if "streamed" in plan.strategy:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,22 +11,18 @@ from transformers.optimization import Adafactor
 
 from shardwise.errors import ShardwiseError
 from shardwise.kernels.buffer_cache import reusing_buffers
-from shardwise.layouts.apply import LoadedModel
 from shardwise.machine.capabilities import capabilities
-from shardwise.machine.devices import HOST
 from shardwise.machine.group import Group
 from shardwise.machine.random_state import seeded
 from shardwise.options.training import OptimizerOptions
-from shardwise.planning.plan import Plan
+from shardwise.runtime.context import DeviceContext
 from shardwise.runtime.criterion import CROSS_ENTROPY, Criterion
 from shardwise.runtime.examples import Example, Scores
 from shardwise.runtime.layers.trained_weight import TrainedWeight
 from shardwise.runtime.root import Root
-from shardwise.runtime.runner import Runner
+from shardwise.runtime.runner import BatchLimit, Runner
 from shardwise.runtime.scoring import score_examples
 from shardwise.weights.sources import MemoryTensor, TensorSource
-
-Result = TypeVar("Result")
 
 # float16 gradients underflow unless the loss is scaled up, and overflow if it is scaled too far.
 _FIRST_SCALE, _LEAST_SCALE, _STEPS_TO_DOUBLE = 2.0**16, 2.0**-4, 500
@@ -43,10 +39,11 @@ class Trainer:
     """If True, even `exact_loss` sees only half-precision weights."""
     balance = 0.0
     """Sums the load-balancing loss over this rank's passes in the last step."""
+    reuses_buffers = False
+    """Lets a step reuse large host buffers, which malloc would give back to the system."""
 
-    def __init__(self, model: LoadedModel, plan: Plan, options: OptimizerOptions, group: Group) -> None:
+    def __init__(self, root: Root, context: DeviceContext, limit: BatchLimit, options: OptimizerOptions, group: Group):
         """The model's weights are in place."""
-        root, context, limit = model.root, model.context, plan.settings.limit
         self.runner = Runner(root, context, limit)
         """Scores without gradients."""
         self._root, self._context, self._options, self._group = root, context, options, group
@@ -56,9 +53,9 @@ class Trainer:
         self._parameters = {name: each for name, each in every.items() if not isinstance(each, TrainedWeight)}
         matrices = {weight.names[0] for weight in trained if len(weight.shape) > 1}
         self._optimizer = build_optimizer(self._parameters, matrices, options)
-        self._memory = reusing_buffers if plan.release_freed and plan.first_device == HOST else nullcontext
         self._half = root.autocast_dtype == torch.float16
         self._scale, self._steady_steps = _FIRST_SCALE if self._half else 1.0, 0
+        self._set_up()
 
     def step(
         self, examples: Sequence[Example], divisor: int, learning_rate: float, criterion: Criterion = CROSS_ENTROPY
@@ -70,7 +67,7 @@ class Trainer:
         self._root.train()
         try:
             while True:
-                with self._memory():
+                with reusing_buffers() if self.reuses_buffers else nullcontext():
                     logprobs = self._accumulate(examples, self._scale / divisor, criterion)
                 criterion.check()
                 self._check_finite(examples, logprobs)
@@ -173,7 +170,10 @@ class Trainer:
 
     # What follows differs from one trainer to another.
 
-    def while_gathering(self, write: Callable[[], Result]) -> Result | None:
+    def _set_up(self) -> None:
+        """Runs once the optimizer is built."""
+
+    def while_gathering(self, write: Callable[[], Any]) -> Any:
         """The first rank calls `write`, and the others supply their parts of whatever it reads. All get its result."""
         return self._group.broadcast(write() if self._group.leads else None)
 
