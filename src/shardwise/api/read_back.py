@@ -60,7 +60,7 @@ class ReadBack:
         if exact and is_rounded and self._agree(self._loss(exact), expected):
             dtypes = saved_dtypes(exact, dtype)
             rounded = {source: Converted(source, dtypes[source], name) for name, source in exact.sources.items()}
-            expected = self._loss(replace(exact, sources={name: rounded[each] for name, each in exact.sources.items()}))
+            expected = self._loss(exact.replacing(rounded))
         if self._agree(found, expected):
             return None
         return f"has a loss of {found:.4f} on a training example, where the weights in training have {expected:.4f}."

@@ -62,12 +62,14 @@ def with_tokens(spec: ModelSpec, ids: range, seed: int) -> ModelSpec:
         source: WithRows(source, ids, _near_mean(source, ids, generator), source.dtype)
         for source in dict.fromkeys(spec.sources[name] for name in names)
     }
-    sources = {name: grown.get(source, source) for name, source in spec.sources.items()}
-    larger = replace(spec, config=resized(spec.config, max(rows, ids.stop)), sources=sources)
+    larger = replace(spec.replacing(grown), config=resized(spec.config, max(rows, ids.stop)))
+    sources = dict(larger.sources)
     for name, tensor in larger.skeleton().state_dict().items():  # a bias on the logits grows too
         if name in sources and sources[name].shape != tensor.shape:
-            sources[name] = _padded(sources[name], tensor.shape[-1])
-    return larger
+            bias = sources[name].read()
+            extra = bias.mean(-1, keepdim=True).expand(*bias.shape[:-1], tensor.shape[-1] - bias.shape[-1])
+            sources[name] = MemoryTensor(torch.cat([bias, extra], -1))
+    return replace(larger, sources=sources)
 
 
 def _near_mean(source: TensorSource, ids: range, generator: torch.Generator) -> Tensor:
@@ -79,9 +81,3 @@ def _near_mean(source: TensorSource, ids: range, generator: torch.Generator) -> 
     mean = total / ids.start
     spread = (squares / ids.start - mean.square()).clamp(min=0).sqrt()
     return torch.addcmul(mean, spread, torch.randn(len(ids), len(mean), generator=generator), value=_SPREAD).float()
-
-
-def _padded(bias: TensorSource, length: int) -> TensorSource:
-    values = bias.read()
-    extra = values.mean(-1, keepdim=True).expand(*values.shape[:-1], length - values.shape[-1])
-    return MemoryTensor(torch.cat([values, extra], -1))

@@ -82,7 +82,7 @@ def for_full_training(spec: ModelSpec) -> ModelSpec:
     adapted = any(isinstance(each, PlusProduct) for each in spec.sources.values())
     if adapted and not is_stored_quantised(spec):
         wide = {each: Converted(each, each.dtype, name) for name, each in spec.sources.items() if each.packed_bytes}
-        return replace(spec, sources={name: wide.get(each, each) for name, each in spec.sources.items()})
+        return spec.replacing(wide)
     if name := format_in(spec):
         raise ShardwiseError(
             f"{name} weights cannot be trained themselves.\n"

@@ -4,7 +4,7 @@ import copy
 import json
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -82,6 +82,10 @@ class ModelSpec:
     def has_numbers(self) -> bool:
         """False for a spec that was made from a config alone."""
         return all(source.has_numbers for source in self.sources.values())
+
+    def replacing(self, new: Mapping[TensorSource, TensorSource]) -> "ModelSpec":
+        """Swaps these sources under all of their names, so that ties are kept."""
+        return replace(self, sources={name: new.get(old, old) for name, old in self.sources.items()})
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> Model:
         """A new model without weights, tied as the checkpoint is. It has its towers, which `drop_towers` removes."""

@@ -5,7 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -41,11 +41,12 @@ class Lora:
     """Frozen tensors that new tokens made longer, such as the head's bias."""
     parameters: Sequence[Target]
     """Those of --lora-target-parameters."""
-    files: AdapterBase
+    files: AdapterBase = field(default_factory=AdapterBase)
 
-    def adapter(self, trained: Mapping[str, TensorSource]) -> Adapter:
-        """Trained rows are saved inside their whole matrix, as PEFT's `save_embedding_layers` does."""
-        tensors, trained = dict(self.grown), dict(trained)
+    def adapter(self, trained: Mapping[str, TensorSource] | None = None) -> Adapter:
+        """Holds these weights, or the spec's. Rows are saved in their matrix, as by PEFT's `save_embedding_layers`."""
+        tensors = dict(self.grown)
+        trained = {name: self.spec.sources[name] for name in self.spec.trained} if trained is None else dict(trained)
         for target in self.parameters:
             tensors |= zip(target.keys, target.as_peft_has_them(*map(trained.pop, target.our_names)), strict=True)
         for name, source in trained.items():
@@ -53,10 +54,11 @@ class Lora:
                 source = WithRows(self.spec.sources[_matrix_of(name)], self.rows, source.read(), torch.float32)
             tensors[_key(name)] = source
         settings = self.config.to_dict() | {"inference_mode": True}
+        settings |= {"base_model_name_or_path": self.files.name, "revision": self.files.commit}
         settings |= {key: sorted(value) for key, value in settings.items() if isinstance(value, set)}
         return Adapter(self.spec.name, settings, tensors, self.files.quantisation, self.files.digest)
 
-    def resumed(self, adapter: Adapter) -> ModelSpec:
+    def resumed(self, adapter: Adapter) -> "Lora":
         sources, learned = self.spec.sources, {}
         for name in self.spec.trained:
             if saved := adapter.tensors.get(_key(name)):
@@ -64,7 +66,7 @@ class Lora:
         for target in self.parameters:
             halves = target.as_we_have_them(*(adapter.tensors[key] for key in target.keys))
             learned |= {sources[name]: half for name, half in zip(target.our_names, halves, strict=True)}
-        return replace(self.spec, sources={name: learned.get(source, source) for name, source in sources.items()})
+        return replace(self, spec=self.spec.replacing(learned))
 
 
 def _matrix_of(name: str) -> str:
@@ -96,14 +98,12 @@ def _key(name: str) -> str:
 
 
 def add_lora(
-    base: ModelSpec,
-    options: TrainOptions,
-    frozen: Collection[str] = (),
-    files: AdapterBase = AdapterBase(),  # noqa: B008 (it is frozen)
-    new_ids: range = range(0),
-    other_rows: Collection[int] = (),
+    base: ModelSpec, options: TrainOptions, frozen: Collection[str] = (), ids: Sequence[int] = (), grew: bool = False
 ) -> Lora:
-    """Layers whose weights are `frozen` get no adapter, unless all of the targets are, which --freeze refuses."""
+    """Layers whose weights are `frozen` get no adapter, unless all of the targets are, which --freeze refuses.
+
+    The rows of the tokens with these rising `ids` are trained too. The vocabulary `grew` if any of them is new.
+    """
     import peft
 
     skeleton, seed = base.skeleton(), options.seed
@@ -116,15 +116,12 @@ def add_lora(
     parameters = chosen_targets(skeleton, options, targets, in_full)
     adapted = [*(f"{name}.weight" for name in targets), *(target.name for target in parameters)]
     _check_rank(options.lora_rank, [base.sources[name].shape[-2:] for name in adapted])
-    ids = sorted({*new_ids, *other_rows})
     with_rows = [name for name in token_matrices(skeleton) if ids and base.sources[name] not in whole]
     changed = [name for name in frozen if name in (*adapted, *with_rows) or base.sources[name] in whole]
     if changed and options.freeze:
         raise ShardwiseError(f"LoRA would train {min(changed)}, which is frozen. Leave it out of --freeze.")
     config = peft.LoraConfig(
         task_type="SEQ_2_SEQ_LM" if base.config.is_encoder_decoder else "CAUSAL_LM",
-        base_model_name_or_path=files.name,
-        revision=files.commit,
         r=options.lora_rank,
         lora_alpha=options.lora_alpha,
         lora_dropout=options.lora_dropout,
@@ -159,9 +156,9 @@ def add_lora(
     saved = replace(config, modules_to_save=_saved_apart(base, in_full, with_rows) or None)
     saved.target_parameters = list(options.lora_target_parameters) or None
     tokens = base.sources[token_matrices(skeleton)[0]].length
-    biases = {name: each for name, each in base.sources.items() if new_ids and name.endswith("bias")}
+    biases = {name: each for name, each in base.sources.items() if grew and name.endswith("bias")}
     grown = {name: each for name, each in biases.items() if each.shape[-1] == tokens}
-    return Lora(replace(base, sources=sources, adapt=adapt, trained=trained), saved, ids, grown, parameters, files)
+    return Lora(replace(base, sources=sources, adapt=adapt, trained=trained), saved, ids, grown, parameters)
 
 
 def _adapted_sources(adapted: Model, known: Mapping[str, TensorSource], seed: int) -> dict[str, TensorSource]:

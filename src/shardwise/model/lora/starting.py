@@ -89,8 +89,8 @@ def going_on_from(adapter: Adapter, base: ModelSpec, options: TrainOptions) -> t
     return adapter, options.filled(**own, lora_modules_to_save=in_full)
 
 
-def started_from(adapter: Adapter, lora: Lora) -> ModelSpec:
-    ours = lora.adapter({name: lora.spec.sources[name] for name in lora.spec.trained}).tensors
+def started_from(adapter: Adapter, lora: Lora) -> Lora:
+    ours = lora.adapter().tensors
     unfit = [key for key, source in adapter.tensors.items() if key not in ours or ours[key].shape != source.shape]
     unfit += [key for key in ours if ".lora_" in key and key not in adapter.tensors]
     if unfit:

@@ -111,9 +111,9 @@ class Tuning:
         self._lora = self._with_lora()
 
     def _with_lora(self) -> Lora:
-        scope, new_ids = self.scope, self._vocabulary.new_ids
-        lora = add_lora(self._base, self._options, scope.frozen, self._files, new_ids, scope.rows)
-        return replace(lora, spec=started_from(self._first, lora)) if self._first else lora
+        ids = sorted({*(new_ids := self._vocabulary.new_ids), *self.scope.rows})
+        lora = replace(add_lora(self._base, self._options, self.scope.frozen, ids, bool(new_ids)), files=self._files)
+        return started_from(self._first, lora) if self._first else lora
 
     def _go_on_with(self, stored: Scope) -> None:
         """An adapter keeps the layers and rows that it has. A full fine-tune can freeze more weights, but not fewer."""
@@ -132,10 +132,7 @@ class Tuning:
     @property
     def initial(self) -> ModelSpec:
         """The model as the run began, frozen."""
-        if self._lora is None or not self.first_adapter:
-            return self._base
-        start = self._lora.spec
-        return merged(self._base, self._lora.adapter({name: start.sources[name] for name in start.trained}))
+        return merged(self._base, self._lora.adapter()) if self._lora and self.first_adapter else self._base
 
     def spec(self, checkpoint: Path | None) -> ModelSpec:
         """Returns the model to train, with a checkpoint's weights if there is one."""
@@ -145,7 +142,7 @@ class Tuning:
             tokens = some_of(self._vocabulary.tokenizer.convert_ids_to_tokens(sorted(self.scope.rows)))
             logger.info("LoRA also trains the rows of %s, which the base has not learned.", tokens)
         if self._lora is not None:
-            start = self._lora.resumed(adapter_in(ModelFolder(str(checkpoint)))) if checkpoint else self._lora.spec
+            start = self._lora.resumed(adapter_in(ModelFolder(str(checkpoint)))).spec if checkpoint else self._lora.spec
         else:
             start = self._resumed_model(checkpoint) if checkpoint else self._base
             start = replace(start, trained=start.trainable() - self.scope.frozen)
@@ -172,14 +169,14 @@ class Tuning:
         if self._lora is None:
             return self._model_in(trained) if isinstance(trained, Path) else self._with(trained), None
         if isinstance(trained, Path):
-            saved = self._lora.resumed(adapter_in(ModelFolder(str(trained))))
-            trained = {name: saved.sources[name] for name in saved.trained}
-        adapter = self._lora.adapter(trained)
+            adapter = self._lora.resumed(adapter_in(ModelFolder(str(trained)))).adapter()
+        else:
+            adapter = self._lora.adapter(trained)
         return merged(self._base, adapter, read_once=True), adapter
 
     def _with(self, trained: Weights) -> ModelSpec:
         learned = {self._base.sources[name]: source for name, source in {**self.frozen_since, **trained}.items()}
-        return replace(self._base, sources={name: learned.get(old, old) for name, old in self._base.sources.items()})
+        return self._base.replacing(learned)
 
     def _resumed_model(self, checkpoint: Path) -> ModelSpec:
         """Untrained weights are read from the base, which outlives the checkpoint, unless they once were trained."""
