@@ -13,7 +13,7 @@ from transformers import AutoConfig, GenerationConfig
 
 from shardwise import compat
 from shardwise.compat import Config, Model
-from shardwise.errors import ShardwiseError, explaining, first_line, some_of
+from shardwise.errors import ShardwiseError, explaining, some_of
 from shardwise.formats.folder import ModelFolder
 from shardwise.formats.quantisation_config import declared_quantised, drop_quantisation, method_in, weights_alone
 from shardwise.model.key_matching import declared_tensors, match_tensors, refuse_classifier, with_experts_stacked
@@ -196,17 +196,14 @@ def _read_config(folder: ModelFolder, trust_remote_code: bool) -> tuple[dict[str
     settings = read_json(folder, "config.json")
     if settings is None:
         raise folder.lacks("config.json", "has no config.json. Give a model in the Hugging Face format.")
-    if trust_remote_code and "auto_map" in settings:
+    remedy = "Correct config.json, or upgrade transformers if the model is newer."
+    if "auto_map" in settings and trust_remote_code:
         folder.download(["*.py"])  # transformers would blame the model for a failure of the hub
-    try:
+    elif "auto_map" in settings:
+        remedy = "It has its own code: pass --trust-remote-code if you trust it."
+    # Configs validate themselves, with errors of many classes.
+    with explaining(f"transformers cannot read the config of {folder.name}", remedy, Exception):
         config = AutoConfig.from_pretrained(folder.name, revision=folder.commit, trust_remote_code=trust_remote_code)
-    except Exception as error:  # configs validate themselves, with errors of many classes
-        needs_trust = "auto_map" in settings and not trust_remote_code
-        remedy = "It has its own code: pass --trust-remote-code if you trust it." if needs_trust else ""
-        raise ShardwiseError(
-            f"transformers cannot read the config of {folder.name}: {first_line(error)}.\n"
-            + (remedy or "Correct config.json, or upgrade transformers if the model is newer.")
-        ) from error
     drop_quantisation(config)
     return settings, config
 

@@ -12,7 +12,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from shardwise.compat import Model
-from shardwise.errors import ShardwiseError, first_line
+from shardwise.errors import ShardwiseError, explaining
 from shardwise.model.edits import token_matrices
 from shardwise.model.lora.base import AdapterBase
 from shardwise.model.lora.files import Adapter
@@ -130,13 +130,9 @@ def add_lora(
     )
 
     def adapt(model: Model) -> None:
-        try:
-            with torch.device("meta"):  # nothing is allocated until a plan has found room for it
-                peft.inject_adapter_in_model(copy.deepcopy(config), model)
-        except ValueError as error:
-            raise ShardwiseError(
-                f"PEFT cannot adapt this model: {first_line(error)}.\nChoose other --lora-target-modules."
-            ) from error
+        failing = explaining("PEFT cannot adapt this model", "Choose other --lora-target-modules.", ValueError)
+        with failing, torch.device("meta"):  # nothing is allocated until a plan has found room for it
+            peft.inject_adapter_in_model(copy.deepcopy(config), model)
         for target in parameters:
             scale = config.lora_alpha / options.lora_rank
             attach_lora(model.get_submodule(target.module), target.attribute, options.lora_rank, scale)
