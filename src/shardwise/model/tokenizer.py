@@ -4,7 +4,7 @@ import copy
 import logging
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import AutoTokenizer
@@ -46,35 +46,29 @@ class TokenizerState:
     settings: dict[str, Any]
     probe: list[int]
     """The ids of a varied text, which show a change to the rules for splitting it."""
+    folder: ModelFolder | None = field(compare=False)
+    """Where the tokenizer was loaded from, if this is the state that it had there."""
 
 
-@dataclass(frozen=True)
-class Loaded:
-    folder: ModelFolder
-    state: TokenizerState
-
-
-def state_of(tokenizer: Tokenizer) -> TokenizerState:
+def state_of(tokenizer: Tokenizer, folder: ModelFolder | None = None) -> TokenizerState:
     languages = ("src_lang", "tgt_lang") if has_language_codes(tokenizer) else ()
+    try:
+        probe = tokenizer.encode(_PROBE, verbose=False)
+    except Exception:  # how the tokenizers library reports a word that a vocabulary with no unknown token lacks
+        probe = tokenizer.encode("")
     return TokenizerState(
         {index: token.__getstate__() for index, token in sorted(tokenizer.added_tokens_decoder.items())},
         dict(tokenizer.special_tokens_map),
         list(map(str, tokenizer.extra_special_tokens)),
         copy.copy(tokenizer.chat_template),
         {name: getattr(tokenizer, name) for name in (*_SETTINGS, *languages)},
-        _probe(tokenizer),
+        list(probe),
+        folder,
     )
 
 
-def _probe(tokenizer: Tokenizer) -> list[int]:
-    try:
-        return list(tokenizer.encode(_PROBE, verbose=False))
-    except Exception:  # how the tokenizers library reports a word that a vocabulary with no unknown token lacks
-        return list(tokenizer.encode(""))
-
-
-def as_loaded(tokenizer: Tokenizer) -> Loaded | None:
-    """The folder that this tokenizer is from, and its state there. None for one that the caller made."""
+def as_loaded(tokenizer: Tokenizer) -> TokenizerState | None:
+    """The state that this tokenizer had in its folder. None for one that the caller made."""
     return vars(tokenizer).get(_LOADED)
 
 
@@ -104,15 +98,10 @@ def own_tokenizer(folder: ModelFolder, trust_remote_code: bool) -> Tokenizer:
     # Without any files, transformers makes a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise NoTokenizer(f"{name} has no tokenizer files.\n{remedy}")
-    if not folder.is_local:
-        _add_named_templates(tokenizer, folder)
-    compat.attach(tokenizer, **{_LOADED: Loaded(folder, state_of(tokenizer))})
-    return tokenizer
-
-
-def _add_named_templates(tokenizer: Tokenizer, folder: ModelFolder) -> None:
-    """transformers leaves these out when it is offline, or the hub fails to list them."""
-    paths = folder.hub.snapshot.glob(_NAMED_TEMPLATES)
+    # transformers leaves the named templates out when it is offline, or the hub fails to list them.
+    paths = () if folder.is_local else folder.hub.snapshot.glob(_NAMED_TEMPLATES)
     if named := {path.stem: path.read_text(encoding="utf-8") for path in paths}:
         found = tokenizer.chat_template
         tokenizer.chat_template = ({"default": found} if isinstance(found, str) else found or {}) | named
+    compat.attach(tokenizer, **{_LOADED: state_of(tokenizer, folder)})
+    return tokenizer

@@ -16,7 +16,7 @@ from typing import Any
 from shardwise.compat import Tokenizer
 from shardwise.formats.folder import ModelFolder
 from shardwise.model.spec import ModelSpec
-from shardwise.model.tokenizer import Loaded, NoTokenizer, TokenizerState, as_loaded, own_tokenizer, state_of
+from shardwise.model.tokenizer import NoTokenizer, TokenizerState, as_loaded, own_tokenizer, state_of
 
 logger = logging.getLogger(__name__)
 
@@ -50,10 +50,10 @@ class SideFiles:
     def __init__(self, spec: ModelSpec, tokenizer: Tokenizer, trust_remote_code: bool) -> None:
         base = spec.origin.folder if spec.origin else None
         self._tokenizer, self._loaded = tokenizer, _loaded_form(tokenizer, base, trust_remote_code)
-        self._from_base = self._loaded is not None and self._loaded.folder == base
+        self._of_base = self._loaded if self._loaded and self._loaded.folder == base else None
         self._of_the_tokenizer, self._of_the_model = dict[str, Path](), dict[str, Path]()
-        if self._loaded is not None:
-            folder, patterns = self._loaded.folder, [*_FILES, *tokenizer.vocab_files_names.values()]
+        if self._loaded and (folder := self._loaded.folder):
+            patterns = [*_FILES, *tokenizer.vocab_files_names.values()]
             self._of_the_tokenizer = folder.matching(patterns) | own_code(folder, [_CONFIG])
         if base is not None:
             found = base.matching([*_PROCESSORS, *filter(_LICENCE.fullmatch, base.files())])
@@ -63,15 +63,14 @@ class SideFiles:
     @property
     def new_end_token(self) -> int | None:
         """The id of the end token, if it is another than the base's tokenizer has."""
-        before = self._loaded.state.special.get("eos_token") if self._loaded and self._from_base else None
-        changed = self._from_base and before != self._tokenizer.eos_token
+        changed = self._of_base and self._of_base.special.get("eos_token") != self._tokenizer.eos_token
         return self._tokenizer.eos_token_id if changed else None
 
     def write(self, folder: Path, *, whole: bool = True) -> None:
         """The folder of a `whole` model gets them all, and an adapter's only the tokenizer."""
         _copy(self._of_the_model if whole else {}, folder)
         state, files = state_of(self._tokenizer), self._of_the_tokenizer
-        before = self._loaded.state if self._loaded and self._loaded.state.probe == state.probe else None
+        before = self._loaded if self._loaded and self._loaded.probe == state.probe else None
         if before is None or not (files and all(path.is_file() for path in files.values())):
             try:
                 self._tokenizer.save_pretrained(folder)
@@ -83,7 +82,7 @@ class SideFiles:
         _copy({name: path for name, path in files.items() if not any(map(Path(name).match, left_out))}, folder)
         if state != before:
             _restate(folder, self._tokenizer, state, before)
-        if not (whole and self._from_base):  # the base's config.json has a say in which class is loaded
+        if not (whole and self._of_base):  # the base's config.json has a say in which class is loaded
             _write(folder / _CONFIG, _read(folder / _CONFIG) | {"tokenizer_class": _class_name(self._tokenizer)})
 
 
@@ -96,7 +95,7 @@ def _copy(files: dict[str, Path], folder: Path) -> None:
             logger.warning("%s has been moved or removed, so the saved model lacks it.", path)
 
 
-def _loaded_form(tokenizer: Tokenizer, base: ModelFolder | None, trust_remote_code: bool) -> Loaded | None:
+def _loaded_form(tokenizer: Tokenizer, base: ModelFolder | None, trust_remote_code: bool) -> TokenizerState | None:
     """The files to start from. The base's come first, since an adapter's may lack some that other tools need."""
     own = as_loaded(tokenizer)
     if own is not None and own.folder == base:
@@ -105,15 +104,10 @@ def _loaded_form(tokenizer: Tokenizer, base: ModelFolder | None, trust_remote_co
     for folder in filter(None, (base, named if own is None and named.name and named.is_local else None)):
         with suppress(NoTokenizer):
             original = own_tokenizer(folder, trust_remote_code)
-            if _only_adds_to(tokenizer, original):
+            same = tokenizer.vocab_size == original.vocab_size and state_of(tokenizer).probe == state_of(original).probe
+            if same and original.get_vocab().items() <= tokenizer.get_vocab().items():  # it may only add tokens
                 return as_loaded(original)
     return own
-
-
-def _only_adds_to(tokenizer: Tokenizer, original: Tokenizer) -> bool:
-    if tokenizer.vocab_size != original.vocab_size or state_of(tokenizer).probe != state_of(original).probe:
-        return False
-    return bool(original.get_vocab().items() <= tokenizer.get_vocab().items())
 
 
 def _class_name(tokenizer: Tokenizer) -> str:
