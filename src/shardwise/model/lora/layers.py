@@ -4,8 +4,7 @@ A bare parameter is a stack of experts or a router's matrix. Rows are trained wh
 head stays frozen, or streamed.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,24 +30,21 @@ def lora_of(module: nn.Module, name: str) -> ParameterLora | None:
     return lora if isinstance(lora, ParameterLora) else None
 
 
-def attach_lora(module: nn.Module, name: str, rank: int, scale: float) -> None:
+def attach_lora(module: Any, name: str, rank: int, scale: float) -> None:
     """Our experts apply a stack's update themselves. A single matrix is given to its module with the update added."""
-    shape = module.get_parameter(name).shape
-    lora = ParameterLora(shape, rank, scale)
-    module.add_module(f"lora_{name}", lora)
+    shape, forward = module.get_parameter(name).shape, module.forward
+    module.add_module(f"lora_{name}", lora := ParameterLora(shape, rank, scale))
+
+    def with_update(*args: Any, **kwargs: Any) -> Any:
+        frozen: Tensor = module._parameters[name]
+        module._parameters[name] = frozen + (lora.scale * lora.left @ lora.right).to(frozen.dtype)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            module._parameters[name] = frozen
+
     if len(shape) == 2:
-        compat.attach(module, forward=partial(_with_update, module, name, lora, module.forward))
-
-
-def _with_update(
-    module: Any, name: str, lora: ParameterLora, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    frozen: Tensor = module._parameters[name]
-    module._parameters[name] = frozen + (lora.scale * lora.left @ lora.right).to(frozen.dtype)
-    try:
-        return forward(*args, **kwargs)
-    finally:
-        module._parameters[name] = frozen
+        compat.attach(module, forward=with_update)
 
 
 def attach_new_rows(module: nn.Module, ids: Sequence[int]) -> None:

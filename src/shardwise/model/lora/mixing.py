@@ -1,9 +1,8 @@
 """Puts many adapters beside one base, unmerged, so that each row of a batch can have its own."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,22 +27,21 @@ class LoraStack(nn.Module):
     scales: Tensor  # [ranks]
 
 
-class _Update(NamedTuple):
-    number: int
-    down: TensorSource
-    up: TensorSource
-    scale: float
+_Update = tuple[int, TensorSource, TensorSource, float]  # an adapter's number, its A and B, and their scale
 
 
 def with_adapters(base: ModelSpec, adapters: Mapping[str, Adapter], can_mix: Callable[[str], bool]) -> ModelSpec:
     """`can_mix` says whether the layer of this name can give each token its own adapter."""
     model, updates = base.skeleton(), defaultdict[str, list[_Update]](list)
     for number, adapter in enumerate(adapters.values(), 1):
-        for layer, update in _updates(model, base, adapter, number):
-            if not can_mix(layer):
+        for key, name in _adapted(model, base, adapter).items():
+            down, up, scale = factors_of(model, base, adapter, key, name)
+            if not all(each.read().isfinite().all() for each in (down, up)):  # it would spoil the other adapters' rows
+                raise ShardwiseError(f"{adapter.name} has NaN or infinity in its update of {name}. Train it again.")
+            if not can_mix(layer := name.removesuffix(".weight")):
                 raise _unmixable(adapter, f"adapts {layer}, which cannot take an adapter for each row of a batch")
             # Each dtype has a stack of its own, so that no adapter takes more memory than its file.
-            updates[f"{layer}.lora_{str(update.down.dtype).removeprefix('torch.')}"].append(update)
+            updates[f"{layer}.lora_{str(down.dtype).removeprefix('torch.')}"].append((number, down, up, scale))
     sources = {f"{stack}.{name}": source for stack, each in updates.items() for name, source in _stacked(each).items()}
 
     def adapt(model: compat.Model) -> None:
@@ -59,8 +57,8 @@ def with_adapters(base: ModelSpec, adapters: Mapping[str, Adapter], can_mix: Cal
     return replace(base, sources={**base.sources, **sources}, adapt=adapt, from_adapter=whole, adapters=tuple(adapters))
 
 
-def _updates(model: compat.Model, base: ModelSpec, adapter: Adapter, number: int) -> Iterator[tuple[str, _Update]]:
-    """Yields each layer that the adapter changes, with its update."""
+def _adapted(model: compat.Model, base: ModelSpec, adapter: Adapter) -> dict[str, str]:
+    """Returns the weights that the adapter updates, by the keys of their A matrices, unless it changes more."""
     if adapter.settings.target_parameters or any(".experts." in key for key in adapter.tensors):
         raise _unmixable(adapter, "adapts a mixture's experts or its router's matrix")
     replaced, adapted = names_in_base(model, base, adapter, adapter.tensors)
@@ -69,11 +67,7 @@ def _updates(model: compat.Model, base: ModelSpec, adapter: Adapter, number: int
             raise _unmixable(adapter, f"has its own {name}, as after training it in full or adding tokens")
     if not adapted:
         raise ShardwiseError(f"{adapter.name} has no LoRA matrices for {base.name}. Save the adapter again.")
-    for key, name in adapted.items():
-        down, up, scale = factors_of(model, base, adapter, key, name)
-        if not all(each.read().isfinite().all() for each in (down, up)):  # it would spoil the other adapters' rows
-            raise ShardwiseError(f"{adapter.name} has NaN or infinity in its update of {name}. Train it again.")
-        yield name.removesuffix(".weight"), _Update(number, down, up, scale)
+    return adapted
 
 
 def _stacked(updates: Sequence[_Update]) -> dict[str, TensorSource]:
