@@ -72,7 +72,7 @@ def export_as_folder(
     with export_folder.filling(output) as staged:
         write_model(staged, result, side_files, dtype, packed=bool(scheme))
     quantised_to = (precision, "--save-dtype auto without quantising") if scheme else ()
-    report_rounding(opened.spec, result, dtype, earlier_merge, *quantised_to)
+    report_rounding(opened.spec, result, dtype, earlier_merge, quantised_to)
     if unmerged is not None:
         _compare_losses(opened, unmerged, output, options, precision if scheme else None)
     return precision
@@ -136,7 +136,7 @@ def export_as_gguf(
             write_gguf(partial, metadata, tensors, "BF16")
         if merge:
             written = read_back(spec, partial, precision)
-            report_rounding(spec, written, None, earlier_merge, precision, "--gguf-type f32")
+            report_rounding(spec, written, None, earlier_merge, (precision, "--gguf-type f32"))
     return precision
 
 

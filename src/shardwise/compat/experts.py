@@ -74,10 +74,8 @@ def router_beside(parent: nn.Module, shape: tuple[int, int]) -> Tensor | None:
 def balancing_loss_of(model_class: type) -> Callable[..., Tensor] | None:
     """The family's own loss, if it takes each block's router logits, the number of experts and how many are active."""
     function = getattr(sys.modules[model_class.__module__], "load_balancing_loss_func", None)
-    if function is None or list(inspect.signature(function).parameters)[1:3] != ["num_experts", "top_k"]:
-        return None
-    found: Callable[..., Tensor] = function
-    return found
+    arguments = list(inspect.signature(function).parameters) if function else []
+    return function if arguments[1:3] == ["num_experts", "top_k"] else None
 
 
 def active_experts(model: nn.Module, config: Config) -> int:

@@ -19,12 +19,8 @@ SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": 
 def from_gguf(named: GgufModel, *, weights: bool = True) -> ModelSpec:
     """Without `weights`, or if they may not be downloaded, only the header of a file on the hub is fetched."""
     if weights and named.download_weights and not named.is_at_hand:
-        _spec(named)  # refuses from the header what cannot be read
+        from_gguf(named, weights=False)  # refuses from the header what cannot be read
         named.holder.weight_files(named.parts())
-    return _spec(named)
-
-
-def _spec(named: GgufModel) -> ModelSpec:
     contents = named.contents()
     vocabulary = Vocabulary(contents.name, contents.metadata)
     roles = {"bos_token_id": "bos", "eos_token_id": "eos", "pad_token_id": "padding"}

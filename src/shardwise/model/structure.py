@@ -287,22 +287,18 @@ def _units(model: Model, sources: Mapping[str, TensorSource], active_experts: in
         lookup = all(isinstance(owner, nn.Embedding) for weight in matrices for owner in owners(weight.names))
         buffer_bytes = sum(tensor.nbytes for tensor in tensors if tensor not in aliases)
         unit = Unit((name,), weights, buffer_bytes, stack, lookup and bool(matrices), name not in modules)
-        tied = next((index for index, other in enumerate(units) if set(other.weights) & set(weights)), None)
+        tied = next((other for other in units if set(other.weights) & set(weights)), None)
         if tied is None:
             units.append(unit)
-        else:
-            units[tied] = _joined(units[tied], unit)
+            continue
+        units[units.index(tied)] = replace(
+            tied,
+            modules=(*tied.modules, name),
+            weights=tuple(dict.fromkeys(tied.weights + weights)),
+            buffer_bytes=tied.buffer_bytes + buffer_bytes,
+            lookup_only=tied.lookup_only and unit.lookup_only,
+        )
     return units
-
-
-def _joined(first: Unit, second: Unit) -> Unit:
-    return replace(
-        first,
-        modules=first.modules + second.modules,
-        weights=tuple(dict.fromkeys(first.weights + second.weights)),
-        buffer_bytes=first.buffer_bytes + second.buffer_bytes,
-        lookup_only=first.lookup_only and second.lookup_only,
-    )
 
 
 def length_limit(structure: Structure, max_length: int | None, usual: int) -> int:

@@ -18,19 +18,14 @@ _NEGLIGIBLE = 1e-6  # as a relative error; going from bfloat16 to float16 rounds
 
 
 def report_rounding(
-    exact: ModelSpec,
-    written: ModelSpec,
-    dtype: SaveDtype,
-    adapted: ModelSpec | None = None,
-    kind: str | None = None,
-    exactly: str = "--save-dtype auto",
+    exact: ModelSpec, written: ModelSpec, dtype: SaveDtype, adapted: ModelSpec | None = None, done: tuple[str, ...] = ()
 ) -> None:
-    """`written` is saved in `dtype`. If it is rounded already, `kind` says to what, and `exactly` how to avoid that.
+    """`written` is saved in `dtype`. If rounding is `done` already, that says to what, and how to avoid it.
 
     The error is given as a share of an adapter's update if there is one, and otherwise of the weights. If the
     adapter was merged into `exact` earlier, `adapted` is a spec that still has its update apart.
     """
-    if dtype in (None, torch.float32) and kind is None:
+    if dtype in (None, torch.float32) and not done:
         return
     firsts = {name: _first_matrix(each) for name, each in (adapted or exact).sources.items()}
     updates = {name: each for name, each in firsts.items() if isinstance(each, PlusProduct)}
@@ -48,7 +43,7 @@ def report_rounding(
         whole += float(torch.linalg.vector_norm(rows)) ** 2
     if not whole or lost <= _NEGLIGIBLE**2 * whole:
         return
-    kind = kind or str(dtype).removeprefix("torch.")
+    kind, exactly = done or (str(dtype).removeprefix("torch."), "--save-dtype auto")
     error = 100 * math.sqrt(lost / whole)
     if updates:
         loss = f"the merged weights to {kind} makes an error of {error:.0f}% of the adapter's own update"
