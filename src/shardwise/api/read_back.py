@@ -34,7 +34,10 @@ class ReadBack:
         """`root` is the model in training, laid out by `plan`. A trainer may see its weights only `rounded`."""
         self._root, self._plan, self._trusts = root, plan, setup.options.trust_remote_code
         self._tolerance = _ROUNDED_TOLERANCE if rounded else _TOLERANCE
-        self._base = _sharing_quantised(setup.opened.spec, root)
+        # The base gets the quantised matrices that training holds, as quantising again would take as long as loading.
+        lazy = {name: each.source for name, each in root.model.named_parameters() if isinstance(each, LazyWeight)}
+        held = {name.replace(".base_layer.", "."): source for name, source in lazy.items() if source.packed_bytes}
+        self._base = replace(setup.opened.spec, sources={**setup.opened.spec.sources, **held})
         first = setup.data.mixture.batch(0)[0][1].sequences[0]
         ids, targets = first.input_ids[:_TOKENS], [label for label in first.labels if label != IGNORED][:_TOKENS]
         self.example = Example(ids, targets if root.structure.is_encoder_decoder else ids)
@@ -109,13 +112,3 @@ class ReadBack:
         finally:
             tune_allocator(release_freed=training.release_freed, training=True)
         return -float(scores.logprobs[0]) / self.example.targets(structure.is_encoder_decoder)
-
-
-def _sharing_quantised(base: ModelSpec, root: Root) -> ModelSpec:
-    """Gives the base the quantised matrices that training holds, as quantising again would take as long as loading."""
-    held = {
-        name.replace(".base_layer.", "."): weight.source
-        for name, weight in root.model.named_parameters()
-        if isinstance(weight, LazyWeight) and weight.source.packed_bytes
-    }
-    return replace(base, sources={**base.sources, **held})

@@ -19,15 +19,11 @@ logger = logging.getLogger(__name__)
 
 
 def resolve(
-    folder: ModelFolder,
-    trust_remote_code: bool,
-    weights: bool = True,
-    gguf_file: str | None = None,
-    seen: tuple[str, ...] = (),
+    folder: ModelFolder, trust_remote_code: bool, weights: bool = True, gguf_file: str | None = None, *seen: str
 ) -> tuple[ModelSpec, list[ModelFolder]]:
     """The spec, and the folders that it is read from, an adapter's before its base's.
 
-    `gguf_file` is a file of this folder or, for an adapter, of its base's.
+    `gguf_file` is a file of this folder or, for an adapter, of its base's. The bases `seen` so far reveal a cycle.
     """
     is_run = Path(folder.name, RUN_FILE).is_file()
     if (gguf_file or not is_run) and (gguf := find_gguf(folder, gguf_file)):
@@ -51,7 +47,7 @@ def resolve(
         )
     base_folder = ModelFolder(base_name, adapter.config.get("revision"), folder.download_weights)
     try:
-        base, folders = resolve(base_folder, trust_remote_code, weights, gguf_file, (*seen, base_name))
+        base, folders = resolve(base_folder, trust_remote_code, weights, gguf_file, *seen, base_name)
     except ShardwiseError as error:
         raise ShardwiseError(
             f"{folder.name} is an adapter, and its adapter_config.json names {base_name} as the base.\n{error}"
