@@ -13,7 +13,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.runtime.decode.decoding import Decoding
 from shardwise.runtime.runner import Runner
 from shardwise.tasks.generation.completions import Completion, Delta
-from shardwise.tasks.generation.drafts import Draft, draft_for
+from shardwise.tasks.generation.drafts import Draft
 from shardwise.tasks.generation.job import Job
 from shardwise.tasks.generation.picking import Picker
 from shardwise.tasks.generation.search import TopLogprobs
@@ -99,12 +99,10 @@ class Engine:
 
     def suspend(self) -> None:
         """Gives the cache back, so that another plan can be applied. The running requests are recomputed later."""
-        decoding, draft = self._decoding, self._draft
+        opened = [each for each in (self._decoding, self._draft) if each]
         self._forget_cache()
-        if decoding:
-            decoding.close()
-        if draft:
-            draft.close()
+        for each in opened:
+            each.close()
 
     def step(self) -> list[Output]:
         """Runs at most one pass that reads and one that writes. If one raises, all is recomputed in later steps."""
@@ -139,9 +137,11 @@ class Engine:
 
     def _opened(self) -> Decoding:
         if self._decoding is None:
-            runner = self.setup.runner
+            runner, assistant = self.setup.runner, self.setup.assistant
             decoding, self._picker = runner.decoding(), Picker(repeatable=runner.limit.draft is not None)
-            self._draft = draft_for(runner, decoding, self._picker, self.setup.assistant)
+            if (limit := runner.limit.draft) is not None:
+                drafting = assistant() if assistant and limit.kind == "assistant" else None
+                self._draft = Draft(limit, decoding, self._picker, drafting)
             self._decoding = decoding
         return self._decoding
 

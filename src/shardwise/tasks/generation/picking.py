@@ -15,7 +15,9 @@ from shardwise.runtime.limits import ROWS_PICKED_TOGETHER
 from shardwise.tasks.generation.search import Candidate, Search, TopLogprobs
 from shardwise.tasks.generation.settings import Settings
 
+Paths = Sequence[tuple[Search, tuple[int, ...]]]
 _BLOCK = 128
+_BRANCHES = 6  # of each node in a draft
 _TIES = 8  # Top-k also keeps the tokens that tie with its last, so this many more are looked at.
 
 
@@ -110,9 +112,7 @@ class Picker:
         if search.error is not None:
             search.rows = []
 
-    def likely_picks(
-        self, paths: Sequence[tuple[Search, tuple[int, ...]]], logits: Tensor, count: int, error: float
-    ) -> Iterator[list[tuple[int, float]]]:
+    def likely_picks(self, paths: Paths, logits: Tensor, error: float) -> Iterator[list[tuple[int, float]]]:
         """For a draft's logits after each path that a search may take, yields the likeliest picks with their chances.
 
         `error` is how far those logits usually are from the model's. End tokens are left out, as nothing follows them.
@@ -120,14 +120,12 @@ class Picker:
         for _, alike in groupby(paths, lambda path: path[0].settings.picking):
             group = list(alike)
             try:
-                yield from self._likely_picks(group, logits[: len(group)], count, error)
+                yield from self._likely_picks(group, logits[: len(group)], error)
             except ShardwiseError:  # a schema has failed on a path that may never be taken
                 yield from ([] for _ in group)
             logits = logits[len(group) :]
 
-    def _likely_picks(
-        self, paths: Sequence[tuple[Search, tuple[int, ...]]], logits: Tensor, count: int, error: float
-    ) -> list[list[tuple[int, float]]]:
+    def _likely_picks(self, paths: Paths, logits: Tensor, error: float) -> list[list[tuple[int, float]]]:
         settings, shared = paths[0][0].settings, paths[0][0].processors(logits.device)
         scores, top_k = logits.clone(), settings.config.top_k
         for row, (search, path) in enumerate(paths):
@@ -136,12 +134,12 @@ class Picker:
             if shared.read_history:
                 history, rows = search.rows[0].tokens + path, slice(row, row + 1)
                 scores[rows] = search.processors(logits.device).apply([history], scores[rows], logits[rows])
-        tokens = top(scores, (top_k or scores.shape[1]) if settings.config.do_sample else count)
+        tokens = top(scores, (top_k or scores.shape[1]) if settings.config.do_sample else _BRANCHES)
         scores = scores.gather(1, tokens)
         if settings.config.do_sample:
             noise = torch.cat([search.noise(logits.shape[1], len(path)) for search, path in paths])
             scores = shared.warped(scores) - sent(noise, scores.device).gather(1, tokens).log_()
-        best = scores.topk(min(count, scores.shape[1]))
+        best = scores.topk(min(_BRANCHES, scores.shape[1]))
         found = torch.stack([tokens.gather(1, best.indices).float(), (best.values / error).softmax(1)], 2).tolist()
         banned = settings.end_tokens
         return [[(int(token), chance) for token, chance in row if chance > 0 and token not in banned] for row in found]
