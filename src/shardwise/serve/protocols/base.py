@@ -83,6 +83,12 @@ class Body:
             raise self.refusal(name, f"must be {', '.join(choices[:-1])} or {choices[-1]}")
         return value
 
+    def tool_name(self) -> str:
+        name: str = self.require("name", str)
+        if name in ("auto", "none", "required"):
+            raise self.refusal("name", f"cannot be {name}, which is also a way to choose", " Rename the tool.")
+        return name
+
     def inner(self, name: str) -> "Body":
         return Body(self.take(name, dict) or {}, self._prefix + name)
 
@@ -141,13 +147,6 @@ def encoded(reply: Json) -> bytes:
 
 def arguments_of(call: Mapping[str, Any]) -> str:
     return json.dumps(call["arguments"], ensure_ascii=False)
-
-
-def chosen_tool(choice: Body) -> str:
-    name: str = choice.require("name", str)
-    if name in ("auto", "none", "required"):
-        raise choice.refusal("name", f"cannot be {name}, which is also a way to choose", " Rename the tool.")
-    return name
 
 
 class Protocol(ABC):
@@ -231,7 +230,7 @@ class Protocol(ABC):
         if skipped := sorted({repr(kind[:30]) for kind in kinds if kind != "function"}):
             logger.warning("Only functions are shown to the model, and not tools of the type %s.", ", ".join(skipped))
         if isinstance(choice, dict):
-            choice = chosen_tool(Body(choice.get("function", choice), "tool_choice"))
+            choice = Body(choice.get("function", choice), "tool_choice").tool_name()
         functions = [tool for tool, kind in zip(tools, kinds, strict=True) if kind == "function"]
         self._choose_tools(functions, choice, body.take("parallel_tool_calls", bool))
         return functions

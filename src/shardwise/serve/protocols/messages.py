@@ -3,18 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shardwise.serve.protocols.base import (
-    SEARCH,
-    Answer,
-    Body,
-    Json,
-    Protocol,
-    Refusal,
-    Usage,
-    arguments_of,
-    chosen_tool,
-    new_id,
-)
+from shardwise.serve.protocols.base import SEARCH, Answer, Body, Json, Protocol, Refusal, Usage, arguments_of, new_id
 from shardwise.tasks.generation.completions import Completion, Delta
 
 _ERRORS = {400: "invalid_request_error", 401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
@@ -82,7 +71,7 @@ class AnthropicMessages(Protocol):
         if any(Body(tool, "A tool").take("type") not in (None, "custom") for tool in tools):
             raise body.refusal("tools", "cannot have a type", " Send only tools that the client runs.")
         kind = choice.one_of("type", "auto", "any", "tool", "none")
-        name = chosen_tool(choice) if kind == "tool" else "required" if kind == "any" else kind
+        name = choice.tool_name() if kind == "tool" else "required" if kind == "any" else kind
         self._choose_tools(tools, name, False if choice.take("disable_parallel_tool_use", bool) else None)
         return [{key: value for key, value in tool.items() if key != "cache_control"} for tool in tools]
 
