@@ -1,4 +1,4 @@
-"""Stands before every route. It checks who asks, keeps the limits, stops abandoned work, and logs each request."""
+"""Stands before every route. It checks who asks, keeps the limits, stops abandoned work, and records requests."""
 
 import asyncio
 import logging
@@ -33,25 +33,6 @@ STALL_SECONDS = 60.0
 _LEFT = 499  # nginx's status for a client that has gone
 
 
-class Metrics:
-    def __init__(self, engine: Engine) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        self._requests = Counter("shardwise_requests", "Requests that ended.", ["path", "status"], registry=registry)
-        self._tokens = Counter("shardwise_tokens", "Tokens of answered requests.", ["kind"], registry=registry)
-        for name, meaning, read in (
-            ("requests_running", "Prompts being read or answered.", lambda: len(engine.running)),
-            ("requests_waiting", "Prompts waiting for room.", lambda: len(engine.unfinished) - len(engine.running)),
-            ("cache_use_ratio", "The share of the KV cache that running prompts hold.", lambda: engine.cache_use),
-        ):
-            Gauge(f"shardwise_{name}", meaning, registry=registry).set_function(read)
-
-    def count(self, path: str, status: int, usage: Usage | None) -> None:
-        self._requests.labels(path, status).inc()
-        for kind, count in usage._asdict().items() if usage else ():
-            self._tokens.labels(kind).inc(count)
-
-
 @dataclass
 class Visit:
     """Holds one request's state, from its first byte to its line in the log."""
@@ -66,9 +47,19 @@ class Visit:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, key: str | None, metrics: Metrics) -> None:
-        self._app, self._key, self._metrics = app, key, metrics
+    def __init__(self, app: ASGIApp, key: str | None, engine: Engine) -> None:
+        self._app, self._key = app, key
         self.visits: dict[int, Visit] = {}
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._requests = Counter("shardwise_requests", "Requests that ended.", ["path", "status"], registry=registry)
+        self._tokens = Counter("shardwise_tokens", "Tokens of answered requests.", ["kind"], registry=registry)
+        for name, meaning, read in (
+            ("requests_running", "Prompts being read or answered.", lambda: len(engine.running)),
+            ("requests_waiting", "Prompts waiting for room.", lambda: len(engine.unfinished) - len(engine.running)),
+            ("cache_use_ratio", "The share of the KV cache that running prompts hold.", lambda: engine.cache_use),
+        ):
+            Gauge(f"shardwise_{name}", meaning, registry=registry).set_function(read)
 
     def admit(self, visit: Visit, completions: int) -> None:
         if completions > MOST_COMPLETIONS:
@@ -151,7 +142,9 @@ class Gate:
         """The path is that of the route, as an unknown one is the client's own text."""
         path = getattr(scope.get("route"), "path", "-")
         used = Usage.of(visit.answers) if visit.answers else None
-        self._metrics.count(path, visit.status, used)
+        self._requests.labels(path, visit.status).inc()
+        for kind, count in used._asdict().items() if used else ():
+            self._tokens.labels(kind).inc(count)
         tokens = f", {used.prompt:,} tokens in ({used.cached:,} cached), {used.new:,} out" if used else ""
         seconds = time.monotonic() - visit.started
         logger.info("%s %s %d in %.2f s%s", printable(scope["method"][:10]), path, visit.status, seconds, tokens)

@@ -19,7 +19,7 @@ from shardwise.api.session import Session
 from shardwise.errors import ShardwiseError, explaining
 from shardwise.options.generation import GenerationOptions
 from shardwise.options.serving import ServerOptions
-from shardwise.serve.gate import Gate, Metrics, Visit, refusing
+from shardwise.serve.gate import Gate, Visit, refusing
 from shardwise.serve.protocols.base import Json, Protocol, Refusal, as_refusal, encoded
 from shardwise.serve.protocols.completions import ChatCompletions, TextCompletions
 from shardwise.serve.protocols.messages import AnthropicMessages
@@ -56,10 +56,12 @@ class Server:
         if name in session.spec.adapters:
             raise ShardwiseError(f"The model and an adapter are both named {name}. Give another --served-model-name.")
         engine = session.engine(options.max_length, session.settings(defaults), held=_HTTP_BYTES)
-        assert engine.setup.max_length is not None
-        self._model = ServedModel(session, name, defaults, engine.setup.max_length)
-        self._worker, self._started = Worker(engine), int(time.time())
-        self._metrics, self._tokenizing = Metrics(engine), ThreadPoolExecutor(1)
+        max_length = engine.setup.max_length
+        assert max_length is not None
+        self._model = ServedModel(session, name, defaults, max_length)
+        self._worker, self._tokenizing = Worker(engine), ThreadPoolExecutor(1)
+        about = {"object": "model", "created": int(time.time()), "owned_by": "shardwise"}
+        self._cards = {each: {"id": each, **about, "max_model_len": max_length} for each in self._model.adapters}
         api = FastAPI(openapi_url=None, redirect_slashes=False)
         for failure in (HTTPException, ShardwiseError, Exception):
             api.add_exception_handler(failure, _refused)
@@ -71,7 +73,7 @@ class Server:
         api.get("/metrics")(self._measures)
         for path in ("/health", "/api/hello"):  # Claude Code probes the second as it starts
             api.api_route(path, methods=["GET", "HEAD"])(self._health)
-        self._gate = Gate(api, options.key, self._metrics)
+        self._gate = Gate(api, options.key, engine)
         config = uvicorn.Config(
             self._gate, lifespan="off", ws="none", log_config=None, timeout_keep_alive=_KEEP_ALIVE_SECONDS
         )
@@ -105,18 +107,14 @@ class Server:
         return _as_json({"status": "ok"})
 
     async def _measures(self) -> Response:
-        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    def _described(self, name: str) -> Json:
-        about = {"object": "model", "created": self._started, "owned_by": "shardwise"}
-        return {"id": name, **about, "max_model_len": self._model.max_length}
+        return Response(generate_latest(self._gate.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _models(self) -> Response:
-        return _as_json({"object": "list", "data": list(map(self._described, self._model.adapters))})
+        return _as_json({"object": "list", "data": list(self._cards.values())})
 
     async def _one_model(self, name: str) -> Response:
         self._model.check_name(name)
-        return _as_json(self._described(name))
+        return _as_json(self._cards[name])
 
     async def _count_tokens(self, request: Request) -> Response:
         protocol = await self._apart(self._model.read, AnthropicMessages, request.state.visit.body)
