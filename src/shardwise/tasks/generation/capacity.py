@@ -5,11 +5,7 @@ from dataclasses import dataclass, replace
 from shardwise.options.generation import GenerationOptions
 from shardwise.tasks.generation.settings import USUAL_NEW_TOKENS, Request
 
-_SUMMED = ("prompts", "tokens")
-_LARGEST = (
-    *("longest", "new_tokens", "fewest", "rows", "beams"),
-    *("token_bytes", "schema_bytes", "schema_row_bytes", "results_kept"),
-)
+_NOT_SIZES = ("obstacle", "options")
 
 
 @dataclass(frozen=True)
@@ -53,9 +49,9 @@ class Capacity:
         )
 
     def __add__(self, other: "Capacity") -> "Capacity":
-        sizes = {name: getattr(self, name) + getattr(other, name) for name in _SUMMED}
-        sizes |= {name: max(getattr(self, name), getattr(other, name)) for name in _LARGEST}
+        sizes = {name: max(size, getattr(other, name)) for name, size in vars(self).items() if name not in _NOT_SIZES}
+        sizes |= {"prompts": self.prompts + other.prompts, "tokens": self.tokens + other.tokens}
         return replace(other, obstacle=self.obstacle or other.obstacle, **sizes)
 
     def covers(self, other: "Capacity") -> bool:
-        return all(getattr(self, name) >= getattr(other, name) for name in _SUMMED + _LARGEST)
+        return all(size >= getattr(other, name) for name, size in vars(self).items() if name not in _NOT_SIZES)
