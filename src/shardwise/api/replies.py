@@ -3,7 +3,7 @@
 import copy
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import lru_cache
 from typing import Any
@@ -12,7 +12,6 @@ from shardwise.compat import Tokenizer
 from shardwise.data.chat.form import ChatFormat
 from shardwise.data.chat.template import Template
 from shardwise.data.forms.tools import given_tools
-from shardwise.data.remarks import Remarks
 from shardwise.data.vocabulary import template_named
 from shardwise.errors import ShardwiseError, did_you_mean
 from shardwise.machine.devices import HOST
@@ -26,12 +25,11 @@ from shardwise.tasks.generation.schema import BYTES_FOR_A_TOKEN, Schema, schema_
 class Chats:
     """Keeps what is slow to learn about a session's chat template and tokenizer. It does not hold the model."""
 
-    def __init__(self, tokenizer: Tokenizer, size: int, kept: Counter[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, size: int, kept: Counter[str], note_once: Callable[[str], None]) -> None:
         """`size` is the model's vocabulary, and `kept` counts the memory that outlives a call."""
-        self._tokenizer, self._size, self._kept = tokenizer, size, kept
+        self._tokenizer, self._size, self._kept, self._note_once = tokenizer, size, kept, note_once
         self._vocabulary: Any = None
         self._latest: tuple[str, ChatFormat] | None = None
-        self._remarks = Remarks()
         self.rules = lru_cache(2)(self._rules)
 
     def vocabulary(self, end_tokens: Sequence[int]) -> Any:
@@ -66,7 +64,7 @@ class Chats:
         # A template that has no place for tools leaves them to the system message.
         may_call = choice != "none" and (tools or not chat.template.takes_tools)
         expected = Expected(self._tokenizer, form, turn.place, tools if may_call else None)
-        allowed, must_call = _allowed(tools, choice), choice not in ("auto", "none")
+        allowed, may_answer = _allowed(tools, choice), choice in ("auto", "none")
         parallel = parallel and choice in ("auto", "required")
         if tools and not form.calls:
             if choice != "auto" or not parallel:
@@ -75,10 +73,7 @@ class Chats:
                     "template does not show how a call is written.\nLeave it out, or give another --chat-template."
                 )
             if not form.declared:
-                self._remarks.note(
-                    "calls", "The chat template does not show how a call is written, so calls stay text."
-                )
-                self._remarks.log("Replies")
+                self._note_once("Replies: The chat template does not show how a call is written, so calls stay text.")
             tools = allowed = {}
         is_limited = choice != "auto" or any(tool.get("strict") for tool in tools.values())
         binds_calls = tools and (is_limited or schema or (not parallel and form.calls[0].between is not None))
@@ -87,9 +82,7 @@ class Chats:
         vocabulary, source = self.vocabulary(ends), schema.source if schema else None
         assert not isinstance(source, str)
         try:
-            grammar = Grammar(expected, vocabulary).written(
-                source, allowed, may_answer=not must_call, parallel=parallel
-            )
+            grammar = Grammar(expected, vocabulary).written(source, allowed, may_answer=may_answer, parallel=parallel)
             return expected, Schema(grammar, vocabulary)
         except (ShardwiseError, TypeError, AttributeError, RecursionError) as error:
             cause = error if isinstance(error, ShardwiseError) else "Give each tool a JSON schema as its parameters."

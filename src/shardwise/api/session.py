@@ -88,8 +88,8 @@ class Session:
         self.now: datetime | None = None
         """If set, chat templates see this instead of the current time."""
         self._formats = WeakKeyDictionary[Settings, ChatFormat]()
-        self._chats = Chats(self.tokenizer, self.root.structure.vocabulary, self.model.kept)
         self._noted, self._note_once = set[str](), cache(logger.warning)
+        self._chats = Chats(self.tokenizer, self.root.structure.vocabulary, self.model.kept, self._note_once)
         self._remarks = Remarks()
         self._framing: Framing | None = None
 
