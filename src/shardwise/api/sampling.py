@@ -75,9 +75,6 @@ def sampler(
         finally:  # the cache would be stale after a step
             context.cache = None
             context.drop_recordings()
-        return [
-            [sampled(question, each) for each in found[at]]
-            for question, at in zip(questions, sorted(found), strict=True)
-        ]
+        return [[sampled(question, each) for each in found[at]] for at, question in enumerate(questions)]
 
     return sample

@@ -157,10 +157,7 @@ def without_one_of(node: Any, root: Any) -> Any:
         return node
     try:
         branches = [_resolved(each, root, node) for each in node["oneOf"]]
-        narrowed = [
-            _narrowed(given, branches[at], branches[:at] + branches[at + 1 :], root)
-            for at, given in enumerate(node["oneOf"])
-        ]
+        narrowed = [_narrowed(given, own, branches, root) for given, own in zip(node["oneOf"], branches, strict=True)]
     except (LookupError, TypeError, AttributeError, ValueError):  # it overlaps, or is no valid schema
         return node
     return {key: value for key, value in node.items() if key != "oneOf"} | {"anyOf": narrowed}
@@ -202,10 +199,10 @@ def _are_disjoint(first: Branch, second: Branch) -> bool:
     return _kinds(first).isdisjoint(_kinds(second))
 
 
-def _narrowed(given: Branch, branch: Branch, others: list[Branch], root: Any) -> Branch:
+def _narrowed(given: Branch, branch: Branch, branches: list[Branch], root: Any) -> Branch:
     """Returns the branch, with a key demanded or forbidden wherever its objects could match another branch too."""
     own, required, forbidden = branch.get("properties", {}), list(branch["required"]), list[str]()
-    overlapping = [other for other in others if not _are_disjoint(branch, other)]
+    overlapping = [other for other in branches if other is not branch and not _are_disjoint(branch, other)]
     is_object = branch["type"] == "object" or (not branch["type"] and (own or required))
     if overlapping and (_values(branch) is not None or not is_object):
         raise ValueError("only objects can be narrowed")

@@ -79,7 +79,6 @@ class Settings:
     def __init__(self, defaults: Any, options: GenerationOptions, model: compat.Model, structure: Structure) -> None:
         self.defaults, self.model, self._structure = defaults, model, structure
         self.vocabulary = structure.vocabulary
-        self._has_max_length = defaults.max_length is not None
         self.config = config = compat.with_library_defaults(defaults)
         values = {name: getattr(options, name) for name in names_of(options) if name not in _NOT_IN_CONFIG}
         set_attributes(config, {name: value for name, value in values.items() if value is not None})
@@ -219,7 +218,7 @@ class Settings:
         usual = self.longest_answer if has_end else USUAL_NEW_TOKENS
         count = config.max_new_tokens
         if count is None:
-            count = config.max_length - start if self._has_max_length else usual
+            count = usual if self.defaults.max_length is None else config.max_length - start
             # A causal model's max_length counts the prompt too, and one of 20 is only transformers' default, saved.
             is_meant = self._structure.is_encoder_decoder and config.max_length != USUAL_NEW_TOKENS
             if usual > USUAL_NEW_TOKENS and not is_meant:

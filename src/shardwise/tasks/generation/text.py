@@ -108,10 +108,9 @@ class Transcript:
 
     def _write(self, text: str, shown: str) -> None:
         """Adds text that has settled. `shown` is the same, with `HIDDEN` for each character of a special token."""
-        text, shown, safe = self._unsafe + text, self._unsafe_shown + shown, 0
-        while self._stop and safe < len(text) and not self._may_stop_at(text[safe:]):
-            safe += 1
-        safe = safe if self._stop else len(text)
+        text, shown = self._unsafe + text, self._unsafe_shown + shown
+        places = range(len(text)) if self._stop else ()
+        safe = next((at for at in places if self._may_stop_at(text[at:])), len(text))
         self._ready += shown[:safe]
         self._unsafe, self._unsafe_shown = text[safe:], shown[safe:]
 
