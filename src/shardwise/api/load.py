@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any, Self
@@ -172,7 +172,8 @@ class LanguageModel:
     def _speaking(self, options: dict[str, Any]) -> AbstractContextManager[None]:
         """Takes the languages out of a call's options. They replace those of `load` until the call ends."""
         languages = parse(ModelOptions, {name: options.pop(name, None) for name in ("src_lang", "tgt_lang")})
-        return self._current().speaking(languages.src_lang, languages.tgt_lang)
+        session, source, target = self._current(), languages.src_lang, languages.tgt_lang
+        return session.speaking(source, target) if source or target else nullcontext()
 
     def _search(self, given: dict[str, Any], of_row: Mapping[str, Any]) -> Settings:
         processors = given.pop("logits_processor", None) or []

@@ -147,9 +147,6 @@ class Session:
     @contextmanager
     def speaking(self, source: str | None, target: str | None) -> Iterator[None]:
         """Gives a translation model other languages for one call."""
-        if not (source or target):
-            yield
-            return
         spec, framing = self.spec, self._framing
         with languages_kept(self.tokenizer):
             self.spec, self._framing = set_languages(spec, self.tokenizer, source, target), None
