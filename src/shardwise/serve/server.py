@@ -57,7 +57,6 @@ class Server:
             raise ShardwiseError(f"The model and an adapter are both named {name}. Give another --served-model-name.")
         engine = session.engine(options.max_length, session.settings(defaults), held=_HTTP_BYTES)
         max_length = engine.setup.max_length
-        assert max_length is not None
         self._model = ServedModel(session, name, defaults, max_length)
         self._worker, self._tokenizing = Worker(engine), ThreadPoolExecutor(1)
         about = {"object": "model", "created": int(time.time()), "owned_by": "shardwise"}

@@ -49,7 +49,7 @@ class Setup:
     """It is called only if the runner's limit asks for its drafts."""
     chunk: int | None = None
     """While a streamed request is being written, a pass reads at most this many tokens of prompts."""
-    max_length: int | None = None
+    max_length: int = 0
     """If this is set, the plan did not know the requests. Its caller keeps each within this length."""
     host_bytes: float = math.inf
     """The running requests' schemas, results and extra rows may take this much."""
