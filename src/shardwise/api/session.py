@@ -87,8 +87,8 @@ class Session:
         self.now: datetime | None = None
         """If set, chat templates see this instead of the current time."""
         self._formats = WeakKeyDictionary[Settings, ChatFormat]()
-        self._chats = Chats(self.tokenizer, self.root.structure.vocabulary, self.model.kept)
         self._noted, self._note_once = set[str](), cache(logger.warning)
+        self._chats = Chats(self.tokenizer, self.root.structure.vocabulary, self.model.kept, self._note_once)
         self._remarks = Remarks()
         self._framing: Framing | None = None
 
@@ -146,9 +146,6 @@ class Session:
     @contextmanager
     def speaking(self, source: str | None, target: str | None) -> Iterator[None]:
         """Gives a translation model other languages for one call."""
-        if not (source or target):
-            yield
-            return
         spec, framing = self.spec, self._framing
         with languages_kept(self.tokenizer):
             self.spec, self._framing = set_languages(spec, self.tokenizer, source, target), None
