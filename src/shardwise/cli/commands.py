@@ -228,7 +228,8 @@ def train(
     given = {name: value for group in groups for name, value in group.given().items()}
     options = train_options(recipe, given | ({"model": model} if model else {}))
     command, needs_group = Command(options.model, options, reporting), options.strategy == "deepspeed"
-    start("train:run", command, options, processes=options.processes, logs=options.logs, needs_group=needs_group)
+    logs = None if reporting.dry_run else options.logs
+    start("train:run", command, options, processes=options.processes, logs=logs, needs_group=needs_group)
 
 
 def data(

@@ -1,7 +1,7 @@
 """Imports a parsed command's module, and runs it on one process or several."""
 
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 from cyclopts import Parameter
 
@@ -47,19 +47,11 @@ class Command:
         return self.reporting.hardware if isinstance(self.reporting, HardwareReporting) else None
 
 
-def start(
-    function: str,
-    command: Command,
-    *arguments: object,
-    processes: int = 1,
-    logs: Path | None = None,
-    needs_group: bool = False,
-) -> None:
+def start(function: str, command: Command, *arguments: object, processes: int = 1, **settings: Any) -> None:
     """Calls `module:name` of this package on each process, with the group, the command and the arguments."""
     with importing():
         from shardwise.machine.processes import launcher
         from shardwise.machine.processes.worker import Entrypoint
 
-    dry_run = command.reporting.dry_run
-    job = Entrypoint(f"shardwise.cli.{function}", (command, *arguments), None if dry_run else logs, needs_group)
-    launcher.run(job, processes, dry_run=dry_run)
+    job = Entrypoint(f"shardwise.cli.{function}", (command, *arguments), **settings)
+    launcher.run(job, processes, dry_run=command.reporting.dry_run)
