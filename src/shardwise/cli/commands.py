@@ -289,7 +289,7 @@ def export(
     with importing():
         from shardwise.cli.export import run
 
-    run(model, output_dir[0], save_dtype, gguf_type.lower(), merge, checked(loading), reporting)
+    run(Command(model, checked(loading), reporting), output_dir[0], save_dtype, gguf_type.lower(), merge)
 
 
 def plan(

@@ -5,16 +5,14 @@ from pathlib import Path
 
 from shardwise.api.export import export_as_folder, export_as_gguf, quantising
 from shardwise.cli.announce import job
-from shardwise.cli.starting import Reporting
+from shardwise.cli.starting import Command
 from shardwise.errors import ShardwiseError
 from shardwise.machine.process import process_settings
-from shardwise.options.model import ModelOptions
 
 
 @process_settings()
-def run(
-    model: str, output: Path, dtype: str, kind: str, merge: bool, loading: ModelOptions, reporting: Reporting
-) -> None:
+def run(command: Command, output: Path, dtype: str, kind: str, merge: bool) -> None:
+    model, loading, reporting = command.model, command.loading, command.reporting
     with job(reporting) as announce:
         if output.suffix.lower() == ".gguf" and dtype == "auto":
             precision = export_as_gguf(model, output, kind, merge, loading, announce, reporting.dry_run)
