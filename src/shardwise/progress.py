@@ -4,13 +4,13 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import TypeVar
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from shardwise.terminal import Console, caller_handles_notes
+from shardwise.terminal import Console, caller_handles_notes, showing_notes
 
 logger = logging.getLogger(__name__)
 
@@ -43,22 +43,13 @@ def progress(label: str, total: int | None, done: int = 0) -> Iterator[Advance]:
         yield lambda count, text: bar.update(task, advance=count, remark=text)
 
 
-@contextmanager
-def shown_in_notebook() -> Iterator[None]:
+def shown_in_notebook() -> AbstractContextManager[None]:
     """In a notebook, progress is printed inside this block, unless the user has chosen our logger's level."""
     package = logging.getLogger(__name__.partition(".")[0])
     if not _in_notebook() or package.level or package.isEnabledFor(logging.INFO):
-        yield
-        return
+        return nullcontext()
     handlers = [] if caller_handles_notes() else [logging.StreamHandler(sys.stdout)]
-    package.setLevel(logging.INFO)
-    package.handlers += handlers
-    try:
-        yield
-    finally:
-        package.setLevel(logging.NOTSET)
-        for handler in handlers:
-            package.removeHandler(handler)
+    return showing_notes(logging.INFO, *handlers)
 
 
 def _in_notebook() -> bool:

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import IO, Any, TextIO, cast
 
 import rich.console
@@ -98,6 +98,19 @@ def caller_handles_notes() -> bool:
     package = logging.getLogger("shardwise")
     handlers = package.handlers + logging.root.handlers if package.propagate else package.handlers
     return not all(isinstance(handler, PrintableNotes) for handler in handlers)
+
+
+@contextmanager
+def showing_notes(level: int, *handlers: logging.Handler) -> Iterator[None]:
+    """Inside this block, our logger has this level, and these handlers beside its own."""
+    package = logging.getLogger("shardwise")
+    with ExitStack() as restore:
+        restore.callback(package.setLevel, package.level)
+        package.setLevel(level)
+        for handler in handlers:
+            package.addHandler(handler)
+            restore.callback(package.removeHandler, handler)
+        yield
 
 
 def open_closed_streams() -> None:

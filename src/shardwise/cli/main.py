@@ -20,7 +20,7 @@ from shardwise.cli.commands import chat, data, evaluate, export, generate, plan,
 from shardwise.errors import ReportedError, ShardwiseError, did_you_mean, first_line
 from shardwise.machine.importing import require_unix
 from shardwise.options.base import remedy
-from shardwise.terminal import ReaderLeft, guarded_streams, open_closed_streams
+from shardwise.terminal import ReaderLeft, guarded_streams, open_closed_streams, showing_notes
 
 FAILED, MENDABLE = 1, 2
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -102,17 +102,14 @@ def _say(message: object) -> None:
 @guarded_streams()
 def run(arguments: Sequence[str]) -> int:
     debug = "--debug" in arguments
-    logger = logging.getLogger("shardwise")
-    handler, level = logging.StreamHandler(), logger.level
-    logger.addHandler(handler)
-    logger.setLevel(logging.DEBUG if debug else logging.INFO)
     if not debug:
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         require_unix()
-        app(_switches_joined(arguments))
+        with showing_notes(logging.DEBUG if debug else logging.INFO, logging.StreamHandler()):
+            app(_switches_joined(arguments))
         sys.stdout.flush()  # here, where a failure can still be reported
         return 0
     except OSError as error:
@@ -139,8 +136,6 @@ def run(arguments: Sequence[str]) -> int:
     finally:
         with suppress(ReaderLeft, ShardwiseError):  # after another error, which has been reported
             sys.stdout.flush()
-        logger.removeHandler(handler)
-        logger.setLevel(level)
 
 
 def _explained(error: CycloptsError) -> str:

@@ -32,7 +32,7 @@ from shardwise.machine.group import Group
 from shardwise.machine.importing import importing
 from shardwise.machine.process import process_settings, set_environment
 from shardwise.options.launch import RankInfo, launched_rank
-from shardwise.terminal import ReaderLeft, guarded_streams
+from shardwise.terminal import ReaderLeft, guarded_streams, showing_notes
 
 JOB_FILE, OUTCOME_FILE, FAILURE_FILE = "job", "outcome", "failure"
 # Ranks wait for one that tokenizes, loads or saves only through `Group`, on the host, and for as long as it takes.
@@ -218,15 +218,12 @@ def _own_log(job: Entrypoint, rank: int) -> Iterator[None]:
             stack.enter_context(redirect(users if rank == 0 else log))
         stack.enter_context(guarded_streams())
         stack.callback(logger.handlers.extend, list(logger.handlers))
-        stack.callback(logger.handlers.clear)
-        stack.callback(logger.setLevel, logger.level)
-        logger.handlers[:] = [logging.StreamHandler(log)]
-        logger.handlers[0].setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-        logger.setLevel(min(job.log_level, logging.INFO))
-        if rank == 0:
-            logger.addHandler(logging.StreamHandler(sys.stderr))
-            logger.handlers[1].setLevel(job.log_level)
-        logger.handlers[0].handle(logging.makeLogRecord({"msg": f"Rank {rank} is process {os.getpid()}."}))
+        logger.handlers.clear()
+        kept, shown = logging.StreamHandler(log), logging.StreamHandler(sys.stderr)
+        kept.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        shown.setLevel(job.log_level)
+        stack.enter_context(showing_notes(min(job.log_level, logging.INFO), *([kept] if rank else [kept, shown])))
+        kept.handle(logging.makeLogRecord({"msg": f"Rank {rank} is process {os.getpid()}."}))
         try:
             yield
         except BaseException:
