@@ -124,7 +124,7 @@ class TrainingSetup:
             encoder_decoder=builder.limits.encoder_decoder,
             start_token=bool(added_around(vocabulary.tokenizer)[0]),
         )
-        ignored = {name for unmet in unmet_in_training(options) for name in unmet.names}
+        ignored = {name for names, _, _ in unmet_in_training(options) for name in names}
         return ResumeCheck(identity, self.opened.spec.sources, frozen_sources, files, ignored, corrections)
 
     def _note_corrected_defaults(self) -> None:

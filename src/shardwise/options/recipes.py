@@ -149,11 +149,10 @@ def _refuse_objects(values: Mapping[str, Any]) -> None:
 def _without_unmet(options: TrainOptions, asked: Sequence[Mapping[str, Any]]) -> TrainOptions:
     """An option that would do nothing is refused, unless a later layer of options is what made it do nothing."""
     layer = {name: at for at, each in enumerate(asked) for name in each}
-    for unmet in unmet_in_training(options):
-        wanted = [name for name in unmet.names if layer.get(name, -1) >= layer.get(unmet.cause, 0)]
-        refuse_unused(options, wanted, unmet.when)
-        note_unused(options, unmet.names, unmet.when)
-        options = options.filled(**{name: getattr(TrainOptions, name) for name in changed(options, unmet.names)})
+    for names, cause, when in unmet_in_training(options):
+        refuse_unused(options, [name for name in names if layer.get(name, -1) >= layer.get(cause, 0)], when)
+        note_unused(options, names, when)
+        options = options.filled(**{name: getattr(TrainOptions, name) for name in changed(options, names)})
     return options
 
 

@@ -7,7 +7,7 @@ overridden by another, gets a note.
 import logging
 import os
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +19,8 @@ from shardwise.options.training import LoraOptions, ObjectiveOptions, PlannedObj
 
 logger = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Unmet:
-    """Holds options that do nothing, because of the value of another."""
-
-    names: Collection[str]
-    cause: str
-    when: str
-    """Ends the sentence "It has no effect", as "without --lora-rank" does."""
+Unmet = tuple[Collection[str], str, str]
+"""Holds options that do nothing, the option whose value is the cause, and an end for "It has no effect"."""
 
 
 def changed(options: Any, names: Collection[str]) -> list[str]:
@@ -62,12 +55,12 @@ def all_but(options: Any, *names: str) -> set[str]:
 
 def _unmet_in_loading(options: ModelOptions) -> Iterator[Unmet]:
     if not options.load_in_4bit:
-        yield Unmet(["bnb_4bit_quant_type", "bnb_4bit_use_double_quant"], "load_in_4bit", "without --load-in-4bit")
+        yield ["bnb_4bit_quant_type", "bnb_4bit_use_double_quant"], "load_in_4bit", "without --load-in-4bit"
 
 
 def check_loading(options: ModelOptions, model: object) -> None:
-    for each in _unmet_in_loading(options):
-        refuse_unused(options, each.names, each.when)
+    for names, _, when in _unmet_in_loading(options):
+        refuse_unused(options, names, when)
     if not (options.load_in_4bit or options.load_in_8bit):
         note_unused(options, ["llm_int8_skip_modules", "quantize_experts"], "without --load-in-4bit or --load-in-8bit")
     if not isinstance(model, str | os.PathLike) or Path(os.path.expanduser(model)).exists():  # noqa: PTH111
@@ -80,28 +73,28 @@ def check_loading(options: ModelOptions, model: object) -> None:
 def _unmet_in_objective(options: PlannedObjective) -> Iterator[Unmet]:
     needs, when = options.needs, f"with --objective {options.objective}"
     of_metrics = ["max_completion_length"] if isinstance(options, TrainOptions) and options.metric else []
-    yield Unmet(all_but(ObjectiveOptions, "objective", *needs.options, *of_metrics), "objective", when)
+    yield all_but(ObjectiveOptions, "objective", *needs.options, *of_metrics), "objective", when
     if needs.frozen and not needs.frozen_at(options.beta):
-        yield Unmet(["ref_model"], "beta", "without --beta")
+        yield ["ref_model"], "beta", "without --beta"
 
 
 def unmet_in_training(options: TrainOptions) -> Iterator[Unmet]:
     yield from _unmet_in_loading(options)
     if isinstance(options.model, str) and Path(os.path.expanduser(options.model)).exists():  # noqa: PTH111
-        yield Unmet(["revision"] if options.revision != "main" else [], "model", "on a model that is not from the hub")
+        yield ["revision"] if options.revision != "main" else [], "model", "on a model that is not from the hub"
     yield from _unmet_in_objective(options)
     if not (options.lora_rank or options.lora_init):
-        yield Unmet(all_but(LoraOptions, "lora_rank", "lora_init"), "lora_rank", "without --lora-rank")
+        yield all_but(LoraOptions, "lora_rank", "lora_init"), "lora_rank", "without --lora-rank"
     if not (options.eval_data or options.validation_split_percentage):
         when = "without --eval-data or --validation-split-percentage"
         deciding = ["metric_for_best_model", "load_best_model_at_end", "early_stopping_patience"]
-        yield Unmet(["eval_steps", "eval_on_start", "metric", *deciding], "validation_split_percentage", when)
+        yield ["eval_steps", "eval_on_start", "metric", *deciding], "validation_split_percentage", when
     elif not options.eval_steps:
-        yield Unmet(["early_stopping_patience"], "eval_steps", "without --eval-steps")
+        yield ["early_stopping_patience"], "eval_steps", "without --eval-steps"
     if options.optimizer != "adamw":
-        yield Unmet(["adam_beta1", "adam_beta2"], "optimizer", f"with --optimizer {options.optimizer}")
+        yield ["adam_beta1", "adam_beta2"], "optimizer", f"with --optimizer {options.optimizer}"
     if not options.dataset_name:
-        yield Unmet(["dataset_config"], "data", "without --dataset-name")
+        yield ["dataset_config"], "data", "without --dataset-name"
 
 
 def note_unused_in_training(options: TrainOptions, processes: int) -> None:
@@ -134,8 +127,8 @@ def check_plan(options: PlanOptions) -> None:
     if options.task != "train":
         of_training = all_but(JobOptions, "batch_size", "max_length", "processes") & set(names_of(TrainOptions))
         refuse_unused(options, of_training, "without --task train")
-    for each in _unmet_in_objective(options):
-        refuse_unused(options, each.names, each.when)
+    for names, _, when in _unmet_in_objective(options):
+        refuse_unused(options, names, when)
     if options.needs.frozen == "teacher" and options.teacher_model is None:
         raise ShardwiseError(f"--objective {options.objective} needs a teacher. Give --teacher-model.")
     if options.hardware:
