@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -14,20 +14,11 @@ from typing import Any
 
 from shardwise.api.requests import Requests
 from shardwise.api.session import Session
+from shardwise.cli import result_lines
 from shardwise.cli.announce import session_for
 from shardwise.cli.batch_rows import batch_line, translated
 from shardwise.cli.chat import printed
-from shardwise.cli.result_lines import (
-    FORMAT_VERSION,
-    Record,
-    ResultLines,
-    check_same_job,
-    from_version_1,
-    note_corrections,
-    record_of,
-    stored_job,
-    with_stored,
-)
+from shardwise.cli.result_lines import FORMAT_VERSION, Record, ResultLines, stored_job, with_stored
 from shardwise.cli.scores import Scores
 from shardwise.cli.starting import Command
 from shardwise.data.prompt_files import PromptRow
@@ -110,23 +101,18 @@ def _streamed(session: Session, batch: PromptJob, settings: Settings, command: C
 
 def _complete(session: Session, batch: PromptJob, settings: Settings, command: Command, stored: Record | None) -> None:
     group, count = session.group, len(batch.prompts)
-    with ExitStack() as stack:
-        requests = stack.enter_context(
-            closing(Requests(session, batch.asked(session), count, settings, batch.skip_bad_rows))
-        )
+    requests = Requests(session, batch.asked(session), count, settings, batch.skip_bad_rows)
+    with closing(requests), ExitStack() as stack:
         lines, done = None, 0
         if batch.output and group.leads:
-            record = record_of(session, settings, requests, command.loading, batch.chat)
+            record = result_lines.record_of(session, settings, requests, command.loading, batch.chat)
             record["settings"].update(batch.scores.identity if batch.scores else {})
             lines = stack.enter_context(ResultLines(batch.output, batch.overwrite, record))
             corrections: Any = {}
             if stored and batch.version == 1:
                 whole = partial(replace(batch, continued=True).asked, session)
-                stored, corrections = from_version_1(stored, record, session, settings, requests, whole)
-            if stored:
-                check_same_job(batch.output, stored, record)
-                done = _finished(lines, batch)
-                note_corrections(corrections, done)
+                stored, corrections = result_lines.from_version_1(stored, record, session, settings, requests, whole)
+            done = _finished(lines, batch, stored, corrections) if stored else 0
         done = group.broadcast(done)
         rows, failed = islice(batch.rows(), done, None), 0
         for answer in requests.answers(done, results_kept=False):
@@ -146,7 +132,7 @@ def _complete(session: Session, batch: PromptJob, settings: Settings, command: C
             logger.warning("%s of the %s rows have an error in place of an answer.", f"{failed:,}", f"{count - done:,}")
 
 
-def _finished(lines: ResultLines, batch: PromptJob) -> int:
+def _finished(lines: ResultLines, batch: PromptJob, stored: Record, corrections: Mapping[str, Iterable[int]]) -> int:
     """Counts the finished lines. Each has its row's custom_id, or its prompt with or without the last turn."""
     names = ([row.batch["custom_id"]] if row.batch else [row.prompt, row.continued.prompt] for row in batch.rows())
     expected = (json.loads(json.dumps(each, default=str)) for each in names)
@@ -158,8 +144,11 @@ def _finished(lines: ResultLines, batch: PromptJob) -> int:
             batch.scores.add(line)
         return is_expected
 
-    if done := lines.resume(is_next):
+    if done := lines.resume(stored, is_next):
         logger.info("%s has %s of the %s results already.", batch.output, f"{done:,}", f"{len(batch.prompts):,}")
+    for correction, places in corrections.items():
+        if (first := next((place for place in places if place >= done), None)) is not None:
+            logger.warning("An earlier release began this job. From line %d on, %s.", first + 1, correction)
     return done
 
 

@@ -125,8 +125,10 @@ class ResultLines(ExitStack):
             lock(self._stream.fileno(), f"Another job is writing to {self._path}. Stop it, or name another --output.")
         return self._stream
 
-    def resume(self, is_line: Callable[[Any], bool]) -> int:
+    def resume(self, stored: Record, is_line: Callable[[Any], bool]) -> int:
         """Returns the number of finished lines, which are kept. `is_line` is asked about each in turn."""
+        if change := _difference(stored, self._job or {}):
+            raise ShardwiseError(f"{self._path} was made with {change}.\nGive the same command as then, {START_AGAIN}")
         count, self._may_change = 0, True
         with self._path.open("rb") as stream:
             for line in stream:
@@ -194,11 +196,6 @@ def with_stored(group: type[Options], given: Mapping[str, Any], stored: Record) 
     return parse(group, own | dict(given))
 
 
-def check_same_job(output: Path, stored: Record, record: Record) -> None:
-    if change := _difference(stored, record):
-        raise ShardwiseError(f"{output} was made with {change}.\nGive the same command as then, {START_AGAIN}")
-
-
 def _difference(stored: Record, now: Record) -> str | None:
     """Returns what the stored job had that this one has not, as in "other prompts", or None for the same job."""
     if change := difference(stored["model"], now["model"]):
@@ -227,9 +224,3 @@ def from_version_1(
             yield isinstance(prompt, str), ids or request.prompt, request.prompt
 
     return migrations.checked_job(stored, record, session.spec.sources, session.tokenizer, requests.count, tokenized)
-
-
-def note_corrections(corrections: Mapping[str, Iterable[int]], done: int) -> None:
-    for correction, places in corrections.items():
-        if (first := next((place for place in places if place >= done), None)) is not None:
-            logger.warning("An earlier release began this job. From line %d on, %s.", first + 1, correction)
