@@ -63,8 +63,16 @@ def _launch(job: Entrypoint, processes: int, folder: Path) -> None:
             cleanup.callback(process.wait)
             cleanup.callback(process.kill)
         statuses = _wait(ranks, stop)
-    if any(statuses):
-        raise _first_failure(job, folder, statuses, stop.is_set())
+    for at, status in enumerate(statuses):
+        if status is not None and status < 0 and not stop.is_set():
+            hint = " The system may have run out of memory." if -status == signal.SIGKILL else ""
+            raise job.crash(f"was killed by {signal.Signals(-status).name}.{hint}", at)
+    if failed := [at for at, status in enumerate(statuses) if status]:
+        if (reported := folder / worker.FAILURE_FILE).exists():
+            raise pickle.loads(reported.read_bytes())
+        if stop.is_set():
+            raise KeyboardInterrupt
+        raise job.crash(f"ended with status {statuses[failed[0]]}.", failed[0])
 
 
 def _wait(ranks: Sequence["Popen[bytes]"], stop: threading.Event) -> list[int | None]:
@@ -76,18 +84,3 @@ def _wait(ranks: Sequence["Popen[bytes]"], stop: threading.Event) -> list[int | 
         time.sleep(0.05)
     time.sleep(0.1)  # a rank that was killed can be reaped later than one that noticed its absence
     return [process.poll() for process in ranks]
-
-
-def _first_failure(job: Entrypoint, folder: Path, statuses: Sequence[int | None], interrupted: bool) -> BaseException:
-    reported = folder / worker.FAILURE_FILE
-    for rank, status in enumerate(statuses):
-        if status is not None and status < 0 and not interrupted:
-            hint = " The system may have run out of memory." if -status == signal.SIGKILL else ""
-            return job.crash(f"was killed by {signal.Signals(-status).name}.{hint}", rank)
-    if reported.exists():
-        failure: BaseException = pickle.loads(reported.read_bytes())
-        return failure
-    if interrupted:
-        return KeyboardInterrupt()
-    rank = next(rank for rank, status in enumerate(statuses) if status)
-    return job.crash(f"ended with status {statuses[rank]}.", rank)
