@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any
 
 from shardwise import migrations
 from shardwise.api.requests import Requests
@@ -112,11 +112,8 @@ class ResultLines(ExitStack):
         self._job, self._may_change = job, overwrite
         self._stream: IO[bytes] | None = None
         self._kept_bytes, self._begun = 0, False
-
-    def __enter__(self) -> Self:
-        if self._path.is_file():
+        if path.is_file():
             self._open()
-        return self
 
     def _open(self) -> IO[bytes]:
         with writing(self._path):
