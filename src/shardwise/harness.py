@@ -25,7 +25,7 @@ from shardwise.model.languages import has_language_codes, translates
 from shardwise.model.structure import length_limit
 from shardwise.options.base import parse
 from shardwise.options.generation import GenerationOptions
-from shardwise.progress import progress
+from shardwise.progress import tracked
 from shardwise.runtime.examples import Example
 from shardwise.tasks.evaluation.answer_cache import use_own_table
 from shardwise.tasks.evaluation.likelihood import Score, continuation_example
@@ -161,19 +161,17 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
             languages = (self.tokenizer.src_lang, self.tokenizer.tgt_lang) if has_codes else ()
             use_own_table(cache_hook.dbdict, self._current().spec, self.tokenizer, (*settings, *languages))
 
-    def _with_target(
-        self, texts: tuple[str, str], context: list[int], target: list[int]
-    ) -> tuple[list[int], list[int]]:
+    def _request_example(self, texts: tuple[str, str], context: list[int], target: list[int]) -> Example:
         """The harness cuts the joined text's tokens at the context's length, which can leave none to score.
 
         That happens when the continuation joins the context's last token. It is then cut as `lm.score` cuts it.
         """
         if self._translates and texts:
-            return context, encode(self.tokenizer, texts[1], target=True)
-        if target or self.backend == "seq2seq" or not (texts and texts[1]):
-            return context, target
-        context, target = encode_pair(self.tokenizer, *texts)
-        return context if self._add_special else context[len(added_around(self.tokenizer)[0]) :], target
+            target = encode(self.tokenizer, texts[1], target=True)
+        elif not target and self.backend == "causal" and texts and texts[1]:
+            context, target = encode_pair(self.tokenizer, *texts)
+            context = context if self._add_special else context[len(added_around(self.tokenizer)[0]) :]
+        return self._example(context, target)
 
     def _example(self, context: list[int], target: list[int]) -> Example:
         """What does not fit is cut from the left, as the `hf` back end cuts it."""
@@ -206,15 +204,12 @@ class ShardwiseLM(TemplateLM):  # type: ignore[misc]
         return [framing.window(*each) if framing else self._example(*each) for each in windows]
 
     def _scores(self, examples: Sequence[Example]) -> Iterator[tuple[int, Score]]:
-        with progress("Requests", len(examples)) as advance:
-            for result in self._current().run_on_all_ranks("score", examples, self._batch_size):
-                advance(1, "")
-                yield result
+        return tracked("Requests", self._current().run_on_all_ranks("score", examples, self._batch_size), len(examples))
 
     @process_settings()
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         answers = {}
-        for index, score in self._scores([self._example(*self._with_target(*request)) for request in requests]):
+        for index, score in self._scores([self._request_example(*request) for request in requests]):
             answers[index] = (score.logprob, score.is_greedy)
             self.cache_hook.add_partial("loglikelihood", requests[index][0], answers[index])
         return [answers[index] for index in range(len(requests))]

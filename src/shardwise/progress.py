@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import TypeVar
@@ -56,8 +56,8 @@ def _in_notebook() -> bool:
     return "ipykernel" in sys.modules
 
 
-def tracked(label: str, items: Collection[Item]) -> Iterator[Item]:
-    with progress(label, len(items)) as advance:
+def tracked(label: str, items: Iterable[Item], total: int | None = None) -> Iterator[Item]:
+    with progress(label, len(items) if isinstance(items, Sized) else total) as advance:
         for item in items:
             yield item
             advance(1, "")
