@@ -140,7 +140,7 @@ def _sides_as_stored(
     if not options.validation_split_percentage:
         return sources, []
     rule = partial(migrations.seeded_split, options.validation_split_percentage, seed, shuffled)
-    sides = [source.sides(rule(source.examples.groups)) for source in sources]
+    sides = [source.sides(rule(len(source.examples.hashes))) for source in sources]
     return [each[0] for each in sides], [each[1] for each in sides]
 
 

@@ -62,7 +62,7 @@ class Dataset:
     def summary(self) -> str:
         tally, examples = self.tally, self.examples
         noun = "prompts for --metric" if tally.wanted == "answers" else "examples"
-        duplicates = examples.groups - len(numpy.unique(examples.hashes))
+        duplicates = len(examples.hashes) - len(numpy.unique(examples.hashes))
         dropped = "".join(f", {count:,} dropped ({reason})" for reason, count in tally.dropped.items())
         return printable(
             f"{self.name}: {tally.read:,} rows read, {tally.used:,} used{dropped}. "

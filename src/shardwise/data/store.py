@@ -42,19 +42,18 @@ class ExampleStore:
     def __init__(self, encoder_decoder: bool, folder: Path, after: "ExampleStore | None" = None) -> None:
         """It goes on in the two files of the store that it comes `after`, so any number of stores keep two open.
 
-        Only the newest store in those files can be added to.
+        Only the newest store in those files can be added to, and it is flushed before it is read.
         """
         self._encoder_decoder, self.folder = encoder_decoder, folder
         self._after = after  # the first store closes the files once it is collected, so each keeps the one before
         self._tokens: IO[bytes] = self._temporary() if after is None else after._tokens
         self._index: IO[bytes] = self._temporary() if after is None else after._index
-        self._first, self._end = self._index.tell(), self._tokens.tell()
+        self._first = self._index.tell()
         self._hash = hashlib.blake2b(digest_size=16)
         self._count = 0
         self.hashes = array("q")
         """Each group has a hash of its tokens, by which duplicates are found."""
-        self.longest_input = self.longest_target = 0
-        self.groups = self.longest = self.tokens = self.targets = 0
+        self.longest = self.longest_input = self.longest_target = self.tokens = self.targets = 0
 
     def _temporary(self) -> IO[bytes]:
         file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
@@ -66,16 +65,14 @@ class ExampleStore:
 
     def add(self, example: Example, *, new_group: bool, rank: int = 0) -> None:
         raw = array("i", [*example.input_ids, *example.labels]).tobytes() + _extra(example)
+        self._note(example, raw, self._tokens.tell(), new_group, rank)
         self._tokens.write(raw)
-        self._note(example, raw, self._end, new_group, rank)
-        self._end += len(raw)
 
     def _note(self, example: Example, raw: bytes, offset: int, new_group: bool, rank: int = 0) -> None:
-        self.groups += new_group
         tokens = raw if example.labels else raw[: 4 * len(example.input_ids)]  # a question's columns are left out
         self.hashes.append(hash((tokens, 0 if new_group else self.hashes.pop())))
         sizes = len(example.input_ids), len(example.labels), len(raw)
-        self._index.write(_ENTRY.pack(offset, *sizes, self.groups - 1, rank))
+        self._index.write(_ENTRY.pack(offset, *sizes, len(self.hashes) - 1, rank))
         self._hash.update(struct.pack("<i", len(example.input_ids)) + raw)
         length = example.length(self._encoder_decoder)
         self._count += 1
@@ -100,7 +97,6 @@ class ExampleStore:
         return _with_extra(ids[:inputs], ids[inputs:], raw[end:]), raw
 
     def __getitem__(self, index: int) -> Example:
-        self.flush()
         return self._read(*self._entry(index)[:4])[0]
 
     def __iter__(self) -> Iterator[Example]:
@@ -113,7 +109,6 @@ class ExampleStore:
     def part(self, is_wanted: Callable[[int, int], bool]) -> "ExampleStore":
         """Returns a store of the examples whose group and rank are wanted. Their tokens are not copied."""
         part, last = ExampleStore(self._encoder_decoder, self.folder, self), None
-        self.flush()
         for offset, inputs, labels, size, group, rank in map(self._entry, range(self._count)):
             if is_wanted(group, rank):
                 part._note(*self._read(offset, inputs, labels, size), offset, new_group=group != last)
