@@ -62,23 +62,21 @@ class Replies:
                 break
         text = found[-1].text
         if at == places[-1] < len(chat.messages) - 1:
-            whole = self._template.apply(chat, generation_prompt=False)
+            whole = self._template.apply(chat)
             text = whole if whole.startswith(text[: found[-1].end]) else text
         yield self._joined(found, text)
 
     def _reply(self, chat: Chat) -> _Reply:
         apply, context = self._template.apply, replace(chat, messages=chat.messages[:-1])
-        text = apply(chat, generation_prompt=False)
+        text = apply(chat)
         if not context.messages:
-            opening = apply(replace(chat, messages=[Message("assistant", mark(0), False)]), generation_prompt=False)
+            opening = apply(replace(chat, messages=[Message("assistant", mark(0), False)]))
             start = _shared(opening.partition(mark(0))[0], text)
         elif (start := _shared(prompt := apply(context, generation_prompt=True), text)) < len(prompt):
             # The template changes earlier text once a reply follows. Only what comes after the context is the reply's.
             tagged = [*context.messages[:-1], replace(last := context.messages[-1], content=last.content + mark(0))]
             _, seen, header = apply(replace(chat, messages=tagged), generation_prompt=True).partition(mark(0))
-            _, kept, rest = apply(
-                replace(chat, messages=[*tagged, chat.messages[-1]]), generation_prompt=False
-            ).partition(mark(0))
+            _, kept, rest = apply(replace(chat, messages=[*tagged, chat.messages[-1]])).partition(mark(0))
             if seen and kept and prompt.endswith(header):
                 before = prompt[: len(prompt) - len(header)]
                 text, start = before + rest, len(before) + _shared(header, rest)
@@ -103,12 +101,10 @@ class Replies:
     @cached_property
     def _closing(self) -> tuple[str, str | None]:
         """Returns the template's text after a plain reply, and the token in it that ends the turn."""
-        chat = [QUESTION, Message("assistant", mark(0), False), QUESTION]
+        turns = [QUESTION, Message("assistant", mark(0), False)]
         try:
-            closing, between = (
-                self._template.apply(Chat(each), generation_prompt=False).partition(mark(0))[2]
-                for each in (chat[:2], chat)
-            )
+            closing = self._template.apply(Chat(turns)).partition(mark(0))[2]
+            between = self._template.apply(Chat([*turns, QUESTION])).partition(mark(0))[2]
         except BadRow:
             return " ", None
         lasting = self._token.findall(closing[: _shared(closing, between)]) or self._token.findall(closing)[:1]

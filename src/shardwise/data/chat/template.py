@@ -91,7 +91,7 @@ class Template:
         dated = _TIME.sub(lambda call: json.dumps(self._now.strftime(call[2]), ensure_ascii=False), source)
         return {**variables, "tools": tools or None, "chat_template": dated}
 
-    def apply(self, chat: Chat, *, generation_prompt: bool) -> str:
+    def apply(self, chat: Chat, *, generation_prompt: bool = False) -> str:
         return self._rendered(chat, self._spelling, add_generation_prompt=generation_prompt)
 
     def left_open(self, chat: Chat) -> str:
