@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain, compress, islice
 from typing import Any
 
 from shardwise.data import tokenizing
@@ -224,16 +224,15 @@ class ExampleBuilder:
             else:
                 yield at, messages[:at]
 
-    def _given(self, example: Example) -> Example:
+    def _given(self, example: PaddedExample) -> Example:
         ids, labels = example.input_ids, example.labels
         if not self.limits.encoder_decoder and len(ids) != len(labels):
             raise BadRow(f"it has {len(ids)} input_ids and {len(labels)} labels, which a causal model needs to line up")
         if (highest := max((*ids, *labels), default=0)) >= max(self.limits.vocabulary, len(self._tokenizer)):
             raise BadRow(f"the token id {highest} is outside the model's vocabulary, so another tokenizer made it")
-        if isinstance(example, PaddedExample):
-            ids = [token for token, kept in zip(ids, example.mask, strict=True) if kept]
-            if not self.limits.encoder_decoder:
-                labels = [label for label, kept in zip(labels, example.mask, strict=True) if kept]
+        ids = list(compress(ids, example.mask))
+        if not self.limits.encoder_decoder:
+            labels = list(compress(labels, example.mask))
         return Example(ids, labels if ids else [])
 
     def shortened(self, example: Example) -> Example:

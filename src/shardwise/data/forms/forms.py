@@ -13,7 +13,7 @@ from shardwise.data.forms.values import list_of, parsed, text_of
 from shardwise.data.readers.rows import BadRow, IsPair, Message, PaddedExample, Pair, Record, Wanted
 from shardwise.data.remarks import Remarks, is_empty, plain
 from shardwise.errors import ShardwiseError, did_you_mean, some_of
-from shardwise.runtime.examples import IGNORED, Example
+from shardwise.runtime.examples import IGNORED
 
 _OF_A_CHAT = ("system", "tools", "chat_template_kwargs")
 _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
@@ -147,7 +147,7 @@ def alpaca_turns(row: Mapping[str, Any], remarks: Remarks) -> list[Message]:
     ]
 
 
-def _tokens(row: Mapping[str, Any]) -> Example:
+def _tokens(row: Mapping[str, Any]) -> PaddedExample:
     ids = list_of(row["input_ids"], "input_ids")
     labels = list_of(row["labels"], "labels") if "labels" in row else ids
     mask = list_of(row["attention_mask"], "attention_mask") if "attention_mask" in row else [1] * len(ids)
@@ -159,4 +159,4 @@ def _tokens(row: Mapping[str, Any]) -> Example:
         if len(learned := list_of(row[name], name)) != len(labels) or any(each not in (0, 1) for each in learned):
             raise BadRow(f"its {name} is not a 0 or 1 for each label")
         labels = [label if kept else IGNORED for label, kept in zip(labels, learned, strict=True)]
-    return PaddedExample(ids, labels, mask) if not all(mask) else Example(ids, labels)
+    return PaddedExample(ids, labels, mask)

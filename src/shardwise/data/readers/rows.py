@@ -81,7 +81,7 @@ class Prompt:
     """Reward functions get these columns."""
 
 
-Record = str | Pair | Chat | Example | Choice | Prompt
+Record = str | Pair | Chat | PaddedExample | Choice | Prompt
 """A string is a row of plain text."""
 
 
