@@ -55,21 +55,20 @@ class Vocabulary:
         self.tokenizer.add_tokens(list(options.additional_special_tokens), special_tokens=True)
         if self.tokenizer.eos_token is None:
             raise ShardwiseError("The tokenizer has no end token. Name one with --eos-token.")
-        if options.chat_template == "oasst":
-            self._use_oasst()
-        elif options.chat_template != "auto":
-            self.tokenizer.chat_template = template_named(options.chat_template, self.tokenizer, options.encoding)
+        if options.chat_template != "auto":
+            self._use_template(options.chat_template)
 
-    def _use_oasst(self) -> None:
-        self.tokenizer.add_tokens(list(_OASST_TOKENS), special_tokens=True)
-        self.tokenizer.chat_template = template_named("oasst", self.tokenizer)
+    def _use_template(self, name: str) -> None:
+        if name == "oasst":
+            self.tokenizer.add_tokens(list(_OASST_TOKENS), special_tokens=True)
+        self.tokenizer.chat_template = template_named(name, self.tokenizer, self._options.encoding)
 
     def chat(self) -> ChatFormat:
         """A model with no template gets one at the first chat, so that data without chats adds no tokens."""
         if self._chat is None:
             if not self.tokenizer.chat_template:
                 logger.info("The model has no chat template, so chats use Open-Assistant's.")
-                self._use_oasst()
+                self._use_template("oasst")
             stops = self.tokenizer.convert_ids_to_tokens([each for each in self._stop_ids if each < self._known])
             template = Template(self.tokenizer, self._options, self._now)
             self._chat = ChatFormat(template, list(filter(None, stops)))
