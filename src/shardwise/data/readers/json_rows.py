@@ -26,7 +26,6 @@ def json_rows(path: Path, encoding: str, known: Callable[[str], bool], remarks: 
         if wrapper and not has_known_key(wrapper[0], known) and _is_too_large(beginning + stream.read(ROW_LIMIT)):
             yield from _wrapped_values(stream, path, wrapper[0], known, remarks)
             return
-        stream.seek(0)
         first_line, line_end, rest = beginning.lstrip().partition("\n")
         lists_on_lines = first_line.rstrip().endswith("]") and rest.lstrip().startswith("[")
         is_array = first_line.startswith("[") and not lists_on_lines
@@ -66,9 +65,7 @@ def _wrapped_values(
     stream: IO[str], path: Path, opening: str, known: Callable[[str], bool], remarks: Remarks
 ) -> Iterator[Row]:
     """Yields the rows inside an object that is too large to be parsed whole."""
-    stream.seek(0)
-    stream.read(len(opening))
-    rest = yield from _values(stream, path, in_array=True, line=1 + opening.count("\n"), only_array=True)
+    rest = yield from _values(stream, path, in_array=True, opening=opening)
     try:
         others = loads(f"{opening}[]{rest}{stream.read(ROW_LIMIT)}")
     except BadRow:
@@ -78,21 +75,20 @@ def _wrapped_values(
     remarks.unused(others.items())
 
 
-def _values(
-    stream: IO[str], path: Path, in_array: bool, line: int = 1, only_array: bool = False
-) -> Generator[Row, None, str]:
+def _values(stream: IO[str], path: Path, in_array: bool, opening: str = "") -> Generator[Row, None, str]:
     """Yields values one after another, read through a window that grows only to hold one of them.
 
-    With `only_array`, it stops at the array's end, and returns what it has read past that.
+    After the `opening` of an object around the array, it stops at the array's end, and returns what it read past that.
     """
+    stream.seek(0)
+    line, counted = 1 + stream.read(len(opening)).count("\n"), 0
     text = stream.read(_CHUNK)
     at = text.index("[") + 1 if in_array else 0
-    counted = 0
     while True:
         at += len(_BETWEEN.match(text, at)[0])  # type: ignore[index]
         line, counted = line + text.count("\n", counted, at), at
         if in_array and text[at : at + 1] == "]":
-            if only_array:
+            if opening:
                 return text[at + 1 :]
             at, in_array = at + 1, False
             continue
