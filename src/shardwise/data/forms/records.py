@@ -84,8 +84,9 @@ def _take_label(others: dict[Any, Any]) -> bool:
     return False not in [truth_of(others.pop(key)) for key in keys]
 
 
-def _not_a_pair(record: Record, others: dict[Any, Any]) -> Record:
+def _record(form: str, row: dict[str, Any], others: dict[Any, Any], remarks: Remarks) -> Record:
     """In ShareGPT's pairs, the conversation is only the prompt."""
+    record = choice_of(row, remarks) if form == "choice" else record_of(form, row, remarks)
     unanswered = isinstance(record, Chat) and record.messages and record.messages[-1].role != "assistant"
     if unanswered and {"chosen", "rejected"} <= set(map(plain, others)):
         raise IsPair("it is a preference pair (chosen and rejected), which needs --objective dpo")
@@ -121,10 +122,8 @@ def _from_rows(
                     yield replace(tree, rows=1)
                 else:
                     tally.dropped[_PASSED_OVER] += 1
-            elif form == "choice":
-                yield Entry(where, [choice_of(row, remarks)], content=value)
             else:
-                yield Entry(where, [_not_a_pair(record_of(form, row, remarks), others)], content=value)
+                yield Entry(where, [_record(form, row, others, remarks)], content=value)
         except (BadRow, RecursionError) as error:
             tally.bad(where, error)
     if episode is not None and episode.rows:
