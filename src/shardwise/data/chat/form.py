@@ -90,15 +90,6 @@ class ChatFormat:
             yield Example(ids, labels)
 
 
-def _revealed(text: str, hidden: Hidden) -> tuple[str, list[Span]]:
-    """Returns the text as it was typed, and the places of its typed special tokens."""
-    spans = []
-    for spelling, stand_in in hidden.items():
-        spans += [match.span() for match in re.finditer(stand_in, text)]
-        text = text.replace(stand_in, spelling)
-    return text, sorted(spans)
-
-
 class ChatEncoder:
     """Tokenizes a rendered chat. Where a user typed the spelling of a special token, it stays text."""
 
@@ -139,9 +130,11 @@ class ChatEncoder:
 
         return Chat(list(map(message, chat.messages)), hidden(chat.tools), chat.variables), stand_ins
 
-    def tokens(self, rendered: str, hidden: Hidden, most: int | None) -> tuple[list[int], Iterable[Span]]:
+    def tokens(self, text: str, hidden: Hidden, most: int | None) -> tuple[list[int], Iterable[Span]]:
         """Returns the first `most` ids of the text, and the characters that each stands for."""
-        text, typed = _revealed(rendered, hidden)
+        typed = sorted(match.span() for stand_in in hidden.values() for match in re.finditer(stand_in, text))
+        for spelling, stand_in in hidden.items():  # the typed special tokens come back, in the same places
+            text = text.replace(stand_in, spelling)
         budget = None if most is None else most + _MARGIN
         ids, starts, ends = array("i"), array("q"), array("q")
         run_start, has_spelling = 0, False  # of the tokens since the template's last special token
