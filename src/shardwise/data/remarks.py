@@ -1,7 +1,7 @@
 """Collects what a user should know about how a source was read, such as the keys that had no effect."""
 
 import logging
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,10 +31,10 @@ class Remarks:
     _notes: dict[str, str] = field(default_factory=dict)
     _logged: set[str] = field(default_factory=set)
 
-    def unused(self, items: Iterable[tuple[object, Any]], owner: str = "") -> None:
-        """Records keys that have no effect. `owner` says whose they are, as in "a message's "."""
+    def unused(self, items: Iterable[tuple[object, Any]], owner: str = "", besides: Sequence[object] = ()) -> None:
+        """Records keys that have no effect, `besides` some. `owner` says whose they are, as in "a message's "."""
         for key, value in items:
-            if not is_empty(value) and len(self._unused) < _MOST_KEYS:
+            if key not in besides and not is_empty(value) and len(self._unused) < _MOST_KEYS:
                 self._unused[f"{owner}{str(key)[:60]!r}"] = None
 
     def note(self, topic: str, text: str) -> None:

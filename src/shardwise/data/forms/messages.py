@@ -191,9 +191,7 @@ def _reply(content: Any, fields: Fields, remarks: Remarks, *, is_call: bool) -> 
             if kind in _REASONING:
                 key = next((key for key in (kind, "value", "text", "content") if part.get(key)), None)
                 reasoning += text_of(part[key], "reasoning", remarks) if key else ""
-                remarks.unused(
-                    (item for item in part.items() if item[0] not in (*OF_AN_API, key)), "a reasoning part's "
-                )
+                remarks.unused(part.items(), "a reasoning part's ", besides=(*OF_AN_API, key))
             elif kind in ("tool_call", "tool_use", _CALL):
                 calls += calls_of(part.get("value") or part.get(kind) or part)
             else:

@@ -49,7 +49,7 @@ def _text_part(part: Mapping[str, Any] | str, name: str, remarks: Remarks) -> st
     if not isinstance(text := part.get(key), str) or _MEDIA_PARTS.search(kind):
         raise BadRow(f"its {name} has a part of the type {kind[:40]!r} that is not text, and only text is read")
     refuse_media(part.items(), f"a part of its {name}")
-    remarks.unused((item for item in part.items() if item[0] not in (*OF_AN_API, key)), "a text part's ")
+    remarks.unused(part.items(), "a text part's ", besides=(*OF_AN_API, key))
     return text
 
 

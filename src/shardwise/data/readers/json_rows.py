@@ -42,7 +42,7 @@ def unwrapped(rows: Iterable[Row], known: Callable[[str], bool], remarks: Remark
         # A list of strings beside other keys is more likely one row's tags, and a list of messages is one chat.
         are_rows = inner and isinstance(inner[0], Mapping) and any(map(known, inner[0].keys() - {"role"}))
         if are_rows or (inner and isinstance(inner[0], str | list) and len(row.value) == 1):
-            remarks.unused(pair for pair in row.value.items() if pair[0] != lists[0])
+            remarks.unused(row.value.items(), besides=lists)
             yield from (Row(f"{row.where}, item {number}", item) for number, item in enumerate(inner, 1))
         else:
             yield row
