@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardwise.data.readers.rows import BadRow, Message
-from shardwise.data.remarks import Remarks
+from shardwise.data.remarks import Remarks, plain
 from shardwise.errors import ShardwiseError
 
 _MOST_UNMARKED = 1000
 
 
 def is_dialogue(lines: Sequence[str]) -> bool:
-    names = [{field.partition(":")[0].strip().lower() for field in line.split("\t") if ":" in field} for line in lines]
+    names = [{plain(field.partition(":")[0]) for field in line.split("\t") if ":" in field} for line in lines]
     return any("text" in line and line & {"labels", "eval_labels"} for line in names)
 
 
@@ -21,10 +21,10 @@ def turn_of(line: str) -> dict[str, Any]:
         name, colon, value = field.partition(":")
         if not colon:
             raise BadRow(f"the field {field[:40]!r} is not written as name:value")
-        if name.strip().lower() in ("labels", "eval_labels"):
+        if plain(name) in ("labels", "eval_labels"):
             row["labels"] = [_unescaped(label) for label in value.split("|")]
         else:
-            row[name.strip().lower()] = _unescaped(value)
+            row[plain(name)] = _unescaped(value)
     return row
 
 
@@ -51,11 +51,11 @@ class Episode:
 
     def add(self, row: Mapping[str, Any], remarks: Remarks) -> bool:
         """Returns whether the episode has ended. Several labels are alternatives, and the first is taken."""
-        text, labels = row.get("text"), row.get("labels") or [""]
-        label = labels[0] if isinstance(labels, list | tuple) else labels
+        text, labels = row.get("text"), row.get("labels") or ""
+        label, *others = labels if isinstance(labels, list | tuple) else [labels]
         if not isinstance(text, str) or not isinstance(label, str):
             raise BadRow("its text and labels are not text; for the text alone, use --dataset-text-field text")
-        if isinstance(labels, list | tuple) and labels[1:]:
+        if others:
             remarks.note("labels", "Where a turn has several labels, only the first is used.")
         if self.messages and self.messages[-1].role == "user":  # the turn before had no label
             text = f"{self.messages.pop().content}\n{text}"
@@ -66,4 +66,4 @@ class Episode:
         self.marked = self.marked or "episode_done" in row
         if self.rows > _MOST_UNMARKED and not self.marked:
             raise unmarked(self.where)
-        return str(row.get("episode_done")).strip().lower() in ("true", "1")
+        return plain(row.get("episode_done")) in ("true", "1")
