@@ -70,7 +70,9 @@ def delimited_rows(
                 )
             if header is None:
                 header = _names(cells)
-                _check_header(header, where, known)
+                names = [name.lower() for name in header if known(name)]
+                if repeated := next((name for name in names if names.count(name) > 1), None):
+                    raise ShardwiseError(f"{where}: two columns are called {repeated}. Rename one.")
             elif len(cells) == len(header) > 1 and _names(cells) == header:  # as in files that were joined
                 remarks.note("header", f"Line {first} of {path.name} repeats the header, and is not used.")
             elif len(header) == 1 and delimiter == "," and any(cells[1:]):  # Excel, where semicolons separate
@@ -159,12 +161,6 @@ def find_header(lines: Sequence[str], usual: str, known: Callable[[str], bool]) 
         if line.count('"') % 2 or any(rank[0] > 1 for rank, _ in candidates):
             break  # what follows is inside a cell, or under the header
     return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else (usual, 0, 0)
-
-
-def _check_header(header: list[str], where: str, known: Callable[[str], bool]) -> None:
-    names = [name.lower() for name in header if known(name)]
-    if repeated := next((name for name in names if names.count(name) > 1), None):
-        raise ShardwiseError(f"{where}: two columns are called {repeated}. Rename one.")
 
 
 def _named(header: list[str], cells: list[str]) -> dict[str, str] | BadRow:
