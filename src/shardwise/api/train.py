@@ -23,7 +23,7 @@ from shardwise.api.train_plan import model_to_train, plan_training
 from shardwise.api.train_setup import TrainingSetup
 from shardwise.compat import Tokenizer
 from shardwise.errors import ShardwiseError
-from shardwise.formats.checkpoint import Checkpoint
+from shardwise.formats.checkpoint import MANIFEST, Checkpoint
 from shardwise.layouts.training.build import open_trainer
 from shardwise.machine.allocator import release_memory
 from shardwise.machine.group import Group
@@ -183,7 +183,7 @@ def _resumed(setup: TrainingSetup, start: Checkpoint, total: int) -> tuple[Train
     """Returns the state from which a run of `total` steps goes on, and the step at which it then ends."""
     if not start.path.exists():
         raise ShardwiseError(f"{start.path} is not on this machine. Put --output-dir on storage that all share.")
-    continuation = setup.resume_check.continuing(start.state["identity"], start.manifest)
+    continuation = setup.resume_check.continuing(start.state["identity"], start.path / MANIFEST)
     for note in (*(f"From here on, a change applies: {each}." for each in continuation.changes), *continuation.notes):
         logger.warning("%s", note)
     stored = TrainerState(**{name: start.state[name] for name in asdict(TrainerState()) if name in start.state})

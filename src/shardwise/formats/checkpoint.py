@@ -26,19 +26,11 @@ _OPTIMIZER = "optimizer.state"  # safetensors, under a name that loaders of weig
 _NAME = re.compile(r"step-(\d+)")
 
 
-class DamagedCheckpoint(ShardwiseError):
-    pass
-
-
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
     state: Mapping[str, Any]
     """The step, the settings, and whatever else the loop recorded."""
-
-    @property
-    def manifest(self) -> Path:
-        return self.path / MANIFEST
 
     def optimizer(self) -> dict[str, TensorSource]:
         return read_parts(self.path, STATE) or read_weight_file(self.path / _OPTIMIZER)
@@ -92,7 +84,7 @@ def write_manifest(folder: Path, state: Mapping[str, Any], parts: Mapping[str, i
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
-    """Every file is checked against the manifest."""
+    """Checks every file against the manifest. A ValueError names the one that is missing or damaged."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if (version := manifest["format_version"]) not in range(1, FORMAT_VERSION + 1):
@@ -103,10 +95,10 @@ def open_checkpoint(folder: Path) -> Checkpoint:
         if _state_checksum(state) != manifest["state_crc32"]:
             raise ValueError("checksum")
     except (OSError, ValueError, LookupError, TypeError) as error:
-        raise DamagedCheckpoint(f"{folder / MANIFEST} is missing or damaged.") from error
+        raise ValueError(f"{folder / MANIFEST} is missing or damaged.") from error
     for name, checksum in files.items():
         if not (folder / name).is_file() or _checksum(folder / name) != checksum:
-            raise DamagedCheckpoint(f"{folder / name} is missing or damaged.")
+            raise ValueError(f"{folder / name} is missing or damaged.")
     return Checkpoint(folder, state)
 
 

@@ -16,14 +16,7 @@ import yaml
 
 from shardwise import migrations
 from shardwise.errors import ShardwiseError, some_of
-from shardwise.formats.checkpoint import (
-    RUN_FILE,
-    Checkpoint,
-    DamagedCheckpoint,
-    checkpoint_path,
-    checkpoints_in,
-    open_checkpoint,
-)
+from shardwise.formats.checkpoint import RUN_FILE, Checkpoint, checkpoint_path, checkpoints_in, open_checkpoint
 from shardwise.machine import atomic
 from shardwise.options.recipes import RECIPE_FILE
 from shardwise.options.training import RunOptions
@@ -138,7 +131,7 @@ class RunFolder:
         for path in reversed(candidates):
             try:
                 return open_checkpoint(path)
-            except DamagedCheckpoint as error:
+            except ValueError as error:
                 if given:
                     raise ShardwiseError(f"{error}\nGive another folder from a run's checkpoints/.") from error
                 if path == candidates[0]:
