@@ -16,6 +16,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.formats.folder import read_weight_file
 from shardwise.formats.safetensors_file import STATE, WEIGHTS, part_name, read_parts, write_safetensors
 from shardwise.machine.atomic import sync
+from shardwise.machine.group import Group
 from shardwise.weights.sources import TensorSource
 
 FORMAT_VERSION = 3
@@ -24,6 +25,7 @@ RUN_FILE = "run.json"
 """It marks the folder of a training run."""
 _OPTIMIZER = "optimizer.state"  # safetensors, under a name that loaders of weights pass over
 _NAME = re.compile(r"step-(\d+)")
+Tensors = Mapping[str, TensorSource]
 
 
 @dataclass(frozen=True)
@@ -46,24 +48,17 @@ def checkpoints_in(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), path) for match, path in found if match))
 
 
-def finish_checkpoint(folder: Path, optimizer: Mapping[str, TensorSource], state: Mapping[str, Any]) -> None:
+def finish_checkpoint(folder: Path, optimizer: Tensors, state: Mapping[str, Any]) -> None:
     """Complete a folder that has its weights already."""
     write_safetensors(folder / _OPTIMIZER, optimizer)
     write_manifest(folder, state, {})
 
 
-def write_parts(
-    folder: Path,
-    rank: int,
-    count: int,
-    weights: Mapping[str, TensorSource],
-    optimizer: Mapping[str, TensorSource],
-    state: Mapping[str, Any],
-) -> dict[str, int]:
-    """One process's files, which are on the disk when this returns. Gives their checksums."""
+def write_parts(folder: Path, group: Group, rows: tuple[Tensors, Tensors], state: Mapping[str, Any]) -> dict[str, int]:
+    """Writes and syncs this process's `rows` of the weights and of the optimizer, and returns the files' checksums."""
     checksums = {}
-    for kind, tensors in ((WEIGHTS, weights), (STATE, optimizer)):
-        path = folder / part_name(kind, rank, count)
+    for kind, tensors in zip((WEIGHTS, STATE), rows, strict=True):
+        path = folder / part_name(kind, group.rank, group.size)
         write_safetensors(path, tensors, part=path.name, save=str(_state_checksum(state)))
         sync(path)
         checksums[path.name] = _checksum(path)

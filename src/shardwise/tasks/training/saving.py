@@ -151,7 +151,7 @@ class Saver:
             if group.any(not (folder / "config.json").exists()):
                 raise _NotShared
             with atomic.writing(path):
-                checksums = write_parts(folder, group.rank, group.size, weights, state, record)
+                checksums = write_parts(folder, group, (weights, state), record)
             parts = {name: checksum for each in group.all_gather(checksums) for name, checksum in each.items()}
             if group.leads:
                 write_manifest(folder, record, parts)
