@@ -164,12 +164,11 @@ def _run_records(
     setup: TrainingSetup, start: Checkpoint | None, plan: Plan, total: int, callbacks: Sequence[Callback]
 ) -> Iterator[MetricsLog]:
     """Claims the folder, and keeps its metrics, report and model cards."""
-    folder, options, identity, data = setup.folder, setup.options, setup.resume_check.identity, setup.data
-    name = options.run_name or folder.path.resolve().name
+    folder, options, identity = setup.folder, setup.options, setup.resume_check.identity
     step = start.state["step"] if start else 0
     with folder.claimed(identity, start), ExitStack() as stack:
         trackers = list(metrics.trackers(stack, folder.path, options, folder.id, identity.settings, step))
-        report = Report(folder.path, name, identity.settings, plan, data.mixture.sources, data.held_out, total)
+        report = Report(setup, plan, total)
         try:
             yield MetricsLog([*trackers, report.add], callbacks, folder.path)
             assert folder.exported_step is not None

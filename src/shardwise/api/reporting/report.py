@@ -5,15 +5,12 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
 import jinja2
 import yaml
 
 from shardwise.api.reporting.plan_view import placements
-from shardwise.data.dataset import Dataset
+from shardwise.api.train_setup import TrainingSetup
 from shardwise.errors import ShardwiseError
 from shardwise.machine import atomic
 from shardwise.planning.plan import Plan
@@ -81,21 +78,15 @@ class Chart:
         self.x, self.y = Axis([0, *steps], least_step=1), Axis(values)
 
 
-@dataclass
 class Report:
-    folder: Path
-    name: str
-    settings: Mapping[str, Any]
-    """These are spelt as in the recipe."""
-    plan: Plan
-    sources: Sequence[Dataset]
-    held_out: Sequence[Dataset]
-    steps: int
-    """The whole run has this many steps."""
-    exported: Line = field(default_factory=dict)
-    """The metrics of the step that was exported, once there is one."""
-
-    def __post_init__(self) -> None:
+    def __init__(self, setup: TrainingSetup, plan: Plan, steps: int) -> None:
+        """The whole run has this many `steps`."""
+        self.folder, self.plan, self.steps = setup.folder.path, plan, steps
+        self.name = setup.options.run_name or self.folder.resolve().name
+        self.sources, self.held_out = setup.data.mixture.sources, setup.data.held_out
+        self.settings = setup.resume_check.identity.settings
+        self.exported = Line()
+        """The metrics of the step that was exported, once there is one."""
         self._curves, self.latest = defaultdict[str, Curve](Curve), Line()
         self.tokens, self.seconds, self._written = 0, 0.0, time.monotonic()
         for line in read_metrics(self.folder / METRICS_FILE):
