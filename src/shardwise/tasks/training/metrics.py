@@ -89,9 +89,12 @@ def trackers(
     if "tensorboard" in modules:
         writer = modules["tensorboard"].SummaryWriter(folder / "tensorboard", purge_step=start + 1 if start else 0)
         yield partial(_to_tensorboard, stack.enter_context(writer))
-    if "wandb" in modules:
-        name = options.run_name or folder.resolve().name
-        run = stack.enter_context(_wandb_run(modules["wandb"], folder, run_id, name, settings))
+    if wandb := modules.get("wandb"):
+        name, config = options.run_name or folder.resolve().name, dict(settings)
+        with explaining("wandb cannot start", "Run wandb login, or set WANDB_MODE=offline.", wandb.Error):
+            started = wandb.init(id=run_id, resume="allow", name=name, dir=folder, config=config, allow_val_change=True)
+        run = stack.enter_context(started)
+        run.define_metric("*", step_metric="step")  # wandb's own step cannot go back to a checkpoint's
         yield lambda line: run.log(_encodable(line))
 
 
@@ -103,10 +106,3 @@ def _to_tensorboard(writer: Any, line: Line) -> None:
     for name, value in _encodable(line).items():
         if name != "step":
             writer.add_scalar(name, value, line["step"])
-
-
-def _wandb_run(wandb: Any, folder: Path, run_id: str, name: str, settings: Mapping[str, Any]) -> Any:
-    with explaining("wandb cannot start", "Run wandb login, or set WANDB_MODE=offline.", wandb.Error):
-        run = wandb.init(id=run_id, resume="allow", name=name, dir=folder, config=dict(settings), allow_val_change=True)
-    run.define_metric("*", step_metric="step")  # wandb's own step cannot go back to a checkpoint's
-    return run
