@@ -137,7 +137,6 @@ def _train(setup: TrainingSetup, group: Group, callbacks: Sequence[Callback], on
             loss=setup.loss,
             rewards=setup.rewards,
             metrics=setup.metrics,
-            questions=data.questions,
             frozen=planned.hold_frozen,
             sampler=partial(sampler, model, planned.sampling, setup.tokenizer, options),
             cleanup=cleanup,

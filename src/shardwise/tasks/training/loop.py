@@ -183,8 +183,8 @@ class Loop:
     def _scores(self, step: int, most: int | None = None) -> dict[str, float]:
         """Answers the held-out rows greedily, and returns each metric's mean. The first rows' answers are kept."""
         run, totals = self.objective.run, Totals()
-        rows: Iterator[Any] = islice(enumerate(chain(*(source.examples for source in run.questions))), most)
-        with progress("Answering", most or sum(len(source.examples) for source in run.questions)) as advance:
+        rows: Iterator[Any] = islice(enumerate(chain(*(source.examples for source in run.metrics.sources))), most)
+        with progress("Answering", most or sum(len(source.examples) for source in run.metrics.sources)) as advance:
             while batch := list(islice(rows, _QUESTIONS_AT_HAND * run.group.size)):
                 mine = dict(run.group.share(batch))
                 samples = run.sampler(greedy=True)(list(mine.values()), list(mine))

@@ -49,8 +49,6 @@ class Resources:
     loss: Callable[..., Any] | None
     rewards: Rewards
     metrics: Rewards
-    questions: Sequence[Dataset]
-    """These are the held-out rows as the metrics ask them."""
     frozen: Callable[[], AbstractContextManager[Runner]]
     """Holds the teacher or the reference in memory for a block."""
     sampler: Callable[..., Sampler]

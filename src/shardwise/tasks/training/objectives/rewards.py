@@ -62,6 +62,7 @@ def _matches(name: str, completions: list[Any], reference: list[Any]) -> list[bo
 class Rewards:
     def __init__(self, given: Sequence[Any], flag: str, sources: Sequence[Dataset]) -> None:
         """The functions will score answers to the rows of these `sources`."""
+        self.sources = sources
         comma = r"(?<=\w),(?=[^,]*:|\w+(?:,|$))"
         given = [part for each in given for part in (re.split(comma, each) if isinstance(each, str) else [each])]
         self.names = [each if isinstance(each, str) else name_of(each) for each in given]
