@@ -164,7 +164,7 @@ def _from_words(
         zeros = grouping.zeros_in(zeros) if zeros.dtype == torch.int32 else _unsigned(zeros, wanted, scheme.bits)
     # A scheme without activation order may have made the indices, and never filled them.
     groups = grouping.groups_in(indices) if indices and (scheme.reordered or (indices.read() != -1).any()) else None
-    return IntegerSource(f"INT{scheme.bits}", grouping, codes, scales=scales, zeros=zeros, groups=groups)
+    return IntegerSource(f"INT{scheme.bits}", grouping, codes=codes, scales=scales, zeros=zeros, groups=groups)
 
 
 def _with_zeros(scheme: _Scheme, codes: TensorSource, scales: TensorSource, zeros: TensorSource) -> TensorSource:
@@ -172,7 +172,7 @@ def _with_zeros(scheme: _Scheme, codes: TensorSource, scales: TensorSource, zero
     shape = matrix_shape(codes)
     grouping, wanted = Grouping(*shape, 8, scheme.block[1] or shape[1]), grid(shape, scheme.block)
     scales, zeros = checked(as_grid(scales, wanted), "scales", FLOATS, wanted), _unsigned(zeros, wanted, 8)
-    return IntegerSource(f"INT{scheme.bits}", grouping, _unsigned(codes, shape, 8), scales=scales, zeros=zeros)
+    return IntegerSource(f"INT{scheme.bits}", grouping, codes=_unsigned(codes, shape, 8), scales=scales, zeros=zeros)
 
 
 def _unsigned(signed: TensorSource, shape: tuple[int, int], bits: int) -> TensorSource:

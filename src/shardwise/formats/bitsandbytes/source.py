@@ -99,11 +99,7 @@ class Quantised(PackedSource):
     """An 8-bit matrix has none."""
 
     def __init__(
-        self,
-        shape: tuple[int, ...],
-        scheme: Scheme,
-        stored: Mapping[str, TensorSource] | None,
-        tables: Tables | None = None,
+        self, shape: tuple[int, ...], scheme: Scheme, stored: Tensors | None, tables: Tables | None = None
     ) -> None:
         parts = {}
         for name, (numbers, dtype) in scheme.parts(shape[1]).items():

@@ -54,8 +54,8 @@ class Gptq(Method):
         return IntegerSource(
             self.name,
             grouping,
-            Repacked(Transposed(codes), (rows, 4 * words), as_bytes),
             stored if grouping.bits == 4 else None,
+            codes=Repacked(Transposed(codes), (rows, 4 * words), as_bytes),
             scales=Transposed(checked(scales, "scales", FLOATS, (grouping.groups, rows))),
             zeros=zeros,
             groups=stored.groups,
@@ -125,8 +125,8 @@ class Awq(Method):
         return (_WithDivisors if divisors else IntegerSource)(
             self.name,
             grouping,
-            Repacked(Transposed(codes), (grouping.rows, columns // 2), _in_pairs, gives=8),
             ByInput("awq", codes, zeros, scales),
+            codes=Repacked(Transposed(codes), (grouping.rows, columns // 2), _in_pairs, gives=8),
             scales=Transposed(checked(scales, "scales", FLOATS, (grouping.groups, grouping.rows))),
             zeros=Repacked(Transposed(zeros), (grouping.rows, grouping.groups), _apart, gives=8),
             divisors=divisors and checked(divisors, "activation's scales", FLOATS, (columns,)),

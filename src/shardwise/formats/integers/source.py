@@ -67,7 +67,7 @@ class Grouping:
         return IntegerSource(
             name,
             self,
-            Declared((self.rows, 4 * self.words(self.columns)), torch.uint8),
+            codes=Declared((self.rows, 4 * self.words(self.columns)), torch.uint8),
             scales=Declared((self.rows, self.groups), torch.float32),
             zeros=Declared((self.rows, self.groups), torch.uint8) if zeros else None,
             groups=Declared((self.columns,), torch.int32) if reordered and self.groups > 1 else None,
@@ -108,15 +108,10 @@ class IntegerSource(PackedSource):
     """Each row of its codes is a stream of bits, and its zeros are uint8. Scales and zeros of one row serve all."""
 
     def __init__(
-        self,
-        name: str,
-        grouping: Grouping,
-        codes: TensorSource,
-        stored: ByInput | None = None,
-        **others: TensorSource | None,
+        self, name: str, grouping: Grouping, stored: ByInput | None = None, **given: TensorSource | None
     ) -> None:
-        parts = {"codes": Part(codes)}
-        for part, source in others.items():
+        parts = {}
+        for part, source in given.items():
             if source is not None:
                 by_row = len(source.shape) == 2 and source.length == grouping.rows
                 parts[part] = Part(source, 1 if by_row else None, widened=source.dtype.is_floating_point)
