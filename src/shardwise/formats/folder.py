@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 
 from shardwise.errors import ShardwiseError, some_of
 from shardwise.formats.hub import Repository
-from shardwise.formats.safetensors_file import WEIGHTS, read_parts, read_safetensors, unreadable, write_safetensors
+from shardwise.formats.safetensors_file import WEIGHTS, read_parts, read_safetensors, reading, write_safetensors
 from shardwise.formats.torch_file import read_torch_file
 from shardwise.formats.zero_fill import refuse_zero_fill
 from shardwise.weights.sources import TensorSource
@@ -147,10 +147,8 @@ class ModelFolder:
 
 
 def _shards_in(index: Path) -> list[str]:
-    try:
+    with reading(index, *_DAMAGE, AttributeError, TypeError):
         return sorted({os.fspath(shard) for shard in json.loads(index.read_bytes())["weight_map"].values()})
-    except (*_DAMAGE, AttributeError, TypeError) as error:
-        raise unreadable(index, error) from error
 
 
 def holds_weights(files: Iterable[str]) -> bool:
@@ -164,13 +162,11 @@ def refuse_lfs_pointer(stream: IO[bytes], name: object) -> None:
 
 
 def read_weight_file(path: Path) -> dict[str, TensorSource]:
-    try:
+    with reading(path, *_DAMAGE):
         with path.open("rb") as stream:
             refuse_lfs_pointer(stream, path)
         tensors = read_torch_file(path) if path.suffix == ".bin" else read_safetensors(path)
         refuse_zero_fill(tensors, path)
-    except _DAMAGE as error:
-        raise unreadable(path, error) from error
     return tensors
 
 

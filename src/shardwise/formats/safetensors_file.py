@@ -9,7 +9,8 @@ import json
 import math
 import struct
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -58,12 +59,17 @@ def read_safetensors(path: Path) -> dict[str, TensorSource]:
     return tensors
 
 
-def unreadable(path: Path | str, error: Exception) -> ShardwiseError:
-    """The refusal of a weight file. It is called damaged only if the system let us read it."""
-    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EMFILE, errno.ENFILE):
-        remedy = "Check its permissions." if error.errno == errno.EACCES else "Raise the limit with ulimit -n."
-        return ShardwiseError(f"{path} cannot be opened: {error.strerror}.\n{remedy}")
-    return ShardwiseError(f"{path} is truncated or damaged ({first_line(error)}).\nDownload or copy it again.")
+@contextmanager
+def reading(path: Path | str, *kinds: type[Exception]) -> Iterator[None]:
+    """Refuses a weight file on an error of these kinds. It is called damaged only if the system let us read it."""
+    try:
+        yield
+    except kinds as error:
+        problem, remedy = f"is truncated or damaged ({first_line(error)})", "Download or copy it again."
+        if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EMFILE, errno.ENFILE):
+            problem = f"cannot be opened: {error.strerror}"
+            remedy = "Check its permissions." if error.errno == errno.EACCES else "Raise the limit with ulimit -n."
+        raise ShardwiseError(f"{path} {problem}.\n{remedy}") from error
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, TensorSource], **metadata: str) -> None:
@@ -97,11 +103,8 @@ def read_parts(folder: Path, kind: str) -> dict[str, TensorSource]:
     for path in (folder / part_name(kind, rank, count) for rank in range(count)):
         if not path.is_file():
             raise ShardwiseError(f"{folder} lacks {path.name}. Restore that file, or use another checkpoint.")
-        try:
-            with safe_open(path, framework="numpy") as file:
-                metadata, tensors = file.metadata() or {}, read_safetensors(path)
-        except (SafetensorError, OSError) as error:
-            raise unreadable(path, error) from error
+        with reading(path, SafetensorError, OSError), safe_open(path, framework="numpy") as file:
+            metadata, tensors = file.metadata() or {}, read_safetensors(path)
         saves.add(metadata.get("save"))
         if metadata.get("part") != path.name or len(saves) > 1:
             raise ShardwiseError(

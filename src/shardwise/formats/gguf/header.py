@@ -17,7 +17,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.formats.folder import refuse_lfs_pointer
 from shardwise.formats.gguf.matrix import block_of, gguf_library
 from shardwise.formats.gguf.source import FLOAT_TYPES, GgufTensor
-from shardwise.formats.safetensors_file import unreadable
+from shardwise.formats.safetensors_file import reading
 from shardwise.weights.open_file import OpenFile
 from shardwise.weights.sources import Declared, FileTensor
 
@@ -39,7 +39,7 @@ def read_header(stream: IO[bytes], name: str, file: OpenFile | None = None) -> C
     size = stream.seek(0, os.SEEK_END)
     _check_format(stream, name)
     reader = _Reader(stream, longest=min(size, 1 << 26))
-    try:
+    with reading(name, ValueError, TypeError, ArithmeticError, struct.error):
         tensor_count, key_count = reader.length(), reader.length()
         metadata = {reader.text(): reader.value(reader.number("I")) for _ in range(key_count)}
         table = [reader.tensor() for _ in range(tensor_count)]
@@ -53,8 +53,6 @@ def read_header(stream: IO[bytes], name: str, file: OpenFile | None = None) -> C
             end = start + offset + tensors[key].stored.nbytes
         if tensors and end > size:
             raise ValueError(f"it has {size:,} bytes, and its tensors need {end:,}")
-    except (ValueError, TypeError, ArithmeticError, struct.error) as error:
-        raise unreadable(name, error) from error
     return Contents(name, metadata, tensors)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from shardwise.errors import ShardwiseError, did_you_mean, some_of
 from shardwise.formats.folder import ModelFolder, holds_weights
 from shardwise.formats.gguf.header import Contents, read_header
-from shardwise.formats.safetensors_file import unreadable
+from shardwise.formats.safetensors_file import reading
 from shardwise.formats.zero_fill import refuse_zero_fill
 from shardwise.weights.open_file import OpenFile
 
@@ -78,12 +78,10 @@ class GgufModel(ModelFolder):
             if header := self.holder.hub.read_start(part, partial(read_header, name=name)):
                 return header
         elif path := self.holder.find(part):
-            try:
+            with reading(name, OSError):
                 file = OpenFile(path)  # first, so that a write after the header is read is noticed
                 with path.open("rb") as stream:
                     return read_header(stream, name, file)
-            except OSError as error:
-                raise unreadable(name, error) from error
         raise self.holder.lacks(part, f"lacks {part}. Check the name, or fetch that file.")
 
     def find(self, filename: str) -> None:
