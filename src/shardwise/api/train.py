@@ -23,7 +23,7 @@ from shardwise.api.train_plan import model_to_train, plan_training
 from shardwise.api.train_setup import TrainingSetup
 from shardwise.compat import Tokenizer
 from shardwise.errors import ShardwiseError
-from shardwise.formats.checkpoint import Checkpoint
+from shardwise.formats.checkpoint import MANIFEST, Checkpoint
 from shardwise.layouts.training.build import open_trainer
 from shardwise.machine.allocator import release_memory
 from shardwise.machine.group import Group
@@ -137,7 +137,6 @@ def _train(setup: TrainingSetup, group: Group, callbacks: Sequence[Callback], on
             loss=setup.loss,
             rewards=setup.rewards,
             metrics=setup.metrics,
-            questions=data.questions,
             frozen=planned.hold_frozen,
             sampler=partial(sampler, model, planned.sampling, setup.tokenizer, options),
             cleanup=cleanup,
@@ -164,12 +163,11 @@ def _run_records(
     setup: TrainingSetup, start: Checkpoint | None, plan: Plan, total: int, callbacks: Sequence[Callback]
 ) -> Iterator[MetricsLog]:
     """Claims the folder, and keeps its metrics, report and model cards."""
-    folder, options, identity, data = setup.folder, setup.options, setup.resume_check.identity, setup.data
-    name = options.run_name or folder.path.resolve().name
+    folder, options, identity = setup.folder, setup.options, setup.resume_check.identity
     step = start.state["step"] if start else 0
     with folder.claimed(identity, start), ExitStack() as stack:
         trackers = list(metrics.trackers(stack, folder.path, options, folder.id, identity.settings, step))
-        report = Report(folder.path, name, identity.settings, plan, data.mixture.sources, data.held_out, total)
+        report = Report(setup, plan, total)
         try:
             yield MetricsLog([*trackers, report.add], callbacks, folder.path)
             assert folder.exported_step is not None
@@ -183,7 +181,7 @@ def _resumed(setup: TrainingSetup, start: Checkpoint, total: int) -> tuple[Train
     """Returns the state from which a run of `total` steps goes on, and the step at which it then ends."""
     if not start.path.exists():
         raise ShardwiseError(f"{start.path} is not on this machine. Put --output-dir on storage that all share.")
-    continuation = setup.resume_check.continuing(start.state["identity"], start.manifest)
+    continuation = setup.resume_check.continuing(start.state["identity"], start.path / MANIFEST)
     for note in (*(f"From here on, a change applies: {each}." for each in continuation.changes), *continuation.notes):
         logger.warning("%s", note)
     stored = TrainerState(**{name: start.state[name] for name in asdict(TrainerState()) if name in start.state})
