@@ -28,6 +28,7 @@ def assert_takes_the_fast_paths(family, fast):
         head_tail="curve" if curved else "none",
         tiles=attends_only and family not in ("llama4", "gemma4"),
         whole_prompts=family == "jamba",
+        parts=family != "jamba",
     )
 
 

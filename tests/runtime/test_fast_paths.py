@@ -24,6 +24,7 @@ def test_the_named_families_take_every_fast_path(checkpoint, family):
         joining=True,
         trees="t5" not in family,
         tiles="t5" not in family,
+        parts="t5" not in family,
         head=True,
         replay="dynamic" not in family,
         experts=family == "mixtral",

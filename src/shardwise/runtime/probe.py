@@ -70,7 +70,9 @@ def probe(spec: ModelSpec, structure: Structure) -> FastPaths:
             compat.use_attention(miniature, "eager")
             fast = FastPaths(own_padding=_passes(trials.decoding, FastPaths(own_padding=True)))
         tiles = fast.packing and trials.root.longest_shared_row == math.inf and _passes(trials.tiling)
-    return replace(fast, head=tail is not None, head_tail=tail or "none", experts=experts, tiles=tiles)
+        may_part = fast.prompt_chunks and not structure.is_encoder_decoder
+        parts = may_part and _passes(trials.decoding_alone, fast, _IN_PARTS)
+    return replace(fast, head=tail is not None, head_tail=tail or "none", experts=experts, tiles=tiles, parts=parts)
 
 
 def _attention_paths(trials: "_Trials") -> FastPaths | None:
@@ -171,8 +173,6 @@ class _Trials:
         if self._encoder_decoder and not fast.shared_cache:
             return False  # The fallback does not mask an encoder's padding.
         if not self._searches(self._new(fast, DeviceContext())):
-            return False
-        if fast.prompt_chunks and not self._encoder_decoder and not self.decoding_alone(fast, _IN_PARTS):
             return False
         if not fast.joining and not self.root.recurrent:
             return True

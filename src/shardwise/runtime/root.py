@@ -44,6 +44,8 @@ class FastPaths:
     """A recurrent block cannot go on from its state with several tokens, so a prompt is read in one pass."""
     tiles: bool = False
     """All of a block but its one attention works on each token alone, so a packed row can run in tiles."""
+    parts: bool = False
+    """A chunk of a prompt can attend to the cache a part at a time."""
 
     @property
     def shared_cache(self) -> bool:

@@ -78,7 +78,7 @@ class Generating(Workload):
         for widen, limit in product(widening_choices(facts), self._limits(facts)):
             assert limit.cache is not None
             shape = limit.cache._replace(quantised=facts.quantised_cache, spilled=spilled)
-            if facts.fast.prompt_chunks and not facts.structure.is_encoder_decoder:
+            if facts.fast.parts:
                 shape = shape._replace(seen=min(shape.seen, max(limit.tokens, limit.prompts * _SEEN_AT_ONCE)))
             settings = RunSettings(replace(limit, cache=shape), widen=widen)
             yield _GeneratingCosts(facts, footprint, settings, min(shape.length, shape.seen), self)
