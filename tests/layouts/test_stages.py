@@ -85,12 +85,21 @@ def test_streamed_blocks_are_in_flight_too(simulator, checkpoint, family):
     assert used == 2 and scoring.in_flight > 1 and (generating.in_flight > 1 or "t5" in family)
 
 
+@contextmanager
+def one_generator():
+    """All devices draw from it, so that a split model gets the dropout masks of a whole one."""
+    own = list(generators.GENERATORS)
+    generators.GENERATORS[:] = own[:1] * len(own)
+    try:
+        yield
+    finally:
+        generators.GENERATORS[:] = own
+
+
 def training(folder, options, job, scratch):
-    """All devices draw from one generator, so that a split model gets the dropout masks of a whole one."""
     examples = oracle.uneven_examples("t5" in str(folder), LENGTHS)
     job = oracle.SGD | {"model": folder, "data": examples, "micro_batch_tokens": 12, "save_steps": 0} | job
-    shared = [generators.GENERATORS[0]] * 4
-    with planned() as plans, mock.patch.object(generators, "GENERATORS", shared):
+    with planned() as plans, one_generator():
         with held_to_forecast():
             split = shardwise.train(**job, **options, output_dir=scratch / "split")
         plan = plans[-1]
@@ -102,9 +111,9 @@ def training(folder, options, job, scratch):
     return plan.strategy, plan.settings.limit.in_flight
 
 
-@pytest.mark.parametrize("job", [{}, {"dropout": 0.2, "gradient_checkpointing": "on"}], ids=["plain", "dropout"])
+@pytest.mark.parametrize("job", [{"dropout": 0.2, "gradient_checkpointing": "on"}, {}], ids=["dropout", "plain"])
 @pytest.mark.parametrize("devices", [2, 3, 4])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES[:2], *(pytest.param(each, marks=pytest.mark.slow) for each in FAMILIES[2:])])
 @pytest.mark.covering
 def test_training_gives_the_weights_of_one_device(simulator, checkpoint, family, devices, job, tmp_path):
     options = options_for(checkpoint(family), devices)

@@ -27,7 +27,7 @@ def neox_20b(tmp_path_factory):
 
 
 def test_a_20b_model_is_planned_from_its_config_in_little_memory(neox_20b):
-    done = measured("plan", neox_20b, "--task", "train", "--hardware", "8x80GiB", "--max-length", 2048, "--json")
+    done = measured("plan", neox_20b, "--task", "train", "--hardware", "8xH100", "--max-length", 2048, "--json")
     plan = json.loads(done.output)
     assert (done.status, plan["fits"], plan["parameters"], plan["strategy"]) == (0, True, 20_554_567_680, "fsdp")
     assert all(16 * plan["parameters"] / 8 < plan["peak_bytes"][f"cuda:{at}"] < 80 * GIB for at in range(8))

@@ -58,7 +58,7 @@ def test_training_counts_the_activations_of_every_pass_in_flight(plan):
     assert many.memory_by_use["cuda:1"]["activations"] > 1.5 * few.memory_by_use["cuda:1"]["activations"]
 
 
-@pytest.mark.parametrize(("cards", "strategy"), [("2xH100", "ddp"), ("4xRTX4090", "split"), ("4xV100", "fsdp")])
+@pytest.mark.parametrize(("cards", "strategy"), [("2xA100", "ddp"), ("4xRTX4090", "split"), ("4xV100", "fsdp")])
 def test_training_takes_copies_a_split_or_shards_by_their_time(plan, cards, strategy):
     assert plan(cards, task="train", batch_size=32).strategy == strategy
 
