@@ -15,7 +15,7 @@ from shardwise.compat import Model
 from shardwise.errors import ShardwiseError, first_line
 from shardwise.model.edits import token_matrices
 from shardwise.model.lora.base import AdapterBase
-from shardwise.model.lora.files import PREFIX, Adapter
+from shardwise.model.lora.files import Adapter
 from shardwise.model.lora.layers import attach_lora, attach_new_rows
 from shardwise.model.lora.parameter_targets import Target, chosen_targets
 from shardwise.model.lora.targets import lora_targets, matching_modules, names_for_peft
@@ -45,11 +45,9 @@ class Lora:
 
     def adapter(self, trained: Mapping[str, TensorSource]) -> Adapter:
         """Trained rows are saved inside their whole matrix, as PEFT's `save_embedding_layers` does."""
-        tensors = {PREFIX + name: source for name, source in self.grown.items()}
-        trained = dict(trained)
+        tensors, trained = dict(self.grown), dict(trained)
         for target in self.parameters:
-            halves = target.as_peft_has_them(*map(trained.pop, target.our_names))
-            tensors |= {PREFIX + key: half for key, half in zip(target.keys, halves, strict=True)}
+            tensors |= zip(target.keys, target.as_peft_has_them(*map(trained.pop, target.our_names)), strict=True)
         for name, source in trained.items():
             if name.endswith(NEW_ROWS):
                 source = WithRows(self.spec.sources[_matrix_of(name)], self.rows, source.read(), torch.float32)
@@ -64,7 +62,7 @@ class Lora:
             if saved := adapter.tensors.get(_key(name)):
                 learned[sources[name]] = MemoryTensor(saved.gather(self.rows)) if name.endswith(NEW_ROWS) else saved
         for target in self.parameters:
-            halves = target.as_we_have_them(*(adapter.tensors[PREFIX + key] for key in target.keys))
+            halves = target.as_we_have_them(*(adapter.tensors[key] for key in target.keys))
             learned |= {sources[name]: half for name, half in zip(target.our_names, halves, strict=True)}
         return replace(self.spec, sources={name: learned.get(source, source) for name, source in sources.items()})
 
@@ -94,7 +92,7 @@ def _updated_by(trained: str) -> str:
 
 
 def _key(name: str) -> str:
-    return PREFIX + _matrix_of(name).replace(".default.", ".")
+    return _matrix_of(name).replace(".default.", ".")
 
 
 def add_lora(
@@ -113,7 +111,8 @@ def add_lora(
     whole = {source for name, source in base.sources.items() if inside(name, in_full)}
     named = lora_targets(skeleton, options.lora_target_modules)
     targets = [name for name in named if base.sources[f"{name}.weight"] not in whole]
-    targets = [name for name in targets if f"{name}.weight" not in frozen] or targets
+    if not (options.lora_init and options.freeze):  # an adapter that goes on keeps all its layers
+        targets = [name for name in targets if f"{name}.weight" not in frozen] or targets
     parameters = chosen_targets(skeleton, options, targets, in_full)
     adapted = [*(f"{name}.weight" for name in targets), *(target.name for target in parameters)]
     _check_rank(options.lora_rank, [base.sources[name].shape[-2:] for name in adapted])
