@@ -1,6 +1,7 @@
 """Micro-batches in flight across a split model. The simulated streams raise if a wait is missing."""
 
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import count
 from unittest import mock
 
@@ -21,6 +22,7 @@ SLOW = [clock.Speeds(arithmetic=1e5, memory=2e5, link=1e9)] * 4
 PROMPTS = ["The sky above the port", "Was the colour", "Hi"]
 PAIRS = [(f"{number} and", " the sky above" + " it" * (number % 3)) for number in range(8)]
 LENGTHS = (12, 5, 12, 6)
+slow = partial(pytest.param, marks=pytest.mark.slow)
 FAMILIES = ["gpt2", "neox", "t5", "mixtral"]
 
 
@@ -79,7 +81,7 @@ def test_other_architectures_answer_alike_on_several_devices(simulator, checkpoi
     assert len(simulator(answering, checkpoint(family), 3)) == 2
 
 
-@pytest.mark.parametrize("family", ["neox", pytest.param("flan-t5", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["neox", slow("flan-t5")])
 def test_streamed_blocks_are_in_flight_too(simulator, checkpoint, family):
     (used, scoring), (_, generating) = simulator(answering, checkpoint(family), 2, True)
     assert used == 2 and scoring.in_flight > 1 and (generating.in_flight > 1 or "t5" in family)
@@ -113,7 +115,9 @@ def training(folder, options, job, scratch):
 
 @pytest.mark.parametrize("job", [{"dropout": 0.2, "gradient_checkpointing": "on"}, {}], ids=["dropout", "plain"])
 @pytest.mark.parametrize("devices", [2, 3, 4])
-@pytest.mark.parametrize("family", [*FAMILIES[:2], *(pytest.param(each, marks=pytest.mark.slow) for each in FAMILIES[2:])])
+@pytest.mark.parametrize(
+    "family", [*FAMILIES[:2], *(pytest.param(each, marks=pytest.mark.slow) for each in FAMILIES[2:])]
+)
 @pytest.mark.covering
 def test_training_gives_the_weights_of_one_device(simulator, checkpoint, family, devices, job, tmp_path):
     options = options_for(checkpoint(family), devices)
@@ -121,7 +125,7 @@ def test_training_gives_the_weights_of_one_device(simulator, checkpoint, family,
     assert strategy == "split" and in_flight > 1
 
 
-@pytest.mark.parametrize("family", ["neox", pytest.param("flan-t5", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["neox", slow("flan-t5")])
 def test_an_adapter_trains_in_flight_on_a_streamed_base(simulator, checkpoint, family, tmp_path):
     options, job = options_for(checkpoint(family), 2, True), {"lora_rank": 4, "lora_dropout": 0.2, "dropout": 0.1}
     strategy, in_flight = simulator(training, checkpoint(family), options, job, tmp_path)
@@ -138,7 +142,7 @@ def waits_while_scoring(folder):
 
 
 @pytest.mark.parametrize(
-    "family", ["gpt2", *(pytest.param(each, marks=pytest.mark.slow) for each in ("t5", "mistral-window"))]
+    "family", ["gpt2", slow("t5"), slow("mistral-window")]
 )
 def test_devices_work_side_by_side_and_the_host_waits_only_for_results(simulator, checkpoint, family):
     at_once, waits = simulator(waits_while_scoring, checkpoint(family))

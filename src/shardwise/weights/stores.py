@@ -77,7 +77,9 @@ class WorkingFile(OpenFile):
 
     @contextmanager
     def _reporting(self, failure: str) -> Iterator[None]:
-        remedy = "Free some space or give another --offload-folder. With --resume, a job goes on from what it has saved."
+        remedy = (
+            "Free some space or give another --offload-folder. With --resume, a job goes on from what it saved."
+        )
         with explaining(f"{failure} in {self.path}", remedy, OSError):
             yield
 
