@@ -115,9 +115,7 @@ def training(folder, options, job, scratch):
 
 @pytest.mark.parametrize("job", [{"dropout": 0.2, "gradient_checkpointing": "on"}, {}], ids=["dropout", "plain"])
 @pytest.mark.parametrize("devices", [2, 3, 4])
-@pytest.mark.parametrize(
-    "family", [*FAMILIES[:2], *(pytest.param(each, marks=pytest.mark.slow) for each in FAMILIES[2:])]
-)
+@pytest.mark.parametrize("family", ["gpt2", "neox", slow("t5"), slow("mixtral")])
 @pytest.mark.covering
 def test_training_gives_the_weights_of_one_device(simulator, checkpoint, family, devices, job, tmp_path):
     options = options_for(checkpoint(family), devices)
