@@ -139,9 +139,7 @@ def waits_while_scoring(folder):
     return sum(timed.busy.values()), {where.partition(":")[0] for where in timed.waits}
 
 
-@pytest.mark.parametrize(
-    "family", ["gpt2", slow("t5"), slow("mistral-window")]
-)
+@pytest.mark.parametrize("family", ["gpt2", slow("t5"), slow("mistral-window")])
 def test_devices_work_side_by_side_and_the_host_waits_only_for_results(simulator, checkpoint, family):
     at_once, waits = simulator(waits_while_scoring, checkpoint(family))
     assert at_once > 1.75

@@ -139,13 +139,9 @@ class Costs(ABC):
 
     def _in_flight(self) -> int:
         """Each other pass keeps hidden states outside its blocks, its masks, and perhaps a bias for each head."""
-        structure, others = self._structure, self.settings.limit.in_flight - 1
-        masks = self.keys * (2 + 2 * FLOAT * structure.heads * structure.is_encoder_decoder)
-        return (
-            others * self._tokens * (self.waiting_states * structure.width * FLOAT + masks)
-            if self.waiting_states
-            else 0
-        )
+        structure, others = self._structure, self.settings.limit.in_flight - 1 if self.waiting_states else 0
+        masks = self.keys * (2 + (2 * FLOAT * structure.heads if structure.is_encoder_decoder else 0))
+        return others * self._tokens * (self.waiting_states * structure.width * FLOAT + masks)
 
     def _temporaries(self) -> int:
         """One block's, and what the model holds around its blocks."""

@@ -135,11 +135,8 @@ class Generating(Workload):
 
     def in_flight(self, limit: BatchLimit, stages: int) -> Iterator[BatchLimit]:
         """Only large passes are worth cutting up. A tree of drafts is checked whole."""
-        if (
-            limit.cache
-            and not limit.cache.spilled
-            and 4 * limit.tokens >= min(self._read_together(limit.prompts), MOST_TOKENS)
-        ):
+        is_large = 4 * limit.tokens >= min(self._read_together(limit.prompts), MOST_TOKENS)
+        if is_large and limit.cache and not limit.cache.spilled:
             rows = 1 if limit.draft else limit.prompts * self.rows
             for parts, step_parts in product(doublings(2, 4 * stages), {1, min(2, rows), min(stages, rows)}):
                 yield replace(limit, in_flight=parts, step_parts=step_parts)
