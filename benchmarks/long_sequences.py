@@ -54,7 +54,7 @@ def _lora_steps(options, scratch, tile):
 
 def races(options, scratch):
     job = decoding.Job(SMALL, options.data / "wikitext2_test.txt", "cpu", "float32", 1, _PROMPT, 1)
-    tiles = {"tiles of 512": 512, "recomputation alone": None}
+    tiles = {"tiles of 512": 512, "tiles of 2048": 2048, "recomputation alone": None}
     return {
         "long-tiles": Race(
             f"A LoRA step on 4 blocks of SmolLM2-135M's shape, with one example of {_TIMED_EXAMPLE} tokens",

@@ -127,7 +127,8 @@ def _uncapped(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSett
     query, key, value = (
         each if each.shape[-1] == widest else pad(each, (0, widest - each.shape[-1])) for each in (query, key, value)
     )
-    grouped = {"enable_gqa": True} if capabilities_for(query).grouped_attention and key.shape[1] < query.shape[1] else {}
+    is_grouped = key.shape[1] < query.shape[1] and capabilities_for(query).grouped_attention
+    grouped = {"enable_gqa": True} if is_grouped else {}
     key, value = (key, value) if grouped else _ungrouped(query, key, value)
     out = fused_attention(query, key, value, bias, settings.dropout, is_causal=causal, scale=settings.scale, **grouped)
     return (out if size == widest else out[..., :size]).transpose(1, 2)
