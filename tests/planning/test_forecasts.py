@@ -44,7 +44,8 @@ def test_what_does_not_fit_is_offered_lora_in_a_command_that_runs(command, neox_
 
 
 def test_fewer_beams_are_offered_if_that_is_enough(command, neox_20b):
-    status, _, errors = command("plan", neox_20b, "--hardware", "8GiB", "--num-beams", 16)
+    no_room_to_spill = "--max-memory", "cpu=3GiB", "--max-memory", "disk=1MiB"
+    status, _, errors = command("plan", neox_20b, "--hardware", "8GiB", "--num-beams", 16, *no_room_to_spill)
     assert (status, "--num-beams 8" in errors) == (2, True)
     assert command(*shlex.split(errors.split("For example: shardwise ")[1]))[0] == 0
 

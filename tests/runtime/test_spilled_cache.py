@@ -115,7 +115,7 @@ def test_beams_and_speculation_on_simulated_devices(simulator, checkpoint, famil
     simulator(assert_generates_alike, checkpoint(family), tmp_path, options)
 
 
-@pytest.mark.parametrize("draft", some_slow(["self", "assistant"], ["self"]))
+@pytest.mark.parametrize("draft", some_slow(["self", "assistant"], []))
 def test_a_draft_model_speculates_over_it(checkpoint, tmp_path, draft):
     folder = checkpoint("llama")
     drafting = {"speculate": "self"} if draft == "self" else {"assistant_model": checkpoint("gpt2")}

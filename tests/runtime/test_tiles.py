@@ -86,7 +86,7 @@ def test_each_objective(checkpoint, tmp_path, objective, changes):
 
 @pytest.mark.parametrize(
     ("trainer", "changes"),
-    [("fsdp", {}), ("zero3", LORA)]
+    [("fsdp", {}), pytest.param("zero3", LORA, marks=slow)]
     + [pytest.param(*case, marks=slow) for case in [("ddp", {}), ("ddp", LORA | NF4), ("zero2", {}), ("zero3", {})]],
 )
 def test_ranks_may_have_different_numbers_of_tiles(two, checkpoint, tmp_path, trainer, changes):
