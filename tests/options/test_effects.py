@@ -136,6 +136,7 @@ INVISIBLE = {
     "plan-train": {"dry_run", "offload_folder", "output_dir", "save_dtype", "save_steps", "strategy"},
     "plan(train)": {"offload_folder", "output_dir", "save_dtype", "save_steps", "strategy"},
     **each("generate() stream()", ONE_PROMPT | {"speculate"}),
+    "load()": {"kv_cache_dtype"},  # Its job scores, which uses no cache.
     "train()": {"gradient_checkpointing"},
 }
 # These hold the options as they were given, or the time.

@@ -44,8 +44,9 @@ def spilling(*folders):
 
     def candidates(work, facts, footprint, _spilled=None):
         layers = [each.layer for each in facts.caches.values() if each.per_token] if folders else []
-        ways = real(work, facts, footprint, {layer: folders[layer % len(folders)] for layer in layers})
-        return (each for each in ways if each.settings.limit.tokens <= 16 or facts.structure.is_encoder_decoder)
+        most = max(16, facts.scan_chunk)
+        ways = real(work, facts, footprint, {layer: folders[at % len(folders)] for at, layer in enumerate(layers)})
+        return (each for each in ways if each.settings.limit.tokens <= most or facts.structure.is_encoder_decoder)
 
     with (
         mock.patch.object(generating.Generating, "candidates", candidates),

@@ -63,9 +63,9 @@ class StepAttention:
         tiles, y = len(lookup.slots), query.new_empty(rows, heads, value_size)
         parts = [stored.new_empty(tiles, heads, each, dtype=torch.float32) for each in (value_size, 1)]
         tensors = query, stored, lookup.slots, lookup.owners, self._bias
-        grid = tiles, key_heads, heads / key_heads / 16
+        grid, registers = (tiles, key_heads, heads / key_heads / 16), 255 if stored.dtype == torch.int8 else 168
         sizes = heads, key_heads, self._bias_heads, stride, width_of(stored), size, value_size, TILE
-        gpu.launch("attend_tiles", grid, *parts, *tensors, float(scale), softcap or 0, *sizes, maxnreg=168)
+        gpu.launch("attend_tiles", grid, *parts, *tensors, float(scale), softcap or 0, *sizes, maxnreg=registers)
         gpu.launch("join_tiles", (rows, heads, value_size / 32), y, *parts, lookup.bounds, sinks, heads, value_size, 32)
         return y
 

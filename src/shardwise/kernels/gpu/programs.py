@@ -131,7 +131,8 @@ def _cached(rows, at, live, dtype: constexpr, WIDTH: constexpr):
     """Loads numbers of some slots' rows. In an 8-bit cache their scales follow them, as in `int8_cache.py`."""
     numbers = tl.load(rows + at, live, 0)
     if rows.dtype.element_ty == tl.int8:
-        scales = tl.load((rows + WIDTH).to(tl.pointer_type(tl.uint16)) + at // 16, live, 0).to(tl.uint32) << 16
+        low = rows + WIDTH + at // 16 * 2  # A row of odd width leaves a scale unaligned, so it is read by the byte.
+        scales = (tl.load(low, live, 0).to(tl.int32) & 255) << 16 | tl.load(low + 1, live, 0).to(tl.int32) << 24
         numbers = (numbers.to(tl.float32) * scales.to(tl.float32, bitcast=True)).to(dtype)
     return numbers
 
