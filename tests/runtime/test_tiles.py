@@ -98,7 +98,7 @@ def test_ranks_may_have_different_numbers_of_tiles(two, checkpoint, tmp_path, tr
 
 @pytest.mark.parametrize(
     "changes",
-    [LORA | NF4, pytest.param({"freeze": "model.layers.0.*"}, marks=slow), pytest.param({"dtype": "bfloat16"}, marks=slow)],
+    [LORA | NF4, *(pytest.param(each, marks=slow) for each in ({"freeze": "*.0.*"}, {"dtype": "bfloat16"}))],
 )
 def test_with_other_features(checkpoint, tmp_path, changes):
     settings = uneven_job(checkpoint, "llama") | changes
