@@ -54,6 +54,9 @@ def test_a_lowered_replay_gives_the_bits_of_an_eager_run(variant, work, left_to_
 def test_new_rows_go_to_their_slots_in_each_replay(variant, dtype):
     stored, new = torch.zeros(9, 3, 11, dtype=dtype), torch.randn(3, 3, 13).to(dtype)
     lookup, expected = lookup_of([[2, 8], [6], [4]], 9), stored.clone()
+    if variant == "off":  # The caller is told to write them itself.
+        assert not store_rows(stored, *new[..., 1:12].split([7, 4], 2), lookup) and not stored.any()
+        return
 
     def work(fixed):
         store_rows(stored, *fixed.transpose(0, 1)[..., 1:12].split([7, 4], 2), lookup)
@@ -69,7 +72,9 @@ def test_new_rows_go_to_their_slots_in_each_replay(variant, dtype):
 
 
 @pytest.mark.parametrize(("rows", "capacity", "size"), [(2, 5, 7), (1, 6, 7), (1, 5, 8)])
-def test_rows_that_would_fall_outside_the_cache_are_refused(rows, capacity, size):
+def test_rows_that_would_fall_outside_the_cache_are_refused(variant, rows, capacity, size):
+    if variant == "off":
+        pytest.skip("torch checks its own indices")
     new = torch.ones(rows, 3, size)
     with pytest.raises(ValueError, match=r"outside the stored keys|does not suit a cache"):
         store_rows(torch.zeros(5, 3, 14), new, new, lookup_of([[capacity - 1]], capacity))

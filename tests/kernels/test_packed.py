@@ -13,9 +13,9 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from shardwise.formats.gguf.matrix import block_of
 from shardwise.kernels.linear import linear, prepared_bytes, reads_in_place, rough_linear
+from shardwise.kernels.lowering import record
 from shardwise.kernels.matrix import FLOAT_FORMATS, PackedMatrix
 from shardwise.kernels.quantise import four_bit_table, to_four_bits
-from shardwise.kernels.replay.cpu_graph import record
 from tests.support.packed import (
     GGUF_KINDS,
     KINDS,

@@ -10,7 +10,7 @@ import torch
 
 import shardwise
 from shardwise.layouts.training.offloaded import OffloadedTrainer
-from shardwise.planning.plan import Tiers
+from shardwise.planning.plan import SINGLE, RunSettings, Tiers
 from shardwise.planning.workloads.base import MOST_TOKENS
 from shardwise.planning.workloads.training import Training
 from shardwise.planning.workloads.training_costs import TrainingCosts
@@ -44,7 +44,10 @@ def offloading(tiers, inputs_on=None):
     real_step, steps = OffloadedTrainer._update, []
 
     def preferences(work, facts, footprint, fixed):
-        yield work._ways(facts, footprint, work._limits(facts, MOST_TOKENS)[::-1], [inputs_on], offloading=True)
+        recomputes = bool(work.checkpointing or inputs_on or work.tile_tokens)
+        limits, stores = work._limits(facts, MOST_TOKENS)[::-1], {"offloading": True, "inputs_on": inputs_on}
+        ways = (RunSettings(limit, recomputes, sharding=SINGLE, **stores) for limit in limits)
+        yield [TrainingCosts(facts, footprint, each, work.length, work.tokens, work.optimizer) for each in ways]
 
     def with_stores(costs, places, room):
         units = [unit for unit in costs.facts.structure.units if any(each.offloadable for each in unit.weights)]

@@ -28,7 +28,7 @@ STOCK_ZERO_3 = {"stage": 3, "stage3_max_live_parameters": 1e9, "stage3_max_reuse
 @contextmanager
 def like_a_gpu():
     """Gives the CPU a GPU's row of the table, less what needs the hardware, and turns the C kernels off."""
-    absent = dict.fromkeys(("streams", "graphs", "selectable", "bitsandbytes", "bfloat16"), False)
+    absent = dict.fromkeys(("streams", "graphs", "selectable", "bitsandbytes", "bfloat16", "capped"), False)
     absent |= {"step_attention": False, "packed_products": False}
     try:
         with pytest.MonkeyPatch.context() as patch:

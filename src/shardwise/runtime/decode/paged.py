@@ -182,7 +182,8 @@ class PagedDecoding(Decoding):
         rotary = compat.rotary_as_if_at(self._root.model, reach - 1) if is_short else nullcontext()
         with rotary, self._layers.for_pass(views, states, source) as cached:
             logits: Tensor = self._forward(reading.adapters, reading.inputs | cached, kept).logits
-        return (logits.view(len(pieces), count, -1) if isinstance(kept, Tensor) else logits[:, -count:]).float()
+        shape = len(pieces), count, logits.shape[-1]  # A model that gives every token's logits must fail the probe.
+        return (logits.view(shape) if isinstance(kept, Tensor) else logits[:, -count:]).float()
 
     def fork(self, row: Row) -> Row:
         return self._cache.fork(row, self._cache.live)
