@@ -11,7 +11,6 @@ import torch
 import shardwise
 from shardwise.layouts.training.offloaded import OffloadedTrainer
 from shardwise.planning.plan import Tiers
-from shardwise.planning.workloads.base import MOST_TOKENS
 from shardwise.planning.workloads.training import Training
 from shardwise.planning.workloads.training_costs import TrainingCosts
 from tests.support import models, oracle
@@ -43,8 +42,9 @@ def offloading(tiers, inputs_on=None):
     """Plans offload, and units take these tiers in turn. Fails unless the offloading trainer was then used."""
     real_step, steps = OffloadedTrainer._update, []
 
-    def preferences(work, facts, footprint, fixed):
-        yield work._ways(facts, footprint, work._limits(facts, MOST_TOKENS)[::-1], [inputs_on], offloading=True)
+    def preferences(work, facts, footprint, _fixed, real=Training.preferences):
+        ways = itertools.chain.from_iterable(real(work, facts, footprint, None))
+        yield [way for way in ways if way.settings.offloading and way.settings.inputs_on == inputs_on]
 
     def with_stores(costs, places, room):
         units = [unit for unit in costs.facts.structure.units if any(each.offloadable for each in unit.weights)]
