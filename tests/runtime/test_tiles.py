@@ -156,6 +156,11 @@ def test_dropout_is_that_of_whole_blocks_and_resumes_with_other_tiles(checkpoint
     assert_same_run(resumed_with([7, 16], settings, tmp_path / "tiles"), whole)
 
 
+def test_the_size_of_the_tiles_does_not_choose_the_passes_whose_masks_differ(checkpoint, tmp_path):
+    settings = dropping(checkpoint("gpt2"), data=oracle.uneven_examples(False, (9, 5)), micro_batch_tokens=None)
+    assert_same_run(*(shardwise.train(**settings, tile_tokens=at, output_dir=tmp_path / str(at)) for at in (3, 99)))
+
+
 def assert_does_not_depend_on_tiles(settings, scratch):
     one = shardwise.train(**settings, tile_tokens=99, output_dir=scratch / "one")
     assert_same_run(resumed_with([16, 11], settings, scratch / "several"), one)

@@ -90,6 +90,8 @@ class Training(Workload):
         sizes = sorted({*sizes, *(min(size * 3 // 2, sizes[-1]) for size in sizes[:2])})
         if self.micro_batch_tokens:
             sizes = [max(min(self.micro_batch_tokens, self.tokens), least)]
+        if self.tile_tokens:  # Dropout's masks depend on the passes, so the size of a tile must not choose them.
+            sizes = sizes[:1]
         return [self._pass_limit(facts, tokens, self.tile_tokens) for tokens in sizes]
 
     @property
