@@ -41,6 +41,12 @@ def test_a_slow_card_is_left_out(plan, job):
     assert blocks_on(found) == {"cuda:1": 12} and found.seconds <= plan("H100", **job).seconds
 
 
+@pytest.mark.parametrize(("cards", "job"), [("A10,T4", {}), ("A10,T4", {"device": "cuda:0"}), ("2xT4", {})])
+def test_a_card_that_holds_the_others_to_float32_is_named(plan, caplog, cards, job):
+    plan(cards, dtype="auto", **job)
+    assert caplog.text.count("float32, which is slower, because of cuda:1") == (cards == "A10,T4" and not job)
+
+
 def test_one_prompt_stays_on_one_card(plan):
     assert plan("2xH100", max_new_tokens=2000).strategy == "resident"
 
@@ -66,6 +72,8 @@ def test_training_takes_copies_a_split_or_shards_by_their_time(plan, cards, stra
 def test_more_cards_than_a_machine_holds_are_named_by_node_and_pay_for_the_network(plan):
     one, two = (plan(f"{count}xH100", task="train", batch_size=count, processes=count) for count in (8, 16))
     assert "It takes 2 machines (node 0 from cuda:0, node 1 from cuda:8)" in " ".join(two.notes)
+    assert "Run it with --processes 8." in one.notes and "--processes" not in " ".join(two.notes)
+    assert "Run it as 16 processes, with torchrun or srun on those machines." in two.notes
     assert two.seconds > 3 * one.seconds and two.demand.bound(two.rates) == "the link"
     assert two.memory_by_use["cpu"]["runtime"] < 1.2 * one.memory_by_use["cpu"]["runtime"]
 

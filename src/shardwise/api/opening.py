@@ -198,5 +198,8 @@ def arithmetic_dtype(site: Site) -> torch.dtype:
         dtype: torch.dtype = getattr(torch, given.pop())
         return dtype
     cards, devices = dict(zip(site.imagined, site.cards, strict=False)), site.survey().compute
-    able = (cards[device].bfloat16 if device in cards else supports_bfloat16(device) for device in devices)
-    return torch.bfloat16 if all(site.group.all_gather(all(able))) else torch.float32
+    lacking = [each for each in devices if not (cards[each].bfloat16 if each in cards else supports_bfloat16(each))]
+    if 0 < len(lacking) < len(devices):
+        remedy = "Give --dtype float16, or use only the cards that have bfloat16, with --device or --max-memory."
+        logger.warning("The arithmetic is float32, which is slower, because of %s. %s", ", ".join(lacking), remedy)
+    return torch.float32 if any(site.group.all_gather(bool(lacking))) else torch.bfloat16

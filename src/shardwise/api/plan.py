@@ -82,7 +82,10 @@ def forecast(model: Any, options: PlanOptions, *, advises: bool = False) -> Plan
     if (best := fastest([*plans.values()], 1)) is None:
         raise refusals[0 if training else -1]
     count = next(count for count in plans if plans[count] is best)
-    chosen = replace(best, notes=best.notes + (f"Run it with --processes {count}.",) * (count > 1 or len(plans) > 1))
+    how = f"Run it with --processes {count}."
+    if replace(site, group=Group(size=count)).nodes > 1:
+        how = f"Run it as {count} processes, with torchrun or srun on those machines."
+    chosen = replace(best, notes=(*best.notes, how)) if count > 1 or len(plans) > 1 else best
     if not training:
         return chosen
     settings = replace(settings, merge=writes_model(spec, settings))
