@@ -159,6 +159,27 @@ def test_each_stretch_of_a_step_is_replayed(simulator, checkpoint, family):
     assert 3 <= captures <= 12 and replays == 4 * captures
 
 
+def replays_with_adapters(folder, adapter):
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    torch.manual_seed(0)
+    adapted = peft.get_peft_model(models.reference(folder), config).eval()
+    adapted.save_pretrained(adapter)
+    lm = shardwise.load(folder, device_map={0: [0, 1], 1: [2, 3]}, lora_modules={"a": adapter})
+    lengths = {"min_new_tokens": 6, "max_new_tokens": 6}
+    with streams.counting() as counts:
+        found = lm.generate([{"prompt": "Hi", "adapter": "a"}, "Ho"], **lengths)
+    expected = [oracle.generate(adapted, "Hi", **lengths), oracle.generate(models.reference(folder), "Ho", **lengths)]
+    oracle.assert_same_completions(found, expected)
+    return counts.captures, counts.replays
+
+
+def test_adapters_are_replayed_although_a_graph_ends_before_their_update(simulator, checkpoint, tmp_path):
+    captures, replays = simulator(replays_with_adapters, checkpoint("llama"), tmp_path)
+    assert replays == 4 * captures > 0
+
+
 def without_telling_the_allocator(folder):
     with mock.patch.object(torch.Tensor, "record_stream", lambda *_: None):
         shardwise.load(folder, device_map={0: [0, 1], 1: [2, 3]}).score(PAIRS[:1])

@@ -13,6 +13,8 @@ class _Pool:
 class Graph:
     def __init__(self):
         self._steps, self._work, self._valid = [], [], True
+        self.overwritten = []
+        """Pairs each tensor that was changed in place during the capture with its numbers before that."""
 
     def pool(self):
         return self._pool
@@ -33,6 +35,9 @@ class Graph:
 
     def capture_end(self):
         self._stream.capture = None
+        while self.overwritten:  # or the first replay would add a second time to what an earlier graph made
+            tensor, before = self.overwritten.pop()
+            tensor.data.copy_(before)
         if not self._valid:
             raise RuntimeError("operation failed due to a previous error during capture")
         for result in (result for _, results in self._steps for result in results if result.is_floating_point()):

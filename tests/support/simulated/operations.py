@@ -119,6 +119,8 @@ class Kernel:
             stream.synchronize()
         if self.draws:
             run = generators.drawing_on(index)(run)
+        if stream.capture is not None:
+            stream.capture.overwritten += [(host, host.clone()) for _, host in resizable if host.numel()]
         result = run(*args, **kwargs)
         work = work_of(self.name, _tensors(args), _tensors(result))
         if stream.capture is not None and not self.allocates:
