@@ -181,7 +181,7 @@ def _reasons(best: Plan | None, plans: list[Plan]) -> Iterator[str]:
 
 def _comparison(other: Plan, best: Plan) -> str:
     ratio = other.cost / best.cost
-    if ratio > AS_FAST:
+    if round(ratio, 1) > 1:
         return f"about {ratio:.1f} times as slow"
     if ratio * _margin(best) * AS_FAST < 1:
         return f"about {1 / ratio:.1f} times as fast, with --micro-batch-tokens {other.settings.limit.tokens}"
