@@ -35,3 +35,9 @@ def test_an_unknown_build_is_refused(choose, monkeypatch):
 def test_clang_accepts_the_sources():
     sources = Path(library.__file__).with_name("csrc").glob("*.c")
     subprocess.run(["clang", "-fsyntax-only", "-Wno-psabi", *sources], check=True)
+
+
+def test_a_build_that_lacks_a_kernel_is_named(monkeypatch):
+    monkeypatch.setitem(library._SIGNATURES, "newer_kernel", (0, 0, 0))
+    with pytest.raises(ShardwiseError, match="left from another version"):
+        library._open.__wrapped__("baseline")

@@ -30,6 +30,7 @@ _SIGNATURES = {
     "widen": (2, 3, 0),
     "to_four_bits": (5, 4, 0),
     "step_attention": (8, 11, 2),
+    "prompt_attention": (7, 9, 1),
     "dropout": (2, 4, 1),
     "norm": (4, 4, 1),
     "lora_rows": (7, 7, 0),
@@ -83,6 +84,8 @@ def _open(name: str) -> ctypes.CDLL | None:
     if not all(hasattr(torch_library, each) for each in _POOL_FUNCTIONS):
         return None
     kernels = ctypes.CDLL(str(_file(name)))
+    if not all(hasattr(kernels, symbol) for symbol in _SIGNATURES):
+        raise ShardwiseError(f"{_file(name)} is left from another version of shardwise. Delete it, and reinstall.")
     for symbol, (pointers, integers, floats) in _SIGNATURES.items():
         kernel = getattr(kernels, symbol)
         kernel.argtypes = [ctypes.c_void_p] * pointers + [ctypes.c_int64] * integers + [ctypes.c_float] * floats

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from shardwise.kernels.fused_attention import attention_with_sums, fused_attention
+from shardwise.kernels.fused_attention import attention_with_sums, c_attention, fused_attention
 from shardwise.machine.capabilities import capabilities_for
 from shardwise.runtime.layers.backward import recomputed
 from shardwise.runtime.layers.dropout import dropout
@@ -84,8 +84,8 @@ def over_parts(query: Tensor, parts: Iterable[Part], sinks: Tensor | None) -> Te
 
 def _with_sums(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> tuple[Tensor, Tensor]:
     if settings.softcap is None:
-        bias = additive(settings.sees, settings.bias, query)
-        if found := attention_with_sums(query, key, value, bias, settings.causal, settings.scale):
+        given = query, key, value, additive(settings.sees, settings.bias, query), settings.causal, settings.scale
+        if found := c_attention(*given) or attention_with_sums(*given):
             return found
     outputs, sums = [], []
     for queries, (keys, values, own) in _blocks(query, key, value, settings):
@@ -122,7 +122,9 @@ def _uncapped(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSett
             return _in_blocks(query, key, value, settings)
         return cast(Tensor, recomputed(_unfused, query * settings.scale, *_ungrouped(query, key, value), settings))
     bias, causal = additive(settings.sees, settings.bias, query), settings.causal
-    # The fused kernels need keys and values of one size, and zeros change nothing.
+    if not settings.dropout and (found := c_attention(query, key, value, bias, causal, settings.scale)):
+        return found[0].transpose(1, 2)
+    # torch's kernels need keys and values of one size, and zeros change nothing.
     size, widest = value.shape[-1], max(key.shape[-1], value.shape[-1])
     query, key, value = (
         each if each.shape[-1] == widest else pad(each, (0, widest - each.shape[-1])) for each in (query, key, value)
