@@ -43,6 +43,11 @@ def test_what_does_not_fit_is_offered_lora_in_a_command_that_runs(command, neox_
     assert (status, "does not fit" not in output, "rejected" in output) == (0, True, True)
 
 
+def test_the_cache_does_not_spill_to_keep_blocks_that_the_host_computes_as_fast(neox_20b):
+    plan = shardwise.plan(neox_20b, hardware="2xT4", dtype="float16", max_memory={"cpu": "32GiB"})
+    assert plan.host_rows and not plan.spills
+
+
 def test_fewer_beams_are_offered_if_that_is_enough(command, neox_20b):
     no_room_to_spill = "--max-memory", "cpu=3GiB", "--max-memory", "disk=1MiB"
     status, _, errors = command("plan", neox_20b, "--hardware", "8GiB", "--num-beams", 16, *no_room_to_spill)
@@ -110,8 +115,8 @@ DOMINATED = {
     ),
     "fallback's cache": (
         "bloom",
-        {"num_hidden_layers": 12},
-        [[5], [6]],
+        {"num_hidden_layers": 16},
+        [[5], [6], [7], [8]],
         {"max_new_tokens": 90, "min_new_tokens": 90},
     ),
     "temporaries": ("neox", {"intermediate_size": 1024, "num_hidden_layers": 2}, LONG, {}),

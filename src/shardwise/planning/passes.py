@@ -147,8 +147,10 @@ class Passes:
         groups = (each for part in self._groups.values() for each in part.items())
         return sum(sums.bytes for (place, *_), sums in groups if place.streamed and store in (None, place.stored))
 
-    def best_host_rows(self, rates: Rates) -> int:
+    def best_host_rows(self, rates: Rates, trains: bool) -> int:
         """Finds the most rows that the host multiplies by the matrices it holds sooner than the link carries those."""
+        if trains or self.facts.on_host or not self.facts.has_kernels:
+            return 0
         rates = rates if self.streamed_bytes(HOST) > _WORTH_MEASURING else TYPICAL
         held = [each for part in self._groups.values() for each in part.items() if each[0].place.stored == HOST]
 

@@ -123,8 +123,7 @@ class Planner:
         """Lets the workload choose among its variants, each of which is planned only if it is looked at."""
 
         def rated(plan: Plan) -> Plan:
-            may_share = facts.has_kernels and not (facts.on_host or work.trains)
-            rows = Passes.of(facts, plan).best_host_rows(self._rates) if may_share else 0
+            rows = Passes.of(facts, plan).best_host_rows(self._rates, work.trains)
             return replace(plan, rates=self._rates, host_rows=rows)
 
         chosen = work.final(facts, rated(plan), lambda other: rated(self._replan(facts, machine, other, current)))

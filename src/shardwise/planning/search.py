@@ -40,6 +40,8 @@ def make_plan(
 
     def ranked(plan: Plan, rates: Rates) -> Plan:
         passes = replace(Passes.of(facts, plan), release_freed=False)
+        if rows := passes.best_host_rows(rates, workload.trains):
+            passes = replace(passes, host_rows=rows)
         return replace(plan, cost=nominal.demand(passes, plan).seconds(rates))
 
     for choices in workload.preferences(facts, footprint, fixed):

@@ -277,4 +277,4 @@ def test_the_rates_decide_how_many_rows_the_host_takes(large_plan, changes, rows
             is_changed = resource.kind in changes and (resource.kind, resource.device) != ("memory", "cuda:0")
             return changes[resource.kind] if is_changed else super().of(resource)
 
-    assert large_plan[1].best_host_rows(Machine()) == rows
+    assert large_plan[1].best_host_rows(Machine(), trains=False) == rows
