@@ -285,9 +285,19 @@ def test_the_planner_spills_only_what_does_not_fit_and_its_forecast_holds(simula
 
 
 @pytest.mark.parametrize(
-    ("length", "kind"), [(131072, "resident with a spilled cache"), pytest.param(49152, "streamed", marks=slow)]
+    ("length", "host_multiplies", "kind"),
+    [
+        (131072, False, "resident with a spilled cache"),
+        (131072, True, "streamed"),
+        pytest.param(49152, False, "streamed", marks=slow),
+    ],
 )
-def test_spilling_is_weighed_against_streaming_and_either_offers_8_bits(tmp_path, length, kind):
+def test_spilling_is_weighed_against_streaming_and_either_offers_8_bits(
+    tmp_path, monkeypatch, length, host_multiplies, kind
+):
+    """Streamed weights cost less where the host multiplies by them than where they cross the link."""
+    if not host_multiplies:
+        monkeypatch.setattr("shardwise.planning.passes.Passes.best_host_rows", lambda *_: 0)
     LLAMA_8B.save_pretrained(tmp_path)
     job = {"max_length": length, "max_new_tokens": 1024}
     plan = shardwise.plan(tmp_path, hardware="1xRTX4090", max_memory={"cpu": "64GiB"}, **job)
