@@ -61,6 +61,8 @@ def assert_cell_matches(tile, *cell):
 @pytest.mark.parametrize("family", TILED)
 @pytest.mark.covering
 def test_on_the_host(checkpoint, family, layout, task, tmp_path):
+    if family == "gptj" and transformers.__version__.startswith("5.17"):
+        pytest.skip("it takes the fallback path there, which cannot be tiled")
     assert_cell_matches(tile_for(family, layout), task, checkpoint(family), layout, tmp_path)
 
 
