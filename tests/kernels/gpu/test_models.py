@@ -45,7 +45,7 @@ def assert_generates_in_a_graph(file, plain, options=ON_DEVICE, captures=1):
         lm = shardwise.load(file, **options)
         oracle.assert_generates_alike(lm, models.reference(plain), ["Hello"], min_new_tokens=4, max_new_tokens=4)
         step = Passes.of(lm._session.model.planner._facts, lm.plan).step(1, 8)
-    assert counts.captures == captures == (Resource("launches", "sim:1") in step)
+    assert counts.captures == captures and bool(captures) == (Resource("launches", "sim:1") in step)
     assert "attend_tiles" in launched
 
 
@@ -81,11 +81,12 @@ def test_unquantised_experts_take_the_same_path(simulator, kind, captures):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["mixed", "split"])
-def test_other_layouts_get_no_graph_and_the_same_answers(simulator, files, layout, tmp_path):
+@pytest.mark.parametrize(("layout", "captures"), [("mixed", 0), ("split", 5)])
+def test_other_layouts_give_the_same_answers(simulator, files, layout, captures, tmp_path):
+    """Blocks from disk allow no graph. A split model gets another after each copy between its devices."""
     file, plain = files("granitemoe")
     options = layouts.options_for(layout, plain, "sim:1", "sim:0")
-    simulator(assert_generates_in_a_graph, file, plain, options, 0)
+    simulator(assert_generates_in_a_graph, file, plain, options, captures)
     simulator(assert_trains_alike, file, plain, tmp_path, options)
 
 
