@@ -41,10 +41,21 @@ def test_a_slow_card_is_left_out(plan, job):
     assert blocks_on(found) == {"cuda:1": 12} and found.seconds <= plan("H100", **job).seconds
 
 
-@pytest.mark.parametrize(("cards", "job"), [("A10,T4", {}), ("A10,T4", {"device": "cuda:0"}), ("2xT4", {})])
-def test_a_card_that_holds_the_others_to_float32_is_named(plan, caplog, cards, job):
-    plan(cards, dtype="auto", **job)
-    assert caplog.text.count("float32, which is slower, because of cuda:1") == (cards == "A10,T4" and not job)
+@pytest.mark.parametrize(
+    ("cards", "job", "dtype", "warned"),
+    [
+        ("A10,T4", {}, "bfloat16", False),
+        ("A10,T4", {"device": "cuda:0"}, "bfloat16", False),
+        ("A10,T4", {"device_map": {0: range(6), 1: range(6, 12)}}, "float32", True),
+        ("4GiB,T4", {}, "float32", True),
+        ("4GiB,T4", {"load_in_4bit": True}, "bfloat16", False),
+        ("2xT4", {}, "float32", False),
+    ],
+)
+def test_a_card_without_bfloat16_sets_the_dtype_only_if_the_weights_need_it(plan, caplog, cards, job, dtype, warned):
+    found = plan(cards, dtype="auto", **job)
+    assert caplog.text.count("float32, which is slower, because of cuda:1") == warned
+    assert found.seconds == plan(cards, dtype=dtype, **job).seconds
 
 
 def test_one_prompt_stays_on_one_card(plan):

@@ -59,7 +59,7 @@ def forecast(model: Any, options: PlanOptions, *, advises: bool = False) -> Plan
     elif training:
         spec = replace(for_full_training(spec), trained=spec.trainable() - frozen_weights(spec, settings))
     site = replace(Site.of(spec, options, Group(), hardware=options.hardware), always_trace=True)
-    loaded = model_to_train(spec, site) if training else LoadedModel(spec, arithmetic_dtype(site))
+    loaded = model_to_train(spec, site) if training else LoadedModel(spec, arithmetic_dtype(spec, site))
     root, frozen = loaded.root, _frozen(base, settings)
     # Each process has a copy of the model or a shard of it, and may split it over its share of the accelerators.
     cards = len(replace(site, group=Group(size=len(site.cards) or 1)).survey().compute)
