@@ -24,6 +24,8 @@ def test_a_tied_weight_is_frozen_by_any_name_and_a_resumed_run_keeps_its_pattern
     assert with_state - {"loss_scale"} == moved(model, tmp_path)
     with pytest.raises(ShardwiseError, match=r"cannot be resumed: --freeze was .* and is now \[\]"):
         shardwise.train(**job | {"max_steps": 4}, resume=True, freeze=[])
+    shardwise.train(**job | {"max_steps": 4}, resume=True, freeze=["*.h.1.*", "lm_head.weight"])
+    assert (tmp_path / "checkpoints/step-000004").is_dir()
 
 
 def test_lora_adapts_only_what_is_not_frozen(checkpoint, tmp_path):

@@ -142,7 +142,7 @@ class ResumeCheck:
     def _differences(self, earlier: Identity, names: Iterable[str], *, defaults_too: bool = False) -> list[str]:
         """A length that was left to its default is compared only if `defaults_too`, as the examples show its effect."""
         before, now = earlier.settings, self.identity.settings
-        skipped = {*self.ignored}
+        skipped = {*self.ignored} | ({"freeze"} if set(before["freeze"]) == set(now["freeze"]) else set())
         if not defaults_too and None in (before.get("max_length"), now.get("max_length")):
             skipped.add("max_length")
         changed = [name for name in names if name in before and name not in skipped and before[name] != now[name]]
