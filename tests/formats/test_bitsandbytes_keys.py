@@ -29,9 +29,11 @@ def test_a_folder_that_transformers_saved_runs_here(checkpoint, family, scheme, 
     packed = quantised(checkpoint(family), **SCHEMES.get(scheme, NF4 | {"bnb_4bit_quant_storage": "bfloat16"}))
     expected = dequantised(checkpoint(family), packed)
     models.save(packed, tmp_path)
-    for device_map in ("auto", {"": "disk"}):
-        oracle.assert_scores_alike(shardwise.load(tmp_path, device="cpu", device_map=device_map), expected)
-    oracle.assert_scores_alike(shardwise.load(packed, tokenizer=models.byte_tokenizer(), device="cpu"), expected)
+    within = {"tolerance": 2e-3} if scheme == "int8" else {}  # of a sum, with inputs in 16 bits
+    for model, options in ((tmp_path, {}), (tmp_path, {"device_map": {"": "disk"}}), (packed, {})):
+        tokenizer = models.byte_tokenizer() if model is packed else None
+        lm = shardwise.load(model, tokenizer=tokenizer, device="cpu", **options)
+        oracle.assert_scores_alike(lm, expected, **within)
 
 
 def assert_split_scores_alike(folder, expected):

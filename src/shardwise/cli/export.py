@@ -14,9 +14,9 @@ from shardwise.machine.process import process_settings
 def run(command: Command, output: Path, dtype: str, kind: str, merge: bool) -> None:
     model, loading, reporting = command.model, command.loading, command.reporting
     with job(reporting) as announce:
-        if output.suffix.lower() == ".gguf" and dtype == "auto":
+        if (is_file := output.name.lower().endswith(".gguf")) and dtype == "auto":
             precision = export_as_gguf(model, output, kind, merge, loading, announce, reporting.dry_run)
-        elif output.suffix.lower() != ".gguf" and merge and kind == "auto":
+        elif not is_file and merge and kind == "auto":
             precision = export_as_folder(model, output, dtype, loading, announce, reporting.dry_run)
         else:
             raise ShardwiseError("--gguf-type and --no-merge are only for a FILE.gguf, and --save-dtype for a folder.")

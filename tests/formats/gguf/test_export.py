@@ -201,6 +201,7 @@ def test_a_model_that_would_answer_differently_is_refused(kind, changes, message
     [
         ("--gguf-type q4_k_m", "new/m.gguf", r"llama-quantize \S+/m.gguf \S+/m-Q4_K_M.gguf Q4_K_M"),
         ("--save-dtype float16", "new/m.gguf", "--save-dtype for a folder"),
+        ("--save-dtype float16", "new/.gguf", "--save-dtype for a folder"),
         ("--load-in-4bit", "new/m.gguf", "--load-in-4bit has no effect on a GGUF file"),
         ("--gguf-type q8_0", "new", "only for a FILE.gguf"),
         ("--no-merge", "new", "only for a FILE.gguf"),
@@ -310,7 +311,7 @@ def test_the_rounding_of_an_update_is_reported_as_for_a_folder(llama, command, t
     ("options", "part"),
     [
         ({"lora_modules_to_save": ["norm"]}, "norm.weight"),
-        pytest.param({"lora_target_modules": ["q_proj", "lm_head"]}, "output.weight", marks=pytest.mark.slow),
+        pytest.param({"lora_modules_to_save": ["lm_head"]}, "lm_head.weight", marks=pytest.mark.slow),
     ],
 )
 def test_an_adapter_that_llama_cpp_cannot_apply_is_refused(options, part, llama, refusal, tmp_path):
