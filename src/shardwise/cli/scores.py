@@ -65,7 +65,8 @@ def report(models: Sequence[Scores], as_json: bool) -> None:
     found = {part: {name: _estimate(values) for name, values in each.items()} for part, each in parts.items()}
     lines = [*own.wrong]
     for name, values in own.values.items():
-        shown = [" +- ".join(f"{x:.4f}" for x in each[name].values() if x is not None) for each in found.values()]
+        figures = ([f"{x:.4f}" for x in each[name].values() if x is not None] for each in found.values())
+        shown = [" +- ".join(each) or "none" for each in figures]
         compared = f", against {shown[1]}: a difference of {shown[2]}" if models[1:] else ""
-        lines.append(f"{name} {shown[0] or 'has no mean'} on {sum(not isnan(x) for x in values):,} rows{compared}")
+        lines.append(f"{name} {shown[0]} on {sum(not isnan(x) for x in values):,} rows{compared}")
     print(json.dumps(found) if as_json else "\n".join(lines))

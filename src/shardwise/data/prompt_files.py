@@ -91,6 +91,8 @@ def row_to_score(columns: Mapping[str, Any]) -> PromptRow:
 
 
 def whole_file(path: Path, encoding: str) -> PromptRow:
+    if str(path) == "-":
+        raise ShardwiseError("--prompt-file cannot read standard input. Save it to a file, or give rows to --input -.")
     with open_text(path, encoding) as stream:
         if len(text := stream.read(ROW_LIMIT + 1)) > ROW_LIMIT:
             raise ShardwiseError(f"{path} has over {ROW_LIMIT:,} characters, which is the limit. Shorten it.")

@@ -5,6 +5,7 @@ import math
 import re
 import shutil
 import statistics
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import transformers
 import shardwise
 from shardwise import ShardwiseError
 from shardwise.cli.main import run as run_command
+from shardwise.cli.scores import report
 from shardwise.tasks.training.objectives.rewards import _BUILT_IN
 from tests.api.reporting.test_report import BROWSER, HOSTILE
 from tests.support import models, oracle
@@ -388,3 +390,9 @@ def test_a_built_in_metric_is_a_reward(forgetting):
 def test_training_refuses_what_it_cannot_score(forgetting, job, changes, cause):
     with pytest.raises(ShardwiseError, match=cause):
         shardwise.train(**forgetting | changes)
+
+
+def test_a_metric_that_scores_no_row_says_so_for_both_models(capsys):
+    unscored = SimpleNamespace(values={"own": [math.nan]}, wrong=[])
+    report([unscored, unscored], as_json=False)
+    assert capsys.readouterr().out == "own none on 0 rows, against none: a difference of none\n"

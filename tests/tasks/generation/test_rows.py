@@ -269,6 +269,7 @@ def test_a_prompt_file_is_one_prompt(command, folder, tmp_path):
     _, output, _ = command("generate", folder, "First", *options, "--max-new-tokens", 1, "--json")
     assert [json.loads(line)["prompt"] for line in output.splitlines()] == ["First", *texts]
     assert "would replace the input" in command("generate", folder, *options, "--output", options[1], "--overwrite")[2]
+    assert "--prompt-file cannot read standard input" in command("generate", folder, "--prompt-file", "-")[2]
 
 
 @pytest.mark.slow
