@@ -130,7 +130,7 @@ def chat(
         max_length: Tokens for the history and a reply. Default: the context, up to 4096. The history leaves a
             quarter of them free, up to the model's limit or 512, unless --max-new-tokens is given.
     """
-    refuse_unused(search, ["logprobs", "continue_final_message"], "in a chat")
+    refuse_unused(search, ["logprobs", "top_logprobs", "continue_final_message"], "in a chat")
     note_unused(search, ["batch_size"], "in a chat")
     start("chat:run", Command(model, checked(loading), reporting), max_length, checked(search))
 
