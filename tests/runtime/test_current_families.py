@@ -101,5 +101,5 @@ def test_quantised_weights_decode_as_their_dequantised_copy(checkpoint, family):
     from tests.support.quantised import NF4, dequantised, quantised
 
     model = dequantised(checkpoint(family), quantised(checkpoint(family), **NF4))
-    lm = shardwise.load(checkpoint(family), dtype="float32", **NF4)
+    lm = shardwise.load(checkpoint(family), dtype="float32", quantize_experts=False, **NF4)  # as in transformers
     oracle.assert_generates_alike(lm, model, num_beams=2, max_new_tokens=6)
