@@ -210,7 +210,7 @@ class EnginePlanner:
             schema_bytes=capacity.schema_row_bytes,
             wanted=options.speculate,
             obstacle="a hook must not see drafts" if model.context.hooks else capacity.obstacle,
-            drafts_made=model.has_drafts,
+            calls_without_draft=model.calls_without_draft,
         )
         held = Counter({HOST: capacity.schema_bytes + capacity.served_bytes})
         held[HOST] += result * capacity.prompts if capacity.results_kept else 0

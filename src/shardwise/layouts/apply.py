@@ -47,7 +47,7 @@ class LoadedModel:
         self._widened = self._release_freed = False
         self._host_rows: int | None = None
         """The layers are connected for this setting. It stays None if a move of the weights was interrupted."""
-        self.has_drafts = False
+        self.calls_without_draft = 1  # the next call included; 0 while there is a self draft
         self._hooks = ExitStack()
         self._graphs = CudaGraphs()
         self._uses: Mapping[str, Mapping[str, int]] = {}
@@ -65,11 +65,12 @@ class LoadedModel:
         """Moves the weights to the plan's places, resizes the prefix cache, and makes or drops the self draft."""
         model, structure, limit = self.root.model, as_placed(self.root.structure, plan.places), plan.settings.limit
         drafts = limit.draft is not None and limit.draft.kind == "self"
-        if drafts != self.has_drafts:
+        if drafts == bool(self.calls_without_draft):
             self.context.drop_recordings()
             stream.drop_drafts(model)
-            self.context.cache, self.has_drafts = None if drafts else self.context.cache, drafts
+            self.context.cache = None if drafts else self.context.cache
             release_memory()
+        self.calls_without_draft = 0 if drafts else self.calls_without_draft + 1
         for unit in structure.blocks:  # One kind of memory must shrink before another grows.
             if self.places.get(unit.name) == plan.places[unit.name]:
                 stream.divide_experts(model, unit, plan.places[unit.name], grow=False)

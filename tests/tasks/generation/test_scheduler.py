@@ -6,6 +6,8 @@ import random
 import pytest
 
 import shardwise
+from shardwise.machine.rates import TYPICAL, MeasuredRates, Resource
+from shardwise.planning.workloads import speculating
 from tests.support import layouts, models, oracle
 
 DRAFTS = ["off", "lookup", "self", "assistant"]
@@ -93,3 +95,21 @@ def test_a_job_that_cannot_speculate_says_so_and_decodes_plainly(checkpoint, cap
         found, oracle.generations(models.reference(checkpoint(family)), ["Hi"], max_new_tokens=4, **options)
     )
     assert "--speculate lookup has no effect, because" in caplog.text
+
+
+def test_calls_that_are_too_short_to_repay_a_self_draft_share_its_making(checkpoint, monkeypatch):
+    """The disk is so slow that only reading counts, and making the draft takes about three plain calls."""
+    disk, tokens = 1e5, 32
+    monkeypatch.setattr(MeasuredRates, "of", lambda _, each: disk if each.kind == "weight files" else TYPICAL.of(each))
+    monkeypatch.setattr(MeasuredRates, "is_cached", lambda *_: False)
+    monkeypatch.setattr(speculating, "_LEAST_STREAMED", 0)
+    monkeypatch.setattr(speculating, "QUANTISING", 3 * tokens * 4 / disk * TYPICAL.of(Resource("arithmetic")))
+    lm = shardwise.load(checkpoint("llama"), device="cpu", device_map={"": "disk"})
+
+    def drafts_for_itself(way="auto"):
+        lm.generate(["Hi"], max_new_tokens=tokens, speculate=way)
+        return getattr(lm.plan.settings.limit.draft, "kind", None) == "self"
+
+    drafted = [drafts_for_itself() for _ in range(8)]
+    assert drafted == sorted(drafted) and not drafted[0] and drafted[-1]
+    assert [drafts_for_itself("off"), drafts_for_itself()] == [False, False]

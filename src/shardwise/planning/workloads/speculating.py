@@ -33,8 +33,8 @@ class Speculating(Generating):
     wanted: Wanted = "auto"
     obstacle: str | None = None
     """Why this call cannot speculate, if the caller knows a reason."""
-    drafts_made: bool = False
-    """Whether an earlier call left the self draft."""
+    calls_without_draft: int = 1
+    """Counts this call and those since there was a self draft, which share its making. It is 0 if one is there."""
     assistant_share: float = 0
     """The assistant's active weights, as a share of the model's."""
 
@@ -48,9 +48,8 @@ class Speculating(Generating):
 
     def _with_drafts(self, facts: ModelFacts, plan: Plan) -> Iterator[Workload]:
         """The same job with each draft that is worth planning."""
-        if self.wanted == "off" or (self.wanted == "auto" and not _reading_is_slow(facts, plan)):
-            return
-        if any(self._obstacles(facts, plan, self.wanted)):
+        needless = self.wanted == "auto" and not _reading_is_slow(facts, plan)
+        if self.wanted == "off" or needless or any(self._obstacles(facts, plan, self.wanted)):
             return
         if self.wanted != "auto":
             drafts = [DraftLimit(self.wanted, nodes) for nodes in (MOST_DRAFTED, 16, 4)]
@@ -114,10 +113,10 @@ class Speculating(Generating):
             same_batch = limit.prompts == plain.settings.limit.prompts
             return rows_are_cheap and same_batch and seconds(plain.rates, step) < 1.02 * of_step
         stages = self.demand(passes, found).stages
-        if not self.drafts_made:
+        if self.calls_without_draft:
             streamed = (unit for unit in facts.structure.units if found.places[unit.name].streamed)
             numbers = sum(weight.count for unit in streamed for weight in unit.drafted)
-            stages += (total(step, {Resource("arithmetic"): QUANTISING * numbers}),)
+            stages += (total(step, {Resource("arithmetic"): QUANTISING * numbers}, times=1 / self.calls_without_draft),)
         return seconds(plain.rates, *stages) < self.demand(before, plain).seconds(plain.rates)
 
     def _with_trees_cut(self, facts: ModelFacts, plan: Plan, *, timed: bool) -> Plan:
