@@ -47,6 +47,7 @@ def test_a_slow_card_is_left_out(plan, job):
         ("A10,T4", {}, "bfloat16", False),
         ("A10,T4", {"device": "cuda:0"}, "bfloat16", False),
         ("A10,T4", {"device_map": {0: range(6), 1: range(6, 12)}}, "float32", True),
+        ("A10,T4", {"task": "train", "processes": 1}, "float32", True),
         ("4GiB,T4", {}, "float32", True),
         ("4GiB,T4", {"load_in_4bit": True}, "bfloat16", False),
         ("2xT4", {}, "float32", False),

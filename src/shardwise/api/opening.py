@@ -200,6 +200,7 @@ def arithmetic_dtype(spec: ModelSpec, site: Site) -> torch.dtype:
     cards, here = dict(zip(site.imagined, site.cards, strict=False)), site.survey()
     able = [each for each in here.compute if (cards[each].bfloat16 if each in cards else supports_bfloat16(each))]
     weights = sum(each.packed_bytes or 2 * math.prod(each.shape) for each in set(spec.sources.values()))
+    weights += sum(14 * math.prod(spec.sources[name].shape) for name in spec.trained)  # with their state, in float32
     suffice = site.stores is None and weights < sum(here.budgets[each] for each in able)
     if (lacking := [each for each in here.compute if not (suffice or each in able)]) and able:
         remedy = "Give --dtype float16, or use only the cards that have bfloat16, with --device or --max-memory."
