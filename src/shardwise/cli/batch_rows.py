@@ -36,7 +36,7 @@ def translated(row: PromptRow, session: Session) -> PromptRow:
     settings, spec = {"continue_final_message": False} | call.options, session.spec
     if call.model in spec.adapters or (spec.adapters and call.model not in (spec.name, Path(spec.name).name)):
         settings["adapter"] = call.model
-    return PromptRow(call.prompts[0], settings=settings)
+    return PromptRow(call.prompts[0], settings=settings | ({"system": None} if "prompt" in row.batch["body"] else {}))
 
 
 def batch_line(batch: Mapping[str, Any], answer: list[Completion] | Exception, session: Session) -> str:

@@ -222,6 +222,16 @@ def test_a_batch_row_may_ask_for_several_choices(job, folder):
     assert [each["index"] for each in line["response"]["body"]["choices"]] == [0, 1]
 
 
+def test_a_batch_row_of_plain_text_gets_no_system_message(job, folder):
+    chat = {"custom_id": "a", "body": {"model": folder.name, "messages": HI}}
+    text = {"custom_id": "b", "url": "/v1/completions", "body": {"model": folder.name, "prompt": "The sky"}}
+    plain, instructed = (
+        [line["response"]["body"]["usage"]["prompt_tokens"] for line in job([chat, text], "--overwrite", *more)[1]]
+        for more in ((), ("--system", "Be brief."))
+    )
+    assert instructed[0] > plain[0] and instructed[1] == plain[1]
+
+
 def test_batch_rows_are_answered_in_their_form(job, lm, folder, tmp_path):
     peer = adapted(models.reference(folder), tmp_path / "adapter")
     bodies = [
