@@ -13,6 +13,7 @@ from shardwise import ShardwiseError
 from shardwise.api.data import training_data
 from shardwise.data.example_builder import ExampleBuilder, Limits
 from shardwise.data.mixing import shuffled
+from shardwise.data.readers.split_files import split_of
 from shardwise.data.vocabulary import Vocabulary
 from shardwise.options.base import parse
 from shardwise.options.training import TrainOptions
@@ -206,3 +207,10 @@ def test_an_example_is_cut_to_the_positions_that_the_model_has(command, tmp_path
     (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "a" * 20, "completion": "b" * 20}))
     example = json.loads(command("data", tmp_path / "a.jsonl", "--model", tmp_path, "--json")[1])
     assert list(map(len, example.values())) == lengths
+
+
+@pytest.mark.parametrize("split", [None, "train"])
+def test_evaluating_on_a_folder_of_only_training_files_says_so(split, tmp_path, caplog):
+    write(tmp_path, "train.jsonl")
+    split_of(tmp_path, split)
+    assert ("reading the train split" in caplog.text) == (split is None)

@@ -44,8 +44,8 @@ def split_of(source: Any, split: str | None) -> Any:
     if unnamed := [file for file in files if file not in named]:
         splits.setdefault(TRAIN, unnamed)
     chosen = _chosen(splits, split, str(source))
-    if left := sorted(set(files) - set(splits[chosen])):
-        others = some_of([str(file.relative_to(folder)) for file in left], 8)
+    if (left := sorted(set(files) - set(splits[chosen]))) or (chosen == TRAIN and not split):
+        others = some_of([str(file.relative_to(folder)) for file in left], 8) or "no file"
         logger.warning("%s", printable(f"{source}: reading the {chosen} split, which leaves out {others}."))
     return Files(name, splits[chosen])
 
