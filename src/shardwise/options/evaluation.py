@@ -26,7 +26,7 @@ class FileOptions:
     text: Path | None = None
     """A plain text file, scored in windows of --max-length tokens (default: the context, up to 2048)."""
     stride: int | None = None
-    """Tokens from one window's start to the next. Default: the window's length."""
+    """Tokens from one window's start to the next. Default: the window, or half of it for an encoder-decoder."""
     data: Annotated[tuple[str, ...], Parameter(consume_multiple=True, metavar="FILE")] = ()
     """Files that training could read. Without --metric, each gets its own loss."""
     metric: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = ()
