@@ -16,11 +16,11 @@ import torch
 import transformers
 
 import shardwise
+from shardwise.layouts.training.single import SingleProcessTrainer
 from shardwise.machine.cards import CARDS
 from shardwise.machine.rates import CardRates, Resource
 from shardwise.planning import search
 from shardwise.planning.demand import seconds
-from shardwise.runtime.trainer import Trainer
 from tests.support import models
 from tests.support.simulated import backend, clock
 
@@ -81,7 +81,7 @@ class _Timed(BaseException):
 
 
 def _trained(folder, speeds, options, **job):
-    found, step, start = [], Trainer.step, Trainer.__init__
+    found, step, start = [], SingleProcessTrainer.step, SingleProcessTrainer.__init__
 
     def started(trainer, model, plan, *others):
         found.extend([plan, seconds(plan.rates, *plan.demand.each_step)])
@@ -94,7 +94,7 @@ def _trained(folder, speeds, options, **job):
         raise _Timed
 
     job |= {"data": [{"input_ids": row} for row in _ids(32, LENGTH)], "batch_size": 32, "max_length": LENGTH}
-    watched = mock.patch.multiple(Trainer, step=timed_step, __init__=started)
+    watched = mock.patch.multiple(SingleProcessTrainer, step=timed_step, __init__=started)
     with watched, tempfile.TemporaryDirectory() as scratch, suppress(_Timed):
         shardwise.train(model=folder, output_dir=scratch, **job, **options)
     return found

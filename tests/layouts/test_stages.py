@@ -130,6 +130,27 @@ def test_an_adapter_trains_in_flight_on_a_streamed_base(simulator, checkpoint, f
     assert strategy == "split+streamed" and in_flight > 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+def test_a_tied_model_and_a_mixture_answer_and_train_alike_when_streamed(simulator, checkpoint, family, tmp_path):
+    assert [used for used, _ in simulator(answering, checkpoint(family), 2, True)] == [2, 2]
+    options, job = options_for(checkpoint(family), 2, True), {"lora_rank": 4, "lora_dropout": 0.2, "dropout": 0.1}
+    assert simulator(training, checkpoint(family), options, job, tmp_path)[0] == "split+streamed"
+
+
+def gain_on_the_clock(job):
+    from benchmarks import stages
+
+    timed, turns, _, _ = stages.compared(job, ["A100-40GB"] * 4)
+    return turns.seconds / timed.seconds
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("job", "least"), [("score", 3), ("train", 3), ("read", 2.5), ("decode", 0.999)])
+def test_four_cards_gain_on_the_simulated_clock(simulator, job, least):
+    assert simulator(gain_on_the_clock, job) >= least
+
+
 def waits_while_scoring(folder):
     with planned():
         lm = shardwise.load(folder, **options_for(folder, 4))
