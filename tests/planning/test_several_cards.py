@@ -44,19 +44,30 @@ def test_a_slow_card_is_left_out(plan, job):
 @pytest.mark.parametrize(
     ("cards", "job", "dtype", "warned"),
     [
-        ("A10,T4", {}, "bfloat16", False),
+        ("A10,T4", {}, "bfloat16", True),
+        ("4GiB,T4", {"task": "eval", "processes": 1}, "bfloat16", True),
         ("A10,T4", {"device": "cuda:0"}, "bfloat16", False),
         ("A10,T4", {"device_map": {0: range(6), 1: range(6, 12)}}, "float32", True),
-        ("A10,T4", {"task": "train", "processes": 1}, "float32", True),
-        ("4GiB,T4", {}, "float32", True),
-        ("4GiB,T4", {"load_in_4bit": True}, "bfloat16", False),
         ("2xT4", {}, "float32", False),
     ],
 )
-def test_a_card_without_bfloat16_sets_the_dtype_only_if_the_weights_need_it(plan, caplog, cards, job, dtype, warned):
+def test_a_card_without_bfloat16_sets_the_dtype_only_if_it_must_be_used(plan, caplog, cards, job, dtype, warned):
     found = plan(cards, dtype="auto", **job)
-    assert caplog.text.count("float32, which is slower, because of cuda:1") == warned
+    assert caplog.text.count("There is no bfloat16 arithmetic on cuda:1") == warned
     assert found.seconds == plan(cards, dtype=dtype, **job).seconds
+
+
+@pytest.mark.parametrize("job", [{"processes": 2}, {}])
+def test_a_spare_slow_card_does_not_slow_several_processes(plan, job):
+    alone, spare = (plan(cards, task="train", lora_rank=8, **job) for cards in ("2xH100", "2xH100,T4"))
+    assert (spare.kind, spare.seconds) == (alone.kind, alone.seconds) and "ddp" in alone.strategy
+
+
+def test_the_copy_of_a_tied_head_adds_no_parameters(tmp_path):
+    transformers.GPTNeoXConfig(**SIZES, num_hidden_layers=12, tie_word_embeddings=True).save_pretrained(tmp_path)
+    job = {"task": "eval", "processes": 1, "dtype": "float16"}
+    one, two = (shardwise.plan(tmp_path, hardware=cards, **job) for cards in ("A10", "2xA10"))
+    assert two.device_map["lm_head"] != two.device_map["gpt_neox.embed_in"] and two.parameters == one.parameters
 
 
 def test_one_prompt_stays_on_one_card(plan):

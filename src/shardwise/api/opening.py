@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -178,7 +177,7 @@ def _check_header(gguf: GgufModel, options: ModelOptions, *, needs_tokenizer: bo
         gguf_tokenizer(gguf)
     if runs and not (torch.distributed.is_initialized() and accelerators()):  # a rank must not survey the others' GPUs
         spec, site = quantised(spec, options), Site.of(spec, options, Group())
-        LoadedModel(spec, arithmetic_dtype(spec, site)).new_planner(site).plan(Generating(length=8, new_tokens=8))
+        LoadedModel(spec, arithmetic_dtype(site)).new_planner(site).plan(Generating(length=8, new_tokens=8))
 
 
 def with_adapter(opened: Opened, name: str) -> Opened:
@@ -189,20 +188,18 @@ def with_adapter(opened: Opened, name: str) -> Opened:
     return replace(opened, spec=merged(opened.spec, adapter), tokenizer=tokenizer, folders=[folder, *opened.folders])
 
 
-def arithmetic_dtype(spec: ModelSpec, site: Site) -> torch.dtype:
-    """Unless it is given, this is bfloat16 if the devices that have it can hold the weights, or if all have it."""
+def arithmetic_dtype(site: Site) -> torch.dtype:
+    """Unless it is given, this is bfloat16, or float32 if a device without bfloat16 cannot be left out."""
     given = {site.options.dtype, site.options.bnb_4bit_compute_dtype or "auto"} - {"auto"}
     if len(given) > 1:
         raise ShardwiseError("--dtype and --bnb-4bit-compute-dtype disagree. Give one of them.")
     site.group.check_same({"dtype": next(iter(given), "auto")}, "Give every machine the same --dtype.")
     if given:
         return cast(torch.dtype, getattr(torch, given.pop()))
-    cards, here = dict(zip(site.imagined, site.cards, strict=False)), site.survey()
-    able = [each for each in here.compute if (cards[each].bfloat16 if each in cards else supports_bfloat16(each))]
-    weights = sum(each.packed_bytes or 2 * math.prod(each.shape) for each in set(spec.sources.values()))
-    weights += sum(14 * math.prod(spec.sources[name].shape) for name in spec.trained)  # with their state, in float32
-    suffice = site.stores is None and weights < sum(here.budgets[each] for each in able)
-    if (lacking := [each for each in here.compute if not (suffice or each in able)]) and able:
-        remedy = "Give --dtype float16, or use only the cards that have bfloat16, with --device or --max-memory."
-        logger.warning("The arithmetic is float32, which is slower, because of %s. %s", ", ".join(lacking), remedy)
-    return torch.float32 if any(site.group.all_gather(bool(lacking))) else torch.bfloat16
+    cards, devices = dict(zip(site.imagined, site.cards, strict=False)), site.survey().compute
+    lacking = [each for each in devices if not (cards[each].bfloat16 if each in cards else supports_bfloat16(each))]
+    if mixed := 0 < len(lacking) < len(devices):
+        remedy = "--dtype float16 is fast on every card."
+        logger.warning("There is no bfloat16 arithmetic on %s, which is slow to use. %s", ", ".join(lacking), remedy)
+    must_use = bool(lacking) and (not mixed or site.stores is not None)
+    return torch.float32 if any(site.group.all_gather(must_use)) else torch.bfloat16

@@ -59,12 +59,13 @@ def forecast(model: Any, options: PlanOptions, *, advises: bool = False) -> Plan
     elif training:
         spec = replace(for_full_training(spec), trained=spec.trainable() - frozen_weights(spec, settings))
     site = replace(Site.of(spec, options, Group(), hardware=options.hardware), always_trace=True)
-    loaded = model_to_train(spec, site) if training else LoadedModel(spec, arithmetic_dtype(spec, site))
+    loaded = model_to_train(spec, site) if training else LoadedModel(spec, arithmetic_dtype(site))
     root, frozen = loaded.root, _frozen(base, settings)
     # Each process has a copy of the model or a shard of it, and may split it over its share of the accelerators.
     cards = len(replace(site, group=Group(size=len(site.cards) or 1)).survey().compute)
     most = cards if options.task != "generate" or (options.batch_size or 1) > 1 else 1
-    counts = [options.processes] if options.processes else [count for count in range(most, 0, -1) if most % count == 0]
+    usual = [n for n in range(most, 0, -1) if most % n == 0 or site.cards[n - 1 : n] != site.cards[n : n + 1]]
+    counts = [options.processes] if options.processes else usual
     refusals, plans = [], dict[int, Plan]()
     for count in counts:
         group = Group(size=count, local_size=count, launcher_bytes=resident_memory() * 2 // 3 * (count > 1))

@@ -44,7 +44,7 @@ class PlannedModel(LoadedModel):
     plan: Plan
 
     def __init__(self, spec: ModelSpec, site: Site, on_plan: Callable[[Plan], None] | None = None) -> None:
-        super().__init__(spec, arithmetic_dtype(spec, site))
+        super().__init__(spec, arithmetic_dtype(site))
         self.site, self._on_plan, self._warn_once = site, on_plan, cache(logger.warning)
         self.kept = Counter[str]()
         """Counts the bytes on each device that stay allocated between calls."""

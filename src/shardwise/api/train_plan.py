@@ -49,7 +49,7 @@ class PlannedRun:
 
 def model_to_train(spec: ModelSpec, site: Site) -> LoadedModel:
     """Trained weights are float32, and narrower arithmetic is mixed precision."""
-    dtype, device = arithmetic_dtype(spec, site), torch.device(site.survey().compute[0])
+    dtype, device = arithmetic_dtype(site), torch.device(site.survey().compute[0])
     return LoadedModel(spec, torch.float32, autocast=None if dtype == torch.float32 else Autocast(device.type, dtype))
 
 

@@ -51,7 +51,7 @@ class Hardware:
 
     def counterparts(self, device: str) -> list[str]:
         """Returns the device that plays this one's part in each process."""
-        if device not in self.compute:
+        if device == HOST or device not in self.compute:
             return [device]
         return [self._accelerators_of(rank)[self.compute.index(device)] for rank in range(self.seat.size)]
 

@@ -98,18 +98,18 @@ class CardRates(Rates):
     """The rates of another machine, from its cards' published figures."""
 
     cards: tuple[Card, ...]
-    processes: int = 1
-    """Processes keep in step, so the slowest card sets the pace of all."""
+    in_step: tuple[str, ...] = ()
+    """Holds the devices of several processes. They keep in step, so the slowest sets the pace of all."""
     nodes: int = 1
 
     def of(self, resource: Resource) -> float:
         kind, device, dtype, *_ = resource
         if device == HOST:  # A server has faster memory than most hosts, and its files are not in the page cache.
             return {"memory": 1e11, "weight files": 1.4e9}.get(kind) or super().of(resource)
-        own = self.cards[int(device.partition(":")[2])]
-        card = min(self.cards, key=lambda each: each.half_precision) if self.processes > 1 else own
+        cards = [self.cards[int(each.partition(":")[2])] for each in self.in_step or [device]]
+        card = min(cards, key=lambda each: each.half_precision)
         is_fast = dtype == torch.float16 or (dtype == torch.bfloat16 and card.bfloat16)
-        between = NETWORK / 8 if self.nodes > 1 else min(each.nvlink or each.link for each in self.cards)
+        between = NETWORK / 8 if self.nodes > 1 else min(each.nvlink or each.link for each in cards)
         published = {
             "arithmetic": 1e12 * _OF_THROUGHPUT * (card.half_precision if is_fast else card.float32),
             "memory": 1e9 * _OF_BANDWIDTH * card.bandwidth,

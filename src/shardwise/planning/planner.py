@@ -58,13 +58,14 @@ class Planner:
         self.structure, self._always_trace, self._advises = root.structure, site.always_trace, site.advises
         self._notes = () if beside else tuple(site.notes_on_cards(self._hardware))
         self.devices = [] if site.cards else self._hardware.compute
-        budgets = {**self._hardware.budgets, HOST: self._hardware.budgets[HOST] // site.group.local_size}
-        group = site.group
+        group, given = site.group, self._hardware.budgets
+        used = tuple(each for own in self._hardware.compute for each in self._hardware.counterparts(own))
+        budgets = {each: given[each] for each in used} | {HOST: given[HOST] // group.local_size}
         sharing = group.local_size if group.handle is None else 1  # Ranks that are running measure side by side.
         on_reading = any(isinstance(quantised_part(source), Quantising) for source in spec.sources.values())
         packed = None if on_reading else packed_sample(spec.sources.values())
         measured = MeasuredRates(budgets, 2 * root.structure.parameters, largest_open_file, linear, sharing, packed)
-        self._rates = CardRates(site.cards, group.size, site.nodes) if site.cards else measured
+        self._rates = CardRates(site.cards, used if group.size > 1 else (), site.nodes) if site.cards else measured
         self._ranks_by_time = group.size == 1 or bool(site.cards)  # several processes must all choose the same plan
         if (devices := self._hardware.compute)[1:]:
             speeds = Counter({each: self._ranking.of(Resource("arithmetic", each, dtype)) for each in devices})
@@ -112,7 +113,8 @@ class Planner:
         if current is None and self._fixed is None and "streamed" in plan.strategy:
             plan = replace(plan, notes=(*plan.notes, *self._instead_of_streaming(plan, machine, work)))
         plan = self._final(self._facts, machine, work, plan, current)
-        plan = replace(plan, notes=plan.notes + self._notes)
+        counted = {name: getattr(self.structure, name) for name in ("parameters", "active_parameters")}  # ties once
+        plan = replace(plan, notes=plan.notes + self._notes, **counted)
         if self._advises:
             return replace(plan, advice=_fastest_change(plan, self._changes(plan, work, machine)))
         return plan

@@ -50,7 +50,7 @@ def dtypes_if_only_the_first_has_bfloat16():
     rank = torch.distributed.get_rank()
     group = Group(rank, 2, torch.distributed.group.WORLD, rank, 2)
     with mock.patch.object(opening, "supports_bfloat16", lambda _: rank == 0):
-        return group.all_gather(opening.arithmetic_dtype(mock.Mock(sources={}), Site(ModelOptions(), None, group)))
+        return group.all_gather(opening.arithmetic_dtype(Site(ModelOptions(), None, group)))
 
 
 def test_the_default_dtype_is_one_that_every_node_has(two):
