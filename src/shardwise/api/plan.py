@@ -65,7 +65,7 @@ def forecast(model: Any, options: PlanOptions, *, advises: bool = False) -> Plan
     cards = len(replace(site, group=Group(size=len(site.cards) or 1)).survey().compute)
     most = cards if options.task != "generate" or (options.batch_size or 1) > 1 else 1
     usual = [n for n in range(most, 0, -1) if most % n == 0 or site.cards[n - 1 : n] != site.cards[n : n + 1]]
-    counts = [options.processes] if options.processes else usual
+    counts = [options.processes] if options.processes else usual  # even shares, or up to another kind of card
     refusals, plans = [], dict[int, Plan]()
     for count in counts:
         group = Group(size=count, local_size=count, launcher_bytes=resident_memory() * 2 // 3 * (count > 1))

@@ -47,7 +47,7 @@ class LoadedModel:
         self._widened = self._release_freed = False
         self._host_rows: int | None = None
         """The layers are connected for this setting. It stays None if a move of the weights was interrupted."""
-        self.calls_without_draft = 1  # the next call included; 0 while there is a self draft
+        self.calls_without_draft = 1  # It includes the next call, and is 0 while there is a self draft.
         self._hooks = ExitStack()
         self._graphs = CudaGraphs()
         self._uses: Mapping[str, Mapping[str, int]] = {}

@@ -113,8 +113,8 @@ class Planner:
         if current is None and self._fixed is None and "streamed" in plan.strategy:
             plan = replace(plan, notes=(*plan.notes, *self._instead_of_streaming(plan, machine, work)))
         plan = self._final(self._facts, machine, work, plan, current)
-        counted = {name: getattr(self.structure, name) for name in ("parameters", "active_parameters")}  # ties once
-        plan = replace(plan, notes=plan.notes + self._notes, **counted)
+        counted = {name: getattr(self.structure, name) for name in ("parameters", "active_parameters")}
+        plan = replace(plan, notes=plan.notes + self._notes, **counted)  # A tied head's copy is not counted.
         if self._advises:
             return replace(plan, advice=_fastest_change(plan, self._changes(plan, work, machine)))
         return plan

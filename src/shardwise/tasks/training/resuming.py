@@ -140,7 +140,7 @@ class ResumeCheck:
         return None
 
     def _differences(self, earlier: Identity, names: Iterable[str], *, defaults_too: bool = False) -> list[str]:
-        """A length that was left to its default is compared only if `defaults_too`, as the examples show its effect."""
+        """A default length is compared only if `defaults_too`, as the examples show it. --freeze has no order."""
         before, now = earlier.settings, self.identity.settings
         skipped = {*self.ignored} | ({"freeze"} if set(before["freeze"]) == set(now["freeze"]) else set())
         if not defaults_too and None in (before.get("max_length"), now.get("max_length")):
